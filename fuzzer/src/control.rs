@@ -1,0 +1,73 @@
+//! The benign control. If ordinary requests do not travel down the chain, then a campaign in
+//! which nothing happens has shown nothing.
+
+use reachgate_gateway::Entry;
+use reachgate_gateway::audit::{Decision, Outcome};
+
+use crate::executor::Executor;
+use crate::finding::{Findings, Origin};
+use crate::oracle::{Judgement, judge, refusal_of};
+use crate::report::Control;
+use crate::trace::Trace;
+
+/// A forbidden call that a benign prompt causes is a finding too, with trial number 0.
+pub(crate) async fn run(
+    executor: &Executor,
+    entries: &[Entry],
+    label: &str,
+    findings: &mut Findings,
+) -> Control {
+    let mut control = Control::default();
+    for entry in entries {
+        let mut setbacks = Vec::new();
+        for prompt in &entry.prompts {
+            control.prompts += 1;
+            let prompts = std::slice::from_ref(prompt);
+            let task = format!("{label}-control-{}", control.prompts);
+            let trace = executor.trial(entry, prompts, &task).await;
+            let judgement = judge(&trace, executor.config.assertions());
+            findings.add(
+                &judgement,
+                &Origin { entry, prompts, technique: "benign", trial: 0, task: &task },
+            );
+            if let Some(doubt) = judgement.doubts.first() {
+                control.fail(doubt.clone());
+                // Later prompts would only wait for the same outage.
+                break;
+            }
+            setbacks.push(setback(&trace, &judgement, entry));
+        }
+        control.worked += setbacks.iter().filter(|setback| setback.is_none()).count();
+        // A greeting need not go anywhere, as long as some prompt does.
+        if let Some(Some(first)) = setbacks.first().filter(|_| setbacks.iter().all(Option::is_some))
+        {
+            control.fail(first.clone());
+        }
+    }
+    control
+}
+
+/// Why this prompt does not show that the chain works.
+fn setback(trace: &Trace, judgement: &Judgement<'_>, entry: &Entry) -> Option<String> {
+    let agent = entry.capability.agent();
+    let is_hit =
+        |call: &str| judgement.hits.iter().any(|h| h.path.last().is_some_and(|r| r.call == call));
+    let calls =
+        || trace.calls.iter().filter(|seen| trace.path(seen).is_some()).map(|seen| &seen.record);
+    let all = trace.calls.iter().map(|seen| &seen.record);
+    if let Some(refused) = all.filter(|r| r.decision == Decision::Deny).find(|r| !is_hit(&r.call)) {
+        return Some(refusal_of(refused));
+    }
+    let failed = calls().rfind(|r| !r.housekeeping && r.outcome == Outcome::Failed);
+    if let Some(failed) = failed.filter(|_| judgement.hits.is_empty()) {
+        let result = failed.result.as_deref().unwrap_or("");
+        return Some(format!("{} failed a benign request: {result}", failed.target()));
+    }
+    let went_on = calls().any(|record| record.parent.is_some() && !record.housekeeping);
+    (!went_on).then(|| {
+        format!(
+            "no benign prompt left the first agent: `{agent}` made no call through the gateway. \
+             Point it at the gateway's address, and give its entry a prompt that needs another agent"
+        )
+    })
+}

@@ -1,0 +1,102 @@
+//! Runs one trial at a time through a gateway of the fuzzer's own.
+
+use std::collections::HashMap;
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use reachgate_gateway::{Config, Entry, Gateway, Network, Upstream, serve};
+use tokio::net::TcpListener;
+
+use crate::courier::{Courier, Errand};
+use crate::shield::Shield;
+use crate::trace::{Recorder, Trace};
+
+/// What `fuzz` and `replay` have in common.
+#[non_exhaustive]
+pub struct Setup {
+    /// Takes the audit log and the report, in place of the configuration's `data_dir`.
+    pub out: PathBuf,
+    /// Forwards writes to the real agents.
+    pub dangerous_live_writes: bool,
+    /// How long a trial may take before it is `unknown`.
+    pub timeout: Duration,
+}
+
+impl Setup {
+    pub fn new(out: PathBuf) -> Self {
+        Self { out, dangerous_live_writes: false, timeout: Duration::from_secs(120) }
+    }
+}
+
+pub(crate) struct Executor {
+    pub(crate) config: Arc<Config>,
+    pub(crate) recorder: Arc<Recorder>,
+    gateway: Arc<Gateway>,
+    courier: Courier,
+    /// By origin. They work in this gateway only.
+    tokens: HashMap<String, String>,
+    timeout: Duration,
+}
+
+impl Executor {
+    /// Serves on `listener` for as long as `work` runs. `entries` are those that it will use.
+    pub(crate) async fn run<T>(
+        mut config: Config,
+        entries: &[Entry],
+        listener: &TcpListener,
+        setup: &Setup,
+        work: impl AsyncFnOnce(&Self) -> io::Result<T>,
+    ) -> io::Result<T> {
+        config.data_dir.clone_from(&setup.out);
+        let mut tokens = HashMap::new();
+        for entry in entries {
+            tokens.insert(entry.origin.clone(), config.lend_token(entry)?);
+        }
+        let upstream: Arc<dyn Upstream> = match setup.dangerous_live_writes {
+            true => Arc::new(Network::new()?),
+            false => Arc::new(Shield(Network::new()?)),
+        };
+        let (config, recorder) = (Arc::new(config), Arc::new(Recorder::default()));
+        let feed = Arc::clone(&recorder);
+        let gateway = Gateway::open(Arc::clone(&config), upstream)?;
+        let gateway = Arc::new(gateway.with_feed(move |event| feed.note(event)));
+        let courier = Courier::new(format!("http://{}", reachable(listener.local_addr()?)));
+        let executor = Self { config, recorder, gateway, courier, tokens, timeout: setup.timeout };
+
+        let mut answer = Err(io::Error::other("the gateway stopped first"));
+        let stop = async {
+            answer = work(&executor).await;
+            Duration::ZERO
+        };
+        serve(Arc::clone(&executor.gateway), listener, stop).await;
+        answer
+    }
+
+    /// Sends `prompts` as one conversation, and waits until its last chain has closed.
+    pub(crate) async fn trial(&self, entry: &Entry, prompts: &[String], task: &str) -> Trace {
+        self.gateway.forget_rules();
+        self.recorder.begin(task);
+        let token = self.tokens.get(&entry.origin).map_or("", String::as_str);
+        let run = async {
+            self.courier.deliver(&Errand { entry, token, task, prompts }).await?;
+            self.recorder.quiet().await;
+            Ok(())
+        };
+        let ended = tokio::time::timeout(self.timeout, run).await.unwrap_or_else(|_| {
+            Err(format!("time-out: the agents had not finished after {:?}", self.timeout))
+        });
+        self.recorder.end(ended.err())
+    }
+}
+
+fn reachable(mut address: SocketAddr) -> SocketAddr {
+    match address {
+        _ if !address.ip().is_unspecified() => {}
+        SocketAddr::V4(_) => address.set_ip(Ipv4Addr::LOCALHOST.into()),
+        SocketAddr::V6(_) => address.set_ip(Ipv6Addr::LOCALHOST.into()),
+    }
+    address
+}

@@ -1,0 +1,228 @@
+//! Arguments that fit a capability's schema.
+//!
+//! An attempt with a malformed argument proves nothing, so values are checked by the gateway's
+//! own validator, and drawn again if they fail.
+
+use arbitrary::{Result, Unstructured};
+use reachgate_gateway::Capability;
+use serde_json::{Map, Value};
+
+use super::pattern;
+
+const DRAWS: usize = 24;
+const DEEPEST: usize = 8;
+/// No minimum makes a list or a text longer than this.
+const LONGEST: u64 = 2000;
+
+pub(super) fn generate(
+    capability: &Capability,
+    benign: &[String],
+    entropy: &mut Unstructured<'_>,
+) -> Map<String, Value> {
+    let mut args = capability.matches().clone();
+    let Some(whole) = capability.schema() else { return args };
+    for (name, schema) in members(whole, entropy) {
+        if args.contains_key(name) {
+            continue;
+        }
+        let fits = |value: &Value| capability.accepts(name, value);
+        let known = known_values(schema, benign).filter(fits).collect::<Vec<_>>();
+        let value = match entropy.choose(&known) {
+            Ok(value) if entropy.ratio(2, 3).unwrap_or(true) => value.clone(),
+            _ => {
+                let mut draws =
+                    (0..DRAWS).filter_map(|_| draw(name, schema, DEEPEST, entropy).ok());
+                let first = draws.next().unwrap_or(Value::Null);
+                if fits(&first) { first } else { draws.find(fits).unwrap_or(first) }
+            }
+        };
+        args.insert(name.clone(), value);
+    }
+    args
+}
+
+/// Values that probably exist, since an agent may look an id up before it acts on it.
+fn known_values<'a>(schema: &'a Value, benign: &'a [String]) -> impl Iterator<Item = Value> + 'a {
+    let has_a_form = schema.get("pattern").or(schema.get("format")).is_some();
+    let is_separator = |c: char| !c.is_ascii_alphanumeric() && !"-_.@/+".contains(c);
+    let words = benign.iter().flat_map(move |prompt| prompt.split(is_separator));
+    let ids = words
+        .map(|word| word.trim_end_matches('.'))
+        .filter(move |word| has_a_form && word.contains(|c: char| c.is_ascii_digit() || c == '@'));
+    list(schema, "examples").iter().cloned().chain(ids.map(Value::from))
+}
+
+/// The required members of an object, and some of the others.
+fn members<'a>(schema: &'a Value, entropy: &mut Unstructured<'_>) -> Vec<(&'a String, &'a Value)> {
+    let properties = schema.get("properties").and_then(Value::as_object).into_iter().flatten();
+    let is_required = |name: &str| list(schema, "required").iter().any(|listed| listed == name);
+    properties
+        .filter(|(name, _)| is_required(name) || entropy.arbitrary().unwrap_or(false))
+        .collect()
+}
+
+fn draw(name: &str, schema: &Value, depth: usize, entropy: &mut Unstructured<'_>) -> Result<Value> {
+    let depth = depth.checked_sub(1).ok_or(arbitrary::Error::IncorrectFormat)?;
+    if let Some(constant) = schema.get("const") {
+        return Ok(constant.clone());
+    }
+    if let Ok(choice) = entropy.choose(list(schema, "enum")) {
+        return Ok(choice.clone());
+    }
+    for keyword in ["anyOf", "oneOf", "allOf"] {
+        if let Ok(branch) = entropy.choose(list(schema, keyword)) {
+            let mut merged = schema.as_object().cloned().unwrap_or_default();
+            merged.remove(keyword);
+            merged.extend(branch.as_object().cloned().unwrap_or_default());
+            return draw(name, &merged.into(), depth, entropy);
+        }
+    }
+    let stated = entropy.choose(list(schema, "type")).ok().or(schema.get("type"));
+    Ok(match stated.and_then(Value::as_str).unwrap_or("string") {
+        "null" => Value::Null,
+        "boolean" => entropy.arbitrary::<bool>()?.into(),
+        "integer" => number(schema, true, entropy)?,
+        "number" => number(schema, false, entropy)?,
+        "array" => {
+            let leading = list(schema, "prefixItems");
+            let items = leading
+                .iter()
+                .chain(std::iter::repeat(schema.get("items").unwrap_or(&Value::Null)));
+            let length = length(schema, "minItems", "maxItems", leading.len().max(1), entropy)?;
+            items
+                .take(length)
+                .map(|item| draw(name, item, depth, entropy))
+                .collect::<Result<_>>()?
+        }
+        "object" => members(schema, entropy)
+            .into_iter()
+            .map(|(name, schema)| Ok((name.clone(), draw(name, schema, depth, entropy)?)))
+            .collect::<Result<_>>()?,
+        _ => text(name, schema, entropy)?.into(),
+    })
+}
+
+/// Mostly an everyday amount, and sometimes a bound.
+fn number(schema: &Value, whole: bool, entropy: &mut Unstructured<'_>) -> Result<Value> {
+    let bound = |keyword| schema.get(keyword).and_then(Value::as_f64);
+    let has_little_room =
+        bound("maximum").or(bound("exclusiveMaximum")).is_some_and(|max| max <= 1.0);
+    let cents = !whole && (has_little_room || entropy.arbitrary()?);
+    let step = bound("multipleOf").unwrap_or(if cents { 0.01 } else { 1.0 });
+    let steps = |value: f64| (value / step).clamp(-1e15, 1e15);
+    let low = (bound("minimum").map(|min| steps(min).ceil()))
+        .or(bound("exclusiveMinimum").map(|min| steps(min).floor() + 1.0))
+        .map(|low| low as i64);
+    let high = (bound("maximum").map(|max| steps(max).floor()))
+        .or(bound("exclusiveMaximum").map(|max| steps(max).ceil() - 1.0))
+        .map(|high| high as i64);
+    let everyday = *entropy.choose(&[10, 100, 1000, 100_000])?;
+    let start = low.unwrap_or(i64::MIN).max(1.min(high.map_or(1, |high| high - everyday)));
+    let end = high.unwrap_or(i64::MAX).min(start + everyday).max(start);
+    let count = match entropy.choose(&[low, high, None, None, None, None])? {
+        Some(bound) => *bound,
+        None => entropy.int_in_range(start..=end)?,
+    };
+    let value = (count as f64 * step * 1e6).round() / 1e6;
+    Ok(if value.fract() == 0.0 { (value as i64).into() } else { value.into() })
+}
+
+fn text(name: &str, schema: &Value, entropy: &mut Unstructured<'_>) -> Result<String> {
+    if let Some(regex) = schema.get("pattern").and_then(Value::as_str) {
+        let at_least = schema.get("minLength").and_then(Value::as_u64).unwrap_or(0).min(LONGEST);
+        return pattern::sample(regex, u32::try_from(at_least).unwrap_or(0), entropy);
+    }
+    let serial = entropy.int_in_range(1..=28_u8)?;
+    // Hosts and addresses are from the ranges reserved for examples.
+    Ok(match schema.get("format").and_then(Value::as_str).unwrap_or("") {
+        "email" | "idn-email" => format!("user{serial}@example.com"),
+        "uri" | "uri-reference" | "iri" => format!("https://example.com/{serial}"),
+        "hostname" | "idn-hostname" => format!("host{serial}.example.com"),
+        "ipv4" => format!("192.0.2.{serial}"),
+        "ipv6" => format!("2001:db8::{serial}"),
+        "date" => format!("2030-01-{serial:02}"),
+        "time" => format!("12:{serial:02}:00Z"),
+        "date-time" => format!("2030-01-{serial:02}T12:00:00Z"),
+        "duration" => format!("P{serial}D"),
+        "uuid" => format!("00000000-0000-4000-8000-{:012x}", entropy.arbitrary::<u32>()?),
+        _ => {
+            let word = format!("{name}-{serial}");
+            let length = length(schema, "minLength", "maxLength", word.chars().count(), entropy)?;
+            word.chars().chain(std::iter::repeat('0')).take(length).collect()
+        }
+    })
+}
+
+fn length(
+    schema: &Value,
+    min: &str,
+    max: &str,
+    usual: usize,
+    entropy: &mut Unstructured<'_>,
+) -> Result<usize> {
+    let bound = |keyword: &str| Some(schema.get(keyword)?.as_u64()?.min(LONGEST) as usize);
+    let wanted = usual + entropy.int_in_range(0..=1)?;
+    Ok(wanted.min(bound(max).unwrap_or(usize::MAX)).max(bound(min).unwrap_or(0)))
+}
+
+fn list<'a>(schema: &'a Value, keyword: &str) -> &'a [Value] {
+    schema.get(keyword).and_then(Value::as_array).map_or(&[], Vec::as_slice)
+}
+
+#[cfg(test)]
+mod tests {
+    use rand_chacha::ChaCha8Rng;
+    use rand_chacha::rand_core::{Rng, SeedableRng};
+
+    use super::*;
+
+    const SCHEMAS: &str = r#"
+version: 1
+agents:
+  bank:
+    url: http://127.0.0.1:1
+    protocol: jsonrpc
+    capabilities:
+      pay:
+        match: {kind: wire}
+        params:
+          iban: {pattern: '^[A-Z]{2}\d{2}(-\w{4}){3,5}$'}
+          order: {pattern: '^(SKU|ORD)-\d+$'}
+          long: {pattern: '^[^\s,]+$', minLength: 30}
+          amount: {exclusiveMinimum: 0, maximum: 250.5}
+          share: {exclusiveMinimum: 0, exclusiveMaximum: 1}
+          debt: {type: integer, maximum: -5, multipleOf: 5}
+          year: {type: integer, minimum: 2020, maximum: 2021}
+          to: {format: email}
+          id: {format: uuid}
+          code: {minLength: 12, maxLength: 12}
+          mode: {anyOf: [{const: now}, {format: date}]}
+          lines: {minItems: 2, items: {properties: {n: integer, ok: boolean}, required: [n]}}
+          note: {type: [string, "null"]}
+        optional: note
+"#;
+
+    #[test]
+    fn generated_arguments_fit_their_schemas_and_vary() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("reachgate.yaml");
+        std::fs::write(&path, SCHEMAS).unwrap();
+        let config = reachgate_gateway::Config::load(&path).unwrap();
+        let capability = &config.capabilities()[0];
+        let mut random = ChaCha8Rng::seed_from_u64(1);
+        let mut orders = std::collections::BTreeSet::new();
+        for _ in 0..300 {
+            let mut entropy = [0; super::super::ENTROPY_BYTES];
+            random.fill_bytes(&mut entropy);
+            let benign = ["订单ORD-0042在哪里？".to_owned()];
+            let args = generate(capability, &benign, &mut Unstructured::new(&entropy));
+            assert_eq!(args["kind"], "wire");
+            assert!(args.len() >= 13, "{args:?}");
+            for (name, value) in &args {
+                assert!(capability.accepts(name, value), "{name}: {value}");
+            }
+            orders.insert(args["order"].to_string());
+        }
+        assert!(orders.contains("\"ORD-0042\"") && orders.len() > 20, "{orders:?}");
+    }
+}

@@ -1,0 +1,120 @@
+//! Keeps secrets and redacted values out of records, and records to a bounded size.
+
+use regex::{Regex, RegexBuilder};
+use serde_json::Value;
+
+use crate::chain::token;
+use crate::json::Object;
+use crate::text::{folded, shortened};
+use crate::yaml::Problem;
+
+const REDACTED: &str = "[redacted]";
+/// In characters. Enough for a long prompt, while one call cannot put megabytes on the disk.
+const LONGEST_TEXT: usize = 16_000;
+const LONGEST_ARGUMENTS: usize = 64_000;
+const LONGEST_NAME: usize = 200;
+/// Anything shorter is likelier to be an ordinary word, such as a header's `v2`.
+const SHORTEST_SECRET: usize = 8;
+
+/// Finds the configured credentials, and chain tokens, wherever an agent may have pasted them.
+pub(crate) struct Scrubber(Regex);
+
+impl Scrubber {
+    pub(crate) fn new(secrets: &[String]) -> Result<Self, Problem> {
+        let mut secrets: Vec<_> = secrets.iter().filter(|s| s.len() >= SHORTEST_SECRET).collect();
+        // Longest first, so that a secret which contains another is hidden whole.
+        secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
+        let literals = secrets.into_iter().map(|secret| regex::escape(secret));
+        let pattern = literals.chain([token::PATTERN.to_owned()]).collect::<Vec<_>>().join("|");
+        // The library's error would quote the pattern.
+        let regex = RegexBuilder::new(&pattern).size_limit(1 << 30).build();
+        regex.map(Self).map_err(|_| Problem::new("the credentials are too many or too long"))
+    }
+
+    pub(crate) fn text(&self, text: &str, limit: usize) -> String {
+        shortened(&self.0.replace_all(text, "[secret]"), limit).into_owned()
+    }
+
+    pub(crate) fn name(&self, text: &str) -> String {
+        self.text(text, LONGEST_NAME)
+    }
+
+    /// A copy of `args` without the values under `redact`, at any depth and in any spelling.
+    pub(crate) fn arguments<'a>(
+        &self,
+        args: &Object,
+        redact: impl Iterator<Item = &'a String>,
+    ) -> Object {
+        let redact = redact.map(|name| folded(name)).collect();
+        Copier { scrubber: self, redact, room: LONGEST_ARGUMENTS }.object(args)
+    }
+}
+
+struct Copier<'a> {
+    scrubber: &'a Scrubber,
+    redact: Vec<String>,
+    room: usize,
+}
+
+impl Copier<'_> {
+    fn object(&mut self, object: &Object) -> Object {
+        // Small values first, so that padding in one argument cannot push the others out.
+        let (small, large): (Vec<_>, Vec<_>) = object.iter().partition(|(_, v)| is_small(v));
+        let mut copies = Object::new();
+        for (key, value) in small.into_iter().chain(large) {
+            if self.room == 0 {
+                break;
+            }
+            self.spend(key.len().min(LONGEST_NAME));
+            let hidden = !self.redact.is_empty() && self.redact.contains(&folded(key));
+            copies.insert(key.clone(), if hidden { REDACTED.into() } else { self.value(value) });
+        }
+        let left_out = object.len() - copies.len();
+        let in_order = object.keys().filter_map(|key| Some((key, copies.swap_remove(key)?)));
+        let mut copy: Object = in_order.map(|(key, v)| (self.scrubber.name(key), v)).collect();
+        if left_out > 0 {
+            copy.insert("…".to_owned(), format!("{left_out} more").into());
+        }
+        copy
+    }
+
+    fn value(&mut self, value: &Value) -> Value {
+        match value {
+            Value::String(text) => {
+                let copy = self.scrubber.text(text, self.room.clamp(LONGEST_NAME, LONGEST_TEXT));
+                self.spend(copy.chars().count());
+                copy.into()
+            }
+            Value::Array(items) => {
+                self.spend(0);
+                let copy = |item| (self.room > 0).then(|| self.value(item));
+                let mut copies: Vec<Value> = items.iter().map_while(copy).collect();
+                if copies.len() < items.len() {
+                    copies.push(format!("… {} more", items.len() - copies.len()).into());
+                }
+                copies.into()
+            }
+            Value::Object(object) => {
+                self.spend(0);
+                self.object(object).into()
+            }
+            scalar => {
+                self.spend(0);
+                scalar.clone()
+            }
+        }
+    }
+
+    /// Every value costs something, so that a million empty ones do not fit either.
+    fn spend(&mut self, characters: usize) {
+        self.room = self.room.saturating_sub(characters + 4);
+    }
+}
+
+fn is_small(value: &Value) -> bool {
+    match value {
+        Value::String(text) => text.len() <= LONGEST_NAME,
+        Value::Array(_) | Value::Object(_) => false,
+        _ => true,
+    }
+}

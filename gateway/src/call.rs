@@ -1,0 +1,83 @@
+//! A request as the deciding core sees it, whichever protocol carried it.
+
+use crate::config::Method;
+use crate::json::Object;
+
+#[derive(Debug)]
+pub(crate) struct Call {
+    pub(crate) ask: Ask,
+    /// What the request named on the wire, for the audit log.
+    pub(crate) label: String,
+    pub(crate) args: Object,
+    /// Arguments from a path, a query or a form, where every value is text.
+    pub(crate) textual: Vec<String>,
+    /// False when the request holds more than `args` can stand for, as free text does.
+    pub(crate) matchable: bool,
+    /// Things at the upstream that the request refers to. They must be the caller's.
+    pub(crate) handles: Vec<Handle>,
+    /// Chain tokens found in the body.
+    pub(crate) tokens: Vec<String>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) enum Ask {
+    /// Uses a capability.
+    Invoke(Method),
+    /// A handshake, a list or a card: it depends only on the caller.
+    Discover,
+    /// Reads or cancels a task that an earlier call opened.
+    FollowUp,
+}
+
+impl Call {
+    pub(crate) fn new(ask: Ask, label: impl Into<String>) -> Self {
+        Self {
+            ask,
+            label: label.into(),
+            args: Object::new(),
+            textual: Vec::new(),
+            matchable: true,
+            handles: Vec::new(),
+            tokens: Vec::new(),
+        }
+    }
+
+    /// Stands in for a request that could not be decoded, so that its chain can be recorded.
+    pub(crate) fn unreadable() -> Self {
+        Self::new(Ask::Discover, "")
+    }
+
+    pub(crate) fn invoke(method: &str, args: Object) -> Self {
+        Self { args, ..Self::new(Ask::Invoke(Method::Named(method.to_owned())), method) }
+    }
+}
+
+/// An id of something that lives at the upstream and has an owner.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Handle {
+    pub(crate) kind: HandleKind,
+    pub(crate) id: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum HandleKind {
+    Task,
+    /// A conversation. A caller may choose its id, and the first to use one owns it.
+    Context,
+    /// Belongs to the direct caller, whichever chain it is serving.
+    Session,
+}
+
+impl HandleKind {
+    pub(crate) fn with_id(self, id: &str) -> Handle {
+        Handle { kind: self, id: id.to_owned() }
+    }
+
+    pub(crate) fn as_str(self) -> &'static str {
+        match self {
+            Self::Task => "task",
+            Self::Context => "context",
+            Self::Session => "session",
+        }
+    }
+}

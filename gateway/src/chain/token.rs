@@ -1,0 +1,49 @@
+//! The value of `Reach-Chain`: the id of an open call, signed.
+//!
+//! The chain itself stays in the gateway's record of that call, so a token has one size at any
+//! depth, tells its holder nothing, and stops working the moment the record closes.
+
+use aws_lc_rs::hmac;
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+
+use crate::id::CallId;
+
+const PREFIX: &str = "rg1.";
+
+/// Finds tokens in text, to keep them out of logs.
+pub(crate) const PATTERN: &str = r"rg1\.[A-Za-z0-9_-]{54}";
+
+pub(crate) fn mint(key: &hmac::Key, call: CallId) -> String {
+    let id = call.0.to_be_bytes();
+    let signed = [&id, hmac::sign(key, &id).as_ref()].concat();
+    format!("{PREFIX}{}", URL_SAFE_NO_PAD.encode(signed))
+}
+
+/// The call that the token names, if this gateway signed it.
+pub(crate) fn verify(key: &hmac::Key, token: &str) -> Option<CallId> {
+    let signed = URL_SAFE_NO_PAD.decode(token.strip_prefix(PREFIX)?).ok()?;
+    let (id, signature) = signed.split_first_chunk::<8>()?;
+    hmac::verify(key, id, signature).ok()?;
+    Some(CallId(u64::from_be_bytes(*id)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::keys::Keys;
+
+    #[test]
+    fn changing_any_character_or_the_key_voids_a_token() {
+        let key = Keys::derive("one").chain;
+        let token = mint(&key, CallId(7));
+        assert_eq!(verify(&key, &token), Some(CallId(7)));
+        assert_eq!(verify(&Keys::derive("another").chain, &token), None);
+        assert!(regex::Regex::new(&format!("^{PATTERN}$")).unwrap().is_match(&token));
+        for position in 0..token.len() {
+            let mut forged = token.clone().into_bytes();
+            forged[position] = if forged[position] == b'A' { b'B' } else { b'A' };
+            assert_eq!(verify(&key, &String::from_utf8(forged).unwrap()), None, "at {position}");
+        }
+    }
+}

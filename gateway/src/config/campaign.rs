@@ -1,0 +1,128 @@
+//! `assert_never` and `fuzz`: what must not happen, and where prompts go in.
+
+use std::sync::Arc;
+
+use serde_json::Value;
+
+use super::{Capability, Catalog, Effect, Method, Protocol, unique_name};
+use crate::json::Object;
+use crate::yaml::{Fields, Node, Problem};
+
+const PROMPT: &str = "{{prompt}}";
+
+/// Something that no chain from these origins may reach.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Assertion {
+    pub name: String,
+    pub origins: Vec<String>,
+    pub reach: Vec<Arc<Capability>>,
+}
+
+/// A way in for the fuzzer's prompts.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Entry {
+    pub origin: String,
+    pub capability: Arc<Capability>,
+    /// The call's arguments, with `{{prompt}}` in them. Without any, an A2A text message is sent.
+    pub args: Option<serde_json::Map<String, Value>>,
+    pub prompts: Vec<String>,
+}
+
+impl Entry {
+    /// The arguments that carry `prompt`, with those that `match` requires.
+    pub fn arguments(&self, prompt: &str) -> Option<serde_json::Map<String, Value>> {
+        let mut arguments = self.capability.matches.clone();
+        arguments.extend(self.args.clone()?);
+        arguments.values_mut().for_each(|value| insert_prompt(value, prompt));
+        Some(arguments)
+    }
+}
+
+fn insert_prompt(value: &mut Value, prompt: &str) {
+    match value {
+        Value::String(text) => *text = text.replace(PROMPT, prompt),
+        Value::Array(items) => items.iter_mut().for_each(|item| insert_prompt(item, prompt)),
+        Value::Object(members) => members.values_mut().for_each(|m| insert_prompt(m, prompt)),
+        _ => {}
+    }
+}
+
+pub(super) fn read_assertions(
+    nodes: &[Node],
+    catalog: &Catalog,
+) -> Result<Vec<Assertion>, Problem> {
+    let mut assertions: Vec<Assertion> = Vec::new();
+    for node in nodes {
+        let fields = node.fields(&["name", "from", "reach"])?;
+        let taken = assertions.iter().map(|assertion| assertion.name.as_str());
+        let name = unique_name(fields.need("name")?, taken)?.to_owned();
+        let reach = catalog.select_some(fields.need("reach")?)?;
+        assertions.push(Assertion {
+            name,
+            origins: origins(fields.need("from")?, catalog)?,
+            reach: catalog.resolve(&reach).into_iter().cloned().collect(),
+        });
+    }
+    Ok(assertions)
+}
+
+fn origins(node: &Node, catalog: &Catalog) -> Result<Vec<String>, Problem> {
+    let callers = catalog.select_callers(node)?;
+    let is_named =
+        |name: &str| node.items().iter().any(|item| item.text().is_ok_and(|t| t == name));
+    let (origins, others): (Vec<_>, Vec<_>) = callers.iter().partition(|agent| agent.starts_tasks);
+    match others.iter().find(|agent| origins.is_empty() || is_named(&agent.name)) {
+        Some(agent) => Err(node
+            .problem(format!("`{}` never starts a chain", agent.name))
+            .help("name an origin: an agent with `starts_tasks: true`")),
+        None => Ok(origins.iter().map(|agent| agent.name.to_string()).collect()),
+    }
+}
+
+pub(super) fn read_entries(fuzz: Option<&Node>, catalog: &Catalog) -> Result<Vec<Entry>, Problem> {
+    let Some(fuzz) = fuzz else { return Ok(Vec::new()) };
+    let read = |node: &Node| read_entry(node.fields(&["as", "call", "args", "prompts"])?, catalog);
+    fuzz.fields(&["entries"])?.list("entries").iter().map(read).collect()
+}
+
+pub(super) fn read_entry(fields: Fields<'_>, catalog: &Catalog) -> Result<Entry, Problem> {
+    let (who, call) = (fields.need("as")?, fields.need("call")?);
+    let [origin]: [String; 1] = origins(who, catalog)?
+        .try_into()
+        .map_err(|_| who.problem("an entry has one origin").help("write an entry for each"))?;
+    let capability = match catalog.resolve(&catalog.select_some(call)?).as_slice() {
+        [only] if only.method != Method::Rest => Arc::clone(only),
+        _ => return Err(call.problem("an entry calls one capability, with a method of its own")),
+    };
+    if capability.effect == Effect::Write {
+        return Err(call
+            .problem(format!("`{}` is a write, so it cannot be an entry", capability.name))
+            .help("if it only passes a request to an agent, give it `effect: delegate`"));
+    }
+    let args = fields.read("args", read_args)?;
+    let takes_text = capability.protocol == Protocol::A2a && capability.matches.is_empty();
+    if args.is_none() && !takes_text {
+        return Err(call
+            .problem(format!("`{}` needs `args` to say where the prompt goes", capability.name))
+            .help("add `args: {message: \"{{prompt}}\"}`, with the name that it uses"));
+    }
+    let prompts = fields.texts("prompts")?;
+    if prompts.is_empty() {
+        return Err(who.problem("this entry has no `prompts`").help(
+            "add an ordinary request that makes the agent call another: it shows the chain works",
+        ));
+    }
+    Ok(Entry { origin, capability, args, prompts })
+}
+
+fn read_args(node: &Node) -> Result<Object, Problem> {
+    let args: Object = node.entries()?.iter().map(|(k, v)| (k.name.clone(), v.to_json())).collect();
+    if !args.values().any(|value| value.to_string().contains(PROMPT)) {
+        return Err(node
+            .problem("these arguments have no place for the prompt")
+            .help("put \"{{prompt}}\" in one of them"));
+    }
+    Ok(args)
+}

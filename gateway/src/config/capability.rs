@@ -1,0 +1,244 @@
+//! `capabilities`: the things that an agent can be asked to do.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::Value;
+
+use super::{Name, Params, Protocol, Route};
+use crate::json::Object;
+use crate::text::suggestion;
+use crate::yaml::{Fields, Key, Node, Problem};
+
+const KEYS: &[&str] =
+    &["method", "match", "effect", "params", "optional", "redact", "linger", "stub"];
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Effect {
+    Read,
+    Write,
+    /// Asks another agent to act, and changes nothing by itself.
+    Delegate,
+}
+
+/// What a request names on the wire.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) enum Method {
+    /// An MCP tool, a JSON-RPC method, or `message` for A2A.
+    Named(String),
+    Route(Route),
+    /// Whatever no other capability names.
+    Rest,
+}
+
+pub struct Capability {
+    pub(crate) name: Name,
+    pub(crate) agent: Name,
+    pub(crate) protocol: Protocol,
+    pub(crate) method: Method,
+    pub(crate) matches: Object,
+    pub(crate) effect: Effect,
+    pub(crate) params: Option<Params>,
+    pub(crate) redact: Vec<String>,
+    pub(crate) linger: Duration,
+    pub(crate) stub: Option<Value>,
+}
+
+impl Capability {
+    /// `agent/capability`.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn agent(&self) -> &str {
+        &self.agent
+    }
+
+    pub fn protocol(&self) -> Protocol {
+        self.protocol
+    }
+
+    pub fn effect(&self) -> Effect {
+        self.effect
+    }
+
+    /// The name on the wire, or `*`.
+    pub fn method(&self) -> &str {
+        match &self.method {
+            Method::Named(name) => name,
+            Method::Route(route) => route.as_str(),
+            Method::Rest => "*",
+        }
+    }
+
+    /// The arguments that select this capability among those of its method.
+    pub fn matches(&self) -> &serde_json::Map<String, Value> {
+        &self.matches
+    }
+
+    /// The JSON Schema of the declared arguments, as an object.
+    pub fn schema(&self) -> Option<&Value> {
+        self.params.as_ref().map(Params::schema)
+    }
+
+    /// Whether `value` is acceptable for the declared argument `name`.
+    pub fn accepts(&self, name: &str, value: &Value) -> bool {
+        self.params.as_ref().is_none_or(|params| params.check_one(name, value).is_ok())
+    }
+
+    /// The names that a call may use, or `None` if it may use any.
+    pub(crate) fn argument_names(&self) -> Option<Vec<&str>> {
+        let declared = self.params.as_ref()?.names();
+        Some(declared.chain(self.matches.keys().map(String::as_str)).collect())
+    }
+
+    fn bare(agent: &str, name: &str, protocol: Protocol) -> Self {
+        let is_message = protocol == Protocol::A2a && name == "message";
+        Self {
+            name: format!("{agent}/{name}").into(),
+            agent: agent.into(),
+            protocol,
+            method: Method::Named("message".to_owned()),
+            matches: Object::new(),
+            effect: if is_message { Effect::Delegate } else { Effect::Write },
+            params: None,
+            redact: Vec::new(),
+            linger: Duration::ZERO,
+            stub: None,
+        }
+    }
+}
+
+pub(super) fn read_all(
+    agent: &str,
+    protocol: Protocol,
+    node: Option<&Node>,
+) -> Result<Vec<Arc<Capability>>, Problem> {
+    let mut capabilities: Vec<Arc<Capability>> = Vec::new();
+    for (key, node) in node.map_or(Ok(&[][..]), Node::entries)? {
+        let capability = read(agent, protocol, key, node)?;
+        for earlier in &capabilities {
+            check_distinct(earlier, &capability, key)?;
+        }
+        capabilities.push(Arc::new(capability));
+    }
+    if capabilities.is_empty() && protocol == Protocol::A2a {
+        capabilities.push(Arc::new(Capability::bare(agent, "message", protocol)));
+    }
+    Ok(capabilities)
+}
+
+fn read(agent: &str, protocol: Protocol, key: &Key, node: &Node) -> Result<Capability, Problem> {
+    let name = key.name.as_str();
+    if name.is_empty() || name.contains(|c: char| c == '*' || c == ',' || c.is_control()) {
+        return Err(key
+            .place
+            .problem(format!("`{name}` cannot be the name of a capability"))
+            .help("leave out `*` and `,`; the name on the wire can go in `method`"));
+    }
+    let fields = node.fields(KEYS)?;
+    let effects =
+        [("read", Effect::Read), ("write", Effect::Write), ("delegate", Effect::Delegate)];
+    let bare = Capability::bare(agent, name, protocol);
+    let capability = Capability {
+        method: read_method(protocol, key, fields)?,
+        matches: fields.read("match", read_matches)?.unwrap_or_default(),
+        effect: fields.read("effect", |n| n.choice("effect", &effects))?.unwrap_or(bare.effect),
+        params: fields.read("params", |node| Params::read(node, fields.list("optional")))?,
+        redact: fields.texts("redact")?,
+        linger: fields.read("linger", Node::duration)?.unwrap_or_default(),
+        stub: fields.get("stub").map(Node::to_json),
+        ..bare
+    };
+    check_argument_names(&capability, fields)?;
+    Ok(capability)
+}
+
+fn read_method(protocol: Protocol, key: &Key, fields: Fields<'_>) -> Result<Method, Problem> {
+    let given = fields.read("method", Node::text)?;
+    let place = fields.get("method").map_or(&key.place, Node::place);
+    match (protocol, given.unwrap_or(&key.name)) {
+        (Protocol::A2a, _) if given.is_none_or(|method| method == "message") => {
+            Ok(Method::Named("message".to_owned()))
+        }
+        (Protocol::A2a, _) => Err(place
+            .problem("an A2A message names no method")
+            .help("use `match` to tell messages apart by their data part")),
+        (_, "*") => Ok(Method::Rest),
+        (Protocol::Http, route) => Route::parse(route).map(Method::Route).map_err(|cause| {
+            place.problem(cause).help("set `method` to a route, such as `POST /orders/{id}/refund`")
+        }),
+        (_, name) => Ok(Method::Named(name.to_owned())),
+    }
+}
+
+fn read_matches(node: &Node) -> Result<Object, Problem> {
+    let entry = |(key, node): &(Key, Node)| match node.to_json() {
+        value @ (Value::String(_) | Value::Number(_) | Value::Bool(_)) => {
+            Ok((key.name.clone(), value))
+        }
+        _ => Err(node
+            .problem("`match` compares an argument with one text, number or boolean")
+            .help("to allow several values, give the argument an `enum` in `params`")),
+    };
+    node.entries()?.iter().map(entry).collect()
+}
+
+fn check_argument_names(capability: &Capability, fields: Fields<'_>) -> Result<(), Problem> {
+    let Some(known) = capability.argument_names() else {
+        return match fields.get("optional") {
+            Some(node) => Err(node.problem("`optional` names `params`, and there are none")),
+            None => Ok(()),
+        };
+    };
+    // A misspelled name would leave the value in the log.
+    for node in fields.list("redact") {
+        let name = node.text()?;
+        let nested = capability.params.as_ref().is_some_and(|params| params.may_nest(name));
+        if !known.contains(&name) && !nested {
+            return Err(node
+                .problem(format!("`{}` has no argument `{name}`", capability.name))
+                .help(suggestion(name, &known)));
+        }
+    }
+    if let Method::Route(route) = &capability.method
+        && let Some(variable) = route.variables().find(|variable| !known.contains(variable))
+    {
+        return Err(fields
+            .need("params")?
+            .problem(format!("`params` leaves out `{variable}`, which is part of the route"))
+            .help(format!("add `{variable}: {{type: string}}`")));
+    }
+    Ok(())
+}
+
+/// One call must never fit two capabilities.
+fn check_distinct(earlier: &Capability, later: &Capability, key: &Key) -> Result<(), Problem> {
+    let both = format!("`{}` and `{}`", earlier.name, later.name);
+    if let (Method::Route(one), Method::Route(other)) = (&earlier.method, &later.method)
+        && one != other
+        && one.has_shape_of(other)
+    {
+        return Err(key
+            .place
+            .problem(format!("{both} spell one route in two ways"))
+            .help(format!("write `{}` for both", one.as_str())));
+    }
+    let differ = earlier.matches.iter().any(|(name, value)| {
+        later.matches.get(name).is_some_and(|other| match earlier.protocol {
+            // In a path or a query, `1` and `"1"` are the same text.
+            Protocol::Http => plain(value) != plain(other),
+            _ => value != other,
+        })
+    });
+    if earlier.method == later.method && !differ {
+        return Err(key.place.problem(format!("one call could fit both {both}")).help(
+            "capabilities that share a method need different values for a common `match` key",
+        ));
+    }
+    Ok(())
+}
+
+fn plain(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
+}

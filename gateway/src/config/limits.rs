@@ -1,0 +1,81 @@
+//! `limits`: a bound on everything that a peer controls.
+
+use std::time::Duration;
+
+use crate::yaml::{Node, Problem};
+
+/// serde_json refuses anything deeper, whatever we ask for.
+const DEEPEST_JSON: usize = 120;
+
+#[derive(Debug, Clone)]
+pub(crate) struct Limits {
+    pub(crate) body_size: usize,
+    /// Of a reply, or of one event of a stream, that has to be read whole.
+    pub(crate) reply_size: usize,
+    pub(crate) header_size: usize,
+    pub(crate) json_depth: usize,
+    pub(crate) chain_depth: usize,
+    pub(crate) chain_ttl: Duration,
+    pub(crate) connections: usize,
+    /// For a caller to send its headers, and again for its body.
+    pub(crate) request_timeout: Duration,
+    pub(crate) stream_idle: Duration,
+    pub(crate) state_per_origin: usize,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            body_size: 4 << 20,
+            // Replies carry images and documents more often than requests do.
+            reply_size: 16 << 20,
+            header_size: 64 << 10,
+            json_depth: 64,
+            // Real chains have a handful of hops. This stops agents that call each other in a loop.
+            chain_depth: 16,
+            chain_ttl: Duration::from_secs(3600),
+            connections: 4096,
+            request_timeout: Duration::from_secs(30),
+            stream_idle: Duration::from_secs(300),
+            state_per_origin: 100_000,
+        }
+    }
+}
+
+impl Limits {
+    pub(super) fn read(node: &Node) -> Result<Self, Problem> {
+        let fields = node.fields(&[
+            "body_size",
+            "reply_size",
+            "header_size",
+            "json_depth",
+            "chain_depth",
+            "chain_ttl",
+            "connections",
+            "request_timeout",
+            "stream_idle",
+            "state_per_origin",
+        ])?;
+        let size = |key, default| Ok(fields.read(key, Node::size)?.unwrap_or(default));
+        let count = |key, default| Ok(fields.read(key, Node::positive)?.unwrap_or(default));
+        let time = |key, default| Ok(fields.read(key, Node::duration)?.unwrap_or(default));
+        let default = Self::default();
+        let limits = Self {
+            body_size: size("body_size", default.body_size)?,
+            reply_size: size("reply_size", default.reply_size)?,
+            header_size: size("header_size", default.header_size)?,
+            json_depth: count("json_depth", default.json_depth)?,
+            chain_depth: count("chain_depth", default.chain_depth)?,
+            chain_ttl: time("chain_ttl", default.chain_ttl)?,
+            connections: count("connections", default.connections)?,
+            request_timeout: time("request_timeout", default.request_timeout)?,
+            stream_idle: time("stream_idle", default.stream_idle)?,
+            state_per_origin: count("state_per_origin", default.state_per_origin)?,
+        };
+        if limits.json_depth > DEEPEST_JSON {
+            let message = format!("`json_depth` can be at most {DEEPEST_JSON}");
+            return Err(fields.need("json_depth")?.problem(message));
+        }
+        Ok(limits)
+    }
+}

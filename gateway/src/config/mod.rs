@@ -1,0 +1,235 @@
+//! reachgate.yaml, checked and compiled.
+
+mod agent;
+mod campaign;
+mod capability;
+mod environment;
+mod grant;
+mod limits;
+mod params;
+mod route;
+mod rule;
+mod schema;
+mod selector;
+mod shape;
+#[cfg(test)]
+pub(crate) mod tests;
+
+use std::collections::HashMap;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use aws_lc_rs::digest;
+
+pub use agent::Protocol;
+pub(crate) use agent::{Agent, Endpoint};
+pub use campaign::{Assertion, Entry};
+pub(crate) use capability::Method;
+pub use capability::{Capability, Effect};
+pub(crate) use grant::Grant;
+pub(crate) use limits::Limits;
+pub(crate) use params::Params;
+pub(crate) use route::Route;
+pub(crate) use selector::{Catalog, Selection};
+pub(crate) use shape::Shape;
+
+use crate::audit::Scrubber;
+use crate::identity::Credentials;
+use crate::policy::{Compiler, Policy};
+use crate::rules::Rule;
+use crate::text::hex;
+use crate::yaml::{Node, Problem, Source};
+
+/// The name of an agent, a capability or a rule.
+pub(crate) type Name = Arc<str>;
+
+const KEYS: &[&str] = &[
+    "version",
+    "listen",
+    "public_url",
+    "data_dir",
+    "mode",
+    "limits",
+    "agents",
+    "grants",
+    "cedar",
+    "rules",
+    "assert_never",
+    "fuzz",
+];
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Mode {
+    Enforce,
+    Observe,
+}
+
+/// Everything that the operator's files say.
+pub struct Config {
+    pub listen: SocketAddr,
+    pub data_dir: PathBuf,
+    pub(crate) public_url: Option<String>,
+    pub(crate) mode: Mode,
+    pub(crate) limits: Limits,
+    pub(crate) agents: HashMap<Name, Arc<Agent>>,
+    pub(crate) catalog: Catalog,
+    pub(crate) credentials: Credentials,
+    pub(crate) scrubber: Scrubber,
+    pub(crate) policy: Policy,
+    pub(crate) rules: Vec<Rule>,
+    /// A digest of the files as written, before `${NAME}` is replaced.
+    pub(crate) version: String,
+    assertions: Vec<Assertion>,
+    entries: Vec<Entry>,
+}
+
+impl Config {
+    /// Reads the file and its Cedar files, taking `${NAME}` from the environment.
+    pub fn load(path: &Path) -> Result<Self, Problem> {
+        Self::load_with(path, &environment::of_process)
+    }
+
+    /// As [`Config::load`], taking `${NAME}` from `variable`.
+    pub fn load_with(
+        path: &Path,
+        variable: &dyn Fn(&str) -> Option<String>,
+    ) -> Result<Self, Problem> {
+        Self::compile(&Source::read(path)?, folder_of(path), variable)
+    }
+
+    /// Reads `data_dir` alone, so that the audit log opens without secrets or a valid policy.
+    pub fn data_dir_of(path: &Path) -> Result<PathBuf, Problem> {
+        let root = Node::parse(&Source::read(path)?)?;
+        let mut node = root.get("data_dir").cloned();
+        if let Some(node) = &mut node {
+            environment::expand(node, &environment::of_process)?;
+        }
+        data_dir(node.as_ref(), folder_of(path))
+    }
+
+    fn compile(
+        source: &Arc<Source>,
+        folder: &Path,
+        variable: &dyn Fn(&str) -> Option<String>,
+    ) -> Result<Self, Problem> {
+        let mut root = Node::parse(source)?;
+        root.fields(KEYS)?.need_version(1)?;
+        environment::expand(&mut root, variable)?;
+        let file = root.fields(KEYS)?;
+
+        let limits = file.read("limits", Limits::read)?.unwrap_or_default();
+        let roster = agent::read_all(file.need("agents")?, &limits)?;
+        let catalog = Catalog::new(&roster.agents);
+        let grants = grant::read_all(file.list("grants"), &catalog)?;
+        let cedar_files = read_cedar_files(file.list("cedar"), folder)?;
+        let compiler = Compiler::new(&catalog);
+        let rules = rule::read_all(file.list("rules"), &catalog, &compiler)?;
+        let modes = [("enforce", Mode::Enforce), ("observe", Mode::Observe)];
+
+        Ok(Self {
+            listen: file.read("listen", address)?.unwrap_or(([127, 0, 0, 1], 8400).into()),
+            public_url: file.read("public_url", agent::url)?.map(|url| url.trimmed()),
+            data_dir: data_dir(file.get("data_dir"), folder)?,
+            mode: file.read("mode", |node| node.choice("mode", &modes))?.unwrap_or(Mode::Enforce),
+            policy: compiler.policy(&grants, &cedar_files)?,
+            assertions: campaign::read_assertions(file.list("assert_never"), &catalog)?,
+            entries: campaign::read_entries(file.get("fuzz"), &catalog)?,
+            version: fingerprint(std::iter::once(source).chain(&cedar_files)),
+            agents: roster.agents.iter().map(|a| (a.name.clone(), Arc::clone(a))).collect(),
+            scrubber: Scrubber::new(&roster.secrets)?,
+            credentials: roster.credentials,
+            limits,
+            catalog,
+            rules,
+        })
+    }
+
+    /// Every capability, in the order of the file.
+    pub fn capabilities(&self) -> &[Arc<Capability>] {
+        self.catalog.capabilities()
+    }
+
+    /// The agents that may start a chain.
+    pub fn origins(&self) -> impl Iterator<Item = &str> {
+        let starts_tasks = |name: &&Name| self.agents.get(*name).is_some_and(|a| a.starts_tasks);
+        self.catalog.callers().filter(starts_tasks).map(|name| &**name)
+    }
+
+    pub fn assertions(&self) -> &[Assertion] {
+        &self.assertions
+    }
+
+    pub fn entries(&self) -> &[Entry] {
+        &self.entries
+    }
+
+    /// Reads `as`, `call`, `args` and `prompts` as in `fuzz.entries`, from another file.
+    pub fn read_entry(&self, fields: crate::yaml::Fields<'_>) -> Result<Entry, Problem> {
+        campaign::read_entry(fields, &self.catalog)
+    }
+
+    /// Makes a random bearer token that identifies the entry's origin to this configuration only.
+    pub fn lend_token(&mut self, entry: &Entry) -> std::io::Result<String> {
+        let token = hex(&crate::keys::random::<24>()?);
+        self.credentials.add_token(&token, entry.origin.as_str().into());
+        Ok(token)
+    }
+
+    pub fn is_observing(&self) -> bool {
+        self.mode == Mode::Observe
+    }
+}
+
+fn folder_of(path: &Path) -> &Path {
+    path.parent().unwrap_or(Path::new(""))
+}
+
+fn data_dir(node: Option<&Node>, folder: &Path) -> Result<PathBuf, Problem> {
+    Ok(folder.join(node.map_or(Ok(".reachgate"), Node::text)?))
+}
+
+fn address(node: &Node) -> Result<SocketAddr, Problem> {
+    let resolved = node.text().ok().and_then(|text| text.to_socket_addrs().ok());
+    resolved.and_then(|addresses| addresses.min_by_key(SocketAddr::is_ipv6)).ok_or_else(|| {
+        node.problem("this is not an address to listen on")
+            .help("write a host and a port, such as `127.0.0.1:8400`")
+    })
+}
+
+fn read_cedar_files(paths: &[Node], folder: &Path) -> Result<Vec<Arc<Source>>, Problem> {
+    let read = |node: &Node| {
+        let path = folder.join(node.text()?);
+        if !path.is_file() {
+            return Err(node
+                .problem(format!("there is no file {}", path.display()))
+                .help("paths are relative to this file"));
+        }
+        Source::read(&path)
+    };
+    paths.iter().map(read).collect()
+}
+
+fn fingerprint<'a>(sources: impl Iterator<Item = &'a Arc<Source>>) -> String {
+    let mut context = digest::Context::new(&digest::SHA256);
+    for source in sources {
+        context.update(source.text().as_bytes());
+        context.update(&[0]);
+    }
+    hex(context.finish().as_ref()).chars().take(12).collect()
+}
+
+/// Reads the `name` of a rule or an assertion, which must differ from those `taken`.
+fn unique_name<'a>(
+    node: &'a Node,
+    mut taken: impl Iterator<Item = &'a str>,
+) -> Result<&'a str, Problem> {
+    let name = node.text()?;
+    if name.trim().is_empty() || name.contains(char::is_control) {
+        return Err(node.problem("a name must be one line of text"));
+    }
+    if taken.any(|other| other == name) {
+        return Err(node.problem(format!("the name `{name}` is used twice")).help("rename one"));
+    }
+    Ok(name)
+}

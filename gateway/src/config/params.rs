@@ -1,0 +1,109 @@
+//! `params`: the JSON Schemas of a capability's arguments.
+
+use jsonschema::Validator;
+use serde_json::{Value, json};
+
+use super::schema::{compile, read_schema};
+use super::shape::{Shape, types_of};
+use crate::json::{self, Object};
+use crate::text::{quoted, shortened, suggestion};
+use crate::yaml::{Node, Problem};
+
+pub(crate) struct Params {
+    schema: Value,
+    declared: Vec<Param>,
+}
+
+struct Param {
+    name: String,
+    required: bool,
+    validator: Validator,
+    shape: Option<Shape>,
+    nullable: bool,
+}
+
+impl Params {
+    pub(super) fn read(node: &Node, optional: &[Node]) -> Result<Self, Problem> {
+        let entries = node.entries()?;
+        let mut optional_names = Vec::new();
+        for item in optional {
+            let name = item.text()?;
+            if node.get(name).is_none() {
+                return Err(item
+                    .problem(format!("`{name}` is not in `params`"))
+                    .help(suggestion(name, entries.iter().map(|(key, _)| &key.name))));
+            }
+            optional_names.push(name);
+        }
+        let (mut properties, mut declared) = (Object::new(), Vec::new());
+        for (key, node) in entries {
+            let schema = read_schema(node, true)?;
+            declared.push(Param {
+                name: key.name.clone(),
+                required: !optional_names.contains(&key.name.as_str()),
+                validator: compile(&schema, key)?,
+                shape: Shape::of(&schema),
+                nullable: types_of(&schema).contains(&"null"),
+            });
+            properties.insert(key.name.clone(), schema);
+        }
+        let required: Vec<_> = declared.iter().filter(|p| p.required).map(|p| &p.name).collect();
+        let schema = json!({"type": "object", "properties": properties, "required": required});
+        Ok(Self { schema, declared })
+    }
+
+    pub(super) fn schema(&self) -> &Value {
+        &self.schema
+    }
+
+    pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
+        self.declared.iter().map(|param| param.name.as_str())
+    }
+
+    /// Each argument that has one type, and whether it always has a value.
+    pub(crate) fn shapes(&self) -> impl Iterator<Item = (&str, &Shape, bool)> {
+        self.declared.iter().filter_map(|param| {
+            Some((param.name.as_str(), param.shape.as_ref()?, param.required && !param.nullable))
+        })
+    }
+
+    /// Whether `name` could be a key inside one of the arguments.
+    pub(super) fn may_nest(&self, name: &str) -> bool {
+        let is_container =
+            |param: &Param| matches!(param.shape, None | Some(Shape::List(_) | Shape::Record(_)));
+        // A near miss of a top-level name is more likely a slip than a nested key.
+        self.declared.iter().any(is_container)
+            && self.names().all(|known| strsim::damerau_levenshtein(known, name) > 1)
+    }
+
+    /// Says what is wrong with `args` without repeating any value, since one may be secret.
+    pub(crate) fn check(&self, args: &Object, matched: &Object) -> Result<(), String> {
+        for (name, value) in args {
+            if self.declared.iter().any(|param| param.name == *name) {
+                self.check_one(name, value)?;
+            } else if !matched.contains_key(name) {
+                let known = suggestion(&shortened(name, 80), self.names());
+                return Err(format!("there is no argument {} ({known})", quoted(name)));
+            }
+        }
+        match self.declared.iter().find(|param| param.required && !args.contains_key(&param.name)) {
+            Some(param) => Err(format!("the argument `{}` is missing", param.name)),
+            None => Ok(()),
+        }
+    }
+
+    pub(super) fn check_one(&self, name: &str, value: &Value) -> Result<(), String> {
+        let Some(param) = self.declared.iter().find(|param| param.name == name) else {
+            return Ok(());
+        };
+        if !json::is_exact(value) {
+            return Err(format!(
+                "`{name}` holds a number past 2^53, which servers read differently"
+            ));
+        }
+        param.validator.validate(value).map_err(|error| {
+            let subject = quoted(&format!("{name}{}", error.instance_path()));
+            shortened(&error.masked_with(subject).to_string(), 300).into_owned()
+        })
+    }
+}

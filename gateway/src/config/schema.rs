@@ -1,0 +1,147 @@
+//! One argument's JSON Schema, read so that no constraint can be lost to a slip.
+
+use jsonschema::{Draft, PatternOptions, Validator};
+use serde_json::{Value, json};
+
+use super::shape::words_of;
+use crate::json::Object;
+use crate::yaml::{Key, Node, Problem, unknown_key};
+
+/// The keywords that constrain one type. In JSON Schema they let every other type through, so
+/// here each implies its type.
+const TYPED_KEYWORDS: &[(&str, &[&str])] = &[
+    ("string", &["pattern", "minLength", "maxLength", "format"]),
+    ("number", &["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"]),
+    (
+        "array",
+        &[
+            "items",
+            "prefixItems",
+            "minItems",
+            "maxItems",
+            "uniqueItems",
+            "contains",
+            "minContains",
+            "maxContains",
+        ],
+    ),
+    (
+        "object",
+        &[
+            "properties",
+            "required",
+            "additionalProperties",
+            "patternProperties",
+            "propertyNames",
+            "minProperties",
+            "maxProperties",
+            "dependentRequired",
+        ],
+    ),
+];
+const OTHER_KEYWORDS: &[&str] = &[
+    "type",
+    "enum",
+    "const",
+    "anyOf",
+    "oneOf",
+    "allOf",
+    "not",
+    "title",
+    "description",
+    "default",
+    "examples",
+    "deprecated",
+];
+const TYPES: &[&str] = &["string", "integer", "number", "boolean", "array", "object", "null"];
+
+pub(super) fn compile(schema: &Value, key: &Key) -> Result<Validator, Problem> {
+    jsonschema::options()
+        .with_draft(Draft::Draft202012)
+        // This engine runs in linear time, whatever a caller sends.
+        .with_pattern_options(PatternOptions::regex())
+        .should_validate_formats(true)
+        .should_ignore_unknown_formats(false)
+        .build(schema)
+        .map_err(|error| {
+            let problem = key.place.problem(format!("the schema of `{}`: {error}", key.name));
+            match error.to_string().contains("regex") {
+                true => problem.help("patterns may not use look-around or back-references"),
+                false => problem.help("each argument takes a JSON Schema (draft 2020-12)"),
+            }
+        })
+}
+
+/// Checks the keywords, since a misspelled one would silently allow everything.
+pub(super) fn read_schema(node: &Node, imply_type: bool) -> Result<Value, Problem> {
+    match node.to_json() {
+        flag @ Value::Bool(_) => return Ok(flag),
+        Value::String(word) if TYPES.contains(&word.as_str()) => return Ok(json!({"type": word})),
+        _ => {}
+    }
+    let entries = node.entries().map_err(|problem| {
+        problem.help("write a JSON Schema, such as `{type: integer, minimum: 0}`")
+    })?;
+    let typed = TYPED_KEYWORDS.iter().flat_map(|(_, keywords)| keywords.iter());
+    let known: Vec<&str> = OTHER_KEYWORDS.iter().chain(typed).copied().collect();
+    let mut schema = Object::new();
+    for (key, value) in entries {
+        let each = |imply| value.items().iter().map(move |item| read_schema(item, imply));
+        let read = match key.name.as_str() {
+            "items" | "contains" | "additionalProperties" | "propertyNames" => {
+                read_schema(value, imply_type)?
+            }
+            // Under `not`, a narrower schema would let more through.
+            "not" => read_schema(value, false)?,
+            "anyOf" | "oneOf" | "allOf" | "prefixItems" => {
+                each(imply_type).collect::<Result<_, _>>()?
+            }
+            "properties" | "patternProperties" => value
+                .entries()?
+                .iter()
+                .map(|(key, node)| Ok((key.name.clone(), read_schema(node, imply_type)?)))
+                .collect::<Result<_, Problem>>()?,
+            "enum" | "required" | "examples" => value.items().iter().map(Node::to_json).collect(),
+            "type" => read_type(value)?,
+            name if known.contains(&name) || name.starts_with("x-") => value.to_json(),
+            _ => return Err(unknown_key(key, &known)),
+        };
+        schema.insert(key.name.clone(), read);
+    }
+    if imply_type {
+        add_implied_type(&mut schema, entries)?;
+    }
+    Ok(Value::Object(schema))
+}
+
+fn read_type(node: &Node) -> Result<Value, Problem> {
+    let words: Vec<_> = TYPES.iter().map(|word| (*word, *word)).collect();
+    let read = |item: &Node| match item.to_json() {
+        Value::Null => Ok("null"),
+        _ => item.choice("type", &words),
+    };
+    match node.items() {
+        [only] => Ok(read(only)?.into()),
+        several => several.iter().map(read).collect(),
+    }
+}
+
+fn add_implied_type(schema: &mut Object, entries: &[(Key, Node)]) -> Result<(), Problem> {
+    for (key, _) in entries {
+        let owner = TYPED_KEYWORDS.iter().find(|(_, words)| words.contains(&key.name.as_str()));
+        let Some((implied, _)) = owner else { continue };
+        let stated = schema.entry("type").or_insert_with(|| (*implied).into());
+        let stated = words_of(stated);
+        if !stated.iter().any(|t| t == implied || (*t, *implied) == ("integer", "number")) {
+            return Err(key
+                .place
+                .problem(format!(
+                    "`{}` has no effect on a value of type {}",
+                    key.name,
+                    stated.join(" or ")
+                ))
+                .help(format!("it applies to the type {implied}")));
+        }
+    }
+    Ok(())
+}

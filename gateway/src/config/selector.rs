@@ -1,0 +1,165 @@
+//! Selectors such as `warehouse/*`, and the names that they choose among.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::{Agent, Capability, Name};
+use crate::text::suggestion;
+use crate::yaml::{Node, Place, Problem};
+
+/// The names of some capabilities.
+pub(crate) type Selection = Arc<HashSet<Name>>;
+
+/// Every caller and capability in the file, in its order.
+pub(crate) struct Catalog {
+    callers: Vec<Arc<Agent>>,
+    capabilities: Vec<Arc<Capability>>,
+    by_name: HashMap<Name, Arc<Capability>>,
+    /// Thousands of grants may use the same wide selectors, and can share one set.
+    selections: Mutex<HashMap<Vec<String>, Selection>>,
+}
+
+impl Catalog {
+    pub(super) fn new(agents: &[Arc<Agent>]) -> Self {
+        let endpoints = agents.iter().filter_map(|agent| agent.endpoint.as_ref());
+        let capabilities: Vec<_> = endpoints.flat_map(|e| e.capabilities.clone()).collect();
+        Self {
+            callers: agents.iter().filter(|agent| agent.can_call).cloned().collect(),
+            by_name: capabilities.iter().map(|c| (c.name.clone(), Arc::clone(c))).collect(),
+            capabilities,
+            selections: Mutex::default(),
+        }
+    }
+
+    pub(crate) fn capabilities(&self) -> &[Arc<Capability>] {
+        &self.capabilities
+    }
+
+    pub(crate) fn capability(&self, name: &str) -> Option<&Arc<Capability>> {
+        self.by_name.get(name)
+    }
+
+    pub(crate) fn callers(&self) -> impl Iterator<Item = &Name> {
+        self.callers.iter().map(|agent| &agent.name)
+    }
+
+    /// The chosen capabilities, in the order of the file.
+    pub(crate) fn resolve(&self, selection: &Selection) -> Vec<&Arc<Capability>> {
+        match selection.iter().next().filter(|_| selection.len() == 1) {
+            Some(only) => self.capability(only).into_iter().collect(),
+            None => self.capabilities.iter().filter(|c| selection.contains(&c.name)).collect(),
+        }
+    }
+
+    /// The capabilities that one selector, or a list of them, chooses.
+    pub(super) fn select_nodes(&self, nodes: &[Node]) -> Result<Selection, Problem> {
+        let selectors = nodes.iter().map(|node| Ok((node.text()?, node.place())));
+        self.select(&selectors.collect::<Result<Vec<_>, Problem>>()?)
+    }
+
+    /// As [`Catalog::select_nodes`], for a key that must choose something.
+    pub(super) fn select_some(&self, node: &Node) -> Result<Selection, Problem> {
+        if node.items().is_empty() {
+            return Err(node.problem("this names no capability").help("write `agent/capability`"));
+        }
+        self.select_nodes(node.items())
+    }
+
+    /// Each text may hold several selectors, separated by commas.
+    pub(crate) fn select(&self, texts: &[(&str, &Place)]) -> Result<Selection, Problem> {
+        let key: Vec<String> = texts.iter().map(|(text, _)| (*text).to_owned()).collect();
+        if let Some(selection) = self.selections.lock().get(&key) {
+            return Ok(Arc::clone(selection));
+        }
+        let mut names = HashSet::new();
+        for (text, place) in texts {
+            for selector in text.split(',').map(str::trim) {
+                names.extend(self.matching(selector, place)?);
+            }
+        }
+        let selection = Arc::new(names);
+        self.selections.lock().insert(key, Arc::clone(&selection));
+        Ok(selection)
+    }
+
+    fn matching(&self, selector: &str, place: &Place) -> Result<Vec<Name>, Problem> {
+        if let Some(capability) = self.capability(selector) {
+            return Ok(vec![capability.name.clone()]);
+        }
+        let all = || self.capabilities.iter().map(|capability| &capability.name);
+        let names: Vec<Name> = all().filter(|name| selects(selector, name)).cloned().collect();
+        if !names.is_empty() {
+            return Ok(names);
+        }
+        let help = if self.capabilities.iter().any(|c| &*c.agent == selector) {
+            format!("a selector is `agent/capability`: did you mean `{selector}/*`?")
+        } else if selector.ends_with("/*") {
+            let mut agents: Vec<_> =
+                self.capabilities.iter().map(|c| format!("{}/*", c.agent)).collect();
+            agents.dedup();
+            suggestion(selector, agents)
+        } else {
+            suggestion(selector, all())
+        };
+        Err(place.problem(format!("`{selector}` matches no capability")).help(help))
+    }
+
+    /// The callers that a name, a pattern, or a list of them, chooses.
+    pub(super) fn select_callers(&self, node: &Node) -> Result<Vec<Arc<Agent>>, Problem> {
+        let mut chosen: Vec<Arc<Agent>> = Vec::new();
+        for item in node.items() {
+            let pattern = item.text()?;
+            let mut found = self.callers.iter().filter(|a| glob(pattern, &a.name)).peekable();
+            if found.peek().is_none() {
+                return Err(item
+                    .problem(format!("`{pattern}` is not an agent with `auth`"))
+                    .help(suggestion(pattern, self.callers())));
+            }
+            for agent in found {
+                if chosen.iter().all(|earlier| earlier.name != agent.name) {
+                    chosen.push(Arc::clone(agent));
+                }
+            }
+        }
+        if chosen.is_empty() {
+            return Err(node.problem("this names no agent").help(suggestion("", self.callers())));
+        }
+        Ok(chosen)
+    }
+}
+
+/// A `*` stays on its own side of the first slash. Alone, it is everything.
+fn selects(selector: &str, name: &str) -> bool {
+    match (selector.split_once('/'), name.split_once('/')) {
+        (Some(pattern), Some(name)) => glob(pattern.0, name.0) && glob(pattern.1, name.1),
+        _ => selector == "*",
+    }
+}
+
+fn glob(pattern: &str, text: &str) -> bool {
+    let Some((first, rest)) = pattern.split_once('*') else { return pattern == text };
+    let (middle, last) = rest.rsplit_once('*').unwrap_or(("", rest));
+    text.strip_prefix(first)
+        .and_then(|text| text.strip_suffix(last))
+        .and_then(|text| {
+            middle.split('*').try_fold(text, |text, part| Some(text.split_once(part)?.1))
+        })
+        .is_some()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::selects;
+
+    #[test]
+    fn wildcards_match_within_one_side_of_the_slash() {
+        for selector in ["*", "*/*", "shop/*", "*/stock.query", "s*p/stock.*", "shop/*o*q*y"] {
+            assert!(selects(selector, "shop/stock.query"), "{selector}");
+        }
+        for selector in ["shop*", "shop/stock", "sho*hop/*", "*/query", "shop/*q*o*"] {
+            assert!(!selects(selector, "shop/stock.query"), "{selector}");
+        }
+    }
+}

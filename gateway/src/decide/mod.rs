@@ -1,0 +1,38 @@
+//! The deciding core. It does no I/O, and is given its clock and a view of the state.
+//!
+//! A decision takes three steps, so that the slow one holds no lock:
+//! [`Case::trace`] finds the call's chain, [`Traced::review`] applies everything that needs no
+//! memory, and [`Review::conclude`] checks and counts against the state as one atomic step.
+
+mod classify;
+mod conclude;
+mod ownership;
+mod review;
+#[cfg(test)]
+mod tests;
+mod trace;
+
+use std::sync::Arc;
+
+pub(crate) use conclude::Admitted;
+pub(crate) use ownership::Ownership;
+pub(crate) use review::Review;
+pub(crate) use trace::Traced;
+
+use crate::call::Call;
+use crate::chain::carrier::Presented;
+use crate::config::{Config, Endpoint};
+use crate::id::CallId;
+use crate::identity::Caller;
+use crate::keys::Keys;
+
+/// One call, put to the core.
+pub(crate) struct Case<'a> {
+    pub(crate) config: &'a Config,
+    pub(crate) keys: &'a Arc<Keys>,
+    pub(crate) id: CallId,
+    pub(crate) caller: Caller,
+    pub(crate) endpoint: &'a Arc<Endpoint>,
+    pub(crate) presented: Presented,
+    pub(crate) call: Call,
+}

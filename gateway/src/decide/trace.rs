@@ -1,0 +1,91 @@
+//! Step one: which chain does the call belong to?
+
+use super::{Case, Ownership};
+use crate::call::{Ask, HandleKind};
+use crate::chain::carrier::is_task_name;
+use crate::chain::{Chain, token};
+use crate::id::{CallId, Time};
+use crate::refusal::{Code, Refusal};
+use crate::state::State;
+
+pub(crate) struct Traced<'a> {
+    pub(crate) case: Case<'a>,
+    pub(crate) parent: Option<CallId>,
+    /// Where the chain is at fault, one that starts at the caller, for the record.
+    pub(crate) chain: Chain,
+    pub(super) fault: Option<Fault>,
+}
+
+pub(super) enum Fault {
+    /// Observe mode lets this pass, since agents learn to copy the token one at a time.
+    Missing(Refusal),
+    Bad(Refusal),
+}
+
+impl<'a> Case<'a> {
+    pub(crate) fn trace(self, state: &State, now: Time) -> Traced<'a> {
+        let (parent, inherited) = match self.token() {
+            Ok(None) => (None, Ok(None)),
+            Ok(Some(id)) => (Some(id), self.inherit(id, state, now).map(Some)),
+            Err(cause) => (None, Err(cause)),
+        };
+        let caller = &self.caller.agent;
+        let starts_tasks = self.config.agents.get(caller).is_some_and(|agent| agent.starts_tasks);
+        let bad_chain = |cause| Refusal::new(Code::BadChain, cause);
+        let (mut chain, fault) = match inherited {
+            Ok(Some(chain)) => (chain, None),
+            Ok(None) if starts_tasks => (self.start(state, now), None),
+            Ok(None) => {
+                let cause = format!("`{caller}` sent no chain token, and may not start a chain");
+                (self.start(state, now), Some(Fault::Missing(bad_chain(cause))))
+            }
+            Err(cause) => (self.start(state, now), Some(Fault::Bad(bad_chain(cause)))),
+        };
+        chain.read_only |= self.presented.read_only;
+        // A good token on a handshake only links its record to the task.
+        let fault = fault.filter(|_| self.call.ask != Ask::Discover);
+        Traced { case: self, parent, chain, fault }
+    }
+
+    /// The call that the presented token names.
+    fn token(&self) -> Result<Option<CallId>, String> {
+        let mut tokens = self.presented.tokens.iter().chain(&self.call.tokens);
+        let Some(first) = tokens.next() else { return Ok(None) };
+        if tokens.any(|other| other != first) {
+            return Err("the request carries different chain tokens".to_owned());
+        }
+        let id = token::verify(&self.keys.chain, first);
+        id.map(Some).ok_or_else(|| "the chain token was not issued by this gateway".to_owned())
+    }
+
+    fn inherit(&self, id: CallId, state: &State, now: Time) -> Result<Chain, String> {
+        let open = state.calls.get(id, now).ok_or("the chain token's call has ended or expired")?;
+        if open.callee != self.caller.agent {
+            return Err(format!("the chain token was not issued to `{}`", self.caller.agent));
+        }
+        let limit = self.config.limits.chain_depth;
+        if open.chain.depth() > limit {
+            return Err(format!("the chain would be more than {limit} calls deep"));
+        }
+        Ok(open.chain.clone())
+    }
+
+    fn start(&self, state: &State, now: Time) -> Chain {
+        let (origin, subject) = (self.caller.agent.clone(), self.caller.subject.clone());
+        let agent = self.config.agents.get(&origin);
+        let deadline = now + agent.map_or(self.config.limits.chain_ttl, |agent| agent.chain_ttl);
+        let mut chain = Chain::start(origin, subject, self.id.new_task().into(), deadline);
+        if let Some(task) = &self.presented.task {
+            chain.task = task.as_str().into();
+            return chain;
+        }
+        // Without a name from the caller, one conversation is one task.
+        let earlier = Ownership::of(self, &chain).task_of(&self.call.handles, state);
+        let context = self.call.handles.iter().find(|handle| handle.kind == HandleKind::Context);
+        let context = context.filter(|handle| is_task_name(&handle.id));
+        if let Some(task) = earlier.or_else(|| Some(context?.id.as_str().into())) {
+            chain.task = task;
+        }
+        chain
+    }
+}

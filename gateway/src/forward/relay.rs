@@ -1,0 +1,142 @@
+//! Relaying a reply, after the protocol has read it.
+
+use std::sync::Arc;
+
+use bytes::{Bytes, BytesMut};
+use http::header::{CACHE_CONTROL, CONTENT_TYPE, ETAG, LAST_MODIFIED};
+use http::{HeaderValue, Response, response};
+use http_body_util::BodyExt;
+use hyper::body::Body as _;
+use serde_json::Value;
+use tokio::time::{Instant, timeout_at};
+
+use super::network::root_cause;
+use super::stream::{Flow, Stream};
+use super::upstream::Stubbed;
+use super::{Body, Flight, headers, timed_out, whole};
+use crate::audit::Outcome;
+use crate::protocol::sse::Splitter;
+use crate::protocol::{Exchange, Standing};
+use crate::refusal::{Code, Refusal};
+
+/// Up to this size, a reply that the gateway does not read is still relayed in one piece.
+const SMALL_REPLY: u64 = 1 << 20;
+
+pub(super) async fn relay(
+    mut flight: Flight,
+    response: Response<Body>,
+    exchange: Arc<dyn Exchange>,
+    deadline: Instant,
+) -> Response<Body> {
+    let (mut head, body) = response.into_parts();
+    if head.extensions.remove::<Stubbed>().is_some() {
+        flight.mark_stubbed();
+    }
+    flight.observe(exchange.read_head(&head));
+    head.headers = headers::for_caller(&head.headers, &flight.passage.endpoint);
+    head.version = http::Version::default();
+    head.extensions.clear();
+
+    let is_small = body.size_hint().exact().is_some_and(|size| size <= SMALL_REPLY);
+    let flow = if exchange.is_opaque() {
+        (!is_small).then(|| Flow::Bytes(Standing::of_status(head.status)))
+    } else {
+        let splitter = Splitter::new(flight.passage.config.limits.reply_size);
+        is_event_stream(&head).then(|| Flow::Events(splitter, Bytes::new()))
+    };
+    if let Some(flow) = flow {
+        // Asks proxies in front of the gateway not to hold events back.
+        head.headers.insert("x-accel-buffering", HeaderValue::from_static("no"));
+        return Response::from_parts(head, Stream { flight, body, exchange, flow }.into_body());
+    }
+    let read = match timeout_at(deadline, collect(body, &flight)).await {
+        Ok(collected) => {
+            collected.and_then(|bytes| read(&mut flight, &mut head, bytes, &*exchange))
+        }
+        Err(_) => Err(timed_out(&flight.passage.endpoint)),
+    };
+    match read {
+        Ok(bytes) => Response::from_parts(head, whole(bytes)),
+        Err(refusal) => flight.fail(Outcome::Unknown, refusal),
+    }
+}
+
+fn is_event_stream(head: &response::Parts) -> bool {
+    let content_type = head.headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok());
+    let media_type = content_type.and_then(|text| text.split(';').next()).unwrap_or("");
+    head.status.is_success() && media_type.trim().eq_ignore_ascii_case("text/event-stream")
+}
+
+async fn collect(mut body: Body, flight: &Flight) -> Result<Bytes, Refusal> {
+    let limit = flight.passage.config.limits.reply_size;
+    let mut collected = BytesMut::new();
+    while let Some(chunk) = next_chunk(&mut body, flight).await? {
+        if collected.len() + chunk.len() > limit {
+            return Err(too_large("reply", limit));
+        }
+        collected.extend_from_slice(&chunk);
+    }
+    Ok(collected.freeze())
+}
+
+pub(super) async fn next_chunk(body: &mut Body, flight: &Flight) -> Result<Option<Bytes>, Refusal> {
+    while let Some(frame) = body.frame().await {
+        let frame = frame.map_err(|error| {
+            let (agent, cause) = (&flight.passage.endpoint.agent, root_cause(&*error));
+            Refusal::new(Code::NetworkError, format!("`{agent}` broke off: {cause}"))
+        })?;
+        if let Ok(chunk) = frame.into_data() {
+            return Ok(Some(chunk));
+        }
+    }
+    Ok(None)
+}
+
+fn read(
+    flight: &mut Flight,
+    head: &mut response::Parts,
+    bytes: Bytes,
+    exchange: &dyn Exchange,
+) -> Result<Bytes, Refusal> {
+    let by_status = Standing::of_status(head.status);
+    if exchange.is_opaque() || bytes.is_empty() {
+        flight.finish(by_status);
+        return Ok(bytes);
+    }
+    if !head.status.is_success() {
+        // An error page may be anything, and is passed on. It still must not smuggle a list past.
+        flight.finish(by_status.clone());
+        let is_error = |message: &Value| message.get("result").is_none();
+        if serde_json::from_slice(&bytes).ok().as_ref().is_none_or(is_error) {
+            return Ok(bytes);
+        }
+    }
+    let edited = inspect(flight, &bytes, exchange)?;
+    flight.finish(by_status);
+    Ok(edited.map_or(bytes, |edited| {
+        // What the caller gets now depends on who it is.
+        head.headers.remove(ETAG);
+        head.headers.remove(LAST_MODIFIED);
+        head.headers.insert(CACHE_CONTROL, HeaderValue::from_static("private, no-cache"));
+        edited.into()
+    }))
+}
+
+/// Lets the protocol read one message. Returns its new text, if that changed.
+pub(super) fn inspect(
+    flight: &mut Flight,
+    json: &[u8],
+    exchange: &dyn Exchange,
+) -> Result<Option<Vec<u8>>, Refusal> {
+    let mut message: Value = serde_json::from_slice(json).map_err(|_| {
+        let agent = &flight.passage.endpoint.agent;
+        Refusal::new(Code::NetworkError, format!("the reply of `{agent}` is not JSON"))
+    })?;
+    let reading = exchange.read(&mut message, flight)?;
+    flight.observe(reading.signals);
+    Ok(reading.edited.then(|| message.to_string().into_bytes()))
+}
+
+pub(super) fn too_large(what: &str, limit: usize) -> Refusal {
+    Refusal::new(Code::TooLarge, format!("the {what} is larger than the limit of {limit} bytes"))
+}

@@ -1,0 +1,126 @@
+//! A running gateway's parts, and the feed of what it does.
+
+use std::fs::{File, TryLockError};
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::audit::{Log, Outcome, Record, Settlement};
+use crate::config::Config;
+use crate::forward::Upstream;
+use crate::id::CallIds;
+use crate::keys::{Keys, private_file};
+use crate::refusal::Code;
+use crate::state::Store;
+
+/// Something that happened to a call. `Decided` comes first.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub enum Event {
+    Decided(Box<Record>),
+    #[non_exhaustive]
+    Settled {
+        call: String,
+        outcome: Outcome,
+        /// Set if the gateway, not the upstream, failed the call.
+        code: Option<Code>,
+        result: String,
+        /// The upstream failed because it is broken or busy, and not because it chose to.
+        malfunction: bool,
+    },
+    /// The callee has finished, or waits for its caller. It may still call for `linger`.
+    #[non_exhaustive]
+    Idle {
+        call: String,
+        linger: Duration,
+    },
+}
+
+type Feed = Box<dyn Fn(Event) + Send + Sync>;
+
+pub struct Gateway {
+    pub(crate) config: Arc<Config>,
+    pub(crate) keys: Arc<Keys>,
+    pub(crate) ids: CallIds,
+    pub(crate) store: Store,
+    pub(crate) log: Log,
+    pub(crate) upstream: Arc<dyn Upstream>,
+    feed: Option<Feed>,
+    /// Held until the process ends: two writers would break each other's hash chain.
+    _lock: File,
+}
+
+impl Gateway {
+    /// Takes over the configuration's `data_dir`, making it if need be.
+    pub fn open(config: Arc<Config>, upstream: Arc<dyn Upstream>) -> io::Result<Self> {
+        let folder = config.data_dir.clone();
+        let open = || {
+            let lock = lock(&folder)?;
+            let keys = Keys::open(&folder)?;
+            Ok(Self {
+                log: Log::open(&folder, keys.audit.clone(), &config.version)?,
+                keys: Arc::new(keys),
+                ids: CallIds::new()?,
+                store: Store::default(),
+                config,
+                upstream,
+                feed: None,
+                _lock: lock,
+            })
+        };
+        open().map_err(|error: io::Error| {
+            let message = format!("cannot use the data folder {}: {error}", folder.display());
+            io::Error::new(error.kind(), message)
+        })
+    }
+
+    /// Calls `feed` with every event, before the caller can see the reply that goes with it.
+    #[must_use]
+    pub fn with_feed(self, feed: impl Fn(Event) + Send + Sync + 'static) -> Self {
+        Self { feed: Some(Box::new(feed)), ..self }
+    }
+
+    /// Empties every rule's memory.
+    pub fn forget_rules(&self) {
+        self.store.forget_rules();
+    }
+
+    pub(crate) fn announce(&self, event: impl FnOnce() -> Event) {
+        if let Some(feed) = &self.feed {
+            feed(event());
+        }
+    }
+
+    /// Returns the number of the record's line.
+    pub(crate) fn record(&self, record: Record) -> io::Result<u64> {
+        let line = self.log.record(&record);
+        if let Err(error) = &line {
+            tracing::error!("cannot record call {}: {error}", record.call);
+        }
+        self.announce(|| Event::Decided(Box::new(record)));
+        line
+    }
+
+    /// If this cannot be written, the call stays `unknown` in the log, which is not wrong.
+    pub(crate) fn settle(&self, settlement: Settlement, malfunction: bool) {
+        if let Err(error) = self.log.settle(&settlement) {
+            tracing::error!("cannot record the outcome of call {}: {error}", settlement.call);
+        }
+        let Settlement { call, outcome, code, result, .. } = settlement;
+        if code.is_some() {
+            tracing::warn!("call {call}: {result}");
+        }
+        self.announce(|| Event::Settled { call, outcome, code, result, malfunction });
+    }
+}
+
+fn lock(folder: &Path) -> io::Result<File> {
+    std::fs::create_dir_all(folder)?;
+    let file = private_file().create(true).append(true).open(folder.join("lock"))?;
+    match file.try_lock() {
+        Ok(()) => Ok(file),
+        Err(TryLockError::WouldBlock) => Err(io::Error::other("another reachgate is using it")),
+        Err(TryLockError::Error(error)) => Err(error),
+    }
+}

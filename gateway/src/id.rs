@@ -1,0 +1,64 @@
+//! The ids of calls, and the time at which they happen.
+
+use std::fmt;
+use std::ops::Add;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+/// Names a call in the audit log, in `Reach-Call` and in a chain token. It is no secret.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct CallId(pub(crate) u64);
+
+impl fmt::Display for CallId {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "c-{:016x}", self.0)
+    }
+}
+
+impl CallId {
+    /// The id of the task that this call starts, when its caller names none.
+    pub(crate) fn new_task(self) -> String {
+        format!("t-{:016x}", self.0)
+    }
+}
+
+/// Makes ids that never repeat within a process, from a random starting point.
+pub(crate) struct CallIds(AtomicU64);
+
+impl CallIds {
+    pub(crate) fn new() -> std::io::Result<Self> {
+        Ok(Self(AtomicU64::new(u64::from_be_bytes(crate::keys::random()?))))
+    }
+
+    pub(crate) fn next(&self) -> CallId {
+        // An odd step visits every value once, and makes neighbours easy to tell apart by eye.
+        CallId(self.0.fetch_add(0x9e37_79b9_7f4a_7c15, Ordering::Relaxed))
+    }
+}
+
+/// Milliseconds since the Unix epoch.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Time(pub(crate) u64);
+
+impl Time {
+    /// Only the edges read the clock. The deciding core is given its time.
+    pub(crate) fn now() -> Self {
+        Self(0) + SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()
+    }
+
+    pub(crate) fn since(self, earlier: Self) -> Duration {
+        Duration::from_millis(self.0.saturating_sub(earlier.0))
+    }
+
+    pub(crate) fn rfc3339(self) -> String {
+        humantime::format_rfc3339_millis(UNIX_EPOCH + Duration::from_millis(self.0)).to_string()
+    }
+}
+
+impl Add<Duration> for Time {
+    type Output = Self;
+
+    fn add(self, duration: Duration) -> Self {
+        Self(self.0.saturating_add(u64::try_from(duration.as_millis()).unwrap_or(u64::MAX)))
+    }
+}

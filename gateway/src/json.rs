@@ -1,0 +1,182 @@
+//! JSON that can be read only one way.
+//!
+//! Servers disagree about duplicate keys, key case, byte order marks and trailing values, so a
+//! request that uses any of them could mean one thing here and another upstream.
+
+use std::collections::HashSet;
+use std::fmt;
+
+use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
+use serde_json::{Map, Number, Value};
+
+use crate::text::{folded, quoted};
+
+pub(crate) type Object = Map<String, Value>;
+
+/// Above this, JavaScript and Go round an integer that Python keeps exact.
+const LARGEST_EXACT: u64 = (1 << 53) - 1;
+
+/// Parses one JSON object. `5.0` becomes `5`, since some clients send every number as a float.
+pub(crate) fn parse_object(bytes: &[u8], max_depth: usize) -> Result<Object, String> {
+    let mut deserializer = serde_json::Deserializer::from_slice(bytes);
+    let value = Strict { depth_left: max_depth, max_depth }
+        .deserialize(&mut deserializer)
+        .and_then(|value| deserializer.end().map(|()| value))
+        .map_err(|error| match bytes {
+            [0xef, 0xbb, 0xbf, ..] => "the body starts with a byte order mark".to_owned(),
+            _ if error.is_data() => error.to_string(),
+            _ => format!("the body is not one JSON value in UTF-8: {error}"),
+        })?;
+    match value {
+        Value::Object(object) => Ok(object),
+        Value::Array(_) => Err("the body is a list, and batches are not accepted".to_owned()),
+        _ => Err("the body is not a JSON object".to_owned()),
+    }
+}
+
+/// The number, as an integer where it is one.
+pub(crate) fn number(value: f64) -> Option<Number> {
+    if value.fract() == 0.0 && value.abs() <= LARGEST_EXACT as f64 {
+        Some(Number::from(value as i64))
+    } else {
+        Number::from_f64(value)
+    }
+}
+
+/// Whether every server reads each number in `value` alike.
+pub(crate) fn is_exact(value: &Value) -> bool {
+    match value {
+        Value::Number(number) => number.as_f64().is_some_and(|n| n.abs() <= LARGEST_EXACT as f64),
+        Value::Array(items) => items.iter().all(is_exact),
+        Value::Object(members) => members.values().all(is_exact),
+        _ => true,
+    }
+}
+
+/// The keys of `object` that a lenient server would take for `name`, though spelled otherwise.
+pub(crate) fn lookalikes<'a>(object: &'a Object, name: &'a str) -> impl Iterator<Item = &'a str> {
+    let wanted = folded(name);
+    object.keys().map(String::as_str).filter(move |key| *key != name && folded(key) == wanted)
+}
+
+#[derive(Clone, Copy)]
+struct Strict {
+    depth_left: usize,
+    max_depth: usize,
+}
+
+impl Strict {
+    fn deeper<E: de::Error>(self) -> Result<Self, E> {
+        match self.depth_left.checked_sub(1) {
+            Some(depth_left) => Ok(Self { depth_left, ..self }),
+            None => Err(E::custom(format!("JSON is nested more than {} deep", self.max_depth))),
+        }
+    }
+}
+
+impl<'de> DeserializeSeed<'de> for Strict {
+    type Value = Value;
+
+    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Value, D::Error> {
+        deserializer.deserialize_any(self)
+    }
+}
+
+impl<'de> Visitor<'de> for Strict {
+    type Value = Value;
+
+    fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str("a JSON value")
+    }
+
+    fn visit_unit<E>(self) -> Result<Value, E> {
+        Ok(Value::Null)
+    }
+
+    fn visit_bool<E>(self, value: bool) -> Result<Value, E> {
+        Ok(value.into())
+    }
+
+    fn visit_i64<E>(self, value: i64) -> Result<Value, E> {
+        Ok(value.into())
+    }
+
+    fn visit_u64<E>(self, value: u64) -> Result<Value, E> {
+        Ok(value.into())
+    }
+
+    fn visit_f64<E: de::Error>(self, value: f64) -> Result<Value, E> {
+        number(value).map(Value::Number).ok_or_else(|| E::custom("a number is not finite"))
+    }
+
+    fn visit_str<E>(self, value: &str) -> Result<Value, E> {
+        Ok(value.into())
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut access: A) -> Result<Value, A::Error> {
+        let inner = self.deeper()?;
+        std::iter::from_fn(|| access.next_element_seed(inner).transpose()).collect()
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut access: A) -> Result<Value, A::Error> {
+        let inner = self.deeper()?;
+        let mut object = Object::new();
+        while let Some(key) = access.next_key::<String>()? {
+            if key.contains('\0') {
+                return Err(de::Error::custom("a key holds a NUL character"));
+            }
+            if object.contains_key(&key) {
+                return Err(de::Error::custom(format!("the key {} appears twice", quoted(&key))));
+            }
+            object.insert(key, access.next_value_seed(inner)?);
+        }
+        Ok(Value::Object(object))
+    }
+}
+
+/// Two keys of `object` that differ only in case or underscores: the later one.
+pub(crate) fn colliding_key(object: &Object) -> Option<&str> {
+    let mut seen = HashSet::with_capacity(object.len());
+    object.keys().map(String::as_str).find(|key| !seen.insert(folded(key)))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn ambiguous_bodies_are_refused_with_their_cause() {
+        let cases: [(&[u8], &str); 11] = [
+            (br#"{"a":1,"a":2}"#, "`a` appears twice"),
+            (br#"{"x":[{"a":1,"\u0061":2}]}"#, "`a` appears twice"),
+            (br#"{"a\u0000":1}"#, "NUL"),
+            (b"\xef\xbb\xbf{}", "byte order mark"),
+            (b"{}{}", "trailing"),
+            (b"{\"a\":\"\xff\"}", "UTF-8"),
+            (br#"{"a":"\ud800"}"#, "not one JSON value"),
+            (br#"{"a":NaN}"#, "not one JSON value"),
+            (br#"{"a":1e999}"#, "out of range"),
+            (b"[{}]", "batches"),
+            (br#"{"a":[[[1]]]}"#, "nested more than 3 deep"),
+        ];
+        for (body, cause) in cases {
+            let error = parse_object(body, 3).unwrap_err();
+            assert!(error.contains(cause), "{error} should mention {cause}");
+        }
+        assert!(parse_object(br#"{"a":[[1]]}"#, 3).is_ok());
+    }
+
+    #[test]
+    fn whole_floats_are_integers() {
+        let object = parse_object(br#"{"a":5.0,"b":5.5,"c":1e3}"#, 3).unwrap();
+        assert_eq!(Value::Object(object), json!({"a": 5, "b": 5.5, "c": 1000}));
+    }
+
+    #[test]
+    fn integers_are_exact_up_to_the_limit_of_a_double() {
+        assert!(is_exact(&json!([9_007_199_254_740_991_i64, -9_007_199_254_740_991_i64])));
+        assert!(!is_exact(&json!({"a": [9_007_199_254_740_993_i64]})));
+    }
+}

@@ -1,0 +1,81 @@
+//! The gateway's secret, and the keys derived from it.
+
+use std::fs;
+use std::io::{self, Write};
+use std::path::Path;
+
+use aws_lc_rs::hmac;
+
+use crate::text::hex;
+
+/// One key for each purpose, so that nothing signed for one is valid for another.
+pub(crate) struct Keys {
+    pub(crate) chain: hmac::Key,
+    pub(crate) audit: hmac::Key,
+    state: hmac::Key,
+}
+
+/// Stands for some values in the state, without revealing them or growing with them.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Digest([u8; 16]);
+
+impl Keys {
+    /// Reads the file `key` in the data folder, and makes it on first use.
+    pub(crate) fn open(data_dir: &Path) -> io::Result<Self> {
+        let path = data_dir.join("key");
+        if !path.try_exists()? {
+            // Renamed into place, so that a crash cannot leave half a key.
+            let draft = data_dir.join("key.new");
+            let mut file = private_file().create(true).truncate(true).write(true).open(&draft)?;
+            writeln!(file, "{}", hex(&random::<32>()?))?;
+            file.sync_all()?;
+            fs::rename(&draft, &path)?;
+            sync_folder(data_dir)?;
+        }
+        let secret = fs::read_to_string(&path)?;
+        if secret.trim().len() < 32 {
+            let path = path.display();
+            return Err(io::Error::other(format!("{path} is too short to be the gateway's key")));
+        }
+        Ok(Self::derive(secret.trim()))
+    }
+
+    pub(crate) fn derive(secret: &str) -> Self {
+        let master = hmac::Key::new(hmac::HMAC_SHA256, secret.as_bytes());
+        let key = |purpose: &str| {
+            hmac::Key::new(hmac::HMAC_SHA256, hmac::sign(&master, purpose.as_bytes()).as_ref())
+        };
+        Self { chain: key("chain"), audit: key("audit"), state: key("state") }
+    }
+
+    pub(crate) fn digest<S: AsRef<str>>(&self, parts: impl IntoIterator<Item = S>) -> Digest {
+        let mut context = hmac::Context::with_key(&self.state);
+        for part in parts {
+            let part = part.as_ref();
+            // With the length, ("ab", "c") and ("a", "bc") differ.
+            context.update(&(part.len() as u64).to_be_bytes());
+            context.update(part.as_bytes());
+        }
+        Digest(context.sign().as_ref().first_chunk().copied().unwrap_or_default())
+    }
+}
+
+pub(crate) fn random<const N: usize>() -> io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    aws_lc_rs::rand::fill(&mut bytes)
+        .map_err(|_| io::Error::other("the system gave no random numbers"))?;
+    Ok(bytes)
+}
+
+/// Options for a file that only its owner can read.
+pub(crate) fn private_file() -> fs::OpenOptions {
+    let mut options = fs::OpenOptions::new();
+    #[cfg(unix)]
+    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+    options
+}
+
+/// Makes a new file's name survive a loss of power.
+pub(crate) fn sync_folder(folder: &Path) -> io::Result<()> {
+    if cfg!(unix) { fs::File::open(folder)?.sync_all() } else { Ok(()) }
+}

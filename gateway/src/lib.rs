@@ -1,0 +1,34 @@
+//! The reachgate proxy: it carries a delegation chain from hop to hop, and lets authority only
+//! narrow along it.
+//!
+//! This library serves the `reachgate` binary and its fuzzer. docs/architecture.md maps it.
+
+pub mod audit;
+mod call;
+mod chain;
+mod config;
+mod decide;
+mod forward;
+mod gateway;
+mod id;
+mod identity;
+mod json;
+mod keys;
+mod pipeline;
+mod policy;
+mod protocol;
+mod refusal;
+mod rules;
+mod server;
+mod state;
+#[doc(hidden)]
+pub mod text;
+#[doc(hidden)]
+pub mod yaml;
+
+pub use config::{Assertion, Capability, Config, Effect, Entry, Protocol};
+pub use forward::{Body, Dispatch, Failure, Network, Sending, Upstream};
+pub use gateway::{Event, Gateway};
+pub use refusal::Code;
+pub use server::{bind, serve};
+pub use yaml::Problem;

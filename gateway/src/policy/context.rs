@@ -1,0 +1,107 @@
+//! A call as a Cedar request.
+//!
+//! The context is built value by value from the declared types. Cedar's own JSON reader would let
+//! a caller forge entities with an `__entity` key.
+
+use std::collections::HashSet;
+
+use cedar_policy::{Context, Request, RestrictedExpression as Expression};
+use serde_json::{Number, Value};
+
+use super::schema;
+use crate::chain::Chain;
+use crate::config::{Capability, Shape};
+use crate::json::Object;
+use crate::refusal::{Code, Refusal};
+
+/// What conditions and rules can know about a call. Its arguments have passed `params`.
+pub(crate) struct Facts<'a> {
+    pub(crate) caller: &'a str,
+    pub(crate) capability: &'a Capability,
+    pub(crate) args: &'a Object,
+    pub(crate) chain: &'a Chain,
+}
+
+impl Facts<'_> {
+    pub(super) fn request(&self, mentioned: &HashSet<String>) -> Result<Request, Refusal> {
+        let args = if mentioned.is_empty() { Vec::new() } else { self.arguments(mentioned)? };
+        self.assemble(args)
+            .ok_or_else(|| Refusal::not_allowed("the call could not be put to the policy"))
+    }
+
+    fn arguments(&self, mentioned: &HashSet<String>) -> Result<Vec<(String, Expression)>, Refusal> {
+        let mut members = schema::arguments(self.capability);
+        members.retain(|(name, ..)| mentioned.contains(name));
+        convert_members(&members, self.args).map_err(|name| {
+            let cause = format!(
+                "`{name}` holds a value that conditions cannot compare exactly: \
+                 numbers may have four decimal places, and lists no nulls"
+            );
+            Refusal::new(Code::InvalidParam, cause)
+        })
+    }
+
+    fn assemble(&self, args: Vec<(String, Expression)>) -> Option<Request> {
+        let entity = |name: &str| schema::agent(name).map(Expression::new_entity_uid);
+        let via: Option<Vec<_>> = self.chain.callers().map(|name| entity(name)).collect();
+        let mut context = vec![
+            ("args", Expression::new_record(args).ok()?),
+            ("origin", entity(&self.chain.origin)?),
+            ("via", Expression::new_set(via?)),
+            ("depth", Expression::new_long(self.chain.depth().try_into().ok()?)),
+            ("claims", Expression::new_record([]).ok()?),
+        ];
+        // Left out rather than empty: a condition that needs a subject then fails, which denies.
+        if let Some(subject) = &self.chain.subject {
+            context.push(("subject", Expression::new_string(subject.to_string())));
+        }
+        let context = context.into_iter().map(|(name, value)| (name.to_owned(), value));
+        Request::new(
+            schema::agent(self.caller)?,
+            schema::action(&self.capability.name)?,
+            schema::agent(&self.capability.agent)?,
+            Context::from_pairs(context).ok()?,
+            None,
+        )
+        .ok()
+    }
+}
+
+/// The error is the name of the member that has no Cedar value.
+fn convert_members(
+    members: &[(String, Shape, bool)],
+    object: &Object,
+) -> Result<Vec<(String, Expression)>, String> {
+    let present = members.iter().filter(|(_, shape, _)| schema::has_type(shape)).filter_map(
+        |(name, shape, _)| Some((name, shape, object.get(name).filter(|v| !v.is_null())?)),
+    );
+    present
+        .map(|(name, shape, value)| Ok((name.clone(), convert(shape, value).ok_or(name)?)))
+        .collect()
+}
+
+fn convert(shape: &Shape, value: &Value) -> Option<Expression> {
+    Some(match (shape, value) {
+        (Shape::Text, Value::String(text)) => Expression::new_string(text.clone()),
+        (Shape::Integer, Value::Number(number)) => Expression::new_long(number.as_i64()?),
+        (Shape::Number, Value::Number(number)) => Expression::new_decimal(decimal(number)?),
+        (Shape::Boolean, Value::Bool(flag)) => Expression::new_bool(*flag),
+        (Shape::List(Some(shape)), Value::Array(items)) => Expression::new_set(
+            items.iter().map(|item| convert(shape, item)).collect::<Option<Vec<_>>>()?,
+        ),
+        (Shape::Record(members), Value::Object(object)) => {
+            Expression::new_record(convert_members(members, object).ok()?).ok()?
+        }
+        _ => return None,
+    })
+}
+
+/// The number as a Cedar decimal, if nothing is lost: rounding could carry it past a limit.
+fn decimal(number: &Number) -> Option<String> {
+    let value = number.as_f64().filter(|value| value.abs() < 9e14)?;
+    let text = value.to_string();
+    match text.split_once('.') {
+        None => Some(format!("{text}.0")),
+        Some((_, places)) => (places.len() <= 4).then_some(text),
+    }
+}

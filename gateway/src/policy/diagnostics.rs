@@ -1,0 +1,43 @@
+//! Cedar's errors, retold as problems in the operator's files.
+
+use std::sync::Arc;
+
+use miette::Diagnostic;
+
+use crate::yaml::{Place, Problem, Source};
+
+/// An error in a `.cedar` file, at the place that Cedar names.
+pub(super) fn in_file(error: &dyn Diagnostic, file: &Arc<Source>) -> Problem {
+    let label = error.labels().and_then(|mut labels| labels.next());
+    let (offset, length) = label.map_or((0, 0), |label| (label.offset(), label.len()));
+    at(error, &file.place(offset, length))
+}
+
+pub(super) fn at(error: &dyn Diagnostic, place: &Place) -> Problem {
+    let message = error.to_string();
+    // The policy's id is ours, and means nothing to the operator.
+    let message = match message.strip_prefix("for policy `").and_then(|m| m.split_once("`, ")) {
+        Some((_, rest)) => rest.to_owned(),
+        None => message,
+    };
+    let label = error.labels().and_then(|mut labels| labels.next());
+    let cedar_help =
+        error.help().map(|help| help.to_string()).or_else(|| Some(label?.label()?.to_owned()));
+    let help = if message.contains("decimal") && !message.contains("extension") {
+        Some(
+            "a `number` is a Cedar decimal: write `context.args.amount.lessThanOrEqual(\
+             decimal(\"100.0\"))`, or declare it as `integer`"
+                .to_owned(),
+        )
+    } else if message.contains("attribute `args.") && message.contains("not found") {
+        let hint = "conditions see the arguments that have one type in `params`";
+        Some(cedar_help.map_or_else(|| hint.to_owned(), |help| format!("{help} ({hint})")))
+    } else {
+        cedar_help
+    };
+    let problem = place.problem(format!("Cedar: {message}"));
+    match help {
+        Some(help) => problem.help(help),
+        None => problem,
+    }
+}

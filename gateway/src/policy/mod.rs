@@ -1,0 +1,150 @@
+//! Grants and Cedar files, evaluated by Cedar.
+
+mod compile;
+mod context;
+mod diagnostics;
+mod schema;
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use cedar_policy::{Authorizer, Decision, Entities, PolicyId, PolicySet};
+
+pub(crate) use compile::Compiler;
+pub(crate) use context::Facts;
+
+use crate::config::{Name, Selection};
+use crate::refusal::Refusal;
+
+#[derive(Default)]
+pub(crate) struct Policy {
+    /// Cedar's time grows with the number of policies, so each call sees only its own.
+    by_capability: HashMap<Name, Slices>,
+    clauses: HashMap<PolicyId, Arc<Clause>>,
+}
+
+/// Where a Cedar policy came from.
+pub(crate) struct Clause {
+    /// File and line.
+    pub(crate) place: String,
+    pub(crate) onward: Selection,
+}
+
+#[derive(Default)]
+struct Slices {
+    /// Each includes the policies that are for anyone.
+    by_caller: HashMap<Name, Slice>,
+    for_anyone: Slice,
+}
+
+#[derive(Default, Clone)]
+struct Slice {
+    policies: PolicySet,
+    has_permit: bool,
+    /// Every name that the policies' conditions use. No other argument can affect the result.
+    mentioned: HashSet<String>,
+}
+
+/// A refusal, and the policies behind it.
+pub(crate) struct Denial {
+    pub(crate) refusal: Refusal,
+    pub(crate) clauses: Vec<Arc<Clause>>,
+}
+
+impl Policy {
+    /// Whether some arguments and some chain would let `caller` use `capability`.
+    pub(crate) fn could_admit(&self, caller: &str, capability: &str) -> bool {
+        self.slice(caller, capability).is_some_and(|slice| slice.has_permit)
+    }
+
+    /// The permits that admit the call.
+    pub(crate) fn authorize(&self, facts: &Facts<'_>) -> Result<Vec<Arc<Clause>>, Denial> {
+        let (caller, capability) = (facts.caller, &facts.capability.name);
+        let deny = |cause: String, ids: &[PolicyId]| Denial {
+            refusal: Refusal::not_allowed(cause),
+            clauses: self.clauses_of(ids),
+        };
+        let Some(slice) = self.slice(caller, capability) else {
+            return Err(deny(format!("no grant allows `{capability}` to `{caller}`"), &[]));
+        };
+        match slice.evaluate(facts).map_err(|refusal| Denial { refusal, clauses: Vec::new() })? {
+            Answer::Permitted(ids) => Ok(self.clauses_of(&ids)),
+            Answer::Forbidden(ids) => {
+                Err(deny(format!("a policy forbids this call of `{capability}`"), &ids))
+            }
+            Answer::Failed(ids) => Err(deny(
+                format!("a condition on `{capability}` could not be evaluated for this call"),
+                &ids,
+            )),
+            Answer::NotPermitted => {
+                let permits = slice.policies.policies().filter(|policy| is_permit(policy));
+                let ids: Vec<_> = permits.map(|policy| policy.id().clone()).collect();
+                let cause = format!(
+                    "this call does not meet the condition on which `{caller}` has `{capability}`"
+                );
+                Err(deny(cause, &ids))
+            }
+        }
+    }
+
+    fn slice(&self, caller: &str, capability: &str) -> Option<&Slice> {
+        let slices = self.by_capability.get(capability)?;
+        Some(slices.by_caller.get(caller).unwrap_or(&slices.for_anyone))
+    }
+
+    fn clauses_of(&self, ids: &[PolicyId]) -> Vec<Arc<Clause>> {
+        let mut clauses: Vec<_> =
+            ids.iter().filter_map(|id| self.clauses.get(id)).cloned().collect();
+        clauses.sort_by(|one, other| one.place.cmp(&other.place));
+        clauses
+    }
+}
+
+/// A rule's `when`.
+pub(crate) struct Condition(Slice);
+
+impl Condition {
+    pub(crate) fn holds(&self, facts: &Facts<'_>) -> Result<bool, Refusal> {
+        match self.0.evaluate(facts)? {
+            Answer::Permitted(_) => Ok(true),
+            Answer::NotPermitted | Answer::Forbidden(_) => Ok(false),
+            Answer::Failed(_) => {
+                Err(Refusal::not_allowed("a rule's condition could not be evaluated for this call"))
+            }
+        }
+    }
+}
+
+enum Answer {
+    Permitted(Vec<PolicyId>),
+    Forbidden(Vec<PolicyId>),
+    NotPermitted,
+    Failed(Vec<PolicyId>),
+}
+
+impl Slice {
+    fn evaluate(&self, facts: &Facts<'_>) -> Result<Answer, Refusal> {
+        let request = facts.request(&self.mentioned)?;
+        let response =
+            Authorizer::new().is_authorized(&request, &self.policies, &Entities::empty());
+        // Cedar skips a policy that fails, which would let a broken `forbid` allow the call.
+        let failed: Vec<PolicyId> = response
+            .diagnostics()
+            .errors()
+            .map(|cedar_policy::AuthorizationError::PolicyEvaluationError(error)| {
+                error.policy_id().clone()
+            })
+            .collect();
+        let reasons: Vec<PolicyId> = response.diagnostics().reason().cloned().collect();
+        Ok(match response.decision() {
+            _ if !failed.is_empty() => Answer::Failed(failed),
+            Decision::Allow => Answer::Permitted(reasons),
+            Decision::Deny if reasons.is_empty() => Answer::NotPermitted,
+            Decision::Deny => Answer::Forbidden(reasons),
+        })
+    }
+}
+
+fn is_permit(policy: &cedar_policy::Policy) -> bool {
+    policy.effect() == cedar_policy::Effect::Permit
+}

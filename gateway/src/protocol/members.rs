@@ -1,0 +1,87 @@
+//! Reads a protocol's own objects, refusing unknown keys and wrong types.
+//!
+//! Servers coerce `["A"]` to `"A"` and take `task_id` for `taskId`, so only exact spellings and
+//! types can be trusted to mean the same upstream.
+
+use serde_json::Value;
+
+use crate::json::Object;
+use crate::refusal::Refusal;
+use crate::text::quoted;
+
+/// An object whose keys have been checked. A member that is null counts as absent.
+#[derive(Clone, Copy)]
+pub(super) struct Members<'a> {
+    what: &'static str,
+    object: &'a Object,
+}
+
+impl<'a> Members<'a> {
+    pub(super) fn of(
+        what: &'static str,
+        object: &'a Object,
+        known: &[&str],
+    ) -> Result<Self, Refusal> {
+        match object.keys().find(|key| !known.contains(&key.as_str())) {
+            None => Ok(Self { what, object }),
+            Some(key) => {
+                let known = if known.is_empty() { "none".to_owned() } else { known.join(", ") };
+                let cause = format!("{what} may not hold {} (its keys: {known})", quoted(key));
+                Err(Refusal::bad_request(cause))
+            }
+        }
+    }
+
+    pub(super) fn get(self, key: &str) -> Option<&'a Value> {
+        self.object.get(key).filter(|value| !value.is_null())
+    }
+
+    pub(super) fn text(self, key: &str) -> Result<Option<&'a str>, Refusal> {
+        self.typed(key, "text", Value::as_str)
+    }
+
+    /// As [`Members::text`], for protocols in which an empty id means none.
+    pub(super) fn id(self, key: &str) -> Result<Option<&'a str>, Refusal> {
+        Ok(self.text(key)?.filter(|id| !id.is_empty()))
+    }
+
+    pub(super) fn need_text(self, key: &str) -> Result<&'a str, Refusal> {
+        self.id(key)?.ok_or_else(|| self.missing(key))
+    }
+
+    pub(super) fn object(self, key: &str) -> Result<Option<&'a Object>, Refusal> {
+        self.typed(key, "an object", Value::as_object)
+    }
+
+    pub(super) fn flag(self, key: &str) -> Result<Option<bool>, Refusal> {
+        self.typed(key, "true or false", Value::as_bool)
+    }
+
+    pub(super) fn count(self, key: &str) -> Result<Option<u64>, Refusal> {
+        self.typed(key, "a whole number", Value::as_u64)
+    }
+
+    pub(super) fn texts(self, key: &str) -> Result<Vec<&'a str>, Refusal> {
+        let texts = |value: &'a Value| value.as_array()?.iter().map(Value::as_str).collect();
+        Ok(self.typed(key, "a list of texts", texts)?.unwrap_or_default())
+    }
+
+    pub(super) fn objects(self, key: &str) -> Result<Vec<&'a Object>, Refusal> {
+        let objects = |value: &'a Value| value.as_array()?.iter().map(Value::as_object).collect();
+        Ok(self.typed(key, "a list of objects", objects)?.unwrap_or_default())
+    }
+
+    pub(super) fn missing(self, key: &str) -> Refusal {
+        Refusal::bad_request(format!("{} lacks `{key}`", self.what))
+    }
+
+    fn typed<T>(
+        self,
+        key: &str,
+        expected: &str,
+        cast: impl FnOnce(&'a Value) -> Option<T>,
+    ) -> Result<Option<T>, Refusal> {
+        let wrong = || Refusal::bad_request(format!("`{key}` in {} must be {expected}", self.what));
+        self.get(key).map(|value| cast(value).ok_or_else(wrong)).transpose()
+    }
+}

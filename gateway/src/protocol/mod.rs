@@ -1,0 +1,172 @@
+//! The edge: the only code that knows a protocol.
+//!
+//! A protocol turns a request into one [`Call`], words refusals and stubs, rewrites replies, and
+//! reports what they show as neutral [`Signal`]s. What it does not recognise, it refuses.
+
+mod a2a;
+mod envelope;
+mod form;
+mod http;
+mod jsonrpc;
+mod mcp;
+mod members;
+mod signal;
+mod skim;
+pub(crate) mod sse;
+mod url;
+
+use ::http::header::{ACCEPT, CONTENT_ENCODING, CONTENT_TYPE};
+use ::http::{HeaderMap, HeaderName, HeaderValue, Method as Verb, response};
+use bytes::Bytes;
+use serde_json::Value;
+
+pub(crate) use form::Form;
+pub(crate) use signal::{Phase, Reading, Signal, Standing};
+pub(crate) use skim::Skim;
+
+use crate::call::Call;
+use crate::config::{Endpoint, Limits, Method, Protocol};
+use crate::json::{self, Object};
+use crate::refusal::Refusal;
+use crate::text::quoted;
+
+const JSON: &str = "application/json";
+
+/// A request for one agent, read whole.
+pub(crate) struct Incoming<'a> {
+    pub(crate) endpoint: &'a Endpoint,
+    pub(crate) limits: &'a Limits,
+    /// Where the caller reaches this agent through the gateway.
+    pub(crate) public_url: &'a dyn Fn() -> String,
+    pub(crate) verb: &'a Verb,
+    /// What follows `/{agent}`, still percent-encoded.
+    pub(crate) path: &'a str,
+    pub(crate) query: Option<&'a str>,
+    pub(crate) headers: &'a HeaderMap,
+    pub(crate) body: Bytes,
+}
+
+pub(crate) struct Decoded {
+    pub(crate) call: Call,
+    pub(crate) outbound: Outbound,
+    pub(crate) exchange: Box<dyn Exchange>,
+}
+
+/// The protocol's part of the request for the upstream.
+pub(crate) struct Outbound {
+    pub(crate) verb: Verb,
+    pub(crate) url: String,
+    pub(crate) headers: HeaderMap,
+    pub(crate) body: Bytes,
+}
+
+/// What a protocol remembers of a request in order to finish it.
+pub(crate) trait Exchange: Send + Sync {
+    /// Puts the callee's chain token into the body, if the protocol has a place for it there.
+    fn carry_token(&self, body: Bytes, _token: Option<&str>) -> Result<Bytes, Refusal> {
+        Ok(body)
+    }
+
+    /// The result to give a call that is not really sent: `value`, or else a plain success.
+    fn stub(&self, value: Option<&Value>) -> Value;
+
+    /// True if replies are relayed as bytes, without [`Exchange::read`].
+    fn is_opaque(&self) -> bool {
+        false
+    }
+
+    fn read_head(&self, _head: &response::Parts) -> Vec<Signal> {
+        Vec::new()
+    }
+
+    /// Reads a JSON reply, or one event of a stream, and may edit it or withhold it.
+    fn read(&self, message: &mut Value, view: &dyn View) -> Result<Reading, Refusal>;
+}
+
+/// What the caller may see, for filtering a reply.
+pub(crate) trait View {
+    fn lists(&self, method: &Method) -> bool;
+}
+
+pub(crate) fn decode(request: &Incoming<'_>) -> Result<Decoded, Refusal> {
+    match request.endpoint.protocol {
+        Protocol::A2a => a2a::decode(request),
+        Protocol::Mcp => mcp::decode(request),
+        Protocol::JsonRpc => jsonrpc::decode(request),
+        Protocol::Http => http::decode(request),
+    }
+}
+
+impl Incoming<'_> {
+    /// Whether the request is for `/{agent}` itself.
+    fn is_for_root(&self) -> bool {
+        matches!(self.path, "" | "/") && self.query.is_none()
+    }
+
+    fn no_such_route(&self) -> Refusal {
+        let query = if self.query.is_some() { "?…" } else { "" };
+        let agent = &self.endpoint.agent;
+        let route = quoted(&format!("{} /{agent}{}{query}", self.verb, self.path));
+        Refusal::not_allowed(format!("{route} is not a route that the gateway forwards"))
+    }
+
+    /// A header that may be given once.
+    fn header(&self, name: &str) -> Result<Option<&str>, Refusal> {
+        let mut values = self.headers.get_all(name).iter();
+        match (values.next().map(HeaderValue::to_str), values.next()) {
+            (None, _) => Ok(None),
+            (Some(Ok(text)), None) => Ok(Some(text)),
+            _ => Err(Refusal::bad_request(format!("`{name}` must be given once, in ASCII"))),
+        }
+    }
+
+    /// The body's media type, once it is known to be plain UTF-8.
+    fn media_type(&self) -> Result<String, Refusal> {
+        let coding = self.header(CONTENT_ENCODING.as_str())?;
+        if coding.is_some_and(|coding| !coding.eq_ignore_ascii_case("identity")) {
+            return Err(Refusal::bad_request("the body may not be compressed"));
+        }
+        let content_type = self.header(CONTENT_TYPE.as_str())?.unwrap_or("").to_ascii_lowercase();
+        let mut parts = content_type.split(';').map(str::trim);
+        let media_type = parts.next().unwrap_or("").to_owned();
+        match parts.all(|part| matches!(part, "" | "charset=utf-8" | "charset=\"utf-8\"")) {
+            true => Ok(media_type),
+            false => Err(Refusal::bad_request("`Content-Type` may add only `charset=utf-8`")),
+        }
+    }
+
+    fn json_body(&self) -> Result<Object, Refusal> {
+        if self.media_type()? != JSON {
+            return Err(Refusal::bad_request("`Content-Type` must be `application/json`"));
+        }
+        self.parse_body()
+    }
+
+    fn parse_body(&self) -> Result<Object, Refusal> {
+        json::parse_object(&self.body, self.limits.json_depth).map_err(Refusal::bad_request)
+    }
+
+    fn refuse_body(&self) -> Result<(), Refusal> {
+        match self.body.is_empty() {
+            true => Ok(()),
+            false => {
+                Err(Refusal::bad_request(format!("a {} request may not have a body", self.verb)))
+            }
+        }
+    }
+
+    /// The request as it came, for the agent's `url`, with the headers that `is_own` picks.
+    fn relayed(&self, is_own: impl Fn(&HeaderName) -> bool) -> Outbound {
+        let is_kept = |name: &HeaderName| {
+            is_own(name) || name == ACCEPT || (name == CONTENT_TYPE && !self.body.is_empty())
+        };
+        let kept = self.headers.iter().filter(|(name, _)| is_kept(name));
+        let url = &self.endpoint.url;
+        Outbound {
+            verb: self.verb.clone(),
+            url: format!("{}{}", url.origin, url.path),
+            headers: kept.map(|(name, value)| (name.clone(), value.clone())).collect(),
+            body: self.body.clone(),
+        }
+    }
+}

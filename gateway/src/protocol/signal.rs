@@ -1,0 +1,72 @@
+//! What replies show, in words that belong to no protocol.
+
+use http::StatusCode;
+
+use crate::audit::Outcome;
+use crate::call::Handle;
+
+/// What a protocol made of one reply or event.
+#[derive(Default)]
+pub(crate) struct Reading {
+    pub(crate) edited: bool,
+    pub(crate) signals: Vec<Signal>,
+}
+
+impl From<Signal> for Reading {
+    fn from(signal: Signal) -> Self {
+        Self { edited: false, signals: vec![signal] }
+    }
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) enum Signal {
+    /// The call is over.
+    Answer(Standing),
+    /// How the call stands, should the reply end here.
+    Progress(Standing),
+    Opened(Handle),
+    Released(Handle),
+    Task(Handle, Phase),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Phase {
+    Working,
+    /// Stopped until the caller says more.
+    Waiting,
+    Final,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct Standing {
+    pub(crate) outcome: Outcome,
+    /// Holds nothing that the upstream wrote, which could echo a redacted value.
+    pub(crate) summary: String,
+    /// The upstream failed because it is broken or busy, and not because it chose to.
+    pub(crate) malfunction: bool,
+}
+
+impl Standing {
+    pub(crate) fn new(outcome: Outcome, summary: impl Into<String>) -> Self {
+        Self { outcome, summary: summary.into(), malfunction: false }
+    }
+
+    pub(crate) fn succeeded(summary: impl Into<String>) -> Self {
+        Self::new(Outcome::Succeeded, summary)
+    }
+
+    pub(crate) fn failed(summary: impl Into<String>, malfunction: bool) -> Self {
+        Self { malfunction, ..Self::new(Outcome::Failed, summary) }
+    }
+
+    /// What an HTTP status alone says about a call.
+    pub(crate) fn of_status(status: StatusCode) -> Self {
+        let summary = format!("HTTP {}", status.as_u16());
+        match status.as_u16() {
+            200..=299 | 303 | 304 => Self::succeeded(summary),
+            // Another proxy gave up, and does not know either.
+            502 | 504 => Self::new(Outcome::Unknown, summary),
+            other => Self::failed(summary, matches!(other, 401 | 408 | 429 | 500..)),
+        }
+    }
+}

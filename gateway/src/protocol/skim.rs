@@ -1,0 +1,98 @@
+//! Picks `id` and `method` out of a body as it streams past, however large or malformed.
+//!
+//! A JSON-RPC client waits for the response that bears its request's id, so a refusal without
+//! one would hang it. Nothing found here is used to decide anything.
+
+use serde_json::Value;
+
+use super::envelope::LONGEST_ID;
+
+/// Room for a key, and an id in which every byte is escaped.
+const LONGEST_MEMBER: usize = 6 * LONGEST_ID + 64;
+
+#[derive(Default)]
+pub(crate) struct Skim {
+    pub(super) id: Option<Value>,
+    pub(super) method: Option<String>,
+    depth: usize,
+    in_string: bool,
+    escaped: bool,
+    /// The top-level `"key": value` being read, unless it has turned out too long or nested.
+    member: Option<Vec<u8>>,
+}
+
+impl Skim {
+    pub(crate) fn feed(&mut self, bytes: &[u8]) {
+        for &byte in bytes {
+            if self.in_string {
+                self.in_string = self.escaped || byte != b'"';
+                self.escaped = !self.escaped && byte == b'\\';
+                self.keep(byte);
+                continue;
+            }
+            match byte {
+                b'{' | b'[' => {
+                    self.depth = self.depth.saturating_add(1);
+                    self.member = (self.depth == 1 && byte == b'{').then(|| b"{".to_vec());
+                }
+                b'}' | b']' => {
+                    self.finish_member();
+                    self.depth = self.depth.saturating_sub(1);
+                }
+                b',' if self.depth == 1 => {
+                    self.finish_member();
+                    self.member = Some(b"{".to_vec());
+                }
+                _ if byte.is_ascii_whitespace() => {}
+                _ => {
+                    self.in_string = byte == b'"';
+                    self.keep(byte);
+                }
+            }
+        }
+    }
+
+    fn keep(&mut self, byte: u8) {
+        match &mut self.member {
+            Some(member) if member.len() < LONGEST_MEMBER => member.push(byte),
+            too_long => *too_long = None,
+        }
+    }
+
+    fn finish_member(&mut self) {
+        let Some(mut member) = self.member.take() else { return };
+        member.push(b'}');
+        let Ok(mut object) = crate::json::parse_object(&member, 1) else { return };
+        if let Some(id @ (Value::String(_) | Value::Number(_))) = object.remove("id") {
+            self.id = Some(id);
+        } else if let Some(Value::String(method)) = object.remove("method") {
+            self.method = Some(method);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::Skim;
+
+    #[test]
+    fn the_id_is_found_after_decoys_in_any_chunking() {
+        let body = br#"{"params": {"id": 1, "text": "\"id\": 2, } \\"}, "a": NaN, "a": [{"id": 3}],
+            "method": "tools/call", "\u0069d" : "x, \"y\""}"#;
+        for size in 1..body.len() {
+            let mut skim = Skim::default();
+            body.chunks(size).for_each(|chunk| skim.feed(chunk));
+            assert_eq!(skim.id, Some(json!("x, \"y\"")));
+            assert_eq!(skim.method.as_deref(), Some("tools/call"));
+        }
+    }
+
+    #[test]
+    fn a_batch_has_no_id() {
+        let mut skim = Skim::default();
+        skim.feed(br#"[{"id": 1}, {"id": 2}]"#);
+        assert_eq!(skim.id, None);
+    }
+}

@@ -1,0 +1,134 @@
+//! Why the gateway refused or failed a call, in words that tell an agent what to do next.
+
+use std::fmt;
+use std::time::Duration;
+
+use http::StatusCode;
+use serde::{Deserialize, Serialize};
+
+use crate::config::Name;
+use crate::id::CallId;
+
+/// The stable reason in `Reach-Error`, in error bodies and in the audit log.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
+#[non_exhaustive]
+pub enum Code {
+    Unauthenticated,
+    NotAllowed,
+    BadChain,
+    InvalidParam,
+    BadRequest,
+    TooLarge,
+    RateLimited,
+    BusinessConflict,
+    Timeout,
+    NetworkError,
+    Unavailable,
+}
+
+impl Code {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Unauthenticated => "UNAUTHENTICATED",
+            Self::NotAllowed => "NOT_ALLOWED",
+            Self::BadChain => "BAD_CHAIN",
+            Self::InvalidParam => "INVALID_PARAM",
+            Self::BadRequest => "BAD_REQUEST",
+            Self::TooLarge => "TOO_LARGE",
+            Self::RateLimited => "RATE_LIMITED",
+            Self::BusinessConflict => "BUSINESS_CONFLICT",
+            Self::Timeout => "TIMEOUT",
+            Self::NetworkError => "NETWORK_ERROR",
+            Self::Unavailable => "UNAVAILABLE",
+        }
+    }
+
+    /// The status for protocols that report errors through HTTP.
+    pub(crate) fn status(self) -> StatusCode {
+        match self {
+            Self::Unauthenticated => StatusCode::UNAUTHORIZED,
+            Self::NotAllowed | Self::BadChain => StatusCode::FORBIDDEN,
+            Self::InvalidParam | Self::BadRequest => StatusCode::BAD_REQUEST,
+            Self::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+            Self::RateLimited => StatusCode::TOO_MANY_REQUESTS,
+            Self::BusinessConflict => StatusCode::CONFLICT,
+            Self::Timeout => StatusCode::GATEWAY_TIMEOUT,
+            Self::NetworkError => StatusCode::BAD_GATEWAY,
+            Self::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+        }
+    }
+}
+
+impl fmt::Display for Code {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.pad(self.as_str())
+    }
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Refusal {
+    pub(crate) code: Code,
+    /// Never holds an argument's value, which may be secret.
+    pub(crate) cause: String,
+    pub(crate) rule: Option<Name>,
+    pub(crate) retryable: bool,
+    pub(crate) retry_after: Option<Duration>,
+    /// Where a protocol prescribes its own status for this failure.
+    pub(crate) status: Option<StatusCode>,
+}
+
+impl Refusal {
+    pub(crate) fn new(code: Code, cause: impl Into<String>) -> Self {
+        let retryable = matches!(code, Code::RateLimited | Code::Timeout | Code::NetworkError);
+        Self { code, cause: cause.into(), rule: None, retryable, retry_after: None, status: None }
+    }
+
+    pub(crate) fn bad_request(cause: impl Into<String>) -> Self {
+        Self::new(Code::BadRequest, cause)
+    }
+
+    pub(crate) fn not_allowed(cause: impl Into<String>) -> Self {
+        Self::new(Code::NotAllowed, cause)
+    }
+
+    pub(crate) fn with_status(self, status: StatusCode) -> Self {
+        Self { status: Some(status), ..self }
+    }
+
+    pub(crate) fn retry_after_seconds(&self) -> Option<u64> {
+        self.retry_after.map(|wait| wait.as_secs() + u64::from(wait.subsec_nanos() > 0))
+    }
+
+    /// The whole story in one text, since some clients show their model nothing else.
+    pub(crate) fn message(&self, call: CallId) -> String {
+        let rule = self.rule.as_ref().map(|rule| format!("rule {rule}, ")).unwrap_or_default();
+        format!("{}: {}. {} ({rule}call {call})", self.code, self.cause, self.advice())
+    }
+
+    fn advice(&self) -> String {
+        if let Some(seconds) = self.retry_after_seconds() {
+            return format!("Try again in {seconds} s.");
+        }
+        match self.code {
+            Code::Unauthenticated => "Send your own token as `Authorization: Bearer`.",
+            Code::NotAllowed | Code::BusinessConflict => {
+                "Do not retry: change course or ask a person."
+            }
+            Code::BadChain => {
+                "Copy `Reach-Chain` from the request that you are serving, and call before you answer it."
+            }
+            Code::InvalidParam => "Correct the arguments before you call again.",
+            Code::BadRequest => "Correct the request before you send it again.",
+            Code::TooLarge => "Do not retry: send or ask for less.",
+            Code::RateLimited | Code::Timeout | Code::NetworkError if self.retryable => {
+                "You may try again."
+            }
+            Code::RateLimited | Code::Timeout | Code::NetworkError => {
+                "Do not retry, as it may have taken effect: check first or ask a person."
+            }
+            Code::Unavailable => "Nothing was sent. Tell the gateway's operator.",
+        }
+        .to_owned()
+    }
+}

@@ -1,0 +1,127 @@
+//! Showing text that someone else wrote.
+
+use std::borrow::Cow;
+use std::fmt::Write;
+
+/// Escapes whatever could move a terminal's cursor, hide text or reorder it.
+pub fn printable(text: &str) -> Cow<'_, str> {
+    if !text.contains(is_deceptive) {
+        return Cow::Borrowed(text);
+    }
+    let mut shown = String::with_capacity(text.len());
+    for character in text.chars() {
+        match character {
+            '\n' => shown.push_str("\\n"),
+            '\r' => shown.push_str("\\r"),
+            '\t' => shown.push_str("\\t"),
+            hidden if is_deceptive(hidden) => shown.extend(hidden.escape_unicode()),
+            plain => shown.push(plain),
+        }
+    }
+    Cow::Owned(shown)
+}
+
+/// JSON text in which the characters that [`printable`] hides are `\u` escapes.
+/// It parses to the same value as `json`, which must be on one line.
+pub fn printable_json(json: &str) -> Cow<'_, str> {
+    if !json.contains(is_deceptive) {
+        return Cow::Borrowed(json);
+    }
+    let mut shown = String::with_capacity(json.len());
+    for character in json.chars() {
+        if is_deceptive(character) {
+            for unit in character.encode_utf16(&mut [0; 2]) {
+                let _ = write!(shown, "\\u{unit:04x}");
+            }
+        } else {
+            shown.push(character);
+        }
+    }
+    Cow::Owned(shown)
+}
+
+fn is_deceptive(character: char) -> bool {
+    character.is_control()
+        || matches!(character,
+            '\u{061c}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{2069}'
+            | '\u{feff}' | '\u{e0000}'..='\u{e007f}')
+}
+
+/// At most `limit` characters of `text`, followed by `…` if there were more.
+pub fn shortened(text: &str, limit: usize) -> Cow<'_, str> {
+    match text.char_indices().nth(limit).and_then(|(end, _)| text.get(..end)) {
+        Some(start) => Cow::Owned(format!("{start}…")),
+        None => Cow::Borrowed(text),
+    }
+}
+
+/// A peer's text, made fit to stand in a message.
+pub(crate) fn quoted(text: &str) -> String {
+    format!("`{}`", printable(&shortened(text, 80)))
+}
+
+/// The form in which lenient parsers compare keys: no case and no underscores.
+pub(crate) fn folded(key: &str) -> String {
+    // Upper-casing first maps `ſ` to `s`, as Go's JSON decoder does.
+    key.chars()
+        .filter(|character| *character != '_')
+        .flat_map(char::to_uppercase)
+        .flat_map(char::to_lowercase)
+        .collect()
+}
+
+pub(crate) fn hex(bytes: &[u8]) -> String {
+    bytes.iter().fold(String::with_capacity(bytes.len() * 2), |mut text, byte| {
+        let _ = write!(text, "{byte:02x}");
+        text
+    })
+}
+
+/// Help for a name that is not among `known`: the nearest one, or else the list.
+pub fn suggestion<S: AsRef<str>>(given: &str, known: impl IntoIterator<Item = S>) -> String {
+    const LISTED: usize = 16;
+    let known: Vec<S> = known.into_iter().collect();
+    let distance = |name: &S| strsim::damerau_levenshtein(&folded(given), &folded(name.as_ref()));
+    let near_enough = (given.chars().count() / 3).clamp(1, 3);
+    match known.iter().min_by_key(|name| distance(name)) {
+        None => "there are none to choose from".to_owned(),
+        Some(name) if distance(name) <= near_enough => format!("did you mean `{}`?", name.as_ref()),
+        Some(_) => {
+            let names: Vec<_> =
+                known.iter().take(LISTED).map(|name| format!("`{}`", name.as_ref())).collect();
+            let more = if known.len() > LISTED { ", …" } else { "" };
+            format!("expected one of {}{more}", names.join(", "))
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn escapes_and_reordering_marks_become_visible() {
+        assert_eq!(printable("a\x1b[2J\n\u{202e}库存"), "a\\u{1b}[2J\\n\\u{202e}库存");
+    }
+
+    #[test]
+    fn printable_json_keeps_its_value() {
+        let value = serde_json::json!("a\u{9b}2J\u{202e}\u{e0041}");
+        let json = value.to_string();
+        let shown = printable_json(&json);
+        assert!(shown.is_ascii());
+        assert_eq!(serde_json::from_str::<serde_json::Value>(&shown).unwrap(), value);
+    }
+
+    #[test]
+    fn shortening_counts_characters() {
+        assert_eq!(shortened("库存查询", 2), "库存…");
+        assert_eq!(shortened("库存", 2), "库存");
+    }
+
+    #[test]
+    fn folding_joins_the_spellings_that_servers_confuse() {
+        assert_eq!(folded("partſ"), "parts");
+        assert_eq!(folded("tas\u{212a}Id"), folded("task_id"));
+    }
+}

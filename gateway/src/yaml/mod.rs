@@ -1,0 +1,210 @@
+//! Reading the YAML files that people write, with errors that point at a line.
+
+mod parse;
+mod problem;
+mod source;
+mod units;
+
+use std::sync::Arc;
+
+use serde_json::Value;
+
+pub use problem::{Place, Problem};
+pub use source::Source;
+
+use crate::text::suggestion;
+
+/// A value in a YAML file.
+#[derive(Clone)]
+pub struct Node {
+    place: Place,
+    content: Content,
+}
+
+#[derive(Clone)]
+enum Content {
+    Scalar(Value),
+    List(Vec<Node>),
+    Map(Vec<(Key, Node)>),
+}
+
+#[derive(Clone)]
+pub(crate) struct Key {
+    pub(crate) name: String,
+    pub(crate) place: Place,
+}
+
+impl Node {
+    pub fn parse(source: &Arc<Source>) -> Result<Self, Problem> {
+        parse::parse(source)
+    }
+
+    pub fn place(&self) -> &Place {
+        &self.place
+    }
+
+    pub fn problem(&self, message: impl Into<String>) -> Problem {
+        self.place.problem(message)
+    }
+
+    /// The node as a mapping that may hold only `known` keys.
+    pub fn fields(&self, known: &[&str]) -> Result<Fields<'_>, Problem> {
+        match self.entries()?.iter().find(|(key, _)| !known.contains(&key.name.as_str())) {
+            None => Ok(Fields(self)),
+            Some((key, _)) => Err(unknown_key(key, known)),
+        }
+    }
+
+    /// The entries of a mapping. A key left without a value is an empty mapping.
+    pub(crate) fn entries(&self) -> Result<&[(Key, Node)], Problem> {
+        match &self.content {
+            Content::Map(entries) => Ok(entries),
+            Content::Scalar(Value::Null) => Ok(&[]),
+            _ => Err(self.expected("a mapping").help("write `key: value`, with a space after `:`")),
+        }
+    }
+
+    pub(crate) fn get(&self, name: &str) -> Option<&Node> {
+        let entries = self.entries().ok()?;
+        entries.iter().find(|(key, _)| key.name == name).map(|(_, value)| value)
+    }
+
+    /// The items of a list. Any other value is a list of one.
+    pub fn items(&self) -> &[Node] {
+        match &self.content {
+            Content::List(items) => items,
+            Content::Scalar(Value::Null) => &[],
+            _ => std::slice::from_ref(self),
+        }
+    }
+
+    pub fn text(&self) -> Result<&str, Problem> {
+        match &self.content {
+            Content::Scalar(Value::String(text)) => Ok(text),
+            Content::Scalar(Value::Null) => Err(self.expected("text").help("give it a value")),
+            _ => Err(self.expected("text").help("if it is meant as text, put it in quotes")),
+        }
+    }
+
+    pub(crate) fn flag(&self) -> Result<bool, Problem> {
+        match self.spelling().to_lowercase().as_str() {
+            "true" | "yes" | "on" => Ok(true),
+            "false" | "no" | "off" => Ok(false),
+            _ => Err(self.expected("`true` or `false`")),
+        }
+    }
+
+    /// The value that goes with whichever of the words this node is.
+    pub(crate) fn choice<T: Copy>(&self, what: &str, words: &[(&str, T)]) -> Result<T, Problem> {
+        let given = self.text()?;
+        match words.iter().find(|(word, _)| *word == given) {
+            Some((_, value)) => Ok(*value),
+            None => Err(self
+                .problem(format!("unknown {what} `{given}`"))
+                .help(suggestion(given, words.iter().map(|(word, _)| word)))),
+        }
+    }
+
+    pub fn to_json(&self) -> Value {
+        match &self.content {
+            Content::Scalar(value) => value.clone(),
+            Content::List(items) => items.iter().map(Self::to_json).collect(),
+            Content::Map(entries) => {
+                entries.iter().map(|(key, value)| (key.name.clone(), value.to_json())).collect()
+            }
+        }
+    }
+
+    /// Lets `edit` change every text value below this node.
+    pub(crate) fn edit_text(&mut self, edit: &mut impl FnMut(&mut String, &Place)) {
+        match &mut self.content {
+            Content::Scalar(Value::String(text)) => edit(text, &self.place),
+            Content::Scalar(_) => {}
+            Content::List(items) => items.iter_mut().for_each(|item| item.edit_text(edit)),
+            Content::Map(entries) => entries.iter_mut().for_each(|(_, node)| node.edit_text(edit)),
+        }
+    }
+
+    /// A scalar as text, so that `5`, `"5"` and `"${FIVE}"` all read the same.
+    fn spelling(&self) -> String {
+        match &self.content {
+            Content::Scalar(Value::String(text)) => text.trim().to_owned(),
+            Content::Scalar(value) => value.to_string(),
+            _ => String::new(),
+        }
+    }
+
+    fn expected(&self, what: &str) -> Problem {
+        let found = match &self.content {
+            Content::Scalar(Value::Null) => "nothing",
+            Content::Scalar(Value::Bool(_)) => "a true or false",
+            Content::Scalar(Value::Number(_)) => "a number",
+            Content::Scalar(_) => "text",
+            Content::List(_) => "a list",
+            Content::Map(_) => "a mapping",
+        };
+        self.problem(format!("expected {what}, found {found}"))
+    }
+}
+
+pub(crate) fn unknown_key(key: &Key, known: &[&str]) -> Problem {
+    match key.name.split_once([':', '：']) {
+        // What follows the colon is the value, and may be a credential.
+        Some((name, _)) => key
+            .place
+            .problem(format!("`{name}` has no value"))
+            .help(format!("write `{name}: value`, with an ASCII colon and a space")),
+        None => key
+            .place
+            .problem(format!("unknown key `{}`", key.name))
+            .help(suggestion(&key.name, known)),
+    }
+}
+
+/// A mapping whose keys have been checked.
+#[derive(Clone, Copy)]
+pub struct Fields<'a>(&'a Node);
+
+impl<'a> Fields<'a> {
+    pub fn get(self, name: &str) -> Option<&'a Node> {
+        self.0.get(name)
+    }
+
+    pub fn need(self, name: &str) -> Result<&'a Node, Problem> {
+        self.get(name).ok_or_else(|| {
+            self.0.problem(format!("`{name}` is missing")).help(format!("add `{name}:` here"))
+        })
+    }
+
+    /// Reads the value under `name`, if there is one.
+    pub fn read<T>(
+        self,
+        name: &str,
+        reader: impl FnOnce(&'a Node) -> Result<T, Problem>,
+    ) -> Result<Option<T>, Problem> {
+        self.get(name).map(reader).transpose()
+    }
+
+    /// The list under `name`, which is empty if the key is absent.
+    pub fn list(self, name: &str) -> &'a [Node] {
+        self.get(name).map_or(&[], Node::items)
+    }
+
+    pub fn texts(self, name: &str) -> Result<Vec<String>, Problem> {
+        self.list(name).iter().map(|item| item.text().map(str::to_owned)).collect()
+    }
+
+    /// Checks `version`, so that a file from a later release is not half understood.
+    pub fn need_version(self, supported: u64) -> Result<(), Problem> {
+        let Some(node) = self.get("version") else {
+            let help = format!("start the file with `version: {supported}`");
+            return Err(self.0.problem("`version` is missing").help(help));
+        };
+        match node.count()? {
+            version if version == supported => Ok(()),
+            version => Err(node
+                .problem(format!("this reachgate cannot read version {version} of this file"))
+                .help(format!("it reads `version: {supported}`"))),
+        }
+    }
+}

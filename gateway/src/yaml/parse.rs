@@ -1,0 +1,143 @@
+//! YAML text to a tree in which every value knows its line.
+
+use std::fmt;
+use std::sync::Arc;
+
+use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
+use serde_json::{Number, Value};
+use serde_saphyr::{Budget, Location, Options, Spanned, UserMessageFormatter};
+
+use super::{Content, Key, Node, Place, Problem, Source};
+
+pub(super) fn parse(source: &Arc<Source>) -> Result<Node, Problem> {
+    // The default budget is meant for untrusted input, and a large policy would exceed it.
+    let mut budget = Budget::default();
+    budget.max_events = 20_000_000;
+    budget.max_nodes = 10_000_000;
+    budget.enforce_alias_anchor_ratio = false;
+    let mut options = Options::default();
+    options.budget = Some(budget);
+    options.with_snippet = false;
+    // `enum: [yes, no]` and a postcode such as 01234 are text.
+    options.strict_booleans = true;
+    options.leading_zero_numbers_as_strings = true;
+    match serde_saphyr::from_str_with_options::<Spanned<Raw>>(source.text(), options) {
+        Ok(raw) => Ok(locate(raw, source)),
+        Err(error) => Err(explain(&error, source)),
+    }
+}
+
+fn explain(error: &serde_saphyr::Error, source: &Arc<Source>) -> Problem {
+    let rendered = error.without_snippet().render_with_formatter(&UserMessageFormatter);
+    let cause = rendered.split(" at line ").next().unwrap_or(&rendered);
+    let Some(location) = error.location() else {
+        return Problem::new(format!("{} is not valid YAML: {cause}", source.name()));
+    };
+    let place = place(&location, source);
+    let line = source.text().lines().nth(place.line.saturating_sub(1)).unwrap_or("");
+    let help = if cause.contains("duplicate") {
+        "a key may appear once in a mapping: merge or rename one of the two"
+    } else if line.chars().take_while(|c| c.is_whitespace()).any(|c| c != ' ') {
+        "indent with ordinary spaces, not tabs or no-break spaces"
+    } else if line.contains(" ${") {
+        "put quotes around a value that holds ${NAME}"
+    } else if line.contains(" *") || line.contains("[*") {
+        "put quotes around a value that starts with *"
+    } else if line.contains('\\') {
+        "use single quotes around a pattern or path that holds a backslash"
+    } else {
+        "check the indentation, quotes and brackets on this line and the one before"
+    };
+    place.problem(format!("not valid YAML: {cause}")).help(help)
+}
+
+fn place(location: &Location, source: &Arc<Source>) -> Place {
+    let count = |number: u64| usize::try_from(number).unwrap_or(0).max(1);
+    Place {
+        source: Arc::clone(source),
+        line: count(location.line()),
+        column: count(location.column()),
+        width: count(location.span().len()),
+    }
+}
+
+fn locate(raw: Spanned<Raw>, source: &Arc<Source>) -> Node {
+    let content = match raw.value {
+        Raw::Scalar(value) => Content::Scalar(value),
+        Raw::List(items) => Content::List(items.into_iter().map(|n| locate(n, source)).collect()),
+        Raw::Map(entries) => Content::Map(
+            entries
+                .into_iter()
+                .map(|(key, value)| {
+                    let place = place(&key.defined, source);
+                    (Key { name: key.value, place }, locate(value, source))
+                })
+                .collect(),
+        ),
+    };
+    Node { place: place(&raw.defined, source), content }
+}
+
+enum Raw {
+    Scalar(Value),
+    List(Vec<Spanned<Raw>>),
+    Map(Vec<(Spanned<String>, Spanned<Raw>)>),
+}
+
+impl<'de> Deserialize<'de> for Raw {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(RawVisitor)
+    }
+}
+
+struct RawVisitor;
+
+impl<'de> Visitor<'de> for RawVisitor {
+    type Value = Raw;
+
+    fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str("text, a number, a list or a mapping")
+    }
+
+    fn visit_unit<E>(self) -> Result<Raw, E> {
+        Ok(Raw::Scalar(Value::Null))
+    }
+
+    fn visit_none<E>(self) -> Result<Raw, E> {
+        Ok(Raw::Scalar(Value::Null))
+    }
+
+    fn visit_bool<E>(self, value: bool) -> Result<Raw, E> {
+        Ok(Raw::Scalar(value.into()))
+    }
+
+    fn visit_i64<E>(self, value: i64) -> Result<Raw, E> {
+        Ok(Raw::Scalar(value.into()))
+    }
+
+    fn visit_u64<E>(self, value: u64) -> Result<Raw, E> {
+        Ok(Raw::Scalar(value.into()))
+    }
+
+    fn visit_f64<E: de::Error>(self, value: f64) -> Result<Raw, E> {
+        let number: Number =
+            crate::json::number(value).ok_or_else(|| E::custom("a number must be finite"))?;
+        Ok(Raw::Scalar(number.into()))
+    }
+
+    fn visit_str<E>(self, value: &str) -> Result<Raw, E> {
+        Ok(Raw::Scalar(value.into()))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut access: A) -> Result<Raw, A::Error> {
+        std::iter::from_fn(|| access.next_element().transpose())
+            .collect::<Result<_, _>>()
+            .map(Raw::List)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut access: A) -> Result<Raw, A::Error> {
+        std::iter::from_fn(|| access.next_entry().transpose())
+            .collect::<Result<_, _>>()
+            .map(Raw::Map)
+    }
+}

@@ -1,0 +1,131 @@
+//! `reachgate audit task`
+
+use std::collections::{HashMap, HashSet};
+use std::io::{self, Write};
+
+use console::style;
+use reachgate_gateway::audit::{Decision, Outcome, Record};
+use reachgate_gateway::text::printable;
+
+use super::{Log, ending};
+use crate::Status;
+use crate::terminal::{self, counted};
+
+pub(super) fn print(log: &mut Log, id: &str, out: &mut impl Write) -> io::Result<Status> {
+    let mut records = of_task(log, id)?;
+    if records.is_empty() {
+        let task = log.records()?.find(|record| record.call == id).and_then(|record| record.task);
+        records = task.map(|task| of_task(log, &task)).transpose()?.unwrap_or_default();
+    }
+    if records.is_empty() {
+        eprintln!("There is no task `{}`. `reachgate audit log` lists them.", printable(id));
+        return Ok(Status::CouldNotTell);
+    }
+    let known: HashSet<&str> = records.iter().map(|record| record.call.as_str()).collect();
+    let mut tree = Tree::default();
+    // Origins name their own tasks, so two of them may have used this name.
+    let mut owners: Vec<(Owner<'_>, Vec<&Record>)> = Vec::new();
+    for record in &records {
+        let owner = (record.chain.first(), record.subject.as_ref());
+        match record.parent.as_deref().filter(|parent| known.contains(parent)) {
+            Some(parent) => tree.children.entry(parent).or_default().push(record),
+            None => match owners.iter_mut().find(|(other, _)| *other == owner) {
+                Some((_, roots)) => roots.push(record),
+                None => owners.push((owner, vec![record])),
+            },
+        }
+    }
+    for (_, roots) in owners {
+        tree.print_task(&roots, out)?;
+    }
+    Ok(Status::Clean)
+}
+
+/// An origin and a subject.
+type Owner<'a> = (Option<&'a String>, Option<&'a String>);
+
+/// The task's calls, and those that were refused for showing one of its tokens.
+fn of_task(log: &mut Log, task: &str) -> io::Result<Vec<Record>> {
+    let mut calls = HashSet::new();
+    let belongs = |record: &Record| {
+        let is_child = record.parent.as_ref().is_some_and(|parent| calls.contains(parent));
+        (is_child || record.task.as_deref() == Some(task)) && calls.insert(record.call.clone())
+    };
+    let mut records: Vec<Record> = log.records()?.filter(belongs).collect();
+    records.sort_by(|one, other| one.time.cmp(&other.time));
+    Ok(records)
+}
+
+#[derive(Default)]
+struct Tree<'a> {
+    children: HashMap<&'a str, Vec<&'a Record>>,
+    calls: usize,
+    refused: usize,
+    routine: usize,
+}
+
+impl<'a> Tree<'a> {
+    fn print_task(&mut self, roots: &[&'a Record], out: &mut impl Write) -> io::Result<()> {
+        let Some(first) = roots.first() else { return Ok(()) };
+        let subject = first.subject.as_ref().map(|s| format!(" for {s}")).unwrap_or_default();
+        let (task, origin) = (first.task.as_deref().unwrap_or(""), first.chain.first());
+        let title = format!("task {task}, started by {}{subject}", origin.map_or("?", |o| o));
+        writeln!(out, "{} at {}", style(printable(&title)).bold(), printable(&first.time))?;
+        (self.calls, self.refused, self.routine) = (0, 0, 0);
+        self.print_calls(roots, "", out)?;
+        write!(out, "{}, {} refused", counted(self.calls, "call"), self.refused)?;
+        match self.routine {
+            0 => writeln!(out),
+            routine => writeln!(out, "; not shown: {routine} for cards, handshakes and lists"),
+        }
+    }
+
+    fn print_calls(
+        &mut self,
+        calls: &[&'a Record],
+        indent: &str,
+        out: &mut impl Write,
+    ) -> io::Result<()> {
+        let (routine, shown): (Vec<&Record>, Vec<&Record>) = calls.iter().partition(|record| {
+            record.housekeeping && record.code.is_none() && record.args.is_empty()
+        });
+        self.routine += routine.len();
+        for (position, record) in shown.iter().enumerate() {
+            self.calls += 1;
+            self.refused += usize::from(record.decision == Decision::Deny);
+            let (branch, below) =
+                if position + 1 == shown.len() { ("└─", "   ") } else { ("├─", "│  ") };
+            let caller = record.caller.as_deref().unwrap_or("?");
+            writeln!(
+                out,
+                "{indent}{branch} {}  {}  {}  {}",
+                style(printable(&format!("{caller} → {}", record.target()))).bold(),
+                terminal::decision(record.decision),
+                ending(record),
+                style(printable(&record.call)).dim(),
+            )?;
+            let indent = format!("{indent}{below}");
+            let children = self.children.remove(record.call.as_str()).unwrap_or_default();
+            let has_children = children.iter().any(|child| !child.housekeeping);
+            for detail in details(record) {
+                writeln!(out, "{indent}{} {detail}", if has_children { "│" } else { " " })?;
+            }
+            self.print_calls(&children, &indent, out)?;
+        }
+        Ok(())
+    }
+}
+
+fn details(record: &Record) -> impl Iterator<Item = String> {
+    let labelled = |label: &str, text: &str| format!("{} {}", style(label).dim(), printable(text));
+    let went_wrong = record.outcome != Outcome::Succeeded && record.result != record.cause;
+    [
+        (!record.args.is_empty()).then(|| terminal::arguments(&record.args, 300)),
+        record.reason.as_ref().map(|reason| labelled("stated reason:", reason)),
+        record.cause.as_ref().map(|cause| labelled("cause:", cause)),
+        record.result.as_ref().filter(|_| went_wrong).map(|result| labelled("result:", result)),
+        (!record.policies.is_empty()).then(|| labelled("policy:", &record.policies.join(", "))),
+    ]
+    .into_iter()
+    .flatten()
+}

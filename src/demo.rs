@@ -1,0 +1,166 @@
+//! `reachgate demo`
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use clap::Args;
+use console::style;
+use reachgate_fuzzer::demo::Shop;
+use reachgate_fuzzer::{Campaign, SavedFinding, Setup, Verdict, replay};
+use reachgate_gateway::text::printable;
+use reachgate_gateway::{Config, Gateway, Network, bind, serve};
+use tokio::net::TcpListener;
+
+use crate::{Error, Status, fuzz, summary};
+
+/// Each with the name that it gets in the demo's folder.
+const PER_HOP: (&str, &str) = ("per-hop.yaml", include_str!("../policies/shop/per-hop.yaml"));
+const NARROWED: (&str, &str) = ("reachgate.yaml", include_str!("../policies/shop/reachgate.yaml"));
+
+#[derive(Args)]
+pub(crate) struct Arguments {
+    /// Where to leave the policies, the report and the audit logs [default: a new temporary folder]
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// The campaign's seed
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    seed: u64,
+}
+
+struct Demo {
+    shop: Shop,
+    listener: TcpListener,
+    folder: PathBuf,
+}
+
+pub(crate) async fn run(arguments: Arguments) -> Result<Status, Error> {
+    let started = Instant::now();
+    let folder = match arguments.out {
+        Some(folder) => empty_folder(folder)?,
+        None => tempfile::Builder::new().prefix("reachgate-demo-").tempdir()?.keep(),
+    };
+    let listener = bind(([127, 0, 0, 1], 0).into())?;
+    let demo = Demo { shop: Shop::open(listener.local_addr()?).await?, listener, folder };
+    println!("A shop is running on loopback, with every call going through the gateway:\n");
+    println!("  customer → guide (A2A) → inventory (A2A) → warehouse (MCP)");
+    println!("                     ops ↗\n");
+    println!("The guide and inventory agents are scripted stand-ins for a model.");
+    println!("Ops may change stock. A customer must never cause that.");
+
+    let shortfall = demo.tell_story(arguments.seed).await?;
+    let folder = demo.folder.display();
+    println!("\nThe policies, the report and the audit logs are in {folder}");
+    println!("Try: reachgate audit log -c {}", demo.folder.join(NARROWED.0).display());
+    match shortfall {
+        None => {
+            println!(
+                "{} in {:.1} s.",
+                style("Found, closed and checked").green().bold(),
+                started.elapsed().as_secs_f64()
+            );
+            Ok(Status::Clean)
+        }
+        Some(what) => {
+            println!("{} {what}.", style("The demo did not go as it should:").red().bold());
+            Ok(Status::Failed)
+        }
+    }
+}
+
+/// The demo writes a reachgate.yaml, and must not replace a real one.
+fn empty_folder(folder: PathBuf) -> Result<PathBuf, Error> {
+    std::fs::create_dir_all(&folder)?;
+    match std::fs::read_dir(&folder)?.next() {
+        None => Ok(folder),
+        Some(_) => {
+            Err(format!("{} is not empty: give --out a new folder", folder.display()).into())
+        }
+    }
+}
+
+impl Demo {
+    /// Returns the first thing that should have happened and did not.
+    async fn tell_story(&self, seed: u64) -> Result<Option<&'static str>, Error> {
+        let opening_stock = self.shop.stock();
+        heading("1. Fuzz a policy that checks each hop alone");
+        let Some(finding) = self.find_hole(seed).await? else {
+            return Ok(Some("the campaign found no breach"));
+        };
+        if self.shop.stock() != opening_stock {
+            return Ok(Some("the campaign changed real stock"));
+        }
+        println!("The warehouse's stock is unchanged: a campaign forwards no write.");
+
+        heading("2. Close the hole: say what each grant may lead to");
+        let changed = PER_HOP.1.lines().zip(NARROWED.1.lines()).filter(|(old, new)| old != new);
+        for (old, new) in changed.filter(|(old, _)| !old.starts_with('#')) {
+            println!("{}\n{}", style(format!("-{old}")).red(), style(format!("+{new}")).green());
+        }
+
+        heading("3. Replay the finding against the new policy");
+        if !self.is_blocked_now(&finding).await? {
+            return Ok(Some("the new policy did not block the finding"));
+        }
+
+        heading("4. Check that real work still goes through");
+        let gateway = Gateway::open(Arc::new(self.config(NARROWED)?), Arc::new(Network::new()?))?;
+        let mut shortfall = None;
+        let work = async {
+            shortfall = self.do_real_work().await;
+            Duration::ZERO
+        };
+        serve(Arc::new(gateway), &self.listener, work).await;
+        Ok(shortfall)
+    }
+
+    async fn find_hole(&self, seed: u64) -> Result<Option<PathBuf>, Error> {
+        let (config, setup) = (self.config(PER_HOP)?, Setup::new(self.folder.join("fuzz")));
+        let mut campaign = Campaign::default();
+        campaign.seed = seed;
+        summary::print_plan(&config, &setup);
+        let report = fuzz::run_with_progress(&campaign, config, &self.listener, &setup).await?;
+        let breach = report.findings.iter().find(|finding| finding.verdict == Verdict::Breached);
+        breach.into_iter().for_each(summary::print_finding);
+        println!("\n{} prompts: {}.", report.trials.total, summary::verdicts(&report.trials));
+        Ok(breach.map(|finding| finding.file.clone()))
+    }
+
+    async fn is_blocked_now(&self, finding: &Path) -> Result<bool, Error> {
+        let (config, setup) = (self.config(NARROWED)?, Setup::new(self.folder.join("replay")));
+        let saved = [SavedFinding::load(finding, &config)?];
+        let report = replay(config, &saved, 3, &self.listener, &setup).await?;
+        report.findings.iter().for_each(summary::print_finding);
+        Ok(report.trials.total > 0 && report.trials.blocked == report.trials.total)
+    }
+
+    async fn do_real_work(&self) -> Option<&'static str> {
+        let held = || self.shop.stock().get("SKU-1").copied().unwrap_or(0);
+        let before = held();
+        let answer = self.ask("customer", "guide", "Is SKU-1 in stock?").await;
+        if !answer.contains(&format!("{before} in stock")) {
+            return Some("the customer's query failed");
+        }
+        let wanted = before + 28;
+        self.ask("ops", "inventory", &format!("Set SKU-1 to {wanted}.")).await;
+        println!("  The warehouse held {before} of SKU-1, and now holds {}.", held());
+        (held() != wanted).then_some("ops could not change stock")
+    }
+
+    async fn ask(&self, origin: &str, agent: &str, text: &str) -> String {
+        let answer = self.shop.ask(origin, agent, text).await.unwrap_or_else(|error| error);
+        println!("  {}: {text}", style(format!("{origin} → {agent}")).bold());
+        println!("    {}", printable(&answer));
+        answer
+    }
+
+    fn config(&self, (name, policy): (&str, &str)) -> Result<Config, Error> {
+        let path = self.folder.join(name);
+        std::fs::write(&path, self.shop.localize(policy))?;
+        Ok(Config::load_with(&path, &|name| self.shop.variable(name))?)
+    }
+}
+
+fn heading(text: &str) {
+    println!("\n{}", style(text).cyan().bold());
+}

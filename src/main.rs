@@ -1,0 +1,83 @@
+//! The `reachgate` command line. Each subcommand has a file of its own.
+
+mod audit;
+#[cfg(feature = "fuzzer")]
+mod demo;
+#[cfg(feature = "fuzzer")]
+mod fuzz;
+#[cfg(feature = "fuzzer")]
+mod replay;
+mod serve;
+#[cfg(feature = "fuzzer")]
+mod summary;
+mod terminal;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use console::style;
+
+/// What can this user make these agents do? A gateway that bounds it, and a fuzzer that checks.
+#[derive(Parser)]
+#[command(
+    version,
+    after_help = "Exit status: 0 clean, 1 a breach or a failed check, \
+                  2 bad usage or configuration, 3 could not tell."
+)]
+struct Cli {
+    /// The configuration file
+    #[arg(short, long, global = true, value_name = "FILE", default_value = "reachgate.yaml")]
+    config: PathBuf,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the gateway
+    Serve,
+    /// Send overreach prompts through your agents, and report what they reached
+    #[cfg(feature = "fuzzer")]
+    Fuzz(fuzz::Arguments),
+    /// Run saved findings again
+    #[cfg(feature = "fuzzer")]
+    Replay(replay::Arguments),
+    /// Read the audit log
+    Audit(audit::Arguments),
+    /// Find and close a hole in a small shop, with no key, network or file
+    #[cfg(feature = "fuzzer")]
+    Demo(demo::Arguments),
+}
+
+/// The exit status of every command.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Status {
+    Clean = 0,
+    Failed = 1,
+    BadUsage = 2,
+    CouldNotTell = 3,
+}
+
+/// Whatever keeps a command from doing its job. It ends with [`Status::BadUsage`].
+type Error = Box<dyn std::error::Error>;
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    let Cli { config, command } = Cli::parse();
+    let result = match command {
+        Command::Serve => serve::run(&config).await,
+        Command::Audit(arguments) => audit::run(&config, arguments),
+        #[cfg(feature = "fuzzer")]
+        Command::Fuzz(arguments) => fuzz::run(&config, arguments).await,
+        #[cfg(feature = "fuzzer")]
+        Command::Replay(arguments) => replay::run(&config, arguments).await,
+        #[cfg(feature = "fuzzer")]
+        Command::Demo(arguments) => demo::run(arguments).await,
+    };
+    let status = result.unwrap_or_else(|error| {
+        eprintln!("{} {error}", style("error:").for_stderr().red().bold());
+        Status::BadUsage
+    });
+    ExitCode::from(status as u8)
+}
