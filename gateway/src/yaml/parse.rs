@@ -34,11 +34,18 @@ fn explain(error: &serde_saphyr::Error, source: &Arc<Source>) -> Problem {
         return Problem::new(format!("{} is not valid YAML: {cause}", source.name()));
     };
     let place = place(&location, source);
-    let line = source.text().lines().nth(place.line.saturating_sub(1)).unwrap_or("");
+    let mut lines = source.text().lines().skip(place.line - 1);
+    let line = lines.next().unwrap_or("");
+    // The parser blames the line before one that is indented with a tab.
+    let is_badly_indented =
+        |line: &str| line.chars().take_while(|c| c.is_whitespace()).any(|c| c != ' ');
+    if let Some(below) = [line].into_iter().chain(lines.next()).position(is_badly_indented) {
+        let place = Place { line: place.line + below, column: 1, width: 1, ..place };
+        let help = "indent with ordinary spaces, not tabs or no-break spaces";
+        return place.problem(format!("not valid YAML: {cause}")).help(help);
+    }
     let help = if cause.contains("duplicate") {
         "a key may appear once in a mapping: merge or rename one of the two"
-    } else if line.chars().take_while(|c| c.is_whitespace()).any(|c| c != ' ') {
-        "indent with ordinary spaces, not tabs or no-break spaces"
     } else if line.contains(" ${") {
         "put quotes around a value that holds ${NAME}"
     } else if line.contains(" *") || line.contains("[*") {

@@ -1,0 +1,46 @@
+//! Observe mode records what policy would refuse, and still refuses what it cannot trust.
+
+use serde_json::json;
+
+use crate::chain::Shop;
+
+#[tokio::test]
+async fn policy_is_recorded_and_not_enforced() {
+    let shop = Shop::open("mode: observe").await;
+    shop.gateway.post("guide").by("customer").say("hello").start();
+    let at_guide = shop.guide.next().await;
+    shop.gateway.post("inventory").by("guide").chain(at_guide.request.token()).say("hello").start();
+    let held = shop.inventory.next().await;
+    let token = held.request.token();
+
+    let observed = [
+        (shop.modify(0).chain(token), "NOT_ALLOWED"),
+        (shop.stock(json!({"action": "query", "sku": 1})).chain(token), "INVALID_PARAM"),
+        (shop.query().tool("undeclared", json!({})).chain(token), "NOT_ALLOWED"),
+        (shop.query(), "BAD_CHAIN"),
+    ];
+    for (call, code) in observed {
+        assert_eq!(call.send().await.code(), "ok");
+        let record = shop.gateway.last_record().await;
+        assert_eq!((&record["decision"], &record["code"]), (&json!("would_deny"), &json!(code)));
+        assert_eq!(record["outcome"], "succeeded");
+    }
+    // None of those counted against the limit of 60.
+    for _ in 0..61 {
+        shop.query().chain(token).send().await;
+    }
+    let records = shop.gateway.project.records().await;
+    assert_eq!(records.iter().filter(|record| record["rule"] == "stock-rate").count(), 1);
+    assert_eq!(shop.warehouse.count(), 65);
+
+    let refused = [
+        (shop.query().by("nobody"), "UNAUTHENTICATED"),
+        (shop.query().chain("forged"), "BAD_CHAIN"),
+        (shop.query().chain(token).body(r#"{"id":1,"id":2}"#), "BAD_REQUEST"),
+        (shop.query().chain(token).body(vec![b' '; (4 << 20) + 1]), "TOO_LARGE"),
+    ];
+    for (call, code) in refused {
+        assert_eq!(call.send().await.code(), code);
+    }
+    assert_eq!(shop.warehouse.count(), 65);
+}

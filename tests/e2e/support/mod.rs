@@ -1,0 +1,45 @@
+mod client;
+mod gateway;
+mod upstream;
+
+use std::time::Duration;
+
+pub(crate) use client::{Call, Reply};
+pub(crate) use gateway::{Gateway, Project};
+pub(crate) use upstream::{Feed, Received, Upstream, json_reply, result};
+
+/// Only keeps a broken test from hanging. Nothing passes or fails by being quick.
+pub(crate) async fn patiently<T>(what: &str, future: impl Future<Output = T>) -> T {
+    let answer = tokio::time::timeout(Duration::from_secs(60), future).await;
+    answer.unwrap_or_else(|_| panic!("gave up waiting for {what}"))
+}
+
+/// Asks again until there is an answer.
+pub(crate) async fn eventually<T>(what: &str, mut ask: impl AsyncFnMut() -> Option<T>) -> T {
+    patiently(what, async {
+        loop {
+            match ask().await {
+                Some(answer) => return answer,
+                None => tokio::time::sleep(Duration::from_millis(10)).await,
+            }
+        }
+    })
+    .await
+}
+
+/// A loopback port on which nothing listens, and which stays ours for as long as it is held.
+pub(crate) struct ReservedPort(tokio::net::TcpSocket);
+
+impl ReservedPort {
+    pub(crate) fn new() -> Self {
+        let socket = tokio::net::TcpSocket::new_v4().unwrap();
+        // Lets the gateway listen here, which a socket that is only bound does not prevent.
+        socket.set_reuseaddr(true).unwrap();
+        socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
+        Self(socket)
+    }
+
+    pub(crate) fn address(&self) -> std::net::SocketAddr {
+        self.0.local_addr().unwrap()
+    }
+}
