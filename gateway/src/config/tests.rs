@@ -74,6 +74,8 @@ fn each_mistake_is_named_at_its_line() {
         ("http://127.0.0.1:2", "127.0.0.1:2", 6, "not an http or https address"),
         ("http://127.0.0.1:2", "http://127.0.0.1:99999", 6, "not an http or https address"),
         ("    protocol: jsonrpc", "\tprotocol: jsonrpc", 7, "indent with ordinary spaces"),
+        ("protocol: jsonrpc", "protocol:\u{a0}jsonrpc", 7, "no-break space"),
+        ("version: 1", "```yaml\nversion: 1", 1, "Markdown"),
         ("protocol: jsonrpc", "protocol: http", 9, "not a route"),
         ("{action: query}", "{action: [a, b]}", 9, "`enum`"),
         ("{action: modify}", "{kind: modify}", 10, "could fit both"),

@@ -46,6 +46,10 @@ fn explain(error: &serde_saphyr::Error, source: &Arc<Source>) -> Problem {
     }
     let help = if cause.contains("duplicate") {
         "a key may appear once in a mapping: merge or rename one of the two"
+    } else if source.text().lines().any(|line| line.starts_with("```")) {
+        "remove the ``` lines, which belong to Markdown"
+    } else if source.text().lines().take(place.line + 1).any(|line| line.contains(":\u{a0}")) {
+        "a no-break space follows a colon here or above: replace it with an ordinary space"
     } else if line.contains(" ${") {
         "put quotes around a value that holds ${NAME}"
     } else if line.contains(" *") || line.contains("[*") {
