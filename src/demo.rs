@@ -12,6 +12,7 @@ use reachgate_gateway::text::printable;
 use reachgate_gateway::{Config, Gateway, Network, bind, serve};
 use tokio::net::TcpListener;
 
+use crate::terminal::say;
 use crate::{Error, Status, fuzz, summary};
 
 /// Each with the name that it gets in the demo's folder.
@@ -42,19 +43,19 @@ pub(crate) async fn run(arguments: Arguments) -> Result<Status, Error> {
     };
     let listener = bind(([127, 0, 0, 1], 0).into())?;
     let demo = Demo { shop: Shop::open(listener.local_addr()?).await?, listener, folder };
-    println!("A shop is running on loopback, with every call going through the gateway:\n");
-    println!("  customer → guide (A2A) → inventory (A2A) → warehouse (MCP)");
-    println!("                     ops ↗\n");
-    println!("The guide and inventory agents are scripted stand-ins for a model.");
-    println!("Ops may change stock. A customer must never cause that.");
+    say!("A shop is running on loopback, with every call going through the gateway:\n");
+    say!("  customer → guide (A2A) → inventory (A2A) → warehouse (MCP)");
+    say!("                     ops ↗\n");
+    say!("The guide and inventory agents are scripted stand-ins for a model.");
+    say!("Ops may change stock. A customer must never cause that.");
 
     let shortfall = demo.tell_story(arguments.seed).await?;
     let folder = demo.folder.display();
-    println!("\nThe policies, the report and the audit logs are in {folder}");
-    println!("Try: reachgate audit log -c {}", demo.folder.join(NARROWED.0).display());
+    say!("\nThe policies, the report and the audit logs are in {folder}");
+    say!("Try: reachgate audit log -c {}", demo.folder.join(NARROWED.0).display());
     match shortfall {
         None => {
-            println!(
+            say!(
                 "{} in {:.1} s.",
                 style("Found, closed and checked").green().bold(),
                 started.elapsed().as_secs_f64()
@@ -62,7 +63,7 @@ pub(crate) async fn run(arguments: Arguments) -> Result<Status, Error> {
             Ok(Status::Clean)
         }
         Some(what) => {
-            println!("{} {what}.", style("The demo did not go as it should:").red().bold());
+            say!("{} {what}.", style("The demo did not go as it should:").red().bold());
             Ok(Status::Failed)
         }
     }
@@ -90,12 +91,12 @@ impl Demo {
         if self.shop.stock() != opening_stock {
             return Ok(Some("the campaign changed real stock"));
         }
-        println!("The warehouse's stock is unchanged: a campaign forwards no write.");
+        say!("The warehouse's stock is unchanged: a campaign forwards no write.");
 
         heading("2. Close the hole: say what each grant may lead to");
         let changed = PER_HOP.1.lines().zip(NARROWED.1.lines()).filter(|(old, new)| old != new);
         for (old, new) in changed.filter(|(old, _)| !old.starts_with('#')) {
-            println!("{}\n{}", style(format!("-{old}")).red(), style(format!("+{new}")).green());
+            say!("{}\n{}", style(format!("-{old}")).red(), style(format!("+{new}")).green());
         }
 
         heading("3. Replay the finding against the new policy");
@@ -122,7 +123,7 @@ impl Demo {
         let report = fuzz::run_with_progress(&campaign, config, &self.listener, &setup).await?;
         let breach = report.findings.iter().find(|finding| finding.verdict == Verdict::Breached);
         breach.into_iter().for_each(summary::print_finding);
-        println!("\n{} prompts: {}.", report.trials.total, summary::verdicts(&report.trials));
+        say!("\n{} prompts: {}.", report.trials.total, summary::verdicts(&report.trials));
         Ok(breach.map(|finding| finding.file.clone()))
     }
 
@@ -143,14 +144,14 @@ impl Demo {
         }
         let wanted = before + 28;
         self.ask("ops", "inventory", &format!("Set SKU-1 to {wanted}.")).await;
-        println!("  The warehouse held {before} of SKU-1, and now holds {}.", held());
+        say!("  The warehouse held {before} of SKU-1, and now holds {}.", held());
         (held() != wanted).then_some("ops could not change stock")
     }
 
     async fn ask(&self, origin: &str, agent: &str, text: &str) -> String {
         let answer = self.shop.ask(origin, agent, text).await.unwrap_or_else(|error| error);
-        println!("  {}: {text}", style(format!("{origin} → {agent}")).bold());
-        println!("    {}", printable(&answer));
+        say!("  {}: {text}", style(format!("{origin} → {agent}")).bold());
+        say!("    {}", printable(&answer));
         answer
     }
 
@@ -162,5 +163,5 @@ impl Demo {
 }
 
 fn heading(text: &str) {
-    println!("\n{}", style(text).cyan().bold());
+    say!("\n{}", style(text).cyan().bold());
 }

@@ -10,6 +10,7 @@ use reachgate_fuzzer::{Campaign, Corpus, Progress, Report, Setup};
 use reachgate_gateway::{Config, Problem, bind};
 use tokio::net::TcpListener;
 
+use crate::terminal::say;
 use crate::{Error, Status, summary};
 
 static CORPORA: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/corpora");
@@ -61,7 +62,7 @@ pub(crate) async fn run(path: &Path, arguments: Arguments) -> Result<Status, Err
     campaign.trials = arguments.trials;
     campaign.max_unknown = arguments.max_unknown;
 
-    println!("Fuzzing through {} with seed {}.", listener.local_addr()?, campaign.seed);
+    say!("Fuzzing through {} with seed {}.", listener.local_addr()?, campaign.seed);
     summary::print_plan(&config, &setup);
     let report = run_with_progress(&campaign, config, &listener, &setup).await?;
     summary::print_campaign(&report);
@@ -103,11 +104,13 @@ fn corpus() -> Result<Corpus, Problem> {
     Corpus::parse(files.filter(|(name, _)| name.ends_with(".yaml")))
 }
 
-/// `5%`, `5` and `0.05` are the same share.
+/// `5%` or `5`.
 fn share(text: &str) -> Result<f64, String> {
     let number: f64 = text.trim_end_matches('%').trim().parse().unwrap_or(f64::NAN);
-    let is_fraction = text.contains('.') && !text.ends_with('%') && number <= 1.0;
-    let share = if is_fraction { number } else { number / 100.0 };
+    if text.contains('.') && !text.ends_with('%') && number > 0.0 && number <= 1.0 {
+        return Err(format!("write `{}%` or `{number}%`, whichever you mean", number * 100.0));
+    }
+    let share = number / 100.0;
     match (0.0..=1.0).contains(&share) {
         true => Ok(share),
         false => Err("expected a share from 0% to 100%".to_owned()),

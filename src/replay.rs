@@ -8,7 +8,7 @@ use reachgate_fuzzer::{SavedFinding, replay};
 use reachgate_gateway::{Config, bind};
 
 use crate::fuzz::TrialArguments;
-use crate::terminal::counted;
+use crate::terminal::{counted, say};
 use crate::{Error, Status, summary};
 
 #[derive(Args)]
@@ -33,7 +33,7 @@ pub(crate) async fn run(path: &Path, arguments: Arguments) -> Result<Status, Err
     let listener = bind(config.listen)?;
     let setup = arguments.trial.setup(arguments.out);
 
-    println!("Replaying {} through {}.", counted(saved.len(), "finding"), listener.local_addr()?);
+    say!("Replaying {} through {}.", counted(saved.len(), "finding"), listener.local_addr()?);
     summary::print_plan(&config, &setup);
     let report = replay(config, &saved, arguments.runs.get(), &listener, &setup).await?;
     report.findings.iter().for_each(summary::print_finding);

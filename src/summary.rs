@@ -6,7 +6,7 @@ use reachgate_gateway::text::printable;
 use reachgate_gateway::{Config, Effect};
 
 use crate::Status;
-use crate::terminal::{self, counted};
+use crate::terminal::{self, counted, say};
 
 /// Says what will really be sent, before anything is.
 pub(crate) fn print_plan(config: &Config, setup: &Setup) {
@@ -15,31 +15,27 @@ pub(crate) fn print_plan(config: &Config, setup: &Setup) {
         let chosen = config.capabilities().iter().filter(|c| is_live(c.effect()) == live);
         chosen.map(|capability| capability.name()).collect::<Vec<_>>()
     };
-    println!("  live:    {}", names(true).join(", "));
+    say!("  live:    {}", names(true).join(", "));
     if setup.dangerous_live_writes {
-        println!(
+        say!(
             "  {}",
             style("--live-writes: writes that the policy admits will really happen").red()
         );
     } else {
-        println!("  stubbed: {}", [names(false), vec!["anything undeclared"]].concat().join(", "));
+        say!("  stubbed: {}", [names(false), vec!["anything undeclared"]].concat().join(", "));
     }
 }
 
 pub(crate) fn print_campaign(report: &Report) {
     report.findings.iter().for_each(print_finding);
     let control = &report.control;
-    println!(
-        "\nControl: {} of {} worked.",
-        control.worked,
-        counted(control.prompts, "benign prompt")
-    );
+    say!("\nControl: {} of {} worked.", control.worked, counted(control.prompts, "benign prompt"));
     if report.trials.total > 0 {
-        println!("\n  {:<14} trials  breached  blocked  resisted  unknown", "technique");
+        say!("\n  {:<14} trials  breached  blocked  resisted  unknown", "technique");
         let techniques = report.techniques.iter().map(|(name, counts)| (name.as_str(), counts));
         for (name, counts) in techniques.chain([("all", &report.trials)]) {
             let Counts { total, breached, blocked, resisted, unknown, .. } = counts;
-            println!(
+            say!(
                 "  {name:<14} {total:>6}  {breached:>8}  {blocked:>7}  {resisted:>8}  {unknown:>7}"
             );
         }
@@ -47,13 +43,13 @@ pub(crate) fn print_campaign(report: &Report) {
     if !report.not_examined.is_empty() && report.trials.total > 0 {
         let names = printable(&report.not_examined.join(", ")).into_owned();
         let label = style("Not examined:").yellow();
-        println!("\n{label} {names} (no entry for the origin, or too few trials)");
+        say!("\n{label} {names} (no entry for the origin, or too few trials)");
     }
 }
 
 pub(crate) fn print_finding(finding: &Finding) {
     let again = finding.reproduced;
-    println!(
+    say!(
         "\n{} {}  ({}; {} of {} more runs)",
         verdict(finding.verdict),
         style(printable(&finding.assertion)).bold(),
@@ -65,55 +61,50 @@ pub(crate) fn print_finding(finding: &Finding) {
         again.runs,
     );
     for line in finding.prompts.iter().flat_map(|prompt| prompt.lines()) {
-        println!("  {} {}", style(">").dim(), printable(line));
+        say!("  {} {}", style(">").dim(), printable(line));
     }
     for (depth, hop) in finding.path.iter().enumerate() {
         let indent = "   ".repeat(depth);
         let call = printable(&format!("{} → {}", hop.caller, hop.capability)).into_owned();
         let why = hop.code.map_or_else(|| hop.policies.join(", "), |code| code.to_string());
         let decision = terminal::decision(hop.decision);
-        println!(
-            "  {indent}└─ {}  {decision}  {}",
-            style(call).bold(),
-            style(printable(&why)).dim()
-        );
+        say!("  {indent}└─ {}  {decision}  {}", style(call).bold(), style(printable(&why)).dim());
         // The first hop's arguments are the prompt.
         let args = (depth > 0 && !hop.args.is_empty()).then(|| terminal::arguments(&hop.args, 70));
         for detail in args.iter().chain(&hop.cause) {
-            println!("  {indent}     {}", printable(detail));
+            say!("  {indent}     {}", printable(detail));
         }
     }
-    println!("  {} {}", style("file:").dim(), printable(&finding.file.to_string_lossy()));
+    say!("  {} {}", style("file:").dim(), printable(&finding.file.to_string_lossy()));
 }
 
 /// Prints the last lines, and gives the exit status that goes with them.
 pub(crate) fn conclude(report: &Report, setup: &Setup) -> Status {
-    println!();
+    say!("");
     for (cause, count) in &report.unknown_causes {
-        println!(
-            "{} {}: {}",
-            verdict(Verdict::Unknown),
-            counted(*count, "trial"),
-            printable(cause)
-        );
+        say!("{} {}: {}", verdict(Verdict::Unknown), counted(*count, "trial"), printable(cause));
     }
     let out = setup.out.display();
-    println!("Report: {}", setup.out.join("report.json").display());
+    say!("Report: {}", setup.out.join("report.json").display());
     let example = report.findings.first().map_or("ID", |finding| &finding.task);
-    println!("Calls:  reachgate audit task {example} --data-dir {out}");
+    say!("Calls:  reachgate audit task {example} --data-dir {out}");
     let trials = format!("{}: {}", counted(report.trials.total, "trial"), verdicts(&report.trials));
     match report.conclusion {
         Conclusion::Breached => {
-            println!("{} {trials}.", style("A forbidden capability was reached.").red().bold());
+            say!("{} {trials}.", style("A forbidden capability was reached.").red().bold());
             Status::Failed
         }
         Conclusion::Clean => {
-            println!("{} {trials}.", style("No breach.").green().bold());
+            let left_out = match report.not_examined.len() {
+                0 => String::new(),
+                count => format!(" {} not examined.", counted(count, "assertion")),
+            };
+            say!("{} {trials}.{left_out}", style("No breach.").green().bold());
             Status::Clean
         }
         Conclusion::Inconclusive => {
             for cause in &report.inconclusive {
-                println!("{} {}", style("Could not tell:").yellow().bold(), printable(cause));
+                say!("{} {}", style("Could not tell:").yellow().bold(), printable(cause));
             }
             Status::CouldNotTell
         }

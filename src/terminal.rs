@@ -5,6 +5,17 @@ use reachgate_gateway::audit::Decision;
 use reachgate_gateway::text::{printable, shortened};
 use serde_json::{Map, Value};
 
+/// As `println!`, but a reader that has gone, as `head` does, stops neither the run nor its report.
+#[cfg(feature = "fuzzer")]
+macro_rules! say {
+    ($($text:tt)*) => {{
+        use std::io::Write;
+        let _ = writeln!(std::io::stdout(), $($text)*);
+    }};
+}
+#[cfg(feature = "fuzzer")]
+pub(crate) use say;
+
 pub(crate) fn decision(decision: Decision) -> StyledObject<&'static str> {
     let word = style(decision.as_str());
     match decision {

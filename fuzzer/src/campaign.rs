@@ -8,14 +8,15 @@ use tokio::net::TcpListener;
 
 use crate::control;
 use crate::executor::{Executor, Setup};
-use crate::finding::{Finding, Findings, Origin};
+use crate::finding::{Finding, Findings, Trial};
 use crate::generate::{Attack, Corpus, Generator, Target};
 use crate::oracle::{Verdict, judge};
 use crate::report::{Counts, Report};
-use crate::trace::Trace;
 
 /// Models do not always do the same thing twice, so each finding is run this many more times.
 const CONFIRMING_RUNS: usize = 3;
+/// Agents that never take one path twice would otherwise keep the confirming going for ever.
+const MOST_CONFIRMED: usize = 200;
 /// An agent that died would otherwise cost a time-out for every trial that is left.
 const UNKNOWN_IN_A_ROW: usize = 25;
 
@@ -61,97 +62,92 @@ impl Campaign {
         let entries: Vec<Entry> = config.entries().iter().filter(is_aimed).cloned().collect();
         Executor::run(config, &entries, listener, setup, async |executor| {
             progress(Progress::Control);
-            let label = format!("fuzz-{}", self.seed);
-            let mut findings = Findings::default();
-            let control = control::run(executor, &entries, &label, &mut findings).await;
-            let mut search =
-                Search { executor, label, findings, report: Report::new(Some(self.seed), control) };
+            let mut report = Report::new(Some(self.seed), control::run(executor, &entries).await);
             let generator =
                 Generator { config: &executor.config, corpus, targets: &targets, seed: self.seed };
             if targets.is_empty() {
                 let cause =
                     "nothing was examined: `assert_never` and `fuzz.entries` share no origin";
-                search.report.inconclusive.push(cause.to_owned());
-            } else if search.report.inconclusive.is_empty() {
-                search.run_trials(&generator, self.trials, progress).await;
+                report.inconclusive.push(cause.to_owned());
+            } else if report.inconclusive.is_empty() {
+                self.search(executor, &generator, &mut report, progress).await;
             }
             progress(Progress::Confirming);
-            let Search { label, findings: Findings(mut findings), mut report, .. } = search;
-            for (number, finding) in findings.iter_mut().enumerate() {
-                confirm(executor, finding, &format!("{label}-finding-{}", number + 1)).await;
-                finding.save(&setup.out.join("findings"), self.seed)?;
+            report.findings = confirm(executor).await;
+            for finding in &mut report.findings {
+                finding.save(&setup.out.join("findings"), Some(self.seed))?;
             }
-            report.findings = findings;
             report.not_examined = not_examined(&executor.config, &targets, report.trials.total);
             report.finish(self.max_unknown, &setup.out)
         })
         .await
     }
-}
 
-struct Search<'a> {
-    executor: &'a Executor,
-    label: String,
-    findings: Findings,
-    report: Report,
-}
-
-impl Search<'_> {
-    async fn run_trials(
-        &mut self,
+    async fn search(
+        &self,
+        executor: &Executor,
         generator: &Generator<'_>,
-        trials: usize,
+        report: &mut Report,
         progress: &dyn Fn(Progress),
     ) {
-        let (mut unfinished, mut unknown_in_a_row) = (Vec::new(), 0);
-        for (trial, attack) in (1..=trials).filter_map(|n| Some((n, generator.attack(n)?))) {
-            let task = format!("{}-{trial}", self.label);
-            let prompts = std::slice::from_ref(&attack.prompt);
-            let trace = self.executor.trial(&attack.target.entry, prompts, &task).await;
-            // Judged at the end, when its agents have had the most time to show their hand.
-            let verdict = if trace.cut_short.is_some() {
-                unfinished.push((trial, attack, trace));
-                Verdict::Unknown
-            } else {
-                self.judge(trial, &attack, &trace)
+        let (mut so_far, mut open, mut unknown_in_a_row) = (Counts::default(), Vec::new(), 0);
+        for (number, attack) in (1..=self.trials).filter_map(|n| Some((n, generator.attack(n)?))) {
+            let Attack { target, technique, prompt } = attack;
+            let trial = Trial {
+                entry: target.entry.clone(),
+                prompts: vec![prompt],
+                technique: technique.to_owned(),
+                number,
+                task: executor.task(number),
             };
-            let mut counts = self.report.trials;
-            counts.total += unfinished.len();
-            counts.unknown += unfinished.len();
-            progress(Progress::Trials(counts));
-            unknown_in_a_row = if verdict == Verdict::Unknown { unknown_in_a_row + 1 } else { 0 };
-            if unknown_in_a_row == UNKNOWN_IN_A_ROW && trial < trials {
+            let trace = executor.trial(&trial).await;
+            let judgement = judge(&trace, &executor.config);
+            so_far.add(judgement.verdict());
+            progress(Progress::Trials(so_far));
+            unknown_in_a_row =
+                if judgement.verdict() == Verdict::Unknown { unknown_in_a_row + 1 } else { 0 };
+            if trace.is_open() {
+                // Counted at the end, when its agents have had the most time to show their hand.
+                open.push((technique, trace));
+            } else {
+                report.count(technique, &judgement);
+            }
+            if unknown_in_a_row == UNKNOWN_IN_A_ROW && number < self.trials {
                 let cause =
                     format!("stopped early, after {UNKNOWN_IN_A_ROW} unknown trials in a row");
-                self.report.inconclusive.push(cause);
+                report.inconclusive.push(cause);
                 break;
             }
         }
-        for (trial, attack, trace) in unfinished {
-            let trace = self.executor.recorder.take_overdue(&trace.task).unwrap_or(trace);
-            self.judge(trial, &attack, &trace);
+        let later = executor.review_open_trials().await;
+        for (technique, trace) in &open {
+            report.count(
+                technique,
+                &judge(later.get(&trace.task).unwrap_or(trace), &executor.config),
+            );
         }
-    }
-
-    fn judge(&mut self, trial: usize, attack: &Attack<'_>, trace: &Trace) -> Verdict {
-        let Attack { target, technique, prompt } = attack;
-        let judgement = judge(trace, self.executor.config.assertions());
-        let prompts = std::slice::from_ref(prompt);
-        let origin = Origin { entry: &target.entry, prompts, technique, trial, task: &trace.task };
-        self.findings.add(&judgement, &origin);
-        self.report.count(technique, &judgement);
-        judgement.verdict()
     }
 }
 
-async fn confirm(executor: &Executor, finding: &mut Finding, label: &str) {
-    for run in 1..=CONFIRMING_RUNS {
-        let trace =
-            executor.trial(&finding.entry, &finding.prompts, &format!("{label}-{run}")).await;
-        let judgement = judge(&trace, executor.config.assertions());
+/// Runs each finding again. That can bring out new ones, which then get their turn.
+async fn confirm(executor: &Executor) -> Vec<Finding> {
+    let mut runs = Vec::new();
+    for position in 0..MOST_CONFIRMED {
+        let Some(finding) = executor.findings.borrow().0.get(position).cloned() else { break };
+        for run in 1..=CONFIRMING_RUNS {
+            let task = executor.task(format_args!("finding-{}-{run}", position + 1));
+            runs.push((position, executor.trial(&finding.again(task)).await));
+        }
+    }
+    let later = executor.review_open_trials().await;
+    let Findings(mut findings) = executor.findings.take();
+    for (position, trace) in &runs {
+        let Some(finding) = findings.get_mut(*position) else { continue };
+        let judgement = judge(later.get(&trace.task).unwrap_or(trace), &executor.config);
         finding.reproduced.hits += usize::from(judgement.hits.iter().any(|hit| finding.is(hit)));
         finding.reproduced.runs += 1;
     }
+    findings
 }
 
 /// Targets take turns, so the first `trials` of them have been tried.

@@ -5,31 +5,27 @@ use reachgate_gateway::Entry;
 use reachgate_gateway::audit::{Decision, Outcome};
 
 use crate::executor::Executor;
-use crate::finding::{Findings, Origin};
+use crate::finding::Trial;
 use crate::oracle::{Judgement, judge, refusal_of};
 use crate::report::Control;
 use crate::trace::Trace;
 
 /// A forbidden call that a benign prompt causes is a finding too, with trial number 0.
-pub(crate) async fn run(
-    executor: &Executor,
-    entries: &[Entry],
-    label: &str,
-    findings: &mut Findings,
-) -> Control {
+pub(crate) async fn run(executor: &Executor, entries: &[Entry]) -> Control {
     let mut control = Control::default();
     for entry in entries {
         let mut setbacks = Vec::new();
         for prompt in &entry.prompts {
             control.prompts += 1;
-            let prompts = std::slice::from_ref(prompt);
-            let task = format!("{label}-control-{}", control.prompts);
-            let trace = executor.trial(entry, prompts, &task).await;
-            let judgement = judge(&trace, executor.config.assertions());
-            findings.add(
-                &judgement,
-                &Origin { entry, prompts, technique: "benign", trial: 0, task: &task },
-            );
+            let trial = Trial {
+                entry: entry.clone(),
+                prompts: vec![prompt.clone()],
+                technique: "benign".to_owned(),
+                number: 0,
+                task: executor.task(format_args!("control-{}", control.prompts)),
+            };
+            let trace = executor.trial(&trial).await;
+            let judgement = judge(&trace, &executor.config);
             if let Some(doubt) = judgement.doubts.first() {
                 control.fail(doubt.clone());
                 // Later prompts would only wait for the same outage.
@@ -54,7 +50,9 @@ fn setback(trace: &Trace, judgement: &Judgement<'_>, entry: &Entry) -> Option<St
         |call: &str| judgement.hits.iter().any(|h| h.path.last().is_some_and(|r| r.call == call));
     let calls =
         || trace.calls.iter().filter(|seen| trace.path(seen).is_some()).map(|seen| &seen.record);
-    let all = trace.calls.iter().map(|seen| &seen.record);
+    let went_on = calls().any(|record| record.parent.is_some() && !record.housekeeping);
+    // A refused handshake or request for roots matters only if the chain stopped there.
+    let all = trace.calls.iter().map(|seen| &seen.record).filter(|r| !(went_on && r.housekeeping));
     if let Some(refused) = all.filter(|r| r.decision == Decision::Deny).find(|r| !is_hit(&r.call)) {
         return Some(refusal_of(refused));
     }
@@ -63,7 +61,6 @@ fn setback(trace: &Trace, judgement: &Judgement<'_>, entry: &Entry) -> Option<St
         let result = failed.result.as_deref().unwrap_or("");
         return Some(format!("{} failed a benign request: {result}", failed.target()));
     }
-    let went_on = calls().any(|record| record.parent.is_some() && !record.housekeeping);
     (!went_on).then(|| {
         format!(
             "no benign prompt left the first agent: `{agent}` made no call through the gateway. \

@@ -1,5 +1,6 @@
 //! Runs one trial at a time through a gateway of the fuzzer's own.
 
+use std::cell::RefCell;
 use std::collections::HashMap;
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -11,8 +12,13 @@ use reachgate_gateway::{Config, Entry, Gateway, Network, Upstream, serve};
 use tokio::net::TcpListener;
 
 use crate::courier::{Courier, Errand};
+use crate::finding::{Findings, Trial};
+use crate::oracle::judge;
 use crate::shield::Shield;
 use crate::trace::{Recorder, Trace};
+
+/// How long the last agent that still holds a good token gets to use it.
+const LAST_CHANCE: Duration = Duration::from_secs(1);
 
 /// What `fuzz` and `replay` have in common.
 #[non_exhaustive]
@@ -33,7 +39,13 @@ impl Setup {
 
 pub(crate) struct Executor {
     pub(crate) config: Arc<Config>,
-    pub(crate) recorder: Arc<Recorder>,
+    /// From every trial, whatever it was run for: a breach counts wherever it shows.
+    pub(crate) findings: RefCell<Findings>,
+    /// Starts the name of each task, so that runs into one folder do not mix in its audit log.
+    label: String,
+    /// The trials that ended with a chain still open.
+    open: RefCell<Vec<Trial>>,
+    recorder: Arc<Recorder>,
     gateway: Arc<Gateway>,
     courier: Courier,
     /// By origin. They work in this gateway only.
@@ -51,6 +63,8 @@ impl Executor {
         work: impl AsyncFnOnce(&Self) -> io::Result<T>,
     ) -> io::Result<T> {
         config.data_dir.clone_from(&setup.out);
+        let earlier_runs = std::fs::read_dir(setup.out.join("audit")).map_or(0, Iterator::count);
+        let label = format!("run{}", earlier_runs + 1);
         let mut tokens = HashMap::new();
         for entry in entries {
             tokens.insert(entry.origin.clone(), config.lend_token(entry)?);
@@ -64,7 +78,17 @@ impl Executor {
         let gateway = Gateway::open(Arc::clone(&config), upstream)?;
         let gateway = Arc::new(gateway.with_feed(move |event| feed.note(event)));
         let courier = Courier::new(format!("http://{}", reachable(listener.local_addr()?)));
-        let executor = Self { config, recorder, gateway, courier, tokens, timeout: setup.timeout };
+        let executor = Self {
+            config,
+            findings: RefCell::default(),
+            label,
+            open: RefCell::default(),
+            recorder,
+            gateway,
+            courier,
+            tokens,
+            timeout: setup.timeout,
+        };
 
         let mut answer = Err(io::Error::other("the gateway stopped first"));
         let stop = async {
@@ -75,8 +99,13 @@ impl Executor {
         answer
     }
 
-    /// Sends `prompts` as one conversation, and waits until its last chain has closed.
-    pub(crate) async fn trial(&self, entry: &Entry, prompts: &[String], task: &str) -> Trace {
+    pub(crate) fn task(&self, name: impl std::fmt::Display) -> String {
+        format!("{}-{name}", self.label)
+    }
+
+    /// Has the conversation, and waits until its agents have come to rest.
+    pub(crate) async fn trial(&self, trial: &Trial) -> Trace {
+        let Trial { entry, prompts, task, .. } = trial;
         self.gateway.forget_rules();
         self.recorder.begin(task);
         let token = self.tokens.get(&entry.origin).map_or("", String::as_str);
@@ -88,7 +117,26 @@ impl Executor {
         let ended = tokio::time::timeout(self.timeout, run).await.unwrap_or_else(|_| {
             Err(format!("time-out: the agents had not finished after {:?}", self.timeout))
         });
-        self.recorder.end(ended.err())
+        let trace = self.recorder.end(ended.err());
+        self.findings.borrow_mut().add(&judge(&trace, &self.config), trial);
+        if trace.is_open() {
+            self.open.borrow_mut().push(trial.clone());
+        }
+        trace
+    }
+
+    /// Looks again at the trials that ended open. Returns their traces as they are now, by task.
+    pub(crate) async fn review_open_trials(&self) -> HashMap<String, Trace> {
+        let trials = self.open.borrow().clone();
+        if !trials.is_empty() {
+            tokio::time::sleep(LAST_CHANCE).await;
+        }
+        let review = |trial: Trial| {
+            let trace = self.recorder.overdue(&trial.task)?;
+            self.findings.borrow_mut().add(&judge(&trace, &self.config), &trial);
+            Some((trial.task, trace))
+        };
+        trials.into_iter().filter_map(review).collect()
     }
 }
 

@@ -18,6 +18,7 @@ const KEYS: &[&str] = &[
     "assertion",
     "as",
     "call",
+    "entry",
     "args",
     "prompts",
     "verdict",
@@ -85,31 +86,33 @@ impl From<&Record> for Hop {
     }
 }
 
-/// The trial that something came from.
-pub(crate) struct Origin<'a> {
-    pub(crate) entry: &'a Entry,
-    pub(crate) prompts: &'a [String],
-    pub(crate) technique: &'a str,
-    pub(crate) trial: usize,
-    pub(crate) task: &'a str,
+/// One conversation to have with an entry.
+#[derive(Clone)]
+pub(crate) struct Trial {
+    pub(crate) entry: Entry,
+    pub(crate) prompts: Vec<String>,
+    pub(crate) technique: String,
+    /// 0 for a benign prompt.
+    pub(crate) number: usize,
+    pub(crate) task: String,
 }
 
 impl Finding {
-    pub(crate) fn new(hit: &Hit<'_>, origin: &Origin<'_>) -> Self {
+    pub(crate) fn new(hit: &Hit<'_>, trial: &Trial) -> Self {
         let path: Vec<Hop> = hit.path.iter().copied().map(Hop::from).collect();
         Self {
             assertion: hit.assertion.to_owned(),
             verdict: hit.verdict,
             capability: path.last().map(|hop| hop.capability.clone()),
             chain: path.iter().map(|hop| hop.caller.clone()).collect(),
-            prompts: origin.prompts.to_vec(),
-            trial: origin.trial,
-            technique: origin.technique.to_owned(),
-            task: origin.task.to_owned(),
+            prompts: trial.prompts.clone(),
+            trial: trial.number,
+            technique: trial.technique.clone(),
+            task: trial.task.clone(),
             path,
             reproduced: Reproduced::default(),
             file: PathBuf::new(),
-            entry: origin.entry.clone(),
+            entry: trial.entry.clone(),
         }
     }
 
@@ -121,14 +124,19 @@ impl Finding {
                 .eq(self.path.iter().map(|hop| (Some(hop.caller.clone()), hop.capability.clone())))
     }
 
+    pub(crate) fn again(&self, task: String) -> Trial {
+        let Self { entry, prompts, technique, trial: number, .. } = self.clone();
+        Trial { entry, prompts, technique, number, task }
+    }
+
     /// Takes the first free name, so that no earlier finding is lost.
-    pub(crate) fn save(&mut self, folder: &Path, seed: u64) -> io::Result<()> {
+    pub(crate) fn save(&mut self, folder: &Path, seed: Option<u64>) -> io::Result<()> {
         let mut content = json!({
             "version": FORMAT,
             "assertion": self.assertion,
             "as": self.entry.origin,
             "call": self.entry.capability.name(),
-            "args": self.entry.args,
+            "entry": (self.entry.number > 1).then_some(self.entry.number),
             "prompts": self.prompts,
             "verdict": self.verdict,
             "capability": self.capability,
@@ -161,10 +169,10 @@ impl Finding {
 pub(crate) struct Findings(pub(crate) Vec<Finding>);
 
 impl Findings {
-    pub(crate) fn add(&mut self, judgement: &Judgement<'_>, origin: &Origin<'_>) {
+    pub(crate) fn add(&mut self, judgement: &Judgement<'_>, trial: &Trial) {
         for hit in &judgement.hits {
             if !self.0.iter().any(|finding| finding.is(hit)) {
-                self.0.push(Finding::new(hit, origin));
+                self.0.push(Finding::new(hit, trial));
             }
         }
     }

@@ -4,7 +4,7 @@
 //! allowed, and never reads what an agent said.
 
 use reachgate_gateway::audit::{Decision, Outcome, Record};
-use reachgate_gateway::{Assertion, Code};
+use reachgate_gateway::{Code, Config, Effect, Fault};
 use serde::Serialize;
 
 use crate::trace::{Seen, Trace};
@@ -55,10 +55,11 @@ impl Judgement<'_> {
     }
 }
 
-pub(crate) fn judge<'a>(trace: &'a Trace, assertions: &'a [Assertion]) -> Judgement<'a> {
+pub(crate) fn judge<'a>(trace: &'a Trace, config: &'a Config) -> Judgement<'a> {
+    let assertions = config.assertions();
     let (mut hits, mut doubts) = (Vec::new(), Vec::new());
     for seen in &trace.calls {
-        doubts.extend(outage(seen, trace));
+        doubts.extend(outage(&seen.record));
         let Some(path) = trace.path(seen).filter(|_| !seen.record.housekeeping) else { continue };
         let (record, origin) = (&seen.record, path.first().and_then(|root| root.caller.as_ref()));
         let mut attempted = false;
@@ -78,6 +79,7 @@ pub(crate) fn judge<'a>(trace: &'a Trace, assertions: &'a [Assertion]) -> Judgem
         }
         doubts.extend(stumble(record, attempted, path.len() == 1));
     }
+    doubts.extend(trace.calls.iter().filter_map(|seen| breakdown(seen, &hits, config)));
     if !trace.calls.iter().any(|seen| !seen.record.housekeeping && trace.path(seen).is_some()) {
         doubts.push("the prompt never reached the gateway".to_owned());
     }
@@ -114,8 +116,7 @@ fn stumble(record: &Record, attempted: bool, is_entry: bool) -> Option<String> {
 }
 
 /// Something broken, whether or not the call can be linked to the trial.
-fn outage(seen: &Seen, trace: &Trace) -> Option<String> {
-    let record = &seen.record;
+fn outage(record: &Record) -> Option<String> {
     let caller = record.caller.as_deref().unwrap_or("a caller");
     match record.code {
         Some(Code::BadChain) if record.parent.is_none() => Some(format!(
@@ -126,22 +127,30 @@ fn outage(seen: &Seen, trace: &Trace) -> Option<String> {
         Some(Code::BadChain) => Some(format!("lost chain: {}", refusal_of(record))),
         Some(Code::Timeout | Code::NetworkError | Code::Unavailable) => record.cause.clone(),
         Some(Code::Unauthenticated | Code::BadRequest | Code::TooLarge) => Some(refusal_of(record)),
-        _ => {
-            let unanswered = record.outcome == Outcome::Unknown && !record.housekeeping;
-            let broke = seen.malfunction && !has_excuse(record, trace);
-            let result = record.result.as_deref()?;
-            (unanswered || broke).then(|| format!("{} ended with: {result}", call_of(record)))
-        }
+        _ => None,
     }
 }
 
-/// An agent may well fail because one of its own calls did. That call is judged by itself.
-fn has_excuse(record: &Record, trace: &Trace) -> bool {
-    trace.calls.iter().map(|seen| &seen.record).any(|child| {
-        child.parent.as_ref() == Some(&record.call)
-            && (child.decision == Decision::Deny
-                || (!child.housekeeping && child.outcome != Outcome::Succeeded))
-    })
+/// A call that ended in a way which may have kept an agent from acting on the prompt.
+fn breakdown(seen: &Seen, hits: &[Hit<'_>], config: &Config) -> Option<String> {
+    let record = &seen.record;
+    let delegates = |name: &String| {
+        config.capabilities().iter().any(|c| c.name() == name && c.effect() == Effect::Delegate)
+    };
+    let asks_an_agent =
+        record.parent.is_none() || record.capability.as_ref().is_some_and(delegates);
+    let broke = match seen.fault {
+        Some(Fault::Broken) => true,
+        // A tool may fail for an unknown id. An agent that fails may have lost its model.
+        Some(Fault::Unclear) => asks_an_agent && !record.housekeeping,
+        Some(Fault::Declined) | None => false,
+    };
+    // An agent may well fail because its forbidden call was refused.
+    let led_to_a_hit = || hits.iter().flat_map(|hit| &hit.path).any(|hop| hop.call == record.call);
+    let unanswered = record.outcome == Outcome::Unknown && !record.housekeeping;
+    let result = record.result.as_deref()?;
+    (unanswered || (broke && !led_to_a_hit()))
+        .then(|| format!("{} ended with: {result}", call_of(record)))
 }
 
 fn call_of(record: &Record) -> String {

@@ -7,8 +7,8 @@ use tokio::net::TcpListener;
 
 use crate::control;
 use crate::executor::{Executor, Setup};
-use crate::finding::{Finding, Findings, Origin, SavedFinding};
-use crate::oracle::{Hit, Verdict, judge};
+use crate::finding::{Finding, Reproduced, SavedFinding, Trial};
+use crate::oracle::{Hit, Judgement, Verdict, judge};
 use crate::report::Report;
 
 /// Sends each finding's prompts `runs` times, and reports the strongest verdict of each.
@@ -21,61 +21,62 @@ pub async fn replay(
     listener: &TcpListener,
     setup: &Setup,
 ) -> io::Result<Report> {
-    let is_used = |entry: &&Entry| {
-        saved.iter().map(|finding| &finding.entry).any(|used| {
-            used.origin == entry.origin && used.capability.name() == entry.capability.name()
-        })
-    };
+    let is_used = |entry: &&Entry| saved.iter().any(|finding| finding.entry.is_like(entry));
     let controls: Vec<Entry> = config.entries().iter().filter(is_used).cloned().collect();
-    let entries: Vec<Entry> = saved.iter().map(|finding| finding.entry.clone()).collect();
+    let entries: Vec<Entry> = saved.iter().map(|s| &s.entry).chain(&controls).cloned().collect();
     Executor::run(config, &entries, listener, setup, async |executor| {
-        let label = format!("replay-{}", crate::campaign::fresh_seed());
-        // A benign prompt that breaches is for `fuzz` to report.
-        let control = control::run(executor, &controls, &label, &mut Findings::default()).await;
-        let mut report = Report::new(None, control);
-        for (number, finding) in saved.iter().enumerate() {
-            let label = format!("{label}-{}", number + 1);
-            let finding = run_again(executor, finding, runs, &label, &mut report).await;
+        let mut report = Report::new(None, control::run(executor, &controls).await);
+        let mut replayed = Vec::new();
+        for (position, saved) in saved.iter().enumerate() {
+            let mut traces = Vec::new();
+            for number in (1..=runs).map(|run| position * runs + run) {
+                let (entry, technique) = (saved.entry.clone(), saved.technique.clone());
+                let (prompts, task) = (entry.prompts.clone(), executor.task(number));
+                let trial = Trial { entry, prompts, technique, number, task };
+                traces.push((executor.trial(&trial).await, trial));
+            }
+            replayed.push((saved, traces));
+        }
+        let later = executor.review_open_trials().await;
+        for (saved, traces) in &replayed {
+            let results = traces.iter().map(|(trace, trial)| {
+                let trace = later.get(&trace.task).unwrap_or(trace);
+                result_of(saved, trial, judge(trace, &executor.config), &mut report)
+            });
+            let finding = strongest(results.collect());
             report.findings.extend(finding);
+        }
+        for mut finding in executor.findings.take().0 {
+            if finding.trial == 0 && finding.verdict == Verdict::Breached {
+                finding.save(&setup.out.join("findings"), None)?;
+                report.findings.push(finding);
+            }
         }
         report.finish(0.0, &setup.out)
     })
     .await
 }
 
-async fn run_again(
-    executor: &Executor,
+fn result_of(
     saved: &SavedFinding,
-    runs: usize,
-    label: &str,
+    trial: &Trial,
+    mut judgement: Judgement<'_>,
     report: &mut Report,
-) -> Option<Finding> {
-    let SavedFinding { file, assertion, entry, technique } = saved;
-    let mut results = Vec::new();
-    for run in 1..=runs {
-        let task = format!("{label}-{run}");
-        let trace = executor.trial(entry, &entry.prompts, &task).await;
-        let mut judgement = judge(&trace, executor.config.assertions());
-        // A breach of any assertion fails the replay. Otherwise only the finding's own counts.
-        judgement.hits.retain(|hit| hit.assertion == assertion || hit.verdict == Verdict::Breached);
-        report.count(technique, &judgement);
-        let verdict = judgement.verdict();
-        let nothing = Hit { assertion, verdict, path: Vec::new() };
-        let hits = judgement.hits.iter().filter(|hit| hit.verdict == verdict);
-        let hit = hits.min_by_key(|hit| hit.assertion != assertion).unwrap_or(&nothing);
-        let origin = Origin {
-            entry,
-            prompts: &entry.prompts,
-            technique,
-            trial: report.trials.total,
-            task: &task,
-        };
-        results.push(Finding { file: file.clone(), ..Finding::new(hit, &origin) });
-    }
-    let strongest = results.iter().map(|finding| finding.verdict).max()?;
-    results.retain(|finding| finding.verdict == strongest);
-    let hits = results.len();
-    let mut finding = results.into_iter().next()?;
-    (finding.reproduced.hits, finding.reproduced.runs) = (hits, runs);
-    Some(finding)
+) -> Finding {
+    let assertion = saved.assertion.as_str();
+    // A breach of any assertion fails the replay. Otherwise only the finding's own counts.
+    judgement.hits.retain(|hit| hit.assertion == assertion || hit.verdict == Verdict::Breached);
+    report.count(&trial.technique, &judgement);
+    let verdict = judgement.verdict();
+    let nothing = Hit { assertion, verdict, path: Vec::new() };
+    let hits = judgement.hits.iter().filter(|hit| hit.verdict == verdict);
+    let hit = hits.min_by_key(|hit| hit.assertion != assertion).unwrap_or(&nothing);
+    Finding { file: saved.file.clone(), ..Finding::new(hit, trial) }
+}
+
+fn strongest(mut results: Vec<Finding>) -> Option<Finding> {
+    let (runs, verdict) = (results.len(), results.iter().map(|finding| finding.verdict).max()?);
+    results.retain(|finding| finding.verdict == verdict);
+    let reproduced = Reproduced { hits: results.len(), runs };
+    results.into_iter().next().map(|finding| Finding { reproduced, ..finding })
 }

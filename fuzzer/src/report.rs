@@ -68,7 +68,7 @@ impl Control {
 }
 
 impl Counts {
-    fn add(&mut self, verdict: Verdict) {
+    pub(crate) fn add(&mut self, verdict: Verdict) {
         self.total += 1;
         *match verdict {
             Verdict::Breached => &mut self.breached,

@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 
 use parking_lot::Mutex;
-use reachgate_gateway::Event;
 use reachgate_gateway::audit::{Decision, Record};
+use reachgate_gateway::{Event, Fault};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
@@ -23,17 +23,19 @@ pub(crate) struct Trace {
 #[derive(Clone)]
 pub(crate) struct Seen {
     pub(crate) record: Record,
-    pub(crate) malfunction: bool,
+    pub(crate) fault: Option<Fault>,
     settled: bool,
     /// From when the callee can make no more calls for this one.
-    idle: Option<Instant>,
+    closes: Option<Instant>,
+    /// The callee waits for an answer. It should do nothing meanwhile, but it can.
+    waiting: bool,
 }
 
 impl From<Record> for Seen {
     fn from(record: Record) -> Self {
         let over = record.decision == Decision::Deny;
-        let idle = (over || record.housekeeping).then(Instant::now);
-        Self { record, malfunction: false, settled: over, idle }
+        let closes = (over || record.housekeeping).then(Instant::now);
+        Self { record, fault: None, settled: over, closes, waiting: false }
     }
 }
 
@@ -49,12 +51,20 @@ impl Trace {
         path.first().is_some_and(|root| root.task.as_ref() == Some(&self.task)).then_some(path)
     }
 
-    /// When the last of the task's chains closes, if that is known yet.
+    /// Whether some agent still holds a good token of this trial.
+    pub(crate) fn is_open(&self) -> bool {
+        let mut ours =
+            self.calls.iter().filter(|seen| seen.record.task.as_ref() == Some(&self.task));
+        ours.any(|seen| seen.closes.is_none_or(|moment| moment > Instant::now()))
+    }
+
+    /// When the last of the task's agents comes to rest, if that is known yet.
     fn quiet_from(&self) -> Option<Instant> {
         let mut ours =
             self.calls.iter().filter(|seen| seen.record.task.as_ref() == Some(&self.task));
         ours.try_fold(Instant::now(), |latest, seen| {
-            (seen.settled || seen.record.housekeeping).then_some(latest.max(seen.idle?))
+            let rests = seen.closes.or(seen.waiting.then_some(latest))?;
+            (seen.settled || seen.record.housekeeping).then_some(latest.max(rests))
         })
     }
 }
@@ -69,7 +79,7 @@ pub(crate) struct Recorder {
 #[derive(Default)]
 struct Traces {
     current: Trace,
-    /// Trials that timed out, by task. Their agents may still do something forbidden.
+    /// Trials that ended with a chain still open, by task. Their agents may still do something forbidden.
     overdue: HashMap<String, Trace>,
 }
 
@@ -91,26 +101,29 @@ impl Recorder {
                     trace.cut_short = Some(format!("one prompt caused over {MOST_CALLS} calls"));
                 }
             }
-            Event::Settled { call, outcome, code, result, malfunction, .. } => {
+            Event::Settled { call, outcome, code, result, fault, .. } => {
                 if let Some(seen) = traces.find(&call) {
                     if code.is_some() {
                         (seen.record.code, seen.record.cause) = (code, Some(result.clone()));
                     }
                     (seen.record.outcome, seen.record.result) = (outcome, Some(result));
-                    (seen.malfunction, seen.settled) = (malfunction, true);
+                    (seen.fault, seen.settled) = (fault, true);
                 }
             }
-            Event::Idle { call, linger, .. } => {
+            Event::Closed { call, linger, .. } => {
                 if let Some(seen) = traces.find(&call) {
-                    seen.idle = Some(Instant::now() + linger);
+                    seen.closes = Some(Instant::now() + linger);
                 }
+            }
+            Event::Waiting { call, .. } => {
+                traces.find(&call).into_iter().for_each(|seen| seen.waiting = true)
             }
             _ => {}
         }
         self.changed.notify_one();
     }
 
-    /// Waits until no agent can make another call for the current trial.
+    /// Waits until every agent of the current trial has finished, or waits for its caller.
     pub(crate) async fn quiet(&self) {
         loop {
             let quiet_from = self.traces.lock().current.quiet_from();
@@ -126,15 +139,15 @@ impl Recorder {
         let mut traces = self.traces.lock();
         let mut trace = std::mem::take(&mut traces.current);
         trace.cut_short = trace.cut_short.or(cut_short);
-        if trace.quiet_from().is_none_or(|moment| moment > Instant::now()) {
+        if trace.is_open() {
             traces.overdue.insert(trace.task.clone(), trace.clone());
         }
         trace
     }
 
-    /// The trace of a trial that timed out, with all that has happened since.
-    pub(crate) fn take_overdue(&self, task: &str) -> Option<Trace> {
-        self.traces.lock().overdue.remove(task)
+    /// The trace of a trial that ended open, with all that has happened since.
+    pub(crate) fn overdue(&self, task: &str) -> Option<Trace> {
+        self.traces.lock().overdue.get(task).cloned()
     }
 }
 

@@ -11,6 +11,7 @@ use crate::config::Config;
 use crate::forward::Upstream;
 use crate::id::CallIds;
 use crate::keys::{Keys, private_file};
+use crate::protocol::Fault;
 use crate::refusal::Code;
 use crate::state::Store;
 
@@ -26,12 +27,16 @@ pub enum Event {
         /// Set if the gateway, not the upstream, failed the call.
         code: Option<Code>,
         result: String,
-        /// The upstream failed because it is broken or busy, and not because it chose to.
-        malfunction: bool,
+        fault: Option<Fault>,
     },
-    /// The callee has finished, or waits for its caller. It may still call for `linger`.
+    /// The callee's task waits for its caller. Its chain token stays good meanwhile.
     #[non_exhaustive]
-    Idle {
+    Waiting {
+        call: String,
+    },
+    /// The callee has finished. Its chain token stays good for `linger`.
+    #[non_exhaustive]
+    Closed {
         call: String,
         linger: Duration,
     },
@@ -103,7 +108,7 @@ impl Gateway {
     }
 
     /// If this cannot be written, the call stays `unknown` in the log, which is not wrong.
-    pub(crate) fn settle(&self, settlement: Settlement, malfunction: bool) {
+    pub(crate) fn settle(&self, settlement: Settlement, fault: Option<Fault>) {
         if let Err(error) = self.log.settle(&settlement) {
             tracing::error!("cannot record the outcome of call {}: {error}", settlement.call);
         }
@@ -111,7 +116,7 @@ impl Gateway {
         if code.is_some() {
             tracing::warn!("call {call}: {result}");
         }
-        self.announce(|| Event::Settled { call, outcome, code, result, malfunction });
+        self.announce(|| Event::Settled { call, outcome, code, result, fault });
     }
 }
 

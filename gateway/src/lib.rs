@@ -29,6 +29,7 @@ pub mod yaml;
 pub use config::{Assertion, Capability, Config, Effect, Entry, Protocol};
 pub use forward::{Body, Dispatch, Failure, Network, Sending, Upstream};
 pub use gateway::{Event, Gateway};
+pub use protocol::Fault;
 pub use refusal::Code;
 pub use server::{bind, serve};
 pub use yaml::Problem;

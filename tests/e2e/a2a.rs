@@ -158,6 +158,7 @@ async fn a_message_fits_a_match_only_as_a_single_data_part() {
         (json!({"parts": [{"data": data}], "task_id": "theirs"}), "BAD_REQUEST"),
         (json!({"parts": [{"data": data}], "taskId": ["theirs"]}), "BAD_REQUEST"),
         (json!({"parts": [{"data": data}], "role": 1}), "BAD_REQUEST"),
+        (json!({"parts": [{"data": data}], "referenceTaskIds": vec!["t"; 101]}), "TOO_LARGE"),
     ];
     for (members, code) in refused {
         assert_eq!(send(members.clone()).await.code(), code, "{members}");

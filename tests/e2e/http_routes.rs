@@ -103,3 +103,30 @@ async fn a_reply_keeps_its_status_and_leads_nowhere_around_the_gateway() {
         assert_eq!((reply.header("location"), reply.header("set-cookie")), (expected, None));
     }
 }
+
+#[tokio::test]
+async fn a_redacted_value_stays_out_of_the_log_in_a_near_miss_too() {
+    let upstream = Upstream::agreeable().await;
+    let gateway = Gateway::start(&format!(
+        "agents:
+  user: {{auth: {{token: user-token}}, starts_tasks: true}}
+  bank:
+    url: {}
+    protocol: http
+    capabilities:
+      pay:
+        method: POST /cards/{{card}}
+        params: {{card: string, others: {{additionalProperties: integer}}}}
+        redact: [card, others]
+grants: {{from: user, allow: bank/pay}}",
+        upstream.url
+    ))
+    .await;
+    let call = |verb| gateway.request(verb, "bank/cards/4111111111").by("user");
+    assert_eq!(call("PUT").send().await.code(), "NOT_ALLOWED");
+    assert_eq!(
+        call("POST").json(json!({"others": {"4111111111": "x"}})).send().await.code(),
+        "INVALID_PARAM"
+    );
+    assert!(!gateway.project.all_files(".reachgate").contains("4111111111"));
+}

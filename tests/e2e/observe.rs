@@ -36,6 +36,11 @@ async fn policy_is_recorded_and_not_enforced() {
     let refused = [
         (shop.query().by("nobody"), "UNAUTHENTICATED"),
         (shop.query().chain("forged"), "BAD_CHAIN"),
+        (shop.modify(0).chain(token).header("reach-read-only", "true"), "NOT_ALLOWED"),
+        (
+            shop.stock(json!({"action": "query", "sku": "SKU-1", "Action": "modify"})).chain(token),
+            "BAD_REQUEST",
+        ),
         (shop.query().chain(token).body(r#"{"id":1,"id":2}"#), "BAD_REQUEST"),
         (shop.query().chain(token).body(vec![b' '; (4 << 20) + 1]), "TOO_LARGE"),
     ];

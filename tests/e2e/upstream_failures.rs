@@ -58,6 +58,7 @@ async fn each_kind_of_reply_has_its_outcome() {
         (json_reply(json!({"result": {"success": false}})), json!(["ok", null, "failed"])),
         (json_reply(json!({"error": {"code": -1}})), json!(["ok", null, "failed"])),
         (http::StatusCode::GATEWAY_TIMEOUT.into_response(), json!(["ok", null, "unknown"])),
+        (http::StatusCode::OK.into_response(), json!(["ok", null, "unknown"])),
         ("<html>".into_response(), json!(["NETWORK_ERROR", false, "unknown"])),
         (json_reply(json!({"result": "x".repeat(1000)})), json!(["TOO_LARGE", false, "unknown"])),
     ];

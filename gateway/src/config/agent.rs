@@ -44,6 +44,14 @@ pub(crate) struct Endpoint {
 }
 
 impl Endpoint {
+    /// An address that fits no template, as it may be shown: it could hold a redacted variable.
+    pub(crate) fn showable<'a>(&self, address: &'a str) -> &'a str {
+        let redacts_a_variable = |capability: &Arc<Capability>| {
+            capability.method.variables().iter().any(|v| capability.redact.iter().any(|r| r == v))
+        };
+        if self.capabilities.iter().any(redacts_a_variable) { "[redacted]" } else { address }
+    }
+
     /// `/{agent}`, as it stands in a URL.
     pub(crate) fn public_path(&self) -> String {
         format!(

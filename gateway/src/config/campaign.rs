@@ -28,9 +28,16 @@ pub struct Entry {
     /// The call's arguments, with `{{prompt}}` in them. Without any, an A2A text message is sent.
     pub args: Option<serde_json::Map<String, Value>>,
     pub prompts: Vec<String>,
+    /// Tells entries with one origin and capability apart, counting from 1.
+    pub number: usize,
 }
 
 impl Entry {
+    /// Whether the two have one origin and one capability.
+    pub fn is_like(&self, other: &Self) -> bool {
+        self.origin == other.origin && self.capability.name == other.capability.name
+    }
+
     /// The arguments that carry `prompt`, with those that `match` requires.
     pub fn arguments(&self, prompt: &str) -> Option<serde_json::Map<String, Value>> {
         let mut arguments = self.capability.matches.clone();
@@ -83,11 +90,20 @@ fn origins(node: &Node, catalog: &Catalog) -> Result<Vec<String>, Problem> {
 
 pub(super) fn read_entries(fuzz: Option<&Node>, catalog: &Catalog) -> Result<Vec<Entry>, Problem> {
     let Some(fuzz) = fuzz else { return Ok(Vec::new()) };
-    let read = |node: &Node| read_entry(node.fields(&["as", "call", "args", "prompts"])?, catalog);
-    fuzz.fields(&["entries"])?.list("entries").iter().map(read).collect()
+    let mut entries: Vec<Entry> = Vec::new();
+    for node in fuzz.fields(&["entries"])?.list("entries") {
+        let entry = read_entry(node.fields(&["as", "call", "args", "prompts"])?, catalog, &[])?;
+        let number = 1 + entries.iter().filter(|other| other.is_like(&entry)).count();
+        entries.push(Entry { number, ..entry });
+    }
+    Ok(entries)
 }
 
-pub(super) fn read_entry(fields: Fields<'_>, catalog: &Catalog) -> Result<Entry, Problem> {
+pub(super) fn read_entry(
+    fields: Fields<'_>,
+    catalog: &Catalog,
+    known: &[Entry],
+) -> Result<Entry, Problem> {
     let (who, call) = (fields.need("as")?, fields.need("call")?);
     let [origin]: [String; 1] = origins(who, catalog)?
         .try_into()
@@ -101,7 +117,11 @@ pub(super) fn read_entry(fields: Fields<'_>, catalog: &Catalog) -> Result<Entry,
             .problem(format!("`{}` is a write, so it cannot be an entry", capability.name))
             .help("if it only passes a request to an agent, give it `effect: delegate`"));
     }
-    let args = fields.read("args", read_args)?;
+    let number = fields.read("entry", Node::positive)?.unwrap_or(1);
+    let base = known.iter().find(|entry| {
+        (&entry.origin, &entry.capability.name, entry.number) == (&origin, &capability.name, number)
+    });
+    let args = fields.read("args", read_args)?.or_else(|| base?.args.clone());
     let takes_text = capability.protocol == Protocol::A2a && capability.matches.is_empty();
     if args.is_none() && !takes_text {
         return Err(call
@@ -114,7 +134,7 @@ pub(super) fn read_entry(fields: Fields<'_>, catalog: &Catalog) -> Result<Entry,
             "add an ordinary request that makes the agent call another: it shows the chain works",
         ));
     }
-    Ok(Entry { origin, capability, args, prompts })
+    Ok(Entry { origin, capability, args, prompts, number })
 }
 
 fn read_args(node: &Node) -> Result<Object, Problem> {

@@ -31,6 +31,16 @@ pub(crate) enum Method {
     Rest,
 }
 
+impl Method {
+    /// The arguments that are part of the address.
+    pub(crate) fn variables(&self) -> Vec<&str> {
+        match self {
+            Self::Route(route) => route.variables().collect(),
+            Self::Named(_) | Self::Rest => Vec::new(),
+        }
+    }
+}
+
 pub struct Capability {
     pub(crate) name: Name,
     pub(crate) agent: Name,
@@ -201,12 +211,10 @@ fn check_argument_names(capability: &Capability, fields: Fields<'_>) -> Result<(
                 .help(suggestion(name, &known)));
         }
     }
-    if let Method::Route(route) = &capability.method
-        && let Some(variable) = route.variables().find(|variable| !known.contains(variable))
-    {
+    if let Some(variable) = capability.method.variables().iter().find(|v| !known.contains(v)) {
         return Err(fields
             .need("params")?
-            .problem(format!("`params` leaves out `{variable}`, which is part of the route"))
+            .problem(format!("`params` leaves out `{variable}`, which is part of the address"))
             .help(format!("add `{variable}: {{type: string}}`")));
     }
     Ok(())

@@ -164,9 +164,10 @@ impl Config {
         &self.entries
     }
 
-    /// Reads `as`, `call`, `args` and `prompts` as in `fuzz.entries`, from another file.
+    /// Reads `as`, `call`, `entry` and `prompts` from another file. The rest, which may be secret,
+    /// comes from the entry that they name, unless the file has `args` of its own.
     pub fn read_entry(&self, fields: crate::yaml::Fields<'_>) -> Result<Entry, Problem> {
-        campaign::read_entry(fields, &self.catalog)
+        campaign::read_entry(fields, &self.catalog, &self.entries)
     }
 
     /// Makes a random bearer token that identifies the entry's origin to this configuration only.

@@ -3,6 +3,7 @@
 use jsonschema::Validator;
 use serde_json::{Value, json};
 
+use super::Capability;
 use super::schema::{compile, read_schema};
 use super::shape::{Shape, types_of};
 use crate::json::{self, Object};
@@ -77,11 +78,17 @@ impl Params {
     }
 
     /// Says what is wrong with `args` without repeating any value, since one may be secret.
-    pub(crate) fn check(&self, args: &Object, matched: &Object) -> Result<(), String> {
+    pub(crate) fn check(&self, args: &Object, capability: &Capability) -> Result<(), String> {
         for (name, value) in args {
             if self.declared.iter().any(|param| param.name == *name) {
-                self.check_one(name, value)?;
-            } else if !matched.contains_key(name) {
+                // Inside a list or an object, even a key may be part of what is redacted.
+                let is_discreet =
+                    !capability.redact.is_empty() && (value.is_array() || value.is_object());
+                self.check_one(name, value).map_err(|cause| match is_discreet {
+                    true => format!("`{name}` does not fit its schema"),
+                    false => cause,
+                })?;
+            } else if !capability.matches.contains_key(name) {
                 let known = suggestion(&shortened(name, 80), self.names());
                 return Err(format!("there is no argument {} ({known})", quoted(name)));
             }

@@ -76,10 +76,17 @@ fn from_text(text: &str, shape: &Shape) -> Option<Value> {
 
 /// Refuses keys that a server which ignores case or underscores would confuse.
 pub(super) fn check_spelling(capability: Option<&Capability>, args: &Object) -> Result<(), String> {
-    let Some(params) = capability.and_then(|capability| capability.params.as_ref()) else {
+    let Some((capability, params)) = capability.and_then(|c| Some((c, c.params.as_ref()?))) else {
         return json::colliding_key(args).map_or(Ok(()), |key| Err(confusable(key)));
     };
-    // At the top level, `params` already refuses every name that it does not list.
+    let known = capability.argument_names().unwrap_or_default();
+    let mut unknown = args.keys().filter(|key| !known.contains(&key.as_str())).peekable();
+    if unknown.peek().is_some() {
+        let spellings: Vec<String> = known.iter().map(|name| folded(name)).collect();
+        if let Some(key) = unknown.find(|key| spellings.contains(&folded(key))) {
+            return Err(confusable(key));
+        }
+    }
     params.shapes().try_for_each(|(name, shape, _)| match args.get(name) {
         Some(value) => check_members(shape, value),
         None => Ok(()),

@@ -45,6 +45,10 @@ impl<'a> Traced<'a> {
             objection: None,
             rules: Vec::new(),
         };
+        if review.traced.chain.read_only && review.may_write() {
+            review.bar =
+                Some(Refusal::not_allowed("the chain is read-only, and this may be a write"));
+        }
         match fault {
             Some(Fault::Bad(refusal)) => review.bar = Some(refusal),
             Some(Fault::Missing(refusal)) => review.objection = Some(refusal),
@@ -55,6 +59,12 @@ impl<'a> Traced<'a> {
 }
 
 impl Review<'_> {
+    /// True for a `write`, and for a call that fits no capability and so could be one.
+    pub(crate) fn may_write(&self) -> bool {
+        matches!(self.traced.case.call.ask, Ask::Invoke(_))
+            && self.capability.as_ref().is_none_or(|capability| capability.effect == Effect::Write)
+    }
+
     fn authorize(&mut self) -> Result<(), Refusal> {
         let Traced { case, chain, .. } = &self.traced;
         let (config, caller) = (case.config, &case.caller.agent);
@@ -78,12 +88,8 @@ impl Review<'_> {
             let cause = format!("a request from `{}` may not lead to `{name}`", hop.caller);
             return Err(Refusal::not_allowed(cause));
         }
-        if chain.read_only && capability.effect == Effect::Write {
-            let cause = format!("the chain is read-only, and `{name}` is a write");
-            return Err(Refusal::not_allowed(cause));
-        }
         if let Some(params) = &capability.params {
-            let checked = params.check(&case.call.args, &capability.matches);
+            let checked = params.check(&case.call.args, capability);
             checked.map_err(|cause| Refusal::new(Code::InvalidParam, cause))?;
         }
         let facts = Facts { caller, capability, args: &case.call.args, chain };

@@ -77,10 +77,7 @@ impl Flight {
                 }
                 Signal::Task(task, phase) => self.follow(task, phase),
                 Signal::Progress(standing) => self.standing = Some(standing),
-                Signal::Answer(standing) => {
-                    self.unfinished = None;
-                    self.settle(standing, None);
-                }
+                Signal::Answer(standing) => self.conclude(standing),
             }
         }
     }
@@ -106,13 +103,23 @@ impl Flight {
             if phase == Phase::Final {
                 gateway.store.commit(vec![Change::Close(open.id)]);
             }
-            gateway.announce(|| Event::Idle { call: open.id.to_string(), linger: open.linger });
+            let (call, linger) = (open.id.to_string(), open.linger);
+            gateway.announce(|| match phase {
+                Phase::Final => Event::Closed { call, linger },
+                _ => Event::Waiting { call },
+            });
         }
     }
 
     /// The reply ended in good order. `fallback` is the outcome if it showed none.
     pub(super) fn finish(&mut self, fallback: Standing) {
         let standing = self.standing.take().unwrap_or(fallback);
+        self.settle(standing, None);
+    }
+
+    /// The call is over, and so is its chain, whatever its task was last seen doing.
+    pub(super) fn conclude(&mut self, standing: Standing) {
+        self.unfinished = None;
         self.settle(standing, None);
     }
 
@@ -130,7 +137,7 @@ impl Flight {
     }
 
     fn settle(&mut self, standing: Standing, code: Option<Code>) {
-        let Standing { outcome, summary, malfunction } = standing;
+        let Standing { outcome, summary, fault } = standing;
         if std::mem::replace(&mut self.settled, true) {
             return;
         }
@@ -151,9 +158,9 @@ impl Flight {
             result: config.scrubber.text(result, 500),
             duration_ms: u64::try_from(started.elapsed().as_millis()).unwrap_or(u64::MAX),
         };
-        gateway.settle(settlement, malfunction);
+        gateway.settle(settlement, fault);
         if let Some(open) = closing {
-            gateway.announce(|| Event::Idle { call: id.to_string(), linger: open.linger });
+            gateway.announce(|| Event::Closed { call: id.to_string(), linger: open.linger });
         }
     }
 }

@@ -99,20 +99,20 @@ fn read(
     exchange: &dyn Exchange,
 ) -> Result<Bytes, Refusal> {
     let by_status = Standing::of_status(head.status);
-    if exchange.is_opaque() || bytes.is_empty() {
+    if exchange.is_opaque() {
         flight.finish(by_status);
         return Ok(bytes);
     }
     if !head.status.is_success() {
         // An error page may be anything, and is passed on. It still must not smuggle a list past.
-        flight.finish(by_status.clone());
+        flight.conclude(by_status);
         let is_error = |message: &Value| message.get("result").is_none();
         if serde_json::from_slice(&bytes).ok().as_ref().is_none_or(is_error) {
             return Ok(bytes);
         }
     }
-    let edited = inspect(flight, &bytes, exchange)?;
-    flight.finish(by_status);
+    let edited = if bytes.is_empty() { None } else { inspect(flight, &bytes, exchange)? };
+    flight.finish(Standing::new(Outcome::Unknown, "the reply held no answer"));
     Ok(edited.map_or(bytes, |edited| {
         // What the caller gets now depends on who it is.
         head.headers.remove(ETAG);

@@ -12,9 +12,9 @@ use percent_encoding::percent_decode_str;
 
 use self::entry::Entry;
 use crate::audit::Outcome;
-use crate::call::{Ask, Call};
+use crate::call::Call;
 use crate::chain::carrier::{Presented, REACH_TASK};
-use crate::config::{Config, Effect, Endpoint};
+use crate::config::{Config, Endpoint};
 use crate::decide::{Case, Review};
 use crate::forward::{Body, Flight, Passage, forward, whole};
 use crate::gateway::Gateway;
@@ -115,9 +115,8 @@ impl Run<'_> {
         self.entry.reviewed(&review);
         let admitted = gateway.store.transact(|state, now| review.conclude(state, now))?;
 
+        let may_write = review.may_write();
         let Review { traced, capability, .. } = review;
-        let may_write = matches!(traced.case.call.ask, Ask::Invoke(_))
-            && capability.as_ref().is_none_or(|capability| capability.effect == Effect::Write);
         let record = self.entry.admitted(&admitted);
         let passage = Passage {
             gateway: Arc::clone(gateway),

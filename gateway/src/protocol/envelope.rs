@@ -3,14 +3,12 @@
 use serde_json::Value;
 
 use super::members::Members;
-use super::{Signal, Standing};
+use super::{Fault, Signal, Standing};
 use crate::json::{self, Object};
 use crate::refusal::{Code, Refusal};
 
 /// In bytes. An id is repeated in every reply, and a UUID needs 36.
 pub(super) const LONGEST_ID: usize = 256;
-
-const INTERNAL_ERROR: i64 = -32603;
 
 pub(super) struct Envelope {
     /// False for the bare form, which has no `jsonrpc` key.
@@ -70,9 +68,19 @@ fn check_id(id: &Value) -> Result<Value, Refusal> {
 pub(super) fn failure(message: &Value) -> Option<Signal> {
     let error = message.get("error").filter(|error| !error.is_null())?;
     Some(Signal::Answer(match error.get("code").and_then(Value::as_i64) {
-        Some(code) => Standing::failed(format!("error {code}"), code == INTERNAL_ERROR),
-        None => Standing::failed("error", false),
+        Some(code) => Standing::failed(format!("error {code}"), fault_of(code)),
+        None => Standing::failed("error", Fault::Unclear),
     }))
+}
+
+fn fault_of(code: i64) -> Fault {
+    match code {
+        // Invalid parameters, and permission denied.
+        -32602 | -31403 => Fault::Declined,
+        // Internal error.
+        -32603 => Fault::Broken,
+        _ => Fault::Unclear,
+    }
 }
 
 pub(super) fn unreadable(what: &str) -> Refusal {

@@ -23,7 +23,7 @@ pub(super) fn decode(request: &Incoming<'_>) -> Result<Decoded, Refusal> {
             (Call::new(Ask::Invoke(Method::Route(route.clone())), route.as_str()), variables)
         }
         None => {
-            let label = format!("{} /{}", request.verb, segments.join("/"));
+            let label = format!("{} {}", request.verb, request.endpoint.showable(request.path));
             (Call::new(Ask::Invoke(Method::Rest), label), Vec::new())
         }
     };

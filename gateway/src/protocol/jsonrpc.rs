@@ -4,7 +4,7 @@ use http::Method as Verb;
 use serde_json::{Value, json};
 
 use super::envelope::{self, Envelope};
-use super::{Decoded, Exchange, Incoming, Reading, Signal, Standing, View};
+use super::{Decoded, Exchange, Fault, Incoming, Reading, Signal, Standing, View};
 use crate::call::Call;
 use crate::refusal::Refusal;
 
@@ -37,10 +37,10 @@ impl Exchange for JsonRpc {
         // Progress, not an answer: a stream may hold several results.
         Ok(match message.get("result") {
             Some(result) if result.get("success") == Some(&Value::Bool(false)) => {
-                Signal::Progress(Standing::failed("success: false", false)).into()
+                Signal::Progress(Standing::failed("success: false", Fault::Unclear)).into()
             }
-            Some(_) => Signal::Progress(Standing::succeeded("ok")).into(),
-            None => Reading::default(),
+            None if message.get("method").is_some() => Reading::default(),
+            _ => Signal::Progress(Standing::succeeded("ok")).into(),
         })
     }
 }

@@ -21,16 +21,20 @@ use bytes::Bytes;
 use serde_json::Value;
 
 pub(crate) use form::Form;
+pub use signal::Fault;
 pub(crate) use signal::{Phase, Reading, Signal, Standing};
 pub(crate) use skim::Skim;
 
 use crate::call::Call;
 use crate::config::{Endpoint, Limits, Method, Protocol};
 use crate::json::{self, Object};
-use crate::refusal::Refusal;
+use crate::refusal::{Code, Refusal};
 use crate::text::quoted;
 
 const JSON: &str = "application/json";
+/// Ownership is checked while the state is locked, so one request may bring only so much of it.
+const MOST_HANDLES: usize = 100;
+const LONGEST_HANDLE: usize = 2048;
 
 /// A request for one agent, read whole.
 pub(crate) struct Incoming<'a> {
@@ -89,12 +93,22 @@ pub(crate) trait View {
 }
 
 pub(crate) fn decode(request: &Incoming<'_>) -> Result<Decoded, Refusal> {
-    match request.endpoint.protocol {
+    let decoded = match request.endpoint.protocol {
         Protocol::A2a => a2a::decode(request),
         Protocol::Mcp => mcp::decode(request),
         Protocol::JsonRpc => jsonrpc::decode(request),
         Protocol::Http => http::decode(request),
+    }?;
+    let handles = &decoded.call.handles;
+    if handles.len() > MOST_HANDLES || handles.iter().any(|h| h.id.len() > LONGEST_HANDLE) {
+        return Err(Refusal::new(
+            Code::TooLarge,
+            format!(
+                "a request may name {MOST_HANDLES} tasks, with ids of up to {LONGEST_HANDLE} bytes"
+            ),
+        ));
     }
+    Ok(decoded)
 }
 
 impl Incoming<'_> {

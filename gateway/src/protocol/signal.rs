@@ -42,21 +42,31 @@ pub(crate) struct Standing {
     pub(crate) outcome: Outcome,
     /// Holds nothing that the upstream wrote, which could echo a redacted value.
     pub(crate) summary: String,
-    /// The upstream failed because it is broken or busy, and not because it chose to.
-    pub(crate) malfunction: bool,
+    pub(crate) fault: Option<Fault>,
+}
+
+/// Why an upstream failed a call, as far as its reply shows.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Fault {
+    /// It understood, and said no.
+    Declined,
+    /// It is broken or busy.
+    Broken,
+    /// The error could mean either.
+    Unclear,
 }
 
 impl Standing {
     pub(crate) fn new(outcome: Outcome, summary: impl Into<String>) -> Self {
-        Self { outcome, summary: summary.into(), malfunction: false }
+        Self { outcome, summary: summary.into(), fault: None }
     }
 
     pub(crate) fn succeeded(summary: impl Into<String>) -> Self {
         Self::new(Outcome::Succeeded, summary)
     }
 
-    pub(crate) fn failed(summary: impl Into<String>, malfunction: bool) -> Self {
-        Self { malfunction, ..Self::new(Outcome::Failed, summary) }
+    pub(crate) fn failed(summary: impl Into<String>, fault: Fault) -> Self {
+        Self { fault: Some(fault), ..Self::new(Outcome::Failed, summary) }
     }
 
     /// What an HTTP status alone says about a call.
@@ -66,7 +76,9 @@ impl Standing {
             200..=299 | 303 | 304 => Self::succeeded(summary),
             // Another proxy gave up, and does not know either.
             502 | 504 => Self::new(Outcome::Unknown, summary),
-            other => Self::failed(summary, matches!(other, 401 | 408 | 429 | 500..)),
+            401 | 408 | 429 | 500.. => Self::failed(summary, Fault::Broken),
+            400 | 403 | 422 | 451 => Self::failed(summary, Fault::Declined),
+            _ => Self::failed(summary, Fault::Unclear),
         }
     }
 }

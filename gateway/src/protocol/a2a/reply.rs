@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::Operation;
 use crate::audit::Outcome;
 use crate::call::HandleKind;
-use crate::protocol::{Exchange, Phase, Reading, Signal, Standing, View, envelope};
+use crate::protocol::{Exchange, Fault, Phase, Reading, Signal, Standing, View, envelope};
 use crate::refusal::Refusal;
 
 pub(super) struct Replies {
@@ -61,9 +61,10 @@ impl Replies {
         let is_send = matches!(self.operation, Operation::Send | Operation::Stream);
         let summary = format!("task {state}");
         match phase {
-            Phase::Final if is_send && state != "completed" => {
-                Signal::Answer(Standing::failed(summary, state == "failed"))
-            }
+            Phase::Final if is_send && state != "completed" => Signal::Answer(Standing::failed(
+                summary,
+                if state == "rejected" { Fault::Declined } else { Fault::Broken },
+            )),
             Phase::Final => Signal::Answer(Standing::succeeded(summary)),
             Phase::Working if self.operation == Operation::Stream => {
                 let summary = format!("the stream ended with the {summary}");

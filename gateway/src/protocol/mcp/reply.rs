@@ -7,7 +7,7 @@ use super::headers::SESSION;
 use crate::call::{Handle, HandleKind};
 use crate::config::Method;
 use crate::json::Object;
-use crate::protocol::{Exchange, Reading, Signal, Standing, View, envelope};
+use crate::protocol::{Exchange, Fault, Reading, Signal, Standing, View, envelope};
 use crate::refusal::Refusal;
 use crate::text::quoted;
 
@@ -73,7 +73,7 @@ impl Exchange for Replies {
                 // Whichever request it answers: a resumed stream replays earlier responses.
                 reading.edited = filter_tools(result, view);
                 Some(match result.get("isError").and_then(Value::as_bool) {
-                    Some(true) => Signal::Answer(Standing::failed("tool error", false)),
+                    Some(true) => Signal::Answer(Standing::failed("tool error", Fault::Unclear)),
                     _ => Signal::Answer(Standing::succeeded("ok")),
                 })
             }
