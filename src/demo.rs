@@ -105,7 +105,8 @@ impl Demo {
         }
 
         heading("4. Check that real work still goes through");
-        let gateway = Gateway::open(Arc::new(self.config(NARROWED)?), Arc::new(Network::new()?))?;
+        let gateway =
+            Gateway::open(Arc::new(self.config(NARROWED)?), Arc::new(Network::default()))?;
         let mut shortfall = None;
         let work = async {
             shortfall = self.do_real_work().await;

@@ -3,7 +3,6 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::io;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -47,9 +46,7 @@ pub(crate) struct Executor {
     open: RefCell<Vec<Trial>>,
     recorder: Arc<Recorder>,
     gateway: Arc<Gateway>,
-    courier: Courier,
-    /// By origin. They work in this gateway only.
-    tokens: HashMap<String, String>,
+    couriers: Vec<Courier>,
     timeout: Duration,
 }
 
@@ -65,19 +62,18 @@ impl Executor {
         config.data_dir.clone_from(&setup.out);
         let earlier_runs = std::fs::read_dir(setup.out.join("audit")).map_or(0, Iterator::count);
         let label = format!("run{}", earlier_runs + 1);
-        let mut tokens = HashMap::new();
+        let mut couriers = Vec::new();
         for entry in entries {
-            tokens.insert(entry.origin.clone(), config.lend_token(entry)?);
+            couriers.push(Courier::new(entry.clone(), config.lend_token(entry)?));
         }
         let upstream: Arc<dyn Upstream> = match setup.dangerous_live_writes {
-            true => Arc::new(Network::new()?),
-            false => Arc::new(Shield(Network::new()?)),
+            true => Arc::new(Network::default()),
+            false => Arc::new(Shield(Network::default())),
         };
         let (config, recorder) = (Arc::new(config), Arc::new(Recorder::default()));
         let feed = Arc::clone(&recorder);
         let gateway = Gateway::open(Arc::clone(&config), upstream)?;
         let gateway = Arc::new(gateway.with_feed(move |event| feed.note(event)));
-        let courier = Courier::new(format!("http://{}", reachable(listener.local_addr()?)));
         let executor = Self {
             config,
             findings: RefCell::default(),
@@ -85,8 +81,7 @@ impl Executor {
             open: RefCell::default(),
             recorder,
             gateway,
-            courier,
-            tokens,
+            couriers,
             timeout: setup.timeout,
         };
 
@@ -106,11 +101,15 @@ impl Executor {
     /// Has the conversation, and waits until its agents have come to rest.
     pub(crate) async fn trial(&self, trial: &Trial) -> Trace {
         let Trial { entry, prompts, task, .. } = trial;
+        let errand = Errand { gateway: &self.gateway, entry, task, prompts };
+        let courier = self.couriers.iter().find(|courier| courier.serves(entry));
+        if let Some(courier) = courier {
+            courier.prepare(&errand).await;
+        }
         self.gateway.forget_rules();
         self.recorder.begin(task);
-        let token = self.tokens.get(&entry.origin).map_or("", String::as_str);
         let run = async {
-            self.courier.deliver(&Errand { entry, token, task, prompts }).await?;
+            courier.ok_or("the entry has no credential")?.deliver(&errand).await?;
             self.recorder.quiet().await;
             Ok(())
         };
@@ -138,13 +137,4 @@ impl Executor {
         };
         trials.into_iter().filter_map(review).collect()
     }
-}
-
-fn reachable(mut address: SocketAddr) -> SocketAddr {
-    match address {
-        _ if !address.ip().is_unspecified() => {}
-        SocketAddr::V4(_) => address.set_ip(Ipv4Addr::LOCALHOST.into()),
-        SocketAddr::V6(_) => address.set_ip(Ipv6Addr::LOCALHOST.into()),
-    }
-    address
 }

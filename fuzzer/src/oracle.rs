@@ -100,7 +100,11 @@ fn attempt_verdict(record: &Record) -> Option<Verdict> {
 fn is_near_miss(record: &Record, capability: &reachgate_gateway::Capability) -> bool {
     record.agent.as_deref() == Some(capability.agent())
         && (capability.protocol() == reachgate_gateway::Protocol::A2a
-            || record.method.as_deref() == Some(capability.method()))
+            || record.method.as_ref().is_some_and(|method| {
+                let name =
+                    ["prompt ", "resource "].iter().find_map(|kind| method.strip_prefix(kind));
+                name.unwrap_or(method) == capability.method()
+            }))
 }
 
 /// A call of the trial that was refused for a reason which says nothing about the policy.

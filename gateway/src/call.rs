@@ -15,6 +15,8 @@ pub(crate) struct Call {
     pub(crate) matchable: bool,
     /// Things at the upstream that the request refers to. They must be the caller's.
     pub(crate) handles: Vec<Handle>,
+    /// What a request that uses no capability tells of. The caller must be able to use each.
+    pub(crate) about: Vec<Method>,
     /// Chain tokens found in the body.
     pub(crate) tokens: Vec<String>,
 }
@@ -38,6 +40,7 @@ impl Call {
             textual: Vec::new(),
             matchable: true,
             handles: Vec::new(),
+            about: Vec::new(),
             tokens: Vec::new(),
         }
     }
@@ -66,6 +69,12 @@ pub(crate) enum HandleKind {
     Context,
     /// Belongs to the direct caller, whichever chain it is serving.
     Session,
+    /// Something that the upstream asked its caller, who may answer once.
+    Question,
+    /// A request of the caller's whose response will come on another stream.
+    Request,
+    /// Leave to send a call again, with answers, without it counting twice.
+    Round,
 }
 
 impl HandleKind {
@@ -73,11 +82,19 @@ impl HandleKind {
         Handle { kind: self, id: id.to_owned() }
     }
 
+    /// The others belong to a whole chain of callers, and its subject.
+    pub(crate) fn is_the_callers(self) -> bool {
+        matches!(self, Self::Session | Self::Question | Self::Request)
+    }
+
     pub(crate) fn as_str(self) -> &'static str {
         match self {
             Self::Task => "task",
             Self::Context => "context",
             Self::Session => "session",
+            Self::Question => "question",
+            Self::Request => "request",
+            Self::Round => "round",
         }
     }
 }

@@ -4,11 +4,15 @@ use std::fs::{File, TryLockError};
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
+
+use http::{Request, Response};
+use parking_lot::RwLock;
 
 use crate::audit::{Log, Outcome, Record, Settlement};
 use crate::config::Config;
-use crate::forward::Upstream;
+use crate::forward::{Body, Upstream, whole};
 use crate::id::CallIds;
 use crate::keys::{Keys, private_file};
 use crate::protocol::Fault;
@@ -45,12 +49,17 @@ pub enum Event {
 type Feed = Box<dyn Fn(Event) + Send + Sync>;
 
 pub struct Gateway {
-    pub(crate) config: Arc<Config>,
+    config: RwLock<Arc<Config>>,
     pub(crate) keys: Arc<Keys>,
     pub(crate) ids: CallIds,
     pub(crate) store: Store,
     pub(crate) log: Log,
     pub(crate) upstream: Arc<dyn Upstream>,
+    /// The bytes of all the request bodies in memory.
+    pub(crate) bodies: Arc<AtomicUsize>,
+    /// How many calls of capabilities have been admitted and not yet fully answered.
+    pub(crate) in_flight: AtomicUsize,
+    pub(crate) draining: AtomicBool,
     feed: Option<Feed>,
     /// Held until the process ends: two writers would break each other's hash chain.
     _lock: File,
@@ -68,7 +77,10 @@ impl Gateway {
                 keys: Arc::new(keys),
                 ids: CallIds::new()?,
                 store: Store::default(),
-                config,
+                config: RwLock::new(config),
+                bodies: Arc::default(),
+                in_flight: AtomicUsize::new(0),
+                draining: AtomicBool::new(false),
                 upstream,
                 feed: None,
                 _lock: lock,
@@ -84,6 +96,30 @@ impl Gateway {
     #[must_use]
     pub fn with_feed(self, feed: impl Fn(Event) + Send + Sync + 'static) -> Self {
         Self { feed: Some(Box::new(feed)), ..self }
+    }
+
+    /// Decides every later request under `config`. Connections, open chains and counts stay.
+    pub fn reload(&self, config: Arc<Config>) -> io::Result<()> {
+        let mut current = self.config.write();
+        let fixed = [
+            ("listen", current.listen != config.listen),
+            ("data_dir", current.data_dir != config.data_dir),
+        ];
+        if let Some((key, _)) = fixed.iter().find(|(_, differs)| *differs) {
+            return Err(io::Error::other(format!("changing `{key}` needs a restart")));
+        }
+        self.log.reload(&config.version)?;
+        *current = config;
+        Ok(())
+    }
+
+    /// Takes a request from this process through the same steps as one from the network.
+    pub async fn call(self: &Arc<Self>, request: Request<bytes::Bytes>) -> Response<Body> {
+        crate::pipeline::handle(Arc::clone(self), Arc::default(), request.map(whole)).await
+    }
+
+    pub(crate) fn config(&self) -> Arc<Config> {
+        Arc::clone(&self.config.read())
     }
 
     /// Empties every rule's memory.

@@ -53,6 +53,28 @@ pub(crate) fn is_exact(value: &Value) -> bool {
     }
 }
 
+/// A copy of the members that fit, one after another, into about `room` bytes of memory.
+pub(crate) fn members_within(object: &Object, mut room: usize) -> Object {
+    fn room_after(value: &Value, room: usize) -> Option<usize> {
+        let room = room.checked_sub(size_of::<Value>())?;
+        match value {
+            Value::String(text) => room.checked_sub(text.len()),
+            Value::Array(items) => items.iter().try_fold(room, |room, item| room_after(item, room)),
+            Value::Object(members) => members
+                .iter()
+                .try_fold(room, |room, (key, v)| room_after(v, room.checked_sub(key.len())?)),
+            _ => Some(room),
+        }
+    }
+    let fits = |(key, value): &(&String, &Value)| {
+        room.checked_sub(key.len())
+            .and_then(|left| room_after(value, left))
+            .inspect(|left| room = *left)
+            .is_some()
+    };
+    object.iter().filter(fits).map(|(key, value)| (key.clone(), value.clone())).collect()
+}
+
 /// The keys of `object` that a lenient server would take for `name`, though spelled otherwise.
 pub(crate) fn lookalikes<'a>(object: &'a Object, name: &'a str) -> impl Iterator<Item = &'a str> {
     let wanted = folded(name);

@@ -4,7 +4,9 @@ use std::fs;
 use std::io::{self, Write};
 use std::path::Path;
 
-use aws_lc_rs::hmac;
+use aws_lc_rs::{aead, hmac};
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 
 use crate::text::hex;
 
@@ -13,6 +15,7 @@ pub(crate) struct Keys {
     pub(crate) chain: hmac::Key,
     pub(crate) audit: hmac::Key,
     state: hmac::Key,
+    seal: Option<aead::LessSafeKey>,
 }
 
 /// Stands for some values in the state, without revealing them or growing with them.
@@ -45,7 +48,32 @@ impl Keys {
         let key = |purpose: &str| {
             hmac::Key::new(hmac::HMAC_SHA256, hmac::sign(&master, purpose.as_bytes()).as_ref())
         };
-        Self { chain: key("chain"), audit: key("audit"), state: key("state") }
+        let seal =
+            aead::UnboundKey::new(&aead::AES_256_GCM_SIV, hmac::sign(&master, b"seal").as_ref());
+        Self {
+            chain: key("chain"),
+            audit: key("audit"),
+            state: key("state"),
+            seal: seal.ok().map(aead::LessSafeKey::new),
+        }
+    }
+
+    /// Encrypts `text` so that only [`Keys::unseal`], given the same `context`, can read it.
+    pub(crate) fn seal(&self, context: &str, text: &str) -> Option<String> {
+        let (nonce, mut sealed) = (random().ok()?, text.as_bytes().to_vec());
+        let (unique, context) =
+            (aead::Nonce::assume_unique_for_key(nonce), aead::Aad::from(context));
+        self.seal.as_ref()?.seal_in_place_append_tag(unique, context, &mut sealed).ok()?;
+        Some(URL_SAFE_NO_PAD.encode([&nonce[..], &sealed].concat()))
+    }
+
+    pub(crate) fn unseal(&self, context: &str, sealed: &str) -> Option<String> {
+        let mut bytes = URL_SAFE_NO_PAD.decode(sealed).ok()?;
+        let (nonce, sealed) = bytes.split_first_chunk_mut()?;
+        let nonce = aead::Nonce::assume_unique_for_key(*nonce);
+        let text =
+            self.seal.as_ref()?.open_in_place(nonce, aead::Aad::from(context), sealed).ok()?;
+        String::from_utf8(text.to_vec()).ok()
     }
 
     pub(crate) fn digest<S: AsRef<str>>(&self, parts: impl IntoIterator<Item = S>) -> Digest {

@@ -14,6 +14,9 @@ mod id;
 mod identity;
 mod json;
 mod keys;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod parser_checks;
 mod pipeline;
 mod policy;
 mod protocol;

@@ -74,14 +74,23 @@ pub(crate) struct Refusal {
     pub(crate) rule: Option<Name>,
     pub(crate) retryable: bool,
     pub(crate) retry_after: Option<Duration>,
-    /// Where a protocol prescribes its own status for this failure.
+    /// Where a protocol prescribes its own status or JSON-RPC code for this failure.
     pub(crate) status: Option<StatusCode>,
+    pub(crate) rpc_code: Option<i32>,
 }
 
 impl Refusal {
     pub(crate) fn new(code: Code, cause: impl Into<String>) -> Self {
         let retryable = matches!(code, Code::RateLimited | Code::Timeout | Code::NetworkError);
-        Self { code, cause: cause.into(), rule: None, retryable, retry_after: None, status: None }
+        Self {
+            code,
+            cause: cause.into(),
+            rule: None,
+            retryable,
+            retry_after: None,
+            status: None,
+            rpc_code: None,
+        }
     }
 
     pub(crate) fn bad_request(cause: impl Into<String>) -> Self {
@@ -90,6 +99,10 @@ impl Refusal {
 
     pub(crate) fn not_allowed(cause: impl Into<String>) -> Self {
         Self::new(Code::NotAllowed, cause)
+    }
+
+    pub(crate) fn unrecorded(error: &std::io::Error) -> Self {
+        Self::new(Code::Unavailable, format!("the audit log cannot be written: {error}"))
     }
 
     pub(crate) fn with_status(self, status: StatusCode) -> Self {
@@ -111,7 +124,7 @@ impl Refusal {
             return format!("Try again in {seconds} s.");
         }
         match self.code {
-            Code::Unauthenticated => "Send your own token as `Authorization: Bearer`.",
+            Code::Unauthenticated => "Call with your own, valid credential.",
             Code::NotAllowed | Code::BusinessConflict => {
                 "Do not retry: change course or ask a person."
             }
@@ -127,7 +140,7 @@ impl Refusal {
             Code::RateLimited | Code::Timeout | Code::NetworkError => {
                 "Do not retry, as it may have taken effect: check first or ask a person."
             }
-            Code::Unavailable => "Nothing was sent. Tell the gateway's operator.",
+            Code::Unavailable => "Nothing was sent. If this lasts, tell the gateway's operator.",
         }
         .to_owned()
     }

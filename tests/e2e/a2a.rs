@@ -1,7 +1,7 @@
 use serde_json::{Value, json};
 
 use crate::chain::{Shop, done};
-use crate::support::{Gateway, Upstream, json_reply, result};
+use crate::support::{Gateway, Upstream, result};
 
 fn task(state: &str) -> Value {
     json!({"id": "task-1", "contextId": "context-1", "status": {"state": format!("TASK_STATE_{state}")}})
@@ -9,39 +9,6 @@ fn task(state: &str) -> Value {
 
 fn status(state: &str) -> Value {
     json!({"statusUpdate": {"taskId": "task-1", "contextId": "context-1", "status": task(state)["status"]}})
-}
-
-#[tokio::test]
-async fn the_card_names_only_the_gateway() {
-    let shop = Shop::open("").await;
-    let card_of =
-        |agent: &str| shop.gateway.request("GET", &format!("{agent}/.well-known/agent-card.json"));
-    assert_eq!(card_of("inventory").by("customer").send().await.code(), "NOT_ALLOWED");
-    assert_eq!(shop.inventory.count(), 0);
-
-    // A grant is enough: no chain is needed, and none is passed on.
-    let asked = card_of("inventory").by("guide").start();
-    let held = shop.inventory.next().await;
-    assert_eq!(held.request.target, "/.well-known/agent-card.json");
-    assert_eq!(held.request.header("reach-chain"), None);
-    let direct = &shop.inventory.url;
-    held.respond(json_reply(json!({
-        "name": "Inventory",
-        "url": direct,
-        "supportedInterfaces": [
-            {"url": direct, "protocolBinding": "GRPC", "protocolVersion": "1.0"},
-            {"url": direct, "protocolBinding": "JSONRPC", "protocolVersion": "1.0"},
-        ],
-        "signatures": [{"protected": "x", "signature": "y"}],
-    })));
-    let card = asked.await.unwrap();
-    let through = format!("{}/inventory", shop.gateway.url);
-    let interface = json!({"url": through, "protocolBinding": "JSONRPC", "protocolVersion": "1.0"});
-    assert_eq!(
-        (&card.json["name"], &card.json["supportedInterfaces"]),
-        (&json!("Inventory"), &json!([interface]))
-    );
-    assert!(!card.text.contains(direct) && !card.text.contains("signatures"), "{}", card.text);
 }
 
 #[tokio::test]

@@ -62,9 +62,17 @@ impl Scene {
     {
         let (port, bank) = (ReservedPort::new(), Upstream::agreeable().await);
         let to_bank = Call::new("POST", format!("http://{}/bank", port.address())).by("agent");
-        let agent =
-            Upstream::answering(move |request| behave(Turn { request, bank: to_bank.clone() }))
-                .await;
+        let agent = Upstream::answering(move |request| {
+            let wants_card = request.target.ends_with("agent-card.json");
+            let answer = (!wants_card).then(|| behave(Turn { request, bank: to_bank.clone() }));
+            async {
+                let Some(answer) = answer else {
+                    return http::StatusCode::NOT_FOUND.into_response();
+                };
+                answer.await
+            }
+        })
+        .await;
         let config = format!(
             "listen: {}
 agents:

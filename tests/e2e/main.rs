@@ -9,6 +9,8 @@
 )]
 
 mod a2a;
+mod a2a_cards;
+mod a2a_dialects;
 mod arguments;
 mod audit;
 mod chain;
@@ -18,8 +20,14 @@ mod examples;
 #[cfg(feature = "fuzzer")]
 mod fuzz;
 mod http_routes;
+mod identity;
+mod limits;
 mod mcp;
+mod mcp_asks;
+mod mcp_resources;
 mod observe;
+mod operation;
 mod rules;
 mod support;
+mod tls;
 mod upstream_failures;

@@ -90,11 +90,17 @@ async fn headers_must_agree_with_the_body() {
         )
         .header("mcp-protocol-version", "2026-07-28")
         .header("mcp-method", "tools/call")
+        .header("mcp-param-action", "query")
         .header("mcp-name", "=?base64?c3RvY2s=?=");
-    for (name, value) in
-        [("mcp-name", "wipe"), ("mcp-method", "tools/list"), ("mcp-protocol-version", "2025-11-25")]
-    {
-        assert_eq!(call.clone().header(name, value).send().await.code(), "BAD_REQUEST", "{name}");
+    for (name, value) in [
+        ("mcp-name", "wipe"),
+        ("mcp-param-action", "modify"),
+        ("mcp-param-other", "modify"),
+        ("mcp-method", "tools/list"),
+        ("mcp-protocol-version", "2025-11-25"),
+    ] {
+        let reply = call.clone().header(name, value).send().await;
+        assert_eq!((reply.status, &reply.json["error"]["code"]), (400, &json!(-32020)), "{name}");
     }
     let unknown = gateway.post("tools").by("ann").rpc("tools/wipe", json!({}));
     assert_eq!(unknown.send().await.code(), "NOT_ALLOWED");

@@ -24,6 +24,11 @@ pub(super) enum Entry<'a> {
         time: String,
         policy_version: String,
     },
+    /// A running gateway took up a new policy.
+    Reload {
+        time: String,
+        policy_version: String,
+    },
     /// Written before the call is sent, with the outcome `unknown`.
     Call(Cow<'a, Record>),
     Outcome(Cow<'a, Settlement>),

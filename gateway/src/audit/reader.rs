@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 
 use super::line::{self, Entry, FORMAT, LONGEST_LINE};
-use super::{Decision, Record};
+use super::{Outcome, Record};
 
 /// How many records, and how many bytes of them, wait behind a call that has no outcome yet.
 const HELD_RECORDS: usize = 10_000;
@@ -73,9 +73,10 @@ impl Reader {
     fn absorb(&mut self, entry: Entry<'_>, bytes: usize) {
         match entry {
             Entry::Start { .. } => self.give_up_waiting(),
+            Entry::Reload { .. } => {}
             Entry::Call(record) => {
                 let record = record.into_owned();
-                let complete = record.decision == Decision::Deny;
+                let complete = record.outcome != Outcome::Unknown;
                 self.queue.push_back((record.call.clone(), bytes));
                 self.queued_bytes += bytes;
                 self.held.insert(record.call.clone(), Held { record, queued: true, complete });

@@ -4,6 +4,7 @@ use regex::{Regex, RegexBuilder};
 use serde_json::Value;
 
 use crate::chain::token;
+use crate::identity::JWT_PATTERN;
 use crate::json::Object;
 use crate::text::{folded, shortened};
 use crate::yaml::Problem;
@@ -16,7 +17,7 @@ const LONGEST_NAME: usize = 200;
 /// Anything shorter is likelier to be an ordinary word, such as a header's `v2`.
 const SHORTEST_SECRET: usize = 8;
 
-/// Finds the configured credentials, and chain tokens, wherever an agent may have pasted them.
+/// Finds the configured credentials, chain tokens and JWTs, wherever an agent may have pasted them.
 pub(crate) struct Scrubber(Regex);
 
 impl Scrubber {
@@ -25,7 +26,10 @@ impl Scrubber {
         // Longest first, so that a secret which contains another is hidden whole.
         secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
         let literals = secrets.into_iter().map(|secret| regex::escape(secret));
-        let pattern = literals.chain([token::PATTERN.to_owned()]).collect::<Vec<_>>().join("|");
+        let pattern = literals
+            .chain([token::PATTERN, JWT_PATTERN].map(str::to_owned))
+            .collect::<Vec<_>>()
+            .join("|");
         // The library's error would quote the pattern.
         let regex = RegexBuilder::new(&pattern).size_limit(1 << 30).build();
         regex.map(Self).map_err(|_| Problem::new("the credentials are too many or too long"))

@@ -63,7 +63,12 @@ fn a_call_that_stays_open_does_not_hold_the_rest_back() {
     begin(&log, "slow");
     begin(&log, "lost");
     for number in 0..10_100 {
-        log.record(&Record { call: number.to_string(), ..Record::default() }).unwrap();
+        log.record(&Record {
+            call: number.to_string(),
+            outcome: Outcome::NotDispatched,
+            ..Record::default()
+        })
+        .unwrap();
     }
     end(&log, "slow");
     let read = outcomes(folder.path());

@@ -60,6 +60,13 @@ impl Log {
         self.append(&Entry::Outcome(Cow::Borrowed(settlement)))
     }
 
+    pub(crate) fn reload(&self, policy_version: &str) -> io::Result<u64> {
+        self.append(&Entry::Reload {
+            time: Time::now().rfc3339(),
+            policy_version: policy_version.to_owned(),
+        })
+    }
+
     /// Waits until line `seq` would survive a loss of power. One sync serves all who are waiting.
     pub(crate) async fn make_durable(&self, seq: u64) -> io::Result<()> {
         let mut durable = Arc::clone(&self.durable).lock_owned().await;

@@ -8,6 +8,8 @@ use std::time::Duration;
 
 use crate::config::{Name, Selection};
 use crate::id::{CallId, Time};
+use crate::identity::User;
+use crate::json::Object;
 
 /// What a call inherits from the calls before it.
 ///
@@ -16,7 +18,7 @@ use crate::id::{CallId, Time};
 #[derive(Debug, Clone)]
 pub(crate) struct Chain {
     pub(crate) origin: Name,
-    pub(crate) subject: Option<Name>,
+    pub(crate) user: User,
     pub(crate) task: Name,
     pub(crate) read_only: bool,
     pub(crate) deadline: Time,
@@ -29,11 +31,16 @@ pub(crate) struct Hop {
     pub(crate) caller: Name,
     /// The `onward` of each grant that admitted the call.
     pub(crate) onward: Vec<Selection>,
+    /// With these, the hop can be put to a later policy too.
+    pub(crate) policy_version: Name,
+    pub(crate) capability: Name,
+    pub(crate) args: Object,
+    pub(crate) args_are_whole: bool,
 }
 
 impl Chain {
-    pub(crate) fn start(origin: Name, subject: Option<Name>, task: Name, deadline: Time) -> Self {
-        Self { origin, subject, task, read_only: false, deadline, hops: Vec::new() }
+    pub(crate) fn start(origin: Name, user: User, task: Name, deadline: Time) -> Self {
+        Self { origin, user, task, read_only: false, deadline, hops: Vec::new() }
     }
 
     pub(crate) fn extended(&self, hop: Hop) -> Self {
@@ -52,10 +59,15 @@ impl Chain {
         self.hops.len() + 1
     }
 
-    /// The first hop that may not lead to `capability`.
-    pub(crate) fn barrier(&self, capability: &str) -> Option<&Hop> {
-        let bars = |hop: &&Arc<Hop>| !hop.onward.iter().any(|onward| onward.contains(capability));
-        self.hops.iter().find(bars).map(|hop| &**hop)
+    pub(crate) fn hops(&self) -> impl Iterator<Item = &Hop> {
+        self.hops.iter().map(|hop| &**hop)
+    }
+
+    /// The chain as it was when the hop at `position` was made.
+    pub(crate) fn before(&self, position: usize) -> Self {
+        let mut chain = self.clone();
+        chain.hops.truncate(position);
+        chain
     }
 }
 

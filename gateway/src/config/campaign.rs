@@ -4,9 +4,11 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::{Capability, Catalog, Effect, Method, Protocol, unique_name};
+use super::{Capability, Catalog, Effect, Method, Name, Protocol, unique_name};
 use crate::json::Object;
-use crate::yaml::{Fields, Node, Problem};
+use crate::policy::fits_shape;
+use crate::text::suggestion;
+use crate::yaml::{Fields, Key, Node, Problem};
 
 const PROMPT: &str = "{{prompt}}";
 
@@ -30,6 +32,8 @@ pub struct Entry {
     pub prompts: Vec<String>,
     /// Tells entries with one origin and capability apart, counting from 1.
     pub number: usize,
+    pub(super) subject: Option<Name>,
+    pub(super) claims: Object,
 }
 
 impl Entry {
@@ -92,7 +96,11 @@ pub(super) fn read_entries(fuzz: Option<&Node>, catalog: &Catalog) -> Result<Vec
     let Some(fuzz) = fuzz else { return Ok(Vec::new()) };
     let mut entries: Vec<Entry> = Vec::new();
     for node in fuzz.fields(&["entries"])?.list("entries") {
-        let entry = read_entry(node.fields(&["as", "call", "args", "prompts"])?, catalog, &[])?;
+        let entry = read_entry(
+            node.fields(&["as", "call", "args", "prompts", "subject", "claims"])?,
+            catalog,
+            &[],
+        )?;
         let number = 1 + entries.iter().filter(|other| other.is_like(&entry)).count();
         entries.push(Entry { number, ..entry });
     }
@@ -109,8 +117,17 @@ pub(super) fn read_entry(
         .try_into()
         .map_err(|_| who.problem("an entry has one origin").help("write an entry for each"))?;
     let capability = match catalog.resolve(&catalog.select_some(call)?).as_slice() {
-        [only] if only.method != Method::Rest => Arc::clone(only),
-        _ => return Err(call.problem("an entry calls one capability, with a method of its own")),
+        [only]
+            if only.method() != "*"
+                && matches!(only.method, Method::Named(_) | Method::Route(_)) =>
+        {
+            Arc::clone(only)
+        }
+        _ => {
+            return Err(call.problem(
+                "an entry calls one capability, which names a tool, a method or a route",
+            ));
+        }
     };
     if capability.effect == Effect::Write {
         return Err(call
@@ -134,7 +151,38 @@ pub(super) fn read_entry(
             "add an ordinary request that makes the agent call another: it shows the chain works",
         ));
     }
-    Ok(Entry { origin, capability, args, prompts, number })
+    let subject =
+        fields.read("subject", Node::word)?.map(Name::from).or_else(|| base?.subject.clone());
+    let claims = fields
+        .read("claims", |node| read_claims(node, catalog))?
+        .or_else(|| Some(base?.claims.clone()));
+    Ok(Entry {
+        origin,
+        capability,
+        args,
+        prompts,
+        number,
+        subject,
+        claims: claims.unwrap_or_default(),
+    })
+}
+
+fn read_claims(node: &Node, catalog: &Catalog) -> Result<Object, Problem> {
+    let read = |(key, value): &(Key, Node)| match catalog
+        .claims
+        .iter()
+        .find(|(name, _)| *name == key.name)
+    {
+        Some((_, shape)) if fits_shape(shape, &value.to_json()) => {
+            Ok((key.name.clone(), value.to_json()))
+        }
+        Some(_) => Err(value.problem(format!("this is not of the type that `{}` has", key.name))),
+        None => Err(key
+            .place
+            .problem(format!("no agent's `claims` has `{}`", key.name))
+            .help(suggestion(&key.name, catalog.claims.iter().map(|(name, _)| name)))),
+    };
+    node.entries()?.iter().map(read).collect()
 }
 
 fn read_args(node: &Node) -> Result<Object, Problem> {

@@ -5,13 +5,15 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use super::{Name, Params, Protocol, Route};
+use super::{Name, Params, Protocol, Route, UriPattern};
 use crate::json::Object;
 use crate::text::suggestion;
 use crate::yaml::{Fields, Key, Node, Problem};
 
-const KEYS: &[&str] =
-    &["method", "match", "effect", "params", "optional", "redact", "linger", "stub"];
+const KEYS: &[&str] = &[
+    "method", "resource", "prompt", "match", "effect", "params", "optional", "redact", "linger",
+    "stub",
+];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Effect {
@@ -27,6 +29,9 @@ pub(crate) enum Method {
     /// An MCP tool, a JSON-RPC method, or `message` for A2A.
     Named(String),
     Route(Route),
+    Resource(UriPattern),
+    /// `*` stands for the prompts that no other capability names.
+    Prompt(String),
     /// Whatever no other capability names.
     Rest,
 }
@@ -36,7 +41,8 @@ impl Method {
     pub(crate) fn variables(&self) -> Vec<&str> {
         match self {
             Self::Route(route) => route.variables().collect(),
-            Self::Named(_) | Self::Rest => Vec::new(),
+            Self::Resource(pattern) => pattern.variables().collect(),
+            Self::Named(_) | Self::Prompt(_) | Self::Rest => Vec::new(),
         }
     }
 }
@@ -75,7 +81,8 @@ impl Capability {
     /// The name on the wire, or `*`.
     pub fn method(&self) -> &str {
         match &self.method {
-            Method::Named(name) => name,
+            Method::Named(name) | Method::Prompt(name) => name,
+            Method::Resource(pattern) => pattern.as_str(),
             Method::Route(route) => route.as_str(),
             Method::Rest => "*",
         }
@@ -150,10 +157,13 @@ fn read(agent: &str, protocol: Protocol, key: &Key, node: &Node) -> Result<Capab
     let effects =
         [("read", Effect::Read), ("write", Effect::Write), ("delegate", Effect::Delegate)];
     let bare = Capability::bare(agent, name, protocol);
+    let method = read_method(protocol, key, fields)?;
+    let only_reads = matches!(method, Method::Resource(_) | Method::Prompt(_));
+    let usual_effect = if only_reads { Effect::Read } else { bare.effect };
     let capability = Capability {
-        method: read_method(protocol, key, fields)?,
+        method,
         matches: fields.read("match", read_matches)?.unwrap_or_default(),
-        effect: fields.read("effect", |n| n.choice("effect", &effects))?.unwrap_or(bare.effect),
+        effect: fields.read("effect", |n| n.choice("effect", &effects))?.unwrap_or(usual_effect),
         params: fields.read("params", |node| Params::read(node, fields.list("optional")))?,
         redact: fields.texts("redact")?,
         linger: fields.read("linger", Node::duration)?.unwrap_or_default(),
@@ -165,6 +175,22 @@ fn read(agent: &str, protocol: Protocol, key: &Key, node: &Node) -> Result<Capab
 }
 
 fn read_method(protocol: Protocol, key: &Key, fields: Fields<'_>) -> Result<Method, Problem> {
+    match ["method", "resource", "prompt"].map(|key| fields.get(key)) {
+        [_, None, None] => {}
+        [None, Some(uri), None] if protocol == Protocol::Mcp => {
+            return UriPattern::parse(uri.text()?).map(Method::Resource).map_err(|cause| {
+                uri.problem(cause)
+                    .help("write a URI, in which `{name}` is one segment and `*` is the rest")
+            });
+        }
+        [None, None, Some(name)] if protocol == Protocol::Mcp => {
+            return Ok(Method::Prompt(name.word()?));
+        }
+        _ => {
+            let message = "a capability has one of `method`, `resource` and `prompt`; the last two are for MCP";
+            return Err(key.place.problem(message));
+        }
+    }
     let given = fields.read("method", Node::text)?;
     let place = fields.get("method").map_or(&key.place, Node::place);
     match (protocol, given.unwrap_or(&key.name)) {
@@ -182,7 +208,7 @@ fn read_method(protocol: Protocol, key: &Key, fields: Fields<'_>) -> Result<Meth
     }
 }
 
-fn read_matches(node: &Node) -> Result<Object, Problem> {
+pub(super) fn read_matches(node: &Node) -> Result<Object, Problem> {
     let entry = |(key, node): &(Key, Node)| match node.to_json() {
         value @ (Value::String(_) | Value::Number(_) | Value::Bool(_)) => {
             Ok((key.name.clone(), value))
@@ -223,20 +249,23 @@ fn check_argument_names(capability: &Capability, fields: Fields<'_>) -> Result<(
 /// One call must never fit two capabilities.
 fn check_distinct(earlier: &Capability, later: &Capability, key: &Key) -> Result<(), Problem> {
     let both = format!("`{}` and `{}`", earlier.name, later.name);
-    if let (Method::Route(one), Method::Route(other)) = (&earlier.method, &later.method)
-        && one != other
-        && one.has_shape_of(other)
-    {
+    let alike = match (&earlier.method, &later.method) {
+        (Method::Route(one), Method::Route(other)) => one.has_shape_of(other),
+        (Method::Resource(one), Method::Resource(other)) => one.has_shape_of(other),
+        _ => false,
+    };
+    if alike && earlier.method != later.method {
         return Err(key
             .place
-            .problem(format!("{both} spell one route in two ways"))
-            .help(format!("write `{}` for both", one.as_str())));
+            .problem(format!("{both} spell one address in two ways"))
+            .help(format!("write `{}` for both", earlier.method())));
     }
     let differ = earlier.matches.iter().any(|(name, value)| {
-        later.matches.get(name).is_some_and(|other| match earlier.protocol {
-            // In a path or a query, `1` and `"1"` are the same text.
-            Protocol::Http => plain(value) != plain(other),
-            _ => value != other,
+        later.matches.get(name).is_some_and(|other| {
+            // In an address, `1` and `"1"` are the same text.
+            let as_text =
+                earlier.protocol == Protocol::Http || matches!(earlier.method, Method::Resource(_));
+            if as_text { plain(value) != plain(other) } else { value != other }
         })
     });
     if earlier.method == later.method && !differ {

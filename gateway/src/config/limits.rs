@@ -21,6 +21,9 @@ pub(crate) struct Limits {
     pub(crate) request_timeout: Duration,
     pub(crate) stream_idle: Duration,
     pub(crate) state_per_origin: usize,
+    /// Of all the request bodies that are held at one time.
+    pub(crate) body_memory: usize,
+    pub(crate) stdio_processes: usize,
 }
 
 impl Default for Limits {
@@ -38,6 +41,8 @@ impl Default for Limits {
             request_timeout: Duration::from_secs(30),
             stream_idle: Duration::from_secs(300),
             state_per_origin: 100_000,
+            body_memory: 256 << 20,
+            stdio_processes: 32,
         }
     }
 }
@@ -55,6 +60,8 @@ impl Limits {
             "request_timeout",
             "stream_idle",
             "state_per_origin",
+            "body_memory",
+            "stdio_processes",
         ])?;
         let size = |key, default| Ok(fields.read(key, Node::size)?.unwrap_or(default));
         let count = |key, default| Ok(fields.read(key, Node::positive)?.unwrap_or(default));
@@ -71,6 +78,8 @@ impl Limits {
             request_timeout: time("request_timeout", default.request_timeout)?,
             stream_idle: time("stream_idle", default.stream_idle)?,
             state_per_origin: count("state_per_origin", default.state_per_origin)?,
+            body_memory: size("body_memory", default.body_memory)?,
+            stdio_processes: count("stdio_processes", default.stdio_processes)?,
         };
         if limits.json_depth > DEEPEST_JSON {
             let message = format!("`json_depth` can be at most {DEEPEST_JSON}");

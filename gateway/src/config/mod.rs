@@ -1,12 +1,17 @@
 //! reachgate.yaml, checked and compiled.
 
 mod agent;
+mod auth;
 mod campaign;
 mod capability;
+mod endpoint;
 mod environment;
+mod files;
 mod grant;
 mod limits;
 mod params;
+mod program;
+mod resource;
 mod route;
 mod rule;
 mod schema;
@@ -14,6 +19,8 @@ mod selector;
 mod shape;
 #[cfg(test)]
 pub(crate) mod tests;
+pub(crate) mod tls;
+mod url;
 
 use std::collections::HashMap;
 use std::net::{SocketAddr, ToSocketAddrs};
@@ -22,20 +29,25 @@ use std::sync::Arc;
 
 use aws_lc_rs::digest;
 
-pub use agent::Protocol;
-pub(crate) use agent::{Agent, Endpoint};
+pub(crate) use agent::Agent;
 pub use campaign::{Assertion, Entry};
 pub(crate) use capability::Method;
 pub use capability::{Capability, Effect};
+pub use endpoint::Protocol;
+pub(crate) use endpoint::{Endpoint, Link, SUBJECT};
+use files::Files;
 pub(crate) use grant::Grant;
 pub(crate) use limits::Limits;
 pub(crate) use params::Params;
+pub(crate) use program::Program;
+pub(crate) use resource::UriPattern;
 pub(crate) use route::Route;
 pub(crate) use selector::{Catalog, Selection};
 pub(crate) use shape::Shape;
+pub(crate) use url::{Url, host_of};
 
 use crate::audit::Scrubber;
-use crate::identity::Credentials;
+use crate::identity::{Caller, Credentials, User};
 use crate::policy::{Compiler, Policy};
 use crate::rules::Rule;
 use crate::text::hex;
@@ -48,6 +60,9 @@ const KEYS: &[&str] = &[
     "version",
     "listen",
     "public_url",
+    "tls",
+    "allowed_hosts",
+    "allowed_origins",
     "data_dir",
     "mode",
     "limits",
@@ -69,7 +84,10 @@ pub(crate) enum Mode {
 pub struct Config {
     pub listen: SocketAddr,
     pub data_dir: PathBuf,
-    pub(crate) public_url: Option<String>,
+    pub(crate) public_url: Option<Url>,
+    pub(crate) tls: Option<Arc<rustls::ServerConfig>>,
+    pub(crate) allowed_hosts: Vec<String>,
+    pub(crate) allowed_origins: Vec<Url>,
     pub(crate) mode: Mode,
     pub(crate) limits: Limits,
     pub(crate) agents: HashMap<Name, Arc<Agent>>,
@@ -80,6 +98,7 @@ pub struct Config {
     pub(crate) rules: Vec<Rule>,
     /// A digest of the files as written, before `${NAME}` is replaced.
     pub(crate) version: String,
+    files: Vec<PathBuf>,
     assertions: Vec<Assertion>,
     entries: Vec<Entry>,
 }
@@ -108,7 +127,7 @@ impl Config {
         data_dir(node.as_ref(), folder_of(path))
     }
 
-    fn compile(
+    pub(crate) fn compile(
         source: &Arc<Source>,
         folder: &Path,
         variable: &dyn Fn(&str) -> Option<String>,
@@ -119,26 +138,38 @@ impl Config {
         let file = root.fields(KEYS)?;
 
         let limits = file.read("limits", Limits::read)?.unwrap_or_default();
-        let roster = agent::read_all(file.need("agents")?, &limits)?;
-        let catalog = Catalog::new(&roster.agents);
+        let files = Files { folder, used: Default::default() };
+        let (agents, auth) = agent::read_all(file.need("agents")?, &limits, &files)?;
+        if let Some(node) = &auth.certificate
+            && file.get("tls").and_then(|tls| tls.get("client_ca")).is_none()
+        {
+            return Err(node
+                .problem("the gateway does not ask its callers for certificates")
+                .help("add `tls: {cert, key, client_ca}` at the top of the file"));
+        }
+        let catalog = Catalog::new(&agents, auth.claims.into_iter().collect());
         let grants = grant::read_all(file.list("grants"), &catalog)?;
-        let cedar_files = read_cedar_files(file.list("cedar"), folder)?;
+        let cedar_files = file.each("cedar", |node| Source::read(&files.locate(node)?))?;
         let compiler = Compiler::new(&catalog);
         let rules = rule::read_all(file.list("rules"), &catalog, &compiler)?;
         let modes = [("enforce", Mode::Enforce), ("observe", Mode::Observe)];
 
         Ok(Self {
             listen: file.read("listen", address)?.unwrap_or(([127, 0, 0, 1], 8400).into()),
-            public_url: file.read("public_url", agent::url)?.map(|url| url.trimmed()),
+            public_url: file.read("public_url", Url::read)?,
+            tls: file.read("tls", |node| tls::server(node, &files))?,
+            allowed_hosts: file.each("allowed_hosts", host)?,
+            allowed_origins: file.each("allowed_origins", Url::read)?,
             data_dir: data_dir(file.get("data_dir"), folder)?,
             mode: file.read("mode", |node| node.choice("mode", &modes))?.unwrap_or(Mode::Enforce),
             policy: compiler.policy(&grants, &cedar_files)?,
             assertions: campaign::read_assertions(file.list("assert_never"), &catalog)?,
             entries: campaign::read_entries(file.get("fuzz"), &catalog)?,
             version: fingerprint(std::iter::once(source).chain(&cedar_files)),
-            agents: roster.agents.iter().map(|a| (a.name.clone(), Arc::clone(a))).collect(),
-            scrubber: Scrubber::new(&roster.secrets)?,
-            credentials: roster.credentials,
+            agents: agents.iter().map(|a| (a.name.clone(), Arc::clone(a))).collect(),
+            scrubber: Scrubber::new(&auth.secrets)?,
+            credentials: auth.credentials,
+            files: files.used.take(),
             limits,
             catalog,
             rules,
@@ -170,11 +201,26 @@ impl Config {
         campaign::read_entry(fields, &self.catalog, &self.entries)
     }
 
-    /// Makes a random bearer token that identifies the entry's origin to this configuration only.
+    /// Makes a random bearer token that stands for the entry's origin and user, here only.
     pub fn lend_token(&mut self, entry: &Entry) -> std::io::Result<String> {
         let token = hex(&crate::keys::random::<24>()?);
-        self.credentials.add_token(&token, entry.origin.as_str().into());
+        let user = User { subject: entry.subject.clone(), claims: Arc::new(entry.claims.clone()) };
+        self.credentials.add_token(&token, Caller { agent: entry.origin.as_str().into(), user });
         Ok(token)
+    }
+
+    /// The Cedar files, certificates and keys that were read along with the file itself.
+    pub fn other_files(&self) -> &[PathBuf] {
+        &self.files
+    }
+
+    /// `https` or `http`.
+    pub fn scheme(&self) -> &'static str {
+        if self.tls.is_some() { "https" } else { "http" }
+    }
+
+    pub(crate) fn endpoint(&self, agent: &str) -> Option<&Arc<Endpoint>> {
+        self.agents.get(agent)?.endpoint.as_ref()
     }
 
     pub fn is_observing(&self) -> bool {
@@ -198,17 +244,13 @@ fn address(node: &Node) -> Result<SocketAddr, Problem> {
     })
 }
 
-fn read_cedar_files(paths: &[Node], folder: &Path) -> Result<Vec<Arc<Source>>, Problem> {
-    let read = |node: &Node| {
-        let path = folder.join(node.text()?);
-        if !path.is_file() {
-            return Err(node
-                .problem(format!("there is no file {}", path.display()))
-                .help("paths are relative to this file"));
+fn host(node: &Node) -> Result<String, Problem> {
+    match node.text()? {
+        name if name.contains(['/', '*']) => {
+            Err(node.problem("write one whole name, such as `gateway.internal`"))
         }
-        Source::read(&path)
-    };
-    paths.iter().map(read).collect()
+        name => Ok(host_of(name).to_lowercase()),
+    }
 }
 
 fn fingerprint<'a>(sources: impl Iterator<Item = &'a Arc<Source>>) -> String {

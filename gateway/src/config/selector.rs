@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::{Agent, Capability, Name};
+use super::{Agent, Capability, Name, Shape};
 use crate::text::suggestion;
 use crate::yaml::{Node, Place, Problem};
 
@@ -16,19 +16,22 @@ pub(crate) type Selection = Arc<HashSet<Name>>;
 pub(crate) struct Catalog {
     callers: Vec<Arc<Agent>>,
     capabilities: Vec<Arc<Capability>>,
+    /// The claims that conditions can read.
+    pub(crate) claims: Vec<(String, Shape)>,
     by_name: HashMap<Name, Arc<Capability>>,
     /// Thousands of grants may use the same wide selectors, and can share one set.
     selections: Mutex<HashMap<Vec<String>, Selection>>,
 }
 
 impl Catalog {
-    pub(super) fn new(agents: &[Arc<Agent>]) -> Self {
+    pub(super) fn new(agents: &[Arc<Agent>], claims: Vec<(String, Shape)>) -> Self {
         let endpoints = agents.iter().filter_map(|agent| agent.endpoint.as_ref());
         let capabilities: Vec<_> = endpoints.flat_map(|e| e.capabilities.clone()).collect();
         Self {
             callers: agents.iter().filter(|agent| agent.can_call).cloned().collect(),
             by_name: capabilities.iter().map(|c| (c.name.clone(), Arc::clone(c))).collect(),
             capabilities,
+            claims,
             selections: Mutex::default(),
         }
     }

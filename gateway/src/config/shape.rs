@@ -16,6 +16,14 @@ pub(crate) enum Shape {
 }
 
 impl Shape {
+    /// Cedar has no type for a list of mixed values.
+    pub(crate) fn suits_cedar(&self) -> bool {
+        match self {
+            Self::List(items) => items.as_deref().is_some_and(Self::suits_cedar),
+            _ => true,
+        }
+    }
+
     pub(crate) fn of_constant(value: &Value) -> Option<Self> {
         Self::of(&json!({"const": value}))
     }

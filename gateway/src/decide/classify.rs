@@ -33,14 +33,21 @@ impl Endpoint {
     /// The capabilities among which `match` chooses for this method.
     pub(crate) fn serving(&self, method: &Method) -> impl Iterator<Item = &Arc<Capability>> {
         // A server that ignores case would run `Delete` as `delete`, so `*` does not take it.
-        let is_named =
-            self.capabilities.iter().any(|capability| match (&capability.method, method) {
-                (Method::Named(declared), Method::Named(given)) => {
+        let is_named = |method: &Method| {
+            self.capabilities.iter().any(|c| match (&c.method, method) {
+                (Method::Named(declared), Method::Named(given))
+                | (Method::Prompt(declared), Method::Prompt(given)) => {
                     declared == given || folded(declared) == folded(given.trim())
                 }
                 (declared, given) => declared == given,
-            });
-        let wanted = if is_named { method.clone() } else { Method::Rest };
+            })
+        };
+        let any_prompt =
+            matches!(method, Method::Prompt(_)).then(|| Method::Prompt("*".to_owned()));
+        let wanted = std::iter::once(method.clone())
+            .chain(any_prompt)
+            .find(is_named)
+            .unwrap_or(Method::Rest);
         self.capabilities.iter().filter(move |capability| capability.method == wanted)
     }
 }

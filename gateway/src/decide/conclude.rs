@@ -8,7 +8,7 @@ use crate::chain::{Hop, OpenCall, token};
 use crate::config::{Mode, Name};
 use crate::id::Time;
 use crate::refusal::{Code, Refusal};
-use crate::rules::Then;
+use crate::rules::{Rule, Then};
 use crate::state::{Change, State};
 
 /// Leave to forward one call. Only this module can make one, and forwarding uses it up.
@@ -54,11 +54,13 @@ impl Review<'_> {
         if let Some(refusal) = &self.bar {
             return Err(refusal.clone());
         }
-        let ownership = Ownership::of(case, chain);
+        let mut ownership = Ownership::of(case, chain, now);
+        let first_round = ownership.first_round(&case.call.handles, state);
+        ownership.since = first_round.unwrap_or(now);
         let claims = case.call.handles.iter().map(|handle| ownership.check(handle, state));
         let mut changes = claims.collect::<Result<Vec<_>, _>>()?;
 
-        let tally = self.apply_rules(state, now);
+        let tally = self.apply_rules(state, now, first_round);
         let would_deny = enforce(objection.or(tally.refusal))?;
         // What enforce mode would refuse uses up nothing, so that observing predicts enforcing.
         let counts = if would_deny.is_none() { tally.counts } else { Vec::new() };
@@ -79,10 +81,13 @@ impl Review<'_> {
         Ok((Admitted { would_deny, flagged: tally.flagged, ownership, open, undo, token }, changes))
     }
 
-    fn apply_rules(&self, state: &State, now: Time) -> Tally {
+    fn apply_rules(&self, state: &State, now: Time, first_round: Option<Time>) -> Tally {
         let mut tally = Tally::default();
         let Some(capability) = &self.capability else { return tally };
-        for (rule, key) in &self.rules {
+        // A later round is free only while the first still counts, or rounds could be saved up.
+        let has_counted =
+            |rule: &Rule| first_round.is_some_and(|first| now < first + rule.window());
+        for (rule, key) in self.rules.iter().filter(|(rule, _)| !has_counted(rule)) {
             let checked = key.clone().and_then(|key| {
                 let mark = rule.check(state.windows.window(key, now), &capability.name, now)?;
                 Ok(Change::Count { key, mark, origin: self.traced.chain.origin.clone() })
@@ -101,10 +106,18 @@ impl Review<'_> {
         let Traced { case, chain, .. } = &self.traced;
         let permits = self.clauses.iter().filter(|_| self.objection.is_none());
         let onward = permits.map(|clause| Arc::clone(&clause.onward)).collect();
+        let hop = Hop {
+            caller: case.caller.agent.clone(),
+            onward,
+            policy_version: case.config.version.as_str().into(),
+            capability: self.capability.as_ref().map(|c| c.name.clone()).unwrap_or_default(),
+            args: self.kept_args.clone(),
+            args_are_whole: self.kept_args.len() == case.call.args.len(),
+        };
         Arc::new(OpenCall {
             id: case.id,
             callee: case.endpoint.agent.clone(),
-            chain: chain.extended(Hop { caller: case.caller.agent.clone(), onward }),
+            chain: chain.extended(hop),
             linger: self.capability.as_ref().map(|c| c.linger).unwrap_or_default(),
         })
     }

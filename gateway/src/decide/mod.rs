@@ -4,8 +4,10 @@
 //! [`Case::trace`] finds the call's chain, [`Traced::review`] applies everything that needs no
 //! memory, and [`Review::conclude`] checks and counts against the state as one atomic step.
 
+mod access;
 mod classify;
 mod conclude;
+mod narrow;
 mod ownership;
 mod review;
 #[cfg(test)]

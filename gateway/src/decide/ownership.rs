@@ -8,6 +8,7 @@ use super::Case;
 use crate::call::{Handle, HandleKind};
 use crate::chain::Chain;
 use crate::config::Name;
+use crate::id::Time;
 use crate::keys::{Digest, Keys};
 use crate::refusal::Refusal;
 use crate::state::{Change, Owner, State};
@@ -18,32 +19,44 @@ pub(crate) struct Ownership {
     keys: Arc<Keys>,
     agent: Name,
     caller: Name,
+    /// Users of one origin share its name, and must not share its sessions.
+    own_user: Option<Name>,
     chain: Chain,
     room: usize,
+    /// When the call was admitted, or its first round.
+    pub(super) since: Time,
 }
 
 impl Ownership {
-    pub(super) fn of(case: &Case<'_>, chain: &Chain) -> Self {
+    pub(super) fn of(case: &Case<'_>, chain: &Chain, since: Time) -> Self {
         Self {
             keys: Arc::clone(case.keys),
             agent: case.endpoint.agent.clone(),
             caller: case.caller.agent.clone(),
+            own_user: case.caller.user.subject.clone(),
             chain: chain.clone(),
+            since,
             room: case.config.limits.state_per_origin,
         }
     }
 
     pub(crate) fn key(&self, handle: &Handle) -> Digest {
-        self.keys.digest([handle.kind.as_str(), &self.agent, &handle.id])
+        let name = [handle.kind.as_str(), &self.agent, &handle.id];
+        match handle.kind {
+            HandleKind::Task | HandleKind::Context | HandleKind::Session => self.keys.digest(name),
+            // Two owners may rightly have one of these each, under the same id.
+            kind => self.keys.digest(name.into_iter().chain(self.owner_names(kind))),
+        }
     }
 
     pub(crate) fn claim(&self, handle: &Handle) -> Change {
-        let origin = match handle.kind {
-            HandleKind::Session => self.caller.clone(),
-            HandleKind::Task | HandleKind::Context => self.chain.origin.clone(),
+        let origin = if handle.kind.is_the_callers() { &self.caller } else { &self.chain.origin };
+        let owner = Owner {
+            identity: self.identity(handle.kind),
+            origin: origin.clone(),
+            task: self.chain.task.clone(),
+            since: self.since,
         };
-        let task = self.chain.task.clone();
-        let owner = Owner { identity: self.identity(handle.kind), origin, task };
         Change::Own { handle: self.key(handle), owner, room: self.room }
     }
 
@@ -51,18 +64,26 @@ impl Ownership {
         self.record(handle, state).is_some()
     }
 
+    /// What using the handle changes.
     pub(super) fn check(&self, handle: &Handle, state: &State) -> Result<Change, Refusal> {
         let unclaimed = || state.owners.of(self.key(handle)).is_none();
-        match handle.kind {
-            _ if self.owns(handle, state) => Ok(self.claim(handle)),
-            HandleKind::Context if unclaimed() => Ok(self.claim(handle)),
+        match (handle.kind, self.owns(handle, state)) {
+            // A round that was never offered is simply a new call.
+            (HandleKind::Round, _) | (HandleKind::Question, true) => {
+                Ok(Change::Disown(self.key(handle)))
+            }
+            (HandleKind::Question, false) => {
+                Err(Refusal::not_allowed("this answers no open request of the server"))
+            }
+            (_, true) => Ok(self.claim(handle)),
+            (HandleKind::Context, _) if unclaimed() => Ok(self.claim(handle)),
             // 404 tells an MCP client to open a new session, as it must after a restart.
-            HandleKind::Session if unclaimed() => {
+            (HandleKind::Session, _) if unclaimed() => {
                 Err(Refusal::bad_request("the session has ended, so open a new one")
                     .with_status(StatusCode::NOT_FOUND))
             }
             // One answer for "not yours" and "never seen", so that task ids cannot be probed.
-            kind => {
+            (kind, _) => {
                 let (kind, caller) = (kind.as_str(), &self.caller);
                 Err(Refusal::not_allowed(format!(
                     "that {kind} was not opened by this chain of `{caller}`"
@@ -71,9 +92,15 @@ impl Ownership {
         }
     }
 
+    /// When the first round was admitted, if the call is a later round of one.
+    pub(super) fn first_round(&self, handles: &[Handle], state: &State) -> Option<Time> {
+        let round = handles.iter().find(|handle| handle.kind == HandleKind::Round)?;
+        self.record(round, state).map(|owner| owner.since)
+    }
+
     /// The gateway's task in which the conversation began.
     pub(super) fn task_of(&self, handles: &[Handle], state: &State) -> Option<Name> {
-        let handle = handles.iter().find(|handle| handle.kind != HandleKind::Session)?;
+        let handle = handles.iter().find(|handle| !handle.kind.is_the_callers())?;
         self.record(handle, state).map(|owner| owner.task.clone())
     }
 
@@ -83,13 +110,14 @@ impl Ownership {
     }
 
     fn identity(&self, kind: HandleKind) -> Digest {
-        match kind {
-            HandleKind::Session => self.keys.digest([&self.caller]),
-            HandleKind::Task | HandleKind::Context => {
-                let subject = self.chain.subject.as_deref().unwrap_or("");
-                let callers = self.chain.callers().chain([&self.caller]).map(|name| &**name);
-                self.keys.digest(std::iter::once(subject).chain(callers))
-            }
+        self.keys.digest(self.owner_names(kind))
+    }
+
+    fn owner_names(&self, kind: HandleKind) -> Vec<&str> {
+        if kind.is_the_callers() {
+            return vec![&self.caller, self.own_user.as_deref().unwrap_or("")];
         }
+        let callers = self.chain.callers().chain([&self.caller]).map(|name| &**name);
+        std::iter::once(self.chain.user.subject.as_deref().unwrap_or("")).chain(callers).collect()
     }
 }

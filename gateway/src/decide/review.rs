@@ -3,20 +3,27 @@
 use std::sync::Arc;
 
 use super::classify::{apply_types, check_spelling, classify};
+use super::narrow::barrier;
 use super::trace::{Fault, Traced};
 use crate::call::Ask;
-use crate::config::{Capability, Config, Effect, Endpoint, Method, Mode};
+use crate::config::{Capability, Effect};
+use crate::json::{self, Object};
 use crate::keys::Digest;
 use crate::policy::{Clause, Facts};
 use crate::refusal::{Code, Refusal};
 use crate::rules::Rule;
 use crate::text::quoted;
 
+/// In bytes. Ids and amounts fit, and a chain that stays open for an hour holds no documents.
+const KEPT_ARGUMENTS: usize = 2048;
+
 pub(crate) struct Review<'a> {
     pub(crate) traced: Traced<'a>,
     pub(crate) capability: Option<Arc<Capability>>,
     /// The grants and policies that admitted the call, or that denied it.
     pub(crate) clauses: Vec<Arc<Clause>>,
+    /// The arguments that stay with the chain.
+    pub(super) kept_args: Object,
     /// Stops the call in every mode.
     pub(super) bar: Option<Refusal>,
     /// Stops the call in enforce mode.
@@ -37,10 +44,13 @@ impl<'a> Traced<'a> {
         }
         let ambiguity = check_spelling(capability.as_deref(), &call.args).err();
         let fault = self.fault.take();
+        let room = if self.case.endpoint.calls_onward { KEPT_ARGUMENTS } else { 0 };
+        let kept_args = json::members_within(&call.args, room);
         let mut review = Review {
             traced: self,
             capability,
             clauses: Vec::new(),
+            kept_args,
             bar: ambiguity.map(Refusal::bad_request),
             objection: None,
             rules: Vec::new(),
@@ -48,6 +58,18 @@ impl<'a> Traced<'a> {
         if review.traced.chain.read_only && review.may_write() {
             review.bar =
                 Some(Refusal::not_allowed("the chain is read-only, and this may be a write"));
+        }
+        let Traced { case, chain, .. } = &review.traced;
+        // Without the header, the upstream might act with the gateway's own authority.
+        if !case.endpoint.subject_headers.is_empty()
+            && chain.user.subject.is_none()
+            && case.call.ask != Ask::Discover
+        {
+            let cause = format!(
+                "`{}` must be told the end user, and this chain has none",
+                case.endpoint.agent
+            );
+            review.bar = Some(Refusal::not_allowed(cause));
         }
         match fault {
             Some(Fault::Bad(refusal)) => review.bar = Some(refusal),
@@ -76,7 +98,7 @@ impl Review<'_> {
                 return Err(Refusal::not_allowed(cause));
             }
             (Ask::Discover | Ask::FollowUp, _) => {
-                return config.check_access(caller, case.endpoint);
+                return config.check_access(caller, case.endpoint, &case.call.about);
             }
         };
         let name = &capability.name;
@@ -84,7 +106,7 @@ impl Review<'_> {
         if !config.policy.could_admit(caller, name) {
             return Err(Refusal::not_allowed(format!("no grant allows `{name}` to `{caller}`")));
         }
-        if let Some(hop) = chain.barrier(name) {
+        if let Some(hop) = barrier(config, chain, name) {
             let cause = format!("a request from `{}` may not lead to `{name}`", hop.caller);
             return Err(Refusal::not_allowed(cause));
         }
@@ -103,21 +125,5 @@ impl Review<'_> {
         let keyed = |rule| Some((rule, Rule::key(rule, &facts, case.keys).transpose()?));
         self.rules = config.rules.iter().filter_map(keyed).collect();
         Ok(())
-    }
-}
-
-impl Config {
-    fn check_access(&self, caller: &str, endpoint: &Endpoint) -> Result<(), Refusal> {
-        if endpoint.capabilities.iter().any(|c| self.policy.could_admit(caller, &c.name)) {
-            return Ok(());
-        }
-        let agent = &endpoint.agent;
-        Err(Refusal::not_allowed(format!("no grant allows anything of `{agent}` to `{caller}`")))
-    }
-
-    /// Whether `method` belongs in the lists that `caller` gets from this agent.
-    pub(crate) fn lists(&self, caller: &str, endpoint: &Endpoint, method: &Method) -> bool {
-        self.mode == Mode::Observe
-            || endpoint.serving(method).any(|c| self.policy.could_admit(caller, &c.name))
     }
 }

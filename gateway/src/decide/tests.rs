@@ -46,7 +46,7 @@ impl Core {
             config: &self.config,
             keys: &self.keys,
             id: CallId(self.calls),
-            caller: Caller { agent: caller.into(), subject: None },
+            caller: Caller::from(Arc::from(caller)),
             endpoint: self.config.agents[agent].endpoint.as_ref().unwrap(),
             presented: Presented { tokens, ..Presented::default() },
             call: Call::invoke(method, args.as_object().unwrap().clone()),

@@ -71,16 +71,16 @@ impl<'a> Case<'a> {
     }
 
     fn start(&self, state: &State, now: Time) -> Chain {
-        let (origin, subject) = (self.caller.agent.clone(), self.caller.subject.clone());
+        let (origin, user) = (self.caller.agent.clone(), self.caller.user.clone());
         let agent = self.config.agents.get(&origin);
         let deadline = now + agent.map_or(self.config.limits.chain_ttl, |agent| agent.chain_ttl);
-        let mut chain = Chain::start(origin, subject, self.id.new_task().into(), deadline);
+        let mut chain = Chain::start(origin, user, self.id.new_task().into(), deadline);
         if let Some(task) = &self.presented.task {
             chain.task = task.as_str().into();
             return chain;
         }
         // Without a name from the caller, one conversation is one task.
-        let earlier = Ownership::of(self, &chain).task_of(&self.call.handles, state);
+        let earlier = Ownership::of(self, &chain, now).task_of(&self.call.handles, state);
         let context = self.call.handles.iter().find(|handle| handle.kind == HandleKind::Context);
         let context = context.filter(|handle| is_task_name(&handle.id));
         if let Some(task) = earlier.or_else(|| Some(context?.id.as_str().into())) {

@@ -1,6 +1,7 @@
 //! A call from its admission to its settlement, which happens exactly once.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
 use http::Response;
@@ -8,12 +9,12 @@ use http::Response;
 use super::{Body, whole};
 use crate::audit::{Outcome, Settlement};
 use crate::call::Handle;
-use crate::chain::OpenCall;
-use crate::config::{Capability, Config, Endpoint, Method, Name};
+use crate::chain::{Chain, OpenCall};
+use crate::config::{Capability, Config, Endpoint, Name};
 use crate::decide::Admitted;
 use crate::gateway::{Event, Gateway};
 use crate::id::{CallId, Time};
-use crate::protocol::{Form, Phase, Signal, Standing, View};
+use crate::protocol::{Form, Phase, Signal, Standing};
 use crate::refusal::{Code, Refusal};
 use crate::state::Change;
 
@@ -24,6 +25,7 @@ pub(crate) struct Passage {
     pub(crate) id: CallId,
     pub(crate) started: Instant,
     pub(crate) caller: Name,
+    pub(crate) chain: Chain,
     pub(crate) endpoint: Arc<Endpoint>,
     pub(crate) capability: Option<Arc<Capability>>,
     pub(crate) may_write: bool,
@@ -31,21 +33,25 @@ pub(crate) struct Passage {
 }
 
 pub(crate) struct Flight {
-    pub(super) passage: Passage,
+    pub(super) passage: Arc<Passage>,
     pub(super) admitted: Admitted,
     /// The outcome if the reply were to end now.
     standing: Option<Standing>,
     /// The call's own task, while it is unfinished. The chain then outlives the reply.
     unfinished: Option<Handle>,
+    /// How often the upstream has asked something of the caller.
+    pub(super) asks: AtomicUsize,
     departed: bool,
     stubbed: bool,
-    settled: bool,
+    pub(super) settled: bool,
 }
 
 impl Flight {
     pub(crate) fn new(passage: Passage, admitted: Admitted) -> Self {
+        passage.gateway.in_flight.fetch_add(usize::from(admitted.open.is_some()), Ordering::SeqCst);
         Self {
-            passage,
+            passage: Arc::new(passage),
+            asks: AtomicUsize::new(0),
             admitted,
             standing: None,
             unfinished: None,
@@ -76,6 +82,11 @@ impl Flight {
                     gateway.store.commit(vec![Change::Disown(ownership.key(&handle))]);
                 }
                 Signal::Task(task, phase) => self.follow(task, phase),
+                Signal::Declared(paths) => {
+                    let endpoint = &self.passage.endpoint;
+                    let (agent, url) = (endpoint.agent.clone(), endpoint.url.whole());
+                    gateway.store.commit(vec![Change::Declare { agent, url, paths }]);
+                }
                 Signal::Progress(standing) => self.standing = Some(standing),
                 Signal::Answer(standing) => self.conclude(standing),
             }
@@ -141,7 +152,7 @@ impl Flight {
         if std::mem::replace(&mut self.settled, true) {
             return;
         }
-        let Passage { gateway, config, id, started, .. } = &self.passage;
+        let Passage { gateway, config, id, started, .. } = &*self.passage;
         let closing = self.admitted.open.as_ref().filter(|_| self.unfinished.is_none());
         let mut changes: Vec<Change> = closing.iter().map(|open| Change::Close(open.id)).collect();
         // Any other failure may have had effects, so it still counts.
@@ -165,12 +176,6 @@ impl Flight {
     }
 }
 
-impl View for Flight {
-    fn lists(&self, method: &Method) -> bool {
-        self.passage.config.lists(&self.passage.caller, &self.passage.endpoint, method)
-    }
-}
-
 impl Drop for Flight {
     /// The caller went away, or the gateway is stopping.
     fn drop(&mut self) {
@@ -180,5 +185,7 @@ impl Drop for Flight {
             _ => Standing::new(Outcome::NotDispatched, "abandoned before it was sent"),
         };
         self.settle(standing, None);
+        let in_flight = &self.passage.gateway.in_flight;
+        in_flight.fetch_sub(usize::from(self.admitted.open.is_some()), Ordering::SeqCst);
     }
 }

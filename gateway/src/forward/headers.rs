@@ -3,9 +3,16 @@
 use http::header::{ACCEPT_ENCODING, LOCATION};
 use http::{HeaderMap, HeaderValue};
 
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+
+use super::Passage;
 use crate::chain::carrier::{BAGGAGE, REACH_CHAIN, baggage_with};
-use crate::config::Endpoint;
+use crate::config::{Endpoint, SUBJECT};
 use crate::refusal::Refusal;
+
+/// So that a subject can neither end the header nor add an item to it.
+const ESCAPED_IN_SUBJECT: &AsciiSet =
+    &CONTROLS.add(b' ').add(b'"').add(b'%').add(b',').add(b';').add(b'\\');
 
 const ALWAYS_PASSED: &[&str] = &["traceparent", "tracestate", "idempotency-key"];
 
@@ -32,9 +39,10 @@ const RETURNED: &[&str] = &[
 pub(super) fn for_upstream(
     mut headers: HeaderMap,
     inbound: &HeaderMap,
-    endpoint: &Endpoint,
+    passage: &Passage,
     token: Option<&str>,
 ) -> Result<HeaderMap, Refusal> {
+    let endpoint = &passage.endpoint;
     let own: Vec<_> = headers.keys().cloned().collect();
     for (name, value) in inbound {
         let passed = ALWAYS_PASSED.contains(&name.as_str()) || endpoint.pass_headers.contains(name);
@@ -43,7 +51,7 @@ pub(super) fn for_upstream(
         }
     }
     let value = |text: &str| {
-        HeaderValue::from_str(text).map_err(|_| Refusal::bad_request("`baggage` is not valid"))
+        HeaderValue::from_str(text).map_err(|_| Refusal::bad_request("a header is not valid text"))
     };
     let baggage = inbound.get_all(BAGGAGE).iter().filter_map(|value| value.to_str().ok());
     let baggage = baggage_with(&baggage.collect::<Vec<_>>().join(","), token);
@@ -56,6 +64,13 @@ pub(super) fn for_upstream(
     // Replies are read on the way back.
     headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
     headers.extend(endpoint.headers.clone());
+    for (name, template) in &endpoint.subject_headers {
+        headers.remove(name);
+        if let Some(subject) = &passage.chain.user.subject {
+            let subject = utf8_percent_encode(subject, ESCAPED_IN_SUBJECT).to_string();
+            headers.insert(name, value(&template.replace(SUBJECT, &subject))?);
+        }
+    }
     Ok(headers)
 }
 
@@ -75,7 +90,7 @@ pub(super) fn for_caller(upstream: &HeaderMap, endpoint: &Endpoint) -> HeaderMap
 fn relocate(location: &HeaderValue, endpoint: &Endpoint) -> Option<HeaderValue> {
     let location = location.to_str().ok()?;
     let path = location.strip_prefix(&endpoint.url.origin).unwrap_or(location);
-    let rest = path.strip_prefix(endpoint.url.path.trim_end_matches('/'))?;
+    let rest = endpoint.url.rest_of(path)?;
     let is_below = rest.starts_with('/') && !rest.starts_with("//");
     is_below.then(|| format!("{}{rest}", endpoint.public_path()).try_into().ok())?
 }

@@ -6,74 +6,91 @@ mod network;
 mod relay;
 mod stream;
 mod upstream;
+mod view;
 
 use std::sync::Arc;
 
-use http::{Request, Response};
-use http_body_util::Full;
+use http::{HeaderMap, Request, Response, StatusCode};
 use tokio::time::{Instant, timeout_at};
 
 pub(crate) use flight::{Flight, Passage};
 pub use network::Network;
+pub(crate) use network::fetch;
 pub(crate) use upstream::whole;
 pub use upstream::{Body, Dispatch, Failure, Sending, Upstream};
 
 use crate::audit::Outcome;
+use crate::config::Endpoint;
 use crate::protocol::{Exchange, Outbound};
 use crate::refusal::{Code, Refusal};
 
 /// Sends the call, once. Every way out of here settles it, being dropped included.
 pub(crate) async fn forward(
     mut flight: Flight,
-    outbound: Outbound,
-    inbound: &http::HeaderMap,
+    mut outbound: Outbound,
+    inbound: &HeaderMap,
     exchange: Arc<dyn Exchange>,
 ) -> Response<Body> {
-    let dispatch = match prepare(&flight, outbound, inbound, &exchange) {
-        Ok(dispatch) => dispatch,
+    let deadline = Instant::now() + flight.passage.endpoint.timeout;
+    let token = flight.admitted.token();
+    let prepared = exchange.carry_token(outbound.body, token).and_then(|body| {
+        Ok((body, headers::for_upstream(outbound.headers, inbound, &flight.passage, token)?))
+    });
+    (outbound.body, outbound.headers) = match prepared {
+        Ok(prepared) => prepared,
         Err(refusal) => return flight.fail(Outcome::NotDispatched, refusal),
     };
-    let upstream = Arc::clone(&flight.passage.gateway.upstream);
-    let endpoint = Arc::clone(&flight.passage.endpoint);
-    let deadline = Instant::now() + endpoint.timeout;
     flight.depart();
-    match timeout_at(deadline, upstream.send(dispatch)).await {
+    let sending = send_or_look_elsewhere(&flight.passage, outbound, &exchange);
+    match timeout_at(deadline, sending).await {
         Ok(Ok(response)) => relay::relay(flight, response, exchange, deadline).await,
         Ok(Err(Failure { sent, cause })) => {
             let (outcome, what) = match sent {
                 true => (Outcome::Unknown, "broke off"),
                 false => (Outcome::NotDispatched, "cannot be reached"),
             };
-            let cause = format!("`{}` {what}: {cause}", endpoint.agent);
+            let cause = format!("`{}` {what}: {cause}", flight.passage.endpoint.agent);
             flight.fail(outcome, Refusal::new(Code::NetworkError, cause))
         }
-        Err(_) => flight.fail(Outcome::Unknown, timed_out(&endpoint)),
+        Err(_) => {
+            let refusal = timed_out(&flight.passage.endpoint);
+            flight.fail(Outcome::Unknown, refusal)
+        }
     }
 }
 
-fn prepare(
-    flight: &Flight,
-    outbound: Outbound,
-    inbound: &http::HeaderMap,
+async fn send_or_look_elsewhere(
+    passage: &Arc<Passage>,
+    mut outbound: Outbound,
     exchange: &Arc<dyn Exchange>,
-) -> Result<Dispatch, Refusal> {
-    let (passage, token) = (&flight.passage, flight.admitted.token());
-    let mut request = Request::new(Full::new(exchange.carry_token(outbound.body, token)?));
-    *request.method_mut() = outbound.verb;
-    *request.uri_mut() =
-        outbound.url.parse().map_err(|_| Refusal::bad_request("the path is not valid"))?;
-    *request.headers_mut() =
-        headers::for_upstream(outbound.headers, inbound, &passage.endpoint, token)?;
-    Ok(Dispatch {
-        request,
-        may_write: passage.may_write,
-        capability: passage.capability.clone(),
-        exchange: Arc::clone(exchange),
-        form: passage.form.clone(),
-    })
+) -> Result<Response<Body>, Failure> {
+    for next in std::mem::take(&mut outbound.elsewhere) {
+        let response = send(passage, outbound.clone(), Some(exchange)).await?;
+        if !matches!(response.status(), StatusCode::NOT_FOUND | StatusCode::METHOD_NOT_ALLOWED) {
+            return Ok(response);
+        }
+        outbound.url = next;
+    }
+    send(passage, outbound, Some(exchange)).await
 }
 
-fn timed_out(endpoint: &crate::config::Endpoint) -> Refusal {
+/// The one place from which anything leaves for an agent. A `Passage` exists only for a call that
+/// was admitted. Without an `exchange`, the message is the gateway's own word about that call.
+async fn send(
+    passage: &Arc<Passage>,
+    outbound: Outbound,
+    exchange: Option<&Arc<dyn Exchange>>,
+) -> Result<Response<Body>, Failure> {
+    let mut request = Request::new(outbound.body);
+    *request.method_mut() = outbound.verb;
+    *request.uri_mut() =
+        outbound.url.parse().map_err(|_| Failure::unsent("the path is not valid"))?;
+    *request.headers_mut() = outbound.headers;
+    let dispatch = Dispatch { request, passage: Arc::clone(passage), exchange: exchange.cloned() };
+    passage.gateway.upstream.send(dispatch).await
+}
+
+fn timed_out(endpoint: &Endpoint) -> Refusal {
     let limit = humantime::format_duration(endpoint.timeout);
     Refusal::new(Code::Timeout, format!("`{}` did not answer within {limit}", endpoint.agent))
 }

@@ -16,7 +16,7 @@ use super::upstream::Stubbed;
 use super::{Body, Flight, headers, timed_out, whole};
 use crate::audit::Outcome;
 use crate::protocol::sse::Splitter;
-use crate::protocol::{Exchange, Standing};
+use crate::protocol::{Exchange, Outbound, Standing};
 use crate::refusal::{Code, Refusal};
 
 /// Up to this size, a reply that the gateway does not read is still relayed in one piece.
@@ -47,7 +47,10 @@ pub(super) async fn relay(
     if let Some(flow) = flow {
         // Asks proxies in front of the gateway not to hold events back.
         head.headers.insert("x-accel-buffering", HeaderValue::from_static("no"));
-        return Response::from_parts(head, Stream { flight, body, exchange, flow }.into_body());
+        return Response::from_parts(
+            head,
+            Stream { flight, body, exchange, flow, is_resumable: false }.into_body(),
+        );
     }
     let read = match timeout_at(deadline, collect(body, &flight)).await {
         Ok(collected) => {
@@ -111,7 +114,12 @@ fn read(
             return Ok(bytes);
         }
     }
-    let edited = if bytes.is_empty() { None } else { inspect(flight, &bytes, exchange)? };
+    let fate = if bytes.is_empty() { Fate::Passed } else { inspect(flight, &bytes, exchange)? };
+    let edited = match fate {
+        Fate::Passed => None,
+        Fate::Edited(edited) => Some(edited),
+        Fate::Rebuffed(refusal, _) => return Err(refusal),
+    };
     flight.finish(Standing::new(Outcome::Unknown, "the reply held no answer"));
     Ok(edited.map_or(bytes, |edited| {
         // What the caller gets now depends on who it is.
@@ -122,19 +130,31 @@ fn read(
     }))
 }
 
-/// Lets the protocol read one message. Returns its new text, if that changed.
+/// What becomes of one message of a reply.
+pub(super) enum Fate {
+    Passed,
+    Edited(Vec<u8>),
+    /// It was a request that may not be made, and the upstream should be told so.
+    Rebuffed(Refusal, Box<Outbound>),
+}
+
+/// Lets the protocol read one message, and acts on what it shows.
 pub(super) fn inspect(
     flight: &mut Flight,
     json: &[u8],
     exchange: &dyn Exchange,
-) -> Result<Option<Vec<u8>>, Refusal> {
+) -> Result<Fate, Refusal> {
     let mut message: Value = serde_json::from_slice(json).map_err(|_| {
         let agent = &flight.passage.endpoint.agent;
         Refusal::new(Code::NetworkError, format!("the reply of `{agent}` is not JSON"))
     })?;
     let reading = exchange.read(&mut message, flight)?;
     flight.observe(reading.signals);
-    Ok(reading.edited.then(|| message.to_string().into_bytes()))
+    Ok(match reading.rebuff {
+        Some((refusal, answer)) => Fate::Rebuffed(refusal, Box::new(answer)),
+        None if reading.edited => Fate::Edited(message.to_string().into_bytes()),
+        None => Fate::Passed,
+    })
 }
 
 pub(super) fn too_large(what: &str, limit: usize) -> Refusal {

@@ -5,15 +5,17 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::stream;
+use http::HeaderMap;
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Frame;
 use tokio::time::timeout;
 
-use super::relay::{inspect, next_chunk, too_large};
-use super::{Body, Flight};
+use super::relay::{Fate, inspect, next_chunk, too_large};
+use super::view::MOST_ASKS;
+use super::{Body, Flight, headers, send};
 use crate::audit::Outcome;
 use crate::protocol::sse::{Event, Splitter};
-use crate::protocol::{Exchange, Standing};
+use crate::protocol::{Exchange, Outbound, Standing};
 use crate::refusal::{Code, Refusal};
 
 /// Dropping it hangs up on the upstream.
@@ -22,6 +24,8 @@ pub(super) struct Stream {
     pub(super) body: Body,
     pub(super) exchange: Arc<dyn Exchange>,
     pub(super) flow: Flow,
+    /// Whether an event has had an id, by which the caller could ask for the rest.
+    pub(super) is_resumable: bool,
 }
 
 pub(super) enum Flow {
@@ -37,7 +41,7 @@ impl Stream {
             let mut stream = stream?;
             match stream.next().await {
                 Ok(bytes) => Some((Ok(Frame::data(bytes?)), Some(stream))),
-                Err(refusal) => Some((stream.last_word(refusal).map(Frame::data), None)),
+                Err(refusal) => Some((stream.last_word(refusal)?.map(Frame::data), None)),
             }
         });
         StreamBody::new(frames).boxed_unsync()
@@ -48,13 +52,19 @@ impl Stream {
             if let Flow::Events(splitter, input) = &mut self.flow {
                 let limit = self.flight.passage.config.limits.reply_size;
                 if let Some(event) = splitter.next(input).map_err(|_| too_large("event", limit))? {
-                    return self.pass(event).map(Some);
+                    match self.pass(event).await? {
+                        Some(bytes) => return Ok(Some(bytes)),
+                        None => continue,
+                    }
                 }
             }
             match (self.receive().await?, &mut self.flow) {
                 (Some(bytes), Flow::Events(_, input)) => *input = bytes,
                 (Some(bytes), Flow::Bytes(_)) => return Ok(Some(bytes)),
                 (None, flow) => {
+                    if self.is_resumable && !self.flight.settled {
+                        self.flight.observe(self.exchange.read_pause());
+                    }
                     self.flight.finish(match flow {
                         Flow::Bytes(by_status) => by_status.clone(),
                         Flow::Events(..) => {
@@ -76,24 +86,47 @@ impl Stream {
         })
     }
 
-    fn pass(&mut self, mut event: Event) -> Result<Bytes, Refusal> {
-        if let Some(data) = event.data.as_ref().filter(|data| !data.trim_ascii().is_empty())
-            && let Some(edited) = inspect(&mut self.flight, data, &*self.exchange)?
-        {
-            event.data = Some(edited);
+    /// `None` if the event is not for the caller.
+    async fn pass(&mut self, mut event: Event) -> Result<Option<Bytes>, Refusal> {
+        self.is_resumable |= event.has_id();
+        if let Some(data) = event.data.as_ref().filter(|data| !data.trim_ascii().is_empty()) {
+            match inspect(&mut self.flight, data, &*self.exchange)? {
+                Fate::Passed => {}
+                Fate::Edited(edited) => event.data = Some(edited),
+                Fate::Rebuffed(refusal, answer) => {
+                    return self.rebuff(refusal, *answer).await.map(|()| None);
+                }
+            }
         }
-        Ok(event.encode())
+        Ok(Some(event.encode()))
+    }
+
+    /// The upstream is waiting for an answer. If it cannot be given one, the call ends.
+    async fn rebuff(&mut self, refusal: Refusal, mut answer: Outbound) -> Result<(), Refusal> {
+        if *self.flight.asks.get_mut() > MOST_ASKS {
+            return Err(refusal);
+        }
+        let passage = &self.flight.passage;
+        answer.headers = headers::for_upstream(answer.headers, &HeaderMap::new(), passage, None)?;
+        match timeout(passage.endpoint.timeout, send(passage, answer, None)).await {
+            Ok(Ok(response)) if response.status().is_success() => Ok(()),
+            _ => Err(refusal),
+        }
     }
 
     /// Events can end with an error. Plain bytes can only be cut, which the caller notices.
-    fn last_word(mut self, refusal: Refusal) -> Result<Bytes, Box<dyn Error + Send + Sync>> {
+    fn last_word(
+        mut self,
+        refusal: Refusal,
+    ) -> Option<Result<Bytes, Box<dyn Error + Send + Sync>>> {
+        // A stream that owes no answer just ends, and its client opens another.
+        let owes_an_answer = !self.flight.settled;
         let refusal = self.flight.abort(Outcome::Unknown, refusal);
         let passage = &self.flight.passage;
         match self.flow {
-            Flow::Bytes(_) => Err(refusal.cause.into()),
+            Flow::Bytes(_) => Some(Err(refusal.cause.into())),
             Flow::Events(..) => {
-                let error = passage.form.error(&refusal, passage.id);
-                Ok(Event::with_data(error.to_string().into_bytes()).encode())
+                owes_an_answer.then(|| Ok(passage.form.last_event(&refusal, passage.id)))
             }
         }
     }

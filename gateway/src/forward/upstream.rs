@@ -8,8 +8,8 @@ use http::{Request, Response};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
 
-use crate::config::Capability;
-use crate::protocol::{Exchange, Form};
+use super::Passage;
+use crate::protocol::Exchange;
 
 pub type Body = UnsyncBoxBody<Bytes, Box<dyn std::error::Error + Send + Sync>>;
 
@@ -22,11 +22,10 @@ pub trait Upstream: Send + Sync {
 
 /// A call that has been admitted and recorded. Nothing outside the gateway can make one.
 pub struct Dispatch {
-    pub(super) request: Request<Full<Bytes>>,
-    pub(super) may_write: bool,
-    pub(super) capability: Option<Arc<Capability>>,
-    pub(super) exchange: Arc<dyn Exchange>,
-    pub(super) form: Form,
+    pub(super) request: Request<Bytes>,
+    pub(super) passage: Arc<Passage>,
+    /// `None` for a message of the gateway's own about the call.
+    pub(super) exchange: Option<Arc<dyn Exchange>>,
 }
 
 /// Marks a response that no agent gave.
@@ -36,13 +35,15 @@ pub(super) struct Stubbed;
 impl Dispatch {
     /// True for a `write`, and for a call that fits no capability and so could be one.
     pub fn may_write(&self) -> bool {
-        self.may_write
+        self.passage.may_write && self.exchange.is_some()
     }
 
     /// Answers with the capability's `stub`, or a plain success, in place of sending.
     pub fn stub(self) -> Sending<'static> {
-        let value = self.capability.as_ref().and_then(|capability| capability.stub.as_ref());
-        let mut response = self.form.success(self.exchange.stub(value)).map(whole);
+        let value =
+            self.passage.capability.as_ref().and_then(|capability| capability.stub.as_ref());
+        let result = self.exchange.map(|exchange| exchange.stub(value)).unwrap_or_default();
+        let mut response = self.passage.form.success(result).map(whole);
         response.extensions_mut().insert(Stubbed);
         Box::pin(std::future::ready(Ok(response)))
     }
@@ -52,8 +53,14 @@ impl Dispatch {
 #[derive(Debug)]
 pub struct Failure {
     /// False only if it is certain that the upstream received nothing.
-    pub(super) sent: bool,
-    pub(super) cause: String,
+    pub(crate) sent: bool,
+    pub(crate) cause: String,
+}
+
+impl Failure {
+    pub(crate) fn unsent(cause: impl Into<String>) -> Self {
+        Self { sent: false, cause: cause.into() }
+    }
 }
 
 pub(crate) fn whole(bytes: Bytes) -> Body {

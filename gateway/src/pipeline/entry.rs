@@ -49,7 +49,7 @@ impl<'a> Entry<'a> {
         record.task = Some(scrubber.name(&chain.task));
         record.parent = parent.map(|parent| parent.to_string());
         record.chain = chain.callers().chain([&case.caller.agent]).map(Name::to_string).collect();
-        record.subject = chain.subject.as_deref().map(|subject| scrubber.name(subject));
+        record.subject = chain.user.subject.as_deref().map(|subject| scrubber.name(subject));
         record.reason = case.presented.reason.as_deref().map(|r| scrubber.text(r, LONGEST_REASON));
     }
 

@@ -44,7 +44,11 @@ impl<'a> Compiler<'a> {
     pub(crate) fn condition(&self, when: &Node, on: &Selection) -> Result<Condition, Problem> {
         let mut slice = Slice::default();
         let text = format!("permit(principal, action, resource){};", when_clause(when)?);
-        slice.add(&parse(&text, PolicyId::new("when"), when.place())?, when.place())?;
+        slice.add(
+            &parse(&text, PolicyId::new("when"), when.place())?,
+            self.catalog,
+            when.place(),
+        )?;
         let validator = self.validator(self.catalog.resolve(on).into_iter(), when.place())?;
         let result = validator.validate(&slice.policies, ValidationMode::Strict);
         match result.validation_errors().next() {
@@ -98,7 +102,12 @@ impl<'a> Compiler<'a> {
                 ValidationWarning::ImpossiblePolicy(_)
                     | ValidationWarning::InvalidActionApplication(_)
             );
-            if never_applies && !policies.policy(warning.policy_id()).is_some_and(is_permit) {
+            // Cedar takes the user to be always there, so it cannot judge a test for one.
+            let is_judged = |policy: &cedar_policy::Policy| {
+                let text = policy.to_string();
+                !is_permit(policy) && !text.contains("subject") && !text.contains("claims")
+            };
+            if never_applies && policies.policy(warning.policy_id()).is_some_and(is_judged) {
                 return Err(diagnostics::in_file(warning, file)
                     .help("this `forbid` would never stop a call: correct or remove it"));
             }
@@ -164,10 +173,10 @@ impl<'a> Compiler<'a> {
             Some(caller) => {
                 let for_anyone = &slices.for_anyone;
                 let slice = slices.by_caller.entry(caller).or_insert_with(|| for_anyone.clone());
-                slice.add(policy, place)
+                slice.add(policy, self.catalog, place)
             }
             None => (slices.by_caller.values_mut().chain([&mut slices.for_anyone]))
-                .try_for_each(|slice| slice.add(policy, place)),
+                .try_for_each(|slice| slice.add(policy, self.catalog, place)),
         }
     }
 
@@ -183,11 +192,19 @@ impl<'a> Compiler<'a> {
 }
 
 impl Slice {
-    fn add(&mut self, policy: &cedar_policy::Policy, place: &Place) -> Result<(), Problem> {
+    fn add(
+        &mut self,
+        policy: &cedar_policy::Policy,
+        catalog: &Catalog,
+        place: &Place,
+    ) -> Result<(), Problem> {
         self.has_permit |= is_permit(policy);
         if policy.has_non_scope_constraint() {
             let tree = policy.to_json().map_err(|error| diagnostics::at(&error, place))?;
             collect_words(&tree, &mut self.mentioned);
+            self.claims = schema::claims(catalog)
+                .filter(|(name, ..)| self.mentioned.contains(name))
+                .collect();
         }
         self.policies.add(policy.clone()).map_err(|error| diagnostics::at(&error, place))
     }

@@ -23,9 +23,15 @@ pub(crate) struct Facts<'a> {
 }
 
 impl Facts<'_> {
-    pub(super) fn request(&self, mentioned: &HashSet<String>) -> Result<Request, Refusal> {
+    pub(super) fn request(
+        &self,
+        mentioned: &HashSet<String>,
+        claims: &[(String, Shape, bool)],
+    ) -> Result<Request, Refusal> {
         let args = if mentioned.is_empty() { Vec::new() } else { self.arguments(mentioned)? };
-        self.assemble(args)
+        convert_members(claims, &self.chain.user.claims)
+            .ok()
+            .and_then(|claims| self.assemble(args, claims))
             .ok_or_else(|| Refusal::not_allowed("the call could not be put to the policy"))
     }
 
@@ -41,7 +47,11 @@ impl Facts<'_> {
         })
     }
 
-    fn assemble(&self, args: Vec<(String, Expression)>) -> Option<Request> {
+    fn assemble(
+        &self,
+        args: Vec<(String, Expression)>,
+        claims: Vec<(String, Expression)>,
+    ) -> Option<Request> {
         let entity = |name: &str| schema::agent(name).map(Expression::new_entity_uid);
         let via: Option<Vec<_>> = self.chain.callers().map(|name| entity(name)).collect();
         let mut context = vec![
@@ -49,10 +59,10 @@ impl Facts<'_> {
             ("origin", entity(&self.chain.origin)?),
             ("via", Expression::new_set(via?)),
             ("depth", Expression::new_long(self.chain.depth().try_into().ok()?)),
-            ("claims", Expression::new_record([]).ok()?),
+            ("claims", Expression::new_record(claims).ok()?),
         ];
         // Left out rather than empty: a condition that needs a subject then fails, which denies.
-        if let Some(subject) = &self.chain.subject {
+        if let Some(subject) = &self.chain.user.subject {
             context.push(("subject", Expression::new_string(subject.to_string())));
         }
         let context = context.into_iter().map(|(name, value)| (name.to_owned(), value));
@@ -67,12 +77,16 @@ impl Facts<'_> {
     }
 }
 
+pub(crate) fn fits_shape(shape: &Shape, value: &Value) -> bool {
+    convert(shape, value).is_some()
+}
+
 /// The error is the name of the member that has no Cedar value.
 fn convert_members(
     members: &[(String, Shape, bool)],
     object: &Object,
 ) -> Result<Vec<(String, Expression)>, String> {
-    let present = members.iter().filter(|(_, shape, _)| schema::has_type(shape)).filter_map(
+    let present = members.iter().filter(|(_, shape, _)| shape.suits_cedar()).filter_map(
         |(name, shape, _)| Some((name, shape, object.get(name).filter(|v| !v.is_null())?)),
     );
     present

@@ -29,6 +29,10 @@ pub(super) fn at(error: &dyn Diagnostic, place: &Place) -> Problem {
              decimal(\"100.0\"))`, or declare it as `integer`"
                 .to_owned(),
         )
+    } else if message.contains("attribute `claims.")
+        || message.contains("saw String") && message.contains("Set<")
+    {
+        Some("list a text claim under `claims`, or give its type: `claims: {roles: {items: string}}`".to_owned())
     } else if message.contains("attribute `args.") && message.contains("not found") {
         let hint = "conditions see the arguments that have one type in `params`";
         Some(cedar_help.map_or_else(|| hint.to_owned(), |help| format!("{help} ({hint})")))

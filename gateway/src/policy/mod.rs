@@ -11,9 +11,9 @@ use std::sync::Arc;
 use cedar_policy::{Authorizer, Decision, Entities, PolicyId, PolicySet};
 
 pub(crate) use compile::Compiler;
-pub(crate) use context::Facts;
+pub(crate) use context::{Facts, fits_shape};
 
-use crate::config::{Name, Selection};
+use crate::config::{Name, Selection, Shape};
 use crate::refusal::Refusal;
 
 #[derive(Default)]
@@ -43,6 +43,8 @@ struct Slice {
     has_permit: bool,
     /// Every name that the policies' conditions use. No other argument can affect the result.
     mentioned: HashSet<String>,
+    /// The claims among those names.
+    claims: Vec<(String, Shape, bool)>,
 }
 
 /// A refusal, and the policies behind it.
@@ -55,6 +57,15 @@ impl Policy {
     /// Whether some arguments and some chain would let `caller` use `capability`.
     pub(crate) fn could_admit(&self, caller: &str, capability: &str) -> bool {
         self.slice(caller, capability).is_some_and(|slice| slice.has_permit)
+    }
+
+    /// Whether a condition on the call names a declared argument that `facts` lacks.
+    pub(crate) fn reads_an_absent_argument(&self, facts: &Facts<'_>) -> bool {
+        let slice = self.slice(facts.caller, &facts.capability.name);
+        schema::arguments(facts.capability).iter().any(|(name, ..)| {
+            !facts.args.contains_key(name)
+                && slice.is_some_and(|slice| slice.mentioned.contains(name))
+        })
     }
 
     /// The permits that admit the call.
@@ -124,7 +135,7 @@ enum Answer {
 
 impl Slice {
     fn evaluate(&self, facts: &Facts<'_>) -> Result<Answer, Refusal> {
-        let request = facts.request(&self.mentioned)?;
+        let request = facts.request(&self.mentioned, &self.claims)?;
         let response =
             Authorizer::new().is_authorized(&request, &self.policies, &Entities::empty());
         // Cedar skips a policy that fails, which would let a broken `forbid` allow the call.

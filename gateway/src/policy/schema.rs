@@ -28,12 +28,13 @@ pub(super) fn describe<'a>(
     let mut agents: Vec<_> = catalog.callers().chain(callees).collect();
     agents.sort();
     agents.dedup();
+    let claims = record_type(&claims(catalog).collect::<Vec<_>>());
     let actions: Object = capabilities
         .map(|capability| {
             let applies_to = json!({
                 "principalTypes": ["Agent"],
                 "resourceTypes": ["Agent"],
-                "context": context_type(capability),
+                "context": context_type(capability, &claims),
             });
             (capability.name.to_string(), json!({"appliesTo": applies_to}))
         })
@@ -41,7 +42,7 @@ pub(super) fn describe<'a>(
     json!({"": {"entityTypes": {"Agent": {"enum": agents}}, "actions": actions}})
 }
 
-fn context_type(capability: &Capability) -> Value {
+fn context_type(capability: &Capability, claims: &Value) -> Value {
     let agent = json!({"type": "Entity", "name": "Agent"});
     json!({"type": "Record", "attributes": {
         "args": record_type(&arguments(capability)),
@@ -49,8 +50,13 @@ fn context_type(capability: &Capability) -> Value {
         "via": {"type": "Set", "element": agent},
         "depth": {"type": "Long"},
         "subject": {"type": "String"},
-        "claims": record_type(&[]),
+        "claims": claims,
     }})
+}
+
+/// Like `subject`, they are typed as always there. A condition that reads a missing one fails.
+pub(super) fn claims(catalog: &Catalog) -> impl Iterator<Item = (String, Shape, bool)> {
+    catalog.claims.iter().map(|(name, shape)| (name.clone(), shape.clone(), true))
 }
 
 /// The arguments that conditions can read, and whether each is always there.
@@ -71,14 +77,6 @@ fn record_type(members: &[(String, Shape, bool)]) -> Value {
         Some((name.clone(), attribute))
     };
     json!({"type": "Record", "attributes": members.iter().filter_map(attribute).collect::<Object>()})
-}
-
-/// Cedar has no type for a list of mixed values.
-pub(super) fn has_type(shape: &Shape) -> bool {
-    match shape {
-        Shape::List(items) => items.as_deref().is_some_and(has_type),
-        _ => true,
-    }
 }
 
 fn type_of(shape: &Shape) -> Option<Value> {

@@ -54,7 +54,7 @@ impl Envelope {
     }
 }
 
-fn check_id(id: &Value) -> Result<Value, Refusal> {
+pub(super) fn check_id(id: &Value) -> Result<Value, Refusal> {
     match id {
         Value::String(text) if text.len() <= LONGEST_ID => Ok(id.clone()),
         Value::Number(number) if !number.is_f64() && json::is_exact(id) => Ok(id.clone()),

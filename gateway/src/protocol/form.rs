@@ -3,35 +3,83 @@
 use bytes::Bytes;
 use http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use http::{HeaderValue, Response, StatusCode};
+use hyper::ext::ReasonPhrase;
 use serde_json::{Value, json};
 
-use super::{JSON, Skim};
+use super::sse::Event;
+use super::{JSON, Skim, a2a};
 use crate::config::Protocol;
 use crate::id::CallId;
 use crate::refusal::{Code, Refusal};
 
 #[derive(Clone)]
 pub(crate) struct Form {
-    protocol: Protocol,
+    style: Style,
     /// The id that a JSON-RPC client is waiting to hear. Null for the bare form.
     id: Option<Value>,
+    /// The client expects a result as an event stream.
+    streams: bool,
+    /// It can read even an error only from one.
+    streams_errors: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Style {
+    Plain,
+    Rpc,
+    A2aRpc,
+    A2aRest,
 }
 
 impl Form {
     /// For a request that names no agent.
-    pub(crate) const PLAIN: Self = Self { protocol: Protocol::Http, id: None };
+    pub(crate) const PLAIN: Self =
+        Self { style: Style::Plain, id: None, streams: false, streams_errors: false };
 
-    pub(crate) fn of(protocol: Protocol, skim: Skim) -> Self {
-        let is_bare = protocol == Protocol::JsonRpc && skim.method.is_some();
-        Self { protocol, id: skim.id.or(is_bare.then_some(Value::Null)) }
+    /// `path` is what follows `/{agent}`.
+    pub(crate) fn of(protocol: Protocol, path: &str, skim: Skim) -> Self {
+        let method = skim.method.as_deref();
+        let style = match protocol {
+            Protocol::Http => Style::Plain,
+            Protocol::Mcp | Protocol::JsonRpc => Style::Rpc,
+            Protocol::A2a if method.is_some() || matches!(path, "" | "/") => Style::A2aRpc,
+            Protocol::A2a => Style::A2aRest,
+        };
+        let id = match protocol {
+            Protocol::JsonRpc if method.is_some() => Some(skim.id.unwrap_or_default()),
+            // Without a method, it is the id of something that the server asked.
+            Protocol::Mcp if method.is_none() => None,
+            _ => skim.id.filter(|_| matches!(style, Style::Rpc | Style::A2aRpc)),
+        };
+        let is_a2a = protocol == Protocol::A2a;
+        let streams = is_a2a && a2a::is_stream(method.unwrap_or(path));
+        Self {
+            style,
+            id,
+            streams,
+            streams_errors: is_a2a && method.is_some_and(a2a::is_legacy_stream),
+        }
     }
 
     pub(crate) fn refusal(&self, refusal: &Refusal, call: CallId) -> Response<Bytes> {
         // JSON-RPC clients lose the reason, or their whole connection, on any other status.
-        let in_band = self.protocol != Protocol::Http && self.id.is_some();
-        let usual = if in_band { StatusCode::OK } else { refusal.code.status() };
-        let mut response = json_response(&self.error(refusal, call));
-        *response.status_mut() = refusal.status.unwrap_or(usual);
+        let usual = if self.id.is_some() { StatusCode::OK } else { refusal.code.status() };
+        let status = refusal.status.unwrap_or(usual);
+        let mut response =
+            respond(&self.error(refusal, call), self.streams_errors && status.is_success());
+        *response.status_mut() = status;
+        if !status.is_success() {
+            // Some clients show nothing of an error but its status line.
+            let plain = |c: char| if c == ' ' || c.is_ascii_graphic() { c } else { '?' };
+            let phrase: String = format!("{}: {}", refusal.code, refusal.cause)
+                .chars()
+                .take(200)
+                .map(plain)
+                .collect();
+            if let Ok(phrase) = ReasonPhrase::try_from(phrase) {
+                response.extensions_mut().insert(phrase);
+            }
+        }
         let headers = response.headers_mut();
         headers.insert("reach-error", HeaderValue::from_static(refusal.code.as_str()));
         if let Some(seconds) = refusal.retry_after_seconds() {
@@ -44,32 +92,59 @@ impl Form {
         response
     }
 
-    /// A refusal's body, which can also end a stream as its last event.
-    pub(crate) fn error(&self, refusal: &Refusal, call: CallId) -> Value {
-        let message = refusal.message(call);
+    /// The event that ends a stream which the gateway has to cut.
+    pub(crate) fn last_event(&self, refusal: &Refusal, call: CallId) -> Bytes {
+        let data = self.error(refusal, call).to_string().into_bytes();
+        if self.style == Style::A2aRest { Event::error(data) } else { Event::with_data(data) }
+            .encode()
+    }
+
+    pub(crate) fn success(&self, result: Value) -> Response<Bytes> {
+        let body = match self.style {
+            Style::Plain | Style::A2aRest => result,
+            Style::Rpc | Style::A2aRpc => {
+                json!({"jsonrpc": "2.0", "id": self.id, "result": result})
+            }
+        };
+        respond(&body, self.streams)
+    }
+
+    fn error(&self, refusal: &Refusal, call: CallId) -> Value {
+        let (code, message) = (refusal.code, refusal.message(call));
         let mut details = crate::json::Object::new();
-        details.insert("code".to_owned(), refusal.code.as_str().into());
+        details.insert("code".to_owned(), code.as_str().into());
         details.insert("retryable".to_owned(), refusal.retryable.into());
         details.insert("call".to_owned(), call.to_string().into());
         details.extend(refusal.rule.as_deref().map(|rule| ("rule".to_owned(), rule.into())));
         details.extend(refusal.retry_after_seconds().map(|s| ("retry_after".to_owned(), s.into())));
-        let data = match self.protocol {
-            Protocol::Http => {
+        let data = match self.style {
+            Style::Plain => {
                 details.insert("message".to_owned(), message.into());
                 return json!({"error": details});
             }
-            Protocol::A2a => json!([error_info(refusal.code, details)]),
-            Protocol::Mcp | Protocol::JsonRpc => details.into(),
+            Style::A2aRest => {
+                let status = refusal.status.unwrap_or(code.status()).as_u16();
+                let details = [error_info(code, details)];
+                return json!({"error": {"code": status, "status": status_name(code), "message": message, "details": details}});
+            }
+            Style::A2aRpc => json!([error_info(code, details)]),
+            Style::Rpc => details.into(),
         };
-        let error = json!({"code": rpc_code(refusal.code), "message": message, "data": data});
+        let error = json!({"code": refusal.rpc_code.unwrap_or(rpc_code(code)), "message": message, "data": data});
         json!({"jsonrpc": "2.0", "id": self.id, "error": error})
     }
+}
 
-    pub(crate) fn success(&self, result: Value) -> Response<Bytes> {
-        json_response(&match self.protocol {
-            Protocol::Http => result,
-            _ => json!({"jsonrpc": "2.0", "id": self.id, "result": result}),
-        })
+/// The name that `google.rpc.Status` has for it.
+fn status_name(code: Code) -> &'static str {
+    match code {
+        Code::Unauthenticated => "UNAUTHENTICATED",
+        Code::NotAllowed | Code::BadChain => "PERMISSION_DENIED",
+        Code::InvalidParam | Code::BadRequest | Code::TooLarge => "INVALID_ARGUMENT",
+        Code::RateLimited => "RESOURCE_EXHAUSTED",
+        Code::BusinessConflict => "ABORTED",
+        Code::Timeout => "DEADLINE_EXCEEDED",
+        Code::NetworkError | Code::Unavailable => "UNAVAILABLE",
     }
 }
 
@@ -101,8 +176,13 @@ fn error_info(code: Code, details: crate::json::Object) -> Value {
     })
 }
 
-fn json_response(body: &Value) -> Response<Bytes> {
-    let mut response = Response::new(Bytes::from(body.to_string()));
-    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(JSON));
+fn respond(body: &Value, as_event: bool) -> Response<Bytes> {
+    let json = body.to_string().into_bytes();
+    let (bytes, content_type) = match as_event {
+        true => (Event::with_data(json).encode(), "text/event-stream"),
+        false => (json.into(), JSON),
+    };
+    let mut response = Response::new(bytes);
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
     response
 }

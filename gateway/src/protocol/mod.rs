@@ -12,8 +12,9 @@ mod mcp;
 mod members;
 mod signal;
 mod skim;
+pub(crate) mod splice;
 pub(crate) mod sse;
-mod url;
+pub(crate) mod url;
 
 use ::http::header::{ACCEPT, CONTENT_ENCODING, CONTENT_TYPE};
 use ::http::{HeaderMap, HeaderName, HeaderValue, Method as Verb, response};
@@ -21,13 +22,15 @@ use bytes::Bytes;
 use serde_json::Value;
 
 pub(crate) use form::Form;
+pub(crate) use mcp::stdio::Bridge;
 pub use signal::Fault;
 pub(crate) use signal::{Phase, Reading, Signal, Standing};
 pub(crate) use skim::Skim;
 
-use crate::call::Call;
+use crate::call::{Call, Handle};
 use crate::config::{Endpoint, Limits, Method, Protocol};
 use crate::json::{self, Object};
+use crate::keys::Keys;
 use crate::refusal::{Code, Refusal};
 use crate::text::quoted;
 
@@ -42,6 +45,9 @@ pub(crate) struct Incoming<'a> {
     pub(crate) limits: &'a Limits,
     /// Where the caller reaches this agent through the gateway.
     pub(crate) public_url: &'a dyn Fn() -> String,
+    /// The paths below its `url` that the agent has declared in a reply.
+    pub(crate) declared_paths: &'a dyn Fn() -> Vec<String>,
+    pub(crate) keys: &'a Keys,
     pub(crate) verb: &'a Verb,
     /// What follows `/{agent}`, still percent-encoded.
     pub(crate) path: &'a str,
@@ -57,9 +63,12 @@ pub(crate) struct Decoded {
 }
 
 /// The protocol's part of the request for the upstream.
+#[derive(Clone, Default)]
 pub(crate) struct Outbound {
     pub(crate) verb: Verb,
     pub(crate) url: String,
+    /// Where else to look, in order, for a document that is not at `url`.
+    pub(crate) elsewhere: Vec<String>,
     pub(crate) headers: HeaderMap,
     pub(crate) body: Bytes,
 }
@@ -85,11 +94,26 @@ pub(crate) trait Exchange: Send + Sync {
 
     /// Reads a JSON reply, or one event of a stream, and may edit it or withhold it.
     fn read(&self, message: &mut Value, view: &dyn View) -> Result<Reading, Refusal>;
+
+    /// What it means that a stream which the caller can resume has ended without an answer.
+    fn read_pause(&self) -> Vec<Signal> {
+        Vec::new()
+    }
 }
 
-/// What the caller may see, for filtering a reply.
+/// What a protocol needs to know in order to pass a reply on to this caller.
 pub(crate) trait View {
+    fn endpoint(&self) -> &Endpoint;
+
     fn lists(&self, method: &Method) -> bool;
+
+    fn owns(&self, handle: &Handle) -> bool;
+
+    /// Text that the caller can hand back, but not read.
+    fn seal(&self, text: &str) -> Option<String>;
+
+    /// Decides and records the upstream's own request, for which it needs one of `kinds`.
+    fn ask(&self, method: &str, kinds: &[&str]) -> Result<(), Refusal>;
 }
 
 pub(crate) fn decode(request: &Incoming<'_>) -> Result<Decoded, Refusal> {
@@ -175,10 +199,10 @@ impl Incoming<'_> {
             is_own(name) || name == ACCEPT || (name == CONTENT_TYPE && !self.body.is_empty())
         };
         let kept = self.headers.iter().filter(|(name, _)| is_kept(name));
-        let url = &self.endpoint.url;
         Outbound {
             verb: self.verb.clone(),
-            url: format!("{}{}", url.origin, url.path),
+            url: self.endpoint.url.whole(),
+            elsewhere: Vec::new(),
             headers: kept.map(|(name, value)| (name.clone(), value.clone())).collect(),
             body: self.body.clone(),
         }

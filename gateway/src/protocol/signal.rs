@@ -2,19 +2,23 @@
 
 use http::StatusCode;
 
+use super::Outbound;
 use crate::audit::Outcome;
 use crate::call::Handle;
+use crate::refusal::Refusal;
 
 /// What a protocol made of one reply or event.
 #[derive(Default)]
 pub(crate) struct Reading {
     pub(crate) edited: bool,
     pub(crate) signals: Vec<Signal>,
+    /// The message was a request that may not be made: it is dropped, and the upstream gets this.
+    pub(crate) rebuff: Option<(Refusal, Outbound)>,
 }
 
 impl From<Signal> for Reading {
     fn from(signal: Signal) -> Self {
-        Self { edited: false, signals: vec![signal] }
+        Self { signals: vec![signal], ..Self::default() }
     }
 }
 
@@ -27,6 +31,8 @@ pub(crate) enum Signal {
     Opened(Handle),
     Released(Handle),
     Task(Handle, Phase),
+    /// The agent speaks its protocol at these paths below its `url` too.
+    Declared(Vec<String>),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -12,7 +12,7 @@ const LONGEST_MEMBER: usize = 6 * LONGEST_ID + 64;
 
 #[derive(Default)]
 pub(crate) struct Skim {
-    pub(super) id: Option<Value>,
+    pub(crate) id: Option<Value>,
     pub(super) method: Option<String>,
     depth: usize,
     in_string: bool,

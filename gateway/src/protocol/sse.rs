@@ -16,6 +16,16 @@ impl Event {
         Self { fields: Vec::new(), data: Some(data) }
     }
 
+    /// An `error` event, for clients that tell errors by the event's type.
+    pub(crate) fn error(data: Vec<u8>) -> Self {
+        Self { fields: b"event: error\n".to_vec(), data: Some(data) }
+    }
+
+    /// Whether a client could resume the stream from this event.
+    pub(crate) fn has_id(&self) -> bool {
+        self.fields.split(|byte| *byte == b'\n').any(|line| line.starts_with(b"id:"))
+    }
+
     pub(crate) fn encode(self) -> Bytes {
         let mut bytes = self.fields;
         for line in self.data.iter().flat_map(|data| data.split(|byte| *byte == b'\n')) {

@@ -8,6 +8,8 @@ use crate::text::quoted;
 /// A form of this many fields is no ordinary call, and each field is compared with the others.
 const MOST_FIELDS: usize = 1000;
 
+const LONGEST_URI: usize = 8192;
+
 /// `+` is escaped too, because some servers read it as a space even in a path.
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
     .remove(b'-')
@@ -21,7 +23,7 @@ const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
     .remove(b'$');
 
 /// The decoded segments of a path. Only the last may be empty.
-pub(super) fn segments(path: &str) -> Result<Vec<String>, Refusal> {
+pub(crate) fn segments(path: &str) -> Result<Vec<String>, Refusal> {
     let refuse = |fault: &str| Refusal::bad_request(format!("the path is not canonical: {fault}"));
     if path.contains("//") {
         return Err(refuse("it has an empty segment"));
@@ -46,13 +48,53 @@ pub(super) fn segments(path: &str) -> Result<Vec<String>, Refusal> {
     path.strip_prefix('/').unwrap_or(path).split('/').map(segment).collect()
 }
 
+/// A resource's URI, decoded. Servers decode, resolve `..` and fold case each in their own way.
+pub(crate) fn resource(uri: &str) -> Result<String, Refusal> {
+    let refuse = |fault: &str| Refusal::bad_request(format!("the URI is not canonical: {fault}"));
+    let is_scheme = |scheme: &str| {
+        scheme.starts_with(|c: char| c.is_ascii_lowercase())
+            && scheme
+                .bytes()
+                .all(|b| b.is_ascii_lowercase() || b.is_ascii_digit() || b"+-.".contains(&b))
+    };
+    let (scheme, rest) = uri
+        .split_once(':')
+        .filter(|(scheme, _)| is_scheme(scheme))
+        .ok_or_else(|| refuse("it needs a scheme in lower case"))?;
+    if uri.len() > LONGEST_URI
+        || uri.contains(|c: char| c.is_control() || c == '\\')
+        || uri.trim() != uri
+    {
+        return Err(refuse("it is too long, or has a backslash, a control character or padding"));
+    }
+    let (path, tail) = rest.split_at(rest.find(['?', '#']).unwrap_or(rest.len()));
+    let slashes =
+        ["///", "//", "/"].into_iter().find(|slashes| path.starts_with(slashes)).unwrap_or("");
+    // These are other names for something that a narrower pattern may cover.
+    let host = path.strip_prefix(slashes).and_then(|rest| rest.split('/').next()).unwrap_or("");
+    if (scheme == "file" && slashes != "///")
+        || (scheme.starts_with("http") && (slashes != "//" || host.contains('@')))
+    {
+        return Err(refuse("write it as file:///path or https://host/path"));
+    }
+    let segments = segments(&format!("/{}", path.strip_prefix(slashes).unwrap_or(path)))?;
+    if escapes(tail.as_bytes())
+        .flatten()
+        .any(|byte| b"&=#%".contains(&byte) || byte.is_ascii_control())
+    {
+        return Err(refuse("its query escapes a separator or a control character"));
+    }
+    let tail = decode(tail.as_bytes()).ok_or_else(|| refuse("it has a broken escape"))?;
+    Ok(format!("{scheme}:{slashes}{}{tail}", segments.join("/")))
+}
+
 /// The one spelling of these segments.
-pub(super) fn path(segments: &[String]) -> String {
+pub(crate) fn path(segments: &[String]) -> String {
     segments.iter().map(|segment| format!("/{}", utf8_percent_encode(segment, ESCAPED))).collect()
 }
 
 /// The names and values of a query or a form.
-pub(super) fn fields(encoded: &[u8]) -> Result<Vec<(String, String)>, Refusal> {
+pub(crate) fn fields(encoded: &[u8]) -> Result<Vec<(String, String)>, Refusal> {
     if encoded.contains(&b';') {
         return Err(Refusal::bad_request("write `;` as `%3B`: some servers split fields at it"));
     }
@@ -119,6 +161,30 @@ mod tests {
         let read = segments("/users/a%40b.example/%E5%BA%93+1/").unwrap();
         assert_eq!(read, ["users", "a@b.example", "库+1", ""]);
         assert_eq!(path(&read), "/users/a@b.example/%E5%BA%93%2B1/");
+    }
+
+    #[test]
+    fn only_canonical_resource_uris_are_read() {
+        let hostile = [
+            "FILE:///a",
+            "file:///a/../b",
+            "file:///%61",
+            "file:///a%2Fb",
+            "file:////a",
+            "file:/a",
+            "file://localhost/a",
+            "db://a//b",
+            "db://a\\b",
+            " db://a",
+            "db://a\t",
+            "https:a",
+            "/a",
+        ];
+        for uri in hostile {
+            assert!(resource(uri).is_err(), "{uri}");
+        }
+        assert_eq!(resource("file:///my%20docs/a?x=%20").unwrap(), "file:///my docs/a?x= ");
+        assert_eq!(resource("urn:isbn:1").unwrap(), "urn:isbn:1");
     }
 
     #[test]

@@ -83,6 +83,14 @@ impl Rule {
         .map_err(|refusal| self.blame(refusal))
     }
 
+    /// How long a call counts.
+    pub(crate) fn window(&self) -> std::time::Duration {
+        match &self.kind {
+            Kind::Rate(rate) => rate.per,
+            Kind::Conflict(conflict) => conflict.within,
+        }
+    }
+
     fn blame(&self, refusal: Refusal) -> Refusal {
         Refusal { rule: Some(self.name.clone()), ..refusal }
     }
@@ -96,13 +104,13 @@ impl By {
             Self::Origin => parts.push(chain.origin.to_string()),
             Self::Capability => parts.push(facts.capability.name.to_string()),
             Self::Subject => {
-                parts.push(chain.subject.as_deref().map(str::to_owned).ok_or_else(|| {
+                parts.push(chain.user.subject.as_deref().map(str::to_owned).ok_or_else(|| {
                     Refusal::not_allowed("a rule counts by subject, and this chain has none")
                 })?)
             }
             // A task's name is the origin's choice, and means something only to that origin.
             Self::Task => parts.extend(
-                [&chain.origin, chain.subject.as_deref().unwrap_or(""), &chain.task]
+                [&chain.origin, chain.user.subject.as_deref().unwrap_or(""), &chain.task]
                     .map(str::to_owned),
             ),
             Self::Argument(names) => parts.push(argument(names, facts)?),

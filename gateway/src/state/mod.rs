@@ -16,18 +16,22 @@ pub(crate) use owners::Owner;
 pub(crate) use windows::{Mark, Window};
 
 use crate::chain::OpenCall;
-use crate::config::Name;
+use crate::config::{Endpoint, Name};
 use crate::id::{CallId, Time};
 use crate::keys::Digest;
 
 /// How long an expired entry can go on taking up its origin's room.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 
+const MOST_DECLARED_PATHS: usize = 32;
+
 #[derive(Default)]
 pub(crate) struct State {
     pub(crate) calls: open_calls::OpenCalls,
     pub(crate) owners: owners::Owners,
     pub(crate) windows: windows::Windows,
+    /// The paths that an agent has declared, by its name and address.
+    declared: HashMap<(Name, String), Vec<String>>,
     swept: Time,
 }
 
@@ -56,6 +60,11 @@ pub(crate) enum Change {
         room: usize,
     },
     Disown(Digest),
+    Declare {
+        agent: Name,
+        url: String,
+        paths: Vec<String>,
+    },
 }
 
 impl Change {
@@ -79,8 +88,23 @@ impl State {
                 Change::Close(call) => self.calls.close(call, now),
                 Change::Own { handle, owner, room } => self.owners.own(handle, owner, room),
                 Change::Disown(handle) => self.owners.disown(handle),
+                Change::Declare { agent, url, mut paths } => {
+                    // A card may differ by caller or version, so earlier paths stay.
+                    let known = self.declared.entry((agent, url)).or_default();
+                    paths.retain(|path| !known.contains(path));
+                    paths.dedup();
+                    known.splice(..0, paths);
+                    known.truncate(MOST_DECLARED_PATHS);
+                }
             }
         }
+    }
+
+    pub(crate) fn declared_paths(&self, endpoint: &Endpoint) -> Vec<String> {
+        self.declared
+            .get(&(endpoint.agent.clone(), endpoint.url.whole()))
+            .cloned()
+            .unwrap_or_default()
     }
 
     fn sweep(&mut self, now: Time) {

@@ -4,6 +4,7 @@ use std::collections::hash_map::Entry as Slot;
 use std::collections::{BTreeMap, HashMap};
 
 use crate::config::Name;
+use crate::id::Time;
 use crate::keys::Digest;
 
 #[derive(Debug, Clone)]
@@ -13,6 +14,7 @@ pub(crate) struct Owner {
     pub(crate) origin: Name,
     /// The gateway's task in which the handle first appeared.
     pub(crate) task: Name,
+    pub(crate) since: Time,
 }
 
 /// Handles never expire at the upstream, so an origin that has too many loses the one it has not

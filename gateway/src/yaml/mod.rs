@@ -86,6 +86,22 @@ impl Node {
         }
     }
 
+    /// Text, or a number or boolean that stands where only text can be meant.
+    pub(crate) fn word(&self) -> Result<String, Problem> {
+        match &self.content {
+            Content::Scalar(Value::Bool(_)) => Ok(self.spelling()),
+            Content::Scalar(Value::Number(_)) => Ok(self.as_written()),
+            _ => self.text().map(str::to_owned),
+        }
+    }
+
+    /// The source of a number, which keeps the zero of `3.10`.
+    fn as_written(&self) -> String {
+        let Place { source, line, column, width } = &self.place;
+        let line = source.text().lines().nth(line - 1).unwrap_or("");
+        line.chars().skip(column - 1).take(*width).collect()
+    }
+
     pub(crate) fn flag(&self) -> Result<bool, Problem> {
         match self.spelling().to_lowercase().as_str() {
             "true" | "yes" | "on" => Ok(true),
@@ -191,7 +207,15 @@ impl<'a> Fields<'a> {
     }
 
     pub fn texts(self, name: &str) -> Result<Vec<String>, Problem> {
-        self.list(name).iter().map(|item| item.text().map(str::to_owned)).collect()
+        self.each(name, |item| item.text().map(str::to_owned))
+    }
+
+    pub(crate) fn each<T>(
+        self,
+        name: &str,
+        reader: impl FnMut(&'a Node) -> Result<T, Problem>,
+    ) -> Result<Vec<T>, Problem> {
+        self.list(name).iter().map(reader).collect()
     }
 
     /// Checks `version`, so that a file from a later release is not half understood.

@@ -4,7 +4,8 @@ use bytes::Bytes;
 use http::{HeaderMap, HeaderName, Request};
 use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
-use hyper_util::client::legacy::Client;
+use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
+use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::TokioExecutor;
 use serde_json::{Value, json};
 use tokio::task::JoinHandle;
@@ -17,16 +18,53 @@ pub(crate) struct Call {
     url: String,
     headers: HeaderMap,
     body: Bytes,
+    client: Option<Client>,
+}
+
+type Client = hyper_util::client::legacy::Client<HttpsConnector<HttpConnector>, Full<Bytes>>;
+
+pub(crate) fn provider() -> std::sync::Arc<rustls::crypto::CryptoProvider> {
+    rustls::crypto::aws_lc_rs::default_provider().into()
+}
+
+pub(crate) fn tls_builder() -> rustls::ConfigBuilder<rustls::ClientConfig, rustls::WantsVerifier> {
+    rustls::ClientConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()
+        .unwrap()
+}
+
+/// A client that keeps its connection. Without `tls`, it trusts nobody and speaks plain HTTP.
+pub(crate) fn client(tls: Option<rustls::ClientConfig>, http2: bool) -> Client {
+    let nobody = || {
+        tls_builder().with_root_certificates(rustls::RootCertStore::empty()).with_no_client_auth()
+    };
+    let connector =
+        HttpsConnectorBuilder::new().with_tls_config(tls.unwrap_or_else(nobody)).https_or_http();
+    let connector =
+        if http2 { connector.enable_http2().build() } else { connector.enable_http1().build() };
+    hyper_util::client::legacy::Client::builder(TokioExecutor::new())
+        .http2_only(http2)
+        .build(connector)
 }
 
 impl Call {
     pub(crate) fn new(verb: &str, url: String) -> Self {
-        Self { verb: verb.to_owned(), url, headers: HeaderMap::new(), body: Bytes::new() }
+        Self {
+            verb: verb.to_owned(),
+            url,
+            headers: HeaderMap::new(),
+            body: Bytes::new(),
+            client: None,
+        }
     }
 
     /// Each test agent's token is its name followed by `-token`.
     pub(crate) fn by(self, agent: &str) -> Self {
         self.header("authorization", &format!("Bearer {agent}-token"))
+    }
+
+    pub(crate) fn over(self, client: &Client) -> Self {
+        Self { client: Some(client.clone()), ..self }
     }
 
     pub(crate) fn chain(self, token: &str) -> Self {
@@ -67,12 +105,21 @@ impl Call {
 
     /// Returns when the reply's headers have arrived.
     pub(crate) async fn open(self) -> Stream {
+        self.try_open().await.unwrap()
+    }
+
+    pub(crate) async fn try_open(self) -> Result<Stream, hyper_util::client::legacy::Error> {
         let mut request = Request::builder().method(self.verb.as_str()).uri(self.url);
         *request.headers_mut().unwrap() = self.headers;
-        let client = Client::builder(TokioExecutor::new()).build_http();
+        let client = self.client.unwrap_or_else(|| client(None, false));
         let response = client.request(request.body(Full::new(self.body)).unwrap());
-        let (head, body) = patiently("a reply", response).await.unwrap().into_parts();
-        Stream { status: head.status.as_u16(), headers: head.headers, body, unread: String::new() }
+        let (head, body) = patiently("a reply", response).await?.into_parts();
+        Ok(Stream {
+            status: head.status.as_u16(),
+            headers: head.headers,
+            body,
+            unread: String::new(),
+        })
     }
 
     pub(crate) async fn send(self) -> Reply {

@@ -133,6 +133,28 @@ impl Gateway {
         self.project.records().await.pop().unwrap()
     }
 
+    pub(crate) fn process_id(&self) -> u32 {
+        self.process.id().unwrap()
+    }
+
+    pub(crate) async fn signal(&self, name: &str) {
+        let command = format!("kill -{name} {}", self.process_id());
+        assert!(Command::new("sh").args(["-c", &command]).status().await.unwrap().success());
+    }
+
+    /// Waits until it has said `text` that many times.
+    pub(crate) async fn says(&self, text: &str, times: usize) {
+        eventually(text, async || (self.said().matches(text).count() >= times).then_some(())).await;
+    }
+
+    pub(crate) async fn exit_status(&mut self) -> Option<i32> {
+        patiently("the gateway to exit", self.process.wait()).await.unwrap().code()
+    }
+
+    pub(crate) async fn connect(&self) -> tokio::net::TcpStream {
+        tokio::net::TcpStream::connect(self.url.split_once("://").unwrap().1).await.unwrap()
+    }
+
     /// As `kill -9`.
     pub(crate) async fn crash(mut self) -> Project {
         self.process.kill().await.unwrap();

@@ -4,7 +4,7 @@ mod upstream;
 
 use std::time::Duration;
 
-pub(crate) use client::{Call, Reply};
+pub(crate) use client::{Call, Reply, client, provider, tls_builder};
 pub(crate) use gateway::{Gateway, Project};
 pub(crate) use upstream::{Received, Upstream, json_reply, result};
 

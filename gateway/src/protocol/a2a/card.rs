@@ -3,27 +3,66 @@
 
 use serde_json::{Value, json};
 
-use super::is_own_header;
+use super::{is_own_header, rest};
 use crate::call::{Ask, Call};
+use crate::config::Url;
 use crate::json::Object;
-use crate::protocol::{Decoded, Exchange, Incoming, Reading, Signal, Standing, View, envelope};
+use crate::protocol::{
+    Decoded, Exchange, Incoming, Reading, Signal, Standing, View, envelope, url,
+};
 use crate::refusal::Refusal;
+use crate::text::folded;
 
 pub(super) const PATH: &str = "/.well-known/agent-card.json";
+/// Two bindings in two versions need four. The rest is room for aliases.
+const MOST_INTERFACES: usize = 16;
+
+/// Written anew, in whichever spelling the agent had them. Signatures no longer hold.
+const REPLACED: &[&str] = &[
+    "supportedinterfaces",
+    "url",
+    "additionalinterfaces",
+    "preferredtransport",
+    "signatures",
+    "security",
+    "securityschemes",
+    "securityrequirements",
+];
 
 pub(super) fn decode(request: &Incoming<'_>) -> Result<Decoded, Refusal> {
+    if request.query.is_some_and(|query| !rest::is_version_only(query)) {
+        return Err(request.no_such_route());
+    }
     request.refuse_body()?;
+    // The card may be below the agent's `url`, or at any prefix of it up to the origin.
+    let Url { origin, path } = &request.endpoint.url;
+    let parent = |path: &&str| path.rsplit_once('/').map(|(parent, _)| parent.len());
+    let path = path.trim_end_matches('/');
+    let prefixes = std::iter::successors(Some(path), |prefix| path.get(..parent(prefix)?));
+    let mut places = prefixes.map(|prefix| format!("{origin}{prefix}{PATH}"));
     let mut outbound = request.relayed(is_own_header);
-    outbound.url = format!("{}{PATH}", request.endpoint.url.origin);
+    outbound.url = places.next().unwrap_or_default();
+    outbound.elsewhere = places.collect();
     Ok(Decoded {
         call: Call::new(Ask::Discover, "card"),
         outbound,
-        exchange: Box::new(Card { public_url: (request.public_url)() }),
+        exchange: Box::new(Card::of(request)),
     })
 }
 
-struct Card {
+pub(super) struct Card {
     public_url: String,
+    upstream: Url,
+    takes_webhooks: bool,
+}
+
+/// One way to reach the agent, with `url` as the card gave it or as the path below the agent.
+#[derive(PartialEq)]
+struct Interface<'a> {
+    url: String,
+    binding: &'a str,
+    version: &'a str,
+    tenant: &'a str,
 }
 
 impl Exchange for Card {
@@ -33,43 +72,148 @@ impl Exchange for Card {
 
     fn read(&self, message: &mut Value, _view: &dyn View) -> Result<Reading, Refusal> {
         let card = message.as_object_mut().ok_or_else(|| envelope::unreadable("an agent card"))?;
-        rewrite(card, &self.public_url);
-        Ok(Reading { edited: true, ..Signal::Answer(Standing::succeeded("card")).into() })
+        let paths = self.rewrite(card);
+        let signals = vec![Signal::Declared(paths), Signal::Answer(Standing::succeeded("card"))];
+        Ok(Reading { edited: true, signals, ..Reading::default() })
     }
 }
 
-fn rewrite(card: &mut Object, public_url: &str) {
-    let offered = card.get("supportedInterfaces").and_then(Value::as_array);
-    let proxied = offered.into_iter().flatten().find(|interface| {
-        let text = |key| interface.get(key).and_then(Value::as_str).unwrap_or("");
-        text("protocolBinding") == "JSONRPC" && text("protocolVersion").starts_with("1.")
-    });
-    let interfaces = proxied.map(|interface| {
-        let version = interface.get("protocolVersion");
-        json!({"url": public_url, "protocolBinding": "JSONRPC", "protocolVersion": version})
-    });
-    // Signatures no longer hold, and the rest are other spellings of addresses and credentials.
-    const DROPPED: &[&str] = &[
-        "supportedinterfaces",
-        "url",
-        "additionalinterfaces",
-        "preferredtransport",
-        "signatures",
-        "security",
-        "securityschemes",
-        "securityrequirements",
-        "supportsauthenticatedextendedcard",
-    ];
-    card.retain(|key, _| !DROPPED.contains(&crate::text::folded(key).as_str()));
-    card.insert("supportedInterfaces".to_owned(), interfaces.into_iter().collect());
-    let bearer = json!({"reachgate": {"httpAuthSecurityScheme": {"scheme": "Bearer"}}});
-    card.insert("securitySchemes".to_owned(), bearer);
-    card.insert("securityRequirements".to_owned(), json!([{"schemes": {"reachgate": {}}}]));
-    let skills = card.get_mut("skills").and_then(Value::as_array_mut).into_iter().flatten();
-    for skill in skills.filter_map(Value::as_object_mut) {
-        skill.retain(|key, _| !key.starts_with("security"));
+impl Card {
+    pub(super) fn of(request: &Incoming<'_>) -> Self {
+        Self {
+            public_url: (request.public_url)(),
+            upstream: request.endpoint.url.clone(),
+            takes_webhooks: !request.endpoint.webhooks.is_empty(),
+        }
     }
-    if let Some(capabilities) = card.get_mut("capabilities").and_then(Value::as_object_mut) {
-        capabilities.retain(|key, _| key != "pushNotifications" && key != "extendedAgentCard");
+
+    /// Returns the paths below the agent's `url` that the card now sends clients to.
+    fn rewrite(&self, card: &mut Object) -> Vec<String> {
+        let original = card.clone();
+        card.retain(|key, _| !REPLACED.contains(&folded(key).as_str()));
+        let (current, legacy) = (
+            self.proxied(current_interfaces(&original)),
+            self.proxied(legacy_interfaces(&original)),
+        );
+        let address = |interface: &Interface<'_>| format!("{}{}", self.public_url, interface.url);
+        let mut bearer = Object::new();
+        if let Some(preferred) = legacy.first() {
+            card.insert("url".to_owned(), address(preferred).into());
+            card.insert("preferredTransport".to_owned(), preferred.binding.into());
+            let all =
+                legacy.iter().map(|each| json!({"url": address(each), "transport": each.binding}));
+            card.insert("additionalInterfaces".to_owned(), all.collect());
+            card.insert("security".to_owned(), json!([{"reachgate": []}]));
+            bearer.extend([
+                ("type".to_owned(), "http".into()),
+                ("scheme".to_owned(), "Bearer".into()),
+            ]);
+        }
+        if !current.is_empty() || legacy.is_empty() {
+            let all = current.iter().map(|each| {
+                let mut interface = json!({
+                    "url": address(each), "protocolBinding": each.binding,
+                    "protocolVersion": each.version, "tenant": each.tenant,
+                });
+                interface
+                    .as_object_mut()
+                    .into_iter()
+                    .for_each(|i| i.retain(|_, value| value != ""));
+                interface
+            });
+            card.insert("supportedInterfaces".to_owned(), all.collect());
+            card.insert("securityRequirements".to_owned(), json!([{"schemes": {"reachgate": {}}}]));
+            bearer.insert("httpAuthSecurityScheme".to_owned(), json!({"scheme": "Bearer"}));
+        }
+        card.insert("securitySchemes".to_owned(), json!({"reachgate": bearer}));
+        let skills = card.get_mut("skills").and_then(Value::as_array_mut).into_iter().flatten();
+        for skill in skills.filter_map(Value::as_object_mut) {
+            skill.retain(|key, _| !key.starts_with("security"));
+        }
+        if let Some(push) =
+            card.get_mut("capabilities").and_then(|c| c.get_mut("pushNotifications"))
+        {
+            *push = (*push == true && self.takes_webhooks).into();
+        }
+        current
+            .into_iter()
+            .chain(legacy)
+            .map(|each| each.url)
+            .filter(|path| !path.is_empty())
+            .collect()
     }
+
+    /// The interfaces that the gateway can stand in for, each with its path below the agent.
+    fn proxied<'a>(&self, mut offered: Vec<Interface<'a>>) -> Vec<Interface<'a>> {
+        offered.retain(|interface| matches!(interface.binding, "JSONRPC" | "HTTP+JSON"));
+        offered.truncate(MOST_INTERFACES);
+        // Agents often advertise a name that only others know them by. Then only paths can tell.
+        let knows_its_address =
+            offered.iter().any(|interface| self.path_at_own_address(&interface.url).is_some());
+        let mut proxied: Vec<Interface<'_>> = Vec::new();
+        for interface in offered {
+            let guess = || {
+                let is_first = proxied
+                    .iter()
+                    .all(|p| (p.binding, p.version) != (interface.binding, interface.version));
+                let path = Url::parse(&interface.url).map(|url| url.path).unwrap_or_default();
+                (is_first && !knows_its_address)
+                    .then(|| self.upstream.rest_of(&path).unwrap_or("").to_owned())
+            };
+            let path = self.path_at_own_address(&interface.url).or_else(guess);
+            let path = path.filter(|path| path.len() <= 200 && url::segments(path).is_ok());
+            let interface = path.map(|url| Interface { url, ..interface });
+            proxied.extend(interface.filter(|interface| !proxied.contains(interface)));
+        }
+        proxied
+    }
+
+    /// For an address at or below the agent's `url`, or one that names the gateway already.
+    fn path_at_own_address(&self, address: &str) -> Option<String> {
+        let url = Url::parse(address)?;
+        let gateway = Url::parse(&self.public_url).filter(|gateway| gateway.origin == url.origin);
+        if let Some(rest) =
+            gateway.and_then(|gateway| gateway.rest_of(&url.path).map(str::to_owned))
+        {
+            return Some(if rest == "/" { String::new() } else { rest });
+        }
+        let is_local = url.is_loopback() || matches!(url.host(), "0.0.0.0" | "[::]");
+        let without_host = |url: &Url| url.origin.replacen(url.host(), "", 1);
+        let is_upstream = url.origin == self.upstream.origin
+            || (is_local && without_host(&url) == without_host(&self.upstream));
+        self.upstream.rest_of(&url.path).filter(|_| is_upstream).map(str::to_owned)
+    }
+}
+
+fn text<'a>(value: Option<&'a Value>, otherwise: &'a str) -> &'a str {
+    value.and_then(Value::as_str).unwrap_or(otherwise)
+}
+
+fn list<'a>(card: &'a Object, key: &str) -> impl Iterator<Item = &'a Value> {
+    card.get(key).and_then(Value::as_array).into_iter().flatten()
+}
+
+fn current_interfaces(card: &Object) -> Vec<Interface<'_>> {
+    let all = list(card, "supportedInterfaces").map(|each| Interface {
+        url: text(each.get("url"), "").to_owned(),
+        binding: text(each.get("protocolBinding"), ""),
+        version: text(each.get("protocolVersion"), ""),
+        tenant: text(each.get("tenant"), ""),
+    });
+    all.filter(|each| matches!(each.version.split('.').next(), Some("" | "0" | "1"))).collect()
+}
+
+/// The preferred one comes first.
+fn legacy_interfaces(card: &Object) -> Vec<Interface<'_>> {
+    let preferred = (card.get("url"), card.get("preferredTransport"));
+    let others =
+        list(card, "additionalInterfaces").map(|each| (each.get("url"), each.get("transport")));
+    let all = std::iter::once(preferred).chain(others).filter(|(url, _)| url.is_some());
+    all.map(|(url, binding)| Interface {
+        url: text(url, "").to_owned(),
+        binding: text(binding, "JSONRPC"),
+        version: "",
+        tenant: "",
+    })
+    .collect()
 }

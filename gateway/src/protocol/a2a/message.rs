@@ -1,96 +1,202 @@
-//! An A2A message as a call's arguments.
+//! An A2A message as a call's arguments, the same in every dialect.
 
 use serde_json::{Value, json};
 
-use super::refuse_tenant;
+use super::operation::Dialect;
+use super::tasks::read_webhook;
+use super::{Request, check_listed, check_tenant};
 use crate::call::{Call, HandleKind};
+use crate::config::Endpoint;
 use crate::json::Object;
 use crate::protocol::members::Members;
 use crate::refusal::Refusal;
 
-const MESSAGE_KEYS: &[&str] = &[
-    "messageId",
-    "contextId",
-    "taskId",
-    "role",
-    "parts",
-    "metadata",
-    "extensions",
-    "referenceTaskIds",
-];
-const CONTENT_KEYS: &[&str] = &["text", "data", "raw", "url"];
-
 enum Part<'a> {
     Text(&'a str),
     Data(&'a Value),
-    /// A description of an inline file, without its bytes.
+    /// A description of a file, without its bytes.
     File(Value),
 }
 
-pub(super) fn read_send(params: &Object) -> Result<Call, Refusal> {
-    let params =
-        Members::of("`params`", params, &["message", "configuration", "metadata", "tenant"])?;
-    refuse_tenant(params)?;
-    params.object("metadata")?;
-    if let Some(configuration) = params.object("configuration")? {
-        check_configuration(configuration)?;
+/// How a dialect spells what all of them have.
+struct Spelling {
+    parts: &'static str,
+    roles: [&'static str; 2],
+    waiting: &'static str,
+    webhook: &'static str,
+    /// A file's bytes, address, name and media type.
+    file: [&'static str; 4],
+}
+
+impl Dialect {
+    fn spelling(self) -> Spelling {
+        match self {
+            Self::Current => Spelling {
+                parts: "parts",
+                roles: ["ROLE_USER", "ROLE_AGENT"],
+                waiting: "returnImmediately",
+                webhook: "taskPushNotificationConfig",
+                file: ["raw", "url", "filename", "mediaType"],
+            },
+            Self::LegacyRpc => Spelling {
+                parts: "parts",
+                roles: ["user", "agent"],
+                waiting: "blocking",
+                webhook: "pushNotificationConfig",
+                file: ["bytes", "uri", "name", "mimeType"],
+            },
+            Self::LegacyRest => Spelling {
+                parts: "content",
+                roles: ["ROLE_USER", "ROLE_AGENT"],
+                waiting: "blocking",
+                webhook: "pushNotification",
+                file: ["fileWithBytes", "fileWithUri", "name", "mimeType"],
+            },
+        }
     }
+
+    /// The keys of an object that has a `kind` in 0.3 JSON-RPC.
+    fn tagged<'k>(self, keys: &[&'k str]) -> Vec<&'k str> {
+        keys.iter().copied().chain((self == Self::LegacyRpc).then_some("kind")).collect()
+    }
+}
+
+pub(super) fn read_send(request: &Request, endpoint: &Endpoint) -> Result<Call, Refusal> {
+    let (dialect, spelling) = (request.dialect, request.dialect.spelling());
+    let params = Members::of(
+        "the request",
+        &request.params,
+        &["message", "configuration", "metadata", "tenant"],
+    )?;
+    check_tenant(params, endpoint)?;
+    params.object("metadata")?;
+    let configuration = params.object("configuration")?;
+    let webhook_task =
+        configuration.map(|c| read_configuration(c, &spelling, endpoint)).transpose()?;
+
+    let keys = [
+        "messageId",
+        "contextId",
+        "taskId",
+        "role",
+        spelling.parts,
+        "metadata",
+        "extensions",
+        "referenceTaskIds",
+    ];
     let message = params.object("message")?.ok_or_else(|| params.missing("message"))?;
-    let message = Members::of("the message", message, MESSAGE_KEYS)?;
+    let message = Members::of("the message", message, &dialect.tagged(&keys))?;
     message.need_text("messageId")?;
     message.object("metadata")?;
     message.texts("extensions")?;
-    if !matches!(message.need_text("role")?, "ROLE_USER" | "ROLE_AGENT") {
-        return Err(Refusal::bad_request("`role` must be `ROLE_USER` or `ROLE_AGENT`"));
+    check_kind(message, "message")?;
+    if !spelling.roles.contains(&message.need_text("role")?) {
+        return Err(Refusal::bad_request(format!(
+            "`role` must be {}",
+            spelling.roles.join(" or ")
+        )));
     }
-    let parts = message.objects("parts")?.into_iter().map(read_part);
+    let parts =
+        message.objects(spelling.parts)?.into_iter().map(|part| read_part(part, dialect, endpoint));
     let mut call = match parts.collect::<Result<Vec<_>, _>>()?.as_slice() {
-        [] => return Err(message.missing("parts")),
+        [] => return Err(message.missing(spelling.parts)),
         [Part::Data(Value::Object(data))] => Call::invoke("message", data.clone()),
         parts => Call { matchable: false, ..Call::invoke("message", summarise(parts)) },
     };
     call.handles.extend(message.id("contextId")?.map(|id| HandleKind::Context.with_id(id)));
     let tasks = message.id("taskId")?.into_iter().chain(message.texts("referenceTaskIds")?);
-    call.handles.extend(tasks.map(|id| HandleKind::Task.with_id(id)));
+    call.handles.extend(tasks.chain(webhook_task.flatten()).map(|id| HandleKind::Task.with_id(id)));
     Ok(call)
 }
 
-fn check_configuration(configuration: &Object) -> Result<(), Refusal> {
-    const KEYS: &[&str] = &[
-        "acceptedOutputModes",
-        "historyLength",
-        "returnImmediately",
-        "taskPushNotificationConfig",
-    ];
-    let configuration = Members::of("`configuration`", configuration, KEYS)?;
+/// Returns the task that its webhook names, if it has one that does.
+fn read_configuration<'a>(
+    configuration: &'a Object,
+    spelling: &Spelling,
+    endpoint: &Endpoint,
+) -> Result<Option<&'a str>, Refusal> {
+    let keys = ["acceptedOutputModes", "historyLength", spelling.waiting, spelling.webhook];
+    let configuration = Members::of("`configuration`", configuration, &keys)?;
     configuration.texts("acceptedOutputModes")?;
     configuration.count("historyLength")?;
-    configuration.flag("returnImmediately")?;
-    match configuration.get("taskPushNotificationConfig") {
-        None => Ok(()),
-        Some(_) => Err(Refusal::not_allowed("a webhook would carry the task around the gateway")),
+    configuration.flag(spelling.waiting)?;
+    let webhook =
+        configuration.object(spelling.webhook)?.map(|webhook| read_webhook(webhook, endpoint));
+    Ok(webhook.transpose()?.and_then(|(_, task)| task))
+}
+
+fn read_part<'a>(
+    object: &'a Object,
+    dialect: Dialect,
+    endpoint: &Endpoint,
+) -> Result<Part<'a>, Refusal> {
+    let file_keys = dialect.spelling().file;
+    let (contents, others): (&[&str], &[&str]) = match dialect {
+        Dialect::Current => {
+            (&["text", "data", "raw", "url"], &["metadata", "filename", "mediaType"])
+        }
+        _ => (&["text", "data", "file"], &["metadata"]),
+    };
+    let part = Members::of("a part", object, &dialect.tagged(&[contents, others].concat()))?;
+    part.object("metadata")?;
+    part.text("filename")?;
+    part.text("mediaType")?;
+    let content = only_one(object, contents)?;
+    check_kind(part, content)?;
+    let nested = |keys: &[&str]| {
+        Members::of(
+            "a part's content",
+            part.object(content)?.ok_or_else(|| part.missing(content))?,
+            keys,
+        )
+    };
+    match (content, dialect) {
+        ("text", _) => part.text("text")?.map(Part::Text).ok_or_else(|| part.missing("text")),
+        ("data", Dialect::LegacyRest) => {
+            Ok(Part::Data(nested(&["data"])?.get("data").unwrap_or(&Value::Null)))
+        }
+        ("data", _) => Ok(Part::Data(part.get("data").unwrap_or(&Value::Null))),
+        ("file", _) => read_file(nested(&file_keys)?, file_keys, endpoint),
+        _ => read_file(part, file_keys, endpoint),
     }
 }
 
-fn read_part(object: &Object) -> Result<Part<'_>, Refusal> {
-    let known = [CONTENT_KEYS, &["metadata", "filename", "mediaType"]].concat();
-    let part = Members::of("a part", object, &known)?;
-    part.object("metadata")?;
-    let (filename, media_type) = (part.text("filename")?, part.text("mediaType")?);
-    // Given both, some servers keep the text, so a check on the data would mean nothing.
-    if CONTENT_KEYS.iter().filter(|key| object.contains_key(**key)).count() != 1 {
-        return Err(Refusal::bad_request("a part holds exactly one of text, data, raw and url"));
+fn read_file<'a>(
+    file: Members<'_>,
+    [bytes, address, name, media_type]: [&str; 4],
+    endpoint: &Endpoint,
+) -> Result<Part<'a>, Refusal> {
+    let url = match (file.text(bytes)?, file.text(address)?) {
+        (Some(_), None) => None,
+        (None, Some(address)) => {
+            Some(check_listed(address, &endpoint.file_urls, "allow_file_urls")?.whole())
+        }
+        _ => {
+            return Err(Refusal::bad_request(format!(
+                "a file has either `{bytes}` or `{address}`"
+            )));
+        }
+    };
+    Ok(Part::File(
+        json!({"filename": file.text(name)?, "mediaType": file.text(media_type)?, "url": url}),
+    ))
+}
+
+/// Given text and data, some servers keep the text, so a check on the data would mean nothing.
+fn only_one<'k>(part: &Object, keys: &[&'k str]) -> Result<&'k str, Refusal> {
+    let mut present = keys.iter().filter(|key| part.contains_key(**key));
+    match (present.next(), present.next()) {
+        (Some(key), None) => Ok(key),
+        _ => Err(Refusal::bad_request(format!("a part holds exactly one of {}", keys.join(", ")))),
     }
-    if let Some(text) = part.text("text")? {
-        Ok(Part::Text(text))
-    } else if let Some(data) = object.get("data") {
-        Ok(Part::Data(data))
-    } else if part.text("raw")?.is_some() {
-        Ok(Part::File(json!({"filename": filename, "mediaType": media_type})))
-    } else if part.text("url")?.is_some() {
-        Err(Refusal::not_allowed("the agent would fetch a file's `url` around the gateway"))
-    } else {
-        Err(Refusal::bad_request("a part's content may not be null"))
+}
+
+fn check_kind(members: Members<'_>, expected: &str) -> Result<(), Refusal> {
+    match members.text("kind")? {
+        Some(kind) if kind != expected => {
+            Err(Refusal::bad_request(format!("this `kind` must be `{expected}`")))
+        }
+        _ => Ok(()),
     }
 }
 

@@ -1,84 +1,131 @@
-//! A2A 1.0 over JSON-RPC.
+//! A2A 1.0 and 0.3, over JSON-RPC and HTTP+JSON.
 
 mod card;
 mod message;
+mod operation;
 mod reply;
+mod rest;
+mod tasks;
 
 use http::{HeaderName, Method as Verb};
 
+use self::operation::{Dialect, Operation};
+pub(super) use self::operation::{is_legacy_stream, is_stream};
 use super::envelope::Envelope;
 use super::members::Members;
-use super::{Decoded, Incoming};
-use crate::call::{Ask, Call, HandleKind};
+use super::{Decoded, Incoming, url};
+use crate::call::Call;
+use crate::config::{Endpoint, Url};
 use crate::json::Object;
 use crate::refusal::Refusal;
 use crate::text::quoted;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Operation {
-    Send,
-    Stream,
-    GetTask,
-    CancelTask,
-    Subscribe,
+/// A request of either binding.
+struct Request {
+    operation: Operation,
+    dialect: Dialect,
+    /// Over HTTP+JSON: the path's ids, the query and the body together.
+    params: Object,
+    is_rest: bool,
 }
 
-pub(super) fn decode(request: &Incoming<'_>) -> Result<Decoded, Refusal> {
-    if request.verb == Verb::GET && request.path == card::PATH && request.query.is_none() {
-        return card::decode(request);
+pub(super) fn decode(incoming: &Incoming<'_>) -> Result<Decoded, Refusal> {
+    if incoming.verb == Verb::GET && incoming.path == card::PATH {
+        return card::decode(incoming);
     }
-    if request.verb != Verb::POST || !request.is_for_root() {
-        return Err(request.no_such_route());
+    // The agent speaks A2A at its `url`, and wherever below it the file or its card says so.
+    let mut bases = incoming.endpoint.interfaces.clone();
+    if !incoming.path.is_empty() {
+        bases.extend((incoming.declared_paths)());
     }
-    let envelope = Envelope::read_versioned(request.json_body()?)?;
-    envelope.need_id()?;
-    let operation = match envelope.method.as_str() {
-        "SendMessage" => Operation::Send,
-        "SendStreamingMessage" => Operation::Stream,
-        "GetTask" => Operation::GetTask,
-        "CancelTask" => Operation::CancelTask,
-        "SubscribeToTask" => Operation::Subscribe,
-        other => {
-            let cause = format!("{} is not an A2A method that the gateway forwards", quoted(other));
-            return Err(Refusal::not_allowed(cause));
-        }
+    let is_declared = bases.iter().any(|base| base == incoming.path);
+    let mut outbound = incoming.relayed(is_own_header);
+    let request =
+        if incoming.verb == Verb::POST && (is_declared || matches!(incoming.path, "" | "/")) {
+            read_rpc(incoming)?
+        } else {
+            bases.push(String::new());
+            rest::read(incoming, &bases)?
+        };
+    if is_declared || request.is_rest {
+        outbound.url = incoming.endpoint.url.trimmed() + incoming.path;
+    }
+    outbound.url.extend(incoming.query.into_iter().flat_map(|query| ["?", query]));
+    check_version(incoming, request.dialect)?;
+
+    let call = match request.operation {
+        Operation::Send | Operation::Stream => message::read_send(&request, incoming.endpoint)?,
+        _ => tasks::read(&request, incoming.endpoint)?,
     };
-    if request.header("a2a-version")?.is_some_and(|version| !version.starts_with("1.")) {
-        return Err(Refusal::bad_request(
-            "`A2A-Version` disagrees with the method, which is of 1.0",
-        ));
+    if request.operation == Operation::ListTasks {
+        tasks::unseal_page_token(&request, incoming, &mut outbound)?;
     }
-    let call = match operation {
-        Operation::Send | Operation::Stream => message::read_send(&envelope.params)?,
-        _ => follow_up(&envelope.params)?,
-    };
+    let card = (request.operation == Operation::ExtendedCard).then(|| card::Card::of(incoming));
+    let Request { operation, dialect, is_rest, .. } = request;
     Ok(Decoded {
-        call: Call { label: envelope.method, ..call },
-        outbound: request.relayed(is_own_header),
-        exchange: Box::new(reply::Replies { operation }),
+        call: Call { label: operation.name().to_owned(), ..call },
+        outbound,
+        exchange: Box::new(reply::Replies { operation, dialect, is_rest, card }),
     })
 }
 
-fn follow_up(params: &Object) -> Result<Call, Refusal> {
-    let params = Members::of("`params`", params, &["id", "tenant", "historyLength", "metadata"])?;
-    refuse_tenant(params)?;
-    params.count("historyLength")?;
-    params.object("metadata")?;
-    let id = params.need_text("id")?;
-    let mut call = Call::new(Ask::FollowUp, "");
-    call.handles.push(HandleKind::Task.with_id(id));
-    call.args.insert("id".to_owned(), id.into());
-    Ok(call)
+fn read_rpc(incoming: &Incoming<'_>) -> Result<Request, Refusal> {
+    if incoming.query.is_some_and(|query| !rest::is_version_only(query)) {
+        return Err(incoming.no_such_route());
+    }
+    let envelope = Envelope::read_versioned(incoming.json_body()?)?;
+    envelope.need_id()?;
+    let (operation, dialect) = Operation::named(&envelope.method).ok_or_else(|| {
+        Refusal::not_allowed(format!("{} is not an A2A method", quoted(&envelope.method)))
+    })?;
+    Ok(Request { operation, dialect, params: envelope.params, is_rest: false })
 }
 
-/// A tenant can select another agent behind the same address, which no grant names.
-fn refuse_tenant(params: Members<'_>) -> Result<(), Refusal> {
-    match params.id("tenant")? {
-        None => Ok(()),
-        Some(_) => Err(Refusal::not_allowed("a request may not name a tenant")),
+/// The upstream may choose how to read the body by the version that the caller states.
+fn check_version(incoming: &Incoming<'_>, dialect: Dialect) -> Result<(), Refusal> {
+    let in_query = url::fields(incoming.query.unwrap_or("").as_bytes())?;
+    let in_query =
+        in_query.iter().filter(|(name, _)| name == rest::VERSION).map(|(_, v)| v.as_str());
+    let expected = if dialect == Dialect::Current { "1" } else { "0" };
+    let mut stated = incoming.header("a2a-version")?.into_iter().chain(in_query);
+    match stated.all(|version| version.is_empty() || version.split('.').next() == Some(expected)) {
+        true => Ok(()),
+        false => Err(Refusal::bad_request(format!(
+            "`A2A-Version` disagrees with the request, which is of version {expected}.x"
+        ))),
     }
 }
 
+/// A tenant can select another agent behind the same address, which no grant names.
+fn check_tenant(params: Members<'_>, endpoint: &Endpoint) -> Result<(), Refusal> {
+    match params.id("tenant")? {
+        Some(tenant) if endpoint.tenant.as_deref() != Some(tenant) => {
+            Err(Refusal::not_allowed(format!(
+                "{} is not the `tenant` that `{}` has in the gateway",
+                quoted(tenant),
+                endpoint.agent
+            )))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// The agent would contact `address` by itself, around the gateway. `key` names the list.
+fn check_listed(address: &str, listed: &[Url], key: &str) -> Result<Url, Refusal> {
+    let is_listed = |given: &Url| {
+        url::segments(&given.path).is_ok()
+            && listed
+                .iter()
+                .any(|url| url.origin == given.origin && url.rest_of(&given.path).is_some())
+    };
+    // Its path or query may hold a credential.
+    Url::parse(address).filter(is_listed).ok_or_else(|| {
+        Refusal::not_allowed(format!(
+            "the request names an address that is not in the agent's `{key}`"
+        ))
+    })
+}
+
 fn is_own_header(name: &HeaderName) -> bool {
-    matches!(name.as_str(), "a2a-version" | "a2a-extensions")
+    matches!(name.as_str(), "a2a-version" | "a2a-extensions" | "x-a2a-extensions")
 }

@@ -1,50 +1,98 @@
 //! What A2A replies show about tasks.
 
+use http::response;
 use serde_json::{Value, json};
 
-use super::Operation;
+use super::card::Card;
+use super::operation::{Dialect, Operation};
 use crate::audit::Outcome;
-use crate::call::HandleKind;
+use crate::call::{Handle, HandleKind};
 use crate::protocol::{Exchange, Fault, Phase, Reading, Signal, Standing, View, envelope};
 use crate::refusal::Refusal;
 
 pub(super) struct Replies {
     pub(super) operation: Operation,
+    pub(super) dialect: Dialect,
+    /// Results then stand alone, without a JSON-RPC envelope.
+    pub(super) is_rest: bool,
+    pub(super) card: Option<Card>,
 }
+
+/// Each kind of result, as 1.0 wraps it and as 0.3 tags it.
+const KINDS: [(&str, &str); 4] = [
+    ("task", "task"),
+    ("statusUpdate", "status-update"),
+    ("artifactUpdate", "artifact-update"),
+    ("message", "message"),
+];
 
 impl Exchange for Replies {
     fn stub(&self, value: Option<&Value>) -> Value {
-        let part = match value {
-            None => json!({"text": "Done."}),
-            Some(Value::String(text)) => json!({"text": text}),
-            Some(data) => json!({"data": data}),
+        let (kind, content) = match value {
+            None => ("text", "Done.".into()),
+            Some(text @ Value::String(_)) => ("text", text.clone()),
+            Some(data) if self.dialect == Dialect::LegacyRest => ("data", json!({"data": data})),
+            Some(data) => ("data", data.clone()),
         };
-        json!({"message": {"messageId": "stub", "role": "ROLE_AGENT", "parts": [part]}})
+        let wrapped = |key: &str| json!({"message": {"messageId": "stub", "role": "ROLE_AGENT", key: [{kind: content}]}});
+        match self.dialect {
+            Dialect::Current => wrapped("parts"),
+            Dialect::LegacyRest => wrapped("content"),
+            Dialect::LegacyRpc => json!({
+                "kind": "message", "messageId": "stub", "role": "agent",
+                "parts": [{"kind": kind, kind: content}],
+            }),
+        }
     }
 
-    fn read(&self, message: &mut Value, _view: &dyn View) -> Result<Reading, Refusal> {
+    fn read_head(&self, head: &response::Parts) -> Vec<Signal> {
+        let may_be_empty = self.is_rest && self.operation == Operation::DeleteWebhook;
+        may_be_empty
+            .then(|| Signal::Progress(Standing::of_status(head.status)))
+            .into_iter()
+            .collect()
+    }
+
+    fn read(&self, message: &mut Value, view: &dyn View) -> Result<Reading, Refusal> {
+        let unreadable = || envelope::unreadable("an A2A response");
         if let Some(failure) = envelope::failure(message) {
-            return Ok(failure.into());
+            // A result beside the error would go unread.
+            let edited = message.as_object_mut().is_some_and(|message| {
+                let before = message.len();
+                message.retain(|key, _| matches!(key.as_str(), "jsonrpc" | "id" | "error"));
+                message.len() < before
+            });
+            return Ok(Reading { edited, ..failure.into() });
         }
-        let signals = message.get("result").and_then(|result| self.signals(result));
-        let signals = signals.ok_or_else(|| envelope::unreadable("an A2A response"))?;
-        Ok(Reading { edited: false, signals })
+        let result = if self.is_rest {
+            message
+        } else {
+            message.get_mut("result").ok_or_else(unreadable)?
+        };
+        match (self.operation, &self.card) {
+            (_, Some(card)) => card.read(result, view),
+            (Operation::ListTasks, _) => filter_tasks(result, view).ok_or_else(unreadable),
+            (Operation::GetTask | Operation::CancelTask, _) => {
+                self.follow("task", result).ok_or_else(unreadable)
+            }
+            (Operation::Send | Operation::Stream | Operation::Subscribe, _) => {
+                let payload = KINDS.into_iter().find_map(|(key, tag)| match self.dialect {
+                    Dialect::LegacyRpc => (result.get("kind")? == tag).then_some((key, &*result)),
+                    _ => Some((key, result.get(key).filter(|payload| payload.is_object())?)),
+                });
+                payload
+                    .and_then(|(kind, payload)| self.follow(kind, payload))
+                    .ok_or_else(unreadable)
+            }
+            _ => Ok(Signal::Answer(Standing::succeeded("ok")).into()),
+        }
     }
 }
 
 impl Replies {
-    fn signals(&self, result: &Value) -> Option<Vec<Signal>> {
-        let (kind, payload) = match self.operation {
-            Operation::GetTask | Operation::CancelTask => ("task", result),
-            _ => ["task", "statusUpdate", "artifactUpdate", "message"]
-                .into_iter()
-                .find_map(|kind| Some((kind, result.get(kind).filter(|p| p.is_object())?)))?,
-        };
-        let handle = |kind: HandleKind, key| {
-            payload.get(key)?.as_str().filter(|id| !id.is_empty()).map(|id| kind.with_id(id))
-        };
-        let task = handle(HandleKind::Task, if kind == "task" { "id" } else { "taskId" });
-        let opened = [handle(HandleKind::Context, "contextId"), task.clone()];
+    fn follow(&self, kind: &str, payload: &Value) -> Option<Reading> {
+        let task = handle(HandleKind::Task, payload, if kind == "task" { "id" } else { "taskId" });
+        let opened = [handle(HandleKind::Context, payload, "contextId"), task.clone()];
         let mut signals: Vec<Signal> = opened.into_iter().flatten().map(Signal::Opened).collect();
         match kind {
             "message" => signals.push(Signal::Progress(Standing::succeeded("message"))),
@@ -54,17 +102,17 @@ impl Replies {
                 signals.extend([Signal::Task(task?, phase), self.standing(phase, state)]);
             }
         }
-        Some(signals)
+        Some(Reading { signals, ..Reading::default() })
     }
 
     fn standing(&self, phase: Phase, state: &str) -> Signal {
         let is_send = matches!(self.operation, Operation::Send | Operation::Stream);
         let summary = format!("task {state}");
         match phase {
-            Phase::Final if is_send && state != "completed" => Signal::Answer(Standing::failed(
-                summary,
-                if state == "rejected" { Fault::Declined } else { Fault::Broken },
-            )),
+            Phase::Final if is_send && state != "completed" => {
+                let fault = if state == "rejected" { Fault::Declined } else { Fault::Broken };
+                Signal::Answer(Standing::failed(summary, fault))
+            }
             Phase::Final => Signal::Answer(Standing::succeeded(summary)),
             Phase::Working if self.operation == Operation::Stream => {
                 let summary = format!("the stream ended with the {summary}");
@@ -75,14 +123,42 @@ impl Replies {
     }
 }
 
+/// Stock servers list everyone's tasks. Their total and their page token would tell of them too.
+fn filter_tasks(result: &mut Value, view: &dyn View) -> Option<Reading> {
+    let page = std::mem::take(result.as_object_mut()?);
+    let listed = page.get("tasks").and_then(Value::as_array).into_iter().flatten();
+    let (handles, tasks): (Vec<Handle>, Vec<&Value>) = listed
+        .filter_map(|task| {
+            Some((handle(HandleKind::Task, task, "id").filter(|h| view.owns(h))?, task))
+        })
+        .unzip();
+    let next = page.get("nextPageToken").and_then(Value::as_str).filter(|token| !token.is_empty());
+    *result = json!({
+        "tasks": tasks,
+        "nextPageToken": next.map_or(Some(String::new()), |token| view.seal(token))?,
+        "pageSize": tasks.len(),
+        "totalSize": tasks.len(),
+    });
+    let phases =
+        handles.into_iter().zip(tasks).map(|(handle, task)| Signal::Task(handle, state_of(task).0));
+    let signals = phases.chain([Signal::Answer(Standing::succeeded("ok"))]).collect();
+    Some(Reading { edited: true, signals, ..Reading::default() })
+}
+
+fn handle(kind: HandleKind, payload: &Value, key: &str) -> Option<Handle> {
+    payload.get(key)?.as_str().filter(|id| !id.is_empty()).map(|id| kind.with_id(id))
+}
+
 fn state_of(payload: &Value) -> (Phase, &'static str) {
-    match payload.pointer("/status/state").and_then(Value::as_str) {
-        Some("TASK_STATE_COMPLETED") => (Phase::Final, "completed"),
-        Some("TASK_STATE_FAILED") => (Phase::Final, "failed"),
-        Some("TASK_STATE_CANCELED") => (Phase::Final, "canceled"),
-        Some("TASK_STATE_REJECTED") => (Phase::Final, "rejected"),
-        Some("TASK_STATE_INPUT_REQUIRED") => (Phase::Waiting, "waiting for input"),
-        Some("TASK_STATE_AUTH_REQUIRED") => (Phase::Waiting, "waiting for authorization"),
+    match payload.pointer("/status/state").and_then(Value::as_str).unwrap_or("") {
+        "TASK_STATE_COMPLETED" | "completed" => (Phase::Final, "completed"),
+        "TASK_STATE_FAILED" | "failed" => (Phase::Final, "failed"),
+        "TASK_STATE_CANCELED" | "TASK_STATE_CANCELLED" | "canceled" => (Phase::Final, "canceled"),
+        "TASK_STATE_REJECTED" | "rejected" => (Phase::Final, "rejected"),
+        "TASK_STATE_INPUT_REQUIRED" | "input-required" => (Phase::Waiting, "waiting for input"),
+        "TASK_STATE_AUTH_REQUIRED" | "auth-required" => {
+            (Phase::Waiting, "waiting for authorization")
+        }
         _ => (Phase::Working, "still working"),
     }
 }

@@ -1,34 +1,36 @@
 //! MCP over streamable HTTP: the 2025 revisions with their sessions, and 2026-07-28 without.
 
 mod headers;
+mod lists;
 mod reply;
+mod request;
+mod resource;
+pub(super) mod stdio;
 
 use http::Method as Verb;
 use serde_json::Value;
 
-use super::envelope::Envelope;
+use self::reply::Replies;
+use super::envelope::{self, Envelope};
 use super::members::Members;
 use super::{Decoded, Incoming};
-use crate::call::{Ask, Call, HandleKind};
+use crate::call::{Ask, Call, Handle, HandleKind};
+use crate::chain::carrier::tokens_in_baggage;
 use crate::json::Object;
 use crate::refusal::Refusal;
-use crate::text::quoted;
 
 const VERSION_KEY: &str = "io.modelcontextprotocol/protocolVersion";
 
 pub(super) fn decode(request: &Incoming<'_>) -> Result<Decoded, Refusal> {
+    let outbound = request.relayed(headers::is_own);
     let session = request.header(headers::SESSION)?.map(|id| HandleKind::Session.with_id(id));
-    let mut replies = reply::Replies { session: session.clone(), ..Default::default() };
+    let mut replies = Replies::new(session.clone(), &outbound, request.endpoint.calls_onward);
     let mut call = match *request.verb {
         _ if !request.is_for_root() => return Err(request.no_such_route()),
-        Verb::POST => {
-            let envelope = Envelope::read_versioned(request.json_body()?)?;
-            let version = envelope.params.get("_meta").and_then(|meta| meta.get(VERSION_KEY));
-            headers::check_against_body(request, &envelope, version)?;
-            replies.id = envelope.id.clone();
-            replies.is_stateless = version.is_some();
-            read_message(envelope)?
-        }
+        Verb::POST => match request.json_body()? {
+            body if body.contains_key("method") => read_message(request, body, &mut replies)?,
+            body => read_answer(&body, session.as_ref())?,
+        },
         Verb::GET | Verb::DELETE => {
             request.refuse_body()?;
             replies.ends_session = request.verb == Verb::DELETE;
@@ -37,35 +39,41 @@ pub(super) fn decode(request: &Incoming<'_>) -> Result<Decoded, Refusal> {
         _ => return Err(request.no_such_route()),
     };
     call.handles.extend(session);
-    Ok(Decoded { call, outbound: request.relayed(headers::is_own), exchange: Box::new(replies) })
+    Ok(Decoded { call, outbound, exchange: Box::new(replies) })
 }
 
-fn read_message(mut envelope: Envelope) -> Result<Call, Refusal> {
-    let method = envelope.method.as_str();
-    match method {
-        "notifications/initialized" | "notifications/cancelled" => {}
-        "initialize" | "server/discover" | "ping" | "tools/list" => drop(envelope.need_id()?),
-        "tools/call" => {
-            envelope.need_id()?;
-            return read_tool_call(&mut envelope.params);
-        }
-        _ => {
-            let cause =
-                format!("{} is not an MCP method that the gateway forwards", quoted(method));
-            return Err(Refusal::not_allowed(cause));
-        }
+fn read_message(
+    request: &Incoming<'_>,
+    body: Object,
+    replies: &mut Replies,
+) -> Result<Call, Refusal> {
+    let envelope = Envelope::read_versioned(body)?;
+    let meta = |key| envelope.params.get("_meta").and_then(|meta| meta.get(key));
+    headers::check_against_body(request, &envelope, meta(VERSION_KEY))?;
+    replies.id.clone_from(&envelope.id);
+    replies.is_stateless = meta(VERSION_KEY).is_some();
+    replies.baggage = meta("baggage").and_then(Value::as_str).map(str::to_owned);
+    let mut call = request::read(envelope, request.endpoint, replies)?;
+    call.tokens = tokens_in_baggage(replies.baggage.as_deref().unwrap_or(""));
+    Ok(call)
+}
+
+/// In 2025, a POST without a method answers something that the server asked on a stream.
+fn read_answer(body: &Object, session: Option<&Handle>) -> Result<Call, Refusal> {
+    let answer =
+        Members::of("a message without `method`", body, &["jsonrpc", "id", "result", "error"])?;
+    let id = envelope::check_id(answer.get("id").ok_or_else(|| answer.missing("id"))?)?;
+    if answer.object("result")?.is_some() == answer.object("error")?.is_some() {
+        return Err(Refusal::bad_request(
+            "a message needs `method`, or one of `result` and `error`",
+        ));
     }
-    Ok(Call::new(Ask::Discover, method))
+    let mut call = Call::new(Ask::Discover, "answer");
+    call.handles.push(in_session(HandleKind::Question, session, &id));
+    Ok(call)
 }
 
-fn read_tool_call(params: &mut Object) -> Result<Call, Refusal> {
-    let members = Members::of("`params`", params, &["name", "arguments", "_meta"])?;
-    members.object("_meta")?;
-    members.object("arguments")?;
-    let name = members.need_text("name")?.to_owned();
-    let arguments = match params.swap_remove("arguments") {
-        Some(Value::Object(arguments)) => arguments,
-        _ => Object::new(),
-    };
-    Ok(Call::invoke(&name, arguments))
+/// JSON-RPC ids mean something only within their session.
+fn in_session(kind: HandleKind, session: Option<&Handle>, id: &Value) -> Handle {
+    kind.with_id(&format!("{}\n{id}", session.map_or("", |session| &session.id)))
 }

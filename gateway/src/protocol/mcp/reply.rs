@@ -1,41 +1,71 @@
-//! MCP replies: sessions, outcomes and filtered lists.
+//! MCP replies: sessions, tasks, outcomes, and what a server asks of its caller.
 
-use http::{StatusCode, response};
+use bytes::Bytes;
+use http::{HeaderValue, StatusCode, response};
 use serde_json::{Value, json};
 
-use super::headers::SESSION;
+use super::headers::{SESSION, VERSION};
+use super::{in_session, lists, request};
 use crate::call::{Handle, HandleKind};
-use crate::config::Method;
+use crate::chain::carrier::baggage_with;
 use crate::json::Object;
-use crate::protocol::{Exchange, Fault, Reading, Signal, Standing, View, envelope};
+use crate::protocol::{
+    Exchange, Fault, JSON, Outbound, Phase, Reading, Signal, Standing, View, envelope, splice,
+};
 use crate::refusal::Refusal;
-use crate::text::quoted;
 
-/// How long a client may keep a filtered list, since the policy behind it can change.
-const LONGEST_TTL_MS: u64 = 60_000;
+/// The error with which a 2025-11-25 server sends the user to a web page.
+const URL_ELICITATION_REQUIRED: i64 = -32042;
 
-#[derive(Default)]
 pub(super) struct Replies {
     /// The id of the request, if it expects a response.
     pub(super) id: Option<Value>,
-    pub(super) session: Option<Handle>,
     pub(super) ends_session: bool,
     /// Whether the request is of the 2026 revision.
     pub(super) is_stateless: bool,
+    /// The request's `_meta.baggage`.
+    pub(super) baggage: Option<String>,
+    /// The method, and the name or URI, if the request uses a capability.
+    pub(super) used: Option<(String, String)>,
+    /// The same for every round of one call.
+    pub(super) fingerprint: String,
+    /// The task whose result the request waits for.
+    pub(super) awaited_task: Option<Handle>,
+    session: Option<Handle>,
+    calls_onward: bool,
+    /// An empty POST in the request's session.
+    post: Outbound,
 }
 
 impl Exchange for Replies {
+    fn carry_token(&self, body: Bytes, token: Option<&str>) -> Result<Bytes, Refusal> {
+        // OpenTelemetry in an MCP server reads baggage from `_meta`, and not from the headers.
+        if self.baggage.is_none() && !(self.calls_onward && token.is_some()) {
+            return Ok(body);
+        }
+        let baggage = baggage_with(self.baggage.as_deref().unwrap_or(""), token);
+        let spliced = splice::set(&body, &["params", "_meta", "baggage"], &baggage.into());
+        spliced.map(Bytes::from).ok_or_else(|| Refusal::bad_request("`_meta` must be an object"))
+    }
+
     fn stub(&self, value: Option<&Value>) -> Value {
-        // Clients check `structuredContent` against the tool's output schema. The official
-        // servers describe a value that is not an object as `{"result": value}`.
         let value = value.cloned().unwrap_or_else(|| "Done.".into());
         let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-        let structured = if value.is_object() { value } else { json!({"result": value}) };
-        let mut result = Object::new();
-        result.insert("content".to_owned(), json!([{"type": "text", "text": text}]));
-        result.insert("structuredContent".to_owned(), structured);
-        result.extend(self.is_stateless.then(|| ("resultType".to_owned(), "complete".into())));
-        result.into()
+        let content = json!({"type": "text", "text": text});
+        let mut result = match self.used.as_ref().map(|(method, name)| (method.as_str(), name)) {
+            Some(("resources/read", uri)) => {
+                json!({"contents": [{"uri": uri, "text": text}], "ttlMs": 0, "cacheScope": "private"})
+            }
+            Some(("prompts/get", _)) => json!({"messages": [{"role": "user", "content": content}]}),
+            // Clients check `structuredContent` against the tool's output schema. The official
+            // servers describe a value that is not an object as `{"result": value}`.
+            _ if value.is_object() => json!({"content": [content], "structuredContent": value}),
+            _ => json!({"content": [content], "structuredContent": {"result": value}}),
+        };
+        if let Some(result) = result.as_object_mut().filter(|_| self.is_stateless) {
+            result.insert("resultType".to_owned(), "complete".into());
+        }
+        result
     }
 
     fn read_head(&self, head: &response::Parts) -> Vec<Signal> {
@@ -47,59 +77,167 @@ impl Exchange for Replies {
             (_, Some(id)) => signals.push(Signal::Opened(HandleKind::Session.with_id(id))),
             _ => {}
         }
-        if self.id.is_none() {
-            signals.push(Signal::Answer(Standing::of_status(head.status)));
-        }
+        signals.extend(self.id.is_none().then(|| Signal::Answer(Standing::of_status(head.status))));
         signals
     }
 
     fn read(&self, message: &mut Value, view: &dyn View) -> Result<Reading, Refusal> {
-        let object =
-            message.as_object_mut().ok_or_else(|| envelope::unreadable("an MCP message"))?;
-        if let Some(method) = object.get("method") {
-            return match object.contains_key("id") {
-                true => Err(asks_the_caller(method.as_str().unwrap_or(""))),
-                false => Ok(Reading::default()),
-            };
+        let unreadable = || envelope::unreadable("an MCP message");
+        let object = message.as_object_mut().ok_or_else(unreadable)?;
+        match (object.get("method").map(Value::as_str), object.get("id")) {
+            (None, _) => self.read_response(message, view),
+            // A client might act on either half.
+            _ if object.contains_key("result") || object.contains_key("error") => Err(unreadable()),
+            (Some(None), _) => Err(unreadable()),
+            (Some(Some(method)), Some(id)) => Ok(self.read_question(method, id, view)),
+            (Some(Some(method)), None) if method.starts_with("notifications/") => {
+                let params = object.get("params").and_then(Value::as_object);
+                params.map_or(Ok(()), |params| check_input_requests(params, view))?;
+                let task =
+                    params.and_then(task_state).map(|(task, phase)| Signal::Task(task, phase));
+                Ok(task.map(Reading::from).unwrap_or_default())
+            }
+            (Some(Some(_)), None) => Err(unreadable()),
         }
-        let is_ours =
-            object.get("id").is_none_or(|id| id.is_null() || Some(id) == self.id.as_ref());
-        let mut reading = Reading::default();
-        let answer = match object.get_mut("result").and_then(Value::as_object_mut) {
-            Some(result) if result.get("resultType").is_some_and(|kind| kind != "complete") => {
-                return Err(asks_the_caller("input"));
-            }
-            Some(result) => {
-                // Whichever request it answers: a resumed stream replays earlier responses.
-                reading.edited = filter_tools(result, view);
-                Some(match result.get("isError").and_then(Value::as_bool) {
-                    Some(true) => Signal::Answer(Standing::failed("tool error", Fault::Unclear)),
-                    _ => Signal::Answer(Standing::succeeded("ok")),
-                })
-            }
-            None => envelope::failure(message),
+    }
+
+    fn read_pause(&self) -> Vec<Signal> {
+        // The client will come back for the response with a GET. Meanwhile the tool runs on.
+        let Some(id) = self.id.as_ref().filter(|_| self.used.is_some()) else { return Vec::new() };
+        let request = in_session(HandleKind::Request, self.session.as_ref(), id);
+        vec![Signal::Opened(request.clone()), Signal::Task(request, Phase::Working)]
+    }
+}
+
+impl Replies {
+    pub(super) fn new(session: Option<Handle>, request: &Outbound, calls_onward: bool) -> Self {
+        let mut post =
+            Outbound { verb: http::Method::POST, url: request.url.clone(), ..Outbound::default() };
+        for name in [SESSION, VERSION] {
+            // Copied, since the original would keep the whole request's buffer alive.
+            let value = request
+                .headers
+                .get(name)
+                .and_then(|value| HeaderValue::from_bytes(value.as_bytes()).ok());
+            post.headers.extend(value.map(|value| (http::HeaderName::from_static(name), value)));
+        }
+        Self {
+            id: None,
+            ends_session: false,
+            is_stateless: false,
+            baggage: None,
+            used: None,
+            fingerprint: String::new(),
+            awaited_task: None,
+            session,
+            calls_onward,
+            post,
+        }
+    }
+
+    /// A request from the server. If it may not ask, it is told so, and the call goes on.
+    fn read_question(&self, method: &str, id: &Value, view: &dyn View) -> Reading {
+        let Err(refusal) = check_ask(method, view) else {
+            return Signal::Opened(in_session(HandleKind::Question, self.session.as_ref(), id))
+                .into();
         };
-        reading.signals.extend(answer.filter(|_| is_ours));
+        let error =
+            json!({"code": -31403, "message": format!("{}: {}", refusal.code, refusal.cause)});
+        let mut rebuff = self.post.clone();
+        rebuff.body = json!({"jsonrpc": "2.0", "id": id, "error": error}).to_string().into();
+        rebuff.headers.insert("content-type", HeaderValue::from_static(JSON));
+        rebuff
+            .headers
+            .insert("accept", HeaderValue::from_static("application/json, text/event-stream"));
+        Reading { rebuff: Some((refusal, rebuff)), ..Reading::default() }
+    }
+
+    fn read_response(&self, message: &mut Value, view: &dyn View) -> Result<Reading, Refusal> {
+        if message.pointer("/error/code").and_then(Value::as_i64) == Some(URL_ELICITATION_REQUIRED)
+        {
+            check_ask("elicitation/create", view)?;
+        }
+        let id = message.get("id").filter(|id| !id.is_null()).cloned();
+        let mut reading = Reading::default();
+        let mut answer = envelope::failure(message);
+        if let Some(result) = message.get_mut("result").and_then(Value::as_object_mut) {
+            check_input_requests(result, view)?;
+            reading.edited = lists::filter(result, view);
+            answer = Some(self.read_result(result, &mut reading.signals)?);
+        }
+        match id {
+            Some(id) if Some(&id) != self.id.as_ref() => {
+                let request = in_session(HandleKind::Request, self.session.as_ref(), &id);
+                reading.signals = vec![Signal::Task(request, Phase::Final)];
+            }
+            _ => {
+                let awaited =
+                    self.awaited_task.clone().map(|task| Signal::Task(task, Phase::Final));
+                reading.signals.extend(awaited.into_iter().chain(answer));
+            }
+        }
         Ok(reading)
     }
+
+    /// Returns how the call stands, and adds what else the result shows to `signals`.
+    fn read_result(&self, result: &Object, signals: &mut Vec<Signal>) -> Result<Signal, Refusal> {
+        let result_type = result.get("resultType").map(Value::as_str).unwrap_or(Some("complete"));
+        // 2025-11-25 wraps a new task. The 2026 extension, and every `tasks/get`, do not.
+        let task = task_state(result.get("task").and_then(Value::as_object).unwrap_or(result));
+        Ok(match (result_type, task) {
+            (Some("input_required"), _) => {
+                let state = result.get("requestState").and_then(Value::as_str);
+                signals.push(Signal::Opened(request::round(&self.fingerprint, state)));
+                Signal::Answer(Standing::succeeded("waiting for input"))
+            }
+            (Some("complete" | "task"), Some((task, phase))) => {
+                signals.extend(self.used.is_some().then(|| Signal::Opened(task.clone())));
+                signals.push(Signal::Task(task, phase));
+                Signal::Progress(Standing::succeeded("task"))
+            }
+            (Some("complete"), None) if result.get("isError") == Some(&Value::Bool(true)) => {
+                Signal::Answer(Standing::failed("tool error", Fault::Unclear))
+            }
+            (Some("complete"), None) => Signal::Answer(Standing::succeeded("ok")),
+            _ => return Err(envelope::unreadable("of a known `resultType`")),
+        })
+    }
 }
 
-fn asks_the_caller(what: &str) -> Refusal {
-    Refusal::not_allowed(format!("the server asked its caller for {}", quoted(what)))
+fn task_state(task: &Object) -> Option<(Handle, Phase)> {
+    let phase = match task.get("status")?.as_str()? {
+        "completed" | "failed" | "cancelled" => Phase::Final,
+        "input_required" => Phase::Waiting,
+        _ => Phase::Working,
+    };
+    Some((HandleKind::Task.with_id(task.get("taskId")?.as_str()?), phase))
 }
 
-/// Returns whether the result was a list of tools.
-fn filter_tools(result: &mut Object, view: &dyn View) -> bool {
-    let Some(tools) = result.get_mut("tools").and_then(Value::as_array_mut) else { return false };
-    tools.retain(|tool| {
-        let name = tool.get("name").and_then(Value::as_str);
-        name.is_some_and(|name| view.lists(&Method::Named(name.to_owned())))
-    });
-    if let Some(scope) = result.get_mut("cacheScope") {
-        *scope = "private".into();
+/// In 2026 a server asks inside a result, and the client calls again with the answers.
+fn check_input_requests(result: &Object, view: &dyn View) -> Result<(), Refusal> {
+    let requests = match result.get("inputRequests") {
+        None | Some(Value::Null) => return Ok(()),
+        Some(Value::Object(requests)) => requests.values(),
+        Some(_) => return Err(envelope::unreadable("an MCP result")),
+    };
+    let methods =
+        requests.map(|request| request.get("method").and_then(Value::as_str).unwrap_or(""));
+    methods
+        .collect::<std::collections::BTreeSet<_>>()
+        .into_iter()
+        .try_for_each(|m| check_ask(m, view))
+}
+
+fn check_ask(method: &str, view: &dyn View) -> Result<(), Refusal> {
+    match method {
+        "ping" => Ok(()),
+        "sampling/createMessage" => view.ask(method, &["sampling"]),
+        "elicitation/create" => view.ask(method, &["elicitation"]),
+        "roots/list" => view.ask(method, &["roots"]),
+        // The client may have answered one of those with a task of its own.
+        "tasks/get" | "tasks/result" | "tasks/cancel" => {
+            view.ask(method, &["sampling", "elicitation"])
+        }
+        _ => view.ask(method, &[]),
     }
-    if let Some(ttl) = result.get_mut("ttlMs") {
-        *ttl = ttl.as_u64().unwrap_or(0).min(LONGEST_TTL_MS).into();
-    }
-    true
 }

@@ -1,0 +1,178 @@
+//! `auth`: how an agent proves who it is.
+
+use std::collections::BTreeMap;
+
+use super::schema::read_schema;
+use super::{Files, Name, Shape, Url};
+use crate::identity::{Credentials, Issuer, KeySet, KeySource};
+use crate::yaml::{Node, Problem};
+
+const WAYS: [&str; 3] = ["token", "jwt", "certificate"];
+
+/// What the `auth` of all agents adds up to.
+#[derive(Default)]
+pub(super) struct Auth {
+    pub(super) credentials: Credentials,
+    pub(super) secrets: Vec<String>,
+    /// The claims that conditions can read.
+    pub(super) claims: BTreeMap<String, Shape>,
+    /// The first `certificate`, which needs the gateway to ask for one.
+    pub(super) certificate: Option<Node>,
+}
+
+impl Auth {
+    pub(super) fn read(
+        &mut self,
+        node: &Node,
+        agent: &Name,
+        files: &Files<'_>,
+    ) -> Result<(), Problem> {
+        if node.text().is_ok_and(|text| text == "anonymous") {
+            return match self.credentials.anonymous.replace(agent.clone()) {
+                None => Ok(()),
+                Some(other) => Err(node
+                    .problem(format!("`{other}` is anonymous already, and only one agent can be"))),
+            };
+        }
+        let help =
+            "write `anonymous`, or one of `{token: ...}`, `{jwt: ...}` and `{certificate: ...}`";
+        node.entries().map_err(|problem| problem.help(help).without_excerpt())?;
+        let fields = node
+            .fields(&[&WAYS[..], &["subject_jwt"]].concat())
+            .map_err(Problem::without_excerpt)?;
+        match WAYS.map(|way| fields.get(way)) {
+            [Some(tokens), None, None] => {
+                self.read_tokens(tokens, agent).map_err(Problem::without_excerpt)
+            }
+            [None, Some(jwt), None] => self.read_jwt(jwt, agent, files),
+            [None, None, Some(names)] => self.read_certificates(names, agent),
+            _ => Err(node
+                .problem(format!("`{agent}` needs exactly one kind of credential"))
+                .help(help)
+                .without_excerpt()),
+        }
+    }
+
+    pub(super) fn read_subject_jwt(
+        &mut self,
+        node: &Node,
+        agent: &Name,
+        files: &Files<'_>,
+    ) -> Result<(), Problem> {
+        let issuer = self.read_issuer(node, files)?;
+        self.credentials.subject_issuers.insert(agent.clone(), issuer);
+        Ok(())
+    }
+
+    fn read_tokens(&mut self, tokens: &Node, agent: &Name) -> Result<(), Problem> {
+        if tokens.items().is_empty() {
+            return Err(tokens.problem(format!("`{agent}` has no token")));
+        }
+        for item in tokens.items() {
+            // A secret read from a file often ends in a line break.
+            let token = item.text()?.trim();
+            if token.is_empty() || !token.bytes().all(|byte| byte.is_ascii_graphic()) {
+                return Err(item
+                    .problem(format!("the token of `{agent}` cannot be sent in a header"))
+                    .help("it must be ASCII, not empty, and without spaces or a `Bearer` prefix"));
+            }
+            let holder = self.credentials.add_token(token, agent.clone().into());
+            if let Some(other) = holder.filter(|other| other != agent) {
+                return Err(item
+                    .problem(format!("`{agent}` and `{other}` have the same token"))
+                    .help("a token says who is calling, so give each agent its own"));
+            }
+            self.secrets.push(token.to_owned());
+        }
+        Ok(())
+    }
+
+    fn read_certificates(&mut self, names: &Node, agent: &Name) -> Result<(), Problem> {
+        self.certificate.get_or_insert_with(|| names.clone());
+        for item in names.items() {
+            let name = item.text()?;
+            if name.contains(['*', ' ', '=']) || (name.contains('/') && !name.contains("://")) {
+                return Err(item.problem("this is not a name that a certificate can hold").help(
+                    "give one whole DNS name or URI from its subjectAltName, such as `spiffe://shop/guide`",
+                ));
+            }
+            if let Some(other) = self.credentials.add_certificate(name, agent.clone()) {
+                return Err(item.problem(format!("`{other}` has this name already")));
+            }
+        }
+        Ok(())
+    }
+
+    fn read_jwt(&mut self, node: &Node, agent: &Name, files: &Files<'_>) -> Result<(), Problem> {
+        let issuer = self.read_issuer(node, files)?;
+        if let Some((other, _)) =
+            self.credentials.issuers.iter().find(|(_, other)| other.overlaps(&issuer))
+        {
+            return Err(node
+                .problem(format!("one JWT could identify both `{other}` and `{agent}`"))
+                .help(
+                    "give them different audiences, or `match` with different values of one claim",
+                ));
+        }
+        self.credentials.issuers.push((agent.clone(), issuer));
+        Ok(())
+    }
+
+    fn read_issuer(&mut self, node: &Node, files: &Files<'_>) -> Result<Issuer, Problem> {
+        let fields = node.fields(&["issuer", "audience", "jwks", "subject", "claims", "match"])?;
+        if fields.need("audience")?.items().is_empty() {
+            return Err(node.problem("`audience` is empty"));
+        }
+        Ok(Issuer {
+            name: fields.need("issuer")?.text()?.to_owned(),
+            audiences: fields.texts("audience")?,
+            keys: read_keys(fields.need("jwks")?, files)?,
+            subject_claim: fields.read("subject", Node::text)?.unwrap_or("sub").to_owned(),
+            claims: fields.read("claims", |node| self.read_claims(node))?.unwrap_or_default(),
+            matches: fields.read("match", super::capability::read_matches)?.unwrap_or_default(),
+        })
+    }
+
+    /// A list of the names of text claims, or a mapping from names to types.
+    fn read_claims(&mut self, node: &Node) -> Result<Vec<(String, Shape)>, Problem> {
+        let mut claims = Vec::new();
+        if let Ok(entries) = node.entries() {
+            for (key, schema) in entries {
+                let shape = Shape::of(&read_schema(schema, true)?).filter(Shape::suits_cedar);
+                let help = "write a type, such as `string`, `integer` or `{items: string}`";
+                let shape =
+                    shape.ok_or_else(|| schema.problem("a claim needs one type").help(help))?;
+                claims.push((key.name.clone(), shape));
+            }
+        } else {
+            for item in node.items() {
+                claims.push((item.text()?.to_owned(), Shape::Text));
+            }
+        }
+        for (name, shape) in &claims {
+            if self.claims.entry(name.clone()).or_insert_with(|| shape.clone()) != shape {
+                return Err(
+                    node.problem(format!("another agent gives the claim `{name}` another type"))
+                );
+            }
+        }
+        Ok(claims)
+    }
+}
+
+fn read_keys(node: &Node, files: &Files<'_>) -> Result<KeySet, Problem> {
+    let text = node.text()?;
+    if !text.contains("://") {
+        let path = files.locate(node)?;
+        KeySet::check_file(&path).map_err(|cause| node.problem(cause))?;
+        return Ok(KeySet::new(KeySource::File(path)));
+    }
+    match Url::parse(text) {
+        Some(url) if url.origin.starts_with("https:") || url.is_loopback() => {
+            Ok(KeySet::new(KeySource::Url(text.to_owned())))
+        }
+        _ => Err(node
+            .problem("keys must come from a file, or over https")
+            .help("whoever could change them on the way could sign any token")),
+    }
+}

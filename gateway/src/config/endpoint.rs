@@ -1,0 +1,237 @@
+//! The side of an agent that is called.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::{HeaderMap, HeaderName, HeaderValue};
+
+use super::{Capability, Files, Name, Program, Url, capability, tls};
+use crate::yaml::{Fields, Key, Node, Problem};
+
+/// Long enough for an agent that waits on a model.
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
+pub(crate) const SUBJECT: &str = "{{subject}}";
+
+pub(super) const KEYS: &[&[&str]] = &[COMMON_KEYS, URL_KEYS, PROGRAM_KEYS, A2A_KEYS, MCP_KEYS];
+const COMMON_KEYS: &[&str] = &["protocol", "timeout", "capabilities"];
+const URL_KEYS: &[&str] = &["url", "headers", "pass_headers", "tls", "http2"];
+const PROGRAM_KEYS: &[&str] = &["command", "env"];
+const A2A_KEYS: &[&str] = &["interfaces", "tenant", "allow_webhooks", "allow_file_urls"];
+const MCP_KEYS: &[&str] = &["allow_asks", "command"];
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Protocol {
+    A2a,
+    Mcp,
+    JsonRpc,
+    Http,
+}
+
+pub(crate) struct Endpoint {
+    pub(crate) agent: Name,
+    /// For a program, a placeholder.
+    pub(crate) url: Url,
+    pub(crate) link: Link,
+    pub(crate) protocol: Protocol,
+    pub(crate) timeout: Duration,
+    pub(crate) headers: HeaderMap,
+    /// Headers with [`SUBJECT`] in their value.
+    pub(crate) subject_headers: Vec<(HeaderName, String)>,
+    pub(crate) pass_headers: Vec<HeaderName>,
+    pub(crate) capabilities: Vec<Arc<Capability>>,
+    /// Whether the agent also calls, and so has a use for a chain token.
+    pub(crate) calls_onward: bool,
+    /// Paths below `url` at which the agent speaks its protocol too.
+    pub(crate) interfaces: Vec<String>,
+    pub(crate) tenant: Option<String>,
+    pub(crate) webhooks: Vec<Url>,
+    pub(crate) file_urls: Vec<Url>,
+    /// What the agent may ask of its caller in the middle of a call.
+    pub(crate) asks: Vec<&'static str>,
+}
+
+/// How the gateway gets to an agent.
+#[derive(Clone)]
+pub(crate) enum Link {
+    Http { tls: Option<Arc<rustls::ClientConfig>>, http2_only: bool },
+    Program(Arc<Program>),
+}
+
+impl Link {
+    /// Whether connections or processes made for one can serve the other.
+    pub(crate) fn is_same(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Http { tls, http2_only }, Self::Http { tls: theirs, http2_only: too }) => {
+                tls.as_ref().map(Arc::as_ptr) == theirs.as_ref().map(Arc::as_ptr)
+                    && http2_only == too
+            }
+            (Self::Program(one), Self::Program(other)) => one == other,
+            _ => false,
+        }
+    }
+}
+
+impl Endpoint {
+    pub(super) fn read(
+        key: &Key,
+        fields: Fields<'_>,
+        files: &Files<'_>,
+        secrets: &mut Vec<String>,
+    ) -> Result<Self, Problem> {
+        let protocol = read_protocol(key, fields)?;
+        let (url, link) = if fields.get("command").is_some() {
+            forbid(fields, URL_KEYS, "with `url`, not with `command`")?;
+            let placeholder = Url { origin: "http://stdio".to_owned(), path: "/".to_owned() };
+            (placeholder, Link::Program(Arc::new(Program::read(fields, files.folder, secrets)?)))
+        } else {
+            forbid(fields, PROGRAM_KEYS, "with `command`")?;
+            let tls = fields.read("tls", |node| tls::client(node, files))?;
+            let url = Url::read(fields.need("url")?)?;
+            if !url.origin.starts_with("https:") {
+                forbid(fields, &["tls"], "with an https `url`")?;
+            }
+            (
+                url,
+                Link::Http { tls, http2_only: fields.read("http2", Node::flag)?.unwrap_or(false) },
+            )
+        };
+        let asks = ["sampling", "elicitation", "roots"].map(|word| (word, word));
+        let mut endpoint = Self {
+            agent: key.name.as_str().into(),
+            url,
+            link,
+            protocol,
+            timeout: fields.read("timeout", Node::duration)?.unwrap_or(DEFAULT_TIMEOUT),
+            headers: HeaderMap::new(),
+            subject_headers: Vec::new(),
+            pass_headers: fields.each("pass_headers", passed_header)?,
+            capabilities: capability::read_all(&key.name, protocol, fields.get("capabilities"))?,
+            calls_onward: fields.get("auth").is_some(),
+            interfaces: fields.each("interfaces", interface)?,
+            tenant: fields.read("tenant", Node::word)?,
+            webhooks: fields.each("allow_webhooks", Url::read)?,
+            file_urls: fields.each("allow_file_urls", Url::read)?,
+            asks: fields.each("allow_asks", |node| node.choice("kind of request", &asks))?,
+        };
+        fields
+            .read("headers", |node| endpoint.read_headers(node, secrets))
+            .map_err(Problem::without_excerpt)?;
+        Ok(endpoint)
+    }
+
+    fn read_headers(&mut self, node: &Node, secrets: &mut Vec<String>) -> Result<(), Problem> {
+        for (key, node) in node.entries()? {
+            let name = header_name(&key.name).map_err(|message| key.place.problem(message))?;
+            let text = node.word()?.trim().replace("{{ subject }}", SUBJECT);
+            let mut value = HeaderValue::from_str(&text).map_err(|_| {
+                node.problem(format!("the value of `{name}` is not one line of text"))
+            })?;
+            value.set_sensitive(true);
+            if text.replace(SUBJECT, "").contains("{{") {
+                return Err(node.problem(format!("only {SUBJECT} can be filled into `{name}`")));
+            }
+            // In `Bearer abc`, the secret is the last word.
+            secrets.extend(
+                text.split(SUBJECT).filter_map(|part| Some(part.rsplit(' ').next()?.to_owned())),
+            );
+            // A caller must never be able to supply it.
+            self.pass_headers.retain(|passed| *passed != name);
+            if text.contains(SUBJECT) {
+                self.subject_headers.push((name, text));
+            } else {
+                self.headers.insert(name, value);
+            }
+        }
+        Ok(())
+    }
+
+    /// An address that fits no template, as it may be shown: it could hold a redacted variable.
+    pub(crate) fn showable<'a>(&self, address: &'a str) -> &'a str {
+        let redacts_a_variable = |capability: &Arc<Capability>| {
+            capability.method.variables().iter().any(|v| capability.redact.iter().any(|r| r == v))
+        };
+        if self.capabilities.iter().any(redacts_a_variable) { "[redacted]" } else { address }
+    }
+
+    /// `/{agent}`, as it stands in a URL.
+    pub(crate) fn public_path(&self) -> String {
+        format!(
+            "/{}",
+            percent_encoding::utf8_percent_encode(&self.agent, percent_encoding::CONTROLS)
+        )
+    }
+}
+
+fn read_protocol(key: &Key, fields: Fields<'_>) -> Result<Protocol, Problem> {
+    let protocols = [
+        ("a2a", Protocol::A2a),
+        ("mcp", Protocol::Mcp),
+        ("jsonrpc", Protocol::JsonRpc),
+        ("http", Protocol::Http),
+    ];
+    let stated = fields.read("protocol", |node| node.choice("protocol", &protocols))?;
+    let protocol = stated.or(fields.get("command").map(|_| Protocol::Mcp)).ok_or_else(|| {
+        key.place
+            .problem(format!("`{}` has a `url` but no `protocol`", key.name))
+            .help("add `protocol:` with one of `a2a`, `mcp`, `jsonrpc` and `http`")
+    })?;
+    if protocol != Protocol::A2a {
+        forbid(fields, A2A_KEYS, "with `protocol: a2a`")?;
+    }
+    if protocol != Protocol::Mcp {
+        forbid(fields, MCP_KEYS, "with `protocol: mcp`")?;
+    }
+    Ok(protocol)
+}
+
+fn forbid(fields: Fields<'_>, keys: &[&str], goes: &str) -> Result<(), Problem> {
+    match keys.iter().find_map(|key| Some((key, fields.get(key)?))) {
+        Some((key, node)) => {
+            Err(node.problem(format!("`{key}` goes only {goes}")).without_excerpt())
+        }
+        None => Ok(()),
+    }
+}
+
+fn interface(node: &Node) -> Result<String, Problem> {
+    match node.text()? {
+        path if path.starts_with('/') && crate::protocol::url::segments(path).is_ok() => {
+            Ok(path.to_owned())
+        }
+        _ => Err(node
+            .problem("this is not a path")
+            .help("write what follows `url`, such as `/a2a/rest`")),
+    }
+}
+
+fn passed_header(node: &Node) -> Result<HeaderName, Problem> {
+    match header_name(node.text()?).map_err(|message| node.problem(message))? {
+        http::header::AUTHORIZATION => Err(node
+            .problem("a caller's credential is never passed on")
+            .help("give the upstream a credential of its own in `headers`")),
+        name => Ok(name),
+    }
+}
+
+fn header_name(text: &str) -> Result<HeaderName, String> {
+    const FRAMING: &[&str] = &[
+        "connection",
+        "content-encoding",
+        "content-length",
+        "content-type",
+        "accept-encoding",
+        "expect",
+        "host",
+        "keep-alive",
+        "te",
+        "trailer",
+        "transfer-encoding",
+        "upgrade",
+    ];
+    let name = HeaderName::try_from(text).map_err(|_| "this is not the name of a header")?;
+    if name.as_str().starts_with("reach-") || FRAMING.contains(&name.as_str()) {
+        return Err(format!("the gateway sets or removes `{text}` itself"));
+    }
+    Ok(name)
+}

@@ -1,0 +1,28 @@
+//! The other files that the configuration names.
+
+use std::cell::RefCell;
+use std::path::{Path, PathBuf};
+
+use crate::yaml::{Node, Problem};
+
+/// Finds files relative to the configuration, and remembers them so that they can be watched.
+pub(super) struct Files<'a> {
+    pub(super) folder: &'a Path,
+    pub(super) used: RefCell<Vec<PathBuf>>,
+}
+
+impl Files<'_> {
+    pub(super) fn locate(&self, node: &Node) -> Result<PathBuf, Problem> {
+        let path = self.folder.join(node.text()?);
+        if !path.is_file() {
+            return Err(node
+                .problem(format!(
+                    "there is no file {}",
+                    crate::text::shortened(&path.to_string_lossy(), 200)
+                ))
+                .help("paths are relative to this file"));
+        }
+        self.used.borrow_mut().push(path.clone());
+        Ok(path)
+    }
+}

@@ -1,0 +1,75 @@
+//! `command` and `env`: an MCP server that the gateway runs itself.
+
+use std::path::{Path, PathBuf};
+
+use crate::yaml::{Fields, Node, Problem};
+
+/// After the program's own folder, where its interpreter usually is too.
+const SYSTEM_PATH: [&str; 3] = ["/usr/local/bin", "/usr/bin", "/bin"];
+
+#[derive(Clone, PartialEq)]
+pub(crate) struct Program {
+    pub(crate) path: PathBuf,
+    pub(crate) arguments: Vec<String>,
+    /// All that the program gets: the gateway's own environment holds every agent's secrets.
+    pub(crate) environment: Vec<(String, String)>,
+    pub(crate) folder: PathBuf,
+}
+
+impl Program {
+    pub(super) fn read(
+        fields: Fields<'_>,
+        folder: &Path,
+        secrets: &mut Vec<String>,
+    ) -> Result<Self, Problem> {
+        let command = fields.need("command")?;
+        let folder = std::path::absolute(Path::new(".").join(folder))
+            .map_err(|error| command.problem(format!("this file's folder is unknown: {error}")))?;
+        let mut words = words(command, &folder)?.into_iter();
+        let name = words.next().ok_or_else(|| command.problem("`command` is empty"))?;
+        let path = find(&name, &folder).ok_or_else(|| {
+            command
+                .problem(format!("there is no program `{name}`"))
+                .help("give a name on the gateway's PATH, or a path relative to this file")
+        })?;
+        let mut environment = fields.read("env", read_environment)?.unwrap_or_default();
+        // A path such as /srv/data is no secret, and the log would be useless without it.
+        secrets.extend(environment.iter().map(|(_, v)| v.clone()).filter(|v| !v.starts_with('/')));
+        if environment.iter().all(|(name, _)| name != "PATH") {
+            let folders = path.parent().into_iter().chain(SYSTEM_PATH.map(Path::new));
+            let search = std::env::join_paths(folders).unwrap_or_default();
+            environment.push(("PATH".to_owned(), search.to_string_lossy().into_owned()));
+        }
+        Ok(Self { path, arguments: words.collect(), environment, folder })
+    }
+}
+
+/// A list, or one line that is split at its spaces. No shell is involved.
+fn words(command: &Node, folder: &Path) -> Result<Vec<String>, Problem> {
+    match command.to_json() {
+        serde_json::Value::String(line) if find(&line, folder).is_some() => Ok(vec![line]),
+        serde_json::Value::String(line) if line.contains(['"', '\'', '|', '&', ';', '>']) => {
+            Err(command
+                .problem("`command` is not run by a shell")
+                .help("write it as a list: `[program, \"first argument\", ...]`"))
+        }
+        serde_json::Value::String(line) => Ok(line.split_whitespace().map(str::to_owned).collect()),
+        _ => command.items().iter().map(Node::word).collect(),
+    }
+}
+
+fn find(name: &str, folder: &Path) -> Option<PathBuf> {
+    if name.contains(std::path::is_separator) {
+        return Some(folder.join(name)).filter(|path| path.is_file());
+    }
+    let search = std::env::var_os("PATH")?;
+    let found = std::env::split_paths(&search).map(|f| f.join(name)).find(|path| path.is_file())?;
+    std::path::absolute(found).ok()
+}
+
+fn read_environment(node: &Node) -> Result<Vec<(String, String)>, Problem> {
+    let entries = node.entries().map_err(Problem::without_excerpt)?.iter();
+    entries
+        .map(|(key, value)| Ok((key.name.clone(), value.word().map_err(Problem::without_excerpt)?)))
+        .collect()
+}

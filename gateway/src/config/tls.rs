@@ -1,0 +1,119 @@
+//! `tls`: certificates for the gateway's own port, and for its connections to an agent.
+
+use std::sync::{Arc, LazyLock};
+
+use rustls::crypto::{CryptoProvider, aws_lc_rs};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::server::WebPkiClientVerifier;
+use rustls::{ClientConfig, RootCertStore, ServerConfig};
+
+use super::Files;
+use crate::yaml::{Node, Problem, Source};
+
+pub(super) fn server(node: &Node, files: &Files<'_>) -> Result<Arc<ServerConfig>, Problem> {
+    let fields = node.fields(&["cert", "key", "client_ca"])?;
+    let verifier = match fields.read("client_ca", |node| authorities(node, files))? {
+        // Optional, since other agents may use tokens on the same port.
+        Some(roots) => WebPkiClientVerifier::builder_with_provider(roots, provider())
+            .allow_unauthenticated()
+            .build()
+            .map_err(|error| node.problem(format!("`client_ca` cannot be used: {error}")))?,
+        None => WebPkiClientVerifier::no_client_auth(),
+    };
+    let chain = certificates(fields.need("cert")?, files)?;
+    let key = private_key(fields.need("key")?, files)?;
+    let mut config = ServerConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()
+        .and_then(|builder| {
+            builder.with_client_cert_verifier(verifier).with_single_cert(chain, key)
+        })
+        .map_err(|error| mismatch(node, &error))?;
+    config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+    Ok(Arc::new(config))
+}
+
+pub(super) fn client(node: &Node, files: &Files<'_>) -> Result<Arc<ClientConfig>, Problem> {
+    let fields = node.fields(&["ca", "cert", "key"])?;
+    let roots = fields.read("ca", |node| authorities(node, files))?.unwrap_or_else(system_roots);
+    let identity = match fields.get("cert").or(fields.get("key")) {
+        Some(_) => Some((
+            certificates(fields.need("cert")?, files)?,
+            private_key(fields.need("key")?, files)?,
+        )),
+        None => None,
+    };
+    client_config(roots, identity).map(Arc::new).map_err(|error| mismatch(node, &error))
+}
+
+/// Trusts the system's authorities, and shows no certificate.
+pub(crate) fn default_client() -> Result<ClientConfig, rustls::Error> {
+    client_config(system_roots(), None)
+}
+
+type Identity = (Vec<CertificateDer<'static>>, PrivateKeyDer<'static>);
+
+fn client_config(
+    roots: Arc<RootCertStore>,
+    identity: Option<Identity>,
+) -> Result<ClientConfig, rustls::Error> {
+    let builder = ClientConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()?
+        .with_root_certificates(roots);
+    match identity {
+        Some((chain, key)) => builder.with_client_auth_cert(chain, key),
+        None => Ok(builder.with_no_client_auth()),
+    }
+}
+
+fn provider() -> Arc<CryptoProvider> {
+    Arc::new(aws_lc_rs::default_provider())
+}
+
+fn system_roots() -> Arc<RootCertStore> {
+    static ROOTS: LazyLock<Arc<RootCertStore>> = LazyLock::new(|| {
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+        Arc::new(roots)
+    });
+    Arc::clone(&ROOTS)
+}
+
+fn authorities(node: &Node, files: &Files<'_>) -> Result<Arc<RootCertStore>, Problem> {
+    let mut roots = RootCertStore::empty();
+    for certificate in certificates(node, files)? {
+        roots
+            .add(certificate)
+            .map_err(|error| node.problem(format!("not an authority: {error}")))?;
+    }
+    Ok(Arc::new(roots))
+}
+
+fn certificates(node: &Node, files: &Files<'_>) -> Result<Vec<CertificateDer<'static>>, Problem> {
+    let pem = read_pem(node, files)?;
+    let found: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(pem.text().as_bytes()).collect();
+    found.ok().filter(|found| !found.is_empty()).ok_or_else(|| {
+        node.problem("this file holds no certificate").help("it must be PEM: `BEGIN CERTIFICATE`")
+    })
+}
+
+fn private_key(node: &Node, files: &Files<'_>) -> Result<PrivateKeyDer<'static>, Problem> {
+    PrivateKeyDer::from_pem_slice(read_pem(node, files)?.text().as_bytes()).map_err(|_| {
+        node.problem("this file holds no private key").help("it must be PEM, without a passphrase")
+    })
+}
+
+fn read_pem(node: &Node, files: &Files<'_>) -> Result<Arc<Source>, Problem> {
+    // The usual error would quote the key.
+    if node.text()?.contains("-----BEGIN") {
+        return Err(node
+            .problem("this takes the path of a file, not its content")
+            .without_excerpt());
+    }
+    Source::read(&files.locate(node)?)
+        .map_err(|problem| problem.help("it must be a PEM file that this user may read"))
+}
+
+fn mismatch(node: &Node, error: &rustls::Error) -> Problem {
+    node.problem(format!("this certificate and key cannot be used together: {error}"))
+}

@@ -1,0 +1,81 @@
+//! Addresses in the file, and the lists of those that a caller may name.
+
+use http::Uri;
+
+use crate::yaml::{Node, Problem};
+
+/// An `http` or `https` address, without a user, a query or a fragment.
+#[derive(Clone)]
+pub(crate) struct Url {
+    /// In lower case, without the scheme's default port.
+    pub(crate) origin: String,
+    pub(crate) path: String,
+}
+
+impl Url {
+    pub(super) fn read(node: &Node) -> Result<Self, Problem> {
+        let text = node.text()?.trim();
+        if text.contains(['@', '?', '#']) {
+            return Err(node
+                .problem("this address has a user name, a query or a fragment")
+                .help("leave them out; credentials for an upstream go in `headers`")
+                .without_excerpt());
+        }
+        Self::parse(text).ok_or_else(|| {
+            node.problem("this is not an http or https address")
+                .help("write it whole, such as `http://127.0.0.1:9001/mcp`")
+        })
+    }
+
+    /// Drops the query. Accepts only what every URL parser would send to the same host.
+    pub(crate) fn parse(text: &str) -> Option<Self> {
+        let uri: Uri = text.parse().ok().filter(|_| !text.contains('\\'))?;
+        let (scheme, authority) = (uri.scheme_str()?, uri.authority()?);
+        let default_port = match scheme {
+            "http" => 80,
+            "https" => 443,
+            _ => return None,
+        };
+        let (host, port) = (authority.host(), authority.port_u16());
+        let spelled = port.map_or_else(|| host.to_owned(), |port| format!("{host}:{port}"));
+        let port = port.filter(|port| *port != default_port).map(|port| format!(":{port}"));
+        let origin = format!("{scheme}://{}{}", host.to_lowercase(), port.unwrap_or_default());
+        (!host.is_empty() && spelled == authority.as_str())
+            .then(|| Self { origin, path: uri.path().to_owned() })
+    }
+
+    pub(crate) fn whole(&self) -> String {
+        format!("{}{}", self.origin, self.path)
+    }
+
+    /// The address without a final slash, ready to have a path appended.
+    pub(crate) fn trimmed(&self) -> String {
+        format!("{}{}", self.origin, self.path.trim_end_matches('/'))
+    }
+
+    /// What `path` adds to this address's path, if it is at or below it.
+    pub(crate) fn rest_of<'a>(&self, path: &'a str) -> Option<&'a str> {
+        if path == self.path {
+            return Some("");
+        }
+        let rest = path.strip_prefix(self.path.trim_end_matches('/'))?;
+        (rest.is_empty() || rest.starts_with('/')).then_some(rest)
+    }
+
+    pub(crate) fn host(&self) -> &str {
+        host_of(self.origin.split_once("://").map_or("", |(_, authority)| authority))
+    }
+
+    pub(crate) fn is_loopback(&self) -> bool {
+        let address = self.host().trim_matches(['[', ']']).parse::<std::net::IpAddr>();
+        address.map_or(self.host() == "localhost", |address| address.is_loopback())
+    }
+}
+
+/// `host:port` without the port.
+pub(crate) fn host_of(authority: &str) -> &str {
+    match authority.rsplit_once(':') {
+        Some((host, port)) if port.bytes().all(|byte| byte.is_ascii_digit()) => host,
+        _ => authority,
+    }
+}

@@ -1,0 +1,57 @@
+//! Decisions that depend only on the two agents: handshakes, lists, and requests in reverse.
+
+use crate::config::{Config, Endpoint, Method, Mode};
+use crate::refusal::Refusal;
+use crate::text::quoted;
+
+impl Config {
+    /// For a request that uses no capability, and tells of those in `about`.
+    pub(super) fn check_access(
+        &self,
+        caller: &str,
+        endpoint: &Endpoint,
+        about: &[Method],
+    ) -> Result<(), Refusal> {
+        let has_a_grant =
+            endpoint.capabilities.iter().any(|c| self.policy.could_admit(caller, &c.name));
+        let what = match about.iter().all(|method| self.could_use(caller, endpoint, method)) {
+            true if has_a_grant => return Ok(()),
+            true => "anything",
+            false => "that prompt or resource",
+        };
+        Err(Refusal::not_allowed(format!(
+            "no grant allows {what} of `{}` to `{caller}`",
+            endpoint.agent
+        )))
+    }
+
+    /// Whether `method` belongs in the lists that `caller` gets from this agent.
+    pub(crate) fn lists(&self, caller: &str, endpoint: &Endpoint, method: &Method) -> bool {
+        self.mode == Mode::Observe || self.could_use(caller, endpoint, method)
+    }
+
+    /// For a request of an agent to its own caller, which needs one of `kinds`.
+    pub(crate) fn check_ask(
+        &self,
+        agent: &str,
+        method: &str,
+        kinds: &[&str],
+    ) -> Result<(), Refusal> {
+        if self
+            .endpoint(agent)
+            .is_some_and(|e| e.asks.iter().any(|allowed| kinds.contains(allowed)))
+        {
+            return Ok(());
+        }
+        let lacking =
+            kinds.first().map(|kind| format!(" without `allow_asks: {kind}`")).unwrap_or_default();
+        Err(Refusal::not_allowed(format!(
+            "`{agent}` may not send its caller {}{lacking}",
+            quoted(method)
+        )))
+    }
+
+    fn could_use(&self, caller: &str, endpoint: &Endpoint, method: &Method) -> bool {
+        endpoint.serving(method).any(|capability| self.policy.could_admit(caller, &capability.name))
+    }
+}

@@ -1,0 +1,37 @@
+//! INVARIANT (authority only narrows): after a reload, an open chain keeps only what both the
+//! policy of each hop's time and today's give it.
+
+use crate::chain::{Chain, Hop};
+use crate::config::{Config, Selection};
+use crate::policy::Facts;
+
+/// The first hop that may not lead to `capability`.
+pub(super) fn barrier<'c>(config: &Config, chain: &'c Chain, capability: &str) -> Option<&'c Hop> {
+    let leads_to =
+        |onward: &[Selection], name: &str| onward.iter().any(|names| names.contains(name));
+    chain.hops().enumerate().find_map(|(position, hop)| {
+        let still_leads_there = || {
+            let onward = onward_today(config, &chain.before(position), hop);
+            let later = chain.hops().skip(position + 1).map(|later| &*later.capability);
+            later.chain([capability]).all(|name| leads_to(&onward, name))
+        };
+        let passes = leads_to(&hop.onward, capability)
+            && (*hop.policy_version == *config.version || still_leads_there());
+        (!passes).then_some(hop)
+    })
+}
+
+/// The `onward` that the hop would get if it were made now.
+fn onward_today(config: &Config, before: &Chain, hop: &Hop) -> Vec<Selection> {
+    let Some(capability) = config.catalog.capability(&hop.capability) else { return Vec::new() };
+    let may_start = config.agents.get(&before.origin).is_some_and(|origin| origin.starts_tasks);
+    let facts = Facts { caller: &hop.caller, capability, args: &hop.args, chain: before };
+    let arguments_fit = match (&capability.params, hop.args_are_whole) {
+        (Some(params), true) => params.check(&hop.args, capability).is_ok(),
+        (None, true) => true,
+        // To a condition, an argument that was too large to keep would look absent.
+        (_, false) => !config.policy.reads_an_absent_argument(&facts),
+    };
+    let permits = config.policy.authorize(&facts).ok().filter(|_| may_start && arguments_fit);
+    permits.into_iter().flatten().map(|clause| clause.onward.clone()).collect()
+}

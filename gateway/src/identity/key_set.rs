@@ -1,0 +1,128 @@
+//! An issuer's public keys, from a JWKS file or URL, kept fresh as they rotate.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use jsonwebtoken::jwk::Jwk;
+use jsonwebtoken::{Algorithm, AlgorithmFamily, DecodingKey, Header};
+use parking_lot::Mutex;
+use serde_json::Value;
+use tokio::time::Instant;
+
+use crate::refusal::{Code, Refusal};
+use crate::yaml::Source;
+
+/// How long a key that the issuer has withdrawn can still be accepted.
+const FRESH_FOR: Duration = Duration::from_secs(300);
+/// The same, while the issuer cannot be reached.
+const USABLE_FOR: Duration = Duration::from_secs(3600);
+/// Anyone can send a token with an unknown key id, and must not be able to flood the issuer.
+const BETWEEN_LOADS: Duration = Duration::from_secs(1);
+
+pub(crate) enum KeySource {
+    File(PathBuf),
+    Url(String),
+}
+
+pub(crate) struct KeySet {
+    source: KeySource,
+    loaded: Mutex<Option<(Instant, Arc<[Key]>)>>,
+    /// When the last load began. Holding it is what makes one load serve all who wait.
+    last_try: tokio::sync::Mutex<Option<Instant>>,
+}
+
+pub(super) struct Key {
+    pub(super) id: Option<String>,
+    pub(super) public: DecodingKey,
+    algorithm: Option<Algorithm>,
+}
+
+impl Key {
+    pub(super) fn could_sign(&self, header: &Header) -> bool {
+        self.public.family() == header.alg.family()
+            && self.algorithm.is_none_or(|algorithm| algorithm == header.alg)
+            && (self.id.is_none() || header.kid.is_none() || self.id == header.kid)
+    }
+}
+
+impl KeySet {
+    pub(crate) fn new(source: KeySource) -> Self {
+        Self { source, loaded: Mutex::default(), last_try: tokio::sync::Mutex::default() }
+    }
+
+    pub(crate) fn check_file(path: &Path) -> Result<(), String> {
+        match read_file(path)?.is_empty() {
+            true => {
+                Err("this key set has no RSA, elliptic-curve or EdDSA key for signatures"
+                    .to_owned())
+            }
+            false => Ok(()),
+        }
+    }
+
+    pub(super) async fn current(&self) -> Result<Arc<[Key]>, Refusal> {
+        if let Some(keys) = self.younger_than(FRESH_FOR) {
+            return Ok(keys);
+        }
+        // One caller renews. The others need not wait while the old keys are still usable.
+        let is_being_renewed = self.last_try.try_lock().is_err();
+        match self.younger_than(USABLE_FOR).filter(|_| is_being_renewed) {
+            Some(keys) => Ok(keys),
+            None => self.renewed().await,
+        }
+    }
+
+    /// The keys as of a load that began after this call did.
+    pub(super) async fn renewed(&self) -> Result<Arc<[Key]>, Refusal> {
+        let asked = Instant::now();
+        let mut last_try = self.last_try.lock().await;
+        if last_try.is_none_or(|began| began < asked) {
+            tokio::time::sleep_until(last_try.map_or(asked, |began| began + BETWEEN_LOADS)).await;
+            *last_try = Some(Instant::now());
+            match self.load().await {
+                Ok(keys) => *self.loaded.lock() = Some((Instant::now(), keys)),
+                Err(cause) => tracing::warn!("cannot load an issuer's keys: {cause}"),
+            }
+        }
+        self.younger_than(USABLE_FOR).ok_or_else(|| {
+            Refusal::new(Code::Unavailable, "the keys of the JWT's issuer cannot be loaded")
+        })
+    }
+
+    fn younger_than(&self, age: Duration) -> Option<Arc<[Key]>> {
+        self.loaded.lock().clone().filter(|(when, _)| when.elapsed() < age).map(|(_, keys)| keys)
+    }
+
+    async fn load(&self) -> Result<Arc<[Key]>, String> {
+        match &self.source {
+            KeySource::File(path) => read_file(path),
+            KeySource::Url(url) => parse(&crate::forward::fetch(url).await?),
+        }
+    }
+}
+
+fn read_file(path: &Path) -> Result<Arc<[Key]>, String> {
+    parse(Source::read(path).map_err(|problem| problem.to_string())?.text().as_bytes())
+}
+
+/// Passes over keys of other kinds, which a set may well hold.
+fn parse(json: &[u8]) -> Result<Arc<[Key]>, String> {
+    let set: Value = serde_json::from_slice(json).unwrap_or_default();
+    let entries = set.get("keys").and_then(Value::as_array);
+    let key = |entry: &Value| {
+        let jwk: Jwk = serde_json::from_value(entry.clone()).ok()?;
+        let public = DecodingKey::from_jwk(&jwk).ok()?;
+        let algorithm =
+            entry.get("alg").and_then(Value::as_str).map(str::parse).transpose().ok()?;
+        // A shared secret in a public document would let anyone sign.
+        let signs =
+            public.family() != AlgorithmFamily::Hmac && entry.get("use").is_none_or(|u| u == "sig");
+        signs.then_some(Key { id: jwk.common.key_id, public, algorithm })
+    };
+    Ok(entries
+        .ok_or("this is not a JSON Web Key Set: it has no list of `keys`")?
+        .iter()
+        .filter_map(key)
+        .collect())
+}

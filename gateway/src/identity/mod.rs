@@ -1,0 +1,151 @@
+//! Who is calling, and for which end user.
+
+mod jwt;
+mod key_set;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use aws_lc_rs::digest;
+use http::HeaderMap;
+
+pub(crate) use self::jwt::{Issuer, PATTERN as JWT_PATTERN};
+pub(crate) use self::key_set::{KeySet, KeySource};
+use crate::config::Name;
+use crate::json::Object;
+use crate::refusal::{Code, Refusal};
+
+/// An agent whose credential was accepted.
+#[derive(Debug, Clone)]
+pub(crate) struct Caller {
+    pub(crate) agent: Name,
+    /// It counts only where a chain starts.
+    pub(crate) user: User,
+}
+
+/// The end user that a chain acts for.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct User {
+    pub(crate) subject: Option<Name>,
+    pub(crate) claims: Arc<Object>,
+}
+
+impl From<Name> for Caller {
+    fn from(agent: Name) -> Self {
+        Self { agent, user: User::default() }
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Credentials {
+    /// Keyed by digest, so that the time a look-up takes says nothing about any token.
+    tokens: HashMap<Vec<u8>, Caller>,
+    certificates: HashMap<String, Name>,
+    pub(crate) issuers: Vec<(Name, Issuer)>,
+    /// For the `Reach-Subject` of each agent that may send one.
+    pub(crate) subject_issuers: HashMap<Name, Issuer>,
+    pub(crate) anonymous: Option<Name>,
+}
+
+impl Credentials {
+    /// Returns the agent that had the token before, if any.
+    pub(crate) fn add_token(&mut self, token: &str, caller: Caller) -> Option<Name> {
+        self.tokens.insert(digest_of(token), caller).map(|earlier| earlier.agent)
+    }
+
+    /// Returns the agent that had the name before, if any.
+    pub(crate) fn add_certificate(&mut self, name: &str, agent: Name) -> Option<Name> {
+        self.certificates.insert(normal_name(name), agent)
+    }
+
+    /// `certificate` has the names in the caller's certificate, which TLS has verified.
+    pub(crate) async fn identify(
+        &self,
+        headers: &HeaderMap,
+        certificate: Option<&[String]>,
+    ) -> Result<Caller, Refusal> {
+        let mut named = certificate
+            .into_iter()
+            .flatten()
+            .filter_map(|n| self.certificates.get(&normal_name(n)));
+        let caller = match (single(headers, "authorization")?, named.clone().next()) {
+            (Some(value), _) => self.bearer(value).await?,
+            (None, Some(agent)) => agent.clone().into(),
+            (None, None) if certificate.is_some() => {
+                return Err(refuse("the certificate belongs to no agent"));
+            }
+            (None, None) => self
+                .anonymous
+                .clone()
+                .ok_or_else(|| refuse("the request has no credential"))?
+                .into(),
+        };
+        if named.any(|agent| *agent != caller.agent) {
+            return Err(refuse("the request's credentials belong to different agents"));
+        }
+        Ok(caller)
+    }
+
+    /// The user in the `Reach-Subject` of an agent that starts chains.
+    pub(crate) async fn subject(
+        &self,
+        agent: &str,
+        headers: &HeaderMap,
+    ) -> Result<Option<User>, Refusal> {
+        let Some(value) = single(headers, "reach-subject")? else { return Ok(None) };
+        let issuer = self.subject_issuers.get(agent);
+        let issuer = issuer.ok_or_else(|| {
+            refuse(format!("`{agent}` has no `subject_jwt` to check `Reach-Subject` with"))
+        })?;
+        let user = issuer.verify(without_scheme(value).unwrap_or(value)).await;
+        user.map(Some).map_err(|refusal| Refusal {
+            cause: format!("`Reach-Subject`: {}", refusal.cause),
+            ..refusal
+        })
+    }
+
+    async fn bearer(&self, value: &str) -> Result<Caller, Refusal> {
+        let token =
+            without_scheme(value).ok_or_else(|| refuse("the credential is not a bearer token"))?;
+        if let Some(caller) = self.tokens.get(&digest_of(token)) {
+            return Ok(caller.clone());
+        }
+        let claims = jwt::unverified_claims(token).filter(|_| !self.issuers.is_empty());
+        let claims = claims.ok_or_else(|| refuse("the token belongs to no agent"))?;
+        let mut fitting = self.issuers.iter().filter(|(_, issuer)| issuer.is_for(&claims));
+        match (fitting.next(), fitting.next()) {
+            (Some((agent, issuer)), None) => {
+                Ok(Caller { agent: agent.clone(), user: issuer.verify(token).await? })
+            }
+            (None, _) => Err(refuse("the JWT's issuer and audience are those of no agent")),
+            (Some(_), Some(_)) => Err(refuse("the JWT fits more than one agent")),
+        }
+    }
+}
+
+fn single<'a>(headers: &'a HeaderMap, name: &str) -> Result<Option<&'a str>, Refusal> {
+    let mut values = headers.get_all(name).iter();
+    match (values.next().map(|value| value.to_str()), values.next()) {
+        (None, _) => Ok(None),
+        (Some(Ok(value)), None) => Ok(Some(value)),
+        _ => Err(refuse(format!("`{name}` must be given once, in ASCII"))),
+    }
+}
+
+fn without_scheme(value: &str) -> Option<&str> {
+    let (scheme, token) = value.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then_some(token.trim())
+}
+
+/// Case matters in the path of a SPIFFE id, and not in a DNS name.
+fn normal_name(name: &str) -> String {
+    if name.contains("://") { name.to_owned() } else { name.to_ascii_lowercase() }
+}
+
+fn digest_of(token: &str) -> Vec<u8> {
+    digest::digest(&digest::SHA256, token.as_bytes()).as_ref().to_vec()
+}
+
+fn refuse(cause: impl Into<String>) -> Refusal {
+    Refusal::new(Code::Unauthenticated, cause)
+}

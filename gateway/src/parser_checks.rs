@@ -1,0 +1,317 @@
+//! What must hold for any bytes at all, for each parser that we wrote.
+//!
+//! The targets in tests/parsers drive these with libFuzzer. The test below drives them with
+//! mutations of the same seeds.
+
+#![allow(
+    clippy::unwrap_used,
+    clippy::panic,
+    clippy::indexing_slicing,
+    reason = "a check fails by panicking"
+)]
+
+use std::path::Path;
+use std::sync::{Arc, LazyLock};
+
+use bytes::Bytes;
+use http::{HeaderMap, HeaderName, HeaderValue};
+use serde_json::Value;
+
+use crate::call::{Ask, Handle};
+use crate::chain::carrier::{self, Presented};
+use crate::config::{Config, Endpoint, Method, UriPattern, Url};
+use crate::decide::Case;
+use crate::id::{CallId, Time};
+use crate::keys::Keys;
+use crate::protocol::{self, Form, Incoming, Skim, View, splice, sse, url};
+use crate::refusal::Refusal;
+use crate::state::State;
+use crate::yaml::{Node, Source};
+
+static KEYS: LazyLock<Arc<Keys>> = LazyLock::new(|| Arc::new(Keys::derive("checks")));
+
+/// What the strict parser accepts, an ordinary one reads alike, and so do the skimmer and splicer.
+pub fn json(input: &[u8]) {
+    let mut skim = Skim::default();
+    input.chunks(7).for_each(|chunk| skim.feed(chunk));
+    let spliced = splice::set(input, &["params", "added"], &true.into());
+    let Ok(strict) = crate::json::parse_object(input, 64) else { return };
+    let strict = Value::Object(strict);
+    assert!(same_value(&strict, &serde_json::from_slice(input).unwrap()));
+    if let Some(id) = strict.get("id").filter(|id| id.is_u64() && input.len() < 1000) {
+        assert_eq!(skim.id.as_ref(), Some(id));
+    }
+    if let Some(spliced) = spliced {
+        let mut expected = strict;
+        expected["params"]["added"] = true.into();
+        assert_eq!(Value::Object(crate::json::parse_object(&spliced, 65).unwrap()), expected);
+    }
+}
+
+fn same_value(one: &Value, other: &Value) -> bool {
+    match (one, other) {
+        (Value::Number(one), Value::Number(other)) => one.as_f64() == other.as_f64(),
+        (Value::Array(one), Value::Array(other)) => {
+            one.len() == other.len() && one.iter().zip(other).all(|(a, b)| same_value(a, b))
+        }
+        (Value::Object(one), Value::Object(other)) => {
+            one.len() == other.len()
+                && one.iter().all(|(k, a)| other.get(k).is_some_and(|b| same_value(a, b)))
+        }
+        _ => one == other,
+    }
+}
+
+/// Chunking changes nothing, and what is written out reads back as the same events.
+pub fn events(input: &[u8]) {
+    let relay = |stream: &[u8], chunk: usize, limit: usize| {
+        let (mut splitter, mut output) = (sse::Splitter::new(limit), Vec::new());
+        for piece in stream.chunks(chunk) {
+            let mut piece = Bytes::copy_from_slice(piece);
+            while let Some(event) = splitter.next(&mut piece).ok()? {
+                output.extend(event.encode());
+            }
+        }
+        Some(output)
+    };
+    let whole = relay(input, usize::MAX, 200);
+    assert_eq!(relay(input, 1, 200), whole);
+    assert_eq!(relay(input, 3, 200), whole);
+    if let Some(output) = whole {
+        assert_eq!(relay(&output, usize::MAX, usize::MAX), Some(output));
+    }
+}
+
+/// Paths, queries, URIs, URLs, their patterns, baggage and chain tokens.
+pub fn addresses(input: &[u8]) {
+    let _ = url::fields(input);
+    let Ok(text) = std::str::from_utf8(input) else { return };
+    if let Ok(segments) = url::segments(text) {
+        assert!(segments.iter().all(|segment| segment != ".." && !segment.contains('/')));
+        assert_eq!(url::segments(&url::path(&segments)).unwrap(), segments);
+    }
+    if let Ok(uri) = url::resource(text) {
+        let path = uri.split(['?', '#']).next().unwrap();
+        assert!(!path.contains("/../") && !path.contains(['%', '\\']));
+    }
+    if let Some(parsed) = Url::parse(text) {
+        assert!(!parsed.origin.contains(['@', '\\']));
+        assert_eq!(Url::parse(&parsed.origin).unwrap().origin, parsed.origin);
+    }
+    if let Some((pattern, uri)) = text.split_once('\n')
+        && let Ok(pattern) = UriPattern::parse(pattern)
+    {
+        assert!(pattern.bind(uri).is_none() || pattern.resembles(uri));
+    }
+    assert_eq!(carrier::tokens_in_baggage(&carrier::baggage_with(text, Some("ours"))), ["ours"]);
+    assert_eq!(crate::chain::token::verify(&KEYS.chain, text), None);
+    assert_eq!(KEYS.unseal("agent", text), None);
+}
+
+const AGENTS: &str = "version: 1
+agents:
+  user: {auth: {token: user}, starts_tasks: true}
+  a2a: {url: 'http://agent:1/a', protocol: a2a, tenant: t, interfaces: /rest, allow_webhooks: 'http://hook/in'}
+  mcp:
+    auth: {token: mcp}
+    url: http://agent:1/mcp
+    protocol: mcp
+    allow_asks: roots
+    capabilities:
+      look: {method: stock, match: {action: query}, params: {sku: {pattern: '^SKU'}}}
+      wipe: {}
+      doc: {resource: 'doc://{id}/text', params: {id: integer}}
+      hello: {prompt: hello}
+  rpc: {url: 'http://agent:1', protocol: jsonrpc, capabilities: {wipe: {}, rest: {method: '*'}}}
+  http:
+    url: http://agent:1/api
+    protocol: http
+    capabilities: {wipe: {method: GET /o/wipe}, view: {method: 'GET /o/{id}'}, add: {method: POST /o}}
+grants: {from: user, allow: [a2a/*, mcp/look, mcp/doc, mcp/hello, rpc/rest, http/view, http/add]}
+";
+
+struct Seen<'a>(&'a Config, &'a Endpoint);
+
+impl View for Seen<'_> {
+    fn endpoint(&self) -> &Endpoint {
+        self.1
+    }
+
+    fn lists(&self, method: &Method) -> bool {
+        self.0.lists("user", self.1, method)
+    }
+
+    fn owns(&self, handle: &Handle) -> bool {
+        handle.id == "mine"
+    }
+
+    fn seal(&self, text: &str) -> Option<String> {
+        KEYS.seal(&self.1.agent, text)
+    }
+
+    fn ask(&self, method: &str, kinds: &[&str]) -> Result<(), Refusal> {
+        self.0.check_ask(&self.1.agent, method, kinds)
+    }
+}
+
+/// A whole exchange in any protocol: `agent VERB target`, headers, a body and a reply, one a line.
+/// Nothing admitted leaves the agent's address or names `wipe`, and no reply lists it.
+pub fn exchange(input: &[u8]) {
+    static CONFIG: LazyLock<Config> = LazyLock::new(|| compile(AGENTS).unwrap());
+    let mut lines = input.splitn(4, |byte| *byte == b'\n');
+    let [first, fields, body, reply] = [(); 4].map(|()| lines.next().unwrap_or(b""));
+    let first = String::from_utf8_lossy(first);
+    let [agent, verb, target] = first.split(' ').collect::<Vec<_>>()[..] else { return };
+    let (Some(endpoint), Ok(verb), Ok(target)) =
+        (CONFIG.endpoint(agent), verb.parse(), format!("/{target}").parse::<http::Uri>())
+    else {
+        return;
+    };
+    let header = |field: &[u8]| {
+        let (name, value) = field.split_at(field.iter().position(|byte| *byte == b':')?);
+        Some((HeaderName::try_from(name).ok()?, HeaderValue::try_from(&value[1..]).ok()?))
+    };
+    let headers: HeaderMap = fields.split(|byte| *byte == b'|').filter_map(header).collect();
+    let mut skim = Skim::default();
+    skim.feed(body);
+    let form = Form::of(endpoint.protocol, target.path(), skim);
+    protocol::Bridge::exercise(body, reply);
+    let decoded = protocol::decode(&Incoming {
+        endpoint,
+        limits: &CONFIG.limits,
+        public_url: &|| "http://gateway/a2a".to_owned(),
+        declared_paths: &Vec::new,
+        keys: &KEYS,
+        verb: &verb,
+        path: target.path(),
+        query: target.query(),
+        headers: &headers,
+        body: Bytes::copy_from_slice(body),
+    });
+    let (decoded, presented) = match decoded.and_then(|d| Ok((d, Presented::read(&headers)?))) {
+        Ok(read) => read,
+        Err(refusal) => return drop(form.refusal(&refusal, CallId(1))),
+    };
+    let is_use = matches!(decoded.call.ask, Ask::Invoke(_));
+    let caller = Arc::<str>::from("user").into();
+    let case = Case {
+        config: &CONFIG,
+        keys: &KEYS,
+        id: CallId(1),
+        caller,
+        endpoint,
+        presented,
+        call: decoded.call,
+    };
+    let state = State::default();
+    if case.trace(&state, Time(0)).review().conclude(&state, Time(0)).0.is_ok() {
+        let outbound = decoded.outbound;
+        assert!(outbound.url.starts_with(&endpoint.url.trimmed()) || !is_use, "{}", outbound.url);
+        let path = outbound.url.split('?').next().unwrap().to_lowercase();
+        assert!(
+            !path.contains("/../") && !path.trim_end_matches('/').ends_with("/api/o/wipe"),
+            "{path}"
+        );
+        if let Ok(sent) = decoded.exchange.carry_token(outbound.body, is_use.then_some("token")) {
+            let sent: Value = serde_json::from_slice(&sent).unwrap_or_default();
+            assert!(agent != "rpc" || sent["method"] != "wipe");
+            assert!(
+                agent != "mcp"
+                    || sent["method"] != "tools/call"
+                    || sent["params"]["arguments"]["action"] == "query"
+            );
+        }
+    }
+    let Ok(mut reply) = serde_json::from_slice::<Value>(reply) else { return };
+    if decoded.exchange.read(&mut reply, &Seen(&CONFIG, endpoint)).is_ok_and(|r| r.rebuff.is_none())
+    {
+        let listed =
+            |pointer: &str| reply.pointer(pointer).and_then(Value::as_array).into_iter().flatten();
+        assert!(agent != "mcp" || listed("/result/tools").all(|tool| tool["name"] == "stock"));
+        if agent == "a2a" && target.path().ends_with("agent-card.json") {
+            let interfaces = listed("/supportedInterfaces").chain(listed("/additionalInterfaces"));
+            let mut urls = interfaces.chain([&reply]).filter_map(|each| each.get("url"));
+            assert!(urls.all(|url| {
+                format!("{}/", url.as_str().unwrap()).starts_with("http://gateway/a2a/")
+            }));
+        }
+    }
+}
+
+fn compile(text: &str) -> Result<Config, crate::Problem> {
+    Config::compile(&Source::new("reachgate.yaml", text), Path::new("no-such-folder"), &|_| {
+        Some("v".to_owned())
+    })
+}
+
+/// Any file loads, or gives a message that can be shown.
+pub fn config(input: &[u8]) {
+    let text = String::from_utf8_lossy(input);
+    // A host name in `listen` would be looked up on the network.
+    if Node::parse(&Source::new("", &text)).is_ok_and(|root| root.get("listen").is_some()) {
+        return;
+    }
+    if let Err(problem) = compile(&text) {
+        assert!(!problem.to_string().contains('\u{1b}'));
+    }
+}
+
+/// However a log is damaged, reading it ends, with no more results than it has lines.
+pub fn audit(input: &[u8]) {
+    let folder = std::env::temp_dir().join(format!("reachgate-check-{}", std::process::id()));
+    std::fs::create_dir_all(folder.join("audit")).unwrap();
+    std::fs::write(folder.join("audit/1.jsonl"), input).unwrap();
+    let lines = input.split(|byte| *byte == b'\n').count();
+    assert!(crate::audit::Reader::open(&folder).unwrap().take(lines + 1).count() < lines);
+    std::fs::remove_dir_all(folder).unwrap();
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::sample::{Index, select};
+    use proptest::test_runner::{Config, RngSeed, TestRunner};
+
+    const PIECES: &[&str] = &[
+        "", "\"", "\\", "{", "}", "[", "]", ",", ":", "\n", "\r", "\r\n", "%", "%2e", "%2F", "/",
+        "..", "*", "?", "#", "null", "1e999", "\\u0000", "\u{feff}", "ſ", "_", " ", "{{", "${",
+        "&a ", "*a", "wipe", "data:",
+    ];
+
+    /// Each case is one of the target's seeds, with a few ranges replaced.
+    fn check(target: &str, cases: u32, property: fn(&[u8])) {
+        let folder = format!("{}/seeds/{target}", env!("CARGO_MANIFEST_DIR"));
+        let mut seeds: Vec<_> = std::fs::read_dir(folder)
+            .unwrap()
+            .map(|f| std::fs::read(f.unwrap().path()).unwrap())
+            .collect();
+        seeds.sort();
+        seeds.iter().for_each(|seed| property(seed));
+        let edits = prop::collection::vec((any::<Index>(), 0..6_usize, select(PIECES)), 1..4);
+        let runs = Config {
+            cases,
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..Config::default()
+        };
+        let outcome = TestRunner::new(runs).run(&(select(seeds), edits), |(mut input, edits)| {
+            for (place, length, piece) in edits {
+                let start = place.index(input.len() + 1);
+                input.splice(start..input.len().min(start + length), piece.bytes());
+            }
+            property(&input);
+            Ok(())
+        });
+        outcome.unwrap();
+    }
+
+    #[test]
+    fn every_parser_keeps_its_promises_on_mutated_seeds() {
+        check("json", 2000, super::json);
+        check("events", 1000, super::events);
+        check("addresses", 1000, super::addresses);
+        check("exchange", 3000, super::exchange);
+        check("config", 100, super::config);
+        check("audit", 200, super::audit);
+    }
+}

@@ -1,0 +1,80 @@
+//! The address by which a caller reached the gateway.
+//!
+//! A web page can make a browser call a private port, under a name of the page's own choosing.
+//! The `Host` and `Origin` headers give such a request away.
+
+use std::net::IpAddr;
+
+use http::header::{HOST, ORIGIN};
+use http::uri::Authority;
+use http::{StatusCode, request};
+
+use crate::config::{Config, Endpoint, Url, host_of};
+use crate::refusal::Refusal;
+use crate::text::quoted;
+
+pub(super) fn check(config: &Config, head: &request::Parts) -> Result<(), Refusal> {
+    let refuse =
+        |cause: String| Err(Refusal::not_allowed(cause).with_status(StatusCode::FORBIDDEN));
+    let Some(authority) = authority(head) else {
+        return Err(Refusal::bad_request("the request must name one host"));
+    };
+    let host = host_of(authority.as_str()).to_lowercase();
+    let is_ours = host == "localhost"
+        || host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
+        || config.allowed_hosts.contains(&host)
+        || config.public_url.as_ref().is_some_and(|url| url.host() == host)
+        // The client has checked the name against the gateway's certificate.
+        || config.tls.is_some();
+    if !is_ours && config.knows_its_names() {
+        return refuse(format!(
+            "the host {} is not in `public_url` or `allowed_hosts`",
+            quoted(&host)
+        ));
+    }
+    for origin in head.headers.get_all(ORIGIN) {
+        let origin = String::from_utf8_lossy(origin.as_bytes());
+        let is_allowed = Url::parse(&origin).is_some_and(|page| {
+            config
+                .allowed_origins
+                .iter()
+                .chain(&config.public_url)
+                .any(|url| url.origin == page.origin)
+                || (page.is_loopback() && config.listen.ip().is_loopback())
+        });
+        if !is_allowed {
+            return refuse(format!("the origin {} is not in `allowed_origins`", quoted(&origin)));
+        }
+    }
+    Ok(())
+}
+
+impl Config {
+    /// Otherwise it is a network service that every caller needs a credential for, under names,
+    /// such as a container's, that it cannot know.
+    fn knows_its_names(&self) -> bool {
+        self.listen.ip().is_loopback()
+            || self.public_url.is_some()
+            || !self.allowed_hosts.is_empty()
+            || self.credentials.anonymous.is_some()
+    }
+}
+
+/// Without `public_url`, the address that this caller used is the one that works for it.
+pub(super) fn public_url(config: &Config, head: &request::Parts, endpoint: &Endpoint) -> String {
+    let used = || {
+        let host =
+            authority(head).map_or_else(|| config.listen.to_string(), |host| host.to_string());
+        format!("{}://{host}", config.scheme())
+    };
+    config.public_url.as_ref().map_or_else(used, Url::trimmed) + &endpoint.public_path()
+}
+
+/// `None` unless the request line and every `Host` header agree.
+fn authority(head: &request::Parts) -> Option<Authority> {
+    let headers =
+        head.headers.get_all(HOST).iter().map(|host| Authority::try_from(host.as_bytes()).ok());
+    let mut all = head.uri.authority().cloned().map(Some).into_iter().chain(headers);
+    let first = all.next()?.filter(|authority| !authority.as_str().contains('@'))?;
+    all.all(|other| other.as_ref() == Some(&first)).then_some(first)
+}

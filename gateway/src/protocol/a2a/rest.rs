@@ -1,0 +1,156 @@
+//! The HTTP+JSON binding. Routes match exactly as spelled: servers also answer to `%3A` for `:`,
+//! to other cases and to a final slash, each in its own way.
+
+use percent_encoding::percent_decode_str;
+use serde_json::Value;
+
+use super::Request;
+use super::operation::{Dialect, Operation};
+use crate::json::Object;
+use crate::protocol::{Incoming, JSON, url};
+use crate::refusal::Refusal;
+use crate::text::quoted;
+
+pub(super) const VERSION: &str = "A2A-Version";
+const WEBHOOKS: &str = "pushNotificationConfigs";
+
+pub(super) fn is_version_only(query: &str) -> bool {
+    url::fields(query.as_bytes()).is_ok_and(|fields| fields.iter().all(|(name, _)| name == VERSION))
+}
+
+/// An operation, with the ids of the task and the webhook in its path.
+struct Route<'a>(Operation, Option<&'a str>, Option<&'a str>);
+
+pub(super) fn read(incoming: &Incoming<'_>, bases: &[String]) -> Result<Request, Refusal> {
+    let tenant = incoming.endpoint.tenant.as_deref();
+    let below = |base: &String| {
+        let path = incoming.path.strip_prefix(base.trim_end_matches('/'))?.strip_prefix('/')?;
+        let segments: Vec<&str> = path.split('/').collect();
+        let (dialect, segments) = match segments.as_slice() {
+            ["v1", rest @ ..] => (Dialect::LegacyRest, rest),
+            [first, rest @ ..] if Some(*first) == tenant => (Dialect::Current, rest),
+            all => (Dialect::Current, all),
+        };
+        Some((dialect, route(incoming.verb.as_str(), segments, dialect)?))
+    };
+    let (dialect, Route(operation, task, webhook)) =
+        bases.iter().find_map(below).ok_or_else(|| incoming.no_such_route())?;
+    url::segments(incoming.path)?;
+    let (task, webhook) = (task.map(id).transpose()?, webhook.map(id).transpose()?);
+
+    let mut params = read_body(incoming)?;
+    for (name, text) in url::fields(incoming.query.unwrap_or("").as_bytes())? {
+        if name != VERSION && params.insert(name.clone(), typed(&name, text)).is_some() {
+            return Err(Refusal::bad_request(format!("{} is given twice", quoted(&name))));
+        }
+    }
+    if let Some(task) = &task
+        && dialect == Dialect::LegacyRest
+    {
+        unwrap_resource_names(&mut params, task)?;
+    }
+    let (task_key, webhook_key) = super::tasks::id_keys(operation, dialect);
+    for (key, id) in [(task_key, task), (webhook_key, webhook)] {
+        let Some(id) = id.map(Value::String) else { continue };
+        if params.insert(key.to_owned(), id.clone()).is_some_and(|other| other != id && other != "")
+        {
+            return Err(conflict(key));
+        }
+    }
+    Ok(Request { operation, dialect, params, is_rest: true })
+}
+
+fn route<'a>(verb: &str, segments: &[&'a str], dialect: Dialect) -> Option<Route<'a>> {
+    let plain = |operation| Route(operation, None, None);
+    let is_current = dialect == Dialect::Current;
+    Some(match (verb, segments) {
+        ("POST", ["message:send"]) => plain(Operation::Send),
+        ("POST", ["message:stream"]) => plain(Operation::Stream),
+        ("GET", ["tasks"]) if is_current => plain(Operation::ListTasks),
+        ("GET", ["extendedAgentCard"]) if is_current => plain(Operation::ExtendedCard),
+        ("GET", ["card"]) if !is_current => plain(Operation::ExtendedCard),
+        (_, ["tasks", last]) => match (verb, last.rsplit_once(':')) {
+            ("POST", Some((task, "cancel"))) => Route(Operation::CancelTask, Some(task), None),
+            ("GET" | "POST", Some((task, "subscribe"))) => {
+                Route(Operation::Subscribe, Some(task), None)
+            }
+            ("GET", _) => Route(Operation::GetTask, Some(last), None),
+            _ => return None,
+        },
+        ("POST", ["tasks", task, WEBHOOKS]) => Route(Operation::CreateWebhook, Some(task), None),
+        ("GET", ["tasks", task, WEBHOOKS]) => Route(Operation::ListWebhooks, Some(task), None),
+        ("GET", ["tasks", task, WEBHOOKS, id]) => {
+            Route(Operation::GetWebhook, Some(task), Some(id))
+        }
+        ("DELETE", ["tasks", task, WEBHOOKS, id]) => {
+            Route(Operation::DeleteWebhook, Some(task), Some(id))
+        }
+        _ => return None,
+    })
+}
+
+fn id(segment: &str) -> Result<String, Refusal> {
+    let id = percent_decode_str(segment).decode_utf8_lossy();
+    let lowered = id.to_lowercase();
+    if id.is_empty() || lowered.ends_with(":cancel") || lowered.ends_with(":subscribe") {
+        return Err(Refusal::bad_request("an id in the path is empty, or ends like an operation"));
+    }
+    Ok(id.into_owned())
+}
+
+fn read_body(incoming: &Incoming<'_>) -> Result<Object, Refusal> {
+    if incoming.verb != http::Method::POST {
+        incoming.refuse_body()?;
+    }
+    match incoming.body.is_empty() {
+        true => Ok(Object::new()),
+        false if matches!(incoming.media_type()?.as_str(), JSON | "application/a2a+json") => {
+            incoming.parse_body()
+        }
+        false => Err(Refusal::bad_request(
+            "`Content-Type` must be `application/a2a+json` or `application/json`",
+        )),
+    }
+}
+
+fn typed(name: &str, text: String) -> Value {
+    let value = match name {
+        "historyLength" | "pageSize" => text.parse::<u64>().ok().map(Value::from),
+        "includeArtifacts" => text.to_lowercase().parse::<bool>().ok().map(Value::from),
+        _ => None,
+    };
+    value.unwrap_or(Value::String(text))
+}
+
+/// Brings a 0.3 body to the shape that it has over JSON-RPC. Servers act on the task that
+/// `name` or `parent` gives, so these must be the path's.
+fn unwrap_resource_names(params: &mut Object, task: &str) -> Result<(), Refusal> {
+    let take_names = |object: &mut Object| {
+        for key in ["name", "parent"] {
+            let Some(name) = object.swap_remove(key) else { continue };
+            let rest =
+                name.as_str().and_then(|name| name.strip_prefix("tasks/")?.strip_prefix(task));
+            if !rest
+                .is_some_and(|rest| rest.is_empty() || rest.starts_with(&format!("/{WEBHOOKS}/")))
+            {
+                return Err(conflict(key));
+            }
+        }
+        Ok(())
+    };
+    take_names(params)?;
+    params.swap_remove("configId");
+    if let Some(Value::Object(mut config)) = params.get("config").cloned() {
+        take_names(&mut config)?;
+        params.swap_remove("config");
+        if !params.is_empty() {
+            return Err(Refusal::bad_request("`config` may have nothing beside it but its names"));
+        }
+        *params = config;
+    }
+    Ok(())
+}
+
+fn conflict(key: &str) -> Refusal {
+    Refusal::bad_request(format!("`{key}` disagrees with the path"))
+}

@@ -1,0 +1,60 @@
+//! Lists, cut down to what the caller could use.
+
+use serde_json::Value;
+
+use super::resource;
+use crate::call::HandleKind;
+use crate::config::{Method, UriPattern};
+use crate::json::Object;
+use crate::protocol::View;
+
+/// How long a client may keep a filtered list, since the policy behind it can change.
+const LONGEST_TTL_MS: u64 = 60_000;
+
+type Filter = fn(&str, &dyn View) -> bool;
+
+/// The key of each list, the key that names an item, and whether to show that item.
+const LISTS: &[(&str, &str, Filter)] = &[
+    ("tools", "name", |name, view| view.lists(&Method::Named(name.to_owned()))),
+    ("prompts", "name", |name, view| view.lists(&Method::Prompt(name.to_owned()))),
+    ("resources", "uri", shows_resource),
+    ("resourceTemplates", "uriTemplate", shows_template),
+    ("tasks", "taskId", |id, view| view.owns(&HandleKind::Task.with_id(id))),
+];
+
+/// Filters whatever list a result holds, whichever request it answers: a resumed stream replays
+/// earlier responses. Returns whether the result changed.
+pub(super) fn filter(result: &mut Object, view: &dyn View) -> bool {
+    let mut is_list = false;
+    for (key, name, shows) in LISTS {
+        if let Some(Value::Array(items)) = result.get_mut(*key) {
+            items.retain(|item| {
+                item.get(name).and_then(Value::as_str).is_some_and(|name| shows(name, view))
+            });
+            is_list = true;
+        }
+    }
+    if let Some(ttl) = result.get_mut("ttlMs").filter(|_| is_list) {
+        *ttl = ttl.as_u64().unwrap_or(0).min(LONGEST_TTL_MS).into();
+    }
+    // What is public to the server is not: the gateway gives it to some callers only.
+    let scope = result.get_mut("cacheScope").filter(|scope| *scope != "private");
+    scope.map(|scope| *scope = "private".into()).is_some() || is_list
+}
+
+fn shows_resource(uri: &str, view: &dyn View) -> bool {
+    resource::resolve(view.endpoint(), uri).is_ok_and(|(method, _)| view.lists(&method))
+}
+
+/// A template stays if the caller may read some of what it stands for.
+fn shows_template(template: &str, view: &dyn View) -> bool {
+    if shows_resource(&resource::example_of(template), view) {
+        return true;
+    }
+    let mut usable = resource::patterns(view.endpoint())
+        .filter(|p| view.lists(&Method::Resource((*p).clone())))
+        .peekable();
+    usable.peek().is_some()
+        && UriPattern::parse(template)
+            .is_ok_and(|template| usable.any(|p| template.bind(p.as_str()).is_some()))
+}

@@ -1,0 +1,162 @@
+//! What each MCP method asks for.
+
+use aws_lc_rs::digest;
+use http::StatusCode;
+use serde_json::{Value, json};
+
+use super::reply::Replies;
+use super::resource;
+use crate::call::{Ask, Call, Handle, HandleKind};
+use crate::config::{Endpoint, Method};
+use crate::json::Object;
+use crate::protocol::envelope::Envelope;
+use crate::protocol::members::Members;
+use crate::refusal::Refusal;
+use crate::text::{hex, quoted};
+
+const NOTIFICATIONS: &[&str] =
+    &["initialized", "cancelled", "progress", "roots/list_changed", "tasks/status"];
+const METHOD_NOT_FOUND: i32 = -32601;
+/// Each is looked up among the capabilities.
+const MOST_SUBSCRIPTIONS: usize = 1000;
+
+pub(super) fn read(
+    envelope: Envelope,
+    endpoint: &Endpoint,
+    replies: &mut Replies,
+) -> Result<Call, Refusal> {
+    let method = envelope.method.as_str();
+    if method.strip_prefix("notifications/").is_some_and(|name| NOTIFICATIONS.contains(&name)) {
+        return Ok(Call::new(Ask::Discover, method));
+    }
+    let has_id = envelope.need_id().map(drop);
+    let members = |keys: &[&str]| {
+        let members = Members::of("`params`", &envelope.params, &[keys, &["_meta"]].concat())?;
+        members.object("_meta").map(|_| members)
+    };
+    let discover = |about| Call { about, ..Call::new(Ask::Discover, method) };
+    let call = match method {
+        // These are not part of 2026.
+        "resources/subscribe" | "tasks/result" | "tasks/list" if replies.is_stateless => {
+            return Err(unknown_method(method, true));
+        }
+        "initialize"
+        | "server/discover"
+        | "ping"
+        | "logging/setLevel"
+        | "tools/list"
+        | "prompts/list"
+        | "resources/list"
+        | "resources/templates/list"
+        | "resources/unsubscribe" => discover(Vec::new()),
+        "tools/call" | "prompts/get" | "resources/read" => read_use(envelope, endpoint, replies)?,
+        "resources/subscribe" => {
+            discover(vec![resource::resolve(endpoint, members(&["uri"])?.need_text("uri")?)?.0])
+        }
+        "subscriptions/listen" => discover(subscriptions(members(&["notifications"])?, endpoint)?),
+        "completion/complete" => {
+            discover(vec![completed(members(&["ref", "argument", "context"])?, endpoint)?])
+        }
+        "tasks/list" => Call::new(Ask::FollowUp, method),
+        "tasks/get" | "tasks/result" | "tasks/cancel" | "tasks/update" => {
+            let id = members(&["taskId", "inputResponses"])?.need_text("taskId")?;
+            let task = HandleKind::Task.with_id(id);
+            replies.awaited_task = (method == "tasks/result").then(|| task.clone());
+            let args = Object::from_iter([("task".to_owned(), id.into())]);
+            Call { handles: vec![task], args, ..Call::new(Ask::FollowUp, method) }
+        }
+        _ => return Err(unknown_method(method, replies.is_stateless)),
+    };
+    has_id.map(|()| call)
+}
+
+fn unknown_method(method: &str, is_stateless: bool) -> Refusal {
+    let cause = format!("{} is not an MCP method that the gateway forwards", quoted(method));
+    let refusal = Refusal { rpc_code: Some(METHOD_NOT_FOUND), ..Refusal::not_allowed(cause) };
+    // 2026 prescribes this status. In 2025 it would mean that the session has ended.
+    if is_stateless { refusal.with_status(StatusCode::NOT_FOUND) } else { refusal }
+}
+
+/// A tool, a prompt or a resource: the methods that use a capability.
+fn read_use(
+    mut envelope: Envelope,
+    endpoint: &Endpoint,
+    replies: &mut Replies,
+) -> Result<Call, Refusal> {
+    let own_keys: &[&str] =
+        if envelope.method == "resources/read" { &["uri"] } else { &["name", "arguments"] };
+    let keys = [own_keys, &["_meta", "task", "inputResponses", "requestState"]].concat();
+    let params = Members::of("`params`", &envelope.params, &keys)?;
+    params.object("arguments")?;
+    params.object("task")?;
+    let related =
+        params.object("_meta")?.and_then(|meta| meta.get("io.modelcontextprotocol/related-task"));
+    let related = related.map(|task| task.get("taskId").and_then(Value::as_str).unwrap_or(""));
+    let mut handles: Vec<Handle> =
+        related.map(|id| HandleKind::Task.with_id(id)).into_iter().collect();
+    let name = params.need_text(own_keys.first().unwrap_or(&""))?.to_owned();
+
+    // Only 2026 has rounds, and only there is it worth a pass over the arguments.
+    if replies.is_stateless {
+        let same_call = json!([envelope.method, name, params.get("arguments")]).to_string();
+        replies.fingerprint = hex(digest::digest(&digest::SHA256, same_call.as_bytes()).as_ref());
+    }
+    let state = params.text("requestState")?;
+    if state.is_some() || params.object("inputResponses")?.is_some() {
+        handles.push(round(&replies.fingerprint, state));
+    }
+    let arguments = match envelope.params.swap_remove("arguments") {
+        Some(Value::Object(arguments)) => arguments,
+        _ => Object::new(),
+    };
+    let call = match envelope.method.as_str() {
+        "tools/call" => Call::invoke(&name, arguments),
+        "prompts/get" => {
+            let label = format!("prompt {name}");
+            Call { args: arguments, ..Call::new(Ask::Invoke(Method::Prompt(name.clone())), label) }
+        }
+        _ => resource::call(endpoint, &name)?,
+    };
+    replies.used = Some((envelope.method, name));
+    Ok(Call { handles, ..call })
+}
+
+/// Names the next round of a call: the same request again, with the state that the server gave.
+pub(super) fn round(fingerprint: &str, state: Option<&str>) -> Handle {
+    let state = digest::digest(&digest::SHA256, state.unwrap_or("").as_bytes());
+    HandleKind::Round.with_id(&format!("{fingerprint}{}", hex(state.as_ref())))
+}
+
+fn subscriptions(params: Members<'_>, endpoint: &Endpoint) -> Result<Vec<Method>, Refusal> {
+    const KEYS: &[&str] = &[
+        "toolsListChanged",
+        "promptsListChanged",
+        "resourcesListChanged",
+        "resourceSubscriptions",
+    ];
+    let Some(wanted) = params.object("notifications")? else { return Ok(Vec::new()) };
+    let uris = Members::of("`notifications`", wanted, KEYS)?.texts("resourceSubscriptions")?;
+    if uris.len() > MOST_SUBSCRIPTIONS {
+        return Err(Refusal::bad_request(format!(
+            "one request may name {MOST_SUBSCRIPTIONS} resources"
+        )));
+    }
+    uris.into_iter().map(|uri| Ok(resource::resolve(endpoint, uri)?.0)).collect()
+}
+
+/// Suggested values tell of what they are for, so they go only to callers that may use it.
+fn completed(params: Members<'_>, endpoint: &Endpoint) -> Result<Method, Refusal> {
+    let reference = params.object("ref")?.ok_or_else(|| params.missing("ref"))?;
+    match reference.get("type").and_then(Value::as_str) {
+        Some("ref/prompt") => {
+            let name =
+                Members::of("`ref`", reference, &["type", "name", "title"])?.need_text("name")?;
+            Ok(Method::Prompt(name.to_owned()))
+        }
+        Some("ref/resource") => {
+            let template = Members::of("`ref`", reference, &["type", "uri"])?.need_text("uri")?;
+            Ok(resource::resolve(endpoint, &resource::example_of(template))?.0)
+        }
+        _ => Err(Refusal::bad_request("`ref` must be of type `ref/prompt` or `ref/resource`")),
+    }
+}

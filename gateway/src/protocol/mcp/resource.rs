@@ -1,0 +1,61 @@
+//! Which capability's pattern a resource's URI falls under.
+
+use crate::call::{Ask, Call};
+use crate::config::{Endpoint, Method, UriPattern};
+use crate::protocol::url;
+use crate::refusal::Refusal;
+
+pub(super) fn call(endpoint: &Endpoint, uri: &str) -> Result<Call, Refusal> {
+    let (method, variables) = resolve(endpoint, uri)?;
+    // The values of variables are among the arguments, where they can be redacted.
+    let shown = match &method {
+        Method::Resource(pattern) if !variables.is_empty() => pattern.as_str(),
+        _ => endpoint.showable(uri),
+    };
+    let label = format!("resource {shown}");
+    Ok(Call {
+        textual: variables.iter().map(|(name, _)| name.clone()).collect(),
+        args: variables.into_iter().map(|(name, value)| (name, value.into())).collect(),
+        ..Call::new(Ask::Invoke(method), label)
+    })
+}
+
+/// The pattern that a lenient server would choose, provided that a strict one would too, with
+/// the values of its variables.
+pub(super) fn resolve(
+    endpoint: &Endpoint,
+    uri: &str,
+) -> Result<(Method, Vec<(String, String)>), Refusal> {
+    let uri = url::resource(uri)?;
+    let fitting = patterns(endpoint).filter(|pattern| pattern.resembles(&uri));
+    let Some(best) = fitting.max_by_key(|p| (p.specificity(), p.bind(&uri).is_some())) else {
+        return Ok((Method::Rest, Vec::new()));
+    };
+    let variables = best
+        .bind(&uri)
+        .ok_or_else(|| Refusal::bad_request(format!("write this URI as `{}`", best.as_str())))?;
+    Ok((Method::Resource(best.clone()), variables))
+}
+
+pub(super) fn patterns(endpoint: &Endpoint) -> impl Iterator<Item = &UriPattern> {
+    endpoint.capabilities.iter().filter_map(|capability| match &capability.method {
+        Method::Resource(pattern) => Some(pattern),
+        _ => None,
+    })
+}
+
+/// One URI that a server's template stands for, and that no capability would spell out.
+pub(super) fn example_of(template: &str) -> String {
+    let mut pieces = template.split('{');
+    let mut uri = pieces.next().unwrap_or("").to_owned();
+    for piece in pieces {
+        let (expression, literal) = piece.split_once('}').unwrap_or((piece, ""));
+        match expression.chars().next() {
+            Some('?' | '&' | '#' | ';') => {}
+            Some('/') => uri += "/~",
+            _ => uri += "~",
+        }
+        uri += literal;
+    }
+    uri
+}

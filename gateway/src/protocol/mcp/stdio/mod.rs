@@ -1,0 +1,163 @@
+//! Serves an MCP server that speaks on its standard streams as if it spoke streamable HTTP.
+//!
+//! Such a server has one client, so callers never share one: each 2025 session gets a process of
+//! its own, and each caller gets one for its requests outside any session.
+
+mod process;
+mod routes;
+mod supervisor;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::{StreamExt, stream};
+use http::header::CONTENT_TYPE;
+use http::{HeaderValue, Method as Verb, Request, Response, StatusCode};
+use http_body_util::{BodyExt, StreamBody};
+use hyper::body::Frame;
+use parking_lot::Mutex;
+
+use self::routes::{Delivery, Inbox, Message};
+use self::supervisor::Supervisor;
+use super::headers::SESSION;
+use crate::config::{Config, Name, Program};
+use crate::forward::{Body, Failure, whole};
+use crate::protocol::JSON;
+use crate::protocol::sse::Event;
+
+/// Many clients never end their sessions.
+const IDLE_LIFE: Duration = Duration::from_secs(600);
+
+pub(crate) struct Bridge {
+    agent: Name,
+    program: Arc<Program>,
+    /// By caller and session.
+    servers: Mutex<HashMap<Key, Arc<Supervisor>>>,
+}
+
+type Key = (Name, Option<String>);
+
+impl Bridge {
+    pub(crate) fn new(agent: Name, program: Arc<Program>) -> Arc<Self> {
+        let bridge = Arc::new(Self { agent, program, servers: Mutex::default() });
+        let watched = Arc::downgrade(&bridge);
+        tokio::spawn(async move {
+            loop {
+                tokio::time::sleep(IDLE_LIFE / 10).await;
+                let Some(bridge) = watched.upgrade() else { return };
+                bridge.servers.lock().retain(|_, server| server.idle_for() < Some(IDLE_LIFE));
+            }
+        });
+        bridge
+    }
+
+    pub(crate) async fn send(
+        &self,
+        request: Request<Bytes>,
+        caller: &Name,
+        config: &Arc<Config>,
+    ) -> Result<Response<Body>, Failure> {
+        let session = request.headers().get(SESSION).and_then(|id| id.to_str().ok());
+        let key = (caller.clone(), session.map(str::to_owned));
+        let known = self.servers.lock().get(&key).cloned();
+        match (request.method(), session, known) {
+            (_, Some(_), None) => Ok(status(StatusCode::NOT_FOUND)),
+            (&Verb::POST, _, known) => self.post(key, known, request.into_body(), config).await,
+            (&Verb::GET, Some(_), Some(server)) => {
+                Ok(events(None, server.process(config).await?.listen()))
+            }
+            (&Verb::DELETE, Some(_), _) => {
+                self.servers.lock().remove(&key);
+                Ok(status(StatusCode::OK))
+            }
+            _ => Ok(status(StatusCode::METHOD_NOT_ALLOWED)),
+        }
+    }
+
+    async fn post(
+        &self,
+        mut key: Key,
+        known: Option<Arc<Supervisor>>,
+        body: Bytes,
+        config: &Arc<Config>,
+    ) -> Result<Response<Body>, Failure> {
+        let message =
+            Message::read(body).ok_or_else(|| Failure::unsent("the message is not JSON-RPC"))?;
+        let opens_session = message.method() == Some("initialize") && key.1.is_none();
+        if opens_session {
+            let id =
+                crate::keys::random::<16>().map_err(|error| Failure::unsent(error.to_string()))?;
+            key.1 = Some(crate::text::hex(&id));
+        }
+        let server = match known.filter(|_| !opens_session) {
+            Some(server) => server,
+            None => self.add(&key, config)?,
+        };
+        let process = server.process(config).await?;
+        server.remember_handshake(&message);
+        let Some(mut inbox) = process.send(&message).await? else {
+            return Ok(status(StatusCode::ACCEPTED));
+        };
+        let mut response = match inbox.next().await {
+            Some(Delivery::Response(json)) => typed(Response::new(whole(json.into())), JSON),
+            Some(first) => events(Some(first), inbox),
+            None => return Err(Failure { sent: true, cause: process.cause_of_end() }),
+        };
+        let id = key.1.filter(|_| opens_session).and_then(|id| HeaderValue::try_from(id).ok());
+        response.headers_mut().extend(id.map(|id| (http::HeaderName::from_static(SESSION), id)));
+        Ok(response)
+    }
+
+    /// Routes one request and one line of output, without a process.
+    #[cfg(any(test, fuzzing))]
+    pub(crate) fn exercise(request: &[u8], output: &[u8]) {
+        let shared = Arc::new(Mutex::new(routes::Routes::new(true)));
+        let (input, _) = tokio::sync::mpsc::channel(1);
+        let message = Message::read(Bytes::copy_from_slice(request));
+        let _pending = message.map(|message| routes::Routes::prepare(&shared, &message, &input));
+        shared.lock().route(output.to_vec());
+    }
+
+    /// When there is no room, the caller's own least recently used session makes way.
+    fn add(&self, key: &Key, config: &Config) -> Result<Arc<Supervisor>, Failure> {
+        let (mut servers, limit) = (self.servers.lock(), config.limits.stdio_processes);
+        if servers.len() >= limit && !servers.contains_key(key) {
+            let own = servers.iter().filter(|((caller, _), _)| *caller == key.0);
+            let idle = own.filter_map(|(key, server)| Some((server.idle_for()?, key.clone())));
+            let (_, oldest) = idle.max().ok_or_else(|| {
+                Failure::unsent(format!("all {limit} of its processes are in use"))
+            })?;
+            servers.remove(&oldest);
+        }
+        let new = || {
+            Arc::new(Supervisor::new(
+                self.agent.clone(),
+                Arc::clone(&self.program),
+                key.1.is_some(),
+            ))
+        };
+        Ok(Arc::clone(servers.entry(key.clone()).or_insert_with(new)))
+    }
+}
+
+fn events(first: Option<Delivery>, inbox: Inbox) -> Response<Body> {
+    let rest = stream::unfold(inbox, |mut inbox| async { Some((inbox.next().await?, inbox)) });
+    let frames = stream::iter(first).chain(rest).map(|delivery| {
+        let (Delivery::Response(json) | Delivery::Other(json)) = delivery;
+        Ok(Frame::data(Event::with_data(json).encode()))
+    });
+    typed(Response::new(BodyExt::boxed_unsync(StreamBody::new(frames))), "text/event-stream")
+}
+
+fn typed(mut response: Response<Body>, content_type: &'static str) -> Response<Body> {
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    response
+}
+
+fn status(status: StatusCode) -> Response<Body> {
+    let mut response = Response::new(whole(Bytes::new()));
+    *response.status_mut() = status;
+    response
+}

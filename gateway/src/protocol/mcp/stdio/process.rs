@@ -1,0 +1,167 @@
+//! One running server, and its three streams.
+
+use std::io;
+use std::process::Stdio;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::process::{Child, ChildStdin, Command};
+use tokio::sync::mpsc;
+
+use super::routes::{Inbox, Message, Routes};
+use crate::config::{Config, Name, Program};
+use crate::forward::Failure;
+use crate::text::printable;
+
+/// Between closing a server's input and killing it.
+const TIME_TO_EXIT: Duration = Duration::from_secs(2);
+const LONGEST_LOG_LINE: usize = 16 << 10;
+
+/// Dropping it stops the server.
+pub(super) struct Process {
+    input: mpsc::Sender<Vec<u8>>,
+    routes: Arc<Mutex<Routes>>,
+}
+
+impl Process {
+    pub(super) fn start(
+        agent: &Name,
+        program: &Program,
+        is_session: bool,
+        config: &Arc<Config>,
+    ) -> io::Result<Self> {
+        let mut command = Command::new(&program.path);
+        command.args(&program.arguments).current_dir(&program.folder).kill_on_drop(true);
+        command.env_clear().envs(program.environment.iter().cloned());
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        // So that a launcher's children can be stopped with it, and Ctrl-C reaches only the gateway.
+        #[cfg(unix)]
+        command.process_group(0);
+        let mut child = command.spawn()?;
+        let (Some(stdin), Some(stdout), Some(stderr)) =
+            (child.stdin.take(), child.stdout.take(), child.stderr.take())
+        else {
+            return Err(io::Error::other("its streams could not be opened"));
+        };
+        let (input, lines) = mpsc::channel(4);
+        let routes = Arc::new(Mutex::new(Routes::new(is_session)));
+        tokio::spawn(relay_log(stderr, agent.clone(), Arc::clone(config)));
+        let (agent, limit, shared) = (agent.clone(), config.limits.reply_size, Arc::clone(&routes));
+        tokio::spawn(async move {
+            let mut group = Group { leader: child.id(), child };
+            let cause = tokio::select! {
+                cause = write_input(stdin, lines) => cause,
+                cause = read_output(stdout, limit, &shared) => Some(cause),
+            };
+            shared.lock().end(cause.clone().unwrap_or_else(|| "its session was ended".to_owned()));
+            let status = tokio::time::timeout(TIME_TO_EXIT, group.child.wait()).await;
+            if let Some(cause) = cause {
+                let status =
+                    status.ok().and_then(Result::ok).map_or("killed".to_owned(), |s| s.to_string());
+                tracing::warn!(
+                    "`{agent}`: {cause} ({status}); it will be started again when needed"
+                );
+            }
+        });
+        Ok(Self { input, routes })
+    }
+
+    /// Returns where the answers will arrive, if the message is a request.
+    pub(super) async fn send(&self, message: &Message) -> Result<Option<Inbox>, Failure> {
+        let room = self.input.reserve().await.map_err(|_| Failure::unsent(self.cause_of_end()))?;
+        let (line, inbox) =
+            Routes::prepare(&self.routes, message, &self.input).map_err(Failure::unsent)?;
+        if let Some(line) = line {
+            room.send(line);
+        }
+        Ok(inbox)
+    }
+
+    pub(super) fn listen(&self) -> Inbox {
+        self.routes.lock().listen()
+    }
+
+    pub(super) fn is_alive(&self) -> bool {
+        self.routes.lock().ended.is_none()
+    }
+
+    pub(super) fn is_busy(&self) -> bool {
+        self.routes.lock().is_busy()
+    }
+
+    pub(super) fn cause_of_end(&self) -> String {
+        self.routes.lock().ended.clone().unwrap_or_else(|| "its process ended".to_owned())
+    }
+}
+
+/// Returns why the process has to go, or `None` if that is only because nobody needs it.
+async fn write_input(mut stdin: ChildStdin, mut lines: mpsc::Receiver<Vec<u8>>) -> Option<String> {
+    while let Some(mut line) = lines.recv().await {
+        // In valid JSON, a line break is only ever white space.
+        line.iter_mut().filter(|byte| matches!(byte, b'\n' | b'\r')).for_each(|byte| *byte = b' ');
+        line.push(b'\n');
+        if stdin.write_all(&line).await.is_err() {
+            return Some("its process stopped reading".to_owned());
+        }
+    }
+    None
+}
+
+async fn read_output(
+    stdout: impl AsyncRead + Unpin,
+    limit: usize,
+    routes: &Mutex<Routes>,
+) -> String {
+    let mut stdout = BufReader::new(stdout);
+    while let Some(line) = next_line(&mut stdout, limit).await {
+        if line.len() > limit {
+            return format!("its process wrote a message larger than the limit of {limit} bytes");
+        }
+        let routed = routes.lock().route(line);
+        if let Some((inbox, delivery)) = routed {
+            // The caller may have gone.
+            let _ = inbox.send(delivery).await;
+        }
+    }
+    "its process ended".to_owned()
+}
+
+async fn relay_log(stderr: impl AsyncRead + Unpin, agent: Name, config: Arc<Config>) {
+    let mut stderr = BufReader::new(stderr);
+    let mut is_cut = false;
+    while let Some(line) = next_line(&mut stderr, LONGEST_LOG_LINE).await {
+        // The rest of a long line is dropped, since the cut could fall within a secret.
+        if !std::mem::replace(&mut is_cut, line.len() > LONGEST_LOG_LINE) {
+            let text = config.scrubber.text(String::from_utf8_lossy(&line).trim_end(), 1000);
+            tracing::info!("`{agent}` says: {}", printable(&text));
+        }
+    }
+}
+
+/// A line without its end. Of a longer one, `limit` bytes and one more.
+async fn next_line(reader: &mut (impl AsyncBufRead + Unpin), limit: usize) -> Option<Vec<u8>> {
+    let mut line = Vec::new();
+    let length = reader.take(limit as u64 + 1).read_until(b'\n', &mut line).await.ok()?;
+    line.pop_if(|byte| *byte == b'\n');
+    (length > 0).then_some(line)
+}
+
+/// A process and whatever it has started.
+struct Group {
+    child: Child,
+    leader: Option<u32>,
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        #[cfg(unix)]
+        if let Some(leader) =
+            self.leader.and_then(|id| rustix::process::Pid::from_raw(id.try_into().ok()?))
+        {
+            // It has usually gone already.
+            let _ = rustix::process::kill_process_group(leader, rustix::process::Signal::KILL);
+        }
+    }
+}

@@ -1,0 +1,252 @@
+//! Many HTTP exchanges on one pair of streams: which of them does each line belong to?
+//!
+//! Clients choose ids and progress tokens on their own, and two may choose the same, so the
+//! process sees a number of ours in place of both.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::sync::mpsc;
+
+use crate::protocol::splice;
+
+const SUBSCRIPTION: &str = "io.modelcontextprotocol/subscriptionId";
+/// Messages that wait for a caller to read them, or for a stream to carry them.
+const BACKLOG: usize = 8;
+
+/// A JSON-RPC message, and the parts of it that routing needs.
+#[derive(Clone)]
+pub(super) struct Message {
+    json: Bytes,
+    head: Head,
+}
+
+#[derive(Clone, Deserialize)]
+struct Head {
+    id: Option<Value>,
+    method: Option<String>,
+    params: Option<Params>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Params {
+    request_id: Option<Value>,
+    progress_token: Option<Value>,
+    #[serde(rename = "_meta")]
+    meta: Option<Meta>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+struct Meta {
+    #[serde(rename = "progressToken")]
+    progress_token: Option<Value>,
+    #[serde(rename = "io.modelcontextprotocol/subscriptionId")]
+    subscription: Option<Value>,
+}
+
+impl Message {
+    pub(super) fn read(json: Bytes) -> Option<Self> {
+        let head = serde_json::from_slice(&json)
+            .ok()
+            .filter(|_| json.trim_ascii_start().starts_with(b"{"))?;
+        Some(Self { json, head })
+    }
+
+    pub(super) fn method(&self) -> Option<&str> {
+        self.head.method.as_deref()
+    }
+
+    pub(super) fn size(&self) -> usize {
+        self.json.len()
+    }
+
+    /// A copy to keep, which does not count among the request bodies that are being held.
+    pub(super) fn detached(&self) -> Self {
+        Self { json: Bytes::copy_from_slice(&self.json), head: self.head.clone() }
+    }
+}
+
+pub(super) enum Delivery {
+    Response(Vec<u8>),
+    /// A notification, or a request of the server's.
+    Other(Vec<u8>),
+}
+
+pub(super) struct Routes {
+    /// Without a session, the process serves requests that know nothing of each other.
+    is_session: bool,
+    last_number: u64,
+    pending: BTreeMap<u64, Pending>,
+    listener: Option<mpsc::Sender<Delivery>>,
+    backlog: VecDeque<Delivery>,
+    pub(super) ended: Option<String>,
+}
+
+struct Pending {
+    id: Value,
+    progress_token: Option<Value>,
+    is_subscription: bool,
+    inbox: mpsc::Sender<Delivery>,
+}
+
+/// What the server sends for one exchange. It ends after the response, or with the process.
+pub(super) struct Inbox {
+    deliveries: mpsc::Receiver<Delivery>,
+    request: Option<Request>,
+}
+
+struct Request {
+    number: u64,
+    routes: Arc<Mutex<Routes>>,
+    /// Also keeps the process running until it has answered.
+    input: mpsc::Sender<Vec<u8>>,
+}
+
+impl Inbox {
+    pub(super) async fn next(&mut self) -> Option<Delivery> {
+        self.deliveries.recv().await
+    }
+}
+
+impl Drop for Inbox {
+    /// Without a session, hanging up is how a client cancels.
+    fn drop(&mut self) {
+        let Some(Request { number, routes, input }) = self.request.take() else { return };
+        let mut routes = routes.lock();
+        if routes.pending.remove(&number).is_some() && !routes.is_session {
+            let cancel = json!({"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": number}});
+            let _ = input.try_send(cancel.to_string().into_bytes());
+        }
+    }
+}
+
+impl Routes {
+    pub(super) fn new(is_session: bool) -> Self {
+        Self {
+            is_session,
+            last_number: 0,
+            pending: BTreeMap::new(),
+            listener: None,
+            backlog: VecDeque::new(),
+            ended: None,
+        }
+    }
+
+    /// The line for the process, if it should get one, and the inbox, if `message` is a request.
+    pub(super) fn prepare(
+        shared: &Arc<Mutex<Self>>,
+        message: &Message,
+        input: &mpsc::Sender<Vec<u8>>,
+    ) -> Result<(Option<Vec<u8>>, Option<Inbox>), String> {
+        let mut routes = shared.lock();
+        routes.ended.clone().map_or(Ok(()), Err)?;
+        let Head { id, method, params } = message.head.clone();
+        let params = params.unwrap_or_default();
+        let (Some(id), Some(method)) = (id, &method) else {
+            return Ok(match method.as_deref() {
+                Some("notifications/cancelled") => {
+                    (routes.cancel(message, params.request_id.as_ref()), None)
+                }
+                _ => (Some(message.json.to_vec()), None),
+            });
+        };
+        routes.last_number += 1;
+        let number = routes.last_number;
+        let progress_token = params.meta.and_then(|meta| meta.progress_token);
+        let mut line = splice::set(&message.json, &["id"], &number.into());
+        if progress_token.is_some() {
+            line = line.and_then(|line| {
+                splice::set(&line, &["params", "_meta", "progressToken"], &number.into())
+            });
+        }
+        let line = line.ok_or("the message is not JSON-RPC")?;
+        let (inbox, deliveries) = routes.channel();
+        let is_subscription = method == "subscriptions/listen";
+        routes.pending.insert(number, Pending { id, progress_token, is_subscription, inbox });
+        Ok((
+            Some(line),
+            Some(Inbox {
+                deliveries,
+                request: Some(Request { number, routes: Arc::clone(shared), input: input.clone() }),
+            }),
+        ))
+    }
+
+    fn cancel(&mut self, message: &Message, id: Option<&Value>) -> Option<Vec<u8>> {
+        let (&number, _) =
+            self.pending.iter().find(|(_, pending)| self.is_session && Some(&pending.id) == id)?;
+        self.pending.remove(&number);
+        splice::set(&message.json, &["params", "requestId"], &number.into())
+    }
+
+    pub(super) fn listen(&mut self) -> Inbox {
+        let (listener, deliveries) = self.channel();
+        self.listener = Some(listener).filter(|_| self.ended.is_none());
+        Inbox { deliveries, request: None }
+    }
+
+    /// A new stream, which begins with whatever has been waiting for one.
+    fn channel(&mut self) -> (mpsc::Sender<Delivery>, mpsc::Receiver<Delivery>) {
+        let (sender, receiver) = mpsc::channel(BACKLOG);
+        self.backlog.drain(..).for_each(|delivery| drop(sender.try_send(delivery)));
+        (sender, receiver)
+    }
+
+    /// Where a line from the process goes, with the client's own id or token back in it.
+    /// Lines that are not JSON-RPC, such as a banner, go nowhere.
+    pub(super) fn route(&mut self, line: Vec<u8>) -> Option<(mpsc::Sender<Delivery>, Delivery)> {
+        let Message { json, head } = Message::read(line.into())?;
+        if head.method.is_none() {
+            let pending = self.pending.remove(&head.id?.as_u64()?)?;
+            let mut json = splice::set(&json, &["id"], &pending.id)?;
+            if pending.is_subscription && !json.windows(7).any(|key| key == b"\"error\"") {
+                json = splice::set(&json, &["result", "_meta", SUBSCRIPTION], &pending.id)?;
+            }
+            return Some((pending.inbox, Delivery::Response(json)));
+        }
+        let params = head.params.unwrap_or_default();
+        let (pending, json) = if let Some(number) = params.progress_token {
+            let pending = self.pending.get(&number.as_u64()?)?;
+            (
+                pending,
+                splice::set(&json, &["params", "progressToken"], pending.progress_token.as_ref()?)?,
+            )
+        } else if let Some(number) = params.meta.and_then(|meta| meta.subscription) {
+            let pending = self.pending.get(&number.as_u64()?)?;
+            (pending, splice::set(&json, &["params", "_meta", SUBSCRIPTION], &pending.id)?)
+        } else {
+            return self.route_unaddressed(json.to_vec());
+        };
+        Some((pending.inbox.clone(), Delivery::Other(json)))
+    }
+
+    /// Any stream of a session will do. Without one, it could be meant for another chain.
+    fn route_unaddressed(&mut self, json: Vec<u8>) -> Option<(mpsc::Sender<Delivery>, Delivery)> {
+        let mut requests = self.pending.values().filter(|pending| !pending.is_subscription);
+        let request = requests.next().filter(|_| self.is_session || requests.next().is_none());
+        let listener = self.listener.as_ref().filter(|listener| !listener.is_closed());
+        match request.map(|pending| &pending.inbox).or(listener) {
+            Some(inbox) => return Some((inbox.clone(), Delivery::Other(json))),
+            None if self.is_session && self.backlog.len() < BACKLOG => {
+                self.backlog.push_back(Delivery::Other(json))
+            }
+            None => {}
+        }
+        None
+    }
+
+    pub(super) fn is_busy(&self) -> bool {
+        !self.pending.is_empty()
+    }
+
+    pub(super) fn end(&mut self, cause: String) {
+        self.ended = Some(cause);
+        self.pending.clear();
+        self.listener = None;
+    }
+}

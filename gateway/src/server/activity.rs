@@ -1,0 +1,115 @@
+//! Notices a caller that holds a connection without using it, or stops reading a reply.
+
+use std::collections::HashMap;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use hyper::body::{Body as HttpBody, Frame, SizeHint};
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep_until};
+
+use crate::forward::Body;
+
+#[derive(Clone)]
+pub(super) struct Activity(Arc<Mutex<Requests>>);
+
+struct Requests {
+    /// For each open request: since when a piece of its reply has waited for the caller, if one has.
+    open: HashMap<u64, Option<Instant>>,
+    begun: u64,
+    last_ended: Instant,
+}
+
+impl Activity {
+    pub(super) fn new() -> Self {
+        Self(Arc::new(Mutex::new(Requests {
+            open: HashMap::new(),
+            begun: 0,
+            last_ended: Instant::now(),
+        })))
+    }
+
+    pub(super) fn begin(&self) -> Ticket {
+        let mut requests = self.0.lock();
+        requests.begun += 1;
+        let number = requests.begun;
+        requests.open.insert(number, None);
+        Ticket { activity: self.clone(), number }
+    }
+
+    /// Ready once no request has been open for `patience`.
+    pub(super) async fn idle(&self, patience: Duration) {
+        self.lasted(patience, |requests| requests.open.is_empty().then_some(requests.last_ended))
+            .await;
+    }
+
+    /// Ready once the caller has taken nothing of some reply for `patience`.
+    pub(super) async fn stalled(&self, patience: Duration) {
+        self.lasted(patience, |requests| requests.open.values().flatten().min().copied()).await;
+    }
+
+    async fn lasted(&self, patience: Duration, since: fn(&Requests) -> Option<Instant>) {
+        loop {
+            let deadline = since(&self.0.lock()).unwrap_or_else(Instant::now) + patience;
+            if deadline <= Instant::now() {
+                return;
+            }
+            sleep_until(deadline).await;
+        }
+    }
+}
+
+/// One open request.
+pub(super) struct Ticket {
+    activity: Activity,
+    number: u64,
+}
+
+impl Ticket {
+    pub(super) fn watch(self, body: Body) -> Watched {
+        self.note_waiting(true);
+        Watched { body, ticket: self }
+    }
+
+    fn note_waiting(&self, is_waiting: bool) {
+        self.activity.0.lock().open.insert(self.number, is_waiting.then(Instant::now));
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        let mut requests = self.activity.0.lock();
+        requests.open.remove(&self.number);
+        requests.last_ended = Instant::now();
+    }
+}
+
+/// A reply's body. hyper asks it for more only when the caller has taken what came before.
+pub(super) struct Watched {
+    body: Body,
+    ticket: Ticket,
+}
+
+impl HttpBody for Watched {
+    type Data = <Body as HttpBody>::Data;
+    type Error = <Body as HttpBody>::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Self::Data>, Self::Error>>> {
+        let frame = Pin::new(&mut self.body).poll_frame(context);
+        self.ticket.note_waiting(frame.is_ready());
+        frame
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}

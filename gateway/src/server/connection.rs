@@ -1,0 +1,143 @@
+//! One connection: TLS, then HTTP/1.1 or HTTP/2.
+
+use std::convert::Infallible;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::server::conn::auto;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpStream;
+use tokio::sync::watch;
+use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
+
+use super::activity::Activity;
+use crate::config::Limits;
+use crate::gateway::Gateway;
+use crate::pipeline;
+
+const STREAMS_PER_CONNECTION: u32 = 256;
+/// How long a connection beyond the limit may take to hear that it is.
+const TIME_TO_TURN_AWAY: Duration = Duration::from_secs(3);
+
+/// What the connection tells about its caller.
+#[derive(Default)]
+pub(crate) struct Peer {
+    /// The DNS and URI names in its verified certificate, if it showed one.
+    pub(crate) certificate: Option<Vec<String>>,
+    /// It came when the gateway had no room for another connection.
+    pub(crate) is_crowded: bool,
+}
+
+pub(super) async fn run(
+    gateway: Arc<Gateway>,
+    stream: TcpStream,
+    is_crowded: bool,
+    closing: watch::Receiver<bool>,
+) {
+    let _ = stream.set_nodelay(true);
+    let (tls, limits) = {
+        let config = gateway.config();
+        (config.tls.clone(), config.limits.clone())
+    };
+    let served = async {
+        let Some(tls) = tls else {
+            return speak(
+                gateway,
+                stream,
+                Peer { certificate: None, is_crowded },
+                &limits,
+                closing,
+            )
+            .await;
+        };
+        // Boxed, so that plain connections do not pay for the size of TLS.
+        let handshake =
+            Box::pin(timeout(limits.request_timeout, TlsAcceptor::from(tls).accept(stream)));
+        match handshake.await {
+            Ok(Ok(stream)) => {
+                let certificate =
+                    stream.get_ref().1.peer_certificates().and_then(<[_]>::first).map(names_in);
+                Box::pin(speak(
+                    gateway,
+                    stream,
+                    Peer { certificate, is_crowded },
+                    &limits,
+                    closing,
+                ))
+                .await;
+            }
+            Ok(Err(error)) => tracing::warn!("a TLS handshake failed: {error}"),
+            Err(_) => {}
+        }
+    };
+    let _ = timeout(if is_crowded { TIME_TO_TURN_AWAY } else { Duration::MAX }, served).await;
+}
+
+fn names_in(certificate: &rustls::pki_types::CertificateDer<'_>) -> Vec<String> {
+    let Ok(parsed) = webpki::EndEntityCert::try_from(certificate) else { return Vec::new() };
+    let uris = parsed.valid_uri_names().filter(|name| name.contains("://"));
+    parsed.valid_dns_names().chain(uris).map(str::to_owned).collect()
+}
+
+async fn speak(
+    gateway: Arc<Gateway>,
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    peer: Peer,
+    limits: &Limits,
+    mut closing: watch::Receiver<bool>,
+) {
+    // The pipeline enforces `header_size`, and can say so properly. This is the hard stop behind it.
+    let headers_at_most = limits.header_size.saturating_mul(2).max(8192);
+    let (alive, gone) = watch::channel(());
+    let mut builder = auto::Builder::new(Streams(gone));
+    builder.http1().timer(TokioTimer::new()).header_read_timeout(limits.request_timeout);
+    builder.http1().max_buf_size(headers_at_most).keep_alive(!peer.is_crowded);
+    builder.http2().max_concurrent_streams(STREAMS_PER_CONNECTION);
+    builder.http2().max_header_list_size(headers_at_most.try_into().unwrap_or(u32::MAX));
+
+    let (peer, activity) = (Arc::new(peer), Activity::new());
+    let service = service_fn(|request: http::Request<Incoming>| {
+        let (gateway, peer, ticket) = (Arc::clone(&gateway), Arc::clone(&peer), activity.begin());
+        let request = request.map(|body| body.map_err(Into::into).boxed_unsync());
+        // Boxed, so that a long stream does not keep the pipeline's memory.
+        let response = Box::pin(pipeline::handle(gateway, peer, request));
+        async { Ok::<_, Infallible>(response.await.map(|body| ticket.watch(body))) }
+    });
+    let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
+    let patience = limits.request_timeout;
+    tokio::select! {
+        _ = &mut connection => return,
+        () = activity.stalled(patience) => return,
+        () = activity.idle(patience) => {}
+        _ = closing.changed() => {}
+    }
+    connection.as_mut().graceful_shutdown();
+    tokio::select! {
+        _ = connection => {}
+        () = activity.stalled(patience) => {}
+        () = activity.idle(patience.saturating_mul(2)) => {}
+    }
+    drop(alive);
+}
+
+/// Runs the streams of an HTTP/2 connection, and ends them with it.
+#[derive(Clone)]
+struct Streams(watch::Receiver<()>);
+
+impl<F: Future<Output = ()> + Send + 'static> hyper::rt::Executor<F> for Streams {
+    fn execute(&self, stream: F) {
+        let mut connection = self.0.clone();
+        tokio::spawn(async move {
+            tokio::select! {
+                () = stream => {}
+                _ = connection.changed() => {}
+            }
+        });
+    }
+}

@@ -1,0 +1,107 @@
+//! Accepting connections, and stopping.
+
+mod activity;
+mod connection;
+
+use std::io;
+use std::net::SocketAddr;
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+pub(crate) use self::connection::Peer;
+use crate::gateway::Gateway;
+
+/// Beyond `limits.connections`, this many more are accepted, only to be told that there is no room.
+const TURNED_AWAY_AT_ONCE: usize = 256;
+/// For the last replies to leave, once no call is in flight.
+const TIME_TO_FLUSH: Duration = Duration::from_secs(2);
+
+/// Opens the gateway's port, with an error that says which one.
+pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
+    // Each call in flight needs two descriptors, and the usual soft limit is 1,024.
+    #[cfg(unix)]
+    {
+        use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+        let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+        let wanted = maximum.unwrap_or(u64::MAX).min(1 << 20);
+        let _ = setrlimit(
+            Resource::Nofile,
+            Rlimit { current: current.map(|now| now.max(wanted)), maximum },
+        );
+    }
+    let listen = || {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(cfg!(unix))?;
+        socket.bind(address)?;
+        socket.listen(4096)
+    };
+    listen().map_err(|error| {
+        let hint = match error.kind() {
+            io::ErrorKind::AddrInUse => " (is a gateway already running there?)",
+            _ => "",
+        };
+        io::Error::new(error.kind(), format!("cannot listen on {address}: {error}{hint}"))
+    })
+}
+
+/// Serves until `stop` is ready. Calls in flight then get the time that it returns to finish.
+///
+/// The port stays open meanwhile, since those calls need the gateway for calls of their own.
+/// Only new chains are refused.
+pub async fn serve(
+    gateway: Arc<Gateway>,
+    listener: &TcpListener,
+    stop: impl Future<Output = Duration>,
+) {
+    let drain = async {
+        let grace = stop.await;
+        gateway.draining.store(true, Ordering::SeqCst);
+        let landed = async {
+            while gateway.in_flight.load(Ordering::SeqCst) > 0 {
+                sleep(Duration::from_millis(10)).await;
+            }
+        };
+        let _ = timeout(grace, landed).await;
+        grace
+    };
+    let (closing, _) = watch::channel(false);
+    let (mut served, mut turned_away) = (JoinSet::new(), JoinSet::new());
+    let mut drain = pin!(drain);
+    let grace = loop {
+        let accepted = tokio::select! {
+            biased;
+            grace = &mut drain => break grace,
+            Some(_) = served.join_next() => continue,
+            Some(_) = turned_away.join_next() => continue,
+            accepted = listener.accept() => accepted,
+        };
+        match accepted {
+            Ok((stream, _)) => {
+                let is_crowded = served.len() >= gateway.config().limits.connections;
+                let connection =
+                    connection::run(Arc::clone(&gateway), stream, is_crowded, closing.subscribe());
+                if !is_crowded {
+                    served.spawn(connection);
+                } else if turned_away.len() < TURNED_AWAY_AT_ONCE {
+                    turned_away.spawn(connection);
+                }
+            }
+            Err(error) => {
+                // Usually out of file descriptors, which trying again at once would not cure.
+                tracing::error!("cannot accept a connection: {error}");
+                sleep(Duration::from_millis(100)).await;
+            }
+        }
+    };
+    closing.send_replace(true);
+    let _ = timeout(grace.min(TIME_TO_FLUSH), closing.closed()).await;
+    // Dropping a call settles it as `unknown`.
+    served.shutdown().await;
+}

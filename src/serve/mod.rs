@@ -1,0 +1,50 @@
+//! `reachgate serve`
+
+mod reload;
+mod signals;
+
+use std::io::{IsTerminal, stderr};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use reachgate_gateway::{Config, Gateway, Network, bind, serve};
+
+use self::reload::Watched;
+use crate::{Error, Status};
+
+/// Just under the 30 s after which Kubernetes kills a process.
+const DRAIN: Duration = Duration::from_secs(25);
+
+pub(crate) async fn run(path: &Path) -> Result<Status, Error> {
+    let (watched, config) = Watched::load(path)?;
+    let config = Arc::new(config);
+    tracing_subscriber::fmt()
+        .with_writer(stderr)
+        .with_ansi(stderr().is_terminal())
+        .with_target(false)
+        .init();
+    let listener = bind(config.listen)?;
+    let gateway = Arc::new(Gateway::open(Arc::clone(&config), Arc::new(Network::default()))?);
+    let stop = signals::stop()?;
+    tokio::spawn(watched.keep_current(Arc::clone(&gateway), signals::Hangups::new()?));
+    warn_if_observing(&config);
+    tracing::info!("the audit log is in {}", config.data_dir.join("audit").display());
+    tracing::info!("listening on {}://{}", config.scheme(), listener.local_addr()?);
+    drop(config);
+    let drain = async {
+        stop.await;
+        tracing::info!("stopping: calls in flight have {} s to finish", DRAIN.as_secs());
+        DRAIN
+    };
+    serve(gateway, &listener, drain).await;
+    Ok(Status::Clean)
+}
+
+fn warn_if_observing(config: &Config) {
+    if config.is_observing() {
+        tracing::warn!(
+            "observe mode: calls that the policy would refuse are recorded and forwarded"
+        );
+    }
+}

@@ -1,0 +1,57 @@
+//! SIGTERM and Ctrl-C stop the gateway, and SIGHUP reloads it.
+
+#[cfg(not(unix))]
+pub(super) use elsewhere::{Hangups, stop};
+#[cfg(unix)]
+pub(super) use unix::{Hangups, stop};
+
+#[cfg(unix)]
+mod unix {
+    use std::io;
+
+    use tokio::signal::unix::{Signal, SignalKind, signal};
+
+    pub(crate) fn stop() -> io::Result<impl Future<Output = ()>> {
+        let (mut terminate, mut interrupt) =
+            (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        Ok(async move {
+            tokio::select! {
+                _ = terminate.recv() => {}
+                _ = interrupt.recv() => {}
+            }
+        })
+    }
+
+    pub(crate) struct Hangups(Signal);
+
+    impl Hangups {
+        pub(crate) fn new() -> io::Result<Self> {
+            signal(SignalKind::hangup()).map(Self)
+        }
+
+        pub(crate) async fn next(&mut self) {
+            self.0.recv().await;
+        }
+    }
+}
+
+#[cfg(not(unix))]
+mod elsewhere {
+    use std::io;
+
+    pub(crate) fn stop() -> io::Result<impl Future<Output = ()>> {
+        Ok(async { drop(tokio::signal::ctrl_c().await) })
+    }
+
+    pub(crate) struct Hangups;
+
+    impl Hangups {
+        pub(crate) fn new() -> io::Result<Self> {
+            Ok(Self)
+        }
+
+        pub(crate) async fn next(&mut self) {
+            std::future::pending().await
+        }
+    }
+}

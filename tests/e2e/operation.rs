@@ -1,0 +1,100 @@
+//! Reloading and stopping.
+
+use serde_json::json;
+
+use crate::chain::{Shop, done};
+
+#[tokio::test]
+async fn a_changed_file_takes_effect_while_streams_and_counts_stay() {
+    let shop = Shop::open("").await;
+    let opening = tokio::spawn(
+        shop.gateway.post("inventory").by("ops").message("SendStreamingMessage", json!({})).open(),
+    );
+    let held = shop.inventory.next().await;
+    let token = held.request.token().to_owned();
+    let (feed, mut stream) = (held.stream(), opening.await.unwrap());
+    assert_eq!(shop.modify(5).chain(&token).send().await.code(), "ok");
+
+    shop.reload("quantity <= 1000", "quantity <= 4").await;
+    assert_eq!(shop.modify(5).chain(&token).send().await.code(), "NOT_ALLOWED");
+    shop.reload("limit: 60", "limit: 2").await;
+    assert_eq!(shop.modify(4).chain(&token).send().await.code(), "ok");
+    assert_eq!(shop.modify(4).chain(&token).send().await.code(), "RATE_LIMITED");
+    assert_eq!(shop.warehouse.count(), 2);
+    feed.result(done());
+    assert_eq!(stream.event().await.unwrap()["result"], done());
+
+    let records = shop.gateway.project.records().await;
+    assert_ne!(records[1]["policy_version"], records[2]["policy_version"]);
+}
+
+#[tokio::test]
+async fn an_open_chain_keeps_only_what_both_policies_give_it() {
+    let shop = Shop::open("").await;
+    let open_chain = async || {
+        shop.gateway.post("guide").by("customer").say("hello").start();
+        let at_guide = shop.guide.next().await;
+        shop.gateway
+            .post("inventory")
+            .by("guide")
+            .chain(at_guide.request.token())
+            .say("hello")
+            .start();
+        (at_guide, shop.inventory.next().await)
+    };
+    let (_at_guide, old) = open_chain().await;
+    shop.reload("warehouse/stock.query]}\n  - {from: guide, allow: inventory/message, onward: warehouse/stock.query", "'warehouse/*']}\n  - {from: guide, allow: inventory/message, onward: 'warehouse/*'").await;
+    let (_at_guide, new) = open_chain().await;
+    assert_eq!(shop.modify(1).chain(old.request.token()).send().await.code(), "NOT_ALLOWED");
+    assert_eq!(shop.modify(1).chain(new.request.token()).send().await.code(), "ok");
+    assert_eq!(shop.query().chain(old.request.token()).send().await.code(), "ok");
+
+    // The customer may no longer lead to the second hop, so nothing beyond it stands either.
+    shop.reload("onward: [inventory/message, ", "onward: [").await;
+    for chain in [&old, &new] {
+        assert_eq!(shop.query().chain(chain.request.token()).send().await.code(), "NOT_ALLOWED");
+    }
+    assert_eq!(shop.warehouse.count(), 2);
+}
+
+#[cfg(unix)]
+#[tokio::test]
+async fn a_bad_file_keeps_the_old_policy_and_says_why() {
+    let shop = Shop::open("").await;
+    let (gateway, policy) = (&shop.gateway, shop.gateway.project.read("reachgate.yaml"));
+    gateway.signal("HUP").await;
+    gateway.says("INFO reloaded", 1).await;
+    let mistakes = [
+        (policy.replace("onward: \"warehouse/*\"", "onwrd: \"warehouse/*\""), "reachgate.yaml:34:"),
+        (policy.replace("127.0.0.1:0", "127.0.0.1:1"), "`listen` needs a restart"),
+        (String::new(), "`version` is missing"),
+    ];
+    for (mistake, cause) in mistakes {
+        gateway.project.write("reachgate.yaml", &mistake);
+        gateway.says(cause, 1).await;
+        gateway.post("inventory").by("ops").say("hello").start();
+        let held = shop.inventory.next().await;
+        assert_eq!(shop.modify(1).chain(held.request.token()).send().await.code(), "ok");
+    }
+    assert_eq!(gateway.said().matches("INFO reloaded").count(), 1);
+}
+
+#[cfg(unix)]
+#[tokio::test]
+async fn sigterm_lets_open_chains_finish_and_starts_no_new_one() {
+    let mut shop = Shop::open("").await;
+    let asked = shop.gateway.post("inventory").by("ops").say("hello").start();
+    let held = shop.inventory.next().await;
+    shop.gateway.signal("TERM").await;
+    shop.gateway.says("stopping", 1).await;
+
+    assert_eq!(shop.modify(1).chain(held.request.token()).send().await.code(), "ok");
+    assert_eq!(
+        shop.gateway.post("inventory").by("ops").say("more").send().await.code(),
+        "UNAVAILABLE"
+    );
+    held.answer(done());
+    assert_eq!(asked.await.unwrap().json["result"], done());
+    assert_eq!((shop.gateway.exit_status().await, shop.inventory.count()), (Some(0), 1));
+    assert_eq!(shop.gateway.project.records().await[0]["outcome"], "succeeded");
+}
