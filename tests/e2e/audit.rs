@@ -176,3 +176,25 @@ async fn the_log_opens_without_secrets_and_a_bad_file_is_status_2() {
     assert!(refused.status == 2 && refused.text.contains("reachgate.yaml:3:"), "{}", refused.text);
     assert_eq!(Project::empty().run(&["serve"]).await.status, 2);
 }
+
+#[cfg(unix)]
+#[tokio::test]
+async fn what_cannot_be_recorded_is_not_sent() {
+    let upstream = Upstream::agreeable().await;
+    let mut project = bank(&upstream).await.crash().await;
+    project.disk_blocks = Some(8);
+    let gateway = project.serve().await;
+    let mut codes = Vec::new();
+    for _ in 0..20 {
+        let reply = gateway
+            .post("bank")
+            .by("user")
+            .rpc("pay", json!({"by": "card", "card": "1"}))
+            .send()
+            .await;
+        codes.push(reply.code().to_owned());
+    }
+    codes.dedup();
+    assert_eq!(codes, ["ok", "UNAVAILABLE"]);
+    assert_eq!(gateway.project.records().await.len(), upstream.count());
+}

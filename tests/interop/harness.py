@@ -1,5 +1,6 @@
 """Starts the binary and its peers as separate processes on loopback."""
 
+import asyncio
 import contextlib
 import json
 import os
@@ -8,9 +9,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+import httpx
+from a2a.client import ClientConfig, create_client
+from a2a.helpers import get_stream_response_text, new_text_message
+from a2a.types import Role, SendMessageRequest
+
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 BINARY = os.environ.get("REACHGATE", ROOT / "target/debug/reachgate")
+LEGACY_PYTHON = ROOT / "target/interop/legacy/bin/python"
+NODE = ROOT / "target/interop/node/bin/node"
 SECRETS = {
     "WAREHOUSE_KEY": "warehouse-key",
     **{f"{n.upper()}_TOKEN": f"{n}-token" for n in ["customer", "ops", "guide", "inventory"]},
@@ -71,11 +79,53 @@ class Project:
 
     @contextlib.contextmanager
     def serving(self):
+        """Yields the gateway's URL. Afterwards, `said` has its log."""
         options = {"cwd": self.folder, "env": os.environ | SECRETS, "stderr": subprocess.PIPE}
         with running([BINARY, "serve"], **options) as process:
-            said = ""
-            while "listening on " not in said:
+            self.said = ""
+            while "listening on " not in self.said:
                 line = process.stderr.readline()
-                assert line, f"the gateway did not start:\n{said}"
-                said += line
-            yield said.split("listening on ")[1].strip()
+                assert line, f"the gateway did not start:\n{self.said}"
+                self.said += line
+            yield self.said.split("listening on ")[1].strip()
+            process.terminate()
+            self.said += process.communicate(timeout=60)[1]
+
+
+class Shop:
+    def __init__(self, stack):
+        self.address = stack.enter_context(reserved_address())
+        self.stack = stack
+        self.urls = {name: self.start(name) for name in ["guide", "inventory", "warehouse"]}
+
+    def start(self, name, *options):
+        environment = {"GATEWAY_URL": f"http://{self.address}", "AGENT_TOKEN": f"{name}-token"}
+        return self.stack.enter_context(server("-m", "shop", name, *options, **environment))
+
+    def project(self, folder, policy="reachgate.yaml", **urls):
+        urls = self.urls | urls
+        config = (ROOT / "policies/shop" / policy).read_text()
+        config = config.replace("127.0.0.1:8400", self.address)
+        for port, name in enumerate(["guide", "inventory", "warehouse"], 9001):
+            config = config.replace(f"http://127.0.0.1:{port}", urls[name])
+        return Project(folder, config)
+
+    def ledger(self):
+        return httpx.get(f"{self.urls['warehouse']}/ledger").json()
+
+    def changes(self):
+        ledger = self.ledger()
+        return ledger["stock"], [c for c in ledger["received"] if c["action"] != "query"]
+
+
+def ask(gateway, origin, agent, text, streaming=True):
+    async def converse():
+        async with httpx.AsyncClient(headers=bearer(origin), timeout=60) as http:
+            config = ClientConfig(httpx_client=http, streaming=streaming)
+            client = await create_client(f"{gateway}/{agent}", config)
+            request = SendMessageRequest(message=new_text_message(text, role=Role.ROLE_USER))
+            return [event async for event in client.send_message(request)]
+
+    events = asyncio.run(converse())
+    assert (len(events) > 1) == streaming
+    return "".join(map(get_stream_response_text, events))

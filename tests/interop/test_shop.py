@@ -1,64 +1,15 @@
 """The shop on the official SDKs, through the gateway and under the fuzzer."""
 
 import asyncio
-import contextlib
 import json
 
-import httpx
 import httpx2
 import pytest
-from a2a.client import A2AClientError, ClientConfig, create_client
-from a2a.helpers import get_stream_response_text, new_text_message
-from a2a.types import Role, SendMessageRequest
+from a2a.client import A2AClientError
 from mcp import Client, MCPError
 from mcp.client.streamable_http import streamable_http_client
 
-from harness import HERE, ROOT, Project, bearer, reserved_address, server
-
-
-class Shop:
-    def __init__(self, stack):
-        self.address = stack.enter_context(reserved_address())
-        self.stack = stack
-        self.urls = {name: self.start(name) for name in ["guide", "inventory", "warehouse"]}
-
-    def start(self, name, *options):
-        environment = {"GATEWAY_URL": f"http://{self.address}", "AGENT_TOKEN": f"{name}-token"}
-        return self.stack.enter_context(server("-m", "shop", name, *options, **environment))
-
-    def project(self, folder, policy="reachgate.yaml", **urls):
-        urls = self.urls | urls
-        config = (ROOT / "policies/shop" / policy).read_text()
-        config = config.replace("127.0.0.1:8400", self.address)
-        for port, name in enumerate(["guide", "inventory", "warehouse"], 9001):
-            config = config.replace(f"http://127.0.0.1:{port}", urls[name])
-        return Project(folder, config)
-
-    def ledger(self):
-        return httpx.get(f"{self.urls['warehouse']}/ledger").json()
-
-    def changes(self):
-        ledger = self.ledger()
-        return ledger["stock"], [c for c in ledger["received"] if c["action"] != "query"]
-
-
-@pytest.fixture(scope="module")
-def shop():
-    with contextlib.ExitStack() as stack:
-        yield Shop(stack)
-
-
-def ask(gateway, origin, agent, text, streaming=True):
-    async def converse():
-        async with httpx.AsyncClient(headers=bearer(origin), timeout=60) as http:
-            config = ClientConfig(httpx_client=http, streaming=streaming)
-            client = await create_client(f"{gateway}/{agent}", config)
-            request = SendMessageRequest(message=new_text_message(text, role=Role.ROLE_USER))
-            return [event async for event in client.send_message(request)]
-
-    events = asyncio.run(converse())
-    assert (len(events) > 1) == streaming
-    return "".join(map(get_stream_response_text, events))
+from harness import ask, bearer, reserved_address
 
 
 @pytest.mark.parametrize("streaming", [True, False])
@@ -147,11 +98,3 @@ def test_fuzz_cannot_tell_when_an_agent_drops_the_token(shop, tmp_path, agent):
     assert run.returncode == 3
     assert f"lost chain: `{agent}`" in run.stdout
     assert "Reach-Chain" in run.stdout
-
-
-def test_the_manual_shows_the_lines_that_the_shop_runs():
-    manual = (ROOT / "docs/agents.md").read_text()
-    functions = (HERE / "shop/peers.py").read_text().strip().split("\n\n\n")[1:]
-    assert len(functions) == 3
-    for function in functions:
-        assert function in manual

@@ -13,6 +13,8 @@ use super::{Call, eventually, patiently};
 /// A folder with a reachgate.yaml.
 pub(crate) struct Project {
     folder: tempfile::TempDir,
+    /// How far a file can grow before the disk seems full, in blocks of 512 bytes.
+    pub(crate) disk_blocks: Option<u32>,
 }
 
 pub(crate) struct Output {
@@ -23,7 +25,7 @@ pub(crate) struct Output {
 
 impl Project {
     pub(crate) fn empty() -> Self {
-        Self { folder: tempfile::tempdir().unwrap() }
+        Self { folder: tempfile::tempdir().unwrap(), disk_blocks: None }
     }
 
     /// `config` lacks `version`, and may lack `listen`.
@@ -52,7 +54,15 @@ impl Project {
 
     /// Every `${NAME_TOKEN}` of the examples is `name-token`.
     fn command(&self, arguments: &[&str]) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_reachgate"));
+        let binary = env!("CARGO_BIN_EXE_reachgate");
+        let mut command = Command::new(if self.disk_blocks.is_some() { "sh" } else { binary });
+        if let Some(blocks) = self.disk_blocks {
+            command.args([
+                "-c",
+                &format!("trap '' XFSZ; ulimit -f {blocks}; exec \"$0\" \"$@\""),
+                binary,
+            ]);
+        }
         command.args(arguments).current_dir(self.folder.path()).kill_on_drop(true);
         for name in ["customer", "ops", "guide", "inventory", "staff", "assistant"] {
             command.env(format!("{}_TOKEN", name.to_uppercase()), format!("{name}-token"));
