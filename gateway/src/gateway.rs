@@ -57,9 +57,11 @@ pub struct Gateway {
     pub(crate) upstream: Arc<dyn Upstream>,
     /// The bytes of all the request bodies in memory.
     pub(crate) bodies: Arc<AtomicUsize>,
-    /// How many calls of capabilities have been admitted and not yet fully answered.
+    /// How many requests, handshakes and lists aside, are admitted and not yet fully answered.
     pub(crate) in_flight: AtomicUsize,
     pub(crate) draining: AtomicBool,
+    /// Set when draining is over, and connections are to close.
+    pub(crate) closing: tokio::sync::watch::Sender<bool>,
     feed: Option<Feed>,
     /// Held until the process ends: two writers would break each other's hash chain.
     _lock: File,
@@ -81,6 +83,7 @@ impl Gateway {
                 bodies: Arc::default(),
                 in_flight: AtomicUsize::new(0),
                 draining: AtomicBool::new(false),
+                closing: tokio::sync::watch::Sender::new(false),
                 upstream,
                 feed: None,
                 _lock: lock,
@@ -104,9 +107,12 @@ impl Gateway {
         let fixed = [
             ("listen", current.listen != config.listen),
             ("data_dir", current.data_dir != config.data_dir),
+            ("tls", current.scheme() != config.scheme()),
         ];
         if let Some((key, _)) = fixed.iter().find(|(_, differs)| *differs) {
-            return Err(io::Error::other(format!("changing `{key}` needs a restart")));
+            return Err(io::Error::other(format!(
+                "adding, removing or moving `{key}` needs a restart"
+            )));
         }
         self.log.reload(&config.version)?;
         *current = config;

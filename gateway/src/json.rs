@@ -34,6 +34,19 @@ pub(crate) fn parse_object(bytes: &[u8], max_depth: usize) -> Result<Object, Str
     }
 }
 
+/// Whether `json` has more than `limit` values. Parsed, each takes a hundred bytes or more,
+/// however short its text.
+pub(crate) fn has_more_values_than(json: &[u8], limit: usize) -> bool {
+    let (mut in_string, mut escaped) = (false, false);
+    let starts_a_value = |byte: &&u8| {
+        let is_structure = !in_string && matches!(byte, b',' | b'[' | b'{');
+        in_string ^= **byte == b'"' && !escaped;
+        escaped = in_string && !escaped && **byte == b'\\';
+        is_structure
+    };
+    json.len() > limit && json.iter().filter(starts_a_value).count() > limit
+}
+
 /// The number, as an integer where it is one.
 pub(crate) fn number(value: f64) -> Option<Number> {
     if value.fract() == 0.0 && value.abs() <= LARGEST_EXACT as f64 {

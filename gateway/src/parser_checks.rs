@@ -38,6 +38,9 @@ pub fn json(input: &[u8]) {
     let Ok(strict) = crate::json::parse_object(input, 64) else { return };
     let strict = Value::Object(strict);
     assert!(same_value(&strict, &serde_json::from_slice(input).unwrap()));
+    // It counts one more for each empty list or object, and none for the whole.
+    assert!(crate::json::has_more_values_than(input, values_in(&strict).saturating_sub(2)));
+    assert!(!crate::json::has_more_values_than(input, 2 * values_in(&strict)));
     if let Some(id) = strict.get("id").filter(|id| id.is_u64() && input.len() < 1000) {
         assert_eq!(skim.id.as_ref(), Some(id));
     }
@@ -45,6 +48,14 @@ pub fn json(input: &[u8]) {
         let mut expected = strict;
         expected["params"]["added"] = true.into();
         assert_eq!(Value::Object(crate::json::parse_object(&spliced, 65).unwrap()), expected);
+    }
+}
+
+fn values_in(value: &Value) -> usize {
+    1 + match value {
+        Value::Array(items) => items.iter().map(values_in).sum(),
+        Value::Object(members) => members.values().map(values_in).sum(),
+        _ => 0,
     }
 }
 
@@ -111,7 +122,7 @@ pub fn addresses(input: &[u8]) {
 const AGENTS: &str = "version: 1
 agents:
   user: {auth: {token: user}, starts_tasks: true}
-  a2a: {url: 'http://agent:1/a', protocol: a2a, tenant: t, interfaces: /rest, allow_webhooks: 'http://hook/in'}
+  a2a: {url: 'http://agent:1/a', protocol: a2a, interfaces: /rest, allow_webhooks: 'http://hook/in'}
   mcp:
     auth: {token: mcp}
     url: http://agent:1/mcp
@@ -157,7 +168,7 @@ impl View for Seen<'_> {
 /// A whole exchange in any protocol: `agent VERB target`, headers, a body and a reply, one a line.
 /// Nothing admitted leaves the agent's address or names `wipe`, and no reply lists it.
 pub fn exchange(input: &[u8]) {
-    static CONFIG: LazyLock<Config> = LazyLock::new(|| compile(AGENTS).unwrap());
+    static CONFIG: LazyLock<Arc<Config>> = LazyLock::new(|| Arc::new(compile(AGENTS).unwrap()));
     let mut lines = input.splitn(4, |byte| *byte == b'\n');
     let [first, fields, body, reply] = [(); 4].map(|()| lines.next().unwrap_or(b""));
     let first = String::from_utf8_lossy(first);

@@ -32,12 +32,23 @@ pub(crate) async fn run(path: &Path) -> Result<Status, Error> {
     tracing::info!("the audit log is in {}", config.data_dir.join("audit").display());
     tracing::info!("listening on {}://{}", config.scheme(), listener.local_addr()?);
     drop(config);
+    let (stopping, is_stopping) = tokio::sync::oneshot::channel();
     let drain = async {
         stop.await;
+        let _ = stopping.send(signals::stop());
         tracing::info!("stopping: calls in flight have {} s to finish", DRAIN.as_secs());
         DRAIN
     };
-    serve(gateway, &listener, drain).await;
+    let second_signal = async {
+        match is_stopping.await {
+            Ok(Ok(again)) => again.await,
+            _ => std::future::pending().await,
+        }
+    };
+    tokio::select! {
+        () = serve(gateway, &listener, drain) => {}
+        () = second_signal => tracing::warn!("stopping at once"),
+    }
     Ok(Status::Clean)
 }
 

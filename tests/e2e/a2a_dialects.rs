@@ -187,7 +187,7 @@ async fn every_operation_on_a_task_is_its_owners_alone() {
 #[tokio::test]
 async fn rest_routes_and_ids_have_one_spelling() {
     let upstream = tasks().await;
-    let gateway = desk(&upstream, "tenant: north").await;
+    let gateway = desk(&upstream, "").await;
     gateway.post("desk").by("ann").say("open a task").send().await;
     let message =
         json!({"message": {"messageId": "m", "role": "ROLE_USER", "parts": [{"text": "hi"}]}});
@@ -219,7 +219,13 @@ async fn rest_routes_and_ids_have_one_spelling() {
         assert_eq!(call.send().await.code(), "BAD_REQUEST", "call {position}");
     }
     assert_eq!(upstream.count(), 1);
-    assert_eq!(post("north/message:send", &message).send().await.code(), "ok");
+
+    let gateway = desk(&upstream, "tenant: north").await;
+    let post = |path: &str| gateway.post(&format!("desk{path}")).by("ann").json(message.clone());
+    for without_it in [post("/message:send"), post("/south/message:send"), post("").say("hi")] {
+        assert_eq!(without_it.send().await.code(), "NOT_ALLOWED");
+    }
+    assert_eq!((post("/north/message:send").send().await.code(), upstream.count()), ("ok", 2));
 }
 
 #[tokio::test]

@@ -98,6 +98,7 @@ async fn only_a_current_jwt_signed_by_the_issuer_for_this_audience_is_accepted()
         (signer.sign(json!({"aud": "other"})), "no agent"),
         (signer.sign(json!({"aud": null})), "no agent"),
         (signer.sign(json!({"sub": null})), "`sub`"),
+        (signer.sign(json!({"cnf": {}})), "bound to a key"),
         (signer.sign(json!({"roles": "buyer"})), "`roles`"),
         (Signer::new("one").sign(json!({})), "not signed by"),
         (
@@ -123,6 +124,10 @@ async fn only_a_current_jwt_signed_by_the_issuer_for_this_audience_is_accepted()
     assert_eq!(count(&good).await.code(), "ok");
     assert_eq!(gateway.last_record().await["subject"], "alice");
     assert!(!gateway.project.all_files(".reachgate").contains(&good));
+
+    gateway.project.write("keys.json", r#"{"keys": []}"#);
+    gateway.says("INFO reloaded", 1).await;
+    assert_eq!((count(&good).await.status, upstream.count()), (401, 1));
 }
 
 #[tokio::test]
@@ -254,4 +259,25 @@ grants: {{from: public, allow: tools/look}}",
         (received.header("host"), received.header("origin")),
         (upstream.url.strip_prefix("http://"), None)
     );
+}
+
+#[tokio::test]
+async fn a_claim_that_was_not_looked_for_is_not_taken_to_be_absent() {
+    let (signer, at_desk, orders) =
+        (Signer::new("one"), Upstream::holding().await, Upstream::agreeable().await);
+    let project = desk("keys.json", &at_desk, &orders);
+    project.write("keys.json", &signer.key_set().to_string());
+    let gateway = project.serve().await;
+    bearing(gateway.post("desk"), &signer.sign(json!({"banned": "yes"}))).say("my orders").start();
+    let held = at_desk.next().await;
+    let stricter =
+        gateway.project.read("reachgate.yaml").replace("claims: {", "claims: {banned: string, ");
+    gateway.project.write("reachgate.yaml", &format!("{stricter} && !(context.claims has banned)"));
+    gateway.says("INFO reloaded", 1).await;
+    let view = gateway
+        .post("orders")
+        .by("desk")
+        .chain(held.request.token())
+        .rpc("view", json!({"owner": "alice"}));
+    assert_eq!((view.send().await.code(), orders.count()), ("NOT_ALLOWED", 0));
 }

@@ -46,6 +46,7 @@ async fn size_depth_and_headers_are_refused_under_the_requests_id_on_a_connectio
                 look("x".repeat((4 << 20) - 100).into()),
                 "TOO_LARGE",
             ),
+            (look(vec![0; 250_000].into()), look(",[{".repeat(250_000).into()), "TOO_LARGE"),
             (look(nested(65)), look(nested(64)), "BAD_REQUEST"),
             (
                 look(json!(1)).header("x-pad", &"x".repeat(66_000)),

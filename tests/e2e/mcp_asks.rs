@@ -125,7 +125,7 @@ async fn a_task_belongs_to_its_caller_in_both_revisions() {
         json!({"resultType": "task", "taskId": "t1", "status": "working"}),
     ] {
         let upstream = Upstream::answering(move |request| {
-            let listed = json!({"tasks": [task("t1"), task("t2")]});
+            let listed = json!({"tasks": [task("t1"), task("t2")], "nextCursor": "t2"});
             std::future::ready(result(
                 &request,
                 if request.json()["method"] == "tasks/list" { listed } else { created.clone() },
@@ -148,6 +148,10 @@ async fn a_task_belongs_to_its_caller_in_both_revisions() {
             assert_eq!((call("bob").await.code(), upstream.count()), ("NOT_ALLOWED", position + 1));
             assert_eq!(call("ann").await.code(), "ok");
         }
+        let list = |params| gateway.post("tools").by("ann").rpc("tasks/list", params).send();
+        let cursor = list(json!({})).await.json["result"]["nextCursor"].clone();
+        list(json!({"cursor": cursor})).await;
+        assert!(cursor != "t2" && upstream.last().json()["params"]["cursor"] == "t2");
         for (caller, tasks) in [("ann", json!([task("t1")])), ("bob", json!([]))] {
             assert_eq!(
                 gateway.post("tools").by(caller).rpc("tasks/list", json!({})).send().await.json["result"]
@@ -156,4 +160,13 @@ async fn a_task_belongs_to_its_caller_in_both_revisions() {
             );
         }
     }
+}
+
+#[tokio::test]
+async fn a_reply_is_never_labelled_for_another_reading() {
+    let upstream = Upstream::holding().await;
+    let gateway = tools(&upstream, 9).await;
+    let opening = tokio::spawn(gateway.post("tools").by("ann").tool("pay", json!({})).open());
+    upstream.next().await.respond(([("content-type", "text/event-stream; charset=utf-7")], ""));
+    assert_eq!(opening.await.unwrap().headers["content-type"], "text/event-stream");
 }

@@ -19,8 +19,10 @@ async fn library(upstream: &Upstream) -> Gateway {
       mine: {{resource: 'users://me/profile'}}
       greeting: {{prompt: greet, params: {{tone: {{enum: [warm]}}}}}}
       search: {{effect: read}}
+      notes: {{effect: read, params: {{owner: string}}}}
 grants:
   - {{from: user, allow: [library/docs, library/receipt, library/mine, library/greeting, library/search], onward: library/search}}
+  - {{from: user, allow: library/notes, when: 'context.args.owner != \"boss\"'}}
   - {{from: library, allow: library/search}}",
         upstream.url
     ))
@@ -44,6 +46,7 @@ async fn a_resource_or_prompt_cannot_be_reached_by_another_spelling_or_method() 
         "file:///docs/../etc/passwd",
         "file:///docs/..%2Fetc",
         "file:///etc/passwd",
+        "file://x/docs/salaries.txt",
         "orders://7/receipt/more",
     ];
     for uri in hidden {
@@ -70,6 +73,10 @@ async fn a_resource_or_prompt_cannot_be_reached_by_another_spelling_or_method() 
     );
     assert_eq!(call("prompts/get", json!({"name": "search"})).await.code(), "NOT_ALLOWED");
     assert_eq!(call("tools/call", json!({"name": "greet"})).await.code(), "NOT_ALLOWED");
+    for owner in ["null", " [\"boss\"]"] {
+        let arguments = json!({"name": "notes", "arguments": {"owner": owner}});
+        assert_eq!(call("tools/call", arguments).await.code(), "INVALID_PARAM");
+    }
     assert_eq!(upstream.count(), 0);
 
     for uri in ["file:///docs/a/my%20notes.txt", "orders://99/receipt"] {

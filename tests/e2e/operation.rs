@@ -20,6 +20,8 @@ async fn a_changed_file_takes_effect_while_streams_and_counts_stay() {
     shop.reload("limit: 60", "limit: 2").await;
     assert_eq!(shop.modify(4).chain(&token).send().await.code(), "ok");
     assert_eq!(shop.modify(4).chain(&token).send().await.code(), "RATE_LIMITED");
+    shop.reload("quantity <= 4", "quantity <= 2000").await;
+    assert_eq!(shop.modify(1001).chain(&token).send().await.code(), "NOT_ALLOWED");
     assert_eq!(shop.warehouse.count(), 2);
     feed.result(done());
     assert_eq!(stream.event().await.unwrap()["result"], done());
@@ -93,8 +95,18 @@ async fn sigterm_lets_open_chains_finish_and_starts_no_new_one() {
         shop.gateway.post("inventory").by("ops").say("more").send().await.code(),
         "UNAVAILABLE"
     );
-    held.answer(done());
-    assert_eq!(asked.await.unwrap().json["result"], done());
-    assert_eq!((shop.gateway.exit_status().await, shop.inventory.count()), (Some(0), 1));
+    // Its task goes on after the reply, and so does the gateway.
+    let (task, onward) = (
+        |state| json!({"id": "t", "status": {"state": state}}),
+        shop.query().chain(held.request.token()),
+    );
+    held.answer(json!({"task": task("TASK_STATE_WORKING")}));
+    asked.await.unwrap();
+    assert_eq!(onward.send().await.code(), "ok");
+    let polled =
+        shop.gateway.post("inventory").by("ops").rpc("GetTask", json!({"id": "t"})).start();
+    shop.inventory.next().await.answer(task("TASK_STATE_COMPLETED"));
+    assert_eq!(polled.await.unwrap().code(), "ok");
+    assert_eq!((shop.gateway.exit_status().await, shop.inventory.count()), (Some(0), 2));
     assert_eq!(shop.gateway.project.records().await[0]["outcome"], "succeeded");
 }

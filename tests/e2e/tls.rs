@@ -99,9 +99,14 @@ grants: {{from: '*', allow: service/look}}",
         }
     }
 
+    let kept_open = look(Some(authority.issue("guide.internal")), true);
+    assert_eq!(kept_open.clone().send().await.code(), "ok");
     let renewed = Authority::new();
-    renewed.issue("127.0.0.1").save(&gateway.project, "gate");
+    gateway.project.write("ca.pem", &renewed.0.pem());
     gateway.says("INFO reloaded", 1).await;
+    assert_eq!((kept_open.send().await.status, upstream.count()), (401, 7));
+    renewed.issue("127.0.0.1").save(&gateway.project, "gate");
+    gateway.says("INFO reloaded", 2).await;
     let trusting_the_new = client(renewed.client(None), false);
     assert_eq!(
         gateway.post("service").rpc("look", json!({})).over(&trusting_the_new).send().await.code(),

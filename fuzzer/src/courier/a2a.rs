@@ -15,6 +15,7 @@ pub(super) struct Binding {
     path: String,
     is_legacy: bool,
     is_rest: bool,
+    tenant: Option<String>,
 }
 
 impl Courier {
@@ -65,8 +66,11 @@ impl Courier {
         errand: &Errand<'_>,
         binding: &Binding,
         task: Option<&str>,
-        params: Value,
+        mut params: Value,
     ) -> Result<Value, String> {
+        if let Some((params, tenant)) = params.as_object_mut().zip(binding.tenant.as_deref()) {
+            params.insert("tenant".to_owned(), tenant.into());
+        }
         let version = [("a2a-version", if binding.is_legacy { "0.3" } else { "1.0" })];
         if !binding.is_rest {
             let method = match (binding.is_legacy, task) {
@@ -81,11 +85,9 @@ impl Courier {
             )
             .clone());
         }
-        let base = format!(
-            "{}{}",
-            binding.path.trim_end_matches('/'),
-            if binding.is_legacy { "/v1" } else { "" }
-        );
+        let prefix = binding.tenant.as_deref().or(binding.is_legacy.then_some("v1"));
+        let prefix = prefix.map(|segment| format!("/{}", escape(segment))).unwrap_or_default();
+        let base = format!("{}{prefix}", binding.path.trim_end_matches('/'));
         let reply = match task {
             None => {
                 self.send(errand, "POST", &format!("{base}/message:send"), &version, Some(params))
@@ -114,7 +116,8 @@ impl Binding {
         let mut segments = url.split('/').skip(3).skip_while(|segment| *segment != escape(agent));
         segments.next()?;
         let path = segments.map(|segment| format!("/{segment}")).collect();
-        Some(Self { path, is_legacy, is_rest: binding == Some("HTTP+JSON") })
+        let tenant = text("/supportedInterfaces/0/tenant").map(str::to_owned);
+        Some(Self { path, is_legacy, is_rest: binding == Some("HTTP+JSON"), tenant })
     }
 
     fn message(&self, data: Option<Value>, text: &str) -> Value {

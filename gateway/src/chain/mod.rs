@@ -6,7 +6,7 @@ pub(crate) mod token;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::config::{Name, Selection};
+use crate::config::{Config, Name, Selection};
 use crate::id::{CallId, Time};
 use crate::identity::User;
 use crate::json::Object;
@@ -15,7 +15,7 @@ use crate::json::Object;
 ///
 /// INVARIANT (authority only narrows): a chain changes only through [`Chain::extended`], which
 /// adds a hop, and a capability must pass every hop.
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 pub(crate) struct Chain {
     pub(crate) origin: Name,
     pub(crate) user: User,
@@ -26,13 +26,12 @@ pub(crate) struct Chain {
 }
 
 /// An earlier call of a chain.
-#[derive(Debug)]
 pub(crate) struct Hop {
     pub(crate) caller: Name,
     /// The `onward` of each grant that admitted the call.
     pub(crate) onward: Vec<Selection>,
-    /// With these, the hop can be put to a later policy too.
-    pub(crate) policy_version: Name,
+    /// The policy that admitted it. With the rest, it can be put to a later one too.
+    pub(crate) config: Arc<Config>,
     pub(crate) capability: Name,
     pub(crate) args: Object,
     pub(crate) args_are_whole: bool,
@@ -72,7 +71,6 @@ impl Chain {
 }
 
 /// A call that is being served. Its token is good for as long as this record is.
-#[derive(Debug)]
 pub(crate) struct OpenCall {
     pub(crate) id: CallId,
     pub(crate) callee: Name,

@@ -1,6 +1,7 @@
 //! `auth`: how an agent proves who it is.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use super::schema::read_schema;
 use super::{Files, Name, Shape, Url};
@@ -160,16 +161,16 @@ impl Auth {
     }
 }
 
-fn read_keys(node: &Node, files: &Files<'_>) -> Result<KeySet, Problem> {
+fn read_keys(node: &Node, files: &Files<'_>) -> Result<Arc<KeySet>, Problem> {
     let text = node.text()?;
     if !text.contains("://") {
         let path = files.locate(node)?;
         KeySet::check_file(&path).map_err(|cause| node.problem(cause))?;
-        return Ok(KeySet::new(KeySource::File(path)));
+        return Ok(KeySet::of(KeySource::File(path)));
     }
     match Url::parse(text) {
         Some(url) if url.origin.starts_with("https:") || url.is_loopback() => {
-            Ok(KeySet::new(KeySource::Url(text.to_owned())))
+            Ok(KeySet::of(KeySource::Url(text.to_owned())))
         }
         _ => Err(node
             .problem("keys must come from a file, or over https")

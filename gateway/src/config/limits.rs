@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::refusal::{Code, Refusal};
 use crate::yaml::{Node, Problem};
 
 /// serde_json refuses anything deeper, whatever we ask for.
@@ -14,6 +15,8 @@ pub(crate) struct Limits {
     pub(crate) reply_size: usize,
     pub(crate) header_size: usize,
     pub(crate) json_depth: usize,
+    /// In a request, and in a reply that has to be read.
+    pub(crate) json_values: usize,
     pub(crate) chain_depth: usize,
     pub(crate) chain_ttl: Duration,
     pub(crate) connections: usize,
@@ -34,6 +37,7 @@ impl Default for Limits {
             reply_size: 16 << 20,
             header_size: 64 << 10,
             json_depth: 64,
+            json_values: 250_000,
             // Real chains have a handful of hops. This stops agents that call each other in a loop.
             chain_depth: 16,
             chain_ttl: Duration::from_secs(3600),
@@ -48,12 +52,22 @@ impl Default for Limits {
 }
 
 impl Limits {
+    pub(crate) fn check_values(&self, json: &[u8], what: &str) -> Result<(), Refusal> {
+        if crate::json::has_more_values_than(json, self.json_values) {
+            let cause =
+                format!("the {what} has more than the limit of {} values", self.json_values);
+            return Err(Refusal::new(Code::TooLarge, cause));
+        }
+        Ok(())
+    }
+
     pub(super) fn read(node: &Node) -> Result<Self, Problem> {
         let fields = node.fields(&[
             "body_size",
             "reply_size",
             "header_size",
             "json_depth",
+            "json_values",
             "chain_depth",
             "chain_ttl",
             "connections",
@@ -72,6 +86,7 @@ impl Limits {
             reply_size: size("reply_size", default.reply_size)?,
             header_size: size("header_size", default.header_size)?,
             json_depth: count("json_depth", default.json_depth)?,
+            json_values: count("json_values", default.json_values)?,
             chain_depth: count("chain_depth", default.chain_depth)?,
             chain_ttl: time("chain_ttl", default.chain_ttl)?,
             connections: count("connections", default.connections)?,

@@ -85,7 +85,7 @@ pub struct Config {
     pub listen: SocketAddr,
     pub data_dir: PathBuf,
     pub(crate) public_url: Option<Url>,
-    pub(crate) tls: Option<Arc<rustls::ServerConfig>>,
+    pub(crate) tls: Option<tls::ServerTls>,
     pub(crate) allowed_hosts: Vec<String>,
     pub(crate) allowed_origins: Vec<Url>,
     pub(crate) mode: Mode,

@@ -39,7 +39,11 @@ impl UriPattern {
                 if name.is_empty() || !is_plain || variables.contains(&name) {
                     return Err(format!("`{{{inside}}}` is not a name of its own"));
                 }
-                pattern += if inside.starts_with('+') { "([^?#]+)" } else { "([^/?#&]+)" };
+                pattern += match (inside.starts_with('+'), pattern.contains("\\?")) {
+                    (_, true) => "([^&#]+)",
+                    (true, false) => "([^?#]+)",
+                    (false, false) => "([^/?#]+)",
+                };
                 variables.push(name);
                 rest = after;
             } else {

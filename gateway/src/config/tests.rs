@@ -137,6 +137,10 @@ fn errors_do_not_show_credentials() {
         typed_in.replace("{token: \"hunter2-hunter2\"}", "{token:hunter2-hunter2}"),
         typed_in.replace("{token: \"hunter2-hunter2\"}", "hunter2-hunter2"),
         typed_in.replace("hunter2\"}, starts", "hunter2\"}}, starts"),
+        SHOP.replace(
+            "    protocol: jsonrpc",
+            "    headers:\n      Cookie: \"hunter2\" x\n    protocol: jsonrpc",
+        ),
         SHOP.replace("http://127.0.0.1:2", "http://me:hunter2@127.0.0.1:2"),
         SHOP.replace("protocol: a2a", "headers: {X-Pass: hunter2}, protocol: a3a"),
     ];

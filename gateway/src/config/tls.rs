@@ -6,12 +6,19 @@ use rustls::crypto::{CryptoProvider, aws_lc_rs};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::WebPkiClientVerifier;
+use rustls::server::danger::ClientCertVerifier;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 
 use super::Files;
 use crate::yaml::{Node, Problem, Source};
 
-pub(super) fn server(node: &Node, files: &Files<'_>) -> Result<Arc<ServerConfig>, Problem> {
+#[derive(Clone)]
+pub(crate) struct ServerTls {
+    pub(crate) config: Arc<ServerConfig>,
+    pub(crate) verifier: Arc<dyn ClientCertVerifier>,
+}
+
+pub(super) fn server(node: &Node, files: &Files<'_>) -> Result<ServerTls, Problem> {
     let fields = node.fields(&["cert", "key", "client_ca"])?;
     let verifier = match fields.read("client_ca", |node| authorities(node, files))? {
         // Optional, since other agents may use tokens on the same port.
@@ -26,11 +33,11 @@ pub(super) fn server(node: &Node, files: &Files<'_>) -> Result<Arc<ServerConfig>
     let mut config = ServerConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()
         .and_then(|builder| {
-            builder.with_client_cert_verifier(verifier).with_single_cert(chain, key)
+            builder.with_client_cert_verifier(Arc::clone(&verifier)).with_single_cert(chain, key)
         })
         .map_err(|error| mismatch(node, &error))?;
     config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
-    Ok(Arc::new(config))
+    Ok(ServerTls { config: Arc::new(config), verifier })
 }
 
 pub(super) fn client(node: &Node, files: &Files<'_>) -> Result<Arc<ClientConfig>, Problem> {

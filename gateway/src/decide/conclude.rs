@@ -109,7 +109,7 @@ impl Review<'_> {
         let hop = Hop {
             caller: case.caller.agent.clone(),
             onward,
-            policy_version: case.config.version.as_str().into(),
+            config: Arc::clone(case.config),
             capability: self.capability.as_ref().map(|c| c.name.clone()).unwrap_or_default(),
             args: self.kept_args.clone(),
             args_are_whole: self.kept_args.len() == case.call.args.len(),

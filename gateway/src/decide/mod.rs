@@ -30,7 +30,7 @@ use crate::keys::Keys;
 
 /// One call, put to the core.
 pub(crate) struct Case<'a> {
-    pub(crate) config: &'a Config,
+    pub(crate) config: &'a Arc<Config>,
     pub(crate) keys: &'a Arc<Keys>,
     pub(crate) id: CallId,
     pub(crate) caller: Caller,

@@ -1,6 +1,8 @@
 //! INVARIANT (authority only narrows): after a reload, an open chain keeps only what both the
 //! policy of each hop's time and today's give it.
 
+use super::classify::classify;
+use crate::call::{Ask, Call};
 use crate::chain::{Chain, Hop};
 use crate::config::{Config, Selection};
 use crate::policy::Facts;
@@ -16,9 +18,30 @@ pub(super) fn barrier<'c>(config: &Config, chain: &'c Chain, capability: &str) -
             later.chain([capability]).all(|name| leads_to(&onward, name))
         };
         let passes = leads_to(&hop.onward, capability)
-            && (*hop.policy_version == *config.version || still_leads_there());
+            && (hop.config.version == config.version || still_leads_there());
         (!passes).then_some(hop)
     })
+}
+
+/// Whether the call, which today's policy admits, is also within every earlier policy of its chain.
+pub(super) fn earlier_policies_admit(config: &Config, facts: &Facts<'_>, call: &Call) -> bool {
+    let mut earlier: Vec<&Config> = facts.chain.hops().map(|hop| &*hop.config).collect();
+    earlier.retain(|earlier| earlier.version != config.version);
+    earlier.dedup_by_key(|earlier| &earlier.version);
+    let admits = |earlier: &&Config| {
+        let Ask::Invoke(method) = &call.ask else { return None };
+        let capability = classify(earlier.endpoint(&facts.capability.agent)?, method, call)?;
+        capability
+            .params
+            .iter()
+            .try_for_each(|params| params.check(facts.args, capability))
+            .ok()?;
+        let permits = earlier.policy.authorize(&Facts { capability, ..*facts }).ok();
+        permits.filter(|_| capability.name == facts.capability.name)
+    };
+    earlier.is_empty()
+        || (!config.policy.reads_an_unseen_claim(facts)
+            && earlier.iter().all(|each| admits(each).is_some()))
 }
 
 /// The `onward` that the hop would get if it were made now.
@@ -32,6 +55,10 @@ fn onward_today(config: &Config, before: &Chain, hop: &Hop) -> Vec<Selection> {
         // To a condition, an argument that was too large to keep would look absent.
         (_, false) => !config.policy.reads_an_absent_argument(&facts),
     };
-    let permits = config.policy.authorize(&facts).ok().filter(|_| may_start && arguments_fit);
+    let permits = config
+        .policy
+        .authorize(&facts)
+        .ok()
+        .filter(|_| may_start && arguments_fit && !config.policy.reads_an_unseen_claim(&facts));
     permits.into_iter().flatten().map(|clause| clause.onward.clone()).collect()
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::classify::{apply_types, check_spelling, classify};
-use super::narrow::barrier;
+use super::narrow::{barrier, earlier_policies_admit};
 use super::trace::{Fault, Traced};
 use crate::call::Ask;
 use crate::config::{Capability, Effect};
@@ -121,6 +121,10 @@ impl Review<'_> {
                 self.clauses = denial.clauses;
                 return Err(denial.refusal);
             }
+        }
+        if !earlier_policies_admit(config, &facts, &case.call) {
+            let cause = "the chain began under another policy, and keeps only what both allow";
+            return Err(Refusal::not_allowed(cause));
         }
         let keyed = |rule| Some((rule, Rule::key(rule, &facts, case.keys).transpose()?));
         self.rules = config.rules.iter().filter_map(keyed).collect();

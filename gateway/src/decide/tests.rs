@@ -19,7 +19,7 @@ use crate::refusal::{Code, Refusal};
 use crate::state::{Change, State};
 
 struct Core {
-    config: Config,
+    config: Arc<Config>,
     keys: Arc<Keys>,
     state: State,
     now: Time,
@@ -29,7 +29,13 @@ struct Core {
 impl Core {
     fn new(config: Config) -> Self {
         let keys = Arc::new(Keys::derive("test"));
-        Self { config, keys, state: State::default(), now: Time(1_000_000), calls: 0 }
+        Self {
+            config: Arc::new(config),
+            keys,
+            state: State::default(),
+            now: Time(1_000_000),
+            calls: 0,
+        }
     }
 
     fn call(

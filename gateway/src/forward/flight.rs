@@ -29,6 +29,8 @@ pub(crate) struct Passage {
     pub(crate) endpoint: Arc<Endpoint>,
     pub(crate) capability: Option<Arc<Capability>>,
     pub(crate) may_write: bool,
+    /// False for handshakes, lists and feeds, which a stopping gateway does not wait for.
+    pub(crate) is_work: bool,
     pub(crate) form: Form,
 }
 
@@ -48,7 +50,7 @@ pub(crate) struct Flight {
 
 impl Flight {
     pub(crate) fn new(passage: Passage, admitted: Admitted) -> Self {
-        passage.gateway.in_flight.fetch_add(usize::from(admitted.open.is_some()), Ordering::SeqCst);
+        passage.gateway.in_flight.fetch_add(usize::from(passage.is_work), Ordering::SeqCst);
         Self {
             passage: Arc::new(passage),
             asks: AtomicUsize::new(0),
@@ -111,9 +113,8 @@ impl Flight {
             state.calls.attached_to(key).filter(|_| is_ours).cloned().collect()
         });
         for open in attached {
-            if phase == Phase::Final {
-                gateway.store.commit(vec![Change::Close(open.id)]);
-            }
+            let change = if phase == Phase::Final { Change::Close } else { Change::Rest };
+            gateway.store.commit(vec![change(open.id)]);
             let (call, linger) = (open.id.to_string(), open.linger);
             gateway.announce(|| match phase {
                 Phase::Final => Event::Closed { call, linger },
@@ -186,6 +187,6 @@ impl Drop for Flight {
         };
         self.settle(standing, None);
         let in_flight = &self.passage.gateway.in_flight;
-        in_flight.fetch_sub(usize::from(self.admitted.open.is_some()), Ordering::SeqCst);
+        in_flight.fetch_sub(usize::from(self.passage.is_work), Ordering::SeqCst);
     }
 }

@@ -62,7 +62,14 @@ impl Upstream for Network {
             let Dispatch { request, passage, .. } = dispatch;
             match &*self.transport(&passage.endpoint)? {
                 Transport::Stdio(bridge) => {
-                    bridge.send(request, &passage.caller, &passage.config).await
+                    bridge
+                        .send(
+                            request,
+                            &passage.caller,
+                            passage.chain.user.subject.as_ref(),
+                            &passage.config,
+                        )
+                        .await
                 }
                 Transport::Http(client) => match client.request(request.map(Full::new)).await {
                     Ok(response) => {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
-use http::header::{CACHE_CONTROL, CONTENT_TYPE, ETAG, LAST_MODIFIED};
+use http::header::{CACHE_CONTROL, CONTENT_ENCODING, CONTENT_TYPE, ETAG, LAST_MODIFIED};
 use http::{HeaderValue, Response, response};
 use http_body_util::BodyExt;
 use hyper::body::Body as _;
@@ -34,6 +34,14 @@ pub(super) async fn relay(
     }
     flight.observe(exchange.read_head(&head));
     head.headers = headers::for_caller(&head.headers, &flight.passage.endpoint);
+    if !exchange.is_opaque() {
+        // The gateway reads plain UTF-8, and the caller must not be told to read anything else.
+        let media_type =
+            HeaderValue::from_str(media_type(&head)).ok().filter(|text| !text.is_empty());
+        head.headers.remove(CONTENT_ENCODING);
+        head.headers.remove(CONTENT_TYPE);
+        head.headers.extend(media_type.map(|media_type| (CONTENT_TYPE, media_type)));
+    }
     head.version = http::Version::default();
     head.extensions.clear();
 
@@ -65,9 +73,12 @@ pub(super) async fn relay(
 }
 
 fn is_event_stream(head: &response::Parts) -> bool {
+    head.status.is_success() && media_type(head).eq_ignore_ascii_case("text/event-stream")
+}
+
+fn media_type(head: &response::Parts) -> &str {
     let content_type = head.headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok());
-    let media_type = content_type.and_then(|text| text.split(';').next()).unwrap_or("");
-    head.status.is_success() && media_type.trim().eq_ignore_ascii_case("text/event-stream")
+    content_type.and_then(|text| text.split([';', ',']).next()).unwrap_or("").trim()
 }
 
 async fn collect(mut body: Body, flight: &Flight) -> Result<Bytes, Refusal> {
@@ -107,10 +118,13 @@ fn read(
         return Ok(bytes);
     }
     if !head.status.is_success() {
-        // An error page may be anything, and is passed on. It still must not smuggle a list past.
         flight.conclude(by_status);
-        let is_error = |message: &Value| message.get("result").is_none();
-        if serde_json::from_slice(&bytes).ok().as_ref().is_none_or(is_error) {
+        // An error page may be anything, and is passed on, unless a client could act on it.
+        flight.passage.config.limits.check_values(&bytes, "reply")?;
+        let is_message = |body: &Value| body.get("result").or(body.get("jsonrpc")).is_some();
+        if !serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))
+            .is_ok_and(|body| is_message(&body))
+        {
             return Ok(bytes);
         }
     }
@@ -144,6 +158,7 @@ pub(super) fn inspect(
     json: &[u8],
     exchange: &dyn Exchange,
 ) -> Result<Fate, Refusal> {
+    flight.passage.config.limits.check_values(json, "reply")?;
     let mut message: Value = serde_json::from_slice(json).map_err(|_| {
         let agent = &flight.passage.endpoint.agent;
         Refusal::new(Code::NetworkError, format!("the reply of `{agent}` is not JSON"))

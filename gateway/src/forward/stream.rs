@@ -79,7 +79,12 @@ impl Stream {
 
     async fn receive(&mut self) -> Result<Option<Bytes>, Refusal> {
         let idle = self.flight.passage.config.limits.stream_idle;
-        timeout(idle, next_chunk(&mut self.body, &self.flight)).await.unwrap_or_else(|_| {
+        let mut closing = self.flight.passage.gateway.closing.subscribe();
+        let received = tokio::select! {
+            received = timeout(idle, next_chunk(&mut self.body, &self.flight)) => received,
+            _ = closing.wait_for(|closing| *closing), if !self.flight.passage.is_work => return Ok(None),
+        };
+        received.unwrap_or_else(|_| {
             let (agent, idle) =
                 (&self.flight.passage.endpoint.agent, humantime::format_duration(idle));
             Err(Refusal::new(Code::Timeout, format!("`{agent}` was silent for {idle}")))

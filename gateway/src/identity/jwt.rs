@@ -22,7 +22,7 @@ const LONGEST_SUBJECT: usize = 256;
 pub(crate) struct Issuer {
     pub(crate) name: String,
     pub(crate) audiences: Vec<String>,
-    pub(crate) keys: KeySet,
+    pub(crate) keys: Arc<KeySet>,
     pub(crate) subject_claim: String,
     /// The claims that conditions can read.
     pub(crate) claims: Vec<(String, Shape)>,
@@ -77,6 +77,11 @@ impl Issuer {
     }
 
     fn user(&self, mut claims: Object) -> Result<User, Refusal> {
+        if claims.contains_key("cnf") {
+            return Err(refuse(
+                "the JWT is bound to a key of its holder, which the gateway cannot check",
+            ));
+        }
         let subject = match claims.get(&self.subject_claim) {
             Some(Value::String(text)) if (1..=LONGEST_SUBJECT).contains(&text.len()) => {
                 text.clone()
@@ -91,11 +96,10 @@ impl Issuer {
         };
         let mut kept = Object::new();
         for (name, shape) in &self.claims {
-            let Some(value) = claims.swap_remove(name).filter(|value| !value.is_null()) else {
-                continue;
-            };
+            // Null says that the JWT lacks it, which a later policy may need to know.
+            let value = claims.swap_remove(name).unwrap_or_default();
             // Left out, it would look absent to a `forbid`.
-            if !fits_shape(shape, &value) {
+            if !value.is_null() && !fits_shape(shape, &value) {
                 return Err(refuse(format!(
                     "the JWT's `{name}` is not of the type that `claims` gives it"
                 )));

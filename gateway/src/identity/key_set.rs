@@ -1,7 +1,7 @@
 //! An issuer's public keys, from a JWKS file or URL, kept fresh as they rotate.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use jsonwebtoken::jwk::Jwk;
@@ -20,6 +20,7 @@ const USABLE_FOR: Duration = Duration::from_secs(3600);
 /// Anyone can send a token with an unknown key id, and must not be able to flood the issuer.
 const BETWEEN_LOADS: Duration = Duration::from_secs(1);
 
+#[derive(PartialEq)]
 pub(crate) enum KeySource {
     File(PathBuf),
     Url(String),
@@ -28,8 +29,15 @@ pub(crate) enum KeySource {
 pub(crate) struct KeySet {
     source: KeySource,
     loaded: Mutex<Option<(Instant, Arc<[Key]>)>>,
-    /// When the last load began. Holding it is what makes one load serve all who wait.
-    last_try: tokio::sync::Mutex<Option<Instant>>,
+    /// Holding it is what makes one load serve all who wait.
+    tries: tokio::sync::Mutex<Tries>,
+}
+
+/// When loads began. One is left incomplete if the caller that drives it hangs up.
+#[derive(Default)]
+struct Tries {
+    latest: Option<Instant>,
+    completed: Option<Instant>,
 }
 
 pub(super) struct Key {
@@ -47,18 +55,26 @@ impl Key {
 }
 
 impl KeySet {
-    pub(crate) fn new(source: KeySource) -> Self {
-        Self { source, loaded: Mutex::default(), last_try: tokio::sync::Mutex::default() }
+    /// Keys from a URL are shared, so that a reload while the issuer is down does not lose them.
+    pub(crate) fn of(source: KeySource) -> Arc<Self> {
+        static BY_URL: Mutex<Vec<Weak<KeySet>>> = Mutex::new(Vec::new());
+        let mut known = BY_URL.lock();
+        known.retain(|set| set.strong_count() > 0);
+        let shared = known.iter().filter_map(Weak::upgrade).find(|set| set.source == source);
+        shared.unwrap_or_else(|| {
+            let set =
+                Arc::new(Self { source, loaded: Mutex::default(), tries: Default::default() });
+            known.extend(matches!(set.source, KeySource::Url(_)).then(|| Arc::downgrade(&set)));
+            set
+        })
     }
 
+    /// An empty set is no error: it is how the last key is withdrawn.
     pub(crate) fn check_file(path: &Path) -> Result<(), String> {
-        match read_file(path)?.is_empty() {
-            true => {
-                Err("this key set has no RSA, elliptic-curve or EdDSA key for signatures"
-                    .to_owned())
-            }
-            false => Ok(()),
+        if read_file(path)?.is_empty() {
+            tracing::warn!("{} has no RSA, elliptic-curve or EdDSA signing key", path.display());
         }
+        Ok(())
     }
 
     pub(super) async fn current(&self) -> Result<Arc<[Key]>, Refusal> {
@@ -66,7 +82,7 @@ impl KeySet {
             return Ok(keys);
         }
         // One caller renews. The others need not wait while the old keys are still usable.
-        let is_being_renewed = self.last_try.try_lock().is_err();
+        let is_being_renewed = self.tries.try_lock().is_err();
         match self.younger_than(USABLE_FOR).filter(|_| is_being_renewed) {
             Some(keys) => Ok(keys),
             None => self.renewed().await,
@@ -76,14 +92,16 @@ impl KeySet {
     /// The keys as of a load that began after this call did.
     pub(super) async fn renewed(&self) -> Result<Arc<[Key]>, Refusal> {
         let asked = Instant::now();
-        let mut last_try = self.last_try.lock().await;
-        if last_try.is_none_or(|began| began < asked) {
-            tokio::time::sleep_until(last_try.map_or(asked, |began| began + BETWEEN_LOADS)).await;
-            *last_try = Some(Instant::now());
+        let mut tries = self.tries.lock().await;
+        if tries.completed.is_none_or(|began| began < asked) {
+            tokio::time::sleep_until(tries.latest.map_or(asked, |began| began + BETWEEN_LOADS))
+                .await;
+            tries.latest = Some(Instant::now());
             match self.load().await {
                 Ok(keys) => *self.loaded.lock() = Some((Instant::now(), keys)),
                 Err(cause) => tracing::warn!("cannot load an issuer's keys: {cause}"),
             }
+            tries.completed = tries.latest;
         }
         self.younger_than(USABLE_FOR).ok_or_else(|| {
             Refusal::new(Code::Unavailable, "the keys of the JWT's issuer cannot be loaded")

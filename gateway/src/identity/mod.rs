@@ -1,5 +1,6 @@
 //! Who is calling, and for which end user.
 
+mod certificate;
 mod jwt;
 mod key_set;
 
@@ -9,6 +10,7 @@ use std::sync::Arc;
 use aws_lc_rs::digest;
 use http::HeaderMap;
 
+pub(crate) use self::certificate::Certificate;
 pub(crate) use self::jwt::{Issuer, PATTERN as JWT_PATTERN};
 pub(crate) use self::key_set::{KeySet, KeySource};
 use crate::config::Name;
@@ -147,5 +149,5 @@ fn digest_of(token: &str) -> Vec<u8> {
 }
 
 fn refuse(cause: impl Into<String>) -> Refusal {
-    Refusal::new(Code::Unauthenticated, cause)
+    Refusal::new(Code::Unauthenticated, cause).with_status(http::StatusCode::UNAUTHORIZED)
 }

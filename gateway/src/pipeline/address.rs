@@ -25,7 +25,7 @@ pub(super) fn check(config: &Config, head: &request::Parts) -> Result<(), Refusa
         || config.allowed_hosts.contains(&host)
         || config.public_url.as_ref().is_some_and(|url| url.host() == host)
         // The client has checked the name against the gateway's certificate.
-        || config.tls.is_some();
+        || (config.tls.is_some() && config.allowed_hosts.is_empty());
     if !is_ours && config.knows_its_names() {
         return refuse(format!(
             "the host {} is not in `public_url` or `allowed_hosts`",

@@ -15,6 +15,7 @@ use crate::refusal::{Code, Refusal};
 /// How much of a body over the limit is read and thrown away. A client that is still sending
 /// does not see a reply, and its request's id may be at the very end.
 const DISCARDED_AT_MOST: usize = 64 << 20;
+const TIME_TO_DISCARD: std::time::Duration = std::time::Duration::from_secs(1);
 
 pub(super) fn check_header_size(head: &request::Parts, limits: &Limits) -> Result<(), Refusal> {
     let line = head.uri.path_and_query().map_or(0, |target| target.as_str().len());
@@ -38,7 +39,7 @@ pub(super) async fn read(
 ) -> (Result<Bytes, Refusal>, Skim) {
     let mut skim = Skim::default();
     let reading =
-        collect(body, limits, Held { bytes: Vec::new(), all: Arc::clone(held) }, &mut skim);
+        collect(body, limits, Some(Held { bytes: Vec::new(), all: Arc::clone(held) }), &mut skim);
     let bytes = tokio::time::timeout(limits.request_timeout, reading).await.unwrap_or_else(|_| {
         let limit = humantime::format_duration(limits.request_timeout);
         let cause = format!("the request's body did not arrive within {limit}");
@@ -47,13 +48,20 @@ pub(super) async fn read(
     (bytes, skim)
 }
 
+/// Reads the body of a caller that is not known, briefly and keeping nothing of it.
+pub(super) async fn discard(body: Body, limits: &Limits) -> Skim {
+    let mut skim = Skim::default();
+    let _ = tokio::time::timeout(TIME_TO_DISCARD, collect(body, limits, None, &mut skim)).await;
+    skim
+}
+
 async fn collect(
     mut body: Body,
     limits: &Limits,
-    held: Held,
+    mut kept: Option<Held>,
     skim: &mut Skim,
 ) -> Result<Bytes, Refusal> {
-    let (mut kept, mut size, limit) = (Some(held), 0_usize, limits.body_size);
+    let (mut size, limit) = (0_usize, limits.body_size);
     while size <= limit.saturating_add(DISCARDED_AT_MOST)
         && let Some(frame) = body.frame().await
     {

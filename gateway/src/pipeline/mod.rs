@@ -21,7 +21,7 @@ use crate::forward::{Body, Flight, Passage, forward, whole};
 use crate::gateway::Gateway;
 use crate::id::{CallId, Time};
 use crate::identity::Caller;
-use crate::protocol::{self, Decoded, Form, Incoming, Skim};
+use crate::protocol::{self, Decoded, Form, Incoming};
 use crate::refusal::{Code, Refusal};
 use crate::server::Peer;
 use crate::text::quoted;
@@ -80,9 +80,14 @@ impl<'a> Run<'a> {
         let endpoint = self.config.endpoint(&agent);
         self.entry.addressed(&agent);
         let form = |skim| endpoint.map_or(Form::PLAIN, |e| Form::of(e.protocol, path, skim));
-        self.form = form(Skim::default());
 
-        let caller = self.identify(peer, &head).await?;
+        let caller = match self.identify(peer, &head).await {
+            Ok(caller) => caller,
+            Err(refusal) => {
+                self.form = form(body::discard(body, &self.config.limits).await);
+                return Err(refusal);
+            }
+        };
         let (bytes, skim) = body::read(body, &self.config.limits, &self.gateway.bodies).await;
         self.form = form(skim);
         body::check_header_size(&head, &self.config.limits)?;
@@ -121,7 +126,12 @@ impl<'a> Run<'a> {
     async fn identify(&mut self, peer: &Peer, head: &request::Parts) -> Result<Caller, Refusal> {
         address::check(self.config, head)?;
         let credentials = &self.config.credentials;
-        let mut caller = credentials.identify(&head.headers, peer.certificate.as_deref()).await?;
+        let names = peer
+            .certificate
+            .as_ref()
+            .zip(self.config.tls.as_ref())
+            .map(|(shown, tls)| shown.names(tls));
+        let mut caller = credentials.identify(&head.headers, names.transpose()?).await?;
         self.entry.identified(&caller);
         // Further down a chain, the user is the chain's, whatever the caller says.
         if self.config.agents.get(&caller.agent).is_some_and(|agent| agent.starts_tasks)
@@ -190,6 +200,7 @@ impl<'a> Run<'a> {
             endpoint: Arc::clone(case.endpoint),
             capability,
             may_write,
+            is_work: case.call.ask != Ask::Discover,
             form: self.form.clone(),
         };
         Ok((admitted, passage))

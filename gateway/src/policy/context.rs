@@ -10,7 +10,7 @@ use serde_json::{Number, Value};
 
 use super::schema;
 use crate::chain::Chain;
-use crate::config::{Capability, Shape};
+use crate::config::{Capability, Protocol, Shape};
 use crate::json::Object;
 use crate::refusal::{Code, Refusal};
 
@@ -38,6 +38,16 @@ impl Facts<'_> {
     fn arguments(&self, mentioned: &HashSet<String>) -> Result<Vec<(String, Expression)>, Refusal> {
         let mut members = schema::arguments(self.capability);
         members.retain(|(name, ..)| mentioned.contains(name));
+        // Python MCP servers read such text as the value that it spells.
+        let is_disguised = |name: &String| {
+            let text = self.args.get(name).and_then(Value::as_str).unwrap_or("").trim();
+            text == "null" || (text.starts_with(['[', '{']) && text.ends_with([']', '}']))
+        };
+        let is_mcp = self.capability.protocol == Protocol::Mcp;
+        if let Some((name, ..)) = members.iter().find(|(name, ..)| is_mcp && is_disguised(name)) {
+            let cause = format!("a condition reads `{name}` as text, so it may not look like JSON");
+            return Err(Refusal::new(Code::InvalidParam, cause));
+        }
         convert_members(&members, self.args).map_err(|name| {
             let cause = format!(
                 "`{name}` holds a value that conditions cannot compare exactly: \

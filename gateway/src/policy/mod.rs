@@ -68,6 +68,13 @@ impl Policy {
         })
     }
 
+    /// Whether a condition on the call names a claim that nobody looked for in the user's JWT.
+    pub(crate) fn reads_an_unseen_claim(&self, facts: &Facts<'_>) -> bool {
+        let (user, slice) = (&facts.chain.user, self.slice(facts.caller, &facts.capability.name));
+        let mut claims = slice.into_iter().flat_map(|slice| &slice.claims);
+        user.subject.is_some() && claims.any(|(name, ..)| !user.claims.contains_key(name))
+    }
+
     /// The permits that admit the call.
     pub(crate) fn authorize(&self, facts: &Facts<'_>) -> Result<Vec<Arc<Clause>>, Denial> {
         let (caller, capability) = (facts.caller, &facts.capability.name);

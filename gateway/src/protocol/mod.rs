@@ -181,6 +181,7 @@ impl Incoming<'_> {
     }
 
     fn parse_body(&self) -> Result<Object, Refusal> {
+        self.limits.check_values(&self.body, "request")?;
         json::parse_object(&self.body, self.limits.json_depth).map_err(Refusal::bad_request)
     }
 

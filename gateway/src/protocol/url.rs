@@ -70,12 +70,9 @@ pub(crate) fn resource(uri: &str) -> Result<String, Refusal> {
     let (path, tail) = rest.split_at(rest.find(['?', '#']).unwrap_or(rest.len()));
     let slashes =
         ["///", "//", "/"].into_iter().find(|slashes| path.starts_with(slashes)).unwrap_or("");
-    // These are other names for something that a narrower pattern may cover.
-    let host = path.strip_prefix(slashes).and_then(|rest| rest.split('/').next()).unwrap_or("");
-    if (scheme == "file" && slashes != "///")
-        || (scheme.starts_with("http") && (slashes != "//" || host.contains('@')))
-    {
-        return Err(refuse("write it as file:///path or https://host/path"));
+    let authority = path.strip_prefix("//").and_then(|rest| rest.split('/').next());
+    if !is_plain_authority(scheme, authority) {
+        return Err(refuse("its host, port or user has another, plainer spelling"));
     }
     let segments = segments(&format!("/{}", path.strip_prefix(slashes).unwrap_or(path)))?;
     if escapes(tail.as_bytes())
@@ -86,6 +83,40 @@ pub(crate) fn resource(uri: &str) -> Result<String, Refusal> {
     }
     let tail = decode(tail.as_bytes()).ok_or_else(|| refuse("it has a broken escape"))?;
     Ok(format!("{scheme}:{slashes}{}{tail}", segments.join("/")))
+}
+
+/// URL parsers drop empty parts and default ports, and for the web's schemes rewrite hosts.
+fn is_plain_authority(scheme: &str, authority: Option<&str>) -> bool {
+    let default_port = match scheme {
+        "http" | "ws" => Some("80"),
+        "https" | "wss" => Some("443"),
+        "ftp" => Some("21"),
+        "file" => return authority.is_some_and(|host| !host.eq_ignore_ascii_case("localhost")),
+        _ => None,
+    };
+    let Some(authority) = authority else { return default_port.is_none() };
+    let host = crate::config::host_of(authority);
+    let port = authority.strip_prefix(host).and_then(|rest| rest.strip_prefix(':'));
+    let is_plain_port =
+        port.is_none_or(|p| Some(p) != default_port && !p.is_empty() && !p.starts_with('0'));
+    let is_plain_host = match host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')) {
+        Some(address) => {
+            address.parse::<std::net::Ipv6Addr>().is_ok_and(|a| a.to_string() == address)
+        }
+        None if default_port.is_none() => !host.starts_with('@') && !host.contains(":@"),
+        None if host
+            .rsplit('.')
+            .next()
+            .is_some_and(|last| last.starts_with(|c: char| c.is_ascii_digit())) =>
+        {
+            host.parse::<std::net::Ipv4Addr>().is_ok()
+        }
+        None => {
+            host.bytes().all(|b| b.is_ascii_alphanumeric() || b"-._~".contains(&b))
+                && host.ends_with(char::is_alphanumeric)
+        }
+    };
+    is_plain_port && is_plain_host
 }
 
 /// The one spelling of these segments.
@@ -178,12 +209,21 @@ mod tests {
             " db://a",
             "db://a\t",
             "https:a",
+            "db://@a/b",
+            "db://a:/b",
+            "https://a:443/",
+            "https://ａ/",
+            "http://0x7f.1/",
+            "https://u@a/",
             "/a",
         ];
         for uri in hostile {
             assert!(resource(uri).is_err(), "{uri}");
         }
         assert_eq!(resource("file:///my%20docs/a?x=%20").unwrap(), "file:///my docs/a?x= ");
+        assert!(
+            resource("https://a.example:8443/b").is_ok() && resource("file://documents/a").is_ok()
+        );
         assert_eq!(resource("urn:isbn:1").unwrap(), "urn:isbn:1");
     }
 

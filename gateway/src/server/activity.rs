@@ -6,11 +6,14 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use bytes::Bytes;
 use hyper::body::{Body as HttpBody, Frame, SizeHint};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until};
 
 use crate::forward::Body;
+
+const LARGEST_PART: usize = 64 << 10;
 
 #[derive(Clone)]
 pub(super) struct Activity(Arc<Mutex<Requests>>);
@@ -70,7 +73,7 @@ pub(super) struct Ticket {
 impl Ticket {
     pub(super) fn watch(self, body: Body) -> Watched {
         self.note_waiting(true);
-        Watched { body, ticket: self }
+        Watched { body, rest: Bytes::new(), ticket: self }
     }
 
     fn note_waiting(&self, is_waiting: bool) {
@@ -89,6 +92,8 @@ impl Drop for Ticket {
 /// A reply's body. hyper asks it for more only when the caller has taken what came before.
 pub(super) struct Watched {
     body: Body,
+    /// What is left of a large piece. Handing it over in parts shows whether the caller reads.
+    rest: Bytes,
     ticket: Ticket,
 }
 
@@ -100,16 +105,28 @@ impl HttpBody for Watched {
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Self::Data>, Self::Error>>> {
-        let frame = Pin::new(&mut self.body).poll_frame(context);
-        self.ticket.note_waiting(frame.is_ready());
-        frame
+        if self.rest.is_empty() {
+            let frame = Pin::new(&mut self.body).poll_frame(context);
+            self.ticket.note_waiting(frame.is_ready());
+            match std::task::ready!(frame).map(|frame| frame.map(Frame::into_data)) {
+                Some(Ok(Ok(bytes))) => self.rest = bytes,
+                Some(Ok(Err(trailers))) => return Poll::Ready(Some(Ok(trailers))),
+                Some(Err(error)) => return Poll::Ready(Some(Err(error))),
+                None => return Poll::Ready(None),
+            }
+        } else {
+            self.ticket.note_waiting(true);
+        }
+        let length = self.rest.len().min(LARGEST_PART);
+        Poll::Ready(Some(Ok(Frame::data(self.rest.split_to(length)))))
     }
 
     fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
+        self.rest.is_empty() && self.body.is_end_stream()
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
+        let exact = self.body.size_hint().exact();
+        exact.map_or_else(SizeHint::new, |size| SizeHint::with_exact(size + self.rest.len() as u64))
     }
 }

@@ -19,6 +19,7 @@ use tokio_rustls::TlsAcceptor;
 use super::activity::Activity;
 use crate::config::Limits;
 use crate::gateway::Gateway;
+use crate::identity::Certificate;
 use crate::pipeline;
 
 const STREAMS_PER_CONNECTION: u32 = 256;
@@ -28,8 +29,7 @@ const TIME_TO_TURN_AWAY: Duration = Duration::from_secs(3);
 /// What the connection tells about its caller.
 #[derive(Default)]
 pub(crate) struct Peer {
-    /// The DNS and URI names in its verified certificate, if it showed one.
-    pub(crate) certificate: Option<Vec<String>>,
+    pub(crate) certificate: Option<Certificate>,
     /// It came when the gateway had no room for another connection.
     pub(crate) is_crowded: bool,
 }
@@ -57,12 +57,17 @@ pub(super) async fn run(
             .await;
         };
         // Boxed, so that plain connections do not pay for the size of TLS.
-        let handshake =
-            Box::pin(timeout(limits.request_timeout, TlsAcceptor::from(tls).accept(stream)));
+        let handshake = Box::pin(timeout(
+            limits.request_timeout,
+            TlsAcceptor::from(Arc::clone(&tls.config)).accept(stream),
+        ));
         match handshake.await {
             Ok(Ok(stream)) => {
-                let certificate =
-                    stream.get_ref().1.peer_certificates().and_then(<[_]>::first).map(names_in);
+                let certificate = stream
+                    .get_ref()
+                    .1
+                    .peer_certificates()
+                    .map(|chain| Certificate::new(chain, &tls));
                 Box::pin(speak(
                     gateway,
                     stream,
@@ -77,12 +82,6 @@ pub(super) async fn run(
         }
     };
     let _ = timeout(if is_crowded { TIME_TO_TURN_AWAY } else { Duration::MAX }, served).await;
-}
-
-fn names_in(certificate: &rustls::pki_types::CertificateDer<'_>) -> Vec<String> {
-    let Ok(parsed) = webpki::EndEntityCert::try_from(certificate) else { return Vec::new() };
-    let uris = parsed.valid_uri_names().filter(|name| name.contains("://"));
-    parsed.valid_dns_names().chain(uris).map(str::to_owned).collect()
 }
 
 async fn speak(

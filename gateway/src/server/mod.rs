@@ -11,17 +11,15 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use tokio::net::{TcpListener, TcpSocket};
-use tokio::sync::watch;
 use tokio::task::JoinSet;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout_at};
 
 pub(crate) use self::connection::Peer;
 use crate::gateway::Gateway;
+use crate::id::Time;
 
 /// Beyond `limits.connections`, this many more are accepted, only to be told that there is no room.
 const TURNED_AWAY_AT_ONCE: usize = 256;
-/// For the last replies to leave, once no call is in flight.
-const TIME_TO_FLUSH: Duration = Duration::from_secs(2);
 
 /// Opens the gateway's port, with an error that says which one.
 pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
@@ -51,7 +49,7 @@ pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     })
 }
 
-/// Serves until `stop` is ready. Calls in flight then get the time that it returns to finish.
+/// Serves until `stop` is ready. Calls in flight, and working tasks, then get the time that it returns to finish.
 ///
 /// The port stays open meanwhile, since those calls need the gateway for calls of their own.
 /// Only new chains are refused.
@@ -62,22 +60,24 @@ pub async fn serve(
 ) {
     let drain = async {
         let grace = stop.await;
+        let deadline = Instant::now() + grace;
         gateway.draining.store(true, Ordering::SeqCst);
         let landed = async {
-            while gateway.in_flight.load(Ordering::SeqCst) > 0 {
+            while gateway.in_flight.load(Ordering::SeqCst) > 0
+                || gateway.store.read(|state| state.calls.any_working(Time::now()))
+            {
                 sleep(Duration::from_millis(10)).await;
             }
         };
-        let _ = timeout(grace, landed).await;
-        grace
+        let _ = timeout_at(deadline, landed).await;
+        deadline
     };
-    let (closing, _) = watch::channel(false);
     let (mut served, mut turned_away) = (JoinSet::new(), JoinSet::new());
     let mut drain = pin!(drain);
-    let grace = loop {
+    let deadline = loop {
         let accepted = tokio::select! {
             biased;
-            grace = &mut drain => break grace,
+            deadline = &mut drain => break deadline,
             Some(_) = served.join_next() => continue,
             Some(_) = turned_away.join_next() => continue,
             accepted = listener.accept() => accepted,
@@ -85,8 +85,12 @@ pub async fn serve(
         match accepted {
             Ok((stream, _)) => {
                 let is_crowded = served.len() >= gateway.config().limits.connections;
-                let connection =
-                    connection::run(Arc::clone(&gateway), stream, is_crowded, closing.subscribe());
+                let connection = connection::run(
+                    Arc::clone(&gateway),
+                    stream,
+                    is_crowded,
+                    gateway.closing.subscribe(),
+                );
                 if !is_crowded {
                     served.spawn(connection);
                 } else if turned_away.len() < TURNED_AWAY_AT_ONCE {
@@ -100,8 +104,8 @@ pub async fn serve(
             }
         }
     };
-    closing.send_replace(true);
-    let _ = timeout(grace.min(TIME_TO_FLUSH), closing.closed()).await;
+    gateway.closing.send_replace(true);
+    let _ = timeout_at(deadline, async { while served.join_next().await.is_some() {} }).await;
     // Dropping a call settles it as `unknown`.
     served.shutdown().await;
 }

@@ -35,7 +35,7 @@ pub(crate) struct State {
     swept: Time,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 pub(crate) enum Change {
     Count {
         key: Digest,
@@ -52,6 +52,8 @@ pub(crate) enum Change {
         call: CallId,
         task: Digest,
     },
+    /// The call's task waits for its caller.
+    Rest(CallId),
     Close(CallId),
     /// Has no effect on a handle that is someone else's. `room` is how many the origin may hold.
     Own {
@@ -85,6 +87,7 @@ impl State {
                 Change::Uncount { key, mark } => self.windows.uncount(key, &mark),
                 Change::Open(call) => self.calls.open(call),
                 Change::Attach { call, task } => self.calls.attach(call, task),
+                Change::Rest(call) => self.calls.rest(call),
                 Change::Close(call) => self.calls.close(call, now),
                 Change::Own { handle, owner, room } => self.owners.own(handle, owner, room),
                 Change::Disown(handle) => self.owners.disown(handle),

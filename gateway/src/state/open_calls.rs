@@ -19,6 +19,7 @@ struct Entry {
     call: Arc<OpenCall>,
     closes: Time,
     task: Option<Digest>,
+    is_working: bool,
 }
 
 impl OpenCalls {
@@ -32,20 +33,32 @@ impl OpenCalls {
         ids.filter_map(|id| self.by_id.get(id)).map(|entry| &entry.call)
     }
 
+    /// Whether an agent is still working on a task whose call has been answered.
+    pub(crate) fn any_working(&self, now: Time) -> bool {
+        self.by_id.values().any(|entry| entry.is_working && now < entry.closes)
+    }
+
     pub(crate) fn used_by(&self, origin: &str) -> usize {
         self.usage.of(origin)
     }
 
     pub(super) fn open(&mut self, call: Arc<OpenCall>) {
         self.usage.add(&call.chain.origin);
-        self.by_id.insert(call.id, Entry { closes: call.chain.deadline, call, task: None });
+        self.by_id.insert(
+            call.id,
+            Entry { closes: call.chain.deadline, call, task: None, is_working: false },
+        );
     }
 
     pub(super) fn attach(&mut self, id: CallId, task: Digest) {
         if let Some(entry) = self.by_id.get_mut(&id).filter(|entry| entry.task.is_none()) {
-            entry.task = Some(task);
+            (entry.task, entry.is_working) = (Some(task), true);
             self.by_task.entry(task).or_default().push(id);
         }
+    }
+
+    pub(super) fn rest(&mut self, id: CallId) {
+        self.by_id.entry(id).and_modify(|entry| entry.is_working = false);
     }
 
     pub(super) fn close(&mut self, id: CallId, now: Time) {

@@ -27,7 +27,18 @@ pub(super) fn parse(source: &Arc<Source>) -> Result<Node, Problem> {
     }
 }
 
+/// The excerpt of a broken file is left out if its values may be credentials without a telling key.
 fn explain(error: &serde_saphyr::Error, source: &Arc<Source>) -> Problem {
+    let opens_secrets = |line: &str| {
+        let line =
+            line.split('#').next().unwrap_or("").trim_end_matches([' ', '[', '{', '|', '>', '-']);
+        ["token:", "headers:", "env:"].iter().any(|key| line.replace('"', "").ends_with(key))
+    };
+    let problem = diagnose(error, source);
+    if source.text().lines().any(opens_secrets) { problem.without_excerpt() } else { problem }
+}
+
+fn diagnose(error: &serde_saphyr::Error, source: &Arc<Source>) -> Problem {
     let rendered = error.without_snippet().render_with_formatter(&UserMessageFormatter);
     let cause = rendered.split(" at line ").next().unwrap_or(&rendered);
     let Some(location) = error.location() else {

@@ -54,6 +54,7 @@ pub(super) struct Card {
     public_url: String,
     upstream: Url,
     takes_webhooks: bool,
+    tenant: Option<String>,
 }
 
 /// One way to reach the agent, with `url` as the card gave it or as the path below the agent.
@@ -83,6 +84,7 @@ impl Card {
         Self {
             public_url: (request.public_url)(),
             upstream: request.endpoint.url.clone(),
+            tenant: request.endpoint.tenant.clone(),
             takes_webhooks: !request.endpoint.webhooks.is_empty(),
         }
     }
@@ -144,8 +146,14 @@ impl Card {
     }
 
     /// The interfaces that the gateway can stand in for, each with its path below the agent.
-    fn proxied<'a>(&self, mut offered: Vec<Interface<'a>>) -> Vec<Interface<'a>> {
+    fn proxied<'a>(&'a self, mut offered: Vec<Interface<'a>>) -> Vec<Interface<'a>> {
         offered.retain(|interface| matches!(interface.binding, "JSONRPC" | "HTTP+JSON"));
+        if let Some(tenant) = &self.tenant {
+            offered.retain(|each| {
+                each.version.starts_with('1') && ["", tenant].contains(&each.tenant)
+            });
+            offered.iter_mut().for_each(|each| each.tenant = tenant);
+        }
         offered.truncate(MOST_INTERFACES);
         // Agents often advertise a name that only others know them by. Then only paths can tell.
         let knows_its_address =

@@ -52,6 +52,15 @@ pub(super) fn decode(incoming: &Incoming<'_>) -> Result<Decoded, Refusal> {
     }
     outbound.url.extend(incoming.query.into_iter().flat_map(|query| ["?", query]));
     check_version(incoming, request.dialect)?;
+    // Without it, the server would choose a tenant. 0.3 has no way to name one.
+    if let Some(tenant) = &incoming.endpoint.tenant
+        && (request.dialect != Dialect::Current
+            || request.params.get("tenant").is_none_or(|given| given != tenant))
+    {
+        return Err(Refusal::not_allowed(format!(
+            "the request must name the tenant `{tenant}`, in A2A 1.0"
+        )));
+    }
 
     let call = match request.operation {
         Operation::Send | Operation::Stream => message::read_send(&request, incoming.endpoint)?,

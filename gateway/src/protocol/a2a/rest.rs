@@ -27,8 +27,9 @@ pub(super) fn read(incoming: &Incoming<'_>, bases: &[String]) -> Result<Request,
         let path = incoming.path.strip_prefix(base.trim_end_matches('/'))?.strip_prefix('/')?;
         let segments: Vec<&str> = path.split('/').collect();
         let (dialect, segments) = match segments.as_slice() {
-            ["v1", rest @ ..] => (Dialect::LegacyRest, rest),
             [first, rest @ ..] if Some(*first) == tenant => (Dialect::Current, rest),
+            _ if tenant.is_some() => return None,
+            ["v1", rest @ ..] => (Dialect::LegacyRest, rest),
             all => (Dialect::Current, all),
         };
         Some((dialect, route(incoming.verb.as_str(), segments, dialect)?))
@@ -50,7 +51,9 @@ pub(super) fn read(incoming: &Incoming<'_>, bases: &[String]) -> Result<Request,
         unwrap_resource_names(&mut params, task)?;
     }
     let (task_key, webhook_key) = super::tasks::id_keys(operation, dialect);
-    for (key, id) in [(task_key, task), (webhook_key, webhook)] {
+    for (key, id) in
+        [(task_key, task), (webhook_key, webhook), ("tenant", tenant.map(str::to_owned))]
+    {
         let Some(id) = id.map(Value::String) else { continue };
         if params.insert(key.to_owned(), id.clone()).is_some_and(|other| other != id && other != "")
         {

@@ -55,7 +55,6 @@ pub(super) fn read(request: &Request, endpoint: &Endpoint) -> Result<Call, Refus
         return Ok(Call::new(Ask::Discover, ""));
     }
     let mut call = Call::new(Ask::FollowUp, "");
-    call.handles.extend(params.id("contextId")?.map(|id| HandleKind::Context.with_id(id)));
     if operation != Operation::ListTasks {
         let task = params.need_text(task_key)?;
         call.handles.push(HandleKind::Task.with_id(task));

@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::protocol::Incoming;
 use crate::protocol::envelope::Envelope;
 use crate::refusal::Refusal;
-use crate::text::{folded, quoted};
+use crate::text::quoted;
 
 pub(super) const SESSION: &str = "mcp-session-id";
 pub(super) const VERSION: &str = "mcp-protocol-version";
@@ -37,32 +37,24 @@ pub(super) fn check_against_body(
     version.map_or(Ok(()), |version| check(VERSION, version.as_str()))?;
 
     let arguments = envelope.params.get("arguments").unwrap_or(&Value::Null);
-    for header in request.headers.keys().map(HeaderName::as_str) {
-        let Some(suffix) =
-            header.strip_prefix(PARAM).map(|suffix| folded(&suffix.replace('-', "")))
-        else {
-            continue;
-        };
-        // Only the tool's schema says which argument a header mirrors. It is usually its namesake.
-        let mut members = arguments.as_object().into_iter().flatten();
-        let namesake =
-            members.find(|(key, _)| key.len() <= 2 * header.len() && folded(key) == suffix);
-        let value = request.header(header)?.and_then(unwrap);
-        if !value.is_some_and(|value| {
-            holds(namesake.map_or(arguments, |(_, argument)| argument), &value)
-        }) {
+    for header in
+        request.headers.keys().map(HeaderName::as_str).filter(|name| name.starts_with(PARAM))
+    {
+        // Only the tool's schema says which argument a header mirrors, so it may be any of them.
+        let text = request.header(header)?.and_then(unwrap);
+        if !text.is_some_and(|text| holds(arguments, &text, text.parse().ok())) {
             return Err(mismatch(header));
         }
     }
     Ok(())
 }
 
-fn holds(argument: &Value, text: &str) -> bool {
+fn holds(argument: &Value, text: &str, number: Option<f64>) -> bool {
     match argument {
         Value::String(own) => own == text,
-        Value::Number(number) => text.parse().ok() == number.as_f64(),
+        Value::Number(own) => own.as_f64() == number,
         Value::Bool(flag) => text.parse() == Ok(*flag),
-        Value::Object(members) => members.values().any(|member| holds(member, text)),
+        Value::Object(members) => members.values().any(|member| holds(member, text, number)),
         Value::Array(_) | Value::Null => false,
     }
 }

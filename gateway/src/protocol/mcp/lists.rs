@@ -34,6 +34,12 @@ pub(super) fn filter(result: &mut Object, view: &dyn View) -> bool {
             is_list = true;
         }
     }
+    // A cursor into a list of tasks is usually the id of one of them.
+    if result.get("tasks").is_some_and(Value::is_array)
+        && let Some(cursor) = result.get_mut("nextCursor")
+    {
+        *cursor = cursor.as_str().and_then(|cursor| view.seal(cursor)).into();
+    }
     if let Some(ttl) = result.get_mut("ttlMs").filter(|_| is_list) {
         *ttl = ttl.as_u64().unwrap_or(0).min(LONGEST_TTL_MS).into();
     }

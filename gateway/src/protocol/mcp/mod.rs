@@ -13,7 +13,7 @@ use serde_json::Value;
 use self::reply::Replies;
 use super::envelope::{self, Envelope};
 use super::members::Members;
-use super::{Decoded, Incoming};
+use super::{Decoded, Incoming, Outbound, splice};
 use crate::call::{Ask, Call, Handle, HandleKind};
 use crate::chain::carrier::tokens_in_baggage;
 use crate::json::Object;
@@ -22,13 +22,15 @@ use crate::refusal::Refusal;
 const VERSION_KEY: &str = "io.modelcontextprotocol/protocolVersion";
 
 pub(super) fn decode(request: &Incoming<'_>) -> Result<Decoded, Refusal> {
-    let outbound = request.relayed(headers::is_own);
+    let mut outbound = request.relayed(headers::is_own);
     let session = request.header(headers::SESSION)?.map(|id| HandleKind::Session.with_id(id));
     let mut replies = Replies::new(session.clone(), &outbound, request.endpoint.calls_onward);
     let mut call = match *request.verb {
         _ if !request.is_for_root() => return Err(request.no_such_route()),
         Verb::POST => match request.json_body()? {
-            body if body.contains_key("method") => read_message(request, body, &mut replies)?,
+            body if body.contains_key("method") => {
+                read_message(request, body, &mut replies, &mut outbound)?
+            }
             body => read_answer(&body, session.as_ref())?,
         },
         Verb::GET | Verb::DELETE => {
@@ -46,6 +48,7 @@ fn read_message(
     request: &Incoming<'_>,
     body: Object,
     replies: &mut Replies,
+    outbound: &mut Outbound,
 ) -> Result<Call, Refusal> {
     let envelope = Envelope::read_versioned(body)?;
     let meta = |key| envelope.params.get("_meta").and_then(|meta| meta.get(key));
@@ -53,6 +56,16 @@ fn read_message(
     replies.id.clone_from(&envelope.id);
     replies.is_stateless = meta(VERSION_KEY).is_some();
     replies.baggage = meta("baggage").and_then(Value::as_str).map(str::to_owned);
+    if envelope.method == "tasks/list"
+        && let Some(cursor) = envelope.params.get("cursor").and_then(Value::as_str)
+    {
+        let cursor = request.keys.unseal(&request.endpoint.agent, cursor);
+        let body = cursor
+            .and_then(|cursor| splice::set(&outbound.body, &["params", "cursor"], &cursor.into()));
+        outbound.body = body
+            .ok_or_else(|| Refusal::bad_request("`cursor` did not come from this gateway"))?
+            .into();
+    }
     let mut call = request::read(envelope, request.endpoint, replies)?;
     call.tokens = tokens_in_baggage(replies.baggage.as_deref().unwrap_or(""));
     Ok(call)

@@ -15,7 +15,7 @@ use crate::protocol::{
 use crate::refusal::Refusal;
 
 /// The error with which a 2025-11-25 server sends the user to a web page.
-const URL_ELICITATION_REQUIRED: i64 = -32042;
+const URL_ELICITATION_REQUIRED: f64 = -32042.0;
 
 pub(super) struct Replies {
     /// The id of the request, if it expects a response.
@@ -153,8 +153,12 @@ impl Replies {
     }
 
     fn read_response(&self, message: &mut Value, view: &dyn View) -> Result<Reading, Refusal> {
-        if message.pointer("/error/code").and_then(Value::as_i64) == Some(URL_ELICITATION_REQUIRED)
-        {
+        // Clients take a float, or text, for the number.
+        let code = message.pointer("/error/code");
+        let code = code.and_then(|code| {
+            code.as_f64().or_else(|| code.as_str()?.replace('_', "").trim().parse().ok())
+        });
+        if code == Some(URL_ELICITATION_REQUIRED) {
             check_ask("elicitation/create", view)?;
         }
         let id = message.get("id").filter(|id| !id.is_null()).cloned();

@@ -27,7 +27,10 @@ pub(super) fn read(
 ) -> Result<Call, Refusal> {
     let method = envelope.method.as_str();
     if method.strip_prefix("notifications/").is_some_and(|name| NOTIFICATIONS.contains(&name)) {
-        return Ok(Call::new(Ask::Discover, method));
+        return match envelope.id {
+            None => Ok(Call::new(Ask::Discover, method)),
+            Some(_) => Err(Refusal::bad_request("a notification may not have an `id`")),
+        };
     }
     let has_id = envelope.need_id().map(drop);
     let members = |keys: &[&str]| {
@@ -57,7 +60,7 @@ pub(super) fn read(
         "completion/complete" => {
             discover(vec![completed(members(&["ref", "argument", "context"])?, endpoint)?])
         }
-        "tasks/list" => Call::new(Ask::FollowUp, method),
+        "tasks/list" => members(&["cursor"]).map(|_| Call::new(Ask::FollowUp, method))?,
         "tasks/get" | "tasks/result" | "tasks/cancel" | "tasks/update" => {
             let id = members(&["taskId", "inputResponses"])?.need_text("taskId")?;
             let task = HandleKind::Task.with_id(id);

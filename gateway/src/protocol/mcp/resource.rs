@@ -28,7 +28,14 @@ pub(super) fn resolve(
 ) -> Result<(Method, Vec<(String, String)>), Refusal> {
     let uri = url::resource(uri)?;
     let fitting = patterns(endpoint).filter(|pattern| pattern.resembles(&uri));
-    let Some(best) = fitting.max_by_key(|p| (p.specificity(), p.bind(&uri).is_some())) else {
+    let best = fitting.max_by_key(|p| (p.specificity(), p.bind(&uri).is_some()));
+    // Some servers ignore a file's host, so it counts only where a pattern spells one out.
+    let has_file_host =
+        |text: &str| text.strip_prefix("file://").is_some_and(|rest| !rest.starts_with(['/', '*']));
+    if has_file_host(&uri) && !best.is_some_and(|pattern| has_file_host(pattern.as_str())) {
+        return Err(Refusal::bad_request("write this URI as file:///path"));
+    }
+    let Some(best) = best else {
         return Ok((Method::Rest, Vec::new()));
     };
     let variables = best

@@ -1,7 +1,7 @@
 //! Serves an MCP server that speaks on its standard streams as if it spoke streamable HTTP.
 //!
 //! Such a server has one client, so callers never share one: each 2025 session gets a process of
-//! its own, and each caller gets one for its requests outside any session.
+//! its own, and each caller and end user one for requests outside any session.
 
 mod process;
 mod routes;
@@ -33,15 +33,18 @@ const IDLE_LIFE: Duration = Duration::from_secs(600);
 pub(crate) struct Bridge {
     agent: Name,
     program: Arc<Program>,
-    /// By caller and session.
     servers: Mutex<HashMap<Key, Arc<Supervisor>>>,
+    /// Every process holds a clone until it has been reaped.
+    census: Arc<()>,
 }
 
-type Key = (Name, Option<String>);
+/// The caller, and its session or else its end user.
+type Key = (Name, Option<String>, Option<Name>);
 
 impl Bridge {
     pub(crate) fn new(agent: Name, program: Arc<Program>) -> Arc<Self> {
-        let bridge = Arc::new(Self { agent, program, servers: Mutex::default() });
+        let bridge =
+            Arc::new(Self { agent, program, servers: Mutex::default(), census: Arc::default() });
         let watched = Arc::downgrade(&bridge);
         tokio::spawn(async move {
             loop {
@@ -57,10 +60,15 @@ impl Bridge {
         &self,
         request: Request<Bytes>,
         caller: &Name,
+        subject: Option<&Name>,
         config: &Arc<Config>,
     ) -> Result<Response<Body>, Failure> {
         let session = request.headers().get(SESSION).and_then(|id| id.to_str().ok());
-        let key = (caller.clone(), session.map(str::to_owned));
+        let key = (
+            caller.clone(),
+            session.map(str::to_owned),
+            subject.filter(|_| session.is_none()).cloned(),
+        );
         let known = self.servers.lock().get(&key).cloned();
         match (request.method(), session, known) {
             (_, Some(_), None) => Ok(status(StatusCode::NOT_FOUND)),
@@ -68,8 +76,9 @@ impl Bridge {
             (&Verb::GET, Some(_), Some(server)) => {
                 Ok(events(None, server.process(config).await?.listen()))
             }
-            (&Verb::DELETE, Some(_), _) => {
+            (&Verb::DELETE, Some(_), Some(server)) => {
                 self.servers.lock().remove(&key);
+                server.stop().await;
                 Ok(status(StatusCode::OK))
             }
             _ => Ok(status(StatusCode::METHOD_NOT_ALLOWED)),
@@ -89,7 +98,7 @@ impl Bridge {
         if opens_session {
             let id =
                 crate::keys::random::<16>().map_err(|error| Failure::unsent(error.to_string()))?;
-            key.1 = Some(crate::text::hex(&id));
+            (key.1, key.2) = (Some(crate::text::hex(&id)), None);
         }
         let server = match known.filter(|_| !opens_session) {
             Some(server) => server,
@@ -103,6 +112,8 @@ impl Bridge {
         let mut response = match inbox.next().await {
             Some(Delivery::Response(json)) => typed(Response::new(whole(json.into())), JSON),
             Some(first) => events(Some(first), inbox),
+            // The client has cancelled it.
+            None if process.is_alive() => status(StatusCode::ACCEPTED),
             None => return Err(Failure { sent: true, cause: process.cause_of_end() }),
         };
         let id = key.1.filter(|_| opens_session).and_then(|id| HeaderValue::try_from(id).ok());
@@ -120,12 +131,18 @@ impl Bridge {
         shared.lock().route(output.to_vec());
     }
 
-    /// When there is no room, the caller's own least recently used session makes way.
+    /// When there is no room, an idle server of whichever caller has the most makes way.
     fn add(&self, key: &Key, config: &Config) -> Result<Arc<Supervisor>, Failure> {
         let (mut servers, limit) = (self.servers.lock(), config.limits.stdio_processes);
         if servers.len() >= limit && !servers.contains_key(key) {
-            let own = servers.iter().filter(|((caller, _), _)| *caller == key.0);
-            let idle = own.filter_map(|(key, server)| Some((server.idle_for()?, key.clone())));
+            let share = |caller: &Name| servers.keys().filter(|key| key.0 == *caller).count();
+            // Nobody loses its only one to another caller.
+            let yielding = servers
+                .iter()
+                .filter(|(other, _)| other.0 == key.0 || share(&other.0) > share(&key.0) + 1);
+            let idle = yielding.filter_map(|(key, server)| {
+                Some(((share(&key.0), server.idle_for()?), key.clone()))
+            });
             let (_, oldest) = idle.max().ok_or_else(|| {
                 Failure::unsent(format!("all {limit} of its processes are in use"))
             })?;
@@ -136,6 +153,7 @@ impl Bridge {
                 self.agent.clone(),
                 Arc::clone(&self.program),
                 key.1.is_some(),
+                Arc::downgrade(&self.census),
             ))
         };
         Ok(Arc::clone(servers.entry(key.clone()).or_insert_with(new)))

@@ -30,6 +30,7 @@ impl Process {
         agent: &Name,
         program: &Program,
         is_session: bool,
+        census: Option<Arc<()>>,
         config: &Arc<Config>,
     ) -> io::Result<Self> {
         let mut command = Command::new(&program.path);
@@ -50,6 +51,7 @@ impl Process {
         tokio::spawn(relay_log(stderr, agent.clone(), Arc::clone(config)));
         let (agent, limit, shared) = (agent.clone(), config.limits.reply_size, Arc::clone(&routes));
         tokio::spawn(async move {
+            let _counted = census;
             let mut group = Group { leader: child.id(), child };
             let cause = tokio::select! {
                 cause = write_input(stdin, lines) => cause,
@@ -77,6 +79,10 @@ impl Process {
             room.send(line);
         }
         Ok(inbox)
+    }
+
+    pub(super) fn abandon(&self) {
+        self.routes.lock().end("its session was ended".to_owned());
     }
 
     pub(super) fn listen(&self) -> Inbox {

@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
@@ -17,6 +18,7 @@ use crate::protocol::splice;
 const SUBSCRIPTION: &str = "io.modelcontextprotocol/subscriptionId";
 /// Messages that wait for a caller to read them, or for a stream to carry them.
 const BACKLOG: usize = 8;
+const TIME_TO_CANCEL: Duration = Duration::from_secs(300);
 
 /// A JSON-RPC message, and the parts of it that routing needs.
 #[derive(Clone)]
@@ -84,6 +86,8 @@ pub(super) struct Routes {
     pending: BTreeMap<u64, Pending>,
     listener: Option<mpsc::Sender<Delivery>>,
     backlog: VecDeque<Delivery>,
+    /// When a caller last hung up on a request, which may still be running.
+    abandoned: Option<Instant>,
     pub(super) ended: Option<String>,
 }
 
@@ -119,6 +123,7 @@ impl Drop for Inbox {
         let Some(Request { number, routes, input }) = self.request.take() else { return };
         let mut routes = routes.lock();
         if routes.pending.remove(&number).is_some() && !routes.is_session {
+            routes.abandoned = Some(Instant::now());
             let cancel = json!({"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": number}});
             let _ = input.try_send(cancel.to_string().into_bytes());
         }
@@ -133,6 +138,7 @@ impl Routes {
             pending: BTreeMap::new(),
             listener: None,
             backlog: VecDeque::new(),
+            abandoned: None,
             ended: None,
         }
     }
@@ -228,7 +234,9 @@ impl Routes {
     /// Any stream of a session will do. Without one, it could be meant for another chain.
     fn route_unaddressed(&mut self, json: Vec<u8>) -> Option<(mpsc::Sender<Delivery>, Delivery)> {
         let mut requests = self.pending.values().filter(|pending| !pending.is_subscription);
-        let request = requests.next().filter(|_| self.is_session || requests.next().is_none());
+        let is_alone = self.abandoned.is_none_or(|when| when.elapsed() > TIME_TO_CANCEL);
+        let request =
+            requests.next().filter(|_| self.is_session || (is_alone && requests.next().is_none()));
         let listener = self.listener.as_ref().filter(|listener| !listener.is_closed());
         match request.map(|pending| &pending.inbox).or(listener) {
             Some(inbox) => return Some((inbox.clone(), Delivery::Other(json))),

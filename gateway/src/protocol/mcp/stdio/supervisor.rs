@@ -1,6 +1,6 @@
 //! Keeps one server running: starts it when it is needed, and again after it has died.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -20,6 +20,7 @@ pub(super) struct Supervisor {
     agent: Name,
     program: Arc<Program>,
     is_session: bool,
+    census: Weak<()>,
     /// The session's `initialize` and `initialized`, which a new process has to hear first.
     handshake: Mutex<Vec<Message>>,
     last_used: Mutex<Instant>,
@@ -35,12 +36,18 @@ struct Running {
 }
 
 impl Supervisor {
-    pub(super) fn new(agent: Name, program: Arc<Program>, is_session: bool) -> Self {
+    pub(super) fn new(
+        agent: Name,
+        program: Arc<Program>,
+        is_session: bool,
+        census: Weak<()>,
+    ) -> Self {
         let last_used = Mutex::new(Instant::now());
         Self {
             agent,
             program,
             is_session,
+            census,
             handshake: Mutex::default(),
             last_used,
             running: Default::default(),
@@ -69,6 +76,13 @@ impl Supervisor {
         }
     }
 
+    /// Ends the requests in flight too, which would otherwise keep the process running.
+    pub(super) async fn stop(&self) {
+        if let Some(process) = self.running.lock().await.process.take() {
+            process.abandon();
+        }
+    }
+
     /// A request that was in flight when the process died is never sent to the next.
     pub(super) async fn process(&self, config: &Arc<Config>) -> Result<Arc<Process>, Failure> {
         *self.last_used.lock() = Instant::now();
@@ -85,9 +99,19 @@ impl Supervisor {
             };
             tokio::time::sleep_until(started + running.pause).await;
         }
+        // Processes that have been told to go count until they have.
+        while self.census.strong_count() > config.limits.stdio_processes {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
         running.started = Some(Instant::now());
-        let process = Process::start(&self.agent, &self.program, self.is_session, config)
-            .map_err(|error| Failure::unsent(format!("its program did not start: {error}")))?;
+        let process = Process::start(
+            &self.agent,
+            &self.program,
+            self.is_session,
+            self.census.upgrade(),
+            config,
+        )
+        .map_err(|error| Failure::unsent(format!("its program did not start: {error}")))?;
         let handshake = self.handshake.lock().clone();
         for message in &handshake {
             let died = || Failure::unsent(process.cause_of_end());

@@ -1,0 +1,46 @@
+//! A caller's certificate. A connection can outlive both it and the authority that signed it.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use rustls::pki_types::{CertificateDer, UnixTime};
+
+use super::refuse;
+use crate::config::tls::ServerTls;
+use crate::refusal::Refusal;
+
+const VERIFIED_FOR: Duration = Duration::from_secs(10);
+
+pub(crate) struct Certificate {
+    chain: Vec<CertificateDer<'static>>,
+    names: Vec<String>,
+    /// When it was last found good, and under which configuration.
+    verified: Mutex<(Instant, ServerTls)>,
+}
+
+impl Certificate {
+    /// For a chain that a handshake under `tls` has just verified.
+    pub(crate) fn new(chain: &[CertificateDer<'static>], tls: &ServerTls) -> Self {
+        let leaf = chain.first().and_then(|leaf| webpki::EndEntityCert::try_from(leaf).ok());
+        let names = leaf.iter().flat_map(|leaf| {
+            leaf.valid_dns_names().chain(leaf.valid_uri_names().filter(|name| name.contains("://")))
+        });
+        let names = names.map(str::to_owned).collect();
+        Self { chain: chain.to_vec(), names, verified: Mutex::new((Instant::now(), tls.clone())) }
+    }
+
+    /// Its DNS and URI names, if it is still good under `tls`.
+    pub(crate) fn names(&self, tls: &ServerTls) -> Result<&[String], Refusal> {
+        let mut verified = self.verified.lock();
+        if verified.0.elapsed() > VERIFIED_FOR || !Arc::ptr_eq(&verified.1.config, &tls.config) {
+            let verify =
+                |(leaf, rest)| tls.verifier.verify_client_cert(leaf, rest, UnixTime::now()).ok();
+            let is_asked_for = tls.verifier.offer_client_auth();
+            let good = self.chain.split_first().filter(|_| is_asked_for).and_then(verify);
+            good.ok_or_else(|| refuse("the certificate has expired, or is no longer trusted"))?;
+            *verified = (Instant::now(), tls.clone());
+        }
+        Ok(&self.names)
+    }
+}
