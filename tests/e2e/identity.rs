@@ -125,6 +125,8 @@ async fn only_a_current_jwt_signed_by_the_issuer_for_this_audience_is_accepted()
     assert_eq!(gateway.last_record().await["subject"], "alice");
     assert!(!gateway.project.all_files(".reachgate").contains(&good));
 
+    gateway.project.write("keys.json", r#"{"keys": [{"kty": "rsa"}]}"#);
+    gateway.says("no key in this set", 1).await;
     gateway.project.write("keys.json", r#"{"keys": []}"#);
     gateway.says("INFO reloaded", 1).await;
     assert_eq!((count(&good).await.status, upstream.count()), (401, 1));

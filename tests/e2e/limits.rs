@@ -117,14 +117,15 @@ async fn a_connection_beyond_the_limit_is_told_so() {
 async fn bodies_in_memory_are_bounded_together() {
     let upstream = Upstream::agreeable().await;
     let gateway = service(&upstream, "body_size: 1000, body_memory: 1000").await;
-    let mut hoarder = gateway.connect().await;
-    hoarder
-        .write_all(format!("{HEAD}Content-Length: 1000\r\n\r\n{}", " ".repeat(990)).as_bytes())
-        .await
-        .unwrap();
     let other = || gateway.post("service").by("user").rpc("other", json!({}));
-    eventually("no room", async || (other().send().await.code() == "UNAVAILABLE").then_some(()))
-        .await;
+    let unfinished = format!("{HEAD}Content-Length: 1000\r\n\r\n{}", " ".repeat(990));
+    // If the two bodies arrive together, it may be the large one that finds no room.
+    let hoarder = eventually("no room", async || {
+        let mut hoarder = gateway.connect().await;
+        hoarder.write_all(unfinished.as_bytes()).await.unwrap();
+        (other().send().await.code() == "UNAVAILABLE").then_some(hoarder)
+    })
+    .await;
     drop(hoarder);
     eventually("room", async || (other().send().await.code() == "NOT_ALLOWED").then_some(())).await;
     assert_eq!(upstream.count(), 0);
@@ -133,10 +134,12 @@ async fn bodies_in_memory_are_bounded_together() {
 #[tokio::test]
 async fn idle_and_slow_callers_are_dropped() {
     let upstream = Upstream::agreeable().await;
-    let gateway = service(&upstream, "request_timeout: 200ms").await;
-    for text in ["", "PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", HEAD] {
-        until_closed(gateway.connect().await, text).await;
-    }
+    let gateway = service(&upstream, "request_timeout: 1s").await;
+    let silent = ["", "PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", HEAD];
+    futures_util::future::join_all(
+        silent.map(async |text| until_closed(gateway.connect().await, text).await),
+    )
+    .await;
     let reply =
         until_closed(gateway.connect().await, &format!("{HEAD}Content-Length: 99\r\n\r\n{{")).await;
     assert!(reply.starts_with("HTTP/1.1 408 TIMEOUT"), "{reply}");

@@ -8,7 +8,6 @@ import pytest
 from harness import HERE, NODE, Project
 
 
-
 @pytest.fixture(scope="module")
 def gateway(tmp_path_factory, everything):
     config = f"""

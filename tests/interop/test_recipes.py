@@ -33,5 +33,3 @@ def test_python_through_opentelemetry(shop, tmp_path):
 def test_node(shop, tmp_path, way):
     with start(shop, "guide", "node/guide.ts", way, program=NODE) as guide:
         check_the_chain_arrives(shop, shop.project(tmp_path, guide=guide))
-
-

@@ -69,12 +69,8 @@ impl KeySet {
         })
     }
 
-    /// An empty set is no error: it is how the last key is withdrawn.
     pub(crate) fn check_file(path: &Path) -> Result<(), String> {
-        if read_file(path)?.is_empty() {
-            tracing::warn!("{} has no RSA, elliptic-curve or EdDSA signing key", path.display());
-        }
-        Ok(())
+        read_file(path).map(drop)
     }
 
     pub(super) async fn current(&self) -> Result<Arc<[Key]>, Refusal> {
@@ -126,8 +122,12 @@ fn read_file(path: &Path) -> Result<Arc<[Key]>, String> {
 
 /// Passes over keys of other kinds, which a set may well hold.
 fn parse(json: &[u8]) -> Result<Arc<[Key]>, String> {
-    let set: Value = serde_json::from_slice(json).unwrap_or_default();
-    let entries = set.get("keys").and_then(Value::as_array);
+    let set: Value = serde_json::from_slice(json)
+        .map_err(|error| format!("this key set is not JSON: {error}"))?;
+    let entries = set
+        .get("keys")
+        .and_then(Value::as_array)
+        .ok_or("this is not a key set: it has no list of `keys`")?;
     let key = |entry: &Value| {
         let jwk: Jwk = serde_json::from_value(entry.clone()).ok()?;
         let public = DecodingKey::from_jwk(&jwk).ok()?;
@@ -138,9 +138,12 @@ fn parse(json: &[u8]) -> Result<Arc<[Key]>, String> {
             public.family() != AlgorithmFamily::Hmac && entry.get("use").is_none_or(|u| u == "sig");
         signs.then_some(Key { id: jwk.common.key_id, public, algorithm })
     };
-    Ok(entries
-        .ok_or("this is not a JSON Web Key Set: it has no list of `keys`")?
-        .iter()
-        .filter_map(key)
-        .collect())
+    let keys: Arc<[Key]> = entries.iter().filter_map(key).collect();
+    // An empty set is no error: it is how the last key is withdrawn.
+    if keys.is_empty() && !entries.is_empty() {
+        return Err(
+            "no key in this set is an RSA, elliptic-curve or EdDSA key for signatures".to_owned()
+        );
+    }
+    Ok(keys)
 }
