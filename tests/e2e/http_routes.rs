@@ -130,3 +130,17 @@ grants: {{from: user, allow: bank/pay}}",
     );
     assert!(!gateway.project.all_files(".reachgate").contains("4111111111"));
 }
+
+#[tokio::test]
+async fn a_streamed_reply_arrives_piece_by_piece() {
+    let upstream = Upstream::holding().await;
+    let gateway = orders(&upstream).await;
+    let opening = tokio::spawn(gateway.request("GET", "orders/orders/7").by("user").open());
+    let feed = upstream.next().await.stream();
+    let mut stream = opening.await.unwrap();
+    for step in ["packed", "shipped"] {
+        // The upstream sends the next piece only after the caller has read this one.
+        feed.raw(format!("data: {}\n\n", json!({"step": step})));
+        assert_eq!(stream.event().await.unwrap(), json!({"step": step}));
+    }
+}
