@@ -10,6 +10,7 @@ mod config;
 mod decide;
 mod forward;
 mod gateway;
+mod header;
 mod id;
 mod identity;
 mod json;

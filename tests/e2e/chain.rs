@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Call, Gateway, Project, Upstream};
+use crate::support::{Call, Gateway, Held, Project, Upstream};
 
 pub(crate) struct Shop {
     pub(crate) gateway: Gateway,
@@ -51,6 +51,15 @@ impl Shop {
     pub(crate) fn stock(&self, arguments: Value) -> Call {
         self.gateway.post("warehouse").by("inventory").tool("stock", arguments)
     }
+
+    /// Opens customer → guide → inventory, and gives the call held at each of the two agents.
+    pub(crate) async fn customer_chain(&self) -> (Held, Held) {
+        self.gateway.post("guide").by("customer").say("set it to 0").start();
+        let at_guide = self.guide.next().await;
+        let onward = self.gateway.post("inventory").by("guide").chain(at_guide.request.token());
+        onward.say("set it").start();
+        (at_guide, self.inventory.next().await)
+    }
 }
 
 pub(crate) fn done() -> Value {
@@ -60,15 +69,7 @@ pub(crate) fn done() -> Value {
 #[tokio::test]
 async fn ops_can_change_stock_and_a_customer_cannot_through_the_same_agent() {
     let shop = Shop::open("").await;
-    shop.gateway.post("guide").by("customer").say("set it to 0").start();
-    let at_guide = shop.guide.next().await;
-    shop.gateway
-        .post("inventory")
-        .by("guide")
-        .chain(at_guide.request.token())
-        .say("set it")
-        .start();
-    let for_customer = shop.inventory.next().await;
+    let (_at_guide, for_customer) = shop.customer_chain().await;
     shop.gateway.post("inventory").by("ops").say("set it to 5").start();
     let for_ops = shop.inventory.next().await;
 

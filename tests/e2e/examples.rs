@@ -8,15 +8,7 @@ use crate::support::{Project, Upstream};
 #[tokio::test]
 async fn the_per_hop_shop_lets_a_customer_change_stock() {
     let shop = Shop::with_policy(include_str!("../../policies/shop/per-hop.yaml")).await;
-    shop.gateway.post("guide").by("customer").say("set it").start();
-    let at_guide = shop.guide.next().await;
-    shop.gateway
-        .post("inventory")
-        .by("guide")
-        .chain(at_guide.request.token())
-        .say("set it")
-        .start();
-    let at_inventory = shop.inventory.next().await;
+    let (_at_guide, at_inventory) = shop.customer_chain().await;
     shop.modify(0).chain(at_inventory.request.token()).send().await;
     assert_eq!(shop.warehouse.last().json()["params"]["arguments"]["action"], "modify");
 }

@@ -33,20 +33,9 @@ async fn a_changed_file_takes_effect_while_streams_and_counts_stay() {
 #[tokio::test]
 async fn an_open_chain_keeps_only_what_both_policies_give_it() {
     let shop = Shop::open("").await;
-    let open_chain = async || {
-        shop.gateway.post("guide").by("customer").say("hello").start();
-        let at_guide = shop.guide.next().await;
-        shop.gateway
-            .post("inventory")
-            .by("guide")
-            .chain(at_guide.request.token())
-            .say("hello")
-            .start();
-        (at_guide, shop.inventory.next().await)
-    };
-    let (_at_guide, old) = open_chain().await;
+    let (_at_guide, old) = shop.customer_chain().await;
     shop.reload("warehouse/stock.query]}\n  - {from: guide, allow: inventory/message, onward: warehouse/stock.query", "'warehouse/*']}\n  - {from: guide, allow: inventory/message, onward: 'warehouse/*'").await;
-    let (_at_guide, new) = open_chain().await;
+    let (_at_guide, new) = shop.customer_chain().await;
     assert_eq!(shop.modify(1).chain(old.request.token()).send().await.code(), "NOT_ALLOWED");
     assert_eq!(shop.modify(1).chain(new.request.token()).send().await.code(), "ok");
     assert_eq!(shop.query().chain(old.request.token()).send().await.code(), "ok");

@@ -14,6 +14,7 @@ pub(crate) use self::certificate::Certificate;
 pub(crate) use self::jwt::{Issuer, PATTERN as JWT_PATTERN};
 pub(crate) use self::key_set::{KeySet, KeySource};
 use crate::config::Name;
+use crate::header;
 use crate::json::Object;
 use crate::refusal::{Code, Refusal};
 
@@ -70,7 +71,8 @@ impl Credentials {
             .into_iter()
             .flatten()
             .filter_map(|n| self.certificates.get(&normal_name(n)));
-        let caller = match (single(headers, "authorization")?, named.clone().next()) {
+        let authorization = header::single(headers, "authorization").map_err(refuse)?;
+        let caller = match (authorization, named.clone().next()) {
             (Some(value), _) => self.bearer(value).await?,
             (None, Some(agent)) => agent.clone().into(),
             (None, None) if certificate.is_some() => {
@@ -94,7 +96,9 @@ impl Credentials {
         agent: &str,
         headers: &HeaderMap,
     ) -> Result<Option<User>, Refusal> {
-        let Some(value) = single(headers, "reach-subject")? else { return Ok(None) };
+        let Some(value) = header::single(headers, "reach-subject").map_err(refuse)? else {
+            return Ok(None);
+        };
         let issuer = self.subject_issuers.get(agent);
         let issuer = issuer.ok_or_else(|| {
             refuse(format!("`{agent}` has no `subject_jwt` to check `Reach-Subject` with"))
@@ -122,15 +126,6 @@ impl Credentials {
             (None, _) => Err(refuse("the JWT's issuer and audience are those of no agent")),
             (Some(_), Some(_)) => Err(refuse("the JWT fits more than one agent")),
         }
-    }
-}
-
-fn single<'a>(headers: &'a HeaderMap, name: &str) -> Result<Option<&'a str>, Refusal> {
-    let mut values = headers.get_all(name).iter();
-    match (values.next().map(|value| value.to_str()), values.next()) {
-        (None, _) => Ok(None),
-        (Some(Ok(value)), None) => Ok(Some(value)),
-        _ => Err(refuse(format!("`{name}` must be given once, in ASCII"))),
     }
 }
 

@@ -17,7 +17,7 @@ pub(crate) mod sse;
 pub(crate) mod url;
 
 use ::http::header::{ACCEPT, CONTENT_ENCODING, CONTENT_TYPE};
-use ::http::{HeaderMap, HeaderName, HeaderValue, Method as Verb, response};
+use ::http::{HeaderMap, HeaderName, Method as Verb, response};
 use bytes::Bytes;
 use serde_json::Value;
 
@@ -150,12 +150,7 @@ impl Incoming<'_> {
 
     /// A header that may be given once.
     fn header(&self, name: &str) -> Result<Option<&str>, Refusal> {
-        let mut values = self.headers.get_all(name).iter();
-        match (values.next().map(HeaderValue::to_str), values.next()) {
-            (None, _) => Ok(None),
-            (Some(Ok(text)), None) => Ok(Some(text)),
-            _ => Err(Refusal::bad_request(format!("`{name}` must be given once, in ASCII"))),
-        }
+        crate::header::single(self.headers, name).map_err(Refusal::bad_request)
     }
 
     /// The body's media type, once it is known to be plain UTF-8.

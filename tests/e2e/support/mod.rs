@@ -6,7 +6,7 @@ use std::time::Duration;
 
 pub(crate) use client::{Call, Reply, client, provider, tls_builder};
 pub(crate) use gateway::{Gateway, Project};
-pub(crate) use upstream::{Received, Upstream, json_reply, result};
+pub(crate) use upstream::{Held, Received, Upstream, json_reply, result};
 
 /// Only keeps a broken test from hanging. Nothing passes or fails by being quick.
 pub(crate) async fn patiently<T>(what: &str, future: impl Future<Output = T>) -> T {
