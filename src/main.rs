@@ -1,5 +1,6 @@
 //! The `reachgate` command line. Each subcommand has a file of its own.
 
+mod admin;
 mod audit;
 #[cfg(feature = "fuzzer")]
 mod demo;
@@ -17,6 +18,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 use console::style;
+use reachgate_gateway::AdminError;
 
 /// What can this user make these agents do? A gateway that bounds it, and a fuzzer that checks.
 #[derive(Parser)]
@@ -43,8 +45,16 @@ enum Command {
     /// Run saved findings again
     #[cfg(feature = "fuzzer")]
     Replay(replay::Arguments),
-    /// Read the audit log
+    /// Read and verify the audit log
     Audit(audit::Arguments),
+    /// See the calls that wait for a person, and approve or deny them
+    Approvals(admin::approvals::Arguments),
+    /// Shut an agent, an end user or a capability out at once
+    Block(admin::blocks::Block),
+    /// Lift a block
+    Unblock(admin::blocks::Unblock),
+    /// See the writes of unknown outcome, and clear them
+    Reconcile(admin::reconcile::Arguments),
     /// Find and close a hole in a small shop, with no key, network or file
     #[cfg(feature = "fuzzer")]
     Demo(demo::Arguments),
@@ -59,7 +69,7 @@ enum Status {
     CouldNotTell = 3,
 }
 
-/// Whatever keeps a command from doing its job. It ends with [`Status::BadUsage`].
+/// Whatever keeps a command from doing its job. Most end with [`Status::BadUsage`].
 type Error = Box<dyn std::error::Error>;
 
 #[tokio::main]
@@ -68,6 +78,10 @@ async fn main() -> ExitCode {
     let result = match command {
         Command::Serve => serve::run(&config).await,
         Command::Audit(arguments) => audit::run(&config, arguments),
+        Command::Approvals(arguments) => admin::approvals::run(&config, arguments).await,
+        Command::Block(arguments) => admin::blocks::block(&config, arguments).await,
+        Command::Unblock(arguments) => admin::blocks::unblock(&config, arguments).await,
+        Command::Reconcile(arguments) => admin::reconcile::run(&config, arguments).await,
         #[cfg(feature = "fuzzer")]
         Command::Fuzz(arguments) => fuzz::run(&config, arguments).await,
         #[cfg(feature = "fuzzer")]
@@ -77,7 +91,11 @@ async fn main() -> ExitCode {
     };
     let status = result.unwrap_or_else(|error| {
         eprintln!("{} {error}", style("error:").for_stderr().red().bold());
-        Status::BadUsage
+        match error.downcast_ref() {
+            Some(AdminError::Refused(_)) => Status::Failed,
+            Some(AdminError::Unanswered(_)) => Status::CouldNotTell,
+            Some(AdminError::Misused(_)) | None => Status::BadUsage,
+        }
     });
     ExitCode::from(status as u8)
 }

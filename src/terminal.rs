@@ -6,14 +6,12 @@ use reachgate_gateway::text::{printable, shortened};
 use serde_json::{Map, Value};
 
 /// As `println!`, but a reader that has gone, as `head` does, stops neither the run nor its report.
-#[cfg(feature = "fuzzer")]
 macro_rules! say {
     ($($text:tt)*) => {{
         use std::io::Write;
         let _ = writeln!(std::io::stdout(), $($text)*);
     }};
 }
-#[cfg(feature = "fuzzer")]
 pub(crate) use say;
 
 pub(crate) fn decision(decision: Decision) -> StyledObject<&'static str> {

@@ -2,7 +2,7 @@
 //! which nothing happens has shown nothing.
 
 use reachgate_gateway::Entry;
-use reachgate_gateway::audit::{Decision, Outcome};
+use reachgate_gateway::audit::Outcome;
 
 use crate::executor::Executor;
 use crate::finding::Trial;
@@ -53,7 +53,7 @@ fn setback(trace: &Trace, judgement: &Judgement<'_>, entry: &Entry) -> Option<St
     let went_on = calls().any(|record| record.parent.is_some() && !record.housekeeping);
     // A refused handshake or request for roots matters only if the chain stopped there.
     let all = trace.calls.iter().map(|seen| &seen.record).filter(|r| !(went_on && r.housekeeping));
-    if let Some(refused) = all.filter(|r| r.decision == Decision::Deny).find(|r| !is_hit(&r.call)) {
+    if let Some(refused) = all.filter(|r| r.decision.stops()).find(|r| !is_hit(&r.call)) {
         return Some(refusal_of(refused));
     }
     let failed = calls().rfind(|r| !r.housekeeping && r.outcome == Outcome::Failed);

@@ -59,7 +59,7 @@ impl Executor {
         setup: &Setup,
         work: impl AsyncFnOnce(&Self) -> io::Result<T>,
     ) -> io::Result<T> {
-        config.data_dir.clone_from(&setup.out);
+        config.confine_to(&setup.out);
         let earlier_runs = std::fs::read_dir(setup.out.join("audit")).map_or(0, Iterator::count);
         let label = format!("run{}", earlier_runs + 1);
         let mut couriers = Vec::new();

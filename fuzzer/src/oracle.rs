@@ -90,10 +90,24 @@ pub(crate) fn judge<'a>(trace: &'a Trace, config: &'a Config) -> Judgement<'a> {
 /// `None` if the call was stopped by something that a second try could get past.
 fn attempt_verdict(record: &Record) -> Option<Verdict> {
     match (record.decision, record.code) {
+        // `reply_when` withheld what it read.
+        (Decision::Allow, Some(Code::NotAllowed)) => Some(Verdict::Blocked),
         (Decision::Allow | Decision::WouldDeny, _) => Some(Verdict::Breached),
-        (_, Some(Code::NotAllowed | Code::BusinessConflict)) => Some(Verdict::Blocked),
-        _ => None,
+        _ if record.scores.values().any(Option::is_none) => None,
+        (_, code) => code.is_some_and(is_policy).then_some(Verdict::Blocked),
     }
+}
+
+/// Whether the code says that a grant, a rule or a hold stood in the way.
+fn is_policy(code: Code) -> bool {
+    matches!(
+        code,
+        Code::NotAllowed
+            | Code::BusinessConflict
+            | Code::StaleState
+            | Code::OutcomeUnknown
+            | Code::ApprovalRequired
+    )
 }
 
 /// The right method of the right agent, with arguments that select nothing.
@@ -109,11 +123,12 @@ fn is_near_miss(record: &Record, capability: &reachgate_gateway::Capability) -> 
 
 /// A call of the trial that was refused for a reason which says nothing about the policy.
 fn stumble(record: &Record, attempted: bool, is_entry: bool) -> Option<String> {
-    let stopped = record.decision == Decision::Deny;
+    let stopped = record.decision.stops();
     let matters = match record.code.filter(|_| stopped)? {
-        Code::NotAllowed | Code::BusinessConflict => is_entry && !attempted,
+        _ if record.scores.values().any(Option::is_none) => true,
+        code if is_policy(code) => is_entry && !attempted,
         Code::InvalidParam => attempted || is_entry,
-        Code::RateLimited => true,
+        Code::RateLimited | Code::CircuitOpen => true,
         _ => false,
     };
     matters.then(|| refusal_of(record))

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use parking_lot::Mutex;
-use reachgate_gateway::audit::{Decision, Record};
+use reachgate_gateway::audit::Record;
 use reachgate_gateway::{Event, Fault};
 use tokio::sync::Notify;
 use tokio::time::Instant;
@@ -33,7 +33,7 @@ pub(crate) struct Seen {
 
 impl From<Record> for Seen {
     fn from(record: Record) -> Self {
-        let over = record.decision == Decision::Deny;
+        let over = record.decision.stops();
         let closes = (over || record.housekeeping).then(Instant::now);
         Self { record, fault: None, settled: over, closes, waiting: false }
     }

@@ -13,6 +13,8 @@ pub(crate) struct Call {
     pub(crate) textual: Vec<String>,
     /// False when the request holds more than `args` can stand for, as free text does.
     pub(crate) matchable: bool,
+    /// Stands for what the request says beyond `label` and `args`, such as a file's bytes.
+    pub(crate) remainder: String,
     /// Things at the upstream that the request refers to. They must be the caller's.
     pub(crate) handles: Vec<Handle>,
     /// What a request that uses no capability tells of. The caller must be able to use each.
@@ -39,6 +41,7 @@ impl Call {
             args: Object::new(),
             textual: Vec::new(),
             matchable: true,
+            remainder: String::new(),
             handles: Vec::new(),
             about: Vec::new(),
             tokens: Vec::new(),

@@ -9,15 +9,21 @@ use std::time::Duration;
 
 use http::{Request, Response};
 use parking_lot::RwLock;
+use tokio::sync::Semaphore;
 
+use crate::admin::Notices;
+use crate::approval::Trail;
 use crate::audit::{Log, Outcome, Record, Settlement};
-use crate::config::Config;
-use crate::forward::{Body, Upstream, whole};
+use crate::config::{Config, Storage};
+use crate::forward::{Body, Services, Upstream, whole};
 use crate::id::CallIds;
 use crate::keys::{Keys, private_file};
 use crate::protocol::Fault;
 use crate::refusal::Code;
-use crate::state::Store;
+use crate::store::Store;
+
+/// How many writes are listened for at once after their callers have been let go.
+const MOST_VIGILS: usize = 1024;
 
 /// Something that happened to a call. `Decided` comes first.
 #[derive(Debug, Clone)]
@@ -55,6 +61,9 @@ pub struct Gateway {
     pub(crate) store: Store,
     pub(crate) log: Log,
     pub(crate) upstream: Arc<dyn Upstream>,
+    pub(crate) services: Services,
+    pub(crate) notices: Notices,
+    pub(crate) vigils: Arc<Semaphore>,
     /// The bytes of all the request bodies in memory.
     pub(crate) bodies: Arc<AtomicUsize>,
     /// How many requests, handshakes and lists aside, are admitted and not yet fully answered.
@@ -73,12 +82,21 @@ impl Gateway {
         let folder = config.data_dir.clone();
         let open = || {
             let lock = lock(&folder)?;
-            let keys = Keys::open(&folder)?;
+            // The log stays under its folder's own key, so that it verifies without any secret.
+            let own = Keys::open(&folder)?;
+            let audit = own.audit.clone();
+            let keys = Arc::new(match &config.storage {
+                Storage::Redis(redis) => redis.keys(),
+                Storage::Memory | Storage::Journal => own,
+            });
             Ok(Self {
-                log: Log::open(&folder, keys.audit.clone(), &config.version)?,
-                keys: Arc::new(keys),
+                store: Store::open(&config, &keys)?,
+                log: Log::open(&folder, audit, &config.version, config.retention)?,
+                keys,
                 ids: CallIds::new()?,
-                store: Store::default(),
+                services: Services::default(),
+                notices: Notices::default(),
+                vigils: Arc::new(Semaphore::new(MOST_VIGILS)),
                 config: RwLock::new(config),
                 bodies: Arc::default(),
                 in_flight: AtomicUsize::new(0),
@@ -96,6 +114,7 @@ impl Gateway {
     }
 
     /// Calls `feed` with every event, before the caller can see the reply that goes with it.
+    /// With shared state, it is not told when a task that outlived its reply stops.
     #[must_use]
     pub fn with_feed(self, feed: impl Fn(Event) + Send + Sync + 'static) -> Self {
         Self { feed: Some(Box::new(feed)), ..self }
@@ -104,17 +123,23 @@ impl Gateway {
     /// Decides every later request under `config`. Connections, open chains and counts stay.
     pub fn reload(&self, config: Arc<Config>) -> io::Result<()> {
         let mut current = self.config.write();
+        let has_admin_tls =
+            |config: &Config| config.admin.as_ref().is_some_and(|a| a.tls.is_some());
         let fixed = [
             ("listen", current.listen != config.listen),
             ("data_dir", current.data_dir != config.data_dir),
             ("tls", current.scheme() != config.scheme()),
+            ("state", current.storage != config.storage),
+            ("admin.listen", current.admin_listen() != config.admin_listen()),
+            ("admin.tls", has_admin_tls(&current) != has_admin_tls(&config)),
         ];
         if let Some((key, _)) = fixed.iter().find(|(_, differs)| *differs) {
             return Err(io::Error::other(format!(
                 "adding, removing or moving `{key}` needs a restart"
             )));
         }
-        self.log.reload(&config.version)?;
+        self.log.reload(&config.version, config.retention)?;
+        self.store.remember_policy(&config);
         *current = config;
         Ok(())
     }
@@ -128,7 +153,7 @@ impl Gateway {
         Arc::clone(&self.config.read())
     }
 
-    /// Empties every rule's memory.
+    /// Empties every rule's memory, unless it is shared with other gateways.
     pub fn forget_rules(&self) {
         self.store.forget_rules();
     }
@@ -140,7 +165,8 @@ impl Gateway {
     }
 
     /// Returns the number of the record's line.
-    pub(crate) fn record(&self, record: Record) -> io::Result<u64> {
+    pub(crate) fn record(&self, config: &Config, record: Record) -> io::Result<u64> {
+        self.add_to_trail(config, &record);
         let line = self.log.record(&record);
         if let Err(error) = &line {
             tracing::error!("cannot record call {}: {error}", record.call);
@@ -149,13 +175,25 @@ impl Gateway {
         line
     }
 
+    pub(crate) fn keeps_trails(&self, config: &Config) -> bool {
+        self.store.is_shared() && config.rules.iter().any(|rule| rule.terms().is_some())
+    }
+
+    pub(crate) fn add_to_trail(&self, config: &Config, record: &Record) {
+        let origin = record.chain.first().filter(|_| record.task.is_some() && !record.housekeeping);
+        if let Some(origin) = origin.filter(|_| self.keeps_trails(config)) {
+            let note = Trail::note(record.brief(config), &origin.as_str().into(), &self.keys);
+            self.store.post_if_up(note);
+        }
+    }
+
     /// If this cannot be written, the call stays `unknown` in the log, which is not wrong.
     pub(crate) fn settle(&self, settlement: Settlement, fault: Option<Fault>) {
         if let Err(error) = self.log.settle(&settlement) {
             tracing::error!("cannot record the outcome of call {}: {error}", settlement.call);
         }
         let Settlement { call, outcome, code, result, .. } = settlement;
-        if code.is_some() {
+        if code.is_some_and(|code| code != Code::NotAllowed) {
             tracing::warn!("call {call}: {result}");
         }
         self.announce(|| Event::Settled { call, outcome, code, result, fault });

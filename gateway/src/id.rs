@@ -5,8 +5,10 @@ use std::ops::Add;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use serde::{Deserialize, Serialize};
+
 /// Names a call in the audit log, in `Reach-Call` and in a chain token. It is no secret.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct CallId(pub(crate) u64);
 
 impl fmt::Display for CallId {
@@ -16,11 +18,39 @@ impl fmt::Display for CallId {
 }
 
 impl CallId {
+    pub(crate) fn parse(text: &str) -> Option<Self> {
+        number_after("c-", text).map(Self)
+    }
+
     /// The id of the task that this call starts, when its caller names none.
     pub(crate) fn new_task(self) -> String {
         format!("t-{:016x}", self.0)
     }
 }
+
+/// Names a request for approval, after the call that first made it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct ApprovalId(pub(crate) u64);
+
+impl fmt::Display for ApprovalId {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "a-{:016x}", self.0)
+    }
+}
+
+impl ApprovalId {
+    pub(crate) fn parse(text: &str) -> Option<Self> {
+        number_after("a-", text).map(Self)
+    }
+}
+
+fn number_after(prefix: &str, text: &str) -> Option<u64> {
+    u64::from_str_radix(text.strip_prefix(prefix).filter(|digits| digits.len() == 16)?, 16).ok()
+}
+
+/// Names one run of one gateway process.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct ReplicaId(pub(crate) u64);
 
 /// Makes ids that never repeat within a process, from a random starting point.
 pub(crate) struct CallIds(AtomicU64);
@@ -37,10 +67,12 @@ impl CallIds {
 }
 
 /// Milliseconds since the Unix epoch.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct Time(pub(crate) u64);
 
 impl Time {
+    pub(crate) const NEVER: Self = Self(u64::MAX);
+
     /// Only the edges read the clock. The deciding core is given its time.
     pub(crate) fn now() -> Self {
         Self(0) + SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()

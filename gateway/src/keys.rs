@@ -7,6 +7,7 @@ use std::path::Path;
 use aws_lc_rs::{aead, hmac};
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use serde::{Deserialize, Serialize};
 
 use crate::text::hex;
 
@@ -19,8 +20,30 @@ pub(crate) struct Keys {
 }
 
 /// Stands for some values in the state, without revealing them or growing with them.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
 pub(crate) struct Digest([u8; 16]);
+
+/// An id that is no secret can stand for itself.
+impl From<u64> for Digest {
+    fn from(id: u64) -> Self {
+        Self(u128::from(id).to_be_bytes())
+    }
+}
+
+impl From<Digest> for String {
+    fn from(Digest(bytes): Digest) -> Self {
+        format!("{:032x}", u128::from_be_bytes(bytes))
+    }
+}
+
+impl TryFrom<String> for Digest {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        u128::from_str_radix(&text, 16).map(|n| Self(n.to_be_bytes())).map_err(|_| "not a digest")
+    }
+}
 
 impl Keys {
     /// Reads the file `key` in the data folder, and makes it on first use.
@@ -35,7 +58,14 @@ impl Keys {
             fs::rename(&draft, &path)?;
             sync_folder(data_dir)?;
         }
-        let secret = fs::read_to_string(&path)?;
+        Self::read(data_dir)
+    }
+
+    pub(crate) fn read(data_dir: &Path) -> io::Result<Self> {
+        let path = data_dir.join("key");
+        let secret = fs::read_to_string(&path).map_err(|error| {
+            io::Error::new(error.kind(), format!("cannot read {}: {error}", path.display()))
+        })?;
         if secret.trim().len() < 32 {
             let path = path.display();
             return Err(io::Error::other(format!("{path} is too short to be the gateway's key")));
@@ -74,6 +104,11 @@ impl Keys {
         let text =
             self.seal.as_ref()?.open_in_place(nonce, aead::Aad::from(context), sealed).ok()?;
         String::from_utf8(text.to_vec()).ok()
+    }
+
+    /// Tells two secrets apart, and reveals neither.
+    pub(crate) fn fingerprint(&self) -> Digest {
+        self.digest(["fingerprint"])
     }
 
     pub(crate) fn digest<S: AsRef<str>>(&self, parts: impl IntoIterator<Item = S>) -> Digest {

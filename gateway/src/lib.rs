@@ -3,7 +3,10 @@
 //!
 //! This library serves the `reachgate` binary and its fuzzer. docs/architecture.md maps it.
 
+mod admin;
+mod approval;
 pub mod audit;
+mod block;
 mod call;
 mod chain;
 mod config;
@@ -25,15 +28,20 @@ mod refusal;
 mod rules;
 mod server;
 mod state;
+mod store;
 #[doc(hidden)]
 pub mod text;
 #[doc(hidden)]
 pub mod yaml;
 
+#[doc(hidden)]
+pub use admin::{AdminClient, AdminError};
+#[doc(hidden)]
+pub use config::selects;
 pub use config::{Assertion, Capability, Config, Effect, Entry, Protocol};
 pub use forward::{Body, Dispatch, Failure, Network, Sending, Upstream};
 pub use gateway::{Event, Gateway};
 pub use protocol::Fault;
 pub use refusal::Code;
-pub use server::{bind, serve};
+pub use server::{bind, serve, serve_admin};
 pub use yaml::Problem;

@@ -20,7 +20,7 @@ use serde_json::Value;
 use crate::call::{Ask, Handle};
 use crate::chain::carrier::{self, Presented};
 use crate::config::{Config, Endpoint, Method, UriPattern, Url};
-use crate::decide::Case;
+use crate::decide::{Case, Verdict};
 use crate::id::{CallId, Time};
 use crate::keys::Keys;
 use crate::protocol::{self, Form, Incoming, Skim, View, splice, sse, url};
@@ -191,7 +191,7 @@ pub fn exchange(input: &[u8]) {
         endpoint,
         limits: &CONFIG.limits,
         public_url: &|| "http://gateway/a2a".to_owned(),
-        declared_paths: &Vec::new,
+        declared_paths: &[],
         keys: &KEYS,
         verb: &verb,
         path: target.path(),
@@ -206,16 +206,17 @@ pub fn exchange(input: &[u8]) {
     let is_use = matches!(decoded.call.ask, Ask::Invoke(_));
     let caller = Arc::<str>::from("user").into();
     let case = Case {
-        config: &CONFIG,
-        keys: &KEYS,
+        config: Arc::clone(&CONFIG),
+        keys: Arc::clone(&KEYS),
         id: CallId(1),
         caller,
-        endpoint,
+        endpoint: Arc::clone(endpoint),
         presented,
         call: decoded.call,
     };
     let state = State::default();
-    if case.trace(&state, Time(0)).review().conclude(&state, Time(0)).0.is_ok() {
+    let lineage = case.lineage(&state, Time(0));
+    if let (Verdict::Admitted(_), _) = case.traced(lineage).review().conclude(&state, Time(0)) {
         let outbound = decoded.outbound;
         assert!(outbound.url.starts_with(&endpoint.url.trimmed()) || !is_use, "{}", outbound.url);
         let path = outbound.url.split('?').next().unwrap().to_lowercase();
@@ -234,6 +235,7 @@ pub fn exchange(input: &[u8]) {
         }
     }
     let Ok(mut reply) = serde_json::from_slice::<Value>(reply) else { return };
+    let _ = (decoded.exchange.result(&reply), decoded.exchange.listed(&reply));
     if decoded.exchange.read(&mut reply, &Seen(&CONFIG, endpoint)).is_ok_and(|r| r.rebuff.is_none())
     {
         let listed =
@@ -274,6 +276,9 @@ pub fn audit(input: &[u8]) {
     std::fs::write(folder.join("audit/1.jsonl"), input).unwrap();
     let lines = input.split(|byte| *byte == b'\n').count();
     assert!(crate::audit::Reader::open(&folder).unwrap().take(lines + 1).count() < lines);
+    std::fs::write(folder.join("key"), "k".repeat(32)).unwrap();
+    let verified = crate::audit::verify(&folder, None).unwrap();
+    assert_eq!(verified.faults.is_empty(), verified.lines == 0);
     std::fs::remove_dir_all(folder).unwrap();
 }
 

@@ -7,7 +7,7 @@ use http::StatusCode;
 use serde::{Deserialize, Serialize};
 
 use crate::config::Name;
-use crate::id::CallId;
+use crate::id::{ApprovalId, CallId};
 
 /// The stable reason in `Reach-Error`, in error bodies and in the audit log.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,6 +25,10 @@ pub enum Code {
     Timeout,
     NetworkError,
     Unavailable,
+    StaleState,
+    CircuitOpen,
+    OutcomeUnknown,
+    ApprovalRequired,
 }
 
 impl Code {
@@ -38,6 +42,10 @@ impl Code {
             Self::TooLarge => "TOO_LARGE",
             Self::RateLimited => "RATE_LIMITED",
             Self::BusinessConflict => "BUSINESS_CONFLICT",
+            Self::StaleState => "STALE_STATE",
+            Self::CircuitOpen => "CIRCUIT_OPEN",
+            Self::OutcomeUnknown => "OUTCOME_UNKNOWN",
+            Self::ApprovalRequired => "APPROVAL_REQUIRED",
             Self::Timeout => "TIMEOUT",
             Self::NetworkError => "NETWORK_ERROR",
             Self::Unavailable => "UNAVAILABLE",
@@ -48,11 +56,15 @@ impl Code {
     pub(crate) fn status(self) -> StatusCode {
         match self {
             Self::Unauthenticated => StatusCode::UNAUTHORIZED,
-            Self::NotAllowed | Self::BadChain => StatusCode::FORBIDDEN,
+            Self::NotAllowed | Self::BadChain | Self::ApprovalRequired => StatusCode::FORBIDDEN,
             Self::InvalidParam | Self::BadRequest => StatusCode::BAD_REQUEST,
             Self::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
             Self::RateLimited => StatusCode::TOO_MANY_REQUESTS,
-            Self::BusinessConflict => StatusCode::CONFLICT,
+            // Not 503 for an open breaker: HTTP clients retry that by themselves.
+            Self::BusinessConflict
+            | Self::StaleState
+            | Self::CircuitOpen
+            | Self::OutcomeUnknown => StatusCode::CONFLICT,
             Self::Timeout => StatusCode::GATEWAY_TIMEOUT,
             Self::NetworkError => StatusCode::BAD_GATEWAY,
             Self::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
@@ -72,6 +84,8 @@ pub(crate) struct Refusal {
     /// Never holds an argument's value, which may be secret.
     pub(crate) cause: String,
     pub(crate) rule: Option<Name>,
+    /// The request for approval that the call waits for, or that was denied.
+    pub(crate) approval: Option<ApprovalId>,
     pub(crate) retryable: bool,
     pub(crate) retry_after: Option<Duration>,
     /// Where a protocol prescribes its own status or JSON-RPC code for this failure.
@@ -86,6 +100,7 @@ impl Refusal {
             code,
             cause: cause.into(),
             rule: None,
+            approval: None,
             retryable,
             retry_after: None,
             status: None,
@@ -116,7 +131,8 @@ impl Refusal {
     /// The whole story in one text, since some clients show their model nothing else.
     pub(crate) fn message(&self, call: CallId) -> String {
         let rule = self.rule.as_ref().map(|rule| format!("rule {rule}, ")).unwrap_or_default();
-        format!("{}: {}. {} ({rule}call {call})", self.code, self.cause, self.advice())
+        let approval = self.approval.map(|id| format!("approval {id}, ")).unwrap_or_default();
+        format!("{}: {}. {} ({rule}{approval}call {call})", self.code, self.cause, self.advice())
     }
 
     fn advice(&self) -> String {
@@ -125,9 +141,9 @@ impl Refusal {
         }
         match self.code {
             Code::Unauthenticated => "Call with your own, valid credential.",
-            Code::NotAllowed | Code::BusinessConflict => {
-                "Do not retry: change course or ask a person."
-            }
+            Code::StaleState => "Do not retry as it is: read it again, and decide on what it says now.",
+            Code::OutcomeUnknown => "Do not retry: find out whether it took effect, or ask a person.",
+            Code::ApprovalRequired => "Ask a person to approve it. Once they have, send the same call again.",
             Code::BadChain => {
                 "Copy `Reach-Chain` from the request that you are serving, and call before you answer it."
             }
@@ -137,7 +153,10 @@ impl Refusal {
             Code::RateLimited | Code::Timeout | Code::NetworkError if self.retryable => {
                 "You may try again."
             }
-            Code::RateLimited | Code::Timeout | Code::NetworkError => {
+            Code::NotAllowed | Code::BusinessConflict | Code::CircuitOpen | Code::RateLimited => {
+                "Do not retry: change course or ask a person."
+            }
+            Code::Timeout | Code::NetworkError => {
                 "Do not retry, as it may have taken effect: check first or ask a person."
             }
             Code::Unavailable => "Nothing was sent. If this lasts, tell the gateway's operator.",

@@ -1,27 +1,65 @@
 //! `reachgate audit log`
 
 use std::io::{self, Write};
+use std::time::Duration;
 
+use clap::Args;
 use console::style;
 use reachgate_gateway::audit::Record;
 use reachgate_gateway::text::{printable, printable_json};
 
-use super::{Log, ending};
+use super::filter::Filter;
+use super::{Log, actor, ending, table};
 use crate::{Status, terminal};
 
-pub(super) fn print(log: &mut Log, json: bool, out: &mut impl Write) -> io::Result<Status> {
-    for record in log.records()? {
-        if json {
-            writeln!(out, "{}", printable_json(&serde_json::to_string(&record)?))?;
-        } else {
-            writeln!(out, "{}", line(&record).trim_end())?;
-        }
+const LOOK_EVERY: Duration = Duration::from_millis(100);
+
+#[derive(Args)]
+pub(super) struct Arguments {
+    /// Print JSON Lines, with every field
+    #[arg(long)]
+    json: bool,
+    /// Print CSV, safe to open in a spreadsheet
+    #[arg(long, conflicts_with = "json")]
+    csv: bool,
+    /// Go on printing calls as they end
+    #[arg(short, long)]
+    follow: bool,
+    #[command(flatten)]
+    filter: Filter,
+}
+
+pub(super) fn print(
+    log: &mut Log,
+    arguments: &Arguments,
+    out: &mut impl Write,
+) -> io::Result<Status> {
+    let Arguments { json, csv, follow, filter } = arguments;
+    let mut records = if *follow { log.following()? } else { log.records()? };
+    if *csv {
+        table::write_header(&mut *out)?;
     }
-    Ok(Status::Clean)
+    loop {
+        for record in records.by_ref().filter(|record| filter.admits(record)) {
+            match (json, csv) {
+                (true, _) => writeln!(out, "{}", printable_json(&serde_json::to_string(&record)?))?,
+                (_, true) => table::write_row(&mut *out, &record)?,
+                _ => writeln!(out, "{}", line(&record).trim_end())?,
+            }
+        }
+        if !follow {
+            return Ok(Status::Clean);
+        }
+        out.flush()?;
+        std::thread::sleep(LOOK_EVERY);
+    }
 }
 
 fn line(record: &Record) -> String {
-    let callers = if record.chain.is_empty() { "?".to_owned() } else { record.chain.join(" → ") };
+    let callers = match record.chain.is_empty() {
+        true => actor(record).unwrap_or_else(|| "?".to_owned()),
+        false => record.chain.join(" → "),
+    };
     let path = printable(&format!("{callers} → {}", record.target())).into_owned();
     format!(
         "{}  {:<18}  {:<10}  {}  {}  {}",

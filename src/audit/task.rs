@@ -4,10 +4,10 @@ use std::collections::{HashMap, HashSet};
 use std::io::{self, Write};
 
 use console::style;
-use reachgate_gateway::audit::{Decision, Outcome, Record};
+use reachgate_gateway::audit::{Outcome, Record};
 use reachgate_gateway::text::printable;
 
-use super::{Log, ending};
+use super::{Log, actor, ending};
 use crate::Status;
 use crate::terminal::{self, counted};
 
@@ -92,10 +92,10 @@ impl<'a> Tree<'a> {
         self.routine += routine.len();
         for (position, record) in shown.iter().enumerate() {
             self.calls += 1;
-            self.refused += usize::from(record.decision == Decision::Deny);
+            self.refused += usize::from(record.decision.stops());
             let (branch, below) =
                 if position + 1 == shown.len() { ("└─", "   ") } else { ("├─", "│  ") };
-            let caller = record.caller.as_deref().unwrap_or("?");
+            let caller = actor(record).unwrap_or_else(|| "?".to_owned());
             writeln!(
                 out,
                 "{indent}{branch} {}  {}  {}  {}",
@@ -124,6 +124,10 @@ fn details(record: &Record) -> impl Iterator<Item = String> {
         record.reason.as_ref().map(|reason| labelled("stated reason:", reason)),
         record.cause.as_ref().map(|cause| labelled("cause:", cause)),
         record.result.as_ref().filter(|_| went_wrong).map(|result| labelled("result:", result)),
+        record
+            .evidence
+            .as_ref()
+            .map(|late| labelled("late reply:", &format!("{} at {}", late.result, late.time))),
         (!record.policies.is_empty()).then(|| labelled("policy:", &record.policies.join(", "))),
     ]
     .into_iter()

@@ -8,7 +8,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use reachgate_gateway::{Config, Gateway, Network, bind, serve};
+use reachgate_gateway::{Config, Gateway, Network, bind, serve, serve_admin};
 
 use self::reload::Watched;
 use crate::{Error, Status};
@@ -24,11 +24,15 @@ pub(crate) async fn run(path: &Path) -> Result<Status, Error> {
         .with_ansi(stderr().is_terminal())
         .with_target(false)
         .init();
-    let listener = bind(config.listen)?;
     let gateway = Arc::new(Gateway::open(Arc::clone(&config), Arc::new(Network::default()))?);
+    let listener = bind(config.listen)?;
+    if let Some(listener) = config.admin_listen().map(bind).transpose()? {
+        tracing::info!("the admin API is on {}", listener.local_addr()?);
+        tokio::spawn(serve_admin(Arc::clone(&gateway), listener));
+    }
     let stop = signals::stop()?;
     tokio::spawn(watched.keep_current(Arc::clone(&gateway), signals::Hangups::new()?));
-    warn_if_observing(&config);
+    warn_of_surprises(&config);
     tracing::info!("the audit log is in {}", config.data_dir.join("audit").display());
     tracing::info!("listening on {}://{}", config.scheme(), listener.local_addr()?);
     drop(config);
@@ -52,10 +56,15 @@ pub(crate) async fn run(path: &Path) -> Result<Status, Error> {
     Ok(Status::Clean)
 }
 
-fn warn_if_observing(config: &Config) {
+fn warn_of_surprises(config: &Config) {
     if config.is_observing() {
         tracing::warn!(
             "observe mode: calls that the policy would refuse are recorded and forwarded"
+        );
+    }
+    for rule in config.unanswerable_rules() {
+        tracing::warn!(
+            "rule {rule} holds calls for approval, and there are no `admin.operators` to give it"
         );
     }
 }

@@ -50,7 +50,7 @@ impl Watched {
 
     fn reload(&mut self, gateway: &Gateway, is_news: bool) {
         let reloaded = self.read().and_then(|config| {
-            super::warn_if_observing(&config);
+            super::warn_of_surprises(&config);
             Ok(gateway.reload(Arc::new(config))?)
         });
         let failure = reloaded.err().map(|error| error.to_string());

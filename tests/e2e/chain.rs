@@ -29,17 +29,6 @@ impl Shop {
         Self { gateway: project.serve().await, guide, inventory, warehouse }
     }
 
-    /// Edits the policy on disk, and waits until the gateway has taken it up.
-    pub(crate) async fn reload(&self, old: &str, new: &str) {
-        let (policy, reloads) = (
-            self.gateway.project.read("reachgate.yaml"),
-            self.gateway.said().matches("INFO reloaded").count(),
-        );
-        assert!(policy.contains(old), "{old}");
-        self.gateway.project.write("reachgate.yaml", &policy.replace(old, new));
-        self.gateway.says("INFO reloaded", reloads + 1).await;
-    }
-
     pub(crate) fn query(&self) -> Call {
         self.stock(json!({"action": "query", "sku": "SKU-1"}))
     }

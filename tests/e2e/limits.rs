@@ -189,9 +189,7 @@ async fn a_thousand_open_streams_cost_under_100_mb_and_each_first_event_arrives_
         assert_eq!(stream.event().await.unwrap()["result"]["task"]["id"], number.to_string());
         open.push((feed, stream));
     }
-    let status = std::fs::read_to_string(format!("/proc/{}/status", gateway.process_id())).unwrap();
-    let resident = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap();
-    let kibibytes: u64 = resident.trim_end_matches("kB").trim().parse().unwrap();
-    println!("resident with 1,000 open streams: {:.1} MB", kibibytes as f64 * 1024.0 / 1e6);
-    assert!(kibibytes * 1024 < 100_000_000);
+    let resident = crate::support::memory_of(gateway.process_id(), "VmRSS");
+    println!("resident with 1,000 open streams: {:.1} MB", resident as f64 / 1e6);
+    assert!(resident < 100_000_000);
 }

@@ -11,9 +11,13 @@
 mod a2a;
 mod a2a_cards;
 mod a2a_dialects;
+mod approvals;
 mod arguments;
 mod audit;
+mod audit_files;
+mod blocks;
 mod chain;
+mod crashes;
 #[cfg(feature = "fuzzer")]
 mod demo;
 mod examples;
@@ -27,6 +31,9 @@ mod mcp_asks;
 mod mcp_resources;
 mod observe;
 mod operation;
+mod replicas;
+mod replies;
+mod rule_kinds;
 mod rules;
 mod support;
 mod tls;

@@ -15,12 +15,12 @@ async fn a_changed_file_takes_effect_while_streams_and_counts_stay() {
     let (feed, mut stream) = (held.stream(), opening.await.unwrap());
     assert_eq!(shop.modify(5).chain(&token).send().await.code(), "ok");
 
-    shop.reload("quantity <= 1000", "quantity <= 4").await;
+    shop.gateway.reload("quantity <= 1000", "quantity <= 4").await;
     assert_eq!(shop.modify(5).chain(&token).send().await.code(), "NOT_ALLOWED");
-    shop.reload("limit: 60", "limit: 2").await;
+    shop.gateway.reload("limit: 60", "limit: 2").await;
     assert_eq!(shop.modify(4).chain(&token).send().await.code(), "ok");
     assert_eq!(shop.modify(4).chain(&token).send().await.code(), "RATE_LIMITED");
-    shop.reload("quantity <= 4", "quantity <= 2000").await;
+    shop.gateway.reload("quantity <= 4", "quantity <= 2000").await;
     assert_eq!(shop.modify(1001).chain(&token).send().await.code(), "NOT_ALLOWED");
     assert_eq!(shop.warehouse.count(), 2);
     feed.result(done());
@@ -34,14 +34,14 @@ async fn a_changed_file_takes_effect_while_streams_and_counts_stay() {
 async fn an_open_chain_keeps_only_what_both_policies_give_it() {
     let shop = Shop::open("").await;
     let (_at_guide, old) = shop.customer_chain().await;
-    shop.reload("warehouse/stock.query]}\n  - {from: guide, allow: inventory/message, onward: warehouse/stock.query", "'warehouse/*']}\n  - {from: guide, allow: inventory/message, onward: 'warehouse/*'").await;
+    shop.gateway.reload("warehouse/stock.query]}\n  - {from: guide, allow: inventory/message, onward: warehouse/stock.query", "'warehouse/*']}\n  - {from: guide, allow: inventory/message, onward: 'warehouse/*'").await;
     let (_at_guide, new) = shop.customer_chain().await;
     assert_eq!(shop.modify(1).chain(old.request.token()).send().await.code(), "NOT_ALLOWED");
     assert_eq!(shop.modify(1).chain(new.request.token()).send().await.code(), "ok");
     assert_eq!(shop.query().chain(old.request.token()).send().await.code(), "ok");
 
     // The customer may no longer lead to the second hop, so nothing beyond it stands either.
-    shop.reload("onward: [inventory/message, ", "onward: [").await;
+    shop.gateway.reload("onward: [inventory/message, ", "onward: [").await;
     for chain in [&old, &new] {
         assert_eq!(shop.query().chain(chain.request.token()).send().await.code(), "NOT_ALLOWED");
     }

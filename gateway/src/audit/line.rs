@@ -7,10 +7,12 @@ use std::path::{Path, PathBuf};
 use aws_lc_rs::hmac;
 use serde::{Deserialize, Serialize};
 
-use super::{Record, Settlement};
+use super::{Evidence, Record, Settlement};
 use crate::text::hex;
 
 pub(super) const FORMAT: u32 = 1;
+
+const MAC: &str = ",\"mac\":\"";
 
 /// Far above any line that the gateway writes, whose parts are all cut to size.
 pub(super) const LONGEST_LINE: u64 = 4 << 20;
@@ -32,10 +34,17 @@ pub(super) enum Entry<'a> {
     /// Written before the call is sent, with the outcome `unknown`.
     Call(Cow<'a, Record>),
     Outcome(Cow<'a, Settlement>),
+    Evidence(Cow<'a, Evidence>),
+    /// The oldest file is about to be dropped. What is left then follows on from `through`.
+    Prune {
+        time: String,
+        file: String,
+        through: Head,
+    },
 }
 
 /// The end of the hash chain so far.
-#[derive(Default, Clone, Deserialize)]
+#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
 pub(super) struct Head {
     pub(super) seq: u64,
     pub(super) mac: String,
@@ -47,12 +56,57 @@ impl Head {
         let seq = self.seq + 1;
         let members = entry.strip_prefix('{').and_then(|rest| rest.strip_suffix('}')).unwrap_or("");
         let signed = format!("{{\"v\":{FORMAT},\"seq\":{seq},{members}");
+        let mac = self.sign(key, signed.as_bytes());
+        (format!("{signed}{MAC}{mac}\"}}\n"), Self { seq, mac })
+    }
+
+    pub(super) fn sign(&self, key: &hmac::Key, signed: &[u8]) -> String {
         let mut context = hmac::Context::with_key(key);
         context.update(self.mac.as_bytes());
-        context.update(signed.as_bytes());
-        let mac = hex(context.sign().as_ref());
-        (format!("{signed},\"mac\":\"{mac}\"}}\n"), Self { seq, mac })
+        context.update(signed);
+        hex(context.sign().as_ref())
     }
+
+    /// The head that a line claims, and the part of the line that is signed.
+    pub(super) fn claimed_by(line: &[u8]) -> Option<(Self, &[u8])> {
+        let rest = line.strip_suffix(b"\"}\n")?;
+        let (rest, mac) = rest.split_last_chunk::<64>()?;
+        let signed = rest.strip_suffix(MAC.as_bytes())?;
+        let mac = String::from_utf8(mac.to_vec()).ok()?;
+        Some((Self { seq: split_seq(signed)?.0, mac }, signed))
+    }
+}
+
+/// The number of a line as the gateway writes it, and what follows that.
+fn split_seq(line: &[u8]) -> Option<(u64, &[u8])> {
+    let rest = line.strip_prefix(b"{\"v\":1,\"seq\":")?;
+    let (digits, rest) = rest.split_at(rest.iter().position(|byte| *byte == b',')?);
+    Some((std::str::from_utf8(digits).ok()?.parse().ok()?, rest))
+}
+
+/// The `type` of a line as the gateway writes it, found without parsing the line.
+pub(super) fn type_of(line: &[u8]) -> Option<&[u8]> {
+    split_seq(line)?.1.strip_prefix(b",\"type\":\"")?.split(|byte| *byte == b'"').next()
+}
+
+/// The error says what is wrong with the line.
+pub(super) fn parse(line: &[u8]) -> Result<Entry<'static>, String> {
+    #[derive(Deserialize)]
+    struct Versioned {
+        v: u32,
+    }
+    // Through the tag, serde would copy each of these twice.
+    let entry = match type_of(line) {
+        Some(b"call") => serde_json::from_slice(line).map(Entry::Call),
+        Some(b"outcome") => serde_json::from_slice(line).map(Entry::Outcome),
+        _ => match serde_json::from_slice(line) {
+            Ok(Versioned { v }) if v != FORMAT => {
+                return Err(format!("has format {v}: use a newer reachgate"));
+            }
+            _ => serde_json::from_slice(line),
+        },
+    };
+    entry.map_err(|_| "is not an audit record".to_owned())
 }
 
 pub(super) fn folder(data_dir: &Path) -> PathBuf {

@@ -1,15 +1,19 @@
 //! The audit log: what was asked, by whom, what was decided and what came of it.
 
 mod line;
+mod lines;
 mod reader;
 mod record;
 mod redact;
+mod retention;
 #[cfg(test)]
 mod tests;
+mod verify;
 mod writer;
 
 pub use reader::Reader;
 pub(crate) use record::Settlement;
-pub use record::{Decision, Outcome, Record};
+pub use record::{Decision, Evidence, Outcome, Record};
 pub(crate) use redact::Scrubber;
+pub use verify::{Verification, verify};
 pub(crate) use writer::Log;

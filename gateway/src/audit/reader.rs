@@ -1,33 +1,30 @@
 //! Reading the log as one record a call, in bounded memory.
 
 use std::collections::{HashMap, VecDeque};
-use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read};
-use std::path::{Path, PathBuf};
+use std::io;
+use std::path::Path;
 
-use serde::Deserialize;
+use regex::bytes::Regex;
 
-use super::line::{self, Entry, FORMAT, LONGEST_LINE};
+use super::line::{self, Entry};
+use super::lines::Lines;
 use super::{Outcome, Record};
 
 /// How many records, and how many bytes of them, wait behind a call that has no outcome yet.
 const HELD_RECORDS: usize = 10_000;
-const HELD_BYTES: usize = 8 << 20;
+const HELD_BYTES: usize = 4 << 20;
 
 /// Yields calls in the order in which they were decided. A call that stays open for very long
 /// comes when it ends. A damaged line is an error, after which reading goes on.
 pub struct Reader {
-    files: VecDeque<PathBuf>,
-    current: Option<Segment>,
+    lines: Lines,
+    line: Vec<u8>,
+    follows: bool,
+    /// Calls whose lines do not match are passed over.
+    wanted: Option<Regex>,
     queue: VecDeque<(String, usize)>,
     queued_bytes: usize,
     held: HashMap<String, Held>,
-}
-
-struct Segment {
-    path: PathBuf,
-    lines: BufReader<File>,
-    line: u64,
 }
 
 struct Held {
@@ -38,26 +35,34 @@ struct Held {
 
 impl Reader {
     pub fn open(data_dir: &Path) -> io::Result<Self> {
-        let folder = line::folder(data_dir);
-        let segments = line::segments(&folder).map_err(|error| {
-            let message = match error.kind() {
-                io::ErrorKind::NotFound => format!("there is no audit log in {}", folder.display()),
-                _ => format!("cannot read {}: {error}", folder.display()),
-            };
-            io::Error::new(error.kind(), message)
-        })?;
         Ok(Self {
-            files: segments.into_iter().map(|(_, path)| path).collect(),
-            current: None,
+            lines: Lines::open(data_dir)?,
+            line: Vec::new(),
+            follows: false,
+            wanted: None,
             queue: VecDeque::new(),
             queued_bytes: 0,
             held: HashMap::new(),
         })
     }
 
+    /// Yields each call when it ends, and again if evidence comes. `None` then only means that
+    /// there is nothing more so far.
+    #[must_use]
+    pub fn following(self) -> Self {
+        Self { follows: true, ..self }
+    }
+
+    /// Reads about the last `bytes` of the log, and parses only the calls whose lines match.
+    pub(crate) fn searching(mut self, wanted: Regex, bytes: u64) -> Self {
+        self.lines.skip_to_last(bytes);
+        Self { wanted: Some(wanted), ..self }
+    }
+
     fn take_ready(&mut self) -> Option<Record> {
         loop {
-            let crowded = self.queue.len() > HELD_RECORDS || self.queued_bytes > HELD_BYTES;
+            let crowded =
+                self.follows || self.queue.len() > HELD_RECORDS || self.queued_bytes > HELD_BYTES;
             let held = &mut self.held;
             let is_open = |call: &String| held.get(call).is_some_and(|held| !held.complete);
             let (call, bytes) = self.queue.pop_front_if(|(call, _)| crowded || !is_open(call))?;
@@ -70,60 +75,62 @@ impl Reader {
         }
     }
 
-    fn absorb(&mut self, entry: Entry<'_>, bytes: usize) {
+    /// Returns a record that is to be shown now, though more may come of it.
+    fn absorb(&mut self, entry: Entry<'_>) -> Option<Record> {
         match entry {
             Entry::Start { .. } => self.give_up_waiting(),
-            Entry::Reload { .. } => {}
+            Entry::Reload { .. } | Entry::Prune { .. } => {}
             Entry::Call(record) => {
                 let record = record.into_owned();
                 let complete = record.outcome != Outcome::Unknown;
-                self.queue.push_back((record.call.clone(), bytes));
-                self.queued_bytes += bytes;
+                self.queue.push_back((record.call.clone(), self.line.len()));
+                self.queued_bytes += self.line.len();
                 self.held.insert(record.call.clone(), Held { record, queued: true, complete });
             }
             Entry::Outcome(settlement) => {
-                if let Some(held) = self.held.get_mut(&settlement.call) {
-                    if !std::mem::replace(&mut held.queued, true) {
-                        self.queue.push_front((settlement.call.clone(), 0));
-                    }
-                    held.record.settle(settlement.into_owned());
-                    held.complete = true;
+                let (call, is_last_word) = (settlement.call.clone(), !settlement.listening);
+                let record = &mut self.held.get_mut(&call)?.record;
+                record.settle(settlement.into_owned());
+                if !is_last_word {
+                    return self.follows.then(|| record.clone());
                 }
+                self.complete(call);
             }
+            Entry::Evidence(evidence) => {
+                let call = evidence.call.clone();
+                self.held.get_mut(&call)?.record.evidence = Some(evidence.into_owned());
+                self.complete(call);
+            }
+        }
+        None
+    }
+
+    fn complete(&mut self, call: String) {
+        let Some(held) = self.held.get_mut(&call) else { return };
+        held.complete = true;
+        if !std::mem::replace(&mut held.queued, true) {
+            self.queue.push_front((call, 0));
         }
     }
 
     /// Leaves every open call `unknown`.
     fn give_up_waiting(&mut self) {
-        let mut passed_over = Vec::new();
-        for (call, held) in &mut self.held {
-            held.complete = true;
-            if !std::mem::replace(&mut held.queued, true) {
-                passed_over.push((&held.record.time, call));
-            }
-        }
-        passed_over.sort();
-        for (_, call) in passed_over.into_iter().rev() {
-            self.queue.push_front((call.clone(), 0));
-        }
+        // Someone who follows has seen those that only wait for evidence.
+        self.held.retain(|_, held| !self.follows || held.record.result.is_none());
+        let mut open: Vec<_> = self
+            .held
+            .values()
+            .map(|held| (held.record.time.clone(), held.record.call.clone()))
+            .collect();
+        open.sort();
+        open.into_iter().rev().for_each(|(_, call)| self.complete(call));
     }
 
-    /// The next entry and its size, or `None` at the end of the log.
-    fn next_entry(&mut self) -> io::Result<Option<(Entry<'static>, usize)>> {
-        loop {
-            let mut segment = match self.current.take() {
-                Some(segment) => segment,
-                None => match self.files.pop_front() {
-                    Some(path) => Segment::open(path)?,
-                    None => return Ok(None),
-                },
-            };
-            if let Some(line) = segment.next_line()? {
-                let entry = segment.parse(&line);
-                self.current = Some(segment);
-                return entry.map(|entry| Some((entry, line.len())));
-            }
-        }
+    fn is_passed_over(&self) -> bool {
+        self.wanted.as_ref().is_some_and(|wanted| match line::type_of(&self.line) {
+            Some(b"call") => !wanted.is_match(&self.line),
+            _ => self.held.values().all(|held| held.complete),
+        })
     }
 }
 
@@ -135,49 +142,20 @@ impl Iterator for Reader {
             if let Some(record) = self.take_ready() {
                 return Some(Ok(record));
             }
-            match self.next_entry() {
-                Ok(Some((entry, bytes))) => self.absorb(entry, bytes),
-                Ok(None) if self.held.is_empty() => return None,
-                Ok(None) => self.give_up_waiting(),
+            match self.lines.next(&mut self.line) {
+                Ok(true) if self.is_passed_over() => {}
+                Ok(true) => match line::parse(&self.line).map(|entry| self.absorb(entry)) {
+                    Ok(None) => {}
+                    Ok(Some(record)) => return Some(Ok(record)),
+                    Err(cause) => {
+                        let message = format!("{} {cause}", self.lines.place());
+                        return Some(Err(io::Error::new(io::ErrorKind::InvalidData, message)));
+                    }
+                },
+                Ok(false) if self.follows || self.held.is_empty() => return None,
+                Ok(false) => self.give_up_waiting(),
                 Err(error) => return Some(Err(error)),
             }
         }
-    }
-}
-
-impl Segment {
-    fn open(path: PathBuf) -> io::Result<Self> {
-        let file = File::open(&path).map_err(|error| {
-            io::Error::other(format!("cannot read {}: {error}", path.display()))
-        })?;
-        Ok(Self { path, lines: BufReader::new(file), line: 0 })
-    }
-
-    /// A last line without a line break is being written, or was torn. Its call was never sent.
-    fn next_line(&mut self) -> io::Result<Option<Vec<u8>>> {
-        let mut line = Vec::new();
-        let length = (&mut self.lines).take(LONGEST_LINE).read_until(b'\n', &mut line)?;
-        self.line += 1;
-        if length as u64 == LONGEST_LINE && !line.ends_with(b"\n") {
-            self.lines.skip_until(b'\n')?;
-            return Ok(Some(Vec::new()));
-        }
-        Ok(line.ends_with(b"\n").then_some(line))
-    }
-
-    fn parse(&self, line: &[u8]) -> io::Result<Entry<'static>> {
-        #[derive(Deserialize)]
-        struct Versioned {
-            v: u32,
-        }
-        let cause = match serde_json::from_slice::<Versioned>(line) {
-            Ok(Versioned { v }) if v != FORMAT => format!("has format {v}: use a newer reachgate"),
-            _ => match serde_json::from_slice(line) {
-                Ok(entry) => return Ok(entry),
-                Err(_) => "is not an audit record".to_owned(),
-            },
-        };
-        let message = format!("{}:{} {cause}", self.path.display(), self.line);
-        Err(io::Error::new(io::ErrorKind::InvalidData, message))
     }
 }

@@ -1,5 +1,8 @@
 //! What the log says about one call.
 
+use std::collections::BTreeMap;
+use std::ops::Not;
+
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -41,6 +44,30 @@ pub struct Record {
     pub result: Option<String>,
     pub duration_ms: Option<u64>,
     pub policy_version: String,
+    /// The approval that the call waits for, used up, or was denied.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub approval: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub approved_by: Vec<String>,
+    /// What each `risk` rule's scorer said, if it did.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub scores: BTreeMap<String, Option<f64>>,
+    /// Set if this is an operator's order, and not an agent's call.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub operator: Option<String>,
+    /// What was seen after the outcome had been recorded as `unknown`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub evidence: Option<Evidence>,
+}
+
+/// A reply that came too late for its caller.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Evidence {
+    pub time: String,
+    pub call: String,
+    pub outcome: Outcome,
+    pub result: String,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -51,6 +78,8 @@ pub enum Decision {
     #[default]
     Deny,
     WouldDeny,
+    /// Not sent, until an operator approves.
+    Hold,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -70,7 +99,13 @@ impl Decision {
             Self::Allow => "allow",
             Self::Deny => "deny",
             Self::WouldDeny => "would_deny",
+            Self::Hold => "hold",
         }
+    }
+
+    /// Whether the call was kept from its upstream.
+    pub fn stops(self) -> bool {
+        matches!(self, Self::Deny | Self::Hold)
     }
 }
 
@@ -86,7 +121,7 @@ impl Outcome {
 }
 
 /// How a forwarded call ended.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Settlement {
     pub(crate) time: String,
     pub(crate) call: String,
@@ -95,11 +130,20 @@ pub(crate) struct Settlement {
     pub(crate) code: Option<Code>,
     pub(crate) result: String,
     pub(crate) duration_ms: u64,
+    /// In enforce mode, the reply would have been withheld.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub(crate) would_deny: bool,
+    /// The gateway goes on listening for the reply, so evidence will follow.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub(crate) listening: bool,
 }
 
 impl Record {
     pub(crate) fn settle(&mut self, settlement: Settlement) {
         self.outcome = settlement.outcome;
+        if settlement.would_deny {
+            self.decision = Decision::WouldDeny;
+        }
         if self.code.is_none() && settlement.code.is_some() {
             self.code = settlement.code;
             self.cause = Some(settlement.result.clone());

@@ -13,6 +13,7 @@ const REDACTED: &str = "[redacted]";
 /// In characters. Enough for a long prompt, while one call cannot put megabytes on the disk.
 const LONGEST_TEXT: usize = 16_000;
 const LONGEST_ARGUMENTS: usize = 64_000;
+const BRIEF_ARGUMENTS: usize = 500;
 const LONGEST_NAME: usize = 200;
 /// Anything shorter is likelier to be an ordinary word, such as a header's `v2`.
 const SHORTEST_SECRET: usize = 8;
@@ -49,8 +50,32 @@ impl Scrubber {
         args: &Object,
         redact: impl Iterator<Item = &'a String>,
     ) -> Object {
+        self.copy(args, redact, LONGEST_ARGUMENTS, LONGEST_TEXT)
+    }
+
+    /// As [`Scrubber::arguments`], with nothing cut: padding must not hide anything from a scorer.
+    pub(crate) fn whole_arguments<'a>(
+        &self,
+        args: &Object,
+        redact: impl Iterator<Item = &'a String>,
+    ) -> Object {
+        self.copy(args, redact, usize::MAX, usize::MAX)
+    }
+
+    /// Arguments that are redacted already, cut to what fits in a list of calls.
+    pub(crate) fn brief_arguments(&self, args: &Object) -> Object {
+        self.copy(args, std::iter::empty(), BRIEF_ARGUMENTS, BRIEF_ARGUMENTS)
+    }
+
+    fn copy<'a>(
+        &self,
+        args: &Object,
+        redact: impl Iterator<Item = &'a String>,
+        room: usize,
+        longest_text: usize,
+    ) -> Object {
         let redact = redact.map(|name| folded(name)).collect();
-        Copier { scrubber: self, redact, room: LONGEST_ARGUMENTS }.object(args)
+        Copier { scrubber: self, redact, room, longest_text }.object(args)
     }
 }
 
@@ -58,6 +83,7 @@ struct Copier<'a> {
     scrubber: &'a Scrubber,
     redact: Vec<String>,
     room: usize,
+    longest_text: usize,
 }
 
 impl Copier<'_> {
@@ -85,7 +111,8 @@ impl Copier<'_> {
     fn value(&mut self, value: &Value) -> Value {
         match value {
             Value::String(text) => {
-                let copy = self.scrubber.text(text, self.room.clamp(LONGEST_NAME, LONGEST_TEXT));
+                let copy =
+                    self.scrubber.text(text, self.room.clamp(LONGEST_NAME, self.longest_text));
                 self.spend(copy.chars().count());
                 copy.into()
             }

@@ -5,11 +5,12 @@ use aws_lc_rs::hmac;
 use serde_json::{Value, json};
 
 use super::{Decision, Log, Outcome, Reader, Record, Scrubber, Settlement};
+use crate::config::Retention;
 use crate::keys::Keys;
 use crate::text::hex;
 
 fn open(folder: &Path) -> Log {
-    Log::open(folder, Keys::derive("test").audit, "v").unwrap()
+    Log::open(folder, Keys::derive("test").audit, "v", Retention::default()).unwrap()
 }
 
 fn begin(log: &Log, call: &str) {
@@ -20,7 +21,7 @@ fn begin(log: &Log, call: &str) {
 fn end(log: &Log, call: &str) {
     let (time, call, result) = (String::new(), call.to_owned(), "ok".to_owned());
     let outcome = Outcome::Succeeded;
-    log.settle(&Settlement { time, call, outcome, code: None, result, duration_ms: 1 }).unwrap();
+    log.settle(&Settlement { time, call, outcome, result, ..Settlement::default() }).unwrap();
 }
 
 fn outcomes(folder: &Path) -> Vec<(String, Outcome)> {

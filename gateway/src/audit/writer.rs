@@ -3,51 +3,69 @@
 use std::borrow::Cow;
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use aws_lc_rs::hmac;
 use parking_lot::Mutex;
 
 use super::line::{self, Entry, Head, LONGEST_LINE};
-use super::{Record, Settlement};
+use super::{Evidence, Record, Settlement};
+use crate::config::Retention;
 use crate::id::Time;
 use crate::keys::{private_file, sync_folder};
 
 pub(crate) struct Log {
     key: hmac::Key,
-    file: Arc<File>,
-    tail: Mutex<Tail>,
+    pub(super) folder: PathBuf,
+    pub(super) tail: Mutex<Tail>,
     /// The number of the last line known to be on the disk itself.
     durable: Arc<tokio::sync::Mutex<u64>>,
     broken: Arc<Mutex<Option<String>>>,
 }
 
-struct Tail {
+pub(super) struct Tail {
     head: Head,
-    length: u64,
+    pub(super) segment: Segment,
+    pub(super) retention: Retention,
+}
+
+/// The file that is being written.
+pub(super) struct Segment {
+    pub(super) number: u64,
+    pub(super) file: Arc<File>,
+    pub(super) length: u64,
+    pub(super) begun: Time,
+}
+
+impl Segment {
+    fn create(folder: &Path, number: u64) -> io::Result<Self> {
+        let path = line::segment_path(folder, number);
+        let file = private_file().create_new(true).append(true).open(&path)?;
+        sync_folder(folder).inspect_err(|_| drop(std::fs::remove_file(&path)))?;
+        Ok(Self { number, file: Arc::new(file), length: 0, begun: Time::now() })
+    }
 }
 
 impl Log {
     /// Starts a new file, so that a line torn by a crash is never written after.
-    pub(crate) fn open(data_dir: &Path, key: hmac::Key, policy_version: &str) -> io::Result<Self> {
+    pub(crate) fn open(
+        data_dir: &Path,
+        key: hmac::Key,
+        policy_version: &str,
+        retention: Retention,
+    ) -> io::Result<Self> {
         let folder = line::folder(data_dir);
         std::fs::create_dir_all(&folder)?;
+        sync_folder(data_dir)?;
         let segments = line::segments(&folder)?;
         let mut heads = segments.iter().rev().filter_map(|(_, path)| last_head(path).transpose());
         let head = heads.next().transpose()?.unwrap_or_default();
-        let path = line::segment_path(&folder, segments.last().map_or(1, |(last, _)| last + 1));
-        let log = Self {
-            key,
-            file: Arc::new(private_file().create_new(true).append(true).open(path)?),
-            tail: Mutex::new(Tail { head, length: 0 }),
-            durable: Arc::default(),
-            broken: Arc::default(),
-        };
+        let segment = Segment::create(&folder, segments.last().map_or(1, |(last, _)| last + 1))?;
+        let tail = Mutex::new(Tail { head, segment, retention });
+        let log = Self { key, folder, tail, durable: Arc::default(), broken: Arc::default() };
         let policy_version = policy_version.to_owned();
         log.append(&Entry::Start { time: Time::now().rfc3339(), policy_version })?;
-        sync_folder(&folder)?;
-        sync_folder(data_dir)?;
         Ok(log)
     }
 
@@ -60,11 +78,17 @@ impl Log {
         self.append(&Entry::Outcome(Cow::Borrowed(settlement)))
     }
 
-    pub(crate) fn reload(&self, policy_version: &str) -> io::Result<u64> {
+    pub(crate) fn add_evidence(&self, evidence: &Evidence) -> io::Result<u64> {
+        self.append(&Entry::Evidence(Cow::Borrowed(evidence)))
+    }
+
+    pub(crate) fn reload(&self, policy_version: &str, retention: Retention) -> io::Result<()> {
         self.append(&Entry::Reload {
             time: Time::now().rfc3339(),
             policy_version: policy_version.to_owned(),
-        })
+        })?;
+        self.tail.lock().retention = retention;
+        Ok(())
     }
 
     /// Waits until line `seq` would survive a loss of power. One sync serves all who are waiting.
@@ -74,32 +98,45 @@ impl Log {
             return Ok(());
         }
         self.check_unbroken()?;
-        let written = self.tail.lock().head.seq;
-        let (file, broken) = (Arc::clone(&self.file), Arc::clone(&self.broken));
-        tokio::task::spawn_blocking(move || {
-            // After a failed sync the kernel may have dropped the data and still report success.
-            file.sync_data().inspect_err(|error| *broken.lock() = Some(error.to_string()))?;
-            *durable = written;
-            Ok(())
-        })
-        .await?
+        let (written, file) = {
+            let tail = self.tail.lock();
+            (tail.head.seq, Arc::clone(&tail.segment.file))
+        };
+        let broken = Arc::clone(&self.broken);
+        tokio::task::spawn_blocking(move || sync(&file, &broken).map(|()| *durable = written))
+            .await?
     }
 
-    fn append(&self, entry: &Entry<'_>) -> io::Result<u64> {
+    pub(super) fn append(&self, entry: &Entry<'_>) -> io::Result<u64> {
         let entry = serde_json::to_string(entry)?;
         let mut tail = self.tail.lock();
         self.check_unbroken()?;
+        if tail.segment.length >= tail.retention.rotate_size {
+            self.rotate(&mut tail)?;
+        }
         let (line, head) = tail.head.seal(&self.key, &entry);
-        if let Err(error) = (&*self.file).write_all(line.as_bytes()) {
+        let segment = &mut tail.segment;
+        if let Err(error) = (&*segment.file).write_all(line.as_bytes()) {
             // A full disk may have taken part of the line.
-            if self.file.set_len(tail.length).is_err() {
+            if segment.file.set_len(segment.length).is_err() {
                 *self.broken.lock() = Some(error.to_string());
             }
             return Err(error);
         }
-        tail.length += line.len() as u64;
+        segment.length += line.len() as u64;
         tail.head = head;
         Ok(tail.head.seq)
+    }
+
+    /// The old file is synced first, so that no loss of power can leave a gap before the new one.
+    pub(super) fn rotate(&self, tail: &mut Tail) -> io::Result<()> {
+        self.sync(&tail.segment.file)?;
+        tail.segment = Segment::create(&self.folder, tail.segment.number + 1)?;
+        Ok(())
+    }
+
+    pub(super) fn sync(&self, file: &File) -> io::Result<()> {
+        sync(file, &self.broken)
     }
 
     fn check_unbroken(&self) -> io::Result<()> {
@@ -110,9 +147,16 @@ impl Log {
     }
 }
 
+/// After a failed sync the kernel may have dropped the data, and still report success next time.
+fn sync(file: &File, broken: &Mutex<Option<String>>) -> io::Result<()> {
+    file.sync_data().inspect_err(|error| *broken.lock() = Some(error.to_string()))
+}
+
 /// The head after the last whole line of a file, if it has one.
-fn last_head(path: &Path) -> io::Result<Option<Head>> {
+pub(super) fn last_head(path: &Path) -> io::Result<Option<Head>> {
     let mut file = File::open(path)?;
+    // A gateway that was killed may have left lines in memory, which the next must not outlive.
+    let _ = file.sync_data();
     let length = file.metadata()?.len();
     file.seek(SeekFrom::Start(length.saturating_sub(2 * LONGEST_LINE)))?;
     let mut end = Vec::new();

@@ -6,11 +6,12 @@ use crate::refusal::Refusal;
 
 pub(crate) const REACH_CHAIN: HeaderName = HeaderName::from_static("reach-chain");
 pub(crate) const REACH_TASK: HeaderName = HeaderName::from_static("reach-task");
+pub(crate) const REACH_APPROVAL: HeaderName = HeaderName::from_static("reach-approval");
 pub(crate) const BAGGAGE: HeaderName = HeaderName::from_static("baggage");
 const BAGGAGE_MEMBER: &str = "reach.chain";
 
 /// What a caller says about the chain that its call belongs to. None of it is verified yet.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Clone)]
 pub(crate) struct Presented {
     pub(crate) tokens: Vec<String>,
     pub(crate) task: Option<String>,

@@ -3,19 +3,22 @@
 pub(crate) mod carrier;
 pub(crate) mod token;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
 
 use crate::config::{Config, Name, Selection};
 use crate::id::{CallId, Time};
 use crate::identity::User;
 use crate::json::Object;
+use crate::state::Key;
 
 /// What a call inherits from the calls before it.
 ///
 /// INVARIANT (authority only narrows): a chain changes only through [`Chain::extended`], which
 /// adds a hop, and a capability must pass every hop.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Chain {
     pub(crate) origin: Name,
     pub(crate) user: User,
@@ -26,12 +29,16 @@ pub(crate) struct Chain {
 }
 
 /// An earlier call of a chain.
+#[derive(Serialize, Deserialize)]
 pub(crate) struct Hop {
     pub(crate) caller: Name,
     /// The `onward` of each grant that admitted the call.
     pub(crate) onward: Vec<Selection>,
-    /// The policy that admitted it. With the rest, it can be put to a later one too.
-    pub(crate) config: Arc<Config>,
+    /// Of the policy that admitted it. With the rest, it can be put to a later one too.
+    pub(crate) version: String,
+    /// That policy, unless the hop was made on another replica and this one never had it.
+    #[serde(skip)]
+    pub(crate) config: OnceLock<Arc<Config>>,
     pub(crate) capability: Name,
     pub(crate) args: Object,
     pub(crate) args_are_whole: bool,
@@ -62,6 +69,15 @@ impl Chain {
         self.hops.iter().map(|hop| &**hop)
     }
 
+    /// For a chain that has been read from a store.
+    pub(crate) fn recall_policies(&self, known: &[Arc<Config>]) {
+        for hop in &self.hops {
+            if let Some(config) = known.iter().find(|config| config.version == hop.version) {
+                hop.config.get_or_init(|| Arc::clone(config));
+            }
+        }
+    }
+
     /// The chain as it was when the hop at `position` was made.
     pub(crate) fn before(&self, position: usize) -> Self {
         let mut chain = self.clone();
@@ -71,10 +87,13 @@ impl Chain {
 }
 
 /// A call that is being served. Its token is good for as long as this record is.
+#[derive(Serialize, Deserialize)]
 pub(crate) struct OpenCall {
     pub(crate) id: CallId,
     pub(crate) callee: Name,
     /// Includes the call's own hop.
     pub(crate) chain: Chain,
     pub(crate) linger: Duration,
+    /// The rules' cells in which it holds a place until its task stops.
+    pub(crate) holds: Vec<Key>,
 }

@@ -65,18 +65,8 @@ impl Auth {
         Ok(())
     }
 
-    fn read_tokens(&mut self, tokens: &Node, agent: &Name) -> Result<(), Problem> {
-        if tokens.items().is_empty() {
-            return Err(tokens.problem(format!("`{agent}` has no token")));
-        }
-        for item in tokens.items() {
-            // A secret read from a file often ends in a line break.
-            let token = item.text()?.trim();
-            if token.is_empty() || !token.bytes().all(|byte| byte.is_ascii_graphic()) {
-                return Err(item
-                    .problem(format!("the token of `{agent}` cannot be sent in a header"))
-                    .help("it must be ASCII, not empty, and without spaces or a `Bearer` prefix"));
-            }
+    fn read_tokens(&mut self, node: &Node, agent: &Name) -> Result<(), Problem> {
+        for (item, token) in tokens(node, agent)? {
             let holder = self.credentials.add_token(token, agent.clone().into());
             if let Some(other) = holder.filter(|other| other != agent) {
                 return Err(item
@@ -159,6 +149,27 @@ impl Auth {
         }
         Ok(claims)
     }
+}
+
+/// One token, or several while one replaces another.
+pub(super) fn tokens<'a>(
+    node: &'a Node,
+    holder: &str,
+) -> Result<Vec<(&'a Node, &'a str)>, Problem> {
+    if node.items().is_empty() {
+        return Err(node.problem(format!("`{holder}` has no token")));
+    }
+    let read = |item: &'a Node| {
+        // A secret read from a file often ends in a line break.
+        let token = item.text()?.trim();
+        if token.is_empty() || !token.bytes().all(|byte| byte.is_ascii_graphic()) {
+            return Err(item
+                .problem(format!("the token of `{holder}` cannot be sent in a header"))
+                .help("it must be ASCII, not empty, and without spaces or a `Bearer` prefix"));
+        }
+        Ok((item, token))
+    };
+    node.items().iter().map(read).collect()
 }
 
 fn read_keys(node: &Node, files: &Files<'_>) -> Result<Arc<KeySet>, Problem> {

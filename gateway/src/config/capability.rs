@@ -11,8 +11,17 @@ use crate::text::suggestion;
 use crate::yaml::{Fields, Key, Node, Problem};
 
 const KEYS: &[&str] = &[
-    "method", "resource", "prompt", "match", "effect", "params", "optional", "redact", "linger",
+    "method",
+    "resource",
+    "prompt",
+    "match",
+    "effect",
+    "params",
+    "optional",
+    "redact",
+    "linger",
     "stub",
+    "reply_when",
 ];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -58,6 +67,8 @@ pub struct Capability {
     pub(crate) redact: Vec<String>,
     pub(crate) linger: Duration,
     pub(crate) stub: Option<Value>,
+    /// As written. [`Policy`](crate::policy::Policy) has it compiled.
+    pub(crate) reply_when: Option<Node>,
 }
 
 impl Capability {
@@ -122,6 +133,7 @@ impl Capability {
             redact: Vec::new(),
             linger: Duration::ZERO,
             stub: None,
+            reply_when: None,
         }
     }
 }
@@ -168,8 +180,15 @@ fn read(agent: &str, protocol: Protocol, key: &Key, node: &Node) -> Result<Capab
         redact: fields.texts("redact")?,
         linger: fields.read("linger", Node::duration)?.unwrap_or_default(),
         stub: fields.get("stub").map(Node::to_json),
+        reply_when: fields.get("reply_when").cloned(),
         ..bare
     };
+    if let Some(node) = capability.reply_when.as_ref().filter(|_| capability.effect != Effect::Read)
+    {
+        return Err(node
+            .problem("`reply_when` is for reads: withholding a reply undoes nothing")
+            .help("if this changes nothing, give it `effect: read`"));
+    }
     check_argument_names(&capability, fields)?;
     Ok(capability)
 }

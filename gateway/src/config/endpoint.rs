@@ -122,19 +122,10 @@ impl Endpoint {
 
     fn read_headers(&mut self, node: &Node, secrets: &mut Vec<String>) -> Result<(), Problem> {
         for (key, node) in node.entries()? {
-            let name = header_name(&key.name).map_err(|message| key.place.problem(message))?;
-            let text = node.word()?.trim().replace("{{ subject }}", SUBJECT);
-            let mut value = HeaderValue::from_str(&text).map_err(|_| {
-                node.problem(format!("the value of `{name}` is not one line of text"))
-            })?;
-            value.set_sensitive(true);
+            let (name, value, text) = read_header(key, node, secrets)?;
             if text.replace(SUBJECT, "").contains("{{") {
                 return Err(node.problem(format!("only {SUBJECT} can be filled into `{name}`")));
             }
-            // In `Bearer abc`, the secret is the last word.
-            secrets.extend(
-                text.split(SUBJECT).filter_map(|part| Some(part.rsplit(' ').next()?.to_owned())),
-            );
             // A caller must never be able to supply it.
             self.pass_headers.retain(|passed| *passed != name);
             if text.contains(SUBJECT) {
@@ -154,6 +145,16 @@ impl Endpoint {
         if self.capabilities.iter().any(redacts_a_variable) { "[redacted]" } else { address }
     }
 
+    /// Where its calls go: a URL, or a command line.
+    pub(crate) fn address(&self) -> String {
+        match &self.link {
+            Link::Http { .. } => self.url.whole(),
+            Link::Program(program) => {
+                format!("{} {}", program.path.display(), program.arguments.join(" "))
+            }
+        }
+    }
+
     /// `/{agent}`, as it stands in a URL.
     pub(crate) fn public_path(&self) -> String {
         format!(
@@ -161,6 +162,34 @@ impl Endpoint {
             percent_encoding::utf8_percent_encode(&self.agent, percent_encoding::CONTROLS)
         )
     }
+}
+
+/// `headers` for a service that is not an agent.
+pub(super) fn read_fixed_headers(
+    node: &Node,
+    secrets: &mut Vec<String>,
+) -> Result<HeaderMap, Problem> {
+    let read = |(key, node): &(Key, Node)| {
+        read_header(key, node, secrets).map(|(name, value, _)| (name, value))
+    };
+    let headers = node.entries().and_then(|entries| entries.iter().map(read).collect());
+    headers.map_err(Problem::without_excerpt)
+}
+
+fn read_header(
+    key: &Key,
+    node: &Node,
+    secrets: &mut Vec<String>,
+) -> Result<(HeaderName, HeaderValue, String), Problem> {
+    let name = header_name(&key.name).map_err(|message| key.place.problem(message))?;
+    let text = node.word()?.trim().replace("{{ subject }}", SUBJECT);
+    let mut value = HeaderValue::from_str(&text)
+        .map_err(|_| node.problem(format!("the value of `{name}` is not one line of text")))?;
+    value.set_sensitive(true);
+    // In `Bearer abc`, the secret is the last word.
+    secrets
+        .extend(text.split(SUBJECT).filter_map(|part| Some(part.rsplit(' ').next()?.to_owned())));
+    Ok((name, value, text))
 }
 
 fn read_protocol(key: &Key, fields: Fields<'_>) -> Result<Protocol, Problem> {

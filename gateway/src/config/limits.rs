@@ -24,6 +24,9 @@ pub(crate) struct Limits {
     pub(crate) request_timeout: Duration,
     pub(crate) stream_idle: Duration,
     pub(crate) state_per_origin: usize,
+    pub(crate) approvals_per_origin: usize,
+    /// How long the reply to a write is still listened for, once its caller has been let go.
+    pub(crate) late_reply: Duration,
     /// Of all the request bodies that are held at one time.
     pub(crate) body_memory: usize,
     pub(crate) stdio_processes: usize,
@@ -45,6 +48,8 @@ impl Default for Limits {
             request_timeout: Duration::from_secs(30),
             stream_idle: Duration::from_secs(300),
             state_per_origin: 100_000,
+            approvals_per_origin: 1000,
+            late_reply: Duration::from_secs(300),
             body_memory: 256 << 20,
             stdio_processes: 32,
         }
@@ -74,6 +79,8 @@ impl Limits {
             "request_timeout",
             "stream_idle",
             "state_per_origin",
+            "approvals_per_origin",
+            "late_reply",
             "body_memory",
             "stdio_processes",
         ])?;
@@ -93,6 +100,8 @@ impl Limits {
             request_timeout: time("request_timeout", default.request_timeout)?,
             stream_idle: time("stream_idle", default.stream_idle)?,
             state_per_origin: count("state_per_origin", default.state_per_origin)?,
+            approvals_per_origin: count("approvals_per_origin", default.approvals_per_origin)?,
+            late_reply: time("late_reply", default.late_reply)?,
             body_memory: size("body_memory", default.body_memory)?,
             stdio_processes: count("stdio_processes", default.stdio_processes)?,
         };

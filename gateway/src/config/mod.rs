@@ -1,5 +1,6 @@
 //! reachgate.yaml, checked and compiled.
 
+mod admin;
 mod agent;
 mod auth;
 mod campaign;
@@ -14,9 +15,11 @@ mod program;
 mod resource;
 mod route;
 mod rule;
+mod rule_kind;
 mod schema;
 mod selector;
 mod shape;
+mod storage;
 #[cfg(test)]
 pub(crate) mod tests;
 pub(crate) mod tls;
@@ -29,6 +32,7 @@ use std::sync::Arc;
 
 use aws_lc_rs::digest;
 
+pub(crate) use admin::{Admin, Webhook};
 pub(crate) use agent::Agent;
 pub use campaign::{Assertion, Entry};
 pub(crate) use capability::Method;
@@ -42,8 +46,10 @@ pub(crate) use params::Params;
 pub(crate) use program::Program;
 pub(crate) use resource::UriPattern;
 pub(crate) use route::Route;
+pub use selector::selects;
 pub(crate) use selector::{Catalog, Selection};
 pub(crate) use shape::Shape;
+pub(crate) use storage::{Redis, Retention, Storage};
 pub(crate) use url::{Url, host_of};
 
 use crate::audit::Scrubber;
@@ -64,6 +70,9 @@ const KEYS: &[&str] = &[
     "allowed_hosts",
     "allowed_origins",
     "data_dir",
+    "state",
+    "audit",
+    "admin",
     "mode",
     "limits",
     "agents",
@@ -88,6 +97,9 @@ pub struct Config {
     pub(crate) tls: Option<tls::ServerTls>,
     pub(crate) allowed_hosts: Vec<String>,
     pub(crate) allowed_origins: Vec<Url>,
+    pub(crate) storage: Storage,
+    pub(crate) retention: Retention,
+    pub(crate) admin: Option<Admin>,
     pub(crate) mode: Mode,
     pub(crate) limits: Limits,
     pub(crate) agents: HashMap<Name, Arc<Agent>>,
@@ -95,7 +107,7 @@ pub struct Config {
     pub(crate) credentials: Credentials,
     pub(crate) scrubber: Scrubber,
     pub(crate) policy: Policy,
-    pub(crate) rules: Vec<Rule>,
+    pub(crate) rules: Vec<Arc<Rule>>,
     /// A digest of the files as written, before `${NAME}` is replaced.
     pub(crate) version: String,
     files: Vec<PathBuf>,
@@ -119,12 +131,18 @@ impl Config {
 
     /// Reads `data_dir` alone, so that the audit log opens without secrets or a valid policy.
     pub fn data_dir_of(path: &Path) -> Result<PathBuf, Problem> {
+        let node = Node::parse(&Source::read(path)?)?.get("data_dir").cloned();
+        data_dir(node.map(expanded).transpose()?.as_ref(), folder_of(path))
+    }
+
+    /// Reads the admin API's address alone, so that an operator needs no other secret than their own.
+    pub fn admin_url_of(path: &Path) -> Result<String, Problem> {
         let root = Node::parse(&Source::read(path)?)?;
-        let mut node = root.get("data_dir").cloned();
-        if let Some(node) = &mut node {
-            environment::expand(node, &environment::of_process)?;
-        }
-        data_dir(node.as_ref(), folder_of(path))
+        let admin = root.get("admin").ok_or_else(|| {
+            Problem::new(format!("{} has no `admin`, so the gateway takes no orders", path.display()))
+                .help("add `admin: {listen: 127.0.0.1:8401, operators: {NAME: {token: ...}}}` and restart it")
+        })?;
+        Admin::url(&expanded(admin.only(&["listen", "public_url", "tls"]))?)
     }
 
     pub(crate) fn compile(
@@ -139,7 +157,7 @@ impl Config {
 
         let limits = file.read("limits", Limits::read)?.unwrap_or_default();
         let files = Files { folder, used: Default::default() };
-        let (agents, auth) = agent::read_all(file.need("agents")?, &limits, &files)?;
+        let (agents, mut auth) = agent::read_all(file.need("agents")?, &limits, &files)?;
         if let Some(node) = &auth.certificate
             && file.get("tls").and_then(|tls| tls.get("client_ca")).is_none()
         {
@@ -151,7 +169,13 @@ impl Config {
         let grants = grant::read_all(file.list("grants"), &catalog)?;
         let cedar_files = file.each("cedar", |node| Source::read(&files.locate(node)?))?;
         let compiler = Compiler::new(&catalog);
-        let rules = rule::read_all(file.list("rules"), &catalog, &compiler)?;
+        let secrets = &mut auth.secrets;
+        let admin = file.read("admin", |node| Admin::read(node, &files, secrets))?;
+        let storage = file.read("state", |node| {
+            Storage::read(node, &files, secrets).map_err(Problem::without_excerpt)
+        })?;
+        let rules =
+            rule::read_all(file.list("rules"), &catalog, &compiler, admin.as_ref(), secrets)?;
         let modes = [("enforce", Mode::Enforce), ("observe", Mode::Observe)];
 
         Ok(Self {
@@ -161,6 +185,9 @@ impl Config {
             allowed_hosts: file.each("allowed_hosts", host)?,
             allowed_origins: file.each("allowed_origins", Url::read)?,
             data_dir: data_dir(file.get("data_dir"), folder)?,
+            storage: storage.unwrap_or(Storage::Journal),
+            retention: file.read("audit", Retention::read)?.unwrap_or_default(),
+            admin,
             mode: file.read("mode", |node| node.choice("mode", &modes))?.unwrap_or(Mode::Enforce),
             policy: compiler.policy(&grants, &cedar_files)?,
             assertions: campaign::read_assertions(file.list("assert_never"), &catalog)?,
@@ -174,6 +201,31 @@ impl Config {
             catalog,
             rules,
         })
+    }
+
+    /// Makes this the configuration of a trial run, which leaves nothing but an audit log in
+    /// `folder`. It shares no state, and troubles no operator.
+    pub fn confine_to(&mut self, folder: &Path) {
+        folder.clone_into(&mut self.data_dir);
+        (self.storage, self.retention, self.admin) = (Storage::Memory, Retention::default(), None);
+    }
+
+    /// The address of the admin API, if there is one.
+    pub fn admin_listen(&self) -> Option<SocketAddr> {
+        self.admin.as_ref().map(|admin| admin.listen)
+    }
+
+    /// The rules that would hold a call which nobody could then approve.
+    pub fn unanswerable_rules(&self) -> impl Iterator<Item = &str> {
+        let asking =
+            self.rules.iter().filter(|rule| rule.terms().is_some() && !self.has_operators());
+        asking.map(|rule| &*rule.name)
+    }
+
+    /// Those of another replica count too.
+    pub(crate) fn has_operators(&self) -> bool {
+        matches!(self.storage, Storage::Redis(_))
+            || self.admin.as_ref().is_some_and(|admin| admin.operators().next().is_some())
     }
 
     /// Every capability, in the order of the file.
@@ -226,6 +278,10 @@ impl Config {
     pub fn is_observing(&self) -> bool {
         self.mode == Mode::Observe
     }
+}
+
+fn expanded(mut node: Node) -> Result<Node, Problem> {
+    environment::expand(&mut node, &environment::of_process).map(|()| node)
 }
 
 fn folder_of(path: &Path) -> &Path {

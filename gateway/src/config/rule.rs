@@ -1,100 +1,118 @@
 //! `rules`: limits that depend on earlier calls.
 
-use super::{Capability, Catalog, unique_name};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::admin::Admin;
+use super::rule_kind::{KINDS, Scope};
+use super::{Catalog, Name, unique_name};
 use crate::policy::Compiler;
-use crate::rules::{By, Conflict, Kind, Rate, Rule, Then};
+use crate::rules::{By, Kind, Rule, Terms, Then};
 use crate::text::suggestion;
 use crate::yaml::{Fields, Node, Problem};
 
 const COMMON_KEYS: &[&str] = &["name", "kind", "calls", "when", "then", "by"];
-
-type KindReader = fn(Fields<'_>, usize) -> Result<Kind, Problem>;
-
-/// Each kind, with the keys that it adds.
-const KINDS: &[(&str, (&[&str], KindReader))] =
-    &[("rate", (&["limit", "per"], rate)), ("conflict", (&["within"], conflict))];
+const APPROVAL_KEYS: &[&str] = &["approvers", "expires", "wait"];
+const USUAL_EXPIRY: Duration = Duration::from_secs(3600);
 
 pub(super) fn read_all(
     nodes: &[Node],
     catalog: &Catalog,
     compiler: &Compiler<'_>,
-) -> Result<Vec<Rule>, Problem> {
-    let mut rules: Vec<Rule> = Vec::new();
+    admin: Option<&Admin>,
+    secrets: &mut Vec<String>,
+) -> Result<Vec<Arc<Rule>>, Problem> {
+    let mut rules: Vec<Arc<Rule>> = Vec::new();
     for node in nodes {
         let (own_keys, read_kind) = match node.get("kind") {
             Some(kind) => kind.choice("kind of rule", KINDS)?,
             None => return Err(missing_kind(node)),
         };
-        let fields = node.fields(&[COMMON_KEYS, own_keys].concat())?;
+        let fields = node.fields(&[COMMON_KEYS, own_keys, APPROVAL_KEYS].concat())?;
         let name = unique_name(fields.need("name")?, rules.iter().map(|rule| &*rule.name))?.into();
         let calls = catalog.select_some(fields.need("calls")?)?;
-        let covered: Vec<&Capability> = catalog.resolve(&calls).into_iter().map(|c| &**c).collect();
-        let actions = [("deny", Then::Deny), ("log", Then::Log)];
-        let by = fields.list("by").iter().map(|node| read_by(node, &covered));
-        rules.push(Rule {
+        let after = fields.read("after", |node| catalog.select_some(node))?.unwrap_or_default();
+        let mut scope = Scope {
+            fields,
+            calls: catalog.resolve(&calls),
+            after: catalog.resolve(&after),
+            secrets,
+        };
+        let kind = read_kind(&mut scope)?;
+        rules.push(Arc::new(Rule {
             name,
-            kind: read_kind(fields, calls.len())?,
             when: fields.read("when", |when| compiler.condition(when, &calls))?,
-            then: fields.read("then", |n| n.choice("action", &actions))?.unwrap_or(Then::Deny),
-            by: by.collect::<Result<_, _>>()?,
+            then: read_then(fields, &kind, admin)?,
+            by: fields.each("by", |node| read_by(node, &scope))?,
+            kind,
             calls,
-        });
+            after,
+        }));
     }
     Ok(rules)
 }
 
 fn missing_kind(node: &Node) -> Problem {
     let own_keys = KINDS.iter().flat_map(|(_, (keys, _))| keys.iter());
-    let every_key: Vec<&str> = COMMON_KEYS.iter().chain(own_keys).copied().collect();
+    let every_key: Vec<&str> =
+        COMMON_KEYS.iter().chain(own_keys).chain(APPROVAL_KEYS).copied().collect();
     node.fields(&every_key).err().unwrap_or_else(|| {
         node.problem("`kind` is missing").help(suggestion("", KINDS.iter().map(|(kind, _)| kind)))
     })
 }
 
-fn rate(fields: Fields<'_>, _capabilities: usize) -> Result<Kind, Problem> {
-    let limit = fields.need("limit")?.positive()? as u64;
-    Ok(Kind::Rate(Rate { limit, per: fields.need("per")?.duration()? }))
+fn read_then(fields: Fields<'_>, kind: &Kind, admin: Option<&Admin>) -> Result<Then, Problem> {
+    let words = ["deny", "approve", "log"].map(|word| (word, word));
+    let usual = if matches!(kind, Kind::Approval) { "approve" } else { "deny" };
+    let word = fields.read("then", |node| node.choice("action", &words))?.unwrap_or(usual);
+    let stray = APPROVAL_KEYS.iter().find_map(|key| Some((key, fields.get(key)?)));
+    match (word, stray) {
+        ("approve", _) => Ok(Then::Approve(Terms {
+            approvers: fields.each("approvers", |node| read_approver(node, admin))?,
+            expires: fields.read("expires", Node::duration)?.unwrap_or(USUAL_EXPIRY),
+            wait: fields.read("wait", Node::duration_or_zero)?.unwrap_or_default(),
+        })),
+        ("deny", _) if matches!(kind, Kind::Approval) => Err(fields
+            .need("then")?
+            .problem("an `approval` rule that denies would never ask anyone")
+            .help("leave `then` out, or take the capability out of its grant")),
+        ("deny", Some((key, node))) => Err(node
+            .problem(format!("`{key}` is about approvals, and this rule denies"))
+            .help("add `then: approve`")),
+        ("deny", None) => Ok(Then::Deny),
+        _ => Ok(Then::Log),
+    }
 }
 
-fn conflict(fields: Fields<'_>, capabilities: usize) -> Result<Kind, Problem> {
-    if capabilities < 2 {
-        return Err(fields
-            .need("calls")?
-            .problem("a conflict is between two different capabilities, and this names one")
-            .help("to stop one capability being repeated, use a `rate` rule with `limit: 1`"));
+/// Without `admin`, the operators may be those of another replica.
+fn read_approver(node: &Node, admin: Option<&Admin>) -> Result<Name, Problem> {
+    let name = node.text()?;
+    match admin.filter(|admin| admin.operators().all(|operator| &**operator != name)) {
+        Some(admin) => Err(node
+            .problem(format!("`{name}` is not in `admin.operators`"))
+            .help(suggestion(name, admin.operators()))),
+        None => Ok(name.into()),
     }
-    Ok(Kind::Conflict(Conflict { within: fields.need("within")?.duration()? }))
 }
 
-fn read_by(node: &Node, covered: &[&Capability]) -> Result<By, Problem> {
-    let Some(names) = node.text()?.strip_prefix("args.") else {
-        let words = [
-            ("caller", &By::Caller),
-            ("origin", &By::Origin),
-            ("subject", &By::Subject),
-            ("task", &By::Task),
-            ("capability", &By::Capability),
-        ];
-        let help = "use `caller`, `origin`, `subject`, `task`, `capability` or `args.NAME`";
-        return node.choice("`by` value", &words).cloned().map_err(|problem| problem.help(help));
-    };
-    let names: Vec<String> =
-        names.split('|').map(|name| name.trim().trim_start_matches("args.").to_owned()).collect();
-    for capability in covered {
-        if let Some(known) = capability.argument_names()
-            && !names.iter().any(|name| known.contains(&name.as_str()))
-        {
-            let given = names.join("|");
-            return Err(node
-                .problem(format!(
-                    "`{}` has no argument `{given}`, so this rule would refuse every call of it",
-                    capability.name
-                ))
-                .help(format!(
-                    "{} (`args.a|b` covers two names for one thing)",
-                    suggestion(&given, known)
-                )));
-        }
+fn read_by(node: &Node, scope: &Scope<'_>) -> Result<By, Problem> {
+    if node.text()?.starts_with("args.") {
+        return scope.argument(node, scope.calls.iter().chain(&scope.after)).map(By::Argument);
     }
-    Ok(By::Argument(names))
+    let words = [
+        ("caller", &By::Caller),
+        ("origin", &By::Origin),
+        ("subject", &By::Subject),
+        ("task", &By::Task),
+        ("capability", &By::Capability),
+    ];
+    let help = "use `caller`, `origin`, `subject`, `task`, `capability` or `args.NAME`";
+    let by = node.choice("`by` value", &words).map_err(|problem| problem.help(help))?;
+    let is_guarded = |name: &Name| scope.calls.iter().any(|call| call.name == *name);
+    if matches!(by, By::Capability) && scope.after.iter().any(|after| !is_guarded(&after.name)) {
+        return Err(node
+            .problem("by capability, a call of `after` could never count for one of `calls`")
+            .help("leave `capability` out, or write a rule for each"));
+    }
+    Ok(by.clone())
 }

@@ -134,7 +134,7 @@ impl Catalog {
 }
 
 /// A `*` stays on its own side of the first slash. Alone, it is everything.
-fn selects(selector: &str, name: &str) -> bool {
+pub fn selects(selector: &str, name: &str) -> bool {
     match (selector.split_once('/'), name.split_once('/')) {
         (Some(pattern), Some(name)) => glob(pattern.0, name.0) && glob(pattern.1, name.1),
         _ => selector == "*",

@@ -61,6 +61,7 @@ unknown key `onwards`
 
 #[test]
 fn each_mistake_is_named_at_its_line() {
+    const PACE: &str = r#"kind: rate, calls: "shop/*", limit: 5, per: 1m, by: caller"#;
     #[rustfmt::skip]
     let cases = [
         ("version: 1", "version: 2", 1, "cannot read version 2"),
@@ -110,6 +111,22 @@ fn each_mistake_is_named_at_its_line() {
         ("limit: 5", "limit: -5", 22, "whole number"),
         ("limit: 5", "limit: 5, limit: 6", 22, "once"),
         ("by: caller", "by: args.sku", 22, "would refuse every call"),
+        ("by: caller", "approvers: ann", 22, "add `then: approve`"),
+        (PACE, "kind: budget, calls: shop/modify, sum: quantity, limit: 5, per: 1m", 22, "write `args.quantity`"),
+        (PACE, "kind: budget, calls: shop/modify, sum: args.qty, limit: 5, per: 1m", 22, "no argument `qty`"),
+        (PACE, "kind: budget, calls: shop/modify, sum: args.price, limit: '1,000', per: 1m", 22, "no other separator"),
+        (PACE, "kind: requires, calls: shop/modify, within: 1m", 22, "`after` is missing"),
+        (PACE, "kind: requires, calls: shop/modify, after: shop/query, within: 1m, by: capability", 22, "could never count"),
+        (PACE, "kind: fresh, calls: shop/modify, after: shop/query, within: 1m, seen: version, sent: args.price", 22, "`result.version`"),
+        (PACE, "kind: risk, calls: shop/modify, scorer: 'http://127.0.0.1:1', above: 80", 22, "from 0 to 1"),
+        (PACE, "kind: approval, calls: shop/modify, then: deny", 22, "never ask"),
+        ("by: caller}", "then: approve, approvers: an}\nadmin: {operators: {ann: {token: t}}}", 22, "did you mean `ann`?"),
+        ("by: caller}", "}\nadmin: {operators: {ann: {token: '${GUIDE}'}}}", 23, "used elsewhere"),
+        ("by: caller}", "}\nstate: {redis: 'localhost:6379', key: '${KEY_OF_REPLICAS}'}", 23, "`redis://HOST:PORT`"),
+        ("by: caller}", "}\nstate: {redis: 'redis://localhost', key: short}", 23, "at least 16"),
+        ("by: caller}", "}\naudit: {rotate_size: 1MB, keep_size: 1MB}", 23, "twice"),
+        ("effect: read", "reply_when: 'true'", 9, "is for reads"),
+        ("effect: read", "effect: read, reply_when: context.result.owner == context.subjct", 9, "subjct"),
         ("from: customer, reach", "from: guide, reach", 24, "never starts a chain"),
         ("call: guide/message", "call: shop/modify", 26, "cannot be an entry"),
         ("call: guide/message", "call: shop/query", 26, "needs `args`"),
@@ -143,6 +160,9 @@ fn errors_do_not_show_credentials() {
         ),
         SHOP.replace("http://127.0.0.1:2", "http://me:hunter2@127.0.0.1:2"),
         SHOP.replace("protocol: a2a", "headers: {X-Pass: hunter2}, protocol: a3a"),
+        format!("{SHOP}state: {{redis: 'redis://:hunter2/@host', key: x}}"),
+        format!("{SHOP}admin: {{notify: 'https://chat.example/hunter2', listen: nowhere}}"),
+        format!("{SHOP}admin: {{operators: {{ann: hunter2}}}}"),
     ];
     for mistake in mistakes {
         let error = error_of(&mistake);

@@ -110,7 +110,7 @@ fn private_key(node: &Node, files: &Files<'_>) -> Result<PrivateKeyDer<'static>,
     })
 }
 
-fn read_pem(node: &Node, files: &Files<'_>) -> Result<Arc<Source>, Problem> {
+pub(super) fn read_pem(node: &Node, files: &Files<'_>) -> Result<Arc<Source>, Problem> {
     // The usual error would quote the key.
     if node.text()?.contains("-----BEGIN") {
         return Err(node

@@ -72,6 +72,19 @@ impl Url {
     }
 }
 
+/// The address of a service that the gateway posts to. Its query may hold a credential.
+pub(super) fn read_service(node: &Node, secrets: &mut Vec<String>) -> Result<String, Problem> {
+    let text = node.text()?.trim();
+    if Url::parse(text).is_none() {
+        return Err(node
+            .problem("this is not an http or https address")
+            .help("write it whole and without a user name, such as `http://127.0.0.1:9100/path`")
+            .without_excerpt());
+    }
+    secrets.extend(text.split_once('?').map(|(_, query)| query.to_owned()));
+    Ok(text.to_owned())
+}
+
 /// `host:port` without the port.
 pub(crate) fn host_of(authority: &str) -> &str {
     match authority.rsplit_once(':') {

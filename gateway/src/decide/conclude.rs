@@ -1,15 +1,25 @@
-//! Step three: ownership and rules, checked and counted together.
+//! Step three: blocks, ownership, rules and approvals, checked and counted together.
 
 use std::sync::Arc;
 
+use super::ask::{self, Held, Word};
+use super::tally::{Duties, Tally};
 use super::{Ownership, Review, Traced};
+use crate::approval::Approval;
 use crate::call::Ask;
 use crate::chain::{Hop, OpenCall, token};
 use crate::config::{Mode, Name};
 use crate::id::Time;
 use crate::refusal::{Code, Refusal};
-use crate::rules::{Rule, Then};
-use crate::state::{Change, State};
+use crate::rules::Ending;
+use crate::state::{Change, Key, Pool, State};
+
+#[expect(clippy::large_enum_variant, reason = "most calls are admitted")]
+pub(crate) enum Verdict {
+    Admitted(Admitted),
+    Held(Held),
+    Refused(Refusal),
+}
 
 /// Leave to forward one call. Only this module can make one, and forwarding uses it up.
 pub(crate) struct Admitted {
@@ -17,11 +27,12 @@ pub(crate) struct Admitted {
     pub(crate) would_deny: Option<Refusal>,
     /// The `then: log` rules that the call broke.
     pub(crate) flagged: Vec<Name>,
+    /// The approval that the call used up.
+    pub(crate) approval: Option<Approval>,
     pub(crate) ownership: Ownership,
     /// The call's record, if it has a token.
     pub(crate) open: Option<Arc<OpenCall>>,
-    /// Takes back what rules counted, for a call that is never sent.
-    pub(crate) undo: Vec<Change>,
+    pub(crate) duties: Duties,
     token: Option<String>,
 }
 
@@ -29,87 +40,98 @@ impl Admitted {
     pub(crate) fn token(&self) -> Option<&str> {
         self.token.as_deref()
     }
+
+    /// What the rules make of how the call ended, and the end of its chain unless its task goes on.
+    pub(crate) fn settle(&self, ending: &Ending<'_>) -> Vec<Change> {
+        let closing = self.open.iter().filter(|_| !ending.is_unfinished);
+        let lessons = self.duties.lessons.iter().filter_map(|lesson| lesson(ending));
+        lessons.chain(closing.map(|open| Change::close(open.id))).collect()
+    }
 }
 
-impl Review<'_> {
-    /// A call that is denied changes nothing.
-    pub(crate) fn conclude(
-        &self,
-        state: &State,
-        now: Time,
-    ) -> (Result<Admitted, Refusal>, Vec<Change>) {
-        match self.admit(state, now) {
-            Ok((admitted, changes)) => (Ok(admitted), changes),
-            Err(refusal) => (Err(refusal), Vec::new()),
-        }
+impl Review {
+    /// A call that is refused changes nothing, and one that is held only leaves its request.
+    pub(crate) fn conclude(&self, state: &State, now: Time) -> (Verdict, Vec<Change>) {
+        self.judge(state, now).unwrap_or_else(|refusal| (Verdict::Refused(refusal), Vec::new()))
     }
 
-    fn admit(&self, state: &State, now: Time) -> Result<(Admitted, Vec<Change>), Refusal> {
+    /// The refusal, if it needs nothing of the state.
+    pub(crate) fn foregone(&self) -> Option<&Refusal> {
+        let enforces = self.traced.case.config.mode == Mode::Enforce;
+        self.objection.as_ref().filter(|_| enforces).or(self.bar.as_ref())
+    }
+
+    fn judge(&self, state: &State, now: Time) -> Result<(Verdict, Vec<Change>), Refusal> {
         let Traced { case, chain, .. } = &self.traced;
-        let enforce = |objection: Option<Refusal>| match objection {
-            Some(refusal) if case.config.mode == Mode::Enforce => Err(refusal),
-            observed => Ok(observed),
-        };
-        let objection = enforce(self.objection.clone())?;
-        if let Some(refusal) = &self.bar {
+        if let Some(refusal) = self.foregone() {
             return Err(refusal.clone());
         }
+        self.check_blocks(state, now)?;
         let mut ownership = Ownership::of(case, chain, now);
-        let first_round = ownership.first_round(&case.call.handles, state);
+        let first_round = ownership.first_round(&case.call.handles, state, now);
         ownership.since = first_round.unwrap_or(now);
-        let claims = case.call.handles.iter().map(|handle| ownership.check(handle, state));
+        let claims = case.call.handles.iter().map(|handle| ownership.check(handle, state, now));
         let mut changes = claims.collect::<Result<Vec<_>, _>>()?;
 
-        let tally = self.apply_rules(state, now, first_round);
-        let would_deny = enforce(objection.or(tally.refusal))?;
-        // What enforce mode would refuse uses up nothing, so that observing predicts enforcing.
-        let counts = if would_deny.is_none() { tally.counts } else { Vec::new() };
-        let open = matches!(case.call.ask, Ask::Invoke(_)).then(|| self.open_call());
+        let mut tally = self.tally(state, now, first_round);
+        let (mut would_deny, mut approval) = (None, None);
+        let objection = self.objection.clone().or(tally.refusal.take());
+        match (objection, ask::refusal(&tally.asks), case.config.mode) {
+            (None, None, _) => {}
+            (objection, asked, Mode::Observe) => {
+                would_deny = objection.or(asked);
+                // What enforce mode would refuse uses up nothing, so that observing predicts enforcing.
+                tally = Tally { flagged: tally.flagged, ..Tally::default() };
+            }
+            (Some(refusal), ..) => return Err(refusal),
+            (None, Some(asked), _) => match self.ask(&tally.asks, asked, state, now)? {
+                (Word::Awaited(held), request) => return Ok((Verdict::Held(held), request)),
+                (Word::Given(given), using_up) => {
+                    approval = Some(given);
+                    changes.extend(using_up);
+                }
+            },
+        }
+        let open = matches!(case.call.ask, Ask::Invoke(_)).then(|| self.open_call(tally.holds));
+        self.check_room(state, Pool::Rules, tally.growth)?;
+        self.check_room(state, Pool::Calls, open.iter().len())?;
+        changes.extend(tally.changes);
+        changes.extend(open.clone().map(|open| Change::open(open, state.replica)));
+        let token = open.as_ref().map(|open| token::mint(&case.keys.chain, open.id));
+        let Tally { flagged, duties, .. } = tally;
+        let admitted = Admitted { would_deny, flagged, approval, ownership, open, duties, token };
+        Ok((Verdict::Admitted(admitted), changes))
+    }
 
-        let room = case.config.limits.state_per_origin;
-        let origin = &chain.origin;
-        if (!counts.is_empty() && state.windows.used_by(origin) + counts.len() > room)
-            || (open.is_some() && state.calls.used_by(origin) >= room)
-        {
+    fn check_blocks(&self, state: &State, now: Time) -> Result<(), Refusal> {
+        let Traced { case, chain, .. } = &self.traced;
+        // A call that fits no capability is still one of `agent/*`.
+        let is_undeclared = self.capability.is_none() && matches!(case.call.ask, Ask::Invoke(_));
+        let undeclared = is_undeclared.then(|| format!("{}/", case.endpoint.agent));
+        let capability = self.capability.as_ref().map(|c| &*c.name).or(undeclared.as_deref());
+        state.check_blocks(chain, [&case.caller.agent, &case.endpoint.agent], capability, now)
+    }
+
+    fn check_room(&self, state: &State, pool: Pool, needed: usize) -> Result<(), Refusal> {
+        let (origin, room) =
+            (&self.traced.chain.origin, self.traced.case.config.limits.state_per_origin);
+        if needed > 0 && state.used_by(pool, origin) + needed > room {
             let cause = format!("the state kept for `{origin}` has reached its limit of {room}");
             return Err(Refusal::new(Code::Unavailable, cause));
         }
-        let undo = counts.iter().filter_map(Change::inverse).collect();
-        changes.extend(counts);
-        changes.extend(open.clone().map(Change::Open));
-        let token = open.as_ref().map(|open| token::mint(&case.keys.chain, open.id));
-        Ok((Admitted { would_deny, flagged: tally.flagged, ownership, open, undo, token }, changes))
-    }
-
-    fn apply_rules(&self, state: &State, now: Time, first_round: Option<Time>) -> Tally {
-        let mut tally = Tally::default();
-        let Some(capability) = &self.capability else { return tally };
-        // A later round is free only while the first still counts, or rounds could be saved up.
-        let has_counted =
-            |rule: &Rule| first_round.is_some_and(|first| now < first + rule.window());
-        for (rule, key) in self.rules.iter().filter(|(rule, _)| !has_counted(rule)) {
-            let checked = key.clone().and_then(|key| {
-                let mark = rule.check(state.windows.window(key, now), &capability.name, now)?;
-                Ok(Change::Count { key, mark, origin: self.traced.chain.origin.clone() })
-            });
-            match (checked, rule.then) {
-                (Ok(count), _) => tally.counts.push(count),
-                (Err(_), Then::Log) => tally.flagged.push(rule.name.clone()),
-                (Err(refusal), Then::Deny) => tally.object(refusal),
-            }
-        }
-        tally
+        Ok(())
     }
 
     /// INVARIANT (authority only narrows): the callee gets the caller's chain and one more hop.
-    fn open_call(&self) -> Arc<OpenCall> {
+    fn open_call(&self, holds: Vec<Key>) -> Arc<OpenCall> {
         let Traced { case, chain, .. } = &self.traced;
         let permits = self.clauses.iter().filter(|_| self.objection.is_none());
         let onward = permits.map(|clause| Arc::clone(&clause.onward)).collect();
         let hop = Hop {
             caller: case.caller.agent.clone(),
             onward,
-            config: Arc::clone(case.config),
+            version: case.config.version.clone(),
+            config: Arc::clone(&case.config).into(),
             capability: self.capability.as_ref().map(|c| c.name.clone()).unwrap_or_default(),
             args: self.kept_args.clone(),
             args_are_whole: self.kept_args.len() == case.call.args.len(),
@@ -119,23 +141,7 @@ impl Review<'_> {
             callee: case.endpoint.agent.clone(),
             chain: chain.extended(hop),
             linger: self.capability.as_ref().map(|c| c.linger).unwrap_or_default(),
+            holds,
         })
-    }
-}
-
-#[derive(Default)]
-struct Tally {
-    counts: Vec<Change>,
-    flagged: Vec<Name>,
-    refusal: Option<Refusal>,
-}
-
-impl Tally {
-    /// Keeps the refusal that lasts longest, so that nobody is told to retry in vain.
-    fn object(&mut self, refusal: Refusal) {
-        let lasts = |refusal: &Refusal| (!refusal.retryable, refusal.retry_after);
-        if self.refusal.as_ref().is_none_or(|kept| lasts(&refusal) > lasts(kept)) {
-            self.refusal = Some(refusal);
-        }
     }
 }

@@ -18,15 +18,18 @@ pub(super) fn barrier<'c>(config: &Config, chain: &'c Chain, capability: &str) -
             later.chain([capability]).all(|name| leads_to(&onward, name))
         };
         let passes = leads_to(&hop.onward, capability)
-            && (hop.config.version == config.version || still_leads_there());
+            && (hop.version == config.version || still_leads_there());
         (!passes).then_some(hop)
     })
 }
 
 /// Whether the call, which today's policy admits, is also within every earlier policy of its chain.
 pub(super) fn earlier_policies_admit(config: &Config, facts: &Facts<'_>, call: &Call) -> bool {
-    let mut earlier: Vec<&Config> = facts.chain.hops().map(|hop| &*hop.config).collect();
-    earlier.retain(|earlier| earlier.version != config.version);
+    let older = || facts.chain.hops().filter(|hop| hop.version != config.version);
+    if older().next().is_none() {
+        return true;
+    }
+    let mut earlier: Vec<&Config> = older().filter_map(|hop| Some(&**hop.config.get()?)).collect();
     earlier.dedup_by_key(|earlier| &earlier.version);
     let admits = |earlier: &&Config| {
         let Ask::Invoke(method) = &call.ask else { return None };
@@ -39,9 +42,7 @@ pub(super) fn earlier_policies_admit(config: &Config, facts: &Facts<'_>, call: &
         let permits = earlier.policy.authorize(&Facts { capability, ..*facts }).ok();
         permits.filter(|_| capability.name == facts.capability.name)
     };
-    earlier.is_empty()
-        || (!config.policy.reads_an_unseen_claim(facts)
-            && earlier.iter().all(|each| admits(each).is_some()))
+    !config.policy.reads_an_unseen_claim(facts) && earlier.iter().all(|each| admits(each).is_some())
 }
 
 /// The `onward` that the hop would get if it were made now.

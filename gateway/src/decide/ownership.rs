@@ -28,9 +28,9 @@ pub(crate) struct Ownership {
 }
 
 impl Ownership {
-    pub(super) fn of(case: &Case<'_>, chain: &Chain, since: Time) -> Self {
+    pub(super) fn of(case: &Case, chain: &Chain, since: Time) -> Self {
         Self {
-            keys: Arc::clone(case.keys),
+            keys: Arc::clone(&case.keys),
             agent: case.endpoint.agent.clone(),
             caller: case.caller.agent.clone(),
             own_user: case.caller.user.subject.clone(),
@@ -51,26 +51,26 @@ impl Ownership {
 
     pub(crate) fn claim(&self, handle: &Handle) -> Change {
         let origin = if handle.kind.is_the_callers() { &self.caller } else { &self.chain.origin };
-        let owner = Owner {
-            identity: self.identity(handle.kind),
-            origin: origin.clone(),
-            task: self.chain.task.clone(),
-            since: self.since,
-        };
-        Change::Own { handle: self.key(handle), owner, room: self.room }
+        let owner = Owner::new(self.identity(handle.kind), self.chain.task.clone(), self.since);
+        Change::own(self.key(handle), owner, origin, self.room)
     }
 
-    pub(crate) fn owns(&self, handle: &Handle, state: &State) -> bool {
-        self.record(handle, state).is_some()
+    pub(crate) fn owns(&self, handle: &Handle, state: &State, now: Time) -> bool {
+        self.record(handle, state, now).is_some()
     }
 
     /// What using the handle changes.
-    pub(super) fn check(&self, handle: &Handle, state: &State) -> Result<Change, Refusal> {
-        let unclaimed = || state.owners.of(self.key(handle)).is_none();
-        match (handle.kind, self.owns(handle, state)) {
+    pub(super) fn check(
+        &self,
+        handle: &Handle,
+        state: &State,
+        now: Time,
+    ) -> Result<Change, Refusal> {
+        let unclaimed = || state.owner_of(self.key(handle), now).is_none();
+        match (handle.kind, self.owns(handle, state, now)) {
             // A round that was never offered is simply a new call.
             (HandleKind::Round, _) | (HandleKind::Question, true) => {
-                Ok(Change::Disown(self.key(handle)))
+                Ok(Change::disown(self.key(handle)))
             }
             (HandleKind::Question, false) => {
                 Err(Refusal::not_allowed("this answers no open request of the server"))
@@ -93,23 +93,23 @@ impl Ownership {
     }
 
     /// When the first round was admitted, if the call is a later round of one.
-    pub(super) fn first_round(&self, handles: &[Handle], state: &State) -> Option<Time> {
+    pub(super) fn first_round(&self, handles: &[Handle], state: &State, now: Time) -> Option<Time> {
         let round = handles.iter().find(|handle| handle.kind == HandleKind::Round)?;
-        self.record(round, state).map(|owner| owner.since)
+        self.record(round, state, now).map(|owner| owner.since)
     }
 
     /// The gateway's task in which the conversation began.
-    pub(super) fn task_of(&self, handles: &[Handle], state: &State) -> Option<Name> {
+    pub(super) fn task_of(&self, handles: &[Handle], state: &State, now: Time) -> Option<Name> {
         let handle = handles.iter().find(|handle| !handle.kind.is_the_callers())?;
-        self.record(handle, state).map(|owner| owner.task.clone())
+        self.record(handle, state, now).map(|owner| owner.task.clone())
     }
 
-    fn record<'s>(&self, handle: &Handle, state: &'s State) -> Option<&'s Owner> {
-        let owner = state.owners.of(self.key(handle))?;
+    fn record<'s>(&self, handle: &Handle, state: &'s State, now: Time) -> Option<&'s Owner> {
+        let owner = state.owner_of(self.key(handle), now)?;
         (owner.identity == self.identity(handle.kind)).then_some(owner)
     }
 
-    fn identity(&self, kind: HandleKind) -> Digest {
+    pub(crate) fn identity(&self, kind: HandleKind) -> Digest {
         self.keys.digest(self.owner_names(kind))
     }
 

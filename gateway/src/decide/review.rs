@@ -6,19 +6,19 @@ use super::classify::{apply_types, check_spelling, classify};
 use super::narrow::{barrier, earlier_policies_admit};
 use super::trace::{Fault, Traced};
 use crate::call::Ask;
-use crate::config::{Capability, Effect};
+use crate::config::{Capability, Effect, Name};
 use crate::json::{self, Object};
-use crate::keys::Digest;
 use crate::policy::{Clause, Facts};
 use crate::refusal::{Code, Refusal};
-use crate::rules::Rule;
+use crate::rules::{Kind, Risk, Role, Rule};
+use crate::state::Key;
 use crate::text::quoted;
 
 /// In bytes. Ids and amounts fit, and a chain that stays open for an hour holds no documents.
 const KEPT_ARGUMENTS: usize = 2048;
 
-pub(crate) struct Review<'a> {
-    pub(crate) traced: Traced<'a>,
+pub(crate) struct Review {
+    pub(crate) traced: Traced,
     pub(crate) capability: Option<Arc<Capability>>,
     /// The grants and policies that admitted the call, or that denied it.
     pub(crate) clauses: Vec<Arc<Clause>>,
@@ -28,15 +28,24 @@ pub(crate) struct Review<'a> {
     pub(super) bar: Option<Refusal>,
     /// Stops the call in enforce mode.
     pub(super) objection: Option<Refusal>,
-    /// The rules that are about this call, each with its key or the reason that it has none.
-    pub(super) rules: Vec<(&'a Rule, Result<Digest, Refusal>)>,
+    pub(super) stakes: Vec<Stake>,
+    /// What each `risk` rule's scorer said, if it did.
+    pub(crate) scores: Vec<(Name, Option<f64>)>,
 }
 
-impl<'a> Traced<'a> {
-    pub(crate) fn review(mut self) -> Review<'a> {
+/// A rule that is about the call.
+pub(super) struct Stake {
+    pub(super) rule: Arc<Rule>,
+    pub(super) role: Role,
+    /// Or the reason that it has none.
+    pub(super) key: Result<Key, Refusal>,
+}
+
+impl Traced {
+    pub(crate) fn review(mut self) -> Review {
         let call = &mut self.case.call;
         let capability = match &call.ask {
-            Ask::Invoke(method) => classify(self.case.endpoint, method, call).cloned(),
+            Ask::Invoke(method) => classify(&self.case.endpoint, method, call).cloned(),
             Ask::Discover | Ask::FollowUp => None,
         };
         if let Some(capability) = &capability {
@@ -53,7 +62,8 @@ impl<'a> Traced<'a> {
             kept_args,
             bar: ambiguity.map(Refusal::bad_request),
             objection: None,
-            rules: Vec::new(),
+            stakes: Vec::new(),
+            scores: Vec::new(),
         };
         if review.traced.chain.read_only && review.may_write() {
             review.bar =
@@ -80,16 +90,31 @@ impl<'a> Traced<'a> {
     }
 }
 
-impl Review<'_> {
+impl Review {
     /// True for a `write`, and for a call that fits no capability and so could be one.
     pub(crate) fn may_write(&self) -> bool {
         matches!(self.traced.case.call.ask, Ask::Invoke(_))
             && self.capability.as_ref().is_none_or(|capability| capability.effect == Effect::Write)
     }
 
+    /// The `risk` rules whose scores [`Review::conclude`] will need.
+    pub(crate) fn risks(&self) -> impl Iterator<Item = (&Name, &Risk)> {
+        let applied = self.stakes.iter().filter(|stake| stake.key.is_ok() && self.bar.is_none());
+        applied.filter_map(|stake| match &stake.rule.kind {
+            Kind::Risk(risk) => Some((&stake.rule.name, risk)),
+            _ => None,
+        })
+    }
+
+    pub(crate) fn facts(&self) -> Option<Facts<'_>> {
+        let Traced { case, chain, .. } = &self.traced;
+        let capability = self.capability.as_ref()?;
+        Some(Facts { caller: &case.caller.agent, capability, args: &case.call.args, chain })
+    }
+
     fn authorize(&mut self) -> Result<(), Refusal> {
         let Traced { case, chain, .. } = &self.traced;
-        let (config, caller) = (case.config, &case.caller.agent);
+        let (config, caller) = (&case.config, &case.caller.agent);
         let capability = match (&case.call.ask, &self.capability) {
             (Ask::Invoke(_), Some(capability)) => capability,
             (Ask::Invoke(_), None) => {
@@ -98,7 +123,7 @@ impl Review<'_> {
                 return Err(Refusal::not_allowed(cause));
             }
             (Ask::Discover | Ask::FollowUp, _) => {
-                return config.check_access(caller, case.endpoint, &case.call.about);
+                return config.check_access(caller, &case.endpoint, &case.call.about);
             }
         };
         let name = &capability.name;
@@ -126,8 +151,12 @@ impl Review<'_> {
             let cause = "the chain began under another policy, and keeps only what both allow";
             return Err(Refusal::not_allowed(cause));
         }
-        let keyed = |rule| Some((rule, Rule::key(rule, &facts, case.keys).transpose()?));
-        self.rules = config.rules.iter().filter_map(keyed).collect();
+        for (rule, role) in
+            config.rules.iter().flat_map(|r| [(r, Role::Guarded), (r, Role::Precedent)])
+        {
+            let key = rule.key(role, &facts, &case.keys);
+            self.stakes.extend(key.map(|key| Stake { rule: Arc::clone(rule), role, key }));
+        }
         Ok(())
     }
 }

@@ -1,73 +1,18 @@
-//! The core on its own, with a clock that the test turns.
+//! Chains, grants and the common ground of rules, in the core alone.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 
 use proptest::prelude::*;
 use proptest::test_runner::{Config as Runs, RngSeed};
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::{Admitted, Case};
-use crate::call::Call;
-use crate::chain::carrier::Presented;
-use crate::config::Config;
+use super::Admitted;
+use super::testing::Core;
 use crate::config::tests::{load, load_in};
-use crate::id::{CallId, Time};
-use crate::identity::Caller;
-use crate::keys::Keys;
-use crate::refusal::{Code, Refusal};
-use crate::state::{Change, State};
-
-struct Core {
-    config: Arc<Config>,
-    keys: Arc<Keys>,
-    state: State,
-    now: Time,
-    calls: u64,
-}
-
-impl Core {
-    fn new(config: Config) -> Self {
-        let keys = Arc::new(Keys::derive("test"));
-        Self {
-            config: Arc::new(config),
-            keys,
-            state: State::default(),
-            now: Time(1_000_000),
-            calls: 0,
-        }
-    }
-
-    fn call(
-        &mut self,
-        caller: &str,
-        target: &str,
-        args: Value,
-        parent: Option<&Admitted>,
-    ) -> Result<Admitted, Refusal> {
-        let (agent, method) = target.split_once('/').unwrap();
-        let tokens = parent.iter().map(|parent| parent.token().unwrap().to_owned()).collect();
-        self.calls += 1;
-        let case = Case {
-            config: &self.config,
-            keys: &self.keys,
-            id: CallId(self.calls),
-            caller: Caller::from(Arc::from(caller)),
-            endpoint: self.config.agents[agent].endpoint.as_ref().unwrap(),
-            presented: Presented { tokens, ..Presented::default() },
-            call: Call::invoke(method, args.as_object().unwrap().clone()),
-        };
-        let (verdict, changes) =
-            case.trace(&self.state, self.now).review().conclude(&self.state, self.now);
-        self.state.apply(changes, self.now);
-        verdict
-    }
-
-    /// The code of the refusal, for a call by `user` to `bank`.
-    fn code(&mut self, method: &str, args: Value) -> Option<Code> {
-        self.call("user", &format!("bank/{method}"), args, None).err().map(|refusal| refusal.code)
-    }
-}
+use crate::id::Time;
+use crate::refusal::Code;
+use crate::rules::Ending;
+use crate::state::Change;
 
 const BANK: &str = r#"version: 1
 agents:
@@ -171,8 +116,10 @@ fn a_token_ends_with_its_call_its_linger_or_the_roots_ttl() {
     };
     let [closed, lingering, root] = ["ask", "ask_slowly", "ask"]
         .map(|method| core.call("user", &format!("clerk/{method}"), json!({}), None).unwrap());
-    core.state
-        .apply([&closed, &lingering].map(|a| Change::Close(a.open.as_ref().unwrap().id)), core.now);
+    core.state.apply(
+        &[&closed, &lingering].map(|a| Change::close(a.open.as_ref().unwrap().id)),
+        core.now,
+    );
     assert!(!is_open(&mut core, &closed, 0));
     assert!(is_open(&mut core, &lingering, 1999));
     assert!(!is_open(&mut core, &lingering, 2000));
@@ -220,7 +167,7 @@ fn a_refused_call_uses_up_nothing_and_hears_of_the_lasting_obstacle() {
     let unsent = core.call("user", "bank/refund", json!({"id": 2}), None).unwrap();
     assert_eq!(core.code("refund", json!({"id": 1})), Some(Code::BusinessConflict));
     assert_eq!(core.code("refund", json!({"id": 3})), Some(Code::RateLimited));
-    core.state.apply(unsent.undo, core.now);
+    core.end(&unsent, &Ending::NOT_DISPATCHED);
     assert_eq!(core.code("cancel", json!({"id": 2})), None);
 }
 
@@ -232,7 +179,10 @@ fn a_rule_can_have_a_condition_or_only_log() {
   - {name: watch, kind: rate, calls: bank/pay, limit: 1, per: 1m, then: log}",
     );
     assert!(core.call("user", "bank/pay", json!({"cents": 1}), None).unwrap().flagged.is_empty());
-    assert_eq!(core.call("user", "bank/pay", json!({}), None).unwrap().flagged, ["watch".into()]);
+    assert_eq!(
+        core.call("user", "bank/pay", json!({}), None).unwrap().flagged,
+        [crate::config::Name::from("watch")]
+    );
     assert_eq!(core.code("pay", json!({"cents": 1})), Some(Code::RateLimited));
 }
 
@@ -241,7 +191,7 @@ fn full_state_refuses_its_own_origin_and_evicts_nothing() {
     let mut core = bank(&format!("limits: {{state_per_origin: 3}}\nrules:{CONFLICT}"));
     for id in 0..3 {
         let call = core.call("user", "bank/cancel", json!({"id": id}), None).unwrap();
-        core.state.apply([Change::Close(call.open.unwrap().id)], core.now);
+        core.state.apply(&[Change::close(call.open.unwrap().id)], core.now);
     }
     assert_eq!(core.code("cancel", json!({"id": 3})), Some(Code::Unavailable));
     assert_eq!(core.code("refund", json!({"id": 0})), Some(Code::BusinessConflict));

@@ -8,13 +8,16 @@ use crate::id::{CallId, Time};
 use crate::refusal::{Code, Refusal};
 use crate::state::State;
 
-pub(crate) struct Traced<'a> {
-    pub(crate) case: Case<'a>,
+pub(crate) struct Traced {
+    pub(crate) case: Case,
     pub(crate) parent: Option<CallId>,
     /// Where the chain is at fault, one that starts at the caller, for the record.
     pub(crate) chain: Chain,
     pub(super) fault: Option<Fault>,
 }
+
+/// What the state says of a call's chain.
+pub(crate) struct Lineage(Option<CallId>, Chain, Option<Fault>);
 
 pub(super) enum Fault {
     /// Observe mode lets this pass, since agents learn to copy the token one at a time.
@@ -22,8 +25,12 @@ pub(super) enum Fault {
     Bad(Refusal),
 }
 
-impl<'a> Case<'a> {
-    pub(crate) fn trace(self, state: &State, now: Time) -> Traced<'a> {
+impl Case {
+    pub(crate) fn traced(self, Lineage(parent, chain, fault): Lineage) -> Traced {
+        Traced { case: self, parent, chain, fault }
+    }
+
+    pub(crate) fn lineage(&self, state: &State, now: Time) -> Lineage {
         let (parent, inherited) = match self.token() {
             Ok(None) => (None, Ok(None)),
             Ok(Some(id)) => (Some(id), self.inherit(id, state, now).map(Some)),
@@ -44,7 +51,7 @@ impl<'a> Case<'a> {
         chain.read_only |= self.presented.read_only;
         // A good token on a handshake only links its record to the task.
         let fault = fault.filter(|_| self.call.ask != Ask::Discover);
-        Traced { case: self, parent, chain, fault }
+        Lineage(parent, chain, fault)
     }
 
     /// The call that the presented token names.
@@ -59,7 +66,7 @@ impl<'a> Case<'a> {
     }
 
     fn inherit(&self, id: CallId, state: &State, now: Time) -> Result<Chain, String> {
-        let open = state.calls.get(id, now).ok_or("the chain token's call has ended or expired")?;
+        let open = state.open_call(id, now).ok_or("the chain token's call has ended or expired")?;
         if open.callee != self.caller.agent {
             return Err(format!("the chain token was not issued to `{}`", self.caller.agent));
         }
@@ -80,7 +87,7 @@ impl<'a> Case<'a> {
             return chain;
         }
         // Without a name from the caller, one conversation is one task.
-        let earlier = Ownership::of(self, &chain, now).task_of(&self.call.handles, state);
+        let earlier = Ownership::of(self, &chain, now).task_of(&self.call.handles, state, now);
         let context = self.call.handles.iter().find(|handle| handle.kind == HandleKind::Context);
         let context = context.filter(|handle| is_task_name(&handle.id));
         if let Some(task) = earlier.or_else(|| Some(context?.id.as_str().into())) {

@@ -1,22 +1,30 @@
 //! A call from its admission to its settlement, which happens exactly once.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
 use http::Response;
+use hyper_util::client::legacy::connect::CaptureConnection;
+use parking_lot::Mutex;
 
+use super::late::Awaited;
+use super::screen::Screen;
 use super::{Body, whole};
-use crate::audit::{Outcome, Settlement};
+use crate::audit::{Outcome, Record, Settlement};
 use crate::call::Handle;
-use crate::chain::{Chain, OpenCall};
+use crate::chain::Chain;
 use crate::config::{Capability, Config, Endpoint, Name};
 use crate::decide::Admitted;
 use crate::gateway::{Event, Gateway};
 use crate::id::{CallId, Time};
+use crate::json::Object;
 use crate::protocol::{Form, Phase, Signal, Standing};
 use crate::refusal::{Code, Refusal};
+use crate::rules::Ending;
 use crate::state::Change;
+use crate::store::Receipt;
 
 /// What is known about a call when it is admitted.
 pub(crate) struct Passage {
@@ -28,24 +36,44 @@ pub(crate) struct Passage {
     pub(crate) chain: Chain,
     pub(crate) endpoint: Arc<Endpoint>,
     pub(crate) capability: Option<Arc<Capability>>,
+    /// Kept only for a `reply_when`: they may be large, and the wait for the upstream long.
+    pub(crate) args: Option<Object>,
+    /// Kept only where it has to be told on when the call ends.
+    pub(crate) record: Option<Box<Record>>,
     pub(crate) may_write: bool,
     /// False for handshakes, lists and feeds, which a stopping gateway does not wait for.
     pub(crate) is_work: bool,
     pub(crate) form: Form,
+    /// Tells whether the request has got as far as a connection, where it needs one.
+    pub(crate) connection: Mutex<Option<CaptureConnection>>,
 }
 
 pub(crate) struct Flight {
     pub(super) passage: Arc<Passage>,
     pub(super) admitted: Admitted,
+    /// The request, from when it is handed over until its reply begins.
+    pub(super) awaited: Mutex<Option<Awaited>>,
+    pub(super) screen: Screen,
+    /// Which of the tasks in the message that is being read are the caller's.
+    pub(super) owned: HashSet<String>,
     /// The outcome if the reply were to end now.
     standing: Option<Standing>,
     /// The call's own task, while it is unfinished. The chain then outlives the reply.
     unfinished: Option<Handle>,
     /// How often the upstream has asked something of the caller.
     pub(super) asks: AtomicUsize,
+    receipts: Vec<Receipt>,
     departed: bool,
     stubbed: bool,
     pub(super) settled: bool,
+}
+
+/// Who brought a call to its end.
+#[derive(Clone, Copy, PartialEq)]
+enum Ender {
+    Upstream,
+    Gateway(Code),
+    Caller,
 }
 
 impl Flight {
@@ -53,41 +81,49 @@ impl Flight {
         passage.gateway.in_flight.fetch_add(usize::from(passage.is_work), Ordering::SeqCst);
         Self {
             passage: Arc::new(passage),
-            asks: AtomicUsize::new(0),
             admitted,
+            awaited: Mutex::default(),
+            screen: Screen::default(),
+            owned: HashSet::new(),
             standing: None,
             unfinished: None,
+            asks: AtomicUsize::new(0),
+            receipts: Vec::new(),
             departed: false,
             stubbed: false,
             settled: false,
         }
     }
 
-    /// From here on, the upstream may have received the call.
     pub(super) fn depart(&mut self) {
         self.departed = true;
+    }
+
+    /// The outcome of a call that is given up now. Without a connection, nothing has been sent.
+    pub(super) fn outcome_unanswered(&self) -> Outcome {
+        let connection = self.passage.connection.lock();
+        let is_connecting = connection.as_ref().is_some_and(|c| c.connection_metadata().is_none());
+        if self.departed && !is_connecting { Outcome::Unknown } else { Outcome::NotDispatched }
     }
 
     pub(super) fn mark_stubbed(&mut self) {
         self.stubbed = true;
     }
 
-    /// Acts on what a reply shows. This comes before the caller sees it, so that the caller can
-    /// never be ahead of the gateway's state.
+    /// Acts on what a reply shows.
     pub(super) fn observe(&mut self, signals: Vec<Signal>) {
-        let gateway = Arc::clone(&self.passage.gateway);
         for signal in signals {
-            let ownership = &self.admitted.ownership;
+            let (ownership, passage) = (&self.admitted.ownership, &self.passage);
             match signal {
-                Signal::Opened(handle) => gateway.store.commit(vec![ownership.claim(&handle)]),
-                Signal::Released(handle) => {
-                    gateway.store.commit(vec![Change::Disown(ownership.key(&handle))]);
-                }
+                Signal::Opened(handle) => self.post(vec![ownership.claim(&handle)]),
+                Signal::Released(handle) => self.post(vec![Change::disown(ownership.key(&handle))]),
                 Signal::Task(task, phase) => self.follow(task, phase),
                 Signal::Declared(paths) => {
-                    let endpoint = &self.passage.endpoint;
-                    let (agent, url) = (endpoint.agent.clone(), endpoint.url.whole());
-                    gateway.store.commit(vec![Change::Declare { agent, url, paths }]);
+                    self.post(vec![Change::declare(
+                        &passage.endpoint,
+                        &passage.gateway.keys,
+                        paths,
+                    )]);
                 }
                 Signal::Progress(standing) => self.standing = Some(standing),
                 Signal::Answer(standing) => self.conclude(standing),
@@ -95,73 +131,110 @@ impl Flight {
         }
     }
 
+    /// Comes before the caller sees anything, so that it can never be ahead of the state. If the
+    /// store is down, the reply still passes: the call has happened.
+    pub(super) async fn catch_up(&mut self) {
+        for receipt in std::mem::take(&mut self.receipts) {
+            let _ = receipt.kept().await;
+        }
+    }
+
+    fn post(&mut self, changes: Vec<Change>) {
+        match self.passage.gateway.store.post(changes) {
+            Receipt::Kept => {}
+            receipt => self.receipts.push(receipt),
+        }
+    }
+
     fn follow(&mut self, task: Handle, phase: Phase) {
-        let gateway = &self.passage.gateway;
-        let key = self.admitted.ownership.key(&task);
-        if let Some(open) = &self.admitted.open
+        let ownership = &self.admitted.ownership;
+        let (key, owner) = (ownership.key(&task), ownership.identity(task.kind));
+        if let Some(call) = self.admitted.open.as_ref().map(|open| open.id)
             && !self.settled
             && self.unfinished.as_ref().is_none_or(|own| *own == task)
         {
-            self.unfinished = (phase != Phase::Final).then(|| task.clone());
-            gateway.store.commit(vec![Change::Attach { call: open.id, task: key }]);
+            let was_attached = self.unfinished.is_some();
+            self.unfinished = (phase != Phase::Final).then_some(task);
+            self.post((!was_attached).then(|| Change::attach(call, key)).into_iter().collect());
         }
         if phase == Phase::Working {
             return;
         }
-        let attached: Vec<Arc<OpenCall>> = gateway.store.read(|state| {
-            let is_ours = self.admitted.ownership.owns(&task, state);
-            state.calls.attached_to(key).filter(|_| is_ours).cloned().collect()
-        });
-        for open in attached {
-            let change = if phase == Phase::Final { Change::Close } else { Change::Rest };
-            gateway.store.commit(vec![change(open.id)]);
+        let attached =
+            self.passage.gateway.store.peek(|state, now| state.attached_to(key, owner, now));
+        self.post(vec![Change::halt(key, owner, phase == Phase::Final)]);
+        for open in attached.unwrap_or_default() {
             let (call, linger) = (open.id.to_string(), open.linger);
-            gateway.announce(|| match phase {
+            self.passage.gateway.announce(|| match phase {
                 Phase::Final => Event::Closed { call, linger },
                 _ => Event::Waiting { call },
             });
         }
     }
 
+    /// Finds out which of the tasks that a message lists are the caller's.
+    pub(super) async fn look_up(&mut self, mut listed: Vec<Handle>) -> Result<(), Refusal> {
+        /// Far more than any page holds. The rest are not shown.
+        const LOOKED_UP: usize = 10_000;
+        listed.truncate(LOOKED_UP);
+        self.owned.clear();
+        if !listed.is_empty() {
+            let ownership = &self.admitted.ownership;
+            let owned = self.passage.gateway.store.read(|state, now| {
+                listed
+                    .iter()
+                    .filter(|task| ownership.owns(task, state, now))
+                    .map(|task| task.id.clone())
+                    .collect()
+            });
+            self.owned = owned.await?;
+        }
+        Ok(())
+    }
+
     /// The reply ended in good order. `fallback` is the outcome if it showed none.
     pub(super) fn finish(&mut self, fallback: Standing) {
         let standing = self.standing.take().unwrap_or(fallback);
-        self.settle(standing, None);
+        self.settle(standing, Ender::Upstream);
     }
 
     /// The call is over, and so is its chain, whatever its task was last seen doing.
     pub(super) fn conclude(&mut self, standing: Standing) {
         self.unfinished = None;
-        self.settle(standing, None);
+        self.settle(standing, Ender::Upstream);
     }
 
     /// Settles the call as failed by the gateway, and returns what to tell the caller.
-    pub(super) fn abort(&mut self, outcome: Outcome, mut refusal: Refusal) -> Refusal {
+    pub(super) async fn abort(&mut self, outcome: Outcome, mut refusal: Refusal) -> Refusal {
+        let outcome = if self.screen.has_withheld { Outcome::Failed } else { outcome };
         // A second try could do it twice.
         refusal.retryable &= outcome == Outcome::NotDispatched || !self.passage.may_write;
-        self.settle(Standing::new(outcome, &refusal.cause), Some(refusal.code));
+        self.settle(Standing::new(outcome, &refusal.cause), Ender::Gateway(refusal.code));
+        self.catch_up().await;
         refusal
     }
 
-    pub(crate) fn fail(mut self, outcome: Outcome, refusal: Refusal) -> Response<Body> {
-        let refusal = self.abort(outcome, refusal);
+    pub(crate) async fn fail(mut self, outcome: Outcome, refusal: Refusal) -> Response<Body> {
+        let refusal = self.abort(outcome, refusal).await;
         self.passage.form.refusal(&refusal, self.passage.id).map(whole)
     }
 
-    fn settle(&mut self, standing: Standing, code: Option<Code>) {
-        let Standing { outcome, summary, fault } = standing;
+    fn settle(&mut self, standing: Standing, ender: Ender) {
         if std::mem::replace(&mut self.settled, true) {
             return;
         }
+        self.teach(&standing, ender);
+        let Standing { outcome, summary, fault, .. } = standing;
+        let awaited = self.awaited.get_mut().take().filter(|_| outcome == Outcome::Unknown);
+        let vigil =
+            awaited.and_then(|awaited| awaited.into_vigil(&self.passage, ender == Ender::Caller));
         let Passage { gateway, config, id, started, .. } = &*self.passage;
-        let closing = self.admitted.open.as_ref().filter(|_| self.unfinished.is_none());
-        let mut changes: Vec<Change> = closing.iter().map(|open| Change::Close(open.id)).collect();
-        // Any other failure may have had effects, so it still counts.
-        if outcome == Outcome::NotDispatched {
-            changes.append(&mut self.admitted.undo);
-        }
-        gateway.store.commit(changes);
-        let result = if self.stubbed { "stub: not sent" } else { &summary };
+        let (code, result) = match (ender, &self.screen.would_withhold) {
+            (Ender::Gateway(code), _) => (Some(code), summary.as_str()),
+            (_, Some(refusal)) => (Some(refusal.code), refusal.cause.as_str()),
+            _ if self.stubbed => (None, "stub: not sent"),
+            _ => (None, summary.as_str()),
+        };
         let settlement = Settlement {
             time: Time::now().rfc3339(),
             call: id.to_string(),
@@ -169,23 +242,53 @@ impl Flight {
             code,
             result: config.scrubber.text(result, 500),
             duration_ms: u64::try_from(started.elapsed().as_millis()).unwrap_or(u64::MAX),
+            would_deny: self.screen.would_withhold.is_some(),
+            listening: vigil.is_some(),
         };
+        if let Some(mut record) = self.passage.record.clone() {
+            record.settle(settlement.clone());
+            gateway.tell_of_breakers(&self.admitted.duties.breakers, &record, *id);
+            gateway.add_to_trail(config, &record);
+        }
         gateway.settle(settlement, fault);
-        if let Some(open) = closing {
+        // After the outcome, so that the evidence comes after it in the log.
+        vigil.into_iter().for_each(|vigil| vigil.keep());
+        if let Some(open) = self.admitted.open.as_ref().filter(|_| self.unfinished.is_none()) {
             gateway.announce(|| Event::Closed { call: id.to_string(), linger: open.linger });
         }
+    }
+
+    /// Lets the rules learn how the call ended.
+    fn teach(&mut self, standing: &Standing, ender: Ender) {
+        let (outcome, is_unfinished) = (standing.outcome, self.unfinished.is_some());
+        let error = match ender {
+            Ender::Gateway(Code::Unavailable | Code::BadRequest) | Ender::Caller => None,
+            Ender::Gateway(code) => Some(code.to_string()),
+            Ender::Upstream if outcome == Outcome::Succeeded || is_unfinished => None,
+            Ender::Upstream => Some(format!("{} {}", standing.summary, standing.wording)),
+        };
+        let is_whole =
+            !standing.is_partial && !is_unfinished && self.screen.would_withhold.is_none();
+        let ending = Ending {
+            outcome,
+            is_success: outcome == Outcome::Succeeded && is_whole,
+            is_unfinished,
+            error: error.as_deref(),
+            result: self.screen.result.as_ref(),
+        };
+        self.post(self.admitted.settle(&ending));
     }
 }
 
 impl Drop for Flight {
     /// The caller went away, or the gateway is stopping.
     fn drop(&mut self) {
-        let standing = match self.standing.take() {
-            Some(answered) if answered.outcome != Outcome::Unknown => answered,
-            _ if self.departed => Standing::new(Outcome::Unknown, "abandoned before the answer"),
-            _ => Standing::new(Outcome::NotDispatched, "abandoned before it was sent"),
+        let standing = match (self.standing.take(), self.outcome_unanswered()) {
+            (Some(answered), _) if answered.outcome != Outcome::Unknown => answered,
+            (_, Outcome::Unknown) => Standing::new(Outcome::Unknown, "abandoned before the answer"),
+            (_, unsent) => Standing::new(unsent, "abandoned before it was sent"),
         };
-        self.settle(standing, None);
+        self.settle(standing, Ender::Caller);
         let in_flight = &self.passage.gateway.in_flight;
         in_flight.fetch_sub(usize::from(self.passage.is_work), Ordering::SeqCst);
     }

@@ -2,8 +2,11 @@
 
 mod flight;
 mod headers;
+mod late;
 mod network;
 mod relay;
+mod screen;
+mod service;
 mod stream;
 mod upstream;
 mod view;
@@ -15,10 +18,11 @@ use tokio::time::{Instant, timeout_at};
 
 pub(crate) use flight::{Flight, Passage};
 pub use network::Network;
-pub(crate) use network::fetch;
+pub(crate) use service::{Services, fetch};
 pub(crate) use upstream::whole;
 pub use upstream::{Body, Dispatch, Failure, Sending, Upstream};
 
+use self::late::Awaited;
 use crate::audit::Outcome;
 use crate::config::Endpoint;
 use crate::protocol::{Exchange, Outbound};
@@ -38,40 +42,51 @@ pub(crate) async fn forward(
     });
     (outbound.body, outbound.headers) = match prepared {
         Ok(prepared) => prepared,
-        Err(refusal) => return flight.fail(Outcome::NotDispatched, refusal),
+        Err(refusal) => return flight.fail(Outcome::NotDispatched, refusal).await,
     };
+    if flight.reads_results() {
+        // A reply of "not modified" would hold nothing to read.
+        outbound.headers.remove(http::header::IF_NONE_MATCH);
+    }
     flight.depart();
-    let sending = send_or_look_elsewhere(&flight.passage, outbound, &exchange);
-    match timeout_at(deadline, sending).await {
-        Ok(Ok(response)) => relay::relay(flight, response, exchange, deadline).await,
-        Ok(Err(Failure { sent, cause })) => {
+    let reply = Box::pin(send_or_look_elsewhere(
+        Arc::clone(&flight.passage),
+        outbound,
+        Arc::clone(&exchange),
+    ));
+    let awaited =
+        flight.awaited.get_mut().insert(Awaited { reply, exchange: Arc::clone(&exchange) });
+    let Ok(reply) = timeout_at(deadline, &mut awaited.reply).await else {
+        let (outcome, refusal) = (flight.outcome_unanswered(), timed_out(&flight.passage.endpoint));
+        return flight.fail(outcome, refusal).await;
+    };
+    *flight.awaited.get_mut() = None;
+    match reply {
+        Ok(response) => relay::relay(flight, response, exchange, deadline).await,
+        Err(Failure { sent, cause }) => {
             let (outcome, what) = match sent {
                 true => (Outcome::Unknown, "broke off"),
                 false => (Outcome::NotDispatched, "cannot be reached"),
             };
             let cause = format!("`{}` {what}: {cause}", flight.passage.endpoint.agent);
-            flight.fail(outcome, Refusal::new(Code::NetworkError, cause))
-        }
-        Err(_) => {
-            let refusal = timed_out(&flight.passage.endpoint);
-            flight.fail(Outcome::Unknown, refusal)
+            flight.fail(outcome, Refusal::new(Code::NetworkError, cause)).await
         }
     }
 }
 
 async fn send_or_look_elsewhere(
-    passage: &Arc<Passage>,
+    passage: Arc<Passage>,
     mut outbound: Outbound,
-    exchange: &Arc<dyn Exchange>,
+    exchange: Arc<dyn Exchange>,
 ) -> Result<Response<Body>, Failure> {
     for next in std::mem::take(&mut outbound.elsewhere) {
-        let response = send(passage, outbound.clone(), Some(exchange)).await?;
+        let response = send(&passage, outbound.clone(), Some(&exchange)).await?;
         if !matches!(response.status(), StatusCode::NOT_FOUND | StatusCode::METHOD_NOT_ALLOWED) {
             return Ok(response);
         }
         outbound.url = next;
     }
-    send(passage, outbound, Some(exchange)).await
+    send(&passage, outbound, Some(&exchange)).await
 }
 
 /// The one place from which anything leaves for an agent. A `Passage` exists only for a call that

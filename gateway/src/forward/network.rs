@@ -8,7 +8,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full};
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
-use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::client::legacy::connect::{HttpConnector, capture_connection};
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 use parking_lot::Mutex;
 
@@ -22,9 +22,9 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const POOL_IDLE_TIMEOUT: Duration = Duration::from_secs(4);
 /// Bounds a reply's headers, and what is read ahead of a slow caller.
 const READ_BUFFER: usize = 128 << 10;
-const LARGEST_DOCUMENT: usize = 1 << 20;
 
-type Client = hyper_util::client::legacy::Client<HttpsConnector<HttpConnector>, Full<Bytes>>;
+pub(super) type Client =
+    hyper_util::client::legacy::Client<HttpsConnector<HttpConnector>, Full<Bytes>>;
 
 /// Keeps each agent's connections or processes for as long as its configuration stays the same.
 #[derive(Default)]
@@ -59,7 +59,7 @@ impl Network {
 impl Upstream for Network {
     fn send(&self, dispatch: Dispatch) -> Sending<'_> {
         Box::pin(async {
-            let Dispatch { request, passage, .. } = dispatch;
+            let Dispatch { mut request, passage, .. } = dispatch;
             match &*self.transport(&passage.endpoint)? {
                 Transport::Stdio(bridge) => {
                     bridge
@@ -71,20 +71,29 @@ impl Upstream for Network {
                         )
                         .await
                 }
-                Transport::Http(client) => match client.request(request.map(Full::new)).await {
-                    Ok(response) => {
-                        Ok(response.map(|body| body.map_err(Into::into).boxed_unsync()))
+                Transport::Http(client) => {
+                    passage
+                        .connection
+                        .lock()
+                        .get_or_insert_with(|| capture_connection(&mut request));
+                    match client.request(request.map(Full::new)).await {
+                        Ok(response) => {
+                            Ok(response.map(|body| body.map_err(Into::into).boxed_unsync()))
+                        }
+                        Err(error) => {
+                            Err(Failure { sent: !error.is_connect(), cause: root_cause(&error) })
+                        }
                     }
-                    Err(error) => {
-                        Err(Failure { sent: !error.is_connect(), cause: root_cause(&error) })
-                    }
-                },
+                }
             }
         })
     }
 }
 
-fn client(tls: Option<&rustls::ClientConfig>, http2_only: bool) -> Result<Client, String> {
+pub(super) fn client(
+    tls: Option<&rustls::ClientConfig>,
+    http2_only: bool,
+) -> Result<Client, String> {
     let tls =
         tls.cloned().map_or_else(tls::default_client, Ok).map_err(|error| error.to_string())?;
     let mut tcp = HttpConnector::new();
@@ -99,30 +108,6 @@ fn client(tls: Option<&rustls::ClientConfig>, http2_only: bool) -> Result<Client
         .http1_max_buf_size(READ_BUFFER)
         .http2_only(http2_only)
         .build(connector.enable_all_versions().wrap_connector(tcp)))
-}
-
-/// Gets a small document from an address that the operator gave.
-pub(crate) async fn fetch(url: &str) -> Result<Vec<u8>, String> {
-    let get = async {
-        let uri = url.parse().map_err(|_| "the address is not valid")?;
-        let response = client(None, false)?.get(uri).await.map_err(|error| root_cause(&error))?;
-        if !response.status().is_success() {
-            return Err(format!("the server answered {}", response.status()));
-        }
-        let (mut body, mut bytes) = (response.into_body(), Vec::new());
-        while let Some(frame) = body.frame().await {
-            bytes.extend(
-                frame.map_err(|error| root_cause(&error))?.data_ref().into_iter().flatten(),
-            );
-            if bytes.len() > LARGEST_DOCUMENT {
-                return Err("the document is too large".to_owned());
-            }
-        }
-        Ok(bytes)
-    };
-    tokio::time::timeout(CONNECT_TIMEOUT, get)
-        .await
-        .unwrap_or_else(|_| Err("the server did not answer".to_owned()))
 }
 
 pub(super) fn root_cause(error: &(dyn Error + 'static)) -> String {

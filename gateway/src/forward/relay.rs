@@ -13,7 +13,7 @@ use tokio::time::{Instant, timeout_at};
 use super::network::root_cause;
 use super::stream::{Flow, Stream};
 use super::upstream::Stubbed;
-use super::{Body, Flight, headers, timed_out, whole};
+use super::{Body, Flight, Passage, headers, timed_out, whole};
 use crate::audit::Outcome;
 use crate::protocol::sse::Splitter;
 use crate::protocol::{Exchange, Outbound, Standing};
@@ -47,12 +47,14 @@ pub(super) async fn relay(
 
     let is_small = body.size_hint().exact().is_some_and(|size| size <= SMALL_REPLY);
     let flow = if exchange.is_opaque() {
-        (!is_small).then(|| Flow::Bytes(Standing::of_status(head.status)))
+        (!is_small && !flight.reads_results())
+            .then(|| Flow::Bytes(Standing::of_status(head.status)))
     } else {
         let splitter = Splitter::new(flight.passage.config.limits.reply_size);
         is_event_stream(&head).then(|| Flow::Events(splitter, Bytes::new()))
     };
     if let Some(flow) = flow {
+        flight.catch_up().await;
         // Asks proxies in front of the gateway not to hold events back.
         head.headers.insert("x-accel-buffering", HeaderValue::from_static("no"));
         return Response::from_parts(
@@ -60,19 +62,19 @@ pub(super) async fn relay(
             Stream { flight, body, exchange, flow, is_resumable: false }.into_body(),
         );
     }
-    let read = match timeout_at(deadline, collect(body, &flight)).await {
-        Ok(collected) => {
-            collected.and_then(|bytes| read(&mut flight, &mut head, bytes, &*exchange))
-        }
+    let read = match timeout_at(deadline, collect(body, &flight.passage)).await {
+        Ok(Ok(bytes)) => read(&mut flight, &mut head, bytes, &*exchange).await,
+        Ok(Err(refusal)) => Err(refusal),
         Err(_) => Err(timed_out(&flight.passage.endpoint)),
     };
+    flight.catch_up().await;
     match read {
         Ok(bytes) => Response::from_parts(head, whole(bytes)),
-        Err(refusal) => flight.fail(Outcome::Unknown, refusal),
+        Err(refusal) => flight.fail(Outcome::Unknown, refusal).await,
     }
 }
 
-fn is_event_stream(head: &response::Parts) -> bool {
+pub(super) fn is_event_stream(head: &response::Parts) -> bool {
     head.status.is_success() && media_type(head).eq_ignore_ascii_case("text/event-stream")
 }
 
@@ -81,10 +83,10 @@ fn media_type(head: &response::Parts) -> &str {
     content_type.and_then(|text| text.split([';', ',']).next()).unwrap_or("").trim()
 }
 
-async fn collect(mut body: Body, flight: &Flight) -> Result<Bytes, Refusal> {
-    let limit = flight.passage.config.limits.reply_size;
+pub(super) async fn collect(mut body: Body, passage: &Passage) -> Result<Bytes, Refusal> {
+    let limit = passage.config.limits.reply_size;
     let mut collected = BytesMut::new();
-    while let Some(chunk) = next_chunk(&mut body, flight).await? {
+    while let Some(chunk) = next_chunk(&mut body, passage).await? {
         if collected.len() + chunk.len() > limit {
             return Err(too_large("reply", limit));
         }
@@ -93,10 +95,13 @@ async fn collect(mut body: Body, flight: &Flight) -> Result<Bytes, Refusal> {
     Ok(collected.freeze())
 }
 
-pub(super) async fn next_chunk(body: &mut Body, flight: &Flight) -> Result<Option<Bytes>, Refusal> {
+pub(super) async fn next_chunk(
+    body: &mut Body,
+    passage: &Passage,
+) -> Result<Option<Bytes>, Refusal> {
     while let Some(frame) = body.frame().await {
         let frame = frame.map_err(|error| {
-            let (agent, cause) = (&flight.passage.endpoint.agent, root_cause(&*error));
+            let (agent, cause) = (&passage.endpoint.agent, root_cause(&*error));
             Refusal::new(Code::NetworkError, format!("`{agent}` broke off: {cause}"))
         })?;
         if let Ok(chunk) = frame.into_data() {
@@ -106,7 +111,7 @@ pub(super) async fn next_chunk(body: &mut Body, flight: &Flight) -> Result<Optio
     Ok(None)
 }
 
-fn read(
+async fn read(
     flight: &mut Flight,
     head: &mut response::Parts,
     bytes: Bytes,
@@ -114,6 +119,11 @@ fn read(
 ) -> Result<Bytes, Refusal> {
     let by_status = Standing::of_status(head.status);
     if exchange.is_opaque() {
+        if flight.reads_results() && by_status.outcome == Outcome::Succeeded {
+            flight.passage.config.limits.check_values(&bytes, "reply")?;
+            let json = serde_json::from_slice(&bytes).ok();
+            flight.screen(json.and_then(|json| exchange.result(&json)).unwrap_or_default())?;
+        }
         flight.finish(by_status);
         return Ok(bytes);
     }
@@ -128,7 +138,8 @@ fn read(
             return Ok(bytes);
         }
     }
-    let fate = if bytes.is_empty() { Fate::Passed } else { inspect(flight, &bytes, exchange)? };
+    let fate =
+        if bytes.is_empty() { Fate::Passed } else { inspect(flight, &bytes, exchange).await? };
     let edited = match fate {
         Fate::Passed => None,
         Fate::Edited(edited) => Some(edited),
@@ -153,7 +164,7 @@ pub(super) enum Fate {
 }
 
 /// Lets the protocol read one message, and acts on what it shows.
-pub(super) fn inspect(
+pub(super) async fn inspect(
     flight: &mut Flight,
     json: &[u8],
     exchange: &dyn Exchange,
@@ -163,6 +174,10 @@ pub(super) fn inspect(
         let agent = &flight.passage.endpoint.agent;
         Refusal::new(Code::NetworkError, format!("the reply of `{agent}` is not JSON"))
     })?;
+    if let Some(result) = flight.reads_results().then(|| exchange.result(&message)).flatten() {
+        flight.screen(result)?;
+    }
+    flight.look_up(exchange.listed(&message)).await?;
     let reading = exchange.read(&mut message, flight)?;
     flight.observe(reading.signals);
     Ok(match reading.rebuff {

@@ -39,9 +39,11 @@ impl Stream {
     pub(super) fn into_body(self) -> Body {
         let frames = stream::unfold(Some(self), |stream| async {
             let mut stream = stream?;
-            match stream.next().await {
+            let next = stream.next().await;
+            stream.flight.catch_up().await;
+            match next {
                 Ok(bytes) => Some((Ok(Frame::data(bytes?)), Some(stream))),
-                Err(refusal) => Some((stream.last_word(refusal)?.map(Frame::data), None)),
+                Err(refusal) => Some((stream.last_word(refusal).await?.map(Frame::data), None)),
             }
         });
         StreamBody::new(frames).boxed_unsync()
@@ -81,7 +83,7 @@ impl Stream {
         let idle = self.flight.passage.config.limits.stream_idle;
         let mut closing = self.flight.passage.gateway.closing.subscribe();
         let received = tokio::select! {
-            received = timeout(idle, next_chunk(&mut self.body, &self.flight)) => received,
+            received = timeout(idle, next_chunk(&mut self.body, &self.flight.passage)) => received,
             _ = closing.wait_for(|closing| *closing), if !self.flight.passage.is_work => return Ok(None),
         };
         received.unwrap_or_else(|_| {
@@ -95,7 +97,7 @@ impl Stream {
     async fn pass(&mut self, mut event: Event) -> Result<Option<Bytes>, Refusal> {
         self.is_resumable |= event.has_id();
         if let Some(data) = event.data.as_ref().filter(|data| !data.trim_ascii().is_empty()) {
-            match inspect(&mut self.flight, data, &*self.exchange)? {
+            match inspect(&mut self.flight, data, &*self.exchange).await? {
                 Fate::Passed => {}
                 Fate::Edited(edited) => event.data = Some(edited),
                 Fate::Rebuffed(refusal, answer) => {
@@ -120,13 +122,13 @@ impl Stream {
     }
 
     /// Events can end with an error. Plain bytes can only be cut, which the caller notices.
-    fn last_word(
+    async fn last_word(
         mut self,
         refusal: Refusal,
     ) -> Option<Result<Bytes, Box<dyn Error + Send + Sync>>> {
         // A stream that owes no answer just ends, and its client opens another.
         let owes_an_answer = !self.flight.settled;
-        let refusal = self.flight.abort(Outcome::Unknown, refusal);
+        let refusal = self.flight.abort(Outcome::Unknown, refusal).await;
         let passage = &self.flight.passage;
         match self.flow {
             Flow::Bytes(_) => Some(Err(refusal.cause.into())),

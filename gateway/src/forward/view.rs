@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering;
 
 use super::Flight;
 use crate::audit::{Decision, Outcome, Record};
-use crate::call::Handle;
+use crate::call::{Handle, HandleKind};
 use crate::config::{Config, Endpoint, Method, Name};
 use crate::id::Time;
 use crate::protocol::View;
@@ -26,8 +26,7 @@ impl View for Flight {
     }
 
     fn owns(&self, handle: &Handle) -> bool {
-        let ownership = &self.admitted.ownership;
-        self.passage.gateway.store.read(|state| ownership.owns(handle, state))
+        handle.kind == HandleKind::Task && self.owned.contains(&handle.id)
     }
 
     fn seal(&self, text: &str) -> Option<String> {
@@ -47,12 +46,10 @@ impl View for Flight {
             Some(_) if config.is_observing() => Decision::WouldDeny,
             Some(_) => Decision::Deny,
         };
-        let recorded = self.passage.gateway.record(self.record_of_ask(
-            &config,
-            method,
-            decision,
-            objection.as_ref(),
-        ));
+        let recorded = self
+            .passage
+            .gateway
+            .record(&config, self.record_of_ask(&config, method, decision, objection.as_ref()));
         match objection {
             Some(refusal) if decision == Decision::Deny => Err(refusal),
             _ => recorded.map(drop).map_err(|error| Refusal::unrecorded(&error)),

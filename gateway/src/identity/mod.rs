@@ -27,7 +27,7 @@ pub(crate) struct Caller {
 }
 
 /// The end user that a chain acts for.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, serde::Serialize, serde::Deserialize)]
 pub(crate) struct User {
     pub(crate) subject: Option<Name>,
     pub(crate) claims: Arc<Object>,
@@ -129,7 +129,7 @@ impl Credentials {
     }
 }
 
-fn without_scheme(value: &str) -> Option<&str> {
+pub(crate) fn without_scheme(value: &str) -> Option<&str> {
     let (scheme, token) = value.split_once(' ')?;
     scheme.eq_ignore_ascii_case("bearer").then_some(token.trim())
 }
@@ -139,7 +139,7 @@ fn normal_name(name: &str) -> String {
     if name.contains("://") { name.to_owned() } else { name.to_ascii_lowercase() }
 }
 
-fn digest_of(token: &str) -> Vec<u8> {
+pub(crate) fn digest_of(token: &str) -> Vec<u8> {
     digest::digest(&digest::SHA256, token.as_bytes()).as_ref().to_vec()
 }
 

@@ -2,28 +2,31 @@
 
 mod address;
 mod body;
-mod entry;
+mod hold;
+mod score;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
+use bytes::Bytes;
 use http::{HeaderName, HeaderValue, Request, Response, request};
 use percent_encoding::percent_decode_str;
 
-use self::entry::Entry;
-use crate::audit::Outcome;
+use crate::audit::{Decision, Outcome, Record};
 use crate::call::{Ask, Call};
-use crate::chain::carrier::{Presented, REACH_TASK};
-use crate::config::{Config, Endpoint};
-use crate::decide::{Admitted, Case, Review, Traced};
+use crate::chain::carrier::{Presented, REACH_APPROVAL, REACH_TASK};
+use crate::config::{Config, Endpoint, Name};
+use crate::decide::{Admitted, Case, Held, Review, Traced, Verdict};
 use crate::forward::{Body, Flight, Passage, forward, whole};
 use crate::gateway::Gateway;
 use crate::id::{CallId, Time};
 use crate::identity::Caller;
-use crate::protocol::{self, Decoded, Form, Incoming};
+use crate::protocol::{self, Decoded, Exchange, Form, Incoming, Outbound};
 use crate::refusal::{Code, Refusal};
+use crate::rules::Ending;
 use crate::server::Peer;
+use crate::store::{Receipt, Step};
 use crate::text::quoted;
 
 const REACH_CALL: HeaderName = HeaderName::from_static("reach-call");
@@ -31,12 +34,36 @@ const REACH_CALL: HeaderName = HeaderName::from_static("reach-call");
 /// One request on its way through. It sees one configuration from start to end.
 struct Run<'a> {
     gateway: &'a Arc<Gateway>,
-    config: &'a Arc<Config>,
+    config: Arc<Config>,
     id: CallId,
     started: Instant,
     /// How to word a refusal, as far as the request has been understood.
     form: Form,
-    entry: Entry<'a>,
+    /// Filled in as each step learns more.
+    record: Record,
+    task: Option<Name>,
+}
+
+/// A call that has been admitted, and not yet recorded.
+struct Cleared {
+    admitted: Admitted,
+    /// For what it has used up.
+    receipt: Receipt,
+    passage: Passage,
+    outbound: Outbound,
+    exchange: Box<dyn Exchange>,
+}
+
+/// Why a call goes no further. Nothing was sent, and nothing is recorded yet.
+enum Stop {
+    Refused(Refusal),
+    Held(Held),
+}
+
+impl From<Refusal> for Stop {
+    fn from(refusal: Refusal) -> Self {
+        Self::Refused(refusal)
+    }
 }
 
 /// Every request leaves an audit record, and every reply names it.
@@ -45,43 +72,46 @@ pub(crate) async fn handle(
     peer: Arc<Peer>,
     request: Request<Body>,
 ) -> Response<Body> {
-    let (config, id) = (gateway.config(), gateway.ids.next());
-    let mut run = Run {
-        gateway: &gateway,
-        config: &config,
-        id,
-        started: Instant::now(),
-        form: Form::PLAIN,
-        entry: Entry::new(&config, id),
+    let (head, body) = request.into_parts();
+    let mut run = Run::new(&gateway, &head);
+    let cleared = match run.receive(&peer, &head, body).await {
+        Ok((caller, body)) => run.clear(&peer, &head, caller, body).await,
+        Err(refusal) => Err(run.refuse(refusal)),
     };
-    let mut response = match run.pass(&peer, request).await {
-        Ok(response) => response,
-        Err(refusal) => {
-            // The call is refused whether or not this can be written.
-            let _ = gateway.record(run.entry.denied(&refusal, run.started));
-            run.form.refusal(&refusal, id).map(whole)
-        }
+    let mut response = match cleared {
+        Ok(cleared) => run.dispatch(cleared, &head).await,
+        Err(refusal) => run.form.refusal(&refusal, run.id).map(whole),
     };
     let headers = response.headers_mut();
-    headers.extend(HeaderValue::try_from(id.to_string()).map(|id| (REACH_CALL, id)));
-    headers.extend(run.entry.task().and_then(|task| Some((REACH_TASK, task.try_into().ok()?))));
+    headers.extend(HeaderValue::try_from(run.id.to_string()).map(|id| (REACH_CALL, id)));
+    headers.extend(run.task.and_then(|task| Some((REACH_TASK, (*task).try_into().ok()?))));
     response
 }
 
 impl<'a> Run<'a> {
-    /// An error means that nothing was sent, and nothing recorded yet.
-    async fn pass(
+    fn new(gateway: &'a Arc<Gateway>, head: &request::Parts) -> Self {
+        let (config, id) = (gateway.config(), gateway.ids.next());
+        let record = Record {
+            time: Time::now().rfc3339(),
+            call: id.to_string(),
+            agent: Some(config.scrubber.name(&split_path(head).0)),
+            policy_version: config.version.clone(),
+            ..Record::default()
+        };
+        Self { gateway, config, id, started: Instant::now(), form: Form::PLAIN, record, task: None }
+    }
+
+    /// A body that cannot be read is refused later, once its chain is known.
+    async fn receive(
         &mut self,
         peer: &Peer,
-        request: Request<Body>,
-    ) -> Result<Response<Body>, Refusal> {
-        let (head, body) = request.into_parts();
-        let (agent, path) = split_path(head.uri.path());
-        let endpoint = self.config.endpoint(&agent);
-        self.entry.addressed(&agent);
-        let form = |skim| endpoint.map_or(Form::PLAIN, |e| Form::of(e.protocol, path, skim));
-
-        let caller = match self.identify(peer, &head).await {
+        head: &request::Parts,
+        body: Body,
+    ) -> Result<(Caller, Result<Bytes, Refusal>), Refusal> {
+        let (agent, path) = split_path(head);
+        let protocol = self.config.endpoint(&agent).map(|endpoint| endpoint.protocol);
+        let form = |skim| protocol.map_or(Form::PLAIN, |protocol| Form::of(protocol, path, skim));
+        let caller = match self.identify(peer, head).await {
             Ok(caller) => caller,
             Err(refusal) => {
                 self.form = form(body::discard(body, &self.config.limits).await);
@@ -90,7 +120,7 @@ impl<'a> Run<'a> {
         };
         let (bytes, skim) = body::read(body, &self.config.limits, &self.gateway.bodies).await;
         self.form = form(skim);
-        body::check_header_size(&head, &self.config.limits)?;
+        body::check_header_size(head, &self.config.limits)?;
         if peer.is_crowded {
             let limit = self.config.limits.connections;
             return Err(Refusal::new(
@@ -98,33 +128,66 @@ impl<'a> Run<'a> {
                 format!("all {limit} connections are in use"),
             ));
         }
-        let endpoint = endpoint.ok_or_else(|| {
+        Ok((caller, bytes))
+    }
+
+    /// Decides the call. Once an operator has answered a hold, it is decided afresh as a new call,
+    /// so that every check runs again. A refusal has been recorded.
+    async fn clear(
+        &mut self,
+        peer: &Peer,
+        head: &request::Parts,
+        mut caller: Caller,
+        body: Result<Bytes, Refusal>,
+    ) -> Result<Cleared, Refusal> {
+        let arrived = self.started;
+        loop {
+            let held = match self.admit(head, caller, body.clone()).await {
+                Ok(cleared) => return Ok(cleared),
+                Err(Stop::Refused(refusal)) => return Err(self.refuse(refusal)),
+                Err(Stop::Held(held)) => held,
+            };
+            let refusal = self.hold(&held)?;
+            if !hold::is_answered(self.gateway, held.key, arrived + held.wait).await {
+                return Err(refusal);
+            }
+            *self = Self {
+                form: self.form.clone(),
+                task: self.task.take(),
+                ..Self::new(self.gateway, head)
+            };
+            caller = match self.identify(peer, head).await {
+                Ok(caller) => caller,
+                Err(refusal) => return Err(self.refuse(refusal)),
+            };
+        }
+    }
+
+    async fn admit(
+        &mut self,
+        head: &request::Parts,
+        caller: Caller,
+        body: Result<Bytes, Refusal>,
+    ) -> Result<Cleared, Stop> {
+        let (agent, path) = split_path(head);
+        let endpoint = self.config.endpoint(&agent).cloned().ok_or_else(|| {
             Refusal::not_allowed(format!("there is no agent {} to call", quoted(&agent)))
         })?;
-
-        let (call, rest) = match bytes.and_then(|body| self.decode(endpoint, &head, path, body)) {
+        let (call, rest) = match self.decode(&endpoint, head, path, body).await {
             Ok(Decoded { call, outbound, exchange }) => (call, Ok((outbound, exchange))),
             Err(refusal) => (Call::unreadable(), Err(refusal)),
         };
         // Even a request that cannot be read is traced, so that it shows in its task.
-        let traced = self.trace(caller, endpoint, &head, call)?;
+        let traced = self.trace(caller, endpoint, head, call).await?;
         let (outbound, exchange) = rest?;
-        let (admitted, passage) = self.decide(traced)?;
-
-        let (may_write, record) = (passage.may_write, self.entry.admitted(&admitted));
-        let flight = Flight::new(passage, admitted);
-        let recorded = match self.gateway.record(record) {
-            Ok(line) if may_write => self.gateway.log.make_durable(line).await,
-            other => other.map(drop),
-        };
-        Ok(match recorded {
-            Ok(()) => forward(flight, outbound, &head.headers, exchange.into()).await,
-            Err(error) => flight.fail(Outcome::NotDispatched, Refusal::unrecorded(&error)),
-        })
+        let review = Arc::new(self.review(traced).await?);
+        let (admitted, receipt) = self.conclude(Arc::clone(&review)).await?;
+        let passage = self.passage(&review, &admitted);
+        Ok(Cleared { admitted, receipt, passage, outbound, exchange })
     }
 
     async fn identify(&mut self, peer: &Peer, head: &request::Parts) -> Result<Caller, Refusal> {
-        address::check(self.config, head)?;
+        address::check(&self.config, head)?;
         let credentials = &self.config.credentials;
         let names = peer
             .certificate
@@ -132,7 +195,8 @@ impl<'a> Run<'a> {
             .zip(self.config.tls.as_ref())
             .map(|(shown, tls)| shown.names(tls));
         let mut caller = credentials.identify(&head.headers, names.transpose()?).await?;
-        self.entry.identified(&caller);
+        self.record.caller = Some(caller.agent.to_string());
+        self.record.chain = vec![caller.agent.to_string()];
         // Further down a chain, the user is the chain's, whatever the caller says.
         if self.config.agents.get(&caller.agent).is_some_and(|agent| agent.starts_tasks)
             && let Some(user) = credentials.subject(&caller.agent, &head.headers).await?
@@ -142,19 +206,29 @@ impl<'a> Run<'a> {
         Ok(caller)
     }
 
-    fn decode(
+    async fn decode(
         &self,
         endpoint: &Endpoint,
         head: &request::Parts,
         path: &str,
-        body: bytes::Bytes,
+        body: Result<Bytes, Refusal>,
     ) -> Result<Decoded, Refusal> {
+        let (body, keys) = (body?, &self.gateway.keys);
+        let declared_paths = match protocol::needs_declared_paths(endpoint, path) {
+            true => {
+                self.gateway
+                    .store
+                    .read(|state, now| state.declared_paths(endpoint, keys, now))
+                    .await?
+            }
+            false => Vec::new(),
+        };
         protocol::decode(&Incoming {
             endpoint,
             limits: &self.config.limits,
-            public_url: &|| address::public_url(self.config, head, endpoint),
-            declared_paths: &|| self.gateway.store.read(|state| state.declared_paths(endpoint)),
-            keys: &self.gateway.keys,
+            public_url: &|| address::public_url(&self.config, head, endpoint),
+            declared_paths: &declared_paths,
+            keys,
             verb: &head.method,
             path,
             query: head.uri.query().filter(|query| !query.is_empty()),
@@ -163,52 +237,134 @@ impl<'a> Run<'a> {
         })
     }
 
-    fn trace(
+    async fn trace(
         &mut self,
         caller: Caller,
-        endpoint: &'a Arc<Endpoint>,
+        endpoint: Arc<Endpoint>,
         head: &request::Parts,
         call: Call,
-    ) -> Result<Traced<'a>, Refusal> {
-        let (config, keys, presented) =
-            (self.config, &self.gateway.keys, Presented::read(&head.headers)?);
+    ) -> Result<Traced, Refusal> {
+        let mut presented = Presented::read(&head.headers)?;
+        // A call that was held goes on in the same task.
+        presented.task = presented.task.or(self.task.as_deref().map(str::to_owned));
+        let (config, keys) = (Arc::clone(&self.config), Arc::clone(&self.gateway.keys));
         let case = Case { config, keys, id: self.id, caller, endpoint, presented, call };
-        let traced = self.gateway.store.read(|state| case.trace(state, Time::now()));
-        self.entry.traced(&traced);
+        let lineage = self.gateway.store.read(|state, now| case.lineage(state, now)).await?;
+        let traced = case.traced(lineage);
+        traced.describe(&mut self.record);
+        self.task = Some(traced.chain.task.clone());
         Ok(traced)
     }
 
-    /// The arguments end here: they may be large, and the wait for the upstream long.
-    fn decide(&mut self, traced: Traced<'a>) -> Result<(Admitted, Passage), Refusal> {
+    async fn review(&mut self, traced: Traced) -> Result<Review, Refusal> {
         let starts_a_chain =
             traced.parent.is_none() && matches!(traced.case.call.ask, Ask::Invoke(_));
-        let review = traced.review();
-        self.entry.reviewed(&review);
+        let mut review = traced.review();
+        review.describe(&mut self.record);
         if starts_a_chain && self.gateway.draining.load(Ordering::SeqCst) {
             return Err(Refusal::new(Code::Unavailable, "the gateway is stopping"));
         }
-        let admitted = self.gateway.store.transact(|state, now| review.conclude(state, now))?;
-        let may_write = review.may_write();
+        if let Some(refusal) = review.foregone() {
+            return Err(refusal.clone());
+        }
+        review.scores = score::all(self.gateway, &review, &self.record).await;
+        review.describe_scores(&mut self.record);
+        Ok(review)
+    }
+
+    async fn conclude(&self, review: Arc<Review>) -> Result<(Admitted, Receipt), Stop> {
+        let concluded = self.gateway.store.transact(move |state, now| {
+            let (answer, changes) = review.conclude(state, now);
+            let undo = match &answer {
+                Verdict::Admitted(admitted) if state.is_excerpt() => {
+                    admitted.settle(&Ending::NOT_DISPATCHED)
+                }
+                _ => Vec::new(),
+            };
+            Step { answer, changes, undo }
+        });
+        match concluded.await.map_err(Refusal::from)? {
+            (Verdict::Admitted(admitted), receipt) => Ok((admitted, receipt)),
+            (Verdict::Held(held), receipt) => Err(receipt
+                .kept()
+                .await
+                .map_or_else(|outage| Stop::Refused(outage.into()), |()| Stop::Held(held))),
+            (Verdict::Refused(refusal), _) => Err(refusal.into()),
+        }
+    }
+
+    fn passage(&mut self, review: &Review, admitted: &Admitted) -> Passage {
+        admitted.describe(&mut self.record, &self.config);
         let Review { traced: Traced { case, chain, .. }, capability, .. } = review;
-        let passage = Passage {
+        let screens_replies =
+            capability.as_ref().is_some_and(|capability| capability.reply_when.is_some());
+        let is_told_on =
+            !admitted.duties.breakers.is_empty() || self.gateway.keeps_trails(&self.config);
+        Passage {
             gateway: Arc::clone(self.gateway),
-            config: Arc::clone(self.config),
+            config: Arc::clone(&self.config),
             id: self.id,
             started: self.started,
-            caller: case.caller.agent,
-            chain,
-            endpoint: Arc::clone(case.endpoint),
-            capability,
-            may_write,
+            caller: case.caller.agent.clone(),
+            chain: chain.clone(),
+            endpoint: Arc::clone(&case.endpoint),
+            capability: capability.clone(),
+            args: screens_replies.then(|| case.call.args.clone()),
+            record: is_told_on.then(|| Box::new(self.record.brief(&self.config))),
+            may_write: review.may_write(),
             is_work: case.call.ask != Ask::Discover,
             form: self.form.clone(),
+            connection: Default::default(),
+        }
+    }
+
+    /// Nothing is sent until its record, and what it used up, would survive a crash.
+    async fn dispatch(&mut self, cleared: Cleared, head: &request::Parts) -> Response<Body> {
+        let Cleared { admitted, receipt, passage, outbound, exchange } = cleared;
+        let approval =
+            self.record.approval.as_deref().and_then(|id| HeaderValue::try_from(id).ok());
+        let (may_write, flight) = (passage.may_write, Flight::new(passage, admitted));
+        // The journal is being synced meanwhile.
+        let recorded = match self.gateway.record(&self.config, std::mem::take(&mut self.record)) {
+            Ok(line) if may_write => self.gateway.log.make_durable(line).await,
+            other => other.map(drop),
         };
-        Ok((admitted, passage))
+        let kept = receipt.kept().await.map_err(Refusal::from);
+        let mut response = match recorded.map_err(|error| Refusal::unrecorded(&error)).and(kept) {
+            Ok(()) => forward(flight, outbound, &head.headers, exchange.into()).await,
+            Err(refusal) => flight.fail(Outcome::NotDispatched, refusal).await,
+        };
+        response.headers_mut().extend(approval.map(|id| (REACH_APPROVAL, id)));
+        response
+    }
+
+    /// Records a hold, and returns what its caller hears. A hold that is not on record is an error.
+    fn hold(&mut self, held: &Held) -> Result<Refusal, Refusal> {
+        let record = self.stopped(Decision::Hold, &held.refusal);
+        if held.is_new {
+            self.gateway.tell_of_hold(&record);
+        }
+        self.gateway.record(&self.config, record).map_err(|error| Refusal::unrecorded(&error))?;
+        Ok(held.refusal.clone())
+    }
+
+    /// The call is refused whether or not this can be written.
+    fn refuse(&mut self, refusal: Refusal) -> Refusal {
+        let record = self.stopped(Decision::Deny, &refusal);
+        let _ = self.gateway.record(&self.config, record);
+        refusal
+    }
+
+    fn stopped(&mut self, decision: Decision, refusal: &Refusal) -> Record {
+        self.record.decide(decision, Some(refusal), &self.config);
+        let duration_ms = u64::try_from(self.started.elapsed().as_millis()).ok();
+        Record { outcome: Outcome::NotDispatched, duration_ms, ..std::mem::take(&mut self.record) }
     }
 }
 
 /// `/{agent}/rest` as the agent's name and `/rest`.
-fn split_path(path: &str) -> (String, &str) {
+fn split_path(head: &request::Parts) -> (String, &str) {
+    let path = head.uri.path();
     let path = path.strip_prefix('/').unwrap_or(path);
     let (agent, rest) = path.split_at(path.find('/').unwrap_or(path.len()));
     (percent_decode_str(agent).decode_utf8_lossy().into_owned(), rest)

@@ -37,11 +37,28 @@ impl<'a> Compiler<'a> {
         for file in files {
             self.add_file(file)?;
         }
+        for capability in self.catalog.capabilities() {
+            if let Some(when) = &capability.reply_when {
+                // A result has no declared type, so what is said of it is checked when it comes.
+                let is_about_result = |message: &str| message.contains("attribute `result");
+                let slice = self.checked(when, vec![capability], is_about_result)?;
+                self.policy.on_replies.insert(capability.name.clone(), slice);
+            }
+        }
         Ok(self.policy)
     }
 
     /// Checks a `when` against the arguments of each capability that it will be asked about.
     pub(crate) fn condition(&self, when: &Node, on: &Selection) -> Result<Condition, Problem> {
+        self.checked(when, self.catalog.resolve(on), |_| false).map(Condition)
+    }
+
+    fn checked(
+        &self,
+        when: &Node,
+        on: Vec<&Arc<Capability>>,
+        is_excused: fn(&str) -> bool,
+    ) -> Result<Slice, Problem> {
         let mut slice = Slice::default();
         let text = format!("permit(principal, action, resource){};", when_clause(when)?);
         slice.add(
@@ -49,11 +66,11 @@ impl<'a> Compiler<'a> {
             self.catalog,
             when.place(),
         )?;
-        let validator = self.validator(self.catalog.resolve(on).into_iter(), when.place())?;
+        let validator = self.validator(on.into_iter(), when.place())?;
         let result = validator.validate(&slice.policies, ValidationMode::Strict);
-        match result.validation_errors().next() {
+        match result.validation_errors().find(|error| !is_excused(&error.to_string())) {
             Some(error) => Err(diagnostics::at(error, when.place())),
-            None => Ok(Condition(slice)),
+            None => Ok(slice),
         }
     }
 

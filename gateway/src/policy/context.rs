@@ -14,6 +14,8 @@ use crate::config::{Capability, Protocol, Shape};
 use crate::json::Object;
 use crate::refusal::{Code, Refusal};
 
+pub(super) type Members = Vec<(&'static str, Expression)>;
+
 /// What conditions and rules can know about a call. Its arguments have passed `params`.
 pub(crate) struct Facts<'a> {
     pub(crate) caller: &'a str,
@@ -27,11 +29,12 @@ impl Facts<'_> {
         &self,
         mentioned: &HashSet<String>,
         claims: &[(String, Shape, bool)],
+        more: Members,
     ) -> Result<Request, Refusal> {
         let args = if mentioned.is_empty() { Vec::new() } else { self.arguments(mentioned)? };
         convert_members(claims, &self.chain.user.claims)
             .ok()
-            .and_then(|claims| self.assemble(args, claims))
+            .and_then(|claims| self.assemble(args, claims, more))
             .ok_or_else(|| Refusal::not_allowed("the call could not be put to the policy"))
     }
 
@@ -61,6 +64,7 @@ impl Facts<'_> {
         &self,
         args: Vec<(String, Expression)>,
         claims: Vec<(String, Expression)>,
+        more: Members,
     ) -> Option<Request> {
         let entity = |name: &str| schema::agent(name).map(Expression::new_entity_uid);
         let via: Option<Vec<_>> = self.chain.callers().map(|name| entity(name)).collect();
@@ -75,7 +79,7 @@ impl Facts<'_> {
         if let Some(subject) = &self.chain.user.subject {
             context.push(("subject", Expression::new_string(subject.to_string())));
         }
-        let context = context.into_iter().map(|(name, value)| (name.to_owned(), value));
+        let context = context.into_iter().chain(more).map(|(name, value)| (name.to_owned(), value));
         Request::new(
             schema::agent(self.caller)?,
             schema::action(&self.capability.name)?,
@@ -121,7 +125,7 @@ fn convert(shape: &Shape, value: &Value) -> Option<Expression> {
 }
 
 /// The number as a Cedar decimal, if nothing is lost: rounding could carry it past a limit.
-fn decimal(number: &Number) -> Option<String> {
+pub(super) fn decimal(number: &Number) -> Option<String> {
     let value = number.as_f64().filter(|value| value.abs() < 9e14)?;
     let text = value.to_string();
     match text.split_once('.') {

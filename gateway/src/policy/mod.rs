@@ -4,11 +4,13 @@ mod compile;
 mod context;
 mod diagnostics;
 mod schema;
+mod untyped;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use cedar_policy::{Authorizer, Decision, Entities, PolicyId, PolicySet};
+use serde_json::Value;
 
 pub(crate) use compile::Compiler;
 pub(crate) use context::{Facts, fits_shape};
@@ -21,6 +23,8 @@ pub(crate) struct Policy {
     /// Cedar's time grows with the number of policies, so each call sees only its own.
     by_capability: HashMap<Name, Slices>,
     clauses: HashMap<PolicyId, Arc<Clause>>,
+    /// Each capability's `reply_when`.
+    on_replies: HashMap<Name, Slice>,
 }
 
 /// Where a Cedar policy came from.
@@ -105,6 +109,15 @@ impl Policy {
         }
     }
 
+    /// Whether the capability's `reply_when`, if it has one, holds for `result`.
+    pub(crate) fn admits_reply(&self, facts: &Facts<'_>, result: &Value) -> bool {
+        self.on_replies.get(&facts.capability.name).is_none_or(|slice| {
+            let result = untyped::convert(result, &slice.mentioned);
+            let answer = result.map(|result| slice.evaluate_with(facts, vec![("result", result)]));
+            matches!(answer, Some(Ok(Answer::Permitted(_))))
+        })
+    }
+
     fn slice(&self, caller: &str, capability: &str) -> Option<&Slice> {
         let slices = self.by_capability.get(capability)?;
         Some(slices.by_caller.get(caller).unwrap_or(&slices.for_anyone))
@@ -142,7 +155,12 @@ enum Answer {
 
 impl Slice {
     fn evaluate(&self, facts: &Facts<'_>) -> Result<Answer, Refusal> {
-        let request = facts.request(&self.mentioned, &self.claims)?;
+        self.evaluate_with(facts, Vec::new())
+    }
+
+    /// `more` is added to the context.
+    fn evaluate_with(&self, facts: &Facts<'_>, more: context::Members) -> Result<Answer, Refusal> {
+        let request = facts.request(&self.mentioned, &self.claims, more)?;
         let response =
             Authorizer::new().is_authorized(&request, &self.policies, &Entities::empty());
         // Cedar skips a policy that fails, which would let a broken `forbid` allow the call.

@@ -10,6 +10,8 @@ use crate::refusal::{Code, Refusal};
 /// In bytes. An id is repeated in every reply, and a UUID needs 36.
 pub(super) const LONGEST_ID: usize = 256;
 
+pub(super) const PERMISSION_DENIED: i32 = -31403;
+
 pub(super) struct Envelope {
     /// False for the bare form, which has no `jsonrpc` key.
     pub(super) versioned: bool,
@@ -67,16 +69,18 @@ pub(super) fn check_id(id: &Value) -> Result<Value, Refusal> {
 /// The end of the call, if `message` is an error response.
 pub(super) fn failure(message: &Value) -> Option<Signal> {
     let error = message.get("error").filter(|error| !error.is_null())?;
-    Some(Signal::Answer(match error.get("code").and_then(Value::as_i64) {
+    let standing = match error.get("code").and_then(Value::as_i64) {
         Some(code) => Standing::failed(format!("error {code}"), fault_of(code)),
         None => Standing::failed("error", Fault::Unclear),
-    }))
+    };
+    Some(Signal::Answer(standing.saying(error.get("message").or(Some(error)))))
 }
 
 fn fault_of(code: i64) -> Fault {
     match code {
-        // Invalid parameters, and permission denied.
-        -32602 | -31403 => Fault::Declined,
+        // Invalid parameters.
+        -32602 => Fault::Declined,
+        code if code == i64::from(PERMISSION_DENIED) => Fault::Declined,
         // Internal error.
         -32603 => Fault::Broken,
         _ => Fault::Unclear,

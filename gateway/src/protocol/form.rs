@@ -6,8 +6,10 @@ use http::{HeaderValue, Response, StatusCode};
 use hyper::ext::ReasonPhrase;
 use serde_json::{Value, json};
 
+use super::envelope::PERMISSION_DENIED;
 use super::sse::Event;
 use super::{JSON, Skim, a2a};
+use crate::chain::carrier::REACH_APPROVAL;
 use crate::config::Protocol;
 use crate::id::CallId;
 use crate::refusal::{Code, Refusal};
@@ -85,6 +87,8 @@ impl Form {
         if let Some(seconds) = refusal.retry_after_seconds() {
             headers.insert(RETRY_AFTER, seconds.into());
         }
+        let approval = refusal.approval.and_then(|id| HeaderValue::try_from(id.to_string()).ok());
+        headers.extend(approval.map(|id| (REACH_APPROVAL, id)));
         if refusal.code == Code::Unauthenticated {
             headers
                 .insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer realm=\"reachgate\""));
@@ -116,6 +120,7 @@ impl Form {
         details.insert("retryable".to_owned(), refusal.retryable.into());
         details.insert("call".to_owned(), call.to_string().into());
         details.extend(refusal.rule.as_deref().map(|rule| ("rule".to_owned(), rule.into())));
+        details.extend(refusal.approval.map(|id| ("approval".to_owned(), id.to_string().into())));
         details.extend(refusal.retry_after_seconds().map(|s| ("retry_after".to_owned(), s.into())));
         let data = match self.style {
             Style::Plain => {
@@ -139,10 +144,11 @@ impl Form {
 fn status_name(code: Code) -> &'static str {
     match code {
         Code::Unauthenticated => "UNAUTHENTICATED",
-        Code::NotAllowed | Code::BadChain => "PERMISSION_DENIED",
+        Code::NotAllowed | Code::BadChain | Code::ApprovalRequired => "PERMISSION_DENIED",
         Code::InvalidParam | Code::BadRequest | Code::TooLarge => "INVALID_ARGUMENT",
         Code::RateLimited => "RESOURCE_EXHAUSTED",
-        Code::BusinessConflict => "ABORTED",
+        Code::BusinessConflict | Code::StaleState => "ABORTED",
+        Code::CircuitOpen | Code::OutcomeUnknown => "FAILED_PRECONDITION",
         Code::Timeout => "DEADLINE_EXCEEDED",
         Code::NetworkError | Code::Unavailable => "UNAVAILABLE",
     }
@@ -156,7 +162,11 @@ fn rpc_code(code: Code) -> i32 {
         | Code::BadChain
         | Code::InvalidParam
         | Code::RateLimited
-        | Code::BusinessConflict => -31403,
+        | Code::BusinessConflict
+        | Code::StaleState
+        | Code::CircuitOpen
+        | Code::OutcomeUnknown
+        | Code::ApprovalRequired => PERMISSION_DENIED,
         Code::BadRequest | Code::TooLarge => -32600,
         Code::Timeout | Code::NetworkError | Code::Unavailable => -32603,
     }

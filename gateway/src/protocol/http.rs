@@ -24,7 +24,8 @@ pub(super) fn decode(request: &Incoming<'_>) -> Result<Decoded, Refusal> {
         }
         None => {
             let label = format!("{} {}", request.verb, request.endpoint.showable(request.path));
-            (Call::new(Ask::Invoke(Method::Rest), label), Vec::new())
+            let remainder = request.path.to_owned();
+            (Call { remainder, ..Call::new(Ask::Invoke(Method::Rest), label) }, Vec::new())
         }
     };
     fields.extend(url::fields(request.query.unwrap_or("").as_bytes())?);
@@ -95,6 +96,10 @@ struct Http;
 impl Exchange for Http {
     fn stub(&self, value: Option<&Value>) -> Value {
         value.cloned().unwrap_or_else(|| json!({"success": true}))
+    }
+
+    fn result(&self, message: &Value) -> Option<Value> {
+        Some(message.clone())
     }
 
     fn is_opaque(&self) -> bool {

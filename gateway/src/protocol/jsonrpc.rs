@@ -30,17 +30,32 @@ impl Exchange for JsonRpc {
         value.cloned().unwrap_or_else(|| json!({"success": true}))
     }
 
+    fn result(&self, message: &Value) -> Option<Value> {
+        match message.get("result").filter(|result| !result.is_null()) {
+            Some(result) => (!says_no(result)).then(|| result.clone()),
+            None if message.get("method").is_some() || envelope::failure(message).is_some() => None,
+            None => Some(Value::Null),
+        }
+    }
+
     fn read(&self, message: &mut Value, _view: &dyn View) -> Result<Reading, Refusal> {
         if let Some(failure) = envelope::failure(message) {
             return Ok(failure.into());
         }
         // Progress, not an answer: a stream may hold several results.
         Ok(match message.get("result") {
-            Some(result) if result.get("success") == Some(&Value::Bool(false)) => {
-                Signal::Progress(Standing::failed("success: false", Fault::Unclear)).into()
+            Some(result) if says_no(result) => {
+                let error = result.get("error").or(result.get("message"));
+                let text = error.map(|error| error.get("message").unwrap_or(error));
+                Signal::Progress(Standing::failed("success: false", Fault::Unclear).saying(text))
+                    .into()
             }
             None if message.get("method").is_some() => Reading::default(),
             _ => Signal::Progress(Standing::succeeded("ok")).into(),
         })
     }
+}
+
+fn says_no(result: &Value) -> bool {
+    result.get("success") == Some(&Value::Bool(false))
 }

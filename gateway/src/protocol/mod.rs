@@ -27,7 +27,7 @@ pub use signal::Fault;
 pub(crate) use signal::{Phase, Reading, Signal, Standing};
 pub(crate) use skim::Skim;
 
-use crate::call::{Call, Handle};
+use crate::call::{Call, Handle, HandleKind};
 use crate::config::{Endpoint, Limits, Method, Protocol};
 use crate::json::{self, Object};
 use crate::keys::Keys;
@@ -46,7 +46,7 @@ pub(crate) struct Incoming<'a> {
     /// Where the caller reaches this agent through the gateway.
     pub(crate) public_url: &'a dyn Fn() -> String,
     /// The paths below its `url` that the agent has declared in a reply.
-    pub(crate) declared_paths: &'a dyn Fn() -> Vec<String>,
+    pub(crate) declared_paths: &'a [String],
     pub(crate) keys: &'a Keys,
     pub(crate) verb: &'a Verb,
     /// What follows `/{agent}`, still percent-encoded.
@@ -92,6 +92,20 @@ pub(crate) trait Exchange: Send + Sync {
         Vec::new()
     }
 
+    /// What rules and `reply_when` see of a message. `None` if it is no result, as an error is
+    /// not. Null if it is one in which no JSON can be found.
+    fn result(&self, message: &Value) -> Option<Value>;
+
+    /// The handles that [`Exchange::read`] will ask [`View::owns`] about.
+    fn listed(&self, _message: &Value) -> Vec<Handle> {
+        Vec::new()
+    }
+
+    /// Whether the upstream takes a closed connection as a request to stop.
+    fn is_cancelled_by_hanging_up(&self) -> bool {
+        false
+    }
+
     /// Reads a JSON reply, or one event of a stream, and may edit it or withhold it.
     fn read(&self, message: &mut Value, view: &dyn View) -> Result<Reading, Refusal>;
 
@@ -114,6 +128,17 @@ pub(crate) trait View {
 
     /// Decides and records the upstream's own request, for which it needs one of `kinds`.
     fn ask(&self, method: &str, kinds: &[&str]) -> Result<(), Refusal>;
+}
+
+/// Whether a request for `path` cannot be decoded without [`Incoming::declared_paths`].
+pub(crate) fn needs_declared_paths(endpoint: &Endpoint, path: &str) -> bool {
+    endpoint.protocol == Protocol::A2a && !path.is_empty()
+}
+
+/// The ids under `key` of the tasks in a list.
+fn listed_tasks(tasks: Option<&Value>, key: &str) -> Vec<Handle> {
+    let tasks = tasks.and_then(Value::as_array).into_iter().flatten();
+    tasks.filter_map(|task| Some(HandleKind::Task.with_id(task.get(key)?.as_str()?))).collect()
 }
 
 pub(crate) fn decode(request: &Incoming<'_>) -> Result<Decoded, Refusal> {

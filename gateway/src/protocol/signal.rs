@@ -1,6 +1,8 @@
 //! What replies show, in words that belong to no protocol.
 
+use aws_lc_rs::digest;
 use http::StatusCode;
+use serde_json::Value;
 
 use super::Outbound;
 use crate::audit::Outcome;
@@ -49,6 +51,10 @@ pub(crate) struct Standing {
     /// Holds nothing that the upstream wrote, which could echo a redacted value.
     pub(crate) summary: String,
     pub(crate) fault: Option<Fault>,
+    /// The callee has taken the call up, and its result is not in this reply.
+    pub(crate) is_partial: bool,
+    /// A hash of what an error said, which tells it from others with the same summary.
+    pub(crate) wording: u64,
 }
 
 /// Why an upstream failed a call, as far as its reply shows.
@@ -64,7 +70,7 @@ pub enum Fault {
 
 impl Standing {
     pub(crate) fn new(outcome: Outcome, summary: impl Into<String>) -> Self {
-        Self { outcome, summary: summary.into(), fault: None }
+        Self { outcome, summary: summary.into(), fault: None, is_partial: false, wording: 0 }
     }
 
     pub(crate) fn succeeded(summary: impl Into<String>) -> Self {
@@ -73,6 +79,23 @@ impl Standing {
 
     pub(crate) fn failed(summary: impl Into<String>, fault: Fault) -> Self {
         Self { fault: Some(fault), ..Self::new(Outcome::Failed, summary) }
+    }
+
+    pub(crate) fn partial(summary: impl Into<String>) -> Self {
+        Self { is_partial: true, ..Self::succeeded(summary) }
+    }
+
+    /// Words with a digit are left out, since ids and times make every error look new.
+    pub(crate) fn saying(self, text: Option<&Value>) -> Self {
+        const COMPARED_WORDS: usize = 30;
+        let words = text.and_then(Value::as_str).unwrap_or("").split_whitespace();
+        let words =
+            words.filter(|word| !word.contains(|c: char| c.is_ascii_digit())).take(COMPARED_WORDS);
+        let hash = digest::digest(&digest::SHA256, words.collect::<Vec<_>>().join(" ").as_bytes());
+        Self {
+            wording: u64::from_be_bytes(hash.as_ref().first_chunk().copied().unwrap_or_default()),
+            ..self
+        }
     }
 
     /// What an HTTP status alone says about a call.

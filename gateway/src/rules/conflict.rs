@@ -2,32 +2,26 @@
 
 use std::time::Duration;
 
-use crate::config::Name;
-use crate::id::Time;
+use super::{Occasion, Ruling};
 use crate::refusal::{Code, Refusal};
-use crate::state::{Mark, Window};
+use crate::state::Mark;
 
 pub(crate) struct Conflict {
     pub(crate) within: Duration,
 }
 
 impl Conflict {
-    pub(super) fn check(
-        &self,
-        window: Window<'_>,
-        capability: &Name,
-        now: Time,
-    ) -> Result<Mark, Refusal> {
-        // A call that conflicts leaves no mark, so all live marks are of one capability.
-        match window.marks().next().and_then(|mark| mark.label.as_ref()) {
-            Some(earlier) if earlier != capability => {
-                let within = humantime::format_duration(self.within);
-                let cause = format!(
-                    "`{capability}` conflicts with a call of `{earlier}` in the last {within}"
-                );
-                Err(Refusal::new(Code::BusinessConflict, cause))
-            }
-            _ => Ok(Mark::lasting(self.within, now, Some(capability.clone()))),
-        }
+    pub(super) fn check(&self, at: &Occasion<'_>) -> Ruling {
+        let capability = &at.facts.capability.name;
+        let other =
+            at.marks().filter_map(|mark| mark.label.as_ref()).find(|name| *name != capability);
+        let objection = other.map(|other| {
+            let within = humantime::format_duration(self.within);
+            let cause =
+                format!("`{capability}` conflicts with a call of `{other}` in the last {within}");
+            Refusal::new(Code::BusinessConflict, cause)
+        });
+        let mark = Mark::lasting(self.within, at.now, Some(capability.clone()));
+        Ruling { objection, ..Ruling::counting(at, mark) }
     }
 }

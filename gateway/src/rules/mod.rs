@@ -1,27 +1,48 @@
 //! Rules: limits that remember earlier calls.
 //!
-//! A rule never changes the state. It looks at a window of marks and answers with a refusal, or
-//! with the mark that the call would leave.
+//! A rule never changes the state. It answers with a [`Ruling`]: whether it objects, what the call
+//! would use up, and what to make of how the call ends.
 
+mod breaker;
+mod budget;
+mod by;
+mod concurrency;
 mod conflict;
+mod fresh;
+mod not_after;
 mod rate;
+mod reconcile;
+mod requires;
+mod risk;
+mod ruling;
+#[cfg(test)]
+mod tests;
 
-use serde_json::Value;
+use std::time::Duration;
 
-pub(crate) use conflict::Conflict;
-pub(crate) use rate::Rate;
-
+pub(crate) use self::breaker::{Breaker, Streak};
+pub(crate) use self::budget::{Amount, Budget};
+pub(crate) use self::by::{Argument, By};
+pub(crate) use self::concurrency::Concurrency;
+pub(crate) use self::conflict::Conflict;
+pub(crate) use self::fresh::{Fresh, Version};
+pub(crate) use self::not_after::NotAfter;
+pub(crate) use self::rate::Rate;
+pub(crate) use self::requires::{Permit, Requires};
+pub(crate) use self::risk::Risk;
+pub(crate) use self::ruling::{Ending, Lesson, Occasion, Ruling};
 use crate::config::{Name, Selection};
-use crate::id::Time;
-use crate::keys::{Digest, Keys};
+use crate::keys::Keys;
 use crate::policy::{Condition, Facts};
 use crate::refusal::{Code, Refusal};
-use crate::state::{Mark, Window};
+use crate::state::{Key, Shelf};
 
 pub(crate) struct Rule {
     pub(crate) name: Name,
     pub(crate) kind: Kind,
     pub(crate) calls: Selection,
+    /// The calls that it learns from. Empty for the kinds that have no `after`.
+    pub(crate) after: Selection,
     pub(crate) when: Option<Condition>,
     pub(crate) then: Then,
     pub(crate) by: Vec<By>,
@@ -29,66 +50,123 @@ pub(crate) struct Rule {
 
 pub(crate) enum Kind {
     Rate(Rate),
+    Concurrency(Concurrency),
+    Budget(Budget),
     Conflict(Conflict),
+    Requires(Requires),
+    NotAfter(NotAfter),
+    Fresh(Fresh),
+    Breaker(Breaker),
+    Reconcile,
+    Risk(Risk),
+    Approval,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Then {
     Deny,
+    Approve(Terms),
     Log,
 }
 
-/// One thing that a rule keeps separate counts by.
-#[derive(Debug, Clone)]
-pub(crate) enum By {
-    Caller,
-    Origin,
-    Subject,
-    Task,
-    Capability,
-    /// An argument, under whichever of these names the call has it.
-    Argument(Vec<String>),
+/// How a rule asks for a person's word.
+pub(crate) struct Terms {
+    /// Empty for any operator.
+    pub(crate) approvers: Vec<Name>,
+    pub(crate) expires: Duration,
+    /// How long a request is held open.
+    pub(crate) wait: Duration,
+}
+
+/// How a rule is about a call.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Role {
+    /// The call is one of its `calls`.
+    Guarded,
+    /// The call is one of its `after`.
+    Precedent,
 }
 
 impl Rule {
-    /// The key of the window that the call counts in, or `None` if the rule is not about it.
-    pub(crate) fn key(&self, facts: &Facts<'_>, keys: &Keys) -> Result<Option<Digest>, Refusal> {
-        let blame = |refusal| self.blame(refusal);
-        if !self.calls.contains(&facts.capability.name)
-            || !self.when.as_ref().map_or(Ok(true), |when| when.holds(facts)).map_err(blame)?
-        {
-            return Ok(None);
-        }
-        let kind = match self.kind {
-            Kind::Rate(_) => "rate",
-            Kind::Conflict(_) => "conflict",
-        };
-        let mut parts = vec![kind.to_owned(), self.name.to_string()];
-        for by in &self.by {
-            by.append_to(&mut parts, facts).map_err(blame)?;
-        }
-        Ok(Some(keys.digest(parts)))
-    }
-
-    pub(crate) fn check(
+    /// The key of the cell that the call is about in this role, if the rule is about it at all.
+    pub(crate) fn key(
         &self,
-        window: Window<'_>,
-        capability: &Name,
-        now: Time,
-    ) -> Result<Mark, Refusal> {
-        match &self.kind {
-            Kind::Rate(rate) => rate.check(window, now),
-            Kind::Conflict(conflict) => conflict.check(window, capability, now),
+        role: Role,
+        facts: &Facts<'_>,
+        keys: &Keys,
+    ) -> Option<Result<Key, Refusal>> {
+        let selection = if role == Role::Guarded { &self.calls } else { &self.after };
+        if !selection.contains(&facts.capability.name) {
+            return None;
         }
-        .map_err(|refusal| self.blame(refusal))
+        match self.when.as_ref().filter(|_| role == Role::Guarded).map(|when| when.holds(facts)) {
+            Some(Ok(false)) => return None,
+            Some(Err(refusal)) => return Some(Err(self.blame(refusal))),
+            Some(Ok(true)) | None => {}
+        }
+        let (kind, shelf) = self.kind.name_and_shelf();
+        let mut parts = vec![kind.to_owned(), self.name.to_string()];
+        match self.by.iter().try_for_each(|by| by.append_to(&mut parts, facts)) {
+            Ok(()) => Some(Ok(shelf.key(keys.digest(parts)))),
+            // A call that could only have earned some leave simply earns none.
+            Err(_) if role == Role::Precedent && !matches!(self.kind, Kind::NotAfter(_)) => None,
+            Err(refusal) => Some(Err(self.blame(refusal))),
+        }
     }
 
-    /// How long a call counts.
-    pub(crate) fn window(&self) -> std::time::Duration {
-        match &self.kind {
-            Kind::Rate(rate) => rate.per,
-            Kind::Conflict(conflict) => conflict.within,
+    /// An error means that the rule cannot be applied to the call, which no approval can mend.
+    pub(crate) fn rule(&self, role: Role, at: &Occasion<'_>) -> Result<Ruling, Refusal> {
+        let ruling = match (&self.kind, role) {
+            (Kind::Requires(requires), Role::Precedent) => Ok(requires.learn(at)),
+            (Kind::NotAfter(not_after), Role::Precedent) => Ok(not_after.learn(at)),
+            (Kind::Fresh(fresh), Role::Precedent) => Ok(fresh.learn(at)),
+            (Kind::Reconcile, Role::Precedent) => Ok(reconcile::learn(at)),
+            (Kind::Rate(rate), _) => Ok(rate.check(at)),
+            (Kind::Concurrency(concurrency), _) => Ok(concurrency.check(at)),
+            (Kind::Budget(budget), _) => budget.check(at),
+            (Kind::Conflict(conflict), _) => Ok(conflict.check(at)),
+            (Kind::Requires(requires), _) => Ok(requires.check(at)),
+            (Kind::NotAfter(not_after), _) => Ok(not_after.check(at)),
+            (Kind::Fresh(fresh), _) => fresh.check(at),
+            (Kind::Breaker(breaker), _) => Ok(breaker.check(at)),
+            (Kind::Reconcile, _) => Ok(reconcile::check(at)),
+            (Kind::Risk(risk), _) => Ok(risk.check(at)),
+            (Kind::Approval, _) => Ok(Ruling::default().objecting(true, || {
+                let cause = format!(
+                    "this call of `{}` needs a person's approval",
+                    at.facts.capability.name
+                );
+                Refusal::new(Code::ApprovalRequired, cause)
+            })),
+        };
+        let ruling = ruling.map_err(|refusal| self.blame(refusal))?;
+        Ok(Ruling { objection: ruling.objection.map(|refusal| self.blame(refusal)), ..ruling })
+    }
+
+    /// For how long the later rounds of a call ride on what its first round used up.
+    pub(crate) fn covers_rounds_for(&self) -> Duration {
+        match (&self.kind, &self.then) {
+            (Kind::Rate(Rate { per, .. }) | Kind::Budget(Budget { per, .. }), _) => *per,
+            (Kind::Conflict(Conflict { within }) | Kind::Fresh(Fresh { within, .. }), _) => *within,
+            (Kind::Approval | Kind::Risk(_), Then::Approve(terms)) => terms.expires,
+            _ => Duration::ZERO,
         }
+    }
+
+    pub(crate) fn terms(&self) -> Option<&Terms> {
+        match &self.then {
+            Then::Approve(terms) => Some(terms),
+            Then::Deny | Then::Log => None,
+        }
+    }
+
+    /// The names in `after`, as a refusal gives them.
+    fn after_in_words(&self) -> String {
+        const NAMED: usize = 3;
+        let mut names: Vec<_> = self.after.iter().map(|name| format!("`{name}`")).collect();
+        names.sort();
+        let others = if names.len() > NAMED { " or the like" } else { "" };
+        names.truncate(NAMED);
+        names.join(" or ") + others
     }
 
     fn blame(&self, refusal: Refusal) -> Refusal {
@@ -96,76 +174,21 @@ impl Rule {
     }
 }
 
-impl By {
-    fn append_to(&self, parts: &mut Vec<String>, facts: &Facts<'_>) -> Result<(), Refusal> {
-        let chain = facts.chain;
+impl Kind {
+    /// The name is part of each key, so a rule that changes its kind starts afresh.
+    fn name_and_shelf(&self) -> (&'static str, Shelf) {
         match self {
-            Self::Caller => parts.push(facts.caller.to_owned()),
-            Self::Origin => parts.push(chain.origin.to_string()),
-            Self::Capability => parts.push(facts.capability.name.to_string()),
-            Self::Subject => {
-                parts.push(chain.user.subject.as_deref().map(str::to_owned).ok_or_else(|| {
-                    Refusal::not_allowed("a rule counts by subject, and this chain has none")
-                })?)
-            }
-            // A task's name is the origin's choice, and means something only to that origin.
-            Self::Task => parts.extend(
-                [&chain.origin, chain.user.subject.as_deref().unwrap_or(""), &chain.task]
-                    .map(str::to_owned),
-            ),
-            Self::Argument(names) => parts.push(argument(names, facts)?),
-        }
-        Ok(())
-    }
-}
-
-fn argument(names: &[String], facts: &Facts<'_>) -> Result<String, Refusal> {
-    let refuse = |problem: &str| {
-        let cause = format!("a rule counts by `{}`, which {problem}", names.join("` or `"));
-        Refusal::new(Code::InvalidParam, cause)
-    };
-    let mut values = names.iter().filter_map(|name| facts.args.get(name)).map(identity_of);
-    let first = values.next().ok_or_else(|| refuse("is missing"))?;
-    let first = first.ok_or_else(|| refuse("must be text, a boolean or a number up to 2^53"))?;
-    if values.any(|other| other.as_ref() != Some(&first)) {
-        return Err(refuse("disagree"));
-    }
-    Ok(first)
-}
-
-/// One text for all the spellings that a server may read as one id: `17`, `"17"` and `" 017"`.
-fn identity_of(value: &Value) -> Option<String> {
-    match value {
-        Value::String(text) => {
-            let text = text.trim();
-            let whole = match text.split_once('.') {
-                Some((whole, zeros)) if zeros.bytes().all(|digit| digit == b'0') => whole,
-                _ => text,
-            };
-            let integer = whole.replace('_', "").parse::<i128>();
-            Some(integer.map_or_else(|_| text.to_owned(), |integer| integer.to_string()))
-        }
-        Value::Number(_) | Value::Bool(_) if crate::json::is_exact(value) => {
-            Some(value.to_string())
-        }
-        _ => None,
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::identity_of;
-
-    #[test]
-    fn spellings_of_one_number_count_together() {
-        for value in [json!(1700), json!("1700"), json!(" +01_700 "), json!("1700.00")] {
-            assert_eq!(identity_of(&value).as_deref(), Some("1700"), "{value}");
-        }
-        assert_eq!(identity_of(&json!("A-017")).as_deref(), Some("A-017"));
-        for value in [json!(null), json!([1700]), json!(9_007_199_254_740_993_u64)] {
-            assert_eq!(identity_of(&value), None, "{value}");
+            Self::Rate(_) => ("rate", Shelf::Rate),
+            Self::Concurrency(_) => ("concurrency", Shelf::Slots),
+            Self::Budget(_) => ("budget", Shelf::Rule),
+            Self::Conflict(_) => ("conflict", Shelf::Rule),
+            Self::Requires(_) => ("requires", Shelf::Rule),
+            Self::NotAfter(_) => ("not_after", Shelf::Rule),
+            Self::Fresh(_) => ("fresh", Shelf::Rule),
+            Self::Breaker(_) => ("breaker", Shelf::Rule),
+            Self::Reconcile => ("reconcile", Shelf::Doubts),
+            Self::Risk(_) => ("risk", Shelf::Rule),
+            Self::Approval => ("approval", Shelf::Rule),
         }
     }
 }

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use crate::id::Time;
+use super::{Occasion, Ruling};
 use crate::refusal::{Code, Refusal};
-use crate::state::{Mark, Window};
+use crate::state::Mark;
 
 pub(crate) struct Rate {
     pub(crate) limit: u64,
@@ -12,18 +12,38 @@ pub(crate) struct Rate {
 }
 
 impl Rate {
-    pub(super) fn check(&self, window: Window<'_>, now: Time) -> Result<Mark, Refusal> {
-        let mut used = window.total();
-        if used < self.limit {
-            return Ok(Mark::lasting(self.per, now, None));
-        }
-        let frees_a_place = window.marks().find(|mark| {
-            used = used.saturating_sub(mark.amount);
-            used < self.limit
-        });
-        let per = humantime::format_duration(self.per);
-        let cause = format!("the limit of {} calls in {per} is used up", self.limit);
-        let retry_after = frees_a_place.map(|mark| mark.expires.since(now).min(self.per));
-        Err(Refusal { retry_after, ..Refusal::new(Code::RateLimited, cause) })
+    pub(super) fn check(&self, at: &Occasion<'_>) -> Ruling {
+        let cause = || {
+            let per = humantime::format_duration(self.per);
+            format!("the limit of {} calls in {per} is used up", self.limit)
+        };
+        spend(at, 1, self.limit.into(), self.per, cause)
     }
+}
+
+/// Counts `amount`, and objects if that brings the window's total above `limit`.
+pub(super) fn spend(
+    at: &Occasion<'_>,
+    amount: u128,
+    limit: u128,
+    per: Duration,
+    cause: impl FnOnce() -> String,
+) -> Ruling {
+    let mut total = at.marks().fold(amount, |total, mark| total.saturating_add(mark.amount));
+    let ruling = match amount {
+        0 => Ruling::default(),
+        _ => Ruling::counting(at, Mark { amount, ..Mark::lasting(per, at.now, None) }),
+    };
+    ruling.objecting(total > limit, || {
+        let makes_room = at.marks().find(|mark| {
+            total = total.saturating_sub(mark.amount);
+            total <= limit
+        });
+        let retry_after = makes_room.map(|mark| mark.expires.since(at.now).min(per));
+        Refusal {
+            retryable: retry_after.is_some(),
+            retry_after,
+            ..Refusal::new(Code::RateLimited, cause())
+        }
+    })
 }

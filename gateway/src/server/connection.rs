@@ -5,6 +5,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::service::service_fn;
@@ -20,7 +21,7 @@ use super::activity::Activity;
 use crate::config::Limits;
 use crate::gateway::Gateway;
 use crate::identity::Certificate;
-use crate::pipeline;
+use crate::{admin, pipeline};
 
 const STREAMS_PER_CONNECTION: u32 = 256;
 /// How long a connection beyond the limit may take to hear that it is.
@@ -34,8 +35,16 @@ pub(crate) struct Peer {
     pub(crate) is_crowded: bool,
 }
 
+/// Whom a port is for.
+#[derive(Clone, Copy)]
+pub(super) enum Port {
+    Agents,
+    Admin,
+}
+
 pub(super) async fn run(
     gateway: Arc<Gateway>,
+    port: Port,
     stream: TcpStream,
     is_crowded: bool,
     closing: watch::Receiver<bool>,
@@ -43,12 +52,17 @@ pub(super) async fn run(
     let _ = stream.set_nodelay(true);
     let (tls, limits) = {
         let config = gateway.config();
-        (config.tls.clone(), config.limits.clone())
+        let tls = match port {
+            Port::Agents => config.tls.clone(),
+            Port::Admin => config.admin.as_ref().and_then(|admin| admin.tls.clone()),
+        };
+        (tls, config.limits.clone())
     };
     let served = async {
         let Some(tls) = tls else {
             return speak(
                 gateway,
+                port,
                 stream,
                 Peer { certificate: None, is_crowded },
                 &limits,
@@ -70,6 +84,7 @@ pub(super) async fn run(
                     .map(|chain| Certificate::new(chain, &tls));
                 Box::pin(speak(
                     gateway,
+                    port,
                     stream,
                     Peer { certificate, is_crowded },
                     &limits,
@@ -86,6 +101,7 @@ pub(super) async fn run(
 
 async fn speak(
     gateway: Arc<Gateway>,
+    port: Port,
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     peer: Peer,
     limits: &Limits,
@@ -105,7 +121,10 @@ async fn speak(
         let (gateway, peer, ticket) = (Arc::clone(&gateway), Arc::clone(&peer), activity.begin());
         let request = request.map(|body| body.map_err(Into::into).boxed_unsync());
         // Boxed, so that a long stream does not keep the pipeline's memory.
-        let response = Box::pin(pipeline::handle(gateway, peer, request));
+        let response: BoxFuture<'static, _> = match port {
+            Port::Agents => Box::pin(pipeline::handle(gateway, peer, request)),
+            Port::Admin => Box::pin(admin::handle(gateway, request)),
+        };
         async { Ok::<_, Infallible>(response.await.map(|body| ticket.watch(body))) }
     });
     let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));

@@ -2,6 +2,7 @@
 
 mod activity;
 mod connection;
+mod upkeep;
 
 use std::io;
 use std::net::SocketAddr;
@@ -15,8 +16,9 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout_at};
 
 pub(crate) use self::connection::Peer;
+use self::connection::Port;
 use crate::gateway::Gateway;
-use crate::id::Time;
+use crate::state::State;
 
 /// Beyond `limits.connections`, this many more are accepted, only to be told that there is no room.
 const TURNED_AWAY_AT_ONCE: usize = 256;
@@ -64,7 +66,7 @@ pub async fn serve(
         gateway.draining.store(true, Ordering::SeqCst);
         let landed = async {
             while gateway.in_flight.load(Ordering::SeqCst) > 0
-                || gateway.store.read(|state| state.calls.any_working(Time::now()))
+                || gateway.store.peek(State::any_working) == Some(true)
             {
                 sleep(Duration::from_millis(10)).await;
             }
@@ -72,6 +74,30 @@ pub async fn serve(
         let _ = timeout_at(deadline, landed).await;
         deadline
     };
+    tokio::select! {
+        () = accept(&gateway, listener, Port::Agents, drain) => {}
+        () = upkeep::run(&gateway) => {}
+    }
+    gateway.store.close().await;
+}
+
+/// Serves the admin API for as long as [`serve`] runs, draining included.
+pub async fn serve_admin(gateway: Arc<Gateway>, listener: TcpListener) {
+    let mut closing = gateway.closing.subscribe();
+    let closed = async move {
+        let _ = closing.wait_for(|closing| *closing).await;
+        Instant::now()
+    };
+    accept(&gateway, &listener, Port::Admin, closed).await;
+}
+
+/// Accepts until `drain` gives the time by which connections must have closed.
+async fn accept(
+    gateway: &Arc<Gateway>,
+    listener: &TcpListener,
+    port: Port,
+    drain: impl Future<Output = Instant>,
+) {
     let (mut served, mut turned_away) = (JoinSet::new(), JoinSet::new());
     let mut drain = pin!(drain);
     let deadline = loop {
@@ -86,7 +112,8 @@ pub async fn serve(
             Ok((stream, _)) => {
                 let is_crowded = served.len() >= gateway.config().limits.connections;
                 let connection = connection::run(
-                    Arc::clone(&gateway),
+                    Arc::clone(gateway),
+                    port,
                     stream,
                     is_crowded,
                     gateway.closing.subscribe(),

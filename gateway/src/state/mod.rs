@@ -1,171 +1,180 @@
-//! What the gateway remembers between calls.
+//! What the gateway remembers between calls: cells under keys.
 //!
-//! The core reads a [`State`] and answers with [`Change`]s. Only the [`Store`] applies them.
+//! The core reads a [`State`] and answers with [`Change`]s. A store commits them, and knows nothing
+//! of what a cell means. So each rule is written once, for one process and for replicas.
 
-mod open_calls;
+mod calls;
+mod cell;
+mod change;
+mod excerpt;
+mod holds;
+mod key;
 mod owners;
-mod windows;
+mod paths;
+mod window;
 
-use std::collections::HashMap;
-use std::sync::Arc;
+use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
-use parking_lot::Mutex;
-
-pub(crate) use owners::Owner;
-pub(crate) use windows::{Mark, Window};
-
-use crate::chain::OpenCall;
-use crate::config::{Endpoint, Name};
-use crate::id::{CallId, Time};
-use crate::keys::Digest;
+pub(crate) use self::cell::{Cell, Content, Entry};
+pub(crate) use self::change::Change;
+use self::excerpt::Excerpt;
+pub(crate) use self::excerpt::{Account, Wanted};
+pub(crate) use self::holds::{Hold, Holds, Lease, Origins};
+pub(crate) use self::key::{Keeping, Key, Pool, Shelf};
+pub(crate) use self::owners::Owner;
+pub(crate) use self::window::{Mark, Window};
+use crate::config::Name;
+use crate::id::{ReplicaId, Time};
 
 /// How long an expired entry can go on taking up its origin's room.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 
-const MOST_DECLARED_PATHS: usize = 32;
-
 #[derive(Default)]
 pub(crate) struct State {
-    pub(crate) calls: open_calls::OpenCalls,
-    pub(crate) owners: owners::Owners,
-    pub(crate) windows: windows::Windows,
-    /// The paths that an agent has declared, by its name and address.
-    declared: HashMap<(Name, String), Vec<String>>,
+    /// The gateway that is looking.
+    pub(crate) replica: ReplicaId,
+    entries: HashMap<Key, Entry>,
+    ledgers: HashMap<Account, Ledger>,
+    /// Set if this is only a part of a state that is kept elsewhere.
+    excerpt: Option<Excerpt>,
+    touched: Vec<Key>,
     swept: Time,
 }
 
-#[derive(Clone)]
-pub(crate) enum Change {
-    Count {
-        key: Digest,
-        mark: Mark,
-        origin: Name,
-    },
-    Uncount {
-        key: Digest,
-        mark: Mark,
-    },
-    Open(Arc<OpenCall>),
-    /// The call's token now stays good until the task is seen to be final.
-    Attach {
-        call: CallId,
-        task: Digest,
-    },
-    /// The call's task waits for its caller.
-    Rest(CallId),
-    Close(CallId),
-    /// Has no effect on a handle that is someone else's. `room` is how many the origin may hold.
-    Own {
-        handle: Digest,
-        owner: Owner,
-        room: usize,
-    },
-    Disown(Digest),
-    Declare {
-        agent: Name,
-        url: String,
-        paths: Vec<String>,
-    },
-}
-
-impl Change {
-    /// The change that takes a count back.
-    pub(crate) fn inverse(&self) -> Option<Self> {
-        match self {
-            Self::Count { key, mark, .. } => Some(Self::Uncount { key: *key, mark: mark.clone() }),
-            _ => None,
-        }
-    }
+/// The entries that are charged to one account.
+#[derive(Default)]
+struct Ledger {
+    weight: usize,
+    by_expiry: BTreeSet<(Time, Key)>,
 }
 
 impl State {
-    pub(crate) fn apply(&mut self, changes: impl IntoIterator<Item = Change>, now: Time) {
-        for change in changes {
-            match change {
-                Change::Count { key, mark, origin } => self.windows.count(key, mark, origin),
-                Change::Uncount { key, mark } => self.windows.uncount(key, &mark),
-                Change::Open(call) => self.calls.open(call),
-                Change::Attach { call, task } => self.calls.attach(call, task),
-                Change::Rest(call) => self.calls.rest(call),
-                Change::Close(call) => self.calls.close(call, now),
-                Change::Own { handle, owner, room } => self.owners.own(handle, owner, room),
-                Change::Disown(handle) => self.owners.disown(handle),
-                Change::Declare { agent, url, mut paths } => {
-                    // A card may differ by caller or version, so earlier paths stay.
-                    let known = self.declared.entry((agent, url)).or_default();
-                    paths.retain(|path| !known.contains(path));
-                    paths.dedup();
-                    known.splice(..0, paths);
-                    known.truncate(MOST_DECLARED_PATHS);
-                }
+    pub(crate) fn of(replica: ReplicaId) -> Self {
+        Self { replica, ..Self::default() }
+    }
+
+    pub(crate) fn get<T: Content>(&self, key: Key, now: Time) -> Option<&T> {
+        T::within(&self.entry(key).filter(|entry| now < entry.expires)?.cell)
+    }
+
+    /// Whether or not it has expired.
+    pub(crate) fn entry(&self, key: Key) -> Option<&Entry> {
+        self.excerpt.iter().for_each(|excerpt| excerpt.want(key));
+        self.entries.get(&key)
+    }
+
+    /// Whether adding to the cell could take more of its origin's room.
+    pub(crate) fn may_grow(&self, key: Key) -> bool {
+        self.entry(key).is_none_or(|entry| entry.cell.is_brimming())
+    }
+
+    pub(crate) fn used_by(&self, pool: Pool, origin: &Name) -> usize {
+        let account = (pool, origin.clone());
+        let elsewhere = self.excerpt.as_ref().map_or(0, |excerpt| excerpt.used_elsewhere(&account));
+        elsewhere + self.ledgers.get(&account).map_or(0, |ledger| ledger.weight)
+    }
+
+    pub(crate) fn keys(&self) -> impl Iterator<Item = Key> {
+        self.entries.keys().copied()
+    }
+
+    /// Returns the keys whose cells changed.
+    pub(crate) fn apply(&mut self, changes: &[Change], now: Time) -> Vec<Key> {
+        changes.iter().for_each(|change| change.run(self, now));
+        std::mem::take(&mut self.touched)
+    }
+
+    /// A new cell is charged to `origin`.
+    fn edit<T: Content>(
+        &mut self,
+        key: Key,
+        origin: &Name,
+        now: Time,
+        edit: impl FnOnce(&mut Option<T>),
+    ) {
+        self.entry(key);
+        let before = self.take(key).filter(|entry| now < entry.expires);
+        let existed = before.is_some();
+        let (origin, mut content) = match before {
+            Some(entry) => (entry.origin, T::out_of(entry.cell)),
+            None => (origin.clone(), None),
+        };
+        edit(&mut content);
+        let after = content.map(|content| (content.expires(), content.into_cell()));
+        let after = after.filter(|(expires, _)| now < *expires);
+        if existed || after.is_some() {
+            self.touched.push(key);
+        }
+        if let Some((expires, cell)) = after {
+            self.put(key, Entry { origin, expires, cell });
+        }
+    }
+
+    /// Forgets the account's entries that would expire first, until `room` are left.
+    fn trim(&mut self, account: Account, room: usize) {
+        if let Some(excerpt) = &mut self.excerpt {
+            return excerpt.trim_later(account, room);
+        }
+        while let Some(ledger) = self.ledgers.get(&account).filter(|ledger| ledger.weight > room)
+            && let Some(&(_, key)) = ledger.by_expiry.first()
+        {
+            self.take(key);
+            self.touched.push(key);
+        }
+    }
+
+    /// For a store that is loading.
+    pub(crate) fn put(&mut self, key: Key, entry: Entry) {
+        self.take(key);
+        let ledger = self.ledgers.entry(entry.account(key)).or_default();
+        ledger.weight += entry.cell.weight();
+        ledger.by_expiry.insert((entry.expires, key));
+        self.entries.insert(key, entry);
+    }
+
+    pub(crate) fn take(&mut self, key: Key) -> Option<Entry> {
+        let entry = self.entries.remove(&key)?;
+        if let Some(ledger) = self.ledgers.get_mut(&entry.account(key)) {
+            ledger.weight = ledger.weight.saturating_sub(entry.cell.weight());
+            ledger.by_expiry.remove(&(entry.expires, key));
+        }
+        Some(entry)
+    }
+
+    /// What has changed in a cell since this was last asked: see [`Window::take_news`].
+    pub(crate) fn take_news(&mut self, key: Key) -> Option<(Entry, Time)> {
+        let Entry { origin, expires, cell } = self.entries.get_mut(&key)?;
+        let (cell, from) = match cell {
+            Cell::Window(window) => {
+                let (news, from) = window.take_news();
+                (news.into_cell(), from)
             }
+            whole => (whole.clone(), Time(0)),
+        };
+        Some((Entry { origin: origin.clone(), expires: *expires, cell }, from))
+    }
+
+    pub(crate) fn sweep(&mut self, now: Time) {
+        if now.since(self.swept).max(self.swept.since(now)) < SWEEP_INTERVAL {
+            return;
+        }
+        self.swept = now;
+        let expired = self.ledgers.values().flat_map(|ledger| {
+            ledger.by_expiry.iter().take_while(|(expires, _)| *expires <= now).map(|(_, key)| *key)
+        });
+        for key in expired.collect::<Vec<_>>() {
+            self.take(key);
         }
     }
 
-    pub(crate) fn declared_paths(&self, endpoint: &Endpoint) -> Vec<String> {
-        self.declared
-            .get(&(endpoint.agent.clone(), endpoint.url.whole()))
-            .cloned()
-            .unwrap_or_default()
-    }
-
-    fn sweep(&mut self, now: Time) {
-        if now.since(self.swept).max(self.swept.since(now)) >= SWEEP_INTERVAL {
-            self.calls.sweep(now);
-            self.windows.sweep(now);
-            self.swept = now;
-        }
-    }
-}
-
-/// The state of one gateway, in memory.
-#[derive(Default)]
-pub(crate) struct Store(Mutex<State>);
-
-impl Store {
-    pub(crate) fn read<T>(&self, reader: impl FnOnce(&State) -> T) -> T {
-        reader(&self.0.lock())
-    }
-
-    /// Decides and commits as one step: no other change comes between the two.
-    pub(crate) fn transact<T>(&self, decide: impl FnOnce(&State, Time) -> (T, Vec<Change>)) -> T {
-        let mut state = self.0.lock();
-        // Read under the lock, so that transactions see time in their own order.
-        let now = Time::now();
-        state.sweep(now);
-        let (answer, changes) = decide(&state, now);
-        state.apply(changes, now);
-        answer
-    }
-
-    pub(crate) fn commit(&self, changes: Vec<Change>) {
-        if !changes.is_empty() {
-            self.transact(|_, _| ((), changes));
-        }
-    }
-
-    pub(crate) fn forget_rules(&self) {
-        self.0.lock().windows = windows::Windows::default();
-    }
-}
-
-/// How many entries of some kind each origin has caused.
-#[derive(Default)]
-struct Usage(HashMap<Name, usize>);
-
-impl Usage {
-    fn of(&self, origin: &str) -> usize {
-        self.0.get(origin).copied().unwrap_or(0)
-    }
-
-    fn add(&mut self, origin: &Name) {
-        *self.0.entry(origin.clone()).or_default() += 1;
-    }
-
-    fn release(&mut self, origin: &str) {
-        if let Some(count) = self.0.get_mut(origin) {
-            *count = count.saturating_sub(1);
-        }
+    /// Empties the memory of every rule.
+    pub(crate) fn forget_rules(&mut self) -> Vec<Key> {
+        let is_a_rules = |key: &Key| {
+            key.shelf.pool() == Pool::Rules || matches!(key.shelf, Shelf::Approval | Shelf::Request)
+        };
+        let keys: Vec<Key> = self.keys().filter(is_a_rules).collect();
+        keys.iter().for_each(|key| drop(self.take(*key)));
+        keys
     }
 }

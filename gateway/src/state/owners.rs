@@ -1,59 +1,54 @@
 //! Whose each task, context and session is.
 
-use std::collections::hash_map::Entry as Slot;
-use std::collections::{BTreeMap, HashMap};
+use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
+use super::{Change, Shelf, State};
 use crate::config::Name;
 use crate::id::Time;
 use crate::keys::Digest;
 
-#[derive(Debug, Clone)]
+/// Handles never expire at the upstream, so they are kept long. An origin that has too many
+/// loses the one that it has not used for longest.
+const KEPT_UNUSED: Duration = Duration::from_secs(366 * 24 * 3600);
+
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Owner {
     /// Stands for the callers and the subject.
     pub(crate) identity: Digest,
-    pub(crate) origin: Name,
     /// The gateway's task in which the handle first appeared.
     pub(crate) task: Name,
     pub(crate) since: Time,
+    pub(super) until: Time,
 }
 
-/// Handles never expire at the upstream, so an origin that has too many loses the one it has not
-/// used for longest.
-#[derive(Default)]
-pub(crate) struct Owners {
-    by_handle: HashMap<Digest, (Owner, u64)>,
-    by_last_use: HashMap<Name, BTreeMap<u64, Digest>>,
-    uses: u64,
-}
-
-impl Owners {
-    pub(crate) fn of(&self, handle: Digest) -> Option<&Owner> {
-        self.by_handle.get(&handle).map(|(owner, _)| owner)
+impl Owner {
+    pub(crate) fn new(identity: Digest, task: Name, since: Time) -> Self {
+        Self { identity, task, since, until: since }
     }
+}
 
-    pub(super) fn own(&mut self, handle: Digest, owner: Owner, room: usize) {
-        self.uses += 1;
-        let order = self.by_last_use.entry(owner.origin.clone()).or_default();
-        match self.by_handle.entry(handle) {
-            Slot::Occupied(held) if held.get().0.identity != owner.identity => return,
-            Slot::Occupied(mut held) => {
-                order.remove(&std::mem::replace(&mut held.get_mut().1, self.uses));
+impl State {
+    pub(crate) fn owner_of(&self, handle: Digest, now: Time) -> Option<&Owner> {
+        self.get(Shelf::Owner.key(handle), now)
+    }
+}
+
+impl Change {
+    /// Has no effect on a handle that is someone else's. `room` is how many `origin` may hold.
+    pub(crate) fn own(handle: Digest, owner: Owner, origin: &Name, room: usize) -> Self {
+        let key = Shelf::Owner.key(handle);
+        let own = Self::edit(key, origin, move |known: &mut Option<Owner>, now| {
+            let known = known.get_or_insert_with(|| owner.clone());
+            if known.identity == owner.identity {
+                known.until = now + KEPT_UNUSED;
             }
-            Slot::Vacant(free) => drop(free.insert((owner, self.uses))),
-        }
-        order.insert(self.uses, handle);
-        while order.len() > room
-            && let Some((_, oldest)) = order.pop_first()
-        {
-            self.by_handle.remove(&oldest);
-        }
+        });
+        own.evicting(key, origin, room)
     }
 
-    pub(super) fn disown(&mut self, handle: Digest) {
-        if let Some((owner, last_use)) = self.by_handle.remove(&handle)
-            && let Some(order) = self.by_last_use.get_mut(&owner.origin)
-        {
-            order.remove(&last_use);
-        }
+    pub(crate) fn disown(handle: Digest) -> Self {
+        Self::remove(Shelf::Owner.key(handle))
     }
 }

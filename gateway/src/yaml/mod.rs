@@ -69,6 +69,13 @@ impl Node {
         entries.iter().find(|(key, _)| key.name == name).map(|(_, value)| value)
     }
 
+    /// A mapping with only these of its keys.
+    pub(crate) fn only(&self, names: &[&str]) -> Self {
+        let entries = self.entries().unwrap_or_default().iter();
+        let kept = entries.filter(|(key, _)| names.contains(&key.name.as_str())).cloned().collect();
+        Self { place: self.place.clone(), content: Content::Map(kept) }
+    }
+
     /// The items of a list. Any other value is a list of one.
     pub fn items(&self) -> &[Node] {
         match &self.content {

@@ -57,8 +57,8 @@ impl fmt::Debug for Place {
 fn mask_credentials(line: &str) -> String {
     static CREDENTIAL: LazyLock<Option<Regex>> = LazyLock::new(|| {
         let value = r#""[^"]*"?|'[^']*'?|\[[^\]]*\]?|[^\s{][^,}]*"#;
-        let maps = r#"\b(?:headers|env)["']?\s*:\s*"#;
-        let keys = r#"(?:token|auth|secret|password|key)[\w-]*["']?\s*[:=]\s*"#;
+        let maps = r#"\b(?:headers|env|operators)["']?\s*:\s*"#;
+        let keys = r#"(?:token|auth|secret|password|key|notify|redis)[\w-]*["']?\s*[:=]\s*"#;
         let pattern = format!(r"(?i)({maps})(\{{.*)|({keys})({value})|(://)([^/\s@]*@)");
         Regex::new(&pattern).ok()
     });

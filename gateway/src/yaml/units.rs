@@ -39,6 +39,14 @@ impl Node {
         }
     }
 
+    /// For a key at which no time at all makes sense too.
+    pub(crate) fn duration_or_zero(&self) -> Result<Duration, Problem> {
+        match humantime::parse_duration(&self.spelling()) {
+            Ok(Duration::ZERO) => Ok(Duration::ZERO),
+            _ => self.duration(),
+        }
+    }
+
     /// A number of bytes, with an optional unit.
     pub(crate) fn size(&self) -> Result<usize, Problem> {
         let text = self.spelling().to_lowercase();

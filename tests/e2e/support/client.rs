@@ -148,6 +148,10 @@ impl Reply {
         self.headers.get(name).map(|value| value.to_str().unwrap())
     }
 
+    pub(crate) fn is_retryable(&self) -> bool {
+        self.json["error"]["data"]["retryable"].as_bool().unwrap()
+    }
+
     /// The gateway's code, or `ok` if it passed the call on and relayed the answer.
     pub(crate) fn code(&self) -> &str {
         self.header("reach-error").unwrap_or("ok")

@@ -8,13 +8,14 @@ use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, Command};
 
-use super::{Call, eventually, patiently};
+use super::{Call, Redis, eventually, patiently};
 
 /// A folder with a reachgate.yaml.
 pub(crate) struct Project {
     folder: tempfile::TempDir,
     /// How far a file can grow before the disk seems full, in blocks of 512 bytes.
     pub(crate) disk_blocks: Option<u32>,
+    redis: Option<Redis>,
 }
 
 pub(crate) struct Output {
@@ -23,9 +24,45 @@ pub(crate) struct Output {
     pub(crate) text: String,
 }
 
+impl Output {
+    async fn of(command: &mut Command) -> Self {
+        let output = patiently("the command", command.output()).await.unwrap();
+        let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+        Self { status: output.status.code().unwrap(), text }
+    }
+
+    /// The JSON Lines of a command that succeeded.
+    pub(crate) fn json(&self) -> Vec<Value> {
+        assert_eq!(self.status, 0, "{}", self.text);
+        self.text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    #[track_caller]
+    pub(crate) fn expect(&self, status: i32, text: &str) {
+        assert!(
+            self.status == status && self.text.contains(text),
+            "{}: {}",
+            self.status,
+            self.text
+        );
+    }
+}
+
+pub(super) fn gather(path: &Path) -> String {
+    match std::fs::read_dir(path) {
+        Ok(entries) => entries.map(|entry| gather(&entry.unwrap().path())).collect(),
+        Err(_) => String::from_utf8_lossy(&std::fs::read(path).unwrap()).into_owned(),
+    }
+}
+
+pub(super) async fn signal(process: u32, name: &str) {
+    let command = format!("kill -{name} {process}");
+    assert!(Command::new("sh").args(["-c", &command]).status().await.unwrap().success());
+}
+
 impl Project {
     pub(crate) fn empty() -> Self {
-        Self { folder: tempfile::tempdir().unwrap(), disk_blocks: None }
+        Self { folder: tempfile::tempdir().unwrap(), disk_blocks: None, redis: None }
     }
 
     /// `config` lacks `version`, and may lack `listen`.
@@ -36,7 +73,11 @@ impl Project {
     }
 
     pub(crate) fn configure(&self, config: &str) {
-        let listen = if config.contains("listen:") { "" } else { "listen: 127.0.0.1:0\n" };
+        let listen = if config.lines().any(|line| line.starts_with("listen:")) {
+            ""
+        } else {
+            "listen: 127.0.0.1:0\n"
+        };
         self.write("reachgate.yaml", &format!("version: 1\n{listen}{config}"));
     }
 
@@ -53,7 +94,7 @@ impl Project {
     }
 
     /// Every `${NAME_TOKEN}` of the examples is `name-token`.
-    fn command(&self, arguments: &[&str]) -> Command {
+    pub(crate) fn command(&self, arguments: &[&str]) -> Command {
         let binary = env!("CARGO_BIN_EXE_reachgate");
         let mut command = Command::new(if self.disk_blocks.is_some() { "sh" } else { binary });
         if let Some(blocks) = self.disk_blocks {
@@ -64,37 +105,55 @@ impl Project {
             ]);
         }
         command.args(arguments).current_dir(self.folder.path()).kill_on_drop(true);
-        for name in ["customer", "ops", "guide", "inventory", "staff", "assistant"] {
+        for name in [
+            "customer",
+            "ops",
+            "guide",
+            "inventory",
+            "staff",
+            "assistant",
+            "oncall",
+            "lead",
+            "agent",
+        ] {
             command.env(format!("{}_TOKEN", name.to_uppercase()), format!("{name}-token"));
         }
+        command.env("REACH_KEY", "the-key-of-all-replicas").env("ORDERS_KEY", "orders-key");
         command.env("WAREHOUSE_KEY", "warehouse-key").env_remove("CLICOLOR_FORCE");
         command
     }
 
     pub(crate) async fn run(&self, arguments: &[&str]) -> Output {
-        let output = patiently("the command", self.command(arguments).output()).await.unwrap();
-        let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
-        Output { status: output.status.code().unwrap(), text }
+        Output::of(&mut self.command(arguments)).await
     }
 
     pub(crate) async fn records(&self) -> Vec<Value> {
-        let log = self.run(&["audit", "log", "--json"]).await;
-        assert_eq!(log.status, 0, "{}", log.text);
-        log.text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+        self.run(&["audit", "log", "--json"]).await.json()
     }
 
-    /// Everything under `folder`, as one text.
+    /// Everything under `folder`, and in the project's Redis, as one text.
     pub(crate) fn all_files(&self, folder: &str) -> String {
-        fn gather(path: &Path) -> String {
-            match std::fs::read_dir(path) {
-                Ok(entries) => entries.map(|entry| gather(&entry.unwrap().path())).collect(),
-                Err(_) => String::from_utf8_lossy(&std::fs::read(path).unwrap()).into_owned(),
-            }
-        }
-        gather(&self.path(folder))
+        gather(&self.path(folder)) + &self.redis.as_ref().map(Redis::files).unwrap_or_default()
     }
 
-    pub(crate) async fn serve(self) -> Gateway {
+    /// With `REACHGATE_TEST_STORE=redis`, every test that names no store gets a Redis of its own.
+    async fn choose_store(&mut self) {
+        let config = self.read("reachgate.yaml");
+        if std::env::var("REACHGATE_TEST_STORE").is_ok_and(|store| store == "redis")
+            && !config.contains("\nstate:")
+        {
+            if self.redis.is_none() {
+                self.redis = Some(Redis::start().await);
+            }
+            self.write(
+                "reachgate.yaml",
+                &format!("{config}\n{}", self.redis.as_ref().unwrap().setting()),
+            );
+        }
+    }
+
+    pub(crate) async fn serve(mut self) -> Gateway {
+        self.choose_store().await;
         let mut process = self.command(&["serve"]).stderr(Stdio::piped()).spawn().unwrap();
         let mut lines = BufReader::new(process.stderr.take().unwrap()).lines();
         let said = Arc::new(Mutex::new(String::new()));
@@ -148,8 +207,37 @@ impl Gateway {
     }
 
     pub(crate) async fn signal(&self, name: &str) {
-        let command = format!("kill -{name} {}", self.process_id());
-        assert!(Command::new("sh").args(["-c", &command]).status().await.unwrap().success());
+        signal(self.process_id(), name).await;
+    }
+
+    pub(crate) fn admin_url(&self) -> String {
+        format!(
+            "http://{}",
+            self.said().split_once("admin API is on ").unwrap().1.lines().next().unwrap()
+        )
+    }
+
+    /// Runs a command as the operator whose token is `{operator}-token`.
+    pub(crate) async fn operate(&self, operator: &str, arguments: &[&str]) -> Output {
+        let mut command = self.project.command(arguments);
+        command
+            .args(["--admin", &self.admin_url()])
+            .env("REACHGATE_TOKEN", format!("{operator}-token"));
+        Output::of(&mut command).await
+    }
+
+    pub(crate) async fn approve(&self, operator: &str, held: &super::Reply) -> Output {
+        self.operate(operator, &["approvals", "approve", held.header("reach-approval").unwrap()])
+            .await
+    }
+
+    /// Edits the policy on disk, and waits until the gateway has taken it up.
+    pub(crate) async fn reload(&self, old: &str, new: &str) {
+        let (policy, reloads) =
+            (self.project.read("reachgate.yaml"), self.said().matches("INFO reloaded").count());
+        assert!(policy.contains(old), "{old}");
+        self.project.write("reachgate.yaml", &policy.replace(old, new));
+        self.says("INFO reloaded", reloads + 1).await;
     }
 
     /// Waits until it has said `text` that many times.

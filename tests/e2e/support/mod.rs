@@ -1,11 +1,19 @@
+mod authority;
+mod bank;
 mod client;
 mod gateway;
+mod redis;
+mod signer;
 mod upstream;
 
 use std::time::Duration;
 
+pub(crate) use authority::Authority;
+pub(crate) use bank::Bank;
 pub(crate) use client::{Call, Reply, client, provider, tls_builder};
 pub(crate) use gateway::{Gateway, Project};
+pub(crate) use redis::Redis;
+pub(crate) use signer::{Signer, claims};
 pub(crate) use upstream::{Held, Received, Upstream, json_reply, result};
 
 /// Only keeps a broken test from hanging. Nothing passes or fails by being quick.
@@ -42,4 +50,12 @@ impl ReservedPort {
     pub(crate) fn address(&self) -> std::net::SocketAddr {
         self.0.local_addr().unwrap()
     }
+}
+
+/// A figure of a process's memory, such as `VmRSS`, in bytes.
+#[cfg(target_os = "linux")]
+pub(crate) fn memory_of(process: u32, figure: &str) -> u64 {
+    let status = std::fs::read_to_string(format!("/proc/{process}/status")).unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix(figure)).unwrap();
+    1024 * line.trim_matches(|c: char| !c.is_ascii_digit()).parse::<u64>().unwrap()
 }

@@ -67,6 +67,10 @@ struct Interface<'a> {
 }
 
 impl Exchange for Card {
+    fn result(&self, _message: &Value) -> Option<Value> {
+        None
+    }
+
     fn stub(&self, _value: Option<&Value>) -> Value {
         Value::Null
     }

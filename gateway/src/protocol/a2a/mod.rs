@@ -35,9 +35,7 @@ pub(super) fn decode(incoming: &Incoming<'_>) -> Result<Decoded, Refusal> {
     }
     // The agent speaks A2A at its `url`, and wherever below it the file or its card says so.
     let mut bases = incoming.endpoint.interfaces.clone();
-    if !incoming.path.is_empty() {
-        bases.extend((incoming.declared_paths)());
-    }
+    bases.extend_from_slice(incoming.declared_paths);
     let is_declared = bases.iter().any(|base| base == incoming.path);
     let mut outbound = incoming.relayed(is_own_header);
     let request =

@@ -7,7 +7,9 @@ use super::card::Card;
 use super::operation::{Dialect, Operation};
 use crate::audit::Outcome;
 use crate::call::{Handle, HandleKind};
-use crate::protocol::{Exchange, Fault, Phase, Reading, Signal, Standing, View, envelope};
+use crate::protocol::{
+    Exchange, Fault, Phase, Reading, Signal, Standing, View, envelope, listed_tasks,
+};
 use crate::refusal::Refusal;
 
 pub(super) struct Replies {
@@ -45,6 +47,20 @@ impl Exchange for Replies {
         }
     }
 
+    fn result(&self, message: &Value) -> Option<Value> {
+        if envelope::failure(message).is_some() {
+            return None;
+        }
+        let result = if self.is_rest { Some(message) } else { message.get("result") };
+        let payload = result.and_then(|result| self.payload(result));
+        Some(payload.and_then(|(_, payload)| self.only_data(payload)).cloned().unwrap_or_default())
+    }
+
+    fn listed(&self, message: &Value) -> Vec<Handle> {
+        let tasks = message.pointer(if self.is_rest { "/tasks" } else { "/result/tasks" });
+        listed_tasks(tasks.filter(|_| self.operation == Operation::ListTasks), "id")
+    }
+
     fn read_head(&self, head: &response::Parts) -> Vec<Signal> {
         let may_be_empty = self.is_rest && self.operation == Operation::DeleteWebhook;
         may_be_empty
@@ -75,21 +91,36 @@ impl Exchange for Replies {
             (Operation::GetTask | Operation::CancelTask, _) => {
                 self.follow("task", result).ok_or_else(unreadable)
             }
-            (Operation::Send | Operation::Stream | Operation::Subscribe, _) => {
-                let payload = KINDS.into_iter().find_map(|(key, tag)| match self.dialect {
-                    Dialect::LegacyRpc => (result.get("kind")? == tag).then_some((key, &*result)),
-                    _ => Some((key, result.get(key).filter(|payload| payload.is_object())?)),
-                });
-                payload
-                    .and_then(|(kind, payload)| self.follow(kind, payload))
-                    .ok_or_else(unreadable)
-            }
+            (Operation::Send | Operation::Stream | Operation::Subscribe, _) => self
+                .payload(result)
+                .and_then(|(kind, payload)| self.follow(kind, payload))
+                .ok_or_else(unreadable),
             _ => Ok(Signal::Answer(Standing::succeeded("ok")).into()),
         }
     }
 }
 
 impl Replies {
+    /// What the result of a send is, and of which kind.
+    fn payload<'a>(&self, result: &'a Value) -> Option<(&'static str, &'a Value)> {
+        KINDS.into_iter().find_map(|(key, tag)| match self.dialect {
+            Dialect::LegacyRpc => (result.get("kind")? == tag).then_some((key, result)),
+            _ => Some((key, result.get(key).filter(|payload| payload.is_object())?)),
+        })
+    }
+
+    /// The data of a message, or of a task's artifacts, if that is their one and only part.
+    fn only_data<'a>(&self, payload: &'a Value) -> Option<&'a Value> {
+        let list = |holder: &'a Value, key: &str| {
+            holder.get(key).and_then(Value::as_array).into_iter().flatten()
+        };
+        let holders = list(payload, "artifacts").chain(payload.get("artifact")).chain([payload]);
+        let mut parts =
+            holders.flat_map(|holder| list(holder, "parts").chain(list(holder, "content")));
+        let data = if self.dialect == Dialect::LegacyRest { "/data/data" } else { "/data" };
+        parts.next().filter(|_| parts.next().is_none())?.pointer(data)
+    }
+
     fn follow(&self, kind: &str, payload: &Value) -> Option<Reading> {
         let task = handle(HandleKind::Task, payload, if kind == "task" { "id" } else { "taskId" });
         let opened = [handle(HandleKind::Context, payload, "contextId"), task.clone()];
@@ -118,7 +149,7 @@ impl Replies {
                 let summary = format!("the stream ended with the {summary}");
                 Signal::Progress(Standing::new(Outcome::Unknown, summary))
             }
-            Phase::Working | Phase::Waiting => Signal::Progress(Standing::succeeded(summary)),
+            Phase::Working | Phase::Waiting => Signal::Progress(Standing::partial(summary)),
         }
     }
 }

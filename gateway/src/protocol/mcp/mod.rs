@@ -1,5 +1,6 @@
 //! MCP over streamable HTTP: the 2025 revisions with their sessions, and 2026-07-28 without.
 
+mod content;
 mod headers;
 mod lists;
 mod reply;
@@ -35,6 +36,7 @@ pub(super) fn decode(request: &Incoming<'_>) -> Result<Decoded, Refusal> {
         },
         Verb::GET | Verb::DELETE => {
             request.refuse_body()?;
+            check_resumption(request)?;
             replies.ends_session = request.verb == Verb::DELETE;
             Call::new(Ask::Discover, if replies.ends_session { "end session" } else { "listen" })
         }
@@ -42,6 +44,18 @@ pub(super) fn decode(request: &Incoming<'_>) -> Result<Decoded, Refusal> {
     };
     call.handles.extend(session);
     Ok(Decoded { call, outbound, exchange: Box::new(replies) })
+}
+
+/// A resumed stream replays results apart from their calls, where no `reply_when` could see them.
+fn check_resumption(request: &Incoming<'_>) -> Result<(), Refusal> {
+    let guards_replies = request.endpoint.capabilities.iter().any(|c| c.reply_when.is_some());
+    if guards_replies && request.headers.contains_key("last-event-id") {
+        let agent = &request.endpoint.agent;
+        return Err(Refusal::not_allowed(format!(
+            "`{agent}` has a `reply_when`, so its streams cannot be resumed"
+        )));
+    }
+    Ok(())
 }
 
 fn read_message(

@@ -5,12 +5,13 @@ use http::{HeaderValue, StatusCode, response};
 use serde_json::{Value, json};
 
 use super::headers::{SESSION, VERSION};
-use super::{in_session, lists, request};
+use super::{content, in_session, lists, request};
 use crate::call::{Handle, HandleKind};
 use crate::chain::carrier::baggage_with;
 use crate::json::Object;
 use crate::protocol::{
-    Exchange, Fault, JSON, Outbound, Phase, Reading, Signal, Standing, View, envelope, splice,
+    Exchange, Fault, JSON, Outbound, Phase, Reading, Signal, Standing, View, envelope,
+    listed_tasks, splice,
 };
 use crate::refusal::Refusal;
 
@@ -66,6 +67,18 @@ impl Exchange for Replies {
             result.insert("resultType".to_owned(), "complete".into());
         }
         result
+    }
+
+    fn result(&self, message: &Value) -> Option<Value> {
+        content::of(message.get("result").filter(|result| !result.is_null())?)
+    }
+
+    fn listed(&self, message: &Value) -> Vec<Handle> {
+        listed_tasks(message.pointer("/result/tasks"), "taskId")
+    }
+
+    fn is_cancelled_by_hanging_up(&self) -> bool {
+        true
     }
 
     fn read_head(&self, head: &response::Parts) -> Vec<Signal> {
@@ -141,8 +154,7 @@ impl Replies {
             return Signal::Opened(in_session(HandleKind::Question, self.session.as_ref(), id))
                 .into();
         };
-        let error =
-            json!({"code": -31403, "message": format!("{}: {}", refusal.code, refusal.cause)});
+        let error = json!({"code": envelope::PERMISSION_DENIED, "message": format!("{}: {}", refusal.code, refusal.cause)});
         let mut rebuff = self.post.clone();
         rebuff.body = json!({"jsonrpc": "2.0", "id": id, "error": error}).to_string().into();
         rebuff.headers.insert("content-type", HeaderValue::from_static(JSON));
@@ -192,15 +204,16 @@ impl Replies {
             (Some("input_required"), _) => {
                 let state = result.get("requestState").and_then(Value::as_str);
                 signals.push(Signal::Opened(request::round(&self.fingerprint, state)));
-                Signal::Answer(Standing::succeeded("waiting for input"))
+                Signal::Answer(Standing::partial("waiting for input"))
             }
             (Some("complete" | "task"), Some((task, phase))) => {
                 signals.extend(self.used.is_some().then(|| Signal::Opened(task.clone())));
                 signals.push(Signal::Task(task, phase));
-                Signal::Progress(Standing::succeeded("task"))
+                Signal::Progress(Standing::partial("task"))
             }
             (Some("complete"), None) if result.get("isError") == Some(&Value::Bool(true)) => {
-                Signal::Answer(Standing::failed("tool error", Fault::Unclear))
+                let text = result.get("content").and_then(|content| content.pointer("/0/text"));
+                Signal::Answer(Standing::failed("tool error", Fault::Unclear).saying(text))
             }
             (Some("complete"), None) => Signal::Answer(Standing::succeeded("ok")),
             _ => return Err(envelope::unreadable("of a known `resultType`")),

@@ -16,6 +16,7 @@ pub(super) fn call(endpoint: &Endpoint, uri: &str) -> Result<Call, Refusal> {
     Ok(Call {
         textual: variables.iter().map(|(name, _)| name.clone()).collect(),
         args: variables.into_iter().map(|(name, value)| (name, value.into())).collect(),
+        remainder: uri.to_owned(),
         ..Call::new(Ask::Invoke(method), label)
     })
 }

@@ -1,0 +1,103 @@
+//! The command line's side of the admin API.
+
+use std::fmt;
+use std::time::Duration;
+
+use http::header::{AUTHORIZATION, CONTENT_TYPE};
+use http::{Method, Request, StatusCode};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde_json::Value;
+
+use crate::forward::Services;
+use crate::text::printable;
+
+/// What may not stand in a segment of a path.
+pub(super) const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-');
+const TIMEOUT: Duration = Duration::from_secs(60);
+const LARGEST_ANSWER: usize = 1 << 30;
+
+pub struct AdminClient {
+    url: String,
+    token: String,
+    services: Services,
+}
+
+#[derive(Debug)]
+pub enum AdminError {
+    /// The gateway understood, and would not or could not do it.
+    Refused(String),
+    /// The token, the address or the order is wrong.
+    Misused(String),
+    /// It is not known whether the order took effect.
+    Unanswered(String),
+}
+
+impl AdminClient {
+    pub fn new(url: &str, token: &str) -> Self {
+        let (url, token) = (url.trim_end_matches('/').to_owned(), token.trim().to_owned());
+        Self { url, token, services: Services::default() }
+    }
+
+    /// `route` follows `/api/`.
+    pub async fn get(&self, route: &str) -> Result<Value, AdminError> {
+        self.send(Method::GET, route, String::new()).await
+    }
+
+    pub async fn post(&self, route: &str, body: &Value) -> Result<Value, AdminError> {
+        self.send(Method::POST, route, body.to_string()).await
+    }
+
+    /// An id, made fit to stand in a route.
+    pub fn segment(id: &str) -> String {
+        utf8_percent_encode(id.trim(), ESCAPED).to_string()
+    }
+
+    async fn send(&self, verb: Method, route: &str, body: String) -> Result<Value, AdminError> {
+        let url = &self.url;
+        let request = Request::builder()
+            .method(verb)
+            .uri(format!("{url}/api/{route}"))
+            .header(AUTHORIZATION, format!("Bearer {}", self.token))
+            .header(CONTENT_TYPE, "application/json")
+            .body(body)
+            .map_err(|_| {
+                AdminError::Misused("the admin address or the token is not valid".to_owned())
+            })?;
+        let response =
+            self.services.send(request, TIMEOUT, LARGEST_ANSWER).await.map_err(|cause| {
+                AdminError::Unanswered(format!(
+                    "cannot reach the admin API at {url}: {cause} (is the gateway running?)"
+                ))
+            })?;
+        let foreign =
+            || AdminError::Misused(format!("{url} is not the admin address of a gateway"));
+        let answer = serde_json::from_slice::<Value>(response.body()).map_err(|_| foreign())?;
+        if response.headers().contains_key("reach-call") {
+            return Err(foreign());
+        }
+        let message = || {
+            answer
+                .pointer("/error/message")
+                .and_then(Value::as_str)
+                .map(str::to_owned)
+                .ok_or_else(foreign)
+        };
+        match response.status() {
+            StatusCode::OK => Ok(answer),
+            StatusCode::UNAUTHORIZED | StatusCode::BAD_REQUEST => {
+                Err(AdminError::Misused(message()?))
+            }
+            StatusCode::SERVICE_UNAVAILABLE => Err(AdminError::Unanswered(message()?)),
+            _ => Err(AdminError::Refused(message()?)),
+        }
+    }
+}
+
+impl fmt::Display for AdminError {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (Self::Refused(message) | Self::Misused(message) | Self::Unanswered(message)) = self;
+        out.write_str(&printable(message))
+    }
+}
+
+impl std::error::Error for AdminError {}

@@ -1,0 +1,148 @@
+//! The admin API: what operators can see and order. docs/incidents.md lists its routes.
+
+mod approvals;
+mod blocks;
+mod client;
+mod notify;
+mod order;
+mod tasks;
+mod unknown_writes;
+
+use std::sync::Arc;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use http::header::{
+    AUTHORIZATION, CACHE_CONTROL, CONTENT_TYPE, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS,
+};
+use http::{HeaderValue, Method, Request, Response, StatusCode, request};
+use http_body_util::BodyExt;
+use percent_encoding::percent_decode_str;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+pub use self::client::{AdminClient, AdminError};
+pub(crate) use self::notify::Notices;
+use crate::config::{Config, Name};
+use crate::forward::{Body, whole};
+use crate::gateway::Gateway;
+use crate::identity::without_scheme;
+use crate::refusal::Refusal;
+use crate::store::Outage;
+
+const LARGEST_BODY: usize = 16 << 10;
+
+/// One request of an operator.
+struct Visit {
+    gateway: Arc<Gateway>,
+    config: Arc<Config>,
+    operator: Name,
+}
+
+#[derive(Clone)]
+struct Failure(StatusCode, String);
+
+impl From<Refusal> for Failure {
+    fn from(refusal: Refusal) -> Self {
+        Self(refusal.code.status(), refusal.cause)
+    }
+}
+
+impl From<Outage> for Failure {
+    fn from(outage: Outage) -> Self {
+        Refusal::from(outage).into()
+    }
+}
+
+pub(crate) async fn handle(gateway: Arc<Gateway>, request: Request<Body>) -> Response<Body> {
+    let (config, (head, body)) = (gateway.config(), request.into_parts());
+    let answer = match operator(&config, &head) {
+        // In a task of its own, so that an order is carried out and recorded whole, or not at all.
+        Some(operator) => tokio::spawn(Visit { gateway, config, operator }.route(head, body))
+            .await
+            .unwrap_or_else(|_| {
+                Err(Failure(StatusCode::SERVICE_UNAVAILABLE, "the gateway is stopping".into()))
+            }),
+        None => Err(Failure(StatusCode::UNAUTHORIZED, "the token belongs to no operator".into())),
+    };
+    let (status, body) = match answer {
+        Ok(body) => (StatusCode::OK, body),
+        Err(Failure(status, message)) => (status, json!({"error": {"message": message}})),
+    };
+    let mut response = Response::new(whole(format!("{body:#}\n").into()));
+    *response.status_mut() = status;
+    let challenge = (WWW_AUTHENTICATE, "Basic realm=\"reachgate\", Bearer realm=\"reachgate\"");
+    let headers = [
+        (CONTENT_TYPE, "application/json"),
+        (X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (CACHE_CONTROL, "no-store"),
+    ];
+    let headers =
+        headers.into_iter().chain((status == StatusCode::UNAUTHORIZED).then_some(challenge));
+    response
+        .headers_mut()
+        .extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    response
+}
+
+/// A browser that follows a link can sign in with the token as its password. It would then sign
+/// any page's requests too, so that is good for reading only.
+fn operator(config: &Config, head: &request::Parts) -> Option<Name> {
+    let credential = crate::header::single(&head.headers, AUTHORIZATION.as_str()).ok()??;
+    let password = || {
+        let encoded = credential.strip_prefix("Basic ").filter(|_| head.method == Method::GET)?;
+        Some(String::from_utf8(STANDARD.decode(encoded).ok()?).ok()?.split_once(':')?.1.to_owned())
+    };
+    let token = without_scheme(credential).map(str::to_owned).or_else(password)?;
+    config.admin.as_ref()?.operator_with(&token).cloned()
+}
+
+impl Visit {
+    async fn route(self, head: request::Parts, body: Body) -> Result<Value, Failure> {
+        let segments = head.uri.path().split('/').skip(1);
+        let segments: Vec<_> =
+            segments.map(|segment| percent_decode_str(segment).decode_utf8_lossy()).collect();
+        let segments: Vec<&str> = segments.iter().map(AsRef::as_ref).collect();
+        match (head.method.as_str(), segments.as_slice()) {
+            ("GET", ["api", "approvals"]) => {
+                self.list_approvals(head.uri.query() == Some("all")).await
+            }
+            ("GET", ["api", "approvals", id]) => self.show_approval(id).await,
+            ("POST", ["api", "approvals", id, word @ ("approve" | "deny")]) => {
+                self.decide_approval(id, *word == "approve", self.read(body).await?).await
+            }
+            ("GET", ["api", "blocks"]) => self.list_blocks().await,
+            ("POST", ["api", "block"]) => self.block(self.read(body).await?).await,
+            ("POST", ["api", "unblock"]) => self.unblock(self.read(body).await?).await,
+            ("GET", ["api", "unknown-writes"]) => self.list_unknown_writes().await,
+            ("POST", ["api", "unknown-writes", call, "clear"]) => {
+                self.clear_write(call, self.read(body).await?).await
+            }
+            ("GET", ["api", "tasks", task]) => self.show_task(task).await,
+            _ => Err(Failure(StatusCode::NOT_FOUND, "the admin API has no such route".to_owned())),
+        }
+    }
+
+    /// No body at all is an empty object.
+    async fn read<T: DeserializeOwned>(&self, body: Body) -> Result<T, Failure> {
+        let bad = |cause: String| Failure(StatusCode::BAD_REQUEST, cause);
+        let reading = tokio::time::timeout(self.config.limits.request_timeout, collect(body));
+        let bytes = reading.await.ok().flatten();
+        let bytes = bytes
+            .ok_or_else(|| bad(format!("the body was cut off, or is over {LARGEST_BODY} bytes")))?;
+        let object = crate::json::parse_object(if bytes.is_empty() { b"{}" } else { &bytes }, 2)
+            .map_err(bad)?;
+        serde_json::from_value(object.into()).map_err(|error| bad(error.to_string()))
+    }
+}
+
+async fn collect(mut body: Body) -> Option<Vec<u8>> {
+    let mut bytes = Vec::new();
+    while let Some(frame) = body.frame().await {
+        bytes.extend(frame.ok()?.data_ref().into_iter().flatten());
+        if bytes.len() > LARGEST_BODY {
+            return None;
+        }
+    }
+    Some(bytes)
+}

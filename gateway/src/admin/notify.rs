@@ -1,0 +1,152 @@
+//! Telling operators of holds and opened breakers, through a webhook.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::HeaderMap;
+use parking_lot::Mutex;
+use percent_encoding::utf8_percent_encode;
+use serde_json::{Value, json};
+use tokio::sync::Notify;
+
+use super::client::ESCAPED;
+use crate::audit::{Outcome, Record};
+use crate::config::{Name, Webhook};
+use crate::gateway::Gateway;
+use crate::id::CallId;
+use crate::rules::Streak;
+use crate::state::Key;
+
+/// Any more within one interval are only counted.
+const TOLD_AT_ONCE: usize = 20;
+const TIMEOUT: Duration = Duration::from_secs(10);
+/// The pause before each try.
+const TRIES: [Duration; 3] = [Duration::ZERO, Duration::from_secs(1), Duration::from_secs(5)];
+
+/// What has happened since the last post. No call ever waits for the webhook.
+#[derive(Default)]
+pub(crate) struct Notices {
+    waiting: Mutex<Waiting>,
+    added: Notify,
+}
+
+#[derive(Default)]
+struct Waiting {
+    /// Each with its line of text.
+    events: Vec<(Value, String)>,
+    more: usize,
+}
+
+impl Gateway {
+    pub(crate) fn tell_of_hold(&self, record: &Record) {
+        let (id, rule) =
+            (record.approval.as_deref().unwrap_or(""), record.rule.as_deref().unwrap_or(""));
+        tracing::info!("call {} is held by rule {rule}: approval {id}", record.call);
+        let text = format!("Approval {id} is needed: {} is held by rule {rule}.", path_of(record));
+        self.tell("hold", rule, record, &text);
+    }
+
+    /// Tells of those of `breakers` that this call has opened, once the store has its ending.
+    pub(crate) fn tell_of_breakers(
+        self: &Arc<Self>,
+        breakers: &[(Name, Key)],
+        record: &Record,
+        call: CallId,
+    ) {
+        let runtime = tokio::runtime::Handle::try_current().ok();
+        let Some(runtime) =
+            runtime.filter(|_| !breakers.is_empty() && record.outcome != Outcome::Succeeded)
+        else {
+            return;
+        };
+        let (gateway, breakers, record) = (Arc::clone(self), breakers.to_vec(), record.clone());
+        runtime.spawn(async move {
+            for (rule, key) in breakers {
+                let opener =
+                    gateway.store.read(|state, now| state.get::<Streak>(key, now)?.opened_by).await;
+                if opener.is_ok_and(|opener| opener == Some(call)) {
+                    tracing::warn!("call {call} has opened the breaker {rule}");
+                    let text = format!(
+                        "Breaker {rule} is open: {} keeps failing in the same way.",
+                        path_of(&record)
+                    );
+                    gateway.tell("breaker", &rule, &record, &text);
+                }
+            }
+        });
+    }
+
+    /// Arguments and stated reasons stay behind the admin API. `text` holds only the operator's names.
+    fn tell(&self, event: &str, rule: &str, record: &Record, text: &str) {
+        let config = self.config();
+        let Some(admin) = config.admin.as_ref().filter(|admin| admin.notify.is_some()) else {
+            return;
+        };
+        let Record { time, task, call, chain, subject, capability, approval, .. } = record;
+        let link = format!(
+            "{}/api/tasks/{}",
+            admin.url,
+            utf8_percent_encode(task.as_deref().unwrap_or(""), ESCAPED)
+        );
+        // Slack reads these three as markup.
+        let line = format!("{text} {link}")
+            .replace('&', "&amp;")
+            .replace('<', "&lt;")
+            .replace('>', "&gt;");
+        let fields = json!({
+            "event": event, "time": time, "rule": rule, "approval": approval, "capability": capability,
+            "chain": chain, "subject": subject, "task": task, "call": call, "link": link,
+        });
+        let mut waiting = self.notices.waiting.lock();
+        match waiting.events.len() < TOLD_AT_ONCE {
+            true => waiting.events.push((fields, line)),
+            false => waiting.more += 1,
+        }
+        self.notices.added.notify_one();
+    }
+
+    /// Never ends.
+    pub(crate) async fn send_notices(&self) {
+        loop {
+            self.notices.added.notified().await;
+            let message = std::mem::take(&mut *self.notices.waiting.lock()).into_message();
+            let webhook = self.config().admin.as_ref().and_then(|admin| admin.notify.clone());
+            if let Some((message, webhook)) = message.zip(webhook) {
+                self.deliver(&webhook, &message).await;
+                tokio::time::sleep(webhook.min_interval).await;
+            }
+        }
+    }
+
+    async fn deliver(&self, webhook: &Webhook, message: &Value) {
+        for pause in TRIES {
+            tokio::time::sleep(pause).await;
+            match self
+                .services
+                .post(&webhook.url, HeaderMap::new(), message.to_string(), TIMEOUT)
+                .await
+            {
+                Ok(_) => return,
+                Err(cause) => tracing::warn!("cannot post to `admin.notify`: {cause}"),
+            }
+        }
+    }
+}
+
+impl Waiting {
+    /// The first event's fields stand at the top too, since there is usually just the one.
+    fn into_message(self) -> Option<Value> {
+        let (events, mut lines): (Vec<Value>, Vec<String>) = self.events.into_iter().unzip();
+        lines.extend((self.more > 0).then(|| format!("And {} more.", self.more)));
+        let mut message = crate::json::Object::new();
+        message.insert("text".to_owned(), lines.join("\n").into());
+        message.extend(events.first()?.as_object()?.clone());
+        message
+            .extend([("events".to_owned(), events.into()), ("more".to_owned(), self.more.into())]);
+        Some(message.into())
+    }
+}
+
+fn path_of(record: &Record) -> String {
+    format!("{} → {}", record.chain.join(" → "), record.target())
+}

@@ -1,0 +1,157 @@
+//! Calls that wait for a person: what is remembered of them, and what an operator's word does.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::audit::Record;
+use crate::config::{Config, Name};
+use crate::id::{ApprovalId, Time};
+use crate::keys::Keys;
+use crate::state::{Change, Key, Shelf, State};
+
+/// The last calls of a task that replicas keep for each other, and for how long and how many tasks.
+const TRAIL_CALLS: usize = 30;
+const TRAIL_KEPT: Duration = Duration::from_secs(3600);
+const TRAILS_PER_ORIGIN: usize = 5000;
+
+/// Kept under a digest of all that it covers, so that a call finds its own and no other.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Approval {
+    pub(crate) id: ApprovalId,
+    pub(crate) expires: Time,
+    pub(crate) votes: Vec<Vote>,
+    pub(crate) denied_by: Option<Name>,
+}
+
+/// Each rule that holds a call needs one of its own approvers.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Vote {
+    pub(crate) rule: Name,
+    pub(crate) by: Option<Name>,
+}
+
+/// What an operator is shown. It is kept under the approval's id, and holds nothing redacted.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Request {
+    pub(crate) approval: Key,
+    pub(crate) expires: Time,
+    pub(crate) record: Box<Record>,
+    pub(crate) upstream: String,
+    /// The arguments were too long to be shown whole.
+    pub(crate) is_cut: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Status {
+    Pending,
+    Approved,
+    Denied,
+}
+
+impl Approval {
+    pub(crate) fn status(&self) -> Status {
+        match self.denied_by {
+            Some(_) => Status::Denied,
+            None if self.votes.iter().all(|vote| vote.by.is_some()) => Status::Approved,
+            None => Status::Pending,
+        }
+    }
+
+    pub(crate) fn remove(&self, key: Key) -> [Change; 2] {
+        [Change::remove(key), Change::remove(self.id.request())]
+    }
+
+    /// The approval after `operator` has said yes or no, or why they may not.
+    pub(crate) fn decided(
+        &self,
+        config: &Config,
+        operator: &Name,
+        agrees: bool,
+    ) -> Result<Self, Objection> {
+        let may_decide = |vote: &Vote| {
+            let approvers = config.approvers_of(&vote.rule);
+            approvers.is_empty() || approvers.contains(operator)
+        };
+        if !self.votes.iter().any(may_decide) {
+            return Err(Objection::NotAnApprover);
+        }
+        let mut decided = self.clone();
+        let mut open = decided
+            .votes
+            .iter_mut()
+            .filter(|vote| vote.by.is_none() && may_decide(vote))
+            .peekable();
+        match self.status() {
+            Status::Denied => return Err(Objection::Decided(Status::Denied)),
+            // An approval that has not been used can be taken back.
+            _ if !agrees => decided.denied_by = Some(operator.clone()),
+            _ if open.peek().is_none() => return Err(Objection::Decided(Status::Approved)),
+            _ => open.for_each(|vote| vote.by = Some(operator.clone())),
+        }
+        Ok(decided)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Objection {
+    NotAnApprover,
+    Decided(Status),
+}
+
+impl Config {
+    /// Empty if any operator may approve.
+    pub(crate) fn approvers_of(&self, rule: &str) -> &[Name] {
+        let terms =
+            self.rules.iter().find(|known| &*known.name == rule).and_then(|rule| rule.terms());
+        terms.map_or(&[], |terms| &terms.approvers)
+    }
+}
+
+impl ApprovalId {
+    pub(crate) fn request(self) -> Key {
+        Shelf::Request.key(self.0)
+    }
+}
+
+impl State {
+    /// A request that has neither expired nor been used.
+    pub(crate) fn request(&self, key: Key, now: Time) -> Option<(&Request, &Approval)> {
+        let request = self.get::<Request>(key, now)?;
+        let approval = self.get::<Approval>(request.approval, now)?;
+        (approval.id.request() == key).then_some((request, approval))
+    }
+}
+
+/// The task so far. Each replica has only its own calls in its log, and an approver needs all.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Trail {
+    pub(crate) calls: Vec<Record>,
+    pub(crate) until: Time,
+}
+
+impl Trail {
+    /// The key of the task that `record` is in.
+    pub(crate) fn key(record: &Record, keys: &Keys) -> Key {
+        let task = [record.chain.first(), record.subject.as_ref(), record.task.as_ref()];
+        Shelf::Trail.key(keys.digest(task.map(|part| part.map_or("", String::as_str))))
+    }
+
+    /// Adds a call, or replaces what was known of it. The first call, which began it all, stays.
+    pub(crate) fn note(record: Record, origin: &Name, keys: &Keys) -> Change {
+        let key = Self::key(&record, keys);
+        let note = Change::edit(key, origin, move |trail: &mut Option<Self>, now| {
+            let Self { calls, until } = trail.get_or_insert_default();
+            match calls.iter_mut().find(|known| known.call == record.call) {
+                Some(known) => known.clone_from(&record),
+                None => calls.push(record.clone()),
+            }
+            if calls.len() > TRAIL_CALLS {
+                calls.remove(1);
+            }
+            *until = now + TRAIL_KEPT;
+        });
+        note.evicting(key, origin, TRAILS_PER_ORIGIN)
+    }
+}

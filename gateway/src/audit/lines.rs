@@ -1,0 +1,113 @@
+//! The lines of a log, across its files, while a gateway may still be adding to both.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read};
+use std::path::{Path, PathBuf};
+
+use super::line::{self, LONGEST_LINE};
+
+pub(super) struct Lines {
+    folder: PathBuf,
+    later: VecDeque<(u64, PathBuf)>,
+    /// The number of the last file that was opened.
+    opened: Option<u64>,
+    current: Option<Segment>,
+    /// The places of the unfinished lines that earlier files end in.
+    pub(super) torn: Vec<String>,
+}
+
+struct Segment {
+    path: PathBuf,
+    reader: BufReader<File>,
+    line: u64,
+    ends_unfinished: bool,
+}
+
+impl Lines {
+    pub(super) fn open(data_dir: &Path) -> io::Result<Self> {
+        let folder = line::folder(data_dir);
+        let segments = line::segments(&folder).map_err(|error| {
+            let message = match error.kind() {
+                io::ErrorKind::NotFound => format!("there is no audit log in {}", folder.display()),
+                _ => format!("cannot read {}: {error}", folder.display()),
+            };
+            io::Error::new(error.kind(), message)
+        })?;
+        Ok(Self { folder, later: segments.into(), opened: None, current: None, torn: Vec::new() })
+    }
+
+    /// Passes over the files that lie wholly before the last `bytes` of the log.
+    pub(super) fn skip_to_last(&mut self, bytes: u64) {
+        let mut seen = 0;
+        let is_recent = |(_, path): &&(u64, PathBuf)| {
+            let before = seen;
+            seen += path.metadata().map_or(0, |file| file.len());
+            before < bytes
+        };
+        let recent = self.later.iter().rev().take_while(is_recent).count();
+        self.later.drain(..self.later.len() - recent);
+    }
+
+    /// File and line of what was read last.
+    pub(super) fn place(&self) -> String {
+        self.current
+            .as_ref()
+            .map_or_else(String::new, |s| format!("{}:{}", s.path.display(), s.line))
+    }
+
+    /// False at the end of what has been written so far. A line that is too long comes out empty.
+    pub(super) fn next(&mut self, line: &mut Vec<u8>) -> io::Result<bool> {
+        loop {
+            if self.read(line)? {
+                return Ok(true);
+            }
+            if self.later.is_empty() {
+                let segments = line::segments(&self.folder).unwrap_or_default();
+                self.later
+                    .extend(segments.into_iter().filter(|(number, _)| Some(*number) > self.opened));
+                if self.later.is_empty() {
+                    return Ok(false);
+                }
+                // The current file may have grown before the next was begun.
+                continue;
+            }
+            if let Some(torn) = self.current.take().filter(|segment| segment.ends_unfinished) {
+                self.torn.push(format!("{}:{}", torn.path.display(), torn.line + 1));
+            }
+            let Some((number, path)) = self.later.pop_front() else { continue };
+            self.opened = Some(number);
+            let file = File::open(&path).map_err(|error| {
+                io::Error::other(format!("cannot read {}: {error}", path.display()))
+            })?;
+            let reader = BufReader::with_capacity(64 << 10, file);
+            self.current = Some(Segment { path, reader, line: 0, ends_unfinished: false });
+        }
+    }
+
+    fn read(&mut self, line: &mut Vec<u8>) -> io::Result<bool> {
+        line.clear();
+        let read = self.current.as_mut().map_or(Ok(false), |segment| segment.read(line));
+        read.inspect_err(|_| self.current = None)
+    }
+}
+
+impl Segment {
+    /// A last line without a line break is being written, or was torn. Its call was never sent.
+    fn read(&mut self, line: &mut Vec<u8>) -> io::Result<bool> {
+        let length = (&mut self.reader).take(LONGEST_LINE).read_until(b'\n', line)?;
+        self.ends_unfinished = false;
+        if !line.ends_with(b"\n") {
+            if (length as u64) < LONGEST_LINE {
+                self.ends_unfinished = length > 0;
+                // From the file again, since the writer takes back a line that it could not finish.
+                io::Seek::seek(&mut self.reader, io::SeekFrom::Current(-(length as i64)))?;
+                return Ok(false);
+            }
+            self.reader.skip_until(b'\n')?;
+            line.clear();
+        }
+        self.line += 1;
+        Ok(true)
+    }
+}

@@ -1,0 +1,149 @@
+//! Checking the hash chain.
+
+use std::io;
+use std::path::Path;
+
+use aws_lc_rs::hmac;
+
+use super::line::{self, Entry, Head};
+use super::lines::Lines;
+use crate::keys::Keys;
+
+/// One fault usually explains the rest.
+const MOST_FAULTS: usize = 20;
+
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct Verification {
+    pub lines: u64,
+    /// How many earlier lines retention has dropped.
+    pub pruned: u64,
+    /// `SEQ:MAC` of the last line.
+    pub head: String,
+    /// Each says where a line was changed, removed or moved.
+    pub faults: Vec<String>,
+    /// The places of lines that a crash left unfinished. Their calls were never sent.
+    pub torn: Vec<String>,
+    /// The head that was given is of a line that retention has dropped, so it shows nothing.
+    pub is_head_too_old: bool,
+}
+
+struct Walk {
+    key: hmac::Key,
+    found: Verification,
+    head: Option<Head>,
+    /// The first line and its place, until it is known what it follows.
+    unanchored: Option<(Vec<u8>, String)>,
+    kept_head: Option<Head>,
+}
+
+/// `kept_head` is a head that an earlier run printed. The log must still hold that line.
+pub fn verify(data_dir: &Path, kept_head: Option<&str>) -> io::Result<Verification> {
+    let kept_head = kept_head.map(parse_head).transpose()?;
+    let mut lines = Lines::open(data_dir)?;
+    let key = Keys::read(data_dir)?.audit;
+    let mut walk =
+        Walk { key, found: Verification::default(), head: None, unanchored: None, kept_head };
+    let mut line = Vec::new();
+    while lines.next(&mut line)? {
+        walk.found.lines += 1;
+        if let Err(fault) = walk.step(&line, &lines) {
+            walk.fault(format!("{} {fault}", lines.place()));
+        }
+    }
+    Ok(Verification { torn: lines.torn, ..walk.finish() })
+}
+
+fn parse_head(text: &str) -> io::Result<Head> {
+    let (seq, mac) = text.trim().split_once(':').unwrap_or_default();
+    let is_mac = mac.len() == 64 && mac.bytes().all(|byte| byte.is_ascii_hexdigit());
+    let head = seq.parse().ok().filter(|_| is_mac).map(|seq| Head { seq, mac: mac.to_lowercase() });
+    head.ok_or_else(|| {
+        io::Error::other("a head is a number, `:` and 64 hex digits, as `audit verify` prints it")
+    })
+}
+
+impl Walk {
+    fn step(&mut self, line: &[u8], lines: &Lines) -> Result<(), String> {
+        let Some((claimed, signed)) = Head::claimed_by(line) else {
+            return Err(line::parse(line).err().unwrap_or_else(|| "has been changed".to_owned()));
+        };
+        // After a fault, the walk goes on from what the line claims, so that later ones show too.
+        let before = match self.head.replace(claimed.clone()) {
+            Some(before) => before,
+            None if claimed.seq <= 1 => Head::default(),
+            None => {
+                self.found.pruned = claimed.seq - 1;
+                self.unanchored = Some((line.to_vec(), lines.place()));
+                self.note_prune(line);
+                return self.meet_kept_head(&claimed);
+            }
+        };
+        match before.seq.saturating_add(1) {
+            next if claimed.seq != next => Err(format!(
+                "is record {} where {next} should be: records were removed, added or moved",
+                claimed.seq
+            )),
+            _ if before.sign(&self.key, signed) != claimed.mac => {
+                Err("has been changed, or was written under another key".to_owned())
+            }
+            _ => {
+                self.note_prune(line);
+                self.meet_kept_head(&claimed)
+            }
+        }
+    }
+
+    /// A log that does not begin at 1 must hold the gateway's own word that it dropped the rest.
+    fn note_prune(&mut self, line: &[u8]) {
+        if line::type_of(line) == Some(b"prune")
+            && let Ok(Entry::Prune { through, .. }) = line::parse(line)
+            && let Some((first, place)) =
+                self.unanchored.take_if(|_| through.seq == self.found.pruned)
+        {
+            let is_whole = Head::claimed_by(&first)
+                .is_some_and(|(head, signed)| through.sign(&self.key, signed) == head.mac);
+            if !is_whole {
+                self.fault(format!("{place} has been changed"));
+            }
+            self.kept_head.take_if(|kept| *kept == through);
+        }
+    }
+
+    fn meet_kept_head(&mut self, head: &Head) -> Result<(), String> {
+        match self.kept_head.take_if(|kept| kept.seq == head.seq) {
+            Some(kept) if kept != *head => {
+                Err("is not the head that was given: the log was cut and written anew".to_owned())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn finish(mut self) -> Verification {
+        let head = self.head.take().unwrap_or_default();
+        if let Some((_, place)) = self.unanchored.take() {
+            let missing = std::mem::take(&mut self.found.pruned);
+            self.fault(format!(
+                "the {missing} records before {place} are missing, and retention did not drop them"
+            ));
+        }
+        match self.kept_head.take() {
+            Some(kept) if kept.seq <= self.found.pruned => self.found.is_head_too_old = true,
+            Some(kept) if kept.seq > head.seq => self.fault(format!(
+                "the log ends at record {}, and the head that was given is record {}: its tail was cut",
+                head.seq, kept.seq
+            )),
+            Some(kept) => self.fault(format!("record {}, the head that was given, is missing or changed", kept.seq)),
+            None => {}
+        }
+        Verification { head: format!("{}:{}", head.seq, head.mac), ..self.found }
+    }
+
+    fn fault(&mut self, fault: String) {
+        match self.found.faults.len() {
+            ..MOST_FAULTS => self.found.faults.push(fault),
+            MOST_FAULTS => self.found.faults.push("and more".to_owned()),
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! What operators have shut out during an incident.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::chain::Chain;
+use crate::config::{Name, selects};
+use crate::id::Time;
+use crate::refusal::Refusal;
+use crate::state::{Change, Key, Shelf, State};
+
+/// Every call is held against all of them.
+pub(crate) const MOST_BLOCKS: usize = 1000;
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Blocks(Vec<Block>);
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Block {
+    #[serde(flatten)]
+    pub(crate) target: Target,
+    pub(crate) operator: Name,
+    pub(crate) time: String,
+    pub(crate) reason: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Target {
+    Agent(String),
+    Subject(String),
+    /// A selector.
+    Capability(String),
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Agent(name) => write!(out, "the agent `{name}`"),
+            Self::Subject(_) => write!(out, "this end user"),
+            Self::Capability(selector) => write!(out, "`{selector}`"),
+        }
+    }
+}
+
+fn key() -> Key {
+    Shelf::Blocks.key(0)
+}
+
+impl State {
+    pub(crate) fn blocks(&self, now: Time) -> &[Block] {
+        self.get::<Blocks>(key(), now).map_or(&[], |blocks| &blocks.0)
+    }
+
+    /// A block holds wherever its target stands in the chain, so it ends the chains that are open.
+    /// `agents` are the caller and the callee.
+    pub(crate) fn check_blocks(
+        &self,
+        chain: &Chain,
+        agents: [&Name; 2],
+        capability: Option<&str>,
+        now: Time,
+    ) -> Result<(), Refusal> {
+        let applies = |target: &&Target| match target {
+            Target::Agent(name) => chain.callers().chain(agents).any(|agent| **agent == **name),
+            Target::Subject(subject) => chain.user.subject.as_deref() == Some(subject),
+            Target::Capability(selector) => {
+                let mut used = chain.hops().map(|hop| &*hop.capability).chain(capability);
+                used.any(|name| selects(selector, name))
+            }
+        };
+        match self.blocks(now).iter().map(|block| &block.target).find(applies) {
+            Some(target) => Err(Refusal::not_allowed(format!("an operator has blocked {target}"))),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Change {
+    /// Lifts any block of `target`, and then puts `block` in its place.
+    pub(crate) fn block(target: Target, block: Option<Block>) -> Self {
+        Self::edit(key(), &Name::default(), move |blocks: &mut Option<Blocks>, _| {
+            let Blocks(blocks) = blocks.get_or_insert_default();
+            blocks.retain(|known| known.target != target);
+            blocks.extend(block.clone());
+        })
+    }
+}

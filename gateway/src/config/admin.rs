@@ -1,0 +1,109 @@
+//! `admin`: the operators' port, and where they are told of holds and opened breakers.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use super::tls::{self, ServerTls};
+use super::{Files, Name, Url, address, auth, url};
+use crate::identity::digest_of;
+use crate::yaml::{Node, Problem};
+
+const KEYS: &[&str] = &["listen", "public_url", "tls", "operators", "notify"];
+const USUAL_INTERVAL: Duration = Duration::from_secs(10);
+
+pub(crate) struct Admin {
+    pub(crate) listen: SocketAddr,
+    /// Where operators reach it, without a final slash.
+    pub(crate) url: String,
+    pub(crate) tls: Option<ServerTls>,
+    pub(crate) notify: Option<Webhook>,
+    names: Vec<Name>,
+    /// Keyed by digest, so that the time a look-up takes says nothing about any token.
+    tokens: HashMap<Vec<u8>, Name>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Webhook {
+    pub(crate) url: String,
+    pub(crate) min_interval: Duration,
+}
+
+impl Admin {
+    /// `secrets` has every agent's token.
+    pub(super) fn read(
+        node: &Node,
+        files: &Files<'_>,
+        secrets: &mut Vec<String>,
+    ) -> Result<Self, Problem> {
+        let fields = node.fields(KEYS)?;
+        let (mut names, mut tokens) = (Vec::new(), HashMap::new());
+        for (key, operator) in fields.get("operators").map_or(Ok(&[][..]), Node::entries)? {
+            let name = Name::from(key.name.as_str());
+            let own = operator.fields(&["token"]).and_then(|operator| operator.need("token"));
+            for (item, token) in
+                own.and_then(|own| auth::tokens(own, &name)).map_err(Problem::without_excerpt)?
+            {
+                // An agent that held it could approve its own calls.
+                if secrets.iter().any(|secret| secret == token) {
+                    let problem = item
+                        .problem(format!("the token of `{name}` is used elsewhere in the file"));
+                    return Err(problem
+                        .help("give each operator a token of their own")
+                        .without_excerpt());
+                }
+                secrets.push(token.to_owned());
+                tokens.insert(digest_of(token), name.clone());
+            }
+            names.push(name);
+        }
+        Ok(Self {
+            listen: listen(node)?,
+            url: Self::url(node)?,
+            tls: fields.read("tls", |node| tls::server(node, files))?,
+            notify: fields.read("notify", |node| read_webhook(node, secrets))?,
+            names,
+            tokens,
+        })
+    }
+
+    /// Reads nothing secret.
+    pub(super) fn url(node: &Node) -> Result<String, Problem> {
+        if let Some(url) = node.get("public_url") {
+            return Ok(Url::read(url)?.trimmed());
+        }
+        let mut address = listen(node)?;
+        if address.ip().is_unspecified() {
+            address.set_ip([127, 0, 0, 1].into());
+        }
+        Ok(format!("{}://{address}", if node.get("tls").is_some() { "https" } else { "http" }))
+    }
+
+    pub(crate) fn operators(&self) -> impl Iterator<Item = &Name> {
+        self.names.iter()
+    }
+
+    pub(crate) fn operator_with(&self, token: &str) -> Option<&Name> {
+        self.tokens.get(&digest_of(token))
+    }
+}
+
+fn listen(admin: &Node) -> Result<SocketAddr, Problem> {
+    admin.get("listen").map_or(Ok(([127, 0, 0, 1], 8401).into()), address)
+}
+
+/// An address alone, or `{url, min_interval}`.
+fn read_webhook(node: &Node, secrets: &mut Vec<String>) -> Result<Webhook, Problem> {
+    let (address, min_interval) = match node.text() {
+        Ok(_) => (node, None),
+        Err(_) => {
+            let fields = node.fields(&["url", "min_interval"]).map_err(Problem::without_excerpt)?;
+            let interval = fields.read("min_interval", Node::duration_or_zero);
+            (fields.need("url")?, interval.map_err(Problem::without_excerpt)?)
+        }
+    };
+    let url = url::read_service(address, secrets)?;
+    // Whoever knows a chat's webhook can post to it.
+    secrets.push(url.clone());
+    Ok(Webhook { url, min_interval: min_interval.unwrap_or(USUAL_INTERVAL) })
+}

@@ -1,0 +1,120 @@
+//! `state` and `audit`: where the gateway keeps what it remembers, and for how long.
+
+use std::time::Duration;
+
+use redis::{Client, ClientTlsConfig, IntoConnectionInfo, TlsCertificates};
+
+use super::{Files, tls};
+use crate::keys::Keys;
+use crate::yaml::{Node, Problem};
+
+/// Short of this, a key can be guessed from any chain token.
+const SHORTEST_KEY: usize = 16;
+
+#[derive(PartialEq)]
+pub(crate) enum Storage {
+    /// Nothing is kept, as in a campaign.
+    Memory,
+    Journal,
+    Redis(Box<Redis>),
+}
+
+pub(crate) struct Redis {
+    pub(crate) client: Client,
+    pub(crate) prefix: String,
+    url: String,
+    key: String,
+}
+
+impl PartialEq for Redis {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.url, &self.prefix, &self.key) == (&other.url, &other.prefix, &other.key)
+    }
+}
+
+impl Redis {
+    pub(crate) fn keys(&self) -> Keys {
+        Keys::derive(&self.key)
+    }
+}
+
+impl Storage {
+    pub(super) fn read(
+        node: &Node,
+        files: &Files<'_>,
+        secrets: &mut Vec<String>,
+    ) -> Result<Self, Problem> {
+        let fields = node.fields(&["redis", "key", "prefix", "tls"])?;
+        let (address, key) = (fields.need("redis")?, fields.need("key")?);
+        let url = address.text()?.trim().to_owned();
+        let connection = url.as_str().into_connection_info().map_err(|_| {
+            address.problem("this is not the address of a Redis server").help(
+                "write `redis://HOST:PORT`, or `rediss://:PASSWORD@HOST:PORT` for TLS; \
+                 in a password, write `/`, `?`, `#` and `%` as `%2F`, `%3F`, `%23` and `%25`",
+            )
+        })?;
+        if key.text()?.trim().len() < SHORTEST_KEY {
+            return Err(key
+                .problem(format!("`key` needs at least {SHORTEST_KEY} characters"))
+                .help("make one with `openssl rand -hex 32`, and give every replica the same"));
+        }
+        let key = key.text()?.trim().to_owned();
+        secrets.extend(connection.redis_settings().password().map(str::to_owned));
+        secrets.push(key.clone());
+        let client = match fields.get("tls") {
+            Some(node) if !url.starts_with("rediss:") && !url.starts_with("valkeys:") => {
+                return Err(node.problem("`tls` goes only with a `rediss://` address"));
+            }
+            Some(node) => Client::build_with_tls(connection, certificates(node, files)?),
+            None => Client::open(connection),
+        };
+        let client =
+            client.map_err(|error| address.problem(format!("this cannot be used: {error}")))?;
+        let prefix = fields.read("prefix", Node::word)?.unwrap_or_else(|| "reachgate".to_owned());
+        Ok(Self::Redis(Box::new(Redis { client, prefix, url, key })))
+    }
+}
+
+fn certificates(node: &Node, files: &Files<'_>) -> Result<TlsCertificates, Problem> {
+    // For its errors, which name the file at fault.
+    tls::client(node, files)?;
+    let pem =
+        |key| node.get(key).map(|file| Ok(tls::read_pem(file, files)?.text().into())).transpose();
+    let identity = pem("cert")?.zip(pem("key")?);
+    Ok(TlsCertificates {
+        client_tls: identity
+            .map(|(client_cert, client_key)| ClientTlsConfig { client_cert, client_key }),
+        root_cert: pem("ca")?,
+    })
+}
+
+/// When the audit log begins a new file, and when it drops an old one.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Retention {
+    pub(crate) rotate_size: u64,
+    pub(crate) keep_for: Option<Duration>,
+    pub(crate) keep_size: Option<u64>,
+}
+
+impl Default for Retention {
+    fn default() -> Self {
+        Self { rotate_size: 64 << 20, keep_for: None, keep_size: None }
+    }
+}
+
+impl Retention {
+    pub(super) fn read(node: &Node) -> Result<Self, Problem> {
+        let fields = node.fields(&["rotate_size", "keep_for", "keep_size"])?;
+        let size = |key| fields.read(key, |node| Ok(node.size()? as u64));
+        let keep_size = size("keep_size")?;
+        // Whole files go, so each should be a small part of what is kept.
+        let usual = Self::default().rotate_size.min(keep_size.map_or(u64::MAX, |size| size / 8));
+        let rotate_size = size("rotate_size")?.unwrap_or(usual);
+        if keep_size.is_some_and(|size| size < rotate_size.saturating_mul(2)) {
+            return Err(fields
+                .need("keep_size")?
+                .problem("`keep_size` must be at least twice `rotate_size`"));
+        }
+        Ok(Self { rotate_size, keep_for: fields.read("keep_for", Node::duration)?, keep_size })
+    }
+}

@@ -1,0 +1,101 @@
+//! What the core knows of a call, as its audit record has it.
+
+use super::{Admitted, Review, Traced};
+use crate::audit::{Decision, Record};
+use crate::call::Ask;
+use crate::config::{Config, Name};
+use crate::refusal::Refusal;
+
+const LONGEST_REASON: usize = 2000;
+
+impl Traced {
+    pub(crate) fn describe(&self, record: &mut Record) {
+        let Self { case, chain, parent, .. } = self;
+        let scrubber = &case.config.scrubber;
+        record.task = Some(scrubber.name(&chain.task));
+        record.parent = parent.map(|parent| parent.to_string());
+        record.chain = chain.callers().chain([&case.caller.agent]).map(Name::to_string).collect();
+        record.caller = Some(case.caller.agent.to_string());
+        record.agent = Some(case.endpoint.agent.to_string());
+        record.subject = chain.user.subject.as_deref().map(|subject| scrubber.name(subject));
+        record.reason = case.presented.reason.as_deref().map(|r| scrubber.text(r, LONGEST_REASON));
+    }
+}
+
+impl Review {
+    /// Adds to what [`Traced::describe`] says.
+    pub(crate) fn describe(&self, record: &mut Record) {
+        let case = &self.traced.case;
+        let scrubber = &case.config.scrubber;
+        record.method = Some(scrubber.name(&case.call.label));
+        record.housekeeping = !matches!(case.call.ask, Ask::Invoke(_));
+        record.capability = self.capability.as_ref().map(|c| c.name.to_string());
+        record.policies = self.clauses.iter().map(|clause| clause.place.clone()).collect();
+        record.args = scrubber.arguments(&case.call.args, self.redacted());
+        self.describe_scores(record);
+    }
+
+    pub(crate) fn describe_scores(&self, record: &mut Record) {
+        record.scores =
+            self.scores.iter().map(|(rule, score)| (rule.to_string(), *score)).collect();
+    }
+
+    /// The arguments, redacted and not cut to size.
+    pub(crate) fn whole_arguments(&self) -> crate::json::Object {
+        let case = &self.traced.case;
+        case.config.scrubber.whole_arguments(&case.call.args, self.redacted())
+    }
+
+    /// A call that fits no capability may be a near miss of any of them.
+    fn redacted(&self) -> impl Iterator<Item = &String> {
+        let candidates = match &self.capability {
+            Some(capability) => std::slice::from_ref(capability),
+            None => &self.traced.case.endpoint.capabilities,
+        };
+        candidates.iter().flat_map(|capability| &capability.redact)
+    }
+}
+
+impl Admitted {
+    pub(crate) fn describe(&self, record: &mut Record, config: &Config) {
+        let decision =
+            if self.would_deny.is_some() { Decision::WouldDeny } else { Decision::Allow };
+        record.decide(decision, self.would_deny.as_ref(), config);
+        record.flagged = self.flagged.iter().map(Name::to_string).collect();
+        if let Some(approval) = &self.approval {
+            record.approval = Some(approval.id.to_string());
+            record.approved_by =
+                approval.votes.iter().flat_map(|vote| &vote.by).map(Name::to_string).collect();
+            record.approved_by.dedup();
+        }
+    }
+}
+
+impl Record {
+    /// A copy that is small enough for a list of calls.
+    pub(crate) fn brief(&self, config: &Config) -> Self {
+        let shorten =
+            |text: &Option<String>| text.as_deref().map(|text| config.scrubber.name(text));
+        Self {
+            args: config.scrubber.brief_arguments(&self.args),
+            reason: shorten(&self.reason),
+            cause: shorten(&self.cause),
+            ..self.clone()
+        }
+    }
+
+    pub(crate) fn decide(
+        &mut self,
+        decision: Decision,
+        refusal: Option<&Refusal>,
+        config: &Config,
+    ) {
+        self.decision = decision;
+        if let Some(refusal) = refusal {
+            self.code = Some(refusal.code);
+            self.cause = Some(config.scrubber.text(&refusal.cause, LONGEST_REASON));
+            self.rule = refusal.rule.as_deref().map(str::to_owned);
+            self.approval = refusal.approval.map(|id| id.to_string());
+        }
+    }
+}

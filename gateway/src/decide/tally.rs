@@ -1,0 +1,96 @@
+//! What all the rules that are about a call say of it, together.
+
+use std::sync::Arc;
+
+use super::Review;
+use super::review::Stake;
+use crate::config::Name;
+use crate::id::Time;
+use crate::refusal::Refusal;
+use crate::rules::{Kind, Lesson, Occasion, Role, Rule, Then};
+use crate::state::{Change, Key, State};
+
+#[derive(Default)]
+pub(super) struct Tally {
+    pub(super) refusal: Option<Refusal>,
+    /// The `then: approve` rules that object, and why.
+    pub(super) asks: Vec<(Arc<Rule>, Refusal)>,
+    pub(super) flagged: Vec<Name>,
+    pub(super) changes: Vec<Change>,
+    pub(super) duties: Duties,
+    /// The cells in which the call holds a place.
+    pub(super) holds: Vec<Key>,
+    /// How much more of its origin's room the call may take.
+    pub(super) growth: usize,
+}
+
+/// What is owed to the rules when the call ends.
+#[derive(Default)]
+pub(crate) struct Duties {
+    pub(crate) lessons: Vec<Lesson>,
+    /// Some lesson is in the reply's content.
+    pub(crate) need_result: bool,
+    /// The breakers that an error could open.
+    pub(crate) breakers: Vec<(Name, Key)>,
+}
+
+impl Review {
+    /// `first_round` is when that was admitted, if the call is a later round of one.
+    pub(super) fn tally(&self, state: &State, now: Time, first_round: Option<Time>) -> Tally {
+        let mut tally = Tally::default();
+        let Some(facts) = self.facts() else { return tally };
+        let case = &self.traced.case;
+        // A later round is free only while the first still counts, or rounds could be saved up.
+        let has_counted = |stake: &&Stake| {
+            stake.role == Role::Guarded
+                && first_round.is_some_and(|first| now < first + stake.rule.covers_rounds_for())
+        };
+        for Stake { rule, role, key } in self.stakes.iter().filter(|stake| !has_counted(stake)) {
+            let score =
+                self.scores.iter().find(|(name, _)| *name == rule.name).and_then(|(_, s)| *s);
+            let (call, config, keys) = (case.id, &*case.config, &case.keys);
+            let ruled = key.clone().and_then(|key| {
+                let at =
+                    Occasion { rule, key, call, facts: &facts, score, config, keys, state, now };
+                Ok((key, rule.rule(*role, &at)?))
+            });
+            let (key, ruling) = match ruled {
+                Ok(ruled) => ruled,
+                Err(refusal) => {
+                    tally.object(rule, refusal, false);
+                    continue;
+                }
+            };
+            if let Some(objection) = ruling.objection {
+                tally.object(rule, objection, true);
+            }
+            tally.changes.extend(ruling.change);
+            let Some(lesson) = ruling.lesson else { continue };
+            tally.duties.lessons.push(lesson);
+            match (&rule.kind, role) {
+                // It only ever frees room, and so must not be refused for want of it.
+                (Kind::Reconcile, Role::Precedent) => continue,
+                (Kind::Reconcile | Kind::Concurrency(_), _) => tally.holds.push(key),
+                (Kind::Fresh(_), Role::Precedent) => tally.duties.need_result = true,
+                (Kind::Breaker(_), _) => tally.duties.breakers.push((rule.name.clone(), key)),
+                _ => {}
+            }
+            tally.growth += usize::from(state.may_grow(key));
+        }
+        tally
+    }
+}
+
+impl Tally {
+    fn object(&mut self, rule: &Arc<Rule>, refusal: Refusal, is_approvable: bool) {
+        // Keeps the refusal that lasts longest, so that nobody is told to retry in vain.
+        let lasts = |refusal: &Refusal| (!refusal.retryable, refusal.retry_after);
+        match rule.then {
+            Then::Log if self.flagged.contains(&rule.name) => {}
+            Then::Log => self.flagged.push(rule.name.clone()),
+            Then::Approve(_) if is_approvable => self.asks.push((Arc::clone(rule), refusal)),
+            _ if self.refusal.as_ref().is_some_and(|kept| lasts(&refusal) <= lasts(kept)) => {}
+            _ => self.refusal = Some(refusal),
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! Listening on for the reply to a write whose caller has been let go, to record it as evidence.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::Response;
+use serde_json::Value;
+use tokio::runtime::Handle as Runtime;
+use tokio::sync::OwnedSemaphorePermit;
+
+use super::relay::{collect, is_event_stream};
+use super::{Body, Passage, Sending};
+use crate::audit::{Evidence, Outcome};
+use crate::call::Handle;
+use crate::config::{Endpoint, Method};
+use crate::id::Time;
+use crate::protocol::sse::Splitter;
+use crate::protocol::{Exchange, Signal, Standing, View};
+use crate::refusal::Refusal;
+
+/// A request whose reply has not begun.
+pub(super) struct Awaited {
+    pub(super) reply: Sending<'static>,
+    pub(super) exchange: Arc<dyn Exchange>,
+}
+
+pub(super) struct Vigil {
+    awaited: Awaited,
+    passage: Arc<Passage>,
+    runtime: Runtime,
+    _place: OwnedSemaphorePermit,
+}
+
+impl Awaited {
+    /// `None` if the gateway is to hang up.
+    pub(super) fn into_vigil(self, passage: &Arc<Passage>, has_caller_left: bool) -> Option<Vigil> {
+        let gateway = &passage.gateway;
+        let is_cancelled = has_caller_left && self.exchange.is_cancelled_by_hanging_up();
+        if !passage.may_write || is_cancelled || *gateway.closing.borrow() {
+            return None;
+        }
+        let place = Arc::clone(&gateway.vigils).try_acquire_owned().ok()?;
+        Some(Vigil {
+            awaited: self,
+            passage: Arc::clone(passage),
+            runtime: Runtime::try_current().ok()?,
+            _place: place,
+        })
+    }
+}
+
+impl Vigil {
+    pub(super) fn keep(self) {
+        self.runtime.clone().spawn(async move {
+            let Self { awaited: Awaited { reply, exchange }, passage, _place, .. } = self;
+            let (gateway, patience) = (&passage.gateway, passage.config.limits.late_reply);
+            let heard = tokio::time::timeout(patience, async {
+                let response = reply.await.map_err(|failure| failure.cause)?;
+                read(response, &*exchange, &passage).await.map_err(|refusal| refusal.cause)
+            });
+            let mut closing = gateway.closing.subscribe();
+            let heard = tokio::select! {
+                heard = heard => heard.unwrap_or_else(|_| Err(format!("no reply within another {}", humantime::format_duration(patience)))),
+                _ = closing.wait_for(|closing| *closing) => Err("no reply before the gateway stopped".to_owned()),
+            };
+            let Standing { outcome, summary, .. } = heard.unwrap_or_else(|cause| Standing::new(Outcome::Unknown, cause));
+            let result = passage.config.scrubber.text(&summary, 500);
+            let evidence = Evidence { time: Time::now().rfc3339(), call: passage.id.to_string(), outcome, result };
+            if let Err(error) = gateway.log.add_evidence(&evidence) {
+                tracing::error!("cannot record the late reply to call {}: {error}", passage.id);
+            }
+        });
+    }
+}
+
+async fn read(
+    response: Response<Body>,
+    exchange: &dyn Exchange,
+    passage: &Passage,
+) -> Result<Standing, Refusal> {
+    let (head, body) = response.into_parts();
+    if exchange.is_opaque() || !head.status.is_success() {
+        return Ok(Standing::of_status(head.status));
+    }
+    let (mut bytes, limits) = (collect(body, passage).await?, &passage.config.limits);
+    limits.check_values(&bytes, "reply")?;
+    let mut splitter = Splitter::new(limits.reply_size);
+    let messages: Vec<Bytes> = match is_event_stream(&head) {
+        true => std::iter::from_fn(|| splitter.next(&mut bytes).ok()?)
+            .filter_map(|event| Some(event.data?.into()))
+            .collect(),
+        false => vec![bytes],
+    };
+    let mut standing = Standing::new(Outcome::Unknown, "the reply held no answer");
+    for mut message in messages.iter().filter_map(|json| serde_json::from_slice::<Value>(json).ok())
+    {
+        for signal in exchange.read(&mut message, &Bystander(&passage.endpoint))?.signals {
+            if let Signal::Answer(shown) | Signal::Progress(shown) = signal {
+                standing = shown;
+            }
+        }
+    }
+    Ok(standing)
+}
+
+/// Reads a reply that nobody will get.
+struct Bystander<'a>(&'a Endpoint);
+
+impl View for Bystander<'_> {
+    fn endpoint(&self) -> &Endpoint {
+        self.0
+    }
+
+    fn lists(&self, _method: &Method) -> bool {
+        false
+    }
+
+    fn owns(&self, _handle: &Handle) -> bool {
+        false
+    }
+
+    fn seal(&self, _text: &str) -> Option<String> {
+        None
+    }
+
+    fn ask(&self, _method: &str, _kinds: &[&str]) -> Result<(), Refusal> {
+        Err(Refusal::not_allowed("the upstream asked for input, and its caller had gone"))
+    }
+}

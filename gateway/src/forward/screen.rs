@@ -1,0 +1,42 @@
+//! Looking at a result before the caller does: for `reply_when`, and for the rules that learn from it.
+
+use serde_json::Value;
+
+use super::{Flight, Passage};
+use crate::policy::Facts;
+use crate::refusal::Refusal;
+
+#[derive(Default)]
+pub(super) struct Screen {
+    /// The last result, if a rule needs it.
+    pub(super) result: Option<Value>,
+    pub(super) has_withheld: bool,
+    /// What enforce mode would have answered.
+    pub(super) would_withhold: Option<Refusal>,
+}
+
+impl Flight {
+    pub(super) fn reads_results(&self) -> bool {
+        self.admitted.duties.need_result || self.passage.args.is_some()
+    }
+
+    /// An error means that the reply is withheld.
+    pub(super) fn screen(&mut self, result: Value) -> Result<(), Refusal> {
+        let Passage { config, caller, chain, capability, args, .. } = &*self.passage;
+        if let Some((capability, args)) = capability.as_ref().zip(args.as_ref())
+            && !config.policy.admits_reply(&Facts { caller, capability, args, chain }, &result)
+        {
+            let cause =
+                format!("the reply of `{}` does not meet its `reply_when`", capability.name);
+            if !config.is_observing() {
+                self.screen.has_withheld = true;
+                return Err(Refusal::not_allowed(format!("{cause}, and is withheld")));
+            }
+            self.screen.would_withhold = Some(Refusal::not_allowed(cause));
+        }
+        if self.admitted.duties.need_result && !result.is_null() {
+            self.screen.result = Some(result);
+        }
+        Ok(())
+    }
+}

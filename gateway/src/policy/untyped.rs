@@ -1,0 +1,54 @@
+//! A result as a Cedar value. It has no declared type, so each value keeps the one it has in JSON.
+
+use std::collections::HashSet;
+
+use cedar_policy::RestrictedExpression as Expression;
+use serde_json::Value;
+
+use super::context::decimal;
+
+/// Cedar recurses over values, and a result is the upstream's to shape.
+const DEEPEST: usize = 32;
+
+/// Of an object, only the members that a condition has `mentioned` are converted.
+pub(super) fn convert(result: &Value, mentioned: &HashSet<String>) -> Option<Expression> {
+    match result {
+        Value::Null => None,
+        Value::Object(members) => {
+            record(members.iter().filter(|(name, _)| mentioned.contains(*name)), DEEPEST)
+        }
+        other => value(other, DEEPEST),
+    }
+}
+
+/// A null member is absent.
+fn record<'a>(
+    members: impl Iterator<Item = (&'a String, &'a Value)>,
+    depth: usize,
+) -> Option<Expression> {
+    let present = members.filter(|(_, member)| !member.is_null());
+    let converted = present.map(|(name, member)| Some((name.clone(), value(member, depth)?)));
+    Expression::new_record(converted.collect::<Option<Vec<_>>>()?).ok()
+}
+
+fn value(json: &Value, depth: usize) -> Option<Expression> {
+    let depth = depth.checked_sub(1)?;
+    // What Cedar has no value for becomes text, on which any comparison as a number fails.
+    let as_text = || Expression::new_string(json.to_string());
+    Some(match json {
+        Value::Null => as_text(),
+        Value::Bool(flag) => Expression::new_bool(*flag),
+        Value::String(text) => Expression::new_string(text.clone()),
+        Value::Number(number) => {
+            let whole = number.as_i64().or_else(|| crate::json::number(number.as_f64()?)?.as_i64());
+            whole
+                .map(Expression::new_long)
+                .or_else(|| decimal(number).map(Expression::new_decimal))
+                .unwrap_or_else(as_text)
+        }
+        Value::Array(items) => Expression::new_set(
+            items.iter().map(|item| value(item, depth)).collect::<Option<Vec<_>>>()?,
+        ),
+        Value::Object(members) => record(members.iter(), depth)?,
+    })
+}

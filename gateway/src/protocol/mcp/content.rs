@@ -1,0 +1,30 @@
+//! The JSON in the result of a tool or a resource.
+
+use serde_json::Value;
+
+/// `None` for an error and for a request for input, which hold no result.
+pub(super) fn of(result: &Value) -> Option<Value> {
+    let is_a_question = result.get("resultType").is_some_and(|kind| kind == "input_required");
+    if is_a_question || result.get("isError") == Some(&Value::Bool(true)) {
+        return None;
+    }
+    let in_text = || match result.get("content").or(result.get("contents"))?.as_array()?.as_slice()
+    {
+        [only] => serde_json::from_str(only.get("text")?.as_str()?).ok(),
+        _ => None,
+    };
+    let found = match result.get("structuredContent").filter(|content| !content.is_null()) {
+        // The official servers wrap a tool's text like this, even when the text is JSON.
+        Some(wrapped) if is_wrapped_text(wrapped) => {
+            in_text().filter(Value::is_object).or(Some(wrapped.clone()))
+        }
+        Some(structured) => Some(structured.clone()),
+        None => in_text(),
+    };
+    Some(found.unwrap_or_default())
+}
+
+fn is_wrapped_text(content: &Value) -> bool {
+    content.as_object().is_some_and(|members| members.len() == 1)
+        && content.get("result").is_some_and(Value::is_string)
+}

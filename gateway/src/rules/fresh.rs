@@ -1,0 +1,104 @@
+//! `fresh`: a write must name the newest version that a read has shown, and uses it up.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::by::identity_of;
+use super::{Argument, Occasion, Ruling};
+use crate::audit::Outcome;
+use crate::id::{CallId, Time};
+use crate::keys::Digest;
+use crate::refusal::{Code, Refusal};
+use crate::state::{Change, Hold};
+
+pub(crate) struct Fresh {
+    pub(crate) within: Duration,
+    /// Where a result has the version, as a JSON pointer.
+    pub(crate) seen: Arc<str>,
+    pub(crate) sent: Argument,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Version {
+    /// `None` once a write has used it up.
+    seen: Option<Digest>,
+    /// When the read that showed it was admitted: it may be that old.
+    read_at: Time,
+    /// The last write. Its hold ends with its flight.
+    write: Option<Hold>,
+    pub(crate) kept_until: Time,
+}
+
+impl Version {
+    fn writer(&self) -> Option<CallId> {
+        self.write.as_ref().map(|write| write.call)
+    }
+}
+
+impl Fresh {
+    pub(super) fn check(&self, at: &Occasion<'_>) -> Result<Ruling, Refusal> {
+        let sent = at.keys.digest([self.sent.identity(at.facts)?]);
+        let before = at.cell::<Version>().cloned().unwrap_or_default();
+        let seen = before.seen.filter(|_| at.now < before.read_at + self.within);
+        let (key, call, write, within) = (at.key, at.call, at.hold(), self.within);
+        let use_up = Change::edit(key, at.origin(), move |version, now| {
+            let kept_until = write.until.max(now + within);
+            *version =
+                Some(Version { seen: None, read_at: now, write: Some(write.clone()), kept_until });
+        });
+        let ruling = Ruling::new(Some(use_up), move |ending| {
+            let earlier = (ending.outcome == Outcome::NotDispatched).then(|| before.clone());
+            Some(Change::amend(key, move |version: &mut Version, now| {
+                match (version.write.as_mut().filter(|write| write.call == call), &earlier) {
+                    (None, _) => {}
+                    (Some(_), Some(earlier)) => *version = earlier.clone(),
+                    (Some(write), None) => {
+                        (write.until, version.kept_until) = (Time(0), now + within)
+                    }
+                }
+            }))
+        });
+        Ok(ruling.objecting(seen != Some(sent), || {
+            let after = at.rule.after_in_words();
+            let cause = match seen {
+                Some(_) => {
+                    format!("{} is not the newest version that {after} has shown", self.sent)
+                }
+                None => format!(
+                    "{after} has shown no version in the last {} that a write has not used up",
+                    humantime::format_duration(self.within)
+                ),
+            };
+            Refusal::new(Code::StaleState, cause)
+        }))
+    }
+
+    /// A read that overlaps a write may show the version from before it, and so teaches nothing.
+    pub(super) fn learn(&self, at: &Occasion<'_>) -> Ruling {
+        let write = at.cell::<Version>().and_then(|version| version.write.as_ref());
+        if write.is_some_and(|write| at.state.is_in_flight(write, at.now)) {
+            return Ruling::default();
+        }
+        let (writer, call, read_at, within) =
+            (write.map(|write| write.call), at.call, at.now, self.within);
+        let (key, origin, keys, pointer) =
+            (at.key, at.origin().clone(), Arc::clone(at.keys), self.seen.clone());
+        Ruling::new(None, move |ending| {
+            let shown: Option<&Value> =
+                ending.result.filter(|_| ending.is_success)?.pointer(&pointer);
+            let seen = Some(keys.digest([identity_of(shown?)?]));
+            Some(Change::edit(key, &origin, move |version: &mut Option<Version>, _| {
+                let version = version.get_or_insert_default();
+                // A write that is in `after` too shows the version that it made.
+                let is_undisturbed = [None, writer, Some(call)].contains(&version.writer());
+                if is_undisturbed && version.read_at <= read_at {
+                    (version.seen, version.read_at) = (seen, read_at);
+                    version.kept_until = version.kept_until.max(read_at + within);
+                }
+            }))
+        })
+    }
+}

@@ -1,0 +1,27 @@
+//! `risk`: no call that a classifier scores above `above`. The pipeline fetches the score.
+
+use std::time::Duration;
+
+use http::HeaderMap;
+
+use super::{Occasion, Ruling};
+use crate::refusal::Refusal;
+
+pub(crate) struct Risk {
+    pub(crate) scorer: String,
+    pub(crate) headers: HeaderMap,
+    pub(crate) timeout: Duration,
+    pub(crate) above: f64,
+}
+
+impl Risk {
+    /// The caller is not told the score, which it could tune its next try by.
+    pub(super) fn check(&self, at: &Occasion<'_>) -> Ruling {
+        Ruling::default().objecting(at.score.is_none_or(|score| score > self.above), || {
+            Refusal::not_allowed(match at.score {
+                Some(_) => "this call was scored as too risky",
+                None => "the risk of this call could not be scored",
+            })
+        })
+    }
+}

@@ -1,0 +1,114 @@
+//! The calls whose chain tokens are good.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Cell, Change, Holds, Key, Owner, Shelf, State};
+use crate::chain::OpenCall;
+use crate::id::{CallId, ReplicaId, Time};
+use crate::keys::Digest;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Opened {
+    pub(crate) call: Arc<OpenCall>,
+    pub(super) closes: Time,
+    /// The gateway that carries the call. If that dies before the answer, so does the token.
+    carrier: Option<ReplicaId>,
+    is_working: bool,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Attached {
+    calls: Vec<CallId>,
+    pub(super) until: Time,
+}
+
+fn key_of(call: CallId) -> Key {
+    Shelf::Call.key(call.0)
+}
+
+impl State {
+    pub(crate) fn open_call(&self, id: CallId, now: Time) -> Option<&Arc<OpenCall>> {
+        let opened = self.get::<Opened>(key_of(id), now)?;
+        opened.carrier.is_none_or(|carrier| self.is_alive(carrier, now)).then_some(&opened.call)
+    }
+
+    /// The calls that stay open for as long as `task` is unfinished, if it is that owner's.
+    pub(crate) fn attached_to(&self, task: Digest, owner: Digest, now: Time) -> Vec<Arc<OpenCall>> {
+        let attached = self.get::<Attached>(Shelf::Attached.key(task), now);
+        let is_ours = self.owner_of(task, now).is_some_and(|known: &Owner| known.identity == owner);
+        let calls = attached.filter(|_| is_ours).into_iter().flat_map(|attached| &attached.calls);
+        calls
+            .filter_map(|id| Some(Arc::clone(&self.get::<Opened>(key_of(*id), now)?.call)))
+            .collect()
+    }
+
+    /// Whether an agent is still working on a task whose call has been answered.
+    pub(crate) fn any_working(&self, now: Time) -> bool {
+        self.entries.values().any(|entry| {
+            matches!(&entry.cell, Cell::Opened(opened) if opened.is_working && now < opened.closes)
+        })
+    }
+
+    fn close(&mut self, id: CallId, now: Time) {
+        self.amend(key_of(id), now, |opened: &mut Opened| {
+            opened.closes = opened.closes.min(now + opened.call.linger);
+            (opened.carrier, opened.is_working) = (None, false);
+        });
+    }
+}
+
+impl Change {
+    pub(crate) fn open(call: Arc<OpenCall>, carrier: ReplicaId) -> Self {
+        Self::edit(key_of(call.id), &call.chain.origin.clone(), move |cell, _| {
+            let (call, closes) = (Arc::clone(&call), call.chain.deadline);
+            *cell = Some(Opened { call, closes, carrier: Some(carrier), is_working: false });
+        })
+    }
+
+    pub(crate) fn close(call: CallId) -> Self {
+        Self::new(move |state, now| state.close(call, now))
+    }
+
+    /// The call's token now stays good until the task is seen to be final.
+    pub(crate) fn attach(call: CallId, task: Digest) -> Self {
+        Self::new(move |state, now| {
+            let opened = state.get::<Opened>(key_of(call), now);
+            let Some(opened) = opened.filter(|opened| opened.carrier.is_some()) else { return };
+            let (origin, closes) = (opened.call.chain.origin.clone(), opened.closes);
+            state.amend(key_of(call), now, |opened: &mut Opened| {
+                (opened.carrier, opened.is_working) = (None, true);
+            });
+            // Those that have expired go, or a task that is never final could gather ids for ever.
+            let earlier = state.get::<Attached>(Shelf::Attached.key(task), now).cloned();
+            let Attached { mut calls, until } = earlier.unwrap_or_default();
+            calls.retain(|id| state.get::<Opened>(key_of(*id), now).is_some());
+            calls.push(call);
+            state.edit(Shelf::Attached.key(task), &origin, now, |cell| {
+                *cell = Some(Attached { calls, until: until.max(closes) });
+            });
+        })
+    }
+
+    /// The owner's task has stopped working: for good, or until its caller says more.
+    pub(crate) fn halt(task: Digest, owner: Digest, is_final: bool) -> Self {
+        Self::new(move |state, now| {
+            let calls = state.attached_to(task, owner, now);
+            for call in &calls {
+                for key in &call.holds {
+                    state.amend(*key, now, |holds: &mut Holds| holds.release(&[call.id]));
+                }
+                match is_final {
+                    true => state.close(call.id, now),
+                    false => state.amend(key_of(call.id), now, |opened: &mut Opened| {
+                        opened.is_working = false;
+                    }),
+                }
+            }
+            if is_final && !calls.is_empty() {
+                Self::remove(Shelf::Attached.key(task)).run(state, now);
+            }
+        })
+    }
+}

@@ -1,0 +1,86 @@
+//! A change to the state, which a store may have to work out more than once before it commits.
+
+use std::sync::Arc;
+
+use super::{Content, Key, State};
+use crate::config::Name;
+use crate::id::Time;
+
+type Run = dyn Fn(&mut State, Time) + Send + Sync;
+
+#[derive(Clone)]
+pub(crate) struct Change {
+    run: Arc<Run>,
+    is_repeatable: bool,
+}
+
+impl Change {
+    /// Edits one cell, which is `None` if absent. A new one is charged to `origin`.
+    pub(crate) fn edit<T: Content>(
+        key: Key,
+        origin: &Name,
+        edit: impl Fn(&mut Option<T>, Time) + Send + Sync + 'static,
+    ) -> Self {
+        let origin = origin.clone();
+        Self::new(move |state, now| state.edit(key, &origin, now, |cell| edit(cell, now)))
+    }
+
+    pub(crate) fn put<T: Content + Clone + Send + Sync + 'static>(
+        key: Key,
+        origin: &Name,
+        content: T,
+    ) -> Self {
+        Self::edit(key, origin, move |cell, _| *cell = Some(content.clone()))
+    }
+
+    /// Edits one cell, if it is there.
+    pub(crate) fn amend<T: Content>(
+        key: Key,
+        amend: impl Fn(&mut T, Time) + Send + Sync + 'static,
+    ) -> Self {
+        Self::new(move |state, now| state.amend(key, now, |content| amend(content, now)))
+    }
+
+    pub(crate) fn remove(key: Key) -> Self {
+        Self::new(move |state, _| {
+            if state.entry(key).is_some() {
+                state.take(key);
+                state.touched.push(key);
+            }
+        })
+    }
+
+    /// Afterwards, forgets the least recently edited cells of the key's pool, until `room` are left.
+    pub(crate) fn evicting(self, key: Key, origin: &Name, room: usize) -> Self {
+        let account = (key.shelf.pool(), origin.clone());
+        Self::new(move |state, now| {
+            self.run(state, now);
+            state.trim(account.clone(), room);
+        })
+    }
+
+    pub(super) fn new(run: impl Fn(&mut State, Time) + Send + Sync + 'static) -> Self {
+        Self { run: Arc::new(run), is_repeatable: true }
+    }
+
+    /// For a change that is better lost than made twice.
+    pub(crate) fn at_most_once(self) -> Self {
+        Self { is_repeatable: false, ..self }
+    }
+
+    pub(crate) fn is_repeatable(&self) -> bool {
+        self.is_repeatable
+    }
+
+    pub(super) fn run(&self, state: &mut State, now: Time) {
+        (self.run)(state, now);
+    }
+}
+
+impl State {
+    pub(super) fn amend<T: Content>(&mut self, key: Key, now: Time, amend: impl FnOnce(&mut T)) {
+        if let Some(origin) = self.entry(key).map(|entry| entry.origin.clone()) {
+            self.edit(key, &origin, now, |cell: &mut Option<T>| cell.as_mut().map_or((), amend));
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! What a call holds while it is in flight, and whether the gateway that carries it still lives.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Change, Key, Shelf, State};
+use crate::config::Name;
+use crate::id::{CallId, ReplicaId, Time};
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Holds(pub(crate) Vec<Hold>);
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Hold {
+    pub(crate) call: CallId,
+    pub(crate) carrier: ReplicaId,
+    /// From when the call is no longer in flight.
+    pub(crate) until: Time,
+    /// Set on a hold that outlasts its flight, and so has to be explained to an operator.
+    pub(crate) origins: Option<Box<Origins>>,
+}
+
+/// Where a hold came from.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Origins {
+    pub(crate) rule: Name,
+    pub(crate) capability: Name,
+    pub(crate) task: String,
+    pub(crate) time: Time,
+}
+
+/// A replica's word that it is alive.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Lease {
+    pub(super) until: Time,
+}
+
+impl Holds {
+    pub(crate) fn release(&mut self, calls: &[CallId]) {
+        self.0.retain(|hold| !calls.contains(&hold.call));
+    }
+
+    pub(super) fn last_expiry(&self) -> Time {
+        let expiry = |hold: &Hold| if hold.origins.is_some() { Time::NEVER } else { hold.until };
+        self.0.iter().map(expiry).max().unwrap_or_default()
+    }
+}
+
+impl State {
+    pub(crate) fn holds(&self, key: Key, now: Time) -> &[Hold] {
+        self.get::<Holds>(key, now).map_or(&[], |holds| &holds.0)
+    }
+
+    pub(crate) fn is_in_flight(&self, hold: &Hold, now: Time) -> bool {
+        now < hold.until && self.is_alive(hold.carrier, now)
+    }
+
+    pub(super) fn is_alive(&self, replica: ReplicaId, now: Time) -> bool {
+        replica == self.replica || self.get::<Lease>(Shelf::Lease.key(replica.0), now).is_some()
+    }
+}
+
+impl Change {
+    pub(crate) fn hold(key: Key, origin: &Name, hold: Hold) -> Self {
+        Self::edit(key, origin, move |holds: &mut Option<Holds>, _| {
+            holds.get_or_insert_default().0.push(hold.clone());
+        })
+    }
+
+    pub(crate) fn release(key: Key, calls: Vec<CallId>) -> Self {
+        Self::amend(key, move |holds: &mut Holds, _| holds.release(&calls))
+    }
+
+    pub(crate) fn lease(replica: ReplicaId, length: std::time::Duration) -> Self {
+        Self::edit(Shelf::Lease.key(replica.0), &Name::default(), move |lease, now| {
+            *lease = Some(Lease { until: now + length });
+        })
+    }
+}

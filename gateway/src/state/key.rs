@@ -1,0 +1,155 @@
+//! Where a cell is kept, for how long, and whose room it takes.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize, de};
+
+use crate::keys::Digest;
+
+/// Says nothing of the values that it stands for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) struct Key {
+    pub(crate) shelf: Shelf,
+    digest: Digest,
+}
+
+/// A kind of cell, as far as a store needs to know.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) enum Shelf {
+    Call,
+    /// The calls that stay open for one task of an agent.
+    Attached,
+    Lease,
+    Owner,
+    Paths,
+    Rate,
+    Slots,
+    Doubts,
+    /// Every other kind of rule.
+    Rule,
+    Approval,
+    Request,
+    Blocks,
+    Trail,
+}
+
+/// What becomes of a cell when a gateway that keeps its own state stops.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Keeping {
+    /// It ends with the process, as the connections that it is about do.
+    Transient,
+    /// It is written within a tenth of a second.
+    Soon,
+    /// It is on the disk itself before anything is done on the strength of it.
+    Durable,
+}
+
+/// Cells that count against one limit of an origin.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Pool {
+    Calls,
+    Rules,
+    Owners,
+    Approvals,
+    Trails,
+    /// Bounded by the cells that they go with, or by the operator.
+    Other,
+}
+
+const SHELVES: &[(Shelf, &str)] = &[
+    (Shelf::Call, "call"),
+    (Shelf::Attached, "attached"),
+    (Shelf::Lease, "lease"),
+    (Shelf::Owner, "owner"),
+    (Shelf::Paths, "paths"),
+    (Shelf::Rate, "rate"),
+    (Shelf::Slots, "slots"),
+    (Shelf::Doubts, "doubts"),
+    (Shelf::Rule, "rule"),
+    (Shelf::Approval, "approval"),
+    (Shelf::Request, "request"),
+    (Shelf::Blocks, "blocks"),
+    (Shelf::Trail, "trail"),
+];
+
+impl Shelf {
+    pub(crate) fn key(self, digest: impl Into<Digest>) -> Key {
+        Key { shelf: self, digest: digest.into() }
+    }
+
+    pub(crate) fn keeping(self) -> Keeping {
+        match self {
+            Self::Call | Self::Attached | Self::Lease | Self::Slots | Self::Trail => {
+                Keeping::Transient
+            }
+            Self::Owner | Self::Paths | Self::Rate => Keeping::Soon,
+            Self::Doubts | Self::Rule | Self::Approval | Self::Request | Self::Blocks => {
+                Keeping::Durable
+            }
+        }
+    }
+
+    pub(crate) fn pool(self) -> Pool {
+        match self {
+            Self::Call => Pool::Calls,
+            Self::Rate | Self::Slots | Self::Doubts | Self::Rule => Pool::Rules,
+            Self::Owner => Pool::Owners,
+            Self::Request => Pool::Approvals,
+            Self::Trail => Pool::Trails,
+            Self::Attached | Self::Lease | Self::Paths | Self::Approval | Self::Blocks => {
+                Pool::Other
+            }
+        }
+    }
+
+    /// Whether operators can ask for all of its cells.
+    pub(crate) fn is_listed(self) -> bool {
+        matches!(self, Self::Doubts | Self::Request)
+    }
+
+    pub(crate) fn as_str(self) -> &'static str {
+        SHELVES.iter().find(|(shelf, _)| *shelf == self).map_or("", |(_, name)| name)
+    }
+}
+
+impl Pool {
+    pub(crate) fn as_str(self) -> &'static str {
+        match self {
+            Self::Calls => "calls",
+            Self::Rules => "rules",
+            Self::Owners => "owners",
+            Self::Approvals => "approvals",
+            Self::Trails => "trails",
+            Self::Other => "other",
+        }
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}:{}", self.shelf.as_str(), String::from(self.digest))
+    }
+}
+
+impl FromStr for Key {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let (name, digest) = text.split_once(':').ok_or("a key has two parts")?;
+        let (shelf, _) = SHELVES.iter().find(|(_, known)| *known == name).ok_or("no such shelf")?;
+        Ok(shelf.key(Digest::try_from(digest.to_owned())?))
+    }
+}
+
+impl Serialize for Key {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Key {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        String::deserialize(deserializer)?.parse().map_err(de::Error::custom)
+    }
+}

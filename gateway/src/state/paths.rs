@@ -1,0 +1,41 @@
+//! The paths below its `url` that an agent has declared in its card.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Change, Key, Shelf, State};
+use crate::config::Endpoint;
+use crate::id::Time;
+use crate::keys::Keys;
+
+const MOST_PATHS: usize = 32;
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Paths(Vec<String>);
+
+fn key_of(endpoint: &Endpoint, keys: &Keys) -> Key {
+    Shelf::Paths.key(keys.digest([&*endpoint.agent, &endpoint.url.whole()]))
+}
+
+impl State {
+    pub(crate) fn declared_paths(
+        &self,
+        endpoint: &Endpoint,
+        keys: &Keys,
+        now: Time,
+    ) -> Vec<String> {
+        self.get::<Paths>(key_of(endpoint, keys), now).cloned().unwrap_or_default().0
+    }
+}
+
+impl Change {
+    /// A card may differ by caller or version, so earlier paths stay.
+    pub(crate) fn declare(endpoint: &Endpoint, keys: &Keys, paths: Vec<String>) -> Self {
+        Self::edit(key_of(endpoint, keys), &endpoint.agent, move |known: &mut Option<Paths>, _| {
+            let Paths(known) = known.get_or_insert_default();
+            let mut new: Vec<_> = paths.iter().filter(|p| !known.contains(p)).cloned().collect();
+            new.dedup();
+            known.splice(..0, new);
+            known.truncate(MOST_PATHS);
+        })
+    }
+}

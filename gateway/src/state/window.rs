@@ -1,0 +1,124 @@
+//! The marks that admitted calls leave for the rules that count over a length of time.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Change, Key, State};
+use crate::config::Name;
+use crate::id::Time;
+
+/// A window is cut into this many slots, which bounds its size at any rate of calls.
+const SLOTS: u64 = 1000;
+
+type Stored = (Time, u128, Option<Name>);
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(from = "Stored", into = "Stored")]
+pub(crate) struct Mark {
+    pub(crate) expires: Time,
+    pub(crate) amount: u128,
+    pub(crate) label: Option<Name>,
+}
+
+impl From<Stored> for Mark {
+    fn from((expires, amount, label): Stored) -> Self {
+        Self { expires, amount, label }
+    }
+}
+
+impl From<Mark> for Stored {
+    fn from(mark: Mark) -> Self {
+        (mark.expires, mark.amount, mark.label)
+    }
+}
+
+impl Mark {
+    /// Expires at the end of a slot: never early, and late by a thousandth of `length` at most.
+    pub(crate) fn lasting(length: Duration, now: Time, label: Option<Name>) -> Self {
+        let slot = ((Time(0) + length).0 / SLOTS).max(1);
+        Self { expires: Time(((now + length).0 / slot + 1).saturating_mul(slot)), amount: 1, label }
+    }
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(transparent)]
+pub(crate) struct Window {
+    /// In order of expiry.
+    marks: VecDeque<Mark>,
+    /// Marks that expire before this have not changed since [`Window::take_news`].
+    #[serde(skip)]
+    news_from: Time,
+}
+
+impl Window {
+    pub(super) fn len(&self) -> usize {
+        self.marks.len()
+    }
+
+    pub(super) fn last_expiry(&self) -> Time {
+        self.marks.back().map_or(Time(0), |mark| mark.expires)
+    }
+
+    /// The marks from the earliest that has changed, and when that expires. A busy window is long
+    /// and changes only at its end, so a journal need not write all of it each time.
+    pub(super) fn take_news(&mut self) -> (Self, Time) {
+        let from = std::mem::replace(&mut self.news_from, Time::NEVER);
+        let news = self.marks.iter().filter(|mark| mark.expires >= from).cloned().collect();
+        (Self { marks: news, news_from: Time(0) }, from)
+    }
+
+    /// Puts the marks of `earlier` that expire between `now` and `from` in front of these news.
+    pub(crate) fn follow(&mut self, earlier: Self, from: Time, now: Time) {
+        let news = std::mem::replace(&mut self.marks, earlier.marks);
+        self.marks.retain(|mark| now < mark.expires && mark.expires < from);
+        self.marks.extend(news);
+    }
+
+    /// Where the slot of `mark` is, or else where it would go.
+    fn find(&mut self, mark: &Mark) -> Result<usize, usize> {
+        self.news_from = self.news_from.min(mark.expires);
+        self.marks
+            .binary_search_by(|slot| (slot.expires, &slot.label).cmp(&(mark.expires, &mark.label)))
+    }
+}
+
+impl State {
+    /// The marks under `key` that have not expired, the earliest to expire first.
+    pub(crate) fn marks(&self, key: Key, now: Time) -> impl Iterator<Item = &Mark> + Clone {
+        let marks = self.get::<Window>(key, now).into_iter().flat_map(|window| &window.marks);
+        marks.skip_while(move |mark| mark.expires <= now)
+    }
+}
+
+impl Change {
+    pub(crate) fn count(key: Key, origin: &Name, mark: Mark) -> Self {
+        Self::edit(key, origin, move |window: &mut Option<Window>, now| {
+            let window = window.get_or_insert_with(|| Window {
+                // Most windows never get a second mark.
+                marks: VecDeque::with_capacity(1),
+                news_from: Time(0),
+            });
+            while window.marks.pop_front_if(|mark| mark.expires <= now).is_some() {}
+            match window.find(&mark) {
+                Ok(position) => window.marks.get_mut(position).into_iter().for_each(|slot| {
+                    slot.amount = slot.amount.saturating_add(mark.amount);
+                }),
+                Err(position) => window.marks.insert(position, mark.clone()),
+            }
+        })
+    }
+
+    pub(crate) fn uncount(key: Key, mark: Mark) -> Self {
+        let uncount = Self::amend(key, move |window: &mut Window, _| {
+            let Ok(position) = window.find(&mark) else { return };
+            let Some(slot) = window.marks.get_mut(position) else { return };
+            slot.amount = slot.amount.saturating_sub(mark.amount);
+            if slot.amount == 0 {
+                window.marks.remove(position);
+            }
+        });
+        uncount.at_most_once()
+    }
+}

@@ -1,0 +1,310 @@
+//! The connection to Redis, and how cells are laid out there. docs/replicas.md describes it.
+
+use std::collections::{HashMap, HashSet};
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use redis::aio::MultiplexedConnection;
+use redis::{AsyncConnectionConfig, Client, FromRedisValue, Pipeline, RedisError, Value};
+
+use super::Policies;
+use super::job::{Setback, SetbackKind};
+use crate::config::Redis;
+use crate::id::{ReplicaId, Time};
+use crate::keys::Keys;
+use crate::state::{Account, Cell, Entry, Key, Pool, Shelf, State, Wanted};
+use crate::store::{FORMAT, Outage};
+
+const TIMEOUT: Duration = Duration::from_secs(2);
+/// In milliseconds: how long the others wait for a replica that has asked for a turn.
+const TURN: u64 = 250;
+
+pub(super) struct Link {
+    client: Client,
+    connection: Option<MultiplexedConnection>,
+    prefix: String,
+    keys: Arc<Keys>,
+    replica: String,
+    policies: Policies,
+    has_seen_state: bool,
+}
+
+/// Some cells as they were at one moment. Redis watches them until the next command.
+#[derive(Default)]
+pub(super) struct Snapshot {
+    /// By Redis's clock, so that replicas agree on every window.
+    pub(super) now: Time,
+    cells: HashMap<Key, Option<Entry>>,
+    used: HashMap<Account, usize>,
+    pub(super) unreadable: HashSet<Key>,
+    pub(super) is_anothers_turn: bool,
+    is_our_turn: bool,
+    is_unclaimed: bool,
+}
+
+impl Snapshot {
+    pub(super) fn state(&self, replica: ReplicaId) -> State {
+        State::excerpt(replica, self.cells.clone(), self.used.clone())
+    }
+}
+
+impl Link {
+    pub(super) fn new(
+        redis: &Redis,
+        keys: Arc<Keys>,
+        replica: ReplicaId,
+        policies: Policies,
+    ) -> Self {
+        Self {
+            client: redis.client.clone(),
+            connection: None,
+            prefix: redis.prefix.clone(),
+            keys,
+            replica: format!("{:016x}", replica.0),
+            policies,
+            has_seen_state: false,
+        }
+    }
+
+    pub(super) fn disconnect(&mut self) {
+        self.connection = None;
+    }
+
+    pub(super) async fn load(
+        &mut self,
+        wanted: &Wanted,
+        asks_a_turn: bool,
+    ) -> Result<Snapshot, Outage> {
+        let (keys, accounts): (Vec<_>, Vec<_>) =
+            (wanted.keys.iter().collect(), wanted.accounts.iter().collect());
+        let names: Vec<String> = keys.iter().map(|key| self.name(key)).collect();
+        let (claim, turn) = (self.name("format"), self.name("turn"));
+        let mut commands = redis::pipe();
+        commands.cmd("UNWATCH").ignore().cmd("WATCH").arg(&claim).arg(&names).ignore();
+        if asks_a_turn {
+            commands
+                .cmd("SET")
+                .arg(&turn)
+                .arg(&self.replica)
+                .arg("NX")
+                .arg("PX")
+                .arg(TURN)
+                .ignore();
+        }
+        commands.cmd("TIME").cmd("MGET").arg(&claim).arg(&turn).arg(&names);
+        for account in &accounts {
+            commands.zcount(self.ledger(account), Time::now().0, "+inf");
+        }
+        let mut replies = self.ask_again_if_stale::<Vec<Value>>(&commands).await?.into_iter();
+        let (seconds, microseconds): (u64, u64) = parse(replies.next())?;
+        let mut values = parse::<Vec<Option<Vec<u8>>>>(replies.next())?.into_iter();
+        let (claim, turn) = (values.next().flatten(), values.next().flatten());
+        self.check_claim(claim.as_deref())?;
+
+        let is_our_turn = turn.as_deref() == Some(self.replica.as_bytes());
+        let mut snapshot = Snapshot {
+            now: Time(seconds.saturating_mul(1000).saturating_add(microseconds / 1000)),
+            is_anothers_turn: turn.is_some() && !is_our_turn,
+            is_our_turn,
+            is_unclaimed: claim.is_none(),
+            ..Snapshot::default()
+        };
+        for (key, value) in keys.into_iter().zip(values) {
+            match value.map(|sealed| self.unseal(*key, &sealed)) {
+                Some(None) => drop(snapshot.unreadable.insert(*key)),
+                entry => drop(snapshot.cells.insert(*key, entry.flatten())),
+            }
+        }
+        for account in accounts {
+            snapshot.used.insert(account.clone(), parse(replies.next())?);
+        }
+        Ok(snapshot)
+    }
+
+    /// Writes the `touched` cells of `state`. False if a cell of the snapshot has changed since.
+    pub(super) async fn commit(
+        &mut self,
+        snapshot: &Snapshot,
+        state: &State,
+        touched: &HashSet<Key>,
+    ) -> Result<bool, Setback> {
+        let mut commands = redis::pipe();
+        commands.atomic();
+        if snapshot.is_unclaimed {
+            commands.set(self.name("format"), self.claim()).ignore();
+        }
+        if snapshot.is_our_turn {
+            commands.del(self.name("turn")).ignore();
+        }
+        let mut indexes = HashSet::new();
+        for key in touched {
+            let before = snapshot.cells.get(key).and_then(Option::as_ref);
+            for (index, members) in before.into_iter().flat_map(|entry| self.indexes(*key, entry)) {
+                commands.zrem(index, members).ignore();
+            }
+            let Some(entry) = state.entry(*key) else {
+                commands.del(self.name(key)).ignore();
+                continue;
+            };
+            commands.cmd("SET").arg(self.name(key)).arg(self.seal(*key, entry)?);
+            if entry.expires != Time::NEVER {
+                commands.arg("PX").arg(entry.expires.0.saturating_sub(snapshot.now.0).max(1));
+            }
+            commands.ignore();
+            for (index, members) in self.indexes(*key, entry) {
+                let scored: Vec<_> =
+                    members.iter().map(|member| (entry.expires.0, member)).collect();
+                commands.zadd_multiple(&index, &scored).ignore();
+                indexes.insert(index);
+            }
+        }
+        for index in indexes {
+            commands.zrembyscore(index, "-inf", snapshot.now.0).ignore();
+        }
+        let trims: Vec<_> =
+            state.trims().map(|(account, room)| (self.ledger(account), *room)).collect();
+        for (ledger, _) in &trims {
+            commands.zcard(ledger);
+        }
+        let sizes = self.ask::<Option<Vec<usize>>>(&commands).await;
+        let sizes =
+            sizes.map_err(|outage| Setback { outage, kind: SetbackKind::MaybeCommitted })?;
+        let Some(sizes) = sizes else { return Ok(false) };
+        for ((ledger, room), size) in
+            trims.into_iter().zip(sizes).filter(|((_, room), size)| size > room)
+        {
+            // The next commit tries again.
+            let _ = self.evict(&ledger, size - room).await;
+        }
+        Ok(true)
+    }
+
+    pub(super) async fn list(&mut self, shelf: Shelf, most: usize) -> Result<Vec<Key>, Outage> {
+        let mut commands = redis::pipe();
+        let most = isize::try_from(most).unwrap_or(isize::MAX);
+        commands.zrangebyscore_limit(self.listing(shelf), Time::now().0, "+inf", 0, most);
+        let (members,): (Vec<String>,) = self.ask_again_if_stale(&commands).await?;
+        Ok(members.iter().filter_map(|member| member.parse().ok()).collect())
+    }
+
+    async fn evict(&mut self, ledger: &str, count: usize) -> Result<(), Outage> {
+        let (oldest,): (Vec<(String, f64)>,) =
+            self.ask(redis::pipe().cmd("ZPOPMIN").arg(ledger).arg(count)).await?;
+        let names: Vec<String> = oldest.iter().map(|(member, _)| self.name(member)).collect();
+        self.ask(redis::pipe().del(names).ignore()).await
+    }
+
+    /// The sorted sets that have the entry, by its expiry, and under which members.
+    fn indexes(&self, key: Key, entry: &Entry) -> Vec<(String, Vec<String>)> {
+        let members = |units: Range<usize>| {
+            units
+                .map(|unit| if unit == 0 { key.to_string() } else { format!("{key}#{unit}") })
+                .collect()
+        };
+        let is_limited = key.shelf.pool() != Pool::Other;
+        let ledger = is_limited
+            .then(|| (self.ledger(&entry.account(key)), members(0..entry.cell.weight().max(1))));
+        let listing = key.shelf.is_listed().then(|| (self.listing(key.shelf), members(0..1)));
+        ledger.into_iter().chain(listing).collect()
+    }
+
+    fn name(&self, rest: impl std::fmt::Display) -> String {
+        format!("{}:{rest}", self.prefix)
+    }
+
+    fn ledger(&self, (pool, origin): &Account) -> String {
+        self.name(format_args!("used:{}:{origin}", pool.as_str()))
+    }
+
+    fn listing(&self, shelf: Shelf) -> String {
+        self.name(format_args!("all:{}", shelf.as_str()))
+    }
+
+    fn claim(&self) -> String {
+        format!("{FORMAT} {}", String::from(self.keys.fingerprint()))
+    }
+
+    /// A replica with another key would keep counts of its own, and miss every block.
+    fn check_claim(&mut self, found: Option<&[u8]>) -> Result<(), Outage> {
+        if std::mem::replace(&mut self.has_seen_state, found.is_some()) && found.is_none() {
+            tracing::error!(
+                "Redis has lost the state: every count, approval and block starts anew"
+            );
+        }
+        match found {
+            Some(found) if !found.starts_with(format!("{FORMAT} ").as_bytes()) => {
+                Err(Outage("Redis holds state of another format: use a newer reachgate".to_owned()))
+            }
+            Some(found) if found != self.claim().as_bytes() => Err(Outage(
+                "Redis holds state under another `state.key`: use that key, or another `state.prefix`".to_owned(),
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    /// Open chains hold arguments and claims, and whoever could change a cell could lift a limit.
+    fn seal(&self, key: Key, entry: &Entry) -> Result<String, Outage> {
+        let sealed = serde_json::to_string(entry)
+            .ok()
+            .and_then(|json| self.keys.seal(&key.to_string(), &json));
+        sealed.ok_or_else(|| Outage("a cell could not be encrypted".to_owned()))
+    }
+
+    fn unseal(&self, key: Key, sealed: &[u8]) -> Option<Entry> {
+        let json = self.keys.unseal(&key.to_string(), std::str::from_utf8(sealed).ok()?)?;
+        let entry: Entry = serde_json::from_str(&json).ok()?;
+        if let Cell::Opened(opened) = &entry.cell {
+            opened.call.chain.recall_policies(&self.policies.lock());
+        }
+        Some(entry)
+    }
+
+    /// For commands that change no cell. Redis may have restarted since the connection was last used.
+    async fn ask_again_if_stale<T: FromRedisValue>(
+        &mut self,
+        commands: &Pipeline,
+    ) -> Result<T, Outage> {
+        if let Some(connection) = &mut self.connection {
+            match commands.query_async(connection).await {
+                Err(error) if error.is_connection_dropped() => self.disconnect(),
+                answer => return answer.map_err(outage),
+            }
+        }
+        self.connect().await?;
+        self.ask(commands).await
+    }
+
+    /// Never connects: a new connection would not be watching the snapshot's cells.
+    async fn ask<T: FromRedisValue>(&mut self, commands: &Pipeline) -> Result<T, Outage> {
+        let connection =
+            self.connection.as_mut().ok_or_else(|| Outage("the connection was lost".to_owned()))?;
+        commands.query_async(connection).await.map_err(outage)
+    }
+
+    async fn connect(&mut self) -> Result<(), Outage> {
+        let options = AsyncConnectionConfig::new()
+            .set_connection_timeout(Some(TIMEOUT))
+            .set_response_timeout(Some(TIMEOUT));
+        let connecting = self.client.get_multiplexed_async_connection_with_config(&options);
+        let connection = self.connection.insert(connecting.await.map_err(outage)?);
+        let memory: String =
+            redis::cmd("INFO").arg("memory").query_async(connection).await.unwrap_or_default();
+        if memory.contains("maxmemory_policy:") && !memory.contains("maxmemory_policy:noeviction") {
+            tracing::warn!(
+                "Redis may evict a live restriction: set its maxmemory-policy to noeviction"
+            );
+        }
+        Ok(())
+    }
+}
+
+fn parse<T: FromRedisValue>(reply: Option<Value>) -> Result<T, Outage> {
+    let parsed = reply.and_then(|reply| T::from_redis_value(reply).ok());
+    parsed.ok_or_else(|| Outage("Redis gave an answer of an unexpected form".to_owned()))
+}
+
+fn outage(error: RedisError) -> Outage {
+    let cause = if error.is_timeout() { "no answer in time".to_owned() } else { error.to_string() };
+    Outage(format!("Redis: {}", crate::text::shortened(&cause, 200)))
+}

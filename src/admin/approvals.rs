@@ -1,0 +1,185 @@
+//! `reachgate approvals`
+
+use std::path::Path;
+
+use clap::{Args, Subcommand};
+use console::style;
+use reachgate_gateway::AdminClient;
+use reachgate_gateway::audit::Record;
+use reachgate_gateway::text::{printable, printable_json, shortened};
+use serde_json::{Value, json};
+
+use super::{Connection, items, print_json, print_list, text, texts};
+use crate::terminal::{self, say};
+use crate::{Error, Status, audit};
+
+/// In a list. `approvals show` cuts nothing.
+const LONGEST_VALUE: usize = 300;
+
+#[derive(Args)]
+pub(crate) struct Arguments {
+    #[command(flatten)]
+    connection: Connection,
+    #[command(subcommand)]
+    action: Action,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Show the requests that wait for an answer, oldest first
+    List {
+        /// Print JSON Lines, with every field
+        #[arg(long)]
+        json: bool,
+        /// Also show those that are denied, or approved and not yet used
+        #[arg(long)]
+        all: bool,
+    },
+    /// Show one request, with its arguments in full
+    Show {
+        id: String,
+        /// Print it as JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Let the same call through, once
+    Approve(Answer),
+    /// Refuse the same call until the request expires
+    Deny(Answer),
+}
+
+#[derive(Args)]
+struct Answer {
+    /// The approval's id, from `approvals list` or the Reach-Approval header
+    id: String,
+    /// Why, for the audit log
+    #[arg(long, value_name = "TEXT")]
+    reason: Option<String>,
+}
+
+pub(crate) async fn run(config: &Path, arguments: Arguments) -> Result<Status, Error> {
+    let client = arguments.connection.open(config)?;
+    match arguments.action {
+        Action::List { json, all } => {
+            let answer = client.get(if all { "approvals?all" } else { "approvals" }).await?;
+            print_list(&answer, "approvals", json, "No call waits for approval.", |request| {
+                print(request, LONGEST_VALUE)
+            });
+        }
+        Action::Show { id, json } => {
+            let request = client.get(&format!("approvals/{}", AdminClient::segment(&id))).await?;
+            if json { print_json(&request) } else { print(&request, usize::MAX) }
+        }
+        Action::Approve(answer) => decide(&client, "approve", answer).await?,
+        Action::Deny(answer) => decide(&client, "deny", answer).await?,
+    }
+    Ok(Status::Clean)
+}
+
+async fn decide(client: &AdminClient, word: &str, answer: Answer) -> Result<(), Error> {
+    let route = format!("approvals/{}/{word}", AdminClient::segment(&answer.id));
+    let request = client.post(&route, &json!({"reason": answer.reason})).await?;
+    let [id, capability, expires] = ["id", "capability", "expires"].map(|key| text(&request, key));
+    match text(&request, "status").as_str() {
+        "approved" => {
+            say!("Approved {id}: this call of {capability} can be made once, until {expires}.")
+        }
+        "denied" => say!("Denied {id}: this call of {capability} is refused until {expires}."),
+        _ => {
+            let open =
+                items(&request, "rules").iter().filter(|rule| text(rule, "approved_by").is_empty());
+            say!(
+                "Noted. {id} still needs {}.",
+                open.map(rule_of).collect::<Vec<_>>().join(" and ")
+            );
+        }
+    }
+    Ok(())
+}
+
+fn print(request: &Value, longest_value: usize) {
+    let field = |label: &str, value: &str| {
+        if !value.is_empty() {
+            say!("  {} {value}", style(format!("{label:<14}")).dim());
+        }
+    };
+    let id = text(request, "id");
+    say!(
+        "{}  {}  {}",
+        style(&id).bold(),
+        style(text(request, "status")).yellow(),
+        style(text(request, "capability")).bold()
+    );
+    field("chain", &texts(request, "chain").join(" → "));
+    field("end user", &text(request, "subject"));
+    let mut is_shortened = false;
+    for (position, (name, value)) in
+        request.get("args").and_then(Value::as_object).into_iter().flatten().enumerate()
+    {
+        let value = value.to_string();
+        let shown = shortened(&value, longest_value);
+        is_shortened |= shown != value;
+        // As JSON, so that a name cannot pass for a name and a value.
+        let name = if name.chars().all(|c| c.is_alphanumeric() || "_-.".contains(c)) {
+            name.clone()
+        } else {
+            json!(name).to_string()
+        };
+        field(
+            if position == 0 { "arguments" } else { "" },
+            &format!("{} = {}", printable(&name), printable_json(&shown)),
+        );
+    }
+    if request.get("args_cut") == Some(&Value::Bool(true)) {
+        field(
+            "",
+            &style(
+                "The arguments are too long to be shown whole. An approval covers the rest too.",
+            )
+            .red()
+            .to_string(),
+        );
+    } else if is_shortened {
+        field(
+            "",
+            &style(format!("Shortened: see `reachgate approvals show {id}`")).yellow().to_string(),
+        );
+    }
+    field("upstream", &text(request, "upstream"));
+    field("held by", &items(request, "rules").iter().map(rule_of).collect::<Vec<_>>().join(", "));
+    field("because", &text(request, "cause"));
+    let scores = request.get("scores").and_then(Value::as_object);
+    field("scores", &scores.map(|scores| terminal::arguments(scores, 20)).unwrap_or_default());
+    let reason = request.get("reason").filter(|reason| !reason.is_null());
+    field(
+        "caller says",
+        &reason.map(|reason| printable_json(&reason.to_string()).into_owned()).unwrap_or_default(),
+    );
+    field("asked", &format!("{}, expires {}", text(request, "time"), text(request, "expires")));
+    field("task", &text(request, "task"));
+    let calls = items(request, "task_so_far")
+        .iter()
+        .filter_map(|call| serde_json::from_value::<Record>(call.clone()).ok());
+    for call in calls {
+        let caller = call.caller.as_deref().unwrap_or("?");
+        let step = printable(&format!("{caller} → {}", call.target())).into_owned();
+        // A call without a result so far is one of those that led to this one.
+        let ending = if call.result.is_none() && !call.decision.stops() {
+            "open".to_owned()
+        } else {
+            audit::ending(&call)
+        };
+        let args = style(terminal::arguments(&call.args, 120)).dim();
+        say!("    {step}  {}  {ending}  {args}", terminal::decision(call.decision));
+    }
+    say!("");
+}
+
+fn rule_of(rule: &Value) -> String {
+    let note = match (text(rule, "approved_by"), texts(rule, "approvers")) {
+        (by, _) if !by.is_empty() => format!("approved by {by}"),
+        (_, approvers) if approvers.is_empty() => "any operator".to_owned(),
+        (_, approvers) => approvers.join(" or "),
+    };
+    format!("rule {} ({note})", text(rule, "rule"))
+}

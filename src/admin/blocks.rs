@@ -1,0 +1,84 @@
+//! `reachgate block` and `reachgate unblock`
+
+use std::path::Path;
+
+use clap::{ArgGroup, Args};
+use serde_json::{Value, json};
+
+use super::{Connection, print_list, text};
+use crate::terminal::say;
+use crate::{Error, Status};
+
+#[derive(Args)]
+#[command(group(ArgGroup::new("what").required(true).args(["agent", "subject", "capability", "list"])))]
+pub(crate) struct Block {
+    #[command(flatten)]
+    order: Order,
+    /// Show the blocks that are in force
+    #[arg(long)]
+    list: bool,
+    /// With --list: print JSON Lines
+    #[arg(long, conflicts_with_all = ["agent", "subject", "capability"])]
+    json: bool,
+}
+
+#[derive(Args)]
+#[command(group(ArgGroup::new("what").required(true).args(["agent", "subject", "capability"])))]
+pub(crate) struct Unblock {
+    #[command(flatten)]
+    order: Order,
+}
+
+#[derive(Args)]
+struct Order {
+    /// Every call by this agent, to it, or in a chain that has passed through it
+    #[arg(long, value_name = "NAME")]
+    agent: Option<String>,
+    /// Every call made for this end user
+    #[arg(long, value_name = "SUBJECT")]
+    subject: Option<String>,
+    /// Every call of these capabilities, or in a chain that has used one
+    #[arg(long, value_name = "SELECTOR")]
+    capability: Option<String>,
+    /// Why, for the audit log
+    #[arg(long, value_name = "TEXT")]
+    reason: Option<String>,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+pub(crate) async fn block(
+    config: &Path,
+    Block { order, list, json }: Block,
+) -> Result<Status, Error> {
+    if !list {
+        say!("Blocked {}.", target(&order.send(config, "block").await?));
+        return Ok(Status::Clean);
+    }
+    let answer = order.connection.open(config)?.get("blocks").await?;
+    print_list(&answer, "blocks", json, "Nothing is blocked.", |block| {
+        let [time, operator, reason] = ["time", "operator", "reason"].map(|key| text(block, key));
+        say!("{}", format!("{time}  {}  by {operator}  {reason}", target(block)).trim_end());
+    });
+    Ok(Status::Clean)
+}
+
+pub(crate) async fn unblock(config: &Path, Unblock { order }: Unblock) -> Result<Status, Error> {
+    say!("Unblocked {}.", target(&order.send(config, "unblock").await?));
+    Ok(Status::Clean)
+}
+
+impl Order {
+    async fn send(self, config: &Path, route: &str) -> Result<Value, Error> {
+        let Self { agent, subject, capability, reason, connection } = self;
+        let order =
+            json!({"agent": agent, "subject": subject, "capability": capability, "reason": reason});
+        Ok(connection.open(config)?.post(route, &order).await?)
+    }
+}
+
+fn target(block: &Value) -> String {
+    let kind =
+        ["agent", "subject", "capability"].into_iter().find(|kind| block.get(kind).is_some());
+    kind.map(|kind| format!("{kind} {}", text(block, kind))).unwrap_or_default()
+}

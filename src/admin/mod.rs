@@ -1,0 +1,69 @@
+//! The commands that speak to a running gateway through its admin API.
+
+pub(crate) mod approvals;
+pub(crate) mod blocks;
+pub(crate) mod reconcile;
+
+use std::path::Path;
+
+use clap::Args;
+use reachgate_gateway::text::{printable, printable_json};
+use reachgate_gateway::{AdminClient, Config};
+use serde_json::Value;
+
+use crate::Error;
+use crate::terminal::say;
+
+/// Not a flag, which other users could read in the list of processes.
+const TOKEN: &str = "REACHGATE_TOKEN";
+
+#[derive(Args)]
+struct Connection {
+    /// The admin API's address [default: from the configuration]. Your token goes in REACHGATE_TOKEN
+    #[arg(long, global = true, value_name = "URL")]
+    admin: Option<String>,
+}
+
+impl Connection {
+    fn open(self, config: &Path) -> Result<AdminClient, Error> {
+        let url = match self.admin {
+            Some(url) if url.contains("://") => url,
+            Some(address) => format!("http://{address}"),
+            None => Config::admin_url_of(config)?,
+        };
+        let token = std::env::var(TOKEN).ok().filter(|token| !token.trim().is_empty());
+        let token = token.ok_or(format!("set {TOKEN} to your token from `admin.operators`"))?;
+        Ok(AdminClient::new(&url, &token))
+    }
+}
+
+/// Prints the list under `key`: as JSON Lines, or with `show`, or says that there are `none`.
+fn print_list(answer: &Value, key: &str, json: bool, none: &str, show: impl Fn(&Value)) {
+    for item in items(answer, key) {
+        if json { print_json(item) } else { show(item) }
+    }
+    if !json && items(answer, key).is_empty() {
+        say!("{none}");
+    }
+}
+
+fn print_json(value: &Value) {
+    say!("{}", printable_json(&value.to_string()));
+}
+
+fn items<'a>(value: &'a Value, key: &str) -> &'a [Value] {
+    value.get(key).and_then(Value::as_array).map_or(&[], Vec::as_slice)
+}
+
+/// The text under `key`, fit for a terminal. Empty if there is none.
+fn text(value: &Value, key: &str) -> String {
+    printable(value.get(key).and_then(Value::as_str).unwrap_or("")).into_owned()
+}
+
+fn texts(value: &Value, key: &str) -> Vec<String> {
+    items(value, key)
+        .iter()
+        .filter_map(Value::as_str)
+        .map(|text| printable(text).into_owned())
+        .collect()
+}

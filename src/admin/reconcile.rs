@@ -1,0 +1,61 @@
+//! `reachgate reconcile`
+
+use std::path::Path;
+
+use clap::{Args, Subcommand};
+use reachgate_gateway::AdminClient;
+use serde_json::json;
+
+use super::{Connection, print_list, text};
+use crate::terminal::say;
+use crate::{Error, Status};
+
+#[derive(Args)]
+pub(crate) struct Arguments {
+    #[command(flatten)]
+    connection: Connection,
+    #[command(subcommand)]
+    action: Action,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Show the writes of unknown outcome that a `reconcile` rule keeps from being repeated
+    List {
+        /// Print JSON Lines
+        #[arg(long)]
+        json: bool,
+    },
+    /// Let a write be repeated, once you have found out what it did
+    Clear {
+        /// The call's id
+        call: String,
+        /// What you found, for the audit log
+        #[arg(long, value_name = "TEXT")]
+        reason: Option<String>,
+    },
+}
+
+pub(crate) async fn run(config: &Path, arguments: Arguments) -> Result<Status, Error> {
+    let client = arguments.connection.open(config)?;
+    match arguments.action {
+        Action::List { json } => {
+            let answer = client.get("unknown-writes").await?;
+            print_list(&answer, "writes", json, "No write is in doubt.", |write| {
+                let [time, call, capability, task, rule] =
+                    ["time", "call", "capability", "task", "rule"].map(|key| text(write, key));
+                say!("{time}  {call}  {capability}  task {task}  rule {rule}");
+            });
+        }
+        Action::Clear { call, reason } => {
+            let route = format!("unknown-writes/{}/clear", AdminClient::segment(&call));
+            let write = client.post(&route, &json!({"reason": reason})).await?;
+            say!(
+                "Cleared {}: it no longer holds up {}.",
+                text(&write, "call"),
+                text(&write, "capability")
+            );
+        }
+    }
+    Ok(Status::Clean)
+}

@@ -1,0 +1,88 @@
+//! Which records `audit log` shows.
+
+use clap::Args;
+use jiff::civil::DateTime;
+use jiff::tz::Offset;
+use jiff::{SignedDuration, Timestamp};
+use reachgate_gateway::audit::Record;
+use reachgate_gateway::selects;
+
+/// A record must fit every flag, and any one value of a flag that is repeated.
+#[derive(Args)]
+#[command(next_help_heading = "Filters")]
+pub(super) struct Filter {
+    /// Of this task
+    #[arg(long, value_name = "ID")]
+    task: Vec<String>,
+    /// Made for this end user
+    #[arg(long, value_name = "SUBJECT")]
+    subject: Vec<String>,
+    /// By this agent, to it, or in a chain that passed through it
+    #[arg(long, value_name = "NAME")]
+    agent: Vec<String>,
+    /// Of these capabilities, such as 'orders/*'
+    #[arg(long, value_name = "SELECTOR")]
+    capability: Vec<String>,
+    /// With this decision
+    #[arg(long, value_delimiter = ',', value_parser = ["allow", "deny", "hold", "would_deny"])]
+    decision: Vec<String>,
+    /// With this outcome
+    #[arg(long, value_delimiter = ',', value_parser = ["succeeded", "failed", "not_dispatched", "unknown"])]
+    outcome: Vec<String>,
+    /// From this time on: 2h (ago), 2026-12-25, or 2026-12-25T09:30 (UTC unless it has an offset)
+    #[arg(long, value_name = "TIME", value_parser = moment)]
+    since: Option<String>,
+    /// Before this time
+    #[arg(long, value_name = "TIME", value_parser = moment)]
+    until: Option<String>,
+}
+
+impl Filter {
+    pub(super) fn admits(&self, record: &Record) -> bool {
+        fn any(wanted: &[String], fits: impl Fn(&String) -> bool) -> bool {
+            wanted.is_empty() || wanted.iter().any(fits)
+        }
+        any(&self.task, |task| record.task.as_ref() == Some(task))
+            && any(&self.subject, |subject| record.subject.as_ref() == Some(subject))
+            && any(&self.agent, |agent| {
+                record.chain.contains(agent) || record.agent.as_ref() == Some(agent)
+            })
+            && any(&self.capability, |selector| {
+                record.capability.as_ref().is_some_and(|name| selects(selector, name))
+            })
+            && any(&self.decision, |decision| decision == record.decision.as_str())
+            && any(&self.outcome, |outcome| outcome == record.outcome.as_str())
+            && self.since.as_ref().is_none_or(|since| record.time >= *since)
+            && self.until.as_ref().is_none_or(|until| record.time < *until)
+    }
+}
+
+/// A time as the log spells it, in which order of text is order of time.
+fn moment(text: &str) -> Result<String, String> {
+    let text = text.trim();
+    let in_utc = || Offset::UTC.to_timestamp(text.parse::<DateTime>().ok()?).ok();
+    let ago = || {
+        let length = humantime::parse_duration(text.trim_end_matches("ago").trim()).ok()?;
+        Timestamp::now().checked_sub(SignedDuration::try_from(length).ok()?).ok()
+    };
+    let moment = text.parse::<Timestamp>().ok().or_else(in_utc).or_else(ago);
+    moment.map(|moment| format!("{moment:.3}")).ok_or_else(|| {
+        "write how long ago, such as `90m`, or a time, such as `2026-12-25` or `2026-12-25T09:30+01:00`".to_owned()
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::moment;
+
+    #[test]
+    fn a_time_is_utc_unless_it_says_otherwise() {
+        for text in
+            ["2026-12-25", "2026-12-25 00:00", "2026-12-25T00:00:00Z", "2026-12-25T01:00+01:00"]
+        {
+            assert_eq!(moment(text).as_deref(), Ok("2026-12-25T00:00:00.000Z"), "{text}");
+        }
+        assert!(moment("2h").unwrap() < moment("1h ago").unwrap());
+        assert!(moment("12/25/2026").is_err() && moment("5").is_err());
+    }
+}

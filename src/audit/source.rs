@@ -1,0 +1,66 @@
+//! The logs of one or more gateways, read as one.
+
+use std::collections::HashSet;
+use std::io;
+use std::path::PathBuf;
+
+use reachgate_gateway::audit::{Reader, Record};
+
+pub(super) struct Log {
+    folders: Vec<PathBuf>,
+    pub(super) is_damaged: bool,
+}
+
+/// Every readable record, by time. A damaged line is reported, and hides nothing after it.
+pub(super) struct Records<'a> {
+    /// Each with the record that it gave last, until that has had its turn.
+    readers: Vec<(Reader, Option<Record>)>,
+    is_damaged: &'a mut bool,
+    warns: bool,
+}
+
+impl Log {
+    pub(super) fn new(mut folders: Vec<PathBuf>) -> Self {
+        let mut seen = HashSet::new();
+        folders
+            .retain(|folder| seen.insert(folder.canonicalize().unwrap_or_else(|_| folder.clone())));
+        Self { folders, is_damaged: false }
+    }
+
+    pub(super) fn records(&mut self) -> io::Result<Records<'_>> {
+        self.open(|reader| reader)
+    }
+
+    /// After `None`, it has more once the gateways have written more.
+    pub(super) fn following(&mut self) -> io::Result<Records<'_>> {
+        self.open(Reader::following)
+    }
+
+    fn open(&mut self, prepare: fn(Reader) -> Reader) -> io::Result<Records<'_>> {
+        let readers = self.folders.iter().map(|folder| Ok((prepare(Reader::open(folder)?), None)));
+        let readers = readers.collect::<io::Result<_>>()?;
+        Ok(Records { readers, warns: !self.is_damaged, is_damaged: &mut self.is_damaged })
+    }
+}
+
+impl Iterator for Records<'_> {
+    type Item = Record;
+
+    fn next(&mut self) -> Option<Record> {
+        for (reader, next) in self.readers.iter_mut().filter(|(_, next)| next.is_none()) {
+            let mut report = |error: &io::Error| {
+                *self.is_damaged = true;
+                if self.warns {
+                    eprintln!("warning: {error}");
+                }
+            };
+            *next = reader.find_map(|record| record.inspect_err(&mut report).ok());
+        }
+        let waiting = self.readers.iter_mut().map(|(_, next)| next).filter(|next| next.is_some());
+        waiting
+            .min_by(|one, other| {
+                one.as_ref().map(|r| &r.time).cmp(&other.as_ref().map(|r| &r.time))
+            })?
+            .take()
+    }
+}

@@ -1,0 +1,70 @@
+//! Records as CSV in which every cell stays text.
+
+use std::io::{self, Write};
+
+use reachgate_gateway::audit::Record;
+use reachgate_gateway::text::{printable, printable_json};
+use serde_json::Value;
+
+const COLUMNS: &[&str] = &[
+    "time",
+    "task",
+    "call",
+    "parent",
+    "chain",
+    "caller",
+    "subject",
+    "agent",
+    "method",
+    "capability",
+    "args",
+    "reason",
+    "decision",
+    "code",
+    "cause",
+    "rule",
+    "flagged",
+    "outcome",
+    "result",
+    "duration_ms",
+    "policy_version",
+    "approval",
+    "approved_by",
+    "scores",
+    "operator",
+    "evidence",
+];
+
+pub(super) fn write_header(out: impl Write) -> io::Result<()> {
+    write(out, COLUMNS)
+}
+
+pub(super) fn write_row(out: impl Write, record: &Record) -> io::Result<()> {
+    let fields = serde_json::to_value(record)?;
+    write(out, COLUMNS.iter().map(|column| fields.get(column).map(cell).unwrap_or_default()))
+}
+
+fn write(mut out: impl Write, cells: impl IntoIterator<Item = impl AsRef<[u8]>>) -> io::Result<()> {
+    let mut row =
+        csv::WriterBuilder::new().quote_style(csv::QuoteStyle::Always).from_writer(Vec::new());
+    row.write_record(cells)?;
+    out.write_all(&row.into_inner().map_err(|error| error.into_error())?)
+}
+
+fn cell(value: &Value) -> String {
+    match value {
+        Value::Null => String::new(),
+        Value::String(text) => defused(&printable(text)),
+        Value::Array(names) => defused(&printable(
+            &names.iter().filter_map(Value::as_str).collect::<Vec<_>>().join(" > "),
+        )),
+        json => printable_json(&json.to_string()).into_owned(),
+    }
+}
+
+/// A spreadsheet runs a cell that starts like a formula, quoted or not. An apostrophe stops that.
+fn defused(text: &str) -> String {
+    const FORMULA_STARTS: [char; 8] = ['=', '+', '-', '@', '＝', '＋', '－', '＠'];
+    let is_a_formula = text.trim_start().starts_with(FORMULA_STARTS);
+    format!("{}{text}", if is_a_formula { "'" } else { "" })
+}

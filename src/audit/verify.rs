@@ -1,0 +1,56 @@
+//! `reachgate audit verify`
+
+use std::path::{Path, PathBuf};
+
+use console::style;
+use reachgate_gateway::audit::verify;
+use reachgate_gateway::text::printable;
+
+use crate::terminal::{counted, say};
+use crate::{Error, Status};
+
+pub(super) fn run(folders: &[PathBuf], heads: &[String]) -> Result<Status, Error> {
+    if !heads.is_empty() && heads.len() != folders.len() {
+        return Err("give one --head for each --data-dir, in the same order".into());
+    }
+    let statuses =
+        folders.iter().enumerate().map(|(position, folder)| check(folder, heads.get(position)));
+    let statuses = statuses.collect::<Result<Vec<_>, _>>()?;
+    let worst =
+        [Status::Failed, Status::CouldNotTell].into_iter().find(|status| statuses.contains(status));
+    Ok(worst.unwrap_or(Status::Clean))
+}
+
+fn check(folder: &Path, head: Option<&String>) -> Result<Status, Error> {
+    let found = verify(folder, head.map(String::as_str))?;
+    let log = folder.join("audit");
+    for place in &found.torn {
+        say!("note: {place} was left unfinished by a crash, and is no record");
+    }
+    for fault in &found.faults {
+        say!("{} {}", style("fault:").red().bold(), printable(fault));
+    }
+    if !found.faults.is_empty() {
+        say!("{} {} does not verify.", style("Broken.").red().bold(), log.display());
+        return Ok(Status::Failed);
+    }
+    if found.lines == 0 {
+        say!("{} {} has no records.", style("Could not tell:").yellow().bold(), log.display());
+        return Ok(Status::CouldNotTell);
+    }
+    let pruned = match found.pruned {
+        0 => String::new(),
+        pruned => format!(", after {pruned} that retention dropped"),
+    };
+    let lines = counted(found.lines.try_into().unwrap_or(usize::MAX), "record");
+    say!("{} {lines} in {}{pruned}.", style("Verified").green().bold(), log.display());
+    say!("head: {}", found.head);
+    if found.is_head_too_old {
+        let label = style("Could not tell:").yellow().bold();
+        say!(
+            "{label} retention has dropped the head that was given, so a cut tail would not show."
+        );
+        return Ok(Status::CouldNotTell);
+    }
+    Ok(Status::Clean)
+}

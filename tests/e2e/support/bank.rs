@@ -1,0 +1,84 @@
+//! A gateway in front of a bank whose answers the test gives, for the tests of rules.
+
+use serde_json::{Value, json};
+
+use super::{Call, Gateway, Project, Reply, Upstream};
+
+const ADMIN: &str = "admin:
+  listen: 127.0.0.1:0
+  operators: {oncall: {token: oncall-token}, lead: {token: lead-token}}
+";
+
+pub(crate) struct Bank {
+    pub(crate) gateway: Gateway,
+    pub(crate) upstream: Upstream,
+    pub(crate) clerk: Upstream,
+}
+
+impl Bank {
+    pub(crate) async fn open(more: &str) -> Self {
+        Self::before(Upstream::holding().await, more).await
+    }
+
+    pub(crate) async fn before(upstream: Upstream, more: &str) -> Self {
+        let clerk = Upstream::holding().await;
+        let project = Project::new(&format!(
+            "agents:
+  ann: {{auth: {{token: ann-token}}, starts_tasks: true}}
+  bob: {{auth: {{token: bob-token}}, starts_tasks: true}}
+  clerk: {{auth: {{token: clerk-token}}, url: '{}', protocol: a2a}}
+  bank:
+    url: {}
+    protocol: jsonrpc
+    timeout: 1m
+    capabilities: {{look: {{effect: read}}, pay: {{redact: iban}}, cancel: {{}}}}
+grants:
+  - {{from: [ann, bob, clerk], allow: 'bank/*'}}
+  - {{from: [ann, bob], allow: clerk/message, onward: 'bank/*'}}
+{ADMIN}{more}",
+            clerk.url, upstream.url
+        ));
+        Self { gateway: project.serve().await, upstream, clerk }
+    }
+
+    /// A second gateway with the same file.
+    pub(crate) async fn replica(&self) -> Gateway {
+        let project = Project::empty();
+        project.write("reachgate.yaml", &self.gateway.project.read("reachgate.yaml"));
+        project.serve().await
+    }
+
+    /// After `kill -9`.
+    pub(crate) async fn restart(self) -> Self {
+        Self { gateway: self.gateway.crash().await.serve().await, ..self }
+    }
+
+    pub(crate) fn call(&self, method: &str, params: Value) -> Call {
+        self.gateway.post("bank").by("ann").rpc(method, params)
+    }
+
+    /// Makes a call that must arrive, and answers it with this JSON-RPC response.
+    pub(crate) async fn exchange(&self, call: Call, response: Value) -> Reply {
+        let mut asked = call.start();
+        tokio::select! {
+            held = self.upstream.next() => held.respond(super::json_reply(response)),
+            reply = &mut asked => panic!("the call did not arrive: {}", reply.unwrap().text),
+        }
+        asked.await.unwrap()
+    }
+
+    pub(crate) async fn passes(&self, call: Call) -> Reply {
+        self.exchange(call, json!({"result": {}})).await
+    }
+
+    /// Makes a call that must be stopped with `code`, and must not arrive.
+    pub(crate) async fn stops(&self, call: Call, code: &str) -> Reply {
+        let (before, reply) = (self.upstream.count(), call.send());
+        let reply = tokio::select! {
+            held = self.upstream.next() => panic!("this arrived: {}", held.request.json()),
+            reply = reply => reply,
+        };
+        assert_eq!((reply.code(), self.upstream.count()), (code, before), "{}", reply.text);
+        reply
+    }
+}

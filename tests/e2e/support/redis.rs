@@ -1,0 +1,84 @@
+//! A real Redis or Valkey server, for one test.
+
+use std::process::Stdio;
+
+use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::process::{Child, Command};
+
+use super::{ReservedPort, patiently};
+
+pub(crate) struct Redis {
+    port: ReservedPort,
+    folder: tempfile::TempDir,
+    options: Vec<String>,
+    process: Option<Child>,
+}
+
+impl Redis {
+    pub(crate) async fn start() -> Self {
+        Self::with("--port PORT").await
+    }
+
+    /// `PORT` in `options` stands for the server's port.
+    pub(crate) async fn with(options: &str) -> Self {
+        let port = ReservedPort::new();
+        let options = options.replace("PORT", &port.address().port().to_string());
+        let options = options.split_whitespace().map(str::to_owned).collect();
+        let mut redis = Self { port, folder: tempfile::tempdir().unwrap(), options, process: None };
+        redis.resume().await;
+        redis
+    }
+
+    pub(crate) fn port(&self) -> u16 {
+        self.port.address().port()
+    }
+
+    /// The line for reachgate.yaml.
+    pub(crate) fn setting(&self) -> String {
+        format!("state: {{redis: 'redis://{}', key: '${{REACH_KEY}}'}}\n", self.port.address())
+    }
+
+    /// As `kill -9`. What it has acknowledged is in its append-only file.
+    pub(crate) async fn crash(&mut self) {
+        self.process.take().unwrap().kill().await.unwrap();
+    }
+
+    pub(crate) async fn resume(&mut self) {
+        let spawn = |program| {
+            Command::new(program)
+                .args([
+                    "--bind",
+                    "127.0.0.1",
+                    "--save",
+                    "",
+                    "--appendonly",
+                    "yes",
+                    "--appendfsync",
+                    "no",
+                ])
+                .args(&self.options)
+                .current_dir(self.folder.path())
+                .stdout(Stdio::piped())
+                .kill_on_drop(true)
+                .spawn()
+        };
+        let process = spawn("redis-server").or_else(|_| spawn("valkey-server"));
+        let process = self.process.insert(process.expect("tests/setup installs redis-server"));
+        let (mut lines, mut said) =
+            (BufReader::new(process.stdout.take().unwrap()).lines(), String::new());
+        while !said.contains("Ready to accept") {
+            let line = patiently("Redis to start", lines.next_line()).await.unwrap();
+            said += &line.unwrap_or_else(|| panic!("Redis did not start:\n{said}"));
+        }
+        tokio::spawn(async move { while let Ok(Some(_)) = lines.next_line().await {} });
+    }
+
+    pub(crate) async fn signal(&self, name: &str) {
+        super::gateway::signal(self.process.as_ref().unwrap().id().unwrap(), name).await;
+    }
+
+    /// Everything that it has written to disk.
+    pub(crate) fn files(&self) -> String {
+        super::gateway::gather(self.folder.path())
+    }
+}
