@@ -234,7 +234,10 @@ async fn a_claim_that_was_not_looked_for_is_not_taken_to_be_absent() {
     let held = at_desk.next().await;
     let stricter =
         gateway.project.read("reachgate.yaml").replace("claims: {", "claims: {banned: string, ");
-    gateway.project.write("reachgate.yaml", &format!("{stricter} && !(context.claims has banned)"));
+    gateway.project.write(
+        "reachgate.yaml",
+        &stricter.replace("when: ", "when: (!(context.claims has banned)) && "),
+    );
     gateway.says("INFO reloaded", 1).await;
     let view = gateway
         .post("orders")

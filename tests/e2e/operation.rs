@@ -84,6 +84,14 @@ async fn sigterm_lets_open_chains_finish_and_starts_no_new_one() {
         shop.gateway.post("inventory").by("ops").say("more").send().await.code(),
         "UNAVAILABLE"
     );
+    // With shared state, a task is left to the other replicas, or to the next start.
+    if shop.gateway.project.read("reachgate.yaml").contains("\nstate:") {
+        held.answer(done());
+        return assert_eq!(
+            (asked.await.unwrap().code(), shop.gateway.exit_status().await),
+            ("ok", Some(0))
+        );
+    }
     // Its task goes on after the reply, and so does the gateway.
     let (task, onward) = (
         |state| json!({"id": "t", "status": {"state": state}}),

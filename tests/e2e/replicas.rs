@@ -43,7 +43,7 @@ async fn a_chain_and_its_task_go_on_at_another_replica_and_their_logs_read_as_on
         .map(|gateway| gateway.project.path(".reachgate").display().to_string());
     let both = ["audit", "--data-dir", &folders[0], "--data-dir", &folders[1]];
     let audit = async |view: &[&str]| other.project.run(&[&both, view].concat()).await;
-    audit(&["task", "t"]).await.expect(0, "   ├─ clerk → bank/pay  allow");
+    audit(&["task", "t"]).await.expect(0, "│  ├─ clerk → bank/pay  allow");
     assert_eq!(audit(&["log", "--json"]).await.json()[0]["capability"], "clerk/message");
     assert_eq!(audit(&["verify"]).await.text.matches("Verified").count(), 2);
     assert!(redis.files().contains("reachgate:call:") && !redis.files().contains("private word"));

@@ -28,7 +28,7 @@ pub struct Reader {
 }
 
 struct Held {
-    record: Record,
+    record: Box<Record>,
     queued: bool,
     complete: bool,
 }
@@ -69,7 +69,7 @@ impl Reader {
             self.queued_bytes -= bytes;
             match held.get_mut(&call) {
                 Some(open) if !open.complete => open.queued = false,
-                Some(_) => return held.remove(&call).map(|held| held.record),
+                Some(_) => return held.remove(&call).map(|held| *held.record),
                 None => {}
             }
         }
@@ -81,7 +81,7 @@ impl Reader {
             Entry::Start { .. } => self.give_up_waiting(),
             Entry::Reload { .. } | Entry::Prune { .. } => {}
             Entry::Call(record) => {
-                let record = record.into_owned();
+                let record = Box::new(record.into_owned());
                 let complete = record.outcome != Outcome::Unknown;
                 self.queue.push_back((record.call.clone(), self.line.len()));
                 self.queued_bytes += self.line.len();
@@ -92,7 +92,7 @@ impl Reader {
                 let record = &mut self.held.get_mut(&call)?.record;
                 record.settle(settlement.into_owned());
                 if !is_last_word {
-                    return self.follows.then(|| record.clone());
+                    return self.follows.then(|| Record::clone(record));
                 }
                 self.complete(call);
             }

@@ -13,6 +13,8 @@ pub(crate) struct Leaf(rcgen::Certificate, KeyPair);
 impl Authority {
     pub(crate) fn new() -> Self {
         let mut params = CertificateParams::default();
+        // OpenSSL takes a certificate whose issuer has its own name to be self-signed.
+        params.distinguished_name.push(rcgen::DnType::CommonName, "authority");
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         Self(CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap())
     }

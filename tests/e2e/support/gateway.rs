@@ -78,7 +78,8 @@ impl Project {
         } else {
             "listen: 127.0.0.1:0\n"
         };
-        self.write("reachgate.yaml", &format!("version: 1\n{listen}{config}"));
+        let state = self.redis.as_ref().map(Redis::setting).unwrap_or_default();
+        self.write("reachgate.yaml", &format!("version: 1\n{listen}{config}\n{state}"));
     }
 
     pub(crate) fn path(&self, name: &str) -> PathBuf {
