@@ -204,21 +204,18 @@ async fn a_request_shows_the_chain_the_arguments_the_rule_the_reason_and_the_tas
 async fn a_waiting_call_is_decided_afresh_and_nothing_is_sent_for_a_caller_that_has_gone() {
     let bank = bank("wait: 10m").await;
     let gateway = &bank.gateway;
-    let answer = async |word| {
-        let pending =
+    let pending = async || {
+        let list =
             async || gateway.operate("oncall", &["approvals", "list", "--json"]).await.json().pop();
-        let request = eventually("a request", pending).await;
-        async move {
-            gateway
-                .operate("oncall", &["approvals", word, request["id"].as_str().unwrap()])
-                .await
-                .expect(0, "")
-        }
+        eventually("a request", list).await["id"].as_str().unwrap().to_owned()
+    };
+    let answer = async |word, id: String| {
+        gateway.operate("oncall", &["approvals", word, &id]).await.expect(0, "")
     };
     let pay = |cents: u8| bank.call("pay", json!({"cents": cents}));
 
     let waiting = pay(1).start();
-    answer("approve").await.await;
+    answer("approve", pending().await).await;
     bank.upstream.next().await.answer(json!({}));
     let (reply, records) = (waiting.await.unwrap(), gateway.project.records().await);
     assert_eq!(
@@ -227,21 +224,21 @@ async fn a_waiting_call_is_decided_afresh_and_nothing_is_sent_for_a_caller_that_
     );
 
     let waiting = pay(2).start();
-    answer("deny").await.await;
+    answer("deny", pending().await).await;
     assert_eq!(waiting.await.unwrap().code(), "NOT_ALLOWED");
 
     let waiting = pay(3).by("bob").start();
-    let approving = answer("approve").await;
+    let id = pending().await;
     gateway.reload("[ann, bob, clerk]", "[ann, clerk]").await;
-    approving.await;
+    answer("approve", id).await;
     assert_eq!(waiting.await.unwrap().code(), "NOT_ALLOWED");
 
     let leaving = pay(4).start();
-    let approving = answer("approve").await;
+    let id = pending().await;
     leaving.abort();
     // A reload takes several of the waiting call's looks.
     gateway.reload("wait: 10m", "wait: 1ms").await;
-    approving.await;
+    answer("approve", id).await;
     gateway.reload("wait: 1ms", "wait: 2ms").await;
     assert_eq!(bank.upstream.count(), 1);
     bank.stops(pay(5), HOLD).await;

@@ -195,7 +195,7 @@ async fn tls_and_passwords_work_and_a_wrong_one_or_a_wrong_key_refuses() {
     let policy = project.read("reachgate.yaml").split("\nstate:").next().unwrap().to_owned();
     let cases = [
         (right.clone(), None),
-        (right.replace("hunter2@", "hunter3@"), Some("uthentication failed")),
+        (right.replace("hunter2@", "hunter3@"), Some("WRONGPASS")),
         (right.replace("ca.pem", "stranger.pem"), Some("certificate")),
         (right.replace("${REACH_KEY}", "another-key-that-is-long"), Some("another `state.key`")),
     ];

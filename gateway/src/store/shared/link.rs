@@ -306,5 +306,5 @@ fn parse<T: FromRedisValue>(reply: Option<Value>) -> Result<T, Outage> {
 
 fn outage(error: RedisError) -> Outage {
     let cause = if error.is_timeout() { "no answer in time".to_owned() } else { error.to_string() };
-    Outage(format!("Redis: {}", crate::text::shortened(&cause, 200)))
+    Outage(format!("Redis: {}", crate::text::shortened(cause.trim_end_matches('.'), 200)))
 }
