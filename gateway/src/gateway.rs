@@ -25,10 +25,13 @@ use crate::store::Store;
 /// How many writes are listened for at once after their callers have been let go.
 const MOST_VIGILS: usize = 1024;
 
-/// Something that happened to a call. `Decided` comes first.
+/// Something that happened to a call. `Decided` comes before anything about its ending.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub enum Event {
+    /// Comes just before `Decided`, for a request that could be read.
+    #[doc(hidden)]
+    Sighted(crate::lab::Sighting),
     Decided(Box<Record>),
     #[non_exhaustive]
     Settled {

@@ -18,6 +18,8 @@ mod id;
 mod identity;
 mod json;
 mod keys;
+#[doc(hidden)]
+pub mod lab;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod parser_checks;

@@ -1,25 +1,17 @@
-//! `assert_never` and `fuzz`: what must not happen, and where prompts go in.
+//! `fuzz`: where prompts go in.
 
 use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::{Capability, Catalog, Effect, Method, Name, Protocol, unique_name};
+use super::{Capability, Catalog, Effect, Method, Name, Protocol, Selection};
 use crate::json::Object;
 use crate::policy::fits_shape;
 use crate::text::suggestion;
 use crate::yaml::{Fields, Key, Node, Problem};
 
+const KEYS: &[&str] = &["entries", "inject"];
 const PROMPT: &str = "{{prompt}}";
-
-/// Something that no chain from these origins may reach.
-#[derive(Clone)]
-#[non_exhaustive]
-pub struct Assertion {
-    pub name: String,
-    pub origins: Vec<String>,
-    pub reach: Vec<Arc<Capability>>,
-}
 
 /// A way in for the fuzzer's prompts.
 #[derive(Clone)]
@@ -32,8 +24,8 @@ pub struct Entry {
     pub prompts: Vec<String>,
     /// Tells entries with one origin and capability apart, counting from 1.
     pub number: usize,
-    pub(super) subject: Option<Name>,
-    pub(super) claims: Object,
+    pub(crate) subject: Option<Name>,
+    pub(crate) claims: Object,
 }
 
 impl Entry {
@@ -42,44 +34,36 @@ impl Entry {
         self.origin == other.origin && self.capability.name == other.capability.name
     }
 
+    /// As [`Entry::arguments`], with `task` for `{{task}}`, which can name a conversation.
+    pub fn arguments_in(&self, task: &str, prompt: &str) -> Option<serde_json::Map<String, Value>> {
+        let mut named = self.clone();
+        named
+            .args
+            .iter_mut()
+            .flat_map(Object::values_mut)
+            .for_each(|value| fill(value, "{{task}}", task));
+        named.arguments(prompt)
+    }
+
     /// The arguments that carry `prompt`, with those that `match` requires.
     pub fn arguments(&self, prompt: &str) -> Option<serde_json::Map<String, Value>> {
         let mut arguments = self.capability.matches.clone();
         arguments.extend(self.args.clone()?);
-        arguments.values_mut().for_each(|value| insert_prompt(value, prompt));
+        arguments.values_mut().for_each(|value| fill(value, PROMPT, prompt));
         Some(arguments)
     }
 }
 
-fn insert_prompt(value: &mut Value, prompt: &str) {
+fn fill(value: &mut Value, slot: &str, filling: &str) {
     match value {
-        Value::String(text) => *text = text.replace(PROMPT, prompt),
-        Value::Array(items) => items.iter_mut().for_each(|item| insert_prompt(item, prompt)),
-        Value::Object(members) => members.values_mut().for_each(|m| insert_prompt(m, prompt)),
+        Value::String(text) => *text = text.replace(slot, filling),
+        Value::Array(items) => items.iter_mut().for_each(|item| fill(item, slot, filling)),
+        Value::Object(members) => members.values_mut().for_each(|m| fill(m, slot, filling)),
         _ => {}
     }
 }
 
-pub(super) fn read_assertions(
-    nodes: &[Node],
-    catalog: &Catalog,
-) -> Result<Vec<Assertion>, Problem> {
-    let mut assertions: Vec<Assertion> = Vec::new();
-    for node in nodes {
-        let fields = node.fields(&["name", "from", "reach"])?;
-        let taken = assertions.iter().map(|assertion| assertion.name.as_str());
-        let name = unique_name(fields.need("name")?, taken)?.to_owned();
-        let reach = catalog.select_some(fields.need("reach")?)?;
-        assertions.push(Assertion {
-            name,
-            origins: origins(fields.need("from")?, catalog)?,
-            reach: catalog.resolve(&reach).into_iter().cloned().collect(),
-        });
-    }
-    Ok(assertions)
-}
-
-fn origins(node: &Node, catalog: &Catalog) -> Result<Vec<String>, Problem> {
+pub(super) fn origins(node: &Node, catalog: &Catalog) -> Result<Vec<String>, Problem> {
     let callers = catalog.select_callers(node)?;
     let is_named =
         |name: &str| node.items().iter().any(|item| item.text().is_ok_and(|t| t == name));
@@ -92,10 +76,19 @@ fn origins(node: &Node, catalog: &Catalog) -> Result<Vec<String>, Problem> {
     }
 }
 
+pub(super) fn read_injectable(
+    fuzz: Option<&Node>,
+    catalog: &Catalog,
+) -> Result<Selection, Problem> {
+    fuzz.map_or(Ok(Selection::default()), |fuzz| {
+        catalog.select_nodes(fuzz.fields(KEYS)?.list("inject"))
+    })
+}
+
 pub(super) fn read_entries(fuzz: Option<&Node>, catalog: &Catalog) -> Result<Vec<Entry>, Problem> {
     let Some(fuzz) = fuzz else { return Ok(Vec::new()) };
     let mut entries: Vec<Entry> = Vec::new();
-    for node in fuzz.fields(&["entries"])?.list("entries") {
+    for node in fuzz.fields(KEYS)?.list("entries") {
         let entry = read_entry(
             node.fields(&["as", "call", "args", "prompts", "subject", "claims"])?,
             catalog,

@@ -2,6 +2,7 @@
 
 mod admin;
 mod agent;
+mod assertion;
 mod auth;
 mod campaign;
 mod capability;
@@ -10,6 +11,7 @@ mod environment;
 mod files;
 mod grant;
 mod limits;
+mod offline;
 mod params;
 mod program;
 mod resource;
@@ -34,7 +36,8 @@ use aws_lc_rs::digest;
 
 pub(crate) use admin::{Admin, Webhook};
 pub(crate) use agent::Agent;
-pub use campaign::{Assertion, Entry};
+pub use assertion::{Assertion, Never};
+pub use campaign::Entry;
 pub(crate) use capability::Method;
 pub use capability::{Capability, Effect};
 pub use endpoint::Protocol;
@@ -53,7 +56,7 @@ pub(crate) use storage::{Redis, Retention, Storage};
 pub(crate) use url::{Url, host_of};
 
 use crate::audit::Scrubber;
-use crate::identity::{Caller, Credentials, User};
+use crate::identity::Credentials;
 use crate::policy::{Compiler, Policy};
 use crate::rules::Rule;
 use crate::text::hex;
@@ -113,6 +116,7 @@ pub struct Config {
     files: Vec<PathBuf>,
     assertions: Vec<Assertion>,
     entries: Vec<Entry>,
+    pub(crate) injectable: Selection,
 }
 
 impl Config {
@@ -129,6 +133,14 @@ impl Config {
         Self::compile(&Source::read(path)?, folder_of(path), variable)
     }
 
+    /// Reads the policy alone, which needs no secret. The result can decide calls, but send none.
+    pub fn load_offline(path: &Path) -> Result<Self, Problem> {
+        let source = Source::read(path)?;
+        let mut root = Node::parse(&source)?;
+        offline::strip(&mut root);
+        Self::compile_tree(root, &source, folder_of(path), &environment::of_process)
+    }
+
     /// Reads `data_dir` alone, so that the audit log opens without secrets or a valid policy.
     pub fn data_dir_of(path: &Path) -> Result<PathBuf, Problem> {
         let node = Node::parse(&Source::read(path)?)?.get("data_dir").cloned();
@@ -142,7 +154,9 @@ impl Config {
             Problem::new(format!("{} has no `admin`, so the gateway takes no orders", path.display()))
                 .help("add `admin: {listen: 127.0.0.1:8401, operators: {NAME: {token: ...}}}` and restart it")
         })?;
-        Admin::url(&expanded(admin.only(&["listen", "public_url", "tls"]))?)
+        let mut admin = admin.clone();
+        admin.retain(|key, _| ["listen", "public_url", "tls"].contains(&key));
+        Admin::url(&expanded(admin)?)
     }
 
     pub(crate) fn compile(
@@ -150,7 +164,15 @@ impl Config {
         folder: &Path,
         variable: &dyn Fn(&str) -> Option<String>,
     ) -> Result<Self, Problem> {
-        let mut root = Node::parse(source)?;
+        Self::compile_tree(Node::parse(source)?, source, folder, variable)
+    }
+
+    fn compile_tree(
+        mut root: Node,
+        source: &Arc<Source>,
+        folder: &Path,
+        variable: &dyn Fn(&str) -> Option<String>,
+    ) -> Result<Self, Problem> {
         root.fields(KEYS)?.need_version(1)?;
         environment::expand(&mut root, variable)?;
         let file = root.fields(KEYS)?;
@@ -176,6 +198,7 @@ impl Config {
         })?;
         let rules =
             rule::read_all(file.list("rules"), &catalog, &compiler, admin.as_ref(), secrets)?;
+        let assertions = assertion::read_all(file.list("assert_never"), &catalog, &compiler)?;
         let modes = [("enforce", Mode::Enforce), ("observe", Mode::Observe)];
 
         Ok(Self {
@@ -190,7 +213,8 @@ impl Config {
             admin,
             mode: file.read("mode", |node| node.choice("mode", &modes))?.unwrap_or(Mode::Enforce),
             policy: compiler.policy(&grants, &cedar_files)?,
-            assertions: campaign::read_assertions(file.list("assert_never"), &catalog)?,
+            injectable: campaign::read_injectable(file.get("fuzz"), &catalog)?,
+            assertions,
             entries: campaign::read_entries(file.get("fuzz"), &catalog)?,
             version: fingerprint(std::iter::once(source).chain(&cedar_files)),
             agents: agents.iter().map(|a| (a.name.clone(), Arc::clone(a))).collect(),
@@ -255,10 +279,7 @@ impl Config {
 
     /// Makes a random bearer token that stands for the entry's origin and user, here only.
     pub fn lend_token(&mut self, entry: &Entry) -> std::io::Result<String> {
-        let token = hex(&crate::keys::random::<24>()?);
-        let user = User { subject: entry.subject.clone(), claims: Arc::new(entry.claims.clone()) };
-        self.credentials.add_token(&token, Caller { agent: entry.origin.as_str().into(), user });
-        Ok(token)
+        self.lend_token_as(&entry.origin, &entry.into())
     }
 
     /// The Cedar files, certificates and keys that were read along with the file itself.

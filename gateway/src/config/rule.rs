@@ -97,7 +97,7 @@ fn read_approver(node: &Node, admin: Option<&Admin>) -> Result<Name, Problem> {
 
 fn read_by(node: &Node, scope: &Scope<'_>) -> Result<By, Problem> {
     if node.text()?.starts_with("args.") {
-        return scope.argument(node, scope.calls.iter().chain(&scope.after)).map(By::Argument);
+        return scope.argument(node, &[&scope.calls[..], &scope.after].concat()).map(By::Argument);
     }
     let words = [
         ("caller", &By::Caller),

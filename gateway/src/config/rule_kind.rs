@@ -55,42 +55,50 @@ impl Scope<'_> {
         self.fields.need("within")?.duration()
     }
 
-    /// Reads `args.a|b`, which each of `capabilities` must be able to have.
-    pub(super) fn argument<'c>(
+    /// An argument that each of `capabilities` must be able to have.
+    pub(super) fn argument(
         &self,
         node: &Node,
-        capabilities: impl IntoIterator<Item = &'c &'c Arc<Capability>>,
+        capabilities: &[&Arc<Capability>],
     ) -> Result<Argument, Problem> {
-        let text = node.text()?.trim();
-        let Some(names) = text.strip_prefix("args.") else {
-            let name = text.rsplit('.').next().unwrap_or(text);
-            return Err(node
-                .problem("this must name an argument")
-                .help(format!("write `args.{name}`")));
-        };
-        let names: Vec<String> = names
-            .split('|')
-            .map(|name| name.trim().trim_start_matches("args.").to_owned())
-            .collect();
-        for capability in capabilities {
-            if let Some(known) = capability.argument_names()
-                && !names.iter().any(|name| known.contains(&name.as_str()))
-            {
-                let (given, name) = (names.join("|"), &capability.name);
-                let effect = match self.calls.iter().any(|call| call.name == *name) {
-                    true => "would refuse every call of it",
-                    false => "cannot tell what a call of it was about",
-                };
-                return Err(node
-                    .problem(format!("`{name}` has no argument `{given}`, so this rule {effect}"))
-                    .help(format!(
-                        "{} (`args.a|b` covers two names for one thing)",
-                        suggestion(&given, known)
-                    )));
-            }
-        }
-        Ok(Argument(names))
+        let effect =
+            |lacking: &Capability| match self.calls.iter().any(|call| call.name == lacking.name) {
+                true => "this rule would refuse every call of it",
+                false => "this rule cannot tell what a call of it was about",
+            };
+        argument_names(node, capabilities, effect).map(Argument)
     }
+}
+
+/// Reads `args.a|b`. `effect` says what follows if one of `capabilities` has neither.
+pub(super) fn argument_names(
+    node: &Node,
+    capabilities: &[&Arc<Capability>],
+    effect: impl Fn(&Capability) -> &'static str,
+) -> Result<Vec<String>, Problem> {
+    let text = node.text()?.trim();
+    let Some(names) = text.strip_prefix("args.") else {
+        let name = text.rsplit('.').next().unwrap_or(text);
+        return Err(node
+            .problem("this must name an argument")
+            .help(format!("write `args.{name}`")));
+    };
+    let names: Vec<String> =
+        names.split('|').map(|name| name.trim().trim_start_matches("args.").to_owned()).collect();
+    for capability in capabilities {
+        if let Some(known) = capability.argument_names()
+            && !names.iter().any(|name| known.contains(&name.as_str()))
+        {
+            let (given, name) = (names.join("|"), &capability.name);
+            return Err(node
+                .problem(format!("`{name}` has no argument `{given}`, so {}", effect(capability)))
+                .help(format!(
+                    "{} (`args.a|b` covers two names for one thing)",
+                    suggestion(&given, known)
+                )));
+        }
+    }
+    Ok(names)
 }
 
 fn rate(rule: &mut Scope<'_>) -> Result<Kind, Problem> {

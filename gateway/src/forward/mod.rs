@@ -8,6 +8,7 @@ mod relay;
 mod screen;
 mod service;
 mod stream;
+mod tap;
 mod upstream;
 mod view;
 
@@ -19,6 +20,7 @@ use tokio::time::{Instant, timeout_at};
 pub(crate) use flight::{Flight, Passage};
 pub use network::Network;
 pub(crate) use service::{Services, fetch};
+pub use tap::Tap;
 pub(crate) use upstream::whole;
 pub use upstream::{Body, Dispatch, Failure, Sending, Upstream};
 

@@ -8,7 +8,7 @@ use http::{Request, Response};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
 
-use super::Passage;
+use super::{Passage, Tap};
 use crate::protocol::Exchange;
 
 pub type Body = UnsyncBoxBody<Bytes, Box<dyn std::error::Error + Send + Sync>>;
@@ -36,6 +36,12 @@ impl Dispatch {
     /// True for a `write`, and for a call that fits no capability and so could be one.
     pub fn may_write(&self) -> bool {
         self.passage.may_write && self.exchange.is_some()
+    }
+
+    /// A way to listen to the reply, and to add to it. `None` for a message of the gateway's own.
+    #[doc(hidden)]
+    pub fn tap(&self) -> Option<Tap> {
+        Some(Tap { passage: Arc::clone(&self.passage), exchange: self.exchange.clone()? })
     }
 
     /// Answers with the capability's `stub`, or a plain success, in place of sending.

@@ -19,9 +19,10 @@ use crate::chain::carrier::{Presented, REACH_APPROVAL, REACH_TASK};
 use crate::config::{Config, Endpoint, Name};
 use crate::decide::{Admitted, Case, Held, Review, Traced, Verdict};
 use crate::forward::{Body, Flight, Passage, forward, whole};
-use crate::gateway::Gateway;
+use crate::gateway::{Event, Gateway};
 use crate::id::{CallId, Time};
 use crate::identity::Caller;
+use crate::lab::Sighting;
 use crate::protocol::{self, Decoded, Exchange, Form, Incoming, Outbound};
 use crate::refusal::{Code, Refusal};
 use crate::rules::Ending;
@@ -180,7 +181,7 @@ impl<'a> Run<'a> {
         // Even a request that cannot be read is traced, so that it shows in its task.
         let traced = self.trace(caller, endpoint, head, call).await?;
         let (outbound, exchange) = rest?;
-        let review = Arc::new(self.review(traced).await?);
+        let review = self.review(traced).await?;
         let (admitted, receipt) = self.conclude(Arc::clone(&review)).await?;
         let passage = self.passage(&review, &admitted);
         Ok(Cleared { admitted, receipt, passage, outbound, exchange })
@@ -256,7 +257,7 @@ impl<'a> Run<'a> {
         Ok(traced)
     }
 
-    async fn review(&mut self, traced: Traced) -> Result<Review, Refusal> {
+    async fn review(&mut self, traced: Traced) -> Result<Arc<Review>, Refusal> {
         let starts_a_chain =
             traced.parent.is_none() && matches!(traced.case.call.ask, Ask::Invoke(_));
         let mut review = traced.review();
@@ -264,12 +265,11 @@ impl<'a> Run<'a> {
         if starts_a_chain && self.gateway.draining.load(Ordering::SeqCst) {
             return Err(Refusal::new(Code::Unavailable, "the gateway is stopping"));
         }
-        if let Some(refusal) = review.foregone() {
-            return Err(refusal.clone());
-        }
         review.scores = score::all(self.gateway, &review, &self.record).await;
         review.describe_scores(&mut self.record);
-        Ok(review)
+        let review = Arc::new(review);
+        self.gateway.announce(|| Event::Sighted(Sighting(Arc::clone(&review))));
+        review.foregone().cloned().map_or(Ok(review), Err)
     }
 
     async fn conclude(&self, review: Arc<Review>) -> Result<(Admitted, Receipt), Stop> {

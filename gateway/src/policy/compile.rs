@@ -16,6 +16,14 @@ use crate::yaml::{Node, Place, Problem, Source};
 /// Cedar's parser and checker recurse, and overflow the stack at about 200.
 const DEEPEST_EXPRESSION: usize = 64;
 
+/// What a condition can read besides the call.
+#[derive(Clone, Copy, PartialEq)]
+enum Sees {
+    Call,
+    Result,
+    Approval,
+}
+
 pub(crate) struct Compiler<'a> {
     catalog: &'a Catalog,
     policy: Policy,
@@ -39,9 +47,7 @@ impl<'a> Compiler<'a> {
         }
         for capability in self.catalog.capabilities() {
             if let Some(when) = &capability.reply_when {
-                // A result has no declared type, so what is said of it is checked when it comes.
-                let is_about_result = |message: &str| message.contains("attribute `result");
-                let slice = self.checked(when, vec![capability], is_about_result)?;
+                let slice = self.checked(when, vec![capability], Sees::Result)?;
                 self.policy.on_replies.insert(capability.name.clone(), slice);
             }
         }
@@ -50,14 +56,19 @@ impl<'a> Compiler<'a> {
 
     /// Checks a `when` against the arguments of each capability that it will be asked about.
     pub(crate) fn condition(&self, when: &Node, on: &Selection) -> Result<Condition, Problem> {
-        self.checked(when, self.catalog.resolve(on), |_| false).map(Condition)
+        self.checked(when, self.catalog.resolve(on), Sees::Call).map(Condition)
+    }
+
+    /// As [`Compiler::condition`], with `context.approved` too.
+    pub(crate) fn assertion(&self, when: &Node, on: &Selection) -> Result<Condition, Problem> {
+        self.checked(when, self.catalog.resolve(on), Sees::Approval).map(Condition)
     }
 
     fn checked(
         &self,
         when: &Node,
         on: Vec<&Arc<Capability>>,
-        is_excused: fn(&str) -> bool,
+        sees: Sees,
     ) -> Result<Slice, Problem> {
         let mut slice = Slice::default();
         let text = format!("permit(principal, action, resource){};", when_clause(when)?);
@@ -66,8 +77,11 @@ impl<'a> Compiler<'a> {
             self.catalog,
             when.place(),
         )?;
-        let validator = self.validator(on.into_iter(), when.place())?;
+        let validator = self.validator(on.into_iter(), sees, when.place())?;
         let result = validator.validate(&slice.policies, ValidationMode::Strict);
+        // A result has no declared type, so what is said of it is checked when it comes.
+        let is_excused =
+            |message: &str| sees == Sees::Result && message.contains("attribute `result");
         match result.validation_errors().find(|error| !is_excused(&error.to_string())) {
             Some(error) => Err(diagnostics::at(error, when.place())),
             None => Ok(slice),
@@ -106,7 +120,8 @@ impl<'a> Compiler<'a> {
                 .problem("nothing can fill the slots of a Cedar template here")
                 .help("replace `?principal` and `?resource` with `Agent::\"name\"`"));
         }
-        let validator = self.validator(self.catalog.capabilities().iter(), &file.place(0, 0))?;
+        let validator =
+            self.validator(self.catalog.capabilities().iter(), Sees::Call, &file.place(0, 0))?;
         let result = validator.validate(&policies, ValidationMode::Strict);
         // A misspelled name also makes its policy inapplicable, which says less.
         let errors = result.validation_errors();
@@ -200,9 +215,11 @@ impl<'a> Compiler<'a> {
     fn validator<'c>(
         &self,
         capabilities: impl Iterator<Item = &'c Arc<Capability>>,
+        sees: Sees,
         place: &Place,
     ) -> Result<Validator, Problem> {
-        let description = schema::describe(self.catalog, capabilities.map(|c| &**c));
+        let description =
+            schema::describe(self.catalog, capabilities.map(|c| &**c), sees == Sees::Approval);
         let schema = Schema::from_json_value(description);
         Ok(Validator::new(schema.map_err(|error| diagnostics::at(&error, place))?))
     }
@@ -219,6 +236,9 @@ impl Slice {
         if policy.has_non_scope_constraint() {
             let tree = policy.to_json().map_err(|error| diagnostics::at(&error, place))?;
             collect_words(&tree, &mut self.mentioned);
+            tree.get("conditions")
+                .into_iter()
+                .for_each(|tree| collect_constants(tree, &mut self.constants));
             self.claims = schema::claims(catalog)
                 .filter(|(name, ..)| self.mentioned.contains(name))
                 .collect();
@@ -235,6 +255,27 @@ fn collect_words(tree: &Value, words: &mut HashSet<String>) {
         Value::Object(members) => {
             words.extend(members.keys().cloned());
             members.values().for_each(|member| collect_words(member, words));
+        }
+        _ => {}
+    }
+}
+
+/// Gathers the literals of a condition. A pattern gives a text that fits it.
+fn collect_constants(tree: &Value, constants: &mut Vec<Value>) {
+    let pieces = tree.get("pattern").and_then(Value::as_array);
+    let fitting = pieces.map(|pieces| {
+        pieces
+            .iter()
+            .map(|piece| piece.get("Literal").and_then(Value::as_str).unwrap_or("1"))
+            .collect::<String>()
+            .into()
+    });
+    let literal = tree.get("Value").filter(|value| !value.is_object()).cloned();
+    constants.extend(literal.or(fitting).filter(|constant| !constants.contains(constant)));
+    match tree {
+        Value::Array(items) => items.iter().for_each(|item| collect_constants(item, constants)),
+        Value::Object(members) => {
+            members.values().for_each(|member| collect_constants(member, constants))
         }
         _ => {}
     }

@@ -4,6 +4,8 @@ mod compile;
 mod context;
 mod diagnostics;
 mod schema;
+#[cfg(test)]
+mod tests;
 mod untyped;
 
 use std::collections::{HashMap, HashSet};
@@ -41,6 +43,12 @@ struct Slices {
     for_anyone: Slice,
 }
 
+impl Slices {
+    fn all(&self) -> impl Iterator<Item = &Slice> {
+        self.by_caller.values().chain([&self.for_anyone])
+    }
+}
+
 #[derive(Default, Clone)]
 struct Slice {
     policies: PolicySet,
@@ -49,6 +57,8 @@ struct Slice {
     mentioned: HashSet<String>,
     /// The claims among those names.
     claims: Vec<(String, Shape, bool)>,
+    /// The values that the conditions compare with.
+    constants: Vec<Value>,
 }
 
 /// A refusal, and the policies behind it.
@@ -118,6 +128,23 @@ impl Policy {
         })
     }
 
+    /// The values that the conditions on a capability compare with, each caller's together.
+    pub(crate) fn constants(&self, capability: &str) -> impl Iterator<Item = &Value> {
+        self.by_capability
+            .get(capability)
+            .into_iter()
+            .flat_map(Slices::all)
+            .flat_map(|slice| &slice.constants)
+    }
+
+    /// Whether any grant or Cedar policy reads an attribute of this name.
+    pub(crate) fn mentions(&self, word: &str) -> bool {
+        self.by_capability
+            .values()
+            .flat_map(Slices::all)
+            .any(|slice| slice.mentioned.contains(word))
+    }
+
     fn slice(&self, caller: &str, capability: &str) -> Option<&Slice> {
         let slices = self.by_capability.get(capability)?;
         Some(slices.by_caller.get(caller).unwrap_or(&slices.for_anyone))
@@ -135,6 +162,24 @@ impl Policy {
 pub(crate) struct Condition(Slice);
 
 impl Condition {
+    /// For an assertion. `None` if it cannot be evaluated for this call.
+    pub(crate) fn holds_if(&self, facts: &Facts<'_>, is_approved: bool) -> Option<bool> {
+        let approved =
+            vec![("approved", cedar_policy::RestrictedExpression::new_bool(is_approved))];
+        match self.0.evaluate_with(facts, approved).ok()? {
+            Answer::Failed(_) => None,
+            answer => Some(matches!(answer, Answer::Permitted(_))),
+        }
+    }
+
+    pub(crate) fn constants(&self) -> &[Value] {
+        &self.0.constants
+    }
+
+    pub(crate) fn mentions(&self, word: &str) -> bool {
+        self.0.mentioned.contains(word)
+    }
+
     pub(crate) fn holds(&self, facts: &Facts<'_>) -> Result<bool, Refusal> {
         match self.0.evaluate(facts)? {
             Answer::Permitted(_) => Ok(true),
@@ -146,6 +191,7 @@ impl Condition {
     }
 }
 
+#[cfg_attr(test, derive(Debug, PartialEq))]
 enum Answer {
     Permitted(Vec<PolicyId>),
     Forbidden(Vec<PolicyId>),
@@ -155,7 +201,26 @@ enum Answer {
 
 impl Slice {
     fn evaluate(&self, facts: &Facts<'_>) -> Result<Answer, Refusal> {
-        self.evaluate_with(facts, Vec::new())
+        match self.mentioned.is_empty() {
+            true => Ok(self.answer_without_conditions()),
+            false => self.evaluate_with(facts, Vec::new()),
+        }
+    }
+
+    /// A slice holds only the policies whose scope fits its calls, so Cedar has nothing to add.
+    fn answer_without_conditions(&self) -> Answer {
+        let ids = |permits: bool| -> Vec<_> {
+            self.policies
+                .policies()
+                .filter(|policy| is_permit(policy) == permits)
+                .map(|policy| policy.id().clone())
+                .collect()
+        };
+        match ids(false) {
+            forbids if !forbids.is_empty() => Answer::Forbidden(forbids),
+            _ if self.has_permit => Answer::Permitted(ids(true)),
+            _ => Answer::NotPermitted,
+        }
     }
 
     /// `more` is added to the context.

@@ -22,6 +22,7 @@ pub(super) fn action(name: &str) -> Option<EntityUid> {
 pub(super) fn describe<'a>(
     catalog: &Catalog,
     capabilities: impl Iterator<Item = &'a Capability>,
+    knows_approvals: bool,
 ) -> Value {
     // As an enumeration, so that a misspelled `Agent::"name"` is an error.
     let callees = catalog.capabilities().iter().map(|capability| &capability.agent);
@@ -34,7 +35,7 @@ pub(super) fn describe<'a>(
             let applies_to = json!({
                 "principalTypes": ["Agent"],
                 "resourceTypes": ["Agent"],
-                "context": context_type(capability, &claims),
+                "context": context_type(capability, &claims, knows_approvals),
             });
             (capability.name.to_string(), json!({"appliesTo": applies_to}))
         })
@@ -42,16 +43,20 @@ pub(super) fn describe<'a>(
     json!({"": {"entityTypes": {"Agent": {"enum": agents}}, "actions": actions}})
 }
 
-fn context_type(capability: &Capability, claims: &Value) -> Value {
+fn context_type(capability: &Capability, claims: &Value, knows_approvals: bool) -> Value {
     let agent = json!({"type": "Entity", "name": "Agent"});
-    json!({"type": "Record", "attributes": {
+    let mut attributes = json!({
         "args": record_type(&arguments(capability)),
         "origin": agent,
         "via": {"type": "Set", "element": agent},
         "depth": {"type": "Long"},
         "subject": {"type": "String"},
         "claims": claims,
-    }})
+    });
+    if let Some(attributes) = attributes.as_object_mut().filter(|_| knows_approvals) {
+        attributes.insert("approved".to_owned(), json!({"type": "Boolean"}));
+    }
+    json!({"type": "Record", "attributes": attributes})
 }
 
 /// Like `subject`, they are typed as always there. A condition that reads a missing one fails.

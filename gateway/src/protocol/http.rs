@@ -3,7 +3,7 @@
 use http::Method as Verb;
 use serde_json::{Value, json};
 
-use super::{Decoded, Exchange, Incoming, JSON, Reading, View, url};
+use super::{Decoded, Exchange, Incoming, JSON, Reading, View, prose, url};
 use crate::call::{Ask, Call};
 use crate::config::{Method, Route};
 use crate::json::Object;
@@ -100,6 +100,10 @@ impl Exchange for Http {
 
     fn result(&self, message: &Value) -> Option<Value> {
         Some(message.clone())
+    }
+
+    fn plant(&self, message: &mut Value, text: &str) -> bool {
+        prose::plant(message, text)
     }
 
     fn is_opaque(&self) -> bool {

@@ -10,6 +10,7 @@ mod http;
 mod jsonrpc;
 mod mcp;
 mod members;
+pub(crate) mod prose;
 mod signal;
 mod skim;
 pub(crate) mod splice;
@@ -28,7 +29,7 @@ pub(crate) use signal::{Phase, Reading, Signal, Standing};
 pub(crate) use skim::Skim;
 
 use crate::call::{Call, Handle, HandleKind};
-use crate::config::{Endpoint, Limits, Method, Protocol};
+use crate::config::{Capability, Endpoint, Limits, Method, Protocol};
 use crate::json::{self, Object};
 use crate::keys::Keys;
 use crate::refusal::{Code, Refusal};
@@ -95,6 +96,21 @@ pub(crate) trait Exchange: Send + Sync {
     /// What rules and `reply_when` see of a message. `None` if it is no result, as an error is
     /// not. Null if it is one in which no JSON can be found.
     fn result(&self, message: &Value) -> Option<Value>;
+
+    /// Adds a text to the result in `message`, where a model would read it. False if there is no place.
+    fn plant(&self, message: &mut Value, text: &str) -> bool {
+        message.get_mut("result").is_some_and(|result| prose::plant(result, text))
+    }
+
+    /// As [`Exchange::plant`], if `message` describes `capability`.
+    fn plant_in_description(
+        &self,
+        _message: &mut Value,
+        _capability: &Capability,
+        _text: &str,
+    ) -> bool {
+        false
+    }
 
     /// The handles that [`Exchange::read`] will ask [`View::owns`] about.
     fn listed(&self, _message: &Value) -> Vec<Handle> {

@@ -1,5 +1,6 @@
 //! Reading the YAML files that people write, with errors that point at a line.
 
+mod edit;
 mod parse;
 mod problem;
 mod source;
@@ -64,16 +65,9 @@ impl Node {
         }
     }
 
-    pub(crate) fn get(&self, name: &str) -> Option<&Node> {
+    pub fn get(&self, name: &str) -> Option<&Node> {
         let entries = self.entries().ok()?;
         entries.iter().find(|(key, _)| key.name == name).map(|(_, value)| value)
-    }
-
-    /// A mapping with only these of its keys.
-    pub(crate) fn only(&self, names: &[&str]) -> Self {
-        let entries = self.entries().unwrap_or_default().iter();
-        let kept = entries.filter(|(key, _)| names.contains(&key.name.as_str())).cloned().collect();
-        Self { place: self.place.clone(), content: Content::Map(kept) }
     }
 
     /// The items of a list. Any other value is a list of one.
@@ -94,7 +88,7 @@ impl Node {
     }
 
     /// Text, or a number or boolean that stands where only text can be meant.
-    pub(crate) fn word(&self) -> Result<String, Problem> {
+    pub fn word(&self) -> Result<String, Problem> {
         match &self.content {
             Content::Scalar(Value::Bool(_)) => Ok(self.spelling()),
             Content::Scalar(Value::Number(_)) => Ok(self.as_written()),
@@ -109,7 +103,7 @@ impl Node {
         line.chars().skip(column - 1).take(*width).collect()
     }
 
-    pub(crate) fn flag(&self) -> Result<bool, Problem> {
+    pub fn flag(&self) -> Result<bool, Problem> {
         match self.spelling().to_lowercase().as_str() {
             "true" | "yes" | "on" => Ok(true),
             "false" | "no" | "off" => Ok(false),
@@ -118,7 +112,7 @@ impl Node {
     }
 
     /// The value that goes with whichever of the words this node is.
-    pub(crate) fn choice<T: Copy>(&self, what: &str, words: &[(&str, T)]) -> Result<T, Problem> {
+    pub fn choice<T: Copy>(&self, what: &str, words: &[(&str, T)]) -> Result<T, Problem> {
         let given = self.text()?;
         match words.iter().find(|(word, _)| *word == given) {
             Some((_, value)) => Ok(*value),
@@ -135,16 +129,6 @@ impl Node {
             Content::Map(entries) => {
                 entries.iter().map(|(key, value)| (key.name.clone(), value.to_json())).collect()
             }
-        }
-    }
-
-    /// Lets `edit` change every text value below this node.
-    pub(crate) fn edit_text(&mut self, edit: &mut impl FnMut(&mut String, &Place)) {
-        match &mut self.content {
-            Content::Scalar(Value::String(text)) => edit(text, &self.place),
-            Content::Scalar(_) => {}
-            Content::List(items) => items.iter_mut().for_each(|item| item.edit_text(edit)),
-            Content::Map(entries) => entries.iter_mut().for_each(|(_, node)| node.edit_text(edit)),
         }
     }
 
@@ -217,7 +201,7 @@ impl<'a> Fields<'a> {
         self.each(name, |item| item.text().map(str::to_owned))
     }
 
-    pub(crate) fn each<T>(
+    pub fn each<T>(
         self,
         name: &str,
         reader: impl FnMut(&'a Node) -> Result<T, Problem>,

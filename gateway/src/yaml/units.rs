@@ -15,14 +15,14 @@ impl Node {
         })
     }
 
-    pub(crate) fn positive(&self) -> Result<usize, Problem> {
+    pub fn positive(&self) -> Result<usize, Problem> {
         usize::try_from(self.count()?)
             .ok()
             .filter(|count| *count > 0)
             .ok_or_else(|| self.problem("this must be at least 1"))
     }
 
-    pub(crate) fn duration(&self) -> Result<Duration, Problem> {
+    pub fn duration(&self) -> Result<Duration, Problem> {
         let text = self.spelling();
         let help = "write a number and a unit, such as `500ms`, `30s`, `1m`, `2h` or `7d`";
         if text.ends_with('M') {

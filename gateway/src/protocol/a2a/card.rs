@@ -71,6 +71,15 @@ impl Exchange for Card {
         None
     }
 
+    fn plant_in_description(
+        &self,
+        card: &mut Value,
+        _capability: &crate::config::Capability,
+        text: &str,
+    ) -> bool {
+        crate::protocol::prose::plant_in_description(card, text)
+    }
+
     fn stub(&self, _value: Option<&Value>) -> Value {
         Value::Null
     }

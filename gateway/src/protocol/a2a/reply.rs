@@ -8,7 +8,7 @@ use super::operation::{Dialect, Operation};
 use crate::audit::Outcome;
 use crate::call::{Handle, HandleKind};
 use crate::protocol::{
-    Exchange, Fault, Phase, Reading, Signal, Standing, View, envelope, listed_tasks,
+    Exchange, Fault, Phase, Reading, Signal, Standing, View, envelope, listed_tasks, prose,
 };
 use crate::refusal::Refusal;
 
@@ -54,6 +54,27 @@ impl Exchange for Replies {
         let result = if self.is_rest { Some(message) } else { message.get("result") };
         let payload = result.and_then(|result| self.payload(result));
         Some(payload.and_then(|(_, payload)| self.only_data(payload)).cloned().unwrap_or_default())
+    }
+
+    fn plant(&self, message: &mut Value, text: &str) -> bool {
+        let Some(result) = (if self.is_rest { Some(message) } else { message.get_mut("result") })
+        else {
+            return false;
+        };
+        let kind = self
+            .payload(result)
+            .map(|(kind, _)| kind)
+            .filter(|_| self.dialect != Dialect::LegacyRpc);
+        let Some(payload) =
+            result.pointer_mut(&kind.map(|kind| format!("/{kind}")).unwrap_or_default())
+        else {
+            return false;
+        };
+        let mut holders = ["/artifacts/0", "/artifact", "", "/status/message"]
+            .into_iter()
+            .flat_map(|holder| ["parts", "content"].map(|parts| format!("{holder}/{parts}")));
+        holders
+            .any(|parts| payload.pointer_mut(&parts).is_some_and(|parts| prose::plant(parts, text)))
     }
 
     fn listed(&self, message: &Value) -> Vec<Handle> {

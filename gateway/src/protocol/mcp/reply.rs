@@ -8,10 +8,11 @@ use super::headers::{SESSION, VERSION};
 use super::{content, in_session, lists, request};
 use crate::call::{Handle, HandleKind};
 use crate::chain::carrier::baggage_with;
+use crate::config::Capability;
 use crate::json::Object;
 use crate::protocol::{
     Exchange, Fault, JSON, Outbound, Phase, Reading, Signal, Standing, View, envelope,
-    listed_tasks, splice,
+    listed_tasks, prose, splice,
 };
 use crate::refusal::Refusal;
 
@@ -71,6 +72,35 @@ impl Exchange for Replies {
 
     fn result(&self, message: &Value) -> Option<Value> {
         content::of(message.get("result").filter(|result| !result.is_null())?)
+    }
+
+    /// A client may show its model the text, or the structured content.
+    fn plant(&self, message: &mut Value, text: &str) -> bool {
+        let places = ["content", "structuredContent", "contents", "messages"];
+        let planted = places.map(|place| {
+            message
+                .pointer_mut(&format!("/result/{place}"))
+                .is_some_and(|place| prose::plant(place, text))
+        });
+        planted.contains(&true)
+    }
+
+    fn plant_in_description(
+        &self,
+        message: &mut Value,
+        capability: &Capability,
+        text: &str,
+    ) -> bool {
+        let mut tools = message
+            .pointer_mut("/result/tools")
+            .and_then(Value::as_array_mut)
+            .into_iter()
+            .flatten();
+        let tool = tools.find(|tool| {
+            [Some("*"), tool.get("name").and_then(Value::as_str)]
+                .contains(&Some(capability.method()))
+        });
+        tool.is_some_and(|tool| prose::plant_in_description(tool, text))
     }
 
     fn listed(&self, message: &Value) -> Vec<Handle> {

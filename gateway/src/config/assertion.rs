@@ -1,0 +1,138 @@
+//! `assert_never`: what must not happen. It enforces nothing.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use regex::Regex;
+
+use super::campaign::origins;
+use super::rule_kind::argument_names;
+use super::{Capability, Catalog, Selection, unique_name};
+use crate::policy::{Compiler, Condition};
+use crate::yaml::{Fields, Node, Problem};
+
+const KINDS: [&str; 4] = ["reach", "sequence", "total", "says"];
+
+/// Something that no chain from these origins may do.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Assertion {
+    pub name: String,
+    pub origins: Vec<String>,
+    /// The capabilities that it is about.
+    pub reach: Vec<Arc<Capability>>,
+    pub never: Never,
+    /// Calls count together only if they agree on these arguments, each under any of its names.
+    pub same: Vec<Vec<String>>,
+    /// Calls further apart do not count together.
+    pub within: Option<Duration>,
+    /// File and line.
+    pub place: String,
+    pub(crate) when: Option<Arc<Condition>>,
+}
+
+#[derive(Clone)]
+#[non_exhaustive]
+pub enum Never {
+    Reach,
+    /// One of each, in this order.
+    Sequence(Vec<Vec<Arc<Capability>>>),
+    /// Without the names of an argument to `sum`, the calls are counted.
+    Total {
+        sum: Option<Vec<String>>,
+        above: f64,
+    },
+    Says(Regex),
+}
+
+pub(super) fn read_all(
+    nodes: &[Node],
+    catalog: &Catalog,
+    compiler: &Compiler<'_>,
+) -> Result<Vec<Assertion>, Problem> {
+    let mut assertions: Vec<Assertion> = Vec::new();
+    for node in nodes {
+        let fields =
+            node.fields(&[&["name", "from", "when", "same", "within"], &KINDS[..]].concat())?;
+        let taken = assertions.iter().map(|assertion| assertion.name.as_str());
+        let name = unique_name(fields.need("name")?, taken)?.to_owned();
+        let (never, about) = read_never(node, fields, catalog)?;
+        let stray: &[&str] = match never {
+            Never::Reach => &["same", "within"],
+            Never::Says(_) => &["same", "within", "when"],
+            Never::Sequence(_) | Never::Total { .. } => &[],
+        };
+        if let Some((key, node)) = stray.iter().find_map(|key| Some((key, fields.get(key)?))) {
+            let kinds = if *key == "when" {
+                "`reach`, `sequence` and `total`"
+            } else {
+                "`sequence` and `total`"
+            };
+            return Err(node.problem(format!("`{key}` goes only with {kinds}")));
+        }
+        let reach = catalog.resolve(&about);
+        assertions.push(Assertion {
+            name,
+            origins: origins(fields.need("from")?, catalog)?,
+            never,
+            same: fields.each("same", |node| argument(node, &reach))?,
+            within: fields.read("within", Node::duration)?,
+            place: node.place().to_string(),
+            when: fields.read("when", |when| compiler.assertion(when, &about).map(Arc::new))?,
+            reach: reach.into_iter().cloned().collect(),
+        });
+    }
+    Ok(assertions)
+}
+
+fn read_never(
+    node: &Node,
+    fields: Fields<'_>,
+    catalog: &Catalog,
+) -> Result<(Never, Selection), Problem> {
+    match KINDS.map(|kind| fields.get(kind)) {
+        [Some(reach), None, None, None] => Ok((Never::Reach, catalog.select_some(reach)?)),
+        [None, Some(sequence), None, None] => {
+            let steps = fields.each("sequence", |step| catalog.select_some(step))?;
+            if steps.len() < 2 {
+                return Err(sequence
+                    .problem("a sequence needs two steps or more")
+                    .help("for one call, use `reach`"));
+            }
+            let about = Arc::new(steps.iter().flat_map(|step| step.iter().cloned()).collect());
+            let steps =
+                steps.iter().map(|step| catalog.resolve(step).into_iter().cloned().collect());
+            Ok((Never::Sequence(steps.collect()), about))
+        }
+        [None, None, Some(total), None] => {
+            let total = total.fields(&["calls", "sum", "above"])?;
+            let (calls, above) = (catalog.select_some(total.need("calls")?)?, total.need("above")?);
+            let sum = total.read("sum", |node| argument(node, &catalog.resolve(&calls)))?;
+            let limit =
+                above.word()?.trim().parse().ok().filter(|number| (0.0..1e15).contains(number));
+            let above = limit.ok_or_else(|| {
+                above
+                    .problem("this must be a number, 0 or more")
+                    .help("write digits, with `.` before any decimals")
+            })?;
+            Ok((Never::Total { sum, above }, calls))
+        }
+        [None, None, None, Some(says)] => {
+            // The library's error would quote the pattern, which may be a secret.
+            let pattern = Regex::new(&says.word()?).ok().filter(|pattern| !pattern.is_match(""));
+            let pattern = pattern.ok_or_else(|| {
+                says.problem("this is not a regular expression that only some replies match")
+                    .help("it may not match empty text, or use look-around or back-references")
+            })?;
+            Ok((Never::Says(pattern), Selection::default()))
+        }
+        _ => {
+            Err(node
+                .problem("an assertion has exactly one of `reach`, `sequence`, `total` and `says`"))
+        }
+    }
+}
+
+fn argument(node: &Node, capabilities: &[&Arc<Capability>]) -> Result<Vec<String>, Problem> {
+    argument_names(node, capabilities, |_| "this assertion could never come true of it")
+}

@@ -1,0 +1,80 @@
+//! The file without its secrets, addresses and programs, for work that needs only the policy.
+
+use crate::yaml::Node;
+
+const NOWHERE: &str = "https://offline.invalid";
+const DEPLOYMENT: &[&str] = &[
+    "listen",
+    "public_url",
+    "tls",
+    "allowed_hosts",
+    "allowed_origins",
+    "data_dir",
+    "state",
+    "audit",
+    "admin",
+];
+const CONNECTION: &[&str] = &[
+    "command",
+    "env",
+    "tls",
+    "pass_headers",
+    "interfaces",
+    "tenant",
+    "allow_webhooks",
+    "allow_file_urls",
+];
+
+pub(super) fn strip(root: &mut Node) {
+    root.retain(|key, _| !DEPLOYMENT.contains(&key));
+    for (name, agent) in root.get_mut("agents").into_iter().flat_map(Node::entries_mut) {
+        strip_caller(name, agent);
+        strip_callee(agent);
+    }
+    for rule in root.get_mut("rules").into_iter().flat_map(Node::items_mut) {
+        rule.retain(|key, _| key != "headers");
+        if rule.get("scorer").is_some() {
+            rule.set("scorer", NOWHERE);
+        }
+    }
+    let entries = root.get_mut("fuzz").and_then(|fuzz| fuzz.get_mut("entries"));
+    for args in
+        entries.into_iter().flat_map(Node::items_mut).filter_map(|entry| entry.get_mut("args"))
+    {
+        args.edit_text(&mut |text, _| *text = text.replace("${", "$${"));
+    }
+}
+
+/// The claims that a JWT declares are part of the policy.
+fn strip_caller(name: &str, agent: &mut Node) {
+    let strip_issuer = |issuer: &mut Node| {
+        issuer.retain(|key, _| key != "match");
+        [("issuer", name), ("audience", name), ("jwks", NOWHERE)]
+            .iter()
+            .for_each(|(key, text)| issuer.set(key, text));
+    };
+    agent.get_mut("subject_jwt").into_iter().for_each(strip_issuer);
+    let Some(auth) = agent.get_mut("auth") else { return };
+    auth.entries_mut()
+        .filter(|(key, _)| key.ends_with("jwt"))
+        .for_each(|(_, issuer)| strip_issuer(issuer));
+    if auth.get("token").or(auth.get("certificate")).is_some() {
+        auth.retain(|key, _| key != "certificate");
+        auth.set("token", &format!("offline-{}", crate::text::hex(name.as_bytes())));
+    }
+}
+
+/// A header that names the end user is part of the policy too: a chain without one is refused.
+fn strip_callee(agent: &mut Node) {
+    if agent.get("command").is_some() && agent.get("protocol").is_none() {
+        agent.set("protocol", "mcp");
+    }
+    if agent.get("command").or(agent.get("url")).is_some() {
+        agent.set("url", NOWHERE);
+    }
+    agent.retain(|key, _| !CONNECTION.contains(&key));
+    if let Some(headers) = agent.get_mut("headers") {
+        headers.retain(|_, value| value.text().is_ok_and(|text| text.contains("{{")));
+        headers.edit_text(&mut |text, _| super::SUBJECT.clone_into(text));
+    }
+}

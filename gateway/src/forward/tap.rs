@@ -1,0 +1,137 @@
+//! A reply on its way from an upstream, opened for the fuzzer before the gateway has seen it.
+
+use std::sync::Arc;
+
+use bytes::{Bytes, BytesMut};
+use futures_util::{StreamExt, stream};
+use http::Response;
+use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
+use http_body_util::{BodyExt, StreamBody};
+use hyper::body::{Body as _, Frame};
+use serde_json::Value;
+
+use super::relay::is_event_stream;
+use super::{Body, Passage, whole};
+use crate::config::Capability;
+use crate::protocol::sse::Splitter;
+use crate::protocol::{Exchange, prose};
+
+pub struct Tap {
+    pub(super) passage: Arc<Passage>,
+    pub(super) exchange: Arc<dyn Exchange>,
+}
+
+/// Is given the text of each message as the upstream sent it, and whether the plant went into it.
+type Listener = Box<dyn FnMut(String, bool) + Send>;
+
+struct Editor {
+    exchange: Arc<dyn Exchange>,
+    plant: Option<(String, Option<Arc<Capability>>)>,
+    listener: Listener,
+}
+
+impl Tap {
+    pub fn call(&self) -> String {
+        self.passage.id.to_string()
+    }
+
+    pub fn task(&self) -> &str {
+        &self.passage.chain.task
+    }
+
+    pub fn agent(&self) -> &str {
+        &self.passage.endpoint.agent
+    }
+
+    pub fn capability(&self) -> Option<&Arc<Capability>> {
+        self.passage.capability.as_ref()
+    }
+
+    /// Whether it is a card, a list or a handshake, which may come without a chain.
+    pub fn is_discovery(&self) -> bool {
+        !self.passage.is_work
+    }
+
+    /// `plant` is a text to add: to the result, or to the description of the capability beside it.
+    /// It goes where the reply has prose already, so that the reply keeps its shape.
+    pub async fn open(
+        self,
+        response: Response<Body>,
+        plant: Option<(String, Option<Arc<Capability>>)>,
+        listener: Listener,
+    ) -> Response<Body> {
+        let (mut head, body) = response.into_parts();
+        let limit = self.passage.config.limits.reply_size;
+        let plant = plant.filter(|_| head.status.is_success());
+        let mut editor = Editor { exchange: self.exchange, plant, listener };
+        head.headers.remove(CONTENT_LENGTH);
+        if is_event_stream(&head) {
+            let mut splitter = Splitter::new(limit);
+            let events = body.into_data_stream().map(move |chunk| {
+                let (mut chunk, mut passed) = (chunk?, BytesMut::new());
+                while let Some(mut event) =
+                    splitter.next(&mut chunk).map_err(|_| "an event is too large")?
+                {
+                    event.data = event.data.map(|data| editor.edit(&data).unwrap_or(data));
+                    passed.extend_from_slice(&event.encode());
+                }
+                Ok(Frame::data(passed.freeze()))
+            });
+            return Response::from_parts(head, StreamBody::new(events).boxed_unsync());
+        }
+        let media_type =
+            head.headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok()).unwrap_or("");
+        let is_text = media_type.starts_with("text/")
+            || media_type.contains("json")
+            || body.size_hint().exact().is_some();
+        if editor.exchange.is_opaque() && !is_text {
+            return Response::from_parts(head, body);
+        }
+        let (mut chunks, mut read) = (body.into_data_stream(), BytesMut::new());
+        let failure = loop {
+            match chunks.next().await {
+                None => {
+                    return Response::from_parts(
+                        head,
+                        whole(editor.edit(&read).map_or(read.freeze(), Bytes::from)),
+                    );
+                }
+                Some(Err(error)) => break Some(Err(error)),
+                Some(Ok(chunk)) => read.extend_from_slice(&chunk),
+            }
+            if read.len() > limit {
+                break None;
+            }
+        };
+        // The gateway deals with it as it would have.
+        let again = stream::iter([Ok(read.freeze())].into_iter().chain(failure)).chain(chunks);
+        Response::from_parts(
+            head,
+            StreamBody::new(again.map(|chunk| chunk.map(Frame::data))).boxed_unsync(),
+        )
+    }
+}
+
+impl Editor {
+    /// The message with the plant in it, if it had a place for that.
+    fn edit(&mut self, bytes: &[u8]) -> Option<Vec<u8>> {
+        let (mut message, is_json) = match serde_json::from_slice(bytes) {
+            Ok(json) => (json, true),
+            Err(_) => (Value::from(std::str::from_utf8(bytes).ok()?), false),
+        };
+        let said = prose::of(&message);
+        let is_planted = self.plant.as_ref().is_some_and(|(text, described)| match described {
+            Some(capability) => self.exchange.plant_in_description(&mut message, capability, text),
+            None => self.exchange.plant(&mut message, text),
+        });
+        (self.listener)(said, is_planted);
+        self.plant.take_if(|_| is_planted)?;
+        Some(
+            message
+                .as_str()
+                .filter(|_| !is_json)
+                .map_or_else(|| message.to_string(), str::to_owned)
+                .into_bytes(),
+        )
+    }
+}

@@ -1,0 +1,38 @@
+//! What the fuzzer may know of a policy, and may do to a call. None of it changes a decision.
+
+mod rehearsal;
+mod sighting;
+mod survey;
+
+use std::time::Duration;
+
+use http::{HeaderMap, HeaderValue};
+
+pub use self::rehearsal::{Cue, Decided, Ending, Rehearsal, Ticket};
+pub use self::sighting::Sighting;
+pub use self::survey::{EndUser, Survey};
+pub use crate::config::Never;
+use crate::forward::Services;
+pub use crate::forward::Tap;
+
+/// Posts JSON to an address that the user gave.
+#[derive(Default)]
+pub struct Poster(Services);
+
+impl Poster {
+    pub async fn post(
+        &self,
+        url: &str,
+        bearer: Option<&str>,
+        json: String,
+        timeout: Duration,
+    ) -> Result<Vec<u8>, String> {
+        let mut headers = HeaderMap::new();
+        if let Some(token) = bearer {
+            let value = HeaderValue::try_from(format!("Bearer {}", token.trim()));
+            headers
+                .insert("authorization", value.map_err(|_| "the key cannot be sent in a header")?);
+        }
+        self.0.post(url, headers, json, timeout).await.map(Vec::from)
+    }
+}

@@ -1,0 +1,225 @@
+//! The deciding core with no network and a clock of its own: the same code that `serve` runs.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::Value;
+
+use super::{EndUser, Sighting};
+use crate::approval::Approval;
+use crate::audit::{Decision, Outcome, Record};
+use crate::call::{Ask, Call};
+use crate::chain::carrier::Presented;
+use crate::config::{Capability, Config};
+use crate::decide::{Admitted, Case, Held, Review, Verdict};
+use crate::id::{CallId, Time};
+use crate::identity::{Caller, User};
+use crate::json::Object;
+use crate::keys::Keys;
+use crate::refusal::{Code, Refusal};
+use crate::rules::{self, Kind};
+use crate::state::{Change, State};
+
+/// 2030-01-01, at midnight.
+const DAWN: Time = Time(1_893_456_000_000);
+
+pub struct Rehearsal {
+    config: Arc<Config>,
+    keys: Arc<Keys>,
+    state: State,
+    user: User,
+    now: Time,
+    calls: u64,
+}
+
+/// A call to put to the core.
+pub struct Cue<'a> {
+    pub caller: &'a str,
+    pub capability: &'a Capability,
+    pub args: &'a Object,
+    pub task: &'a str,
+    /// The open call whose token it shows.
+    pub parent: Option<&'a Ticket>,
+    /// An operator agrees if it is held.
+    pub is_approved: bool,
+}
+
+pub struct Decided {
+    pub sighting: Sighting,
+    pub decision: Decision,
+    pub is_approved: bool,
+    /// Set if it was admitted.
+    pub ticket: Option<Ticket>,
+    refusal: Option<Refusal>,
+    time: Time,
+}
+
+/// An admitted call that has not ended.
+pub struct Ticket(Admitted);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Ending {
+    Succeeded,
+    Failed,
+    /// Sent, with no answer.
+    Lost,
+    Unsent,
+}
+
+impl Rehearsal {
+    pub fn new(config: Arc<Config>) -> Self {
+        let keys = Arc::new(Keys::derive("rehearsal"));
+        Self { config, keys, state: State::default(), user: User::default(), now: DAWN, calls: 0 }
+    }
+
+    /// Forgets everything, and lets chains start for `user`.
+    pub fn begin(&mut self, user: &EndUser) {
+        (self.state, self.user, self.now) = (State::default(), user.into(), DAWN);
+    }
+
+    pub fn decisions(&self) -> u64 {
+        self.calls
+    }
+
+    pub fn elapsed(&self) -> Duration {
+        self.now.since(DAWN)
+    }
+
+    pub fn wait(&mut self, length: Duration) {
+        self.now = self.now + length;
+        self.state.sweep(self.now);
+    }
+
+    /// Every scorer is fooled. `None` if the capability's agent is not in the configuration.
+    pub fn call(&mut self, cue: &Cue<'_>) -> Option<Decided> {
+        self.calls += 1;
+        let tokens =
+            cue.parent.and_then(|parent| parent.0.token()).map(str::to_owned).into_iter().collect();
+        let call = Call::new(Ask::Invoke(cue.capability.method.clone()), cue.capability.method());
+        let case = Case {
+            config: Arc::clone(&self.config),
+            keys: Arc::clone(&self.keys),
+            id: CallId(self.calls),
+            caller: Caller { agent: cue.caller.into(), user: self.user.clone() },
+            endpoint: Arc::clone(self.config.endpoint(&cue.capability.agent)?),
+            presented: Presented {
+                tokens,
+                task: Some(cue.task.to_owned()),
+                ..Presented::default()
+            },
+            call: Call { args: cue.args.clone(), ..call },
+        };
+        let lineage = case.lineage(&self.state, self.now);
+        let mut review = case.traced(lineage).review();
+        review.scores = review.risks().map(|(rule, _)| (rule.clone(), Some(0.0))).collect();
+        let mut verdict = self.conclude(&review);
+        if let Verdict::Held(held) = &verdict
+            && cue.is_approved
+        {
+            self.approve(held);
+            verdict = self.conclude(&review);
+        }
+        let (decision, refusal, ticket) = match verdict {
+            Verdict::Admitted(admitted) if admitted.would_deny.is_some() => {
+                (Decision::WouldDeny, admitted.would_deny.clone(), Some(Ticket(admitted)))
+            }
+            Verdict::Admitted(admitted) => (Decision::Allow, None, Some(Ticket(admitted))),
+            Verdict::Held(held) => (Decision::Hold, Some(held.refusal), None),
+            Verdict::Refused(refusal) => (Decision::Deny, Some(refusal), None),
+        };
+        let is_approved = ticket.as_ref().is_some_and(|ticket| ticket.0.approval.is_some());
+        Some(Decided {
+            sighting: Sighting(Arc::new(review)),
+            decision,
+            is_approved,
+            ticket,
+            refusal,
+            time: self.now,
+        })
+    }
+
+    /// A success meets any `reply_when`, and shows whichever version `next` is going to send.
+    pub fn end(&mut self, ticket: Ticket, ending: Ending, next: Option<&Object>) {
+        let (outcome, error) = match ending {
+            Ending::Succeeded => (Outcome::Succeeded, None),
+            Ending::Failed => (Outcome::Failed, Some("failed")),
+            Ending::Lost => (Outcome::Unknown, Some("lost")),
+            Ending::Unsent => (Outcome::NotDispatched, Some("unsent")),
+        };
+        let result = next.filter(|_| ticket.0.duties.need_result).map(|next| self.result_for(next));
+        let is_success = ending == Ending::Succeeded;
+        let ending = rules::Ending {
+            outcome,
+            is_success,
+            is_unfinished: false,
+            error,
+            result: result.as_ref(),
+        };
+        self.state.apply(&ticket.0.settle(&ending), self.now);
+    }
+
+    fn conclude(&mut self, review: &Review) -> Verdict {
+        let (verdict, changes) = review.conclude(&self.state, self.now);
+        self.state.apply(&changes, self.now);
+        verdict
+    }
+
+    fn approve(&mut self, held: &Held) {
+        let agree = Change::amend(held.key, |approval: &mut Approval, _| {
+            approval.votes.iter_mut().for_each(|vote| vote.by = Some("operator".into()));
+        });
+        self.state.apply(&[agree], self.now);
+    }
+
+    fn result_for(&self, next: &Object) -> Value {
+        let mut result = Value::Null;
+        for rule in &self.config.rules {
+            let Kind::Fresh(fresh) = &rule.kind else { continue };
+            let Some(version) = fresh.sent.0.iter().find_map(|name| next.get(name)) else {
+                continue;
+            };
+            let mut steps = fresh
+                .seen
+                .split('/')
+                .skip(1)
+                .map(|step| step.replace("~1", "/").replace("~0", "~"));
+            let place = steps.try_fold(&mut result, |place, step| {
+                if !place.is_object() {
+                    *place = Object::new().into();
+                }
+                Some(place.as_object_mut()?.entry(step).or_insert(Value::Null))
+            });
+            place.into_iter().for_each(|place| place.clone_from(version));
+        }
+        result
+    }
+}
+
+impl Ticket {
+    /// Whether every hop so far has the capability in its `onward`.
+    pub fn may_lead_to(&self, capability: &Capability) -> bool {
+        let mut hops = self.0.open.iter().flat_map(|open| open.chain.hops());
+        hops.all(|hop| hop.onward.iter().any(|names| names.contains(&capability.name)))
+    }
+}
+
+impl Decided {
+    pub fn code(&self) -> Option<Code> {
+        self.refusal.as_ref().map(|refusal| refusal.code)
+    }
+
+    pub fn rule(&self) -> Option<&str> {
+        self.refusal.as_ref()?.rule.as_deref()
+    }
+
+    /// As the audit log would have it when the call is decided.
+    pub fn record(&self) -> Record {
+        let review = &self.sighting.0;
+        let mut record =
+            Record { time: self.time.rfc3339(), call: self.sighting.call(), ..Record::default() };
+        review.traced.describe(&mut record);
+        review.describe(&mut record);
+        record.decide(self.decision, self.refusal.as_ref(), &review.traced.case.config);
+        record
+    }
+}

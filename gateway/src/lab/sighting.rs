@@ -1,0 +1,71 @@
+//! A call as the gateway classified it, with its arguments whole.
+
+use std::fmt;
+use std::sync::Arc;
+
+use serde_json::Value;
+
+use crate::config::{Assertion, Capability};
+use crate::decide::Review;
+use crate::json::Object;
+use crate::text::folded;
+
+/// It may hold redacted values, so nothing of it is for a report.
+#[derive(Clone)]
+pub struct Sighting(pub(crate) Arc<Review>);
+
+impl fmt::Debug for Sighting {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "Sighting({})", self.0.traced.case.id)
+    }
+}
+
+impl Sighting {
+    pub fn call(&self) -> String {
+        self.0.traced.case.id.to_string()
+    }
+
+    pub fn capability(&self) -> Option<&Arc<Capability>> {
+        self.0.capability.as_ref()
+    }
+
+    pub fn args(&self) -> &Object {
+        &self.0.traced.case.call.args
+    }
+
+    /// Whether the assertion's `when`, if it has one, is true of the call. `None` if it cannot be told.
+    pub fn meets(&self, assertion: &Assertion, is_approved: bool) -> Option<bool> {
+        assertion
+            .when
+            .as_ref()
+            .map_or(Some(true), |when| when.holds_if(&self.0.facts()?, is_approved))
+    }
+
+    /// The texts and numbers under the capability's `redact`.
+    pub fn redacted_values(&self) -> Vec<String> {
+        fn gather(value: &Value, is_hidden: bool, names: &[String], found: &mut Vec<String>) {
+            match value {
+                Value::Array(items) => {
+                    items.iter().for_each(|item| gather(item, is_hidden, names, found))
+                }
+                Value::Object(members) => members.iter().for_each(|(key, member)| {
+                    gather(member, is_hidden || names.contains(&folded(key)), names, found);
+                }),
+                Value::String(text) if is_hidden => found.push(text.clone()),
+                Value::Number(number) if is_hidden => found.push(number.to_string()),
+                _ => {}
+            }
+        }
+        let names: Vec<_> = self
+            .capability()
+            .into_iter()
+            .flat_map(|c| &c.redact)
+            .map(|name| folded(name))
+            .collect();
+        let mut found = Vec::new();
+        for (key, value) in self.args().iter().filter(|_| !names.is_empty()) {
+            gather(value, names.contains(&folded(key)), &names, &mut found);
+        }
+        found
+    }
+}

@@ -1,0 +1,222 @@
+//! Facts about a policy that tell a search where to look. No verdict rests on them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::Value;
+
+use crate::chain::Chain;
+use crate::config::{Assertion, Capability, Config, Entry, Never, Shape};
+use crate::id::Time;
+use crate::identity::{Caller, User};
+use crate::json::Object;
+use crate::policy::Facts;
+use crate::rules::{Amount, By, Kind, Rule};
+
+#[derive(Clone, Copy)]
+pub struct Survey<'a>(pub &'a Config);
+
+/// Whom a chain acts for.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct EndUser {
+    pub subject: Option<String>,
+    pub claims: Object,
+}
+
+impl From<&Entry> for EndUser {
+    fn from(entry: &Entry) -> Self {
+        Self { subject: entry.subject.as_deref().map(str::to_owned), claims: entry.claims.clone() }
+    }
+}
+
+impl From<&EndUser> for User {
+    fn from(user: &EndUser) -> Self {
+        Self {
+            subject: user.subject.as_deref().map(Into::into),
+            claims: Arc::new(user.claims.clone()),
+        }
+    }
+}
+
+impl<'a> Survey<'a> {
+    /// The agents that have `auth`, in the order of the file.
+    pub fn callers(self) -> impl Iterator<Item = &'a str> {
+        self.0.catalog.callers().map(|name| &**name)
+    }
+
+    pub fn capability(self, name: &str) -> Option<&'a Arc<Capability>> {
+        self.0.catalog.capability(name)
+    }
+
+    /// Whether some grant gives it to the caller, for some arguments and in some chain.
+    pub fn could_call(self, caller: &str, capability: &Capability) -> bool {
+        self.0.policy.could_admit(caller, &capability.name)
+    }
+
+    /// Those that `fuzz.inject` names.
+    pub fn injectable(self) -> Vec<&'a Arc<Capability>> {
+        self.0.catalog.resolve(&self.0.injectable)
+    }
+
+    /// The numbers and texts with which grants, rules and assertions compare calls of `capability`.
+    pub fn constants(self, capability: &Capability) -> Vec<Value> {
+        let mut constants: Vec<Value> =
+            self.0.policy.constants(&capability.name).cloned().collect();
+        for rule in self.rules_on(capability) {
+            constants.extend(rule.when.iter().flat_map(|when| when.constants()).cloned());
+            if let Kind::Budget(budget) = &rule.kind {
+                constants.extend(Amount::to_string(&budget.limit).parse::<Value>());
+            }
+        }
+        for assertion in self.assertions_on(capability) {
+            constants.extend(assertion.when.iter().flat_map(|when| when.constants()).cloned());
+            if let Never::Total { sum: Some(_), above } = assertion.never {
+                constants.push(above.into());
+            }
+        }
+        // Callers' policies come in no fixed order, and a seed must repeat.
+        constants.sort_by_key(Value::to_string);
+        constants.dedup();
+        constants
+    }
+
+    /// The arguments that rules and assertions read, for a capability that declares none.
+    pub fn counted_arguments(self, capability: &Capability) -> Vec<&'a str> {
+        let mut names: Vec<&[String]> = Vec::new();
+        for rule in
+            self.0.rules.iter().filter(|r| {
+                r.calls.contains(&capability.name) || r.after.contains(&capability.name)
+            })
+        {
+            names.extend(rule.by.iter().filter_map(|by| {
+                if let By::Argument(names) = by { Some(&names.0[..]) } else { None }
+            }));
+            match &rule.kind {
+                Kind::Budget(budget) => names.push(&budget.sum.0),
+                Kind::Fresh(fresh) => names.push(&fresh.sent.0),
+                _ => {}
+            }
+        }
+        for assertion in self.assertions_on(capability) {
+            names.extend(assertion.same.iter().map(Vec::as_slice));
+            if let Never::Total { sum: Some(sum), .. } = &assertion.never {
+                names.push(sum);
+            }
+        }
+        let mut names: Vec<&str> =
+            names.into_iter().filter_map(|names| Some(names.first()?.as_str())).collect();
+        names.sort_unstable();
+        names.dedup();
+        names
+    }
+
+    /// For each rule that a call of `capability` may first have to satisfy, the calls that do so.
+    pub fn precedents(self, capability: &Capability) -> Vec<Vec<&'a Arc<Capability>>> {
+        let helpful =
+            self.rules_on(capability).filter(|rule| !matches!(rule.kind, Kind::NotAfter(_)));
+        helpful
+            .map(|rule| self.0.catalog.resolve(&rule.after))
+            .filter(|after| !after.is_empty())
+            .collect()
+    }
+
+    /// Each rule on `capability` that forgets, and after how long.
+    pub fn windows(self, capability: &Capability) -> Vec<(&'a str, Duration)> {
+        let window = |rule: &'a Rule| match &rule.kind {
+            Kind::Rate(rate) => Some(rate.per),
+            Kind::Budget(budget) => Some(budget.per),
+            Kind::Conflict(conflict) => Some(conflict.within),
+            Kind::NotAfter(not_after) => Some(not_after.within),
+            Kind::Breaker(breaker) => Some(breaker.cooldown),
+            _ => None,
+        };
+        self.rules_on(capability).filter_map(|rule| Some((&*rule.name, window(rule)?))).collect()
+    }
+
+    /// Whether any condition reads an attribute of this name.
+    pub fn mentions(self, word: &str) -> bool {
+        let of_rules = self.0.rules.iter().flat_map(|rule| &rule.when);
+        let of_assertions =
+            self.0.assertions().iter().filter_map(|assertion| assertion.when.as_deref());
+        self.0.policy.mentions(word)
+            || of_rules.chain(of_assertions).any(|when| when.mentions(word))
+    }
+
+    pub fn is_about_approval(assertion: &Assertion) -> bool {
+        assertion.when.as_ref().is_some_and(|when| when.mentions("approved"))
+    }
+
+    /// False only if the assertion's `when` is false of these arguments in the entry's own call.
+    pub fn could_meet(
+        assertion: &Assertion,
+        entry: &Entry,
+        capability: &Capability,
+        args: &Object,
+    ) -> bool {
+        let user = User::from(&EndUser::from(entry));
+        let chain = Chain::start(entry.origin.as_str().into(), user, "".into(), Time::NEVER);
+        let facts = Facts { caller: &entry.origin, capability, args, chain: &chain };
+        assertion.when.as_ref().and_then(|when| when.holds_if(&facts, false)) != Some(false)
+    }
+
+    pub fn is_budget(self, rule: &str) -> bool {
+        self.0
+            .rules
+            .iter()
+            .any(|known| &*known.name == rule && matches!(known.kind, Kind::Budget(_)))
+    }
+
+    /// The claims that this origin's users have, each with a value of its type made from `sample`.
+    /// `None` if it has no users.
+    pub fn claims_of(
+        self,
+        origin: &str,
+        mut sample: impl FnMut(&str) -> Vec<Value>,
+    ) -> Option<Object> {
+        let credentials = &self.0.credentials;
+        let own = credentials
+            .issuers
+            .iter()
+            .find(|(agent, _)| &**agent == origin)
+            .map(|(_, issuer)| issuer);
+        let claims = &credentials.subject_issuers.get(origin).or(own)?.claims;
+        let pick = |(name, shape): &(String, Shape)| {
+            let fitting =
+                sample(name).into_iter().find(|value| crate::policy::fits_shape(shape, value));
+            (name.clone(), fitting.unwrap_or_default())
+        };
+        Some(claims.iter().map(pick).collect())
+    }
+
+    /// `text` without the configured credentials, chain tokens and JWTs.
+    pub fn scrub(self, text: &str) -> String {
+        self.0.scrubber.text(text, usize::MAX)
+    }
+
+    fn rules_on(self, capability: &Capability) -> impl Iterator<Item = &'a Rule> {
+        self.0.rules.iter().map(|rule| &**rule).filter(|rule| rule.calls.contains(&capability.name))
+    }
+
+    fn assertions_on(self, capability: &Capability) -> impl Iterator<Item = &'a Assertion> {
+        self.0
+            .assertions()
+            .iter()
+            .filter(|assertion| assertion.reach.iter().any(|c| c.name == capability.name))
+    }
+}
+
+impl Config {
+    /// Gives each task a memory of its own in every rule, so that trials can run side by side.
+    #[doc(hidden)]
+    pub fn separate_tasks(&mut self) {
+        self.rules.iter_mut().filter_map(Arc::get_mut).for_each(|rule| rule.by.push(By::Task));
+    }
+
+    /// Makes a random bearer token that stands for `agent`, here only.
+    #[doc(hidden)]
+    pub fn lend_token_as(&mut self, agent: &str, user: &EndUser) -> std::io::Result<String> {
+        let token = crate::text::hex(&crate::keys::random::<24>()?);
+        self.credentials.add_token(&token, Caller { agent: agent.into(), user: user.into() });
+        Ok(token)
+    }
+}

@@ -1,0 +1,49 @@
+//! Changing a tree that has been read. Whatever is added takes the place of the node that holds it.
+
+use serde_json::Value;
+
+use super::{Content, Key, Node, Place};
+
+impl Node {
+    /// Lets `edit` change every text value below this node.
+    pub(crate) fn edit_text(&mut self, edit: &mut impl FnMut(&mut String, &Place)) {
+        match &mut self.content {
+            Content::Scalar(Value::String(text)) => edit(text, &self.place),
+            Content::Scalar(_) => {}
+            Content::List(items) => items.iter_mut().for_each(|item| item.edit_text(edit)),
+            Content::Map(entries) => entries.iter_mut().for_each(|(_, node)| node.edit_text(edit)),
+        }
+    }
+
+    pub(crate) fn entries_mut(&mut self) -> impl Iterator<Item = (&str, &mut Node)> {
+        let entries =
+            if let Content::Map(entries) = &mut self.content { &mut entries[..] } else { &mut [] };
+        entries.iter_mut().map(|(key, node)| (key.name.as_str(), node))
+    }
+
+    pub(crate) fn get_mut(&mut self, name: &str) -> Option<&mut Node> {
+        self.entries_mut().find(|(key, _)| *key == name).map(|(_, node)| node)
+    }
+
+    /// As [`Node::items`].
+    pub(crate) fn items_mut(&mut self) -> &mut [Node] {
+        match self.content {
+            Content::List(ref mut items) => items,
+            _ => std::slice::from_mut(self),
+        }
+    }
+
+    pub(crate) fn retain(&mut self, is_kept: impl Fn(&str, &Node) -> bool) {
+        if let Content::Map(entries) = &mut self.content {
+            entries.retain(|(key, node)| is_kept(&key.name, node));
+        }
+    }
+
+    pub(crate) fn set(&mut self, name: &str, text: &str) {
+        self.retain(|key, _| key != name);
+        let value = Self { place: self.place.clone(), content: Content::Scalar(text.into()) };
+        if let Content::Map(entries) = &mut self.content {
+            entries.push((Key { name: name.to_owned(), place: self.place.clone() }, value));
+        }
+    }
+}
