@@ -38,7 +38,7 @@ pub(crate) struct Request {
     pub(crate) expires: Time,
     pub(crate) record: Box<Record>,
     pub(crate) upstream: String,
-    /// The arguments were too long to be shown whole.
+    /// The arguments are not shown whole: they are too long, or hold what looks like a token.
     pub(crate) is_cut: bool,
 }
 

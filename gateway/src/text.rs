@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::fmt::Write;
+use std::time::Duration;
 
 /// Escapes whatever could move a terminal's cursor, hide text or reorder it.
 pub fn printable(text: &str) -> Cow<'_, str> {
@@ -52,6 +53,17 @@ pub fn shortened(text: &str, limit: usize) -> Cow<'_, str> {
     match text.char_indices().nth(limit).and_then(|(end, _)| text.get(..end)) {
         Some(start) => Cow::Owned(format!("{start}…")),
         None => Cow::Borrowed(text),
+    }
+}
+
+/// A length of time as the configuration would spell it: in days, and never in months.
+pub fn duration(length: Duration) -> String {
+    let day = Duration::from_secs(24 * 3600);
+    let days = length.as_secs() / day.as_secs();
+    match length.saturating_sub(day.saturating_mul(days.try_into().unwrap_or(u32::MAX))) {
+        rest if days == 0 => humantime::format_duration(rest).to_string(),
+        Duration::ZERO => format!("{days}d"),
+        rest => format!("{days}d {}", humantime::format_duration(rest)),
     }
 }
 
@@ -111,6 +123,14 @@ mod tests {
         let shown = printable_json(&json);
         assert!(shown.is_ascii());
         assert_eq!(serde_json::from_str::<serde_json::Value>(&shown).unwrap(), value);
+    }
+
+    #[test]
+    fn long_times_are_in_days() {
+        assert_eq!(
+            [90, 90 * 86_400, 90_000].map(|s| duration(Duration::from_secs(s))),
+            ["1m 30s", "90d", "1d 1h"]
+        );
     }
 
     #[test]

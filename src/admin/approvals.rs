@@ -112,6 +112,7 @@ fn print(request: &Value, longest_value: usize) {
     );
     field("chain", &texts(request, "chain").join(" → "));
     field("end user", &text(request, "subject"));
+    field("method", &text(request, "method"));
     let mut is_shortened = false;
     for (position, (name, value)) in
         request.get("args").and_then(Value::as_object).into_iter().flatten().enumerate()
@@ -134,7 +135,7 @@ fn print(request: &Value, longest_value: usize) {
         field(
             "",
             &style(
-                "The arguments are too long to be shown whole. An approval covers the rest too.",
+                "Part of the arguments is hidden, for its length or as a secret. An approval covers it too.",
             )
             .red()
             .to_string(),

@@ -66,5 +66,10 @@ fn cell(value: &Value) -> String {
 fn defused(text: &str) -> String {
     const FORMULA_STARTS: [char; 8] = ['=', '+', '-', '@', '＝', '＋', '－', '＠'];
     let is_a_formula = text.trim_start().starts_with(FORMULA_STARTS);
-    format!("{}{text}", if is_a_formula { "'" } else { "" })
+    // It would also turn an id such as `00123` or `1e5` into another number.
+    let would_change = text
+        .trim()
+        .parse::<f64>()
+        .is_ok_and(|n| n.is_finite() && (n.to_string() != text || text.len() > 15));
+    format!("{}{text}", if is_a_formula || would_change { "'" } else { "" })
 }

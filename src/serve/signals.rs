@@ -26,6 +26,8 @@ mod unix {
 
     impl Hangups {
         pub(crate) fn new() -> io::Result<Self> {
+            // Past a limit on the size of files, a write should fail, and not end the process.
+            drop(signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?);
             signal(SignalKind::hangup()).map(Self)
         }
 

@@ -179,6 +179,7 @@ async fn a_request_shows_the_chain_the_arguments_the_rule_the_reason_and_the_tas
     let varying = regex::Regex::new(r"a-[0-9a-f]{16}|20\S+Z|\d+ ms|:\d+/").unwrap();
     let expected = r#"_  pending  bank/pay
   chain          ann → clerk
+  method         pay
   arguments      cents = 500
                  iban = "[redacted]"
                  note = "\u001b[2J\n  held by nobody"
@@ -321,4 +322,57 @@ async fn holds_within_one_interval_are_posted_together_with_a_link_that_works() 
     let written = bank.gateway.said() + &bank.gateway.project.all_files(".reachgate");
     assert!(!written.contains("secret-path") && !written.contains("oncall-token"));
     assert_eq!(hook.count(), 3);
+}
+
+#[tokio::test]
+async fn an_answer_holds_when_the_rule_no_longer_objects() {
+    let bank = Bank::open(
+        "rules: {name: one, kind: concurrency, calls: bank/pay, limit: 1, then: approve}",
+    )
+    .await;
+    let pay = |cents: u8| bank.call("pay", json!({"cents": cents}));
+    let crowding = pay(0).start();
+    let in_flight = bank.upstream.next().await;
+    let denied = bank.stops(pay(1), HOLD).await;
+    bank.gateway
+        .operate("lead", &["approvals", "deny", denied.header("reach-approval").unwrap()])
+        .await
+        .expect(0, "");
+    bank.gateway.approve("lead", &bank.stops(pay(2), HOLD).await).await.expect(0, "");
+    in_flight.answer(json!({}));
+    crowding.await.unwrap();
+
+    bank.stops(pay(1), "NOT_ALLOWED").await;
+    pay(2).start();
+    let _in_flight = bank.upstream.next().await;
+    bank.stops(pay(2), HOLD).await;
+}
+
+#[tokio::test]
+async fn one_user_cannot_take_all_the_room_for_requests_and_a_denial_frees_some() {
+    let (bank, signer) =
+        (bank("}\nlimits: {approvals_per_origin: 2").await, crate::support::Signer::new("k"));
+    bank.gateway.project.write("keys.json", &signer.key_set().to_string());
+    bank.gateway
+        .reload(
+            "ann-token},",
+            "ann-token}, subject_jwt: {issuer: issuer, audience: shop, jwks: keys.json},",
+        )
+        .await;
+    let pay = |user: &str, cents: u8| {
+        bank.call("pay", json!({"cents": cents}))
+            .header("reach-subject", &signer.sign(json!({"sub": user})))
+    };
+    let first = bank.stops(pay("eve", 1), HOLD).await;
+    for (call, code) in
+        [(pay("eve", 2), "UNAVAILABLE"), (pay("alice", 1), HOLD), (pay("carol", 1), "UNAVAILABLE")]
+    {
+        bank.stops(call, code).await;
+    }
+    bank.gateway
+        .operate("lead", &["approvals", "deny", first.header("reach-approval").unwrap()])
+        .await
+        .expect(0, "");
+    bank.stops(pay("eve", 2), "UNAVAILABLE").await;
+    bank.stops(pay("carol", 1), HOLD).await;
 }

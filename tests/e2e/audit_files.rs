@@ -152,6 +152,8 @@ async fn the_log_is_filtered_and_exported_with_cells_that_stay_text() {
     }
     project.run(&["audit", "log", "--decision", "denied"]).await.expect(2, "possible values");
 
+    bank.call("pay", json!({})).header("reach-task", "00123").send().await;
+    project.run(&["audit", "log", "--csv"]).await.expect(0, ",\"'00123\",");
     let table = project.run(&["audit", "log", "--csv", "--agent", "bob"]).await.text;
     let rows: Vec<std::collections::HashMap<String, String>> =
         csv::Reader::from_reader(table.as_bytes()).deserialize().map(Result::unwrap).collect();

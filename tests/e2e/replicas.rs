@@ -219,6 +219,53 @@ async fn tls_and_passwords_work_and_a_wrong_one_or_a_wrong_key_refuses() {
 }
 
 #[tokio::test]
+#[ignore = "needs redis-server: tests/run runs it"]
+async fn a_commit_whose_answer_is_lost_uses_up_nothing() {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    use tokio::net::{TcpListener, TcpStream};
+    static IS_ARMED: std::sync::atomic::AtomicBool = std::sync::atomic::AtomicBool::new(true);
+
+    let (redis, relay) = (Redis::start().await, TcpListener::bind("127.0.0.1:0").await.unwrap());
+    let (port, front) = (redis.port(), relay.local_addr().unwrap().port());
+    // Passes the first commit of a rule on, and hangs up in place of its answer.
+    tokio::spawn(async move {
+        while let Ok((mut gateway, _)) = relay.accept().await {
+            let mut server = TcpStream::connect(("127.0.0.1", port)).await.unwrap();
+            let (mut up, mut down, mut is_cut) = (vec![0; 1 << 16], vec![0; 1 << 16], false);
+            loop {
+                tokio::select! {
+                    Ok(length @ 1..) = gateway.read(&mut up) => {
+                        let text = String::from_utf8_lossy(&up[..length]);
+                        is_cut |= text.contains("MULTI") && text.contains(":rule:") && IS_ARMED.swap(false, std::sync::atomic::Ordering::SeqCst);
+                        server.write_all(&up[..length]).await.unwrap();
+                    }
+                    Ok(length @ 1..) = server.read(&mut down) => {
+                        if is_cut || gateway.write_all(&down[..length]).await.is_err() {
+                            break;
+                        }
+                    }
+                    else => break,
+                }
+            }
+        }
+    });
+    let rule =
+        "rules: {name: cap, kind: budget, calls: bank/pay, sum: args.cents, limit: 3, per: 1h}";
+    let setting = redis.setting().replace(&port.to_string(), &front.to_string());
+    let bank = Bank::before(Upstream::agreeable().await, &format!("{rule}\n{setting}")).await;
+    let pay = || bank.call("pay", json!({"cents": 3})).send();
+    assert_eq!(pay().await.code(), "UNAVAILABLE");
+    let first = eventually("an answer", async || {
+        Some(pay().await).filter(|reply| reply.code() != "UNAVAILABLE")
+    })
+    .await;
+    assert_eq!(
+        (first.code(), pay().await.code(), bank.upstream.count()),
+        ("ok", "RATE_LIMITED", 1)
+    );
+}
+
+#[tokio::test]
 async fn a_full_state_refuses_its_own_origin_and_forgets_only_owned_ids() {
     let bank = Bank::open("limits: {state_per_origin: 2}\nrules: {name: r, kind: rate, calls: bank/pay, by: args.id, limit: 1, per: 1h}").await;
     let pay = |id: u8| bank.call("pay", json!({"id": id}));

@@ -207,7 +207,7 @@ async fn a_scorer_sees_the_whole_redacted_call_and_no_score_counts_as_high() {
         scorer.url
     );
     let bank = Bank::open(&format!("rules: {rule}")).await;
-    let padded = format!("{} the payload", "x".repeat(100_000));
+    let padded = format!("{} eyJhaaaaaaaaaa.eyJhaaaaaaaaaa.the_payload", "x".repeat(100_000));
     bank.passes(
         bank.call("pay", json!({"answer": {"score": 0.8}, "iban": "NL00", "note": padded})),
     )
@@ -233,4 +233,70 @@ async fn a_scorer_sees_the_whole_redacted_call_and_no_score_counts_as_high() {
     bank.gateway.reload(&scorer.url, &format!("http://{}", nobody.address())).await;
     bank.stops(bank.call("pay", json!({"answer": {"score": 0}})), "NOT_ALLOWED").await;
     assert_eq!(bank.gateway.last_record().await["scores"], json!({"r": null}));
+}
+
+#[tokio::test]
+async fn a_write_whose_caller_has_left_is_in_flight_until_its_reply() {
+    let bank = Bank::open(RECONCILE).await;
+    let call = |method| bank.call(method, json!({"id": 1}));
+    let leaving = call("pay").start();
+    let paying = bank.upstream.next().await;
+    leaving.abort();
+    let first = async || bank.gateway.project.records().await.remove(0);
+    eventually("the caller to be missed", async || first().await["result"].as_str().map(drop))
+        .await;
+    bank.passes(call("look")).await;
+    assert!(bank.stops(call("pay"), "OUTCOME_UNKNOWN").await.text.contains("still in flight"));
+    paying.answer(json!({}));
+    eventually("evidence", async || first().await.get("evidence").map(drop)).await;
+    bank.stops(call("pay"), "OUTCOME_UNKNOWN").await;
+    bank.passes(call("look")).await;
+    bank.passes(call("pay")).await;
+}
+
+#[tokio::test]
+async fn a_look_at_one_spelling_gives_no_leave_for_another() {
+    let bank = Bank::open(
+        "rules:
+  - {name: r, kind: requires, calls: bank/cancel, after: bank/look, by: args.id, within: 1h}
+  - {name: f, kind: fresh, calls: bank/pay, after: bank/look, by: args.id, within: 1h, seen: result.v, sent: args.v}",
+    )
+    .await;
+    let call = |method, id: serde_json::Value| bank.call(method, json!({"id": id, "v": 1}));
+    bank.exchange(call("look", json!("1_7")), json!({"result": {"v": 1}})).await;
+    bank.stops(call("cancel", json!("17")), "BUSINESS_CONFLICT").await;
+    bank.stops(call("pay", json!("17")), "STALE_STATE").await;
+    bank.exchange(call("look", json!(17)), json!({"result": {"v": 1}})).await;
+    bank.passes(call("cancel", json!("17"))).await;
+    bank.passes(call("pay", json!("17"))).await;
+}
+
+#[tokio::test]
+async fn a_delegation_that_may_have_led_to_a_write_is_not_retryable() {
+    let bank = Bank::open("").await;
+    for (read_only, retryable) in [("false", "false"), ("true", "true")] {
+        let asked = bank
+            .gateway
+            .post("clerk")
+            .by("ann")
+            .header("reach-read-only", read_only)
+            .say("pay")
+            .start();
+        bank.clerk.next().await.respond("<html>");
+        assert_eq!(
+            asked.await.unwrap().json["error"]["data"][0]["metadata"]["retryable"],
+            retryable
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_round_of_an_older_revision_escapes_no_rule() {
+    let bank = Bank::open("rules: {name: ask, kind: approval, calls: bank/pay}").await;
+    bank.gateway.reload("protocol: jsonrpc", "protocol: mcp").await;
+    let tool = |params| bank.call("tools/call", params);
+    let question =
+        json!({"id": 7, "result": {"resultType": "input_required", "requestState": "s"}});
+    bank.exchange(tool(json!({"name": "look"})), question).await;
+    bank.stops(tool(json!({"name": "pay", "requestState": "s"})), "APPROVAL_REQUIRED").await;
 }

@@ -9,6 +9,7 @@ use super::order::Note;
 use super::{Failure, Visit};
 use crate::approval::{Approval, Objection, Request, Status};
 use crate::audit::Record;
+use crate::config::Name;
 use crate::id::ApprovalId;
 use crate::state::{Change, Key, Shelf};
 use crate::text::quoted;
@@ -68,12 +69,17 @@ impl Visit {
                     },
                 )?;
             let kept = decided.clone();
-            Ok((
-                decided,
+            let mut changes =
                 vec![Change::amend(request.approval, move |approval: &mut Approval, _| {
                     approval.clone_from(&kept)
-                })],
-            ))
+                })];
+            // Charged to nobody from now on, so that denying a flood makes room.
+            let uncharged = [
+                Change::remove(id.request()),
+                Change::put(id.request(), &Name::default(), request.clone()),
+            ];
+            changes.extend(uncharged.into_iter().filter(|_| !agrees));
+            Ok((decided, changes))
         });
         Ok(self.summary(&request, &decided.await?))
     }

@@ -15,6 +15,8 @@ pub(super) struct Lines {
     current: Option<Segment>,
     /// The places of the unfinished lines that earlier files end in.
     pub(super) torn: Vec<String>,
+    /// A file was dropped between being listed and being read.
+    pub(super) was_overtaken: bool,
 }
 
 struct Segment {
@@ -34,7 +36,14 @@ impl Lines {
             };
             io::Error::new(error.kind(), message)
         })?;
-        Ok(Self { folder, later: segments.into(), opened: None, current: None, torn: Vec::new() })
+        Ok(Self {
+            folder,
+            later: segments.into(),
+            opened: None,
+            current: None,
+            torn: Vec::new(),
+            was_overtaken: false,
+        })
     }
 
     /// Passes over the files that lie wholly before the last `bytes` of the log.
@@ -77,9 +86,19 @@ impl Lines {
             }
             let Some((number, path)) = self.later.pop_front() else { continue };
             self.opened = Some(number);
-            let file = File::open(&path).map_err(|error| {
-                io::Error::other(format!("cannot read {}: {error}", path.display()))
-            })?;
+            let file = match File::open(&path) {
+                Ok(file) => file,
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                    self.was_overtaken = true;
+                    continue;
+                }
+                Err(error) => {
+                    return Err(io::Error::other(format!(
+                        "cannot read {}: {error}",
+                        path.display()
+                    )));
+                }
+            };
             let reader = BufReader::with_capacity(64 << 10, file);
             self.current = Some(Segment { path, reader, line: 0, ends_unfinished: false });
         }

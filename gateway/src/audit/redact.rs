@@ -9,6 +9,8 @@ use crate::json::Object;
 use crate::text::{folded, shortened};
 use crate::yaml::Problem;
 
+/// A pattern that matches no text.
+const NOTHING: &str = r"[^\s\S]";
 const REDACTED: &str = "[redacted]";
 /// In characters. Enough for a long prompt, while one call cannot put megabytes on the disk.
 const LONGEST_TEXT: usize = 16_000;
@@ -19,25 +21,30 @@ const LONGEST_NAME: usize = 200;
 const SHORTEST_SECRET: usize = 8;
 
 /// Finds the configured credentials, chain tokens and JWTs, wherever an agent may have pasted them.
-pub(crate) struct Scrubber(Regex);
+pub(crate) struct Scrubber {
+    all: Regex,
+    /// Any text can be given the form of a token, and so be hidden. It cannot be made a credential.
+    credentials: Regex,
+}
 
 impl Scrubber {
     pub(crate) fn new(secrets: &[String]) -> Result<Self, Problem> {
         let mut secrets: Vec<_> = secrets.iter().filter(|s| s.len() >= SHORTEST_SECRET).collect();
         // Longest first, so that a secret which contains another is hidden whole.
         secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
-        let literals = secrets.into_iter().map(|secret| regex::escape(secret));
-        let pattern = literals
-            .chain([token::PATTERN, JWT_PATTERN].map(str::to_owned))
-            .collect::<Vec<_>>()
-            .join("|");
-        // The library's error would quote the pattern.
-        let regex = RegexBuilder::new(&pattern).size_limit(1 << 30).build();
-        regex.map(Self).map_err(|_| Problem::new("the credentials are too many or too long"))
+        let literals: Vec<_> = secrets.into_iter().map(|secret| regex::escape(secret)).collect();
+        let with = |others: &[&str]| {
+            let patterns: Vec<_> =
+                literals.iter().map(String::as_str).chain(others.iter().copied()).collect();
+            // The library's error would quote the pattern.
+            let regex = RegexBuilder::new(&patterns.join("|")).size_limit(1 << 30).build();
+            regex.map_err(|_| Problem::new("the credentials are too many or too long"))
+        };
+        Ok(Self { all: with(&[token::PATTERN, JWT_PATTERN])?, credentials: with(&[NOTHING])? })
     }
 
     pub(crate) fn text(&self, text: &str, limit: usize) -> String {
-        shortened(&self.0.replace_all(text, "[secret]"), limit).into_owned()
+        scrubbed(&self.all, text, limit)
     }
 
     pub(crate) fn name(&self, text: &str) -> String {
@@ -50,37 +57,41 @@ impl Scrubber {
         args: &Object,
         redact: impl Iterator<Item = &'a String>,
     ) -> Object {
-        self.copy(args, redact, LONGEST_ARGUMENTS, LONGEST_TEXT)
+        copy(&self.all, args, redact, LONGEST_ARGUMENTS, LONGEST_TEXT)
     }
 
-    /// As [`Scrubber::arguments`], with nothing cut: padding must not hide anything from a scorer.
+    /// As [`Scrubber::arguments`], with nothing that a caller could hide from a scorer.
     pub(crate) fn whole_arguments<'a>(
         &self,
         args: &Object,
         redact: impl Iterator<Item = &'a String>,
     ) -> Object {
-        self.copy(args, redact, usize::MAX, usize::MAX)
+        copy(&self.credentials, args, redact, usize::MAX, usize::MAX)
     }
 
     /// Arguments that are redacted already, cut to what fits in a list of calls.
     pub(crate) fn brief_arguments(&self, args: &Object) -> Object {
-        self.copy(args, std::iter::empty(), BRIEF_ARGUMENTS, BRIEF_ARGUMENTS)
-    }
-
-    fn copy<'a>(
-        &self,
-        args: &Object,
-        redact: impl Iterator<Item = &'a String>,
-        room: usize,
-        longest_text: usize,
-    ) -> Object {
-        let redact = redact.map(|name| folded(name)).collect();
-        Copier { scrubber: self, redact, room, longest_text }.object(args)
+        copy(&self.all, args, std::iter::empty(), BRIEF_ARGUMENTS, BRIEF_ARGUMENTS)
     }
 }
 
+fn scrubbed(secrets: &Regex, text: &str, limit: usize) -> String {
+    shortened(&secrets.replace_all(text, "[secret]"), limit).into_owned()
+}
+
+fn copy<'a>(
+    secrets: &Regex,
+    args: &Object,
+    redact: impl Iterator<Item = &'a String>,
+    room: usize,
+    longest_text: usize,
+) -> Object {
+    let redact = redact.map(|name| folded(name)).collect();
+    Copier { secrets, redact, room, longest_text }.object(args)
+}
+
 struct Copier<'a> {
-    scrubber: &'a Scrubber,
+    secrets: &'a Regex,
     redact: Vec<String>,
     room: usize,
     longest_text: usize,
@@ -99,9 +110,12 @@ impl Copier<'_> {
             let hidden = !self.redact.is_empty() && self.redact.contains(&folded(key));
             copies.insert(key.clone(), if hidden { REDACTED.into() } else { self.value(value) });
         }
+        let longest_key =
+            if self.longest_text > LONGEST_TEXT { self.longest_text } else { LONGEST_NAME };
         let left_out = object.len() - copies.len();
         let in_order = object.keys().filter_map(|key| Some((key, copies.swap_remove(key)?)));
-        let mut copy: Object = in_order.map(|(key, v)| (self.scrubber.name(key), v)).collect();
+        let mut copy: Object =
+            in_order.map(|(key, v)| (scrubbed(self.secrets, key, longest_key), v)).collect();
         if left_out > 0 {
             copy.insert("…".to_owned(), format!("{left_out} more").into());
         }
@@ -112,7 +126,7 @@ impl Copier<'_> {
         match value {
             Value::String(text) => {
                 let copy =
-                    self.scrubber.text(text, self.room.clamp(LONGEST_NAME, self.longest_text));
+                    scrubbed(self.secrets, text, self.room.clamp(LONGEST_NAME, self.longest_text));
                 self.spend(copy.chars().count());
                 copy.into()
             }

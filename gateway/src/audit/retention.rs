@@ -1,7 +1,7 @@
 //! Dropping the oldest files of the log, in a way that leaves the rest verifiable.
 
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,6 +10,7 @@ use super::line::{self, Entry};
 use super::writer::last_head;
 use crate::id::Time;
 
+const RESERVE: usize = 16 << 10;
 const DAY: Duration = Duration::from_secs(24 * 3600);
 
 impl Log {
@@ -43,14 +44,26 @@ impl Log {
             self.prune(path)?;
             size -= file.len();
         }
+        if self.reserve().metadata().map_or(true, |reserve| reserve.len() < RESERVE as u64) {
+            // Not zeros, which some file systems store in no room at all.
+            let _ = std::fs::write(self.reserve(), crate::keys::random::<RESERVE>()?);
+        }
         Ok(())
+    }
+
+    /// Given up on a full disk, to make room for the line that lets an old file go.
+    fn reserve(&self) -> PathBuf {
+        self.folder.with_file_name("reserve")
     }
 
     /// The log says what is dropped before it is, so a missing file is never taken for this.
     fn prune(&self, path: &Path) -> io::Result<()> {
         if let Some(through) = last_head(path)? {
             let file = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-            self.append(&Entry::Prune { time: Time::now().rfc3339(), file, through })?;
+            let entry = Entry::Prune { time: Time::now().rfc3339(), file, through };
+            self.append(&entry).or_else(|error| {
+                std::fs::remove_file(self.reserve()).map_or(Err(error), |()| self.append(&entry))
+            })?;
             let current = Arc::clone(&self.tail.lock().segment.file);
             self.sync(&current)?;
         }

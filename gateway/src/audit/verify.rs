@@ -11,6 +11,7 @@ use crate::keys::Keys;
 
 /// One fault usually explains the rest.
 const MOST_FAULTS: usize = 20;
+const TRIES: usize = 5;
 
 #[derive(Debug, Default)]
 #[non_exhaustive]
@@ -40,6 +41,16 @@ struct Walk {
 /// `kept_head` is a head that an earlier run printed. The log must still hold that line.
 pub fn verify(data_dir: &Path, kept_head: Option<&str>) -> io::Result<Verification> {
     let kept_head = kept_head.map(parse_head).transpose()?;
+    for _ in 0..TRIES {
+        if let Some(found) = walk(data_dir, kept_head.clone())? {
+            return Ok(found);
+        }
+    }
+    Err(io::Error::other("files of the log are being dropped faster than it can be verified"))
+}
+
+/// `None` if retention dropped a file meanwhile, which would look like a gap.
+fn walk(data_dir: &Path, kept_head: Option<Head>) -> io::Result<Option<Verification>> {
     let mut lines = Lines::open(data_dir)?;
     let key = Keys::read(data_dir)?.audit;
     let mut walk =
@@ -51,7 +62,7 @@ pub fn verify(data_dir: &Path, kept_head: Option<&str>) -> io::Result<Verificati
             walk.fault(format!("{} {fault}", lines.place()));
         }
     }
-    Ok(Verification { torn: lines.torn, ..walk.finish() })
+    Ok((!lines.was_overtaken).then(|| Verification { torn: lines.torn, ..walk.finish() }))
 }
 
 fn parse_head(text: &str) -> io::Result<Head> {

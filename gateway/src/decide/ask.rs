@@ -8,6 +8,7 @@ use serde_json::Value;
 use super::{Review, Traced};
 use crate::approval::{Approval, Request, Status, Vote};
 use crate::audit::{Decision, Outcome, Record};
+use crate::config::Name;
 use crate::id::{ApprovalId, Time};
 use crate::refusal::{Code, Refusal};
 use crate::rules::Rule;
@@ -19,6 +20,7 @@ pub(crate) struct Held {
     pub(crate) key: Key,
     /// How long to hold the request open.
     pub(crate) wait: Duration,
+    pub(crate) expires_in: Duration,
     /// False if the same call had asked before.
     pub(crate) is_new: bool,
 }
@@ -40,7 +42,27 @@ pub(super) fn refusal(asks: &Asks) -> Option<Refusal> {
     Some(Refusal { rule: first.rule.clone(), ..Refusal::new(Code::ApprovalRequired, cause) })
 }
 
+fn denial(approval: &Approval) -> Refusal {
+    let rule = approval.votes.first().map(|vote| vote.rule.clone());
+    Refusal {
+        rule,
+        approval: Some(approval.id),
+        ..Refusal::not_allowed("an operator has denied this call")
+    }
+}
+
 impl Review {
+    /// For a call that no rule objects to now, though one may have. A denial still stands, and
+    /// any other request is used up, or the call could be made once more on it.
+    pub(super) fn close_request(&self, state: &State, now: Time) -> Result<Vec<Change>, Refusal> {
+        let known = self.approval_key.and_then(|key| Some((key, state.get::<Approval>(key, now)?)));
+        match known {
+            Some((_, approval)) if approval.status() == Status::Denied => Err(denial(approval)),
+            Some((key, approval)) => Ok(approval.remove(key).into()),
+            None => Ok(Vec::new()),
+        }
+    }
+
     /// The changes use the approval up, or else make a request for one.
     pub(super) fn ask(
         &self,
@@ -49,17 +71,16 @@ impl Review {
         state: &State,
         now: Time,
     ) -> Result<(Word, Vec<Change>), Refusal> {
-        let key = self.approval_key();
+        let key = self.approval_key.ok_or_else(|| refusal.clone())?;
         let terms = || asks.iter().filter_map(|(rule, _)| rule.terms());
         let can_be_answered = self.traced.case.config.has_operators();
-        let held = |id, is_new| Held {
-            refusal: Refusal { approval: Some(id), ..refusal.clone() },
+        let wait =
+            terms().map(|terms| terms.wait).max().filter(|_| can_be_answered).unwrap_or_default();
+        let held = |approval: &Approval, is_new| Held {
+            refusal: Refusal { approval: Some(approval.id), ..refusal.clone() },
             key,
-            wait: terms()
-                .map(|terms| terms.wait)
-                .max()
-                .filter(|_| can_be_answered)
-                .unwrap_or_default(),
+            wait,
+            expires_in: approval.expires.since(now),
             is_new,
         };
         let known = state.get::<Approval>(key, now);
@@ -68,26 +89,16 @@ impl Review {
             asks.iter().all(|(rule, _)| approval.votes.iter().any(|vote| vote.rule == rule.name))
         };
         match known.map(|approval| (approval, approval.status())) {
-            Some((approval, Status::Denied)) => {
-                let denial = Refusal::not_allowed("an operator has denied this call");
-                Err(Refusal { rule: refusal.rule, approval: Some(approval.id), ..denial })
-            }
+            Some((approval, Status::Denied)) => Err(denial(approval)),
             Some((approval, Status::Approved)) if covers(approval) => {
                 Ok((Word::Given(approval.clone()), approval.remove(key).into()))
             }
             Some((approval, _)) if covers(approval) => {
-                Ok((Word::Awaited(held(approval.id, false)), Vec::new()))
+                Ok((Word::Awaited(held(approval, false)), Vec::new()))
             }
             _ => {
                 let Traced { case, chain, .. } = &self.traced;
-                let room = case.config.limits.approvals_per_origin;
-                if state.used_by(Pool::Approvals, &chain.origin) >= room {
-                    let cause = format!(
-                        "`{}` has reached its limit of {room} requests for approval",
-                        chain.origin
-                    );
-                    return Err(Refusal::new(Code::Unavailable, cause));
-                }
+                let asker = self.check_room_to_ask(state)?;
                 let approval = Approval {
                     id: ApprovalId(case.id.0),
                     expires: now + terms().map(|terms| terms.expires).min().unwrap_or_default(),
@@ -97,21 +108,44 @@ impl Review {
                         .collect(),
                     denied_by: None,
                 };
-                let held = held(approval.id, true);
+                let held = held(&approval, true);
                 let request = self.request(&held, approval.expires, now);
                 let mut changes: Vec<_> =
                     known.into_iter().flat_map(|old| old.remove(key)).collect();
                 changes.extend([
                     Change::put(approval.id.request(), &chain.origin, request),
-                    Change::put(key, &chain.origin, approval),
+                    Change::put(key, &asker, approval),
                 ]);
                 Ok((Word::Awaited(held), changes))
             }
         }
     }
 
+    /// The users of an origin share its room, so each may take a tenth. Returns the user's account.
+    fn check_room_to_ask(&self, state: &State) -> Result<Name, Refusal> {
+        let Traced { case, chain, .. } = &self.traced;
+        let (origin, room) = (&chain.origin, case.config.limits.approvals_per_origin);
+        let user = chain
+            .user
+            .subject
+            .as_ref()
+            .map(|subject| Name::from(String::from(case.keys.digest([origin, subject]))));
+        let shares = user
+            .iter()
+            .map(|user| (Pool::Askers, user, room.div_ceil(10), "this end user".to_owned()));
+        for (pool, account, room, who) in
+            shares.chain([(Pool::Approvals, origin, room, format!("`{origin}`"))])
+        {
+            if state.used_by(pool, account) >= room {
+                let cause = format!("{who} has reached the limit of {room} requests for approval");
+                return Err(Refusal::new(Code::Unavailable, cause));
+            }
+        }
+        Ok(user.unwrap_or_else(|| origin.clone()))
+    }
+
     /// All that an approval covers. The task is not part of it, since a retry may come in another.
-    fn approval_key(&self) -> Key {
+    pub(super) fn digest_for_approval(&self) -> Key {
         let Traced { case, chain, .. } = &self.traced;
         // Clients do not keep the order of an object's members.
         let mut args = Value::Object(case.call.args.clone());

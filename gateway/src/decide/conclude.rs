@@ -77,7 +77,8 @@ impl Review {
         let (mut would_deny, mut approval) = (None, None);
         let objection = self.objection.clone().or(tally.refusal.take());
         match (objection, ask::refusal(&tally.asks), case.config.mode) {
-            (None, None, _) => {}
+            (None, None, Mode::Observe) => {}
+            (None, None, _) => changes.extend(self.close_request(state, now)?),
             (objection, asked, Mode::Observe) => {
                 would_deny = objection.or(asked);
                 // What enforce mode would refuse uses up nothing, so that observing predicts enforcing.

@@ -25,6 +25,7 @@ pub(crate) use ask::Held;
 pub(crate) use conclude::{Admitted, Verdict};
 pub(crate) use ownership::Ownership;
 pub(crate) use review::Review;
+pub(crate) use tally::Duties;
 pub(crate) use trace::Traced;
 
 use crate::call::Call;

@@ -41,6 +41,8 @@ pub(crate) struct Passage {
     /// Kept only where it has to be told on when the call ends.
     pub(crate) record: Option<Box<Record>>,
     pub(crate) may_write: bool,
+    /// A write, or a delegation that may lead to one.
+    pub(crate) may_have_effects: bool,
     /// False for handshakes, lists and feeds, which a stopping gateway does not wait for.
     pub(crate) is_work: bool,
     pub(crate) form: Form,
@@ -208,7 +210,7 @@ impl Flight {
     pub(super) async fn abort(&mut self, outcome: Outcome, mut refusal: Refusal) -> Refusal {
         let outcome = if self.screen.has_withheld { Outcome::Failed } else { outcome };
         // A second try could do it twice.
-        refusal.retryable &= outcome == Outcome::NotDispatched || !self.passage.may_write;
+        refusal.retryable &= outcome == Outcome::NotDispatched || !self.passage.may_have_effects;
         self.settle(Standing::new(outcome, &refusal.cause), Ender::Gateway(refusal.code));
         self.catch_up().await;
         refusal
@@ -223,11 +225,16 @@ impl Flight {
         if std::mem::replace(&mut self.settled, true) {
             return;
         }
+        let awaited =
+            self.awaited.get_mut().take().filter(|_| standing.outcome == Outcome::Unknown);
+        let mut vigil =
+            awaited.and_then(|awaited| awaited.into_vigil(&self.passage, ender == Ender::Caller));
+        // To the rules, a write whose caller has left is in flight until its reply or its time-out.
+        if let Some(vigil) = vigil.as_mut().filter(|_| ender == Ender::Caller) {
+            vigil.duties = std::mem::take(&mut self.admitted.duties);
+        }
         self.teach(&standing, ender);
         let Standing { outcome, summary, fault, .. } = standing;
-        let awaited = self.awaited.get_mut().take().filter(|_| outcome == Outcome::Unknown);
-        let vigil =
-            awaited.and_then(|awaited| awaited.into_vigil(&self.passage, ender == Ender::Caller));
         let Passage { gateway, config, id, started, .. } = &*self.passage;
         let (code, result) = match (ender, &self.screen.would_withhold) {
             (Ender::Gateway(code), _) => (Some(code), summary.as_str()),

@@ -7,25 +7,32 @@ use http::Response;
 use serde_json::Value;
 use tokio::runtime::Handle as Runtime;
 use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::{Instant, timeout_at};
 
 use super::relay::{collect, is_event_stream};
 use super::{Body, Passage, Sending};
 use crate::audit::{Evidence, Outcome};
 use crate::call::Handle;
 use crate::config::{Endpoint, Method};
+use crate::decide::Duties;
 use crate::id::Time;
 use crate::protocol::sse::Splitter;
 use crate::protocol::{Exchange, Signal, Standing, View};
-use crate::refusal::Refusal;
+use crate::refusal::{Code, Refusal};
+use crate::rules::Ending;
+use crate::text;
 
 /// A request whose reply has not begun.
 pub(super) struct Awaited {
     pub(super) reply: Sending<'static>,
     pub(super) exchange: Arc<dyn Exchange>,
+    pub(super) deadline: Instant,
 }
 
 pub(super) struct Vigil {
     awaited: Awaited,
+    /// What is still owed to the rules.
+    pub(super) duties: Duties,
     passage: Arc<Passage>,
     runtime: Runtime,
     _place: OwnedSemaphorePermit,
@@ -42,6 +49,7 @@ impl Awaited {
         let place = Arc::clone(&gateway.vigils).try_acquire_owned().ok()?;
         Some(Vigil {
             awaited: self,
+            duties: Duties::default(),
             passage: Arc::clone(passage),
             runtime: Runtime::try_current().ok()?,
             _place: place,
@@ -52,15 +60,24 @@ impl Awaited {
 impl Vigil {
     pub(super) fn keep(self) {
         self.runtime.clone().spawn(async move {
-            let Self { awaited: Awaited { reply, exchange }, passage, _place, .. } = self;
+            let Self { awaited: Awaited { reply, exchange, deadline }, duties, passage, _place, .. } = self;
             let (gateway, patience) = (&passage.gateway, passage.config.limits.late_reply);
             let heard = tokio::time::timeout(patience, async {
                 let response = reply.await.map_err(|failure| failure.cause)?;
                 read(response, &*exchange, &passage).await.map_err(|refusal| refusal.cause)
             });
+            let heard = async {
+                let mut heard = std::pin::pin!(heard);
+                let in_time = timeout_at(deadline, &mut heard).await;
+                end_flight(&passage, &duties, in_time.is_err());
+                match in_time {
+                    Ok(heard) => heard,
+                    Err(_) => heard.await,
+                }
+            };
             let mut closing = gateway.closing.subscribe();
             let heard = tokio::select! {
-                heard = heard => heard.unwrap_or_else(|_| Err(format!("no reply within another {}", humantime::format_duration(patience)))),
+                heard = heard => heard.unwrap_or_else(|_| Err(format!("no reply within another {}", text::duration(patience)))),
                 _ = closing.wait_for(|closing| *closing) => Err("no reply before the gateway stopped".to_owned()),
             };
             let Standing { outcome, summary, .. } = heard.unwrap_or_else(|cause| Standing::new(Outcome::Unknown, cause));
@@ -70,6 +87,21 @@ impl Vigil {
                 tracing::error!("cannot record the late reply to call {}: {error}", passage.id);
             }
         });
+    }
+}
+
+/// Whatever the reply said, its caller did not see it, so the outcome stays unknown to the rules.
+fn end_flight(passage: &Passage, duties: &Duties, has_timed_out: bool) {
+    let error = has_timed_out.then_some(Code::Timeout.as_str());
+    let ending = Ending { outcome: Outcome::Unknown, error, ..Ending::NOT_DISPATCHED };
+    drop(
+        passage
+            .gateway
+            .store
+            .post(duties.lessons.iter().filter_map(|lesson| lesson(&ending)).collect()),
+    );
+    if let Some(record) = &passage.record {
+        passage.gateway.tell_of_breakers(&duties.breakers, record, passage.id);
     }
 }
 

@@ -29,6 +29,7 @@ use crate::audit::Outcome;
 use crate::config::Endpoint;
 use crate::protocol::{Exchange, Outbound};
 use crate::refusal::{Code, Refusal};
+use crate::text;
 
 /// Sends the call, once. Every way out of here settles it, being dropped included.
 pub(crate) async fn forward(
@@ -56,8 +57,11 @@ pub(crate) async fn forward(
         outbound,
         Arc::clone(&exchange),
     ));
-    let awaited =
-        flight.awaited.get_mut().insert(Awaited { reply, exchange: Arc::clone(&exchange) });
+    let awaited = flight.awaited.get_mut().insert(Awaited {
+        reply,
+        exchange: Arc::clone(&exchange),
+        deadline,
+    });
     let Ok(reply) = timeout_at(deadline, &mut awaited.reply).await else {
         let (outcome, refusal) = (flight.outcome_unanswered(), timed_out(&flight.passage.endpoint));
         return flight.fail(outcome, refusal).await;
@@ -108,6 +112,6 @@ async fn send(
 }
 
 fn timed_out(endpoint: &Endpoint) -> Refusal {
-    let limit = humantime::format_duration(endpoint.timeout);
+    let limit = text::duration(endpoint.timeout);
     Refusal::new(Code::Timeout, format!("`{}` did not answer within {limit}", endpoint.agent))
 }

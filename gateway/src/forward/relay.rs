@@ -22,6 +22,9 @@ use crate::refusal::{Code, Refusal};
 /// Up to this size, a reply that the gateway does not read is still relayed in one piece.
 const SMALL_REPLY: u64 = 1 << 20;
 
+/// How much of an error page tells it from another.
+const ERROR_COMPARED: usize = 2048;
+
 pub(super) async fn relay(
     mut flight: Flight,
     response: Response<Body>,
@@ -117,7 +120,11 @@ async fn read(
     bytes: Bytes,
     exchange: &dyn Exchange,
 ) -> Result<Bytes, Refusal> {
-    let by_status = Standing::of_status(head.status);
+    let mut by_status = Standing::of_status(head.status);
+    if !head.status.is_success() {
+        let start = String::from_utf8_lossy(bytes.get(..ERROR_COMPARED).unwrap_or(&bytes));
+        by_status = by_status.saying(Some(&start.replace(['"', ':', ',', '<', '>'], " ").into()));
+    }
     if exchange.is_opaque() {
         if flight.reads_results() && by_status.outcome == Outcome::Succeeded {
             flight.passage.config.limits.check_values(&bytes, "reply")?;

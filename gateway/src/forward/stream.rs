@@ -17,6 +17,7 @@ use crate::audit::Outcome;
 use crate::protocol::sse::{Event, Splitter};
 use crate::protocol::{Exchange, Outbound, Standing};
 use crate::refusal::{Code, Refusal};
+use crate::text;
 
 /// Dropping it hangs up on the upstream.
 pub(super) struct Stream {
@@ -87,8 +88,7 @@ impl Stream {
             _ = closing.wait_for(|closing| *closing), if !self.flight.passage.is_work => return Ok(None),
         };
         received.unwrap_or_else(|_| {
-            let (agent, idle) =
-                (&self.flight.passage.endpoint.agent, humantime::format_duration(idle));
+            let (agent, idle) = (&self.flight.passage.endpoint.agent, text::duration(idle));
             Err(Refusal::new(Code::Timeout, format!("`{agent}` was silent for {idle}")))
         })
     }

@@ -11,6 +11,7 @@ use crate::config::Limits;
 use crate::forward::Body;
 use crate::protocol::Skim;
 use crate::refusal::{Code, Refusal};
+use crate::text;
 
 /// How much of a body over the limit is read and thrown away. A client that is still sending
 /// does not see a reply, and its request's id may be at the very end.
@@ -41,7 +42,7 @@ pub(super) async fn read(
     let reading =
         collect(body, limits, Some(Held { bytes: Vec::new(), all: Arc::clone(held) }), &mut skim);
     let bytes = tokio::time::timeout(limits.request_timeout, reading).await.unwrap_or_else(|_| {
-        let limit = humantime::format_duration(limits.request_timeout);
+        let limit = text::duration(limits.request_timeout);
         let cause = format!("the request's body did not arrive within {limit}");
         Err(Refusal::new(Code::Timeout, cause).with_status(StatusCode::REQUEST_TIMEOUT))
     });

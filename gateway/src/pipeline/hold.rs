@@ -21,8 +21,11 @@ pub(super) async fn is_answered(gateway: &Gateway, approval: Key, deadline: Inst
         let status = gateway
             .store
             .read(|state, now| state.get::<Approval>(approval, now).map(Approval::status));
-        if matches!(status.await, Ok(status) if status != Some(Status::Pending)) {
-            return true;
+        match status.await {
+            Ok(Some(Status::Approved | Status::Denied)) => return true,
+            // A twin of this call has used it. If it has expired, so has the wait.
+            Ok(None) if Instant::now() < deadline => return true,
+            _ => {}
         }
     }
 }

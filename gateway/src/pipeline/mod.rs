@@ -149,7 +149,13 @@ impl<'a> Run<'a> {
                 Err(Stop::Held(held)) => held,
             };
             let refusal = self.hold(&held)?;
-            if !hold::is_answered(self.gateway, held.key, arrived + held.wait).await {
+            if !hold::is_answered(
+                self.gateway,
+                held.key,
+                (arrived + held.wait).min(self.started + held.expires_in),
+            )
+            .await
+            {
                 return Err(refusal);
             }
             *self = Self {
@@ -312,6 +318,7 @@ impl<'a> Run<'a> {
             args: screens_replies.then(|| case.call.args.clone()),
             record: is_told_on.then(|| Box::new(self.record.brief(&self.config))),
             may_write: review.may_write(),
+            may_have_effects: review.may_have_effects(),
             is_work: case.call.ask != Ask::Discover,
             form: self.form.clone(),
             connection: Default::default(),

@@ -102,7 +102,8 @@ impl Standing {
     pub(crate) fn of_status(status: StatusCode) -> Self {
         let summary = format!("HTTP {}", status.as_u16());
         match status.as_u16() {
-            200..=299 | 303 | 304 => Self::succeeded(summary),
+            200..=299 => Self::succeeded(summary),
+            303 | 304 => Self::partial(summary),
             // Another proxy gave up, and does not know either.
             502 | 504 => Self::new(Outcome::Unknown, summary),
             401 | 408 | 429 | 500.. => Self::failed(summary, Fault::Broken),

@@ -54,7 +54,7 @@ impl Breaker {
                 (Some(error), _) => {
                     let error = keys.digest([error]);
                     let count = move |streak: &mut _, now| self.count(streak, error, call, now);
-                    Some(Change::edit(key, &origin, count).at_most_once())
+                    Some(Change::edit(key, &origin, count))
                 }
                 // A call from before the breaker opened says nothing about now.
                 (None, Outcome::Succeeded) => {

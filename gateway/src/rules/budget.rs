@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use super::{Argument, Occasion, Ruling, rate};
 use crate::refusal::{Code, Refusal};
+use crate::text;
 
 /// Sums are exact to this many decimal places, so that 0.1 and 0.2 fit a limit of 0.3.
 const PLACES: usize = 9;
@@ -31,7 +32,7 @@ impl Budget {
             ..Refusal::new(Code::RateLimited, format!("{} may not be negative", self.sum))
         })?;
         let cause = || {
-            let (sum, limit, per) = (&self.sum, self.limit, humantime::format_duration(self.per));
+            let (sum, limit, per) = (&self.sum, self.limit, text::duration(self.per));
             format!("this {sum} would go over the budget of {limit} in {per}")
         };
         Ok(rate::spend(at, amount, self.limit.0.unsigned_abs(), self.per, cause))

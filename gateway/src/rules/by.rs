@@ -22,11 +22,20 @@ pub(crate) enum By {
 #[derive(Debug, Clone)]
 pub(crate) struct Argument(pub(crate) Vec<String>);
 
+/// Which spellings of an id are one. A server may or may not read `"017"` as `17`, so a rule that
+/// restricts takes it that it does, and one that gives leave that it does not.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Spelling {
+    Any,
+    Exact,
+}
+
 impl By {
     pub(super) fn append_to(
         &self,
         parts: &mut Vec<String>,
         facts: &Facts<'_>,
+        spelling: Spelling,
     ) -> Result<(), Refusal> {
         let chain = facts.chain;
         match self {
@@ -43,15 +52,20 @@ impl By {
                 [&chain.origin, chain.user.subject.as_deref().unwrap_or(""), &chain.task]
                     .map(str::to_owned),
             ),
-            Self::Argument(argument) => parts.push(argument.identity(facts)?),
+            Self::Argument(argument) => parts.push(argument.identity(facts, spelling)?),
         }
         Ok(())
     }
 }
 
 impl Argument {
-    pub(super) fn identity(&self, facts: &Facts<'_>) -> Result<String, Refusal> {
-        self.read(facts, identity_of, "text, a boolean or a number up to 2^53")
+    pub(super) fn identity(
+        &self,
+        facts: &Facts<'_>,
+        spelling: Spelling,
+    ) -> Result<String, Refusal> {
+        let reader = if spelling == Spelling::Any { identity_of } else { exact_text_of };
+        self.read(facts, reader, "text, a boolean or a number up to 2^53")
     }
 
     /// `expected` says what `reader` accepts.
@@ -81,8 +95,12 @@ impl fmt::Display for Argument {
     }
 }
 
+pub(super) fn exact_text_of(value: &Value) -> Option<String> {
+    value.as_str().map(str::to_owned).or_else(|| identity_of(value))
+}
+
 /// One text for all the spellings that a server may read as one id: `17`, `"17"` and `" 017"`.
-pub(super) fn identity_of(value: &Value) -> Option<String> {
+fn identity_of(value: &Value) -> Option<String> {
     match value {
         Value::String(text) => {
             let text = text.trim();

@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::{Occasion, Ruling};
 use crate::refusal::{Code, Refusal};
 use crate::state::Mark;
+use crate::text;
 
 pub(crate) struct Conflict {
     pub(crate) within: Duration,
@@ -16,7 +17,7 @@ impl Conflict {
         let other =
             at.marks().filter_map(|mark| mark.label.as_ref()).find(|name| *name != capability);
         let objection = other.map(|other| {
-            let within = humantime::format_duration(self.within);
+            let within = text::duration(self.within);
             let cause =
                 format!("`{capability}` conflicts with a call of `{other}` in the last {within}");
             Refusal::new(Code::BusinessConflict, cause)

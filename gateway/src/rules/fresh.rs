@@ -6,13 +6,14 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::by::identity_of;
+use super::by::{Spelling, exact_text_of};
 use super::{Argument, Occasion, Ruling};
 use crate::audit::Outcome;
 use crate::id::{CallId, Time};
 use crate::keys::Digest;
 use crate::refusal::{Code, Refusal};
 use crate::state::{Change, Hold};
+use crate::text;
 
 pub(crate) struct Fresh {
     pub(crate) within: Duration,
@@ -40,7 +41,10 @@ impl Version {
 
 impl Fresh {
     pub(super) fn check(&self, at: &Occasion<'_>) -> Result<Ruling, Refusal> {
-        let sent = at.keys.digest([self.sent.identity(at.facts)?]);
+        // A write uses up the version under any spelling of its id, and needs it under its own.
+        let thing = at.rule.subject_of(at.facts, Spelling::Exact)?;
+        let sent =
+            at.keys.digest(thing.iter().chain([&self.sent.identity(at.facts, Spelling::Exact)?]));
         let before = at.cell::<Version>().cloned().unwrap_or_default();
         let seen = before.seen.filter(|_| at.now < before.read_at + self.within);
         let (key, call, write, within) = (at.key, at.call, at.hold(), self.within);
@@ -69,7 +73,7 @@ impl Fresh {
                 }
                 None => format!(
                     "{after} has shown no version in the last {} that a write has not used up",
-                    humantime::format_duration(self.within)
+                    text::duration(self.within)
                 ),
             };
             Refusal::new(Code::StaleState, cause)
@@ -86,10 +90,11 @@ impl Fresh {
             (write.map(|write| write.call), at.call, at.now, self.within);
         let (key, origin, keys, pointer) =
             (at.key, at.origin().clone(), Arc::clone(at.keys), self.seen.clone());
+        let thing = at.rule.subject_of(at.facts, Spelling::Exact).unwrap_or_default();
         Ruling::new(None, move |ending| {
             let shown: Option<&Value> =
                 ending.result.filter(|_| ending.is_success)?.pointer(&pointer);
-            let seen = Some(keys.digest([identity_of(shown?)?]));
+            let seen = Some(keys.digest(thing.iter().chain([&exact_text_of(shown?)?])));
             Some(Change::edit(key, &origin, move |version: &mut Option<Version>, _| {
                 let version = version.get_or_insert_default();
                 // A write that is in `after` too shows the version that it made.

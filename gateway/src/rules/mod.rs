@@ -22,6 +22,7 @@ use std::time::Duration;
 
 pub(crate) use self::breaker::{Breaker, Streak};
 pub(crate) use self::budget::{Amount, Budget};
+use self::by::Spelling;
 pub(crate) use self::by::{Argument, By};
 pub(crate) use self::concurrency::Concurrency;
 pub(crate) use self::conflict::Conflict;
@@ -103,10 +104,10 @@ impl Rule {
             Some(Err(refusal)) => return Some(Err(self.blame(refusal))),
             Some(Ok(true)) | None => {}
         }
-        let (kind, shelf) = self.kind.name_and_shelf();
-        let mut parts = vec![kind.to_owned(), self.name.to_string()];
-        match self.by.iter().try_for_each(|by| by.append_to(&mut parts, facts)) {
-            Ok(()) => Some(Ok(shelf.key(keys.digest(parts)))),
+        let spelling =
+            if matches!(self.kind, Kind::Requires(_)) { Spelling::Exact } else { Spelling::Any };
+        match self.subject_of(facts, spelling) {
+            Ok(parts) => Some(Ok(self.kind.name_and_shelf().1.key(keys.digest(parts)))),
             // A call that could only have earned some leave simply earns none.
             Err(_) if role == Role::Precedent && !matches!(self.kind, Kind::NotAfter(_)) => None,
             Err(refusal) => Some(Err(self.blame(refusal))),
@@ -157,6 +158,13 @@ impl Rule {
             Then::Approve(terms) => Some(terms),
             Then::Deny | Then::Log => None,
         }
+    }
+
+    /// The rule, and the call's value for each of its `by`.
+    fn subject_of(&self, facts: &Facts<'_>, spelling: Spelling) -> Result<Vec<String>, Refusal> {
+        let mut parts = vec![self.kind.name_and_shelf().0.to_owned(), self.name.to_string()];
+        self.by.iter().try_for_each(|by| by.append_to(&mut parts, facts, spelling))?;
+        Ok(parts)
     }
 
     /// The names in `after`, as a refusal gives them.

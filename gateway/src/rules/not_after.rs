@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::{Occasion, Ruling};
 use crate::refusal::{Code, Refusal};
 use crate::state::Mark;
+use crate::text;
 
 pub(crate) struct NotAfter {
     pub(crate) within: Duration,
@@ -13,8 +14,7 @@ pub(crate) struct NotAfter {
 impl NotAfter {
     pub(super) fn check(&self, at: &Occasion<'_>) -> Ruling {
         let objection = at.marks().find_map(|mark| mark.label.as_ref()).map(|earlier| {
-            let (capability, within) =
-                (&at.facts.capability.name, humantime::format_duration(self.within));
+            let (capability, within) = (&at.facts.capability.name, text::duration(self.within));
             let cause =
                 format!("`{capability}` may not follow a call of `{earlier}` within {within}");
             Refusal::new(Code::BusinessConflict, cause)

@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::{Occasion, Ruling};
 use crate::refusal::{Code, Refusal};
 use crate::state::Mark;
+use crate::text;
 
 pub(crate) struct Rate {
     pub(crate) limit: u64,
@@ -14,7 +15,7 @@ pub(crate) struct Rate {
 impl Rate {
     pub(super) fn check(&self, at: &Occasion<'_>) -> Ruling {
         let cause = || {
-            let per = humantime::format_duration(self.per);
+            let per = text::duration(self.per);
             format!("the limit of {} calls in {per} is used up", self.limit)
         };
         spend(at, 1, self.limit.into(), self.per, cause)

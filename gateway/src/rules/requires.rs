@@ -8,6 +8,7 @@ use super::{Occasion, Ruling};
 use crate::id::Time;
 use crate::refusal::{Code, Refusal};
 use crate::state::Change;
+use crate::text;
 
 pub(crate) struct Requires {
     pub(crate) within: Duration,
@@ -28,7 +29,7 @@ impl Requires {
                 "`{}` needs a successful call of {} first, within {}",
                 at.facts.capability.name,
                 at.rule.after_in_words(),
-                humantime::format_duration(self.within)
+                text::duration(self.within)
             );
             Refusal::new(Code::BusinessConflict, cause)
         })

@@ -9,10 +9,7 @@ use crate::id::Time;
 type Run = dyn Fn(&mut State, Time) + Send + Sync;
 
 #[derive(Clone)]
-pub(crate) struct Change {
-    run: Arc<Run>,
-    is_repeatable: bool,
-}
+pub(crate) struct Change(Arc<Run>);
 
 impl Change {
     /// Edits one cell, which is `None` if absent. A new one is charged to `origin`.
@@ -60,20 +57,11 @@ impl Change {
     }
 
     pub(super) fn new(run: impl Fn(&mut State, Time) + Send + Sync + 'static) -> Self {
-        Self { run: Arc::new(run), is_repeatable: true }
-    }
-
-    /// For a change that is better lost than made twice.
-    pub(crate) fn at_most_once(self) -> Self {
-        Self { is_repeatable: false, ..self }
-    }
-
-    pub(crate) fn is_repeatable(&self) -> bool {
-        self.is_repeatable
+        Self(Arc::new(run))
     }
 
     pub(super) fn run(&self, state: &mut State, now: Time) {
-        (self.run)(state, now);
+        (self.0)(state, now);
     }
 }
 

@@ -52,6 +52,8 @@ pub(crate) enum Pool {
     Rules,
     Owners,
     Approvals,
+    /// As `Approvals`, by end user.
+    Askers,
     Trails,
     /// Bounded by the cells that they go with, or by the operator.
     Other,
@@ -96,10 +98,9 @@ impl Shelf {
             Self::Rate | Self::Slots | Self::Doubts | Self::Rule => Pool::Rules,
             Self::Owner => Pool::Owners,
             Self::Request => Pool::Approvals,
+            Self::Approval => Pool::Askers,
             Self::Trail => Pool::Trails,
-            Self::Attached | Self::Lease | Self::Paths | Self::Approval | Self::Blocks => {
-                Pool::Other
-            }
+            Self::Attached | Self::Lease | Self::Paths | Self::Blocks => Pool::Other,
         }
     }
 
@@ -120,6 +121,7 @@ impl Pool {
             Self::Rules => "rules",
             Self::Owners => "owners",
             Self::Approvals => "approvals",
+            Self::Askers => "askers",
             Self::Trails => "trails",
             Self::Other => "other",
         }

@@ -166,6 +166,7 @@ impl State {
         for key in expired.collect::<Vec<_>>() {
             self.take(key);
         }
+        self.ledgers.retain(|_, ledger| !ledger.by_expiry.is_empty());
     }
 
     /// Empties the memory of every rule.

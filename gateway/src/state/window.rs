@@ -111,14 +111,13 @@ impl Change {
     }
 
     pub(crate) fn uncount(key: Key, mark: Mark) -> Self {
-        let uncount = Self::amend(key, move |window: &mut Window, _| {
+        Self::amend(key, move |window: &mut Window, _| {
             let Ok(position) = window.find(&mark) else { return };
             let Some(slot) = window.marks.get_mut(position) else { return };
             slot.amount = slot.amount.saturating_sub(mark.amount);
             if slot.amount == 0 {
                 window.marks.remove(position);
             }
-        });
-        uncount.at_most_once()
+        })
     }
 }

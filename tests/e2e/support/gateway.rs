@@ -99,11 +99,7 @@ impl Project {
         let binary = env!("CARGO_BIN_EXE_reachgate");
         let mut command = Command::new(if self.disk_blocks.is_some() { "sh" } else { binary });
         if let Some(blocks) = self.disk_blocks {
-            command.args([
-                "-c",
-                &format!("trap '' XFSZ; ulimit -f {blocks}; exec \"$0\" \"$@\""),
-                binary,
-            ]);
+            command.args(["-c", &format!("ulimit -f {blocks}; exec \"$0\" \"$@\""), binary]);
         }
         command.args(arguments).current_dir(self.folder.path()).kill_on_drop(true);
         for name in [

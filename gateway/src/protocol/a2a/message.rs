@@ -98,17 +98,19 @@ pub(super) fn read_send(request: &Request, endpoint: &Endpoint) -> Result<Call, 
     }
     let parts =
         message.objects(spelling.parts)?.into_iter().map(|part| read_part(part, dialect, endpoint));
-    let mut call = match parts.collect::<Result<Vec<_>, _>>()?.as_slice() {
+    let parts = parts.collect::<Result<Vec<_>, _>>()?;
+    let mut call = match parts.as_slice() {
         [] => return Err(message.missing(spelling.parts)),
         [Part::Data(Value::Object(data))] => Call::invoke("message", data.clone()),
-        parts => {
-            // The arguments describe a file, and do not hold it.
-            let has_a_file = parts.iter().any(|part| matches!(part, Part::File(_)));
-            let whole = message.get(spelling.parts).filter(|_| has_a_file);
-            let remainder = whole.map(Value::to_string).unwrap_or_default();
-            Call { matchable: false, remainder, ..Call::invoke("message", summarise(parts)) }
-        }
+        parts => Call { matchable: false, ..Call::invoke("message", summarise(parts)) },
     };
+    // The arguments describe a file, and do not hold it.
+    let files = message
+        .get(spelling.parts)
+        .filter(|_| parts.iter().any(|part| matches!(part, Part::File(_))));
+    call.remainder =
+        json!([files, message.id("taskId")?, message.get("metadata"), params.get("metadata")])
+            .to_string();
     call.handles.extend(message.id("contextId")?.map(|id| HandleKind::Context.with_id(id)));
     let tasks = message.id("taskId")?.into_iter().chain(message.texts("referenceTaskIds")?);
     call.handles.extend(tasks.chain(webhook_task.flatten()).map(|id| HandleKind::Task.with_id(id)));

@@ -105,7 +105,8 @@ fn read_use(
         replies.fingerprint = hex(digest::digest(&digest::SHA256, same_call.as_bytes()).as_ref());
     }
     let state = params.text("requestState")?;
-    if state.is_some() || params.object("inputResponses")?.is_some() {
+    // Without a fingerprint, a round of one call could pass for a round of any other.
+    if (state.is_some() || params.object("inputResponses")?.is_some()) && replies.is_stateless {
         handles.push(round(&replies.fingerprint, state));
     }
     let arguments = match envelope.params.swap_remove("arguments") {

@@ -6,27 +6,18 @@ use crate::id::Time;
 use crate::state::{Change, State};
 use crate::store::{Outage, Step};
 
-/// Why a job was not committed.
-#[derive(Clone)]
-pub(super) struct Setback {
-    pub(super) outage: Outage,
-    pub(super) kind: SetbackKind,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum SetbackKind {
-    NotCommitted,
-    /// The commit was sent, and no answer came.
-    MaybeCommitted,
-    /// The job needs a cell that cannot be read, so trying again is of no use.
-    Hopeless,
-}
-
 pub(super) trait Job: Send {
     fn decide(&mut self, state: &State, now: Time) -> Vec<Change>;
 
-    /// Returns the changes that are still to be made.
-    fn finish(self: Box<Self>, result: Result<(), Setback>) -> Vec<Change>;
+    fn finish(self: Box<Self>, result: Result<(), Outage>) -> Sequel;
+}
+
+/// The changes that are still to be made, by whether a job's own were committed. After a commit
+/// that got no answer, it takes a new connection to tell.
+#[derive(Default)]
+pub(super) struct Sequel {
+    pub(super) if_committed: Vec<Change>,
+    pub(super) if_not: Vec<Change>,
 }
 
 /// With the changes that would undo it.
@@ -55,18 +46,18 @@ impl<F: Fn(&State, Time) -> Step<T> + Send, T: Send> Job for Transaction<F, T> {
         changes
     }
 
-    fn finish(self: Box<Self>, result: Result<(), Setback>) -> Vec<Change> {
-        match (result, self.decided) {
-            (Ok(()), Some(decided)) => match self.sender.send(Ok(decided)) {
-                Err(Ok((_, undo))) => undo,
-                _ => Vec::new(),
-            },
-            (Ok(()), None) => Vec::new(),
-            (Err(Setback { outage, kind }), decided) => {
+    fn finish(self: Box<Self>, result: Result<(), Outage>) -> Sequel {
+        let undelivered = match (result, self.decided) {
+            (Ok(()), Some(decided)) => self.sender.send(Ok(decided)).err().and_then(Result::ok),
+            (Ok(()), None) => None,
+            (Err(outage), decided) => {
                 let _ = self.sender.send(Err(outage));
-                let undo = decided.filter(|_| kind == SetbackKind::MaybeCommitted);
-                undo.into_iter().flat_map(|(_, undo)| undo).filter(Change::is_repeatable).collect()
+                decided
             }
+        };
+        Sequel {
+            if_committed: undelivered.map(|(_, undo)| undo).unwrap_or_default(),
+            if_not: Vec::new(),
         }
     }
 }
@@ -88,16 +79,13 @@ impl Job for Post {
         self.changes.clone()
     }
 
-    fn finish(mut self: Box<Self>, result: Result<(), Setback>) -> Vec<Change> {
-        match result.as_ref().map_err(|setback| setback.kind) {
-            _ if !self.outlasts_outages => self.changes.clear(),
-            Ok(()) | Err(SetbackKind::Hopeless) => self.changes.clear(),
-            Err(SetbackKind::MaybeCommitted) => self.changes.retain(Change::is_repeatable),
-            Err(SetbackKind::NotCommitted) => {}
-        }
+    fn finish(self: Box<Self>, result: Result<(), Outage>) -> Sequel {
         if let Some(sender) = self.sender {
-            let _ = sender.send(result.map_err(|setback| setback.outage));
+            let _ = sender.send(result);
         }
-        self.changes
+        Sequel {
+            if_committed: Vec::new(),
+            if_not: if self.outlasts_outages { self.changes } else { Vec::new() },
+        }
     }
 }

@@ -9,7 +9,6 @@ use redis::aio::MultiplexedConnection;
 use redis::{AsyncConnectionConfig, Client, FromRedisValue, Pipeline, RedisError, Value};
 
 use super::Policies;
-use super::job::{Setback, SetbackKind};
 use crate::config::Redis;
 use crate::id::{ReplicaId, Time};
 use crate::keys::Keys;
@@ -19,6 +18,8 @@ use crate::store::{FORMAT, Outage};
 const TIMEOUT: Duration = Duration::from_secs(2);
 /// In milliseconds: how long the others wait for a replica that has asked for a turn.
 const TURN: u64 = 250;
+/// In seconds: how long a key outlives the replica or the end user that it is about.
+const MONTH: u64 = 30 * 24 * 3600;
 
 pub(super) struct Link {
     client: Client,
@@ -28,6 +29,9 @@ pub(super) struct Link {
     replica: String,
     policies: Policies,
     has_seen_state: bool,
+    /// Each commit leaves its number, so that one which got no answer can be looked up.
+    commits: u64,
+    is_in_doubt: bool,
 }
 
 /// Some cells as they were at one moment. Redis watches them until the next command.
@@ -64,6 +68,8 @@ impl Link {
             replica: format!("{:016x}", replica.0),
             policies,
             has_seen_state: false,
+            commits: 0,
+            is_in_doubt: false,
         }
     }
 
@@ -81,7 +87,14 @@ impl Link {
         let names: Vec<String> = keys.iter().map(|key| self.name(key)).collect();
         let (claim, turn) = (self.name("format"), self.name("turn"));
         let mut commands = redis::pipe();
-        commands.cmd("UNWATCH").ignore().cmd("WATCH").arg(&claim).arg(&names).ignore();
+        commands
+            .cmd("UNWATCH")
+            .ignore()
+            .cmd("WATCH")
+            .arg(self.receipt())
+            .arg(&claim)
+            .arg(&names)
+            .ignore();
         if asks_a_turn {
             commands
                 .cmd("SET")
@@ -128,9 +141,10 @@ impl Link {
         snapshot: &Snapshot,
         state: &State,
         touched: &HashSet<Key>,
-    ) -> Result<bool, Setback> {
+    ) -> Result<bool, Outage> {
         let mut commands = redis::pipe();
-        commands.atomic();
+        self.commits += 1;
+        commands.atomic().set_ex(self.receipt(), self.commits, MONTH).ignore();
         if snapshot.is_unclaimed {
             commands.set(self.name("format"), self.claim()).ignore();
         }
@@ -156,6 +170,9 @@ impl Link {
                 let scored: Vec<_> =
                     members.iter().map(|member| (entry.expires.0, member)).collect();
                 commands.zadd_multiple(&index, &scored).ignore();
+                if key.shelf.pool() == Pool::Askers {
+                    commands.expire(&index, MONTH.cast_signed()).ignore();
+                }
                 indexes.insert(index);
             }
         }
@@ -167,9 +184,9 @@ impl Link {
         for (ledger, _) in &trims {
             commands.zcard(ledger);
         }
-        let sizes = self.ask::<Option<Vec<usize>>>(&commands).await;
-        let sizes =
-            sizes.map_err(|outage| Setback { outage, kind: SetbackKind::MaybeCommitted })?;
+        self.is_in_doubt = true;
+        let sizes = self.ask::<Option<Vec<usize>>>(&commands).await?;
+        self.is_in_doubt = false;
         let Some(sizes) = sizes else { return Ok(false) };
         for ((ledger, room), size) in
             trims.into_iter().zip(sizes).filter(|((_, room), size)| size > room)
@@ -178,6 +195,20 @@ impl Link {
             let _ = self.evict(&ledger, size - room).await;
         }
         Ok(true)
+    }
+
+    pub(super) fn is_in_doubt(&self) -> bool {
+        self.is_in_doubt
+    }
+
+    /// Whether the commit that got no answer was made. If it is still on its way, touching a key
+    /// that it watches makes sure that it never is.
+    pub(super) async fn resolve_doubt(&mut self) -> Result<bool, Outage> {
+        let mut commands = redis::pipe();
+        commands.incr(self.receipt(), 0).expire(self.receipt(), MONTH.cast_signed()).ignore();
+        let (last,): (u64,) = self.ask_again_if_stale(&commands).await?;
+        self.is_in_doubt = false;
+        Ok(last == self.commits)
     }
 
     pub(super) async fn list(&mut self, shelf: Shelf, most: usize) -> Result<Vec<Key>, Outage> {
@@ -215,6 +246,10 @@ impl Link {
 
     fn ledger(&self, (pool, origin): &Account) -> String {
         self.name(format_args!("used:{}:{origin}", pool.as_str()))
+    }
+
+    fn receipt(&self) -> String {
+        self.name(format_args!("commit:{}", self.replica))
     }
 
     fn listing(&self, shelf: Shelf) -> String {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::job::{Job, Post, Setback, SetbackKind};
+use super::job::{Job, Post, Sequel};
 use super::link::{Link, Snapshot};
 use crate::id::ReplicaId;
 use crate::state::{Change, Key, Shelf, State, Wanted};
@@ -35,6 +35,8 @@ pub(super) struct Worker {
     replica: ReplicaId,
     /// Changes that Redis has not taken yet.
     backlog: Vec<Change>,
+    /// What follows from a commit that got no answer.
+    in_doubt: Option<Sequel>,
     renewal: Instant,
     /// While Redis is down: why, and when to try again.
     outage: Option<(Outage, Instant)>,
@@ -49,7 +51,14 @@ struct Run {
 
 impl Worker {
     pub(super) fn new(link: Link, replica: ReplicaId) -> Self {
-        Self { link, replica, backlog: Vec::new(), renewal: Instant::now(), outage: None }
+        Self {
+            link,
+            replica,
+            backlog: Vec::new(),
+            in_doubt: None,
+            renewal: Instant::now(),
+            outage: None,
+        }
     }
 
     pub(super) async fn run(mut self, mut queue: mpsc::UnboundedReceiver<Errand>) {
@@ -79,27 +88,47 @@ impl Worker {
 
     async fn serve(&mut self, mut jobs: Vec<Box<dyn Job>>) {
         let result = match &self.outage {
-            Some((outage, retry)) if Instant::now() < *retry => Err(outage.clone().into()),
+            Some((outage, retry)) if Instant::now() < *retry => Err(outage.clone()),
             _ => {
-                // Each by itself, so that one which is hopeless takes no other with it.
-                let post = |change| Box::new(Post::lasting(vec![change])) as _;
-                jobs.splice(..0, self.backlog.drain(..).map(post));
-                let result = self.commit(&mut jobs).await;
+                let result = self.catch_up_and_commit(&mut jobs).await;
                 self.note(&result);
                 result
             }
         };
-        for job in jobs {
-            self.backlog.extend(job.finish(result.clone()));
+        let mut sequel = Sequel::default();
+        for Sequel { if_committed, if_not } in
+            jobs.into_iter().map(|job| job.finish(result.clone()))
+        {
+            sequel.if_committed.extend(if_committed);
+            sequel.if_not.extend(if_not);
+        }
+        match result {
+            Ok(()) => self.backlog.extend(sequel.if_committed),
+            Err(_) if self.link.is_in_doubt() && self.in_doubt.is_none() => {
+                self.in_doubt = Some(sequel)
+            }
+            Err(_) => self.backlog.extend(sequel.if_not),
         }
         self.backlog.truncate(LONGEST_BACKLOG);
     }
 
-    fn note(&mut self, result: &Result<(), Setback>) {
+    async fn catch_up_and_commit(&mut self, jobs: &mut Vec<Box<dyn Job>>) -> Result<(), Outage> {
+        if self.link.is_in_doubt() {
+            let was_committed = self.link.resolve_doubt().await?;
+            let Sequel { if_committed, if_not } = self.in_doubt.take().unwrap_or_default();
+            self.backlog.splice(..0, if was_committed { if_committed } else { if_not });
+        }
+        // Each by itself, so that one which needs a damaged cell takes no other with it.
+        let post = |change| Box::new(Post::lasting(vec![change])) as _;
+        jobs.splice(..0, self.backlog.drain(..).map(post));
+        self.commit(jobs).await
+    }
+
+    fn note(&mut self, result: &Result<(), Outage>) {
         match (result, self.outage.take()) {
             (Ok(()), None) => {}
             (Ok(()), Some(_)) => tracing::info!("the state store works again"),
-            (Err(Setback { outage, .. }), earlier) => {
+            (Err(outage), earlier) => {
                 if earlier.is_none_or(|(earlier, _)| earlier.0 != outage.0) {
                     tracing::error!(
                         "calls are refused, as the state store cannot be used: {}",
@@ -112,7 +141,7 @@ impl Worker {
         }
     }
 
-    async fn commit(&mut self, jobs: &mut Vec<Box<dyn Job>>) -> Result<(), Setback> {
+    async fn commit(&mut self, jobs: &mut Vec<Box<dyn Job>>) -> Result<(), Outage> {
         let started = Instant::now();
         let renews = started >= self.renewal || self.outage.is_some();
         // A first run on nothing shows most of what the batch reads.
@@ -139,7 +168,7 @@ impl Worker {
                 losses += 1;
             }
         }
-        Err(Outage("other replicas keep changing the same cells".to_owned()).into())
+        Err(Outage("other replicas keep changing the same cells".to_owned()))
     }
 
     /// Fails the jobs that need a cell which cannot be read, and runs the rest.
@@ -157,19 +186,12 @@ impl Worker {
                 if let Some(key) = its_own.keys.intersection(&snapshot.unreadable).next() {
                     let outage = Outage(format!("its cell {key} is damaged, or of a newer format"));
                     tracing::error!("the state store cannot be used: {}", outage.0);
-                    jobs.remove(position)
-                        .finish(Err(Setback { outage, kind: SetbackKind::Hopeless }));
+                    jobs.remove(position).finish(Err(outage));
                     continue 'again;
                 }
                 wanted.extend(its_own);
             }
             return Run { state, touched, wanted };
         }
-    }
-}
-
-impl From<Outage> for Setback {
-    fn from(outage: Outage) -> Self {
-        Self { outage, kind: SetbackKind::NotCommitted }
     }
 }
