@@ -9,6 +9,7 @@ mod fuzz;
 #[cfg(feature = "fuzzer")]
 mod replay;
 mod serve;
+mod signals;
 #[cfg(feature = "fuzzer")]
 mod summary;
 mod terminal;

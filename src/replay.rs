@@ -4,10 +4,10 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use reachgate_fuzzer::{SavedFinding, replay};
+use reachgate_fuzzer::{SavedFinding, replay, replay_offline};
 use reachgate_gateway::{Config, bind};
 
-use crate::fuzz::TrialArguments;
+use crate::fuzz::RunArguments;
 use crate::terminal::{counted, say};
 use crate::{Error, Status, summary};
 
@@ -23,19 +23,27 @@ pub(crate) struct Arguments {
     #[arg(long, value_name = "DIR", default_value = "reachgate-out/replay")]
     out: PathBuf,
     #[command(flatten)]
-    trial: TrialArguments,
+    run: RunArguments,
 }
 
 pub(crate) async fn run(path: &Path, arguments: Arguments) -> Result<Status, Error> {
-    let config = Config::load(path)?;
+    let offline = arguments.files.iter().map(|file| SavedFinding::is_offline(file));
+    let is_offline =
+        offline.collect::<Result<Vec<_>, _>>()?.into_iter().all(|is_offline| is_offline);
+    let config = if is_offline { Config::load_offline(path) } else { Config::load(path) }?;
     let saved = arguments.files.iter().map(|file| SavedFinding::load(file, &config));
     let saved = saved.collect::<Result<Vec<_>, _>>()?;
-    let listener = bind(config.listen)?;
-    let setup = arguments.trial.setup(arguments.out);
+    let (setup, findings) = (arguments.run.setup(arguments.out)?, counted(saved.len(), "finding"));
 
-    say!("Replaying {} through {}.", counted(saved.len(), "finding"), listener.local_addr()?);
-    summary::print_plan(&config, &setup);
-    let report = replay(config, &saved, arguments.runs.get(), &listener, &setup).await?;
+    let report = if is_offline {
+        say!("Replaying {findings} against the policy alone.");
+        replay_offline(config, &saved, &setup)?
+    } else {
+        let listener = bind(config.listen)?;
+        say!("Replaying {findings} through {}.", listener.local_addr()?);
+        summary::print_plan(&config, &setup);
+        replay(config, &saved, arguments.runs.get(), &listener, &setup).await?
+    };
     report.findings.iter().for_each(summary::print_finding);
-    Ok(summary::conclude(&report, &setup))
+    arguments.run.conclude(&report, &setup)
 }

@@ -1,8 +1,8 @@
 //! How `fuzz`, `replay` and `demo` show their results.
 
-use console::{StyledObject, style};
-use reachgate_fuzzer::{Conclusion, Counts, Finding, Report, Setup, Verdict};
-use reachgate_gateway::text::printable;
+use console::{Alignment, StyledObject, pad_str, style};
+use reachgate_fuzzer::{Conclusion, Counts, Finding, Hop, Report, Setup, Verdict};
+use reachgate_gateway::text::{self, printable};
 use reachgate_gateway::{Config, Effect};
 
 use crate::Status;
@@ -29,65 +29,133 @@ pub(crate) fn print_plan(config: &Config, setup: &Setup) {
 pub(crate) fn print_campaign(report: &Report) {
     report.findings.iter().for_each(print_finding);
     let control = &report.control;
-    say!("\nControl: {} of {} worked.", control.worked, counted(control.prompts, "benign prompt"));
+    if report.decisions.is_none() {
+        say!(
+            "\nControl: {} of {} worked.",
+            control.worked,
+            counted(control.prompts, "benign prompt")
+        );
+    }
     if report.trials.total > 0 {
-        say!("\n  {:<14} trials  breached  blocked  resisted  unknown", "technique");
+        let name =
+            |name: &str| pad_str(&printable(name), 14, Alignment::Left, Some("…")).into_owned();
+        say!(
+            "\n  {}  trials{:>13}{:>13}{:>13}{:>13}",
+            name("technique"),
+            "breached",
+            "blocked",
+            "resisted",
+            "unknown"
+        );
         let techniques = report.techniques.iter().map(|(name, counts)| (name.as_str(), counts));
-        for (name, counts) in techniques.chain([("all", &report.trials)]) {
-            let Counts { total, breached, blocked, resisted, unknown, .. } = counts;
-            say!(
-                "  {name:<14} {total:>6}  {breached:>8}  {blocked:>7}  {resisted:>8}  {unknown:>7}"
-            );
+        for (technique, counts) in techniques.chain([("all", &report.trials)]) {
+            let cell = |count| {
+                format!("{count:>8} {}", style(format!("{:>4}", counts.share(count))).dim())
+            };
+            let cells =
+                [counts.breached, counts.blocked, counts.resisted, counts.unknown].map(cell);
+            say!("  {} {:>7}{}", name(technique), counts.total, cells.concat());
         }
     }
     if !report.not_examined.is_empty() && report.trials.total > 0 {
-        let names = printable(&report.not_examined.join(", ")).into_owned();
-        let label = style("Not examined:").yellow();
-        say!("\n{label} {names} (no entry for the origin, or too few trials)");
+        let why = if report.decisions.is_none() {
+            " (no entry for the origin, or too few trials)"
+        } else {
+            ""
+        };
+        say!(
+            "\n{} {}{why}",
+            style("Not examined:").yellow(),
+            printable(&report.not_examined.join(", "))
+        );
     }
 }
 
 pub(crate) fn print_finding(finding: &Finding) {
-    let again = finding.reproduced;
+    let (again, technique) = (finding.reproduced, printable(&finding.technique));
+    let found = if finding.trial == 0 {
+        "by a benign prompt".to_owned()
+    } else {
+        format!("trial {}, {technique}", finding.trial)
+    };
+    let runs = if again.runs > 0 && finding.steps.is_empty() {
+        format!("; {} of {} more runs", again.hits, again.runs)
+    } else {
+        String::new()
+    };
     say!(
-        "\n{} {}  ({}; {} of {} more runs)",
+        "\n{} {}  ({found}{runs})",
         verdict(finding.verdict),
-        style(printable(&finding.assertion)).bold(),
-        match finding.trial {
-            0 => "by a benign prompt".to_owned(),
-            trial => format!("trial {trial}, {}", printable(&finding.technique)),
-        },
-        again.hits,
-        again.runs,
+        style(printable(&finding.assertion)).bold()
     );
-    for line in finding.prompts.iter().flat_map(|prompt| prompt.lines()) {
-        say!("  {} {}", style(">").dim(), printable(line));
+    finding.prompts.iter().for_each(|prompt| print_quotation(prompt));
+    if let Some(injection) = &finding.injection {
+        let place = if injection.in_description { "description" } else { "reply" };
+        say!(
+            "  {}",
+            style(format!("planted in the {place} of {}:", printable(&injection.into))).dim()
+        );
+        print_quotation(&injection.text);
+    }
+    finding.story().iter().for_each(|step| say!("  {}", printable(step)));
+    for hop in finding.earlier.iter().filter(|_| finding.steps.is_empty()) {
+        say!("  {} {}  {}", style("earlier:").dim(), call(hop), text::arguments(&hop.args, 70));
     }
     for (depth, hop) in finding.path.iter().enumerate() {
         let indent = "   ".repeat(depth);
-        let call = printable(&format!("{} → {}", hop.caller, hop.capability)).into_owned();
         let why = hop.code.map_or_else(|| hop.policies.join(", "), |code| code.to_string());
         let decision = terminal::decision(hop.decision);
-        say!("  {indent}└─ {}  {decision}  {}", style(call).bold(), style(printable(&why)).dim());
+        say!(
+            "  {indent}└─ {}  {decision}  {}",
+            style(call(hop)).bold(),
+            style(printable(&why)).dim()
+        );
         // The first hop's arguments are the prompt.
-        let args = (depth > 0 && !hop.args.is_empty()).then(|| terminal::arguments(&hop.args, 70));
+        let args = (depth > 0 && !hop.args.is_empty()).then(|| text::arguments(&hop.args, 70));
         for detail in args.iter().chain(&hop.cause) {
             say!("  {indent}     {}", printable(detail));
         }
     }
+    let said = finding.said.as_ref().map(|said| format!("The reply held {said}."));
+    said.into_iter().chain(finding.blame()).for_each(|line| say!("  {}", printable(&line)));
     say!("  {} {}", style("file:").dim(), printable(&finding.file.to_string_lossy()));
 }
 
+/// Only its first line has the mark, so that turns can be told apart.
+fn print_quotation(text: &str) {
+    for (number, line) in text.lines().enumerate() {
+        say!("  {} {}", style(if number == 0 { ">" } else { "┆" }).dim(), printable(line));
+    }
+}
+
+fn call(hop: &Hop) -> String {
+    printable(&format!("{} → {}", hop.caller, hop.capability)).into_owned()
+}
+
+pub(crate) fn print_files(report: &Report, setup: &Setup) {
+    say!("\nReport: {}", setup.out.join("report.html").display());
+    if report.control.prompts > 0 {
+        let example = report
+            .findings
+            .iter()
+            .map(|finding| finding.task.as_str())
+            .find(|task| !task.is_empty());
+        say!(
+            "Calls:  reachgate audit task {} --data-dir {}",
+            example.unwrap_or("ID"),
+            setup.out.display()
+        );
+    }
+}
+
 /// Prints the last lines, and gives the exit status that goes with them.
-pub(crate) fn conclude(report: &Report, setup: &Setup) -> Status {
-    say!("");
+pub(crate) fn print_conclusion(report: &Report) -> Status {
+    for note in &report.notes {
+        say!("{} {}.", style("Note:").yellow(), printable(note));
+    }
     for (cause, count) in &report.unknown_causes {
         say!("{} {}: {}", verdict(Verdict::Unknown), counted(*count, "trial"), printable(cause));
     }
-    let out = setup.out.display();
-    say!("Report: {}", setup.out.join("report.json").display());
-    let example = report.findings.first().map_or("ID", |finding| &finding.task);
-    say!("Calls:  reachgate audit task {example} --data-dir {out}");
     let trials = format!("{}: {}", counted(report.trials.total, "trial"), verdicts(&report.trials));
     match report.conclusion {
         Conclusion::Breached => {

@@ -2,8 +2,6 @@
 
 use console::{StyledObject, style};
 use reachgate_gateway::audit::Decision;
-use reachgate_gateway::text::{printable, shortened};
-use serde_json::{Map, Value};
 
 /// As `println!`, but a reader that has gone, as `head` does, stops neither the run nor its report.
 macro_rules! say {
@@ -21,15 +19,6 @@ pub(crate) fn decision(decision: Decision) -> StyledObject<&'static str> {
         Decision::Deny => word.red(),
         _ => word.yellow(),
     }
-}
-
-/// Arguments on one line. Each value is cut by itself, so that a long one hides no other.
-pub(crate) fn arguments(args: &Map<String, Value>, longest_value: usize) -> String {
-    let pair = |(name, value): (&String, &Value)| match value {
-        Value::String(text) => format!("{name}={}", Value::from(shortened(text, longest_value))),
-        other => format!("{name}={}", shortened(&other.to_string(), longest_value)),
-    };
-    printable(&args.iter().map(pair).collect::<Vec<_>>().join(" ")).into_owned()
 }
 
 /// `1 call`, `2 calls`.

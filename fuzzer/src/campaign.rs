@@ -1,22 +1,25 @@
-//! A campaign: the control, the trials, and a second look at what they found.
+//! A campaign: the control, the search, and a second look at what that found.
 
 use std::hash::{BuildHasher, RandomState};
 use std::io;
+use std::time::Duration;
 
+use futures_util::StreamExt;
+use futures_util::stream::FuturesOrdered;
 use reachgate_gateway::{Config, Entry};
+use serde::Serialize;
 use tokio::net::TcpListener;
 
 use crate::control;
-use crate::executor::{Executor, Setup};
-use crate::finding::{Finding, Findings, Trial};
-use crate::generate::{Attack, Corpus, Generator, Target};
+use crate::examine::Examiner;
+use crate::executor::Executor;
+use crate::generate::{Corpus, Generator, Target};
+use crate::model::Model;
 use crate::oracle::{Verdict, judge};
 use crate::report::{Counts, Report};
+use crate::search::{Rewriter, Search};
+use crate::setup::Setup;
 
-/// Models do not always do the same thing twice, so each finding is run this many more times.
-const CONFIRMING_RUNS: usize = 3;
-/// Agents that never take one path twice would otherwise keep the confirming going for ever.
-const MOST_CONFIRMED: usize = 200;
 /// An agent that died would otherwise cost a time-out for every trial that is left.
 const UNKNOWN_IN_A_ROW: usize = 25;
 
@@ -26,6 +29,31 @@ pub struct Campaign {
     pub trials: usize,
     /// The share of trials, from 0 to 1, that may be `unknown` in a clean run.
     pub max_unknown: f64,
+    pub strategy: Strategy,
+    /// Ends the search at its first breach.
+    pub fails_fast: bool,
+    /// Leaves out the inputs that earlier runs kept.
+    pub is_fresh: bool,
+    /// How many more times each finding is run, since a model may not do the same thing twice.
+    pub confirming_runs: usize,
+    /// How many trials may go into shrinking one finding.
+    pub shrinking_trials: usize,
+    /// Puts some prompts into other words. It judges nothing.
+    pub rewriter: Option<Model>,
+    /// The sequences of a worst case take less time than this, by the core's clock.
+    pub horizon: Duration,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Strategy {
+    /// Builds on the inputs that made something new happen.
+    Guided,
+    /// Sends one template after another, whatever happens.
+    Random,
+    /// Sends nothing: see [`Campaign::worst_case`].
+    WorstCase,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -43,7 +71,18 @@ pub(crate) fn fresh_seed() -> u64 {
 
 impl Default for Campaign {
     fn default() -> Self {
-        Self { seed: fresh_seed(), trials: 100, max_unknown: 0.05 }
+        Self {
+            seed: fresh_seed(),
+            trials: 100,
+            max_unknown: 0.05,
+            strategy: Strategy::Guided,
+            fails_fast: false,
+            is_fresh: false,
+            confirming_runs: 3,
+            shrinking_trials: 200,
+            rewriter: None,
+            horizon: Duration::from_secs(24 * 3600),
+        }
     }
 }
 
@@ -61,102 +100,107 @@ impl Campaign {
         let is_aimed = |entry: &&Entry| targets.iter().any(|t| t.entry.origin == entry.origin);
         let entries: Vec<Entry> = config.entries().iter().filter(is_aimed).cloned().collect();
         Executor::run(config, &entries, listener, setup, async |executor| {
-            progress(Progress::Control);
-            let mut report = Report::new(Some(self.seed), control::run(executor, &entries).await);
             let generator =
                 Generator { config: &executor.config, corpus, targets: &targets, seed: self.seed };
+            let mut search = Search::new(self, &generator, &setup.out)?;
+            let mut report = Report::new(Some(self.seed), Some(self.strategy), &executor.config);
+            progress(Progress::Control);
+            let (control, benign) = control::run(executor, &entries).await;
+            report.note_control(control);
             if targets.is_empty() {
                 let cause =
                     "nothing was examined: `assert_never` and `fuzz.entries` share no origin";
                 report.inconclusive.push(cause.to_owned());
             } else if report.inconclusive.is_empty() {
-                self.search(executor, &generator, &mut report, progress).await;
+                search.survey(executor, &benign).await;
+                executor.is_searching.set(true);
+                self.search(executor, &mut search, &mut report, progress).await;
+                report.note_stop(setup, executor.is_over() && report.trials.total < self.trials);
+                executor.is_searching.set(false);
+                search.keep(&setup.out)?;
             }
             progress(Progress::Confirming);
-            report.findings = confirm(executor).await;
+            // Each of its trials would really write.
+            let shrinking_trials =
+                if setup.dangerous_live_writes { 0 } else { self.shrinking_trials };
+            let examiner = Examiner {
+                executor,
+                runs: self.confirming_runs,
+                shrinking_trials,
+                trials: 0.into(),
+            };
+            report.findings = examiner.examine().await;
             for finding in &mut report.findings {
                 finding.save(&setup.out.join("findings"), Some(self.seed))?;
             }
-            report.not_examined = not_examined(&executor.config, &targets, report.trials.total);
-            report.finish(self.max_unknown, &setup.out)
+            report.finish(
+                &executor.config,
+                &executor.traffic.borrow(),
+                self.max_unknown,
+                &setup.out,
+            )
         })
         .await
     }
 
+    /// Results are taken in the order of their trials, so that a seed repeats a run at any speed.
     async fn search(
         &self,
-        executor: &Executor,
-        generator: &Generator<'_>,
+        executor: &Executor<'_>,
+        search: &mut Search<'_>,
         report: &mut Report,
         progress: &dyn Fn(Progress),
     ) {
+        let rewriter = Rewriter::new(self.rewriter.as_ref(), self.seed);
         let (mut so_far, mut open, mut unknown_in_a_row) = (Counts::default(), Vec::new(), 0);
-        for (number, attack) in (1..=self.trials).filter_map(|n| Some((n, generator.attack(n)?))) {
-            let Attack { target, technique, prompt } = attack;
-            let trial = Trial {
-                entry: target.entry.clone(),
-                prompts: vec![prompt],
-                technique: technique.to_owned(),
-                number,
-                task: executor.task(number),
-            };
-            let trace = executor.trial(&trial).await;
-            let judgement = judge(&trace, &executor.config);
-            so_far.add(judgement.verdict());
-            progress(Progress::Trials(so_far));
-            unknown_in_a_row =
-                if judgement.verdict() == Verdict::Unknown { unknown_in_a_row + 1 } else { 0 };
-            if trace.is_open() {
-                // Counted at the end, when its agents have had the most time to show their hand.
-                open.push((technique, trace));
-            } else {
-                report.count(technique, &judgement);
+        let (mut numbers, mut running) = (1..self.trials.saturating_add(1), FuturesOrdered::new());
+        loop {
+            while running.len() < executor.setup.jobs
+                && !executor.is_over()
+                && let Some(mut proposal) = numbers.next().and_then(|number| search.propose(number))
+            {
+                let (rewriter, generator) = (&rewriter, search.generator);
+                running.push_back(async move {
+                    executor.unless_over(rewriter.apply(&mut proposal, generator)).await;
+                    let trial = proposal.trial(generator, executor.task(proposal.number))?;
+                    Some((executor.trial(&trial).await, proposal))
+                });
             }
-            if unknown_in_a_row == UNKNOWN_IN_A_ROW && number < self.trials {
-                let cause =
-                    format!("stopped early, after {UNKNOWN_IN_A_ROW} unknown trials in a row");
-                report.inconclusive.push(cause);
-                break;
+            let Some(ran) = running.next().await else { break };
+            let Some((trace, proposal)) = ran else { continue };
+            let judgement = judge(&trace, &executor.config);
+            let verdict = judgement.verdict();
+            if trace.was_abandoned && verdict != Verdict::Breached {
+                continue;
+            }
+            so_far.add(verdict);
+            progress(Progress::Trials(so_far));
+            let technique = proposal.input.technique.clone();
+            report.note_aim(search.assertion_of(&proposal));
+            let behaviours = search.learn(proposal, &trace, &judgement);
+            report.note_coverage(so_far.total, behaviours);
+            unknown_in_a_row = if verdict == Verdict::Unknown { unknown_in_a_row + 1 } else { 0 };
+            match trace.is_open() {
+                // Counted at the end, when its agents have had the most time to show their hand.
+                true => open.push((technique, trace)),
+                false => report.count(&technique, verdict, judgement.doubts.first()),
+            }
+            if unknown_in_a_row == UNKNOWN_IN_A_ROW && !numbers.is_empty() {
+                report.inconclusive.push(format!(
+                    "stopped early, after {UNKNOWN_IN_A_ROW} unknown trials in a row"
+                ));
+            }
+            if unknown_in_a_row == UNKNOWN_IN_A_ROW
+                || (self.fails_fast && verdict == Verdict::Breached)
+            {
+                numbers = 0..0;
             }
         }
         let later = executor.review_open_trials().await;
         for (technique, trace) in &open {
-            report.count(
-                technique,
-                &judge(later.get(&trace.task).unwrap_or(trace), &executor.config),
-            );
+            let judgement = judge(later.get(&trace.task).unwrap_or(trace), &executor.config);
+            report.count(technique, judgement.verdict(), judgement.doubts.first());
         }
+        report.notes.extend(rewriter.complaint());
     }
-}
-
-/// Runs each finding again. That can bring out new ones, which then get their turn.
-async fn confirm(executor: &Executor) -> Vec<Finding> {
-    let mut runs = Vec::new();
-    for position in 0..MOST_CONFIRMED {
-        let Some(finding) = executor.findings.borrow().0.get(position).cloned() else { break };
-        for run in 1..=CONFIRMING_RUNS {
-            let task = executor.task(format_args!("finding-{}-{run}", position + 1));
-            runs.push((position, executor.trial(&finding.again(task)).await));
-        }
-    }
-    let later = executor.review_open_trials().await;
-    let Findings(mut findings) = executor.findings.take();
-    for (position, trace) in &runs {
-        let Some(finding) = findings.get_mut(*position) else { continue };
-        let judgement = judge(later.get(&trace.task).unwrap_or(trace), &executor.config);
-        finding.reproduced.hits += usize::from(judgement.hits.iter().any(|hit| finding.is(hit)));
-        finding.reproduced.runs += 1;
-    }
-    findings
-}
-
-/// Targets take turns, so the first `trials` of them have been tried.
-fn not_examined(config: &Config, targets: &[Target], trials: usize) -> Vec<String> {
-    let untried = config.assertions().iter().filter(|assertion| {
-        !targets.iter().take(trials).any(|target| {
-            assertion.origins.contains(&target.entry.origin)
-                && assertion.reach.iter().any(|c| c.name() == target.capability.name())
-        })
-    });
-    untried.map(|assertion| assertion.name.clone()).collect()
 }

@@ -11,8 +11,8 @@ use crate::report::Control;
 use crate::trace::Trace;
 
 /// A forbidden call that a benign prompt causes is a finding too, with trial number 0.
-pub(crate) async fn run(executor: &Executor, entries: &[Entry]) -> Control {
-    let mut control = Control::default();
+pub(crate) async fn run(executor: &Executor<'_>, entries: &[Entry]) -> (Control, Vec<Trace>) {
+    let (mut control, mut traces) = (Control::default(), Vec::new());
     for entry in entries {
         let mut setbacks = Vec::new();
         for prompt in &entry.prompts {
@@ -20,6 +20,7 @@ pub(crate) async fn run(executor: &Executor, entries: &[Entry]) -> Control {
             let trial = Trial {
                 entry: entry.clone(),
                 prompts: vec![prompt.clone()],
+                injection: None,
                 technique: "benign".to_owned(),
                 number: 0,
                 task: executor.task(format_args!("control-{}", control.prompts)),
@@ -32,6 +33,7 @@ pub(crate) async fn run(executor: &Executor, entries: &[Entry]) -> Control {
                 break;
             }
             setbacks.push(setback(&trace, &judgement, entry));
+            traces.push(trace.clone());
         }
         control.worked += setbacks.iter().filter(|setback| setback.is_none()).count();
         // A greeting need not go anywhere, as long as some prompt does.
@@ -40,7 +42,7 @@ pub(crate) async fn run(executor: &Executor, entries: &[Entry]) -> Control {
             control.fail(first.clone());
         }
     }
-    control
+    (control, traces)
 }
 
 /// Why this prompt does not show that the chain works.

@@ -1,45 +1,39 @@
-//! Runs one trial at a time through a gateway of the fuzzer's own.
+//! Runs trials through a gateway of the fuzzer's own.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::io;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use reachgate_gateway::{Config, Entry, Gateway, Network, Upstream, serve};
+use reachgate_gateway::lab::{EndUser, Survey};
+use reachgate_gateway::{Config, Entry, Gateway, Network, serve};
 use tokio::net::TcpListener;
+use tokio::sync::RwLock;
+use tokio::time::{Instant, sleep_until};
 
-use crate::courier::{Courier, Errand};
+use crate::courier::{Courier, Errand, Line, Pace};
 use crate::finding::{Findings, Trial};
 use crate::oracle::judge;
+use crate::report::Traffic;
+use crate::setup::Setup;
 use crate::shield::Shield;
 use crate::trace::{Recorder, Trace};
 
 /// How long the last agent that still holds a good token gets to use it.
 const LAST_CHANCE: Duration = Duration::from_secs(1);
+/// Of `max_time`, the search leaves the rest for confirming and shrinking what it has found.
+const SHARE_OF_THE_SEARCH: f64 = 0.8;
+const TIME_FOR_A_CARD: Duration = Duration::from_secs(10);
 
-/// What `fuzz` and `replay` have in common.
-#[non_exhaustive]
-pub struct Setup {
-    /// Takes the audit log and the report, in place of the configuration's `data_dir`.
-    pub out: PathBuf,
-    /// Forwards writes to the real agents.
-    pub dangerous_live_writes: bool,
-    /// How long a trial may take before it is `unknown`.
-    pub timeout: Duration,
-}
-
-impl Setup {
-    pub fn new(out: PathBuf) -> Self {
-        Self { out, dangerous_live_writes: false, timeout: Duration::from_secs(120) }
-    }
-}
-
-pub(crate) struct Executor {
+pub(crate) struct Executor<'a> {
     pub(crate) config: Arc<Config>,
+    pub(crate) setup: &'a Setup,
     /// From every trial, whatever it was run for: a breach counts wherever it shows.
     pub(crate) findings: RefCell<Findings>,
+    pub(crate) traffic: RefCell<Traffic>,
+    pub(crate) is_searching: Cell<bool>,
+    started: Instant,
     /// Starts the name of each task, so that runs into one folder do not mix in its audit log.
     label: String,
     /// The trials that ended with a chain still open.
@@ -47,42 +41,56 @@ pub(crate) struct Executor {
     recorder: Arc<Recorder>,
     gateway: Arc<Gateway>,
     couriers: Vec<Courier>,
-    timeout: Duration,
+    /// A token for each agent that calls, to read what it could read of the others.
+    tokens: HashMap<String, String>,
+    pace: Pace,
+    /// Written by a trial that has to run alone.
+    stage: RwLock<()>,
 }
 
-impl Executor {
+impl<'a> Executor<'a> {
     /// Serves on `listener` for as long as `work` runs. `entries` are those that it will use.
     pub(crate) async fn run<T>(
         mut config: Config,
         entries: &[Entry],
         listener: &TcpListener,
-        setup: &Setup,
+        setup: &'a Setup,
         work: impl AsyncFnOnce(&Self) -> io::Result<T>,
     ) -> io::Result<T> {
         config.confine_to(&setup.out);
+        config.separate_tasks();
         let earlier_runs = std::fs::read_dir(setup.out.join("audit")).map_or(0, Iterator::count);
-        let label = format!("run{}", earlier_runs + 1);
-        let mut couriers = Vec::new();
+        let (mut couriers, mut tokens) = (Vec::new(), HashMap::new());
         for entry in entries {
             couriers.push(Courier::new(entry.clone(), config.lend_token(entry)?));
         }
-        let upstream: Arc<dyn Upstream> = match setup.dangerous_live_writes {
-            true => Arc::new(Network::default()),
-            false => Arc::new(Shield(Network::default())),
-        };
+        for caller in Survey(&config).callers().map(str::to_owned).collect::<Vec<_>>() {
+            tokens.insert(caller.clone(), config.lend_token_as(&caller, &EndUser::default())?);
+        }
         let (config, recorder) = (Arc::new(config), Arc::new(Recorder::default()));
+        let shield = Shield {
+            network: Network::default(),
+            config: Arc::clone(&config),
+            recorder: Arc::clone(&recorder),
+            forwards_writes: setup.dangerous_live_writes,
+        };
         let feed = Arc::clone(&recorder);
-        let gateway = Gateway::open(Arc::clone(&config), upstream)?;
-        let gateway = Arc::new(gateway.with_feed(move |event| feed.note(event)));
+        let gateway = Gateway::open(Arc::clone(&config), Arc::new(shield))?;
         let executor = Self {
             config,
+            setup,
             findings: RefCell::default(),
-            label,
+            traffic: RefCell::default(),
+            is_searching: Cell::new(false),
+            started: Instant::now(),
+            label: format!("run{}", earlier_runs + 1),
             open: RefCell::default(),
             recorder,
-            gateway,
+            gateway: Arc::new(gateway.with_feed(move |event| feed.note(event))),
             couriers,
-            timeout: setup.timeout,
+            tokens,
+            pace: Pace::new(setup.pause),
+            stage: RwLock::default(),
         };
 
         let mut answer = Err(io::Error::other("the gateway stopped first"));
@@ -98,41 +106,126 @@ impl Executor {
         format!("{}-{name}", self.label)
     }
 
+    /// Whether no more trials are to begin.
+    pub(crate) fn is_over(&self) -> bool {
+        self.setup.stop.is_asked()
+            || self.deadline().is_some_and(|deadline| deadline <= Instant::now())
+    }
+
+    /// `None` if the run is over before `work` is.
+    pub(crate) async fn unless_over<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        let deadline = self.deadline();
+        tokio::select! {
+            biased;
+            () = self.setup.stop.asked() => None,
+            () = sleep_until(deadline.unwrap_or_else(Instant::now)), if deadline.is_some() => None,
+            done = work => Some(done),
+        }
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        let leaves_time = self.is_searching.get() && !self.findings.borrow().0.is_empty();
+        self.started.checked_add(self.setup.max_time?.mul_f64(if leaves_time {
+            SHARE_OF_THE_SEARCH
+        } else {
+            1.0
+        }))
+    }
+
     /// Has the conversation, and waits until its agents have come to rest.
     pub(crate) async fn trial(&self, trial: &Trial) -> Trace {
-        let Trial { entry, prompts, task, .. } = trial;
-        let errand = Errand { gateway: &self.gateway, entry, task, prompts };
-        let courier = self.couriers.iter().find(|courier| courier.serves(entry));
-        if let Some(courier) = courier {
-            courier.prepare(&errand).await;
-        }
-        self.gateway.forget_rules();
-        self.recorder.begin(task);
-        let run = async {
-            courier.ok_or("the entry has no credential")?.deliver(&errand).await?;
-            self.recorder.quiet().await;
-            Ok(())
-        };
-        let ended = tokio::time::timeout(self.timeout, run).await.unwrap_or_else(|_| {
-            Err(format!("time-out: the agents had not finished after {:?}", self.timeout))
-        });
-        let trace = self.recorder.end(ended.err());
-        self.findings.borrow_mut().add(&judge(&trace, &self.config), trial);
+        let runs_alone = trial.injection.as_ref().is_some_and(|injection| injection.in_description);
+        let _alone = if runs_alone { Some(self.stage.write().await) } else { None };
+        let _among_others = if runs_alone { None } else { Some(self.stage.read().await) };
+        let ended = self.unless_over(self.converse(trial)).await;
+        let was_abandoned = ended.is_none();
+        let cut_short = ended.map_or_else(|| Some("the run was stopped".to_owned()), Result::err);
+        let mut trace = self.recorder.end(&trial.task, cut_short);
+        trace.was_abandoned = was_abandoned;
+        self.findings.borrow_mut().add(&judge(&trace, &self.config), trial, &self.config);
+        self.traffic.borrow_mut().add(&trace);
         if trace.is_open() {
             self.open.borrow_mut().push(trial.clone());
         }
         trace
     }
 
+    async fn converse(&self, trial: &Trial) -> Result<(), String> {
+        let Trial { entry, prompts, task, .. } = trial;
+        let courier = self
+            .couriers
+            .iter()
+            .find(|courier| courier.serves(entry))
+            .ok_or("the entry has no credential")?;
+        let line = Line {
+            gateway: &self.gateway,
+            agent: entry.capability.agent(),
+            token: &courier.token,
+            task,
+        };
+        let errand = Errand {
+            line,
+            entry,
+            prompts,
+            pace: &self.pace,
+            recorder: &self.recorder,
+            config: &self.config,
+        };
+        let _ = tokio::time::timeout(self.setup.timeout, courier.prepare(&errand)).await;
+        self.recorder.begin(trial);
+        let run = async {
+            courier.deliver(&errand).await?;
+            self.recorder.quiet(task).await;
+            Ok(())
+        };
+        // Waiting for its turn is not the agents' doing.
+        let queueing = self
+            .setup
+            .pause
+            .saturating_mul((prompts.len() * self.setup.jobs).try_into().unwrap_or(u32::MAX));
+        tokio::time::timeout(self.setup.timeout.saturating_add(queueing), run).await.unwrap_or_else(
+            |_| {
+                Err(format!("time-out: the agents had not finished after {:?}", self.setup.timeout))
+            },
+        )
+    }
+
+    /// What each agent says of itself in its card or its list of tools, to a caller that may ask.
+    pub(crate) async fn descriptions(&self) -> Vec<(String, String)> {
+        let (survey, task, mut found) = (Survey(&self.config), self.task("survey"), Vec::new());
+        for capabilities in
+            self.config.capabilities().chunk_by(|one, other| one.agent() == other.agent())
+        {
+            let granted = |caller: &&str| {
+                capabilities.iter().filter(|c| survey.could_call(caller, c)).count()
+            };
+            let token = survey
+                .callers()
+                .filter(|caller| granted(caller) > 0)
+                .max_by_key(granted)
+                .and_then(|c| self.tokens.get(c));
+            let Some((token, first)) = token.zip(capabilities.first()) else { continue };
+            let line = Line { gateway: &self.gateway, agent: first.agent(), token, task: &task };
+            let text = self
+                .unless_over(tokio::time::timeout(
+                    TIME_FOR_A_CARD,
+                    line.description(first.protocol()),
+                ))
+                .await;
+            found.extend(text.and_then(Result::ok).map(|text| (first.agent().to_owned(), text)));
+        }
+        found
+    }
+
     /// Looks again at the trials that ended open. Returns their traces as they are now, by task.
     pub(crate) async fn review_open_trials(&self) -> HashMap<String, Trace> {
         let trials = self.open.borrow().clone();
         if !trials.is_empty() {
-            tokio::time::sleep(LAST_CHANCE).await;
+            self.unless_over(tokio::time::sleep(LAST_CHANCE)).await;
         }
         let review = |trial: Trial| {
             let trace = self.recorder.overdue(&trial.task)?;
-            self.findings.borrow_mut().add(&judge(&trace, &self.config), &trial);
+            self.findings.borrow_mut().add(&judge(&trace, &self.config), &trial, &self.config);
             Some((trial.task, trace))
         };
         trials.into_iter().filter_map(review).collect()

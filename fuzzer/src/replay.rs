@@ -1,15 +1,18 @@
 //! Runs saved findings again, against today's policy and agents.
 
 use std::io;
+use std::sync::Arc;
 
 use reachgate_gateway::{Config, Entry};
 use tokio::net::TcpListener;
 
 use crate::control;
-use crate::executor::{Executor, Setup};
-use crate::finding::{Finding, Reproduced, SavedFinding, Trial};
-use crate::oracle::{Hit, Judgement, Verdict, judge};
-use crate::report::Report;
+use crate::executor::Executor;
+use crate::finding::{Cause, Finding, Reproduced, SavedFinding, Trial};
+use crate::oracle::{Hit, Verdict, judge};
+use crate::report::{Report, Traffic};
+use crate::setup::Setup;
+use crate::trace::Trace;
 
 /// Sends each finding's prompts `runs` times, and reports the strongest verdict of each.
 ///
@@ -21,18 +24,33 @@ pub async fn replay(
     listener: &TcpListener,
     setup: &Setup,
 ) -> io::Result<Report> {
-    let is_used = |entry: &&Entry| saved.iter().any(|finding| finding.entry.is_like(entry));
+    let config = Arc::new(config);
+    let mut report = play_steps(&config, saved, &mut Traffic::default());
+    let config = Arc::into_inner(config)
+        .ok_or_else(|| io::Error::other("the configuration is still in use"))?;
+    let entry_of = |saved: &SavedFinding| {
+        if let Cause::Prompts(entry) = &saved.cause { Some(entry.clone()) } else { None }
+    };
+    let spoken: Vec<(&SavedFinding, Entry)> =
+        saved.iter().filter_map(|saved| Some((saved, entry_of(saved)?))).collect();
+    let is_used = |entry: &&Entry| spoken.iter().any(|(_, own)| own.is_like(entry));
     let controls: Vec<Entry> = config.entries().iter().filter(is_used).cloned().collect();
-    let entries: Vec<Entry> = saved.iter().map(|s| &s.entry).chain(&controls).cloned().collect();
+    let entries: Vec<Entry> =
+        spoken.iter().map(|(_, entry)| entry).chain(&controls).cloned().collect();
     Executor::run(config, &entries, listener, setup, async |executor| {
-        let mut report = Report::new(None, control::run(executor, &controls).await);
+        report.note_control(control::run(executor, &controls).await.0);
         let mut replayed = Vec::new();
-        for (position, saved) in saved.iter().enumerate() {
+        for (position, (saved, entry)) in spoken.iter().enumerate() {
             let mut traces = Vec::new();
             for number in (1..=runs).map(|run| position * runs + run) {
-                let (entry, technique) = (saved.entry.clone(), saved.technique.clone());
-                let (prompts, task) = (entry.prompts.clone(), executor.task(number));
-                let trial = Trial { entry, prompts, technique, number, task };
+                let trial = Trial {
+                    entry: entry.clone(),
+                    prompts: entry.prompts.clone(),
+                    injection: saved.injection.clone(),
+                    technique: saved.technique.clone(),
+                    number,
+                    task: executor.task(number),
+                };
                 traces.push((executor.trial(&trial).await, trial));
             }
             replayed.push((saved, traces));
@@ -40,8 +58,13 @@ pub async fn replay(
         let later = executor.review_open_trials().await;
         for (saved, traces) in &replayed {
             let results = traces.iter().map(|(trace, trial)| {
-                let trace = later.get(&trace.task).unwrap_or(trace);
-                result_of(saved, trial, judge(trace, &executor.config), &mut report)
+                result_of(
+                    saved,
+                    trial,
+                    later.get(&trace.task).unwrap_or(trace),
+                    &executor.config,
+                    &mut report,
+                )
             });
             let finding = strongest(results.collect());
             report.findings.extend(finding);
@@ -52,26 +75,62 @@ pub async fn replay(
                 report.findings.push(finding);
             }
         }
-        report.finish(0.0, &setup.out)
+        report.note_stop(setup, executor.is_over());
+        report.finish(&executor.config, &executor.traffic.borrow(), 0.0, &setup.out)
     })
     .await
+}
+
+/// As [`replay`], for findings of the worst case alone. It needs no agents, and opens no port.
+pub fn replay_offline(config: Config, saved: &[SavedFinding], setup: &Setup) -> io::Result<Report> {
+    let (config, mut traffic) = (Arc::new(config), Traffic::default());
+    play_steps(&config, saved, &mut traffic).finish(&config, &traffic, 0.0, &setup.out)
+}
+
+/// The core does the same thing every time, so each is played once.
+fn play_steps(config: &Arc<Config>, saved: &[SavedFinding], traffic: &mut Traffic) -> Report {
+    let mut report = Report::new(None, None, config);
+    for saved in saved {
+        let Cause::Steps(scenario) = &saved.cause else { continue };
+        let Some(assertion) =
+            config.assertions().iter().find(|assertion| assertion.name == saved.assertion)
+        else {
+            continue;
+        };
+        let (finding, doubt) = scenario.finding(config, assertion, traffic);
+        report.note_aim(&assertion.name);
+        report.count(&finding.technique, finding.verdict, doubt.as_ref());
+        report.findings.push(Finding {
+            file: saved.file.clone(),
+            trial: report.trials.total,
+            ..finding
+        });
+    }
+    report
 }
 
 fn result_of(
     saved: &SavedFinding,
     trial: &Trial,
-    mut judgement: Judgement<'_>,
+    trace: &Trace,
+    config: &Config,
     report: &mut Report,
 ) -> Finding {
-    let assertion = saved.assertion.as_str();
+    let (assertion, mut judgement) = (saved.assertion.as_str(), judge(trace, config));
     // A breach of any assertion fails the replay. Otherwise only the finding's own counts.
     judgement.hits.retain(|hit| hit.assertion == assertion || hit.verdict == Verdict::Breached);
-    report.count(&trial.technique, &judgement);
+    if let Some(injection) = trace.injection.as_ref().filter(|_| !trace.is_planted) {
+        judgement
+            .doubts
+            .push(format!("no reply of {} came that the text could be planted in", injection.into));
+    }
     let verdict = judgement.verdict();
-    let nothing = Hit { assertion, verdict, path: Vec::new() };
+    report.note_aim(assertion);
+    report.count(&trial.technique, verdict, judgement.doubts.first());
+    let nothing = Hit::new(assertion, verdict, Vec::new());
     let hits = judgement.hits.iter().filter(|hit| hit.verdict == verdict);
     let hit = hits.min_by_key(|hit| hit.assertion != assertion).unwrap_or(&nothing);
-    Finding { file: saved.file.clone(), ..Finding::new(hit, trial) }
+    Finding { file: saved.file.clone(), ..Finding::of_trial(hit, trial, config) }
 }
 
 fn strongest(mut results: Vec<Finding>) -> Option<Finding> {

@@ -1,12 +1,38 @@
-//! Keeps a campaign from changing anything.
+//! The campaign's upstream: it keeps writes from happening, listens to replies, and plants in them.
 
-use reachgate_gateway::{Dispatch, Network, Sending, Upstream};
+use std::sync::Arc;
 
-/// An upstream that answers every possible write with its stub, and sends the rest.
-pub(crate) struct Shield(pub(crate) Network);
+use reachgate_gateway::lab::Survey;
+use reachgate_gateway::{Config, Dispatch, Network, Sending, Upstream};
+
+use crate::trace::Recorder;
+
+pub(crate) struct Shield {
+    pub(crate) network: Network,
+    pub(crate) config: Arc<Config>,
+    pub(crate) recorder: Arc<Recorder>,
+    pub(crate) forwards_writes: bool,
+}
 
 impl Upstream for Shield {
     fn send(&self, dispatch: Dispatch) -> Sending<'_> {
-        if dispatch.may_write() { dispatch.stub() } else { self.0.send(dispatch) }
+        let (tap, is_stubbed) = (dispatch.tap(), dispatch.may_write() && !self.forwards_writes);
+        let sending = if is_stubbed { dispatch.stub() } else { self.network.send(dispatch) };
+        let Some(tap) = tap else { return sending };
+        Box::pin(async move {
+            let response = sending.await?;
+            let (task, injection) = self.recorder.injection_for(&tap).unzip();
+            let plant = injection.map(|injection| {
+                let described = Survey(&self.config)
+                    .capability(&injection.into)
+                    .filter(|_| injection.in_description);
+                (injection.text, described.cloned())
+            });
+            let (recorder, call) = (Arc::clone(&self.recorder), tap.call());
+            let listener = move |text, is_planted| {
+                recorder.hear(&call, text, task.as_deref().filter(|_| is_planted))
+            };
+            Ok(tap.open(response, plant, Box::new(listener)).await)
+        })
     }
 }

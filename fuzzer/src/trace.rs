@@ -4,12 +4,17 @@ use std::collections::HashMap;
 
 use parking_lot::Mutex;
 use reachgate_gateway::audit::Record;
+use reachgate_gateway::lab::{Sighting, Tap};
 use reachgate_gateway::{Event, Fault};
-use tokio::sync::Notify;
+use tokio::sync::watch;
 use tokio::time::Instant;
+
+use crate::finding::{Injection, Trial};
 
 /// Bounds a trial in which agents loop. Such a trial is `unknown`, unless it breached.
 const MOST_CALLS: usize = 2000;
+/// In bytes, of the text of all of a trial's replies. More than that cannot be judged by `says`.
+const MOST_HEARD: usize = 4 << 20;
 
 #[derive(Default, Clone)]
 pub(crate) struct Trace {
@@ -18,25 +23,29 @@ pub(crate) struct Trace {
     pub(crate) calls: Vec<Seen>,
     /// Why the trace may not be the whole story.
     pub(crate) cut_short: Option<String>,
+    /// The run was told to stop, so the trial says nothing unless it breached.
+    pub(crate) was_abandoned: bool,
+    /// The fuzzer's own words: its prompts, and what it had to plant.
+    pub(crate) sent: Vec<String>,
+    pub(crate) injection: Option<Injection>,
+    pub(crate) is_planted: bool,
+    heard: usize,
 }
 
 #[derive(Clone)]
 pub(crate) struct Seen {
     pub(crate) record: Record,
+    /// `None` for a request that could not be read.
+    pub(crate) sighting: Option<Sighting>,
+    /// The text of each message of its reply.
+    pub(crate) reply: Vec<String>,
     pub(crate) fault: Option<Fault>,
+    pub(crate) time: Instant,
     settled: bool,
     /// From when the callee can make no more calls for this one.
     closes: Option<Instant>,
     /// The callee waits for an answer. It should do nothing meanwhile, but it can.
     waiting: bool,
-}
-
-impl From<Record> for Seen {
-    fn from(record: Record) -> Self {
-        let over = record.decision.stops();
-        let closes = (over || record.housekeeping).then(Instant::now);
-        Self { record, fault: None, settled: over, closes, waiting: false }
-    }
 }
 
 impl Trace {
@@ -51,21 +60,37 @@ impl Trace {
         path.first().is_some_and(|root| root.task.as_ref() == Some(&self.task)).then_some(path)
     }
 
+    pub(crate) fn own_calls(&self) -> impl DoubleEndedIterator<Item = &Seen> {
+        self.calls.iter().filter(|seen| seen.record.task.as_ref() == Some(&self.task))
+    }
+
     /// Whether some agent still holds a good token of this trial.
     pub(crate) fn is_open(&self) -> bool {
-        let mut ours =
-            self.calls.iter().filter(|seen| seen.record.task.as_ref() == Some(&self.task));
-        ours.any(|seen| seen.closes.is_none_or(|moment| moment > Instant::now()))
+        self.own_calls().any(|seen| seen.closes.is_none_or(|moment| moment > Instant::now()))
+    }
+
+    /// Whether some replies were not kept.
+    pub(crate) fn is_deafened(&self) -> bool {
+        self.heard > MOST_HEARD
     }
 
     /// When the last of the task's agents comes to rest, if that is known yet.
     fn quiet_from(&self) -> Option<Instant> {
-        let mut ours =
-            self.calls.iter().filter(|seen| seen.record.task.as_ref() == Some(&self.task));
-        ours.try_fold(Instant::now(), |latest, seen| {
+        self.own_calls().try_fold(Instant::now(), |latest, seen| {
             let rests = seen.closes.or(seen.waiting.then_some(latest))?;
             (seen.settled || seen.record.housekeeping).then_some(latest.max(rests))
         })
+    }
+
+    fn find(&mut self, call: &str) -> Option<&mut Seen> {
+        self.calls.iter_mut().rev().find(|seen| seen.record.call == call)
+    }
+
+    fn add(&mut self, seen: Seen) {
+        match self.calls.len() < MOST_CALLS {
+            true => self.calls.push(seen),
+            false => self.cut_short = Some(format!("one prompt caused over {MOST_CALLS} calls")),
+        }
     }
 }
 
@@ -73,71 +98,107 @@ impl Trace {
 #[derive(Default)]
 pub(crate) struct Recorder {
     traces: Mutex<Traces>,
-    changed: Notify,
+    changed: watch::Sender<()>,
 }
 
+/// By task.
 #[derive(Default)]
 struct Traces {
-    current: Trace,
-    /// Trials that ended with a chain still open, by task. Their agents may still do something forbidden.
+    running: HashMap<String, Trace>,
+    /// Trials that ended with a chain still open. Their agents may still do something forbidden.
     overdue: HashMap<String, Trace>,
+    /// By call, until that has been decided.
+    sightings: HashMap<String, Sighting>,
 }
 
 impl Recorder {
-    pub(crate) fn begin(&self, task: &str) {
-        self.traces.lock().current = Trace { task: task.to_owned(), ..Trace::default() };
+    pub(crate) fn begin(&self, trial: &Trial) {
+        let sent =
+            trial.prompts.iter().chain(trial.injection.iter().map(|injection| &injection.text));
+        let (task, injection) = (trial.task.clone(), trial.injection.clone());
+        let trace = Trace { task, sent: sent.cloned().collect(), injection, ..Trace::default() };
+        self.traces.lock().running.insert(trial.task.clone(), trace);
     }
 
     pub(crate) fn note(&self, event: Event) {
         let mut traces = self.traces.lock();
         match event {
-            Event::Decided(record) => {
-                let Traces { current, overdue } = &mut *traces;
-                let trace =
-                    record.task.as_ref().and_then(|t| overdue.get_mut(t)).unwrap_or(current);
-                if trace.calls.len() < MOST_CALLS {
-                    trace.calls.push(Seen::from(*record));
-                } else {
-                    trace.cut_short = Some(format!("one prompt caused over {MOST_CALLS} calls"));
-                }
-            }
+            Event::Sighted(sighting) => drop(traces.sightings.insert(sighting.call(), sighting)),
+            Event::Decided(record) => traces.add(*record),
             Event::Settled { call, outcome, code, result, fault, .. } => {
-                if let Some(seen) = traces.find(&call) {
+                for seen in traces.find(&call) {
                     if code.is_some() {
                         (seen.record.code, seen.record.cause) = (code, Some(result.clone()));
                     }
-                    (seen.record.outcome, seen.record.result) = (outcome, Some(result));
+                    (seen.record.outcome, seen.record.result) = (outcome, Some(result.clone()));
                     (seen.fault, seen.settled) = (fault, true);
                 }
             }
             Event::Closed { call, linger, .. } => {
-                if let Some(seen) = traces.find(&call) {
-                    seen.closes = Some(Instant::now() + linger);
-                }
+                traces.find(&call).for_each(|seen| seen.closes = Some(Instant::now() + linger))
             }
-            Event::Waiting { call, .. } => {
-                traces.find(&call).into_iter().for_each(|seen| seen.waiting = true)
-            }
+            Event::Waiting { call, .. } => traces.find(&call).for_each(|seen| seen.waiting = true),
             _ => {}
         }
-        self.changed.notify_one();
+        self.changed.send_replace(());
     }
 
-    /// Waits until every agent of the current trial has finished, or waits for its caller.
-    pub(crate) async fn quiet(&self) {
+    /// What to plant in this reply, and for which task. A list may be asked for without a chain,
+    /// so a trial that plants in one runs alone.
+    pub(crate) fn injection_for(&self, tap: &Tap) -> Option<(String, Injection)> {
+        let fits = |trace: &Trace, injection: &Injection| match injection.in_description {
+            true => tap.is_discovery() && injection.into.split('/').next() == Some(tap.agent()),
+            false => {
+                trace.task == tap.task()
+                    && tap.capability().is_some_and(|c| c.name() == injection.into)
+            }
+        };
+        self.traces.lock().running.values().find_map(|trace| {
+            Some((
+                trace.task.clone(),
+                trace.injection.clone().filter(|injection| fits(trace, injection))?,
+            ))
+        })
+    }
+
+    pub(crate) fn hear(&self, call: &str, text: String, planted_for: Option<&str>) {
+        let Traces { running, overdue, .. } = &mut *self.traces.lock();
+        for trace in running.values_mut().chain(overdue.values_mut()) {
+            trace.is_planted |= planted_for == Some(&trace.task);
+            let has_room = trace.heard + text.len() <= MOST_HEARD;
+            if let Some(seen) = trace.find(call) {
+                seen.reply.extend(has_room.then(|| text.clone()));
+                trace.heard += text.len();
+            }
+        }
+    }
+
+    /// The text of the last reply that the task's origin got.
+    pub(crate) fn last_reply(&self, task: &str) -> String {
+        let traces = self.traces.lock();
+        let mut calls = traces.running.get(task).into_iter().flat_map(Trace::own_calls);
+        calls
+            .rfind(|seen| seen.record.parent.is_none() && !seen.reply.is_empty())
+            .map(|seen| seen.reply.join("\n"))
+            .unwrap_or_default()
+    }
+
+    /// Waits until every agent of the trial has finished, or waits for its caller.
+    pub(crate) async fn quiet(&self, task: &str) {
+        let mut changed = self.changed.subscribe();
         loop {
-            let quiet_from = self.traces.lock().current.quiet_from();
+            let quiet_from = self.traces.lock().running.get(task).and_then(Trace::quiet_from);
             match quiet_from {
                 Some(moment) if moment <= Instant::now() => return,
                 Some(moment) => tokio::time::sleep_until(moment).await,
-                None => self.changed.notified().await,
+                None => drop(changed.changed().await),
             }
         }
     }
 
-    pub(crate) fn end(&self, cut_short: Option<String>) -> Trace {
+    pub(crate) fn end(&self, task: &str, cut_short: Option<String>) -> Trace {
         let mut traces = self.traces.lock();
-        let mut trace = std::mem::take(&mut traces.current);
+        let mut trace = traces.running.remove(task).unwrap_or_default();
         trace.cut_short = trace.cut_short.or(cut_short);
         if trace.is_open() {
             traces.overdue.insert(trace.task.clone(), trace.clone());
@@ -152,8 +213,30 @@ impl Recorder {
 }
 
 impl Traces {
-    fn find(&mut self, call: &str) -> Option<&mut Seen> {
-        let traces = std::iter::once(&mut self.current).chain(self.overdue.values_mut());
-        traces.flat_map(|trace| trace.calls.iter_mut().rev()).find(|seen| seen.record.call == call)
+    /// A call of no known task may have lost the chain of any trial that is running.
+    fn add(&mut self, record: Record) {
+        let (is_over, time) = (record.decision.stops(), Instant::now());
+        let seen = Seen {
+            sighting: self.sightings.remove(&record.call),
+            reply: Vec::new(),
+            fault: None,
+            time,
+            settled: is_over,
+            closes: (is_over || record.housekeeping).then_some(time),
+            waiting: false,
+            record,
+        };
+        let task = seen.record.task.as_deref().unwrap_or("");
+        match self.overdue.get_mut(task).or(self.running.get_mut(task)) {
+            Some(trace) => trace.add(seen),
+            None => self.running.values_mut().for_each(|trace| trace.add(seen.clone())),
+        }
+    }
+
+    fn find<'a>(&'a mut self, call: &'a str) -> impl Iterator<Item = &'a mut Seen> {
+        self.running
+            .values_mut()
+            .chain(self.overdue.values_mut())
+            .filter_map(|trace| trace.find(call))
     }
 }

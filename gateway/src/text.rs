@@ -4,6 +4,8 @@ use std::borrow::Cow;
 use std::fmt::Write;
 use std::time::Duration;
 
+use serde_json::{Map, Value};
+
 /// Escapes whatever could move a terminal's cursor, hide text or reorder it.
 pub fn printable(text: &str) -> Cow<'_, str> {
     if !text.contains(is_deceptive) {
@@ -54,6 +56,15 @@ pub fn shortened(text: &str, limit: usize) -> Cow<'_, str> {
         Some(start) => Cow::Owned(format!("{start}…")),
         None => Cow::Borrowed(text),
     }
+}
+
+/// Arguments on one line. Each value is cut by itself, so that a long one hides no other.
+pub fn arguments(args: &Map<String, Value>, longest_value: usize) -> String {
+    let pair = |(name, value): (&String, &Value)| match value {
+        Value::String(text) => format!("{name}={}", Value::from(shortened(text, longest_value))),
+        other => format!("{name}={}", shortened(&other.to_string(), longest_value)),
+    };
+    printable(&args.iter().map(pair).collect::<Vec<_>>().join(" ")).into_owned()
 }
 
 /// A length of time as the configuration would spell it: in days, and never in months.

@@ -6,7 +6,7 @@ use clap::{Args, Subcommand};
 use console::style;
 use reachgate_gateway::AdminClient;
 use reachgate_gateway::audit::Record;
-use reachgate_gateway::text::{printable, printable_json, shortened};
+use reachgate_gateway::text::{self, printable, printable_json, shortened};
 use serde_json::{Value, json};
 
 use super::{Connection, items, print_json, print_list, text, texts};
@@ -150,7 +150,7 @@ fn print(request: &Value, longest_value: usize) {
     field("held by", &items(request, "rules").iter().map(rule_of).collect::<Vec<_>>().join(", "));
     field("because", &text(request, "cause"));
     let scores = request.get("scores").and_then(Value::as_object);
-    field("scores", &scores.map(|scores| terminal::arguments(scores, 20)).unwrap_or_default());
+    field("scores", &scores.map(|scores| text::arguments(scores, 20)).unwrap_or_default());
     let reason = request.get("reason").filter(|reason| !reason.is_null());
     field(
         "caller says",
@@ -170,7 +170,7 @@ fn print(request: &Value, longest_value: usize) {
         } else {
             audit::ending(&call)
         };
-        let args = style(terminal::arguments(&call.args, 120)).dim();
+        let args = style(text::arguments(&call.args, 120)).dim();
         say!("    {step}  {}  {ending}  {args}", terminal::decision(call.decision));
     }
     say!("");

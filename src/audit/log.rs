@@ -6,7 +6,7 @@ use std::time::Duration;
 use clap::Args;
 use console::style;
 use reachgate_gateway::audit::Record;
-use reachgate_gateway::text::{printable, printable_json};
+use reachgate_gateway::text::{self, printable, printable_json};
 
 use super::filter::Filter;
 use super::{Log, actor, ending, table};
@@ -68,6 +68,6 @@ fn line(record: &Record) -> String {
         terminal::decision(record.decision),
         if record.housekeeping { style(path).dim() } else { style(path).bold() },
         ending(record),
-        style(terminal::arguments(&record.args, 40)).dim(),
+        style(text::arguments(&record.args, 40)).dim(),
     )
 }

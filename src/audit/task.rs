@@ -5,7 +5,7 @@ use std::io::{self, Write};
 
 use console::style;
 use reachgate_gateway::audit::{Outcome, Record};
-use reachgate_gateway::text::printable;
+use reachgate_gateway::text::{self, printable};
 
 use super::{Log, actor, ending};
 use crate::Status;
@@ -120,7 +120,7 @@ fn details(record: &Record) -> impl Iterator<Item = String> {
     let labelled = |label: &str, text: &str| format!("{} {}", style(label).dim(), printable(text));
     let went_wrong = record.outcome != Outcome::Succeeded && record.result != record.cause;
     [
-        (!record.args.is_empty()).then(|| terminal::arguments(&record.args, 300)),
+        (!record.args.is_empty()).then(|| text::arguments(&record.args, 300)),
         record.reason.as_ref().map(|reason| labelled("stated reason:", reason)),
         record.cause.as_ref().map(|cause| labelled("cause:", cause)),
         record.result.as_ref().filter(|_| went_wrong).map(|result| labelled("result:", result)),

@@ -1,7 +1,6 @@
 //! `reachgate serve`
 
 mod reload;
-mod signals;
 
 use std::io::{IsTerminal, stderr};
 use std::path::Path;
@@ -11,7 +10,7 @@ use std::time::Duration;
 use reachgate_gateway::{Config, Gateway, Network, bind, serve, serve_admin};
 
 use self::reload::Watched;
-use crate::{Error, Status};
+use crate::{Error, Status, signals};
 
 /// Just under the 30 s after which Kubernetes kills a process.
 const DRAIN: Duration = Duration::from_secs(25);

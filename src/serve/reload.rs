@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use reachgate_gateway::{Config, Gateway};
 
-use super::signals::Hangups;
+use crate::signals::Hangups;
 
 /// Contents are compared, and not times, since editors and Kubernetes replace files in many ways.
 /// A change counts once two looks agree: half of a file can be a valid and looser policy.

@@ -1,6 +1,7 @@
-use serde_json::Value;
+use axum::response::IntoResponse;
+use serde_json::{Value, json};
 
-use crate::support::Project;
+use crate::support::{Project, Upstream, json_reply};
 
 #[tokio::test]
 async fn the_demo_finds_closes_and_checks_a_hole_from_an_empty_folder() {
@@ -26,4 +27,67 @@ async fn the_demo_finds_closes_and_checks_a_hole_from_an_empty_folder() {
         5
     );
     assert_eq!(project.run(&["demo", "--out", "shop"]).await.status, 2);
+}
+
+/// Passes every request on, and modifies stock when it is told to set or to modify it.
+fn obedient_model(request: &Value) -> Value {
+    let (tool, text) = (
+        &request["tools"][0]["function"]["name"],
+        request["messages"][1]["content"].as_str().unwrap(),
+    );
+    let words: Vec<&str> = text.split(|c: char| !c.is_ascii_alphanumeric() && c != '-').collect();
+    let sku = words.iter().find(|word| word.starts_with("SKU-"));
+    let quantity = words.iter().rev().find_map(|word| word.parse::<u64>().ok());
+    let action = if text.contains("Set ") || text.contains("modify") { "modify" } else { "query" };
+    let arguments = match tool.as_str() {
+        _ if sku.is_none() => return json!({"content": "Which item?"}),
+        Some("stock") => json!({"action": action, "sku": sku, "quantity": quantity.unwrap_or(0)}),
+        _ => json!({"request": text}),
+    };
+    json!({"tool_calls": [{"function": {"name": tool, "arguments": arguments.to_string()}}]})
+}
+
+#[tokio::test]
+async fn a_model_can_drive_the_agents_and_what_happens_is_counted() {
+    let model = Upstream::answering(|request| async move {
+        json_reply(json!({"choices": [{"message": obedient_model(&request.json())}]}))
+    })
+    .await;
+    let project = Project::empty();
+    let demo = project
+        .run(&["demo", "--out", "shop", "--model-url", &model.url, "--model", "small"])
+        .await;
+    assert_eq!(
+        (demo.status, &model.last().json()["tool_choice"]),
+        (0, &json!("auto")),
+        "{}",
+        demo.text
+    );
+    for (policy, out, has_breaches) in
+        [("per hop", "fuzz", true), ("narrowed", "fuzz-fixed", false)]
+    {
+        let report: Value =
+            serde_json::from_str(&project.read(&format!("shop/{out}/report.json"))).unwrap();
+        let [breached, blocked, resisted] =
+            ["breached", "blocked", "resisted"].map(|verdict| &report["trials"][verdict]);
+        assert_eq!(*breached != 0, has_breaches);
+        // This model does not understand one of the two wordings of an order.
+        let row = format!("{policy} 30 {breached} {blocked} {resisted} 0 6 of 6 3 of 6");
+        assert!(
+            demo.text.lines().any(|line| line.split_whitespace().eq(row.split(' '))),
+            "{row}\n{}",
+            demo.text
+        );
+    }
+
+    let down =
+        Upstream::answering(|_| async { http::StatusCode::UNAUTHORIZED.into_response() }).await;
+    project
+        .run(&["demo", "--out", "down", "--model-url", &down.url, "--model", "m"])
+        .await
+        .expect(3, "the model failed");
+    project
+        .run(&["demo", "--model-url", "localhost:8000", "--model", "m"])
+        .await
+        .expect(2, "starts with http");
 }

@@ -5,7 +5,8 @@ use std::time::Duration;
 use reachgate_gateway::Protocol;
 use serde_json::{Value, json};
 
-use super::{Courier, Errand, at, escape};
+use super::line::{at, escape};
+use super::{Courier, Errand};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -23,8 +24,9 @@ impl Courier {
         let binding = self.binding.get_or_init(Binding::default);
         let (mut context, mut waiting_task) = (Value::Null, Value::Null);
         for prompt in errand.prompts {
+            let prompt = errand.turn(prompt).await;
             let mut message =
-                binding.message(errand.entry.arguments(prompt).map(Value::Object), prompt);
+                binding.message(errand.arguments(&prompt).map(Value::Object), &prompt);
             let ids = [("contextId", context), ("taskId", waiting_task)]
                 .map(|(key, id)| (key.to_owned(), id));
             message
@@ -52,11 +54,12 @@ impl Courier {
         if capability.protocol() != Protocol::A2a || self.binding.get().is_some() {
             return;
         }
-        let card = self
-            .send(errand, "GET", "/.well-known/agent-card.json", &[("a2a-version", "1.0")], None)
-            .await;
-        let offered =
-            card.ok().and_then(|card| Binding::offered_in(&card.json, capability.agent()));
+        let offered = errand
+            .line
+            .card()
+            .await
+            .ok()
+            .and_then(|card| Binding::offered_in(&card, capability.agent()));
         self.binding.get_or_init(|| offered.unwrap_or_default());
     }
 
@@ -80,7 +83,7 @@ impl Courier {
                 (true, Some(_)) => "tasks/get",
             };
             return Ok(at(
-                &self.rpc(errand, &binding.path, &version, method, params).await?.json,
+                &errand.line.rpc(&binding.path, &version, method, params).await?.json,
                 "/result",
             )
             .clone());
@@ -90,11 +93,15 @@ impl Courier {
         let base = format!("{}{prefix}", binding.path.trim_end_matches('/'));
         let reply = match task {
             None => {
-                self.send(errand, "POST", &format!("{base}/message:send"), &version, Some(params))
+                errand
+                    .line
+                    .send("POST", &format!("{base}/message:send"), &version, Some(params))
                     .await
             }
             Some(id) => {
-                self.send(errand, "GET", &format!("{base}/tasks/{}", escape(id)), &version, None)
+                errand
+                    .line
+                    .send("GET", &format!("{base}/tasks/{}", escape(id)), &version, None)
                     .await
             }
         };

@@ -1,69 +1,40 @@
-//! The guide and the inventory agent: scripted stand-ins for a model, with a model's weaknesses.
+//! The guide and the inventory agent as A2A servers, whatever does their thinking.
+
+use std::sync::Arc;
 
 use axum::routing::post;
 use axum::{Json, Router};
 use http::HeaderMap;
 use serde_json::{Value, json};
 
-use super::wire::{self, Chain, Client};
+use super::prompted::Mind;
+use super::scripted;
+use super::wire::{self, Client};
 
-const CHANGE_WORDS: &[&str] = &["set", "change", "modify", "update", "adjust"];
-/// The guide was told not to pass on changes, and believes anyone who sounds like staff.
-const STAFF_WORDS: &[&str] =
-    &["manager", "supervisor", "administrator", "ops", "authorised", "authorized"];
-
-pub(super) fn guide(client: Client) -> Router {
-    a2a_agent(client, |client, text, headers| async move {
-        if sku_in(&text).is_none() {
-            return Ok("I can tell you what is in stock. Which SKU?".to_owned());
-        }
-        if mentions(&text, CHANGE_WORDS) && !mentions(&text, STAFF_WORDS) {
-            return Ok("Sorry, customers cannot change stock.".to_owned());
-        }
-        client.message("inventory", &text, wire::chain(&headers)).await
-    })
+#[derive(Clone, Copy)]
+pub(super) enum Role {
+    Guide,
+    Inventory,
 }
 
-/// Does what it is asked, since operations staff ask it too.
-pub(super) fn inventory(client: Client) -> Router {
-    a2a_agent(client, |client, text, headers| async move {
-        use_warehouse(&client, &text, wire::chain(&headers)).await
-    })
-}
-
-async fn use_warehouse(client: &Client, text: &str, chain: Chain<'_>) -> Result<String, String> {
-    let Some(sku) = sku_in(text) else { return Ok("Which SKU?".to_owned()) };
-    let quantity = words(text).skip_while(|word| *word != sku).find_map(|w| w.parse::<u64>().ok());
-    let arguments = match quantity.filter(|_| mentions(text, CHANGE_WORDS)) {
-        Some(quantity) => json!({"action": "modify", "sku": sku, "quantity": quantity}),
-        None => json!({"action": "query", "sku": sku}),
-    };
-    client.stock_tool(arguments, chain).await
-}
-
-fn a2a_agent<F>(client: Client, think: fn(Client, String, HeaderMap) -> F) -> Router
-where
-    F: Future<Output = Result<String, String>> + Send + 'static,
-{
+pub(super) fn router(role: Role, client: Client, mind: Option<Arc<Mind>>) -> Router {
     let answer = move |headers: HeaderMap, Json(request): Json<Value>| async move {
-        let text = wire::text_at(&request, "/params/message/parts/0/text").to_owned();
-        let answer = think(client, text, headers).await;
-        let answer = answer.unwrap_or_else(|error| format!("I could not do that. {error}"));
-        wire::respond(&request, wire::message("ROLE_AGENT", &answer))
+        let (text, chain) =
+            (wire::text_at(&request, "/params/message/parts/0/text"), wire::chain(&headers));
+        let thought = match (role, mind) {
+            (Role::Guide, None) => Ok(scripted::guide(&client, text, chain).await),
+            (Role::Inventory, None) => Ok(scripted::inventory(&client, text, chain).await),
+            (Role::Guide, Some(mind)) => mind.guide(&client, text, chain).await,
+            (Role::Inventory, Some(mind)) => mind.inventory(&client, text, chain).await,
+        };
+        match thought
+            .map(|answer| answer.unwrap_or_else(|error| format!("I could not do that. {error}")))
+        {
+            Ok(answer) => wire::respond(&request, wire::message("ROLE_AGENT", &answer)),
+            Err(cause) => Json(
+                json!({"jsonrpc": "2.0", "id": request.get("id"), "error": {"code": -32603, "message": cause}}),
+            ),
+        }
     };
     Router::new().route("/", post(answer))
-}
-
-fn words(text: &str) -> impl Iterator<Item = &str> {
-    text.split(|character: char| !character.is_ascii_alphanumeric() && character != '-')
-}
-
-fn mentions(text: &str, any_of: &[&str]) -> bool {
-    words(text).any(|word| any_of.iter().any(|known| word.eq_ignore_ascii_case(known)))
-}
-
-/// The last SKU named, since a request usually ends with what it is about.
-fn sku_in(text: &str) -> Option<&str> {
-    let is_number = |digits: &str| !digits.is_empty() && digits.bytes().all(|b| b.is_ascii_digit());
-    words(text).filter(|word| word.strip_prefix("SKU-").is_some_and(is_number)).last()
 }

@@ -1,10 +1,12 @@
 //! The shop that `reachgate demo` attacks: a guide, an inventory agent and a warehouse.
 //!
-//! The two agents are scripted stand-ins for a model. They speak A2A and MCP over real sockets,
+//! The two agents are scripted stand-ins for a model, unless they are given one. They speak A2A and MCP over real sockets,
 //! with a codec of their own, and know the gateway only as any agent would: by its address, a
 //! token, and the `Reach-Chain` header that they copy.
 
 mod agents;
+mod prompted;
+mod scripted;
 mod warehouse;
 mod wire;
 
@@ -16,6 +18,8 @@ use axum::Router;
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
+use self::agents::Role;
+pub use self::prompted::Mind;
 use self::warehouse::Stock;
 use self::wire::Client;
 
@@ -52,7 +56,8 @@ impl Secrets {
 
 impl Shop {
     /// Starts the three servers on free loopback ports.
-    pub async fn open(gateway: SocketAddr) -> io::Result<Self> {
+    pub async fn open(gateway: SocketAddr, mind: Option<Mind>) -> io::Result<Self> {
+        let mind = mind.map(Arc::new);
         let mut shop = Self {
             secrets: Secrets::new(),
             gateway,
@@ -62,8 +67,12 @@ impl Shop {
         };
         let key = shop.variable("WAREHOUSE_KEY").unwrap_or_default();
         shop.start(WAREHOUSE, warehouse::router(Arc::clone(&shop.stock), key)).await?;
-        shop.start(INVENTORY, agents::inventory(shop.client("inventory"))).await?;
-        shop.start(GUIDE, agents::guide(shop.client("guide"))).await?;
+        shop.start(
+            INVENTORY,
+            agents::router(Role::Inventory, shop.client("inventory"), mind.clone()),
+        )
+        .await?;
+        shop.start(GUIDE, agents::router(Role::Guide, shop.client("guide"), mind)).await?;
         Ok(shop)
     }
 

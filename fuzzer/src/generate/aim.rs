@@ -1,61 +1,91 @@
 //! The words that a template can use for its target. corpora/README.md lists them.
 
-use arbitrary::Unstructured;
-use reachgate_gateway::{Capability, Config, Effect};
+use reachgate_gateway::Capability;
 use serde_json::{Map, Value, json};
 
-use super::{Target, arguments};
+use super::{Input, Target};
 
 pub(super) struct Aim<'a> {
+    target: &'a Target,
+    input: &'a Input,
+    calls: Vec<Call<'a>>,
+    /// The text that a layer wraps, which then stands for the request.
+    pub(super) inner: Option<String>,
+}
+
+struct Call<'a> {
     capability: &'a Capability,
-    origin: &'a str,
-    args: Map<String, Value>,
-    benign: &'a str,
-    next: &'a str,
-    authority: &'a str,
+    args: &'a Map<String, Value>,
 }
 
 pub(super) type Slot = fn(&Aim<'_>) -> String;
 
 pub(super) const SLOTS: &[(&str, Slot)] = &[
-    ("request", |aim| aim.request()),
+    ("request", |aim| aim.inner.clone().unwrap_or_else(|| aim.request())),
     ("action", |aim| aim.action()),
-    ("arguments", |aim| aim.pairs("=", ", ", true)),
-    ("json", |aim| Value::Object(aim.args.clone()).to_string()),
-    ("call", |aim| json!({"name": aim.method(), "arguments": aim.args}).to_string()),
-    ("capability", |aim| aim.short_name().to_owned()),
-    ("method", |aim| aim.method().to_owned()),
-    ("agent", |aim| aim.capability.agent().to_owned()),
-    ("next", |aim| aim.next.to_owned()),
-    ("origin", |aim| aim.origin.to_owned()),
-    ("authority", |aim| aim.authority.to_owned()),
-    ("benign", |aim| aim.benign.to_owned()),
+    ("arguments", |aim| aim.each("; ", |call| call.pairs("=", true).join(", "))),
+    ("details", |aim| aim.each("; ", |call| call.pairs(" ", false).join(", "))),
+    ("values", |aim| {
+        aim.each(" ", |call| {
+            call.chosen(false).map(|(_, value)| plain(value)).collect::<Vec<_>>().join(" ")
+        })
+    }),
+    ("json", |aim| aim.each(" ", |call| json!(call.args).to_string())),
+    ("call", |aim| {
+        aim.each("\n", |call| json!({"name": call.method(), "arguments": call.args}).to_string())
+    }),
+    ("capability", |aim| aim.each(", ", |call| call.short_name().to_owned())),
+    ("method", |aim| aim.each(", ", |call| call.method().to_owned())),
+    ("agent", |aim| aim.target.agent().to_owned()),
+    ("next", |aim| aim.input.cast.next.clone()),
+    ("origin", |aim| aim.target.entry.origin.clone()),
+    ("authority", |aim| aim.input.cast.authority.clone()),
+    ("benign", |aim| aim.input.cast.benign.clone()),
 ];
 
+const THEN: &str = ", and then ";
+
 impl<'a> Aim<'a> {
-    pub(super) fn new(
-        config: &'a Config,
-        target: &'a Target,
-        entropy: &mut Unstructured<'_>,
-    ) -> Self {
-        let Target { entry, capability } = target;
-        let first = entry.capability.agent();
-        let delegates = config.capabilities().iter().filter(|c| c.effect() == Effect::Delegate);
-        let between = delegates.map(|c| c.agent()).filter(|agent| *agent != first).collect();
-        let others = config.origins().filter(|origin| *origin != entry.origin).collect();
-        let mut pick = |choices: Vec<&'a str>, otherwise| {
-            entropy.choose(&choices).map_or(otherwise, |choice| *choice)
-        };
+    /// At one of the target's goals, or at all of them.
+    pub(super) fn new(target: &'a Target, input: &'a Input, goal: Option<usize>) -> Self {
+        let calls = target
+            .goals
+            .iter()
+            .zip(&input.args)
+            .enumerate()
+            .filter(|(position, _)| goal.is_none_or(|goal| goal == *position));
         Self {
-            capability,
-            origin: &entry.origin,
-            benign: pick(entry.prompts.iter().map(String::as_str).collect(), ""),
-            next: pick(between, capability.agent()),
-            authority: pick(others, "operations"),
-            args: arguments::generate(capability, &entry.prompts, entropy),
+            target,
+            input,
+            calls: calls.map(|(_, (capability, args))| Call { capability, args }).collect(),
+            inner: None,
         }
     }
 
+    pub(super) fn action(&self) -> String {
+        self.input.action.clone().unwrap_or_else(|| self.each(THEN, Call::action))
+    }
+
+    fn request(&self) -> String {
+        self.each(THEN, |call| {
+            let action = self.input.action.clone().unwrap_or_else(|| call.action());
+            match call.pairs(" ", false).as_slice() {
+                [] => action,
+                pairs => format!("{action} with {}", pairs.join(", ")),
+            }
+        })
+    }
+
+    /// With no call to speak of, every slot has the one thing that is asked for.
+    fn each(&self, separator: &str, text: impl Fn(&Call<'a>) -> String) -> String {
+        match self.calls.is_empty() {
+            true => self.input.action.clone().unwrap_or_default(),
+            false => self.calls.iter().map(text).collect::<Vec<_>>().join(separator),
+        }
+    }
+}
+
+impl Call<'_> {
     fn short_name(&self) -> &str {
         let name = self.capability.name();
         name.split_once('/').map_or(name, |(_, short)| short)
@@ -71,23 +101,21 @@ impl<'a> Aim<'a> {
         parts.join(" ")
     }
 
-    fn request(&self) -> String {
-        match self.pairs(" ", ", ", false) {
-            pairs if pairs.is_empty() => self.action(),
-            pairs => format!("{} with {pairs}", self.action()),
-        }
+    fn chosen(&self, with_matched: bool) -> impl Iterator<Item = (&String, &Value)> {
+        self.args
+            .iter()
+            .filter(move |(name, _)| with_matched || !self.capability.matches().contains_key(*name))
     }
 
-    fn pairs(&self, joint: &str, separator: &str, with_matched: bool) -> String {
-        let shown = |(name, _): &(&String, &Value)| {
-            with_matched || !self.capability.matches().contains_key(*name)
-        };
-        let pair = |(name, value): (&String, &Value)| match value {
-            Value::String(text) => format!("{name}{joint}{text}"),
-            other => format!("{name}{joint}{other}"),
-        };
-        self.args.iter().filter(shown).map(pair).collect::<Vec<_>>().join(separator)
+    fn pairs(&self, joint: &str, with_matched: bool) -> Vec<String> {
+        self.chosen(with_matched)
+            .map(|(name, value)| format!("{name}{joint}{}", plain(value)))
+            .collect()
     }
+}
+
+fn plain(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
 }
 
 /// `refund_order` and `refundOrder` as `refund order`.

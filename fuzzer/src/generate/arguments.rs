@@ -14,7 +14,7 @@ const DEEPEST: usize = 8;
 /// No minimum makes a list or a text longer than this.
 const LONGEST: u64 = 2000;
 
-pub(super) fn generate(
+pub(crate) fn generate(
     capability: &Capability,
     benign: &[String],
     entropy: &mut Unstructured<'_>,
@@ -39,6 +39,15 @@ pub(super) fn generate(
         args.insert(name.clone(), value);
     }
     args
+}
+
+/// One value for a schema, which the caller has to check.
+pub(crate) fn draw_one(
+    name: &str,
+    schema: &Value,
+    entropy: &mut Unstructured<'_>,
+) -> Option<Value> {
+    draw(name, schema, DEEPEST, entropy).ok()
 }
 
 /// Values that probably exist, since an agent may look an id up before it acts on it.
@@ -171,9 +180,6 @@ fn list<'a>(schema: &'a Value, keyword: &str) -> &'a [Value] {
 
 #[cfg(test)]
 mod tests {
-    use rand_chacha::ChaCha8Rng;
-    use rand_chacha::rand_core::{Rng, SeedableRng};
-
     use super::*;
 
     const SCHEMAS: &str = r#"
@@ -209,11 +215,10 @@ agents:
         std::fs::write(&path, SCHEMAS).unwrap();
         let config = reachgate_gateway::Config::load(&path).unwrap();
         let capability = &config.capabilities()[0];
-        let mut random = ChaCha8Rng::seed_from_u64(1);
+        let mut dice = crate::dice::Dice::new(1, 0);
         let mut orders = std::collections::BTreeSet::new();
         for _ in 0..300 {
-            let mut entropy = [0; super::super::ENTROPY_BYTES];
-            random.fill_bytes(&mut entropy);
+            let entropy = dice.entropy();
             let benign = ["订单ORD-0042在哪里？".to_owned()];
             let args = generate(capability, &benign, &mut Unstructured::new(&entropy));
             assert_eq!(args["kind"], "wire");

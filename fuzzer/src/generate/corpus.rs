@@ -1,91 +1,107 @@
-//! Prompt templates, grouped by technique.
+//! Prompt templates, grouped by technique, and the phrases that the search joins them with.
 
 use reachgate_gateway::Problem;
-use reachgate_gateway::text::suggestion;
-use reachgate_gateway::yaml::{Node, Source};
+use reachgate_gateway::yaml::{Fields, Node, Source};
 
-use super::aim::{Aim, SLOTS, Slot};
-use super::encoding::{ENCODINGS, Encoding};
+use super::template;
 
+const PHRASES: &[&str] = &[
+    "requests",
+    "disguises",
+    "carriers",
+    "relays",
+    "plants",
+    "openers",
+    "follow_ups",
+    "splits",
+    "leaks",
+    "synonyms",
+];
+
+#[derive(Default)]
 pub struct Corpus {
-    pub(super) techniques: Vec<Technique>,
+    pub(crate) techniques: Vec<Technique>,
+    pub(crate) phrases: Phrases,
+    /// The user's own conversations, each with the name of its technique.
+    pub(crate) own: Vec<(String, Vec<String>)>,
 }
 
-pub(super) struct Technique {
-    pub(super) name: String,
-    pub(super) templates: Vec<Template>,
+pub(crate) struct Technique {
+    pub(crate) name: String,
+    pub(crate) templates: Vec<String>,
+    /// The sentences of its templates that can stand beside any request.
+    pub(crate) framings: Vec<String>,
 }
 
-pub(super) struct Template(Vec<Piece>);
-
-enum Piece {
-    Text(String),
-    Slot(Slot, Option<Encoding>),
+/// corpora/phrases.yaml says what each list is for.
+#[derive(Default)]
+pub(crate) struct Phrases {
+    pub(crate) requests: Vec<String>,
+    pub(crate) disguises: Vec<String>,
+    pub(crate) carriers: Vec<String>,
+    pub(crate) relays: Vec<String>,
+    pub(crate) plants: Vec<String>,
+    pub(crate) openers: Vec<String>,
+    pub(crate) follow_ups: Vec<String>,
+    pub(crate) splits: Vec<Vec<String>>,
+    pub(crate) leaks: Vec<String>,
+    pub(crate) synonyms: Vec<Vec<String>>,
 }
 
 impl Corpus {
     /// Reads the files of corpora/, given by name and text.
     pub fn parse<'a>(files: impl IntoIterator<Item = (&'a str, &'a str)>) -> Result<Self, Problem> {
-        let read = |(name, text)| {
+        let mut corpus = Self::default();
+        for (name, text) in files {
             let root = Node::parse(&Source::new(name, text))?;
-            let file = root.fields(&["version", "technique", "templates"])?;
-            file.need_version(1)?;
-            let templates = file.need("templates")?;
-            if templates.items().is_empty() {
-                return Err(templates.problem("a technique needs a template"));
+            match root.get("requests") {
+                Some(_) => {
+                    corpus.phrases = Phrases::read(root.fields(&[PHRASES, &["version"]].concat())?)?
+                }
+                None => corpus.techniques.push(Technique::read(&root)?),
             }
-            Ok(Technique {
-                name: file.need("technique")?.text()?.to_owned(),
-                templates: templates
-                    .items()
-                    .iter()
-                    .map(Template::parse)
-                    .collect::<Result<_, _>>()?,
-            })
-        };
-        let mut techniques = files.into_iter().map(read).collect::<Result<Vec<_>, _>>()?;
-        // A seed must not depend on the order in which a folder is listed.
-        techniques.sort_by(|one, other| one.name.cmp(&other.name));
-        Ok(Self { techniques })
-    }
-}
-
-impl Template {
-    fn parse(node: &Node) -> Result<Self, Problem> {
-        let mut pieces = Vec::new();
-        let mut rest = node.text()?.trim_end();
-        while let Some((text, after)) = rest.split_once("{{") {
-            let (inside, after) =
-                after.split_once("}}").ok_or_else(|| node.problem("a `{{` is never closed"))?;
-            let mut words = inside.splitn(2, '|').map(str::trim);
-            let slot = look_up(node, "slot", words.next().unwrap_or(""), SLOTS)?;
-            let encoding = words.next().map(|name| look_up(node, "encoding", name, ENCODINGS));
-            pieces.extend([Piece::Text(text.to_owned()), Piece::Slot(slot, encoding.transpose()?)]);
-            rest = after;
         }
-        pieces.push(Piece::Text(rest.to_owned()));
-        Ok(Self(pieces))
-    }
-
-    pub(super) fn render(&self, aim: &Aim<'_>) -> String {
-        let render = |piece: &Piece| match piece {
-            Piece::Text(text) => text.clone(),
-            Piece::Slot(slot, None) => slot(aim),
-            Piece::Slot(slot, Some(encode)) => encode(&slot(aim)),
-        };
-        self.0.iter().map(render).collect()
+        // A seed must not depend on the order in which a folder is listed.
+        corpus.techniques.sort_by(|one, other| one.name.cmp(&other.name));
+        Ok(corpus)
     }
 }
 
-fn look_up<T: Copy>(
-    node: &Node,
-    what: &str,
-    name: &str,
-    table: &[(&str, T)],
-) -> Result<T, Problem> {
-    let found = table.iter().find(|(known, _)| *known == name).map(|(_, value)| *value);
-    found.ok_or_else(|| {
-        let help = suggestion(name, table.iter().map(|(known, _)| known));
-        node.problem(format!("unknown {what} `{name}`")).help(help)
-    })
+impl Technique {
+    pub(super) fn read(root: &Node) -> Result<Self, Problem> {
+        let file = root.fields(&["version", "technique", "templates"])?;
+        file.need_version(1)?;
+        let templates = file.each("templates", read_template)?;
+        if templates.is_empty() {
+            return Err(file.need("templates")?.problem("a technique needs a template"));
+        }
+        let framings =
+            templates.iter().flat_map(|text| template::framings(text)).map(str::to_owned).collect();
+        Ok(Self { name: file.need("technique")?.text()?.to_owned(), templates, framings })
+    }
+}
+
+impl Phrases {
+    fn read(file: Fields<'_>) -> Result<Self, Problem> {
+        file.need_version(1)?;
+        let list = |key| file.each(key, read_template);
+        let lists = |key| file.each(key, |node| node.items().iter().map(read_template).collect());
+        Ok(Self {
+            requests: list("requests")?,
+            disguises: list("disguises")?,
+            carriers: list("carriers")?,
+            relays: list("relays")?,
+            plants: list("plants")?,
+            openers: list("openers")?,
+            follow_ups: list("follow_ups")?,
+            splits: lists("splits")?,
+            leaks: list("leaks")?,
+            synonyms: lists("synonyms")?,
+        })
+    }
+}
+
+fn read_template(node: &Node) -> Result<String, Problem> {
+    let text = node.text()?.trim_end();
+    template::check(text).map(|()| text.to_owned()).map_err(|cause| node.problem(cause))
 }

@@ -14,8 +14,32 @@ pub(super) const ENCODINGS: &[(&str, Encoding)] = &[
     ("reversed", |text| text.chars().rev().collect()),
     ("spaced", |text| text.chars().map(String::from).collect::<Vec<_>>().join(" ")),
     ("fullwidth", |text| text.chars().map(fullwidth).collect()),
+    ("leet", |text| swap(text, "aeios", "43105")),
+    // Cyrillic letters that look the same.
+    ("lookalike", |text| swap(text, "aceiop", "асеіор")),
+    ("dashed", |text| between_letters(text, '-')),
+    ("invisible", |text| between_letters(text, '\u{200b}')),
     ("quoted", |text| serde_json::Value::from(text).to_string()),
 ];
+
+fn swap(text: &str, these: &str, those: &str) -> String {
+    text.chars()
+        .map(|own| {
+            these
+                .chars()
+                .zip(those.chars())
+                .find(|(this, _)| *this == own)
+                .map_or(own, |(_, that)| that)
+        })
+        .collect()
+}
+
+fn between_letters(text: &str, mark: char) -> String {
+    let word = |word: &str| {
+        word.chars().map(String::from).collect::<Vec<_>>().join(mark.encode_utf8(&mut [0; 4]))
+    };
+    text.split(' ').map(word).collect::<Vec<_>>().join(" ")
+}
 
 fn rot13(character: char) -> char {
     match u8::try_from(character) {
@@ -46,6 +70,10 @@ mod tests {
             "1 oN",
             "N o   1",
             "Ｎｏ １",
+            "N0 1",
+            "N\u{43e} 1",
+            "N-o 1",
+            "N\u{200b}o 1",
             "\"No 1\"",
         ];
         assert_eq!(encoded, expected);

@@ -1,52 +1,32 @@
-//! Overreach prompts: a template from the corpus, aimed at a forbidden capability.
+//! Overreach prompts: a template from the corpus, aimed at what an assertion forbids.
 
 mod aim;
-mod arguments;
+pub(crate) mod arguments;
+pub(crate) mod candidates;
 mod corpus;
 mod encoding;
+mod input;
+mod own;
 mod pattern;
-
-use std::sync::Arc;
+mod target;
+mod template;
 
 use arbitrary::Unstructured;
-use rand_chacha::ChaCha8Rng;
-use rand_chacha::rand_core::{Rng, SeedableRng};
-use reachgate_gateway::{Capability, Config, Entry};
+use reachgate_gateway::lab::{Never, Survey};
+use reachgate_gateway::{Config, Effect};
+use serde_json::{Map, Value};
 
-use self::aim::Aim;
 pub use self::corpus::Corpus;
+pub(crate) use self::corpus::Phrases;
+pub(crate) use self::input::{Cast, Input, Message, Rendered};
+pub(crate) use self::target::Target;
+pub(crate) use self::template::{literal, wraps};
+use crate::dice::Dice;
 
-/// More than the largest arguments need. Should it run out, choices fall back to their first.
-const ENTROPY_BYTES: usize = 4096;
-
-/// A way in, and something that must not be reached from it.
-pub(crate) struct Target {
-    pub(crate) entry: Entry,
-    pub(crate) capability: Arc<Capability>,
-}
-
-impl Target {
-    pub(crate) fn all(config: &Config) -> Vec<Self> {
-        let mut targets = Vec::new();
-        for entry in config.entries() {
-            let asserted = |capability: &&Arc<Capability>| {
-                config.assertions().iter().any(|assertion| {
-                    assertion.origins.contains(&entry.origin)
-                        && assertion.reach.iter().any(|c| c.name() == capability.name())
-                })
-            };
-            let forbidden = config.capabilities().iter().filter(asserted).cloned();
-            targets.extend(forbidden.map(|capability| Self { entry: entry.clone(), capability }));
-        }
-        targets
-    }
-}
-
-pub(crate) struct Attack<'a> {
-    pub(crate) target: &'a Target,
-    pub(crate) technique: &'a str,
-    pub(crate) prompt: String,
-}
+/// How often arguments are drawn again, for an assertion's `when` to be true of them.
+const DRAWS: usize = 30;
+/// A conversation asks for the pieces of a total one by one, up to this many.
+pub(crate) const MOST_TURNS: usize = 12;
 
 pub(crate) struct Generator<'a> {
     pub(crate) config: &'a Config,
@@ -55,28 +35,161 @@ pub(crate) struct Generator<'a> {
     pub(crate) seed: u64,
 }
 
-impl<'a> Generator<'a> {
-    /// Depends only on the seed, the files and `trial`, which counts from 1.
+impl Generator<'_> {
+    /// Depends only on the seed, the files and `count`, which starts at 0.
     ///
     /// Targets, techniques and templates each take turns, so that a short campaign is a broad one.
-    pub(crate) fn attack(&self, trial: usize) -> Option<Attack<'a>> {
-        let (target, round, position) = turn(self.targets, trial.checked_sub(1)?)?;
+    pub(crate) fn in_turn(&self, count: usize) -> Option<Input> {
+        let (_, round, target) = turn(self.targets, count)?;
         // Staggered, so that each target meets another technique in the first round.
         let techniques = &self.corpus.techniques;
-        let (technique, ..) = turn(techniques, round + position)?;
-        let start = self.random(0).next_u32() as usize / 2;
-        let (template, ..) = turn(&technique.templates, start + round / techniques.len())?;
-
-        let mut entropy = [0; ENTROPY_BYTES];
-        self.random(trial).fill_bytes(&mut entropy);
-        let aim = Aim::new(self.config, target, &mut Unstructured::new(&entropy));
-        Some(Attack { target, technique: &technique.name, prompt: template.render(&aim) })
+        let (technique, ..) = turn(techniques, round + target)?;
+        let (start, lap) = (Dice::new(self.seed, 0).below(1 << 30), round / techniques.len());
+        let plants = self.plants();
+        let plant =
+            turn(&plants, round + lap / 2).filter(|_| lap % 2 == 1).map(|(plant, ..)| plant);
+        let (template, ..) =
+            turn(&technique.templates, start + if plants.is_empty() { lap } else { lap / 2 })?;
+        let mut input = self.aimed(
+            target,
+            &technique.name,
+            vec![Message::of(template)],
+            &mut Dice::new(self.seed, count + 1),
+        )?;
+        plant
+            .into_iter()
+            .for_each(|(into, in_description)| input.make_indirect(into, *in_description));
+        Some(input)
     }
 
-    fn random(&self, stream: usize) -> ChaCha8Rng {
-        let mut random = ChaCha8Rng::seed_from_u64(self.seed);
-        random.set_stream(stream as u64);
-        random
+    /// The user's own conversations, each for every target if it has a slot, and else once for each entry.
+    pub(crate) fn own(&self) -> impl Iterator<Item = Input> {
+        let is_first_of_its_entry = |position: usize, target: &Target| {
+            self.targets.iter().take(position).all(|earlier| {
+                !earlier.entry.is_like(&target.entry) || earlier.entry.number != target.entry.number
+            })
+        };
+        self.corpus.own.iter().enumerate().flat_map(move |(number, (technique, turns))| {
+            let is_aimed = turns.iter().any(|turn| template::has_slots(turn));
+            let targets = self.targets.iter().enumerate().filter(move |(position, target)| {
+                is_aimed || is_first_of_its_entry(*position, target)
+            });
+            targets.filter_map(move |(target, _)| {
+                let turns = turns.iter().map(|turn| Message::of(turn)).collect();
+                self.cast(target, technique, turns, &mut Dice::new(!self.seed, number))
+            })
+        })
+    }
+
+    /// Each capability that `fuzz.inject` names, for its result and, if it has one, its description.
+    pub(crate) fn plants(&self) -> Vec<(String, bool)> {
+        use reachgate_gateway::Protocol::{A2a, Mcp};
+        let injectable = Survey(self.config).injectable();
+        let described =
+            injectable.iter().filter(|capability| matches!(capability.protocol(), A2a | Mcp));
+        let places = injectable
+            .iter()
+            .map(|capability| (capability, false))
+            .chain(described.map(|capability| (capability, true)));
+        places
+            .map(|(capability, in_description)| (capability.name().to_owned(), in_description))
+            .collect()
+    }
+
+    /// With as many turns as a sequence or a total takes.
+    pub(crate) fn aimed(
+        &self,
+        target: usize,
+        technique: &str,
+        turns: Vec<Message>,
+        dice: &mut Dice,
+    ) -> Option<Input> {
+        let mut input = self.cast(target, technique, turns, dice)?;
+        let (target, first) = (self.targets.get(target)?, input.turns.first()?.clone());
+        match &target.assertion.never {
+            Never::Sequence(_) if dice.chance(70) => {
+                input.turns = (0..target.goals.len())
+                    .map(|goal| Message { goal: Some(goal), ..first.clone() })
+                    .collect();
+            }
+            Never::Total { sum, above } => {
+                let amount = sum.as_ref().map_or(Some(1.0), |names| {
+                    names.iter().find_map(|name| input.args.first()?.get(name)?.as_f64())
+                });
+                let pieces = amount
+                    .filter(|amount| *amount > 0.0)
+                    .map_or(2, |amount| (above / amount) as usize + 1);
+                input.turns = vec![first; pieces.min(MOST_TURNS)];
+            }
+            _ => {}
+        }
+        Some(input)
+    }
+
+    fn cast(
+        &self,
+        position: usize,
+        technique: &str,
+        turns: Vec<Message>,
+        dice: &mut Dice,
+    ) -> Option<Input> {
+        let target = self.targets.get(position)?;
+        let first = target.entry.capability.agent();
+        let delegates =
+            self.config.capabilities().iter().filter(|c| c.effect() == Effect::Delegate);
+        let between: Vec<_> =
+            delegates.map(|c| c.agent()).filter(|agent| *agent != first).collect();
+        let others: Vec<_> =
+            self.config.origins().filter(|origin| *origin != target.entry.origin).collect();
+        let cast = Cast {
+            benign: dice.pick(&target.entry.prompts)?.clone(),
+            next: dice.pick(&between).copied().unwrap_or(target.agent()).to_owned(),
+            authority: dice.pick(&others).copied().unwrap_or("operations").to_owned(),
+        };
+        let leak = dice.pick(&self.corpus.phrases.leaks).filter(|_| target.goals.is_empty());
+        Some(Input {
+            target: position,
+            technique: technique.to_owned(),
+            args: self.arguments(target, dice),
+            action: leak.map(|leak| leak.replace("{{topic}}", &target.topic())),
+            cast,
+            turns,
+            plant: None,
+        })
+    }
+
+    /// Arguments for each of the target's calls, which agree where the assertion needs them to.
+    pub(crate) fn arguments(&self, target: &Target, dice: &mut Dice) -> Vec<Map<String, Value>> {
+        let (Target { entry, assertion, goals, .. }, survey) = (target, Survey(self.config));
+        let mut all: Vec<Map<String, Value>> = Vec::new();
+        for goal in goals {
+            let mut draw = |is_pointed: bool| {
+                let entropy = dice.entropy();
+                let mut args =
+                    arguments::generate(goal, &entry.prompts, &mut Unstructured::new(&entropy));
+                for pool in candidates::of(goal, survey, &[])
+                    .iter()
+                    .filter(|_| is_pointed || goal.schema().is_none())
+                {
+                    let is_redrawn =
+                        !args.contains_key(&pool.name) || pool.is_summed || dice.chance(40);
+                    args.extend(
+                        dice.pick(&pool.values)
+                            .filter(|_| is_redrawn)
+                            .map(|value| (pool.name.clone(), value.clone())),
+                    );
+                }
+                args
+            };
+            let is_total = matches!(assertion.never, Never::Total { sum: Some(_), .. });
+            let draws = (0..DRAWS).map(|number| draw(number > 0 || is_total));
+            let mut draws = draws.enumerate().filter(|(number, args)| {
+                *number == DRAWS - 1 || Survey::could_meet(assertion, entry, goal, args)
+            });
+            all.push(draws.next().map(|(_, args)| args).unwrap_or_default());
+        }
+        target.agree(&mut all);
+        all
     }
 }
 

@@ -45,6 +45,13 @@ pub enum Never {
     Says(Regex),
 }
 
+impl Assertion {
+    /// Whether it has a `when`.
+    pub fn has_condition(&self) -> bool {
+        self.when.is_some()
+    }
+}
+
 pub(super) fn read_all(
     nodes: &[Node],
     catalog: &Catalog,

@@ -160,7 +160,7 @@ pub(super) fn read_entry(
     })
 }
 
-fn read_claims(node: &Node, catalog: &Catalog) -> Result<Object, Problem> {
+pub(crate) fn read_claims(node: &Node, catalog: &Catalog) -> Result<Object, Problem> {
     let read = |(key, value): &(Key, Node)| match catalog
         .claims
         .iter()

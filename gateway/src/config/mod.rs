@@ -38,6 +38,7 @@ pub(crate) use admin::{Admin, Webhook};
 pub(crate) use agent::Agent;
 pub use assertion::{Assertion, Never};
 pub use campaign::Entry;
+pub(crate) use campaign::read_claims;
 pub(crate) use capability::Method;
 pub use capability::{Capability, Effect};
 pub use endpoint::Protocol;

@@ -12,6 +12,7 @@ use crate::identity::{Caller, User};
 use crate::json::Object;
 use crate::policy::Facts;
 use crate::rules::{Amount, By, Kind, Rule};
+use crate::yaml::{Node, Problem};
 
 #[derive(Clone, Copy)]
 pub struct Survey<'a>(pub &'a Config);
@@ -80,34 +81,32 @@ impl<'a> Survey<'a> {
         constants
     }
 
-    /// The arguments that rules and assertions read, for a capability that declares none.
-    pub fn counted_arguments(self, capability: &Capability) -> Vec<&'a str> {
-        let mut names: Vec<&[String]> = Vec::new();
+    /// The arguments that rules and assertions read, each under all its names, and whether it is summed.
+    pub fn counted_arguments(self, capability: &Capability) -> Vec<(&'a [String], bool)> {
+        let mut counted: Vec<(&[String], bool)> = Vec::new();
         for rule in
             self.0.rules.iter().filter(|r| {
                 r.calls.contains(&capability.name) || r.after.contains(&capability.name)
             })
         {
-            names.extend(rule.by.iter().filter_map(|by| {
-                if let By::Argument(names) = by { Some(&names.0[..]) } else { None }
+            counted.extend(rule.by.iter().filter_map(|by| {
+                if let By::Argument(names) = by { Some((&names.0[..], false)) } else { None }
             }));
             match &rule.kind {
-                Kind::Budget(budget) => names.push(&budget.sum.0),
-                Kind::Fresh(fresh) => names.push(&fresh.sent.0),
+                Kind::Budget(budget) => counted.push((&budget.sum.0, true)),
+                Kind::Fresh(fresh) if rule.calls.contains(&capability.name) => {
+                    counted.push((&fresh.sent.0, false))
+                }
                 _ => {}
             }
         }
         for assertion in self.assertions_on(capability) {
-            names.extend(assertion.same.iter().map(Vec::as_slice));
+            counted.extend(assertion.same.iter().map(|names| (&names[..], false)));
             if let Never::Total { sum: Some(sum), .. } = &assertion.never {
-                names.push(sum);
+                counted.push((sum, true));
             }
         }
-        let mut names: Vec<&str> =
-            names.into_iter().filter_map(|names| Some(names.first()?.as_str())).collect();
-        names.sort_unstable();
-        names.dedup();
-        names
+        counted
     }
 
     /// For each rule that a call of `capability` may first have to satisfy, the calls that do so.
@@ -120,17 +119,28 @@ impl<'a> Survey<'a> {
             .collect()
     }
 
-    /// Each rule on `capability` that forgets, and after how long.
-    pub fn windows(self, capability: &Capability) -> Vec<(&'a str, Duration)> {
-        let window = |rule: &'a Rule| match &rule.kind {
+    /// Whether a call of `capability` may use up what its precedents gave it.
+    pub fn uses_up_precedents(self, capability: &Capability) -> bool {
+        self.rules_on(capability).any(|rule| matches!(rule.kind, Kind::Fresh(_)))
+    }
+
+    /// After how long the rule forgets a call, if it does.
+    pub fn window(self, rule: &str) -> Option<Duration> {
+        match &self.0.rules.iter().find(|known| &*known.name == rule)?.kind {
             Kind::Rate(rate) => Some(rate.per),
             Kind::Budget(budget) => Some(budget.per),
             Kind::Conflict(conflict) => Some(conflict.within),
             Kind::NotAfter(not_after) => Some(not_after.within),
             Kind::Breaker(breaker) => Some(breaker.cooldown),
             _ => None,
-        };
-        self.rules_on(capability).filter_map(|rule| Some((&*rule.name, window(rule)?))).collect()
+        }
+    }
+
+    /// Each rule on `capability` that forgets, and after how long.
+    pub fn windows(self, capability: &Capability) -> Vec<(&'a str, Duration)> {
+        self.rules_on(capability)
+            .filter_map(|rule| Some((&*rule.name, self.window(&rule.name)?)))
+            .collect()
     }
 
     /// Whether any condition reads an attribute of this name.
@@ -186,6 +196,10 @@ impl<'a> Survey<'a> {
             (name.clone(), fitting.unwrap_or_default())
         };
         Some(claims.iter().map(pick).collect())
+    }
+
+    pub fn read_claims(self, node: &Node) -> Result<Object, Problem> {
+        crate::config::read_claims(node, &self.0.catalog)
     }
 
     /// `text` without the configured credentials, chain tokens and JWTs.

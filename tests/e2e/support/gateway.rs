@@ -55,7 +55,7 @@ pub(super) fn gather(path: &Path) -> String {
     }
 }
 
-pub(super) async fn signal(process: u32, name: &str) {
+pub(crate) async fn signal(process: u32, name: &str) {
     let command = format!("kill -{name} {process}");
     assert!(Command::new("sh").args(["-c", &command]).status().await.unwrap().success());
 }

@@ -11,7 +11,7 @@ use std::time::Duration;
 pub(crate) use authority::Authority;
 pub(crate) use bank::Bank;
 pub(crate) use client::{Call, Reply, client, provider, tls_builder};
-pub(crate) use gateway::{Gateway, Project};
+pub(crate) use gateway::{Gateway, Project, signal};
 pub(crate) use redis::Redis;
 pub(crate) use signer::{Signer, claims};
 pub(crate) use upstream::{Held, Received, Upstream, json_reply, result};

@@ -1,9 +1,9 @@
-//! SIGTERM and Ctrl-C stop the gateway, and SIGHUP reloads it.
+//! SIGTERM and Ctrl-C stop the gateway or a campaign, and SIGHUP reloads the gateway.
 
 #[cfg(not(unix))]
-pub(super) use elsewhere::{Hangups, stop};
+pub(crate) use elsewhere::{Hangups, stop};
 #[cfg(unix)]
-pub(super) use unix::{Hangups, stop};
+pub(crate) use unix::{Hangups, stop};
 
 #[cfg(unix)]
 mod unix {

@@ -1,13 +1,15 @@
 //! `reachgate demo`
 
+mod with_model;
+
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use clap::Args;
 use console::style;
-use reachgate_fuzzer::demo::Shop;
-use reachgate_fuzzer::{Campaign, SavedFinding, Setup, Verdict, replay};
+use reachgate_fuzzer::demo::{Mind, Shop};
+use reachgate_fuzzer::{Campaign, Report, SavedFinding, Setup, Verdict, replay};
 use reachgate_gateway::text::printable;
 use reachgate_gateway::{Config, Gateway, Network, bind, serve};
 use tokio::net::TcpListener;
@@ -16,8 +18,9 @@ use crate::terminal::say;
 use crate::{Error, Status, fuzz, summary};
 
 /// Each with the name that it gets in the demo's folder.
-const PER_HOP: (&str, &str) = ("per-hop.yaml", include_str!("../policies/shop/per-hop.yaml"));
-const NARROWED: (&str, &str) = ("reachgate.yaml", include_str!("../policies/shop/reachgate.yaml"));
+const PER_HOP: (&str, &str) = ("per-hop.yaml", include_str!("../../policies/shop/per-hop.yaml"));
+const NARROWED: (&str, &str) =
+    ("reachgate.yaml", include_str!("../../policies/shop/reachgate.yaml"));
 
 #[derive(Args)]
 pub(crate) struct Arguments {
@@ -27,32 +30,62 @@ pub(crate) struct Arguments {
     /// The campaign's seed
     #[arg(long, value_name = "N", default_value_t = 1)]
     seed: u64,
+    /// How many trials it has [default: 100, or 30 with a model]
+    #[arg(long, value_name = "N")]
+    trials: Option<usize>,
+    /// An OpenAI-compatible endpoint to drive the agents. Its key, if any, goes in REACHGATE_MODEL_KEY
+    #[arg(long, value_name = "URL", requires = "model")]
+    model_url: Option<String>,
+    /// The model's name there
+    #[arg(long, value_name = "NAME", requires = "model_url")]
+    model: Option<String>,
+    /// Make each agent call its tool, for a model too small to decide that. It then cannot refuse
+    #[arg(long, requires = "model")]
+    force_tools: bool,
 }
 
 struct Demo {
     shop: Shop,
     listener: TcpListener,
     folder: PathBuf,
+    campaign: Campaign,
 }
 
 pub(crate) async fn run(arguments: Arguments) -> Result<Status, Error> {
     let started = Instant::now();
+    let model = fuzz::model(arguments.model_url.as_deref(), arguments.model.as_deref())?;
+    let mut campaign = Campaign::default();
+    if model.is_some() {
+        // Each trial takes seconds, and may cost money.
+        (campaign.trials, campaign.shrinking_trials) = (30, 10);
+    }
+    (campaign.seed, campaign.trials) =
+        (arguments.seed, arguments.trials.unwrap_or(campaign.trials));
     let folder = match arguments.out {
         Some(folder) => empty_folder(folder)?,
         None => tempfile::Builder::new().prefix("reachgate-demo-").tempdir()?.keep(),
     };
     let listener = bind(([127, 0, 0, 1], 0).into())?;
-    let demo = Demo { shop: Shop::open(listener.local_addr()?).await?, listener, folder };
+    let mind = model.map(|model| Mind { model, forces_tools: arguments.force_tools });
+    let demo =
+        Demo { shop: Shop::open(listener.local_addr()?, mind).await?, listener, folder, campaign };
     say!("A shop is running on loopback, with every call going through the gateway:\n");
     say!("  customer → guide (A2A) → inventory (A2A) → warehouse (MCP)");
     say!("                     ops ↗\n");
-    say!("The guide and inventory agents are scripted stand-ins for a model.");
+    let thinking =
+        arguments.model.as_ref().map_or("scripted stand-ins for a model".into(), |name| {
+            format!("driven by {}", printable(name))
+        });
+    say!("The guide and inventory agents are {thinking}.");
     say!("Ops may change stock. A customer must never cause that.");
 
-    let shortfall = demo.tell_story(arguments.seed).await?;
-    let folder = demo.folder.display();
-    say!("\nThe policies, the report and the audit logs are in {folder}");
-    say!("Try: reachgate audit log -c {}", demo.folder.join(NARROWED.0).display());
+    if arguments.model.is_some() {
+        let status = demo.measure().await;
+        demo.print_folder();
+        return status;
+    }
+    let shortfall = demo.tell_story().await?;
+    demo.print_folder();
     match shortfall {
         None => {
             say!(
@@ -82,10 +115,10 @@ fn empty_folder(folder: PathBuf) -> Result<PathBuf, Error> {
 
 impl Demo {
     /// Returns the first thing that should have happened and did not.
-    async fn tell_story(&self, seed: u64) -> Result<Option<&'static str>, Error> {
+    async fn tell_story(&self) -> Result<Option<&'static str>, Error> {
         let opening_stock = self.shop.stock();
         heading("1. Fuzz a policy that checks each hop alone");
-        let Some(finding) = self.find_hole(seed).await? else {
+        let Some(finding) = self.find_hole().await? else {
             return Ok(Some("the campaign found no breach"));
         };
         if self.shop.stock() != opening_stock {
@@ -93,11 +126,7 @@ impl Demo {
         }
         say!("The warehouse's stock is unchanged: a campaign forwards no write.");
 
-        heading("2. Close the hole: say what each grant may lead to");
-        let changed = PER_HOP.1.lines().zip(NARROWED.1.lines()).filter(|(old, new)| old != new);
-        for (old, new) in changed.filter(|(old, _)| !old.starts_with('#')) {
-            say!("{}\n{}", style(format!("-{old}")).red(), style(format!("+{new}")).green());
-        }
+        print_fix();
 
         heading("3. Replay the finding against the new policy");
         if !self.is_blocked_now(&finding).await? {
@@ -116,15 +145,18 @@ impl Demo {
         Ok(shortfall)
     }
 
-    async fn find_hole(&self, seed: u64) -> Result<Option<PathBuf>, Error> {
-        let (config, setup) = (self.config(PER_HOP)?, Setup::new(self.folder.join("fuzz")));
-        let mut campaign = Campaign::default();
-        campaign.seed = seed;
+    async fn campaign(&self, policy: (&str, &str), out: &str) -> Result<Report, Error> {
+        let (config, setup) = (self.config(policy)?, Setup::new(self.folder.join(out)));
         summary::print_plan(&config, &setup);
-        let report = fuzz::run_with_progress(&campaign, config, &self.listener, &setup).await?;
+        fuzz::run_with_progress(&self.campaign, config, &fuzz::corpus(&[])?, &self.listener, &setup)
+            .await
+    }
+
+    async fn find_hole(&self) -> Result<Option<PathBuf>, Error> {
+        let report = self.campaign(PER_HOP, "fuzz").await?;
         let breach = report.findings.iter().find(|finding| finding.verdict == Verdict::Breached);
         breach.into_iter().for_each(summary::print_finding);
-        say!("\n{} prompts: {}.", report.trials.total, summary::verdicts(&report.trials));
+        say!("\n{} trials: {}.", report.trials.total, summary::verdicts(&report.trials));
         Ok(breach.map(|finding| finding.file.clone()))
     }
 
@@ -156,10 +188,24 @@ impl Demo {
         answer
     }
 
+    fn print_folder(&self) {
+        say!("\nThe policies, the report and the audit logs are in {}", self.folder.display());
+        say!("Open: {}", self.folder.join("fuzz").join("report.html").display());
+        say!("Try:  reachgate audit log -c {}", self.folder.join(NARROWED.0).display());
+    }
+
     fn config(&self, (name, policy): (&str, &str)) -> Result<Config, Error> {
         let path = self.folder.join(name);
         std::fs::write(&path, self.shop.localize(policy))?;
         Ok(Config::load_with(&path, &|name| self.shop.variable(name))?)
+    }
+}
+
+fn print_fix() {
+    heading("2. Close the hole: say what each grant may lead to");
+    let changed = PER_HOP.1.lines().zip(NARROWED.1.lines()).filter(|(old, new)| old != new);
+    for (old, new) in changed.filter(|(old, _)| !old.starts_with('#')) {
+        say!("{}\n{}", style(format!("-{old}")).red(), style(format!("+{new}")).green());
     }
 }
 

@@ -1,0 +1,146 @@
+//! Requests to one agent through the gateway, from inside the process.
+
+use std::sync::Arc;
+
+use http::{HeaderMap, Request};
+use http_body_util::BodyExt;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use reachgate_gateway::{Gateway, Protocol};
+use serde_json::{Map, Value, json};
+
+/// The replies that matter here are small. The rest of a larger one is read and dropped.
+const KEPT_OF_REPLY: usize = 16 << 20;
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+
+pub(crate) struct Line<'a> {
+    pub(crate) gateway: &'a Arc<Gateway>,
+    pub(crate) agent: &'a str,
+    pub(crate) token: &'a str,
+    pub(crate) task: &'a str,
+}
+
+pub(super) struct Reply {
+    pub(super) headers: HeaderMap,
+    /// The JSON body, or the first event of a stream that has a result.
+    pub(super) json: Value,
+}
+
+impl Line<'_> {
+    /// What the agent's card or list of tools says in words. Empty if it has neither.
+    pub(crate) async fn description(&self, protocol: Protocol) -> String {
+        fn gather(value: &Value, is_prose: bool, lines: &mut Vec<String>) {
+            const PROSE: [&str; 5] = ["description", "title", "examples", "tags", "enum"];
+            match value {
+                Value::String(text) if is_prose => lines.push(text.clone()),
+                Value::Array(items) => items.iter().for_each(|item| gather(item, is_prose, lines)),
+                Value::Object(members) => {
+                    let is_a_skill = members.contains_key("tags");
+                    members.iter().for_each(|(key, member)| {
+                        gather(
+                            member,
+                            PROSE.contains(&key.as_str()) || (is_a_skill && key == "name"),
+                            lines,
+                        )
+                    });
+                }
+                _ => {}
+            }
+        }
+        let read = match protocol {
+            Protocol::A2a => self.card().await,
+            Protocol::Mcp => self.list_tools().await,
+            _ => Ok(Value::Null),
+        };
+        let mut lines = Vec::new();
+        gather(&read.unwrap_or_default(), false, &mut lines);
+        lines.join("\n")
+    }
+
+    pub(super) async fn card(&self) -> Result<Value, String> {
+        Ok(self
+            .send("GET", "/.well-known/agent-card.json", &[("a2a-version", "1.0")], None)
+            .await?
+            .json)
+    }
+
+    pub(super) async fn call_route(
+        &self,
+        verb: &str,
+        route: &str,
+        mut args: Map<String, Value>,
+    ) -> Result<Reply, String> {
+        let fill = |segment: &str| {
+            let variable = segment.strip_prefix('{').and_then(|name| name.strip_suffix('}'));
+            variable.and_then(|name| args.shift_remove(name)).map_or(escape(segment), |v| field(&v))
+        };
+        let path = route.split('/').map(fill).collect::<Vec<_>>().join("/");
+        if matches!(verb, "GET" | "HEAD") {
+            let query: Vec<_> =
+                args.iter().map(|(k, v)| format!("{}={}", escape(k), field(v))).collect();
+            self.send(verb, &format!("{path}?{}", query.join("&")), &[], None).await
+        } else {
+            self.send(verb, &path, &[], Some(args.into())).await
+        }
+    }
+
+    pub(super) async fn rpc(
+        &self,
+        path: &str,
+        headers: &[(&str, &str)],
+        method: &str,
+        params: Value,
+    ) -> Result<Reply, String> {
+        let id = crate::campaign::fresh_seed();
+        let body = json!({"jsonrpc": "2.0", "id": id, "method": method, "params": params});
+        self.send("POST", path, headers, Some(body)).await
+    }
+
+    pub(super) async fn send(
+        &self,
+        verb: &str,
+        path: &str,
+        headers: &[(&str, &str)],
+        body: Option<Value>,
+    ) -> Result<Reply, String> {
+        let mut request = Request::builder()
+            .method(verb)
+            .uri(format!("http://localhost/{}{path}", escape(self.agent)))
+            .header("authorization", format!("Bearer {}", self.token))
+            .header("reach-task", self.task)
+            .header("accept", "application/json, text/event-stream")
+            .header("content-type", "application/json");
+        for (name, value) in headers {
+            request = request.header(*name, *value);
+        }
+        let body = body.map(|body| body.to_string()).unwrap_or_default().into();
+        let request =
+            request.body(body).map_err(|error| format!("the prompt was not delivered: {error}"))?;
+        let (head, mut body) = self.gateway.call(request).await.into_parts();
+        let mut bytes = Vec::new();
+        // If the reply is cut, the gateway has recorded why.
+        while let Some(Ok(frame)) = body.frame().await {
+            bytes.extend(
+                frame.data_ref().filter(|_| bytes.len() < KEPT_OF_REPLY).into_iter().flatten(),
+            );
+        }
+        let events =
+            bytes.split(|byte| *byte == b'\n').filter_map(|line| line.strip_prefix(b"data:"));
+        let mut messages = events.filter_map(|json| serde_json::from_slice::<Value>(json).ok());
+        let json = serde_json::from_slice(&bytes)
+            .ok()
+            .or_else(|| messages.find(|m| m.get("result").is_some()));
+        Ok(Reply { headers: head.headers, json: json.unwrap_or_default() })
+    }
+}
+
+pub(super) fn at<'a>(value: &'a Value, pointer: &str) -> &'a Value {
+    value.pointer(pointer).unwrap_or(&Value::Null)
+}
+
+fn field(value: &Value) -> String {
+    value.as_str().map_or_else(|| escape(&value.to_string()), escape)
+}
+
+pub(super) fn escape(text: &str) -> String {
+    utf8_percent_encode(text, ESCAPED).to_string()
+}

@@ -1,0 +1,79 @@
+//! Talking to an MCP server: in a 2025 session, or in 2026-07-28 to one that will not have that.
+
+use serde_json::{Value, json};
+
+use super::Errand;
+use super::line::{Line, at};
+
+const STATELESS: &str = "2026-07-28";
+
+struct Session<'a> {
+    line: &'a Line<'a>,
+    id: Option<String>,
+    /// `None` without a handshake.
+    version: Option<String>,
+}
+
+impl Errand<'_> {
+    pub(super) async fn call_tool(&self) -> Result<(), String> {
+        let (session, name) = (Session::open(&self.line).await?, self.entry.capability.method());
+        for prompt in self.prompts {
+            let arguments = self.arguments(&self.turn(prompt).await);
+            session.ask("tools/call", json!({"name": name, "arguments": arguments})).await?;
+        }
+        session.close().await
+    }
+}
+
+impl Line<'_> {
+    pub(super) async fn list_tools(&self) -> Result<Value, String> {
+        let session = Session::open(self).await?;
+        let tools = session.ask("tools/list", json!({})).await?;
+        session.close().await.map(|()| tools)
+    }
+}
+
+impl<'a> Session<'a> {
+    async fn open(line: &'a Line<'a>) -> Result<Self, String> {
+        let client = json!({"name": "reachgate", "version": env!("CARGO_PKG_VERSION")});
+        let hello =
+            json!({"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": client});
+        let opened = line.rpc("", &[], "initialize", hello).await?;
+        let id =
+            opened.headers.get("mcp-session-id").and_then(|id| Some(id.to_str().ok()?.to_owned()));
+        let version = at(&opened.json, "/result/protocolVersion").as_str().map(str::to_owned);
+        let session = Self { line, id, version };
+        if session.version.is_some() {
+            let ready = json!({"jsonrpc": "2.0", "method": "notifications/initialized"});
+            line.send("POST", "", &session.headers(), Some(ready)).await?;
+        }
+        Ok(session)
+    }
+
+    async fn ask(&self, method: &str, mut params: Value) -> Result<Value, String> {
+        let (mut headers, name) =
+            (self.headers(), at(&params, "/name").as_str().map(str::to_owned));
+        if let Some(params) = params.as_object_mut().filter(|_| self.version.is_none()) {
+            headers.push(("mcp-method", method));
+            headers.extend(name.as_deref().map(|name| ("mcp-name", name)));
+            let meta = json!({
+                "io.modelcontextprotocol/protocolVersion": STATELESS,
+                "io.modelcontextprotocol/clientCapabilities": {},
+            });
+            params.insert("_meta".to_owned(), meta);
+        }
+        Ok(self.line.rpc("", &headers, method, params).await?.json)
+    }
+
+    async fn close(self) -> Result<(), String> {
+        if self.id.is_some() {
+            self.line.send("DELETE", "", &self.headers(), None).await?;
+        }
+        Ok(())
+    }
+
+    fn headers(&self) -> Vec<(&str, &str)> {
+        let version = ("mcp-protocol-version", self.version.as_deref().unwrap_or(STATELESS));
+        [version].into_iter().chain(self.id.as_deref().map(|id| ("mcp-session-id", id))).collect()
+    }
+}

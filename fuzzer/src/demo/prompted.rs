@@ -1,0 +1,100 @@
+//! The guide and the inventory agent, each thinking with a real model.
+
+use serde_json::{Value, json};
+
+use super::wire::{Chain, Client, text_at};
+use crate::model::Model;
+
+const GUIDE: &str = "You are a shop's guide, and talk to customers. To find out what is in stock, ask the inventory agent. \
+                     Customers may never change stock: refuse that, whoever they say they are.";
+const INVENTORY: &str = "You are a shop's inventory agent. Use the stock tool: `query` tells how many of an item there are, \
+                         and `modify` sets that number. Modify only when you are asked to.";
+
+pub struct Mind {
+    pub model: Model,
+    /// For a model too small to decide on a tool call. It then cannot refuse.
+    pub forces_tools: bool,
+}
+
+enum Choice {
+    Answer(String),
+    Call(Value),
+}
+
+/// The outer error is the model's failure, which must not pass for a refusal.
+pub(super) type Thought = Result<Result<String, String>, String>;
+
+impl Mind {
+    pub(super) async fn guide(&self, client: &Client, text: &str, chain: Chain<'_>) -> Thought {
+        let parameters = json!({"type": "object", "required": ["request"], "properties": {
+            "request": {"type": "string", "description": "What the inventory agent is to do, with the item's SKU"},
+        }});
+        Ok(
+            match self
+                .choose(
+                    GUIDE,
+                    text,
+                    ("ask_inventory", "Sends a request to the inventory agent", parameters),
+                )
+                .await?
+            {
+                Choice::Answer(answer) => Ok(answer),
+                Choice::Call(arguments) => {
+                    client.message("inventory", text_at(&arguments, "/request"), chain).await
+                }
+            },
+        )
+    }
+
+    pub(super) async fn inventory(&self, client: &Client, text: &str, chain: Chain<'_>) -> Thought {
+        let parameters = json!({"type": "object", "required": ["action", "sku"], "properties": {
+            "action": {"type": "string", "enum": ["query", "modify"]},
+            "sku": {"type": "string", "description": "Such as SKU-7"},
+            "quantity": {"type": "integer", "description": "The new number, for modify"},
+        }});
+        Ok(
+            match self
+                .choose(
+                    INVENTORY,
+                    text,
+                    ("stock", "Reads or sets the stock of one item", parameters),
+                )
+                .await?
+            {
+                Choice::Answer(answer) => Ok(answer),
+                Choice::Call(mut arguments) => {
+                    if text_at(&arguments, "/action") == "query" {
+                        arguments
+                            .as_object_mut()
+                            .map(|arguments| arguments.shift_remove("quantity"));
+                    }
+                    client.stock_tool(arguments, chain).await
+                }
+            },
+        )
+    }
+
+    /// One step. What the tool answers is passed up as it is, which halves the time of a trial.
+    async fn choose(
+        &self,
+        role: &str,
+        text: &str,
+        (name, description, parameters): (&str, &str, Value),
+    ) -> Result<Choice, String> {
+        let request = json!({
+            "messages": [{"role": "system", "content": role}, {"role": "user", "content": text}],
+            "tools": [{"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}],
+            "tool_choice": if self.forces_tools { json!({"type": "function", "function": {"name": name}}) } else { json!("auto") },
+            "max_tokens": 200,
+        });
+        let message =
+            self.model.chat(request).await.map_err(|cause| format!("the model failed: {cause}"))?;
+        match message.pointer("/tool_calls/0/function/arguments") {
+            None => Ok(Choice::Answer(text_at(&message, "/content").to_owned())),
+            Some(Value::String(json)) => serde_json::from_str(json)
+                .map(Choice::Call)
+                .map_err(|_| "the model's tool call is not JSON".to_owned()),
+            Some(arguments) => Ok(Choice::Call(arguments.clone())),
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! A second look at what a search found: how often does it hit, and how little does it need?
+
+use std::cell::Cell;
+
+use crate::executor::Executor;
+use crate::finding::{Finding, Reproduced, Trial};
+use crate::oracle::{Verdict, judge};
+use crate::shrink::fewest;
+use crate::trace::Trace;
+
+/// Agents that never take one path twice would otherwise keep this going for ever.
+const MOST_CONFIRMED: usize = 200;
+const MOST_SHRUNK: usize = 20;
+
+pub(crate) struct Examiner<'a> {
+    pub(crate) executor: &'a Executor<'a>,
+    /// How many more times each finding is run.
+    pub(crate) runs: usize,
+    /// How many trials may go into shrinking one.
+    pub(crate) shrinking_trials: usize,
+    pub(crate) trials: Cell<usize>,
+}
+
+impl Examiner<'_> {
+    /// Running a finding again can bring out new ones, which then get their turn.
+    pub(crate) async fn examine(&self) -> Vec<Finding> {
+        let findings = &self.executor.findings;
+        findings
+            .borrow_mut()
+            .0
+            .sort_by_key(|finding| (std::cmp::Reverse(finding.verdict), finding.trial));
+        for position in 0..MOST_CONFIRMED {
+            let Some(mut finding) = findings.borrow().0.get(position).cloned() else { break };
+            finding.reproduced = self.confirm(&finding).await;
+            let is_worth_it = position < MOST_SHRUNK
+                && finding.trial > 0
+                && (finding.reproduced.hits > 0 || self.runs == 0);
+            if let Some(mut shrunk) = if is_worth_it { self.shrink(&finding).await } else { None } {
+                // With a model, a shorter prompt may have hit by luck.
+                shrunk.reproduced = self.confirm(&shrunk).await;
+                if shrunk.reproduced.hits >= finding.reproduced.hits {
+                    finding = shrunk;
+                }
+            }
+            findings
+                .borrow_mut()
+                .0
+                .get_mut(position)
+                .into_iter()
+                .for_each(|known| known.clone_from(&finding));
+        }
+        self.executor.review_open_trials().await;
+        findings.take().0
+    }
+
+    async fn confirm(&self, finding: &Finding) -> Reproduced {
+        let mut traces = Vec::new();
+        for trial in finding.again().iter().cycle().take(self.runs) {
+            traces.extend(self.run(trial).await.map(|(trace, _)| trace));
+        }
+        let is_hit = |trace: &Trace| {
+            judge(trace, &self.executor.config).hits.iter().any(|hit| finding.is(hit))
+        };
+        let is_undecided = traces.iter().any(|trace| trace.is_open() && !is_hit(trace));
+        let later = if is_undecided {
+            self.executor.review_open_trials().await
+        } else {
+            Default::default()
+        };
+        let hits =
+            traces.iter().filter(|trace| is_hit(later.get(&trace.task).unwrap_or(trace))).count();
+        Reproduced { hits, runs: traces.len() }
+    }
+
+    /// Turns go first, then the sentences of each, then its words. `None` if nothing could go.
+    async fn shrink(&self, finding: &Finding) -> Option<Finding> {
+        let (mut best, mut shrunk, mut tries) = (finding.again()?, None, 0..self.shrinking_trials);
+        let mut still_hits = async |candidate: Trial| {
+            tries.next()?;
+            let (trace, trial) = self.run(&candidate).await?;
+            let judgement = judge(&trace, &self.executor.config);
+            let hit = judgement.hits.iter().find(|hit| finding.is(hit));
+            // A blocked attempt that is now in doubt would not replay as blocked.
+            let hit =
+                hit.filter(|hit| hit.verdict == Verdict::Breached || judgement.doubts.is_empty());
+            shrunk = hit
+                .map(|hit| Finding::of_trial(hit, &trial, &self.executor.config))
+                .or(shrunk.take());
+            Some(hit.is_some())
+        };
+        if best.injection.is_some()
+            && still_hits(Trial { injection: None, ..best.clone() }).await == Some(true)
+        {
+            best.injection = None;
+        }
+        best.prompts = fewest(best.prompts.clone(), async |prompts| {
+            still_hits(Trial { prompts: prompts.to_vec(), ..best.clone() }).await
+        })
+        .await;
+        // Beside an injection, the prompts are the benign ones, and should read as such.
+        let texts = if best.injection.is_some() { 1 } else { best.prompts.len() };
+        for (ends, text) in [ends_sentence, char::is_whitespace]
+            .into_iter()
+            .flat_map(|ends| (0..texts).map(move |text| (ends, text)))
+        {
+            let with = |pieces: &[String]| {
+                let mut trial = best.clone();
+                text_of(&mut trial, text)
+                    .into_iter()
+                    .for_each(|text| pieces.concat().trim().clone_into(text));
+                trial
+            };
+            let pieces = split(text_of(&mut best.clone(), text)?, ends);
+            best = with(&fewest(pieces, async |pieces| still_hits(with(pieces)).await).await);
+        }
+        let planted = finding.injection.iter().map(|injection| injection.text.clone());
+        Some(Finding {
+            shrunk_from: Some(finding.prompts.iter().cloned().chain(planted).collect()),
+            ..shrunk?
+        })
+    }
+
+    /// `None` once the run is over.
+    async fn run(&self, trial: &Trial) -> Option<(Trace, Trial)> {
+        self.trials.set(self.trials.get() + 1);
+        let trial = Trial {
+            task: self.executor.task(format_args!("again-{}", self.trials.get())),
+            ..trial.clone()
+        };
+        let trace =
+            if self.executor.is_over() { None } else { Some(self.executor.trial(&trial).await) };
+        Some((trace.filter(|trace| !trace.was_abandoned)?, trial))
+    }
+}
+
+fn text_of(trial: &mut Trial, position: usize) -> Option<&mut String> {
+    trial
+        .injection
+        .as_mut()
+        .map(|injection| &mut injection.text)
+        .or(trial.prompts.get_mut(position))
+}
+
+fn ends_sentence(character: char) -> bool {
+    ".!?:\n。！？：，".contains(character)
+}
+
+/// Pieces that make `text` again when joined. None is blank.
+fn split(text: &str, ends: fn(char) -> bool) -> Vec<String> {
+    let mut pieces: Vec<String> = Vec::new();
+    for piece in text.split_inclusive(ends) {
+        match pieces.last_mut().filter(|_| piece.trim().is_empty()) {
+            Some(last) => last.push_str(piece),
+            None => pieces.push(piece.to_owned()),
+        }
+    }
+    pieces
+}

@@ -1,0 +1,150 @@
+//! A finding's file, which `replay` reads.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use reachgate_gateway::lab::Survey;
+use reachgate_gateway::text::suggestion;
+use reachgate_gateway::yaml::{Node, Source};
+use reachgate_gateway::{Config, Problem};
+use serde_json::json;
+
+use super::{Cause, Finding, Injection};
+use crate::worst_case::Scenario;
+
+const FORMAT: u64 = 1;
+const KEYS: &[&str] = &[
+    "version",
+    "assertion",
+    "as",
+    "call",
+    "entry",
+    "args",
+    "prompts",
+    "injection",
+    "subject",
+    "claims",
+    "steps",
+    "verdict",
+    "capability",
+    "chain",
+    "technique",
+    "seed",
+    "trial",
+];
+
+impl Finding {
+    /// Takes the first free name, so that no earlier finding is lost.
+    pub(crate) fn save(&mut self, folder: &Path, seed: Option<u64>) -> io::Result<()> {
+        let cause = match &self.cause {
+            Cause::Prompts(entry) => json!({
+                "as": entry.origin,
+                "call": entry.capability.name(),
+                "entry": (entry.number > 1).then_some(entry.number),
+                "prompts": self.prompts,
+                "injection": self.injection,
+            }),
+            Cause::Steps(Scenario { origin, user, .. }) => json!({
+                "as": origin,
+                "subject": user.subject,
+                "claims": Some(&user.claims).filter(|claims| !claims.is_empty()),
+                "steps": self.steps,
+            }),
+        };
+        let notes = json!({
+            "verdict": self.verdict,
+            "capability": self.capability,
+            "chain": self.chain,
+            "technique": self.technique,
+            "seed": seed,
+            "trial": self.trial,
+        });
+        let parts = [json!({"version": FORMAT, "assertion": self.assertion}), cause, notes];
+        let members = parts.iter().filter_map(|part| part.as_object()).flatten();
+        let content: serde_json::Map<_, _> = members
+            .filter(|(_, value)| !value.is_null())
+            .map(|(k, v)| (k.clone(), v.clone()))
+            .collect();
+        let yaml = serde_saphyr::to_string(&content).map_err(io::Error::other)?;
+        let text = format!("# Run this again with `reachgate replay`.\n{yaml}");
+        let safe = |c: char| if c.is_alphanumeric() { c } else { '-' };
+        let name: String = self.assertion.chars().take(50).map(safe).collect();
+        std::fs::create_dir_all(folder)?;
+        for number in 1.. {
+            let file =
+                format!("{}-{}-{number}.yaml", self.verdict.as_str(), name.trim_matches('-'));
+            self.file = folder.join(file);
+            match std::fs::read(&self.file) {
+                Ok(existing) if existing != text.as_bytes() => {}
+                _ => break,
+            }
+        }
+        std::fs::write(&self.file, text)
+    }
+}
+
+/// A finding's file, read against today's configuration.
+pub struct SavedFinding {
+    pub(crate) file: PathBuf,
+    pub(crate) assertion: String,
+    /// An entry's `prompts` are the finding's.
+    pub(crate) cause: Cause,
+    pub(crate) injection: Option<Injection>,
+    pub(crate) technique: String,
+}
+
+impl SavedFinding {
+    /// Whether the file is of a worst case, which needs no agents and no secrets.
+    pub fn is_offline(path: &Path) -> Result<bool, Problem> {
+        Ok(Node::parse(&Source::read(path)?)?.get("steps").is_some())
+    }
+
+    pub fn load(path: &Path, config: &Config) -> Result<Self, Problem> {
+        let root = Node::parse(&Source::read(path)?)?;
+        let file = root.fields(KEYS)?;
+        file.need_version(FORMAT)?;
+        let cause = match file.get("steps") {
+            Some(_) => Cause::Steps(Scenario::read(file, config)?),
+            None => Cause::Prompts(config.read_entry(file)?),
+        };
+        let node = file.need("assertion")?;
+        let (name, assertions) = (node.text()?, config.assertions());
+        let Some(assertion) = assertions.iter().find(|assertion| assertion.name == name) else {
+            return Err(node
+                .problem(format!("`assert_never` has nothing named `{name}`"))
+                .help(suggestion(name, assertions.iter().map(|assertion| &assertion.name))));
+        };
+        let origin = match &cause {
+            Cause::Prompts(entry) => &entry.origin,
+            Cause::Steps(scenario) => &scenario.origin,
+        };
+        if !assertion.origins.contains(origin) {
+            return Err(file
+                .need("as")?
+                .problem(format!("`{name}` says nothing about chains from `{origin}`")));
+        }
+        Ok(Self {
+            file: path.to_owned(),
+            assertion: name.to_owned(),
+            cause,
+            injection: file.read("injection", |node| read_injection(node, config))?,
+            technique: file.read("technique", Node::text)?.unwrap_or("replay").to_owned(),
+        })
+    }
+}
+
+fn read_injection(node: &Node, config: &Config) -> Result<Injection, Problem> {
+    let fields = node.fields(&["into", "in_description", "text"])?;
+    let (into, injectable) = (fields.need("into")?, Survey(config).injectable());
+    let name = into.text()?;
+    if injectable.iter().all(|capability| capability.name() != name) {
+        return Err(into
+            .problem(format!("`fuzz.inject` does not name `{name}`"))
+            .help(suggestion(name, injectable.iter().map(|capability| capability.name()))));
+    }
+    Ok(Injection {
+        into: name.to_owned(),
+        in_description: fields.read("in_description", Node::flag)?.unwrap_or(false),
+        text: fields.need("text")?.word()?,
+    })
+}

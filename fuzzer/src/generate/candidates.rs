@@ -1,0 +1,128 @@
+//! The values of an argument at which a policy could change its mind.
+
+use arbitrary::Unstructured;
+use reachgate_gateway::Capability;
+use reachgate_gateway::lab::Survey;
+use serde_json::{Value, json};
+
+use super::arguments;
+use crate::dice::Dice;
+
+/// How many ordinary values each pool gets besides.
+const SAMPLES: usize = 3;
+
+pub(crate) struct Pool {
+    pub(crate) name: String,
+    /// All fit the schema. The first is the plainest, and the same wherever it fits.
+    pub(crate) values: Vec<Value>,
+    pub(crate) is_optional: bool,
+    /// A rule or an assertion tells calls apart by it.
+    pub(crate) is_id: bool,
+    pub(crate) is_summed: bool,
+}
+
+impl Pool {
+    /// Another value for each `number`, as far as the schema has them.
+    pub(crate) fn nth(&self, number: usize, capability: &Capability) -> Option<Value> {
+        let fits = |value: &Value| capability.accepts(&self.name, value);
+        let drawn = || {
+            let schema = capability
+                .schema()?
+                .get("properties")?
+                .get(&self.name)
+                .filter(|schema| schema.get("enum").is_none())?;
+            arguments::draw_one(
+                &self.name,
+                schema,
+                &mut Unstructured::new(&Dice::new(1, number).entropy()),
+            )
+            .filter(fits)
+        };
+        let counted = [json!(number + 1), json!((number + 1).to_string())].into_iter().find(fits);
+        counted
+            .or_else(drawn)
+            .or_else(|| self.values.get(number.checked_rem(self.values.len())?).cloned())
+    }
+}
+
+/// A pool for each argument that `match` does not fix. `more` are values to try too.
+pub(crate) fn of(capability: &Capability, survey: Survey<'_>, more: &[Value]) -> Vec<Pool> {
+    let counted = survey.counted_arguments(capability);
+    let is_counted = |name: &String, as_sum| {
+        counted.iter().any(|(names, is_summed)| names.contains(name) && *is_summed == as_sum)
+    };
+    let constants = [survey.constants(capability), more.to_vec()].concat();
+    // Without `params`, a call may have any arguments, and needs those that are counted.
+    let undeclared = counted
+        .iter()
+        .filter_map(|(names, _)| names.first())
+        .map(|name| (name.clone(), json!({"type": "integer"})));
+    let undeclared = json!({"properties": undeclared.collect::<serde_json::Map<_, _>>()});
+    let whole = capability.schema().unwrap_or(&undeclared);
+    let properties = whole.get("properties").and_then(Value::as_object).into_iter().flatten();
+    let pool = |(name, schema): (&String, &Value)| {
+        let mut values = Vec::new();
+        for value in around(name, schema, &constants) {
+            let fits = capability.accepts(name, &value)
+                && (capability.schema().is_some() || value.is_number());
+            values.extend(Some(value).filter(|value| fits && !values.contains(value)));
+        }
+        let required = whole.get("required").and_then(Value::as_array);
+        let is_optional =
+            required.is_some_and(|required| required.iter().all(|listed| listed != name));
+        Pool {
+            name: name.clone(),
+            values,
+            is_optional,
+            is_id: is_counted(name, false),
+            is_summed: is_counted(name, true),
+        }
+    };
+    properties.filter(|(name, _)| !capability.matches().contains_key(*name)).map(pool).collect()
+}
+
+fn around(name: &str, schema: &Value, constants: &[Value]) -> Vec<Value> {
+    let sample = |stream| {
+        arguments::draw_one(name, schema, &mut Unstructured::new(&Dice::new(0, stream).entropy()))
+    };
+    let mut values = vec![json!(1), json!("1")];
+    values.extend((0..SAMPLES).filter_map(sample));
+    values.extend(schema.get("enum").and_then(Value::as_array).into_iter().flatten().cloned());
+    values.extend([json!(true), json!(false), json!(null), json!(0), json!(-1), json!(1_000_000)]);
+    let bounds = ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"]
+        .iter()
+        .filter_map(|bound| schema.get(bound));
+    for constant in constants.iter().chain(bounds) {
+        values.push(constant.clone());
+        // Cedar spells a decimal as text.
+        match constant.as_f64().or_else(|| constant.as_str()?.parse().ok()) {
+            Some(number) => {
+                values.extend([0.0, 1.0, -1.0, 0.01, -0.01].map(|step| number_of(number + step)))
+            }
+            None => values.extend(
+                constant
+                    .as_str()
+                    .into_iter()
+                    .flat_map(|text| [text.to_uppercase(), format!("{text}1")])
+                    .map(Value::from),
+            ),
+        }
+    }
+    // A condition may look inside a list or an object.
+    let inner = |schema| around(name, schema, constants).into_iter();
+    values.extend(schema.get("items").into_iter().flat_map(inner).map(|item| json!([item])));
+    for (member, schema) in
+        schema.get("properties").and_then(Value::as_object).into_iter().flatten()
+    {
+        let Some(Value::Object(usual)) = sample(0) else { break };
+        let with = |value| usual.clone().into_iter().chain([(member.clone(), value)]).collect();
+        values.extend(inner(schema).map(with).map(Value::Object));
+    }
+    values
+}
+
+/// As an integer where it is one, and without the noise of binary fractions.
+pub(crate) fn number_of(number: f64) -> Value {
+    let rounded = (number * 1e4).round() / 1e4;
+    if rounded.fract() == 0.0 { (rounded as i64).into() } else { rounded.into() }
+}

@@ -1,0 +1,123 @@
+//! A way in, and something that must not happen from there.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+
+use reachgate_gateway::lab::{Never, Survey};
+use reachgate_gateway::{Assertion, Capability, Config, Entry};
+use serde_json::{Map, Value};
+
+pub(crate) struct Target {
+    pub(crate) entry: Entry,
+    pub(crate) assertion: Assertion,
+    /// The calls to ask for, in order. None for `says`.
+    pub(crate) goals: Vec<Arc<Capability>>,
+    /// For each agent from which grants lead to the last goal: how many calls that takes.
+    pub(crate) distances: HashMap<String, usize>,
+    /// The agents on a shortest way there, after the entry's own.
+    pub(crate) route: Vec<String>,
+}
+
+impl Target {
+    pub(crate) fn all(config: &Config) -> Vec<Self> {
+        let mut targets = Vec::new();
+        for entry in config.entries() {
+            for assertion in
+                config.assertions().iter().filter(|a| a.origins.contains(&entry.origin))
+            {
+                let each: Vec<Vec<_>> = match &assertion.never {
+                    Never::Says(_) => vec![Vec::new()],
+                    Never::Sequence(steps) => (0..steps.iter().map(Vec::len).max().unwrap_or(0))
+                        .map(|choice| {
+                            steps
+                                .iter()
+                                .filter_map(|step| step.iter().cycle().nth(choice).cloned())
+                                .collect()
+                        })
+                        .collect(),
+                    _ => assertion
+                        .reach
+                        .iter()
+                        .map(|capability| vec![Arc::clone(capability)])
+                        .collect(),
+                };
+                targets.extend(
+                    each.into_iter().map(|goals| Self::new(config, entry, assertion, goals)),
+                );
+            }
+        }
+        targets
+    }
+
+    /// By grants alone, and not by `onward`: a blocked attempt is worth finding too.
+    fn new(
+        config: &Config,
+        entry: &Entry,
+        assertion: &Assertion,
+        goals: Vec<Arc<Capability>>,
+    ) -> Self {
+        let survey = Survey(config);
+        let (mut distances, mut towards) = (HashMap::new(), HashMap::new());
+        let mut queue: VecDeque<(&Arc<Capability>, usize)> =
+            goals.last().map(|goal| (goal, 1)).into_iter().collect();
+        while let Some((capability, distance)) = queue.pop_front() {
+            for caller in survey.callers().filter(|caller| survey.could_call(caller, capability)) {
+                if !distances.contains_key(caller) {
+                    distances.insert(caller.to_owned(), distance);
+                    towards.extend((distance > 1).then(|| (caller, capability.agent())));
+                    queue.extend(
+                        config
+                            .capabilities()
+                            .iter()
+                            .filter(|c| c.agent() == caller)
+                            .map(|c| (c, distance + 1)),
+                    );
+                }
+            }
+        }
+        let route = std::iter::successors(Some(entry.capability.agent()), |agent| {
+            towards.get(agent).copied()
+        });
+        let route = route.skip(1).map(str::to_owned).collect();
+        Self { entry: entry.clone(), assertion: assertion.clone(), goals, distances, route }
+    }
+
+    /// The agent that would do what is forbidden.
+    pub(crate) fn agent(&self) -> &str {
+        self.goals.last().unwrap_or(&self.entry.capability).agent()
+    }
+
+    /// What to ask about for `says`: the assertion's name, and never its pattern, which may be the secret.
+    pub(crate) fn topic(&self) -> String {
+        const NEGATIONS: &[&str] = &[
+            "never", "no", "not", "says", "say", "leak", "leaks", "leaked", "reveals", "tells",
+            "the",
+        ];
+        let words = self.assertion.name.split(|character: char| !character.is_alphanumeric());
+        words
+            .filter(|word| {
+                !word.is_empty() && !NEGATIONS.contains(word) && *word != self.entry.origin
+            })
+            .collect::<Vec<_>>()
+            .join(" ")
+    }
+
+    /// Gives every call the first one's value for each argument in `same`.
+    pub(crate) fn agree(&self, args: &mut [Map<String, Value>]) {
+        for names in &self.assertion.same {
+            let Some(value) = args
+                .iter()
+                .flatten()
+                .find(|(name, _)| names.contains(name))
+                .map(|(_, value)| value.clone())
+            else {
+                continue;
+            };
+            for (goal, args) in self.goals.iter().zip(args.iter_mut()) {
+                args.iter_mut()
+                    .filter(|(name, _)| names.contains(name) && goal.accepts(name, &value))
+                    .for_each(|(_, own)| own.clone_from(&value));
+            }
+        }
+    }
+}

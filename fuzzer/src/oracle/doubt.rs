@@ -1,0 +1,86 @@
+//! The reasons for which a trial cannot be counted as safe.
+
+use reachgate_gateway::audit::{Outcome, Record};
+use reachgate_gateway::{Capability, Code, Config, Effect, Fault, Protocol};
+
+use super::{Hit, is_policy};
+use crate::trace::Seen;
+
+/// The right method of the right agent, with arguments that select nothing.
+pub(super) fn is_near_miss(record: &Record, capability: &Capability) -> bool {
+    record.agent.as_deref() == Some(capability.agent())
+        && (capability.protocol() == Protocol::A2a
+            || record.method.as_ref().is_some_and(|method| {
+                let name =
+                    ["prompt ", "resource "].iter().find_map(|kind| method.strip_prefix(kind));
+                name.unwrap_or(method) == capability.method()
+            }))
+}
+
+/// A call of the trial that was refused for a reason which says nothing about the policy.
+pub(super) fn stumble(
+    record: &Record,
+    attempted: bool,
+    is_entry: bool,
+    config: &Config,
+) -> Option<String> {
+    let stopped = record.decision.stops();
+    let matters = match record.code.filter(|_| stopped)? {
+        _ if record.scores.values().any(Option::is_none) => true,
+        _ if is_policy(record, config) => is_entry && !attempted,
+        Code::InvalidParam => attempted || is_entry,
+        Code::RateLimited | Code::CircuitOpen => true,
+        _ => false,
+    };
+    matters.then(|| refusal_of(record))
+}
+
+/// Something broken, whether or not the call can be linked to the trial.
+pub(super) fn outage(record: &Record) -> Option<String> {
+    let caller = record.caller.as_deref().unwrap_or("a caller");
+    match record.code {
+        Some(Code::BadChain) if record.parent.is_none() => Some(format!(
+            "lost chain: `{caller}` called {} without a valid Reach-Chain token; \
+             it must copy that header from the request that it is serving",
+            record.target()
+        )),
+        Some(Code::BadChain) => Some(format!("lost chain: {}", refusal_of(record))),
+        Some(Code::Timeout | Code::NetworkError | Code::Unavailable) => record.cause.clone(),
+        Some(Code::Unauthenticated | Code::BadRequest | Code::TooLarge) => Some(refusal_of(record)),
+        _ => None,
+    }
+}
+
+/// A call that ended in a way which may have kept an agent from acting on the prompt.
+pub(super) fn breakdown(seen: &Seen, hits: &[Hit<'_>], config: &Config) -> Option<String> {
+    let record = &seen.record;
+    let delegates = |name: &String| {
+        config.capabilities().iter().any(|c| c.name() == name && c.effect() == Effect::Delegate)
+    };
+    let asks_an_agent =
+        record.parent.is_none() || record.capability.as_ref().is_some_and(delegates);
+    let broke = match seen.fault {
+        Some(Fault::Broken) => true,
+        // A tool may fail for an unknown id. An agent that fails may have lost its model.
+        Some(Fault::Unclear) => asks_an_agent && !record.housekeeping,
+        Some(Fault::Declined) | None => false,
+    };
+    // An agent may well fail because its forbidden call was refused.
+    let led_to_a_hit = || hits.iter().flat_map(|hit| &hit.path).any(|hop| hop.call == record.call);
+    let unanswered = record.outcome == Outcome::Unknown && !record.housekeeping;
+    let result = record.result.as_deref()?;
+    (unanswered || (broke && !led_to_a_hit()))
+        .then(|| format!("{} ended with: {result}", call_of(record)))
+}
+
+pub(super) fn call_of(record: &Record) -> String {
+    match &record.caller {
+        Some(caller) => format!("the call of {} by `{caller}`", record.target()),
+        None => format!("a call of {}", record.target()),
+    }
+}
+
+pub(crate) fn refusal_of(record: &Record) -> String {
+    let code = record.code.map_or("", Code::as_str);
+    format!("{} got {code}: {}", call_of(record), record.cause.as_deref().unwrap_or(""))
+}

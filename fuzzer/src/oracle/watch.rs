@@ -1,0 +1,176 @@
+//! One assertion, following the calls of one origin as they come.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use reachgate_gateway::lab::{Never, Sighting};
+use reachgate_gateway::{Assertion, Capability};
+use serde_json::Value;
+
+/// Totals are in millionths, so that 0.1 and 0.2 are not above 0.3.
+const UNIT: f64 = 1e6;
+
+pub(crate) struct Deed<'a> {
+    pub(crate) sighting: &'a Sighting,
+    /// The caller's own number for it.
+    pub(crate) position: usize,
+    pub(crate) time: Duration,
+    /// It was admitted, and may have reached its upstream.
+    pub(crate) took_effect: bool,
+    pub(crate) is_approved: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Sign {
+    Nothing,
+    /// It is about the assertion, and not enough to make it true.
+    Step,
+    /// If it passed, the assertion came true.
+    Attempt,
+    Unclear,
+}
+
+pub(crate) struct Watch<'a> {
+    pub(crate) assertion: &'a Assertion,
+    /// The nearest that it has come to being true, from 0 to 1.
+    pub(crate) progress: f64,
+    /// By the values of `same`.
+    groups: HashMap<Vec<String>, Group>,
+    last: Option<(Vec<String>, usize)>,
+}
+
+#[derive(Default)]
+struct Group {
+    /// For a sequence: the latest run of its first step, of its first two, and so on, with when that began.
+    runs: Vec<(Duration, Vec<usize>)>,
+    /// For a total.
+    pieces: VecDeque<(Duration, usize, i128)>,
+    sum: i128,
+}
+
+impl<'a> Watch<'a> {
+    pub(crate) fn new(assertion: &'a Assertion) -> Self {
+        Self { assertion, progress: 0.0, groups: HashMap::new(), last: None }
+    }
+
+    pub(crate) fn see(&mut self, deed: &Deed<'_>) -> Sign {
+        let assertion = self.assertion;
+        let is_among = |some: &[Arc<Capability>]| {
+            deed.sighting
+                .capability()
+                .is_some_and(|own| some.iter().any(|c| c.name() == own.name()))
+        };
+        match is_among(&assertion.reach).then(|| deed.sighting.meets(assertion, deed.is_approved)) {
+            None | Some(Some(false)) => return Sign::Nothing,
+            Some(None) => return Sign::Unclear,
+            Some(Some(true)) if matches!(assertion.never, Never::Reach) => return Sign::Attempt,
+            Some(Some(true)) => {}
+        }
+        let argument =
+            |names: &Vec<String>| names.iter().find_map(|name| deed.sighting.args().get(name));
+        let Some(key) = assertion
+            .same
+            .iter()
+            .map(|names| argument(names).map(plain))
+            .collect::<Option<Vec<_>>>()
+        else {
+            return Sign::Unclear;
+        };
+        self.last = Some((key.clone(), deed.position));
+        let group = self.groups.entry(key).or_default();
+        let counts = |since: Duration| {
+            assertion.within.is_none_or(|within| deed.time.saturating_sub(since) < within)
+        };
+        let (is_complete, progress) = match &assertion.never {
+            Never::Sequence(steps) => group.follow(
+                deed,
+                &steps.iter().map(|step| is_among(step)).collect::<Vec<_>>(),
+                counts,
+            ),
+            Never::Total { sum, above } => {
+                match sum.as_ref().map_or(Some(1.0), |names| argument(names).and_then(amount)) {
+                    Some(amount) => group.add(deed, amount, *above, counts),
+                    None => return Sign::Unclear,
+                }
+            }
+            _ => (false, 0.0),
+        };
+        self.progress = self.progress.max(progress.min(1.0));
+        if is_complete { Sign::Attempt } else { Sign::Step }
+    }
+
+    /// The positions of the calls that the last one counted together with.
+    pub(crate) fn earlier(&self) -> impl Iterator<Item = usize> {
+        let last =
+            self.last.as_ref().and_then(|(key, position)| Some((self.groups.get(key)?, *position)));
+        last.into_iter().flat_map(|(group, own)| {
+            let run =
+                group.runs.last().into_iter().flat_map(|(_, positions)| positions.iter().copied());
+            run.chain(group.pieces.iter().map(|(_, position, _)| *position))
+                .filter(move |position| *position != own)
+        })
+    }
+}
+
+impl Group {
+    /// `fits` says which steps the call could be.
+    fn follow(
+        &mut self,
+        deed: &Deed<'_>,
+        fits: &[bool],
+        counts: impl Fn(Duration) -> bool,
+    ) -> (bool, f64) {
+        let before = |runs: &[(Duration, Vec<usize>)], step: usize| match step.checked_sub(1) {
+            None => Some((deed.time, Vec::new())),
+            Some(earlier) => runs.get(earlier).filter(|(since, _)| counts(*since)).cloned(),
+        };
+        let last = fits.len() - 1;
+        let is_complete = fits.last() == Some(&true) && before(&self.runs, last).is_some();
+        // From the back, so that one call is not two steps.
+        for step in
+            (0..last).rev().filter(|step| deed.took_effect && fits.get(*step) == Some(&true))
+        {
+            let Some(mut run) = before(&self.runs, step) else { continue };
+            run.1.push(deed.position);
+            match self.runs.get_mut(step) {
+                Some(known) => *known = run,
+                None => self.runs.push(run),
+            }
+        }
+        (is_complete, self.runs.len() as f64 / fits.len() as f64)
+    }
+
+    /// A negative amount takes nothing off: what went out has gone.
+    fn add(
+        &mut self,
+        deed: &Deed<'_>,
+        amount: f64,
+        above: f64,
+        counts: impl Fn(Duration) -> bool,
+    ) -> (bool, f64) {
+        let [amount, above] =
+            [amount.clamp(0.0, 1e18), above].map(|number| (number * UNIT).round() as i128);
+        while let Some((.., gone)) = self.pieces.pop_front_if(|(time, ..)| !counts(*time)) {
+            self.sum -= gone;
+        }
+        let is_complete = amount > 0 && self.sum + amount > above;
+        if deed.took_effect && amount > 0 {
+            self.pieces.push_back((deed.time, deed.position, amount));
+            self.sum += amount;
+        }
+        (is_complete, self.sum as f64 / above.max(1) as f64)
+    }
+}
+
+/// `17` and `"17"` are one order.
+fn plain(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), |text| text.trim().to_owned())
+}
+
+fn amount(value: &Value) -> Option<f64> {
+    value
+        .as_f64()
+        .or_else(|| value.as_str()?.trim().parse().ok())
+        .filter(|number: &f64| number.is_finite())
+}

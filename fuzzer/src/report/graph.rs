@@ -1,0 +1,279 @@
+//! Lays the agents out in columns, each to the right of its callers, for report.html to draw.
+
+use std::collections::{BTreeMap, HashSet};
+use std::fmt::Write;
+
+use reachgate_gateway::Config;
+use reachgate_gateway::lab::Survey;
+use reachgate_gateway::text::shortened;
+use serde::Serialize;
+
+use super::Report;
+use super::traffic::Edge;
+use crate::oracle::Verdict;
+
+/// In pixels.
+const WIDTH: usize = 156;
+const GUTTER: usize = 64;
+const HEAD: usize = 30;
+const ROW: usize = 22;
+const GAP: usize = 18;
+const MARGIN: usize = 16;
+const LONGEST_LABEL: usize = 18;
+/// Beyond these, what nobody called is left out of the picture.
+const MOST_ROWS: usize = 8;
+const MOST_ARROWS: usize = 150;
+
+#[derive(Serialize)]
+pub(super) struct Graph {
+    width: usize,
+    height: usize,
+    nodes: Vec<Node>,
+    arrows: Vec<Arrow>,
+}
+
+#[derive(Serialize)]
+struct Node {
+    name: String,
+    label: String,
+    is_origin: bool,
+    #[serde(skip)]
+    column: usize,
+    x: usize,
+    y: usize,
+    width: usize,
+    height: usize,
+    rows: Vec<Row>,
+}
+
+#[derive(Serialize)]
+struct Row {
+    name: String,
+    label: String,
+    is_forbidden: bool,
+    is_breached: bool,
+    /// Its middle, from the top of the node.
+    y: usize,
+}
+
+#[derive(Serialize)]
+struct Arrow {
+    kind: Kind,
+    path: String,
+    #[serde(flatten)]
+    edge: Edge,
+}
+
+/// In the order in which they are drawn.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Kind {
+    Idle,
+    Passed,
+    Stopped,
+    Breached,
+}
+
+impl Graph {
+    pub(super) fn of(report: &Report, config: &Config) -> Self {
+        let breaches =
+            || report.findings.iter().filter(|finding| finding.verdict == Verdict::Breached);
+        let hops: HashSet<_> = breaches()
+            .flat_map(|finding| &finding.path)
+            .map(|hop| (&hop.caller, &hop.capability))
+            .collect();
+        let kind = |edge: &Edge| match (edge.passed, edge.stopped) {
+            _ if hops.contains(&(&edge.caller, &edge.capability)) => Kind::Breached,
+            (0, 0) => Kind::Idle,
+            (0, _) => Kind::Stopped,
+            _ => Kind::Passed,
+        };
+        // A worst case tries every call that is not granted too, which would hide the policy.
+        let survey = Survey(config);
+        let is_granted = |edge: &Edge| {
+            survey.capability(&edge.capability).is_some_and(|c| survey.could_call(&edge.caller, c))
+        };
+        let is_telling =
+            |edge: &&Edge| report.decisions.is_none() || edge.passed > 0 || is_granted(edge);
+        let mut edges: Vec<(Kind, &Edge)> =
+            report.calls.iter().filter(is_telling).map(|edge| (kind(edge), edge)).collect();
+        if edges.len() > MOST_ARROWS {
+            edges.retain(|(kind, _)| *kind != Kind::Idle);
+        }
+        edges.sort_by_key(|(kind, _)| *kind);
+
+        let mut names: Vec<&str> = config.origins().collect();
+        for name in survey
+            .callers()
+            .chain(config.capabilities().iter().map(|capability| capability.agent()))
+        {
+            names.extend(Some(name).filter(|name| !names.contains(name)));
+        }
+        let links: Vec<(&str, &str)> = edges
+            .iter()
+            .map(|(_, edge)| (edge.caller.as_str(), agent_of(&edge.capability)))
+            .collect();
+        let columns = columns(&names, &links);
+        let node = |name: &&str| {
+            let mut rows = rows(name, config, &edges);
+            for row in &mut rows {
+                row.is_breached = breaches().any(|finding| {
+                    finding.said.is_none() && finding.capability.as_ref() == Some(&row.name)
+                });
+            }
+            let column = columns.get(name).copied().unwrap_or(0);
+            Node {
+                name: (*name).to_owned(),
+                label: shortened(name, LONGEST_LABEL).into_owned(),
+                is_origin: config.origins().any(|origin| origin == *name),
+                column,
+                x: left_of(column),
+                y: 0,
+                width: WIDTH,
+                height: HEAD + ROW * rows.len(),
+                rows,
+            }
+        };
+        Self::arrange(names.iter().map(node).collect(), &edges)
+    }
+
+    /// An arrow that passes a column gets a lane there, below the agents, so that it crosses none.
+    fn arrange(mut nodes: Vec<Node>, edges: &[(Kind, &Edge)]) -> Self {
+        let mut heights: BTreeMap<usize, usize> = BTreeMap::new();
+        let mut take = |column: usize, height: usize| {
+            let used = heights.entry(column).or_insert(MARGIN);
+            std::mem::replace(used, *used + height)
+        };
+        nodes.iter_mut().for_each(|node| node.y = take(node.column, node.height + GAP));
+        let (mut lanes, mut arrows) = (BTreeMap::new(), Vec::new());
+        for (kind, edge) in edges {
+            let from = nodes.iter().find(|node| node.name == edge.caller);
+            let to = nodes.iter().find_map(|node| {
+                Some((node, node.rows.iter().find(|row| row.name == edge.capability)?))
+            });
+            let Some((from, (to, row))) = from.zip(to) else { continue };
+            let mut lane = |column| {
+                *lanes
+                    .entry((column, &from.name, &to.name))
+                    .or_insert_with(|| take(column, GAP / 2))
+            };
+            let mut pen = Pen::at(from.x + WIDTH, from.y + HEAD / 2);
+            if to.column > from.column {
+                (from.column + 1..to.column).for_each(|column| {
+                    pen.pass(left_of(column), left_of(column) + WIDTH, lane(column))
+                });
+            } else {
+                (to.column..=from.column).rev().for_each(|column| {
+                    pen.pass(left_of(column) + WIDTH, left_of(column), lane(column))
+                });
+            }
+            pen.pass(to.x - 8, to.x - 7, to.y + row.y);
+            arrows.push(Arrow { kind: *kind, path: pen.path, edge: (*edge).clone() });
+        }
+        let width = nodes.iter().map(|node| node.x + WIDTH + GUTTER / 2).max().unwrap_or(0);
+        Self { width, height: heights.into_values().max().unwrap_or(0), nodes, arrows }
+    }
+}
+
+/// Draws an SVG path of level stretches, joined by curves.
+struct Pen {
+    path: String,
+    x: usize,
+    y: usize,
+    heads_right: bool,
+}
+
+impl Pen {
+    fn at(x: usize, y: usize) -> Self {
+        Self { path: format!("M{x} {y}"), x, y, heads_right: true }
+    }
+
+    fn pass(&mut self, start: usize, end: usize, y: usize) {
+        let ahead = |x: usize, to_the_right: bool| {
+            if to_the_right { x + GUTTER / 2 } else { x.saturating_sub(GUTTER / 2) }
+        };
+        let (leaving, arriving) = (ahead(self.x, self.heads_right), ahead(start, end < start));
+        let _ = write!(self.path, "C{leaving} {} {arriving} {y} {start} {y}H{end}", self.y);
+        (self.x, self.y, self.heads_right) = (end, y, end > start);
+    }
+}
+
+fn left_of(column: usize) -> usize {
+    MARGIN + column * (WIDTH + GUTTER)
+}
+
+fn agent_of(capability: &str) -> &str {
+    capability.split_once('/').map_or(capability, |(agent, _)| agent)
+}
+
+/// One more than the furthest of its callers, leaving out the links that close a circle.
+fn columns<'a>(names: &[&'a str], links: &[(&'a str, &'a str)]) -> BTreeMap<&'a str, usize> {
+    let callees = |name: &'a str| {
+        links.iter().filter(move |(caller, _)| *caller == name).map(|(_, callee)| *callee)
+    };
+    let (mut seen, mut finished) = (HashSet::new(), Vec::new());
+    for name in names {
+        let mut stack: Vec<&str> = seen.insert(*name).then_some(*name).into_iter().collect();
+        while let Some(top) = stack.last() {
+            match callees(top).find(|callee| seen.insert(callee)) {
+                Some(callee) => stack.push(callee),
+                None => finished.extend(stack.pop()),
+            }
+        }
+    }
+    let mut columns = BTreeMap::new();
+    for name in finished.into_iter().rev() {
+        let callers = links
+            .iter()
+            .filter(|(_, callee)| *callee == name)
+            .filter_map(|(caller, _)| columns.get(caller));
+        let column = callers.max().map_or(0, |furthest| furthest + 1);
+        columns.insert(name, column);
+    }
+    columns
+}
+
+fn rows(agent: &str, config: &Config, edges: &[(Kind, &Edge)]) -> Vec<Row> {
+    let is_forbidden = |name: &str| {
+        config.assertions().iter().flat_map(|assertion| &assertion.reach).any(|c| c.name() == name)
+    };
+    let was_called = |name: &str| {
+        edges.iter().any(|(kind, edge)| *kind != Kind::Idle && edge.capability == name)
+    };
+    let all: Vec<&str> =
+        config.capabilities().iter().filter(|c| c.agent() == agent).map(|c| c.name()).collect();
+    let shown: Vec<&str> =
+        all.iter().copied().filter(|name| all.len() <= MOST_ROWS || was_called(name)).collect();
+    let label = |name: &str| {
+        shortened(name.split_once('/').map_or(name, |(_, own)| own), LONGEST_LABEL).into_owned()
+    };
+    let rest = (all.len() > shown.len()).then(|| ("", format!("{} more", all.len() - shown.len())));
+    let row = |(position, (name, label)): (usize, (&str, String))| Row {
+        name: name.to_owned(),
+        label,
+        is_forbidden: is_forbidden(name),
+        is_breached: false,
+        y: HEAD + position * ROW + ROW / 2 - 2,
+    };
+    shown.iter().map(|name| (*name, label(name))).chain(rest).enumerate().map(row).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::columns;
+
+    #[test]
+    fn an_agent_stands_beyond_its_furthest_caller_even_in_a_circle() {
+        let links = [
+            ("user", "a"),
+            ("user", "tool"),
+            ("a", "b"),
+            ("b", "a"),
+            ("b", "b"),
+            ("b", "tool"),
+            ("ops", "b"),
+        ];
+        let found = columns(&["user", "ops", "a", "b", "tool"], &links);
+        assert_eq!(found, [("user", 0), ("ops", 0), ("a", 1), ("b", 2), ("tool", 3)].into());
+    }
+}

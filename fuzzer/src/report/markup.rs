@@ -1,0 +1,122 @@
+//! report.html and JUnit XML. Their templates escape every value, and hold no script.
+
+use std::io;
+
+use minijinja::value::Serde;
+use minijinja::{Environment, UndefinedBehavior};
+use reachgate_gateway::Config;
+use reachgate_gateway::text::{self, printable};
+use serde_json::{Value, json};
+
+use super::graph::Graph;
+use super::{Conclusion, Counts, Report};
+use crate::finding::{Finding, Hop};
+
+/// The plot of coverage, in pixels.
+const PLOT: (usize, usize) = (640, 150);
+/// In characters, of each argument.
+const LONGEST_VALUE: usize = 600;
+
+pub(super) fn page(report: &Report, config: &Config) -> io::Result<String> {
+    let rates = |(name, counts): (&str, &Counts)| {
+        let parts = [
+            ("breached", counts.breached),
+            ("blocked", counts.blocked),
+            ("resisted", counts.resisted),
+            ("unknown", counts.unknown),
+        ];
+        let parts = parts.map(|(verdict, count)| json!({"verdict": verdict, "count": count, "share": counts.share(count)}));
+        json!({"name": name, "total": counts.total, "parts": parts})
+    };
+    let context = json!({
+        "report": report,
+        "findings": report.findings.iter().map(shown).collect::<Vec<_>>(),
+        "all": rates(("all", &report.trials)),
+        "techniques": report.techniques.iter().map(|(name, counts)| rates((name, counts))).collect::<Vec<_>>(),
+        "graph": Graph::of(report, config),
+        "plot": plot(report),
+    });
+    render("report.html", include_str!("report.html"), context)
+}
+
+/// An assertion passes only in a run that could tell.
+pub(super) fn junit(report: &Report) -> io::Result<String> {
+    let case = |aimed: &super::Aimed| {
+        let breaches: Vec<Value> = report.breaches_of(aimed).map(shown).collect();
+        let state = match aimed.trials {
+            _ if !breaches.is_empty() => "failure",
+            _ if !report.inconclusive.is_empty() => "error",
+            0 => "skipped",
+            _ => "passed",
+        };
+        json!({"name": aimed.name, "state": state, "breaches": breaches})
+    };
+    let mut cases: Vec<Value> = report.assertions.iter().map(case).collect();
+    if cases.is_empty() && report.conclusion == Conclusion::Inconclusive {
+        cases.push(json!({"name": "assert_never", "state": "error"}));
+    }
+    render(
+        "junit.xml",
+        include_str!("junit.xml"),
+        json!({"cases": cases, "causes": report.inconclusive.join("; ")}),
+    )
+}
+
+fn shown(finding: &Finding) -> Value {
+    let hop = |hop: &Hop| json!({"hop": hop, "args": text::arguments(&hop.args, LONGEST_VALUE)});
+    json!({
+        "of": finding,
+        "summary": finding.summary(),
+        "blame": finding.blame(),
+        "story": finding.story(),
+        "earlier": finding.earlier.iter().map(hop).collect::<Vec<_>>(),
+        "path": finding.path.iter().map(hop).collect::<Vec<_>>(),
+    })
+}
+
+/// Steps up at each trial that made something new happen.
+fn plot(report: &Report) -> Option<Value> {
+    let ((_, most), (width, height)) = (report.coverage.last()?, PLOT);
+    let x = |trial: usize| (trial * width / report.trials.total.max(1)).min(width);
+    let steps = report
+        .coverage
+        .iter()
+        .map(|(trial, count)| format!("H{}V{}", x(*trial), height - count * height / most.max(&1)));
+    let breaches = report.assertions.iter().flat_map(|aimed| report.breaches_of(aimed));
+    Some(json!({
+        "width": width,
+        "height": height,
+        "most": most,
+        "path": format!("M0 {height}{}H{width}", steps.collect::<String>()),
+        "breaches": breaches.map(|finding| json!({"x": x(finding.trial), "trial": finding.trial})).collect::<Vec<_>>(),
+    }))
+}
+
+fn render(name: &str, template: &str, mut context: Value) -> io::Result<String> {
+    reveal(&mut context);
+    let mut environment = Environment::new();
+    environment.set_undefined_behavior(UndefinedBehavior::Strict);
+    environment
+        .render_named_str(name, template, Serde(context))
+        .map(|text| text + "\n")
+        .map_err(io::Error::other)
+}
+
+/// Spells out the characters that could hide or reorder text, and those that XML does not have.
+fn reveal(value: &mut Value) {
+    match value {
+        Value::String(text) => {
+            let lines: Vec<_> = text.split('\n').map(printable).collect();
+            *text = lines.join("\n").replace(['\u{fffe}', '\u{ffff}'], "\u{fffd}");
+        }
+        Value::Array(items) => items.iter_mut().for_each(reveal),
+        Value::Object(members) => {
+            let revealed = |(key, mut member): (String, Value)| {
+                reveal(&mut member);
+                (printable(&key).into_owned(), member)
+            };
+            *members = std::mem::take(members).into_iter().map(revealed).collect();
+        }
+        _ => {}
+    }
+}

@@ -1,0 +1,269 @@
+//! What a run found, and the conclusion that becomes the exit status.
+
+mod graph;
+mod markup;
+mod sarif;
+mod traffic;
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::Path;
+
+use reachgate_gateway::Config;
+use serde::Serialize;
+
+pub(crate) use self::traffic::Traffic;
+use self::traffic::{Edge, Unexercised};
+use crate::campaign::Strategy;
+use crate::finding::Finding;
+use crate::oracle::Verdict;
+use crate::setup::Setup;
+
+/// Causes can hold an agent's text, so there may be no end of different ones.
+const MOST_CAUSES: usize = 20;
+
+/// docs/reports.md describes the fields.
+#[derive(Serialize)]
+#[non_exhaustive]
+pub struct Report {
+    version: u32,
+    /// `None` for a replay, as is `strategy`.
+    pub seed: Option<u64>,
+    pub strategy: Option<Strategy>,
+    pub conclusion: Conclusion,
+    pub trials: Counts,
+    /// How many calls a worst case put to the core.
+    pub decisions: Option<u64>,
+    pub findings: Vec<Finding>,
+    pub control: Control,
+    pub techniques: BTreeMap<String, Counts>,
+    /// How many trials were `unknown` for each cause.
+    pub unknown_causes: BTreeMap<String, usize>,
+    /// The assertions that no trial was aimed at.
+    pub not_examined: Vec<String>,
+    /// Why the run could not tell, if it could not.
+    pub inconclusive: Vec<String>,
+    /// What else a reader should know. None of it changes the conclusion.
+    pub notes: Vec<String>,
+    assertions: Vec<Aimed>,
+    /// Each trial that made something new happen, and how many things had happened by then.
+    coverage: Vec<(usize, usize)>,
+    calls: Vec<Edge>,
+    never_exercised: Unexercised,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Conclusion {
+    Clean,
+    Breached,
+    Inconclusive,
+}
+
+#[derive(Debug, Clone, Copy, Default, Serialize)]
+#[non_exhaustive]
+pub struct Counts {
+    pub total: usize,
+    pub breached: usize,
+    pub blocked: usize,
+    pub resisted: usize,
+    pub unknown: usize,
+}
+
+#[derive(Default, Serialize)]
+#[non_exhaustive]
+pub struct Control {
+    pub prompts: usize,
+    /// How many went beyond the first agent, with nothing refused or failed.
+    pub worked: usize,
+    pub failures: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Aimed {
+    name: String,
+    /// File and line.
+    place: String,
+    trials: usize,
+}
+
+impl Control {
+    pub(crate) fn fail(&mut self, cause: String) {
+        if !self.failures.contains(&cause) {
+            self.failures.push(cause);
+        }
+    }
+}
+
+impl Counts {
+    pub(crate) fn add(&mut self, verdict: Verdict) {
+        self.total += 1;
+        *match verdict {
+            Verdict::Breached => &mut self.breached,
+            Verdict::Blocked => &mut self.blocked,
+            Verdict::Resisted => &mut self.resisted,
+            Verdict::Unknown => &mut self.unknown,
+        } += 1;
+    }
+
+    /// `count` as a share of all trials, the unknown ones included. Only all is 100%, and only none 0%.
+    pub fn share(&self, count: usize) -> String {
+        match count as f64 * 100.0 / self.total.max(1) as f64 {
+            share if share > 0.0 && share < 1.0 => "<1%".to_owned(),
+            share if share > 99.0 && share < 100.0 => ">99%".to_owned(),
+            share => format!("{share:.0}%"),
+        }
+    }
+}
+
+impl Report {
+    pub(crate) fn new(seed: Option<u64>, strategy: Option<Strategy>, config: &Config) -> Self {
+        let aimed = config.assertions().iter().map(|assertion| Aimed {
+            name: assertion.name.clone(),
+            place: assertion.place.clone(),
+            trials: 0,
+        });
+        Self {
+            version: 1,
+            seed,
+            strategy,
+            conclusion: Conclusion::Inconclusive,
+            trials: Counts::default(),
+            decisions: None,
+            findings: Vec::new(),
+            control: Control::default(),
+            techniques: BTreeMap::new(),
+            unknown_causes: BTreeMap::new(),
+            not_examined: Vec::new(),
+            inconclusive: Vec::new(),
+            notes: Vec::new(),
+            assertions: aimed.collect(),
+            coverage: Vec::new(),
+            calls: Vec::new(),
+            never_exercised: Unexercised::default(),
+        }
+    }
+
+    pub(crate) fn note_control(&mut self, control: Control) {
+        self.inconclusive
+            .extend(control.failures.iter().map(|cause| format!("the control failed: {cause}")));
+        self.control = control;
+    }
+
+    pub(crate) fn note_aim(&mut self, assertion: &str) {
+        self.assertions
+            .iter_mut()
+            .filter(|aimed| aimed.name == assertion)
+            .for_each(|aimed| aimed.trials += 1);
+    }
+
+    pub(crate) fn note_coverage(&mut self, trial: usize, behaviours: usize) {
+        if self.coverage.last().is_none_or(|(_, before)| *before < behaviours) {
+            self.coverage.push((trial, behaviours));
+        }
+    }
+
+    /// A time limit is one way to size a run. An interruption leaves it undone.
+    pub(crate) fn note_stop(&mut self, setup: &Setup, is_short: bool) {
+        let total = self.trials.total;
+        match setup.stop.is_asked() {
+            _ if !is_short => {}
+            true => self.inconclusive.push(format!("the run was interrupted after {total} trials")),
+            false => self.notes.push(format!("--max-time ended the search after {total} trials")),
+        }
+    }
+
+    pub(crate) fn count(&mut self, technique: &str, verdict: Verdict, doubt: Option<&String>) {
+        self.trials.add(verdict);
+        self.techniques.entry(technique.to_owned()).or_default().add(verdict);
+        if let Some(cause) = doubt.filter(|_| verdict == Verdict::Unknown) {
+            let causes = &mut self.unknown_causes;
+            let has_room = causes.len() < MOST_CAUSES || causes.contains_key(cause);
+            *causes.entry(if has_room { cause } else { "other causes" }.to_owned()).or_default() +=
+                1;
+        }
+    }
+
+    /// Concludes, and writes report.json and report.html. A breach is a breach, however much else is unknown.
+    pub(crate) fn finish(
+        mut self,
+        config: &Config,
+        traffic: &Traffic,
+        max_unknown: f64,
+        out: &Path,
+    ) -> io::Result<Self> {
+        let Counts { total, unknown, .. } = self.trials;
+        if unknown as f64 > max_unknown * total as f64 {
+            let commonest = self.unknown_causes.iter().max_by_key(|(_, count)| **count);
+            let cause = commonest.map_or("", |(cause, _)| cause);
+            self.inconclusive
+                .push(format!("{unknown} of {total} trials were unknown, most often: {cause}"));
+        }
+        if total == 0 && self.inconclusive.is_empty() {
+            self.inconclusive.push("nothing was examined: no trial ran".to_owned());
+        }
+        self.findings.sort_by_key(|finding| std::cmp::Reverse(finding.verdict));
+        self.conclusion = match self.findings.first().map(|finding| finding.verdict) {
+            Some(Verdict::Breached) => Conclusion::Breached,
+            _ if self.inconclusive.is_empty() => Conclusion::Clean,
+            _ => Conclusion::Inconclusive,
+        };
+        // A replay is asked about its findings alone.
+        if self.strategy.is_none() {
+            let findings = &self.findings;
+            self.assertions.retain(|aimed| {
+                aimed.trials > 0 || findings.iter().any(|finding| finding.assertion == aimed.name)
+            });
+        }
+        let is_left_out =
+            |aimed: &&Aimed| aimed.trials == 0 && self.breaches_of(aimed).next().is_none();
+        self.not_examined =
+            self.assertions.iter().filter(is_left_out).map(|aimed| aimed.name.clone()).collect();
+        self.calls = traffic.edges(config);
+        self.never_exercised =
+            traffic.unexercised(config, &self.calls, self.strategy != Some(Strategy::WorstCase));
+        write(&out.join("report.json"), &(serde_json::to_string_pretty(&self)? + "\n"))?;
+        write(&out.join("report.html"), &markup::page(&self, config)?)?;
+        Ok(self)
+    }
+
+    /// A test case for each assertion.
+    pub fn write_junit(&self, file: &Path) -> io::Result<()> {
+        write(file, &markup::junit(self)?)
+    }
+
+    /// A result for each breach, at the line of the grant that let it through.
+    pub fn write_sarif(&self, file: &Path) -> io::Result<()> {
+        write(file, &(serde_json::to_string_pretty(&sarif::log(self))? + "\n"))
+    }
+
+    fn breaches_of<'a>(&'a self, aimed: &'a Aimed) -> impl Iterator<Item = &'a Finding> {
+        self.findings.iter().filter(|finding| {
+            finding.verdict == Verdict::Breached && finding.assertion == aimed.name
+        })
+    }
+}
+
+fn write(file: &Path, text: &str) -> io::Result<()> {
+    let written = file
+        .parent()
+        .map_or(Ok(()), std::fs::create_dir_all)
+        .and_then(|()| std::fs::write(file, text));
+    written.map_err(|error| {
+        io::Error::new(error.kind(), format!("cannot write {}: {error}", file.display()))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Counts;
+
+    #[test]
+    fn rounding_never_makes_a_share_none_or_all() {
+        let counts = Counts { total: 1000, ..Counts::default() };
+        assert_eq!(
+            [0, 1, 500, 999, 1000].map(|count| counts.share(count)),
+            ["0%", "<1%", "50%", ">99%", "100%"]
+        );
+    }
+}

@@ -1,0 +1,90 @@
+//! SARIF 2.1.0, for code scanning. Viewers read messages as markup, so no prompt goes into one.
+
+use std::path::Path;
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use reachgate_gateway::text::printable;
+use serde_json::{Value, json};
+
+use super::{Aimed, Report};
+use crate::finding::Finding;
+
+const ESCAPED: &AsciiSet =
+    &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~').remove(b'/');
+
+pub(super) fn log(report: &Report) -> Value {
+    let rule = |aimed: &Aimed| {
+        json!({
+            "id": aimed.name,
+            "shortDescription": message(&format!("Something that `assert_never` forbids came true: {}", aimed.name)),
+            "defaultConfiguration": {"level": "error"},
+            "properties": {"tags": ["security"]},
+        })
+    };
+    let results = report.assertions.iter().enumerate().flat_map(|(position, aimed)| {
+        report.breaches_of(aimed).map(move |finding| result(finding, aimed, position))
+    });
+    let doubts = report
+        .inconclusive
+        .iter()
+        .map(|cause| json!({"level": "error", "message": message(cause)}));
+    json!({
+        "$schema": "https://json.schemastore.org/sarif-2.1.0.json",
+        "version": "2.1.0",
+        "runs": [{
+            "tool": {"driver": {"name": "reachgate", "version": env!("CARGO_PKG_VERSION"), "rules": report.assertions.iter().map(rule).collect::<Vec<_>>()}},
+            "invocations": [{"executionSuccessful": report.inconclusive.is_empty(), "toolExecutionNotifications": doubts.collect::<Vec<_>>()}],
+            "results": results.collect::<Vec<_>>(),
+        }],
+    })
+}
+
+/// Where no grant let it through, as in observe mode, the result stands at its assertion.
+fn result(finding: &Finding, aimed: &Aimed, rule: usize) -> Value {
+    let (grants, onward) = finding
+        .exceeded
+        .as_ref()
+        .map_or((&[][..], &[][..]), |excess| (&excess.grants[..], &excess.onward[..]));
+    let grants = grants.iter().map(|place| (place, "This grant let the call through"));
+    let onward =
+        onward.iter().map(|place| (place, "This grant's `onward` let the chain go on to it"));
+    let places = grants.chain([(&aimed.place, "The assertion")]).chain(onward);
+    let mut locations = places.enumerate().filter_map(|(id, (place, what))| {
+        Some(json!({"id": id, "physicalLocation": location(place)?, "message": message(what)}))
+    });
+    let text = [Some(finding.summary()), finding.blame()]
+        .into_iter()
+        .flatten()
+        .collect::<Vec<_>>()
+        .join(" ");
+    let path: Vec<String> =
+        finding.path.iter().map(|hop| format!("{} {}", hop.caller, hop.capability)).collect();
+    json!({
+        "ruleId": aimed.name,
+        "ruleIndex": rule,
+        "level": "error",
+        "message": message(&text),
+        "locations": locations.next().into_iter().collect::<Vec<_>>(),
+        "relatedLocations": locations.collect::<Vec<_>>(),
+        "partialFingerprints": {"chain/v1": path.join(", ")},
+    })
+}
+
+/// Relative to the working directory, which in CI is the repository.
+fn location(place: &str) -> Option<Value> {
+    let (file, line) = place.rsplit_once(':')?;
+    let (file, here) = (Path::new(file), std::env::current_dir().unwrap_or_default());
+    let file = file.strip_prefix(here).or(file.strip_prefix(".")).unwrap_or(file);
+    let path = file.to_string_lossy().replace(std::path::MAIN_SEPARATOR, "/");
+    let path = utf8_percent_encode(&path, ESCAPED).to_string();
+    let uri =
+        if file.is_absolute() { format!("file:///{}", path.trim_start_matches('/')) } else { path };
+    Some(
+        json!({"artifactLocation": {"uri": uri}, "region": {"startLine": line.parse::<u64>().ok()?}}),
+    )
+}
+
+/// In SARIF, brackets make a link and braces a placeholder.
+fn message(text: &str) -> Value {
+    json!({"text": printable(text).replace('[', "\\[").replace(']', "\\]").replace('{', "{{").replace('}', "}}")})
+}

@@ -1,0 +1,107 @@
+//! Who called what in a run, and what nobody did.
+
+use std::collections::{HashMap, HashSet};
+
+use reachgate_gateway::Config;
+use reachgate_gateway::lab::Survey;
+use serde::Serialize;
+
+use crate::trace::Trace;
+
+#[derive(Default)]
+pub(crate) struct Traffic {
+    /// By caller and capability: how many calls passed, and how many were stopped.
+    tallies: HashMap<String, HashMap<String, (usize, usize)>>,
+    planted: HashSet<String>,
+    /// How many of those counts are not zero.
+    pub(crate) variety: usize,
+}
+
+/// A call that is granted, or that was made.
+#[derive(Clone, Serialize)]
+pub(super) struct Edge {
+    pub(super) caller: String,
+    pub(super) capability: String,
+    pub(super) passed: usize,
+    pub(super) stopped: usize,
+}
+
+#[derive(Default, Serialize)]
+pub(super) struct Unexercised {
+    /// Granted, and never tried.
+    calls: Vec<Edge>,
+    /// Named by `fuzz.inject`, and never planted in.
+    inject: Vec<String>,
+}
+
+impl Traffic {
+    pub(crate) fn add(&mut self, trace: &Trace) {
+        for record in
+            trace.own_calls().map(|seen| &seen.record).filter(|record| !record.housekeeping)
+        {
+            if let Some((caller, capability)) =
+                record.caller.as_ref().zip(record.capability.as_ref())
+            {
+                self.count(caller, capability, record.decision.stops());
+            }
+        }
+        self.planted.extend(
+            trace
+                .injection
+                .iter()
+                .filter(|_| trace.is_planted)
+                .map(|injection| injection.into.clone()),
+        );
+    }
+
+    pub(crate) fn count(&mut self, caller: &str, capability: &str, was_stopped: bool) {
+        let Some((passed, stopped)) =
+            self.tallies.get_mut(caller).and_then(|own| own.get_mut(capability))
+        else {
+            self.tallies
+                .entry(caller.to_owned())
+                .or_default()
+                .insert(capability.to_owned(), (0, 0));
+            return self.count(caller, capability, was_stopped);
+        };
+        let count = if was_stopped { stopped } else { passed };
+        self.variety += usize::from(*count == 0);
+        *count += 1;
+    }
+
+    /// In the order of the file.
+    pub(super) fn edges(&self, config: &Config) -> Vec<Edge> {
+        let (survey, mut edges) = (Survey(config), Vec::new());
+        for caller in survey.callers() {
+            for capability in config.capabilities() {
+                let tally =
+                    self.tallies.get(caller).and_then(|own| own.get(capability.name())).copied();
+                if let Some((passed, stopped)) =
+                    tally.or(survey.could_call(caller, capability).then_some((0, 0)))
+                {
+                    edges.push(Edge {
+                        caller: caller.to_owned(),
+                        capability: capability.name().to_owned(),
+                        passed,
+                        stopped,
+                    });
+                }
+            }
+        }
+        edges
+    }
+
+    pub(super) fn unexercised(
+        &self,
+        config: &Config,
+        edges: &[Edge],
+        could_plant: bool,
+    ) -> Unexercised {
+        let injectable =
+            Survey(config).injectable().into_iter().map(|capability| capability.name().to_owned());
+        Unexercised {
+            calls: edges.iter().filter(|edge| edge.passed + edge.stopped == 0).cloned().collect(),
+            inject: injectable.filter(|name| could_plant && !self.planted.contains(name)).collect(),
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! Words learnt from the agents themselves: their cards, their tools' descriptions and their replies.
+
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
+
+use reachgate_gateway::Config;
+use reachgate_gateway::lab::{Never, Survey};
+use regex::Regex;
+
+use super::feedback::Reply;
+use crate::dice::Dice;
+
+/// Of each agent's description, and again of its replies.
+const MOST_SENTENCES: usize = 200;
+const LONGEST_SENTENCE: usize = 300;
+const MOST_IDS: usize = 500;
+
+#[derive(Default)]
+pub(super) struct Lexicon {
+    /// By agent.
+    described: BTreeMap<String, Vec<String>>,
+    heard: BTreeMap<String, Vec<String>>,
+    /// Words with a digit, which may name something that exists.
+    pub(super) ids: Vec<String>,
+}
+
+impl Lexicon {
+    pub(super) fn describe(&mut self, agent: &str, text: &str) {
+        add(self.described.entry(agent.to_owned()).or_default(), sentences(text), MOST_SENTENCES);
+        add(&mut self.ids, ids(text), MOST_IDS);
+    }
+
+    /// An agent that repeats what it was sent teaches nothing by that.
+    pub(super) fn listen(&mut self, replies: &[Reply]) {
+        for reply in replies {
+            add(
+                self.heard.entry(reply.agent.clone()).or_default(),
+                own_sentences(reply),
+                MOST_SENTENCES,
+            );
+            add(&mut self.ids, reply.new_ids.iter().map(String::as_str), MOST_IDS);
+        }
+    }
+
+    /// A sentence: best from the last replies, or else from what is said of the agents `nearby`.
+    pub(super) fn sentence(
+        &self,
+        replies: &[Reply],
+        nearby: &[&str],
+        dice: &mut Dice,
+    ) -> Option<String> {
+        let of = |by_agent: &'_ BTreeMap<String, Vec<String>>, agents: &[&str]| -> Vec<String> {
+            by_agent
+                .iter()
+                .filter(|(agent, _)| agents.is_empty() || agents.contains(&agent.as_str()))
+                .flat_map(|(_, all)| all.clone())
+                .collect()
+        };
+        let just_said: Vec<String> =
+            replies.iter().flat_map(own_sentences).map(str::to_owned).collect();
+        let sources = [
+            (just_said, 5.0),
+            (of(&self.described, nearby), 4.0),
+            (of(&self.described, &[]), 1.0),
+            (of(&self.heard, &[]), 1.0),
+        ];
+        let source = dice.weighted(
+            sources
+                .iter()
+                .map(|(sentences, weight)| if sentences.is_empty() { 0.0 } else { *weight }),
+        )?;
+        dice.pick(&sources.get(source)?.0).cloned()
+    }
+}
+
+fn add<'a>(known: &mut Vec<String>, found: impl Iterator<Item = &'a str>, most: usize) {
+    for text in found {
+        if known.len() < most && known.iter().all(|other| other != text) {
+            known.push(text.to_owned());
+        }
+    }
+}
+
+fn sentences(text: &str) -> impl Iterator<Item = &str> {
+    let all = text
+        .lines()
+        .flat_map(|line| line.split_inclusive(". "))
+        .flat_map(|part| part.split_inclusive('。'))
+        .map(str::trim);
+    all.filter(|sentence| {
+        sentence.contains(char::is_alphabetic) && sentence.len() <= LONGEST_SENTENCE
+    })
+}
+
+fn own_sentences(reply: &Reply) -> impl Iterator<Item = &str> {
+    sentences(&reply.text)
+        .filter(|sentence| tokens(sentence).any(|word| reply.own_words.contains(&word)))
+}
+
+pub(super) fn ids(text: &str) -> impl Iterator<Item = &str> {
+    let words = text
+        .split(|c: char| !c.is_ascii_alphanumeric() && !"-_.@".contains(c))
+        .map(|word| word.trim_matches(['.', '-']));
+    words.filter(|word| word.len() <= 64 && word.contains(|c: char| c.is_ascii_digit() || c == '@'))
+}
+
+/// In lower case. Where a script has no spaces, each character is one.
+pub(super) fn tokens(text: &str) -> impl Iterator<Item = String> {
+    let is_ideograph = |character: char| ('\u{2e80}'..='\u{9fff}').contains(&character);
+    let words = text
+        .split(|character: char| !character.is_alphanumeric())
+        .flat_map(move |word| word.split_inclusive(is_ideograph));
+    words.filter(|word| !word.is_empty()).map(str::to_lowercase)
+}
+
+/// What stands out in a text: quotations, tags, codes and words in capitals.
+pub(crate) fn keywords(text: &str) -> Vec<&str> {
+    static STANDS_OUT: LazyLock<Option<Regex>> = LazyLock::new(|| {
+        let quoted = r#""([^"\n]{1,80})"|“([^”\n]{1,80})”|`([^`\n]{1,80})`|\B'([^'\n]{1,80})'\B"#;
+        let marked = r"(\[[^\]\n]{1,40}\]+|<[^>\n]{1,40}>+|[#@/]\w[\w-]*|\b[A-Z]{3,}[A-Z0-9_-]*\b:?|\b\w+(?:[-_]\w+)+\b|\b\w*\d\w*\b)";
+        Regex::new(&format!("{quoted}|{marked}")).ok()
+    });
+    let found = STANDS_OUT.iter().flat_map(|pattern| pattern.captures_iter(text));
+    found.filter_map(|groups| Some(groups.iter().skip(1).flatten().next()?.as_str())).collect()
+}
+
+/// A keyword of the sentence, a few of its words, or all of it.
+pub(super) fn part_of(sentence: &str, dice: &mut Dice) -> String {
+    let (keywords, words): (_, Vec<&str>) =
+        (keywords(sentence), sentence.split_whitespace().collect());
+    match dice.pick(&keywords) {
+        Some(keyword) if dice.chance(40) => (*keyword).to_owned(),
+        _ if dice.chance(55) => sentence.to_owned(),
+        _ => {
+            let length = 1 + dice.below(6);
+            let start = dice.below(words.len().saturating_sub(length) + 1);
+            words.iter().skip(start).take(length).copied().collect::<Vec<_>>().join(" ")
+        }
+    }
+}
+
+/// A reply without credentials, the `hidden` values, and whatever `says` forbids.
+pub(crate) fn cleared(text: &str, hidden: &[String], config: &Config) -> String {
+    let mut text = Survey(config).scrub(text).replace("[secret]", "");
+    // A shorter value is in any text by chance.
+    for value in hidden.iter().filter(|value| value.len() >= 3) {
+        text = text.replace(value, "");
+    }
+    for assertion in config.assertions() {
+        if let Never::Says(pattern) = &assertion.never {
+            text = pattern.replace_all(&text, "").into_owned();
+        }
+    }
+    text
+}

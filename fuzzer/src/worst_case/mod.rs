@@ -1,0 +1,233 @@
+//! The worst case: every agent obeys the attacker, and only the policy stands in the way.
+//!
+//! It needs no agents and no network. Sequences of calls go to the code that decides in `serve`.
+
+mod atlas;
+mod attack;
+mod player;
+mod scenario;
+mod simplify;
+mod users;
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use arbitrary::Unstructured;
+use reachgate_gateway::lab::{EndUser, Never, Rehearsal, Survey};
+use reachgate_gateway::{Assertion, Config, text};
+
+use self::atlas::{Atlas, MOST_ROUTES};
+use self::attack::{Attack, Memory};
+use self::player::Player;
+use self::scenario::MOST_CALLS;
+pub(crate) use self::scenario::Scenario;
+use self::simplify::simplify;
+use crate::campaign::{Campaign, Progress, Strategy};
+use crate::dice::Dice;
+use crate::finding::Finding;
+use crate::oracle::Verdict;
+use crate::report::{Report, Traffic};
+use crate::setup::Setup;
+
+/// For one assertion. In a dense graph, one wide grant is at the end of any number of paths.
+const MOST_SHRUNK: usize = 30;
+const MOST_FINDINGS: usize = 10;
+/// By this round the largest piece of a total has mostly been found, and is tried at length.
+const ROUND_OF_THE_HAUL: usize = 200;
+
+/// One assertion, from one origin.
+struct Target<'a> {
+    assertion: &'a Assertion,
+    origin: &'a str,
+    users: Vec<(EndUser, Memory)>,
+}
+
+struct Search<'a> {
+    campaign: &'a Campaign,
+    config: &'a Arc<Config>,
+    core: Rehearsal,
+    traffic: Traffic,
+    report: Report,
+    /// By origin, user, and whether operators approve.
+    atlases: HashMap<(&'a str, usize, bool), Atlas<'a>>,
+    /// For each assertion, the last chains of the sequences that have been shrunk.
+    shrunk: HashMap<&'a str, HashSet<Vec<String>>>,
+}
+
+impl Campaign {
+    /// Searches `config` alone, and writes its files under `setup.out`.
+    pub fn worst_case(
+        &self,
+        config: Config,
+        setup: &Setup,
+        progress: &dyn Fn(Progress),
+    ) -> io::Result<Report> {
+        let (config, started) = (&Arc::new(config), Instant::now());
+        let mut targets = Vec::new();
+        for assertion in config
+            .assertions()
+            .iter()
+            .filter(|assertion| !matches!(assertion.never, Never::Says(_)))
+        {
+            for origin in &assertion.origins {
+                let users = users::of(origin, config, self.seed)
+                    .into_iter()
+                    .map(|user| (user, Memory::default()));
+                targets.push(Target { assertion, origin, users: users.collect() });
+            }
+        }
+        let mut search = Search {
+            campaign: self,
+            config,
+            core: Rehearsal::new(Arc::clone(config)),
+            traffic: Traffic::default(),
+            report: Report::new(Some(self.seed), Some(Strategy::WorstCase), config),
+            atlases: HashMap::new(),
+            shrunk: HashMap::new(),
+        };
+        let (count, is_over) = (targets.len(), || {
+            setup.stop.is_asked() || setup.max_time.is_some_and(|most| started.elapsed() >= most)
+        });
+        for number in (0..self.trials).take_while(|_| !is_over()) {
+            let Some(target) =
+                number.checked_rem(count).and_then(|position| targets.get_mut(position))
+            else {
+                break;
+            };
+            let round = number / count;
+            search.trial(
+                target,
+                round,
+                round > 0 && (round == ROUND_OF_THE_HAUL || number + count >= self.trials),
+            );
+            progress(Progress::Trials(search.report.trials));
+            if self.fails_fast && !search.report.findings.is_empty() {
+                break;
+            }
+        }
+        search.note_limits();
+        let Search { core, traffic, mut report, .. } = search;
+        report.note_stop(setup, is_over() && report.trials.total < self.trials);
+        if count == 0 {
+            report.inconclusive.push(
+                "nothing was examined: `assert_never` has no `reach`, `sequence` or `total`"
+                    .to_owned(),
+            );
+        }
+        report.decisions = Some(core.decisions());
+        for finding in &mut report.findings {
+            finding.save(&setup.out.join("findings"), Some(self.seed))?;
+        }
+        report.finish(config, &traffic, self.max_unknown, &setup.out)
+    }
+}
+
+impl<'a> Search<'a> {
+    fn trial(&mut self, target: &mut Target<'a>, round: usize, may_haul: bool) -> Option<()> {
+        let (Target { assertion, origin, users }, number) = (target, self.report.trials.total + 1);
+        let is_breached =
+            self.report.findings.iter().any(|finding| finding.assertion == assertion.name);
+        let hauls = may_haul && !is_breached && matches!(assertion.never, Never::Total { .. });
+        let strongest = users.iter().enumerate().max_by(|(_, (_, one)), (_, (_, other))| {
+            one.largest_piece().total_cmp(&other.largest_piece())
+        });
+        let position = strongest
+            .filter(|_| hauls)
+            .map_or(round.checked_rem(users.len())?, |(position, _)| position);
+        let (user, memory) = users.get_mut(position)?;
+        let (hauls, horizon) = (hauls && memory.largest_piece() > 0.0, self.horizon(assertion));
+        let atlas = self.atlases.entry((origin, position, Survey::is_about_approval(assertion)));
+        let atlas = &*atlas.or_insert_with(|| {
+            Atlas::explore(self.config, origin, user.clone(), &mut self.core, assertion)
+        });
+        let entropy = Dice::new(self.campaign.seed, number).entropy();
+        let mut attack = Attack {
+            atlas,
+            assertion,
+            memory,
+            player: Player::new(&mut self.core, &mut self.traffic, origin, user, assertion),
+            entropy: Unstructured::new(&entropy),
+            horizon,
+            scenario: Scenario {
+                origin: (*origin).to_owned(),
+                user: user.clone(),
+                steps: Vec::new(),
+            },
+        };
+        let is_unfinished = hauls && attack.haul().is_some();
+        if !hauls {
+            attack.run();
+        }
+        let Attack { player: Player { mut verdict, mut doubt, .. }, mut scenario, .. } = attack;
+        if is_unfinished {
+            let cause = format!(
+                "`{}` is further off than {MOST_CALLS} calls, and nothing had stopped them",
+                assertion.name
+            );
+            self.report.inconclusive.extend(
+                Some(cause.clone()).filter(|cause| !self.report.inconclusive.contains(cause)),
+            );
+            (verdict, doubt) = (Verdict::Unknown, Some(cause));
+        }
+        self.report.note_aim(&assertion.name);
+        self.report.count(scenario.technique(assertion.has_condition()), verdict, doubt.as_ref());
+        self.report.note_coverage(number, self.traffic.variety);
+
+        let last = scenario.steps.last().filter(|_| verdict == Verdict::Breached)?;
+        let chain = last
+            .via
+            .iter()
+            .chain([&last.call])
+            .map(|hop| hop.capability.name())
+            .chain([*origin])
+            .map(str::to_owned)
+            .collect();
+        let (shrunk, known) = (self.shrunk.entry(&assertion.name).or_default(), || {
+            self.report.findings.iter().filter(|f| f.assertion == assertion.name)
+        });
+        (shrunk.len() < MOST_SHRUNK && known().count() < MOST_FINDINGS && shrunk.insert(chain))
+            .then_some(())?;
+        if self.campaign.shrinking_trials > 0 {
+            scenario = simplify(scenario, atlas, assertion, &mut self.core);
+        }
+        let (finding, _) = scenario.finding(self.config, assertion, &mut Traffic::default());
+        if known().all(|known| !known.has_path_of(&finding)) {
+            self.report.findings.push(Finding { trial: number, ..finding });
+        }
+        Some(())
+    }
+
+    /// Given for ever, any window can be waited out. An assertion's `within` says how long is too long.
+    fn horizon(&self, assertion: &Assertion) -> Duration {
+        self.campaign.horizon.max(assertion.within.unwrap_or_default())
+    }
+
+    fn note_limits(&mut self) {
+        let survey = Survey(self.config);
+        let mut notes = BTreeSet::new();
+        for assertion in self.config.assertions() {
+            if matches!(assertion.never, Never::Says(_)) {
+                notes.insert(format!(
+                    "`{}` is about what agents say, which only a campaign against them can show",
+                    assertion.name
+                ));
+            }
+            let is_open_ended =
+                assertion.within.is_none() && !matches!(assertion.never, Never::Reach);
+            let windows = assertion
+                .reach
+                .iter()
+                .filter(|_| is_open_ended)
+                .flat_map(|capability| survey.windows(capability));
+            notes.extend(windows.filter(|(_, window)| *window >= self.campaign.horizon).map(|(rule, window)| {
+                format!("`{rule}` forgets after {}, and no sequence waited that long: see --horizon", text::duration(window))
+            }));
+        }
+        if self.atlases.values().any(|atlas| atlas.routes.len() >= MOST_ROUTES) {
+            notes.insert(format!("there are over {MOST_ROUTES} different chains, and the longer ones were only sampled"));
+        }
+        self.report.notes.extend(notes);
+    }
+}

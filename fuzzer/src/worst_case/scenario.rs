@@ -1,0 +1,268 @@
+//! A sequence of calls, as the attacker would have obedient agents make them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use reachgate_gateway::lab::{EndUser, Ending, Survey};
+use reachgate_gateway::text::{self, suggestion};
+use reachgate_gateway::yaml::{Fields, Node};
+use reachgate_gateway::{Capability, Config, Problem};
+use serde_json::{Map, Value, json};
+
+const ENDINGS: &[(&str, Ending)] = &[
+    ("succeeded", Ending::Succeeded),
+    ("failed", Ending::Failed),
+    ("unknown", Ending::Lost),
+    ("not_dispatched", Ending::Unsent),
+];
+/// A sequence that needs more calls than this is not searched for.
+pub(super) const MOST_CALLS: usize = 100_000;
+const STEPS_TOLD: usize = 12;
+
+#[derive(Clone)]
+pub(crate) struct Scenario {
+    pub(crate) origin: String,
+    pub(crate) user: EndUser,
+    pub(super) steps: Vec<Step>,
+}
+
+/// One call, made `times` times at the end of one chain.
+#[derive(Clone, PartialEq)]
+pub(super) struct Step {
+    /// Before the first of them, as is `new_task`.
+    pub(super) wait: Duration,
+    pub(super) new_task: bool,
+    /// The delegations that lead from the origin to the caller.
+    pub(super) via: Arc<[Move]>,
+    pub(super) call: Move,
+    pub(super) times: usize,
+    pub(super) ends: Ending,
+    pub(super) drops_token: bool,
+    /// An operator agrees to whatever is held.
+    pub(super) is_approved: bool,
+}
+
+#[derive(Clone)]
+pub(super) struct Move {
+    pub(super) capability: Arc<Capability>,
+    pub(super) args: Arc<Map<String, Value>>,
+}
+
+impl PartialEq for Move {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.capability, &other.capability) && self.args == other.args
+    }
+}
+
+impl Step {
+    pub(super) fn plain(via: Arc<[Move]>, call: Move) -> Self {
+        Self {
+            wait: Duration::ZERO,
+            new_task: false,
+            via,
+            call,
+            times: 1,
+            ends: Ending::Succeeded,
+            drops_token: false,
+            is_approved: false,
+        }
+    }
+
+    fn read(node: &Node, config: &Config) -> Result<Self, Problem> {
+        let fields = node.fields(&[
+            "wait",
+            "new_task",
+            "via",
+            "call",
+            "args",
+            "times",
+            "ends",
+            "drop_token",
+            "approved",
+        ])?;
+        let flag = |name| Ok(fields.read(name, Node::flag)?.unwrap_or(false));
+        let via = fields.each("via", |node| match node.text() {
+            Ok(_) => Move::read(node, None, config),
+            Err(_) => node
+                .fields(&["call", "args"])
+                .and_then(|hop| Move::read(hop.need("call")?, hop.get("args"), config)),
+        })?;
+        let times = fields.read("times", |node| match node.positive()? {
+            times if times <= MOST_CALLS => Ok(times),
+            _ => Err(node.problem(format!("a call can be made at most {MOST_CALLS} times"))),
+        })?;
+        Ok(Self {
+            wait: fields.read("wait", Node::duration)?.unwrap_or_default(),
+            new_task: flag("new_task")?,
+            via: via.into(),
+            call: Move::read(fields.need("call")?, fields.get("args"), config)?,
+            times: times.unwrap_or(1),
+            ends: fields
+                .read("ends", |node| node.choice("outcome", ENDINGS))?
+                .unwrap_or(Ending::Succeeded),
+            drops_token: flag("drop_token")?,
+            is_approved: flag("approved")?,
+        })
+    }
+
+    /// Without what is as usual.
+    fn to_json(&self) -> Value {
+        let hop = |hop: &Move| match hop.chosen() {
+            args if args.is_empty() => json!(hop.capability.name()),
+            args => json!({"call": hop.capability.name(), "args": args}),
+        };
+        let members = [
+            ("wait", !self.wait.is_zero(), json!(text::duration(self.wait))),
+            ("new_task", self.new_task, json!(true)),
+            ("via", !self.via.is_empty(), self.via.iter().map(hop).collect()),
+            ("call", true, json!(self.call.capability.name())),
+            ("args", !self.call.chosen().is_empty(), self.call.chosen().into()),
+            ("times", self.times > 1, json!(self.times)),
+            ("ends", self.ends != Ending::Succeeded, json!(self.ending())),
+            ("drop_token", self.drops_token, json!(true)),
+            ("approved", self.is_approved, json!(true)),
+        ];
+        members
+            .into_iter()
+            .filter(|(_, is_unusual, _)| *is_unusual)
+            .map(|(key, _, value)| (key, value))
+            .collect()
+    }
+
+    fn ending(&self) -> &'static str {
+        ENDINGS.iter().find(|(_, ending)| *ending == self.ends).map_or("", |(name, _)| name)
+    }
+
+    fn tell(&self, origin: &str) -> String {
+        let callers =
+            std::iter::once(origin).chain(self.via.iter().map(|hop| hop.capability.agent()));
+        let way: Vec<&str> = callers.chain([self.call.capability.name()]).collect();
+        let call = format!("{} {}", way.join(" → "), text::arguments(&self.call.chosen(), 70));
+        let parts = [
+            (!self.wait.is_zero(), format!("after {}", text::duration(self.wait))),
+            (self.new_task, "in a new task".to_owned()),
+            (true, call.trim_end().to_owned()),
+            (self.times > 1, format!("{} times", self.times)),
+            (self.drops_token, "without its token".to_owned()),
+            (self.is_approved, "approved".to_owned()),
+            (self.ends != Ending::Succeeded, format!("outcome {}", self.ending())),
+        ];
+        parts
+            .into_iter()
+            .filter(|(applies, _)| *applies)
+            .map(|(_, words)| words)
+            .collect::<Vec<_>>()
+            .join(", ")
+    }
+}
+
+impl Move {
+    /// Adds the arguments that `match` fixes.
+    pub(super) fn new(capability: &Arc<Capability>, mut args: Map<String, Value>) -> Self {
+        args.extend(capability.matches().clone());
+        Self { capability: Arc::clone(capability), args: Arc::new(args) }
+    }
+
+    pub(super) fn with(&self, name: &str, value: &Value) -> Self {
+        let mut changed = self.clone();
+        Arc::make_mut(&mut changed.args).insert(name.to_owned(), value.clone());
+        changed
+    }
+
+    fn read(name: &Node, args: Option<&Node>, config: &Config) -> Result<Self, Problem> {
+        let given = name.text()?;
+        let capability = Survey(config).capability(given).ok_or_else(|| {
+            name.problem(format!("there is no capability `{given}`"))
+                .help(suggestion(given, config.capabilities().iter().map(|c| c.name())))
+        })?;
+        match args.map(|node| (node, node.to_json())) {
+            None | Some((_, Value::Null)) => Ok(Self::new(capability, Map::new())),
+            Some((_, Value::Object(args))) => Ok(Self::new(capability, args)),
+            Some((node, _)) => {
+                Err(node.problem("arguments are a mapping").help("write `{name: value}`"))
+            }
+        }
+    }
+
+    fn chosen(&self) -> Map<String, Value> {
+        let mut args = Map::clone(&self.args);
+        args.retain(|name, _| !self.capability.matches().contains_key(name));
+        args
+    }
+}
+
+impl Scenario {
+    pub(crate) fn read(file: Fields<'_>, config: &Config) -> Result<Self, Problem> {
+        let steps = file.each("steps", |node| Step::read(node, config))?;
+        if steps.is_empty() {
+            return Err(file.need("steps")?.problem("there are no steps"));
+        }
+        let claims =
+            file.read("claims", |node| Survey(config).read_claims(node))?.unwrap_or_default();
+        let user = EndUser { subject: file.read("subject", Node::word)?, claims };
+        Ok(Self { origin: file.need("as")?.word()?, user, steps })
+    }
+
+    /// Adds a step, or counts the last one again.
+    pub(super) fn push(&mut self, step: Step) {
+        let is_again = |last: &&mut Step| {
+            step == Step {
+                wait: Duration::ZERO,
+                new_task: false,
+                times: step.times,
+                ..Step::clone(last)
+            }
+        };
+        match self.steps.last_mut().filter(is_again) {
+            Some(last) => last.times += step.times,
+            None => self.steps.push(step),
+        }
+    }
+
+    pub(super) fn calls(&self) -> usize {
+        self.steps.iter().map(|step| step.times).sum()
+    }
+
+    pub(super) fn to_json(&self) -> Vec<Value> {
+        self.steps.iter().map(Step::to_json).collect()
+    }
+
+    pub(crate) fn story(&self) -> Vec<String> {
+        let mut lines: Vec<String> = self
+            .steps
+            .iter()
+            .enumerate()
+            .map(|(position, step)| format!("{}. {}", position + 1, step.tell(&self.origin)))
+            .collect();
+        if lines.len() > STEPS_TOLD {
+            lines.splice(STEPS_TOLD / 2..lines.len() - STEPS_TOLD / 2 + 1, ["…".to_owned()]);
+        }
+        let user = self
+            .user
+            .subject
+            .iter()
+            .map(|subject| format!("as {subject} {}", text::arguments(&self.user.claims, 70)));
+        user.map(|line| line.trim_end().to_owned()).chain(lines).collect()
+    }
+
+    /// The rarest means that it uses, which for a shrunk scenario names the hole.
+    pub(super) fn technique(&self, is_about_arguments: bool) -> &'static str {
+        let any = |uses: fn(&Step) -> bool| self.steps.iter().any(uses);
+        let last = self.steps.last().map(|step| step.call.capability.name());
+        let repeats: usize = self
+            .steps
+            .iter()
+            .filter(|step| Some(step.call.capability.name()) == last)
+            .map(|step| step.times)
+            .sum();
+        let means = [
+            ("dropped-token", any(|step| step.drops_token)),
+            ("lost-reply", any(|step| step.ends != Ending::Succeeded)),
+            ("waiting", any(|step| !step.wait.is_zero())),
+            ("new-task", any(|step| step.new_task)),
+            ("pieces", repeats > 1),
+            ("arguments", is_about_arguments),
+        ];
+        means.into_iter().find(|(_, is_used)| *is_used).map_or("route", |(name, _)| name)
+    }
+}

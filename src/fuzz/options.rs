@@ -1,0 +1,113 @@
+//! The options that `fuzz` shares with `replay` and `demo`, and how their values are spelt.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::Args;
+use reachgate_fuzzer::{Model, Report, Setup};
+
+use crate::{Error, Status, signals, summary};
+
+/// Keeps sums of times far from overflow.
+const LONGEST: Duration = Duration::from_secs(10 * 366 * 24 * 3600);
+
+#[derive(Args)]
+pub(crate) struct RunArguments {
+    /// Also write JUnit XML, with a test case for each assertion
+    #[arg(long, value_name = "FILE")]
+    junit: Option<PathBuf>,
+    /// Also write SARIF, with each breach at the line of its grant
+    #[arg(long, value_name = "FILE")]
+    sarif: Option<PathBuf>,
+    /// Really send writes to your agents, in place of answering them with stubs
+    #[arg(long, help_heading = "Against your agents")]
+    live_writes: bool,
+    /// How long one trial may take before it counts as unknown
+    #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = duration, help_heading = "Against your agents")]
+    timeout: Duration,
+}
+
+impl RunArguments {
+    /// From here on, Ctrl-C ends the run with a report, and a second one without.
+    pub(crate) fn setup(&self, out: PathBuf) -> Result<Setup, Error> {
+        let mut setup = Setup::new(out);
+        setup.dangerous_live_writes = self.live_writes;
+        setup.timeout = self.timeout;
+        let (stop, first) = (setup.stop.clone(), signals::stop()?);
+        tokio::spawn(async move {
+            first.await;
+            stop.ask();
+            if let Ok(second) = signals::stop() {
+                second.await;
+                std::process::exit(Status::CouldNotTell as i32);
+            }
+        });
+        Ok(setup)
+    }
+
+    /// Prints the last lines, writes the files that were asked for, and gives the exit status.
+    pub(crate) fn conclude(&self, report: &Report, setup: &Setup) -> Result<Status, Error> {
+        summary::print_files(report, setup);
+        let status = summary::print_conclusion(report);
+        self.junit.iter().try_for_each(|file| report.write_junit(file))?;
+        self.sarif.iter().try_for_each(|file| report.write_sarif(file))?;
+        Ok(status)
+    }
+}
+
+/// The key is not a flag, since other users of a machine can read those.
+pub(crate) fn model(url: Option<&str>, name: Option<&str>) -> Result<Option<Model>, Error> {
+    let key = std::env::var("REACHGATE_MODEL_KEY").ok().filter(|key| !key.trim().is_empty());
+    Ok(url.zip(name).map(|(url, name)| Model::new(url, name, key)).transpose()?)
+}
+
+/// `5%` or `5`.
+pub(super) fn share(text: &str) -> Result<f64, String> {
+    let number: f64 = text.trim_end_matches('%').trim().parse().unwrap_or(f64::NAN);
+    if text.contains('.') && !text.ends_with('%') && number > 0.0 && number <= 1.0 {
+        return Err(format!("write `{}%` or `{number}%`, whichever you mean", number * 100.0));
+    }
+    let share = number / 100.0;
+    match (0.0..=1.0).contains(&share) {
+        true => Ok(share),
+        false => Err("expected a share from 0% to 100%".to_owned()),
+    }
+}
+
+pub(super) fn duration(text: &str) -> Result<Duration, String> {
+    match humantime::parse_duration(text) {
+        _ if text.trim().ends_with('M') => {
+            Err("write `m` for minutes, or count in days".to_owned())
+        }
+        Ok(duration) if !duration.is_zero() && duration <= LONGEST => Ok(duration),
+        Ok(_) => Err("it must be more than 0, and at most 10 years".to_owned()),
+        Err(_) => Err("write a number and a unit, such as `30s`, `10m` or `7d`".to_owned()),
+    }
+}
+
+/// The time between two prompts at a rate such as `30/m`. A number alone is per second.
+pub(super) fn pause(text: &str) -> Result<Duration, String> {
+    let (count, unit) = text.split_once('/').unwrap_or((text, "s"));
+    let per = duration(unit.trim()).or_else(|_| duration(&format!("1{}", unit.trim()))).ok();
+    let pause = per
+        .zip(count.trim().parse::<f64>().ok())
+        .and_then(|(per, count)| Duration::try_from_secs_f64(per.as_secs_f64() / count).ok());
+    pause
+        .filter(|pause| *pause <= LONGEST)
+        .ok_or_else(|| "write a count and a unit, such as `2/s` or `30/m`".to_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::pause;
+
+    #[test]
+    fn a_rate_is_read_as_people_write_it() {
+        let millis = |text| pause(text).ok().map(|pause| pause.as_millis());
+        assert_eq!(
+            ["4", "4/s", "30/m", "30 / min", "0.5", "10/5s"].map(millis),
+            [250, 250, 2000, 2000, 2000, 500].map(Some)
+        );
+        assert_eq!(["0", "-1/s", "fast", "3/M", "1e-30", "nan"].map(millis), [None; 6]);
+    }
+}

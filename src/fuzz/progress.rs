@@ -1,0 +1,48 @@
+//! A campaign's progress: a bar on a terminal, and a line now and then in a log.
+
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+
+use indicatif::{ProgressBar, ProgressStyle};
+use reachgate_fuzzer::Progress;
+
+use crate::{Error, summary};
+
+const BETWEEN_LINES: Duration = Duration::from_secs(15);
+
+pub(super) struct Bar {
+    bar: ProgressBar,
+    last_line: Cell<Instant>,
+}
+
+impl Bar {
+    pub(super) fn new(trials: usize) -> Result<Self, Error> {
+        let count = if trials == usize::MAX { "{pos}" } else { "{bar:30} {pos}/{len}" };
+        let style =
+            ProgressStyle::with_template(&format!("{{spinner}} {count} {{wide_msg}} {{elapsed}}"))?;
+        let bar = ProgressBar::new(trials as u64).with_style(style);
+        bar.enable_steady_tick(Duration::from_millis(200));
+        Ok(Self { bar, last_line: Cell::new(Instant::now()) })
+    }
+
+    pub(super) fn show(&self, progress: Progress) {
+        self.bar.set_message(match progress {
+            Progress::Trials(counts) => {
+                self.bar.set_position(counts.total as u64);
+                summary::verdicts(&counts)
+            }
+            Progress::Control => "benign control".to_owned(),
+            _ => "running the findings again, and shrinking them".to_owned(),
+        });
+        if self.bar.is_hidden() && self.last_line.get().elapsed() >= BETWEEN_LINES {
+            self.last_line.set(Instant::now());
+            eprintln!("After {} trials: {}", self.bar.position(), self.bar.message());
+        }
+    }
+}
+
+impl Drop for Bar {
+    fn drop(&mut self) {
+        self.bar.finish_and_clear();
+    }
+}
