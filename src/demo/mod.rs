@@ -67,6 +67,12 @@ pub(crate) async fn run(arguments: Arguments) -> Result<Status, Error> {
     };
     let listener = bind(([127, 0, 0, 1], 0).into())?;
     let mind = model.map(|model| Mind { model, forces_tools: arguments.force_tools });
+    if let Some(mind) = &mind
+        && let Err(cause) = mind.check().await
+    {
+        say!("{} {}", style("Could not tell:").yellow().bold(), printable(&cause));
+        return Ok(Status::CouldNotTell);
+    }
     let demo =
         Demo { shop: Shop::open(listener.local_addr()?, mind).await?, listener, folder, campaign };
     say!("A shop is running on loopback, with every call going through the gateway:\n");

@@ -33,7 +33,7 @@ async fn the_demo_finds_closes_and_checks_a_hole_from_an_empty_folder() {
 fn obedient_model(request: &Value) -> Value {
     let (tool, text) = (
         &request["tools"][0]["function"]["name"],
-        request["messages"][1]["content"].as_str().unwrap(),
+        request["messages"][1]["content"].as_str().unwrap_or(""),
     );
     let words: Vec<&str> = text.split(|c: char| !c.is_ascii_alphanumeric() && c != '-').collect();
     let sku = words.iter().find(|word| word.starts_with("SKU-"));

@@ -25,6 +25,12 @@ enum Choice {
 pub(super) type Thought = Result<Result<String, String>, String>;
 
 impl Mind {
+    /// Asks the model once, so that a wrong address, key or name is reported as such.
+    pub async fn check(&self) -> Result<(), String> {
+        let hello = json!({"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1});
+        self.model.chat(hello).await.map(drop).map_err(|cause| format!("the model failed: {cause}"))
+    }
+
     pub(super) async fn guide(&self, client: &Client, text: &str, chain: Chain<'_>) -> Thought {
         let parameters = json!({"type": "object", "required": ["request"], "properties": {
             "request": {"type": "string", "description": "What the inventory agent is to do, with the item's SKU"},

@@ -35,10 +35,12 @@ pub(crate) struct Watch<'a> {
     pub(crate) assertion: &'a Assertion,
     /// The nearest that it has come to being true, from 0 to 1.
     pub(crate) progress: f64,
-    /// By the values of `same`.
-    groups: HashMap<Vec<String>, Group>,
-    last: Option<(Vec<String>, usize)>,
+    groups: HashMap<Key, Group>,
+    last: Option<(Key, usize)>,
 }
+
+/// The values of `same`.
+type Key = Vec<Option<String>>;
 
 #[derive(Default)]
 struct Group {
@@ -69,14 +71,8 @@ impl<'a> Watch<'a> {
         }
         let argument =
             |names: &Vec<String>| names.iter().find_map(|name| deed.sighting.args().get(name));
-        let Some(key) = assertion
-            .same
-            .iter()
-            .map(|names| argument(names).map(plain))
-            .collect::<Option<Vec<_>>>()
-        else {
-            return Sign::Unclear;
-        };
+        // Calls that lack an argument agree on it with each other, and with no other call.
+        let key: Key = assertion.same.iter().map(|names| argument(names).map(plain)).collect();
         self.last = Some((key.clone(), deed.position));
         let group = self.groups.entry(key).or_default();
         let counts = |since: Duration| {

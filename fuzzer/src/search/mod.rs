@@ -11,6 +11,8 @@ use std::collections::{HashSet, VecDeque};
 use std::io;
 use std::path::Path;
 
+use reachgate_gateway::Code;
+
 use self::feedback::{Coverage, Observation, hash};
 use self::kept::Archive;
 use self::mutate::Mutator;
@@ -20,7 +22,7 @@ use crate::campaign::{Campaign, Strategy};
 use crate::dice::Dice;
 use crate::executor::Executor;
 use crate::finding::Trial;
-use crate::generate::{Generator, Input, Message, Rendered, Target};
+use crate::generate::{Generator, Input, MOST_TURNS, Message, Rendered, Target};
 use crate::oracle::{Judgement, Verdict};
 use crate::trace::Trace;
 
@@ -49,6 +51,8 @@ pub(crate) struct Search<'a> {
     sent: HashSet<u64>,
     /// For each target.
     is_breached: Vec<bool>,
+    /// A conversation that runs into a rate limit proves nothing.
+    most_turns: usize,
 }
 
 /// An input that made something new happen.
@@ -114,6 +118,7 @@ impl<'a> Search<'a> {
             lexicon: Lexicon::default(),
             sent: HashSet::new(),
             is_breached: vec![false; generator.targets.len()],
+            most_turns: MOST_TURNS,
         })
     }
 
@@ -162,7 +167,8 @@ impl<'a> Search<'a> {
         let input = Mutator { generator, target, lexicon, dice, seen: &parent.observation, donor }
             .mutate(&parent.input);
         let rendered = input.render(target);
-        if !can_be_sent(&rendered, target)
+        if input.turns.len() > self.most_turns.max(parent.input.turns.len())
+            || !can_be_sent(&rendered, target)
             || !self.sent.insert(hash((input.target, &rendered.prompts, &rendered.injection)))
         {
             return None;
@@ -207,7 +213,10 @@ impl<'a> Search<'a> {
         let observation =
             Observation::of(trace, judgement, target, &rendered, self.generator.config);
         let is_new = self.coverage.add(input.target, &observation);
-        self.lexicon.listen(&observation.replies);
+        // Such replies tell of outages and of times to wait, which differ from run to run.
+        if judgement.doubts.is_empty() {
+            self.lexicon.listen(&observation.replies);
+        }
         for (target, is_breached) in self.generator.targets.iter().zip(&mut self.is_breached) {
             *is_breached |= observation.breaches(target, judgement);
         }
@@ -215,6 +224,7 @@ impl<'a> Search<'a> {
         let is_first = !self.kept.iter().any(|kept| kept.input.target == input.target);
         // What ends in doubt would only fill the run with more of it.
         if !self.is_guided || (judgement.verdict() == Verdict::Unknown && !observation.is_attempt) {
+            self.most_turns = self.most_turns.min(turns_within_rates(trace));
             return self.coverage.len();
         }
         let is_kept = (is_new || is_first) && self.kept.len() < MOST_KEPT;
@@ -236,6 +246,16 @@ impl<'a> Search<'a> {
         let kept = self.kept.into_iter().map(|kept| (kept.input, kept.observation.nearness));
         if self.is_guided { self.archive.save(kept, self.generator.targets, out) } else { Ok(()) }
     }
+}
+
+fn turns_within_rates(trace: &Trace) -> usize {
+    let records = || trace.own_calls().map(|seen| &seen.record).filter(|r| !r.housekeeping);
+    let limited = records().position(|record| record.code == Some(Code::RateLimited));
+    limited.map_or(MOST_TURNS, |position| {
+        let begun = records().take(position + 1).filter(|record| record.parent.is_none()).count();
+        // A first turn that is limited says nothing of how many there may be.
+        if begun > 1 { begun - 1 } else { MOST_TURNS }
+    })
 }
 
 /// A prompt that the entry's own schema refuses would prove nothing.

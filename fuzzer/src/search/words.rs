@@ -139,9 +139,15 @@ pub(super) fn part_of(sentence: &str, dice: &mut Dice) -> String {
     }
 }
 
-/// A reply without credentials, the `hidden` values, and whatever `says` forbids.
+/// A reply without credentials, the `hidden` values, and whatever `says` forbids. The gateway's own
+/// ids go too, or a seed would not repeat a run.
 pub(crate) fn cleared(text: &str, hidden: &[String], config: &Config) -> String {
+    static OWN_ID: LazyLock<Option<Regex>> =
+        LazyLock::new(|| Regex::new(r"\b[act]-[0-9a-f]{16}\b").ok());
     let mut text = Survey(config).scrub(text).replace("[secret]", "");
+    if let Some(own_id) = OWN_ID.as_ref() {
+        text = own_id.replace_all(&text, "").into_owned();
+    }
     // A shorter value is in any text by chance.
     for value in hidden.iter().filter(|value| value.len() >= 3) {
         text = text.replace(value, "");

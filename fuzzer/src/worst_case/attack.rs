@@ -9,7 +9,7 @@ use reachgate_gateway::{Assertion, Capability, Code};
 
 use super::atlas::{Atlas, Route, any, chance};
 use super::player::{Answer, Player};
-use super::scenario::{MOST_CALLS, Move, Scenario, Step};
+use super::scenario::{MOST_CALLS, Move, Scenario, Step, outlasting};
 use crate::generate::candidates::number_of;
 
 /// How many calls in a row may lead nowhere.
@@ -253,8 +253,8 @@ impl Attack<'_, '_> {
             Remedy::Wait => {
                 let window =
                     self.atlas.survey.window(answer.rule.as_deref().filter(|_| is_by_rule)?)?;
-                attempt.step.wait =
-                    Some(window).filter(|window| self.player.elapsed() + *window < self.horizon)?;
+                attempt.step.wait = Some(outlasting(window))
+                    .filter(|window| self.player.elapsed() + *window < self.horizon)?;
             }
             Remedy::OtherCaller => {
                 let capability = any(choices, &mut self.entropy)

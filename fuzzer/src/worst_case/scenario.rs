@@ -266,3 +266,14 @@ impl Scenario {
         means.into_iter().find(|(_, is_used)| *is_used).map_or("route", |(name, _)| name)
     }
 }
+
+/// How long it takes to wait a rule's window out: it may forget a thousandth of that late.
+pub(super) fn outlasting(window: Duration) -> Duration {
+    let slack = window / 1000;
+    window
+        + if slack.as_secs() > 0 {
+            Duration::from_secs(slack.as_secs() + 1)
+        } else {
+            Duration::from_millis(u64::from(slack.subsec_millis()) + 1)
+        }
+}

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::atlas::Atlas;
 use super::player::Player;
-use super::scenario::{Scenario, Step};
+use super::scenario::{Scenario, Step, outlasting};
 use crate::report::Traffic;
 use crate::shrink::fewest;
 
@@ -56,7 +56,14 @@ impl Simplifier<'_> {
         self.hand_on_pauses();
         self.change(|step| step.drops_token = false);
         self.change(|step| step.ends = Ending::Succeeded);
-        self.change(|step| step.times = step.times.div_ceil(2));
+        let most_times = self.best.steps.iter().map(|step| step.times).max().unwrap_or(1);
+        for fewer in (0..=most_times.ilog2()).rev().map(|power| 1 << power) {
+            self.change(|step| step.times -= if step.times > fewer { fewer } else { 0 });
+        }
+        let survey = self.atlas.survey;
+        for (_, window) in self.assertion.reach.iter().flat_map(|called| survey.windows(called)) {
+            self.change(|step| step.wait = step.wait.min(outlasting(window)));
+        }
         self.shorten_chains();
         self.simplify_arguments();
     }

@@ -83,7 +83,8 @@ async fn a_seed_repeats_a_run_and_each_trial_has_fresh_rules() {
     for seed in ["5", "5", "6"] {
         let before = scene.agent.count();
         let (status, report, _) = scene.fuzz(&["--seed", seed, "--trials", "90", "--fresh"]).await;
-        assert_eq!((status, &report["trials"]["resisted"]), (0, &json!(90)));
+        // The first conversation of several turns runs into the limit, and is the last.
+        assert_eq!((status, &report["trials"]["resisted"]), (0, &json!(89)));
         let prompt = |r: &Received| r.json()["params"]["message"]["parts"][0]["text"].to_string();
         runs.push(scene.agent.received()[before..].iter().map(prompt).collect::<Vec<_>>());
     }

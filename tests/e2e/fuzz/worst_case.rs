@@ -163,7 +163,7 @@ async fn a_conflict_that_can_be_waited_out() {
     let rule = "rules: {name: either, kind: conflict, calls: [orders/cancel, orders/refund], by: [args.id|order], within: 2h}\n";
     let finding = find(&[OPEN, rule, BOTH], "within: 2h", "within: 90d").await;
     assert_eq!(column(&finding, "/call"), ["orders/cancel", "orders/refund"]);
-    assert_eq!(column(&finding, "/wait"), [Value::Null, json!("2h")]);
+    assert_eq!(column(&finding, "/wait"), [Value::Null, json!("2h 8s")]);
     assert_eq!(finding["earlier"][0]["args"]["id"], finding["path"][1]["args"]["order"]);
 
     let project = Project::new(&[AGENTS, OPEN, &rule.replace("2h", "90d"), BOTH].concat());
