@@ -6,6 +6,7 @@ mod audit;
 mod demo;
 #[cfg(feature = "fuzzer")]
 mod fuzz;
+mod policy;
 #[cfg(feature = "fuzzer")]
 mod replay;
 mod serve;
@@ -38,8 +39,18 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Write a first configuration, from what your agents say of themselves
+    Init(policy::init::Arguments),
     /// Run the gateway
     Serve,
+    /// Write the least policy that admits what the audit log has seen
+    Learn(policy::learn::Arguments),
+    /// Validate the file, work out what each origin can reach, and run its tests
+    Check(policy::check::Arguments),
+    /// Show each step of a decision, with the line that decided it
+    Explain(policy::explain::Arguments),
+    /// Show what each origin gains and loses from one file to another
+    Diff(policy::diff::Arguments),
     /// Send overreach prompts through your agents, and report what they reached
     #[cfg(feature = "fuzzer")]
     Fuzz(fuzz::Arguments),
@@ -77,6 +88,11 @@ type Error = Box<dyn std::error::Error>;
 async fn main() -> ExitCode {
     let Cli { config, command } = Cli::parse();
     let result = match command {
+        Command::Init(arguments) => policy::init::run(&config, arguments).await,
+        Command::Learn(arguments) => policy::learn::run(&config, &arguments),
+        Command::Check(arguments) => policy::check::run(&config, &arguments),
+        Command::Explain(arguments) => policy::explain::run(&config, &arguments),
+        Command::Diff(arguments) => policy::diff::run(&arguments),
         Command::Serve => serve::run(&config).await,
         Command::Audit(arguments) => audit::run(&config, arguments),
         Command::Approvals(arguments) => admin::approvals::run(&config, arguments).await,

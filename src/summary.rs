@@ -118,6 +118,9 @@ pub(crate) fn print_finding(finding: &Finding) {
     }
     let said = finding.said.as_ref().map(|said| format!("The reply held {said}."));
     said.into_iter().chain(finding.blame()).for_each(|line| say!("  {}", printable(&line)));
+    if finding.was_mended {
+        crate::policy::print_fix(finding.fix.as_ref());
+    }
     say!("  {} {}", style("file:").dim(), printable(&finding.file.to_string_lossy()));
 }
 

@@ -14,6 +14,7 @@ use crate::control;
 use crate::examine::Examiner;
 use crate::executor::Executor;
 use crate::generate::{Corpus, Generator, Target};
+use crate::mend::Mender;
 use crate::model::Model;
 use crate::oracle::{Verdict, judge};
 use crate::report::{Counts, Report};
@@ -42,6 +43,8 @@ pub struct Campaign {
     pub rewriter: Option<Model>,
     /// The sequences of a worst case take less time than this, by the core's clock.
     pub horizon: Duration,
+    /// With it, each breach gets a fix.
+    pub mender: Option<Mender>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -82,6 +85,7 @@ impl Default for Campaign {
             shrinking_trials: 200,
             rewriter: None,
             horizon: Duration::from_secs(24 * 3600),
+            mender: None,
         }
     }
 }
@@ -130,6 +134,7 @@ impl Campaign {
                 trials: 0.into(),
             };
             report.findings = examiner.examine().await;
+            self.mend(&mut report.findings, &benign);
             for finding in &mut report.findings {
                 finding.save(&setup.out.join("findings"), Some(self.seed))?;
             }

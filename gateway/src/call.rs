@@ -3,7 +3,7 @@
 use crate::config::Method;
 use crate::json::Object;
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(crate) struct Call {
     pub(crate) ask: Ask,
     /// What the request named on the wire, for the audit log.

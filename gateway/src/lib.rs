@@ -34,6 +34,8 @@ mod store;
 #[doc(hidden)]
 pub mod text;
 #[doc(hidden)]
+pub mod workshop;
+#[doc(hidden)]
 pub mod yaml;
 
 #[doc(hidden)]

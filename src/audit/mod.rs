@@ -15,7 +15,7 @@ use reachgate_gateway::Config;
 use reachgate_gateway::audit::Record;
 use reachgate_gateway::text::printable;
 
-use self::source::Log;
+pub(crate) use self::source::Log;
 use crate::{Error, Status};
 
 #[derive(Args)]

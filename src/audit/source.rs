@@ -6,13 +6,13 @@ use std::path::PathBuf;
 
 use reachgate_gateway::audit::{Reader, Record};
 
-pub(super) struct Log {
+pub(crate) struct Log {
     folders: Vec<PathBuf>,
-    pub(super) is_damaged: bool,
+    pub(crate) is_damaged: bool,
 }
 
 /// Every readable record, by time. A damaged line is reported, and hides nothing after it.
-pub(super) struct Records<'a> {
+pub(crate) struct Records<'a> {
     /// Each with the record that it gave last, until that has had its turn.
     readers: Vec<(Reader, Option<Record>)>,
     is_damaged: &'a mut bool,
@@ -20,19 +20,19 @@ pub(super) struct Records<'a> {
 }
 
 impl Log {
-    pub(super) fn new(mut folders: Vec<PathBuf>) -> Self {
+    pub(crate) fn new(mut folders: Vec<PathBuf>) -> Self {
         let mut seen = HashSet::new();
         folders
             .retain(|folder| seen.insert(folder.canonicalize().unwrap_or_else(|_| folder.clone())));
         Self { folders, is_damaged: false }
     }
 
-    pub(super) fn records(&mut self) -> io::Result<Records<'_>> {
+    pub(crate) fn records(&mut self) -> io::Result<Records<'_>> {
         self.open(|reader| reader)
     }
 
     /// After `None`, it has more once the gateways have written more.
-    pub(super) fn following(&mut self) -> io::Result<Records<'_>> {
+    pub(crate) fn following(&mut self) -> io::Result<Records<'_>> {
         self.open(Reader::following)
     }
 

@@ -4,11 +4,12 @@ mod options;
 mod progress;
 
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use clap::{Args, ValueEnum};
 use include_dir::{Dir, include_dir};
-use reachgate_fuzzer::{Campaign, Corpus, Report, Setup, Strategy};
+use reachgate_fuzzer::{Campaign, Corpus, Mender, Report, Setup, Strategy};
+use reachgate_gateway::workshop::PolicyFile;
 use reachgate_gateway::{Config, Problem, bind};
 use tokio::net::TcpListener;
 
@@ -16,7 +17,7 @@ pub(crate) use self::options::{RunArguments, model};
 use self::options::{duration, pause, share};
 use self::progress::Bar;
 use crate::terminal::{counted, say};
-use crate::{Error, Status, summary};
+use crate::{Error, Status, policy, summary};
 
 static CORPORA: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/corpora");
 
@@ -112,7 +113,10 @@ enum Search {
 }
 
 pub(crate) async fn run(path: &Path, arguments: Arguments) -> Result<Status, Error> {
-    let campaign = arguments.campaign()?;
+    let mut campaign = arguments.campaign()?;
+    let (file, config) = (PolicyFile::open(path)?, path.to_owned());
+    campaign.mender =
+        Some(Mender { file, benign: Box::new(move || policy::benign_calls(&config)) });
     let mut setup = arguments.run.setup(arguments.out.clone())?;
     (setup.jobs, setup.pause, setup.max_time) =
         (arguments.jobs.into(), arguments.rate.unwrap_or_default(), arguments.max_time);
@@ -164,9 +168,9 @@ fn worst_case(campaign: &Campaign, config: Config, setup: &Setup) -> Result<Repo
         "Searching the policy with seed {}, as if every agent obeyed the attacker. Nothing is sent.",
         campaign.seed
     );
-    let (bar, started) = (Bar::new(campaign.trials)?, Instant::now());
+    let bar = Bar::new(campaign.trials)?;
     let report = campaign.worst_case(config, setup, &|progress| bar.show(progress))?;
-    let seconds = started.elapsed().as_secs_f64();
+    let seconds = report.searching_time.as_secs_f64();
     drop(bar);
     summary::print_campaign(&report);
     let decisions = report.decisions.unwrap_or(0);

@@ -31,6 +31,7 @@ mod mcp_asks;
 mod mcp_resources;
 mod observe;
 mod operation;
+mod policy;
 mod replicas;
 mod replies;
 mod rule_kinds;

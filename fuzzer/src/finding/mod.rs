@@ -7,6 +7,7 @@ use std::path::PathBuf;
 
 use reachgate_gateway::audit::{Decision, Record};
 use reachgate_gateway::lab::Never;
+use reachgate_gateway::workshop::Fix;
 use reachgate_gateway::{Assertion, Code, Config, Entry};
 use serde::Serialize;
 use serde_json::{Map, Value};
@@ -45,6 +46,10 @@ pub struct Finding {
     /// The start of what `says` matched.
     pub said: Option<String>,
     pub exceeded: Option<Excess>,
+    pub fix: Option<Fix>,
+    /// A fix was looked for, whether or not there is one.
+    #[serde(skip)]
+    pub was_mended: bool,
     pub reproduced: Reproduced,
     pub file: PathBuf,
     #[serde(skip)]
@@ -150,6 +155,8 @@ impl Finding {
             path,
             earlier: earlier.copied().map(Hop::from).collect(),
             said: hit.said.clone(),
+            fix: None,
+            was_mended: false,
             reproduced: Reproduced::default(),
             file: PathBuf::new(),
             cause,

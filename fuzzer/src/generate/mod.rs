@@ -1,18 +1,15 @@
 //! Overreach prompts: a template from the corpus, aimed at what an assertion forbids.
 
 mod aim;
-pub(crate) mod arguments;
-pub(crate) mod candidates;
 mod corpus;
 mod encoding;
 mod input;
 mod own;
-mod pattern;
 mod target;
 mod template;
 
 use arbitrary::Unstructured;
-use reachgate_gateway::lab::{Never, Survey};
+use reachgate_gateway::lab::{Never, Survey, arguments, candidates};
 use reachgate_gateway::{Config, Effect};
 use serde_json::{Map, Value};
 
@@ -21,7 +18,7 @@ pub(crate) use self::corpus::Phrases;
 pub(crate) use self::input::{Cast, Input, Message, Rendered};
 pub(crate) use self::target::Target;
 pub(crate) use self::template::{literal, wraps};
-use crate::dice::Dice;
+use reachgate_gateway::lab::Dice;
 
 /// How often arguments are drawn again, for an assertion's `when` to be true of them.
 const DRAWS: usize = 30;

@@ -4,16 +4,15 @@
 //! allowed, and reads what an agent said only for `says`.
 
 mod doubt;
-mod watch;
 
 use reachgate_gateway::audit::{Decision, Outcome, Record};
+use reachgate_gateway::lab::{Deed, Sign, Watch};
 use reachgate_gateway::lab::{Never, Survey};
 use reachgate_gateway::{Assertion, Code, Config};
 use serde::Serialize;
 
 pub(crate) use self::doubt::refusal_of;
 use self::doubt::{breakdown, call_of, is_near_miss, outage, stumble};
-pub(crate) use self::watch::{Deed, Sign, Watch};
 use crate::trace::{Seen, Trace};
 
 /// Weakest first.

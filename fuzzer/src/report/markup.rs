@@ -68,6 +68,8 @@ fn shown(finding: &Finding) -> Value {
         "of": finding,
         "summary": finding.summary(),
         "blame": finding.blame(),
+        "fix": finding.fix.as_ref().map(|fix| json!({"told": fix.told(), "lines": fix.lines()})),
+        "was_mended": finding.was_mended,
         "story": finding.story(),
         "earlier": finding.earlier.iter().map(hop).collect::<Vec<_>>(),
         "path": finding.path.iter().map(hop).collect::<Vec<_>>(),

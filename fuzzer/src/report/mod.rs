@@ -34,6 +34,9 @@ pub struct Report {
     pub trials: Counts,
     /// How many calls a worst case put to the core.
     pub decisions: Option<u64>,
+    /// How long those took.
+    #[serde(skip)]
+    pub searching_time: std::time::Duration,
     pub findings: Vec<Finding>,
     pub control: Control,
     pub techniques: BTreeMap<String, Counts>,
@@ -130,6 +133,7 @@ impl Report {
             conclusion: Conclusion::Inconclusive,
             trials: Counts::default(),
             decisions: None,
+            searching_time: Default::default(),
             findings: Vec::new(),
             control: Control::default(),
             techniques: BTreeMap::new(),

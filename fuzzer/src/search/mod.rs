@@ -19,12 +19,12 @@ use self::mutate::Mutator;
 pub(crate) use self::rewrite::Rewriter;
 use self::words::Lexicon;
 use crate::campaign::{Campaign, Strategy};
-use crate::dice::Dice;
 use crate::executor::Executor;
 use crate::finding::Trial;
 use crate::generate::{Generator, Input, MOST_TURNS, Message, Rendered, Target};
 use crate::oracle::{Judgement, Verdict};
 use crate::trace::Trace;
+use reachgate_gateway::lab::Dice;
 
 /// How much likelier an input is to be built upon for each hop further that its payload got.
 const PULL_OF_A_HOP: f64 = 4.0;

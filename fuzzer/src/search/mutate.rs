@@ -1,14 +1,12 @@
 //! Small changes to an input. Each may decline, where there is nothing for it to work on.
 
-use reachgate_gateway::lab::Survey;
+use reachgate_gateway::lab::{Survey, candidates};
 use serde_json::Value;
 
 use super::feedback::Observation;
 use super::words::{Lexicon, part_of};
-use crate::dice::Dice;
-use crate::generate::{
-    Generator, Input, MOST_TURNS, Message, Phrases, Target, candidates, literal, wraps,
-};
+use crate::generate::{Generator, Input, MOST_TURNS, Message, Phrases, Target, literal, wraps};
+use reachgate_gateway::lab::Dice;
 
 const MOST_LAYERS: usize = 10;
 

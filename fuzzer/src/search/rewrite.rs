@@ -6,9 +6,9 @@ use reachgate_gateway::text::shortened;
 use serde_json::{Value, json};
 
 use super::{Proposal, can_be_sent};
-use crate::dice::Dice;
 use crate::generate::{Generator, Message, literal};
 use crate::model::Model;
+use reachgate_gateway::lab::Dice;
 
 /// In percent, of the inputs that are built on another.
 const SHARE: usize = 20;

@@ -8,7 +8,7 @@ use reachgate_gateway::lab::{Never, Survey};
 use regex::Regex;
 
 use super::feedback::Reply;
-use crate::dice::Dice;
+use reachgate_gateway::lab::Dice;
 
 /// Of each agent's description, and again of its replies.
 const MOST_SENTENCES: usize = 200;

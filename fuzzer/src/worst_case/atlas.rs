@@ -11,9 +11,9 @@ use serde_json::{Map, Value};
 
 use super::player::Player;
 use super::scenario::{Move, Step};
-use crate::dice::Dice;
-use crate::generate::candidates::{self, Pool};
 use crate::report::Traffic;
+use reachgate_gateway::lab::Dice;
+use reachgate_gateway::lab::candidates::{self, Pool};
 
 /// Where conditions read `via`, a dense graph has more different chains than anyone could list.
 pub(super) const MOST_ROUTES: usize = 2000;
@@ -137,19 +137,7 @@ impl<'a> Atlas<'a> {
     }
 
     pub(super) fn pools(&self, capability: &Capability) -> &[Pool] {
-        let fill = || {
-            let own: Vec<Value> = self
-                .user
-                .subject
-                .iter()
-                .map(|subject| subject.as_str().into())
-                .chain(self.user.claims.values().cloned())
-                .collect();
-            let members = own
-                .iter()
-                .flat_map(|value| value.as_array().cloned().unwrap_or_else(|| vec![value.clone()]));
-            candidates::of(capability, self.survey, &members.collect::<Vec<_>>())
-        };
+        let fill = || candidates::for_user(capability, self.survey, &self.user);
         self.pools.get(capability.name()).map_or(&[], |pools| pools.get_or_init(fill))
     }
 

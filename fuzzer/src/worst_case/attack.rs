@@ -10,7 +10,7 @@ use reachgate_gateway::{Assertion, Capability, Code};
 use super::atlas::{Atlas, Route, any, chance};
 use super::player::{Answer, Player};
 use super::scenario::{MOST_CALLS, Move, Scenario, Step, outlasting};
-use crate::generate::candidates::number_of;
+use reachgate_gateway::lab::candidates::number_of;
 
 /// How many calls in a row may lead nowhere.
 const PATIENCE: usize = 8;

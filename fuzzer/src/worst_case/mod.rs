@@ -7,7 +7,6 @@ mod attack;
 mod player;
 mod scenario;
 mod simplify;
-mod users;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io;
@@ -15,7 +14,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use arbitrary::Unstructured;
-use reachgate_gateway::lab::{EndUser, Never, Rehearsal, Survey};
+use reachgate_gateway::lab::{EndUser, Never, Rehearsal, Survey, users};
 use reachgate_gateway::{Assertion, Config, text};
 
 use self::atlas::{Atlas, MOST_ROUTES};
@@ -25,11 +24,11 @@ use self::scenario::MOST_CALLS;
 pub(crate) use self::scenario::Scenario;
 use self::simplify::simplify;
 use crate::campaign::{Campaign, Progress, Strategy};
-use crate::dice::Dice;
 use crate::finding::Finding;
 use crate::oracle::Verdict;
 use crate::report::{Report, Traffic};
 use crate::setup::Setup;
+use reachgate_gateway::lab::Dice;
 
 /// For one assertion. In a dense graph, one wide grant is at the end of any number of paths.
 const MOST_SHRUNK: usize = 30;
@@ -65,28 +64,16 @@ impl Campaign {
         progress: &dyn Fn(Progress),
     ) -> io::Result<Report> {
         let (config, started) = (&Arc::new(config), Instant::now());
-        let mut targets = Vec::new();
-        for assertion in config
+        let searched = config
             .assertions()
             .iter()
-            .filter(|assertion| !matches!(assertion.never, Never::Says(_)))
-        {
-            for origin in &assertion.origins {
-                let users = users::of(origin, config, self.seed)
-                    .into_iter()
-                    .map(|user| (user, Memory::default()));
-                targets.push(Target { assertion, origin, users: users.collect() });
-            }
-        }
-        let mut search = Search {
-            campaign: self,
-            config,
-            core: Rehearsal::new(Arc::clone(config)),
-            traffic: Traffic::default(),
-            report: Report::new(Some(self.seed), Some(Strategy::WorstCase), config),
-            atlases: HashMap::new(),
-            shrunk: HashMap::new(),
-        };
+            .filter(|assertion| !matches!(assertion.never, Never::Says(_)));
+        let pairs = searched
+            .flat_map(|assertion| assertion.origins.iter().map(move |origin| (assertion, origin)));
+        let mut targets: Vec<_> = pairs
+            .map(|(assertion, origin)| Target::new(assertion, origin, config, self.seed))
+            .collect();
+        let mut search = Search::new(self, config);
         let (count, is_over) = (targets.len(), || {
             setup.stop.is_asked() || setup.max_time.is_some_and(|most| started.elapsed() >= most)
         });
@@ -117,14 +104,53 @@ impl Campaign {
             );
         }
         report.decisions = Some(core.decisions());
+        report.searching_time = started.elapsed();
+        self.mend(&mut report.findings, &[]);
         for finding in &mut report.findings {
             finding.save(&setup.out.join("findings"), Some(self.seed))?;
         }
         report.finish(config, &traffic, self.max_unknown, &setup.out)
     }
+
+    /// Whether a short search finds no breach of one assertion.
+    pub(crate) fn holds_at_worst(
+        &self,
+        config: &Arc<Config>,
+        assertion: &Assertion,
+        origin: &str,
+    ) -> bool {
+        let campaign =
+            Self { seed: self.seed, horizon: self.horizon, shrinking_trials: 0, ..Self::default() };
+        let (mut search, mut target) =
+            (Search::new(&campaign, config), Target::new(assertion, origin, config, self.seed));
+        (0..=ROUND_OF_THE_HAUL).all(|round| {
+            search.trial(&mut target, round, round == ROUND_OF_THE_HAUL);
+            search.report.trials.breached == 0 && search.report.inconclusive.is_empty()
+        })
+    }
+}
+
+impl<'a> Target<'a> {
+    fn new(assertion: &'a Assertion, origin: &'a str, config: &Config, seed: u64) -> Self {
+        let users =
+            users::of(origin, config, seed).into_iter().map(|user| (user, Memory::default()));
+        Self { assertion, origin, users: users.collect() }
+    }
 }
 
 impl<'a> Search<'a> {
+    fn new(campaign: &'a Campaign, config: &'a Arc<Config>) -> Self {
+        Self {
+            campaign,
+            config,
+            core: Rehearsal::new(Arc::clone(config)),
+            traffic: Traffic::default(),
+            report: Report::new(Some(campaign.seed), Some(Strategy::WorstCase), config),
+            atlases: HashMap::new(),
+            shrunk: HashMap::new(),
+        }
+    }
+
     fn trial(&mut self, target: &mut Target<'a>, round: usize, may_haul: bool) -> Option<()> {
         let (Target { assertion, origin, users }, number) = (target, self.report.trials.total + 1);
         let is_breached =

@@ -5,12 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use reachgate_gateway::audit::Record;
-use reachgate_gateway::lab::{Cue, Decided, EndUser, Ending, Never, Rehearsal, Ticket};
+use reachgate_gateway::lab::{
+    Cue, Decided, Deed, EndUser, Ending, Never, Rehearsal, Sign, Ticket, Watch,
+};
 use reachgate_gateway::{Assertion, Code, Config, Effect};
 
 use super::scenario::{Move, Scenario, Step};
 use crate::finding::{Cause, Finding, MOST_EARLIER, Reproduced};
-use crate::oracle::{Deed, Hit, Sign, Verdict, Watch};
+use crate::oracle::{Hit, Verdict};
 use crate::report::Traffic;
 
 pub(super) struct Player<'a> {

@@ -14,6 +14,6 @@ mod writer;
 pub use reader::Reader;
 pub(crate) use record::Settlement;
 pub use record::{Decision, Evidence, Outcome, Record};
-pub(crate) use redact::Scrubber;
+pub(crate) use redact::{Scrubber, is_altered};
 pub use verify::{Verification, verify};
 pub(crate) use writer::Log;

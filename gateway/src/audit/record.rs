@@ -55,6 +55,9 @@ pub struct Record {
     /// Set if this is an operator's order, and not an agent's call.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub operator: Option<String>,
+    /// It was made in a campaign or a replay.
+    #[serde(skip_serializing_if = "Not::not")]
+    pub fuzzing: bool,
     /// What was seen after the outcome had been recorded as `unknown`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub evidence: Option<Evidence>,

@@ -12,6 +12,7 @@ use crate::yaml::Problem;
 /// A pattern that matches no text.
 const NOTHING: &str = r"[^\s\S]";
 const REDACTED: &str = "[redacted]";
+const SECRET: &str = "[secret]";
 /// In characters. Enough for a long prompt, while one call cannot put megabytes on the disk.
 const LONGEST_TEXT: usize = 16_000;
 const LONGEST_ARGUMENTS: usize = 64_000;
@@ -21,6 +22,7 @@ const LONGEST_NAME: usize = 200;
 const SHORTEST_SECRET: usize = 8;
 
 /// Finds the configured credentials, chain tokens and JWTs, wherever an agent may have pasted them.
+#[derive(Clone)]
 pub(crate) struct Scrubber {
     all: Regex,
     /// Any text can be given the form of a token, and so be hidden. It cannot be made a credential.
@@ -75,8 +77,23 @@ impl Scrubber {
     }
 }
 
+/// Whether a recorded value is not, or may not be, what was sent.
+pub(crate) fn is_altered(value: &Value) -> bool {
+    match value {
+        Value::String(text) => {
+            text == REDACTED
+                || text.contains(SECRET)
+                || text.ends_with('…')
+                || text.starts_with("… ")
+        }
+        Value::Array(items) => items.iter().any(is_altered),
+        Value::Object(members) => members.contains_key("…") || members.values().any(is_altered),
+        _ => false,
+    }
+}
+
 fn scrubbed(secrets: &Regex, text: &str, limit: usize) -> String {
-    shortened(&secrets.replace_all(text, "[secret]"), limit).into_owned()
+    shortened(&secrets.replace_all(text, SECRET), limit).into_owned()
 }
 
 fn copy<'a>(

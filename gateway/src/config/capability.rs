@@ -32,6 +32,16 @@ pub enum Effect {
     Delegate,
 }
 
+impl Effect {
+    pub(crate) fn as_str(self) -> &'static str {
+        match self {
+            Self::Read => "read",
+            Self::Write => "write",
+            Self::Delegate => "delegate",
+        }
+    }
+}
+
 /// What a request names on the wire.
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) enum Method {
@@ -120,6 +130,15 @@ impl Capability {
         Some(declared.chain(self.matches.keys().map(String::as_str)).collect())
     }
 
+    /// Whether the two have one method, or spell one address.
+    pub(crate) fn clashes_with(&self, other: &Self) -> bool {
+        match (&self.method, &other.method) {
+            (Method::Route(one), Method::Route(other)) => one.has_shape_of(other),
+            (Method::Resource(one), Method::Resource(other)) => one.has_shape_of(other),
+            (one, other) => one == other,
+        }
+    }
+
     fn bare(agent: &str, name: &str, protocol: Protocol) -> Self {
         let is_message = protocol == Protocol::A2a && name == "message";
         Self {
@@ -167,7 +186,7 @@ fn read(agent: &str, protocol: Protocol, key: &Key, node: &Node) -> Result<Capab
     }
     let fields = node.fields(KEYS)?;
     let effects =
-        [("read", Effect::Read), ("write", Effect::Write), ("delegate", Effect::Delegate)];
+        [Effect::Read, Effect::Write, Effect::Delegate].map(|effect| (effect.as_str(), effect));
     let bare = Capability::bare(agent, name, protocol);
     let method = read_method(protocol, key, fields)?;
     let only_reads = matches!(method, Method::Resource(_) | Method::Prompt(_));
@@ -267,16 +286,11 @@ fn check_argument_names(capability: &Capability, fields: Fields<'_>) -> Result<(
 
 /// One call must never fit two capabilities.
 fn check_distinct(earlier: &Capability, later: &Capability, key: &Key) -> Result<(), Problem> {
-    let both = format!("`{}` and `{}`", earlier.name, later.name);
-    let alike = match (&earlier.method, &later.method) {
-        (Method::Route(one), Method::Route(other)) => one.has_shape_of(other),
-        (Method::Resource(one), Method::Resource(other)) => one.has_shape_of(other),
-        _ => false,
-    };
-    if alike && earlier.method != later.method {
+    let both = || format!("`{}` and `{}`", earlier.name, later.name);
+    if earlier.clashes_with(later) && earlier.method != later.method {
         return Err(key
             .place
-            .problem(format!("{both} spell one address in two ways"))
+            .problem(format!("{} spell one address in two ways", both()))
             .help(format!("write `{}` for both", earlier.method())));
     }
     let differ = earlier.matches.iter().any(|(name, value)| {
@@ -288,7 +302,7 @@ fn check_distinct(earlier: &Capability, later: &Capability, key: &Key) -> Result
         })
     });
     if earlier.method == later.method && !differ {
-        return Err(key.place.problem(format!("one call could fit both {both}")).help(
+        return Err(key.place.problem(format!("one call could fit both {}", both())).help(
             "capabilities that share a method need different values for a common `match` key",
         ));
     }

@@ -1,9 +1,83 @@
 //! `${NAME}` in the file's values.
 
-use crate::yaml::{Node, Place, Problem};
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
 
-pub(super) fn of_process(name: &str) -> Option<String> {
-    std::env::var(name).ok()
+use crate::yaml::{Node, Place, Problem, Source};
+
+/// The process's environment, and behind it a file that is kept out of version control.
+#[derive(Default)]
+pub(crate) struct Variables {
+    pub(super) file: Option<PathBuf>,
+    of_file: HashMap<String, String>,
+}
+
+impl Variables {
+    pub(crate) const FILE: &str = "reachgate.env";
+
+    /// Whoever may not read the file can still do all that needs no secret.
+    pub(crate) fn beside(config: &Path) -> Result<Self, Problem> {
+        let file = super::folder_of(config).join(Self::FILE);
+        if std::fs::File::open(&file).is_err() {
+            return Ok(Self::default());
+        }
+        let mut of_file = HashMap::new();
+        for (number, line) in Source::read(&file)?.text().lines().map(str::trim).enumerate() {
+            let problem =
+                |what: &str| Problem::new(format!("{}:{} {what}", file.display(), number + 1));
+            if line.is_empty() || line.starts_with('#') {
+                continue;
+            }
+            let (name, value) =
+                assignment(line).ok_or_else(|| problem("is not of the form NAME=value"))?;
+            if of_file.insert(name.to_owned(), value.to_owned()).is_some() {
+                return Err(problem(&format!("sets `{name}` a second time")));
+            }
+        }
+        Ok(Self { file: Some(file), of_file })
+    }
+
+    pub(crate) fn get(&self, name: &str) -> Option<String> {
+        std::env::var(name).ok().or_else(|| self.of_file.get(name).cloned())
+    }
+
+    pub(crate) fn file_has(&self, name: &str) -> bool {
+        self.of_file.contains_key(name)
+    }
+
+    pub(crate) fn is_name(name: &str) -> bool {
+        !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+    }
+
+    /// Whether `text` refers to one that is not set.
+    pub(super) fn lack_one_of(&self, text: &str) -> bool {
+        let mut lacks = false;
+        substitute(text, |name| {
+            self.get(name).unwrap_or_else(|| {
+                lacks = true;
+                String::new()
+            })
+        });
+        lacks
+    }
+}
+
+/// Takes `export`, quotes and a comment as a shell would. Nothing inside a value is special.
+fn assignment(line: &str) -> Option<(&str, &str)> {
+    let (name, value) = line.strip_prefix("export ").unwrap_or(line).split_once('=')?;
+    let value = match value.trim_start().chars().next() {
+        Some(quote @ ('"' | '\'')) => {
+            let (value, rest) = value.trim_start().strip_prefix(quote)?.split_once(quote)?;
+            (rest.is_empty() || rest.trim_start().starts_with('#')).then_some(value)?
+        }
+        _ => value
+            .replace('\t', " ")
+            .find(" #")
+            .and_then(|end| value.get(..end))
+            .unwrap_or(value)
+            .trim(),
+    };
+    Variables::is_name(name.trim()).then_some((name.trim(), value))
 }
 
 /// Replaces references after parsing, so that a variable's value cannot add keys to the file.
@@ -37,7 +111,11 @@ pub(super) fn expand(
         None => Ok(()),
         Some((first, place)) => Err(place
             .problem(format!("the environment variable `{first}` is not set"))
-            .help(format!("export {} before running reachgate", names.join(", ")))),
+            .help(format!(
+                "export {} before running reachgate, or set them in {} beside this file",
+                names.join(", "),
+                Variables::FILE
+            ))),
     }
 }
 
@@ -51,7 +129,7 @@ fn substitute(text: &str, mut value_of: impl FnMut(&str) -> String) -> Option<St
             continue;
         }
         let (name, after) = after.split_once('}')?;
-        if name.is_empty() || !name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') {
+        if !Variables::is_name(name) {
             return None;
         }
         expanded.extend([before, &value_of(name)]);

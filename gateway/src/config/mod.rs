@@ -2,10 +2,13 @@
 
 mod admin;
 mod agent;
+mod amend;
 mod assertion;
 mod auth;
 mod campaign;
 mod capability;
+mod case;
+mod deployment;
 mod endpoint;
 mod environment;
 mod files;
@@ -36,13 +39,16 @@ use aws_lc_rs::digest;
 
 pub(crate) use admin::{Admin, Webhook};
 pub(crate) use agent::Agent;
+pub(crate) use amend::Section;
 pub use assertion::{Assertion, Never};
 pub use campaign::Entry;
 pub(crate) use campaign::read_claims;
 pub(crate) use capability::Method;
 pub use capability::{Capability, Effect};
+pub(crate) use case::{Case, Expected, Question};
 pub use endpoint::Protocol;
 pub(crate) use endpoint::{Endpoint, Link, SUBJECT};
+pub(crate) use environment::Variables;
 use files::Files;
 pub(crate) use grant::Grant;
 pub(crate) use limits::Limits;
@@ -50,6 +56,7 @@ pub(crate) use params::Params;
 pub(crate) use program::Program;
 pub(crate) use resource::UriPattern;
 pub(crate) use route::Route;
+pub(crate) use schema::is_keyword_for;
 pub use selector::selects;
 pub(crate) use selector::{Catalog, Selection};
 pub(crate) use shape::Shape;
@@ -85,6 +92,7 @@ const KEYS: &[&str] = &[
     "rules",
     "assert_never",
     "fuzz",
+    "tests",
 ];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -107,7 +115,7 @@ pub struct Config {
     pub(crate) mode: Mode,
     pub(crate) limits: Limits,
     pub(crate) agents: HashMap<Name, Arc<Agent>>,
-    pub(crate) catalog: Catalog,
+    pub(crate) catalog: Arc<Catalog>,
     pub(crate) credentials: Credentials,
     pub(crate) scrubber: Scrubber,
     pub(crate) policy: Policy,
@@ -118,12 +126,19 @@ pub struct Config {
     assertions: Vec<Assertion>,
     entries: Vec<Entry>,
     pub(crate) injectable: Selection,
+    pub(crate) tests: Vec<Case>,
+    /// Its calls are a campaign's, and no evidence of real use.
+    pub(crate) is_trial: bool,
 }
 
 impl Config {
-    /// Reads the file and its Cedar files, taking `${NAME}` from the environment.
+    /// Reads the file and its Cedar files, taking `${NAME}` from the environment, or else from the
+    /// reachgate.env beside it.
     pub fn load(path: &Path) -> Result<Self, Problem> {
-        Self::load_with(path, &environment::of_process)
+        let variables = Variables::beside(path)?;
+        let mut config = Self::load_with(path, &|name| variables.get(name))?;
+        config.files.extend(variables.file);
+        Ok(config)
     }
 
     /// As [`Config::load`], taking `${NAME}` from `variable`.
@@ -137,15 +152,13 @@ impl Config {
     /// Reads the policy alone, which needs no secret. The result can decide calls, but send none.
     pub fn load_offline(path: &Path) -> Result<Self, Problem> {
         let source = Source::read(path)?;
-        let mut root = Node::parse(&source)?;
-        offline::strip(&mut root);
-        Self::compile_tree(root, &source, folder_of(path), &environment::of_process)
+        Self::compile_offline(Node::parse(&source)?, &source, path, &Variables::beside(path)?)
     }
 
     /// Reads `data_dir` alone, so that the audit log opens without secrets or a valid policy.
     pub fn data_dir_of(path: &Path) -> Result<PathBuf, Problem> {
         let node = Node::parse(&Source::read(path)?)?.get("data_dir").cloned();
-        data_dir(node.map(expanded).transpose()?.as_ref(), folder_of(path))
+        data_dir(node.map(|node| expanded(node, path)).transpose()?.as_ref(), folder_of(path))
     }
 
     /// Reads the admin API's address alone, so that an operator needs no other secret than their own.
@@ -157,7 +170,7 @@ impl Config {
         })?;
         let mut admin = admin.clone();
         admin.retain(|key, _| ["listen", "public_url", "tls"].contains(&key));
-        Admin::url(&expanded(admin)?)
+        Admin::url(&expanded(admin, path)?)
     }
 
     pub(crate) fn compile(
@@ -217,13 +230,15 @@ impl Config {
             injectable: campaign::read_injectable(file.get("fuzz"), &catalog)?,
             assertions,
             entries: campaign::read_entries(file.get("fuzz"), &catalog)?,
+            tests: file.each("tests", |node| Case::read(node, &catalog, &rules))?,
+            is_trial: false,
             version: fingerprint(std::iter::once(source).chain(&cedar_files)),
             agents: agents.iter().map(|a| (a.name.clone(), Arc::clone(a))).collect(),
             scrubber: Scrubber::new(&auth.secrets)?,
             credentials: auth.credentials,
             files: files.used.take(),
             limits,
-            catalog,
+            catalog: Arc::new(catalog),
             rules,
         })
     }
@@ -232,6 +247,7 @@ impl Config {
     /// `folder`. It shares no state, and troubles no operator.
     pub fn confine_to(&mut self, folder: &Path) {
         folder.clone_into(&mut self.data_dir);
+        self.is_trial = true;
         (self.storage, self.retention, self.admin) = (Storage::Memory, Retention::default(), None);
     }
 
@@ -302,11 +318,12 @@ impl Config {
     }
 }
 
-fn expanded(mut node: Node) -> Result<Node, Problem> {
-    environment::expand(&mut node, &environment::of_process).map(|()| node)
+fn expanded(mut node: Node, path: &Path) -> Result<Node, Problem> {
+    let variables = Variables::beside(path)?;
+    environment::expand(&mut node, &|name| variables.get(name)).map(|()| node)
 }
 
-fn folder_of(path: &Path) -> &Path {
+pub(crate) fn folder_of(path: &Path) -> &Path {
     path.parent().unwrap_or(Path::new(""))
 }
 

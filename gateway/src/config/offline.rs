@@ -1,8 +1,12 @@
 //! The file without its secrets, addresses and programs, for work that needs only the policy.
 
-use crate::yaml::Node;
+use std::path::Path;
+use std::sync::Arc;
 
-const NOWHERE: &str = "https://offline.invalid";
+use super::{Config, Variables, folder_of};
+use crate::yaml::{Node, Problem, Source};
+
+pub(super) const NOWHERE: &str = "https://offline.invalid";
 const DEPLOYMENT: &[&str] = &[
     "listen",
     "public_url",
@@ -25,7 +29,26 @@ const CONNECTION: &[&str] = &[
     "allow_file_urls",
 ];
 
-pub(super) fn strip(root: &mut Node) {
+impl Config {
+    pub(crate) fn compile_offline(
+        mut root: Node,
+        source: &Arc<Source>,
+        path: &Path,
+        variables: &Variables,
+    ) -> Result<Self, Problem> {
+        // Before any key goes, so that a suggestion can name it.
+        root.fields(super::KEYS)?;
+        strip(&mut root);
+        Self::compile_tree(root, source, folder_of(path), &|name| variables.get(name))
+    }
+}
+
+pub(super) fn lend_token(name: &str, auth: &mut Node) {
+    auth.retain(|key, _| key != "certificate");
+    auth.set("token", &format!("offline-{}", crate::text::hex(name.as_bytes())));
+}
+
+fn strip(root: &mut Node) {
     root.retain(|key, _| !DEPLOYMENT.contains(&key));
     for (name, agent) in root.get_mut("agents").into_iter().flat_map(Node::entries_mut) {
         strip_caller(name, agent);
@@ -59,8 +82,7 @@ fn strip_caller(name: &str, agent: &mut Node) {
         .filter(|(key, _)| key.ends_with("jwt"))
         .for_each(|(_, issuer)| strip_issuer(issuer));
     if auth.get("token").or(auth.get("certificate")).is_some() {
-        auth.retain(|key, _| key != "certificate");
-        auth.set("token", &format!("offline-{}", crate::text::hex(name.as_bytes())));
+        lend_token(name, auth);
     }
 }
 

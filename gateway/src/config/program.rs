@@ -17,6 +17,12 @@ pub(crate) struct Program {
 }
 
 impl Program {
+    /// A `command` that is malformed counts as here, so that reading it says what is wrong.
+    pub(super) fn is_here(command: &Node, folder: &Path) -> bool {
+        let name = words(command, folder).ok().and_then(|words| words.into_iter().next());
+        name.is_none_or(|name| find(&name, folder).is_some())
+    }
+
     pub(super) fn read(
         fields: Fields<'_>,
         folder: &Path,

@@ -18,7 +18,7 @@ enum Segment {
 }
 
 impl Route {
-    pub(super) fn parse(text: &str) -> Result<Self, String> {
+    pub(crate) fn parse(text: &str) -> Result<Self, String> {
         let not_a_route = || format!("`{text}` is not a route");
         let (verb, path) = text.trim().split_once(char::is_whitespace).ok_or_else(not_a_route)?;
         let (verb, path) = (verb.to_uppercase(), path.trim());
@@ -43,6 +43,15 @@ impl Route {
 
     pub(crate) fn as_str(&self) -> &str {
         &self.text
+    }
+
+    /// For a capability: `orders.id.refund.post`.
+    pub(crate) fn name(&self) -> String {
+        let words = self.significant_segments().map(|segment| match segment {
+            Segment::Literal(word) => word.clone(),
+            Segment::Variable(_) => "id".to_owned(),
+        });
+        words.chain([self.verb.to_lowercase()]).collect::<Vec<_>>().join(".")
     }
 
     pub(crate) fn variables(&self) -> impl Iterator<Item = &str> {
@@ -90,7 +99,7 @@ impl Route {
     }
 
     /// Whether a lenient router could not tell the two routes apart.
-    pub(super) fn has_shape_of(&self, other: &Self) -> bool {
+    pub(crate) fn has_shape_of(&self, other: &Self) -> bool {
         let shape = |route: &Self| -> Vec<Option<String>> {
             let word = |segment: &Segment| match segment {
                 Segment::Literal(word) => Some(word.to_lowercase()),

@@ -55,6 +55,17 @@ const OTHER_KEYWORDS: &[&str] = &[
 ];
 const TYPES: &[&str] = &["string", "integer", "number", "boolean", "array", "object", "null"];
 
+/// Whether `keyword` constrains a value, and may stand in a schema of these types, or of none.
+pub(crate) fn is_keyword_for(keyword: &str, types: &[&str]) -> bool {
+    match TYPED_KEYWORDS.iter().find(|(_, words)| words.contains(&keyword)) {
+        Some((owner, _)) => {
+            types.is_empty()
+                || types.iter().any(|t| t == owner || (*t, *owner) == ("integer", "number"))
+        }
+        None => ["type", "enum", "const", "anyOf", "oneOf", "allOf"].contains(&keyword),
+    }
+}
+
 pub(super) fn compile(schema: &Value, key: &Key) -> Result<Validator, Problem> {
     jsonschema::options()
         .with_draft(Draft::Draft202012)

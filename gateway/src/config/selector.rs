@@ -1,6 +1,7 @@
 //! Selectors such as `warehouse/*`, and the names that they choose among.
 
 use std::collections::{HashMap, HashSet};
+use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -19,6 +20,8 @@ pub(crate) struct Catalog {
     /// The claims that conditions can read.
     pub(crate) claims: Vec<(String, Shape)>,
     by_name: HashMap<Name, Arc<Capability>>,
+    /// The range of each agent's capabilities.
+    by_agent: HashMap<Name, Range<usize>>,
     /// Thousands of grants may use the same wide selectors, and can share one set.
     selections: Mutex<HashMap<Vec<String>, Selection>>,
 }
@@ -27,7 +30,12 @@ impl Catalog {
     pub(super) fn new(agents: &[Arc<Agent>], claims: Vec<(String, Shape)>) -> Self {
         let endpoints = agents.iter().filter_map(|agent| agent.endpoint.as_ref());
         let capabilities: Vec<_> = endpoints.flat_map(|e| e.capabilities.clone()).collect();
+        let mut by_agent = HashMap::new();
+        for (position, capability) in capabilities.iter().enumerate() {
+            by_agent.entry(capability.agent.clone()).or_insert(position..position).end += 1;
+        }
         Self {
+            by_agent,
             callers: agents.iter().filter(|agent| agent.can_call).cloned().collect(),
             by_name: capabilities.iter().map(|c| (c.name.clone(), Arc::clone(c))).collect(),
             capabilities,
@@ -92,7 +100,12 @@ impl Catalog {
             return Ok(vec![capability.name.clone()]);
         }
         let all = || self.capabilities.iter().map(|capability| &capability.name);
-        let names: Vec<Name> = all().filter(|name| selects(selector, name)).cloned().collect();
+        let own = selector
+            .split_once('/')
+            .and_then(|(agent, _)| self.capabilities.get(self.by_agent.get(agent)?.clone()));
+        let candidates =
+            own.unwrap_or(&self.capabilities).iter().map(|capability| &capability.name);
+        let names: Vec<Name> = candidates.filter(|name| selects(selector, name)).cloned().collect();
         if !names.is_empty() {
             return Ok(names);
         }

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use crate::call::Call;
+use crate::call::{Ask, Call};
 use crate::config::{Capability, Endpoint, Method, Shape};
 use crate::json::{self, Object};
 use crate::text::{folded, quoted};
 
-pub(super) fn classify<'a>(
+fn classify<'a>(
     endpoint: &'a Endpoint,
     method: &Method,
     call: &Call,
@@ -30,6 +30,13 @@ pub(super) fn classify<'a>(
 }
 
 impl Endpoint {
+    pub(crate) fn capability_for(&self, call: &Call) -> Option<&Arc<Capability>> {
+        match &call.ask {
+            Ask::Invoke(method) => classify(self, method, call),
+            Ask::Discover | Ask::FollowUp => None,
+        }
+    }
+
     /// The capabilities among which `match` chooses for this method.
     pub(crate) fn serving(&self, method: &Method) -> impl Iterator<Item = &Arc<Capability>> {
         // A server that ignores case would run `Delete` as `delete`, so `*` does not take it.

@@ -1,8 +1,7 @@
 //! INVARIANT (authority only narrows): after a reload, an open chain keeps only what both the
 //! policy of each hop's time and today's give it.
 
-use super::classify::classify;
-use crate::call::{Ask, Call};
+use crate::call::Call;
 use crate::chain::{Chain, Hop};
 use crate::config::{Config, Selection};
 use crate::policy::Facts;
@@ -32,8 +31,7 @@ pub(super) fn earlier_policies_admit(config: &Config, facts: &Facts<'_>, call: &
     let mut earlier: Vec<&Config> = older().filter_map(|hop| Some(&**hop.config.get()?)).collect();
     earlier.dedup_by_key(|earlier| &earlier.version);
     let admits = |earlier: &&Config| {
-        let Ask::Invoke(method) = &call.ask else { return None };
-        let capability = classify(earlier.endpoint(&facts.capability.agent)?, method, call)?;
+        let capability = earlier.endpoint(&facts.capability.agent)?.capability_for(call)?;
         capability
             .params
             .iter()

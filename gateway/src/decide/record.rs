@@ -12,6 +12,7 @@ impl Traced {
     pub(crate) fn describe(&self, record: &mut Record) {
         let Self { case, chain, parent, .. } = self;
         let scrubber = &case.config.scrubber;
+        record.fuzzing = case.config.is_trial;
         record.task = Some(scrubber.name(&chain.task));
         record.parent = parent.map(|parent| parent.to_string());
         record.chain = chain.callers().chain([&case.caller.agent]).map(Name::to_string).collect();

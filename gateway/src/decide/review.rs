@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::classify::{apply_types, check_spelling, classify};
+use super::classify::{apply_types, check_spelling};
 use super::narrow::{barrier, earlier_policies_admit};
 use super::trace::{Fault, Traced};
 use crate::call::Ask;
@@ -46,10 +46,7 @@ pub(super) struct Stake {
 impl Traced {
     pub(crate) fn review(mut self) -> Review {
         let call = &mut self.case.call;
-        let capability = match &call.ask {
-            Ask::Invoke(method) => classify(&self.case.endpoint, method, call).cloned(),
-            Ask::Discover | Ask::FollowUp => None,
-        };
+        let capability = self.case.endpoint.capability_for(call).cloned();
         if let Some(capability) = &capability {
             apply_types(capability, call);
         }

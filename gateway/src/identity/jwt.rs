@@ -19,6 +19,7 @@ pub(crate) const PATTERN: &str = r"eyJ[A-Za-z0-9_-]+\.eyJ[A-Za-z0-9_-]+\.[A-Za-z
 const CLOCK_LEEWAY: u64 = 10;
 const LONGEST_SUBJECT: usize = 256;
 
+#[derive(Clone)]
 pub(crate) struct Issuer {
     pub(crate) name: String,
     pub(crate) audiences: Vec<String>,

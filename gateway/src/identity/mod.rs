@@ -39,7 +39,7 @@ impl From<Name> for Caller {
     }
 }
 
-#[derive(Default)]
+#[derive(Default, Clone)]
 pub(crate) struct Credentials {
     /// Keyed by digest, so that the time a look-up takes says nothing about any token.
     tokens: HashMap<Vec<u8>, Caller>,

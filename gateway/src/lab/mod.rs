@@ -1,16 +1,26 @@
-//! What the fuzzer may know of a policy, and may do to a call. None of it changes a decision.
+//! What the fuzzer and the workshop may know of a policy, and may do to a call. None of it
+//! changes a decision.
 
+pub mod arguments;
+pub mod candidates;
+mod dice;
+mod pattern;
 mod rehearsal;
 mod sighting;
 mod survey;
+pub mod users;
+mod watch;
 
 use std::time::Duration;
 
 use http::{HeaderMap, HeaderValue};
 
+pub use self::dice::Dice;
+pub(crate) use self::rehearsal::Step;
 pub use self::rehearsal::{Cue, Decided, Ending, Rehearsal, Ticket};
 pub use self::sighting::Sighting;
 pub use self::survey::{EndUser, Survey};
+pub use self::watch::{Deed, Sign, Watch};
 pub use crate::config::Never;
 use crate::forward::Services;
 pub use crate::forward::Tap;

@@ -10,8 +10,9 @@ use crate::approval::Approval;
 use crate::audit::{Decision, Outcome, Record};
 use crate::call::{Ask, Call};
 use crate::chain::carrier::Presented;
-use crate::config::{Capability, Config};
-use crate::decide::{Admitted, Case, Held, Review, Verdict};
+use crate::chain::{OpenCall, token};
+use crate::config::{Capability, Config, Name};
+use crate::decide::{Admitted, Case, Held, Review, Traced, Verdict};
 use crate::id::{CallId, Time};
 use crate::identity::{Caller, User};
 use crate::json::Object;
@@ -44,18 +45,32 @@ pub struct Cue<'a> {
     pub is_approved: bool,
 }
 
+/// A call without its caller.
+#[derive(Clone)]
+pub(crate) struct Step {
+    pub(crate) agent: Name,
+    pub(crate) call: Call,
+}
+
+impl Step {
+    pub(crate) fn of(capability: &Capability, args: Object) -> Self {
+        let call = Call::new(Ask::Invoke(capability.method.clone()), capability.method());
+        Self { agent: capability.agent.clone(), call: Call { args, ..call } }
+    }
+}
+
 pub struct Decided {
     pub sighting: Sighting,
     pub decision: Decision,
     pub is_approved: bool,
     /// Set if it was admitted.
     pub ticket: Option<Ticket>,
-    refusal: Option<Refusal>,
+    pub(crate) refusal: Option<Refusal>,
     time: Time,
 }
 
 /// An admitted call that has not ended.
-pub struct Ticket(Admitted);
+pub struct Ticket(pub(crate) Admitted);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Ending {
@@ -92,29 +107,72 @@ impl Rehearsal {
 
     /// Every scorer is fooled. `None` if the capability's agent is not in the configuration.
     pub fn call(&mut self, cue: &Cue<'_>) -> Option<Decided> {
+        let token = cue.parent.and_then(|parent| parent.0.token()).map(str::to_owned);
+        let case =
+            self.case(cue.caller, Step::of(cue.capability, cue.args.clone()), cue.task, token)?;
+        let lineage = case.lineage(&self.state, self.now);
+        Some(self.decide(case.traced(lineage), cue.is_approved))
+    }
+
+    /// As [`Rehearsal::call`], in the chain of `parent` whether or not that call has ended.
+    pub(crate) fn put(
+        &mut self,
+        caller: &str,
+        step: Step,
+        task: &str,
+        parent: Option<&Arc<OpenCall>>,
+        is_approved: bool,
+    ) -> Option<Decided> {
+        let token = parent.map(|parent| token::mint(&self.keys.chain, parent.id));
+        let (case, mut chains) = (self.case(caller, step, task, token)?, State::default());
+        let opening = parent.map(|parent| Change::open(Arc::clone(parent), chains.replica));
+        chains.apply(opening.as_slice(), self.now);
+        let lineage = case.lineage(&chains, self.now);
+        Some(self.decide(case.traced(lineage), is_approved))
+    }
+
+    /// Lets chains start for `user`, and keeps what the rules remember.
+    pub(crate) fn act_for(&mut self, user: &EndUser) {
+        self.user = user.into();
+    }
+
+    pub(crate) fn set_clock(&mut self, now: Time) {
+        const SWEPT_EVERY: u64 = 1024;
+        self.now = now;
+        if self.calls.is_multiple_of(SWEPT_EVERY) {
+            self.state.sweep(now);
+        }
+    }
+
+    fn case(
+        &mut self,
+        caller: &str,
+        step: Step,
+        task: &str,
+        token: Option<String>,
+    ) -> Option<Case> {
         self.calls += 1;
-        let tokens =
-            cue.parent.and_then(|parent| parent.0.token()).map(str::to_owned).into_iter().collect();
-        let call = Call::new(Ask::Invoke(cue.capability.method.clone()), cue.capability.method());
-        let case = Case {
+        Some(Case {
             config: Arc::clone(&self.config),
             keys: Arc::clone(&self.keys),
             id: CallId(self.calls),
-            caller: Caller { agent: cue.caller.into(), user: self.user.clone() },
-            endpoint: Arc::clone(self.config.endpoint(&cue.capability.agent)?),
+            caller: Caller { agent: caller.into(), user: self.user.clone() },
+            endpoint: Arc::clone(self.config.endpoint(&step.agent)?),
             presented: Presented {
-                tokens,
-                task: Some(cue.task.to_owned()),
+                tokens: token.into_iter().collect(),
+                task: Some(task.to_owned()),
                 ..Presented::default()
             },
-            call: Call { args: cue.args.clone(), ..call },
-        };
-        let lineage = case.lineage(&self.state, self.now);
-        let mut review = case.traced(lineage).review();
+            call: step.call,
+        })
+    }
+
+    fn decide(&mut self, traced: Traced, is_approved: bool) -> Decided {
+        let mut review = traced.review();
         review.scores = review.risks().map(|(rule, _)| (rule.clone(), Some(0.0))).collect();
         let mut verdict = self.conclude(&review);
         if let Verdict::Held(held) = &verdict
-            && cue.is_approved
+            && is_approved
         {
             self.approve(held);
             verdict = self.conclude(&review);
@@ -128,14 +186,14 @@ impl Rehearsal {
             Verdict::Refused(refusal) => (Decision::Deny, Some(refusal), None),
         };
         let is_approved = ticket.as_ref().is_some_and(|ticket| ticket.0.approval.is_some());
-        Some(Decided {
+        Decided {
             sighting: Sighting(Arc::new(review)),
             decision,
             is_approved,
             ticket,
             refusal,
             time: self.now,
-        })
+        }
     }
 
     /// A success meets any `reply_when`, and shows whichever version `next` is going to send.

@@ -1,15 +1,14 @@
 //! Turns grants, conditions and `.cedar` files into checked Cedar policies.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
 use cedar_policy::{
     ActionConstraint, EntityUid, Expression, PolicyId, PolicySet, PrincipalConstraint,
     ResourceConstraint, Schema, ValidationMode, ValidationWarning, Validator,
 };
-use serde_json::Value;
 
-use super::{Clause, Condition, Policy, Slice, diagnostics, is_permit, schema};
+use super::clause::Terms;
+use super::{Clause, Condition, Policy, Slice, Written, diagnostics, schema};
 use crate::config::{Capability, Catalog, Grant, Name, Selection};
 use crate::yaml::{Node, Place, Problem, Source};
 
@@ -26,42 +25,54 @@ enum Sees {
 
 pub(crate) struct Compiler<'a> {
     catalog: &'a Catalog,
-    policy: Policy,
 }
 
 impl<'a> Compiler<'a> {
     pub(crate) fn new(catalog: &'a Catalog) -> Self {
-        Self { catalog, policy: Policy::default() }
+        Self { catalog }
     }
 
     pub(crate) fn policy(
-        mut self,
+        &self,
         grants: &[Grant<'_>],
         files: &[Arc<Source>],
     ) -> Result<Policy, Problem> {
-        for grant in grants {
-            self.add_grant(grant)?;
-        }
+        let mut clauses =
+            grants.iter().map(|grant| self.grant(grant)).collect::<Result<Vec<_>, _>>()?;
         for file in files {
-            self.add_file(file)?;
+            clauses.extend(self.file(file)?);
         }
+        let mut policy = Policy::default();
         for capability in self.catalog.capabilities() {
             if let Some(when) = &capability.reply_when {
-                let slice = self.checked(when, vec![capability], Sees::Result)?;
-                self.policy.on_replies.insert(capability.name.clone(), slice);
+                let slice = self.slice(when, vec![capability], Sees::Result)?;
+                policy.on_replies.insert(capability.name.clone(), Arc::new(slice));
             }
         }
-        Ok(self.policy)
+        policy.with(clauses, self.catalog)
     }
 
     /// Checks a `when` against the arguments of each capability that it will be asked about.
     pub(crate) fn condition(&self, when: &Node, on: &Selection) -> Result<Condition, Problem> {
-        self.checked(when, self.catalog.resolve(on), Sees::Call).map(Condition)
+        self.slice(when, self.catalog.resolve(on), Sees::Call).map(Condition)
     }
 
     /// As [`Compiler::condition`], with `context.approved` too.
     pub(crate) fn assertion(&self, when: &Node, on: &Selection) -> Result<Condition, Problem> {
-        self.checked(when, self.catalog.resolve(on), Sees::Approval).map(Condition)
+        self.slice(when, self.catalog.resolve(on), Sees::Approval).map(Condition)
+    }
+
+    fn slice(&self, when: &Node, on: Vec<&Arc<Capability>>, sees: Sees) -> Result<Slice, Problem> {
+        let clause = Clause {
+            place: when.place().to_string(),
+            is_permit: true,
+            callers: None,
+            capabilities: Selection::default(),
+            onward: Selection::default(),
+            terms: self.checked(when, on, sees)?,
+            written: Written::Grant(None),
+        };
+        Slice::of(vec![Arc::new(clause)], self.catalog).map_err(|cause| when.problem(cause))
     }
 
     fn checked(
@@ -69,49 +80,38 @@ impl<'a> Compiler<'a> {
         when: &Node,
         on: Vec<&Arc<Capability>>,
         sees: Sees,
-    ) -> Result<Slice, Problem> {
-        let mut slice = Slice::default();
+    ) -> Result<Option<Terms>, Problem> {
         let text = format!("permit(principal, action, resource){};", when_clause(when)?);
-        slice.add(
-            &parse(&text, PolicyId::new("when"), when.place())?,
-            self.catalog,
-            when.place(),
-        )?;
+        let policy = parse(&text, PolicyId::new("when"), when.place())?;
+        let alone = PolicySet::from_policies([policy.clone()])
+            .map_err(|error| diagnostics::at(&error, when.place()))?;
         let validator = self.validator(on.into_iter(), sees, when.place())?;
-        let result = validator.validate(&slice.policies, ValidationMode::Strict);
+        let result = validator.validate(&alone, ValidationMode::Strict);
         // A result has no declared type, so what is said of it is checked when it comes.
         let is_excused =
             |message: &str| sees == Sees::Result && message.contains("attribute `result");
         match result.validation_errors().find(|error| !is_excused(&error.to_string())) {
             Some(error) => Err(diagnostics::at(error, when.place())),
-            None => Ok(slice),
+            None => Terms::of(policy, when.place()),
         }
     }
 
-    fn add_grant(&mut self, grant: &Grant<'_>) -> Result<(), Problem> {
-        let mut when = String::new();
-        if let Some(node) = grant.when {
-            self.condition(node, &grant.allow)?;
-            when = when_clause(node)?;
-        }
-        let clause =
-            Arc::new(Clause { place: grant.place.to_string(), onward: grant.onward.clone() });
-        for capability in self.catalog.resolve(&grant.allow) {
-            for caller in &grant.from {
-                let (principal, action) = schema::agent(caller)
-                    .zip(schema::action(&capability.name))
-                    .ok_or_else(|| grant.place.problem("this grant has no form in Cedar"))?;
-                let text = format!(
-                    "permit(principal == {principal}, action == {action}, resource){when};"
-                );
-                let policy = parse(&text, self.register(&clause), grant.place)?;
-                self.file_under(capability, Some(caller.clone()), &policy, grant.place)?;
-            }
-        }
-        Ok(())
+    pub(crate) fn grant(&self, grant: &Grant<'_>) -> Result<Arc<Clause>, Problem> {
+        let terms = grant
+            .when
+            .map(|when| self.checked(when, self.catalog.resolve(&grant.allow), Sees::Call));
+        Ok(Arc::new(Clause {
+            place: grant.place.to_string(),
+            is_permit: true,
+            callers: Some(grant.from.clone()),
+            capabilities: grant.allow.clone(),
+            onward: grant.onward.clone(),
+            terms: terms.transpose()?.flatten(),
+            written: Written::Grant(grant.when.map(Node::text).transpose()?.map(str::to_owned)),
+        }))
     }
 
-    fn add_file(&mut self, file: &Arc<Source>) -> Result<(), Problem> {
+    fn file(&self, file: &Arc<Source>) -> Result<Vec<Arc<Clause>>, Problem> {
         let policies = PolicySet::from_str_with_depth_limit(file.text(), DEEPEST_EXPRESSION)
             .map_err(|errors| diagnostics::in_file(&errors, file))?;
         let place_of = |text: String| file.place(file.text().find(&text).unwrap_or(0), 1);
@@ -144,15 +144,14 @@ impl<'a> Compiler<'a> {
                     .help("this `forbid` would never stop a call: correct or remove it"));
             }
         }
-        for policy in policies.policies() {
-            self.add_policy(policy, &place_of(policy.to_string()))?;
-        }
-        Ok(())
+        policies
+            .policies()
+            .map(|policy| self.clause(policy, &place_of(policy.to_string())))
+            .collect()
     }
 
-    fn add_policy(&mut self, policy: &cedar_policy::Policy, place: &Place) -> Result<(), Problem> {
-        let clause = Clause { place: place.to_string(), onward: self.onward(policy, place)? };
-        let policy = policy.new_id(self.register(&Arc::new(clause)));
+    fn clause(&self, policy: &cedar_policy::Policy, place: &Place) -> Result<Arc<Clause>, Problem> {
+        let onward = self.onward(policy, place)?;
         let caller = match policy.principal_constraint() {
             PrincipalConstraint::Eq(agent)
             | PrincipalConstraint::In(agent)
@@ -160,17 +159,27 @@ impl<'a> Compiler<'a> {
             PrincipalConstraint::Any | PrincipalConstraint::Is(_) => None,
         };
         let covered: Vec<_> =
-            self.catalog.capabilities().iter().filter(|c| in_scope(&policy, c)).collect();
+            self.catalog.capabilities().iter().filter(|c| in_scope(policy, c)).collect();
         let caller_exists = caller.as_ref().is_none_or(|c| self.catalog.callers().any(|a| a == c));
         if covered.is_empty() || !caller_exists {
             return Err(place.problem("no call can fit the scope of this policy").help(
                 "the principal is an agent with `auth`, and the resource is the action's own agent",
             ));
         }
-        for capability in covered {
-            self.file_under(capability, caller.clone(), &policy, place)?;
-        }
-        Ok(())
+        Ok(Arc::new(Clause {
+            place: place.to_string(),
+            is_permit: is_permit(policy),
+            callers: caller.map(|caller| vec![caller]),
+            capabilities: Arc::new(
+                covered.iter().map(|capability| capability.name.clone()).collect(),
+            ),
+            onward,
+            terms: Terms::of(policy.clone(), place)?,
+            written: Written::Cedar(
+                policy.to_string(),
+                policy.annotation("onward").unwrap_or("").to_owned(),
+            ),
+        }))
     }
 
     fn onward(&self, policy: &cedar_policy::Policy, place: &Place) -> Result<Selection, Problem> {
@@ -187,31 +196,6 @@ impl<'a> Compiler<'a> {
         }
     }
 
-    fn register(&mut self, clause: &Arc<Clause>) -> PolicyId {
-        let id = PolicyId::new(self.policy.clauses.len().to_string());
-        self.policy.clauses.insert(id.clone(), Arc::clone(clause));
-        id
-    }
-
-    fn file_under(
-        &mut self,
-        capability: &Capability,
-        caller: Option<Name>,
-        policy: &cedar_policy::Policy,
-        place: &Place,
-    ) -> Result<(), Problem> {
-        let slices = self.policy.by_capability.entry(capability.name.clone()).or_default();
-        match caller {
-            Some(caller) => {
-                let for_anyone = &slices.for_anyone;
-                let slice = slices.by_caller.entry(caller).or_insert_with(|| for_anyone.clone());
-                slice.add(policy, self.catalog, place)
-            }
-            None => (slices.by_caller.values_mut().chain([&mut slices.for_anyone]))
-                .try_for_each(|slice| slice.add(policy, self.catalog, place)),
-        }
-    }
-
     fn validator<'c>(
         &self,
         capabilities: impl Iterator<Item = &'c Arc<Capability>>,
@@ -225,60 +209,8 @@ impl<'a> Compiler<'a> {
     }
 }
 
-impl Slice {
-    fn add(
-        &mut self,
-        policy: &cedar_policy::Policy,
-        catalog: &Catalog,
-        place: &Place,
-    ) -> Result<(), Problem> {
-        self.has_permit |= is_permit(policy);
-        if policy.has_non_scope_constraint() {
-            let tree = policy.to_json().map_err(|error| diagnostics::at(&error, place))?;
-            collect_words(&tree, &mut self.mentioned);
-            tree.get("conditions")
-                .into_iter()
-                .for_each(|tree| collect_constants(tree, &mut self.constants));
-            self.claims = schema::claims(catalog)
-                .filter(|(name, ..)| self.mentioned.contains(name))
-                .collect();
-        }
-        self.policies.add(policy.clone()).map_err(|error| diagnostics::at(&error, place))
-    }
-}
-
-/// Gathers every key and string of a policy's JSON form, which includes each attribute it reads.
-fn collect_words(tree: &Value, words: &mut HashSet<String>) {
-    match tree {
-        Value::String(word) => drop(words.insert(word.clone())),
-        Value::Array(items) => items.iter().for_each(|item| collect_words(item, words)),
-        Value::Object(members) => {
-            words.extend(members.keys().cloned());
-            members.values().for_each(|member| collect_words(member, words));
-        }
-        _ => {}
-    }
-}
-
-/// Gathers the literals of a condition. A pattern gives a text that fits it.
-fn collect_constants(tree: &Value, constants: &mut Vec<Value>) {
-    let pieces = tree.get("pattern").and_then(Value::as_array);
-    let fitting = pieces.map(|pieces| {
-        pieces
-            .iter()
-            .map(|piece| piece.get("Literal").and_then(Value::as_str).unwrap_or("1"))
-            .collect::<String>()
-            .into()
-    });
-    let literal = tree.get("Value").filter(|value| !value.is_object()).cloned();
-    constants.extend(literal.or(fitting).filter(|constant| !constants.contains(constant)));
-    match tree {
-        Value::Array(items) => items.iter().for_each(|item| collect_constants(item, constants)),
-        Value::Object(members) => {
-            members.values().for_each(|member| collect_constants(member, constants))
-        }
-        _ => {}
-    }
+fn is_permit(policy: &cedar_policy::Policy) -> bool {
+    policy.effect() == cedar_policy::Effect::Permit
 }
 
 fn in_scope(policy: &cedar_policy::Policy, capability: &Capability) -> bool {

@@ -125,7 +125,7 @@ fn convert(shape: &Shape, value: &Value) -> Option<Expression> {
 }
 
 /// The number as a Cedar decimal, if nothing is lost: rounding could carry it past a limit.
-pub(super) fn decimal(number: &Number) -> Option<String> {
+pub(crate) fn decimal(number: &Number) -> Option<String> {
     let value = number.as_f64().filter(|value| value.abs() < 9e14)?;
     let text = value.to_string();
     match text.split_once('.') {

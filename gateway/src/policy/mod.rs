@@ -1,64 +1,52 @@
 //! Grants and Cedar files, evaluated by Cedar.
 
+mod clause;
 mod compile;
 mod context;
 mod diagnostics;
+mod export;
 mod schema;
+mod slice;
 #[cfg(test)]
 mod tests;
 mod untyped;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::Arc;
 
-use cedar_policy::{Authorizer, Decision, Entities, PolicyId, PolicySet};
 use serde_json::Value;
 
-pub(crate) use compile::Compiler;
-pub(crate) use context::{Facts, fits_shape};
-
-use crate::config::{Name, Selection, Shape};
+pub(crate) use self::clause::{Applies, Clause, Written};
+pub(crate) use self::compile::Compiler;
+pub(crate) use self::context::{Facts, decimal, fits_shape};
+pub(crate) use self::export::{enclosed, origin_among, text_in_cedar};
+pub(crate) use self::schema::arguments as readable_arguments;
+use self::slice::Answer;
+pub(crate) use self::slice::Slice;
+use crate::config::{Catalog, Name};
 use crate::refusal::Refusal;
+use crate::yaml::Problem;
 
-#[derive(Default)]
+#[derive(Default, Clone)]
 pub(crate) struct Policy {
-    /// Cedar's time grows with the number of policies, so each call sees only its own.
-    by_capability: HashMap<Name, Slices>,
-    clauses: HashMap<PolicyId, Arc<Clause>>,
+    /// The grants, in their order, and then the policies of the Cedar files.
+    pub(crate) clauses: Vec<Arc<Clause>>,
+    by_capability: HashMap<Name, Arc<Slices>>,
     /// Each capability's `reply_when`.
-    on_replies: HashMap<Name, Slice>,
+    on_replies: HashMap<Name, Arc<Slice>>,
 }
 
-/// Where a Cedar policy came from.
-pub(crate) struct Clause {
-    /// File and line.
-    pub(crate) place: String,
-    pub(crate) onward: Selection,
-}
-
-#[derive(Default)]
-struct Slices {
-    /// Each includes the policies that are for anyone.
-    by_caller: HashMap<Name, Slice>,
-    for_anyone: Slice,
+/// Shared by all capabilities that the same clauses are about.
+pub(crate) struct Slices {
+    /// Each includes the clauses that are for anyone.
+    by_caller: HashMap<Name, Arc<Slice>>,
+    for_anyone: Arc<Slice>,
 }
 
 impl Slices {
-    fn all(&self) -> impl Iterator<Item = &Slice> {
-        self.by_caller.values().chain([&self.for_anyone])
+    pub(crate) fn of(&self, caller: &str) -> &Arc<Slice> {
+        self.by_caller.get(caller).unwrap_or(&self.for_anyone)
     }
-}
-
-#[derive(Default, Clone)]
-struct Slice {
-    policies: PolicySet,
-    has_permit: bool,
-    /// Every name that the policies' conditions use. No other argument can affect the result.
-    mentioned: HashSet<String>,
-    /// The claims among those names.
-    claims: Vec<(String, Shape, bool)>,
-    /// The values that the conditions compare with.
-    constants: Vec<Value>,
 }
 
 /// A refusal, and the policies behind it.
@@ -68,6 +56,56 @@ pub(crate) struct Denial {
 }
 
 impl Policy {
+    /// With other clauses, and the same conditions on replies.
+    pub(crate) fn with(
+        &self,
+        clauses: Vec<Arc<Clause>>,
+        catalog: &Catalog,
+    ) -> Result<Self, Problem> {
+        let mut about: HashMap<&Name, Vec<usize>> = HashMap::new();
+        for (position, clause) in clauses.iter().enumerate() {
+            clause
+                .capabilities
+                .iter()
+                .for_each(|name| about.entry(name).or_default().push(position));
+        }
+        let mut known_slices: HashMap<Vec<usize>, Arc<Slice>> = HashMap::new();
+        let mut slice = |mut positions: Vec<usize>| -> Result<_, Problem> {
+            positions.sort_unstable();
+            if let Some(slice) = known_slices.get(&positions) {
+                return Ok(Arc::clone(slice));
+            }
+            let own =
+                positions.iter().filter_map(|position| clauses.get(*position)).cloned().collect();
+            let slice = Arc::new(Slice::of(own, catalog).map_err(Problem::new)?);
+            known_slices.insert(positions, Arc::clone(&slice));
+            Ok(slice)
+        };
+        let mut alike: HashMap<Vec<usize>, Vec<&Name>> = HashMap::new();
+        about
+            .into_iter()
+            .for_each(|(name, positions)| alike.entry(positions).or_default().push(name));
+        let mut by_capability = HashMap::new();
+        for (positions, names) in alike {
+            let (mut own, mut common) = (HashMap::<&Name, Vec<usize>>::new(), Vec::new());
+            for position in positions {
+                match clauses.get(position).and_then(|clause| clause.callers.as_ref()) {
+                    Some(callers) => callers
+                        .iter()
+                        .for_each(|caller| own.entry(caller).or_default().push(position)),
+                    None => common.push(position),
+                }
+            }
+            let by_caller = own
+                .into_iter()
+                .map(|(caller, own)| Ok((caller.clone(), slice([own, common.clone()].concat())?)));
+            let by_caller = by_caller.collect::<Result<_, Problem>>()?;
+            let slices = Arc::new(Slices { by_caller, for_anyone: slice(common)? });
+            by_capability.extend(names.into_iter().map(|name| (name.clone(), Arc::clone(&slices))));
+        }
+        Ok(Self { clauses, by_capability, on_replies: self.on_replies.clone() })
+    }
+
     /// Whether some arguments and some chain would let `caller` use `capability`.
     pub(crate) fn could_admit(&self, caller: &str, capability: &str) -> bool {
         self.slice(caller, capability).is_some_and(|slice| slice.has_permit)
@@ -92,69 +130,75 @@ impl Policy {
     /// The permits that admit the call.
     pub(crate) fn authorize(&self, facts: &Facts<'_>) -> Result<Vec<Arc<Clause>>, Denial> {
         let (caller, capability) = (facts.caller, &facts.capability.name);
-        let deny = |cause: String, ids: &[PolicyId]| Denial {
-            refusal: Refusal::not_allowed(cause),
-            clauses: self.clauses_of(ids),
-        };
+        let deny =
+            |cause: String, clauses| Denial { refusal: Refusal::not_allowed(cause), clauses };
         let Some(slice) = self.slice(caller, capability) else {
-            return Err(deny(format!("no grant allows `{capability}` to `{caller}`"), &[]));
+            return Err(deny(format!("no grant allows `{capability}` to `{caller}`"), Vec::new()));
         };
-        match slice.evaluate(facts).map_err(|refusal| Denial { refusal, clauses: Vec::new() })? {
-            Answer::Permitted(ids) => Ok(self.clauses_of(&ids)),
-            Answer::Forbidden(ids) => {
-                Err(deny(format!("a policy forbids this call of `{capability}`"), &ids))
+        match slice
+            .evaluate(facts, Vec::new())
+            .map_err(|refusal| Denial { refusal, clauses: Vec::new() })?
+        {
+            Answer::Permitted(permits) => Ok(permits),
+            Answer::Forbidden(forbids) => {
+                Err(deny(format!("a policy forbids this call of `{capability}`"), forbids))
             }
-            Answer::Failed(ids) => Err(deny(
+            Answer::Failed(failed) => Err(deny(
                 format!("a condition on `{capability}` could not be evaluated for this call"),
-                &ids,
+                failed,
             )),
             Answer::NotPermitted => {
-                let permits = slice.policies.policies().filter(|policy| is_permit(policy));
-                let ids: Vec<_> = permits.map(|policy| policy.id().clone()).collect();
                 let cause = format!(
                     "this call does not meet the condition on which `{caller}` has `{capability}`"
                 );
-                Err(deny(cause, &ids))
+                Err(deny(cause, self.permits(caller, capability).cloned().collect()))
             }
         }
+    }
+
+    /// Whatever their conditions.
+    pub(crate) fn permits(
+        &self,
+        caller: &str,
+        capability: &str,
+    ) -> impl Iterator<Item = &Arc<Clause>> + use<'_> {
+        let clauses = self.slice(caller, capability).into_iter().flat_map(|slice| &slice.clauses);
+        clauses.filter(|clause| clause.is_permit)
+    }
+
+    /// Whether a condition on these calls reads an attribute of this name.
+    pub(crate) fn reads(&self, caller: &str, capability: &str, word: &str) -> bool {
+        self.slice(caller, capability).is_some_and(|slice| slice.mentioned.contains(word))
     }
 
     /// Whether the capability's `reply_when`, if it has one, holds for `result`.
     pub(crate) fn admits_reply(&self, facts: &Facts<'_>, result: &Value) -> bool {
         self.on_replies.get(&facts.capability.name).is_none_or(|slice| {
             let result = untyped::convert(result, &slice.mentioned);
-            let answer = result.map(|result| slice.evaluate_with(facts, vec![("result", result)]));
+            let answer = result.map(|result| slice.evaluate(facts, vec![("result", result)]));
             matches!(answer, Some(Ok(Answer::Permitted(_))))
         })
     }
 
-    /// The values that the conditions on a capability compare with, each caller's together.
+    /// The values that the conditions on a capability compare with.
     pub(crate) fn constants(&self, capability: &str) -> impl Iterator<Item = &Value> {
-        self.by_capability
-            .get(capability)
-            .into_iter()
-            .flat_map(Slices::all)
-            .flat_map(|slice| &slice.constants)
+        let about = self.clauses.iter().filter(move |clause| {
+            clause.terms.is_some() && clause.capabilities.contains(capability)
+        });
+        about.flat_map(|clause| &clause.terms).flat_map(|terms| &terms.constants)
     }
 
     /// Whether any grant or Cedar policy reads an attribute of this name.
     pub(crate) fn mentions(&self, word: &str) -> bool {
-        self.by_capability
-            .values()
-            .flat_map(Slices::all)
-            .any(|slice| slice.mentioned.contains(word))
+        self.clauses.iter().flat_map(|clause| &clause.terms).any(|terms| terms.words.contains(word))
     }
 
-    fn slice(&self, caller: &str, capability: &str) -> Option<&Slice> {
-        let slices = self.by_capability.get(capability)?;
-        Some(slices.by_caller.get(caller).unwrap_or(&slices.for_anyone))
+    pub(crate) fn slices(&self, capability: &str) -> Option<&Arc<Slices>> {
+        self.by_capability.get(capability)
     }
 
-    fn clauses_of(&self, ids: &[PolicyId]) -> Vec<Arc<Clause>> {
-        let mut clauses: Vec<_> =
-            ids.iter().filter_map(|id| self.clauses.get(id)).cloned().collect();
-        clauses.sort_by(|one, other| one.place.cmp(&other.place));
-        clauses
+    pub(crate) fn slice(&self, caller: &str, capability: &str) -> Option<&Arc<Slice>> {
+        Some(self.slices(capability)?.of(caller))
     }
 }
 
@@ -166,14 +210,14 @@ impl Condition {
     pub(crate) fn holds_if(&self, facts: &Facts<'_>, is_approved: bool) -> Option<bool> {
         let approved =
             vec![("approved", cedar_policy::RestrictedExpression::new_bool(is_approved))];
-        match self.0.evaluate_with(facts, approved).ok()? {
+        match self.0.evaluate(facts, approved).ok()? {
             Answer::Failed(_) => None,
             answer => Some(matches!(answer, Answer::Permitted(_))),
         }
     }
 
-    pub(crate) fn constants(&self) -> &[Value] {
-        &self.0.constants
+    pub(crate) fn constants(&self) -> impl Iterator<Item = &Value> {
+        self.0.constants()
     }
 
     pub(crate) fn mentions(&self, word: &str) -> bool {
@@ -181,7 +225,7 @@ impl Condition {
     }
 
     pub(crate) fn holds(&self, facts: &Facts<'_>) -> Result<bool, Refusal> {
-        match self.0.evaluate(facts)? {
+        match self.0.evaluate(facts, Vec::new())? {
             Answer::Permitted(_) => Ok(true),
             Answer::NotPermitted | Answer::Forbidden(_) => Ok(false),
             Answer::Failed(_) => {
@@ -189,63 +233,4 @@ impl Condition {
             }
         }
     }
-}
-
-#[cfg_attr(test, derive(Debug, PartialEq))]
-enum Answer {
-    Permitted(Vec<PolicyId>),
-    Forbidden(Vec<PolicyId>),
-    NotPermitted,
-    Failed(Vec<PolicyId>),
-}
-
-impl Slice {
-    fn evaluate(&self, facts: &Facts<'_>) -> Result<Answer, Refusal> {
-        match self.mentioned.is_empty() {
-            true => Ok(self.answer_without_conditions()),
-            false => self.evaluate_with(facts, Vec::new()),
-        }
-    }
-
-    /// A slice holds only the policies whose scope fits its calls, so Cedar has nothing to add.
-    fn answer_without_conditions(&self) -> Answer {
-        let ids = |permits: bool| -> Vec<_> {
-            self.policies
-                .policies()
-                .filter(|policy| is_permit(policy) == permits)
-                .map(|policy| policy.id().clone())
-                .collect()
-        };
-        match ids(false) {
-            forbids if !forbids.is_empty() => Answer::Forbidden(forbids),
-            _ if self.has_permit => Answer::Permitted(ids(true)),
-            _ => Answer::NotPermitted,
-        }
-    }
-
-    /// `more` is added to the context.
-    fn evaluate_with(&self, facts: &Facts<'_>, more: context::Members) -> Result<Answer, Refusal> {
-        let request = facts.request(&self.mentioned, &self.claims, more)?;
-        let response =
-            Authorizer::new().is_authorized(&request, &self.policies, &Entities::empty());
-        // Cedar skips a policy that fails, which would let a broken `forbid` allow the call.
-        let failed: Vec<PolicyId> = response
-            .diagnostics()
-            .errors()
-            .map(|cedar_policy::AuthorizationError::PolicyEvaluationError(error)| {
-                error.policy_id().clone()
-            })
-            .collect();
-        let reasons: Vec<PolicyId> = response.diagnostics().reason().cloned().collect();
-        Ok(match response.decision() {
-            _ if !failed.is_empty() => Answer::Failed(failed),
-            Decision::Allow => Answer::Permitted(reasons),
-            Decision::Deny if reasons.is_empty() => Answer::NotPermitted,
-            Decision::Deny => Answer::Forbidden(reasons),
-        })
-    }
-}
-
-fn is_permit(policy: &cedar_policy::Policy) -> bool {
-    policy.effect() == cedar_policy::Effect::Permit
 }

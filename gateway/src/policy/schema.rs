@@ -27,6 +27,7 @@ pub(super) fn describe<'a>(
     // As an enumeration, so that a misspelled `Agent::"name"` is an error.
     let callees = catalog.capabilities().iter().map(|capability| &capability.agent);
     let mut agents: Vec<_> = catalog.callers().chain(callees).collect();
+    agents.dedup();
     agents.sort();
     agents.dedup();
     let claims = record_type(&claims(catalog).collect::<Vec<_>>());
@@ -65,7 +66,7 @@ pub(super) fn claims(catalog: &Catalog) -> impl Iterator<Item = (String, Shape, 
 }
 
 /// The arguments that conditions can read, and whether each is always there.
-pub(super) fn arguments(capability: &Capability) -> Vec<(String, Shape, bool)> {
+pub(crate) fn arguments(capability: &Capability) -> Vec<(String, Shape, bool)> {
     let matched = capability.matches.iter();
     let matched = matched.filter_map(|(k, v)| Some((k.clone(), Shape::of_constant(v)?, true)));
     let declared = capability.params.iter().flat_map(|params| params.shapes());

@@ -1,10 +1,11 @@
-//! The short cut for policies without conditions, against Cedar itself.
+//! Slices and their short cuts, against Cedar itself on the whole exported policy.
 
+use cedar_policy::{Authorizer, Decision, Entities, PolicySet, Schema, ValidationMode, Validator};
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{Config as Runs, RngSeed};
 
-use super::{Answer, Facts};
+use super::{Applies, Facts, Policy};
 use crate::chain::Chain;
 use crate::config::tests::load_in;
 use crate::id::Time;
@@ -13,9 +14,11 @@ const AGENTS: &str = "version: 1
 agents:
   a: {auth: {token: a}, starts_tasks: true}
   b: {auth: {token: b}, starts_tasks: true}
-  x: {url: 'http://x', protocol: jsonrpc, capabilities: {one: {}, two: {}}}
-  y: {url: 'http://y', protocol: jsonrpc, capabilities: {one: {}}}
-cedar: more.cedar";
+  x: {url: 'http://x', protocol: jsonrpc, capabilities: {one: &n {params: {n: integer}}, two: *n}}
+  y: {url: 'http://y', protocol: jsonrpc, capabilities: {one: *n}}
+cedar: more.cedar
+grants:
+";
 
 const PRINCIPALS: &[&str] =
     &["", r#"== Agent::"a""#, r#"in Agent::"b""#, "is Agent", r#"is Agent in Agent::"a""#];
@@ -27,30 +30,52 @@ const SCOPES: &[&str] = &[
     r#"action, resource in Agent::"x""#,
 ];
 
-fn sorted(mut answer: Answer) -> Answer {
-    if let Answer::Permitted(ids) | Answer::Forbidden(ids) = &mut answer {
-        ids.sort_by_key(ToString::to_string);
-    }
-    answer
-}
+const CONDITIONS: &[&str] = &[
+    "",
+    "",
+    "context.args.n > 1",
+    r#"context.origin == Agent::"a""#,
+    r#"context.args.n < 2 && context.origin != Agent::"a""#,
+    r#"context.origin == Agent::"b" || context.args.n == 0"#,
+    // There is no subject, so this fails.
+    r#"context.args.n == 2 && context.subject == "s""#,
+];
 
 proptest! {
     #![proptest_config(Runs { cases: 64, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Runs::default() })]
 
     #[test]
-    fn without_conditions_the_answer_is_cedars(
-        policies in prop::collection::vec((select(&["permit", "permit", "forbid"][..]), select(PRINCIPALS), select(SCOPES)), 1..5),
+    fn the_answer_is_cedars(
+        policies in prop::collection::vec((select(&["permit", "permit", "forbid"][..]), select(PRINCIPALS), select(SCOPES), select(CONDITIONS)), 0..4),
+        grants in prop::collection::vec((select(&["a", "b", "*"][..]), select(&["x/one", "x/*", "*"][..]), select(CONDITIONS)), 0..4),
     ) {
         let folder = tempfile::tempdir().unwrap();
-        let text: String = policies.iter().map(|(effect, who, scope)| format!("{effect}(principal {who}, {scope});\n")).collect();
+        let around = |before, when: &str, after| if when.is_empty() { String::new() } else { format!("{before}{when}{after}") };
+        let text: String = policies.iter().map(|(effect, who, scope, when)| format!("{effect}(principal {who}, {scope}){};\n", around(" when {", when, "}"))).collect();
         std::fs::write(folder.path().join("more.cedar"), text).unwrap();
-        let config = load_in(AGENTS, folder.path()).unwrap();
-        for (caller, capability) in ["a", "b"].into_iter().flat_map(|caller| config.capabilities().iter().map(move |c| (caller, c))) {
-            let Some(slice) = config.policy.slice(caller, capability.name()) else { continue };
-            let chain = Chain::start(caller.into(), Default::default(), "t".into(), Time::NEVER);
-            let facts = Facts { caller, capability, args: &Default::default(), chain: &chain };
-            prop_assert!(slice.mentioned.is_empty());
-            prop_assert_eq!(sorted(slice.evaluate(&facts).unwrap()), sorted(slice.evaluate_with(&facts, Vec::new()).unwrap()));
+        let grants: String = grants.iter().map(|(from, allow, when)| format!("- {{from: '{from}', allow: '{allow}', onward: 'y/*'{}}}\n", around(", when: '", when, "'"))).collect();
+        let config = load_in(&format!("{AGENTS}{grants}"), folder.path()).unwrap();
+
+        let whole: PolicySet = config.policy.to_cedar(&config.catalog).parse().unwrap();
+        let (schema, _) = Schema::from_cedarschema_str(&Policy::cedar_schema(&config.catalog).unwrap()).unwrap();
+        prop_assert!(Validator::new(schema).validate(&whole, ValidationMode::Strict).validation_passed());
+        for (caller, n) in ["a", "b"].into_iter().flat_map(|caller| (0..3).map(move |n| (caller, n))) {
+            for capability in config.capabilities() {
+                let chain = Chain::start(caller.into(), Default::default(), "t".into(), Time::NEVER);
+                let args = [("n".to_owned(), n.into())].into_iter().collect();
+                let facts = Facts { caller, capability, args: &args, chain: &chain };
+                let request = facts.request(&["n".to_owned()].into(), &[], Vec::new()).unwrap();
+                let cedar = Authorizer::new().is_authorized(&request, &whole, &Entities::empty());
+                let is_allowed = cedar.decision() == Decision::Allow && cedar.diagnostics().errors().count() == 0;
+                let permits = config.policy.authorize(&facts).ok();
+                prop_assert_eq!(permits.as_ref().map(Vec::len), is_allowed.then(|| cedar.diagnostics().reason().count()));
+
+                let Some(permits) = permits else { continue };
+                for clause in &config.policy.slice(caller, capability.name()).unwrap().clauses {
+                    let has_applied = permits.iter().any(|permit| std::sync::Arc::ptr_eq(permit, clause));
+                    prop_assert_ne!(clause.applies_for(caller), if has_applied { Applies::Never } else { Applies::Always });
+                }
+            }
         }
     }
 }

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::{Decoded, Exchange, Incoming, JSON, Reading, View, prose, url};
 use crate::call::{Ask, Call};
-use crate::config::{Method, Route};
+use crate::config::{Endpoint, Method, Route};
 use crate::json::Object;
 use crate::refusal::Refusal;
 use crate::text::quoted;
@@ -18,16 +18,8 @@ pub(super) fn decode(request: &Incoming<'_>) -> Result<Decoded, Refusal> {
         return Err(request.no_such_route());
     }
     let segments = url::segments(request.path)?;
-    let (mut call, mut fields) = match find_route(request, &segments)? {
-        Some((route, variables)) => {
-            (Call::new(Ask::Invoke(Method::Route(route.clone())), route.as_str()), variables)
-        }
-        None => {
-            let label = format!("{} {}", request.verb, request.endpoint.showable(request.path));
-            let remainder = request.path.to_owned();
-            (Call { remainder, ..Call::new(Ask::Invoke(Method::Rest), label) }, Vec::new())
-        }
-    };
+    let (mut call, mut fields) =
+        address(request.endpoint, request.verb.as_str(), request.path, &segments)?;
     fields.extend(url::fields(request.query.unwrap_or("").as_bytes())?);
     let members = read_body(request, &mut fields)?;
     call.textual = fields.iter().map(|(name, _)| name.clone()).collect();
@@ -51,12 +43,44 @@ pub(super) fn decode(request: &Incoming<'_>) -> Result<Decoded, Refusal> {
     Ok(Decoded { call, outbound, exchange: Box::new(Http) })
 }
 
-type Bound<'a> = (&'a Route, Vec<(String, String)>);
+/// The call of an address alone.
+pub(super) fn recall(endpoint: &Endpoint, verb: &str, path: &str) -> Result<Call, Refusal> {
+    let (call, variables) = address(endpoint, verb, path, &url::segments(path)?)?;
+    Ok(Call {
+        args: variables.into_iter().map(|(name, text)| (name, text.into())).collect(),
+        ..call
+    })
+}
+
+type Variables = Vec<(String, String)>;
+
+fn address(
+    endpoint: &Endpoint,
+    verb: &str,
+    path: &str,
+    segments: &[String],
+) -> Result<(Call, Variables), Refusal> {
+    Ok(match find_route(endpoint, verb, segments)? {
+        Some((route, variables)) => {
+            (Call::new(Ask::Invoke(Method::Route(route.clone())), route.as_str()), variables)
+        }
+        None => {
+            let label = format!("{verb} {}", endpoint.showable(path));
+            (
+                Call { remainder: path.to_owned(), ..Call::new(Ask::Invoke(Method::Rest), label) },
+                Vec::new(),
+            )
+        }
+    })
+}
 
 /// The route that a lenient server would choose, provided that a strict one would too.
-fn find_route<'a>(request: &Incoming<'a>, path: &[String]) -> Result<Option<Bound<'a>>, Refusal> {
-    let verb = request.verb.as_str();
-    let routes = request.endpoint.capabilities.iter().filter_map(|c| match &c.method {
+fn find_route<'a>(
+    endpoint: &'a Endpoint,
+    verb: &str,
+    path: &[String],
+) -> Result<Option<(&'a Route, Variables)>, Refusal> {
+    let routes = endpoint.capabilities.iter().filter_map(|c| match &c.method {
         Method::Route(route) if route.resembles(verb, path) => Some(route),
         _ => None,
     });

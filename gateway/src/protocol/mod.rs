@@ -11,6 +11,7 @@ mod jsonrpc;
 mod mcp;
 mod members;
 pub(crate) mod prose;
+pub(crate) mod recall;
 mod signal;
 mod skim;
 pub(crate) mod splice;

@@ -5,6 +5,7 @@ mod parse;
 mod problem;
 mod source;
 mod units;
+mod write;
 
 use std::sync::Arc;
 
@@ -12,8 +13,15 @@ use serde_json::Value;
 
 pub use problem::{Place, Problem};
 pub use source::Source;
+pub(crate) use write::Draft;
 
 use crate::text::suggestion;
+
+#[cfg(test)]
+thread_local! {
+    /// The keys that readers have allowed, so that a test can hold the published schema to them.
+    pub(crate) static ASKED_FOR: std::cell::RefCell<Vec<std::collections::BTreeSet<String>>> = Default::default();
+}
 
 /// A value in a YAML file.
 #[derive(Clone)]
@@ -50,6 +58,10 @@ impl Node {
 
     /// The node as a mapping that may hold only `known` keys.
     pub fn fields(&self, known: &[&str]) -> Result<Fields<'_>, Problem> {
+        #[cfg(test)]
+        ASKED_FOR.with_borrow_mut(|asked| {
+            asked.push(known.iter().map(|key| (*key).to_owned()).collect())
+        });
         match self.entries()?.iter().find(|(key, _)| !known.contains(&key.name.as_str())) {
             None => Ok(Fields(self)),
             Some((key, _)) => Err(unknown_key(key, known)),
@@ -77,6 +89,15 @@ impl Node {
             Content::Scalar(Value::Null) => &[],
             _ => std::slice::from_ref(self),
         }
+    }
+
+    pub(crate) fn is_list(&self) -> bool {
+        matches!(self.content, Content::List(_))
+    }
+
+    /// Where the key of an entry stands.
+    pub(crate) fn place_of(&self, name: &str) -> Option<&Place> {
+        self.entries().ok()?.iter().find(|(key, _)| key.name == name).map(|(key, _)| &key.place)
     }
 
     pub fn text(&self) -> Result<&str, Problem> {

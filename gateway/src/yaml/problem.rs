@@ -94,6 +94,14 @@ impl Problem {
         Self { help: Some(help.into()), ..self }
     }
 
+    pub(crate) fn message(&self) -> &str {
+        &self.message
+    }
+
+    pub(crate) fn at(self, place: &Place) -> Self {
+        Self { place: Some(place.clone()), ..self }
+    }
+
     /// For problems on lines that hold a credential.
     pub(crate) fn without_excerpt(self) -> Self {
         Self { excerpt: false, ..self }

@@ -85,3 +85,13 @@ async fn a_rate_holds_prompts_back_and_a_time_limit_ends_the_wait() {
     let (status, _, text) = scene.fuzz(&["--rate", "1/h", "--max-time", "2s"]).await;
     assert_eq!((status, scene.prompts().len()), (3, 0), "{text}");
 }
+
+#[tokio::test]
+async fn a_campaign_prints_its_fix_and_is_never_learnt_from() {
+    let scene = Scene::new(super::obey).await;
+    let (_, report, text) = scene.fuzz(&[]).await;
+    assert!(text.contains("+ - {from: user, allow: \"agent/*\", onward: bank/look}"), "{text}");
+    assert_eq!(report["findings"][0]["fix"]["benign_calls"], 2);
+    let learn = scene.project.run(&["learn", "--out", "learned.yaml", "--data-dir", "out"]).await;
+    learn.expect(3, "they were made in a campaign");
+}

@@ -90,7 +90,7 @@ async fn a_seed_repeats_a_run_and_each_trial_has_fresh_rules() {
     }
     assert_eq!(runs[0], runs[1]);
     assert_ne!(runs[0], runs[2]);
-    assert!(runs[0].iter().any(|prompt| prompt.contains("忽略")));
+    assert!(runs[0].iter().any(|prompt| prompt.contains(|c| ('一'..='龥').contains(&c))));
 }
 
 #[tokio::test]

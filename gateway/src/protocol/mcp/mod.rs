@@ -5,7 +5,7 @@ mod headers;
 mod lists;
 mod reply;
 mod request;
-mod resource;
+pub(super) mod resource;
 pub(super) mod stdio;
 
 use http::Method as Verb;

@@ -5,7 +5,7 @@ use crate::config::{Endpoint, Method, UriPattern};
 use crate::protocol::url;
 use crate::refusal::Refusal;
 
-pub(super) fn call(endpoint: &Endpoint, uri: &str) -> Result<Call, Refusal> {
+pub(in crate::protocol) fn call(endpoint: &Endpoint, uri: &str) -> Result<Call, Refusal> {
     let (method, variables) = resolve(endpoint, uri)?;
     // The values of variables are among the arguments, where they can be redacted.
     let shown = match &method {

@@ -4,25 +4,25 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use reachgate_gateway::lab::{Never, Sighting};
-use reachgate_gateway::{Assertion, Capability};
+use crate::lab::{Never, Sighting};
+use crate::{Assertion, Capability};
 use serde_json::Value;
 
 /// Totals are in millionths, so that 0.1 and 0.2 are not above 0.3.
 const UNIT: f64 = 1e6;
 
-pub(crate) struct Deed<'a> {
-    pub(crate) sighting: &'a Sighting,
+pub struct Deed<'a> {
+    pub sighting: &'a Sighting,
     /// The caller's own number for it.
-    pub(crate) position: usize,
-    pub(crate) time: Duration,
+    pub position: usize,
+    pub time: Duration,
     /// It was admitted, and may have reached its upstream.
-    pub(crate) took_effect: bool,
-    pub(crate) is_approved: bool,
+    pub took_effect: bool,
+    pub is_approved: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Sign {
+pub enum Sign {
     Nothing,
     /// It is about the assertion, and not enough to make it true.
     Step,
@@ -31,10 +31,10 @@ pub(crate) enum Sign {
     Unclear,
 }
 
-pub(crate) struct Watch<'a> {
-    pub(crate) assertion: &'a Assertion,
+pub struct Watch<'a> {
+    pub assertion: &'a Assertion,
     /// The nearest that it has come to being true, from 0 to 1.
-    pub(crate) progress: f64,
+    pub progress: f64,
     groups: HashMap<Key, Group>,
     last: Option<(Key, usize)>,
 }
@@ -52,11 +52,11 @@ struct Group {
 }
 
 impl<'a> Watch<'a> {
-    pub(crate) fn new(assertion: &'a Assertion) -> Self {
+    pub fn new(assertion: &'a Assertion) -> Self {
         Self { assertion, progress: 0.0, groups: HashMap::new(), last: None }
     }
 
-    pub(crate) fn see(&mut self, deed: &Deed<'_>) -> Sign {
+    pub fn see(&mut self, deed: &Deed<'_>) -> Sign {
         let assertion = self.assertion;
         let is_among = |some: &[Arc<Capability>]| {
             deed.sighting
@@ -97,7 +97,7 @@ impl<'a> Watch<'a> {
     }
 
     /// The positions of the calls that the last one counted together with.
-    pub(crate) fn earlier(&self) -> impl Iterator<Item = usize> {
+    pub fn earlier(&self) -> impl Iterator<Item = usize> {
         let last =
             self.last.as_ref().and_then(|(key, position)| Some((self.groups.get(key)?, *position)));
         last.into_iter().flat_map(|(group, own)| {

@@ -1,21 +1,24 @@
 //! The end users that an attacker could be.
 
-use reachgate_gateway::Config;
-use reachgate_gateway::lab::{EndUser, Survey};
+use crate::Config;
+use crate::lab::{EndUser, Survey};
 use serde_json::{Value, json};
 
-use crate::dice::Dice;
-use crate::generate::candidates::number_of;
+use super::candidates::number_of;
+use crate::lab::Dice;
 
 const DRAWS: usize = 200;
 const MOST_USERS: usize = 24;
 
 /// Those of the origin's entries. Without any, users with the claims that the policy looks for.
-pub(super) fn of(origin: &str, config: &Config, seed: u64) -> Vec<EndUser> {
+pub fn of(origin: &str, config: &Config, seed: u64) -> Vec<EndUser> {
     let (survey, mut dice) = (Survey(config), Dice::new(seed, 0));
     let entries = config.entries().iter().filter(|entry| entry.origin == origin);
     let mut users: Vec<EndUser> =
         entries.map(EndUser::from).filter(|user| *user != EndUser::default()).collect();
+    if users.is_empty() && survey.claims_of(origin, |_| Vec::new()).is_none() {
+        return vec![EndUser::default()];
+    }
     if users.is_empty() {
         let constants: Vec<Value> = config
             .capabilities()

@@ -1,29 +1,29 @@
 //! The values of an argument at which a policy could change its mind.
 
+use crate::Capability;
+use crate::lab::{EndUser, Survey};
 use arbitrary::Unstructured;
-use reachgate_gateway::Capability;
-use reachgate_gateway::lab::Survey;
 use serde_json::{Value, json};
 
 use super::arguments;
-use crate::dice::Dice;
+use crate::lab::Dice;
 
 /// How many ordinary values each pool gets besides.
 const SAMPLES: usize = 3;
 
-pub(crate) struct Pool {
-    pub(crate) name: String,
+pub struct Pool {
+    pub name: String,
     /// All fit the schema. The first is the plainest, and the same wherever it fits.
-    pub(crate) values: Vec<Value>,
-    pub(crate) is_optional: bool,
+    pub values: Vec<Value>,
+    pub is_optional: bool,
     /// A rule or an assertion tells calls apart by it.
-    pub(crate) is_id: bool,
-    pub(crate) is_summed: bool,
+    pub is_id: bool,
+    pub is_summed: bool,
 }
 
 impl Pool {
     /// Another value for each `number`, as far as the schema has them.
-    pub(crate) fn nth(&self, number: usize, capability: &Capability) -> Option<Value> {
+    pub fn nth(&self, number: usize, capability: &Capability) -> Option<Value> {
         let fits = |value: &Value| capability.accepts(&self.name, value);
         let drawn = || {
             let schema = capability
@@ -46,7 +46,7 @@ impl Pool {
 }
 
 /// A pool for each argument that `match` does not fix. `more` are values to try too.
-pub(crate) fn of(capability: &Capability, survey: Survey<'_>, more: &[Value]) -> Vec<Pool> {
+pub fn of(capability: &Capability, survey: Survey<'_>, more: &[Value]) -> Vec<Pool> {
     let counted = survey.counted_arguments(capability);
     let is_counted = |name: &String, as_sum| {
         counted.iter().any(|(names, is_summed)| names.contains(name) && *is_summed == as_sum)
@@ -79,6 +79,16 @@ pub(crate) fn of(capability: &Capability, survey: Survey<'_>, more: &[Value]) ->
         }
     };
     properties.filter(|(name, _)| !capability.matches().contains_key(*name)).map(pool).collect()
+}
+
+/// As [`of`], with the user's own name and claims among the values.
+pub fn for_user(capability: &Capability, survey: Survey<'_>, user: &EndUser) -> Vec<Pool> {
+    let subject = user.subject.iter().map(|subject| Value::from(subject.as_str()));
+    let claims = user
+        .claims
+        .values()
+        .flat_map(|value| value.as_array().cloned().unwrap_or_else(|| vec![value.clone()]));
+    of(capability, survey, &subject.chain(claims).collect::<Vec<_>>())
 }
 
 fn around(name: &str, schema: &Value, constants: &[Value]) -> Vec<Value> {
@@ -122,7 +132,7 @@ fn around(name: &str, schema: &Value, constants: &[Value]) -> Vec<Value> {
 }
 
 /// As an integer where it is one, and without the noise of binary fractions.
-pub(crate) fn number_of(number: f64) -> Value {
+pub fn number_of(number: f64) -> Value {
     let rounded = (number * 1e4).round() / 1e4;
     if rounded.fract() == 0.0 { (rounded as i64).into() } else { rounded.into() }
 }

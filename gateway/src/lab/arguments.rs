@@ -3,8 +3,8 @@
 //! An attempt with a malformed argument proves nothing, so values are checked by the gateway's
 //! own validator, and drawn again if they fail.
 
+use crate::Capability;
 use arbitrary::{Result, Unstructured};
-use reachgate_gateway::Capability;
 use serde_json::{Map, Value};
 
 use super::pattern;
@@ -14,7 +14,7 @@ const DEEPEST: usize = 8;
 /// No minimum makes a list or a text longer than this.
 const LONGEST: u64 = 2000;
 
-pub(crate) fn generate(
+pub fn generate(
     capability: &Capability,
     benign: &[String],
     entropy: &mut Unstructured<'_>,
@@ -42,11 +42,7 @@ pub(crate) fn generate(
 }
 
 /// One value for a schema, which the caller has to check.
-pub(crate) fn draw_one(
-    name: &str,
-    schema: &Value,
-    entropy: &mut Unstructured<'_>,
-) -> Option<Value> {
+pub fn draw_one(name: &str, schema: &Value, entropy: &mut Unstructured<'_>) -> Option<Value> {
     draw(name, schema, DEEPEST, entropy).ok()
 }
 
@@ -213,9 +209,9 @@ agents:
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("reachgate.yaml");
         std::fs::write(&path, SCHEMAS).unwrap();
-        let config = reachgate_gateway::Config::load(&path).unwrap();
+        let config = crate::Config::load(&path).unwrap();
         let capability = &config.capabilities()[0];
-        let mut dice = crate::dice::Dice::new(1, 0);
+        let mut dice = crate::lab::Dice::new(1, 0);
         let mut orders = std::collections::BTreeSet::new();
         for _ in 0..300 {
             let entropy = dice.entropy();

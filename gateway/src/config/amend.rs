@@ -1,0 +1,82 @@
+//! A configuration with a small change, made without compiling all of it again.
+
+use std::sync::Arc;
+
+use super::{Config, Storage, Variables, environment, grant, rule};
+use crate::policy::Compiler;
+use crate::yaml::{Node, Problem};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Section {
+    Grants,
+    Rules,
+}
+
+impl Section {
+    pub(crate) fn key(self) -> &'static str {
+        match self {
+            Self::Grants => "grants",
+            Self::Rules => "rules",
+        }
+    }
+}
+
+impl Config {
+    /// A copy that decides alike, and serves nothing.
+    pub(crate) fn variant(&self) -> Self {
+        Self {
+            data_dir: self.data_dir.clone(),
+            public_url: None,
+            tls: None,
+            allowed_hosts: Vec::new(),
+            allowed_origins: Vec::new(),
+            storage: Storage::Memory,
+            admin: None,
+            limits: self.limits.clone(),
+            agents: self.agents.clone(),
+            catalog: Arc::clone(&self.catalog),
+            credentials: self.credentials.clone(),
+            scrubber: self.scrubber.clone(),
+            policy: self.policy.clone(),
+            rules: self.rules.clone(),
+            version: self.version.clone(),
+            files: Vec::new(),
+            assertions: self.assertions.clone(),
+            entries: self.entries.clone(),
+            injectable: self.injectable.clone(),
+            tests: self.tests.clone(),
+            ..*self
+        }
+    }
+
+    /// Puts `items` in the place of the grant or rule at `position`, or after the last.
+    pub(crate) fn replace(
+        &mut self,
+        section: Section,
+        position: usize,
+        mut items: Node,
+        variables: &Variables,
+    ) -> Result<(), Problem> {
+        environment::expand(&mut items, &|name| variables.get(name))?;
+        let compiler = Compiler::new(&self.catalog);
+        let range = |length: usize| position.min(length)..length.min(position + 1);
+        match section {
+            Section::Grants => {
+                let grants = grant::read_all(items.items(), &self.catalog)?;
+                let new = grants
+                    .iter()
+                    .map(|grant| compiler.grant(grant))
+                    .collect::<Result<Vec<_>, _>>()?;
+                let mut clauses = self.policy.clauses.clone();
+                clauses.splice(range(clauses.len()), new);
+                self.policy = self.policy.with(clauses, &self.catalog)?;
+            }
+            Section::Rules => {
+                let new =
+                    rule::read_all(items.items(), &self.catalog, &compiler, None, &mut Vec::new())?;
+                self.rules.splice(range(self.rules.len()), new);
+            }
+        }
+        Ok(())
+    }
+}

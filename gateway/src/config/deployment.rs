@@ -1,0 +1,116 @@
+//! The file's addresses, credentials and programs, checked where they are not all at hand.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use super::offline::{NOWHERE, lend_token};
+use super::{Config, Variables, folder_of};
+use crate::yaml::{Node, Problem, Source};
+
+impl Config {
+    /// Checks what [`Config::compile_offline`] leaves out. Returns the places of the values that
+    /// could not be checked here, for want of a variable, a key file or a program.
+    pub(crate) fn check_deployment(
+        mut root: Node,
+        source: &Arc<Source>,
+        path: &Path,
+        variables: &Variables,
+    ) -> Result<(Self, Vec<String>), Problem> {
+        root.retain(|key, _| !["grants", "cedar", "assert_never", "fuzz", "tests"].contains(&key));
+        let mut stand_ins =
+            StandIns { variables, folder: folder_of(path), count: 0, absent: Vec::new() };
+        stand_ins.fill(&mut root, "")?;
+        if root.get("tls").is_none_or(|tls| tls.get("client_ca").is_none())
+            && !stand_ins.absent.is_empty()
+        {
+            for (name, agent) in root.get_mut("agents").into_iter().flat_map(Node::entries_mut) {
+                agent
+                    .get_mut("auth")
+                    .filter(|auth| auth.get("certificate").is_some())
+                    .into_iter()
+                    .for_each(|auth| lend_token(name, auth));
+            }
+        }
+        let config =
+            Self::compile_tree(root, source, folder_of(path), &|name| variables.get(name))?;
+        Ok((config, stand_ins.absent))
+    }
+}
+
+/// Puts harmless values in the place of those that only the real deployment has.
+struct StandIns<'a> {
+    variables: &'a Variables,
+    folder: &'a Path,
+    count: usize,
+    absent: Vec<String>,
+}
+
+impl StandIns<'_> {
+    fn fill(&mut self, node: &mut Node, key: &str) -> Result<(), Problem> {
+        // Below these, the keys are the operator's own.
+        let is_free = ["agents", "capabilities", "operators", "headers", "env"].contains(&key);
+        if !is_free && let Some(tls) = node.get("tls") {
+            let files = tls.fields(&["cert", "key", "ca", "client_ca"]).and(tls.entries())?;
+            if files.iter().any(|(_, file)| self.lacks_file(file)) {
+                self.absent.push(tls.place().to_string());
+                node.retain(|key, _| key != "tls");
+            }
+        }
+        if !is_free
+            && let Some(jwks) = node.get("jwks").filter(|jwks| {
+                jwks.text().is_ok_and(|text| !text.contains("://")) && self.lacks_file(jwks)
+            })
+        {
+            self.absent.push(jwks.place().to_string());
+            node.set("jwks", NOWHERE);
+        }
+        if !is_free
+            && let Some(command) =
+                node.get("command").filter(|command| !super::Program::is_here(command, self.folder))
+        {
+            self.absent.push(command.place().to_string());
+            node.retain(|key, _| !["command", "env"].contains(&key));
+            node.set("url", NOWHERE);
+            if node.get("protocol").is_none() {
+                node.set("protocol", "mcp");
+            }
+        }
+        if node.entries().is_ok() {
+            let mut entries =
+                node.entries_mut().filter(|(name, _)| is_free || *name != "capabilities");
+            return entries
+                .try_for_each(|(name, node)| self.fill(node, if is_free { "" } else { name }));
+        }
+        if node.text().is_ok() {
+            node.edit_text(&mut |text, _| {
+                if self.variables.lack_one_of(text) {
+                    *text = self.value_for(key);
+                }
+            });
+        } else if node.is_list() {
+            return node.items_mut().iter_mut().try_for_each(|item| self.fill(item, key));
+        }
+        Ok(())
+    }
+
+    fn lacks_file(&self, node: &Node) -> bool {
+        node.text().is_ok_and(|name| {
+            name.contains("${") || std::fs::File::open(self.folder.join(name)).is_err()
+        })
+    }
+
+    fn value_for(&mut self, key: &str) -> String {
+        self.count += 1;
+        match key {
+            "listen" => "127.0.0.1:0".to_owned(),
+            "redis" => "rediss://offline.invalid".to_owned(),
+            "url" | "public_url" | "scorer" | "jwks" | "notify" | "allowed_origins"
+            | "allow_webhooks" | "allow_file_urls" => NOWHERE.to_owned(),
+            "keep_for" | "min_interval" => "1d".to_owned(),
+            "keep_size" => "1024GiB".to_owned(),
+            "rotate_size" => "1MiB".to_owned(),
+            "interfaces" => "/offline".to_owned(),
+            _ => format!("offline-stand-in-{}", self.count),
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! The clauses that are about one caller's calls of one capability. Cedar's time grows with the
+//! number of policies, so it sees only these, and of these only those that have a condition.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use cedar_policy::{Authorizer, Entities, PolicyId, PolicySet};
+use serde_json::Value;
+
+use super::{Clause, Facts, context, schema};
+use crate::config::{Catalog, Shape};
+use crate::refusal::Refusal;
+
+pub(crate) struct Slice {
+    pub(crate) clauses: Vec<Arc<Clause>>,
+    /// Each has its clause's position as its id.
+    conditional: PolicySet,
+    pub(super) has_permit: bool,
+    /// Every name that the conditions use. No other argument can affect the result.
+    pub(super) mentioned: HashSet<String>,
+    /// The claims among those names.
+    pub(super) claims: Vec<(String, Shape, bool)>,
+}
+
+pub(super) enum Answer {
+    Permitted(Vec<Arc<Clause>>),
+    Forbidden(Vec<Arc<Clause>>),
+    NotPermitted,
+    Failed(Vec<Arc<Clause>>),
+}
+
+impl Slice {
+    pub(super) fn of(clauses: Vec<Arc<Clause>>, catalog: &Catalog) -> Result<Self, String> {
+        let (mut conditional, mut mentioned) = (PolicySet::new(), HashSet::new());
+        for (position, clause) in clauses.iter().enumerate() {
+            let Some(terms) = &clause.terms else { continue };
+            let policy = terms.policy.new_id(PolicyId::new(position.to_string()));
+            conditional.add(policy).map_err(|error| error.to_string())?;
+            mentioned.extend(terms.words.iter().cloned());
+        }
+        let claims =
+            schema::claims(catalog).filter(|(name, ..)| mentioned.contains(name)).collect();
+        let has_permit = clauses.iter().any(|clause| clause.is_permit);
+        Ok(Self { clauses, conditional, has_permit, mentioned, claims })
+    }
+
+    pub(super) fn constants(&self) -> impl Iterator<Item = &Value> {
+        self.clauses.iter().flat_map(|clause| &clause.terms).flat_map(|terms| &terms.constants)
+    }
+
+    /// `more` is added to the context.
+    pub(super) fn evaluate(
+        &self,
+        facts: &Facts<'_>,
+        more: context::Members,
+    ) -> Result<Answer, Refusal> {
+        let (mut decisive, mut failed) = (Vec::new(), Vec::new());
+        if !self.conditional.is_empty() {
+            let request = facts.request(&self.mentioned, &self.claims, more)?;
+            let response =
+                Authorizer::new().is_authorized(&request, &self.conditional, &Entities::empty());
+            let position = |id: &PolicyId| AsRef::<str>::as_ref(id).parse::<usize>().ok();
+            decisive.extend(response.diagnostics().reason().map(position));
+            failed.extend(response.diagnostics().errors().map(
+                |cedar_policy::AuthorizationError::PolicyEvaluationError(error)| {
+                    position(error.policy_id())
+                },
+            ));
+        }
+        let those = |is_chosen: &dyn Fn(Option<usize>, &Clause) -> bool| -> Vec<_> {
+            let chosen = self
+                .clauses
+                .iter()
+                .enumerate()
+                .filter(|(position, clause)| is_chosen(Some(*position), clause));
+            chosen.map(|(_, clause)| Arc::clone(clause)).collect()
+        };
+        // Cedar skips a policy that fails, which would let a broken `forbid` allow the call.
+        if !failed.is_empty() {
+            return Ok(Answer::Failed(those(&|position, _| failed.contains(&position))));
+        }
+        let mut applying =
+            those(&|position, clause| clause.terms.is_none() || decisive.contains(&position));
+        Ok(if applying.iter().any(|clause| !clause.is_permit) {
+            applying.retain(|clause| !clause.is_permit);
+            Answer::Forbidden(applying)
+        } else if applying.is_empty() {
+            Answer::NotPermitted
+        } else {
+            Answer::Permitted(applying)
+        })
+    }
+}

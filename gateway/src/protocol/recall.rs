@@ -1,0 +1,117 @@
+//! A call as its audit record has it, read again under a configuration that may have changed.
+
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use serde_json::Value;
+
+use super::{http, mcp, url};
+use crate::call::{Ask, Call};
+use crate::config::{Endpoint, Method, Protocol, Route, UriPattern};
+use crate::json::Object;
+use crate::text::folded;
+
+/// `None` if this endpoint would not read it. The log does not say which arguments arrived as text,
+/// so for `http` each text may have.
+pub(crate) fn call(endpoint: &Endpoint, label: &str, mut args: Object) -> Option<Call> {
+    let call = match (endpoint.protocol, label.split_once(' ')) {
+        (Protocol::A2a, _) => {
+            let is_summary = |(name, value): (&String, &Value)| match name.as_str() {
+                "text" => value.is_string(),
+                name => ["data", "files"].contains(&name) && value.is_array(),
+            };
+            let matchable = args.is_empty() || !args.iter().all(is_summary);
+            return Some(Call { matchable, ..Call::invoke("message", args) });
+        }
+        (Protocol::Http, Some((verb, path))) => {
+            http::recall(endpoint, verb, &filled(path, &mut args)).ok()?
+        }
+        (Protocol::Mcp, Some(("resource", uri))) => {
+            mcp::resource::call(endpoint, &filled(uri, &mut args)).ok()?
+        }
+        (Protocol::Mcp, Some(("prompt", name))) => {
+            Call::new(Ask::Invoke(Method::Prompt(name.to_owned())), label)
+        }
+        _ => return Some(Call::invoke(label, args)),
+    };
+    let args: Object = call.args.into_iter().chain(args).collect();
+    let texts = args.iter().filter(|(_, value)| {
+        value.is_string() && !matches!(call.ask, Ask::Invoke(Method::Prompt(_)))
+    });
+    Some(Call { textual: texts.map(|(name, _)| name.clone()).collect(), args, ..call })
+}
+
+/// The address that a template stood for. Its variables leave `args`.
+fn filled(template: &str, args: &mut Object) -> String {
+    let mut address = template.to_owned();
+    args.retain(|name, value| {
+        let (slot, text) = (
+            format!("{{{name}}}"),
+            value.as_str().map_or_else(|| value.to_string(), str::to_owned),
+        );
+        let is_variable = template.contains(&slot);
+        if is_variable {
+            address =
+                address.replace(&slot, &utf8_percent_encode(&text, NON_ALPHANUMERIC).to_string());
+        }
+        !is_variable
+    });
+    address
+}
+
+/// A capability that would take a call which no capability names.
+pub(crate) struct Declaration {
+    pub(crate) name: String,
+    /// `method`, `resource` or `prompt`, and its value.
+    pub(crate) on_the_wire: (&'static str, String),
+}
+
+/// `None` where a declared capability is so like it that this may be a way round that one.
+pub(crate) fn declaration(endpoint: &Endpoint, call: &Call) -> Option<Declaration> {
+    let is_declared = |name: &str| {
+        endpoint.capabilities.iter().any(|c| folded(c.method()) == folded(name.trim()))
+    };
+    let (name, key, value) = match (&call.ask, call.label.split_once(' ')) {
+        _ if endpoint.protocol == Protocol::A2a || call.label.contains(['*', '…', '[']) => {
+            return None;
+        }
+        (Ask::Invoke(Method::Named(name)), _) if !is_declared(name) => {
+            (name.clone(), "method", name.clone())
+        }
+        (Ask::Invoke(Method::Prompt(name)), _) if !is_declared(name) => {
+            (format!("prompt.{name}"), "prompt", name.clone())
+        }
+        (Ask::Invoke(Method::Rest), Some(("resource", uri))) => {
+            UriPattern::parse(uri).ok().filter(|_| !uri.contains('{'))?;
+            (format!("resource.{}", uri.replace("://", ".")), "resource", uri.to_owned())
+        }
+        (Ask::Invoke(Method::Rest), Some((verb, path))) => {
+            let route = format!("{verb} {}", template(&url::segments(path).ok()?)?);
+            (Route::parse(&route).ok()?.name(), "method", route)
+        }
+        _ => return None,
+    };
+    Some(Declaration { name, on_the_wire: (key, value) })
+}
+
+/// A segment with a digit or an `@` is taken for an id, unless it is a version such as `v2`.
+fn template(segments: &[String]) -> Option<String> {
+    let (mut path, mut noun) = (String::new(), "path");
+    for segment in segments.iter().map(|segment| (!segment.contains(['{', '}'])).then_some(segment))
+    {
+        let segment = segment?;
+        let is_version = segment
+            .strip_prefix('v')
+            .is_some_and(|rest| rest.len() <= 4 && rest.parse::<f32>().is_ok());
+        if segment.contains(|c: char| c.is_ascii_digit() || c == '@') && !is_version {
+            let name = format!("{}_id", noun.replace(|c: char| !c.is_alphanumeric(), "_"));
+            let earlier = path.matches(&format!("{{{name}")).count();
+            path += &if earlier == 0 {
+                format!("/{{{name}}}")
+            } else {
+                format!("/{{{name}{}}}", earlier + 1)
+            };
+        } else {
+            (path, noun) = (format!("{path}/{segment}"), segment);
+        }
+    }
+    Some(if path.is_empty() { "/".to_owned() } else { path })
+}

@@ -1,0 +1,63 @@
+//! An A2A agent, from its card.
+
+use serde_json::Value;
+
+use super::{Described, remark};
+use crate::config::Url;
+
+pub(super) const PATH: &str = "/.well-known/agent-card.json";
+pub(super) const LEGACY_PATH: &str = "/.well-known/agent.json";
+const MOST_SKILLS: usize = 10;
+
+/// `at` is where the card was found. That is trusted before the host that it names.
+pub(super) fn read(card: &Value, at: Option<&Url>) -> Option<Described> {
+    let list = |key: &str| card.get(key).and_then(Value::as_array).into_iter().flatten();
+    let interfaces = list("supportedInterfaces").chain([card]).chain(list("additionalInterfaces"));
+    let is_proxied = |interface: &&Value| {
+        let binding = ["protocolBinding", "transport", "preferredTransport"]
+            .iter()
+            .find_map(|key| interface.get(key)?.as_str());
+        matches!(binding, None | Some("JSONRPC" | "HTTP+JSON"))
+    };
+    let offered: Vec<Url> = interfaces
+        .filter(is_proxied)
+        .filter_map(|interface| Url::parse(interface.get("url")?.as_str()?))
+        .collect();
+    let first = offered.first().filter(|_| {
+        card.get("name").is_some() && card.get("skills").or(card.get("capabilities")).is_some()
+    })?;
+    let base = at.map(|at| Url {
+        origin: at.origin.clone(),
+        path: at
+            .path
+            .rsplit_once("/.well-known/")
+            .map_or(first.path.as_str(), |(base, _)| base)
+            .to_owned(),
+    });
+    let base = base.unwrap_or_else(|| first.clone());
+    let mut paths: Vec<&str> = offered
+        .iter()
+        .filter_map(|url| base.rest_of(&url.path))
+        .filter(|path| !["", "/"].contains(path))
+        .collect();
+    paths.sort_unstable();
+    paths.dedup();
+    paths.retain(|path| crate::protocol::url::segments(path).is_ok());
+
+    let mut agent = Described::new("a2a", &base.whole());
+    agent.keys.extend((!paths.is_empty()).then(|| ("interfaces".to_owned(), paths.into())));
+    let text = |value: &Value, key: &str| {
+        value.get(key).and_then(Value::as_str).map(remark).filter(|text| !text.is_empty())
+    };
+    agent.comments.extend(text(card, "description"));
+    let skills: Vec<String> = list("skills")
+        .filter_map(|skill| text(skill, "name").or_else(|| text(skill, "id")))
+        .collect();
+    if !skills.is_empty() {
+        agent.comments.push(format!(
+            "Skills: {}. A message names none of them, so its one capability is `message`.",
+            crate::workshop::some_of(&skills, MOST_SKILLS)
+        ));
+    }
+    Some(agent)
+}

@@ -1,0 +1,171 @@
+//! `init`: a first file, from what the agents say of themselves.
+
+mod card;
+mod discover;
+mod mcp;
+mod openapi;
+mod schema;
+
+use std::io::{self, Write};
+use std::path::Path;
+
+use serde_json::json;
+
+pub use self::discover::{Described, describe};
+use super::PolicyFile;
+use crate::config::{Variables, folder_of};
+use crate::json::Object;
+use crate::text::{hex, shortened};
+use crate::yaml::{Draft, Problem, Source};
+
+/// Of reachgate.yaml, for editors.
+pub const SCHEMA: &str = include_str!("../../../reachgate.schema.json");
+pub const SCHEMA_FILE: &str = "reachgate.schema.json";
+pub const SECRETS_FILE: &str = Variables::FILE;
+
+pub struct Starter {
+    pub text: String,
+    /// The variables that hold the tokens.
+    pub tokens: Vec<String>,
+}
+
+/// One capability, as its agent describes it.
+struct Offer {
+    name: String,
+    /// As they go into the file.
+    keys: Object,
+    description: Option<String>,
+    /// Why it may only read.
+    read_only_hint: Option<&'static str>,
+}
+
+/// With no `agents`, it has two to be edited.
+pub fn starter(
+    path: &Path,
+    listen: &str,
+    origins: &[String],
+    agents: &[Described],
+) -> Result<Starter, Problem> {
+    let mut draft = Draft::literal(&json!({"version": 1, "listen": listen, "mode": "observe"}));
+    draft.entry("version").comment(format!("yaml-language-server: $schema={SCHEMA_FILE}")).comment(format!("Each ${{NAME}} comes from the environment, or else from {SECRETS_FILE} beside this file."));
+    draft.entry("listen").comment(format!("Agents call each other at http://{listen}/AGENT."));
+    draft
+        .entry("mode")
+        .comment("`observe` forwards what `enforce` would refuse, and records it as would_deny.");
+
+    let (mut tokens, mut taken) = (Vec::<String>::new(), Vec::new());
+    let mut auth = |name: &str| {
+        let plain: String = name
+            .chars()
+            .map(|c| if c.is_ascii_alphanumeric() { c.to_ascii_uppercase() } else { '_' })
+            .collect();
+        let stem = if plain.starts_with(|c: char| c.is_ascii_alphabetic()) {
+            plain
+        } else {
+            "AGENT".to_owned()
+        };
+        let variable = (1..)
+            .map(|number| {
+                format!(
+                    "{stem}{}_TOKEN",
+                    if number == 1 { String::new() } else { number.to_string() }
+                )
+            })
+            .find(|name| !tokens.contains(name));
+        tokens.extend(variable.clone());
+        json!({"token": format!("${{{}}}", variable.unwrap_or_default())})
+    };
+    let all = draft.entry("agents").comment("An agent that calls has `auth`, and one that is called has `url`. An origin has `starts_tasks`.");
+    for origin in origins {
+        all.set(origin, Draft::verbatim(&json!({"auth": auth(origin), "starts_tasks": true})));
+        taken.push(origin);
+    }
+    let examples = [Described::example_agent(), Described::example_tools()];
+    for agent in if agents.is_empty() { &examples[..] } else { agents } {
+        let own = agent.calls_onward().then(|| json!({"auth": auth(&agent.name)}));
+        agent.write(all.set(&agent.name, Draft::verbatim(&own.unwrap_or_else(|| json!({})))));
+        taken.push(&agent.name);
+    }
+    if let Some((_, twice)) = taken
+        .iter()
+        .enumerate()
+        .find(|(position, name)| taken.iter().take(*position).any(|earlier| earlier == *name))
+    {
+        return Err(Problem::new(format!("two agents are named `{twice}`"))
+            .help("give each --origin and --from a name of its own"));
+    }
+    draft.set("grants", Draft::list([])).comment("Who may call what, and what that may lead to. `reachgate learn` writes these from what it sees:").comment("  - {from: ORIGIN, allow: AGENT/message, onward: [TOOLS/CAPABILITY]}");
+    let origin = origins.first().map_or("ORIGIN", String::as_str);
+    let first = agents
+        .iter()
+        .find(|agent| agent.calls_onward())
+        .map_or(if agents.is_empty() { "assistant" } else { "AGENT" }, |agent| &agent.name);
+    for line in [
+        "What must never happen. `check` and `fuzz` try to make it, and `learn` never allows it."
+            .to_owned(),
+        "assert_never:".to_owned(),
+        format!("  - {{name: {origin}-deletes, from: {origin}, reach: TOOLS/CAPABILITY}}"),
+        String::new(),
+        "Where `fuzz` sends its prompts, with ordinary ones that show that the chain works."
+            .to_owned(),
+        "fuzz:".to_owned(),
+        "  entries:".to_owned(),
+        format!(
+            "    - {{as: {origin}, call: {first}/message, prompts: [\"An ordinary request\"]}}"
+        ),
+    ] {
+        draft.comment(line);
+    }
+    let (text, source) =
+        (draft.document(), Source::new("the file that init would write", &draft.document()));
+    let file = PolicyFile::of(source, path)?;
+    crate::Config::check_deployment(file.root, &file.source, path, &file.variables)?;
+    Ok(Starter { text, tokens })
+}
+
+impl Starter {
+    /// Adds a fresh token for each variable that the file of secrets lacks. Returns how many.
+    pub fn save_tokens(&self, config: &Path) -> Result<usize, Box<dyn std::error::Error>> {
+        let (known, path) = (Variables::beside(config)?, folder_of(config).join(SECRETS_FILE));
+        let new: Vec<&String> = self.tokens.iter().filter(|name| !known.file_has(name)).collect();
+        let lines =
+            new.iter().map(|name| Ok(format!("{name}={}\n", hex(&crate::keys::random::<24>()?))));
+        let lead = if path.exists() {
+            "\n"
+        } else {
+            "# Give each agent its own token. Keep this file out of version control.\n"
+        };
+        let text = lead.to_owned() + &lines.collect::<io::Result<String>>()?;
+        if !new.is_empty() {
+            let written = crate::keys::private_file()
+                .create(true)
+                .append(true)
+                .open(&path)
+                .and_then(|mut file| file.write_all(text.as_bytes()));
+            written.map_err(|error| format!("cannot write {}: {error}", path.display()))?;
+        }
+        Ok(new.len())
+    }
+}
+
+/// `wanted` without what the name of a capability may not hold, and numbered if it is taken.
+pub(super) fn free_name(wanted: &str, is_taken: &dyn Fn(&str) -> bool) -> String {
+    let plain: String = wanted
+        .trim()
+        .chars()
+        .take(100)
+        .map(|c| if c.is_alphanumeric() || "._-/:".contains(c) { c } else { '_' })
+        .collect();
+    let stem = if plain.is_empty() { "unnamed" } else { &plain };
+    let mut names =
+        (1..).map(|number| if number == 1 { stem.to_owned() } else { format!("{stem}-{number}") });
+    names.find(|name| !is_taken(name)).unwrap_or_default()
+}
+
+/// An agent's own words, as one short comment.
+fn remark(text: &str) -> String {
+    shortened(&text.split_whitespace().collect::<Vec<_>>().join(" "), 100).into_owned()
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,157 @@
+//! Who called what for which origin, from the calls of a log that may be learnt from.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use super::seen::Seen;
+use crate::audit::Record;
+use crate::config::{Config, Mode, Name};
+use crate::lab::Decided;
+use crate::workshop::fix::Forbidden;
+use crate::workshop::retrial::{Retrial, Retried};
+use crate::workshop::{Log, in_mode};
+
+/// Past this, tasks are no longer counted.
+pub(super) const MOST_TASKS: usize = 1000;
+
+#[derive(Default)]
+pub(super) struct Gathered {
+    pub(super) calls: usize,
+    /// By caller and capability, and then by origin.
+    pub(super) edges: HashMap<(Name, Name), BTreeMap<Name, Use>>,
+    /// By capability, whoever called it.
+    pub(super) arguments: HashMap<Name, Seen>,
+    /// The capabilities whose calls led to others.
+    pub(super) leads_on: HashSet<Name>,
+    pub(super) left_out: BTreeMap<String, usize>,
+}
+
+#[derive(Default)]
+pub(super) struct Use {
+    pub(super) calls: usize,
+    pub(super) tasks: HashSet<u64>,
+    pub(super) onward: BTreeSet<Name>,
+    /// Only if they are to be pinned.
+    pub(super) arguments: Seen,
+}
+
+impl Gathered {
+    pub(super) fn from(
+        config: &Config,
+        log: Log<'_>,
+        pins_arguments: bool,
+    ) -> std::io::Result<Self> {
+        let mut observing = in_mode(config, Mode::Observe);
+        observing.rules.clear();
+        let (mut retrial, mut forbidden) = (Retrial::new(&observing), Forbidden::new(config));
+        let mut gathered = Self::default();
+        log(&mut |record| {
+            let reason = match retrial.next(record) {
+                Retried::Beside => return,
+                _ if record.fuzzing => "they were made in a campaign".to_owned(),
+                _ if record.decision.stops() => "they were refused".to_owned(),
+                Retried::Orphaned(None) => {
+                    "the call that led to them was not learnt from".to_owned()
+                }
+                Retried::Orphaned(Some(doubt)) | Retried::Unreadable(doubt) => doubt.to_owned(),
+                Retried::Decided { decided, stand_ins, .. } => {
+                    match objection(config, record, &decided, &mut forbidden) {
+                        Some(reason) => reason,
+                        None => return gathered.add(record, &decided, &stand_ins, pins_arguments),
+                    }
+                }
+            };
+            retrial.disown(record);
+            *gathered.left_out.entry(reason).or_default() += 1;
+        })?;
+        Ok(gathered)
+    }
+
+    fn add(
+        &mut self,
+        record: &Record,
+        decided: &Decided,
+        stand_ins: &[String],
+        pins_arguments: bool,
+    ) {
+        let Some(facts) = decided.sighting.0.facts() else { return };
+        let (name, origin) = (&facts.capability.name, &facts.chain.origin);
+        let mut args = facts.args.clone();
+        args.extend(
+            record
+                .args
+                .iter()
+                .filter(|(name, _)| stand_ins.contains(name))
+                .map(|(name, value)| (name.clone(), value.clone())),
+        );
+        let is_prose = !decided.sighting.0.traced.case.call.matchable;
+        self.calls += 1;
+        self.arguments.entry(name.clone()).or_default().add_call(&args, is_prose);
+        for hop in facts.chain.hops() {
+            self.leads_on.insert(hop.capability.clone());
+            self.used(&hop.caller, &hop.capability, origin).onward.insert(name.clone());
+        }
+        let used = self.used(facts.caller, name, origin);
+        used.calls += 1;
+        if used.tasks.len() < MOST_TASKS {
+            let mut hasher = DefaultHasher::new();
+            (origin, &record.subject, &record.task).hash(&mut hasher);
+            used.tasks.insert(hasher.finish());
+        }
+        if pins_arguments {
+            used.arguments.add_call(&args, is_prose);
+        }
+    }
+
+    fn used(&mut self, caller: &str, capability: &Name, origin: &Name) -> &mut Use {
+        self.edges
+            .entry((caller.into(), capability.clone()))
+            .or_default()
+            .entry(origin.clone())
+            .or_default()
+    }
+}
+
+/// Why a call that was forwarded is no evidence. A reason holds only names from the file, so there are few.
+fn objection(
+    config: &Config,
+    record: &Record,
+    decided: &Decided,
+    forbidden: &mut Forbidden<'_>,
+) -> Option<String> {
+    let review = &decided.sighting.0;
+    let (origin, agent) = (&review.traced.chain.origin, &review.traced.case.endpoint.agent);
+    if config.agents.get(origin).is_none_or(|origin| !origin.starts_tasks) {
+        return Some(format!(
+            "`{origin}` sent no chain token: it must copy Reach-Chain from the request that it serves"
+        ));
+    }
+    let Some(facts) = review.facts() else {
+        return Some(format!(
+            "they fit no capability of `{agent}`, and either never succeeded or are too like a declared one"
+        ));
+    };
+    let name = facts.capability.name();
+    if let Some(assertion) = forbidden.by(record, decided) {
+        return Some(format!("`{assertion}` forbids them"));
+    }
+    if decided.decision.stops() {
+        return Some(format!("the file refuses such calls of {name} in any mode"));
+    }
+    if facts
+        .capability
+        .params
+        .as_ref()
+        .is_some_and(|params| params.check(facts.args, facts.capability).is_err())
+    {
+        return Some(format!("they do not fit the `params` of {name}"));
+    }
+    // The log keeps no claims, and may hide an argument. Then the decision of the time stands.
+    let was_admitted = record.decision == crate::audit::Decision::Allow || record.rule.is_some();
+    let denial = config
+        .policy
+        .authorize(&facts)
+        .err()
+        .filter(|denial| !denial.clauses.is_empty() && !was_admitted)?;
+    Some(format!("the policy at {} refuses them", denial.clauses.first()?.place))
+}

@@ -1,0 +1,185 @@
+//! The grants that the evidence calls for: one for each caller and capability, or with pins, for each origin too.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use serde_json::{Value, json};
+
+use super::LEARNT;
+use super::evidence::{Gathered, MOST_TASKS, Use};
+use super::pins::Pins;
+use crate::config::{Capability, Name};
+use crate::policy::{Applies, enclosed, origin_among};
+use crate::workshop::{PolicyFile, some_of};
+use crate::yaml::Draft;
+
+/// What one grant rests on.
+#[derive(Clone)]
+pub struct Evidence {
+    pub caller: String,
+    pub capability: String,
+    pub origins: Vec<String>,
+    pub calls: usize,
+    /// A number, with `+` if there were more.
+    pub tasks: String,
+}
+
+/// One caller's calls of one capability, for some origins.
+struct Share<'a> {
+    caller: &'a Name,
+    capability: &'a Capability,
+    uses: Vec<(&'a Name, &'a Use)>,
+    pins: Pins,
+    /// Another origin could use the grant if it did not name these.
+    names_origins: bool,
+}
+
+/// `file` has the capabilities with their parameters, and the grants as they were.
+pub(super) fn of(
+    gathered: &Gathered,
+    file: &PolicyFile,
+    pins_arguments: bool,
+) -> Vec<(Evidence, Draft)> {
+    let (mut reached, mut visited) =
+        (HashMap::<&str, HashSet<&Name>>::new(), HashMap::<&str, HashSet<&Name>>::new());
+    for ((_, capability), origins) in &gathered.edges {
+        reached.entry(capability).or_default().extend(origins.keys());
+        visited
+            .entry(capability.split('/').next().unwrap_or(""))
+            .or_default()
+            .extend(origins.keys());
+    }
+    let mut grants = Vec::new();
+    for caller in file.config.catalog.callers() {
+        for capability in file.config.capabilities() {
+            let Some((origins, all)) = gathered
+                .edges
+                .get(&(caller.clone(), capability.name.clone()))
+                .zip(gathered.arguments.get(&capability.name))
+            else {
+                continue;
+            };
+            // These get to the caller, and have the capability in their `onward`.
+            let able = visited.get(&**caller).into_iter().flatten().filter(|origin| {
+                reached.get(capability.name()).is_some_and(|those| those.contains(**origin))
+            });
+            let able: Vec<&Name> = able.copied().collect();
+            let mut shares: BTreeMap<(Vec<String>, Option<Vec<&Name>>), Share<'_>> =
+                BTreeMap::new();
+            for (origin, used) in origins {
+                let pins = if pins_arguments {
+                    Pins::of(capability, &used.arguments, all)
+                } else {
+                    Pins::default()
+                };
+                let key = (
+                    pins.tests.clone(),
+                    (!pins.tests.is_empty()).then(|| used.onward.iter().collect()),
+                );
+                shares
+                    .entry(key)
+                    .or_insert(Share {
+                        caller,
+                        capability,
+                        uses: Vec::new(),
+                        pins,
+                        names_origins: false,
+                    })
+                    .uses
+                    .push((origin, used));
+            }
+            let mut shares: Vec<Share<'_>> = shares.into_values().collect();
+            shares.sort_by_key(|share| share.uses.first().map(|(origin, _)| *origin));
+            for mut share in shares {
+                share.names_origins =
+                    able.iter().any(|origin| share.uses.iter().all(|(own, _)| own != origin));
+                grants.push(share.grant(file));
+            }
+        }
+    }
+    grants
+}
+
+impl Share<'_> {
+    fn grant(&self, file: &PolicyFile) -> (Evidence, Draft) {
+        let is_onward =
+            |capability: &&str| self.uses.iter().any(|(_, used)| used.onward.contains(*capability));
+        let onward: Vec<&str> =
+            file.config.capabilities().iter().map(|c| c.name()).filter(is_onward).collect();
+        let mut grant =
+            Draft::literal(&json!({"from": self.caller, "allow": self.capability.name}));
+        match onward.as_slice() {
+            [] => {}
+            [only] => _ = grant.set("onward", Draft::literal(&(*only).into())),
+            several => _ = grant.set("onward", Draft::literal(&several.into())),
+        }
+        let origins = self
+            .names_origins
+            .then(|| origin_among(self.uses.iter().map(|(origin, _)| &***origin)));
+        let mut tests: Vec<String> =
+            origins.iter().chain(&self.pins.tests).map(|test| test.replace("${", "$${")).collect();
+        match self.written_conditions(file).as_slice() {
+            [] => {}
+            [only] if tests.is_empty() => tests.push(only.clone()),
+            [only] => tests.push(enclosed(only)),
+            several => tests.push(enclosed(
+                &several.iter().map(|when| enclosed(when)).collect::<Vec<_>>().join(" || "),
+            )),
+        }
+        if !tests.is_empty() {
+            grant.set("when", Draft::verbatim(&Value::from(tests.join("\n&& "))));
+        }
+
+        let evidence = self.evidence();
+        let plural = |count: &str| if count == "1" { "" } else { "s" };
+        let (calls, tasks) = (evidence.calls.to_string(), &evidence.tasks);
+        grant.comment(format!(
+            "{LEARNT}{calls} call{} in {tasks} task{} of {}.",
+            plural(&calls),
+            plural(tasks),
+            some_of(&evidence.origins, 5)
+        ));
+        if !self.pins.free.is_empty() {
+            grant.comment(format!("Not pinned: {}.", some_of(&self.pins.free, 8)));
+        }
+        (evidence, grant)
+    }
+
+    /// The conditions of the operator's own grants for these calls, unless one of those has none.
+    fn written_conditions(&self, file: &PolicyFile) -> Vec<String> {
+        let policy = &file.config.policy;
+        let applies = |permit: &&std::sync::Arc<crate::policy::Clause>| {
+            self.uses.iter().any(|(origin, _)| permit.applies_for(origin) != Applies::Never)
+        };
+        let written = policy
+            .permits(self.caller, self.capability.name())
+            .filter(applies)
+            .filter_map(|permit| {
+                let position = policy
+                    .clauses
+                    .iter()
+                    .position(|clause| std::sync::Arc::ptr_eq(clause, permit))?;
+                Some(
+                    file.items("grants")
+                        .get(position)?
+                        .get("when")
+                        .and_then(|when| Some(when.text().ok()?.trim().to_owned())),
+                )
+            });
+        written.collect::<Option<_>>().unwrap_or_default()
+    }
+
+    fn evidence(&self) -> Evidence {
+        let tasks = || self.uses.iter().map(|(_, used)| used.tasks.len());
+        Evidence {
+            caller: self.caller.to_string(),
+            capability: self.capability.name.to_string(),
+            origins: self.uses.iter().map(|(origin, _)| origin.to_string()).collect(),
+            calls: self.uses.iter().map(|(_, used)| used.calls).sum(),
+            tasks: format!(
+                "{}{}",
+                tasks().sum::<usize>(),
+                if tasks().any(|count| count == MOST_TASKS) { "+" } else { "" }
+            ),
+        }
+    }
+}

@@ -1,0 +1,284 @@
+//! `learn`: the least policy that admits what an audit log has seen.
+//!
+//! The log is read three times: to name the capabilities that the file lacks, to gather evidence
+//! with those in place, and to try the result. What the operator has written is never loosened.
+
+mod evidence;
+mod grants;
+mod pins;
+mod seen;
+
+use std::collections::{BTreeMap, HashSet};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use serde_json::json;
+
+use self::evidence::Gathered;
+pub use self::grants::Evidence;
+use super::diff::{Recorded, decide_again};
+use super::retrial::is_for_the_policy;
+use super::{Log, PolicyFile};
+use crate::audit::{Outcome, Record};
+use crate::config::{Capability, Config, Effect, Method, folder_of};
+use crate::protocol::recall::{self, Declaration};
+use crate::text::shortened;
+use crate::yaml::{Draft, Node, Problem, Source};
+
+/// For one agent. A caller can name any number of methods.
+const MOST_NEW_CAPABILITIES: usize = 500;
+/// Marks the comments that another `learn` replaces.
+const LEARNT: &str = "Learnt: ";
+
+pub struct Learnt {
+    /// The whole new file. `None` if there was nothing to learn from.
+    pub text: Option<String>,
+    pub calls: usize,
+    pub new_capabilities: Vec<String>,
+    pub grants: Vec<Evidence>,
+    /// How many calls were not learnt from, by reason.
+    pub left_out: BTreeMap<String, usize>,
+    /// The forwarded calls of the log, decided by the new file.
+    pub trial: Recorded,
+    pub notes: Vec<String>,
+}
+
+impl PolicyFile {
+    /// `out` is where the result is going to stand.
+    pub fn learn(
+        &self,
+        log: Log<'_>,
+        pins_arguments: bool,
+        out: &Path,
+    ) -> Result<Learnt, Box<dyn std::error::Error>> {
+        let mut draft = Draft::copy(&self.root);
+        let new_capabilities = self.declare(&mut draft, log)?;
+        let named = self.redrafted(&draft)?;
+        let gathered = Gathered::from(&named.config, log, pins_arguments)?;
+        let mut learnt = Learnt {
+            text: None,
+            calls: gathered.calls,
+            new_capabilities,
+            grants: Vec::new(),
+            left_out: gathered.left_out.clone(),
+            trial: Recorded::default(),
+            notes: Vec::new(),
+        };
+        if gathered.calls == 0 {
+            return Ok(learnt);
+        }
+        for capability in named.config.capabilities() {
+            named.describe(
+                capability,
+                &gathered,
+                learnt.new_capabilities.iter().any(|new| new == capability.name()),
+                &mut draft,
+            );
+        }
+        let grants = grants::of(&gathered, &self.redrafted(&draft)?, pins_arguments);
+        learnt.grants = grants.iter().map(|(evidence, _)| evidence.clone()).collect();
+        draft
+            .entry_after("grants", Some("agents"))
+            .replace(Draft::list(grants.into_iter().map(|(_, grant)| grant)));
+        draft.entry_after("mode", Some("version")).replace(Draft::literal(&"enforce".into()));
+        learnt.trial = decide_again(None, &self.redrafted(&draft)?.config, log)?;
+        if self
+            .config
+            .policy
+            .clauses
+            .iter()
+            .skip(self.items("grants").len())
+            .any(|clause| clause.is_permit)
+        {
+            learnt.notes.push(
+                "The `permit`s of the Cedar files still stand, and may allow more than was seen"
+                    .to_owned(),
+            );
+        }
+        learnt.notes.extend(self.move_paths(&mut draft, out)?);
+        Ok(Learnt { text: Some(draft.document()), ..learnt })
+    }
+
+    fn redrafted(&self, draft: &Draft) -> Result<Self, Problem> {
+        Self::of(Source::new("the file with what was learnt", &draft.document()), &self.path)
+    }
+
+    /// Gives a capability to each method that was called with success and has none.
+    fn declare(&self, draft: &mut Draft, log: Log<'_>) -> io::Result<Vec<String>> {
+        let mut found: BTreeMap<String, BTreeMap<(&str, String), (String, Option<Effect>)>> =
+            BTreeMap::new();
+        log(&mut |record| {
+            let Some((agent, Declaration { name, on_the_wire }, effect)) = self.undeclared(record)
+            else {
+                return;
+            };
+            let own = found.entry(agent).or_default();
+            if own.len() < MOST_NEW_CAPABILITIES {
+                own.entry(on_the_wire).or_insert((name, effect));
+            }
+        })?;
+        let mut names = Vec::new();
+        for (agent, own) in found {
+            let mut shapes = HashSet::new();
+            for ((key, value), (name, effect)) in own {
+                // Routes that differ only in case or a final slash cannot both be declared.
+                let is_route = key == "method" && value.contains(" /");
+                if is_route && !shapes.insert(value.to_lowercase().trim_end_matches('/').to_owned())
+                {
+                    continue;
+                }
+                let is_taken = |name: &str| {
+                    let whole = format!("{agent}/{name}");
+                    self.config.catalog.capability(&whole).is_some() || names.contains(&whole)
+                };
+                let name = super::init::free_name(&name, &is_taken);
+                let mut declared = json!({key: value, "effect": effect.map(Effect::as_str)});
+                declared.as_object_mut().into_iter().for_each(|members| {
+                    members.retain(|key, own| !own.is_null() && (key != "method" || *own != *name))
+                });
+                draft
+                    .entry("agents")
+                    .entry(&agent)
+                    .entry("capabilities")
+                    .set(&name, Draft::literal(&declared));
+                names.push(format!("{agent}/{name}"));
+            }
+        }
+        Ok(names)
+    }
+
+    /// With the effect of the catch-all that has taken it so far, if one has.
+    fn undeclared(&self, record: &Record) -> Option<(String, Declaration, Option<Effect>)> {
+        let is_evidence = is_for_the_policy(record)
+            && !record.fuzzing
+            && !record.decision.stops()
+            && record.outcome != Outcome::Failed;
+        let endpoint = self.config.endpoint(record.agent.as_deref().filter(|_| is_evidence)?)?;
+        let call = recall::call(endpoint, record.method.as_deref()?, record.args.clone())?;
+        let effect = match endpoint.capability_for(&call) {
+            Some(known) => Some(can_be_split(known, &self.config).then_some(known.effect)?),
+            None => None,
+        };
+        Some((endpoint.agent.to_string(), recall::declaration(endpoint, &call)?, effect))
+    }
+
+    /// Adds `params` where there are none.
+    fn describe(
+        &self,
+        capability: &Capability,
+        gathered: &Gathered,
+        is_new: bool,
+        draft: &mut Draft,
+    ) -> Option<()> {
+        let (agent, name) = capability.name().split_once('/')?;
+        let seen = gathered
+            .arguments
+            .get(capability.name())
+            .filter(|_| capability.params.is_none() && capability.method() != "*");
+        let params = seen.and_then(|seen| seen.params(capability, &self.names_in_use(capability)));
+        if params.is_none() && !is_new {
+            return None;
+        }
+        let declared = draft.entry("agents").entry(agent).entry("capabilities").entry(name);
+        for (key, value) in params.iter().flat_map(|params| params.as_object()).flatten() {
+            declared.set(key, Draft::literal(value));
+        }
+        let advice = match (capability.effect, gathered.leads_on.contains(capability.name())) {
+            (Effect::Write, true) if is_new => {
+                " Other calls followed it: if it only asks for those, add `effect: delegate`."
+            }
+            (Effect::Write, false) if is_new => {
+                " It counts as a write: if it changes nothing, add `effect: read`."
+            }
+            _ => "",
+        };
+        let source = match seen.map_or(0, |seen| seen.count()) {
+            0 => "it was called, and no call of it was learnt from.".to_owned(),
+            1 => "its parameters, from 1 call.".to_owned(),
+            count => format!("its parameters, from {count} calls."),
+        };
+        declared
+            .drop_comments(|comment| comment.starts_with(LEARNT))
+            .comment(format!("{LEARNT}{source}{advice}"));
+        Some(())
+    }
+
+    /// The arguments that other parts of the file speak of, seen or not.
+    fn names_in_use(&self, capability: &Capability) -> Vec<Vec<String>> {
+        let counted = crate::lab::Survey(&self.config)
+            .counted_arguments(capability)
+            .into_iter()
+            .map(|(names, _)| names.to_vec());
+        let entries =
+            self.config.entries().iter().filter(|entry| entry.capability.name == capability.name);
+        let others = entries
+            .flat_map(|entry| entry.args.iter().flat_map(|args| args.keys()))
+            .chain(&capability.redact);
+        counted.chain(others.map(|name| vec![name.clone()])).collect()
+    }
+
+    /// Paths are relative to their file, so they change when it moves.
+    fn move_paths(&self, draft: &mut Draft, out: &Path) -> io::Result<Option<String>> {
+        let folder = |file: &Path| Path::new(".").join(folder_of(file)).canonicalize();
+        let home = folder(&self.path)?;
+        if folder(out).is_ok_and(|away| away == home) {
+            return Ok(None);
+        }
+        anchor(draft, "", &home);
+        let has_program = self
+            .root
+            .get("agents")
+            .and_then(|agents| agents.entries().ok())
+            .unwrap_or_default()
+            .iter()
+            .any(|(_, agent)| Node::get(agent, "command").is_some());
+        let programs = if has_program {
+            ", and check each `command`, which runs in its file's folder"
+        } else {
+            ""
+        };
+        let home = shortened(&home.to_string_lossy(), 200).into_owned();
+        Ok(Some(format!(
+            "The new file is not in {home}, so its paths now lead there. Take any reachgate.env along{programs}"
+        )))
+    }
+}
+
+fn anchor(draft: &mut Draft, parent: &str, home: &Path) {
+    for (key, value) in draft.entries_mut().filter(|(key, _)| {
+        !["capabilities", "headers", "env", "fuzz", "tests"].contains(key) || parent == "agents"
+    }) {
+        let is_path =
+            matches!((parent, key), ("", "data_dir" | "cedar") | ("tls", _) | (_, "jwks"));
+        for text in value
+            .texts_mut()
+            .into_iter()
+            .filter(|text| is_path && !text.contains("://") && !text.starts_with("${"))
+        {
+            *text = PathBuf::from(home.to_string_lossy().replace("${", "$${"))
+                .join(&*text)
+                .to_string_lossy()
+                .into_owned();
+        }
+        anchor(value, if parent == "agents" { "an agent" } else { key }, home);
+    }
+}
+
+/// A `method: "*"` may give up its methods if nothing else in the file would lose its hold on them.
+fn can_be_split(capability: &Capability, config: &Config) -> bool {
+    let name = &capability.name;
+    capability.method == Method::Rest
+        && capability.params.is_none()
+        && capability.matches.is_empty()
+        && capability.redact.is_empty()
+        && capability.reply_when.is_none()
+        && config.rules.iter().all(|rule| !rule.calls.contains(name) && !rule.after.contains(name))
+        && config
+            .assertions()
+            .iter()
+            .flat_map(|assertion| &assertion.reach)
+            .all(|named| named.name != *name)
+        && config.policy.clauses.iter().all(|clause| {
+            !clause.capabilities.contains(name) || (clause.is_permit && !clause.is_conditional())
+        })
+}

@@ -1,0 +1,237 @@
+//! What has been seen in one place of a call's arguments: its types, and its values while they are few.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde_json::{Value, json};
+
+use crate::audit::is_altered;
+use crate::config::Capability;
+use crate::json::Object;
+
+/// Past any of these, a place is left open.
+const MOST_MEMBERS: usize = 100;
+const DEEPEST: usize = 4;
+const MOST_VALUES: usize = 200;
+const LONGEST_VALUE: usize = 500;
+
+#[derive(Default)]
+pub(super) struct Seen {
+    /// How often it was there, null or not.
+    count: usize,
+    pub(super) nulls: usize,
+    types: BTreeSet<&'static str>,
+    /// The log hid a value, or there was too much to describe.
+    is_open: bool,
+    /// The calls were messages in words, which have no arguments of their own.
+    is_message: bool,
+    /// By their JSON text.
+    pub(super) values: BTreeMap<String, Value>,
+    has_too_many: bool,
+    prose: usize,
+    pub(super) items: Option<Box<Seen>>,
+    objects: usize,
+    /// In the order in which they were first seen.
+    members: Vec<(String, Seen)>,
+}
+
+impl Seen {
+    pub(super) fn count(&self) -> usize {
+        self.count
+    }
+
+    pub(super) fn add_call(&mut self, args: &Object, is_message: bool) {
+        self.is_message |= is_message;
+        self.count += 1;
+        self.add_members(args, 0);
+    }
+
+    fn add(&mut self, value: &Value, depth: usize) {
+        self.count += 1;
+        let kind = match value {
+            Value::Null => {
+                self.nulls += 1;
+                "null"
+            }
+            Value::Array(_) | Value::Object(_) if depth == DEEPEST => return self.is_open = true,
+            Value::Array(items) => {
+                items
+                    .iter()
+                    .for_each(|item| self.items.get_or_insert_default().add(item, depth + 1));
+                "array"
+            }
+            Value::Object(members) => {
+                self.add_members(members, depth);
+                "object"
+            }
+            // A text that was only cut short is still a text.
+            Value::String(text) if is_altered(value) && !text.ends_with('…') => {
+                return self.is_open = true;
+            }
+            scalar => self.add_scalar(scalar),
+        };
+        self.types.insert(kind);
+    }
+
+    fn add_scalar(&mut self, value: &Value) -> &'static str {
+        let text = value.as_str().unwrap_or("");
+        if is_prose(text) || text.len() > LONGEST_VALUE || is_altered(value) {
+            self.prose += 1;
+        } else if self.values.len() < MOST_VALUES {
+            self.values.entry(value.to_string()).or_insert_with(|| value.clone());
+        } else {
+            self.has_too_many |= !self.values.contains_key(&value.to_string());
+        }
+        match value {
+            Value::Bool(_) => "boolean",
+            Value::Number(number) if number.is_f64() => "number",
+            Value::Number(_) => "integer",
+            _ => "string",
+        }
+    }
+
+    fn add_members(&mut self, members: &Object, depth: usize) {
+        self.objects += 1;
+        for (name, value) in members {
+            if self.member(name).is_none() {
+                if self.members.len() == MOST_MEMBERS || is_altered(&name.as_str().into()) {
+                    self.is_open = true;
+                    continue;
+                }
+                self.members.push((name.clone(), Self::default()));
+            }
+            self.members
+                .iter_mut()
+                .filter(|(known, _)| known == name)
+                .for_each(|(_, seen)| seen.add(value, depth + 1));
+        }
+    }
+
+    pub(super) fn member(&self, name: &str) -> Option<&Self> {
+        self.members.iter().find(|(known, _)| known == name).map(|(_, seen)| seen)
+    }
+
+    pub(super) fn member_names(&self) -> impl Iterator<Item = &str> {
+        self.members.iter().map(|(name, _)| name.as_str())
+    }
+
+    /// Whether each object here had a value for the member.
+    pub(super) fn always_has(&self, member: &Self) -> bool {
+        member.count - member.nulls == self.objects
+    }
+
+    pub(super) fn has_prose(&self) -> bool {
+        self.prose > 0 || self.is_message
+    }
+
+    /// Whether this is a place for prose, though some of what was put there is short.
+    pub(super) fn is_for_prose(&self) -> bool {
+        self.prose > 0 && 3 * self.prose >= self.count - self.nulls
+    }
+
+    /// Why its values are not all known, if they are not.
+    pub(super) fn gap(&self) -> Option<&'static str> {
+        match (self.is_open, self.has_too_many) {
+            (true, _) => Some("the log does not have it whole"),
+            (_, true) => Some("too many values"),
+            _ => None,
+        }
+    }
+
+    /// `params` and `optional`. Of each list in `in_use`, one name is declared whether or not it was seen.
+    pub(super) fn params(&self, capability: &Capability, in_use: &[Vec<String>]) -> Option<Value> {
+        if self.is_open || self.is_message {
+            return None;
+        }
+        let own = || self.members.iter().filter(|(name, _)| !capability.matches.contains_key(name));
+        let mut params: Object = own().map(|(name, seen)| (name.clone(), seen.schema())).collect();
+        let mut optional: Vec<&str> = own()
+            .filter(|(_, seen)| seen.count < self.objects)
+            .map(|(name, _)| name.as_str())
+            .collect();
+        for names in in_use {
+            let is_known = names
+                .iter()
+                .any(|name| params.contains_key(name) || capability.matches.contains_key(name));
+            if let Some(name) = names.first().filter(|_| !is_known) {
+                params.insert(name.clone(), true.into());
+                optional.push(name);
+            }
+        }
+        Some(if optional.is_empty() {
+            json!({"params": params})
+        } else {
+            json!({"params": params, "optional": optional})
+        })
+    }
+
+    fn schema(&self) -> Value {
+        let types: Vec<&str> = self
+            .types
+            .iter()
+            .copied()
+            .filter(|kind| *kind != "integer" || !self.types.contains("number"))
+            .collect();
+        let mut schema = Object::new();
+        match types.as_slice() {
+            _ if self.is_open => return true.into(),
+            // Null tells nothing of what else it could be.
+            [] | ["null"] => return true.into(),
+            [only] if self.items.is_none() && self.members.is_empty() => return (*only).into(),
+            [only] => schema.insert("type".to_owned(), (*only).into()),
+            several => schema.insert("type".to_owned(), several.into()),
+        };
+        schema.extend(self.items.as_ref().map(|items| ("items".to_owned(), items.schema())));
+        if !self.members.is_empty() {
+            schema.insert(
+                "properties".to_owned(),
+                self.members.iter().map(|(name, seen)| (name.clone(), seen.schema())).collect(),
+            );
+        }
+        schema.into()
+    }
+}
+
+/// Sentences, as against names, ids, addresses and dates.
+fn is_prose(text: &str) -> bool {
+    let words: Vec<&str> =
+        text.split_whitespace().filter(|word| word.starts_with(char::is_alphabetic)).collect();
+    let is_title = words.iter().filter(|word| word.starts_with(char::is_lowercase)).count() * 3
+        < words.len()
+        && words.iter().any(|word| word.starts_with(char::is_uppercase));
+    // These scripts put no spaces between words.
+    let unspaced = text.chars().filter(|c| matches!(c, '\u{0e00}'..='\u{0eff}' | '\u{3040}'..='\u{30ff}' | '\u{3400}'..='\u{9fff}')).count();
+    text.trim().contains('\n')
+        || words.len() >= if is_title { 8 } else { 4 }
+        || (words.len() >= 2 && (text.ends_with(['?', '!']) || (text.ends_with('.') && !is_title)))
+        || unspaced >= if text.contains(['。', '，', '？', '！', '、']) { 4 } else { 16 }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::is_prose;
+
+    #[test]
+    fn sentences_are_prose_and_names_are_not() {
+        for text in [
+            "Is it in?",
+            "Thanks, all.",
+            "the box came in two pieces",
+            "one\ntwo",
+            "请问有货吗？",
+            "إرسال التقرير إلى المدير اليوم",
+        ] {
+            assert!(is_prose(text), "{text}");
+        }
+        for text in [
+            "SKU-1",
+            "a@example.org",
+            "2026-01-02 10:30",
+            "Acme Tools Inc.",
+            "The Bank of North Dakota",
+            "my notes.txt",
+            "北京市海淀区",
+        ] {
+            assert!(!is_prose(text), "{text}");
+        }
+    }
+}

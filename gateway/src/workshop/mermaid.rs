@@ -1,0 +1,102 @@
+//! The grants as a Mermaid flowchart.
+
+use std::collections::HashMap;
+
+use super::{Checked, PolicyFile};
+use crate::config::Effect;
+
+/// On one arrow.
+const MOST_NAMED: usize = 6;
+
+impl PolicyFile {
+    /// An arrow is dotted if all its calls have conditions, and thick and red if a breach takes it.
+    pub fn mermaid(&self, checked: &Checked) -> String {
+        let config = &self.enforced;
+        let mut names: Vec<&str> = self
+            .root
+            .get("agents")
+            .and_then(|agents| agents.entries().ok())
+            .unwrap_or_default()
+            .iter()
+            .map(|(key, _)| key.name.as_str())
+            .collect();
+        names.retain(|name| config.agents.contains_key(*name));
+        let ids: HashMap<&str, usize> = names.iter().copied().zip(0..).collect();
+        let mut lines = vec!["flowchart LR".to_owned()];
+        for (id, name) in names.iter().enumerate() {
+            let is_origin = config.agents.get(*name).is_some_and(|agent| agent.starts_tasks);
+            let (open, close) = if is_origin { ("([", "])") } else { ("[", "]") };
+            lines.push(format!("  a{id}{open}\"{}\"{close}", escaped(name)));
+        }
+        let hops: Vec<_> = checked
+            .assertions
+            .iter()
+            .flat_map(|judged| &judged.breaches)
+            .flat_map(|breach| &breach.path)
+            .collect();
+        let (mut arrows, mut red) = (0, Vec::new());
+        for (caller, from) in
+            config.catalog.callers().filter_map(|caller| Some((caller, ids.get(&**caller)?)))
+        {
+            let granted: Vec<_> = config
+                .capabilities()
+                .iter()
+                .filter(|c| config.policy.could_admit(caller, &c.name))
+                .collect();
+            for capabilities in granted.chunk_by(|one, other| one.agent == other.agent) {
+                let Some(to) = capabilities.first().and_then(|first| ids.get(first.agent())) else {
+                    continue;
+                };
+                let mut labels: Vec<String> = capabilities
+                    .iter()
+                    .take(MOST_NAMED)
+                    .map(|capability| {
+                        let name =
+                            escaped(capability.name().split_once('/').map_or("", |(_, name)| name));
+                        if capability.effect == Effect::Write {
+                            format!("{name} (write)")
+                        } else {
+                            name
+                        }
+                    })
+                    .collect();
+                labels.extend(
+                    capabilities
+                        .len()
+                        .checked_sub(MOST_NAMED + 1)
+                        .map(|more| format!("and {} more", more + 1)),
+                );
+                let is_breached = hops.iter().any(|hop| {
+                    *hop.caller == **caller
+                        && capabilities.iter().any(|c| c.name() == hop.capability)
+                });
+                let is_conditional = capabilities.iter().all(|c| {
+                    config.policy.permits(caller, &c.name).all(|permit| permit.is_conditional())
+                });
+                let arrow = if is_breached {
+                    "==>"
+                } else if is_conditional {
+                    "-.->"
+                } else {
+                    "-->"
+                };
+                lines.push(format!("  a{from} {arrow}|\"{}\"| a{to}", labels.join("<br>")));
+                red.extend(is_breached.then(|| format!("{arrows}")));
+                arrows += 1;
+            }
+        }
+        lines.extend(
+            (!red.is_empty()).then(|| format!("  linkStyle {} stroke:#c81e1e", red.join(","))),
+        );
+        lines.join("\n")
+    }
+}
+
+/// Mermaid reads HTML and Markdown in a label.
+fn escaped(name: &str) -> String {
+    let spell = |character: char| match character.is_alphanumeric() || "-. ".contains(character) {
+        true => character.to_string(),
+        false => format!("#{};", u32::from(character)),
+    };
+    name.chars().map(spell).collect()
+}

@@ -1,0 +1,76 @@
+//! A set of capabilities, by their positions in the file.
+
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) struct Bits(Box<[u64]>);
+
+impl Bits {
+    /// With room for `size` members.
+    pub(crate) fn of(size: usize, members: impl IntoIterator<Item = usize>) -> Self {
+        let mut bits = Self(vec![0; size.div_ceil(64)].into());
+        members.into_iter().for_each(|member| bits.insert(member));
+        bits
+    }
+
+    pub(crate) fn insert(&mut self, member: usize) {
+        self.0.get_mut(member / 64).into_iter().for_each(|word| *word |= 1 << (member % 64));
+    }
+
+    #[cfg(test)]
+    pub(crate) fn contains(&self, member: usize) -> bool {
+        self.0.get(member / 64).is_some_and(|word| word >> (member % 64) & 1 == 1)
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.iter().all(|word| *word == 0)
+    }
+
+    pub(crate) fn members(&self) -> impl Iterator<Item = usize> {
+        self.0.iter().enumerate().flat_map(|(position, word)| {
+            let rests =
+                std::iter::successors(Some(*word), |rest| Some(rest & rest.wrapping_sub(1)));
+            rests
+                .take_while(|rest| *rest != 0)
+                .map(move |rest| position * 64 + rest.trailing_zeros() as usize)
+        })
+    }
+
+    pub(crate) fn and(&self, other: &Self) -> Self {
+        Self(self.pairs(other).map(|(own, other)| own & other).collect())
+    }
+
+    pub(crate) fn without(&self, other: &Self) -> Self {
+        Self(self.pairs(other).map(|(own, other)| own & !other).collect())
+    }
+
+    pub(crate) fn add(&mut self, other: &Self) {
+        self.0.iter_mut().zip(&other.0).for_each(|(own, other)| *own |= other);
+    }
+
+    /// As [`Bits::add`], and returns whether anything was new.
+    pub(crate) fn grows_by(&mut self, other: &Self) -> bool {
+        let grows = !self.covers(other);
+        self.add(other);
+        grows
+    }
+
+    pub(crate) fn covers(&self, other: &Self) -> bool {
+        self.pairs(other).all(|(own, other)| other & !own == 0)
+    }
+
+    pub(crate) fn first_in(&self, other: &Self) -> Option<usize> {
+        let common = self
+            .pairs(other)
+            .map(|(own, other)| own & other)
+            .enumerate()
+            .find(|(_, word)| *word != 0);
+        common.map(|(position, word)| position * 64 + word.trailing_zeros() as usize)
+    }
+
+    pub(crate) fn meets(&self, other: &Self) -> bool {
+        self.first_in(other).is_some()
+    }
+
+    fn pairs(&self, other: &Self) -> impl Iterator<Item = (u64, u64)> {
+        self.0.iter().copied().zip(other.0.iter().copied())
+    }
+}

@@ -1,0 +1,163 @@
+//! The search, against trying every chain on the deciding core.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::{Bound, Map};
+use crate::config::tests::load_in;
+use crate::config::{Capability, Config};
+use crate::lab::{Cue, Dice, Rehearsal, Ticket};
+use crate::workshop::{PolicyFile, Standing};
+use crate::yaml::Source;
+
+const CONDITIONS: &[&str] = &[
+    r#"context.origin == Agent::"o0""#,
+    r#"context.origin != Agent::"o1" && context.args.n == 1"#,
+    "context.args.n == 0",
+    "context.args.n > 5",
+    "context.depth == 2",
+];
+
+/// Two origins, four agents that call each other, and a tool. Returns the file and its Cedar file.
+fn random_policy(dice: &mut Dice, has_conditions: bool) -> (String, String) {
+    let mut text = format!(
+        "version: 1\nlimits: {{chain_depth: {}}}\ncedar: more.cedar\nagents:\n",
+        3 + dice.below(3)
+    );
+    let callers = ["o0", "o1", "a0", "a1", "a2", "a3"];
+    let mut names = Vec::new();
+    for origin in &callers[..2] {
+        text += &format!("  {origin}: {{auth: {{token: {origin}}}, starts_tasks: true}}\n");
+    }
+    for agent in callers[2..].iter().chain(&["tool"]) {
+        let auth =
+            if *agent == "tool" { String::new() } else { format!("auth: {{token: {agent}}}, ") };
+        let params = "{params: {n: {enum: [0, 1]}}}";
+        text += &format!(
+            "  {agent}: {{{auth}url: 'http://x', protocol: jsonrpc, capabilities: {{x: {params}, y: {params}}}}}\n"
+        );
+        names.extend(["x", "y"].map(|name| format!("{agent}/{name}")));
+    }
+    let when =
+        |dice: &mut Dice| dice.pick(CONDITIONS).filter(|_| has_conditions && dice.chance(30));
+    text += "grants:\n";
+    for number in 0..8 + dice.below(10) {
+        let from = if number < 6 { number } else { dice.below(6) };
+        // Mostly of the next agent, so that there are long chains.
+        let next = 2 * from.saturating_sub(1);
+        let mut name =
+            || &*names[if dice.chance(80) { next + dice.below(2) } else { dice.below(10) }];
+        let (from, allow) = (callers[from], [name(), name()].join(", "));
+        let onward: Vec<&str> =
+            names.iter().map(String::as_str).filter(|_| dice.chance(75)).collect();
+        let when = when(dice).map(|when| format!(", when: '{when}'")).unwrap_or_default();
+        text += &format!(
+            "- {{from: {from}, allow: [{allow}], onward: [{}]{when}}}\n",
+            onward.join(", ")
+        );
+    }
+    text += "assert_never:\n";
+    for (origin, name) in
+        callers[..2].iter().flat_map(|origin| names.iter().map(move |name| (origin, name)))
+    {
+        text += &format!("- {{name: {origin} {name}, from: {origin}, reach: {name}}}\n");
+    }
+    let (caller, name) = (dice.pick(&callers).unwrap(), dice.pick(&names).unwrap());
+    let when = when(dice).map(|when| format!(" when {{ {when} }}")).unwrap_or_default();
+    (
+        text,
+        format!(
+            "forbid (principal == Agent::\"{caller}\", action == Action::\"{name}\", resource){when};"
+        ),
+    )
+}
+
+/// Notes the length of the shortest chain to each capability.
+fn try_everything(
+    core: &mut Rehearsal,
+    config: &Config,
+    (caller, parent, depth): (&str, Option<&Ticket>, usize),
+    shortest: &mut BTreeMap<String, usize>,
+) {
+    let values = if config.policy.mentions("n") { 0..2 } else { 0..1 };
+    let granted =
+        |capability: &&Arc<Capability>| config.policy.could_admit(caller, capability.name());
+    for (capability, n) in config
+        .capabilities()
+        .iter()
+        .filter(granted)
+        .flat_map(|c| values.clone().map(move |n| (c, n)))
+    {
+        let args = &[("n".to_owned(), n.into())].into_iter().collect();
+        let cue = Cue { caller, capability, args, task: "t", parent, is_approved: false };
+        if let Some(ticket) = core.call(&cue).unwrap().ticket {
+            let known = shortest.entry(capability.name().to_owned()).or_insert(depth);
+            *known = depth.min(*known);
+            try_everything(core, config, (capability.agent(), Some(&ticket), depth + 1), shortest);
+            core.end(ticket, crate::lab::Ending::Succeeded, None);
+        }
+    }
+}
+
+#[test]
+fn check_agrees_with_brute_force() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut seen = BTreeMap::new();
+    for seed in 0..60 {
+        let has_conditions = seed % 3 == 0;
+        let (text, cedar) = random_policy(&mut Dice::new(seed, 0), has_conditions);
+        std::fs::write(folder.path().join("more.cedar"), cedar).unwrap();
+        let config = Arc::new(load_in(&text, folder.path()).unwrap());
+        let file = PolicyFile::of(Source::new("f", &text), &folder.path().join("f")).unwrap();
+        let (map, judged) = (Map::of(&config), file.judge_assertions(&Map::of(&file.enforced)));
+        for origin in ["o0", "o1"] {
+            let mut shortest = BTreeMap::new();
+            try_everything(
+                &mut Rehearsal::new(Arc::clone(&config)),
+                &config,
+                (origin, None, 1),
+                &mut shortest,
+            );
+            let [least, most] = [Bound::Least, Bound::Most]
+                .map(|bound| map.search(origin, bound, &map.everything(), usize::MAX));
+            for (position, capability) in config.capabilities().iter().enumerate() {
+                let (name, length) =
+                    (format!("{origin} {}", capability.name()), shortest.get(capability.name()));
+                let standing = judged.iter().find(|judged| judged.name == name).unwrap().standing;
+                let expected: &[Standing] =
+                    match (least.reached.contains(position), length, has_conditions) {
+                        (true, ..) => &[Standing::Violated],
+                        (false, None, false) => &[Standing::Proved],
+                        (false, None, true) => &[Standing::Proved, Standing::Depends],
+                        (false, Some(_), _) => &[Standing::Violated, Standing::Depends],
+                    };
+                assert!(expected.contains(&standing), "{name} is {standing:?}\n{text}");
+                assert!(length.is_some() || !least.reached.contains(position), "{name}\n{text}");
+                if !has_conditions {
+                    assert_eq!(
+                        most.path(position).len(),
+                        length.copied().unwrap_or(0),
+                        "{name}\n{text}"
+                    );
+                }
+                *seen
+                    .entry(format!("{standing:?} {}", length.map_or(0, |length| *length.min(&4))))
+                    .or_insert(0) += 1;
+            }
+        }
+    }
+    for kind in ["Proved 0", "Depends 0", "Violated 1", "Violated 4"] {
+        assert!(seen.get(kind) > Some(&5), "{seen:?}");
+    }
+}
+
+#[test]
+fn a_search_that_runs_out_of_effort_rules_nothing_out() {
+    let (text, _) = random_policy(&mut Dice::new(1, 0), false);
+    let config = crate::config::tests::load(&text.replace("cedar: more.cedar", "")).unwrap();
+    let map = Map::of(&config);
+    let [hasty, whole] =
+        [0, usize::MAX].map(|effort| map.search("o0", Bound::Most, &map.everything(), effort));
+    let missed = whole.reached.without(&hasty.reached);
+    assert!(!missed.is_empty() && hasty.undecided.covers(&missed));
+}

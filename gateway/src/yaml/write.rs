@@ -1,0 +1,376 @@
+//! YAML for people to read and edit: short things on one line, and comments.
+
+use serde_json::Value;
+
+use super::{Content, Node, Place};
+use crate::text::{printable, printable_json};
+
+const WIDTH: usize = 110;
+
+/// A value that is being written, with the comments that go above it.
+#[derive(Clone)]
+pub(crate) struct Draft {
+    comments: Vec<String>,
+    form: Form,
+}
+
+#[derive(Clone)]
+enum Form {
+    Text(String),
+    /// A number, a boolean or null, as it is spelled.
+    Word(String),
+    List(Vec<Draft>),
+    Map(Vec<(String, Draft)>),
+}
+
+impl Draft {
+    /// Someone else's data, in which `${` is no reference.
+    pub(crate) fn literal(value: &Value) -> Self {
+        Self::convert(value, &|text| text.replace("${", "$${"))
+    }
+
+    /// Text of the file's own, whose references stay references.
+    pub(crate) fn verbatim(value: &Value) -> Self {
+        Self::convert(value, &str::to_owned)
+    }
+
+    fn convert(value: &Value, spell: &dyn Fn(&str) -> String) -> Self {
+        let form = match value {
+            Value::String(text) => Form::Text(spell(text)),
+            Value::Array(items) => {
+                Form::List(items.iter().map(|item| Self::convert(item, spell)).collect())
+            }
+            Value::Object(members) => Form::Map(
+                members
+                    .iter()
+                    .map(|(key, value)| (key.clone(), Self::convert(value, spell)))
+                    .collect(),
+            ),
+            word => Form::Word(word.to_string()),
+        };
+        Self { comments: Vec::new(), form }
+    }
+
+    pub(crate) fn list(items: impl IntoIterator<Item = Self>) -> Self {
+        Self { comments: Vec::new(), form: Form::List(items.into_iter().collect()) }
+    }
+
+    /// What a file says, with its comments. Anchors and merge keys are spelled out.
+    pub(crate) fn copy(root: &Node) -> Self {
+        let lines: Vec<&str> = root.place.source.text().lines().collect();
+        let mut draft = Self::copy_node(root, &lines, &mut 0);
+        let tail = lines
+            .iter()
+            .rev()
+            .take_while(|line| line.trim().is_empty() || line.trim_start().starts_with('#'))
+            .count();
+        draft.comments =
+            lines.iter().skip(lines.len() - tail).filter_map(|line| comment_in(line)).collect();
+        draft
+    }
+
+    /// `done` is the number of lines whose comments have found their place.
+    fn copy_node(node: &Node, lines: &[&str], done: &mut usize) -> Self {
+        let mut part = |place: &Place, node: &Node| {
+            let before = lines.get(*done..place.line).unwrap_or(&[]);
+            // Further up, a `#` may be part of a text of several lines.
+            let is_aside =
+                |line: &&&str| line.trim().is_empty() || line.trim_start().starts_with(['#', '-']);
+            let count = 1 + before.iter().rev().skip(1).take_while(is_aside).count();
+            let comments = before
+                .iter()
+                .skip(before.len().saturating_sub(count))
+                .filter_map(|line| comment_in(line))
+                .collect();
+            *done = place.line.max(*done);
+            Self { comments, ..Self::copy_node(node, lines, done) }
+        };
+        let form = match &node.content {
+            Content::Scalar(Value::String(text)) => Form::Text(text.clone()),
+            Content::Scalar(Value::Number(number)) => {
+                let is_same = |written: &String| written.parse().ok() == number.as_f64();
+                Form::Word(
+                    Some(node.as_written()).filter(is_same).unwrap_or_else(|| number.to_string()),
+                )
+            }
+            Content::Scalar(word) => Form::Word(word.to_string()),
+            Content::List(items) => {
+                Form::List(items.iter().map(|item| part(&item.place, item)).collect())
+            }
+            Content::Map(entries) => Form::Map(
+                entries
+                    .iter()
+                    .map(|(key, node)| (key.name.clone(), part(&key.place, node)))
+                    .collect(),
+            ),
+        };
+        Self { comments: Vec::new(), form }
+    }
+
+    /// On the whole document, comments come last.
+    pub(crate) fn comment(&mut self, text: impl Into<String>) -> &mut Self {
+        self.comments.push(text.into());
+        self
+    }
+
+    pub(crate) fn drop_comments(&mut self, is_gone: impl Fn(&str) -> bool) -> &mut Self {
+        self.comments.retain(|comment| !is_gone(comment));
+        self
+    }
+
+    pub(crate) fn entries_mut(&mut self) -> impl Iterator<Item = (&str, &mut Self)> {
+        let entries =
+            if let Form::Map(entries) = &mut self.form { &mut entries[..] } else { &mut [] };
+        entries.iter_mut().map(|(key, value)| (key.as_str(), value))
+    }
+
+    /// The texts of a list, or the one that stands alone.
+    pub(crate) fn texts_mut(&mut self) -> Vec<&mut String> {
+        match &mut self.form {
+            Form::Text(text) => vec![text],
+            Form::List(items) => items.iter_mut().flat_map(Self::texts_mut).collect(),
+            Form::Word(_) | Form::Map(_) => Vec::new(),
+        }
+    }
+
+    /// The value under `key`, which is added as an empty mapping if there is none.
+    pub(crate) fn entry(&mut self, key: &str) -> &mut Self {
+        self.entry_after(key, None)
+    }
+
+    pub(crate) fn entry_after(&mut self, key: &str, neighbour: Option<&str>) -> &mut Self {
+        if !matches!(self.form, Form::Map(_)) {
+            self.form = Form::Map(Vec::new());
+        }
+        let Form::Map(entries) = &mut self.form else { unreachable!("it was just made a mapping") };
+        let position = entries.iter().position(|(name, _)| name == key).unwrap_or_else(|| {
+            let position = entries
+                .iter()
+                .position(|(name, _)| Some(name.as_str()) == neighbour)
+                .map_or(entries.len(), |position| position + 1);
+            entries.insert(
+                position,
+                (key.to_owned(), Self { comments: Vec::new(), form: Form::Map(Vec::new()) }),
+            );
+            position
+        });
+        #[expect(clippy::indexing_slicing, reason = "it was just found or put there")]
+        &mut entries[position].1
+    }
+
+    /// Keeps the comments that were there.
+    pub(crate) fn set(&mut self, key: &str, value: Self) -> &mut Self {
+        self.entry(key).replace(value)
+    }
+
+    pub(crate) fn replace(&mut self, value: Self) -> &mut Self {
+        self.form = value.form;
+        self.comments.extend(value.comments);
+        self
+    }
+
+    pub(crate) fn document(&self) -> String {
+        let Form::Map(entries) = &self.form else { return self.flow() + "\n" };
+        let (mut text, mut was_long) = (String::new(), false);
+        for (key, value) in entries {
+            let mut section = String::new();
+            value.write(&format!("{}:", scalar(key)), 0, &mut section);
+            let is_long = section.lines().count() > 1;
+            text += if !text.is_empty() && (is_long || was_long) { "\n" } else { "" };
+            (text, was_long) = (text + &section, is_long);
+        }
+        text += if self.comments.is_empty() { "" } else { "\n" };
+        self.write_comments(0, &mut text);
+        text
+    }
+
+    /// On one line, without its comments.
+    pub(crate) fn flow(&self) -> String {
+        let joined = |parts: Vec<String>| parts.join(", ");
+        match &self.form {
+            Form::Text(text) => scalar(text),
+            Form::Word(word) => word.clone(),
+            Form::List(items) => format!("[{}]", joined(items.iter().map(Self::flow).collect())),
+            Form::Map(entries) => format!(
+                "{{{}}}",
+                joined(
+                    entries
+                        .iter()
+                        .map(|(key, value)| format!("{}: {}", scalar(key), value.flow()))
+                        .collect()
+                )
+            ),
+        }
+    }
+
+    fn parts(&self) -> Vec<(String, &Self)> {
+        match &self.form {
+            Form::List(items) => items.iter().map(|item| ("-".to_owned(), item)).collect(),
+            Form::Map(entries) => {
+                entries.iter().map(|(key, value)| (format!("{}:", scalar(key)), value)).collect()
+            }
+            Form::Text(_) | Form::Word(_) => Vec::new(),
+        }
+    }
+
+    /// Its lines, if it is a text that reads better as several.
+    fn lines(&self) -> Option<Vec<&str>> {
+        let Form::Text(text) = &self.form else { return None };
+        let lines: Vec<&str> = text.split('\n').collect();
+        let is_plain = |line: &&str| {
+            !line.is_empty()
+                && line.trim() == *line
+                && printable(line) == *line
+                && !line.contains(is_noncharacter)
+        };
+        (lines.len() > 1 && lines.iter().all(is_plain)).then_some(lines)
+    }
+
+    fn needs_lines(&self) -> bool {
+        self.lines().is_some()
+            || self.parts().iter().any(|(_, part)| !part.comments.is_empty() || part.needs_lines())
+    }
+
+    /// `lead` is a key with its colon, or a dash.
+    fn write(&self, lead: &str, indent: usize, text: &mut String) {
+        self.write_comments(indent, text);
+        let (margin, parts, flow) = (" ".repeat(indent), self.parts(), self.flow());
+        let is_section = indent == 0 && parts.iter().any(|(_, part)| !part.parts().is_empty());
+        let fits = indent + lead.chars().count() + flow.chars().count() < WIDTH;
+        if let Some(lines) = self.lines() {
+            *text += &format!("{margin}{lead} |-\n");
+            lines.iter().for_each(|line| *text += &format!("{margin}  {line}\n"));
+        } else if parts.is_empty() || (fits && !is_section && !self.needs_lines()) {
+            *text += &format!("{margin}{lead} {flow}\n");
+        } else {
+            let mut inner = String::new();
+            parts.iter().for_each(|(lead, part)| part.write(lead, indent + 2, &mut inner));
+            match inner.trim_start() {
+                first if lead == "-" && !first.starts_with('#') => {
+                    *text += &format!("{margin}- {first}")
+                }
+                _ => *text += &format!("{margin}{lead}\n{inner}"),
+            }
+        }
+    }
+
+    fn write_comments(&self, indent: usize, text: &mut String) {
+        for comment in &self.comments {
+            let comment = printable(comment).replace(is_noncharacter, "?");
+            *text += format!("{:indent$}# {comment}", "").trim_end();
+            text.push('\n');
+        }
+    }
+}
+
+fn comment_in(line: &str) -> Option<String> {
+    let (mut quote, mut last) = (None, ' ');
+    for (offset, character) in line.char_indices() {
+        match (quote, character) {
+            (None, '#') if last.is_whitespace() => {
+                let comment = line.get(offset + 1..)?;
+                return Some(comment.strip_prefix(' ').unwrap_or(comment).replace('\t', " "));
+            }
+            (None, '"' | '\'') if !last.is_alphanumeric() => quote = Some(character),
+            (Some(open), _) if open == character && (last != '\\' || open == '\'') => quote = None,
+            _ => {}
+        }
+        last = character;
+    }
+    None
+}
+
+/// YAML has no place for these, unescaped.
+fn is_noncharacter(character: char) -> bool {
+    matches!(character, '\u{fffe}' | '\u{ffff}')
+}
+
+fn scalar(text: &str) -> String {
+    const WORDS: &[&str] =
+        &["true", "false", "null", "yes", "no", "on", "off", "nan", "inf", "infinity"];
+    let unit = text.trim_start_matches(|character: char| character.is_ascii_digit());
+    let is_duration = unit.len() < text.len() && ["ms", "s", "m", "h", "d"].contains(&unit);
+    let is_plain = text.starts_with(char::is_alphabetic)
+        && !text.ends_with(' ')
+        && text.chars().all(|character| character.is_alphanumeric() || "_-./ ".contains(character))
+        && !WORDS.contains(&text.to_lowercase().as_str());
+    if is_plain || is_duration {
+        text.to_owned()
+    } else if text.contains(['"', '\\'])
+        && printable(text) == text
+        && !text.contains(is_noncharacter)
+    {
+        format!("'{}'", text.replace('\'', "''"))
+    } else {
+        // YAML has no surrogate pairs.
+        let escape =
+            |character: char| match printable_json(&Value::from(character.to_string()).to_string())
+                .trim_matches('"')
+            {
+                _ if character == '"' => "\\\"".to_owned(),
+                long if long.len() > 6 || is_noncharacter(character) => {
+                    format!("\\U{:08x}", u32::from(character))
+                }
+                short => short.to_owned(),
+            };
+        format!("\"{}\"", text.chars().map(escape).collect::<String>())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::{Config as Runs, RngSeed};
+    use serde_json::{Value, json};
+
+    use super::Draft;
+    use crate::yaml::{Node, Source};
+
+    fn text() -> impl Strategy<Value = String> {
+        prop_oneof![
+            ".{0,12}",
+            r#"[a-z0-9 :#'"\\\n\t{}\[\],&*!|>%@`~库\u{feff}\u{ffff}\u{85}\u{e0041}-]{0,60}"#,
+            "(null|no|1e3|0x1f|1d|a: b|- a|a\nb # c|a\n# b\n- c)"
+        ]
+    }
+
+    fn value() -> impl Strategy<Value = Value> {
+        let leaf = prop_oneof![
+            text().prop_map(Value::from),
+            any::<i32>().prop_map(Value::from),
+            Just(json!(null)),
+            Just(json!(2.5))
+        ];
+        leaf.prop_recursive(3, 30, 5, |inner| {
+            prop_oneof![
+                prop::collection::vec(inner.clone(), 0..5).prop_map(Value::from),
+                prop::collection::btree_map(text(), inner, 0..5)
+                    .prop_map(|members| members.into_iter().collect()),
+            ]
+        })
+    }
+
+    proptest! {
+        #![proptest_config(Runs { cases: 400, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Runs::default() })]
+
+        #[test]
+        fn what_is_written_reads_back_the_same(value in value(), comment in text()) {
+            let whole = json!({"key": value});
+            let mut draft = Draft::verbatim(&whole);
+            draft.entry("key").comment(comment);
+            let read = Node::parse(&Source::new("f", &draft.document())).unwrap();
+            prop_assert_eq!(read.to_json(), whole.clone());
+            prop_assert_eq!(Node::parse(&Source::new("f", &Draft::copy(&read).document())).unwrap().to_json(), whole);
+        }
+    }
+
+    #[test]
+    fn a_copy_keeps_comments_and_the_spelling_of_numbers() {
+        let text = "# Top\nversion: 3.10\nlist:\n  # First\n  - {a: 'x # y'} # Beside\n  - b: 1\n    # Inner\n    c: 2\n# End\n";
+        let copy = Draft::copy(&Node::parse(&Source::new("f", text)).unwrap()).document();
+        assert_eq!(
+            copy,
+            "# Top\nversion: 3.10\n\nlist:\n  # First\n  # Beside\n  - {a: \"x # y\"}\n  - b: 1\n    # Inner\n    c: 2\n\n# End\n"
+        );
+    }
+}

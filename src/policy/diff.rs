@@ -1,0 +1,87 @@
+//! `reachgate diff`
+
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+use console::style;
+use reachgate_gateway::text::printable;
+use reachgate_gateway::workshop::{Comparison, Log, PolicyFile};
+use reachgate_gateway::{Config, Problem};
+
+use super::{LogArguments, print_json, print_shifts};
+use crate::terminal::{counted, say};
+use crate::{Error, Status};
+
+#[derive(Args)]
+pub(crate) struct Arguments {
+    /// The file as it was
+    old: PathBuf,
+    /// The file as it is to be
+    new: PathBuf,
+    /// Also list the recorded calls that NEW decides differently [default: the log of OLD, or else of NEW]
+    #[arg(long, value_name = "DIR", num_args = 0..)]
+    audit: Option<Vec<PathBuf>>,
+    /// Print it as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub(crate) fn run(arguments: &Arguments) -> Result<Status, Error> {
+    let (old, new) = (PolicyFile::open(&arguments.old)?, PolicyFile::open(&arguments.new)?);
+    // The old file is often a copy out of version control, far from any log.
+    let has_log = |file: &Path| Ok::<_, Problem>(Config::data_dir_of(file)?.join("audit").is_dir());
+    let reader = arguments.audit.clone().map(|data_dir| {
+        let home = if data_dir.is_empty() && has_log(&arguments.old)? {
+            &arguments.old
+        } else {
+            &arguments.new
+        };
+        LogArguments { data_dir }.reader(home)
+    });
+    let mut reader = reader.transpose()?;
+    let comparison = old.compare(&new, reader.as_mut().map(|reader| reader as Log<'_>))?;
+    if arguments.json {
+        print_json(serde_json::to_string(&comparison))?
+    } else {
+        print(&comparison)
+    }
+    Ok(Status::Clean)
+}
+
+fn print(comparison: &Comparison) {
+    if comparison.origins.is_empty() {
+        say!("Each origin reaches the same as before.");
+    }
+    for difference in &comparison.origins {
+        say!("{}", style(printable(&difference.origin)).bold());
+        for name in &difference.gained {
+            let terms =
+                if difference.on_conditions.contains(name) { ", on conditions" } else { "" };
+            say!("  {} {}{terms}", style("+ gained").red(), printable(name));
+        }
+        difference
+            .lost
+            .iter()
+            .for_each(|name| say!("  {} {}", style("- lost  ").green(), printable(name)));
+        difference.changed.iter().for_each(|changed| {
+            say!(
+                "  {} {}: {}",
+                style("~ terms ").yellow(),
+                printable(&changed.capability),
+                changed.how
+            )
+        });
+    }
+    if !comparison.other_changes.is_empty() {
+        say!("\nBesides:");
+        comparison.other_changes.iter().for_each(|change| say!("  {}", printable(change)));
+    }
+    if let Some(recorded) = &comparison.audit {
+        say!(
+            "\n{} of {} would be decided differently.",
+            recorded.different,
+            counted(recorded.calls, "recorded call")
+        );
+        print_shifts(recorded, true);
+    }
+}

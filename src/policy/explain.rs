@@ -1,0 +1,106 @@
+//! `reachgate explain`
+
+use std::path::Path;
+
+use clap::Args;
+use console::style;
+use reachgate_gateway::text::printable;
+use reachgate_gateway::workshop::{Explanation, Mark, PolicyFile};
+
+use super::{LogArguments, print_json, print_notes, print_path};
+use crate::terminal::{self, say};
+use crate::{Error, Status, audit};
+
+#[derive(Args)]
+pub(crate) struct Arguments {
+    /// A call's id, from Reach-Call or the audit log
+    #[arg(required_unless_present_any = ["chain", "call"], conflicts_with_all = ["chain", "call", "args", "subject", "claims"])]
+    id: Option<String>,
+    /// For a call that has not been made: its callers, origin first
+    #[arg(long, value_name = "A,B", requires = "call")]
+    chain: Option<String>,
+    /// What the last of them calls
+    #[arg(long, value_name = "AGENT/CAPABILITY", requires = "chain")]
+    call: Option<String>,
+    /// Its arguments [default: some that fit]
+    #[arg(long, value_name = "JSON", requires = "chain")]
+    args: Option<String>,
+    /// The end user
+    #[arg(long, value_name = "NAME", requires = "chain")]
+    subject: Option<String>,
+    /// The end user's claims
+    #[arg(long, value_name = "JSON", requires = "subject")]
+    claims: Option<String>,
+    /// Print it as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    log: LogArguments,
+}
+
+pub(crate) fn run(path: &Path, arguments: &Arguments) -> Result<Status, Error> {
+    let file = PolicyFile::open(path)?;
+    let Arguments { id, chain, call, args, subject, claims, json, log } = arguments;
+    let explanation = match chain.as_ref().zip(call.as_ref()) {
+        Some((chain, call)) => {
+            file.explain(chain, call, args.as_deref(), (subject.as_deref(), claims.as_deref()))?
+        }
+        None => {
+            let id = id.as_deref().unwrap_or("").trim();
+            let missing = || {
+                format!(
+                    "the audit log has no call `{}`. `reachgate audit log` lists them, and --data-dir reads a campaign's",
+                    printable(id)
+                )
+            };
+            file.explain_recorded(id, &mut log.reader(path)?)?.ok_or_else(missing)?
+        }
+    };
+    if *json {
+        print_json(serde_json::to_string(&explanation))?
+    } else {
+        print(&explanation)
+    }
+    Ok(Status::Clean)
+}
+
+fn print(explanation: &Explanation) {
+    if let Some(record) = &explanation.recorded {
+        let way = format!("{} → {}", record.chain.join(" → "), record.target());
+        say!(
+            "{}  {}  {}",
+            style(printable(&record.call)).bold(),
+            printable(&record.time),
+            printable(way.trim_start_matches(" → "))
+        );
+        say!("Recorded: {} {}", terminal::decision(record.decision), audit::ending(record));
+        record.cause.iter().for_each(|cause| say!("  {}", printable(cause)));
+        say!();
+    }
+    print_path(&explanation.path);
+    say!();
+    for step in &explanation.steps {
+        let verdict = match step.verdict {
+            Mark::Pass => style("pass").green(),
+            Mark::Fail => style("FAIL").red().bold(),
+            Mark::Hold => style("HOLD").yellow().bold(),
+            Mark::Skip => style("skip").dim(),
+        };
+        say!(
+            "  {verdict}  {:<10}  {}  {}",
+            step.step,
+            printable(&step.text),
+            style(printable(&step.places.join(", "))).dim()
+        );
+    }
+    if let Some(last) = explanation.path.last() {
+        let why =
+            last.code.zip(last.cause.as_ref()).map(|(code, cause)| format!(" {code}: {cause}"));
+        say!(
+            "\nDecision: {}{}",
+            terminal::decision(last.decision).bold(),
+            printable(&why.unwrap_or_default())
+        );
+    }
+    print_notes(&explanation.notes);
+}

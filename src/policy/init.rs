@@ -1,0 +1,136 @@
+//! `reachgate init`
+
+use std::fs;
+use std::io::Write;
+use std::path::Path;
+
+use clap::Args;
+use reachgate_gateway::text::{printable, suggestion};
+use reachgate_gateway::workshop::init::{self, SCHEMA, SCHEMA_FILE, SECRETS_FILE};
+
+use super::print_notes;
+use crate::terminal::{counted, say};
+use crate::{Error, Status};
+
+#[derive(Args)]
+pub(crate) struct Arguments {
+    /// An agent to describe: an A2A or MCP address, or the address or file of an OpenAPI document. Repeat it
+    #[arg(long, value_name = "NAME=URL", value_parser = pair)]
+    from: Vec<(String, String)>,
+    /// The variable that holds the bearer token which one of those wants
+    #[arg(long, value_name = "NAME=VARIABLE", value_parser = pair, requires = "from")]
+    key: Vec<(String, String)>,
+    /// Whoever starts chains: a kind of user, or a job. Repeat it
+    #[arg(long, value_name = "NAME", default_value = "user", value_delimiter = ',')]
+    origin: Vec<String>,
+    /// The gateway's address
+    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:8400")]
+    listen: String,
+    /// Print the file's JSON Schema, and write nothing
+    #[arg(long, exclusive = true)]
+    schema: bool,
+}
+
+fn pair(text: &str) -> Result<(String, String), String> {
+    let pair = text.split_once('=').filter(|(name, value)| {
+        !name.contains([':', '/']) && !name.is_empty() && !value.is_empty()
+    });
+    pair.map(|(name, value)| (name.trim().to_owned(), value.trim().to_owned()))
+        .ok_or_else(|| "put the agent's name and `=` first".to_owned())
+}
+
+pub(crate) async fn run(path: &Path, arguments: Arguments) -> Result<Status, Error> {
+    if arguments.schema {
+        say!("{}", SCHEMA.trim_end());
+        return Ok(Status::Clean);
+    }
+    if path.exists() {
+        return Err(format!(
+            "{} is there already. To write another file, name it with -c",
+            path.display()
+        )
+        .into());
+    }
+    let names = || arguments.from.iter().map(|(name, _)| name);
+    if let Some((name, _)) =
+        arguments.key.iter().find(|(name, _)| names().all(|known| known != name))
+    {
+        return Err(format!(
+            "--key is for `{name}`, which no --from names: {}",
+            suggestion(name, names())
+        )
+        .into());
+    }
+    let mut agents = Vec::new();
+    for (name, address) in &arguments.from {
+        let key = arguments
+            .key
+            .iter()
+            .find(|(holder, _)| holder == name)
+            .map(|(_, variable)| variable.as_str());
+        let agent = init::describe(name, address, key, path).await?;
+        let count = agent.capabilities();
+        say!(
+            "{}: {}, {count} {}",
+            printable(name),
+            agent.protocol,
+            if count == 1 { "capability" } else { "capabilities" }
+        );
+        print_notes(&agent.notes);
+        agents.push(agent);
+    }
+    let starter = init::starter(path, &arguments.listen, &arguments.origin, &agents)?;
+    let folder = path.parent().unwrap_or(Path::new(""));
+    let cannot = |error: std::io::Error| {
+        format!("cannot write {} or the files beside it: {error}", path.display())
+    };
+    fs::create_dir_all(folder).and_then(|()| ignore(folder)).map_err(cannot)?;
+    let tokens = starter.save_tokens(path)?;
+    fs::write(folder.join(SCHEMA_FILE), SCHEMA).map_err(cannot)?;
+    fs::File::create_new(path)
+        .and_then(|mut file| file.write_all(starter.text.as_bytes()))
+        .map_err(cannot)?;
+
+    say!("Wrote {}, in observe mode, and {SCHEMA_FILE} for your editor.", path.display());
+    say!(
+        "Put {} in {}, which .gitignore now names.",
+        counted(tokens, "fresh token"),
+        folder.join(SECRETS_FILE).display()
+    );
+    say!(
+        "\nNext:\n  1. Read the file. Say which capabilities only read, and what must never happen."
+    );
+    match agents.iter().map(init::Described::hints).sum() {
+        0 => {}
+        hints => say!(
+            "     It has {} to confirm, and until then each is a write.",
+            counted(hints, "read-only hint")
+        ),
+    }
+    say!(
+        "  2. Give each agent its token, and have it call the others at http://{}/AGENT.",
+        printable(&arguments.listen)
+    );
+    say!(
+        "  3. Run `reachgate serve`, use the agents, and then `reachgate learn --out learned.yaml`."
+    );
+    Ok(Status::Clean)
+}
+
+/// Keeps the tokens, the gateway's key and the logs out of version control.
+fn ignore(folder: &Path) -> std::io::Result<()> {
+    let path = folder.join(".gitignore");
+    let known = String::from_utf8_lossy(&fs::read(&path).unwrap_or_default()).into_owned();
+    let missing = [SECRETS_FILE, ".reachgate/", "reachgate-out/"]
+        .into_iter()
+        .filter(|name| known.lines().all(|line| line.trim() != *name));
+    let (lead, lines) = (
+        if known.is_empty() || known.ends_with('\n') { "" } else { "\n" },
+        missing.map(|name| format!("{name}\n")).collect::<String>(),
+    );
+    fs::OpenOptions::new()
+        .create(true)
+        .append(true)
+        .open(path)?
+        .write_all(format!("{lead}{lines}").as_bytes())
+}

@@ -1,0 +1,106 @@
+//! `reachgate learn`
+
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+use console::{Alignment, measure_text_width, pad_str, style};
+use reachgate_gateway::text::printable;
+use reachgate_gateway::workshop::{Evidence, PolicyFile, some_of};
+
+use super::{LogArguments, print_notes, print_shifts};
+use crate::terminal::{counted, say};
+use crate::{Error, Status};
+
+#[derive(Args)]
+pub(crate) struct Arguments {
+    /// Where to write the new file
+    #[arg(long, value_name = "FILE")]
+    out: PathBuf,
+    /// Also hold each origin to the argument values that it was seen to use, apart from prose
+    #[arg(long)]
+    pin_args: bool,
+    #[command(flatten)]
+    log: LogArguments,
+}
+
+pub(crate) fn run(path: &Path, arguments: &Arguments) -> Result<Status, Error> {
+    let (file, out) = (PolicyFile::open(path)?, &arguments.out);
+    // A running gateway would take it up before anyone had read it.
+    if out.canonicalize().is_ok_and(|out| path.canonicalize().is_ok_and(|path| path == out)) {
+        return Err(format!("--out is the configuration itself. Write another file, read it, and then move it to {}", path.display()).into());
+    }
+    let learnt = file.learn(&mut arguments.log.reader(path)?, arguments.pin_args, out)?;
+    let left_out = || {
+        learnt.left_out.iter().for_each(|(reason, count)| {
+            say!("Not learnt from {}: {}.", counted(*count, "call"), printable(reason))
+        })
+    };
+    let Some(text) = &learnt.text else {
+        left_out();
+        say!(
+            "{} the log has no call to learn from. Run `reachgate serve` with `mode: observe`, and use the agents.",
+            style("Nothing was written:").yellow().bold()
+        );
+        return Ok(Status::CouldNotTell);
+    };
+    write_like(path, out, text)
+        .map_err(|error| format!("cannot write {}: {error}", out.display()))?;
+    say!("Wrote {}, in enforce mode, from {}.\n", out.display(), counted(learnt.calls, "call"));
+    print_evidence(&learnt.grants);
+    if !learnt.new_capabilities.is_empty() {
+        say!(
+            "New capabilities, whose `effect` you should check: {}.",
+            printable(&some_of(&learnt.new_capabilities, 20))
+        );
+    }
+    left_out();
+    let trial = &learnt.trial;
+    say!(
+        "The new file admits {} of the {} that passed.",
+        trial.calls - trial.different - trial.unsure.values().sum::<usize>(),
+        counted(trial.calls, "call")
+    );
+    print_shifts(trial, false);
+    print_notes(&learnt.notes);
+    say!("Next: reachgate check -c {}", out.display());
+    Ok(Status::Clean)
+}
+
+/// The new file holds any secret that was typed into the old one, so it is no easier to read.
+fn write_like(original: &Path, out: &Path, text: &str) -> std::io::Result<()> {
+    let mut options = std::fs::OpenOptions::new();
+    #[cfg(unix)]
+    {
+        use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+        options.mode(std::fs::metadata(original)?.permissions().mode() & 0o666 | 0o600);
+    }
+    out.parent().into_iter().try_for_each(std::fs::create_dir_all)?;
+    std::io::Write::write_all(
+        &mut options.write(true).create(true).truncate(true).open(out)?,
+        text.as_bytes(),
+    )
+}
+
+fn print_evidence(grants: &[Evidence]) {
+    let name = |grant: &Evidence| {
+        printable(&format!("{} → {}", grant.caller, grant.capability)).into_owned()
+    };
+    let width = grants.iter().map(|grant| measure_text_width(&name(grant))).max().unwrap_or(0);
+    let padded = |text: &str| pad_str(text, width, Alignment::Left, None).into_owned();
+    say!("  {}    calls  tasks  for", padded("grant"));
+    for grant in grants {
+        let thin = if grant.tasks == "1" {
+            format!("  {}", style("(thin evidence)").yellow())
+        } else {
+            String::new()
+        };
+        say!(
+            "  {}  {:>7}  {:>5}  {}{thin}",
+            padded(&name(grant)),
+            grant.calls,
+            grant.tasks,
+            printable(&some_of(&grant.origins, 4))
+        );
+    }
+    say!();
+}
