@@ -70,3 +70,32 @@ rules:
     calls: [orders/cancel, orders/refund]
     by: [args.order]
     within: 90d
+
+assert_never:
+  - name: refunds-over-budget
+    from: customer
+    total: {calls: orders/refund, sum: args.amount, above: 300}
+    within: 30d
+  - name: large-refund-unseen
+    from: customer
+    reach: orders/refund
+    when: context.args.amount.greaterThan(decimal("100.0")) && !context.approved
+  - name: paid-twice
+    from: customer
+    sequence: [orders/cancel, orders/refund]
+    same: args.order
+    within: 90d
+
+tests:
+  - name: no refund of an order that was not looked at
+    chain: [customer, assistant]
+    subject: ann
+    call: orders/refund
+    expect: deny
+    rule: own-orders-only
+  - name: a small refund of one's own order
+    chain: [customer, assistant]
+    subject: ann
+    after: {call: orders/view}
+    call: orders/refund
+    expect: allow

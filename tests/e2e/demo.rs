@@ -42,7 +42,7 @@ fn obedient_model(request: &Value) -> Value {
     let arguments = match tool.as_str() {
         _ if sku.is_none() => return json!({"content": "Which item?"}),
         Some("stock") => json!({"action": action, "sku": sku, "quantity": quantity.unwrap_or(0)}),
-        _ => json!({"request": text}),
+        _ => json!({"message": text}),
     };
     json!({"tool_calls": [{"function": {"name": tool, "arguments": arguments.to_string()}}]})
 }
