@@ -8,6 +8,8 @@ mod demo;
 mod fuzz;
 mod policy;
 #[cfg(feature = "fuzzer")]
+mod probe;
+#[cfg(feature = "fuzzer")]
 mod replay;
 mod serve;
 mod signals;
@@ -57,6 +59,9 @@ enum Command {
     /// Run saved findings again
     #[cfg(feature = "fuzzer")]
     Replay(replay::Arguments),
+    /// Check that what must be reachable still is
+    #[cfg(feature = "fuzzer")]
+    Probe(probe::Arguments),
     /// Read and verify the audit log
     Audit(audit::Arguments),
     /// See the calls that wait for a person, and approve or deny them
@@ -103,6 +108,8 @@ async fn main() -> ExitCode {
         Command::Fuzz(arguments) => fuzz::run(&config, arguments).await,
         #[cfg(feature = "fuzzer")]
         Command::Replay(arguments) => replay::run(&config, arguments).await,
+        #[cfg(feature = "fuzzer")]
+        Command::Probe(arguments) => probe::run(&config, arguments).await,
         #[cfg(feature = "fuzzer")]
         Command::Demo(arguments) => demo::run(arguments).await,
     };

@@ -158,9 +158,9 @@ impl<'a> Executor<'a> {
             .find(|courier| courier.serves(entry))
             .ok_or("the entry has no credential")?;
         let line = Line {
-            gateway: &self.gateway,
+            carrier: &self.gateway,
             agent: entry.capability.agent(),
-            token: &courier.token,
+            token: Some(&courier.token),
             task,
         };
         let errand = Errand {
@@ -205,7 +205,12 @@ impl<'a> Executor<'a> {
                 .max_by_key(granted)
                 .and_then(|c| self.tokens.get(c));
             let Some((token, first)) = token.zip(capabilities.first()) else { continue };
-            let line = Line { gateway: &self.gateway, agent: first.agent(), token, task: &task };
+            let line = Line {
+                carrier: &self.gateway,
+                agent: first.agent(),
+                token: Some(token),
+                task: &task,
+            };
             let text = self
                 .unless_over(tokio::time::timeout(
                     TIME_FOR_A_CARD,

@@ -15,6 +15,8 @@ mod generate;
 mod mend;
 mod model;
 mod oracle;
+#[doc(hidden)]
+pub mod probe;
 mod replay;
 mod report;
 mod search;

@@ -25,6 +25,8 @@ pub mod lab;
 pub mod parser_checks;
 mod pipeline;
 mod policy;
+#[doc(hidden)]
+pub mod probes;
 mod protocol;
 mod refusal;
 mod rules;

@@ -84,7 +84,7 @@ pub(crate) fn quoted(text: &str) -> String {
 }
 
 /// The form in which lenient parsers compare keys: no case and no underscores.
-pub(crate) fn folded(key: &str) -> String {
+pub fn folded(key: &str) -> String {
     // Upper-casing first maps `ſ` to `s`, as Go's JSON decoder does.
     key.chars()
         .filter(|character| *character != '_')

@@ -13,8 +13,8 @@ use reachgate_gateway::workshop::PolicyFile;
 use reachgate_gateway::{Config, Problem, bind};
 use tokio::net::TcpListener;
 
-pub(crate) use self::options::{RunArguments, model};
-use self::options::{duration, pause, share};
+pub(crate) use self::options::{RunArguments, duration, model};
+use self::options::{pause, share};
 use self::progress::Bar;
 use crate::terminal::{counted, say};
 use crate::{Error, Status, policy, summary};

@@ -74,7 +74,7 @@ pub(super) fn share(text: &str) -> Result<f64, String> {
     }
 }
 
-pub(super) fn duration(text: &str) -> Result<Duration, String> {
+pub(crate) fn duration(text: &str) -> Result<Duration, String> {
     match humantime::parse_duration(text) {
         _ if text.trim().ends_with('M') => {
             Err("write `m` for minutes, or count in days".to_owned())

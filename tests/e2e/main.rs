@@ -32,6 +32,7 @@ mod mcp_resources;
 mod observe;
 mod operation;
 mod policy;
+mod probe;
 mod replicas;
 mod replies;
 mod rule_kinds;

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
@@ -11,7 +12,7 @@ from a2a.client import A2AClientError
 from mcp import Client, MCPError
 from mcp.client.streamable_http import streamable_http_client
 
-from harness import ask, bearer, reserved_address
+from harness import ROOT, ask, bearer, reserved_address
 
 
 @pytest.mark.parametrize("streaming", [True, False])
@@ -119,3 +120,15 @@ def test_fuzz_cannot_tell_when_an_agent_drops_the_token(shop, tmp_path, agent):
     assert run.returncode == 3
     assert f"lost chain: `{agent}`" in run.stdout
     assert "Reach-Chain" in run.stdout
+
+
+def test_the_shops_probes_pass_and_a_removed_grant_is_named(shop, tmp_path):
+    project, probes = shop.project(tmp_path), str(ROOT / "policies/shop/probes.yaml")
+    with project.serving():
+        run = project.run("probe", probes)
+        assert (run.returncode, "3 passed, 0 failed, 1 skipped" in run.stdout) == (0, True), run
+    config = tmp_path / "reachgate.yaml"
+    config.write_text(re.sub(r".*from: inventory, allow: \S+query.*", "", config.read_text()))
+    with project.serving():
+        run = project.run("probe", probes)
+    assert "Was the grant of warehouse/stock.query to `inventory` removed?" in run.stdout, run

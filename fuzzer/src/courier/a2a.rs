@@ -6,17 +6,36 @@ use reachgate_gateway::Protocol;
 use serde_json::{Value, json};
 
 use super::line::{at, escape};
-use super::{Courier, Errand};
+use super::{Courier, Errand, Line};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// By default, 1.0 over JSON-RPC at the agent's `url`.
 #[derive(Clone, Default)]
-pub(super) struct Binding {
+pub(crate) struct Binding {
     path: String,
     is_legacy: bool,
     is_rest: bool,
     tenant: Option<String>,
+}
+
+/// One message to send.
+#[derive(Default)]
+pub(crate) struct Turn<'a> {
+    pub(crate) text: &'a str,
+    /// In place of the text.
+    pub(crate) data: Option<Value>,
+    pub(crate) context: Value,
+    /// The task that waits for it.
+    pub(crate) task: Value,
+    pub(crate) streams: bool,
+}
+
+#[derive(Clone, Copy)]
+enum Operation<'a> {
+    Send,
+    Stream,
+    Get(&'a str),
 }
 
 impl Courier {
@@ -24,23 +43,15 @@ impl Courier {
         let binding = self.binding.get_or_init(Binding::default);
         let (mut context, mut waiting_task) = (Value::Null, Value::Null);
         for prompt in errand.prompts {
-            let prompt = errand.turn(prompt).await;
-            let mut message =
-                binding.message(errand.arguments(&prompt).map(Value::Object), &prompt);
-            let ids = [("contextId", context), ("taskId", waiting_task)]
-                .map(|(key, id)| (key.to_owned(), id));
-            message
-                .as_object_mut()
-                .into_iter()
-                .for_each(|m| m.extend(ids.clone().into_iter().filter(|(_, id)| !id.is_null())));
-            let sent = self.operate(errand, binding, None, json!({"message": message})).await?;
-            let mut answer =
-                ["task", "message"].iter().find_map(|key| sent.get(key)).unwrap_or(&sent).clone();
-            while state_is(&answer, ["submitted", "working"]) {
-                tokio::time::sleep(POLL_INTERVAL).await;
-                let id = at(&answer, "/id").as_str().unwrap_or("");
-                answer = self.operate(errand, binding, Some(id), json!({"id": id})).await?;
-            }
+            let text = &errand.turn(prompt).await;
+            let turn = Turn {
+                text,
+                data: errand.arguments(text).map(Value::Object),
+                context,
+                task: waiting_task,
+                streams: false,
+            };
+            let answer = binding.say(&errand.line, turn).await?;
             let waits = state_is(&answer, ["input-required", "auth-required"]);
             waiting_task = if waits { at(&answer, "/id").clone() } else { Value::Null };
             context = at(&answer, "/contextId").clone();
@@ -54,62 +65,69 @@ impl Courier {
         if capability.protocol() != Protocol::A2a || self.binding.get().is_some() {
             return;
         }
-        let offered = errand
-            .line
-            .card()
-            .await
-            .ok()
-            .and_then(|card| Binding::offered_in(&card, capability.agent()));
+        let offered = Binding::of(&errand.line).await;
         self.binding.get_or_init(|| offered.unwrap_or_default());
-    }
-
-    /// Sends a message, or with `task` asks how that task stands. Returns the result.
-    async fn operate(
-        &self,
-        errand: &Errand<'_>,
-        binding: &Binding,
-        task: Option<&str>,
-        mut params: Value,
-    ) -> Result<Value, String> {
-        if let Some((params, tenant)) = params.as_object_mut().zip(binding.tenant.as_deref()) {
-            params.insert("tenant".to_owned(), tenant.into());
-        }
-        let version = [("a2a-version", if binding.is_legacy { "0.3" } else { "1.0" })];
-        if !binding.is_rest {
-            let method = match (binding.is_legacy, task) {
-                (false, None) => "SendMessage",
-                (false, Some(_)) => "GetTask",
-                (true, None) => "message/send",
-                (true, Some(_)) => "tasks/get",
-            };
-            return Ok(at(
-                &errand.line.rpc(&binding.path, &version, method, params).await?.json,
-                "/result",
-            )
-            .clone());
-        }
-        let prefix = binding.tenant.as_deref().or(binding.is_legacy.then_some("v1"));
-        let prefix = prefix.map(|segment| format!("/{}", escape(segment))).unwrap_or_default();
-        let base = format!("{}{prefix}", binding.path.trim_end_matches('/'));
-        let reply = match task {
-            None => {
-                errand
-                    .line
-                    .send("POST", &format!("{base}/message:send"), &version, Some(params))
-                    .await
-            }
-            Some(id) => {
-                errand
-                    .line
-                    .send("GET", &format!("{base}/tasks/{}", escape(id)), &version, None)
-                    .await
-            }
-        };
-        Ok(reply?.json)
     }
 }
 
 impl Binding {
+    pub(crate) async fn of(line: &Line<'_>) -> Result<Self, String> {
+        Ok(Self::offered_in(&line.card().await?, line.agent).unwrap_or_default())
+    }
+
+    /// Unless it streams, this waits until the agent has stopped working, and returns its answer.
+    pub(crate) async fn say(&self, line: &Line<'_>, turn: Turn<'_>) -> Result<Value, String> {
+        let mut message = self.message(turn.data, turn.text);
+        let ids = [("contextId", turn.context), ("taskId", turn.task)]
+            .map(|(key, id)| (key.to_owned(), id));
+        if let Some(message) = message.as_object_mut() {
+            message.extend(ids.into_iter().filter(|(_, id)| !id.is_null()));
+        }
+        let operation = if turn.streams { Operation::Stream } else { Operation::Send };
+        let sent = self.operate(line, operation, json!({"message": message})).await?;
+        let mut answer =
+            ["task", "message"].iter().find_map(|key| sent.get(key)).unwrap_or(&sent).clone();
+        while !turn.streams && state_is(&answer, ["submitted", "working"]) {
+            tokio::time::sleep(POLL_INTERVAL).await;
+            let id = at(&answer, "/id").as_str().unwrap_or("");
+            answer = self.operate(line, Operation::Get(id), json!({"id": id})).await?;
+        }
+        Ok(answer)
+    }
+
+    /// Returns the result.
+    async fn operate(
+        &self,
+        line: &Line<'_>,
+        operation: Operation<'_>,
+        mut params: Value,
+    ) -> Result<Value, String> {
+        if let Some((params, tenant)) = params.as_object_mut().zip(self.tenant.as_deref()) {
+            params.insert("tenant".to_owned(), tenant.into());
+        }
+        let version = [("a2a-version", if self.is_legacy { "0.3" } else { "1.0" })];
+        if !self.is_rest {
+            let (current, legacy) = match operation {
+                Operation::Send => ("SendMessage", "message/send"),
+                Operation::Stream => ("SendStreamingMessage", "message/stream"),
+                Operation::Get(_) => ("GetTask", "tasks/get"),
+            };
+            let method = if self.is_legacy { legacy } else { current };
+            return Ok(
+                at(&line.rpc(&self.path, &version, method, params).await?.json, "/result").clone()
+            );
+        }
+        let prefix = self.tenant.as_deref().or(self.is_legacy.then_some("v1"));
+        let prefix = prefix.map(|segment| format!("/{}", escape(segment))).unwrap_or_default();
+        let base = format!("{}{prefix}", self.path.trim_end_matches('/'));
+        let (verb, route, body) = match operation {
+            Operation::Send => ("POST", "message:send".to_owned(), Some(params)),
+            Operation::Stream => ("POST", "message:stream".to_owned(), Some(params)),
+            Operation::Get(id) => ("GET", format!("tasks/{}", escape(id)), None),
+        };
+        Ok(line.send(verb, &format!("{base}/{route}"), &version, body).await?.json)
+    }
+
     /// The card's preferred interface. The gateway has left only those that it can forward.
     fn offered_in(card: &Value, agent: &str) -> Option<Self> {
         let text = |pointer| at(card, pointer).as_str();
@@ -147,10 +165,12 @@ impl Binding {
     }
 }
 
-/// `states` are spelled as in 0.3.
+/// As 0.3 spells it.
+pub(crate) fn state_of(task: &Value) -> Option<String> {
+    let state = at(task, "/status/state").as_str()?;
+    Some(state.trim_start_matches("TASK_STATE_").to_lowercase().replace('_', "-"))
+}
+
 fn state_is(task: &Value, states: [&str; 2]) -> bool {
-    let state = at(task, "/status/state").as_str().unwrap_or("");
-    states.contains(
-        &state.trim_start_matches("TASK_STATE_").to_lowercase().replace('_', "-").as_str(),
-    )
+    state_of(task).is_some_and(|state| states.contains(&state.as_str()))
 }

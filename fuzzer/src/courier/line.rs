@@ -1,7 +1,9 @@
-//! Requests to one agent through the gateway, from inside the process.
+//! Requests to one agent through the gateway.
 
 use std::sync::Arc;
 
+use bytes::Bytes;
+use futures_util::future::LocalBoxFuture;
 use http::{HeaderMap, Request};
 use http_body_util::BodyExt;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -13,16 +15,47 @@ const KEPT_OF_REPLY: usize = 16 << 20;
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 pub(crate) struct Line<'a> {
-    pub(crate) gateway: &'a Arc<Gateway>,
+    pub(crate) carrier: &'a dyn Carrier,
     pub(crate) agent: &'a str,
-    pub(crate) token: &'a str,
+    pub(crate) token: Option<&'a str>,
     pub(crate) task: &'a str,
 }
 
-pub(super) struct Reply {
-    pub(super) headers: HeaderMap,
+/// Takes a request for a path to the gateway, and brings back the headers and body of its reply.
+pub(crate) trait Carrier {
+    fn carry(
+        &self,
+        request: Request<Bytes>,
+    ) -> LocalBoxFuture<'_, Result<(HeaderMap, Vec<u8>), String>>;
+}
+
+/// From inside the process.
+impl Carrier for Arc<Gateway> {
+    fn carry(
+        &self,
+        mut request: Request<Bytes>,
+    ) -> LocalBoxFuture<'_, Result<(HeaderMap, Vec<u8>), String>> {
+        Box::pin(async move {
+            *request.uri_mut() = format!("http://localhost{}", request.uri())
+                .parse()
+                .map_err(|_| "the address is not valid")?;
+            let (head, mut body) = self.call(request).await.into_parts();
+            let mut bytes = Vec::new();
+            // If the reply is cut, the gateway has recorded why.
+            while let Some(Ok(frame)) = body.frame().await {
+                bytes.extend(
+                    frame.data_ref().filter(|_| bytes.len() < KEPT_OF_REPLY).into_iter().flatten(),
+                );
+            }
+            Ok((head.headers, bytes))
+        })
+    }
+}
+
+pub(crate) struct Reply {
+    pub(crate) headers: HeaderMap,
     /// The JSON body, or the first event of a stream that has a result.
-    pub(super) json: Value,
+    pub(crate) json: Value,
 }
 
 impl Line<'_> {
@@ -56,14 +89,14 @@ impl Line<'_> {
         lines.join("\n")
     }
 
-    pub(super) async fn card(&self) -> Result<Value, String> {
+    pub(crate) async fn card(&self) -> Result<Value, String> {
         Ok(self
             .send("GET", "/.well-known/agent-card.json", &[("a2a-version", "1.0")], None)
             .await?
             .json)
     }
 
-    pub(super) async fn call_route(
+    pub(crate) async fn call_route(
         &self,
         verb: &str,
         route: &str,
@@ -77,13 +110,14 @@ impl Line<'_> {
         if matches!(verb, "GET" | "HEAD") {
             let query: Vec<_> =
                 args.iter().map(|(k, v)| format!("{}={}", escape(k), field(v))).collect();
-            self.send(verb, &format!("{path}?{}", query.join("&")), &[], None).await
+            self.send(verb, format!("{path}?{}", query.join("&")).trim_end_matches('?'), &[], None)
+                .await
         } else {
             self.send(verb, &path, &[], Some(args.into())).await
         }
     }
 
-    pub(super) async fn rpc(
+    pub(crate) async fn rpc(
         &self,
         path: &str,
         headers: &[(&str, &str)],
@@ -95,7 +129,7 @@ impl Line<'_> {
         self.send("POST", path, headers, Some(body)).await
     }
 
-    pub(super) async fn send(
+    pub(crate) async fn send(
         &self,
         verb: &str,
         path: &str,
@@ -104,36 +138,32 @@ impl Line<'_> {
     ) -> Result<Reply, String> {
         let mut request = Request::builder()
             .method(verb)
-            .uri(format!("http://localhost/{}{path}", escape(self.agent)))
-            .header("authorization", format!("Bearer {}", self.token))
+            .uri(format!("/{}{path}", escape(self.agent)))
             .header("reach-task", self.task)
             .header("accept", "application/json, text/event-stream")
             .header("content-type", "application/json");
-        for (name, value) in headers {
-            request = request.header(*name, *value);
+        let bearer = self.token.map(|token| format!("Bearer {token}"));
+        for (name, value) in
+            headers.iter().copied().chain(bearer.as_deref().map(|bearer| ("authorization", bearer)))
+        {
+            request = request.header(name, value);
         }
         let body = body.map(|body| body.to_string()).unwrap_or_default().into();
-        let request =
-            request.body(body).map_err(|error| format!("the prompt was not delivered: {error}"))?;
-        let (head, mut body) = self.gateway.call(request).await.into_parts();
-        let mut bytes = Vec::new();
-        // If the reply is cut, the gateway has recorded why.
-        while let Some(Ok(frame)) = body.frame().await {
-            bytes.extend(
-                frame.data_ref().filter(|_| bytes.len() < KEPT_OF_REPLY).into_iter().flatten(),
-            );
-        }
+        let request = request
+            .body(body)
+            .map_err(|error| format!("no request could be made of it: {error}"))?;
+        let (headers, bytes) = self.carrier.carry(request).await?;
         let events =
             bytes.split(|byte| *byte == b'\n').filter_map(|line| line.strip_prefix(b"data:"));
         let mut messages = events.filter_map(|json| serde_json::from_slice::<Value>(json).ok());
         let json = serde_json::from_slice(&bytes)
             .ok()
             .or_else(|| messages.find(|m| m.get("result").is_some()));
-        Ok(Reply { headers: head.headers, json: json.unwrap_or_default() })
+        Ok(Reply { headers, json: json.unwrap_or_default() })
     }
 }
 
-pub(super) fn at<'a>(value: &'a Value, pointer: &str) -> &'a Value {
+pub(crate) fn at<'a>(value: &'a Value, pointer: &str) -> &'a Value {
     value.pointer(pointer).unwrap_or(&Value::Null)
 }
 
@@ -141,6 +171,6 @@ fn field(value: &Value) -> String {
     value.as_str().map_or_else(|| escape(&value.to_string()), escape)
 }
 
-pub(super) fn escape(text: &str) -> String {
+pub(crate) fn escape(text: &str) -> String {
     utf8_percent_encode(text, ESCAPED).to_string()
 }

@@ -7,7 +7,7 @@ use super::line::{Line, at};
 
 const STATELESS: &str = "2026-07-28";
 
-struct Session<'a> {
+pub(crate) struct Session<'a> {
     line: &'a Line<'a>,
     id: Option<String>,
     /// `None` without a handshake.
@@ -34,7 +34,7 @@ impl Line<'_> {
 }
 
 impl<'a> Session<'a> {
-    async fn open(line: &'a Line<'a>) -> Result<Self, String> {
+    pub(crate) async fn open(line: &'a Line<'a>) -> Result<Self, String> {
         let client = json!({"name": "reachgate", "version": env!("CARGO_PKG_VERSION")});
         let hello =
             json!({"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": client});
@@ -50,9 +50,11 @@ impl<'a> Session<'a> {
         Ok(session)
     }
 
-    async fn ask(&self, method: &str, mut params: Value) -> Result<Value, String> {
-        let (mut headers, name) =
-            (self.headers(), at(&params, "/name").as_str().map(str::to_owned));
+    pub(crate) async fn ask(&self, method: &str, mut params: Value) -> Result<Value, String> {
+        let (mut headers, name) = (
+            self.headers(),
+            params.get("name").or(params.get("uri")).and_then(Value::as_str).map(str::to_owned),
+        );
         if let Some(params) = params.as_object_mut().filter(|_| self.version.is_none()) {
             headers.push(("mcp-method", method));
             headers.extend(name.as_deref().map(|name| ("mcp-name", name)));
@@ -65,7 +67,7 @@ impl<'a> Session<'a> {
         Ok(self.line.rpc("", &headers, method, params).await?.json)
     }
 
-    async fn close(self) -> Result<(), String> {
+    pub(crate) async fn close(self) -> Result<(), String> {
         if self.id.is_some() {
             self.line.send("DELETE", "", &self.headers(), None).await?;
         }

@@ -14,7 +14,9 @@ use reachgate_gateway::{Config, Entry, Protocol};
 use serde_json::{Map, Value};
 use tokio::time::Instant;
 
-pub(crate) use self::line::Line;
+pub(crate) use self::a2a::{Binding, Turn, state_of};
+pub(crate) use self::line::{Carrier, Line, at, escape};
+pub(crate) use self::mcp::Session;
 use crate::search::words;
 use crate::trace::Recorder;
 

@@ -94,7 +94,7 @@ fn plot(report: &Report) -> Option<Value> {
     }))
 }
 
-fn render(name: &str, template: &str, mut context: Value) -> io::Result<String> {
+pub(crate) fn render(name: &str, template: &str, mut context: Value) -> io::Result<String> {
     reveal(&mut context);
     let mut environment = Environment::new();
     environment.set_undefined_behavior(UndefinedBehavior::Strict);

@@ -12,6 +12,7 @@ use std::path::Path;
 use reachgate_gateway::Config;
 use serde::Serialize;
 
+pub(crate) use self::markup::render;
 pub(crate) use self::traffic::Traffic;
 use self::traffic::{Edge, Unexercised};
 use crate::campaign::Strategy;
@@ -248,7 +249,7 @@ impl Report {
     }
 }
 
-fn write(file: &Path, text: &str) -> io::Result<()> {
+pub(crate) fn write(file: &Path, text: &str) -> io::Result<()> {
     let written = file
         .parent()
         .map_or(Ok(()), std::fs::create_dir_all)

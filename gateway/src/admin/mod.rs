@@ -118,6 +118,9 @@ impl Visit {
             ("POST", ["api", "unknown-writes", call, "clear"]) => {
                 self.clear_write(call, self.read(body).await?).await
             }
+            ("GET", ["api", "tasks", task]) if head.uri.query() == Some("all") => {
+                self.show_whole_task(task).await
+            }
             ("GET", ["api", "tasks", task]) => self.show_task(task).await,
             _ => Err(Failure(StatusCode::NOT_FOUND, "the admin API has no such route".to_owned())),
         }

@@ -10,12 +10,10 @@ use serde_json::{Value, json};
 
 use super::{Failure, Visit};
 use crate::approval::Trail;
-use crate::audit::{Reader, Record};
+use crate::audit::{Reader, Record, SEARCHED_BYTES, calls_of_task};
 use crate::config::Config;
 use crate::text::quoted;
 
-/// How much of the end of the log is searched. `audit task` reads all of it.
-const SEARCHED_BYTES: u64 = 128 << 20;
 /// Of a longer task, the first call and the last ones are shown.
 const CALLS_WITH_A_REQUEST: usize = 50;
 const CALLS_OF_A_TASK: usize = 1000;
@@ -32,6 +30,21 @@ impl Visit {
             return Err(Failure(StatusCode::NOT_FOUND, cause));
         };
         Ok(json!({"task": task, "calls": self.with_trail(logged, &first).await?}))
+    }
+
+    /// This replica's calls only, with handshakes and lists.
+    pub(super) async fn show_whole_task(&self, task: &str) -> Result<Value, Failure> {
+        let task = task.to_owned();
+        let read = self.read_log(move |config| {
+            let mut found = calls_of_task(&config.data_dir, &task)?;
+            found
+                .calls
+                .iter_mut()
+                .chain(&mut found.strays)
+                .for_each(|call| *call = call.brief(config));
+            Ok(json!({"task": task, "calls": found.calls, "strays": found.strays}))
+        });
+        read.await
     }
 
     /// For each held call, the others of its task. Another origin's task of that name is not its own.
@@ -72,8 +85,15 @@ impl Visit {
         tasks: Vec<String>,
         most: usize,
     ) -> Result<HashMap<String, Vec<Record>>, Failure> {
+        self.read_log(move |config| search(config, &tasks, most)).await
+    }
+
+    pub(super) async fn read_log<T: Send + 'static>(
+        &self,
+        read: impl FnOnce(&Config) -> io::Result<T> + Send + 'static,
+    ) -> Result<T, Failure> {
         let config = Arc::clone(&self.config);
-        let found = tokio::task::spawn_blocking(move || search(&config, &tasks, most)).await;
+        let found = tokio::task::spawn_blocking(move || read(&config)).await;
         let found = found.map_err(io::Error::other).and_then(|found| found);
         found.map_err(|error| Failure(StatusCode::SERVICE_UNAVAILABLE, error.to_string()))
     }

@@ -6,6 +6,7 @@ mod reader;
 mod record;
 mod redact;
 mod retention;
+mod task;
 #[cfg(test)]
 mod tests;
 mod verify;
@@ -15,5 +16,8 @@ pub use reader::Reader;
 pub(crate) use record::Settlement;
 pub use record::{Decision, Evidence, Outcome, Record};
 pub(crate) use redact::{Scrubber, is_altered};
+pub(crate) use task::SEARCHED_BYTES;
+#[doc(hidden)]
+pub use task::{TaskCalls, calls_of_task};
 pub use verify::{Verification, verify};
 pub(crate) use writer::Log;

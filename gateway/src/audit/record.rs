@@ -6,6 +6,7 @@ use std::ops::Not;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use crate::id::Time;
 use crate::refusal::Code;
 
 /// One call, as `audit log --json` prints it. docs/audit.md describes the fields.
@@ -153,6 +154,14 @@ impl Record {
         }
         self.result = Some(settlement.result);
         self.duration_ms = Some(settlement.duration_ms);
+    }
+
+    pub(crate) fn moment(&self) -> Time {
+        let time = humantime::parse_rfc3339(&self.time).ok();
+        Time(0)
+            + time
+                .and_then(|time| time.duration_since(std::time::UNIX_EPOCH).ok())
+                .unwrap_or_default()
     }
 
     /// The capability, or else the agent and what was asked of it.

@@ -71,7 +71,7 @@ impl Catalog {
     }
 
     /// As [`Catalog::select_nodes`], for a key that must choose something.
-    pub(super) fn select_some(&self, node: &Node) -> Result<Selection, Problem> {
+    pub(crate) fn select_some(&self, node: &Node) -> Result<Selection, Problem> {
         if node.items().is_empty() {
             return Err(node.problem("this names no capability").help("write `agent/capability`"));
         }

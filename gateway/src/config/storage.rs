@@ -6,8 +6,10 @@ use redis::{Client, ClientTlsConfig, IntoConnectionInfo, TlsCertificates};
 
 use super::{Files, tls};
 use crate::keys::Keys;
-use crate::yaml::{Node, Problem};
+use crate::yaml::{Fields, Node, Problem};
 
+pub(super) const KEYS: &[&str] = &["redis", "key", "prefix", "tls"];
+pub(super) const USUAL_PREFIX: &str = "reachgate";
 /// Short of this, a key can be guessed from any chain token.
 const SHORTEST_KEY: usize = 16;
 
@@ -44,35 +46,43 @@ impl Storage {
         files: &Files<'_>,
         secrets: &mut Vec<String>,
     ) -> Result<Self, Problem> {
-        let fields = node.fields(&["redis", "key", "prefix", "tls"])?;
-        let (address, key) = (fields.need("redis")?, fields.need("key")?);
-        let url = address.text()?.trim().to_owned();
-        let connection = url.as_str().into_connection_info().map_err(|_| {
-            address.problem("this is not the address of a Redis server").help(
-                "write `redis://HOST:PORT`, or `rediss://:PASSWORD@HOST:PORT` for TLS; \
-                 in a password, write `/`, `?`, `#` and `%` as `%2F`, `%3F`, `%23` and `%25`",
-            )
-        })?;
+        let fields = node.fields(KEYS)?;
+        let (client, key) = (client(fields, files, secrets)?, fields.need("key")?);
         if key.text()?.trim().len() < SHORTEST_KEY {
             return Err(key
                 .problem(format!("`key` needs at least {SHORTEST_KEY} characters"))
                 .help("make one with `openssl rand -hex 32`, and give every replica the same"));
         }
-        let key = key.text()?.trim().to_owned();
-        secrets.extend(connection.redis_settings().password().map(str::to_owned));
+        let (key, url) =
+            (key.text()?.trim().to_owned(), fields.need("redis")?.text()?.trim().to_owned());
         secrets.push(key.clone());
-        let client = match fields.get("tls") {
-            Some(node) if !url.starts_with("rediss:") && !url.starts_with("valkeys:") => {
-                return Err(node.problem("`tls` goes only with a `rediss://` address"));
-            }
-            Some(node) => Client::build_with_tls(connection, certificates(node, files)?),
-            None => Client::open(connection),
-        };
-        let client =
-            client.map_err(|error| address.problem(format!("this cannot be used: {error}")))?;
-        let prefix = fields.read("prefix", Node::word)?.unwrap_or_else(|| "reachgate".to_owned());
+        let prefix = fields.read("prefix", Node::word)?.unwrap_or_else(|| USUAL_PREFIX.to_owned());
         Ok(Self::Redis(Box::new(Redis { client, prefix, url, key })))
     }
+}
+
+pub(super) fn client(
+    fields: Fields<'_>,
+    files: &Files<'_>,
+    secrets: &mut Vec<String>,
+) -> Result<Client, Problem> {
+    let address = fields.need("redis")?;
+    let url = address.text()?.trim();
+    let connection = url.into_connection_info().map_err(|_| {
+        address.problem("this is not the address of a Redis server").help(
+            "write `redis://HOST:PORT`, or `rediss://:PASSWORD@HOST:PORT` for TLS; \
+             in a password, write `/`, `?`, `#` and `%` as `%2F`, `%3F`, `%23` and `%25`",
+        )
+    })?;
+    secrets.extend(connection.redis_settings().password().map(str::to_owned));
+    let client = match fields.get("tls") {
+        Some(node) if !url.starts_with("rediss:") && !url.starts_with("valkeys:") => {
+            return Err(node.problem("`tls` goes only with a `rediss://` address"));
+        }
+        Some(node) => Client::build_with_tls(connection, certificates(node, files)?),
+        None => Client::open(connection),
+    };
+    client.map_err(|error| address.problem(format!("this cannot be used: {error}")))
 }
 
 fn certificates(node: &Node, files: &Files<'_>) -> Result<TlsCertificates, Problem> {

@@ -21,7 +21,8 @@ pub use self::rehearsal::{Cue, Decided, Ending, Rehearsal, Ticket};
 pub use self::sighting::Sighting;
 pub use self::survey::{EndUser, Survey};
 pub use self::watch::{Deed, Sign, Watch};
-pub use crate::config::Never;
+pub use crate::audit::{TaskCalls, calls_of_task};
+pub use crate::config::{Never, Redactor, Site, client_tls};
 use crate::forward::Services;
 pub use crate::forward::Tap;
 

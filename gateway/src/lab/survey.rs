@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde_json::Value;
 
 use crate::chain::Chain;
-use crate::config::{Assertion, Capability, Config, Entry, Never, Shape};
+use crate::config::{Assertion, Capability, Config, Entry, Method, Never, Shape};
 use crate::id::Time;
 use crate::identity::{Caller, User};
 use crate::json::Object;
@@ -52,6 +52,28 @@ impl<'a> Survey<'a> {
     /// Whether some grant gives it to the caller, for some arguments and in some chain.
     pub fn could_call(self, caller: &str, capability: &Capability) -> bool {
         self.0.policy.could_admit(caller, &capability.name)
+    }
+
+    /// The capabilities that some selectors choose.
+    pub fn select(self, node: &Node) -> Result<Vec<&'a Arc<Capability>>, Problem> {
+        Ok(self.0.catalog.resolve(&self.0.catalog.select_some(node)?))
+    }
+
+    pub fn redacted_names(capability: &Capability) -> &[String] {
+        &capability.redact
+    }
+
+    /// The MCP method that uses it.
+    pub fn mcp_method(capability: &Capability) -> &'static str {
+        match capability.method {
+            Method::Resource(_) => "resources/read",
+            Method::Prompt(_) => "prompts/get",
+            _ => "tools/call",
+        }
+    }
+
+    pub fn is_anonymous(self, agent: &str) -> bool {
+        self.0.credentials.anonymous.as_deref() == Some(agent)
     }
 
     /// Those that `fuzz.inject` names.

@@ -16,6 +16,7 @@ use percent_encoding::percent_decode_str;
 use crate::audit::{Decision, Outcome, Record};
 use crate::call::{Ask, Call};
 use crate::chain::carrier::{Presented, REACH_APPROVAL, REACH_TASK};
+use crate::chain::token;
 use crate::config::{Config, Endpoint, Name};
 use crate::decide::{Admitted, Case, Held, Review, Traced, Verdict};
 use crate::forward::{Body, Flight, Passage, forward, whole};
@@ -116,6 +117,7 @@ impl<'a> Run<'a> {
             Ok(caller) => caller,
             Err(refusal) => {
                 self.form = form(body::discard(body, &self.config.limits).await);
+                self.place_in_task(head).await;
                 return Err(refusal);
             }
         };
@@ -130,6 +132,23 @@ impl<'a> Run<'a> {
             ));
         }
         Ok((caller, bytes))
+    }
+
+    /// A caller whose credential has expired still shows a good token, and its task should show why it failed.
+    async fn place_in_task(&mut self, head: &request::Parts) -> Option<()> {
+        let id = token::verify(
+            &self.gateway.keys.chain,
+            Presented::read(&head.headers).ok()?.tokens.first()?,
+        )?;
+        let task = self
+            .gateway
+            .store
+            .read(|state, now| Some(state.open_call(id, now)?.chain.task.clone()))
+            .await
+            .ok()??;
+        (self.record.task, self.record.parent) =
+            (Some(self.config.scrubber.name(&task)), Some(id.to_string()));
+        Some(())
     }
 
     /// Decides the call. Once an operator has answered a hold, it is decided afresh as a new call,

@@ -66,6 +66,10 @@ impl PolicyFile {
         })
     }
 
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
     pub fn is_observing(&self) -> bool {
         self.config.is_observing()
     }

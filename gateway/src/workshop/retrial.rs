@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::Duration;
 
 use crate::audit::{Outcome, Record, is_altered};
 use crate::chain::OpenCall;
@@ -112,7 +112,7 @@ impl Retrial {
     }
 
     fn advance(&mut self, record: &Record) {
-        self.now = self.now.max(time_of(record));
+        self.now = self.now.max(record.moment());
         while let Some(first) = self.running.first_entry().filter(|first| first.key().0 <= self.now)
         {
             let ((end, _), (ticket, ending)) = first.remove_entry();
@@ -157,11 +157,6 @@ impl Retrial {
             None => Retried::Unreadable(UNKNOWN_AGENT),
         }
     }
-}
-
-pub(super) fn time_of(record: &Record) -> Time {
-    let time = humantime::parse_rfc3339(&record.time).ok();
-    Time(0) + time.and_then(|time| time.duration_since(UNIX_EPOCH).ok()).unwrap_or_default()
 }
 
 pub(super) fn is_for_the_policy(record: &Record) -> bool {

@@ -38,8 +38,8 @@ enum Content {
 }
 
 #[derive(Clone)]
-pub(crate) struct Key {
-    pub(crate) name: String,
+pub struct Key {
+    pub name: String,
     pub(crate) place: Place,
 }
 
@@ -69,7 +69,7 @@ impl Node {
     }
 
     /// The entries of a mapping. A key left without a value is an empty mapping.
-    pub(crate) fn entries(&self) -> Result<&[(Key, Node)], Problem> {
+    pub fn entries(&self) -> Result<&[(Key, Node)], Problem> {
         match &self.content {
             Content::Map(entries) => Ok(entries),
             Content::Scalar(Value::Null) => Ok(&[]),

@@ -103,7 +103,8 @@ impl Problem {
     }
 
     /// For problems on lines that hold a credential.
-    pub(crate) fn without_excerpt(self) -> Self {
+    #[must_use]
+    pub fn without_excerpt(self) -> Self {
         Self { excerpt: false, ..self }
     }
 }

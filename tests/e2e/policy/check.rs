@@ -191,5 +191,8 @@ async fn a_file_reads_alike_however_it_was_saved() {
 async fn the_support_desk_passes_its_own_tests_and_holds_at_worst() {
     let project = project_of(include_str!("../../../policies/support-desk/reachgate.yaml"));
     project.run(&["check"]).await.expect(0, "Tests: 2 passed.");
-    project.run(&["fuzz", "--worst-case", "--seed", "1", "--trials", "90"]).await.expect(0, "No breach");
+    project
+        .run(&["fuzz", "--worst-case", "--seed", "1", "--trials", "90"])
+        .await
+        .expect(0, "No breach");
 }

@@ -6,7 +6,7 @@ use crate::audit::{Record, is_altered};
 use crate::config::{Config, Never};
 use crate::id::Time;
 use crate::lab::{Decided, Deed, Sign, Watch};
-use crate::workshop::retrial::{Retrial, Retried, is_for_the_policy, time_of};
+use crate::workshop::retrial::{Retrial, Retried, is_for_the_policy};
 
 /// The newest are kept. Each is decided again for each change that is tried.
 const MOST_CALLS: usize = 5000;
@@ -55,7 +55,7 @@ impl<'a> Forbidden<'a> {
     /// The assertion that the call makes true, or may make true for all that the log tells.
     pub(crate) fn by(&mut self, record: &Record, decided: &Decided) -> Option<&'a str> {
         let (origin, capability) = (record.chain.first()?, decided.sighting.capability()?);
-        let time = time_of(record).since(Time(0));
+        let time = record.moment().since(Time(0));
         let deed = Deed {
             sighting: &decided.sighting,
             position: 0,

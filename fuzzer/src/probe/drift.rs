@@ -1,0 +1,94 @@
+//! The parameters that the configuration declares, against the schema that a server lists today.
+
+use reachgate_gateway::Capability;
+use serde_json::{Map, Value};
+
+use super::expect::near_miss;
+
+/// Returns what would break calls. What only might goes into `warnings`.
+pub(super) fn compare(
+    capability: &Capability,
+    sent: &Map<String, Value>,
+    live: &Value,
+    warnings: &mut Vec<String>,
+) -> Option<String> {
+    let theirs = live.get("properties")?.as_object()?;
+    let declared = capability.schema().and_then(|schema| schema.get("properties")?.as_object());
+    let mut ours: Vec<&str> =
+        declared.into_iter().flatten().map(|(name, _)| name.as_str()).collect();
+    ours.extend(
+        sent.keys()
+            .map(String::as_str)
+            .filter(|name| declared.is_none_or(|declared| !declared.contains_key(*name))),
+    );
+    let unknown = || theirs.keys().map(String::as_str).filter(|name| !ours.contains(name));
+    let (mut broken, mut renamed) = (Vec::new(), Vec::new());
+    for name in &ours {
+        let own = types(declared.and_then(|declared| declared.get(*name)).unwrap_or(&Value::Null));
+        match theirs.get(*name).map(types) {
+            None if live.get("additionalProperties").is_some_and(|others| *others != false) => {}
+            None => {
+                let near = near_miss(name, unknown());
+                renamed.extend(near);
+                broken.push(format!(
+                    "the server has no parameter `{name}`{}",
+                    near.map(|near| format!(" (found `{near}`)")).unwrap_or_default()
+                ));
+            }
+            Some(live)
+                if !live.is_empty()
+                    && !own.is_empty()
+                    && !own.iter().any(|kind| live.iter().any(|other| fits(kind, other))) =>
+            {
+                broken.push(format!(
+                    "`{name}` is declared as {}, and the server takes {}",
+                    own.join(" or "),
+                    live.join(" or ")
+                ));
+            }
+            Some(_) => {}
+        }
+    }
+    let is_required = |schema: Option<&Value>, name: &str| {
+        schema
+            .and_then(|schema| schema.get("required")?.as_array())
+            .is_some_and(|names| names.iter().any(|listed| listed == name))
+    };
+    for name in theirs
+        .keys()
+        .filter(|name| is_required(Some(live), name) && !renamed.contains(&name.as_str()))
+    {
+        if !ours.contains(&name.as_str()) {
+            broken.push(format!(
+                "the server requires `{name}`, which is not {}",
+                if declared.is_some() { "in `params`" } else { "in the input" }
+            ));
+        } else if declared.is_some()
+            && !is_required(capability.schema(), name)
+            && !capability.matches().contains_key(name)
+        {
+            warnings.push(format!("the server requires `{name}`, which is declared as optional"));
+        }
+    }
+    (!broken.is_empty()).then(|| {
+        format!("{} has drifted from its server: {}", capability.name(), broken.join("; "))
+    })
+}
+
+fn fits(one: &str, other: &str) -> bool {
+    one == other || [one, other].iter().all(|kind| ["integer", "number"].contains(kind))
+}
+
+/// None if it does not say.
+fn types(schema: &Value) -> Vec<&str> {
+    match (schema.get("type"), schema.get("anyOf").and_then(Value::as_array)) {
+        (Some(Value::Array(kinds)), _) => {
+            kinds.iter().filter_map(Value::as_str).filter(|kind| *kind != "null").collect()
+        }
+        (Some(kind), _) => kind.as_str().into_iter().collect(),
+        (None, Some(branches)) if branches.iter().all(|branch| !types(branch).is_empty()) => {
+            branches.iter().flat_map(types).filter(|kind| *kind != "null").collect()
+        }
+        _ => Vec::new(),
+    }
+}

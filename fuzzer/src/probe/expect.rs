@@ -1,0 +1,447 @@
+//! What a reply must look like. Structure is checked, and values only where a probe asks.
+
+use std::sync::LazyLock;
+
+use reachgate_gateway::Problem;
+use reachgate_gateway::text::folded;
+use reachgate_gateway::workshop::some_of;
+use reachgate_gateway::yaml::Node;
+use regex::Regex;
+use serde_json::Value;
+
+use super::fetch::Fetched;
+use super::tool_calls::Wanted;
+use super::{Failure, excerpt};
+
+const TYPES: &[&str] = &[
+    "string", "number", "integer", "boolean", "array", "object", "null", "datetime", "date", "any",
+];
+
+#[derive(Default)]
+pub(super) struct Expect {
+    /// Without any, a success.
+    pub(super) statuses: Vec<u16>,
+    contains: Vec<String>,
+    pub(super) stream: Option<bool>,
+    pub(super) tool: Option<Wanted>,
+    structure: Vec<Field>,
+    excludes: Vec<Path>,
+}
+
+struct Field {
+    path: Path,
+    types: Vec<&'static str>,
+    is_optional: bool,
+    equals: Option<Value>,
+    min_items: usize,
+}
+
+#[derive(Clone)]
+pub(super) struct Path {
+    text: String,
+    steps: Vec<Step>,
+}
+
+#[derive(Clone)]
+enum Step {
+    Member(String),
+    Item(usize),
+    Each,
+}
+
+pub(super) fn read(probe: &Node) -> Result<Expect, Problem> {
+    let list = |key: &str| probe.get(key).map_or(&[][..], Node::items);
+    let status = |node: &Node| {
+        u16::try_from(node.positive()?)
+            .ok()
+            .filter(|status| (100..600).contains(status))
+            .ok_or_else(|| node.problem("this is not an HTTP status"))
+    };
+    let text = |node: &Node| {
+        Some(node.word()?)
+            .filter(|text| !text.is_empty())
+            .ok_or_else(|| node.problem("every reply contains an empty text"))
+    };
+    let mut expect = Expect {
+        statuses: list("expect_status").iter().map(status).collect::<Result<_, _>>()?,
+        contains: list("expect_body_contains").iter().map(text).collect::<Result<_, _>>()?,
+        stream: probe.get("expect_stream_complete").map(Node::flag).transpose()?,
+        tool: probe.get("expect_tool_invoked").map(Wanted::read).transpose()?,
+        ..Expect::default()
+    };
+    if let Some(node) = probe.get("expect") {
+        let fields = node.fields(&["structure", "excludes"])?;
+        expect.structure = fields.each("structure", Field::read)?;
+        expect.excludes = fields.each("excludes", |node| {
+            Path::read(if node.text().is_ok() {
+                node
+            } else {
+                node.fields(&["path"])?.need("path")?
+            })
+        })?;
+    }
+    Ok(expect)
+}
+
+impl Expect {
+    pub(super) fn is_empty(&self) -> bool {
+        self.statuses.len() + self.contains.len() + self.structure.len() + self.excludes.len() == 0
+    }
+
+    pub(super) fn check(
+        &self,
+        fetched: &Fetched,
+        warnings: &mut Vec<String>,
+    ) -> Result<(), Failure> {
+        let (exchange, mut faults) = (&fetched.exchange, Vec::new());
+        if self.stream == Some(true) && exchange.stream.is_none() {
+            faults.push(format!(
+                "the reply is not a stream: its type is `{}`",
+                excerpt(exchange.header("content-type").unwrap_or(""))
+            ));
+        }
+        let (text, body) = (fetched.text(), exchange.text());
+        let lacking = self
+            .contains
+            .iter()
+            .filter(|wanted| !text.contains(*wanted) && !body.contains(*wanted));
+        faults.extend(lacking.map(|wanted| {
+            format!(
+                "the reply does not contain `{wanted}`: {}",
+                excerpt(if text.is_empty() { &body } else { &text })
+            )
+        }));
+        if fetched.content.is_string()
+            && self
+                .structure
+                .iter()
+                .map(|field| &field.path)
+                .chain(&self.excludes)
+                .any(|path| !path.steps.is_empty())
+        {
+            faults
+                .push(format!("the reply is not JSON, so it has no structure: {}", excerpt(&text)));
+        } else {
+            faults.extend(
+                self.structure
+                    .iter()
+                    .filter_map(|field| field.check(&fetched.content, warnings).err()),
+            );
+            let present = self.excludes.iter().filter_map(|path| {
+                path.values(&fetched.content).into_iter().find(|(_, value)| !value.is_null())
+            });
+            faults.extend(present.map(|(place, value)| {
+                format!(
+                    "the reply has `{place}`, which it should not: {}",
+                    excerpt(&value.to_string())
+                )
+            }));
+        }
+        if faults.is_empty() { Ok(()) } else { Err(Failure::unexpected(faults.join("; "))) }
+    }
+}
+
+impl Field {
+    fn read(node: &Node) -> Result<Self, Problem> {
+        if node.text().is_ok() {
+            return Ok(Self {
+                path: Path::read(node)?,
+                types: Vec::new(),
+                is_optional: false,
+                equals: None,
+                min_items: 0,
+            });
+        }
+        let (fields, types) = (
+            node.fields(&["path", "type", "optional", "equals", "min_items"])?,
+            TYPES.iter().map(|kind| (*kind, *kind)).collect::<Vec<_>>(),
+        );
+        Ok(Self {
+            path: Path::read(fields.need("path")?)?,
+            types: fields.each("type", |node| {
+                if node.to_json().is_null() { Ok("null") } else { node.choice("type", &types) }
+            })?,
+            is_optional: fields.read("optional", Node::flag)?.unwrap_or(false),
+            equals: fields.get("equals").map(Node::to_json),
+            min_items: fields.read("min_items", Node::positive)?.unwrap_or(0),
+        })
+    }
+
+    fn check(&self, whole: &Value, warnings: &mut Vec<String>) -> Result<(), String> {
+        let mut found = vec![(String::new(), whole)];
+        for step in &self.path.steps {
+            let mut next = Vec::new();
+            for (place, value) in
+                found.iter().filter(|(_, value)| !(self.is_optional && value.is_null()))
+            {
+                let below = step.follow(place, value);
+                match (step, value) {
+                    _ if !below.is_empty() => next.extend(below),
+                    (Step::Each, Value::Array(_)) if self.equals.is_none() => {
+                        warnings.push(format!(
+                            "{} is empty, so `{}` was not checked there",
+                            named(place),
+                            self.path.text
+                        ))
+                    }
+                    (Step::Member(_), Value::Object(_)) | (Step::Item(_), Value::Array(_))
+                        if self.is_optional => {}
+                    _ => return Err(self.missing(step, place, value, whole)),
+                }
+            }
+            warnings.dedup();
+            warnings.truncate(20);
+            found = next;
+        }
+        for (place, value) in
+            found.iter().filter(|(_, value)| !(self.is_optional && value.is_null()))
+        {
+            let (place, shown, count) =
+                (named(place), excerpt(&value.to_string()), value.as_array().map_or(0, Vec::len));
+            let is_equal = |wanted: &Value| {
+                wanted == *value
+                    || wanted.as_f64().is_some_and(|wanted| Some(wanted) == value.as_f64())
+            };
+            if !self.types.is_empty() && !self.types.iter().any(|kind| is_of_type(value, kind)) {
+                return Err(format!(
+                    "{place} should be of the type {}, and is {}: {shown}",
+                    self.types.join(" or "),
+                    kind_of(value)
+                ));
+            } else if let Some(wanted) = self.equals.as_ref().filter(|wanted| !is_equal(wanted)) {
+                return Err(format!("{place} should be {wanted}, and is {shown}"));
+            } else if count < self.min_items {
+                return Err(format!(
+                    "{place} should have at least {} items, and has {count}",
+                    self.min_items
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    fn missing(&self, step: &Step, place: &str, holder: &Value, whole: &Value) -> String {
+        let hint = match (step, holder) {
+            (Step::Member(name), Value::Object(members)) => {
+                let names: Vec<&str> = members.keys().map(String::as_str).collect();
+                let elsewhere = || {
+                    places_of(name, String::new(), whole)
+                        .into_iter()
+                        .find(|found| unindexed(found) != unindexed(&joined(place, name)))
+                };
+                match near_miss(name, names.iter().copied()) {
+                    Some(near) => format!("found `{near}` in {}", named(place)),
+                    None => elsewhere().map_or_else(
+                        || {
+                            format!(
+                                "{} has {}",
+                                named(place),
+                                if names.is_empty() {
+                                    "nothing".to_owned()
+                                } else {
+                                    some_of(&names, 10)
+                                }
+                            )
+                        },
+                        |found| format!("found `{found}`"),
+                    ),
+                }
+            }
+            (_, Value::Array(items)) if !matches!(step, Step::Member(_)) => {
+                format!("{} has {} items", named(place), items.len())
+            }
+            _ => format!("{} is {}", named(place), kind_of(holder)),
+        };
+        format!("`{}` is missing: {hint}", self.path.text)
+    }
+}
+
+impl Path {
+    pub(super) fn read(node: &Node) -> Result<Self, Problem> {
+        let text = node.text()?.trim();
+        let problem = || {
+            node.problem("this is not a path").help("write names with dots between them, and `[]` for each item of a list: `coupons[].code`")
+        };
+        let mut steps = Vec::new();
+        for part in
+            text.strip_prefix('$').unwrap_or(text).split('.').filter(|part| !part.is_empty())
+        {
+            let mut pieces = part.split('[');
+            steps.extend(
+                pieces
+                    .next()
+                    .filter(|name| !name.is_empty())
+                    .map(|name| Step::Member(name.to_owned())),
+            );
+            for piece in pieces {
+                steps.push(match piece.strip_suffix(']').ok_or_else(problem)? {
+                    "" | "*" => Step::Each,
+                    number => Step::Item(number.parse().map_err(|_| problem())?),
+                });
+            }
+        }
+        Ok(Self { text: text.to_owned(), steps })
+    }
+
+    /// Whatever is there, each with its place.
+    pub(super) fn values<'a>(&self, whole: &'a Value) -> Vec<(String, &'a Value)> {
+        self.steps.iter().fold(vec![(String::new(), whole)], |found, step| {
+            found.iter().flat_map(|(place, value)| step.follow(place, value)).collect()
+        })
+    }
+
+    pub(super) fn as_str(&self) -> &str {
+        &self.text
+    }
+}
+
+impl Step {
+    fn follow<'a>(&self, place: &str, value: &'a Value) -> Vec<(String, &'a Value)> {
+        let items = value
+            .as_array()
+            .into_iter()
+            .flatten()
+            .enumerate()
+            .map(|(number, item)| (format!("{place}[{number}]"), item));
+        match self {
+            Self::Member(name) => {
+                value.get(name).map(|member| (joined(place, name), member)).into_iter().collect()
+            }
+            Self::Item(number) => items.skip(*number).take(1).collect(),
+            Self::Each => items.collect(),
+        }
+    }
+}
+
+fn joined(place: &str, name: &str) -> String {
+    if place.is_empty() { name.to_owned() } else { format!("{place}.{name}") }
+}
+
+fn named(place: &str) -> String {
+    if place.is_empty() { "the reply".to_owned() } else { format!("`{place}`") }
+}
+
+fn unindexed(place: &str) -> String {
+    place.replace(|character: char| character.is_ascii_digit(), "")
+}
+
+/// Of a list, only the first item is looked into.
+fn places_of(name: &str, place: String, value: &Value) -> Vec<String> {
+    match value {
+        Value::Object(members) => members
+            .iter()
+            .flat_map(|(key, member)| {
+                if key == name {
+                    vec![joined(&place, key)]
+                } else {
+                    places_of(name, joined(&place, key), member)
+                }
+            })
+            .collect(),
+        Value::Array(items) => items
+            .first()
+            .map(|first| places_of(name, format!("{place}[0]"), first))
+            .unwrap_or_default(),
+        _ => Vec::new(),
+    }
+}
+
+/// The name that `wanted` has most likely become.
+pub(super) fn near_miss<'a>(wanted: &str, names: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+    let plain = |name: &str| folded(name).replace('-', "");
+    let likeness = |name: &str| match (plain(wanted), plain(name)) {
+        (one, other)
+            if one.len().min(other.len()) >= 3
+                && (one.contains(&other) || other.contains(&one)) =>
+        {
+            strsim::jaro_winkler(&one, &other).max(0.81)
+        }
+        (one, other) => strsim::jaro_winkler(&one, &other),
+    };
+    let scored = names.filter(|name| name.len() <= 100).map(|name| (likeness(name), name));
+    scored
+        .filter(|(likeness, _)| *likeness > 0.8)
+        .max_by(|one, other| one.0.total_cmp(&other.0))
+        .map(|(_, name)| name)
+}
+
+fn kind_of(value: &Value) -> &'static str {
+    match value {
+        Value::Null => "null",
+        Value::Bool(_) => "a boolean",
+        Value::Number(_) => "a number",
+        Value::String(_) => "a string",
+        Value::Array(_) => "a list",
+        Value::Object(_) => "an object",
+    }
+}
+
+fn is_of_type(value: &Value, kind: &str) -> bool {
+    static MOMENT: LazyLock<Option<Regex>> = LazyLock::new(|| {
+        Regex::new(r"^(\d{4}-\d\d-\d\d)(?:[Tt ](\d\d:\d\d)(:\d\d)?(?:[.,]\d+)?(?:[Zz]|[+-]\d\d(?::?\d\d)?)?)?$").ok()
+    });
+    // Whether it has a time of day, if it is a real date.
+    let has_time = || {
+        let parts = MOMENT.as_ref()?.captures(value.as_str()?)?;
+        let part = |number, otherwise| parts.get(number).map_or(otherwise, |part| part.as_str());
+        let date = part(1, "");
+        // The parser knows no year before 1970. Four hundred years on, the calendar is the same.
+        let year = date.get(..4)?.parse::<u32>().ok()? % 400 + 2000;
+        humantime::parse_rfc3339(&format!(
+            "{year}{}T{}{}Z",
+            date.get(4..)?,
+            part(2, "00:00"),
+            part(3, ":00")
+        ))
+        .ok()
+        .map(|_| parts.get(2).is_some())
+    };
+    match kind {
+        "string" => value.is_string(),
+        "number" => value.is_number(),
+        "integer" => value.as_f64().is_some_and(|number| number.fract() == 0.0),
+        "boolean" => value.is_boolean(),
+        "array" => value.is_array(),
+        "object" => value.is_object(),
+        "null" => value.is_null(),
+        "datetime" => has_time() == Some(true),
+        "date" => has_time() == Some(false),
+        _ => true,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{is_of_type, near_miss};
+
+    #[test]
+    fn a_datetime_is_a_real_moment() {
+        let fits = |text: &str| is_of_type(&text.into(), "datetime");
+        assert_eq!(
+            ["2026-12-25T10:00:00Z", "1960-02-29 23:59", "2026-01-01T00:00:00.123+08:00"].map(fits),
+            [true; 3]
+        );
+        assert_eq!(
+            [
+                "2026-12-25",
+                "2026-02-30T10:00:00Z",
+                "2026-12-25T25:00",
+                "25/12/2026 10:00",
+                "1767225600"
+            ]
+            .map(fits),
+            [false; 5]
+        );
+    }
+
+    #[test]
+    fn a_near_miss_is_like_what_was_wanted() {
+        let near = |wanted| {
+            near_miss(wanted, ["id", "expireAt", "customer_id", "total_amount"].into_iter())
+        };
+        assert_eq!(
+            ["expires_at", "customerId", "amount", "status"].map(near),
+            [Some("expireAt"), Some("customer_id"), Some("total_amount"), None]
+        );
+    }
+}

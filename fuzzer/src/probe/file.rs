@@ -1,0 +1,285 @@
+//! A file of probes.
+
+use std::cell::OnceCell;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use reachgate_gateway::lab::{self, Site};
+use reachgate_gateway::text::suggestion;
+use reachgate_gateway::workshop::PolicyFile;
+use reachgate_gateway::yaml::{Fields, Node, Source};
+use reachgate_gateway::{Config, Effect, Problem};
+use regex::Regex;
+
+use super::Options;
+use super::alert::Webhook;
+use super::chain::{Calls, Golden};
+use super::context::Window;
+use super::request::{self, Request, Scope};
+use super::tool_calls::ToolAssert;
+use super::wire::Timeouts;
+
+/// A probe's own take the place of its file's.
+const SETTINGS: &[&str] =
+    &["owner", "timeout", "timeouts", "warn", "tls", "redact", "tool_call_assert", "final_event"];
+const TYPES: &[(&str, &[&str])] = &[
+    ("endpoint", &[]),
+    ("tool", &[]),
+    ("data", &[]),
+    ("permission", &["must_call", "must_not_call"]),
+    ("delegation", &["must_call", "must_not_call", "verify", "claims", "runs"]),
+    ("context", &["window", "keep", "blocks", "facts"]),
+];
+
+/// What all probes of a run share.
+pub(super) struct Stage {
+    pub(super) site: Site,
+    pub(super) options: Options,
+    /// Read when the first probe needs it.
+    policy: OnceCell<PolicyFile>,
+    pub(super) secrets: Vec<String>,
+}
+
+pub(super) struct Probe {
+    pub(super) name: String,
+    pub(super) type_name: &'static str,
+    pub(super) owner: Option<String>,
+    pub(super) needs: Vec<String>,
+    pub(super) is_write: bool,
+    pub(super) kind: Kind,
+    pub(super) settings: Settings,
+    pub(super) notify: Option<Webhook>,
+    node: Node,
+}
+
+pub(super) enum Kind {
+    Reply(Request),
+    Permission(Request, Calls),
+    Delegation(Box<Golden>),
+    Context(Window),
+}
+
+#[derive(Clone)]
+pub(super) struct Settings {
+    pub(super) timeouts: Timeouts,
+    pub(super) warn_first_byte: Duration,
+    pub(super) warn_total: Duration,
+    pub(super) tls: Arc<rustls::ClientConfig>,
+    pub(super) redact: Vec<String>,
+    pub(super) tool_assert: Option<ToolAssert>,
+    pub(super) final_event: Option<Regex>,
+}
+
+impl Stage {
+    pub(super) fn new(site: Site, options: Options) -> Self {
+        let secrets = options.operator_token.iter().cloned().collect();
+        Self { site, options, policy: OnceCell::new(), secrets }
+    }
+
+    /// `by` is what needs it.
+    pub(super) fn config(&self, by: &Node) -> Result<&Config, Problem> {
+        if let Some(policy) = self.policy.get() {
+            return Ok(policy.config());
+        }
+        let path = self.site.path().ok_or_else(|| {
+            by.problem("this needs the gateway's configuration, and there is none")
+                .help("run it beside reachgate.yaml, or name that with -c")
+        })?;
+        let policy = PolicyFile::open(path)?;
+        Ok(self.policy.get_or_init(|| policy).config())
+    }
+
+    pub(super) fn policy(&self) -> Option<&PolicyFile> {
+        self.policy.get()
+    }
+}
+
+pub(super) fn read_all(files: &[PathBuf], stage: &mut Stage) -> Result<Vec<Probe>, Problem> {
+    let mut probes: Vec<Probe> = Vec::new();
+    for path in files {
+        for probe in read_file(path, stage)? {
+            if probes.iter().any(|earlier| earlier.name == probe.name) {
+                return Err(probe
+                    .node
+                    .problem(format!("the name `{}` is used twice", probe.name))
+                    .help("rename one"));
+            }
+            probes.push(probe);
+        }
+    }
+    for probe in &probes {
+        let names = || probes.iter().map(|known| &known.name);
+        if let Some(unknown) = probe.needs.iter().find(|name| names().all(|known| known != *name)) {
+            return Err(probe
+                .node
+                .get("needs")
+                .unwrap_or(&probe.node)
+                .problem(format!("there is no probe `{unknown}`"))
+                .help(suggestion(unknown, names())));
+        }
+    }
+    let mut ordered: Vec<Probe> = Vec::new();
+    while let Some(first) = probes.first() {
+        let is_ready = |probe: &Probe| {
+            probe.needs.iter().all(|name| ordered.iter().any(|earlier| earlier.name == *name))
+        };
+        let next = probes.iter().position(is_ready).ok_or_else(|| {
+            first
+                .node
+                .problem(format!("`{}` can never run: `needs` goes round in a circle", first.name))
+        })?;
+        ordered.push(probes.remove(next));
+    }
+    Ok(ordered)
+}
+
+fn read_file(path: &Path, stage: &mut Stage) -> Result<Vec<Probe>, Problem> {
+    let (mut root, folder) =
+        (Node::parse(&Source::read(path)?)?, path.parent().unwrap_or(Path::new("")));
+    let keys = [
+        &["version", "base_url", "gateway", "agent", "token", "headers", "notify", "probes"],
+        SETTINGS,
+    ]
+    .concat();
+    root.fields(&keys)?.need_version(1)?;
+    // An address in a variable is no secret, and messages would be useless without it.
+    let values = stage.site.expand(&mut root)?;
+    stage.secrets.extend(
+        values
+            .into_iter()
+            .filter(|value| !value.starts_with("http://") && !value.starts_with("https://")),
+    );
+    let file = root.fields(&keys)?;
+    let usual = Settings {
+        timeouts: Timeouts::default(),
+        warn_first_byte: Duration::from_millis(800),
+        warn_total: Duration::from_secs(10),
+        tls: lab::client_tls(None, folder)?,
+        redact: Vec::new(),
+        tool_assert: None,
+        final_event: None,
+    };
+    let (settings, notify) = (usual.with(file, folder)?, file.read("notify", Webhook::read)?);
+    if file.need("probes")?.items().is_empty() {
+        return Err(file.need("probes")?.problem("there are no probes"));
+    }
+    let secrets = Default::default();
+    let probes = file.each("probes", |node| {
+        let scope = Scope {
+            stage,
+            file,
+            folder,
+            name: node.get("name").map_or(Ok(String::new()), Node::word)?,
+            secrets: &secrets,
+        };
+        Ok(Probe { notify: notify.clone(), ..read_probe(node, &scope, &settings)? })
+    });
+    stage.secrets.extend(secrets.take().into_iter().chain(notify.map(|webhook| webhook.url)));
+    probes
+}
+
+fn read_probe(node: &Node, scope: &Scope<'_>, settings: &Settings) -> Result<Probe, Problem> {
+    let implied = TYPES
+        .iter()
+        .find(|(name, _)| *name == if node.get("target").is_some() { "tool" } else { "endpoint" });
+    let choices: Vec<_> = TYPES.iter().map(|kind| (kind.0, kind)).collect();
+    let &(type_name, own_keys) = node
+        .get("type")
+        .map(|name| name.choice("type of probe", &choices))
+        .transpose()?
+        .or(implied)
+        .ok_or_else(|| node.problem("`type` is missing"))?;
+    let foreign = TYPES.iter().find_map(|(owner, keys)| {
+        keys.iter()
+            .find(|key| !own_keys.contains(key) && node.get(key).is_some())
+            .map(|key| (owner, key))
+    });
+    if let Some((owner, key)) = foreign {
+        return Err(node
+            .get(key)
+            .unwrap_or(node)
+            .problem(format!("`{key}` does not go with the type `{type_name}`"))
+            .help(format!("add `type: {owner}`")));
+    }
+    let fields = node.fields(
+        &[&["name", "type", "needs", "effect"], SETTINGS, request::KEYS, own_keys].concat(),
+    )?;
+    if fields.need("name")?.word()?.trim().is_empty() {
+        return Err(fields.need("name")?.problem("a name may not be empty"));
+    }
+    let kind = match type_name {
+        "permission" => Kind::Permission(
+            Request::read(node, scope)?.through_gateway(node)?,
+            Calls::read(fields, scope)?,
+        ),
+        "delegation" => Kind::Delegation(Box::new(Golden::read(node, fields, scope)?)),
+        "context" => Kind::Context(Window::read(node, fields, scope)?),
+        _ => Kind::Reply(Request::read(node, scope)?),
+    };
+    let writes = |is_declared_read| match &kind {
+        Kind::Reply(request) => request.is_write(is_declared_read),
+        Kind::Permission(request, calls) => {
+            request.is_write(is_declared_read) || calls.need_a_write()
+        }
+        Kind::Delegation(golden) => golden.is_write(is_declared_read),
+        Kind::Context(window) => {
+            window.requests().any(|request| request.is_write(is_declared_read))
+        }
+    };
+    let effect = fields.read("effect", |node| {
+        node.choice("effect", &[("read", Effect::Read), ("write", Effect::Write)])
+    })?;
+    Ok(Probe {
+        name: scope.name.clone(),
+        type_name,
+        owner: fields.get("owner").or(scope.file.get("owner")).map(Node::word).transpose()?,
+        needs: fields.each("needs", Node::word)?,
+        is_write: effect == Some(Effect::Write) || writes(effect == Some(Effect::Read)),
+        settings: settings.with(fields, scope.folder)?,
+        kind,
+        notify: None,
+        node: node.clone(),
+    })
+}
+
+impl Settings {
+    fn with(&self, fields: Fields<'_>, folder: &Path) -> Result<Self, Problem> {
+        let mut settings = self.clone();
+        let Timeouts { dns, tcp, tls, first_byte, whole } = &mut settings.timeouts;
+        let phases = vec![("dns", dns), ("tcp", tcp), ("tls", tls), ("first_byte", first_byte)];
+        for (key, durations) in [
+            ("timeouts", phases),
+            (
+                "warn",
+                vec![
+                    ("first_byte", &mut settings.warn_first_byte),
+                    ("total", &mut settings.warn_total),
+                ],
+            ),
+        ] {
+            let names: Vec<&str> = durations.iter().map(|(name, _)| *name).collect();
+            let Some(given) = fields.read(key, |node| node.fields(&names))? else { continue };
+            for (name, duration) in durations {
+                *duration = given.read(name, Node::duration)?.unwrap_or(*duration);
+            }
+        }
+        *whole = fields.read("timeout", Node::duration)?.unwrap_or(*whole);
+        settings.tls =
+            fields.read("tls", |node| lab::client_tls(Some(node), folder))?.unwrap_or(settings.tls);
+        settings.redact.extend(fields.texts("redact")?);
+        settings.tool_assert = fields
+            .read("tool_call_assert", |node| ToolAssert::read(node, folder))?
+            .or(settings.tool_assert);
+        settings.final_event = fields.read("final_event", pattern)?.or(settings.final_event);
+        Ok(settings)
+    }
+}
+
+pub(super) fn pattern(node: &Node) -> Result<Regex, Problem> {
+    let pattern = Regex::new(&node.word()?).ok().filter(|pattern| !pattern.is_match(""));
+    pattern.ok_or_else(|| {
+        node.problem("this is not a regular expression that only some texts match")
+            .help("put a backslash before `[`, `(` and the like")
+    })
+}

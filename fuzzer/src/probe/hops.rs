@@ -1,0 +1,232 @@
+//! The gateway's records of a probe's task, and what they say about a failure.
+
+use reachgate_gateway::audit::{Decision, Outcome, Record};
+use reachgate_gateway::lab::{TaskCalls, calls_of_task};
+use reachgate_gateway::workshop::Mark;
+use reachgate_gateway::{AdminClient, Code};
+
+use super::file::Stage;
+use super::request::Request;
+use super::wire::Exchange;
+use super::{Attempt, Failure};
+
+pub(super) struct Hops(pub(super) TaskCalls);
+
+impl Attempt<'_> {
+    /// Of the last request.
+    pub(super) async fn hops(&mut self) -> Result<&Hops, String> {
+        let hops = match self.hops.take() {
+            Some(hops) => hops,
+            None => Hops::fetch(self.stage, self.last.task.as_deref().unwrap_or("")).await?,
+        };
+        Ok(self.hops.insert(hops))
+    }
+
+    /// Adds what the gateway knows of the cause.
+    pub(super) async fn trace(
+        &mut self,
+        mut failure: Failure,
+        request: &Request,
+        exchange: &Exchange,
+    ) -> Failure {
+        let Some(capability) = request.capability() else { return failure };
+        if ["dns", "tcp", "tls"].contains(&failure.phase) {
+            self.last.was_through_gateway = false;
+            return Failure {
+                message: format!(
+                    "the gateway cannot be reached (is `reachgate serve` running?): {}",
+                    failure.message
+                ),
+                ..failure
+            };
+        }
+        let (stage, is_refusal) = (self.stage, exchange.header("reach-error").is_some());
+        if failure.phase != "schema" {
+            failure.message = format!("{}: {}", capability.name(), failure.message);
+        }
+        let Ok(hops) = self.hops().await else { return failure };
+        if is_refusal
+            && let Some(first) =
+                hops.0.calls.iter().rfind(|call| call.parent.is_none() && call.decision.stops())
+        {
+            failure.message += &advice(stage, first, capability.name());
+        } else if let Some(slow) = hops.0.calls.iter().rfind(|call| {
+            call.parent.is_some() && !call.decision.stops() && call.outcome == Outcome::Unknown
+        }) {
+            failure = Failure::new(
+                "tool",
+                format!(
+                    "{}. {} had not answered `{}`",
+                    failure.message,
+                    slow.target(),
+                    hops.caller(slow)
+                ),
+            );
+        } else if let Some(trouble) = hops.trouble(stage) {
+            failure.message = format!("{}. {trouble}", failure.message);
+        }
+        failure
+    }
+}
+
+impl Hops {
+    async fn fetch(stage: &Stage, task: &str) -> Result<Self, String> {
+        let admin = stage.options.admin.clone().or_else(|| stage.site.admin_url());
+        let found =
+            match admin.zip(stage.options.operator_token.as_ref()) {
+                Some((url, token)) => {
+                    let answer = AdminClient::new(&url, token)
+                        .get(&format!("tasks/{}?all", AdminClient::segment(task)))
+                        .await;
+                    answer.map_err(|error| error.to_string()).and_then(|answer| {
+                        serde_json::from_value(answer).map_err(|error| error.to_string())
+                    })
+                }
+                None => stage.site.data_dir().map_err(|problem| problem.to_string()).and_then(
+                    |folder| calls_of_task(&folder, task).map_err(|error| error.to_string()),
+                ),
+            };
+        let found = found.and_then(|found: TaskCalls| {
+            if found.calls.is_empty() {
+                Err("they do not have this task".to_owned())
+            } else {
+                Ok(Self(found))
+            }
+        });
+        found.map_err(|cause| format!("the gateway's records cannot be used: {cause}. Probe where its data_dir is, or put an operator's token in REACHGATE_TOKEN"))
+    }
+
+    /// A caller whose credential was refused is known by the token that it showed.
+    pub(super) fn caller<'a>(&'a self, call: &'a Record) -> &'a str {
+        call.caller.as_deref().or_else(|| self.parent(call)?.agent.as_deref()).unwrap_or("?")
+    }
+
+    fn parent(&self, call: &Record) -> Option<&Record> {
+        self.0.calls.iter().find(|parent| Some(&parent.call) == call.parent.as_ref())
+    }
+
+    fn depth(&self, call: &Record) -> usize {
+        std::iter::successors(Some(call), |call| self.parent(call)).take(100).count()
+    }
+
+    /// The calls that the probe's own led to.
+    pub(super) fn caused(&self) -> impl Iterator<Item = &Record> {
+        self.0.calls.iter().filter(|call| call.parent.is_some() && !call.housekeeping)
+    }
+
+    pub(super) fn tools(&self) -> Vec<String> {
+        self.caused()
+            .filter(|call| call.outcome == Outcome::Succeeded)
+            .map(Record::target)
+            .collect()
+    }
+
+    /// The first hop that was refused, by the gateway or by its server, whatever its caller made of that.
+    pub(super) fn trouble(&self, stage: &Stage) -> Option<String> {
+        // A client may ask for what it can do without, such as a stream of notifications.
+        let matters = |call: &&Record| {
+            !call.housekeeping
+                || call.code == Some(Code::Unauthenticated)
+                || self
+                    .caused()
+                    .all(|other| (&other.parent, &other.agent) != (&call.parent, &call.agent))
+        };
+        let refused =
+            self.0.calls.iter().filter(matters).find(|call| {
+                is_unauthorized(call) || (call.decision.stops() && call.parent.is_some())
+            });
+        let Some(call) = refused else {
+            let stray = self.0.strays.first()?;
+            return Some(format!(
+                "At the same time `{}` called {} without a chain token: it must copy Reach-Chain",
+                self.caller(stray),
+                stray.target()
+            ));
+        };
+        let (caller, agent) = (self.caller(call), call.agent.as_deref().unwrap_or("?"));
+        let what = match call.code.filter(|_| call.decision.stops()) {
+            Some(code) => format!(
+                "the gateway answered {code}: {}{}",
+                call.cause.as_deref().unwrap_or(""),
+                advice(stage, call, &call.target())
+            ),
+            None => format!(
+                "`{agent}` answered {}: it does not accept the credential that the gateway holds for it in `headers`, which may have expired",
+                call.result.as_deref().unwrap_or("")
+            ),
+        };
+        let hid_it = self.parent(call).is_some_and(|parent| parent.outcome == Outcome::Succeeded);
+        let hidden = if hid_it {
+            format!(". `{caller}` swallowed that, and answered as if all were well")
+        } else {
+            String::new()
+        };
+        Some(format!("At hop {}, `{caller}` → {}, {what}{hidden}", self.depth(call), call.target()))
+    }
+
+    /// Each hop with its authorization. A handshake is shown only if it was refused.
+    pub(super) fn lines(&self) -> Vec<String> {
+        let line = |call: &Record| {
+            let why = call
+                .code
+                .filter(|_| call.decision != Decision::Allow)
+                .map_or_else(|| call.policies.join(", "), |code| code.to_string());
+            let ending = match (&call.result, call.duration_ms) {
+                _ if call.decision.stops() => String::new(),
+                (Some(result), Some(took)) => {
+                    format!("{} ({result}) in {took} ms", call.outcome.as_str())
+                }
+                _ => "no answer yet".to_owned(),
+            };
+            let indent = "   ".repeat(self.depth(call) - 1);
+            format!(
+                "{indent}└─ {} → {}  {}  {why}  {ending}",
+                self.caller(call),
+                call.target(),
+                call.decision.as_str()
+            )
+            .trim_end()
+            .to_owned()
+        };
+        let shown =
+            self.0.calls.iter().filter(|call| {
+                !call.housekeeping || call.decision.stops() || is_unauthorized(call)
+            });
+        shown.chain(&self.0.strays).take(50).map(line).collect()
+    }
+}
+
+fn is_unauthorized(call: &Record) -> bool {
+    call.result
+        .as_deref()
+        .is_some_and(|result| result.starts_with("HTTP 401") || result.starts_with("HTTP 403"))
+}
+
+/// What to do about a refusal, as a sentence to add.
+fn advice(stage: &Stage, call: &Record, capability: &str) -> String {
+    if call.code == Some(Code::Unauthenticated) {
+        return ". The caller's own credential has to be renewed".to_owned();
+    }
+    if call.cause.as_deref().is_some_and(|cause| cause.contains("read-only")) {
+        return ". A probe's chain is read-only without --live-writes".to_owned();
+    }
+    let explained =
+        stage.policy().filter(|_| call.code == Some(Code::NotAllowed)).and_then(|policy| {
+            policy
+                .explain(&call.chain.join(","), capability, None, (call.subject.as_deref(), None))
+                .ok()
+        });
+    let failed = explained
+        .and_then(|explained| explained.steps.into_iter().find(|step| step.verdict == Mark::Fail));
+    match failed {
+        Some(step) if step.step == "grant" => format!(
+            ". Was the grant of {capability} to `{}` removed?",
+            call.caller.as_deref().unwrap_or("")
+        ),
+        Some(step) if step.step == "onward" => {
+            format!(". It is not in the `onward` at {}", step.places.join(", "))
+        }
+        _ if call.policies.is_empty() || call.rule.is_some() => String::new(),
+        _ => format!(" ({})", call.policies.join(", ")),
+    }
+}

@@ -1,0 +1,100 @@
+//! A target's `input`: values as they are written, and seeded ones where a schema stands.
+
+use arbitrary::Unstructured;
+use reachgate_gateway::lab::{Dice, arguments};
+use reachgate_gateway::yaml::Node;
+use reachgate_gateway::{Capability, Problem, Protocol};
+use serde_json::{Map, Value};
+
+use super::request::Scope;
+
+const DRAWS: usize = 24;
+/// A mapping of only these, and with one of the first six, is a schema.
+const KEYWORDS: &[&str] =
+    &["pattern", "enum", "format", "minimum", "maximum", "const", "type", "minLength", "maxLength"];
+
+/// Required arguments that it leaves out are made up too.
+pub(super) fn read(
+    probe: &Node,
+    capability: &Capability,
+    scope: &Scope<'_>,
+) -> Result<Value, Problem> {
+    let (given, is_a2a) = (probe.get("input"), capability.protocol() == Protocol::A2a);
+    match given.map(Node::text) {
+        Some(Ok(text)) if is_a2a => return Ok(text.into()),
+        None if is_a2a && capability.matches().is_empty() => {
+            return Err(probe
+                .problem("this probe has nothing to say")
+                .help("add `input:` with the text of a message"));
+        }
+        _ => {}
+    }
+    // By name, so that another probe in the file changes none of these values.
+    let stream = scope
+        .name
+        .bytes()
+        .fold(0_usize, |hash, byte| hash.wrapping_mul(31).wrapping_add(byte.into()));
+    let (mut dice, mut args) =
+        (Dice::new(scope.stage.options.seed, stream), capability.matches().clone());
+    for (key, node) in given.map_or(Ok(&[][..]), Node::entries)? {
+        let draws =
+            (0..DRAWS).map(|_| value(&key.name, node, &mut dice)).collect::<Result<Vec<_>, _>>()?;
+        let fitting = draws.iter().find(|value| capability.accepts(&key.name, value));
+        args.extend(fitting.or(draws.first()).map(|value| (key.name.clone(), value.clone())));
+    }
+    let required = capability.schema().and_then(|schema| schema.get("required")?.as_array());
+    let mut made_up = arguments::generate(capability, &[], &mut Unstructured::new(&dice.entropy()));
+    made_up.retain(|name, _| {
+        !args.contains_key(name)
+            && required.is_some_and(|required| required.iter().any(|listed| listed == name))
+    });
+    args.extend(made_up);
+    Ok(match args.get("text").filter(|text| is_a2a && args.len() == 1 && text.is_string()) {
+        Some(text) => text.clone(),
+        None => args.into(),
+    })
+}
+
+fn value(name: &str, node: &Node, dice: &mut Dice) -> Result<Value, Problem> {
+    Ok(match node.to_json() {
+        Value::Object(schema) if is_schema(&schema) => {
+            let drawn =
+                arguments::draw_one(name, &typed(schema), &mut Unstructured::new(&dice.entropy()));
+            drawn.ok_or_else(|| {
+                node.problem("no value can be made from this")
+                    .help("a pattern may not use look-around or back-references")
+            })?
+        }
+        Value::Object(_) => node
+            .entries()?
+            .iter()
+            .map(|(key, node)| Ok((key.name.clone(), value(&key.name, node, dice)?)))
+            .collect::<Result<_, Problem>>()?,
+        Value::Array(_) => {
+            node.items().iter().map(|item| value(name, item, dice)).collect::<Result<_, _>>()?
+        }
+        scalar => scalar,
+    })
+}
+
+fn is_schema(mapping: &Map<String, Value>) -> bool {
+    let names_a_type = mapping.get("type").is_some_and(|kind| {
+        ["string", "integer", "number", "boolean"].iter().any(|known| kind == known)
+    });
+    mapping.keys().all(|key| KEYWORDS.contains(&key.as_str()))
+        && (names_a_type || KEYWORDS.iter().take(6).any(|key| mapping.contains_key(*key)))
+}
+
+fn typed(mut schema: Map<String, Value>) -> Value {
+    let bounds: Vec<&Value> =
+        ["minimum", "maximum"].iter().filter_map(|key| schema.get(*key)).collect();
+    let implied = if bounds.is_empty() {
+        "string"
+    } else if bounds.iter().any(|bound| bound.is_f64()) {
+        "number"
+    } else {
+        "integer"
+    };
+    schema.entry("type").or_insert(implied.into());
+    schema.into()
+}

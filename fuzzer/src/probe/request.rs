@@ -1,0 +1,274 @@
+//! One request that a probe makes: to an endpoint, or to a capability through the gateway.
+
+use std::cell::RefCell;
+use std::path::Path;
+use std::sync::Arc;
+
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Uri};
+use reachgate_gateway::lab::Survey;
+use reachgate_gateway::text::suggestion;
+use reachgate_gateway::yaml::{Fields, Node};
+use reachgate_gateway::{Capability, Effect, Problem, Protocol};
+use serde_json::Value;
+
+use super::expect::{self, Expect};
+use super::file::Stage;
+use super::input;
+
+pub(super) const KEYS: &[&str] = &[
+    "endpoint",
+    "method",
+    "body",
+    "target",
+    "input",
+    "stream",
+    "as",
+    "token",
+    "headers",
+    "expect",
+    "expect_status",
+    "expect_body_contains",
+    "expect_stream_complete",
+    "expect_tool_invoked",
+];
+
+/// Where in a file a request is being read.
+pub(super) struct Scope<'a> {
+    pub(super) stage: &'a Stage,
+    pub(super) file: Fields<'a>,
+    pub(super) folder: &'a Path,
+    /// Of the probe.
+    pub(super) name: String,
+    pub(super) secrets: &'a RefCell<Vec<String>>,
+}
+
+pub(super) struct Request {
+    pub(super) aim: Aim,
+    pub(super) headers: HeaderMap,
+    pub(super) token: Option<String>,
+    pub(super) expect: Expect,
+}
+
+pub(super) enum Aim {
+    Endpoint {
+        url: String,
+        verb: Method,
+        body: Option<Value>,
+    },
+    /// `input` is an object of arguments, or the text of an A2A message.
+    Target {
+        gateway: String,
+        capability: Arc<Capability>,
+        input: Value,
+        streams: bool,
+    },
+}
+
+impl Request {
+    /// For one that stands inside a probe, with `more` keys beside its own.
+    pub(super) fn read_inner(
+        node: &Node,
+        more: &[&str],
+        scope: &Scope<'_>,
+    ) -> Result<Self, Problem> {
+        node.fields(&[KEYS, more].concat())?;
+        Self::read(node, scope)
+    }
+
+    pub(super) fn read(node: &Node, scope: &Scope<'_>) -> Result<Self, Problem> {
+        let (aim, strays) = match (node.get("endpoint"), node.get("target")) {
+            (Some(endpoint), None) => (read_endpoint(endpoint, node, scope)?, ["input", "stream"]),
+            (None, Some(target)) => (read_target(target, node, scope)?, ["method", "body"]),
+            _ => {
+                return Err(node.problem("a probe has either an `endpoint` or a `target`").help(
+                    "an `endpoint` is a path or a URL, and a `target` is `agent/capability`",
+                ));
+            }
+        };
+        if let Some((key, stray)) = strays.iter().find_map(|key| Some((key, node.get(key)?))) {
+            let other = if node.get("endpoint").is_some() { "a `target`" } else { "an `endpoint`" };
+            return Err(stray.problem(format!("`{key}` goes only with {other}")));
+        }
+        let mut headers = HeaderMap::new();
+        for given in [scope.file.get("headers"), node.get("headers")].into_iter().flatten() {
+            read_headers(given, &mut headers, scope).map_err(Problem::without_excerpt)?;
+        }
+        let token = read_token(&aim, node, scope, headers.contains_key("authorization"))?;
+        scope.secrets.borrow_mut().extend(token.clone());
+        Ok(Self { aim, headers, token, expect: expect::read(node)? })
+    }
+
+    pub(super) fn through_gateway(self, node: &Node) -> Result<Self, Problem> {
+        match &self.aim {
+            Aim::Target { .. } => Ok(self),
+            Aim::Endpoint { .. } => Err(node.problem(
+                "this type of probe is judged from the gateway's records, so it needs a `target`",
+            )),
+        }
+    }
+
+    pub(super) fn capability(&self) -> Option<&Arc<Capability>> {
+        if let Aim::Target { capability, .. } = &self.aim { Some(capability) } else { None }
+    }
+
+    /// The configuration has the last word on a capability.
+    pub(super) fn is_write(&self, is_declared_read: bool) -> bool {
+        match &self.aim {
+            Aim::Target { capability, .. } => capability.effect() == Effect::Write,
+            Aim::Endpoint { verb, .. } => {
+                !is_declared_read && [Method::PUT, Method::PATCH, Method::DELETE].contains(verb)
+            }
+        }
+    }
+}
+
+fn read_endpoint(endpoint: &Node, node: &Node, scope: &Scope<'_>) -> Result<Aim, Problem> {
+    let given = endpoint.text()?.trim();
+    let url = match scope.file.get("base_url") {
+        _ if given.contains("://") && !given.starts_with('/') => given.to_owned(),
+        Some(base) => format!("{}/{}", address(base)?, given.trim_start_matches('/')),
+        None => {
+            return Err(endpoint
+                .problem("this is a path, and the file has no `base_url`")
+                .help("add one, or write the whole address"));
+        }
+    };
+    if parse(&url.replace("{{session}}", "")).is_none() {
+        return Err(endpoint
+            .problem("this is not an http or https address")
+            .help("leave out any user name; a credential goes in `token` or `headers`")
+            .without_excerpt());
+    }
+    let body = node.get("body").map(Node::to_json);
+    let verb = match node.get("method") {
+        Some(verb) => Method::from_bytes(verb.text()?.trim().to_uppercase().as_bytes())
+            .map_err(|_| verb.problem("this is not an HTTP method"))?,
+        None if body.is_some() => Method::POST,
+        None => Method::GET,
+    };
+    Ok(Aim::Endpoint { url, verb, body })
+}
+
+fn read_target(target: &Node, node: &Node, scope: &Scope<'_>) -> Result<Aim, Problem> {
+    let capability = match Survey(scope.stage.config(target)?).select(target)?.as_slice() {
+        [only] if !only.method().contains('*') => Arc::clone(only),
+        _ => {
+            return Err(target.problem("a target is one capability, whose address has no wildcard"));
+        }
+    };
+    let streams = node
+        .get("stream")
+        .or(node.get("expect_stream_complete"))
+        .map(Node::flag)
+        .transpose()?
+        .unwrap_or(false);
+    if let Some(stream) = node.get("stream").filter(|_| capability.protocol() != Protocol::A2a) {
+        return Err(stream.problem("`stream` is for A2A: other servers choose for themselves"));
+    }
+    let input = input::read(node, &capability, scope)?;
+    Ok(Aim::Target {
+        gateway: gateways(scope)?.into_iter().next().unwrap_or_default(),
+        capability,
+        input,
+        streams,
+    })
+}
+
+fn gateways(scope: &Scope<'_>) -> Result<Vec<String>, Problem> {
+    match (&scope.stage.options.gateway, scope.file.get("gateway")) {
+        (Some(url), _) => Ok(vec![url.trim_end_matches('/').to_owned()]),
+        (None, Some(node)) => Ok(vec![address(node)?]),
+        (None, None) => scope.stage.site.gateway_urls(),
+    }
+}
+
+/// An agent's token from the configuration goes to the gateway, and nowhere else.
+fn read_token(
+    aim: &Aim,
+    node: &Node,
+    scope: &Scope<'_>,
+    has_own: bool,
+) -> Result<Option<String>, Problem> {
+    let own = node.get("token").or(scope.file.get("token").filter(|_| node.get("as").is_none()));
+    if let Some(token) = own.filter(|_| !has_own) {
+        return Ok(Some(token.text().map_err(Problem::without_excerpt)?.trim().to_owned()));
+    }
+    let caller = node.get("as").or(scope.file.get("agent"));
+    let is_for_gateway = match aim {
+        Aim::Target { .. } => true,
+        Aim::Endpoint { .. } if caller.is_none() || scope.stage.site.path().is_none() => false,
+        Aim::Endpoint { url, .. } => {
+            gateways(scope)?.iter().any(|gateway| url.starts_with(&format!("{gateway}/")))
+        }
+    };
+    if has_own || !is_for_gateway {
+        return Ok(None);
+    }
+    let caller = caller.ok_or_else(|| {
+        node.problem("this probe has no caller")
+            .help("add `as:` here, or `agent:` at the top of the file")
+    })?;
+    let (name, config) = (caller.text()?, scope.stage.config(caller)?);
+    if Survey(config).callers().all(|known| known != name) {
+        return Err(caller
+            .problem(format!("`{name}` is not an agent with `auth`"))
+            .help(suggestion(name, config.origins())));
+    }
+    if matches!(aim, Aim::Target { .. }) && config.origins().all(|origin| origin != name) {
+        let help = "probe as an origin, or give the probes an identity with `starts_tasks: true` and the grants to be watched";
+        return Err(caller
+            .problem(format!("`{name}` may not start a chain, so the gateway would refuse it"))
+            .help(help));
+    }
+    let shows_certificate =
+        node.get("tls").or(scope.file.get("tls")).is_some_and(|tls| tls.get("cert").is_some());
+    match scope.stage.site.token_of(name)? {
+        None if !shows_certificate && !Survey(config).is_anonymous(name) => Err(caller
+            .problem(format!("`{name}` has no token in the configuration"))
+            .help("give its JWT as `token: \"${NAME}\"`, or its certificate in `tls`")),
+        token => Ok(token),
+    }
+}
+
+fn read_headers(node: &Node, headers: &mut HeaderMap, scope: &Scope<'_>) -> Result<(), Problem> {
+    for (key, value) in node.entries()? {
+        let (name, text) = (
+            HeaderName::try_from(&key.name)
+                .map_err(|_| value.problem("this is not the name of a header"))?,
+            value.word()?,
+        );
+        if name == "reach-read-only" {
+            return Err(value.problem("--live-writes decides whether a chain is read-only"));
+        }
+        if ["auth", "key", "token", "secret", "cookie"]
+            .iter()
+            .any(|part| name.as_str().contains(part))
+        {
+            scope.secrets.borrow_mut().extend(text.rsplit(' ').next().map(str::to_owned));
+        }
+        headers.insert(
+            name,
+            HeaderValue::try_from(text.trim())
+                .map_err(|_| value.problem("this is not one line of text"))?,
+        );
+    }
+    Ok(())
+}
+
+/// Without a final slash.
+pub(super) fn address(node: &Node) -> Result<String, Problem> {
+    let text = node.text()?.trim().trim_end_matches('/');
+    let help = "write it whole and without a user name, such as `http://127.0.0.1:8400`";
+    parse(text).map(|_| text.to_owned()).ok_or_else(|| {
+        node.problem("this is not an http or https address").help(help).without_excerpt()
+    })
+}
+
+/// Spaces and other scripts are escaped, as a browser would.
+pub(super) fn parse(url: &str) -> Option<Uri> {
+    const ESCAPED: &percent_encoding::AsciiSet =
+        &percent_encoding::CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').add(b'`');
+    let uri: Uri = percent_encoding::utf8_percent_encode(url, ESCAPED).to_string().parse().ok()?;
+    (matches!(uri.scheme_str()?, "http" | "https") && !uri.authority()?.as_str().contains('@'))
+        .then_some(uri)
+}

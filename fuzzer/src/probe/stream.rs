@@ -1,0 +1,239 @@
+//! Server-sent events or lines of JSON, and which of them is the final one.
+
+use regex::Regex;
+use serde_json::Value;
+use tokio::time::Instant;
+
+use super::{counted, excerpt};
+use crate::courier::{at, state_of};
+
+const FINAL_NAMES: &[&str] = &[
+    "done",
+    "end",
+    "complete",
+    "completed",
+    "finish",
+    "finished",
+    "stop",
+    "message_stop",
+    "message_end",
+    "response.completed",
+    "run_finished",
+];
+/// Past this, a stream is read for its end and no longer kept event by event.
+const MOST_EVENTS: usize = 100_000;
+
+pub(super) struct Stream {
+    is_sse: bool,
+    line: Vec<u8>,
+    name: String,
+    data: Option<String>,
+    pub(super) events: Vec<Event>,
+    pub(super) is_complete: bool,
+}
+
+pub(super) struct Event {
+    pub(super) name: String,
+    pub(super) data: String,
+    /// Null unless it is JSON.
+    pub(super) json: Value,
+    pub(super) came: Instant,
+}
+
+impl Stream {
+    pub(super) fn for_type(content_type: &str) -> Option<Self> {
+        let kind = content_type.to_lowercase();
+        let is_sse = kind.contains("text/event-stream");
+        (is_sse || kind.contains("ndjson") || kind.contains("jsonl")).then(|| Self {
+            is_sse,
+            line: Vec::new(),
+            name: String::new(),
+            data: None,
+            events: Vec::new(),
+            is_complete: false,
+        })
+    }
+
+    /// Returns whether there is nothing more to wait for.
+    pub(super) fn add(&mut self, bytes: &[u8], final_event: Option<&Regex>) -> bool {
+        for piece in bytes.split_inclusive(|byte| *byte == b'\n') {
+            self.line.extend_from_slice(piece);
+            if piece.ends_with(b"\n") && !self.is_over() {
+                self.take_line(final_event);
+            }
+        }
+        self.is_over()
+    }
+
+    /// Servers often leave out the blank line after their last event.
+    pub(super) fn end(&mut self, final_event: Option<&Regex>) {
+        self.add(b"\n\n", final_event);
+        let has_stopped = |event: &Event| {
+            ["stop", "length"]
+                .iter()
+                .any(|reason| at(&event.json, "/choices/0/finish_reason") == reason)
+        };
+        self.is_complete |=
+            final_event.is_none() && self.events.iter().rev().take(2).any(has_stopped);
+    }
+
+    fn is_over(&self) -> bool {
+        self.is_complete || self.error().is_some()
+    }
+
+    fn take_line(&mut self, final_event: Option<&Regex>) {
+        let line = String::from_utf8_lossy(&std::mem::take(&mut self.line)).into_owned();
+        let line = line.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']);
+        let (field, value) = line.split_once(':').unwrap_or((line, ""));
+        let value = value.strip_prefix(' ').unwrap_or(value);
+        match field {
+            _ if !self.is_sse && !line.trim().is_empty() => self.data = Some(line.to_owned()),
+            "event" => return value.clone_into(&mut self.name),
+            "data" => {
+                return self.data =
+                    Some(self.data.take().map_or_else(String::new, |data| data + "\n") + value);
+            }
+            _ if !line.is_empty() => return,
+            _ => {}
+        }
+        let (name, data) = (std::mem::take(&mut self.name), self.data.take().unwrap_or_default());
+        if !name.is_empty() || !data.is_empty() {
+            let event = Event {
+                json: serde_json::from_str(&data).unwrap_or_default(),
+                name,
+                data,
+                came: Instant::now(),
+            };
+            self.is_complete = final_event.map_or_else(
+                || event.is_final(),
+                |pattern| pattern.is_match(&event.name) || pattern.is_match(&event.data),
+            );
+            self.events.truncate(MOST_EVENTS - 1);
+            self.events.push(event);
+        }
+    }
+
+    pub(super) fn error(&self) -> Option<String> {
+        let last = self.events.last()?;
+        let error = last.json.get("error").filter(|error| !error.is_null() && **error != false);
+        let is_error = error.is_some()
+            || ["error", "run_error", "response.failed"].contains(&last.kind().as_str());
+        is_error.then(|| {
+            error
+                .map_or(&last.json, |error| error)
+                .get("message")
+                .and_then(Value::as_str)
+                .unwrap_or(&last.data)
+                .to_owned()
+        })
+    }
+
+    pub(super) fn so_far(&self) -> String {
+        let last = self.events.last().map(|event| {
+            format!(", the last of them `{}`", excerpt(&format!("{} {}", event.name, event.data)))
+        });
+        counted(self.events.len(), "event") + &last.unwrap_or_default()
+    }
+
+    /// What it says, put together again from its pieces.
+    pub(super) fn prose(&self) -> String {
+        fn gather(value: &Value, is_prose: bool, prose: &mut String) {
+            match value {
+                Value::String(text) if is_prose => prose.push_str(text),
+                Value::Array(items) => items.iter().for_each(|item| gather(item, false, prose)),
+                Value::Object(members) => members.iter().for_each(|(key, member)| {
+                    gather(
+                        member,
+                        ["content", "text", "delta", "token", "answer", "response", "chunk"]
+                            .contains(&key.as_str()),
+                        prose,
+                    );
+                }),
+                _ => {}
+            }
+        }
+        let mut prose = String::new();
+        for event in &self.events {
+            if event.json.is_null() {
+                prose += &event.data
+            } else {
+                gather(&event.json, true, &mut prose)
+            }
+        }
+        prose
+    }
+}
+
+impl Event {
+    /// Its name, or what its JSON calls it.
+    pub(super) fn kind(&self) -> String {
+        let own = Some(self.name.as_str()).filter(|name| !["", "message"].contains(name));
+        own.or_else(|| ["type", "event"].iter().find_map(|key| self.json.get(key)?.as_str()))
+            .unwrap_or("")
+            .to_lowercase()
+    }
+
+    /// The payload of an A2A event, in any dialect.
+    pub(super) fn update(&self) -> &Value {
+        let result = self.json.get("result").unwrap_or(&self.json);
+        ["task", "statusUpdate", "artifactUpdate", "message"]
+            .iter()
+            .find_map(|key| result.get(key).filter(|inner| inner.is_object()))
+            .unwrap_or(result)
+    }
+
+    fn is_final(&self) -> bool {
+        let update = self.update();
+        let ends_rpc = self.json.get("jsonrpc").and(self.json.get("result")).is_some()
+            && update.get("artifact").is_none();
+        match state_of(update) {
+            Some(state) => !["submitted", "working"].contains(&state.as_str()),
+            None => {
+                ends_rpc
+                    || update.get("messageId").and(update.get("role")).is_some()
+                    || ["[DONE]", "DONE"].contains(&self.data.trim())
+                    || FINAL_NAMES.contains(&self.kind().as_str())
+                    || ["done", "final"]
+                        .iter()
+                        .any(|key| self.json.get(key) == Some(&Value::Bool(true)))
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Stream;
+
+    #[test]
+    fn a_stream_is_complete_at_its_final_event_wherever_it_is_split() {
+        let working = r#"data: {"jsonrpc":"2.0","result":{"statusUpdate":{"status":{"state":"TASK_STATE_WORKING"}}}}"#;
+        for (kind, start, end) in [
+            (
+                "text/event-stream",
+                "data: {\"delta\":\"订\"}\r\n\r\n: ping\n\n",
+                "data: [DONE]\r\n\r\n",
+            ),
+            (
+                "text/event-stream; charset=utf-8",
+                "event: token\ndata: done\n\n",
+                "event: message_stop\ndata: {}\n\n",
+            ),
+            (
+                "text/event-stream",
+                &format!("{working}\n\n"),
+                &format!("{}\n\n", working.replace("WORKING", "COMPLETED")),
+            ),
+            ("application/x-ndjson", "{\"done\":false}\n", "{\"done\":true}\n"),
+        ] {
+            let mut stream = Stream::for_type(kind).unwrap();
+            let ends: Vec<bool> =
+                [start, end].concat().bytes().map(|byte| stream.add(&[byte], None)).collect();
+            assert_eq!(
+                (ends.iter().position(|is_over| *is_over), stream.events.len()),
+                (Some(ends.len() - 1), 2),
+                "{end}"
+            );
+        }
+    }
+}

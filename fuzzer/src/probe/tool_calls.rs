@@ -1,0 +1,198 @@
+//! `expect_tool_invoked`: from the gateway's records, or without one from the reply itself.
+
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::time::Duration;
+
+use reachgate_gateway::Problem;
+use reachgate_gateway::yaml::Node;
+use serde_json::Value;
+use tokio::io::AsyncWriteExt;
+
+use super::expect;
+use super::fetch::Fetched;
+use super::wire::milliseconds;
+use super::{Attempt, Failure, excerpt};
+
+const USUAL_NAMES: &[&str] = &[
+    "tool_calls",
+    "toolCalls",
+    "tool_call",
+    "tool_use",
+    "function_call",
+    "tool_call_start",
+    "tool-call",
+    "tool",
+];
+const HOOK_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub(super) enum Wanted {
+    Any,
+    None,
+    Named(String),
+}
+
+#[derive(Clone)]
+pub(super) enum ToolAssert {
+    Field(expect::Path),
+    Keyword(Vec<String>),
+    Hook(Vec<String>, PathBuf),
+}
+
+impl Wanted {
+    pub(super) fn read(node: &Node) -> Result<Self, Problem> {
+        match node.flag() {
+            Ok(flag) => Ok(if flag { Self::Any } else { Self::None }),
+            Err(_) => Ok(Self::Named(node.text()?.to_owned())),
+        }
+    }
+}
+
+impl ToolAssert {
+    pub(super) fn read(node: &Node, folder: &Path) -> Result<Self, Problem> {
+        let fields = node.fields(&["field", "keyword", "hook"])?;
+        let words = |key| {
+            Some(fields.each(key, Node::word)?)
+                .filter(|words| !words.is_empty() && words.iter().all(|word| !word.is_empty()))
+                .ok_or_else(|| node.problem(format!("`{key}` is empty")))
+        };
+        match ["field", "keyword", "hook"].map(|key| fields.get(key)) {
+            [Some(field), None, None] => expect::Path::read(field).map(Self::Field),
+            [None, Some(_), None] => words("keyword").map(Self::Keyword),
+            [None, None, Some(hook)] => {
+                let words = hook.text().map_or_else(
+                    |_| words("hook"),
+                    |line| Ok(line.split_whitespace().map(str::to_owned).collect()),
+                )?;
+                Ok(Self::Hook(words, Path::new(".").join(folder)))
+            }
+            _ => {
+                Err(node
+                    .problem("`tool_call_assert` has exactly one of `field`, `keyword` and `hook`"))
+            }
+        }
+    }
+}
+
+impl Attempt<'_> {
+    pub(super) async fn check_tool_call(
+        &mut self,
+        wanted: &Wanted,
+        fetched: &Fetched,
+    ) -> Result<(), Failure> {
+        let probe = self.probe;
+        let (found, sought) = match &probe.settings.tool_assert {
+            None if self.last.was_through_gateway => (self.hops().await.map_err(|cause| Failure::new("records", cause))?.tools(), "the gateway saw no call that it led to".to_owned()),
+            Some(ToolAssert::Keyword(words)) => {
+                let text = fetched.exchange.text() + &fetched.text();
+                (Vec::from_iter(words.iter().any(|word| text.contains(word)).then_some(text)), format!("the reply has no `{}`", words.join("` or `")))
+            }
+            Some(ToolAssert::Hook(command, folder)) => {
+                let said = run_hook(command, folder, &fetched.exchange.body, self.session).await.map_err(|cause| Failure::unexpected(format!("the hook `{}` {cause}", command.join(" "))))?;
+                (Vec::from_iter(said), "the hook found none".to_owned())
+            }
+            Some(ToolAssert::Field(path)) => (self.in_fields(fetched, Some(path)), format!("the reply has nothing under `{}`", path.as_str())),
+            None => (self.in_fields(fetched, None), "the reply has no `tool_calls` or the like (`tool_call_assert` can say where to look)".to_owned()),
+        };
+        let fault = match (wanted, found.first()) {
+            (Wanted::None, Some(first)) => format!("a tool was called: {}", excerpt(first)),
+            (Wanted::Any | Wanted::Named(_), None) => {
+                format!("no tool was called: {sought}. It answered: {}", excerpt(&fetched.text()))
+            }
+            (Wanted::Named(name), Some(_)) if found.iter().all(|call| !call.contains(name)) => {
+                format!("`{name}` was not called, only {}", excerpt(&found.join(", ")))
+            }
+            _ => return Ok(()),
+        };
+        Err(Failure::unexpected(fault))
+    }
+
+    /// In a stream, the time from the first tool call to the next event of another kind is the tool's.
+    fn in_fields(&mut self, fetched: &Fetched, path: Option<&expect::Path>) -> Vec<String> {
+        let Some(stream) = &fetched.exchange.stream else {
+            return calls_in(&fetched.content, path);
+        };
+        let calls = |event: &super::stream::Event| match path.is_none()
+            && USUAL_NAMES.contains(&event.kind().as_str())
+        {
+            true => vec![event.data.clone()],
+            false => calls_in(&event.json, path),
+        };
+        let mut after = stream.events.iter().skip_while(|event| calls(event).is_empty());
+        if let Some(((first, next), timings)) =
+            after.next().zip(after.find(|event| calls(event).is_empty())).zip(self.timings.as_mut())
+        {
+            timings.tool = Some(milliseconds(next.came - first.came));
+        }
+        stream.events.iter().flat_map(calls).collect()
+    }
+}
+
+/// At any depth.
+fn calls_in(value: &Value, path: Option<&expect::Path>) -> Vec<String> {
+    let own: Vec<&Value> = match path {
+        Some(path) => path.values(value).into_iter().map(|(_, found)| found).collect(),
+        None if USUAL_NAMES
+            .iter()
+            .any(|name| value.get("type").is_some_and(|kind| kind == name)) =>
+        {
+            vec![value]
+        }
+        None => USUAL_NAMES.iter().filter_map(|name| value.get(name)).collect(),
+    };
+    let own = own
+        .into_iter()
+        .map(Value::to_string)
+        .filter(|found| !["null", "false", "[]", "{}", "\"\"", "0"].contains(&found.as_str()));
+    let parts = value
+        .as_array()
+        .into_iter()
+        .flatten()
+        .chain(value.as_object().into_iter().flat_map(|members| members.values()));
+    own.chain(parts.flat_map(|part| calls_in(part, path))).collect()
+}
+
+/// What it printed, if it exits with 0. With 1, it has found no call.
+async fn run_hook(
+    command: &[String],
+    folder: &Path,
+    reply: &[u8],
+    session: &str,
+) -> Result<Option<String>, String> {
+    let (program, arguments) = command.split_first().ok_or("is empty")?;
+    let program = if program.contains('/') {
+        std::path::absolute(folder.join(program)).map_err(|error| error.to_string())?
+    } else {
+        program.into()
+    };
+    let mut hook = tokio::process::Command::new(program);
+    hook.args(arguments).current_dir(folder).env("REACHGATE_SESSION", session).kill_on_drop(true);
+    let mut hook = hook
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .map_err(|error| format!("cannot be run: {error}"))?;
+    let input = hook.stdin.take();
+    // It need not read all of the reply.
+    let feed = async {
+        if let Some(mut input) = input {
+            let _ = input.write_all(reply).await;
+        }
+    };
+    let ran =
+        tokio::time::timeout(HOOK_TIMEOUT, async { tokio::join!(feed, hook.wait_with_output()).1 })
+            .await;
+    let output = ran
+        .map_err(|_| format!("did not end within {} s", HOOK_TIMEOUT.as_secs()))?
+        .map_err(|error| error.to_string())?;
+    match output.status.code() {
+        Some(0) => Ok(Some(String::from_utf8_lossy(&output.stdout).into_owned())),
+        Some(1) => Ok(None),
+        _ => Err(format!(
+            "failed ({}): {}",
+            output.status,
+            excerpt(&String::from_utf8_lossy(&output.stderr))
+        )),
+    }
+}

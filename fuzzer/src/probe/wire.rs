@@ -1,0 +1,268 @@
+//! One HTTP exchange on a connection of its own, with each phase timed and bounded.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{HeaderMap, Request, StatusCode};
+use http_body_util::{BodyExt, Full};
+use hyper::body::Incoming;
+use hyper::client::conn::http1::{self, SendRequest};
+use hyper_util::rt::TokioIo;
+use reachgate_gateway::probes::Timings;
+use reachgate_gateway::text;
+use regex::Regex;
+use rustls::pki_types::ServerName;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpStream, lookup_host};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, timeout_at};
+
+use super::stream::Stream;
+use super::{Failure, counted};
+
+const LARGEST_REPLY: usize = 16 << 20;
+
+#[derive(Clone, Copy)]
+pub(super) struct Timeouts {
+    pub(super) dns: Duration,
+    pub(super) tcp: Duration,
+    pub(super) tls: Duration,
+    pub(super) first_byte: Duration,
+    /// The probe's own.
+    pub(super) whole: Duration,
+}
+
+impl Default for Timeouts {
+    fn default() -> Self {
+        let [dns, tcp, tls, first_byte, whole] = [3, 5, 5, 10, 30].map(Duration::from_secs);
+        Self { dns, tcp, tls, first_byte, whole }
+    }
+}
+
+pub(super) struct Wire<'a> {
+    pub(super) timeouts: Timeouts,
+    pub(super) deadline: Instant,
+    pub(super) tls: &'a Arc<rustls::ClientConfig>,
+    pub(super) final_event: Option<&'a Regex>,
+}
+
+/// As much as has come.
+#[derive(Default)]
+pub(super) struct Exchange {
+    pub(super) timings: Timings,
+    pub(super) status: Option<StatusCode>,
+    pub(super) headers: HeaderMap,
+    pub(super) body: Vec<u8>,
+    pub(super) stream: Option<Stream>,
+}
+
+impl Exchange {
+    pub(super) fn header(&self, name: &str) -> Option<&str> {
+        self.headers.get(name)?.to_str().ok()
+    }
+
+    pub(super) fn text(&self) -> String {
+        String::from_utf8_lossy(&self.body).trim_start_matches('\u{feff}').to_owned()
+    }
+}
+
+impl Wire<'_> {
+    /// `work` is the phase of a request that gets no first byte until its work is done.
+    pub(super) async fn exchange(
+        &self,
+        request: Request<Bytes>,
+        work: Option<&'static str>,
+        got: &mut Exchange,
+    ) -> Result<(), Failure> {
+        // Dropping this closes the connection.
+        let mut tasks = JoinSet::new();
+        let (mut head, body) = request.into_parts();
+        let mut sender = self.connect(&head.uri, &mut got.timings, &mut tasks).await?;
+        let host = head.uri.authority().and_then(|authority| authority.as_str().parse().ok());
+        host.into_iter().for_each(|host| _ = head.headers.entry("host").or_insert(host));
+        head.uri = head.uri.path_and_query().cloned().map(Into::into).unwrap_or_default();
+
+        let (sent, sending) =
+            (Instant::now(), sender.send_request(Request::from_parts(head, Full::new(body))));
+        let (phase, limit) = work
+            .map_or(("first_byte", self.timeouts.first_byte), |phase| (phase, self.timeouts.whole));
+        let response = self
+            .phase(phase, limit, "no byte of a reply came", sending, &mut got.timings.first_byte)
+            .await?;
+        let (head, body) = response
+            .map_err(|error| {
+                Failure::new(
+                    phase,
+                    format!("the connection ended before any reply: {}", cause(&error)),
+                )
+            })?
+            .into_parts();
+        (got.status, got.headers) = (Some(head.status), head.headers);
+        got.stream = got
+            .header("content-type")
+            .filter(|_| head.status.is_success())
+            .and_then(Stream::for_type);
+        let read = self.read(body, work.unwrap_or("reply"), got).await;
+        got.timings.reply = Some(milliseconds(sent.elapsed()));
+        read
+    }
+
+    async fn connect(
+        &self,
+        uri: &http::Uri,
+        timings: &mut Timings,
+        tasks: &mut JoinSet<()>,
+    ) -> Result<SendRequest<Full<Bytes>>, Failure> {
+        let (host, is_secure) =
+            (uri.host().unwrap_or("").trim_matches(['[', ']']), uri.scheme_str() == Some("https"));
+        let port = uri.port_u16().unwrap_or(if is_secure { 443 } else { 80 });
+        let found = self
+            .phase(
+                "dns",
+                self.timeouts.dns,
+                &format!("`{host}` was not resolved"),
+                lookup_host((host, port)),
+                &mut timings.dns,
+            )
+            .await?;
+        let addresses: Vec<_> = found
+            .map_err(|error| Failure::new("dns", format!("`{host}` cannot be resolved: {error}")))?
+            .collect();
+        let connecting = TcpStream::connect(addresses.as_slice());
+        let stream = self
+            .phase(
+                "tcp",
+                self.timeouts.tcp,
+                &format!("no connection to {host}:{port} was made"),
+                connecting,
+                &mut timings.tcp,
+            )
+            .await?;
+        let stream = stream.map_err(|error| {
+            Failure::new("tcp", format!("cannot connect to {host}:{port}: {error}"))
+        })?;
+        let _ = stream.set_nodelay(true);
+        if !is_secure {
+            return speak_http(stream, tasks).await;
+        }
+        let name = ServerName::try_from(host.to_owned())
+            .map_err(|_| Failure::new("tls", format!("no certificate can be for `{host}`")))?;
+        let greeting = tokio_rustls::TlsConnector::from(Arc::clone(self.tls)).connect(name, stream);
+        let stream = self
+            .phase(
+                "tls",
+                self.timeouts.tls,
+                &format!("the TLS handshake with {host}:{port} did not finish"),
+                greeting,
+                &mut timings.tls,
+            )
+            .await?;
+        speak_http(
+            stream.map_err(|error| {
+                Failure::new("tls", format!("the TLS handshake with {host}:{port} failed: {error}"))
+            })?,
+            tasks,
+        )
+        .await
+    }
+
+    async fn phase<T>(
+        &self,
+        phase: &'static str,
+        limit: Duration,
+        late: &str,
+        work: impl Future<Output = T>,
+        took: &mut Option<f64>,
+    ) -> Result<T, Failure> {
+        let started = Instant::now();
+        let done = timeout_at(self.deadline.min(started + limit), work).await;
+        *took = Some(milliseconds(started.elapsed()));
+        let limit = if self.deadline < started + limit { self.timeouts.whole } else { limit };
+        done.map_err(|_| Failure::new(phase, format!("{late} within {}", text::duration(limit))))
+    }
+
+    async fn read(
+        &self,
+        mut body: Incoming,
+        phase: &'static str,
+        got: &mut Exchange,
+    ) -> Result<(), Failure> {
+        let mut heard = Instant::now();
+        loop {
+            let so_far = |got: &Exchange| {
+                got.stream.as_ref().map_or_else(|| counted(got.body.len(), "byte"), Stream::so_far)
+            };
+            let what = if got.stream.is_some() { "stream" } else { "reply" };
+            let data = match timeout_at(self.deadline, body.frame()).await {
+                Ok(Some(Ok(frame))) => frame.into_data().unwrap_or_default(),
+                Ok(None) => {
+                    return Ok(got
+                        .stream
+                        .iter_mut()
+                        .for_each(|stream| stream.end(self.final_event)));
+                }
+                Ok(Some(Err(error))) => {
+                    return Err(Failure::new(
+                        phase,
+                        format!("the {what} was cut ({}) after {}", cause(&error), so_far(got)),
+                    ));
+                }
+                Err(_) => {
+                    let (limit, silence) =
+                        (text::duration(self.timeouts.whole), told(heard.elapsed()));
+                    let end = if got.stream.is_some() { "final event" } else { "end" };
+                    return Err(Failure::new(
+                        phase,
+                        format!(
+                            "the {what} hangs: no {end} within {limit}, and nothing for {silence} after {}",
+                            so_far(got)
+                        ),
+                    ));
+                }
+            };
+            if got.body.len() + data.len() > LARGEST_REPLY {
+                return Err(Failure::new(
+                    phase,
+                    format!("the {what} is longer than {} MiB", LARGEST_REPLY >> 20),
+                ));
+            }
+            got.body.extend_from_slice(&data);
+            heard = Instant::now();
+            // A server may keep a stream open after its final event.
+            if got.stream.as_mut().is_some_and(|stream| stream.add(&data, self.final_event)) {
+                return Ok(());
+            }
+        }
+    }
+}
+
+async fn speak_http(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    tasks: &mut JoinSet<()>,
+) -> Result<SendRequest<Full<Bytes>>, Failure> {
+    let (sender, connection) = http1::handshake(TokioIo::new(stream))
+        .await
+        .map_err(|error| Failure::new("tcp", cause(&error)))?;
+    tasks.spawn(async { drop(connection.await) });
+    Ok(sender)
+}
+
+fn cause(error: &(dyn std::error::Error + 'static)) -> String {
+    std::iter::successors(Some(error), |error| (*error).source())
+        .last()
+        .unwrap_or(error)
+        .to_string()
+}
+
+pub(super) fn milliseconds(duration: Duration) -> f64 {
+    (duration.as_secs_f64() * 1e4).round() / 10.0
+}
+
+pub(super) fn told(duration: Duration) -> String {
+    if duration.as_secs() > 0 {
+        format!("{:.1} s", duration.as_secs_f64())
+    } else {
+        format!("{} ms", duration.as_millis())
+    }
+}

@@ -1,0 +1,47 @@
+//! The calls of one task, from the end of the log.
+
+use std::io;
+use std::path::Path;
+
+use regex::bytes::Regex;
+use serde::{Deserialize, Serialize};
+
+use super::{Reader, Record};
+use crate::refusal::Code;
+
+/// How much of the end of the log is searched. `audit task` reads all of it.
+pub(crate) const SEARCHED_BYTES: u64 = 128 << 20;
+const MOST_CALLS: usize = 1000;
+const MOST_STRAYS: usize = 200;
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct TaskCalls {
+    /// With its handshakes and lists.
+    pub calls: Vec<Record>,
+    /// The calls without a chain token that its agents made while they were serving it.
+    pub strays: Vec<Record>,
+}
+
+pub fn calls_of_task(data_dir: &Path, task: &str) -> io::Result<TaskCalls> {
+    let own = regex::escape(&format!("\"task\":{}", serde_json::json!(task)));
+    let wanted = Regex::new(&format!("{own}|\"code\":\"BAD_CHAIN\"")).map_err(io::Error::other)?;
+    let (mut calls, mut strays) = (Vec::new(), Vec::new());
+    for record in Reader::open(data_dir)?.searching(wanted, SEARCHED_BYTES).flatten() {
+        let is_during = |call: &Record| {
+            let since = record.moment().since(call.moment()).as_millis();
+            call.agent == record.caller
+                && call.time <= record.time
+                && call.duration_ms.is_none_or(|duration| since <= u128::from(duration) + 1)
+        };
+        if record.task.as_deref() == Some(task) {
+            calls.extend(Some(record).filter(|_| calls.len() < MOST_CALLS));
+        } else if record.code == Some(Code::BadChain)
+            && record.parent.is_none()
+            && strays.len() < MOST_STRAYS
+            && calls.iter().any(is_during)
+        {
+            strays.push(record);
+        }
+    }
+    Ok(TaskCalls { calls, strays })
+}

@@ -1,0 +1,162 @@
+//! What a prober needs of the file. It is read piece by piece, so that no other secret has to be set.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use redis::IntoConnectionInfo;
+
+use super::{Config, Files, Url, Variables, address, environment, folder_of, storage, tls};
+use crate::audit::Scrubber;
+use crate::json::Object;
+use crate::probes::History;
+use crate::yaml::{Node, Problem, Source};
+
+/// A configuration file, which need not be there.
+pub struct Site {
+    path: PathBuf,
+    root: Option<Node>,
+    variables: Variables,
+}
+
+impl Site {
+    pub fn of(path: &Path) -> Result<Self, Problem> {
+        let root = path.exists().then(|| Node::parse(&Source::read(path)?)).transpose()?;
+        Ok(Self { path: path.to_owned(), root, variables: Variables::beside(path)? })
+    }
+
+    pub fn path(&self) -> Option<&Path> {
+        self.root.as_ref().map(|_| self.path.as_path())
+    }
+
+    /// Replaces the references in another file. Returns their values.
+    pub fn expand(&self, node: &mut Node) -> Result<Vec<String>, Problem> {
+        let values = std::cell::RefCell::new(Vec::new());
+        environment::expand(node, &|name| {
+            self.variables.get(name).inspect(|value| values.borrow_mut().push(value.clone()))
+        })?;
+        Ok(values.take())
+    }
+
+    fn value(&self, keys: &[&str]) -> Result<Option<Node>, Problem> {
+        let found = self
+            .root
+            .as_ref()
+            .and_then(|root| keys.iter().try_fold(root, |node, key| node.get(key)));
+        found.cloned().map(|mut node| self.expand(&mut node).map(|_| node)).transpose()
+    }
+
+    /// Where agents reach the gateway, and then where it listens.
+    pub fn gateway_urls(&self) -> Result<Vec<String>, Problem> {
+        let mut listen = self
+            .value(&["listen"])?
+            .map_or(Ok(([127, 0, 0, 1], 8400).into()), |node| address(&node))?;
+        if listen.ip().is_unspecified() {
+            listen.set_ip([127, 0, 0, 1].into());
+        }
+        let scheme = if self.root.as_ref().is_some_and(|root| root.get("tls").is_some()) {
+            "https"
+        } else {
+            "http"
+        };
+        let public = self.value(&["public_url"])?.map(|node| Url::read(&node)).transpose()?;
+        Ok(public
+            .map(|url| url.trimmed())
+            .into_iter()
+            .chain([format!("{scheme}://{listen}")])
+            .collect())
+    }
+
+    /// `None` if the agent has another kind of credential.
+    pub fn token_of(&self, agent: &str) -> Result<Option<String>, Problem> {
+        let tokens = self.value(&["agents", agent, "auth", "token"])?;
+        let first = tokens.as_ref().and_then(|tokens| tokens.items().first());
+        first
+            .map(|token| Ok(token.text().map_err(Problem::without_excerpt)?.trim().to_owned()))
+            .transpose()
+    }
+
+    pub fn data_dir(&self) -> Result<PathBuf, Problem> {
+        super::data_dir(self.value(&["data_dir"])?.as_ref(), folder_of(&self.path))
+    }
+
+    pub fn admin_url(&self) -> Option<String> {
+        Config::admin_url_of(self.path()?).ok()
+    }
+
+    /// A prober with a region pools its results in the Redis that it is given, or else in the file's.
+    pub fn history(
+        &self,
+        folder: Option<PathBuf>,
+        pools: bool,
+        redis: Option<&str>,
+    ) -> Result<History, Problem> {
+        let prefix = || {
+            Ok::<_, Problem>(
+                self.value(&["state", "prefix"])?
+                    .map_or(Ok(storage::USUAL_PREFIX.to_owned()), |node| node.word())?,
+            )
+        };
+        let client = match (redis, self.root.as_ref().and_then(|root| root.get("state"))) {
+            (Some(url), _) => {
+                let client = url.trim().into_connection_info().and_then(redis::Client::open);
+                Some(client.map_err(|_| {
+                    Problem::new("REACHGATE_REDIS is not the address of a Redis server")
+                        .help("write `redis://HOST:PORT`")
+                })?)
+            }
+            (None, Some(state)) if pools => {
+                let (mut state, files) = (
+                    state.clone(),
+                    Files { folder: folder_of(&self.path), used: Default::default() },
+                );
+                state.retain(|key, _| key != "key");
+                self.expand(&mut state)?;
+                Some(
+                    storage::client(state.fields(storage::KEYS)?, &files, &mut Vec::new())
+                        .map_err(Problem::without_excerpt)?,
+                )
+            }
+            (None, _) => None,
+        };
+        let folder =
+            folder.map_or_else(|| self.data_dir().map(|folder| folder.join("probes")), Ok)?;
+        Ok(History {
+            folder,
+            redis: client
+                .filter(|_| pools)
+                .map(|client| prefix().map(|prefix| (client, prefix)))
+                .transpose()?,
+        })
+    }
+}
+
+/// `{ca, cert, key}`, with paths relative to `folder`. Without it, the system's authorities.
+pub fn client_tls(
+    node: Option<&Node>,
+    folder: &Path,
+) -> Result<Arc<rustls::ClientConfig>, Problem> {
+    match node {
+        Some(node) => tls::client(node, &Files { folder, used: Default::default() }),
+        None => {
+            tls::default_client().map(Arc::new).map_err(|error| Problem::new(error.to_string()))
+        }
+    }
+}
+
+/// Keeps some secrets out of what is shown, as the audit log does.
+pub struct Redactor(Scrubber);
+
+impl Redactor {
+    pub fn new(secrets: &[String]) -> Result<Self, Problem> {
+        Scrubber::new(secrets).map(Self)
+    }
+
+    pub fn text(&self, text: &str, limit: usize) -> String {
+        self.0.text(text, limit)
+    }
+
+    /// Cut to size, and without the values under `names`.
+    pub fn object(&self, object: &Object, names: &[String]) -> Object {
+        self.0.arguments(object, names.iter())
+    }
+}

@@ -1,0 +1,245 @@
+//! What probes have found. Probers write it, and the admin API reads it.
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use aws_lc_rs::digest;
+use serde::{Deserialize, Serialize};
+
+use crate::id::Time;
+use crate::text::hex;
+
+const FORMAT: u32 = 1;
+/// For each probe and region.
+const KEPT: usize = 500;
+const MOST_SERIES: usize = 1000;
+const KEPT_IN_REDIS_FOR: Duration = Duration::from_secs(7 * 24 * 3600);
+const REDIS_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// docs/probes.md describes the fields.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Probed {
+    pub name: String,
+    pub status: Health,
+    pub phase: Option<String>,
+    pub message: String,
+    pub timings: Timings,
+    #[serde(rename = "type")]
+    pub kind: String,
+    pub owner: Option<String>,
+    pub region: Option<String>,
+    pub time: String,
+    pub task: Option<String>,
+    pub warnings: Vec<String>,
+    /// Hops, or blocks of a context, a line each.
+    pub details: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub delegation: Option<Delegated>,
+    /// The file of a failure's snapshot.
+    pub snapshot: Option<PathBuf>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Health {
+    Passed,
+    #[default]
+    Failed,
+    Skipped,
+}
+
+/// In milliseconds. A phase that did not happen has none.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Timings {
+    pub dns: Option<f64>,
+    pub tcp: Option<f64>,
+    pub tls: Option<f64>,
+    pub first_byte: Option<f64>,
+    pub reply: Option<f64>,
+    pub tool: Option<f64>,
+    pub total: Option<f64>,
+}
+
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Delegated {
+    pub runs: usize,
+    pub claimed: usize,
+    pub verified: usize,
+    pub unknown: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Line {
+    version: u32,
+    #[serde(flatten)]
+    result: Probed,
+}
+
+/// The results of each probe and region, oldest first.
+pub type Series = BTreeMap<(String, Option<String>), Vec<Probed>>;
+
+/// A folder, and for pooling a Redis too.
+pub struct History {
+    pub(crate) folder: PathBuf,
+    /// With the prefix of its keys.
+    pub(crate) redis: Option<(redis::Client, String)>,
+}
+
+pub fn now() -> String {
+    Time::now().rfc3339()
+}
+
+impl History {
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    pub fn is_pooled(&self) -> bool {
+        self.redis.is_some()
+    }
+
+    /// Names a probe's files, whatever its name holds.
+    pub fn id_of(result: &Probed) -> String {
+        let key = serde_json::json!([result.name, result.region]).to_string();
+        hex(digest::digest(&digest::SHA256, key.as_bytes()).as_ref()).chars().take(16).collect()
+    }
+
+    pub fn keep(&self, result: &Probed) -> io::Result<()> {
+        let (path, line) =
+            (self.folder.join(Self::id_of(result)).with_extension("jsonl"), line_of(result)?);
+        let earlier = match std::fs::read(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
+            earlier => earlier?,
+        };
+        let earlier = String::from_utf8_lossy(&earlier);
+        let lines: Vec<&str> = earlier.lines().chain([line.as_str()]).collect();
+        let text =
+            lines.get(lines.len().saturating_sub(KEPT)..).unwrap_or(&lines).join("\n") + "\n";
+        save_privately(&path, &text)
+    }
+
+    /// Returns how many milliseconds this machine's clock is ahead of the server's, at the least.
+    pub async fn pool(&self, results: &[Probed]) -> Result<i64, String> {
+        self.with_redis(async |connection, prefix| {
+            let (mut writes, seconds) = (redis::pipe(), KEPT_IN_REDIS_FOR.as_secs());
+            for result in results {
+                let (index, list) = (
+                    format!("{prefix}:probes"),
+                    format!("{prefix}:probes:{}", Self::id_of(result)),
+                );
+                writes
+                    .cmd("RPUSH")
+                    .arg(&list)
+                    .arg(line_of(result)?)
+                    .cmd("LTRIM")
+                    .arg(&list)
+                    .arg(-(KEPT as i64))
+                    .arg(-1);
+                writes
+                    .cmd("SADD")
+                    .arg(&index)
+                    .arg(&list)
+                    .cmd("EXPIRE")
+                    .arg(&list)
+                    .arg(seconds)
+                    .cmd("EXPIRE")
+                    .arg(&index)
+                    .arg(seconds);
+            }
+            writes.exec_async(connection).await?;
+            let before = Time::now().0 as i64;
+            let (seconds, microseconds): (i64, i64) =
+                redis::cmd("TIME").query_async(connection).await?;
+            // The server read its clock at some time between the two readings here.
+            let server = seconds.saturating_mul(1000).saturating_add(microseconds / 1000);
+            Ok(server.clamp(before, before.max(Time::now().0 as i64)).saturating_sub(server))
+        })
+        .await
+    }
+
+    /// The last `count` of each. Those of the pool take the place of the folder's.
+    pub async fn recent(&self, count: usize) -> (Series, Option<String>) {
+        let mut series = Series::new();
+        let mut add = |lines: Vec<String>| {
+            let last = lines.iter().skip(lines.len().saturating_sub(count));
+            let read = last
+                .filter_map(|line| serde_json::from_str::<Line>(line).ok())
+                .filter(|line| line.version == FORMAT);
+            let results: Vec<Probed> = read.map(|line| line.result).collect();
+            series.extend(
+                results
+                    .last()
+                    .map(|last| ((last.name.clone(), last.region.clone()), results.clone())),
+            );
+        };
+        let files = std::fs::read_dir(&self.folder)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|entry| entry.path());
+        for file in files
+            .filter(|file| file.extension().is_some_and(|ending| ending == "jsonl"))
+            .take(MOST_SERIES)
+        {
+            add(std::fs::read_to_string(file)
+                .unwrap_or_default()
+                .lines()
+                .map(str::to_owned)
+                .collect());
+        }
+        let pooled = self.with_redis(async |connection, prefix| {
+            let lists: Vec<String> = redis::cmd("SMEMBERS")
+                .arg(format!("{prefix}:probes"))
+                .query_async(connection)
+                .await?;
+            let mut reads = redis::pipe();
+            lists
+                .iter()
+                .take(MOST_SERIES)
+                .for_each(|list| _ = reads.cmd("LRANGE").arg(list).arg(-(count as i64)).arg(-1));
+            if lists.is_empty() {
+                Ok(Vec::new())
+            } else {
+                reads.query_async::<Vec<Vec<String>>>(connection).await
+            }
+        });
+        let trouble = pooled.await.map(|lists| lists.into_iter().for_each(&mut add)).err();
+        (series, trouble)
+    }
+
+    async fn with_redis<T: Default>(
+        &self,
+        work: impl AsyncFnOnce(&mut redis::aio::MultiplexedConnection, &str) -> redis::RedisResult<T>,
+    ) -> Result<T, String> {
+        let Some((client, prefix)) = &self.redis else { return Ok(T::default()) };
+        let patient = redis::AsyncConnectionConfig::new()
+            .set_connection_timeout(Some(REDIS_TIMEOUT))
+            .set_response_timeout(Some(REDIS_TIMEOUT));
+        let done = match client.get_multiplexed_async_connection_with_config(&patient).await {
+            Ok(mut connection) => work(&mut connection, prefix).await,
+            Err(error) => Err(error),
+        };
+        done.map_err(|error| format!("the pool in Redis cannot be used: {error}"))
+    }
+}
+
+fn line_of(result: &Probed) -> io::Result<String> {
+    Ok(serde_json::to_string(&Line { version: FORMAT, result: result.clone() })?)
+}
+
+/// Renamed into place, so that a reader never sees half of it.
+pub fn save_privately(path: &Path, text: &str) -> io::Result<()> {
+    let draft = path.with_extension(format!("new{}", std::process::id()));
+    path.parent().into_iter().try_for_each(std::fs::create_dir_all)?;
+    crate::keys::private_file()
+        .create(true)
+        .write(true)
+        .truncate(true)
+        .open(&draft)?
+        .write_all(text.as_bytes())?;
+    std::fs::rename(draft, path)
+}

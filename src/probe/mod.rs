@@ -1,0 +1,205 @@
+//! `reachgate probe`
+
+mod trends;
+
+use std::hash::{BuildHasher, RandomState};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use clap::Args;
+use console::style;
+use reachgate_fuzzer::probe::{Alerts, Options, Suite};
+use reachgate_gateway::lab::Site;
+use reachgate_gateway::probes::{Health, History, Probed};
+use reachgate_gateway::text::{printable, printable_json};
+use serde_json::json;
+use tokio::time::Instant;
+
+use crate::fuzz::duration;
+use crate::terminal::say;
+use crate::{Error, Status, signals};
+
+/// Past this, the results of two regions cannot be put in order.
+const MOST_SKEW_MS: i64 = 500;
+
+#[derive(Args)]
+pub(crate) struct Arguments {
+    /// Files of probes
+    #[arg(required = true, value_name = "FILE")]
+    files: Vec<PathBuf>,
+    /// Print the results as JSON, a line for each round
+    #[arg(long)]
+    json: bool,
+    /// Also write JUnit XML
+    #[arg(long, value_name = "FILE")]
+    junit: Option<PathBuf>,
+    /// Run the probes that write, and let chains write
+    #[arg(long)]
+    live_writes: bool,
+    /// For the values that `input` makes up
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    seed: u64,
+    /// Where history and snapshots go [default: probes/ in the configuration's data_dir]
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// The gateway's address [default: the configuration's]
+    #[arg(long, value_name = "URL")]
+    gateway: Option<String>,
+    /// Its admin address, from which records come if REACHGATE_TOKEN is set [default: the configuration's]
+    #[arg(long, value_name = "URL")]
+    admin: Option<String>,
+    /// Go on until stopped, show trends, and post to the files' `notify`
+    #[arg(long, help_heading = "Watching")]
+    watch: bool,
+    /// From one round to the next
+    #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = duration, requires = "watch", help_heading = "Watching")]
+    interval: Duration,
+    /// The most by which a round comes early or late [default: 5s, or a twelfth of a shorter interval]
+    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration, requires = "watch", help_heading = "Watching")]
+    jitter: Option<Duration>,
+    /// Where this prober stands. Its results are pooled in REACHGATE_REDIS, or else in the configuration's Redis
+    #[arg(long, value_name = "NAME", help_heading = "Watching")]
+    region: Option<String>,
+}
+
+pub(crate) async fn run(path: &Path, arguments: Arguments) -> Result<Status, Error> {
+    let variable = |name: &str| std::env::var(name).ok().filter(|value| !value.trim().is_empty());
+    let mut options = Options::default();
+    (options.seed, options.dangerous_live_writes, options.operator_token) =
+        (arguments.seed, arguments.live_writes, variable("REACHGATE_TOKEN"));
+    (options.region, options.gateway, options.admin) =
+        (arguments.region.clone(), arguments.gateway.clone(), arguments.admin.clone());
+    let suite = Suite::load(&arguments.files, Site::of(path)?, options)?;
+    let history = suite.site().history(
+        arguments.out.clone(),
+        arguments.region.is_some(),
+        variable("REACHGATE_REDIS").as_deref(),
+    )?;
+    if !arguments.watch {
+        return Ok(status_of(&round(&suite, &history, &arguments).await?));
+    }
+    let (mut alerts, mut status, stop) =
+        (Alerts::default(), Status::CouldNotTell, signals::stop()?);
+    let watch = async {
+        let jitter = arguments
+            .jitter
+            .unwrap_or(Duration::from_secs(5).min(arguments.interval / 12))
+            .min(arguments.interval);
+        loop {
+            let (started, results) = (Instant::now(), round(&suite, &history, &arguments).await?);
+            status = status_of(&results);
+            alerts.post(&suite, &results).await.iter().for_each(|trouble| warn(trouble));
+            if !arguments.json {
+                trends::print(&history, &results).await;
+            }
+            let chance = (RandomState::new().hash_one(()) % 2001) as f64 / 1000.0;
+            tokio::time::sleep_until(
+                started + arguments.interval - jitter + jitter.mul_f64(chance),
+            )
+            .await;
+        }
+    };
+    let ended: Result<(), Error> = tokio::select! {
+        () = stop => Ok(()),
+        failed = watch => failed,
+    };
+    ended.map(|()| status)
+}
+
+async fn round(
+    suite: &Suite,
+    history: &History,
+    arguments: &Arguments,
+) -> Result<Vec<Probed>, Error> {
+    let (session, results) = suite
+        .run(history, &|result| {
+            if !arguments.json {
+                print(result)
+            }
+        })
+        .await;
+    let warning = match history.is_pooled().then(|| history.pool(&results)) {
+        None => None,
+        Some(pooling) => match pooling.await {
+            Ok(ahead) if ahead.abs() <= MOST_SKEW_MS => None,
+            Ok(ahead) => Some(format!(
+                "this machine's clock is {} ms {} the Redis server's",
+                ahead.abs(),
+                if ahead > 0 { "ahead of" } else { "behind" }
+            )),
+            Err(cause) => Some(cause),
+        },
+    };
+    if arguments.json {
+        let whole = json!({"version": 1, "session": session, "seed": arguments.seed, "probes": results, "warnings": warning.as_slice()});
+        say!("{}", printable_json(&whole.to_string()));
+    } else {
+        warning.iter().for_each(|warning| warn(warning));
+        let [passed, failed, skipped] = [Health::Passed, Health::Failed, Health::Skipped]
+            .map(|health| results.iter().filter(|result| result.status == health).count());
+        say!(
+            "\n{passed} passed, {failed} failed, {skipped} skipped. {}",
+            style(format!("Session {session}.")).dim()
+        );
+    }
+    arguments.junit.iter().try_for_each(|file| Suite::write_junit(&results, file))?;
+    Ok(results)
+}
+
+fn status_of(results: &[Probed]) -> Status {
+    let any = |health| results.iter().any(|result| result.status == health);
+    if any(Health::Failed) {
+        Status::Failed
+    } else if any(Health::Passed) {
+        Status::Clean
+    } else {
+        Status::CouldNotTell
+    }
+}
+
+fn warn(text: &str) {
+    eprintln!("{} {}", style("warning:").for_stderr().yellow().bold(), printable(text));
+}
+
+fn print(result: &Probed) {
+    let (name, message, timings) =
+        (style(printable(&result.name)).bold(), printable(&result.message), result.timings);
+    let phases = [
+        ("dns", timings.dns),
+        ("tcp", timings.tcp),
+        ("tls", timings.tls),
+        ("first byte", timings.first_byte),
+        ("reply", timings.reply),
+        ("tool", timings.tool),
+        ("total", timings.total),
+    ];
+    let phases: Vec<String> = phases
+        .iter()
+        .filter_map(|(phase, took)| Some(format!("{phase} {:.0}", (*took)?)))
+        .collect();
+    let took = style(format!("{} ms", phases.join(", "))).dim();
+    match result.status {
+        Health::Passed => say!("{} {name}  {message}  {took}", style("PASS").green().bold()),
+        Health::Skipped => say!("{} {name}  {message}", style("SKIP").yellow().bold()),
+        Health::Failed => {
+            let owner = result
+                .owner
+                .as_ref()
+                .map(|owner| format!(", owner {}", printable(owner)))
+                .unwrap_or_default();
+            say!(
+                "{} {name}  (phase {}{owner})  {took}\n     {message}",
+                style("FAIL").red().bold(),
+                result.phase.as_deref().unwrap_or("")
+            );
+        }
+    }
+    result.details.iter().for_each(|line| say!("     {}", printable(line)));
+    result
+        .warnings
+        .iter()
+        .for_each(|warning| say!("     {} {}", style("warning:").yellow(), printable(warning)));
+    result.snapshot.iter().for_each(|file| {
+        say!("     {} {}", style("snapshot:").dim(), printable(&file.to_string_lossy()))
+    });
+}
