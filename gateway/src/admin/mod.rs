@@ -3,6 +3,7 @@
 mod approvals;
 mod blocks;
 mod client;
+mod console;
 mod notify;
 mod order;
 mod tasks;
@@ -10,12 +11,10 @@ mod unknown_writes;
 
 use std::sync::Arc;
 
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
 use http::header::{
     AUTHORIZATION, CACHE_CONTROL, CONTENT_TYPE, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS,
 };
-use http::{HeaderValue, Method, Request, Response, StatusCode, request};
+use http::{HeaderValue, Request, Response, StatusCode, request};
 use http_body_util::BodyExt;
 use percent_encoding::percent_decode_str;
 use serde::de::DeserializeOwned;
@@ -56,6 +55,9 @@ impl From<Outage> for Failure {
 
 pub(crate) async fn handle(gateway: Arc<Gateway>, request: Request<Body>) -> Response<Body> {
     let (config, (head, body)) = (gateway.config(), request.into_parts());
+    if let Some(file) = console::file(&head) {
+        return file;
+    }
     let answer = match operator(&config, &head) {
         // In a task of its own, so that an order is carried out and recorded whole, or not at all.
         Some(operator) => tokio::spawn(Visit { gateway, config, operator }.route(head, body))
@@ -71,7 +73,7 @@ pub(crate) async fn handle(gateway: Arc<Gateway>, request: Request<Body>) -> Res
     };
     let mut response = Response::new(whole(format!("{body:#}\n").into()));
     *response.status_mut() = status;
-    let challenge = (WWW_AUTHENTICATE, "Basic realm=\"reachgate\", Bearer realm=\"reachgate\"");
+    let challenge = (WWW_AUTHENTICATE, "Bearer realm=\"reachgate\"");
     let headers = [
         (CONTENT_TYPE, "application/json"),
         (X_CONTENT_TYPE_OPTIONS, "nosniff"),
@@ -85,16 +87,10 @@ pub(crate) async fn handle(gateway: Arc<Gateway>, request: Request<Body>) -> Res
     response
 }
 
-/// A browser that follows a link can sign in with the token as its password. It would then sign
-/// any page's requests too, so that is good for reading only.
+/// Never from a cookie or a password prompt: a browser would add those to any site's requests.
 fn operator(config: &Config, head: &request::Parts) -> Option<Name> {
     let credential = crate::header::single(&head.headers, AUTHORIZATION.as_str()).ok()??;
-    let password = || {
-        let encoded = credential.strip_prefix("Basic ").filter(|_| head.method == Method::GET)?;
-        Some(String::from_utf8(STANDARD.decode(encoded).ok()?).ok()?.split_once(':')?.1.to_owned())
-    };
-    let token = without_scheme(credential).map(str::to_owned).or_else(password)?;
-    config.admin.as_ref()?.operator_with(&token).cloned()
+    config.admin.as_ref()?.operator_with(without_scheme(credential)?).cloned()
 }
 
 impl Visit {
@@ -122,7 +118,8 @@ impl Visit {
                 self.show_whole_task(task).await
             }
             ("GET", ["api", "tasks", task]) => self.show_task(task).await,
-            _ => Err(Failure(StatusCode::NOT_FOUND, "the admin API has no such route".to_owned())),
+            ("GET", ["api", view]) => self.view(view, head.uri.query().unwrap_or("")).await,
+            _ => Err(no_such_route()),
         }
     }
 
@@ -137,6 +134,10 @@ impl Visit {
             .map_err(bad)?;
         serde_json::from_value(object.into()).map_err(|error| bad(error.to_string()))
     }
+}
+
+fn no_such_route() -> Failure {
+    Failure(StatusCode::NOT_FOUND, "the admin API has no such route".to_owned())
 }
 
 async fn collect(mut body: Body) -> Option<Vec<u8>> {
