@@ -44,7 +44,7 @@ enum Command {
     /// Write a first configuration, from what your agents say of themselves
     Init(policy::init::Arguments),
     /// Run the gateway
-    Serve,
+    Serve(serve::Arguments),
     /// Write the least policy that admits what the audit log has seen
     Learn(policy::learn::Arguments),
     /// Validate the file, work out what each origin can reach, and run its tests
@@ -72,6 +72,8 @@ enum Command {
     Unblock(admin::blocks::Unblock),
     /// See the writes of unknown outcome, and clear them
     Reconcile(admin::reconcile::Arguments),
+    /// See how a candidate policy and the canaries are doing, and steer a canary
+    Rollout(admin::rollout::Arguments),
     /// Find and close a hole in a small shop, with no key, network or file
     #[cfg(feature = "fuzzer")]
     Demo(demo::Arguments),
@@ -98,12 +100,13 @@ async fn main() -> ExitCode {
         Command::Check(arguments) => policy::check::run(&config, &arguments),
         Command::Explain(arguments) => policy::explain::run(&config, &arguments),
         Command::Diff(arguments) => policy::diff::run(&arguments),
-        Command::Serve => serve::run(&config).await,
+        Command::Serve(arguments) => serve::run(&config, arguments).await,
         Command::Audit(arguments) => audit::run(&config, arguments),
         Command::Approvals(arguments) => admin::approvals::run(&config, arguments).await,
         Command::Block(arguments) => admin::blocks::block(&config, arguments).await,
         Command::Unblock(arguments) => admin::blocks::unblock(&config, arguments).await,
         Command::Reconcile(arguments) => admin::reconcile::run(&config, arguments).await,
+        Command::Rollout(arguments) => admin::rollout::run(&config, arguments).await,
         #[cfg(feature = "fuzzer")]
         Command::Fuzz(arguments) => fuzz::run(&config, arguments).await,
         #[cfg(feature = "fuzzer")]

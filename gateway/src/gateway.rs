@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
 use http::{Request, Response};
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use tokio::sync::Semaphore;
 
 use crate::admin::Notices;
@@ -16,11 +16,13 @@ use crate::approval::Trail;
 use crate::audit::{Log, Outcome, Record, Settlement};
 use crate::config::{Config, Storage};
 use crate::forward::{Body, Services, Upstream, whole};
-use crate::id::CallIds;
+use crate::id::{CallIds, Time};
 use crate::keys::{Keys, private_file};
 use crate::protocol::Fault;
 use crate::refusal::Code;
+use crate::rollout::{Candidate, Samples};
 use crate::store::Store;
+use crate::telemetry::{Metrics, Spans};
 
 /// How many writes are listened for at once after their callers have been let go.
 const MOST_VIGILS: usize = 1024;
@@ -66,6 +68,12 @@ pub struct Gateway {
     pub(crate) upstream: Arc<dyn Upstream>,
     pub(crate) services: Services,
     pub(crate) notices: Notices,
+    pub(crate) metrics: Metrics,
+    pub(crate) spans: Spans,
+    pub(crate) samples: Samples,
+    pub(crate) candidate: RwLock<Option<Candidate>>,
+    /// When a record last failed to be written.
+    pub(crate) unrecorded: Mutex<Option<Time>>,
     pub(crate) vigils: Arc<Semaphore>,
     /// The bytes of all the request bodies in memory.
     pub(crate) bodies: Arc<AtomicUsize>,
@@ -99,6 +107,11 @@ impl Gateway {
                 ids: CallIds::new()?,
                 services: Services::default(),
                 notices: Notices::default(),
+                metrics: Metrics::new().map_err(io::Error::other)?,
+                spans: Spans::default(),
+                samples: Samples::default(),
+                candidate: RwLock::default(),
+                unrecorded: Mutex::default(),
                 vigils: Arc::new(Semaphore::new(MOST_VIGILS)),
                 config: RwLock::new(config),
                 bodies: Arc::default(),
@@ -143,7 +156,23 @@ impl Gateway {
         }
         self.log.reload(&config.version, config.retention)?;
         self.store.remember_policy(&config);
-        *current = config;
+        let is_new = std::mem::replace(&mut *current, config).version != current.version;
+        drop(current);
+        let candidate =
+            self.candidate.read().as_ref().map(|candidate| Arc::clone(&candidate.config));
+        if let Some(Err(error)) =
+            candidate.filter(|_| is_new).map(|candidate| self.compare_with(candidate))
+        {
+            tracing::error!("the candidate is still compared with the old policy: {error}");
+        }
+        Ok(())
+    }
+
+    /// Puts every later call to `candidate` too, without effect, and counts afresh where it differs.
+    #[doc(hidden)]
+    pub fn compare_with(&self, candidate: Arc<Config>) -> io::Result<()> {
+        let started = Candidate::start(self.config(), candidate, self.metrics.candidate.clone())?;
+        *self.candidate.write() = Some(started);
         Ok(())
     }
 
@@ -173,9 +202,17 @@ impl Gateway {
         let line = self.log.record(&record);
         if let Err(error) = &line {
             tracing::error!("cannot record call {}: {error}", record.call);
+            self.note_unrecorded();
         }
+        self.metrics.decided(config, &record);
+        self.candidate.read().iter().for_each(|candidate| candidate.decided(&record));
         self.announce(|| Event::Decided(Box::new(record)));
         line
+    }
+
+    pub(crate) fn note_unrecorded(&self) {
+        self.metrics.audit_failures.inc();
+        *self.unrecorded.lock() = Some(Time::now());
     }
 
     pub(crate) fn keeps_trails(&self, config: &Config) -> bool {
@@ -194,8 +231,10 @@ impl Gateway {
     pub(crate) fn settle(&self, settlement: Settlement, fault: Option<Fault>) {
         if let Err(error) = self.log.settle(&settlement) {
             tracing::error!("cannot record the outcome of call {}: {error}", settlement.call);
+            self.note_unrecorded();
         }
         let Settlement { call, outcome, code, result, .. } = settlement;
+        self.candidate.read().iter().for_each(|candidate| candidate.ended(&call, outcome));
         if code.is_some_and(|code| code != Code::NotAllowed) {
             tracing::warn!("call {call}: {result}");
         }

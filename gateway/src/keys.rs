@@ -31,6 +31,12 @@ impl From<u64> for Digest {
     }
 }
 
+impl From<Digest> for u128 {
+    fn from(Digest(bytes): Digest) -> Self {
+        Self::from_be_bytes(bytes)
+    }
+}
+
 impl From<Digest> for String {
     fn from(Digest(bytes): Digest) -> Self {
         format!("{:032x}", u128::from_be_bytes(bytes))

@@ -29,10 +29,12 @@ mod policy;
 pub mod probes;
 mod protocol;
 mod refusal;
+mod rollout;
 mod rules;
 mod server;
 mod state;
 mod store;
+mod telemetry;
 #[doc(hidden)]
 pub mod text;
 #[doc(hidden)]

@@ -3,6 +3,7 @@
 pub(crate) mod approvals;
 pub(crate) mod blocks;
 pub(crate) mod reconcile;
+pub(crate) mod rollout;
 
 use std::path::Path;
 

@@ -1,5 +1,6 @@
 //! `reachgate demo`
 
+mod serving;
 mod with_model;
 
 use std::path::{Path, PathBuf};
@@ -42,6 +43,9 @@ pub(crate) struct Arguments {
     /// Make each agent call its tool, for a model too small to decide that. It then cannot refuse
     #[arg(long, requires = "model")]
     force_tools: bool,
+    /// Leave the shop running with traffic and a held call, to be seen in the console
+    #[arg(long, conflicts_with_all = ["seed", "trials", "model"])]
+    serve: bool,
 }
 
 struct Demo {
@@ -85,6 +89,9 @@ pub(crate) async fn run(arguments: Arguments) -> Result<Status, Error> {
     say!("The guide and inventory agents are {thinking}.");
     say!("Ops may change stock. A customer must never cause that.");
 
+    if arguments.serve {
+        return demo.keep_serving().await;
+    }
     if arguments.model.is_some() {
         let status = demo.measure().await;
         demo.print_folder();

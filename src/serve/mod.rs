@@ -3,27 +3,51 @@
 mod reload;
 
 use std::io::{IsTerminal, stderr};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use clap::{Args, ValueEnum};
 use reachgate_gateway::{Config, Gateway, Network, bind, serve, serve_admin};
 
-use self::reload::Watched;
+use self::reload::{Role, Watched};
 use crate::{Error, Status, signals};
 
 /// Just under the 30 s after which Kubernetes kills a process.
 const DRAIN: Duration = Duration::from_secs(25);
 
-pub(crate) async fn run(path: &Path) -> Result<Status, Error> {
-    let (watched, config) = Watched::load(path)?;
+#[derive(Args)]
+pub(crate) struct Arguments {
+    /// Put every call to this policy too, without effect, and report where it differs
+    #[arg(long, value_name = "FILE")]
+    candidate: Option<PathBuf>,
+    /// The form of the lines on standard error
+    #[arg(long, value_enum, value_name = "FORMAT", default_value = "text")]
+    log_format: LogFormat,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum LogFormat {
+    Text,
+    Json,
+}
+
+pub(crate) async fn run(path: &Path, arguments: Arguments) -> Result<Status, Error> {
+    let (watched, config) = Watched::load(path, Role::InForce)?;
+    let candidate =
+        arguments.candidate.map(|path| Watched::load(&path, Role::Candidate)).transpose()?;
     let config = Arc::new(config);
-    tracing_subscriber::fmt()
-        .with_writer(stderr)
-        .with_ansi(stderr().is_terminal())
-        .with_target(false)
-        .init();
+    let logs = tracing_subscriber::fmt().with_writer(stderr).with_target(false);
+    match arguments.log_format {
+        LogFormat::Text => logs.with_ansi(stderr().is_terminal()).init(),
+        LogFormat::Json => logs.json().flatten_event(true).init(),
+    }
     let gateway = Arc::new(Gateway::open(Arc::clone(&config), Arc::new(Network::default()))?);
+    if let Some((watched, candidate)) = candidate {
+        gateway.compare_with(Arc::new(candidate))?;
+        tokio::spawn(watched.keep_current(Arc::clone(&gateway), signals::Hangups::new()?));
+        tracing::info!("each call is put to the candidate too: see `reachgate rollout status`");
+    }
     let listener = bind(config.listen)?;
     if let Some(listener) = config.admin_listen().map(bind).transpose()? {
         tracing::info!("the admin API is on {}", listener.local_addr()?);

@@ -16,8 +16,16 @@ const RETRY_AFTER_LOOKS: u32 = 10;
 
 type Contents = Vec<Option<Vec<u8>>>;
 
-/// The configuration, and the files that it was loaded from.
+#[derive(Clone, Copy)]
+pub(super) enum Role {
+    InForce,
+    /// It sends nothing, so it needs no secret.
+    Candidate,
+}
+
+/// A configuration, and the files that it was loaded from.
 pub(super) struct Watched {
+    role: Role,
     path: PathBuf,
     others: Vec<PathBuf>,
     loaded: Contents,
@@ -26,9 +34,14 @@ pub(super) struct Watched {
 }
 
 impl Watched {
-    pub(super) fn load(path: &Path) -> Result<(Self, Config), crate::Error> {
-        let mut watched =
-            Self { path: path.to_owned(), others: Vec::new(), loaded: Vec::new(), failure: None };
+    pub(super) fn load(path: &Path, role: Role) -> Result<(Self, Config), crate::Error> {
+        let mut watched = Self {
+            role,
+            path: path.to_owned(),
+            others: Vec::new(),
+            loaded: Vec::new(),
+            failure: None,
+        };
         let config = watched.read()?;
         Ok((watched, config))
     }
@@ -49,15 +62,22 @@ impl Watched {
     }
 
     fn reload(&mut self, gateway: &Gateway, is_news: bool) {
-        let reloaded = self.read().and_then(|config| {
-            super::warn_of_surprises(&config);
-            Ok(gateway.reload(Arc::new(config))?)
+        let reloaded = self.read().and_then(|config| match self.role {
+            Role::InForce => {
+                super::warn_of_surprises(&config);
+                Ok(gateway.reload(Arc::new(config))?)
+            }
+            Role::Candidate => Ok(gateway.compare_with(Arc::new(config))?),
         });
         let failure = reloaded.err().map(|error| error.to_string());
         match &failure {
             None => tracing::info!("reloaded {}", self.path.display()),
             Some(cause) if is_news || failure != self.failure => {
-                tracing::error!("not reloaded, and the old policy stays: {cause}");
+                let what = match self.role {
+                    Role::InForce => "policy",
+                    Role::Candidate => "candidate",
+                };
+                tracing::error!("not reloaded, and the old {what} stays: {cause}");
             }
             Some(_) => {}
         }
@@ -67,7 +87,10 @@ impl Watched {
     fn read(&mut self) -> Result<Config, crate::Error> {
         // Taken first, so that a change made during the load is seen as one afterwards.
         self.loaded = self.contents();
-        let config = Config::load(&self.path)?;
+        let config = match self.role {
+            Role::InForce => Config::load(&self.path),
+            Role::Candidate => Config::load_offline(&self.path),
+        }?;
         if config.other_files() != self.others {
             self.others = config.other_files().to_vec();
             self.loaded.truncate(1);

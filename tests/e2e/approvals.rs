@@ -305,15 +305,13 @@ async fn holds_within_one_interval_are_posted_together_with_a_link_that_works() 
     second.respond("ok");
     bank.stops(pay(99), HOLD).await;
 
-    let path = told["link"].as_str().unwrap().split_once("/api/").unwrap().1;
+    let path = told["link"].as_str().unwrap().split_once("/#/").unwrap().1;
     let admin =
         |verb, path: &str| Call::new(verb, format!("{}/api/{path}", bank.gateway.admin_url()));
     let signed_in = format!("Basic {}", STANDARD.encode("oncall:oncall-token"));
     assert_eq!(admin("GET", path).send().await.status, 401);
-    assert_eq!(
-        admin("GET", path).header("authorization", &signed_in).send().await.json["calls"][0]["decision"],
-        "hold"
-    );
+    assert_eq!(admin("GET", path).by("oncall").send().await.json["calls"][0]["decision"], "hold");
+    // A browser would add a password to any site's requests.
     let approve = format!("approvals/{}/approve", held.header("reach-approval").unwrap());
     assert_eq!(
         admin("POST", &approve).header("authorization", &signed_in).send().await.status,

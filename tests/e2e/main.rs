@@ -16,6 +16,8 @@ mod arguments;
 mod audit;
 mod audit_files;
 mod blocks;
+mod canaries;
+mod candidate;
 mod chain;
 mod crashes;
 #[cfg(feature = "fuzzer")]
@@ -38,5 +40,6 @@ mod replies;
 mod rule_kinds;
 mod rules;
 mod support;
+mod telemetry;
 mod tls;
 mod upstream_failures;

@@ -43,8 +43,14 @@ struct Secrets(Vec<(&'static str, String)>);
 
 impl Secrets {
     fn new() -> Self {
-        let names =
-            ["CUSTOMER_TOKEN", "OPS_TOKEN", "GUIDE_TOKEN", "INVENTORY_TOKEN", "WAREHOUSE_KEY"];
+        let names = [
+            "CUSTOMER_TOKEN",
+            "OPS_TOKEN",
+            "GUIDE_TOKEN",
+            "INVENTORY_TOKEN",
+            "WAREHOUSE_KEY",
+            "ONCALL_TOKEN",
+        ];
         let secret = || (0..4).map(|_| format!("{:08x}", crate::campaign::fresh_seed())).collect();
         Self(names.map(|name| (name, secret())).into())
     }
@@ -99,6 +105,11 @@ impl Shop {
     /// The value of a `${NAME}` in the policy.
     pub fn variable(&self, name: &str) -> Option<String> {
         self.secrets.get(name)
+    }
+
+    /// Every `${NAME}` with its value, as a reachgate.env has them.
+    pub fn variables(&self) -> String {
+        self.secrets.0.iter().map(|(name, value)| format!("{name}={value}\n")).collect()
     }
 
     /// What the warehouse really holds, read without the gateway.

@@ -65,7 +65,7 @@ impl Alerts {
             };
             match self.poster.post(&webhook.url, None, notice(result), TIMEOUT).await {
                 Ok(_) => {
-                    drop(self.told.insert(result.name.clone(), (result.status, Instant::now())))
+                    self.told.insert(result.name.clone(), (result.status, Instant::now()));
                 }
                 Err(cause) => {
                     troubles.push(format!("the webhook was not told of `{}`: {cause}", result.name))

@@ -4,8 +4,10 @@ mod approvals;
 mod blocks;
 mod client;
 mod console;
+mod health;
 mod notify;
 mod order;
+mod rollouts;
 mod tasks;
 mod unknown_writes;
 
@@ -55,8 +57,8 @@ impl From<Outage> for Failure {
 
 pub(crate) async fn handle(gateway: Arc<Gateway>, request: Request<Body>) -> Response<Body> {
     let (config, (head, body)) = (gateway.config(), request.into_parts());
-    if let Some(file) = console::file(&head) {
-        return file;
+    if let Some(open) = health::answer(&gateway, &head).await.or_else(|| console::file(&head)) {
+        return open;
     }
     let answer = match operator(&config, &head) {
         // In a task of its own, so that an order is carried out and recorded whole, or not at all.
@@ -118,6 +120,10 @@ impl Visit {
                 self.show_whole_task(task).await
             }
             ("GET", ["api", "tasks", task]) => self.show_task(task).await,
+            ("GET", ["api", "rollouts"]) => self.show_rollouts().await,
+            ("POST", ["api", "canaries", agent, word]) => {
+                self.steer_canary(agent, word, self.read(body).await?).await
+            }
             ("GET", ["api", view]) => self.view(view, head.uri.query().unwrap_or("")).await,
             _ => Err(no_such_route()),
         }

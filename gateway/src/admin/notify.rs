@@ -1,4 +1,4 @@
-//! Telling operators of holds and opened breakers, through a webhook.
+//! Telling operators of holds, opened breakers and canaries in trouble, through a webhook.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,6 +14,7 @@ use crate::audit::{Outcome, Record};
 use crate::config::{Name, Webhook};
 use crate::gateway::Gateway;
 use crate::id::CallId;
+use crate::rollout::Action;
 use crate::rules::Streak;
 use crate::state::Key;
 
@@ -43,7 +44,7 @@ impl Gateway {
             (record.approval.as_deref().unwrap_or(""), record.rule.as_deref().unwrap_or(""));
         tracing::info!("call {} is held by rule {rule}: approval {id}", record.call);
         let text = format!("Approval {id} is needed: {} is held by rule {rule}.", path_of(record));
-        self.tell("hold", rule, record, &text);
+        self.tell("hold", Some(rule), record, &text);
     }
 
     /// Tells of those of `breakers` that this call has opened, once the store has its ending.
@@ -70,24 +71,34 @@ impl Gateway {
                         "Breaker {rule} is open: {} keeps failing in the same way.",
                         path_of(&record)
                     );
-                    gateway.tell("breaker", &rule, &record, &text);
+                    gateway.tell("breaker", Some(&rule), &record, &text);
                 }
             }
         });
     }
 
+    pub(super) fn tell_of_canary(&self, action: Action, order: &Record) {
+        let [agent, reason] =
+            [&order.agent, &order.reason].map(|text| text.as_deref().unwrap_or(""));
+        let (event, words) = match action {
+            Action::RollBack => ("canary_rolled_back", "has been rolled back"),
+            Action::Pause => ("canary_paused", "has been paused"),
+            Action::Alert | Action::Resume => ("canary_alert", "needs a look"),
+        };
+        tracing::warn!(agent, "the canary {words}: {reason}");
+        self.tell(event, None, order, &format!("The canary of {agent} {words}: {reason}."));
+    }
+
     /// Arguments and stated reasons stay behind the admin API. `text` holds only the operator's names.
-    fn tell(&self, event: &str, rule: &str, record: &Record, text: &str) {
+    fn tell(&self, event: &str, rule: Option<&str>, record: &Record, text: &str) {
         let config = self.config();
         let Some(admin) = config.admin.as_ref().filter(|admin| admin.notify.is_some()) else {
             return;
         };
-        let Record { time, task, call, chain, subject, capability, approval, .. } = record;
-        let link = format!(
-            "{}/api/tasks/{}",
-            admin.url,
-            utf8_percent_encode(task.as_deref().unwrap_or(""), ESCAPED)
-        );
+        let Record { time, task, call, chain, subject, agent, capability, approval, .. } = record;
+        let view =
+            task.as_deref().map(|task| format!("#/tasks/{}", utf8_percent_encode(task, ESCAPED)));
+        let link = format!("{}/{}", admin.url, view.unwrap_or_default());
         // Slack reads these three as markup.
         let line = format!("{text} {link}")
             .replace('&', "&amp;")
@@ -95,7 +106,7 @@ impl Gateway {
             .replace('>', "&gt;");
         let fields = json!({
             "event": event, "time": time, "rule": rule, "approval": approval, "capability": capability,
-            "chain": chain, "subject": subject, "task": task, "call": call, "link": link,
+            "agent": agent, "chain": chain, "subject": subject, "task": task, "call": call, "link": link,
         });
         let mut waiting = self.notices.waiting.lock();
         match waiting.events.len() < TOLD_AT_ONCE {

@@ -89,6 +89,28 @@ pub(super) fn type_of(line: &[u8]) -> Option<&[u8]> {
     split_seq(line)?.1.strip_prefix(b",\"type\":\"")?.split(|byte| *byte == b'"').next()
 }
 
+/// The `time` of a line as the gateway writes it, and what follows that.
+fn split_time(line: &[u8]) -> Option<(&[u8], &[u8])> {
+    let (_, rest) = split_text(split_seq(line)?.1, b",\"type\":\"")?;
+    split_text(rest, b",\"time\":\"")
+}
+
+/// The text that `opening` begins, which holds no escape, and what follows its closing quote.
+fn split_text<'a>(bytes: &'a [u8], opening: &[u8]) -> Option<(&'a [u8], &'a [u8])> {
+    let rest = bytes.strip_prefix(opening)?;
+    let (text, rest) = rest.split_at(rest.iter().position(|byte| *byte == b'"')?);
+    Some((text, rest.get(1..)?))
+}
+
+pub(super) fn time_of(line: &[u8]) -> Option<&[u8]> {
+    Some(split_time(line)?.0)
+}
+
+/// The `call` of an outcome or of evidence, found without parsing the line.
+pub(super) fn call_ended_by(line: &[u8]) -> Option<&[u8]> {
+    Some(split_text(split_time(line)?.1, b",\"call\":\"")?.0)
+}
+
 /// The error says what is wrong with the line.
 pub(super) fn parse(line: &[u8]) -> Result<Entry<'static>, String> {
     #[derive(Deserialize)]

@@ -1,21 +1,27 @@
 //! The audit log: what was asked, by whom, what was decided and what came of it.
 
+mod criteria;
+mod cursor;
 mod line;
 mod lines;
 mod reader;
 mod record;
 mod redact;
 mod retention;
+mod search;
 mod task;
 #[cfg(test)]
 mod tests;
 mod verify;
 mod writer;
 
+pub(crate) use criteria::Criteria;
+pub(crate) use cursor::Cursor;
 pub use reader::Reader;
 pub(crate) use record::Settlement;
 pub use record::{Decision, Evidence, Outcome, Record};
 pub(crate) use redact::{Scrubber, is_altered};
+pub(crate) use search::{Found, Start, search};
 pub(crate) use task::SEARCHED_BYTES;
 #[doc(hidden)]
 pub use task::{TaskCalls, calls_of_task};

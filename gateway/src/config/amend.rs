@@ -32,6 +32,7 @@ impl Config {
             allowed_origins: Vec::new(),
             storage: Storage::Memory,
             admin: None,
+            collector: None,
             limits: self.limits.clone(),
             agents: self.agents.clone(),
             catalog: Arc::clone(&self.catalog),

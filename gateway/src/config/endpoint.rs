@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use http::{HeaderMap, HeaderName, HeaderValue};
 
-use super::{Capability, Files, Name, Program, Url, capability, tls};
+use super::{Canary, Capability, Files, Name, Program, Url, capability, tls};
 use crate::yaml::{Fields, Key, Node, Problem};
 
 /// Long enough for an agent that waits on a model.
@@ -14,7 +14,7 @@ pub(crate) const SUBJECT: &str = "{{subject}}";
 
 pub(super) const KEYS: &[&[&str]] = &[COMMON_KEYS, URL_KEYS, PROGRAM_KEYS, A2A_KEYS, MCP_KEYS];
 const COMMON_KEYS: &[&str] = &["protocol", "timeout", "capabilities"];
-const URL_KEYS: &[&str] = &["url", "headers", "pass_headers", "tls", "http2"];
+const URL_KEYS: &[&str] = &["url", "headers", "pass_headers", "tls", "http2", "canary"];
 const PROGRAM_KEYS: &[&str] = &["command", "env"];
 const A2A_KEYS: &[&str] = &["interfaces", "tenant", "allow_webhooks", "allow_file_urls"];
 const MCP_KEYS: &[&str] = &["allow_asks", "command"];
@@ -28,6 +28,7 @@ pub enum Protocol {
     Http,
 }
 
+#[derive(Clone)]
 pub(crate) struct Endpoint {
     pub(crate) agent: Name,
     /// For a program, a placeholder.
@@ -49,6 +50,7 @@ pub(crate) struct Endpoint {
     pub(crate) file_urls: Vec<Url>,
     /// What the agent may ask of its caller in the middle of a call.
     pub(crate) asks: Vec<&'static str>,
+    pub(crate) canary: Option<Canary>,
 }
 
 /// How the gateway gets to an agent.
@@ -113,10 +115,12 @@ impl Endpoint {
             webhooks: fields.each("allow_webhooks", Url::read)?,
             file_urls: fields.each("allow_file_urls", Url::read)?,
             asks: fields.each("allow_asks", |node| node.choice("kind of request", &asks))?,
+            canary: None,
         };
         fields
             .read("headers", |node| endpoint.read_headers(node, secrets))
             .map_err(Problem::without_excerpt)?;
+        endpoint.canary = fields.read("canary", |node| Canary::read(node, &endpoint))?;
         Ok(endpoint)
     }
 

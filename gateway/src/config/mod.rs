@@ -6,6 +6,7 @@ mod amend;
 mod assertion;
 mod auth;
 mod campaign;
+mod canary;
 mod capability;
 mod case;
 mod deployment;
@@ -26,6 +27,7 @@ mod schema;
 mod selector;
 mod shape;
 mod storage;
+mod telemetry;
 #[cfg(test)]
 pub(crate) mod tests;
 pub(crate) mod tls;
@@ -44,6 +46,7 @@ pub(crate) use amend::Section;
 pub use assertion::{Assertion, Never};
 pub use campaign::Entry;
 pub(crate) use campaign::read_claims;
+pub(crate) use canary::{Canary, SAMPLED_TASKS};
 pub(crate) use capability::Method;
 pub use capability::{Capability, Effect};
 pub(crate) use case::{Case, Expected, Question};
@@ -63,6 +66,7 @@ pub use selector::selects;
 pub(crate) use selector::{Catalog, Selection};
 pub(crate) use shape::Shape;
 pub(crate) use storage::{Redis, Retention, Storage};
+pub(crate) use telemetry::Collector;
 pub(crate) use url::{Url, host_of};
 
 use crate::audit::Scrubber;
@@ -86,6 +90,7 @@ const KEYS: &[&str] = &[
     "state",
     "audit",
     "admin",
+    "telemetry",
     "mode",
     "limits",
     "agents",
@@ -114,6 +119,7 @@ pub struct Config {
     pub(crate) storage: Storage,
     pub(crate) retention: Retention,
     pub(crate) admin: Option<Admin>,
+    pub(crate) collector: Option<Collector>,
     pub(crate) mode: Mode,
     pub(crate) limits: Limits,
     pub(crate) agents: HashMap<Name, Arc<Agent>>,
@@ -212,6 +218,9 @@ impl Config {
         let storage = file.read("state", |node| {
             Storage::read(node, &files, secrets).map_err(Problem::without_excerpt)
         })?;
+        let collector = file.read("telemetry", |node| {
+            Collector::read(node, secrets).map_err(Problem::without_excerpt)
+        })?;
         let rules =
             rule::read_all(file.list("rules"), &catalog, &compiler, admin.as_ref(), secrets)?;
         let assertions = assertion::read_all(file.list("assert_never"), &catalog, &compiler)?;
@@ -227,6 +236,7 @@ impl Config {
             storage: storage.unwrap_or(Storage::Journal),
             retention: file.read("audit", Retention::read)?.unwrap_or_default(),
             admin,
+            collector,
             mode: file.read("mode", |node| node.choice("mode", &modes))?.unwrap_or(Mode::Enforce),
             policy: compiler.policy(&grants, &cedar_files)?,
             injectable: campaign::read_injectable(file.get("fuzz"), &catalog)?,
@@ -249,7 +259,7 @@ impl Config {
     /// `folder`. It shares no state, and troubles no operator.
     pub fn confine_to(&mut self, folder: &Path) {
         folder.clone_into(&mut self.data_dir);
-        self.is_trial = true;
+        (self.is_trial, self.collector) = (true, None);
         (self.storage, self.retention, self.admin) = (Storage::Memory, Retention::default(), None);
     }
 
@@ -313,6 +323,15 @@ impl Config {
 
     pub(crate) fn endpoint(&self, agent: &str) -> Option<&Arc<Endpoint>> {
         self.agents.get(agent)?.endpoint.as_ref()
+    }
+
+    /// In the order of the agents' names.
+    pub(crate) fn canaries(&self) -> impl Iterator<Item = &Canary> {
+        let endpoints = self.agents.values().filter_map(|agent| agent.endpoint.as_deref());
+        let mut canaries: Vec<_> =
+            endpoints.filter_map(|endpoint| endpoint.canary.as_ref()).collect();
+        canaries.sort_by_key(|canary| &canary.endpoint.agent);
+        canaries.into_iter()
     }
 
     pub fn is_observing(&self) -> bool {

@@ -17,8 +17,10 @@ const DEPLOYMENT: &[&str] = &[
     "state",
     "audit",
     "admin",
+    "telemetry",
 ];
 const CONNECTION: &[&str] = &[
+    "canary",
     "command",
     "env",
     "tls",

@@ -28,7 +28,7 @@ pub(crate) struct Ownership {
 }
 
 impl Ownership {
-    pub(super) fn of(case: &Case, chain: &Chain, since: Time) -> Self {
+    pub(crate) fn of(case: &Case, chain: &Chain, since: Time) -> Self {
         Self {
             keys: Arc::clone(&case.keys),
             agent: case.endpoint.agent.clone(),

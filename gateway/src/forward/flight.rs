@@ -22,9 +22,11 @@ use crate::id::{CallId, Time};
 use crate::json::Object;
 use crate::protocol::{Form, Phase, Signal, Standing};
 use crate::refusal::{Code, Refusal};
+use crate::rollout::Posting;
 use crate::rules::Ending;
 use crate::state::Change;
 use crate::store::Receipt;
+use crate::telemetry::Span;
 
 /// What is known about a call when it is admitted.
 pub(crate) struct Passage {
@@ -46,6 +48,11 @@ pub(crate) struct Passage {
     /// False for handshakes, lists and feeds, which a stopping gateway does not wait for.
     pub(crate) is_work: bool,
     pub(crate) form: Form,
+    pub(crate) span: Option<Span>,
+    /// Set if the agent has a canary.
+    pub(crate) posting: Option<Posting>,
+    /// It uses a capability, and so does its task's work.
+    pub(crate) invokes: bool,
     /// Tells whether the request has got as far as a connection, where it needs one.
     pub(crate) connection: Mutex<Option<CaptureConnection>>,
 }
@@ -72,7 +79,7 @@ pub(crate) struct Flight {
 
 /// Who brought a call to its end.
 #[derive(Clone, Copy, PartialEq)]
-enum Ender {
+pub(super) enum Ender {
     Upstream,
     Gateway(Code),
     Caller,
@@ -81,6 +88,7 @@ enum Ender {
 impl Flight {
     pub(crate) fn new(passage: Passage, admitted: Admitted) -> Self {
         passage.gateway.in_flight.fetch_add(usize::from(passage.is_work), Ordering::SeqCst);
+        passage.span.iter().for_each(|span| passage.gateway.spans.open(span));
         Self {
             passage: Arc::new(passage),
             admitted,
@@ -117,7 +125,13 @@ impl Flight {
         for signal in signals {
             let (ownership, passage) = (&self.admitted.ownership, &self.passage);
             match signal {
-                Signal::Opened(handle) => self.post(vec![ownership.claim(&handle)]),
+                Signal::Opened(handle) => {
+                    let pin = passage
+                        .posting
+                        .as_ref()
+                        .and_then(|posting| posting.claim(ownership.key(&handle)));
+                    self.post(pin.into_iter().chain([ownership.claim(&handle)]).collect());
+                }
                 Signal::Released(handle) => self.post(vec![Change::disown(ownership.key(&handle))]),
                 Signal::Task(task, phase) => self.follow(task, phase),
                 Signal::Declared(paths) => {
@@ -225,6 +239,7 @@ impl Flight {
         if std::mem::replace(&mut self.settled, true) {
             return;
         }
+        self.measure(&standing, ender);
         let awaited =
             self.awaited.get_mut().take().filter(|_| standing.outcome == Outcome::Unknown);
         let mut vigil =

@@ -9,6 +9,7 @@ use super::Passage;
 use crate::chain::carrier::{BAGGAGE, REACH_CHAIN, baggage_with};
 use crate::config::{Endpoint, SUBJECT};
 use crate::refusal::Refusal;
+use crate::telemetry::TRACEPARENT;
 
 /// So that a subject can neither end the header nor add an item to it.
 const ESCAPED_IN_SUBJECT: &AsciiSet =
@@ -48,6 +49,12 @@ pub(super) fn for_upstream(
         let passed = ALWAYS_PASSED.contains(&name.as_str()) || endpoint.pass_headers.contains(name);
         if passed && !own.contains(name) && name != BAGGAGE {
             headers.append(name, value.clone());
+        }
+    }
+    if let Some(span) = &passage.span {
+        headers.extend(span.traceparent().map(|own| (Some(TRACEPARENT), own)));
+        if !span.is_continued {
+            headers.remove("tracestate");
         }
     }
     let value = |text: &str| {

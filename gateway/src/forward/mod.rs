@@ -3,6 +3,7 @@
 mod flight;
 mod headers;
 mod late;
+mod measure;
 mod network;
 mod relay;
 mod screen;

@@ -2,15 +2,16 @@
 
 mod address;
 mod body;
+mod canary;
 mod hold;
 mod score;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use http::{HeaderName, HeaderValue, Request, Response, request};
+use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, request};
 use percent_encoding::percent_decode_str;
 
 use crate::audit::{Decision, Outcome, Record};
@@ -29,6 +30,7 @@ use crate::refusal::{Code, Refusal};
 use crate::rules::Ending;
 use crate::server::Peer;
 use crate::store::{Receipt, Step};
+use crate::telemetry::Span;
 use crate::text::quoted;
 
 const REACH_CALL: HeaderName = HeaderName::from_static("reach-call");
@@ -38,7 +40,10 @@ struct Run<'a> {
     gateway: &'a Arc<Gateway>,
     config: Arc<Config>,
     id: CallId,
+    headers: &'a HeaderMap,
     started: Instant,
+    /// For the caller to send its body, which is no time that the gateway adds.
+    waited: Duration,
     /// How to word a refusal, as far as the request has been understood.
     form: Form,
     /// Filled in as each step learns more.
@@ -91,7 +96,7 @@ pub(crate) async fn handle(
 }
 
 impl<'a> Run<'a> {
-    fn new(gateway: &'a Arc<Gateway>, head: &request::Parts) -> Self {
+    fn new(gateway: &'a Arc<Gateway>, head: &'a request::Parts) -> Self {
         let (config, id) = (gateway.config(), gateway.ids.next());
         let record = Record {
             time: Time::now().rfc3339(),
@@ -100,7 +105,17 @@ impl<'a> Run<'a> {
             policy_version: config.version.clone(),
             ..Record::default()
         };
-        Self { gateway, config, id, started: Instant::now(), form: Form::PLAIN, record, task: None }
+        Self {
+            gateway,
+            config,
+            id,
+            headers: &head.headers,
+            started: Instant::now(),
+            waited: Duration::ZERO,
+            form: Form::PLAIN,
+            record,
+            task: None,
+        }
     }
 
     /// A body that cannot be read is refused later, once its chain is known.
@@ -121,7 +136,9 @@ impl<'a> Run<'a> {
                 return Err(refusal);
             }
         };
+        let reading = Instant::now();
         let (bytes, skim) = body::read(body, &self.config.limits, &self.gateway.bodies).await;
+        self.waited = reading.elapsed();
         self.form = form(skim);
         body::check_header_size(head, &self.config.limits)?;
         if peer.is_crowded {
@@ -156,7 +173,7 @@ impl<'a> Run<'a> {
     async fn clear(
         &mut self,
         peer: &Peer,
-        head: &request::Parts,
+        head: &'a request::Parts,
         mut caller: Caller,
         body: Result<Bytes, Refusal>,
     ) -> Result<Cleared, Refusal> {
@@ -205,10 +222,18 @@ impl<'a> Run<'a> {
         };
         // Even a request that cannot be read is traced, so that it shows in its task.
         let traced = self.trace(caller, endpoint, head, call).await?;
-        let (outbound, exchange) = rest?;
+        let (mut outbound, exchange) = rest?;
         let review = self.review(traced).await?;
-        let (admitted, receipt) = self.conclude(Arc::clone(&review)).await?;
-        let passage = self.passage(&review, &admitted);
+        let posting = canary::choose(self.gateway, &review.traced).await?;
+        let concluded = self.conclude(Arc::clone(&review)).await;
+        if matches!(concluded, Err(Stop::Held(_))) {
+            canary::note_hold(self.gateway, &review.traced);
+        }
+        let (admitted, receipt) = concluded?;
+        let mut passage = self.passage(&review, &admitted);
+        if let Some(posting) = posting {
+            canary::post(posting, &review.traced, &admitted, &mut passage, &mut outbound);
+        }
         Ok(Cleared { admitted, receipt, passage, outbound, exchange })
     }
 
@@ -340,6 +365,9 @@ impl<'a> Run<'a> {
             may_have_effects: review.may_have_effects(),
             is_work: case.call.ask != Ask::Discover,
             form: self.form.clone(),
+            span: self.span(),
+            posting: None,
+            invokes: !self.record.housekeeping,
             connection: Default::default(),
         }
     }
@@ -352,12 +380,21 @@ impl<'a> Run<'a> {
         let (may_write, flight) = (passage.may_write, Flight::new(passage, admitted));
         // The journal is being synced meanwhile.
         let recorded = match self.gateway.record(&self.config, std::mem::take(&mut self.record)) {
-            Ok(line) if may_write => self.gateway.log.make_durable(line).await,
+            Ok(line) if may_write => self
+                .gateway
+                .log
+                .make_durable(line)
+                .await
+                .inspect_err(|_| self.gateway.note_unrecorded()),
             other => other.map(drop),
         };
         let kept = receipt.kept().await.map_err(Refusal::from);
         let mut response = match recorded.map_err(|error| Refusal::unrecorded(&error)).and(kept) {
-            Ok(()) => forward(flight, outbound, &head.headers, exchange.into()).await,
+            Ok(()) => {
+                let added = self.started.elapsed().saturating_sub(self.waited);
+                self.gateway.metrics.added_latency.observe(added.as_secs_f64());
+                forward(flight, outbound, &head.headers, exchange.into()).await
+            }
             Err(refusal) => flight.fail(Outcome::NotDispatched, refusal).await,
         };
         response.headers_mut().extend(approval.map(|id| (REACH_APPROVAL, id)));
@@ -381,8 +418,15 @@ impl<'a> Run<'a> {
         refusal
     }
 
+    fn span(&self) -> Option<Span> {
+        Span::of(self.gateway, &self.config, self.headers, &self.record, self.started)
+    }
+
     fn stopped(&mut self, decision: Decision, refusal: &Refusal) -> Record {
         self.record.decide(decision, Some(refusal), &self.config);
+        if let Some(span) = self.span() {
+            self.gateway.end_span(&span, Outcome::NotDispatched, Some(refusal.code));
+        }
         let duration_ms = u64::try_from(self.started.elapsed().as_millis()).ok();
         Record { outcome: Outcome::NotDispatched, duration_ms, ..std::mem::take(&mut self.record) }
     }

@@ -26,7 +26,7 @@ use serde_json::Value;
 pub(crate) use form::Form;
 pub(crate) use mcp::stdio::Bridge;
 pub use signal::Fault;
-pub(crate) use signal::{Phase, Reading, Signal, Standing};
+pub(crate) use signal::{Fate, Phase, Reading, Signal, Standing};
 pub(crate) use skim::Skim;
 
 use crate::call::{Call, Handle, HandleKind};

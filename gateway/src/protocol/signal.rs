@@ -55,6 +55,16 @@ pub(crate) struct Standing {
     pub(crate) is_partial: bool,
     /// A hash of what an error said, which tells it from others with the same summary.
     pub(crate) wording: u64,
+    /// Set if the reply shows a task that has stopped, whatever the call asked about it.
+    pub(crate) fate: Option<Fate>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Fate {
+    Completed,
+    Failed,
+    Cancelled,
+    NeedsAPerson,
 }
 
 /// Why an upstream failed a call, as far as its reply shows.
@@ -70,7 +80,14 @@ pub enum Fault {
 
 impl Standing {
     pub(crate) fn new(outcome: Outcome, summary: impl Into<String>) -> Self {
-        Self { outcome, summary: summary.into(), fault: None, is_partial: false, wording: 0 }
+        Self {
+            outcome,
+            summary: summary.into(),
+            fault: None,
+            is_partial: false,
+            wording: 0,
+            fate: None,
+        }
     }
 
     pub(crate) fn succeeded(summary: impl Into<String>) -> Self {

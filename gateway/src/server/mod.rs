@@ -78,7 +78,7 @@ pub async fn serve(
         () = accept(&gateway, listener, Port::Agents, drain) => {}
         () = upkeep::run(&gateway) => {}
     }
-    gateway.store.close().await;
+    tokio::join!(gateway.store.close(), gateway.send_last_spans());
 }
 
 /// Serves the admin API for as long as [`serve`] runs, draining included.

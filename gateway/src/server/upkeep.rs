@@ -9,7 +9,7 @@ const RETENTION_EVERY: Duration = Duration::from_secs(1);
 
 /// Never ends.
 pub(super) async fn run(gateway: &Arc<Gateway>) {
-    tokio::join!(apply_retention(gateway), gateway.send_notices());
+    tokio::join!(apply_retention(gateway), gateway.send_notices(), gateway.send_spans());
 }
 
 async fn apply_retention(gateway: &Arc<Gateway>) {

@@ -9,6 +9,7 @@ use crate::approval::{Approval, Request, Trail};
 use crate::block::Blocks;
 use crate::config::Name;
 use crate::id::Time;
+use crate::rollout::{Pin, Rollout};
 use crate::rules::{Permit, Streak, Version};
 
 /// A cell that holds a list takes one unit of its origin's room for each so many items.
@@ -81,6 +82,8 @@ cells! {
     Request: |request| request.expires,
     Blocks: |_| Time::NEVER,
     Trail: |trail| trail.until,
+    Pin: |pin| pin.until,
+    Rollout: |_| Time::NEVER,
 }
 
 impl Cell {

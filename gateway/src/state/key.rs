@@ -32,6 +32,9 @@ pub(crate) enum Shelf {
     Request,
     Blocks,
     Trail,
+    /// Which version of an agent a task or a handle is with.
+    Side,
+    Rollout,
 }
 
 /// What becomes of a cell when a gateway that keeps its own state stops.
@@ -55,6 +58,7 @@ pub(crate) enum Pool {
     /// As `Approvals`, by end user.
     Askers,
     Trails,
+    Sides,
     /// Bounded by the cells that they go with, or by the operator.
     Other,
 }
@@ -73,6 +77,8 @@ const SHELVES: &[(Shelf, &str)] = &[
     (Shelf::Request, "request"),
     (Shelf::Blocks, "blocks"),
     (Shelf::Trail, "trail"),
+    (Shelf::Side, "side"),
+    (Shelf::Rollout, "rollout"),
 ];
 
 impl Shelf {
@@ -85,10 +91,13 @@ impl Shelf {
             Self::Call | Self::Attached | Self::Lease | Self::Slots | Self::Trail => {
                 Keeping::Transient
             }
-            Self::Owner | Self::Paths | Self::Rate => Keeping::Soon,
-            Self::Doubts | Self::Rule | Self::Approval | Self::Request | Self::Blocks => {
-                Keeping::Durable
-            }
+            Self::Owner | Self::Paths | Self::Rate | Self::Side => Keeping::Soon,
+            Self::Doubts
+            | Self::Rule
+            | Self::Approval
+            | Self::Request
+            | Self::Blocks
+            | Self::Rollout => Keeping::Durable,
         }
     }
 
@@ -100,7 +109,10 @@ impl Shelf {
             Self::Request => Pool::Approvals,
             Self::Approval => Pool::Askers,
             Self::Trail => Pool::Trails,
-            Self::Attached | Self::Lease | Self::Paths | Self::Blocks => Pool::Other,
+            Self::Side => Pool::Sides,
+            Self::Attached | Self::Lease | Self::Paths | Self::Blocks | Self::Rollout => {
+                Pool::Other
+            }
         }
     }
 
@@ -123,6 +135,7 @@ impl Pool {
             Self::Approvals => "approvals",
             Self::Askers => "askers",
             Self::Trails => "trails",
+            Self::Sides => "sides",
             Self::Other => "other",
         }
     }

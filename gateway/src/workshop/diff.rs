@@ -5,17 +5,11 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use serde::Serialize;
 use serde_json::Value;
 
+use super::contest::{Recorded, decide_again};
 use super::reach::Map;
-use super::retrial::{Doubt, Retrial, Retried, UNKNOWN_AGENT};
 use super::{Log, OriginReach, PolicyFile};
-use crate::audit::{Decision, Record};
 use crate::config::Config;
 use crate::policy::Applies;
-use crate::refusal::Code;
-
-/// Past this many kinds of call, more are counted and not told apart.
-const MOST_KINDS: usize = 1000;
-const EXAMPLES: usize = 5;
 
 #[derive(Serialize)]
 pub struct Comparison {
@@ -42,30 +36,6 @@ pub struct Difference {
 pub struct Changed {
     pub capability: String,
     pub how: &'static str,
-}
-
-#[derive(Default, Serialize)]
-pub struct Recorded {
-    pub calls: usize,
-    pub different: usize,
-    pub shifts: Vec<Shift>,
-    /// How many calls could not be decided again, by reason.
-    pub unsure: BTreeMap<Doubt, usize>,
-}
-
-/// Calls of one chain and capability that change in one way.
-#[derive(Serialize)]
-pub struct Shift {
-    pub chain: Vec<String>,
-    pub capability: String,
-    pub before: Decision,
-    pub after: Decision,
-    /// Of whichever of the two is a refusal, and of the later if both are.
-    pub code: Option<Code>,
-    pub cause: Option<String>,
-    pub count: usize,
-    /// The ids of the first few.
-    pub calls: Vec<String>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -213,102 +183,4 @@ fn by_capability(reach: Option<&OriginReach>) -> BTreeMap<&str, Reach> {
         ]
     });
     lists.flat_map(|(names, reach)| names.iter().map(move |name| (name.as_str(), reach))).collect()
-}
-
-struct Ruled {
-    decision: Decision,
-    refusal: Option<(Code, String)>,
-    capability: Option<String>,
-}
-
-/// `Ok(None)` for a record that no policy decides.
-fn ruled(retried: Retried) -> Result<Option<Ruled>, Doubt> {
-    let refused = |cause: &str| {
-        Ok(Some(Ruled {
-            decision: Decision::Deny,
-            refusal: Some((Code::NotAllowed, cause.to_owned())),
-            capability: None,
-        }))
-    };
-    match retried {
-        Retried::Beside => Ok(None),
-        Retried::Unreadable(UNKNOWN_AGENT) => refused("the file does not have this agent"),
-        Retried::Orphaned(None) => refused("a call that led to it is refused"),
-        Retried::Orphaned(Some(doubt))
-        | Retried::Unreadable(doubt)
-        | Retried::Decided { doubt: Some(doubt), .. } => Err(doubt),
-        Retried::Decided { decided, .. } => Ok(Some(Ruled {
-            decision: decided.decision,
-            capability: decided
-                .sighting
-                .capability()
-                .map(|capability| capability.name().to_owned()),
-            refusal: decided.refusal.as_ref().map(|refusal| {
-                let rule = refusal.rule.as_ref().map(|rule| format!(" (rule `{rule}`)"));
-                (refusal.code, format!("{}{}", refusal.cause, rule.unwrap_or_default()))
-            }),
-        })),
-    }
-}
-
-/// Without `old`, each call of real use that was forwarded counts as allowed before.
-pub(super) fn decide_again(
-    old: Option<&Config>,
-    new: &Config,
-    log: Log<'_>,
-) -> std::io::Result<Recorded> {
-    let (mut old, mut new) = (old.map(Retrial::new), Retrial::new(new));
-    let (mut recorded, mut kinds) = (Recorded::default(), HashMap::new());
-    log(&mut |record: &Record| {
-        let forwarded = || Ruled { decision: Decision::Allow, refusal: None, capability: None };
-        let before = match &mut old {
-            Some(old) => ruled(old.next(record)),
-            None if record.fuzzing || record.decision.stops() => return,
-            None => Ok(Some(forwarded())),
-        };
-        let (before, after) = match (before, ruled(new.next(record))) {
-            (Ok(Some(before)), Ok(Some(after))) => (before, after),
-            (Ok(None), _) | (_, Ok(None)) => return,
-            (Err(doubt), _) | (_, Err(doubt)) => {
-                recorded.calls += 1;
-                return *recorded.unsure.entry(doubt).or_default() += 1;
-            }
-        };
-        recorded.calls += 1;
-        if before.decision == after.decision {
-            return;
-        }
-        recorded.different += 1;
-        let capability = after.capability.or(before.capability).unwrap_or_else(|| record.target());
-        let (code, cause) = after.refusal.or(before.refusal).unzip();
-        let kind = (
-            record.chain.clone(),
-            capability.clone(),
-            before.decision.as_str(),
-            after.decision.as_str(),
-            code.map(Code::as_str),
-        );
-        if !kinds.contains_key(&kind) && kinds.len() < MOST_KINDS {
-            kinds.insert(kind.clone(), recorded.shifts.len());
-            let (chain, before, after) = (record.chain.clone(), before.decision, after.decision);
-            recorded.shifts.push(Shift {
-                chain,
-                capability,
-                before,
-                after,
-                code,
-                cause,
-                count: 0,
-                calls: Vec::new(),
-            });
-        }
-        if let Some(shift) =
-            kinds.get(&kind).and_then(|position| recorded.shifts.get_mut(*position))
-        {
-            shift.count += 1;
-            shift.calls.extend((shift.count <= EXAMPLES).then(|| record.call.clone()));
-        }
-    })?;
-    recorded.shifts.sort_by_key(|shift| (!shift.after.stops(), std::cmp::Reverse(shift.count)));
-    Ok(recorded)
 }

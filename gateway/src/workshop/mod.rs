@@ -5,6 +5,7 @@
 
 mod cases;
 mod check;
+mod contest;
 mod diff;
 mod explain;
 mod fix;
@@ -21,7 +22,9 @@ use std::sync::Arc;
 
 pub use self::cases::Tested;
 pub use self::check::{Breach, Checked, Judged, OriginReach, Standing};
-pub use self::diff::{Changed, Comparison, Difference, Recorded, Shift};
+pub(crate) use self::contest::Contest;
+pub use self::contest::{Recorded, Shift};
+pub use self::diff::{Changed, Comparison, Difference};
 pub use self::explain::{Account, Check, Explanation, Mark};
 pub use self::fix::{Benign, Edit, Fix, Hole};
 pub use self::learn::{Evidence, Learnt};

@@ -25,6 +25,8 @@ pub(super) struct Retrial {
     longest_chain: Duration,
     /// By the time at which they ended.
     running: BTreeMap<(Time, u64), (Ticket, Ending)>,
+    /// By call, with their number, those whose ending is yet to be told. `None` for a log, which has it.
+    open: Option<HashMap<String, (u64, Ticket)>>,
 }
 
 /// Why the log does not tell how a call would be decided.
@@ -63,7 +65,20 @@ impl Retrial {
                 .max()
                 .unwrap_or_default(),
             running: BTreeMap::new(),
+            open: None,
             config,
+        }
+    }
+
+    /// For records that come when their call is decided.
+    pub(super) fn live(self) -> Self {
+        Self { open: Some(HashMap::new()), ..self }
+    }
+
+    pub(super) fn end(&mut self, call: &str, outcome: Outcome, time: Time) {
+        if let Some((number, ticket)) = self.open.as_mut().and_then(|open| open.remove(call)) {
+            self.now = self.now.max(time);
+            self.running.insert((self.now, number), (ticket, ending_of(outcome)));
         }
     }
 
@@ -93,15 +108,16 @@ impl Retrial {
                 .get_mut(&record.call)
                 .into_iter()
                 .for_each(|(open, _)| open.clone_from(&ticket.0.open));
-            let ending = match record.outcome {
-                _ if record.decision.stops() => Ending::Succeeded,
-                Outcome::Succeeded => Ending::Succeeded,
-                Outcome::Failed => Ending::Failed,
-                Outcome::NotDispatched => Ending::Unsent,
-                Outcome::Unknown => Ending::Lost,
-            };
-            let end = self.now + Duration::from_millis(record.duration_ms.unwrap_or(0));
-            self.running.insert((end, self.core.decisions()), (ticket, ending));
+            let (number, was_sent) = (self.core.decisions(), !record.decision.stops());
+            if let Some(open) =
+                self.open.as_mut().filter(|open| was_sent && open.len() < MOST_PARENTS)
+            {
+                open.insert(record.call.clone(), (number, ticket));
+            } else {
+                let ending = if was_sent { ending_of(record.outcome) } else { Ending::Succeeded };
+                let end = self.now + Duration::from_millis(record.duration_ms.unwrap_or(0));
+                self.running.insert((end, number), (ticket, ending));
+            }
         }
         Retried::Decided { decided, doubt, stand_ins }
     }
@@ -156,6 +172,15 @@ impl Retrial {
             },
             None => Retried::Unreadable(UNKNOWN_AGENT),
         }
+    }
+}
+
+fn ending_of(outcome: Outcome) -> Ending {
+    match outcome {
+        Outcome::Succeeded => Ending::Succeeded,
+        Outcome::Failed => Ending::Failed,
+        Outcome::NotDispatched => Ending::Unsent,
+        Outcome::Unknown => Ending::Lost,
     }
 }
 

@@ -149,9 +149,14 @@ impl Project {
         }
     }
 
-    pub(crate) async fn serve(mut self) -> Gateway {
+    pub(crate) async fn serve(self) -> Gateway {
+        self.serve_with(&[]).await
+    }
+
+    pub(crate) async fn serve_with(mut self, flags: &[&str]) -> Gateway {
         self.choose_store().await;
-        let mut process = self.command(&["serve"]).stderr(Stdio::piped()).spawn().unwrap();
+        let mut process =
+            self.command(&["serve"]).args(flags).stderr(Stdio::piped()).spawn().unwrap();
         let mut lines = BufReader::new(process.stderr.take().unwrap()).lines();
         let said = Arc::new(Mutex::new(String::new()));
         let log = Arc::clone(&said);
@@ -163,7 +168,7 @@ impl Project {
         let url = eventually("the gateway to listen", async || {
             let said = said.lock().unwrap();
             assert!(!reader.is_finished(), "the gateway did not start:\n{said}");
-            Some(said.split_once("listening on ")?.1.lines().next()?.to_owned())
+            Some(said.split_once("listening on ")?.1.split(['\n', '"']).next()?.to_owned())
         })
         .await;
         Gateway { project: self, process, url, said }
@@ -212,6 +217,21 @@ impl Gateway {
             "http://{}",
             self.said().split_once("admin API is on ").unwrap().1.lines().next().unwrap()
         )
+    }
+
+    /// Without a token.
+    pub(crate) async fn monitor(&self, path: &str) -> super::Reply {
+        Call::new("GET", format!("{}/{path}", self.admin_url())).send().await
+    }
+
+    /// The value of one series, named as `/metrics` spells it after `reachgate_`.
+    pub(crate) async fn metric(&self, series: &str) -> Option<f64> {
+        let (page, start) = (self.monitor("metrics").await.text, format!("reachgate_{series} "));
+        page.lines().find_map(|line| line.strip_prefix(&start)?.parse().ok())
+    }
+
+    pub(crate) async fn rollouts(&self) -> Value {
+        self.operate("oncall", &["rollout", "status", "--json"]).await.json().remove(0)
     }
 
     /// Runs a command as the operator whose token is `{operator}-token`.

@@ -1,18 +1,30 @@
-//! The console's files, and the routes that feed its views.
+//! The console: its files, and the routes that feed its views. docs/console.md describes both.
 
-use http::{Response, request};
-use serde_json::Value;
+mod calls;
+mod files;
+mod graph;
+mod policies;
+mod probes;
+mod query;
 
+use serde_json::{Value, json};
+
+pub(super) use self::files::file;
 use super::{Failure, Visit, no_such_route};
-use crate::forward::Body;
-
-/// The files hold no data, so they need no token.
-pub(super) fn file(_head: &request::Parts) -> Option<Response<Body>> {
-    None
-}
 
 impl Visit {
-    pub(super) async fn view(&self, _view: &str, _query: &str) -> Result<Value, Failure> {
-        Err(no_such_route())
+    pub(super) async fn view(&self, view: &str, query: &str) -> Result<Value, Failure> {
+        match view {
+            "me" => Ok(json!({
+                "operator": self.operator,
+                "observing": self.config.is_observing(),
+                "policy_version": self.config.version,
+            })),
+            "calls" => self.list_calls(query).await,
+            "graph" => self.draw_graph(query).await,
+            "policies" => self.describe_policies(query),
+            "probes" => self.list_probes().await,
+            _ => Err(no_such_route()),
+        }
     }
 }

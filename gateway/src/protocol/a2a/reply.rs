@@ -8,7 +8,7 @@ use super::operation::{Dialect, Operation};
 use crate::audit::Outcome;
 use crate::call::{Handle, HandleKind};
 use crate::protocol::{
-    Exchange, Fault, Phase, Reading, Signal, Standing, View, envelope, listed_tasks, prose,
+    Exchange, Fate, Fault, Phase, Reading, Signal, Standing, View, envelope, listed_tasks, prose,
 };
 use crate::refusal::Refusal;
 
@@ -160,17 +160,26 @@ impl Replies {
     fn standing(&self, phase: Phase, state: &str) -> Signal {
         let is_send = matches!(self.operation, Operation::Send | Operation::Stream);
         let summary = format!("task {state}");
+        let fate = match (phase, state) {
+            (Phase::Working, _) => None,
+            (Phase::Waiting, _) => Some(Fate::NeedsAPerson),
+            (Phase::Final, "completed") => Some(Fate::Completed),
+            (Phase::Final, "canceled") => Some(Fate::Cancelled),
+            (Phase::Final, _) => Some(Fate::Failed),
+        };
         match phase {
             Phase::Final if is_send && state != "completed" => {
                 let fault = if state == "rejected" { Fault::Declined } else { Fault::Broken };
-                Signal::Answer(Standing::failed(summary, fault))
+                Signal::Answer(Standing { fate, ..Standing::failed(summary, fault) })
             }
-            Phase::Final => Signal::Answer(Standing::succeeded(summary)),
+            Phase::Final => Signal::Answer(Standing { fate, ..Standing::succeeded(summary) }),
             Phase::Working if self.operation == Operation::Stream => {
                 let summary = format!("the stream ended with the {summary}");
                 Signal::Progress(Standing::new(Outcome::Unknown, summary))
             }
-            Phase::Working | Phase::Waiting => Signal::Progress(Standing::partial(summary)),
+            Phase::Working | Phase::Waiting => {
+                Signal::Progress(Standing { fate, ..Standing::partial(summary) })
+            }
         }
     }
 }

@@ -12,7 +12,7 @@ use crate::yaml::{ASKED_FOR, Node, Source};
 const SAMPLES: &[&str] = &[
     "tls: {cert: c, key: k}",
     "state: {redis: 'rediss://r', key: 0123456789abcdef, tls: {ca: c}}",
-    "limits: {}\naudit: {}\nadmin: {operators: {o: {token: o}}, notify: {url: 'http://n'}}
+    "limits: {}\naudit: {}\ntelemetry: {otlp: 'http://t'}\nadmin: {operators: {o: {token: o}}, notify: {url: 'http://n'}}
 grants: {from: a, allow: 'b/*'}
 rules:
 - {name: r1, kind: rate, calls: b/x, limit: 1, per: 1s}
@@ -27,7 +27,7 @@ tests: {chain: a, call: b/x, expect: allow, after: {call: b/x}}",
 const AGENTS: &str = "version: 1
 agents:
   a: {auth: {jwt: {issuer: i, audience: a, jwks: 'https://k'}}, starts_tasks: true}
-  b: {url: 'http://b', protocol: mcp, capabilities: {x: {effect: read}}}
+  b: {url: 'http://b', protocol: mcp, canary: {url: 'http://c', percent: 5}, capabilities: {x: {effect: read}}}
 ";
 
 fn key_sets(schema: &Value, sets: &mut Vec<BTreeSet<String>>) {

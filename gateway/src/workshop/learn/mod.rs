@@ -16,7 +16,7 @@ use serde_json::json;
 
 use self::evidence::Gathered;
 pub use self::grants::Evidence;
-use super::diff::{Recorded, decide_again};
+use super::contest::{Recorded, decide_again};
 use super::retrial::is_for_the_policy;
 use super::{Log, PolicyFile};
 use crate::audit::{Outcome, Record};

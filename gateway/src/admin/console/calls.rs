@@ -1,0 +1,79 @@
+//! `/api/calls`
+
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::query::{Query, bad};
+use super::{Failure, Visit};
+use crate::audit::{Criteria, Cursor, Decision, Found, Outcome, Record, Start, search};
+
+const USUAL_LIMIT: usize = 100;
+const LARGEST_LIMIT: usize = 1000;
+const PARAMETERS: &[&str] = &[
+    "task",
+    "subject",
+    "agent",
+    "capability",
+    "decision",
+    "outcome",
+    "since",
+    "until",
+    "housekeeping",
+    "limit",
+    "cursor",
+    "near",
+];
+
+#[derive(Serialize)]
+struct Listed {
+    #[serde(flatten)]
+    record: Record,
+    cursor: String,
+}
+
+impl Visit {
+    pub(super) async fn list_calls(&self, query: &str) -> Result<Value, Failure> {
+        let query = Query::parse(query, PARAMETERS)?;
+        let (criteria, start) = (criteria(&query)?, start(&query)?);
+        let limit = query.read("limit", &format!("from 1 to {LARGEST_LIMIT}"), |text| {
+            text.parse().ok().filter(|limit| (1..=LARGEST_LIMIT).contains(limit))
+        })?;
+        let read = self.read_log(move |config| {
+            let page = search(&config.data_dir, &criteria, start, limit.unwrap_or(USUAL_LIMIT))?;
+            let list = |Found { record, at, .. }| Listed { record, cursor: at.to_string() };
+            Ok(json!({
+                "calls": page.calls.into_iter().map(list).collect::<Vec<_>>(),
+                "next": page.next.map(|cursor| cursor.to_string()),
+                "damaged": page.damaged,
+            }))
+        });
+        read.await
+    }
+}
+
+fn criteria(query: &Query) -> Result<Criteria, Failure> {
+    let decisions = [Decision::Allow, Decision::Deny, Decision::Hold, Decision::WouldDeny];
+    let outcomes = [Outcome::Succeeded, Outcome::Failed, Outcome::NotDispatched, Outcome::Unknown];
+    let selector = |text: &str| (text == "*" || text.contains('/')).then(|| text.to_owned());
+    Ok(Criteria {
+        task: query.text("task")?,
+        subject: query.text("subject")?,
+        agent: query.text("agent")?,
+        capability: query.read("capability", "a selector, such as `orders/*`", selector)?,
+        decisions: query.choices("decision", &decisions, Decision::as_str)?,
+        outcomes: query.choices("outcome", &outcomes, Outcome::as_str)?,
+        since: query.time("since")?,
+        until: query.time("until")?,
+        housekeeping: query.read("housekeeping", "true or false", |text| text.parse().ok())?
+            == Some(true),
+    })
+}
+
+fn start(query: &Query) -> Result<Start, Failure> {
+    let cursor = |name| query.read(name, "a cursor from an earlier answer", Cursor::parse);
+    match (cursor("cursor")?, cursor("near")?) {
+        (cursor, None) => Ok(Start::Before(cursor.unwrap_or(Cursor::END))),
+        (None, Some(cursor)) => Ok(Start::Near(cursor)),
+        _ => Err(bad("give `cursor` or `near`, not both".to_owned())),
+    }
+}

@@ -1,0 +1,75 @@
+//! The page, which is part of the binary.
+
+use bytes::Bytes;
+use http::header::{
+    CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, REFERRER_POLICY, X_CONTENT_TYPE_OPTIONS,
+};
+use http::{HeaderName, HeaderValue, Method, Response, request};
+
+use crate::forward::{Body, whole};
+
+/// Only these files run, they reach only this address, and no text can become markup.
+const CONTENT_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; \
+    img-src 'self'; connect-src 'self'; base-uri 'none'; form-action 'none'; \
+    frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'";
+
+macro_rules! embed {
+    ($($name:literal),* $(,)?) => {
+        &[$(($name, include_str!(concat!("page/", $name)))),*]
+    };
+}
+
+const FILES: &[(&str, &str)] = embed![
+    "console.css",
+    "icon.svg",
+    "api.js",
+    "approvals.js",
+    "blocks.js",
+    "call.js",
+    "calls.js",
+    "dom.js",
+    "format.js",
+    "graph.js",
+    "layout.js",
+    "live.js",
+    "main.js",
+    "order.js",
+    "plot.js",
+    "probes.js",
+    "routes.js",
+    "sign-in.js",
+    "task.js",
+    "tree.js",
+    "writes.js",
+];
+
+/// The files hold no data, so they need no token.
+pub(in crate::admin) fn file(head: &request::Parts) -> Option<Response<Body>> {
+    if head.method != Method::GET && head.method != Method::HEAD {
+        return None;
+    }
+    let (name, text) = match head.uri.path() {
+        "/" => ("index.html", include_str!("page/index.html")),
+        path => *FILES.iter().find(|(name, _)| path.strip_prefix("/console/") == Some(name))?,
+    };
+    let content_type = match name.rsplit('.').next() {
+        Some("html") => "text/html; charset=utf-8",
+        Some("css") => "text/css; charset=utf-8",
+        Some("svg") => "image/svg+xml",
+        _ => "text/javascript; charset=utf-8",
+    };
+    let headers = [
+        (CONTENT_TYPE, content_type),
+        (CONTENT_SECURITY_POLICY, CONTENT_POLICY),
+        (X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (REFERRER_POLICY, "no-referrer"),
+        (CACHE_CONTROL, "no-cache"),
+        (HeaderName::from_static("cross-origin-opener-policy"), "same-origin"),
+        (HeaderName::from_static("cross-origin-resource-policy"), "same-origin"),
+    ];
+    let mut response = Response::new(whole(Bytes::from_static(text.as_bytes())));
+    response
+        .headers_mut()
+        .extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    Some(response)
+}

@@ -1,0 +1,31 @@
+//! `/api/probes`
+
+use serde_json::{Value, json};
+use tokio::runtime::Handle;
+
+use super::{Failure, Visit};
+use crate::config::Storage;
+use crate::probes::History;
+
+/// Of each probe and region.
+const RESULTS: usize = 50;
+
+impl Visit {
+    pub(super) async fn list_probes(&self) -> Result<Value, Failure> {
+        let runtime = Handle::current();
+        let read = self.read_log(move |config| {
+            let redis = match &config.storage {
+                Storage::Redis(redis) => Some((redis.client.clone(), redis.prefix.clone())),
+                Storage::Memory | Storage::Journal => None,
+            };
+            let history = History { folder: config.data_dir.join("probes"), redis };
+            // It reads files too, which must not hold up the threads that serve calls.
+            let (series, warning) = runtime.block_on(history.recent(RESULTS));
+            let probes = series.into_iter().map(
+                |((name, region), results)| json!({"name": name, "region": region, "results": results}),
+            );
+            Ok(json!({"probes": probes.collect::<Vec<_>>(), "warning": warning}))
+        });
+        read.await
+    }
+}

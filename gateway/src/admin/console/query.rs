@@ -1,0 +1,111 @@
+//! Reading a route's query. A parameter that is misspelled must not look like a filter.
+
+use http::StatusCode;
+
+use super::Failure;
+use crate::id::Time;
+use crate::protocol::url;
+use crate::text::{quoted, suggestion};
+
+const LONGEST_VALUE: usize = 1024;
+
+pub(super) struct Query(Vec<(String, String)>);
+
+impl Query {
+    pub(super) fn parse(query: &str, known: &[&str]) -> Result<Self, Failure> {
+        let mut fields = url::fields(query.as_bytes()).map_err(|refusal| bad(refusal.cause))?;
+        for (name, value) in &fields {
+            if !known.contains(&name.as_str()) {
+                let help = suggestion(name, known);
+                return Err(bad(format!("there is no parameter {}: {help}", quoted(name))));
+            }
+            if value.len() > LONGEST_VALUE {
+                return Err(bad(format!("`{name}` is over {LONGEST_VALUE} bytes")));
+            }
+        }
+        fields.retain(|(_, value)| !value.is_empty());
+        Ok(Self(fields))
+    }
+
+    pub(super) fn all(&self, name: &str) -> impl Iterator<Item = &str> {
+        self.0.iter().filter(move |(given, _)| given == name).map(|(_, value)| value.as_str())
+    }
+
+    pub(super) fn text(&self, name: &str) -> Result<Option<String>, Failure> {
+        let mut values = self.all(name);
+        match (values.next(), values.next()) {
+            (value, None) => Ok(value.map(str::to_owned)),
+            _ => Err(bad(format!("`{name}` is given twice"))),
+        }
+    }
+
+    /// `expected` completes "it must be".
+    pub(super) fn read<T>(
+        &self,
+        name: &str,
+        expected: &str,
+        parse: impl Fn(&str) -> Option<T>,
+    ) -> Result<Option<T>, Failure> {
+        let read = |value: String| {
+            parse(&value).ok_or_else(|| {
+                bad(format!("`{name}` is {}: it must be {expected}", quoted(&value)))
+            })
+        };
+        self.text(name)?.map(read).transpose()
+    }
+
+    /// Some of `choices`, separated by commas.
+    pub(super) fn choices<T: Copy>(
+        &self,
+        name: &str,
+        choices: &[T],
+        word: fn(T) -> &'static str,
+    ) -> Result<Vec<T>, Failure> {
+        let words: Vec<_> = choices.iter().map(|choice| word(*choice)).collect();
+        let choose = |given: &str| choices.iter().copied().find(|choice| word(*choice) == given);
+        let chosen = self.read(name, &format!("among {}", words.join(", ")), |list| {
+            list.split(',').map(choose).collect()
+        });
+        Ok(chosen?.unwrap_or_default())
+    }
+
+    /// As the log spells it, in which order of text is order of time.
+    pub(super) fn time(&self, name: &str) -> Result<Option<String>, Failure> {
+        let expected = "how long ago, such as `90m`, or a time in UTC, such as `2026-12-25T09:30`";
+        self.read(name, expected, |text| moment(text.trim(), Time::now()).map(Time::rfc3339))
+    }
+}
+
+pub(super) fn bad(cause: String) -> Failure {
+    Failure(StatusCode::BAD_REQUEST, cause)
+}
+
+fn moment(text: &str, now: Time) -> Option<Time> {
+    if let Ok(ago) = humantime::parse_duration(text) {
+        return Some(Time(now.0.saturating_sub((Time(0) + ago).0)));
+    }
+    let completions = ["", ":00", "T00:00:00"].iter();
+    let mut times = completions.map(|rest| format!("{}{rest}", text.trim_end_matches('Z')));
+    // The parser would read an offset as part of a fraction.
+    let is_plain = |time: &String| time.bytes().skip(19).all(|b| b == b'.' || b.is_ascii_digit());
+    let time =
+        times.find_map(|t| humantime::parse_rfc3339_weak(&t).ok().filter(|_| is_plain(&t)))?;
+    Some(Time(0) + time.duration_since(std::time::UNIX_EPOCH).ok()?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Time, moment};
+
+    #[test]
+    fn a_time_is_in_utc_or_some_time_ago() {
+        let read = |text| moment(text, Time(86_400_000 + 7_200_000)).map(Time::rfc3339);
+        for text in ["2h", "1970-01-02", "1970-01-02 00:00", "1970-01-02T00:00:00.000Z"] {
+            assert_eq!(read(text).as_deref(), Some("1970-01-02T00:00:00.000Z"), "{text}");
+        }
+        assert_eq!(read("9999years").as_deref(), Some("1970-01-01T00:00:00.000Z"));
+        for text in ["5", "12/25/2026", "2026-12-25T01:00:00.0+01:00", "1969-01-01", "é"] {
+            assert_eq!(read(text), None, "{text}");
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! `/healthz`, `/readyz` and `/metrics`, which monitoring reads without a token.
+
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use http::header::{CACHE_CONTROL, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
+use http::{HeaderValue, Method, Response, StatusCode, request};
+
+use crate::forward::{Body, whole};
+use crate::gateway::Gateway;
+use crate::id::Time;
+use crate::refusal::Refusal;
+
+/// A gateway that is taken out of rotation gets no call that could show its disk to be well again.
+const UNREADY_AFTER_A_FAILED_RECORD: Duration = Duration::from_secs(10);
+
+pub(super) async fn answer(gateway: &Gateway, head: &request::Parts) -> Option<Response<Body>> {
+    let (plain, ok) = ("text/plain; charset=utf-8", || "ok\n".to_owned());
+    let (kind, text) = match head.uri.path() {
+        _ if !matches!(head.method, Method::GET | Method::HEAD) => return None,
+        "/healthz" => (plain, Ok(ok())),
+        "/readyz" => (plain, gateway.readiness().await.map(|()| ok())),
+        "/metrics" => (
+            "text/plain; version=0.0.4; charset=utf-8",
+            gateway.scrape().await.map_err(|error| error.to_string()),
+        ),
+        _ => return None,
+    };
+    let status = if text.is_ok() { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
+    let mut response = Response::new(whole(text.unwrap_or_else(|cause| cause + "\n").into()));
+    *response.status_mut() = status;
+    let headers =
+        [(CONTENT_TYPE, kind), (X_CONTENT_TYPE_OPTIONS, "nosniff"), (CACHE_CONTROL, "no-store")];
+    response
+        .headers_mut()
+        .extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    Some(response)
+}
+
+impl Gateway {
+    /// The error says why a new task would be refused.
+    pub(crate) async fn readiness(&self) -> Result<(), String> {
+        if self.draining.load(Ordering::SeqCst) {
+            return Err("the gateway is stopping".to_owned());
+        }
+        if self
+            .unrecorded
+            .lock()
+            .is_some_and(|time| Time::now().since(time) < UNREADY_AFTER_A_FAILED_RECORD)
+        {
+            return Err("the audit log cannot be written".to_owned());
+        }
+        let read = self.store.read(|state, now| state.blocks(now).len()).await;
+        read.map(drop).map_err(|outage| Refusal::from(outage).cause)
+    }
+}

@@ -1,0 +1,71 @@
+//! Which calls a search of the log is for.
+
+use regex::bytes::Regex;
+use serde_json::json;
+
+use super::{Decision, Outcome, Record};
+use crate::config::selects;
+
+/// A call must fit every criterion, and any one value of a list. Times are as the log spells them.
+#[derive(Default)]
+pub(crate) struct Criteria {
+    pub(crate) task: Option<String>,
+    pub(crate) subject: Option<String>,
+    /// Anywhere in the chain, or called.
+    pub(crate) agent: Option<String>,
+    /// A selector.
+    pub(crate) capability: Option<String>,
+    pub(crate) decisions: Vec<Decision>,
+    pub(crate) outcomes: Vec<Outcome>,
+    pub(crate) since: Option<String>,
+    pub(crate) until: Option<String>,
+    /// Also the handshakes and lists that were allowed.
+    pub(crate) housekeeping: bool,
+}
+
+impl Criteria {
+    pub(super) fn admit(&self, record: &Record) -> bool {
+        let is_routine = record.housekeeping && record.decision == Decision::Allow;
+        (self.task.is_none() || self.task == record.task)
+            && (self.subject.is_none() || self.subject == record.subject)
+            && self.agent.as_ref().is_none_or(|agent| {
+                record.chain.iter().chain(&record.caller).chain(&record.agent).any(|a| a == agent)
+            })
+            && self.capability.as_ref().is_none_or(|selector| {
+                record.capability.as_ref().is_some_and(|name| selects(selector, name))
+            })
+            && (self.decisions.is_empty() || self.decisions.contains(&record.decision))
+            && (self.outcomes.is_empty() || self.outcomes.contains(&record.outcome))
+            && self.cover(record.time.as_bytes())
+            && (self.housekeeping || !is_routine)
+    }
+
+    pub(super) fn cover(&self, time: &[u8]) -> bool {
+        !self.start_after(time) && self.until.as_ref().is_none_or(|until| time < until.as_bytes())
+    }
+
+    pub(super) fn start_after(&self, time: &[u8]) -> bool {
+        self.since.as_ref().is_some_and(|since| time < since.as_bytes())
+    }
+
+    /// The line of an admitted call matches all of these, so most others need no parsing.
+    pub(super) fn prefilters(&self) -> Result<Vec<Regex>, regex::Error> {
+        let spelled = |text: &str| regex::escape(&json!(text).to_string());
+        let decisions = self.decisions.iter().map(|decision| match decision {
+            // A reply can turn an `allow` into this, on a later line.
+            Decision::WouldDeny => "would_deny|allow",
+            other => other.as_str(),
+        });
+        let decisions = decisions.collect::<Vec<_>>().join("|");
+        let patterns = [
+            self.task.as_deref().map(|task| format!("\"task\":{}", spelled(task))),
+            self.subject.as_deref().map(|subject| format!("\"subject\":{}", spelled(subject))),
+            self.agent.as_deref().map(spelled),
+            self.capability.as_deref().map(|selector| {
+                format!("\"capability\":{}", spelled(selector).replace("\\*", "(?-u:.)*"))
+            }),
+            (!decisions.is_empty()).then(|| format!("\"decision\":\"(?:{decisions})\"")),
+        ];
+        patterns.iter().flatten().map(|pattern| Regex::new(pattern)).collect()
+    }
+}

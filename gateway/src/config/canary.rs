@@ -1,0 +1,69 @@
+//! `canary`: a new version of an agent, and when to stop trusting it.
+
+use std::sync::Arc;
+
+use super::{Endpoint, Url};
+use crate::yaml::{Node, Problem};
+
+const KEYS: &[&str] = &["url", "percent", "min_tasks", "roll_back_at", "pause_at", "alert_at"];
+/// How many of each side's latest tasks are compared.
+pub(crate) const SAMPLED_TASKS: usize = 1000;
+
+/// Shares and thresholds are in per cent.
+#[derive(Clone)]
+pub(crate) struct Canary {
+    /// The agent, at the canary's address.
+    pub(crate) endpoint: Arc<Endpoint>,
+    pub(crate) percent: f64,
+    pub(crate) min_tasks: usize,
+    pub(crate) roll_back_at: f64,
+    pub(crate) pause_at: f64,
+    pub(crate) alert_at: f64,
+}
+
+impl Canary {
+    pub(super) fn read(node: &Node, stable: &Endpoint) -> Result<Self, Problem> {
+        let fields = node.fields(KEYS)?;
+        let address = fields.need("url")?;
+        let url = Url::read(address)?;
+        if url.trimmed() == stable.url.trimmed() {
+            return Err(address
+                .problem("the canary has the agent's own address")
+                .help("if the new version has taken over, remove `canary`"));
+        }
+        if stable.url.origin.starts_with("https:") && !url.origin.starts_with("https:") {
+            return Err(address
+                .problem("the canary would get the agent's credentials without TLS")
+                .help("write an https address"));
+        }
+        let min_tasks = fields.read("min_tasks", |node| match node.positive()? {
+            count if count <= SAMPLED_TASKS => Ok(count),
+            _ => Err(node.problem(format!("only the last {SAMPLED_TASKS} tasks are compared"))),
+        })?;
+        Ok(Self {
+            endpoint: Arc::new(Endpoint { url, ..stable.clone() }),
+            percent: percentage(fields.need("percent")?)?,
+            min_tasks: min_tasks.unwrap_or(100),
+            roll_back_at: fields.read("roll_back_at", threshold)?.unwrap_or(10.0),
+            pause_at: fields.read("pause_at", threshold)?.unwrap_or(5.0),
+            alert_at: fields.read("alert_at", threshold)?.unwrap_or(20.0),
+        })
+    }
+}
+
+fn percentage(node: &Node) -> Result<f64, Problem> {
+    let text = node.word()?;
+    let number = text.trim().trim_end_matches('%').trim().parse::<f64>().ok();
+    match number.filter(|number| (0.0..=100.0).contains(number)) {
+        Some(number) if number > 0.0 && number < 1.0 && !text.contains('%') => Err(node
+            .problem(format!("`{number}` could be a fraction or a percentage"))
+            .help(format!("write `{number}%` or `{}%`", (number * 10_000.0).round() / 100.0))),
+        Some(number) => Ok(number),
+        None => Err(node.problem("this is not a percentage").help("write a number from 0 to 100")),
+    }
+}
+
+fn threshold(node: &Node) -> Result<f64, Problem> {
+    let number = percentage(node)?;
+    if number > 0.0 { Ok(number) } else { Err(node.problem("this must be more than 0")) }
+}

@@ -1,0 +1,30 @@
+//! `telemetry`: where spans go.
+
+use http::HeaderMap;
+
+use super::{Url, endpoint, url};
+use crate::yaml::{Node, Problem};
+
+#[derive(Clone)]
+pub(crate) struct Collector {
+    pub(crate) url: String,
+    pub(crate) headers: HeaderMap,
+    pub(crate) service: String,
+}
+
+impl Collector {
+    pub(super) fn read(node: &Node, secrets: &mut Vec<String>) -> Result<Self, Problem> {
+        let fields = node.fields(&["otlp", "headers", "service"])?;
+        let mut url = url::read_service(fields.need("otlp")?, secrets)?;
+        // As with OTEL_EXPORTER_OTLP_ENDPOINT, which is what people will copy.
+        if Url::parse(&url).is_some_and(|parsed| parsed.path == "/") && !url.contains('?') {
+            url = format!("{}/v1/traces", url.trim_end_matches('/'));
+        }
+        let headers = fields.read("headers", |node| endpoint::read_fixed_headers(node, secrets))?;
+        Ok(Self {
+            url,
+            headers: headers.unwrap_or_default(),
+            service: fields.read("service", Node::word)?.unwrap_or_else(|| "reachgate".to_owned()),
+        })
+    }
+}

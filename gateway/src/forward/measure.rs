@@ -1,0 +1,69 @@
+//! What the ending of a call says of its agent: to the metrics, its span, and a canary's sample.
+
+use std::sync::atomic::Ordering;
+
+use super::Passage;
+use super::flight::{Ender, Flight};
+use crate::audit::Outcome;
+use crate::protocol::{Fate, Fault, Standing};
+use crate::refusal::Code;
+use crate::rollout::Showing;
+
+impl Flight {
+    pub(super) fn measure(&self, standing: &Standing, ender: Ender) {
+        let Passage { gateway, endpoint, span, posting, started, is_work, .. } = &*self.passage;
+        let error = self.error(standing, ender);
+        gateway.metrics.ended(
+            &endpoint.agent,
+            standing.outcome,
+            error,
+            is_work.then(|| started.elapsed()),
+        );
+        if let Some(span) = span {
+            let code = if let Ender::Gateway(code) = ender { Some(code) } else { None };
+            gateway.end_span(span, standing.outcome, code);
+        }
+        if let Some(posting) = posting {
+            let showing = Showing {
+                is_complete: error.map(|_| false).or(self.completes(standing, ender)),
+                has_error: error.is_some(),
+                needs_a_person: standing.fate == Some(Fate::NeedsAPerson)
+                    || self.asks.load(Ordering::Relaxed) > 0,
+            };
+            gateway.judge_canary(posting, showing);
+        }
+    }
+
+    /// An agent that says no, or fails a task in good order, has made no error.
+    fn error(&self, standing: &Standing, ender: Ender) -> Option<&'static str> {
+        // A feed may fall silent or end at any time.
+        let is_owed_an_answer = self.passage.is_work || self.awaited.lock().is_some();
+        let is_broken = standing.fault == Some(Fault::Broken) && standing.fate.is_none();
+        match ender {
+            Ender::Gateway(Code::Timeout) if is_owed_an_answer => Some("timeout"),
+            Ender::Gateway(Code::NetworkError)
+                if is_owed_an_answer || standing.outcome == Outcome::NotDispatched =>
+            {
+                Some("network")
+            }
+            Ender::Upstream
+                if is_broken || (is_owed_an_answer && standing.outcome == Outcome::Unknown) =>
+            {
+                Some("reply")
+            }
+            _ => None,
+        }
+    }
+
+    fn completes(&self, standing: &Standing, ender: Ender) -> Option<bool> {
+        match (standing.fate, standing.outcome) {
+            (Some(Fate::Completed), _) => Some(true),
+            (Some(Fate::Failed), _) => Some(false),
+            (Some(Fate::Cancelled | Fate::NeedsAPerson), _) => None,
+            _ if !self.passage.invokes || standing.is_partial => None,
+            (None, Outcome::Succeeded) => Some(true),
+            (None, Outcome::Failed) => Some(false),
+            _ => (ender == Ender::Upstream).then_some(false),
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! A second policy that sees every call and decides none.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+
+use parking_lot::Mutex;
+use prometheus::IntCounterVec;
+use serde_json::{Value, json};
+
+use crate::audit::{Outcome, Record};
+use crate::config::Config;
+use crate::id::Time;
+use crate::workshop::{Contest, Recorded};
+
+/// No call waits for the comparison. Past this backlog, calls are left out and counted.
+const BACKLOG: usize = 4096;
+
+enum News {
+    Decided(Box<Record>),
+    Ended(String, Outcome, Time),
+}
+
+/// Its thread ends when it is dropped.
+pub(crate) struct Candidate {
+    pub(crate) config: Arc<Config>,
+    since: Time,
+    news: SyncSender<News>,
+    missed: AtomicU64,
+    found: Arc<Mutex<Recorded>>,
+}
+
+impl Candidate {
+    pub(crate) fn start(
+        current: Arc<Config>,
+        config: Arc<Config>,
+        counter: IntCounterVec,
+    ) -> io::Result<Self> {
+        let ((news, inbox), found) = (sync_channel(BACKLOG), Arc::<Mutex<Recorded>>::default());
+        let (candidate, shared) = (Arc::clone(&config), Arc::clone(&found));
+        std::thread::Builder::new()
+            .name("candidate".to_owned())
+            // As the main thread's: Cedar recurses.
+            .stack_size(8 << 20)
+            .spawn(move || {
+                compare(Contest::live(&current, &candidate), &inbox, &shared, &counter)
+            })?;
+        Ok(Self { config, since: Time::now(), news, missed: AtomicU64::new(0), found })
+    }
+
+    pub(crate) fn decided(&self, record: &Record) {
+        if !record.housekeeping && record.operator.is_none() {
+            self.tell(News::Decided(Box::new(record.clone())));
+        }
+    }
+
+    pub(crate) fn ended(&self, call: &str, outcome: Outcome) {
+        self.tell(News::Ended(call.to_owned(), outcome, Time::now()));
+    }
+
+    fn tell(&self, news: News) {
+        self.missed.fetch_add(self.news.try_send(news).is_err().into(), Ordering::Relaxed);
+    }
+
+    pub(crate) fn report(&self) -> Value {
+        let Recorded { calls, different, shifts, unsure } = &*self.found.lock();
+        json!({
+            "policy_version": self.config.version, "since": self.since.rfc3339(),
+            "calls": calls, "different": different, "shifts": shifts, "unsure": unsure,
+            "missed": self.missed.load(Ordering::Relaxed),
+        })
+    }
+}
+
+fn compare(
+    mut contest: Contest,
+    inbox: &Receiver<News>,
+    found: &Mutex<Recorded>,
+    counter: &IntCounterVec,
+) {
+    for news in inbox {
+        let record = match news {
+            News::Decided(record) => record,
+            News::Ended(call, outcome, time) => {
+                contest.end(&call, outcome, time);
+                continue;
+            }
+        };
+        let Some(ruling) = contest.decide(&record) else { continue };
+        let (before, after) = ruling.decisions();
+        counter.with_label_values(&[before, after]).inc();
+        let mut found = found.lock();
+        let new_kind = contest.count(&record, ruling, &mut found).filter(|shift| shift.count == 1);
+        let words = new_kind.map(|shift| {
+            let cause = shift.cause.as_deref().unwrap_or("");
+            format!("{} → {}: {cause}", shift.chain.join(" → "), shift.capability)
+        });
+        drop(found);
+        if let Some(words) = words {
+            let words = crate::text::printable(&words);
+            tracing::warn!(call = record.call, before, after, "the candidate differs on {words}");
+        }
+    }
+}

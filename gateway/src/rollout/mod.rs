@@ -1,0 +1,9 @@
+//! Putting a change out gradually: a candidate policy, and canaries. See docs/rollouts.md.
+
+mod candidate;
+mod sample;
+mod side;
+
+pub(crate) use self::candidate::Candidate;
+pub(crate) use self::sample::{Action, Samples, Showing};
+pub(crate) use self::side::{Pin, Posting, Rollout, Stage};

@@ -1,0 +1,164 @@
+//! Which version of an agent a call goes to.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::call::Handle;
+use crate::config::{Canary, Endpoint, Name};
+use crate::decide::{Ownership, Traced};
+use crate::id::Time;
+use crate::keys::{Digest, Keys};
+use crate::protocol::Outbound;
+use crate::state::{Change, Key, Shelf, State};
+
+const PINNED_UNUSED: Duration = Duration::from_secs(30 * 24 * 3600);
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Stage {
+    #[default]
+    Running,
+    /// It keeps what it has, and gets no new task.
+    Paused,
+    /// It gets nothing.
+    RolledBack,
+}
+
+impl Stage {
+    pub(crate) const ALL: [Self; 3] = [Self::Running, Self::Paused, Self::RolledBack];
+
+    pub(crate) fn as_str(self) -> &'static str {
+        match self {
+            Self::Running => "running",
+            Self::Paused => "paused",
+            Self::RolledBack => "rolled_back",
+        }
+    }
+}
+
+/// How an agent's canary stands. Replicas share it.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Rollout {
+    /// The canary that this is about. One at another address starts afresh.
+    pub(crate) url: String,
+    pub(crate) stage: Stage,
+    /// Counts the resumptions, each of which begins a new sample.
+    pub(crate) round: u64,
+    pub(crate) time: Option<String>,
+    pub(crate) by: Option<Name>,
+    pub(crate) reason: Option<String>,
+}
+
+impl Rollout {
+    pub(crate) fn key(canary: &Canary, keys: &Keys) -> Key {
+        Shelf::Rollout.key(keys.digest([&canary.endpoint.agent]))
+    }
+
+    pub(crate) fn of(canary: &Canary, keys: &Keys, state: &State, now: Time) -> Self {
+        let url = canary.endpoint.url.whole();
+        let known =
+            state.get::<Self>(Self::key(canary, keys), now).filter(|known| known.url == url);
+        known.cloned().unwrap_or(Self { url, ..Self::default() })
+    }
+}
+
+/// Keeps a task, or a handle that the canary gave out, on its side.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Pin {
+    on_canary: bool,
+    pub(crate) until: Time,
+}
+
+/// Where one call to an agent with a canary goes.
+#[derive(Clone)]
+pub(crate) struct Posting {
+    pub(crate) canary: Canary,
+    pub(crate) on_canary: bool,
+    pub(crate) rollout: Rollout,
+    pub(crate) task: Digest,
+    keys: Arc<Keys>,
+    origin: Name,
+    room: usize,
+}
+
+impl Posting {
+    /// Keyed, so that a caller cannot work out a name that gets it the side it wants.
+    pub(crate) fn task_of(traced: &Traced) -> Digest {
+        traced.case.keys.digest([&traced.chain.origin, &traced.chain.task])
+    }
+
+    pub(crate) fn choose(canary: &Canary, traced: &Traced, state: &State, now: Time) -> Self {
+        let Traced { case, chain, .. } = traced;
+        let posting = Self {
+            canary: canary.clone(),
+            on_canary: false,
+            rollout: Rollout::of(canary, &case.keys, state, now),
+            task: Self::task_of(traced),
+            keys: Arc::clone(&case.keys),
+            origin: chain.origin.clone(),
+            room: case.config.limits.state_per_origin,
+        };
+        let pinned = |what| state.get::<Pin>(posting.key(what), now).map(|pin| pin.on_canary);
+        // Only the side that gave out a session or a conversation can go on with it.
+        let ownership = Ownership::of(case, chain, now);
+        let sides = case.call.handles.iter().map(|handle| ownership.key(handle)).map(|handle| {
+            let is_owned = state.owner_of(handle, now).is_some();
+            pinned(handle).or(is_owned.then_some(false))
+        });
+        let known = sides.max().flatten().or(pinned(posting.task));
+        let lot = (u128::from(posting.digest(posting.task)) % 1_000_000) as f64 / 10_000.0;
+        let on_canary = match posting.rollout.stage {
+            Stage::Running => known.unwrap_or(lot < canary.percent),
+            Stage::Paused => known.unwrap_or(false),
+            Stage::RolledBack => false,
+        };
+        Self { on_canary, ..posting }
+    }
+
+    /// Keeps the call's task, and what it refers to, on this side.
+    pub(crate) fn settle_in(&self, ownership: &Ownership, handles: &[Handle]) -> Vec<Change> {
+        let handles = handles.iter().filter_map(|handle| self.claim(ownership.key(handle)));
+        handles.chain([self.pin(self.task)]).collect()
+    }
+
+    /// A handle without a pin is the stable side's, as are those from before there was a canary.
+    pub(crate) fn claim(&self, handle: Digest) -> Option<Change> {
+        self.on_canary.then(|| self.pin(handle))
+    }
+
+    /// Readdresses a request that was made out to `stable`, and returns who now gets it.
+    pub(crate) fn divert(&self, stable: &Arc<Endpoint>, outbound: &mut Outbound) -> Arc<Endpoint> {
+        if !self.on_canary {
+            return Arc::clone(stable);
+        }
+        let (from, to) = (&stable.url, &self.canary.endpoint.url);
+        for url in std::iter::once(&mut outbound.url).chain(&mut outbound.elsewhere) {
+            let rest = url.strip_prefix(&from.origin).unwrap_or("");
+            let (path, query) = rest.split_at(rest.find('?').unwrap_or(rest.len()));
+            *url = match from.rest_of(path) {
+                Some("") => format!("{}{query}", to.whole()),
+                Some(below) => format!("{}{below}{query}", to.trimmed()),
+                None => format!("{}{rest}", to.origin),
+            };
+        }
+        Arc::clone(&self.canary.endpoint)
+    }
+
+    fn pin(&self, what: Digest) -> Change {
+        let (key, on_canary) = (self.key(what), self.on_canary);
+        let pin = Change::edit(key, &self.origin, move |pin: &mut Option<Pin>, now| {
+            *pin = Some(Pin { on_canary, until: now + PINNED_UNUSED });
+        });
+        pin.evicting(key, &self.origin, self.room)
+    }
+
+    fn key(&self, what: Digest) -> Key {
+        Shelf::Side.key(self.digest(what))
+    }
+
+    fn digest(&self, what: Digest) -> Digest {
+        self.keys.digest([&*self.canary.endpoint.agent, &self.rollout.url, &String::from(what)])
+    }
+}

@@ -1,0 +1,187 @@
+//! Prometheus metrics. Every label is a name from the operator's file, or one of a fixed few words.
+
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use prometheus::core::Collector;
+use prometheus::{
+    Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGaugeVec, Opts, Registry,
+    Result, TextEncoder,
+};
+
+use crate::audit::{Decision, Outcome, Record};
+use crate::config::Config;
+use crate::gateway::Gateway;
+use crate::rollout::{Rollout, Stage};
+use crate::state::Pool;
+
+const ADDED_SECONDS: &[f64] =
+    &[0.00005, 0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.5, 2.5];
+const CALL_SECONDS: &[f64] =
+    &[0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0];
+const POOLS: [Pool; 5] = [Pool::Calls, Pool::Rules, Pool::Owners, Pool::Approvals, Pool::Sides];
+
+pub(crate) struct Metrics {
+    registry: Registry,
+    decisions: IntCounterVec,
+    holds: IntCounterVec,
+    outcomes: IntCounterVec,
+    upstream_errors: IntCounterVec,
+    durations: HistogramVec,
+    pub(crate) added_latency: Histogram,
+    pub(crate) candidate: IntCounterVec,
+    pub(crate) audit_failures: IntCounter,
+    pub(crate) dropped_spans: IntCounter,
+}
+
+fn registry() -> Result<Registry> {
+    Registry::new_custom(Some("reachgate".to_owned()), None)
+}
+
+fn listed<C: Collector + Clone + 'static>(registry: &Registry, metric: Result<C>) -> Result<C> {
+    metric.and_then(|metric| registry.register(Box::new(metric.clone())).map(|()| metric))
+}
+
+impl Metrics {
+    pub(crate) fn new() -> Result<Self> {
+        let registry = registry()?;
+        let counters = |name: &str, help: &str, labels: &[&str]| {
+            listed(&registry, IntCounterVec::new(Opts::new(name, help), labels))
+        };
+        let counter = |name: &str, help: &str| listed(&registry, IntCounter::new(name, help));
+        let added = HistogramOpts::new(
+            "added_latency_seconds",
+            "Time in the gateway before a call is sent.",
+        );
+        let whole = HistogramOpts::new(
+            "call_duration_seconds",
+            "Time from a request to the end of its reply.",
+        );
+        Ok(Self {
+            decisions: counters(
+                "decisions_total",
+                "Requests decided.",
+                &["agent", "capability", "decision", "code"],
+            )?,
+            holds: counters("holds_total", "Calls held for approval.", &["rule"])?,
+            outcomes: counters(
+                "outcomes_total",
+                "Admitted requests that have ended.",
+                &["agent", "outcome"],
+            )?,
+            upstream_errors: counters(
+                "upstream_errors_total",
+                "Requests that an agent was too slow, unreachable or broken to answer.",
+                &["agent", "kind"],
+            )?,
+            durations: listed(
+                &registry,
+                HistogramVec::new(whole.buckets(CALL_SECONDS.into()), &["agent"]),
+            )?,
+            added_latency: listed(
+                &registry,
+                Histogram::with_opts(added.buckets(ADDED_SECONDS.into())),
+            )?,
+            candidate: counters(
+                "candidate_decisions_total",
+                "Calls put to the candidate policy too.",
+                &["current", "candidate"],
+            )?,
+            audit_failures: counter("audit_failures_total", "Records that could not be written.")?,
+            dropped_spans: counter(
+                "dropped_spans_total",
+                "Spans that did not reach the receiver.",
+            )?,
+            registry,
+        })
+    }
+
+    pub(crate) fn decided(&self, config: &Config, record: &Record) {
+        if record.operator.is_some() {
+            return;
+        }
+        let agent = record.agent.as_deref().filter(|agent| config.endpoint(agent).is_some());
+        let labels = [
+            agent,
+            record.capability.as_deref(),
+            Some(record.decision.as_str()),
+            record.code.map(|code| code.as_str()),
+        ];
+        self.decisions.with_label_values(&labels.map(Option::unwrap_or_default)).inc();
+        if record.decision == Decision::Hold {
+            self.holds.with_label_values(&[record.rule.as_deref().unwrap_or("")]).inc();
+        }
+    }
+
+    /// A feed has no `duration` that says anything of its agent.
+    pub(crate) fn ended(
+        &self,
+        agent: &str,
+        outcome: Outcome,
+        error: Option<&str>,
+        duration: Option<Duration>,
+    ) {
+        self.outcomes.with_label_values(&[agent, outcome.as_str()]).inc();
+        if let Some(kind) = error {
+            self.upstream_errors.with_label_values(&[agent, kind]).inc();
+        }
+        if let Some(duration) = duration {
+            self.durations.with_label_values(&[agent]).observe(duration.as_secs_f64());
+        }
+    }
+}
+
+impl Gateway {
+    /// In the text format. Gauges are read afresh, so that none outlives a reload.
+    pub(crate) async fn scrape(&self) -> Result<String> {
+        let (config, gauges) = (self.config(), registry()?);
+        let gauge = |name: &str, help: &str, labels: &[&str]| {
+            listed(&gauges, IntGaugeVec::new(Opts::new(name, help), labels))
+        };
+        let set = |gauge: &IntGaugeVec, labels: &[&str], value: usize| {
+            gauge.with_label_values(labels).set(i64::try_from(value).unwrap_or(i64::MAX));
+        };
+        let info =
+            gauge("info", "The program and the policy in force.", &["version", "policy_version"])?;
+        set(&info, &[env!("CARGO_PKG_VERSION"), &config.version], 1);
+        let in_flight = gauge("calls_in_flight", "Calls admitted and not yet answered.", &[])?;
+        set(&in_flight, &[], self.in_flight.load(Ordering::SeqCst));
+
+        let stored = self.store.read(|state, now| {
+            let accounts = config
+                .catalog
+                .callers()
+                .flat_map(|caller| POOLS.map(|pool| (caller, pool, state.used_by(pool, caller))));
+            let stages = config.canaries().map(|canary| {
+                (&canary.endpoint.agent, Rollout::of(canary, &self.keys, state, now).stage)
+            });
+            (accounts.collect::<Vec<_>>(), stages.collect::<Vec<_>>())
+        });
+        let stored = stored.await;
+        let is_ready = gauge("ready", "1 if /readyz answers 200.", &[])?;
+        set(&is_ready, &[], self.readiness().await.is_ok().into());
+        let (accounts, stages) = stored.unwrap_or_default();
+        let used = gauge(
+            "state_units",
+            "State kept for an origin, in the units of its limits.",
+            &["origin", "pool"],
+        )?;
+        for (caller, pool, units) in accounts {
+            if units > 0 || config.agents.get(caller).is_some_and(|agent| agent.starts_tasks) {
+                set(&used, &[caller, pool.as_str()], units);
+            }
+        }
+        let canaries = gauge(
+            "canary_stage",
+            "1 for the stage that an agent's canary is in.",
+            &["agent", "stage"],
+        )?;
+        for (agent, current) in stages {
+            Stage::ALL.into_iter().for_each(|stage| {
+                set(&canaries, &[agent, stage.as_str()], (stage == current).into())
+            });
+        }
+        TextEncoder::new()
+            .encode_to_string(&[self.metrics.registry.gather(), gauges.gather()].concat())
+    }
+}

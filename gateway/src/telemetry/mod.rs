@@ -1,0 +1,9 @@
+//! What monitoring sees: metrics and spans. Neither holds an argument or an end user.
+
+mod metrics;
+mod otlp;
+mod span;
+
+pub(crate) use self::metrics::Metrics;
+pub(crate) use self::otlp::Spans;
+pub(crate) use self::span::{Span, TRACEPARENT};

@@ -1,0 +1,132 @@
+//! `reachgate rollout`
+
+use std::path::Path;
+
+use clap::{Args, Subcommand};
+use console::style;
+use reachgate_gateway::AdminClient;
+use reachgate_gateway::text::printable;
+use serde_json::{Value, json};
+
+use super::{Connection, items, print_json, text, texts};
+use crate::terminal::say;
+use crate::{Error, Status};
+
+#[derive(Args)]
+pub(crate) struct Arguments {
+    #[command(flatten)]
+    connection: Connection,
+    #[command(subcommand)]
+    action: Action,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Show where the candidate policy differs, and how each canary is doing
+    Status {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Send no new task to an agent's canary
+    Pause(Order),
+    /// Send tasks to it again, and judge it afresh
+    Resume(Order),
+    /// Send nothing more to it
+    RollBack(Order),
+}
+
+#[derive(Args)]
+struct Order {
+    agent: String,
+    /// Why, for the audit log
+    #[arg(long, value_name = "TEXT")]
+    reason: Option<String>,
+}
+
+pub(crate) async fn run(config: &Path, arguments: Arguments) -> Result<Status, Error> {
+    let client = arguments.connection.open(config)?;
+    let (word, Order { agent, reason }) = match arguments.action {
+        Action::Status { json } => {
+            let rollouts = client.get("rollouts").await?;
+            if json {
+                print_json(&rollouts)
+            } else {
+                print(&rollouts)
+            }
+            return Ok(Status::Clean);
+        }
+        Action::Pause(order) => ("pause", order),
+        Action::Resume(order) => ("resume", order),
+        Action::RollBack(order) => ("roll-back", order),
+    };
+    let route = format!("canaries/{}/{word}", AdminClient::segment(&agent));
+    print_canary(&client.post(&route, &json!({"reason": reason})).await?);
+    Ok(Status::Clean)
+}
+
+fn print(rollouts: &Value) {
+    match rollouts.get("candidate").filter(|candidate| !candidate.is_null()) {
+        Some(candidate) => print_candidate(candidate),
+        None => say!("No candidate policy is being tried."),
+    }
+    if items(rollouts, "canaries").is_empty() {
+        say!("No agent has a canary.");
+    }
+    for canary in items(rollouts, "canaries") {
+        say!("");
+        print_canary(canary);
+    }
+}
+
+fn print_candidate(candidate: &Value) {
+    let [calls, different, missed] =
+        ["calls", "different", "missed"].map(|key| number(candidate, key));
+    say!(
+        "The candidate differs on {different} of {calls} calls since {}.",
+        text(candidate, "since")
+    );
+    for shift in items(candidate, "shifts") {
+        let [before, after, capability, cause] =
+            ["before", "after", "capability", "cause"].map(|key| text(shift, key));
+        say!(
+            "{:>7}  {before} → {after}  {} → {capability}",
+            number(shift, "count"),
+            texts(shift, "chain").join(" → ")
+        );
+        say!("         {cause}");
+        say!("         {}", style(texts(shift, "calls").join(" ")).dim());
+    }
+    for (why, count) in candidate.get("unsure").and_then(Value::as_object).into_iter().flatten() {
+        say!("{:>7}  not compared: {}", count.to_string(), printable(why));
+    }
+    if missed > 0.0 {
+        say!("{missed:>7}  calls or endings were left out, since the comparison fell behind");
+    }
+}
+
+fn print_canary(canary: &Value) {
+    let [agent, url, stage, time, by, reason] =
+        ["agent", "url", "stage", "time", "by", "reason"].map(|key| text(canary, key));
+    say!(
+        "{}  {}  {}% to {url}",
+        style(agent).bold(),
+        stage.replace('_', " "),
+        number(canary, "percent")
+    );
+    if !by.is_empty() {
+        say!("  since {time}, by {by}{}{reason}", if reason.is_empty() { "" } else { ": " });
+    }
+    for side in ["stable", "canary"] {
+        let tally = canary.get(side).unwrap_or(&Value::Null);
+        let [ended, completed, errors, person] =
+            ["ended", "completed", "errors", "needed_a_person"].map(|key| number(tally, key));
+        say!(
+            "  {side}  {completed} of {ended} tasks completed, {errors} met an error, {person} needed a person"
+        );
+    }
+}
+
+fn number(value: &Value, key: &str) -> f64 {
+    value.get(key).and_then(Value::as_f64).unwrap_or_default()
+}
