@@ -19,8 +19,8 @@ const MOST_LISTED: usize = 5000;
 const READ_AT_ONCE: usize = 50;
 
 impl Visit {
-    pub(super) async fn list_approvals(&self, decided_too: bool) -> Result<Value, Failure> {
-        let mut found = Vec::new();
+    pub(super) async fn list_approvals(&self, query: Option<&str>) -> Result<Value, Failure> {
+        let (decided_too, mut found) = (query == Some("all"), Vec::new());
         for keys in self.gateway.store.keys(Shelf::Request, MOST_LISTED).await?.chunks(READ_AT_ONCE)
         {
             let requests = self.requests(keys).await?.into_iter();
@@ -30,6 +30,10 @@ impl Visit {
             );
         }
         found.sort_by(|(one, _), (other, _)| one.record.time.cmp(&other.record.time));
+        if query == Some("brief") {
+            let ids = found.iter().map(|(_, approval)| json!({"id": approval.id.to_string()}));
+            return Ok(json!({"approvals": ids.collect::<Vec<_>>()}));
+        }
         Ok(json!({"approvals": self.describe(&found).await?}))
     }
 

@@ -102,9 +102,7 @@ impl Visit {
             segments.map(|segment| percent_decode_str(segment).decode_utf8_lossy()).collect();
         let segments: Vec<&str> = segments.iter().map(AsRef::as_ref).collect();
         match (head.method.as_str(), segments.as_slice()) {
-            ("GET", ["api", "approvals"]) => {
-                self.list_approvals(head.uri.query() == Some("all")).await
-            }
+            ("GET", ["api", "approvals"]) => self.list_approvals(head.uri.query()).await,
             ("GET", ["api", "approvals", id]) => self.show_approval(id).await,
             ("POST", ["api", "approvals", id, word @ ("approve" | "deny")]) => {
                 self.decide_approval(id, *word == "approve", self.read(body).await?).await

@@ -13,6 +13,8 @@ pub(crate) struct Criteria {
     pub(crate) subject: Option<String>,
     /// Anywhere in the chain, or called.
     pub(crate) agent: Option<String>,
+    pub(crate) caller: Option<String>,
+    pub(crate) callee: Option<String>,
     /// A selector.
     pub(crate) capability: Option<String>,
     pub(crate) decisions: Vec<Decision>,
@@ -28,6 +30,8 @@ impl Criteria {
         let is_routine = record.housekeeping && record.decision == Decision::Allow;
         (self.task.is_none() || self.task == record.task)
             && (self.subject.is_none() || self.subject == record.subject)
+            && (self.caller.is_none() || self.caller == record.caller)
+            && (self.callee.is_none() || self.callee == record.agent)
             && self.agent.as_ref().is_none_or(|agent| {
                 record.chain.iter().chain(&record.caller).chain(&record.agent).any(|a| a == agent)
             })
@@ -61,6 +65,8 @@ impl Criteria {
             self.task.as_deref().map(|task| format!("\"task\":{}", spelled(task))),
             self.subject.as_deref().map(|subject| format!("\"subject\":{}", spelled(subject))),
             self.agent.as_deref().map(spelled),
+            self.caller.as_deref().map(|caller| format!("\"caller\":{}", spelled(caller))),
+            self.callee.as_deref().map(|callee| format!("\"agent\":{}", spelled(callee))),
             self.capability.as_deref().map(|selector| {
                 format!("\"capability\":{}", spelled(selector).replace("\\*", "(?-u:.)*"))
             }),

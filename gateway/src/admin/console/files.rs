@@ -36,6 +36,7 @@ const FILES: &[(&str, &str)] = embed![
     "order.js",
     "plot.js",
     "probes.js",
+    "rollouts.js",
     "routes.js",
     "sign-in.js",
     "task.js",

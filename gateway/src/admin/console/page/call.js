@@ -1,0 +1,124 @@
+// One call: in a few words, and in full.
+
+import { get } from "./api.js";
+import { badge, facts, h, note, replace } from "./dom.js";
+import { duration, sentence, shorten } from "./format.js";
+import { href, taskHref } from "./routes.js";
+
+/** @type {Record<string, ["good" | "bad" | "warn", string]>} */
+const DECISIONS = {
+  allow: ["good", "allowed"],
+  deny: ["bad", "refused"],
+  hold: ["warn", "held"],
+  would_deny: ["warn", "would refuse"],
+};
+
+/** @param {string} decision */
+export const decisionBadge = (decision) => badge(...(DECISIONS[decision] ?? ["plain", decision]));
+
+/** @param {Call} call */
+export const verdict = (call) => call.operator ? badge("plain", "order") : decisionBadge(call.decision);
+
+/** @param {Call} call */
+export const tone = (call) => (call.operator ? "plain" : (DECISIONS[call.decision]?.[0] ?? "plain"));
+
+/** @param {Call} call */
+export const callerOf = (call) => call.operator ?? call.caller ?? "(unknown)";
+
+/** @param {Call} call */
+export function chainOf(call) {
+  return call.chain.length ? call.chain.join(" → ") : callerOf(call);
+}
+
+/** @param {Call} call */
+export function targetOf({ capability, agent, method }) {
+  return capability ?? ([agent, method].filter(Boolean).join(" ") || "(unknown)");
+}
+
+/** Why it was stopped, or else how it ended. @param {Call} call */
+export function endingOf(call) {
+  if (call.decision === "deny" || call.decision === "hold") return call.rule ?? call.code ?? "";
+  if (call.duration_ms === null) return "no reply yet";
+  const outcome = call.outcome === "unknown" ? "outcome unknown" : call.outcome.replace("_", " ");
+  return `${outcome}, ${duration(call.duration_ms)}`;
+}
+
+/** @param {Record<string, unknown>} args */
+export function argumentsInBrief(args) {
+  const pairs = Object.entries(args).map(([name, value]) => `${name}=${JSON.stringify(value)}`);
+  return shorten(pairs.join(" "), 200);
+}
+
+/** As JSON, so that `"1"` and `1` differ and no value can pose as another argument. */
+export function argumentList(/** @type {Record<string, unknown>} */ args) {
+  return Object.entries(args).map(([name, value]) => {
+    const shown = /^[\w.-]+$/.test(name) ? name : JSON.stringify(name);
+    return h("pre", {}, h("b", {}, shown), ` = ${JSON.stringify(value, null, 2)}`);
+  });
+}
+
+/** @param {Record<string, number | null>} [scores] */
+export function scoreList(scores = {}) {
+  const lines = Object.entries(scores).map(([rule, score]) => `${rule}: ${score ?? "no answer"}`);
+  return lines.join(", ");
+}
+
+/** The gateway quotes names with backticks. @param {string | null} text */
+export function withCode(text) {
+  return text?.split("`").map((part, index) => (index % 2 ? h("code", {}, part) : part));
+}
+
+/** @param {{task: string | null, call?: string, cursor?: string}} call */
+export function taskLink(call) {
+  return call.task && h("a", { href: taskHref(call), class: "id" }, call.task);
+}
+
+/** @param {Call} call */
+export function callFacts(call) {
+  const { subject, evidence } = call;
+  const wasSent = call.decision !== "deny" && call.decision !== "hold";
+  return facts([
+    ["Decision", [verdict(call), " ", call.code && h("code", {}, call.code)]],
+    ["Because", withCode(call.cause)],
+    ["Rule", call.rule],
+    ["Flagged by", call.flagged.join(", ")],
+    ["Policy", call.policies.length > 0 && policyLines(call)],
+    ["Approved by", call.approved_by?.join(", ")],
+    ["Approval", call.approval && h("code", {}, call.approval)],
+    ["Scores", scoreList(call.scores)],
+    [call.operator ? "Operator" : "Chain", chainOf(call)],
+    ["End user", subject && h("a", { href: href("calls", { subject }) }, subject)],
+    ["Method", call.method],
+    ["Arguments", argumentList(call.args)],
+    [call.operator ? "Reason" : "Caller says", call.reason && h("q", {}, call.reason)],
+    ["Outcome", wasSent ? [endingOf(call), call.result && ` (${call.result})`] : "not sent"],
+    ["Late reply", evidence && `${evidence.outcome} (${evidence.result}) at ${evidence.time}`],
+    ["Made by", call.fuzzing && "a campaign"],
+    ["Time", call.time],
+    ["Call", h("code", {}, call.call)],
+    ["Task", taskLink(call)],
+  ]);
+}
+
+/** The places that the record names, with their text if that policy is still in force. */
+function policyLines(/** @type {Call} */ call) {
+  const places = call.policies.map((at) => h("div", {}, h("code", {}, at)));
+  const box = h("div", {}, places);
+  const query = new URLSearchParams(call.policies.slice(0, 20).map((at) => ["at", at]));
+  /** @type {Promise<{policy_version: string, policies: {at: string, text: string}[]}>} */
+  const answer = get(`policies?${query}`);
+  answer.then(
+    ({ policy_version, policies }) => {
+      if (policy_version !== call.policy_version) {
+        return box.append(note(`Of version ${call.policy_version}. The policy has changed since.`));
+      }
+      call.policies.forEach((at, index) => {
+        const texts = policies.filter((policy) => policy.at === at).map(({ text }) => text);
+        const blocks = texts.map((text) => h("pre", { class: "policy" }, text));
+        replace(places[index], h("code", {}, at), blocks);
+      });
+    },
+    (error) => box.append(note(sentence(error))),
+  );
+  return box;
+}

@@ -1,0 +1,87 @@
+// The last results of each probe.
+
+import { get } from "./api.js";
+import { taskLink, withCode } from "./call.js";
+import { badge, empty, facts, h, heading, replace } from "./dom.js";
+import { clock } from "./format.js";
+import { live } from "./live.js";
+import { phases, plot, regionOf } from "./plot.js";
+
+/** @type {Record<Run["status"], "good" | "bad" | "plain">} */
+const TONES = { passed: "good", failed: "bad", skipped: "plain" };
+
+/** @param {Visit} visit */
+export function probesView({ signal }) {
+  /** The run that the operator chose of each probe. @type {Map<string, string>} */
+  const chosen = new Map();
+  const draw = (/** @type {{probes: Series[], warning: string | null}} */ { probes, warning }) => {
+    const names = [...new Set(probes.map(({ name }) => name))];
+    const groups = names.map((name) => probes.filter((series) => series.name === name));
+    groups.sort((one, other) => Number(other.some(isFailing)) - Number(one.some(isFailing)));
+    return [
+      warning && h("p", { class: "warning" }, warning),
+      groups.map((regions) => card(regions, chosen)),
+      !groups.length && empty(withCode("No results yet. `reachgate probe` keeps them here.")),
+    ];
+  };
+  return [heading("Probes"), live(signal, () => get("probes", signal), draw)];
+}
+
+/** @param {Series} series */
+const isFailing = ({ results }) => results.at(-1)?.status === "failed";
+
+/** @param {Run} run */
+const keyOf = ({ name, region, time }) => JSON.stringify([name, region, time]);
+
+/** @param {Series[]} regions @param {Map<string, string>} chosen */
+function card(regions, chosen) {
+  const [{ name }] = regions;
+  const runs = regions.flatMap(({ results }) => results);
+  const latest = (regions.find(isFailing) ?? regions[0]).results.at(-1);
+  if (!latest) return null;
+  const shown = runs.find((run) => keyOf(run) === chosen.get(name)) ?? latest;
+  const detail = h("div", {}, runFacts(shown));
+  const cell = (/** @type {Run} */ run) => {
+    const label = `${run.status} at ${clock(run.time)}`;
+    const onchange = () => {
+      chosen.set(name, keyOf(run));
+      replace(detail, runFacts(run));
+    };
+    const words = { title: label, "aria-label": label, "data-key": keyOf(run) };
+    return h("input", { type: "radio", name, class: run.status, checked: run === shown, ...words, onchange });
+  };
+  const strips = regions.map((series) => {
+    const passed = series.results.filter(({ status }) => status === "passed").length;
+    const tally = h("small", {}, `${passed} of ${series.results.length} passed`);
+    const cells = h("div", { class: "strip" }, series.results.map(cell));
+    return [h("div", { class: "strip-name" }, regionOf(series), tally), cells];
+  });
+  const results = h("div", { role: "radiogroup", "aria-label": `Runs of ${name}` }, strips);
+  return h(
+    "article",
+    { class: "card" },
+    h("h2", {}, name, " ", badge(TONES[latest.status], latest.status)),
+    h("div", { class: "split" }, h("div", {}, results, plot(regions)), detail),
+  );
+}
+
+/** @param {Run} run */
+function runFacts(run) {
+  const { status, phase, delegation: told } = run;
+  return facts([
+    ["Run", [badge(TONES[status], status), ` ${clock(run.time)} UTC`, run.region && `, ${run.region}`]],
+    ["Failed in", phase],
+    ["Message", withCode(run.message)],
+    ["Warnings", run.warnings.map((warning) => h("div", {}, withCode(warning)))],
+    ["Phases", phases(run)],
+    ["Details", run.details.length > 0 && h("pre", {}, run.details.join("\n"))],
+    [
+      "Delegation",
+      told && `Of ${told.runs}: ${told.claimed} claimed, ${told.verified} verified, ${told.unknown} unknown`,
+    ],
+    ["Type", run.type],
+    ["Owner", run.owner],
+    ["Snapshot", run.snapshot && h("code", {}, run.snapshot)],
+    ["Task", taskLink(run)],
+  ]);
+}

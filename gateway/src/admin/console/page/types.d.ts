@@ -1,0 +1,169 @@
+// What the admin API answers. This file is checked, and not served.
+
+interface Call {
+  time: string;
+  task: string | null;
+  call: string;
+  parent: string | null;
+  chain: string[];
+  caller: string | null;
+  subject: string | null;
+  agent: string | null;
+  method: string | null;
+  capability: string | null;
+  housekeeping: boolean;
+  args: Record<string, unknown>;
+  reason: string | null;
+  decision: "allow" | "deny" | "hold" | "would_deny";
+  code: string | null;
+  cause: string | null;
+  rule: string | null;
+  flagged: string[];
+  policies: string[];
+  outcome: "succeeded" | "failed" | "not_dispatched" | "unknown";
+  result: string | null;
+  duration_ms: number | null;
+  policy_version: string;
+  approval?: string;
+  approved_by?: string[];
+  scores?: Record<string, number | null>;
+  operator?: string;
+  fuzzing?: boolean;
+  evidence?: { time: string; outcome: string; result: string };
+  cursor?: string;
+}
+
+interface CallPage {
+  calls: Call[];
+  next: string | null;
+  damaged: number;
+}
+
+interface Edge {
+  from: string;
+  to: string;
+  granted: string[];
+  more_granted: number;
+  allowed: number;
+  held: number;
+  refused: number;
+}
+
+interface Graph {
+  agents: { name: string; starts_tasks: boolean }[];
+  edges: Edge[];
+  calls: number;
+  oldest: string | null;
+  calls_cut: boolean;
+  grants_cut: boolean;
+}
+
+interface Approval {
+  id: string;
+  time: string;
+  expires: string;
+  task: string | null;
+  call: string;
+  chain: string[];
+  subject: string | null;
+  capability: string | null;
+  upstream: string;
+  args: Record<string, unknown>;
+  args_cut: boolean;
+  reason: string | null;
+  cause: string | null;
+  scores: Record<string, number | null>;
+  rules: { rule: string; approvers: string[] | null; approved_by: string | null }[];
+  task_so_far: Call[];
+}
+
+interface UnknownWrite {
+  call: string;
+  time: string;
+  capability: string;
+  task: string | null;
+  rule: string;
+}
+
+interface Block {
+  agent?: string;
+  subject?: string;
+  capability?: string;
+  operator: string;
+  time: string;
+  reason: string | null;
+}
+
+type Phase = "dns" | "tcp" | "tls" | "first_byte" | "reply" | "tool" | "total";
+
+interface Run {
+  name: string;
+  status: "passed" | "failed" | "skipped";
+  phase: string | null;
+  message: string;
+  timings: Record<Phase, number | null>;
+  type: string;
+  owner: string | null;
+  region: string | null;
+  time: string;
+  task: string | null;
+  warnings: string[];
+  details: string[];
+  delegation?: { runs: number; claimed: number; verified: number; unknown: number };
+  snapshot: string | null;
+}
+
+interface Series {
+  name: string;
+  region: string | null;
+  results: Run[];
+}
+
+interface Tally {
+  ended: number;
+  completed: number;
+  errors: number;
+  needed_a_person: number;
+}
+
+interface Canary {
+  agent: string;
+  url: string;
+  percent: number;
+  min_tasks: number;
+  stage: "running" | "paused" | "rolled_back";
+  time: string | null;
+  by: string | null;
+  reason: string | null;
+  stable: Tally;
+  canary: Tally;
+}
+
+interface Candidate {
+  since: string;
+  calls: number;
+  different: number;
+  missed: number;
+  shifts: {
+    count: number;
+    before: string;
+    after: string;
+    chain: string[];
+    capability: string;
+    cause: string | null;
+  }[];
+}
+
+/** What a view is given. `signal` ends when the operator goes elsewhere. */
+interface Visit {
+  argument: string;
+  params: URLSearchParams;
+  signal: AbortSignal;
+}
+
+type Child = Node | string | number | false | null | undefined | Child[];
+type Attributes = Record<string, string | number | boolean | null | undefined | EventListener>;
+
+interface JSON {
+  rawJSON?(text: string): object;
+}
