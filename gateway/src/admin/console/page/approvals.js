@@ -52,7 +52,10 @@ function card(approval) {
   });
   const details = facts([
     ...essentials(approval),
-    ["Caller says", reason && [h("q", {}, reason), h("small", {}, "The caller's words, unchecked.")]],
+    [
+      "Caller says",
+      reason && [h("q", {}, reason), h("small", {}, "The caller's words, unchecked.")],
+    ],
     ["Held by", rules],
     ["Because", withCode(approval.cause)],
     ["Scores", scoreList(approval.scores)],

@@ -35,7 +35,12 @@ function blockForm() {
     });
   };
   const controls = [field("Kind", kind), field("Name", name)];
-  return h("form", { class: "filters", onsubmit }, controls, h("button", { class: "danger" }, "Block"));
+  return h(
+    "form",
+    { class: "filters", onsubmit },
+    controls,
+    h("button", { class: "danger" }, "Block"),
+  );
 }
 
 /** @param {Block} block */

@@ -17,10 +17,12 @@ const DECISIONS = {
 export const decisionBadge = (decision) => badge(...(DECISIONS[decision] ?? ["plain", decision]));
 
 /** @param {Call} call */
-export const verdict = (call) => call.operator ? badge("plain", "order") : decisionBadge(call.decision);
+export const verdict = (call) =>
+  call.operator ? badge("plain", "order") : decisionBadge(call.decision);
 
 /** @param {Call} call */
-export const tone = (call) => (call.operator ? "plain" : (DECISIONS[call.decision]?.[0] ?? "plain"));
+export const tone = (call) =>
+  call.operator ? "plain" : (DECISIONS[call.decision]?.[0] ?? "plain");
 
 /** @param {Call} call */
 export const callerOf = (call) => call.operator ?? call.caller ?? "(unknown)";

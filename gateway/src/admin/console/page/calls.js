@@ -93,7 +93,9 @@ function listing(first, params, signal, isLive) {
     replace(
       footer,
       next && h("button", { type: "button", "data-key": "older", onclick: older }, "Older calls"),
-      !next && !calls.length && empty(params.size ? "No call fits these filters." : "No calls yet."),
+      !next &&
+        !calls.length &&
+        empty(params.size ? "No call fits these filters." : "No calls yet."),
       damaged > 0 && note(`${count(damaged, "line")} could not be read. Run audit verify.`),
     );
   };

@@ -44,13 +44,15 @@ function nodes(child) {
  * @param {Element} container @param {Child[]} children
  */
 export function replace(container, ...children) {
-  const keyOf = (/** @type {Element} */ it) => it.getAttribute("data-key") ?? it.getAttribute("href");
+  const keyOf = (/** @type {Element} */ it) =>
+    it.getAttribute("data-key") ?? it.getAttribute("href");
   const focused = document.activeElement;
   const key = focused && container.contains(focused) && keyOf(focused);
   container.replaceChildren(...nodes(children));
   if (!key) return;
   const heir = [...container.querySelectorAll("[data-key], [href]")].find((e) => keyOf(e) === key);
-  if (heir instanceof HTMLElement || heir instanceof SVGElement) heir.focus({ preventScroll: true });
+  if (heir instanceof HTMLElement || heir instanceof SVGElement)
+    heir.focus({ preventScroll: true });
 }
 
 /** @param {string[]} headings @param {Child[][]} rows @param {string} [kind] */
@@ -84,7 +86,9 @@ export const field = (label, control) => h("label", { class: "field" }, label, c
 export function select(name, options, chosen) {
   const known = !chosen || options.some(([value]) => value === chosen);
   const all = known ? options : [...options, [chosen, chosen]];
-  const items = all.map(([value, text]) => h("option", { value, selected: value === chosen }, text));
+  const items = all.map(([value, text]) =>
+    h("option", { value, selected: value === chosen }, text),
+  );
   return h("select", { name }, items);
 }
 

@@ -4,7 +4,8 @@
 const HIDDEN = /(?![\n\t]|\u200c|\u200d)[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]/gu;
 
 /** @param {string} text */
-export const visible = (text) => text.replace(HIDDEN, (c) => `\\u{${c.codePointAt(0)?.toString(16)}}`);
+export const visible = (text) =>
+  text.replace(HIDDEN, (c) => `\\u{${c.codePointAt(0)?.toString(16)}}`);
 
 /** In UTC, as the log has it. Today's date is left out. @param {string} time */
 export function clock(time) {
@@ -22,7 +23,8 @@ export function duration(ms) {
 }
 
 /** @param {number} number @param {string} noun */
-export const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
+export const count = (number, noun) =>
+  `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
 
 /** @param {string} text @param {number} longest */
 export function shorten(text, longest) {

@@ -15,7 +15,9 @@ const KINDS = { used: "called", idle: "granted, not called", stopped: "only refu
 /** @param {Visit} visit */
 export function graphView({ params, signal }) {
   const [since, agent] = [params.get("since") ?? "1h", params.get("agent")];
-  const spans = ["5m", "1h", "24h", "7d"].map((span) => /** @type {[string, string]} */ ([span, span]));
+  const spans = ["5m", "1h", "24h", "7d"].map(
+    (span) => /** @type {[string, string]} */ ([span, span]),
+  );
   const span = select("since", spans, since);
   span.dataset.key = "since";
   span.addEventListener("change", () => go(href("", { since: span.value, agent })));
@@ -103,7 +105,8 @@ function arrow(edge, slots, routes) {
     const [x1, y1] = [to.x + entry + (to.name ? head : 0), port(to, from, slots, routes)];
     const x = (x0 + x1) / 2;
     path += `${index ? "L" : "M"}${x0} ${y0}C${x} ${y0} ${x} ${y1} ${x1} ${y1}`;
-    if (index === 0) middle = to.name ? { x, y: (y0 + y1) / 2 } : { x: to.x + NODE.width / 2, y: y1 };
+    if (index === 0)
+      middle = to.name ? { x, y: (y0 + y1) / 2 } : { x: to.x + NODE.width / 2, y: y1 };
   });
   const kind = edge.allowed ? "used" : edge.refused + edge.held ? "stopped" : "idle";
   const weight = 1.5 + Math.min(3, Math.log10(1 + edge.allowed));

@@ -23,12 +23,16 @@ export function layOut(names, edges) {
     columns[column] = [...(columns[column] ?? []), slot];
     return slot;
   };
-  const boxes = Object.fromEntries(names.map((name) => [name, addSlot(name, depths.get(name) ?? 0)]));
+  const boxes = Object.fromEntries(
+    names.map((name) => [name, addSlot(name, depths.get(name) ?? 0)]),
+  );
   const routes = edges.map((edge) => {
     const [from, to] = [boxes[edge.from], boxes[edge.to]];
     const step = Math.sign(to.column - from.column);
     const length = Math.abs(to.column - from.column) - 1;
-    const lanes = Array.from({ length }, (_, index) => addSlot(null, from.column + step * (index + 1)));
+    const lanes = Array.from({ length }, (_, index) =>
+      addSlot(null, from.column + step * (index + 1)),
+    );
     const slots = [from, ...lanes, to];
     slots.slice(1).forEach((slot, index) => {
       slot.links.push(slots[index]);
@@ -38,7 +42,8 @@ export function layOut(names, edges) {
   });
 
   const heightOf = (/** @type {Slot} */ slot) => (slot.name ? NODE.height : LANE_HEIGHT) + ROW_GAP;
-  const total = (/** @type {Slot[]} */ column) => column.reduce((sum, slot) => sum + heightOf(slot), 0);
+  const total = (/** @type {Slot[]} */ column) =>
+    column.reduce((sum, slot) => sum + heightOf(slot), 0);
   const height = Math.max(0, ...columns.map(total));
   const stack = (/** @type {Slot[]} */ column) => {
     let top = (height - total(column)) / 2;
@@ -63,7 +68,8 @@ export function layOut(names, edges) {
  * @param {string[]} names @param {{from: string, to: string}[]} edges
  */
 function depthsOf(names, edges) {
-  const callees = (/** @type {string} */ name) => edges.filter((e) => e.from === name).map((e) => e.to);
+  const callees = (/** @type {string} */ name) =>
+    edges.filter((e) => e.from === name).map((e) => e.to);
   /** @type {string[]} */
   const order = [];
   const seen = new Set();

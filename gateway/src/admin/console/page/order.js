@@ -24,7 +24,10 @@ export function orderButton(order) {
 /** @param {Order} order */
 export function confirmOrder({ verb, title, describe, path, body, tone }) {
   const reason = h("input", { maxlength: 2000, autocomplete: "off", autofocus: true });
-  const [problem, send] = [h("p", { role: "alert" }), h("button", { class: tone ?? "primary" }, verb)];
+  const [problem, send] = [
+    h("p", { role: "alert" }),
+    h("button", { class: tone ?? "primary" }, verb),
+  ];
   const cancel = h("button", { type: "button", onclick: () => box.close() }, "Cancel");
   const onsubmit = async (/** @type {Event} */ event) => {
     event.preventDefault();
@@ -39,6 +42,12 @@ export function confirmOrder({ verb, title, describe, path, body, tone }) {
     dispatchEvent(new Event("ordered"));
   };
   const buttons = h("div", { class: "buttons" }, send, cancel);
-  const form = h("form", { onsubmit }, field("Reason, for the audit log", reason), problem, buttons);
+  const form = h(
+    "form",
+    { onsubmit },
+    field("Reason, for the audit log", reason),
+    problem,
+    buttons,
+  );
   const box = dialog(title, describe(), form);
 }

@@ -11,15 +11,18 @@ export const regionOf = ({ region }) => region ?? "here";
 
 /** The time that each run took, a line for each region. @param {Series[]} regions */
 export function plot(regions) {
-  const timed = (/** @type {Series} */ { results }) => results.filter((r) => r.timings.total !== null);
+  const timed = (/** @type {Series} */ { results }) =>
+    results.filter((r) => r.timings.total !== null);
   const runs = regions.flatMap(timed);
   if (!runs.length) return null;
   const times = runs.map(({ time }) => Date.parse(time));
   const [first, last] = [Math.min(...times), Math.max(...times)];
   const top = roundUp(Math.max(...runs.map(({ timings }) => timings.total ?? 0)));
   const x = (/** @type {Run} */ { time }) =>
-    LEFT + (WIDTH - LEFT - RIGHT) * (last > first ? (Date.parse(time) - first) / (last - first) : 1);
-  const y = (/** @type {number | null} */ ms) => TOP + (HEIGHT - TOP - BOTTOM) * (1 - (ms ?? 0) / top);
+    LEFT +
+    (WIDTH - LEFT - RIGHT) * (last > first ? (Date.parse(time) - first) / (last - first) : 1);
+  const y = (/** @type {number | null} */ ms) =>
+    TOP + (HEIGHT - TOP - BOTTOM) * (1 - (ms ?? 0) / top);
 
   const grid = [0, top / 2, top].map((ms) => [
     svg("line", { x1: LEFT, x2: WIDTH - RIGHT, y1: y(ms), y2: y(ms) }),
@@ -41,7 +44,9 @@ export function plot(regions) {
   });
   const label = `Time taken, by region: ${regions.map(regionOf).join(", ")}`;
   const attributes = { class: "plot", role: "img", "aria-label": label };
-  const legend = regions.map((s, index) => h("li", { class: `region-${index % COLOURS}` }, regionOf(s)));
+  const legend = regions.map((s, index) =>
+    h("li", { class: `region-${index % COLOURS}` }, regionOf(s)),
+  );
   return [
     svg("svg", { ...attributes, viewBox: `0 0 ${WIDTH} ${HEIGHT}` }, grid, ends, lines),
     h("ul", { class: "legend" }, legend),

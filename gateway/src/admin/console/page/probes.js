@@ -48,7 +48,14 @@ function card(regions, chosen) {
       replace(detail, runFacts(run));
     };
     const words = { title: label, "aria-label": label, "data-key": keyOf(run) };
-    return h("input", { type: "radio", name, class: run.status, checked: run === shown, ...words, onchange });
+    return h("input", {
+      type: "radio",
+      name,
+      class: run.status,
+      checked: run === shown,
+      ...words,
+      onchange,
+    });
   };
   const strips = regions.map((series) => {
     const passed = series.results.filter(({ status }) => status === "passed").length;
@@ -69,7 +76,10 @@ function card(regions, chosen) {
 function runFacts(run) {
   const { status, phase, delegation: told } = run;
   return facts([
-    ["Run", [badge(TONES[status], status), ` ${clock(run.time)} UTC`, run.region && `, ${run.region}`]],
+    [
+      "Run",
+      [badge(TONES[status], status), ` ${clock(run.time)} UTC`, run.region && `, ${run.region}`],
+    ],
     ["Failed in", phase],
     ["Message", withCode(run.message)],
     ["Warnings", run.warnings.map((warning) => h("div", {}, withCode(warning)))],
@@ -77,7 +87,8 @@ function runFacts(run) {
     ["Details", run.details.length > 0 && h("pre", {}, run.details.join("\n"))],
     [
       "Delegation",
-      told && `Of ${told.runs}: ${told.claimed} claimed, ${told.verified} verified, ${told.unknown} unknown`,
+      told &&
+        `Of ${told.runs}: ${told.claimed} claimed, ${told.verified} verified, ${told.unknown} unknown`,
     ],
     ["Type", run.type],
     ["Owner", run.owner],

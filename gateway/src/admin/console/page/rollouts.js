@@ -28,7 +28,8 @@ export function rolloutsView({ signal }) {
 function canaryCard({ agent, url, percent, min_tasks, stage, time, by, reason, stable, canary }) {
   /** @param {string} side @param {Tally} tally */
   const row = (side, { ended, completed, errors, needed_a_person }) => {
-    const share = (/** @type {number} */ part) => (ended ? `${Math.round((100 * part) / ended)}%` : "");
+    const share = (/** @type {number} */ part) =>
+      ended ? `${Math.round((100 * part) / ended)}%` : "";
     return [side, ended, share(completed), share(errors), share(needed_a_person)];
   };
   /** @param {string} verb @param {string} effect */

@@ -94,7 +94,8 @@ function player(calls, playback) {
     playback.timer = setInterval(() => (step + 1 < last ? show : jump)(step + 1), STEP_MS);
   };
   /** @param {string} text @param {() => void} onclick */
-  const button = (text, onclick) => h("button", { type: "button", "data-key": text, onclick }, text);
+  const button = (text, onclick) =>
+    h("button", { type: "button", "data-key": text, onclick }, text);
   const play = button("Play", toggle);
   play.classList.add("primary");
   jump(step);

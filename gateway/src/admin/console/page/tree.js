@@ -18,7 +18,10 @@ export function inTreeOrder(calls) {
   }
   /** @param {string | null} parent @param {number} depth @returns {{call: Call, depth: number}[]} */
   const below = (parent, depth) =>
-    (children.get(parent) ?? []).flatMap((call) => [{ call, depth }, ...below(call.call, depth + 1)]);
+    (children.get(parent) ?? []).flatMap((call) => [
+      { call, depth },
+      ...below(call.call, depth + 1),
+    ]);
   return below(null, 0);
 }
 
@@ -49,7 +52,11 @@ export function timeline(calls, onChosen) {
     return { call, radio, row: h("label", { class: "step" }, radio, cells) };
   });
   const ticks = [0, span / 2, span].map((ms) => h("span", {}, duration(ms)));
-  const axis = h("div", { class: "step", "aria-hidden": "true" }, h("span", { class: "axis" }, ticks));
+  const axis = h(
+    "div",
+    { class: "step", "aria-hidden": "true" },
+    h("span", { class: "axis" }, ticks),
+  );
   const attributes = { class: "timeline", role: "radiogroup", "aria-label": "Steps" };
   return {
     element: h("div", attributes, axis, ...rows.map(({ row }) => row)),
