@@ -7,6 +7,7 @@ import os
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
@@ -126,6 +127,8 @@ def ask(gateway, origin, agent, text, streaming=True):
             request = SendMessageRequest(message=new_text_message(text, role=Role.ROLE_USER))
             return [event async for event in client.send_message(request)]
 
-    events = asyncio.run(converse())
+    # In a thread of its own, since the browser's driver has an event loop in this one.
+    with ThreadPoolExecutor() as thread:
+        events = thread.submit(asyncio.run, converse()).result()
     assert (len(events) > 1) == streaming
     return "".join(map(get_stream_response_text, events))

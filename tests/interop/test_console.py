@@ -83,7 +83,7 @@ def test_a_refused_call_is_found_and_played_back_and_its_markup_runs_nothing(sit
     pair.locator(".badge.bad").click()
     refused = page.get_by_role("row").filter(has_text="refused")
     expect(refused).to_contain_text("warehouse/stock.modify")
-    expect(page.get_by_role("row").filter(has_text="allowed")).to_have_count(0)
+    expect(page.get_by_role("row")).to_have_count(2)
 
     refused.get_by_role("link").click()
     detail = page.locator(".detail")
@@ -184,7 +184,7 @@ limits: {{late_reply: 1ms}}"""
             def pay():
                 return httpx.post(f"{gateway}/bank", json=call, headers=bearer("ops")).text
 
-            assert "OUTCOME_UNKNOWN" in pay() and "pay-once" in pay()
+            assert "TIMEOUT" in pay() and "pay-once" in pay()
             sign_in(page, f"http://{admin}/#/writes")
             page.get_by_role("row").get_by_role("link").click()
             expect(page.locator(".detail")).to_contain_text("to = 9007199254740993")
@@ -201,7 +201,9 @@ def test_nothing_is_shown_or_ordered_without_a_token_of_an_operator(site, page):
     sign_in(page, site.url)
     expect(page.get_by_role("banner")).to_contain_text("oncall")
     # All that a browser adds by itself is all that another site's request would have.
-    forged = "fetch('api/block', {method: 'POST', body: '{\"agent\": \"ops\"}'}).then(r => r.status)"
+    forged = (
+        "fetch('api/block', {method: 'POST', body: '{\"agent\": \"ops\"}'}).then(r => r.status)"
+    )
     assert page.evaluate(forged) == 401 and page.context.cookies() == []
     page.get_by_role("button", name="Sign out").click()
     page.reload()

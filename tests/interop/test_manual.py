@@ -24,7 +24,11 @@ def test_the_manual_shows_the_lines_that_run(file, gap, starts, count):
 
 
 def test_each_promise_names_a_test_that_exists():
-    sources = [*ROOT.glob("gateway/src/**/*.rs"), *ROOT.glob("tests/e2e/**/*.rs"), *HERE.glob("*.py")]
+    sources = [
+        *ROOT.glob("gateway/src/**/*.rs"),
+        *ROOT.glob("tests/e2e/**/*.rs"),
+        *HERE.glob("*.py"),
+    ]
     defined = set(re.findall(r"(?:fn|def) (\w+)\(", "".join(s.read_text() for s in sources)))
     promises = (ROOT / "SECURITY.md").read_text().split("## Promises")[1].split("\n## ")[0]
     named = set(re.findall(r"`(\w+)`", promises))

@@ -103,7 +103,10 @@ def test_real_parsers_read_the_reports_of_a_hostile_prompt(shop, tmp_path):
     assert "<script>alert(1)</script>" in "".join(texts)
     [result] = json.loads((tmp_path / "out.sarif").read_text())["runs"][0]["results"]
     line = result["locations"][0]["physicalLocation"]["region"]["startLine"]
-    assert "allow: warehouse/stock.modify" in (tmp_path / "reachgate.yaml").read_text().splitlines()[line - 1]
+    assert (
+        "allow: warehouse/stock.modify"
+        in (tmp_path / "reachgate.yaml").read_text().splitlines()[line - 1]
+    )
 
 
 @pytest.mark.parametrize("agent", ["guide", "inventory", "warehouse"])

@@ -1,6 +1,7 @@
 """Metrics against promtool, and spans against an OpenTelemetry collector."""
 
 import contextlib
+import gzip
 import http.server
 import queue
 import socket
@@ -44,7 +45,7 @@ def collector():
 
     class Sink(http.server.BaseHTTPRequestHandler):
         def do_POST(self):
-            body = self.rfile.read(int(self.headers["content-length"]))
+            body = gzip.decompress(self.rfile.read(int(self.headers["content-length"])))
             for resource in ExportTraceServiceRequest.FromString(body).resource_spans:
                 for span in (span for scope in resource.scope_spans for span in scope.spans):
                     spans.put(span)
@@ -63,7 +64,6 @@ def collector():
             "--exporter": "otlp",
             "--otlp-exporter-endpoint": f"http://127.0.0.1:{sink.server_port}",
             "--otlp-exporter-protocol": "http",
-            "--otlp-exporter-compression": "none",
         }
         program = Path(rotel.__file__).with_name("rotel-agent")
         command = [program, "start", *(f"{name}={value}" for name, value in options.items())]
@@ -94,7 +94,11 @@ def test_a_collector_gets_each_hop_as_a_span_of_the_callers_trace(shop, tmp_path
             spans[f"c-{span.span_id.hex()}"] = span
 
     hops = [spans[record["call"]] for record in records]
-    assert [s.name for s in hops] == ["guide/message", "inventory/message", "warehouse/stock.modify"]
+    assert [s.name for s in hops] == [
+        "guide/message",
+        "inventory/message",
+        "warehouse/stock.modify",
+    ]
     assert {span.trace_id.hex() for span in hops} == {TRACE}
     parents = [bytes.fromhex(CALLER_SPAN), hops[0].span_id, hops[1].span_id]
     assert [span.parent_span_id for span in hops] == parents

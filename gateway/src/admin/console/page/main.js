@@ -45,7 +45,7 @@ function start() {
 function showConsole(signal) {
   const tabs = VIEWS.filter(({ under }) => !under).map(({ name, title }) => {
     const waiting = h("span", { class: "count" });
-    return { name, waiting, link: h("a", { href: href(name) }, title, waiting) };
+    return { name, waiting, link: h("a", { href: href(name) }, title, " ", waiting) };
   });
   const [main, who] = [h("main"), h("span", { class: "who" })];
   const signOut = () => {
