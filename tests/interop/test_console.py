@@ -96,6 +96,7 @@ def test_a_refused_call_is_found_and_played_back_and_its_markup_runs_nothing(sit
     page.get_by_role("button", name="Play").click()
     expect(page.get_by_role("status")).to_have_text("Step 3 of 3")
     expect(detail).to_contain_text("not sent")
+    expect(detail).to_contain_text("onward: inventory/message, warehouse/stock.query")
 
     page.get_by_role("radio", checked=True).press("ArrowUp")
     expect(detail.get_by_role("heading")).to_have_text("inventory/message")

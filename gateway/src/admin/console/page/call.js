@@ -1,7 +1,7 @@
 // One call: in a few words, and in full.
 
 import { get } from "./api.js";
-import { badge, facts, h, note, replace } from "./dom.js";
+import { badge, facts, h, note } from "./dom.js";
 import { duration, sentence, shorten } from "./format.js";
 import { href, taskHref } from "./routes.js";
 
@@ -75,8 +75,8 @@ export function taskLink(call) {
   return call.task && h("a", { href: taskHref(call), class: "id" }, call.task);
 }
 
-/** @param {Call} call */
-export function callFacts(call) {
+/** @param {Call} call @param {Call[]} earlier The calls that led to it, the first one first. */
+export function callFacts(call, earlier = []) {
   const { subject, evidence } = call;
   const wasSent = call.decision !== "deny" && call.decision !== "hold";
   return facts([
@@ -85,6 +85,8 @@ export function callFacts(call) {
     ["Rule", call.rule],
     ["Flagged by", call.flagged.join(", ")],
     ["Policy", call.policies.length > 0 && policyLines(call)],
+    // A call that no line of its own decided was stopped by what these leave out.
+    ["Earlier hops", !call.policies.length && !call.operator && earlier.map(policyLines)],
     ["Approved by", call.approved_by?.join(", ")],
     ["Approval", call.approval && h("code", {}, call.approval)],
     ["Scores", scoreList(call.scores)],
@@ -104,7 +106,9 @@ export function callFacts(call) {
 
 /** The places that the record names, with their text if that policy is still in force. */
 function policyLines(/** @type {Call} */ call) {
-  const places = call.policies.map((at) => h("div", {}, h("code", {}, at)));
+  const places = call.policies.map((at) =>
+    h("div", {}, h("code", { title: at }, at.split(/[\\/]/).at(-1))),
+  );
   const box = h("div", {}, places);
   const query = new URLSearchParams(call.policies.slice(0, 20).map((at) => ["at", at]));
   /** @type {Promise<{policy_version: string, policies: {at: string, text: string}[]}>} */
@@ -117,7 +121,7 @@ function policyLines(/** @type {Call} */ call) {
       call.policies.forEach((at, index) => {
         const texts = policies.filter((policy) => policy.at === at).map(({ text }) => text);
         const blocks = texts.map((text) => h("pre", { class: "policy" }, text));
-        replace(places[index], h("code", {}, at), blocks);
+        places[index].append(...blocks);
       });
     },
     (error) => box.append(note(sentence(error))),

@@ -111,14 +111,18 @@ function arrow(edge, slots, routes) {
   const kind = edge.allowed ? "used" : edge.refused + edge.held ? "stopped" : "idle";
   const weight = 1.5 + Math.min(3, Math.log10(1 + edge.allowed));
   const style = { class: `edge ${kind}`, "stroke-width": weight, "marker-end": `url(#${kind})` };
+  /** @param {number} number @param {string} word @param {number} offset @param {string} [tone] */
+  const line = (number, word, offset, tone) =>
+    number > 0 &&
+    svg("tspan", { x: middle.x, y: middle.y + offset, class: tone }, `${number} ${word}`);
   const counts = [
-    edge.allowed > 0 && svg("tspan", {}, `${edge.allowed} allowed `),
-    edge.held > 0 && svg("tspan", { class: "warn" }, `${edge.held} held `),
-    edge.refused > 0 && svg("tspan", { class: "bad" }, `${edge.refused} refused`),
+    line(edge.allowed, "allowed", -11),
+    line(edge.refused, "refused", edge.allowed ? 12 : -11, "bad"),
+    line(edge.held, "held", edge.allowed && edge.refused ? 26 : 12, "warn"),
   ];
   return {
     line: svg("path", { d: path, ...style }),
-    label: svg("text", { class: "label", x: middle.x, y: middle.y - 10 }, counts),
+    label: svg("text", { class: "label" }, counts),
   };
 }
 

@@ -84,7 +84,7 @@ function runFacts(run) {
     ["Message", withCode(run.message)],
     ["Warnings", run.warnings.map((warning) => h("div", {}, withCode(warning)))],
     ["Phases", phases(run)],
-    ["Details", run.details.length > 0 && h("pre", {}, run.details.join("\n"))],
+    ["Details", run.details.length > 0 && h("pre", { class: "lines" }, run.details.join("\n"))],
     [
       "Delegation",
       told &&

@@ -5,7 +5,7 @@ import { callFacts, targetOf } from "./call.js";
 import { empty, h, heading, note, replace } from "./dom.js";
 import { clock, count } from "./format.js";
 import { live } from "./live.js";
-import { timeline } from "./tree.js";
+import { ancestors, timeline } from "./tree.js";
 
 const MOST_CALLS = 1000;
 const STEP_MS = 900;
@@ -76,7 +76,11 @@ function player(calls, playback) {
     playback.call = calls[step].call;
     tree.show(step);
     replace(position, `Step ${step + 1} of ${calls.length}`);
-    replace(detail, h("h2", {}, targetOf(calls[step])), callFacts(calls[step]));
+    replace(
+      detail,
+      h("h2", {}, targetOf(calls[step])),
+      callFacts(calls[step], ancestors(calls[step], calls)),
+    );
   };
   const pause = () => {
     clearInterval(playback.timer);

@@ -25,6 +25,20 @@ export function inTreeOrder(calls) {
   return below(null, 0);
 }
 
+/** The calls that led to `call`, the first one first. @param {Call} call @param {Call[]} calls @returns {Call[]} */
+export function ancestors(call, calls) {
+  const parent = calls.find((other) => other.call === call.parent);
+  return parent
+    ? [
+        ...ancestors(
+          parent,
+          calls.filter((other) => other !== parent),
+        ),
+        parent,
+      ]
+    : [];
+}
+
 /** @param {Call} call @param {number} depth */
 export function branch(call, depth) {
   const words = [callerOf(call), call.operator ? ": " : " → ", h("b", {}, targetOf(call))];
