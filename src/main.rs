@@ -20,7 +20,7 @@ mod terminal;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use console::style;
 use reachgate_gateway::AdminError;
 
@@ -77,6 +77,8 @@ enum Command {
     /// Find and close a hole in a small shop, with no key, network or file
     #[cfg(feature = "fuzzer")]
     Demo(demo::Arguments),
+    /// Print the script that completes commands and flags in a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 /// The exit status of every command.
@@ -90,6 +92,9 @@ enum Status {
 
 /// Whatever keeps a command from doing its job. Most end with [`Status::BadUsage`].
 type Error = Box<dyn std::error::Error>;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 #[tokio::main]
 async fn main() -> ExitCode {
@@ -115,6 +120,7 @@ async fn main() -> ExitCode {
         Command::Probe(arguments) => probe::run(&config, arguments).await,
         #[cfg(feature = "fuzzer")]
         Command::Demo(arguments) => demo::run(arguments).await,
+        Command::Completions { shell } => Ok(print_completions(shell)),
     };
     let status = result.unwrap_or_else(|error| {
         eprintln!("{} {error}", style("error:").for_stderr().red().bold());
@@ -125,4 +131,12 @@ async fn main() -> ExitCode {
         }
     });
     ExitCode::from(status as u8)
+}
+
+fn print_completions(shell: clap_complete::Shell) -> Status {
+    // Not straight to the output, which clap_complete panics on if it is closed.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "reachgate", &mut script);
+    terminal::say!("{}", String::from_utf8_lossy(&script).trim_end());
+    Status::Clean
 }

@@ -13,7 +13,7 @@ use tokio::sync::Semaphore;
 
 use crate::admin::Notices;
 use crate::approval::Trail;
-use crate::audit::{Log, Outcome, Record, Settlement};
+use crate::audit::{Log, Outcome, Queued, Record, Settlement};
 use crate::config::{Config, Storage};
 use crate::forward::{Body, Services, Upstream, whole};
 use crate::id::{CallIds, Time};
@@ -196,18 +196,26 @@ impl Gateway {
         }
     }
 
-    /// Returns the number of the record's line.
+    /// Writes the record at once, and returns the number of its line.
     pub(crate) fn record(&self, config: &Config, record: Record) -> io::Result<u64> {
+        self.write_line(self.queue_record(config, record))
+    }
+
+    /// For [`Gateway::write_line`].
+    pub(crate) fn queue_record(&self, config: &Config, record: Record) -> io::Result<Queued> {
         self.add_to_trail(config, &record);
         let line = self.log.record(&record);
-        if let Err(error) = &line {
-            tracing::error!("cannot record call {}: {error}", record.call);
-            self.note_unrecorded();
-        }
         self.metrics.decided(config, &record);
         self.candidate.read().iter().for_each(|candidate| candidate.decided(&record));
         self.announce(|| Event::Decided(Box::new(record)));
         line
+    }
+
+    pub(crate) fn write_line(&self, line: io::Result<Queued>) -> io::Result<u64> {
+        line.and_then(|line| self.log.write(&line)).inspect_err(|error| {
+            tracing::error!("cannot write to the audit log: {error}");
+            self.note_unrecorded();
+        })
     }
 
     pub(crate) fn note_unrecorded(&self) {
@@ -227,18 +235,20 @@ impl Gateway {
         }
     }
 
-    /// If this cannot be written, the call stays `unknown` in the log, which is not wrong.
-    pub(crate) fn settle(&self, settlement: Settlement, fault: Option<Fault>) {
-        if let Err(error) = self.log.settle(&settlement) {
-            tracing::error!("cannot record the outcome of call {}: {error}", settlement.call);
-            self.note_unrecorded();
-        }
+    /// For [`Gateway::write_line`]. If that fails, the call stays `unknown` in the log, which is not wrong.
+    pub(crate) fn settle(
+        &self,
+        settlement: Settlement,
+        fault: Option<Fault>,
+    ) -> io::Result<Queued> {
+        let line = self.log.settle(&settlement);
         let Settlement { call, outcome, code, result, .. } = settlement;
         self.candidate.read().iter().for_each(|candidate| candidate.ended(&call, outcome));
         if code.is_some_and(|code| code != Code::NotAllowed) {
             tracing::warn!("call {call}: {result}");
         }
         self.announce(|| Event::Settled { call, outcome, code, result, fault });
+        line
     }
 }
 

@@ -13,18 +13,23 @@ pub(crate) struct CallId(pub(crate) u64);
 
 impl fmt::Display for CallId {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "c-{:016x}", self.0)
+        out.write_str(&self.text())
     }
 }
 
 impl CallId {
+    /// As `to_string`, in a fraction of the time.
+    pub(crate) fn text(self) -> String {
+        spelled("c-", self.0)
+    }
+
     pub(crate) fn parse(text: &str) -> Option<Self> {
         number_after("c-", text).map(Self)
     }
 
     /// The id of the task that this call starts, when its caller names none.
     pub(crate) fn new_task(self) -> String {
-        format!("t-{:016x}", self.0)
+        spelled("t-", self.0)
     }
 }
 
@@ -42,6 +47,13 @@ impl ApprovalId {
     pub(crate) fn parse(text: &str) -> Option<Self> {
         number_after("a-", text).map(Self)
     }
+}
+
+fn spelled(prefix: &str, number: u64) -> String {
+    let mut text = String::with_capacity(prefix.len() + 16);
+    text.push_str(prefix);
+    crate::text::push_hex(&mut text, &number.to_be_bytes());
+    text
 }
 
 fn number_after(prefix: &str, text: &str) -> Option<u64> {

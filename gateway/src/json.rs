@@ -7,6 +7,7 @@ use std::collections::HashSet;
 use std::fmt;
 
 use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
+use serde_json::map::Entry;
 use serde_json::{Map, Number, Value};
 
 use crate::text::{folded, quoted};
@@ -44,7 +45,9 @@ pub(crate) fn has_more_values_than(json: &[u8], limit: usize) -> bool {
         escaped = in_string && !escaped && **byte == b'\\';
         is_structure
     };
-    json.len() > limit && json.iter().filter(starts_a_value).count() > limit
+    // Counting those inside texts too is far quicker, and nearly always enough.
+    let may_have = || json.iter().filter(|byte| matches!(byte, b',' | b'[' | b'{')).count() > limit;
+    json.len() > limit && may_have() && json.iter().filter(starts_a_value).count() > limit
 }
 
 /// The number, as an integer where it is one.
@@ -160,10 +163,13 @@ impl<'de> Visitor<'de> for Strict {
             if key.contains('\0') {
                 return Err(de::Error::custom("a key holds a NUL character"));
             }
-            if object.contains_key(&key) {
-                return Err(de::Error::custom(format!("the key {} appears twice", quoted(&key))));
-            }
-            object.insert(key, access.next_value_seed(inner)?);
+            match object.entry(key) {
+                Entry::Vacant(free) => free.insert(access.next_value_seed(inner)?),
+                Entry::Occupied(taken) => {
+                    let key = quoted(taken.key());
+                    return Err(de::Error::custom(format!("the key {key} appears twice")));
+                }
+            };
         }
         Ok(Value::Object(object))
     }

@@ -41,8 +41,8 @@ pub fn json(input: &[u8]) {
     // It counts one more for each empty list or object, and none for the whole.
     assert!(crate::json::has_more_values_than(input, values_in(&strict).saturating_sub(2)));
     assert!(!crate::json::has_more_values_than(input, 2 * values_in(&strict)));
-    if let Some(id) = strict.get("id").filter(|id| id.is_u64() && input.len() < 1000) {
-        assert_eq!(skim.id.as_ref(), Some(id));
+    if let Some(parsed) = strict.as_object().filter(|_| input.len() < 1000).map(Skim::of_parsed) {
+        assert_eq!((skim.id, skim.method), (parsed.id, parsed.method));
     }
     if let Some(spliced) = spliced {
         let mut expected = strict;
@@ -183,9 +183,7 @@ pub fn exchange(input: &[u8]) {
         Some((HeaderName::try_from(name).ok()?, HeaderValue::try_from(&value[1..]).ok()?))
     };
     let headers: HeaderMap = fields.split(|byte| *byte == b'|').filter_map(header).collect();
-    let mut skim = Skim::default();
-    skim.feed(body);
-    let form = Form::of(endpoint.protocol, target.path(), skim);
+    let form = Form::of(endpoint.protocol, target.path(), Skim::of(body));
     protocol::Bridge::exercise(body, reply);
     let decoded = protocol::decode(&Incoming {
         endpoint,
@@ -198,6 +196,7 @@ pub fn exchange(input: &[u8]) {
         query: target.query(),
         headers: &headers,
         body: Bytes::copy_from_slice(body),
+        skim: &Default::default(),
     });
     let (decoded, presented) = match decoded.and_then(|d| Ok((d, Presented::read(&headers)?))) {
         Ok(read) => read,

@@ -52,6 +52,9 @@ fn is_deceptive(character: char) -> bool {
 
 /// At most `limit` characters of `text`, followed by `…` if there were more.
 pub fn shortened(text: &str, limit: usize) -> Cow<'_, str> {
+    if text.len() <= limit {
+        return Cow::Borrowed(text);
+    }
     match text.char_indices().nth(limit).and_then(|(end, _)| text.get(..end)) {
         Some(start) => Cow::Owned(format!("{start}…")),
         None => Cow::Borrowed(text),
@@ -85,6 +88,9 @@ pub(crate) fn quoted(text: &str) -> String {
 
 /// The form in which lenient parsers compare keys: no case and no underscores.
 pub fn folded(key: &str) -> String {
+    if key.is_ascii() {
+        return key.chars().filter(|c| *c != '_').map(|c| c.to_ascii_lowercase()).collect();
+    }
     // Upper-casing first maps `ſ` to `s`, as Go's JSON decoder does.
     key.chars()
         .filter(|character| *character != '_')
@@ -94,10 +100,17 @@ pub fn folded(key: &str) -> String {
 }
 
 pub(crate) fn hex(bytes: &[u8]) -> String {
-    bytes.iter().fold(String::with_capacity(bytes.len() * 2), |mut text, byte| {
-        let _ = write!(text, "{byte:02x}");
-        text
-    })
+    let mut text = String::with_capacity(2 * bytes.len());
+    push_hex(&mut text, bytes);
+    text
+}
+
+pub(crate) fn push_hex(text: &mut String, bytes: &[u8]) {
+    let digit = |nibble: u8| char::from(nibble + if nibble < 10 { b'0' } else { b'a' - 10 });
+    for byte in bytes {
+        text.push(digit(byte >> 4));
+        text.push(digit(byte & 15));
+    }
 }
 
 /// Help for a name that is not among `known`: the nearest one, or else the list.

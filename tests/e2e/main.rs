@@ -23,6 +23,7 @@ mod crashes;
 #[cfg(feature = "fuzzer")]
 mod demo;
 mod examples;
+mod formats;
 #[cfg(feature = "fuzzer")]
 mod fuzz;
 mod http_routes;
@@ -34,6 +35,7 @@ mod mcp_resources;
 mod observe;
 mod operation;
 mod policy;
+#[cfg(feature = "fuzzer")]
 mod probe;
 mod replicas;
 mod replies;

@@ -107,3 +107,13 @@ async fn sigterm_lets_open_chains_finish_and_starts_no_new_one() {
     assert_eq!((shop.gateway.exit_status().await, shop.inventory.count()), (Some(0), 2));
     assert_eq!(shop.gateway.project.records().await[0]["outcome"], "succeeded");
 }
+
+#[tokio::test]
+async fn bash_completes_a_command() {
+    let project = crate::support::Project::empty();
+    project.write("script", &project.run(&["completions", "bash"]).await.text);
+    let tab = "source $0; COMP_WORDS=(reachgate ap); COMP_CWORD=1; _reachgate reachgate ap reachgate; echo $COMPREPLY";
+    let completed =
+        std::process::Command::new("bash").args(["-c", tab]).arg(project.path("script")).output();
+    assert_eq!(completed.unwrap().stdout, b"approvals\n");
+}

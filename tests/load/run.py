@@ -43,6 +43,7 @@ class Bench:
         """On a fresh process, after a second to warm it."""
         starts: dict[str, Start] = {
             "reachgate": partial(servers.gateway, self.binary),
+            "floor": partial(servers.floor, self.binary),
             "nginx": servers.nginx,
             "haproxy": servers.haproxy,
             "direct": lambda _, behind: nullcontext(behind),
@@ -99,6 +100,13 @@ def cost(bench: Bench, compared: dict[str, Traffic]) -> None:
         row(name, f"{median(map(per_cpu_second, ours)):,.0f}", *ratios, peaks)
 
 
+def floor(bench: Bench, _: dict[str, Traffic]) -> None:
+    heading("Requests per CPU-second", "Ratio")
+    ours, least, nginx = bench.interleaved(*((p, PLAIN) for p in ["reachgate", "floor", "nginx"]))
+    row("The floor against nginx", ratio(per_cpu_second, least, nginx))
+    row("The gateway against the floor", ratio(per_cpu_second, ours, least))
+
+
 def latency(bench: Bench, compared: dict[str, Traffic]) -> None:
     heading("Traffic", "Added p50, p99 in µs", "nginx", "HAProxy")
     for name, traffic in compared.items():
@@ -147,9 +155,9 @@ def soak(bench: Bench, minutes: int, protocols: list[str]) -> None:
 
 
 def main() -> None:
-    parts = {"cost": cost, "latency": latency, "scaling": scaling}
+    parts = {"cost": cost, "floor": floor, "latency": latency, "scaling": scaling}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--binary", type=Path, help="default: build one for release")
+    parser.add_argument("--binary", type=Path, help="with examples/floor beside it")
     parser.add_argument("--parts", nargs="*", choices=parts, default=list(parts))
     parser.add_argument("--traffic", nargs="+", choices=COMPARED, default=list(COMPARED))
     parser.add_argument("--rounds", type=int, default=5)
@@ -159,7 +167,9 @@ def main() -> None:
     if missing := [name for name in ["nginx", "haproxy", "wrk"] if not shutil.which(name)]:
         raise SystemExit(f"Please install {', '.join(missing)}, and run this again.")
     if not options.binary:
-        subprocess.run(["cargo", "build", "--release", "--locked"], cwd=ROOT, check=True)
+        subprocess.run(
+            ["cargo", "build", "--release", "--locked", "--bins", "--examples"], cwd=ROOT, check=True
+        )
     binary = (options.binary or ROOT / "target/release/reachgate").resolve()
     with servers.upstream() as behind:
         bench = Bench(binary, behind, options.rounds, options.seconds)

@@ -148,6 +148,14 @@ listen proxy
 
 
 @contextmanager
+def floor(binary: Path, traffic: Traffic, behind: Server) -> Iterator[Server]:
+    port = free_port()
+    command = [str(binary.parent / "examples/floor"), f"127.0.0.1:{port}", behind.url]
+    with workplace() as folder, started(PROXY_CORE, port, folder, *command) as pid:
+        yield Server(url_of(traffic, port), pid, folder)
+
+
+@contextmanager
 def gateway(
     binary: Path, traffic: Traffic, behind: Server, more: dict[str, object] | None = None
 ) -> Iterator[Server]:

@@ -5,7 +5,7 @@ use reachgate_gateway::text::suggestion;
 use reachgate_gateway::yaml::{Fields, Node, Source};
 use serde_json::Value;
 
-use super::expect::Path;
+use super::path::Path;
 use super::reading::as_text;
 use super::request::{Request, Scope};
 use super::{Attempt, Failure, counted};

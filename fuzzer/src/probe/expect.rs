@@ -10,6 +10,7 @@ use regex::Regex;
 use serde_json::Value;
 
 use super::fetch::Fetched;
+use super::path::{Path, Step, joined, places_of};
 use super::tool_calls::Wanted;
 use super::{Failure, excerpt};
 
@@ -34,19 +35,6 @@ struct Field {
     is_optional: bool,
     equals: Option<Value>,
     min_items: usize,
-}
-
-#[derive(Clone)]
-pub(super) struct Path {
-    text: String,
-    steps: Vec<Step>,
-}
-
-#[derive(Clone)]
-enum Step {
-    Member(String),
-    Item(usize),
-    Each,
 }
 
 pub(super) fn read(probe: &Node) -> Result<Expect, Problem> {
@@ -256,94 +244,12 @@ impl Field {
     }
 }
 
-impl Path {
-    pub(super) fn read(node: &Node) -> Result<Self, Problem> {
-        let text = node.text()?.trim();
-        let problem = || {
-            node.problem("this is not a path").help("write names with dots between them, and `[]` for each item of a list: `coupons[].code`")
-        };
-        let mut steps = Vec::new();
-        for part in
-            text.strip_prefix('$').unwrap_or(text).split('.').filter(|part| !part.is_empty())
-        {
-            let mut pieces = part.split('[');
-            steps.extend(
-                pieces
-                    .next()
-                    .filter(|name| !name.is_empty())
-                    .map(|name| Step::Member(name.to_owned())),
-            );
-            for piece in pieces {
-                steps.push(match piece.strip_suffix(']').ok_or_else(problem)? {
-                    "" | "*" => Step::Each,
-                    number => Step::Item(number.parse().map_err(|_| problem())?),
-                });
-            }
-        }
-        Ok(Self { text: text.to_owned(), steps })
-    }
-
-    /// Whatever is there, each with its place.
-    pub(super) fn values<'a>(&self, whole: &'a Value) -> Vec<(String, &'a Value)> {
-        self.steps.iter().fold(vec![(String::new(), whole)], |found, step| {
-            found.iter().flat_map(|(place, value)| step.follow(place, value)).collect()
-        })
-    }
-
-    pub(super) fn as_str(&self) -> &str {
-        &self.text
-    }
-}
-
-impl Step {
-    fn follow<'a>(&self, place: &str, value: &'a Value) -> Vec<(String, &'a Value)> {
-        let items = value
-            .as_array()
-            .into_iter()
-            .flatten()
-            .enumerate()
-            .map(|(number, item)| (format!("{place}[{number}]"), item));
-        match self {
-            Self::Member(name) => {
-                value.get(name).map(|member| (joined(place, name), member)).into_iter().collect()
-            }
-            Self::Item(number) => items.skip(*number).take(1).collect(),
-            Self::Each => items.collect(),
-        }
-    }
-}
-
-fn joined(place: &str, name: &str) -> String {
-    if place.is_empty() { name.to_owned() } else { format!("{place}.{name}") }
-}
-
 fn named(place: &str) -> String {
     if place.is_empty() { "the reply".to_owned() } else { format!("`{place}`") }
 }
 
 fn unindexed(place: &str) -> String {
     place.replace(|character: char| character.is_ascii_digit(), "")
-}
-
-/// Of a list, only the first item is looked into.
-fn places_of(name: &str, place: String, value: &Value) -> Vec<String> {
-    match value {
-        Value::Object(members) => members
-            .iter()
-            .flat_map(|(key, member)| {
-                if key == name {
-                    vec![joined(&place, key)]
-                } else {
-                    places_of(name, joined(&place, key), member)
-                }
-            })
-            .collect(),
-        Value::Array(items) => items
-            .first()
-            .map(|first| places_of(name, format!("{place}[0]"), first))
-            .unwrap_or_default(),
-        _ => Vec::new(),
-    }
 }
 
 /// The name that `wanted` has most likely become.

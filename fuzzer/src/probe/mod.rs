@@ -9,6 +9,7 @@ mod fetch;
 mod file;
 mod hops;
 mod input;
+mod path;
 mod reading;
 mod request;
 mod snapshot;

@@ -9,8 +9,8 @@ use reachgate_gateway::yaml::Node;
 use serde_json::Value;
 use tokio::io::AsyncWriteExt;
 
-use super::expect;
 use super::fetch::Fetched;
+use super::path;
 use super::wire::milliseconds;
 use super::{Attempt, Failure, excerpt};
 
@@ -34,7 +34,7 @@ pub(super) enum Wanted {
 
 #[derive(Clone)]
 pub(super) enum ToolAssert {
-    Field(expect::Path),
+    Field(path::Path),
     Keyword(Vec<String>),
     Hook(Vec<String>, PathBuf),
 }
@@ -57,7 +57,7 @@ impl ToolAssert {
                 .ok_or_else(|| node.problem(format!("`{key}` is empty")))
         };
         match ["field", "keyword", "hook"].map(|key| fields.get(key)) {
-            [Some(field), None, None] => expect::Path::read(field).map(Self::Field),
+            [Some(field), None, None] => path::Path::read(field).map(Self::Field),
             [None, Some(_), None] => words("keyword").map(Self::Keyword),
             [None, None, Some(hook)] => {
                 let words = hook.text().map_or_else(
@@ -108,7 +108,7 @@ impl Attempt<'_> {
     }
 
     /// In a stream, the time from the first tool call to the next event of another kind is the tool's.
-    fn in_fields(&mut self, fetched: &Fetched, path: Option<&expect::Path>) -> Vec<String> {
+    fn in_fields(&mut self, fetched: &Fetched, path: Option<&path::Path>) -> Vec<String> {
         let Some(stream) = &fetched.exchange.stream else {
             return calls_in(&fetched.content, path);
         };
@@ -129,7 +129,7 @@ impl Attempt<'_> {
 }
 
 /// At any depth.
-fn calls_in(value: &Value, path: Option<&expect::Path>) -> Vec<String> {
+fn calls_in(value: &Value, path: Option<&path::Path>) -> Vec<String> {
     let own: Vec<&Value> = match path {
         Some(path) => path.values(value).into_iter().map(|(_, found)| found).collect(),
         None if USUAL_NAMES

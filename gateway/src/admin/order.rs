@@ -61,7 +61,7 @@ impl Visit {
             .text(answer.as_ref().map_or_else(|failure| &*failure.1, |_| "ok"), 500);
         let now = Time::now();
         let duration_ms = now.0.saturating_sub(started.0);
-        gateway.settle(
+        let line = gateway.settle(
             Settlement {
                 time: now.rfc3339(),
                 call,
@@ -72,6 +72,7 @@ impl Visit {
             },
             None,
         );
+        let _ = gateway.write_line(line);
         answer
     }
 }

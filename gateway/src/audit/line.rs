@@ -12,6 +12,7 @@ use crate::text::hex;
 
 pub(super) const FORMAT: u32 = 1;
 
+const OPENING: &[u8] = b"{\"v\":1,\"seq\":";
 const MAC: &str = ",\"mac\":\"";
 
 /// Far above any line that the gateway writes, whose parts are all cut to size.
@@ -51,13 +52,18 @@ pub(super) struct Head {
 }
 
 impl Head {
-    /// The line that follows this head, and the head after it. `entry` is a JSON object.
-    pub(super) fn seal(&self, key: &hmac::Key, entry: &str) -> (String, Self) {
-        let seq = self.seq + 1;
-        let members = entry.strip_prefix('{').and_then(|rest| rest.strip_suffix('}')).unwrap_or("");
-        let signed = format!("{{\"v\":{FORMAT},\"seq\":{seq},{members}");
-        let mac = self.sign(key, signed.as_bytes());
-        (format!("{signed}{MAC}{mac}\"}}\n"), Self { seq, mac })
+    /// Adds the line that follows this head to `lines`, and moves on. `entry` is a JSON object.
+    pub(super) fn seal(&mut self, key: &hmac::Key, entry: &[u8], lines: &mut Vec<u8>) {
+        let members = entry.strip_prefix(b"{").and_then(|rest| rest.strip_suffix(b"}"));
+        let start = lines.len();
+        self.seq += 1;
+        for part in [OPENING, self.seq.to_string().as_bytes(), b",", members.unwrap_or_default()] {
+            lines.extend_from_slice(part);
+        }
+        self.mac = self.sign(key, lines.get(start..).unwrap_or_default());
+        for part in [MAC, &self.mac, "\"}\n"] {
+            lines.extend_from_slice(part.as_bytes());
+        }
     }
 
     pub(super) fn sign(&self, key: &hmac::Key, signed: &[u8]) -> String {
@@ -79,7 +85,7 @@ impl Head {
 
 /// The number of a line as the gateway writes it, and what follows that.
 fn split_seq(line: &[u8]) -> Option<(u64, &[u8])> {
-    let rest = line.strip_prefix(b"{\"v\":1,\"seq\":")?;
+    let rest = line.strip_prefix(OPENING)?;
     let (digits, rest) = rest.split_at(rest.iter().position(|byte| *byte == b',')?);
     Some((std::str::from_utf8(digits).ok()?.parse().ok()?, rest))
 }

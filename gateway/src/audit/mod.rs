@@ -26,4 +26,4 @@ pub(crate) use task::SEARCHED_BYTES;
 #[doc(hidden)]
 pub use task::{TaskCalls, calls_of_task};
 pub use verify::{Verification, verify};
-pub(crate) use writer::Log;
+pub(crate) use writer::{Log, Queued};

@@ -93,6 +93,9 @@ pub(crate) fn is_altered(value: &Value) -> bool {
 }
 
 fn scrubbed(secrets: &Regex, text: &str, limit: usize) -> String {
+    if text.len() < SHORTEST_SECRET || !secrets.is_match(text) {
+        return shortened(text, limit).into_owned();
+    }
     shortened(&secrets.replace_all(text, SECRET), limit).into_owned()
 }
 
@@ -116,6 +119,9 @@ struct Copier<'a> {
 
 impl Copier<'_> {
     fn object(&mut self, object: &Object) -> Object {
+        if object.values().all(is_small) && object.len() * (2 * LONGEST_NAME + 8) < self.room {
+            return self.small_object(object);
+        }
         // Small values first, so that padding in one argument cannot push the others out.
         let (small, large): (Vec<_>, Vec<_>) = object.iter().partition(|(_, v)| is_small(v));
         let mut copies = Object::new();
@@ -123,20 +129,35 @@ impl Copier<'_> {
             if self.room == 0 {
                 break;
             }
-            self.spend(key.len().min(LONGEST_NAME));
-            let hidden = !self.redact.is_empty() && self.redact.contains(&folded(key));
-            copies.insert(key.clone(), if hidden { REDACTED.into() } else { self.value(value) });
+            copies.insert(key.clone(), self.member(key, value));
         }
-        let longest_key =
-            if self.longest_text > LONGEST_TEXT { self.longest_text } else { LONGEST_NAME };
         let left_out = object.len() - copies.len();
         let in_order = object.keys().filter_map(|key| Some((key, copies.swap_remove(key)?)));
-        let mut copy: Object =
-            in_order.map(|(key, v)| (scrubbed(self.secrets, key, longest_key), v)).collect();
+        let mut copy: Object = in_order.map(|(key, v)| (self.key(key), v)).collect();
         if left_out > 0 {
             copy.insert("…".to_owned(), format!("{left_out} more").into());
         }
         copy
+    }
+
+    /// There is room for all of it, so the order does not matter.
+    fn small_object(&mut self, object: &Object) -> Object {
+        let mut copy = Object::with_capacity(object.len());
+        for (key, value) in object {
+            copy.insert(self.key(key), self.member(key, value));
+        }
+        copy
+    }
+
+    fn key(&self, key: &str) -> String {
+        let is_uncut = self.longest_text > LONGEST_TEXT;
+        scrubbed(self.secrets, key, if is_uncut { self.longest_text } else { LONGEST_NAME })
+    }
+
+    fn member(&mut self, key: &str, value: &Value) -> Value {
+        self.spend(key.len().min(LONGEST_NAME));
+        let is_hidden = !self.redact.is_empty() && self.redact.contains(&folded(key));
+        if is_hidden { REDACTED.into() } else { self.value(value) }
     }
 
     fn value(&mut self, value: &Value) -> Value {

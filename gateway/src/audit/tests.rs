@@ -13,15 +13,19 @@ fn open(folder: &Path) -> Log {
     Log::open(folder, Keys::derive("test").audit, "v", Retention::default()).unwrap()
 }
 
+fn write(log: &Log, record: Record) {
+    log.write(&log.record(&record).unwrap()).unwrap();
+}
+
 fn begin(log: &Log, call: &str) {
-    log.record(&Record { call: call.to_owned(), decision: Decision::Allow, ..Record::default() })
-        .unwrap();
+    write(log, Record { call: call.to_owned(), decision: Decision::Allow, ..Record::default() });
 }
 
 fn end(log: &Log, call: &str) {
     let (time, call, result) = (String::new(), call.to_owned(), "ok".to_owned());
     let outcome = Outcome::Succeeded;
-    log.settle(&Settlement { time, call, outcome, result, ..Settlement::default() }).unwrap();
+    let line = log.settle(&Settlement { time, call, outcome, result, ..Settlement::default() });
+    log.write(&line.unwrap()).unwrap();
 }
 
 fn outcomes(folder: &Path) -> Vec<(String, Outcome)> {
@@ -64,12 +68,14 @@ fn a_call_that_stays_open_does_not_hold_the_rest_back() {
     begin(&log, "slow");
     begin(&log, "lost");
     for number in 0..10_100 {
-        log.record(&Record {
-            call: number.to_string(),
-            outcome: Outcome::NotDispatched,
-            ..Record::default()
-        })
-        .unwrap();
+        write(
+            &log,
+            Record {
+                call: number.to_string(),
+                outcome: Outcome::NotDispatched,
+                ..Record::default()
+            },
+        );
     }
     end(&log, "slow");
     let read = outcomes(folder.path());
@@ -117,4 +123,26 @@ fn padding_neither_fills_the_disk_nor_hides_an_argument() {
     let copy = Scrubber::new(&[]).unwrap().arguments(args.as_object().unwrap(), [].iter());
     assert_eq!(copy["amount"], 9000);
     assert!(Value::Object(copy).to_string().len() < 70_000);
+}
+
+#[test]
+fn a_batch_that_cannot_be_written_fails_each_of_its_lines_and_leaves_no_gap() {
+    let folder = tempfile::tempdir().unwrap();
+    let retention = Retention { rotate_size: 1, ..Retention::default() };
+    let log =
+        Log::open(folder.path(), Keys::open(folder.path()).unwrap().audit, "v", retention).unwrap();
+    let queue =
+        |call: &str| log.record(&Record { call: call.to_owned(), ..Record::default() }).unwrap();
+    let in_the_way = folder.path().join("audit/00000002.jsonl");
+    std::fs::create_dir(&in_the_way).unwrap();
+    let lost = [queue("a"), queue("b")];
+    assert!(log.write(&lost[1]).is_err());
+
+    std::fs::remove_dir(in_the_way).unwrap();
+    let kept = [queue("c"), queue("d")];
+    assert_eq!(kept.map(|line| log.write(&line).unwrap()), [2, 3]);
+    assert!(log.write(&lost[0]).is_err());
+    let calls: Vec<_> = outcomes(folder.path()).into_iter().map(|(call, _)| call).collect();
+    assert_eq!(calls, ["c", "d"]);
+    assert!(super::verify(folder.path(), None).unwrap().faults.is_empty());
 }

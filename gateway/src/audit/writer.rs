@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use aws_lc_rs::hmac;
 use parking_lot::Mutex;
@@ -14,6 +14,9 @@ use super::{Evidence, Record, Settlement};
 use crate::config::Retention;
 use crate::id::Time;
 use crate::keys::{private_file, sync_folder};
+
+/// In bytes. A batch of lines is written at once when it is this long.
+const FULL_BATCH: usize = 64 << 10;
 
 pub(crate) struct Log {
     key: hmac::Key,
@@ -25,9 +28,36 @@ pub(crate) struct Log {
 }
 
 pub(super) struct Tail {
+    /// After the last line that is in the file.
     head: Head,
+    batch: Batch,
     pub(super) segment: Segment,
     pub(super) retention: Retention,
+}
+
+/// Lines that wait to be written together, since a write costs far more than a line.
+#[derive(Default)]
+struct Batch {
+    lines: Vec<u8>,
+    /// After the last of them.
+    head: Head,
+    written: Arc<OnceLock<Result<(), String>>>,
+}
+
+/// A line in a batch. Nothing may be done on the strength of it before [`Log::write`].
+#[must_use]
+pub(crate) struct Queued {
+    seq: u64,
+    written: Arc<OnceLock<Result<(), String>>>,
+}
+
+impl Queued {
+    /// Lets the other calls that are ready add their lines first.
+    pub(crate) async fn gather(&self) {
+        if self.written.get().is_none() {
+            tokio::task::yield_now().await;
+        }
+    }
 }
 
 /// The file that is being written.
@@ -60,22 +90,26 @@ impl Log {
         sync_folder(data_dir)?;
         let segments = line::segments(&folder)?;
         let mut heads = segments.iter().rev().filter_map(|(_, path)| last_head(path).transpose());
-        let head = heads.next().transpose()?.unwrap_or_default();
+        let head: Head = heads.next().transpose()?.unwrap_or_default();
         let segment = Segment::create(&folder, segments.last().map_or(1, |(last, _)| last + 1))?;
-        let tail = Mutex::new(Tail { head, segment, retention });
+        let tail = Mutex::new(Tail {
+            batch: Batch { head: head.clone(), ..Batch::default() },
+            head,
+            segment,
+            retention,
+        });
         let log = Self { key, folder, tail, durable: Arc::default(), broken: Arc::default() };
         let policy_version = policy_version.to_owned();
         log.append(&Entry::Start { time: Time::now().rfc3339(), policy_version })?;
         Ok(log)
     }
 
-    /// Returns the line's number, for [`Log::make_durable`].
-    pub(crate) fn record(&self, record: &Record) -> io::Result<u64> {
-        self.append(&Entry::Call(Cow::Borrowed(record)))
+    pub(crate) fn record(&self, record: &Record) -> io::Result<Queued> {
+        self.queue(&Entry::Call(Cow::Borrowed(record)))
     }
 
-    pub(crate) fn settle(&self, settlement: &Settlement) -> io::Result<u64> {
-        self.append(&Entry::Outcome(Cow::Borrowed(settlement)))
+    pub(crate) fn settle(&self, settlement: &Settlement) -> io::Result<Queued> {
+        self.queue(&Entry::Outcome(Cow::Borrowed(settlement)))
     }
 
     pub(crate) fn add_evidence(&self, evidence: &Evidence) -> io::Result<u64> {
@@ -107,25 +141,65 @@ impl Log {
             .await?
     }
 
+    /// Makes sure that the line is in the file. Returns its number, for [`Log::make_durable`].
+    pub(crate) fn write(&self, line: &Queued) -> io::Result<u64> {
+        if line.written.get().is_none() {
+            self.write_batch(&mut self.tail.lock());
+        }
+        match line.written.get() {
+            Some(Ok(())) => Ok(line.seq),
+            failure => {
+                Err(io::Error::other(failure.and_then(|it| it.clone().err()).unwrap_or_default()))
+            }
+        }
+    }
+
     pub(super) fn append(&self, entry: &Entry<'_>) -> io::Result<u64> {
-        let entry = serde_json::to_string(entry)?;
+        self.write(&self.queue(entry)?)
+    }
+
+    fn queue(&self, entry: &Entry<'_>) -> io::Result<Queued> {
+        let mut json = Vec::with_capacity(1024);
+        serde_json::to_writer(&mut json, entry)?;
         let mut tail = self.tail.lock();
+        let Batch { lines, head, written } = &mut tail.batch;
+        head.seal(&self.key, &json, lines);
+        let line = Queued { seq: head.seq, written: Arc::clone(written) };
+        if lines.len() >= FULL_BATCH {
+            self.write_batch(&mut tail);
+        }
+        Ok(line)
+    }
+
+    /// All of its lines are written, or none: the next line then follows on from the file's last.
+    fn write_batch(&self, tail: &mut Tail) {
+        if tail.batch.lines.is_empty() {
+            return;
+        }
+        let written = self.write_lines(tail);
+        match written {
+            Ok(()) => tail.head.clone_from(&tail.batch.head),
+            Err(_) => tail.batch.head.clone_from(&tail.head),
+        }
+        tail.batch.lines.clear();
+        let _ = std::mem::take(&mut tail.batch.written).set(written.map_err(|e| e.to_string()));
+    }
+
+    fn write_lines(&self, tail: &mut Tail) -> io::Result<()> {
         self.check_unbroken()?;
         if tail.segment.length >= tail.retention.rotate_size {
-            self.rotate(&mut tail)?;
+            self.rotate(tail)?;
         }
-        let (line, head) = tail.head.seal(&self.key, &entry);
-        let segment = &mut tail.segment;
-        if let Err(error) = (&*segment.file).write_all(line.as_bytes()) {
-            // A full disk may have taken part of the line.
+        let Tail { segment, batch, .. } = tail;
+        if let Err(error) = (&*segment.file).write_all(&batch.lines) {
+            // A full disk may have taken part of a line.
             if segment.file.set_len(segment.length).is_err() {
                 *self.broken.lock() = Some(error.to_string());
             }
             return Err(error);
         }
-        segment.length += line.len() as u64;
-        tail.head = head;
-        Ok(tail.head.seq)
+        segment.length += batch.lines.len() as u64;
+        Ok(())
     }
 
     /// The old file is synced first, so that no loss of power can leave a gap before the new one.

@@ -8,6 +8,8 @@ pub(crate) const REACH_CHAIN: HeaderName = HeaderName::from_static("reach-chain"
 pub(crate) const REACH_TASK: HeaderName = HeaderName::from_static("reach-task");
 pub(crate) const REACH_APPROVAL: HeaderName = HeaderName::from_static("reach-approval");
 pub(crate) const BAGGAGE: HeaderName = HeaderName::from_static("baggage");
+const REACH_READ_ONLY: HeaderName = HeaderName::from_static("reach-read-only");
+const REACH_REASON: HeaderName = HeaderName::from_static("reach-reason");
 const BAGGAGE_MEMBER: &str = "reach.chain";
 
 /// What a caller says about the chain that its call belongs to. None of it is verified yet.
@@ -38,13 +40,13 @@ impl Presented {
             }
         };
         let mut read_only = false;
-        for value in texts(HeaderName::from_static("reach-read-only")) {
+        for value in texts(REACH_READ_ONLY) {
             read_only |= value
                 .to_ascii_lowercase()
                 .parse::<bool>()
                 .map_err(|_| Refusal::bad_request("`Reach-Read-Only` must be `true` or `false`"))?;
         }
-        let reason = texts(HeaderName::from_static("reach-reason")).next();
+        let reason = texts(REACH_REASON).next();
         Ok(Self { tokens, task, read_only, reason })
     }
 }
@@ -63,7 +65,7 @@ pub(crate) fn tokens_in_baggage(baggage: &str) -> Vec<String> {
 
 /// The baggage to pass on: the callee's token in place of the caller's, and the rest unchanged.
 pub(crate) fn baggage_with(baggage: &str, token: Option<&str>) -> String {
-    let ours = token.map(|token| format!("{BAGGAGE_MEMBER}={token}"));
+    let ours = token.map(|token| [BAGGAGE_MEMBER, "=", token].concat());
     let others = baggage.split(',').map(str::trim);
     let others = others.filter(|member| !member.is_empty() && chain_member(member).is_none());
     // First, because libraries drop members from the end when baggage grows too long.

@@ -25,7 +25,7 @@ pub(crate) struct Chain {
     pub(crate) task: Name,
     pub(crate) read_only: bool,
     pub(crate) deadline: Time,
-    hops: Vec<Arc<Hop>>,
+    hops: Arc<[Arc<Hop>]>,
 }
 
 /// An earlier call of a chain.
@@ -46,13 +46,11 @@ pub(crate) struct Hop {
 
 impl Chain {
     pub(crate) fn start(origin: Name, user: User, task: Name, deadline: Time) -> Self {
-        Self { origin, user, task, read_only: false, deadline, hops: Vec::new() }
+        Self { origin, user, task, read_only: false, deadline, hops: Arc::default() }
     }
 
     pub(crate) fn extended(&self, hop: Hop) -> Self {
-        let mut chain = self.clone();
-        chain.hops.push(Arc::new(hop));
-        chain
+        Self { hops: self.hops.iter().cloned().chain([Arc::new(hop)]).collect(), ..self.clone() }
     }
 
     /// The earlier callers, origin first.
@@ -71,7 +69,7 @@ impl Chain {
 
     /// For a chain that has been read from a store.
     pub(crate) fn recall_policies(&self, known: &[Arc<Config>]) {
-        for hop in &self.hops {
+        for hop in self.hops() {
             if let Some(config) = known.iter().find(|config| config.version == hop.version) {
                 hop.config.get_or_init(|| Arc::clone(config));
             }
@@ -80,9 +78,7 @@ impl Chain {
 
     /// The chain as it was when the hop at `position` was made.
     pub(crate) fn before(&self, position: usize) -> Self {
-        let mut chain = self.clone();
-        chain.hops.truncate(position);
-        chain
+        Self { hops: self.hops.iter().take(position).cloned().collect(), ..self.clone() }
     }
 }
 

@@ -17,7 +17,10 @@ pub(crate) const PATTERN: &str = r"rg1\.[A-Za-z0-9_-]{54}";
 pub(crate) fn mint(key: &hmac::Key, call: CallId) -> String {
     let id = call.0.to_be_bytes();
     let signed = [&id, hmac::sign(key, &id).as_ref()].concat();
-    format!("{PREFIX}{}", URL_SAFE_NO_PAD.encode(signed))
+    let mut token = String::with_capacity(PREFIX.len() + 2 * signed.len());
+    token.push_str(PREFIX);
+    URL_SAFE_NO_PAD.encode_string(signed, &mut token);
+    token
 }
 
 /// The call that the token names, if this gateway signed it.

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use http::{HeaderMap, HeaderName, HeaderValue};
 
+use super::methods::Methods;
 use super::{Canary, Capability, Files, Name, Program, Url, capability, tls};
 use crate::yaml::{Fields, Key, Node, Problem};
 
@@ -41,6 +42,7 @@ pub(crate) struct Endpoint {
     pub(crate) subject_headers: Vec<(HeaderName, String)>,
     pub(crate) pass_headers: Vec<HeaderName>,
     pub(crate) capabilities: Vec<Arc<Capability>>,
+    pub(crate) methods: Methods,
     /// Whether the agent also calls, and so has a use for a chain token.
     pub(crate) calls_onward: bool,
     /// Paths below `url` at which the agent speaks its protocol too.
@@ -109,6 +111,7 @@ impl Endpoint {
             subject_headers: Vec::new(),
             pass_headers: fields.each("pass_headers", passed_header)?,
             capabilities: capability::read_all(&key.name, protocol, fields.get("capabilities"))?,
+            methods: Methods::default(),
             calls_onward: fields.get("auth").is_some(),
             interfaces: fields.each("interfaces", interface)?,
             tenant: fields.read("tenant", Node::word)?,
@@ -117,6 +120,7 @@ impl Endpoint {
             asks: fields.each("allow_asks", |node| node.choice("kind of request", &asks))?,
             canary: None,
         };
+        endpoint.methods = Methods::of(&endpoint.capabilities);
         fields
             .read("headers", |node| endpoint.read_headers(node, secrets))
             .map_err(Problem::without_excerpt)?;

@@ -15,6 +15,7 @@ mod environment;
 mod files;
 mod grant;
 mod limits;
+mod methods;
 mod offline;
 mod outside;
 mod params;

@@ -45,7 +45,7 @@ impl Url {
     }
 
     pub(crate) fn whole(&self) -> String {
-        format!("{}{}", self.origin, self.path)
+        [self.origin.as_str(), &self.path].concat()
     }
 
     /// The address without a final slash, ready to have a path appended.

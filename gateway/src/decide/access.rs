@@ -52,6 +52,9 @@ impl Config {
     }
 
     fn could_use(&self, caller: &str, endpoint: &Endpoint, method: &Method) -> bool {
-        endpoint.serving(method).any(|capability| self.policy.could_admit(caller, &capability.name))
+        endpoint
+            .methods
+            .serving(method)
+            .any(|capability| self.policy.could_admit(caller, &capability.name))
     }
 }

@@ -14,7 +14,7 @@ fn classify<'a>(
     method: &Method,
     call: &Call,
 ) -> Option<&'a Arc<Capability>> {
-    let mut candidates = endpoint.serving(method);
+    let mut candidates = endpoint.methods.serving(method);
     candidates.find(|capability| {
         capability.matches.iter().all(|(name, wanted)| {
             call.matchable
@@ -35,27 +35,6 @@ impl Endpoint {
             Ask::Invoke(method) => classify(self, method, call),
             Ask::Discover | Ask::FollowUp => None,
         }
-    }
-
-    /// The capabilities among which `match` chooses for this method.
-    pub(crate) fn serving(&self, method: &Method) -> impl Iterator<Item = &Arc<Capability>> {
-        // A server that ignores case would run `Delete` as `delete`, so `*` does not take it.
-        let is_named = |method: &Method| {
-            self.capabilities.iter().any(|c| match (&c.method, method) {
-                (Method::Named(declared), Method::Named(given))
-                | (Method::Prompt(declared), Method::Prompt(given)) => {
-                    declared == given || folded(declared) == folded(given.trim())
-                }
-                (declared, given) => declared == given,
-            })
-        };
-        let any_prompt =
-            matches!(method, Method::Prompt(_)).then(|| Method::Prompt("*".to_owned()));
-        let wanted = std::iter::once(method.clone())
-            .chain(any_prompt)
-            .find(is_named)
-            .unwrap_or(Method::Rest);
-        self.capabilities.iter().filter(move |capability| capability.method == wanted)
     }
 }
 
@@ -93,15 +72,19 @@ pub(super) fn check_spelling(capability: Option<&Capability>, args: &Object) -> 
     let Some((capability, params)) = capability.and_then(|c| Some((c, c.params.as_ref()?))) else {
         return json::colliding_key(args).map_or(Ok(()), |key| Err(confusable(key)));
     };
-    let known = capability.argument_names().unwrap_or_default();
-    let mut unknown = args.keys().filter(|key| !known.contains(&key.as_str())).peekable();
+    let is_known =
+        |key: &str| params.names().any(|name| name == key) || capability.matches.contains_key(key);
+    let mut unknown = args.keys().filter(|key| !is_known(key)).peekable();
     if unknown.peek().is_some() {
+        let known = capability.argument_names().unwrap_or_default();
         let spellings: Vec<String> = known.iter().map(|name| folded(name)).collect();
         if let Some(key) = unknown.find(|key| spellings.contains(&folded(key))) {
             return Err(confusable(key));
         }
     }
-    params.shapes().try_for_each(|(name, shape, _)| match args.get(name) {
+    let mut nested =
+        params.shapes().filter(|(_, shape, _)| matches!(shape, Shape::List(_) | Shape::Record(_)));
+    nested.try_for_each(|(name, shape, _)| match args.get(name) {
         Some(value) => check_members(shape, value),
         None => Ok(()),
     })

@@ -14,9 +14,8 @@ use crate::refusal::{Code, Refusal};
 use crate::rules::Ending;
 use crate::state::{Change, Key, Pool, State};
 
-#[expect(clippy::large_enum_variant, reason = "most calls are admitted")]
 pub(crate) enum Verdict {
-    Admitted(Admitted),
+    Admitted(Box<Admitted>),
     Held(Held),
     Refused(Refusal),
 }
@@ -101,7 +100,7 @@ impl Review {
         let token = open.as_ref().map(|open| token::mint(&case.keys.chain, open.id));
         let Tally { flagged, duties, .. } = tally;
         let admitted = Admitted { would_deny, flagged, approval, ownership, open, duties, token };
-        Ok((Verdict::Admitted(admitted), changes))
+        Ok((Verdict::Admitted(Box::new(admitted)), changes))
     }
 
     fn check_blocks(&self, state: &State, now: Time) -> Result<(), Refusal> {

@@ -4,9 +4,15 @@ use super::{Admitted, Review, Traced};
 use crate::audit::{Decision, Record};
 use crate::call::Ask;
 use crate::config::{Config, Name};
+use crate::id::CallId;
 use crate::refusal::Refusal;
 
 const LONGEST_REASON: usize = 2000;
+
+/// `to_string` would go through the formatter.
+fn owned(name: &Name) -> String {
+    String::from(&**name)
+}
 
 impl Traced {
     pub(crate) fn describe(&self, record: &mut Record) {
@@ -14,10 +20,10 @@ impl Traced {
         let scrubber = &case.config.scrubber;
         record.fuzzing = case.config.is_trial;
         record.task = Some(scrubber.name(&chain.task));
-        record.parent = parent.map(|parent| parent.to_string());
-        record.chain = chain.callers().chain([&case.caller.agent]).map(Name::to_string).collect();
-        record.caller = Some(case.caller.agent.to_string());
-        record.agent = Some(case.endpoint.agent.to_string());
+        record.parent = parent.map(CallId::text);
+        record.chain = chain.callers().chain([&case.caller.agent]).map(owned).collect();
+        record.caller = Some(owned(&case.caller.agent));
+        record.agent = Some(owned(&case.endpoint.agent));
         record.subject = chain.user.subject.as_deref().map(|subject| scrubber.name(subject));
         record.reason = case.presented.reason.as_deref().map(|r| scrubber.text(r, LONGEST_REASON));
     }
@@ -30,7 +36,7 @@ impl Review {
         let scrubber = &case.config.scrubber;
         record.method = Some(scrubber.name(&case.call.label));
         record.housekeeping = !matches!(case.call.ask, Ask::Invoke(_));
-        record.capability = self.capability.as_ref().map(|c| c.name.to_string());
+        record.capability = self.capability.as_ref().map(|c| owned(&c.name));
         record.policies = self.clauses.iter().map(|clause| clause.place.clone()).collect();
         record.args = scrubber.arguments(&case.call.args, self.redacted());
         self.describe_scores(record);

@@ -6,7 +6,7 @@ use super::classify::{apply_types, check_spelling};
 use super::narrow::{barrier, earlier_policies_admit};
 use super::trace::{Fault, Traced};
 use crate::call::Ask;
-use crate::config::{Capability, Effect, Name, Selection};
+use crate::config::{Capability, Effect, Name};
 use crate::json::{self, Object};
 use crate::policy::{Clause, Facts};
 use crate::refusal::{Code, Refusal};
@@ -97,20 +97,6 @@ impl Review {
     pub(crate) fn may_write(&self) -> bool {
         matches!(self.traced.case.call.ask, Ask::Invoke(_))
             && self.capability.as_ref().is_none_or(|capability| capability.effect == Effect::Write)
-    }
-
-    /// Whether sending it twice could do something twice, by itself or through the calls it leads to.
-    pub(crate) fn may_have_effects(&self) -> bool {
-        let Traced { case, chain, .. } = &self.traced;
-        let is_within_reach = |capability: &&Arc<Capability>| {
-            let leads_there = |onward: &Selection| onward.contains(&capability.name);
-            self.clauses.iter().any(|clause| leads_there(&clause.onward))
-                && chain.hops().all(|hop| hop.onward.iter().any(leads_there))
-        };
-        let mut writes = case.config.capabilities().iter().filter(|c| c.effect == Effect::Write);
-        let delegates = self.capability.as_ref().is_some_and(|c| c.effect == Effect::Delegate);
-        self.may_write()
-            || (delegates && !chain.read_only && writes.any(|write| is_within_reach(&write)))
     }
 
     /// The `risk` rules whose scores [`Review::conclude`] will need.

@@ -73,7 +73,7 @@ impl Core {
         let (verdict, changes) = review.conclude(&self.state, self.now);
         self.state.apply(&changes, self.now);
         match verdict {
-            Verdict::Admitted(admitted) => Ok(admitted),
+            Verdict::Admitted(admitted) => Ok(*admitted),
             Verdict::Held(held) => Err(held.refusal),
             Verdict::Refused(refusal) => Err(refusal),
         }

@@ -9,7 +9,7 @@ use crate::refusal::{Code, Refusal};
 use crate::state::State;
 
 pub(crate) struct Traced {
-    pub(crate) case: Case,
+    pub(crate) case: Box<Case>,
     pub(crate) parent: Option<CallId>,
     /// Where the chain is at fault, one that starts at the caller, for the record.
     pub(crate) chain: Chain,
@@ -27,7 +27,7 @@ pub(super) enum Fault {
 
 impl Case {
     pub(crate) fn traced(self, Lineage(parent, chain, fault): Lineage) -> Traced {
-        Traced { case: self, parent, chain, fault }
+        Traced { case: Box::new(self), parent, chain, fault }
     }
 
     pub(crate) fn lineage(&self, state: &State, now: Time) -> Lineage {

@@ -12,14 +12,15 @@ use parking_lot::Mutex;
 use super::late::Awaited;
 use super::screen::Screen;
 use super::{Body, whole};
-use crate::audit::{Outcome, Record, Settlement};
+use crate::audit::{Outcome, Queued, Record, Settlement};
 use crate::call::Handle;
 use crate::chain::Chain;
-use crate::config::{Capability, Config, Endpoint, Name};
+use crate::config::{Capability, Config, Effect, Endpoint, Name, Selection};
 use crate::decide::Admitted;
 use crate::gateway::{Event, Gateway};
 use crate::id::{CallId, Time};
 use crate::json::Object;
+use crate::policy::Clause;
 use crate::protocol::{Form, Phase, Signal, Standing};
 use crate::refusal::{Code, Refusal};
 use crate::rollout::Posting;
@@ -43,8 +44,8 @@ pub(crate) struct Passage {
     /// Kept only where it has to be told on when the call ends.
     pub(crate) record: Option<Box<Record>>,
     pub(crate) may_write: bool,
-    /// A write, or a delegation that may lead to one.
-    pub(crate) may_have_effects: bool,
+    /// For a delegation, the grants that admitted it.
+    pub(crate) delegated_by: Vec<Arc<Clause>>,
     /// False for handshakes, lists and feeds, which a stopping gateway does not wait for.
     pub(crate) is_work: bool,
     pub(crate) form: Form,
@@ -57,9 +58,22 @@ pub(crate) struct Passage {
     pub(crate) connection: Mutex<Option<CaptureConnection>>,
 }
 
+impl Passage {
+    /// Whether sending it twice could do something twice, by itself or through the calls it leads to.
+    fn may_have_effects(&self) -> bool {
+        let is_within_reach = |capability: &Arc<Capability>| {
+            let leads_there = |onward: &Selection| onward.contains(&capability.name);
+            self.delegated_by.iter().any(|clause| leads_there(&clause.onward))
+                && self.chain.hops().all(|hop| hop.onward.iter().any(leads_there))
+        };
+        let mut writes = self.config.capabilities().iter().filter(|c| c.effect == Effect::Write);
+        self.may_write || (!self.chain.read_only && writes.any(is_within_reach))
+    }
+}
+
 pub(crate) struct Flight {
-    pub(super) passage: Arc<Passage>,
-    pub(super) admitted: Admitted,
+    pub(crate) passage: Arc<Passage>,
+    pub(super) admitted: Box<Admitted>,
     /// The request, from when it is handed over until its reply begins.
     pub(super) awaited: Mutex<Option<Awaited>>,
     pub(super) screen: Screen,
@@ -72,6 +86,8 @@ pub(crate) struct Flight {
     /// How often the upstream has asked something of the caller.
     pub(super) asks: AtomicUsize,
     receipts: Vec<Receipt>,
+    /// Its outcome, until that is in the log.
+    unwritten: Option<std::io::Result<Queued>>,
     departed: bool,
     stubbed: bool,
     pub(super) settled: bool,
@@ -86,10 +102,11 @@ pub(super) enum Ender {
 }
 
 impl Flight {
-    pub(crate) fn new(passage: Passage, admitted: Admitted) -> Self {
+    /// Boxed, since it is handed from step to step.
+    pub(crate) fn new(passage: Passage, admitted: Box<Admitted>) -> Box<Self> {
         passage.gateway.in_flight.fetch_add(usize::from(passage.is_work), Ordering::SeqCst);
         passage.span.iter().for_each(|span| passage.gateway.spans.open(span));
-        Self {
+        Box::new(Self {
             passage: Arc::new(passage),
             admitted,
             awaited: Mutex::default(),
@@ -99,10 +116,11 @@ impl Flight {
             unfinished: None,
             asks: AtomicUsize::new(0),
             receipts: Vec::new(),
+            unwritten: None,
             departed: false,
             stubbed: false,
             settled: false,
-        }
+        })
     }
 
     pub(super) fn depart(&mut self) {
@@ -147,11 +165,21 @@ impl Flight {
         }
     }
 
-    /// Comes before the caller sees anything, so that it can never be ahead of the state. If the
-    /// store is down, the reply still passes: the call has happened.
+    /// Comes before the caller sees anything, so that it can never be ahead of the log or the
+    /// state. If either is down, the reply still passes: the call has happened.
     pub(super) async fn catch_up(&mut self) {
+        if let Some(Ok(line)) = &self.unwritten {
+            line.gather().await;
+        }
+        self.write_outcome();
         for receipt in std::mem::take(&mut self.receipts) {
             let _ = receipt.kept().await;
+        }
+    }
+
+    fn write_outcome(&mut self) {
+        if let Some(line) = self.unwritten.take() {
+            let _ = self.passage.gateway.write_line(line);
         }
     }
 
@@ -224,13 +252,17 @@ impl Flight {
     pub(super) async fn abort(&mut self, outcome: Outcome, mut refusal: Refusal) -> Refusal {
         let outcome = if self.screen.has_withheld { Outcome::Failed } else { outcome };
         // A second try could do it twice.
-        refusal.retryable &= outcome == Outcome::NotDispatched || !self.passage.may_have_effects;
+        refusal.retryable &= outcome == Outcome::NotDispatched || !self.passage.may_have_effects();
         self.settle(Standing::new(outcome, &refusal.cause), Ender::Gateway(refusal.code));
         self.catch_up().await;
         refusal
     }
 
-    pub(crate) async fn fail(mut self, outcome: Outcome, refusal: Refusal) -> Response<Body> {
+    pub(crate) async fn fail(
+        mut self: Box<Self>,
+        outcome: Outcome,
+        refusal: Refusal,
+    ) -> Response<Body> {
         let refusal = self.abort(outcome, refusal).await;
         self.passage.form.refusal(&refusal, self.passage.id).map(whole)
     }
@@ -259,7 +291,7 @@ impl Flight {
         };
         let settlement = Settlement {
             time: Time::now().rfc3339(),
-            call: id.to_string(),
+            call: id.text(),
             outcome,
             code,
             result: config.scrubber.text(result, 500),
@@ -272,7 +304,7 @@ impl Flight {
             gateway.tell_of_breakers(&self.admitted.duties.breakers, &record, *id);
             gateway.add_to_trail(config, &record);
         }
-        gateway.settle(settlement, fault);
+        self.unwritten = Some(gateway.settle(settlement, fault));
         // After the outcome, so that the evidence comes after it in the log.
         vigil.into_iter().for_each(|vigil| vigil.keep());
         if let Some(open) = self.admitted.open.as_ref().filter(|_| self.unfinished.is_none()) {
@@ -305,12 +337,17 @@ impl Flight {
 impl Drop for Flight {
     /// The caller went away, or the gateway is stopping.
     fn drop(&mut self) {
-        let standing = match (self.standing.take(), self.outcome_unanswered()) {
-            (Some(answered), _) if answered.outcome != Outcome::Unknown => answered,
-            (_, Outcome::Unknown) => Standing::new(Outcome::Unknown, "abandoned before the answer"),
-            (_, unsent) => Standing::new(unsent, "abandoned before it was sent"),
-        };
-        self.settle(standing, Ender::Caller);
+        if !self.settled {
+            let standing = match (self.standing.take(), self.outcome_unanswered()) {
+                (Some(answered), _) if answered.outcome != Outcome::Unknown => answered,
+                (_, Outcome::Unknown) => {
+                    Standing::new(Outcome::Unknown, "abandoned before the answer")
+                }
+                (_, unsent) => Standing::new(unsent, "abandoned before it was sent"),
+            };
+            self.settle(standing, Ender::Caller);
+        }
+        self.write_outcome();
         let in_flight = &self.passage.gateway.in_flight;
         in_flight.fetch_sub(usize::from(self.passage.is_work), Ordering::SeqCst);
     }

@@ -70,7 +70,9 @@ pub(super) fn for_upstream(
     }
     // Replies are read on the way back.
     headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
-    headers.extend(endpoint.headers.clone());
+    for (name, value) in &endpoint.headers {
+        headers.insert(name, value.clone());
+    }
     for (name, template) in &endpoint.subject_headers {
         headers.remove(name);
         if let Some(subject) = &passage.chain.user.subject {

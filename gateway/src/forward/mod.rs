@@ -34,7 +34,7 @@ use crate::text;
 
 /// Sends the call, once. Every way out of here settles it, being dropped included.
 pub(crate) async fn forward(
-    mut flight: Flight,
+    mut flight: Box<Flight>,
     mut outbound: Outbound,
     inbound: &HeaderMap,
     exchange: Arc<dyn Exchange>,

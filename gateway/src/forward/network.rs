@@ -62,14 +62,8 @@ impl Upstream for Network {
             let Dispatch { mut request, passage, .. } = dispatch;
             match &*self.transport(&passage.endpoint)? {
                 Transport::Stdio(bridge) => {
-                    bridge
-                        .send(
-                            request,
-                            &passage.caller,
-                            passage.chain.user.subject.as_ref(),
-                            &passage.config,
-                        )
-                        .await
+                    let (caller, subject) = (&passage.caller, passage.chain.user.subject.as_ref());
+                    Box::pin(bridge.send(request, caller, subject, &passage.config)).await
                 }
                 Transport::Http(client) => {
                     passage

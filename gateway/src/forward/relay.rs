@@ -26,7 +26,7 @@ const SMALL_REPLY: u64 = 1 << 20;
 const ERROR_COMPARED: usize = 2048;
 
 pub(super) async fn relay(
-    mut flight: Flight,
+    mut flight: Box<Flight>,
     response: Response<Body>,
     exchange: Arc<dyn Exchange>,
     deadline: Instant,
@@ -60,10 +60,8 @@ pub(super) async fn relay(
         flight.catch_up().await;
         // Asks proxies in front of the gateway not to hold events back.
         head.headers.insert("x-accel-buffering", HeaderValue::from_static("no"));
-        return Response::from_parts(
-            head,
-            Stream { flight, body, exchange, flow, is_resumable: false }.into_body(),
-        );
+        let stream = Stream { flight, body, exchange, flow, is_resumable: false };
+        return Response::from_parts(head, stream.into_body());
     }
     let read = match timeout_at(deadline, collect(body, &flight.passage)).await {
         Ok(Ok(bytes)) => read(&mut flight, &mut head, bytes, &*exchange).await,
@@ -92,6 +90,9 @@ pub(super) async fn collect(mut body: Body, passage: &Passage) -> Result<Bytes, 
     while let Some(chunk) = next_chunk(&mut body, passage).await? {
         if collected.len() + chunk.len() > limit {
             return Err(too_large("reply", limit));
+        }
+        if collected.is_empty() && body.is_end_stream() {
+            return Ok(chunk);
         }
         collected.extend_from_slice(&chunk);
     }

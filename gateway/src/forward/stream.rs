@@ -21,7 +21,7 @@ use crate::text;
 
 /// Dropping it hangs up on the upstream.
 pub(super) struct Stream {
-    pub(super) flight: Flight,
+    pub(super) flight: Box<Flight>,
     pub(super) body: Body,
     pub(super) exchange: Arc<dyn Exchange>,
     pub(super) flow: Flow,

@@ -103,7 +103,7 @@ impl Credentials {
         let issuer = issuer.ok_or_else(|| {
             refuse(format!("`{agent}` has no `subject_jwt` to check `Reach-Subject` with"))
         })?;
-        let user = issuer.verify(without_scheme(value).unwrap_or(value)).await;
+        let user = Box::pin(issuer.verify(without_scheme(value).unwrap_or(value))).await;
         user.map(Some).map_err(|refusal| Refusal {
             cause: format!("`Reach-Subject`: {}", refusal.cause),
             ..refusal
@@ -121,7 +121,7 @@ impl Credentials {
         let mut fitting = self.issuers.iter().filter(|(_, issuer)| issuer.is_for(&claims));
         match (fitting.next(), fitting.next()) {
             (Some((agent, issuer)), None) => {
-                Ok(Caller { agent: agent.clone(), user: issuer.verify(token).await? })
+                Ok(Caller { agent: agent.clone(), user: Box::pin(issuer.verify(token)).await? })
             }
             (None, _) => Err(refuse("the JWT's issuer and audience are those of no agent")),
             (Some(_), Some(_)) => Err(refuse("the JWT fits more than one agent")),

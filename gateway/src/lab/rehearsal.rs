@@ -70,7 +70,7 @@ pub struct Decided {
 }
 
 /// An admitted call that has not ended.
-pub struct Ticket(pub(crate) Admitted);
+pub struct Ticket(pub(crate) Box<Admitted>);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Ending {

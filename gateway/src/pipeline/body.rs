@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use bytes::Bytes;
 use http::{StatusCode, request};
 use http_body_util::BodyExt;
+use hyper::body::Body as _;
 
 use crate::config::Limits;
 use crate::forward::Body;
@@ -31,59 +32,77 @@ pub(super) fn check_header_size(head: &request::Parts, limits: &Limits) -> Resul
     Ok(())
 }
 
-/// The body, and what a refusal of it needs to know either way. `held` counts the bytes of all
-/// the bodies that are in memory.
+/// The body, or else what its refusal needs to know. `held` counts the bytes of all the bodies
+/// that are in memory.
 pub(super) async fn read(
     body: Body,
     limits: &Limits,
     held: &Arc<AtomicUsize>,
-) -> (Result<Bytes, Refusal>, Skim) {
-    let mut skim = Skim::default();
-    let reading =
-        collect(body, limits, Some(Held { bytes: Vec::new(), all: Arc::clone(held) }), &mut skim);
-    let bytes = tokio::time::timeout(limits.request_timeout, reading).await.unwrap_or_else(|_| {
+) -> Result<Bytes, (Refusal, Skim)> {
+    let kept = Some(Held { bytes: Vec::new(), all: Arc::clone(held) });
+    let mut intake = Intake { kept, skim: Skim::default() };
+    let reading = tokio::time::timeout(limits.request_timeout, intake.collect(body, limits));
+    let bytes = reading.await.unwrap_or_else(|_| {
         let limit = text::duration(limits.request_timeout);
         let cause = format!("the request's body did not arrive within {limit}");
         Err(Refusal::new(Code::Timeout, cause).with_status(StatusCode::REQUEST_TIMEOUT))
     });
-    (bytes, skim)
+    bytes.map_err(|refusal| {
+        intake.let_go();
+        (refusal, intake.skim)
+    })
 }
 
 /// Reads the body of a caller that is not known, briefly and keeping nothing of it.
 pub(super) async fn discard(body: Body, limits: &Limits) -> Skim {
-    let mut skim = Skim::default();
-    let _ = tokio::time::timeout(TIME_TO_DISCARD, collect(body, limits, None, &mut skim)).await;
-    skim
+    let mut intake = Intake { kept: None, skim: Skim::default() };
+    let _ = tokio::time::timeout(TIME_TO_DISCARD, intake.collect(body, limits)).await;
+    intake.skim
 }
 
-async fn collect(
-    mut body: Body,
-    limits: &Limits,
-    mut kept: Option<Held>,
-    skim: &mut Skim,
-) -> Result<Bytes, Refusal> {
-    let (mut size, limit) = (0_usize, limits.body_size);
-    while size <= limit.saturating_add(DISCARDED_AT_MOST)
-        && let Some(frame) = body.frame().await
-    {
-        let frame = frame.map_err(|_| Refusal::bad_request("the body was cut off or malformed"))?;
-        let Ok(chunk) = frame.into_data() else { continue };
-        skim.feed(&chunk);
-        size = size.saturating_add(chunk.len());
-        kept = kept
-            .filter(|_| size <= limit)
-            .and_then(|held| held.extended(&chunk, limits.body_memory.max(limit)));
-    }
-    match kept {
-        Some(held) => Ok(Bytes::from_owner(held)),
-        None if size > limit => {
-            let cause = format!("the request's body is larger than the limit of {limit} bytes");
-            Err(Refusal::new(Code::TooLarge, cause))
+/// Each byte of a body is either kept or skimmed.
+struct Intake {
+    kept: Option<Held>,
+    skim: Skim,
+}
+
+impl Intake {
+    async fn collect(&mut self, mut body: Body, limits: &Limits) -> Result<Bytes, Refusal> {
+        let (mut size, limit) = (0_usize, limits.body_size);
+        while size <= limit.saturating_add(DISCARDED_AT_MOST)
+            && !body.is_end_stream()
+            && let Some(frame) = body.frame().await
+        {
+            let frame =
+                frame.map_err(|_| Refusal::bad_request("the body was cut off or malformed"))?;
+            let Ok(chunk) = frame.into_data() else { continue };
+            size = size.saturating_add(chunk.len());
+            match &mut self.kept {
+                Some(held) => {
+                    if !held.extend(&chunk, limits.body_memory.max(limit)) || size > limit {
+                        self.let_go();
+                    }
+                }
+                None => self.skim.feed(&chunk),
+            }
         }
-        None => Err(Refusal::new(
-            Code::Unavailable,
-            "the gateway holds all the request bodies it has room for",
-        )),
+        match self.kept.take() {
+            Some(held) => Ok(Bytes::from_owner(held)),
+            None if size > limit => {
+                let cause = format!("the request's body is larger than the limit of {limit} bytes");
+                Err(Refusal::new(Code::TooLarge, cause))
+            }
+            None => Err(Refusal::new(
+                Code::Unavailable,
+                "the gateway holds all the request bodies it has room for",
+            )),
+        }
+    }
+
+    fn let_go(&mut self) {
+        if let Some(held) = self.kept.take() {
+            self.skim.feed(&held.bytes);
+        }
     }
 }
 
@@ -94,9 +113,10 @@ struct Held {
 }
 
 impl Held {
-    fn extended(mut self, chunk: &[u8], room: usize) -> Option<Self> {
+    /// False if all bodies together now take more than `room`.
+    fn extend(&mut self, chunk: &[u8], room: usize) -> bool {
         self.bytes.extend_from_slice(chunk);
-        (self.all.fetch_add(chunk.len(), Ordering::Relaxed) + chunk.len() <= room).then_some(self)
+        self.all.fetch_add(chunk.len(), Ordering::Relaxed) + chunk.len() <= room
     }
 }
 

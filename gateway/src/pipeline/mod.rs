@@ -4,8 +4,10 @@ mod address;
 mod body;
 mod canary;
 mod hold;
+mod receive;
 mod score;
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
@@ -17,15 +19,14 @@ use percent_encoding::percent_decode_str;
 use crate::audit::{Decision, Outcome, Record};
 use crate::call::{Ask, Call};
 use crate::chain::carrier::{Presented, REACH_APPROVAL, REACH_TASK};
-use crate::chain::token;
-use crate::config::{Config, Endpoint, Name};
+use crate::config::{Config, Effect, Endpoint, Name};
 use crate::decide::{Admitted, Case, Held, Review, Traced, Verdict};
 use crate::forward::{Body, Flight, Passage, forward, whole};
 use crate::gateway::{Event, Gateway};
 use crate::id::{CallId, Time};
 use crate::identity::Caller;
 use crate::lab::Sighting;
-use crate::protocol::{self, Decoded, Exchange, Form, Incoming, Outbound};
+use crate::protocol::{Decoded, Exchange, Form, Outbound};
 use crate::refusal::{Code, Refusal};
 use crate::rules::Ending;
 use crate::server::Peer;
@@ -53,10 +54,9 @@ struct Run<'a> {
 
 /// A call that has been admitted, and not yet recorded.
 struct Cleared {
-    admitted: Admitted,
+    flight: Box<Flight>,
     /// For what it has used up.
     receipt: Receipt,
-    passage: Passage,
     outbound: Outbound,
     exchange: Box<dyn Exchange>,
 }
@@ -74,6 +74,8 @@ impl From<Refusal> for Stop {
 }
 
 /// Every request leaves an audit record, and every reply names it.
+///
+/// This future is copied for each request, so the steps that few calls take are boxed.
 pub(crate) async fn handle(
     gateway: Arc<Gateway>,
     peer: Arc<Peer>,
@@ -90,7 +92,7 @@ pub(crate) async fn handle(
         Err(refusal) => run.form.refusal(&refusal, run.id).map(whole),
     };
     let headers = response.headers_mut();
-    headers.extend(HeaderValue::try_from(run.id.to_string()).map(|id| (REACH_CALL, id)));
+    headers.extend(HeaderValue::try_from(run.id.text()).map(|id| (REACH_CALL, id)));
     headers.extend(run.task.and_then(|task| Some((REACH_TASK, (*task).try_into().ok()?))));
     response
 }
@@ -100,7 +102,7 @@ impl<'a> Run<'a> {
         let (config, id) = (gateway.config(), gateway.ids.next());
         let record = Record {
             time: Time::now().rfc3339(),
-            call: id.to_string(),
+            call: id.text(),
             agent: Some(config.scrubber.name(&split_path(head).0)),
             policy_version: config.version.clone(),
             ..Record::default()
@@ -116,56 +118,6 @@ impl<'a> Run<'a> {
             record,
             task: None,
         }
-    }
-
-    /// A body that cannot be read is refused later, once its chain is known.
-    async fn receive(
-        &mut self,
-        peer: &Peer,
-        head: &request::Parts,
-        body: Body,
-    ) -> Result<(Caller, Result<Bytes, Refusal>), Refusal> {
-        let (agent, path) = split_path(head);
-        let protocol = self.config.endpoint(&agent).map(|endpoint| endpoint.protocol);
-        let form = |skim| protocol.map_or(Form::PLAIN, |protocol| Form::of(protocol, path, skim));
-        let caller = match self.identify(peer, head).await {
-            Ok(caller) => caller,
-            Err(refusal) => {
-                self.form = form(body::discard(body, &self.config.limits).await);
-                self.place_in_task(head).await;
-                return Err(refusal);
-            }
-        };
-        let reading = Instant::now();
-        let (bytes, skim) = body::read(body, &self.config.limits, &self.gateway.bodies).await;
-        self.waited = reading.elapsed();
-        self.form = form(skim);
-        body::check_header_size(head, &self.config.limits)?;
-        if peer.is_crowded {
-            let limit = self.config.limits.connections;
-            return Err(Refusal::new(
-                Code::Unavailable,
-                format!("all {limit} connections are in use"),
-            ));
-        }
-        Ok((caller, bytes))
-    }
-
-    /// A caller whose credential has expired still shows a good token, and its task should show why it failed.
-    async fn place_in_task(&mut self, head: &request::Parts) -> Option<()> {
-        let id = token::verify(
-            &self.gateway.keys.chain,
-            Presented::read(&head.headers).ok()?.tokens.first()?,
-        )?;
-        let task = self
-            .gateway
-            .store
-            .read(|state, now| Some(state.open_call(id, now)?.chain.task.clone()))
-            .await
-            .ok()??;
-        (self.record.task, self.record.parent) =
-            (Some(self.config.scrubber.name(&task)), Some(id.to_string()));
-        Some(())
     }
 
     /// Decides the call. Once an operator has answered a hold, it is decided afresh as a new call,
@@ -185,13 +137,8 @@ impl<'a> Run<'a> {
                 Err(Stop::Held(held)) => held,
             };
             let refusal = self.hold(&held)?;
-            if !hold::is_answered(
-                self.gateway,
-                held.key,
-                (arrived + held.wait).min(self.started + held.expires_in),
-            )
-            .await
-            {
+            let deadline = (arrived + held.wait).min(self.started + held.expires_in);
+            if !Box::pin(hold::is_answered(self.gateway, held.key, deadline)).await {
                 return Err(refusal);
             }
             *self = Self {
@@ -212,11 +159,11 @@ impl<'a> Run<'a> {
         caller: Caller,
         body: Result<Bytes, Refusal>,
     ) -> Result<Cleared, Stop> {
-        let (agent, path) = split_path(head);
+        let (agent, _) = split_path(head);
         let endpoint = self.config.endpoint(&agent).cloned().ok_or_else(|| {
             Refusal::not_allowed(format!("there is no agent {} to call", quoted(&agent)))
         })?;
-        let (call, rest) = match self.decode(&endpoint, head, path, body).await {
+        let (call, rest) = match self.decode(&endpoint, head, body).await {
             Ok(Decoded { call, outbound, exchange }) => (call, Ok((outbound, exchange))),
             Err(refusal) => (Call::unreadable(), Err(refusal)),
         };
@@ -224,7 +171,10 @@ impl<'a> Run<'a> {
         let traced = self.trace(caller, endpoint, head, call).await?;
         let (mut outbound, exchange) = rest?;
         let review = self.review(traced).await?;
-        let posting = canary::choose(self.gateway, &review.traced).await?;
+        let posting = match review.traced.case.endpoint.canary {
+            Some(_) => Box::pin(canary::choose(self.gateway, &review.traced)).await?,
+            None => None,
+        };
         let concluded = self.conclude(Arc::clone(&review)).await;
         if matches!(concluded, Err(Stop::Held(_))) {
             canary::note_hold(self.gateway, &review.traced);
@@ -234,58 +184,7 @@ impl<'a> Run<'a> {
         if let Some(posting) = posting {
             canary::post(posting, &review.traced, &admitted, &mut passage, &mut outbound);
         }
-        Ok(Cleared { admitted, receipt, passage, outbound, exchange })
-    }
-
-    async fn identify(&mut self, peer: &Peer, head: &request::Parts) -> Result<Caller, Refusal> {
-        address::check(&self.config, head)?;
-        let credentials = &self.config.credentials;
-        let names = peer
-            .certificate
-            .as_ref()
-            .zip(self.config.tls.as_ref())
-            .map(|(shown, tls)| shown.names(tls));
-        let mut caller = credentials.identify(&head.headers, names.transpose()?).await?;
-        self.record.caller = Some(caller.agent.to_string());
-        self.record.chain = vec![caller.agent.to_string()];
-        // Further down a chain, the user is the chain's, whatever the caller says.
-        if self.config.agents.get(&caller.agent).is_some_and(|agent| agent.starts_tasks)
-            && let Some(user) = credentials.subject(&caller.agent, &head.headers).await?
-        {
-            caller.user = user;
-        }
-        Ok(caller)
-    }
-
-    async fn decode(
-        &self,
-        endpoint: &Endpoint,
-        head: &request::Parts,
-        path: &str,
-        body: Result<Bytes, Refusal>,
-    ) -> Result<Decoded, Refusal> {
-        let (body, keys) = (body?, &self.gateway.keys);
-        let declared_paths = match protocol::needs_declared_paths(endpoint, path) {
-            true => {
-                self.gateway
-                    .store
-                    .read(|state, now| state.declared_paths(endpoint, keys, now))
-                    .await?
-            }
-            false => Vec::new(),
-        };
-        protocol::decode(&Incoming {
-            endpoint,
-            limits: &self.config.limits,
-            public_url: &|| address::public_url(&self.config, head, endpoint),
-            declared_paths: &declared_paths,
-            keys,
-            verb: &head.method,
-            path,
-            query: head.uri.query().filter(|query| !query.is_empty()),
-            headers: &head.headers,
-            body,
-        })
+        Ok(Cleared { flight: Flight::new(passage, admitted), receipt, outbound, exchange })
     }
 
     async fn trace(
@@ -315,14 +214,16 @@ impl<'a> Run<'a> {
         if starts_a_chain && self.gateway.draining.load(Ordering::SeqCst) {
             return Err(Refusal::new(Code::Unavailable, "the gateway is stopping"));
         }
-        review.scores = score::all(self.gateway, &review, &self.record).await;
-        review.describe_scores(&mut self.record);
+        if review.risks().next().is_some() {
+            review.scores = Box::pin(score::all(self.gateway, &review, &self.record)).await;
+            review.describe_scores(&mut self.record);
+        }
         let review = Arc::new(review);
         self.gateway.announce(|| Event::Sighted(Sighting(Arc::clone(&review))));
         review.foregone().cloned().map_or(Ok(review), Err)
     }
 
-    async fn conclude(&self, review: Arc<Review>) -> Result<(Admitted, Receipt), Stop> {
+    async fn conclude(&self, review: Arc<Review>) -> Result<(Box<Admitted>, Receipt), Stop> {
         let concluded = self.gateway.store.transact(move |state, now| {
             let (answer, changes) = review.conclude(state, now);
             let undo = match &answer {
@@ -348,6 +249,7 @@ impl<'a> Run<'a> {
         let Review { traced: Traced { case, chain, .. }, capability, .. } = review;
         let screens_replies =
             capability.as_ref().is_some_and(|capability| capability.reply_when.is_some());
+        let delegates = capability.as_ref().is_some_and(|c| c.effect == Effect::Delegate);
         let is_told_on =
             !admitted.duties.breakers.is_empty() || self.gateway.keeps_trails(&self.config);
         Passage {
@@ -362,7 +264,7 @@ impl<'a> Run<'a> {
             args: screens_replies.then(|| case.call.args.clone()),
             record: is_told_on.then(|| Box::new(self.record.brief(&self.config))),
             may_write: review.may_write(),
-            may_have_effects: review.may_have_effects(),
+            delegated_by: if delegates { review.clauses.clone() } else { Vec::new() },
             is_work: case.call.ask != Ask::Discover,
             form: self.form.clone(),
             span: self.span(),
@@ -374,16 +276,17 @@ impl<'a> Run<'a> {
 
     /// Nothing is sent until its record, and what it used up, would survive a crash.
     async fn dispatch(&mut self, cleared: Cleared, head: &request::Parts) -> Response<Body> {
-        let Cleared { admitted, receipt, passage, outbound, exchange } = cleared;
+        let Cleared { flight, receipt, outbound, exchange } = cleared;
         let approval =
             self.record.approval.as_deref().and_then(|id| HeaderValue::try_from(id).ok());
-        let (may_write, flight) = (passage.may_write, Flight::new(passage, admitted));
+        let may_write = flight.passage.may_write;
         // The journal is being synced meanwhile.
-        let recorded = match self.gateway.record(&self.config, std::mem::take(&mut self.record)) {
-            Ok(line) if may_write => self
-                .gateway
-                .log
-                .make_durable(line)
+        let line = self.gateway.queue_record(&self.config, std::mem::take(&mut self.record));
+        if let Ok(line) = &line {
+            line.gather().await;
+        }
+        let recorded = match self.gateway.write_line(line) {
+            Ok(line) if may_write => Box::pin(self.gateway.log.make_durable(line))
                 .await
                 .inspect_err(|_| self.gateway.note_unrecorded()),
             other => other.map(drop),
@@ -433,9 +336,9 @@ impl<'a> Run<'a> {
 }
 
 /// `/{agent}/rest` as the agent's name and `/rest`.
-fn split_path(head: &request::Parts) -> (String, &str) {
+fn split_path(head: &request::Parts) -> (Cow<'_, str>, &str) {
     let path = head.uri.path();
     let path = path.strip_prefix('/').unwrap_or(path);
     let (agent, rest) = path.split_at(path.find('/').unwrap_or(path.len()));
-    (percent_decode_str(agent).decode_utf8_lossy().into_owned(), rest)
+    (percent_decode_str(agent).decode_utf8_lossy(), rest)
 }

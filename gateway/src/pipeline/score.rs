@@ -15,9 +15,6 @@ pub(super) async fn all(
     review: &Review,
     record: &Record,
 ) -> Vec<(Name, Option<f64>)> {
-    if review.risks().next().is_none() {
-        return Vec::new();
-    }
     let Record { capability, chain, caller, subject, task, call, .. } = record;
     let question = json!({
         "capability": capability, "args": review.whole_arguments(), "chain": chain,

@@ -7,6 +7,7 @@ use cedar_policy::{
 };
 use serde_json::{Value, json};
 
+use super::shortcut::Test;
 use super::{diagnostics, schema};
 use crate::config::{Name, Selection};
 use crate::yaml::{Place, Problem};
@@ -33,6 +34,8 @@ pub(crate) enum Written {
 /// The conditions of a policy.
 pub(super) struct Terms {
     pub(super) policy: cedar_policy::Policy,
+    /// The same, if it is simple enough.
+    pub(super) shortcut: Option<Test>,
     /// Every key and text of its JSON form, which includes each attribute that it reads.
     pub(super) words: HashSet<String>,
     /// The values that it compares with.
@@ -100,7 +103,7 @@ impl Terms {
         collect_words(conditions, &mut words);
         collect_constants(conditions, &mut constants);
         let on_origin = words.contains("origin").then(|| on_origin(conditions)).flatten();
-        Ok(Some(Self { policy, words, constants, on_origin }))
+        Ok(Some(Self { policy, shortcut: Test::of(conditions), words, constants, on_origin }))
     }
 }
 

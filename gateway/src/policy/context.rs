@@ -9,6 +9,7 @@ use cedar_policy::{Context, Request, RestrictedExpression as Expression};
 use serde_json::{Number, Value};
 
 use super::schema;
+use super::shortcut::{Given, Scalar};
 use crate::chain::Chain;
 use crate::config::{Capability, Protocol, Shape};
 use crate::json::Object;
@@ -41,13 +42,8 @@ impl Facts<'_> {
     fn arguments(&self, mentioned: &HashSet<String>) -> Result<Vec<(String, Expression)>, Refusal> {
         let mut members = schema::arguments(self.capability);
         members.retain(|(name, ..)| mentioned.contains(name));
-        // Python MCP servers read such text as the value that it spells.
-        let is_disguised = |name: &String| {
-            let text = self.args.get(name).and_then(Value::as_str).unwrap_or("").trim();
-            text == "null" || (text.starts_with(['[', '{']) && text.ends_with([']', '}']))
-        };
-        let is_mcp = self.capability.protocol == Protocol::Mcp;
-        if let Some((name, ..)) = members.iter().find(|(name, ..)| is_mcp && is_disguised(name)) {
+        let is_disguised = |name| self.args.get(name).is_some_and(|value| self.is_disguised(value));
+        if let Some((name, ..)) = members.iter().find(|(name, ..)| is_disguised(name)) {
             let cause = format!("a condition reads `{name}` as text, so it may not look like JSON");
             return Err(Refusal::new(Code::InvalidParam, cause));
         }
@@ -58,6 +54,39 @@ impl Facts<'_> {
             );
             Refusal::new(Code::InvalidParam, cause)
         })
+    }
+
+    /// Python MCP servers read such text as the value that it spells.
+    fn is_disguised(&self, value: &Value) -> bool {
+        let text = value.as_str().unwrap_or("").trim();
+        self.capability.protocol == Protocol::Mcp
+            && (text == "null" || (text.starts_with(['[', '{']) && text.ends_with([']', '}'])))
+    }
+
+    /// What [`Facts::request`] would hold, if that is nothing but plain values.
+    pub(super) fn given<'a>(
+        &'a self,
+        mentioned: &HashSet<String>,
+        claims: &'a [(String, Shape, bool)],
+    ) -> Option<Given<'a>> {
+        let mut given = Given { facts: self, args: Vec::new(), claims: Vec::new() };
+        let is_there = |(_, value): &(_, &Value)| !value.is_null();
+        for (name, value) in
+            self.args.iter().filter(|(name, _)| mentioned.contains(*name)).filter(is_there)
+        {
+            let mut declared = self.capability.params.iter().flat_map(|params| params.shapes());
+            let scalar = match self.capability.matches.get(name) {
+                Some(constant) => Scalar::of(&Shape::of_constant(constant)?, value),
+                None => Scalar::of(declared.find(|(known, ..)| known == name)?.1, value),
+            };
+            given.args.push((name, scalar.filter(|_| !self.is_disguised(value))?));
+        }
+        for (name, shape, _) in claims {
+            if let Some(value) = self.chain.user.claims.get(name).filter(|value| !value.is_null()) {
+                given.claims.push((name, Scalar::of(shape, value)?));
+            }
+        }
+        Some(given)
     }
 
     fn assemble(

@@ -6,6 +6,7 @@ mod context;
 mod diagnostics;
 mod export;
 mod schema;
+mod shortcut;
 mod slice;
 #[cfg(test)]
 mod tests;

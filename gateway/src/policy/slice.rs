@@ -22,6 +22,9 @@ pub(crate) struct Slice {
     pub(super) claims: Vec<(String, Shape, bool)>,
 }
 
+/// Of clauses in a slice. `None` for a policy that Cedar names and the slice does not know.
+type Positions = Vec<Option<usize>>;
+
 pub(super) enum Answer {
     Permitted(Vec<Arc<Clause>>),
     Forbidden(Vec<Arc<Clause>>),
@@ -54,19 +57,10 @@ impl Slice {
         facts: &Facts<'_>,
         more: context::Members,
     ) -> Result<Answer, Refusal> {
-        let (mut decisive, mut failed) = (Vec::new(), Vec::new());
-        if !self.conditional.is_empty() {
-            let request = facts.request(&self.mentioned, &self.claims, more)?;
-            let response =
-                Authorizer::new().is_authorized(&request, &self.conditional, &Entities::empty());
-            let position = |id: &PolicyId| AsRef::<str>::as_ref(id).parse::<usize>().ok();
-            decisive.extend(response.diagnostics().reason().map(position));
-            failed.extend(response.diagnostics().errors().map(
-                |cedar_policy::AuthorizationError::PolicyEvaluationError(error)| {
-                    position(error.policy_id())
-                },
-            ));
-        }
+        let (decisive, failed) = match more.is_empty().then(|| self.by_shortcut(facts)).flatten() {
+            Some(decisive) => (decisive, Vec::new()),
+            None => self.by_cedar(facts, more)?,
+        };
         let those = |is_chosen: &dyn Fn(Option<usize>, &Clause) -> bool| -> Vec<_> {
             let chosen = self
                 .clauses
@@ -89,5 +83,42 @@ impl Slice {
         } else {
             Answer::Permitted(applying)
         })
+    }
+
+    /// The conditional clauses that apply, unless it takes Cedar to tell.
+    pub(super) fn by_shortcut(&self, facts: &Facts<'_>) -> Option<Positions> {
+        if self.conditional.is_empty() {
+            return Some(Vec::new());
+        }
+        let (given, mut holding) = (facts.given(&self.mentioned, &self.claims)?, Vec::new());
+        for (position, clause) in self.clauses.iter().enumerate() {
+            if let Some(terms) = &clause.terms
+                && terms.shortcut.as_ref()?.holds(&given)?
+            {
+                holding.push(Some(position));
+            }
+        }
+        Some(holding)
+    }
+
+    /// The conditional clauses that decided, and those that failed.
+    pub(super) fn by_cedar(
+        &self,
+        facts: &Facts<'_>,
+        more: context::Members,
+    ) -> Result<(Positions, Positions), Refusal> {
+        if self.conditional.is_empty() {
+            return Ok(Default::default());
+        }
+        let request = facts.request(&self.mentioned, &self.claims, more)?;
+        let response =
+            Authorizer::new().is_authorized(&request, &self.conditional, &Entities::empty());
+        let position = |id: &PolicyId| AsRef::<str>::as_ref(id).parse::<usize>().ok();
+        let failed = response.diagnostics().errors().map(
+            |cedar_policy::AuthorizationError::PolicyEvaluationError(error)| {
+                position(error.policy_id())
+            },
+        );
+        Ok((response.diagnostics().reason().map(position).collect(), failed.collect()))
     }
 }

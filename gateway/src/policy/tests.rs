@@ -79,3 +79,94 @@ proptest! {
         }
     }
 }
+
+const TYPED: &str = "version: 1
+agents:
+  a: {auth: {token: a}, starts_tasks: true}
+  b: {auth: {token: b}, starts_tasks: true}
+  x:
+    url: 'http://x'
+    protocol: mcp
+    capabilities:
+      do:
+        match: {kind: k}
+        params: {n: integer, d: number, s: string, f: boolean, o: {type: [string, 'null']}}
+        optional: [o]
+";
+
+const ATOMS: &[&str] = &[
+    "true",
+    "context.args.f",
+    "context.args.n < 1",
+    "context.args.n <= -1",
+    "context.args.n > context.depth",
+    "1 >= context.args.n",
+    "context.args.n != 0",
+    "[0, 2].contains(context.args.n)",
+    r#"context.args.d.lessThan(decimal("0.5"))"#,
+    r#"context.args.d.lessThanOrEqual(decimal("-0.25"))"#,
+    r#"decimal("0.5000").greaterThan(context.args.d)"#,
+    r#"context.args.d.greaterThanOrEqual(decimal("2.0"))"#,
+    r#"context.args.d == decimal("0.50")"#,
+    r#"context.args.kind == "k""#,
+    r#"context.args.s == context.subject"#,
+    r#"context.args.s like "ab""#,
+    r#"context.args.s like "ab*b""#,
+    r#"context.args.s like "*b*é*""#,
+    r#"context.args.s like "a\**""#,
+    r#"["ab", context.subject].contains(context.args.s)"#,
+    r#"context.args has o && context.args.o == "ab""#,
+    "context has subject",
+    r#"context.origin == Agent::"b""#,
+    r#"context.via.contains(Agent::"b")"#,
+];
+
+fn condition() -> impl Strategy<Value = String> {
+    select(ATOMS).prop_map(str::to_owned).prop_recursive(3, 8, 2, |inner| {
+        let join =
+            |(left, form, right): (String, &str, String)| format!("({left}) {form} ({right})");
+        (inner.clone(), select(&["&&", "||", "&& !", "|| !"][..]), inner).prop_map(join)
+    })
+}
+
+/// Its arguments, whether it has an earlier hop, and its end user.
+fn call() -> impl Strategy<Value = (serde_json::Value, bool, Option<&'static str>)> {
+    let text = || select(&["", "ab", "abb", "a*", "aé", "abé", "null", "[ab]"][..]);
+    let amount = select(&[-0.25, -0.0, 0.4999, 0.5, 2.0, 0.00001, 1e15][..]);
+    let args = (-1..3, amount, text(), any::<bool>(), prop::option::of(prop::option::of(text())));
+    let args = args.prop_map(|(n, d, s, f, o)| {
+        let mut args = serde_json::json!({"kind": "k", "n": n, "d": d, "s": s, "f": f});
+        o.into_iter().for_each(|o| args["o"] = o.into());
+        args
+    });
+    (args, any::<bool>(), prop::option::of(text()))
+}
+
+fn chain(is_onward: bool, subject: Option<&str>) -> Chain {
+    let user = crate::identity::User { subject: subject.map(Into::into), ..Default::default() };
+    let chain =
+        Chain::start(if is_onward { "b" } else { "a" }.into(), user, "t".into(), Time::NEVER);
+    let hop = r#"{"caller": "b", "onward": [], "version": "", "capability": "", "args": {}, "args_are_whole": true}"#;
+    if is_onward { chain.extended(serde_json::from_str(hop).unwrap()) } else { chain }
+}
+
+proptest! {
+    #![proptest_config(Runs { cases: 200, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Runs::default() })]
+
+    #[test]
+    fn the_shortcut_agrees_with_cedar(when in condition(), calls in prop::collection::vec(call(), 20)) {
+        let grants = serde_json::json!([{"from": "a", "allow": "x/do", "when": when}]);
+        let config = load_in(&format!("{TYPED}grants: {grants}"), ".".as_ref());
+        // The validator refuses a condition that can never hold.
+        prop_assume!(config.is_ok());
+        let config = config.unwrap();
+        let slice = config.policy.slice("a", "x/do").unwrap();
+        for (args, is_onward, subject) in &calls {
+            let chain = &chain(*is_onward, *subject);
+            let facts = Facts { caller: "a", capability: &config.capabilities()[0], args: args.as_object().unwrap(), chain };
+            let cedar = slice.by_cedar(&facts, Vec::new()).ok().filter(|(_, failed)| failed.is_empty());
+            // Both ways: it never answers where Cedar fails, and it is taken wherever Cedar does not.
+            prop_assert_eq!(slice.by_shortcut(&facts), cedar.map(|(decisive, _)| decisive), "{}", args);
+        }
+    }
+}

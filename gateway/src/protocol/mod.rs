@@ -56,6 +56,8 @@ pub(crate) struct Incoming<'a> {
     pub(crate) query: Option<&'a str>,
     pub(crate) headers: &'a HeaderMap,
     pub(crate) body: Bytes,
+    /// Filled in if the body is parsed.
+    pub(crate) skim: &'a std::sync::OnceLock<Skim>,
 }
 
 pub(crate) struct Decoded {
@@ -202,6 +204,9 @@ impl Incoming<'_> {
             return Err(Refusal::bad_request("the body may not be compressed"));
         }
         let content_type = self.header(CONTENT_TYPE.as_str())?.unwrap_or("").to_ascii_lowercase();
+        if content_type == JSON {
+            return Ok(content_type);
+        }
         let mut parts = content_type.split(';').map(str::trim);
         let media_type = parts.next().unwrap_or("").to_owned();
         match parts.all(|part| matches!(part, "" | "charset=utf-8" | "charset=\"utf-8\"")) {
@@ -219,7 +224,10 @@ impl Incoming<'_> {
 
     fn parse_body(&self) -> Result<Object, Refusal> {
         self.limits.check_values(&self.body, "request")?;
-        json::parse_object(&self.body, self.limits.json_depth).map_err(Refusal::bad_request)
+        let body = json::parse_object(&self.body, self.limits.json_depth);
+        let body = body.map_err(Refusal::bad_request)?;
+        self.skim.get_or_init(|| Skim::of_parsed(&body));
+        Ok(body)
     }
 
     fn refuse_body(&self) -> Result<(), Refusal> {

@@ -6,6 +6,7 @@
 use serde_json::Value;
 
 use super::envelope::LONGEST_ID;
+use crate::json::Object;
 
 /// Room for a key, and an id in which every byte is escaped.
 const LONGEST_MEMBER: usize = 6 * LONGEST_ID + 64;
@@ -13,7 +14,7 @@ const LONGEST_MEMBER: usize = 6 * LONGEST_ID + 64;
 #[derive(Default)]
 pub(crate) struct Skim {
     pub(crate) id: Option<Value>,
-    pub(super) method: Option<String>,
+    pub(crate) method: Option<String>,
     depth: usize,
     in_string: bool,
     escaped: bool,
@@ -22,6 +23,19 @@ pub(crate) struct Skim {
 }
 
 impl Skim {
+    pub(crate) fn of(body: &[u8]) -> Self {
+        let mut skim = Self::default();
+        skim.feed(body);
+        skim
+    }
+
+    /// The same, from a body that has been parsed anyway.
+    pub(crate) fn of_parsed(body: &Object) -> Self {
+        let id = body.get("id").filter(|id| id.is_string() || id.is_number()).cloned();
+        let method = body.get("method").and_then(Value::as_str).map(str::to_owned);
+        Self { id, method, ..Self::default() }
+    }
+
     pub(crate) fn feed(&mut self, bytes: &[u8]) {
         for &byte in bytes {
             if self.in_string {

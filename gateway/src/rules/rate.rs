@@ -30,7 +30,7 @@ pub(super) fn spend(
     per: Duration,
     cause: impl FnOnce() -> String,
 ) -> Ruling {
-    let mut total = at.marks().fold(amount, |total, mark| total.saturating_add(mark.amount));
+    let mut total = at.state.total(at.key, at.now).saturating_add(amount);
     let ruling = match amount {
         0 => Ruling::default(),
         _ => Ruling::counting(at, Mark { amount, ..Mark::lasting(per, at.now, None) }),

@@ -1,6 +1,5 @@
 //! Notices a caller that holds a connection without using it, or stops reading a reply.
 
-use std::collections::HashMap;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -20,7 +19,7 @@ pub(super) struct Activity(Arc<Mutex<Requests>>);
 
 struct Requests {
     /// For each open request: since when a piece of its reply has waited for the caller, if one has.
-    open: HashMap<u64, Option<Instant>>,
+    open: Vec<(u64, Option<Instant>)>,
     begun: u64,
     last_ended: Instant,
 }
@@ -28,7 +27,7 @@ struct Requests {
 impl Activity {
     pub(super) fn new() -> Self {
         Self(Arc::new(Mutex::new(Requests {
-            open: HashMap::new(),
+            open: Vec::new(),
             begun: 0,
             last_ended: Instant::now(),
         })))
@@ -38,7 +37,7 @@ impl Activity {
         let mut requests = self.0.lock();
         requests.begun += 1;
         let number = requests.begun;
-        requests.open.insert(number, None);
+        requests.open.push((number, None));
         Ticket { activity: self.clone(), number }
     }
 
@@ -50,7 +49,10 @@ impl Activity {
 
     /// Ready once the caller has taken nothing of some reply for `patience`.
     pub(super) async fn stalled(&self, patience: Duration) {
-        self.lasted(patience, |requests| requests.open.values().flatten().min().copied()).await;
+        self.lasted(patience, |requests| {
+            requests.open.iter().filter_map(|(_, since)| *since).min()
+        })
+        .await;
     }
 
     async fn lasted(&self, patience: Duration, since: fn(&Requests) -> Option<Instant>) {
@@ -77,14 +79,17 @@ impl Ticket {
     }
 
     fn note_waiting(&self, is_waiting: bool) {
-        self.activity.0.lock().open.insert(self.number, is_waiting.then(Instant::now));
+        let open = &mut self.activity.0.lock().open;
+        if let Some((_, since)) = open.iter_mut().find(|(number, _)| *number == self.number) {
+            *since = is_waiting.then(Instant::now);
+        }
     }
 }
 
 impl Drop for Ticket {
     fn drop(&mut self) {
         let mut requests = self.activity.0.lock();
-        requests.open.remove(&self.number);
+        requests.open.retain(|(number, _)| *number != self.number);
         requests.last_ended = Instant::now();
     }
 }

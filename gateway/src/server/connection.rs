@@ -5,7 +5,9 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
+use futures_util::stream::FuturesUnordered;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::service::service_fn;
@@ -96,7 +98,8 @@ pub(super) async fn run(
             Err(_) => {}
         }
     };
-    let _ = timeout(if is_crowded { TIME_TO_TURN_AWAY } else { Duration::MAX }, served).await;
+    let served = pin!(served);
+    if is_crowded { drop(timeout(TIME_TO_TURN_AWAY, served).await) } else { served.await }
 }
 
 async fn speak(
@@ -129,11 +132,17 @@ async fn speak(
     });
     let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
     let patience = limits.request_timeout;
+    // In a set of its own, it is polled only when it has been woken, and not with every request.
+    let mut is_stalled = FuturesUnordered::from_iter([async {
+        tokio::select! {
+            () = activity.stalled(patience) => true,
+            () = activity.idle(patience) => false,
+            _ = closing.changed() => false,
+        }
+    }]);
     tokio::select! {
         _ = &mut connection => return,
-        () = activity.stalled(patience) => return,
-        () = activity.idle(patience) => {}
-        _ = closing.changed() => {}
+        is_stalled = is_stalled.next() => if is_stalled == Some(true) { return },
     }
     connection.as_mut().graceful_shutdown();
     tokio::select! {

@@ -43,7 +43,7 @@ macro_rules! cells {
         #[derive(Clone, Serialize, Deserialize)]
         #[serde(rename_all = "snake_case")]
         pub(crate) enum Cell {
-            $($name($name),)*
+            $($name(Box<$name>),)*
         }
 
         $(impl Content for $name {
@@ -52,11 +52,11 @@ macro_rules! cells {
             }
 
             fn out_of(cell: Cell) -> Option<Self> {
-                if let Cell::$name(content) = cell { Some(content) } else { None }
+                if let Cell::$name(content) = cell { Some(*content) } else { None }
             }
 
             fn into_cell(self) -> Cell {
-                Cell::$name(self)
+                Cell::$name(Box::new(self))
             }
 
             fn expires(&self) -> Time {

@@ -49,7 +49,7 @@ pub(crate) enum Keeping {
 }
 
 /// Cells that count against one limit of an origin.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) enum Pool {
     Calls,
     Rules,

@@ -13,7 +13,7 @@ mod owners;
 mod paths;
 mod window;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 pub(crate) use self::cell::{Cell, Content, Entry};
@@ -34,8 +34,9 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 pub(crate) struct State {
     /// The gateway that is looking.
     pub(crate) replica: ReplicaId,
-    entries: HashMap<Key, Entry>,
-    ledgers: HashMap<Account, Ledger>,
+    /// A hash table would take twice the memory, and stop every call while it grows.
+    entries: BTreeMap<Key, Entry>,
+    ledgers: BTreeMap<Account, Ledger>,
     /// Set if this is only a part of a state that is kept elsewhere.
     excerpt: Option<Excerpt>,
     touched: Vec<Key>,

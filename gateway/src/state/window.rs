@@ -42,14 +42,31 @@ impl Mark {
     }
 }
 
-#[derive(Clone, Default, Serialize, Deserialize)]
-#[serde(transparent)]
+#[derive(Clone, Default, Deserialize)]
+#[serde(from = "VecDeque<Mark>")]
 pub(crate) struct Window {
     /// In order of expiry.
     marks: VecDeque<Mark>,
     /// Marks that expire before this have not changed since [`Window::take_news`].
-    #[serde(skip)]
     news_from: Time,
+    /// Of all the marks, so that no call has to add up a thousand of them.
+    total: u128,
+}
+
+impl From<VecDeque<Mark>> for Window {
+    fn from(marks: VecDeque<Mark>) -> Self {
+        Self { total: sum(marks.iter()), marks, news_from: Time(0) }
+    }
+}
+
+impl Serialize for Window {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.marks.serialize(serializer)
+    }
+}
+
+fn sum<'a>(marks: impl Iterator<Item = &'a Mark>) -> u128 {
+    marks.fold(0, |total, mark| total.saturating_add(mark.amount))
 }
 
 impl Window {
@@ -65,8 +82,8 @@ impl Window {
     /// and changes only at its end, so a journal need not write all of it each time.
     pub(super) fn take_news(&mut self) -> (Self, Time) {
         let from = std::mem::replace(&mut self.news_from, Time::NEVER);
-        let news = self.marks.iter().filter(|mark| mark.expires >= from).cloned().collect();
-        (Self { marks: news, news_from: Time(0) }, from)
+        let news = self.marks.iter().filter(|mark| mark.expires >= from).cloned();
+        (news.collect::<VecDeque<_>>().into(), from)
     }
 
     /// Puts the marks of `earlier` that expire between `now` and `from` in front of these news.
@@ -74,6 +91,7 @@ impl Window {
         let news = std::mem::replace(&mut self.marks, earlier.marks);
         self.marks.retain(|mark| now < mark.expires && mark.expires < from);
         self.marks.extend(news);
+        self.total = sum(self.marks.iter());
     }
 
     /// Where the slot of `mark` is, or else where it would go.
@@ -90,17 +108,25 @@ impl State {
         let marks = self.get::<Window>(key, now).into_iter().flat_map(|window| &window.marks);
         marks.skip_while(move |mark| mark.expires <= now)
     }
+
+    /// The sum of [`State::marks`].
+    pub(crate) fn total(&self, key: Key, now: Time) -> u128 {
+        self.get::<Window>(key, now).map_or(0, |window| {
+            let expired = window.marks.iter().take_while(|mark| mark.expires <= now);
+            window.total.saturating_sub(sum(expired))
+        })
+    }
 }
 
 impl Change {
     pub(crate) fn count(key: Key, origin: &Name, mark: Mark) -> Self {
         Self::edit(key, origin, move |window: &mut Option<Window>, now| {
-            let window = window.get_or_insert_with(|| Window {
-                // Most windows never get a second mark.
-                marks: VecDeque::with_capacity(1),
-                news_from: Time(0),
-            });
-            while window.marks.pop_front_if(|mark| mark.expires <= now).is_some() {}
+            // Most windows never get a second mark.
+            let window = window.get_or_insert_with(|| VecDeque::with_capacity(1).into());
+            while let Some(expired) = window.marks.pop_front_if(|mark| mark.expires <= now) {
+                window.total = window.total.saturating_sub(expired.amount);
+            }
+            window.total = window.total.saturating_add(mark.amount);
             match window.find(&mark) {
                 Ok(position) => window.marks.get_mut(position).into_iter().for_each(|slot| {
                     slot.amount = slot.amount.saturating_add(mark.amount);
@@ -114,6 +140,7 @@ impl Change {
         Self::amend(key, move |window: &mut Window, _| {
             let Ok(position) = window.find(&mark) else { return };
             let Some(slot) = window.marks.get_mut(position) else { return };
+            window.total = window.total.saturating_sub(mark.amount.min(slot.amount));
             slot.amount = slot.amount.saturating_sub(mark.amount);
             if slot.amount == 0 {
                 window.marks.remove(position);

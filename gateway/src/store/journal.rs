@@ -45,7 +45,7 @@ impl Line {
         let earlier = state.take(self.key).map(|entry| entry.cell);
         let Some(mut entry) = self.entry.filter(|entry| now < entry.expires) else { return };
         if let (Cell::Window(news), Some(Cell::Window(earlier))) = (&mut entry.cell, earlier) {
-            news.follow(earlier, self.from, now);
+            news.follow(*earlier, self.from, now);
         }
         state.put(self.key, entry);
     }

@@ -65,7 +65,7 @@ impl Receipt {
     pub(crate) async fn kept(self) -> Result<(), Outage> {
         match self {
             Self::Kept => Ok(()),
-            Self::Journal(flush) => flush.done().await,
+            Self::Journal(flush) => Box::pin(flush.done()).await,
             Self::Queued(answer) => answer.await.unwrap_or_else(|_| Err(shared::stopped())),
         }
     }
@@ -85,7 +85,7 @@ impl Store {
     pub(crate) async fn read<T>(&self, reader: impl Fn(&State, Time) -> T) -> Result<T, Outage> {
         match self {
             Self::Embedded(store) => Ok(store.read(reader)),
-            Self::Shared(store) => store.read(reader).await,
+            Self::Shared(store) => Box::pin(store.read(reader)).await,
         }
     }
 
@@ -105,7 +105,7 @@ impl Store {
     ) -> Result<(T, Receipt), Outage> {
         match self {
             Self::Embedded(store) => Ok(store.transact(decide)),
-            Self::Shared(store) => Ok((store.transact(decide).await?, Receipt::Kept)),
+            Self::Shared(store) => Ok((Box::pin(store.transact(decide)).await?, Receipt::Kept)),
         }
     }
 

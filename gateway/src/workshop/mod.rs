@@ -14,6 +14,7 @@ mod learn;
 mod mermaid;
 mod reach;
 mod retrial;
+mod steps;
 mod warnings;
 mod way;
 

@@ -1,0 +1,67 @@
+//! An agent's capabilities by the method that they serve, so that a call's time does not grow with them.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use super::{Capability, Method};
+use crate::text::folded;
+
+#[derive(Clone, Default)]
+pub(crate) struct Methods {
+    named: Names,
+    prompts: Names,
+    /// Routes and resources, which are patterns.
+    addresses: Vec<Arc<Capability>>,
+    rest: Vec<Arc<Capability>>,
+}
+
+#[derive(Clone, Default)]
+struct Names {
+    exact: HashMap<String, Vec<Arc<Capability>>>,
+    folded: HashSet<String>,
+}
+
+impl Methods {
+    pub(super) fn of(capabilities: &[Arc<Capability>]) -> Self {
+        let mut methods = Self::default();
+        for capability in capabilities {
+            let list = match &capability.method {
+                Method::Named(name) => methods.named.list_for(name),
+                Method::Prompt(name) => methods.prompts.list_for(name),
+                Method::Route(_) | Method::Resource(_) => &mut methods.addresses,
+                Method::Rest => &mut methods.rest,
+            };
+            list.push(Arc::clone(capability));
+        }
+        methods
+    }
+
+    /// The capabilities among which `match` chooses for this method.
+    pub(crate) fn serving(&self, method: &Method) -> impl Iterator<Item = &Arc<Capability>> {
+        let (named, address) = match method {
+            Method::Named(name) => (self.named.get(name), None),
+            Method::Prompt(name) => {
+                (self.prompts.get(name).or_else(|| self.prompts.get("*")), None)
+            }
+            address if self.addresses.iter().any(|c| c.method == *address) => {
+                (Some(&*self.addresses), Some(address))
+            }
+            _ => (None, None),
+        };
+        let candidates = named.unwrap_or(&self.rest).iter();
+        candidates.filter(move |capability| address.is_none_or(|own| capability.method == *own))
+    }
+}
+
+impl Names {
+    fn list_for(&mut self, name: &str) -> &mut Vec<Arc<Capability>> {
+        self.folded.insert(folded(name));
+        self.exact.entry(name.to_owned()).or_default()
+    }
+
+    /// A server that ignores case would run `Delete` as `delete`, so that gets nothing, not even `*`.
+    fn get(&self, name: &str) -> Option<&[Arc<Capability>]> {
+        let exact = self.exact.get(name).map(Vec::as_slice);
+        exact.or_else(|| self.folded.contains(&folded(name.trim())).then_some(&[]))
+    }
+}

@@ -1,0 +1,246 @@
+//! Works out the commonest conditions without building a Cedar request, which takes longer than
+//! the rest of a decision. Whatever is not plain, any error included, is left to Cedar.
+//! `the_shortcut_agrees_with_cedar` holds the two together.
+
+use std::cmp::Ordering;
+
+use serde_json::Value;
+
+use super::Facts;
+use super::context::decimal;
+use crate::config::Shape;
+
+/// A condition, from Cedar's own JSON form of it.
+pub(super) enum Test {
+    All(Vec<Test>),
+    Any(Vec<Test>),
+    Not(Box<Test>),
+    Is(Operand),
+    Has(Field),
+    Equal(Operand, Operand),
+    /// With the order that makes it true.
+    Ordered(Operand, Ordering, Operand),
+    /// With the texts between the wildcards.
+    Like(Operand, Vec<String>),
+    Among(Operand, Vec<Operand>),
+    Via(Operand),
+}
+
+pub(super) enum Operand {
+    Text(String),
+    Agent(String),
+    Constant(Scalar<'static>),
+    Field(Field),
+    Origin,
+    Depth,
+}
+
+pub(super) enum Field {
+    Argument(String),
+    Claim(String),
+    Subject,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Scalar<'a> {
+    Flag(bool),
+    Long(i64),
+    /// In ten-thousandths.
+    Decimal(i64),
+    Text(&'a str),
+    Agent(&'a str),
+}
+
+/// The arguments and claims that Cedar would be given.
+pub(super) struct Given<'a> {
+    pub(super) facts: &'a Facts<'a>,
+    pub(super) args: Vec<(&'a str, Scalar<'a>)>,
+    pub(super) claims: Vec<(&'a str, Scalar<'a>)>,
+}
+
+impl Test {
+    /// `conditions` are a policy's `when` and `unless` clauses.
+    pub(super) fn of(conditions: &Value) -> Option<Self> {
+        let clause = |clause: &Value| {
+            let body = Self::read(clause.get("body")?)?;
+            Some(if clause.get("kind")? == "when" { body } else { body.negated() })
+        };
+        conditions.as_array()?.iter().map(clause).collect::<Option<_>>().map(Self::All)
+    }
+
+    fn read(tree: &Value) -> Option<Self> {
+        let (operator, inner) = tree.as_object()?.iter().next()?;
+        let (left, right) =
+            (inner.get("left").or(inner.get(0)), inner.get("right").or(inner.get(1)));
+        let tests = || Some(vec![Self::read(left?)?, Self::read(right?)?]);
+        let equal = || Some(Self::Equal(Operand::read(left?)?, Operand::read(right?)?));
+        let ordered =
+            |order| Some(Self::Ordered(Operand::read(left?)?, order, Operand::read(right?)?));
+        Some(match operator.as_str() {
+            "&&" => Self::All(tests()?),
+            "||" => Self::Any(tests()?),
+            "!" => Self::read(inner.get("arg")?)?.negated(),
+            "==" => equal()?,
+            "!=" => equal()?.negated(),
+            // The validator has seen to it that each is used on its own type.
+            "<" | "lessThan" => ordered(Ordering::Less)?,
+            ">" | "greaterThan" => ordered(Ordering::Greater)?,
+            "<=" | "lessThanOrEqual" => ordered(Ordering::Greater)?.negated(),
+            ">=" | "greaterThanOrEqual" => ordered(Ordering::Less)?.negated(),
+            "has" => Self::Has(Field::read(
+                &[path(left?)?, vec![inner.get("attr")?.as_str()?]].concat(),
+            )?),
+            "like" => Self::Like(Operand::read(left?)?, pieces(inner.get("pattern")?)?),
+            "contains" if path(left?).is_some_and(|path| path == ["via"]) => {
+                Self::Via(Operand::read(right?)?)
+            }
+            "contains" => {
+                let items = left?.get("Set")?.as_array()?.iter().map(Operand::read);
+                Self::Among(Operand::read(right?)?, items.collect::<Option<_>>()?)
+            }
+            _ => Self::Is(Operand::read(tree)?),
+        })
+    }
+
+    fn negated(self) -> Self {
+        Self::Not(Box::new(self))
+    }
+
+    /// `None` if Cedar has to say.
+    pub(super) fn holds(&self, given: &Given<'_>) -> Option<bool> {
+        Some(match self {
+            Self::All(tests) => {
+                tests.iter().try_fold(true, |all, t| Some(all && t.holds(given)?))?
+            }
+            Self::Any(tests) => {
+                tests.iter().try_fold(false, |any, t| Some(any || t.holds(given)?))?
+            }
+            Self::Not(test) => !test.holds(given)?,
+            Self::Is(operand) => match operand.value(given)? {
+                Scalar::Flag(flag) => flag,
+                _ => return None,
+            },
+            Self::Has(field) => field.value(given).is_some(),
+            Self::Equal(left, right) => left.value(given)? == right.value(given)?,
+            Self::Ordered(left, order, right) => match (left.value(given)?, right.value(given)?) {
+                (Scalar::Long(left), Scalar::Long(right))
+                | (Scalar::Decimal(left), Scalar::Decimal(right)) => left.cmp(&right) == *order,
+                _ => return None,
+            },
+            Self::Like(operand, pieces) => match operand.value(given)? {
+                Scalar::Text(text) => fits(text, pieces).is_some(),
+                _ => return None,
+            },
+            Self::Among(operand, items) => {
+                let value = operand.value(given)?;
+                items
+                    .iter()
+                    .try_fold(false, |any, item| Some(any | (item.value(given)? == value)))?
+            }
+            Self::Via(operand) => {
+                let value = operand.value(given)?;
+                given.facts.chain.callers().any(|caller| Scalar::Agent(caller) == value)
+            }
+        })
+    }
+}
+
+impl Operand {
+    fn read(tree: &Value) -> Option<Self> {
+        if let Some(text) = tree.pointer("/decimal/0/Value") {
+            return Some(Self::Constant(Scalar::Decimal(ten_thousandths(text.as_str()?)?)));
+        }
+        Some(match tree.get("Value") {
+            Some(Value::String(text)) => Self::Text(text.clone()),
+            Some(Value::Bool(flag)) => Self::Constant(Scalar::Flag(*flag)),
+            Some(Value::Number(number)) => Self::Constant(Scalar::Long(number.as_i64()?)),
+            Some(other) => {
+                let entity = other
+                    .get("__entity")
+                    .filter(|e| e.get("type").is_some_and(|t| t == "Agent"))?;
+                Self::Agent(entity.get("id")?.as_str()?.to_owned())
+            }
+            None => match *path(tree)? {
+                ["origin"] => Self::Origin,
+                ["depth"] => Self::Depth,
+                ref other => Self::Field(Field::read(other)?),
+            },
+        })
+    }
+
+    fn value<'a>(&'a self, given: &Given<'a>) -> Option<Scalar<'a>> {
+        Some(match self {
+            Self::Text(text) => Scalar::Text(text),
+            Self::Agent(name) => Scalar::Agent(name),
+            Self::Constant(constant) => *constant,
+            Self::Field(field) => field.value(given)?,
+            Self::Origin => Scalar::Agent(&given.facts.chain.origin),
+            Self::Depth => Scalar::Long(given.facts.chain.depth().try_into().ok()?),
+        })
+    }
+}
+
+impl Field {
+    fn read(path: &[&str]) -> Option<Self> {
+        match *path {
+            ["args", name] => Some(Self::Argument(name.to_owned())),
+            ["claims", name] => Some(Self::Claim(name.to_owned())),
+            ["subject"] => Some(Self::Subject),
+            _ => None,
+        }
+    }
+
+    fn value<'a>(&self, given: &Given<'a>) -> Option<Scalar<'a>> {
+        let (members, wanted) = match self {
+            Self::Argument(name) => (&given.args, name),
+            Self::Claim(name) => (&given.claims, name),
+            Self::Subject => return given.facts.chain.user.subject.as_deref().map(Scalar::Text),
+        };
+        members.iter().find(|(name, _)| name == wanted).map(|(_, value)| *value)
+    }
+}
+
+impl<'a> Scalar<'a> {
+    pub(super) fn of(shape: &Shape, value: &'a Value) -> Option<Self> {
+        Some(match (shape, value) {
+            (Shape::Text, Value::String(text)) => Self::Text(text),
+            (Shape::Integer, Value::Number(number)) => Self::Long(number.as_i64()?),
+            (Shape::Number, Value::Number(number)) => {
+                Self::Decimal(ten_thousandths(&decimal(number)?)?)
+            }
+            (Shape::Boolean, Value::Bool(flag)) => Self::Flag(*flag),
+            _ => return None,
+        })
+    }
+}
+
+/// The attributes that lead from `context` to `tree`.
+fn path(tree: &Value) -> Option<Vec<&str>> {
+    let Some(access) = tree.get(".") else { return (tree.get("Var")? == "context").then(Vec::new) };
+    Some([path(access.get("left")?)?, vec![access.get("attr")?.as_str()?]].concat())
+}
+
+fn pieces(pattern: &Value) -> Option<Vec<String>> {
+    let mut pieces = vec![String::new()];
+    for element in pattern.as_array()? {
+        match element.get("Literal") {
+            Some(literal) => pieces.last_mut()?.push_str(literal.as_str()?),
+            None if element == "Wildcard" => pieces.push(String::new()),
+            None => return None,
+        }
+    }
+    Some(pieces)
+}
+
+fn fits(text: &str, pieces: &[String]) -> Option<()> {
+    let (first, others) = pieces.split_first()?;
+    let rest = text.strip_prefix(first)?;
+    let Some((last, middle)) = others.split_last() else { return rest.is_empty().then_some(()) };
+    let rest = middle.iter().try_fold(rest, |rest, piece| Some(rest.split_once(piece)?.1))?;
+    rest.ends_with(last).then_some(())
+}
+
+fn ten_thousandths(text: &str) -> Option<i64> {
+    let (whole, places) = text.split_once('.').filter(|(_, places)| places.len() <= 4)?;
+    format!("{whole}{places:0<4}").parse().ok()
+}
