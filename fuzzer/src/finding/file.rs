@@ -96,7 +96,10 @@ pub struct SavedFinding {
 impl SavedFinding {
     /// Whether the file is of a worst case, which needs no agents and no secrets.
     pub fn is_offline(path: &Path) -> Result<bool, Problem> {
-        Ok(Node::parse(&Source::read(path)?)?.get("steps").is_some())
+        let root = Node::parse(&Source::read(path)?)?;
+        // Or a file that is no finding at all would be answered with a list of missing secrets.
+        root.fields(KEYS)?.need_version(FORMAT)?;
+        Ok(root.get("steps").is_some())
     }
 
     pub fn load(path: &Path, config: &Config) -> Result<Self, Problem> {

@@ -40,7 +40,7 @@ function draw(graph, since, agent) {
     .sort((one, other) => stopped(other) - stopped(one) || other.allowed - one.allowed);
   if (!edges.length) return empty("Nothing is granted here, and nobody has called.");
   // In order of name, so that the picture stands still while the counts change.
-  const busiest = new Set(edges.filter(({ from, to }) => from !== to).slice(0, MOST_DRAWN));
+  const busiest = new Set(worthDrawing(edges));
   const drawn = graph.edges.filter((edge) => busiest.has(edge));
   const legend = Object.entries(KINDS).map(([kind, words]) => h("li", { class: kind }, words));
   const rows = edges.slice(0, MOST_ROWS).map((edge) => row(edge, since));
@@ -55,13 +55,20 @@ function draw(graph, since, agent) {
       graph.calls_cut && graph.oldest
         ? `Counts are of the last ${count(graph.calls, "call")}, since ${clock(graph.oldest)} UTC.`
         : `${count(graph.calls, "call")} in this time.`,
-      edges.length > MOST_DRAWN && ` The busiest ${MOST_DRAWN} of ${edges.length} pairs are drawn.`,
+      edges.length > drawn.length && ` ${drawn.length} of ${edges.length} pairs are drawn.`,
       edges.length > MOST_ROWS && ` ${MOST_ROWS} are listed.`,
       graph.grants_cut && " Some granted pairs without calls are left out.",
       " Choose an agent to see only its neighbours.",
     ),
     table(["Caller", "Callee", "Allowed", "Held", "Refused", "Granted"], rows),
   ];
+}
+
+/** In a large policy, the pairs without calls would bury the others. @param {Edge[]} edges */
+function worthDrawing(edges) {
+  const all = edges.filter(({ from, to }) => from !== to);
+  const used = all.filter(({ allowed, held, refused }) => allowed + held + refused > 0);
+  return (all.length > MOST_DRAWN && used.length ? used : all).slice(0, MOST_DRAWN);
 }
 
 /** @param {Graph} graph @param {Edge[]} edges @param {string} since */
@@ -149,8 +156,7 @@ function row({ from, to, granted, more_granted, allowed, held, refused }, since)
   };
   const more = more_granted ? ` and ${more_granted} more` : "";
   return [
-    from,
-    to,
+    ...[from, to].map((agent) => h("a", { href: href("", { since, agent }) }, agent)),
     calls(allowed, "allow", "good"),
     calls(held, "hold", "warn"),
     calls(refused, "deny,would_deny", "bad"),
