@@ -34,6 +34,7 @@ mod rules;
 mod server;
 mod state;
 mod store;
+mod table;
 mod telemetry;
 #[doc(hidden)]
 pub mod text;

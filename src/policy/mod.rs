@@ -27,18 +27,21 @@ pub(crate) struct LogArguments {
     data_dir: Vec<PathBuf>,
 }
 
+/// Is shown each record in turn.
+type See<'a> = &'a mut dyn FnMut(&Record);
+
 impl LogArguments {
     fn reader(
         &self,
         config: &Path,
-    ) -> Result<impl FnMut(&mut dyn FnMut(&Record)) -> io::Result<()> + use<>, Error> {
+    ) -> Result<impl FnMut(See<'_>) -> io::Result<()> + use<>, Error> {
         let folders = if self.data_dir.is_empty() {
             vec![Config::data_dir_of(config)?]
         } else {
             self.data_dir.clone()
         };
         let mut log = Log::new(folders);
-        Ok(move |see: &mut dyn FnMut(&Record)| {
+        Ok(move |see: See<'_>| {
             log.records()?.for_each(|record| see(&record));
             Ok(())
         })

@@ -197,10 +197,8 @@ impl Wire<'_> {
             let data = match timeout_at(self.deadline, body.frame()).await {
                 Ok(Some(Ok(frame))) => frame.into_data().unwrap_or_default(),
                 Ok(None) => {
-                    return Ok(got
-                        .stream
-                        .iter_mut()
-                        .for_each(|stream| stream.end(self.final_event)));
+                    got.stream.iter_mut().for_each(|stream| stream.end(self.final_event));
+                    return Ok(());
                 }
                 Ok(Some(Err(error))) => {
                     return Err(Failure::new(

@@ -1,9 +1,9 @@
 //! An agent's capabilities by the method that they serve, so that a call's time does not grow with them.
 
-use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::{Capability, Method};
+use crate::table::{Set, Table};
 use crate::text::folded;
 
 #[derive(Clone, Default)]
@@ -17,8 +17,8 @@ pub(crate) struct Methods {
 
 #[derive(Clone, Default)]
 struct Names {
-    exact: HashMap<String, Vec<Arc<Capability>>>,
-    folded: HashSet<String>,
+    exact: Table<String, Vec<Arc<Capability>>>,
+    folded: Set<String>,
 }
 
 impl Methods {

@@ -34,7 +34,6 @@ pub(crate) mod tests;
 pub(crate) mod tls;
 mod url;
 
-use std::collections::HashMap;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -74,6 +73,7 @@ use crate::audit::Scrubber;
 use crate::identity::Credentials;
 use crate::policy::{Compiler, Policy};
 use crate::rules::Rule;
+use crate::table::Table;
 use crate::text::hex;
 use crate::yaml::{Node, Problem, Source};
 
@@ -123,7 +123,7 @@ pub struct Config {
     pub(crate) collector: Option<Collector>,
     pub(crate) mode: Mode,
     pub(crate) limits: Limits,
-    pub(crate) agents: HashMap<Name, Arc<Agent>>,
+    pub(crate) agents: Table<Name, Arc<Agent>>,
     pub(crate) catalog: Arc<Catalog>,
     pub(crate) credentials: Credentials,
     pub(crate) scrubber: Scrubber,

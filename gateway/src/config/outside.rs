@@ -91,10 +91,8 @@ impl Site {
         redis: Option<&str>,
     ) -> Result<History, Problem> {
         let prefix = || {
-            Ok::<_, Problem>(
-                self.value(&["state", "prefix"])?
-                    .map_or(Ok(storage::USUAL_PREFIX.to_owned()), |node| node.word())?,
-            )
+            let prefix = self.value(&["state", "prefix"])?;
+            prefix.map_or(Ok(storage::USUAL_PREFIX.to_owned()), |node| node.word())
         };
         let client = match (redis, self.root.as_ref().and_then(|root| root.get("state"))) {
             (Some(url), _) => {

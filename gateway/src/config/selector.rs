@@ -1,17 +1,18 @@
 //! Selectors such as `warehouse/*`, and the names that they choose among.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
 use super::{Agent, Capability, Name, Shape};
+use crate::table::Set;
 use crate::text::suggestion;
 use crate::yaml::{Node, Place, Problem};
 
 /// The names of some capabilities.
-pub(crate) type Selection = Arc<HashSet<Name>>;
+pub(crate) type Selection = Arc<Set<Name>>;
 
 /// Every caller and capability in the file, in its order.
 pub(crate) struct Catalog {
@@ -84,7 +85,7 @@ impl Catalog {
         if let Some(selection) = self.selections.lock().get(&key) {
             return Ok(Arc::clone(selection));
         }
-        let mut names = HashSet::new();
+        let mut names = Set::default();
         for (text, place) in texts {
             for selector in text.split(',').map(str::trim) {
                 names.extend(self.matching(selector, place)?);

@@ -1,6 +1,5 @@
 //! The real upstream: pooled HTTP connections, and the programs that the gateway runs.
 
-use std::collections::HashMap;
 use std::error::Error;
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,6 +14,7 @@ use parking_lot::Mutex;
 use super::{Dispatch, Failure, Sending, Upstream};
 use crate::config::{Endpoint, Link, Name, tls};
 use crate::protocol::Bridge;
+use crate::table::Table;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Uvicorn and Node close an idle connection after 5 s. A call that races with that would be of
@@ -28,7 +28,7 @@ pub(super) type Client =
 
 /// Keeps each agent's connections or processes for as long as its configuration stays the same.
 #[derive(Default)]
-pub struct Network(Mutex<HashMap<Name, (Link, Arc<Transport>)>>);
+pub struct Network(Mutex<Table<Name, (Link, Arc<Transport>)>>);
 
 enum Transport {
     Http(Box<Client>),

@@ -17,6 +17,7 @@ use crate::config::Name;
 use crate::header;
 use crate::json::Object;
 use crate::refusal::{Code, Refusal};
+use crate::table::Table;
 
 /// An agent whose credential was accepted.
 #[derive(Debug, Clone)]
@@ -42,7 +43,7 @@ impl From<Name> for Caller {
 #[derive(Default, Clone)]
 pub(crate) struct Credentials {
     /// Keyed by digest, so that the time a look-up takes says nothing about any token.
-    tokens: HashMap<Vec<u8>, Caller>,
+    tokens: Table<Vec<u8>, Caller>,
     certificates: HashMap<String, Name>,
     pub(crate) issuers: Vec<(Name, Issuer)>,
     /// For the `Reach-Subject` of each agent that may send one.

@@ -340,5 +340,8 @@ fn split_path(head: &request::Parts) -> (Cow<'_, str>, &str) {
     let path = head.uri.path();
     let path = path.strip_prefix('/').unwrap_or(path);
     let (agent, rest) = path.split_at(path.find('/').unwrap_or(path.len()));
-    (percent_decode_str(agent).decode_utf8_lossy(), rest)
+    match agent.contains('%') {
+        true => (percent_decode_str(agent).decode_utf8_lossy(), rest),
+        false => (agent.into(), rest),
+    }
 }

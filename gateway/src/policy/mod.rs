@@ -26,13 +26,14 @@ use self::slice::Answer;
 pub(crate) use self::slice::Slice;
 use crate::config::{Catalog, Name};
 use crate::refusal::Refusal;
+use crate::table::Table;
 use crate::yaml::Problem;
 
 #[derive(Default, Clone)]
 pub(crate) struct Policy {
     /// The grants, in their order, and then the policies of the Cedar files.
     pub(crate) clauses: Vec<Arc<Clause>>,
-    by_capability: HashMap<Name, Arc<Slices>>,
+    by_capability: Table<Name, Arc<Slices>>,
     /// Each capability's `reply_when`.
     on_replies: HashMap<Name, Arc<Slice>>,
 }
@@ -40,7 +41,7 @@ pub(crate) struct Policy {
 /// Shared by all capabilities that the same clauses are about.
 pub(crate) struct Slices {
     /// Each includes the clauses that are for anyone.
-    by_caller: HashMap<Name, Arc<Slice>>,
+    by_caller: Table<Name, Arc<Slice>>,
     for_anyone: Arc<Slice>,
 }
 
@@ -86,7 +87,7 @@ impl Policy {
         about
             .into_iter()
             .for_each(|(name, positions)| alike.entry(positions).or_default().push(name));
-        let mut by_capability = HashMap::new();
+        let mut by_capability = Table::default();
         for (positions, names) in alike {
             let (mut own, mut common) = (HashMap::<&Name, Vec<usize>>::new(), Vec::new());
             for position in positions {

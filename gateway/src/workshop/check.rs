@@ -262,6 +262,7 @@ pub(super) fn comes_true(assertion: &Assertion, decided: &Decided) -> bool {
 
 /// A user and arguments with which the core admits the path and the assertion comes true, or else
 /// the first that were tried.
+#[expect(clippy::result_large_err, reason = "both sides are the same size")]
 pub(super) fn witness(
     config: &Arc<Config>,
     assertion: &Assertion,

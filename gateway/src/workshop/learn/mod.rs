@@ -105,8 +105,9 @@ impl PolicyFile {
 
     /// Gives a capability to each method that was called with success and has none.
     fn declare(&self, draft: &mut Draft, log: Log<'_>) -> io::Result<Vec<String>> {
-        let mut found: BTreeMap<String, BTreeMap<(&str, String), (String, Option<Effect>)>> =
-            BTreeMap::new();
+        /// One agent's, by their form on the wire: each one's name and effect.
+        type Methods<'a> = BTreeMap<(&'a str, String), (String, Option<Effect>)>;
+        let mut found: BTreeMap<String, Methods<'_>> = BTreeMap::new();
         log(&mut |record| {
             let Some((agent, Declaration { name, on_the_wire }, effect)) = self.undeclared(record)
             else {

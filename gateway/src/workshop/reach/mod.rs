@@ -38,9 +38,11 @@ pub(super) struct Map<'a> {
     hops: Bits,
     /// By the address of a selection.
     selections: RefCell<HashMap<*const (), Rc<Bits>>>,
-    /// Origins that no condition names have the same graphs.
-    graphs: RefCell<HashMap<(Option<String>, Bound), Rc<Graph>>>,
+    graphs: RefCell<Graphs>,
 }
+
+/// By origin. Those that no condition names have the same graphs.
+type Graphs = HashMap<(Option<String>, Bound), Rc<Graph>>;
 
 /// The capabilities of one callee on which one caller has the same clauses.
 struct Link<'a> {
