@@ -43,24 +43,34 @@ def policy(dice: Random, grants: int, onward: float | None, conditions: float) -
     return "\n".join(lines)
 
 
+def check(binary: Path, file: Path) -> tuple[float, list[str]]:
+    """How long it took, and each verdict."""
+    started = time.monotonic()
+    said = subprocess.run([binary, "check", "--json", "-c", file], stdout=subprocess.PIPE).stdout
+    return time.monotonic() - started, [each["verdict"] for each in json.loads(said)["assertions"]]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--binary", type=Path, required=True, metavar="PATH")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="keep the policies here")
     options = parser.parse_args()
-    print("| Shape | File | Verdicts | Slowest of 3 seeds |\n|---|---|---|---|")
+    print("| Shape | File | One assertion | Twenty | Verdicts on those |\n|---|---|---|---|---|")
     with TemporaryDirectory() as temporary:
         for shape, numbers in SHAPES.items():
             file = (options.keep or Path(temporary)) / f"{shape}.yaml"
-            verdicts, times = Counter[str](), []
+            verdicts, one, twenty = Counter[str](), 0.0, 0.0
             for seed in range(3):
-                file.write_text(policy(Random(seed), *numbers))
-                started, command = time.monotonic(), [options.binary, "check", "--json", "-c", file]
-                checked = json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout)
-                times.append(time.monotonic() - started)
-                verdicts.update(each["verdict"] for each in checked["assertions"])
+                text = policy(Random(seed), *numbers)
+                file.write_text(text.rsplit("\n", len(ORIGINS) - 1)[0])
+                one = max(one, check(options.binary, file)[0])
+                file.write_text(text)
+                seconds, found = check(options.binary, file)
+                twenty = max(twenty, seconds)
+                verdicts.update(found)
             told = ", ".join(f"{count} {verdict}" for verdict, count in sorted(verdicts.items()))
-            print(f"| {shape} | {file.stat().st_size / 1e6:.1f} MB | {told} | {max(times):.2f} s |")
+            size = f"{file.stat().st_size / 1e6:.1f} MB"
+            print(f"| {shape} | {size} | {one:.1f} s | {twenty:.1f} s | {told} |")
 
 
 if __name__ == "__main__":

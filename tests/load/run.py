@@ -168,7 +168,9 @@ def main() -> None:
         raise SystemExit(f"Please install {', '.join(missing)}, and run this again.")
     if not options.binary:
         subprocess.run(
-            ["cargo", "build", "--release", "--locked", "--bins", "--examples"], cwd=ROOT, check=True
+            ["cargo", "build", "--release", "--locked", "--bins", "--examples"],
+            cwd=ROOT,
+            check=True,
         )
     binary = (options.binary or ROOT / "target/release/reachgate").resolve()
     with servers.upstream() as behind:

@@ -69,7 +69,7 @@ impl Facts<'_> {
         mentioned: &HashSet<String>,
         claims: &'a [(String, Shape, bool)],
     ) -> Option<Given<'a>> {
-        let mut given = Given { facts: self, args: Vec::new(), claims: Vec::new() };
+        let mut given = Given { facts: self, args: Vec::new(), claims: Vec::new(), approved: None };
         let is_there = |(_, value): &(_, &Value)| !value.is_null();
         for (name, value) in
             self.args.iter().filter(|(name, _)| mentioned.contains(*name)).filter(is_there)

@@ -22,8 +22,8 @@ pub(crate) use self::compile::Compiler;
 pub(crate) use self::context::{Facts, decimal, fits_shape};
 pub(crate) use self::export::{enclosed, origin_among, text_in_cedar};
 pub(crate) use self::schema::arguments as readable_arguments;
-use self::slice::Answer;
 pub(crate) use self::slice::Slice;
+use self::slice::{Answer, More};
 use crate::config::{Catalog, Name};
 use crate::refusal::Refusal;
 use crate::table::Table;
@@ -64,32 +64,39 @@ impl Policy {
         clauses: Vec<Arc<Clause>>,
         catalog: &Catalog,
     ) -> Result<Self, Problem> {
-        let mut about: HashMap<&Name, Vec<usize>> = HashMap::new();
+        let mut about: Table<&Name, Vec<usize>> = Table::default();
         for (position, clause) in clauses.iter().enumerate() {
             clause
                 .capabilities
                 .iter()
                 .for_each(|name| about.entry(name).or_default().push(position));
         }
-        let mut known_slices: HashMap<Vec<usize>, Arc<Slice>> = HashMap::new();
+        // An amended policy keeps most of its slices, and Cedar is slow to build one.
+        let addresses = |own: &[Arc<Clause>]| own.iter().map(Arc::as_ptr).collect::<Vec<_>>();
+        let groups: Table<_, _> =
+            self.by_capability.values().map(|group| (Arc::as_ptr(group), group)).collect();
+        let earlier = groups.values().flat_map(|group| group.by_caller.values());
+        let mut known_slices: Table<_, _> =
+            earlier.map(|slice| (addresses(&slice.clauses), Arc::clone(slice))).collect();
         let mut slice = |mut positions: Vec<usize>| -> Result<_, Problem> {
             positions.sort_unstable();
-            if let Some(slice) = known_slices.get(&positions) {
+            let own: Vec<_> =
+                positions.iter().filter_map(|position| clauses.get(*position)).cloned().collect();
+            let key = addresses(&own);
+            if let Some(slice) = known_slices.get(&key) {
                 return Ok(Arc::clone(slice));
             }
-            let own =
-                positions.iter().filter_map(|position| clauses.get(*position)).cloned().collect();
             let slice = Arc::new(Slice::of(own, catalog).map_err(Problem::new)?);
-            known_slices.insert(positions, Arc::clone(&slice));
+            known_slices.insert(key, Arc::clone(&slice));
             Ok(slice)
         };
-        let mut alike: HashMap<Vec<usize>, Vec<&Name>> = HashMap::new();
+        let mut alike: Table<Vec<usize>, Vec<&Name>> = Table::default();
         about
             .into_iter()
             .for_each(|(name, positions)| alike.entry(positions).or_default().push(name));
         let mut by_capability = Table::default();
         for (positions, names) in alike {
-            let (mut own, mut common) = (HashMap::<&Name, Vec<usize>>::new(), Vec::new());
+            let (mut own, mut common) = (Table::<&Name, Vec<usize>>::default(), Vec::new());
             for position in positions {
                 match clauses.get(position).and_then(|clause| clause.callers.as_ref()) {
                     Some(callers) => callers
@@ -138,7 +145,7 @@ impl Policy {
             return Err(deny(format!("no grant allows `{capability}` to `{caller}`"), Vec::new()));
         };
         match slice
-            .evaluate(facts, Vec::new())
+            .evaluate(facts, More::Nothing)
             .map_err(|refusal| Denial { refusal, clauses: Vec::new() })?
         {
             Answer::Permitted(permits) => Ok(permits),
@@ -177,7 +184,7 @@ impl Policy {
     pub(crate) fn admits_reply(&self, facts: &Facts<'_>, result: &Value) -> bool {
         self.on_replies.get(&facts.capability.name).is_none_or(|slice| {
             let result = untyped::convert(result, &slice.mentioned);
-            let answer = result.map(|result| slice.evaluate(facts, vec![("result", result)]));
+            let answer = result.map(|result| slice.evaluate(facts, More::Result(result)));
             matches!(answer, Some(Ok(Answer::Permitted(_))))
         })
     }
@@ -210,9 +217,7 @@ pub(crate) struct Condition(Slice);
 impl Condition {
     /// For an assertion. `None` if it cannot be evaluated for this call.
     pub(crate) fn holds_if(&self, facts: &Facts<'_>, is_approved: bool) -> Option<bool> {
-        let approved =
-            vec![("approved", cedar_policy::RestrictedExpression::new_bool(is_approved))];
-        match self.0.evaluate(facts, approved).ok()? {
+        match self.0.evaluate(facts, More::Approved(is_approved)).ok()? {
             Answer::Failed(_) => None,
             answer => Some(matches!(answer, Answer::Permitted(_))),
         }
@@ -227,7 +232,7 @@ impl Condition {
     }
 
     pub(crate) fn holds(&self, facts: &Facts<'_>) -> Result<bool, Refusal> {
-        match self.0.evaluate(facts, Vec::new())? {
+        match self.0.evaluate(facts, More::Nothing)? {
             Answer::Permitted(_) => Ok(true),
             Answer::NotPermitted | Answer::Forbidden(_) => Ok(false),
             Answer::Failed(_) => {

@@ -39,6 +39,7 @@ pub(super) enum Field {
     Argument(String),
     Claim(String),
     Subject,
+    Approved,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -56,6 +57,7 @@ pub(super) struct Given<'a> {
     pub(super) facts: &'a Facts<'a>,
     pub(super) args: Vec<(&'a str, Scalar<'a>)>,
     pub(super) claims: Vec<(&'a str, Scalar<'a>)>,
+    pub(super) approved: Option<bool>,
 }
 
 impl Test {
@@ -186,6 +188,7 @@ impl Field {
             ["args", name] => Some(Self::Argument(name.to_owned())),
             ["claims", name] => Some(Self::Claim(name.to_owned())),
             ["subject"] => Some(Self::Subject),
+            ["approved"] => Some(Self::Approved),
             _ => None,
         }
     }
@@ -194,6 +197,7 @@ impl Field {
         let (members, wanted) = match self {
             Self::Argument(name) => (&given.args, name),
             Self::Claim(name) => (&given.claims, name),
+            Self::Approved => return given.approved.map(Scalar::Flag),
             Self::Subject => return given.facts.chain.user.subject.as_deref().map(Scalar::Text),
         };
         members.iter().find(|(name, _)| name == wanted).map(|(_, value)| *value)

@@ -4,10 +4,10 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use cedar_policy::{Authorizer, Entities, PolicyId, PolicySet};
+use cedar_policy::{Authorizer, Entities, PolicyId, PolicySet, RestrictedExpression};
 use serde_json::Value;
 
-use super::{Clause, Facts, context, schema};
+use super::{Clause, Facts, schema};
 use crate::config::{Catalog, Shape};
 use crate::refusal::Refusal;
 
@@ -24,6 +24,13 @@ pub(crate) struct Slice {
 
 /// Of clauses in a slice. `None` for a policy that Cedar names and the slice does not know.
 type Positions = Vec<Option<usize>>;
+
+/// What some conditions see beyond the call.
+pub(super) enum More {
+    Nothing,
+    Approved(bool),
+    Result(RestrictedExpression),
+}
 
 pub(super) enum Answer {
     Permitted(Vec<Arc<Clause>>),
@@ -51,13 +58,8 @@ impl Slice {
         self.clauses.iter().flat_map(|clause| &clause.terms).flat_map(|terms| &terms.constants)
     }
 
-    /// `more` is added to the context.
-    pub(super) fn evaluate(
-        &self,
-        facts: &Facts<'_>,
-        more: context::Members,
-    ) -> Result<Answer, Refusal> {
-        let (decisive, failed) = match more.is_empty().then(|| self.by_shortcut(facts)).flatten() {
+    pub(super) fn evaluate(&self, facts: &Facts<'_>, more: More) -> Result<Answer, Refusal> {
+        let (decisive, failed) = match self.by_shortcut(facts, &more) {
             Some(decisive) => (decisive, Vec::new()),
             None => self.by_cedar(facts, more)?,
         };
@@ -86,11 +88,16 @@ impl Slice {
     }
 
     /// The conditional clauses that apply, unless it takes Cedar to tell.
-    pub(super) fn by_shortcut(&self, facts: &Facts<'_>) -> Option<Positions> {
+    pub(super) fn by_shortcut(&self, facts: &Facts<'_>, more: &More) -> Option<Positions> {
         if self.conditional.is_empty() {
             return Some(Vec::new());
         }
-        let (given, mut holding) = (facts.given(&self.mentioned, &self.claims)?, Vec::new());
+        let (mut given, mut holding) = (facts.given(&self.mentioned, &self.claims)?, Vec::new());
+        match more {
+            More::Nothing => {}
+            More::Approved(is_approved) => given.approved = Some(*is_approved),
+            More::Result(_) => return None,
+        }
         for (position, clause) in self.clauses.iter().enumerate() {
             if let Some(terms) = &clause.terms
                 && terms.shortcut.as_ref()?.holds(&given)?
@@ -105,11 +112,16 @@ impl Slice {
     pub(super) fn by_cedar(
         &self,
         facts: &Facts<'_>,
-        more: context::Members,
+        more: More,
     ) -> Result<(Positions, Positions), Refusal> {
         if self.conditional.is_empty() {
             return Ok(Default::default());
         }
+        let more = match more {
+            More::Nothing => Vec::new(),
+            More::Approved(flag) => vec![("approved", RestrictedExpression::new_bool(flag))],
+            More::Result(result) => vec![("result", result)],
+        };
         let request = facts.request(&self.mentioned, &self.claims, more)?;
         let response =
             Authorizer::new().is_authorized(&request, &self.conditional, &Entities::empty());

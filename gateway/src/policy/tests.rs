@@ -5,7 +5,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{Config as Runs, RngSeed};
 
-use super::{Applies, Facts, Policy};
+use super::{Applies, Facts, More, Policy};
 use crate::chain::Chain;
 use crate::config::tests::load_in;
 use crate::id::Time;
@@ -117,6 +117,7 @@ const ATOMS: &[&str] = &[
     r#"["ab", context.subject].contains(context.args.s)"#,
     r#"context.args has o && context.args.o == "ab""#,
     "context has subject",
+    "context.approved",
     r#"context.origin == Agent::"b""#,
     r#"context.via.contains(Agent::"b")"#,
 ];
@@ -155,18 +156,19 @@ proptest! {
 
     #[test]
     fn the_shortcut_agrees_with_cedar(when in condition(), calls in prop::collection::vec(call(), 20)) {
-        let grants = serde_json::json!([{"from": "a", "allow": "x/do", "when": when}]);
-        let config = load_in(&format!("{TYPED}grants: {grants}"), ".".as_ref());
+        let never = serde_json::json!([{"name": "n", "from": "a", "reach": "x/do", "when": when}]);
+        let config = load_in(&format!("{TYPED}assert_never: {never}"), ".".as_ref());
         // The validator refuses a condition that can never hold.
         prop_assume!(config.is_ok());
         let config = config.unwrap();
-        let slice = config.policy.slice("a", "x/do").unwrap();
+        let slice = &config.assertions()[0].when.as_ref().unwrap().0;
         for (args, is_onward, subject) in &calls {
             let chain = &chain(*is_onward, *subject);
             let facts = Facts { caller: "a", capability: &config.capabilities()[0], args: args.as_object().unwrap(), chain };
-            let cedar = slice.by_cedar(&facts, Vec::new()).ok().filter(|(_, failed)| failed.is_empty());
+            let more = || More::Approved(args["n"] == 0);
+            let cedar = slice.by_cedar(&facts, more()).ok().filter(|(_, failed)| failed.is_empty());
             // Both ways: it never answers where Cedar fails, and it is taken wherever Cedar does not.
-            prop_assert_eq!(slice.by_shortcut(&facts), cedar.map(|(decisive, _)| decisive), "{}", args);
+            prop_assert_eq!(slice.by_shortcut(&facts, &more()), cedar.map(|(decisive, _)| decisive), "{}", args);
         }
     }
 }

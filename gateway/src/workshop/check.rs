@@ -285,8 +285,7 @@ pub(super) fn witness(
 }
 
 /// Whether grants might still lead from `origin` to anything that the assertion names.
-pub(super) fn is_within_reach(config: &Config, assertion: &Assertion, origin: &str) -> bool {
-    let map = Map::of(config);
+pub(super) fn is_within_reach(map: &Map<'_>, assertion: &Assertion, origin: &str) -> bool {
     let found = map.search(
         origin,
         Bound::Most,

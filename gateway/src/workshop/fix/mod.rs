@@ -132,7 +132,7 @@ impl PolicyFile {
             tests: tests.len(),
             leaves_other_paths: is_reach
                 && !assertion.has_condition()
-                && is_within_reach(config, assertion, &way.origin),
+                && is_within_reach(&map.after(config), assertion, &way.origin),
         };
         if closes(&self.enforced) {
             // Otherwise the policy alone does not show the breach, so nothing could show it closed.

@@ -18,6 +18,7 @@ pub(super) use self::bits::Bits;
 pub(super) use self::graph::Graph;
 use crate::config::{Capability, Config, Selection};
 use crate::policy::{Applies, Clause, Slice};
+use crate::table::Table;
 
 /// Which calls are taken to pass.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -30,7 +31,7 @@ pub(super) enum Bound {
 
 pub(super) struct Map<'a> {
     config: &'a Config,
-    positions: HashMap<&'a str, usize>,
+    positions: Table<&'a str, usize>,
     callers: HashMap<&'a str, usize>,
     /// By caller.
     links: Vec<Vec<Link<'a>>>,
@@ -95,6 +96,11 @@ impl<'a> Map<'a> {
             selections: RefCell::default(),
             graphs: RefCell::default(),
         }
+    }
+
+    /// For an amended copy of the configuration, which shares most of its selections.
+    pub(super) fn after<'b>(&'b self, amended: &'b Config) -> Map<'b> {
+        Map { selections: self.selections.clone(), ..Map::of(amended) }
     }
 
     pub(super) fn graph(&self, origin: &str, bound: Bound) -> Rc<Graph> {
