@@ -84,7 +84,7 @@ class Stage:
         return list(json.loads(reply["result"]["message"]["parts"][0]["text"]))
 
     def run(self, *arguments: str) -> None:
-        command = [self.binary, *arguments]
+        command = [str(self.binary), *arguments]
         done = subprocess.run(command, cwd=self.folder, capture_output=True, text=True)
         if done.returncode != 0:
             sys.exit(f"reachgate {arguments[0]} failed:\n{done.stdout}{done.stderr}")
