@@ -22,7 +22,7 @@ use super::{Outage, Receipt, Step};
 use crate::config::{Config, Redis};
 use crate::id::{ReplicaId, Time};
 use crate::keys::Keys;
-use crate::state::{Change, Key, Shelf, State};
+use crate::state::{Change, Key, Shelf, State, Wanted};
 
 /// A chain that began under a policy older than these is bounded by its `onward` lists alone.
 const POLICIES_KEPT: usize = 8;
@@ -59,20 +59,21 @@ impl Shared {
 
     pub(super) async fn read<T>(&self, reader: impl Fn(&State, Time) -> T) -> Result<T, Outage> {
         let (mut state, mut now) = (State::excerpt(self.replica, [], []), Time::now());
-        let mut keys: Vec<Key> = Vec::new();
+        let mut wanted = Wanted::default();
         loop {
             {
                 let answer = reader(&state, now);
-                let wanted = state.take_wanted().keys;
-                if wanted.is_empty() {
+                let more = state.take_wanted();
+                if more.is_empty() {
                     return Ok(answer);
                 }
-                keys.extend(wanted);
+                wanted.extend(more);
             }
-            let keys = keys.clone();
+            let Wanted { keys, accounts } = wanted.clone();
             let copy = move |state: &State, now| {
                 let cells = keys.iter().map(|key| (*key, state.entry(*key).cloned()));
-                Step::new((State::excerpt(state.replica, cells, []), now), Vec::new())
+                let used = accounts.iter().map(|it| (it.clone(), state.used_by(it.0, &it.1)));
+                Step::new((State::excerpt(state.replica, cells, used), now), Vec::new())
             };
             (state, now) = self.transact(copy).await?;
         }
