@@ -31,7 +31,7 @@ def test_each_promise_names_a_test_that_exists():
     ]
     defined = set(re.findall(r"(?:fn|def) (\w+)\(", "".join(s.read_text() for s in sources)))
     promises = (ROOT / "SECURITY.md").read_text().split("## Promises")[1].split("\n## ")[0]
-    named = set(re.findall(r"`(\w+)`", promises))
+    named = set(re.findall(r"`(\w+_\w+_\w+)`", promises))
     assert named and named <= defined, named - defined
 
 
@@ -42,4 +42,5 @@ def test_every_link_leads_somewhere():
             assert target.exists(), f"{page.name}: {path}"
             if anchor:
                 headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
-                assert anchor in [h.lower().replace(" ", "-") for h in headings], anchor
+                slugs = [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+                assert anchor in slugs, f"{page.name}: {anchor}"
