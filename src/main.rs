@@ -65,15 +65,15 @@ enum Command {
     /// Read and verify the audit log
     Audit(audit::Arguments),
     /// See the calls that wait for a person, and approve or deny them
-    Approvals(admin::approvals::Arguments),
+    Approvals(admin::Arguments<admin::approvals::Action>),
     /// Shut an agent, an end user or a capability out at once
     Block(admin::blocks::Block),
     /// Lift a block
     Unblock(admin::blocks::Unblock),
     /// See the writes of unknown outcome, and clear them
-    Reconcile(admin::reconcile::Arguments),
+    Reconcile(admin::Arguments<admin::reconcile::Action>),
     /// See how a candidate policy and the canaries are doing, and steer a canary
-    Rollout(admin::rollout::Arguments),
+    Rollout(admin::Arguments<admin::rollout::Action>),
     /// Find and close a hole in a small shop, with no key, network or file
     #[cfg(feature = "fuzzer")]
     Demo(demo::Arguments),

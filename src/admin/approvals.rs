@@ -9,23 +9,15 @@ use reachgate_gateway::audit::Record;
 use reachgate_gateway::text::{self, printable, printable_json, shortened};
 use serde_json::{Value, json};
 
-use super::{Connection, items, print_json, print_list, text, texts};
+use super::{Arguments, items, print_json, print_list, text, texts};
 use crate::terminal::{self, say};
 use crate::{Error, Status, audit};
 
 /// In a list. `approvals show` cuts nothing.
 const LONGEST_VALUE: usize = 300;
 
-#[derive(Args)]
-pub(crate) struct Arguments {
-    #[command(flatten)]
-    connection: Connection,
-    #[command(subcommand)]
-    action: Action,
-}
-
 #[derive(Subcommand)]
-enum Action {
+pub(crate) enum Action {
     /// Show the requests that wait for an answer, oldest first
     List {
         /// Print JSON Lines, with every field
@@ -49,7 +41,7 @@ enum Action {
 }
 
 #[derive(Args)]
-struct Answer {
+pub(crate) struct Answer {
     /// The approval's id, from `approvals list` or the Reach-Approval header
     id: String,
     /// Why, for the audit log
@@ -57,7 +49,7 @@ struct Answer {
     reason: Option<String>,
 }
 
-pub(crate) async fn run(config: &Path, arguments: Arguments) -> Result<Status, Error> {
+pub(crate) async fn run(config: &Path, arguments: Arguments<Action>) -> Result<Status, Error> {
     let client = arguments.connection.open(config)?;
     match arguments.action {
         Action::List { json, all } => {

@@ -7,7 +7,7 @@ pub(crate) mod rollout;
 
 use std::path::Path;
 
-use clap::Args;
+use clap::{Args, Subcommand};
 use reachgate_gateway::text::{printable, printable_json};
 use reachgate_gateway::{AdminClient, Config};
 use serde_json::Value;
@@ -17,6 +17,14 @@ use crate::terminal::say;
 
 /// Not a flag, which other users could read in the list of processes.
 const TOKEN: &str = "REACHGATE_TOKEN";
+
+#[derive(Args)]
+pub(crate) struct Arguments<Action: Subcommand> {
+    #[command(flatten)]
+    connection: Connection,
+    #[command(subcommand)]
+    action: Action,
+}
 
 #[derive(Args)]
 struct Connection {

@@ -2,24 +2,16 @@
 
 use std::path::Path;
 
-use clap::{Args, Subcommand};
+use clap::Subcommand;
 use reachgate_gateway::AdminClient;
 use serde_json::json;
 
-use super::{Connection, print_list, text};
+use super::{Arguments, print_list, text};
 use crate::terminal::say;
 use crate::{Error, Status};
 
-#[derive(Args)]
-pub(crate) struct Arguments {
-    #[command(flatten)]
-    connection: Connection,
-    #[command(subcommand)]
-    action: Action,
-}
-
 #[derive(Subcommand)]
-enum Action {
+pub(crate) enum Action {
     /// Show the writes of unknown outcome that a `reconcile` rule keeps from being repeated
     List {
         /// Print JSON Lines
@@ -36,7 +28,7 @@ enum Action {
     },
 }
 
-pub(crate) async fn run(config: &Path, arguments: Arguments) -> Result<Status, Error> {
+pub(crate) async fn run(config: &Path, arguments: Arguments<Action>) -> Result<Status, Error> {
     let client = arguments.connection.open(config)?;
     match arguments.action {
         Action::List { json } => {

@@ -8,20 +8,12 @@ use reachgate_gateway::AdminClient;
 use reachgate_gateway::text::printable;
 use serde_json::{Value, json};
 
-use super::{Connection, items, print_json, text, texts};
+use super::{Arguments, items, print_json, text, texts};
 use crate::terminal::say;
 use crate::{Error, Status};
 
-#[derive(Args)]
-pub(crate) struct Arguments {
-    #[command(flatten)]
-    connection: Connection,
-    #[command(subcommand)]
-    action: Action,
-}
-
 #[derive(Subcommand)]
-enum Action {
+pub(crate) enum Action {
     /// Show where the candidate policy differs, and how each canary is doing
     Status {
         /// Print JSON
@@ -37,14 +29,14 @@ enum Action {
 }
 
 #[derive(Args)]
-struct Order {
+pub(crate) struct Order {
     agent: String,
     /// Why, for the audit log
     #[arg(long, value_name = "TEXT")]
     reason: Option<String>,
 }
 
-pub(crate) async fn run(config: &Path, arguments: Arguments) -> Result<Status, Error> {
+pub(crate) async fn run(config: &Path, arguments: Arguments<Action>) -> Result<Status, Error> {
     let client = arguments.connection.open(config)?;
     let (word, Order { agent, reason }) = match arguments.action {
         Action::Status { json } => {
