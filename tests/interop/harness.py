@@ -79,10 +79,10 @@ class Project:
         return [json.loads(line) for line in self.run("audit", "log", "--json").stdout.splitlines()]
 
     @contextlib.contextmanager
-    def serving(self):
+    def serving(self, *arguments):
         """Yields the gateway's URL. Afterwards, `said` has its log."""
         options = {"cwd": self.folder, "env": os.environ | SECRETS, "stderr": subprocess.PIPE}
-        with running([BINARY, "serve"], **options) as process:
+        with running([BINARY, "serve", *arguments], **options) as process:
             self.said = ""
             while "listening on " not in self.said:
                 line = process.stderr.readline()

@@ -196,6 +196,37 @@ limits: {{late_reply: 1ms}}"""
             assert "pay-once" not in pay()
 
 
+def test_a_candidates_difference_is_shown_and_a_canary_is_paused_and_rolled_back(tmp_path, page):
+    with reserved_address() as old, reserved_address() as new, reserved_address() as admin:
+        config = f"""version: 1
+listen: 127.0.0.1:0
+agents:
+  ops: {{auth: {{token: ops-token}}, starts_tasks: true}}
+  bank:
+    url: http://{old}
+    protocol: jsonrpc
+    canary: {{url: "http://{new}", percent: 100}}
+    capabilities: {{pay: {{}}, look: {{}}}}
+grants: [{{from: ops, allow: bank/*}}]"""
+        (tmp_path / "next.yaml").write_text(config.replace("bank/*", "bank/look"))
+        project = Project(tmp_path, config + admin_section(admin))
+        with project.serving("--candidate", "next.yaml") as gateway:
+            httpx.post(f"{gateway}/bank", json={"method": "pay"}, headers=bearer("ops"))
+            sign_in(page, f"http://{admin}/#/rollouts")
+            canary, candidate = page.get_by_role("article").first, page.get_by_role("article").last
+            expect(candidate).to_contain_text("It differs on 1 of 1 call")
+            expect(candidate.get_by_role("row").last).to_contain_text("bank/pay")
+            expect(canary.get_by_role("row").last).to_have_text("canary10%100%0%")
+
+            canary.get_by_role("button", name="Pause").click()
+            confirm(page, "Pause", MARKUP)
+            expect(canary).to_contain_text(re.compile(f"paused.*By oncall.*{re.escape(MARKUP)}"))
+            canary.get_by_role("button", name="Roll back").click()
+            confirm(page, "Roll back", "")
+            expect(canary.get_by_role("heading")).to_have_text("Canary of bank rolled back")
+            expect(canary.get_by_role("button")).to_have_text("Resume")
+
+
 def test_nothing_is_shown_or_ordered_without_a_token_of_an_operator(site, page):
     sign_in(page, site.url, "customer-token")
     expect(page.get_by_role("alert")).to_have_text("The token belongs to no operator.")
