@@ -31,14 +31,15 @@ PACE = "function delay() return math.random(4, 11) end"
 class Run:
     requests: int
     seconds: float
-    cpu_seconds: float
+    user_seconds: float
+    kernel_seconds: float
     p50_us: float
     p99_us: float
     megabytes: float
 
     @property
     def per_cpu_second(self) -> float:
-        return self.requests / self.cpu_seconds
+        return self.requests / (self.user_seconds + self.kernel_seconds)
 
 
 def drive(
@@ -51,11 +52,11 @@ def drive(
     before = server.cpu_seconds()
     command = [*wrk, *headers, f"{server.url}/{traffic.protocol}"]
     said = subprocess.run(command, cwd=server.folder, check=True, capture_output=True).stdout
-    cpu_seconds = server.cpu_seconds() - before
+    user, kernel = (now - then for now, then in zip(server.cpu_seconds(), before, strict=True))
     requests, failed, microseconds, p50, p99 = json.loads(said.splitlines()[-1])
     if failed or not requests:
         raise SystemExit(f"{failed} of {requests} requests failed: {traffic}")
-    return Run(requests, microseconds / 1e6, cpu_seconds, p50, p99, server.megabytes())
+    return Run(requests, microseconds / 1e6, user, kernel, p50, p99, server.megabytes())
 
 
 def check_log(server: Server, requests: int) -> None:

@@ -101,10 +101,13 @@ def cost(bench: Bench, compared: dict[str, Traffic]) -> None:
 
 
 def floor(bench: Bench, _: dict[str, Traffic]) -> None:
-    heading("Requests per CPU-second", "Ratio")
-    ours, least, nginx = bench.interleaved(*((p, PLAIN) for p in ["reachgate", "floor", "nginx"]))
-    row("The floor against nginx", ratio(per_cpu_second, least, nginx))
-    row("The gateway against the floor", ratio(per_cpu_second, ours, least))
+    heading("JSON-RPC", "µs a call in its own code", "In the kernel", "Against nginx")
+    proxies = ["nginx", "floor", "reachgate"]
+    all_runs = bench.interleaved(*((proxy, PLAIN) for proxy in proxies))
+    for proxy, runs in zip(proxies, all_runs, strict=True):
+        user = median(1e6 * run.user_seconds / run.requests for run in runs)
+        kernel = median(1e6 * run.kernel_seconds / run.requests for run in runs)
+        row(proxy, f"{user:.1f}", f"{kernel:.1f}", ratio(per_cpu_second, runs, all_runs[0]))
 
 
 def latency(bench: Bench, compared: dict[str, Traffic]) -> None:

@@ -26,9 +26,10 @@ class Server:
     folder: Path
     token: str = "rg1." + "A" * 54
 
-    def cpu_seconds(self) -> float:
+    def cpu_seconds(self) -> list[float]:
+        """In its own code, and in the kernel."""
         fields = Path(f"/proc/{self.pid}/stat").read_text().rsplit(")", 1)[1].split()
-        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+        return [int(ticks) / os.sysconf("SC_CLK_TCK") for ticks in fields[11:13]]
 
     def megabytes(self, figure: str = "VmHWM") -> float:
         status = Path(f"/proc/{self.pid}/status").read_text()
