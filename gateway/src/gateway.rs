@@ -1,5 +1,6 @@
 //! A running gateway's parts, and the feed of what it does.
 
+use std::fmt::Display;
 use std::fs::{File, TryLockError};
 use std::io;
 use std::path::Path;
@@ -178,7 +179,8 @@ impl Gateway {
 
     /// Takes a request from this process through the same steps as one from the network.
     pub async fn call(self: &Arc<Self>, request: Request<bytes::Bytes>) -> Response<Body> {
-        crate::pipeline::handle(Arc::clone(self), Arc::default(), request.map(whole)).await
+        let (head, body) = request.into_parts();
+        crate::pipeline::handle(Arc::clone(self), Arc::default(), head, whole(body)).await
     }
 
     pub(crate) fn config(&self) -> Arc<Config> {
@@ -190,19 +192,24 @@ impl Gateway {
         self.store.forget_rules();
     }
 
+    pub(crate) fn has_feed(&self) -> bool {
+        self.feed.is_some()
+    }
+
     pub(crate) fn announce(&self, event: impl FnOnce() -> Event) {
         if let Some(feed) = &self.feed {
             feed(event());
         }
     }
 
-    /// Writes the record at once, and returns the number of its line.
+    /// Writes the record at once.
     pub(crate) fn record(&self, config: &Config, record: Record) -> io::Result<u64> {
-        self.write_line(self.queue_record(config, record))
+        let call = record.call.clone();
+        self.write_line(&self.queue_record(config, record), call)
     }
 
     /// For [`Gateway::write_line`].
-    pub(crate) fn queue_record(&self, config: &Config, record: Record) -> io::Result<Queued> {
+    pub(crate) fn queue_record(&self, config: &Config, record: Record) -> Queued {
         self.add_to_trail(config, &record);
         let line = self.log.record(&record);
         self.metrics.decided(config, &record);
@@ -211,9 +218,10 @@ impl Gateway {
         line
     }
 
-    pub(crate) fn write_line(&self, line: io::Result<Queued>) -> io::Result<u64> {
-        line.and_then(|line| self.log.write(&line)).inspect_err(|error| {
-            tracing::error!("cannot write to the audit log: {error}");
+    /// Returns the number of the line.
+    pub(crate) fn write_line(&self, line: &Queued, call: impl Display) -> io::Result<u64> {
+        self.log.write(line).inspect_err(|error| {
+            tracing::error!("cannot write call {call} to the audit log: {error}");
             self.note_unrecorded();
         })
     }
@@ -236,11 +244,7 @@ impl Gateway {
     }
 
     /// For [`Gateway::write_line`]. If that fails, the call stays `unknown` in the log, which is not wrong.
-    pub(crate) fn settle(
-        &self,
-        settlement: Settlement,
-        fault: Option<Fault>,
-    ) -> io::Result<Queued> {
+    pub(crate) fn settle(&self, settlement: Settlement, fault: Option<Fault>) -> Queued {
         let line = self.log.settle(&settlement);
         let Settlement { call, outcome, code, result, .. } = settlement;
         self.candidate.read().iter().for_each(|candidate| candidate.ended(&call, outcome));

@@ -1,13 +1,17 @@
 //! Reading a request header so that the gateway and an upstream cannot take different values.
 
 use http::HeaderMap;
+use http::header::AsHeaderName;
 
 /// The value of a header that may be given once, or why it is ambiguous.
-pub(crate) fn single<'a>(headers: &'a HeaderMap, name: &str) -> Result<Option<&'a str>, String> {
-    let mut values = headers.get_all(name).iter();
+pub(crate) fn single(
+    headers: &HeaderMap,
+    name: impl AsHeaderName + AsRef<str> + Clone,
+) -> Result<Option<&str>, String> {
+    let mut values = headers.get_all(name.clone()).iter();
     match (values.next().map(|value| value.to_str()), values.next()) {
         (None, _) => Ok(None),
         (Some(Ok(value)), None) => Ok(Some(value)),
-        _ => Err(format!("`{name}` must be given once, in ASCII")),
+        _ => Err(format!("`{}` must be given once, in ASCII", name.as_ref())),
     }
 }

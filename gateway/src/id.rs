@@ -1,5 +1,6 @@
 //! The ids of calls, and the time at which they happen.
 
+use std::cell::RefCell;
 use std::fmt;
 use std::ops::Add;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -95,7 +96,16 @@ impl Time {
     }
 
     pub(crate) fn rfc3339(self) -> String {
-        humantime::format_rfc3339_millis(UNIX_EPOCH + Duration::from_millis(self.0)).to_string()
+        thread_local! {
+            /// A busy gateway spells each millisecond many times.
+            static LAST: RefCell<Option<(Time, String)>> = const { RefCell::new(None) };
+        }
+        LAST.with_borrow_mut(|last| {
+            last.take_if(|(time, _)| *time != self);
+            let time = || UNIX_EPOCH + Duration::from_millis(self.0);
+            let spell = || (self, humantime::format_rfc3339_millis(time()).to_string());
+            last.get_or_insert_with(spell).1.clone()
+        })
     }
 }
 

@@ -20,7 +20,7 @@ const LARGEST_EXACT: u64 = (1 << 53) - 1;
 /// Parses one JSON object. `5.0` becomes `5`, since some clients send every number as a float.
 pub(crate) fn parse_object(bytes: &[u8], max_depth: usize) -> Result<Object, String> {
     let mut deserializer = serde_json::Deserializer::from_slice(bytes);
-    let value = Strict { depth_left: max_depth, max_depth }
+    let value = Strict::new(max_depth)
         .deserialize(&mut deserializer)
         .and_then(|value| deserializer.end().map(|()| value))
         .map_err(|error| match bytes {
@@ -91,22 +91,42 @@ pub(crate) fn members_within(object: &Object, mut room: usize) -> Object {
     object.iter().filter(fits).map(|(key, value)| (key.clone(), value.clone())).collect()
 }
 
+/// As `get`. In a small object, looking at each key is quicker than hashing one.
+pub(crate) fn member<'a>(object: &'a Object, name: &str) -> Option<&'a Value> {
+    match object.len() {
+        ..=8 => object.iter().find(|(key, _)| *key == name).map(|(_, value)| value),
+        _ => object.get(name),
+    }
+}
+
 /// The keys of `object` that a lenient server would take for `name`, though spelled otherwise.
 pub(crate) fn lookalikes<'a>(object: &'a Object, name: &'a str) -> impl Iterator<Item = &'a str> {
     let wanted = folded(name);
     object.keys().map(String::as_str).filter(move |key| *key != name && folded(key) == wanted)
 }
 
+/// Reads one value.
 #[derive(Clone, Copy)]
-struct Strict {
+pub(crate) struct Strict {
     depth_left: usize,
     max_depth: usize,
+    /// For how many members to make room at once, if it is an object.
+    room: usize,
 }
 
 impl Strict {
-    fn deeper<E: de::Error>(self) -> Result<Self, E> {
+    pub(crate) fn new(max_depth: usize) -> Self {
+        Self { depth_left: max_depth, max_depth, room: 0 }
+    }
+
+    /// Saves the value from growing. Only for a value of which a body has one, or it wastes memory.
+    pub(crate) fn roomy(self) -> Self {
+        Self { room: 7, ..self }
+    }
+
+    pub(crate) fn deeper<E: de::Error>(self) -> Result<Self, E> {
         match self.depth_left.checked_sub(1) {
-            Some(depth_left) => Ok(Self { depth_left, ..self }),
+            Some(depth_left) => Ok(Self { depth_left, room: 0, ..self }),
             None => Err(E::custom(format!("JSON is nested more than {} deep", self.max_depth))),
         }
     }
@@ -158,7 +178,7 @@ impl<'de> Visitor<'de> for Strict {
 
     fn visit_map<A: MapAccess<'de>>(self, mut access: A) -> Result<Value, A::Error> {
         let inner = self.deeper()?;
-        let mut object = Object::new();
+        let mut object = Object::with_capacity(self.room);
         while let Some(key) = access.next_key::<String>()? {
             if key.contains('\0') {
                 return Err(de::Error::custom("a key holds a NUL character"));

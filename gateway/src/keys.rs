@@ -4,19 +4,44 @@ use std::fs;
 use std::io::{self, Write};
 use std::path::Path;
 
-use aws_lc_rs::{aead, hmac};
+use aws_lc_rs::{aead, hmac as lc_hmac};
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use hmac::{Hmac, KeyInit, Mac};
 use serde::{Deserialize, Serialize};
+use sha2::Sha256;
 
 use crate::text::hex;
 
 /// One key for each purpose, so that nothing signed for one is valid for another.
 pub(crate) struct Keys {
-    pub(crate) chain: hmac::Key,
-    pub(crate) audit: hmac::Key,
-    state: hmac::Key,
+    pub(crate) chain: Signer,
+    pub(crate) audit: Signer,
+    state: Signer,
     seal: Option<aead::LessSafeKey>,
+}
+
+/// An HMAC-SHA256 key. A call signs five times, and AWS-LC copies over a kilobyte for each.
+#[derive(Clone)]
+pub(crate) struct Signer(Hmac<Sha256>);
+
+impl Signer {
+    /// HMAC pads a short key with zeros.
+    fn new(key: &[u8]) -> Self {
+        let block: [u8; 64] = std::array::from_fn(|at| key.get(at).copied().unwrap_or(0));
+        Self(Hmac::new(&block.into()))
+    }
+
+    pub(crate) fn sign(&self, parts: &[&[u8]]) -> [u8; 32] {
+        let mut mac = self.0.clone();
+        parts.iter().for_each(|part| mac.update(part));
+        mac.finalize().into_bytes().into()
+    }
+
+    /// In constant time.
+    pub(crate) fn has_signed(&self, message: &[u8], signature: &[u8]) -> bool {
+        self.0.clone().chain_update(message).verify_slice(signature).is_ok()
+    }
 }
 
 /// Stands for some values in the state, without revealing them or growing with them.
@@ -52,7 +77,7 @@ impl From<Digest> for u128 {
 
 impl From<Digest> for String {
     fn from(Digest(bytes): Digest) -> Self {
-        format!("{:032x}", u128::from_be_bytes(bytes))
+        hex(&bytes)
     }
 }
 
@@ -93,12 +118,10 @@ impl Keys {
     }
 
     pub(crate) fn derive(secret: &str) -> Self {
-        let master = hmac::Key::new(hmac::HMAC_SHA256, secret.as_bytes());
-        let key = |purpose: &str| {
-            hmac::Key::new(hmac::HMAC_SHA256, hmac::sign(&master, purpose.as_bytes()).as_ref())
-        };
-        let seal =
-            aead::UnboundKey::new(&aead::AES_256_GCM_SIV, hmac::sign(&master, b"seal").as_ref());
+        let master = lc_hmac::Key::new(lc_hmac::HMAC_SHA256, secret.as_bytes());
+        let derived = |purpose: &str| lc_hmac::sign(&master, purpose.as_bytes());
+        let key = |purpose: &str| Signer::new(derived(purpose).as_ref());
+        let seal = aead::UnboundKey::new(&aead::AES_256_GCM_SIV, derived("seal").as_ref());
         Self {
             chain: key("chain"),
             audit: key("audit"),
@@ -131,14 +154,14 @@ impl Keys {
     }
 
     pub(crate) fn digest<S: AsRef<str>>(&self, parts: impl IntoIterator<Item = S>) -> Digest {
-        let mut context = hmac::Context::with_key(&self.state);
+        let mut context = self.state.0.clone();
         for part in parts {
             let part = part.as_ref();
             // With the length, ("ab", "c") and ("a", "bc") differ.
             context.update(&(part.len() as u64).to_be_bytes());
             context.update(part.as_bytes());
         }
-        Digest(context.sign().as_ref().first_chunk().copied().unwrap_or_default())
+        Digest(context.finalize().into_bytes().first_chunk().copied().unwrap_or_default())
     }
 }
 

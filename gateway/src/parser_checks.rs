@@ -13,16 +13,19 @@
 use std::path::Path;
 use std::sync::{Arc, LazyLock};
 
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 use http::{HeaderMap, HeaderName, HeaderValue};
 use serde_json::Value;
 
+use crate::audit::Scrubber;
 use crate::call::{Ask, Handle};
 use crate::chain::carrier::{self, Presented};
 use crate::config::{Config, Endpoint, Method, UriPattern, Url};
 use crate::decide::{Case, Verdict};
+use crate::forward::plain::wire::{Head, HeadReader};
 use crate::id::{CallId, Time};
 use crate::keys::Keys;
+use crate::protocol::envelope::Envelope;
 use crate::protocol::{self, Form, Incoming, Skim, View, splice, sse, url};
 use crate::refusal::Refusal;
 use crate::state::State;
@@ -31,11 +34,23 @@ use crate::yaml::{Node, Source};
 static KEYS: LazyLock<Arc<Keys>> = LazyLock::new(|| Arc::new(Keys::derive("checks")));
 
 /// What the strict parser accepts, an ordinary one reads alike, and so do the skimmer and splicer.
+/// Each shortcut gives what the long way does.
 pub fn json(input: &[u8]) {
     let mut skim = Skim::default();
     input.chunks(7).for_each(|chunk| skim.feed(chunk));
     let spliced = splice::set(input, &["params", "added"], &true.into());
+    for depth in [1, 2, 64] {
+        if let Some(usual) = Envelope::parse_usual(input, depth) {
+            let body = crate::json::parse_object(input, depth).unwrap();
+            assert_eq!(Envelope::read(body).unwrap(), usual);
+        }
+    }
     let Ok(strict) = crate::json::parse_object(input, 64) else { return };
+    static SCRUBBER: LazyLock<Scrubber> =
+        LazyLock::new(|| Scrubber::new(&["wipewipe".to_owned()]).unwrap());
+    if SCRUBBER.keeps_whole(&strict) {
+        assert!(SCRUBBER.arguments(&strict, [].iter()).iter().eq(&strict));
+    }
     let strict = Value::Object(strict);
     assert!(same_value(&strict, &serde_json::from_slice(input).unwrap()));
     // It counts one more for each empty list or object, and none for the whole.
@@ -91,6 +106,30 @@ pub fn events(input: &[u8]) {
     if let Some(output) = whole {
         assert_eq!(relay(&output, usize::MAX, usize::MAX), Some(output));
     }
+}
+
+/// However an upstream's HTTP arrives, it is read alike, and leaves the same bytes for what follows.
+pub fn http(input: &[u8]) {
+    let read = |chunk: usize| {
+        let (mut reader, mut received) = (HeadReader::new(false), BytesMut::new());
+        let (mut head, mut body) = (None::<Head>, Vec::new());
+        for piece in input.chunks(chunk) {
+            received.extend_from_slice(piece);
+            if head.is_none() {
+                head = reader.read(&mut received, |_| true).ok()?;
+            }
+            while let Some(head) = &mut head
+                && let Some(piece) = head.framing.next(&mut received).ok()?
+            {
+                body.extend(piece);
+            }
+        }
+        let Head { response, framing, is_reusable } = head?;
+        Some((response.status(), response.headers().clone(), framing, is_reusable, body, received))
+    };
+    let whole = read(usize::MAX);
+    assert_eq!(read(1), whole);
+    assert_eq!(read(7), whole);
 }
 
 /// Paths, queries, URIs, URLs, their patterns, baggage and chain tokens.
@@ -183,7 +222,7 @@ pub fn exchange(input: &[u8]) {
         Some((HeaderName::try_from(name).ok()?, HeaderValue::try_from(&value[1..]).ok()?))
     };
     let headers: HeaderMap = fields.split(|byte| *byte == b'|').filter_map(header).collect();
-    let form = Form::of(endpoint.protocol, target.path(), Skim::of(body));
+    let form = Form::of(endpoint.protocol, target.path(), || Skim::of(body));
     protocol::Bridge::exercise(body, reply);
     let decoded = protocol::decode(&Incoming {
         endpoint,
@@ -215,7 +254,9 @@ pub fn exchange(input: &[u8]) {
     };
     let state = State::default();
     let lineage = case.lineage(&state, Time(0));
-    if let (Verdict::Admitted(_), _) = case.traced(lineage).review().conclude(&state, Time(0)) {
+    if let (Verdict::Admitted(_), _) =
+        Box::new(case).traced(lineage).review().conclude(&state, Time(0))
+    {
         let outbound = decoded.outbound;
         assert!(outbound.url.starts_with(&endpoint.url.trimmed()) || !is_use, "{}", outbound.url);
         let path = outbound.url.split('?').next().unwrap().to_lowercase();
@@ -232,6 +273,12 @@ pub fn exchange(input: &[u8]) {
                     || sent["params"]["arguments"]["action"] == "query"
             );
         }
+    }
+    if let Some(signal) = decoded.exchange.glance(reply) {
+        let mut reply = serde_json::from_slice(reply).unwrap();
+        let reading = decoded.exchange.read(&mut reply, &Seen(&CONFIG, endpoint)).unwrap();
+        assert!(!reading.edited && reading.rebuff.is_none());
+        assert_eq!(reading.signals, [signal]);
     }
     let Ok(mut reply) = serde_json::from_slice::<Value>(reply) else { return };
     let _ = (decoded.exchange.result(&reply), decoded.exchange.listed(&reply));
@@ -324,6 +371,7 @@ mod tests {
     fn every_parser_keeps_its_promises_on_mutated_seeds() {
         check("json", 2000, super::json);
         check("events", 1000, super::events);
+        check("http", 2000, super::http);
         check("addresses", 1000, super::addresses);
         check("exchange", 3000, super::exchange);
         check("config", 100, super::config);

@@ -106,10 +106,12 @@ pub(crate) fn hex(bytes: &[u8]) -> String {
 }
 
 pub(crate) fn push_hex(text: &mut String, bytes: &[u8]) {
-    let digit = |nibble: u8| char::from(nibble + if nibble < 10 { b'0' } else { b'a' - 10 });
-    for byte in bytes {
-        text.push(digit(byte >> 4));
-        text.push(digit(byte & 15));
+    let digit = |nibble: u8| nibble + if nibble < 10 { b'0' } else { b'a' - 10 };
+    for bytes in bytes.chunks(32) {
+        let mut digits = [[0; 2]; 32];
+        digits.iter_mut().zip(bytes).for_each(|(pair, b)| *pair = [digit(b >> 4), digit(b & 15)]);
+        let digits = digits.as_flattened().get(..2 * bytes.len()).unwrap_or_default();
+        text.push_str(std::str::from_utf8(digits).unwrap_or_default());
     }
 }
 

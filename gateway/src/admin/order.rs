@@ -64,7 +64,7 @@ impl Visit {
         let line = gateway.settle(
             Settlement {
                 time: now.rfc3339(),
-                call,
+                call: call.clone(),
                 outcome,
                 result,
                 duration_ms,
@@ -72,7 +72,7 @@ impl Visit {
             },
             None,
         );
-        let _ = gateway.write_line(line);
+        let _ = gateway.write_line(&line, call);
         answer
     }
 }

@@ -4,11 +4,11 @@ use std::borrow::Cow;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use aws_lc_rs::hmac;
 use serde::{Deserialize, Serialize};
 
-use super::{Evidence, Record, Settlement};
-use crate::text::hex;
+use super::{Evidence, Record, Settlement, encode};
+use crate::keys::Signer;
+use crate::text::{hex, push_hex};
 
 pub(super) const FORMAT: u32 = 1;
 
@@ -52,25 +52,23 @@ pub(super) struct Head {
 }
 
 impl Head {
-    /// Adds the line that follows this head to `lines`, and moves on. `entry` is a JSON object.
-    pub(super) fn seal(&mut self, key: &hmac::Key, entry: &[u8], lines: &mut Vec<u8>) {
-        let members = entry.strip_prefix(b"{").and_then(|rest| rest.strip_suffix(b"}"));
+    /// Adds the line that follows this head to `lines`, and moves on.
+    pub(super) fn seal(&mut self, key: &Signer, entry: &Entry<'_>, lines: &mut Vec<u8>) {
         let start = lines.len();
         self.seq += 1;
-        for part in [OPENING, self.seq.to_string().as_bytes(), b",", members.unwrap_or_default()] {
-            lines.extend_from_slice(part);
-        }
-        self.mac = self.sign(key, lines.get(start..).unwrap_or_default());
+        lines.extend_from_slice(OPENING);
+        encode::any(&self.seq, lines);
+        encode::members(entry, lines);
+        let mac = key.sign(&[self.mac.as_bytes(), lines.get(start..).unwrap_or_default()]);
+        self.mac.clear();
+        push_hex(&mut self.mac, &mac);
         for part in [MAC, &self.mac, "\"}\n"] {
             lines.extend_from_slice(part.as_bytes());
         }
     }
 
-    pub(super) fn sign(&self, key: &hmac::Key, signed: &[u8]) -> String {
-        let mut context = hmac::Context::with_key(key);
-        context.update(self.mac.as_bytes());
-        context.update(signed);
-        hex(context.sign().as_ref())
+    pub(super) fn sign(&self, key: &Signer, signed: &[u8]) -> String {
+        hex(&key.sign(&[self.mac.as_bytes(), signed]))
     }
 
     /// The head that a line claims, and the part of the line that is signed.

@@ -2,6 +2,7 @@
 
 mod criteria;
 mod cursor;
+mod encode;
 mod line;
 mod lines;
 mod reader;

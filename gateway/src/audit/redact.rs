@@ -18,6 +18,8 @@ const LONGEST_TEXT: usize = 16_000;
 const LONGEST_ARGUMENTS: usize = 64_000;
 const BRIEF_ARGUMENTS: usize = 500;
 const LONGEST_NAME: usize = 200;
+/// So that a million empty values do not fit either.
+const COST_OF_A_VALUE: usize = 4;
 /// Anything shorter is likelier to be an ordinary word, such as a header's `v2`.
 const SHORTEST_SECRET: usize = 8;
 
@@ -62,6 +64,33 @@ impl Scrubber {
         copy(&self.all, args, redact, LONGEST_ARGUMENTS, LONGEST_TEXT)
     }
 
+    /// True only if, with nothing to redact, [`Scrubber::arguments`] would give an exact copy.
+    pub(crate) fn keeps_whole(&self, args: &Object) -> bool {
+        // Half of the room, so that no text can be cut for coming near its end.
+        self.room_after_members(args, LONGEST_ARGUMENTS / 2).is_some()
+    }
+
+    fn room_after_members(&self, object: &Object, room: usize) -> Option<usize> {
+        object.iter().try_fold(room, |room, (key, value)| {
+            self.room_after(value, self.room_after_text(key, LONGEST_NAME, room)?)
+        })
+    }
+
+    fn room_after(&self, value: &Value, room: usize) -> Option<usize> {
+        let room = room.checked_sub(COST_OF_A_VALUE)?;
+        match value {
+            Value::String(text) => self.room_after_text(text, LONGEST_TEXT, room),
+            Value::Array(items) => items.iter().try_fold(room, |room, v| self.room_after(v, room)),
+            Value::Object(members) => self.room_after_members(members, room),
+            _ => Some(room),
+        }
+    }
+
+    fn room_after_text(&self, text: &str, longest: usize, room: usize) -> Option<usize> {
+        let room = room.checked_sub(text.len() + COST_OF_A_VALUE)?;
+        (text.len() <= longest && !holds_a_secret(&self.all, text)).then_some(room)
+    }
+
     /// As [`Scrubber::arguments`], with nothing that a caller could hide from a scorer.
     pub(crate) fn whole_arguments<'a>(
         &self,
@@ -92,8 +121,12 @@ pub(crate) fn is_altered(value: &Value) -> bool {
     }
 }
 
+fn holds_a_secret(secrets: &Regex, text: &str) -> bool {
+    text.len() >= SHORTEST_SECRET && secrets.is_match(text)
+}
+
 fn scrubbed(secrets: &Regex, text: &str, limit: usize) -> String {
-    if text.len() < SHORTEST_SECRET || !secrets.is_match(text) {
+    if !holds_a_secret(secrets, text) {
         return shortened(text, limit).into_owned();
     }
     shortened(&secrets.replace_all(text, SECRET), limit).into_owned()
@@ -119,9 +152,6 @@ struct Copier<'a> {
 
 impl Copier<'_> {
     fn object(&mut self, object: &Object) -> Object {
-        if object.values().all(is_small) && object.len() * (2 * LONGEST_NAME + 8) < self.room {
-            return self.small_object(object);
-        }
         // Small values first, so that padding in one argument cannot push the others out.
         let (small, large): (Vec<_>, Vec<_>) = object.iter().partition(|(_, v)| is_small(v));
         let mut copies = Object::new();
@@ -136,15 +166,6 @@ impl Copier<'_> {
         let mut copy: Object = in_order.map(|(key, v)| (self.key(key), v)).collect();
         if left_out > 0 {
             copy.insert("…".to_owned(), format!("{left_out} more").into());
-        }
-        copy
-    }
-
-    /// There is room for all of it, so the order does not matter.
-    fn small_object(&mut self, object: &Object) -> Object {
-        let mut copy = Object::with_capacity(object.len());
-        for (key, value) in object {
-            copy.insert(self.key(key), self.member(key, value));
         }
         copy
     }
@@ -188,9 +209,8 @@ impl Copier<'_> {
         }
     }
 
-    /// Every value costs something, so that a million empty ones do not fit either.
     fn spend(&mut self, characters: usize) {
-        self.room = self.room.saturating_sub(characters + 4);
+        self.room = self.room.saturating_sub(characters + COST_OF_A_VALUE);
     }
 }
 
@@ -199,5 +219,33 @@ fn is_small(value: &Value) -> bool {
         Value::String(text) => text.len() <= LONGEST_NAME,
         Value::Array(_) | Value::Object(_) => false,
         _ => true,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn arguments_are_kept_whole_only_if_a_copy_would_be() {
+        let scrubber = Scrubber::new(&["hunter2-hunter2".to_owned()]).unwrap();
+        let text = |length| "x".repeat(length);
+        let cases = [
+            (json!({"a": [{"b": text(LONGEST_TEXT)}], text(LONGEST_NAME): 1}), true),
+            (json!({"a": [{"b": text(LONGEST_TEXT + 1)}]}), false),
+            (json!({"a": {text(LONGEST_NAME + 1): 1}}), false),
+            (json!({"a": [{"b": "is hunter2-hunter2"}]}), false),
+            (json!({"a": {"hunter2-hunter2": 1}}), false),
+            (json!({"a": vec![0; 7000]}), true),
+            (json!({"a": vec![0; 17_000]}), false),
+            (json!({"a": vec![text(LONGEST_TEXT); 5]}), false),
+        ];
+        for (position, (args, is_whole)) in cases.into_iter().enumerate() {
+            let args = args.as_object().unwrap();
+            assert_eq!(scrubber.keeps_whole(args), is_whole, "case {position}");
+            assert_eq!(scrubber.arguments(args, [].iter()) == *args, is_whole, "case {position}");
+        }
     }
 }

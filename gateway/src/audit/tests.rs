@@ -14,7 +14,7 @@ fn open(folder: &Path) -> Log {
 }
 
 fn write(log: &Log, record: Record) {
-    log.write(&log.record(&record).unwrap()).unwrap();
+    log.write(&log.record(&record)).unwrap();
 }
 
 fn begin(log: &Log, call: &str) {
@@ -25,7 +25,7 @@ fn end(log: &Log, call: &str) {
     let (time, call, result) = (String::new(), call.to_owned(), "ok".to_owned());
     let outcome = Outcome::Succeeded;
     let line = log.settle(&Settlement { time, call, outcome, result, ..Settlement::default() });
-    log.write(&line.unwrap()).unwrap();
+    log.write(&line).unwrap();
 }
 
 fn outcomes(folder: &Path) -> Vec<(String, Outcome)> {
@@ -51,12 +51,13 @@ fn a_crash_leaves_open_calls_unknown_and_the_hash_chain_whole() {
 
     // As docs/audit.md describes it.
     let second = fs::read_to_string(folder.path().join("audit/00000002.jsonl")).unwrap();
+    let key_of = |secret: &[u8]| hmac::Key::new(hmac::HMAC_SHA256, secret);
+    let key = key_of(hmac::sign(&key_of(b"test"), b"audit").as_ref());
     let mut previous = String::new();
     for (position, line) in whole.lines().chain(second.lines()).enumerate() {
         let (signed, _) = line.rsplit_once(",\"mac\":").unwrap();
         let parsed: Value = serde_json::from_str(line).unwrap();
-        previous =
-            hex(hmac::sign(&Keys::derive("test").audit, (previous + signed).as_bytes()).as_ref());
+        previous = hex(hmac::sign(&key, (previous + signed).as_bytes()).as_ref());
         assert_eq!((&parsed["seq"], &parsed["mac"]), (&json!(position + 1), &json!(previous)));
     }
 }
@@ -131,8 +132,7 @@ fn a_batch_that_cannot_be_written_fails_each_of_its_lines_and_leaves_no_gap() {
     let retention = Retention { rotate_size: 1, ..Retention::default() };
     let log =
         Log::open(folder.path(), Keys::open(folder.path()).unwrap().audit, "v", retention).unwrap();
-    let queue =
-        |call: &str| log.record(&Record { call: call.to_owned(), ..Record::default() }).unwrap();
+    let queue = |call: &str| log.record(&Record { call: call.to_owned(), ..Record::default() });
     let in_the_way = folder.path().join("audit/00000002.jsonl");
     std::fs::create_dir(&in_the_way).unwrap();
     let lost = [queue("a"), queue("b")];

@@ -3,11 +3,9 @@
 use std::io;
 use std::path::Path;
 
-use aws_lc_rs::hmac;
-
 use super::line::{self, Entry, Head};
 use super::lines::Lines;
-use crate::keys::Keys;
+use crate::keys::{Keys, Signer};
 
 /// One fault usually explains the rest.
 const MOST_FAULTS: usize = 20;
@@ -30,7 +28,7 @@ pub struct Verification {
 }
 
 struct Walk {
-    key: hmac::Key,
+    key: Signer,
     found: Verification,
     head: Option<Head>,
     /// The first line and its place, until it is known what it follows.

@@ -6,20 +6,19 @@ use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
-use aws_lc_rs::hmac;
 use parking_lot::Mutex;
 
 use super::line::{self, Entry, Head, LONGEST_LINE};
 use super::{Evidence, Record, Settlement};
 use crate::config::Retention;
 use crate::id::Time;
-use crate::keys::{private_file, sync_folder};
+use crate::keys::{Signer, private_file, sync_folder};
 
 /// In bytes. A batch of lines is written at once when it is this long.
 const FULL_BATCH: usize = 64 << 10;
 
 pub(crate) struct Log {
-    key: hmac::Key,
+    key: Signer,
     pub(super) folder: PathBuf,
     pub(super) tail: Mutex<Tail>,
     /// The number of the last line known to be on the disk itself.
@@ -81,7 +80,7 @@ impl Log {
     /// Starts a new file, so that a line torn by a crash is never written after.
     pub(crate) fn open(
         data_dir: &Path,
-        key: hmac::Key,
+        key: Signer,
         policy_version: &str,
         retention: Retention,
     ) -> io::Result<Self> {
@@ -104,11 +103,11 @@ impl Log {
         Ok(log)
     }
 
-    pub(crate) fn record(&self, record: &Record) -> io::Result<Queued> {
+    pub(crate) fn record(&self, record: &Record) -> Queued {
         self.queue(&Entry::Call(Cow::Borrowed(record)))
     }
 
-    pub(crate) fn settle(&self, settlement: &Settlement) -> io::Result<Queued> {
+    pub(crate) fn settle(&self, settlement: &Settlement) -> Queued {
         self.queue(&Entry::Outcome(Cow::Borrowed(settlement)))
     }
 
@@ -155,20 +154,18 @@ impl Log {
     }
 
     pub(super) fn append(&self, entry: &Entry<'_>) -> io::Result<u64> {
-        self.write(&self.queue(entry)?)
+        self.write(&self.queue(entry))
     }
 
-    fn queue(&self, entry: &Entry<'_>) -> io::Result<Queued> {
-        let mut json = Vec::with_capacity(1024);
-        serde_json::to_writer(&mut json, entry)?;
+    fn queue(&self, entry: &Entry<'_>) -> Queued {
         let mut tail = self.tail.lock();
         let Batch { lines, head, written } = &mut tail.batch;
-        head.seal(&self.key, &json, lines);
+        head.seal(&self.key, entry, lines);
         let line = Queued { seq: head.seq, written: Arc::clone(written) };
         if lines.len() >= FULL_BATCH {
             self.write_batch(&mut tail);
         }
-        Ok(line)
+        line
     }
 
     /// All of its lines are written, or none: the next line then follows on from the file's last.

@@ -1,5 +1,7 @@
 //! The `Reach-*` request headers, and W3C baggage, which can carry a chain token too.
 
+use std::borrow::Cow;
+
 use http::{HeaderMap, HeaderName};
 
 use crate::refusal::Refusal;
@@ -8,8 +10,6 @@ pub(crate) const REACH_CHAIN: HeaderName = HeaderName::from_static("reach-chain"
 pub(crate) const REACH_TASK: HeaderName = HeaderName::from_static("reach-task");
 pub(crate) const REACH_APPROVAL: HeaderName = HeaderName::from_static("reach-approval");
 pub(crate) const BAGGAGE: HeaderName = HeaderName::from_static("baggage");
-const REACH_READ_ONLY: HeaderName = HeaderName::from_static("reach-read-only");
-const REACH_REASON: HeaderName = HeaderName::from_static("reach-reason");
 const BAGGAGE_MEMBER: &str = "reach.chain";
 
 /// What a caller says about the chain that its call belongs to. None of it is verified yet.
@@ -23,31 +23,38 @@ pub(crate) struct Presented {
 
 impl Presented {
     pub(crate) fn read(headers: &HeaderMap) -> Result<Self, Refusal> {
-        let texts = |name: HeaderName| {
-            let values = headers.get_all(name).into_iter();
-            values.map(|value| String::from_utf8_lossy(value.as_bytes()).trim().to_owned())
-        };
-        // An agent that copies a header which was not there sends an empty one.
-        let mut tokens: Vec<String> = texts(REACH_CHAIN).filter(|t| !t.is_empty()).collect();
-        tokens.extend(texts(BAGGAGE).flat_map(|baggage| tokens_in_baggage(&baggage)));
-
-        let task = match texts(REACH_TASK).collect::<Vec<_>>().as_slice() {
-            [] => None,
-            [task] if is_task_name(task) => Some(task.clone()),
-            _ => {
-                let cause = "`Reach-Task` must be given once, as 1 to 128 visible ASCII characters";
-                return Err(Refusal::bad_request(cause));
+        let (mut presented, mut in_baggage) = (Self::default(), Vec::new());
+        for (name, value) in headers {
+            let text = || {
+                value.to_str().map_or_else(|_| String::from_utf8_lossy(value.as_bytes()), Cow::from)
+            };
+            match name.as_str() {
+                // An agent that copies a header which was not there sends an empty one.
+                "reach-chain" => match text().trim() {
+                    "" => {}
+                    token => presented.tokens.push(token.to_owned()),
+                },
+                "baggage" => in_baggage.extend(tokens_in_baggage(&text())),
+                "reach-task" if presented.task.is_none() && is_task_name(text().trim()) => {
+                    presented.task = Some(text().trim().to_owned());
+                }
+                "reach-task" => {
+                    return Err(Refusal::bad_request(
+                        "`Reach-Task` must be given once, as 1 to 128 visible ASCII characters",
+                    ));
+                }
+                "reach-read-only" => {
+                    let flag = text().trim().to_ascii_lowercase().parse::<bool>();
+                    presented.read_only |= flag.map_err(|_| {
+                        Refusal::bad_request("`Reach-Read-Only` must be `true` or `false`")
+                    })?;
+                }
+                "reach-reason" => _ = presented.reason.get_or_insert_with(|| text().trim().into()),
+                _ => {}
             }
-        };
-        let mut read_only = false;
-        for value in texts(REACH_READ_ONLY) {
-            read_only |= value
-                .to_ascii_lowercase()
-                .parse::<bool>()
-                .map_err(|_| Refusal::bad_request("`Reach-Read-Only` must be `true` or `false`"))?;
         }
-        let reason = texts(REACH_REASON).next();
-        Ok(Self { tokens, task, read_only, reason })
+        presented.tokens.append(&mut in_baggage);
+        Ok(presented)
     }
 }
 
@@ -65,11 +72,14 @@ pub(crate) fn tokens_in_baggage(baggage: &str) -> Vec<String> {
 
 /// The baggage to pass on: the callee's token in place of the caller's, and the rest unchanged.
 pub(crate) fn baggage_with(baggage: &str, token: Option<&str>) -> String {
-    let ours = token.map(|token| [BAGGAGE_MEMBER, "=", token].concat());
-    let others = baggage.split(',').map(str::trim);
-    let others = others.filter(|member| !member.is_empty() && chain_member(member).is_none());
     // First, because libraries drop members from the end when baggage grows too long.
-    ours.as_deref().into_iter().chain(others).collect::<Vec<_>>().join(",")
+    let mut passed = token.map(|token| [BAGGAGE_MEMBER, "=", token].concat()).unwrap_or_default();
+    for member in baggage.split_terminator(',').map(str::trim) {
+        if !member.is_empty() && chain_member(member).is_none() {
+            passed.extend([if passed.is_empty() { "" } else { "," }, member]);
+        }
+    }
+    passed
 }
 
 fn chain_member(member: &str) -> Option<&str> {

@@ -3,32 +3,36 @@
 //! The chain itself stays in the gateway's record of that call, so a token has one size at any
 //! depth, tells its holder nothing, and stops working the moment the record closes.
 
-use aws_lc_rs::hmac;
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 
 use crate::id::CallId;
+use crate::keys::Signer;
 
 const PREFIX: &str = "rg1.";
+/// The bytes of an id and its signature.
+const SIGNED: usize = 8 + 32;
 
 /// Finds tokens in text, to keep them out of logs.
 pub(crate) const PATTERN: &str = r"rg1\.[A-Za-z0-9_-]{54}";
 
-pub(crate) fn mint(key: &hmac::Key, call: CallId) -> String {
+pub(crate) fn mint(key: &Signer, call: CallId) -> String {
     let id = call.0.to_be_bytes();
-    let signed = [&id, hmac::sign(key, &id).as_ref()].concat();
-    let mut token = String::with_capacity(PREFIX.len() + 2 * signed.len());
+    let mut signed = [0; SIGNED];
+    let (front, back) = signed.split_at_mut(id.len());
+    front.copy_from_slice(&id);
+    back.copy_from_slice(&key.sign(&[&id]));
+    let mut token = String::with_capacity(PREFIX.len() + 2 * SIGNED);
     token.push_str(PREFIX);
     URL_SAFE_NO_PAD.encode_string(signed, &mut token);
     token
 }
 
 /// The call that the token names, if this gateway signed it.
-pub(crate) fn verify(key: &hmac::Key, token: &str) -> Option<CallId> {
+pub(crate) fn verify(key: &Signer, token: &str) -> Option<CallId> {
     let signed = URL_SAFE_NO_PAD.decode(token.strip_prefix(PREFIX)?).ok()?;
     let (id, signature) = signed.split_first_chunk::<8>()?;
-    hmac::verify(key, id, signature).ok()?;
-    Some(CallId(u64::from_be_bytes(*id)))
+    key.has_signed(id, signature).then(|| CallId(u64::from_be_bytes(*id)))
 }
 
 #[cfg(test)]

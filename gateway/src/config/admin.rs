@@ -20,7 +20,7 @@ pub(crate) struct Admin {
     pub(crate) notify: Option<Webhook>,
     names: Vec<Name>,
     /// Keyed by digest, so that the time a look-up takes says nothing about any token.
-    tokens: HashMap<Vec<u8>, Name>,
+    tokens: HashMap<[u8; 32], Name>,
 }
 
 #[derive(Clone)]

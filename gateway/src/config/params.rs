@@ -88,12 +88,16 @@ impl Params {
                     true => format!("`{name}` does not fit its schema"),
                     false => cause,
                 })?;
-            } else if !capability.matches.contains_key(name) {
+            } else if json::member(&capability.matches, name).is_none() {
                 let known = suggestion(&shortened(name, 80), self.names());
                 return Err(format!("there is no argument {} ({known})", quoted(name)));
             }
         }
-        match self.declared.iter().find(|param| param.required && !args.contains_key(&param.name)) {
+        match self
+            .declared
+            .iter()
+            .find(|param| param.required && json::member(args, &param.name).is_none())
+        {
             Some(param) => Err(format!("the argument `{}` is missing", param.name)),
             None => Ok(()),
         }
@@ -107,6 +111,9 @@ impl Params {
             return Err(format!(
                 "`{name}` holds a number past 2^53, which servers read differently"
             ));
+        }
+        if param.validator.is_valid(value) {
+            return Ok(());
         }
         param.validator.validate(value).map_err(|error| {
             let subject = quoted(&format!("{name}{}", error.instance_path()));

@@ -18,7 +18,7 @@ fn classify<'a>(
     candidates.find(|capability| {
         capability.matches.iter().all(|(name, wanted)| {
             call.matchable
-                && match call.args.get(name) {
+                && match json::member(&call.args, name) {
                     Some(Value::String(text)) if call.textual.contains(name) => {
                         let typed = Shape::of_constant(wanted).and_then(|s| from_text(text, &s));
                         typed.as_ref() == Some(wanted)
@@ -72,8 +72,9 @@ pub(super) fn check_spelling(capability: Option<&Capability>, args: &Object) -> 
     let Some((capability, params)) = capability.and_then(|c| Some((c, c.params.as_ref()?))) else {
         return json::colliding_key(args).map_or(Ok(()), |key| Err(confusable(key)));
     };
-    let is_known =
-        |key: &str| params.names().any(|name| name == key) || capability.matches.contains_key(key);
+    let is_known = |key: &str| {
+        params.names().any(|name| name == key) || json::member(&capability.matches, key).is_some()
+    };
     let mut unknown = args.keys().filter(|key| !is_known(key)).peekable();
     if unknown.peek().is_some() {
         let known = capability.argument_names().unwrap_or_default();

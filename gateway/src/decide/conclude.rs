@@ -16,7 +16,7 @@ use crate::state::{Change, Key, Pool, State};
 
 pub(crate) enum Verdict {
     Admitted(Box<Admitted>),
-    Held(Held),
+    Held(Box<Held>),
     Refused(Refusal),
 }
 
@@ -85,7 +85,9 @@ impl Review {
             }
             (Some(refusal), ..) => return Err(refusal),
             (None, Some(asked), _) => match self.ask(&tally.asks, asked, state, now)? {
-                (Word::Awaited(held), request) => return Ok((Verdict::Held(held), request)),
+                (Word::Awaited(held), request) => {
+                    return Ok((Verdict::Held(Box::new(held)), request));
+                }
                 (Word::Given(given), using_up) => {
                     approval = Some(given);
                     changes.extend(using_up);

@@ -26,7 +26,7 @@ pub(crate) use conclude::{Admitted, Verdict};
 pub(crate) use ownership::Ownership;
 pub(crate) use review::Review;
 pub(crate) use tally::Duties;
-pub(crate) use trace::Traced;
+pub(crate) use trace::{Lineage, Traced};
 
 use crate::call::Call;
 use crate::chain::carrier::Presented;

@@ -1,6 +1,6 @@
 //! Tasks and contexts belong to the chain that opened them, and a session to its caller.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use http::StatusCode;
 
@@ -23,6 +23,8 @@ pub(crate) struct Ownership {
     own_user: Option<Name>,
     chain: Chain,
     room: usize,
+    /// Of the chain, which one reply may need several times.
+    identity: OnceLock<Digest>,
     /// When the call was admitted, or its first round.
     pub(super) since: Time,
 }
@@ -36,6 +38,7 @@ impl Ownership {
             own_user: case.caller.user.subject.clone(),
             chain: chain.clone(),
             since,
+            identity: OnceLock::new(),
             room: case.config.limits.state_per_origin,
         }
     }
@@ -110,7 +113,8 @@ impl Ownership {
     }
 
     pub(crate) fn identity(&self, kind: HandleKind) -> Digest {
-        self.keys.digest(self.owner_names(kind))
+        let digest = || self.keys.digest(self.owner_names(kind));
+        if kind.is_the_callers() { digest() } else { *self.identity.get_or_init(digest) }
     }
 
     fn owner_names(&self, kind: HandleKind) -> Vec<&str> {

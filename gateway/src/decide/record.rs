@@ -1,10 +1,13 @@
 //! What the core knows of a call, as its audit record has it.
 
+use std::sync::Arc;
+
 use super::{Admitted, Review, Traced};
 use crate::audit::{Decision, Record};
 use crate::call::Ask;
 use crate::config::{Config, Name};
 use crate::id::CallId;
+use crate::json::Object;
 use crate::refusal::Refusal;
 
 const LONGEST_REASON: usize = 2000;
@@ -32,14 +35,35 @@ impl Traced {
 impl Review {
     /// Adds to what [`Traced::describe`] says.
     pub(crate) fn describe(&self, record: &mut Record) {
+        self.describe_call(record);
+        record.args = self.recorded_arguments();
+        self.describe_scores(record);
+    }
+
+    pub(crate) fn describe_call(&self, record: &mut Record) {
         let case = &self.traced.case;
         let scrubber = &case.config.scrubber;
         record.method = Some(scrubber.name(&case.call.label));
         record.housekeeping = !matches!(case.call.ask, Ask::Invoke(_));
         record.capability = self.capability.as_ref().map(|c| owned(&c.name));
         record.policies = self.clauses.iter().map(|clause| clause.place.clone()).collect();
-        record.args = scrubber.arguments(&case.call.args, self.redacted());
-        self.describe_scores(record);
+    }
+
+    /// For when the call has been decided. If nothing will read the arguments again and the record
+    /// may have them as they are, it takes them, and saves a copy.
+    pub(crate) fn hand_over_arguments(self: &mut Arc<Self>, record: &mut Record) {
+        let is_free = !self.screens_replies()
+            && self.redacted().next().is_none()
+            && self.traced.case.config.scrubber.keeps_whole(&self.traced.case.call.args);
+        record.args = match Arc::get_mut(self).filter(|_| is_free) {
+            Some(review) => std::mem::take(&mut review.traced.case.call.args),
+            None => self.recorded_arguments(),
+        };
+    }
+
+    fn recorded_arguments(&self) -> Object {
+        let case = &self.traced.case;
+        case.config.scrubber.arguments(&case.call.args, self.redacted())
     }
 
     pub(crate) fn describe_scores(&self, record: &mut Record) {
@@ -48,7 +72,7 @@ impl Review {
     }
 
     /// The arguments, redacted and not cut to size.
-    pub(crate) fn whole_arguments(&self) -> crate::json::Object {
+    pub(crate) fn whole_arguments(&self) -> Object {
         let case = &self.traced.case;
         case.config.scrubber.whole_arguments(&case.call.args, self.redacted())
     }

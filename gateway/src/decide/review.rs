@@ -99,6 +99,10 @@ impl Review {
             && self.capability.as_ref().is_none_or(|capability| capability.effect == Effect::Write)
     }
 
+    pub(crate) fn screens_replies(&self) -> bool {
+        self.capability.as_ref().is_some_and(|capability| capability.reply_when.is_some())
+    }
+
     /// The `risk` rules whose scores [`Review::conclude`] will need.
     pub(crate) fn risks(&self) -> impl Iterator<Item = (&Name, &Risk)> {
         let applied = self.stakes.iter().filter(|stake| stake.key.is_ok() && self.bar.is_none());

@@ -65,7 +65,7 @@ impl Core {
             call: Call::invoke(method, args.as_object().unwrap().clone()),
         };
         let lineage = case.lineage(&self.state, self.now);
-        case.traced(lineage).review()
+        Box::new(case).traced(lineage).review()
     }
 
     pub(crate) fn conclude(&mut self, review: &Review) -> Result<Admitted, Refusal> {

@@ -26,8 +26,8 @@ pub(super) enum Fault {
 }
 
 impl Case {
-    pub(crate) fn traced(self, Lineage(parent, chain, fault): Lineage) -> Traced {
-        Traced { case: Box::new(self), parent, chain, fault }
+    pub(crate) fn traced(self: Box<Self>, Lineage(parent, chain, fault): Lineage) -> Traced {
+        Traced { case: self, parent, chain, fault }
     }
 
     pub(crate) fn lineage(&self, state: &State, now: Time) -> Lineage {

@@ -5,11 +5,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
+use futures_util::future::BoxFuture;
 use http::Response;
-use hyper_util::client::legacy::connect::CaptureConnection;
 use parking_lot::Mutex;
 
 use super::late::Awaited;
+use super::network::Progress;
 use super::screen::Screen;
 use super::{Body, whole};
 use crate::audit::{Outcome, Queued, Record, Settlement};
@@ -49,13 +50,12 @@ pub(crate) struct Passage {
     /// False for handshakes, lists and feeds, which a stopping gateway does not wait for.
     pub(crate) is_work: bool,
     pub(crate) form: Form,
-    pub(crate) span: Option<Span>,
+    pub(crate) span: Option<Box<Span>>,
     /// Set if the agent has a canary.
-    pub(crate) posting: Option<Posting>,
+    pub(crate) posting: Option<Box<Posting>>,
     /// It uses a capability, and so does its task's work.
     pub(crate) invokes: bool,
-    /// Tells whether the request has got as far as a connection, where it needs one.
-    pub(crate) connection: Mutex<Option<CaptureConnection>>,
+    pub(crate) progress: Mutex<Progress>,
 }
 
 impl Passage {
@@ -87,7 +87,7 @@ pub(crate) struct Flight {
     pub(super) asks: AtomicUsize,
     receipts: Vec<Receipt>,
     /// Its outcome, until that is in the log.
-    unwritten: Option<std::io::Result<Queued>>,
+    unwritten: Option<Queued>,
     departed: bool,
     stubbed: bool,
     pub(super) settled: bool,
@@ -129,9 +129,8 @@ impl Flight {
 
     /// The outcome of a call that is given up now. Without a connection, nothing has been sent.
     pub(super) fn outcome_unanswered(&self) -> Outcome {
-        let connection = self.passage.connection.lock();
-        let is_connecting = connection.as_ref().is_some_and(|c| c.connection_metadata().is_none());
-        if self.departed && !is_connecting { Outcome::Unknown } else { Outcome::NotDispatched }
+        let is_sent = self.departed && !self.passage.progress.lock().is_unsent();
+        if is_sent { Outcome::Unknown } else { Outcome::NotDispatched }
     }
 
     pub(super) fn mark_stubbed(&mut self) {
@@ -139,7 +138,7 @@ impl Flight {
     }
 
     /// Acts on what a reply shows.
-    pub(super) fn observe(&mut self, signals: Vec<Signal>) {
+    pub(super) fn observe(&mut self, signals: impl IntoIterator<Item = Signal>) {
         for signal in signals {
             let (ownership, passage) = (&self.admitted.ownership, &self.passage);
             match signal {
@@ -168,7 +167,7 @@ impl Flight {
     /// Comes before the caller sees anything, so that it can never be ahead of the log or the
     /// state. If either is down, the reply still passes: the call has happened.
     pub(super) async fn catch_up(&mut self) {
-        if let Some(Ok(line)) = &self.unwritten {
+        if let Some(line) = &self.unwritten {
             line.gather().await;
         }
         self.write_outcome();
@@ -179,7 +178,7 @@ impl Flight {
 
     fn write_outcome(&mut self) {
         if let Some(line) = self.unwritten.take() {
-            let _ = self.passage.gateway.write_line(line);
+            let _ = self.passage.gateway.write_line(&line, self.passage.id);
         }
     }
 
@@ -204,8 +203,9 @@ impl Flight {
         if phase == Phase::Working {
             return;
         }
-        let attached =
-            self.passage.gateway.store.peek(|state, now| state.attached_to(key, owner, now));
+        let gateway = &self.passage.gateway;
+        let attached = || gateway.store.peek(|state, now| state.attached_to(key, owner, now));
+        let attached = gateway.has_feed().then(attached).flatten();
         self.post(vec![Change::halt(key, owner, phase == Phase::Final)]);
         for open in attached.unwrap_or_default() {
             let (call, linger) = (open.id.to_string(), open.linger);
@@ -258,20 +258,24 @@ impl Flight {
         refusal
     }
 
-    pub(crate) async fn fail(
+    /// Boxed, so that the calls which succeed do not carry it.
+    pub(crate) fn fail(
         mut self: Box<Self>,
         outcome: Outcome,
         refusal: Refusal,
-    ) -> Response<Body> {
-        let refusal = self.abort(outcome, refusal).await;
-        self.passage.form.refusal(&refusal, self.passage.id).map(whole)
+    ) -> BoxFuture<'static, Response<Body>> {
+        Box::pin(async move {
+            let refusal = self.abort(outcome, refusal).await;
+            self.passage.form.refusal(&refusal, self.passage.id).map(whole)
+        })
     }
 
     fn settle(&mut self, standing: Standing, ender: Ender) {
         if std::mem::replace(&mut self.settled, true) {
             return;
         }
-        self.measure(&standing, ender);
+        let duration = self.passage.started.elapsed();
+        self.measure(&standing, ender, duration);
         let awaited =
             self.awaited.get_mut().take().filter(|_| standing.outcome == Outcome::Unknown);
         let mut vigil =
@@ -282,7 +286,7 @@ impl Flight {
         }
         self.teach(&standing, ender);
         let Standing { outcome, summary, fault, .. } = standing;
-        let Passage { gateway, config, id, started, .. } = &*self.passage;
+        let Passage { gateway, config, id, .. } = &*self.passage;
         let (code, result) = match (ender, &self.screen.would_withhold) {
             (Ender::Gateway(code), _) => (Some(code), summary.as_str()),
             (_, Some(refusal)) => (Some(refusal.code), refusal.cause.as_str()),
@@ -295,7 +299,7 @@ impl Flight {
             outcome,
             code,
             result: config.scrubber.text(result, 500),
-            duration_ms: u64::try_from(started.elapsed().as_millis()).unwrap_or(u64::MAX),
+            duration_ms: u64::try_from(duration.as_millis()).unwrap_or(u64::MAX),
             would_deny: self.screen.would_withhold.is_some(),
             listening: vigil.is_some(),
         };

@@ -1,8 +1,7 @@
-//! Which headers cross the gateway. Both directions start from nothing and add.
+//! Which headers cross the gateway. In both directions, only those that are listed do.
 
 use http::header::{ACCEPT_ENCODING, LOCATION};
-use http::{HeaderMap, HeaderValue};
-
+use http::{HeaderMap, HeaderName, HeaderValue};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
 use super::Passage;
@@ -38,17 +37,22 @@ const RETURNED: &[&str] = &[
 
 /// Adds to the protocol's own headers.
 pub(super) fn for_upstream(
-    mut headers: HeaderMap,
+    headers: &mut HeaderMap,
     inbound: &HeaderMap,
     passage: &Passage,
     token: Option<&str>,
-) -> Result<HeaderMap, Refusal> {
+) -> Result<(), Refusal> {
     let endpoint = &passage.endpoint;
-    let own: Vec<_> = headers.keys().cloned().collect();
-    for (name, value) in inbound {
-        let passed = ALWAYS_PASSED.contains(&name.as_str()) || endpoint.pass_headers.contains(name);
-        if passed && !own.contains(name) && name != BAGGAGE {
-            headers.append(name, value.clone());
+    let is_passed = |name: &HeaderName| {
+        ALWAYS_PASSED.contains(&name.as_str()) || endpoint.pass_headers.contains(name)
+    };
+    let mut baggage = String::new();
+    for name in inbound.keys() {
+        let values = || inbound.get_all(name).into_iter();
+        if name == BAGGAGE {
+            baggage.extend(values().filter_map(|v| v.to_str().ok()).flat_map(|text| [text, ","]));
+        } else if is_passed(name) && !headers.contains_key(name) {
+            values().for_each(|value| _ = headers.append(name, value.clone()));
         }
     }
     if let Some(span) = &passage.span {
@@ -60,8 +64,7 @@ pub(super) fn for_upstream(
     let value = |text: &str| {
         HeaderValue::from_str(text).map_err(|_| Refusal::bad_request("a header is not valid text"))
     };
-    let baggage = inbound.get_all(BAGGAGE).iter().filter_map(|value| value.to_str().ok());
-    let baggage = baggage_with(&baggage.collect::<Vec<_>>().join(","), token);
+    let baggage = baggage_with(&baggage, token);
     if !baggage.is_empty() {
         headers.insert(BAGGAGE, value(&baggage)?);
     }
@@ -80,19 +83,22 @@ pub(super) fn for_upstream(
             headers.insert(name, value(&template.replace(SUBJECT, &subject))?);
         }
     }
-    Ok(headers)
+    Ok(())
 }
 
-pub(super) fn for_caller(upstream: &HeaderMap, endpoint: &Endpoint) -> HeaderMap {
-    let is_returned = |name: &http::HeaderName| {
-        RETURNED.contains(&name.as_str()) || endpoint.pass_headers.contains(name)
-    };
-    let returned = upstream.iter().filter(|(name, _)| is_returned(name) && *name != LOCATION);
-    let mut headers: HeaderMap = returned.map(|(n, v)| (n.clone(), v.clone())).collect();
-    if let Some(location) = upstream.get(LOCATION).and_then(|value| relocate(value, endpoint)) {
+pub(super) fn is_returned(name: &HeaderName, endpoint: &Endpoint) -> bool {
+    RETURNED.contains(&name.as_str()) || name == LOCATION || endpoint.pass_headers.contains(name)
+}
+
+/// Leaves what the caller may see of a reply's headers.
+pub(super) fn for_caller(headers: &mut HeaderMap, endpoint: &Endpoint) {
+    if !headers.keys().all(|name| is_returned(name, endpoint)) {
+        let returned = headers.iter().filter(|(name, _)| is_returned(name, endpoint));
+        *headers = returned.map(|(name, value)| (name.clone(), value.clone())).collect();
+    }
+    if let Some(location) = headers.remove(LOCATION).and_then(|value| relocate(&value, endpoint)) {
         headers.insert(LOCATION, location);
     }
-    headers
 }
 
 /// The gateway's path for an address at the agent. Any other address would lead around it.

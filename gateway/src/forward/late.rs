@@ -106,18 +106,18 @@ fn end_flight(passage: &Passage, duties: &Duties, has_timed_out: bool) {
 }
 
 async fn read(
-    response: Response<Body>,
+    mut response: Response<Body>,
     exchange: &dyn Exchange,
     passage: &Passage,
 ) -> Result<Standing, Refusal> {
-    let (head, body) = response.into_parts();
-    if exchange.is_opaque() || !head.status.is_success() {
-        return Ok(Standing::of_status(head.status));
+    if exchange.is_opaque() || !response.status().is_success() {
+        return Ok(Standing::of_status(response.status()));
     }
-    let (mut bytes, limits) = (collect(body, passage).await?, &passage.config.limits);
+    let (mut bytes, limits) =
+        (collect(response.body_mut(), passage).await?, &passage.config.limits);
     limits.check_values(&bytes, "reply")?;
     let mut splitter = Splitter::new(limits.reply_size);
-    let messages: Vec<Bytes> = match is_event_stream(&head) {
+    let messages: Vec<Bytes> = match is_event_stream(&response) {
         true => std::iter::from_fn(|| splitter.next(&mut bytes).ok()?)
             .filter_map(|event| Some(event.data?.into()))
             .collect(),

@@ -1,6 +1,7 @@
 //! What the ending of a call says of its agent: to the metrics, its span, and a canary's sample.
 
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use super::Passage;
 use super::flight::{Ender, Flight};
@@ -10,14 +11,14 @@ use crate::refusal::Code;
 use crate::rollout::Showing;
 
 impl Flight {
-    pub(super) fn measure(&self, standing: &Standing, ender: Ender) {
-        let Passage { gateway, endpoint, span, posting, started, is_work, .. } = &*self.passage;
+    pub(super) fn measure(&self, standing: &Standing, ender: Ender, duration: Duration) {
+        let Passage { gateway, endpoint, span, posting, is_work, .. } = &*self.passage;
         let error = self.error(standing, ender);
         gateway.metrics.ended(
             &endpoint.agent,
             standing.outcome,
             error,
-            is_work.then(|| started.elapsed()),
+            is_work.then_some(duration),
         );
         if let Some(span) = span {
             let code = if let Ender::Gateway(code) = ender { Some(code) } else { None };

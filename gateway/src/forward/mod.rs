@@ -5,6 +5,7 @@ mod headers;
 mod late;
 mod measure;
 mod network;
+pub(crate) mod plain;
 mod relay;
 mod screen;
 mod service;
@@ -15,7 +16,7 @@ mod view;
 
 use std::sync::Arc;
 
-use http::{HeaderMap, Request, Response, StatusCode};
+use http::{HeaderMap, Response, StatusCode};
 use tokio::time::{Instant, timeout_at};
 
 pub(crate) use flight::{Flight, Passage};
@@ -35,22 +36,13 @@ use crate::text;
 /// Sends the call, once. Every way out of here settles it, being dropped included.
 pub(crate) async fn forward(
     mut flight: Box<Flight>,
-    mut outbound: Outbound,
+    mut outbound: Box<Outbound>,
     inbound: &HeaderMap,
     exchange: Arc<dyn Exchange>,
 ) -> Response<Body> {
     let deadline = Instant::now() + flight.passage.endpoint.timeout;
-    let token = flight.admitted.token();
-    let prepared = exchange.carry_token(outbound.body, token).and_then(|body| {
-        Ok((body, headers::for_upstream(outbound.headers, inbound, &flight.passage, token)?))
-    });
-    (outbound.body, outbound.headers) = match prepared {
-        Ok(prepared) => prepared,
-        Err(refusal) => return flight.fail(Outcome::NotDispatched, refusal).await,
-    };
-    if flight.reads_results() {
-        // A reply of "not modified" would hold nothing to read.
-        outbound.headers.remove(http::header::IF_NONE_MATCH);
+    if let Err(refusal) = complete(&mut outbound, inbound, &flight, &*exchange) {
+        return flight.fail(Outcome::NotDispatched, refusal).await;
     }
     flight.depart();
     let reply = Box::pin(send_or_look_elsewhere(
@@ -81,9 +73,26 @@ pub(crate) async fn forward(
     }
 }
 
+/// Adds the chain token, and the headers that are not the protocol's own.
+fn complete(
+    outbound: &mut Outbound,
+    inbound: &HeaderMap,
+    flight: &Flight,
+    exchange: &dyn Exchange,
+) -> Result<(), Refusal> {
+    let token = flight.admitted.token();
+    outbound.body = exchange.carry_token(std::mem::take(&mut outbound.body), token)?;
+    headers::for_upstream(&mut outbound.headers, inbound, &flight.passage, token)?;
+    if flight.reads_results() {
+        // A reply of "not modified" would hold nothing to read.
+        outbound.headers.remove(http::header::IF_NONE_MATCH);
+    }
+    Ok(())
+}
+
 async fn send_or_look_elsewhere(
     passage: Arc<Passage>,
-    mut outbound: Outbound,
+    mut outbound: Box<Outbound>,
     exchange: Arc<dyn Exchange>,
 ) -> Result<Response<Body>, Failure> {
     for next in std::mem::take(&mut outbound.elsewhere) {
@@ -98,18 +107,13 @@ async fn send_or_look_elsewhere(
 
 /// The one place from which anything leaves for an agent. A `Passage` exists only for a call that
 /// was admitted. Without an `exchange`, the message is the gateway's own word about that call.
-async fn send(
-    passage: &Arc<Passage>,
-    outbound: Outbound,
+fn send<'a>(
+    passage: &'a Arc<Passage>,
+    outbound: Box<Outbound>,
     exchange: Option<&Arc<dyn Exchange>>,
-) -> Result<Response<Body>, Failure> {
-    let mut request = Request::new(outbound.body);
-    *request.method_mut() = outbound.verb;
-    *request.uri_mut() =
-        outbound.url.parse().map_err(|_| Failure::unsent("the path is not valid"))?;
-    *request.headers_mut() = outbound.headers;
-    let dispatch = Dispatch { request, passage: Arc::clone(passage), exchange: exchange.cloned() };
-    passage.gateway.upstream.send(dispatch).await
+) -> Sending<'a> {
+    let dispatch = Dispatch { outbound, passage: Arc::clone(passage), exchange: exchange.cloned() };
+    passage.gateway.upstream.send(dispatch)
 }
 
 fn timed_out(endpoint: &Endpoint) -> Refusal {

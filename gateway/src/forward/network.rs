@@ -5,39 +5,85 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use http::{Request, Response};
 use http_body_util::{BodyExt, Full};
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
-use hyper_util::client::legacy::connect::{HttpConnector, capture_connection};
+use hyper_util::client::legacy::connect::{CaptureConnection, HttpConnector, capture_connection};
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 use parking_lot::Mutex;
 
-use super::{Dispatch, Failure, Sending, Upstream};
+use super::plain::Pool;
+use super::{Body, Dispatch, Failure, Passage, Sending, Upstream, headers};
 use crate::config::{Endpoint, Link, Name, tls};
-use crate::protocol::Bridge;
+use crate::protocol::{Bridge, Outbound};
 use crate::table::Table;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Uvicorn and Node close an idle connection after 5 s. A call that races with that would be of
 /// unknown outcome, so we let go first.
-const POOL_IDLE_TIMEOUT: Duration = Duration::from_secs(4);
-/// Bounds a reply's headers, and what is read ahead of a slow caller.
-const READ_BUFFER: usize = 128 << 10;
+pub(super) const POOL_IDLE_TIMEOUT: Duration = Duration::from_secs(4);
+/// In bytes. No more than this is read ahead of a slow caller, either.
+pub(super) const LARGEST_REPLY_HEAD: usize = 128 << 10;
 
 pub(super) type Client =
     hyper_util::client::legacy::Client<HttpsConnector<HttpConnector>, Full<Bytes>>;
 
 /// Keeps each agent's connections or processes for as long as its configuration stays the same.
 #[derive(Default)]
-pub struct Network(Mutex<Table<Name, (Link, Arc<Transport>)>>);
+pub struct Network {
+    /// By origin, since nothing else tells such connections apart.
+    plain: Mutex<Table<String, Arc<Pool>>>,
+    others: Mutex<Table<Name, (Link, Arc<Transport>)>>,
+}
 
 enum Transport {
+    /// With TLS, or HTTP/2.
     Http(Box<Client>),
     Stdio(Arc<Bridge>),
 }
 
+/// How far a call's first request has got.
+#[derive(Default)]
+pub(crate) enum Progress {
+    /// It goes where there is no telling.
+    #[default]
+    Untracked,
+    Unsent,
+    Sent,
+    /// It counts as sent once it has a connection.
+    Watched(CaptureConnection),
+}
+
+impl Progress {
+    pub(super) fn is_unsent(&self) -> bool {
+        match self {
+            Self::Unsent => true,
+            Self::Watched(connection) => connection.connection_metadata().is_none(),
+            Self::Untracked | Self::Sent => false,
+        }
+    }
+
+    fn track(&mut self, first: impl FnOnce() -> Self) {
+        if matches!(self, Self::Untracked) {
+            *self = first();
+        }
+    }
+}
+
 impl Network {
+    fn pool(&self, endpoint: &Endpoint) -> Option<Arc<Pool>> {
+        let origin = &endpoint.url.origin;
+        let is_plain = matches!(endpoint.link, Link::Http { http2_only: false, .. })
+            && origin.starts_with("http:");
+        let mut pools = is_plain.then(|| self.plain.lock())?;
+        pools.get(origin).cloned().or_else(|| {
+            let pool = Arc::new(Pool::new(origin.clone()));
+            Some(Arc::clone(pools.entry(origin.clone()).or_insert(pool)))
+        })
+    }
+
     fn transport(&self, endpoint: &Endpoint) -> Result<Arc<Transport>, Failure> {
-        let mut known = self.0.lock();
+        let mut known = self.others.lock();
         if let Some((_, transport)) =
             known.get(&endpoint.agent).filter(|(link, _)| link.is_same(&endpoint.link))
         {
@@ -54,34 +100,56 @@ impl Network {
         known.insert(endpoint.agent.clone(), (endpoint.link.clone(), Arc::clone(&transport)));
         Ok(transport)
     }
-}
 
-impl Upstream for Network {
-    fn send(&self, dispatch: Dispatch) -> Sending<'_> {
-        Box::pin(async {
-            let Dispatch { mut request, passage, .. } = dispatch;
-            match &*self.transport(&passage.endpoint)? {
-                Transport::Stdio(bridge) => {
-                    let (caller, subject) = (&passage.caller, passage.chain.user.subject.as_ref());
-                    Box::pin(bridge.send(request, caller, subject, &passage.config)).await
-                }
-                Transport::Http(client) => {
-                    passage
-                        .connection
-                        .lock()
-                        .get_or_insert_with(|| capture_connection(&mut request));
-                    match client.request(request.map(Full::new)).await {
-                        Ok(response) => {
-                            Ok(response.map(|body| body.map_err(Into::into).boxed_unsync()))
-                        }
-                        Err(error) => {
-                            Err(Failure { sent: !error.is_connect(), cause: root_cause(&error) })
-                        }
+    async fn send_otherwise(
+        &self,
+        outbound: Box<Outbound>,
+        passage: Arc<Passage>,
+    ) -> Result<Response<Body>, Failure> {
+        let mut request = Request::new(outbound.body);
+        *request.method_mut() = outbound.verb;
+        *request.uri_mut() =
+            outbound.url.parse().map_err(|_| Failure::unsent("the path is not valid"))?;
+        *request.headers_mut() = outbound.headers;
+        match &*self.transport(&passage.endpoint)? {
+            Transport::Stdio(bridge) => {
+                let (caller, subject) = (&passage.caller, passage.chain.user.subject.as_ref());
+                Box::pin(bridge.send(request, caller, subject, &passage.config)).await
+            }
+            Transport::Http(client) => {
+                let watch = || Progress::Watched(capture_connection(&mut request));
+                passage.progress.lock().track(watch);
+                match client.request(request.map(Full::new)).await {
+                    Ok(response) => {
+                        Ok(response.map(|body| body.map_err(Into::into).boxed_unsync()))
+                    }
+                    Err(error) => {
+                        Err(Failure { sent: !error.is_connect(), cause: root_cause(&error) })
                     }
                 }
             }
-        })
+        }
     }
+}
+
+impl Upstream for Network {
+    fn send(&self, Dispatch { outbound, passage, .. }: Dispatch) -> Sending<'_> {
+        let Some(pool) = self.pool(&passage.endpoint) else {
+            return Box::pin(self.send_otherwise(outbound, passage));
+        };
+        passage.progress.lock().track(|| Progress::Unsent);
+        let endpoint = Arc::clone(&passage.endpoint);
+        let on_sent = move || *passage.progress.lock() = Progress::Sent;
+        Box::pin(pool.send(outbound, on_sent, move |name| headers::is_returned(name, &endpoint)))
+    }
+}
+
+pub(super) fn connector() -> HttpConnector {
+    let mut tcp = HttpConnector::new();
+    tcp.enforce_http(false);
+    tcp.set_nodelay(true);
+    tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
+    tcp
 }
 
 pub(super) fn client(
@@ -90,18 +158,14 @@ pub(super) fn client(
 ) -> Result<Client, String> {
     let tls =
         tls.cloned().map_or_else(tls::default_client, Ok).map_err(|error| error.to_string())?;
-    let mut tcp = HttpConnector::new();
-    tcp.enforce_http(false);
-    tcp.set_nodelay(true);
-    tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
-    let connector = HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http();
+    let https = HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http();
     // hyper repeats a request only if no byte of it was written, so none is sent twice.
     Ok(hyper_util::client::legacy::Client::builder(TokioExecutor::new())
         .pool_timer(TokioTimer::new())
         .pool_idle_timeout(POOL_IDLE_TIMEOUT)
-        .http1_max_buf_size(READ_BUFFER)
+        .http1_max_buf_size(LARGEST_REPLY_HEAD)
         .http2_only(http2_only)
-        .build(connector.enable_all_versions().wrap_connector(tcp)))
+        .build(https.enable_all_versions().wrap_connector(connector())))
 }
 
 pub(super) fn root_cause(error: &(dyn Error + 'static)) -> String {

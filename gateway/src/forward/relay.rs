@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
 use http::header::{CACHE_CONTROL, CONTENT_ENCODING, CONTENT_TYPE, ETAG, LAST_MODIFIED};
-use http::{HeaderValue, Response, response};
+use http::{HeaderMap, HeaderValue, Response, StatusCode};
 use http_body_util::BodyExt;
 use hyper::body::Body as _;
 use serde_json::Value;
@@ -16,7 +16,7 @@ use super::upstream::Stubbed;
 use super::{Body, Flight, Passage, headers, timed_out, whole};
 use crate::audit::Outcome;
 use crate::protocol::sse::Splitter;
-use crate::protocol::{Exchange, Outbound, Standing};
+use crate::protocol::{Exchange, JSON, Outbound, Standing};
 use crate::refusal::{Code, Refusal};
 
 /// Up to this size, a reply that the gateway does not read is still relayed in one piece.
@@ -27,67 +27,74 @@ const ERROR_COMPARED: usize = 2048;
 
 pub(super) async fn relay(
     mut flight: Box<Flight>,
-    response: Response<Body>,
+    mut response: Response<Body>,
     exchange: Arc<dyn Exchange>,
     deadline: Instant,
 ) -> Response<Body> {
-    let (mut head, body) = response.into_parts();
-    if head.extensions.remove::<Stubbed>().is_some() {
-        flight.mark_stubbed();
-    }
-    flight.observe(exchange.read_head(&head));
-    head.headers = headers::for_caller(&head.headers, &flight.passage.endpoint);
-    if !exchange.is_opaque() {
-        // The gateway reads plain UTF-8, and the caller must not be told to read anything else.
-        let media_type =
-            HeaderValue::from_str(media_type(&head)).ok().filter(|text| !text.is_empty());
-        head.headers.remove(CONTENT_ENCODING);
-        head.headers.remove(CONTENT_TYPE);
-        head.headers.extend(media_type.map(|media_type| (CONTENT_TYPE, media_type)));
-    }
-    head.version = http::Version::default();
-    head.extensions.clear();
-
-    let is_small = body.size_hint().exact().is_some_and(|size| size <= SMALL_REPLY);
-    let flow = if exchange.is_opaque() {
-        (!is_small && !flight.reads_results())
-            .then(|| Flow::Bytes(Standing::of_status(head.status)))
-    } else {
-        let splitter = Splitter::new(flight.passage.config.limits.reply_size);
-        is_event_stream(&head).then(|| Flow::Events(splitter, Bytes::new()))
-    };
-    if let Some(flow) = flow {
+    if let Some(flow) = receive_head(&mut flight, &mut response, &*exchange) {
         flight.catch_up().await;
         // Asks proxies in front of the gateway not to hold events back.
-        head.headers.insert("x-accel-buffering", HeaderValue::from_static("no"));
-        let stream = Stream { flight, body, exchange, flow, is_resumable: false };
-        return Response::from_parts(head, stream.into_body());
+        response.headers_mut().insert("x-accel-buffering", HeaderValue::from_static("no"));
+        return response.map(|body| {
+            Stream { flight, body, exchange, flow: *flow, is_resumable: false }.into_body()
+        });
     }
-    let read = match timeout_at(deadline, collect(body, &flight.passage)).await {
-        Ok(Ok(bytes)) => read(&mut flight, &mut head, bytes, &*exchange).await,
+    let read = match timeout_at(deadline, collect(response.body_mut(), &flight.passage)).await {
+        Ok(Ok(bytes)) => read(&mut flight, &mut response, bytes, &*exchange).await,
         Ok(Err(refusal)) => Err(refusal),
         Err(_) => Err(timed_out(&flight.passage.endpoint)),
     };
     flight.catch_up().await;
     match read {
-        Ok(bytes) => Response::from_parts(head, whole(bytes)),
+        Ok(bytes) => response.map(|_| whole(bytes)),
         Err(refusal) => flight.fail(Outcome::Unknown, refusal).await,
     }
 }
 
-pub(super) fn is_event_stream(head: &response::Parts) -> bool {
-    head.status.is_success() && media_type(head).eq_ignore_ascii_case("text/event-stream")
+/// Makes the head the caller's. Returns how the body flows, unless it is to be read whole.
+fn receive_head(
+    flight: &mut Flight,
+    response: &mut Response<Body>,
+    exchange: &dyn Exchange,
+) -> Option<Box<Flow>> {
+    if response.extensions_mut().remove::<Stubbed>().is_some() {
+        flight.mark_stubbed();
+    }
+    response.extensions_mut().clear();
+    *response.version_mut() = http::Version::default();
+    flight.observe(exchange.read_head(response.status(), response.headers()));
+    headers::for_caller(response.headers_mut(), &flight.passage.endpoint);
+    if exchange.is_opaque() {
+        let is_small = response.body().size_hint().exact().is_some_and(|size| size <= SMALL_REPLY);
+        let flows = !is_small && !flight.reads_results();
+        return flows.then(|| Box::new(Flow::Bytes(Standing::of_status(response.status()))));
+    }
+    // The gateway reads plain UTF-8, and the caller must not be told to read anything else.
+    let headers = response.headers_mut();
+    headers.remove(CONTENT_ENCODING);
+    if !headers.get_all(CONTENT_TYPE).iter().eq([JSON]) {
+        let media_type = HeaderValue::from_str(media_type(headers)).ok();
+        headers.remove(CONTENT_TYPE);
+        headers.extend(media_type.filter(|it| !it.is_empty()).map(|it| (CONTENT_TYPE, it)));
+    }
+    let splitter = || Splitter::new(flight.passage.config.limits.reply_size);
+    is_event_stream(response).then(|| Box::new(Flow::Events(splitter(), Bytes::new())))
 }
 
-fn media_type(head: &response::Parts) -> &str {
-    let content_type = head.headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok());
+pub(super) fn is_event_stream(response: &Response<Body>) -> bool {
+    response.status().is_success()
+        && media_type(response.headers()).eq_ignore_ascii_case("text/event-stream")
+}
+
+fn media_type(headers: &HeaderMap) -> &str {
+    let content_type = headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok());
     content_type.and_then(|text| text.split([';', ',']).next()).unwrap_or("").trim()
 }
 
-pub(super) async fn collect(mut body: Body, passage: &Passage) -> Result<Bytes, Refusal> {
+pub(super) async fn collect(body: &mut Body, passage: &Passage) -> Result<Bytes, Refusal> {
     let limit = passage.config.limits.reply_size;
     let mut collected = BytesMut::new();
-    while let Some(chunk) = next_chunk(&mut body, passage).await? {
+    while let Some(chunk) = next_chunk(body, passage).await? {
         if collected.len() + chunk.len() > limit {
             return Err(too_large("reply", limit));
         }
@@ -117,26 +124,22 @@ pub(super) async fn next_chunk(
 
 async fn read(
     flight: &mut Flight,
-    head: &mut response::Parts,
+    response: &mut Response<Body>,
     bytes: Bytes,
     exchange: &dyn Exchange,
 ) -> Result<Bytes, Refusal> {
-    let mut by_status = Standing::of_status(head.status);
-    if !head.status.is_success() {
-        let start = String::from_utf8_lossy(bytes.get(..ERROR_COMPARED).unwrap_or(&bytes));
-        by_status = by_status.saying(Some(&start.replace(['"', ':', ',', '<', '>'], " ").into()));
-    }
+    let status = response.status();
     if exchange.is_opaque() {
-        if flight.reads_results() && by_status.outcome == Outcome::Succeeded {
+        if flight.reads_results() && status.is_success() {
             flight.passage.config.limits.check_values(&bytes, "reply")?;
             let json = serde_json::from_slice(&bytes).ok();
             flight.screen(json.and_then(|json| exchange.result(&json)).unwrap_or_default())?;
         }
-        flight.finish(by_status);
+        flight.finish(by_status(status, &bytes));
         return Ok(bytes);
     }
-    if !head.status.is_success() {
-        flight.conclude(by_status);
+    if !status.is_success() {
+        flight.conclude(by_status(status, &bytes));
         // An error page may be anything, and is passed on, unless a client could act on it.
         flight.passage.config.limits.check_values(&bytes, "reply")?;
         let is_message = |body: &Value| body.get("result").or(body.get("jsonrpc")).is_some();
@@ -156,11 +159,20 @@ async fn read(
     flight.finish(Standing::new(Outcome::Unknown, "the reply held no answer"));
     Ok(edited.map_or(bytes, |edited| {
         // What the caller gets now depends on who it is.
-        head.headers.remove(ETAG);
-        head.headers.remove(LAST_MODIFIED);
-        head.headers.insert(CACHE_CONTROL, HeaderValue::from_static("private, no-cache"));
+        let headers = response.headers_mut();
+        headers.remove(ETAG);
+        headers.remove(LAST_MODIFIED);
+        headers.insert(CACHE_CONTROL, HeaderValue::from_static("private, no-cache"));
         edited.into()
     }))
+}
+
+fn by_status(status: StatusCode, body: &[u8]) -> Standing {
+    if status.is_success() {
+        return Standing::of_status(status);
+    }
+    let start = String::from_utf8_lossy(body.get(..ERROR_COMPARED).unwrap_or(body));
+    Standing::of_status(status).saying(Some(&start.replace(['"', ':', ',', '<', '>'], " ").into()))
 }
 
 /// What becomes of one message of a reply.
@@ -178,6 +190,18 @@ pub(super) async fn inspect(
     exchange: &dyn Exchange,
 ) -> Result<Fate, Refusal> {
     flight.passage.config.limits.check_values(json, "reply")?;
+    if let Some(signal) = (!flight.reads_results()).then(|| exchange.glance(json)).flatten() {
+        flight.observe([signal]);
+        return Ok(Fate::Passed);
+    }
+    Box::pin(inspect_closely(flight, json, exchange)).await
+}
+
+async fn inspect_closely(
+    flight: &mut Flight,
+    json: &[u8],
+    exchange: &dyn Exchange,
+) -> Result<Fate, Refusal> {
     let mut message: Value = serde_json::from_slice(json).map_err(|_| {
         let agent = &flight.passage.endpoint.agent;
         Refusal::new(Code::NetworkError, format!("the reply of `{agent}` is not JSON"))

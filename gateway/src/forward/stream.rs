@@ -101,7 +101,7 @@ impl Stream {
                 Fate::Passed => {}
                 Fate::Edited(edited) => event.data = Some(edited),
                 Fate::Rebuffed(refusal, answer) => {
-                    return self.rebuff(refusal, *answer).await.map(|()| None);
+                    return self.rebuff(refusal, answer).await.map(|()| None);
                 }
             }
         }
@@ -109,12 +109,12 @@ impl Stream {
     }
 
     /// The upstream is waiting for an answer. If it cannot be given one, the call ends.
-    async fn rebuff(&mut self, refusal: Refusal, mut answer: Outbound) -> Result<(), Refusal> {
+    async fn rebuff(&mut self, refusal: Refusal, mut answer: Box<Outbound>) -> Result<(), Refusal> {
         if *self.flight.asks.get_mut() > MOST_ASKS {
             return Err(refusal);
         }
         let passage = &self.flight.passage;
-        answer.headers = headers::for_upstream(answer.headers, &HeaderMap::new(), passage, None)?;
+        headers::for_upstream(&mut answer.headers, &HeaderMap::new(), passage, None)?;
         match timeout(passage.endpoint.timeout, send(passage, answer, None)).await {
             Ok(Ok(response)) if response.status().is_success() => Ok(()),
             _ => Err(refusal),

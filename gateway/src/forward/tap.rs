@@ -60,12 +60,13 @@ impl Tap {
         plant: Option<(String, Option<Arc<Capability>>)>,
         listener: Listener,
     ) -> Response<Body> {
+        let is_stream = is_event_stream(&response);
         let (mut head, body) = response.into_parts();
         let limit = self.passage.config.limits.reply_size;
         let plant = plant.filter(|_| head.status.is_success());
         let mut editor = Editor { exchange: self.exchange, plant, listener };
         head.headers.remove(CONTENT_LENGTH);
-        if is_event_stream(&head) {
+        if is_stream {
             let mut splitter = Splitter::new(limit);
             let events = body.into_data_stream().map(move |chunk| {
                 let (mut chunk, mut passed) = (chunk?, BytesMut::new());

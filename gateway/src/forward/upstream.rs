@@ -4,12 +4,12 @@ use std::pin::Pin;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use http::{Request, Response};
+use http::Response;
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
 
 use super::{Passage, Tap};
-use crate::protocol::Exchange;
+use crate::protocol::{Exchange, Outbound};
 
 pub type Body = UnsyncBoxBody<Bytes, Box<dyn std::error::Error + Send + Sync>>;
 
@@ -22,7 +22,7 @@ pub trait Upstream: Send + Sync {
 
 /// A call that has been admitted and recorded. Nothing outside the gateway can make one.
 pub struct Dispatch {
-    pub(super) request: Request<Bytes>,
+    pub(super) outbound: Box<Outbound>,
     pub(super) passage: Arc<Passage>,
     /// `None` for a message of the gateway's own about the call.
     pub(super) exchange: Option<Arc<dyn Exchange>>,

@@ -7,8 +7,9 @@ mod key_set;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use aws_lc_rs::digest;
 use http::HeaderMap;
+use http::header::AUTHORIZATION;
+use sha2::{Digest, Sha256};
 
 pub(crate) use self::certificate::Certificate;
 pub(crate) use self::jwt::{Issuer, PATTERN as JWT_PATTERN};
@@ -43,7 +44,7 @@ impl From<Name> for Caller {
 #[derive(Default, Clone)]
 pub(crate) struct Credentials {
     /// Keyed by digest, so that the time a look-up takes says nothing about any token.
-    tokens: Table<Vec<u8>, Caller>,
+    tokens: Table<[u8; 32], Caller>,
     certificates: HashMap<String, Name>,
     pub(crate) issuers: Vec<(Name, Issuer)>,
     /// For the `Reach-Subject` of each agent that may send one.
@@ -72,7 +73,7 @@ impl Credentials {
             .into_iter()
             .flatten()
             .filter_map(|n| self.certificates.get(&normal_name(n)));
-        let authorization = header::single(headers, "authorization").map_err(refuse)?;
+        let authorization = header::single(headers, AUTHORIZATION).map_err(refuse)?;
         let caller = match (authorization, named.clone().next()) {
             (Some(value), _) => self.bearer(value).await?,
             (None, Some(agent)) => agent.clone().into(),
@@ -140,8 +141,8 @@ fn normal_name(name: &str) -> String {
     if name.contains("://") { name.to_owned() } else { name.to_ascii_lowercase() }
 }
 
-pub(crate) fn digest_of(token: &str) -> Vec<u8> {
-    digest::digest(&digest::SHA256, token.as_bytes()).as_ref().to_vec()
+pub(crate) fn digest_of(token: &str) -> [u8; 32] {
+    Sha256::digest(token).into()
 }
 
 fn refuse(cause: impl Into<String>) -> Refusal {

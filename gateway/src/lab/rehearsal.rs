@@ -111,7 +111,7 @@ impl Rehearsal {
         let case =
             self.case(cue.caller, Step::of(cue.capability, cue.args.clone()), cue.task, token)?;
         let lineage = case.lineage(&self.state, self.now);
-        Some(self.decide(case.traced(lineage), cue.is_approved))
+        Some(self.decide(Box::new(case).traced(lineage), cue.is_approved))
     }
 
     /// As [`Rehearsal::call`], in the chain of `parent` whether or not that call has ended.
@@ -128,7 +128,7 @@ impl Rehearsal {
         let opening = parent.map(|parent| Change::open(Arc::clone(parent), chains.replica));
         chains.apply(opening.as_slice(), self.now);
         let lineage = case.lineage(&chains, self.now);
-        Some(self.decide(case.traced(lineage), is_approved))
+        Some(self.decide(Box::new(case).traced(lineage), is_approved))
     }
 
     /// Lets chains start for `user`, and keeps what the rules remember.

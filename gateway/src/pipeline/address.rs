@@ -19,17 +19,20 @@ pub(super) fn check(config: &Config, head: &request::Parts) -> Result<(), Refusa
     let Some(authority) = authority(head) else {
         return Err(Refusal::bad_request("the request must name one host"));
     };
-    let host = host_of(authority.as_str()).to_lowercase();
-    let is_ours = host == "localhost"
-        || host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
-        || config.allowed_hosts.contains(&host)
-        || config.public_url.as_ref().is_some_and(|url| url.host() == host)
-        // The client has checked the name against the gateway's certificate.
-        || (config.tls.is_some() && config.allowed_hosts.is_empty());
-    if !is_ours && config.knows_its_names() {
+    let host = host_of(authority.as_str());
+    let is_ours = || {
+        let host = host.to_lowercase();
+        host == "localhost"
+            || config.allowed_hosts.contains(&host)
+            || config.public_url.as_ref().is_some_and(|url| url.host() == host)
+            // The client has checked the name against the gateway's certificate.
+            || (config.tls.is_some() && config.allowed_hosts.is_empty())
+    };
+    let is_an_address = || host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok();
+    if config.knows_its_names() && !is_an_address() && !is_ours() {
         return refuse(format!(
             "the host {} is not in `public_url` or `allowed_hosts`",
-            quoted(&host)
+            quoted(&host.to_lowercase())
         ));
     }
     for origin in head.headers.get_all(ORIGIN) {

@@ -1,7 +1,11 @@
 //! Reading a request within the limits.
 
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::task::Poll;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use http::{StatusCode, request};
@@ -17,7 +21,7 @@ use crate::text;
 /// How much of a body over the limit is read and thrown away. A client that is still sending
 /// does not see a reply, and its request's id may be at the very end.
 const DISCARDED_AT_MOST: usize = 64 << 20;
-const TIME_TO_DISCARD: std::time::Duration = std::time::Duration::from_secs(1);
+const TIME_TO_DISCARD: Duration = Duration::from_secs(1);
 
 pub(super) fn check_header_size(head: &request::Parts, limits: &Limits) -> Result<(), Refusal> {
     let line = head.uri.path_and_query().map_or(0, |target| target.as_str().len());
@@ -38,11 +42,12 @@ pub(super) async fn read(
     body: Body,
     limits: &Limits,
     held: &Arc<AtomicUsize>,
+    waited: &mut Duration,
 ) -> Result<Bytes, (Refusal, Skim)> {
     let kept = Some(Held { bytes: Vec::new(), all: Arc::clone(held) });
     let mut intake = Intake { kept, skim: Skim::default() };
-    let reading = tokio::time::timeout(limits.request_timeout, intake.collect(body, limits));
-    let bytes = reading.await.unwrap_or_else(|_| {
+    let bytes = within(limits.request_timeout, pin!(intake.collect(body, limits)), waited).await;
+    let bytes = bytes.unwrap_or_else(|| {
         let limit = text::duration(limits.request_timeout);
         let cause = format!("the request's body did not arrive within {limit}");
         Err(Refusal::new(Code::Timeout, cause).with_status(StatusCode::REQUEST_TIMEOUT))
@@ -51,6 +56,22 @@ pub(super) async fn read(
         intake.let_go();
         (refusal, intake.skim)
     })
+}
+
+/// Most bodies have come with their heads, and need neither a timer nor the clock.
+async fn within<F: Future>(
+    limit: Duration,
+    mut reading: Pin<&mut F>,
+    waited: &mut Duration,
+) -> Option<F::Output> {
+    if let Poll::Ready(read) = poll_fn(|context| Poll::Ready(reading.as_mut().poll(context))).await
+    {
+        return Some(read);
+    }
+    let started = Instant::now();
+    let read = Box::pin(tokio::time::timeout(limit, reading)).await;
+    *waited = started.elapsed();
+    read.ok()
 }
 
 /// Reads the body of a caller that is not known, briefly and keeping nothing of it.

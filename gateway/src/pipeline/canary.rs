@@ -10,7 +10,10 @@ use crate::refusal::Refusal;
 use crate::rollout::{Posting, Showing};
 
 /// A campaign must repeat itself, and a card names the stable side's addresses, so neither is diverted.
-pub(super) async fn choose(gateway: &Gateway, traced: &Traced) -> Result<Option<Posting>, Refusal> {
+pub(super) async fn choose(
+    gateway: &Gateway,
+    traced: &Traced,
+) -> Result<Option<Box<Posting>>, Refusal> {
     let case = &traced.case;
     let Some(canary) = case.endpoint.canary.as_ref().filter(|_| !case.config.is_trial) else {
         return Ok(None);
@@ -19,11 +22,16 @@ pub(super) async fn choose(gateway: &Gateway, traced: &Traced) -> Result<Option<
     if is_card {
         return Ok(None);
     }
-    Ok(Some(gateway.store.read(|state, now| Posting::choose(canary, traced, state, now)).await?))
+    Ok(Some(
+        gateway
+            .store
+            .read(|state, now| Box::new(Posting::choose(canary, traced, state, now)))
+            .await?,
+    ))
 }
 
 pub(super) fn post(
-    posting: Posting,
+    posting: Box<Posting>,
     traced: &Traced,
     admitted: &Admitted,
     passage: &mut Passage,

@@ -13,35 +13,35 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, request};
+use http::{HeaderName, HeaderValue, Response, request};
 use percent_encoding::percent_decode_str;
 
 use crate::audit::{Decision, Outcome, Record};
-use crate::call::{Ask, Call};
-use crate::chain::carrier::{Presented, REACH_APPROVAL, REACH_TASK};
-use crate::config::{Config, Effect, Endpoint, Name};
-use crate::decide::{Admitted, Case, Held, Review, Traced, Verdict};
+use crate::call::Ask;
+use crate::chain::carrier::{REACH_APPROVAL, REACH_TASK};
+use crate::config::{Config, Effect, Name};
+use crate::decide::{Admitted, Case, Held, Lineage, Review, Traced, Verdict};
 use crate::forward::{Body, Flight, Passage, forward, whole};
 use crate::gateway::{Event, Gateway};
 use crate::id::{CallId, Time};
 use crate::identity::Caller;
 use crate::lab::Sighting;
-use crate::protocol::{Decoded, Exchange, Form, Outbound};
+use crate::protocol::{Exchange, Form, Outbound};
 use crate::refusal::{Code, Refusal};
+use crate::rollout::Posting;
 use crate::rules::Ending;
 use crate::server::Peer;
 use crate::store::{Receipt, Step};
 use crate::telemetry::Span;
-use crate::text::quoted;
 
 const REACH_CALL: HeaderName = HeaderName::from_static("reach-call");
 
 /// One request on its way through. It sees one configuration from start to end.
 struct Run<'a> {
     gateway: &'a Arc<Gateway>,
+    head: &'a request::Parts,
     config: Arc<Config>,
     id: CallId,
-    headers: &'a HeaderMap,
     started: Instant,
     /// For the caller to send its body, which is no time that the gateway adds.
     waited: Duration,
@@ -52,19 +52,21 @@ struct Run<'a> {
     task: Option<Name>,
 }
 
+/// What to send, and what reads the reply.
+type Errand = (Box<Outbound>, Arc<dyn Exchange>);
+
 /// A call that has been admitted, and not yet recorded.
 struct Cleared {
     flight: Box<Flight>,
     /// For what it has used up.
     receipt: Receipt,
-    outbound: Outbound,
-    exchange: Box<dyn Exchange>,
+    errand: Errand,
 }
 
 /// Why a call goes no further. Nothing was sent, and nothing is recorded yet.
 enum Stop {
     Refused(Refusal),
-    Held(Held),
+    Held(Box<Held>),
 }
 
 impl From<Refusal> for Stop {
@@ -75,25 +77,30 @@ impl From<Refusal> for Stop {
 
 /// Every request leaves an audit record, and every reply names it.
 ///
-/// This future is copied for each request, so the steps that few calls take are boxed.
+/// A future is copied whole as it is made, so the steps keep what is large, and what few calls
+/// need, in boxes.
 pub(crate) async fn handle(
     gateway: Arc<Gateway>,
     peer: Arc<Peer>,
-    request: Request<Body>,
+    head: request::Parts,
+    body: Body,
 ) -> Response<Body> {
-    let (head, body) = request.into_parts();
     let mut run = Run::new(&gateway, &head);
-    let cleared = match run.receive(&peer, &head, body).await {
-        Ok((caller, body)) => run.clear(&peer, &head, caller, body).await,
+    let cleared = match run.receive(&peer, body).await {
+        Ok((caller, body)) => run.clear(&peer, caller, &body).await,
         Err(refusal) => Err(run.refuse(refusal)),
     };
     let mut response = match cleared {
-        Ok(cleared) => run.dispatch(cleared, &head).await,
+        Ok(cleared) => run.dispatch(cleared).await,
         Err(refusal) => run.form.refusal(&refusal, run.id).map(whole),
     };
     let headers = response.headers_mut();
-    headers.extend(HeaderValue::try_from(run.id.text()).map(|id| (REACH_CALL, id)));
-    headers.extend(run.task.and_then(|task| Some((REACH_TASK, (*task).try_into().ok()?))));
+    if let Ok(id) = HeaderValue::try_from(run.id.text()) {
+        headers.insert(REACH_CALL, id);
+    }
+    if let Some(Ok(task)) = run.task.as_deref().map(HeaderValue::from_str) {
+        headers.insert(REACH_TASK, task);
+    }
     response
 }
 
@@ -103,15 +110,14 @@ impl<'a> Run<'a> {
         let record = Record {
             time: Time::now().rfc3339(),
             call: id.text(),
-            agent: Some(config.scrubber.name(&split_path(head).0)),
             policy_version: config.version.clone(),
             ..Record::default()
         };
         Self {
             gateway,
+            head,
             config,
             id,
-            headers: &head.headers,
             started: Instant::now(),
             waited: Duration::ZERO,
             form: Form::PLAIN,
@@ -125,102 +131,75 @@ impl<'a> Run<'a> {
     async fn clear(
         &mut self,
         peer: &Peer,
-        head: &'a request::Parts,
         mut caller: Caller,
-        body: Result<Bytes, Refusal>,
+        body: &Result<Bytes, Refusal>,
     ) -> Result<Cleared, Refusal> {
         let arrived = self.started;
         loop {
-            let held = match self.admit(head, caller, body.clone()).await {
+            caller = match self.admit(caller, body).await {
                 Ok(cleared) => return Ok(cleared),
                 Err(Stop::Refused(refusal)) => return Err(self.refuse(refusal)),
-                Err(Stop::Held(held)) => held,
-            };
-            let refusal = self.hold(&held)?;
-            let deadline = (arrived + held.wait).min(self.started + held.expires_in);
-            if !Box::pin(hold::is_answered(self.gateway, held.key, deadline)).await {
-                return Err(refusal);
-            }
-            *self = Self {
-                form: self.form.clone(),
-                task: self.task.take(),
-                ..Self::new(self.gateway, head)
-            };
-            caller = match self.identify(peer, head).await {
-                Ok(caller) => caller,
-                Err(refusal) => return Err(self.refuse(refusal)),
+                Err(Stop::Held(held)) => Box::pin(self.hold(peer, &held, arrived)).await?,
             };
         }
     }
 
     async fn admit(
         &mut self,
-        head: &request::Parts,
         caller: Caller,
-        body: Result<Bytes, Refusal>,
+        body: &Result<Bytes, Refusal>,
     ) -> Result<Cleared, Stop> {
-        let (agent, _) = split_path(head);
-        let endpoint = self.config.endpoint(&agent).cloned().ok_or_else(|| {
-            Refusal::not_allowed(format!("there is no agent {} to call", quoted(&agent)))
-        })?;
-        let (call, rest) = match self.decode(&endpoint, head, body).await {
-            Ok(Decoded { call, outbound, exchange }) => (call, Ok((outbound, exchange))),
-            Err(refusal) => (Call::unreadable(), Err(refusal)),
-        };
+        let endpoint = self.endpoint()?;
+        let declared_paths = self.declared_paths(&endpoint).await;
+        let (case, errand) = self.open_case(caller, endpoint, body, declared_paths)?;
         // Even a request that cannot be read is traced, so that it shows in its task.
-        let traced = self.trace(caller, endpoint, head, call).await?;
-        let (mut outbound, exchange) = rest?;
-        let review = self.review(traced).await?;
-        let posting = match review.traced.case.endpoint.canary {
-            Some(_) => Box::pin(canary::choose(self.gateway, &review.traced)).await?,
-            None => None,
-        };
-        let concluded = self.conclude(Arc::clone(&review)).await;
-        if matches!(concluded, Err(Stop::Held(_))) {
-            canary::note_hold(self.gateway, &review.traced);
-        }
-        let (admitted, receipt) = concluded?;
+        let lineage = self.gateway.store.read(|state, now| case.lineage(state, now)).await;
+        let traced = self.trace(case, lineage.map_err(Refusal::from)?);
+        let mut errand = errand?;
+        let mut review = Arc::new(traced.review());
+        review.describe_call(&mut self.record);
+        let decided = self.decide(&mut review).await;
+        review.hand_over_arguments(&mut self.record);
+        let (admitted, receipt, posting) = decided?;
         let mut passage = self.passage(&review, &admitted);
         if let Some(posting) = posting {
-            canary::post(posting, &review.traced, &admitted, &mut passage, &mut outbound);
+            canary::post(posting, &review.traced, &admitted, &mut passage, &mut errand.0);
         }
-        Ok(Cleared { flight: Flight::new(passage, admitted), receipt, outbound, exchange })
+        Ok(Cleared { flight: Flight::new(passage, admitted), receipt, errand })
     }
 
-    async fn trace(
-        &mut self,
-        caller: Caller,
-        endpoint: Arc<Endpoint>,
-        head: &request::Parts,
-        call: Call,
-    ) -> Result<Traced, Refusal> {
-        let mut presented = Presented::read(&head.headers)?;
-        // A call that was held goes on in the same task.
-        presented.task = presented.task.or(self.task.as_deref().map(str::to_owned));
-        let (config, keys) = (Arc::clone(&self.config), Arc::clone(&self.gateway.keys));
-        let case = Case { config, keys, id: self.id, caller, endpoint, presented, call };
-        let lineage = self.gateway.store.read(|state, now| case.lineage(state, now)).await?;
+    fn trace(&mut self, case: Box<Case>, lineage: Lineage) -> Traced {
         let traced = case.traced(lineage);
         traced.describe(&mut self.record);
         self.task = Some(traced.chain.task.clone());
-        Ok(traced)
+        traced
     }
 
-    async fn review(&mut self, traced: Traced) -> Result<Arc<Review>, Refusal> {
-        let starts_a_chain =
-            traced.parent.is_none() && matches!(traced.case.call.ask, Ask::Invoke(_));
-        let mut review = traced.review();
-        review.describe(&mut self.record);
+    /// Everything about the decision that takes I/O.
+    async fn decide(
+        &mut self,
+        review: &mut Arc<Review>,
+    ) -> Result<(Box<Admitted>, Receipt, Option<Box<Posting>>), Stop> {
+        let Traced { parent, case, .. } = &review.traced;
+        let starts_a_chain = parent.is_none() && matches!(case.call.ask, Ask::Invoke(_));
         if starts_a_chain && self.gateway.draining.load(Ordering::SeqCst) {
-            return Err(Refusal::new(Code::Unavailable, "the gateway is stopping"));
+            return Err(Refusal::new(Code::Unavailable, "the gateway is stopping").into());
         }
-        if review.risks().next().is_some() {
-            review.scores = Box::pin(score::all(self.gateway, &review, &self.record)).await;
+        // Nothing else has the review yet.
+        if let Some(review) = Arc::get_mut(review).filter(|r| r.risks().next().is_some()) {
+            review.scores = Box::pin(score::all(self.gateway, review, &self.record)).await;
             review.describe_scores(&mut self.record);
         }
-        let review = Arc::new(review);
-        self.gateway.announce(|| Event::Sighted(Sighting(Arc::clone(&review))));
-        review.foregone().cloned().map_or(Ok(review), Err)
+        self.gateway.announce(|| Event::Sighted(Sighting(Arc::clone(review))));
+        if let Some(refusal) = review.foregone() {
+            return Err(refusal.clone().into());
+        }
+        let posting = canary::choose(self.gateway, &review.traced).await?;
+        let concluded = self.conclude(Arc::clone(review)).await;
+        if matches!(concluded, Err(Stop::Held(_))) {
+            canary::note_hold(self.gateway, &review.traced);
+        }
+        concluded.map(|(admitted, receipt)| (admitted, receipt, posting))
     }
 
     async fn conclude(&self, review: Arc<Review>) -> Result<(Box<Admitted>, Receipt), Stop> {
@@ -247,8 +226,6 @@ impl<'a> Run<'a> {
     fn passage(&mut self, review: &Review, admitted: &Admitted) -> Passage {
         admitted.describe(&mut self.record, &self.config);
         let Review { traced: Traced { case, chain, .. }, capability, .. } = review;
-        let screens_replies =
-            capability.as_ref().is_some_and(|capability| capability.reply_when.is_some());
         let delegates = capability.as_ref().is_some_and(|c| c.effect == Effect::Delegate);
         let is_told_on =
             !admitted.duties.breakers.is_empty() || self.gateway.keeps_trails(&self.config);
@@ -261,31 +238,29 @@ impl<'a> Run<'a> {
             chain: chain.clone(),
             endpoint: Arc::clone(&case.endpoint),
             capability: capability.clone(),
-            args: screens_replies.then(|| case.call.args.clone()),
+            args: review.screens_replies().then(|| case.call.args.clone()),
             record: is_told_on.then(|| Box::new(self.record.brief(&self.config))),
             may_write: review.may_write(),
             delegated_by: if delegates { review.clauses.clone() } else { Vec::new() },
             is_work: case.call.ask != Ask::Discover,
             form: self.form.clone(),
-            span: self.span(),
+            span: self.span().map(Box::new),
             posting: None,
             invokes: !self.record.housekeeping,
-            connection: Default::default(),
+            progress: Default::default(),
         }
     }
 
     /// Nothing is sent until its record, and what it used up, would survive a crash.
-    async fn dispatch(&mut self, cleared: Cleared, head: &request::Parts) -> Response<Body> {
-        let Cleared { flight, receipt, outbound, exchange } = cleared;
+    async fn dispatch(&mut self, cleared: Cleared) -> Response<Body> {
+        let Cleared { flight, receipt, errand: (outbound, exchange) } = cleared;
         let approval =
             self.record.approval.as_deref().and_then(|id| HeaderValue::try_from(id).ok());
         let may_write = flight.passage.may_write;
         // The journal is being synced meanwhile.
         let line = self.gateway.queue_record(&self.config, std::mem::take(&mut self.record));
-        if let Ok(line) = &line {
-            line.gather().await;
-        }
-        let recorded = match self.gateway.write_line(line) {
+        line.gather().await;
+        let recorded = match self.gateway.write_line(&line, self.id) {
             Ok(line) if may_write => Box::pin(self.gateway.log.make_durable(line))
                 .await
                 .inspect_err(|_| self.gateway.note_unrecorded()),
@@ -296,22 +271,14 @@ impl<'a> Run<'a> {
             Ok(()) => {
                 let added = self.started.elapsed().saturating_sub(self.waited);
                 self.gateway.metrics.added_latency.observe(added.as_secs_f64());
-                forward(flight, outbound, &head.headers, exchange.into()).await
+                forward(flight, outbound, &self.head.headers, exchange).await
             }
             Err(refusal) => flight.fail(Outcome::NotDispatched, refusal).await,
         };
-        response.headers_mut().extend(approval.map(|id| (REACH_APPROVAL, id)));
-        response
-    }
-
-    /// Records a hold, and returns what its caller hears. A hold that is not on record is an error.
-    fn hold(&mut self, held: &Held) -> Result<Refusal, Refusal> {
-        let record = self.stopped(Decision::Hold, &held.refusal);
-        if held.is_new {
-            self.gateway.tell_of_hold(&record);
+        if let Some(id) = approval {
+            response.headers_mut().insert(REACH_APPROVAL, id);
         }
-        self.gateway.record(&self.config, record).map_err(|error| Refusal::unrecorded(&error))?;
-        Ok(held.refusal.clone())
+        response
     }
 
     /// The call is refused whether or not this can be written.
@@ -322,10 +289,16 @@ impl<'a> Run<'a> {
     }
 
     fn span(&self) -> Option<Span> {
-        Span::of(self.gateway, &self.config, self.headers, &self.record, self.started)
+        Span::of(self.gateway, &self.config, &self.head.headers, &self.record, self.started)
     }
 
     fn stopped(&mut self, decision: Decision, refusal: &Refusal) -> Record {
+        // Until a call is traced, nothing else has said so.
+        let Record { agent, chain, caller, .. } = &mut self.record;
+        agent.get_or_insert_with(|| self.config.scrubber.name(&split_path(self.head).0));
+        if chain.is_empty() {
+            chain.extend(caller.clone());
+        }
         self.record.decide(decision, Some(refusal), &self.config);
         if let Some(span) = self.span() {
             self.gateway.end_span(&span, Outcome::NotDispatched, Some(refusal.code));

@@ -1,69 +1,69 @@
 //! The first steps: who is calling, and what the request says.
 
-use std::sync::OnceLock;
-use std::time::Instant;
+use std::cell::OnceCell;
+use std::sync::Arc;
 
 use bytes::Bytes;
-use http::request;
 
-use super::{Run, address, body, split_path};
+use super::{Errand, Run, address, body, split_path};
+use crate::call::Call;
 use crate::chain::carrier::Presented;
 use crate::chain::token;
-use crate::config::{Endpoint, Protocol};
+use crate::config::Endpoint;
+use crate::decide::Case;
 use crate::forward::Body;
 use crate::identity::Caller;
 use crate::protocol::{self, Decoded, Form, Incoming, Skim};
 use crate::refusal::{Code, Refusal};
 use crate::server::Peer;
+use crate::store::Outage;
+use crate::text::quoted;
 
 impl Run<'_> {
     /// A body that cannot be read is refused later, once its chain is known.
     pub(super) async fn receive(
         &mut self,
         peer: &Peer,
-        head: &request::Parts,
         body: Body,
     ) -> Result<(Caller, Result<Bytes, Refusal>), Refusal> {
-        let caller = match self.identify(peer, head).await {
+        let caller = match self.identify(peer).await {
             Ok(caller) => caller,
             Err(refusal) => {
                 let skim = Box::pin(body::discard(body, &self.config.limits)).await;
-                self.learn_form(head, || skim);
-                Box::pin(self.place_in_task(head)).await;
+                self.learn_form(|| skim);
+                Box::pin(self.place_in_task()).await;
                 return Err(refusal);
             }
         };
-        let reading = Instant::now();
-        let read = body::read(body, &self.config.limits, &self.gateway.bodies).await;
-        self.waited = reading.elapsed();
+        let read =
+            body::read(body, &self.config.limits, &self.gateway.bodies, &mut self.waited).await;
         let bytes = read.map_err(|(refusal, skim)| {
-            self.learn_form(head, || skim);
+            self.learn_form(|| skim);
             refusal
         });
-        let room = body::check_header_size(head, &self.config.limits).and_then(|()| {
+        let room = body::check_header_size(self.head, &self.config.limits).and_then(|()| {
             let limit = self.config.limits.connections;
             let crowded = || format!("all {limit} connections are in use");
             if peer.is_crowded { Err(Refusal::new(Code::Unavailable, crowded())) } else { Ok(()) }
         });
         if let (Err(_), Ok(bytes)) = (&room, &bytes) {
-            self.learn_form(head, || Skim::of(bytes));
+            self.learn_form(|| Skim::of(bytes));
         }
         room.map(|()| (caller, bytes))
     }
 
-    fn learn_form(&mut self, head: &request::Parts, skim: impl FnOnce() -> Skim) {
-        let (agent, path) = split_path(head);
-        self.form = match self.config.endpoint(&agent).map(|endpoint| endpoint.protocol) {
-            None | Some(Protocol::Http) => Form::PLAIN,
-            Some(protocol) => Form::of(protocol, path, skim()),
-        };
+    fn learn_form(&mut self, skim: impl FnOnce() -> Skim) {
+        let (agent, path) = split_path(self.head);
+        let endpoint = self.config.endpoint(&agent);
+        self.form =
+            endpoint.map_or(Form::PLAIN, |endpoint| Form::of(endpoint.protocol, path, skim));
     }
 
     /// A caller whose credential has expired still shows a good token, and its task should show why it failed.
-    async fn place_in_task(&mut self, head: &request::Parts) -> Option<()> {
+    async fn place_in_task(&mut self) -> Option<()> {
         let id = token::verify(
             &self.gateway.keys.chain,
-            Presented::read(&head.headers).ok()?.tokens.first()?,
+            Presented::read(&self.head.headers).ok()?.tokens.first()?,
         )?;
         let task = self
             .gateway
@@ -76,11 +76,8 @@ impl Run<'_> {
         Some(())
     }
 
-    pub(super) async fn identify(
-        &mut self,
-        peer: &Peer,
-        head: &request::Parts,
-    ) -> Result<Caller, Refusal> {
+    pub(super) async fn identify(&mut self, peer: &Peer) -> Result<Caller, Refusal> {
+        let head = self.head;
         address::check(&self.config, head)?;
         let credentials = &self.config.credentials;
         let names = peer
@@ -90,7 +87,6 @@ impl Run<'_> {
             .map(|(shown, tls)| shown.names(tls));
         let mut caller = credentials.identify(&head.headers, names.transpose()?).await?;
         self.record.caller = Some(String::from(&*caller.agent));
-        self.record.chain = vec![String::from(&*caller.agent)];
         // Further down a chain, the user is the chain's, whatever the caller says.
         if self.config.agents.get(&caller.agent).is_some_and(|agent| agent.starts_tasks)
             && let Some(user) = credentials.subject(&caller.agent, &head.headers).await?
@@ -100,49 +96,69 @@ impl Run<'_> {
         Ok(caller)
     }
 
-    pub(super) async fn decode(
-        &mut self,
-        endpoint: &Endpoint,
-        head: &request::Parts,
-        body: Result<Bytes, Refusal>,
-    ) -> Result<Decoded, Refusal> {
-        let (body, parsed) = (body?, OnceLock::new());
-        let decoded = self.decode_whole(endpoint, head, body.clone(), &parsed).await;
-        // A second pass over the body is only for one that could not be read.
-        let parsed = parsed.into_inner().filter(|_| decoded.is_ok());
-        self.learn_form(head, || parsed.unwrap_or_else(|| Skim::of(&body)));
-        decoded
+    pub(super) fn endpoint(&self) -> Result<Arc<Endpoint>, Refusal> {
+        let (agent, _) = split_path(self.head);
+        self.config.endpoint(&agent).cloned().ok_or_else(|| {
+            Refusal::not_allowed(format!("there is no agent {} to call", quoted(&agent)))
+        })
     }
 
-    async fn decode_whole(
-        &self,
-        endpoint: &Endpoint,
-        head: &request::Parts,
-        body: Bytes,
-        skim: &OnceLock<Skim>,
-    ) -> Result<Decoded, Refusal> {
-        let (path, keys) = (split_path(head).1, &self.gateway.keys);
-        let declared_paths = match protocol::needs_declared_paths(endpoint, path) {
-            true => {
-                self.gateway
-                    .store
-                    .read(|state, now| state.declared_paths(endpoint, keys, now))
-                    .await?
-            }
-            false => Vec::new(),
+    pub(super) async fn declared_paths(&self, endpoint: &Endpoint) -> Result<Vec<String>, Outage> {
+        if !protocol::needs_declared_paths(endpoint, split_path(self.head).1) {
+            return Ok(Vec::new());
+        }
+        let keys = &self.gateway.keys;
+        self.gateway.store.read(|state, now| state.declared_paths(endpoint, keys, now)).await
+    }
+
+    /// A request that cannot be read makes a case too, with its refusal in place of an errand.
+    pub(super) fn open_case(
+        &mut self,
+        caller: Caller,
+        endpoint: Arc<Endpoint>,
+        body: &Result<Bytes, Refusal>,
+        declared_paths: Result<Vec<String>, Outage>,
+    ) -> Result<(Box<Case>, Result<Errand, Refusal>), Refusal> {
+        let body = body.as_ref().map_err(Refusal::clone);
+        let (call, errand) = match body.and_then(|it| self.decode(&endpoint, it, declared_paths)) {
+            Ok(Decoded { call, outbound, exchange }) => (call, Ok((outbound, exchange))),
+            Err(refusal) => (Call::unreadable(), Err(refusal)),
         };
-        protocol::decode(&Incoming {
-            endpoint,
-            limits: &self.config.limits,
-            public_url: &|| address::public_url(&self.config, head, endpoint),
-            declared_paths: &declared_paths,
-            keys,
-            verb: &head.method,
-            path,
-            query: head.uri.query().filter(|query| !query.is_empty()),
-            headers: &head.headers,
-            body,
-            skim,
-        })
+        let mut presented = Presented::read(&self.head.headers)?;
+        // A call that was held goes on in the same task.
+        presented.task = presented.task.or(self.task.as_deref().map(str::to_owned));
+        let (config, keys) = (Arc::clone(&self.config), Arc::clone(&self.gateway.keys));
+        Ok((
+            Box::new(Case { config, keys, id: self.id, caller, endpoint, presented, call }),
+            errand,
+        ))
+    }
+
+    fn decode(
+        &mut self,
+        endpoint: &Endpoint,
+        body: &Bytes,
+        declared_paths: Result<Vec<String>, Outage>,
+    ) -> Result<Decoded, Refusal> {
+        let (head, path, parsed) = (self.head, split_path(self.head).1, OnceCell::new());
+        let decoded = declared_paths.map_err(Refusal::from).and_then(|declared_paths| {
+            protocol::decode(&Incoming {
+                endpoint,
+                limits: &self.config.limits,
+                public_url: &|| address::public_url(&self.config, head, endpoint),
+                declared_paths: &declared_paths,
+                keys: &self.gateway.keys,
+                verb: &head.method,
+                path,
+                query: head.uri.query().filter(|query| !query.is_empty()),
+                headers: &head.headers,
+                body: body.clone(),
+                skim: &parsed,
+            })
+        });
+        // A second pass over the body is only for one that could not be read.
+        let parsed = parsed.into_inner().filter(|_| decoded.is_ok());
+        self.form = Form::of(endpoint.protocol, path, || parsed.unwrap_or_else(|| Skim::of(body)));
+        decoded
     }
 }

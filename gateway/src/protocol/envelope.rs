@@ -1,10 +1,13 @@
 //! The JSON-RPC envelope that `jsonrpc`, A2A and MCP share.
 
+use std::fmt;
+
+use serde::de::{self, Deserializer, MapAccess, Visitor};
 use serde_json::Value;
 
 use super::members::Members;
 use super::{Fault, Signal, Standing};
-use crate::json::{self, Object};
+use crate::json::{self, Object, Strict};
 use crate::refusal::{Code, Refusal};
 
 /// In bytes. An id is repeated in every reply, and a UUID needs 36.
@@ -12,7 +15,8 @@ pub(super) const LONGEST_ID: usize = 256;
 
 pub(super) const PERMISSION_DENIED: i32 = -31403;
 
-pub(super) struct Envelope {
+#[derive(Debug, PartialEq)]
+pub(crate) struct Envelope {
     /// False for the bare form, which has no `jsonrpc` key.
     pub(super) versioned: bool,
     pub(super) id: Option<Value>,
@@ -21,7 +25,7 @@ pub(super) struct Envelope {
 }
 
 impl Envelope {
-    pub(super) fn read(mut body: Object) -> Result<Self, Refusal> {
+    pub(crate) fn read(mut body: Object) -> Result<Self, Refusal> {
         let members = Members::of("the request", &body, &["jsonrpc", "id", "method", "params"])?;
         let versioned = match members.text("jsonrpc")? {
             None => false,
@@ -41,11 +45,19 @@ impl Envelope {
         Ok(Self { versioned, id, method, params })
     }
 
-    /// As [`Envelope::read`], for protocols that have no bare form.
-    pub(super) fn read_versioned(body: Object) -> Result<Self, Refusal> {
-        let envelope = Self::read(body)?;
-        match envelope.versioned {
-            true => Ok(envelope),
+    /// What [`Envelope::read`] makes of a request with nothing odd about it, without building the
+    /// outer object. `None` for any other.
+    pub(crate) fn parse_usual(body: &[u8], max_depth: usize) -> Option<Self> {
+        let inner = Strict::new(max_depth).deeper::<serde_json::Error>().ok()?;
+        let mut deserializer = serde_json::Deserializer::from_str(std::str::from_utf8(body).ok()?);
+        let envelope = deserializer.deserialize_map(Usual(inner)).ok()?;
+        (deserializer.end().is_ok() && !envelope.method.is_empty()).then_some(envelope)
+    }
+
+    /// For protocols that have no bare form.
+    pub(super) fn versioned(self) -> Result<Self, Refusal> {
+        match self.versioned {
+            true => Ok(self),
             false => Err(Refusal::bad_request("the request lacks `\"jsonrpc\": \"2.0\"`")),
         }
     }
@@ -53,6 +65,40 @@ impl Envelope {
     /// Some servers run a call that has no id and some do not, and none says how it went.
     pub(super) fn need_id(&self) -> Result<&Value, Refusal> {
         self.id.as_ref().ok_or_else(|| Refusal::bad_request("a call needs an `id`"))
+    }
+}
+
+/// With the reader of its members. No error of its is shown.
+struct Usual(Strict);
+
+impl<'de> Visitor<'de> for Usual {
+    type Value = Envelope;
+
+    fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str("a request")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut access: A) -> Result<Envelope, A::Error> {
+        let unusual = || de::Error::custom("");
+        let (mut versioned, mut id, mut method, mut params) = (false, None, None, None);
+        while let Some(key) = access.next_key()? {
+            match key {
+                "jsonrpc" if !versioned && access.next_value::<&str>()? == "2.0" => {
+                    versioned = true
+                }
+                "id" if id.is_none() => {
+                    id = Some(check_id(&access.next_value_seed(self.0)?).map_err(|_| unusual())?);
+                }
+                "method" if method.is_none() => method = Some(access.next_value()?),
+                "params" if params.is_none() => match access.next_value_seed(self.0.roomy())? {
+                    Value::Object(object) => params = Some(object),
+                    _ => return Err(unusual()),
+                },
+                _ => return Err(unusual()),
+            }
+        }
+        let (method, params) = (method.ok_or_else(unusual)?, params.unwrap_or_default());
+        Ok(Envelope { versioned, id, method, params })
     }
 }
 

@@ -39,7 +39,8 @@ impl Form {
         Self { style: Style::Plain, id: None, streams: false, streams_errors: false };
 
     /// `path` is what follows `/{agent}`.
-    pub(crate) fn of(protocol: Protocol, path: &str, skim: Skim) -> Self {
+    pub(crate) fn of(protocol: Protocol, path: &str, skim: impl FnOnce() -> Skim) -> Self {
+        let skim = if protocol == Protocol::Http { Skim::default() } else { skim() };
         let method = skim.method.as_deref();
         let style = match protocol {
             Protocol::Http => Style::Plain,

@@ -1,5 +1,7 @@
 //! `http`: declared routes, whose arguments are the path, the query and the body together.
 
+use std::sync::Arc;
+
 use http::Method as Verb;
 use serde_json::{Value, json};
 
@@ -40,7 +42,7 @@ pub(super) fn decode(request: &Incoming<'_>) -> Result<Decoded, Refusal> {
         outbound.url = format!("{}{}", request.endpoint.url.trimmed(), url::path(&segments));
     }
     outbound.url.extend(request.query.into_iter().flat_map(|query| ["?", query]));
-    Ok(Decoded { call, outbound, exchange: Box::new(Http) })
+    Ok(Decoded { call, outbound, exchange: Arc::new(Http) })
 }
 
 /// The call of an address alone.
@@ -103,7 +105,7 @@ fn read_body(
     if request.body.is_empty() {
         return Ok(Object::new());
     }
-    match request.media_type()?.as_str() {
+    match &*request.media_type()? {
         FORM => fields.extend(url::fields(&request.body)?),
         json if json == JSON || json.ends_with("+json") => return request.parse_body(),
         _ => {

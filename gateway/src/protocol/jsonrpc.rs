@@ -1,9 +1,12 @@
 //! `jsonrpc`: JSON-RPC 2.0 over POST, and the bare `{"method", "params"}` form.
 
+use std::sync::Arc;
+
 use http::Method as Verb;
 use serde_json::{Value, json};
 
-use super::envelope::{self, Envelope};
+use super::envelope;
+use super::glance::{self, Glimpse};
 use super::{Decoded, Exchange, Fault, Incoming, Reading, Signal, Standing, View};
 use crate::call::Call;
 use crate::refusal::Refusal;
@@ -12,14 +15,14 @@ pub(super) fn decode(request: &Incoming<'_>) -> Result<Decoded, Refusal> {
     if request.verb != Verb::POST || !request.is_for_root() {
         return Err(request.no_such_route());
     }
-    let envelope = Envelope::read(request.json_body()?)?;
+    let envelope = request.envelope()?;
     if envelope.versioned {
         envelope.need_id()?;
     }
     Ok(Decoded {
         call: Call::invoke(&envelope.method, envelope.params),
         outbound: request.relayed(|_| false),
-        exchange: Box::new(JsonRpc),
+        exchange: Arc::new(JsonRpc),
     })
 }
 
@@ -36,6 +39,11 @@ impl Exchange for JsonRpc {
             None if message.get("method").is_some() || envelope::failure(message).is_some() => None,
             None => Some(Value::Null),
         }
+    }
+
+    fn glance(&self, json: &[u8]) -> Option<Signal> {
+        glance::success(json, |key, value| (key, value) != ("success", Glimpse::Flag(false)))?;
+        Some(Signal::Progress(Standing::succeeded("ok")))
     }
 
     fn read(&self, message: &mut Value, _view: &dyn View) -> Result<Reading, Refusal> {

@@ -5,7 +5,7 @@
 
 use serde_json::Value;
 
-use crate::json::Object;
+use crate::json::{self, Object};
 use crate::refusal::Refusal;
 use crate::text::quoted;
 
@@ -33,7 +33,7 @@ impl<'a> Members<'a> {
     }
 
     pub(super) fn get(self, key: &str) -> Option<&'a Value> {
-        self.object.get(key).filter(|value| !value.is_null())
+        json::member(self.object, key).filter(|value| !value.is_null())
     }
 
     pub(super) fn text(self, key: &str) -> Result<Option<&'a str>, Refusal> {

@@ -4,8 +4,9 @@
 //! reports what they show as neutral [`Signal`]s. What it does not recognise, it refuses.
 
 mod a2a;
-mod envelope;
+pub(crate) mod envelope;
 mod form;
+mod glance;
 mod http;
 mod jsonrpc;
 mod mcp;
@@ -18,11 +19,16 @@ pub(crate) mod splice;
 pub(crate) mod sse;
 pub(crate) mod url;
 
-use ::http::header::{ACCEPT, CONTENT_ENCODING, CONTENT_TYPE};
-use ::http::{HeaderMap, HeaderName, Method as Verb, response};
+use std::borrow::Cow;
+use std::cell::OnceCell;
+use std::sync::Arc;
+
+use ::http::header::{ACCEPT, AsHeaderName, CONTENT_ENCODING, CONTENT_TYPE};
+use ::http::{HeaderMap, HeaderName, Method as Verb, StatusCode};
 use bytes::Bytes;
 use serde_json::Value;
 
+use self::envelope::Envelope;
 pub(crate) use form::Form;
 pub(crate) use mcp::stdio::Bridge;
 pub use signal::Fault;
@@ -36,7 +42,7 @@ use crate::keys::Keys;
 use crate::refusal::{Code, Refusal};
 use crate::text::quoted;
 
-const JSON: &str = "application/json";
+pub(crate) const JSON: &str = "application/json";
 /// Ownership is checked while the state is locked, so one request may bring only so much of it.
 const MOST_HANDLES: usize = 100;
 const LONGEST_HANDLE: usize = 2048;
@@ -57,13 +63,13 @@ pub(crate) struct Incoming<'a> {
     pub(crate) headers: &'a HeaderMap,
     pub(crate) body: Bytes,
     /// Filled in if the body is parsed.
-    pub(crate) skim: &'a std::sync::OnceLock<Skim>,
+    pub(crate) skim: &'a OnceCell<Skim>,
 }
 
 pub(crate) struct Decoded {
     pub(crate) call: Call,
-    pub(crate) outbound: Outbound,
-    pub(crate) exchange: Box<dyn Exchange>,
+    pub(crate) outbound: Box<Outbound>,
+    pub(crate) exchange: Arc<dyn Exchange>,
 }
 
 /// The protocol's part of the request for the upstream.
@@ -92,7 +98,7 @@ pub(crate) trait Exchange: Send + Sync {
         false
     }
 
-    fn read_head(&self, _head: &response::Parts) -> Vec<Signal> {
+    fn read_head(&self, _status: StatusCode, _headers: &HeaderMap) -> Vec<Signal> {
         Vec::new()
     }
 
@@ -123,6 +129,12 @@ pub(crate) trait Exchange: Send + Sync {
     /// Whether the upstream takes a closed connection as a request to stop.
     fn is_cancelled_by_hanging_up(&self) -> bool {
         false
+    }
+
+    /// All that [`Exchange::read`] would make of a message that is a plain success, found without
+    /// building its value. `None` for any other message.
+    fn glance(&self, _json: &[u8]) -> Option<Signal> {
+        None
     }
 
     /// Reads a JSON reply, or one event of a stream, and may edit it or withhold it.
@@ -193,26 +205,43 @@ impl Incoming<'_> {
     }
 
     /// A header that may be given once.
-    fn header(&self, name: &str) -> Result<Option<&str>, Refusal> {
+    fn header(
+        &self,
+        name: impl AsHeaderName + AsRef<str> + Clone,
+    ) -> Result<Option<&str>, Refusal> {
         crate::header::single(self.headers, name).map_err(Refusal::bad_request)
     }
 
     /// The body's media type, once it is known to be plain UTF-8.
-    fn media_type(&self) -> Result<String, Refusal> {
-        let coding = self.header(CONTENT_ENCODING.as_str())?;
+    fn media_type(&self) -> Result<Cow<'static, str>, Refusal> {
+        let coding = self.header(CONTENT_ENCODING)?;
         if coding.is_some_and(|coding| !coding.eq_ignore_ascii_case("identity")) {
             return Err(Refusal::bad_request("the body may not be compressed"));
         }
-        let content_type = self.header(CONTENT_TYPE.as_str())?.unwrap_or("").to_ascii_lowercase();
-        if content_type == JSON {
-            return Ok(content_type);
-        }
+        let content_type = match self.header(CONTENT_TYPE)? {
+            Some(JSON) => return Ok(JSON.into()),
+            other => other.unwrap_or("").to_ascii_lowercase(),
+        };
         let mut parts = content_type.split(';').map(str::trim);
         let media_type = parts.next().unwrap_or("").to_owned();
         match parts.all(|part| matches!(part, "" | "charset=utf-8" | "charset=\"utf-8\"")) {
-            true => Ok(media_type),
+            true => Ok(media_type.into()),
             false => Err(Refusal::bad_request("`Content-Type` may add only `charset=utf-8`")),
         }
+    }
+
+    /// The body as a JSON-RPC request.
+    fn envelope(&self) -> Result<Envelope, Refusal> {
+        self.usual_envelope().map_or_else(|| Envelope::read(self.json_body()?), Ok)
+    }
+
+    /// `None` if it takes [`Incoming::json_body`] to read the body, or to say what is wrong with it.
+    fn usual_envelope(&self) -> Option<Envelope> {
+        self.media_type().ok().filter(|media_type| media_type == JSON)?;
+        self.limits.check_values(&self.body, "request").ok()?;
+        let envelope = Envelope::parse_usual(&self.body, self.limits.json_depth)?;
+        self.skim.get_or_init(|| Skim::of_members(envelope.id.as_ref(), Some(&envelope.method)));
+        Some(envelope)
     }
 
     fn json_body(&self) -> Result<Object, Refusal> {
@@ -240,17 +269,17 @@ impl Incoming<'_> {
     }
 
     /// The request as it came, for the agent's `url`, with the headers that `is_own` picks.
-    fn relayed(&self, is_own: impl Fn(&HeaderName) -> bool) -> Outbound {
+    fn relayed(&self, is_own: impl Fn(&HeaderName) -> bool) -> Box<Outbound> {
         let is_kept = |name: &HeaderName| {
             is_own(name) || name == ACCEPT || (name == CONTENT_TYPE && !self.body.is_empty())
         };
         let kept = self.headers.iter().filter(|(name, _)| is_kept(name));
-        Outbound {
+        Box::new(Outbound {
             verb: self.verb.clone(),
             url: self.endpoint.url.whole(),
             elsewhere: Vec::new(),
             headers: kept.map(|(name, value)| (name.clone(), value.clone())).collect(),
             body: self.body.clone(),
-        }
+        })
     }
 }

@@ -31,9 +31,12 @@ impl Skim {
 
     /// The same, from a body that has been parsed anyway.
     pub(crate) fn of_parsed(body: &Object) -> Self {
-        let id = body.get("id").filter(|id| id.is_string() || id.is_number()).cloned();
-        let method = body.get("method").and_then(Value::as_str).map(str::to_owned);
-        Self { id, method, ..Self::default() }
+        Self::of_members(body.get("id"), body.get("method").and_then(Value::as_str))
+    }
+
+    pub(super) fn of_members(id: Option<&Value>, method: Option<&str>) -> Self {
+        let id = id.filter(|id| id.is_string() || id.is_number()).cloned();
+        Self { id, method: method.map(str::to_owned), ..Self::default() }
     }
 
     pub(crate) fn feed(&mut self, bytes: &[u8]) {

@@ -162,7 +162,7 @@ impl Rule {
 
     /// The rule, and the call's value for each of its `by`.
     fn subject_of(&self, facts: &Facts<'_>, spelling: Spelling) -> Result<Vec<String>, Refusal> {
-        let mut parts = vec![self.kind.name_and_shelf().0.to_owned(), self.name.to_string()];
+        let mut parts = vec![self.kind.name_and_shelf().0.to_owned(), String::from(&*self.name)];
         self.by.iter().try_for_each(|by| by.append_to(&mut parts, facts, spelling))?;
         Ok(parts)
     }

@@ -116,6 +116,8 @@ async fn speak(
     let mut builder = auto::Builder::new(Streams(gone));
     builder.http1().timer(TokioTimer::new()).header_read_timeout(limits.request_timeout);
     builder.http1().max_buf_size(headers_at_most).keep_alive(!peer.is_crowded);
+    // Copying a reply behind its head costs less than a vectored write.
+    builder.http1().writev(false);
     builder.http2().max_concurrent_streams(STREAMS_PER_CONNECTION);
     builder.http2().max_header_list_size(headers_at_most.try_into().unwrap_or(u32::MAX));
 
@@ -125,7 +127,10 @@ async fn speak(
         let request = request.map(|body| body.map_err(Into::into).boxed_unsync());
         // Boxed, so that a long stream does not keep the pipeline's memory.
         let response: BoxFuture<'static, _> = match port {
-            Port::Agents => Box::pin(pipeline::handle(gateway, peer, request)),
+            Port::Agents => {
+                let (head, body) = request.into_parts();
+                Box::pin(pipeline::handle(gateway, peer, head, body))
+            }
             Port::Admin => Box::pin(admin::handle(gateway, request)),
         };
         async { Ok::<_, Infallible>(response.await.map(|body| ticket.watch(body))) }
@@ -141,8 +146,9 @@ async fn speak(
         }
     }]);
     tokio::select! {
-        _ = &mut connection => return,
+        biased;
         is_stalled = is_stalled.next() => if is_stalled == Some(true) { return },
+        _ = &mut connection => return,
     }
     connection.as_mut().graceful_shutdown();
     tokio::select! {

@@ -32,6 +32,7 @@ impl Entry {
 /// One of the types that a cell can hold.
 pub(crate) trait Content: Sized {
     fn within(cell: &Cell) -> Option<&Self>;
+    fn within_mut(cell: &mut Cell) -> Option<&mut Self>;
     fn out_of(cell: Cell) -> Option<Self>;
     fn into_cell(self) -> Cell;
     /// From when it says nothing any more.
@@ -48,6 +49,10 @@ macro_rules! cells {
 
         $(impl Content for $name {
             fn within(cell: &Cell) -> Option<&Self> {
+                if let Cell::$name(content) = cell { Some(content) } else { None }
+            }
+
+            fn within_mut(cell: &mut Cell) -> Option<&mut Self> {
                 if let Cell::$name(content) = cell { Some(content) } else { None }
             }
 

@@ -64,11 +64,3 @@ impl Change {
         (self.0)(state, now);
     }
 }
-
-impl State {
-    pub(super) fn amend<T: Content>(&mut self, key: Key, now: Time, amend: impl FnOnce(&mut T)) {
-        if let Some(origin) = self.entry(key).map(|entry| entry.origin.clone()) {
-            self.edit(key, &origin, now, |cell: &mut Option<T>| cell.as_mut().map_or((), amend));
-        }
-    }
-}

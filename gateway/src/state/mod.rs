@@ -13,7 +13,7 @@ mod owners;
 mod paths;
 mod window;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, btree_map};
 use std::time::Duration;
 
 pub(crate) use self::cell::{Cell, Content, Entry};
@@ -50,6 +50,18 @@ struct Ledger {
     by_expiry: BTreeSet<(Time, Key)>,
 }
 
+impl Ledger {
+    fn add(&mut self, key: Key, expires: Time, weight: usize) {
+        self.weight += weight;
+        self.by_expiry.insert((expires, key));
+    }
+
+    fn remove(&mut self, key: Key, expires: Time, weight: usize) {
+        self.weight = self.weight.saturating_sub(weight);
+        self.by_expiry.remove(&(expires, key));
+    }
+}
+
 impl State {
     pub(crate) fn of(replica: ReplicaId) -> Self {
         Self { replica, ..Self::default() }
@@ -61,8 +73,12 @@ impl State {
 
     /// Whether or not it has expired.
     pub(crate) fn entry(&self, key: Key) -> Option<&Entry> {
-        self.excerpt.iter().for_each(|excerpt| excerpt.want(key));
+        self.want(key);
         self.entries.get(&key)
+    }
+
+    fn want(&self, key: Key) {
+        self.excerpt.iter().for_each(|excerpt| excerpt.want(key));
     }
 
     /// Whether adding to the cell could take more of its origin's room.
@@ -94,7 +110,7 @@ impl State {
         now: Time,
         edit: impl FnOnce(&mut Option<T>),
     ) {
-        self.entry(key);
+        self.want(key);
         let before = self.take(key).filter(|entry| now < entry.expires);
         let existed = before.is_some();
         let (origin, mut content) = match before {
@@ -108,7 +124,31 @@ impl State {
             self.touched.push(key);
         }
         if let Some((expires, cell)) = after {
-            self.put(key, Entry { origin, expires, cell });
+            self.insert(key, Entry { origin, expires, cell });
+        }
+    }
+
+    /// Edits a cell where it is, if it is there.
+    fn amend<T: Content>(&mut self, key: Key, now: Time, amend: impl FnOnce(&mut T)) {
+        self.want(key);
+        let btree_map::Entry::Occupied(mut place) = self.entries.entry(key) else { return };
+        let entry = place.get_mut();
+        let (expired, weighed) = (entry.expires, entry.cell.weight());
+        self.touched.extend((now < expired).then_some(key));
+        let content = T::within_mut(&mut entry.cell).filter(|_| now < expired);
+        entry.expires = content.map_or(Time(0), |content| {
+            amend(content);
+            content.expires()
+        });
+        let kept = (now < entry.expires).then(|| (entry.expires, entry.cell.weight()));
+        if kept != Some((expired, weighed))
+            && let Some(ledger) = self.ledgers.get_mut(&entry.account(key))
+        {
+            ledger.remove(key, expired, weighed);
+            kept.into_iter().for_each(|(expires, weight)| ledger.add(key, expires, weight));
+        }
+        if kept.is_none() {
+            place.remove();
         }
     }
 
@@ -128,17 +168,20 @@ impl State {
     /// For a store that is loading.
     pub(crate) fn put(&mut self, key: Key, entry: Entry) {
         self.take(key);
+        self.insert(key, entry);
+    }
+
+    /// Where there is none.
+    fn insert(&mut self, key: Key, entry: Entry) {
         let ledger = self.ledgers.entry(entry.account(key)).or_default();
-        ledger.weight += entry.cell.weight();
-        ledger.by_expiry.insert((entry.expires, key));
+        ledger.add(key, entry.expires, entry.cell.weight());
         self.entries.insert(key, entry);
     }
 
     pub(crate) fn take(&mut self, key: Key) -> Option<Entry> {
         let entry = self.entries.remove(&key)?;
         if let Some(ledger) = self.ledgers.get_mut(&entry.account(key)) {
-            ledger.weight = ledger.weight.saturating_sub(entry.cell.weight());
-            ledger.by_expiry.remove(&(entry.expires, key));
+            ledger.remove(key, entry.expires, entry.cell.weight());
         }
         Some(entry)
     }

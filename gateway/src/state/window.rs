@@ -94,6 +94,19 @@ impl Window {
         self.total = sum(self.marks.iter());
     }
 
+    fn add(&mut self, mark: &Mark, now: Time) {
+        while let Some(expired) = self.marks.pop_front_if(|mark| mark.expires <= now) {
+            self.total = self.total.saturating_sub(expired.amount);
+        }
+        self.total = self.total.saturating_add(mark.amount);
+        match self.find(mark) {
+            Ok(position) => self.marks.get_mut(position).into_iter().for_each(|slot| {
+                slot.amount = slot.amount.saturating_add(mark.amount);
+            }),
+            Err(position) => self.marks.insert(position, mark.clone()),
+        }
+    }
+
     /// Where the slot of `mark` is, or else where it would go.
     fn find(&mut self, mark: &Mark) -> Result<usize, usize> {
         self.news_from = self.news_from.min(mark.expires);
@@ -120,19 +133,12 @@ impl State {
 
 impl Change {
     pub(crate) fn count(key: Key, origin: &Name, mark: Mark) -> Self {
-        Self::edit(key, origin, move |window: &mut Option<Window>, now| {
-            // Most windows never get a second mark.
-            let window = window.get_or_insert_with(|| VecDeque::with_capacity(1).into());
-            while let Some(expired) = window.marks.pop_front_if(|mark| mark.expires <= now) {
-                window.total = window.total.saturating_sub(expired.amount);
-            }
-            window.total = window.total.saturating_add(mark.amount);
-            match window.find(&mark) {
-                Ok(position) => window.marks.get_mut(position).into_iter().for_each(|slot| {
-                    slot.amount = slot.amount.saturating_add(mark.amount);
-                }),
-                Err(position) => window.marks.insert(position, mark.clone()),
-            }
+        let origin = origin.clone();
+        Self::new(move |state, now| match state.get::<Window>(key, now) {
+            Some(_) => state.amend(key, now, |window: &mut Window| window.add(&mark, now)),
+            None => state.edit(key, &origin, now, |window| {
+                *window = Some(Window::from(VecDeque::from([mark.clone()])));
+            }),
         })
     }
 

@@ -1,6 +1,5 @@
 //! The state of one gateway: in memory, with a thread that keeps the journal.
 
-use std::collections::HashSet;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
@@ -15,6 +14,7 @@ use super::{Outage, Receipt, Step};
 use crate::id::{ReplicaId, Time};
 use crate::keys::Keys;
 use crate::state::{Keeping, Key, State};
+use crate::table::Set;
 
 /// Half of the 100 ms that a rate counter may lose, which leaves time to write.
 const WRITE_WITHIN: Duration = Duration::from_millis(50);
@@ -35,7 +35,7 @@ struct Common {
 #[derive(Default)]
 struct Inner {
     state: State,
-    unwritten: HashSet<Key>,
+    unwritten: Set<Key>,
     /// How many rounds of writing have begun.
     rounds: u64,
     /// Someone waits for the next round to reach the disk itself.

@@ -38,7 +38,7 @@ fn busy_log(folder: &Path) {
             outcome: if is_denied { Outcome::NotDispatched } else { Outcome::Unknown },
             ..Record::default()
         };
-        log.write(&log.record(&record).unwrap()).unwrap();
+        log.write(&log.record(&record)).unwrap();
         let Some(ended) = n.checked_sub(40).filter(|n| n % 7 != 0 && !(460..500).contains(n))
         else {
             continue;
@@ -50,7 +50,7 @@ fn busy_log(folder: &Path) {
             would_deny: ended % 13 == 0,
             ..Settlement::default()
         };
-        log.write(&log.settle(&settlement).unwrap()).unwrap();
+        log.write(&log.settle(&settlement)).unwrap();
     }
 }
 
@@ -103,7 +103,7 @@ fn a_search_ends_with_its_budget_or_at_the_time_that_it_is_for() {
 fn damage_is_counted_and_a_torn_or_endless_line_is_passed_over() {
     let folder = tempfile::tempdir().unwrap();
     let log = open(folder.path());
-    log.write(&log.record(&Record { call: "c-1".into(), ..Record::default() }).unwrap()).unwrap();
+    log.write(&log.record(&Record { call: "c-1".into(), ..Record::default() })).unwrap();
     drop(log);
     let path = folder.path().join("audit/00000001.jsonl");
     let mut file = std::fs::File::options().append(true).open(path).unwrap();

@@ -1,6 +1,8 @@
 //! The agent card. Clients send their calls to the addresses inside it, so it must name no way
 //! around the gateway.
 
+use std::sync::Arc;
+
 use serde_json::{Value, json};
 
 use super::{is_own_header, rest};
@@ -46,7 +48,7 @@ pub(super) fn decode(request: &Incoming<'_>) -> Result<Decoded, Refusal> {
     Ok(Decoded {
         call: Call::new(Ask::Discover, "card"),
         outbound,
-        exchange: Box::new(Card::of(request)),
+        exchange: Arc::new(Card::of(request)),
     })
 }
 

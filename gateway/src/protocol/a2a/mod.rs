@@ -7,11 +7,12 @@ mod reply;
 mod rest;
 mod tasks;
 
+use std::sync::Arc;
+
 use http::{HeaderName, Method as Verb};
 
 use self::operation::{Dialect, Operation};
 pub(super) use self::operation::{is_legacy_stream, is_stream};
-use super::envelope::Envelope;
 use super::members::Members;
 use super::{Decoded, Incoming, url};
 use crate::call::Call;
@@ -72,7 +73,7 @@ pub(super) fn decode(incoming: &Incoming<'_>) -> Result<Decoded, Refusal> {
     Ok(Decoded {
         call: Call { label: operation.name().to_owned(), ..call },
         outbound,
-        exchange: Box::new(reply::Replies { operation, dialect, is_rest, card }),
+        exchange: Arc::new(reply::Replies { operation, dialect, is_rest, card }),
     })
 }
 
@@ -80,7 +81,7 @@ fn read_rpc(incoming: &Incoming<'_>) -> Result<Request, Refusal> {
     if incoming.query.is_some_and(|query| !rest::is_version_only(query)) {
         return Err(incoming.no_such_route());
     }
-    let envelope = Envelope::read_versioned(incoming.json_body()?)?;
+    let envelope = incoming.envelope()?.versioned()?;
     envelope.need_id()?;
     let (operation, dialect) = Operation::named(&envelope.method).ok_or_else(|| {
         Refusal::not_allowed(format!("{} is not an A2A method", quoted(&envelope.method)))

@@ -1,6 +1,6 @@
 //! What A2A replies show about tasks.
 
-use http::response;
+use http::{HeaderMap, StatusCode};
 use serde_json::{Value, json};
 
 use super::card::Card;
@@ -78,16 +78,14 @@ impl Exchange for Replies {
     }
 
     fn listed(&self, message: &Value) -> Vec<Handle> {
-        let tasks = message.pointer(if self.is_rest { "/tasks" } else { "/result/tasks" });
-        listed_tasks(tasks.filter(|_| self.operation == Operation::ListTasks), "id")
+        let tasks = if self.is_rest { "/tasks" } else { "/result/tasks" };
+        let is_list = self.operation == Operation::ListTasks;
+        listed_tasks(is_list.then(|| message.pointer(tasks)).flatten(), "id")
     }
 
-    fn read_head(&self, head: &response::Parts) -> Vec<Signal> {
+    fn read_head(&self, status: StatusCode, _headers: &HeaderMap) -> Vec<Signal> {
         let may_be_empty = self.is_rest && self.operation == Operation::DeleteWebhook;
-        may_be_empty
-            .then(|| Signal::Progress(Standing::of_status(head.status)))
-            .into_iter()
-            .collect()
+        may_be_empty.then(|| Signal::Progress(Standing::of_status(status))).into_iter().collect()
     }
 
     fn read(&self, message: &mut Value, view: &dyn View) -> Result<Reading, Refusal> {
@@ -211,7 +209,12 @@ fn handle(kind: HandleKind, payload: &Value, key: &str) -> Option<Handle> {
 }
 
 fn state_of(payload: &Value) -> (Phase, &'static str) {
-    match payload.pointer("/status/state").and_then(Value::as_str).unwrap_or("") {
+    match payload
+        .get("status")
+        .and_then(|status| status.get("state"))
+        .and_then(Value::as_str)
+        .unwrap_or("")
+    {
         "TASK_STATE_COMPLETED" | "completed" => (Phase::Final, "completed"),
         "TASK_STATE_FAILED" | "failed" => (Phase::Final, "failed"),
         "TASK_STATE_CANCELED" | "TASK_STATE_CANCELLED" | "canceled" => (Phase::Final, "canceled"),

@@ -107,7 +107,7 @@ fn read_body(incoming: &Incoming<'_>) -> Result<Object, Refusal> {
     }
     match incoming.body.is_empty() {
         true => Ok(Object::new()),
-        false if matches!(incoming.media_type()?.as_str(), JSON | "application/a2a+json") => {
+        false if matches!(&*incoming.media_type()?, JSON | "application/a2a+json") => {
             incoming.parse_body()
         }
         false => Err(Refusal::bad_request(

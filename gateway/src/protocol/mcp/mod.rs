@@ -8,6 +8,8 @@ mod request;
 pub(super) mod resource;
 pub(super) mod stdio;
 
+use std::sync::Arc;
+
 use http::Method as Verb;
 use serde_json::Value;
 
@@ -17,7 +19,7 @@ use super::members::Members;
 use super::{Decoded, Incoming, Outbound, splice};
 use crate::call::{Ask, Call, Handle, HandleKind};
 use crate::chain::carrier::tokens_in_baggage;
-use crate::json::Object;
+use crate::json::{self, Object};
 use crate::refusal::Refusal;
 
 const VERSION_KEY: &str = "io.modelcontextprotocol/protocolVersion";
@@ -28,11 +30,14 @@ pub(super) fn decode(request: &Incoming<'_>) -> Result<Decoded, Refusal> {
     let mut replies = Replies::new(session.clone(), &outbound, request.endpoint.calls_onward);
     let mut call = match *request.verb {
         _ if !request.is_for_root() => return Err(request.no_such_route()),
-        Verb::POST => match request.json_body()? {
-            body if body.contains_key("method") => {
-                read_message(request, body, &mut replies, &mut outbound)?
-            }
-            body => read_answer(&body, session.as_ref())?,
+        Verb::POST => match request.usual_envelope() {
+            Some(envelope) => read_message(request, envelope, &mut replies, &mut outbound)?,
+            None => match request.json_body()? {
+                body if body.contains_key("method") => {
+                    read_message(request, Envelope::read(body)?, &mut replies, &mut outbound)?
+                }
+                body => read_answer(&body, session.as_ref())?,
+            },
         },
         Verb::GET | Verb::DELETE => {
             request.refuse_body()?;
@@ -43,7 +48,7 @@ pub(super) fn decode(request: &Incoming<'_>) -> Result<Decoded, Refusal> {
         _ => return Err(request.no_such_route()),
     };
     call.handles.extend(session);
-    Ok(Decoded { call, outbound, exchange: Box::new(replies) })
+    Ok(Decoded { call, outbound, exchange: Arc::new(replies) })
 }
 
 /// A resumed stream replays results apart from their calls, where no `reply_when` could see them.
@@ -60,12 +65,12 @@ fn check_resumption(request: &Incoming<'_>) -> Result<(), Refusal> {
 
 fn read_message(
     request: &Incoming<'_>,
-    body: Object,
+    envelope: Envelope,
     replies: &mut Replies,
     outbound: &mut Outbound,
 ) -> Result<Call, Refusal> {
-    let envelope = Envelope::read_versioned(body)?;
-    let meta = |key| envelope.params.get("_meta").and_then(|meta| meta.get(key));
+    let envelope = envelope.versioned()?;
+    let meta = |key| json::member(&envelope.params, "_meta").and_then(|meta| meta.get(key));
     headers::check_against_body(request, &envelope, meta(VERSION_KEY))?;
     replies.id.clone_from(&envelope.id);
     replies.is_stateless = meta(VERSION_KEY).is_some();

@@ -1,7 +1,7 @@
 //! MCP replies: sessions, tasks, outcomes, and what a server asks of its caller.
 
 use bytes::Bytes;
-use http::{HeaderValue, StatusCode, response};
+use http::{HeaderMap, HeaderValue, StatusCode};
 use serde_json::{Value, json};
 
 use super::headers::{SESSION, VERSION};
@@ -10,6 +10,7 @@ use crate::call::{Handle, HandleKind};
 use crate::chain::carrier::baggage_with;
 use crate::config::Capability;
 use crate::json::Object;
+use crate::protocol::glance::{self, Glimpse};
 use crate::protocol::{
     Exchange, Fault, JSON, Outbound, Phase, Reading, Signal, Standing, View, envelope,
     listed_tasks, prose, splice,
@@ -111,17 +112,28 @@ impl Exchange for Replies {
         true
     }
 
-    fn read_head(&self, head: &response::Parts) -> Vec<Signal> {
+    fn read_head(&self, status: StatusCode, headers: &HeaderMap) -> Vec<Signal> {
         let mut signals = Vec::new();
-        let gone =
-            head.status == StatusCode::NOT_FOUND || (self.ends_session && head.status.is_success());
-        match (&self.session, head.headers.get(SESSION).and_then(|id| id.to_str().ok())) {
+        let gone = status == StatusCode::NOT_FOUND || (self.ends_session && status.is_success());
+        match (&self.session, headers.get(SESSION).and_then(|id| id.to_str().ok())) {
             (Some(session), _) if gone => signals.push(Signal::Released(session.clone())),
             (_, Some(id)) => signals.push(Signal::Opened(HandleKind::Session.with_id(id))),
             _ => {}
         }
-        signals.extend(self.id.is_none().then(|| Signal::Answer(Standing::of_status(head.status))));
+        signals.extend(self.id.is_none().then(|| Signal::Answer(Standing::of_status(status))));
         signals
+    }
+
+    fn glance(&self, json: &[u8]) -> Option<Signal> {
+        let (id, result) = glance::success(json, |key, value| match key {
+            "content" | "structuredContent" | "_meta" => true,
+            "isError" => value == Glimpse::Flag(false),
+            "resultType" => value == Glimpse::Text("complete"),
+            _ => false,
+        })?;
+        let is_the_answer =
+            id == self.id && result == Glimpse::Object && self.awaited_task.is_none();
+        is_the_answer.then(|| Signal::Answer(Standing::succeeded("ok")))
     }
 
     fn read(&self, message: &mut Value, view: &dyn View) -> Result<Reading, Refusal> {

@@ -1,0 +1,168 @@
+//! Writes the two lines of a call as serde would, in a third of the time: it escapes no fixed key.
+
+use serde::Serialize;
+use serde_json::Value;
+
+use super::line::Entry;
+use super::{Record, Settlement};
+
+/// Each member of the entry's JSON object, after a comma.
+pub(super) fn members(entry: &Entry<'_>, out: &mut Vec<u8>) {
+    match entry {
+        Entry::Call(record) => call(record, out),
+        Entry::Outcome(settlement) => outcome(settlement, out),
+        _ => by_serde(entry, out),
+    }
+}
+
+fn by_serde(entry: &Entry<'_>, out: &mut Vec<u8>) {
+    let start = out.len();
+    any(entry, out);
+    out.pop();
+    out.splice(start..=start, [b',']);
+}
+
+pub(super) fn any(value: &(impl Serialize + ?Sized), out: &mut Vec<u8>) {
+    // Writing to memory does not fail, and every key here is text.
+    let _ = serde_json::to_writer(out, value);
+}
+
+/// Writes each named variable under its name.
+macro_rules! write_members {
+    ($out:ident: $($name:ident $(if $is_written:expr)?),*) => {
+        $(if true $(&& $is_written)? {
+            $out.extend_from_slice(concat!(",\"", stringify!($name), "\":").as_bytes());
+            $name.encode($out);
+        })*
+    };
+}
+
+fn call(record: &Record, out: &mut Vec<u8>) {
+    #[rustfmt::skip]
+    let Record {
+        time, task, call, parent, chain, caller, subject, agent, method, capability, housekeeping,
+        args, reason, decision, code, cause, rule, flagged, policies, outcome, result, duration_ms,
+        policy_version, approval, approved_by, scores, operator, fuzzing, evidence,
+    } = record;
+    out.extend_from_slice(br#","type":"call""#);
+    write_members!(out:
+        time, task, call, parent, chain, caller, subject, agent, method, capability, housekeeping,
+        args, reason, decision, code, cause, rule, flagged, policies, outcome, result, duration_ms,
+        policy_version, approval if approval.is_some(), approved_by if !approved_by.is_empty(),
+        scores if !scores.is_empty(), operator if operator.is_some(), fuzzing if *fuzzing,
+        evidence if evidence.is_some()
+    );
+}
+
+fn outcome(settlement: &Settlement, out: &mut Vec<u8>) {
+    let Settlement { time, call, outcome, code, result, duration_ms, would_deny, listening } =
+        settlement;
+    out.extend_from_slice(br#","type":"outcome""#);
+    write_members!(out:
+        time, call, outcome, code, result, duration_ms, would_deny if *would_deny,
+        listening if *listening
+    );
+}
+
+trait Encode: Serialize {
+    fn encode(&self, out: &mut Vec<u8>) {
+        any(self, out);
+    }
+}
+
+impl Encode for bool {}
+impl Encode for u64 {}
+impl Encode for super::Decision {}
+impl Encode for super::Outcome {}
+impl Encode for super::Evidence {}
+impl Encode for crate::refusal::Code {}
+impl Encode for std::collections::BTreeMap<String, Option<f64>> {}
+
+impl Encode for String {
+    fn encode(&self, out: &mut Vec<u8>) {
+        // Without a way out of the loop, it tests many bytes at once.
+        let is_special = |byte: u8| (byte < b' ') | (byte == b'"') | (byte == b'\\');
+        if self.bytes().fold(false, |found, byte| found | is_special(byte)) {
+            return any(self, out);
+        }
+        out.push(b'"');
+        out.extend_from_slice(self.as_bytes());
+        out.push(b'"');
+    }
+}
+
+impl<T: Encode> Encode for Option<T> {
+    fn encode(&self, out: &mut Vec<u8>) {
+        match self {
+            Some(value) => value.encode(out),
+            None => out.extend_from_slice(b"null"),
+        }
+    }
+}
+
+impl Encode for Vec<String> {
+    fn encode(&self, out: &mut Vec<u8>) {
+        out.push(b'[');
+        for (position, text) in self.iter().enumerate() {
+            out.extend((position > 0).then_some(b','));
+            text.encode(out);
+        }
+        out.push(b']');
+    }
+}
+
+impl Encode for crate::json::Object {
+    fn encode(&self, out: &mut Vec<u8>) {
+        out.push(b'{');
+        for (position, (key, value)) in self.iter().enumerate() {
+            out.extend((position > 0).then_some(b','));
+            key.encode(out);
+            out.push(b':');
+            match value {
+                Value::String(text) => text.encode(out),
+                other => any(other, out),
+            }
+        }
+        out.push(b'}');
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::borrow::Cow;
+
+    use serde_json::json;
+
+    use super::*;
+
+    fn assert_alike(entry: &Entry<'_>) {
+        let (mut ours, mut serdes) = (Vec::new(), Vec::new());
+        members(entry, &mut ours);
+        by_serde(entry, &mut serdes);
+        assert_eq!(String::from_utf8(ours), String::from_utf8(serdes));
+    }
+
+    #[test]
+    fn lines_are_those_that_serde_writes() {
+        assert_alike(&Entry::Call(Cow::Owned(Record::default())));
+        assert_alike(&Entry::Outcome(Cow::Owned(Settlement::default())));
+        for character in ('\0'..='\u{a0}').chain(['库', '\u{2028}']) {
+            let t = format!("{}{character}", "x".repeat(character as usize % 70));
+            let ending = json!({
+                "time": t, "call": t, "outcome": "not_dispatched", "code": "BAD_CHAIN", "result": t,
+                "duration_ms": 12, "would_deny": true, "listening": true,
+            });
+            let record = json!({
+                "time": t, "task": t, "call": t, "parent": t, "chain": [t, t], "caller": t,
+                "subject": t, "agent": t, "method": t, "capability": t, "housekeeping": true,
+                "args": {&t: t, "n": [1.5, {&t: null}]}, "reason": t, "decision": "would_deny",
+                "code": "TIMEOUT", "cause": t, "rule": t, "flagged": [t], "policies": [t],
+                "outcome": "failed", "result": t, "duration_ms": 7, "policy_version": t,
+                "approval": t, "approved_by": [t], "scores": {&t: 0.5}, "operator": t,
+                "fuzzing": true, "evidence": ending,
+            });
+            assert_alike(&Entry::Call(serde_json::from_value(record).unwrap()));
+            assert_alike(&Entry::Outcome(serde_json::from_value(ending).unwrap()));
+        }
+    }
+}

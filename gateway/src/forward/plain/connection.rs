@@ -1,0 +1,187 @@
+//! One socket: a request out, and its reply in.
+
+use std::error::Error;
+use std::future::poll_fn;
+use std::io;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use bytes::{Buf, Bytes, BytesMut};
+use http::HeaderName;
+use hyper::body::{Body, Frame, SizeHint};
+use tokio::io::{AsyncReadExt, AsyncWrite};
+use tokio::net::TcpStream;
+
+use super::Pool;
+use super::wire::{Framing, Head, HeadReader};
+
+const SMALLEST_READ: usize = 2 << 10;
+const LARGEST_READ: usize = 64 << 10;
+
+pub(super) struct Connection {
+    stream: TcpStream,
+    /// What is left of the request's head and body. A server may answer before it has read them.
+    unsent: [Bytes; 2],
+    has_write_failed: bool,
+    received: BytesMut,
+    /// It grows while reads fill it.
+    next_read: usize,
+}
+
+impl Connection {
+    pub(super) fn new(stream: TcpStream) -> Box<Self> {
+        Box::new(Self {
+            stream,
+            unsent: Default::default(),
+            has_write_failed: false,
+            received: BytesMut::new(),
+            next_read: SMALLEST_READ,
+        })
+    }
+
+    /// False if the server has hung up, or has said something that nobody asked for.
+    pub(super) fn is_silent(&self) -> bool {
+        self.stream.try_read(&mut [0]).is_err_and(|e| e.kind() == io::ErrorKind::WouldBlock)
+    }
+
+    /// Writes the start of `request` and takes the rest. After an error, `request` is as it was.
+    pub(super) async fn begin(&mut self, request: &mut [Bytes; 2]) -> io::Result<()> {
+        poll_fn(|context| write_some(&mut self.stream, request, context)).await?;
+        // Emptied, so that a body which has been sent no longer counts as held.
+        self.unsent = std::mem::take(request).map(|r| if r.is_empty() { Bytes::new() } else { r });
+        Ok(())
+    }
+
+    pub(super) async fn reply_head(
+        &mut self,
+        is_head: bool,
+        keeps: impl Fn(&HeaderName) -> bool,
+    ) -> io::Result<Head> {
+        let mut reader = HeadReader::new(is_head);
+        loop {
+            if poll_fn(|context| self.poll_receive(context)).await? == 0 {
+                return Err(cut_off());
+            }
+            if let Some(head) = reader.read(&mut self.received, &keeps).map_err(io::Error::other)? {
+                return Ok(head);
+            }
+        }
+    }
+
+    /// Returns how many bytes came, which is 0 at the end. It writes the rest of the request meanwhile.
+    fn poll_receive(&mut self, context: &mut Context<'_>) -> Poll<io::Result<usize>> {
+        while !self.is_sent() {
+            match write_some(&mut self.stream, &mut self.unsent, context) {
+                Poll::Pending => break,
+                Poll::Ready(written) => self.has_write_failed = written.is_err(),
+            }
+            // A server that has stopped reading may still have said why.
+            if self.has_write_failed || self.is_sent() {
+                self.unsent = Default::default();
+            }
+        }
+        self.received.reserve(self.next_read);
+        let count = ready!(pin!(self.stream.read_buf(&mut self.received)).poll(context))?;
+        if count >= self.next_read {
+            self.next_read = LARGEST_READ.min(4 * self.next_read);
+        }
+        Poll::Ready(Ok(count))
+    }
+
+    fn is_sent(&self) -> bool {
+        self.unsent.iter().all(Bytes::is_empty)
+    }
+}
+
+fn write_some(
+    stream: &mut TcpStream,
+    [head, body]: &mut [Bytes; 2],
+    context: &mut Context<'_>,
+) -> Poll<io::Result<()>> {
+    let part = if head.is_empty() { body } else { head };
+    let written = ready!(Pin::new(stream).poll_write(context, part))?;
+    part.advance(written);
+    Poll::Ready(if written == 0 { Err(io::ErrorKind::WriteZero.into()) } else { Ok(()) })
+}
+
+fn cut_off() -> io::Error {
+    io::Error::other("the connection closed before the reply was complete")
+}
+
+/// A reply's body. Dropping it before its end hangs up.
+pub(super) struct Reply {
+    /// Until the body ends.
+    connection: Option<Box<Connection>>,
+    framing: Framing,
+    /// Set if the reply's head lets the connection be used again.
+    pool: Option<Arc<Pool>>,
+}
+
+impl Reply {
+    pub(super) fn new(
+        connection: Box<Connection>,
+        framing: Framing,
+        pool: Option<Arc<Pool>>,
+    ) -> Self {
+        Self { connection: Some(connection), framing, pool }
+    }
+
+    /// The whole body, if it came with the head.
+    pub(super) fn if_complete(&mut self) -> Option<Bytes> {
+        let (received, length) = (&mut self.connection.as_mut()?.received, self.framing.left()?);
+        let length = usize::try_from(length).ok().filter(|length| *length <= received.len())?;
+        let body = received.split_to(length).freeze();
+        self.end();
+        Some(body)
+    }
+
+    /// INVARIANT: a connection is used again only if both messages ended where their framing said.
+    /// Otherwise one caller could get what was meant for another.
+    fn end(&mut self) {
+        let Some((mut connection, pool)) = self.connection.take().zip(self.pool.take()) else {
+            return;
+        };
+        if connection.is_sent() && !connection.has_write_failed && connection.received.is_empty() {
+            if connection.next_read > SMALLEST_READ {
+                (connection.received, connection.next_read) = (BytesMut::new(), SMALLEST_READ);
+            }
+            pool.give_back(connection);
+        }
+    }
+}
+
+impl Body for Reply {
+    type Data = Bytes;
+    type Error = Box<dyn Error + Send + Sync>;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
+        let reply = self.get_mut();
+        while let Some(connection) = &mut reply.connection {
+            let piece = reply.framing.next(&mut connection.received)?;
+            if reply.framing.left() == Some(0) {
+                reply.end();
+            } else if piece.is_none() && ready!(connection.poll_receive(context))? == 0 {
+                reply.connection = None;
+                if reply.framing != Framing::UntilClosed {
+                    return Poll::Ready(Some(Err(cut_off().into())));
+                }
+            }
+            if let Some(piece) = piece {
+                return Poll::Ready(Some(Ok(Frame::data(piece))));
+            }
+        }
+        Poll::Ready(None)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.connection.is_none()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.framing.left().map_or_else(SizeHint::new, SizeHint::with_exact)
+    }
+}

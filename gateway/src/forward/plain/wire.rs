@@ -1,0 +1,233 @@
+//! The bytes of HTTP/1.1, as a client writes and reads them (RFC 9112). httparse reads the lines.
+
+use bytes::{Buf, Bytes, BytesMut};
+use http::header::{CONNECTION, CONTENT_LENGTH, TRANSFER_ENCODING};
+use http::{HeaderName, HeaderValue, Method, Response, StatusCode};
+use httparse::{EMPTY_HEADER, Header, Status};
+
+use crate::forward::network::LARGEST_REPLY_HEAD;
+use crate::protocol::Outbound;
+
+/// In bytes. Up to here, copying a body behind its head costs less than writing it by itself.
+const LARGEST_COPIED: usize = 4 << 10;
+const USUAL_HEAD: usize = 448;
+const MOST_HEADERS: usize = 100;
+/// Nearly every reply has fewer, and room for more takes time to clear.
+const USUAL_HEADERS: usize = 16;
+/// In bytes, for a chunk's size with its extensions, and for all the trailers together.
+const LONGEST_ASIDE: usize = 16 << 10;
+
+const MALFORMED_HEAD: &str = "the reply is not HTTP/1.1";
+const MALFORMED_CHUNK: &str = "the reply has a malformed chunk";
+
+/// In two parts, of which the second may be empty.
+/// `None` unless the request is for a path at `origin` that can be written as it is.
+pub(super) fn request(request: &Outbound, origin: &str) -> Option<[Bytes; 2]> {
+    let (host, target) = (origin.strip_prefix("http://")?, request.url.strip_prefix(origin)?);
+    let target = match target.as_bytes() {
+        [] => "/",
+        [b'/', rest @ ..] if rest.iter().all(|b| *b > b' ' && !matches!(b, b'#' | 0x7f)) => target,
+        _ => return None,
+    };
+    let (copied, apart) = match request.body.len() {
+        ..=LARGEST_COPIED => (&*request.body, Bytes::new()),
+        _ => (&[][..], request.body.clone()),
+    };
+    let mut head = Vec::with_capacity(USUAL_HEAD + copied.len());
+    let mut put = |parts: &[&[u8]]| parts.iter().for_each(|part| head.extend_from_slice(part));
+    put(&[request.verb.as_str().as_bytes(), b" ", target.as_bytes(), b" HTTP/1.1\r\n"]);
+    put(&[b"host: ", host.as_bytes(), b"\r\n"]);
+    // The configuration keeps the headers that frame a message out of these.
+    for (name, value) in &request.headers {
+        put(&[name.as_str().as_bytes(), b": ", value.as_bytes(), b"\r\n"]);
+    }
+    if !request.body.is_empty()
+        || matches!(request.verb, Method::POST | Method::PUT | Method::PATCH)
+    {
+        put(&[b"content-length: ", request.body.len().to_string().as_bytes(), b"\r\n"]);
+    }
+    put(&[b"\r\n", copied]);
+    Some([head.into(), apart])
+}
+
+pub(crate) struct Head {
+    pub(crate) response: Response<()>,
+    pub(crate) framing: Framing,
+    /// Whether another request may follow on the connection.
+    pub(crate) is_reusable: bool,
+}
+
+pub(crate) struct HeadReader {
+    /// The request's verb was HEAD.
+    is_bodiless: bool,
+    /// How many bytes are known not to hold a whole head.
+    searched: usize,
+}
+
+impl HeadReader {
+    pub(crate) fn new(is_bodiless: bool) -> Self {
+        Self { is_bodiless, searched: 0 }
+    }
+
+    /// Takes the final head off `received`, once it is all there. Interim ones are dropped.
+    pub(crate) fn read(
+        &mut self,
+        received: &mut BytesMut,
+        keeps: impl Fn(&HeaderName) -> bool,
+    ) -> Result<Option<Head>, &'static str> {
+        loop {
+            let start = received.get(..LARGEST_REPLY_HEAD).unwrap_or(received);
+            // Parsing anew for each byte of a trickle would take quadratic time.
+            let news = start.get(self.searched.saturating_sub(2)..).unwrap_or_default();
+            let may_be_whole = self.searched == 0
+                || news.split(|byte| *byte == b'\n').skip(1).any(|l| matches!(l, [] | [b'\r']));
+            let parsed = match may_be_whole {
+                true => match self.parse(start, &mut [EMPTY_HEADER; USUAL_HEADERS], &keeps) {
+                    Err(_) => self.parse(start, &mut [EMPTY_HEADER; MOST_HEADERS], &keeps)?,
+                    Ok(parsed) => parsed,
+                },
+                false => None,
+            };
+            let Some((length, head)) = parsed else {
+                self.searched = start.len();
+                let has_room = start.len() < LARGEST_REPLY_HEAD;
+                return if has_room { Ok(None) } else { Err("the reply's headers are too large") };
+            };
+            received.advance(length);
+            self.searched = 0;
+            match head.response.status() {
+                StatusCode::SWITCHING_PROTOCOLS => return Err("the reply is of another protocol"),
+                interim if interim.is_informational() => {}
+                _ => return Ok(Some(head)),
+            }
+        }
+    }
+
+    fn parse<'a>(
+        &self,
+        bytes: &'a [u8],
+        room: &mut [Header<'a>],
+        keeps: &impl Fn(&HeaderName) -> bool,
+    ) -> Result<Option<(usize, Head)>, &'static str> {
+        let mut parsed = httparse::Response::new(room);
+        let length = match parsed.parse(bytes) {
+            Ok(Status::Complete(length)) => length,
+            Ok(Status::Partial) => return Ok(None),
+            Err(httparse::Error::TooManyHeaders) => return Err("the reply has too many headers"),
+            Err(_) => return Err(MALFORMED_HEAD),
+        };
+        let mut response = Response::new(());
+        let status = parsed.code.and_then(|code| StatusCode::from_u16(code).ok());
+        *response.status_mut() = status.ok_or(MALFORMED_HEAD)?;
+        let is_current = parsed.version == Some(1);
+        let (mut is_reusable, mut stated_length, mut is_chunked) = (is_current, None, None);
+        for Header { name, value } in parsed.headers.iter() {
+            let mut items = value.split(|byte| *byte == b',').map(<[u8]>::trim_ascii);
+            let name = HeaderName::try_from(*name).map_err(|_| MALFORMED_HEAD)?;
+            if name == CONNECTION {
+                is_reusable &= !items.any(|item| item.eq_ignore_ascii_case(b"close"));
+            } else if name == TRANSFER_ENCODING {
+                is_chunked = items.next_back().map(|last| last.eq_ignore_ascii_case(b"chunked"));
+            } else if name == CONTENT_LENGTH {
+                for item in items {
+                    let length = decimal(item).filter(|n| stated_length.is_none_or(|m| m == *n));
+                    stated_length = Some(length.ok_or("the reply's length is ambiguous")?);
+                }
+            } else if keeps(&name) {
+                let value = HeaderValue::from_bytes(value).map_err(|_| MALFORMED_HEAD)?;
+                response.headers_mut().append(name, value);
+            }
+        }
+        let is_empty = matches!(response.status().as_u16(), 100..200 | 204 | 304);
+        let framing = match (is_chunked, stated_length) {
+            _ if self.is_bodiless || is_empty => Framing::Length(0),
+            (Some(_), _) if !is_current => return Err(MALFORMED_HEAD),
+            (Some(true), _) => Framing::ChunkSize,
+            (None, Some(length)) => Framing::Length(length),
+            (Some(false), _) | (None, None) => Framing::UntilClosed,
+        };
+        // A server that frames a reply in two ways, or one that has no body, may not mean what we read.
+        let is_doubtful = match is_empty {
+            true => is_chunked.is_some() || stated_length.is_some_and(|length| length > 0),
+            false => is_chunked.is_some() && stated_length.is_some(),
+        };
+        is_reusable &= !is_doubtful && framing != Framing::UntilClosed;
+        Ok(Some((length, Head { response, framing, is_reusable })))
+    }
+}
+
+fn decimal(digits: &[u8]) -> Option<u64> {
+    let add = |number: u64, digit: &u8| {
+        number.checked_mul(10)?.checked_add(char::from(*digit).to_digit(10)?.into())
+    };
+    digits.iter().try_fold(0, add).filter(|_| !digits.is_empty())
+}
+
+/// What comes next of a body.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Framing {
+    /// So many more bytes, and then its end.
+    Length(u64),
+    UntilClosed,
+    ChunkSize,
+    /// So many more bytes, and then a line break.
+    Chunk(u64),
+    /// With how many more bytes they may take. They are not passed on.
+    Trailers(usize),
+}
+
+impl Framing {
+    /// How many bytes are still to come, if that is known.
+    pub(crate) fn left(self) -> Option<u64> {
+        if let Self::Length(left) = self { Some(left) } else { None }
+    }
+
+    /// Takes the next piece of the body off `received`. `None` at its end, or if more must come first.
+    pub(crate) fn next(&mut self, received: &mut BytesMut) -> Result<Option<Bytes>, &'static str> {
+        loop {
+            *self = match *self {
+                Self::UntilClosed => return Ok(take(received, &mut { u64::MAX })),
+                Self::Length(ref mut left) | Self::Chunk(ref mut left @ 1..) => {
+                    return Ok(take(received, left));
+                }
+                Self::Chunk(0) => match line(received, 2)? {
+                    Some(_) => Self::ChunkSize,
+                    None => return Ok(None),
+                },
+                Self::ChunkSize => {
+                    let Some(line) = line(received, LONGEST_ASIDE)? else { return Ok(None) };
+                    // httparse would take an empty line for the last chunk.
+                    let has_size = line.first().is_some_and(u8::is_ascii_hexdigit);
+                    match httparse::parse_chunk_size(&line).ok().filter(|_| has_size) {
+                        Some(Status::Complete((_, 0))) => Self::Trailers(LONGEST_ASIDE),
+                        Some(Status::Complete((_, size))) => Self::Chunk(size),
+                        _ => return Err(MALFORMED_CHUNK),
+                    }
+                }
+                Self::Trailers(room) => match line(received, room)? {
+                    Some(line) if line.len() == 2 => Self::Length(0),
+                    Some(line) => Self::Trailers(room - line.len()),
+                    None => return Ok(None),
+                },
+            };
+        }
+    }
+}
+
+fn take(received: &mut BytesMut, left: &mut u64) -> Option<Bytes> {
+    let length = usize::try_from(*left).unwrap_or(usize::MAX).min(received.len());
+    *left -= length as u64;
+    (length > 0).then(|| received.split_to(length).freeze())
+}
+
+/// With its CRLF, which must come within `longest` bytes.
+fn line(received: &mut BytesMut, longest: usize) -> Result<Option<BytesMut>, &'static str> {
+    match received.iter().take(longest).position(|byte| *byte == b'\n') {
+        Some(end) => {
+            let line = received.split_to(end + 1);
+            if line.ends_with(b"\r\n") { Ok(Some(line)) } else { Err(MALFORMED_CHUNK) }
+        }
+        None if received.len() < longest => Ok(None),
+        None => Err(MALFORMED_CHUNK),
+    }
+}
