@@ -69,18 +69,22 @@ impl Connection {
         }
     }
 
-    /// Returns how many bytes came, which is 0 at the end. It writes the rest of the request meanwhile.
-    fn poll_receive(&mut self, context: &mut Context<'_>) -> Poll<io::Result<usize>> {
+    /// Ready once the rest of the request has been written, or cannot be.
+    fn poll_send(&mut self, context: &mut Context<'_>) -> Poll<()> {
         while !self.is_sent() {
-            match write_some(&mut self.stream, &mut self.unsent, context) {
-                Poll::Pending => break,
-                Poll::Ready(written) => self.has_write_failed = written.is_err(),
-            }
+            let written = ready!(write_some(&mut self.stream, &mut self.unsent, context));
             // A server that has stopped reading may still have said why.
+            self.has_write_failed = written.is_err();
             if self.has_write_failed || self.is_sent() {
                 self.unsent = Default::default();
             }
         }
+        Poll::Ready(())
+    }
+
+    /// Returns how many bytes came, which is 0 at the end. It writes the rest of the request meanwhile.
+    fn poll_receive(&mut self, context: &mut Context<'_>) -> Poll<io::Result<usize>> {
+        let _ = self.poll_send(context);
         self.received.reserve(self.next_read);
         let count = ready!(pin!(self.stream.read_buf(&mut self.received)).poll(context))?;
         if count >= self.next_read {
@@ -116,20 +120,27 @@ pub(super) struct Reply {
     framing: Framing,
     /// Set if the reply's head lets the connection be used again.
     pool: Option<Arc<Pool>>,
+    /// A server that says yes before it has read the request still expects all of it, so the
+    /// body's last piece waits for that.
+    awaits_request: bool,
+    last_piece: Option<Bytes>,
 }
 
 impl Reply {
-    pub(super) fn new(
-        connection: Box<Connection>,
-        framing: Framing,
-        pool: Option<Arc<Pool>>,
-    ) -> Self {
-        Self { connection: Some(connection), framing, pool }
+    pub(super) fn new(connection: Box<Connection>, head: &Head, pool: Arc<Pool>) -> Self {
+        Self {
+            awaits_request: head.response.status().is_success() && !connection.is_sent(),
+            connection: Some(connection),
+            framing: head.framing,
+            pool: head.is_reusable.then_some(pool),
+            last_piece: None,
+        }
     }
 
     /// The whole body, if it came with the head.
     pub(super) fn if_complete(&mut self) -> Option<Bytes> {
-        let (received, length) = (&mut self.connection.as_mut()?.received, self.framing.left()?);
+        let connection = self.connection.as_mut().filter(|_| !self.awaits_request)?;
+        let (received, length) = (&mut connection.received, self.framing.left()?);
         let length = usize::try_from(length).ok().filter(|length| *length <= received.len())?;
         let body = received.split_to(length).freeze();
         self.end();
@@ -161,17 +172,22 @@ impl Body for Reply {
     ) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
         let reply = self.get_mut();
         while let Some(connection) = &mut reply.connection {
-            let piece = reply.framing.next(&mut connection.received)?;
             if reply.framing.left() == Some(0) {
+                if reply.awaits_request {
+                    ready!(connection.poll_send(context));
+                }
                 reply.end();
-            } else if piece.is_none() && ready!(connection.poll_receive(context))? == 0 {
-                reply.connection = None;
-                if reply.framing != Framing::UntilClosed {
+                return Poll::Ready(reply.last_piece.take().map(|piece| Ok(Frame::data(piece))));
+            }
+            match reply.framing.next(&mut connection.received)? {
+                piece if reply.framing.left() == Some(0) => reply.last_piece = piece,
+                Some(piece) => return Poll::Ready(Some(Ok(Frame::data(piece)))),
+                None if ready!(connection.poll_receive(context))? > 0 => {}
+                None if reply.framing == Framing::UntilClosed => reply.framing = Framing::Length(0),
+                None => {
+                    reply.connection = None;
                     return Poll::Ready(Some(Err(cut_off().into())));
                 }
-            }
-            if let Some(piece) = piece {
-                return Poll::Ready(Some(Ok(Frame::data(piece))));
             }
         }
         Poll::Ready(None)
@@ -182,6 +198,7 @@ impl Body for Reply {
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.framing.left().map_or_else(SizeHint::new, SizeHint::with_exact)
+        let held = self.last_piece.as_ref().map_or(0, |piece| piece.len() as u64);
+        self.framing.left().map_or_else(SizeHint::new, |left| SizeHint::with_exact(left + held))
     }
 }

@@ -48,7 +48,7 @@ impl Pool {
         on_sent();
         let head = connection.reply_head(is_head, keeps).await;
         let head = head.map_err(|error| Failure { sent: true, cause: root_cause(&error) })?;
-        let mut reply = Reply::new(connection, head.framing, head.is_reusable.then_some(self));
+        let mut reply = Reply::new(connection, &head, self);
         Ok(head.response.map(|()| reply.if_complete().map_or_else(|| reply.boxed_unsync(), whole)))
     }
 }

@@ -171,6 +171,29 @@ async fn a_server_may_answer_before_it_has_read_the_body() {
 }
 
 #[tokio::test]
+async fn a_server_that_accepts_before_it_reads_still_gets_the_whole_body() {
+    let mut body = vec![0; 32 << 20];
+    for reply in [
+        format!("{OK}Content-Length: 0\r\n\r\n"),
+        format!("{OK}Content-Length: 2\r\n\r\nhi"),
+        format!("{OK}Connection: close\r\nContent-Length: 2\r\n\r\nhi"),
+        format!("{CHUNKED}2\r\nhi\r\n0\r\n\r\n"),
+    ] {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let pool = Arc::new(Pool::new(format!("http://{}", listener.local_addr().unwrap())));
+        let asking = ask(&pool, Method::POST, body.clone().into());
+        let (heard, read) = tokio::join!(asking, async {
+            let (mut stream, _) = listener.accept().await.unwrap();
+            read_head(&mut stream).await;
+            stream.write_all(reply.as_bytes()).await.unwrap();
+            stream.read_exact(&mut body).await
+        });
+        assert_eq!(heard, Some((200, if reply.contains("hi") { "hi" } else { "" }.into())));
+        assert!(read.is_ok(), "{reply}");
+    }
+}
+
+#[tokio::test]
 async fn an_idle_connection_that_has_closed_or_spoken_is_not_used() {
     for afterwards in ["", "HTTP/1.1 200 OK\r\nContent-Length: 3\r\n\r\nbad"] {
         let (go, done) =
