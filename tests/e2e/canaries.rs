@@ -215,6 +215,21 @@ async fn a_session_goes_on_with_the_side_that_opened_it() {
 }
 
 #[tokio::test]
+async fn what_a_canary_may_not_ask_is_refused_to_the_canary() {
+    let tools = "protocol: mcp, capabilities: {look: {effect: read}}";
+    let Rollout { gateway, stable, canary, .. } =
+        Rollout::between(tools, Upstream::agreeable().await, Upstream::holding().await).await;
+    gateway.reload("percent: 50", "percent: 100").await;
+    let opening = tokio::spawn(gateway.post("guide").by("ann").tool("look", json!({})).open());
+    let feed = canary.next().await.stream();
+    let _stream = opening.await.unwrap();
+    feed.raw(format!("data: {}\n\n", json!({"jsonrpc": "2.0", "id": 7, "method": "roots/list"})));
+    let rebuff = canary.next().await.request;
+    assert_eq!((&*rebuff.target, &rebuff.json()["error"]["code"]), ("/v2", &json!(-31403)));
+    assert_eq!(stable.count(), 0);
+}
+
+#[tokio::test]
 async fn a_canary_that_could_be_misread_is_refused() {
     let cases = [
         ("url: 'https://b', percent: 0.1", "write `0.1%` or `10%`"),

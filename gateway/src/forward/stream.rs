@@ -114,6 +114,11 @@ impl Stream {
             return Err(refusal);
         }
         let passage = &self.flight.passage;
+        if let Some(posting) = &passage.posting
+            && let Some(stable) = passage.config.endpoint(&passage.endpoint.agent)
+        {
+            posting.divert(stable, &mut answer);
+        }
         headers::for_upstream(&mut answer.headers, &HeaderMap::new(), passage, None)?;
         match timeout(passage.endpoint.timeout, send(passage, answer, None)).await {
             Ok(Ok(response)) if response.status().is_success() => Ok(()),
