@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+import re
 import sys
 import time
 
@@ -12,7 +13,7 @@ import pytest
 from mcp import Client, MCPError, types
 from mcp.client.streamable_http import streamable_http_client
 
-from harness import HERE, Project, bearer
+from harness import HERE, Project, bearer, reserved_address
 
 MODES = ["legacy", "auto"]
 
@@ -96,6 +97,25 @@ def test_a_crash_is_an_unknown_outcome_and_the_same_client_carries_on(project, m
     with project.serving() as gateway:
         asyncio.run(use(gateway))
     assert [r["outcome"] for r in project.records() if r["method"] == "crash"] == ["unknown"]
+
+
+def test_its_process_ends_when_a_reload_gives_the_agent_a_url(project):
+    async def use(gateway):
+        async with connected(gateway, "ops", "auto") as client:
+            return await process_of(client)
+
+    file = project.folder / "reachgate.yaml"
+    ping = {"jsonrpc": "2.0", "id": 1, "method": "ping"}
+    with reserved_address() as nobody, project.serving() as gateway:
+        process = asyncio.run(use(gateway))
+        url = f"url: http://{nobody}\n    protocol: mcp"
+        file.write_text(re.sub("command: .*\n.*", url, file.read_text()))
+        for _ in range(600):
+            answer = httpx2.post(f"{gateway}/tools", json=ping, headers=bearer("ops"))
+            if "cannot be reached" in answer.text:
+                break
+            time.sleep(0.05)
+        wait_until_gone(process["id"])
 
 
 def test_clients_that_choose_the_same_ids_get_their_own_answers_and_progress(project):

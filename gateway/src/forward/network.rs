@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{Request, Response};
+use http::{HeaderName, Request};
 use http_body_util::{BodyExt, Full};
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy::connect::{CaptureConnection, HttpConnector, capture_connection};
@@ -13,7 +13,7 @@ use hyper_util::rt::{TokioExecutor, TokioTimer};
 use parking_lot::Mutex;
 
 use super::plain::Pool;
-use super::{Body, Dispatch, Failure, Passage, Sending, Upstream, headers};
+use super::{Dispatch, Failure, Sending, Upstream, headers};
 use crate::config::{Endpoint, Link, Name, tls};
 use crate::protocol::{Bridge, Outbound};
 use crate::table::Table;
@@ -30,16 +30,34 @@ pub(super) type Client =
 
 /// Keeps each agent's connections or processes for as long as its configuration stays the same.
 #[derive(Default)]
-pub struct Network {
-    /// By origin, since nothing else tells such connections apart.
-    plain: Mutex<Table<String, Arc<Pool>>>,
-    others: Mutex<Table<Name, (Link, Arc<Transport>)>>,
+pub struct Network(Mutex<Table<Name, Transports>>);
+
+struct Transports {
+    link: Link,
+    /// An agent with a canary has two.
+    by_origin: Vec<(String, Transport)>,
 }
 
+#[derive(Clone)]
 enum Transport {
+    Plain(Arc<Pool>),
     /// With TLS, or HTTP/2.
-    Http(Box<Client>),
+    Hyper(Arc<Client>),
     Stdio(Arc<Bridge>),
+}
+
+impl Transport {
+    fn to(Endpoint { agent, link, url, .. }: &Endpoint) -> Result<Self, String> {
+        Ok(match link {
+            Link::Http { http2_only: false, .. } if url.origin.starts_with("http:") => {
+                Self::Plain(Arc::new(Pool::new(url.origin.clone())))
+            }
+            Link::Http { tls, http2_only } => {
+                Self::Hyper(Arc::new(client(tls.as_deref(), *http2_only)?))
+            }
+            Link::Program(program) => Self::Stdio(Bridge::new(agent.clone(), Arc::clone(program))),
+        })
+    }
 }
 
 /// How far a call's first request has got.
@@ -71,52 +89,33 @@ impl Progress {
 }
 
 impl Network {
-    fn pool(&self, endpoint: &Endpoint) -> Option<Arc<Pool>> {
-        let origin = &endpoint.url.origin;
-        let is_plain = matches!(endpoint.link, Link::Http { http2_only: false, .. })
-            && origin.starts_with("http:");
-        let mut pools = is_plain.then(|| self.plain.lock())?;
-        pools.get(origin).cloned().or_else(|| {
-            let pool = Arc::new(Pool::new(origin.clone()));
-            Some(Arc::clone(pools.entry(origin.clone()).or_insert(pool)))
-        })
-    }
-
-    fn transport(&self, endpoint: &Endpoint) -> Result<Arc<Transport>, Failure> {
-        let mut known = self.others.lock();
-        if let Some((_, transport)) =
-            known.get(&endpoint.agent).filter(|(link, _)| link.is_same(&endpoint.link))
-        {
-            return Ok(Arc::clone(transport));
+    fn transport(&self, endpoint: &Endpoint) -> Result<Transport, String> {
+        let (mut all, origin) = (self.0.lock(), &endpoint.url.origin);
+        let known = all.get_mut(&endpoint.agent).filter(|known| known.link.is_same(&endpoint.link));
+        let mut transports = known.iter().flat_map(|known| &known.by_origin);
+        if let Some((_, transport)) = transports.find(|(theirs, _)| theirs == origin) {
+            return Ok(transport.clone());
         }
-        let transport = Arc::new(match &endpoint.link {
-            Link::Http { tls, http2_only } => Transport::Http(Box::new(
-                client(tls.as_deref(), *http2_only).map_err(Failure::unsent)?,
-            )),
-            Link::Program(program) => {
-                Transport::Stdio(Bridge::new(endpoint.agent.clone(), Arc::clone(program)))
-            }
-        });
-        known.insert(endpoint.agent.clone(), (endpoint.link.clone(), Arc::clone(&transport)));
+        let transport = Transport::to(endpoint)?;
+        let mut by_origin = known.map_or_else(Vec::new, |it| std::mem::take(&mut it.by_origin));
+        by_origin.push((origin.clone(), transport.clone()));
+        all.insert(endpoint.agent.clone(), Transports { link: endpoint.link.clone(), by_origin });
         Ok(transport)
     }
+}
 
-    async fn send_otherwise(
-        &self,
-        outbound: Box<Outbound>,
-        passage: Arc<Passage>,
-    ) -> Result<Response<Body>, Failure> {
-        let mut request = Request::new(outbound.body);
-        *request.method_mut() = outbound.verb;
-        *request.uri_mut() =
-            outbound.url.parse().map_err(|_| Failure::unsent("the path is not valid"))?;
-        *request.headers_mut() = outbound.headers;
-        match &*self.transport(&passage.endpoint)? {
-            Transport::Stdio(bridge) => {
-                let (caller, subject) = (&passage.caller, passage.chain.user.subject.as_ref());
-                Box::pin(bridge.send(request, caller, subject, &passage.config)).await
+impl Upstream for Network {
+    fn send(&self, Dispatch { outbound, passage, .. }: Dispatch) -> Sending<'_> {
+        match self.transport(&passage.endpoint) {
+            Ok(Transport::Plain(pool)) => {
+                passage.progress.lock().track(|| Progress::Unsent);
+                let endpoint = Arc::clone(&passage.endpoint);
+                let keeps = move |name: &HeaderName| headers::is_returned(name, &endpoint);
+                let on_sent = move || *passage.progress.lock() = Progress::Sent;
+                Box::pin(pool.send(outbound, on_sent, keeps))
             }
-            Transport::Http(client) => {
+            Ok(Transport::Hyper(client)) => Box::pin(async move {
+                let mut request = request_of(*outbound)?;
                 let watch = || Progress::Watched(capture_connection(&mut request));
                 passage.progress.lock().track(watch);
                 match client.request(request.map(Full::new)).await {
@@ -127,21 +126,23 @@ impl Network {
                         Err(Failure { sent: !error.is_connect(), cause: root_cause(&error) })
                     }
                 }
-            }
+            }),
+            Ok(Transport::Stdio(bridge)) => Box::pin(async move {
+                let (caller, subject) = (&passage.caller, passage.chain.user.subject.as_ref());
+                bridge.send(request_of(*outbound)?, caller, subject, &passage.config).await
+            }),
+            Err(cause) => Box::pin(async { Err(Failure::unsent(cause)) }),
         }
     }
 }
 
-impl Upstream for Network {
-    fn send(&self, Dispatch { outbound, passage, .. }: Dispatch) -> Sending<'_> {
-        let Some(pool) = self.pool(&passage.endpoint) else {
-            return Box::pin(self.send_otherwise(outbound, passage));
-        };
-        passage.progress.lock().track(|| Progress::Unsent);
-        let endpoint = Arc::clone(&passage.endpoint);
-        let on_sent = move || *passage.progress.lock() = Progress::Sent;
-        Box::pin(pool.send(outbound, on_sent, move |name| headers::is_returned(name, &endpoint)))
-    }
+fn request_of(outbound: Outbound) -> Result<Request<Bytes>, Failure> {
+    let mut request = Request::new(outbound.body);
+    *request.method_mut() = outbound.verb;
+    *request.uri_mut() =
+        outbound.url.parse().map_err(|_| Failure::unsent("the path is not valid"))?;
+    *request.headers_mut() = outbound.headers;
+    Ok(request)
 }
 
 pub(super) fn connector() -> HttpConnector {
