@@ -143,11 +143,8 @@ pub(crate) fn print_files(report: &Report, setup: &Setup) {
             .iter()
             .map(|finding| finding.task.as_str())
             .find(|task| !task.is_empty());
-        say!(
-            "Calls:  reachgate audit task {} --data-dir {}",
-            example.unwrap_or("ID"),
-            setup.out.display()
-        );
+        let command = example.map_or("log".to_owned(), |task| format!("task {task}"));
+        say!("Calls:  reachgate audit {command} --data-dir {}", setup.out.display());
     }
 }
 

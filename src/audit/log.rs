@@ -60,14 +60,16 @@ fn line(record: &Record) -> String {
         true => actor(record).unwrap_or_else(|| "?".to_owned()),
         false => record.chain.join(" → "),
     };
-    let path = printable(&format!("{callers} → {}", record.target())).into_owned();
+    let target = Some(record.target()).filter(|target| !target.is_empty());
+    let path = printable(&format!("{callers} → {}", target.as_deref().unwrap_or("?"))).into_owned();
     format!(
-        "{}  {:<18}  {:<10}  {}  {}  {}",
+        "{}  {:<18}  {:<10}  {}  {}  {}  {}",
         style(printable(&record.time)).dim(),
         printable(record.task.as_deref().unwrap_or("-")),
         terminal::decision(record.decision),
         if record.housekeeping { style(path).dim() } else { style(path).bold() },
         ending(record),
+        style(printable(&record.call)).dim(),
         style(text::arguments(&record.args, 40)).dim(),
     )
 }

@@ -13,6 +13,8 @@ use crate::terminal::{counted, say};
 use crate::{Error, Status};
 
 #[derive(Args)]
+// `--audit` takes whatever follows it.
+#[command(override_usage = "reachgate diff [OPTIONS] <OLD> <NEW> [--audit [DIR]...]")]
 pub(crate) struct Arguments {
     /// The file as it was
     old: PathBuf,

@@ -109,6 +109,15 @@ async fn sigterm_lets_open_chains_finish_and_starts_no_new_one() {
 }
 
 #[tokio::test]
+async fn without_a_configuration_a_command_says_how_to_get_one() {
+    let project = crate::support::Project::empty();
+    for command in [&["serve"][..], &["check"], &["audit", "log"], &["fuzz"]] {
+        let said = project.run(command).await;
+        assert!(said.status == 2 && said.text.contains("`reachgate init`"), "{}", said.text);
+    }
+}
+
+#[tokio::test]
 async fn bash_completes_a_command() {
     let project = crate::support::Project::empty();
     project.write("script", &project.run(&["completions", "bash"]).await.text);

@@ -155,24 +155,24 @@ impl Config {
         path: &Path,
         variable: &dyn Fn(&str) -> Option<String>,
     ) -> Result<Self, Problem> {
-        Self::compile(&Source::read(path)?, folder_of(path), variable)
+        Self::compile(&source_of(path)?, folder_of(path), variable)
     }
 
     /// Reads the policy alone, which needs no secret. The result can decide calls, but send none.
     pub fn load_offline(path: &Path) -> Result<Self, Problem> {
-        let source = Source::read(path)?;
+        let source = source_of(path)?;
         Self::compile_offline(Node::parse(&source)?, &source, path, &Variables::beside(path)?)
     }
 
     /// Reads `data_dir` alone, so that the audit log opens without secrets or a valid policy.
     pub fn data_dir_of(path: &Path) -> Result<PathBuf, Problem> {
-        let node = Node::parse(&Source::read(path)?)?.get("data_dir").cloned();
+        let node = Node::parse(&source_of(path)?)?.get("data_dir").cloned();
         data_dir(node.map(|node| expanded(node, path)).transpose()?.as_ref(), folder_of(path))
     }
 
     /// Reads the admin API's address alone, so that an operator needs no other secret than their own.
     pub fn admin_url_of(path: &Path) -> Result<String, Problem> {
-        let root = Node::parse(&Source::read(path)?)?;
+        let root = Node::parse(&source_of(path)?)?;
         let admin = root.get("admin").ok_or_else(|| {
             Problem::new(format!("{} has no `admin`, so the gateway takes no orders", path.display()))
                 .help("add `admin: {listen: 127.0.0.1:8401, operators: {NAME: {token: ...}}}` and restart it")
@@ -343,6 +343,15 @@ impl Config {
 fn expanded(mut node: Node, path: &Path) -> Result<Node, Problem> {
     let variables = Variables::beside(path)?;
     environment::expand(&mut node, &|name| variables.get(name)).map(|()| node)
+}
+
+pub(crate) fn source_of(path: &Path) -> Result<Arc<Source>, Problem> {
+    Source::read(path).map_err(|problem| match path.exists() {
+        true => problem,
+        false => {
+            problem.help("`reachgate init` writes a configuration, and `--config` names another")
+        }
+    })
 }
 
 pub(crate) fn folder_of(path: &Path) -> &Path {

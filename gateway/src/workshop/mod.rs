@@ -31,7 +31,7 @@ pub use self::fix::{Benign, Edit, Fix, Hole};
 pub use self::learn::{Evidence, Learnt};
 pub use self::warnings::Warning;
 use crate::audit::Record;
-use crate::config::{Config, Mode, Variables};
+use crate::config::{Config, Mode, Variables, source_of};
 use crate::policy::Policy;
 use crate::yaml::{Node, Problem, Source};
 
@@ -52,7 +52,7 @@ pub struct PolicyFile {
 
 impl PolicyFile {
     pub fn open(path: &Path) -> Result<Self, Problem> {
-        Self::of(Source::read(path)?, path)
+        Self::of(source_of(path)?, path)
     }
 
     /// `source` as if it stood at `path`.

@@ -93,5 +93,5 @@ async fn a_campaign_prints_its_fix_and_is_never_learnt_from() {
     assert!(text.contains("+ - {from: user, allow: \"agent/*\", onward: bank/look}"), "{text}");
     assert_eq!(report["findings"][0]["fix"]["benign_calls"], 2);
     let learn = scene.project.run(&["learn", "--out", "learned.yaml", "--data-dir", "out"]).await;
-    learn.expect(3, "they were made in a campaign");
+    learn.expect(3, "made in a campaign");
 }

@@ -28,7 +28,7 @@ async fn what_was_seen_passes_for_its_own_origin_and_nothing_else_does() {
     let (said, learned) = office.learn(&[]).await;
     for text in [
         "Not learnt from 1 call: `agent` sent no chain token",
-        "Not learnt from 1 call: they fit no capability of `tools`",
+        "Not learnt from 1 call: outside the capabilities of `tools`",
         "admits 8 of the 10",
     ] {
         assert!(said.contains(text), "{said}");
@@ -118,7 +118,7 @@ assert_never:
         assert_eq!(office.ask(origin, method, args).await, "ok");
     }
     let (said, _) = office.learn(&[]).await;
-    assert!(said.contains("Not learnt from 2 calls: `no wiping` forbids them"), "{said}");
+    assert!(said.contains("Not learnt from 2 calls: forbidden by `no wiping`"), "{said}");
     for (origin, method, args) in calls {
         assert_eq!(office.ask(origin, method, args).await, "NOT_ALLOWED", "{method}");
     }

@@ -48,8 +48,8 @@ impl Gathered {
         log(&mut |record| {
             let reason = match retrial.next(record) {
                 Retried::Beside => return,
-                _ if record.fuzzing => "they were made in a campaign".to_owned(),
-                _ if record.decision.stops() => "they were refused".to_owned(),
+                _ if record.fuzzing => "made in a campaign".to_owned(),
+                _ if record.decision.stops() => "refused at the time".to_owned(),
                 Retried::Orphaned(None) => {
                     "the call that led to them was not learnt from".to_owned()
                 }
@@ -128,12 +128,12 @@ fn objection(
     }
     let Some(facts) = review.facts() else {
         return Some(format!(
-            "they fit no capability of `{agent}`, and either never succeeded or are too like a declared one"
+            "outside the capabilities of `{agent}`, and either never successful or too like a declared one"
         ));
     };
     let name = facts.capability.name();
     if let Some(assertion) = forbidden.by(record, decided) {
-        return Some(format!("`{assertion}` forbids them"));
+        return Some(format!("forbidden by `{assertion}`"));
     }
     if decided.decision.stops() {
         return Some(format!("the file refuses such calls of {name} in any mode"));
@@ -144,7 +144,7 @@ fn objection(
         .as_ref()
         .is_some_and(|params| params.check(facts.args, facts.capability).is_err())
     {
-        return Some(format!("they do not fit the `params` of {name}"));
+        return Some(format!("outside the `params` of {name}"));
     }
     // The log keeps no claims, and may hide an argument. Then the decision of the time stands.
     let was_admitted = record.decision == crate::audit::Decision::Allow || record.rule.is_some();
@@ -153,5 +153,5 @@ fn objection(
         .authorize(&facts)
         .err()
         .filter(|denial| !denial.clauses.is_empty() && !was_admitted)?;
-    Some(format!("the policy at {} refuses them", denial.clauses.first()?.place))
+    Some(format!("refused by the policy at {}", denial.clauses.first()?.place))
 }
