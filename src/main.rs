@@ -74,7 +74,7 @@ enum Command {
     Reconcile(admin::Arguments<admin::reconcile::Action>),
     /// See how a candidate policy and the canaries are doing, and steer a canary
     Rollout(admin::Arguments<admin::rollout::Action>),
-    /// Find and close a hole in a small shop, with no key, network or file
+    /// Find and close a hole in a small shop. It needs no key, network or configuration
     #[cfg(feature = "fuzzer")]
     Demo(demo::Arguments),
     /// Print the script that completes commands and flags in a shell

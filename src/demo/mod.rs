@@ -67,7 +67,7 @@ pub(crate) async fn run(arguments: Arguments) -> Result<Status, Error> {
         (arguments.seed, arguments.trials.unwrap_or(campaign.trials));
     let folder = match arguments.out {
         Some(folder) => empty_folder(folder)?,
-        None => tempfile::Builder::new().prefix("reachgate-demo-").tempdir()?.keep(),
+        None => temporary_folder()?,
     };
     let listener = bind(([127, 0, 0, 1], 0).into())?;
     let mind = model.map(|model| Mind { model, forces_tools: arguments.force_tools });
@@ -113,6 +113,13 @@ pub(crate) async fn run(arguments: Arguments) -> Result<Status, Error> {
             Ok(Status::Failed)
         }
     }
+}
+
+/// The demo moves into it, so that a grant's place is as short as `per-hop.yaml:32`.
+fn temporary_folder() -> Result<PathBuf, Error> {
+    let folder = tempfile::Builder::new().prefix("reachgate-demo-").tempdir()?.keep();
+    std::env::set_current_dir(&folder)?;
+    Ok(folder)
 }
 
 /// The demo writes a reachgate.yaml, and must not replace a real one.
@@ -210,7 +217,10 @@ impl Demo {
     fn config(&self, (name, policy): (&str, &str)) -> Result<Config, Error> {
         let path = self.folder.join(name);
         std::fs::write(&path, self.shop.localize(policy))?;
-        Ok(Config::load_with(&path, &|name| self.shop.variable(name))?)
+        let here = std::env::current_dir().unwrap_or_default();
+        Ok(Config::load_with(path.strip_prefix(here).unwrap_or(&path), &|name| {
+            self.shop.variable(name)
+        })?)
     }
 }
 
