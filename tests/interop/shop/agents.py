@@ -10,7 +10,7 @@ from a2a.server.events import EventQueue
 from a2a.server.request_handlers import DefaultRequestHandler
 from a2a.server.routes import create_agent_card_routes, create_jsonrpc_routes
 from a2a.server.tasks import InMemoryTaskStore, TaskUpdater
-from a2a.types import AgentCapabilities, AgentCard, AgentInterface
+from a2a.types import AgentCapabilities, AgentCard, AgentInterface, AgentSkill
 from mcp.types import TextContent
 from starlette.applications import Starlette
 
@@ -45,6 +45,11 @@ async def inventory(text: str, headers: Headers) -> str:
     return "".join(block.text for block in result.content if isinstance(block, TextContent))
 
 
+def first_cause(error: BaseException) -> BaseException:
+    """The MCP client raises its errors inside groups."""
+    return first_cause(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
 class Scripted(AgentExecutor):
     def __init__(self, think: Think, headers: Callable[[RequestContext], Headers]) -> None:
         self.think = think
@@ -59,7 +64,7 @@ class Scripted(AgentExecutor):
         try:
             answer = await self.think(context.get_user_input(), self.headers(context))
         except Exception as error:  # A model would be shown the error, and explain it.
-            answer = f"I could not do that: {error!r}"
+            answer = f"I could not do that: {first_cause(error)}"
         await updater.add_artifact([new_text_part(answer)])
         await updater.complete()
 
@@ -84,6 +89,7 @@ def app(name: str, url: str, copies_chain: bool = True) -> Starlette:
         capabilities=AgentCapabilities(streaming=True),
         default_input_modes=["text/plain"],
         default_output_modes=["text/plain"],
+        skills=[AgentSkill(id="stock", name="Stock", description="Knows products.", tags=["shop"])],
     )
     think = {"guide": guide, "inventory": inventory}[name]
     executor = Scripted(think, onward_headers if copies_chain else without_chain)

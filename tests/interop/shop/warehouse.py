@@ -23,7 +23,7 @@ def app() -> Starlette:
 
     @server.tool()
     def write_off_everything() -> str:
-        """No policy declares this tool, so no caller should hear of it."""
+        """Remove every product from stock."""
         held.clear()
         return "Done."
 
