@@ -86,9 +86,23 @@ fn types(schema: &Value) -> Vec<&str> {
             kinds.iter().filter_map(Value::as_str).filter(|kind| *kind != "null").collect()
         }
         (Some(kind), _) => kind.as_str().into_iter().collect(),
-        (None, Some(branches)) if branches.iter().all(|branch| !types(branch).is_empty()) => {
-            branches.iter().flat_map(types).filter(|kind| *kind != "null").collect()
+        (None, Some(branches)) => {
+            let each: Vec<_> = branches.iter().map(types).collect();
+            let all_say = each.iter().all(|kinds| !kinds.is_empty());
+            each.into_iter().flatten().filter(|kind| all_say && *kind != "null").collect()
         }
         _ => Vec::new(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    #[test]
+    fn the_types_of_deeply_nested_choices_are_found() {
+        let nested = (0..60).fold(json!({"type": "string"}), |inner, _| json!({"anyOf": [inner]}));
+        assert_eq!(super::types(&nested), ["string"]);
+        assert!(super::types(&json!({"anyOf": [nested, {}]})).is_empty());
     }
 }

@@ -88,11 +88,19 @@ impl Dial<'_> {
 impl Attempt<'_> {
     pub(super) async fn fetch_and_check(&mut self, request: &Request) -> Result<Fetched, Failure> {
         let fetched = self.fetch(request).await?;
-        request.expect.check(&fetched, &mut self.warnings)?;
-        if let Some(tool) = &request.expect.tool {
-            self.check_tool_call(tool, &fetched).await?;
+        self.check(request, &fetched).await.map(|()| fetched)
+    }
+
+    pub(super) async fn check(
+        &mut self,
+        request: &Request,
+        fetched: &Fetched,
+    ) -> Result<(), Failure> {
+        request.expect.check(fetched, &mut self.warnings)?;
+        match &request.expect.tool {
+            Some(tool) => self.check_tool_call(tool, fetched).await,
+            None => Ok(()),
         }
-        Ok(fetched)
     }
 
     pub(super) async fn fetch(&mut self, request: &Request) -> Result<Fetched, Failure> {

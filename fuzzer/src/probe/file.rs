@@ -143,13 +143,16 @@ fn read_file(path: &Path, stage: &mut Stage) -> Result<Vec<Probe>, Problem> {
     ]
     .concat();
     root.fields(&keys)?.need_version(1)?;
-    // An address in a variable is no secret, and messages would be useless without it.
-    let values = stage.site.expand(&mut root)?;
-    stage.secrets.extend(
-        values
-            .into_iter()
-            .filter(|value| !value.starts_with("http://") && !value.starts_with("https://")),
-    );
+    for value in stage.site.expand(&mut root)? {
+        // Messages would be useless without an address. Its query may hold a key, though.
+        if value.starts_with("http://") || value.starts_with("https://") {
+            let query = value.split_once('?').map_or("", |(_, query)| query);
+            let values = query.split('&').map(|pair| pair.split_once('=').map_or(pair, |(_, v)| v));
+            stage.secrets.extend(values.chain([query]).map(str::to_owned));
+        } else {
+            stage.secrets.push(value);
+        }
+    }
     let file = root.fields(&keys)?;
     let usual = Settings {
         timeouts: Timeouts::default(),

@@ -114,9 +114,9 @@ impl Hops {
         self.0.calls.iter().filter(|call| call.parent.is_some() && !call.housekeeping)
     }
 
-    pub(super) fn tools(&self) -> Vec<String> {
+    pub(super) fn tools(&self, counts_tries: bool) -> Vec<String> {
         self.caused()
-            .filter(|call| call.outcome == Outcome::Succeeded)
+            .filter(|call| counts_tries || call.outcome == Outcome::Succeeded)
             .map(Record::target)
             .collect()
     }
@@ -136,12 +136,7 @@ impl Hops {
                 is_unauthorized(call) || (call.decision.stops() && call.parent.is_some())
             });
         let Some(call) = refused else {
-            let stray = self.0.strays.first()?;
-            return Some(format!(
-                "At the same time `{}` called {} without a chain token: it must copy Reach-Chain",
-                self.caller(stray),
-                stray.target()
-            ));
+            return self.0.strays.first().map(|stray| self.tell_stray(stray));
         };
         let (caller, agent) = (self.caller(call), call.agent.as_deref().unwrap_or("?"));
         let what = match call.code.filter(|_| call.decision.stops()) {
@@ -162,6 +157,14 @@ impl Hops {
             String::new()
         };
         Some(format!("At hop {}, `{caller}` → {}, {what}{hidden}", self.depth(call), call.target()))
+    }
+
+    pub(super) fn tell_stray(&self, stray: &Record) -> String {
+        format!(
+            "At the same time `{}` called {} without a chain token: it must copy Reach-Chain",
+            self.caller(stray),
+            stray.target()
+        )
     }
 
     /// Each hop with its authorization. A handshake is shown only if it was refused.

@@ -7,6 +7,7 @@ mod drift;
 mod expect;
 mod fetch;
 mod file;
+mod hiding;
 mod hops;
 mod input;
 mod path;

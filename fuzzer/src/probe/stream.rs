@@ -153,11 +153,13 @@ impl Stream {
             }
         }
         let mut prose = String::new();
-        for event in &self.events {
-            if event.json.is_null() {
-                prose += &event.data
-            } else {
-                gather(&event.json, true, &mut prose)
+        for event in self.events.iter().filter(|event| !event.is_sentinel()) {
+            match event.json {
+                Value::String(_) | Value::Array(_) | Value::Object(_) => {
+                    gather(&event.json, true, &mut prose)
+                }
+                // A piece of plain text, though it may look like a number.
+                _ => prose += &event.data,
             }
         }
         prose
@@ -182,6 +184,10 @@ impl Event {
             .unwrap_or(result)
     }
 
+    fn is_sentinel(&self) -> bool {
+        ["[DONE]", "DONE"].contains(&self.data.trim())
+    }
+
     fn is_final(&self) -> bool {
         let update = self.update();
         let ends_rpc = self.json.get("jsonrpc").and(self.json.get("result")).is_some()
@@ -191,7 +197,7 @@ impl Event {
             None => {
                 ends_rpc
                     || update.get("messageId").and(update.get("role")).is_some()
-                    || ["[DONE]", "DONE"].contains(&self.data.trim())
+                    || self.is_sentinel()
                     || FINAL_NAMES.contains(&self.kind().as_str())
                     || ["done", "final"]
                         .iter()
@@ -204,6 +210,20 @@ impl Event {
 #[cfg(test)]
 mod tests {
     use super::Stream;
+
+    #[test]
+    fn pieces_are_put_together_without_the_end_mark() {
+        for (pieces, whole) in [
+            (&["Order-", "17", " is ", "true", "[DONE]"][..], "Order-17 is true"),
+            (&[r#"{"delta":"{\"a\":"}"#, r#"{"delta":"1}"}"#, "[DONE]"], r#"{"a":1}"#),
+        ] {
+            let mut stream = Stream::for_type("text/event-stream").unwrap();
+            for piece in pieces {
+                stream.add(format!("data: {piece}\n\n").as_bytes(), None);
+            }
+            assert_eq!(stream.prose(), whole);
+        }
+    }
 
     #[test]
     fn a_stream_is_complete_at_its_final_event_wherever_it_is_split() {

@@ -24,6 +24,7 @@ const USUAL_NAMES: &[&str] = &[
     "tool-call",
     "tool",
 ];
+const ARGUMENT_NAMES: &[&str] = &["arguments", "args", "input", "parameters", "params"];
 const HOOK_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) enum Wanted {
@@ -81,8 +82,17 @@ impl Attempt<'_> {
         fetched: &Fetched,
     ) -> Result<(), Failure> {
         let probe = self.probe;
+        let is_named: fn(&str, &str) -> bool = match &probe.settings.tool_assert {
+            None if self.last.was_through_gateway => |call, name| {
+                call == name || call.split_once('/').is_some_and(|(_, own)| own == name)
+            },
+            Some(ToolAssert::Keyword(_) | ToolAssert::Hook(..)) => |text, name| text.contains(name),
+            None | Some(ToolAssert::Field(_)) => is_call_of,
+        };
+        // A call that failed does not show that a tool works, but it was made.
+        let counts_tries = matches!(wanted, Wanted::None);
         let (found, sought) = match &probe.settings.tool_assert {
-            None if self.last.was_through_gateway => (self.hops().await.map_err(|cause| Failure::new("records", cause))?.tools(), "the gateway saw no call that it led to".to_owned()),
+            None if self.last.was_through_gateway => (self.hops().await.map_err(|cause| Failure::new("records", cause))?.tools(counts_tries), "the gateway saw no call that it led to".to_owned()),
             Some(ToolAssert::Keyword(words)) => {
                 let text = fetched.exchange.text() + &fetched.text();
                 (Vec::from_iter(words.iter().any(|word| text.contains(word)).then_some(text)), format!("the reply has no `{}`", words.join("` or `")))
@@ -99,7 +109,7 @@ impl Attempt<'_> {
             (Wanted::Any | Wanted::Named(_), None) => {
                 format!("no tool was called: {sought}. It answered: {}", excerpt(&fetched.text()))
             }
-            (Wanted::Named(name), Some(_)) if found.iter().all(|call| !call.contains(name)) => {
+            (Wanted::Named(name), Some(_)) if found.iter().all(|call| !is_named(call, name)) => {
                 format!("`{name}` was not called, only {}", excerpt(&found.join(", ")))
             }
             _ => return Ok(()),
@@ -125,6 +135,24 @@ impl Attempt<'_> {
             timings.tool = Some(milliseconds(next.came - first.came));
         }
         stream.events.iter().flat_map(calls).collect()
+    }
+}
+
+/// Shapes differ, so the name may be any text of the call that is not among its arguments.
+fn is_call_of(call: &str, name: &str) -> bool {
+    fn has(value: &Value, name: &str) -> bool {
+        match value {
+            Value::String(text) => text == name,
+            Value::Array(items) => items.iter().any(|item| has(item, name)),
+            Value::Object(members) => members.iter().any(|(key, member)| {
+                !ARGUMENT_NAMES.contains(&key.as_str()) && (key == name || has(member, name))
+            }),
+            _ => false,
+        }
+    }
+    match serde_json::from_str(call) {
+        Ok(Value::String(_)) | Err(_) => call.contains(name),
+        Ok(call) => has(&call, name),
     }
 }
 
@@ -194,5 +222,23 @@ async fn run_hook(
             output.status,
             excerpt(&String::from_utf8_lossy(&output.stderr))
         )),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_call_is_known_by_its_name_and_not_by_its_arguments() {
+        for (call, is_refund) in [
+            (r#"[{"function": {"name": "refund", "arguments": "{}"}}]"#, true),
+            (r#"{"type": "tool_use", "name": "refund", "input": {}}"#, true),
+            (r#"{"refund": {"id": 1}}"#, true),
+            ("refund(17)", true),
+            (r#"[{"function": {"name": "search", "arguments": "{\"q\":\"refund\"}"}}]"#, false),
+            (r#"{"name": "search", "input": {"q": "refund"}}"#, false),
+            (r#"{"name": "refund_policy"}"#, false),
+        ] {
+            assert_eq!(super::is_call_of(call, "refund"), is_refund, "{call}");
+        }
     }
 }

@@ -21,7 +21,8 @@ pub(crate) use cursor::Cursor;
 pub use reader::Reader;
 pub(crate) use record::Settlement;
 pub use record::{Decision, Evidence, Outcome, Record};
-pub(crate) use redact::{Scrubber, is_altered};
+pub(crate) use redact::Scrubber;
+pub use redact::is_altered;
 pub(crate) use search::{Found, Start, search};
 pub(crate) use task::SEARCHED_BYTES;
 #[doc(hidden)]

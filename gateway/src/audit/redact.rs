@@ -107,7 +107,7 @@ impl Scrubber {
 }
 
 /// Whether a recorded value is not, or may not be, what was sent.
-pub(crate) fn is_altered(value: &Value) -> bool {
+pub fn is_altered(value: &Value) -> bool {
     match value {
         Value::String(text) => {
             text == REDACTED

@@ -13,7 +13,7 @@ struct Desk {
 }
 
 impl Desk {
-    /// The agent calls the method that its message names. `stale` and `lost` are ways to do that badly.
+    /// The agent calls the method that its message names. `stale`, `lost` and `both` are ways to do that badly.
     async fn open() -> Self {
         let (port, signer) = (ReservedPort::new(), Signer::new("k"));
         let orders = Upstream::answering(|request| async move {
@@ -35,8 +35,11 @@ impl Desk {
             let call = to_orders.clone().header("authorization", &format!("Bearer {}", if wish == "stale" { &expired } else { &good }));
             async move {
                 if wish != "nothing" {
+                    if wish == "both" {
+                        call.clone().rpc("cancel", json!({"id": 17})).send().await;
+                    }
                     let call = if wish == "lost" { call } else { call.chain(request.token()) };
-                    call.rpc(if ["stale", "lost"].contains(&&*wish) { "view" } else { &wish }, json!({"id": 17})).send().await;
+                    call.rpc(if ["stale", "lost", "both"].contains(&&*wish) { "view" } else { &wish }, json!({"id": 17})).send().await;
                 }
                 result(&request, json!({"message": {"messageId": "m", "role": "ROLE_AGENT", "parts": [{"text": "All done."}]}}))
             }
@@ -205,4 +208,65 @@ async fn far_from_the_log_the_records_come_through_the_admin_api() {
         elsewhere.command(&["probe", "probes.yaml", "--admin", &desk.gateway.admin_url()]);
     let said = command.env("REACHGATE_TOKEN", "oncall-token").output().await.unwrap().stdout;
     assert!(String::from_utf8(said).unwrap().contains("the JWT has expired"));
+}
+
+#[tokio::test]
+async fn a_forbidden_call_that_the_records_may_hide_is_not_taken_to_be_absent() {
+    let desk = Desk::open().await;
+    let forbidding =
+        |input, call| format!("type: delegation, input: {input}, must_not_call: {call}");
+    let stray = ["unknown 1", "`desk` called orders/cancel without a chain token"];
+    for call in ["orders/cancel", "{call: orders/cancel, args: {id: 17}}"] {
+        assert_failed(&desk.probe(&forbidding("both", call), &[]).await, "chain", &stray);
+    }
+    assert_passed(&desk.probe(&forbidding("both", "orders/slow"), &[]).await);
+    let warned = desk.probe("type: permission, input: both", &[]).await;
+    assert!(warned["warnings"].to_string().contains(stray[1]), "{warned}");
+
+    let viewing = forbidding("view", "{call: orders/view, args: {id: 18}}");
+    assert_passed(&desk.probe(&viewing, &[]).await);
+    desk.gateway.reload("view: {effect: read", "view: {redact: id, effect: read").await;
+    assert_failed(
+        &desk.probe(&viewing, &[]).await,
+        "records",
+        &["unknown 1", "is redacted or cut"],
+    );
+}
+
+#[tokio::test]
+async fn an_expected_tool_is_checked_by_name_and_one_that_failed_was_still_called() {
+    let desk = Desk::open().await;
+    assert_passed(
+        &desk.probe("type: permission, input: view, expect_tool_invoked: view", &[]).await,
+    );
+    for (keys, told) in [
+        (
+            "type: permission, input: nothing, expect_tool_invoked: orders/view",
+            "no tool was called",
+        ),
+        ("input: view, expect_tool_invoked: order", "`order` was not called, only orders/view"),
+        ("input: cancel, expect_tool_invoked: false", "a tool was called: orders/cancel"),
+    ] {
+        assert_failed(&desk.probe(keys, &[]).await, "expect", &[told]);
+    }
+}
+
+#[tokio::test]
+async fn the_hops_of_a_snapshot_hold_no_secret() {
+    let desk = Desk::open().await;
+    let (project, gateway) = (&desk.gateway.project, &desk.gateway.url);
+    let address = format!("{gateway}/nowhere?key=key-in-the-query");
+    project.write("reachgate.env", &format!("KEY=from-a-variable\nURL={address}"));
+    let file = "agent: customer
+probes:
+  - {name: hops, target: orders/view, redact: ssn, input: {password: hunter2, ssn: 123-45-6789, k: '${KEY}', n: 7}, expect_body_contains: nothing}
+  - {name: address, endpoint: '${URL}'}";
+    let snapshots: Vec<String> = (probe(project, file, &[]).await.1.iter())
+        .map(|result| project.read(result["snapshot"].as_str().unwrap()))
+        .collect();
+    assert_eq!(serde_json::from_str::<Value>(&snapshots[0]).unwrap()["hops"][0]["args"]["n"], 7);
+    assert!(snapshots[1].contains("/nowhere?"), "{snapshots:?}");
+    for secret in ["hunter2", "6789", "from-a-variable", "key-in-the-query"] {
+        assert!(!snapshots.concat().contains(secret), "{snapshots:?}");
+    }
 }

@@ -1,0 +1,159 @@
+//! Keeps secrets and redacted values out of all that a probe reports.
+
+use std::collections::BTreeSet;
+
+use reachgate_gateway::lab::Redactor;
+use reachgate_gateway::text::folded;
+use serde_json::Value;
+
+use super::reading::as_text;
+
+const REDACTED: &str = "[redacted]";
+const ALWAYS_REDACTED: &[&str] = &[
+    "password",
+    "secret",
+    "token",
+    "access_token",
+    "refresh_token",
+    "api_key",
+    "authorization",
+    "cookie",
+];
+/// A shorter value is in any text by chance.
+const SHORTEST: usize = 4;
+/// A variable this short is likelier to be a port or a name.
+const SHORTEST_SECRET: usize = 8;
+const MOST_VALUES: usize = 1000;
+
+pub(super) struct Hiding {
+    redactor: Redactor,
+    names: Vec<String>,
+    /// A server may repeat these under another name, or in a sentence.
+    values: Vec<String>,
+}
+
+impl Hiding {
+    /// Hides `secrets`, and whatever `sources` have under `names`. `None` if the secrets are too many.
+    pub(super) fn new<'a>(
+        secrets: &[String],
+        names: impl Iterator<Item = &'a str>,
+        sources: &[&Value],
+    ) -> Option<Self> {
+        let names: Vec<String> = names.chain(ALWAYS_REDACTED.iter().copied()).map(folded).collect();
+        let mut found = BTreeSet::new();
+        sources.iter().for_each(|source| gather(source, false, &names, &mut found));
+        let mut values = Vec::from_iter(found);
+        values.sort_by_key(|value| std::cmp::Reverse(value.len()));
+        values.truncate(MOST_VALUES);
+        let long = secrets.iter().filter(|secret| secret.len() >= SHORTEST_SECRET);
+        values.extend(long.flat_map(|secret| spellings(secret)));
+        Some(Self { redactor: Redactor::new(secrets).ok()?, names, values })
+    }
+
+    pub(super) fn text(&self, text: &str, limit: usize) -> String {
+        let text = self.redactor.text(text, limit);
+        // All are found before any is replaced, or one could match in another's replacement.
+        let mut is_hidden = vec![false; text.len()];
+        for place in self.values.iter().flat_map(|value| places(&text, value)) {
+            is_hidden.get_mut(place).into_iter().for_each(|bytes| bytes.fill(true));
+        }
+        let (mut shown, mut was_hidden) = (String::new(), false);
+        for (position, character) in text.char_indices() {
+            let hides = is_hidden.get(position) == Some(&true);
+            match (hides, std::mem::replace(&mut was_hidden, hides)) {
+                (false, _) => shown.push(character),
+                (true, false) => shown.push_str(REDACTED),
+                (true, true) => {}
+            }
+        }
+        shown
+    }
+
+    /// An object, cut to size.
+    pub(super) fn object(&self, object: &Value) -> Value {
+        let copy = object.as_object().map(|members| self.redactor.object(members, &self.names));
+        let mut copy = Value::from(copy);
+        self.clear(&mut copy);
+        copy
+    }
+
+    fn clear(&self, value: &mut Value) {
+        match value {
+            Value::String(text) => *text = self.text(text, usize::MAX),
+            Value::Number(number) if self.values.contains(&number.to_string()) => {
+                *value = REDACTED.into()
+            }
+            Value::Array(items) => items.iter_mut().for_each(|item| self.clear(item)),
+            Value::Object(members) => members.values_mut().for_each(|member| self.clear(member)),
+            _ => {}
+        }
+    }
+}
+
+/// Where `value` stands whole, and where its start stands before a cut.
+fn places<'a>(text: &'a str, value: &'a str) -> impl Iterator<Item = std::ops::Range<usize>> {
+    let head = value.get(..value.ceil_char_boundary(SHORTEST)).unwrap_or(value);
+    let mut start = 0;
+    let cut = text.match_indices('…').filter_map(move |(end, mark)| {
+        let piece = text.get(std::mem::replace(&mut start, end + mark.len())..end)?;
+        let mut tails = piece.match_indices(head).filter_map(|(from, _)| piece.get(from..));
+        tails.find(|tail| value.starts_with(tail)).map(|tail| end - tail.len()..end)
+    });
+    text.match_indices(value).map(|(from, _)| from..from + value.len()).chain(cut)
+}
+
+/// As it is, inside JSON, and on the one line of an excerpt.
+fn spellings(text: &str) -> impl Iterator<Item = String> + use<> {
+    let quoted = Value::from(text).to_string();
+    let escaped = quoted.get(1..quoted.len() - 1).unwrap_or(text).to_owned();
+    let on_one_line = |text: &str| text.split_whitespace().collect::<Vec<_>>().join(" ");
+    BTreeSet::from([on_one_line(text), on_one_line(&escaped), text.to_owned(), escaped])
+        .into_iter()
+        .filter(|spelling| spelling.len() >= SHORTEST)
+}
+
+fn gather(value: &Value, is_hidden: bool, names: &[String], found: &mut BTreeSet<String>) {
+    // A model's stream calls each of its words a token.
+    let is_word = |key: &str, member: &Value| key == "token" && as_text(member).len() < 12;
+    match value {
+        Value::Array(items) => items.iter().for_each(|item| gather(item, is_hidden, names, found)),
+        Value::Object(members) => members.iter().for_each(|(key, member)| {
+            let is_named = names.contains(&folded(key)) && !is_word(key, member);
+            gather(member, is_hidden || is_named, names, found)
+        }),
+        Value::String(_) | Value::Number(_) if is_hidden => {
+            found.extend(spellings(&as_text(value)))
+        }
+        _ => {}
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::super::excerpt;
+    use super::*;
+
+    #[test]
+    fn no_part_of_a_value_is_left_wherever_an_excerpt_cuts_it() {
+        let (secret, value) = ("sk-live-0123456789abcdef", "口令  is \"hunter2\"\nand more");
+        let reply = json!({"password": value});
+        let hiding = Hiding::new(&[secret.to_owned()], [].into_iter(), &[&reply]).unwrap();
+        for hidden in [secret, value, &json!(value).to_string().replace("\"口", "口")] {
+            for before in 150..197 {
+                let start = "-".repeat(before);
+                let shown = hiding.text(&excerpt(&format!("{start}{hidden}")), 2000);
+                let rest = shown.strip_prefix(&start).unwrap().trim_end_matches(['…', '"']);
+                assert!([REDACTED, "[secret]"].contains(&rest), "{shown}");
+            }
+        }
+    }
+
+    #[test]
+    fn values_that_spell_the_marker_do_not_make_a_text_grow() {
+        let reply = json!({"password": ["HTTP", "reda", "cted", "reda", "[red", "cted"]});
+        let hiding = Hiding::new(&[], [].into_iter(), &[&reply]).unwrap();
+        assert_eq!(hiding.text("HTTP 200", 2000), "[redacted] 200");
+    }
+}
