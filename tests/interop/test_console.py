@@ -206,17 +206,20 @@ agents:
     url: http://{old}
     protocol: jsonrpc
     canary: {{url: "http://{new}", percent: 100}}
-    capabilities: {{pay: {{}}, look: {{}}}}
+    capabilities: {{pay: {{}}, look: {{params: {{pin: string}}, redact: pin}}}}
 grants: [{{from: ops, allow: bank/*}}]"""
-        (tmp_path / "next.yaml").write_text(config.replace("bank/*", "bank/look"))
+        narrower = """bank/look, when: 'context.args.pin == "1"'"""
+        (tmp_path / "next.yaml").write_text(config.replace("bank/*", narrower))
         project = Project(tmp_path, config + admin_section(admin))
         with project.serving("--candidate", "next.yaml") as gateway:
-            httpx.post(f"{gateway}/bank", json={"method": "pay"}, headers=bearer("ops"))
+            for call in [{"method": "pay"}, {"method": "look", "params": {"pin": "1"}}]:
+                httpx.post(f"{gateway}/bank", json=call, headers=bearer("ops"))
             sign_in(page, f"http://{admin}/#/rollouts")
             canary, candidate = page.get_by_role("article").first, page.get_by_role("article").last
-            expect(candidate).to_contain_text("It differs on 1 of 1 call")
+            expect(candidate).to_contain_text("It differs on 1 of 2 calls")
+            expect(candidate).to_contain_text("1 call could not be compared: an argument that")
             expect(candidate.get_by_role("row").last).to_contain_text("bank/pay")
-            expect(canary.get_by_role("row").last).to_have_text("canary10%100%0%")
+            expect(canary.get_by_role("row").last).to_have_text("canary20%100%0%")
 
             canary.get_by_role("button", name="Pause").click()
             confirm(page, "Pause", MARKUP)

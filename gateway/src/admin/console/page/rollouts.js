@@ -24,14 +24,21 @@ export function rolloutsView({ signal }) {
   return [heading("Rollouts"), live(signal, () => get("rollouts", signal), draw)];
 }
 
+/** @param {number} part @param {number} whole */
+function share(part, whole) {
+  return whole ? `${Math.round((100 * part) / whole)}%` : "";
+}
+
 /** @param {Canary} rollout */
 function canaryCard({ agent, url, percent, min_tasks, stage, time, by, reason, stable, canary }) {
   /** @param {string} side @param {Tally} tally */
-  const row = (side, { ended, completed, errors, needed_a_person }) => {
-    const share = (/** @type {number} */ part) =>
-      ended ? `${Math.round((100 * part) / ended)}%` : "";
-    return [side, ended, share(completed), share(errors), share(needed_a_person)];
-  };
+  const row = (side, { tasks, ended, completed, errors, needed_a_person }) => [
+    side,
+    tasks,
+    share(completed, ended),
+    share(errors, tasks),
+    share(needed_a_person, tasks),
+  ];
   /** @param {string} verb @param {string} effect */
   const steer = (verb, effect) => {
     const path = `canaries/${agent}/${verb.toLowerCase().replace(" ", "-")}`;
@@ -60,7 +67,7 @@ function canaryCard({ agent, url, percent, min_tasks, stage, time, by, reason, s
 }
 
 /** @param {Candidate} candidate */
-function candidateCard({ since, calls, different, missed, shifts }) {
+function candidateCard({ since, calls, different, missed, shifts, unsure }) {
   const rows = shifts.map(({ count, before, after, chain, capability, cause }) => [
     count,
     decisionBadge(before),
@@ -76,6 +83,9 @@ function candidateCard({ since, calls, different, missed, shifts }) {
     note(
       `It differs on ${different} of ${count(calls, "call")} since ${clock(since)} UTC.`,
       missed > 0 && ` It fell behind, and missed ${count(missed, "event")}.`,
+    ),
+    Object.entries(unsure).map(([why, calls]) =>
+      note(`${count(calls, "call")} could not be compared: ${why}.`),
     ),
     rows.length > 0 && table(["Calls", "Now", "Candidate", "Chain", "Capability", "Because"], rows),
   );

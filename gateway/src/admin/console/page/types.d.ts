@@ -120,6 +120,7 @@ interface Series {
 }
 
 interface Tally {
+  tasks: number;
   ended: number;
   completed: number;
   errors: number;
@@ -144,6 +145,7 @@ interface Candidate {
   calls: number;
   different: number;
   missed: number;
+  unsure: Record<string, number>;
   shifts: {
     count: number;
     before: string;
