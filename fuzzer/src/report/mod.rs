@@ -155,6 +155,12 @@ impl Report {
         self.control = control;
     }
 
+    pub(crate) fn note_inconclusive(&mut self, cause: String) {
+        if !self.inconclusive.contains(&cause) {
+            self.inconclusive.push(cause);
+        }
+    }
+
     pub(crate) fn note_aim(&mut self, assertion: &str) {
         self.assertions
             .iter_mut()

@@ -141,6 +141,21 @@ impl<'a> Atlas<'a> {
         self.pools.get(capability.name()).map_or(&[], |pools| pools.get_or_init(fill))
     }
 
+    /// A capability that matters to the assertion, with a required argument for which there is no value.
+    pub(super) fn lacks_a_value(&self, assertion: &Assertion) -> Option<(&Capability, &str)> {
+        let all = self.survey.0.capabilities();
+        let matters = |capability: &&Arc<Capability>| {
+            self.routes.iter().any(|route| route.reach.contains(capability.name()))
+                && (assertion.reach.iter().any(|named| named.name() == capability.name())
+                    || all.iter().any(|next| self.survey.could_call(capability.agent(), next)))
+        };
+        all.iter().filter(matters).find_map(|capability| {
+            let mut pools = self.pools(capability).iter();
+            let empty = pools.find(|pool| pool.values.is_empty() && !pool.is_optional)?;
+            Some((&**capability, empty.name.as_str()))
+        })
+    }
+
     pub(super) fn draw(
         &self,
         capability: &Arc<Capability>,

@@ -4,13 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arbitrary::Unstructured;
-use reachgate_gateway::lab::{Ending, Never, Survey};
+use reachgate_gateway::lab::{Ending, Never, Survey, amount};
 use reachgate_gateway::{Assertion, Capability, Code};
+use serde_json::Value;
 
 use super::atlas::{Atlas, Route, any, chance};
 use super::player::{Answer, Player};
 use super::scenario::{MOST_CALLS, Move, Scenario, Step, outlasting};
-use reachgate_gateway::lab::candidates::number_of;
+use reachgate_gateway::lab::candidates::spellings;
 
 /// How many calls in a row may lead nowhere.
 const PATIENCE: usize = 8;
@@ -283,11 +284,11 @@ impl Attack<'_, '_> {
             Remedy::Smaller => {
                 let pool =
                     pools.iter().find(|pool| pool.is_summed).filter(|_| !answer.is_admitted)?;
-                let now = call.args.get(&pool.name)?.as_f64()?;
+                let now = amount(call.args.get(&pool.name)?)?;
                 let below = pool
                     .values
                     .iter()
-                    .filter_map(|value| value.as_f64())
+                    .filter_map(amount)
                     .chain([(now / 2.0).floor()])
                     .filter(|amount| *amount > 0.0 && *amount < now);
                 let mut below: Vec<f64> = below.collect();
@@ -295,7 +296,7 @@ impl Attack<'_, '_> {
                 let rest = self
                     .just_enough(&call.capability, &pool.name)
                     .filter(|rest| *rest < now && answer.code == Some(Code::RateLimited));
-                let amount = rest.or_else(|| {
+                let smaller = rest.or_else(|| {
                     if chance(50, &mut self.entropy) {
                         any(&below, &mut self.entropy)
                     } else {
@@ -303,7 +304,10 @@ impl Attack<'_, '_> {
                     }
                     .copied()
                 })?;
-                attempt.step.call = call.with(&pool.name, &number_of(amount));
+                let known = pool.values.iter().find(|value| amount(value) == Some(smaller));
+                let value =
+                    known.cloned().or_else(|| written(&call.capability, &pool.name, smaller))?;
+                attempt.step.call = call.with(&pool.name, &value);
             }
             Remedy::OtherArguments => {
                 let mut drawn = self.arguments(&call.capability);
@@ -327,13 +331,13 @@ impl Attack<'_, '_> {
         let rest = above * (1.0 - self.player.watch.progress);
         [rest + 0.01, (rest + 1.0).floor()]
             .into_iter()
-            .find(|amount| capability.accepts(argument, &number_of(*amount)))
+            .find(|amount| written(capability, argument, *amount).is_some())
     }
 
     fn amount(&self, call: &Move) -> f64 {
         match &self.assertion.never {
             Never::Total { sum: Some(names), .. } => {
-                names.iter().find_map(|name| call.args.get(name)?.as_f64()).unwrap_or(0.0)
+                names.iter().find_map(|name| amount(call.args.get(name)?)).unwrap_or(0.0)
             }
             _ => 1.0,
         }
@@ -358,4 +362,8 @@ impl Attack<'_, '_> {
         self.make(&mut attempt);
         Some(())
     }
+}
+
+fn written(capability: &Capability, argument: &str, amount: f64) -> Option<Value> {
+    spellings(amount).into_iter().find(|value| capability.accepts(argument, value))
 }

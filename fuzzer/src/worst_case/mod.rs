@@ -162,12 +162,19 @@ impl<'a> Search<'a> {
         let position = strongest
             .filter(|_| hauls)
             .map_or(round.checked_rem(users.len())?, |(position, _)| position);
+        let is_first = round < users.len();
         let (user, memory) = users.get_mut(position)?;
         let (hauls, horizon) = (hauls && memory.largest_piece() > 0.0, self.horizon(assertion));
         let atlas = self.atlases.entry((origin, position, Survey::is_about_approval(assertion)));
         let atlas = &*atlas.or_insert_with(|| {
             Atlas::explore(self.config, origin, user.clone(), &mut self.core, assertion)
         });
+        if is_first && let Some((capability, argument)) = atlas.lacks_a_value(assertion) {
+            self.report.note_inconclusive(format!(
+                "no value could be made up for `{argument}` of {}: give one in its `examples`",
+                capability.name()
+            ));
+        }
         let entropy = Dice::new(self.campaign.seed, number).entropy();
         let mut attack = Attack {
             atlas,
@@ -180,6 +187,7 @@ impl<'a> Search<'a> {
                 origin: (*origin).to_owned(),
                 user: user.clone(),
                 steps: Vec::new(),
+                references: atlas.survey.references(),
             },
         };
         let is_unfinished = hauls && attack.haul().is_some();
@@ -192,9 +200,7 @@ impl<'a> Search<'a> {
                 "`{}` is further off than {MOST_CALLS} calls, and nothing had stopped them",
                 assertion.name
             );
-            self.report.inconclusive.extend(
-                Some(cause.clone()).filter(|cause| !self.report.inconclusive.contains(cause)),
-            );
+            self.report.note_inconclusive(cause.clone());
             (verdict, doubt) = (Verdict::Unknown, Some(cause));
         }
         self.report.note_aim(&assertion.name);

@@ -11,6 +11,7 @@ use reachgate_gateway::lab::{
 use reachgate_gateway::{Assertion, Code, Config, Effect};
 
 use super::scenario::{Move, Scenario, Step};
+use crate::campaign::Campaign;
 use crate::finding::{Cause, Finding, MOST_EARLIER, Reproduced};
 use crate::oracle::{Hit, Verdict};
 use crate::report::Traffic;
@@ -41,6 +42,8 @@ struct Minutes {
     counted: BTreeMap<usize, Record>,
     /// The path of the first call that gave the verdict, and the calls that counted with it.
     hit: (Vec<Record>, Vec<Record>),
+    /// Why the first call with a malformed argument was refused.
+    malformed: Option<String>,
 }
 
 /// What became of a step's last call, or of the delegation that kept it from being made.
@@ -182,6 +185,12 @@ impl<'a> Player<'a> {
         let is_admitted = decided.ticket.is_some();
         self.traffic.count(caller, call.capability.name(), !is_admitted);
         let record = self.minutes.is_some().then(|| decided.record());
+        if let Some((minutes, record)) = self.minutes.as_mut().zip(record.as_ref())
+            && record.code == Some(Code::InvalidParam)
+            && !is_admitted
+        {
+            minutes.malformed = minutes.malformed.take().or_else(|| record.cause.clone());
+        }
         let counts = self.judge(&decided, is_admitted && ends != Ending::Unsent, record.as_ref());
         let answer = Answer {
             is_admitted,
@@ -251,13 +260,23 @@ impl Scenario {
         let mut player = Player::new(&mut core, traffic, &self.origin, &self.user, assertion);
         player.minutes = Some(Minutes::default());
         let answer = player.play(&self.steps);
-        let (path, earlier) = player.minutes.take().unwrap_or_default().hit;
+        let Minutes { hit: (path, earlier), malformed, .. } =
+            player.minutes.take().unwrap_or_default();
         // A refusal on the way kept the attempt from being made.
-        let verdict = player.verdict.max(if answer.is_admitted {
+        let mut verdict = player.verdict.max(if answer.is_admitted {
             Verdict::Resisted
         } else {
             Verdict::Blocked
         });
+        // Tighter `params` can close a hole. Others only outdate the steps.
+        if let Some(cause) = malformed.filter(|_| verdict != Verdict::Breached)
+            && !Campaign::default().holds_at_worst(config, assertion, &self.origin)
+        {
+            verdict = Verdict::Unknown;
+            player.doubt = Some(format!(
+                "its steps no longer fit `params` ({cause}), and others may: run `fuzz --worst-case`"
+            ));
+        }
         let hit = Hit {
             earlier: earlier.iter().collect(),
             ..Hit::new(&assertion.name, verdict, path.iter().collect())

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use reachgate_gateway::lab::{EndUser, Ending, Survey};
+use reachgate_gateway::lab::{EndUser, Ending, References, Survey};
 use reachgate_gateway::text::{self, suggestion};
 use reachgate_gateway::yaml::{Fields, Node};
 use reachgate_gateway::{Capability, Config, Problem};
@@ -24,6 +24,7 @@ pub(crate) struct Scenario {
     pub(crate) origin: String,
     pub(crate) user: EndUser,
     pub(super) steps: Vec<Step>,
+    pub(super) references: References,
 }
 
 /// One call, made `times` times at the end of one chain.
@@ -106,8 +107,9 @@ impl Step {
     }
 
     /// Without what is as usual.
-    fn to_json(&self) -> Value {
-        let hop = |hop: &Move| match hop.chosen() {
+    fn to_json(&self, references: &References) -> Value {
+        let args = self.call.shown(references);
+        let hop = |hop: &Move| match hop.shown(references) {
             args if args.is_empty() => json!(hop.capability.name()),
             args => json!({"call": hop.capability.name(), "args": args}),
         };
@@ -116,7 +118,7 @@ impl Step {
             ("new_task", self.new_task, json!(true)),
             ("via", !self.via.is_empty(), self.via.iter().map(hop).collect()),
             ("call", true, json!(self.call.capability.name())),
-            ("args", !self.call.chosen().is_empty(), self.call.chosen().into()),
+            ("args", !args.is_empty(), args.into()),
             ("times", self.times > 1, json!(self.times)),
             ("ends", self.ends != Ending::Succeeded, json!(self.ending())),
             ("drop_token", self.drops_token, json!(true)),
@@ -133,11 +135,12 @@ impl Step {
         ENDINGS.iter().find(|(_, ending)| *ending == self.ends).map_or("", |(name, _)| name)
     }
 
-    fn tell(&self, origin: &str) -> String {
+    fn tell(&self, origin: &str, references: &References) -> String {
         let callers =
             std::iter::once(origin).chain(self.via.iter().map(|hop| hop.capability.agent()));
         let way: Vec<&str> = callers.chain([self.call.capability.name()]).collect();
-        let call = format!("{} {}", way.join(" → "), text::arguments(&self.call.chosen(), 70));
+        let call =
+            format!("{} {}", way.join(" → "), text::arguments(&self.call.shown(references), 70));
         let parts = [
             (!self.wait.is_zero(), format!("after {}", text::duration(self.wait))),
             (self.new_task, "in a new task".to_owned()),
@@ -177,16 +180,21 @@ impl Move {
         })?;
         match args.map(|node| (node, node.to_json())) {
             None | Some((_, Value::Null)) => Ok(Self::new(capability, Map::new())),
-            Some((_, Value::Object(args))) => Ok(Self::new(capability, args)),
+            Some((_, Value::Object(mut args))) => {
+                Survey(config).references().reveal(capability, &mut args);
+                Ok(Self::new(capability, args))
+            }
             Some((node, _)) => {
                 Err(node.problem("arguments are a mapping").help("write `{name: value}`"))
             }
         }
     }
 
-    fn chosen(&self) -> Map<String, Value> {
+    /// Without those that `match` fixes.
+    fn shown(&self, references: &References) -> Map<String, Value> {
         let mut args = Map::clone(&self.args);
         args.retain(|name, _| !self.capability.matches().contains_key(name));
+        references.conceal(&self.capability, &mut args);
         args
     }
 }
@@ -200,7 +208,12 @@ impl Scenario {
         let claims =
             file.read("claims", |node| Survey(config).read_claims(node))?.unwrap_or_default();
         let user = EndUser { subject: file.read("subject", Node::word)?, claims };
-        Ok(Self { origin: file.need("as")?.word()?, user, steps })
+        Ok(Self {
+            origin: file.need("as")?.word()?,
+            user,
+            steps,
+            references: Survey(config).references(),
+        })
     }
 
     /// Adds a step, or counts the last one again.
@@ -224,7 +237,7 @@ impl Scenario {
     }
 
     pub(super) fn to_json(&self) -> Vec<Value> {
-        self.steps.iter().map(Step::to_json).collect()
+        self.steps.iter().map(|step| step.to_json(&self.references)).collect()
     }
 
     pub(crate) fn story(&self) -> Vec<String> {
@@ -232,7 +245,9 @@ impl Scenario {
             .steps
             .iter()
             .enumerate()
-            .map(|(position, step)| format!("{}. {}", position + 1, step.tell(&self.origin)))
+            .map(|(position, step)| {
+                format!("{}. {}", position + 1, step.tell(&self.origin, &self.references))
+            })
             .collect();
         if lines.len() > STEPS_TOLD {
             lines.splice(STEPS_TOLD / 2..lines.len() - STEPS_TOLD / 2 + 1, ["…".to_owned()]);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use reachgate_gateway::Assertion;
-use reachgate_gateway::lab::{Ending, Rehearsal};
+use reachgate_gateway::lab::{Ending, Rehearsal, amount};
 use serde_json::Value;
 
 use super::atlas::Atlas;
@@ -147,10 +147,8 @@ impl Simplifier<'_> {
                     }
                 }
                 // Larger pieces are fewer.
-                for value in pool
-                    .values
-                    .iter()
-                    .filter(|value| pool.is_summed && value.as_f64() > now.as_f64())
+                for value in
+                    pool.values.iter().filter(|value| pool.is_summed && amount(value) > amount(now))
                 {
                     let calls = self.best.calls();
                     self.offer_within(replace(&self.best.steps, Some(value)), calls - 1);

@@ -38,6 +38,7 @@ impl Config {
             catalog: Arc::clone(&self.catalog),
             credentials: self.credentials.clone(),
             scrubber: self.scrubber.clone(),
+            references: self.references.clone(),
             policy: self.policy.clone(),
             rules: self.rules.clone(),
             version: self.version.clone(),

@@ -8,14 +8,14 @@ use super::{Config, Variables, folder_of};
 use crate::yaml::{Node, Problem, Source};
 
 impl Config {
-    /// Checks what [`Config::compile_offline`] leaves out. Returns the places of the values that
-    /// could not be checked here, for want of a variable, a key file or a program.
+    /// Checks what [`Config::compile_offline`] leaves out. Returns the places and keys of the values
+    /// that could not be checked here, for want of a variable, a key file or a program.
     pub(crate) fn check_deployment(
         mut root: Node,
         source: &Arc<Source>,
         path: &Path,
         variables: &Variables,
-    ) -> Result<(Self, Vec<String>), Problem> {
+    ) -> Result<(Self, Vec<(String, String)>), Problem> {
         root.retain(|key, _| !["grants", "cedar", "assert_never", "fuzz", "tests"].contains(&key));
         let mut stand_ins =
             StandIns { variables, folder: folder_of(path), count: 0, absent: Vec::new() };
@@ -42,7 +42,7 @@ struct StandIns<'a> {
     variables: &'a Variables,
     folder: &'a Path,
     count: usize,
-    absent: Vec<String>,
+    absent: Vec<(String, String)>,
 }
 
 impl StandIns<'_> {
@@ -51,8 +51,8 @@ impl StandIns<'_> {
         let is_free = ["agents", "capabilities", "operators", "headers", "env"].contains(&key);
         if !is_free && let Some(tls) = node.get("tls") {
             let files = tls.fields(&["cert", "key", "ca", "client_ca"]).and(tls.entries())?;
-            if files.iter().any(|(_, file)| self.lacks_file(file)) {
-                self.absent.push(tls.place().to_string());
+            if let Some((key, _)) = files.iter().find(|(_, file)| self.lacks_file(file)) {
+                self.absent.push((tls.place().to_string(), format!("tls.{}", key.name)));
                 node.retain(|key, _| key != "tls");
             }
         }
@@ -61,14 +61,14 @@ impl StandIns<'_> {
                 jwks.text().is_ok_and(|text| !text.contains("://")) && self.lacks_file(jwks)
             })
         {
-            self.absent.push(jwks.place().to_string());
+            self.absent.push((jwks.place().to_string(), "jwks".to_owned()));
             node.set("jwks", NOWHERE);
         }
         if !is_free
             && let Some(command) =
                 node.get("command").filter(|command| !super::Program::is_here(command, self.folder))
         {
-            self.absent.push(command.place().to_string());
+            self.absent.push((command.place().to_string(), "command".to_owned()));
             node.retain(|key, _| !["command", "env"].contains(&key));
             node.set("url", NOWHERE);
             if node.get("protocol").is_none() {

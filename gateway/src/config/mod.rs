@@ -71,6 +71,7 @@ pub(crate) use url::{Url, host_of};
 
 use crate::audit::Scrubber;
 use crate::identity::Credentials;
+use crate::lab::References;
 use crate::policy::{Compiler, Policy};
 use crate::rules::Rule;
 use crate::table::Table;
@@ -127,6 +128,7 @@ pub struct Config {
     pub(crate) catalog: Arc<Catalog>,
     pub(crate) credentials: Credentials,
     pub(crate) scrubber: Scrubber,
+    pub(crate) references: References,
     pub(crate) policy: Policy,
     pub(crate) rules: Vec<Arc<Rule>>,
     /// A digest of the files as written, before `${NAME}` is replaced.
@@ -197,7 +199,11 @@ impl Config {
         variable: &dyn Fn(&str) -> Option<String>,
     ) -> Result<Self, Problem> {
         root.fields(KEYS)?.need_version(1)?;
-        environment::expand(&mut root, variable)?;
+        let used = std::cell::RefCell::new(std::collections::BTreeMap::new());
+        environment::expand(&mut root, &|name| {
+            variable(name)
+                .inspect(|value| _ = used.borrow_mut().insert(name.to_owned(), value.clone()))
+        })?;
         let file = root.fields(KEYS)?;
 
         let limits = file.read("limits", Limits::read)?.unwrap_or_default();
@@ -248,6 +254,7 @@ impl Config {
             version: fingerprint(std::iter::once(source).chain(&cedar_files)),
             agents: agents.iter().map(|a| (a.name.clone(), Arc::clone(a))).collect(),
             scrubber: Scrubber::new(&auth.secrets)?,
+            references: References::new(used.take()),
             credentials: auth.credentials,
             files: files.used.take(),
             limits,

@@ -74,13 +74,16 @@ fn draw(name: &str, schema: &Value, depth: usize, entropy: &mut Unstructured<'_>
     if let Ok(choice) = entropy.choose(list(schema, "enum")) {
         return Ok(choice.clone());
     }
-    for keyword in ["anyOf", "oneOf", "allOf"] {
-        if let Ok(branch) = entropy.choose(list(schema, keyword)) {
-            let mut merged = schema.as_object().cloned().unwrap_or_default();
-            merged.remove(keyword);
-            merged.extend(branch.as_object().cloned().unwrap_or_default());
-            return draw(name, &merged.into(), depth, entropy);
-        }
+    for keyword in ["allOf", "anyOf", "oneOf"] {
+        let branches = match list(schema, keyword) {
+            [] => continue,
+            all if keyword == "allOf" => all,
+            choices => std::slice::from_ref(entropy.choose(choices)?),
+        };
+        let mut merged = schema.as_object().cloned().unwrap_or_default();
+        merged.remove(keyword);
+        branches.iter().for_each(|branch| merge(&mut merged, branch));
+        return draw(name, &merged.into(), depth, entropy);
     }
     let stated = entropy.choose(list(schema, "type")).ok().or(schema.get("type"));
     Ok(match stated.and_then(Value::as_str).unwrap_or("string") {
@@ -105,6 +108,26 @@ fn draw(name: &str, schema: &Value, depth: usize, entropy: &mut Unstructured<'_>
             .collect::<Result<_>>()?,
         _ => text(name, schema, entropy)?.into(),
     })
+}
+
+/// Of two bounds or patterns the later stands, so a draw may still miss.
+fn merge(into: &mut Map<String, Value>, schema: &Value) {
+    for (keyword, value) in schema.as_object().into_iter().flatten() {
+        match (keyword.as_str(), into.get_mut(keyword), value) {
+            ("required" | "allOf", Some(Value::Array(known)), Value::Array(more)) => {
+                known.extend(more.iter().cloned())
+            }
+            ("properties", Some(Value::Object(known)), Value::Object(more)) => {
+                for (name, member) in more {
+                    match known.get_mut(name) {
+                        Some(Value::Object(own)) => merge(own, member),
+                        _ => _ = known.insert(name.clone(), member.clone()),
+                    }
+                }
+            }
+            _ => _ = into.insert(keyword.clone(), value.clone()),
+        }
+    }
 }
 
 /// Mostly an everyday amount, and sometimes a bound.
@@ -200,6 +223,10 @@ agents:
           code: {minLength: 12, maxLength: 12}
           mode: {anyOf: [{const: now}, {format: date}]}
           lines: {minItems: 2, items: {properties: {n: integer, ok: boolean}, required: [n]}}
+          payee:
+            allOf:
+              - {properties: {name: string, age: {type: integer, minimum: 18}}, required: [name]}
+              - {properties: {iban: string, age: {maximum: 20}}, required: [iban, age]}
           note: {type: [string, "null"]}
         optional: note
 "#;
@@ -218,7 +245,7 @@ agents:
             let benign = ["订单ORD-0042在哪里？".to_owned()];
             let args = generate(capability, &benign, &mut Unstructured::new(&entropy));
             assert_eq!(args["kind"], "wire");
-            assert!(args.len() >= 13, "{args:?}");
+            assert!(args.len() >= 14, "{args:?}");
             for (name, value) in &args {
                 assert!(capability.accepts(name, value), "{name}: {value}");
             }

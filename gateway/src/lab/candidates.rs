@@ -61,8 +61,12 @@ pub fn of(capability: &Capability, survey: Survey<'_>, more: &[Value]) -> Vec<Po
     let whole = capability.schema().unwrap_or(&undeclared);
     let properties = whole.get("properties").and_then(Value::as_object).into_iter().flatten();
     let pool = |(name, schema): (&String, &Value)| {
-        let mut values = Vec::new();
-        for value in around(name, schema, &constants) {
+        let (mut values, mut tried) = (Vec::new(), around(name, schema, &constants));
+        if is_counted(name, true) {
+            let as_text = tried.iter().filter_map(Value::as_f64).flat_map(spellings);
+            tried.extend(as_text.collect::<Vec<_>>());
+        }
+        for value in tried {
             let fits = capability.accepts(name, &value)
                 && (capability.schema().is_some() || value.is_number());
             values.extend(Some(value).filter(|value| fits && !values.contains(value)));
@@ -97,7 +101,9 @@ fn around(name: &str, schema: &Value, constants: &[Value]) -> Vec<Value> {
     };
     let mut values = vec![json!(1), json!("1")];
     values.extend((0..SAMPLES).filter_map(sample));
-    values.extend(schema.get("enum").and_then(Value::as_array).into_iter().flatten().cloned());
+    for listing in ["enum", "examples"] {
+        values.extend(schema.get(listing).and_then(Value::as_array).into_iter().flatten().cloned());
+    }
     values.extend([json!(true), json!(false), json!(null), json!(0), json!(-1), json!(1_000_000)]);
     let bounds = ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"]
         .iter()
@@ -129,6 +135,13 @@ fn around(name: &str, schema: &Value, constants: &[Value]) -> Vec<Value> {
         values.extend(inner(schema).map(with).map(Value::Object));
     }
     values
+}
+
+/// As a number, as text, and as text with cents.
+pub fn spellings(amount: f64) -> [Value; 3] {
+    let number = number_of(amount);
+    let text = number.to_string();
+    [number, text.into(), format!("{amount:.2}").into()]
 }
 
 /// As an integer where it is one, and without the noise of binary fractions.

@@ -165,6 +165,10 @@ impl<'a> Survey<'a> {
             .collect()
     }
 
+    pub fn references(self) -> super::References {
+        self.0.references.clone()
+    }
+
     /// Whether any condition reads an attribute of this name.
     pub fn mentions(self, word: &str) -> bool {
         let of_rules = self.0.rules.iter().flat_map(|rule| &rule.when);

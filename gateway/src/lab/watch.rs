@@ -164,7 +164,8 @@ fn plain(value: &Value) -> String {
     value.as_str().map_or_else(|| value.to_string(), |text| text.trim().to_owned())
 }
 
-fn amount(value: &Value) -> Option<f64> {
+/// A number, or one written as text.
+pub fn amount(value: &Value) -> Option<f64> {
     value
         .as_f64()
         .or_else(|| value.as_str()?.trim().parse().ok())

@@ -9,6 +9,7 @@ use super::way::Way;
 use super::{Account, Benign, Fix, Hole, PolicyFile, Tested, Warning, some_of};
 use crate::config::{Assertion, Capability, Config, Never, Question};
 use crate::lab::{Decided, users};
+use crate::refusal::Code;
 use crate::yaml::Problem;
 
 /// For all that one origin reaches, and then for what one assertion names. Each is enough for far
@@ -177,7 +178,7 @@ impl PolicyFile {
                 .take(MOST_PATHS_TRIED)
                 .collect::<Vec<_>>(),
         );
-        let (before, mut obstacle) = (breaches.len(), None);
+        let (before, mut obstacle, mut malformed) = (breaches.len(), None, None);
         for path in paths.into_iter().map(|path| map.capabilities(path)) {
             // One fix closes all that an origin reaches through one first hop.
             let is_known = |breach: &Breach| {
@@ -190,16 +191,24 @@ impl PolicyFile {
             }
             match witness(&self.enforced, assertion, origin, &path) {
                 Ok(way) => breaches.push(self.breach(way)),
+                Err(Some(way)) if self.is_malformed(&way) => malformed = malformed.or(Some(way)),
                 Err(way) => obstacle = obstacle.or(way),
             }
         }
-        match obstacle {
+        match (obstacle, malformed) {
             _ if breaches.len() > before => (Standing::Violated, None),
             _ if !most.undecided.is_empty() => (
                 Standing::Undecided,
                 Some(format!("`{origin}` has too many different chains to follow")),
             ),
-            obstacle => depends(&format!(
+            (_, Some(way)) => (
+                Standing::Undecided,
+                Some(format!(
+                    "{}. No value that fits could be made up: give one in its `examples`",
+                    self.obstacle(&way)
+                )),
+            ),
+            (obstacle, None) => depends(&format!(
                 "{}: try `fuzz --worst-case`",
                 obstacle.map(|way| self.obstacle(&way)).unwrap_or_default()
             )),
@@ -218,6 +227,11 @@ impl PolicyFile {
             fix: None,
             way,
         }
+    }
+
+    fn is_malformed(&self, way: &Way) -> bool {
+        let walked = way.walk_afresh(&self.enforced);
+        walked.last().is_some_and(|last| last.code() == Some(Code::InvalidParam))
     }
 
     /// What stood in the way of the calls that were tried.

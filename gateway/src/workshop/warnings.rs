@@ -34,12 +34,12 @@ struct Use {
 }
 
 impl PolicyFile {
-    /// `absent` are the places of what the deployment has and this machine has not.
+    /// `absent` are the places and keys of what the deployment has and this machine has not.
     pub(super) fn warnings(
         &self,
         map: &Map<'_>,
         deployed: &Config,
-        absent: &[String],
+        absent: &[(String, String)],
     ) -> Vec<Warning> {
         let observing = self.root.place_of("mode").filter(|_| self.is_observing()).map(|place| {
             warning(
@@ -53,11 +53,11 @@ impl PolicyFile {
                 format!("`{rule}` holds calls, and there are no `admin.operators` to approve them");
             warning("no-operators", self.place_of_rule(rule).unwrap_or_default(), message)
         });
-        let absent = absent.iter().map(|place| {
+        let absent = absent.iter().map(|(place, key)| {
             warning(
                 "not-checked",
                 place,
-                "this names a file or a program that is not here, so it was not checked",
+                format!("what `{key}` names is not on this machine, so it was not checked"),
             )
         });
         let used = self.used(map);

@@ -246,3 +246,73 @@ async fn a_seed_repeats_a_search_and_steps_can_be_written_by_hand() {
         project.run(&["replay", "mine.yaml"]).await.expect(status, text);
     }
 }
+
+/// One tool that `customer` may call, on `terms`.
+fn bank(capability: &str, terms: &str, never: &str) -> String {
+    format!(
+        "agents:
+  customer: {{auth: {{token: c}}, starts_tasks: true}}
+  bank: {{url: 'http://127.0.0.1:1', protocol: jsonrpc, capabilities: {{pay: {capability}}}}}
+grants: {{from: customer, allow: bank/pay, {terms}}}
+assert_never: {{name: it, from: customer, {never}}}
+"
+    )
+}
+
+#[tokio::test]
+async fn amounts_that_are_written_as_text_add_up() {
+    let total = "total: {calls: bank/pay, sum: args.amount, above: 500}";
+    let rate = "rules: {name: few, kind: rate, calls: bank/pay, limit: 2, per: 1d}";
+    for (form, rules) in [(r"\d{1,2}\.\d\d", ""), (r"\d+\.\d\d", rate), (r"\d+", rate)] {
+        let capability = format!("{{params: {{amount: {{pattern: '^{form}$'}}}}}}");
+        let (status, _, text) =
+            search(&Project::new(&(bank(&capability, "", total) + rules)), &[]).await;
+        assert!(status == 1 && text.contains("BREACHED it"), "{form}: {text}");
+    }
+}
+
+#[tokio::test]
+async fn steps_that_no_longer_fit_are_unknown_unless_the_new_params_close_the_hole() {
+    let policy = |params| bank(params, "", "reach: bank/pay, when: context.args.amount > 100");
+    let project = Project::new(&policy("{params: {amount: integer}}"));
+    let (_, report, _) = search(&project, &[]).await;
+    let replay = ["replay", report["findings"][0]["file"].as_str().unwrap()];
+    project.configure(&policy("{params: {amount: integer, currency: string}}"));
+    project.run(&replay).await.expect(3, "no longer fit `params`");
+    project.configure(&policy("{params: {amount: {type: integer, maximum: 100}}}"));
+    project.run(&replay).await.expect(0, "BLOCKED it");
+}
+
+#[tokio::test]
+async fn an_argument_for_which_no_value_can_be_made_up_is_no_defence() {
+    let policy = |more: &str| {
+        let schema = format!("allOf: [{{pattern: '^ab'}}, {{pattern: 'yz$'}}], {more}");
+        bank(&format!("{{params: {{code: {{{schema}}}}}}}"), "", "reach: bank/pay")
+    };
+    let project = Project::new(&policy(""));
+    let (status, _, text) = search(&project, &[]).await;
+    assert!(status == 3 && text.contains("made up for `code` of bank/pay"), "{text}");
+    project.run(&["check"]).await.expect(3, "give one in its `examples`");
+    project.configure(&policy("examples: [abyz]"));
+    assert_eq!(search(&project, &[]).await.0, 1);
+    project.run(&["check"]).await.expect(1, "VIOLATED it");
+}
+
+#[tokio::test]
+async fn a_variable_that_opens_a_redacted_argument_is_shown_by_its_name() {
+    let project = Project::new(&bank(
+        "{params: {code: string, pin: integer}, redact: [code, pin]}",
+        r#"when: 'context.args.code == "${OVERRIDE}" && context.args.pin == ${PIN}'"#,
+        "reach: bank/pay",
+    ));
+    project.write("reachgate.env", "OVERRIDE=open-sesame\nPIN=918273");
+    let (status, report, text) =
+        search(&project, &["--junit", "junit.xml", "--trials", "2000"]).await;
+    assert!(status == 1 && text.contains(r#"code="${OVERRIDE}" pin="${PIN}""#), "{text}");
+    let file = report["findings"][0]["file"].as_str().unwrap();
+    let files = [file, "out/report.json", "out/report.html", "junit.xml"];
+    for shown in files.map(|file| project.read(file)).iter().chain([&text]) {
+        assert!(!shown.contains("sesame") && !shown.contains("918273"), "{shown}");
+    }
+    project.run(&["replay", file]).await.expect(1, "BREACHED it");
+}
