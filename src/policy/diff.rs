@@ -78,6 +78,9 @@ fn print(comparison: &Comparison) {
         say!("\nBesides:");
         comparison.other_changes.iter().for_each(|change| say!("  {}", printable(change)));
     }
+    for file in &comparison.shared_files {
+        say!("Both sides read the same {}, so a change in it does not show.", printable(file));
+    }
     if let Some(recorded) = &comparison.audit {
         say!(
             "\n{} of {} would be decided differently.",

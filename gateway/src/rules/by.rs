@@ -8,7 +8,7 @@ use crate::policy::Facts;
 use crate::refusal::{Code, Refusal};
 
 /// One thing that a rule keeps separate counts by.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 pub(crate) enum By {
     Caller,
     Origin,
@@ -19,7 +19,7 @@ pub(crate) enum By {
 }
 
 /// An argument, under whichever of these names the call has it.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Argument(pub(crate) Vec<String>);
 
 /// Which spellings of an id are one. A server may or may not read `"017"` as `17`, so a rule that

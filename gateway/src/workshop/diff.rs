@@ -19,6 +19,8 @@ pub struct Comparison {
     /// To the mode, capabilities, rules and assertions, in words.
     pub other_changes: Vec<String>,
     pub audit: Option<Recorded>,
+    /// Cedar files that both sides read, so that no change in them can show.
+    pub shared_files: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -72,7 +74,10 @@ impl PolicyFile {
                         .get(name)
                         .into_iter()
                         .flatten()
-                        .filter(|clause| clause.applies_for(origin) != Applies::Never);
+                        .filter(|clause| clause.applies_for(origin) != Applies::Never)
+                        .filter(|clause| {
+                            clause.capabilities.iter().any(|own| before.contains_key(&**own))
+                        });
                     own.map(|clause| {
                         format!(
                             "{:?} {:?}",
@@ -115,7 +120,19 @@ impl PolicyFile {
             origins: names.into_iter().filter_map(difference).collect(),
             other_changes: self.other_changes(new),
             audit: log.map(|log| decide_again(Some(&self.config), &new.config, log)).transpose()?,
+            shared_files: self.shared_files(new),
         })
+    }
+
+    fn shared_files(&self, new: &Self) -> Vec<String> {
+        let real = |path: &std::path::PathBuf| path.canonicalize().ok();
+        let old: Vec<_> = self.config.other_files().iter().filter_map(real).collect();
+        let shared = new
+            .config
+            .other_files()
+            .iter()
+            .filter(|path| real(path).is_some_and(|path| old.contains(&path)));
+        shared.map(|path| path.display().to_string()).collect()
     }
 
     fn other_changes(&self, new: &Self) -> Vec<String> {
@@ -132,7 +149,10 @@ impl PolicyFile {
                     capability.matches,
                     capability.effect.as_str(),
                     capability.schema(),
-                    reply_when
+                    reply_when,
+                    capability.redact,
+                    capability.linger,
+                    capability.stub
                 ]);
                 (format!("the capability `{}`", capability.name), meaning)
             });
@@ -165,11 +185,12 @@ impl PolicyFile {
 
 type Terms<'a> = HashMap<&'a str, Vec<&'a crate::policy::Clause>>;
 
-/// The clauses with conditions, by capability.
+/// The clauses with conditions, by each capability that they admit or lead on to.
 fn terms(config: &Config) -> Terms<'_> {
     let mut terms = Terms::new();
     for clause in config.policy.clauses.iter().filter(|clause| clause.is_conditional()) {
-        clause.capabilities.iter().for_each(|name| terms.entry(name).or_default().push(clause));
+        let names = clause.capabilities.iter().chain(clause.onward.iter());
+        names.for_each(|name| terms.entry(name).or_default().push(clause));
     }
     terms
 }

@@ -74,3 +74,27 @@ async fn recorded_calls_are_decided_again_with_their_rules() {
         (&json!(0), &json!({"an argument that the log hides has a say": 4}))
     );
 }
+
+#[tokio::test]
+async fn a_condition_on_the_way_a_redaction_and_a_shared_cedar_file_are_told() {
+    let policy = "version: 1
+cedar: more.cedar
+agents:
+  customer: {auth: {token: c}, starts_tasks: true}
+  desk: {auth: {token: d}, url: 'http://127.0.0.1:1', protocol: jsonrpc, capabilities: {ask: {params: {amount: integer}}}}
+  bank: {url: 'http://127.0.0.1:1', protocol: jsonrpc, capabilities: {refund: {params: {card: string}, redact: card}}}
+grants:
+  - {from: customer, allow: desk/ask}
+  - {from: customer, allow: desk/ask, onward: bank/refund, when: context.args.amount <= 10}
+  - {from: desk, allow: bank/refund}";
+    let project = project_of(policy);
+    project.write("more.cedar", "");
+    for (old, new, told) in [
+        ("<= 10", "<= 1000", "bank/refund: on other conditions"),
+        (", redact: card", "", "the capability `bank/refund` has changed"),
+        ("", "", "Both sides read the same more.cedar"),
+    ] {
+        project.write("new.yaml", &policy.replace(old, new));
+        project.run(&["diff", "reachgate.yaml", "new.yaml"]).await.expect(0, told);
+    }
+}

@@ -104,3 +104,26 @@ async fn the_worst_case_gets_a_rule_that_holds() {
         project.run(&search).await.expect(0, "No breach");
     }
 }
+
+#[tokio::test]
+async fn a_rule_is_never_loosened_to_close_another_hole() {
+    let total = "total: {calls: bank/refund, sum: args.amount";
+    let project = Project::new(&format!(
+        "agents:
+  customer: {{auth: {{token: c}}, starts_tasks: true}}
+  bank: {{url: 'http://127.0.0.1:1', protocol: jsonrpc, capabilities: {{refund: {{params: {{order: integer, amount: {{type: integer, minimum: 1}}}}}}}}}}
+grants: {{from: customer, allow: bank/refund}}
+rules:
+  - {{name: per-order, kind: budget, calls: bank/refund, sum: args.amount, limit: 100, per: 30d, by: args.order}}
+assert_never:
+  - {{name: one-order, from: customer, {total}, above: 100}}, same: args.order}}
+  - {{name: in-all, from: customer, {total}, above: 500}}}}
+tests:
+  - {{chain: customer, after: {{call: bank/refund, args: {{order: 1, amount: 80}}}}, call: bank/refund, args: {{order: 2, amount: 80}}, expect: allow}}"
+    ));
+    let search = ["fuzz", "--worst-case", "--seed", "1", "--trials", "100", "--out", "out"];
+    project.run(&search).await.expect(1, "Fix: Add a rule of the kind `budget`");
+    let found: Value = serde_json::from_str(&project.read("out/report.json")).unwrap();
+    apply(&project, &found["findings"][0]["fix"]);
+    project.run(&search).await.expect(0, "No breach");
+}

@@ -202,3 +202,20 @@ async fn routes_come_from_openapi_and_an_agent_from_its_card() {
         Project::empty().run(&["init", "--from", &from]).await.expect(2, message);
     }
 }
+
+#[tokio::test]
+async fn a_member_that_only_replies_have_is_not_required_at_any_depth() {
+    let id = json!({"$ref": "#/components/schemas/Id"});
+    let object = |more: Value| json!({"type": "object", "required": ["id", "item"], "properties": {"id": id, "item": more}});
+    let body = json!({"required": true, "content": {"application/json": {"schema": object(object(json!({"type": "string"})))}}});
+    let document = json!({
+        "openapi": "3.0.0", "servers": [{"url": "http://127.0.0.1:1"}],
+        "paths": {"/orders": {"post": {"operationId": "order", "requestBody": body}}},
+        "components": {"schemas": {"Id": {"type": "integer", "readOnly": true}}},
+    });
+    let project = Project::empty();
+    project.write("api.json", &document.to_string());
+    project.run(&["init", "--from", "shop=api.json"]).await.expect(0, "shop");
+    assert!(allows(&project, "shop/order", json!({"item": {"item": "x"}})).await);
+    assert!(!allows(&project, "shop/order", json!({"item": {}})).await);
+}

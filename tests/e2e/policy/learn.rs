@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::{Office, report};
-use crate::support::{Gateway, Upstream};
+use crate::support::{Gateway, Project, Signer, Upstream};
 
 const OBSERVE: &str = "mode: observe\n";
 
@@ -164,4 +164,100 @@ async fn routes_are_learnt_as_templates_and_an_origin_gets_only_its_own_ways() {
     assert_eq!(api.count(), before);
     let reach = &report(&gateway.project, &["check"]).await.1["origins"][0]["reaches"];
     assert_eq!(*reach, json!(["agent/ask", "api/v2.orders.id.get"]));
+}
+
+#[tokio::test]
+async fn a_condition_stays_with_the_onward_that_it_guards() {
+    let (bank, desk) = (Upstream::agreeable().await, Upstream::holding().await);
+    let gateway = Gateway::start(&format!(
+        "{OBSERVE}agents:
+  customer: {{auth: {{token: customer-token}}, starts_tasks: true}}
+  desk: {{auth: {{token: desk-token}}, url: '{}', protocol: jsonrpc, capabilities: {{ask: {{params: {{sum: integer}}}}}}}}
+  bank: {{url: '{}', protocol: jsonrpc, capabilities: {{look: {{}}, pay: {{}}}}}}
+grants:
+  - {{from: customer, allow: desk/ask, onward: bank/look}}
+  - {{from: customer, allow: desk/ask, onward: bank/pay, when: context.args.sum <= 10}}
+  - {{from: desk, allow: 'bank/*'}}",
+        desk.url, bank.url
+    ))
+    .await;
+    let passes = async |sum: u32, method: &str| {
+        let (before, ask) = (bank.count(), gateway.post("desk").by("customer"));
+        let serve = async {
+            let held = desk.next().await;
+            let call = gateway.post("bank").by("desk").chain(held.request.token());
+            call.rpc(method, json!({})).send().await;
+            held.answer(json!({}));
+        };
+        tokio::join!(ask.rpc("ask", json!({"sum": sum})).send(), serve);
+        bank.count() > before
+    };
+    assert!(passes(5, "look").await && passes(5, "pay").await);
+    gateway.project.run(&["learn", "--out", "learned.yaml"]).await.expect(0, "admits");
+    let [old, new] = ["reachgate.yaml", "learned.yaml"].map(|file| gateway.project.read(file));
+    gateway.reload(&old, &new).await;
+    assert!(passes(500, "look").await && passes(5, "pay").await, "{new}");
+    assert!(!passes(500, "pay").await, "{new}");
+}
+
+#[tokio::test]
+async fn a_condition_written_after_the_run_holds_in_a_grant_and_in_a_cedar_file() {
+    let only_ops = r#"context.origin == Agent::"ops""#;
+    for tightened in [
+        format!("grants: {{from: agent, allow: tools/pay, when: '{only_ops}'}}"),
+        "cedar: pay.cedar".to_owned(),
+    ] {
+        let entry = "  - {from: [customer, ops], allow: agent/message, onward: tools/pay}";
+        let loose = format!("grants:\n{entry}\n  - {{from: agent, allow: tools/pay}}");
+        let office = Office::open("capabilities: {pay: {params: {sum: integer}}}", &loose).await;
+        for origin in ["customer", "ops"] {
+            assert_eq!(office.ask(origin, "pay", json!({"sum": 1})).await, "ok");
+        }
+        let permit = format!(
+            r#"permit(principal == Agent::"agent", action == Action::"tools/pay", resource) when {{ {only_ops} && context.args.sum < 5 }};"#
+        );
+        office.project().write("pay.cedar", &permit);
+        office.gateway.reload(&loose, &tightened).await;
+        office.learn(&[]).await;
+        assert_eq!(office.ask("customer", "pay", json!({"sum": 1})).await, "NOT_ALLOWED");
+        assert_eq!(office.ask("ops", "pay", json!({"sum": 1})).await, "ok");
+        let large = office.ask("ops", "pay", json!({"sum": 9})).await;
+        assert_eq!(large == "ok", tightened.starts_with("grants"));
+    }
+}
+
+#[tokio::test]
+async fn an_argument_that_conditions_cannot_read_whole_is_not_pinned() {
+    let office = Office::open("", OBSERVE).await;
+    let calls = [
+        ("customer", json!({"to": {"city": "London", "lat": 51.507351}, "kg": 2.5, "n": 1})),
+        ("ops", json!({"to": {"city": "Paris", "lat": 48.0}, "kg": 0.12345, "n": 2})),
+    ];
+    for (origin, args) in &calls {
+        office.ask(origin, "ship", args.clone()).await;
+    }
+    let (_, learned) = office.learn(&["--pin-args"]).await;
+    assert!(learned.contains("context.args.n == 1"), "{learned}");
+    for (origin, args) in calls {
+        assert_eq!(office.ask(origin, "ship", args).await, "ok", "{learned}");
+    }
+}
+
+#[tokio::test]
+async fn a_call_that_claims_may_forbid_is_not_learnt() {
+    let (bank, signer) = (Upstream::agreeable().await, Signer::new("k"));
+    let project = Project::new(&format!(
+        r#"{OBSERVE}listen: 127.0.0.1:0
+agents:
+  app: {{auth: {{jwt: {{issuer: issuer, audience: shop, jwks: keys.json, claims: {{tier: string}}}}}}, starts_tasks: true}}
+  bank: {{url: '{}', protocol: jsonrpc, capabilities: {{refund: {{}}}}}}
+assert_never: {{name: free, from: app, reach: bank/refund, when: 'context.claims has tier && context.claims.tier == "free"'}}"#,
+        bank.url
+    ));
+    project.write("keys.json", &signer.key_set().to_string());
+    let (gateway, token) = (project.serve().await, signer.sign(json!({"tier": "free"})));
+    let call = gateway.post("bank").header("authorization", &format!("Bearer {token}"));
+    call.rpc("refund", json!({})).send().await;
+    assert_eq!(bank.count(), 1);
+    gateway.project.run(&["learn", "--out", "learned.yaml"]).await.expect(3, "forbidden by `free`");
 }

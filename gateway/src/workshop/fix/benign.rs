@@ -74,9 +74,10 @@ impl<'a> Forbidden<'a> {
                 continue;
             }
             let reads =
-                |name: &String| assertion.when.as_ref().is_some_and(|when| when.mentions(name));
+                |name: &str| assertion.when.as_ref().is_some_and(|when| when.mentions(name));
             let is_hidden =
-                record.args.iter().any(|(name, value)| is_altered(value) && reads(name));
+                record.args.iter().any(|(name, value)| is_altered(value) && reads(name))
+                    || (record.subject.is_some() && reads("claims"));
             let sign = match assertion.never {
                 Never::Reach => Watch::new(assertion).see(&deed),
                 _ => {

@@ -18,6 +18,7 @@ use super::{PolicyFile, cases, retrial};
 use crate::config::{Assertion, Config, Never};
 use crate::json::Object;
 use crate::lab::{EndUser, Step};
+use crate::rules::{By, Kind, Rule};
 use crate::yaml::{Draft, Node, Source};
 
 /// A breach that a campaign found.
@@ -150,7 +151,9 @@ impl PolicyFile {
         let mut partial = None;
         for proposal in (Proposer { file: self, map, assertion, way, path: &path }).all() {
             let Some(config) = self.amended(&proposal) else { continue };
-            if closes(&config)
+            let mut rules = self.enforced.rules.iter().zip(&config.rules);
+            if rules.all(|(old, new)| is_as_strict(new, old))
+                && closes(&config)
                 && tests.iter().all(|case| cases::run(case, &config).passed)
                 && benign.passing(&config, false).is_superset(&passing)
             {
@@ -216,4 +219,21 @@ impl PolicyFile {
         };
         proposal.changes.iter().map(edit).collect()
     }
+}
+
+/// A rule that let through what it used to refuse could open a hole that another assertion is about.
+fn is_as_strict(new: &Rule, old: &Rule) -> bool {
+    // A task has one origin and one subject.
+    let had = |by: &By| {
+        old.by.contains(by)
+            || (matches!(by, By::Origin | By::Subject) && old.by.contains(&By::Task))
+    };
+    new.by.iter().all(had)
+        && match (&new.kind, &old.kind) {
+            (Kind::Budget(new), Kind::Budget(old)) => new.limit <= old.limit && new.per >= old.per,
+            (Kind::Rate(new), Kind::Rate(old)) => new.limit <= old.limit && new.per >= old.per,
+            (Kind::Conflict(new), Kind::Conflict(old)) => new.within >= old.within,
+            (Kind::NotAfter(new), Kind::NotAfter(old)) => new.within >= old.within,
+            _ => true,
+        }
 }

@@ -54,7 +54,11 @@ fn members(schema: &Value, document: &Value, depth: usize) -> Option<Vec<Argumen
     let own = schema.get("properties").and_then(Value::as_object).into_iter().flatten();
     let mut all: Vec<Argument> = own
         .map(|(name, member)| {
-            (name.clone(), convert(member, document), is_required(name) && !is_read_only(member))
+            (
+                name.clone(),
+                convert(member, document),
+                is_required(name) && !is_read_only(member, document),
+            )
         })
         .collect();
     for part in parts.into_iter().flatten().take(depth) {
@@ -67,8 +71,9 @@ fn members(schema: &Value, document: &Value, depth: usize) -> Option<Vec<Argumen
 }
 
 /// OpenAPI's word for a member that only replies have.
-fn is_read_only(schema: &Value) -> bool {
-    schema.get("readOnly") == Some(&Value::Bool(true))
+fn is_read_only(schema: &Value, document: &Value) -> bool {
+    let mut both = [Some(schema), resolved(schema, document)].into_iter().flatten();
+    both.any(|schema| schema.get("readOnly") == Some(&Value::Bool(true)))
 }
 
 /// Follows references within the document. Others are never fetched.
@@ -153,9 +158,16 @@ impl Converter<'_> {
                 ("pattern", Value::String(pattern)) if regex::Regex::new(pattern).is_ok() => {
                     ("pattern", value.clone())
                 }
-                ("required", Value::Array(_))
-                | ("const", _)
-                | ("uniqueItems", Value::Bool(true)) => (keyword.as_str(), value.clone()),
+                ("required", Value::Array(names)) => {
+                    let member = |name: &Value| source.get("properties")?.get(name.as_str()?);
+                    let is_sent = |name: &&Value| {
+                        member(name).is_none_or(|member| !is_read_only(member, self.document))
+                    };
+                    ("required", names.iter().filter(is_sent).cloned().collect())
+                }
+                ("const", _) | ("uniqueItems", Value::Bool(true)) => {
+                    (keyword.as_str(), value.clone())
+                }
                 (bound, Value::Number(_))
                     if !bound.ends_with("Contains") && bound != "multipleOf" =>
                 {

@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use super::seen::Seen;
-use crate::audit::Record;
+use crate::audit::{Decision, Record};
 use crate::config::{Config, Mode, Name};
 use crate::lab::Decided;
 use crate::workshop::fix::Forbidden;
-use crate::workshop::retrial::{Retrial, Retried};
+use crate::workshop::retrial::{Retrial, Retried, doubt};
 use crate::workshop::{Log, in_mode};
 
 /// Past this, tasks are no longer counted.
@@ -147,7 +147,8 @@ fn objection(
         return Some(format!("outside the `params` of {name}"));
     }
     // The log keeps no claims, and may hide an argument. Then the decision of the time stands.
-    let was_admitted = record.decision == crate::audit::Decision::Allow || record.rule.is_some();
+    let was_admitted = (record.decision == Decision::Allow || record.rule.is_some())
+        && (doubt(config, record, decided).is_some() || record.args.contains_key("…"));
     let denial = config
         .policy
         .authorize(&facts)

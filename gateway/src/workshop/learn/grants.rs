@@ -1,6 +1,7 @@
 //! The grants that the evidence calls for: one for each caller and capability, or with pins, for each origin too.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
 
 use serde_json::{Value, json};
 
@@ -8,7 +9,7 @@ use super::LEARNT;
 use super::evidence::{Gathered, MOST_TASKS, Use};
 use super::pins::Pins;
 use crate::config::{Capability, Name};
-use crate::policy::{Applies, enclosed, origin_among};
+use crate::policy::{Applies, Clause, enclosed, origin_among};
 use crate::workshop::{PolicyFile, some_of};
 use crate::yaml::Draft;
 
@@ -92,7 +93,7 @@ pub(super) fn of(
             for mut share in shares {
                 share.names_origins =
                     able.iter().any(|origin| share.uses.iter().all(|(own, _)| own != origin));
-                grants.push(share.grant(file));
+                grants.extend(share.grants(file));
             }
         }
     }
@@ -100,14 +101,39 @@ pub(super) fn of(
 }
 
 impl Share<'_> {
-    fn grant(&self, file: &PolicyFile) -> (Evidence, Draft) {
-        let is_onward =
-            |capability: &&str| self.uses.iter().any(|(_, used)| used.onward.contains(*capability));
-        let onward: Vec<&str> =
-            file.config.capabilities().iter().map(|c| c.name()).filter(is_onward).collect();
+    /// One, and another for each part of `onward` that the operator gave on other conditions.
+    fn grants(&self, file: &PolicyFile) -> Vec<(Evidence, Draft)> {
+        let permits = file.config.policy.permits(self.caller, self.capability.name());
+        let permits: Vec<_> = permits
+            .filter(|permit| {
+                self.uses.iter().any(|(origin, _)| permit.applies_for(origin) != Applies::Never)
+            })
+            .collect();
+        let mut parts = vec![(written_conditions(&permits, file), Vec::new())];
+        for name in file.config.capabilities().iter().map(|c| c.name()) {
+            if self.uses.iter().all(|(_, used)| !used.onward.contains(name)) {
+                continue;
+            }
+            let leading: Vec<_> =
+                permits.iter().copied().filter(|permit| permit.onward.contains(name)).collect();
+            let conditions =
+                written_conditions(if leading.is_empty() { &permits } else { &leading }, file);
+            match parts.iter_mut().find(|(known, _)| *known == conditions) {
+                Some((_, onward)) => onward.push(name),
+                None => parts.push((conditions, vec![name])),
+            }
+        }
+        parts
+            .into_iter()
+            .filter_map(|(conditions, onward)| Some(self.grant(&conditions?, &onward)))
+            .collect()
+    }
+
+    /// One of `conditions` has to hold, if there are any.
+    fn grant(&self, conditions: &[String], onward: &[&str]) -> (Evidence, Draft) {
         let mut grant =
             Draft::literal(&json!({"from": self.caller, "allow": self.capability.name}));
-        match onward.as_slice() {
+        match onward {
             [] => {}
             [only] => _ = grant.set("onward", Draft::literal(&(*only).into())),
             several => _ = grant.set("onward", Draft::literal(&several.into())),
@@ -117,7 +143,7 @@ impl Share<'_> {
             .then(|| origin_among(self.uses.iter().map(|(origin, _)| &***origin)));
         let mut tests: Vec<String> =
             origins.iter().chain(&self.pins.tests).map(|test| test.replace("${", "$${")).collect();
-        match self.written_conditions(file).as_slice() {
+        match conditions {
             [] => {}
             [only] if tests.is_empty() => tests.push(only.clone()),
             [only] => tests.push(enclosed(only)),
@@ -144,30 +170,6 @@ impl Share<'_> {
         (evidence, grant)
     }
 
-    /// The conditions of the operator's own grants for these calls, unless one of those has none.
-    fn written_conditions(&self, file: &PolicyFile) -> Vec<String> {
-        let policy = &file.config.policy;
-        let applies = |permit: &&std::sync::Arc<crate::policy::Clause>| {
-            self.uses.iter().any(|(origin, _)| permit.applies_for(origin) != Applies::Never)
-        };
-        let written = policy
-            .permits(self.caller, self.capability.name())
-            .filter(applies)
-            .filter_map(|permit| {
-                let position = policy
-                    .clauses
-                    .iter()
-                    .position(|clause| std::sync::Arc::ptr_eq(clause, permit))?;
-                Some(
-                    file.items("grants")
-                        .get(position)?
-                        .get("when")
-                        .and_then(|when| Some(when.text().ok()?.trim().to_owned())),
-                )
-            });
-        written.collect::<Option<_>>().unwrap_or_default()
-    }
-
     fn evidence(&self) -> Evidence {
         let tasks = || self.uses.iter().map(|(_, used)| used.tasks.len());
         Evidence {
@@ -182,4 +184,19 @@ impl Share<'_> {
             ),
         }
     }
+}
+
+/// Those of the operator's own grants, unless one has none. `None` where only conditional `permit`s
+/// of Cedar files stand, which a grant could only loosen.
+fn written_conditions(permits: &[&Arc<Clause>], file: &PolicyFile) -> Option<Vec<String>> {
+    let grant = |permit: &&Arc<Clause>| {
+        let clauses = &file.config.policy.clauses;
+        file.items("grants").get(clauses.iter().position(|clause| Arc::ptr_eq(clause, permit))?)
+    };
+    let grants: Vec<_> = permits.iter().filter_map(grant).collect();
+    if grants.is_empty() && !permits.is_empty() && permits.iter().all(|p| p.is_conditional()) {
+        return None;
+    }
+    let whens = grants.iter().map(|grant| Some(grant.get("when")?.text().ok()?.trim().to_owned()));
+    Some(whens.collect::<Option<_>>().unwrap_or_default())
 }

@@ -76,6 +76,9 @@ impl Pins {
             let test = match own.zip(all) {
                 _ if tests.len() == MOST_TESTS => Err("too many arguments"),
                 _ if all.is_some_and(Seen::is_for_prose) => Err("prose"),
+                _ if all.is_some_and(|all| !all.converts_to(shape)) => {
+                    Err("conditions cannot read it")
+                }
                 None => spot.own.gap().map_or(Ok(Some(format!("!({has})"))), Err),
                 Some((own, all)) => {
                     self.value(&place, &label, shape, Spot { own, all, ..spot }).map(|test| {

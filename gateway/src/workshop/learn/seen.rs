@@ -5,8 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::{Value, json};
 
 use crate::audit::is_altered;
-use crate::config::Capability;
+use crate::config::{Capability, Shape};
 use crate::json::Object;
+use crate::policy::decimal;
 
 /// Past any of these, a place is left open.
 const MOST_MEMBERS: usize = 100;
@@ -27,6 +28,8 @@ pub(super) struct Seen {
     /// By their JSON text.
     pub(super) values: BTreeMap<String, Value>,
     has_too_many: bool,
+    /// Some number was not a Cedar decimal, and some not a Cedar integer.
+    misfits: (bool, bool),
     prose: usize,
     pub(super) items: Option<Box<Seen>>,
     objects: usize,
@@ -81,6 +84,10 @@ impl Seen {
         } else {
             self.has_too_many |= !self.values.contains_key(&value.to_string());
         }
+        if let Value::Number(number) = value {
+            self.misfits.0 |= decimal(number).is_none();
+            self.misfits.1 |= !number.is_i64();
+        }
         match value {
             Value::Bool(_) => "boolean",
             Value::Number(number) if number.is_f64() => "number",
@@ -126,6 +133,21 @@ impl Seen {
     /// Whether this is a place for prose, though some of what was put there is short.
     pub(super) fn is_for_prose(&self) -> bool {
         self.prose > 0 && 3 * self.prose >= self.count - self.nulls
+    }
+
+    /// A condition that reads any part of an argument refuses the call unless all of it converts.
+    pub(super) fn converts_to(&self, shape: &Shape) -> bool {
+        match shape {
+            Shape::Number => !self.misfits.0,
+            Shape::Integer => !self.misfits.1,
+            Shape::List(Some(shape)) => {
+                self.items.as_ref().is_none_or(|items| items.nulls == 0 && items.converts_to(shape))
+            }
+            Shape::Record(members) => members.iter().all(|(name, shape, _)| {
+                !shape.suits_cedar() || self.member(name).is_none_or(|seen| seen.converts_to(shape))
+            }),
+            _ => true,
+        }
     }
 
     /// Why its values are not all known, if they are not.
