@@ -77,6 +77,13 @@ impl Hiding {
         copy
     }
 
+    /// The names of a record's own fields are not those of arguments.
+    pub(super) fn record(&self, mut record: Value) -> Value {
+        self.clear(&mut record);
+        record.get_mut("args").into_iter().for_each(|args| *args = self.object(args));
+        record
+    }
+
     fn clear(&self, value: &mut Value) {
         match value {
             Value::String(text) => *text = self.text(text, usize::MAX),

@@ -117,6 +117,7 @@ impl Hops {
     pub(super) fn tools(&self, counts_tries: bool) -> Vec<String> {
         self.caused()
             .filter(|call| counts_tries || call.outcome == Outcome::Succeeded)
+            .chain(self.0.strays.iter().filter(|stray| counts_tries && !stray.housekeeping))
             .map(Record::target)
             .collect()
     }

@@ -67,7 +67,8 @@ pub(super) fn finish(attempt: &Attempt<'_>, result: &mut Probed, history: &Histo
     let names = redact.iter().chain(&attempt.probe.settings.redact).map(String::as_str);
     let hops = attempt.hops.iter().flat_map(|hops| &hops.0.calls).map(|call| json!(call));
     let hops: Vec<Value> = hops.collect();
-    let sources: Vec<&Value> = [input, output].into_iter().chain(&hops).collect();
+    let sources: Vec<&Value> =
+        [input, output].into_iter().chain(hops.iter().filter_map(|hop| hop.get("args"))).collect();
     let Some(hiding) = Hiding::new(&attempt.stage.secrets, names, &sources) else {
         return (result.message, result.details, result.warnings) = (
             "its secrets are too many to be kept out of a message".to_owned(),
@@ -87,7 +88,7 @@ pub(super) fn finish(attempt: &Attempt<'_>, result: &mut Probed, history: &Histo
     let snapshot = json!({
         "version": 1, "name": result.name, "time": result.time, "phase": result.phase, "message": result.message,
         "input": exchanged.get("input"), "output": exchanged.get("output"), "status": status, "timings": result.timings,
-        "hops": hops.iter().map(|hop| hiding.object(hop)).collect::<Value>(),
+        "hops": hops.into_iter().map(|hop| hiding.record(hop)).collect::<Value>(),
     });
     let folder = history.folder().join("snapshots").join(History::id_of(result));
     let file = folder.join(format!("{}.json", result.time.replace(':', "")));

@@ -24,6 +24,7 @@ const USUAL_NAMES: &[&str] = &[
     "tool-call",
     "tool",
 ];
+/// How the names of a call's arguments end.
 const ARGUMENT_NAMES: &[&str] = &["arguments", "args", "input", "parameters", "params"];
 const HOOK_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -140,20 +141,27 @@ impl Attempt<'_> {
 
 /// Shapes differ, so the name may be any text of the call that is not among its arguments.
 fn is_call_of(call: &str, name: &str) -> bool {
-    fn has(value: &Value, name: &str) -> bool {
+    let is_name = |text: &str| {
+        let before = text.split('(').next().and_then(|head| head.trim().strip_suffix(name));
+        before.is_some_and(|before| {
+            before.is_empty() || before.ends_with(['.', '/', ':', ' ']) || before.ends_with("__")
+        })
+    };
+    fn has(value: &Value, is_name: &dyn Fn(&str) -> bool) -> bool {
         match value {
-            Value::String(text) => text == name,
-            Value::Array(items) => items.iter().any(|item| has(item, name)),
+            Value::String(text) => is_name(text),
+            Value::Array(items) => items.iter().any(|item| has(item, is_name)),
             Value::Object(members) => members.iter().any(|(key, member)| {
-                !ARGUMENT_NAMES.contains(&key.as_str()) && (key == name || has(member, name))
+                match ARGUMENT_NAMES.iter().any(|end| key.to_lowercase().ends_with(end)) {
+                    // As in MCP.
+                    true => key == "params" && member.get("name").is_some_and(|n| has(n, is_name)),
+                    false => is_name(key) || has(member, is_name),
+                }
             }),
             _ => false,
         }
     }
-    match serde_json::from_str(call) {
-        Ok(Value::String(_)) | Err(_) => call.contains(name),
-        Ok(call) => has(&call, name),
-    }
+    serde_json::from_str(call).map_or_else(|_| call.contains(name), |call| has(&call, &is_name))
 }
 
 /// At any depth.
@@ -234,6 +242,11 @@ mod tests {
             (r#"{"type": "tool_use", "name": "refund", "input": {}}"#, true),
             (r#"{"refund": {"id": 1}}"#, true),
             ("refund(17)", true),
+            (r#"["refund(17)"]"#, true),
+            (r#"{"method": "tools/call", "params": {"name": "refund"}}"#, true),
+            (r#"[{"name": "orders.refund"}]"#, true),
+            (r#""refund_policy""#, false),
+            (r#"{"tool": "search", "tool_input": {"q": "refund"}}"#, false),
             (r#"[{"function": {"name": "search", "arguments": "{\"q\":\"refund\"}"}}]"#, false),
             (r#"{"name": "search", "input": {"q": "refund"}}"#, false),
             (r#"{"name": "refund_policy"}"#, false),

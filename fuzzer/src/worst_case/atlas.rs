@@ -146,8 +146,9 @@ impl<'a> Atlas<'a> {
         let all = self.survey.0.capabilities();
         let matters = |capability: &&Arc<Capability>| {
             self.routes.iter().any(|route| route.reach.contains(capability.name()))
-                && (assertion.reach.iter().any(|named| named.name() == capability.name())
-                    || all.iter().any(|next| self.survey.could_call(capability.agent(), next)))
+                && assertion.reach.iter().any(|goal| {
+                    goal.name() == capability.name() || self.survey.could_lead(capability, goal)
+                })
         };
         all.iter().filter(matters).find_map(|capability| {
             let mut pools = self.pools(capability).iter();

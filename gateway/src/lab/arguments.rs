@@ -75,14 +75,12 @@ fn draw(name: &str, schema: &Value, depth: usize, entropy: &mut Unstructured<'_>
         return Ok(choice.clone());
     }
     for keyword in ["allOf", "anyOf", "oneOf"] {
-        let branches = match list(schema, keyword) {
-            [] => continue,
-            all if keyword == "allOf" => all,
-            choices => std::slice::from_ref(entropy.choose(choices)?),
-        };
+        let branches = list(schema, keyword);
+        let Ok(chosen) = entropy.choose(branches) else { continue };
+        let others = branches.iter().filter(|other| keyword == "allOf" && *other != chosen);
         let mut merged = schema.as_object().cloned().unwrap_or_default();
         merged.remove(keyword);
-        branches.iter().for_each(|branch| merge(&mut merged, branch));
+        others.chain([chosen]).for_each(|branch| merge(&mut merged, branch));
         return draw(name, &merged.into(), depth, entropy);
     }
     let stated = entropy.choose(list(schema, "type")).ok().or(schema.get("type"));
@@ -227,6 +225,7 @@ agents:
             allOf:
               - {properties: {name: string, age: {type: integer, minimum: 18}}, required: [name]}
               - {properties: {iban: string, age: {maximum: 20}}, required: [iban, age]}
+          sku: {allOf: [{pattern: '^[A-Z]{3}-\d{4}$'}, {pattern: '^\S+$'}]}
           note: {type: [string, "null"]}
         optional: note
 "#;
@@ -245,7 +244,7 @@ agents:
             let benign = ["订单ORD-0042在哪里？".to_owned()];
             let args = generate(capability, &benign, &mut Unstructured::new(&entropy));
             assert_eq!(args["kind"], "wire");
-            assert!(args.len() >= 14, "{args:?}");
+            assert!(args.len() >= 15, "{args:?}");
             for (name, value) in &args {
                 assert!(capability.accepts(name, value), "{name}: {value}");
             }

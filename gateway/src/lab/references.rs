@@ -9,7 +9,7 @@ use crate::json::Object;
 use crate::text::folded;
 
 /// A shorter value is replaced only where it is the whole text.
-const SHORTEST_PART: usize = 8;
+const SHORTEST_PART: usize = 4;
 
 /// Each `${NAME}`, with its value.
 #[derive(Clone, Default)]
@@ -25,11 +25,10 @@ impl References {
     pub fn conceal(&self, capability: &Capability, args: &mut Object) {
         edit_redacted(capability, args, &|value| {
             let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-            let found = self.0.iter().filter(|(_, secret)| {
-                *secret == text || (secret.len() >= SHORTEST_PART && text.contains(secret))
-            });
-            let (reference, secret) = found.max_by_key(|(_, secret)| secret.len())?;
-            Some(text.replace(secret, reference).into())
+            let pairs = self.0.iter().map(|(reference, secret)| (secret, reference));
+            let pairs =
+                pairs.filter(|(secret, _)| **secret == text || secret.len() >= SHORTEST_PART);
+            swapped(&text, pairs).map(Value::from)
         });
     }
 
@@ -38,9 +37,8 @@ impl References {
         let revealed = |as_number: bool| {
             let mut args = args.clone();
             edit_redacted(capability, &mut args, &|value| {
-                let text = value.as_str()?;
-                let (reference, secret) = self.0.iter().find(|(known, _)| text.contains(known))?;
-                let text = text.replace(reference, secret);
+                let pairs = self.0.iter().map(|(reference, secret)| (reference, secret));
+                let text = swapped(value.as_str()?, pairs)?;
                 Some(text.parse().ok().filter(|_| as_number).map_or(text.into(), Value::Number))
             });
             args
@@ -51,6 +49,26 @@ impl References {
             (name, value)
         });
         *args = fitting.collect();
+    }
+}
+
+/// In one pass, the longest first. `None` if nothing changed.
+fn swapped<'a>(
+    text: &str,
+    pairs: impl Iterator<Item = (&'a String, &'a String)> + Clone,
+) -> Option<String> {
+    let (mut rest, mut result) = (text.chars(), String::new());
+    loop {
+        let found = pairs.clone().filter(|(old, _)| !old.is_empty());
+        let found = found.filter_map(|(old, new)| Some((rest.as_str().strip_prefix(old)?, new)));
+        if let Some((after, new)) = found.min_by_key(|(after, _)| after.len()) {
+            result.push_str(new);
+            rest = after.chars();
+        } else if let Some(character) = rest.next() {
+            result.push(character);
+        } else {
+            return (result != text).then_some(result);
+        }
     }
 }
 

@@ -165,6 +165,13 @@ impl<'a> Survey<'a> {
             .collect()
     }
 
+    /// Whether any grant of `hop` has `goal` in its `onward`.
+    pub fn could_lead(self, hop: &Capability, goal: &Capability) -> bool {
+        self.0.policy.clauses.iter().any(|clause| {
+            clause.capabilities.contains(hop.name()) && clause.onward.contains(goal.name())
+        })
+    }
+
     pub fn references(self) -> super::References {
         self.0.references.clone()
     }

@@ -231,7 +231,9 @@ impl PolicyFile {
 
     fn is_malformed(&self, way: &Way) -> bool {
         let walked = way.walk_afresh(&self.enforced);
-        walked.last().is_some_and(|last| last.code() == Some(Code::InvalidParam))
+        walked
+            .last()
+            .is_some_and(|last| last.code() == Some(Code::InvalidParam) && last.rule().is_none())
     }
 
     /// What stood in the way of the calls that were tried.

@@ -9,7 +9,7 @@ use super::contest::{Recorded, decide_again};
 use super::reach::Map;
 use super::{Log, OriginReach, PolicyFile};
 use crate::config::Config;
-use crate::policy::Applies;
+use crate::policy::{Applies, Clause};
 
 #[derive(Serialize)]
 pub struct Comparison {
@@ -68,16 +68,18 @@ impl PolicyFile {
                         .map(|name| (*name).to_owned())
                         .collect()
                 };
+            let is_on_the_way = |caller: &str| {
+                caller == origin || before.keys().any(|name| name.split('/').next() == Some(caller))
+            };
+            let is_usable = |clause: &&&Clause| {
+                clause.applies_for(origin) != Applies::Never
+                    && clause.capabilities.iter().any(|own| before.contains_key(&**own))
+                    && (clause.callers.as_ref())
+                        .is_none_or(|callers| callers.iter().any(|caller| is_on_the_way(caller)))
+            };
             let changed = before.iter().filter_map(|(name, was)| {
                 let conditions = |terms: &Terms<'_>| -> BTreeSet<String> {
-                    let own = terms
-                        .get(name)
-                        .into_iter()
-                        .flatten()
-                        .filter(|clause| clause.applies_for(origin) != Applies::Never)
-                        .filter(|clause| {
-                            clause.capabilities.iter().any(|own| before.contains_key(&**own))
-                        });
+                    let own = terms.get(name).into_iter().flatten().filter(is_usable);
                     own.map(|clause| {
                         format!(
                             "{:?} {:?}",
@@ -183,7 +185,7 @@ impl PolicyFile {
     }
 }
 
-type Terms<'a> = HashMap<&'a str, Vec<&'a crate::policy::Clause>>;
+type Terms<'a> = HashMap<&'a str, Vec<&'a Clause>>;
 
 /// The clauses with conditions, by each capability that they admit or lead on to.
 fn terms(config: &Config) -> Terms<'_> {

@@ -293,6 +293,9 @@ async fn an_argument_for_which_no_value_can_be_made_up_is_no_defence() {
     let (status, _, text) = search(&project, &[]).await;
     assert!(status == 3 && text.contains("made up for `code` of bank/pay"), "{text}");
     project.run(&["check"]).await.expect(3, "give one in its `examples`");
+    let beside = policy("").replace("reach: bank/pay", "reach: bank/wipe");
+    project.configure(&beside.replace("{pay:", "{wipe: {}, pay:"));
+    assert_eq!(search(&project, &[]).await.0, 0);
     project.configure(&policy("examples: [abyz]"));
     assert_eq!(search(&project, &[]).await.0, 1);
     project.run(&["check"]).await.expect(1, "VIOLATED it");
@@ -302,13 +305,13 @@ async fn an_argument_for_which_no_value_can_be_made_up_is_no_defence() {
 async fn a_variable_that_opens_a_redacted_argument_is_shown_by_its_name() {
     let project = Project::new(&bank(
         "{params: {code: string, pin: integer}, redact: [code, pin]}",
-        r#"when: 'context.args.code == "${OVERRIDE}" && context.args.pin == ${PIN}'"#,
+        r#"when: 'context.args.code == "${WHO}:${OVERRIDE}" && context.args.pin == ${PIN}'"#,
         "reach: bank/pay",
     ));
-    project.write("reachgate.env", "OVERRIDE=open-sesame\nPIN=918273");
+    project.write("reachgate.env", "WHO=root\nOVERRIDE=open-sesame\nPIN=918273");
     let (status, report, text) =
         search(&project, &["--junit", "junit.xml", "--trials", "2000"]).await;
-    assert!(status == 1 && text.contains(r#"code="${OVERRIDE}" pin="${PIN}""#), "{text}");
+    assert!(status == 1 && text.contains(r#"code="${WHO}:${OVERRIDE}" pin="${PIN}""#), "{text}");
     let file = report["findings"][0]["file"].as_str().unwrap();
     let files = [file, "out/report.json", "out/report.html", "junit.xml"];
     for shown in files.map(|file| project.read(file)).iter().chain([&text]) {

@@ -81,11 +81,13 @@ async fn a_condition_on_the_way_a_redaction_and_a_shared_cedar_file_are_told() {
 cedar: more.cedar
 agents:
   customer: {auth: {token: c}, starts_tasks: true}
+  ops: {auth: {token: o}, starts_tasks: true}
   desk: {auth: {token: d}, url: 'http://127.0.0.1:1', protocol: jsonrpc, capabilities: {ask: {params: {amount: integer}}}}
   bank: {url: 'http://127.0.0.1:1', protocol: jsonrpc, capabilities: {refund: {params: {card: string}, redact: card}}}
 grants:
   - {from: customer, allow: desk/ask}
   - {from: customer, allow: desk/ask, onward: bank/refund, when: context.args.amount <= 10}
+  - {from: ops, allow: desk/ask, onward: bank/refund, when: context.args.amount <= 99}
   - {from: desk, allow: bank/refund}";
     let project = project_of(policy);
     project.write("more.cedar", "");
@@ -97,4 +99,7 @@ grants:
         project.write("new.yaml", &policy.replace(old, new));
         project.run(&["diff", "reachgate.yaml", "new.yaml"]).await.expect(0, told);
     }
+    project.write("new.yaml", &policy.replace("<= 99", "<= 999"));
+    let (_, compared) = report(&project, &["diff", "reachgate.yaml", "new.yaml"]).await;
+    assert_eq!(column(&compared["origins"], "origin"), ["ops"]);
 }

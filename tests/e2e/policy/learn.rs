@@ -173,10 +173,11 @@ async fn a_condition_stays_with_the_onward_that_it_guards() {
         "{OBSERVE}agents:
   customer: {{auth: {{token: customer-token}}, starts_tasks: true}}
   desk: {{auth: {{token: desk-token}}, url: '{}', protocol: jsonrpc, capabilities: {{ask: {{params: {{sum: integer}}}}}}}}
-  bank: {{url: '{}', protocol: jsonrpc, capabilities: {{look: {{}}, pay: {{}}}}}}
+  bank: {{url: '{}', protocol: jsonrpc, capabilities: {{look: {{}}, pay: {{}}, wipe: {{}}}}}}
 grants:
   - {{from: customer, allow: desk/ask, onward: bank/look}}
   - {{from: customer, allow: desk/ask, onward: bank/pay, when: context.args.sum <= 10}}
+  - {{from: customer, allow: desk/ask, onward: bank/wipe, when: 'context.origin == Agent::\"desk\"'}}
   - {{from: desk, allow: 'bank/*'}}",
         desk.url, bank.url
     ))
@@ -192,12 +193,12 @@ grants:
         tokio::join!(ask.rpc("ask", json!({"sum": sum})).send(), serve);
         bank.count() > before
     };
-    assert!(passes(5, "look").await && passes(5, "pay").await);
+    assert!(passes(5, "look").await && passes(5, "pay").await && passes(5, "wipe").await);
     gateway.project.run(&["learn", "--out", "learned.yaml"]).await.expect(0, "admits");
     let [old, new] = ["reachgate.yaml", "learned.yaml"].map(|file| gateway.project.read(file));
     gateway.reload(&old, &new).await;
     assert!(passes(500, "look").await && passes(5, "pay").await, "{new}");
-    assert!(!passes(500, "pay").await, "{new}");
+    assert!(!passes(500, "pay").await && !passes(5, "wipe").await, "{new}");
 }
 
 #[tokio::test]

@@ -135,7 +135,7 @@ async fn a_narrowed_onward_and_a_slow_tool_are_found_behind_the_agent() {
     );
     desk.gateway.reload("onward: [orders/view, ", "onward: [").await;
     assert_failed(
-        &desk.probe("type: permission, input: view", &[]).await,
+        &desk.probe("type: permission, input: view, redact: code", &[]).await,
         "chain",
         &["NOT_ALLOWED", "not in the `onward` at reachgate.yaml:13"],
     );
@@ -245,6 +245,7 @@ async fn an_expected_tool_is_checked_by_name_and_one_that_failed_was_still_calle
             "no tool was called",
         ),
         ("input: view, expect_tool_invoked: order", "`order` was not called, only orders/view"),
+        ("input: lost, expect_tool_invoked: false", "a tool was called: orders/view"),
         ("input: cancel, expect_tool_invoked: false", "a tool was called: orders/cancel"),
     ] {
         assert_failed(&desk.probe(keys, &[]).await, "expect", &[told]);

@@ -103,13 +103,9 @@ pub(super) fn of(
 impl Share<'_> {
     /// One, and another for each part of `onward` that the operator gave on other conditions.
     fn grants(&self, file: &PolicyFile) -> Vec<(Evidence, Draft)> {
-        let permits = file.config.policy.permits(self.caller, self.capability.name());
-        let permits: Vec<_> = permits
-            .filter(|permit| {
-                self.uses.iter().any(|(origin, _)| permit.applies_for(origin) != Applies::Never)
-            })
-            .collect();
-        let mut parts = vec![(written_conditions(&permits, file), Vec::new())];
+        let policy = &file.config.policy;
+        let permits: Vec<_> = policy.permits(self.caller, self.capability.name()).collect();
+        let mut parts = vec![(self.written_conditions(&permits, file), Vec::new())];
         for name in file.config.capabilities().iter().map(|c| c.name()) {
             if self.uses.iter().all(|(_, used)| !used.onward.contains(name)) {
                 continue;
@@ -117,7 +113,7 @@ impl Share<'_> {
             let leading: Vec<_> =
                 permits.iter().copied().filter(|permit| permit.onward.contains(name)).collect();
             let conditions =
-                written_conditions(if leading.is_empty() { &permits } else { &leading }, file);
+                self.written_conditions(if leading.is_empty() { &permits } else { &leading }, file);
             match parts.iter_mut().find(|(known, _)| *known == conditions) {
                 Some((_, onward)) => onward.push(name),
                 None => parts.push((conditions, vec![name])),
@@ -170,6 +166,29 @@ impl Share<'_> {
         (evidence, grant)
     }
 
+    /// Those of the operator's own grants, unless one has none. `None` where a grant could only
+    /// loosen `permits`: they are for other origins, or conditional ones of Cedar files.
+    fn written_conditions(
+        &self,
+        permits: &[&Arc<Clause>],
+        file: &PolicyFile,
+    ) -> Option<Vec<String>> {
+        let applying = permits.iter().filter(|permit| {
+            self.uses.iter().any(|(origin, _)| permit.applies_for(origin) != Applies::Never)
+        });
+        let grant = |permit: &&Arc<Clause>| {
+            let clauses = &file.config.policy.clauses;
+            file.items("grants").get(clauses.iter().position(|clause| Arc::ptr_eq(clause, permit))?)
+        };
+        let grants: Vec<_> = applying.filter_map(grant).collect();
+        if grants.is_empty() && !permits.is_empty() && permits.iter().all(|p| p.is_conditional()) {
+            return None;
+        }
+        let whens =
+            grants.iter().map(|grant| Some(grant.get("when")?.text().ok()?.trim().to_owned()));
+        Some(whens.collect::<Option<_>>().unwrap_or_default())
+    }
+
     fn evidence(&self) -> Evidence {
         let tasks = || self.uses.iter().map(|(_, used)| used.tasks.len());
         Evidence {
@@ -184,19 +203,4 @@ impl Share<'_> {
             ),
         }
     }
-}
-
-/// Those of the operator's own grants, unless one has none. `None` where only conditional `permit`s
-/// of Cedar files stand, which a grant could only loosen.
-fn written_conditions(permits: &[&Arc<Clause>], file: &PolicyFile) -> Option<Vec<String>> {
-    let grant = |permit: &&Arc<Clause>| {
-        let clauses = &file.config.policy.clauses;
-        file.items("grants").get(clauses.iter().position(|clause| Arc::ptr_eq(clause, permit))?)
-    };
-    let grants: Vec<_> = permits.iter().filter_map(grant).collect();
-    if grants.is_empty() && !permits.is_empty() && permits.iter().all(|p| p.is_conditional()) {
-        return None;
-    }
-    let whens = grants.iter().map(|grant| Some(grant.get("when")?.text().ok()?.trim().to_owned()));
-    Some(whens.collect::<Option<_>>().unwrap_or_default())
 }
