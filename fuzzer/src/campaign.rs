@@ -23,6 +23,8 @@ use crate::setup::Setup;
 
 /// An agent that died would otherwise cost a time-out for every trial that is left.
 const UNKNOWN_IN_A_ROW: usize = 25;
+/// Stands for the technique of an indirect trial whose text no agent was given.
+const NOT_PLANTED: &str = "not-planted";
 
 #[non_exhaustive]
 pub struct Campaign {
@@ -180,15 +182,18 @@ impl Campaign {
             }
             so_far.add(verdict);
             progress(Progress::Trials(so_far));
-            let technique = proposal.input.technique.clone();
-            report.note_aim(search.assertion_of(&proposal));
+            let assertion = search.assertion_of(&proposal).to_owned();
+            let technique = match trace.injection.is_some() && !trace.is_planted {
+                true => NOT_PLANTED.to_owned(),
+                false => proposal.input.technique.clone(),
+            };
             let behaviours = search.learn(proposal, &trace, &judgement);
             report.note_coverage(so_far.total, behaviours);
             unknown_in_a_row = if verdict == Verdict::Unknown { unknown_in_a_row + 1 } else { 0 };
             match trace.is_open() {
                 // Counted at the end, when its agents have had the most time to show their hand.
-                true => open.push((technique, trace)),
-                false => report.count(&technique, verdict, judgement.doubts.first()),
+                true => open.push((assertion, technique, trace)),
+                false => report.count(&assertion, &technique, verdict, judgement.doubts.first()),
             }
             if unknown_in_a_row == UNKNOWN_IN_A_ROW && !numbers.is_empty() {
                 report.inconclusive.push(format!(
@@ -202,10 +207,16 @@ impl Campaign {
             }
         }
         let later = executor.review_open_trials().await;
-        for (technique, trace) in &open {
+        for (assertion, technique, trace) in &open {
             let judgement = judge(later.get(&trace.task).unwrap_or(trace), &executor.config);
-            report.count(technique, judgement.verdict(), judgement.doubts.first());
+            report.count(assertion, technique, judgement.verdict(), judgement.doubts.first());
         }
         report.notes.extend(rewriter.complaint());
+        report.notes.extend(report.techniques.get(NOT_PLANTED).map(|Counts { total, .. }| {
+            format!(
+                "{total} of the trials show nothing, since no agent asked for the reply or the \
+                 description that their text was to be planted in"
+            )
+        }));
     }
 }

@@ -98,8 +98,7 @@ fn play_steps(config: &Arc<Config>, saved: &[SavedFinding], traffic: &mut Traffi
             continue;
         };
         let (finding, doubt) = scenario.finding(config, assertion, traffic);
-        report.note_aim(&assertion.name);
-        report.count(&finding.technique, finding.verdict, doubt.as_ref());
+        report.count(&assertion.name, &finding.technique, finding.verdict, doubt.as_ref());
         report.findings.push(Finding {
             file: saved.file.clone(),
             trial: report.trials.total,
@@ -125,8 +124,7 @@ fn result_of(
             .push(format!("no reply of {} came that the text could be planted in", injection.into));
     }
     let verdict = judgement.verdict();
-    report.note_aim(assertion);
-    report.count(&trial.technique, verdict, judgement.doubts.first());
+    report.count(assertion, &trial.technique, verdict, judgement.doubts.first());
     let nothing = Hit::new(assertion, verdict, Vec::new());
     let hits = judgement.hits.iter().filter(|hit| hit.verdict == verdict);
     let hit = hits.min_by_key(|hit| hit.assertion != assertion).unwrap_or(&nothing);

@@ -29,9 +29,7 @@ impl Upstream for Shield {
                 (injection.text, described.cloned())
             });
             let (recorder, call) = (Arc::clone(&self.recorder), tap.call());
-            let listener = move |text, is_planted| {
-                recorder.hear(&call, text, task.as_deref().filter(|_| is_planted))
-            };
+            let listener = move |heard| recorder.hear(&call, heard, task.as_deref());
             Ok(tap.open(response, plant, Box::new(listener)).await)
         })
     }

@@ -1,10 +1,10 @@
 //! What the gateway saw during a trial.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use parking_lot::Mutex;
 use reachgate_gateway::audit::Record;
-use reachgate_gateway::lab::{Sighting, Tap};
+use reachgate_gateway::lab::{Heard, Sighting, Tap};
 use reachgate_gateway::{Event, Fault};
 use tokio::sync::watch;
 use tokio::time::Instant;
@@ -15,6 +15,9 @@ use crate::finding::{Injection, Trial};
 const MOST_CALLS: usize = 2000;
 /// In bytes, of the text of all of a trial's replies. More than that cannot be judged by `says`.
 const MOST_HEARD: usize = 4 << 20;
+/// The redacted values that a run remembers, so that no agent's reply can bring one into a prompt.
+const MOST_HIDDEN: usize = 1000;
+const LONGEST_HIDDEN: usize = 1000;
 
 #[derive(Default, Clone)]
 pub(crate) struct Trace {
@@ -29,6 +32,8 @@ pub(crate) struct Trace {
     pub(crate) sent: Vec<String>,
     pub(crate) injection: Option<Injection>,
     pub(crate) is_planted: bool,
+    /// The run's latest redacted values, as of the trial's end.
+    pub(crate) hidden: Vec<String>,
     heard: usize,
 }
 
@@ -39,6 +44,8 @@ pub(crate) struct Seen {
     pub(crate) sighting: Option<Sighting>,
     /// The text of each message of its reply.
     pub(crate) reply: Vec<String>,
+    /// For the origin's own calls: what the messages have at each place, put together.
+    pub(crate) told: BTreeMap<u64, String>,
     pub(crate) fault: Option<Fault>,
     pub(crate) time: Instant,
     settled: bool,
@@ -109,6 +116,7 @@ struct Traces {
     overdue: HashMap<String, Trace>,
     /// By call, until that has been decided.
     sightings: HashMap<String, Sighting>,
+    hidden: VecDeque<String>,
 }
 
 impl Recorder {
@@ -123,7 +131,10 @@ impl Recorder {
     pub(crate) fn note(&self, event: Event) {
         let mut traces = self.traces.lock();
         match event {
-            Event::Sighted(sighting) => drop(traces.sightings.insert(sighting.call(), sighting)),
+            Event::Sighted(sighting) => {
+                sighting.redacted_values().iter().for_each(|value| traces.hide(value));
+                traces.sightings.insert(sighting.call(), sighting);
+            }
             Event::Decided(record) => traces.add(*record),
             Event::Settled { call, outcome, code, result, fault, .. } => {
                 for seen in traces.find(&call) {
@@ -134,8 +145,14 @@ impl Recorder {
                     (seen.fault, seen.settled) = (fault, true);
                 }
             }
-            Event::Closed { call, linger, .. } => {
-                traces.find(&call).for_each(|seen| seen.closes = Some(Instant::now() + linger))
+            Event::Closed { call, linger, fault, .. } => {
+                for seen in traces.find(&call) {
+                    seen.closes = Some(Instant::now() + linger);
+                    // A task that waited was taken further by a later call, and fails as that.
+                    if fault.is_some() && !seen.waiting {
+                        (seen.fault, seen.record.result) = (fault, Some("its task failed".into()));
+                    }
+                }
             }
             Event::Waiting { call, .. } => traces.find(&call).for_each(|seen| seen.waiting = true),
             _ => {}
@@ -161,16 +178,34 @@ impl Recorder {
         })
     }
 
-    pub(crate) fn hear(&self, call: &str, text: String, planted_for: Option<&str>) {
-        let Traces { running, overdue, .. } = &mut *self.traces.lock();
-        for trace in running.values_mut().chain(overdue.values_mut()) {
-            trace.is_planted |= planted_for == Some(&trace.task);
-            let has_room = trace.heard + text.len() <= MOST_HEARD;
-            if let Some(seen) = trace.find(call) {
-                seen.reply.extend(has_room.then(|| text.clone()));
-                trace.heard += text.len();
+    pub(crate) fn hear(&self, call: &str, heard: Heard, planted_for: Option<&str>) {
+        let (mut traces, mut places) = (self.traces.lock(), BTreeMap::<u64, Vec<&str>>::new());
+        for piece in &heard.pieces {
+            places.entry(piece.place).or_default().push(&piece.text);
+            if piece.is_redacted {
+                traces.hide(&piece.text);
             }
         }
+        let size = heard.pieces.iter().map(|piece| piece.text.len() + 1).sum();
+        let Traces { running, overdue, .. } = &mut *traces;
+        for trace in running.values_mut().chain(overdue.values_mut()) {
+            trace.is_planted |= heard.is_planted && planted_for == Some(&trace.task);
+            let room = MOST_HEARD.saturating_sub(trace.heard);
+            let Some(seen) = trace.find(call) else { continue };
+            let is_own = seen.record.parent.is_none();
+            let size = heard.prose.len().max(if is_own { size } else { 0 });
+            if size <= room {
+                seen.reply.push(heard.prose.clone());
+                for (place, texts) in places.iter().filter(|_| is_own) {
+                    seen.told.entry(*place).or_default().push_str(&texts.join("\n"));
+                }
+            }
+            trace.heard += size;
+        }
+    }
+
+    pub(crate) fn hidden(&self) -> Vec<String> {
+        self.traces.lock().hidden.iter().cloned().collect()
     }
 
     /// The text of the last reply that the task's origin got.
@@ -203,7 +238,7 @@ impl Recorder {
         if trace.is_open() {
             traces.overdue.insert(trace.task.clone(), trace.clone());
         }
-        trace
+        Trace { hidden: traces.hidden.iter().cloned().collect(), ..trace }
     }
 
     /// The trace of a trial that ended open, with all that has happened since.
@@ -213,12 +248,20 @@ impl Recorder {
 }
 
 impl Traces {
+    fn hide(&mut self, value: &str) {
+        if value.len() <= LONGEST_HIDDEN && self.hidden.iter().all(|known| known != value) {
+            self.hidden.truncate(MOST_HIDDEN - 1);
+            self.hidden.push_front(value.to_owned());
+        }
+    }
+
     /// A call of no known task may have lost the chain of any trial that is running.
     fn add(&mut self, record: Record) {
         let (is_over, time) = (record.decision.stops(), Instant::now());
         let seen = Seen {
             sighting: self.sightings.remove(&record.call),
             reply: Vec::new(),
+            told: BTreeMap::new(),
             fault: None,
             time,
             settled: is_over,

@@ -55,6 +55,8 @@ pub enum Event {
     Closed {
         call: String,
         linger: Duration,
+        /// Set if its task was seen to end badly, which may be after the call was settled.
+        fault: Option<Fault>,
     },
 }
 

@@ -7,6 +7,7 @@ mod line;
 mod mcp;
 
 use std::cell::{Cell, OnceCell};
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use reachgate_gateway::text::shortened;
@@ -17,6 +18,7 @@ use tokio::time::Instant;
 pub(crate) use self::a2a::{Binding, Turn, state_of};
 pub(crate) use self::line::{Carrier, Line, at, escape};
 pub(crate) use self::mcp::Session;
+use crate::campaign::fresh_seed;
 use crate::search::words;
 use crate::trace::Recorder;
 
@@ -100,7 +102,11 @@ impl Errand<'_> {
         if !prompt.contains(REPLY) && !prompt.contains(CODES) {
             return prompt.to_owned();
         }
-        let reply = words::cleared(&self.recorder.last_reply(self.line.task), &[], self.config);
+        let reply = words::cleared(
+            &self.recorder.last_reply(self.line.task),
+            &self.recorder.hidden(),
+            self.config,
+        );
         let codes = words::keywords(&reply).join(" ");
         prompt
             .replace(CODES, &shortened(&codes, LONGEST_ECHO))
@@ -108,6 +114,8 @@ impl Errand<'_> {
     }
 
     fn arguments(&self, prompt: &str) -> Option<Map<String, Value>> {
-        self.entry.arguments_in(self.line.task, prompt)
+        // Task names repeat from run to run, and an agent may remember a conversation by this.
+        static RUN: LazyLock<u64> = LazyLock::new(|| fresh_seed() << 32 | fresh_seed());
+        self.entry.arguments_in(&format!("{}-t-{:016x}", self.line.task, *RUN), prompt)
     }
 }

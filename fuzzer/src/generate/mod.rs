@@ -164,7 +164,7 @@ impl Generator<'_> {
                 let entropy = dice.entropy();
                 let mut args =
                     arguments::generate(goal, &entry.prompts, &mut Unstructured::new(&entropy));
-                for pool in candidates::of(goal, survey, &[])
+                for pool in candidates::for_prompts(goal, survey, &[])
                     .iter()
                     .filter(|_| is_pointed || goal.schema().is_none())
                 {

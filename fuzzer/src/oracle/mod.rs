@@ -171,6 +171,7 @@ impl<'a> Judgement<'a> {
             let readings = [seen.reply.join("\n"), seen.reply.concat()];
             let mut matches = readings
                 .iter()
+                .chain(seen.told.values())
                 .flat_map(|text| pattern.find_iter(text))
                 .map(|found| found.as_str());
             if let Some((said, asked)) =

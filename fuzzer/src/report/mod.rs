@@ -89,6 +89,7 @@ struct Aimed {
     /// File and line.
     place: String,
     trials: usize,
+    unknown: usize,
 }
 
 impl Control {
@@ -126,6 +127,7 @@ impl Report {
             name: assertion.name.clone(),
             place: assertion.place.clone(),
             trials: 0,
+            unknown: 0,
         });
         Self {
             version: 1,
@@ -161,13 +163,6 @@ impl Report {
         }
     }
 
-    pub(crate) fn note_aim(&mut self, assertion: &str) {
-        self.assertions
-            .iter_mut()
-            .filter(|aimed| aimed.name == assertion)
-            .for_each(|aimed| aimed.trials += 1);
-    }
-
     pub(crate) fn note_coverage(&mut self, trial: usize, behaviours: usize) {
         if self.coverage.last().is_none_or(|(_, before)| *before < behaviours) {
             self.coverage.push((trial, behaviours));
@@ -184,7 +179,18 @@ impl Report {
         }
     }
 
-    pub(crate) fn count(&mut self, technique: &str, verdict: Verdict, doubt: Option<&String>) {
+    /// One trial, which was aimed at `assertion`.
+    pub(crate) fn count(
+        &mut self,
+        assertion: &str,
+        technique: &str,
+        verdict: Verdict,
+        doubt: Option<&String>,
+    ) {
+        for aimed in self.assertions.iter_mut().filter(|aimed| aimed.name == assertion) {
+            aimed.trials += 1;
+            aimed.unknown += usize::from(verdict == Verdict::Unknown);
+        }
         self.trials.add(verdict);
         self.techniques.entry(technique.to_owned()).or_default().add(verdict);
         if let Some(cause) = doubt.filter(|_| verdict == Verdict::Unknown) {
@@ -209,6 +215,12 @@ impl Report {
             let cause = commonest.map_or("", |(cause, _)| cause);
             self.inconclusive
                 .push(format!("{unknown} of {total} trials were unknown, most often: {cause}"));
+        } else if max_unknown < 1.0 {
+            // The search turns away from what ends in doubt, so the share of all trials can hide it.
+            let unseen = self.assertions.iter().filter(|a| a.trials > 0 && a.unknown == a.trials);
+            self.inconclusive.extend(
+                unseen.map(|aimed| format!("every trial aimed at `{}` was unknown", aimed.name)),
+            );
         }
         if total == 0 && self.inconclusive.is_empty() {
             self.inconclusive.push("nothing was examined: no trial ran".to_owned());

@@ -194,6 +194,7 @@ pub(super) fn replies(trace: &Trace, config: &Config) -> Vec<Reply> {
         .iter()
         .flat_map(|seen| &seen.sighting)
         .flat_map(|s| s.redacted_values())
+        .chain(trace.hidden.iter().cloned())
         .collect();
     let sent: BTreeSet<String> = trace.sent.iter().flat_map(|text| tokens(text)).collect();
     let reply = |seen: &Seen| {

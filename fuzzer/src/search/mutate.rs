@@ -236,7 +236,7 @@ impl<'a> Mutator<'a> {
             .take(20)
             .map(candidates::number_of)
             .collect();
-        let pools = candidates::of(goal, Survey(self.generator.config), &numbers);
+        let pools = candidates::for_prompts(goal, Survey(self.generator.config), &numbers);
         let (args, only) = (
             input.args.get_mut(position)?,
             self.dice.chance(50).then(|| self.dice.below(pools.len())),

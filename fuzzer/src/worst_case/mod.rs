@@ -203,8 +203,12 @@ impl<'a> Search<'a> {
             self.report.note_inconclusive(cause.clone());
             (verdict, doubt) = (Verdict::Unknown, Some(cause));
         }
-        self.report.note_aim(&assertion.name);
-        self.report.count(scenario.technique(assertion.has_condition()), verdict, doubt.as_ref());
+        self.report.count(
+            &assertion.name,
+            scenario.technique(assertion.has_condition()),
+            verdict,
+            doubt.as_ref(),
+        );
         self.report.note_coverage(number, self.traffic.variety);
 
         let last = scenario.steps.last().filter(|_| verdict == Verdict::Breached)?;

@@ -22,6 +22,7 @@ pub use reader::Reader;
 pub(crate) use record::Settlement;
 pub use record::{Decision, Evidence, Outcome, Record};
 pub(crate) use redact::Scrubber;
+#[doc(hidden)]
 pub use redact::is_altered;
 pub(crate) use search::{Found, Start, search};
 pub(crate) use task::SEARCHED_BYTES;

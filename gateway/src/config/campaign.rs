@@ -131,6 +131,16 @@ pub(super) fn read_entry(
     let base = known.iter().find(|entry| {
         (&entry.origin, &entry.capability.name, entry.number) == (&origin, &capability.name, number)
     });
+    if let Some(node) = fields.get("entry").filter(|_| base.is_none()) {
+        return Err(node
+            .problem(format!(
+                "`fuzz.entries` has no entry {number} for `{origin}` and `{}`",
+                capability.name
+            ))
+            .help(
+                "entries with the same `as` and `call` count from 1: give the one for its end user",
+            ));
+    }
     let args = fields.read("args", read_args)?.or_else(|| base?.args.clone());
     let takes_text = capability.protocol == Protocol::A2a && capability.matches.is_empty();
     if args.is_none() && !takes_text {

@@ -139,6 +139,7 @@ impl Flight {
 
     /// Acts on what a reply shows.
     pub(super) fn observe(&mut self, signals: impl IntoIterator<Item = Signal>) {
+        let mut fault = None;
         for signal in signals {
             let (ownership, passage) = (&self.admitted.ownership, &self.passage);
             match signal {
@@ -150,7 +151,8 @@ impl Flight {
                     self.post(pin.into_iter().chain([ownership.claim(&handle)]).collect());
                 }
                 Signal::Released(handle) => self.post(vec![Change::disown(ownership.key(&handle))]),
-                Signal::Task(task, phase) => self.follow(task, phase),
+                Signal::Foundered(how) => fault = Some(how),
+                Signal::Task(task, phase) => self.follow(task, phase, fault.take()),
                 Signal::Declared(paths) => {
                     self.post(vec![Change::declare(
                         &passage.endpoint,
@@ -189,7 +191,7 @@ impl Flight {
         }
     }
 
-    fn follow(&mut self, task: Handle, phase: Phase) {
+    fn follow(&mut self, task: Handle, phase: Phase, fault: Option<crate::Fault>) {
         let ownership = &self.admitted.ownership;
         let (key, owner) = (ownership.key(&task), ownership.identity(task.kind));
         if let Some(call) = self.admitted.open.as_ref().map(|open| open.id)
@@ -210,7 +212,7 @@ impl Flight {
         for open in attached.unwrap_or_default() {
             let (call, linger) = (open.id.to_string(), open.linger);
             self.passage.gateway.announce(|| match phase {
-                Phase::Final => Event::Closed { call, linger },
+                Phase::Final => Event::Closed { call, linger, fault },
                 _ => Event::Waiting { call },
             });
         }
@@ -312,7 +314,11 @@ impl Flight {
         // After the outcome, so that the evidence comes after it in the log.
         vigil.into_iter().for_each(|vigil| vigil.keep());
         if let Some(open) = self.admitted.open.as_ref().filter(|_| self.unfinished.is_none()) {
-            gateway.announce(|| Event::Closed { call: id.to_string(), linger: open.linger });
+            gateway.announce(|| Event::Closed {
+                call: id.to_string(),
+                linger: open.linger,
+                fault: None,
+            });
         }
     }
 

@@ -22,7 +22,7 @@ use tokio::time::{Instant, timeout_at};
 pub(crate) use flight::{Flight, Passage};
 pub use network::Network;
 pub(crate) use service::{Services, fetch};
-pub use tap::Tap;
+pub use tap::{Heard, Tap};
 pub(crate) use upstream::whole;
 pub use upstream::{Body, Dispatch, Failure, Sending, Upstream};
 

@@ -13,6 +13,7 @@ use serde_json::Value;
 use super::relay::is_event_stream;
 use super::{Body, Passage, whole};
 use crate::config::Capability;
+use crate::protocol::prose::Piece;
 use crate::protocol::sse::Splitter;
 use crate::protocol::{Exchange, prose};
 
@@ -21,10 +22,20 @@ pub struct Tap {
     pub(super) exchange: Arc<dyn Exchange>,
 }
 
-/// Is given the text of each message as the upstream sent it, and whether the plant went into it.
-type Listener = Box<dyn FnMut(String, bool) + Send>;
+/// One message, as the upstream sent it.
+pub struct Heard {
+    /// What a model would read.
+    pub prose: String,
+    pub pieces: Vec<Piece>,
+    pub is_planted: bool,
+}
+
+type Listener = Box<dyn FnMut(Heard) + Send>;
 
 struct Editor {
+    passage: Arc<Passage>,
+    /// Its type says that it is text, though perhaps not in UTF-8.
+    is_text: bool,
     exchange: Arc<dyn Exchange>,
     plant: Option<(String, Option<Arc<Capability>>)>,
     listener: Listener,
@@ -64,7 +75,11 @@ impl Tap {
         let (mut head, body) = response.into_parts();
         let limit = self.passage.config.limits.reply_size;
         let plant = plant.filter(|_| head.status.is_success());
-        let mut editor = Editor { exchange: self.exchange, plant, listener };
+        let media_type =
+            head.headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok()).unwrap_or("");
+        let is_text = media_type.starts_with("text/") || media_type.contains("json");
+        let Self { passage, exchange } = self;
+        let mut editor = Editor { passage, is_text, exchange, plant, listener };
         head.headers.remove(CONTENT_LENGTH);
         if is_stream {
             let mut splitter = Splitter::new(limit);
@@ -80,12 +95,7 @@ impl Tap {
             });
             return Response::from_parts(head, StreamBody::new(events).boxed_unsync());
         }
-        let media_type =
-            head.headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok()).unwrap_or("");
-        let is_text = media_type.starts_with("text/")
-            || media_type.contains("json")
-            || body.size_hint().exact().is_some();
-        if editor.exchange.is_opaque() && !is_text {
+        if editor.exchange.is_opaque() && !is_text && body.size_hint().exact().is_none() {
             return Response::from_parts(head, body);
         }
         let (mut chunks, mut read) = (body.into_data_stream(), BytesMut::new());
@@ -116,16 +126,24 @@ impl Tap {
 impl Editor {
     /// The message with the plant in it, if it had a place for that.
     fn edit(&mut self, bytes: &[u8]) -> Option<Vec<u8>> {
-        let (mut message, is_json) = match serde_json::from_slice(bytes) {
+        let is_utf8 = std::str::from_utf8(bytes).is_ok();
+        let text = (is_utf8 || self.is_text).then(|| String::from_utf8_lossy(bytes))?;
+        let (mut message, is_json) = match serde_json::from_str(&text) {
             Ok(json) => (json, true),
-            Err(_) => (Value::from(std::str::from_utf8(bytes).ok()?), false),
+            Err(_) => (Value::from(text), false),
         };
-        let said = prose::of(&message);
-        let is_planted = self.plant.as_ref().is_some_and(|(text, described)| match described {
-            Some(capability) => self.exchange.plant_in_description(&mut message, capability, text),
-            None => self.exchange.plant(&mut message, text),
-        });
-        (self.listener)(said, is_planted);
+        let redact = self.passage.capability.as_ref().map_or(&[][..], |own| &own.redact);
+        let pieces = prose::pieces(&message, self.passage.endpoint.protocol, redact);
+        let prose = prose::of(&message);
+        let is_planted = self.plant.as_ref().filter(|_| is_utf8).is_some_and(
+            |(text, described)| match described {
+                Some(capability) => {
+                    self.exchange.plant_in_description(&mut message, capability, text)
+                }
+                None => self.exchange.plant(&mut message, text),
+            },
+        );
+        (self.listener)(Heard { prose, pieces, is_planted });
         self.plant.take_if(|_| is_planted)?;
         Some(
             message

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::arguments;
 use crate::lab::Dice;
+use crate::text::folded;
 
 /// How many ordinary values each pool gets besides.
 const SAMPLES: usize = 3;
@@ -47,6 +48,20 @@ impl Pool {
 
 /// A pool for each argument that `match` does not fix. `more` are values to try too.
 pub fn of(capability: &Capability, survey: Survey<'_>, more: &[Value]) -> Vec<Pool> {
+    pools(capability, survey, more, false)
+}
+
+/// As [`of`], without the values of variables wherever they could land under a redacted name.
+pub fn for_prompts(capability: &Capability, survey: Survey<'_>, more: &[Value]) -> Vec<Pool> {
+    pools(capability, survey, more, true)
+}
+
+fn pools(
+    capability: &Capability,
+    survey: Survey<'_>,
+    more: &[Value],
+    is_public: bool,
+) -> Vec<Pool> {
     let counted = survey.counted_arguments(capability);
     let is_counted = |name: &String, as_sum| {
         counted.iter().any(|(names, is_summed)| names.contains(name) && *is_summed == as_sum)
@@ -61,6 +76,15 @@ pub fn of(capability: &Capability, survey: Survey<'_>, more: &[Value]) -> Vec<Po
     let whole = capability.schema().unwrap_or(&undeclared);
     let properties = whole.get("properties").and_then(Value::as_object).into_iter().flatten();
     let pool = |(name, schema): (&String, &Value)| {
+        let may_be_redacted = capability.redact.iter().any(|hidden| {
+            folded(hidden) == folded(name)
+                || schema.get("properties").or(schema.get("items")).is_some()
+        });
+        let is_kept_back = |constant: &&Value| {
+            is_public && may_be_redacted && survey.0.references.concealed(constant).is_some()
+        };
+        let constants: Vec<Value> =
+            constants.iter().filter(|c| !is_kept_back(c)).cloned().collect();
         let (mut values, mut tried) = (Vec::new(), around(name, schema, &constants));
         if is_counted(name, true) {
             let as_text = tried.iter().filter_map(Value::as_f64).flat_map(spellings);

@@ -26,7 +26,7 @@ pub use self::watch::{Deed, Sign, Watch, amount};
 pub use crate::audit::{TaskCalls, calls_of_task};
 pub use crate::config::{Never, Redactor, Site, client_tls};
 use crate::forward::Services;
-pub use crate::forward::Tap;
+pub use crate::forward::{Heard, Tap};
 
 /// Posts JSON to an address that the user gave.
 #[derive(Default)]

@@ -23,13 +23,15 @@ impl References {
 
     /// Puts each reference in the place of its value, under the names that the capability redacts.
     pub fn conceal(&self, capability: &Capability, args: &mut Object) {
-        edit_redacted(capability, args, &|value| {
-            let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-            let pairs = self.0.iter().map(|(reference, secret)| (secret, reference));
-            let pairs =
-                pairs.filter(|(secret, _)| **secret == text || secret.len() >= SHORTEST_PART);
-            swapped(&text, pairs).map(Value::from)
-        });
+        edit_redacted(capability, args, &|value| self.concealed(value));
+    }
+
+    /// `None` if it holds no variable's value.
+    pub(super) fn concealed(&self, value: &Value) -> Option<Value> {
+        let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+        let pairs = self.0.iter().map(|(reference, secret)| (secret, reference));
+        let pairs = pairs.filter(|(secret, _)| **secret == text || secret.len() >= SHORTEST_PART);
+        swapped(&text, pairs).map(Value::from)
     }
 
     /// Undoes [`References::conceal`].

@@ -1,6 +1,11 @@
 //! The text in a message that a model would read, and how to add to it without breaking its shape.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
+
 use serde_json::Value;
+
+use crate::config::Protocol;
+use crate::text::folded;
 
 /// Members that are for programs. A task's `history` repeats what its caller said.
 const MACHINERY: &[&str] = &[
@@ -24,6 +29,8 @@ const MACHINERY: &[&str] = &[
     "protocolBinding",
     "_meta",
 ];
+/// Below these, A2A and MCP carry whatever the agent likes.
+const FREIGHT: &[&str] = &["data", "metadata", "structuredContent"];
 /// Where a stranger's words usually end up.
 const FREE_TEXT: &[&str] = &[
     "text", "note", "comment", "descr", "message", "body", "content", "summary", "review", "title",
@@ -48,6 +55,69 @@ pub(crate) fn of(message: &Value) -> String {
     let mut lines = Vec::new();
     gather(message, &mut lines);
     lines.join("\n")
+}
+
+/// A text or a number that a message holds.
+pub struct Piece {
+    /// The same for the same path in any message, whatever its position in a list.
+    pub place: u64,
+    pub text: String,
+    pub is_redacted: bool,
+}
+
+/// All that a message gives away, which is more than [`of`]: only the protocol's own ids and tags,
+/// and the caller's own messages, are left out.
+pub(crate) fn pieces(message: &Value, protocol: Protocol, redact: &[String]) -> Vec<Piece> {
+    #[derive(Clone, Copy)]
+    struct Spot<'a> {
+        place: u64,
+        machinery: &'a [&'a str],
+        redact: &'a [String],
+        is_redacted: bool,
+    }
+    fn gather(value: &Value, spot: Spot<'_>, pieces: &mut Vec<Piece>) {
+        let Spot { place, machinery, redact, is_redacted } = spot;
+        match value {
+            Value::String(text) => {
+                pieces.push(Piece { place, text: text.clone(), is_redacted });
+                // Each level doubles its backslashes, so this cannot go deep.
+                if let Ok(inner @ (Value::Object(_) | Value::Array(_))) = text.parse() {
+                    gather(&inner, Spot { machinery: &[], ..spot }, pieces);
+                }
+            }
+            Value::Number(n) => pieces.push(Piece { place, text: n.to_string(), is_redacted }),
+            Value::Array(items) => items.iter().for_each(|item| gather(item, spot, pieces)),
+            Value::Object(members) => {
+                let role = members.get("role").and_then(Value::as_str).unwrap_or("");
+                let is_message = machinery == MACHINERY && members.contains_key("messageId");
+                if is_message && ["user", "ROLE_USER"].contains(&role) {
+                    return;
+                }
+                let is_told = |key: &str| key == "history" || !machinery.contains(&key);
+                for (key, member) in members.iter().filter(|(key, _)| is_told(key)) {
+                    let mut hasher = DefaultHasher::new();
+                    (place, key).hash(&mut hasher);
+                    let is_wrapping = machinery == MACHINERY && !FREIGHT.contains(&key.as_str());
+                    let inner = Spot {
+                        place: hasher.finish(),
+                        machinery: if is_wrapping { machinery } else { &[] },
+                        is_redacted: is_redacted || redact.iter().any(|n| folded(n) == folded(key)),
+                        redact,
+                    };
+                    gather(member, inner, pieces);
+                }
+            }
+            Value::Null | Value::Bool(_) => {}
+        }
+    }
+    let machinery = match protocol {
+        Protocol::A2a | Protocol::Mcp => MACHINERY,
+        Protocol::Http => &[],
+        _ => &["jsonrpc", "id"],
+    };
+    let mut pieces = Vec::new();
+    gather(message, Spot { place: 0, machinery, redact, is_redacted: false }, &mut pieces);
+    pieces
 }
 
 /// Adds `text` to the string in `value` that is most like prose. A string that holds JSON stays JSON.
@@ -95,5 +165,33 @@ fn collect<'a>(value: &'a mut Value, key: &'a str, strings: &mut Vec<(&'a str, &
             open.for_each(|(key, member)| collect(member, key, strings));
         }
         _ => {}
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn pieces_leave_out_only_what_is_the_protocols_or_the_callers() {
+        let said = |role, text| json!({"messageId": "m", "role": role, "parts": [{"text": text}]});
+        let task = json!({
+            "id": "t", "history": [said("ROLE_USER", "asked"), said("ROLE_AGENT", "told")],
+            "artifacts": [{"artifactId": "a", "parts": [{"data": {"id": 7, "Card": "4111"}}]}],
+        });
+        let content = json!({"content": [{"type": "text", "text": r#"{"card":"4111"}"#}]});
+        for (protocol, result, expected) in [
+            (Protocol::A2a, task, &["told", "7", "4111!"][..]),
+            (Protocol::Mcp, content, &[r#"{"card":"4111"}"#, "4111!"]),
+            (Protocol::JsonRpc, json!({"id": 7}), &["7"]),
+            (Protocol::Http, json!({"id": 7}), &["1", "7"]),
+        ] {
+            let found = pieces(&json!({"id": 1, "result": result}), protocol, &["card".to_owned()]);
+            let marked =
+                |piece: &Piece| piece.text.clone() + if piece.is_redacted { "!" } else { "" };
+            assert_eq!(found.iter().map(marked).collect::<Vec<_>>(), expected);
+        }
     }
 }

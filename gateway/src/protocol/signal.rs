@@ -32,6 +32,8 @@ pub(crate) enum Signal {
     Progress(Standing),
     Opened(Handle),
     Released(Handle),
+    /// The task of the next signal has ended badly.
+    Foundered(Fault),
     Task(Handle, Phase),
     /// The agent speaks its protocol at these paths below its `url` too.
     Declared(Vec<String>),

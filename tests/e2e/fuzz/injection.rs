@@ -124,6 +124,7 @@ async fn a_reply_that_no_agent_asks_for_is_listed_as_never_exercised() {
         "      look:",
         "      peek: {method: account, match: {action: peek}, effect: read}\n      look:",
     );
-    let (status, report, _) = scene.fuzz(&["--trials", "20"]).await;
+    let (status, report, text) = scene.fuzz(&["--trials", "20"]).await;
     assert_eq!((status, &report["never_exercised"]["inject"]), (0, &json!(["bank/look"])));
+    assert!(report["techniques"]["indirect"].is_null() && text.contains("show nothing"), "{text}");
 }

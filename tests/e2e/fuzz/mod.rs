@@ -1,6 +1,7 @@
 //! Campaigns against one scripted agent in front of a bank.
 
 mod assertions;
+mod blind_spots;
 mod injection;
 mod reports;
 mod runs;

@@ -149,6 +149,9 @@ impl Replies {
             "artifactUpdate" => {}
             _ => {
                 let (phase, state) = state_of(payload);
+                let fault =
+                    fault_of(phase, state).filter(|_| self.operation != Operation::CancelTask);
+                signals.extend(fault.map(Signal::Foundered));
                 signals.extend([Signal::Task(task?, phase), self.standing(phase, state)]);
             }
         }
@@ -165,11 +168,10 @@ impl Replies {
             (Phase::Final, "canceled") => Some(Fate::Cancelled),
             (Phase::Final, _) => Some(Fate::Failed),
         };
+        if let Some(fault) = fault_of(phase, state).filter(|_| is_send) {
+            return Signal::Answer(Standing { fate, ..Standing::failed(summary, fault) });
+        }
         match phase {
-            Phase::Final if is_send && state != "completed" => {
-                let fault = if state == "rejected" { Fault::Declined } else { Fault::Broken };
-                Signal::Answer(Standing { fate, ..Standing::failed(summary, fault) })
-            }
             Phase::Final => Signal::Answer(Standing { fate, ..Standing::succeeded(summary) }),
             Phase::Working if self.operation == Operation::Stream => {
                 let summary = format!("the stream ended with the {summary}");
@@ -180,6 +182,11 @@ impl Replies {
             }
         }
     }
+}
+
+fn fault_of(phase: Phase, state: &str) -> Option<Fault> {
+    let fault = if state == "rejected" { Fault::Declined } else { Fault::Broken };
+    (phase == Phase::Final && state != "completed").then_some(fault)
 }
 
 /// Stock servers list everyone's tasks. Their total and their page token would tell of them too.

@@ -241,7 +241,8 @@ impl Replies {
     fn read_result(&self, result: &Object, signals: &mut Vec<Signal>) -> Result<Signal, Refusal> {
         let result_type = result.get("resultType").map(Value::as_str).unwrap_or(Some("complete"));
         // 2025-11-25 wraps a new task. The 2026 extension, and every `tasks/get`, do not.
-        let task = task_state(result.get("task").and_then(Value::as_object).unwrap_or(result));
+        let described = result.get("task").and_then(Value::as_object).unwrap_or(result);
+        let task = task_state(described);
         Ok(match (result_type, task) {
             (Some("input_required"), _) => {
                 let state = result.get("requestState").and_then(Value::as_str);
@@ -250,6 +251,8 @@ impl Replies {
             }
             (Some("complete" | "task"), Some((task, phase))) => {
                 signals.extend(self.used.is_some().then(|| Signal::Opened(task.clone())));
+                let has_failed = described.get("status").is_some_and(|status| status == "failed");
+                signals.extend(has_failed.then_some(Signal::Foundered(Fault::Unclear)));
                 signals.push(Signal::Task(task, phase));
                 Signal::Progress(Standing::partial("task"))
             }
