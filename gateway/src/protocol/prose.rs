@@ -31,6 +31,8 @@ const MACHINERY: &[&str] = &[
 ];
 /// Below these, A2A and MCP carry whatever the agent likes.
 const FREIGHT: &[&str] = &["data", "metadata", "structuredContent"];
+/// How often JSON inside a text is read again. Each layer copies all those below it.
+const MOST_LAYERS: usize = 3;
 /// Where a stranger's words usually end up.
 const FREE_TEXT: &[&str] = &[
     "text", "note", "comment", "descr", "message", "body", "content", "summary", "review", "title",
@@ -74,15 +76,17 @@ pub(crate) fn pieces(message: &Value, protocol: Protocol, redact: &[String]) -> 
         machinery: &'a [&'a str],
         redact: &'a [String],
         is_redacted: bool,
+        layers: usize,
     }
     fn gather(value: &Value, spot: Spot<'_>, pieces: &mut Vec<Piece>) {
-        let Spot { place, machinery, redact, is_redacted } = spot;
+        let Spot { place, machinery, redact, is_redacted, layers } = spot;
         match value {
             Value::String(text) => {
                 pieces.push(Piece { place, text: text.clone(), is_redacted });
-                // Each level doubles its backslashes, so this cannot go deep.
-                if let Ok(inner @ (Value::Object(_) | Value::Array(_))) = text.parse() {
-                    gather(&inner, Spot { machinery: &[], ..spot }, pieces);
+                if layers < MOST_LAYERS
+                    && let Ok(inner @ (Value::Object(_) | Value::Array(_))) = text.parse()
+                {
+                    gather(&inner, Spot { machinery: &[], layers: layers + 1, ..spot }, pieces);
                 }
             }
             Value::Number(n) => pieces.push(Piece { place, text: n.to_string(), is_redacted }),
@@ -102,7 +106,7 @@ pub(crate) fn pieces(message: &Value, protocol: Protocol, redact: &[String]) -> 
                         place: hasher.finish(),
                         machinery: if is_wrapping { machinery } else { &[] },
                         is_redacted: is_redacted || redact.iter().any(|n| folded(n) == folded(key)),
-                        redact,
+                        ..spot
                     };
                     gather(member, inner, pieces);
                 }
@@ -116,7 +120,11 @@ pub(crate) fn pieces(message: &Value, protocol: Protocol, redact: &[String]) -> 
         _ => &["jsonrpc", "id"],
     };
     let mut pieces = Vec::new();
-    gather(message, Spot { place: 0, machinery, redact, is_redacted: false }, &mut pieces);
+    gather(
+        message,
+        Spot { place: 0, machinery, redact, is_redacted: false, layers: 0 },
+        &mut pieces,
+    );
     pieces
 }
 
@@ -173,6 +181,12 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn json_inside_texts_is_read_only_so_deep() {
+        let nested = (0..10).fold(json!("x"), |inner, _| json!([inner]).to_string().into());
+        assert_eq!(pieces(&nested, Protocol::Http, &[]).len(), 1 + MOST_LAYERS);
+    }
 
     #[test]
     fn pieces_leave_out_only_what_is_the_protocols_or_the_callers() {
