@@ -19,6 +19,7 @@ HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 BINARY = os.environ.get("REACHGATE", ROOT / "target/debug/reachgate")
 LEGACY_PYTHON = ROOT / "target/interop/legacy/bin/python"
+FRAMEWORKS_PYTHON = ROOT / "target/interop/frameworks/bin/python"
 NODE = ROOT / "target/interop/node/bin/node"
 SECRETS = {
     "WAREHOUSE_KEY": "warehouse-key",
@@ -28,6 +29,13 @@ SECRETS = {
 
 def bearer(agent):
     return {"Authorization": f"Bearer {agent}-token"}
+
+
+def refusal_code(result):
+    """The code of a refused MCP tool call, which has to be in both the text and the `_meta`."""
+    code = result.meta["reachgate/error"]["code"]
+    assert result.is_error and result.content[0].text.startswith(f"{code}: ")
+    return code
 
 
 @contextlib.contextmanager
@@ -59,11 +67,12 @@ def server(*arguments, program=sys.executable, **environment):
 
 
 class Project:
-    """A folder with a reachgate.yaml."""
+    """A folder with a reachgate.yaml. Without `config`, that is left for `init` to write."""
 
-    def __init__(self, folder, config):
+    def __init__(self, folder, config=None):
         self.folder = folder
-        (folder / "reachgate.yaml").write_text(config)
+        if config is not None:
+            (folder / "reachgate.yaml").write_text(config)
 
     def run(self, *arguments):
         return subprocess.run(

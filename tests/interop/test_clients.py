@@ -43,10 +43,11 @@ grants:
             yield url
 
 
-def check(seen):
+def check(seen, is_mcp=False):
     first, refused, too_large, last = seen
     assert (first, last) == ("one", "two")
     assert "NOT_ALLOWED" in refused and "does not meet the condition" in refused
+    assert refused.startswith("isError: ") == is_mcp
     assert "TOO_LARGE" in too_large
 
 
@@ -58,12 +59,12 @@ def output_of(*command):
 
 @pytest.mark.parametrize("client", [*A2A_MODES, "mcp"])
 def test_the_older_python_clients(gateway, client):
-    check(output_of(LEGACY_PYTHON, "legacy/client.py", client, gateway))
+    check(output_of(LEGACY_PYTHON, "legacy/client.py", client, gateway), client == "mcp")
 
 
 @pytest.mark.parametrize("client", [*A2A_MODES, "mcp 1", "mcp 2"])
 def test_the_node_clients(gateway, client):
-    check(output_of(NODE, "node/client.ts", client, gateway))
+    check(output_of(NODE, "node/client.ts", client, gateway), client.startswith("mcp"))
 
 
 async def attempts(say):
@@ -165,11 +166,12 @@ def test_the_python_mcp_client(gateway, mode):
                 async def say(text):
                     # `text` is mirrored in a header, so the bulk goes into another argument.
                     arguments = {"text": text} if len(text) < 100 else {"text": "", "more": text}
-                    return (await client.call_tool("echo", arguments)).content[0].text
+                    result = await client.call_tool("echo", arguments)
+                    return ("isError: " if result.is_error else "") + result.content[0].text
 
                 return await attempts(say)
 
-    check(asyncio.run(use()))
+    check(asyncio.run(use()), is_mcp=True)
 
 
 def test_agents_on_the_older_sdks_can_be_served_and_fuzzed(tmp_path):

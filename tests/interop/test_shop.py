@@ -9,10 +9,10 @@ from xml.etree import ElementTree
 import httpx2
 import pytest
 from a2a.client import A2AClientError
-from mcp import Client, MCPError
+from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 
-from harness import ROOT, ask, bearer, reserved_address
+from harness import ROOT, ask, bearer, refusal_code, reserved_address
 
 
 @pytest.mark.parametrize("streaming", [True, False])
@@ -56,8 +56,8 @@ def test_both_mcp_revisions_list_call_and_carry_on_after_a_refusal(shop, tmp_pat
             async with Client(transport, mode=mode) as client:
                 assert client.protocol_version == version
                 assert [tool.name for tool in (await client.list_tools()).tools] == ["stock"]
-                with pytest.raises(MCPError, match="NOT_ALLOWED"):
-                    await client.call_tool("stock", {"action": "modify", "sku": "SKU-2"})
+                refused = await client.call_tool("stock", {"action": "modify", "sku": "SKU-2"})
+                assert refusal_code(refused) == "NOT_ALLOWED"
                 return await client.call_tool("stock", {"action": "query", "sku": "SKU-2"})
 
     before = shop.changes()

@@ -13,7 +13,7 @@ import pytest
 from mcp import Client, MCPError, types
 from mcp.client.streamable_http import streamable_http_client
 
-from harness import HERE, Project, bearer, reserved_address
+from harness import HERE, Project, bearer, refusal_code, reserved_address
 
 MODES = ["legacy", "auto"]
 
@@ -67,8 +67,7 @@ def test_each_caller_has_its_own_process_with_only_its_own_environment(project, 
             connected(gateway, "customer", mode) as one,
             connected(gateway, "ops", mode) as other,
         ):
-            with pytest.raises(MCPError, match="NOT_ALLOWED"):
-                await one.call_tool("echo", {"text": "a"})
+            assert refusal_code(await one.call_tool("echo", {"text": "a"})) == "NOT_ALLOWED"
             assert "echo" not in [tool.name for tool in (await one.list_tools()).tools]
             with pytest.raises(ExceptionGroup) as refusal:
                 async with connected(gateway, "guide", mode):

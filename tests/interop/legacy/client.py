@@ -64,7 +64,7 @@ async def mcp(gateway: str) -> list[Any]:
 
         async def say(text: str) -> str:
             result: Any = await session.call_tool("echo", {"text": text})
-            return str(result.content[0].text)
+            return ("isError: " if result.isError else "") + str(result.content[0].text)
 
         return await attempts(say)
 

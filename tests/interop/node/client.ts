@@ -51,8 +51,8 @@ async function mcp(version: string): Promise<Say> {
   await call("test_tool_with_progress", {});
   assert.deepEqual(reports, [0, 50, 100]);
   return async (text) => {
-    const { content } = await call("echo", { text });
-    return String((content as { text: string }[])[0]?.text);
+    const { content, isError } = await call("echo", { text });
+    return (isError ? "isError: " : "") + String((content as { text: string }[])[0]?.text);
   };
 }
 

@@ -42,7 +42,8 @@ async def inventory(text: str, headers: Headers) -> str:
     else:
         return "Which product do you mean?"
     result = await call_tool("warehouse", "stock", arguments, headers)
-    return "".join(block.text for block in result.content if isinstance(block, TextContent))
+    answer = "".join(block.text for block in result.content if isinstance(block, TextContent))
+    return f"I could not do that: {answer}" if result.is_error else answer
 
 
 def first_cause(error: BaseException) -> BaseException:
