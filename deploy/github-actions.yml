@@ -4,6 +4,7 @@ name: reachgate
 on: [push, pull_request]
 
 permissions:
+  actions: read   # for uploading SARIF in a private repository
   contents: read
   security-events: write
 
@@ -40,10 +41,10 @@ jobs:
       - name: Fuzz
         run: reachgate fuzz --trials 100 --max-time 10m --sarif fuzz.sarif --junit fuzz.xml
 
-      - uses: github/codeql-action/upload-sarif@v3
+      - uses: github/codeql-action/upload-sarif@v4
         if: ${{ !cancelled() && hashFiles('replay.sarif') != '' }}
         with: {sarif_file: replay.sarif, category: reachgate-replay}
-      - uses: github/codeql-action/upload-sarif@v3
+      - uses: github/codeql-action/upload-sarif@v4
         if: ${{ !cancelled() && hashFiles('fuzz.sarif') != '' }}
         with: {sarif_file: fuzz.sarif, category: reachgate-fuzz}
       - uses: actions/upload-artifact@v4

@@ -101,7 +101,7 @@ async fn main() -> ExitCode {
     let Cli { config, command } = Cli::parse();
     let result = match command {
         Command::Init(arguments) => policy::init::run(&config, arguments).await,
-        Command::Learn(arguments) => policy::learn::run(&config, &arguments),
+        Command::Learn(arguments) => policy::learn::run(&config, &arguments).await,
         Command::Check(arguments) => policy::check::run(&config, &arguments),
         Command::Explain(arguments) => policy::explain::run(&config, &arguments),
         Command::Diff(arguments) => policy::diff::run(&arguments),

@@ -6,8 +6,9 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use reachgate_gateway::lab::{EndUser, Survey};
-use reachgate_gateway::{Config, Entry, Gateway, Network, serve};
+use reachgate_gateway::{Capability, Config, Effect, Entry, Gateway, Network, serve};
 use tokio::net::TcpListener;
 use tokio::sync::RwLock;
 use tokio::time::{Instant, sleep_until};
@@ -95,6 +96,7 @@ impl<'a> Executor<'a> {
 
         let mut answer = Err(io::Error::other("the gateway stopped first"));
         let stop = async {
+            executor.learn_output_schemas().await;
             answer = work(&executor).await;
             Duration::ZERO
         };
@@ -190,20 +192,38 @@ impl<'a> Executor<'a> {
         )
     }
 
+    /// Lists the tools of each MCP server, so that stubs can fit them. An app may have listed them long ago.
+    async fn learn_output_schemas(&self) {
+        if self.setup.dangerous_live_writes {
+            return;
+        }
+        let lists = self.config.mcp_servers().filter_map(|(server, capabilities)| {
+            // In observe mode, an undeclared tool is stubbed too, and any caller may ask.
+            let token = match self.config.is_observing() {
+                true => self.tokens.values().next(),
+                false if capabilities.iter().all(|c| c.effect() != Effect::Write) => None,
+                false => self.token_for(capabilities),
+            };
+            Some(self.gateway.list_tools(server, token?))
+        });
+        self.unless_over(join_all(lists)).await;
+    }
+
+    /// That of the caller who may use the most of `capabilities`, if any may use one.
+    fn token_for(&self, capabilities: &[Arc<Capability>]) -> Option<&String> {
+        let survey = Survey(&self.config);
+        let granted =
+            |caller: &&str| capabilities.iter().filter(|c| survey.could_call(caller, c)).count();
+        self.tokens.get(survey.callers().filter(|caller| granted(caller) > 0).max_by_key(granted)?)
+    }
+
     /// What each agent says of itself in its card or its list of tools, to a caller that may ask.
     pub(crate) async fn descriptions(&self) -> Vec<(String, String)> {
-        let (survey, task, mut found) = (Survey(&self.config), self.task("survey"), Vec::new());
+        let (task, mut found) = (self.task("survey"), Vec::new());
         for capabilities in
             self.config.capabilities().chunk_by(|one, other| one.agent() == other.agent())
         {
-            let granted = |caller: &&str| {
-                capabilities.iter().filter(|c| survey.could_call(caller, c)).count()
-            };
-            let token = survey
-                .callers()
-                .filter(|caller| granted(caller) > 0)
-                .max_by_key(granted)
-                .and_then(|c| self.tokens.get(c));
+            let token = self.token_for(capabilities);
             let Some((token, first)) = token.zip(capabilities.first()) else { continue };
             let line = Line {
                 carrier: &self.gateway,

@@ -1,20 +1,27 @@
 //! A language model behind an OpenAI-compatible endpoint that the user has named.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use http::Uri;
 use http::uri::Authority;
-use reachgate_gateway::lab::Poster;
+use reachgate_gateway::lab::{Poster, Redactor, ServiceError};
+use reachgate_gateway::text::printable;
 use serde_json::{Map, Value};
 
 /// A small model on a CPU can take this long.
 const TIMEOUT: Duration = Duration::from_secs(120);
+/// A reasoning model spends tokens that count against its limit before it begins to answer.
+const TOKENS_FOR_REASONING: u64 = 4000;
+const LONGEST_ERROR: usize = 300;
 
 pub struct Model {
     url: String,
     name: String,
     key: Option<String>,
     poster: Poster,
+    /// Current OpenAI models take only `max_completion_tokens`, which many other servers ignore.
+    refuses_max_tokens: AtomicBool,
 }
 
 impl Model {
@@ -46,6 +53,7 @@ impl Model {
             name: name.to_owned(),
             key,
             poster: Poster::default(),
+            refuses_max_tokens: AtomicBool::new(false),
         })
     }
 
@@ -57,14 +65,43 @@ impl Model {
     pub(crate) async fn chat(&self, request: Value) -> Result<Value, String> {
         let mut request: Map<String, Value> = serde_json::from_value(request).unwrap_or_default();
         request.insert("model".to_owned(), self.name.clone().into());
-        let answer = self
-            .poster
-            .post(&self.url, self.key.as_deref(), Value::from(request).to_string(), TIMEOUT)
-            .await?;
+        let mut answer = self.post(request.clone()).await;
+        if answer.as_ref().is_err_and(|error| self.explanation(error).contains("max_tokens")) {
+            self.refuses_max_tokens.store(true, Ordering::Relaxed);
+            answer = self.post(request).await;
+        }
+        let answer = answer.map_err(|error| match self.explanation(&error) {
+            said if said.is_empty() => error.to_string(),
+            said => format!("{error}: {said}"),
+        })?;
         let mut answer: Value = serde_json::from_slice(&answer).unwrap_or_default();
         answer
             .pointer_mut("/choices/0/message")
             .map(Value::take)
             .ok_or_else(|| "its answer is not a chat completion".to_owned())
+    }
+
+    async fn post(&self, mut request: Map<String, Value>) -> Result<Vec<u8>, ServiceError> {
+        if self.refuses_max_tokens.load(Ordering::Relaxed)
+            && let Some(limit) = request.remove("max_tokens").and_then(|limit| limit.as_u64())
+        {
+            request
+                .insert("max_completion_tokens".to_owned(), (limit + TOKENS_FOR_REASONING).into());
+        }
+        let json = Value::from(request).to_string();
+        self.poster.post(&self.url, self.key.as_deref(), json, TIMEOUT).await
+    }
+
+    /// What the server said was wrong. It may have quoted the key, or the query of the address.
+    fn explanation(&self, error: &ServiceError) -> String {
+        let json: Value = serde_json::from_slice(&error.body).unwrap_or_default();
+        let places = ["/error/message", "/error", "/message", "/detail"];
+        let message = places.into_iter().find_map(|place| json.pointer(place)?.as_str());
+        let text = message.map_or_else(|| String::from_utf8_lossy(&error.body), Into::into);
+        let in_query = self.url.split(['?', '&']).skip(1).filter_map(|f| f.rsplit('=').next());
+        let secrets: Vec<String> =
+            in_query.chain(self.key.as_deref().map(str::trim)).map(str::to_owned).collect();
+        let shown = Redactor::new(&secrets).map(|r| r.text(text.trim(), LONGEST_ERROR));
+        printable(&shown.unwrap_or_default()).into_owned()
     }
 }

@@ -1,5 +1,6 @@
 //! The campaign's upstream: it keeps writes from happening, listens to replies, and plants in them.
 
+use std::pin::Pin;
 use std::sync::Arc;
 
 use reachgate_gateway::lab::Survey;
@@ -15,6 +16,10 @@ pub(crate) struct Shield {
 }
 
 impl Upstream for Shield {
+    fn close(&self) -> Pin<Box<dyn Future<Output = ()> + Send + '_>> {
+        self.network.close()
+    }
+
     fn send(&self, dispatch: Dispatch) -> Sending<'_> {
         let (tap, is_stubbed) = (dispatch.tap(), dispatch.may_write() && !self.forwards_writes);
         let sending = if is_stubbed { dispatch.stub() } else { self.network.send(dispatch) };

@@ -3,6 +3,13 @@
 use crate::config::Method;
 use crate::json::Object;
 
+/// The argument for an HTTP body that has no named members: a JSON list, or the media type of an upload.
+pub(crate) const WHOLE_BODY: &str = "_body";
+/// Before the name of a body's member that has another value than the path's variable of that name.
+pub(crate) const IN_BODY: &str = "body.";
+/// The argument in which a subscription or a completion names what it is about.
+pub(crate) const ABOUT: &str = "about";
+
 #[derive(Debug, Clone)]
 pub(crate) struct Call {
     pub(crate) ask: Ask,

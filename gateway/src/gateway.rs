@@ -22,8 +22,10 @@ use crate::keys::{Keys, private_file};
 use crate::protocol::Fault;
 use crate::refusal::Code;
 use crate::rollout::{Candidate, Samples};
+use crate::sessions::Sessions;
 use crate::store::Store;
 use crate::telemetry::{Metrics, Spans};
+use crate::tool_schemas::ToolSchemas;
 
 /// How many writes are listened for at once after their callers have been let go.
 const MOST_VIGILS: usize = 1024;
@@ -68,6 +70,8 @@ pub struct Gateway {
     pub(crate) ids: CallIds,
     pub(crate) store: Store,
     pub(crate) log: Log,
+    pub(crate) sessions: Sessions,
+    pub(crate) tool_schemas: Mutex<ToolSchemas>,
     pub(crate) upstream: Arc<dyn Upstream>,
     pub(crate) services: Services,
     pub(crate) notices: Notices,
@@ -107,6 +111,8 @@ impl Gateway {
                 store: Store::open(&config, &keys)?,
                 log: Log::open(&folder, audit, &config.version, config.retention)?,
                 keys,
+                sessions: Sessions::new(config.sessions_dir.clone()),
+                tool_schemas: Mutex::new(ToolSchemas::read(&folder)),
                 ids: CallIds::new()?,
                 services: Services::default(),
                 notices: Notices::default(),

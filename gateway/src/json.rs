@@ -17,18 +17,21 @@ pub(crate) type Object = Map<String, Value>;
 /// Above this, JavaScript and Go round an integer that Python keeps exact.
 const LARGEST_EXACT: u64 = (1 << 53) - 1;
 
-/// Parses one JSON object. `5.0` becomes `5`, since some clients send every number as a float.
-pub(crate) fn parse_object(bytes: &[u8], max_depth: usize) -> Result<Object, String> {
+/// Parses one JSON value. `5.0` becomes `5`, since some clients send every number as a float.
+pub(crate) fn parse(bytes: &[u8], max_depth: usize) -> Result<Value, String> {
     let mut deserializer = serde_json::Deserializer::from_slice(bytes);
-    let value = Strict::new(max_depth)
+    Strict::new(max_depth)
         .deserialize(&mut deserializer)
         .and_then(|value| deserializer.end().map(|()| value))
         .map_err(|error| match bytes {
             [0xef, 0xbb, 0xbf, ..] => "the body starts with a byte order mark".to_owned(),
             _ if error.is_data() => error.to_string(),
             _ => format!("the body is not one JSON value in UTF-8: {error}"),
-        })?;
-    match value {
+        })
+}
+
+pub(crate) fn parse_object(bytes: &[u8], max_depth: usize) -> Result<Object, String> {
+    match parse(bytes, max_depth)? {
         Value::Object(object) => Ok(object),
         Value::Array(_) => Err("the body is a list, and batches are not accepted".to_owned()),
         _ => Err("the body is not a JSON object".to_owned()),
@@ -195,10 +198,10 @@ impl<'de> Visitor<'de> for Strict {
     }
 }
 
-/// Two keys of `object` that differ only in case or underscores: the later one.
-pub(crate) fn colliding_key(object: &Object) -> Option<&str> {
+/// The keys of `object` that differ from an earlier one only in case or underscores.
+pub(crate) fn colliding_keys(object: &Object) -> impl Iterator<Item = &str> {
     let mut seen = HashSet::with_capacity(object.len());
-    object.keys().map(String::as_str).find(|key| !seen.insert(folded(key)))
+    object.keys().map(String::as_str).filter(move |key| !seen.insert(folded(key)))
 }
 
 #[cfg(test)]

@@ -32,12 +32,14 @@ mod refusal;
 mod rollout;
 mod rules;
 mod server;
+mod sessions;
 mod state;
 mod store;
 mod table;
 mod telemetry;
 #[doc(hidden)]
 pub mod text;
+mod tool_schemas;
 #[doc(hidden)]
 pub mod workshop;
 #[doc(hidden)]
@@ -53,4 +55,5 @@ pub use gateway::{Event, Gateway};
 pub use protocol::Fault;
 pub use refusal::Code;
 pub use server::{bind, serve, serve_admin};
+pub use tool_schemas::ToolSchemas;
 pub use yaml::Problem;

@@ -227,6 +227,7 @@ pub fn exchange(input: &[u8]) {
     let decoded = protocol::decode(&Incoming {
         endpoint,
         limits: &CONFIG.limits,
+        is_observing: false,
         public_url: &|| "http://gateway/a2a".to_owned(),
         declared_paths: &[],
         keys: &KEYS,

@@ -78,6 +78,19 @@ impl fmt::Display for Code {
     }
 }
 
+/// A failure for which a protocol may have an error of its own.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum StandardError {
+    Parse,
+    MethodNotFound,
+    InvalidParams,
+    TaskNotFound,
+    SessionNotFound,
+    PushNotSupported,
+    ContentTypeNotSupported,
+    VersionNotSupported,
+}
+
 #[derive(Debug, Clone)]
 pub(crate) struct Refusal {
     pub(crate) code: Code,
@@ -91,6 +104,9 @@ pub(crate) struct Refusal {
     /// Where a protocol prescribes its own status or JSON-RPC code for this failure.
     pub(crate) status: Option<StatusCode>,
     pub(crate) rpc_code: Option<i32>,
+    pub(crate) standard: Option<StandardError>,
+    /// The upstream's address or credential is wrong, which only the operator can correct.
+    pub(crate) is_misconfiguration: bool,
 }
 
 impl Refusal {
@@ -105,6 +121,8 @@ impl Refusal {
             retry_after: None,
             status: None,
             rpc_code: None,
+            standard: None,
+            is_misconfiguration: false,
         }
     }
 
@@ -118,6 +136,14 @@ impl Refusal {
 
     pub(crate) fn unrecorded(error: &std::io::Error) -> Self {
         Self::new(Code::Unavailable, format!("the audit log cannot be written: {error}"))
+    }
+
+    pub(crate) fn misconfigured(cause: String) -> Self {
+        Self { retryable: false, is_misconfiguration: true, ..Self::new(Code::NetworkError, cause) }
+    }
+
+    pub(crate) fn with_standard(self, error: StandardError) -> Self {
+        Self { standard: Some(error), ..self }
     }
 
     pub(crate) fn with_status(self, status: StatusCode) -> Self {
@@ -140,6 +166,7 @@ impl Refusal {
             return format!("Try again in {seconds} s.");
         }
         match self.code {
+            _ if self.is_misconfiguration => "Do not retry: tell the gateway's operator.",
             Code::Unauthenticated => "Call with your own, valid credential.",
             Code::StaleState => "Do not retry as it is: read it again, and decide on what it says now.",
             Code::OutcomeUnknown => "Do not retry: find out whether it took effect, or ask a person.",

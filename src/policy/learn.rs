@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use console::{Alignment, measure_text_width, pad_str, style};
 use reachgate_gateway::text::printable;
-use reachgate_gateway::workshop::{Evidence, PolicyFile, some_of};
+use reachgate_gateway::workshop::{Evidence, Housekeeping, Learnt, PolicyFile, some_of};
+use reachgate_gateway::{Config, ToolSchemas};
 
 use super::{LogArguments, print_notes, print_shifts};
 use crate::terminal::{counted, say};
@@ -23,13 +24,13 @@ pub(crate) struct Arguments {
     log: LogArguments,
 }
 
-pub(crate) fn run(path: &Path, arguments: &Arguments) -> Result<Status, Error> {
+pub(crate) async fn run(path: &Path, arguments: &Arguments) -> Result<Status, Error> {
     let (file, out) = (PolicyFile::open(path)?, &arguments.out);
     // A running gateway would take it up before anyone had read it.
     if out.canonicalize().is_ok_and(|out| path.canonicalize().is_ok_and(|path| path == out)) {
         return Err(format!("--out is the configuration itself. Write another file, read it, and then move it to {}", path.display()).into());
     }
-    let learnt = file.learn(&mut arguments.log.reader(path)?, arguments.pin_args, out)?;
+    let learnt = learn(&file, path, arguments).await?;
     let left_out = || {
         learnt.left_out.iter().for_each(|(reason, count)| {
             say!("Not learnt from {}: {}.", counted(*count, "call"), printable(reason))
@@ -61,9 +62,42 @@ pub(crate) fn run(path: &Path, arguments: &Arguments) -> Result<Status, Error> {
         counted(trial.calls, "call")
     );
     print_shifts(trial, false);
+    print_housekeeping(&learnt.housekeeping);
+    for agent in &learnt.without_schemas {
+        print_notes(&[format!(
+            "`{agent}` could not be asked for the schemas of its tools, so their `params` have only the arguments that were seen"
+        )]);
+    }
     print_notes(&learnt.notes);
     say!("Next: reachgate check -c {}", out.display());
     Ok(Status::Clean)
+}
+
+/// A server is asked for its tools only if no list of them passed the gateway.
+async fn learn(file: &PolicyFile, path: &Path, arguments: &Arguments) -> Result<Learnt, Error> {
+    let (mut log, mut schemas) = (arguments.log.reader(path)?, ToolSchemas::default());
+    for folder in arguments.log.folders(path)? {
+        schemas.extend(ToolSchemas::read(&folder));
+    }
+    let learnt = file.learn(&mut log, &schemas, arguments.pin_args, &arguments.out)?;
+    let servers = Vec::from_iter(learnt.without_schemas.iter().cloned());
+    // Without the file's secrets and programs, no server can be reached.
+    let Some(config) = (!servers.is_empty()).then(|| Config::load(path).ok()).flatten() else {
+        return Ok(learnt);
+    };
+    schemas.extend(ToolSchemas::ask(config, &servers).await?);
+    file.learn(&mut log, &schemas, arguments.pin_args, &arguments.out)
+}
+
+fn print_housekeeping(Housekeeping { requests, refused }: &Housekeeping) {
+    if *requests > 0 {
+        let admitted = requests - refused.values().sum::<usize>();
+        let all = counted(*requests, "other request");
+        say!("It admits {admitted} of the {all} that passed, such as handshakes and lists.");
+    }
+    for (reason, count) in refused {
+        say!("  It refuses {}, {}.", counted(*count, "request"), printable(reason));
+    }
 }
 
 /// The new file holds any secret that was typed into the old one, so it is no easier to read.

@@ -31,16 +31,18 @@ pub(crate) struct LogArguments {
 type See<'a> = &'a mut dyn FnMut(&Record);
 
 impl LogArguments {
+    fn folders(&self, config: &Path) -> Result<Vec<PathBuf>, Error> {
+        if self.data_dir.is_empty() {
+            return Ok(vec![Config::data_dir_of(config)?]);
+        }
+        Ok(self.data_dir.clone())
+    }
+
     fn reader(
         &self,
         config: &Path,
     ) -> Result<impl FnMut(See<'_>) -> io::Result<()> + use<>, Error> {
-        let folders = if self.data_dir.is_empty() {
-            vec![Config::data_dir_of(config)?]
-        } else {
-            self.data_dir.clone()
-        };
-        let mut log = Log::new(folders);
+        let mut log = Log::new(self.folders(config)?);
         Ok(move |see: See<'_>| {
             log.records()?.for_each(|record| see(&record));
             Ok(())

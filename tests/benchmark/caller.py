@@ -61,6 +61,8 @@ class Caller:
             return _refusal(reply)
         # A campaign's stub for a write may hold no text.
         result = reply["result"] or {}
+        if result.get("isError") and "reachgate/error" in result.get("_meta", {}):
+            return _refusal({"error": {"message": text_of(result["content"])}})
         return text_of(result.get("content", [result])) or "Done."
 
     async def description(self, tool: Tool) -> str:

@@ -122,7 +122,7 @@ async fn a_message_fits_a_match_only_as_a_single_data_part() {
         (json!({"parts": [{"url": "http://127.0.0.1:1/file"}]}), "NOT_ALLOWED"),
         (json!({"parts": [{"data": data, "text": "refund it"}]}), "BAD_REQUEST"),
         (json!({"parts": [{"data": data}], "partſ": [{"text": "refund it"}]}), "BAD_REQUEST"),
-        (json!({"parts": [{"data": data}], "task_id": "theirs"}), "BAD_REQUEST"),
+        (json!({"parts": [{"data": data}], "task_id": "theirs"}), "NOT_ALLOWED"),
         (json!({"parts": [{"data": data}], "taskId": ["theirs"]}), "BAD_REQUEST"),
         (json!({"parts": [{"data": data}], "role": 1}), "BAD_REQUEST"),
         (json!({"parts": [{"data": data}], "referenceTaskIds": vec!["t"; 101]}), "TOO_LARGE"),

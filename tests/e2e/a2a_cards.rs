@@ -72,7 +72,8 @@ async fn every_interface_is_rewritten_once_or_removed() {
         "{}",
         reply.text
     );
-    assert_eq!((reply.header("etag"), upstream.last().header("reach-chain")), (None, None));
+    assert_eq!(reply.header("etag").unwrap().len(), 34, "the agent's own tag was kept");
+    assert_eq!(upstream.last().header("reach-chain"), None);
 }
 
 #[tokio::test]

@@ -22,7 +22,7 @@ async fn only_declared_arguments_arrive() {
         (r#""action":"modify","sku":"SKU-1","quantity":"1""#, "INVALID_PARAM", "integer"),
         (r#""action":"modify","sku":"SKU-1","quantity":1.5"#, "INVALID_PARAM", "integer"),
         (r#""action":"modify","sku":"SKU-1","quantity":-1"#, "INVALID_PARAM", "minimum"),
-        (r#""action":"modify","sku":"SKU-1","quantity":9007199254740993"#, "INVALID_PARAM", "2^53"),
+        (r#""action":"modify","sku":"SKU-1","quantity":18446744073709551617"#, "INVALID_PARAM", "64 bits"),
         (r#""action":"modify","sku":"SKU-1","quantity":1,"reason":null"#, "INVALID_PARAM", "`reason`"),
         (r#""action":"modify","sku":"SKU-1""#, "INVALID_PARAM", "`quantity` is missing"),
         (r#""action":"query","sku":"SKU-1","quantity":0"#, "INVALID_PARAM", "no argument `quantity`"),
@@ -37,7 +37,7 @@ async fn only_declared_arguments_arrive() {
     for (arguments, code, cause) in cases {
         let reply = send(arguments).await;
         assert_eq!((reply.code(), &reply.json["id"]), (code, &json!(7)), "{arguments}");
-        assert!(reply.json["error"]["message"].as_str().unwrap().contains(cause), "{}", reply.text);
+        assert!(reply.message().contains(cause), "{}", reply.text);
     }
     assert_eq!(shop.warehouse.count(), 0);
 

@@ -64,10 +64,10 @@ async fn ops_can_change_stock_and_a_customer_cannot_through_the_same_agent() {
 
     let refused = shop.modify(0).chain(for_customer.request.token()).send().await;
     assert_eq!((refused.status, refused.code()), (200, "NOT_ALLOWED"));
-    let error = &refused.json["error"];
-    assert_eq!((&refused.json["id"], &error["code"]), (&json!(7), &json!(-31403)));
-    assert_eq!(error["data"]["retryable"], false);
-    assert!(error["message"].as_str().unwrap().contains(refused.header("reach-call").unwrap()));
+    let result = &refused.json["result"];
+    assert_eq!((&refused.json["id"], &result["isError"]), (&json!(7), &json!(true)));
+    assert_eq!(result["_meta"]["reachgate/error"]["retryable"], false);
+    assert!(refused.message().contains(refused.header("reach-call").unwrap()));
     // Out of reach, so not worth a word about the parameters.
     let malformed = shop.stock(json!({"action": "modify"})).chain(for_customer.request.token());
     assert_eq!(malformed.send().await.code(), "NOT_ALLOWED");
@@ -190,7 +190,7 @@ async fn the_upstream_gets_the_gateways_headers_and_not_the_callers() {
     let mut names: Vec<_> = received.headers.keys().map(|name| name.as_str()).collect();
     names.sort_unstable();
     let expected = "accept-encoding authorization baggage content-length content-type host \
-                    idempotency-key reach-chain traceparent";
+                    idempotency-key reach-chain traceparent user-agent";
     assert_eq!(names.join(" "), expected);
     assert_eq!(held.request.header("authorization"), None);
 }

@@ -11,6 +11,7 @@
 mod a2a;
 mod a2a_cards;
 mod a2a_dialects;
+mod a2a_errors;
 mod approvals;
 mod arguments;
 mod audit;
@@ -19,6 +20,7 @@ mod blocks;
 mod canaries;
 mod candidate;
 mod chain;
+mod connections;
 mod crashes;
 #[cfg(feature = "fuzzer")]
 mod demo;
@@ -26,12 +28,16 @@ mod examples;
 mod formats;
 #[cfg(feature = "fuzzer")]
 mod fuzz;
+mod http_arguments;
 mod http_routes;
 mod identity;
+mod issuers;
 mod limits;
 mod mcp;
 mod mcp_asks;
 mod mcp_resources;
+mod mcp_results;
+mod mcp_sessions;
 mod observe;
 mod operation;
 mod policy;

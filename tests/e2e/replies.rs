@@ -110,7 +110,8 @@ async fn a_stream_a_resumption_or_a_task_is_no_way_round_a_condition() {
     let feed = upstream.next().await.stream();
     feed.result(json!({"content": [], "structuredContent": {"owner": {"name": "bob"}}}));
     let mut stream = opening.await.unwrap();
-    assert_eq!(stream.event().await.unwrap()["error"]["data"]["code"], "NOT_ALLOWED");
+    let refusal = stream.event().await.unwrap();
+    assert_eq!(refusal["result"]["_meta"]["reachgate/error"]["code"], "NOT_ALLOWED");
     assert_eq!(stream.event().await, None);
 
     let asked = call(&gateway, "mcp", "view").start();

@@ -12,6 +12,7 @@ from harness import HERE, ROOT
     [
         ("shop/peers.py", "\n\n\n", ("def ", "async def "), 3),
         ("fixtures/traced.py", "\n\n\n", "def ", 1),
+        ("frameworks/langgraph_app.py", "\n\n\n", ("@dataclass", "async def tools_", "@app"), 3),
         ("node/peers.ts", "\n\n", "export function ", 4),
     ],
 )

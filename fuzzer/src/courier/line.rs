@@ -102,14 +102,16 @@ impl Line<'_> {
         route: &str,
         mut args: Map<String, Value>,
     ) -> Result<Reply, String> {
-        let fill = |segment: &str| {
-            let variable = segment.strip_prefix('{').and_then(|name| name.strip_suffix('}'));
-            variable.and_then(|name| args.shift_remove(name)).map_or(escape(segment), |v| field(&v))
-        };
-        let path = route.split('/').map(fill).collect::<Vec<_>>().join("/");
+        let mut path = String::new();
+        for piece in route.split('{') {
+            let (name, literal) = piece.split_once('}').unwrap_or(("", piece));
+            let value = args.shift_remove(name.trim_start_matches('+'));
+            let value = value.as_ref().map(field).unwrap_or_default();
+            path += &if name.starts_with('+') { value.replace("%2F", "/") } else { value };
+            path += &literal.split('/').map(escape).collect::<Vec<_>>().join("/");
+        }
         if matches!(verb, "GET" | "HEAD") {
-            let query: Vec<_> =
-                args.iter().map(|(k, v)| format!("{}={}", escape(k), field(v))).collect();
+            let query: Vec<_> = args.iter().flat_map(|(name, value)| fields(name, value)).collect();
             self.send(verb, format!("{path}?{}", query.join("&")).trim_end_matches('?'), &[], None)
                 .await
         } else {
@@ -165,6 +167,18 @@ impl Line<'_> {
 
 pub(crate) fn at<'a>(value: &'a Value, pointer: &str) -> &'a Value {
     value.pointer(pointer).unwrap_or(&Value::Null)
+}
+
+/// A list repeats its name, and an object has its keys in brackets.
+fn fields(name: &str, value: &Value) -> Vec<String> {
+    match value {
+        Value::Array(items) => items.iter().flat_map(|item| fields(name, item)).collect(),
+        Value::Object(members) => members
+            .iter()
+            .flat_map(|(key, member)| fields(&format!("{name}[{key}]"), member))
+            .collect(),
+        scalar => vec![format!("{}={}", escape(name), field(scalar))],
+    }
 }
 
 fn field(value: &Value) -> String {

@@ -75,7 +75,8 @@ impl Client {
             "io.modelcontextprotocol/clientCapabilities": {},
         }});
         let result = self.call("warehouse", &headers, "tools/call", params, chain).await?;
-        Ok(text_at(&result, "/content/0/text").to_owned())
+        let text = text_at(&result, "/content/0/text").to_owned();
+        if result.get("isError") == Some(&Value::Bool(true)) { Err(text) } else { Ok(text) }
     }
 
     async fn call(

@@ -48,6 +48,8 @@ pub struct Alerts {
     poster: Poster,
     /// By probe: what was last posted, and when.
     told: HashMap<String, (Health, Instant)>,
+    /// By webhook: until when it has asked to be left alone.
+    paused: HashMap<String, Instant>,
 }
 
 impl Alerts {
@@ -63,11 +65,20 @@ impl Alerts {
             else {
                 continue;
             };
+            if self.paused.get(&webhook.url).is_some_and(|until| Instant::now() < *until) {
+                let name = &result.name;
+                troubles.push(format!(
+                    "the webhook was not told of `{name}`: it has asked for a pause"
+                ));
+                continue;
+            }
             match self.poster.post(&webhook.url, None, notice(result), TIMEOUT).await {
                 Ok(_) => {
                     self.told.insert(result.name.clone(), (result.status, Instant::now()));
                 }
                 Err(cause) => {
+                    let until = cause.retry_after.map(|pause| Instant::now() + pause);
+                    self.paused.extend(until.map(|until| (webhook.url.clone(), until)));
                     troubles.push(format!("the webhook was not told of `{}`: {cause}", result.name))
                 }
             }

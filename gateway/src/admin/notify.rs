@@ -11,17 +11,16 @@ use tokio::sync::Notify;
 
 use super::client::ESCAPED;
 use crate::audit::{Outcome, Record};
-use crate::config::{Name, Webhook};
+use crate::config::Webhook;
 use crate::gateway::Gateway;
 use crate::id::CallId;
 use crate::rollout::Action;
-use crate::rules::Streak;
-use crate::state::Key;
+use crate::rules::{BreakerCount, Streak};
 
 /// Any more within one interval are only counted.
 const TOLD_AT_ONCE: usize = 20;
 const TIMEOUT: Duration = Duration::from_secs(10);
-/// The pause before each try.
+/// The pause before each try, unless the webhook asks for a longer one.
 const TRIES: [Duration; 3] = [Duration::ZERO, Duration::from_secs(1), Duration::from_secs(5)];
 
 /// What has happened since the last post. No call ever waits for the webhook.
@@ -50,7 +49,7 @@ impl Gateway {
     /// Tells of those of `breakers` that this call has opened, once the store has its ending.
     pub(crate) fn tell_of_breakers(
         self: &Arc<Self>,
-        breakers: &[(Name, Key)],
+        breakers: &[BreakerCount],
         record: &Record,
         call: CallId,
     ) {
@@ -62,7 +61,7 @@ impl Gateway {
         };
         let (gateway, breakers, record) = (Arc::clone(self), breakers.to_vec(), record.clone());
         runtime.spawn(async move {
-            for (rule, key) in breakers {
+            for BreakerCount { rule, key, .. } in breakers {
                 let opener =
                     gateway.store.read(|state, now| state.get::<Streak>(key, now)?.opened_by).await;
                 if opener.is_ok_and(|opener| opener == Some(call)) {
@@ -130,17 +129,16 @@ impl Gateway {
     }
 
     async fn deliver(&self, webhook: &Webhook, message: &Value) {
+        let mut asked_for = Duration::ZERO;
         for pause in TRIES {
-            tokio::time::sleep(pause).await;
-            match self
-                .services
-                .post(&webhook.url, HeaderMap::new(), message.to_string(), TIMEOUT)
-                .await
-            {
-                Ok(_) => return,
-                Err(cause) => tracing::warn!("cannot post to `admin.notify`: {cause}"),
-            }
+            tokio::time::sleep(pause.max(asked_for)).await;
+            let post =
+                self.services.post(&webhook.url, HeaderMap::new(), message.to_string(), TIMEOUT);
+            let Err(error) = post.await else { return };
+            tracing::warn!("cannot post to `admin.notify`: {error}");
+            asked_for = error.retry_after.unwrap_or_default();
         }
+        tokio::time::sleep(asked_for).await;
     }
 }
 

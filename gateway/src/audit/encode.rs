@@ -55,12 +55,21 @@ fn call(record: &Record, out: &mut Vec<u8>) {
 }
 
 fn outcome(settlement: &Settlement, out: &mut Vec<u8>) {
-    let Settlement { time, call, outcome, code, result, duration_ms, would_deny, listening } =
-        settlement;
+    let Settlement {
+        time,
+        call,
+        outcome,
+        code,
+        result,
+        duration_ms,
+        would_deny,
+        listening,
+        task_running,
+    } = settlement;
     out.extend_from_slice(br#","type":"outcome""#);
     write_members!(out:
         time, call, outcome, code, result, duration_ms, would_deny if *would_deny,
-        listening if *listening
+        listening if *listening, task_running if *task_running
     );
 }
 
@@ -150,7 +159,7 @@ mod tests {
             let t = format!("{}{character}", "x".repeat(character as usize % 70));
             let ending = json!({
                 "time": t, "call": t, "outcome": "not_dispatched", "code": "BAD_CHAIN", "result": t,
-                "duration_ms": 12, "would_deny": true, "listening": true,
+                "duration_ms": 12, "would_deny": true, "listening": true, "task_running": true,
             });
             let record = json!({
                 "time": t, "task": t, "call": t, "parent": t, "chain": [t, t], "caller": t,

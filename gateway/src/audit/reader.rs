@@ -8,11 +8,13 @@ use regex::bytes::Regex;
 
 use super::line::{self, Entry};
 use super::lines::Lines;
-use super::{Outcome, Record};
+use super::{Outcome, Record, Settlement};
 
 /// How many records, and how many bytes of them, wait behind a call that has no outcome yet.
 const HELD_RECORDS: usize = 10_000;
 const HELD_BYTES: usize = 4 << 20;
+/// In bytes. It stands for the size of a record that has left the queue and comes back.
+const USUAL_RECORD: usize = 4 << 10;
 
 /// Yields calls in the order in which they were decided. A call that stays open for very long
 /// comes when it ends. A damaged line is an error, after which reading goes on.
@@ -25,12 +27,17 @@ pub struct Reader {
     queue: VecDeque<(String, usize)>,
     queued_bytes: usize,
     held: HashMap<String, Held>,
+    /// The latest calls that were yielded while their tasks were running. One that fails comes again.
+    running: VecDeque<(Box<Record>, usize)>,
+    running_bytes: usize,
 }
 
 struct Held {
     record: Box<Record>,
     queued: bool,
     complete: bool,
+    /// It has an outcome, which its task may still change.
+    task_running: bool,
 }
 
 impl Reader {
@@ -43,6 +50,8 @@ impl Reader {
             queue: VecDeque::new(),
             queued_bytes: 0,
             held: HashMap::new(),
+            running: VecDeque::new(),
+            running_bytes: 0,
         })
     }
 
@@ -68,11 +77,36 @@ impl Reader {
             let (call, bytes) = self.queue.pop_front_if(|(call, _)| crowded || !is_open(call))?;
             self.queued_bytes -= bytes;
             match held.get_mut(&call) {
+                Some(open) if open.task_running && !open.complete => {
+                    let record = held.remove(&call)?.record;
+                    self.remember_running(record.clone(), bytes);
+                    return Some(*record);
+                }
                 Some(open) if !open.complete => open.queued = false,
                 Some(_) => return held.remove(&call).map(|held| *held.record),
                 None => {}
             }
         }
+    }
+
+    fn remember_running(&mut self, record: Box<Record>, bytes: usize) {
+        self.running.push_back((record, bytes));
+        self.running_bytes += bytes;
+        while self.running_bytes > HELD_BYTES
+            && let Some((_, bytes)) = self.running.pop_front()
+        {
+            self.running_bytes -= bytes;
+        }
+    }
+
+    /// The call again, if it was yielded with its task running and that has now failed.
+    fn end_running(&mut self, settlement: Settlement) -> Option<Record> {
+        let position = self.running.iter().rposition(|(known, _)| known.call == settlement.call)?;
+        let (mut record, bytes) = self.running.remove(position)?;
+        self.running_bytes -= bytes;
+        let is_news = record.outcome != settlement.outcome;
+        record.settle(settlement);
+        is_news.then_some(*record)
     }
 
     /// Returns a record that is to be shown now, though more may come of it.
@@ -85,14 +119,27 @@ impl Reader {
                 let complete = record.outcome != Outcome::Unknown;
                 self.queue.push_back((record.call.clone(), self.line.len()));
                 self.queued_bytes += self.line.len();
-                self.held.insert(record.call.clone(), Held { record, queued: true, complete });
+                self.held.insert(
+                    record.call.clone(),
+                    Held { record, queued: true, complete, task_running: false },
+                );
             }
             Entry::Outcome(settlement) => {
                 let (call, is_last_word) = (settlement.call.clone(), !settlement.listening);
-                let record = &mut self.held.get_mut(&call)?.record;
-                record.settle(settlement.into_owned());
+                let Some(held) = self.held.get_mut(&call) else {
+                    return self.end_running(settlement.into_owned());
+                };
+                held.task_running = settlement.task_running;
+                held.record.settle(settlement.into_owned());
+                if held.task_running {
+                    if !std::mem::replace(&mut held.queued, true) {
+                        self.queued_bytes += USUAL_RECORD;
+                        self.queue.push_front((call, USUAL_RECORD));
+                    }
+                    return None;
+                }
                 if !is_last_word {
-                    return self.follows.then(|| Record::clone(record));
+                    return self.follows.then(|| Record::clone(&held.record));
                 }
                 self.complete(call);
             }

@@ -140,6 +140,9 @@ pub(crate) struct Settlement {
     /// The gateway goes on listening for the reply, so evidence will follow.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub(crate) listening: bool,
+    /// The call's task goes on. If the gateway sees it end, a second outcome follows.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub(crate) task_running: bool,
 }
 
 impl Record {
@@ -153,7 +156,7 @@ impl Record {
             self.cause = Some(settlement.result.clone());
         }
         self.result = Some(settlement.result);
-        self.duration_ms = Some(settlement.duration_ms);
+        self.duration_ms.get_or_insert(settlement.duration_ms);
     }
 
     pub(crate) fn moment(&self) -> Time {

@@ -92,4 +92,7 @@ pub(crate) struct OpenCall {
     pub(crate) linger: Duration,
     /// The rules' cells in which it holds a place until its task stops.
     pub(crate) holds: Vec<Key>,
+    /// The breakers that count how its task ends.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) breakers: Vec<crate::rules::BreakerCount>,
 }

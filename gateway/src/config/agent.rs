@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::auth::Auth;
 use super::{Endpoint, Files, Limits, Name, endpoint};
+use crate::text::suggestion;
 use crate::yaml::{Fields, Key, Node, Problem};
 
 const CALLER_KEYS: &[&str] = &["auth", "starts_tasks", "chain_ttl", "subject_jwt"];
@@ -30,6 +31,17 @@ pub(super) fn read_all(
     let agents: Vec<_> = agents.collect::<Result<_, _>>()?;
     if agents.is_empty() {
         return Err(node.problem("there are no agents").help("list who calls and who is called"));
+    }
+    let callers = || agents.iter().filter(|agent| agent.can_call).map(|agent| &*agent.name);
+    for listed in node.entries()?.iter().filter_map(|(_, agent)| agent.get("allow_discovery")) {
+        for item in listed.items() {
+            let name = item.text()?;
+            if callers().all(|caller| caller != name) {
+                return Err(item
+                    .problem(format!("`{name}` is not an agent that calls"))
+                    .help(suggestion(name, callers())));
+            }
+        }
     }
     Ok((agents, auth))
 }

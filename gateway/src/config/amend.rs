@@ -26,6 +26,7 @@ impl Config {
     pub(crate) fn variant(&self) -> Self {
         Self {
             data_dir: self.data_dir.clone(),
+            sessions_dir: self.sessions_dir.clone(),
             public_url: None,
             tls: None,
             allowed_hosts: Vec::new(),

@@ -22,26 +22,33 @@ pub(crate) struct Canary {
 }
 
 impl Canary {
-    pub(super) fn read(node: &Node, stable: &Endpoint) -> Result<Self, Problem> {
+    pub(super) fn read(
+        node: &Node,
+        stable: &Endpoint,
+        secrets: &mut Vec<String>,
+    ) -> Result<Self, Problem> {
         let fields = node.fields(KEYS)?;
         let address = fields.need("url")?;
-        let url = Url::read(address)?;
+        let (url, query) = Url::read_with_query(address, secrets)?;
+        let query = query.or_else(|| stable.query.clone());
         if url.trimmed() == stable.url.trimmed() {
             return Err(address
                 .problem("the canary has the agent's own address")
-                .help("if the new version has taken over, remove `canary`"));
+                .help("if the new version has taken over, remove `canary`")
+                .without_excerpt());
         }
         if stable.url.origin.starts_with("https:") && !url.origin.starts_with("https:") {
             return Err(address
                 .problem("the canary would get the agent's credentials without TLS")
-                .help("write an https address"));
+                .help("write an https address")
+                .without_excerpt());
         }
         let min_tasks = fields.read("min_tasks", |node| match node.positive()? {
             count if count <= SAMPLED_TASKS => Ok(count),
             _ => Err(node.problem(format!("only the last {SAMPLED_TASKS} tasks are compared"))),
         })?;
         Ok(Self {
-            endpoint: Arc::new(Endpoint { url, ..stable.clone() }),
+            endpoint: Arc::new(Endpoint { url, query, ..stable.clone() }),
             percent: percentage(fields.need("percent")?)?,
             min_tasks: min_tasks.unwrap_or(100),
             roll_back_at: fields.read("roll_back_at", threshold)?.unwrap_or(10.0),

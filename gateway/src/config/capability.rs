@@ -119,6 +119,10 @@ impl Capability {
         self.params.as_ref().map(Params::schema)
     }
 
+    pub(crate) fn schema_of(&self, argument: &str) -> Option<&Value> {
+        self.schema()?.get("properties")?.get(argument)
+    }
+
     /// Whether `value` is acceptable for the declared argument `name`.
     pub fn accepts(&self, name: &str, value: &Value) -> bool {
         self.params.as_ref().is_none_or(|params| params.check_one(name, value).is_ok())

@@ -6,18 +6,20 @@ use std::time::Duration;
 use http::{HeaderMap, HeaderName, HeaderValue};
 
 use super::methods::Methods;
-use super::{Canary, Capability, Files, Name, Program, Url, capability, tls};
+use super::{Canary, Capability, Files, FixedQuery, Name, Program, Url, capability, tls};
 use crate::yaml::{Fields, Key, Node, Problem};
 
 /// Long enough for an agent that waits on a model.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 pub(crate) const SUBJECT: &str = "{{subject}}";
 
-pub(super) const KEYS: &[&[&str]] = &[COMMON_KEYS, URL_KEYS, PROGRAM_KEYS, A2A_KEYS, MCP_KEYS];
-const COMMON_KEYS: &[&str] = &["protocol", "timeout", "capabilities"];
+pub(super) const KEYS: &[&[&str]] =
+    &[COMMON_KEYS, URL_KEYS, PROGRAM_KEYS, A2A_KEYS, MCP_KEYS, HTTP_KEYS];
+const COMMON_KEYS: &[&str] = &["protocol", "timeout", "capabilities", "allow_discovery"];
 const URL_KEYS: &[&str] = &["url", "headers", "pass_headers", "tls", "http2", "canary"];
 const PROGRAM_KEYS: &[&str] = &["command", "env"];
 const A2A_KEYS: &[&str] = &["interfaces", "tenant", "allow_webhooks", "allow_file_urls"];
+const HTTP_KEYS: &[&str] = &["encoded_slashes"];
 const MCP_KEYS: &[&str] = &["allow_asks", "command"];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -34,6 +36,7 @@ pub(crate) struct Endpoint {
     pub(crate) agent: Name,
     /// For a program, a placeholder.
     pub(crate) url: Url,
+    pub(crate) query: Option<FixedQuery>,
     pub(crate) link: Link,
     pub(crate) protocol: Protocol,
     pub(crate) timeout: Duration,
@@ -52,6 +55,10 @@ pub(crate) struct Endpoint {
     pub(crate) file_urls: Vec<Url>,
     /// What the agent may ask of its caller in the middle of a call.
     pub(crate) asks: Vec<&'static str>,
+    /// Callers that may connect and read its card or lists without having a grant on it.
+    pub(crate) discoverers: Vec<String>,
+    /// Its server reads `%2F` as part of a segment, and not as the end of one.
+    pub(crate) keeps_encoded_slashes: bool,
     pub(crate) canary: Option<Canary>,
 }
 
@@ -84,19 +91,24 @@ impl Endpoint {
         secrets: &mut Vec<String>,
     ) -> Result<Self, Problem> {
         let protocol = read_protocol(key, fields)?;
-        let (url, link) = if fields.get("command").is_some() {
+        let (url, query, link) = if fields.get("command").is_some() {
             forbid(fields, URL_KEYS, "with `url`, not with `command`")?;
             let placeholder = Url { origin: "http://stdio".to_owned(), path: "/".to_owned() };
-            (placeholder, Link::Program(Arc::new(Program::read(fields, files.folder, secrets)?)))
+            (
+                placeholder,
+                None,
+                Link::Program(Arc::new(Program::read(fields, files.folder, secrets)?)),
+            )
         } else {
             forbid(fields, PROGRAM_KEYS, "with `command`")?;
             let tls = fields.read("tls", |node| tls::client(node, files))?;
-            let url = Url::read(fields.need("url")?)?;
+            let (url, query) = Url::read_with_query(fields.need("url")?, secrets)?;
             if !url.origin.starts_with("https:") {
                 forbid(fields, &["tls"], "with an https `url`")?;
             }
             (
                 url,
+                query,
                 Link::Http { tls, http2_only: fields.read("http2", Node::flag)?.unwrap_or(false) },
             )
         };
@@ -104,6 +116,7 @@ impl Endpoint {
         let mut endpoint = Self {
             agent: key.name.as_str().into(),
             url,
+            query,
             link,
             protocol,
             timeout: fields.read("timeout", Node::duration)?.unwrap_or(DEFAULT_TIMEOUT),
@@ -118,13 +131,15 @@ impl Endpoint {
             webhooks: fields.each("allow_webhooks", Url::read)?,
             file_urls: fields.each("allow_file_urls", Url::read)?,
             asks: fields.each("allow_asks", |node| node.choice("kind of request", &asks))?,
+            discoverers: fields.texts("allow_discovery")?,
+            keeps_encoded_slashes: fields.read("encoded_slashes", Node::flag)?.unwrap_or(false),
             canary: None,
         };
         endpoint.methods = Methods::of(&endpoint.capabilities);
         fields
             .read("headers", |node| endpoint.read_headers(node, secrets))
             .map_err(Problem::without_excerpt)?;
-        endpoint.canary = fields.read("canary", |node| Canary::read(node, &endpoint))?;
+        endpoint.canary = fields.read("canary", |node| Canary::read(node, &endpoint, secrets))?;
         Ok(endpoint)
     }
 
@@ -218,6 +233,9 @@ fn read_protocol(key: &Key, fields: Fields<'_>) -> Result<Protocol, Problem> {
     }
     if protocol != Protocol::Mcp {
         forbid(fields, MCP_KEYS, "with `protocol: mcp`")?;
+    }
+    if protocol != Protocol::Http {
+        forbid(fields, HTTP_KEYS, "with `protocol: http`")?;
     }
     Ok(protocol)
 }

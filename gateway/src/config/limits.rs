@@ -22,6 +22,8 @@ pub(crate) struct Limits {
     pub(crate) connections: usize,
     /// For a caller to send its headers, and again for its body.
     pub(crate) request_timeout: Duration,
+    /// For a caller to begin its next request on a connection that it has used.
+    pub(crate) idle_timeout: Duration,
     pub(crate) stream_idle: Duration,
     pub(crate) state_per_origin: usize,
     pub(crate) approvals_per_origin: usize,
@@ -46,6 +48,9 @@ impl Default for Limits {
             chain_ttl: Duration::from_secs(3600),
             connections: 4096,
             request_timeout: Duration::from_secs(30),
+            // A load balancer must close first, or its next request races with us. Most wait 60 s,
+            // and Google Cloud's 600 s.
+            idle_timeout: Duration::from_secs(620),
             stream_idle: Duration::from_secs(300),
             state_per_origin: 100_000,
             approvals_per_origin: 1000,
@@ -77,6 +82,7 @@ impl Limits {
             "chain_ttl",
             "connections",
             "request_timeout",
+            "idle_timeout",
             "stream_idle",
             "state_per_origin",
             "approvals_per_origin",
@@ -98,6 +104,7 @@ impl Limits {
             chain_ttl: time("chain_ttl", default.chain_ttl)?,
             connections: count("connections", default.connections)?,
             request_timeout: time("request_timeout", default.request_timeout)?,
+            idle_timeout: time("idle_timeout", default.idle_timeout)?,
             stream_idle: time("stream_idle", default.stream_idle)?,
             state_per_origin: count("state_per_origin", default.state_per_origin)?,
             approvals_per_origin: count("approvals_per_origin", default.approvals_per_origin)?,

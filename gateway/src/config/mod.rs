@@ -64,10 +64,10 @@ pub(crate) use route::Route;
 pub(crate) use schema::is_keyword_for;
 pub use selector::selects;
 pub(crate) use selector::{Catalog, Selection};
-pub(crate) use shape::Shape;
+pub(crate) use shape::{Shape, types_of};
 pub(crate) use storage::{Redis, Retention, Storage};
 pub(crate) use telemetry::Collector;
-pub(crate) use url::{Url, host_of};
+pub(crate) use url::{FixedQuery, Url, host_of, is_loopback};
 
 use crate::audit::Scrubber;
 use crate::identity::Credentials;
@@ -80,6 +80,8 @@ use crate::yaml::{Node, Problem, Source};
 
 /// The name of an agent, a capability or a rule.
 pub(crate) type Name = Arc<str>;
+
+const SESSIONS: &str = "sessions";
 
 const KEYS: &[&str] = &[
     "version",
@@ -114,6 +116,7 @@ pub(crate) enum Mode {
 pub struct Config {
     pub listen: SocketAddr,
     pub data_dir: PathBuf,
+    pub(crate) sessions_dir: PathBuf,
     pub(crate) public_url: Option<Url>,
     pub(crate) tls: Option<tls::ServerTls>,
     pub(crate) allowed_hosts: Vec<String>,
@@ -231,6 +234,7 @@ impl Config {
         let rules =
             rule::read_all(file.list("rules"), &catalog, &compiler, admin.as_ref(), secrets)?;
         let assertions = assertion::read_all(file.list("assert_never"), &catalog, &compiler)?;
+        let data_dir = data_dir(file.get("data_dir"), folder)?;
         let modes = [("enforce", Mode::Enforce), ("observe", Mode::Observe)];
 
         Ok(Self {
@@ -239,7 +243,8 @@ impl Config {
             tls: file.read("tls", |node| tls::server(node, &files))?,
             allowed_hosts: file.each("allowed_hosts", host)?,
             allowed_origins: file.each("allowed_origins", Url::read)?,
-            data_dir: data_dir(file.get("data_dir"), folder)?,
+            sessions_dir: data_dir.join(SESSIONS),
+            data_dir,
             storage: storage.unwrap_or(Storage::Journal),
             retention: file.read("audit", Retention::read)?.unwrap_or_default(),
             admin,
@@ -264,8 +269,11 @@ impl Config {
     }
 
     /// Makes this the configuration of a trial run, which leaves nothing but an audit log in
-    /// `folder`. It shares no state, and troubles no operator.
+    /// `folder`. It troubles no operator, and shares only the open MCP sessions with a real gateway.
     pub fn confine_to(&mut self, folder: &Path) {
+        if !self.data_dir.is_dir() {
+            self.sessions_dir = folder.join(SESSIONS);
+        }
         folder.clone_into(&mut self.data_dir);
         (self.is_trial, self.collector) = (true, None);
         (self.storage, self.retention, self.admin) = (Storage::Memory, Retention::default(), None);
@@ -292,6 +300,13 @@ impl Config {
     /// Every capability, in the order of the file.
     pub fn capabilities(&self) -> &[Arc<Capability>] {
         self.catalog.capabilities()
+    }
+
+    /// Each one's name and capabilities.
+    pub fn mcp_servers(&self) -> impl Iterator<Item = (&str, &[Arc<Capability>])> {
+        let endpoints = self.agents.values().filter_map(|agent| agent.endpoint.as_deref());
+        let servers = endpoints.filter(|endpoint| endpoint.protocol == Protocol::Mcp);
+        servers.map(|server| (&*server.agent, server.capabilities.as_slice()))
     }
 
     /// The agents that may start a chain.

@@ -107,10 +107,8 @@ impl Params {
         let Some(param) = self.declared.iter().find(|param| param.name == name) else {
             return Ok(());
         };
-        if !json::is_exact(value) {
-            return Err(format!(
-                "`{name}` holds a number past 2^53, which servers read differently"
-            ));
+        if param.shape == Some(Shape::Integer) && value.is_f64() && !json::is_exact(value) {
+            return Err(format!("`{name}` must be an integer of up to 64 bits, written in digits"));
         }
         if param.validator.is_valid(value) {
             return Ok(());

@@ -11,10 +11,16 @@ pub(crate) struct Route {
     segments: Vec<Segment>,
 }
 
+/// Fixed text and variables in turn: `orders`, `{id}`, `{Sid}.json` or `{base}...{head}`.
 #[derive(Debug, Clone, PartialEq)]
-enum Segment {
-    Literal(String),
-    Variable(String),
+struct Segment {
+    /// One more than there are variables. The first and the last may be empty.
+    literals: Vec<String>,
+    /// The same, as a lenient router compares them.
+    folded: Vec<String>,
+    variables: Vec<String>,
+    /// Its variable is written `{+name}`, and may take several segments of a path.
+    spans: bool,
 }
 
 impl Route {
@@ -23,20 +29,18 @@ impl Route {
         let (verb, path) = text.trim().split_once(char::is_whitespace).ok_or_else(not_a_route)?;
         let (verb, path) = (verb.to_uppercase(), path.trim());
         let rest = path.strip_prefix('/').filter(|_| VERBS.contains(&verb.as_str()));
-        let mut route = Self { text: format!("{verb} {path}"), verb, segments: Vec::new() };
-        for part in rest.ok_or_else(not_a_route)?.split('/') {
-            let variable = part.strip_prefix('{').and_then(|name| name.strip_suffix('}'));
-            let word = variable.unwrap_or(part);
-            if word.contains(['{', '}', '?', '#', '*', '%', ';']) || part.starts_with(':') {
-                return Err(format!("`{part}` is neither plain text nor one whole `{{name}}`"));
-            }
-            route.segments.push(match variable {
-                Some(name) if name.is_empty() || route.variables().any(|seen| seen == name) => {
-                    return Err("each `{name}` in a route needs a name of its own".to_owned());
-                }
-                Some(name) => Segment::Variable(name.to_owned()),
-                None => Segment::Literal(part.to_owned()),
-            });
+        let segments = rest.ok_or_else(not_a_route)?.split('/').map(Segment::parse);
+        let route = Self {
+            text: format!("{verb} {path}"),
+            verb,
+            segments: segments.collect::<Result<_, _>>()?,
+        };
+        let mut names = std::collections::HashSet::new();
+        if !route.variables().all(|name| !name.is_empty() && names.insert(name)) {
+            return Err("each `{name}` in a route needs a name of its own".to_owned());
+        }
+        if route.segments.iter().filter(|segment| segment.spans).count() > 1 {
+            return Err("only one variable of a route can span segments".to_owned());
         }
         Ok(route)
     }
@@ -47,70 +51,182 @@ impl Route {
 
     /// For a capability: `orders.id.refund.post`.
     pub(crate) fn name(&self) -> String {
-        let words = self.significant_segments().map(|segment| match segment {
-            Segment::Literal(word) => word.clone(),
-            Segment::Variable(_) => "id".to_owned(),
-        });
+        let words = self.significant_segments().iter().map(|segment| segment.literals.join("id"));
         words.chain([self.verb.to_lowercase()]).collect::<Vec<_>>().join(".")
     }
 
     pub(crate) fn variables(&self) -> impl Iterator<Item = &str> {
-        self.segments.iter().filter_map(|segment| match segment {
-            Segment::Variable(name) => Some(name.as_str()),
-            Segment::Literal(_) => None,
-        })
+        self.segments.iter().flat_map(|segment| &segment.variables).map(String::as_str)
+    }
+
+    /// Whether a server that decodes the path before routing it would leave this route.
+    pub(crate) fn needs_encoded_slashes(&self, variable: &str, value: &str) -> bool {
+        let spans = self.segment_of(variable).is_some_and(|segment| segment.spans);
+        let is_last = self.text.trim_end_matches('/').strip_suffix('}').is_some_and(|text| {
+            text.strip_suffix(variable).is_some_and(|text| text.ends_with(['{', '+']))
+        });
+        let is_emptied = value.starts_with(['?', '#', ';']);
+        (value.contains('/') && !spans) || (value.contains(['?', '#']) && !is_last) || is_emptied
+    }
+
+    /// The variables that routers could give other values, because `value` holds the text that separates them.
+    pub(crate) fn split_otherwise(&self, variable: &str, value: &str) -> &[String] {
+        let Some(segment) = self.segment_of(variable) else { return &[] };
+        match segment.literals.as_slice() {
+            [_, between @ .., _] if between.iter().any(|text| value.contains(text)) => {
+                &segment.variables
+            }
+            _ => &[],
+        }
     }
 
     /// The values of the variables, if the request is for exactly this route.
     pub(crate) fn bind(&self, verb: &str, path: &[String]) -> Option<Vec<(String, String)>> {
-        if verb != self.verb || path.len() != self.segments.len() {
-            return None;
-        }
-        let mut values = Vec::new();
-        for (segment, given) in self.segments.iter().zip(path) {
-            match segment {
-                Segment::Literal(word) if word == given => {}
-                Segment::Variable(name) if !given.is_empty() => {
-                    values.push((name.clone(), given.clone()));
-                }
-                _ => return None,
+        let mut bound = Vec::new();
+        for (segment, given) in pair(&self.segments, path).filter(|_| verb == self.verb)? {
+            let given = given.join("/");
+            let values = values_in(&segment.literals, &given)?;
+            if values.contains(&"") {
+                return None;
             }
+            bound.extend(segment.variables.iter().cloned().zip(values.into_iter().map(Into::into)));
         }
-        Some(values)
+        Some(bound)
     }
 
     /// Whether a lenient router would take the request for this route: such routers ignore case
     /// and a final slash, and answer HEAD with the handler of GET.
     pub(crate) fn resembles(&self, verb: &str, path: &[String]) -> bool {
-        let mut segments = self.significant_segments();
-        let mut path = path.iter().filter(|given| !given.is_empty());
+        let path = path.strip_suffix(&[String::new()]).unwrap_or(path);
         (verb == self.verb || (verb == "HEAD" && self.verb == "GET"))
-            && segments.all(|segment| match (segment, path.next()) {
-                (Segment::Literal(word), Some(given)) => folded(word) == folded(given),
-                (Segment::Variable(_), given) => given.is_some(),
-                (Segment::Literal(_), None) => false,
+            && pair(self.significant_segments(), path).is_some_and(|mut pairs| {
+                pairs.all(|(segment, given)| {
+                    values_in(&segment.folded, &folded(&given.join("/"))).is_some()
+                })
             })
-            && path.next().is_none()
     }
 
-    /// Orders routes so that a literal beats a variable, from the left.
-    pub(crate) fn specificity(&self) -> Vec<bool> {
-        self.significant_segments().map(|segment| matches!(segment, Segment::Literal(_))).collect()
+    /// Orders routes so that fixed text beats a variable, and that one which spans, from the left.
+    pub(crate) fn specificity(&self) -> Vec<(bool, usize, bool)> {
+        let rank = |segment: &Segment| {
+            (
+                segment.variables.is_empty(),
+                segment.folded.iter().map(String::len).sum(),
+                !segment.spans,
+            )
+        };
+        self.significant_segments().iter().map(rank).collect()
     }
 
     /// Whether a lenient router could not tell the two routes apart.
     pub(crate) fn has_shape_of(&self, other: &Self) -> bool {
-        let shape = |route: &Self| -> Vec<Option<String>> {
-            let word = |segment: &Segment| match segment {
-                Segment::Literal(word) => Some(word.to_lowercase()),
-                Segment::Variable(_) => None,
-            };
-            route.significant_segments().map(word).collect()
-        };
-        self.verb == other.verb && shape(self) == shape(other)
+        let (own, others) = (self.significant_segments(), other.significant_segments());
+        let lowered = |segment: &Segment| segment.literals.join("{}").to_lowercase();
+        self.verb == other.verb
+            && own.len() == others.len()
+            && own.iter().zip(others).all(|(a, b)| a.spans == b.spans && lowered(a) == lowered(b))
     }
 
-    fn significant_segments(&self) -> impl Iterator<Item = &Segment> {
-        self.segments.iter().filter(|s| !matches!(s, Segment::Literal(word) if word.is_empty()))
+    fn segment_of(&self, variable: &str) -> Option<&Segment> {
+        self.segments.iter().find(|segment| segment.variables.iter().any(|name| name == variable))
+    }
+
+    /// Without the empty one that a final slash makes.
+    fn significant_segments(&self) -> &[Segment] {
+        match self.segments.split_last() {
+            Some((last, others)) if last.literals == [""] => others,
+            _ => &self.segments,
+        }
+    }
+}
+
+impl Segment {
+    fn parse(text: &str) -> Result<Self, String> {
+        let malformed =
+            || format!("`{text}` is not plain text with `{{name}}` or `{{+name}}` in it");
+        let mut pieces = text.split('{');
+        let mut literals = vec![pieces.next().unwrap_or("").to_owned()];
+        let (mut variables, mut spans) = (Vec::new(), false);
+        for piece in pieces {
+            let (name, literal) = piece.split_once('}').ok_or_else(malformed)?;
+            if !variables.is_empty() && literals.last().is_some_and(String::is_empty) {
+                return Err(format!("`{text}` has two variables with no text between them"));
+            }
+            spans |= name.starts_with('+');
+            variables.push(name.trim_start_matches('+').to_owned());
+            literals.push(literal.to_owned());
+        }
+        let is_odd = |word: &String| word.contains(['}', '?', '#', '*', '%', ';']);
+        if text.starts_with(':') || literals.iter().chain(&variables).any(is_odd) {
+            return Err(malformed());
+        }
+        if spans && variables.len() > 1 {
+            return Err(format!("`{text}` has another variable beside one that spans segments"));
+        }
+        let folded = literals.iter().map(|literal| folded(literal)).collect();
+        Ok(Self { literals, folded, variables, spans })
+    }
+}
+
+/// Each segment of a template with the segments of `path` that fall to it, if their numbers fit.
+fn pair<'a>(
+    template: &'a [Segment],
+    mut path: &'a [String],
+) -> Option<impl Iterator<Item = (&'a Segment, &'a [String])>> {
+    let extra = path.len().checked_sub(template.len())?;
+    (extra == 0 || template.iter().any(|segment| segment.spans)).then(|| {
+        template.iter().map(move |segment| {
+            let count = if segment.spans { 1 + extra } else { 1 };
+            (segment, path.split_off(..count).unwrap_or_default())
+        })
+    })
+}
+
+/// What stands between the `literals` in `text`. An earlier variable takes as much as it can.
+fn values_in<'t>(literals: &[String], text: &'t str) -> Option<Vec<&'t str>> {
+    let [first, between @ .., last] = literals else {
+        return (literals == [text]).then(Vec::new);
+    };
+    let mut rest = text.strip_prefix(first)?.strip_suffix(last)?;
+    let mut values = Vec::new();
+    for literal in between.iter().rev() {
+        let (before, value) = rest.rsplit_once(literal)?;
+        values.insert(0, value);
+        rest = before;
+    }
+    values.insert(0, rest);
+    Some(values)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Route;
+
+    #[test]
+    fn variables_may_share_a_segment_or_span_several() {
+        let bind = |route: &str, path: &str| {
+            let route = Route::parse(&format!("GET {route}")).unwrap();
+            let path: Vec<String> = path.split('/').skip(1).map(str::to_owned).collect();
+            let bound = route.bind("GET", &path);
+            assert!(bound.is_none() || route.resembles("GET", &path), "{path:?}");
+            bound.map(|all| all.into_iter().map(|(_, value)| value).collect::<Vec<_>>().join(" "))
+        };
+        for (route, path, values) in [
+            ("/Calls/{Sid}.json", "/Calls/CA.1.json", Some("CA.1")),
+            ("/Calls/{Sid}.json", "/Calls/.json", None),
+            ("/Calls/{Sid}.json", "/Calls/CA1", None),
+            ("/compare/{base}...{head}", "/compare/v1.0...main", Some("v1.0 main")),
+            ("/v1/{+name}:cancel", "/v1/projects/p/jobs/j:cancel", Some("projects/p/jobs/j")),
+            ("/{repo}/files/{+path}/raw", "/r/files/a/b/raw", Some("r a/b")),
+            ("/files/{+path}", "/files/docs/", Some("docs/")),
+            ("/files/{+path}", "/files/", None),
+            ("/files/{name}", "/files/a/b", None),
+            ("/", "/", Some("")),
+        ] {
+            assert_eq!(bind(route, path).as_deref(), values, "{route} {path}");
+        }
+        for route in ["/{a}{b}", "/{a}/{a}", "/{+a}/{+b}", "/{a", "/a}", "/:id", "/{}"] {
+            assert!(Route::parse(&format!("GET {route}")).is_err(), "{route}");
+        }
     }
 }

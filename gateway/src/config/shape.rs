@@ -64,7 +64,7 @@ pub(super) fn words_of(value: &Value) -> Vec<&str> {
 }
 
 /// The types that a schema allows, or none if it does not say.
-pub(super) fn types_of(schema: &Value) -> Vec<&str> {
+pub(crate) fn types_of(schema: &Value) -> Vec<&str> {
     if let Some(stated) = schema.get("type") {
         return words_of(stated);
     }

@@ -2,6 +2,7 @@
 
 use http::Uri;
 
+use crate::text::folded;
 use crate::yaml::{Node, Problem};
 
 /// An `http` or `https` address, without a user, a query or a fragment.
@@ -14,7 +15,36 @@ pub(crate) struct Url {
 
 impl Url {
     pub(super) fn read(node: &Node) -> Result<Self, Problem> {
-        let text = node.text()?.trim();
+        Self::read_text(node, node.text()?.trim())
+    }
+
+    /// For the address of an agent, which may have a query.
+    pub(super) fn read_with_query(
+        node: &Node,
+        secrets: &mut Vec<String>,
+    ) -> Result<(Self, Option<FixedQuery>), Problem> {
+        let Some((address, query)) = node.text()?.trim().split_once('?') else {
+            return Ok((Self::read(node)?, None));
+        };
+        let url = Self::read_text(node, address).map_err(Problem::without_excerpt)?;
+        if !query.bytes().all(|byte| byte.is_ascii_graphic() && !b"#\"<>".contains(&byte)) {
+            return Err(node
+                .problem("the query of this address has a space, a `#` or another character that needs an escape")
+                .help("percent-encode it, as in `%20` for a space")
+                .without_excerpt());
+        }
+        let mut names = Vec::new();
+        for field in query.split('&').filter(|field| !field.is_empty()) {
+            secrets.push(field.split_once('=').map_or(field, |(_, value)| value).to_owned());
+        }
+        for (name, value) in url::form_urlencoded::parse(query.as_bytes()) {
+            names.push(folded(name.split('[').next().unwrap_or("")));
+            secrets.push(value.into_owned());
+        }
+        Ok((url, (!names.is_empty()).then(|| FixedQuery { text: query.to_owned(), names })))
+    }
+
+    fn read_text(node: &Node, text: &str) -> Result<Self, Problem> {
         if text.contains(['@', '?', '#']) {
             return Err(node
                 .problem("this address has a user name, a query or a fragment")
@@ -67,8 +97,26 @@ impl Url {
     }
 
     pub(crate) fn is_loopback(&self) -> bool {
-        let address = self.host().trim_matches(['[', ']']).parse::<std::net::IpAddr>();
-        address.map_or(self.host() == "localhost", |address| address.is_loopback())
+        is_loopback(self.host())
+    }
+}
+
+pub(crate) fn is_loopback(host: &str) -> bool {
+    let address = host.trim_matches(['[', ']']).parse::<std::net::IpAddr>();
+    address.map_or(host == "localhost", |address| address.is_loopback())
+}
+
+/// The query in an agent's `url`, which is added to every request and may hold a credential.
+#[derive(Clone)]
+pub(crate) struct FixedQuery {
+    pub(crate) text: String,
+    /// In the form in which lenient servers compare them.
+    names: Vec<String>,
+}
+
+impl FixedQuery {
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.names.contains(&folded(name))
     }
 }
 

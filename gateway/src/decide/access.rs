@@ -6,16 +6,14 @@ use crate::text::quoted;
 
 impl Config {
     /// For a request that uses no capability, and tells of those in `about`.
-    pub(super) fn check_access(
+    pub(crate) fn check_access(
         &self,
         caller: &str,
         endpoint: &Endpoint,
         about: &[Method],
     ) -> Result<(), Refusal> {
-        let has_a_grant =
-            endpoint.capabilities.iter().any(|c| self.policy.could_admit(caller, &c.name));
         let what = match about.iter().all(|method| self.could_use(caller, endpoint, method)) {
-            true if has_a_grant => return Ok(()),
+            true if self.may_discover(caller, endpoint) => return Ok(()),
             true => "anything",
             false => "that prompt or resource",
         };
@@ -23,6 +21,11 @@ impl Config {
             "no grant allows {what} of `{}` to `{caller}`",
             endpoint.agent
         )))
+    }
+
+    pub(crate) fn may_discover(&self, caller: &str, endpoint: &Endpoint) -> bool {
+        endpoint.discoverers.iter().any(|listed| listed == caller)
+            || endpoint.capabilities.iter().any(|c| self.policy.could_admit(caller, &c.name))
     }
 
     /// Whether `method` belongs in the lists that `caller` gets from this agent.

@@ -1,12 +1,14 @@
 //! Which capability is this call?
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use serde_json::Value;
 
+use super::{Case, typing};
 use crate::call::{Ask, Call};
 use crate::config::{Capability, Endpoint, Method, Shape};
-use crate::json::{self, Object};
+use crate::json;
 use crate::text::{folded, quoted};
 
 fn classify<'a>(
@@ -19,9 +21,8 @@ fn classify<'a>(
         capability.matches.iter().all(|(name, wanted)| {
             call.matchable
                 && match json::member(&call.args, name) {
-                    Some(Value::String(text)) if call.textual.contains(name) => {
-                        let typed = Shape::of_constant(wanted).and_then(|s| from_text(text, &s));
-                        typed.as_ref() == Some(wanted)
+                    Some(text @ Value::String(_)) if call.textual.contains(name) => {
+                        typing::like(wanted, text).as_ref() == Some(wanted)
                     }
                     given => given == Some(wanted),
                 }
@@ -38,39 +39,18 @@ impl Endpoint {
     }
 }
 
-/// Gives the arguments that arrived as text the types that the capability declares.
-pub(super) fn apply_types(capability: &Capability, call: &mut Call) {
-    for name in &call.textual {
-        let declared = capability.params.iter().flat_map(|params| params.shapes());
-        let shape = declared.filter(|(other, ..)| other == name).map(|(_, s, _)| s.clone()).next();
-        let shape = shape.or_else(|| Shape::of_constant(capability.matches.get(name)?));
-        if let Some(value) = call.args.get_mut(name)
-            && let Some(typed) = value.as_str().zip(shape).and_then(|(t, s)| from_text(t, &s))
-        {
-            *value = typed;
-        }
-    }
-}
-
-/// Only JSON's own spelling of a number counts: servers disagree about `010`, `+1` and `1e3`.
-fn from_text(text: &str, shape: &Shape) -> Option<Value> {
-    match shape {
-        Shape::Text => Some(text.into()),
-        Shape::Boolean => text.parse::<bool>().ok().map(Value::Bool),
-        Shape::Integer => {
-            text.parse::<i64>().ok().filter(|n| n.to_string() == text).map(Value::from)
-        }
-        Shape::Number if text.bytes().all(|byte| b"-.0123456789".contains(&byte)) => {
-            json::number(serde_json::from_str(text).ok()?).map(Value::Number)
-        }
-        Shape::Number | Shape::List(_) | Shape::Record(_) => None,
-    }
-}
-
 /// Refuses keys that a server which ignores case or underscores would confuse.
-pub(super) fn check_spelling(capability: Option<&Capability>, args: &Object) -> Result<(), String> {
+pub(super) fn check_spelling(case: &Case, capability: Option<&Capability>) -> Result<(), String> {
+    let args = &case.call.args;
     let Some((capability, params)) = capability.and_then(|c| Some((c, c.params.as_ref()?))) else {
-        return json::colliding_key(args).map_or(Ok(()), |key| Err(confusable(key)));
+        let colliding: HashSet<String> = json::colliding_keys(args).map(folded).collect();
+        if colliding.is_empty() {
+            return Ok(());
+        }
+        let mut counted = case.counted_names(capability).into_iter();
+        return counted
+            .find(|name| colliding.contains(&folded(name)))
+            .map_or(Ok(()), |name| Err(confusable(name)));
     };
     let is_known = |key: &str| {
         params.names().any(|name| name == key) || json::member(&capability.matches, key).is_some()

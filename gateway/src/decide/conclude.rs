@@ -94,7 +94,8 @@ impl Review {
                 }
             },
         }
-        let open = matches!(case.call.ask, Ask::Invoke(_)).then(|| self.open_call(tally.holds));
+        let open = matches!(case.call.ask, Ask::Invoke(_))
+            .then(|| self.open_call(tally.holds, &tally.duties));
         self.check_room(state, Pool::Rules, tally.growth)?;
         self.check_room(state, Pool::Calls, open.iter().len())?;
         changes.extend(tally.changes);
@@ -125,7 +126,7 @@ impl Review {
     }
 
     /// INVARIANT (authority only narrows): the callee gets the caller's chain and one more hop.
-    fn open_call(&self, holds: Vec<Key>) -> Arc<OpenCall> {
+    fn open_call(&self, holds: Vec<Key>, duties: &Duties) -> Arc<OpenCall> {
         let Traced { case, chain, .. } = &self.traced;
         let permits = self.clauses.iter().filter(|_| self.objection.is_none());
         let onward = permits.map(|clause| Arc::clone(&clause.onward)).collect();
@@ -144,6 +145,7 @@ impl Review {
             chain: chain.extended(hop),
             linger: self.capability.as_ref().map(|c| c.linger).unwrap_or_default(),
             holds,
+            breakers: duties.breakers.clone(),
         })
     }
 }

@@ -5,6 +5,7 @@
 //! memory, and [`Review::conclude`] checks and counts against the state as one atomic step.
 
 mod access;
+mod ambiguity;
 mod ask;
 mod classify;
 mod conclude;
@@ -18,6 +19,7 @@ pub(crate) mod testing;
 #[cfg(test)]
 mod tests;
 mod trace;
+mod typing;
 
 use std::sync::Arc;
 

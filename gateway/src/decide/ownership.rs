@@ -10,7 +10,7 @@ use crate::chain::Chain;
 use crate::config::Name;
 use crate::id::Time;
 use crate::keys::{Digest, Keys};
-use crate::refusal::Refusal;
+use crate::refusal::{Refusal, StandardError};
 use crate::state::{Change, Owner, State};
 
 /// Who a call is, for the purpose of owning things at one agent.
@@ -80,17 +80,18 @@ impl Ownership {
             }
             (_, true) => Ok(self.claim(handle)),
             (HandleKind::Context, _) if unclaimed() => Ok(self.claim(handle)),
-            // 404 tells an MCP client to open a new session, as it must after a restart.
+            // 404 tells an MCP client to open a new session, which is all that it can do.
             (HandleKind::Session, _) if unclaimed() => {
                 Err(Refusal::bad_request("the session has ended, so open a new one")
-                    .with_status(StatusCode::NOT_FOUND))
+                    .with_status(StatusCode::NOT_FOUND)
+                    .with_standard(StandardError::SessionNotFound))
             }
             // One answer for "not yours" and "never seen", so that task ids cannot be probed.
             (kind, _) => {
-                let (kind, caller) = (kind.as_str(), &self.caller);
-                Err(Refusal::not_allowed(format!(
-                    "that {kind} was not opened by this chain of `{caller}`"
-                )))
+                let (noun, caller) = (kind.as_str(), &self.caller);
+                let cause = format!("that {noun} was not opened by this chain of `{caller}`");
+                let standard = (kind == HandleKind::Task).then_some(StandardError::TaskNotFound);
+                Err(Refusal { standard, ..Refusal::not_allowed(cause) })
             }
         }
     }

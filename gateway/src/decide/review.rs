@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use super::classify::{apply_types, check_spelling};
+use super::classify::check_spelling;
 use super::narrow::{barrier, earlier_policies_admit};
 use super::trace::{Fault, Traced};
+use super::typing;
 use crate::call::Ask;
 use crate::config::{Capability, Effect, Name};
 use crate::json::{self, Object};
@@ -24,6 +25,8 @@ pub(crate) struct Review {
     pub(crate) clauses: Vec<Arc<Clause>>,
     /// The arguments that stay with the chain.
     pub(super) kept_args: Object,
+    /// Why the upstream might take the call for another than the one that is decided.
+    ambiguity: Option<String>,
     /// Stops the call in every mode.
     pub(super) bar: Option<Refusal>,
     /// Stops the call in enforce mode.
@@ -48,18 +51,20 @@ impl Traced {
         let call = &mut self.case.call;
         let capability = self.case.endpoint.capability_for(call).cloned();
         if let Some(capability) = &capability {
-            apply_types(capability, call);
+            typing::apply(capability, call);
         }
-        let ambiguity = check_spelling(capability.as_deref(), &call.args).err();
+        let confusion = check_spelling(&self.case, capability.as_deref()).err();
+        let ambiguity = capability.as_ref().and_then(|own| self.case.check_readings(own).err());
         let fault = self.fault.take();
         let room = if self.case.endpoint.calls_onward { KEPT_ARGUMENTS } else { 0 };
-        let kept_args = json::members_within(&call.args, room);
+        let kept_args = json::members_within(&self.case.call.args, room);
         let mut review = Review {
             traced: self,
             capability,
             clauses: Vec::new(),
             kept_args,
-            bar: ambiguity.map(Refusal::bad_request),
+            ambiguity,
+            bar: confusion.map(Refusal::bad_request),
             objection: None,
             stakes: Vec::new(),
             approval_key: None,
@@ -93,10 +98,11 @@ impl Traced {
 }
 
 impl Review {
-    /// True for a `write`, and for a call that fits no capability and so could be one.
+    /// True for a `write`, and for a call that could be one: it fits no capability, or is ambiguous.
     pub(crate) fn may_write(&self) -> bool {
         matches!(self.traced.case.call.ask, Ask::Invoke(_))
-            && self.capability.as_ref().is_none_or(|capability| capability.effect == Effect::Write)
+            && (self.ambiguity.is_some()
+                || self.capability.as_ref().is_none_or(|own| own.effect == Effect::Write))
     }
 
     pub(crate) fn screens_replies(&self) -> bool {
@@ -140,6 +146,9 @@ impl Review {
         if let Some(hop) = barrier(config, chain, name) {
             let cause = format!("a request from `{}` may not lead to `{name}`", hop.caller);
             return Err(Refusal::not_allowed(cause));
+        }
+        if let Some(cause) = &self.ambiguity {
+            return Err(Refusal::bad_request(cause));
         }
         if let Some(params) = &capability.params {
             let checked = params.check(&case.call.args, capability);

@@ -7,7 +7,7 @@ use super::review::Stake;
 use crate::config::Name;
 use crate::id::Time;
 use crate::refusal::Refusal;
-use crate::rules::{Kind, Lesson, Occasion, Role, Rule, Then};
+use crate::rules::{BreakerCount, Kind, Lesson, Occasion, Role, Rule, Then};
 use crate::state::{Change, Key, State};
 
 #[derive(Default)]
@@ -31,7 +31,7 @@ pub(crate) struct Duties {
     /// Some lesson is in the reply's content.
     pub(crate) need_result: bool,
     /// The breakers that an error could open.
-    pub(crate) breakers: Vec<(Name, Key)>,
+    pub(crate) breakers: Vec<BreakerCount>,
 }
 
 impl Review {
@@ -52,6 +52,9 @@ impl Review {
             let ruled = key.clone().and_then(|key| {
                 let at =
                     Occasion { rule, key, call, facts: &facts, score, config, keys, state, now };
+                if let Kind::Breaker(breaker) = &rule.kind {
+                    tally.duties.breakers.push(breaker.count_for(&at));
+                }
                 Ok((key, rule.rule(*role, &at)?))
             });
             let (key, ruling) = match ruled {
@@ -72,7 +75,6 @@ impl Review {
                 (Kind::Reconcile, Role::Precedent) => continue,
                 (Kind::Reconcile | Kind::Concurrency(_), _) => tally.holds.push(key),
                 (Kind::Fresh(_), Role::Precedent) => tally.duties.need_result = true,
-                (Kind::Breaker(_), _) => tally.duties.breakers.push((rule.name.clone(), key)),
                 _ => {}
             }
             tally.growth += usize::from(state.may_grow(key));

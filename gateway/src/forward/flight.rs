@@ -14,7 +14,7 @@ use super::network::Progress;
 use super::screen::Screen;
 use super::{Body, whole};
 use crate::audit::{Outcome, Queued, Record, Settlement};
-use crate::call::Handle;
+use crate::call::{Handle, HandleKind};
 use crate::chain::Chain;
 use crate::config::{Capability, Config, Effect, Endpoint, Name, Selection};
 use crate::decide::Admitted;
@@ -26,6 +26,7 @@ use crate::protocol::{Form, Phase, Signal, Standing};
 use crate::refusal::{Code, Refusal};
 use crate::rollout::Posting;
 use crate::rules::Ending;
+use crate::sessions::CallerSessions;
 use crate::state::Change;
 use crate::store::Receipt;
 use crate::telemetry::Span;
@@ -37,6 +38,8 @@ pub(crate) struct Passage {
     pub(crate) id: CallId,
     pub(crate) started: Instant,
     pub(crate) caller: Name,
+    /// The end user in the caller's own credential, which need not be the chain's.
+    pub(crate) callers_user: Option<Name>,
     pub(crate) chain: Chain,
     pub(crate) endpoint: Arc<Endpoint>,
     pub(crate) capability: Option<Arc<Capability>>,
@@ -59,6 +62,10 @@ pub(crate) struct Passage {
 }
 
 impl Passage {
+    pub(crate) fn sessions(&self) -> CallerSessions<'_> {
+        self.gateway.sessions.of(&self.endpoint.agent, &self.caller, self.callers_user.as_deref())
+    }
+
     /// Whether sending it twice could do something twice, by itself or through the calls it leads to.
     fn may_have_effects(&self) -> bool {
         let is_within_reach = |capability: &Arc<Capability>| {
@@ -82,7 +89,9 @@ pub(crate) struct Flight {
     /// The outcome if the reply were to end now.
     standing: Option<Standing>,
     /// The call's own task, while it is unfinished. The chain then outlives the reply.
-    unfinished: Option<Handle>,
+    pub(super) unfinished: Option<Handle>,
+    /// That task was last seen working, and not waiting for its caller.
+    is_task_working: bool,
     /// How often the upstream has asked something of the caller.
     pub(super) asks: AtomicUsize,
     receipts: Vec<Receipt>,
@@ -114,6 +123,7 @@ impl Flight {
             owned: HashSet::new(),
             standing: None,
             unfinished: None,
+            is_task_working: false,
             asks: AtomicUsize::new(0),
             receipts: Vec::new(),
             unwritten: None,
@@ -139,20 +149,26 @@ impl Flight {
 
     /// Acts on what a reply shows.
     pub(super) fn observe(&mut self, signals: impl IntoIterator<Item = Signal>) {
-        let mut fault = None;
         for signal in signals {
             let (ownership, passage) = (&self.admitted.ownership, &self.passage);
             match signal {
                 Signal::Opened(handle) => {
+                    if handle.kind == HandleKind::Session {
+                        passage.sessions().add(&handle.id);
+                    }
                     let pin = passage
                         .posting
                         .as_ref()
                         .and_then(|posting| posting.claim(ownership.key(&handle)));
                     self.post(pin.into_iter().chain([ownership.claim(&handle)]).collect());
                 }
-                Signal::Released(handle) => self.post(vec![Change::disown(ownership.key(&handle))]),
-                Signal::Foundered(how) => fault = Some(how),
-                Signal::Task(task, phase) => self.follow(task, phase, fault.take()),
+                Signal::Released(session) => {
+                    passage.sessions().remove(&session.id);
+                    self.post(vec![Change::disown(ownership.key(&session))]);
+                }
+                Signal::Task(task, phase, ending) => {
+                    self.follow(task, phase, ending.and_then(|ending| ending.fault));
+                }
                 Signal::Declared(paths) => {
                     self.post(vec![Change::declare(
                         &passage.endpoint,
@@ -199,6 +215,7 @@ impl Flight {
             && self.unfinished.as_ref().is_none_or(|own| *own == task)
         {
             let was_attached = self.unfinished.is_some();
+            self.is_task_working = phase == Phase::Working && task.kind == HandleKind::Task;
             self.unfinished = (phase != Phase::Final).then_some(task);
             self.post((!was_attached).then(|| Change::attach(call, key)).into_iter().collect());
         }
@@ -304,6 +321,7 @@ impl Flight {
             duration_ms: u64::try_from(duration.as_millis()).unwrap_or(u64::MAX),
             would_deny: self.screen.would_withhold.is_some(),
             listening: vigil.is_some(),
+            task_running: self.is_task_working && self.unfinished.is_some(),
         };
         if let Some(mut record) = self.passage.record.clone() {
             record.settle(settlement.clone());
@@ -329,7 +347,7 @@ impl Flight {
             Ender::Gateway(Code::Unavailable | Code::BadRequest) | Ender::Caller => None,
             Ender::Gateway(code) => Some(code.to_string()),
             Ender::Upstream if outcome == Outcome::Succeeded || is_unfinished => None,
-            Ender::Upstream => Some(format!("{} {}", standing.summary, standing.wording)),
+            Ender::Upstream => Some(standing.error()),
         };
         let is_whole =
             !standing.is_partial && !is_unfinished && self.screen.would_withhold.is_none();

@@ -1,6 +1,6 @@
 //! Which headers cross the gateway. In both directions, only those that are listed do.
 
-use http::header::{ACCEPT_ENCODING, LOCATION};
+use http::header::{ACCEPT_ENCODING, LOCATION, USER_AGENT};
 use http::{HeaderMap, HeaderName, HeaderValue};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
@@ -13,6 +13,10 @@ use crate::telemetry::TRACEPARENT;
 /// So that a subject can neither end the header nor add an item to it.
 const ESCAPED_IN_SUBJECT: &AsciiSet =
     &CONTROLS.add(b' ').add(b'"').add(b'%').add(b',').add(b';').add(b'\\');
+
+/// GitHub and common firewalls refuse a request without one.
+pub(super) const OWN_USER_AGENT: HeaderValue =
+    HeaderValue::from_static(concat!("reachgate/", env!("CARGO_PKG_VERSION")));
 
 const ALWAYS_PASSED: &[&str] = &["traceparent", "tracestate", "idempotency-key"];
 
@@ -73,6 +77,7 @@ pub(super) fn for_upstream(
     }
     // Replies are read on the way back.
     headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+    headers.entry(USER_AGENT).or_insert(OWN_USER_AGENT);
     for (name, value) in &endpoint.headers {
         headers.insert(name, value.clone());
     }
@@ -96,16 +101,4 @@ pub(super) fn for_caller(headers: &mut HeaderMap, endpoint: &Endpoint) {
         let returned = headers.iter().filter(|(name, _)| is_returned(name, endpoint));
         *headers = returned.map(|(name, value)| (name.clone(), value.clone())).collect();
     }
-    if let Some(location) = headers.remove(LOCATION).and_then(|value| relocate(&value, endpoint)) {
-        headers.insert(LOCATION, location);
-    }
-}
-
-/// The gateway's path for an address at the agent. Any other address would lead around it.
-fn relocate(location: &HeaderValue, endpoint: &Endpoint) -> Option<HeaderValue> {
-    let location = location.to_str().ok()?;
-    let path = location.strip_prefix(&endpoint.url.origin).unwrap_or(location);
-    let rest = endpoint.url.rest_of(path)?;
-    let is_below = rest.starts_with('/') && !rest.starts_with("//");
-    is_below.then(|| format!("{}{rest}", endpoint.public_path()).try_into().ok())?
 }

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use http::Response;
-use serde_json::Value;
 use tokio::runtime::Handle as Runtime;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, timeout_at};
@@ -17,7 +16,7 @@ use crate::config::{Endpoint, Method};
 use crate::decide::Duties;
 use crate::id::Time;
 use crate::protocol::sse::Splitter;
-use crate::protocol::{Exchange, Signal, Standing, View};
+use crate::protocol::{Exchange, Signal, Standing, View, lenient};
 use crate::refusal::{Code, Refusal};
 use crate::rules::Ending;
 use crate::text;
@@ -124,8 +123,7 @@ async fn read(
         false => vec![bytes],
     };
     let mut standing = Standing::new(Outcome::Unknown, "the reply held no answer");
-    for mut message in messages.iter().filter_map(|json| serde_json::from_slice::<Value>(json).ok())
-    {
+    for mut message in messages.iter().filter_map(|json| Some(lenient::parse(json)?.value)) {
         for signal in exchange.read(&mut message, &Bystander(&passage.endpoint))?.signals {
             if let Signal::Answer(shown) | Signal::Progress(shown) = signal {
                 standing = shown;

@@ -1,16 +1,20 @@
 //! Sending an admitted call, relaying its reply, and settling it.
 
+mod caching;
 mod flight;
 mod headers;
 mod late;
+mod links;
 mod measure;
 mod network;
 pub(crate) mod plain;
+mod proxy;
 mod relay;
 mod screen;
 mod service;
 mod stream;
 mod tap;
+mod tasks;
 mod upstream;
 mod view;
 
@@ -21,6 +25,8 @@ use tokio::time::{Instant, timeout_at};
 
 pub(crate) use flight::{Flight, Passage};
 pub use network::Network;
+pub(crate) use screen::FAILED_REPLY_WHEN;
+pub use service::ServiceError;
 pub(crate) use service::{Services, fetch};
 pub use tap::{Heard, Tap};
 pub(crate) use upstream::whole;
@@ -29,7 +35,7 @@ pub use upstream::{Body, Dispatch, Failure, Sending, Upstream};
 use self::late::Awaited;
 use crate::audit::Outcome;
 use crate::config::Endpoint;
-use crate::protocol::{Exchange, Outbound};
+use crate::protocol::{Exchange, Fault, Outbound, Standing};
 use crate::refusal::{Code, Refusal};
 use crate::text;
 
@@ -38,6 +44,7 @@ pub(crate) async fn forward(
     mut flight: Box<Flight>,
     mut outbound: Box<Outbound>,
     inbound: &HeaderMap,
+    public_base: &(dyn Fn() -> String + Sync),
     exchange: Arc<dyn Exchange>,
 ) -> Response<Body> {
     let deadline = Instant::now() + flight.passage.endpoint.timeout;
@@ -45,6 +52,7 @@ pub(crate) async fn forward(
         return flight.fail(Outcome::NotDispatched, refusal).await;
     }
     flight.depart();
+    let asked = outbound.url.clone();
     let reply = Box::pin(send_or_look_elsewhere(
         Arc::clone(&flight.passage),
         outbound,
@@ -61,7 +69,16 @@ pub(crate) async fn forward(
     };
     *flight.awaited.get_mut() = None;
     match reply {
-        Ok(response) => relay::relay(flight, response, exchange, deadline).await,
+        Ok(mut response) => {
+            if let Err(refusal) = check_reply(&response, &flight.passage.endpoint) {
+                tracing::warn!("call {}: {}", flight.passage.id, refusal.cause);
+                let status = response.status().as_u16();
+                flight.conclude(Standing::failed(format!("HTTP {status}"), Fault::Broken));
+                return flight.fail(Outcome::Failed, refusal).await;
+            }
+            links::rewrite(response.headers_mut(), &asked, &flight.passage.endpoint, public_base);
+            relay::relay(flight, response, exchange, deadline).await
+        }
         Err(Failure { sent, cause }) => {
             let (outcome, what) = match sent {
                 true => (Outcome::Unknown, "broke off"),
@@ -70,6 +87,20 @@ pub(crate) async fn forward(
             let cause = format!("`{}` {what}: {cause}", flight.passage.endpoint.agent);
             flight.fail(outcome, Refusal::new(Code::NetworkError, cause)).await
         }
+    }
+}
+
+/// Some replies are about the gateway's own set-up, and would mislead the caller.
+fn check_reply(response: &Response<Body>, endpoint: &Endpoint) -> Result<(), Refusal> {
+    let agent = &endpoint.agent;
+    match response.status() {
+        StatusCode::UNAUTHORIZED => Err(Refusal::misconfigured(format!(
+            "`{agent}` did not accept the credential that the gateway has for it (HTTP 401)"
+        ))),
+        StatusCode::PROXY_AUTHENTICATION_REQUIRED => Err(Refusal::misconfigured(format!(
+            "the proxy on the way to `{agent}` did not accept the gateway's credential (HTTP 407)"
+        ))),
+        _ => links::check_redirect(response, endpoint),
     }
 }
 
@@ -96,22 +127,37 @@ async fn send_or_look_elsewhere(
     exchange: Arc<dyn Exchange>,
 ) -> Result<Response<Body>, Failure> {
     for next in std::mem::take(&mut outbound.elsewhere) {
-        let response = send(&passage, outbound.clone(), Some(&exchange)).await?;
+        let response = send_following_slash(&passage, outbound.clone(), Some(&exchange)).await?;
         if !matches!(response.status(), StatusCode::NOT_FOUND | StatusCode::METHOD_NOT_ALLOWED) {
             return Ok(response);
         }
         outbound.url = next;
     }
-    send(&passage, outbound, Some(&exchange)).await
+    send_following_slash(&passage, outbound, Some(&exchange)).await
+}
+
+async fn send_following_slash(
+    passage: &Arc<Passage>,
+    mut outbound: Box<Outbound>,
+    exchange: Option<&Arc<dyn Exchange>>,
+) -> Result<Response<Body>, Failure> {
+    let response = send(passage, outbound.clone(), exchange).await?;
+    let Some(url) = links::with_other_slash(&outbound, &response) else { return Ok(response) };
+    outbound.url = url;
+    send(passage, outbound, exchange).await
 }
 
 /// The one place from which anything leaves for an agent. A `Passage` exists only for a call that
 /// was admitted. Without an `exchange`, the message is the gateway's own word about that call.
 fn send<'a>(
     passage: &'a Arc<Passage>,
-    outbound: Box<Outbound>,
+    mut outbound: Box<Outbound>,
     exchange: Option<&Arc<dyn Exchange>>,
 ) -> Sending<'a> {
+    if let Some(query) = &passage.endpoint.query {
+        outbound.url.push(if outbound.url.contains('?') { '&' } else { '?' });
+        outbound.url.push_str(&query.text);
+    }
     let dispatch = Dispatch { outbound, passage: Arc::clone(passage), exchange: exchange.cloned() };
     passage.gateway.upstream.send(dispatch)
 }

@@ -5,28 +5,32 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{HeaderName, Request};
+use futures_util::future::{BoxFuture, join_all};
+use http::{HeaderName, Request, Response, Version};
 use http_body_util::{BodyExt, Full};
+use hyper::body::Incoming;
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy::connect::{CaptureConnection, HttpConnector, capture_connection};
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 use parking_lot::Mutex;
 
 use super::plain::Pool;
+use super::proxy::{self, Connector};
 use super::{Dispatch, Failure, Sending, Upstream, headers};
 use crate::config::{Endpoint, Link, Name, tls};
 use crate::protocol::{Bridge, Outbound};
 use crate::table::Table;
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-/// Uvicorn and Node close an idle connection after 5 s. A call that races with that would be of
-/// unknown outcome, so we let go first.
-pub(super) const POOL_IDLE_TIMEOUT: Duration = Duration::from_secs(4);
+pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// gunicorn closes an idle connection after 2 s, and some servers are set to 1 s. A call that races
+/// with that would be of unknown outcome, so we let go first.
+pub(super) const POOL_IDLE_TIMEOUT: Duration = Duration::from_millis(800);
+/// A server that outlasts SIGKILL is not waited for.
+const TIME_TO_CLOSE: Duration = Duration::from_secs(5);
 /// In bytes. No more than this is read ahead of a slow caller, either.
 pub(super) const LARGEST_REPLY_HEAD: usize = 128 << 10;
 
-pub(super) type Client =
-    hyper_util::client::legacy::Client<HttpsConnector<HttpConnector>, Full<Bytes>>;
+pub(super) type Client = hyper_util::client::legacy::Client<HttpsConnector<Connector>, Full<Bytes>>;
 
 /// Keeps each agent's connections or processes for as long as its configuration stays the same.
 #[derive(Default)]
@@ -41,15 +45,18 @@ struct Transports {
 #[derive(Clone)]
 enum Transport {
     Plain(Arc<Pool>),
-    /// With TLS, or HTTP/2.
+    /// With TLS, HTTP/2 or a proxy.
     Hyper(Arc<Client>),
     Stdio(Arc<Bridge>),
 }
 
 impl Transport {
     fn to(Endpoint { agent, link, url, .. }: &Endpoint) -> Result<Self, String> {
+        let is_direct = url.origin.parse().is_ok_and(|url| proxy::for_address(&url).is_none());
         Ok(match link {
-            Link::Http { http2_only: false, .. } if url.origin.starts_with("http:") => {
+            Link::Http { http2_only: false, .. }
+                if url.origin.starts_with("http:") && is_direct =>
+            {
                 Self::Plain(Arc::new(Pool::new(url.origin.clone())))
             }
             Link::Http { tls, http2_only } => {
@@ -105,6 +112,17 @@ impl Network {
 }
 
 impl Upstream for Network {
+    fn close(&self) -> BoxFuture<'_, ()> {
+        let all = std::mem::take(&mut *self.0.lock());
+        let transports = all.into_values().flat_map(|transports| transports.by_origin);
+        let closing = join_all(transports.map(async |(_, transport)| {
+            if let Transport::Stdio(bridge) = transport {
+                bridge.close().await;
+            }
+        }));
+        Box::pin(async { drop(tokio::time::timeout(TIME_TO_CLOSE, closing).await) })
+    }
+
     fn send(&self, Dispatch { outbound, passage, .. }: Dispatch) -> Sending<'_> {
         match self.transport(&passage.endpoint) {
             Ok(Transport::Plain(pool)) => {
@@ -116,9 +134,9 @@ impl Upstream for Network {
             }
             Ok(Transport::Hyper(client)) => Box::pin(async move {
                 let mut request = request_of(*outbound)?;
-                let watch = || Progress::Watched(capture_connection(&mut request));
-                passage.progress.lock().track(watch);
-                match client.request(request.map(Full::new)).await {
+                let connection = capture_connection(&mut request);
+                passage.progress.lock().track(|| Progress::Watched(connection.clone()));
+                match exchange(&client, request, connection).await {
                     Ok(response) => {
                         Ok(response.map(|body| body.map_err(Into::into).boxed_unsync()))
                     }
@@ -129,11 +147,41 @@ impl Upstream for Network {
             }),
             Ok(Transport::Stdio(bridge)) => Box::pin(async move {
                 let (caller, subject) = (&passage.caller, passage.chain.user.subject.as_ref());
-                bridge.send(request_of(*outbound)?, caller, subject, &passage.config).await
+                bridge
+                    .send(
+                        request_of(*outbound)?,
+                        caller,
+                        subject,
+                        passage.sessions(),
+                        &passage.config,
+                    )
+                    .await
             }),
             Err(cause) => Box::pin(async { Err(Failure::unsent(cause)) }),
         }
     }
+}
+
+/// `connection` is captured from `request`.
+pub(super) async fn exchange(
+    client: &Client,
+    mut request: Request<Bytes>,
+    connection: CaptureConnection,
+) -> Result<Response<Incoming>, hyper_util::client::legacy::Error> {
+    proxy::authorize(&mut request);
+    let response = client.request(request.map(Full::new)).await?;
+    if response.version() < Version::HTTP_2
+        && may_close_after(response.status())
+        && let Some(connection) = &*connection.connection_metadata()
+    {
+        connection.poison();
+    }
+    Ok(response)
+}
+
+/// After an application's exception, uvicorn closes the connection without having said that it will.
+pub(super) fn may_close_after(status: http::StatusCode) -> bool {
+    status.is_server_error()
 }
 
 fn request_of(outbound: Outbound) -> Result<Request<Bytes>, Failure> {
@@ -166,7 +214,7 @@ pub(super) fn client(
         .pool_idle_timeout(POOL_IDLE_TIMEOUT)
         .http1_max_buf_size(LARGEST_REPLY_HEAD)
         .http2_only(http2_only)
-        .build(https.enable_all_versions().wrap_connector(connector())))
+        .build(https.enable_all_versions().wrap_connector(Connector)))
 }
 
 pub(super) fn root_cause(error: &(dyn Error + 'static)) -> String {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
-use http::header::{CACHE_CONTROL, CONTENT_ENCODING, CONTENT_TYPE, ETAG, LAST_MODIFIED};
+use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use http::{HeaderMap, HeaderValue, Response, StatusCode};
 use http_body_util::BodyExt;
 use hyper::body::Body as _;
@@ -13,10 +13,10 @@ use tokio::time::{Instant, timeout_at};
 use super::network::root_cause;
 use super::stream::{Flow, Stream};
 use super::upstream::Stubbed;
-use super::{Body, Flight, Passage, headers, timed_out, whole};
+use super::{Body, Flight, Passage, caching, headers, timed_out, whole};
 use crate::audit::Outcome;
 use crate::protocol::sse::Splitter;
-use crate::protocol::{Exchange, JSON, Outbound, Standing};
+use crate::protocol::{Exchange, JSON, Outbound, Standing, lenient};
 use crate::refusal::{Code, Refusal};
 
 /// Up to this size, a reply that the gateway does not read is still relayed in one piece.
@@ -132,8 +132,8 @@ async fn read(
     if exchange.is_opaque() {
         if flight.reads_results() && status.is_success() {
             flight.passage.config.limits.check_values(&bytes, "reply")?;
-            let json = serde_json::from_slice(&bytes).ok();
-            flight.screen(json.and_then(|json| exchange.result(&json)).unwrap_or_default())?;
+            let result = lenient::parse(&bytes).and_then(|json| exchange.result(&json.value));
+            flight.screen(result.unwrap_or_default())?;
         }
         flight.finish(by_status(status, &bytes));
         return Ok(bytes);
@@ -143,28 +143,33 @@ async fn read(
         // An error page may be anything, and is passed on, unless a client could act on it.
         flight.passage.config.limits.check_values(&bytes, "reply")?;
         let is_message = |body: &Value| body.get("result").or(body.get("jsonrpc")).is_some();
-        if !serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))
-            .is_ok_and(|body| is_message(&body))
-        {
+        if !lenient::parse(&bytes).is_some_and(|body| is_message(&body.value)) {
             return Ok(bytes);
         }
     }
-    let fate =
-        if bytes.is_empty() { Fate::Passed } else { inspect(flight, &bytes, exchange).await? };
+    let fate = if bytes.is_empty() {
+        Fate::Passed
+    } else if exchange.expects_response() {
+        inspect(flight, &bytes, exchange).await?
+    } else if lenient::may_hold_an_object(&bytes) {
+        inspect(flight, &bytes, exchange).await.unwrap_or(Fate::Edited(Vec::new()))
+    } else {
+        Fate::Passed
+    };
     let edited = match fate {
         Fate::Passed => None,
         Fate::Edited(edited) => Some(edited),
         Fate::Rebuffed(refusal, _) => return Err(refusal),
     };
     flight.finish(Standing::new(Outcome::Unknown, "the reply held no answer"));
-    Ok(edited.map_or(bytes, |edited| {
-        // What the caller gets now depends on who it is.
-        let headers = response.headers_mut();
-        headers.remove(ETAG);
-        headers.remove(LAST_MODIFIED);
-        headers.insert(CACHE_CONTROL, HeaderValue::from_static("private, no-cache"));
-        edited.into()
-    }))
+    Ok(match (edited, exchange.cached_copies().filter(|_| status.is_success())) {
+        (None, _) => bytes,
+        (Some(edited), Some(copies)) => caching::revalidate(response, edited.into(), copies),
+        (Some(edited), None) => {
+            caching::forbid(response.headers_mut());
+            edited.into()
+        }
+    })
 }
 
 fn by_status(status: StatusCode, body: &[u8]) -> Standing {
@@ -189,11 +194,11 @@ pub(super) async fn inspect(
     json: &[u8],
     exchange: &dyn Exchange,
 ) -> Result<Fate, Refusal> {
-    flight.passage.config.limits.check_values(json, "reply")?;
     if let Some(signal) = (!flight.reads_results()).then(|| exchange.glance(json)).flatten() {
         flight.observe([signal]);
         return Ok(Fate::Passed);
     }
+    flight.passage.config.limits.check_values(json, "reply")?;
     Box::pin(inspect_closely(flight, json, exchange)).await
 }
 
@@ -202,7 +207,7 @@ async fn inspect_closely(
     json: &[u8],
     exchange: &dyn Exchange,
 ) -> Result<Fate, Refusal> {
-    let mut message: Value = serde_json::from_slice(json).map_err(|_| {
+    let lenient::Parsed { value: mut message, mended } = lenient::parse(json).ok_or_else(|| {
         let agent = &flight.passage.endpoint.agent;
         Refusal::new(Code::NetworkError, format!("the reply of `{agent}` is not JSON"))
     })?;
@@ -211,11 +216,12 @@ async fn inspect_closely(
     }
     flight.look_up(exchange.listed(&message)).await?;
     let reading = exchange.read(&mut message, flight)?;
+    flight.record_ended_tasks(&reading.signals).await;
     flight.observe(reading.signals);
     Ok(match reading.rebuff {
         Some((refusal, answer)) => Fate::Rebuffed(refusal, Box::new(answer)),
         None if reading.edited => Fate::Edited(message.to_string().into_bytes()),
-        None => Fate::Passed,
+        None => mended.map_or(Fate::Passed, Fate::Edited),
     })
 }
 

@@ -6,6 +6,9 @@ use super::{Flight, Passage};
 use crate::policy::Facts;
 use crate::refusal::Refusal;
 
+/// How the record of such a reply ends.
+pub(crate) const FAILED_REPLY_WHEN: &str = "does not meet its `reply_when`";
+
 #[derive(Default)]
 pub(super) struct Screen {
     /// The last result, if a rule needs it.
@@ -26,8 +29,7 @@ impl Flight {
         if let Some((capability, args)) = capability.as_ref().zip(args.as_ref())
             && !config.policy.admits_reply(&Facts { caller, capability, args, chain }, &result)
         {
-            let cause =
-                format!("the reply of `{}` does not meet its `reply_when`", capability.name);
+            let cause = format!("the reply of `{}` {FAILED_REPLY_WHEN}", capability.name);
             if !config.is_observing() {
                 self.screen.has_withheld = true;
                 return Err(Refusal::not_allowed(format!("{cause}, and is withheld")));

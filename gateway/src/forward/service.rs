@@ -1,17 +1,51 @@
 //! Requests of the gateway's own, to addresses that the operator gave: keys, scorers and webhooks.
 
+use std::fmt;
 use std::sync::OnceLock;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
-use http::header::CONTENT_TYPE;
+use http::header::{CONTENT_TYPE, RETRY_AFTER, USER_AGENT};
 use http::{HeaderMap, HeaderValue, Method, Request, Response};
-use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use hyper_util::client::legacy::connect::capture_connection;
 
-use super::network::{Client, client, root_cause};
+use super::headers::OWN_USER_AGENT;
+use super::network::{self, Client, client, root_cause};
 
 const LARGEST_DOCUMENT: usize = 1 << 20;
 const FETCH_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// A server that asks for a longer pause is tried again after this.
+const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
+
+/// Why a request gave no document.
+#[derive(Debug, Default)]
+pub struct ServiceError {
+    cause: String,
+    /// What a server that refused the request said. It is not part of the message.
+    pub body: Bytes,
+    /// How long the server asked to be left alone.
+    pub retry_after: Option<Duration>,
+}
+
+impl fmt::Display for ServiceError {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(&self.cause)
+    }
+}
+
+impl From<String> for ServiceError {
+    fn from(cause: String) -> Self {
+        Self { cause, ..Self::default() }
+    }
+}
+
+impl From<ServiceError> for String {
+    fn from(error: ServiceError) -> Self {
+        error.cause
+    }
+}
 
 /// Errors name no address, since one may hold a credential.
 #[derive(Default)]
@@ -24,7 +58,7 @@ impl Services {
         mut headers: HeaderMap,
         json: String,
         timeout: Duration,
-    ) -> Result<Bytes, String> {
+    ) -> Result<Bytes, ServiceError> {
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
         let mut request = request(Method::POST, url, json)?;
         *request.headers_mut() = headers;
@@ -33,13 +67,15 @@ impl Services {
 
     pub(crate) async fn send(
         &self,
-        request: Request<String>,
+        mut request: Request<String>,
         timeout: Duration,
         largest: usize,
     ) -> Result<Response<Bytes>, String> {
         let client = self.0.get_or_init(|| client(None, false)).as_ref().map_err(String::clone)?;
+        request.headers_mut().entry(USER_AGENT).or_insert(OWN_USER_AGENT);
+        let connection = capture_connection(&mut request);
         let exchange = async {
-            let response = client.request(request.map(Full::from)).await;
+            let response = network::exchange(client, request.map(Bytes::from), connection).await;
             let (head, body) = response.map_err(|error| root_cause(&error))?.into_parts();
             match Limited::new(body, largest).collect().await {
                 Ok(body) => Ok(Response::from_parts(head, body.to_bytes())),
@@ -58,8 +94,8 @@ impl Services {
 /// Gets a small document.
 pub(crate) async fn fetch(url: &str) -> Result<Vec<u8>, String> {
     let request = request(Method::GET, url, String::new())?;
-    successful(Services::default().send(request, FETCH_TIMEOUT, LARGEST_DOCUMENT).await?)
-        .map(Vec::from)
+    let response = Services::default().send(request, FETCH_TIMEOUT, LARGEST_DOCUMENT).await?;
+    Ok(successful(response)?.into())
 }
 
 fn request(verb: Method, url: &str, body: String) -> Result<Request<String>, String> {
@@ -70,9 +106,31 @@ fn request(verb: Method, url: &str, body: String) -> Result<Request<String>, Str
         .map_err(|_| "the address is not valid".to_owned())
 }
 
-fn successful(response: Response<Bytes>) -> Result<Bytes, String> {
-    match response.status() {
-        status if status.is_success() => Ok(response.into_body()),
-        status => Err(format!("the server answered {status}")),
+fn successful(response: Response<Bytes>) -> Result<Bytes, ServiceError> {
+    let (head, body) = response.into_parts();
+    if head.status.is_success() {
+        return Ok(body);
+    }
+    let retry_after = head.headers.get(RETRY_AFTER).and_then(|value| pause(value.to_str().ok()?));
+    Err(ServiceError { cause: format!("the server answered {}", head.status), body, retry_after })
+}
+
+/// `Retry-After` is a number of seconds or a date. Some chat services send a fraction.
+fn pause(text: &str) -> Option<Duration> {
+    let seconds = text.trim().parse().ok().and_then(|n| Duration::try_from_secs_f64(n).ok());
+    let until = || httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).ok();
+    Some(seconds.or_else(until)?.min(LONGEST_PAUSE))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn retry_after_is_seconds_or_a_date_and_is_bounded() {
+        assert_eq!(pause("7"), Some(Duration::from_secs(7)));
+        assert_eq!(pause("0.5"), Some(Duration::from_millis(500)));
+        assert_eq!(pause("Fri, 31 Dec 9999 23:59:59 GMT"), Some(LONGEST_PAUSE));
+        assert_eq!([pause("-1"), pause("soon")], [None, None]);
     }
 }

@@ -12,10 +12,10 @@ use tokio::time::timeout;
 
 use super::relay::{Fate, inspect, next_chunk, too_large};
 use super::view::MOST_ASKS;
-use super::{Body, Flight, headers, send};
+use super::{Body, Flight, headers, send_following_slash};
 use crate::audit::Outcome;
 use crate::protocol::sse::{Event, Splitter};
-use crate::protocol::{Exchange, Outbound, Standing};
+use crate::protocol::{Exchange, Outbound, Standing, lenient};
 use crate::refusal::{Code, Refusal};
 use crate::text;
 
@@ -97,12 +97,20 @@ impl Stream {
     async fn pass(&mut self, mut event: Event) -> Result<Option<Bytes>, Refusal> {
         self.is_resumable |= event.has_id();
         if let Some(data) = event.data.as_ref().filter(|data| !data.trim_ascii().is_empty()) {
-            match inspect(&mut self.flight, data, &*self.exchange).await? {
-                Fate::Passed => {}
-                Fate::Edited(edited) => event.data = Some(edited),
-                Fate::Rebuffed(refusal, answer) => {
+            // Text such as `ping` or `[DONE]` is no message. A `reply_when` cannot vouch for it.
+            if !lenient::may_hold_an_object(data) {
+                return Ok(self.flight.passage.args.is_none().then(|| event.encode()));
+            }
+            match inspect(&mut self.flight, data, &*self.exchange).await {
+                Ok(Fate::Passed) => {}
+                Ok(Fate::Edited(edited)) => event.data = Some(edited),
+                Ok(Fate::Rebuffed(refusal, answer)) => {
                     return self.rebuff(refusal, answer).await.map(|()| None);
                 }
+                Err(refusal) if refusal.code == Code::NetworkError && event.is_foreign() => {
+                    return Ok(None);
+                }
+                Err(refusal) => return Err(refusal),
             }
         }
         Ok(Some(event.encode()))
@@ -120,7 +128,7 @@ impl Stream {
             posting.divert(stable, &mut answer);
         }
         headers::for_upstream(&mut answer.headers, &HeaderMap::new(), passage, None)?;
-        match timeout(passage.endpoint.timeout, send(passage, answer, None)).await {
+        match timeout(passage.endpoint.timeout, send_following_slash(passage, answer, None)).await {
             Ok(Ok(response)) if response.status().is_success() => Ok(()),
             _ => Err(refusal),
         }

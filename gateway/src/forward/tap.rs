@@ -15,7 +15,7 @@ use super::{Body, Passage, whole};
 use crate::config::Capability;
 use crate::protocol::prose::Piece;
 use crate::protocol::sse::Splitter;
-use crate::protocol::{Exchange, prose};
+use crate::protocol::{Exchange, lenient, prose};
 
 pub struct Tap {
     pub(super) passage: Arc<Passage>,
@@ -128,9 +128,9 @@ impl Editor {
     fn edit(&mut self, bytes: &[u8]) -> Option<Vec<u8>> {
         let is_utf8 = std::str::from_utf8(bytes).is_ok();
         let text = (is_utf8 || self.is_text).then(|| String::from_utf8_lossy(bytes))?;
-        let (mut message, is_json) = match serde_json::from_str(&text) {
-            Ok(json) => (json, true),
-            Err(_) => (Value::from(text), false),
+        let (mut message, is_json) = match lenient::parse(text.as_bytes()) {
+            Some(parsed) => (parsed.value, true),
+            None => (Value::from(text), false),
         };
         let redact = self.passage.capability.as_ref().map_or(&[][..], |own| &own.redact);
         let pieces = prose::pieces(&message, self.passage.endpoint.protocol, redact);

@@ -4,6 +4,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use futures_util::future::BoxFuture;
 use http::Response;
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
@@ -18,6 +19,9 @@ pub type Sending<'a> = Pin<Box<dyn Future<Output = Result<Response<Body>, Failur
 /// Whatever takes admitted calls. [`Network`](super::Network) is the real one.
 pub trait Upstream: Send + Sync {
     fn send(&self, dispatch: Dispatch) -> Sending<'_>;
+
+    /// Stops the programs that it has started, and waits for them.
+    fn close(&self) -> BoxFuture<'_, ()>;
 }
 
 /// A call that has been admitted and recorded. Nothing outside the gateway can make one.
@@ -48,7 +52,10 @@ impl Dispatch {
     pub fn stub(self) -> Sending<'static> {
         let value =
             self.passage.capability.as_ref().and_then(|capability| capability.stub.as_ref());
-        let result = self.exchange.map(|exchange| exchange.stub(value)).unwrap_or_default();
+        let Passage { gateway, endpoint, .. } = &*self.passage;
+        let schemas = |tool: &str| gateway.tool_schemas.lock().output(&endpoint.agent, tool);
+        let result = self.exchange.map(|exchange| exchange.stub(value, &schemas));
+        let result = result.unwrap_or_default();
         let mut response = self.passage.form.success(result).map(whole);
         response.extensions_mut().insert(Stubbed);
         Box::pin(std::future::ready(Ok(response)))

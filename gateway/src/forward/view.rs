@@ -2,7 +2,9 @@
 
 use std::sync::atomic::Ordering;
 
-use super::Flight;
+use serde_json::Value;
+
+use super::{Flight, Passage};
 use crate::audit::{Decision, Outcome, Record};
 use crate::call::{Handle, HandleKind};
 use crate::config::{Config, Endpoint, Method, Name};
@@ -31,6 +33,23 @@ impl View for Flight {
 
     fn seal(&self, text: &str) -> Option<String> {
         self.passage.gateway.keys.seal(&self.passage.endpoint.agent, text)
+    }
+
+    fn note_tools(&self, tools: &[Value]) {
+        let Passage { gateway, config, endpoint, .. } = &*self.passage;
+        if !config.is_trial && !config.is_observing() {
+            return;
+        }
+        let mut schemas = gateway.tool_schemas.lock();
+        if schemas.add(&endpoint.agent, tools, &config.scrubber)
+            && !config.is_trial
+            && let Err(error) = schemas.write(&config.data_dir)
+        {
+            tracing::warn!(
+                "the tools of `{}` cannot be saved for `learn`: {error}",
+                endpoint.agent
+            );
+        }
     }
 
     fn ask(&self, method: &str, kinds: &[&str]) -> Result<(), Refusal> {

@@ -17,6 +17,7 @@ use crate::refusal::Refusal;
 pub(crate) const PATTERN: &str = r"eyJ[A-Za-z0-9_-]+\.eyJ[A-Za-z0-9_-]+\.[A-Za-z0-9_-]+";
 /// In seconds. Clocks that are kept in step differ by far less.
 const CLOCK_LEEWAY: u64 = 10;
+const SCOPE_CLAIMS: &[&str] = &["scope", "scp"];
 const LONGEST_SUBJECT: usize = 256;
 
 #[derive(Clone)]
@@ -29,6 +30,22 @@ pub(crate) struct Issuer {
     pub(crate) claims: Vec<(String, Shape)>,
     /// Claims that must have these values, to tell agents with one issuer apart.
     pub(crate) matches: Object,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Purpose {
+    /// It is the caller's credential.
+    Authenticates,
+    /// A caller with a credential of its own shows whom it acts for.
+    NamesUser,
+}
+
+/// What an issuer made a JWT for. It signs them all with the same keys.
+enum Kind {
+    Access,
+    Id,
+    /// Such as a logout or a refresh token.
+    Other,
 }
 
 /// Only for choosing which issuer to ask.
@@ -47,17 +64,24 @@ impl Issuer {
                 .all(|(claim, value)| other.matches.get(claim).is_none_or(|v| v == value))
     }
 
+    /// The scopes that `match` asks for.
+    pub(crate) fn scopes(&self) -> impl Iterator<Item = &str> {
+        let texts = SCOPE_CLAIMS.iter().filter_map(|name| self.matches.get(*name)?.as_str());
+        texts.flat_map(str::split_whitespace)
+    }
+
     pub(super) fn is_for(&self, claims: &Object) -> bool {
         let audiences = match claims.get("aud") {
             Some(Value::Array(several)) => several.as_slice(),
-            one => one.map(std::slice::from_ref).unwrap_or_default(),
+            // Amazon Cognito's access tokens name only the client that they were issued to.
+            one => one.or(claims.get("client_id")).map(std::slice::from_ref).unwrap_or_default(),
         };
         claims.get("iss").is_some_and(|issuer| *issuer == self.name)
             && self.audiences.iter().any(|ours| audiences.iter().any(|theirs| theirs == ours))
-            && self.matches.iter().all(|(claim, value)| claims.get(claim) == Some(value))
+            && self.matches.iter().all(|(name, wanted)| has(claims, name, wanted))
     }
 
-    pub(super) async fn verify(&self, token: &str) -> Result<User, Refusal> {
+    pub(super) async fn verify(&self, token: &str, purpose: Purpose) -> Result<User, Refusal> {
         let header =
             jsonwebtoken::decode_header(token).map_err(|_| refuse("this is not a signed JWT"))?;
         if header.crit.as_ref().is_some_and(|extensions| !extensions.is_empty()) {
@@ -71,6 +95,12 @@ impl Issuer {
         }
         let claims =
             verified.ok_or_else(|| refuse("the JWT is not signed by a key of its issuer"))??;
+        match kind_of(&header, &claims) {
+            Kind::Access => {}
+            Kind::Id if purpose == Purpose::NamesUser => {}
+            Kind::Id => return Err(refuse("the JWT is an ID token: send the access token")),
+            Kind::Other => return Err(refuse("the JWT is not an access token")),
+        }
         match self.is_for(&claims) {
             true => self.user(claims),
             false => Err(refuse("the JWT is from another issuer, or for another audience")),
@@ -108,6 +138,37 @@ impl Issuer {
             kept.insert(name.clone(), value);
         }
         Ok(User { subject: Some(subject.into()), claims: Arc::new(kept) })
+    }
+}
+
+/// Whether the claim is `wanted`, or is a list of values or of scopes that holds it.
+fn has(claims: &Object, name: &str, wanted: &Value) -> bool {
+    match (claims.get(name), wanted) {
+        (Some(Value::Array(values)), _) => values.contains(wanted),
+        (Some(Value::String(granted)), Value::String(needed)) if SCOPE_CLAIMS.contains(&name) => {
+            needed.split(' ').all(|scope| granted.split(' ').any(|own| own == scope))
+        }
+        (value, _) => value == Some(wanted),
+    }
+}
+
+fn kind_of(header: &Header, claims: &Object) -> Kind {
+    let media_type = header.typ.as_deref().unwrap_or("").to_lowercase();
+    let media_type = media_type.trim_start_matches("application/");
+    // Cognito says what it is in `token_use`, and Keycloak in `typ`.
+    let stated = ["token_use", "typ"].iter().find_map(|name| claims.get(*name)?.as_str());
+    let has_any = |names: &[&str]| names.iter().any(|name| claims.contains_key(*name));
+    match (media_type, stated.unwrap_or("").to_lowercase().as_str()) {
+        (_, "logout" | "refresh" | "offline") => Kind::Other,
+        _ if claims.get("events").is_some_and(Value::is_object) => Kind::Other,
+        ("id_token+jwt" | "id+jwt" | "id_token", _) | (_, "id") => Kind::Id,
+        ("at+jwt", _) => Kind::Access,
+        (other, _) if other.ends_with("+jwt") => Kind::Other,
+        _ if has_any(&["at_hash", "c_hash"]) => Kind::Id,
+        // Some issuers copy the login's `nonce` into access tokens too.
+        (_, "access" | "bearer") => Kind::Access,
+        _ if has_any(&["nonce"]) && !has_any(SCOPE_CLAIMS) => Kind::Id,
+        _ => Kind::Access,
     }
 }
 

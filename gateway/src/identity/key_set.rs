@@ -1,6 +1,7 @@
 //! An issuer's public keys, from a JWKS file or URL, kept fresh as they rotate.
 
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -31,6 +32,8 @@ pub(crate) struct KeySet {
     loaded: Mutex<Option<(Instant, Arc<[Key]>)>>,
     /// Holding it is what makes one load serve all who wait.
     tries: tokio::sync::Mutex<Tries>,
+    /// The last load failed.
+    is_down: AtomicBool,
 }
 
 /// When loads began. One is left incomplete if the caller that drives it hangs up.
@@ -62,8 +65,12 @@ impl KeySet {
         known.retain(|set| set.strong_count() > 0);
         let shared = known.iter().filter_map(Weak::upgrade).find(|set| set.source == source);
         shared.unwrap_or_else(|| {
-            let set =
-                Arc::new(Self { source, loaded: Mutex::default(), tries: Default::default() });
+            let set = Arc::new(Self {
+                source,
+                loaded: Mutex::default(),
+                tries: Default::default(),
+                is_down: AtomicBool::new(false),
+            });
             known.extend(matches!(set.source, KeySource::Url(_)).then(|| Arc::downgrade(&set)));
             set
         })
@@ -73,28 +80,45 @@ impl KeySet {
         read_file(path).map(drop)
     }
 
+    /// Waits only if there are no keys to go on with.
     pub(super) async fn current(&self) -> Result<Arc<[Key]>, Refusal> {
-        if let Some(keys) = self.younger_than(FRESH_FOR) {
-            return Ok(keys);
-        }
-        // One caller renews. The others need not wait while the old keys are still usable.
-        let is_being_renewed = self.tries.try_lock().is_err();
-        match self.younger_than(USABLE_FOR).filter(|_| is_being_renewed) {
+        match self.younger_than(USABLE_FOR) {
             Some(keys) => Ok(keys),
-            None => self.renewed().await,
+            None => self.load_now().await,
+        }
+    }
+
+    /// For a token with a key id that is not known. An issuer that is down is not waited for.
+    pub(super) async fn renewed(&self) -> Result<Arc<[Key]>, Refusal> {
+        match self.younger_than(USABLE_FOR) {
+            Some(keys) if self.is_down.load(Ordering::Relaxed) => Ok(keys),
+            _ => self.load_now().await,
+        }
+    }
+
+    /// Loads in the background. Keys that nobody has needed yet are left alone.
+    pub(super) fn renew_if_due(self: &Arc<Self>) {
+        let is_old =
+            self.loaded.lock().as_ref().is_some_and(|(when, _)| when.elapsed() >= FRESH_FOR);
+        if (is_old || self.is_down.load(Ordering::Relaxed)) && self.tries.try_lock().is_ok() {
+            let set = Arc::clone(self);
+            tokio::spawn(async move { set.load_now().await });
         }
     }
 
     /// The keys as of a load that began after this call did.
-    pub(super) async fn renewed(&self) -> Result<Arc<[Key]>, Refusal> {
+    async fn load_now(&self) -> Result<Arc<[Key]>, Refusal> {
         let asked = Instant::now();
         let mut tries = self.tries.lock().await;
         if tries.completed.is_none_or(|began| began < asked) {
             tokio::time::sleep_until(tries.latest.map_or(asked, |began| began + BETWEEN_LOADS))
                 .await;
             tries.latest = Some(Instant::now());
-            match self.load().await {
+            let loaded = self.load().await;
+            let was_down = self.is_down.swap(loaded.is_err(), Ordering::Relaxed);
+            match loaded {
                 Ok(keys) => *self.loaded.lock() = Some((Instant::now(), keys)),
+                Err(_) if was_down => {}
                 Err(cause) => tracing::warn!("cannot load an issuer's keys: {cause}"),
             }
             tries.completed = tries.latest;
@@ -146,4 +170,36 @@ fn parse(json: &[u8]) -> Result<Arc<[Key]>, String> {
         );
     }
     Ok(keys)
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn old_keys_are_renewed_in_the_background_and_no_call_waits_for_that() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("keys.json");
+        let set = KeySet::of(KeySource::File(path.clone()));
+        let long_ago = Instant::now() - FRESH_FOR;
+        *set.loaded.lock() = Some((long_ago, Arc::default()));
+        let is_answered_at_once =
+            |keys: Option<Result<_, _>>| keys.is_some_and(|keys| keys.is_ok());
+        assert!(is_answered_at_once(set.current().now_or_never()));
+
+        set.renew_if_due();
+        while !set.is_down.load(Ordering::Relaxed) {
+            tokio::task::yield_now().await;
+        }
+        assert!(is_answered_at_once(set.current().now_or_never()));
+        assert!(is_answered_at_once(set.renewed().now_or_never()));
+
+        std::fs::write(path, r#"{"keys": []}"#).unwrap();
+        while set.younger_than(FRESH_FOR).is_none() {
+            set.renew_if_due();
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+    }
 }

@@ -12,6 +12,7 @@ use http::header::AUTHORIZATION;
 use sha2::{Digest, Sha256};
 
 pub(crate) use self::certificate::Certificate;
+use self::jwt::Purpose;
 pub(crate) use self::jwt::{Issuer, PATTERN as JWT_PATTERN};
 pub(crate) use self::key_set::{KeySet, KeySource};
 use crate::config::Name;
@@ -63,6 +64,13 @@ impl Credentials {
         self.certificates.insert(normal_name(name), agent)
     }
 
+    pub(crate) fn renew_keys_that_are_due(&self) {
+        let of_callers = self.issuers.iter().map(|(_, issuer)| issuer);
+        for issuer in of_callers.chain(self.subject_issuers.values()) {
+            issuer.keys.renew_if_due();
+        }
+    }
+
     /// `certificate` has the names in the caller's certificate, which TLS has verified.
     pub(crate) async fn identify(
         &self,
@@ -105,7 +113,9 @@ impl Credentials {
         let issuer = issuer.ok_or_else(|| {
             refuse(format!("`{agent}` has no `subject_jwt` to check `Reach-Subject` with"))
         })?;
-        let user = Box::pin(issuer.verify(without_scheme(value).unwrap_or(value))).await;
+        let user =
+            Box::pin(issuer.verify(without_scheme(value).unwrap_or(value), Purpose::NamesUser))
+                .await;
         user.map(Some).map_err(|refusal| Refusal {
             cause: format!("`Reach-Subject`: {}", refusal.cause),
             ..refusal
@@ -122,10 +132,11 @@ impl Credentials {
         let claims = claims.ok_or_else(|| refuse("the token belongs to no agent"))?;
         let mut fitting = self.issuers.iter().filter(|(_, issuer)| issuer.is_for(&claims));
         match (fitting.next(), fitting.next()) {
-            (Some((agent, issuer)), None) => {
-                Ok(Caller { agent: agent.clone(), user: Box::pin(issuer.verify(token)).await? })
-            }
-            (None, _) => Err(refuse("the JWT's issuer and audience are those of no agent")),
+            (Some((agent, issuer)), None) => Ok(Caller {
+                agent: agent.clone(),
+                user: Box::pin(issuer.verify(token, Purpose::Authenticates)).await?,
+            }),
+            (None, _) => Err(refuse("the JWT's issuer, audience and claims are those of no agent")),
             (Some(_), Some(_)) => Err(refuse("the JWT fits more than one agent")),
         }
     }

@@ -109,7 +109,7 @@ fn draw(name: &str, schema: &Value, depth: usize, entropy: &mut Unstructured<'_>
 }
 
 /// Of two bounds or patterns the later stands, so a draw may still miss.
-fn merge(into: &mut Map<String, Value>, schema: &Value) {
+pub(super) fn merge(into: &mut Map<String, Value>, schema: &Value) {
     for (keyword, value) in schema.as_object().into_iter().flatten() {
         match (keyword.as_str(), into.get_mut(keyword), value) {
             ("required" | "allOf", Some(Value::Array(known)), Value::Array(more)) => {
@@ -191,7 +191,7 @@ fn length(
     Ok(wanted.min(bound(max).unwrap_or(usize::MAX)).max(bound(min).unwrap_or(0)))
 }
 
-fn list<'a>(schema: &'a Value, keyword: &str) -> &'a [Value] {
+pub(super) fn list<'a>(schema: &'a Value, keyword: &str) -> &'a [Value] {
     schema.get(keyword).and_then(Value::as_array).map_or(&[], Vec::as_slice)
 }
 

@@ -4,6 +4,7 @@
 pub mod arguments;
 pub mod candidates;
 mod dice;
+pub(crate) mod example;
 mod pattern;
 mod references;
 mod rehearsal;
@@ -26,7 +27,7 @@ pub use self::watch::{Deed, Sign, Watch, amount};
 pub use crate::audit::{TaskCalls, calls_of_task};
 pub use crate::config::{Never, Redactor, Site, client_tls};
 use crate::forward::Services;
-pub use crate::forward::{Heard, Tap};
+pub use crate::forward::{Heard, ServiceError, Tap};
 
 /// Posts JSON to an address that the user gave.
 #[derive(Default)]
@@ -39,12 +40,14 @@ impl Poster {
         bearer: Option<&str>,
         json: String,
         timeout: Duration,
-    ) -> Result<Vec<u8>, String> {
+    ) -> Result<Vec<u8>, ServiceError> {
         let mut headers = HeaderMap::new();
         if let Some(token) = bearer {
             let value = HeaderValue::try_from(format!("Bearer {}", token.trim()));
-            headers
-                .insert("authorization", value.map_err(|_| "the key cannot be sent in a header")?);
+            headers.insert(
+                "authorization",
+                value.map_err(|_| "the key cannot be sent in a header".to_owned())?,
+            );
         }
         self.0.post(url, headers, json, timeout).await.map(Vec::from)
     }

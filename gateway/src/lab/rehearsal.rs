@@ -55,7 +55,10 @@ pub(crate) struct Step {
 impl Step {
     pub(crate) fn of(capability: &Capability, args: Object) -> Self {
         let call = Call::new(Ask::Invoke(capability.method.clone()), capability.method());
-        Self { agent: capability.agent.clone(), call: Call { args, ..call } }
+        // A GET has nothing but its address, where every value is text.
+        let is_address = capability.method().starts_with("GET /");
+        let textual = args.keys().filter(|_| is_address).cloned().collect();
+        Self { agent: capability.agent.clone(), call: Call { args, textual, ..call } }
     }
 }
 

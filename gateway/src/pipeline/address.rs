@@ -63,14 +63,18 @@ impl Config {
     }
 }
 
-/// Without `public_url`, the address that this caller used is the one that works for it.
 pub(super) fn public_url(config: &Config, head: &request::Parts, endpoint: &Endpoint) -> String {
+    public_base(config, head) + &endpoint.public_path()
+}
+
+/// Without `public_url`, the address that this caller used is the one that works for it.
+pub(super) fn public_base(config: &Config, head: &request::Parts) -> String {
     let used = || {
         let host =
             authority(head).map_or_else(|| config.listen.to_string(), |host| host.to_string());
         format!("{}://{host}", config.scheme())
     };
-    config.public_url.as_ref().map_or_else(used, Url::trimmed) + &endpoint.public_path()
+    config.public_url.as_ref().map_or_else(used, Url::trimmed)
 }
 
 /// `None` unless the request line and every `Host` header agree.

@@ -4,8 +4,10 @@ mod address;
 mod body;
 mod canary;
 mod hold;
+mod oauth;
 mod receive;
 mod score;
+mod session;
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -27,7 +29,7 @@ use crate::id::{CallId, Time};
 use crate::identity::Caller;
 use crate::lab::Sighting;
 use crate::protocol::{Exchange, Form, Outbound};
-use crate::refusal::{Code, Refusal};
+use crate::refusal::{Code, Refusal, StandardError};
 use crate::rollout::Posting;
 use crate::rules::Ending;
 use crate::server::Peer;
@@ -86,14 +88,15 @@ pub(crate) async fn handle(
     body: Body,
 ) -> Response<Body> {
     let mut run = Run::new(&gateway, &head);
-    let cleared = match run.receive(&peer, body).await {
-        Ok((caller, body)) => run.clear(&peer, caller, &body).await,
-        Err(refusal) => Err(run.refuse(refusal)),
+    let answered = match run.resource_metadata() {
+        Some(metadata) => metadata.map(|response| response.map(whole)),
+        None => run.proxy(&peer, body).await,
     };
-    let mut response = match cleared {
-        Ok(cleared) => run.dispatch(cleared).await,
-        Err(refusal) => run.form.refusal(&refusal, run.id).map(whole),
-    };
+    let mut response = answered.unwrap_or_else(|refusal| {
+        let mut response = run.form.refusal(&refusal, run.id);
+        run.add_to_challenge(&mut response);
+        response.map(whole)
+    });
     let headers = response.headers_mut();
     if let Ok(id) = HeaderValue::try_from(run.id.text()) {
         headers.insert(REACH_CALL, id);
@@ -124,6 +127,15 @@ impl<'a> Run<'a> {
             record,
             task: None,
         }
+    }
+
+    /// A refusal has been recorded.
+    async fn proxy(&mut self, peer: &Peer, body: Body) -> Result<Response<Body>, Refusal> {
+        let received = self.receive(peer, body).await;
+        let (caller, body) = received.map_err(|refusal| self.refuse(refusal))?;
+        let cleared = self.clear(peer, caller, &body).await?;
+        drop(body);
+        Ok(self.dispatch(cleared).await)
     }
 
     /// Decides the call. Once an operator has answered a hold, it is decided afresh as a new call,
@@ -195,7 +207,16 @@ impl<'a> Run<'a> {
             return Err(refusal.clone().into());
         }
         let posting = canary::choose(self.gateway, &review.traced).await?;
-        let concluded = self.conclude(Arc::clone(review)).await;
+        let mut concluded = self.conclude(Arc::clone(review)).await;
+        if let Err(Stop::Refused(refusal)) = &concluded
+            && refusal.standard == Some(StandardError::SessionNotFound)
+            && Box::pin(session::restore(self.gateway, &review.traced)).await
+        {
+            concluded = self.conclude(Arc::clone(review)).await;
+        }
+        if concluded.is_ok() {
+            session::note_use(self.gateway, &review.traced.case);
+        }
         if matches!(concluded, Err(Stop::Held(_))) {
             canary::note_hold(self.gateway, &review.traced);
         }
@@ -235,6 +256,7 @@ impl<'a> Run<'a> {
             id: self.id,
             started: self.started,
             caller: case.caller.agent.clone(),
+            callers_user: case.caller.user.subject.clone(),
             chain: chain.clone(),
             endpoint: Arc::clone(&case.endpoint),
             capability: capability.clone(),
@@ -271,7 +293,8 @@ impl<'a> Run<'a> {
             Ok(()) => {
                 let added = self.started.elapsed().saturating_sub(self.waited);
                 self.gateway.metrics.added_latency.observe(added.as_secs_f64());
-                forward(flight, outbound, &self.head.headers, exchange).await
+                let public_base = || address::public_base(&self.config, self.head);
+                forward(flight, outbound, &self.head.headers, &public_base, exchange).await
             }
             Err(refusal) => flight.fail(Outcome::NotDispatched, refusal).await,
         };

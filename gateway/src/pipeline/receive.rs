@@ -145,6 +145,7 @@ impl Run<'_> {
             protocol::decode(&Incoming {
                 endpoint,
                 limits: &self.config.limits,
+                is_observing: self.config.is_observing(),
                 public_url: &|| address::public_url(&self.config, head, endpoint),
                 declared_paths: &declared_paths,
                 keys: &self.gateway.keys,
@@ -159,6 +160,6 @@ impl Run<'_> {
         // A second pass over the body is only for one that could not be read.
         let parsed = parsed.into_inner().filter(|_| decoded.is_ok());
         self.form = Form::of(endpoint.protocol, path, || parsed.unwrap_or_else(|| Skim::of(body)));
-        decoded
+        decoded.inspect(|decoded| self.form.set_exchange(&decoded.exchange))
     }
 }

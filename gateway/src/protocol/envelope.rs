@@ -7,11 +7,13 @@ use serde_json::Value;
 
 use super::members::Members;
 use super::{Fault, Signal, Standing};
-use crate::json::{self, Object, Strict};
+use crate::json::{Object, Strict};
 use crate::refusal::{Code, Refusal};
 
 /// In bytes. An id is repeated in every reply, and a UUID needs 36.
 pub(super) const LONGEST_ID: usize = 256;
+
+const KEYS: &[&str] = &["jsonrpc", "id", "method", "params"];
 
 pub(super) const PERMISSION_DENIED: i32 = -31403;
 
@@ -26,7 +28,7 @@ pub(crate) struct Envelope {
 
 impl Envelope {
     pub(crate) fn read(mut body: Object) -> Result<Self, Refusal> {
-        let members = Members::of("the request", &body, &["jsonrpc", "id", "method", "params"])?;
+        let members = Members::of("the request", &body, KEYS)?;
         let versioned = match members.text("jsonrpc")? {
             None => false,
             Some("2.0") => true,
@@ -43,6 +45,14 @@ impl Envelope {
             }
         };
         Ok(Self { versioned, id, method, params })
+    }
+
+    /// As [`Envelope::read`] without the keys that JSON-RPC does not have, and whether there were any.
+    pub(super) fn read_known(mut body: Object) -> Result<(Self, bool), Refusal> {
+        let count = body.len();
+        body.retain(|key, _| KEYS.contains(&key.as_str()));
+        let has_unknown_keys = body.len() < count;
+        Ok((Self::read(body)?, has_unknown_keys))
     }
 
     /// What [`Envelope::read`] makes of a request with nothing odd about it, without building the
@@ -105,9 +115,9 @@ impl<'de> Visitor<'de> for Usual {
 pub(super) fn check_id(id: &Value) -> Result<Value, Refusal> {
     match id {
         Value::String(text) if text.len() <= LONGEST_ID => Ok(id.clone()),
-        Value::Number(number) if !number.is_f64() && json::is_exact(id) => Ok(id.clone()),
+        Value::Number(number) if !number.is_f64() => Ok(id.clone()),
         _ => Err(Refusal::bad_request(format!(
-            "`id` must be an integer up to 2^53, or text of up to {LONGEST_ID} bytes"
+            "`id` must be an integer of up to 64 bits, or text of up to {LONGEST_ID} bytes"
         ))),
     }
 }

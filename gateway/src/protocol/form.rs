@@ -1,5 +1,7 @@
 //! The gateway's own replies, in the form that the caller's protocol expects.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 use http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use http::{HeaderValue, Response, StatusCode};
@@ -8,10 +10,11 @@ use serde_json::{Value, json};
 
 use super::envelope::PERMISSION_DENIED;
 use super::sse::Event;
-use super::{JSON, Skim, a2a};
+use super::{Exchange, JSON, Skim, a2a};
 use crate::chain::carrier::REACH_APPROVAL;
 use crate::config::Protocol;
 use crate::id::CallId;
+use crate::json::Object;
 use crate::refusal::{Code, Refusal};
 
 #[derive(Clone)]
@@ -23,6 +26,8 @@ pub(crate) struct Form {
     streams: bool,
     /// It can read even an error only from one.
     streams_errors: bool,
+    /// Set once the request has been decoded.
+    exchange: Option<Arc<dyn Exchange>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -35,8 +40,13 @@ enum Style {
 
 impl Form {
     /// For a request that names no agent.
-    pub(crate) const PLAIN: Self =
-        Self { style: Style::Plain, id: None, streams: false, streams_errors: false };
+    pub(crate) const PLAIN: Self = Self {
+        style: Style::Plain,
+        id: None,
+        streams: false,
+        streams_errors: false,
+        exchange: None,
+    };
 
     /// `path` is what follows `/{agent}`.
     pub(crate) fn of(protocol: Protocol, path: &str, skim: impl FnOnce() -> Skim) -> Self {
@@ -61,12 +71,17 @@ impl Form {
             id,
             streams,
             streams_errors: is_a2a && method.is_some_and(a2a::is_legacy_stream),
+            exchange: None,
         }
+    }
+
+    pub(crate) fn set_exchange(&mut self, exchange: &Arc<dyn Exchange>) {
+        self.exchange = Some(Arc::clone(exchange));
     }
 
     pub(crate) fn refusal(&self, refusal: &Refusal, call: CallId) -> Response<Bytes> {
         // JSON-RPC clients lose the reason, or their whole connection, on any other status.
-        let usual = if self.id.is_some() { StatusCode::OK } else { refusal.code.status() };
+        let usual = if self.id.is_some() { StatusCode::OK } else { self.status(refusal) };
         let status = refusal.status.unwrap_or(usual);
         let mut response =
             respond(&self.error(refusal, call), self.streams_errors && status.is_success());
@@ -114,29 +129,54 @@ impl Form {
         respond(&body, self.streams)
     }
 
+    fn a2a_error(&self, refusal: &Refusal) -> Option<a2a::SpecError> {
+        let is_a2a = matches!(self.style, Style::A2aRpc | Style::A2aRest);
+        a2a::SpecError::of(refusal.standard.filter(|_| is_a2a)?)
+    }
+
+    fn status(&self, refusal: &Refusal) -> StatusCode {
+        self.a2a_error(refusal).map_or(refusal.code.status(), |error| error.status)
+    }
+
     fn error(&self, refusal: &Refusal, call: CallId) -> Value {
         let (code, message) = (refusal.code, refusal.message(call));
-        let mut details = crate::json::Object::new();
+        let mut details = Object::new();
         details.insert("code".to_owned(), code.as_str().into());
         details.insert("retryable".to_owned(), refusal.retryable.into());
         details.insert("call".to_owned(), call.to_string().into());
         details.extend(refusal.rule.as_deref().map(|rule| ("rule".to_owned(), rule.into())));
         details.extend(refusal.approval.map(|id| ("approval".to_owned(), id.to_string().into())));
         details.extend(refusal.retry_after_seconds().map(|s| ("retry_after".to_owned(), s.into())));
+        let a2a_error = self.a2a_error(refusal);
+        let infos = |details| -> Value {
+            let of_spec = a2a_error.and_then(a2a::SpecError::error_info);
+            of_spec.into_iter().chain([error_info(code, details)]).collect()
+        };
+        let prescribed = refusal.rpc_code.or(a2a_error.map(|error| error.rpc_code));
+        let rpc_code = prescribed.unwrap_or(rpc_code(code));
+        if rpc_code == PERMISSION_DENIED
+            && let Some(exchange) = &self.exchange
+            && let Some(result) = exchange.refusal_as_result(&message, &details)
+        {
+            return json!({"jsonrpc": "2.0", "id": self.id, "result": result});
+        }
         let data = match self.style {
             Style::Plain => {
                 details.insert("message".to_owned(), message.into());
                 return json!({"error": details});
             }
             Style::A2aRest => {
-                let status = refusal.status.unwrap_or(code.status()).as_u16();
-                let details = [error_info(code, details)];
-                return json!({"error": {"code": status, "status": status_name(code), "message": message, "details": details}});
+                return json!({"error": {
+                    "code": refusal.status.unwrap_or(self.status(refusal)).as_u16(),
+                    "status": a2a_error.map_or(status_name(code), |error| error.status_name),
+                    "message": message,
+                    "details": infos(details),
+                }});
             }
-            Style::A2aRpc => json!([error_info(code, details)]),
+            Style::A2aRpc => infos(details),
             Style::Rpc => details.into(),
         };
-        let error = json!({"code": refusal.rpc_code.unwrap_or(rpc_code(code)), "message": message, "data": data});
+        let error = json!({"code": rpc_code, "message": message, "data": data});
         json!({"jsonrpc": "2.0", "id": self.id, "error": error})
     }
 }
@@ -174,7 +214,7 @@ fn rpc_code(code: Code) -> i32 {
 }
 
 /// A2A carries details as a `google.rpc.ErrorInfo`, whose values are all text.
-fn error_info(code: Code, details: crate::json::Object) -> Value {
+fn error_info(code: Code, details: Object) -> Value {
     let as_text = |(key, value): (String, Value)| match value {
         Value::String(_) => (key, value),
         other => (key, other.to_string().into()),
@@ -183,7 +223,7 @@ fn error_info(code: Code, details: crate::json::Object) -> Value {
         "@type": "type.googleapis.com/google.rpc.ErrorInfo",
         "reason": code.as_str(),
         "domain": "reachgate",
-        "metadata": details.into_iter().map(as_text).collect::<crate::json::Object>(),
+        "metadata": details.into_iter().map(as_text).collect::<Object>(),
     })
 }
 

@@ -7,6 +7,7 @@ use std::fmt;
 use serde::Deserialize;
 use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
+use serde_json::value::RawValue;
 
 /// A value, as far as a glance goes.
 #[derive(Clone, Copy, PartialEq)]
@@ -42,7 +43,13 @@ impl<'de> Visitor<'de> for Response {
         while let Some(key) = access.next_key()? {
             match key {
                 "jsonrpc" => _ = access.next_value::<&str>()?,
-                "id" => id = Some(access.next_value()?),
+                "id" => {
+                    let raw = access.next_value::<&RawValue>()?.get();
+                    // Nothing has counted the values of this message.
+                    let is_scalar = !raw.starts_with(['[', '{']);
+                    let parsed = is_scalar.then(|| serde_json::from_str(raw).ok()).flatten();
+                    id = Some(parsed.ok_or_else(not_plain)?);
+                }
                 "result" => result = Some(access.next_value_seed(Glance(Some(self.0)))?),
                 _ => return Err(not_plain()),
             }

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::envelope;
 use super::glance::{self, Glimpse};
-use super::{Decoded, Exchange, Fault, Incoming, Reading, Signal, Standing, View};
+use super::{Decoded, Exchange, Fault, Incoming, OutputSchemas, Reading, Signal, Standing, View};
 use crate::call::Call;
 use crate::refusal::Refusal;
 
@@ -29,7 +29,7 @@ pub(super) fn decode(request: &Incoming<'_>) -> Result<Decoded, Refusal> {
 struct JsonRpc;
 
 impl Exchange for JsonRpc {
-    fn stub(&self, value: Option<&Value>) -> Value {
+    fn stub(&self, value: Option<&Value>, _: OutputSchemas<'_>) -> Value {
         value.cloned().unwrap_or_else(|| json!({"success": true}))
     }
 

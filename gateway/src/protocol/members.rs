@@ -1,4 +1,4 @@
-//! Reads a protocol's own objects, refusing unknown keys and wrong types.
+//! Reads a protocol's own objects, refusing wrong types and any unknown key that is still there.
 //!
 //! Servers coerce `["A"]` to `"A"` and take `task_id` for `taskId`, so only exact spellings and
 //! types can be trusted to mean the same upstream.
@@ -30,6 +30,11 @@ impl<'a> Members<'a> {
                 Err(Refusal::bad_request(cause))
             }
         }
+    }
+
+    /// For an object that a [`Layout`](super::normalize::Layout) has been applied to.
+    pub(super) fn normalized(what: &'static str, object: &'a Object) -> Self {
+        Self { what, object }
     }
 
     pub(super) fn get(self, key: &str) -> Option<&'a Value> {

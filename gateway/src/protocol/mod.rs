@@ -9,8 +9,10 @@ mod form;
 mod glance;
 mod http;
 mod jsonrpc;
+pub(crate) mod lenient;
 mod mcp;
 mod members;
+mod normalize;
 pub(crate) mod prose;
 pub(crate) mod recall;
 mod signal;
@@ -26,10 +28,14 @@ use std::sync::Arc;
 use ::http::header::{ACCEPT, AsHeaderName, CONTENT_ENCODING, CONTENT_TYPE};
 use ::http::{HeaderMap, HeaderName, Method as Verb, StatusCode};
 use bytes::Bytes;
+use percent_encoding::percent_decode;
 use serde_json::Value;
 
 use self::envelope::Envelope;
+pub(crate) use self::http::fields::split_name as split_field_name;
+use self::normalize::Layout;
 pub(crate) use form::Form;
+pub(crate) use mcp::kinds_for as kinds_of_ask;
 pub(crate) use mcp::stdio::Bridge;
 pub use signal::Fault;
 pub(crate) use signal::{Fate, Phase, Reading, Signal, Standing};
@@ -39,7 +45,7 @@ use crate::call::{Call, Handle, HandleKind};
 use crate::config::{Capability, Endpoint, Limits, Method, Protocol};
 use crate::json::{self, Object};
 use crate::keys::Keys;
-use crate::refusal::{Code, Refusal};
+use crate::refusal::{Code, Refusal, StandardError};
 use crate::text::quoted;
 
 pub(crate) const JSON: &str = "application/json";
@@ -48,9 +54,11 @@ const MOST_HANDLES: usize = 100;
 const LONGEST_HANDLE: usize = 2048;
 
 /// A request for one agent, read whole.
+#[derive(Clone)]
 pub(crate) struct Incoming<'a> {
     pub(crate) endpoint: &'a Endpoint,
     pub(crate) limits: &'a Limits,
+    pub(crate) is_observing: bool,
     /// Where the caller reaches this agent through the gateway.
     pub(crate) public_url: &'a dyn Fn() -> String,
     /// The paths below its `url` that the agent has declared in a reply.
@@ -83,6 +91,9 @@ pub(crate) struct Outbound {
     pub(crate) body: Bytes,
 }
 
+/// Gives the JSON Schema of a tool's results, if the tool has declared one.
+pub(crate) type OutputSchemas<'a> = &'a dyn Fn(&str) -> Option<Value>;
+
 /// What a protocol remembers of a request in order to finish it.
 pub(crate) trait Exchange: Send + Sync {
     /// Puts the callee's chain token into the body, if the protocol has a place for it there.
@@ -91,7 +102,22 @@ pub(crate) trait Exchange: Send + Sync {
     }
 
     /// The result to give a call that is not really sent: `value`, or else a plain success.
-    fn stub(&self, value: Option<&Value>) -> Value;
+    fn stub(&self, value: Option<&Value>, output_schemas: OutputSchemas<'_>) -> Value;
+
+    /// The result that stands for a refusal by policy, where a model would not be shown an error.
+    fn refusal_as_result(&self, _text: &str, _details: &Object) -> Option<Value> {
+        None
+    }
+
+    /// Whether the caller waits for a response in the reply's body.
+    fn expects_response(&self) -> bool {
+        true
+    }
+
+    /// Set if the reply is a document that clients cache, with the tags of the copies that this one has.
+    fn cached_copies(&self) -> Option<&str> {
+        None
+    }
 
     /// True if replies are relayed as bytes, without [`Exchange::read`].
     fn is_opaque(&self) -> bool {
@@ -157,6 +183,9 @@ pub(crate) trait View {
     /// Text that the caller can hand back, but not read.
     fn seal(&self, text: &str) -> Option<String>;
 
+    /// Is told of the tools in a list, before any is filtered out.
+    fn note_tools(&self, _tools: &[Value]) {}
+
     /// Decides and records the upstream's own request, for which it needs one of `kinds`.
     fn ask(&self, method: &str, kinds: &[&str]) -> Result<(), Refusal>;
 }
@@ -212,21 +241,34 @@ impl Incoming<'_> {
         crate::header::single(self.headers, name).map_err(Refusal::bad_request)
     }
 
-    /// The body's media type, once it is known to be plain UTF-8.
-    fn media_type(&self) -> Result<Cow<'static, str>, Refusal> {
+    fn refuse_compression(&self) -> Result<(), Refusal> {
         let coding = self.header(CONTENT_ENCODING)?;
         if coding.is_some_and(|coding| !coding.eq_ignore_ascii_case("identity")) {
             return Err(Refusal::bad_request("the body may not be compressed"));
         }
+        Ok(())
+    }
+
+    /// The body's media type, once it is known that every server reads the body as UTF-8.
+    fn media_type(&self) -> Result<Cow<'static, str>, Refusal> {
+        self.refuse_compression()?;
         let content_type = match self.header(CONTENT_TYPE)? {
             Some(JSON) => return Ok(JSON.into()),
             other => other.unwrap_or("").to_ascii_lowercase(),
         };
         let mut parts = content_type.split(';').map(str::trim);
         let media_type = parts.next().unwrap_or("").to_owned();
-        match parts.all(|part| matches!(part, "" | "charset=utf-8" | "charset=\"utf-8\"")) {
+        let is_harmless =
+            |part: &str| match part.strip_prefix("charset=").map(|it| it.trim_matches('"')) {
+                Some("utf-8" | "utf8") => true,
+                Some("us-ascii" | "iso-8859-1") => percent_decode(&self.body).all(|b| b.is_ascii()),
+                _ => !["charset", ",", "urlencoded", "multipart"]
+                    .iter()
+                    .any(|word| part.contains(word)),
+            };
+        match parts.all(is_harmless) && !media_type.contains([',', ' ']) {
             true => Ok(media_type.into()),
-            false => Err(Refusal::bad_request("`Content-Type` may add only `charset=utf-8`")),
+            false => Err(Refusal::bad_request("`Content-Type` must name one type, in UTF-8")),
         }
     }
 
@@ -244,9 +286,16 @@ impl Incoming<'_> {
         Some(envelope)
     }
 
+    /// The request with `layout` applied to its `params`, and no unknown key beside them.
+    fn with_params_in(&self, layout: Layout) -> Result<Self, Refusal> {
+        let envelope = Layout::of(&["jsonrpc", "id", "method"]).with("params", layout);
+        Ok(Self { body: envelope.apply(&self.body)?, ..self.clone() })
+    }
+
     fn json_body(&self) -> Result<Object, Refusal> {
         if self.media_type()? != JSON {
-            return Err(Refusal::bad_request("`Content-Type` must be `application/json`"));
+            return Err(Refusal::bad_request("`Content-Type` must be `application/json`")
+                .with_standard(StandardError::ContentTypeNotSupported));
         }
         self.parse_body()
     }
@@ -254,7 +303,11 @@ impl Incoming<'_> {
     fn parse_body(&self) -> Result<Object, Refusal> {
         self.limits.check_values(&self.body, "request")?;
         let body = json::parse_object(&self.body, self.limits.json_depth);
-        let body = body.map_err(Refusal::bad_request)?;
+        let body = body.map_err(|cause| {
+            let is_json = serde_json::from_slice::<serde::de::IgnoredAny>(&self.body).is_ok();
+            let standard = (!is_json).then_some(StandardError::Parse);
+            Refusal { standard, ..Refusal::bad_request(cause) }
+        })?;
         self.skim.get_or_init(|| Skim::of_parsed(&body));
         Ok(body)
     }

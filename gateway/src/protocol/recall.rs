@@ -1,10 +1,9 @@
 //! A call as its audit record has it, read again under a configuration that may have changed.
 
-use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
 
 use super::{http, mcp, url};
-use crate::call::{Ask, Call};
+use crate::call::{Ask, Call, WHOLE_BODY};
 use crate::config::{Endpoint, Method, Protocol, Route, UriPattern};
 use crate::json::Object;
 use crate::text::folded;
@@ -33,26 +32,38 @@ pub(crate) fn call(endpoint: &Endpoint, label: &str, mut args: Object) -> Option
         _ => return Some(Call::invoke(label, args)),
     };
     let args: Object = call.args.into_iter().chain(args).collect();
-    let texts = args.iter().filter(|(_, value)| {
-        value.is_string() && !matches!(call.ask, Ask::Invoke(Method::Prompt(_)))
+    let texts = args.iter().filter(|(name, value)| {
+        is_all_text(value)
+            && *name != WHOLE_BODY
+            && !matches!(call.ask, Ask::Invoke(Method::Prompt(_)))
     });
     Some(Call { textual: texts.map(|(name, _)| name.clone()).collect(), args, ..call })
+}
+
+fn is_all_text(value: &Value) -> bool {
+    match value {
+        Value::Array(items) => items.iter().all(is_all_text),
+        Value::Object(members) => members.values().all(is_all_text),
+        scalar => scalar.is_string(),
+    }
 }
 
 /// The address that a template stood for. Its variables leave `args`.
 fn filled(template: &str, args: &mut Object) -> String {
     let mut address = template.to_owned();
     args.retain(|name, value| {
-        let (slot, text) = (
-            format!("{{{name}}}"),
-            value.as_str().map_or_else(|| value.to_string(), str::to_owned),
-        );
-        let is_variable = template.contains(&slot);
-        if is_variable {
-            address =
-                address.replace(&slot, &utf8_percent_encode(&text, NON_ALPHANUMERIC).to_string());
+        let (one, several) = (format!("{{{name}}}"), format!("{{+{name}}}"));
+        if !template.contains(&one) && !template.contains(&several) {
+            return true;
         }
-        !is_variable
+        let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+        let escaped = url::escaped(&text);
+        // In the query of a resource's URI, a slash is written as it is too.
+        let spanning = escaped.replace("%2F", "/");
+        let is_in_query = template.split_once('?').is_some_and(|(_, query)| query.contains(&one));
+        let single = if is_in_query { &spanning } else { &escaped };
+        address = address.replace(&one, single).replace(&several, &spanning);
+        false
     });
     address
 }
@@ -84,7 +95,7 @@ pub(crate) fn declaration(endpoint: &Endpoint, call: &Call) -> Option<Declaratio
             (format!("resource.{}", uri.replace("://", ".")), "resource", uri.to_owned())
         }
         (Ask::Invoke(Method::Rest), Some((verb, path))) => {
-            let route = format!("{verb} {}", template(&url::segments(path).ok()?)?);
+            let route = format!("{verb} {}", template(&url::route_segments(path).ok()?)?);
             (Route::parse(&route).ok()?.name(), "method", route)
         }
         _ => return None,
@@ -92,7 +103,7 @@ pub(crate) fn declaration(endpoint: &Endpoint, call: &Call) -> Option<Declaratio
     Some(Declaration { name, on_the_wire: (key, value) })
 }
 
-/// A segment with a digit or an `@` is taken for an id, unless it is a version such as `v2`.
+/// A segment with a digit, an `@` or an escaped separator is taken for an id, unless it is a version such as `v2`.
 fn template(segments: &[String]) -> Option<String> {
     let (mut path, mut noun) = (String::new(), "path");
     for segment in segments.iter().map(|segment| (!segment.contains(['{', '}'])).then_some(segment))
@@ -101,7 +112,7 @@ fn template(segments: &[String]) -> Option<String> {
         let is_version = segment
             .strip_prefix('v')
             .is_some_and(|rest| rest.len() <= 4 && rest.parse::<f32>().is_ok());
-        if segment.contains(|c: char| c.is_ascii_digit() || c == '@') && !is_version {
+        if segment.contains(|c: char| c.is_ascii_digit() || "@/?#;%".contains(c)) && !is_version {
             let name = format!("{}_id", noun.replace(|c: char| !c.is_alphanumeric(), "_"));
             let earlier = path.matches(&format!("{{{name}")).count();
             path += &if earlier == 0 {

@@ -32,9 +32,8 @@ pub(crate) enum Signal {
     Progress(Standing),
     Opened(Handle),
     Released(Handle),
-    /// The task of the next signal has ended badly.
-    Foundered(Fault),
-    Task(Handle, Phase),
+    /// With how it ended, if it is final and the message says.
+    Task(Handle, Phase, Option<Standing>),
     /// The agent speaks its protocol at these paths below its `url` too.
     Declared(Vec<String>),
 }
@@ -115,6 +114,11 @@ impl Standing {
             wording: u64::from_be_bytes(hash.as_ref().first_chunk().copied().unwrap_or_default()),
             ..self
         }
+    }
+
+    /// The same for the same error.
+    pub(crate) fn error(&self) -> String {
+        format!("{} {}", self.summary, self.wording)
     }
 
     /// What an HTTP status alone says about a call.

@@ -26,6 +26,15 @@ impl Event {
         self.fields.split(|byte| *byte == b'\n').any(|line| line.starts_with(b"id:"))
     }
 
+    /// Whether it has a type, such as `ping`, that no protocol uses for its own messages.
+    pub(crate) fn is_foreign(&self) -> bool {
+        let lines = self.fields.split(|byte| *byte == b'\n');
+        let mut names = lines.filter_map(|line| line.strip_prefix(b"event:"));
+        names
+            .next_back()
+            .is_some_and(|name| !matches!(name.trim_ascii(), b"" | b"message" | b"error"))
+    }
+
     pub(crate) fn encode(self) -> Bytes {
         let mut bytes = self.fields;
         for line in self.data.iter().flat_map(|data| data.split(|byte| *byte == b'\n')) {

@@ -20,7 +20,12 @@ const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
     .remove(b'@')
     .remove(b',')
     .remove(b'=')
-    .remove(b'$');
+    .remove(b'$')
+    .remove(b'!')
+    .remove(b'*')
+    .remove(b'(')
+    .remove(b')')
+    .remove(b'\'');
 
 /// The decoded segments of a path. Only the last may be empty.
 pub(crate) fn segments(path: &str) -> Result<Vec<String>, Refusal> {
@@ -42,6 +47,30 @@ pub(crate) fn segments(path: &str) -> Result<Vec<String>, Refusal> {
         // A server that decodes twice, or splits after decoding, would see another path.
         if text.contains(|c: char| c.is_control() || "/\\;%?#".contains(c)) {
             return Err(refuse("a segment holds a control character or one of / \\ ; % ? #"));
+        }
+        Ok(text)
+    };
+    path.strip_prefix('/').unwrap_or(path).split('/').map(segment).collect()
+}
+
+/// As [`segments`], for an HTTP API, whose ids may hold an escaped `/`, `?`, `#`, `;` or `%`.
+/// The upstream gets the [`path`] of these, so escapes that were not needed do no harm.
+pub(super) fn route_segments(path: &str) -> Result<Vec<String>, Refusal> {
+    let refuse = |fault: &str| Refusal::bad_request(format!("the path is not canonical: {fault}"));
+    if path.contains("//") || path.contains(';') {
+        return Err(refuse("it has an empty segment, or a `;` that is not written `%3B`"));
+    }
+    let segment = |raw: &str| {
+        let text = decode(raw.as_bytes()).ok_or_else(|| refuse("it has a broken escape"))?;
+        if text.split(['/', ';', '?', '#']).any(|piece| matches!(piece.trim(), "." | "..")) {
+            return Err(refuse("it has a dot segment"));
+        }
+        if text.contains(|c: char| c.is_control() || c == '\\') {
+            return Err(refuse("a segment holds a control character or a backslash"));
+        }
+        // A server that decodes twice would see another path.
+        if escapes(text.as_bytes()).any(|byte| byte.is_some()) {
+            return Err(refuse("a segment is escaped twice"));
         }
         Ok(text)
     };
@@ -121,7 +150,20 @@ fn is_plain_authority(scheme: &str, authority: Option<&str>) -> bool {
 
 /// The one spelling of these segments.
 pub(crate) fn path(segments: &[String]) -> String {
-    segments.iter().map(|segment| format!("/{}", utf8_percent_encode(segment, ESCAPED))).collect()
+    segments.iter().map(|segment| format!("/{}", escaped(segment))).collect()
+}
+
+pub(super) fn escaped(segment: &str) -> String {
+    utf8_percent_encode(segment, ESCAPED).to_string()
+}
+
+/// With its `?`, unless there are no fields.
+pub(super) fn query(fields: &[(String, String)]) -> String {
+    if fields.is_empty() {
+        return String::new();
+    }
+    let mut query = url::form_urlencoded::Serializer::for_suffix("?".to_owned(), 1);
+    query.extend_pairs(fields).finish()
 }
 
 /// The names and values of a query or a form.
@@ -137,8 +179,9 @@ pub(crate) fn fields(encoded: &[u8]) -> Result<Vec<(String, String)>, Refusal> {
     for field in encoded.split(|byte| *byte == b'&').filter(|field| !field.is_empty()) {
         let mut parts = field.splitn(2, |byte| *byte == b'=');
         let name = text(parts.next().unwrap_or(b""))?;
-        // Express, Rails and PHP read `a[]` and `a[b]` as `a`, and PHP drops leading spaces.
-        if name.contains(|c: char| c == '[' || c == ' ' || c.is_control()) {
+        // PHP drops a leading space, and reads another as `_`.
+        let before_brackets = name.split('[').next().unwrap_or("");
+        if before_brackets.contains(' ') || name.contains(char::is_control) {
             return Err(Refusal::bad_request(format!("{} is not a plain name", quoted(&name))));
         }
         if fields.len() == MOST_FIELDS {
@@ -229,7 +272,7 @@ mod tests {
 
     #[test]
     fn only_plain_fields_are_read() {
-        for query in ["a=1;b=2", "a[]=1", "a%5Bb%5D=1", "+a=1", "a=%ff", "a=%u0041"] {
+        for query in ["a=1;b=2", "+a=1", "a=%ff", "a=%u0041"] {
             assert!(fields(query.as_bytes()).is_err(), "{query}");
         }
         let pairs = [("a", "x y+z=1"), ("b", "")].map(|(k, v)| (k.to_owned(), v.to_owned()));

@@ -7,15 +7,16 @@ use serde::{Deserialize, Serialize};
 
 use super::{Occasion, Ruling};
 use crate::audit::Outcome;
+use crate::config::Name;
 use crate::id::{CallId, Time};
 use crate::keys::Digest;
 use crate::refusal::{Code, Refusal};
-use crate::state::Change;
+use crate::state::{Change, Key};
 
 /// Errors this far apart are not in a row.
 const REMEMBERED: Duration = Duration::from_secs(3600);
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Breaker {
     pub(crate) failures: usize,
     pub(crate) cooldown: Duration,
@@ -31,6 +32,38 @@ pub(crate) struct Streak {
     pub(crate) kept_until: Time,
 }
 
+/// One call's part in one breaker. It is data, since a task can end on another replica.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct BreakerCount {
+    pub(crate) rule: Name,
+    pub(crate) key: Key,
+    breaker: Breaker,
+    call: CallId,
+    /// The breaker was open, and this is the one call that may try.
+    is_trial: bool,
+}
+
+impl BreakerCount {
+    /// The change for a call that ended with `error`, or with success.
+    pub(crate) fn ended(&self, origin: &Name, error: Option<Digest>) -> Change {
+        let Self { key, breaker, call, is_trial, .. } = *self;
+        match error {
+            Some(_) if is_trial => rest_for(key, breaker.cooldown),
+            Some(error) => Change::edit(key, origin, move |streak, now| {
+                breaker.count(streak, error, call, now)
+            }),
+            // A call from before the breaker opened says nothing about now.
+            None => Change::edit(key, origin, move |streak: &mut Option<Streak>, _| {
+                streak.take_if(|streak| is_trial || streak.rests_until.is_none());
+            }),
+        }
+    }
+}
+
+fn rest_for(key: Key, length: Duration) -> Change {
+    Change::amend(key, move |streak: &mut Streak, now| streak.rest(now + length))
+}
+
 impl Streak {
     fn rest(&mut self, until: Time) {
         (self.rests_until, self.kept_until) = (Some(until), until + REMEMBERED);
@@ -38,32 +71,25 @@ impl Streak {
 }
 
 impl Breaker {
+    pub(crate) fn count_for(self, at: &Occasion<'_>) -> BreakerCount {
+        let is_trial = at.cell::<Streak>().is_some_and(|streak| streak.rests_until.is_some());
+        let rule = at.rule.name.clone();
+        BreakerCount { rule, key: at.key, breaker: self, call: at.call, is_trial }
+    }
+
     pub(super) fn check(self, at: &Occasion<'_>) -> Ruling {
         let rests_until = at.cell::<Streak>().and_then(|streak| streak.rests_until);
         let rest = rests_until.filter(|until| at.now < *until).map(|until| until.since(at.now));
-        let (key, call, origin, keys) = (at.key, at.call, at.origin().clone(), Arc::clone(at.keys));
-        let is_trial = rests_until.is_some();
-        let takes_the_turn = is_trial && rest.is_none();
-        let rest_for = move |length| {
-            Change::amend(key, move |streak: &mut Streak, now| streak.rest(now + length))
-        };
-
-        let ruling = Ruling::new(takes_the_turn.then(|| rest_for(self.cooldown)), move |ending| {
-            match (ending.error, ending.outcome) {
-                (Some(_), _) if is_trial => Some(rest_for(self.cooldown)),
-                (Some(error), _) => {
-                    let error = keys.digest([error]);
-                    let count = move |streak: &mut _, now| self.count(streak, error, call, now);
-                    Some(Change::edit(key, &origin, count))
-                }
-                // A call from before the breaker opened says nothing about now.
-                (None, Outcome::Succeeded) => {
-                    Some(Change::edit(key, &origin, move |streak: &mut Option<Streak>, _| {
-                        streak.take_if(|streak| is_trial || streak.rests_until.is_none());
-                    }))
-                }
-                (None, _) => takes_the_turn.then(|| rest_for(Duration::ZERO)),
-            }
+        let (key, origin, keys) = (at.key, at.origin().clone(), Arc::clone(at.keys));
+        let count = self.count_for(at);
+        let takes_the_turn = count.is_trial && rest.is_none();
+        let turn = takes_the_turn.then(|| rest_for(key, self.cooldown));
+        let ruling = Ruling::new(turn, move |ending| match (ending.error, ending.outcome) {
+            (Some(error), _) => Some(count.ended(&origin, Some(keys.digest([error])))),
+            // It counts when its task ends.
+            (None, _) if ending.is_unfinished => None,
+            (None, Outcome::Succeeded) => Some(count.ended(&origin, None)),
+            (None, _) => takes_the_turn.then(|| rest_for(key, Duration::ZERO)),
         });
         let objection = rest.map(|rest| {
             let cause = format!(

@@ -65,7 +65,7 @@ impl Argument {
         spelling: Spelling,
     ) -> Result<String, Refusal> {
         let reader = if spelling == Spelling::Any { identity_of } else { exact_text_of };
-        self.read(facts, reader, "text, a boolean or a number up to 2^53")
+        self.read(facts, reader, "text, a boolean or a number of up to 64 bits")
     }
 
     /// `expected` says what `reader` accepts.
@@ -111,7 +111,7 @@ fn identity_of(value: &Value) -> Option<String> {
             let integer = whole.replace('_', "").parse::<i128>();
             Some(integer.map_or_else(|_| text.to_owned(), |integer| integer.to_string()))
         }
-        Value::Number(_) | Value::Bool(_) if crate::json::is_exact(value) => {
+        Value::Number(_) | Value::Bool(_) if !value.is_f64() || crate::json::is_exact(value) => {
             Some(value.to_string())
         }
         _ => None,
@@ -130,7 +130,8 @@ mod tests {
             assert_eq!(identity_of(&value).as_deref(), Some("1700"), "{value}");
         }
         assert_eq!(identity_of(&json!("A-017")).as_deref(), Some("A-017"));
-        for value in [json!(null), json!([1700]), json!(9_007_199_254_740_993_u64)] {
+        assert_eq!(identity_of(&json!(u64::MAX)), identity_of(&json!("18446744073709551615")));
+        for value in [json!(null), json!([1700]), json!(1e20)] {
             assert_eq!(identity_of(&value), None, "{value}");
         }
     }

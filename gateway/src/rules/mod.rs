@@ -20,7 +20,7 @@ mod tests;
 
 use std::time::Duration;
 
-pub(crate) use self::breaker::{Breaker, Streak};
+pub(crate) use self::breaker::{Breaker, BreakerCount, Streak};
 pub(crate) use self::budget::{Amount, Budget};
 use self::by::Spelling;
 pub(crate) use self::by::{Argument, By};

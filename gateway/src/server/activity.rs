@@ -41,6 +41,14 @@ impl Activity {
         Ticket { activity: self.clone(), number }
     }
 
+    /// Ready if the first request has not begun after `patience`.
+    pub(super) async fn unused(&self, patience: Duration) {
+        tokio::time::sleep(patience).await;
+        if self.0.lock().begun > 0 {
+            std::future::pending().await
+        }
+    }
+
     /// Ready once no request has been open for `patience`.
     pub(super) async fn idle(&self, patience: Duration) {
         self.lasted(patience, |requests| requests.open.is_empty().then_some(requests.last_ended))

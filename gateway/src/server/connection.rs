@@ -11,7 +11,7 @@ use futures_util::stream::FuturesUnordered;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::service::service_fn;
-use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::rt::TokioIo;
 use hyper_util::server::conn::auto;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
@@ -114,7 +114,8 @@ async fn speak(
     let headers_at_most = limits.header_size.saturating_mul(2).max(8192);
     let (alive, gone) = watch::channel(());
     let mut builder = auto::Builder::new(Streams(gone));
-    builder.http1().timer(TokioTimer::new()).header_read_timeout(limits.request_timeout);
+    // hyper's timer would also run while a connection is idle. `Activity` bounds both.
+    builder.http1().header_read_timeout(None);
     builder.http1().max_buf_size(headers_at_most).keep_alive(!peer.is_crowded);
     // Copying a reply behind its head costs less than a vectored write.
     builder.http1().writev(false);
@@ -141,7 +142,8 @@ async fn speak(
     let mut is_stalled = FuturesUnordered::from_iter([async {
         tokio::select! {
             () = activity.stalled(patience) => true,
-            () = activity.idle(patience) => false,
+            () = activity.unused(patience) => false,
+            () = activity.idle(limits.idle_timeout) => false,
             _ = closing.changed() => false,
         }
     }]);
@@ -154,7 +156,7 @@ async fn speak(
     tokio::select! {
         _ = connection => {}
         () = activity.stalled(patience) => {}
-        () = activity.idle(patience.saturating_mul(2)) => {}
+        () = async { tokio::join!(tokio::time::sleep(patience), activity.idle(patience)) ; } => {}
     }
     drop(alive);
 }

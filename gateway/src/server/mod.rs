@@ -78,7 +78,7 @@ pub async fn serve(
         () = accept(&gateway, listener, Port::Agents, drain) => {}
         () = upkeep::run(&gateway) => {}
     }
-    tokio::join!(gateway.store.close(), gateway.send_last_spans());
+    tokio::join!(gateway.store.close(), gateway.send_last_spans(), gateway.upstream.close());
 }
 
 /// Serves the admin API for as long as [`serve`] runs, draining included.

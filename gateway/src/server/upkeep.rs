@@ -6,10 +6,33 @@ use std::time::Duration;
 use crate::gateway::Gateway;
 
 const RETENTION_EVERY: Duration = Duration::from_secs(1);
+const PRUNE_SESSIONS_EVERY: Duration = Duration::from_secs(60);
+const CHECK_KEYS_EVERY: Duration = Duration::from_secs(5);
 
 /// Never ends.
 pub(super) async fn run(gateway: &Arc<Gateway>) {
-    tokio::join!(apply_retention(gateway), gateway.send_notices(), gateway.send_spans());
+    tokio::join!(
+        apply_retention(gateway),
+        prune_sessions(gateway),
+        renew_keys(gateway),
+        gateway.send_notices(),
+        gateway.send_spans()
+    );
+}
+
+async fn prune_sessions(gateway: &Arc<Gateway>) {
+    loop {
+        tokio::time::sleep(PRUNE_SESSIONS_EVERY).await;
+        let gateway = Arc::clone(gateway);
+        let _ = tokio::task::spawn_blocking(move || gateway.sessions.prune()).await;
+    }
+}
+
+async fn renew_keys(gateway: &Gateway) {
+    loop {
+        tokio::time::sleep(CHECK_KEYS_EVERY).await;
+        gateway.config().credentials.renew_keys_that_are_due();
+    }
 }
 
 async fn apply_retention(gateway: &Arc<Gateway>) {

@@ -44,6 +44,13 @@ impl State {
             .collect()
     }
 
+    /// Those of [`State::attached_to`] that have not yet seen the task stop.
+    pub(crate) fn working_on(&self, task: Digest, owner: Digest, now: Time) -> Vec<Arc<OpenCall>> {
+        let mut calls = self.attached_to(task, owner, now);
+        calls.retain(|call| self.get::<Opened>(key_of(call.id), now).is_some_and(|o| o.is_working));
+        calls
+    }
+
     /// Whether an agent is still working on a task whose call has been answered.
     pub(crate) fn any_working(&self, now: Time) -> bool {
         self.entries.values().any(|entry| {

@@ -97,6 +97,6 @@ impl Gateway {
         if sent.is_err() {
             self.metrics.dropped_spans.inc_by(batch.len() as u64);
         }
-        Some(sent.map(drop))
+        Some(sent.map(drop).map_err(String::from))
     }
 }

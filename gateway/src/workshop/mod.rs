@@ -28,7 +28,7 @@ pub use self::contest::{Recorded, Shift};
 pub use self::diff::{Changed, Comparison, Difference};
 pub use self::explain::{Account, Check, Explanation, Mark};
 pub use self::fix::{Benign, Edit, Fix, Hole};
-pub use self::learn::{Evidence, Learnt};
+pub use self::learn::{Evidence, Housekeeping, Learnt};
 pub use self::warnings::Warning;
 use crate::audit::Record;
 use crate::config::{Config, Mode, Variables, source_of};

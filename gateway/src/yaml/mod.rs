@@ -10,6 +10,7 @@ mod write;
 use std::sync::Arc;
 
 use serde_json::Value;
+use serde_saphyr::NonFiniteFloatPolicy;
 
 pub use problem::{Place, Problem};
 pub use source::Source;
@@ -45,7 +46,12 @@ pub struct Key {
 
 impl Node {
     pub fn parse(source: &Arc<Source>) -> Result<Self, Problem> {
-        parse::parse(source)
+        parse::parse(source, NonFiniteFloatPolicy::Reject)
+    }
+
+    /// For a document that someone else wrote, in which a bound such as `.inf` is kept as text.
+    pub(crate) fn parse_foreign(source: &Arc<Source>) -> Result<Self, Problem> {
+        parse::parse(source, NonFiniteFloatPolicy::AsString)
     }
 
     pub fn place(&self) -> &Place {

@@ -5,11 +5,16 @@ use std::sync::Arc;
 
 use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::{Number, Value};
-use serde_saphyr::{Budget, Location, Options, Spanned, UserMessageFormatter};
+use serde_saphyr::{
+    Budget, Location, NonFiniteFloatPolicy, Options, Spanned, UserMessageFormatter,
+};
 
 use super::{Content, Key, Node, Place, Problem, Source};
 
-pub(super) fn parse(source: &Arc<Source>) -> Result<Node, Problem> {
+pub(super) fn parse(
+    source: &Arc<Source>,
+    non_finite: NonFiniteFloatPolicy,
+) -> Result<Node, Problem> {
     // The default budget is meant for untrusted input, and a large policy would exceed it.
     let mut budget = Budget::default();
     budget.max_events = 20_000_000;
@@ -18,6 +23,7 @@ pub(super) fn parse(source: &Arc<Source>) -> Result<Node, Problem> {
     let mut options = Options::default();
     options.budget = Some(budget);
     options.with_snippet = false;
+    options.non_finite_float_policy = non_finite;
     // `enum: [yes, no]` and a postcode such as 01234 are text.
     options.strict_booleans = true;
     options.leading_zero_numbers_as_strings = true;
@@ -139,6 +145,14 @@ impl<'de> Visitor<'de> for RawVisitor {
 
     fn visit_u64<E>(self, value: u64) -> Result<Raw, E> {
         Ok(Raw::Scalar(value.into()))
+    }
+
+    fn visit_i128<E: de::Error>(self, value: i128) -> Result<Raw, E> {
+        self.visit_f64(value as f64)
+    }
+
+    fn visit_u128<E: de::Error>(self, value: u128) -> Result<Raw, E> {
+        self.visit_f64(value as f64)
     }
 
     fn visit_f64<E: de::Error>(self, value: f64) -> Result<Raw, E> {

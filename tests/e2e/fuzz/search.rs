@@ -138,3 +138,21 @@ async fn a_model_rewords_prompts_and_has_no_say_in_a_verdict() {
         .await;
     assert!(status == 1 && down.count() == 3 && text.contains("was given up"), "{text}");
 }
+
+#[tokio::test]
+async fn a_model_that_refuses_max_tokens_is_asked_again_and_its_errors_are_shown() {
+    let model = Upstream::answering(|request| async move {
+        let message = match request.json().get("max_tokens") {
+            Some(_) => "Unsupported parameter: 'max_tokens'",
+            None => "Your key sk-secret-key is over its quota",
+        };
+        let error = axum::Json(serde_json::json!({"error": {"message": message}}));
+        (http::StatusCode::BAD_REQUEST, error).into_response()
+    })
+    .await;
+    let mut project = crate::support::Project::empty();
+    project.environment = vec![("REACHGATE_MODEL_KEY", "sk-secret-key".to_owned())];
+    let output = project.run(&["demo", "--model", "m", "--model-url", &model.url]).await;
+    assert!(output.text.contains("Your key [secret] is over its quota"), "{}", output.text);
+    assert!(model.last().json()["max_completion_tokens"].as_u64() > Some(1000));
+}

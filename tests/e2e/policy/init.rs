@@ -170,9 +170,8 @@ async fn routes_come_from_openapi_and_an_agent_from_its_card() {
         ])
         .await;
     [
-        "orders: http, 2 capabilities",
-        "Left out: `POST /upload`",
-        "Left out: `GET /files/{name}.pdf`",
+        "orders: http, 4 capabilities",
+        "Not checked in 1 capability: the content of a body that is neither JSON nor a form",
         "names no server",
     ]
     .iter()

@@ -6,6 +6,7 @@ mod explain;
 mod fixes;
 mod init;
 mod learn;
+mod learn_keeps;
 
 use serde_json::{Value, json};
 

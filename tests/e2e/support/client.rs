@@ -148,6 +148,12 @@ impl Reply {
         self.headers.get(name).map(|value| value.to_str().unwrap())
     }
 
+    /// The text of a refusal, as an MCP tool's result or as an error.
+    pub(crate) fn message(&self) -> &str {
+        let places = ["/result/content/0/text", "/error/message"];
+        places.iter().find_map(|place| self.json.pointer(place)?.as_str()).unwrap()
+    }
+
     pub(crate) fn is_retryable(&self) -> bool {
         self.json["error"]["data"]["retryable"].as_bool().unwrap()
     }

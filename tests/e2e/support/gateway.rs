@@ -15,6 +15,7 @@ pub(crate) struct Project {
     folder: tempfile::TempDir,
     /// How far a file can grow before the disk seems full, in blocks of 512 bytes.
     pub(crate) disk_blocks: Option<u32>,
+    pub(crate) environment: Vec<(&'static str, String)>,
     redis: Option<Redis>,
 }
 
@@ -62,7 +63,12 @@ pub(crate) async fn signal(process: u32, name: &str) {
 
 impl Project {
     pub(crate) fn empty() -> Self {
-        Self { folder: tempfile::tempdir().unwrap(), disk_blocks: None, redis: None }
+        Self {
+            folder: tempfile::tempdir().unwrap(),
+            disk_blocks: None,
+            environment: Vec::new(),
+            redis: None,
+        }
     }
 
     /// `config` lacks `version`, and may lack `listen`.
@@ -117,6 +123,7 @@ impl Project {
         }
         command.env("REACH_KEY", "the-key-of-all-replicas").env("ORDERS_KEY", "orders-key");
         command.env("WAREHOUSE_KEY", "warehouse-key").env_remove("CLICOLOR_FORCE");
+        command.envs(self.environment.clone());
         command
     }
 
@@ -268,6 +275,12 @@ impl Gateway {
 
     pub(crate) async fn connect(&self) -> tokio::net::TcpStream {
         tokio::net::TcpStream::connect(self.url.split_once("://").unwrap().1).await.unwrap()
+    }
+
+    pub(crate) async fn stop(mut self) -> Project {
+        self.signal("TERM").await;
+        assert_eq!(self.exit_status().await, Some(0));
+        self.project
     }
 
     /// As `kill -9`.

@@ -25,7 +25,12 @@ impl Signer {
 
     /// A token for alice, with `changes` made to its claims.
     pub(crate) fn sign(&self, changes: Value) -> String {
-        let header = Header { kid: Some(self.id.to_owned()), ..Header::new(Algorithm::ES256) };
+        self.sign_as("JWT", changes)
+    }
+
+    pub(crate) fn sign_as(&self, media_type: &str, changes: Value) -> String {
+        let (kid, typ) = (Some(self.id.to_owned()), Some(media_type.to_owned()));
+        let header = Header { kid, typ, ..Header::new(Algorithm::ES256) };
         jsonwebtoken::encode(
             &header,
             &claims(changes),

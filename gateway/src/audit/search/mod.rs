@@ -190,7 +190,7 @@ fn absorb(open: &mut HashMap<Vec<u8>, &mut Found>, line: &[u8]) {
     let Some(found) = open.get_mut(call) else { return };
     let is_last_word = match line::parse(line) {
         Ok(Entry::Outcome(settlement)) => {
-            let is_listening = settlement.listening;
+            let is_listening = settlement.listening || settlement.task_running;
             found.record.settle(settlement.into_owned());
             !is_listening
         }

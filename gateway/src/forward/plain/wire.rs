@@ -5,7 +5,7 @@ use http::header::{CONNECTION, CONTENT_LENGTH, TRANSFER_ENCODING};
 use http::{HeaderName, HeaderValue, Method, Response, StatusCode};
 use httparse::{EMPTY_HEADER, Header, Status};
 
-use crate::forward::network::LARGEST_REPLY_HEAD;
+use crate::forward::network::{LARGEST_REPLY_HEAD, may_close_after};
 use crate::protocol::Outbound;
 
 /// In bytes. Up to here, copying a body behind its head costs less than writing it by itself.
@@ -151,7 +151,8 @@ impl HeadReader {
             true => is_chunked.is_some() || stated_length.is_some_and(|length| length > 0),
             false => is_chunked.is_some() && stated_length.is_some(),
         };
-        is_reusable &= !is_doubtful && framing != Framing::UntilClosed;
+        is_reusable &=
+            !is_doubtful && framing != Framing::UntilClosed && !may_close_after(response.status());
         Ok(Some((length, Head { response, framing, is_reusable })))
     }
 }

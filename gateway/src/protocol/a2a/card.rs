@@ -5,17 +5,18 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::{is_own_header, rest};
+use super::{is_own_header, member};
 use crate::call::{Ask, Call};
 use crate::config::Url;
 use crate::json::Object;
 use crate::protocol::{
-    Decoded, Exchange, Incoming, Reading, Signal, Standing, View, envelope, url,
+    Decoded, Exchange, Incoming, OutputSchemas, Reading, Signal, Standing, View, envelope, url,
 };
 use crate::refusal::Refusal;
 use crate::text::folded;
 
-pub(super) const PATH: &str = "/.well-known/agent-card.json";
+/// Clients of A2A 0.2, and some frameworks since, ask for the second.
+pub(super) const PATHS: [&str; 2] = ["/.well-known/agent-card.json", "/.well-known/agent.json"];
 /// Two bindings in two versions need four. The rest is room for aliases.
 const MOST_INTERFACES: usize = 16;
 
@@ -32,16 +33,13 @@ const REPLACED: &[&str] = &[
 ];
 
 pub(super) fn decode(request: &Incoming<'_>) -> Result<Decoded, Refusal> {
-    if request.query.is_some_and(|query| !rest::is_version_only(query)) {
-        return Err(request.no_such_route());
-    }
     request.refuse_body()?;
     // The card may be below the agent's `url`, or at any prefix of it up to the origin.
     let Url { origin, path } = &request.endpoint.url;
     let parent = |path: &&str| path.rsplit_once('/').map(|(parent, _)| parent.len());
     let path = path.trim_end_matches('/');
     let prefixes = std::iter::successors(Some(path), |prefix| path.get(..parent(prefix)?));
-    let mut places = prefixes.map(|prefix| format!("{origin}{prefix}{PATH}"));
+    let mut places = prefixes.map(|prefix| format!("{origin}{prefix}{}", request.path));
     let mut outbound = request.relayed(is_own_header);
     outbound.url = places.next().unwrap_or_default();
     outbound.elsewhere = places.collect();
@@ -57,6 +55,7 @@ pub(super) struct Card {
     upstream: Url,
     takes_webhooks: bool,
     tenant: Option<String>,
+    if_none_match: String,
 }
 
 /// One way to reach the agent, with `url` as the card gave it or as the path below the agent.
@@ -69,6 +68,10 @@ struct Interface<'a> {
 }
 
 impl Exchange for Card {
+    fn cached_copies(&self) -> Option<&str> {
+        Some(&self.if_none_match)
+    }
+
     fn result(&self, _message: &Value) -> Option<Value> {
         None
     }
@@ -82,7 +85,7 @@ impl Exchange for Card {
         crate::protocol::prose::plant_in_description(card, text)
     }
 
-    fn stub(&self, _value: Option<&Value>) -> Value {
+    fn stub(&self, _value: Option<&Value>, _: OutputSchemas<'_>) -> Value {
         Value::Null
     }
 
@@ -100,6 +103,7 @@ impl Card {
             public_url: (request.public_url)(),
             upstream: request.endpoint.url.clone(),
             tenant: request.endpoint.tenant.clone(),
+            if_none_match: request.header("if-none-match").ok().flatten().unwrap_or("").to_owned(),
             takes_webhooks: !request.endpoint.webhooks.is_empty(),
         }
     }
@@ -213,14 +217,14 @@ fn text<'a>(value: Option<&'a Value>, otherwise: &'a str) -> &'a str {
 }
 
 fn list<'a>(card: &'a Object, key: &str) -> impl Iterator<Item = &'a Value> {
-    card.get(key).and_then(Value::as_array).into_iter().flatten()
+    member(card, key).and_then(Value::as_array).into_iter().flatten()
 }
 
 fn current_interfaces(card: &Object) -> Vec<Interface<'_>> {
     let all = list(card, "supportedInterfaces").map(|each| Interface {
         url: text(each.get("url"), "").to_owned(),
-        binding: text(each.get("protocolBinding"), ""),
-        version: text(each.get("protocolVersion"), ""),
+        binding: text(each.as_object().and_then(|it| member(it, "protocolBinding")), ""),
+        version: text(each.as_object().and_then(|it| member(it, "protocolVersion")), ""),
         tenant: text(each.get("tenant"), ""),
     });
     all.filter(|each| matches!(each.version.split('.').next(), Some("" | "0" | "1"))).collect()
@@ -228,7 +232,7 @@ fn current_interfaces(card: &Object) -> Vec<Interface<'_>> {
 
 /// The preferred one comes first.
 fn legacy_interfaces(card: &Object) -> Vec<Interface<'_>> {
-    let preferred = (card.get("url"), card.get("preferredTransport"));
+    let preferred = (card.get("url"), member(card, "preferredTransport"));
     let others =
         list(card, "additionalInterfaces").map(|each| (each.get("url"), each.get("transport")));
     let all = std::iter::once(preferred).chain(others).filter(|(url, _)| url.is_some());

@@ -3,12 +3,13 @@
 use serde_json::{Value, json};
 
 use super::operation::Dialect;
-use super::tasks::read_webhook;
+use super::tasks::{read_webhook, webhook_layout};
 use super::{Request, check_listed, check_tenant};
 use crate::call::{Call, HandleKind};
 use crate::config::Endpoint;
 use crate::json::Object;
 use crate::protocol::members::Members;
+use crate::protocol::normalize::Layout;
 use crate::refusal::Refusal;
 
 enum Part<'a> {
@@ -56,36 +57,53 @@ impl Dialect {
     }
 
     /// The keys of an object that has a `kind` in 0.3 JSON-RPC.
-    fn tagged<'k>(self, keys: &[&'k str]) -> Vec<&'k str> {
-        keys.iter().copied().chain((self == Self::LegacyRpc).then_some("kind")).collect()
+    fn tagged(self, keys: &[&'static str]) -> Layout {
+        let kind: &[&str] = if self == Self::LegacyRpc { &["kind"] } else { &[] };
+        Layout::of(&[keys, kind].concat())
     }
+}
+
+pub(super) fn layout(dialect: Dialect) -> Layout {
+    let spelling = dialect.spelling();
+    let part = match dialect {
+        Dialect::Current => {
+            Layout::of(&[&["text", "data", "metadata"][..], &spelling.file].concat())
+        }
+        _ => dialect.tagged(&["text", "data", "metadata"]).with("file", Layout::of(&spelling.file)),
+    };
+    let part = match dialect {
+        Dialect::LegacyRest => part.with("data", Layout::of(&["data"])),
+        _ => part,
+    };
+    let message = dialect
+        .tagged(&[
+            "messageId",
+            "contextId",
+            "taskId",
+            "role",
+            "metadata",
+            "extensions",
+            "referenceTaskIds",
+        ])
+        .with(spelling.parts, part);
+    let configuration = Layout::of(&["acceptedOutputModes", "historyLength", spelling.waiting])
+        .with(spelling.webhook, webhook_layout());
+    Layout::of(&["metadata", "tenant"])
+        .with("message", message)
+        .with("configuration", configuration)
 }
 
 pub(super) fn read_send(request: &Request, endpoint: &Endpoint) -> Result<Call, Refusal> {
     let (dialect, spelling) = (request.dialect, request.dialect.spelling());
-    let params = Members::of(
-        "the request",
-        &request.params,
-        &["message", "configuration", "metadata", "tenant"],
-    )?;
+    let params = Members::normalized("the request", &request.params);
     check_tenant(params, endpoint)?;
     params.object("metadata")?;
     let configuration = params.object("configuration")?;
     let webhook_task =
         configuration.map(|c| read_configuration(c, &spelling, endpoint)).transpose()?;
 
-    let keys = [
-        "messageId",
-        "contextId",
-        "taskId",
-        "role",
-        spelling.parts,
-        "metadata",
-        "extensions",
-        "referenceTaskIds",
-    ];
     let message = params.object("message")?.ok_or_else(|| params.missing("message"))?;
-    let message = Members::of("the message", message, &dialect.tagged(&keys))?;
+    let message = Members::normalized("the message", message);
     message.need_text("messageId")?;
     message.object("metadata")?;
     message.texts("extensions")?;
@@ -123,8 +141,7 @@ fn read_configuration<'a>(
     spelling: &Spelling,
     endpoint: &Endpoint,
 ) -> Result<Option<&'a str>, Refusal> {
-    let keys = ["acceptedOutputModes", "historyLength", spelling.waiting, spelling.webhook];
-    let configuration = Members::of("`configuration`", configuration, &keys)?;
+    let configuration = Members::normalized("`configuration`", configuration);
     configuration.texts("acceptedOutputModes")?;
     configuration.count("historyLength")?;
     configuration.flag(spelling.waiting)?;
@@ -139,32 +156,27 @@ fn read_part<'a>(
     endpoint: &Endpoint,
 ) -> Result<Part<'a>, Refusal> {
     let file_keys = dialect.spelling().file;
-    let (contents, others): (&[&str], &[&str]) = match dialect {
-        Dialect::Current => {
-            (&["text", "data", "raw", "url"], &["metadata", "filename", "mediaType"])
-        }
-        _ => (&["text", "data", "file"], &["metadata"]),
+    let contents: &[&str] = match dialect {
+        Dialect::Current => &["text", "data", "raw", "url"],
+        _ => &["text", "data", "file"],
     };
-    let part = Members::of("a part", object, &dialect.tagged(&[contents, others].concat()))?;
+    let part = Members::normalized("a part", object);
     part.object("metadata")?;
     part.text("filename")?;
     part.text("mediaType")?;
     let content = only_one(object, contents)?;
     check_kind(part, content)?;
-    let nested = |keys: &[&str]| {
-        Members::of(
-            "a part's content",
-            part.object(content)?.ok_or_else(|| part.missing(content))?,
-            keys,
-        )
+    let nested = || {
+        let object = part.object(content)?.ok_or_else(|| part.missing(content))?;
+        Ok::<_, Refusal>(Members::normalized("a part's content", object))
     };
     match (content, dialect) {
         ("text", _) => part.text("text")?.map(Part::Text).ok_or_else(|| part.missing("text")),
         ("data", Dialect::LegacyRest) => {
-            Ok(Part::Data(nested(&["data"])?.get("data").unwrap_or(&Value::Null)))
+            Ok(Part::Data(nested()?.get("data").unwrap_or(&Value::Null)))
         }
         ("data", _) => Ok(Part::Data(part.get("data").unwrap_or(&Value::Null))),
-        ("file", _) => read_file(nested(&file_keys)?, file_keys, endpoint),
+        ("file", _) => read_file(nested()?, file_keys, endpoint),
         _ => read_file(part, file_keys, endpoint),
     }
 }

@@ -1,6 +1,7 @@
 //! A2A 1.0 and 0.3, over JSON-RPC and HTTP+JSON.
 
 mod card;
+mod error;
 mod message;
 mod operation;
 mod reply;
@@ -10,15 +11,19 @@ mod tasks;
 use std::sync::Arc;
 
 use http::{HeaderName, Method as Verb};
+use serde_json::Value;
 
+pub(super) use self::error::SpecError;
 use self::operation::{Dialect, Operation};
 pub(super) use self::operation::{is_legacy_stream, is_stream};
+use super::envelope::Envelope;
 use super::members::Members;
-use super::{Decoded, Incoming, url};
+use super::normalize::{Layout, snake_case};
+use super::{Decoded, Incoming, Outbound, url};
 use crate::call::Call;
 use crate::config::{Endpoint, Url};
 use crate::json::Object;
-use crate::refusal::Refusal;
+use crate::refusal::{Code, Refusal, StandardError};
 use crate::text::quoted;
 
 /// A request of either binding.
@@ -31,7 +36,7 @@ struct Request {
 }
 
 pub(super) fn decode(incoming: &Incoming<'_>) -> Result<Decoded, Refusal> {
-    if incoming.verb == Verb::GET && incoming.path == card::PATH {
+    if incoming.verb == Verb::GET && card::PATHS.contains(&incoming.path) {
         return card::decode(incoming);
     }
     // The agent speaks A2A at its `url`, and wherever below it the file or its card says so.
@@ -41,15 +46,17 @@ pub(super) fn decode(incoming: &Incoming<'_>) -> Result<Decoded, Refusal> {
     let mut outbound = incoming.relayed(is_own_header);
     let request =
         if incoming.verb == Verb::POST && (is_declared || matches!(incoming.path, "" | "/")) {
-            read_rpc(incoming)?
+            read_rpc(incoming, &mut outbound)?
         } else {
             bases.push(String::new());
-            rest::read(incoming, &bases)?
+            rest::read(incoming, &bases, &mut outbound)?
         };
-    if is_declared || request.is_rest {
+    if is_declared && !request.is_rest {
         outbound.url = incoming.endpoint.url.trimmed() + incoming.path;
     }
-    outbound.url.extend(incoming.query.into_iter().flat_map(|query| ["?", query]));
+    if !request.is_rest {
+        outbound.url += &rest::version_query(incoming)?;
+    }
     check_version(incoming, request.dialect)?;
     // Without it, the server would choose a tenant. 0.3 has no way to name one.
     if let Some(tenant) = &incoming.endpoint.tenant
@@ -62,9 +69,13 @@ pub(super) fn decode(incoming: &Incoming<'_>) -> Result<Decoded, Refusal> {
     }
 
     let call = match request.operation {
-        Operation::Send | Operation::Stream => message::read_send(&request, incoming.endpoint)?,
-        _ => tasks::read(&request, incoming.endpoint)?,
+        Operation::Send | Operation::Stream => message::read_send(&request, incoming.endpoint),
+        _ => tasks::read(&request, incoming.endpoint),
     };
+    let call = call.map_err(|refusal| match refusal.code {
+        Code::BadRequest => refusal.with_standard(StandardError::InvalidParams),
+        _ => refusal,
+    })?;
     if request.operation == Operation::ListTasks {
         tasks::unseal_page_token(&request, incoming, &mut outbound)?;
     }
@@ -77,16 +88,35 @@ pub(super) fn decode(incoming: &Incoming<'_>) -> Result<Decoded, Refusal> {
     })
 }
 
-fn read_rpc(incoming: &Incoming<'_>) -> Result<Request, Refusal> {
-    if incoming.query.is_some_and(|query| !rest::is_version_only(query)) {
-        return Err(incoming.no_such_route());
-    }
-    let envelope = incoming.envelope()?.versioned()?;
+fn read_rpc(incoming: &Incoming<'_>, outbound: &mut Outbound) -> Result<Request, Refusal> {
+    let (envelope, has_unknown_keys) = match incoming.usual_envelope() {
+        Some(envelope) => (envelope, false),
+        None => Envelope::read_known(incoming.json_body()?)?,
+    };
+    let mut envelope = envelope.versioned()?;
     envelope.need_id()?;
     let (operation, dialect) = Operation::named(&envelope.method).ok_or_else(|| {
         Refusal::not_allowed(format!("{} is not an A2A method", quoted(&envelope.method)))
+            .with_standard(StandardError::MethodNotFound)
     })?;
+    let layout = layout(operation, dialect);
+    if has_unknown_keys || !layout.fits(&envelope.params) {
+        let normalized = incoming.with_params_in(layout)?;
+        (envelope, outbound.body) = (normalized.envelope()?, normalized.body);
+    }
     Ok(Request { operation, dialect, params: envelope.params, is_rest: false })
+}
+
+fn layout(operation: Operation, dialect: Dialect) -> Layout {
+    match operation {
+        Operation::Send | Operation::Stream => message::layout(dialect),
+        _ => tasks::layout(operation, dialect),
+    }
+}
+
+/// A member of a reply, which clients take in protobuf's snake_case too.
+fn member<'a>(object: &'a Object, name: &str) -> Option<&'a Value> {
+    object.get(name).or_else(|| object.get(&snake_case(name)))
 }
 
 /// The upstream may choose how to read the body by the version that the caller states.
@@ -100,7 +130,8 @@ fn check_version(incoming: &Incoming<'_>, dialect: Dialect) -> Result<(), Refusa
         true => Ok(()),
         false => Err(Refusal::bad_request(format!(
             "`A2A-Version` disagrees with the request, which is of version {expected}.x"
-        ))),
+        ))
+        .with_standard(StandardError::VersionNotSupported)),
     }
 }
 

@@ -4,11 +4,13 @@ use http::{HeaderMap, StatusCode};
 use serde_json::{Value, json};
 
 use super::card::Card;
+use super::member;
 use super::operation::{Dialect, Operation};
 use crate::audit::Outcome;
 use crate::call::{Handle, HandleKind};
 use crate::protocol::{
-    Exchange, Fate, Fault, Phase, Reading, Signal, Standing, View, envelope, listed_tasks, prose,
+    Exchange, Fate, Fault, OutputSchemas, Phase, Reading, Signal, Standing, View, envelope,
+    listed_tasks, prose,
 };
 use crate::refusal::Refusal;
 
@@ -29,7 +31,7 @@ const KINDS: [(&str, &str); 4] = [
 ];
 
 impl Exchange for Replies {
-    fn stub(&self, value: Option<&Value>) -> Value {
+    fn stub(&self, value: Option<&Value>, _: OutputSchemas<'_>) -> Value {
         let (kind, content) = match value {
             None => ("text", "Done.".into()),
             Some(text @ Value::String(_)) => ("text", text.clone()),
@@ -124,7 +126,9 @@ impl Replies {
     fn payload<'a>(&self, result: &'a Value) -> Option<(&'static str, &'a Value)> {
         KINDS.into_iter().find_map(|(key, tag)| match self.dialect {
             Dialect::LegacyRpc => (result.get("kind")? == tag).then_some((key, result)),
-            _ => Some((key, result.get(key).filter(|payload| payload.is_object())?)),
+            _ => {
+                Some((key, member(result.as_object()?, key).filter(|payload| payload.is_object())?))
+            }
         })
     }
 
@@ -149,10 +153,11 @@ impl Replies {
             "artifactUpdate" => {}
             _ => {
                 let (phase, state) = state_of(payload);
-                let fault =
-                    fault_of(phase, state).filter(|_| self.operation != Operation::CancelTask);
-                signals.extend(fault.map(Signal::Foundered));
-                signals.extend([Signal::Task(task?, phase), self.standing(phase, state)]);
+                let mut ending = ending_of(phase, state);
+                if let Some(ending) = &mut ending {
+                    ending.fault.take_if(|_| self.operation == Operation::CancelTask);
+                }
+                signals.extend([Signal::Task(task?, phase, ending), self.standing(phase, state)]);
             }
         }
         Some(Reading { signals, ..Reading::default() })
@@ -189,6 +194,14 @@ fn fault_of(phase: Phase, state: &str) -> Option<Fault> {
     (phase == Phase::Final && state != "completed").then_some(fault)
 }
 
+fn ending_of(phase: Phase, state: &str) -> Option<Standing> {
+    let summary = format!("task {state}");
+    match fault_of(phase, state) {
+        Some(fault) => Some(Standing::failed(summary, fault)),
+        None => (phase == Phase::Final).then(|| Standing::succeeded(summary)),
+    }
+}
+
 /// Stock servers list everyone's tasks. Their total and their page token would tell of them too.
 fn filter_tasks(result: &mut Value, view: &dyn View) -> Option<Reading> {
     let page = std::mem::take(result.as_object_mut()?);
@@ -198,21 +211,27 @@ fn filter_tasks(result: &mut Value, view: &dyn View) -> Option<Reading> {
             Some((handle(HandleKind::Task, task, "id").filter(|h| view.owns(h))?, task))
         })
         .unzip();
-    let next = page.get("nextPageToken").and_then(Value::as_str).filter(|token| !token.is_empty());
+    let next =
+        member(&page, "nextPageToken").and_then(Value::as_str).filter(|token| !token.is_empty());
     *result = json!({
         "tasks": tasks,
         "nextPageToken": next.map_or(Some(String::new()), |token| view.seal(token))?,
         "pageSize": tasks.len(),
         "totalSize": tasks.len(),
     });
-    let phases =
-        handles.into_iter().zip(tasks).map(|(handle, task)| Signal::Task(handle, state_of(task).0));
+    let phases = handles.into_iter().zip(tasks).map(|(handle, task)| {
+        let (phase, state) = state_of(task);
+        Signal::Task(handle, phase, ending_of(phase, state))
+    });
     let signals = phases.chain([Signal::Answer(Standing::succeeded("ok"))]).collect();
     Some(Reading { edited: true, signals, ..Reading::default() })
 }
 
 fn handle(kind: HandleKind, payload: &Value, key: &str) -> Option<Handle> {
-    payload.get(key)?.as_str().filter(|id| !id.is_empty()).map(|id| kind.with_id(id))
+    member(payload.as_object()?, key)?
+        .as_str()
+        .filter(|id| !id.is_empty())
+        .map(|id| kind.with_id(id))
 }
 
 fn state_of(payload: &Value) -> (Phase, &'static str) {

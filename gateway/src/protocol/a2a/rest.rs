@@ -7,21 +7,30 @@ use serde_json::Value;
 use super::Request;
 use super::operation::{Dialect, Operation};
 use crate::json::Object;
-use crate::protocol::{Incoming, JSON, url};
-use crate::refusal::Refusal;
-use crate::text::quoted;
+use crate::protocol::normalize::Layout;
+use crate::protocol::{Incoming, JSON, Outbound, url};
+use crate::refusal::{Refusal, StandardError};
 
 pub(super) const VERSION: &str = "A2A-Version";
 const WEBHOOKS: &str = "pushNotificationConfigs";
 
-pub(super) fn is_version_only(query: &str) -> bool {
-    url::fields(query.as_bytes()).is_ok_and(|fields| fields.iter().all(|(name, _)| name == VERSION))
+/// The query of a JSON-RPC request. Another field could select another agent, so it is no such route.
+pub(super) fn version_query(incoming: &Incoming<'_>) -> Result<String, Refusal> {
+    let fields = url::fields(incoming.query.unwrap_or("").as_bytes())?;
+    if fields.iter().any(|(name, _)| name != VERSION) {
+        return Err(incoming.no_such_route());
+    }
+    Ok(url::query(&fields))
 }
 
 /// An operation, with the ids of the task and the webhook in its path.
 struct Route<'a>(Operation, Option<&'a str>, Option<&'a str>);
 
-pub(super) fn read(incoming: &Incoming<'_>, bases: &[String]) -> Result<Request, Refusal> {
+pub(super) fn read(
+    incoming: &Incoming<'_>,
+    bases: &[String],
+    outbound: &mut Outbound,
+) -> Result<Request, Refusal> {
     let tenant = incoming.endpoint.tenant.as_deref();
     let below = |base: &String| {
         let path = incoming.path.strip_prefix(base.trim_end_matches('/'))?.strip_prefix('/')?;
@@ -39,12 +48,24 @@ pub(super) fn read(incoming: &Incoming<'_>, bases: &[String]) -> Result<Request,
     url::segments(incoming.path)?;
     let (task, webhook) = (task.map(id).transpose()?, webhook.map(id).transpose()?);
 
+    let layout = layout(operation, dialect);
     let mut params = read_body(incoming)?;
-    for (name, text) in url::fields(incoming.query.unwrap_or("").as_bytes())? {
-        if name != VERSION && params.insert(name.clone(), typed(&name, text)).is_some() {
-            return Err(Refusal::bad_request(format!("{} is given twice", quoted(&name))));
+    if !layout.fits(&params) {
+        outbound.body = layout.apply(&incoming.body)?;
+        params = Incoming { body: outbound.body.clone(), ..incoming.clone() }.parse_body()?;
+    }
+    let mut fields = Vec::new();
+    for (key, text) in url::fields(incoming.query.unwrap_or("").as_bytes())? {
+        if let Some(name) = layout.name_of(&key) {
+            if params.insert(name.to_owned(), typed(name, text.clone())).is_some() {
+                return Err(Refusal::bad_request(format!("`{name}` is given twice")));
+            }
+            fields.push((name.to_owned(), text));
+        } else if key == VERSION {
+            fields.push((key, text));
         }
     }
+    outbound.url = incoming.endpoint.url.trimmed() + incoming.path + &url::query(&fields);
     if let Some(task) = &task
         && dialect == Dialect::LegacyRest
     {
@@ -61,6 +82,19 @@ pub(super) fn read(incoming: &Incoming<'_>, bases: &[String]) -> Result<Request,
         }
     }
     Ok(Request { operation, dialect, params, is_rest: true })
+}
+
+/// A 0.3 body names its task, and a webhook, as resources.
+fn layout(operation: Operation, dialect: Dialect) -> Layout {
+    let layout = super::layout(operation, dialect);
+    if dialect != Dialect::LegacyRest || matches!(operation, Operation::Send | Operation::Stream) {
+        return layout;
+    }
+    let named = layout.and(&["name", "parent", "configId"]);
+    match operation {
+        Operation::CreateWebhook => named.clone().with("config", named),
+        _ => named,
+    }
 }
 
 fn route<'a>(verb: &str, segments: &[&'a str], dialect: Dialect) -> Option<Route<'a>> {
@@ -112,7 +146,8 @@ fn read_body(incoming: &Incoming<'_>) -> Result<Object, Refusal> {
         }
         false => Err(Refusal::bad_request(
             "`Content-Type` must be `application/a2a+json` or `application/json`",
-        )),
+        )
+        .with_standard(StandardError::ContentTypeNotSupported)),
     }
 }
 
@@ -143,9 +178,11 @@ fn unwrap_resource_names(params: &mut Object, task: &str) -> Result<(), Refusal>
     };
     take_names(params)?;
     params.swap_remove("configId");
-    if let Some(Value::Object(mut config)) = params.get("config").cloned() {
+    if let Some(config) = params.swap_remove("config") {
+        let Value::Object(mut config) = config else {
+            return Err(Refusal::bad_request("`config` must be an object"));
+        };
         take_names(&mut config)?;
-        params.swap_remove("config");
         if !params.is_empty() {
             return Err(Refusal::bad_request("`config` may have nothing beside it but its names"));
         }

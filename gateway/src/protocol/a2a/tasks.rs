@@ -8,8 +8,9 @@ use crate::call::{Ask, Call, HandleKind};
 use crate::config::{Endpoint, Url};
 use crate::json::Object;
 use crate::protocol::members::Members;
+use crate::protocol::normalize::Layout;
 use crate::protocol::{Incoming, Outbound, splice};
-use crate::refusal::Refusal;
+use crate::refusal::{Refusal, StandardError};
 
 /// The keys under which an operation has the task's id and the webhook's.
 pub(super) fn id_keys(operation: Operation, dialect: Dialect) -> (&'static str, &'static str) {
@@ -20,8 +21,7 @@ pub(super) fn id_keys(operation: Operation, dialect: Dialect) -> (&'static str, 
     }
 }
 
-pub(super) fn read(request: &Request, endpoint: &Endpoint) -> Result<Call, Refusal> {
-    let Request { operation, dialect, .. } = *request;
+pub(super) fn layout(operation: Operation, dialect: Dialect) -> Layout {
     let (task_key, webhook_key) = id_keys(operation, dialect);
     let own_keys: &[&str] = match operation {
         Operation::ExtendedCard => &[],
@@ -35,13 +35,26 @@ pub(super) fn read(request: &Request, endpoint: &Endpoint) -> Result<Call, Refus
             "includeArtifacts",
         ],
         Operation::CreateWebhook if dialect == Dialect::Current => WEBHOOK_KEYS,
-        Operation::CreateWebhook => &[task_key, "pushNotificationConfig"],
+        Operation::CreateWebhook => &[task_key],
         Operation::ListWebhooks => &[task_key, "pageSize", "pageToken"],
         Operation::GetWebhook | Operation::DeleteWebhook => &[task_key, webhook_key],
         _ => &[task_key, "historyLength"],
     };
-    let params =
-        Members::of("the request", &request.params, &[own_keys, &["tenant", "metadata"]].concat())?;
+    let layout = Layout::of(&[own_keys, &["tenant", "metadata"]].concat());
+    if operation != Operation::CreateWebhook || dialect == Dialect::Current {
+        return layout;
+    }
+    layout.with("pushNotificationConfig", webhook_layout())
+}
+
+pub(super) fn webhook_layout() -> Layout {
+    Layout::of(WEBHOOK_KEYS)
+}
+
+pub(super) fn read(request: &Request, endpoint: &Endpoint) -> Result<Call, Refusal> {
+    let Request { operation, dialect, .. } = *request;
+    let (task_key, webhook_key) = id_keys(operation, dialect);
+    let params = Members::normalized("the request", &request.params);
     check_tenant(params, endpoint)?;
     params.object("metadata")?;
     params.flag("includeArtifacts")?;
@@ -71,12 +84,22 @@ pub(super) fn read(request: &Request, endpoint: &Endpoint) -> Result<Call, Refus
 
 const WEBHOOK_KEYS: &[&str] = &["id", "taskId", "url", "token", "authentication", "tenant"];
 
+/// Without `allow_webhooks`, the agent's card says that it sends no push notifications.
+fn check_push(endpoint: &Endpoint) -> Result<(), Refusal> {
+    if endpoint.webhooks.is_empty() {
+        let cause = format!("`{}` has no `allow_webhooks`, so it takes none", endpoint.agent);
+        return Err(Refusal::not_allowed(cause).with_standard(StandardError::PushNotSupported));
+    }
+    Ok(())
+}
+
 /// Returns its address, and the task that it names, if it does.
 pub(super) fn read_webhook<'a>(
     webhook: &'a Object,
     endpoint: &Endpoint,
 ) -> Result<(Url, Option<&'a str>), Refusal> {
-    let webhook = Members::of("the webhook", webhook, WEBHOOK_KEYS)?;
+    check_push(endpoint)?;
+    let webhook = Members::normalized("the webhook", webhook);
     check_tenant(webhook, endpoint)?;
     webhook.text("id")?;
     webhook.text("token")?;
@@ -98,7 +121,7 @@ pub(super) fn unseal_page_token(
     let unknown = || Refusal::bad_request("`pageToken` did not come from this gateway");
     let token = incoming.keys.unseal(&incoming.endpoint.agent, sealed).ok_or_else(unknown)?;
     if request.is_rest {
-        // A sealed token needs no escapes, so this finds it unless the caller added some.
+        // A sealed token needs no escapes.
         let (before, after) =
             outbound.url.split_once(&format!("pageToken={sealed}")).ok_or_else(unknown)?;
         let token =

@@ -5,6 +5,7 @@ use base64::engine::general_purpose::STANDARD;
 use http::{HeaderName, StatusCode};
 use serde_json::Value;
 
+use crate::json;
 use crate::protocol::Incoming;
 use crate::protocol::envelope::Envelope;
 use crate::refusal::Refusal;
@@ -52,7 +53,9 @@ pub(super) fn check_against_body(
 fn holds(argument: &Value, text: &str, number: Option<f64>) -> bool {
     match argument {
         Value::String(own) => own == text,
-        Value::Number(own) => own.as_f64() == number,
+        Value::Number(own) => {
+            own.to_string() == text || (json::is_exact(argument) && own.as_f64() == number)
+        }
         Value::Bool(flag) => text.parse() == Ok(*flag),
         Value::Object(members) => members.values().any(|member| holds(member, text, number)),
         Value::Array(_) | Value::Null => false,

@@ -25,6 +25,9 @@ const LISTS: &[(&str, &str, Filter)] = &[
 /// Filters whatever list a result holds, whichever request it answers: a resumed stream replays
 /// earlier responses. Returns whether the result changed.
 pub(super) fn filter(result: &mut Object, view: &dyn View) -> bool {
+    if let Some(Value::Array(tools)) = result.get("tools") {
+        view.note_tools(tools);
+    }
     let mut is_list = false;
     for (key, name, shows) in LISTS {
         if let Some(Value::Array(items)) = result.get_mut(*key) {

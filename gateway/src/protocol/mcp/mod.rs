@@ -1,5 +1,6 @@
 //! MCP over streamable HTTP: the 2025 revisions with their sessions, and 2026-07-28 without.
 
+mod capabilities;
 mod content;
 mod headers;
 mod lists;
@@ -7,6 +8,7 @@ mod reply;
 mod request;
 pub(super) mod resource;
 pub(super) mod stdio;
+mod stub;
 
 use std::sync::Arc;
 
@@ -14,6 +16,7 @@ use http::Method as Verb;
 use serde_json::Value;
 
 use self::reply::Replies;
+pub(crate) use self::reply::kinds_for;
 use super::envelope::{self, Envelope};
 use super::members::Members;
 use super::{Decoded, Incoming, Outbound, splice};
@@ -69,12 +72,22 @@ fn read_message(
     replies: &mut Replies,
     outbound: &mut Outbound,
 ) -> Result<Call, Refusal> {
-    let envelope = envelope.versioned()?;
+    let mut envelope = envelope.versioned()?;
+    if let Some(layout) = request::layout_without_extras(&envelope) {
+        let normalized = request.with_params_in(layout)?;
+        (envelope, outbound.body) = (normalized.envelope()?, normalized.body);
+    }
     let meta = |key| json::member(&envelope.params, "_meta").and_then(|meta| meta.get(key));
     headers::check_against_body(request, &envelope, meta(VERSION_KEY))?;
     replies.id.clone_from(&envelope.id);
     replies.is_stateless = meta(VERSION_KEY).is_some();
     replies.baggage = meta("baggage").and_then(Value::as_str).map(str::to_owned);
+    if !request.is_observing
+        && let Some(body) =
+            capabilities::without_refused(&outbound.body, &envelope, &request.endpoint.asks)
+    {
+        outbound.body = body;
+    }
     if envelope.method == "tasks/list"
         && let Some(cursor) = envelope.params.get("cursor").and_then(Value::as_str)
     {

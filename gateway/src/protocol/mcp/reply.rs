@@ -5,15 +5,16 @@ use http::{HeaderMap, HeaderValue, StatusCode};
 use serde_json::{Value, json};
 
 use super::headers::{SESSION, VERSION};
-use super::{content, in_session, lists, request};
+use super::{content, in_session, lists, request, stub};
+use crate::audit::Outcome;
 use crate::call::{Handle, HandleKind};
 use crate::chain::carrier::baggage_with;
 use crate::config::Capability;
 use crate::json::Object;
 use crate::protocol::glance::{self, Glimpse};
 use crate::protocol::{
-    Exchange, Fault, JSON, Outbound, Phase, Reading, Signal, Standing, View, envelope,
-    listed_tasks, prose, splice,
+    Exchange, Fault, JSON, Outbound, OutputSchemas, Phase, Reading, Signal, Standing, View,
+    envelope, listed_tasks, prose, splice,
 };
 use crate::refusal::Refusal;
 
@@ -30,6 +31,8 @@ pub(super) struct Replies {
     pub(super) baggage: Option<String>,
     /// The method, and the name or URI, if the request uses a capability.
     pub(super) used: Option<(String, String)>,
+    /// It is a `tools/call` that does not ask for a task, so the client reads its result as the tool's.
+    pub(super) takes_tool_result: bool,
     /// The same for every round of one call.
     pub(super) fingerprint: String,
     /// The task whose result the request waits for.
@@ -51,24 +54,24 @@ impl Exchange for Replies {
         spliced.map(Bytes::from).ok_or_else(|| Refusal::bad_request("`_meta` must be an object"))
     }
 
-    fn stub(&self, value: Option<&Value>) -> Value {
-        let value = value.cloned().unwrap_or_else(|| "Done.".into());
-        let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-        let content = json!({"type": "text", "text": text});
-        let mut result = match self.used.as_ref().map(|(method, name)| (method.as_str(), name)) {
-            Some(("resources/read", uri)) => {
-                json!({"contents": [{"uri": uri, "text": text}], "ttlMs": 0, "cacheScope": "private"})
-            }
-            Some(("prompts/get", _)) => json!({"messages": [{"role": "user", "content": content}]}),
-            // Clients check `structuredContent` against the tool's output schema. The official
-            // servers describe a value that is not an object as `{"result": value}`.
-            _ if value.is_object() => json!({"content": [content], "structuredContent": value}),
-            _ => json!({"content": [content], "structuredContent": {"result": value}}),
-        };
-        if let Some(result) = result.as_object_mut().filter(|_| self.is_stateless) {
-            result.insert("resultType".to_owned(), "complete".into());
-        }
-        result
+    fn stub(&self, value: Option<&Value>, output_schemas: OutputSchemas<'_>) -> Value {
+        let (method, name) = self.used.as_ref().map_or(("", ""), |(m, name)| (m, name));
+        self.completed(stub::result(method, name, value, output_schemas))
+    }
+
+    /// Agent frameworks end the run on an error, or hide its text from the model.
+    fn refusal_as_result(&self, text: &str, details: &Object) -> Option<Value> {
+        self.takes_tool_result.then(|| {
+            self.completed(json!({
+                "content": [{"type": "text", "text": text}],
+                "isError": true,
+                "_meta": {"reachgate/error": details},
+            }))
+        })
+    }
+
+    fn expects_response(&self) -> bool {
+        self.id.is_some()
     }
 
     fn result(&self, message: &Value) -> Option<Value> {
@@ -117,6 +120,7 @@ impl Exchange for Replies {
         let gone = status == StatusCode::NOT_FOUND || (self.ends_session && status.is_success());
         match (&self.session, headers.get(SESSION).and_then(|id| id.to_str().ok())) {
             (Some(session), _) if gone => signals.push(Signal::Released(session.clone())),
+            (Some(session), Some(id)) if session.id == id => {}
             (_, Some(id)) => signals.push(Signal::Opened(HandleKind::Session.with_id(id))),
             _ => {}
         }
@@ -145,12 +149,12 @@ impl Exchange for Replies {
             _ if object.contains_key("result") || object.contains_key("error") => Err(unreadable()),
             (Some(None), _) => Err(unreadable()),
             (Some(Some(method)), Some(id)) => Ok(self.read_question(method, id, view)),
-            (Some(Some(method)), None) if method.starts_with("notifications/") => {
+            (Some(Some(method)), None) if kinds_for(method).is_empty() => {
                 let params = object.get("params").and_then(Value::as_object);
                 params.map_or(Ok(()), |params| check_input_requests(params, view))?;
-                let task =
-                    params.and_then(task_state).map(|(task, phase)| Signal::Task(task, phase));
-                Ok(task.map(Reading::from).unwrap_or_default())
+                let task = params.and_then(task_state);
+                let signal = task.map(|(task, phase, ending)| Signal::Task(task, phase, ending));
+                Ok(signal.map(Reading::from).unwrap_or_default())
             }
             (Some(Some(_)), None) => Err(unreadable()),
         }
@@ -160,7 +164,7 @@ impl Exchange for Replies {
         // The client will come back for the response with a GET. Meanwhile the tool runs on.
         let Some(id) = self.id.as_ref().filter(|_| self.used.is_some()) else { return Vec::new() };
         let request = in_session(HandleKind::Request, self.session.as_ref(), id);
-        vec![Signal::Opened(request.clone()), Signal::Task(request, Phase::Working)]
+        vec![Signal::Opened(request.clone()), Signal::Task(request, Phase::Working, None)]
     }
 }
 
@@ -182,12 +186,21 @@ impl Replies {
             is_stateless: false,
             baggage: None,
             used: None,
+            takes_tool_result: false,
             fingerprint: String::new(),
             awaited_task: None,
             session,
             calls_onward,
             post,
         }
+    }
+
+    /// Clients of the 2026 revision reject a result that does not say of which type it is.
+    fn completed(&self, mut result: Value) -> Value {
+        if let Some(result) = result.as_object_mut().filter(|_| self.is_stateless) {
+            result.insert("resultType".to_owned(), "complete".into());
+        }
+        result
     }
 
     /// A request from the server. If it may not ask, it is told so, and the call goes on.
@@ -226,11 +239,15 @@ impl Replies {
         match id {
             Some(id) if Some(&id) != self.id.as_ref() => {
                 let request = in_session(HandleKind::Request, self.session.as_ref(), &id);
-                reading.signals = vec![Signal::Task(request, Phase::Final)];
+                reading.signals = vec![Signal::Task(request, Phase::Final, None)];
             }
             _ => {
+                let ending = match &answer {
+                    Some(Signal::Answer(standing)) => Some(standing.clone()),
+                    _ => None,
+                };
                 let awaited =
-                    self.awaited_task.clone().map(|task| Signal::Task(task, Phase::Final));
+                    self.awaited_task.clone().map(|task| Signal::Task(task, Phase::Final, ending));
                 reading.signals.extend(awaited.into_iter().chain(answer));
             }
         }
@@ -249,30 +266,48 @@ impl Replies {
                 signals.push(Signal::Opened(request::round(&self.fingerprint, state)));
                 Signal::Answer(Standing::partial("waiting for input"))
             }
-            (Some("complete" | "task"), Some((task, phase))) => {
+            (Some("complete" | "task"), Some((task, phase, ending))) => {
                 signals.extend(self.used.is_some().then(|| Signal::Opened(task.clone())));
-                let has_failed = described.get("status").is_some_and(|status| status == "failed");
-                signals.extend(has_failed.then_some(Signal::Foundered(Fault::Unclear)));
-                signals.push(Signal::Task(task, phase));
-                Signal::Progress(Standing::partial("task"))
+                signals.push(Signal::Task(task, phase, ending.clone()));
+                match ending {
+                    Some(failure) if self.used.is_some() && failure.outcome == Outcome::Failed => {
+                        Signal::Answer(failure)
+                    }
+                    Some(ending) => Signal::Progress(Standing::partial(ending.summary)),
+                    None => Signal::Progress(Standing::partial("task still working")),
+                }
             }
-            (Some("complete"), None) if result.get("isError") == Some(&Value::Bool(true)) => {
-                let text = result.get("content").and_then(|content| content.pointer("/0/text"));
-                Signal::Answer(Standing::failed("tool error", Fault::Unclear).saying(text))
+            (Some("complete"), None) => {
+                Signal::Answer(tool_error(result).unwrap_or_else(|| Standing::succeeded("ok")))
             }
-            (Some("complete"), None) => Signal::Answer(Standing::succeeded("ok")),
             _ => return Err(envelope::unreadable("of a known `resultType`")),
         })
     }
 }
 
-fn task_state(task: &Object) -> Option<(Handle, Phase)> {
-    let phase = match task.get("status")?.as_str()? {
-        "completed" | "failed" | "cancelled" => Phase::Final,
-        "input_required" => Phase::Waiting,
-        _ => Phase::Working,
+fn tool_error(result: &Object) -> Option<Standing> {
+    let text = result.get("content").and_then(|content| content.pointer("/0/text"));
+    let is_error = result.get("isError") == Some(&Value::Bool(true));
+    is_error.then(|| Standing::failed("tool error", Fault::Unclear).saying(text))
+}
+
+/// With how it ended, if it has.
+fn task_state(task: &Object) -> Option<(Handle, Phase, Option<Standing>)> {
+    let (phase, ending) = match task.get("status")?.as_str()? {
+        "completed" => {
+            let error = task.get("result").and_then(Value::as_object).and_then(tool_error);
+            (Phase::Final, Some(error.unwrap_or_else(|| Standing::succeeded("task completed"))))
+        }
+        "failed" => {
+            let text = task.get("error").and_then(|error| error.get("message"));
+            let failure = Standing::failed("task failed", Fault::Unclear);
+            (Phase::Final, Some(failure.saying(text.or(task.get("statusMessage")))))
+        }
+        "cancelled" => (Phase::Final, Some(Standing::new(Outcome::Failed, "task cancelled"))),
+        "input_required" => (Phase::Waiting, None),
+        _ => (Phase::Working, None),
     };
-    Some((HandleKind::Task.with_id(task.get("taskId")?.as_str()?), phase))
+    Some((HandleKind::Task.with_id(task.get("taskId")?.as_str()?), phase, ending))
 }
 
 /// In 2026 a server asks inside a result, and the client calls again with the answers.
@@ -291,15 +326,17 @@ fn check_input_requests(result: &Object, view: &dyn View) -> Result<(), Refusal>
 }
 
 fn check_ask(method: &str, view: &dyn View) -> Result<(), Refusal> {
+    if method == "ping" { Ok(()) } else { view.ask(method, kinds_for(method)) }
+}
+
+/// The values of `allow_asks` that let a server send this request. One of them is enough.
+pub(crate) fn kinds_for(method: &str) -> &'static [&'static str] {
     match method {
-        "ping" => Ok(()),
-        "sampling/createMessage" => view.ask(method, &["sampling"]),
-        "elicitation/create" => view.ask(method, &["elicitation"]),
-        "roots/list" => view.ask(method, &["roots"]),
+        "sampling/createMessage" => &["sampling"],
+        "elicitation/create" => &["elicitation"],
+        "roots/list" => &["roots"],
         // The client may have answered one of those with a task of its own.
-        "tasks/get" | "tasks/result" | "tasks/cancel" => {
-            view.ask(method, &["sampling", "elicitation"])
-        }
-        _ => view.ask(method, &[]),
+        "tasks/get" | "tasks/result" | "tasks/cancel" => &["sampling", "elicitation"],
+        _ => &[],
     }
 }

@@ -6,19 +6,42 @@ use serde_json::{Value, json};
 
 use super::reply::Replies;
 use super::resource;
-use crate::call::{Ask, Call, Handle, HandleKind};
+use crate::call::{ABOUT, Ask, Call, Handle, HandleKind};
 use crate::config::{Endpoint, Method};
 use crate::json::Object;
 use crate::protocol::envelope::Envelope;
 use crate::protocol::members::Members;
+use crate::protocol::normalize::Layout;
 use crate::refusal::Refusal;
-use crate::text::{hex, quoted};
+use crate::text::{folded, hex, quoted};
 
 const NOTIFICATIONS: &[&str] =
     &["initialized", "cancelled", "progress", "roots/list_changed", "tasks/status"];
+const KEYS_OF_EVERY_USE: &[&str] = &["_meta", "task", "inputResponses", "requestState"];
 const METHOD_NOT_FOUND: i32 = -32601;
 /// Each is looked up among the capabilities.
 const MOST_SUBSCRIPTIONS: usize = 1000;
+
+/// What a subscription or a completion is about, with its name for the audit log.
+type Topic = (Method, String);
+
+/// The fields of a request that uses a capability, if it has others that no server could take for them.
+pub(super) fn layout_without_extras(envelope: &Envelope) -> Option<Layout> {
+    let known = [keys_of_use(&envelope.method)?, KEYS_OF_EVERY_USE].concat();
+    let mut extras = envelope.params.keys().filter(|key| !known.contains(&key.as_str())).peekable();
+    extras.peek()?;
+    let is_lookalike = |key: &String| known.iter().any(|name| folded(name) == folded(key));
+    (!extras.any(is_lookalike)).then(|| Layout::of(&known))
+}
+
+/// The first is the name of what is used.
+fn keys_of_use(method: &str) -> Option<&'static [&'static str]> {
+    match method {
+        "tools/call" | "prompts/get" => Some(&["name", "arguments"]),
+        "resources/read" => Some(&["uri"]),
+        _ => None,
+    }
+}
 
 pub(super) fn read(
     envelope: Envelope,
@@ -37,7 +60,11 @@ pub(super) fn read(
         let members = Members::of("`params`", &envelope.params, &[keys, &["_meta"]].concat())?;
         members.object("_meta").map(|_| members)
     };
-    let discover = |about| Call { about, ..Call::new(Ask::Discover, method) };
+    let discover = |topics: Vec<Topic>| {
+        let (about, labels): (Vec<Method>, Vec<String>) = topics.into_iter().unzip();
+        let args = (!labels.is_empty()).then(|| (ABOUT.to_owned(), labels.into()));
+        Call { about, args: args.into_iter().collect(), ..Call::new(Ask::Discover, method) }
+    };
     let call = match method {
         // These are not part of 2026.
         "resources/subscribe" | "tasks/result" | "tasks/list" if replies.is_stateless => {
@@ -54,7 +81,7 @@ pub(super) fn read(
         | "resources/unsubscribe" => discover(Vec::new()),
         "tools/call" | "prompts/get" | "resources/read" => read_use(envelope, endpoint, replies)?,
         "resources/subscribe" => {
-            discover(vec![resource::resolve(endpoint, members(&["uri"])?.need_text("uri")?)?.0])
+            discover(vec![resource_topic(endpoint, members(&["uri"])?.need_text("uri")?)?])
         }
         "subscriptions/listen" => discover(subscriptions(members(&["notifications"])?, endpoint)?),
         "completion/complete" => {
@@ -86,12 +113,11 @@ fn read_use(
     endpoint: &Endpoint,
     replies: &mut Replies,
 ) -> Result<Call, Refusal> {
-    let own_keys: &[&str] =
-        if envelope.method == "resources/read" { &["uri"] } else { &["name", "arguments"] };
-    let keys = [own_keys, &["_meta", "task", "inputResponses", "requestState"]].concat();
+    let own_keys = keys_of_use(&envelope.method).unwrap_or_default();
+    let keys = [own_keys, KEYS_OF_EVERY_USE].concat();
     let params = Members::of("`params`", &envelope.params, &keys)?;
     params.object("arguments")?;
-    params.object("task")?;
+    replies.takes_tool_result = params.object("task")?.is_none() && envelope.method == "tools/call";
     let related =
         params.object("_meta")?.and_then(|meta| meta.get("io.modelcontextprotocol/related-task"));
     let related = related.map(|task| task.get("taskId").and_then(Value::as_str).unwrap_or(""));
@@ -131,7 +157,11 @@ pub(super) fn round(fingerprint: &str, state: Option<&str>) -> Handle {
     HandleKind::Round.with_id(&format!("{fingerprint}{}", hex(state.as_ref())))
 }
 
-fn subscriptions(params: Members<'_>, endpoint: &Endpoint) -> Result<Vec<Method>, Refusal> {
+fn resource_topic(endpoint: &Endpoint, uri: &str) -> Result<Topic, Refusal> {
+    Ok((resource::resolve(endpoint, uri)?.0, format!("resource {}", endpoint.showable(uri))))
+}
+
+fn subscriptions(params: Members<'_>, endpoint: &Endpoint) -> Result<Vec<Topic>, Refusal> {
     const KEYS: &[&str] = &[
         "toolsListChanged",
         "promptsListChanged",
@@ -145,21 +175,21 @@ fn subscriptions(params: Members<'_>, endpoint: &Endpoint) -> Result<Vec<Method>
             "one request may name {MOST_SUBSCRIPTIONS} resources"
         )));
     }
-    uris.into_iter().map(|uri| Ok(resource::resolve(endpoint, uri)?.0)).collect()
+    uris.into_iter().map(|uri| resource_topic(endpoint, uri)).collect()
 }
 
 /// Suggested values tell of what they are for, so they go only to callers that may use it.
-fn completed(params: Members<'_>, endpoint: &Endpoint) -> Result<Method, Refusal> {
+fn completed(params: Members<'_>, endpoint: &Endpoint) -> Result<Topic, Refusal> {
     let reference = params.object("ref")?.ok_or_else(|| params.missing("ref"))?;
     match reference.get("type").and_then(Value::as_str) {
         Some("ref/prompt") => {
             let name =
                 Members::of("`ref`", reference, &["type", "name", "title"])?.need_text("name")?;
-            Ok(Method::Prompt(name.to_owned()))
+            Ok((Method::Prompt(name.to_owned()), format!("prompt {name}")))
         }
         Some("ref/resource") => {
             let template = Members::of("`ref`", reference, &["type", "uri"])?.need_text("uri")?;
-            Ok(resource::resolve(endpoint, &resource::example_of(template))?.0)
+            resource_topic(endpoint, &resource::example_of(template))
         }
         _ => Err(Refusal::bad_request("`ref` must be of type `ref/prompt` or `ref/resource`")),
     }

@@ -1,20 +1,17 @@
 //! Finds out what is at an address, and writes that down as an agent.
 
+use std::collections::BTreeMap;
 use std::path::Path;
-use std::time::Duration;
 
-use bytes::Bytes;
-use http::{Request, Response};
 use serde_json::{Value, json};
 
-use super::{Offer, card, free_name, mcp, openapi, remark};
+use super::asker::{Asker, UNREACHABLE, successful};
+use super::{Offer, card, free_name, in_variable_name, mcp, openapi, remark};
 use crate::config::{Config, Url, Variables};
-use crate::forward::Services;
 use crate::json::Object;
+use crate::protocol::lenient;
 use crate::yaml::{Draft, Node, Problem, Source};
 
-const TIMEOUT: Duration = Duration::from_secs(10);
-const LARGEST_DOCUMENT: usize = 32 << 20;
 const MOST_CAPABILITIES: usize = 2000;
 
 pub struct Described {
@@ -28,12 +25,8 @@ pub struct Described {
     pub(super) offers: Vec<Offer>,
     /// The variable with the credential that it wants.
     key: Option<String>,
-}
-
-/// Asks only at the address that the operator gave, and follows no redirect.
-pub(super) struct Asker {
-    services: Services,
-    bearer: Option<String>,
+    /// Of the address that the operator gave, if every request needs it. It may hold a credential.
+    query: Option<String>,
 }
 
 /// `address` is a URL, or a file with a card or an OpenAPI document. `key` names a variable.
@@ -49,11 +42,13 @@ pub async fn describe(
             .help(format!("export it, and give the variable's name: --key {name}=VARIABLE"));
         variables.get(key).filter(|_| Variables::is_name(key)).ok_or(unset)
     });
-    let asker = Asker { services: Services::default(), bearer: bearer.transpose()? };
+    let query =
+        address.split_once('?').map(|(_, query)| query.to_owned()).filter(|it| !it.is_empty());
+    let asker = Asker::direct(bearer.transpose()?, query.clone());
     let found = match Url::parse(address) {
-        Some(url) => asker.search(address, &url).await,
+        Some(url) => asker.search(&url.whole(), &url).await,
         None if Path::new(address).is_file() => {
-            of_document(&Node::parse(&Source::read(Path::new(address))?)?.to_json(), None)
+            of_document(&parse(&Source::read(Path::new(address))?)?, None)
                 .map_err(|cause| vec![cause])
         }
         None => {
@@ -75,8 +70,18 @@ pub async fn describe(
             .help(help)
     })?;
     (described.name, described.key) = (name.to_owned(), key.map(str::to_owned));
+    // The query of a document's address is no part of its service's.
+    described.query = query.filter(|_| described.protocol != "http");
     described.keep_what_loads();
+    described.note_unchecked();
     Ok(described)
+}
+
+fn parse(source: &std::sync::Arc<Source>) -> Result<Value, Problem> {
+    match lenient::parse(source.text().as_bytes()) {
+        Some(json) => Ok(json.value),
+        None => Ok(Node::parse_foreign(source)?.to_json()),
+    }
 }
 
 fn of_document(document: &Value, at: Option<&Url>) -> Result<Described, String> {
@@ -137,49 +142,11 @@ impl Asker {
             )
             .await?,
         )?;
-        let text = String::from_utf8_lossy(reply.body());
-        let document = serde_json::from_str(text.trim_start_matches('\u{feff}'))
-            .ok()
-            .or_else(|| serde_saphyr::from_str(&text).ok());
-        of_document(
-            &document.ok_or("the reply is neither JSON nor YAML")?,
-            Url::parse(place).as_ref(),
-        )
-    }
-
-    pub(super) async fn send(
-        &self,
-        verb: &str,
-        url: &str,
-        headers: &[(&str, &str)],
-        body: String,
-    ) -> Result<Response<Bytes>, String> {
-        let bearer = self.bearer.as_ref().map(|token| format!("Bearer {}", token.trim()));
-        let headers = headers
-            .iter()
-            .copied()
-            .chain(bearer.as_deref().map(|bearer| ("authorization", bearer)));
-        let request = headers
-            .fold(Request::builder().method(verb).uri(url), |request, (name, value)| {
-                request.header(name, value)
-            });
-        let request = request.body(body).map_err(|_| "the address or the key cannot be sent")?;
-        self.services
-            .send(request, TIMEOUT, LARGEST_DOCUMENT)
-            .await
-            .map_err(|cause| format!("{UNREACHABLE}: {cause}"))
-    }
-}
-
-const UNREACHABLE: &str = "it cannot be reached";
-
-pub(super) fn successful(reply: Response<Bytes>) -> Result<Response<Bytes>, String> {
-    match reply.status() {
-        status if status.is_success() => Ok(reply),
-        status if status.is_redirection() => {
-            Err(format!("it answered {status}: give the address that it redirects to"))
-        }
-        status => Err(format!("it answered {status}")),
+        let document = parse(&Source::new("the reply", &String::from_utf8_lossy(reply.body())))
+            .map_err(|problem| {
+                format!("the reply is not JSON, and {}", remark(problem.message()))
+            })?;
+        of_document(&document, Url::parse(place).as_ref())
     }
 }
 
@@ -197,6 +164,7 @@ impl Described {
             comments: Vec::new(),
             offers: Vec::new(),
             key: None,
+            query: None,
         }
     }
 
@@ -233,13 +201,19 @@ impl Described {
     pub(super) fn write(&self, agent: &mut Draft) {
         self.comments.iter().chain(&self.notes).for_each(|comment| _ = agent.comment(comment));
         self.keys.iter().for_each(|(key, value)| _ = agent.set(key, Draft::literal(value)));
+        if let Some(((variable, _), Value::String(url))) =
+            self.query_variable().zip(self.keys.get("url"))
+        {
+            let url = format!("{}?${{{variable}}}", url.replace("${", "$${"));
+            agent.entry("url").replace(Draft::verbatim(&url.into()));
+        }
         if let Some(key) = &self.key {
             agent.set(
                 "headers",
                 Draft::verbatim(&json!({"Authorization": format!("Bearer ${{{key}}}")})),
             );
         }
-        for Offer { name, keys, description, read_only_hint } in &self.offers {
+        for Offer { name, keys, description, read_only_hint, unchecked } in &self.offers {
             let capability =
                 agent.entry("capabilities").set(name, Draft::literal(&keys.clone().into()));
             description
@@ -247,12 +221,31 @@ impl Described {
                 .map(|text| remark(text))
                 .filter(|text| !text.is_empty())
                 .for_each(|text| _ = capability.comment(text));
+            if !unchecked.is_empty() {
+                let unchecked: Vec<&str> = unchecked.iter().map(String::as_str).collect();
+                capability.comment(format!("Not checked: {}.", unchecked.join("; ")));
+            }
             if let Some(hint) = read_only_hint {
                 capability.comment(format!(
                     "To confirm: {hint}. If it changes nothing, make its `effect` `read`."
                 ));
             }
         }
+    }
+
+    pub(super) fn query_variable(&self) -> Option<(String, String)> {
+        Some((format!("{}_QUERY", in_variable_name(&self.name)), self.query.clone()?))
+    }
+
+    fn note_unchecked(&mut self) {
+        let mut counts: BTreeMap<&str, usize> = BTreeMap::new();
+        for what in self.offers.iter().flat_map(|offer| &offer.unchecked) {
+            *counts.entry(what).or_default() += 1;
+        }
+        self.notes.extend(counts.into_iter().map(|(what, count)| {
+            let noun = if count == 1 { "capability" } else { "capabilities" };
+            format!("Not checked in {count} {noun}: {what}.")
+        }));
     }
 
     /// One odd description costs its own capability, and not the whole file.

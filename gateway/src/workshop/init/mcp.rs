@@ -2,9 +2,11 @@
 
 use serde_json::{Value, json};
 
-use super::discover::{Asker, successful};
-use super::{Described, Offer, schema};
+use super::asker::{Asker, successful};
+use super::schema::{self, Converter};
+use super::{Described, Offer};
 use crate::config::Url;
+use crate::protocol::lenient;
 use crate::protocol::sse::Splitter;
 
 const STATELESS: &str = "2026-07-28";
@@ -19,6 +21,15 @@ struct Session<'a> {
     id: Option<String>,
     /// `None` without a handshake.
     version: Option<String>,
+}
+
+/// Has the server behind `asker` list its tools, page by page.
+pub(super) async fn list_tools(asker: &Asker, url: String) -> Result<(), String> {
+    let mut session = Session { asker, url, id: None, version: None };
+    let _ = session.greet().await;
+    let listed = session.list("tools/list", "tools").await;
+    session.close().await;
+    listed.map(drop)
 }
 
 pub(super) async fn read(asker: &Asker, url: &Url) -> Result<Described, String> {
@@ -59,9 +70,7 @@ pub(super) async fn read(asker: &Asker, url: &Url) -> Result<Described, String> 
             Err(_) => {}
         }
     }
-    if session.id.is_some() {
-        let _ = asker.send("DELETE", &session.url, &session.headers(), String::new()).await;
-    }
+    session.close().await;
     Ok(server)
 }
 
@@ -84,6 +93,12 @@ impl Session<'_> {
         let ready = json!({"jsonrpc": "2.0", "method": "notifications/initialized"});
         self.asker.send("POST", &self.url, &self.headers(), ready.to_string()).await?;
         Ok(hello)
+    }
+
+    async fn close(&self) {
+        if self.id.is_some() {
+            let _ = self.asker.send("DELETE", &self.url, &self.headers(), String::new()).await;
+        }
     }
 
     async fn list(&mut self, method: &str, key: &str) -> Result<Vec<Value>, String> {
@@ -123,9 +138,9 @@ impl Session<'_> {
             head.headers.get("mcp-session-id").and_then(|id| Some(id.to_str().ok()?.to_owned()));
         self.id = self.id.take().or(id);
         let (whole, mut splitter) =
-            (serde_json::from_slice::<Value>(&body).ok(), Splitter::new(body.len() + 1));
+            (lenient::parse(&body).map(|it| it.value), Splitter::new(body.len() + 1));
         let events = std::iter::from_fn(|| splitter.next(&mut body).ok().flatten())
-            .filter_map(|event| serde_json::from_slice(&event.data?).ok());
+            .filter_map(|event| Some(lenient::parse(&event.data?)?.value));
         let answer = whole
             .into_iter()
             .chain(events)
@@ -147,18 +162,23 @@ impl Session<'_> {
 
 fn offer(name: String, item: &Value, keys: Value) -> Option<Offer> {
     let description = item.get("description").and_then(Value::as_str).map(str::to_owned);
-    Some(Offer { name, keys: keys.as_object()?.clone(), description, read_only_hint: None })
+    Some(Offer {
+        name,
+        keys: keys.as_object()?.clone(),
+        description,
+        read_only_hint: None,
+        unchecked: Default::default(),
+    })
 }
 
 fn tool(tool: &Value) -> Option<Offer> {
     let name = tool.get("name")?.as_str()?;
     let mut offer = offer(name.to_owned(), tool, json!({"method": name, "effect": "write"}))?;
-    offer.keys.extend(
-        tool.get("inputSchema")
-            .and_then(|whole| schema::arguments(whole, whole))
-            .map(schema::params)
-            .unwrap_or_default(),
-    );
+    if let Some(whole) = tool.get("inputSchema") {
+        let mut converter = Converter::new(whole);
+        let arguments = converter.arguments(whole);
+        offer.set_arguments(arguments, converter);
+    }
     let is_hinted = tool.pointer("/annotations/readOnlyHint") == Some(&Value::Bool(true));
     Some(Offer {
         read_only_hint: is_hinted.then_some("the server says that it is read-only"),

@@ -1,17 +1,21 @@
 //! `init`: a first file, from what the agents say of themselves.
 
+mod asker;
 mod card;
 mod discover;
 mod mcp;
 mod openapi;
-mod schema;
+mod operation;
+pub(super) mod schema;
 
+use std::collections::BTreeSet;
 use std::io::{self, Write};
 use std::path::Path;
 
 use serde_json::json;
 
 pub use self::discover::{Described, describe};
+use self::schema::{Argument, Converter};
 use super::PolicyFile;
 use crate::config::{Variables, folder_of};
 use crate::json::Object;
@@ -27,6 +31,8 @@ pub struct Starter {
     pub text: String,
     /// The variables that hold the tokens.
     pub tokens: Vec<String>,
+    /// The variables that hold the queries of addresses, with their values.
+    queries: Vec<(String, String)>,
 }
 
 /// One capability, as its agent describes it.
@@ -37,6 +43,25 @@ struct Offer {
     description: Option<String>,
     /// Why it may only read.
     read_only_hint: Option<&'static str>,
+    /// What the agent says of its arguments that `keys` does not check.
+    unchecked: BTreeSet<String>,
+}
+
+impl Offer {
+    /// `None` stands for arguments that no list can describe.
+    fn set_arguments(&mut self, arguments: Option<Vec<Argument>>, converter: Converter<'_>) {
+        match arguments {
+            Some(arguments) => {
+                self.keys.extend(schema::params(arguments));
+                self.unchecked.extend(converter.dropped);
+            }
+            None => {
+                _ = self
+                    .unchecked
+                    .insert("any argument, since the schema does not list them all".to_owned())
+            }
+        }
+    }
 }
 
 /// With no `agents`, it has two to be edited.
@@ -55,10 +80,7 @@ pub fn starter(
 
     let (mut tokens, mut taken) = (Vec::<String>::new(), Vec::new());
     let mut auth = |name: &str| {
-        let plain: String = name
-            .chars()
-            .map(|c| if c.is_ascii_alphanumeric() { c.to_ascii_uppercase() } else { '_' })
-            .collect();
+        let plain = in_variable_name(name);
         let stem = if plain.starts_with(|c: char| c.is_ascii_alphabetic()) {
             plain
         } else {
@@ -120,7 +142,11 @@ pub fn starter(
         (draft.document(), Source::new("the file that init would write", &draft.document()));
     let file = PolicyFile::of(source, path)?;
     crate::Config::check_deployment(file.root, &file.source, path, &file.variables)?;
-    Ok(Starter { text, tokens })
+    Ok(Starter {
+        text,
+        tokens,
+        queries: agents.iter().filter_map(Described::query_variable).collect(),
+    })
 }
 
 impl Starter {
@@ -135,8 +161,11 @@ impl Starter {
         } else {
             "# Give each agent its own token. Keep this file out of version control.\n"
         };
-        let text = lead.to_owned() + &lines.collect::<io::Result<String>>()?;
-        if !new.is_empty() {
+        let mut text = lead.to_owned() + &lines.collect::<io::Result<String>>()?;
+        for (name, query) in self.queries.iter().filter(|(name, _)| !known.file_has(name)) {
+            text += &format!("{name}=\"{query}\"\n");
+        }
+        if text != lead {
             let written = crate::keys::private_file()
                 .create(true)
                 .append(true)
@@ -160,6 +189,13 @@ pub(super) fn free_name(wanted: &str, is_taken: &dyn Fn(&str) -> bool) -> String
     let mut names =
         (1..).map(|number| if number == 1 { stem.to_owned() } else { format!("{stem}-{number}") });
     names.find(|name| !is_taken(name)).unwrap_or_default()
+}
+
+fn in_variable_name(agent: &str) -> String {
+    agent
+        .chars()
+        .map(|c| if c.is_ascii_alphanumeric() { c.to_ascii_uppercase() } else { '_' })
+        .collect()
 }
 
 /// An agent's own words, as one short comment.

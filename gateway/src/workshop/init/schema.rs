@@ -1,19 +1,32 @@
 //! An agent's JSON Schemas, cut down to what `params` takes. What is cut only ever admits more.
 
+use std::collections::BTreeSet;
+
 use serde_json::{Value, json};
 
 use crate::config::is_keyword_for;
-use crate::json::Object;
+use crate::json::{self, Object};
 
 /// References can repeat without end, or multiply.
 const DEEPEST: usize = 6;
 const MOST_PARTS: usize = 400;
+/// Keywords that constrain a value, and that `params` does not have.
+const NOT_IN_PARAMS: &[&str] =
+    &["not", "if", "dependentSchemas", "dependencies", "unevaluatedProperties"];
 
 /// An argument's name and schema, and whether it is required.
-pub(super) type Argument = (String, Value, bool);
+pub(crate) type Argument = (String, Value, bool);
+
+/// Reads the schemas of one capability.
+pub(crate) struct Converter<'a> {
+    document: &'a Value,
+    room: usize,
+    /// What its schemas say that the result does not check.
+    pub(super) dropped: BTreeSet<String>,
+}
 
 /// `params` and `optional`.
-pub(super) fn params(arguments: Vec<Argument>) -> Object {
+pub(crate) fn params(arguments: Vec<Argument>) -> Object {
     let optional: Vec<Value> = arguments
         .iter()
         .filter(|(.., is_required)| !is_required)
@@ -26,48 +39,12 @@ pub(super) fn params(arguments: Vec<Argument>) -> Object {
         .collect()
 }
 
-/// The members of an object. `None` if it may have others too.
-pub(super) fn arguments(schema: &Value, document: &Value) -> Option<Vec<Argument>> {
-    members(schema, document, DEEPEST)
-}
-
-fn members(schema: &Value, document: &Value, depth: usize) -> Option<Vec<Argument>> {
-    let schema = resolved(schema, document)?;
-    let takes_others = schema.get("additionalProperties").is_some_and(|others| *others != false);
-    let is_choice =
-        ["anyOf", "oneOf", "patternProperties"].iter().any(|key| schema.get(key).is_some());
-    let parts = schema.get("allOf").and_then(Value::as_array);
-    if takes_others
-        || is_choice
-        || (schema.get("properties").is_none()
-            && parts.is_none()
-            && schema.get("additionalProperties").is_none())
-    {
-        return None;
-    }
-    let is_required = |name: &str| {
-        schema
-            .get("required")
-            .and_then(Value::as_array)
-            .is_some_and(|names| names.iter().any(|listed| listed == name))
-    };
-    let own = schema.get("properties").and_then(Value::as_object).into_iter().flatten();
-    let mut all: Vec<Argument> = own
-        .map(|(name, member)| {
-            (
-                name.clone(),
-                convert(member, document),
-                is_required(name) && !is_read_only(member, document),
-            )
-        })
-        .collect();
-    for part in parts.into_iter().flatten().take(depth) {
-        let theirs = members(part, document, depth.checked_sub(2)?)?
-            .into_iter()
-            .filter(|(name, ..)| all.iter().all(|(known, ..)| known != name));
-        all.extend(theirs.collect::<Vec<_>>());
-    }
-    Some(all)
+/// Whether an object of this schema may have members that its `properties` do not list.
+fn is_open(schema: &Value) -> bool {
+    let has = |key: &str| schema.get(key).is_some();
+    schema.get("additionalProperties").is_some_and(|others| *others != false)
+        || ["anyOf", "oneOf", "patternProperties"].into_iter().any(has)
+        || !["properties", "allOf", "additionalProperties"].into_iter().any(has)
 }
 
 /// OpenAPI's word for a member that only replies have.
@@ -87,22 +64,58 @@ pub(super) fn resolved<'a>(mut value: &'a Value, document: &'a Value) -> Option<
     None
 }
 
-pub(super) fn convert(schema: &Value, document: &Value) -> Value {
-    Converter { document, room: MOST_PARTS }.convert(schema, DEEPEST)
-}
+impl<'a> Converter<'a> {
+    /// `document` is what references point into.
+    pub(crate) fn new(document: &'a Value) -> Self {
+        Self { document, room: 0, dropped: BTreeSet::new() }
+    }
 
-struct Converter<'a> {
-    document: &'a Value,
-    room: usize,
-}
+    /// The members of an object. `None` if it may have others too.
+    pub(crate) fn arguments(&mut self, schema: &Value) -> Option<Vec<Argument>> {
+        self.members(schema, DEEPEST)
+    }
 
-impl Converter<'_> {
+    /// The members in an object's own `properties`, whether or not it may have others.
+    pub(crate) fn listed_members(&mut self, schema: &Value) -> Vec<Argument> {
+        let required = schema.get("required").and_then(Value::as_array);
+        let is_required = |name: &str| required.is_some_and(|all| all.iter().any(|it| it == name));
+        let own = schema.get("properties").and_then(Value::as_object).into_iter().flatten();
+        own.map(|(name, member)| {
+            let is_sent = is_required(name) && !is_read_only(member, self.document);
+            (name.clone(), self.schema(member), is_sent)
+        })
+        .collect()
+    }
+
+    pub(super) fn schema(&mut self, schema: &Value) -> Value {
+        self.room = MOST_PARTS;
+        self.convert(schema, DEEPEST)
+    }
+
+    fn members(&mut self, schema: &Value, depth: usize) -> Option<Vec<Argument>> {
+        let schema = resolved(schema, self.document).filter(|schema| !is_open(schema))?;
+        let mut all = self.listed_members(schema);
+        for part in schema.get("allOf").and_then(Value::as_array).into_iter().flatten() {
+            let mut theirs = self.members(part, depth.checked_sub(2)?)?;
+            theirs.retain(|(name, ..)| all.iter().all(|(known, ..)| known != name));
+            all.extend(theirs);
+        }
+        Some(all)
+    }
+
+    /// Notes what is not checked, and gives the schema that admits anything.
+    fn drop(&mut self, what: &str) -> Value {
+        self.dropped.insert(what.to_owned());
+        true.into()
+    }
+
     fn convert(&mut self, schema: &Value, depth: usize) -> Value {
-        let found = resolved(schema, self.document).and_then(Value::as_object);
-        let Some(((source, depth), room)) =
-            found.zip(depth.checked_sub(1)).zip(self.room.checked_sub(1))
-        else {
-            return true.into();
+        let Some(found) = resolved(schema, self.document) else {
+            return self.drop("a `$ref` that leads outside the document or nowhere");
+        };
+        let Some(source) = found.as_object() else { return true.into() };
+        let Some((depth, room)) = depth.checked_sub(1).zip(self.room.checked_sub(1)) else {
+            return self.drop("the inner parts of a very large schema");
         };
         self.room = room;
         let mut types: Vec<&str> = source
@@ -116,7 +129,10 @@ impl Converter<'_> {
         if types.iter().any(|word| {
             !["string", "integer", "number", "boolean", "array", "object", "null"].contains(word)
         }) {
-            return true.into();
+            return self.drop("a `type` that JSON Schema does not have");
+        }
+        for keyword in NOT_IN_PARAMS.iter().filter(|keyword| source.contains_key(**keyword)) {
+            self.drop(&format!("`{keyword}`"));
         }
         let is_nullable = source.get("nullable") == Some(&Value::Bool(true));
         types.extend((is_nullable && !types.is_empty()).then_some("null"));
@@ -132,7 +148,18 @@ impl Converter<'_> {
                 schemas.iter().map(|schema| self.convert(schema, depth)).collect::<Value>()
             };
             let (keyword, kept) = match (keyword.as_str(), value) {
-                ("allOf" | "anyOf" | "oneOf", _) if is_nullable => continue,
+                // These say nothing, or are in the result already.
+                ("type", _)
+                | ("additionalProperties", Value::Bool(true))
+                | ("uniqueItems" | "exclusiveMinimum" | "exclusiveMaximum", Value::Bool(false)) => {
+                    continue;
+                }
+                ("anyOf" | "oneOf", Value::Array(branches)) if is_nullable => {
+                    ("anyOf", each(&[branches.as_slice(), &[json!({"type": "null"})]].concat()))
+                }
+                ("allOf", Value::Array(parts)) if is_nullable => {
+                    ("anyOf", each(&[json!({"allOf": parts}), json!({"type": "null"})]))
+                }
                 // Branches that have been cut down may overlap.
                 ("anyOf" | "oneOf", Value::Array(branches)) => ("anyOf", each(branches)),
                 ("allOf", Value::Array(parts)) => ("allOf", each(parts)),
@@ -151,6 +178,11 @@ impl Converter<'_> {
                 {
                     (keyword.as_str(), value.clone())
                 }
+                ("additionalProperties", Value::Object(_))
+                    if !source.contains_key("patternProperties") =>
+                {
+                    (keyword.as_str(), self.convert(value, depth))
+                }
                 ("enum", Value::Array(values)) => (
                     "enum",
                     values.iter().cloned().chain(is_nullable.then_some(Value::Null)).collect(),
@@ -168,17 +200,42 @@ impl Converter<'_> {
                 ("const", _) | ("uniqueItems", Value::Bool(true)) => {
                     (keyword.as_str(), value.clone())
                 }
-                (bound, Value::Number(_))
-                    if !bound.ends_with("Contains") && bound != "multipleOf" =>
-                {
+                // OpenAPI 3.0 has a flag beside the bound.
+                ("exclusiveMinimum" | "exclusiveMaximum", Value::Bool(true)) => {
+                    let inclusive = keyword.trim_start_matches("exclusive").to_lowercase();
+                    match source
+                        .get(&inclusive)
+                        .filter(|it| it.is_number() && is_usable_bound(keyword, it))
+                    {
+                        Some(bound) => (keyword.as_str(), bound.clone()),
+                        None => continue,
+                    }
+                }
+                (bound, Value::Number(_)) if is_usable_bound(bound, value) => {
                     (bound, value.clone())
                 }
                 // Among these is `format`, which servers read more loosely than a validator does.
-                _ => continue,
+                _ => {
+                    self.drop(&format!("`{keyword}`"));
+                    continue;
+                }
             };
             schema.insert(keyword.to_owned(), kept);
         }
         shortest(schema)
+    }
+}
+
+/// A bound past the 64-bit range cannot be kept exactly.
+fn is_usable_bound(keyword: &str, bound: &Value) -> bool {
+    match keyword {
+        "minimum" | "maximum" | "exclusiveMinimum" | "exclusiveMaximum" => {
+            !bound.is_f64() || json::is_exact(bound)
+        }
+        "minLength" | "maxLength" | "minItems" | "maxItems" | "minProperties" | "maxProperties" => {
+            bound.is_u64()
+        }
+        _ => false,
     }
 }
 

@@ -1,11 +1,13 @@
 //! Who called what for which origin, from the calls of a log that may be learnt from.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
+use super::housekeeping::Needs;
 use super::seen::Seen;
-use crate::audit::{Decision, Record};
-use crate::config::{Config, Mode, Name};
+use crate::audit::{Decision, Outcome, Record};
+use crate::config::{Config, Method, Mode, Name};
+use crate::forward::FAILED_REPLY_WHEN;
 use crate::lab::Decided;
 use crate::workshop::fix::Forbidden;
 use crate::workshop::retrial::{Retrial, Retried, doubt};
@@ -13,6 +15,8 @@ use crate::workshop::{Log, in_mode};
 
 /// Past this, tasks are no longer counted.
 pub(super) const MOST_TASKS: usize = 1000;
+/// What a server asks during a call that is left out is left out too, and comes soon after it in the log.
+const REMEMBERED_LEFT_OUT: usize = 1000;
 
 #[derive(Default)]
 pub(super) struct Gathered {
@@ -24,6 +28,11 @@ pub(super) struct Gathered {
     /// The capabilities whose calls led to others.
     pub(super) leads_on: HashSet<Name>,
     pub(super) left_out: BTreeMap<String, usize>,
+    pub(super) needs: Needs,
+    /// The agents that answered a path with an escaped slash in a variable.
+    pub(super) keep_encoded_slashes: BTreeSet<Name>,
+    /// How many replies failed their `reply_when`, by capability.
+    pub(super) withheld: BTreeMap<Name, usize>,
 }
 
 #[derive(Default)]
@@ -45,7 +54,11 @@ impl Gathered {
         observing.rules.clear();
         let (mut retrial, mut forbidden) = (Retrial::new(&observing), Forbidden::new(config));
         let mut gathered = Self::default();
+        let mut last_left_out = VecDeque::new();
         log(&mut |record| {
+            if record.parent.as_ref().is_none_or(|parent| !last_left_out.contains(parent)) {
+                gathered.needs.add(config, record);
+            }
             let reason = match retrial.next(record) {
                 Retried::Beside => return,
                 _ if record.fuzzing => "made in a campaign".to_owned(),
@@ -62,6 +75,8 @@ impl Gathered {
                 }
             };
             retrial.disown(record);
+            last_left_out.push_front(record.call.clone());
+            last_left_out.truncate(REMEMBERED_LEFT_OUT);
             *gathered.left_out.entry(reason).or_default() += 1;
         })?;
         Ok(gathered)
@@ -85,6 +100,18 @@ impl Gathered {
                 .map(|(name, value)| (name.clone(), value.clone())),
         );
         let is_prose = !decided.sighting.0.traced.case.call.matchable;
+        if let Method::Route(route) = &facts.capability.method
+            && record.outcome == Outcome::Succeeded
+            && route.variables().any(|variable| {
+                let value = args.get(variable).and_then(|value| value.as_str());
+                route.needs_encoded_slashes(variable, value.unwrap_or(""))
+            })
+        {
+            self.keep_encoded_slashes.insert(facts.capability.agent.clone());
+        }
+        if record.result.as_ref().is_some_and(|result| result.ends_with(FAILED_REPLY_WHEN)) {
+            *self.withheld.entry(name.clone()).or_default() += 1;
+        }
         self.calls += 1;
         self.arguments.entry(name.clone()).or_default().add_call(&args, is_prose);
         for hop in facts.chain.hops() {

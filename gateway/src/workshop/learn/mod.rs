@@ -1,14 +1,15 @@
 //! `learn`: the least policy that admits what an audit log has seen.
 //!
-//! The log is read three times: to name the capabilities that the file lacks, to gather evidence
-//! with those in place, and to try the result. What the operator has written is never loosened.
+//! The log is read four times: to name the capabilities that the file lacks, to gather evidence
+//! with those in place, and to try the result on calls and on other requests. What the operator has written is never loosened.
 
 mod evidence;
 mod grants;
+mod housekeeping;
 mod pins;
 mod seen;
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -16,13 +17,16 @@ use serde_json::json;
 
 use self::evidence::Gathered;
 pub use self::grants::Evidence;
+pub use self::housekeeping::Housekeeping;
 use super::contest::{Recorded, decide_again};
+use super::init::schema::{Argument, Converter};
 use super::retrial::is_for_the_policy;
 use super::{Log, PolicyFile};
 use crate::audit::{Outcome, Record};
-use crate::config::{Capability, Config, Effect, Method, folder_of};
+use crate::config::{Capability, Config, Effect, Method, Protocol, folder_of};
 use crate::protocol::recall::{self, Declaration};
 use crate::text::shortened;
+use crate::tool_schemas::ToolSchemas;
 use crate::yaml::{Draft, Node, Problem, Source};
 
 /// For one agent. A caller can name any number of methods.
@@ -40,6 +44,9 @@ pub struct Learnt {
     pub left_out: BTreeMap<String, usize>,
     /// The forwarded calls of the log, decided by the new file.
     pub trial: Recorded,
+    pub housekeeping: Housekeeping,
+    /// The MCP servers with a tool whose `params` come from the log alone, for want of its schema.
+    pub without_schemas: BTreeSet<String>,
     pub notes: Vec<String>,
 }
 
@@ -48,6 +55,7 @@ impl PolicyFile {
     pub fn learn(
         &self,
         log: Log<'_>,
+        schemas: &ToolSchemas,
         pins_arguments: bool,
         out: &Path,
     ) -> Result<Learnt, Box<dyn std::error::Error>> {
@@ -62,15 +70,28 @@ impl PolicyFile {
             grants: Vec::new(),
             left_out: gathered.left_out.clone(),
             trial: Recorded::default(),
+            housekeeping: Housekeeping::default(),
+            without_schemas: BTreeSet::new(),
             notes: Vec::new(),
         };
         if gathered.calls == 0 {
             return Ok(learnt);
         }
         for capability in named.config.capabilities() {
+            let is_tool = capability.protocol == Protocol::Mcp
+                && matches!(capability.method, Method::Named(_));
+            let schema = schemas.input(capability.agent(), capability.method()).filter(|_| is_tool);
+            if is_tool
+                && schema.is_none()
+                && capability.params.is_none()
+                && gathered.arguments.contains_key(capability.name())
+            {
+                learnt.without_schemas.insert(capability.agent().to_owned());
+            }
             named.describe(
                 capability,
                 &gathered,
+                schema.as_ref().and_then(declared_arguments),
                 learnt.new_capabilities.iter().any(|new| new == capability.name()),
                 &mut draft,
             );
@@ -81,7 +102,16 @@ impl PolicyFile {
             .entry_after("grants", Some("agents"))
             .replace(Draft::list(grants.into_iter().map(|(_, grant)| grant)));
         draft.entry_after("mode", Some("version")).replace(Draft::literal(&"enforce".into()));
-        learnt.trial = decide_again(None, &self.redrafted(&draft)?.config, log)?;
+        gathered.needs.write(&self.redrafted(&draft)?, &mut draft);
+        self.allow_encoded_slashes(&gathered, &mut draft);
+        let result = self.redrafted(&draft)?;
+        learnt.trial = decide_again(None, &result.config, log)?;
+        log(&mut |record| learnt.housekeeping.decide(&result.config, record))?;
+        for (capability, count) in &gathered.withheld {
+            learnt.notes.push(format!(
+                "Of the replies of {capability} that passed, {count} did not meet its `reply_when`, and would now be withheld"
+            ));
+        }
         if self
             .config
             .policy
@@ -97,6 +127,22 @@ impl PolicyFile {
         }
         learnt.notes.extend(self.move_paths(&mut draft, out)?);
         Ok(Learnt { text: Some(draft.document()), ..learnt })
+    }
+
+    fn allow_encoded_slashes(&self, gathered: &Gathered, draft: &mut Draft) {
+        for agent in &gathered.keep_encoded_slashes {
+            if self
+                .root
+                .get("agents")
+                .and_then(|all| all.get(agent)?.get("encoded_slashes"))
+                .is_none()
+            {
+                let own = draft.entry("agents").entry(agent);
+                own.set("encoded_slashes", Draft::literal(&true.into())).comment(format!(
+                    "{LEARNT}it answered a path with %2F in a variable. Remove this if its server decodes a path before routing it."
+                ));
+            }
+        }
     }
 
     fn redrafted(&self, draft: &Draft) -> Result<Self, Problem> {
@@ -168,6 +214,7 @@ impl PolicyFile {
         &self,
         capability: &Capability,
         gathered: &Gathered,
+        declared: Option<Vec<Argument>>,
         is_new: bool,
         draft: &mut Draft,
     ) -> Option<()> {
@@ -176,7 +223,9 @@ impl PolicyFile {
             .arguments
             .get(capability.name())
             .filter(|_| capability.params.is_none() && capability.method() != "*");
-        let params = seen.and_then(|seen| seen.params(capability, &self.names_in_use(capability)));
+        let has_schema = declared.is_some();
+        let params =
+            seen.and_then(|seen| seen.params(capability, declared, &self.names_in_use(capability)));
         if params.is_none() && !is_new {
             return None;
         }
@@ -195,6 +244,7 @@ impl PolicyFile {
         };
         let source = match seen.map_or(0, |seen| seen.count()) {
             0 => "it was called, and no call of it was learnt from.".to_owned(),
+            _ if has_schema => "its parameters, from the server's schema.".to_owned(),
             1 => "its parameters, from 1 call.".to_owned(),
             count => format!("its parameters, from {count} calls."),
         };
@@ -243,6 +293,13 @@ impl PolicyFile {
             "The new file is not in {home}, so its paths now lead there. Take any reachgate.env along{programs}"
         )))
     }
+}
+
+/// `None` for a schema that says nothing of its members.
+fn declared_arguments(schema: &serde_json::Value) -> Option<Vec<Argument>> {
+    let mut converter = Converter::new(schema);
+    let listed = converter.arguments(schema);
+    listed.or_else(|| Some(converter.listed_members(schema)).filter(|members| !members.is_empty()))
 }
 
 fn anchor(draft: &mut Draft, parent: &str, home: &Path) {

@@ -5,9 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::{Value, json};
 
 use crate::audit::is_altered;
-use crate::config::{Capability, Shape};
+use crate::config::{Capability, Shape, types_of};
 use crate::json::Object;
 use crate::policy::decimal;
+use crate::workshop::init::schema::{self, Argument};
 
 /// Past any of these, a place is left open.
 const MOST_MEMBERS: usize = 100;
@@ -159,31 +160,57 @@ impl Seen {
         }
     }
 
-    /// `params` and `optional`. Of each list in `in_use`, one name is declared whether or not it was seen.
-    pub(super) fn params(&self, capability: &Capability, in_use: &[Vec<String>]) -> Option<Value> {
-        if self.is_open || self.is_message {
+    /// `params` and `optional`: what the server has `declared`, widened by what was seen to work.
+    /// Of each list in `in_use`, one name is declared whether or not it was seen.
+    pub(super) fn params(
+        &self,
+        capability: &Capability,
+        declared: Option<Vec<Argument>>,
+        in_use: &[Vec<String>],
+    ) -> Option<Value> {
+        if self.is_message || (self.is_open && declared.is_none()) {
             return None;
         }
-        let own = || self.members.iter().filter(|(name, _)| !capability.matches.contains_key(name));
-        let mut params: Object = own().map(|(name, seen)| (name.clone(), seen.schema())).collect();
-        let mut optional: Vec<&str> = own()
-            .filter(|(_, seen)| seen.count < self.objects)
-            .map(|(name, _)| name.as_str())
-            .collect();
-        for names in in_use {
-            let is_known = names
-                .iter()
-                .any(|name| params.contains_key(name) || capability.matches.contains_key(name));
-            if let Some(name) = names.first().filter(|_| !is_known) {
-                params.insert(name.clone(), true.into());
-                optional.push(name);
+        let has_schema = declared.is_some();
+        let mut arguments = declared.unwrap_or_default();
+        for (name, schema, is_required) in &mut arguments {
+            let seen = self.member(name);
+            *is_required &= self.is_open || seen.is_some_and(|seen| seen.count == self.objects);
+            if let Some(seen) = seen.filter(|seen| !seen.is_of_a_type_in(schema)) {
+                let types: Vec<&str> = seen.types.iter().copied().collect();
+                *schema = json!({"anyOf": [schema.take(), {"type": types}]});
             }
         }
-        Some(if optional.is_empty() {
-            json!({"params": params})
-        } else {
-            json!({"params": params, "optional": optional})
-        })
+        let has = |arguments: &[Argument], name: &String| {
+            capability.matches.contains_key(name) || arguments.iter().any(|(own, ..)| own == name)
+        };
+        for (name, seen) in &self.members {
+            if !has(&arguments, name) {
+                arguments.push((
+                    name.clone(),
+                    seen.schema(),
+                    !has_schema && seen.count == self.objects,
+                ));
+            }
+        }
+        for names in in_use {
+            if let Some(name) =
+                names.first().filter(|_| !names.iter().any(|it| has(&arguments, it)))
+            {
+                arguments.push((name.clone(), true.into(), false));
+            }
+        }
+        arguments.retain(|(name, ..)| !capability.matches.contains_key(name));
+        Some(schema::params(arguments).into())
+    }
+
+    /// Some servers take `"5"` for a number, or null for an absent value.
+    fn is_of_a_type_in(&self, schema: &Value) -> bool {
+        let allowed = stated_types(schema);
+        allowed.is_empty()
+            || self.types.iter().all(|kind| {
+                allowed.contains(kind) || (*kind == "integer" && allowed.contains(&"number"))
+            })
     }
 
     fn schema(&self) -> Value {
@@ -210,6 +237,18 @@ impl Seen {
             );
         }
         schema.into()
+    }
+}
+
+/// Empty if the schema does not say. In `params`, a type's name may stand for a whole schema.
+fn stated_types(schema: &Value) -> Vec<&str> {
+    match (schema, schema.get("anyOf").and_then(Value::as_array)) {
+        (Value::String(kind), _) => vec![kind],
+        (_, Some(branches)) => {
+            let each: Vec<_> = branches.iter().map(stated_types).collect();
+            if each.iter().any(Vec::is_empty) { Vec::new() } else { each.concat() }
+        }
+        _ => types_of(schema),
     }
 }
 

@@ -3,6 +3,7 @@
 //! Such a server has one client, so callers never share one: each 2025 session gets a process of
 //! its own, and each caller and end user one for requests outside any session.
 
+mod handshake;
 mod process;
 mod routes;
 mod supervisor;
@@ -12,13 +13,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::{StreamExt, stream};
+use futures_util::{Stream, StreamExt, stream};
 use http::header::CONTENT_TYPE;
 use http::{HeaderValue, Method as Verb, Request, Response, StatusCode};
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Frame;
 use parking_lot::Mutex;
+use tokio::sync::watch;
 
+use self::handshake::Handshake;
 use self::routes::{Delivery, Inbox, Message};
 use self::supervisor::Supervisor;
 use super::headers::SESSION;
@@ -26,8 +29,9 @@ use crate::config::{Config, Name, Program};
 use crate::forward::{Body, Failure, whole};
 use crate::protocol::JSON;
 use crate::protocol::sse::Event;
+use crate::sessions::CallerSessions;
 
-/// Many clients never end their sessions.
+/// Many clients never end their sessions. One that comes back gets a new process.
 const IDLE_LIFE: Duration = Duration::from_secs(600);
 
 pub(crate) struct Bridge {
@@ -36,6 +40,8 @@ pub(crate) struct Bridge {
     servers: Mutex<HashMap<Key, Arc<Supervisor>>>,
     /// Every process holds a clone until it has been reaped.
     census: Arc<()>,
+    /// Changes whenever a server has been added.
+    added: watch::Sender<()>,
 }
 
 /// The caller, and its session or else its end user.
@@ -43,8 +49,13 @@ type Key = (Name, Option<String>, Option<Name>);
 
 impl Bridge {
     pub(crate) fn new(agent: Name, program: Arc<Program>) -> Arc<Self> {
-        let bridge =
-            Arc::new(Self { agent, program, servers: Mutex::default(), census: Arc::default() });
+        let bridge = Arc::new(Self {
+            agent,
+            program,
+            servers: Mutex::default(),
+            census: Arc::default(),
+            added: watch::Sender::new(()),
+        });
         let watched = Arc::downgrade(&bridge);
         tokio::spawn(async move {
             loop {
@@ -57,10 +68,11 @@ impl Bridge {
     }
 
     pub(crate) async fn send(
-        &self,
+        self: &Arc<Self>,
         request: Request<Bytes>,
         caller: &Name,
         subject: Option<&Name>,
+        sessions: CallerSessions<'_>,
         config: &Arc<Config>,
     ) -> Result<Response<Body>, Failure> {
         let session = request.headers().get(SESSION).and_then(|id| id.to_str().ok());
@@ -70,26 +82,63 @@ impl Bridge {
             subject.filter(|_| session.is_none()).cloned(),
         );
         let known = self.servers.lock().get(&key).cloned();
-        match (request.method(), session, known) {
-            (_, Some(_), None) => Ok(status(StatusCode::NOT_FOUND)),
-            (&Verb::POST, _, known) => self.post(key, known, request.into_body(), config).await,
-            (&Verb::GET, Some(_), Some(server)) => {
-                Ok(events(None, server.process(config).await?.listen()))
+        let mut saved = Handshake::default();
+        if let Some(id) = session.filter(|_| known.is_none()) {
+            match sessions.load(id).and_then(|json| serde_json::from_slice(&json).ok()) {
+                Some(handshake) => saved = handshake,
+                None => return Ok(status(StatusCode::NOT_FOUND)),
             }
-            (&Verb::DELETE, Some(_), Some(server)) => {
+        }
+        match (request.method(), session, known) {
+            (&Verb::POST, ..) => self.post(key, saved, request.into_body(), sessions, config).await,
+            (&Verb::GET, Some(_), Some(server)) => {
+                Ok(events(deliveries(server.process(config).await?.listen())))
+            }
+            (&Verb::GET, Some(_), None) => {
+                let inbox = Arc::clone(self).listen_once_running(key, Arc::clone(config));
+                Ok(events(stream::once(inbox).flat_map(stream::iter).flat_map(deliveries)))
+            }
+            (&Verb::DELETE, Some(_), server) => {
                 self.servers.lock().remove(&key);
-                server.stop().await;
+                if let Some(server) = server {
+                    server.stop().await;
+                }
                 Ok(status(StatusCode::OK))
             }
             _ => Ok(status(StatusCode::METHOD_NOT_ALLOWED)),
         }
     }
 
+    /// Stops every process, and waits until each has gone.
+    pub(crate) async fn close(&self) {
+        let servers = std::mem::take(&mut *self.servers.lock());
+        for server in servers.into_values() {
+            server.stop().await;
+        }
+        while Arc::strong_count(&self.census) > 1 {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    }
+
+    /// Clients open their stream again whenever it ends, so that alone must not start a process.
+    async fn listen_once_running(self: Arc<Self>, key: Key, config: Arc<Config>) -> Option<Inbox> {
+        let mut added = self.added.subscribe();
+        loop {
+            let server = self.servers.lock().get(&key).cloned();
+            match server {
+                Some(server) => return Some(server.process(&config).await.ok()?.listen()),
+                None => added.changed().await.ok()?,
+            }
+        }
+    }
+
+    /// `saved` is for a session that has no process at present.
     async fn post(
         &self,
         mut key: Key,
-        known: Option<Arc<Supervisor>>,
+        saved: Handshake,
         body: Bytes,
+        sessions: CallerSessions<'_>,
         config: &Arc<Config>,
     ) -> Result<Response<Body>, Failure> {
         let message =
@@ -100,18 +149,17 @@ impl Bridge {
                 crate::keys::random::<16>().map_err(|error| Failure::unsent(error.to_string()))?;
             (key.1, key.2) = (Some(crate::text::hex(&id)), None);
         }
-        let server = match known.filter(|_| !opens_session) {
-            Some(server) => server,
-            None => self.add(&key, config)?,
-        };
+        let server = self.server_for(&key, saved, config)?;
         let process = server.process(config).await?;
-        server.remember_handshake(&message);
+        if let Some((id, handshake)) = key.1.as_ref().zip(server.note_handshake(&message)) {
+            sessions.save(id, &handshake);
+        }
         let Some(mut inbox) = process.send(&message).await? else {
             return Ok(status(StatusCode::ACCEPTED));
         };
         let mut response = match inbox.next().await {
             Some(Delivery::Response(json)) => typed(Response::new(whole(json.into())), JSON),
-            Some(first) => events(Some(first), inbox),
+            Some(first) => events(stream::iter([first]).chain(deliveries(inbox))),
             // The client has cancelled it.
             None if process.is_alive() => status(StatusCode::ACCEPTED),
             None => return Err(Failure { sent: true, cause: process.cause_of_end() }),
@@ -132,9 +180,17 @@ impl Bridge {
     }
 
     /// When there is no room, an idle server of whichever caller has the most makes way.
-    fn add(&self, key: &Key, config: &Config) -> Result<Arc<Supervisor>, Failure> {
+    fn server_for(
+        &self,
+        key: &Key,
+        handshake: Handshake,
+        config: &Config,
+    ) -> Result<Arc<Supervisor>, Failure> {
         let (mut servers, limit) = (self.servers.lock(), config.limits.stdio_processes);
-        if servers.len() >= limit && !servers.contains_key(key) {
+        if let Some(server) = servers.get(key) {
+            return Ok(Arc::clone(server));
+        }
+        if servers.len() >= limit {
             let share = |caller: &Name| servers.keys().filter(|key| key.0 == *caller).count();
             // Nobody loses its only one to another caller.
             let yielding = servers
@@ -148,21 +204,21 @@ impl Bridge {
             })?;
             servers.remove(&oldest);
         }
-        let new = || {
-            Arc::new(Supervisor::new(
-                self.agent.clone(),
-                Arc::clone(&self.program),
-                key.1.is_some(),
-                Arc::downgrade(&self.census),
-            ))
-        };
-        Ok(Arc::clone(servers.entry(key.clone()).or_insert_with(new)))
+        let (agent, program) = (self.agent.clone(), Arc::clone(&self.program));
+        let census = Arc::downgrade(&self.census);
+        let server = Arc::new(Supervisor::new(agent, program, key.1.is_some(), census, handshake));
+        servers.insert(key.clone(), Arc::clone(&server));
+        self.added.send_replace(());
+        Ok(server)
     }
 }
 
-fn events(first: Option<Delivery>, inbox: Inbox) -> Response<Body> {
-    let rest = stream::unfold(inbox, |mut inbox| async { Some((inbox.next().await?, inbox)) });
-    let frames = stream::iter(first).chain(rest).map(|delivery| {
+fn deliveries(inbox: Inbox) -> impl Stream<Item = Delivery> {
+    stream::unfold(inbox, |mut inbox| async { Some((inbox.next().await?, inbox)) })
+}
+
+fn events(deliveries: impl Stream<Item = Delivery> + Send + 'static) -> Response<Body> {
+    let frames = deliveries.map(|delivery| {
         let (Delivery::Response(json) | Delivery::Other(json)) = delivery;
         Ok(Frame::data(Event::with_data(json).encode()))
     });

@@ -1,7 +1,7 @@
 //! One running server, and its three streams.
 
 use std::io;
-use std::process::Stdio;
+use std::process::{ExitStatus, Stdio};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,7 +15,7 @@ use crate::config::{Config, Name, Program};
 use crate::forward::Failure;
 use crate::text::printable;
 
-/// Between closing a server's input and killing it.
+/// From closing a server's input to SIGTERM, and again from that to SIGKILL.
 const TIME_TO_EXIT: Duration = Duration::from_secs(2);
 const LONGEST_LOG_LINE: usize = 16 << 10;
 
@@ -41,7 +41,7 @@ impl Process {
         #[cfg(unix)]
         command.process_group(0);
         let mut child = command.spawn()?;
-        let (Some(stdin), Some(stdout), Some(stderr)) =
+        let (Some(stdin), Some(mut stdout), Some(stderr)) =
             (child.stdin.take(), child.stdout.take(), child.stderr.take())
         else {
             return Err(io::Error::other("its streams could not be opened"));
@@ -55,13 +55,14 @@ impl Process {
             let mut group = Group { leader: child.id(), child };
             let cause = tokio::select! {
                 cause = write_input(stdin, lines) => cause,
-                cause = read_output(stdout, limit, &shared) => Some(cause),
+                cause = read_output(&mut stdout, limit, &shared) => Some(cause),
             };
             shared.lock().end(cause.clone().unwrap_or_else(|| "its session was ended".to_owned()));
-            let status = tokio::time::timeout(TIME_TO_EXIT, group.child.wait()).await;
+            // A server that writes while it stops must not find the pipe closed or full.
+            tokio::spawn(async move { tokio::io::copy(&mut stdout, &mut tokio::io::sink()).await });
+            let status = group.stop().await;
             if let Some(cause) = cause {
-                let status =
-                    status.ok().and_then(Result::ok).map_or("killed".to_owned(), |s| s.to_string());
+                let status = status.map_or("killed".to_owned(), |status| status.to_string());
                 tracing::warn!(
                     "`{agent}`: {cause} ({status}); it will be started again when needed"
                 );
@@ -160,12 +161,35 @@ struct Group {
     leader: Option<u32>,
 }
 
+impl Group {
+    /// For a process whose input has been closed. Whatever is left afterwards is killed on drop.
+    async fn stop(&mut self) -> Option<ExitStatus> {
+        let _ = tokio::time::timeout(TIME_TO_EXIT, self.child.wait()).await;
+        #[cfg(unix)]
+        if let Some(leader) = self.leader()
+            && rustix::process::kill_process_group(leader, rustix::process::Signal::TERM).is_ok()
+        {
+            let all_gone = async {
+                let _ = self.child.wait().await;
+                while rustix::process::test_kill_process_group(leader).is_ok() {
+                    tokio::time::sleep(Duration::from_millis(20)).await;
+                }
+            };
+            let _ = tokio::time::timeout(TIME_TO_EXIT, all_gone).await;
+        }
+        self.child.try_wait().ok()?
+    }
+
+    #[cfg(unix)]
+    fn leader(&self) -> Option<rustix::process::Pid> {
+        rustix::process::Pid::from_raw(self.leader?.try_into().ok()?)
+    }
+}
+
 impl Drop for Group {
     fn drop(&mut self) {
         #[cfg(unix)]
-        if let Some(leader) =
-            self.leader.and_then(|id| rustix::process::Pid::from_raw(id.try_into().ok()?))
-        {
+        if let Some(leader) = self.leader() {
             // It has usually gone already.
             let _ = rustix::process::kill_process_group(leader, rustix::process::Signal::KILL);
         }

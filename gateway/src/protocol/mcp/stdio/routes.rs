@@ -13,7 +13,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
-use crate::protocol::splice;
+use crate::protocol::{lenient, splice};
 
 const SUBSCRIPTION: &str = "io.modelcontextprotocol/subscriptionId";
 /// Messages that wait for a caller to read them, or for a stream to carry them.
@@ -53,7 +53,7 @@ struct Meta {
 
 impl Message {
     pub(super) fn read(json: Bytes) -> Option<Self> {
-        let head = serde_json::from_slice(&json)
+        let head = serde_json::from_str(std::str::from_utf8(&json).ok()?)
             .ok()
             .filter(|_| json.trim_ascii_start().starts_with(b"{"))?;
         Some(Self { json, head })
@@ -63,13 +63,12 @@ impl Message {
         self.head.method.as_deref()
     }
 
-    pub(super) fn size(&self) -> usize {
-        self.json.len()
+    pub(super) fn id(&self) -> Option<&Value> {
+        self.head.id.as_ref()
     }
 
-    /// A copy to keep, which does not count among the request bodies that are being held.
-    pub(super) fn detached(&self) -> Self {
-        Self { json: Bytes::copy_from_slice(&self.json), head: self.head.clone() }
+    pub(super) fn json(&self) -> &[u8] {
+        &self.json
     }
 }
 
@@ -206,7 +205,9 @@ impl Routes {
     /// Where a line from the process goes, with the client's own id or token back in it.
     /// Lines that are not JSON-RPC, such as a banner, go nowhere.
     pub(super) fn route(&mut self, line: Vec<u8>) -> Option<(mpsc::Sender<Delivery>, Delivery)> {
-        let Message { json, head } = Message::read(line.into())?;
+        let line = Bytes::from(line);
+        let Message { json, head } = Message::read(line.clone())
+            .or_else(|| Message::read(lenient::parse(&line)?.value.to_string().into()))?;
         if head.method.is_none() {
             let pending = self.pending.remove(&head.id?.as_u64()?)?;
             let mut json = splice::set(&json, &["id"], &pending.id)?;

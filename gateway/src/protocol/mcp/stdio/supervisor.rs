@@ -6,23 +6,22 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
+use super::handshake::Handshake;
 use super::process::Process;
-use super::routes::{Delivery, Message};
+use super::routes::Message;
 use crate::config::{Config, Name, Program};
 use crate::forward::Failure;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 /// Also how long a process has to have lived for its death not to count as a crash loop.
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
-const LARGEST_HANDSHAKE: usize = 64 << 10;
 
 pub(super) struct Supervisor {
     agent: Name,
     program: Arc<Program>,
     is_session: bool,
     census: Weak<()>,
-    /// The session's `initialize` and `initialized`, which a new process has to hear first.
-    handshake: Mutex<Vec<Message>>,
+    handshake: Mutex<Handshake>,
     last_used: Mutex<Instant>,
     running: tokio::sync::Mutex<Running>,
 }
@@ -41,6 +40,7 @@ impl Supervisor {
         program: Arc<Program>,
         is_session: bool,
         census: Weak<()>,
+        handshake: Handshake,
     ) -> Self {
         let last_used = Mutex::new(Instant::now());
         Self {
@@ -48,7 +48,7 @@ impl Supervisor {
             program,
             is_session,
             census,
-            handshake: Mutex::default(),
+            handshake: Mutex::new(handshake),
             last_used,
             running: Default::default(),
         }
@@ -64,16 +64,11 @@ impl Supervisor {
             .then(|| self.last_used.lock().elapsed())
     }
 
-    pub(super) fn remember_handshake(&self, message: &Message) {
+    /// Returns the session's handshake as JSON, if `message` has added to it.
+    pub(super) fn note_handshake(&self, message: &Message) -> Option<Vec<u8>> {
         let mut handshake = self.handshake.lock();
-        let expected = ["initialize", "notifications/initialized"].get(handshake.len()).copied();
-        if self.is_session
-            && expected.is_some()
-            && message.method() == expected
-            && message.size() <= LARGEST_HANDSHAKE
-        {
-            handshake.push(message.detached());
-        }
+        (self.is_session && handshake.note(message))
+            .then(|| serde_json::to_vec(&*handshake).ok())?
     }
 
     /// Ends the requests in flight too, which would otherwise keep the process running.
@@ -113,13 +108,15 @@ impl Supervisor {
         )
         .map_err(|error| Failure::unsent(format!("its program did not start: {error}")))?;
         let handshake = self.handshake.lock().clone();
-        for message in &handshake {
-            let died = || Failure::unsent(process.cause_of_end());
-            let Some(mut inbox) = process.send(message).await.map_err(|_| died())? else {
-                continue;
-            };
-            while !matches!(inbox.next().await.ok_or_else(died)?, Delivery::Response(_)) {}
+        let may_ask_roots = config.is_observing()
+            || config.endpoint(&self.agent).is_some_and(|e| e.asks.contains(&"roots"));
+        if handshake.has_roots() && !may_ask_roots {
+            let agent = &self.agent;
+            tracing::warn!(
+                "`{agent}` starts without its client's roots, since it has no `allow_asks: roots`"
+            );
         }
+        handshake.replay(&process, may_ask_roots).await?;
         Ok(Arc::clone(running.process.insert(Arc::new(process))))
     }
 }

@@ -1,0 +1,156 @@
+//! Arguments that servers read in different ways. A call is refused for one only if the
+//! difference could change the decision.
+
+use serde_json::Value;
+
+use super::{Case, typing};
+use crate::call::{Ask, IN_BODY, WHOLE_BODY};
+use crate::config::{Capability, Method, Protocol, Route};
+use crate::json;
+use crate::lab::Survey;
+use crate::rules::Kind;
+use crate::text::{folded, quoted};
+
+impl Case {
+    /// Whether a `match`, a rule or an assertion reads the argument, in any spelling.
+    fn counts_by(&self, capability: Option<&Capability>, name: &str) -> bool {
+        let name = folded(name);
+        self.counted_names(capability).into_iter().any(|counted| folded(counted) == name)
+    }
+
+    /// For a call that fits `capability`, and whose arguments have their declared types.
+    pub(super) fn check_readings(&self, capability: &Capability) -> Result<(), String> {
+        if capability.protocol == Protocol::A2a {
+            // Protobuf keeps every number of a data part as a double.
+            let mut rounded = self.call.args.iter().filter(|(_, value)| !json::is_exact(value));
+            if let Some((name, _)) = rounded.find(|(name, _)| self.reads(capability, name)) {
+                return Err(format!("{} holds a number past 2^53, which A2A rounds", quoted(name)));
+            }
+        }
+        if capability.protocol != Protocol::Http {
+            return Ok(());
+        }
+        if let Method::Route(route) = &capability.method {
+            self.check_variables(capability, route)?;
+        }
+        self.check_lists(capability)?;
+        self.check_unread_body(capability)
+    }
+
+    fn check_variables(&self, capability: &Capability, route: &Route) -> Result<(), String> {
+        for name in route.variables() {
+            let value = self.call.args.get(name).and_then(Value::as_str).unwrap_or("");
+            if !self.endpoint.keeps_encoded_slashes {
+                if route.needs_encoded_slashes(name, value) {
+                    return Err(format!(
+                        "`{name}` holds an escaped `/`, `?` or `#`, with which some servers run another \
+                         route. If `{}` does not, give it `encoded_slashes: true`",
+                        self.endpoint.agent
+                    ));
+                }
+                if value.contains(['?', '#', ';']) && self.checks_text(capability, name) {
+                    return Err(format!(
+                        "`{name}` holds a `?`, `#` or `;`, at which some servers cut it"
+                    ));
+                }
+            }
+            if route.split_otherwise(name, value).iter().any(|it| self.checks_text(capability, it))
+            {
+                return Err(format!(
+                    "`{name}` holds the text that separates it from its neighbour"
+                ));
+            }
+            let in_body = format!("{IN_BODY}{name}");
+            if self.call.args.contains_key(&in_body)
+                && (self.reads(capability, name) || !may_have(capability, &in_body))
+            {
+                return Err(format!("`{name}` is given twice, with different values"));
+            }
+        }
+        Ok(())
+    }
+
+    fn check_lists(&self, capability: &Capability) -> Result<(), String> {
+        for name in &self.call.textual {
+            let Some(value) = self.call.args.get(name) else { continue };
+            let is_one_value = match capability.schema_of(name) {
+                Some(schema) => value.is_array() && !typing::takes_a_list(schema),
+                None => value.is_array() && self.counts_by(Some(capability), name),
+            };
+            if is_one_value {
+                return Err(format!("{} is given twice, and is not a list", quoted(name)));
+            }
+            if has_comma_in_a_list(value, false) && self.checks_text(capability, name) {
+                return Err(format!(
+                    "an item of {} holds a comma, at which some servers split it",
+                    quoted(name)
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    /// A server may find arguments in a body that the gateway does not read.
+    fn check_unread_body(&self, capability: &Capability) -> Result<(), String> {
+        let is_unread = self.call.args.get(WHOLE_BODY).is_some_and(Value::is_string);
+        if !is_unread || capability.schema_of(WHOLE_BODY).is_some() {
+            return Ok(());
+        }
+        let shows_arguments = self.config.rules.iter().any(|rule| {
+            rule.calls.contains(&capability.name)
+                && (rule.terms().is_some() || matches!(rule.kind, Kind::Risk(_)))
+        });
+        let reads_arguments = capability.params.is_some()
+            || capability.reply_when.is_some()
+            || !self.counted_names(Some(capability)).is_empty();
+        if shows_arguments || reads_arguments {
+            return Err(format!(
+                "the body must be JSON or a form, since `{}` has no `{WHOLE_BODY}` in its `params`",
+                capability.name
+            ));
+        }
+        Ok(())
+    }
+
+    /// Whether anything but its schema looks at the argument's value.
+    fn reads(&self, capability: &Capability, name: &str) -> bool {
+        let config = &self.config;
+        let rules = config.rules.iter().filter(|rule| rule.calls.contains(&capability.name));
+        let assertions = config
+            .assertions()
+            .iter()
+            .filter(|assertion| assertion.reach.iter().any(|named| named.name == capability.name));
+        self.counts_by(Some(capability), name)
+            || config.policy.reads(&self.caller.agent, &capability.name, name)
+            || rules.flat_map(|rule| &rule.when).any(|when| when.mentions(name))
+            || assertions.flat_map(|assertion| &assertion.when).any(|when| when.mentions(name))
+    }
+
+    /// Whether a part of the argument's text could be refused where the whole passes.
+    fn checks_text(&self, capability: &Capability, name: &str) -> bool {
+        let schema = capability.schema_of(name).map(Value::to_string).unwrap_or_default();
+        self.reads(capability, name)
+            || schema.contains(r#""pattern":"#)
+            || schema.contains(r#""not":"#)
+    }
+
+    pub(super) fn counted_names<'a>(&'a self, capability: Option<&Capability>) -> Vec<&'a String> {
+        let Ask::Invoke(method) = &self.call.ask else { return Vec::new() };
+        let matched = self.endpoint.methods.serving(method).flat_map(|each| each.matches.keys());
+        let counted = capability.map(|own| Survey(&self.config).counted_arguments(own));
+        matched.chain(counted.into_iter().flatten().flat_map(|(names, _)| names)).collect()
+    }
+}
+
+fn may_have(capability: &Capability, name: &str) -> bool {
+    capability.params.is_none() || capability.schema_of(name).is_some()
+}
+
+fn has_comma_in_a_list(value: &Value, is_item: bool) -> bool {
+    match value {
+        Value::String(text) => is_item && text.contains(','),
+        Value::Array(items) => items.iter().any(|item| has_comma_in_a_list(item, true)),
+        Value::Object(members) => members.values().any(|member| has_comma_in_a_list(member, false)),
+        _ => false,
+    }
+}

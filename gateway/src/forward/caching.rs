@@ -1,0 +1,35 @@
+//! The cache headers of a reply that the gateway has edited.
+
+use bytes::Bytes;
+use http::header::{CACHE_CONTROL, ETAG, LAST_MODIFIED};
+use http::{HeaderMap, HeaderValue, Response, StatusCode};
+use sha2::{Digest, Sha256};
+
+use super::Body;
+use crate::text::hex;
+
+/// For a reply whose content now depends on who asked.
+pub(super) fn forbid(headers: &mut HeaderMap) {
+    headers.remove(ETAG);
+    headers.remove(LAST_MODIFIED);
+    headers.insert(CACHE_CONTROL, HeaderValue::from_static("private, no-cache"));
+}
+
+/// Tags `document`, and returns the body to send. `copies` is the request's `If-None-Match`.
+pub(super) fn revalidate(response: &mut Response<Body>, document: Bytes, copies: &str) -> Bytes {
+    let tag = format!("\"{}\"", hex(Sha256::digest(&document).get(..16).unwrap_or_default()));
+    let headers = response.headers_mut();
+    let stated = headers.get(CACHE_CONTROL).and_then(|value| value.to_str().ok()).unwrap_or("");
+    let max_age = stated.split(',').map(str::trim).find(|part| part.starts_with("max-age="));
+    // Only some callers may have it, so no shared cache may keep it.
+    let control = format!("private, {}", max_age.unwrap_or("max-age=0"));
+    for (name, value) in [(CACHE_CONTROL, &control), (ETAG, &tag)] {
+        headers.extend(HeaderValue::try_from(value).map(|value| (Some(name), value)));
+    }
+    let mut copies = copies.split(',').map(|copy| copy.trim().trim_start_matches("W/"));
+    if copies.any(|copy| copy == tag || copy == "*") {
+        *response.status_mut() = StatusCode::NOT_MODIFIED;
+        return Bytes::new();
+    }
+    document
+}

@@ -1,0 +1,109 @@
+//! Addresses in a reply's headers: `Location` and `Link`. None may lead around the gateway.
+
+use http::header::{LINK, LOCATION};
+use http::{HeaderMap, HeaderValue, Method, Response, StatusCode};
+use url::Url;
+
+use super::Body;
+use crate::config::{Endpoint, Protocol};
+use crate::protocol::Outbound;
+use crate::refusal::Refusal;
+use crate::text::quoted;
+
+/// The address to send `request` to again, if the server only wants a final slash added or removed.
+/// No two capabilities differ in that alone, and such a redirect says that nothing was done.
+pub(super) fn with_other_slash(request: &Outbound, response: &Response<Body>) -> Option<String> {
+    let keeps_the_request = match response.status() {
+        StatusCode::TEMPORARY_REDIRECT | StatusCode::PERMANENT_REDIRECT => true,
+        StatusCode::MOVED_PERMANENTLY | StatusCode::FOUND => {
+            matches!(request.verb, Method::GET | Method::HEAD)
+        }
+        _ => false,
+    };
+    let location = response.headers().get(LOCATION).filter(|_| keeps_the_request)?;
+    let asked = Url::parse(&request.url).ok()?;
+    let wanted = asked.join(location.to_str().ok()?).ok()?;
+    // A server behind a load balancer often gives the wrong scheme or port.
+    let differs_in_slash = wanted.host() == asked.host()
+        && wanted.path() != asked.path()
+        && wanted.path().trim_end_matches('/') == asked.path().trim_end_matches('/');
+    let (path, query) = request.url.split_at(request.url.find('?').unwrap_or(request.url.len()));
+    differs_in_slash.then(|| match path.strip_suffix('/') {
+        Some(path) => format!("{path}{query}"),
+        None => format!("{path}/{query}"),
+    })
+}
+
+/// Only an `http` agent has addresses that a caller could follow a redirect to.
+pub(super) fn check_redirect(
+    response: &Response<Body>,
+    endpoint: &Endpoint,
+) -> Result<(), Refusal> {
+    let is_redirect = response.status().is_redirection() && endpoint.protocol != Protocol::Http;
+    let Some(location) = response.headers().get(LOCATION).filter(|_| is_redirect) else {
+        return Ok(());
+    };
+    let location = String::from_utf8_lossy(location.as_bytes());
+    let (agent, target) = (&endpoint.agent, location.split('?').next().unwrap_or(""));
+    tracing::warn!("`{agent}` redirects to {}: if it has moved, change its `url`", quoted(target));
+    let cause =
+        format!("`{agent}` answered with a redirect, so its `url` is not where it is served");
+    Err(Refusal::misconfigured(cause))
+}
+
+/// Points each address at the agent to the gateway, and drops the others.
+/// `asked` is the request's address at the agent, and `public_base` gives the gateway's own.
+pub(super) fn rewrite(
+    headers: &mut HeaderMap,
+    asked: &str,
+    endpoint: &Endpoint,
+    public_base: &dyn Fn() -> String,
+) {
+    if !headers.contains_key(LOCATION) && !headers.contains_key(LINK) {
+        return;
+    }
+    let (base, text) =
+        (public_base(), |value: &HeaderValue| value.to_str().ok().map(str::to_owned));
+    let relocate = |target: &str| at_gateway(target, asked, endpoint, &base);
+    // A path is right even where a load balancer has hidden the gateway's scheme and host.
+    let location = headers.remove(LOCATION).and_then(|value| relocate(&text(&value)?));
+    let path = location.and_then(|url| url[url::Position::BeforePath..].try_into().ok());
+    headers.extend(path.map(|path| (LOCATION, path)));
+
+    let mut kept = Vec::new();
+    for value in headers.get_all(LINK).iter().filter_map(text) {
+        for (target, parameters) in links(&value) {
+            kept.extend(relocate(target).map(|url| format!("<{url}>{parameters}")));
+        }
+    }
+    headers.remove(LINK);
+    if let Ok(value) = HeaderValue::try_from(kept.join(", "))
+        && !kept.is_empty()
+    {
+        headers.insert(LINK, value);
+    }
+}
+
+fn at_gateway(target: &str, asked: &str, endpoint: &Endpoint, base: &str) -> Option<Url> {
+    let asked = Url::parse(asked).ok()?;
+    let target = asked.join(target).ok()?;
+    let is_at_agent = target.host() == asked.host() && target.port() == asked.port();
+    let rest = endpoint.url.rest_of(target.path()).filter(|_| is_at_agent)?;
+    let mut url = Url::parse(&format!("{base}{}{rest}", endpoint.public_path())).ok()?;
+    // Servers repeat the request's query, and the gateway's own part of it is secret.
+    let is_fixed = |field: &str| {
+        let mut names = url::form_urlencoded::parse(field.as_bytes());
+        names.any(|(name, _)| endpoint.query.as_ref().is_some_and(|fixed| fixed.has(&name)))
+    };
+    let fields: Vec<&str> =
+        target.query().unwrap_or("").split('&').filter(|f| !is_fixed(f)).collect();
+    url.set_query(Some(&*fields.join("&")).filter(|query| !query.is_empty()));
+    url.set_fragment(target.fragment());
+    Some(url)
+}
+
+/// The target and the parameters of each link. Clients split at any `<`, quoted or not, so this does too.
+fn links(header: &str) -> impl Iterator<Item = (&str, &str)> {
+    let links = header.split('<').skip(1).filter_map(|link| link.split_once('>'));
+    links.map(|(target, parameters)| (target.trim(), parameters.trim_end_matches([',', ' ', '\t'])))
+}

@@ -1,0 +1,195 @@
+//! The plainest value that fits a server's JSON Schema, and reads like a success.
+
+use arbitrary::Unstructured;
+use jsonschema::{PatternOptions, Validator};
+use serde_json::{Map, Value};
+
+use super::Dice;
+use super::arguments::{draw_one, list, merge};
+
+const TRIES: usize = 32;
+/// A server's schema can refer to itself, or ask for a list of any length.
+const DEEPEST: usize = 32;
+const MOST_PARTS: usize = 5000;
+/// A flag with one of these in its name is false in a success.
+const BAD_NEWS: &[&str] = &["error", "fail", "truncated", "more", "cancel", "partial", "dry"];
+
+/// `text` is used for each text that may be any. If no try fits, the first is returned.
+pub(crate) fn of(schema: &Value, text: &str) -> Option<Value> {
+    let validator = validator(schema);
+    let mut tries = (0..TRIES).filter_map(|number| {
+        let dice = Dice::new(0, number);
+        let mut builder =
+            Builder { root: schema, text, dice, is_first: number == 0, room: MOST_PARTS };
+        builder.build("", schema, DEEPEST)
+    });
+    let first = tries.next()?;
+    let Some(validator) = validator.filter(|validator| !validator.is_valid(&first)) else {
+        return Some(first);
+    };
+    Some(tries.find(|value| validator.is_valid(value)).unwrap_or(first))
+}
+
+pub(crate) fn fits(schema: &Value, value: &Value) -> bool {
+    validator(schema).is_none_or(|validator| validator.is_valid(value))
+}
+
+fn validator(schema: &Value) -> Option<Validator> {
+    let options = jsonschema::options().with_pattern_options(PatternOptions::regex());
+    options.should_validate_formats(true).build(schema).ok()
+}
+
+struct Builder<'a> {
+    root: &'a Value,
+    text: &'a str,
+    dice: Dice,
+    /// The first try takes the first of each choice and no optional member. Later ones draw.
+    is_first: bool,
+    room: usize,
+}
+
+impl Builder<'_> {
+    fn build(&mut self, name: &str, schema: &Value, depth: usize) -> Option<Value> {
+        let depth = depth.checked_sub(1)?;
+        self.room = self.room.checked_sub(1)?;
+        if let Some(merged) = self.merged(schema) {
+            return self.build(name, &merged, depth);
+        }
+        if let Some(value) = schema.get("const").or_else(|| self.choose(list(schema, "enum"))) {
+            return Some(value.clone());
+        }
+        let stated = self.choose(list(schema, "type")).or(schema.get("type"));
+        let has = |keywords: &[&str]| keywords.iter().any(|keyword| schema.get(keyword).is_some());
+        let implied = if has(&["properties", "required"]) { "object" } else { "string" };
+        match stated.and_then(Value::as_str).unwrap_or(implied) {
+            "object" => self.object(schema, depth),
+            "array" => self.array(name, schema, depth),
+            "null" => Some(Value::Null),
+            "boolean" => Some(BAD_NEWS.iter().all(|bad| !name.to_lowercase().contains(bad)).into()),
+            "string" if self.is_first && !has(&["pattern", "format", "minLength", "maxLength"]) => {
+                Some(self.text.into())
+            }
+            "integer" | "number" if self.is_first && fits(schema, &1.into()) => Some(1.into()),
+            scalar => {
+                let mut schema = schema.as_object().cloned().unwrap_or_default();
+                schema.insert("type".to_owned(), scalar.into());
+                draw_one(name, &schema.into(), &mut Unstructured::new(&self.dice.entropy()))
+            }
+        }
+    }
+
+    /// The schema with its reference, its parts or one of its branches taken in, if it has any.
+    fn merged(&mut self, schema: &Value) -> Option<Value> {
+        let keywords = ["$ref", "allOf", "anyOf", "oneOf"];
+        let keyword = keywords.into_iter().find(|keyword| schema.get(keyword).is_some())?;
+        let mut merged = schema.as_object()?.clone();
+        let value = merged.remove(keyword)?;
+        match (keyword, &value) {
+            ("$ref", Value::String(reference)) => {
+                let pointer = percent_encoding::percent_decode_str(reference.strip_prefix('#')?);
+                merge(&mut merged, self.root.pointer(&pointer.decode_utf8_lossy())?);
+            }
+            ("allOf", Value::Array(parts)) => {
+                // One at a time, since each may have a reference of its own.
+                let (first, rest) = parts.split_first()?;
+                merged.extend((!rest.is_empty()).then(|| ("allOf".to_owned(), rest.into())));
+                merge(&mut merged, first);
+            }
+            (_, Value::Array(branches)) => merge(&mut merged, self.choose(branches)?),
+            _ => {}
+        }
+        Some(merged.into())
+    }
+
+    fn object(&mut self, schema: &Value, depth: usize) -> Option<Value> {
+        let properties = schema.get("properties").and_then(Value::as_object);
+        let required = list(schema, "required").iter().filter_map(Value::as_str);
+        let mut names: Vec<&str> = required.collect();
+        for name in properties.into_iter().flat_map(Map::keys) {
+            if !self.is_first && self.dice.chance(25) {
+                names.push(name);
+            }
+        }
+        let mut object = Map::new();
+        for name in names {
+            let declared = properties.and_then(|properties| properties.get(name));
+            let member = declared.or(schema.get("additionalProperties")).unwrap_or(&Value::Null);
+            let may_be_null = || fits(member, &Value::Null);
+            let is_bad_news = BAD_NEWS.iter().any(|bad| name.to_lowercase().contains(bad));
+            let value = match self.is_first && is_bad_news && may_be_null() {
+                true => Value::Null,
+                false => self.build(name, member, depth)?,
+            };
+            object.insert(name.to_owned(), value);
+        }
+        Some(object.into())
+    }
+
+    fn array(&mut self, name: &str, schema: &Value, depth: usize) -> Option<Value> {
+        // Before draft 2020-12, the schemas of the leading items were a list under `items`.
+        let leading = [list(schema, "prefixItems"), list(schema, "items")].concat();
+        let rest = schema.get("items").filter(|items| items.is_object()).unwrap_or(&Value::Null);
+        let least = schema.get("minItems").and_then(Value::as_u64).unwrap_or(0);
+        let length = usize::try_from(least).ok()?.max(leading.len());
+        let items = leading.iter().chain(std::iter::repeat(rest)).take(length);
+        items.map(|item| self.build(name, item, depth)).collect()
+    }
+
+    fn choose<'v>(&mut self, choices: &'v [Value]) -> Option<&'v Value> {
+        if !self.is_first {
+            return self.dice.pick(choices);
+        }
+        let is_null = |choice: &Value| *choice.get("type").unwrap_or(choice) == "null";
+        choices.iter().find(|choice| !is_null(choice)).or(choices.first())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn an_example_is_the_plainest_success() {
+        let schema = json!({
+            "type": "object", "additionalProperties": false,
+            "properties": {
+                "note": {"type": "string"}, "ok": {"type": "boolean"}, "count": {"type": "integer"},
+                "error": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+                "items": {"type": "array"}, "extra": {"type": "string"},
+            },
+            "required": ["note", "ok", "count", "error", "items"],
+        });
+        let expected = json!({"note": "Done.", "ok": true, "count": 1, "error": null, "items": []});
+        assert_eq!(of(&schema, "Done."), Some(expected));
+    }
+
+    #[test]
+    fn examples_fit_the_schemas_that_real_generators_write() {
+        let node = json!({
+            "type": "object", "required": ["id", "next"],
+            "properties": {
+                "id": {"type": "string", "format": "uuid"},
+                "next": {"anyOf": [{"$ref": "#/$defs/Node"}, {"type": "null"}]},
+            },
+        });
+        for member in [
+            json!({"$ref": "#/$defs/Node"}),
+            json!({"allOf": [{"$ref": "#/$defs/Node"}, {"required": ["more"]}]}),
+            json!({"type": "array", "minItems": 2, "uniqueItems": true, "items": {"type": "string"}}),
+            json!({"type": "array", "prefixItems": [{"type": "integer"}, {"format": "date-time"}]}),
+            json!({"type": "string", "pattern": "^ORD-\\d{4}$"}),
+            json!({"type": ["number", "null"], "exclusiveMinimum": 5, "maximum": 6}),
+            json!({"oneOf": [{"type": "integer"}, {"enum": [1, "sent"]}]}),
+            json!({"type": "object", "minProperties": 1, "properties": {"a": {"const": 2}}}),
+        ] {
+            let schema =
+                json!({"$defs": {"Node": node}, "properties": {"x": member}, "required": ["x"]});
+            let example = of(&schema, "Done.").unwrap();
+            assert!(validator(&schema).unwrap().is_valid(&example), "{member}: {example}");
+        }
+        assert_eq!(of(&json!({"$ref": "#"}), ""), None);
+        assert_eq!(of(&json!({"type": "array", "minItems": 1_000_000_000}), ""), None);
+    }
+}

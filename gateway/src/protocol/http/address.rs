@@ -1,0 +1,66 @@
+//! Which route a path is for, in every way that a server could read it.
+
+use crate::call::{Ask, Call};
+use crate::config::{Endpoint, Method, Route};
+use crate::refusal::Refusal;
+
+/// The call of an address alone, with the route's variables as its arguments.
+pub(super) fn call(
+    endpoint: &Endpoint,
+    verb: &str,
+    path: &str,
+    segments: &[String],
+) -> Result<Call, Refusal> {
+    let route = find_route(endpoint, verb, segments);
+    check_other_readings(endpoint, verb, segments, route)?;
+    let Some(route) = route else {
+        let label = format!("{verb} {}", endpoint.showable(path));
+        return Ok(Call {
+            remainder: path.to_owned(),
+            ..Call::new(Ask::Invoke(Method::Rest), label)
+        });
+    };
+    // A lenient server would choose this route, so a strict one must too.
+    let variables = route
+        .bind(verb, segments)
+        .ok_or_else(|| Refusal::bad_request(format!("write this route as `{}`", route.as_str())))?;
+    Ok(Call {
+        textual: variables.iter().map(|(name, _)| name.clone()).collect(),
+        args: variables.into_iter().map(|(name, text)| (name, text.into())).collect(),
+        ..Call::new(Ask::Invoke(Method::Route(route.clone())), route.as_str())
+    })
+}
+
+fn find_route<'a>(endpoint: &'a Endpoint, verb: &str, path: &[String]) -> Option<&'a Route> {
+    let routes = endpoint.capabilities.iter().filter_map(|c| match &c.method {
+        Method::Route(route) if route.resembles(verb, path) => Some(route),
+        _ => None,
+    });
+    routes.max_by_key(|route| (route.specificity(), route.bind(verb, path).is_some()))
+}
+
+/// Many servers decode a path before they route it, and some proxies pass it on decoded.
+fn check_other_readings(
+    endpoint: &Endpoint,
+    verb: &str,
+    segments: &[String],
+    route: Option<&Route>,
+) -> Result<(), Refusal> {
+    if !segments.iter().any(|segment| segment.contains(['/', '?', '#', ';'])) {
+        return Ok(());
+    }
+    let decoded = segments.join("/");
+    let before_query = decoded.split(['?', '#']).next().unwrap_or("");
+    for reading in [&decoded, before_query] {
+        for ends in [&[][..], &[';']] {
+            let pieces = reading.split('/').filter_map(|piece| piece.split(ends).next());
+            let pieces: Vec<String> = pieces.filter(|it| !it.is_empty()).map(Into::into).collect();
+            if find_route(endpoint, verb, &pieces).is_some_and(|other| Some(other) != route) {
+                return Err(Refusal::bad_request(
+                    "a server that decodes this path before routing it would run another route",
+                ));
+            }
+        }
+    }
+    Ok(())
+}

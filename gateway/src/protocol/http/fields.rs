@@ -1,0 +1,92 @@
+//! The fields of a query or a form as arguments: `tags=a&tags=b` is a list, and `metadata[order]=7` an object.
+
+use serde_json::Value;
+
+use crate::json::Object;
+use crate::refusal::Refusal;
+use crate::text::quoted;
+
+/// Stripe's deepest names have six.
+const MOST_BRACKETS: usize = 16;
+
+/// Every value in the result is text.
+pub(super) fn arguments(fields: Vec<(String, String)>) -> Result<Object, Refusal> {
+    let mut args = Object::new();
+    for (field, text) in fields {
+        let (name, keys) = split_name(&field).ok_or_else(|| {
+            Refusal::bad_request(format!(
+                "servers read the name {} differently: write `a[b]`, `a[]` or `a[0][b]`",
+                quoted(&field)
+            ))
+        })?;
+        insert(args.entry(name).or_insert(Value::Null), &keys, text).ok_or_else(|| {
+            Refusal::bad_request(format!("{} is given twice, in different forms", quoted(name)))
+        })?;
+    }
+    args.values_mut().for_each(index_lists);
+    Ok(args)
+}
+
+/// `a[b][]` as `a`, with the keys `b` and the empty one, which can only come last.
+pub(crate) fn split_name(field: &str) -> Option<(&str, Vec<&str>)> {
+    let Some((name, rest)) = field.split_once('[') else { return Some((field, Vec::new())) };
+    let keys: Vec<&str> = rest.strip_suffix(']')?.split("][").collect();
+    let is_plain = !name.is_empty()
+        && keys.len() <= MOST_BRACKETS
+        && keys.iter().chain([&name]).all(|key| !key.contains(['[', ']']))
+        && keys.iter().rev().skip(1).all(|key| !key.is_empty());
+    is_plain.then_some((name, keys))
+}
+
+/// `place` is null while it has no value.
+fn insert(place: &mut Value, keys: &[&str], text: String) -> Option<()> {
+    match (keys, &mut *place) {
+        ([], Value::Null) => *place = text.into(),
+        ([], Value::String(first)) => *place = vec![std::mem::take(first), text].into(),
+        ([""], Value::Null) => *place = vec![text].into(),
+        ([] | [""], Value::Array(items)) => items.push(text.into()),
+        ([] | [""], _) => return None,
+        ([key, inner @ ..], _) => {
+            if place.is_null() {
+                *place = Object::new().into();
+            }
+            insert(place.as_object_mut()?.entry(*key).or_insert(Value::Null), inner, text)?;
+        }
+    }
+    Some(())
+}
+
+/// An object whose keys are 0, 1, 2 and so on is how a form spells a list.
+fn index_lists(value: &mut Value) {
+    let Value::Object(members) = value else { return };
+    members.values_mut().for_each(index_lists);
+    if members.keys().enumerate().all(|(index, key)| *key == index.to_string()) {
+        *value = std::mem::take(members).into_values().collect();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    fn read(query: &str) -> Option<Value> {
+        super::arguments(crate::protocol::url::fields(query.as_bytes()).unwrap())
+            .ok()
+            .map(Into::into)
+    }
+
+    #[test]
+    fn repeated_names_and_brackets_make_lists_and_objects() {
+        let query = "t=a&t=b&t=c&m[order]=7&e[]=x&items[0][n]=1&items[1][n]=2&s%5B5%5D=y";
+        let expected = json!({
+            "t": ["a", "b", "c"], "m": {"order": "7"}, "e": ["x"],
+            "items": [{"n": "1"}, {"n": "2"}], "s": {"5": "y"},
+        });
+        assert_eq!(read(query), Some(expected));
+        for query in
+            ["a=1&a[b]=2", "a[b]=2&a=1", "a[]=1&a[b]=2", "a[][b]=1", "a[b", "a[b]c", "[a]=1"]
+        {
+            assert_eq!(read(query), None, "{query}");
+        }
+    }
+}

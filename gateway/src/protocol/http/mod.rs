@@ -1,0 +1,125 @@
+//! `http`: declared routes, whose arguments are the path, the query and the body together.
+
+mod address;
+mod body;
+pub(super) mod fields;
+
+use std::sync::Arc;
+
+use http::Method as Verb;
+use serde_json::{Value, json};
+
+use super::{Decoded, Exchange, Incoming, OutputSchemas, Reading, View, prose, url};
+use crate::call::{Call, IN_BODY};
+use crate::config::Endpoint;
+use crate::refusal::Refusal;
+use crate::text::{folded, quoted};
+
+const OWN_HEADERS: &[&str] = &["accept-language", "if-match", "if-none-match", "last-event-id"];
+
+pub(super) fn decode(request: &Incoming<'_>) -> Result<Decoded, Refusal> {
+    if matches!(*request.verb, Verb::CONNECT | Verb::TRACE) {
+        return Err(request.no_such_route());
+    }
+    let (endpoint, segments) = (request.endpoint, url::route_segments(request.path)?);
+    let mut call = address::call(endpoint, request.verb.as_str(), request.path, &segments)?;
+    let variables = call.textual.clone();
+    // Some servers split fields at a `;`, and none does at its escape.
+    let query = request.query.map(|query| query.replace(';', "%3B"));
+    let in_query = fields::arguments(url::fields(query.as_deref().unwrap_or("").as_bytes())?)?;
+    add_arguments(&mut call, in_query, true, endpoint)?;
+
+    let body = body::read(request)?;
+    let is_redacted = |name: &str| {
+        endpoint.capabilities.iter().flat_map(|c| &c.redact).any(|own| folded(own) == folded(name))
+    };
+    // To rename a thing, a body gives its new name under the name of the path's variable.
+    let in_body = body.args.into_iter().map(|(name, value)| {
+        let differs = variables.contains(&name) && !is_same(call.args.get(&name), &value);
+        (if differs && !is_redacted(&name) { format!("{IN_BODY}{name}") } else { name }, value)
+    });
+    let in_body: Vec<_> = in_body.collect();
+    add_arguments(&mut call, in_body, body.is_form, endpoint)?;
+    call.remainder += &body.digest;
+
+    let mut outbound = request.relayed(|name| OWN_HEADERS.contains(&name.as_str()));
+    if !request.path.is_empty() {
+        outbound.url = format!("{}{}", endpoint.url.trimmed(), url::path(&segments));
+    }
+    outbound.url.extend(query.iter().flat_map(|query| ["?", query]));
+    Ok(Decoded { call, outbound, exchange: Arc::new(Http) })
+}
+
+/// The call of an address alone.
+pub(super) fn recall(endpoint: &Endpoint, verb: &str, path: &str) -> Result<Call, Refusal> {
+    address::call(endpoint, verb, path, &url::route_segments(path)?)
+}
+
+fn add_arguments(
+    call: &mut Call,
+    more: impl IntoIterator<Item = (String, Value)>,
+    are_text: bool,
+    endpoint: &Endpoint,
+) -> Result<(), Refusal> {
+    for (name, value) in more {
+        // Many frameworks would run the route of the verb that this names. PHP reads `.` as `_`.
+        if name.replace('.', "_").eq_ignore_ascii_case("_method") {
+            return Err(method_override());
+        }
+        if endpoint.query.as_ref().is_some_and(|fixed| fixed.has(&name)) {
+            return Err(Refusal::bad_request(format!("the gateway sets {} itself", quoted(&name))));
+        }
+        match call.args.get(&name) {
+            None => {
+                call.textual.extend(are_text.then(|| name.clone()));
+                call.args.insert(name, value);
+            }
+            known if is_same(known, &value) => {}
+            Some(_) => {
+                let name = quoted(&name);
+                return Err(Refusal::bad_request(format!(
+                    "{name} is given twice, with different values"
+                )));
+            }
+        }
+    }
+    Ok(())
+}
+
+/// `known` is from a path or a query, where `17` is how a number is written too.
+fn is_same(known: Option<&Value>, other: &Value) -> bool {
+    match (known, other) {
+        (Some(Value::String(text)), Value::Number(_) | Value::Bool(_)) => {
+            *text == other.to_string()
+        }
+        _ => known == Some(other),
+    }
+}
+
+fn method_override() -> Refusal {
+    Refusal::bad_request("`_method` may not override the request's method")
+}
+
+struct Http;
+
+impl Exchange for Http {
+    fn stub(&self, value: Option<&Value>, _: OutputSchemas<'_>) -> Value {
+        value.cloned().unwrap_or_else(|| json!({"success": true}))
+    }
+
+    fn result(&self, message: &Value) -> Option<Value> {
+        Some(message.clone())
+    }
+
+    fn plant(&self, message: &mut Value, text: &str) -> bool {
+        prose::plant(message, text)
+    }
+
+    fn is_opaque(&self) -> bool {
+        true
+    }
+
+    fn read(&self, _message: &mut Value, _view: &dyn View) -> Result<Reading, Refusal> {
+        Ok(Reading::default())
+    }
+}

@@ -1,0 +1,72 @@
+//! Reads the almost-JSON that real servers write and real clients accept.
+//!
+//! JavaScript writes half of a surrogate pair when it cuts a text, and Python writes `NaN`. A reply
+//! with one of these still tells how the call ended, and may hold a list that has to be filtered.
+
+use std::borrow::Cow;
+use std::sync::LazyLock;
+
+use regex::{Captures, Regex};
+use serde_json::Value;
+
+pub(crate) struct Parsed {
+    pub(crate) value: Value,
+    /// Set if the bytes were not UTF-8. Decoders mend that differently, so the caller gets this text.
+    pub(crate) mended: Option<Vec<u8>>,
+}
+
+pub(crate) fn parse(json: &[u8]) -> Option<Parsed> {
+    if let Ok(value) = serde_json::from_slice(json) {
+        return Some(Parsed { value, mended: None });
+    }
+    let text = String::from_utf8_lossy(json);
+    let value = serde_json::from_str(&repaired(text.trim_start_matches('\u{feff}'))?).ok()?;
+    let mended = matches!(text, Cow::Owned(_)).then(|| text.into_owned().into_bytes());
+    Some(Parsed { value, mended })
+}
+
+/// False if no parser, in any encoding, could find an object in `bytes`.
+pub(crate) fn may_hold_an_object(bytes: &[u8]) -> bool {
+    bytes.contains(&b'{')
+}
+
+/// A number that is not finite becomes a text, so that a condition which compares it fails.
+fn repaired(json: &str) -> Option<String> {
+    static TOKENS: LazyLock<Option<[Regex; 2]>> = LazyLock::new(|| {
+        let values = r#""(?:[^"\\]|\\.)*"|NaN|-?Infinity|-?[0-9][0-9.eE+-]*"#;
+        let escapes = r"(?i)\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(\\ud[89a-f][0-9a-f]{2})|\\.";
+        Some([Regex::new(values).ok()?, Regex::new(escapes).ok()?])
+    });
+    let [values, escapes] = TOKENS.as_ref()?;
+    let escape = |found: &Captures<'_>| match found.get(1) {
+        Some(_lone_surrogate) => r"\ufffd".to_owned(),
+        None => found.get_match().as_str().to_owned(),
+    };
+    let value = |found: &Captures<'_>| match found.get_match().as_str() {
+        text if text.starts_with('"') => escapes.replace_all(text, escape).into_owned(),
+        number if number.parse().is_ok_and(|n: f64| !n.is_finite()) => format!("\"{number}\""),
+        number => number.to_owned(),
+    };
+    Some(values.replace_all(json, value).into_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::parse;
+
+    #[test]
+    fn what_real_servers_write_is_read_and_nothing_else_changes() {
+        let reply = br#"{"a": "\ud83d", "b": "\ud83d\ude00\uDC00 \\ud83d NaN", "c": [NaN, -Infinity, 1e999, -1.5]}"#;
+        let parsed = parse(reply).unwrap();
+        let expected = json!({
+            "a": "\u{fffd}", "b": "\u{1f600}\u{fffd} \\ud83d NaN",
+            "c": ["NaN", "-Infinity", "1e999", -1.5],
+        });
+        assert_eq!((parsed.value, parsed.mended), (expected, None));
+        assert_eq!(parse(b"\xef\xbb\xbf[1]").unwrap().value, json!([1]));
+        assert_eq!(parse(b"\"\xff\"").unwrap().mended.unwrap(), "\"\u{fffd}\"".as_bytes());
+        assert!(parse(b"{").is_none() && parse(b"Accepted").is_none());
+    }
+}

@@ -1,0 +1,33 @@
+//! What a client says that it can do for a server.
+//!
+//! A server that has been promised `roots`, and is refused when it asks, may fail. One that was
+//! never promised them takes the path that it has for such clients.
+
+use bytes::Bytes;
+use serde_json::Value;
+
+use crate::protocol::envelope::Envelope;
+use crate::protocol::splice;
+
+const IN_META: &str = "io.modelcontextprotocol/clientCapabilities";
+const KINDS: [&str; 3] = ["sampling", "elicitation", "roots"];
+
+/// The request without the client capabilities that are not `allowed`, if it has any.
+pub(super) fn without_refused(body: &[u8], envelope: &Envelope, allowed: &[&str]) -> Option<Bytes> {
+    let (path, stated): (&[&str], _) = match envelope.method.as_str() {
+        "initialize" => (&["params", "capabilities"], envelope.params.get("capabilities")?),
+        _ => (&["params", "_meta", IN_META], envelope.params.get("_meta")?.get(IN_META)?),
+    };
+    let mut kept = stated.clone();
+    for holder in ["", "/tasks/requests"] {
+        if let Some(Value::Object(members)) = kept.pointer_mut(holder) {
+            members.retain(|name, _| {
+                !KINDS.contains(&name.as_str()) || allowed.contains(&name.as_str())
+            });
+        }
+    }
+    if kept == *stated {
+        return None;
+    }
+    splice::set(body, path, &kept).map(Bytes::from)
+}

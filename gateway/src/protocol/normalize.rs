@@ -1,0 +1,126 @@
+//! Rewrites a request so that it has only the fields that the gateway knows, in one spelling.
+//!
+//! Protocols let a client send fields that a server does not know. The gateway cannot tell what
+//! they would mean to this server, so the server does not get them.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use bytes::Bytes;
+use serde_json::Value;
+use serde_json::value::{RawValue, to_raw_value};
+
+use crate::json::Object;
+use crate::refusal::Refusal;
+use crate::text::folded;
+
+/// The fields of one of a protocol's own objects.
+#[derive(Clone, Default)]
+pub(super) struct Layout {
+    /// `None` for a value that is passed on as it is. A layout applies to each item of a list.
+    fields: Vec<(&'static str, Option<Layout>)>,
+}
+
+impl Layout {
+    pub(super) fn of(names: &[&'static str]) -> Self {
+        Self::default().and(names)
+    }
+
+    pub(super) fn and(mut self, names: &[&'static str]) -> Self {
+        self.fields.extend(names.iter().map(|name| (*name, None)));
+        self
+    }
+
+    pub(super) fn with(mut self, name: &'static str, inner: Self) -> Self {
+        self.fields.retain(|(known, _)| *known != name);
+        self.fields.push((name, Some(inner)));
+        self
+    }
+
+    /// The field that `key` names, in camelCase or in protobuf's snake_case.
+    pub(super) fn name_of(&self, key: &str) -> Option<&'static str> {
+        self.field(key).map(|(name, _)| *name)
+    }
+
+    pub(super) fn fits(&self, object: &Object) -> bool {
+        object.iter().all(|(key, value)| match self.fields.iter().find(|(name, _)| name == key) {
+            Some((_, Some(inner))) => inner.fits_value(value),
+            Some((_, None)) => true,
+            None => false,
+        })
+    }
+
+    /// `json` has been parsed strictly. Every value that stays is spelled as it was.
+    pub(super) fn apply(&self, json: &[u8]) -> Result<Bytes, Refusal> {
+        let raw = serde_json::from_slice(json).map_err(malformed)?;
+        Ok(Box::<str>::from(self.rewrite(raw)?).into_string().into())
+    }
+
+    fn fits_value(&self, value: &Value) -> bool {
+        match value {
+            Value::Object(object) => self.fits(object),
+            Value::Array(items) => items.iter().all(|item| self.fits_value(item)),
+            _ => true,
+        }
+    }
+
+    fn field(&self, key: &str) -> Option<&(&'static str, Option<Self>)> {
+        self.fields.iter().find(|(name, _)| *name == key || snake_case(name) == key)
+    }
+
+    fn rewrite(&self, raw: &RawValue) -> Result<Box<RawValue>, Refusal> {
+        if raw.get().starts_with('[') {
+            let items: Vec<&RawValue> = serde_json::from_str(raw.get()).map_err(malformed)?;
+            let items: Result<Vec<_>, _> =
+                items.into_iter().map(|item| self.rewrite(item)).collect();
+            return to_raw_value(&items?).map_err(malformed);
+        }
+        let Ok(members) = serde_json::from_str::<BTreeMap<String, &RawValue>>(raw.get()) else {
+            return Ok(raw.to_owned());
+        };
+        let mut kept = BTreeMap::new();
+        let mut spelled = BTreeSet::new();
+        for (key, value) in members {
+            let lookalike = self.fields.iter().find(|(name, _)| folded(name) == folded(&key));
+            if let Some((name, _)) = lookalike.filter(|(name, _)| !spelled.insert(*name)) {
+                // Servers disagree about which of the two counts.
+                return Err(Refusal::bad_request(format!(
+                    "the request has `{name}` in two spellings"
+                )));
+            }
+            let Some((name, inner)) = self.field(&key) else { continue };
+            let value =
+                inner.as_ref().map_or_else(|| Ok(value.to_owned()), |it| it.rewrite(value))?;
+            kept.insert(name, value);
+        }
+        to_raw_value(&kept).map_err(malformed)
+    }
+}
+
+pub(super) fn snake_case(name: &str) -> String {
+    let mut snake = String::with_capacity(name.len() + 4);
+    for character in name.chars() {
+        snake.extend(character.is_ascii_uppercase().then_some('_'));
+        snake.push(character.to_ascii_lowercase());
+    }
+    snake
+}
+
+fn malformed(error: serde_json::Error) -> Refusal {
+    Refusal::bad_request(format!("the body is not JSON: {error}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Layout;
+
+    #[test]
+    fn only_the_protocols_own_objects_are_rewritten() {
+        let layout = Layout::of(&["taskId"]).with("parts", Layout::of(&["data"]));
+        let json = br#"{"task_id": "t", "Parts2": 1, "parts": [{"x": 1, "data": {"a_b": 1.50}}]}"#;
+        assert_eq!(
+            layout.apply(json).unwrap(),
+            r#"{"parts":[{"data":{"a_b": 1.50}}],"taskId":"t"}"#
+        );
+        assert!(layout.apply(br#"{"task_id": "t", "taskId": "t"}"#).is_err());
+    }
+}

@@ -1,0 +1,82 @@
+//! The schemas that MCP servers have declared for their tools.
+//!
+//! A campaign makes its stubs fit them. In observe mode they are saved in `data_dir/tools.json`, for `learn`.
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::audit::Scrubber;
+use crate::keys::private_file;
+
+const FILE: &str = "tools.json";
+/// In bytes, for one server. A thousand ordinary tools take about a quarter of it.
+const LARGEST_SERVER: usize = 8 << 20;
+
+/// By agent and tool.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct ToolSchemas(BTreeMap<String, BTreeMap<String, Schemas>>);
+
+/// As JSON text, which takes a fraction of the memory of a parsed value.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+struct Schemas {
+    input: String,
+    output: String,
+}
+
+impl ToolSchemas {
+    /// Servers can be asked again, so a file that is missing or damaged counts as empty.
+    pub fn read(data_dir: &Path) -> Self {
+        let json = std::fs::read(data_dir.join(FILE)).unwrap_or_default();
+        serde_json::from_slice(&json).unwrap_or_default()
+    }
+
+    pub fn extend(&mut self, more: Self) {
+        for (agent, tools) in more.0 {
+            self.0.entry(agent).or_default().extend(tools);
+        }
+    }
+
+    pub(crate) fn input(&self, agent: &str, tool: &str) -> Option<Value> {
+        serde_json::from_str(&self.0.get(agent)?.get(tool)?.input).ok()
+    }
+
+    pub(crate) fn output(&self, agent: &str, tool: &str) -> Option<Value> {
+        serde_json::from_str(&self.0.get(agent)?.get(tool)?.output).ok()
+    }
+
+    /// Takes the items of a `tools/list`. Returns whether anything changed.
+    pub(crate) fn add(&mut self, agent: &str, tools: &[Value], scrubber: &Scrubber) -> bool {
+        let size_of = |name: &str, tool: &Schemas| {
+            size_of::<Schemas>() + name.len() + tool.input.len() + tool.output.len()
+        };
+        let known = self.0.entry(agent.to_owned()).or_default();
+        let mut size: usize = known.iter().map(|(name, tool)| size_of(name, tool)).sum();
+        let mut has_changed = false;
+        for tool in tools {
+            let Some(name) = tool.get("name").and_then(Value::as_str) else { continue };
+            let [input, output] = ["inputSchema", "outputSchema"].map(|key| {
+                let schema = tool.get(key).filter(|schema| schema.is_object());
+                scrubber.text(&schema.map(Value::to_string).unwrap_or_default(), LARGEST_SERVER)
+            });
+            let (schemas, earlier) = (Schemas { input, output }, known.get(name));
+            let new_size =
+                size + size_of(name, &schemas) - earlier.map_or(0, |old| size_of(name, old));
+            if earlier != Some(&schemas) && new_size <= LARGEST_SERVER {
+                known.insert(name.to_owned(), schemas);
+                (size, has_changed) = (new_size, true);
+            }
+        }
+        has_changed
+    }
+
+    pub(crate) fn write(&self, data_dir: &Path) -> io::Result<()> {
+        let draft = data_dir.join(FILE).with_extension("new");
+        let mut file = private_file().create(true).write(true).truncate(true).open(&draft)?;
+        file.write_all(&serde_json::to_vec(self)?)?;
+        std::fs::rename(draft, data_dir.join(FILE))
+    }
+}

@@ -1,0 +1,140 @@
+//! Sends the requests with which an agent is asked to describe itself.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::header::LOCATION;
+use http::{Request, Response, StatusCode};
+use http_body_util::{BodyExt, Limited};
+
+use super::mcp;
+use crate::config::{Config, Protocol};
+use crate::forward::{Network, Services};
+use crate::gateway::Gateway;
+use crate::lab::EndUser;
+use crate::tool_schemas::ToolSchemas;
+
+/// A stdio server may have to be downloaded and started first.
+const TIMEOUT_THROUGH_GATEWAY: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(10);
+const LARGEST_DOCUMENT: usize = 32 << 20;
+pub(super) const UNREACHABLE: &str = "it cannot be reached";
+
+pub(super) struct Asker {
+    route: Route,
+    bearer: Option<String>,
+}
+
+enum Route {
+    /// With the query that every request gets.
+    Direct(Services, Option<String>),
+    Gateway(Arc<Gateway>),
+}
+
+impl Asker {
+    /// It asks only at the address that the operator gave, with or without a final slash.
+    pub(super) fn direct(bearer: Option<String>, query: Option<String>) -> Self {
+        Self { route: Route::Direct(Services::default(), query), bearer }
+    }
+
+    pub(super) async fn send(
+        &self,
+        verb: &str,
+        url: &str,
+        headers: &[(&str, &str)],
+        body: String,
+    ) -> Result<Response<Bytes>, String> {
+        let reply = self.send_once(verb, url, headers, body.clone()).await?;
+        let other = url.strip_suffix('/').map_or_else(|| format!("{url}/"), str::to_owned);
+        let path_of =
+            |text: &str| Some(url::Url::parse(url).ok()?.join(text).ok()?.path().to_owned());
+        let wanted = reply.headers().get(LOCATION).and_then(|it| path_of(it.to_str().ok()?));
+        let keeps_the_request = matches!(
+            reply.status(),
+            StatusCode::TEMPORARY_REDIRECT | StatusCode::PERMANENT_REDIRECT
+        );
+        if keeps_the_request && wanted == path_of(&other) {
+            return self.send_once(verb, &other, headers, body).await;
+        }
+        Ok(reply)
+    }
+
+    async fn send_once(
+        &self,
+        verb: &str,
+        url: &str,
+        headers: &[(&str, &str)],
+        body: String,
+    ) -> Result<Response<Bytes>, String> {
+        let mut request = Request::builder().method(verb).uri(match &self.route {
+            Route::Direct(_, Some(query)) => format!("{url}?{query}"),
+            _ => url.to_owned(),
+        });
+        for (name, value) in headers {
+            request = request.header(*name, *value);
+        }
+        if let Some(token) = &self.bearer {
+            request = request.header("authorization", format!("Bearer {}", token.trim()));
+        }
+        let request = request.body(body).map_err(|_| "the address or the key cannot be sent")?;
+        let reply = match &self.route {
+            Route::Direct(services, _) => services.send(request, TIMEOUT, LARGEST_DOCUMENT).await,
+            Route::Gateway(gateway) => {
+                tokio::time::timeout(TIMEOUT_THROUGH_GATEWAY, call(gateway, request))
+                    .await
+                    .unwrap_or_else(|_| Err("the server did not answer".to_owned()))
+            }
+        };
+        reply.map_err(|cause| format!("{UNREACHABLE}: {cause}"))
+    }
+}
+
+async fn call(gateway: &Arc<Gateway>, request: Request<String>) -> Result<Response<Bytes>, String> {
+    let (head, body) = gateway.call(request.map(Bytes::from)).await.into_parts();
+    if let Some(code) = head.headers.get("reach-error").and_then(|code| code.to_str().ok()) {
+        return Err(code.to_owned());
+    }
+    let body = Limited::new(body, LARGEST_DOCUMENT).collect().await.map_err(|e| e.to_string())?;
+    Ok(Response::from_parts(head, body.to_bytes()))
+}
+
+pub(super) fn successful(reply: Response<Bytes>) -> Result<Response<Bytes>, String> {
+    match reply.status() {
+        status if status.is_success() => Ok(reply),
+        status if status.is_redirection() => {
+            Err(format!("it answered {status}: give the address that it redirects to"))
+        }
+        status => Err(format!("it answered {status}")),
+    }
+}
+
+impl Gateway {
+    /// Has an MCP server list its tools to the holder of `token`, so that the gateway knows their schemas.
+    pub async fn list_tools(self: &Arc<Self>, agent: &str, token: &str) -> Result<(), String> {
+        let config = self.config();
+        let endpoint = config.endpoint(agent).filter(|it| it.protocol == Protocol::Mcp);
+        let path = endpoint.ok_or("it is not an MCP server")?.public_path();
+        let asker =
+            Asker { route: Route::Gateway(Arc::clone(self)), bearer: Some(token.to_owned()) };
+        mcp::list_tools(&asker, format!("http://localhost{path}")).await
+    }
+}
+
+impl ToolSchemas {
+    /// Asks these MCP servers for their tools, through a gateway that leaves nothing behind.
+    pub async fn ask(mut config: Config, agents: &[String]) -> std::io::Result<Self> {
+        let folder = tempfile::tempdir()?;
+        config.confine_to(folder.path());
+        config.mode = crate::config::Mode::Observe;
+        let caller = config.catalog.callers().next().cloned().unwrap_or_default();
+        let token = config.lend_token_as(&caller, &EndUser::default())?;
+        let gateway = Arc::new(Gateway::open(Arc::new(config), Arc::new(Network::default()))?);
+        futures_util::future::join_all(
+            agents.iter().map(|agent| gateway.list_tools(agent, &token)),
+        )
+        .await;
+        gateway.upstream.close().await;
+        Ok(gateway.tool_schemas.lock().clone())
+    }
+}

@@ -1,0 +1,287 @@
+//! One operation of an OpenAPI document, as a capability.
+
+use std::collections::BTreeSet;
+
+use serde_json::{Value, json};
+
+use super::schema::{Argument, Converter, resolved};
+use super::{Offer, remark};
+use crate::call::{IN_BODY, WHOLE_BODY};
+use crate::config::Route;
+use crate::protocol::split_field_name;
+
+const FORM: &str = "application/x-www-form-urlencoded";
+
+pub(super) struct Operation<'a> {
+    /// The path's entry, which holds the operation.
+    pub(super) item: &'a Value,
+    pub(super) operation: &'a Value,
+    pub(super) document: &'a Value,
+}
+
+/// What operations ask for that the gateway does not carry by itself.
+#[derive(Default)]
+pub(super) struct Unpassed {
+    pub(super) headers: BTreeSet<String>,
+    pub(super) cookies: BTreeSet<String>,
+    pub(super) other_servers: BTreeSet<String>,
+}
+
+impl<'a> Operation<'a> {
+    pub(super) fn offer(&self, route: &str, unpassed: &mut Unpassed) -> Result<Offer, String> {
+        let parsed = Route::parse(&self.template(route))?;
+        let text = |key: &str| self.operation.get(key).and_then(Value::as_str).map(str::to_owned);
+        let mut offer = Offer {
+            name: text("operationId").unwrap_or_else(|| parsed.name()),
+            keys: [("method", parsed.as_str()), ("effect", "write")]
+                .into_iter()
+                .map(|(key, text)| (key.to_owned(), text.into()))
+                .collect(),
+            description: text("summary").or_else(|| text("description")),
+            read_only_hint: ["GET ", "HEAD "]
+                .iter()
+                .any(|verb| route.starts_with(verb))
+                .then_some("a route with this verb should be read-only"),
+            unchecked: BTreeSet::new(),
+        };
+        let server = |holder: &'a Value| holder.pointer("/servers/0/url");
+        let own_server = server(self.operation).or(server(self.item));
+        if own_server.zip(server(self.document)).is_some_and(|(own, usual)| own != usual) {
+            unpassed.other_servers.insert(remark(route));
+        }
+        let mut converter = Converter::new(self.document);
+        let mut arguments = self.address_arguments(&mut converter, unpassed);
+        for name in parsed.variables() {
+            add(&mut arguments, (name.to_owned(), "string".into(), true));
+        }
+        let in_body = self.body_arguments(&mut converter);
+        for (name, schema, is_required) in in_body.iter().flatten().cloned() {
+            if parsed.variables().any(|variable| variable == name) {
+                add(&mut arguments, (format!("{IN_BODY}{name}"), schema, false));
+            } else {
+                add(&mut arguments, (name, schema, is_required));
+            }
+        }
+        offer.set_arguments(in_body.map(|_| arguments), converter);
+        Ok(offer)
+    }
+
+    /// The route, with `{+name}` for each of the ways in which documents mark a variable that spans segments.
+    fn template(&self, route: &str) -> String {
+        let mut pieces = route.split('{');
+        let mut template = pieces.next().unwrap_or("").to_owned();
+        for piece in pieces {
+            let Some((inside, literal)) = piece.split_once('}') else { return route.to_owned() };
+            let (name, pattern) = inside.split_once(['=', ':']).unwrap_or((inside, ""));
+            let plain = name.trim_matches(['+', '*']).trim_end_matches("...");
+            let is_marked = self.parameters().any(|parameter| {
+                text_at(parameter, "name") == plain
+                    && text_at(parameter, "in") == "path"
+                    && ["x-multi-segment", "allowReserved", "x-ms-skip-url-encoding"]
+                        .iter()
+                        .any(|flag| parameter.get(flag) == Some(&Value::Bool(true)))
+            });
+            let spans =
+                is_marked || plain != name || pattern == "path" || pattern.contains(['/', '*']);
+            template += &format!("{{{}{plain}}}{literal}", if spans { "+" } else { "" });
+        }
+        template
+    }
+
+    /// An operation's own come first, since they take the place of its path's.
+    fn parameters(&self) -> impl Iterator<Item = &'a Value> {
+        let lists = [self.operation, self.item].map(|holder| holder.get("parameters"));
+        let document = self.document;
+        let all = lists.into_iter().filter_map(|list| list?.as_array()).flatten();
+        all.map(move |parameter| resolved(parameter, document).unwrap_or(parameter))
+    }
+
+    fn address_arguments(
+        &self,
+        converter: &mut Converter<'_>,
+        unpassed: &mut Unpassed,
+    ) -> Vec<Argument> {
+        let mut arguments = Vec::new();
+        for parameter in self.parameters() {
+            let (name, place) = (text_at(parameter, "name"), text_at(parameter, "in"));
+            let schema = parameter.get("schema").unwrap_or(parameter);
+            let is_required = parameter.get("required") == Some(&Value::Bool(true));
+            match place {
+                "header" if is_carried(name) => {}
+                "header" => _ = unpassed.headers.insert(remark(name)),
+                "cookie" => _ = unpassed.cookies.insert(remark(name)),
+                "body" => {}
+                "formData" if self.is_swagger_upload() => {}
+                "path" | "query" | "formData" => match self.style(parameter, schema) {
+                    Style::OneText => {
+                        add(&mut arguments, (name.to_owned(), "string".into(), is_required))
+                    }
+                    Style::Typed => add(
+                        &mut arguments,
+                        (name.to_owned(), converter.schema(schema), is_required),
+                    ),
+                    Style::Members(object) => {
+                        for (name, schema, is_needed) in converter.listed_members(object) {
+                            add(&mut arguments, (name, schema, is_required && is_needed));
+                        }
+                    }
+                },
+                _ => {
+                    _ = converter
+                        .dropped
+                        .insert("a parameter that cannot be read, which is refused".to_owned())
+                }
+            }
+        }
+        arguments
+    }
+
+    fn style(&self, parameter: &Value, schema: &'a Value) -> Style<'a> {
+        let schema = resolved(schema, self.document).unwrap_or(schema);
+        let is_exploded = match self.document.get("swagger") {
+            Some(_) => text_at(parameter, "collectionFormat") == "multi",
+            None => {
+                let usual = matches!(text_at(parameter, "style"), "" | "form" | "deepObject");
+                parameter.get("explode").and_then(Value::as_bool).unwrap_or(usual)
+            }
+        };
+        let has_brackets = text_at(parameter, "style") == "deepObject"
+            || text_at(parameter, "name").ends_with("[]");
+        match text_at(schema, "type") {
+            _ if parameter.get("content").is_some() => Style::OneText,
+            _ if has_brackets => Style::Typed,
+            "array" | "object" if !is_exploded || text_at(parameter, "in") == "path" => {
+                Style::OneText
+            }
+            "object" => Style::Members(schema),
+            _ => Style::Typed,
+        }
+    }
+
+    fn is_swagger_upload(&self) -> bool {
+        let consumes = self.operation.get("consumes").or(self.document.get("consumes"));
+        let kinds = consumes.and_then(Value::as_array).map(Vec::as_slice).unwrap_or_default();
+        let is_multipart = kinds.iter().any(|kind| kind == "multipart/form-data")
+            && kinds.iter().all(|kind| kind != FORM);
+        self.parameters().any(|parameter| {
+            text_at(parameter, "in") == "formData"
+                && (is_multipart || text_at(parameter, "type") == "file")
+        })
+    }
+
+    /// `None` if the body may have members that its schema does not list.
+    fn body_arguments(&self, converter: &mut Converter<'_>) -> Option<Vec<Argument>> {
+        let swagger = self.parameters().find(|parameter| text_at(parameter, "in") == "body");
+        let Some(body) = self.operation.get("requestBody").or(swagger) else {
+            return Some(if self.is_swagger_upload() {
+                unread_body(converter)
+            } else {
+                Vec::new()
+            });
+        };
+        let body = resolved(body, self.document)?;
+        let is_required = body.get("required") == Some(&Value::Bool(true));
+        let kinds = body.get("content").and_then(Value::as_object);
+        let is_read = |kind: &str| {
+            let kind = kind.split(';').next().unwrap_or("");
+            kind.ends_with("/json") || kind.ends_with("+json") || kind == FORM || kind == "*/*"
+        };
+        let mut read = kinds.into_iter().flatten().filter(|(kind, _)| is_read(kind));
+        let Some((kind, content)) =
+            read.next().map(|(kind, it)| (&**kind, it)).or(swagger.map(|it| ("", it)))
+        else {
+            return Some(unread_body(converter));
+        };
+        if kinds.is_some_and(|kinds| kinds.keys().any(|kind| !is_read(kind))) {
+            converter
+                .dropped
+                .insert("bodies other than JSON or a form, which are refused".to_owned());
+        }
+        let schema = resolved(content.get("schema")?, self.document)?;
+        if !matches!(text_at(schema, "type"), "" | "object") {
+            return Some(vec![(WHOLE_BODY.to_owned(), converter.schema(schema), is_required)]);
+        }
+        let mut members = converter.arguments(schema)?;
+        for (name, schema, is_needed) in &mut members {
+            *is_needed &= is_required;
+            // Unless it has a style, a form carries an object as JSON text.
+            let has_style = content.pointer(&format!("/encoding/{name}/style")).is_some();
+            if kind.starts_with(FORM)
+                && !has_style
+                && *schema.get("type").unwrap_or(schema) == "object"
+            {
+                *schema = json!({"anyOf": [schema.take(), "string"]});
+            }
+        }
+        Some(members)
+    }
+}
+
+/// How a parameter is written in an address.
+enum Style<'a> {
+    /// As the gateway reads fields: a list repeats its name, and an object has brackets.
+    Typed,
+    /// With commas between its items, or as JSON.
+    OneText,
+    /// As a field for each member of this schema.
+    Members(&'a Value),
+}
+
+/// Whether the gateway passes or sets this header by itself.
+fn is_carried(header: &str) -> bool {
+    let header = header.to_ascii_lowercase();
+    let usual = [
+        "accept",
+        "content-type",
+        "content-length",
+        "if-match",
+        "if-none-match",
+        "idempotency-key",
+    ];
+    header.starts_with("reach-") || usual.contains(&header.as_str())
+}
+
+fn unread_body(converter: &mut Converter<'_>) -> Vec<Argument> {
+    converter.dropped.insert("the content of a body that is neither JSON nor a form".to_owned());
+    vec![(WHOLE_BODY.to_owned(), "string".into(), false)]
+}
+
+/// A name such as `page[size]` or `include[]` is a part of the argument before its brackets.
+fn add(arguments: &mut Vec<Argument>, (field, mut schema, is_required): Argument) {
+    let (name, keys) = split_field_name(&field).unwrap_or((&field, Vec::new()));
+    for key in keys.iter().rev() {
+        schema = match *key {
+            "" if *schema.get("type").unwrap_or(&schema) == "array" => schema,
+            "" => json!({"type": "array", "items": schema}),
+            key => json!({"type": "object", "properties": {key: schema}}),
+        };
+    }
+    match arguments.iter_mut().find(|(known, ..)| known == name) {
+        None => arguments.push((name.to_owned(), schema, is_required)),
+        Some((_, known, _)) if !keys.is_empty() || known.get("properties").is_some() => {
+            merge(known, schema)
+        }
+        Some(_) => {}
+    }
+}
+
+fn merge(known: &mut Value, mut more: Value) {
+    if *known == more {
+        return;
+    }
+    match (known.get_mut("properties"), more.get_mut("properties")) {
+        (Some(Value::Object(own)), Some(Value::Object(theirs))) => {
+            for (name, schema) in std::mem::take(theirs) {
+                match own.get_mut(&name) {
+                    Some(member) => merge(member, schema),
+                    None => _ = own.insert(name, schema),
+                }
+            }
+        }
+        _ => *known = json!({"anyOf": [known.take(), more]}),
+    }
+}
+
+fn text_at<'a>(holder: &'a Value, key: &str) -> &'a str {
+    holder.get(key).and_then(Value::as_str).unwrap_or("")
+}
