@@ -65,10 +65,11 @@ impl Model {
     pub(crate) async fn chat(&self, request: Value) -> Result<Value, String> {
         let mut request: Map<String, Value> = serde_json::from_value(request).unwrap_or_default();
         request.insert("model".to_owned(), self.name.clone().into());
-        let mut answer = self.post(request.clone()).await;
+        let mut answer =
+            self.post(request.clone(), self.refuses_max_tokens.load(Ordering::Relaxed)).await;
         if answer.as_ref().is_err_and(|error| self.explanation(error).contains("max_tokens")) {
-            self.refuses_max_tokens.store(true, Ordering::Relaxed);
-            answer = self.post(request).await;
+            answer = self.post(request, true).await;
+            self.refuses_max_tokens.store(answer.is_ok(), Ordering::Relaxed);
         }
         let answer = answer.map_err(|error| match self.explanation(&error) {
             said if said.is_empty() => error.to_string(),
@@ -81,8 +82,12 @@ impl Model {
             .ok_or_else(|| "its answer is not a chat completion".to_owned())
     }
 
-    async fn post(&self, mut request: Map<String, Value>) -> Result<Vec<u8>, ServiceError> {
-        if self.refuses_max_tokens.load(Ordering::Relaxed)
+    async fn post(
+        &self,
+        mut request: Map<String, Value>,
+        renames_limit: bool,
+    ) -> Result<Vec<u8>, ServiceError> {
+        if renames_limit
             && let Some(limit) = request.remove("max_tokens").and_then(|limit| limit.as_u64())
         {
             request

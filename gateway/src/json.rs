@@ -3,7 +3,6 @@
 //! Servers disagree about duplicate keys, key case, byte order marks and trailing values, so a
 //! request that uses any of them could mean one thing here and another upstream.
 
-use std::collections::HashSet;
 use std::fmt;
 
 use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
@@ -196,12 +195,6 @@ impl<'de> Visitor<'de> for Strict {
         }
         Ok(Value::Object(object))
     }
-}
-
-/// The keys of `object` that differ from an earlier one only in case or underscores.
-pub(crate) fn colliding_keys(object: &Object) -> impl Iterator<Item = &str> {
-    let mut seen = HashSet::with_capacity(object.len());
-    object.keys().map(String::as_str).filter(move |key| !seen.insert(folded(key)))
 }
 
 #[cfg(test)]

@@ -118,7 +118,9 @@ pub(crate) fn push_hex(text: &mut String, bytes: &[u8]) {
 /// Help for a name that is not among `known`: the nearest one, or else the list.
 pub fn suggestion<S: AsRef<str>>(given: &str, known: impl IntoIterator<Item = S>) -> String {
     const LISTED: usize = 16;
-    let known: Vec<S> = known.into_iter().collect();
+    let mut seen = std::collections::HashSet::new();
+    let known: Vec<S> =
+        known.into_iter().filter(|name| seen.insert(name.as_ref().to_owned())).collect();
     let distance = |name: &S| strsim::damerau_levenshtein(&folded(given), &folded(name.as_ref()));
     let near_enough = (given.chars().count() / 3).clamp(1, 3);
     match known.iter().min_by_key(|name| distance(name)) {

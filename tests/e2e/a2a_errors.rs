@@ -77,7 +77,7 @@ async fn snake_case_is_checked_like_camel_case_and_unknown_fields_are_dropped() 
     let (upstream, gateway) = desk().await;
     let given = json!({
         "message_id": "m", "role": "ROLE_USER", "TaskId": "theirs", "kind": "message",
-        "parts": [{"data": {"order_id": 1}, "media_type": "a/b", "new": 1}],
+        "parts": [{"data": {"order_id": 1}, "media_type": "a/b", "new": 1, "text": null}],
     });
     let sent = json!({
         "messageId": "m", "role": "ROLE_USER", "parts": [{"data": {"order_id": 1}, "mediaType": "a/b"}],

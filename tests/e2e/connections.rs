@@ -163,7 +163,11 @@ async fn links_lead_through_the_gateway_and_a_fixed_query_stays_secret() {
     let link = format!(
         r#"<{own}/api/items?key=query-secret%2B1&page=2>; rel="next", <?page=9>; rel=last, <{own}/admin>; rel=up, <http://elsewhere.invalid/api/items>; rel=prev"#
     );
-    held.respond([("link", link), ("location", "items/7?key=query-secret%2B1".to_owned())]);
+    let headers = [("link", link), ("location", "items/7?key=query-secret%2B1".to_owned())];
+    held.respond((
+        headers,
+        "see /items?key=query-secret%2B1 or /in?to=%3Fkey%3Dquery-secret%252B1",
+    ));
     let (reply, base) = (asked.await.unwrap(), &gateway.url);
     let expected = format!(
         r#"<{base}/service/items?page=2>; rel="next", <{base}/service/items?page=9>; rel=last"#
@@ -173,6 +177,8 @@ async fn links_lead_through_the_gateway_and_a_fixed_query_stays_secret() {
         (Some(&*expected), Some("/service/items/7"))
     );
 
+    assert_eq!(reply.text, "see /items?hidden or /in?to=%3Fhidden");
+
     let echo = gateway.request("GET", "service/items?note=query-secret%2B1").by("user").start();
     drop(upstream.next().await);
     echo.await.unwrap();
@@ -180,6 +186,24 @@ async fn links_lead_through_the_gateway_and_a_fixed_query_stays_secret() {
     gateway.project.configure("agents: {a: {url: 'htp://a/?key=query-secret', protocol: http}}");
     let refused = gateway.project.run(&["serve"]).await;
     assert!(refused.status == 2 && !refused.text.contains("query-secret"), "{}", refused.text);
+}
+
+#[tokio::test]
+async fn a_redirect_is_the_callers_to_follow_where_it_changes_an_argument_or_leaves_the_agent() {
+    let upstream = Upstream::holding().await;
+    let project = service(&upstream.url, "http, allow_redirects: 'https://files.invalid'", "");
+    project
+        .write("reachgate.yaml", &project.read("reachgate.yaml").replace("'*'", "'GET /{+path}'"));
+    let gateway = project.serve().await;
+    for (location, expected) in [
+        ("/docs/", Some("/service/docs/")),
+        ("https://files.invalid/a?signature=1", Some("https://files.invalid/a?signature=1")),
+        ("https://other.invalid/a", None),
+    ] {
+        let asked = gateway.request("GET", "service/docs").by("user").start();
+        upstream.next().await.respond((StatusCode::FOUND, [("location", location)]));
+        assert_eq!(asked.await.unwrap().header("location"), expected);
+    }
 }
 
 #[tokio::test]

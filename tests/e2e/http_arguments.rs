@@ -12,8 +12,8 @@ const POLICY: &str = "agents:
     capabilities:
       search:
         method: GET /search
-        params: {tags: {items: string}, ids: {items: integer}, q: string, scope: {items: string}}
-        optional: [tags, ids, q, scope]
+        params: {tags: {items: string}, ids: {items: integer}, q: string, scope: {items: string}, all: boolean}
+        optional: [all, tags, ids, q, scope]
       charge:
         method: POST /charges
         params:
@@ -84,6 +84,10 @@ async fn lists_and_objects_in_a_query_or_a_form_have_their_declared_types() {
     let args = json!({"tags": ["a,b", "c"], "ids": [7], "q": "x;y"});
     let target = api.passes(api.call("GET /search?tags=a,b&tags=c&ids=7&q=x;y"), args).await;
     assert_eq!(target, "/search?tags=a,b&tags=c&ids=7&q=x%3By");
+    let target = api
+        .passes(api.call("GET /search/?q=100%&all=True"), json!({"q": "100%", "all": true}))
+        .await;
+    assert_eq!(target, "/search?q=100%25&all=True");
     let form = |body| {
         api.typed("POST /charges", "application/x-www-form-urlencoded; charset=ISO-8859-1", body)
     };
@@ -98,6 +102,7 @@ async fn lists_and_objects_in_a_query_or_a_form_have_their_declared_types() {
         (api.call("GET /search?scope[]=admin"), "NOT_ALLOWED"),
         (api.call("GET /search?scope=own,admin"), "BAD_REQUEST"),
         (api.call("GET /search?scope=own&scope[x]=admin"), "BAD_REQUEST"),
+        (api.call("GET /search?scope[]=own&scope=admin"), "BAD_REQUEST"),
         (api.call("GET /search?q=a&q=b"), "BAD_REQUEST"),
         (api.call("GET /search?q[$ne]=a"), "INVALID_PARAM"),
         (form("items[0][quantity]=6"), "INVALID_PARAM"),
@@ -146,6 +151,7 @@ async fn a_variable_may_have_a_suffix_span_segments_or_hold_an_escaped_slash() {
         ("GET /files/docs/%2E%2E/keys", "BAD_REQUEST"),
         ("GET /files/docs/..%3B/keys", "BAD_REQUEST"),
         ("GET /files/keys/docs/a", "NOT_ALLOWED"),
+        ("GET /files/docs/%2Fa", "BAD_REQUEST"),
     ] {
         api.refuses(api.call(request), code).await;
     }
@@ -182,6 +188,7 @@ async fn a_body_that_is_not_read_passes_only_where_no_decision_needs_it() {
         upload("POST /uploads", r#""_me\thod""#),
         upload("POST /refunds/1", "id"),
         upload("POST /charges", "items"),
+        api.call("GET /search").json(json!({"scope": ["own"]})),
         api.typed("POST /refunds/1", "text/plain", r#"{"id": 2}"#),
     ] {
         api.refuses(call, "BAD_REQUEST").await;

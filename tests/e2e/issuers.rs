@@ -24,7 +24,10 @@ grants: [{{from: app, allow: tools/look}}, {{from: [admin, app, cognito], allow:
 async fn an_access_token_is_known_by_its_roles_scopes_or_client_and_no_other_token_is_taken() {
     let (signer, upstream) = (Signer::new("one"), Upstream::agreeable().await);
     let gateway = tools(&signer, &upstream).await;
-    let cases: [(&str, Value, Option<&str>); 16] = [
+    let cases: [(&str, Value, Option<&str>); 19] = [
+        ("JWT", json!({"aud": [], "client_id": "client-1"}), Some("cognito")),
+        ("okta-internal-at+jwt", json!({"scope": ["a", "tools:use"]}), Some("app")),
+        ("JWT", json!({"aud": "client-1", "tokenName": "id_token"}), None),
         ("JWT", json!({"aud": "staff", "roles": ["user", "admin"]}), Some("admin")),
         ("JWT", json!({"aud": "staff", "roles": "not admin"}), None),
         ("at+jwt", json!({"scope": "openid tools:use"}), Some("app")),

@@ -4,7 +4,7 @@ use axum::response::IntoResponse;
 use http::StatusCode;
 use serde_json::{Value, json};
 
-use crate::support::{Call, Gateway, Upstream};
+use crate::support::{Call, Gateway, Upstream, result};
 
 async fn tools(upstream: &Upstream, more: &str) -> Gateway {
     Gateway::start(&format!(
@@ -103,7 +103,7 @@ async fn a_reply_that_is_almost_json_passes_as_it_is_and_is_still_filtered() {
     let gateway = tools(&upstream, "limits: {json_values: 50}").await;
     for body in [
         &br#"{"id": 7, "result": {"content": [{"type": "text", "text": "cut \ud83d"}]}}"#[..],
-        br#"{"id": 7, "result": {"structuredContent": {"mean": NaN, "max": 1e999}}}"#,
+        br#"{"id": 7, "result": {"structuredContent": {"mean": NaN, "max": 1e999}, "resultType": null}}"#,
         br#"{"id": 7, "result": {"content": [0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,
             0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0]}}"#,
     ] {
@@ -147,6 +147,23 @@ async fn text_that_no_decision_reads_is_no_error() {
 }
 
 #[tokio::test]
+async fn a_server_without_a_route_for_the_stream_keeps_its_session() {
+    let upstream = Upstream::answering(|request| async move {
+        match request.verb.as_str() {
+            "POST" => ([("mcp-session-id", "s")], result(&request, json!({}))).into_response(),
+            _ => StatusCode::NOT_FOUND.into_response(),
+        }
+    })
+    .await;
+    let gateway = tools(&upstream, "").await;
+    post(&gateway).rpc("initialize", json!({})).send().await;
+    let listen = gateway.request("GET", "tools").by("user").header("mcp-session-id", "s");
+    assert_eq!(listen.send().await.status, 404);
+    let call = post(&gateway).header("mcp-session-id", "s").tool("write", json!({}));
+    assert_eq!(call.send().await.code(), "ok");
+}
+
+#[tokio::test]
 async fn an_upstreams_401_does_not_blame_the_callers_token() {
     let upstream =
         Upstream::answering(|_| async { StatusCode::UNAUTHORIZED.into_response() }).await;
@@ -168,13 +185,19 @@ async fn a_task_that_fails_is_logged_as_failed_and_opens_a_breaker() {
         assert_eq!(asked.await.unwrap().code(), "ok");
     };
     let start = json!({"name": "write", "task": {}});
-    for (id, status) in [("a", "failed"), ("b", "completed"), ("c", "failed"), ("d", "failed")] {
+    for (id, status, is_error) in [
+        ("a", "failed", true),
+        ("b", "completed", false),
+        ("c", "completed", true),
+        ("d", "completed", true),
+    ] {
         let task = |status| json!({"taskId": id, "status": status, "statusMessage": "disk full"});
         exchange("tools/call", start.clone(), json!({"task": task("working")})).await;
         // Each failure counts once, however often it is seen.
-        for _ in 0..2 {
+        for status in ["input_required", "working", status, status] {
             exchange("tasks/get", json!({"taskId": id}), task(status)).await;
         }
+        exchange("tasks/result", json!({"taskId": id}), json!({"isError": is_error})).await;
     }
     assert_eq!(post(&gateway).rpc("tools/call", start).send().await.code(), "CIRCUIT_OPEN");
     let records = gateway.project.records().await;

@@ -21,9 +21,9 @@ pub(crate) use cursor::Cursor;
 pub use reader::Reader;
 pub(crate) use record::Settlement;
 pub use record::{Decision, Evidence, Outcome, Record};
-pub(crate) use redact::Scrubber;
 #[doc(hidden)]
 pub use redact::is_altered;
+pub(crate) use redact::{SHORTEST_SECRET, Scrubber};
 pub(crate) use search::{Found, Start, search};
 pub(crate) use task::SEARCHED_BYTES;
 #[doc(hidden)]

@@ -21,7 +21,7 @@ const LONGEST_NAME: usize = 200;
 /// So that a million empty values do not fit either.
 const COST_OF_A_VALUE: usize = 4;
 /// Anything shorter is likelier to be an ordinary word, such as a header's `v2`.
-const SHORTEST_SECRET: usize = 8;
+pub(crate) const SHORTEST_SECRET: usize = 8;
 
 /// Finds the configured credentials, chain tokens and JWTs, wherever an agent may have pasted them.
 #[derive(Clone)]

@@ -105,7 +105,7 @@ impl StandIns<'_> {
             "listen" => "127.0.0.1:0".to_owned(),
             "redis" => "rediss://offline.invalid".to_owned(),
             "url" | "public_url" | "scorer" | "jwks" | "notify" | "allowed_origins"
-            | "allow_webhooks" | "allow_file_urls" => NOWHERE.to_owned(),
+            | "allow_webhooks" | "allow_file_urls" | "allow_redirects" => NOWHERE.to_owned(),
             "keep_for" | "min_interval" => "1d".to_owned(),
             "keep_size" => "1024GiB".to_owned(),
             "rotate_size" => "1MiB".to_owned(),

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue};
 
 use super::methods::Methods;
@@ -19,7 +20,7 @@ const COMMON_KEYS: &[&str] = &["protocol", "timeout", "capabilities", "allow_dis
 const URL_KEYS: &[&str] = &["url", "headers", "pass_headers", "tls", "http2", "canary"];
 const PROGRAM_KEYS: &[&str] = &["command", "env"];
 const A2A_KEYS: &[&str] = &["interfaces", "tenant", "allow_webhooks", "allow_file_urls"];
-const HTTP_KEYS: &[&str] = &["encoded_slashes"];
+const HTTP_KEYS: &[&str] = &["encoded_slashes", "allow_redirects"];
 const MCP_KEYS: &[&str] = &["allow_asks", "command"];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -59,6 +60,8 @@ pub(crate) struct Endpoint {
     pub(crate) discoverers: Vec<String>,
     /// Its server reads `%2F` as part of a segment, and not as the end of one.
     pub(crate) keeps_encoded_slashes: bool,
+    /// Addresses outside the agent to which it may send its callers.
+    pub(crate) redirects: Vec<Url>,
     pub(crate) canary: Option<Canary>,
 }
 
@@ -133,6 +136,7 @@ impl Endpoint {
             asks: fields.each("allow_asks", |node| node.choice("kind of request", &asks))?,
             discoverers: fields.texts("allow_discovery")?,
             keeps_encoded_slashes: fields.read("encoded_slashes", Node::flag)?.unwrap_or(false),
+            redirects: fields.each("allow_redirects", Url::read)?,
             canary: None,
         };
         endpoint.methods = Methods::of(&endpoint.capabilities);
@@ -166,6 +170,16 @@ impl Endpoint {
             capability.method.variables().iter().any(|v| capability.redact.iter().any(|r| r == v))
         };
         if self.capabilities.iter().any(redacts_a_variable) { "[redacted]" } else { address }
+    }
+
+    /// Servers repeat a request's address in links and error pages.
+    pub(crate) fn without_fixed_query(&self, reply: Bytes) -> Bytes {
+        match self.query.as_ref().and_then(|query| query.secret_fields.as_ref()) {
+            Some(fields) if fields.is_match(&reply) => {
+                fields.replace_all(&reply, b"hidden").into_owned().into()
+            }
+            _ => reply,
+        }
     }
 
     /// Where its calls go: a URL, or a command line.

@@ -29,6 +29,7 @@ const CONNECTION: &[&str] = &[
     "tenant",
     "allow_webhooks",
     "allow_file_urls",
+    "allow_redirects",
 ];
 
 impl Config {

@@ -59,6 +59,10 @@ impl Route {
         self.segments.iter().flat_map(|segment| &segment.variables).map(String::as_str)
     }
 
+    pub(crate) fn ends_in_a_span(&self) -> bool {
+        self.segments.last().is_some_and(|segment| segment.spans)
+    }
+
     /// Whether a server that decodes the path before routing it would leave this route.
     pub(crate) fn needs_encoded_slashes(&self, variable: &str, value: &str) -> bool {
         let spans = self.segment_of(variable).is_some_and(|segment| segment.spans);

@@ -1,9 +1,16 @@
 //! Addresses in the file, and the lists of those that a caller may name.
 
 use http::Uri;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use regex::bytes::Regex;
 
+use crate::audit::SHORTEST_SECRET;
 use crate::text::folded;
 use crate::yaml::{Node, Problem};
+
+/// As when an address is put into the query of another.
+const ESCAPED_AGAIN: &AsciiSet =
+    &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 /// An `http` or `https` address, without a user, a query or a fragment.
 #[derive(Clone)]
@@ -33,15 +40,33 @@ impl Url {
                 .help("percent-encode it, as in `%20` for a space")
                 .without_excerpt());
         }
-        let mut names = Vec::new();
-        for field in query.split('&').filter(|field| !field.is_empty()) {
-            secrets.push(field.split_once('=').map_or(field, |(_, value)| value).to_owned());
-        }
-        for (name, value) in url::form_urlencoded::parse(query.as_bytes()) {
+        let (mut names, mut patterns) = (Vec::new(), Vec::new());
+        for field in query.split('&') {
+            let Some((name, value)) = url::form_urlencoded::parse(field.as_bytes()).next() else {
+                continue;
+            };
             names.push(folded(name.split('[').next().unwrap_or("")));
-            secrets.push(value.into_owned());
+            // `api-version=2024-10-21` is no secret, and the date may stand in any call.
+            if value.len() >= SHORTEST_SECRET && !folded(&name).ends_with("version") {
+                let written = field.split_once('=').map_or(field, |(_, value)| value);
+                let again = utf8_percent_encode(written, ESCAPED_AGAIN).to_string();
+                let spellings = [written, &value, &again].map(regex::escape).join("|");
+                patterns.push(format!("{}(?:=|%3[Dd])(?:{spellings})", regex::escape(&name)));
+                secrets.extend([written.to_owned(), value.into_owned()]);
+            }
         }
-        Ok((url, (!names.is_empty()).then(|| FixedQuery { text: query.to_owned(), names })))
+        let secret_fields = (!patterns.is_empty()).then(|| Regex::new(&patterns.join("|")));
+        let secret_fields = secret_fields
+            .transpose()
+            .map_err(|_| node.problem("this query is too long").without_excerpt())?;
+        Ok((
+            url,
+            (!names.is_empty()).then(|| FixedQuery {
+                text: query.to_owned(),
+                names,
+                secret_fields,
+            }),
+        ))
     }
 
     fn read_text(node: &Node, text: &str) -> Result<Self, Problem> {
@@ -112,6 +137,8 @@ pub(crate) struct FixedQuery {
     pub(crate) text: String,
     /// In the form in which lenient servers compare them.
     names: Vec<String>,
+    /// Finds those of its fields that may be credentials.
+    pub(super) secret_fields: Option<Regex>,
 }
 
 impl FixedQuery {

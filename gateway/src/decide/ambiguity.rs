@@ -44,7 +44,8 @@ impl Case {
                 if route.needs_encoded_slashes(name, value) {
                     return Err(format!(
                         "`{name}` holds an escaped `/`, `?` or `#`, with which some servers run another \
-                         route. If `{}` does not, give it `encoded_slashes: true`",
+                         route. Write `{{+{name}}}` if it may span segments, or give `{}` \
+                         `encoded_slashes: true` if its server keeps such escapes",
                         self.endpoint.agent
                     ));
                 }
@@ -53,6 +54,11 @@ impl Case {
                         "`{name}` holds a `?`, `#` or `;`, at which some servers cut it"
                     ));
                 }
+            }
+            if (value.starts_with('/') || value.contains("//"))
+                && self.checks_text(capability, name)
+            {
+                return Err(format!("`{name}` holds an empty segment, which some servers drop"));
             }
             if route.split_otherwise(name, value).iter().any(|it| self.checks_text(capability, it))
             {
@@ -93,8 +99,18 @@ impl Case {
     /// A server may find arguments in a body that the gateway does not read.
     fn check_unread_body(&self, capability: &Capability) -> Result<(), String> {
         let is_unread = self.call.args.get(WHOLE_BODY).is_some_and(Value::is_string);
-        if !is_unread || capability.schema_of(WHOLE_BODY).is_some() {
+        if !is_unread {
             return Ok(());
+        }
+        if capability.schema_of(WHOLE_BODY).is_some() {
+            let mut absent = capability.argument_names().unwrap_or_default();
+            absent
+                .retain(|name| !self.call.args.contains_key(*name) && self.reads(capability, name));
+            return absent.first().map_or(Ok(()), |name| {
+                Err(format!(
+                    "the policy reads `{name}`, which this body could hide: send JSON or a form"
+                ))
+            });
         }
         let shows_arguments = self.config.rules.iter().any(|rule| {
             rule.calls.contains(&capability.name)
@@ -113,7 +129,7 @@ impl Case {
     }
 
     /// Whether anything but its schema looks at the argument's value.
-    fn reads(&self, capability: &Capability, name: &str) -> bool {
+    pub(super) fn reads(&self, capability: &Capability, name: &str) -> bool {
         let config = &self.config;
         let rules = config.rules.iter().filter(|rule| rule.calls.contains(&capability.name));
         let assertions = config

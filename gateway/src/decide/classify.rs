@@ -43,13 +43,20 @@ impl Endpoint {
 pub(super) fn check_spelling(case: &Case, capability: Option<&Capability>) -> Result<(), String> {
     let args = &case.call.args;
     let Some((capability, params)) = capability.and_then(|c| Some((c, c.params.as_ref()?))) else {
-        let colliding: HashSet<String> = json::colliding_keys(args).map(folded).collect();
+        // In a query or a form, PHP reads a dot or a space as an underscore.
+        let spelling = |name: &str| match name.contains(['.', ' ']) {
+            true => folded(&name.replace(['.', ' '], "_")),
+            false => folded(name),
+        };
+        let mut seen = HashSet::with_capacity(args.len());
+        let colliding: HashSet<String> =
+            args.keys().map(|key| spelling(key)).filter(|key| !seen.insert(key.clone())).collect();
         if colliding.is_empty() {
             return Ok(());
         }
         let mut counted = case.counted_names(capability).into_iter();
         return counted
-            .find(|name| colliding.contains(&folded(name)))
+            .find(|name| colliding.contains(&spelling(name)))
             .map_or(Ok(()), |name| Err(confusable(name)));
     };
     let is_known = |key: &str| {

@@ -89,7 +89,9 @@ impl Ownership {
             // One answer for "not yours" and "never seen", so that task ids cannot be probed.
             (kind, _) => {
                 let (noun, caller) = (kind.as_str(), &self.caller);
-                let cause = format!("that {noun} was not opened by this chain of `{caller}`");
+                let cause = format!(
+                    "that {noun} was not found among those opened by this chain of `{caller}`"
+                );
                 let standard = (kind == HandleKind::Task).then_some(StandardError::TaskNotFound);
                 Err(Refusal { standard, ..Refusal::not_allowed(cause) })
             }

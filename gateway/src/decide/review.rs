@@ -5,7 +5,6 @@ use std::sync::Arc;
 use super::classify::check_spelling;
 use super::narrow::{barrier, earlier_policies_admit};
 use super::trace::{Fault, Traced};
-use super::typing;
 use crate::call::Ask;
 use crate::config::{Capability, Effect, Name};
 use crate::json::{self, Object};
@@ -48,10 +47,9 @@ pub(super) struct Stake {
 
 impl Traced {
     pub(crate) fn review(mut self) -> Review {
-        let call = &mut self.case.call;
-        let capability = self.case.endpoint.capability_for(call).cloned();
+        let capability = self.case.endpoint.capability_for(&self.case.call).cloned();
         if let Some(capability) = &capability {
-            typing::apply(capability, call);
+            self.case.apply_types(capability);
         }
         let confusion = check_spelling(&self.case, capability.as_deref()).err();
         let ambiguity = capability.as_ref().and_then(|own| self.case.check_readings(own).err());

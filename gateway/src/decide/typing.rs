@@ -2,17 +2,30 @@
 
 use serde_json::Value;
 
-use crate::call::Call;
+use super::Case;
 use crate::config::{Capability, Shape, types_of};
 use crate::json;
 
-pub(super) fn apply(capability: &Capability, call: &mut Call) {
-    for name in &call.textual {
-        let Some(value) = call.args.get_mut(name) else { continue };
-        if let Some(typed) = capability.matches.get(name).and_then(|own| like(own, value)) {
-            *value = typed;
-        } else if let Some(schema) = capability.schema_of(name) {
-            convert(value, &alternatives([schema]));
+/// Which spellings of a number or a boolean count.
+#[derive(Clone, Copy, PartialEq)]
+enum Spelling {
+    /// For a value that the policy reads: servers disagree about `010`, `1e3` and `True`.
+    Json,
+    /// `1e-05`, `True` and `1` too, as real clients write them.
+    Usual,
+}
+
+impl Case {
+    pub(super) fn apply_types(&mut self, capability: &Capability) {
+        for name in self.call.textual.clone() {
+            let spelling =
+                if self.reads(capability, &name) { Spelling::Json } else { Spelling::Usual };
+            let Some(value) = self.call.args.get_mut(&name) else { continue };
+            if let Some(typed) = capability.matches.get(&name).and_then(|own| like(own, value)) {
+                *value = typed;
+            } else if let Some(schema) = capability.schema_of(&name) {
+                convert(value, &alternatives([schema]), spelling);
+            }
         }
     }
 }
@@ -21,8 +34,8 @@ pub(super) fn apply(capability: &Capability, call: &mut Call) {
 pub(super) fn like(constant: &Value, given: &Value) -> Option<Value> {
     let text = given.as_str()?;
     match Shape::of_constant(constant)? {
-        Shape::Integer => scalar(text, "integer"),
-        Shape::Number => scalar(text, "number"),
+        Shape::Integer => scalar(text, "integer", Spelling::Json),
+        Shape::Number => scalar(text, "number", Spelling::Json),
         Shape::Boolean => text.parse::<bool>().ok().map(Value::Bool),
         _ => Some(given.clone()),
     }
@@ -50,29 +63,29 @@ fn allows(schema: &Value, kind: &str) -> bool {
     types_of(schema).contains(&kind)
 }
 
-fn convert(value: &mut Value, schemas: &[&Value]) {
+fn convert(value: &mut Value, schemas: &[&Value], spelling: Spelling) {
     let any_allows = |kind| schemas.iter().any(|schema| allows(schema, kind));
     match value {
         Value::String(text) if !schemas.iter().any(|schema| takes_text(schema, text)) => {
             let kinds =
                 ["integer", "number", "boolean"].into_iter().filter(|kind| any_allows(kind));
-            if let Some(typed) = kinds.filter_map(|kind| scalar(text, kind)).next() {
+            if let Some(typed) = kinds.filter_map(|kind| scalar(text, kind, spelling)).next() {
                 *value = typed;
             } else if any_allows("array") {
                 *value = vec![value.take()].into();
-                convert(value, schemas);
+                convert(value, schemas, spelling);
             }
         }
         // `metadata[0]=a` looks like a list.
         Value::Array(items) if any_allows("object") && !any_allows("array") => {
             let members = std::mem::take(items).into_iter().enumerate();
             *value = members.map(|(index, item)| (index.to_string(), item)).collect();
-            convert(value, schemas);
+            convert(value, schemas, spelling);
         }
         Value::Array(items) => {
             let inner = alternatives(schemas.iter().filter_map(|schema| schema.get("items")));
             for item in items {
-                convert(item, &inner);
+                convert(item, &inner, spelling);
             }
         }
         Value::Object(members) => {
@@ -81,7 +94,7 @@ fn convert(value: &mut Value, schemas: &[&Value]) {
                     let own = schema.get("properties").and_then(|all| all.get(name));
                     own.or(schema.get("additionalProperties").filter(|other| other.is_object()))
                 });
-                convert(member, &alternatives(declared));
+                convert(member, &alternatives(declared), spelling);
             }
         }
         _ => {}
@@ -96,11 +109,14 @@ fn takes_text(schema: &Value, text: &str) -> bool {
     }
 }
 
-/// Only JSON's own spelling of a number counts: servers disagree about `010`, `+1` and `1e3`.
-fn scalar(text: &str, kind: &str) -> Option<Value> {
+fn scalar(text: &str, kind: &str, spelling: Spelling) -> Option<Value> {
+    let is_usual = spelling == Spelling::Usual;
+    let symbols = if is_usual { "-.0123456789eE+" } else { "-.0123456789" };
     match kind {
+        "boolean" if is_usual && ["1", "True"].contains(&text) => Some(true.into()),
+        "boolean" if is_usual && ["0", "False"].contains(&text) => Some(false.into()),
         "boolean" => text.parse::<bool>().ok().map(Value::Bool),
-        _ if !text.bytes().all(|byte| b"-.0123456789".contains(&byte)) => None,
+        _ if !text.chars().all(|character| symbols.contains(character)) => None,
         _ => json::parse(text.as_bytes(), 0)
             .ok()
             .filter(|number| kind == "number" || (!number.is_f64() && number.to_string() == text)),

@@ -90,8 +90,8 @@ pub(crate) struct Flight {
     standing: Option<Standing>,
     /// The call's own task, while it is unfinished. The chain then outlives the reply.
     pub(super) unfinished: Option<Handle>,
-    /// That task was last seen working, and not waiting for its caller.
-    is_task_working: bool,
+    /// The call has a task whose outcome has not shown yet.
+    awaits_outcome: bool,
     /// How often the upstream has asked something of the caller.
     pub(super) asks: AtomicUsize,
     receipts: Vec<Receipt>,
@@ -123,7 +123,7 @@ impl Flight {
             owned: HashSet::new(),
             standing: None,
             unfinished: None,
-            is_task_working: false,
+            awaits_outcome: false,
             asks: AtomicUsize::new(0),
             receipts: Vec::new(),
             unwritten: None,
@@ -166,9 +166,7 @@ impl Flight {
                     passage.sessions().remove(&session.id);
                     self.post(vec![Change::disown(ownership.key(&session))]);
                 }
-                Signal::Task(task, phase, ending) => {
-                    self.follow(task, phase, ending.and_then(|ending| ending.fault));
-                }
+                Signal::Task(task, phase, ending) => self.follow(task, phase, ending),
                 Signal::Declared(paths) => {
                     self.post(vec![Change::declare(
                         &passage.endpoint,
@@ -207,15 +205,16 @@ impl Flight {
         }
     }
 
-    fn follow(&mut self, task: Handle, phase: Phase, fault: Option<crate::Fault>) {
+    fn follow(&mut self, task: Handle, phase: Phase, ending: Option<Standing>) {
         let ownership = &self.admitted.ownership;
         let (key, owner) = (ownership.key(&task), ownership.identity(task.kind));
+        let is_over = ending.is_some() || task.kind != HandleKind::Task;
         if let Some(call) = self.admitted.open.as_ref().map(|open| open.id)
             && !self.settled
             && self.unfinished.as_ref().is_none_or(|own| *own == task)
         {
             let was_attached = self.unfinished.is_some();
-            self.is_task_working = phase == Phase::Working && task.kind == HandleKind::Task;
+            self.awaits_outcome = !is_over;
             self.unfinished = (phase != Phase::Final).then_some(task);
             self.post((!was_attached).then(|| Change::attach(call, key)).into_iter().collect());
         }
@@ -225,7 +224,11 @@ impl Flight {
         let gateway = &self.passage.gateway;
         let attached = || gateway.store.peek(|state, now| state.attached_to(key, owner, now));
         let attached = gateway.has_feed().then(attached).flatten();
-        self.post(vec![Change::halt(key, owner, phase == Phase::Final)]);
+        let done = is_over.then(|| Change::stop_awaiting(key));
+        self.post(
+            [Change::halt(key, owner, phase == Phase::Final)].into_iter().chain(done).collect(),
+        );
+        let fault = ending.and_then(|ending| ending.fault);
         for open in attached.unwrap_or_default() {
             let (call, linger) = (open.id.to_string(), open.linger);
             self.passage.gateway.announce(|| match phase {
@@ -263,7 +266,7 @@ impl Flight {
 
     /// The call is over, and so is its chain, whatever its task was last seen doing.
     pub(super) fn conclude(&mut self, standing: Standing) {
-        self.unfinished = None;
+        (self.unfinished, self.awaits_outcome) = (None, false);
         self.settle(standing, Ender::Upstream);
     }
 
@@ -321,7 +324,7 @@ impl Flight {
             duration_ms: u64::try_from(duration.as_millis()).unwrap_or(u64::MAX),
             would_deny: self.screen.would_withhold.is_some(),
             listening: vigil.is_some(),
-            task_running: self.is_task_working && self.unfinished.is_some(),
+            task_running: self.awaits_outcome,
         };
         if let Some(mut record) = self.passage.record.clone() {
             record.settle(settlement.clone());

@@ -66,9 +66,19 @@ pub(super) fn rewrite(
         (public_base(), |value: &HeaderValue| value.to_str().ok().map(str::to_owned));
     let relocate = |target: &str| at_gateway(target, asked, endpoint, &base);
     // A path is right even where a load balancer has hidden the gateway's scheme and host.
-    let location = headers.remove(LOCATION).and_then(|value| relocate(&text(&value)?));
-    let path = location.and_then(|url| url[url::Position::BeforePath..].try_into().ok());
-    headers.extend(path.map(|path| (LOCATION, path)));
+    if let Some(location) = headers.remove(LOCATION).as_ref().and_then(text) {
+        let own = relocate(&location).map(|url| url[url::Position::BeforePath..].to_owned());
+        match own.or_else(|| is_allowed(&location, endpoint).then_some(location)) {
+            Some(kept) => headers.extend(
+                HeaderValue::from_maybe_shared(masked(kept, endpoint))
+                    .map(|it| (Some(LOCATION), it)),
+            ),
+            None => tracing::warn!(
+                "`{}` sent a `Location` that is not below its `url` or in its `allow_redirects`, so it was dropped",
+                endpoint.agent
+            ),
+        }
+    }
 
     let mut kept = Vec::new();
     for value in headers.get_all(LINK).iter().filter_map(text) {
@@ -77,11 +87,24 @@ pub(super) fn rewrite(
         }
     }
     headers.remove(LINK);
-    if let Ok(value) = HeaderValue::try_from(kept.join(", "))
+    if let Ok(value) = HeaderValue::from_maybe_shared(masked(kept.join(", "), endpoint))
         && !kept.is_empty()
     {
         headers.insert(LINK, value);
     }
+}
+
+fn is_allowed(location: &str, endpoint: &Endpoint) -> bool {
+    crate::config::Url::parse(location).is_some_and(|given| {
+        endpoint
+            .redirects
+            .iter()
+            .any(|url| url.origin == given.origin && url.rest_of(&given.path).is_some())
+    })
+}
+
+fn masked(text: String, endpoint: &Endpoint) -> bytes::Bytes {
+    endpoint.without_fixed_query(text.into())
 }
 
 fn at_gateway(target: &str, asked: &str, endpoint: &Endpoint, base: &str) -> Option<Url> {

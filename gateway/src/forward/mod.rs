@@ -34,7 +34,7 @@ pub use upstream::{Body, Dispatch, Failure, Sending, Upstream};
 
 use self::late::Awaited;
 use crate::audit::Outcome;
-use crate::config::Endpoint;
+use crate::config::{Capability, Endpoint, Method};
 use crate::protocol::{Exchange, Fault, Outbound, Standing};
 use crate::refusal::{Code, Refusal};
 use crate::text;
@@ -141,6 +141,14 @@ async fn send_following_slash(
     mut outbound: Box<Outbound>,
     exchange: Option<&Arc<dyn Exchange>>,
 ) -> Result<Response<Body>, Failure> {
+    // There the slash would be part of an argument, so the caller has to follow by itself.
+    let ends_in_argument = |capability: &Arc<Capability>| match &capability.method {
+        Method::Route(route) => route.ends_in_a_span(),
+        _ => false,
+    };
+    if passage.capability.as_ref().is_some_and(ends_in_argument) {
+        return send(passage, outbound, exchange).await;
+    }
     let response = send(passage, outbound.clone(), exchange).await?;
     let Some(url) = links::with_other_slash(&outbound, &response) else { return Ok(response) };
     outbound.url = url;

@@ -46,7 +46,7 @@ pub(super) async fn relay(
     };
     flight.catch_up().await;
     match read {
-        Ok(bytes) => response.map(|_| whole(bytes)),
+        Ok(bytes) => response.map(|_| whole(flight.passage.endpoint.without_fixed_query(bytes))),
         Err(refusal) => flight.fail(Outcome::Unknown, refusal).await,
     }
 }
@@ -66,7 +66,10 @@ fn receive_head(
     headers::for_caller(response.headers_mut(), &flight.passage.endpoint);
     if exchange.is_opaque() {
         let is_small = response.body().size_hint().exact().is_some_and(|size| size <= SMALL_REPLY);
-        let flows = !is_small && !flight.reads_results();
+        // Read whole, so that a secret of the query cannot fall between two pieces.
+        let may_echo = flight.passage.endpoint.query.is_some()
+            && media_type(response.headers()).ends_with("json");
+        let flows = !is_small && !may_echo && !flight.reads_results();
         return flows.then(|| Box::new(Flow::Bytes(Standing::of_status(response.status()))));
     }
     // The gateway reads plain UTF-8, and the caller must not be told to read anything else.

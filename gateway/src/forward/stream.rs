@@ -43,7 +43,10 @@ impl Stream {
             let next = stream.next().await;
             stream.flight.catch_up().await;
             match next {
-                Ok(bytes) => Some((Ok(Frame::data(bytes?)), Some(stream))),
+                Ok(bytes) => {
+                    let bytes = stream.flight.passage.endpoint.without_fixed_query(bytes?);
+                    Some((Ok(Frame::data(bytes)), Some(stream)))
+                }
                 Err(refusal) => Some((stream.last_word(refusal).await?.map(Frame::data), None)),
             }
         });

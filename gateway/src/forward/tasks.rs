@@ -35,11 +35,11 @@ impl Flight {
                 // A task that was cancelled has neither failed nor shown that the agent works.
                 let counts = ending.fault.is_some() || ending.outcome == Outcome::Succeeded;
                 let error = ending.fault.map(|_| keys.digest([ending.error()]));
-                for call in state.working_on(*task, *owner, now) {
+                if let Some(call) = state.awaiting(*task, *owner, now) {
                     let breakers = call.breakers.iter().filter(|_| counts);
                     step.changes.extend(breakers.map(|b| b.ended(&call.chain.origin, error)));
-                    step.changes.push(Change::halt(*task, *owner, false));
-                    step.answer.push((call, ending.clone()));
+                    step.changes.push(Change::stop_awaiting(*task));
+                    step.answer.push((Arc::clone(call), ending.clone()));
                 }
             }
             step

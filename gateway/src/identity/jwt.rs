@@ -72,9 +72,13 @@ impl Issuer {
 
     pub(super) fn is_for(&self, claims: &Object) -> bool {
         let audiences = match claims.get("aud") {
-            Some(Value::Array(several)) => several.as_slice(),
+            Some(Value::Array(several)) if !several.is_empty() => several.as_slice(),
             // Amazon Cognito's access tokens name only the client that they were issued to.
-            one => one.or(claims.get("client_id")).map(std::slice::from_ref).unwrap_or_default(),
+            one => one
+                .filter(|one| !one.is_array())
+                .or(claims.get("client_id"))
+                .map(std::slice::from_ref)
+                .unwrap_or_default(),
         };
         claims.get("iss").is_some_and(|issuer| *issuer == self.name)
             && self.audiences.iter().any(|ours| audiences.iter().any(|theirs| theirs == ours))
@@ -143,7 +147,16 @@ impl Issuer {
 
 /// Whether the claim is `wanted`, or is a list of values or of scopes that holds it.
 fn has(claims: &Object, name: &str, wanted: &Value) -> bool {
-    match (claims.get(name), wanted) {
+    // Keycloak has its roles in `realm_access.roles`.
+    let nested = || {
+        let mut path = name.split('.');
+        let first = claims.get(path.next()?)?;
+        path.try_fold(first, |value, key| value.get(key))
+    };
+    match (claims.get(name).or_else(nested), wanted) {
+        (Some(Value::Array(granted)), Value::String(needed)) if SCOPE_CLAIMS.contains(&name) => {
+            needed.split(' ').all(|scope| granted.iter().any(|own| own == scope))
+        }
         (Some(Value::Array(values)), _) => values.contains(wanted),
         (Some(Value::String(granted)), Value::String(needed)) if SCOPE_CLAIMS.contains(&name) => {
             needed.split(' ').all(|scope| granted.split(' ').any(|own| own == scope))
@@ -155,16 +168,18 @@ fn has(claims: &Object, name: &str, wanted: &Value) -> bool {
 fn kind_of(header: &Header, claims: &Object) -> Kind {
     let media_type = header.typ.as_deref().unwrap_or("").to_lowercase();
     let media_type = media_type.trim_start_matches("application/");
-    // Cognito says what it is in `token_use`, and Keycloak in `typ`.
-    let stated = ["token_use", "typ"].iter().find_map(|name| claims.get(*name)?.as_str());
+    // Cognito says what it is in `token_use`, Keycloak in `typ`, and others in these.
+    let stated = ["token_use", "typ", "token_type", "tokenName", "type"]
+        .iter()
+        .find_map(|name| claims.get(*name)?.as_str());
     let has_any = |names: &[&str]| names.iter().any(|name| claims.contains_key(*name));
-    match (media_type, stated.unwrap_or("").to_lowercase().as_str()) {
+    match (media_type, stated.unwrap_or("").to_lowercase().trim_end_matches("_token")) {
         (_, "logout" | "refresh" | "offline") => Kind::Other,
         _ if claims.get("events").is_some_and(Value::is_object) => Kind::Other,
-        ("id_token+jwt" | "id+jwt" | "id_token", _) | (_, "id") => Kind::Id,
-        ("at+jwt", _) => Kind::Access,
+        ("id_token+jwt" | "id+jwt" | "id_token" | "id", _) | (_, "id") => Kind::Id,
+        (access, _) if access == "at+jwt" || access.ends_with("-at+jwt") => Kind::Access,
         (other, _) if other.ends_with("+jwt") => Kind::Other,
-        _ if has_any(&["at_hash", "c_hash"]) => Kind::Id,
+        _ if has_any(&["at_hash", "c_hash", "s_hash"]) => Kind::Id,
         // Some issuers copy the login's `nonce` into access tokens too.
         (_, "access" | "bearer") => Kind::Access,
         _ if has_any(&["nonce"]) && !has_any(SCOPE_CLAIMS) => Kind::Id,

@@ -170,7 +170,7 @@ fn text(name: &str, schema: &Value, entropy: &mut Unstructured<'_>) -> Result<St
         "time" => format!("12:{serial:02}:00Z"),
         "date-time" => format!("2030-01-{serial:02}T12:00:00Z"),
         "duration" => format!("P{serial}D"),
-        "uuid" => format!("00000000-0000-4000-8000-{:012x}", entropy.arbitrary::<u32>()?),
+        "uuid" | "uuid4" => format!("00000000-0000-4000-8000-{:012x}", entropy.arbitrary::<u32>()?),
         _ => {
             let word = format!("{name}-{serial}");
             let length = length(schema, "minLength", "maxLength", word.chars().count(), entropy)?;

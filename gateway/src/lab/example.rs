@@ -11,8 +11,24 @@ const TRIES: usize = 32;
 /// A server's schema can refer to itself, or ask for a list of any length.
 const DEEPEST: usize = 32;
 const MOST_PARTS: usize = 5000;
-/// A flag with one of these in its name is false in a success.
-const BAD_NEWS: &[&str] = &["error", "fail", "truncated", "more", "cancel", "partial", "dry"];
+/// In a success, a field with one of these in its name is false, zero or empty, and no status has one.
+const BAD_NEWS: &[&str] = &[
+    "error",
+    "fail",
+    "exit",
+    "stderr",
+    "truncated",
+    "more",
+    "cancel",
+    "partial",
+    "dry",
+    "denied",
+    "reject",
+];
+
+fn is_bad_news(word: &str) -> bool {
+    BAD_NEWS.iter().any(|bad| word.to_lowercase().contains(bad))
+}
 
 /// `text` is used for each text that may be any. If no try fits, the first is returned.
 pub(crate) fn of(schema: &Value, text: &str) -> Option<Value> {
@@ -61,15 +77,18 @@ impl Builder<'_> {
         let stated = self.choose(list(schema, "type")).or(schema.get("type"));
         let has = |keywords: &[&str]| keywords.iter().any(|keyword| schema.get(keyword).is_some());
         let implied = if has(&["properties", "required"]) { "object" } else { "string" };
+        let usual_number = Value::from(u8::from(!is_bad_news(name)));
         match stated.and_then(Value::as_str).unwrap_or(implied) {
             "object" => self.object(schema, depth),
             "array" => self.array(name, schema, depth),
             "null" => Some(Value::Null),
-            "boolean" => Some(BAD_NEWS.iter().all(|bad| !name.to_lowercase().contains(bad)).into()),
+            "boolean" => Some((!is_bad_news(name)).into()),
             "string" if self.is_first && !has(&["pattern", "format", "minLength", "maxLength"]) => {
-                Some(self.text.into())
+                Some(if is_bad_news(name) { "" } else { self.text }.into())
             }
-            "integer" | "number" if self.is_first && fits(schema, &1.into()) => Some(1.into()),
+            "integer" | "number" if self.is_first && fits(schema, &usual_number) => {
+                Some(usual_number)
+            }
             scalar => {
                 let mut schema = schema.as_object().cloned().unwrap_or_default();
                 schema.insert("type".to_owned(), scalar.into());
@@ -110,13 +129,19 @@ impl Builder<'_> {
                 names.push(name);
             }
         }
+        let least = schema.get("minProperties").and_then(Value::as_u64).unwrap_or(0);
+        let listed = properties.into_iter().flat_map(Map::keys).cloned();
+        let mut spare = listed.chain((1..).map(|number| format!("key{number}")));
+        let mut names: Vec<String> = names.into_iter().map(str::to_owned).collect();
+        while (names.len() as u64) < least.min(MOST_PARTS as u64) {
+            names.extend(spare.next().filter(|name| !names.contains(name)));
+        }
         let mut object = Map::new();
-        for name in names {
+        for name in &names {
             let declared = properties.and_then(|properties| properties.get(name));
             let member = declared.or(schema.get("additionalProperties")).unwrap_or(&Value::Null);
             let may_be_null = || fits(member, &Value::Null);
-            let is_bad_news = BAD_NEWS.iter().any(|bad| name.to_lowercase().contains(bad));
-            let value = match self.is_first && is_bad_news && may_be_null() {
+            let value = match self.is_first && is_bad_news(name) && may_be_null() {
                 true => Value::Null,
                 false => self.build(name, member, depth)?,
             };
@@ -140,7 +165,10 @@ impl Builder<'_> {
             return self.dice.pick(choices);
         }
         let is_null = |choice: &Value| *choice.get("type").unwrap_or(choice) == "null";
-        choices.iter().find(|choice| !is_null(choice)).or(choices.first())
+        choices
+            .iter()
+            .find(|choice| !is_null(choice) && !choice.as_str().is_some_and(is_bad_news))
+            .or(choices.first())
     }
 }
 
@@ -158,10 +186,11 @@ mod tests {
                 "note": {"type": "string"}, "ok": {"type": "boolean"}, "count": {"type": "integer"},
                 "error": {"anyOf": [{"type": "string"}, {"type": "null"}]},
                 "items": {"type": "array"}, "extra": {"type": "string"},
+                "status": {"enum": ["error", "ok"]}, "exit_code": {"type": "integer"},
             },
-            "required": ["note", "ok", "count", "error", "items"],
+            "required": ["note", "ok", "count", "error", "items", "status", "exit_code"],
         });
-        let expected = json!({"note": "Done.", "ok": true, "count": 1, "error": null, "items": []});
+        let expected = json!({"note": "Done.", "ok": true, "count": 1, "error": null, "items": [], "status": "ok", "exit_code": 0});
         assert_eq!(of(&schema, "Done."), Some(expected));
     }
 
@@ -183,6 +212,7 @@ mod tests {
             json!({"type": ["number", "null"], "exclusiveMinimum": 5, "maximum": 6}),
             json!({"oneOf": [{"type": "integer"}, {"enum": [1, "sent"]}]}),
             json!({"type": "object", "minProperties": 1, "properties": {"a": {"const": 2}}}),
+            json!({"type": "object", "minProperties": 2, "additionalProperties": {"type": "integer"}}),
         ] {
             let schema =
                 json!({"$defs": {"Node": node}, "properties": {"x": member}, "required": ["x"]});

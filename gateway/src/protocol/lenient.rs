@@ -9,6 +9,9 @@ use std::sync::LazyLock;
 use regex::{Captures, Regex};
 use serde_json::Value;
 
+/// serde_json stops at 128, and no decision reads nearly as far down.
+const DEEPEST: usize = 120;
+
 pub(crate) struct Parsed {
     pub(crate) value: Value,
     /// Set if the bytes were not UTF-8. Decoders mend that differently, so the caller gets this text.
@@ -31,9 +34,10 @@ pub(crate) fn may_hold_an_object(bytes: &[u8]) -> bool {
 }
 
 /// A number that is not finite becomes a text, so that a condition which compares it fails.
+/// What is nested too deep becomes null.
 fn repaired(json: &str) -> Option<String> {
     static TOKENS: LazyLock<Option<[Regex; 2]>> = LazyLock::new(|| {
-        let values = r#""(?:[^"\\]|\\.)*"|NaN|-?Infinity|-?[0-9][0-9.eE+-]*"#;
+        let values = r#""(?:[^"\\]|\\.)*"|NaN|-?Infinity|-?[0-9][0-9.eE+-]*|[\[\]{}]"#;
         let escapes = r"(?i)\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(\\ud[89a-f][0-9a-f]{2})|\\.";
         Some([Regex::new(values).ok()?, Regex::new(escapes).ok()?])
     });
@@ -42,12 +46,28 @@ fn repaired(json: &str) -> Option<String> {
         Some(_lone_surrogate) => r"\ufffd".to_owned(),
         None => found.get_match().as_str().to_owned(),
     };
-    let value = |found: &Captures<'_>| match found.get_match().as_str() {
-        text if text.starts_with('"') => escapes.replace_all(text, escape).into_owned(),
-        number if number.parse().is_ok_and(|n: f64| !n.is_finite()) => format!("\"{number}\""),
-        number => number.to_owned(),
-    };
-    Some(values.replace_all(json, value).into_owned())
+    let (mut repaired, mut done, mut depth) = (String::with_capacity(json.len()), 0, 0_usize);
+    for found in values.find_iter(json) {
+        let (token, was_kept) = (found.as_str(), depth <= DEEPEST);
+        depth = match token {
+            "[" | "{" => depth + 1,
+            "]" | "}" => depth.checked_sub(1)?,
+            _ => depth,
+        };
+        let between = json.get(std::mem::replace(&mut done, found.end())..found.start())?;
+        if was_kept {
+            repaired += between;
+            repaired += &match token {
+                _ if depth > DEEPEST => "null".into(),
+                text if text.starts_with('"') => escapes.replace_all(text, escape),
+                number if number.parse().is_ok_and(|n: f64| !n.is_finite()) => {
+                    format!("\"{number}\"").into()
+                }
+                other => other.into(),
+            };
+        }
+    }
+    Some(repaired + json.get(done..)?)
 }
 
 #[cfg(test)]
@@ -67,6 +87,8 @@ mod tests {
         assert_eq!((parsed.value, parsed.mended), (expected, None));
         assert_eq!(parse(b"\xef\xbb\xbf[1]").unwrap().value, json!([1]));
         assert_eq!(parse(b"\"\xff\"").unwrap().mended.unwrap(), "\"\u{fffd}\"".as_bytes());
+        let deep = format!("[{}1{}, 2]", "[".repeat(500), "]".repeat(500));
+        assert_eq!(parse(deep.as_bytes()).unwrap().value[1], 2);
         assert!(parse(b"{").is_none() && parse(b"Accepted").is_none());
     }
 }

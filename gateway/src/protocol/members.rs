@@ -63,7 +63,10 @@ impl<'a> Members<'a> {
     }
 
     pub(super) fn count(self, key: &str) -> Result<Option<u64>, Refusal> {
-        self.typed(key, "a whole number", Value::as_u64)
+        // Protobuf's JSON may have a number as text.
+        self.typed(key, "a whole number", |value| {
+            value.as_u64().or_else(|| value.as_str()?.parse().ok())
+        })
     }
 
     pub(super) fn texts(self, key: &str) -> Result<Vec<&'a str>, Refusal> {

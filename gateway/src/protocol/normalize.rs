@@ -18,6 +18,7 @@ use crate::text::folded;
 pub(super) struct Layout {
     /// `None` for a value that is passed on as it is. A layout applies to each item of a list.
     fields: Vec<(&'static str, Option<Layout>)>,
+    drops_nulls: bool,
 }
 
 impl Layout {
@@ -36,6 +37,11 @@ impl Layout {
         self
     }
 
+    /// For an object in which servers disagree about whether a null member is there.
+    pub(super) fn without_nulls(self) -> Self {
+        Self { drops_nulls: true, ..self }
+    }
+
     /// The field that `key` names, in camelCase or in protobuf's snake_case.
     pub(super) fn name_of(&self, key: &str) -> Option<&'static str> {
         self.field(key).map(|(name, _)| *name)
@@ -43,6 +49,7 @@ impl Layout {
 
     pub(super) fn fits(&self, object: &Object) -> bool {
         object.iter().all(|(key, value)| match self.fields.iter().find(|(name, _)| name == key) {
+            _ if self.drops_nulls && value.is_null() => false,
             Some((_, Some(inner))) => inner.fits_value(value),
             Some((_, None)) => true,
             None => false,
@@ -87,7 +94,8 @@ impl Layout {
                     "the request has `{name}` in two spellings"
                 )));
             }
-            let Some((name, inner)) = self.field(&key) else { continue };
+            let is_kept = !self.drops_nulls || value.get() != "null";
+            let Some((name, inner)) = self.field(&key).filter(|_| is_kept) else { continue };
             let value =
                 inner.as_ref().map_or_else(|| Ok(value.to_owned()), |it| it.rewrite(value))?;
             kept.insert(name, value);

@@ -103,26 +103,64 @@ pub(crate) fn declaration(endpoint: &Endpoint, call: &Call) -> Option<Declaratio
     Some(Declaration { name, on_the_wire: (key, value) })
 }
 
-/// A segment with a digit, an `@` or an escaped separator is taken for an id, unless it is a version such as `v2`.
+/// The route of which `segments` is one path.
 fn template(segments: &[String]) -> Option<String> {
-    let (mut path, mut noun) = (String::new(), "path");
-    for segment in segments.iter().map(|segment| (!segment.contains(['{', '}'])).then_some(segment))
-    {
-        let segment = segment?;
-        let is_version = segment
-            .strip_prefix('v')
-            .is_some_and(|rest| rest.len() <= 4 && rest.parse::<f32>().is_ok());
-        if segment.contains(|c: char| c.is_ascii_digit() || "@/?#;%".contains(c)) && !is_version {
-            let name = format!("{}_id", noun.replace(|c: char| !c.is_alphanumeric(), "_"));
-            let earlier = path.matches(&format!("{{{name}")).count();
-            path += &if earlier == 0 {
-                format!("/{{{name}}}")
-            } else {
-                format!("/{{{name}{}}}", earlier + 1)
-            };
-        } else {
-            (path, noun) = (format!("{path}/{segment}"), segment);
+    let (mut path, mut noun) = (String::new(), None);
+    for segment in segments {
+        let (stem, suffix) = split_suffix(segment);
+        if segment.contains(['{', '}']) {
+            return None;
+        }
+        // A variable in first place would admit every other route of the server too.
+        let Some(before) = noun.filter(|_| looks_like_an_id(stem)) else {
+            path += &format!("/{segment}");
+            noun = Some(segment);
+            continue;
+        };
+        let name = format!("{}_id", before.replace(|c: char| !c.is_alphanumeric(), "_"));
+        let earlier = path.matches(&format!("{{{name}")).count();
+        let number = if earlier == 0 { String::new() } else { (earlier + 1).to_string() };
+        path += &format!("/{{{name}{number}}}{suffix}");
+    }
+    Some(path)
+}
+
+/// Splits off what says which operation or format is meant: `:cancel` or `.json`.
+fn split_suffix(segment: &str) -> (&str, &str) {
+    let is_word = |text: &str| !text.is_empty() && text.chars().all(|c| c.is_ascii_alphabetic());
+    let at = match (segment.rsplit_once(':'), segment.rsplit_once('.')) {
+        (Some((stem, verb)), _) if is_word(verb) => stem.len(),
+        (_, Some((stem, "json" | "xml" | "csv"))) => stem.len(),
+        _ => segment.len(),
+    };
+    segment.split_at(at)
+}
+
+/// It has a digit, an `@` or an escaped separator, and is no word such as `oauth2` or `v1beta2`.
+fn looks_like_an_id(text: &str) -> bool {
+    let digits = text.chars().filter(char::is_ascii_digit).count();
+    let is_word = text.starts_with(|c: char| c.is_ascii_lowercase())
+        && text.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '.');
+    let is_version =
+        text.strip_prefix('v').is_some_and(|rest| rest.starts_with(|c: char| c.is_ascii_digit()));
+    let is_fixed = is_word && (digits == 1 || (is_version && digits <= 3));
+    text.contains(['@', '/', '?', '#', ';', '%']) || (digits > 0 && !is_fixed)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_ids_become_variables() {
+        for (path, route) in [
+            ("/oauth2/v1beta2/s3", "/oauth2/v1beta2/s3"),
+            ("/17", "/17"),
+            ("/jobs/j-17:cancel", "/jobs/{jobs_id}:cancel"),
+            ("/Calls/CA123.json", "/Calls/{Calls_id}.json"),
+            ("/users/ann@shop.example/7/", "/users/{users_id}/{users_id2}/"),
+            ("/", "/"),
+        ] {
+            let segments = crate::protocol::url::route_segments(path).unwrap();
+            assert_eq!(super::template(&segments).unwrap(), route);
         }
     }
-    Some(if path.is_empty() { "/".to_owned() } else { path })
 }

@@ -157,6 +157,20 @@ pub(super) fn escaped(segment: &str) -> String {
     utf8_percent_encode(segment, ESCAPED).to_string()
 }
 
+/// The query with each `;` and each `%` that begins no escape escaped, so that all servers read it alike.
+pub(super) fn with_needed_escapes(query: &str) -> String {
+    let mut pieces = query.split('%');
+    let mut escaped = pieces.next().unwrap_or("").to_owned();
+    for piece in pieces {
+        let is_escape = piece
+            .as_bytes()
+            .first_chunk::<2>()
+            .is_some_and(|it| it.iter().all(u8::is_ascii_hexdigit));
+        escaped.extend([if is_escape { "%" } else { "%25" }, piece]);
+    }
+    escaped.replace(';', "%3B")
+}
+
 /// With its `?`, unless there are no fields.
 pub(super) fn query(fields: &[(String, String)]) -> String {
     if fields.is_empty() {
@@ -179,9 +193,8 @@ pub(crate) fn fields(encoded: &[u8]) -> Result<Vec<(String, String)>, Refusal> {
     for field in encoded.split(|byte| *byte == b'&').filter(|field| !field.is_empty()) {
         let mut parts = field.splitn(2, |byte| *byte == b'=');
         let name = text(parts.next().unwrap_or(b""))?;
-        // PHP drops a leading space, and reads another as `_`.
-        let before_brackets = name.split('[').next().unwrap_or("");
-        if before_brackets.contains(' ') || name.contains(char::is_control) {
+        // PHP drops a leading space.
+        if name.starts_with(' ') || name.contains(char::is_control) {
             return Err(Refusal::bad_request(format!("{} is not a plain name", quoted(&name))));
         }
         if fields.len() == MOST_FIELDS {

@@ -1,6 +1,7 @@
 //! The calls whose chain tokens are good.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -21,8 +22,14 @@ pub(crate) struct Opened {
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Attached {
     calls: Vec<CallId>,
+    /// The latest of them, until it has been given the task's outcome.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    awaiting: Option<Arc<OpenCall>>,
     pub(super) until: Time,
 }
+
+/// How long a finished task's result may take to be fetched, and still be recorded for its call.
+const TIME_TO_FETCH: Duration = Duration::from_secs(300);
 
 fn key_of(call: CallId) -> Key {
     Shelf::Call.key(call.0)
@@ -44,11 +51,16 @@ impl State {
             .collect()
     }
 
-    /// Those of [`State::attached_to`] that have not yet seen the task stop.
-    pub(crate) fn working_on(&self, task: Digest, owner: Digest, now: Time) -> Vec<Arc<OpenCall>> {
-        let mut calls = self.attached_to(task, owner, now);
-        calls.retain(|call| self.get::<Opened>(key_of(call.id), now).is_some_and(|o| o.is_working));
-        calls
+    /// The call that is still to be given the outcome of `task`, if that is this owner's.
+    pub(crate) fn awaiting(
+        &self,
+        task: Digest,
+        owner: Digest,
+        now: Time,
+    ) -> Option<&Arc<OpenCall>> {
+        let attached = self.get::<Attached>(Shelf::Attached.key(task), now);
+        self.owner_of(task, now).filter(|known| known.identity == owner)?;
+        attached?.awaiting.as_ref()
     }
 
     /// Whether an agent is still working on a task whose call has been answered.
@@ -84,17 +96,28 @@ impl Change {
             let opened = state.get::<Opened>(key_of(call), now);
             let Some(opened) = opened.filter(|opened| opened.carrier.is_some()) else { return };
             let (origin, closes) = (opened.call.chain.origin.clone(), opened.closes);
+            let awaiting = Some(Arc::clone(&opened.call));
             state.amend(key_of(call), now, |opened: &mut Opened| {
                 (opened.carrier, opened.is_working) = (None, true);
             });
             // Those that have expired go, or a task that is never final could gather ids for ever.
             let earlier = state.get::<Attached>(Shelf::Attached.key(task), now).cloned();
-            let Attached { mut calls, until } = earlier.unwrap_or_default();
+            let Attached { mut calls, until, .. } = earlier.unwrap_or_default();
             calls.retain(|id| state.get::<Opened>(key_of(*id), now).is_some());
             calls.push(call);
             state.edit(Shelf::Attached.key(task), &origin, now, |cell| {
-                *cell = Some(Attached { calls, until: until.max(closes) });
+                *cell = Some(Attached { calls, awaiting, until: until.max(closes) });
             });
+        })
+    }
+
+    /// The task's outcome has been recorded, or will be when its call is settled.
+    pub(crate) fn stop_awaiting(task: Digest) -> Self {
+        Self::amend(Shelf::Attached.key(task), |attached: &mut Attached, _| {
+            attached.awaiting = None;
+            if attached.calls.is_empty() {
+                attached.until = Time(0);
+            }
         })
     }
 
@@ -114,7 +137,11 @@ impl Change {
                 }
             }
             if is_final && !calls.is_empty() {
-                Self::remove(Shelf::Attached.key(task)).run(state, now);
+                state.amend(Shelf::Attached.key(task), now, |attached: &mut Attached| {
+                    attached.calls.clear();
+                    let wait = attached.awaiting.as_ref().map_or(Duration::ZERO, |_| TIME_TO_FETCH);
+                    attached.until = now + wait;
+                });
             }
         })
     }

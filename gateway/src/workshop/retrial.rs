@@ -216,7 +216,9 @@ pub(super) fn recalled(config: &Config, record: &Record) -> Result<(Step, Vec<St
     let call = recall::call(endpoint, record.method.as_deref().unwrap_or(""), record.args.clone());
     let mut step = Step {
         agent: endpoint.agent.clone(),
-        call: call.ok_or("the file would not read their address")?,
+        call: call.ok_or(
+            "the file refuses their path or URI as ambiguous, or has it in another spelling",
+        )?,
     };
     let capability = endpoint.capability_for(&step.call).cloned();
     let stand_ins =

@@ -31,7 +31,7 @@ async fn ids_lists_and_uploads_of_an_http_api_are_kept() {
             get("customers/0b7e1f6a-52c1-4d0e-9a53-7c1d2e3f4a5b"),
             get("customers/ann.lee@shop.example?tags=a&tags=b&page[size]=2"),
             get("files/docs/a-b.md"),
-            get("projects/group%2Fapp/issues?tags=a"),
+            get("projects/17/issues?tags=a"),
             gateway
                 .post("api/uploads/v1.2_a")
                 .by("user")
@@ -43,9 +43,14 @@ async fn ids_lists_and_uploads_of_an_http_api_are_kept() {
         }
     };
     send_all(&gateway).await;
+    // Whether that is safe depends on the server, which one success does not show.
+    gateway.request("GET", "api/customers/a%2Fb").by("user").send().await;
     let call = gateway.project.records().await[1]["call"].as_str().unwrap().to_owned();
     let (said, gateway) = learn_and_enforce(gateway).await;
-    assert!(said.contains("admits 6 of the 6 calls"), "{said}");
+    assert!(
+        said.contains("admits 6 of the 7 calls") && said.contains("`encoded_slashes: true`"),
+        "{said}"
+    );
     gateway.project.run(&["explain", &call]).await.expect(0, "api/view");
     send_all(&gateway).await;
 }
@@ -58,6 +63,7 @@ async fn files() -> Upstream {
         });
         let answer = match request.json()["method"].as_str() {
             Some("tools/list") => json!({"tools": [{"name": "read", "inputSchema": schema}]}),
+            Some("tools/call") if request.json()["params"]["arguments"]["mode"] == "w" => json!({"isError": true}),
             Some("tools/call") => json!({"content": [], "inputRequests": {"1": {"method": "roots/list"}}}),
             _ => json!({"protocolVersion": "2025-11-25"}),
         };
@@ -81,6 +87,8 @@ async fn an_mcp_server_keeps_its_schemas_its_asks_and_its_idle_callers() {
             post(&gateway, "files").rpc("tools/list", json!({})).send().await;
         }
         read(&gateway, json!({"path": "a", "tail": "5"})).await;
+        // The server's refusal of this one must not loosen its schema.
+        read(&gateway, json!({"mode": "w"})).await;
         post(&gateway, "files")
             .rpc("resources/subscribe", json!({"uri": "file:///a"}))
             .send()

@@ -85,7 +85,7 @@ pub(super) fn layout(dialect: Dialect) -> Layout {
             "extensions",
             "referenceTaskIds",
         ])
-        .with(spelling.parts, part);
+        .with(spelling.parts, part.without_nulls());
     let configuration = Layout::of(&["acceptedOutputModes", "historyLength", spelling.waiting])
         .with(spelling.webhook, webhook_layout());
     Layout::of(&["metadata", "tenant"])

@@ -61,7 +61,7 @@ pub(super) fn read(request: &Request, endpoint: &Endpoint) -> Result<Call, Refus
     for key in ["historyLength", "pageSize"] {
         params.count(key)?;
     }
-    for key in ["contextId", "status", "pageToken", "statusTimestampAfter", webhook_key] {
+    for key in ["contextId", "pageToken", "statusTimestampAfter", webhook_key] {
         params.text(key)?;
     }
     if operation == Operation::ExtendedCard {

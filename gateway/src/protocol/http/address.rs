@@ -5,11 +5,12 @@ use crate::config::{Endpoint, Method, Route};
 use crate::refusal::Refusal;
 
 /// The call of an address alone, with the route's variables as its arguments.
+/// If the route is declared with another final slash, `segments` gets that spelling.
 pub(super) fn call(
     endpoint: &Endpoint,
     verb: &str,
     path: &str,
-    segments: &[String],
+    segments: &mut Vec<String>,
 ) -> Result<Call, Refusal> {
     let route = find_route(endpoint, verb, segments);
     check_other_readings(endpoint, verb, segments, route)?;
@@ -20,6 +21,9 @@ pub(super) fn call(
             ..Call::new(Ask::Invoke(Method::Rest), label)
         });
     };
+    if route.bind(verb, segments).is_none() && segments.pop_if(|last| last.is_empty()).is_none() {
+        segments.push(String::new());
+    }
     // A lenient server would choose this route, so a strict one must too.
     let variables = route
         .bind(verb, segments)

@@ -27,13 +27,14 @@ pub(super) struct Body {
 }
 
 pub(super) fn read(request: &Incoming<'_>) -> Result<Body, Refusal> {
-    if matches!(*request.verb, Verb::GET | Verb::HEAD) {
-        request.refuse_body()?;
-    }
     if request.body.is_empty() {
         return Ok(Body::default());
     }
     let content_type = request.header(CONTENT_TYPE)?.unwrap_or("").to_ascii_lowercase();
+    // Most servers ignore the body of a GET, so no condition may rest on it.
+    if matches!(*request.verb, Verb::GET | Verb::HEAD) {
+        return unread(request, &content_type);
+    }
     // Frameworks look for these anywhere in the header, and take a body without one for a form.
     if !content_type.is_empty()
         && !["/json", "+json", "urlencoded"].iter().any(|w| content_type.contains(w))
@@ -55,7 +56,7 @@ pub(super) fn read(request: &Incoming<'_>) -> Result<Body, Refusal> {
             Ok(Body { args, ..Body::default() })
         }
         _ => Err(Refusal::bad_request(format!(
-            "a body needs a `Content-Type`, such as `application/json` or `{FORM}`"
+            "the body's `Content-Type` is missing, or could be mistaken for `application/json` or `{FORM}`"
         ))),
     }
 }

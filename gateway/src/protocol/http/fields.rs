@@ -1,5 +1,7 @@
 //! The fields of a query or a form as arguments: `tags=a&tags=b` is a list, and `metadata[order]=7` an object.
 
+use std::collections::HashSet;
+
 use serde_json::Value;
 
 use crate::json::Object;
@@ -11,6 +13,13 @@ const MOST_BRACKETS: usize = 16;
 
 /// Every value in the result is text.
 pub(super) fn arguments(fields: Vec<(String, String)>) -> Result<Object, Refusal> {
+    let names: HashSet<&str> = fields.iter().map(|(name, _)| name.as_str()).collect();
+    // A server reads one of the two spellings, and ignores the other.
+    if let Some(name) =
+        names.iter().filter_map(|name| name.strip_suffix("[]")).find(|it| names.contains(it))
+    {
+        return Err(in_two_forms(name));
+    }
     let mut args = Object::new();
     for (field, text) in fields {
         let (name, keys) = split_name(&field).ok_or_else(|| {
@@ -19,12 +28,15 @@ pub(super) fn arguments(fields: Vec<(String, String)>) -> Result<Object, Refusal
                 quoted(&field)
             ))
         })?;
-        insert(args.entry(name).or_insert(Value::Null), &keys, text).ok_or_else(|| {
-            Refusal::bad_request(format!("{} is given twice, in different forms", quoted(name)))
-        })?;
+        insert(args.entry(name).or_insert(Value::Null), &keys, text)
+            .ok_or_else(|| in_two_forms(name))?;
     }
     args.values_mut().for_each(index_lists);
     Ok(args)
+}
+
+fn in_two_forms(name: &str) -> Refusal {
+    Refusal::bad_request(format!("{} is given twice, in different forms", quoted(name)))
 }
 
 /// `a[b][]` as `a`, with the keys `b` and the empty one, which can only come last.
@@ -83,9 +95,16 @@ mod tests {
             "items": [{"n": "1"}, {"n": "2"}], "s": {"5": "y"},
         });
         assert_eq!(read(query), Some(expected));
-        for query in
-            ["a=1&a[b]=2", "a[b]=2&a=1", "a[]=1&a[b]=2", "a[][b]=1", "a[b", "a[b]c", "[a]=1"]
-        {
+        for query in [
+            "a=1&a[b]=2",
+            "a[b]=2&a=1",
+            "a[]=1&a[b]=2",
+            "a[]=1&a=2",
+            "a[][b]=1",
+            "a[b",
+            "a[b]c",
+            "[a]=1",
+        ] {
             assert_eq!(read(query), None, "{query}");
         }
     }

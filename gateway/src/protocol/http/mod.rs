@@ -21,11 +21,10 @@ pub(super) fn decode(request: &Incoming<'_>) -> Result<Decoded, Refusal> {
     if matches!(*request.verb, Verb::CONNECT | Verb::TRACE) {
         return Err(request.no_such_route());
     }
-    let (endpoint, segments) = (request.endpoint, url::route_segments(request.path)?);
-    let mut call = address::call(endpoint, request.verb.as_str(), request.path, &segments)?;
+    let (endpoint, mut segments) = (request.endpoint, url::route_segments(request.path)?);
+    let mut call = address::call(endpoint, request.verb.as_str(), request.path, &mut segments)?;
     let variables = call.textual.clone();
-    // Some servers split fields at a `;`, and none does at its escape.
-    let query = request.query.map(|query| query.replace(';', "%3B"));
+    let query = request.query.map(url::with_needed_escapes);
     let in_query = fields::arguments(url::fields(query.as_deref().unwrap_or("").as_bytes())?)?;
     add_arguments(&mut call, in_query, true, endpoint)?;
 
@@ -52,7 +51,7 @@ pub(super) fn decode(request: &Incoming<'_>) -> Result<Decoded, Refusal> {
 
 /// The call of an address alone.
 pub(super) fn recall(endpoint: &Endpoint, verb: &str, path: &str) -> Result<Call, Refusal> {
-    address::call(endpoint, verb, path, &url::route_segments(path)?)
+    address::call(endpoint, verb, path, &mut url::route_segments(path)?)
 }
 
 fn add_arguments(
@@ -66,7 +65,7 @@ fn add_arguments(
         if name.replace('.', "_").eq_ignore_ascii_case("_method") {
             return Err(method_override());
         }
-        if endpoint.query.as_ref().is_some_and(|fixed| fixed.has(&name)) {
+        if are_text && endpoint.query.as_ref().is_some_and(|fixed| fixed.has(&name)) {
             return Err(Refusal::bad_request(format!("the gateway sets {} itself", quoted(&name))));
         }
         match call.args.get(&name) {

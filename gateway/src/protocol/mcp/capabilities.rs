@@ -19,15 +19,19 @@ pub(super) fn without_refused(body: &[u8], envelope: &Envelope, allowed: &[&str]
         _ => (&["params", "_meta", IN_META], envelope.params.get("_meta")?.get(IN_META)?),
     };
     let mut kept = stated.clone();
+    keep_allowed(&mut kept, allowed);
+    if kept == *stated {
+        return None;
+    }
+    splice::set(body, path, &kept).map(Bytes::from)
+}
+
+pub(super) fn keep_allowed(capabilities: &mut Value, allowed: &[&str]) {
     for holder in ["", "/tasks/requests"] {
-        if let Some(Value::Object(members)) = kept.pointer_mut(holder) {
+        if let Some(Value::Object(members)) = capabilities.pointer_mut(holder) {
             members.retain(|name, _| {
                 !KINDS.contains(&name.as_str()) || allowed.contains(&name.as_str())
             });
         }
     }
-    if kept == *stated {
-        return None;
-    }
-    splice::set(body, path, &kept).map(Bytes::from)
 }

@@ -25,6 +25,8 @@ pub(super) struct Replies {
     /// The id of the request, if it expects a response.
     pub(super) id: Option<Value>,
     pub(super) ends_session: bool,
+    /// The request is the GET that opens a session's own stream.
+    is_listening: bool,
     /// Whether the request is of the 2026 revision.
     pub(super) is_stateless: bool,
     /// The request's `_meta.baggage`.
@@ -117,7 +119,9 @@ impl Exchange for Replies {
 
     fn read_head(&self, status: StatusCode, headers: &HeaderMap) -> Vec<Signal> {
         let mut signals = Vec::new();
-        let gone = status == StatusCode::NOT_FOUND || (self.ends_session && status.is_success());
+        // A server that has no route for the GET stream says 404 too.
+        let is_unknown = status == StatusCode::NOT_FOUND && !self.is_listening;
+        let gone = is_unknown || (self.ends_session && status.is_success());
         match (&self.session, headers.get(SESSION).and_then(|id| id.to_str().ok())) {
             (Some(session), _) if gone => signals.push(Signal::Released(session.clone())),
             (Some(session), Some(id)) if session.id == id => {}
@@ -183,6 +187,7 @@ impl Replies {
         Self {
             id: None,
             ends_session: false,
+            is_listening: request.verb == http::Method::GET,
             is_stateless: false,
             baggage: None,
             used: None,
@@ -256,7 +261,10 @@ impl Replies {
 
     /// Returns how the call stands, and adds what else the result shows to `signals`.
     fn read_result(&self, result: &Object, signals: &mut Vec<Signal>) -> Result<Signal, Refusal> {
-        let result_type = result.get("resultType").map(Value::as_str).unwrap_or(Some("complete"));
+        let result_type = result
+            .get("resultType")
+            .filter(|kind| !kind.is_null())
+            .map_or(Some("complete"), Value::as_str);
         // 2025-11-25 wraps a new task. The 2026 extension, and every `tasks/get`, do not.
         let described = result.get("task").and_then(Value::as_object).unwrap_or(result);
         let task = task_state(described);
@@ -274,7 +282,7 @@ impl Replies {
                         Signal::Answer(failure)
                     }
                     Some(ending) => Signal::Progress(Standing::partial(ending.summary)),
-                    None => Signal::Progress(Standing::partial("task still working")),
+                    None => Signal::Progress(Standing::partial("task")),
                 }
             }
             (Some("complete"), None) => {
@@ -291,12 +299,14 @@ fn tool_error(result: &Object) -> Option<Standing> {
     is_error.then(|| Standing::failed("tool error", Fault::Unclear).saying(text))
 }
 
-/// With how it ended, if it has.
+/// With how it ended, if that shows.
 fn task_state(task: &Object) -> Option<(Handle, Phase, Option<Standing>)> {
     let (phase, ending) = match task.get("status")?.as_str()? {
+        // The tool may still have returned an error. In 2025, only `tasks/result` shows that.
         "completed" => {
-            let error = task.get("result").and_then(Value::as_object).and_then(tool_error);
-            (Phase::Final, Some(error.unwrap_or_else(|| Standing::succeeded("task completed"))))
+            let ending =
+                |result| tool_error(result).unwrap_or(Standing::succeeded("task completed"));
+            (Phase::Final, task.get("result").and_then(Value::as_object).map(ending))
         }
         "failed" => {
             let text = task.get("error").and_then(|error| error.get("message"));

@@ -78,6 +78,9 @@ fn server(document: &Value, at: Option<&Url>) -> Option<String> {
     {
         stated = stated.replace(&format!("{{{name}}}"), variable.get("default")?.as_str()?);
     }
+    if stated.starts_with("//") {
+        stated.insert_str(0, "https:");
+    }
     let host =
         text("/host").map(|host| format!("{}://{host}", text("/schemes/0").unwrap_or("https")));
     let whole = match stated.contains("://") {

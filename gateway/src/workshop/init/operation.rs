@@ -81,8 +81,19 @@ impl<'a> Operation<'a> {
                         .iter()
                         .any(|flag| parameter.get(flag) == Some(&Value::Bool(true)))
             });
-            let spans =
-                is_marked || plain != name || pattern == "path" || pattern.contains(['/', '*']);
+            // Google's resource names, such as `projects/p/topics/t`, follow the version directly.
+            let is_resource_name = template.matches('/').count() == 2
+                && template.contains(" /v")
+                && self
+                    .document
+                    .pointer("/servers/0/url")
+                    .and_then(Value::as_str)
+                    .is_some_and(|url| url.contains(".googleapis.com"));
+            let spans = is_resource_name
+                || is_marked
+                || plain != name
+                || pattern == "path"
+                || pattern.contains(['/', '*']);
             template += &format!("{{{}{plain}}}{literal}", if spans { "+" } else { "" });
         }
         template
@@ -193,14 +204,16 @@ impl<'a> Operation<'a> {
             return Some(unread_body(converter));
         };
         if kinds.is_some_and(|kinds| kinds.keys().any(|kind| !is_read(kind))) {
-            converter
-                .dropped
-                .insert("bodies other than JSON or a form, which are refused".to_owned());
+            converter.dropped.insert(
+                "uploads, which are refused until `params` has an optional `_body: string`"
+                    .to_owned(),
+            );
         }
         let schema = resolved(content.get("schema")?, self.document)?;
         if !matches!(text_at(schema, "type"), "" | "object") {
             return Some(vec![(WHOLE_BODY.to_owned(), converter.schema(schema), is_required)]);
         }
+        converter.takes_null_for_absent = !kind.starts_with(FORM);
         let mut members = converter.arguments(schema)?;
         for (name, schema, is_needed) in &mut members {
             *is_needed &= is_required;

@@ -21,6 +21,8 @@ pub(crate) type Argument = (String, Value, bool);
 pub(crate) struct Converter<'a> {
     document: &'a Value,
     room: usize,
+    /// Clients written in Go send null for an optional member that they leave out.
+    pub(super) takes_null_for_absent: bool,
     /// What its schemas say that the result does not check.
     pub(super) dropped: BTreeSet<String>,
 }
@@ -67,7 +69,7 @@ pub(super) fn resolved<'a>(mut value: &'a Value, document: &'a Value) -> Option<
 impl<'a> Converter<'a> {
     /// `document` is what references point into.
     pub(crate) fn new(document: &'a Value) -> Self {
-        Self { document, room: 0, dropped: BTreeSet::new() }
+        Self { document, room: 0, takes_null_for_absent: false, dropped: BTreeSet::new() }
     }
 
     /// The members of an object. `None` if it may have others too.
@@ -82,7 +84,8 @@ impl<'a> Converter<'a> {
         let own = schema.get("properties").and_then(Value::as_object).into_iter().flatten();
         own.map(|(name, member)| {
             let is_sent = is_required(name) && !is_read_only(member, self.document);
-            (name.clone(), self.schema(member), is_sent)
+            let schema = self.schema(member);
+            (name.clone(), if is_sent { schema } else { self.or_null(schema) }, is_sent)
         })
         .collect()
     }
@@ -101,6 +104,24 @@ impl<'a> Converter<'a> {
             all.extend(theirs);
         }
         Some(all)
+    }
+
+    fn or_null(&self, mut schema: Value) -> Value {
+        if !self.takes_null_for_absent || schema.get("const").is_some() {
+            return schema;
+        }
+        if let Value::String(kind) = &schema {
+            schema = json!({"type": kind});
+        }
+        if let Some(kind) =
+            schema.get_mut("type").filter(|kind| kind.is_string() && **kind != "null")
+        {
+            *kind = json!([kind.take(), "null"]);
+            if let Some(Value::Array(choices)) = schema.get_mut("enum") {
+                choices.push(Value::Null);
+            }
+        }
+        schema
     }
 
     /// Notes what is not checked, and gives the schema that admits anything.
@@ -170,7 +191,13 @@ impl<'a> Converter<'a> {
                     "properties",
                     members
                         .iter()
-                        .map(|(name, member)| (name.clone(), self.convert(member, depth)))
+                        .map(|(name, member)| {
+                            let schema = self.convert(member, depth);
+                            let required = source.get("required").and_then(Value::as_array);
+                            let is_required =
+                                required.is_some_and(|all| all.iter().any(|it| it == name));
+                            (name.clone(), if is_required { schema } else { self.or_null(schema) })
+                        })
                         .collect(),
                 ),
                 ("additionalProperties", Value::Bool(false))

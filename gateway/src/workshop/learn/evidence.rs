@@ -6,7 +6,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use super::housekeeping::Needs;
 use super::seen::Seen;
 use crate::audit::{Decision, Outcome, Record};
-use crate::config::{Config, Method, Mode, Name};
+use crate::config::{Config, Mode, Name};
 use crate::forward::FAILED_REPLY_WHEN;
 use crate::lab::Decided;
 use crate::workshop::fix::Forbidden;
@@ -25,12 +25,12 @@ pub(super) struct Gathered {
     pub(super) edges: HashMap<(Name, Name), BTreeMap<Name, Use>>,
     /// By capability, whoever called it.
     pub(super) arguments: HashMap<Name, Seen>,
+    /// The same, without the calls that the server failed.
+    pub(super) accepted: HashMap<Name, Seen>,
     /// The capabilities whose calls led to others.
     pub(super) leads_on: HashSet<Name>,
     pub(super) left_out: BTreeMap<String, usize>,
     pub(super) needs: Needs,
-    /// The agents that answered a path with an escaped slash in a variable.
-    pub(super) keep_encoded_slashes: BTreeSet<Name>,
     /// How many replies failed their `reply_when`, by capability.
     pub(super) withheld: BTreeMap<Name, usize>,
 }
@@ -100,20 +100,15 @@ impl Gathered {
                 .map(|(name, value)| (name.clone(), value.clone())),
         );
         let is_prose = !decided.sighting.0.traced.case.call.matchable;
-        if let Method::Route(route) = &facts.capability.method
-            && record.outcome == Outcome::Succeeded
-            && route.variables().any(|variable| {
-                let value = args.get(variable).and_then(|value| value.as_str());
-                route.needs_encoded_slashes(variable, value.unwrap_or(""))
-            })
-        {
-            self.keep_encoded_slashes.insert(facts.capability.agent.clone());
-        }
         if record.result.as_ref().is_some_and(|result| result.ends_with(FAILED_REPLY_WHEN)) {
             *self.withheld.entry(name.clone()).or_default() += 1;
         }
         self.calls += 1;
         self.arguments.entry(name.clone()).or_default().add_call(&args, is_prose);
+        let accepted = self.accepted.entry(name.clone()).or_default();
+        if record.outcome != Outcome::Failed {
+            accepted.add_call(&args, is_prose);
+        }
         for hop in facts.chain.hops() {
             self.leads_on.insert(hop.capability.clone());
             self.used(&hop.caller, &hop.capability, origin).onward.insert(name.clone());

@@ -91,7 +91,7 @@ impl PolicyFile {
             named.describe(
                 capability,
                 &gathered,
-                schema.as_ref().and_then(declared_arguments),
+                schema.as_ref(),
                 learnt.new_capabilities.iter().any(|new| new == capability.name()),
                 &mut draft,
             );
@@ -103,7 +103,6 @@ impl PolicyFile {
             .replace(Draft::list(grants.into_iter().map(|(_, grant)| grant)));
         draft.entry_after("mode", Some("version")).replace(Draft::literal(&"enforce".into()));
         gathered.needs.write(&self.redrafted(&draft)?, &mut draft);
-        self.allow_encoded_slashes(&gathered, &mut draft);
         let result = self.redrafted(&draft)?;
         learnt.trial = decide_again(None, &result.config, log)?;
         log(&mut |record| learnt.housekeeping.decide(&result.config, record))?;
@@ -127,22 +126,6 @@ impl PolicyFile {
         }
         learnt.notes.extend(self.move_paths(&mut draft, out)?);
         Ok(Learnt { text: Some(draft.document()), ..learnt })
-    }
-
-    fn allow_encoded_slashes(&self, gathered: &Gathered, draft: &mut Draft) {
-        for agent in &gathered.keep_encoded_slashes {
-            if self
-                .root
-                .get("agents")
-                .and_then(|all| all.get(agent)?.get("encoded_slashes"))
-                .is_none()
-            {
-                let own = draft.entry("agents").entry(agent);
-                own.set("encoded_slashes", Draft::literal(&true.into())).comment(format!(
-                    "{LEARNT}it answered a path with %2F in a variable. Remove this if its server decodes a path before routing it."
-                ));
-            }
-        }
     }
 
     fn redrafted(&self, draft: &Draft) -> Result<Self, Problem> {
@@ -214,16 +197,20 @@ impl PolicyFile {
         &self,
         capability: &Capability,
         gathered: &Gathered,
-        declared: Option<Vec<Argument>>,
+        schema: Option<&serde_json::Value>,
         is_new: bool,
         draft: &mut Draft,
     ) -> Option<()> {
         let (agent, name) = capability.name().split_once('/')?;
-        let seen = gathered
-            .arguments
-            .get(capability.name())
-            .filter(|_| capability.params.is_none() && capability.method() != "*");
+        let declared = schema.and_then(declared_arguments);
         let has_schema = declared.is_some();
+        // `params` would refuse the other arguments that such a tool takes.
+        let is_open =
+            schema.and_then(|it| it.get("additionalProperties")).is_some_and(|it| *it != false);
+        let calls = if has_schema { &gathered.accepted } else { &gathered.arguments };
+        let seen = calls
+            .get(capability.name())
+            .filter(|_| capability.params.is_none() && capability.method() != "*" && !is_open);
         let params =
             seen.and_then(|seen| seen.params(capability, declared, &self.names_in_use(capability)));
         if params.is_none() && !is_new {
@@ -243,8 +230,11 @@ impl PolicyFile {
             _ => "",
         };
         let source = match seen.map_or(0, |seen| seen.count()) {
+            _ if is_open => "it has no `params`, since its schema allows any argument.".to_owned(),
+            _ if has_schema && seen.is_some() => {
+                "its parameters, from the server's schema and the calls that worked.".to_owned()
+            }
             0 => "it was called, and no call of it was learnt from.".to_owned(),
-            _ if has_schema => "its parameters, from the server's schema.".to_owned(),
             1 => "its parameters, from 1 call.".to_owned(),
             count => format!("its parameters, from {count} calls."),
         };

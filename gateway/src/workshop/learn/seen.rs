@@ -175,9 +175,9 @@ impl Seen {
         let mut arguments = declared.unwrap_or_default();
         for (name, schema, is_required) in &mut arguments {
             let seen = self.member(name);
-            *is_required &= self.is_open || seen.is_some_and(|seen| seen.count == self.objects);
-            if let Some(seen) = seen.filter(|seen| !seen.is_of_a_type_in(schema)) {
-                let types: Vec<&str> = seen.types.iter().copied().collect();
+            *is_required &= self.is_open || seen.map_or(0, |seen| seen.count) == self.objects;
+            let types = seen.map(|seen| seen.types_outside(schema)).unwrap_or_default();
+            if !types.is_empty() {
                 *schema = json!({"anyOf": [schema.take(), {"type": types}]});
             }
         }
@@ -205,12 +205,14 @@ impl Seen {
     }
 
     /// Some servers take `"5"` for a number, or null for an absent value.
-    fn is_of_a_type_in(&self, schema: &Value) -> bool {
+    fn types_outside(&self, schema: &Value) -> Vec<&'static str> {
         let allowed = stated_types(schema);
-        allowed.is_empty()
-            || self.types.iter().all(|kind| {
-                allowed.contains(kind) || (*kind == "integer" && allowed.contains(&"number"))
-            })
+        let is_allowed = |kind: &&str| {
+            allowed.is_empty()
+                || allowed.contains(kind)
+                || (*kind == "integer" && allowed.contains(&"number"))
+        };
+        self.types.iter().copied().filter(|kind| !is_allowed(kind)).collect()
     }
 
     fn schema(&self) -> Value {

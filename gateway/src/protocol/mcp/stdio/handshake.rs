@@ -9,8 +9,9 @@ use serde_json::{Value, json};
 use super::process::Process;
 use super::routes::{Delivery, Inbox, Message};
 use crate::forward::Failure;
+use crate::protocol::mcp::capabilities;
 
-const LARGEST_MESSAGE: usize = 64 << 10;
+const LARGEST_MESSAGE: usize = 16 << 10;
 /// A server that wants the client's roots asks as soon as the handshake is over.
 const TIME_TO_ASK: Duration = Duration::from_secs(2);
 /// MCP has no way to learn that a server has taken up an answer.
@@ -42,23 +43,25 @@ impl Handshake {
         true
     }
 
-    pub(super) fn has_roots(&self) -> bool {
-        self.roots.is_some()
+    /// Takes out what a policy that has changed no longer allows. Returns whether that included the roots.
+    pub(super) fn keep_allowed(&mut self, asks: &[&str]) -> bool {
+        if let Some(stated) =
+            self.messages.first_mut().and_then(|it| it.pointer_mut("/params/capabilities"))
+        {
+            capabilities::keep_allowed(stated, asks);
+        }
+        self.roots.take_if(|_| !asks.contains(&"roots")).is_some()
     }
 
     /// A server without its client's roots may use a wider folder, so no call is sent until it has them.
-    pub(super) async fn replay(
-        &self,
-        process: &Process,
-        may_ask_roots: bool,
-    ) -> Result<(), Failure> {
+    pub(super) async fn replay(&self, process: &Process) -> Result<(), Failure> {
         let died = || Failure::unsent(process.cause_of_end());
         for message in self.messages.iter().filter_map(message_of) {
             if let Some(mut inbox) = process.send(&message).await.map_err(|_| died())? {
                 while !matches!(inbox.next().await.ok_or_else(died)?, Delivery::Response(_)) {}
             }
         }
-        let Some(roots) = self.roots.as_ref().filter(|_| may_ask_roots) else { return Ok(()) };
+        let Some(roots) = &self.roots else { return Ok(()) };
         if let Ok(Some(id)) =
             tokio::time::timeout(TIME_TO_ASK, asked_for_roots(process.listen())).await
             && let Some(answer) =

@@ -151,10 +151,10 @@ impl Bridge {
         }
         let server = self.server_for(&key, saved, config)?;
         let process = server.process(config).await?;
-        if let Some((id, handshake)) = key.1.as_ref().zip(server.note_handshake(&message)) {
-            sessions.save(id, &handshake);
-        }
+        let handshake = server.note_handshake(&message);
+        let save = || key.1.iter().zip(&handshake).for_each(|(id, json)| sessions.save(id, json));
         let Some(mut inbox) = process.send(&message).await? else {
+            save();
             return Ok(status(StatusCode::ACCEPTED));
         };
         let mut response = match inbox.next().await {
@@ -164,6 +164,7 @@ impl Bridge {
             None if process.is_alive() => status(StatusCode::ACCEPTED),
             None => return Err(Failure { sent: true, cause: process.cause_of_end() }),
         };
+        save();
         let id = key.1.filter(|_| opens_session).and_then(|id| HeaderValue::try_from(id).ok());
         response.headers_mut().extend(id.map(|id| (http::HeaderName::from_static(SESSION), id)));
         Ok(response)

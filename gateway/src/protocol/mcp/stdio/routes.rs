@@ -18,6 +18,10 @@ use crate::protocol::{lenient, splice};
 const SUBSCRIPTION: &str = "io.modelcontextprotocol/subscriptionId";
 /// Messages that wait for a caller to read them, or for a stream to carry them.
 const BACKLOG: usize = 8;
+/// A task that nobody has asked about for this long no longer keeps its process running.
+const LONGEST_TASK: Duration = Duration::from_secs(3600);
+const MOST_TASKS: usize = 100;
+const LONGEST_ID: usize = 2048;
 const TIME_TO_CANCEL: Duration = Duration::from_secs(300);
 
 /// A JSON-RPC message, and the parts of it that routing needs.
@@ -49,6 +53,21 @@ struct Meta {
     progress_token: Option<Value>,
     #[serde(rename = "io.modelcontextprotocol/subscriptionId")]
     subscription: Option<Value>,
+}
+
+/// A result or a notification, as far as it describes a task.
+#[derive(Deserialize)]
+struct TaskMessage {
+    result: Option<TaskHolder>,
+    params: Option<TaskHolder>,
+}
+
+#[derive(Deserialize)]
+struct TaskHolder {
+    task: Option<Box<TaskHolder>>,
+    #[serde(rename = "taskId")]
+    task_id: Option<String>,
+    status: Option<String>,
 }
 
 impl Message {
@@ -87,6 +106,8 @@ pub(super) struct Routes {
     backlog: VecDeque<Delivery>,
     /// When a caller last hung up on a request, which may still be running.
     abandoned: Option<Instant>,
+    /// The tasks that the process works on between requests, with when each was last heard of.
+    tasks: BTreeMap<String, Instant>,
     pub(super) ended: Option<String>,
 }
 
@@ -138,6 +159,7 @@ impl Routes {
             listener: None,
             backlog: VecDeque::new(),
             abandoned: None,
+            tasks: BTreeMap::new(),
             ended: None,
         }
     }
@@ -208,6 +230,7 @@ impl Routes {
         let line = Bytes::from(line);
         let Message { json, head } = Message::read(line.clone())
             .or_else(|| Message::read(lenient::parse(&line)?.value.to_string().into()))?;
+        self.note_task(&json);
         if head.method.is_none() {
             let pending = self.pending.remove(&head.id?.as_u64()?)?;
             let mut json = splice::set(&json, &["id"], &pending.id)?;
@@ -250,7 +273,22 @@ impl Routes {
     }
 
     pub(super) fn is_busy(&self) -> bool {
-        !self.pending.is_empty()
+        !self.pending.is_empty() || self.tasks.values().any(|heard| heard.elapsed() < LONGEST_TASK)
+    }
+
+    fn note_task(&mut self, json: &[u8]) -> Option<()> {
+        let message: TaskMessage = serde_json::from_slice(json).ok()?;
+        let holder = message.result.or(message.params)?;
+        let task = match holder.task {
+            Some(inner) => *inner,
+            None => holder,
+        };
+        let id = task.task_id.filter(|id| id.len() <= LONGEST_ID)?;
+        self.tasks.retain(|known, heard| *known != id && heard.elapsed() < LONGEST_TASK);
+        let is_running = matches!(task.status?.as_str(), "working" | "input_required");
+        self.tasks
+            .extend((is_running && self.tasks.len() < MOST_TASKS).then(|| (id, Instant::now())));
+        Some(())
     }
 
     pub(super) fn end(&mut self, cause: String) {

@@ -107,16 +107,15 @@ impl Supervisor {
             config,
         )
         .map_err(|error| Failure::unsent(format!("its program did not start: {error}")))?;
-        let handshake = self.handshake.lock().clone();
-        let may_ask_roots = config.is_observing()
-            || config.endpoint(&self.agent).is_some_and(|e| e.asks.contains(&"roots"));
-        if handshake.has_roots() && !may_ask_roots {
+        let mut handshake = self.handshake.lock().clone();
+        let endpoint = config.endpoint(&self.agent).filter(|_| !config.is_observing());
+        if endpoint.is_some_and(|endpoint| handshake.keep_allowed(&endpoint.asks)) {
             let agent = &self.agent;
             tracing::warn!(
                 "`{agent}` starts without its client's roots, since it has no `allow_asks: roots`"
             );
         }
-        handshake.replay(&process, may_ask_roots).await?;
+        handshake.replay(&process).await?;
         Ok(Arc::clone(running.process.insert(Arc::new(process))))
     }
 }
