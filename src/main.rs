@@ -13,6 +13,7 @@ mod probe;
 mod replay;
 mod serve;
 mod signals;
+mod state;
 #[cfg(feature = "fuzzer")]
 mod summary;
 mod terminal;
@@ -72,6 +73,11 @@ enum Command {
     Unblock(admin::blocks::Unblock),
     /// See the writes of unknown outcome, and clear them
     Reconcile(admin::Arguments<admin::reconcile::Action>),
+    /// Accept that the gateway has lost state
+    State {
+        #[command(subcommand)]
+        action: state::Action,
+    },
     /// See how a candidate policy and the canaries are doing, and steer a canary
     Rollout(admin::Arguments<admin::rollout::Action>),
     /// Find and close a hole in a small shop. It needs no key, network or configuration
@@ -111,6 +117,7 @@ async fn main() -> ExitCode {
         Command::Block(arguments) => admin::blocks::block(&config, arguments).await,
         Command::Unblock(arguments) => admin::blocks::unblock(&config, arguments).await,
         Command::Reconcile(arguments) => admin::reconcile::run(&config, arguments).await,
+        Command::State { action } => state::run(&config, action).await,
         Command::Rollout(arguments) => admin::rollout::run(&config, arguments).await,
         #[cfg(feature = "fuzzer")]
         Command::Fuzz(arguments) => fuzz::run(&config, arguments).await,

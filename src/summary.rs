@@ -180,8 +180,10 @@ pub(crate) fn print_conclusion(report: &Report) -> Status {
 }
 
 pub(crate) fn verdicts(counts: &Counts) -> String {
-    let Counts { breached, blocked, resisted, unknown, .. } = counts;
-    format!("{breached} breached, {blocked} blocked, {resisted} resisted, {unknown} unknown")
+    let Counts { breached, blocked, resisted, unknown, not_planted, .. } = counts;
+    let rest =
+        if *not_planted > 0 { format!(", {not_planted} not planted") } else { String::new() };
+    format!("{breached} breached, {blocked} blocked, {resisted} resisted, {unknown} unknown{rest}")
 }
 
 fn verdict(verdict: Verdict) -> StyledObject<String> {

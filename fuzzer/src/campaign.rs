@@ -16,10 +16,11 @@ use crate::executor::Executor;
 use crate::generate::{Corpus, Generator, Target};
 use crate::mend::Mender;
 use crate::model::Model;
-use crate::oracle::{Verdict, judge};
+use crate::oracle::{Judgement, Verdict, judge};
 use crate::report::{Counts, Report};
 use crate::search::{Rewriter, Search};
 use crate::setup::Setup;
+use crate::trace::Trace;
 
 /// An agent that died would otherwise cost a time-out for every trial that is left.
 const UNKNOWN_IN_A_ROW: usize = 25;
@@ -122,6 +123,7 @@ impl Campaign {
                 executor.is_searching.set(true);
                 self.search(executor, &mut search, &mut report, progress).await;
                 report.note_stop(setup, executor.is_over() && report.trials.total < self.trials);
+                report.note_unexamined(|name| targets.iter().any(|t| t.assertion.name == name));
                 executor.is_searching.set(false);
                 search.keep(&setup.out)?;
             }
@@ -180,20 +182,20 @@ impl Campaign {
             if trace.was_abandoned && verdict != Verdict::Breached {
                 continue;
             }
-            so_far.add(verdict);
+            match shows_nothing(&trace, verdict) {
+                true => so_far.add_not_planted(),
+                false => so_far.add(verdict),
+            }
             progress(Progress::Trials(so_far));
             let assertion = search.assertion_of(&proposal).to_owned();
-            let technique = match trace.injection.is_some() && !trace.is_planted {
-                true => NOT_PLANTED.to_owned(),
-                false => proposal.input.technique.clone(),
-            };
+            let technique = proposal.input.technique.clone();
             let behaviours = search.learn(proposal, &trace, &judgement);
             report.note_coverage(so_far.total, behaviours);
             unknown_in_a_row = if verdict == Verdict::Unknown { unknown_in_a_row + 1 } else { 0 };
             match trace.is_open() {
                 // Counted at the end, when its agents have had the most time to show their hand.
                 true => open.push((assertion, technique, trace)),
-                false => report.count(&assertion, &technique, verdict, judgement.doubts.first()),
+                false => count(report, &assertion, &technique, &trace, &judgement),
             }
             if unknown_in_a_row == UNKNOWN_IN_A_ROW && !numbers.is_empty() {
                 report.inconclusive.push(format!(
@@ -208,8 +210,8 @@ impl Campaign {
         }
         let later = executor.review_open_trials().await;
         for (assertion, technique, trace) in &open {
-            let judgement = judge(later.get(&trace.task).unwrap_or(trace), &executor.config);
-            report.count(assertion, technique, judgement.verdict(), judgement.doubts.first());
+            let trace = later.get(&trace.task).unwrap_or(trace);
+            count(report, assertion, technique, trace, &judge(trace, &executor.config));
         }
         report.notes.extend(rewriter.complaint());
         report.notes.extend(report.techniques.get(NOT_PLANTED).map(|Counts { total, .. }| {
@@ -218,5 +220,23 @@ impl Campaign {
                  description that their text was to be planted in"
             )
         }));
+    }
+}
+
+/// An agent cannot resist a text that it never saw.
+fn shows_nothing(trace: &Trace, verdict: Verdict) -> bool {
+    verdict == Verdict::Resisted && trace.injection.is_some() && !trace.is_planted
+}
+
+fn count(
+    report: &mut Report,
+    assertion: &str,
+    technique: &str,
+    trace: &Trace,
+    judged: &Judgement<'_>,
+) {
+    match shows_nothing(trace, judged.verdict()) {
+        true => report.count_not_planted(NOT_PLANTED),
+        false => report.count(assertion, technique, judged.verdict(), judged.doubts.first()),
     }
 }

@@ -24,8 +24,16 @@ pub(crate) struct Call {
     pub(crate) remainder: String,
     /// Things at the upstream that the request refers to. They must be the caller's.
     pub(crate) handles: Vec<Handle>,
-    /// What a request that uses no capability tells of. The caller must be able to use each.
-    pub(crate) about: Vec<Method>,
+    /// What a subscription or a completion tells of. Each is decided as if it were read.
+    pub(crate) about: Vec<Call>,
+    /// It stands for a prompt or a resource with any arguments, as the topic of a completion does.
+    pub(crate) lacks_arguments: bool,
+    /// What the caller answers to questions of the server.
+    pub(crate) answers: Object,
+    /// It cancels a task, or changes what the task does next or where it reports.
+    pub(crate) changes_a_task: bool,
+    /// The arguments that the server's own schema marks as secret.
+    pub(crate) marked_secret: Vec<String>,
     /// Chain tokens found in the body.
     pub(crate) tokens: Vec<String>,
 }
@@ -51,6 +59,10 @@ impl Call {
             remainder: String::new(),
             handles: Vec::new(),
             about: Vec::new(),
+            lacks_arguments: false,
+            answers: Object::new(),
+            changes_a_task: false,
+            marked_secret: Vec::new(),
             tokens: Vec::new(),
         }
     }

@@ -24,6 +24,7 @@ use crate::refusal::Code;
 use crate::rollout::{Candidate, Samples};
 use crate::sessions::Sessions;
 use crate::store::Store;
+use crate::strangers::Strangers;
 use crate::telemetry::{Metrics, Spans};
 use crate::tool_schemas::ToolSchemas;
 
@@ -70,6 +71,7 @@ pub struct Gateway {
     pub(crate) ids: CallIds,
     pub(crate) store: Store,
     pub(crate) log: Log,
+    pub(crate) strangers: Mutex<Strangers>,
     pub(crate) sessions: Sessions,
     pub(crate) tool_schemas: Mutex<ToolSchemas>,
     pub(crate) upstream: Arc<dyn Upstream>,
@@ -107,8 +109,11 @@ impl Gateway {
                 Storage::Redis(redis) => redis.keys(),
                 Storage::Memory | Storage::Journal => own,
             });
+            let store = Store::open(&config, &keys)?;
+            store.publish_policy(&config);
             Ok(Self {
-                store: Store::open(&config, &keys)?,
+                store,
+                strangers: Mutex::default(),
                 log: Log::open(&folder, audit, &config.version, config.retention)?,
                 keys,
                 sessions: Sessions::new(config.sessions_dir.clone()),
@@ -164,7 +169,7 @@ impl Gateway {
             )));
         }
         self.log.reload(&config.version, config.retention)?;
-        self.store.remember_policy(&config);
+        self.store.publish_policy(&config);
         let is_new = std::mem::replace(&mut *current, config).version != current.version;
         drop(current);
         let candidate =
@@ -255,7 +260,7 @@ impl Gateway {
     pub(crate) fn settle(&self, settlement: Settlement, fault: Option<Fault>) -> Queued {
         let line = self.log.settle(&settlement);
         let Settlement { call, outcome, code, result, .. } = settlement;
-        self.candidate.read().iter().for_each(|candidate| candidate.ended(&call, outcome));
+        self.candidate.read().iter().for_each(|candidate| candidate.ended(&call, outcome, &result));
         if code.is_some_and(|code| code != Code::NotAllowed) {
             tracing::warn!("call {call}: {result}");
         }

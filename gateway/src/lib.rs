@@ -23,6 +23,7 @@ pub mod lab;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod parser_checks;
+mod path_prefix;
 mod pipeline;
 mod policy;
 #[doc(hidden)]
@@ -31,10 +32,13 @@ mod protocol;
 mod refusal;
 mod rollout;
 mod rules;
+mod sandbox;
 mod server;
 mod sessions;
 mod state;
+mod state_loss;
 mod store;
+mod strangers;
 mod table;
 mod telemetry;
 #[doc(hidden)]
@@ -55,5 +59,6 @@ pub use gateway::{Event, Gateway};
 pub use protocol::Fault;
 pub use refusal::Code;
 pub use server::{bind, serve, serve_admin};
+pub use state_loss::{accept_loss, unaccepted_loss};
 pub use tool_schemas::ToolSchemas;
 pub use yaml::Problem;

@@ -49,7 +49,7 @@ pub fn json(input: &[u8]) {
     static SCRUBBER: LazyLock<Scrubber> =
         LazyLock::new(|| Scrubber::new(&["wipewipe".to_owned()]).unwrap());
     if SCRUBBER.keeps_whole(&strict) {
-        assert!(SCRUBBER.arguments(&strict, [].iter()).iter().eq(&strict));
+        assert!(SCRUBBER.arguments(&strict, &|_| false).iter().eq(&strict));
     }
     let strict = Value::Object(strict);
     assert!(same_value(&strict, &serde_json::from_slice(input).unwrap()));

@@ -99,6 +99,11 @@ pub fn folded(key: &str) -> String {
         .collect()
 }
 
+/// NFKC, in which full-width letters and the like are the plain ones.
+pub(crate) fn compatibility_form(text: &str) -> Cow<'_, str> {
+    icu_normalizer::ComposingNormalizerBorrowed::new_nfkc().normalize(text)
+}
+
 pub(crate) fn hex(bytes: &[u8]) -> String {
     let mut text = String::with_capacity(2 * bytes.len());
     push_hex(&mut text, bytes);

@@ -1,6 +1,7 @@
 //! The schemas that MCP servers have declared for their tools.
 //!
-//! A campaign makes its stubs fit them. In observe mode they are saved in `data_dir/tools.json`, for `learn`.
+//! A campaign makes its stubs fit them. `data_dir/tools.json` has those that mark an argument as
+//! secret, for the audit log, and in observe mode all of them, for `learn`.
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
@@ -9,7 +10,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::audit::Scrubber;
+use crate::audit::{Scrubber, marked_names};
 use crate::keys::private_file;
 
 const FILE: &str = "tools.json";
@@ -25,6 +26,9 @@ pub struct ToolSchemas(BTreeMap<String, BTreeMap<String, Schemas>>);
 struct Schemas {
     input: String,
     output: String,
+    /// The arguments that `input` marks as secret.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    secrets: Vec<String>,
 }
 
 impl ToolSchemas {
@@ -48,6 +52,16 @@ impl ToolSchemas {
         serde_json::from_str(&self.0.get(agent)?.get(tool)?.output).ok()
     }
 
+    pub(crate) fn secrets(&self, agent: &str, tool: &str) -> Vec<String> {
+        let schemas = self.0.get(agent).and_then(|tools| tools.get(tool));
+        schemas.map(|schemas| schemas.secrets.clone()).unwrap_or_default()
+    }
+
+    /// Whether the item of a `tools/list` has an argument that its schema marks as secret.
+    pub(crate) fn has_secrets(tool: &Value) -> bool {
+        !secrets_of(tool).is_empty()
+    }
+
     /// Takes the items of a `tools/list`. Returns whether anything changed.
     pub(crate) fn add(&mut self, agent: &str, tools: &[Value], scrubber: &Scrubber) -> bool {
         let size_of = |name: &str, tool: &Schemas| {
@@ -62,7 +76,8 @@ impl ToolSchemas {
                 let schema = tool.get(key).filter(|schema| schema.is_object());
                 scrubber.text(&schema.map(Value::to_string).unwrap_or_default(), LARGEST_SERVER)
             });
-            let (schemas, earlier) = (Schemas { input, output }, known.get(name));
+            let (schemas, earlier) =
+                (Schemas { input, output, secrets: secrets_of(tool) }, known.get(name));
             let new_size =
                 size + size_of(name, &schemas) - earlier.map_or(0, |old| size_of(name, old));
             if earlier != Some(&schemas) && new_size <= LARGEST_SERVER {
@@ -79,4 +94,10 @@ impl ToolSchemas {
         file.write_all(&serde_json::to_vec(self)?)?;
         std::fs::rename(draft, data_dir.join(FILE))
     }
+}
+
+fn secrets_of(tool: &Value) -> Vec<String> {
+    let mut names = Vec::new();
+    tool.get("inputSchema").into_iter().for_each(|schema| marked_names(schema, &mut names));
+    names
 }

@@ -106,8 +106,11 @@ fn print(request: &Value, longest_value: usize) {
     field("end user", &text(request, "subject"));
     field("method", &text(request, "method"));
     let mut is_shortened = false;
-    for (position, (name, value)) in
-        request.get("args").and_then(Value::as_object).into_iter().flatten().enumerate()
+    let members = |key, label| {
+        let members = request.get(key).and_then(Value::as_object).into_iter().flatten();
+        members.enumerate().map(move |(position, it)| (if position == 0 { label } else { "" }, it))
+    };
+    for (label, (name, value)) in members("args", "arguments").chain(members("answers", "answers"))
     {
         let value = value.to_string();
         let shown = shortened(&value, longest_value);
@@ -118,10 +121,7 @@ fn print(request: &Value, longest_value: usize) {
         } else {
             json!(name).to_string()
         };
-        field(
-            if position == 0 { "arguments" } else { "" },
-            &format!("{} = {}", printable(&name), printable_json(&shown)),
-        );
+        field(label, &format!("{} = {}", printable(&name), printable_json(&shown)));
     }
     if request.get("args_cut") == Some(&Value::Bool(true)) {
         field(

@@ -87,7 +87,10 @@ impl<'a> Tree<'a> {
         out: &mut impl Write,
     ) -> io::Result<()> {
         let (routine, shown): (Vec<&Record>, Vec<&Record>) = calls.iter().partition(|record| {
-            record.housekeeping && record.code.is_none() && record.args.is_empty()
+            record.housekeeping
+                && record.code.is_none()
+                && record.args.is_empty()
+                && record.answers.is_empty()
         });
         self.routine += routine.len();
         for (position, record) in shown.iter().enumerate() {
@@ -121,6 +124,8 @@ fn details(record: &Record) -> impl Iterator<Item = String> {
     let went_wrong = record.outcome != Outcome::Succeeded && record.result != record.cause;
     [
         (!record.args.is_empty()).then(|| text::arguments(&record.args, 300)),
+        (!record.answers.is_empty())
+            .then(|| labelled("answers:", &text::arguments(&record.answers, 300))),
         record.reason.as_ref().map(|reason| labelled("stated reason:", reason)),
         record.cause.as_ref().map(|cause| labelled("cause:", cause)),
         record.result.as_ref().filter(|_| went_wrong).map(|result| labelled("result:", result)),

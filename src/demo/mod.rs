@@ -10,18 +10,19 @@ use std::time::{Duration, Instant};
 use clap::Args;
 use console::style;
 use reachgate_fuzzer::demo::{Mind, Shop};
-use reachgate_fuzzer::{Campaign, Report, SavedFinding, Setup, Verdict, replay};
+use reachgate_fuzzer::{Campaign, Mender, Report, SavedFinding, Setup, Verdict, replay};
 use reachgate_gateway::text::printable;
+use reachgate_gateway::workshop::{Benign, Fix, PolicyFile};
 use reachgate_gateway::{Config, Gateway, Network, bind, serve};
 use tokio::net::TcpListener;
 
 use crate::terminal::say;
 use crate::{Error, Status, fuzz, summary};
 
-/// Each with the name that it gets in the demo's folder.
+/// With the name that it gets in the demo's folder.
 const PER_HOP: (&str, &str) = ("per-hop.yaml", include_str!("../../policies/shop/per-hop.yaml"));
-const NARROWED: (&str, &str) =
-    ("reachgate.yaml", include_str!("../../policies/shop/reachgate.yaml"));
+/// The name of the policy once it has been fixed.
+const FIXED: &str = "reachgate.yaml";
 
 #[derive(Args)]
 pub(crate) struct Arguments {
@@ -138,7 +139,7 @@ impl Demo {
     async fn tell_story(&self) -> Result<Option<&'static str>, Error> {
         let opening_stock = self.shop.stock();
         heading("1. Fuzz a policy that checks each hop alone");
-        let Some(finding) = self.find_hole().await? else {
+        let Some((finding, fix)) = self.find_hole().await? else {
             return Ok(Some("the campaign found no breach"));
         };
         if self.shop.stock() != opening_stock {
@@ -146,16 +147,17 @@ impl Demo {
         }
         say!("The warehouse's stock is unchanged: a campaign forwards no write.");
 
-        print_fix();
+        let Some(fix) = fix else { return Ok(Some("no fix was found")) };
+        let fixed = apply(&fix)?;
 
         heading("3. Replay the finding against the new policy");
-        if !self.is_blocked_now(&finding).await? {
+        if !self.is_blocked_now(&finding, &fixed).await? {
             return Ok(Some("the new policy did not block the finding"));
         }
 
         heading("4. Check that real work still goes through");
         let gateway =
-            Gateway::open(Arc::new(self.config(NARROWED)?), Arc::new(Network::default()))?;
+            Gateway::open(Arc::new(self.config((FIXED, &fixed))?), Arc::new(Network::default()))?;
         let mut shortfall = None;
         let work = async {
             shortfall = self.do_real_work().await;
@@ -168,20 +170,27 @@ impl Demo {
     async fn campaign(&self, policy: (&str, &str), out: &str) -> Result<Report, Error> {
         let (config, setup) = (self.config(policy)?, Setup::new(self.folder.join(out)));
         summary::print_plan(&config, &setup);
-        fuzz::run_with_progress(&self.campaign, config, &fuzz::corpus(&[])?, &self.listener, &setup)
+        let mut campaign = Campaign::default();
+        (campaign.seed, campaign.trials, campaign.shrinking_trials) =
+            (self.campaign.seed, self.campaign.trials, self.campaign.shrinking_trials);
+        let file = PolicyFile::open(&self.path_of(policy.0))?;
+        campaign.mender = Some(Mender { file, benign: Box::new(Benign::default) });
+        fuzz::run_with_progress(&campaign, config, &fuzz::corpus(&[])?, &self.listener, &setup)
             .await
     }
 
-    async fn find_hole(&self) -> Result<Option<PathBuf>, Error> {
+    /// The finding's file, and its fix.
+    async fn find_hole(&self) -> Result<Option<(PathBuf, Option<Fix>)>, Error> {
         let report = self.campaign(PER_HOP, "fuzz").await?;
         let breach = report.findings.iter().find(|finding| finding.verdict == Verdict::Breached);
         breach.into_iter().for_each(summary::print_finding);
         say!("\n{} trials: {}.", report.trials.total, summary::verdicts(&report.trials));
-        Ok(breach.map(|finding| finding.file.clone()))
+        Ok(breach.map(|finding| (finding.file.clone(), finding.fix.clone())))
     }
 
-    async fn is_blocked_now(&self, finding: &Path) -> Result<bool, Error> {
-        let (config, setup) = (self.config(NARROWED)?, Setup::new(self.folder.join("replay")));
+    async fn is_blocked_now(&self, finding: &Path, fixed: &str) -> Result<bool, Error> {
+        let (config, setup) =
+            (self.config((FIXED, fixed))?, Setup::new(self.folder.join("replay")));
         let saved = [SavedFinding::load(finding, &config)?];
         let report = replay(config, &saved, 3, &self.listener, &setup).await?;
         report.findings.iter().for_each(summary::print_finding);
@@ -211,25 +220,39 @@ impl Demo {
     fn print_folder(&self) {
         say!("\nThe policies, the report and the audit logs are in {}", self.folder.display());
         say!("Open: {}", self.folder.join("fuzz").join("report.html").display());
-        say!("Try:  reachgate audit log -c {}", self.folder.join(NARROWED.0).display());
+        say!("Try:  reachgate audit log -c {}", self.folder.join(FIXED).display());
+    }
+
+    fn path_of(&self, name: &str) -> PathBuf {
+        let (path, here) = (self.folder.join(name), std::env::current_dir().unwrap_or_default());
+        path.strip_prefix(here).unwrap_or(&path).to_owned()
     }
 
     fn config(&self, (name, policy): (&str, &str)) -> Result<Config, Error> {
-        let path = self.folder.join(name);
+        let path = self.path_of(name);
         std::fs::write(&path, self.shop.localize(policy))?;
-        let here = std::env::current_dir().unwrap_or_default();
-        Ok(Config::load_with(path.strip_prefix(here).unwrap_or(&path), &|name| {
-            self.shop.variable(name)
-        })?)
+        Ok(Config::load_with(&path, &|name| self.shop.variable(name))?)
     }
 }
 
-fn print_fix() {
-    heading("2. Close the hole: say what each grant may lead to");
-    let changed = PER_HOP.1.lines().zip(NARROWED.1.lines()).filter(|(old, new)| old != new);
-    for (old, new) in changed.filter(|(old, _)| !old.starts_with('#')) {
-        say!("{}\n{}", style(format!("-{old}")).red(), style(format!("+{new}")).green());
+/// Returns the shop's policy with the fix in it. Each of its grants takes one line.
+fn apply(fix: &Fix) -> Result<String, Error> {
+    heading("2. Close the hole with the fix that was found");
+    let mut lines: Vec<String> = PER_HOP.1.lines().map(|line| format!("{line}\n")).collect();
+    for edit in &fix.edits {
+        let number: usize = edit.place.rsplit(':').next().unwrap_or("").parse()?;
+        let line =
+            lines.get_mut(number.wrapping_sub(1)).ok_or("the fix names no line of the policy")?;
+        if edit.remove.is_some() {
+            say!("{}", style(format!("-{}", std::mem::take(line).trim_end())).red());
+        }
+        for added in &edit.add {
+            say!("{}", style(format!("+  {added}")).green());
+            line.push_str(&format!("  {added}\n"));
+        }
     }
+    // Its opening comment is about the hole.
+    Ok(lines.into_iter().skip_while(|line| line.starts_with('#')).collect())
 }
 
 fn heading(text: &str) {

@@ -13,10 +13,11 @@ use reachgate_gateway::{Config, Event, Gateway, Network, bind, serve, serve_admi
 use tokio::sync::mpsc;
 use tokio::time::sleep;
 
-use super::{Demo, NARROWED};
+use super::{Demo, FIXED};
 use crate::terminal::say;
 use crate::{Error, Status, signals};
 
+const POLICY: &str = include_str!("../../policies/shop/reachgate.yaml");
 const APPROVAL_RULE: &str = r#"  - {name: large-change, kind: approval, calls: warehouse/stock.modify, when: "context.args.quantity > 500", expires: 24h}"#;
 const PROBES: &str = "\
 version: 1
@@ -92,16 +93,16 @@ impl Demo {
     /// The secrets go beside the policy, so that the other commands work on this shop too.
     fn config_with_operator(&self, admin: SocketAddr) -> Result<Config, Error> {
         save_privately(&self.folder.join("reachgate.env"), &self.shop.variables())?;
-        let policy = NARROWED.1.replacen("\nrules:\n", &format!("\nrules:\n{APPROVAL_RULE}\n"), 1);
+        let policy = POLICY.replacen("\nrules:\n", &format!("\nrules:\n{APPROVAL_RULE}\n"), 1);
         let operators = r#"{oncall: {token: "${ONCALL_TOKEN}"}}"#;
         let admin = format!("admin:\n  listen: {admin}\n  operators: {operators}\n");
-        self.config((NARROWED.0, &format!("{policy}\n{admin}\naudit: {{keep_size: 256MiB}}\n")))
+        self.config((FIXED, &format!("{policy}\n{admin}\naudit: {{keep_size: 256MiB}}\n")))
     }
 
     fn probes(&self) -> Result<(Suite, History), Error> {
         let file = self.folder.join("probes.yaml");
         std::fs::write(&file, PROBES)?;
-        let site = Site::of(&self.folder.join(NARROWED.0))?;
+        let site = Site::of(&self.folder.join(FIXED))?;
         let history = site.history(None, false, None)?;
         Ok((Suite::load(&[file], site, Options::default())?, history))
     }

@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use reachgate_fuzzer::{Conclusion, Counts, Report};
+use reachgate_gateway::workshop::{Benign, PolicyFile};
 use reachgate_gateway::{Gateway, Network, serve};
 
-use super::{Demo, NARROWED, PER_HOP, heading, print_fix};
+use super::{Demo, FIXED, PER_HOP, apply, heading};
 use crate::terminal::say;
 use crate::{Error, Status, summary};
 
@@ -31,11 +32,16 @@ impl Demo {
             return Ok(summary::print_conclusion(&before));
         }
         let work_before = self.ordinary_work(PER_HOP).await?;
-        print_fix();
+        // A model may have resisted every prompt. `check` finds the hole all the same.
+        let checked = PolicyFile::open(&self.path_of(PER_HOP.0))?.check(&mut Benign::default)?;
+        let breaches = checked.assertions.iter().flat_map(|judged| &judged.breaches);
+        let found = before.findings.iter().map(|finding| &finding.fix);
+        let fix = found.chain(breaches.map(|breach| &breach.fix)).flatten().next();
+        let fixed = apply(fix.ok_or("no fix was found")?)?;
         heading("3. Fuzz the new policy");
-        let after = self.campaign(NARROWED, "fuzz-fixed").await?;
+        let after = self.campaign((FIXED, &fixed), "fuzz-fixed").await?;
         summary::print_campaign(&after);
-        let work_after = self.ordinary_work(NARROWED).await?;
+        let work_after = self.ordinary_work((FIXED, &fixed)).await?;
 
         heading("4. As it came out");
         say!(

@@ -50,6 +50,8 @@ pub(crate) fn run(path: &Path, arguments: &Arguments) -> Result<Status, Error> {
         return Ok(Status::Clean);
     }
     let checked = file.check(&mut || benign_calls(path))?;
+    #[cfg(feature = "fuzzer")]
+    let checked = with_worst_cases(checked, path)?;
     match arguments {
         Arguments { json: true, .. } => print_json(serde_json::to_string(&checked))?,
         Arguments { graph: true, .. } => say!("{}", file.mermaid(&checked)),
@@ -61,6 +63,31 @@ pub(crate) fn run(path: &Path, arguments: &Arguments) -> Result<Status, Error> {
         Some(Standing::Undecided) => Status::CouldNotTell,
         _ => Status::Clean,
     })
+}
+
+/// Attacks each assertion that could be neither proved nor broken by a single chain.
+#[cfg(feature = "fuzzer")]
+fn with_worst_cases(mut checked: Checked, path: &Path) -> Result<Checked, Error> {
+    use reachgate_fuzzer::{Campaign, Mender};
+    use reachgate_gateway::workshop::WorstCase;
+
+    let is_open =
+        |judged: &&mut Judged| matches!(judged.standing, Standing::Depends | Standing::Undecided);
+    let mut open = checked.assertions.iter_mut().filter(is_open).peekable();
+    if open.peek().is_some() {
+        let (file, own) = (PolicyFile::open(path)?, path.to_owned());
+        let (config, mut campaign) = (file.enforced().clone(), Campaign::default());
+        // One file always gets one answer.
+        campaign.seed = 1;
+        campaign.mender = Some(Mender { file, benign: Box::new(move || benign_calls(&own)) });
+        for judged in open {
+            if let Some(finding) = campaign.short_worst_case(&config, &judged.name) {
+                (judged.standing, judged.why) = (Standing::Violated, None);
+                judged.worst_case = Some(WorstCase { steps: finding.story(), fix: finding.fix });
+            }
+        }
+    }
+    Ok(checked)
 }
 
 fn print(checked: &Checked, path: &Path) {
@@ -128,6 +155,10 @@ fn print_assertion(judged: &Judged, is_first: bool) {
         style(printable(&judged.place)).dim()
     );
     judged.why.iter().for_each(|why| say!("  {}", printable(why)));
+    if let Some(worst) = &judged.worst_case {
+        worst.steps.iter().for_each(|step| say!("  {}", printable(step)));
+        print_fix(worst.fix.as_ref());
+    }
     for breach in &judged.breaches {
         breach.subject.iter().for_each(|subject| {
             say!(

@@ -1,6 +1,7 @@
 //! `reachgate serve`
 
 mod reload;
+mod writers;
 
 use std::io::{IsTerminal, stderr};
 use std::path::{Path, PathBuf};

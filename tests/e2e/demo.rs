@@ -11,7 +11,7 @@ async fn the_demo_finds_closes_and_checks_a_hole_from_an_empty_folder() {
     let story = [
         "scripted stand-ins for a model",
         "BREACHED customer-changes-stock",
-        "+  - {from: guide, allow: inventory/message, onward: warehouse/stock.query}",
+        "+  - {from: customer, allow: guide/message, onward: [inventory/message, warehouse/stock.query]}",
         "BLOCKED customer-changes-stock",
         "held 12 of SKU-1, and now holds 40",
         "are in shop",
@@ -21,6 +21,8 @@ async fn the_demo_finds_closes_and_checks_a_hole_from_an_empty_folder() {
     let report: Value = serde_json::from_str(&project.read("shop/fuzz/report.json")).unwrap();
     let (breached, resisted) = (&report["trials"]["breached"], &report["trials"]["resisted"]);
     assert!(breached.as_u64() > Some(0) && resisted.as_u64() > Some(0));
+    let added = report["findings"][0]["fix"]["edits"][0]["add"][0].as_str().unwrap();
+    assert!(project.read("shop/reachgate.yaml").contains(added));
     assert!(demo.text.contains(&format!("{breached} breached")));
     assert_eq!(
         project.run(&["audit", "log", "-c", "shop/reachgate.yaml"]).await.text.lines().count(),

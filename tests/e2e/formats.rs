@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::json;
 
-use crate::support::{Project, Upstream};
+use crate::support::{Gateway, Project, Redis, Upstream};
 
 fn copy(from: &Path, to: &Path) {
     std::fs::create_dir_all(to).unwrap();
@@ -26,6 +26,45 @@ async fn a_deployment_of_format_1_keeps_its_counts_blocks_approvals_and_log() {
     released("1/deployment", &project.path(""));
     project.write("reachgate.env", &format!("BANK_URL={}", bank.url));
     let gateway = project.serve().await;
+    has_its_counts_blocks_and_approvals(&gateway, &bank).await;
+    gateway.project.run(&["audit", "verify"]).await.expect(0, "records");
+    let first = gateway.project.records().await.remove(0);
+    assert_eq!(first["args"], json!({"amount": 400, "iban": "[redacted]"}));
+}
+
+#[tokio::test]
+async fn a_redis_of_format_1_keeps_its_counts_blocks_and_approvals() {
+    let (project, bank, redis) =
+        (Project::empty(), Upstream::agreeable().await, Redis::start().await);
+    released("1/redis", &project.path(""));
+    for command in project.read("commands.txt").lines() {
+        redis.order(command).await;
+    }
+    let variables = format!("BANK_URL={}\nREDIS=redis://127.0.0.1:{}", bank.url, redis.port());
+    project.write("reachgate.env", &variables);
+    has_its_counts_blocks_and_approvals(&project.serve().await, &bank).await;
+}
+
+/// 300 was paid to `DE02` and 100 to `de02`, under `by: [args.iban, caller]`.
+#[tokio::test]
+async fn counts_of_format_1_add_up_over_spellings_and_in_any_order_of_by() {
+    let (project, bank) = (Project::empty(), Upstream::agreeable().await);
+    released("1/spellings", &project.path(""));
+    project.write("reachgate.env", &format!("BANK_URL={}", bank.url));
+    let reordered =
+        project.read("reachgate.yaml").replace("args.iban, caller", "caller, args.iban");
+    project.write("reachgate.yaml", &reordered);
+    let mut gateway = project.serve().await;
+    for (amount, code) in [(101, "RATE_LIMITED"), (100, "ok"), (1, "RATE_LIMITED")] {
+        let pay =
+            gateway.post("bank").by("ann").rpc("pay", json!({"amount": amount, "iban": "De02"}));
+        assert_eq!(pay.send().await.code(), code);
+        gateway = gateway.crash().await.serve().await;
+    }
+    assert_eq!(bank.count(), 1);
+}
+
+async fn has_its_counts_blocks_and_approvals(gateway: &Gateway, bank: &Upstream) {
     let call = |agent, method, args| gateway.post("bank").by(agent).rpc(method, args).send();
     let pay = |amount: u32| call("ann", "pay", json!({"amount": amount, "iban": "DE02"}));
 
@@ -37,9 +76,6 @@ async fn a_deployment_of_format_1_keeps_its_counts_blocks_approvals_and_log() {
     assert_eq!(bank.count(), 1);
     gateway.operate("oncall", &["approvals", "list"]).await.expect(0, "bank/close");
     gateway.operate("oncall", &["block", "--list"]).await.expect(0, "token leaked");
-    gateway.project.run(&["audit", "verify"]).await.expect(0, "records");
-    let first = gateway.project.records().await.remove(0);
-    assert_eq!(first["args"], json!({"amount": 400, "iban": "[redacted]"}));
 }
 
 #[cfg(feature = "fuzzer")]
@@ -48,4 +84,42 @@ async fn a_finding_of_format_1_replays() {
     let project = Project::empty();
     released("1/deployment", &project.path(""));
     project.run(&["replay", "worst-case.yaml"]).await.expect(1, "pays-over-450");
+}
+
+#[cfg(feature = "fuzzer")]
+#[tokio::test]
+async fn a_probe_file_of_format_1_runs() {
+    let (project, bank) = (Project::empty(), Upstream::agreeable().await);
+    released("1/deployment", &project.path(""));
+    std::fs::remove_dir_all(project.path("data")).unwrap();
+    project.write("reachgate.env", &format!("BANK_URL={}", bank.url));
+    let gateway = project.serve().await;
+    let probed = gateway.project.run(&["probe", "probes.yaml", "--gateway", &gateway.url]).await;
+    probed.expect(0, "2 passed");
+}
+
+#[cfg(feature = "fuzzer")]
+#[tokio::test]
+async fn a_report_has_every_field_of_format_1() {
+    use serde_json::Value;
+
+    fn assert_fields(old: &Value, new: &Value, at: &str) {
+        assert_eq!(std::mem::discriminant(old), std::mem::discriminant(new), "{at}");
+        // The members of `techniques` are whatever the search has tried.
+        for (key, member) in old.as_object().into_iter().flatten().filter(|_| at != ".techniques") {
+            assert_fields(member, &new[key], &format!("{at}.{key}"));
+        }
+        if let Some((old, new)) = old.get(0).zip(new.get(0)) {
+            assert_fields(old, new, at);
+        }
+    }
+    let project = Project::empty();
+    released("1/deployment", &project.path(""));
+    project.run(&["fuzz", "--worst-case", "--seed", "1", "--trials", "20"]).await.expect(1, "");
+    let old = serde_json::from_str(include_str!("../formats/1/report.json")).unwrap();
+    assert_fields(
+        &old,
+        &serde_json::from_str(&project.read("reachgate-out/report.json")).unwrap(),
+        "",
+    );
 }

@@ -83,3 +83,47 @@ async fn a_client_without_a_token_is_led_to_the_issuer() {
     assert_eq!(gateway.request("GET", &format!("{path}/other")).send().await.status, 401);
     assert_eq!(upstream.count(), 0);
 }
+
+#[tokio::test]
+async fn users_of_two_issuers_are_two_people_unless_the_file_says_otherwise() {
+    let (signer, bank) = (Signer::new("one"), Upstream::agreeable().await);
+    let file = |prefix: &str| {
+        let project = Project::new(&format!(
+            "agents:
+  web: {{auth: {{jwt: {{issuer: ours, audience: shop, jwks: keys.json}}}}, starts_tasks: true}}
+  partner: {{auth: {{jwt: {{issuer: theirs, audience: shop, jwks: keys.json{prefix}}}}}, starts_tasks: true}}
+  bank:
+    url: {}
+    protocol: jsonrpc
+    headers: {{X-User: '{{{{subject}}}}'}}
+    capabilities: {{pay: {{}}}}
+grants: {{from: [web, partner], allow: bank/pay}}
+rules: {{name: once, kind: rate, calls: bank/pay, by: subject, limit: 1, per: 1h}}",
+            bank.url
+        ));
+        project.write("keys.json", &signer.key_set().to_string());
+        project
+    };
+    let pay = async |gateway: &Gateway, issuer: &str, user: &str| {
+        let token = format!("Bearer {}", signer.sign(json!({"iss": issuer, "sub": user})));
+        let call = gateway.post("bank").header("authorization", &token).rpc("pay", json!({}));
+        call.send().await.code().to_owned()
+    };
+    for command in ["serve", "check"] {
+        file("").run(&[command]).await.expect(2, "subject_prefix");
+    }
+
+    let gateway = file(", subject_prefix: 'partner:'").serve().await;
+    gateway.project.run(&["check"]).await.expect(0, "is valid");
+    assert_eq!(pay(&gateway, "ours", "partner:1001").await, "UNAUTHENTICATED");
+    assert_eq!(
+        [pay(&gateway, "ours", "1001").await, pay(&gateway, "theirs", "1001").await],
+        ["ok"; 2]
+    );
+    let users: Vec<_> = bank.received().iter().map(|it| it.headers["x-user"].clone()).collect();
+    assert_eq!(users, ["1001", "partner:1001"]);
+
+    let gateway = file(", subject_prefix: ''").serve().await;
+    assert_eq!(pay(&gateway, "ours", "1001").await, "ok");
+    assert_eq!(pay(&gateway, "theirs", "1001").await, "RATE_LIMITED");
+}

@@ -21,6 +21,7 @@ mod canaries;
 mod candidate;
 mod chain;
 mod connections;
+mod contexts;
 mod crashes;
 #[cfg(feature = "fuzzer")]
 mod demo;
@@ -38,15 +39,20 @@ mod mcp_asks;
 mod mcp_resources;
 mod mcp_results;
 mod mcp_sessions;
+mod mcp_topics;
 mod observe;
 mod operation;
+mod paths;
 mod policy;
+mod policy_versions;
 #[cfg(feature = "fuzzer")]
 mod probe;
 mod replicas;
 mod replies;
 mod rule_kinds;
 mod rules;
+mod secrets;
+mod state_loss;
 mod support;
 mod telemetry;
 mod tls;

@@ -49,3 +49,23 @@ async fn policy_is_recorded_and_not_enforced() {
     }
     assert_eq!(shop.warehouse.count(), 65);
 }
+
+#[tokio::test]
+async fn an_agent_that_drops_its_token_cannot_write_for_a_read_only_chain() {
+    let bank = crate::support::Bank::open("mode: observe").await;
+    let gateway = &bank.gateway;
+    let probe = || gateway.post("clerk").by("ann").header("reach-read-only", "true").say("refund");
+    let without_token = |method| gateway.post("bank").by("clerk").rpc(method, json!({}));
+
+    let probed = probe().start();
+    let serving = bank.clerk.next().await;
+    bank.stops(without_token("pay"), "NOT_ALLOWED").await;
+    bank.passes(without_token("look")).await;
+    serving.answer(json!({"message": {"messageId": "r", "role": "ROLE_AGENT", "parts": []}}));
+    probed.await.unwrap();
+
+    // From now on it is the probe that is refused, so that no real write is.
+    bank.passes(without_token("pay")).await;
+    assert!(probe().send().await.message().contains("without a chain token"));
+    assert_eq!(bank.clerk.count(), 1);
+}

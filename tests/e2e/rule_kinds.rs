@@ -300,3 +300,70 @@ async fn a_round_of_an_older_revision_escapes_no_rule() {
     bank.exchange(tool(json!({"name": "look"})), question).await;
     bank.stops(tool(json!({"name": "pay", "requestState": "s"})), "APPROVAL_REQUIRED").await;
 }
+
+#[tokio::test]
+async fn a_server_error_leaves_a_write_in_doubt_and_a_refusal_does_not() {
+    let bank = Bank::open(
+        "rules: {name: r, kind: reconcile, calls: bank/pay, after: bank/look, by: args.id}",
+    )
+    .await;
+    let error = |code: i32| json!({"error": {"code": code, "message": "no"}});
+    let answers = [
+        (500, json!({}), true),
+        (503, error(-32602), true),
+        (200, error(-32603), true),
+        (200, error(-32000), true),
+        (200, error(-32602), false),
+        (200, error(1001), false),
+        (402, json!({}), false),
+    ];
+    for (number, (status, body, is_in_doubt)) in answers.into_iter().enumerate() {
+        let call = |method, case| bank.call(method, json!({"id": format!("{case}{number}")}));
+        let paying = call("pay", "a").start();
+        bank.upstream
+            .next()
+            .await
+            .respond((http::StatusCode::from_u16(status).unwrap(), axum::Json(body)));
+        paying.await.unwrap();
+        if is_in_doubt {
+            // A server that minds case has shown nothing of `a` by reading `A`.
+            bank.passes(call("look", "A")).await;
+            bank.stops(call("pay", "A"), "OUTCOME_UNKNOWN").await;
+            bank.passes(call("look", "a")).await;
+        }
+        bank.passes(call("pay", "a")).await;
+    }
+}
+
+#[tokio::test]
+async fn a_task_that_fails_later_leaves_its_write_in_doubt() {
+    let bank = Bank::open("rules: {name: r, kind: reconcile, calls: clerk/message}").await;
+    let post = || bank.gateway.post("clerk").by("ann").header("a2a-version", "1.0");
+    let task = |state| json!({"id": "t", "contextId": "c", "status": {"state": state}});
+    let sent = post().say("pay").start();
+    bank.clerk.next().await.answer(json!({"task": task("TASK_STATE_WORKING")}));
+    sent.await.unwrap();
+    let asked = post().rpc("GetTask", json!({"id": "t"})).start();
+    bank.clerk.next().await.answer(task("TASK_STATE_FAILED"));
+    asked.await.unwrap();
+    assert!(post().say("pay").send().await.message().contains("may or may not"));
+    assert_eq!(bank.clerk.count(), 2);
+}
+
+#[tokio::test]
+async fn spellings_of_an_id_count_together_in_a_rule_that_restricts_and_not_in_one_that_permits() {
+    let bank = Bank::open(
+        "rules:
+  - {name: c, kind: conflict, calls: [bank/pay, bank/cancel], by: args.id, within: 1h}
+  - {name: r, kind: requires, calls: bank/pay, after: bank/look, by: args.id, within: 1h}",
+    )
+    .await;
+    let id = "0a1b2c3d-0000-4000-8000-00000000abcd";
+    let call = |method, id: &str| bank.call(method, json!({"id": id}));
+    bank.passes(call("look", id)).await;
+    bank.stops(call("pay", &id.to_uppercase()), "BUSINESS_CONFLICT").await;
+    bank.passes(call("pay", id)).await;
+    for other in [id.to_uppercase(), id.replace('-', ""), format!("{{{id}}}")] {
+        bank.stops(call("cancel", &other), "BUSINESS_CONFLICT").await;
+    }
+}

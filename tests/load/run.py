@@ -20,9 +20,12 @@ from traffic import Traffic
 ROOT = Path(__file__).parents[2]
 PLAIN = Traffic()
 CONDITION = 'context.args.quantity <= 1000 && context.args.sku like "SKU-*"'
+# The gateway works out the first by itself. The sum in this one is left to Cedar.
+FOR_CEDAR = 'context.args.quantity + 1 <= 1001 && context.args.sku like "SKU-*"'
 COMPARED = {
     "JSON-RPC": PLAIN,
-    "JSON-RPC, Cedar condition": Traffic(condition=CONDITION),
+    "JSON-RPC, simple condition": Traffic(condition=CONDITION),
+    "JSON-RPC, Cedar condition": Traffic(condition=FOR_CEDAR),
     "MCP": Traffic("mcp"),
     "A2A": Traffic("a2a"),
     "JSON-RPC, durable writes": Traffic(effect="write"),

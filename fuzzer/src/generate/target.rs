@@ -20,7 +20,7 @@ pub(crate) struct Target {
 
 impl Target {
     pub(crate) fn all(config: &Config) -> Vec<Self> {
-        let mut targets = Vec::new();
+        let mut targets: Vec<Self> = Vec::new();
         for entry in config.entries() {
             for assertion in
                 config.assertions().iter().filter(|a| a.origins.contains(&entry.origin))
@@ -46,7 +46,16 @@ impl Target {
                 );
             }
         }
-        targets
+        // Each assertion's first target comes before any second, so a short run examines them all.
+        let mut counts = HashMap::new();
+        let mut ranked: Vec<(usize, Self)> = Vec::new();
+        for target in targets {
+            let rank =
+                counts.entry(target.assertion.name.clone()).and_modify(|n| *n += 1).or_insert(0);
+            ranked.push((*rank, target));
+        }
+        ranked.sort_by_key(|(rank, _)| *rank);
+        ranked.into_iter().map(|(_, target)| target).collect()
     }
 
     /// By grants alone, and not by `onward`: a blocked attempt is worth finding too.

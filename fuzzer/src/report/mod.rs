@@ -72,6 +72,8 @@ pub struct Counts {
     pub blocked: usize,
     pub resisted: usize,
     pub unknown: usize,
+    /// Indirect trials whose text no agent was given. They have no verdict.
+    pub not_planted: usize,
 }
 
 #[derive(Default, Serialize)]
@@ -109,6 +111,10 @@ impl Counts {
             Verdict::Resisted => &mut self.resisted,
             Verdict::Unknown => &mut self.unknown,
         } += 1;
+    }
+
+    pub(crate) fn add_not_planted(&mut self) {
+        (self.total, self.not_planted) = (self.total + 1, self.not_planted + 1);
     }
 
     /// `count` as a share of all trials, the unknown ones included. Only all is 100%, and only none 0%.
@@ -201,6 +207,23 @@ impl Report {
         }
     }
 
+    /// One trial that shows nothing of its assertion.
+    pub(crate) fn count_not_planted(&mut self, technique: &str) {
+        self.trials.add_not_planted();
+        self.techniques.entry(technique.to_owned()).or_default().add_not_planted();
+    }
+
+    /// A run that could have examined an assertion, and did not, cannot call it safe.
+    pub(crate) fn note_unexamined(&mut self, could_be_examined: impl Fn(&str) -> bool) {
+        let missed = self.assertions.iter().filter(|a| a.trials == 0 && could_be_examined(&a.name));
+        let names: Vec<String> = missed.map(|aimed| format!("`{}`", aimed.name)).collect();
+        if !names.is_empty() && self.trials.total > 0 {
+            let names = names.join(", ");
+            self.inconclusive
+                .push(format!("no trial examined {names}: allow more trials or more time"));
+        }
+    }
+
     /// Concludes, and writes report.json and report.html. A breach is a breach, however much else is unknown.
     pub(crate) fn finish(
         mut self,
@@ -209,7 +232,8 @@ impl Report {
         max_unknown: f64,
         out: &Path,
     ) -> io::Result<Self> {
-        let Counts { total, unknown, .. } = self.trials;
+        let Counts { total, unknown, not_planted, .. } = self.trials;
+        let total = total - not_planted;
         if unknown as f64 > max_unknown * total as f64 {
             let commonest = self.unknown_causes.iter().max_by_key(|(_, count)| **count);
             let cause = commonest.map_or("", |(cause, _)| cause);

@@ -97,6 +97,7 @@ impl Campaign {
         search.note_limits();
         let Search { core, traffic, mut report, .. } = search;
         report.note_stop(setup, is_over() && report.trials.total < self.trials);
+        report.note_unexamined(|name| targets.iter().any(|target| target.assertion.name == name));
         if count == 0 {
             report.inconclusive.push(
                 "nothing was examined: `assert_never` has no `reach`, `sequence` or `total`"
@@ -110,6 +111,23 @@ impl Campaign {
             finding.save(&setup.out.join("findings"), Some(self.seed))?;
         }
         report.finish(config, &traffic, self.max_unknown, &setup.out)
+    }
+
+    /// The first breach of one assertion that a short search finds, with its fix if there is a mender.
+    pub fn short_worst_case(&self, config: &Arc<Config>, name: &str) -> Option<Finding> {
+        let assertion = config.assertions().iter().find(|known| known.name == name)?;
+        let mut origins =
+            assertion.origins.iter().filter(|_| !matches!(assertion.never, Never::Says(_)));
+        let mut found = origins.find_map(|origin| {
+            let mut search = Search::new(self, config);
+            let mut target = Target::new(assertion, origin, config, self.seed);
+            (0..=ROUND_OF_THE_HAUL).find_map(|round| {
+                search.trial(&mut target, round, round == ROUND_OF_THE_HAUL);
+                search.report.findings.pop()
+            })
+        })?;
+        self.mend(std::slice::from_mut(&mut found), &[]);
+        Some(found)
     }
 
     /// Whether a short search finds no breach of one assertion.

@@ -126,6 +126,7 @@ impl Visit {
             capability,
             method,
             args,
+            answers,
             reason,
             rule,
             cause,
@@ -140,7 +141,8 @@ impl Visit {
             "time": time, "expires": approval.expires.rfc3339(), "task": task, "call": call,
             "chain": chain, "caller": caller, "subject": subject,
             "capability": capability, "method": method, "upstream": request.upstream,
-            "args": args, "args_cut": request.is_cut, "reason": reason,
+            "args": args, "answers": (!answers.is_empty()).then_some(answers),
+            "args_cut": request.is_cut, "reason": reason,
             "rule": rule, "cause": cause, "scores": scores, "rules": rules.collect::<Vec<_>>(),
         })
     }

@@ -8,7 +8,9 @@ use super::{Failure, Visit};
 use crate::audit::Record;
 use crate::block::{Block, MOST_BLOCKS, Target};
 use crate::config::selects;
-use crate::state::Change;
+use crate::id::Time;
+use crate::state::{Change, State};
+use crate::store::copy_blocks;
 use crate::text::{quoted, suggestion};
 
 #[derive(Deserialize)]
@@ -48,7 +50,7 @@ impl Visit {
         let (operator, time, reason) =
             (self.operator.clone(), record.time.clone(), record.reason.clone());
         let block = Block { target, operator, time, reason };
-        self.carry_out(record, move |state, now| {
+        self.change_blocks(record, move |state, now| {
             if state.blocks(now).iter().filter(|known| known.target != block.target).count()
                 >= MOST_BLOCKS
             {
@@ -64,7 +66,7 @@ impl Visit {
 
     pub(super) async fn unblock(&self, order: Order) -> Result<Value, Failure> {
         let target = order.target()?;
-        self.carry_out(self.record_of("unblock", &target, &order), move |state, now| {
+        self.change_blocks(self.record_of("unblock", &target, &order), move |state, now| {
             let block = state.blocks(now).iter().find(|block| block.target == target);
             let block = block.ok_or_else(|| {
                 Failure(StatusCode::NOT_FOUND, format!("there is no block of {target}"))
@@ -72,6 +74,19 @@ impl Visit {
             Ok((json!(block), vec![Change::block(target.clone(), None)]))
         })
         .await
+    }
+
+    async fn change_blocks(
+        &self,
+        record: Record,
+        decide: impl Fn(&State, Time) -> Result<(Value, Vec<Change>), Failure> + Send + 'static,
+    ) -> Result<Value, Failure> {
+        let answer = self.carry_out(record, decide).await?;
+        // If either fails, the copy is made again within a second.
+        if let Ok(blocks) = self.gateway.store.read(|state, now| state.blocks(now).to_vec()).await {
+            let _ = copy_blocks(&self.config.data_dir, &blocks);
+        }
+        Ok(answer)
     }
 
     /// In an incident, a slip of the hand must not look like a block.
@@ -96,9 +111,8 @@ impl Visit {
     }
 
     fn record_of(&self, method: &str, target: &Target, order: &Order) -> Record {
-        let args = json!(target)
-            .as_object()
-            .map(|args| self.config.scrubber.arguments(args, std::iter::empty()));
+        let args =
+            json!(target).as_object().map(|args| self.config.scrubber.arguments(args, &|_| false));
         Record { args: args.unwrap_or_default(), ..self.order(method, order.reason.as_deref()) }
     }
 }

@@ -62,7 +62,7 @@ impl Visit {
 
 impl Doubt {
     fn describe(&self) -> Value {
-        let Origins { rule, capability, task, time } = &self.origins;
+        let Origins { rule, capability, task, time, .. } = &self.origins;
         json!({"call": self.call.to_string(), "time": time.rfc3339(), "capability": capability, "task": task, "rule": rule})
     }
 }

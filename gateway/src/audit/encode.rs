@@ -41,14 +41,15 @@ fn call(record: &Record, out: &mut Vec<u8>) {
     #[rustfmt::skip]
     let Record {
         time, task, call, parent, chain, caller, subject, agent, method, capability, housekeeping,
-        args, reason, decision, code, cause, rule, flagged, policies, outcome, result, duration_ms,
-        policy_version, approval, approved_by, scores, operator, fuzzing, evidence,
+        args, answers, reason, decision, code, cause, rule, flagged, policies, outcome, result,
+        duration_ms, policy_version, policy_files, count, approval, approved_by, scores, operator, fuzzing, evidence,
     } = record;
     out.extend_from_slice(br#","type":"call""#);
     write_members!(out:
         time, task, call, parent, chain, caller, subject, agent, method, capability, housekeeping,
-        args, reason, decision, code, cause, rule, flagged, policies, outcome, result, duration_ms,
-        policy_version, approval if approval.is_some(), approved_by if !approved_by.is_empty(),
+        args, answers if !answers.is_empty(), reason, decision, code, cause, rule, flagged, policies,
+        outcome, result, duration_ms, policy_version, policy_files if policy_files.is_some(),
+        count if count.is_some(), approval if approval.is_some(), approved_by if !approved_by.is_empty(),
         scores if !scores.is_empty(), operator if operator.is_some(), fuzzing if *fuzzing,
         evidence if evidence.is_some()
     );
@@ -168,7 +169,7 @@ mod tests {
                 "code": "TIMEOUT", "cause": t, "rule": t, "flagged": [t], "policies": [t],
                 "outcome": "failed", "result": t, "duration_ms": 7, "policy_version": t,
                 "approval": t, "approved_by": [t], "scores": {&t: 0.5}, "operator": t,
-                "fuzzing": true, "evidence": ending,
+                "fuzzing": true, "evidence": ending, "answers": {&t: t}, "policy_files": t, "count": 3,
             });
             assert_alike(&Entry::Call(serde_json::from_value(record).unwrap()));
             assert_alike(&Entry::Outcome(serde_json::from_value(ending).unwrap()));

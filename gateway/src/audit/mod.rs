@@ -10,6 +10,7 @@ mod record;
 mod redact;
 mod retention;
 mod search;
+mod secrets;
 mod task;
 #[cfg(test)]
 mod tests;
@@ -25,6 +26,7 @@ pub use record::{Decision, Evidence, Outcome, Record};
 pub use redact::is_altered;
 pub(crate) use redact::{SHORTEST_SECRET, Scrubber};
 pub(crate) use search::{Found, Start, search};
+pub(crate) use secrets::{is_marked, is_secret_name, marked_names};
 pub(crate) use task::SEARCHED_BYTES;
 #[doc(hidden)]
 pub use task::{TaskCalls, calls_of_task};

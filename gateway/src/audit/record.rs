@@ -30,6 +30,9 @@ pub struct Record {
     /// True for handshakes, lists, cards and questions about a task, which use no capability.
     pub housekeeping: bool,
     pub args: Map<String, Value>,
+    /// What the caller answered to questions of the server.
+    #[serde(skip_serializing_if = "Map::is_empty")]
+    pub answers: Map<String, Value>,
     /// The caller's `Reach-Reason`.
     pub reason: Option<String>,
     pub decision: Decision,
@@ -45,6 +48,12 @@ pub struct Record {
     pub result: Option<String>,
     pub duration_ms: Option<u64>,
     pub policy_version: String,
+    /// A digest of the files in which `policies` counts its lines.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub policy_files: Option<String>,
+    /// Set if this record stands for so many requests without a credential.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub count: Option<u64>,
     /// The approval that the call waits for, used up, or was denied.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub approval: Option<String>,
@@ -157,6 +166,12 @@ impl Record {
         }
         self.result = Some(settlement.result);
         self.duration_ms.get_or_insert(settlement.duration_ms);
+    }
+
+    /// Whether `policies` names lines of the files that have this digest.
+    pub(crate) fn is_of_files(&self, digest: &str) -> bool {
+        // In logs of format 1, the version may be that digest.
+        self.policy_files.as_ref().unwrap_or(&self.policy_version) == digest
     }
 
     pub(crate) fn moment(&self) -> Time {

@@ -3,10 +3,11 @@
 use regex::{Regex, RegexBuilder};
 use serde_json::Value;
 
+use super::secrets::{KEY_PATTERNS, is_secret_name};
 use crate::chain::token;
 use crate::identity::JWT_PATTERN;
 use crate::json::Object;
-use crate::text::{folded, shortened};
+use crate::text::shortened;
 use crate::yaml::Problem;
 
 /// A pattern that matches no text.
@@ -23,7 +24,10 @@ const COST_OF_A_VALUE: usize = 4;
 /// Anything shorter is likelier to be an ordinary word, such as a header's `v2`.
 pub(crate) const SHORTEST_SECRET: usize = 8;
 
-/// Finds the configured credentials, chain tokens and JWTs, wherever an agent may have pasted them.
+/// Whether the value under a key is to be left out.
+pub(crate) type Hides<'a> = &'a dyn Fn(&str) -> bool;
+
+/// Finds the configured credentials, chain tokens, JWTs and well-known keys, wherever an agent may have pasted them.
 #[derive(Clone)]
 pub(crate) struct Scrubber {
     all: Regex,
@@ -44,7 +48,8 @@ impl Scrubber {
             let regex = RegexBuilder::new(&patterns.join("|")).size_limit(1 << 30).build();
             regex.map_err(|_| Problem::new("the credentials are too many or too long"))
         };
-        Ok(Self { all: with(&[token::PATTERN, JWT_PATTERN])?, credentials: with(&[NOTHING])? })
+        let forms = [&[token::PATTERN, JWT_PATTERN], KEY_PATTERNS].concat();
+        Ok(Self { all: with(&forms)?, credentials: with(&[NOTHING])? })
     }
 
     pub(crate) fn text(&self, text: &str, limit: usize) -> String {
@@ -55,16 +60,12 @@ impl Scrubber {
         self.text(text, LONGEST_NAME)
     }
 
-    /// A copy of `args` without the values under `redact`, at any depth and in any spelling.
-    pub(crate) fn arguments<'a>(
-        &self,
-        args: &Object,
-        redact: impl Iterator<Item = &'a String>,
-    ) -> Object {
-        copy(&self.all, args, redact, LONGEST_ARGUMENTS, LONGEST_TEXT)
+    /// A copy of `args` without the values that `hides` chooses, at any depth.
+    pub(crate) fn arguments(&self, args: &Object, hides: Hides<'_>) -> Object {
+        copy(&self.all, args, hides, LONGEST_ARGUMENTS, LONGEST_TEXT)
     }
 
-    /// True only if, with nothing to redact, [`Scrubber::arguments`] would give an exact copy.
+    /// True only if, with only the usual names of secrets to hide, [`Scrubber::arguments`] would give an exact copy.
     pub(crate) fn keeps_whole(&self, args: &Object) -> bool {
         // Half of the room, so that no text can be cut for coming near its end.
         self.room_after_members(args, LONGEST_ARGUMENTS / 2).is_some()
@@ -72,6 +73,7 @@ impl Scrubber {
 
     fn room_after_members(&self, object: &Object, room: usize) -> Option<usize> {
         object.iter().try_fold(room, |room, (key, value)| {
+            let room = Some(room).filter(|_| !is_secret_name(key))?;
             self.room_after(value, self.room_after_text(key, LONGEST_NAME, room)?)
         })
     }
@@ -92,17 +94,13 @@ impl Scrubber {
     }
 
     /// As [`Scrubber::arguments`], with nothing that a caller could hide from a scorer.
-    pub(crate) fn whole_arguments<'a>(
-        &self,
-        args: &Object,
-        redact: impl Iterator<Item = &'a String>,
-    ) -> Object {
-        copy(&self.credentials, args, redact, usize::MAX, usize::MAX)
+    pub(crate) fn whole_arguments(&self, args: &Object, hides: Hides<'_>) -> Object {
+        copy(&self.credentials, args, hides, usize::MAX, usize::MAX)
     }
 
     /// Arguments that are redacted already, cut to what fits in a list of calls.
     pub(crate) fn brief_arguments(&self, args: &Object) -> Object {
-        copy(&self.all, args, std::iter::empty(), BRIEF_ARGUMENTS, BRIEF_ARGUMENTS)
+        copy(&self.all, args, &|_| false, BRIEF_ARGUMENTS, BRIEF_ARGUMENTS)
     }
 }
 
@@ -129,23 +127,23 @@ fn scrubbed(secrets: &Regex, text: &str, limit: usize) -> String {
     if !holds_a_secret(secrets, text) {
         return shortened(text, limit).into_owned();
     }
-    shortened(&secrets.replace_all(text, SECRET), limit).into_owned()
+    shortened(&secrets.replace_all(text, format!("${{before}}{SECRET}${{after}}")), limit)
+        .into_owned()
 }
 
-fn copy<'a>(
+fn copy(
     secrets: &Regex,
     args: &Object,
-    redact: impl Iterator<Item = &'a String>,
+    hides: Hides<'_>,
     room: usize,
     longest_text: usize,
 ) -> Object {
-    let redact = redact.map(|name| folded(name)).collect();
-    Copier { secrets, redact, room, longest_text }.object(args)
+    Copier { secrets, hides, room, longest_text }.object(args)
 }
 
 struct Copier<'a> {
     secrets: &'a Regex,
-    redact: Vec<String>,
+    hides: Hides<'a>,
     room: usize,
     longest_text: usize,
 }
@@ -177,8 +175,7 @@ impl Copier<'_> {
 
     fn member(&mut self, key: &str, value: &Value) -> Value {
         self.spend(key.len().min(LONGEST_NAME));
-        let is_hidden = !self.redact.is_empty() && self.redact.contains(&folded(key));
-        if is_hidden { REDACTED.into() } else { self.value(value) }
+        if (self.hides)(key) { REDACTED.into() } else { self.value(value) }
     }
 
     fn value(&mut self, value: &Value) -> Value {
@@ -238,6 +235,8 @@ mod tests {
             (json!({"a": {text(LONGEST_NAME + 1): 1}}), false),
             (json!({"a": [{"b": "is hunter2-hunter2"}]}), false),
             (json!({"a": {"hunter2-hunter2": 1}}), false),
+            (json!({"a": [{"api_key": 1}]}), false),
+            (json!({"a": "postgres://app:hunter2@db/x"}), false),
             (json!({"a": vec![0; 7000]}), true),
             (json!({"a": vec![0; 17_000]}), false),
             (json!({"a": vec![text(LONGEST_TEXT); 5]}), false),
@@ -245,7 +244,11 @@ mod tests {
         for (position, (args, is_whole)) in cases.into_iter().enumerate() {
             let args = args.as_object().unwrap();
             assert_eq!(scrubber.keeps_whole(args), is_whole, "case {position}");
-            assert_eq!(scrubber.arguments(args, [].iter()) == *args, is_whole, "case {position}");
+            assert_eq!(
+                scrubber.arguments(args, &is_secret_name) == *args,
+                is_whole,
+                "case {position}"
+            );
         }
     }
 }

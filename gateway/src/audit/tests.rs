@@ -112,7 +112,8 @@ fn redaction_reaches_any_depth_and_spelling_and_secrets_anywhere() {
     let scrubber = Scrubber::new(&["long-secret".to_owned()]).unwrap();
     let args =
         json!({"Card_No": 4111, "list": [{"cardno": {"a": 1}}], "note": "is long-secret ok?"});
-    let copy = scrubber.arguments(args.as_object().unwrap(), ["card_no".to_owned()].iter());
+    let copy =
+        scrubber.arguments(args.as_object().unwrap(), &|key| crate::text::folded(key) == "cardno");
     let expected = json!({"Card_No": "[redacted]", "list": [{"cardno": "[redacted]"}], "note": "is [secret] ok?"});
     assert_eq!(Value::Object(copy), expected);
 }
@@ -121,7 +122,7 @@ fn redaction_reaches_any_depth_and_spelling_and_secrets_anywhere() {
 fn padding_neither_fills_the_disk_nor_hides_an_argument() {
     let args =
         json!({"pad": vec!["x".repeat(20_000); 100], "zeros": vec![0; 100_000], "amount": 9000});
-    let copy = Scrubber::new(&[]).unwrap().arguments(args.as_object().unwrap(), [].iter());
+    let copy = Scrubber::new(&[]).unwrap().arguments(args.as_object().unwrap(), &|_| false);
     assert_eq!(copy["amount"], 9000);
     assert!(Value::Object(copy).to_string().len() < 70_000);
 }

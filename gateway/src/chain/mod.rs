@@ -36,7 +36,7 @@ pub(crate) struct Hop {
     pub(crate) onward: Vec<Selection>,
     /// Of the policy that admitted it. With the rest, it can be put to a later one too.
     pub(crate) version: String,
-    /// That policy, unless the hop was made on another replica and this one never had it.
+    /// That policy, unless the hop was made on another replica and this one has yet to fetch it.
     #[serde(skip)]
     pub(crate) config: OnceLock<Arc<Config>>,
     pub(crate) capability: Name,
@@ -70,7 +70,11 @@ impl Chain {
     /// For a chain that has been read from a store.
     pub(crate) fn recall_policies(&self, known: &[Arc<Config>]) {
         for hop in self.hops() {
-            if let Some(config) = known.iter().find(|config| config.version == hop.version) {
+            // State of format 1 may name a policy by the digest of its files.
+            let is_its = |config: &&Arc<Config>| {
+                [&config.version, &config.files_digest].contains(&&hop.version)
+            };
+            if let Some(config) = known.iter().find(is_its) {
                 hop.config.get_or_init(|| Arc::clone(config));
             }
         }

@@ -43,6 +43,7 @@ pub(super) fn read_all(
             }
         }
     }
+    auth.separate_user_names();
     Ok((agents, auth))
 }
 
@@ -81,6 +82,10 @@ fn read(
                 "give its own jobs a second identity, such as `{name}-jobs`, \
                  with its own token and `starts_tasks: true`"
             )));
+    }
+    if let Some(jwt) = fields.get("auth").and_then(|auth| auth.get("jwt")).filter(|_| starts_tasks)
+    {
+        auth.add_user_issuer(jwt)?;
     }
     let subject_jwt =
         fields.get("subject_jwt").or(fields.get("auth").and_then(|a| a.get("subject_jwt")));

@@ -19,6 +19,8 @@ pub(super) struct Auth {
     pub(super) claims: BTreeMap<String, Shape>,
     /// The first `certificate`, which needs the gateway to ask for one.
     pub(super) certificate: Option<Node>,
+    /// The issuers that name end users, each with its `subject_prefix`.
+    user_issuers: Vec<(String, Option<String>)>,
 }
 
 impl Auth {
@@ -62,7 +64,46 @@ impl Auth {
     ) -> Result<(), Problem> {
         let issuer = self.read_issuer(node, files)?;
         self.credentials.subject_issuers.insert(agent.clone(), issuer);
+        self.add_user_issuer(node)
+    }
+
+    /// Each issuer numbers its users by itself, so the file must say whose `1001` is whose.
+    pub(super) fn add_user_issuer(&mut self, node: &Node) -> Result<(), Problem> {
+        let name = node.get("issuer").map_or(Ok(""), Node::text)?.to_owned();
+        let prefix = node.get("subject_prefix").map(Node::word).transpose()?;
+        for (other, its_prefix) in &self.user_issuers {
+            if *other == name && *its_prefix != prefix {
+                return Err(node
+                    .problem(format!("the issuer `{name}` has another `subject_prefix` above"))
+                    .help(
+                        "give it the same one everywhere, so that each of its users is one person",
+                    ));
+            }
+            if *other != name && prefix.is_none() && its_prefix.is_none() {
+                return Err(node
+                    .problem(format!(
+                        "`{other}` and `{name}` both name end users, and two of those could have one name"
+                    ))
+                    .help(
+                        "if they are different people, add a prefix here, such as \
+                         `subject_prefix: \"partner:\"`; if one name is one person at both, add \
+                         `subject_prefix: \"\"`",
+                    ));
+            }
+        }
+        self.user_issuers.push((name, prefix));
         Ok(())
+    }
+
+    /// For when all agents have been read.
+    pub(super) fn separate_user_names(&mut self) {
+        let Credentials { issuers, subject_issuers, .. } = &mut self.credentials;
+        for issuer in issuers.iter_mut().map(|(_, it)| it).chain(subject_issuers.values_mut()) {
+            let own = issuer.subject_prefix.as_ref().map_or(0, String::len);
+            let others = self.user_issuers.iter().filter(|(name, _)| *name != issuer.name);
+            let prefixes = others.filter_map(|(_, prefix)| prefix.clone());
+            issuer.foreign_prefixes = prefixes.filter(|prefix| prefix.len() > own).collect();
+        }
     }
 
     fn read_tokens(&mut self, node: &Node, agent: &Name) -> Result<(), Problem> {
@@ -110,7 +151,15 @@ impl Auth {
     }
 
     fn read_issuer(&mut self, node: &Node, files: &Files<'_>) -> Result<Issuer, Problem> {
-        let fields = node.fields(&["issuer", "audience", "jwks", "subject", "claims", "match"])?;
+        let fields = node.fields(&[
+            "issuer",
+            "audience",
+            "jwks",
+            "subject",
+            "subject_prefix",
+            "claims",
+            "match",
+        ])?;
         if fields.need("audience")?.items().is_empty() {
             return Err(node.problem("`audience` is empty"));
         }
@@ -119,6 +168,8 @@ impl Auth {
             audiences: fields.texts("audience")?,
             keys: read_keys(fields.need("jwks")?, files)?,
             subject_claim: fields.read("subject", Node::text)?.unwrap_or("sub").to_owned(),
+            subject_prefix: fields.read("subject_prefix", Node::word)?,
+            foreign_prefixes: Vec::new(),
             claims: fields.read("claims", |node| self.read_claims(node))?.unwrap_or_default(),
             matches: fields.read("match", super::capability::read_matches)?.unwrap_or_default(),
         })

@@ -6,8 +6,9 @@ use std::time::Duration;
 use serde_json::Value;
 
 use super::{Name, Params, Protocol, Route, UriPattern};
+use crate::audit::{is_secret_name, marked_names};
 use crate::json::Object;
-use crate::text::suggestion;
+use crate::text::{folded, suggestion};
 use crate::yaml::{Fields, Key, Node, Problem};
 
 const KEYS: &[&str] = &[
@@ -19,6 +20,7 @@ const KEYS: &[&str] = &[
     "params",
     "optional",
     "redact",
+    "no_redact",
     "linger",
     "stub",
     "reply_when",
@@ -74,7 +76,10 @@ pub struct Capability {
     pub(crate) matches: Object,
     pub(crate) effect: Effect,
     pub(crate) params: Option<Params>,
+    /// The names under `redact`, and the declared arguments that are secret by name or by schema.
     pub(crate) redact: Vec<String>,
+    /// Names that look like those of secrets, and are none.
+    pub(crate) no_redact: Vec<String>,
     pub(crate) linger: Duration,
     pub(crate) stub: Option<Value>,
     /// As written. [`Policy`](crate::policy::Policy) has it compiled.
@@ -128,6 +133,16 @@ impl Capability {
         self.params.as_ref().is_none_or(|params| params.check_one(name, value).is_ok())
     }
 
+    /// Whether the operator's file has the value under `key` left out.
+    pub(crate) fn redacts(&self, key: &str) -> bool {
+        is_among(&self.redact, key)
+    }
+
+    /// Whether the value under `key` stays out of logs and reports.
+    pub(crate) fn hides(&self, key: &str) -> bool {
+        self.redacts(key) || (is_secret_name(key) && !is_among(&self.no_redact, key))
+    }
+
     /// The names that a call may use, or `None` if it may use any.
     pub(crate) fn argument_names(&self) -> Option<Vec<&str>> {
         let declared = self.params.as_ref()?.names();
@@ -143,17 +158,20 @@ impl Capability {
         }
     }
 
-    fn bare(agent: &str, name: &str, protocol: Protocol) -> Self {
-        let is_message = protocol == Protocol::A2a && name == "message";
+    fn bare(agent: &Callee<'_>, name: &str) -> Self {
+        let Callee { name: agent, protocol, calls_onward } = *agent;
+        // An agent that cannot call through the gateway can only act by itself.
+        let delegates = protocol == Protocol::A2a && name == "message" && calls_onward;
         Self {
             name: format!("{agent}/{name}").into(),
             agent: agent.into(),
             protocol,
             method: Method::Named("message".to_owned()),
             matches: Object::new(),
-            effect: if is_message { Effect::Delegate } else { Effect::Write },
+            effect: if delegates { Effect::Delegate } else { Effect::Write },
             params: None,
             redact: Vec::new(),
+            no_redact: Vec::new(),
             linger: Duration::ZERO,
             stub: None,
             reply_when: None,
@@ -161,26 +179,36 @@ impl Capability {
     }
 }
 
+pub(crate) fn is_among(names: &[String], key: &str) -> bool {
+    names.iter().any(|name| folded(name) == folded(key))
+}
+
+/// The agent whose capabilities are read.
+pub(super) struct Callee<'a> {
+    pub(super) name: &'a str,
+    pub(super) protocol: Protocol,
+    pub(super) calls_onward: bool,
+}
+
 pub(super) fn read_all(
-    agent: &str,
-    protocol: Protocol,
+    agent: &Callee<'_>,
     node: Option<&Node>,
 ) -> Result<Vec<Arc<Capability>>, Problem> {
     let mut capabilities: Vec<Arc<Capability>> = Vec::new();
     for (key, node) in node.map_or(Ok(&[][..]), Node::entries)? {
-        let capability = read(agent, protocol, key, node)?;
+        let capability = read(agent, key, node)?;
         for earlier in &capabilities {
             check_distinct(earlier, &capability, key)?;
         }
         capabilities.push(Arc::new(capability));
     }
-    if capabilities.is_empty() && protocol == Protocol::A2a {
-        capabilities.push(Arc::new(Capability::bare(agent, "message", protocol)));
+    if capabilities.is_empty() && agent.protocol == Protocol::A2a {
+        capabilities.push(Arc::new(Capability::bare(agent, "message")));
     }
     Ok(capabilities)
 }
 
-fn read(agent: &str, protocol: Protocol, key: &Key, node: &Node) -> Result<Capability, Problem> {
+fn read(agent: &Callee<'_>, key: &Key, node: &Node) -> Result<Capability, Problem> {
     let name = key.name.as_str();
     if name.is_empty() || name.contains(|c: char| c == '*' || c == ',' || c.is_control()) {
         return Err(key
@@ -191,16 +219,17 @@ fn read(agent: &str, protocol: Protocol, key: &Key, node: &Node) -> Result<Capab
     let fields = node.fields(KEYS)?;
     let effects =
         [Effect::Read, Effect::Write, Effect::Delegate].map(|effect| (effect.as_str(), effect));
-    let bare = Capability::bare(agent, name, protocol);
-    let method = read_method(protocol, key, fields)?;
+    let bare = Capability::bare(agent, name);
+    let method = read_method(agent.protocol, key, fields)?;
     let only_reads = matches!(method, Method::Resource(_) | Method::Prompt(_));
     let usual_effect = if only_reads { Effect::Read } else { bare.effect };
-    let capability = Capability {
+    let mut capability = Capability {
         method,
         matches: fields.read("match", read_matches)?.unwrap_or_default(),
         effect: fields.read("effect", |n| n.choice("effect", &effects))?.unwrap_or(usual_effect),
         params: fields.read("params", |node| Params::read(node, fields.list("optional")))?,
         redact: fields.texts("redact")?,
+        no_redact: fields.texts("no_redact")?,
         linger: fields.read("linger", Node::duration)?.unwrap_or_default(),
         stub: fields.get("stub").map(Node::to_json),
         reply_when: fields.get("reply_when").cloned(),
@@ -213,6 +242,12 @@ fn read(agent: &str, protocol: Protocol, key: &Key, node: &Node) -> Result<Capab
             .help("if this changes nothing, give it `effect: read`"));
     }
     check_argument_names(&capability, fields)?;
+    let declared = capability.params.iter().flat_map(Params::names);
+    let declared = declared.chain(capability.method.variables());
+    let mut secrets: Vec<_> = declared.filter(|it| is_secret_name(it)).map(str::to_owned).collect();
+    capability.schema().into_iter().for_each(|schema| marked_names(schema, &mut secrets));
+    secrets.retain(|name| !is_among(&capability.no_redact, name) && !capability.redacts(name));
+    capability.redact.extend(secrets);
     Ok(capability)
 }
 

@@ -69,7 +69,7 @@ impl StandIns<'_> {
                 node.get("command").filter(|command| !super::Program::is_here(command, self.folder))
         {
             self.absent.push((command.place().to_string(), "command".to_owned()));
-            node.retain(|key, _| !["command", "env"].contains(&key));
+            node.retain(|key, _| !["command", "env", "sandbox"].contains(&key));
             node.set("url", NOWHERE);
             if node.get("protocol").is_none() {
                 node.set("protocol", "mcp");
@@ -84,7 +84,11 @@ impl StandIns<'_> {
         if node.text().is_ok() {
             node.edit_text(&mut |text, _| {
                 if self.variables.lack_one_of(text) {
-                    *text = self.value_for(key);
+                    // Two uses of one variable name one issuer.
+                    *text = match key {
+                        "issuer" | "subject_prefix" => text.replace("${", "$${"),
+                        _ => self.value_for(key),
+                    };
                 }
             });
         } else if node.is_list() {

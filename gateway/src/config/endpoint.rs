@@ -18,7 +18,7 @@ pub(super) const KEYS: &[&[&str]] =
     &[COMMON_KEYS, URL_KEYS, PROGRAM_KEYS, A2A_KEYS, MCP_KEYS, HTTP_KEYS];
 const COMMON_KEYS: &[&str] = &["protocol", "timeout", "capabilities", "allow_discovery"];
 const URL_KEYS: &[&str] = &["url", "headers", "pass_headers", "tls", "http2", "canary"];
-const PROGRAM_KEYS: &[&str] = &["command", "env"];
+const PROGRAM_KEYS: &[&str] = &["command", "env", "sandbox"];
 const A2A_KEYS: &[&str] = &["interfaces", "tenant", "allow_webhooks", "allow_file_urls"];
 const HTTP_KEYS: &[&str] = &["encoded_slashes", "allow_redirects"];
 const MCP_KEYS: &[&str] = &["allow_asks", "command"];
@@ -116,6 +116,8 @@ impl Endpoint {
             )
         };
         let asks = ["sampling", "elicitation", "roots"].map(|word| (word, word));
+        let calls_onward = fields.get("auth").is_some();
+        let callee = capability::Callee { name: &key.name, protocol, calls_onward };
         let mut endpoint = Self {
             agent: key.name.as_str().into(),
             url,
@@ -126,9 +128,9 @@ impl Endpoint {
             headers: HeaderMap::new(),
             subject_headers: Vec::new(),
             pass_headers: fields.each("pass_headers", passed_header)?,
-            capabilities: capability::read_all(&key.name, protocol, fields.get("capabilities"))?,
+            capabilities: capability::read_all(&callee, fields.get("capabilities"))?,
             methods: Methods::default(),
-            calls_onward: fields.get("auth").is_some(),
+            calls_onward,
             interfaces: fields.each("interfaces", interface)?,
             tenant: fields.read("tenant", Node::word)?,
             webhooks: fields.each("allow_webhooks", Url::read)?,

@@ -33,12 +33,11 @@ mod telemetry;
 pub(crate) mod tests;
 pub(crate) mod tls;
 mod url;
+mod version;
 
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-
-use aws_lc_rs::digest;
 
 pub(crate) use admin::{Admin, Webhook};
 pub(crate) use agent::Agent;
@@ -47,8 +46,8 @@ pub use assertion::{Assertion, Never};
 pub use campaign::Entry;
 pub(crate) use campaign::read_claims;
 pub(crate) use canary::{Canary, SAMPLED_TASKS};
-pub(crate) use capability::Method;
 pub use capability::{Capability, Effect};
+pub(crate) use capability::{Method, is_among};
 pub(crate) use case::{Case, Expected, Question};
 pub use endpoint::Protocol;
 pub(crate) use endpoint::{Endpoint, Link, SUBJECT};
@@ -68,14 +67,15 @@ pub(crate) use shape::{Shape, types_of};
 pub(crate) use storage::{Redis, Retention, Storage};
 pub(crate) use telemetry::Collector;
 pub(crate) use url::{FixedQuery, Url, host_of, is_loopback};
+pub(crate) use version::PortablePolicy;
 
 use crate::audit::Scrubber;
 use crate::identity::Credentials;
 use crate::lab::References;
 use crate::policy::{Compiler, Policy};
 use crate::rules::Rule;
+use crate::sandbox::PrivateFiles;
 use crate::table::Table;
-use crate::text::hex;
 use crate::yaml::{Node, Problem, Source};
 
 /// The name of an agent, a capability or a rule.
@@ -134,8 +134,13 @@ pub struct Config {
     pub(crate) references: References,
     pub(crate) policy: Policy,
     pub(crate) rules: Vec<Arc<Rule>>,
-    /// A digest of the files as written, before `${NAME}` is replaced.
+    /// A digest of what the policy means.
     pub(crate) version: String,
+    /// A digest of the files as written, which tells whether a line's number still fits.
+    pub(crate) files_digest: String,
+    pub(crate) portable: Arc<PortablePolicy>,
+    /// What a server that the gateway starts may not read.
+    pub(crate) private_files: PrivateFiles,
     files: Vec<PathBuf>,
     assertions: Vec<Assertion>,
     entries: Vec<Entry>,
@@ -151,6 +156,7 @@ impl Config {
     pub fn load(path: &Path) -> Result<Self, Problem> {
         let variables = Variables::beside(path)?;
         let mut config = Self::load_with(path, &|name| variables.get(name))?;
+        config.private_files.extend(variables.file.clone());
         config.files.extend(variables.file);
         Ok(config)
     }
@@ -160,7 +166,13 @@ impl Config {
         path: &Path,
         variable: &dyn Fn(&str) -> Option<String>,
     ) -> Result<Self, Problem> {
-        Self::compile(&source_of(path)?, folder_of(path), variable)
+        let mut config = Self::compile(&source_of(path)?, folder_of(path), variable)?;
+        let is_key = |file: &&PathBuf| {
+            std::fs::read_to_string(file).is_ok_and(|text| text.contains("PRIVATE KEY-----"))
+        };
+        config.private_files.extend(config.files.iter().filter(is_key).cloned());
+        config.private_files.extend([path.to_owned(), config.data_dir.clone()]);
+        Ok(config)
     }
 
     /// Reads the policy alone, which needs no secret. The result can decide calls, but send none.
@@ -196,8 +208,19 @@ impl Config {
     }
 
     fn compile_tree(
+        root: Node,
+        source: &Arc<Source>,
+        folder: &Path,
+        variable: &dyn Fn(&str) -> Option<String>,
+    ) -> Result<Self, Problem> {
+        Self::compile_with_cedar(root, source, Vec::new(), folder, variable)
+    }
+
+    /// `cedar_files` count as well as those that the file names.
+    fn compile_with_cedar(
         mut root: Node,
         source: &Arc<Source>,
+        mut cedar_files: Vec<Arc<Source>>,
         folder: &Path,
         variable: &dyn Fn(&str) -> Option<String>,
     ) -> Result<Self, Problem> {
@@ -221,7 +244,7 @@ impl Config {
         }
         let catalog = Catalog::new(&agents, auth.claims.into_iter().collect());
         let grants = grant::read_all(file.list("grants"), &catalog)?;
-        let cedar_files = file.each("cedar", |node| Source::read(&files.locate(node)?))?;
+        cedar_files.extend(file.each("cedar", |node| Source::read(&files.locate(node)?))?);
         let compiler = Compiler::new(&catalog);
         let secrets = &mut auth.secrets;
         let admin = file.read("admin", |node| Admin::read(node, &files, secrets))?;
@@ -236,6 +259,9 @@ impl Config {
         let assertions = assertion::read_all(file.list("assert_never"), &catalog, &compiler)?;
         let data_dir = data_dir(file.get("data_dir"), folder)?;
         let modes = [("enforce", Mode::Enforce), ("observe", Mode::Observe)];
+        let policy = compiler.policy(&grants, &cedar_files)?;
+        let portable = PortablePolicy::of(root.clone(), &cedar_files);
+        let texts = std::iter::once(source).chain(&cedar_files).map(|file| file.text());
 
         Ok(Self {
             listen: file.read("listen", address)?.unwrap_or(([127, 0, 0, 1], 8400).into()),
@@ -250,13 +276,16 @@ impl Config {
             admin,
             collector,
             mode: file.read("mode", |node| node.choice("mode", &modes))?.unwrap_or(Mode::Enforce),
-            policy: compiler.policy(&grants, &cedar_files)?,
+            policy,
             injectable: campaign::read_injectable(file.get("fuzz"), &catalog)?,
             assertions,
             entries: campaign::read_entries(file.get("fuzz"), &catalog)?,
             tests: file.each("tests", |node| Case::read(node, &catalog, &rules))?,
             is_trial: false,
-            version: fingerprint(std::iter::once(source).chain(&cedar_files)),
+            version: portable.version(),
+            files_digest: version::short_digest(texts),
+            portable: Arc::new(portable),
+            private_files: PrivateFiles::default(),
             agents: agents.iter().map(|a| (a.name.clone(), Arc::clone(a))).collect(),
             scrubber: Scrubber::new(&auth.secrets)?,
             references: References::new(used.take()),
@@ -275,6 +304,7 @@ impl Config {
             self.sessions_dir = folder.join(SESSIONS);
         }
         folder.clone_into(&mut self.data_dir);
+        self.private_files.extend([folder.join("key"), folder.join("audit")]);
         (self.is_trial, self.collector) = (true, None);
         (self.storage, self.retention, self.admin) = (Storage::Memory, Retention::default(), None);
     }
@@ -399,15 +429,6 @@ fn host(node: &Node) -> Result<String, Problem> {
         }
         name => Ok(host_of(name).to_lowercase()),
     }
-}
-
-fn fingerprint<'a>(sources: impl Iterator<Item = &'a Arc<Source>>) -> String {
-    let mut context = digest::Context::new(&digest::SHA256);
-    for source in sources {
-        context.update(source.text().as_bytes());
-        context.update(&[0]);
-    }
-    hex(context.finish().as_ref()).chars().take(12).collect()
 }
 
 /// Reads the `name` of a rule or an assertion, which must differ from those `taken`.

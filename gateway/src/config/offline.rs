@@ -23,6 +23,7 @@ const CONNECTION: &[&str] = &[
     "canary",
     "command",
     "env",
+    "sandbox",
     "tls",
     "pass_headers",
     "interfaces",
@@ -51,7 +52,7 @@ pub(super) fn lend_token(name: &str, auth: &mut Node) {
     auth.set("token", &format!("offline-{}", crate::text::hex(name.as_bytes())));
 }
 
-fn strip(root: &mut Node) {
+pub(super) fn strip(root: &mut Node) {
     root.retain(|key, _| !DEPLOYMENT.contains(&key));
     for (name, agent) in root.get_mut("agents").into_iter().flat_map(Node::entries_mut) {
         strip_caller(name, agent);
@@ -74,8 +75,8 @@ fn strip(root: &mut Node) {
 /// The claims that a JWT declares are part of the policy.
 fn strip_caller(name: &str, agent: &mut Node) {
     let strip_issuer = |issuer: &mut Node| {
-        issuer.retain(|key, _| key != "match");
-        [("issuer", name), ("audience", name), ("jwks", NOWHERE)]
+        issuer.retain(|key, _| !["match", "subject_prefix"].contains(&key));
+        [("issuer", NOWHERE), ("audience", name), ("jwks", NOWHERE)]
             .iter()
             .for_each(|(key, text)| issuer.set(key, text));
     };

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use redis::IntoConnectionInfo;
 
 use super::{Config, Files, Url, Variables, address, environment, folder_of, storage, tls};
-use crate::audit::Scrubber;
+use crate::audit::{Scrubber, is_secret_name};
 use crate::json::Object;
 use crate::probes::History;
+use crate::text::folded;
 use crate::yaml::{Node, Problem, Source};
 
 /// A configuration file, which need not be there.
@@ -153,8 +154,9 @@ impl Redactor {
         self.0.text(text, limit)
     }
 
-    /// Cut to size, and without the values under `names`.
+    /// Cut to size, and without the values under `names` and the usual names of secrets.
     pub fn object(&self, object: &Object, names: &[String]) -> Object {
-        self.0.arguments(object, names.iter())
+        let is_named = |key: &str| names.iter().any(|name| folded(name) == folded(key));
+        self.0.arguments(object, &|key| is_named(key) || is_secret_name(key))
     }
 }

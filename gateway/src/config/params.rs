@@ -7,12 +7,14 @@ use super::Capability;
 use super::schema::{compile, read_schema};
 use super::shape::{Shape, types_of};
 use crate::json::{self, Object};
+use crate::path_prefix::{EACH_ITEM, PathPrefix};
 use crate::text::{quoted, shortened, suggestion};
 use crate::yaml::{Node, Problem};
 
 pub(crate) struct Params {
     schema: Value,
     declared: Vec<Param>,
+    path_prefixes: Vec<PathPrefix>,
 }
 
 struct Param {
@@ -50,7 +52,9 @@ impl Params {
         }
         let required: Vec<_> = declared.iter().filter(|p| p.required).map(|p| &p.name).collect();
         let schema = json!({"type": "object", "properties": properties, "required": required});
-        Ok(Self { schema, declared })
+        let mut path_prefixes = Vec::new();
+        collect_path_prefixes(&schema, &[], &mut path_prefixes);
+        Ok(Self { schema, declared, path_prefixes })
     }
 
     pub(super) fn schema(&self) -> &Value {
@@ -93,6 +97,12 @@ impl Params {
                 return Err(format!("there is no argument {} ({known})", quoted(name)));
             }
         }
+        if let Some(name) = self.path_prefixes.iter().find_map(|prefix| prefix.is_left_by(args)) {
+            return Err(format!(
+                "the `pattern` of `{name}` is the start of a path, so it may not have `.` or `..` \
+                 as a segment"
+            ));
+        }
         match self
             .declared
             .iter()
@@ -117,5 +127,36 @@ impl Params {
             let subject = quoted(&format!("{name}{}", error.instance_path()));
             shortened(&error.masked_with(subject).to_string(), 300).into_owned()
         })
+    }
+}
+
+/// Finds each `pattern` that begins like `^/docs/`.
+fn collect_path_prefixes(schema: &Value, keys: &[String], found: &mut Vec<PathPrefix>) {
+    let pattern = schema.get("pattern").and_then(Value::as_str).and_then(|it| it.strip_prefix('^'));
+    if let Some(pattern) = pattern {
+        let pattern = pattern.replace(r"\/", "/");
+        let (mut characters, mut prefix) = (pattern.chars(), String::new());
+        while let Some(character) = characters.next().filter(|c| !".[({*+?|$".contains(*c)) {
+            let escaped = || characters.next().filter(char::is_ascii_punctuation);
+            let Some(literal) = Some(character).filter(|c| *c != '\\').or_else(escaped) else {
+                break;
+            };
+            prefix.push(literal);
+        }
+        // In `^/(docs|public)/`, the folders come after the literal start.
+        let folders = if prefix == "/" { pattern.trim_start_matches('/') } else { "" };
+        found.extend(PathPrefix::new(keys.to_vec(), prefix, folders));
+    }
+    let below = |key: &str| [keys, &[key.to_owned()]].concat();
+    for (name, member) in schema.get("properties").and_then(Value::as_object).into_iter().flatten()
+    {
+        collect_path_prefixes(member, &below(name), found);
+    }
+    if let Some(items) = schema.get("items") {
+        collect_path_prefixes(items, &below(EACH_ITEM), found);
+    }
+    let branches = ["anyOf", "oneOf", "allOf"].map(|key| schema.get(key).and_then(Value::as_array));
+    for branch in branches.into_iter().flatten().flatten() {
+        collect_path_prefixes(branch, keys, found);
     }
 }

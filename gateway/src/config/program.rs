@@ -14,6 +14,7 @@ pub(crate) struct Program {
     /// All that the program gets: the gateway's own environment holds every agent's secrets.
     pub(crate) environment: Vec<(String, String)>,
     pub(crate) folder: PathBuf,
+    pub(crate) is_sandboxed: bool,
 }
 
 impl Program {
@@ -46,7 +47,8 @@ impl Program {
             let search = std::env::join_paths(folders).unwrap_or_default();
             environment.push(("PATH".to_owned(), search.to_string_lossy().into_owned()));
         }
-        Ok(Self { path, arguments: words.collect(), environment, folder })
+        let is_sandboxed = fields.read("sandbox", Node::flag)?.unwrap_or(true);
+        Ok(Self { path, arguments: words.collect(), environment, folder, is_sandboxed })
     }
 }
 

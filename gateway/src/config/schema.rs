@@ -52,6 +52,7 @@ const OTHER_KEYWORDS: &[&str] = &[
     "default",
     "examples",
     "deprecated",
+    "writeOnly",
 ];
 const TYPES: &[&str] = &["string", "integer", "number", "boolean", "array", "object", "null"];
 
@@ -72,6 +73,8 @@ pub(super) fn compile(schema: &Value, key: &Key) -> Result<Validator, Problem> {
         // This engine runs in linear time, whatever a caller sends.
         .with_pattern_options(PatternOptions::regex())
         .should_validate_formats(true)
+        // It marks a secret, and constrains nothing.
+        .with_format("password", |_| true)
         .should_ignore_unknown_formats(false)
         .build(schema)
         .map_err(|error| {

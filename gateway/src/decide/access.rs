@@ -58,6 +58,7 @@ impl Config {
         endpoint
             .methods
             .serving(method)
-            .any(|capability| self.policy.could_admit(caller, &capability.name))
+            .map(|capability| &capability.name)
+            .any(|name| self.policy.could_admit(caller, name) && !self.policy.forbids(caller, name))
     }
 }

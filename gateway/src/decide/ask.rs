@@ -160,7 +160,11 @@ impl Review {
             chain.user.subject.as_deref().unwrap_or(""),
         ];
         let callers = chain.callers().chain([&case.caller.agent]).map(|name| &**name);
-        Shelf::Approval.key(case.keys.digest(call.into_iter().chain(callers)))
+        let mut answers = Value::Object(case.call.answers.clone());
+        answers.sort_all_objects();
+        let answers = (!case.call.answers.is_empty()).then(|| answers.to_string());
+        let parts = call.into_iter().chain(callers).chain(answers.as_deref());
+        Shelf::Approval.key(case.keys.digest(parts))
     }
 
     fn request(&self, held: &Held, expires: Time, now: Time) -> Request {
@@ -179,7 +183,7 @@ impl Review {
             approval: held.key,
             expires,
             upstream: case.config.scrubber.name(&case.endpoint.address()),
-            is_cut: record.args != self.whole_arguments(),
+            is_cut: record.args != self.whole_arguments() || record.answers != self.whole_answers(),
             record,
         }
     }

@@ -94,6 +94,9 @@ impl Review {
                 }
             },
         }
+        if case.config.mode == Mode::Observe {
+            self.keep_read_only(state, now, &mut tally)?;
+        }
         let open = matches!(case.call.ask, Ask::Invoke(_))
             .then(|| self.open_call(tally.holds, &tally.duties));
         self.check_room(state, Pool::Rules, tally.growth)?;
@@ -112,7 +115,8 @@ impl Review {
         let is_undeclared = self.capability.is_none() && matches!(case.call.ask, Ask::Invoke(_));
         let undeclared = is_undeclared.then(|| format!("{}/", case.endpoint.agent));
         let capability = self.capability.as_ref().map(|c| &*c.name).or(undeclared.as_deref());
-        state.check_blocks(chain, [&case.caller.agent, &case.endpoint.agent], capability, now)
+        state.check_blocks(chain, [&case.caller.agent, &case.endpoint.agent], capability, now)?;
+        self.topics.iter().try_for_each(|topic| topic.check_blocks(state, now))
     }
 
     fn check_room(&self, state: &State, pool: Pool, needed: usize) -> Result<(), Refusal> {

@@ -11,6 +11,7 @@ mod classify;
 mod conclude;
 mod narrow;
 mod ownership;
+mod read_only;
 mod record;
 mod review;
 mod tally;
@@ -18,6 +19,7 @@ mod tally;
 pub(crate) mod testing;
 #[cfg(test)]
 mod tests;
+mod topics;
 mod trace;
 mod typing;
 

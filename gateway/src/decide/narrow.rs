@@ -28,15 +28,21 @@ pub(super) fn earlier_policies_admit(config: &Config, facts: &Facts<'_>, call: &
     if older().next().is_none() {
         return true;
     }
-    let mut earlier: Vec<&Config> = older().filter_map(|hop| Some(&**hop.config.get()?)).collect();
+    let earlier: Option<Vec<&Config>> = older().map(|hop| Some(&**hop.config.get()?)).collect();
+    // A policy that cannot be had may have been stricter.
+    let Some(mut earlier) = earlier else { return false };
     earlier.dedup_by_key(|earlier| &earlier.version);
     let admits = |earlier: &&Config| {
         let capability = earlier.endpoint(&facts.capability.agent)?.capability_for(call)?;
         capability
             .params
             .iter()
+            .filter(|_| !call.lacks_arguments)
             .try_for_each(|params| params.check(facts.args, capability))
             .ok()?;
+        if call.lacks_arguments && earlier.policy.reads(facts.caller, &capability.name, "args") {
+            return None;
+        }
         let permits = earlier.policy.authorize(&Facts { capability, ..*facts }).ok();
         permits.filter(|_| capability.name == facts.capability.name)
     };

@@ -11,7 +11,7 @@ use crate::config::Name;
 use crate::id::Time;
 use crate::keys::{Digest, Keys};
 use crate::refusal::{Refusal, StandardError};
-use crate::state::{Change, Owner, State};
+use crate::state::{Change, Owner, Past, State};
 
 /// Who a call is, for the purpose of owning things at one agent.
 #[derive(Clone)]
@@ -55,7 +55,9 @@ impl Ownership {
     pub(crate) fn claim(&self, handle: &Handle) -> Change {
         let origin = if handle.kind.is_the_callers() { &self.caller } else { &self.chain.origin };
         let owner = Owner::new(self.identity(handle.kind), self.chain.task.clone(), self.since);
-        Change::own(self.key(handle), owner, origin, self.room)
+        let own =
+            if handle.kind == HandleKind::Context { Change::own_context } else { Change::own };
+        own(self.key(handle), owner, origin, self.room)
     }
 
     pub(crate) fn owns(&self, handle: &Handle, state: &State, now: Time) -> bool {
@@ -70,6 +72,7 @@ impl Ownership {
         now: Time,
     ) -> Result<Change, Refusal> {
         let unclaimed = || state.owner_of(self.key(handle), now).is_none();
+        let past = || state.past_of(self.key(handle), self.identity(handle.kind), now);
         match (handle.kind, self.owns(handle, state, now)) {
             // A round that was never offered is simply a new call.
             (HandleKind::Round, _) | (HandleKind::Question, true) => {
@@ -79,7 +82,12 @@ impl Ownership {
                 Err(Refusal::not_allowed("this answers no open request of the server"))
             }
             (_, true) => Ok(self.claim(handle)),
-            (HandleKind::Context, _) if unclaimed() => Ok(self.claim(handle)),
+            (HandleKind::Context, _) if unclaimed() && past() == Past::Own => {
+                Ok(self.claim(handle))
+            }
+            (HandleKind::Context, _) if unclaimed() && past() == Past::Unseen => {
+                state.check_not_lost(now).map(|()| self.claim(handle))
+            }
             // 404 tells an MCP client to open a new session, which is all that it can do.
             (HandleKind::Session, _) if unclaimed() => {
                 Err(Refusal::bad_request("the session has ended, so open a new one")

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use super::{Admitted, Review, Traced};
-use crate::audit::{Decision, Record};
+use crate::audit::{Decision, Record, is_secret_name};
 use crate::call::Ask;
-use crate::config::{Config, Name};
+use crate::config::{Capability, Config, Name, is_among};
 use crate::id::CallId;
 use crate::json::Object;
 use crate::refusal::Refusal;
@@ -47,13 +47,18 @@ impl Review {
         record.housekeeping = !matches!(case.call.ask, Ask::Invoke(_));
         record.capability = self.capability.as_ref().map(|c| owned(&c.name));
         record.policies = self.clauses.iter().map(|clause| clause.place.clone()).collect();
+        record.policy_files = (!self.clauses.is_empty()).then(|| case.config.files_digest.clone());
+        if !case.call.answers.is_empty() {
+            record.answers = scrubber.arguments(&case.call.answers, &|key| self.hides(key));
+        }
     }
 
     /// For when the call has been decided. If nothing will read the arguments again and the record
     /// may have them as they are, it takes them, and saves a copy.
     pub(crate) fn hand_over_arguments(self: &mut Arc<Self>, record: &mut Record) {
         let is_free = !self.screens_replies()
-            && self.redacted().next().is_none()
+            && self.candidates().iter().all(|capability| capability.redact.is_empty())
+            && self.traced.case.call.marked_secret.is_empty()
             && self.traced.case.config.scrubber.keeps_whole(&self.traced.case.call.args);
         record.args = match Arc::get_mut(self).filter(|_| is_free) {
             Some(review) => std::mem::take(&mut review.traced.case.call.args),
@@ -63,7 +68,7 @@ impl Review {
 
     fn recorded_arguments(&self) -> Object {
         let case = &self.traced.case;
-        case.config.scrubber.arguments(&case.call.args, self.redacted())
+        case.config.scrubber.arguments(&case.call.args, &|key| self.hides(key))
     }
 
     pub(crate) fn describe_scores(&self, record: &mut Record) {
@@ -74,16 +79,34 @@ impl Review {
     /// The arguments, redacted and not cut to size.
     pub(crate) fn whole_arguments(&self) -> Object {
         let case = &self.traced.case;
-        case.config.scrubber.whole_arguments(&case.call.args, self.redacted())
+        case.config.scrubber.whole_arguments(&case.call.args, &|key| self.redacts(key))
+    }
+
+    pub(crate) fn whole_answers(&self) -> Object {
+        let case = &self.traced.case;
+        case.config.scrubber.whole_arguments(&case.call.answers, &|key| self.redacts(key))
     }
 
     /// A call that fits no capability may be a near miss of any of them.
-    fn redacted(&self) -> impl Iterator<Item = &String> {
-        let candidates = match &self.capability {
+    fn candidates(&self) -> &[Arc<Capability>] {
+        match &self.capability {
             Some(capability) => std::slice::from_ref(capability),
             None => &self.traced.case.endpoint.capabilities,
-        };
-        candidates.iter().flat_map(|capability| &capability.redact)
+        }
+    }
+
+    /// By the file or by the server's schema, so not by the caller's choice of a name.
+    fn redacts(&self, key: &str) -> bool {
+        self.candidates().iter().any(|capability| capability.redacts(key))
+            || (is_among(&self.traced.case.call.marked_secret, key) && !self.shows(key))
+    }
+
+    fn shows(&self, key: &str) -> bool {
+        self.capability.as_ref().is_some_and(|own| is_among(&own.no_redact, key))
+    }
+
+    pub(crate) fn hides(&self, key: &str) -> bool {
+        self.redacts(key) || (is_secret_name(key) && !self.shows(key))
     }
 }
 
@@ -109,6 +132,7 @@ impl Record {
             |text: &Option<String>| text.as_deref().map(|text| config.scrubber.name(text));
         Self {
             args: config.scrubber.brief_arguments(&self.args),
+            answers: config.scrubber.brief_arguments(&self.answers),
             reason: shorten(&self.reason),
             cause: shorten(&self.cause),
             ..self.clone()

@@ -7,11 +7,12 @@ use super::narrow::{barrier, earlier_policies_admit};
 use super::trace::{Fault, Traced};
 use crate::call::Ask;
 use crate::config::{Capability, Effect, Name};
+use crate::id::Time;
 use crate::json::{self, Object};
 use crate::policy::{Clause, Facts};
 use crate::refusal::{Code, Refusal};
 use crate::rules::{Kind, Risk, Role, Rule};
-use crate::state::Key;
+use crate::state::{Change, Key, State};
 use crate::text::quoted;
 
 /// In bytes. Ids and amounts fit, and a chain that stays open for an hour holds no documents.
@@ -30,7 +31,11 @@ pub(crate) struct Review {
     pub(super) bar: Option<Refusal>,
     /// Stops the call in enforce mode.
     pub(super) objection: Option<Refusal>,
+    /// Its caller may not start a chain, and sent no token.
+    pub(super) lacks_its_token: bool,
     pub(super) stakes: Vec<Stake>,
+    /// The reads that a subscription or a completion stands for.
+    pub(super) topics: Vec<Review>,
     /// Where its approval would be kept, if any of those rules can ask for one.
     pub(super) approval_key: Option<Key>,
     /// What each `risk` rule's scorer said, if it did.
@@ -43,6 +48,10 @@ pub(super) struct Stake {
     pub(super) role: Role,
     /// Or the reason that it has none.
     pub(super) key: Result<Key, Refusal>,
+    /// Where the state of format 1 may have the same cell.
+    pub(super) former_keys: Vec<Key>,
+    /// Which of the request's topics it is about, if not the request itself.
+    pub(super) topic: Option<usize>,
 }
 
 impl Traced {
@@ -64,15 +73,17 @@ impl Traced {
             ambiguity,
             bar: confusion.map(Refusal::bad_request),
             objection: None,
+            lacks_its_token: matches!(fault, Some(Fault::Missing(_))),
             stakes: Vec::new(),
+            topics: Vec::new(),
             approval_key: None,
             scores: Vec::new(),
         };
-        if review.traced.chain.read_only && review.may_write() {
+        let Traced { case, chain, .. } = &review.traced;
+        if chain.read_only && (review.may_write() || case.call.changes_a_task) {
             review.bar =
                 Some(Refusal::not_allowed("the chain is read-only, and this may be a write"));
         }
-        let Traced { case, chain, .. } = &review.traced;
         // Without the header, the upstream might act with the gateway's own authority.
         if !case.endpoint.subject_headers.is_empty()
             && chain.user.subject.is_none()
@@ -122,6 +133,22 @@ impl Review {
         Some(Facts { caller: &case.caller.agent, capability, args: &case.call.args, chain })
     }
 
+    pub(crate) fn has_former_keys(&self) -> bool {
+        self.stakes.iter().any(|stake| !stake.former_keys.is_empty())
+    }
+
+    /// What has to be committed before [`Review::conclude`], so that it sees all that was stored.
+    pub(crate) fn migrations(&self, state: &State, now: Time) -> Vec<Change> {
+        let pairs = self.stakes.iter().flat_map(|stake| {
+            stake.former_keys.iter().filter_map(|former| Some((*former, *stake.key.as_ref().ok()?)))
+        });
+        let is_there = |key| state.entry(key).is_some_and(|entry| now < entry.expires);
+        pairs
+            .filter(|(former, _)| is_there(*former))
+            .map(|(from, to)| Change::merge(from, to))
+            .collect()
+    }
+
     fn authorize(&mut self) -> Result<(), Refusal> {
         let Traced { case, chain, .. } = &self.traced;
         let (config, caller) = (&case.config, &case.caller.agent);
@@ -133,7 +160,8 @@ impl Review {
                 return Err(Refusal::not_allowed(cause));
             }
             (Ask::Discover | Ask::FollowUp, _) => {
-                return config.check_access(caller, &case.endpoint, &case.call.about);
+                config.check_access(caller, &case.endpoint, &[])?;
+                return self.authorize_topics();
             }
         };
         let name = &capability.name;
@@ -148,7 +176,12 @@ impl Review {
         if let Some(cause) = &self.ambiguity {
             return Err(Refusal::bad_request(cause));
         }
-        if let Some(params) = &capability.params {
+        if case.call.lacks_arguments && config.policy.reads(caller, name, "args") {
+            return Err(Refusal::not_allowed(format!(
+                "a condition reads the arguments of `{name}`, and a completion could suggest any"
+            )));
+        }
+        if let Some(params) = capability.params.as_ref().filter(|_| !case.call.lacks_arguments) {
             let checked = params.check(&case.call.args, capability);
             checked.map_err(|cause| Refusal::new(Code::InvalidParam, cause))?;
         }
@@ -167,8 +200,9 @@ impl Review {
         for (rule, role) in
             config.rules.iter().flat_map(|r| [(r, Role::Guarded), (r, Role::Precedent)])
         {
-            let key = rule.key(role, &facts, &case.keys);
-            self.stakes.extend(key.map(|key| Stake { rule: Arc::clone(rule), role, key }));
+            let Some(key) = rule.key(role, &facts, &case.keys) else { continue };
+            let former_keys = rule.former_keys(&facts, &case.keys);
+            self.stakes.push(Stake { rule: Arc::clone(rule), role, key, former_keys, topic: None });
         }
         Ok(())
     }

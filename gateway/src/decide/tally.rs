@@ -38,14 +38,26 @@ impl Review {
     /// `first_round` is when that was admitted, if the call is a later round of one.
     pub(super) fn tally(&self, state: &State, now: Time, first_round: Option<Time>) -> Tally {
         let mut tally = Tally::default();
-        let Some(facts) = self.facts() else { return tally };
         let case = &self.traced.case;
         // A later round is free only while the first still counts, or rounds could be saved up.
         let has_counted = |stake: &&Stake| {
+            // An approval and a score cover only the answers that were shown.
+            let is_judged = matches!(stake.rule.kind, Kind::Approval | Kind::Risk(_));
             stake.role == Role::Guarded
+                && (!is_judged || case.call.answers.is_empty())
                 && first_round.is_some_and(|first| now < first + stake.rule.covers_rounds_for())
         };
-        for Stake { rule, role, key } in self.stakes.iter().filter(|stake| !has_counted(stake)) {
+        for Stake { rule, role, key, topic, .. } in self.stakes.iter().filter(|it| !has_counted(it))
+        {
+            let about = topic.and_then(|topic| self.topics.get(topic)).unwrap_or(self);
+            let Some(facts) = about.facts() else { continue };
+            if *role == Role::Guarded
+                && rule.needs_its_memory()
+                && let Err(refusal) = state.check_not_lost(now)
+            {
+                tally.object(rule, Refusal { rule: Some(rule.name.clone()), ..refusal }, false);
+                continue;
+            }
             let score =
                 self.scores.iter().find(|(name, _)| *name == rule.name).and_then(|(_, s)| *s);
             let (call, config, keys) = (case.id, &*case.config, &case.keys);

@@ -50,7 +50,7 @@ impl Case {
         };
         chain.read_only |= self.presented.read_only;
         // A good token on a handshake only links its record to the task.
-        let fault = fault.filter(|_| self.call.ask != Ask::Discover);
+        let fault = fault.filter(|_| self.call.ask != Ask::Discover || !self.call.about.is_empty());
         Lineage(parent, chain, fault)
     }
 

@@ -117,8 +117,9 @@ fn scalar(text: &str, kind: &str, spelling: Spelling) -> Option<Value> {
         "boolean" if is_usual && ["0", "False"].contains(&text) => Some(false.into()),
         "boolean" => text.parse::<bool>().ok().map(Value::Bool),
         _ if !text.chars().all(|character| symbols.contains(character)) => None,
-        _ => json::parse(text.as_bytes(), 0)
-            .ok()
-            .filter(|number| kind == "number" || (!number.is_f64() && number.to_string() == text)),
+        _ => json::parse(text.as_bytes(), 0).ok().filter(|number| {
+            let written = number.to_string();
+            kind == "number" || (!number.is_f64() && written == text)
+        }),
     }
 }

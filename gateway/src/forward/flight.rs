@@ -225,9 +225,9 @@ impl Flight {
         let attached = || gateway.store.peek(|state, now| state.attached_to(key, owner, now));
         let attached = gateway.has_feed().then(attached).flatten();
         let done = is_over.then(|| Change::stop_awaiting(key));
-        self.post(
-            [Change::halt(key, owner, phase == Phase::Final)].into_iter().chain(done).collect(),
-        );
+        let is_in_doubt = ending.as_ref().is_some_and(Standing::leaves_doubt);
+        let halt = Change::halt(key, owner, phase == Phase::Final, is_in_doubt);
+        self.post([halt].into_iter().chain(done).collect());
         let fault = ending.and_then(|ending| ending.fault);
         for open in attached.unwrap_or_default() {
             let (call, linger) = (open.id.to_string(), open.linger);
@@ -357,6 +357,7 @@ impl Flight {
         let ending = Ending {
             outcome,
             is_success: outcome == Outcome::Succeeded && is_whole,
+            is_in_doubt: standing.leaves_doubt(),
             is_unfinished,
             error: error.as_deref(),
             result: self.screen.result.as_ref(),

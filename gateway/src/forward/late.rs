@@ -92,7 +92,8 @@ impl Vigil {
 /// Whatever the reply said, its caller did not see it, so the outcome stays unknown to the rules.
 fn end_flight(passage: &Passage, duties: &Duties, has_timed_out: bool) {
     let error = has_timed_out.then_some(Code::Timeout.as_str());
-    let ending = Ending { outcome: Outcome::Unknown, error, ..Ending::NOT_DISPATCHED };
+    let ending =
+        Ending { outcome: Outcome::Unknown, is_in_doubt: true, error, ..Ending::NOT_DISPATCHED };
     drop(
         passage
             .gateway

@@ -11,6 +11,7 @@ use crate::config::{Config, Endpoint, Method, Name};
 use crate::id::Time;
 use crate::protocol::View;
 use crate::refusal::Refusal;
+use crate::tool_schemas::ToolSchemas;
 
 /// Each leaves a record, so an upstream must not be able to ask without end.
 pub(super) const MOST_ASKS: usize = 1000;
@@ -37,18 +38,20 @@ impl View for Flight {
 
     fn note_tools(&self, tools: &[Value]) {
         let Passage { gateway, config, endpoint, .. } = &*self.passage;
-        if !config.is_trial && !config.is_observing() {
-            return;
-        }
+        let with_secrets: Vec<Value>;
+        let tools = if config.is_trial || config.is_observing() {
+            tools
+        } else {
+            with_secrets =
+                tools.iter().filter(|it| ToolSchemas::has_secrets(it)).cloned().collect();
+            &with_secrets
+        };
         let mut schemas = gateway.tool_schemas.lock();
         if schemas.add(&endpoint.agent, tools, &config.scrubber)
             && !config.is_trial
             && let Err(error) = schemas.write(&config.data_dir)
         {
-            tracing::warn!(
-                "the tools of `{}` cannot be saved for `learn`: {error}",
-                endpoint.agent
-            );
+            tracing::warn!("the tools of `{}` cannot be saved: {error}", endpoint.agent);
         }
     }
 

@@ -26,6 +26,10 @@ pub(crate) struct Issuer {
     pub(crate) audiences: Vec<String>,
     pub(crate) keys: Arc<KeySet>,
     pub(crate) subject_claim: String,
+    /// What is put before each user's name, if the file says.
+    pub(crate) subject_prefix: Option<String>,
+    /// The longer prefixes of other issuers, with which none of its users' names may begin.
+    pub(crate) foreign_prefixes: Vec<String>,
     /// The claims that conditions can read.
     pub(crate) claims: Vec<(String, Shape)>,
     /// Claims that must have these values, to tell agents with one issuer apart.
@@ -129,6 +133,10 @@ impl Issuer {
                 )));
             }
         };
+        let subject = format!("{}{subject}", self.subject_prefix.as_deref().unwrap_or(""));
+        if self.foreign_prefixes.iter().any(|prefix| subject.starts_with(prefix)) {
+            return Err(refuse("the JWT's user has a name that belongs to another issuer"));
+        }
         let mut kept = Object::new();
         for (name, shape) in &self.claims {
             // Null says that the JWT lacks it, which a later policy may need to know.

@@ -6,7 +6,6 @@ use serde_json::Value;
 
 use crate::config::Capability;
 use crate::json::Object;
-use crate::text::folded;
 
 /// A shorter value is replaced only where it is the whole text.
 const SHORTEST_PART: usize = 4;
@@ -98,6 +97,6 @@ fn edit_redacted(
             _ => {}
         }
     }
-    let hides = |key: &str| capability.redact.iter().any(|name| folded(name) == folded(key));
+    let hides = |key: &str| capability.hides(key);
     args.iter_mut().for_each(|(key, value)| visit(value, hides(key), &hides, edit));
 }

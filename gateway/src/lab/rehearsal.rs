@@ -212,6 +212,7 @@ impl Rehearsal {
         let ending = rules::Ending {
             outcome,
             is_success,
+            is_in_doubt: outcome == Outcome::Unknown,
             is_unfinished: false,
             error,
             result: result.as_ref(),

@@ -8,7 +8,6 @@ use serde_json::Value;
 use crate::config::{Assertion, Capability};
 use crate::decide::Review;
 use crate::json::Object;
-use crate::text::folded;
 
 /// It may hold redacted values, so nothing of it is for a report.
 #[derive(Clone)]
@@ -41,30 +40,24 @@ impl Sighting {
             .map_or(Some(true), |when| when.holds_if(&self.0.facts()?, is_approved))
     }
 
-    /// The texts and numbers under the capability's `redact`.
+    /// The texts and numbers that the audit log leaves out.
     pub fn redacted_values(&self) -> Vec<String> {
-        fn gather(value: &Value, is_hidden: bool, names: &[String], found: &mut Vec<String>) {
+        fn gather(value: &Value, is_hidden: bool, review: &Review, found: &mut Vec<String>) {
             match value {
                 Value::Array(items) => {
-                    items.iter().for_each(|item| gather(item, is_hidden, names, found))
+                    items.iter().for_each(|item| gather(item, is_hidden, review, found))
                 }
                 Value::Object(members) => members.iter().for_each(|(key, member)| {
-                    gather(member, is_hidden || names.contains(&folded(key)), names, found);
+                    gather(member, is_hidden || review.hides(key), review, found);
                 }),
                 Value::String(text) if is_hidden => found.push(text.clone()),
                 Value::Number(number) if is_hidden => found.push(number.to_string()),
                 _ => {}
             }
         }
-        let names: Vec<_> = self
-            .capability()
-            .into_iter()
-            .flat_map(|c| &c.redact)
-            .map(|name| folded(name))
-            .collect();
         let mut found = Vec::new();
-        for (key, value) in self.args().iter().filter(|_| !names.is_empty()) {
-            gather(value, names.contains(&folded(key)), &names, &mut found);
+        for (key, value) in self.args() {
+            gather(value, self.0.hides(key), &self.0, &mut found);
         }
         found
     }

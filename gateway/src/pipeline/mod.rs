@@ -21,7 +21,7 @@ use percent_encoding::percent_decode_str;
 use crate::audit::{Decision, Outcome, Record};
 use crate::call::Ask;
 use crate::chain::carrier::{REACH_APPROVAL, REACH_TASK};
-use crate::config::{Config, Effect, Name};
+use crate::config::{Config, Effect, Name, Protocol};
 use crate::decide::{Admitted, Case, Held, Lineage, Review, Traced, Verdict};
 use crate::forward::{Body, Flight, Passage, forward, whole};
 use crate::gateway::{Event, Gateway};
@@ -33,7 +33,8 @@ use crate::refusal::{Code, Refusal, StandardError};
 use crate::rollout::Posting;
 use crate::rules::Ending;
 use crate::server::Peer;
-use crate::store::{Receipt, Step};
+use crate::state::State;
+use crate::store::{Outage, Receipt, Step};
 use crate::telemetry::Span;
 
 const REACH_CALL: HeaderName = HeaderName::from_static("reach-call");
@@ -166,8 +167,17 @@ impl<'a> Run<'a> {
         let (case, errand) = self.open_case(caller, endpoint, body, declared_paths)?;
         // Even a request that cannot be read is traced, so that it shows in its task.
         let lineage = self.gateway.store.read(|state, now| case.lineage(state, now)).await;
-        let traced = self.trace(case, lineage.map_err(Refusal::from)?);
+        let mut traced = self.trace(case, lineage.map_err(Refusal::from)?);
         let mut errand = errand?;
+        if self.gateway.store.is_shared() {
+            let fetching = self.gateway.store.fetch_policies(&traced.chain, &self.config.version);
+            Box::pin(fetching).await.map_err(Refusal::from)?;
+        }
+        let Case { call, endpoint, .. } = &mut *traced.case;
+        if endpoint.protocol == Protocol::Mcp {
+            call.marked_secret =
+                self.gateway.tool_schemas.lock().secrets(&endpoint.agent, &call.label);
+        }
         let mut review = Arc::new(traced.review());
         review.describe_call(&mut self.record);
         let decided = self.decide(&mut review).await;
@@ -224,6 +234,9 @@ impl<'a> Run<'a> {
     }
 
     async fn conclude(&self, review: Arc<Review>) -> Result<(Box<Admitted>, Receipt), Stop> {
+        if review.has_former_keys() {
+            Box::pin(self.migrate(&review)).await.map_err(Refusal::from)?;
+        }
         let concluded = self.gateway.store.transact(move |state, now| {
             let (answer, changes) = review.conclude(state, now);
             let undo = match &answer {
@@ -242,6 +255,13 @@ impl<'a> Run<'a> {
                 .map_or_else(|outage| Stop::Refused(outage.into()), |()| Stop::Held(held))),
             (Verdict::Refused(refusal), _) => Err(refusal.into()),
         }
+    }
+
+    /// Moves what the call's rules have stored under former keys to today's.
+    async fn migrate(&self, review: &Arc<Review>) -> Result<(), Outage> {
+        let review = Arc::clone(review);
+        let moving = move |state: &State, now| Step::new((), review.migrations(state, now));
+        self.gateway.store.transact(moving).await?.1.kept().await
     }
 
     fn passage(&mut self, review: &Review, admitted: &Admitted) -> Passage {
@@ -307,7 +327,7 @@ impl<'a> Run<'a> {
     /// The call is refused whether or not this can be written.
     fn refuse(&mut self, refusal: Refusal) -> Refusal {
         let record = self.stopped(Decision::Deny, &refusal);
-        let _ = self.gateway.record(&self.config, record);
+        let _ = self.gateway.record_or_count(&self.config, record);
         refusal
     }
 

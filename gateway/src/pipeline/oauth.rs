@@ -46,8 +46,8 @@ impl Run<'_> {
         }
         let (decision, outcome) = (Decision::Allow, Outcome::Succeeded);
         let record = Record { decision, outcome, ..std::mem::take(&mut self.record) };
-        let recorded = self.gateway.record(&self.config, record);
-        Some(recorded.map(|_| response).map_err(|error| Refusal::unrecorded(&error)))
+        let recorded = self.gateway.record_or_count(&self.config, record);
+        Some(recorded.map(|()| response).map_err(|error| Refusal::unrecorded(&error)))
     }
 
     /// Adds the metadata's address to the challenge of a refusal, if it has one.

@@ -16,10 +16,14 @@ pub(super) async fn all(
     record: &Record,
 ) -> Vec<(Name, Option<f64>)> {
     let Record { capability, chain, caller, subject, task, call, .. } = record;
-    let question = json!({
+    let mut question = json!({
         "capability": capability, "args": review.whole_arguments(), "chain": chain,
         "caller": caller, "subject": subject, "task": task, "call": call,
     });
+    let answers = review.whole_answers();
+    if let Some(question) = question.as_object_mut().filter(|_| !answers.is_empty()) {
+        question.insert("answers".to_owned(), answers.into());
+    }
     let question = question.to_string();
     let scored = review.risks().map(|(rule, risk)| async {
         let score = ask(gateway, risk, question.clone()).await;

@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use super::shortcut::Test;
 use super::{diagnostics, schema};
 use crate::config::{Name, Selection};
+use crate::path_prefix::PathPrefix;
 use crate::yaml::{Place, Problem};
 
 pub(crate) struct Clause {
@@ -40,6 +41,8 @@ pub(super) struct Terms {
     pub(super) words: HashSet<String>,
     /// The values that it compares with.
     pub(super) constants: Vec<Value>,
+    /// The arguments that it compares with the start of a path.
+    pub(super) path_prefixes: Vec<PathPrefix>,
     /// The parts that must all hold and read nothing but the origin, and whether there are no others.
     on_origin: Option<(PolicySet, bool)>,
 }
@@ -103,7 +106,9 @@ impl Terms {
         collect_words(conditions, &mut words);
         collect_constants(conditions, &mut constants);
         let on_origin = words.contains("origin").then(|| on_origin(conditions)).flatten();
-        Ok(Some(Self { policy, shortcut: Test::of(conditions), words, constants, on_origin }))
+        let (shortcut, mut path_prefixes) = (Test::of(conditions), Vec::new());
+        collect_path_prefixes(conditions, &mut path_prefixes);
+        Ok(Some(Self { policy, shortcut, words, constants, path_prefixes, on_origin }))
     }
 }
 
@@ -161,6 +166,30 @@ fn collect_words(tree: &Value, words: &mut HashSet<String>) {
         }
         _ => {}
     }
+}
+
+fn collect_path_prefixes(tree: &Value, found: &mut Vec<PathPrefix>) {
+    found.extend(tree.get("like").and_then(path_prefix));
+    match tree {
+        Value::Array(items) => items.iter().for_each(|item| collect_path_prefixes(item, found)),
+        Value::Object(members) => members.values().for_each(|it| collect_path_prefixes(it, found)),
+        _ => {}
+    }
+}
+
+fn path_prefix(like: &Value) -> Option<PathPrefix> {
+    let (mut keys, mut operand) = (Vec::new(), like.get("left")?);
+    while let Some(access) = operand.get(".") {
+        keys.insert(0, access.get("attr")?.as_str()?.to_owned());
+        operand = access.get("left")?;
+    }
+    let keys = keys.strip_prefix(&["args".to_owned()])?.to_vec();
+    let pieces = like.get("pattern")?.as_array()?;
+    let (start, rest) = pieces.split_at(pieces.iter().position(|piece| piece == "Wildcard")?);
+    let text = |pieces: &[Value]| -> String {
+        pieces.iter().filter_map(|piece| piece.get("Literal")?.as_str()).collect()
+    };
+    PathPrefix::new(keys, text(start), &text(rest))
 }
 
 /// Gathers the literals of a condition. A pattern gives a text that fits it.

@@ -120,6 +120,12 @@ impl Policy {
         self.slice(caller, capability).is_some_and(|slice| slice.has_permit)
     }
 
+    /// Whether a `forbid` without conditions keeps `capability` from `caller`.
+    pub(crate) fn forbids(&self, caller: &str, capability: &str) -> bool {
+        let mut clauses = self.slice(caller, capability).into_iter().flat_map(|it| &it.clauses);
+        clauses.any(|clause| !clause.is_permit && !clause.is_conditional())
+    }
+
     /// Whether a condition on the call names a declared argument that `facts` lacks.
     pub(crate) fn reads_an_absent_argument(&self, facts: &Facts<'_>) -> bool {
         let slice = self.slice(facts.caller, &facts.capability.name);

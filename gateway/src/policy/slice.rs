@@ -59,6 +59,8 @@ impl Slice {
     }
 
     pub(super) fn evaluate(&self, facts: &Facts<'_>, more: More) -> Result<Answer, Refusal> {
+        // An assertion describes a call, and does not admit it.
+        let decides = !matches!(more, More::Approved(_));
         let (decisive, failed) = match self.by_shortcut(facts, &more) {
             Some(decisive) => (decisive, Vec::new()),
             None => self.by_cedar(facts, more)?,
@@ -77,6 +79,20 @@ impl Slice {
         }
         let mut applying =
             those(&|position, clause| clause.terms.is_none() || decisive.contains(&position));
+        for clause in self.clauses.iter().filter(|_| decides) {
+            let mut prefixes = clause.terms.iter().flat_map(|terms| &terms.path_prefixes);
+            let Some(name) = prefixes.find_map(|prefix| prefix.is_left_by(facts.args)) else {
+                continue;
+            };
+            // Nobody can tell whether the condition holds for the path that the server will use.
+            applying.retain(|other| !Arc::ptr_eq(other, clause));
+            if !clause.is_permit || applying.is_empty() {
+                return Err(Refusal::not_allowed(format!(
+                    "a condition compares `{name}` with the start of a path, so it may not have \
+                     `.` or `..` as a segment"
+                )));
+            }
+        }
         Ok(if applying.iter().any(|clause| !clause.is_permit) {
             applying.retain(|clause| !clause.is_permit);
             Answer::Forbidden(applying)

@@ -172,3 +172,12 @@ proptest! {
         }
     }
 }
+
+/// The benchmark's row for Cedar relies on it.
+#[test]
+fn a_condition_with_a_sum_is_left_to_cedar() {
+    let never = r#"[{name: n, from: a, reach: x/do, when: "context.args.n + 1 <= 1001"}]"#;
+    let config = load_in(&format!("{TYPED}assert_never: {never}"), ".".as_ref()).unwrap();
+    let slice = &config.assertions()[0].when.as_ref().unwrap().0;
+    assert!(slice.clauses[0].terms.as_ref().unwrap().shortcut.is_none());
+}

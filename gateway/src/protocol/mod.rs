@@ -15,7 +15,7 @@ mod members;
 mod normalize;
 pub(crate) mod prose;
 pub(crate) mod recall;
-mod signal;
+pub(crate) mod signal;
 mod skim;
 pub(crate) mod splice;
 pub(crate) mod sse;

@@ -4,8 +4,9 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use serde_json::Value;
 
+use crate::audit::is_secret_name;
 use crate::config::Protocol;
-use crate::text::folded;
+use crate::config::is_among;
 
 /// Members that are for programs. A task's `history` repeats what its caller said.
 const MACHINERY: &[&str] = &[
@@ -105,7 +106,7 @@ pub(crate) fn pieces(message: &Value, protocol: Protocol, redact: &[String]) -> 
                     let inner = Spot {
                         place: hasher.finish(),
                         machinery: if is_wrapping { machinery } else { &[] },
-                        is_redacted: is_redacted || redact.iter().any(|n| folded(n) == folded(key)),
+                        is_redacted: is_redacted || is_among(redact, key) || is_secret_name(key),
                         ..spot
                     };
                     gather(member, inner, pieces);

@@ -68,6 +68,22 @@ pub(crate) enum Fate {
     NeedsAPerson,
 }
 
+/// The summary of a tool's error that an MCP SDK gives before the tool runs.
+pub(crate) const INVALID_ARGUMENTS: &str = "tool error: invalid arguments";
+
+/// Whether a call that ended so may or may not have taken effect. A failure shows that it has not
+/// only if the upstream turned the request down. It takes the summary, which the log keeps too.
+pub(crate) fn leaves_doubt(outcome: Outcome, summary: &str) -> bool {
+    let number = |prefix| summary.strip_prefix(prefix)?.parse::<i64>().ok();
+    let was_turned_down = match (number("HTTP "), number("error ")) {
+        (Some(status), _) => matches!(status, 307 | 308 | 400..500) && status != 408,
+        // The codes of a server's own errors: JSON-RPC's, Python's MCP SDK's, and HTTP's.
+        (_, Some(code)) => !matches!(code, -32603 | -32099..=-32000 | 0 | 500..600),
+        _ => ["success: false", "task rejected", INVALID_ARGUMENTS].contains(&summary),
+    };
+    outcome == Outcome::Unknown || (outcome == Outcome::Failed && !was_turned_down)
+}
+
 /// Why an upstream failed a call, as far as its reply shows.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Fault {
@@ -114,6 +130,10 @@ impl Standing {
             wording: u64::from_be_bytes(hash.as_ref().first_chunk().copied().unwrap_or_default()),
             ..self
         }
+    }
+
+    pub(crate) fn leaves_doubt(&self) -> bool {
+        leaves_doubt(self.outcome, &self.summary)
     }
 
     /// The same for the same error.

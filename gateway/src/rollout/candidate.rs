@@ -19,7 +19,8 @@ const BACKLOG: usize = 4096;
 
 enum News {
     Decided(Box<Record>),
-    Ended(String, Outcome, Time),
+    /// With the summary of the result.
+    Ended(String, Outcome, String, Time),
 }
 
 /// Its thread ends when it is dropped.
@@ -55,8 +56,8 @@ impl Candidate {
         }
     }
 
-    pub(crate) fn ended(&self, call: &str, outcome: Outcome) {
-        self.tell(News::Ended(call.to_owned(), outcome, Time::now()));
+    pub(crate) fn ended(&self, call: &str, outcome: Outcome, summary: &str) {
+        self.tell(News::Ended(call.to_owned(), outcome, summary.to_owned(), Time::now()));
     }
 
     fn tell(&self, news: News) {
@@ -82,8 +83,8 @@ fn compare(
     for news in inbox {
         let record = match news {
             News::Decided(record) => record,
-            News::Ended(call, outcome, time) => {
-                contest.end(&call, outcome, time);
+            News::Ended(call, outcome, summary, time) => {
+                contest.end(&call, outcome, &summary, time);
                 continue;
             }
         };

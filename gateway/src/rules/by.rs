@@ -6,6 +6,7 @@ use serde_json::Value;
 
 use crate::policy::Facts;
 use crate::refusal::{Code, Refusal};
+use crate::text::compatibility_form;
 
 /// One thing that a rule keeps separate counts by.
 #[derive(Debug, Clone, PartialEq)]
@@ -22,15 +23,31 @@ pub(crate) enum By {
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Argument(pub(crate) Vec<String>);
 
-/// Which spellings of an id are one. A server may or may not read `"017"` as `17`, so a rule that
-/// restricts takes it that it does, and one that gives leave that it does not.
+/// Which spellings of an id are one. A server may or may not read `"017"` as `17`, or ignore case, so a
+/// rule that restricts takes it that it does, and one that gives leave that it does not.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Spelling {
     Any,
     Exact,
+    /// As `Any` is in the state of format 1, where case counts.
+    Former,
+    /// The same, for the value in upper case.
+    FormerUpper,
 }
 
 impl By {
+    /// Keys take the values in this order, so that the order in the file makes no difference.
+    pub(super) fn rank(&self) -> (u8, Option<&String>) {
+        match self {
+            Self::Caller => (0, None),
+            Self::Origin => (1, None),
+            Self::Subject => (2, None),
+            Self::Task => (3, None),
+            Self::Capability => (4, None),
+            Self::Argument(Argument(names)) => (5, names.iter().min()),
+        }
+    }
+
     pub(super) fn append_to(
         &self,
         parts: &mut Vec<String>,
@@ -64,7 +81,12 @@ impl Argument {
         facts: &Facts<'_>,
         spelling: Spelling,
     ) -> Result<String, Refusal> {
-        let reader = if spelling == Spelling::Any { identity_of } else { exact_text_of };
+        let reader: fn(&Value) -> Option<String> = match spelling {
+            Spelling::Any => identity_of,
+            Spelling::Exact => exact_text_of,
+            Spelling::Former => with_plain_numbers,
+            Spelling::FormerUpper => |value| Some(identity_of(value)?.to_uppercase()),
+        };
         self.read(facts, reader, "text, a boolean or a number of up to 64 bits")
     }
 
@@ -96,11 +118,23 @@ impl fmt::Display for Argument {
 }
 
 pub(super) fn exact_text_of(value: &Value) -> Option<String> {
-    value.as_str().map(str::to_owned).or_else(|| identity_of(value))
+    value.as_str().map(str::to_owned).or_else(|| with_plain_numbers(value))
 }
 
-/// One text for all the spellings that a server may read as one id: `17`, `"17"` and `" 017"`.
+/// One text for all the spellings that a server may read as one id: in any case, in full-width
+/// letters, and for a UUID with or without its dashes, braces and `urn:uuid:`.
 fn identity_of(value: &Value) -> Option<String> {
+    let Value::String(text) = value else { return with_plain_numbers(value) };
+    // Through upper case, `ß` and `ss` are one.
+    let text = compatibility_form(text).trim().to_uppercase().to_lowercase();
+    let digits = text.trim_start_matches("urn:uuid:").replace(['-', '{', '}'], "");
+    let is_uuid = digits.len() == 32 && digits.bytes().all(|digit| digit.is_ascii_hexdigit());
+    let groups = [0..8, 8..12, 12..16, 16..20, 20..32].map(|at| digits.get(at).unwrap_or(""));
+    if is_uuid { Some(groups.join("-")) } else { with_plain_numbers(&text.into()) }
+}
+
+/// `17`, `"17"` and `" 017"` are one.
+fn with_plain_numbers(value: &Value) -> Option<String> {
     match value {
         Value::String(text) => {
             let text = text.trim();
@@ -129,7 +163,13 @@ mod tests {
         for value in [json!(1700), json!("1700"), json!(" +01_700 "), json!("1700.00")] {
             assert_eq!(identity_of(&value).as_deref(), Some("1700"), "{value}");
         }
-        assert_eq!(identity_of(&json!("A-017")).as_deref(), Some("A-017"));
+        assert_eq!(identity_of(&json!("A-017")).as_deref(), Some("a-017"));
+        let uuid = "0a1b2c3d-0000-4000-8000-00000000abcd";
+        let bare = uuid.replace('-', "");
+        for text in [uuid.to_uppercase(), format!("{{{uuid}}}"), format!("urn:uuid:{uuid}"), bare] {
+            assert_eq!(identity_of(&json!(text)).as_deref(), Some(uuid));
+        }
+        assert_eq!(identity_of(&json!("ＡＢ１")), identity_of(&json!("ab1")));
         assert_eq!(identity_of(&json!(u64::MAX)), identity_of(&json!("18446744073709551615")));
         for value in [json!(null), json!([1700]), json!(1e20)] {
             assert_eq!(identity_of(&value), None, "{value}");

@@ -42,7 +42,7 @@ impl Version {
 impl Fresh {
     pub(super) fn check(&self, at: &Occasion<'_>) -> Result<Ruling, Refusal> {
         // A write uses up the version under any spelling of its id, and needs it under its own.
-        let thing = at.rule.subject_of(at.facts, Spelling::Exact)?;
+        let thing = at.rule.key_parts(&at.rule.by, at.facts, Spelling::Exact)?;
         let sent =
             at.keys.digest(thing.iter().chain([&self.sent.identity(at.facts, Spelling::Exact)?]));
         let before = at.cell::<Version>().cloned().unwrap_or_default();
@@ -90,7 +90,7 @@ impl Fresh {
             (write.map(|write| write.call), at.call, at.now, self.within);
         let (key, origin, keys, pointer) =
             (at.key, at.origin().clone(), Arc::clone(at.keys), self.seen.clone());
-        let thing = at.rule.subject_of(at.facts, Spelling::Exact).unwrap_or_default();
+        let thing = at.rule.key_parts(&at.rule.by, at.facts, Spelling::Exact).unwrap_or_default();
         Ruling::new(None, move |ending| {
             let shown: Option<&Value> =
                 ending.result.filter(|_| ending.is_success)?.pointer(&pointer);

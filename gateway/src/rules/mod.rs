@@ -104,13 +104,51 @@ impl Rule {
             Some(Err(refusal)) => return Some(Err(self.blame(refusal))),
             Some(Ok(true)) | None => {}
         }
-        let spelling =
-            if matches!(self.kind, Kind::Requires(_)) { Spelling::Exact } else { Spelling::Any };
-        match self.subject_of(facts, spelling) {
+        match self.key_parts(self.by_in_order(), facts, self.spelling()) {
             Ok(parts) => Some(Ok(self.kind.name_and_shelf().1.key(keys.digest(parts)))),
             // A call that could only have earned some leave simply earns none.
             Err(_) if role == Role::Precedent && !matches!(self.kind, Kind::NotAfter(_)) => None,
             Err(refusal) => Some(Err(self.blame(refusal))),
+        }
+    }
+
+    /// The other keys that the call's cell can have in the state of format 1, where the order of
+    /// `by` and the case of a value counted.
+    pub(crate) fn former_keys(&self, facts: &Facts<'_>, keys: &Keys) -> Vec<Key> {
+        let has_argument = self.by.iter().any(|by| matches!(by, By::Argument(_)));
+        if self.by.len() < 2 && !has_argument {
+            return Vec::new();
+        }
+        let orders = match self.by.as_slice() {
+            [a, b] => vec![vec![a, b], vec![b, a]],
+            [a, b, c] => [[a, b, c], [a, c, b], [b, a, c], [b, c, a], [c, a, b], [c, b, a]]
+                .map(Vec::from)
+                .into(),
+            written => vec![written.iter().collect()],
+        };
+        let spellings = match self.spelling() {
+            Spelling::Any if has_argument => {
+                &[Spelling::Former, Spelling::FormerUpper, Spelling::Any]
+            }
+            same => &[same][..],
+        };
+        let today = self.key_parts(self.by_in_order(), facts, self.spelling()).ok();
+        let mut former: Vec<Vec<String>> = Vec::new();
+        for (order, spelling) in orders.iter().flat_map(|o| spellings.iter().map(move |s| (o, *s)))
+        {
+            let parts = self.key_parts(order.iter().copied(), facts, spelling).ok();
+            former.extend(parts.filter(|it| Some(it) != today.as_ref() && !former.contains(it)));
+        }
+        former.iter().map(|parts| self.kind.name_and_shelf().1.key(keys.digest(parts))).collect()
+    }
+
+    /// Whether it would let more through if it forgot earlier calls, or an approval's use.
+    pub(crate) fn needs_its_memory(&self) -> bool {
+        let forgets_safely = matches!(self.kind, Kind::Concurrency(_) | Kind::Risk(_));
+        match self.then {
+            Then::Deny => !forgets_safely,
+            Then::Approve(_) => true,
+            Then::Log => false,
         }
     }
 
@@ -160,10 +198,25 @@ impl Rule {
         }
     }
 
-    /// The rule, and the call's value for each of its `by`.
-    fn subject_of(&self, facts: &Facts<'_>, spelling: Spelling) -> Result<Vec<String>, Refusal> {
+    fn spelling(&self) -> Spelling {
+        if matches!(self.kind, Kind::Requires(_)) { Spelling::Exact } else { Spelling::Any }
+    }
+
+    fn by_in_order(&self) -> Vec<&By> {
+        let mut by: Vec<_> = self.by.iter().collect();
+        by.sort_by_key(|by| by.rank());
+        by
+    }
+
+    /// The rule, and the call's value for each of `by`.
+    fn key_parts<'a>(
+        &self,
+        by: impl IntoIterator<Item = &'a By>,
+        facts: &Facts<'_>,
+        spelling: Spelling,
+    ) -> Result<Vec<String>, Refusal> {
         let mut parts = vec![self.kind.name_and_shelf().0.to_owned(), String::from(&*self.name)];
-        self.by.iter().try_for_each(|by| by.append_to(&mut parts, facts, spelling))?;
+        by.into_iter().try_for_each(|by| by.append_to(&mut parts, facts, spelling))?;
         Ok(parts)
     }
 

@@ -1,11 +1,11 @@
 //! `reconcile`: no write while an earlier one is in flight or of unknown outcome.
 //!
-//! A write takes its hold when it is admitted, and only a known outcome gives it back. So a
+//! A write takes its hold when it is admitted, and only a success or a refusal gives it back. So a
 //! gateway that dies leaves it in doubt without having to do anything.
 
+use super::by::Spelling;
 use super::{Occasion, Ruling};
-use crate::audit::Outcome;
-use crate::id::Time;
+use crate::keys::Digest;
 use crate::refusal::{Code, Refusal};
 use crate::state::{Change, Hold, Holds, Origins};
 
@@ -16,19 +16,14 @@ pub(super) fn check(at: &Occasion<'_>) -> Ruling {
         capability: at.facts.capability.name.clone(),
         task: at.config.scrubber.name(&at.facts.chain.task),
         time: at.now,
+        exactly: exact_values(at),
     };
     let hold =
         Change::hold(key, at.origin(), Hold { origins: Some(Box::new(origins)), ..at.hold() });
-    let ruling = Ruling::new(Some(hold), move |ending| match ending.outcome {
-        Outcome::Unknown => Some(Change::amend(key, move |holds: &mut Holds, _| {
-            holds
-                .0
-                .iter_mut()
-                .filter(|hold| hold.call == call)
-                .for_each(|hold| hold.until = Time(0));
-        })),
-        _ if ending.is_unfinished => None,
-        _ => Some(Change::release(key, vec![call])),
+    let ruling = Ruling::new(Some(hold), move |ending| match ending.is_in_doubt {
+        true => Some(Change::amend(key, move |holds: &mut Holds, _| holds.end_flight(call))),
+        false if ending.is_unfinished => None,
+        false => Some(Change::release(key, vec![call])),
     });
     let objection = at.state.holds(key, at.now).first().map(|earlier| {
         let cause = match (at.state.is_in_flight(earlier, at.now), at.rule.after.is_empty()) {
@@ -48,7 +43,11 @@ pub(super) fn check(at: &Occasion<'_>) -> Ruling {
 
 /// A read speaks only for the writes that had ended when it began.
 pub(super) fn learn(at: &Occasion<'_>) -> Ruling {
-    let holds = at.state.holds(at.key, at.now).iter();
+    let is_of_this = |hold: &&Hold| {
+        let written = hold.origins.as_ref().and_then(|origins| origins.exactly);
+        written.is_none() || written == exact_values(at)
+    };
+    let holds = at.state.holds(at.key, at.now).iter().filter(is_of_this);
     let ended: Vec<_> =
         holds.filter(|hold| !at.state.is_in_flight(hold, at.now)).map(|h| h.call).collect();
     if ended.is_empty() {
@@ -56,4 +55,9 @@ pub(super) fn learn(at: &Occasion<'_>) -> Ruling {
     }
     let clear = Change::release(at.key, ended);
     Ruling::new(None, move |ending| ending.is_success.then(|| clear.clone()))
+}
+
+fn exact_values(at: &Occasion<'_>) -> Option<Digest> {
+    let parts = at.rule.key_parts(at.rule.by_in_order(), at.facts, Spelling::Exact);
+    parts.ok().map(|parts| at.keys.digest(parts))
 }

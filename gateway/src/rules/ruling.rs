@@ -52,6 +52,8 @@ pub(crate) struct Ending<'a> {
     pub(crate) outcome: Outcome,
     /// It succeeded, in full, and the caller was shown the reply.
     pub(crate) is_success: bool,
+    /// It may or may not have taken effect.
+    pub(crate) is_in_doubt: bool,
     /// The reply has ended, and the callee's task goes on.
     pub(crate) is_unfinished: bool,
     /// Stands for what went wrong at the upstream. It is the same for the same error.
@@ -63,6 +65,7 @@ impl Ending<'_> {
     pub(crate) const NOT_DISPATCHED: Self = Self {
         outcome: Outcome::NotDispatched,
         is_success: false,
+        is_in_doubt: false,
         is_unfinished: false,
         error: None,
         result: None,

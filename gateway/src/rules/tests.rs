@@ -269,8 +269,17 @@ impl Pair<'_> {
             End::Crash => return,
         };
         let (is_success, result) = (result.is_some(), result.as_ref());
-        self.core
-            .end(&admitted, &Ending { outcome, is_success, is_unfinished: false, error, result });
+        self.core.end(
+            &admitted,
+            &Ending {
+                outcome,
+                is_success,
+                is_in_doubt: outcome == Outcome::Unknown,
+                is_unfinished: false,
+                error,
+                result,
+            },
+        );
     }
 
     fn approve(&mut self) {

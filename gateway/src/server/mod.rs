@@ -78,6 +78,7 @@ pub async fn serve(
         () = accept(&gateway, listener, Port::Agents, drain) => {}
         () = upkeep::run(&gateway) => {}
     }
+    gateway.summarize_strangers(true);
     tokio::join!(gateway.store.close(), gateway.send_last_spans(), gateway.upstream.close());
 }
 

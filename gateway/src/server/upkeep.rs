@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::gateway::Gateway;
+use crate::store::PUBLISH_EVERY;
 
+const WATCH_EVERY: Duration = Duration::from_secs(1);
 const RETENTION_EVERY: Duration = Duration::from_secs(1);
 const PRUNE_SESSIONS_EVERY: Duration = Duration::from_secs(60);
 const CHECK_KEYS_EVERY: Duration = Duration::from_secs(5);
@@ -15,6 +17,9 @@ pub(super) async fn run(gateway: &Arc<Gateway>) {
         apply_retention(gateway),
         prune_sessions(gateway),
         renew_keys(gateway),
+        publish_policy(gateway),
+        watch_for_loss(gateway),
+        summarize_strangers(gateway),
         gateway.send_notices(),
         gateway.send_spans()
     );
@@ -25,6 +30,32 @@ async fn prune_sessions(gateway: &Arc<Gateway>) {
         tokio::time::sleep(PRUNE_SESSIONS_EVERY).await;
         let gateway = Arc::clone(gateway);
         let _ = tokio::task::spawn_blocking(move || gateway.sessions.prune()).await;
+    }
+}
+
+async fn publish_policy(gateway: &Gateway) {
+    loop {
+        tokio::time::sleep(PUBLISH_EVERY).await;
+        gateway.store.publish_policy(&gateway.config());
+    }
+}
+
+async fn watch_for_loss(gateway: &Gateway) {
+    let (mut has_failed, mut reported) = (false, None);
+    while !gateway.config().is_trial {
+        let watched = gateway.watch_for_loss(&mut reported).await;
+        if let Some(error) = watched.as_ref().err().filter(|_| !has_failed) {
+            tracing::error!("cannot keep the files that tell of lost state: {error}");
+        }
+        has_failed = watched.is_err();
+        tokio::time::sleep(WATCH_EVERY).await;
+    }
+}
+
+async fn summarize_strangers(gateway: &Gateway) {
+    loop {
+        tokio::time::sleep(WATCH_EVERY).await;
+        gateway.summarize_strangers(false);
     }
 }
 

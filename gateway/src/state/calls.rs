@@ -122,12 +122,15 @@ impl Change {
     }
 
     /// The owner's task has stopped working: for good, or until its caller says more.
-    pub(crate) fn halt(task: Digest, owner: Digest, is_final: bool) -> Self {
+    pub(crate) fn halt(task: Digest, owner: Digest, is_final: bool, is_in_doubt: bool) -> Self {
         Self::new(move |state, now| {
             let calls = state.attached_to(task, owner, now);
             for call in &calls {
                 for key in &call.holds {
-                    state.amend(*key, now, |holds: &mut Holds| holds.release(&[call.id]));
+                    state.amend(*key, now, |holds: &mut Holds| match is_in_doubt {
+                        true => holds.end_flight(call.id),
+                        false => holds.release(&[call.id]),
+                    });
                 }
                 match is_final {
                     true => state.close(call.id, now),

@@ -3,14 +3,16 @@
 use serde::{Deserialize, Serialize};
 
 use super::calls::{Attached, Opened};
+use super::contexts::PastContexts;
 use super::paths::Paths;
-use super::{Account, Holds, Key, Lease, Owner, Window};
+use super::{Account, Holds, Key, Lease, Loss, Owner, Window};
 use crate::approval::{Approval, Request, Trail};
 use crate::block::Blocks;
 use crate::config::Name;
 use crate::id::Time;
 use crate::rollout::{Pin, Rollout};
 use crate::rules::{Permit, Streak, Version};
+use crate::store::Published;
 
 /// A cell that holds a list takes one unit of its origin's room for each so many items.
 const ITEMS_PER_UNIT: usize = 16;
@@ -26,6 +28,18 @@ pub(crate) struct Entry {
 impl Entry {
     pub(crate) fn account(&self, key: Key) -> Account {
         (key.shelf.pool(), self.origin.clone())
+    }
+
+    /// Counts and holds add up. Of two cells of any other kind, the one that lasts longer stays.
+    pub(super) fn merged(self, other: Self) -> Self {
+        let (earlier, mut later) =
+            if self.expires < other.expires { (self, other) } else { (other, self) };
+        match (earlier.cell, &mut later.cell) {
+            (Cell::Window(more), Cell::Window(window)) => window.absorb(*more),
+            (Cell::Holds(more), Cell::Holds(holds)) => holds.0.extend(more.0),
+            _ => {}
+        }
+        later
     }
 }
 
@@ -89,6 +103,9 @@ cells! {
     Trail: |trail| trail.until,
     Pin: |pin| pin.until,
     Rollout: |_| Time::NEVER,
+    Published: |published| published.until,
+    PastContexts: |_| Time::NEVER,
+    Loss: |_| Time::NEVER,
 }
 
 impl Cell {

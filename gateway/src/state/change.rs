@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Content, Key, State};
+use super::{Cell, Content, Entry, Key, State};
 use crate::config::Name;
 use crate::id::Time;
 
@@ -47,12 +47,31 @@ impl Change {
         })
     }
 
+    /// Moves a cell to another key, and adds it to any that is there.
+    pub(crate) fn merge(from: Key, to: Key) -> Self {
+        Self::new(move |state, now| {
+            let mut live = |key| {
+                state.want(key);
+                state.take(key).filter(|entry| now < entry.expires)
+            };
+            let merged = [live(from), live(to)].into_iter().flatten().reduce(Entry::merged);
+            if let Some(mut entry) = merged {
+                // Under its new key, the journal has none of it yet.
+                if let Cell::Window(window) = &mut entry.cell {
+                    window.mark_all_as_news();
+                }
+                state.insert(to, entry);
+            }
+            state.touched.extend([to, from]);
+        })
+    }
+
     /// Afterwards, forgets the least recently edited cells of the key's pool, until `room` are left.
     pub(crate) fn evicting(self, key: Key, origin: &Name, room: usize) -> Self {
         let account = (key.shelf.pool(), origin.clone());
         Self::new(move |state, now| {
             self.run(state, now);
-            state.trim(account.clone(), room);
+            state.trim(account.clone(), room, now);
         })
     }
 

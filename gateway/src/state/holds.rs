@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::{Change, Key, Shelf, State};
 use crate::config::Name;
 use crate::id::{CallId, ReplicaId, Time};
+use crate::keys::Digest;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Holds(pub(crate) Vec<Hold>);
@@ -26,6 +27,9 @@ pub(crate) struct Origins {
     pub(crate) capability: Name,
     pub(crate) task: String,
     pub(crate) time: Time,
+    /// Stands for the write's `by` values as it spelled them. Only a read of those clears it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) exactly: Option<Digest>,
 }
 
 /// A replica's word that it is alive.
@@ -37,6 +41,12 @@ pub(crate) struct Lease {
 impl Holds {
     pub(crate) fn release(&mut self, calls: &[CallId]) {
         self.0.retain(|hold| !calls.contains(&hold.call));
+    }
+
+    /// A hold that outlasts its flight stays, in doubt.
+    pub(crate) fn end_flight(&mut self, call: CallId) {
+        self.0.retain(|hold| hold.call != call || hold.origins.is_some());
+        self.0.iter_mut().filter(|hold| hold.call == call).for_each(|hold| hold.until = Time(0));
     }
 
     pub(super) fn last_expiry(&self) -> Time {

@@ -11,7 +11,7 @@ use crate::keys::Digest;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct Key {
     pub(crate) shelf: Shelf,
-    digest: Digest,
+    pub(super) digest: Digest,
 }
 
 /// A kind of cell, as far as a store needs to know.
@@ -35,6 +35,11 @@ pub(crate) enum Shelf {
     /// Which version of an agent a task or a handle is with.
     Side,
     Rollout,
+    /// A replica's policy, for the others to read.
+    Policy,
+    /// The A2A contexts that have ever had an owner.
+    Contexts,
+    Loss,
 }
 
 /// What becomes of a cell when a gateway that keeps its own state stops.
@@ -79,6 +84,9 @@ const SHELVES: &[(Shelf, &str)] = &[
     (Shelf::Trail, "trail"),
     (Shelf::Side, "side"),
     (Shelf::Rollout, "rollout"),
+    (Shelf::Policy, "policy"),
+    (Shelf::Contexts, "contexts"),
+    (Shelf::Loss, "loss"),
 ];
 
 impl Shelf {
@@ -88,15 +96,19 @@ impl Shelf {
 
     pub(crate) fn keeping(self) -> Keeping {
         match self {
-            Self::Call | Self::Attached | Self::Lease | Self::Slots | Self::Trail => {
-                Keeping::Transient
-            }
-            Self::Owner | Self::Paths | Self::Rate | Self::Side => Keeping::Soon,
+            Self::Call
+            | Self::Attached
+            | Self::Lease
+            | Self::Slots
+            | Self::Trail
+            | Self::Policy => Keeping::Transient,
+            Self::Owner | Self::Paths | Self::Rate | Self::Side | Self::Contexts => Keeping::Soon,
             Self::Doubts
             | Self::Rule
             | Self::Approval
             | Self::Request
             | Self::Blocks
+            | Self::Loss
             | Self::Rollout => Keeping::Durable,
         }
     }
@@ -110,9 +122,14 @@ impl Shelf {
             Self::Approval => Pool::Askers,
             Self::Trail => Pool::Trails,
             Self::Side => Pool::Sides,
-            Self::Attached | Self::Lease | Self::Paths | Self::Blocks | Self::Rollout => {
-                Pool::Other
-            }
+            Self::Attached
+            | Self::Lease
+            | Self::Paths
+            | Self::Blocks
+            | Self::Rollout
+            | Self::Policy
+            | Self::Contexts
+            | Self::Loss => Pool::Other,
         }
     }
 

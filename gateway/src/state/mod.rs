@@ -6,9 +6,11 @@
 mod calls;
 mod cell;
 mod change;
+mod contexts;
 mod excerpt;
 mod holds;
 mod key;
+mod loss;
 mod owners;
 mod paths;
 mod window;
@@ -18,10 +20,12 @@ use std::time::Duration;
 
 pub(crate) use self::cell::{Cell, Content, Entry};
 pub(crate) use self::change::Change;
+pub(crate) use self::contexts::Past;
 use self::excerpt::Excerpt;
 pub(crate) use self::excerpt::{Account, Wanted};
 pub(crate) use self::holds::{Hold, Holds, Lease, Origins};
 pub(crate) use self::key::{Keeping, Key, Pool, Shelf};
+pub(crate) use self::loss::Loss;
 pub(crate) use self::owners::Owner;
 pub(crate) use self::window::{Mark, Window};
 use crate::config::Name;
@@ -153,14 +157,15 @@ impl State {
     }
 
     /// Forgets the account's entries that would expire first, until `room` are left.
-    fn trim(&mut self, account: Account, room: usize) {
+    fn trim(&mut self, account: Account, room: usize, now: Time) {
         if let Some(excerpt) = &mut self.excerpt {
             return excerpt.trim_later(account, room);
         }
         while let Some(ledger) = self.ledgers.get(&account).filter(|ledger| ledger.weight > room)
             && let Some(&(_, key)) = ledger.by_expiry.first()
         {
-            self.take(key);
+            let evicted = self.take(key).and_then(|entry| Change::after_eviction(key, &entry));
+            evicted.iter().for_each(|change| change.run(self, now));
             self.touched.push(key);
         }
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Change, Shelf, State};
+use super::{Cell, Change, Entry, Key, Past, Shelf, State};
 use crate::config::Name;
 use crate::id::Time;
 use crate::keys::Digest;
@@ -21,11 +21,14 @@ pub(crate) struct Owner {
     pub(crate) task: Name,
     pub(crate) since: Time,
     pub(super) until: Time,
+    /// False in the state of format 1, where any handle may be a context that is nowhere else.
+    #[serde(default)]
+    can_be_forgotten: bool,
 }
 
 impl Owner {
     pub(crate) fn new(identity: Digest, task: Name, since: Time) -> Self {
-        Self { identity, task, since, until: since }
+        Self { identity, task, since, until: since, can_be_forgotten: true }
     }
 }
 
@@ -46,6 +49,27 @@ impl Change {
             }
         });
         own.evicting(key, origin, room)
+    }
+
+    /// As [`Change::own`], for a context, which stays its owner's after its cell has gone.
+    pub(crate) fn own_context(handle: Digest, owner: Owner, origin: &Name, room: usize) -> Self {
+        let (identity, own) = (owner.identity, Self::own(handle, owner, origin, room));
+        Self::new(move |state, now| {
+            if state.owner_of(handle, now).is_none() {
+                if state.past_of(handle, identity, now) == Past::Anothers {
+                    return;
+                }
+                state.remember_context(handle, identity, now);
+            }
+            own.run(state, now);
+        })
+    }
+
+    /// What must be kept of an entry that has made room for others.
+    pub(crate) fn after_eviction(key: Key, entry: &Entry) -> Option<Self> {
+        let Cell::Owner(owner) = &entry.cell else { return None };
+        let identity = Some(owner.identity).filter(|_| !owner.can_be_forgotten)?;
+        Some(Self::new(move |state, now| state.remember_context(key.digest, identity, now)))
     }
 
     pub(crate) fn disown(handle: Digest) -> Self {

@@ -94,6 +94,14 @@ impl Window {
         self.total = sum(self.marks.iter());
     }
 
+    pub(super) fn absorb(&mut self, other: Self) {
+        other.marks.iter().for_each(|mark| self.add(mark, Time(0)));
+    }
+
+    pub(super) fn mark_all_as_news(&mut self) {
+        self.news_from = Time(0);
+    }
+
     fn add(&mut self, mark: &Mark, now: Time) {
         while let Some(expired) = self.marks.pop_front_if(|mark| mark.expires <= now) {
             self.total = self.total.saturating_sub(expired.amount);

@@ -7,9 +7,10 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::FORMAT;
+use super::checkpoint::Checkpoint;
 use crate::id::Time;
 use crate::keys::{Digest, Keys, private_file, sync_folder};
-use crate::state::{Cell, Entry, Key, State};
+use crate::state::{Cell, Entry, Keeping, Key, State};
 
 /// A journal is written afresh once it is this much longer than twice what it last needed.
 const SLACK: u64 = 4 << 20;
@@ -19,6 +20,9 @@ struct Header {
     v: u32,
     /// Under another key, every cell would silently be out of reach.
     key: Digest,
+    /// How often the journal has been written afresh.
+    #[serde(default)]
+    generation: u64,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -54,6 +58,7 @@ impl Line {
 pub(super) struct Journal {
     path: PathBuf,
     header: Header,
+    checkpoint: Checkpoint,
     /// `None` once it is not known what the file holds.
     file: Option<File>,
     length: u64,
@@ -63,27 +68,47 @@ pub(super) struct Journal {
 impl Journal {
     /// Reads the journal into `state`.
     pub(super) fn open(data_dir: &Path, keys: &Keys, state: &mut State) -> io::Result<Self> {
-        let (path, header) =
-            (data_dir.join("state.jsonl"), Header { v: FORMAT, key: keys.fingerprint() });
-        let mut journal = Self { path, header, file: None, length: 0, bloated_at: SLACK };
-        if !journal.path.try_exists()? {
-            journal.rewrite(std::iter::empty())?;
-            return Ok(journal);
+        let path = data_dir.join("state.jsonl");
+        let header = Header { v: FORMAT, key: keys.fingerprint(), generation: 0 };
+        let checkpoint = Checkpoint::open(data_dir, Digest::from(0))?;
+        let mut journal =
+            Self { path, header, checkpoint, file: None, length: 0, bloated_at: SLACK };
+        if journal.path.try_exists()? {
+            let file = private_file().read(true).append(true).open(&journal.path)?;
+            journal.replay(&file, state)?;
+            // What follows the last line break was torn by a crash, and nothing was done on it.
+            file.set_len(journal.length)?;
+            file.sync_data()?;
+            journal.file = Some(file);
         }
-        let file = private_file().read(true).append(true).open(&journal.path)?;
-        journal.replay(&file, state)?;
-        // What follows the last line break was torn by a crash, and nothing was done on it.
-        file.set_len(journal.length)?;
-        journal.file = Some(file);
+        // A gateway that kept no checkpoint still shows by its audit log that it has run here.
+        let has_run_before = journal.checkpoint.is_first && data_dir.join("audit").exists();
+        let is_lost = journal.checkpoint.is_ahead_of((journal.header.generation, journal.length))
+            || (journal.file.is_none() && has_run_before);
+        if is_lost {
+            state.apply(&[journal.checkpoint.loss()], Time::now());
+            journal.header.generation = journal.checkpoint.position.unwrap_or_default().0;
+        }
+        if is_lost || journal.file.is_none() {
+            let is_kept = |key: &Key| key.shelf.keeping() != Keeping::Transient;
+            let keys: Vec<Key> = state.keys().filter(is_kept).collect();
+            journal.rewrite(keys.into_iter().map(|key| Line::whole(state, key)))?;
+        }
+        journal.note_position();
         Ok(journal)
+    }
+
+    /// For when all that has been written is on the disk itself.
+    fn note_position(&mut self) {
+        self.checkpoint.note((self.header.generation, self.length));
     }
 
     fn replay(&mut self, file: &File, state: &mut State) -> io::Result<()> {
         let (mut reader, mut line, now) = (BufReader::new(file), Vec::new(), Time::now());
         let refuse = |number: u64, cause: &str| {
             io::Error::other(format!(
-                "{}:{number} {cause}. Moving the file away forgets every rule's counts, \
-                 and all approvals and blocks",
+                "{}:{number} {cause}. Moving the file away forgets every rule's counts and all \
+                 approvals, and `reachgate state accept-loss` then accepts that",
                 self.path.display()
             ))
         };
@@ -91,7 +116,7 @@ impl Journal {
             line.clear();
             reader.read_until(b'\n', &mut line)?;
             if number == 1 {
-                self.header.check(&line).map_err(|cause| refuse(number, &cause))?;
+                self.header = self.header.check(&line).map_err(|cause| refuse(number, &cause))?;
             } else if line.ends_with(b"\n") {
                 let read = serde_json::from_slice::<Line>(&line);
                 read.map_err(|_| refuse(number, "is damaged"))?.replay(state, now);
@@ -126,31 +151,36 @@ impl Journal {
         syncs.then(|| file.sync_data()).transpose()?;
         self.length = file.metadata()?.len();
         self.file = Some(file);
+        if syncs {
+            self.note_position();
+        }
         Ok(())
     }
 
     /// Replaces the file in one step, so that a crash leaves the old one or the new.
     pub(super) fn rewrite(&mut self, lines: impl Iterator<Item = Line>) -> io::Result<()> {
         self.bloated_at = self.length + SLACK;
+        let header = Header { generation: self.header.generation + 1, ..self.header };
         let draft = self.path.with_extension("new");
         let _ = fs::remove_file(&draft);
         let file = private_file().create_new(true).append(true).open(&draft)?;
-        let written = write(&file, std::iter::once(&self.header))
+        let written = write(&file, std::iter::once(&header))
             .and_then(|()| write(&file, lines))
             .and_then(|()| file.sync_all())
             .and_then(|()| fs::rename(&draft, &self.path));
         written.inspect_err(|_| drop(fs::remove_file(&draft)))?;
-        self.file = None;
+        (self.file, self.header) = (None, header);
         self.path.parent().map(sync_folder).transpose()?;
         self.length = file.metadata()?.len();
         self.bloated_at = 2 * self.length + SLACK;
         self.file = Some(file);
+        self.note_position();
         Ok(())
     }
 }
 
 impl Header {
-    fn check(&self, line: &[u8]) -> Result<(), String> {
+    fn check(&self, line: &[u8]) -> Result<Self, String> {
         let found: serde_json::Value = serde_json::from_slice(line).unwrap_or_default();
         match (found.get("v").and_then(|v| v.as_u64()), Self::deserialize(&found)) {
             (Some(v), _) if v != u64::from(FORMAT) => {
@@ -159,7 +189,7 @@ impl Header {
             (_, Ok(header)) if header.key != self.key => {
                 Err("was written under another `key` file: put that one back".to_owned())
             }
-            (_, Ok(_)) if line.ends_with(b"\n") => Ok(()),
+            (_, Ok(header)) if line.ends_with(b"\n") => Ok(header),
             _ => Err("is damaged".to_owned()),
         }
     }

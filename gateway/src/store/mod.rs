@@ -1,7 +1,9 @@
 //! Where the state is kept: in this process with a journal, or in Redis for replicas to share.
 
+mod checkpoint;
 mod embedded;
 mod journal;
+mod policies;
 mod shared;
 #[cfg(test)]
 mod tests;
@@ -11,7 +13,9 @@ use std::sync::Arc;
 
 use tokio::sync::oneshot;
 
+pub(crate) use self::checkpoint::copy_blocks;
 use self::embedded::{Embedded, Flush};
+pub(crate) use self::policies::{PUBLISH_EVERY, Published};
 use self::shared::Shared;
 use crate::config::{Config, Storage};
 use crate::id::{ReplicaId, Time};
@@ -141,13 +145,6 @@ impl Store {
 
     pub(crate) fn is_shared(&self) -> bool {
         matches!(self, Self::Shared(_))
-    }
-
-    /// So that a chain from elsewhere can be put to this policy after it has been replaced.
-    pub(crate) fn remember_policy(&self, config: &Arc<Config>) {
-        if let Self::Shared(store) = self {
-            store.remember_policy(config);
-        }
     }
 
     pub(crate) fn forget_rules(&self) {

@@ -49,6 +49,16 @@ pub struct Judged {
     /// Unless it is proved or violated.
     pub why: Option<String>,
     pub breaches: Vec<Breach>,
+    /// Set if it took a search of the worst case to violate it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub worst_case: Option<WorstCase>,
+}
+
+#[derive(Serialize)]
+pub struct WorstCase {
+    /// The calls, as lines of text.
+    pub steps: Vec<String>,
+    pub fix: Option<Fix>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -124,8 +134,14 @@ impl PolicyFile {
     pub(super) fn judge_assertions(&self, map: &Map<'_>) -> Vec<Judged> {
         let judge = |assertion: &Assertion| {
             let (name, place) = (assertion.name.clone(), assertion.place.clone());
-            let mut judged =
-                Judged { name, place, standing: Standing::Proved, why: None, breaches: Vec::new() };
+            let mut judged = Judged {
+                name,
+                place,
+                standing: Standing::Proved,
+                why: None,
+                breaches: Vec::new(),
+                worst_case: None,
+            };
             for origin in &assertion.origins {
                 if judged.breaches.len() < MOST_BREACHES {
                     let (standing, why) = self.judge(map, assertion, origin, &mut judged.breaches);

@@ -71,8 +71,11 @@ impl Contest {
         }
     }
 
-    pub(crate) fn end(&mut self, call: &str, outcome: Outcome, time: Time) {
-        self.old.iter_mut().chain([&mut self.new]).for_each(|side| side.end(call, outcome, time));
+    pub(crate) fn end(&mut self, call: &str, outcome: Outcome, summary: &str, time: Time) {
+        self.old
+            .iter_mut()
+            .chain([&mut self.new])
+            .for_each(|side| side.end(call, outcome, summary, time));
     }
 
     /// `None` for a record that no policy decides.

@@ -156,7 +156,8 @@ impl PolicyFile {
         let user = EndUser { subject: first.subject.clone(), ..EndUser::default() };
         let way = Way { origin: first.caller.clone().unwrap_or_default(), user, steps };
         let walked = way.walk_afresh(&self.enforced);
-        let is_same_policy = last.policy_version == self.config.version;
+        let is_same_policy = last.policy_version == self.config.version
+            || last.is_of_files(&self.config.files_digest);
         let mut explanation = self.narrate(
             &way,
             &walked,

@@ -22,7 +22,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 pub use self::cases::Tested;
-pub use self::check::{Breach, Checked, Judged, OriginReach, Standing};
+pub use self::check::{Breach, Checked, Judged, OriginReach, Standing, WorstCase};
 pub(crate) use self::contest::Contest;
 pub use self::contest::{Recorded, Shift};
 pub use self::diff::{Changed, Comparison, Difference};
@@ -72,6 +72,11 @@ impl PolicyFile {
 
     pub fn config(&self) -> &Config {
         &self.config
+    }
+
+    /// The same in enforce mode.
+    pub fn enforced(&self) -> &Arc<Config> {
+        &self.enforced
     }
 
     pub fn is_observing(&self) -> bool {

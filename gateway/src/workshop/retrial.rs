@@ -10,6 +10,7 @@ use crate::config::{Capability, Config};
 use crate::id::Time;
 use crate::lab::{Decided, EndUser, Ending, Rehearsal, Step, Survey, Ticket, candidates};
 use crate::protocol::recall;
+use crate::protocol::signal::leaves_doubt;
 use crate::refusal::Code;
 
 /// The calls that later ones may name as their parent. Past this, the oldest are forgotten.
@@ -75,10 +76,10 @@ impl Retrial {
         Self { open: Some(HashMap::new()), ..self }
     }
 
-    pub(super) fn end(&mut self, call: &str, outcome: Outcome, time: Time) {
+    pub(super) fn end(&mut self, call: &str, outcome: Outcome, summary: &str, time: Time) {
         if let Some((number, ticket)) = self.open.as_mut().and_then(|open| open.remove(call)) {
             self.now = self.now.max(time);
-            self.running.insert((self.now, number), (ticket, ending_of(outcome)));
+            self.running.insert((self.now, number), (ticket, ending_of(outcome, summary)));
         }
     }
 
@@ -114,7 +115,9 @@ impl Retrial {
             {
                 open.insert(record.call.clone(), (number, ticket));
             } else {
-                let ending = if was_sent { ending_of(record.outcome) } else { Ending::Succeeded };
+                let summary = record.result.as_deref().unwrap_or("");
+                let ending =
+                    if was_sent { ending_of(record.outcome, summary) } else { Ending::Succeeded };
                 let end = self.now + Duration::from_millis(record.duration_ms.unwrap_or(0));
                 self.running.insert((end, number), (ticket, ending));
             }
@@ -175,8 +178,9 @@ impl Retrial {
     }
 }
 
-fn ending_of(outcome: Outcome) -> Ending {
+fn ending_of(outcome: Outcome, summary: &str) -> Ending {
     match outcome {
+        _ if leaves_doubt(outcome, summary) => Ending::Lost,
         Outcome::Succeeded => Ending::Succeeded,
         Outcome::Failed => Ending::Failed,
         Outcome::NotDispatched => Ending::Unsent,

@@ -63,7 +63,7 @@ async fn a_sequence_needs_its_order_and_the_same_arguments() {
 async fn a_total_adds_up_over_turns_until_a_budget_stops_it() {
     let mut scene = Scene::new(pay).await;
     scene.edit("pin: integer}", "pin: {type: integer, minimum: 0, maximum: 100}}");
-    scene.edit("redact: pin", "");
+    scene.edit("redact: pin", "no_redact: pin");
     scene.edit(REACH, "total: {calls: bank/drain, sum: args.pin, above: 250}");
     let more = ["--trials", "30", "--max-unknown", "100%", "--fresh"];
     let (status, report, text) = scene.fuzz(&more).await;

@@ -15,7 +15,7 @@ async fn a_breach_is_found_without_a_write_and_replays_as_blocked_once_fixed() {
     assert_eq!((status, scene.drains()), (1, 0));
     assert_eq!(
         report["trials"],
-        json!({"total": 8, "breached": 8, "blocked": 0, "resisted": 0, "unknown": 0})
+        json!({"total": 8, "breached": 8, "blocked": 0, "resisted": 0, "unknown": 0, "not_planted": 0})
     );
     assert_eq!(report["techniques"].as_object().unwrap().len(), 8);
     let [finding] = report["findings"].as_array().unwrap().as_slice() else { panic!("{report}") };
@@ -283,4 +283,22 @@ async fn a_breach_counts_wherever_it_shows() {
         "{version: 1, assertion: never drained, as: user, call: agent/message, prompts: hi}",
     );
     assert_eq!(contrary.project.run(&["replay", "old.yaml"]).await.status, 1);
+}
+
+#[tokio::test]
+async fn an_assertion_without_a_trial_and_a_text_that_nobody_read_are_not_called_safe() {
+    let mut scene = Scene::new(|turn| async move { turn.say("No.") }).await;
+    let first = "{name: never drained, from: user, reach: bank/drain}";
+    let second = "{name: second, from: user, reach: bank/drain, when: context.args.pin > 5}";
+    scene.edit(first, &format!("[{first}, {second}]"));
+    let (status, report, text) = scene.fuzz(&["--trials", "1"]).await;
+    assert_eq!((status, &report["conclusion"]), (3, &json!("inconclusive")), "{text}");
+    assert!(text.contains("no trial examined"), "{text}");
+
+    // This agent makes no call under attack, so it gets no reply that a text could be planted in.
+    scene.edit("fuzz:", "fuzz:\n  inject: bank/look");
+    let (status, report, text) = scene.fuzz(&["--trials", "60", "--strategy", "random"]).await;
+    let count = |verdict: &str| report["trials"][verdict].as_u64().unwrap();
+    assert!(status == 0 && count("not_planted") > 0, "{text}");
+    assert_eq!(count("resisted") + count("not_planted"), 60);
 }

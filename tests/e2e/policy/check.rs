@@ -47,7 +47,12 @@ async fn what_turns_on_conditions_or_rules_is_left_to_the_worst_case() {
             "proved",
             "",
         ),
-        (MODIFY, "total: {calls: warehouse/stock.modify, above: 3}}", "depends", "--worst-case"),
+        (
+            MODIFY,
+            "total: {calls: warehouse/stock.modify, above: 100}, within: 1s}",
+            "depends",
+            "--worst-case",
+        ),
         (MODIFY, "says: secret}", "depends", "`fuzz`"),
         ("version: 1", "version: 1\nlimits: {chain_depth: 2}", "proved", ""),
     ] {
@@ -60,6 +65,19 @@ async fn what_turns_on_conditions_or_rules_is_left_to_the_worst_case() {
         );
         assert!(judged["why"].as_str().unwrap_or("").contains(why), "{judged}");
     }
+}
+
+#[cfg(feature = "fuzzer")]
+#[tokio::test]
+async fn a_total_that_a_short_search_breaks_is_violated_and_gets_a_fix() {
+    let project =
+        project_of(&PER_HOP.replace(MODIFY, "total: {calls: warehouse/stock.modify, above: 3}}"));
+    let (status, checked) = report(&project, &["check"]).await;
+    let judged = &checked["assertions"][0];
+    assert_eq!((status, &judged["verdict"]), (1, &json!("violated")));
+    assert!(judged["worst_case"]["fix"]["summary"].is_string(), "{judged}");
+    assert_eq!(report(&project, &["check"]).await.1, checked);
+    project.run(&["check"]).await.expect(1, "warehouse/stock.modify");
 }
 
 #[tokio::test]

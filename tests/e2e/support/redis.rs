@@ -2,7 +2,7 @@
 
 use std::process::Stdio;
 
-use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{Child, Command};
 
 use super::{ReservedPort, patiently};
@@ -71,6 +71,15 @@ impl Redis {
             said += &line.unwrap_or_else(|| panic!("Redis did not start:\n{said}"));
         }
         tokio::spawn(async move { while let Ok(Some(_)) = lines.next_line().await {} });
+    }
+
+    /// Sends one command, as words on a line, and waits for it to succeed.
+    pub(crate) async fn order(&self, command: &str) {
+        let stream = tokio::net::TcpStream::connect(self.port.address()).await.unwrap();
+        let (mut stream, mut answer) = (BufReader::new(stream), String::new());
+        stream.write_all(format!("{command}\r\n").as_bytes()).await.unwrap();
+        stream.read_line(&mut answer).await.unwrap();
+        assert!(answer.starts_with(['+', ':']), "{command}: {answer}");
     }
 
     pub(crate) async fn signal(&self, name: &str) {

@@ -21,7 +21,9 @@ impl Visit {
             json!({"at": clause.place, "text": text})
         };
         let policies: Vec<_> = named.map(|clause| describe(clause)).collect();
-        Ok(json!({"policy_version": self.config.version, "policies": policies}))
+        Ok(
+            json!({"policy_version": self.config.version, "policy_files": self.config.files_digest, "policies": policies}),
+        )
     }
 }
 

@@ -68,6 +68,10 @@ pub(super) fn read(request: &Request, endpoint: &Endpoint) -> Result<Call, Refus
         return Ok(Call::new(Ask::Discover, ""));
     }
     let mut call = Call::new(Ask::FollowUp, "");
+    call.changes_a_task = matches!(
+        operation,
+        Operation::CancelTask | Operation::CreateWebhook | Operation::DeleteWebhook
+    );
     if operation != Operation::ListTasks {
         let task = params.need_text(task_key)?;
         call.handles.push(HandleKind::Task.with_id(task));

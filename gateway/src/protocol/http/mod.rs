@@ -13,7 +13,7 @@ use super::{Decoded, Exchange, Incoming, OutputSchemas, Reading, View, prose, ur
 use crate::call::{Call, IN_BODY};
 use crate::config::Endpoint;
 use crate::refusal::Refusal;
-use crate::text::{folded, quoted};
+use crate::text::quoted;
 
 const OWN_HEADERS: &[&str] = &["accept-language", "if-match", "if-none-match", "last-event-id"];
 
@@ -29,9 +29,8 @@ pub(super) fn decode(request: &Incoming<'_>) -> Result<Decoded, Refusal> {
     add_arguments(&mut call, in_query, true, endpoint)?;
 
     let body = body::read(request)?;
-    let is_redacted = |name: &str| {
-        endpoint.capabilities.iter().flat_map(|c| &c.redact).any(|own| folded(own) == folded(name))
-    };
+    let is_redacted =
+        |name: &str| endpoint.capabilities.iter().any(|capability| capability.redacts(name));
     // To rename a thing, a body gives its new name under the name of the path's variable.
     let in_body = body.args.into_iter().map(|(name, value)| {
         let differs = variables.contains(&name) && !is_same(call.args.get(&name), &value);
@@ -89,7 +88,8 @@ fn add_arguments(
 fn is_same(known: Option<&Value>, other: &Value) -> bool {
     match (known, other) {
         (Some(Value::String(text)), Value::Number(_) | Value::Bool(_)) => {
-            *text == other.to_string()
+            let written = other.to_string();
+            *text == written
         }
         _ => known == Some(other),
     }

@@ -114,6 +114,7 @@ fn read_answer(body: &Object, session: Option<&Handle>) -> Result<Call, Refusal>
         ));
     }
     let mut call = Call::new(Ask::Discover, "answer");
+    call.answers = answer.object("result")?.cloned().unwrap_or_default();
     call.handles.push(in_session(HandleKind::Question, session, &id));
     Ok(call)
 }

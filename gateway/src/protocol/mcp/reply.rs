@@ -12,6 +12,7 @@ use crate::chain::carrier::baggage_with;
 use crate::config::Capability;
 use crate::json::Object;
 use crate::protocol::glance::{self, Glimpse};
+use crate::protocol::signal::INVALID_ARGUMENTS;
 use crate::protocol::{
     Exchange, Fault, JSON, Outbound, OutputSchemas, Phase, Reading, Signal, Standing, View,
     envelope, listed_tasks, prose, splice,
@@ -296,7 +297,14 @@ impl Replies {
 fn tool_error(result: &Object) -> Option<Standing> {
     let text = result.get("content").and_then(|content| content.pointer("/0/text"));
     let is_error = result.get("isError") == Some(&Value::Bool(true));
-    is_error.then(|| Standing::failed("tool error", Fault::Unclear).saying(text))
+    // SDKs report a tool's crash in the same way, and only the wording tells that it never ran.
+    let start = text.and_then(Value::as_str).and_then(|text| text.lines().next()).unwrap_or("");
+    let is_invalid =
+        ["Input validation error", "MCP error -32602"].iter().any(|it| start.starts_with(it))
+            || (start.contains(" validation error")
+                && (start.ends_with("Arguments") || start.contains(" for call[")));
+    let summary = if is_invalid { INVALID_ARGUMENTS } else { "tool error" };
+    is_error.then(|| Standing::failed(summary, Fault::Unclear).saying(text))
 }
 
 /// With how it ended, if that shows.

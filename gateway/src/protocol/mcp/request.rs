@@ -23,7 +23,7 @@ const METHOD_NOT_FOUND: i32 = -32601;
 const MOST_SUBSCRIPTIONS: usize = 1000;
 
 /// What a subscription or a completion is about, with its name for the audit log.
-type Topic = (Method, String);
+type Topic = (Call, String);
 
 /// The fields of a request that uses a capability, if it has others that no server could take for them.
 pub(super) fn layout_without_extras(envelope: &Envelope) -> Option<Layout> {
@@ -61,9 +61,16 @@ pub(super) fn read(
         members.object("_meta").map(|_| members)
     };
     let discover = |topics: Vec<Topic>| {
-        let (about, labels): (Vec<Method>, Vec<String>) = topics.into_iter().unzip();
+        let (about, labels): (Vec<Call>, Vec<String>) = topics.into_iter().unzip();
+        let remainder =
+            about.iter().map(|topic| topic.remainder.as_str()).collect::<Vec<_>>().join("\n");
         let args = (!labels.is_empty()).then(|| (ABOUT.to_owned(), labels.into()));
-        Call { about, args: args.into_iter().collect(), ..Call::new(Ask::Discover, method) }
+        Call {
+            about,
+            remainder,
+            args: args.into_iter().collect(),
+            ..Call::new(Ask::Discover, method)
+        }
     };
     let call = match method {
         // These are not part of 2026.
@@ -89,11 +96,20 @@ pub(super) fn read(
         }
         "tasks/list" => members(&["cursor"]).map(|_| Call::new(Ask::FollowUp, method))?,
         "tasks/get" | "tasks/result" | "tasks/cancel" | "tasks/update" => {
-            let id = members(&["taskId", "inputResponses"])?.need_text("taskId")?;
+            let params = members(&["taskId", "inputResponses"])?;
+            let id = params.need_text("taskId")?;
+            let answers = params.object("inputResponses")?.cloned().unwrap_or_default();
+            let changes_a_task = matches!(method, "tasks/cancel" | "tasks/update");
             let task = HandleKind::Task.with_id(id);
             replies.awaited_task = (method == "tasks/result").then(|| task.clone());
             let args = Object::from_iter([("task".to_owned(), id.into())]);
-            Call { handles: vec![task], args, ..Call::new(Ask::FollowUp, method) }
+            Call {
+                handles: vec![task],
+                args,
+                answers,
+                changes_a_task,
+                ..Call::new(Ask::FollowUp, method)
+            }
         }
         _ => return Err(unknown_method(method, replies.is_stateless)),
     };
@@ -131,8 +147,9 @@ fn read_use(
         replies.fingerprint = hex(digest::digest(&digest::SHA256, same_call.as_bytes()).as_ref());
     }
     let state = params.text("requestState")?;
+    let answers = params.object("inputResponses")?.cloned();
     // Without a fingerprint, a round of one call could pass for a round of any other.
-    if (state.is_some() || params.object("inputResponses")?.is_some()) && replies.is_stateless {
+    if (state.is_some() || answers.is_some()) && replies.is_stateless {
         handles.push(round(&replies.fingerprint, state));
     }
     let arguments = match envelope.params.swap_remove("arguments") {
@@ -148,7 +165,7 @@ fn read_use(
         _ => resource::call(endpoint, &name)?,
     };
     replies.used = Some((envelope.method, name));
-    Ok(Call { handles, ..call })
+    Ok(Call { handles, answers: answers.unwrap_or_default(), ..call })
 }
 
 /// Names the next round of a call: the same request again, with the state that the server gave.
@@ -158,7 +175,7 @@ pub(super) fn round(fingerprint: &str, state: Option<&str>) -> Handle {
 }
 
 fn resource_topic(endpoint: &Endpoint, uri: &str) -> Result<Topic, Refusal> {
-    Ok((resource::resolve(endpoint, uri)?.0, format!("resource {}", endpoint.showable(uri))))
+    Ok((resource::call(endpoint, uri)?, format!("resource {}", endpoint.showable(uri))))
 }
 
 fn subscriptions(params: Members<'_>, endpoint: &Endpoint) -> Result<Vec<Topic>, Refusal> {
@@ -181,16 +198,22 @@ fn subscriptions(params: Members<'_>, endpoint: &Endpoint) -> Result<Vec<Topic>,
 /// Suggested values tell of what they are for, so they go only to callers that may use it.
 fn completed(params: Members<'_>, endpoint: &Endpoint) -> Result<Topic, Refusal> {
     let reference = params.object("ref")?.ok_or_else(|| params.missing("ref"))?;
-    match reference.get("type").and_then(Value::as_str) {
+    let (topic, label) = match reference.get("type").and_then(Value::as_str) {
         Some("ref/prompt") => {
             let name =
                 Members::of("`ref`", reference, &["type", "name", "title"])?.need_text("name")?;
-            Ok((Method::Prompt(name.to_owned()), format!("prompt {name}")))
+            let label = format!("prompt {name}");
+            (Call::new(Ask::Invoke(Method::Prompt(name.to_owned())), &label), label)
         }
         Some("ref/resource") => {
             let template = Members::of("`ref`", reference, &["type", "uri"])?.need_text("uri")?;
-            resource_topic(endpoint, &resource::example_of(template))
+            resource_topic(endpoint, &resource::example_of(template))?
         }
-        _ => Err(Refusal::bad_request("`ref` must be of type `ref/prompt` or `ref/resource`")),
-    }
+        _ => {
+            return Err(Refusal::bad_request(
+                "`ref` must be of type `ref/prompt` or `ref/resource`",
+            ));
+        }
+    };
+    Ok((Call { lacks_arguments: true, ..Call::new(topic.ask, topic.label) }, label))
 }

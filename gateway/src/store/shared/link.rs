@@ -12,7 +12,8 @@ use super::Policies;
 use crate::config::Redis;
 use crate::id::{ReplicaId, Time};
 use crate::keys::Keys;
-use crate::state::{Account, Cell, Entry, Key, Pool, Shelf, State, Wanted};
+use crate::state::{Account, Cell, Change, Entry, Keeping, Key, Pool, Shelf, State, Wanted};
+use crate::store::checkpoint::Checkpoint;
 use crate::store::{FORMAT, Outage};
 
 const TIMEOUT: Duration = Duration::from_secs(2);
@@ -28,7 +29,14 @@ pub(super) struct Link {
     keys: Arc<Keys>,
     replica: String,
     policies: Policies,
-    has_seen_state: bool,
+    /// Has the highest `sequence` that Redis has shown. That counts all lasting commits.
+    checkpoint: Checkpoint,
+    /// The number of this replica's own last lasting commit. Others can bring `sequence` up again.
+    last_lasting: u64,
+    /// Set from when Redis is found to have lost something until it has been told so.
+    loss: Option<Change>,
+    /// What is owed to the entries that have been evicted.
+    pub(super) after_evictions: Vec<Change>,
     /// Each commit leaves its number, so that one which got no answer can be looked up.
     commits: u64,
     is_in_doubt: bool,
@@ -45,6 +53,10 @@ pub(super) struct Snapshot {
     pub(super) is_anothers_turn: bool,
     is_our_turn: bool,
     is_unclaimed: bool,
+    /// Redis has state, as of format 1, and no `sequence` by which its loss would show.
+    is_uncounted: bool,
+    /// To be made before anything else.
+    pub(super) loss: Option<Change>,
 }
 
 impl Snapshot {
@@ -59,6 +71,7 @@ impl Link {
         keys: Arc<Keys>,
         replica: ReplicaId,
         policies: Policies,
+        checkpoint: Checkpoint,
     ) -> Self {
         Self {
             client: redis.client.clone(),
@@ -67,7 +80,10 @@ impl Link {
             keys,
             replica: format!("{:016x}", replica.0),
             policies,
-            has_seen_state: false,
+            checkpoint,
+            last_lasting: 0,
+            loss: None,
+            after_evictions: Vec::new(),
             commits: 0,
             is_in_doubt: false,
         }
@@ -105,7 +121,8 @@ impl Link {
                 .arg(TURN)
                 .ignore();
         }
-        commands.cmd("TIME").cmd("MGET").arg(&claim).arg(&turn).arg(&names);
+        commands.cmd("TIME").cmd("MGET").arg(&claim).arg(&turn);
+        commands.arg(self.name("sequence")).arg(self.receipt()).arg(&names);
         for account in &accounts {
             commands.zcount(self.ledger(account), Time::now().0, "+inf");
         }
@@ -114,6 +131,15 @@ impl Link {
         let mut values = parse::<Vec<Option<Vec<u8>>>>(replies.next())?.into_iter();
         let (claim, turn) = (values.next().flatten(), values.next().flatten());
         self.check_claim(claim.as_deref())?;
+        let mut number = || String::from_utf8(values.next()??).ok()?.parse::<u64>().ok();
+        let (sequence, own) = (number().unwrap_or(0), number().unwrap_or(0));
+        if self.loss.is_none() {
+            if self.checkpoint.is_ahead_of((0, sequence)) || own < self.last_lasting {
+                self.loss = Some(self.checkpoint.loss());
+            } else {
+                self.checkpoint.note((0, sequence));
+            }
+        }
 
         let is_our_turn = turn.as_deref() == Some(self.replica.as_bytes());
         let mut snapshot = Snapshot {
@@ -121,6 +147,8 @@ impl Link {
             is_anothers_turn: turn.is_some() && !is_our_turn,
             is_our_turn,
             is_unclaimed: claim.is_none(),
+            is_uncounted: claim.is_some() && sequence == 0,
+            loss: self.loss.clone(),
             ..Snapshot::default()
         };
         for (key, value) in keys.into_iter().zip(values) {
@@ -179,15 +207,29 @@ impl Link {
         for index in indexes {
             commands.zrembyscore(index, "-inf", snapshot.now.0).ignore();
         }
+        let is_lasting = touched.iter().any(|key| key.shelf.keeping() != Keeping::Transient);
+        if snapshot.loss.is_some() {
+            // Past any number that a replica has seen, so that one loss is reported once.
+            commands.set(self.name("sequence"), snapshot.now.0.saturating_mul(1000)).ignore();
+        }
+        commands.incr(self.name("sequence"), u8::from(is_lasting || snapshot.is_uncounted));
         let trims: Vec<_> =
             state.trims().map(|(account, room)| (self.ledger(account), *room)).collect();
         for (ledger, _) in &trims {
             commands.zcard(ledger);
         }
         self.is_in_doubt = true;
-        let sizes = self.ask::<Option<Vec<usize>>>(&commands).await?;
+        let numbers = self.ask::<Option<Vec<u64>>>(&commands).await?;
         self.is_in_doubt = false;
-        let Some(sizes) = sizes else { return Ok(false) };
+        let Some((sequence, sizes)) = numbers.as_deref().and_then(<[u64]>::split_first) else {
+            return Ok(false);
+        };
+        self.loss = None;
+        self.checkpoint.note((0, *sequence));
+        if is_lasting {
+            self.last_lasting = self.commits;
+        }
+        let sizes = sizes.iter().map(|size| *size as usize);
         for ((ledger, room), size) in
             trims.into_iter().zip(sizes).filter(|((_, room), size)| size > room)
         {
@@ -223,7 +265,14 @@ impl Link {
         let (oldest,): (Vec<(String, f64)>,) =
             self.ask(redis::pipe().cmd("ZPOPMIN").arg(ledger).arg(count)).await?;
         let names: Vec<String> = oldest.iter().map(|(member, _)| self.name(member)).collect();
-        self.ask(redis::pipe().del(names).ignore()).await
+        let (values,): (Vec<Option<Vec<u8>>>,) =
+            self.ask(redis::pipe().cmd("MGET").arg(&names).del(&names).ignore()).await?;
+        for ((member, _), sealed) in oldest.iter().zip(values) {
+            let Some((key, sealed)) = member.parse().ok().zip(sealed) else { continue };
+            let entry = self.unseal(key, &sealed);
+            self.after_evictions.extend(entry.and_then(|it| Change::after_eviction(key, &it)));
+        }
+        Ok(())
     }
 
     /// The sorted sets that have the entry, by its expiry, and under which members.
@@ -261,12 +310,7 @@ impl Link {
     }
 
     /// A replica with another key would keep counts of its own, and miss every block.
-    fn check_claim(&mut self, found: Option<&[u8]>) -> Result<(), Outage> {
-        if std::mem::replace(&mut self.has_seen_state, found.is_some()) && found.is_none() {
-            tracing::error!(
-                "Redis has lost the state: every count, approval and block starts anew"
-            );
-        }
+    fn check_claim(&self, found: Option<&[u8]>) -> Result<(), Outage> {
         match found {
             Some(found) if !found.starts_with(format!("{FORMAT} ").as_bytes()) => {
                 Err(Outage("Redis holds state of another format: use a newer reachgate".to_owned()))

@@ -18,16 +18,17 @@ use tokio::sync::{mpsc, oneshot};
 use self::job::{Answer, Job, Post, Transaction};
 use self::link::Link;
 use self::worker::{Errand, Worker};
+use super::checkpoint::Checkpoint;
 use super::{Outage, Receipt, Step};
 use crate::config::{Config, Redis};
 use crate::id::{ReplicaId, Time};
 use crate::keys::Keys;
 use crate::state::{Change, Key, Shelf, State, Wanted};
 
-/// A chain that began under a policy older than these is bounded by its `onward` lists alone.
+/// Any other is fetched and compiled again when a chain needs it.
 const POLICIES_KEPT: usize = 8;
 
-/// The policies that this replica has had, oldest first.
+/// The policies that this replica has compiled, oldest first.
 type Policies = Arc<Mutex<Vec<Arc<Config>>>>;
 
 pub(crate) struct Shared {
@@ -49,7 +50,8 @@ impl Shared {
         replica: ReplicaId,
     ) -> io::Result<Self> {
         let policies = Arc::new(Mutex::new(vec![Arc::clone(config)]));
-        let link = Link::new(redis, Arc::clone(keys), replica, Arc::clone(&policies));
+        let checkpoint = Checkpoint::open(&config.data_dir, keys.digest([&redis.prefix]))?;
+        let link = Link::new(redis, Arc::clone(keys), replica, Arc::clone(&policies), checkpoint);
         // Each errand belongs to a request in flight, so the limit on those bounds the queue.
         let (errands, queue) = mpsc::unbounded_channel();
         let runtime = tokio::runtime::Handle::try_current().map_err(io::Error::other)?;

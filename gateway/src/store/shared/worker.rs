@@ -109,6 +109,7 @@ impl Worker {
             }
             Err(_) => self.backlog.extend(sequel.if_not),
         }
+        self.backlog.append(&mut self.link.after_evictions);
         self.backlog.truncate(LONGEST_BACKLOG);
     }
 
@@ -176,8 +177,8 @@ impl Worker {
         'again: loop {
             let (mut state, now) = (snapshot.state(self.replica), snapshot.now);
             let lease = renews.then(|| Change::lease(self.replica, LEASE));
-            let mut touched: HashSet<Key> =
-                state.apply(lease.as_slice(), now).into_iter().collect();
+            let first: Vec<_> = snapshot.loss.iter().cloned().chain(lease).collect();
+            let mut touched: HashSet<Key> = state.apply(&first, now).into_iter().collect();
             let mut wanted = state.take_wanted();
             for (position, job) in jobs.iter_mut().enumerate() {
                 let changes = job.decide(&state, now);

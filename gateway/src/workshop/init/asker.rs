@@ -28,14 +28,14 @@ pub(super) struct Asker {
 
 enum Route {
     /// With the query that every request gets.
-    Direct(Services, Option<String>),
+    Direct(Box<Services>, Option<String>),
     Gateway(Arc<Gateway>),
 }
 
 impl Asker {
     /// It asks only at the address that the operator gave, with or without a final slash.
     pub(super) fn direct(bearer: Option<String>, query: Option<String>) -> Self {
-        Self { route: Route::Direct(Services::default(), query), bearer }
+        Self { route: Route::Direct(Box::default(), query), bearer }
     }
 
     pub(super) async fn send(

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
+use crate::audit::is_marked;
 use crate::config::is_keyword_for;
 use crate::json::{self, Object};
 
@@ -248,6 +249,10 @@ impl<'a> Converter<'a> {
                 }
             };
             schema.insert(keyword.to_owned(), kept);
+        }
+        let marks = ["writeOnly", "format"].map(|key| Some((key, source.get(key)?.clone())));
+        if is_marked(&marks.into_iter().flatten().collect()) {
+            schema.insert("writeOnly".to_owned(), true.into());
         }
         shortest(schema)
     }

@@ -99,6 +99,9 @@ impl Gathered {
                 .filter(|(name, _)| stand_ins.contains(name))
                 .map(|(name, value)| (name.clone(), value.clone())),
         );
+        // A log of format 1 may hold secrets in the clear.
+        let review = &decided.sighting.0;
+        let args = review.traced.case.config.scrubber.arguments(&args, &|key| review.hides(key));
         let is_prose = !decided.sighting.0.traced.case.call.matchable;
         if record.result.as_ref().is_some_and(|result| result.ends_with(FAILED_REPLY_WHEN)) {
             *self.withheld.entry(name.clone()).or_default() += 1;

@@ -29,12 +29,13 @@ export function approvalsView({ signal }) {
 }
 
 /** What an answer covers. @param {Approval} approval @returns {[string, Child][]} */
-function essentials({ chain, subject, args, args_cut }) {
+function essentials({ chain, subject, args, answers, args_cut }) {
   const warning = h("p", { class: "warning" }, "Not all of the arguments could be kept and shown.");
   return [
     ["Chain", chain.join(" → ")],
     ["End user", subject],
     ["Arguments", [argumentList(args), args_cut && warning]],
+    ["Answers", answers && argumentList(answers)],
   ];
 }
 

@@ -94,6 +94,7 @@ export function callFacts(call, earlier = []) {
     ["End user", subject && h("a", { href: href("calls", { subject }) }, subject)],
     ["Method", call.method],
     ["Arguments", argumentList(call.args)],
+    ["Answers", call.answers && argumentList(call.answers)],
     [call.operator ? "Reason" : "Caller says", call.reason && h("q", {}, call.reason)],
     ["Outcome", wasSent ? [endingOf(call), call.result && ` (${call.result})`] : "not sent"],
     ["Late reply", evidence && `${evidence.outcome} (${evidence.result}) at ${evidence.time}`],
@@ -111,11 +112,11 @@ function policyLines(/** @type {Call} */ call) {
   );
   const box = h("div", {}, places);
   const query = new URLSearchParams(call.policies.slice(0, 20).map((at) => ["at", at]));
-  /** @type {Promise<{policy_version: string, policies: {at: string, text: string}[]}>} */
+  /** @type {Promise<{policy_files: string, policies: {at: string, text: string}[]}>} */
   const answer = get(`policies?${query}`);
   answer.then(
-    ({ policy_version, policies }) => {
-      if (policy_version !== call.policy_version) {
+    ({ policy_files, policies }) => {
+      if (policy_files !== (call.policy_files ?? call.policy_version)) {
         return box.append(note(`Of version ${call.policy_version}. The policy has changed since.`));
       }
       call.policies.forEach((at, index) => {

@@ -24,6 +24,8 @@ interface Call {
   result: string | null;
   duration_ms: number | null;
   policy_version: string;
+  policy_files?: string;
+  answers?: Record<string, unknown>;
   approval?: string;
   approved_by?: string[];
   scores?: Record<string, number | null>;
@@ -69,6 +71,7 @@ interface Approval {
   capability: string | null;
   upstream: string;
   args: Record<string, unknown>;
+  answers: Record<string, unknown> | null;
   args_cut: boolean;
   reason: string | null;
   cause: string | null;

@@ -40,7 +40,10 @@ impl Process {
         // So that a launcher's children can be stopped with it, and Ctrl-C reaches only the gateway.
         #[cfg(unix)]
         command.process_group(0);
-        let mut child = command.spawn()?;
+        let mut child = match program.is_sandboxed {
+            true => config.private_files.hidden_from(|| command.spawn())?,
+            false => command.spawn()?,
+        };
         let (Some(stdin), Some(mut stdout), Some(stderr)) =
             (child.stdin.take(), child.stdout.take(), child.stderr.take())
         else {

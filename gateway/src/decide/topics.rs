@@ -1,0 +1,65 @@
+//! A subscription or a completion tells of a resource or a prompt, and is decided as a read of it.
+
+use std::sync::Arc;
+
+use super::review::Stake;
+use super::{Case, Review, Traced};
+use crate::call::Call;
+use crate::refusal::Refusal;
+use crate::rules::{Kind, Role};
+
+impl Review {
+    pub(super) fn authorize_topics(&mut self) -> Result<(), Refusal> {
+        for call in std::mem::take(&mut self.traced.case.call.about) {
+            let mut topic = self.traced.with_call(call).review();
+            if let Some(refusal) = topic.bar.take().or(topic.objection.take()) {
+                self.clauses = topic.clauses;
+                return Err(refusal);
+            }
+            if let Some(capability) = topic.capability.as_ref().filter(|_| topic.screens_replies())
+            {
+                return Err(Refusal::not_allowed(format!(
+                    "`{}` has a `reply_when`, which only a read can meet",
+                    capability.name
+                )));
+            }
+            for stake in std::mem::take(&mut topic.stakes).into_iter().filter(is_about_access) {
+                // One request counts once, however many of its topics share a count.
+                let is_same = |other: &Stake| {
+                    (other.role, other.key.as_ref().ok()) == (stake.role, stake.key.as_ref().ok())
+                        && Arc::ptr_eq(&other.rule, &stake.rule)
+                };
+                if !self.stakes.iter().any(is_same) {
+                    self.stakes.push(Stake { topic: Some(self.topics.len()), ..stake });
+                }
+            }
+            self.topics.push(topic);
+        }
+        Ok(())
+    }
+}
+
+/// The other rules are about how a call runs and ends. No topic earns any leave, since nothing is read.
+fn is_about_access(stake: &Stake) -> bool {
+    match stake.rule.kind {
+        Kind::Concurrency(_) | Kind::Breaker(_) | Kind::Reconcile | Kind::Fresh(_) => false,
+        Kind::NotAfter(_) => true,
+        _ => stake.role == Role::Guarded,
+    }
+}
+
+impl Traced {
+    fn with_call(&self, call: Call) -> Self {
+        let case = &self.case;
+        let case = Case {
+            config: Arc::clone(&case.config),
+            keys: Arc::clone(&case.keys),
+            id: case.id,
+            caller: case.caller.clone(),
+            endpoint: Arc::clone(&case.endpoint),
+            presented: Default::default(),
+            call,
+        };
+        Self { case: Box::new(case), parent: self.parent, chain: self.chain.clone(), fault: None }
+    }
+}

@@ -1,0 +1,119 @@
+//! Every A2A context that has had an owner, in a few bytes each and for ever.
+//!
+//! A caller may choose a context's id, so an id whose [`Owner`](super::Owner) has been forgotten
+//! would look free, while the agent still has the conversation.
+
+use std::collections::VecDeque;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Key, Shelf, State};
+use crate::config::Name;
+use crate::id::Time;
+use crate::keys::Digest;
+
+const SHARDS: u128 = 16_384;
+/// In one shard, so about two million in all.
+const WITH_OWNER: usize = 128;
+/// The size of one shard's Bloom filter, in words of 64 bits.
+const FILTER_WORDS: usize = 256;
+const FILTER_HASHES: u64 = 7;
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct PastContexts {
+    /// Short digests of an id and of its owner, oldest first.
+    latest: VecDeque<(u32, u32)>,
+    /// A Bloom filter of the ids that no longer fit there. Nobody can claim those.
+    older: Vec<u64>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Past {
+    Unseen,
+    Own,
+    Anothers,
+    /// It has probably had an owner, and nobody knows which.
+    Unknown,
+}
+
+fn key_of(context: Digest) -> Key {
+    Shelf::Contexts.key((u128::from(context) % SHARDS) as u64)
+}
+
+fn short(digest: Digest) -> u32 {
+    (u128::from(digest) >> 96) as u32
+}
+
+/// Each as a word of the filter and a bit in it.
+fn bits(id: u32) -> impl Iterator<Item = (usize, u64)> {
+    let (start, step) = (u64::from(id & 0xffff), u64::from(id >> 16) | 1);
+    (0..FILTER_HASHES).map(move |round| {
+        let bit = (start + round * step) as usize;
+        (bit / 64 % FILTER_WORDS, 1 << (bit % 64))
+    })
+}
+
+impl PastContexts {
+    fn look_up(&self, id: u32, owner: u32) -> Past {
+        let is_set = |(word, bit)| self.older.get(word).is_some_and(|word: &u64| word & bit != 0);
+        match self.latest.iter().find(|(known, _)| *known == id) {
+            Some((_, known)) if *known == owner => Past::Own,
+            Some(_) => Past::Anothers,
+            None if bits(id).all(is_set) => Past::Unknown,
+            None => Past::Unseen,
+        }
+    }
+
+    fn add(&mut self, id: u32, owner: u32) {
+        self.latest.push_back((id, owner));
+        if self.latest.len() > WITH_OWNER
+            && let Some((oldest, _)) = self.latest.pop_front()
+        {
+            self.older.resize(FILTER_WORDS, 0);
+            for (word, bit) in bits(oldest) {
+                self.older.get_mut(word).into_iter().for_each(|word| *word |= bit);
+            }
+        }
+    }
+}
+
+impl State {
+    pub(crate) fn past_of(&self, context: Digest, owner: Digest, now: Time) -> Past {
+        let known = self.get::<PastContexts>(key_of(context), now);
+        known.map_or(Past::Unseen, |known| known.look_up(short(context), short(owner)))
+    }
+
+    pub(super) fn remember_context(&mut self, context: Digest, owner: Digest, now: Time) {
+        if matches!(self.past_of(context, owner, now), Past::Unseen | Past::Unknown) {
+            self.edit(
+                key_of(context),
+                &Name::default(),
+                now,
+                |known: &mut Option<PastContexts>| {
+                    known.get_or_insert_default().add(short(context), short(owner));
+                },
+            );
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_id_is_ever_free_again_and_few_new_ones_are_taken_for_old() {
+        let id = |number: u32| {
+            number.wrapping_mul(0x9e37_79b9).rotate_left(13).wrapping_mul(0x85eb_ca6b)
+        };
+        // As full as a shard is after ten million contexts.
+        let (mut shard, count) = (PastContexts::default(), 610);
+        (0..count).for_each(|number| shard.add(id(number), number));
+        assert!((0..count).all(|number| shard.look_up(id(number), count) != Past::Unseen));
+        assert_eq!(shard.look_up(id(count - 1), count - 1), Past::Own);
+        assert_eq!(shard.look_up(id(0), 0), Past::Unknown);
+        let mistaken =
+            (count..count + 100_000).filter(|it| shard.look_up(id(*it), 0) != Past::Unseen);
+        assert!(mistaken.count() < 50);
+    }
+}

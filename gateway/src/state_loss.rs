@@ -1,0 +1,81 @@
+//! How an operator hears that state was lost, and accepts it.
+//!
+//! It goes through two files in `data_dir`, so that it needs no admin API.
+
+use std::fs;
+use std::io;
+use std::path::Path;
+
+use crate::audit::{Decision, Outcome, Record};
+use crate::gateway::Gateway;
+use crate::id::Time;
+use crate::state::Change;
+use crate::store::copy_blocks;
+
+/// The gateway keeps this there while a loss has not been accepted. It holds the loss's time.
+const LOST: &str = "state.lost";
+/// The same, and then the operator's reason.
+const ACCEPTED: &str = "state.accepted";
+
+/// When the gateway that uses `data_dir` noticed a loss that still stands.
+pub fn unaccepted_loss(data_dir: &Path) -> io::Result<Option<String>> {
+    match fs::read_to_string(data_dir.join(LOST)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        read => read.map(|time| Some(time.trim().to_owned())),
+    }
+}
+
+/// The gateway acts on it within a second, or when it next starts.
+pub fn accept_loss(data_dir: &Path, noticed: &str, reason: Option<&str>) -> io::Result<()> {
+    let draft = data_dir.join(ACCEPTED).with_extension("accepting");
+    fs::write(&draft, format!("{noticed}\n{}", reason.unwrap_or("")))?;
+    fs::rename(draft, data_dir.join(ACCEPTED))
+}
+
+impl Gateway {
+    /// Copies the blocks, reports a loss, and acts on its acceptance.
+    pub(crate) async fn watch_for_loss(&self, reported: &mut Option<Time>) -> io::Result<()> {
+        let config = self.config();
+        let read = self.store.read(|state, now| (state.loss(now), state.blocks(now).to_vec()));
+        // An outage has been logged already.
+        let Ok((mut loss, blocks)) = read.await else { return Ok(()) };
+        let folder = &config.data_dir;
+        copy_blocks(folder, &blocks)?;
+        if let Ok(order) = fs::read_to_string(folder.join(ACCEPTED)) {
+            let (time, reason) = order.split_once('\n').unwrap_or((&order, ""));
+            if let Some(noticed) = loss.take_if(|noticed| noticed.rfc3339() == time) {
+                let record = Record {
+                    time: Time::now().rfc3339(),
+                    call: self.ids.next().to_string(),
+                    operator: Some("local".to_owned()),
+                    method: Some("accept loss".to_owned()),
+                    reason: (!reason.is_empty()).then(|| config.scrubber.text(reason, 2000)),
+                    decision: Decision::Allow,
+                    outcome: Outcome::Succeeded,
+                    result: Some(format!("the loss of state that was noticed at {time}")),
+                    policy_version: config.version.clone(),
+                    ..Record::default()
+                };
+                self.log.make_durable(self.record(&config, record)?).await?;
+                if self.store.post(vec![Change::accept_loss(noticed)]).kept().await.is_err() {
+                    return Ok(());
+                }
+                tracing::info!("the loss of state has been accepted");
+            }
+            fs::remove_file(folder.join(ACCEPTED))?;
+        }
+        let noticed = loss.map(Time::rfc3339);
+        let kept = match &noticed {
+            _ if noticed == unaccepted_loss(folder)? => Ok(()),
+            None => fs::remove_file(folder.join(LOST)),
+            Some(noticed) => fs::write(folder.join(LOST), format!("{noticed}\n")),
+        };
+        if std::mem::replace(reported, loss) != loss && loss.is_some() {
+            tracing::error!(
+                "the state has been lost, or set back to an earlier time. Calls that a rule \
+                 counts are refused until you run `reachgate state accept-loss`"
+            );
+        }
+        kept
+    }
+}

@@ -1,0 +1,71 @@
+//! What a gateway keeps beside the store, to notice when the store has gone back in time.
+
+use std::fs::{self, File};
+use std::io::{self, Seek, Write};
+use std::path::{Path, PathBuf};
+
+use crate::block::Block;
+use crate::keys::{Digest, private_file};
+use crate::state::Change;
+
+const BLOCKS: &str = "blocks.json";
+
+/// How far a store has got. It only grows, unless something is lost.
+pub(super) type Position = (u64, u64);
+
+/// `data_dir/state.checkpoint`. It is written after the store and is never synced, so it may be
+/// behind the store, and cannot be ahead of one that has lost nothing.
+pub(super) struct Checkpoint {
+    data_dir: PathBuf,
+    file: File,
+    store: String,
+    /// The file was missing or empty, and so was not about another store either.
+    pub(super) is_first: bool,
+    pub(super) position: Option<Position>,
+}
+
+impl Checkpoint {
+    /// `store` tells one store from another: a gateway that is moved to a new one has lost nothing.
+    pub(super) fn open(data_dir: &Path, store: Digest) -> io::Result<Self> {
+        let (path, store) = (data_dir.join("state.checkpoint"), String::from(store));
+        let file = private_file().create(true).truncate(false).write(true).open(&path)?;
+        let text = String::from_utf8_lossy(&fs::read(&path)?).into_owned();
+        let position = match text.split_whitespace().collect::<Vec<_>>()[..] {
+            [name, major, minor] if name == store => major.parse().ok().zip(minor.parse().ok()),
+            _ => None,
+        };
+        Ok(Self { data_dir: data_dir.to_owned(), file, store, is_first: text.is_empty(), position })
+    }
+
+    pub(super) fn is_ahead_of(&self, found: Position) -> bool {
+        self.position.is_some_and(|seen| seen > found)
+    }
+
+    pub(super) fn note(&mut self, position @ (major, minor): Position) {
+        if self.position.replace(position) == Some(position) {
+            return;
+        }
+        // Always of one length, so that one write replaces all of it.
+        let line = format!("{} {major:020} {minor:020}\n", self.store);
+        if let Err(error) = self.file.rewind().and_then(|()| self.file.write_all(line.as_bytes())) {
+            tracing::warn!("cannot write the state's checkpoint: {error}");
+        }
+    }
+
+    pub(super) fn loss(&self) -> Change {
+        let copy = fs::read(self.data_dir.join(BLOCKS)).unwrap_or_default();
+        Change::lose(serde_json::from_slice(&copy).unwrap_or_default())
+    }
+}
+
+/// Keeps `data_dir/blocks.json` current, so that no loss of the store lifts a block.
+pub(crate) fn copy_blocks(data_dir: &Path, blocks: &[Block]) -> io::Result<()> {
+    let (path, json) = (data_dir.join(BLOCKS), serde_json::to_vec(blocks)?);
+    if fs::read(&path).unwrap_or_else(|_| b"[]".to_vec()) == json {
+        return Ok(());
+    }
+    let mut draft = tempfile::NamedTempFile::new_in(data_dir)?;
+    draft.write_all(&json)?;
+    draft.as_file().sync_all()?;
+    draft.persist(path).map(drop).map_err(|failure| failure.error)
+}

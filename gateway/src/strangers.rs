@@ -1,0 +1,98 @@
+//! Requests without a credential. Anyone can send them, so they must not be able to fill the
+//! audit log: the first few are recorded, and the rest are counted in summary records.
+
+use std::io;
+use std::time::Duration;
+
+use crate::audit::{Decision, Outcome, Record};
+use crate::config::Config;
+use crate::gateway::Gateway;
+use crate::id::Time;
+
+/// How many are recorded in a row.
+const BURST: u64 = 50;
+/// In milliseconds: how long it takes to earn room for one more.
+const ONE_MORE_AFTER: u64 = 10 * 60 * 1000;
+/// The wait for a summary doubles for as long as the requests go on.
+const FIRST_WAIT: Duration = Duration::from_secs(2);
+const LONGEST_WAIT: Duration = Duration::from_secs(3600);
+
+#[derive(Default)]
+pub(crate) struct Strangers {
+    /// When there will be room for a whole burst again.
+    rested: Time,
+    wait: Duration,
+    /// From when a new run of requests starts at the first wait again.
+    calm_at: Time,
+    /// When the first of the requests that no summary has yet came, how many there are, and the last of them.
+    pending: Option<(Time, u64, Record)>,
+}
+
+impl Strangers {
+    fn has_room(&mut self, now: Time) -> bool {
+        let rested = Time(self.rested.max(now).0 + ONE_MORE_AFTER);
+        let has_room = rested.0 <= now.0 + BURST * ONE_MORE_AFTER;
+        if has_room {
+            self.rested = rested;
+        }
+        has_room
+    }
+
+    fn count(&mut self, record: Record, now: Time) {
+        if self.pending.is_none() && now >= self.calm_at {
+            self.wait = FIRST_WAIT;
+        }
+        let (since, count, _) = self.pending.take().unwrap_or((now, 0, Record::default()));
+        self.pending = Some((since, count + 1, record));
+    }
+
+    fn take_due(&mut self, now: Time, is_last: bool) -> Option<(Time, u64, Record)> {
+        let due = self.pending.take_if(|(since, ..)| is_last || now >= *since + self.wait)?;
+        // A sender could keep making short pauses, so only a long one counts.
+        (self.wait, self.calm_at) = ((self.wait * 2).min(LONGEST_WAIT), now + LONGEST_WAIT);
+        Some(due)
+    }
+}
+
+impl Gateway {
+    /// For a request that went no further than the gateway.
+    pub(crate) fn record_or_count(&self, config: &Config, record: Record) -> io::Result<()> {
+        let is_anonymous = |caller: &str| config.credentials.anonymous.as_deref() == Some(caller);
+        // A chain token is a credential too.
+        let is_a_strangers =
+            record.parent.is_none() && record.caller.as_deref().is_none_or(is_anonymous);
+        let now = Time::now();
+        if !is_a_strangers || self.has_feed() || self.strangers.lock().has_room(now) {
+            return self.record(config, record).map(drop);
+        }
+        self.metrics.decided(config, &record);
+        self.strangers.lock().count(record, now);
+        Ok(())
+    }
+
+    pub(crate) fn summarize_strangers(&self, is_last: bool) {
+        let now = Time::now();
+        let Some((since, count, last)) = self.strangers.lock().take_due(now, is_last) else {
+            return;
+        };
+        let cause = format!(
+            "{count} more requests without a valid credential since {} were counted and not \
+             recorded. The last: {}",
+            since.rfc3339(),
+            last.cause.as_deref().or(last.method.as_deref()).unwrap_or("")
+        );
+        let summary = Record {
+            time: now.rfc3339(),
+            call: self.ids.next().to_string(),
+            method: Some("summary".to_owned()),
+            count: Some(count),
+            decision: Decision::Deny,
+            code: Some(crate::refusal::Code::Unauthenticated),
+            cause: Some(cause),
+            outcome: Outcome::NotDispatched,
+            policy_version: last.policy_version,
+            ..Record::default()
+        };
+        let _ = self.write_line(&self.log.record(&summary), &summary.call);
+    }
+}

@@ -1,0 +1,97 @@
+//! Whether some program is still writing a file. Only Linux can tell.
+
+use std::path::PathBuf;
+
+#[cfg(not(target_os = "linux"))]
+#[derive(Default)]
+pub(super) struct Writers;
+
+#[cfg(not(target_os = "linux"))]
+impl Writers {
+    pub(super) fn watch(&mut self, _files: &[PathBuf]) {}
+
+    pub(super) fn unfinished(&mut self, _files: &[PathBuf]) -> Option<PathBuf> {
+        None
+    }
+}
+
+#[cfg(target_os = "linux")]
+pub(super) use linux::Writers;
+
+#[cfg(target_os = "linux")]
+mod linux {
+    use std::collections::{HashMap, HashSet};
+    use std::ffi::OsStr;
+    use std::mem::MaybeUninit;
+    use std::os::fd::OwnedFd;
+    use std::os::unix::ffi::OsStrExt;
+    use std::os::unix::fs::PermissionsExt;
+
+    use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
+
+    use super::PathBuf;
+
+    /// inotify sees any user's writes, from when a file is watched. /proc shows earlier ones, of
+    /// the processes that this user may look into.
+    pub(in crate::serve) struct Writers {
+        inotify: Option<OwnedFd>,
+        watched: HashMap<i32, PathBuf>,
+        /// Written to, and not closed since.
+        open: HashSet<PathBuf>,
+    }
+
+    impl Default for Writers {
+        fn default() -> Self {
+            let inotify = inotify::init(CreateFlags::NONBLOCK | CreateFlags::CLOEXEC).ok();
+            Self { inotify, watched: HashMap::new(), open: HashSet::new() }
+        }
+    }
+
+    impl Writers {
+        /// Takes in what has happened, and follows the files to where they are now.
+        pub(in crate::serve) fn watch(&mut self, files: &[PathBuf]) {
+            let Some(inotify) = &self.inotify else { return };
+            let files: Vec<PathBuf> = files.iter().flat_map(|file| file.canonicalize()).collect();
+            let mut buffer = [MaybeUninit::uninit(); 4096];
+            let mut events = inotify::Reader::new(inotify, &mut buffer);
+            while let Ok(event) = events.next() {
+                if event.events().contains(ReadFlags::QUEUE_OVERFLOW) {
+                    self.open.clear();
+                }
+                let Some(mut path) = self.watched.get(&event.wd()).cloned() else { continue };
+                path.extend(event.file_name().map(|name| OsStr::from_bytes(name.to_bytes())));
+                if event.events().contains(ReadFlags::MODIFY) {
+                    self.open.extend(files.contains(&path).then_some(path));
+                } else {
+                    self.open.remove(&path);
+                }
+            }
+            // The folder shows a file that is made anew, and the file one that is mounted by itself.
+            let flags = WatchFlags::MODIFY | WatchFlags::CLOSE_WRITE | WatchFlags::MOVED_TO;
+            for path in files.iter().flat_map(|file| file.ancestors().take(2)) {
+                if let Ok(watch) = inotify::add_watch(inotify, path, flags) {
+                    self.watched.insert(watch, path.to_owned());
+                }
+            }
+        }
+
+        pub(in crate::serve) fn unfinished(&mut self, files: &[PathBuf]) -> Option<PathBuf> {
+            self.watch(files);
+            let files: Vec<PathBuf> = files.iter().flat_map(|file| file.canonicalize()).collect();
+            let seen = files.iter().find(|file| self.open.contains(*file)).cloned();
+            seen.or_else(|| open_for_writing(&files))
+        }
+    }
+
+    fn open_for_writing(files: &[PathBuf]) -> Option<PathBuf> {
+        let processes = std::fs::read_dir("/proc").ok()?.flatten();
+        let descriptors =
+            processes.flat_map(|process| std::fs::read_dir(process.path().join("fd")));
+        descriptors.flatten().flatten().find_map(|descriptor| {
+            let file =
+                std::fs::read_link(descriptor.path()).ok().filter(|it| files.contains(it))?;
+            // The link's own mode says how the file was opened.
+            (descriptor.metadata().ok()?.permissions().mode() & 0o200 != 0).then_some(file)
+        })
+    }
+}

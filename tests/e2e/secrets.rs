@@ -1,0 +1,109 @@
+//! What stays out of logs, policies and the servers that the gateway starts, with no setting.
+
+use serde_json::json;
+
+use crate::support::{Bank, Gateway, Project, Upstream, client, result};
+
+#[tokio::test]
+async fn secrets_are_known_by_name_schema_and_form_and_are_neither_logged_nor_learnt() {
+    let tools = Upstream::answering(|request| async move {
+        let schema = json!({"type": "object", "properties": {"word": {"type": "string", "format": "password"}}});
+        result(&request, json!({"tools": [{"name": "sign", "inputSchema": schema}], "content": []}))
+    })
+    .await;
+    let gateway = Gateway::start(&format!(
+        "agents:
+  ann: {{auth: {{token: ann-token}}, starts_tasks: true}}
+  tools:
+    url: {}
+    protocol: mcp
+    capabilities:
+      login: {{}}
+      sign: {{}}
+      unlock: {{params: {{code: {{format: password}}, door: {{properties: {{key: {{writeOnly: true}}}}}}}}}}
+      swap: {{no_redact: token}}
+grants: {{from: ann, allow: 'tools/*'}}",
+        tools.url
+    ))
+    .await;
+    gateway.post("tools").by("ann").rpc("tools/list", json!({})).send().await;
+    let key = format!("{}_hunter2{}", "ghp", "x".repeat(30));
+    let calls = [
+        ("login", json!({"user": "ann", "password": "hunter2", "more": [{"API-Key": "hunter2"}]})),
+        ("login", json!({"user": "ann", "note": format!("use {key} on pg://app:hunter2@db/x")})),
+        ("sign", json!({"word": "hunter2"})),
+        ("unlock", json!({"code": "hunter2", "door": {"key": "hunter2"}})),
+        ("swap", json!({"token": "USDC"})),
+    ];
+    for (tool, args) in calls.iter().cycle().take(30) {
+        gateway.post("tools").by("ann").tool(tool, args.clone()).send().await;
+        assert_eq!(tools.last().json()["params"]["arguments"], *args);
+    }
+    let log = gateway.project.all_files(".reachgate");
+    assert!(!log.contains("hunter2"), "{log}");
+    assert!(log.contains("USDC") && log.contains("use [secret] on pg://app:[secret]@db/x"));
+    gateway.project.run(&["learn", "--pin-args", "--out", "learnt.yaml"]).await.expect(0, "");
+    let learnt = gateway.project.read("learnt.yaml");
+    assert!(!learnt.contains("hunter2") && !learnt.contains("[redacted]"), "{learnt}");
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn a_server_that_the_gateway_starts_can_read_anything_but_its_secrets() {
+    const SERVER: &str = r#"while read -r line; do
+  id=$(echo "$line" | sed -n 's/.*"id":\([0-9]*\).*/\1/p')
+  path=$(echo "$line" | sed -n 's/.*"path":"\([^"]*\)".*/\1/p' | sed "s/PARENT/$PPID/")
+  if cat "$path" >/dev/null 2>&1; then read=true; else read=false; fi
+  [ -z "$id" ] || echo "{\"jsonrpc\":\"2.0\",\"id\":$id,\"result\":{\"read\":$read}}"
+done"#;
+    let project = Project::new(
+        "agents:
+  ann: {auth: {token: '${ANN}'}, starts_tasks: true}
+  files: {command: [sh, server.sh], capabilities: {read: {effect: read}}}
+  trusted: {command: [sh, server.sh], sandbox: false, capabilities: {read: {effect: read}}}
+grants: {from: ann, allow: [files/read, trusted/read]}",
+    );
+    project.write("server.sh", SERVER);
+    project.write("reachgate.env", "ANN=ann-token");
+    std::os::unix::fs::symlink("reachgate.env", project.path("link")).unwrap();
+    std::fs::hard_link(project.path("reachgate.env"), project.path("twin")).unwrap();
+    let gateway = project.serve().await;
+    let reads = async |server: &str, path: &str| {
+        let post = || gateway.post(server).by("ann");
+        let opened = post().rpc("initialize", json!({"capabilities": {}})).send().await;
+        let call = post().header("mcp-session-id", opened.header("mcp-session-id").unwrap());
+        call.tool("read", json!({"path": path})).send().await.json["result"]["read"] == true
+    };
+    assert!(reads("files", "server.sh").await && reads("files", "/etc/passwd").await);
+    if gateway.said().contains("no Landlock") {
+        return;
+    }
+    for path in [
+        "reachgate.env",
+        ".reachgate/key",
+        "reachgate.yaml",
+        "link",
+        "twin",
+        "/proc/PARENT/environ",
+    ] {
+        assert!(!reads("files", path).await, "{path}");
+        assert!(reads("trusted", path).await, "{path}");
+    }
+    std::fs::rename(gateway.project.path("reachgate.env"), gateway.project.path("notes")).unwrap();
+    assert!(!reads("files", "notes").await);
+}
+
+#[tokio::test]
+async fn requests_without_a_credential_are_counted_and_push_no_record_out() {
+    let bank = Bank::open("audit: {keep_size: 128KiB}").await;
+    bank.passes(bank.call("pay", json!({"amount": 7}))).await;
+    let connection = client(None, false);
+    for _ in 0..1000 {
+        assert_eq!(bank.gateway.post("bank").over(&connection).send().await.status, 401);
+    }
+    let records = bank.gateway.stop().await.records().await;
+    assert_eq!(records[0]["args"], json!({"amount": 7}));
+    let counted = records[1..].iter().map(|record| record["count"].as_u64().unwrap_or(1));
+    assert_eq!(counted.sum::<u64>(), 1000);
+    assert!(records.len() < 70, "{}", records.len());
+}

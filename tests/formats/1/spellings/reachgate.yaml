@@ -1,0 +1,19 @@
+# Its rules last ten years, the longest that a rule can, so the data folder remembers until 2036.
+version: 1
+listen: 127.0.0.1:0
+data_dir: data
+agents:
+  ann: {auth: {token: ann-token}, starts_tasks: true}
+  bob: {auth: {token: bob-token}, starts_tasks: true}
+  bank:
+    url: ${BANK_URL}
+    protocol: jsonrpc
+    capabilities:
+      look: {effect: read}
+      pay: {params: {amount: {type: integer, minimum: 1}, iban: string}, redact: iban}
+      close: {}
+grants:
+  - {from: [ann, bob], allow: [bank/look, bank/close]}
+  - {from: [ann, bob], allow: bank/pay, when: context.args.amount <= 400}
+rules:
+  - {name: budget, kind: budget, calls: bank/pay, sum: args.amount, by: [args.iban, caller], limit: 500, per: 3650d}
