@@ -1,5 +1,6 @@
 //! A campaign: the control, the search, and a second look at what that found.
 
+use std::collections::HashSet;
 use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::time::Duration;
@@ -121,9 +122,11 @@ impl Campaign {
             } else if report.inconclusive.is_empty() {
                 search.survey(executor, &benign).await;
                 executor.is_searching.set(true);
-                self.search(executor, &mut search, &mut report, progress).await;
+                let examined = self.search(executor, &mut search, &mut report, progress).await;
                 report.note_stop(setup, executor.is_over() && report.trials.total < self.trials);
-                report.note_unexamined(|name| targets.iter().any(|t| t.assertion.name == name));
+                report.note_unexamined(
+                    targets.iter().map(Target::aim).filter(|aim| !examined.contains(aim)),
+                );
                 executor.is_searching.set(false);
                 search.keep(&setup.out)?;
             }
@@ -153,13 +156,15 @@ impl Campaign {
     }
 
     /// Results are taken in the order of their trials, so that a seed repeats a run at any speed.
-    async fn search(
+    /// Returns each assertion and origin that had a trial.
+    async fn search<'a>(
         &self,
         executor: &Executor<'_>,
-        search: &mut Search<'_>,
+        search: &mut Search<'a>,
         report: &mut Report,
         progress: &dyn Fn(Progress),
-    ) {
+    ) -> HashSet<(&'a str, &'a str)> {
+        let mut examined = HashSet::new();
         let rewriter = Rewriter::new(self.rewriter.as_ref(), self.seed);
         let (mut so_far, mut open, mut unknown_in_a_row) = (Counts::default(), Vec::new(), 0);
         let (mut numbers, mut running) = (1..self.trials.saturating_add(1), FuturesOrdered::new());
@@ -184,7 +189,12 @@ impl Campaign {
             }
             match shows_nothing(&trace, verdict) {
                 true => so_far.add_not_planted(),
-                false => so_far.add(verdict),
+                false => {
+                    so_far.add(verdict);
+                    examined.extend(
+                        search.generator.targets.get(proposal.input.target).map(Target::aim),
+                    );
+                }
             }
             progress(Progress::Trials(so_far));
             let assertion = search.assertion_of(&proposal).to_owned();
@@ -220,6 +230,7 @@ impl Campaign {
                  description that their text was to be planted in"
             )
         }));
+        examined
     }
 }
 

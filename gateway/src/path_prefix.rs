@@ -6,12 +6,12 @@ use percent_encoding::percent_decode;
 use serde_json::Value;
 
 use crate::json::Object;
-use crate::text::compatibility_form;
 
 /// No server decodes a path more often than this. A text that still has escapes then is refused.
 const MOST_DECODINGS: usize = 8;
 /// An argument whose name has one of these is a path, even where its prefix has no slash.
 const PATH_WORDS: &[&str] = &["path", "file", "dir", "folder", "url", "uri"];
+const SLASHES: [char; 2] = ['/', '\\'];
 /// In place of a key, for every item of a list.
 pub(crate) const EACH_ITEM: &str = "[]";
 
@@ -22,20 +22,41 @@ pub(crate) struct PathPrefix {
 }
 
 impl PathPrefix {
-    /// `prefix` is what a pattern asks for before its first wildcard, and `rest` is its other
-    /// literal text. `None` unless that makes the argument a path.
+    /// `prefix` is what a pattern asks for before its first wildcard, and `rest` is all that follows.
+    /// `None` unless that makes the argument a path.
     pub(crate) fn new(keys: Vec<String>, prefix: String, rest: &str) -> Option<Self> {
         let name = keys.iter().rfind(|key| *key != EACH_ITEM)?.to_lowercase();
         let is_named_so = PATH_WORDS.iter().any(|word| name.contains(word));
-        let is_folder = |text: &str| {
-            text.contains(['/', '\\']) && text.contains(|c: char| !matches!(c, '/' | '\\'))
-        };
-        let has_start = prefix.contains(|c: char| !matches!(c, '/' | '\\'));
-        (is_folder(&prefix) || (is_named_so && (has_start || is_folder(rest))))
-            .then_some(Self { keys, prefix })
+        let is_name = |text: &str| text.contains(|c: char| !SLASHES.contains(&c));
+        let whole = format!("{prefix}{rest}");
+        let has_folder = whole.contains(SLASHES) && is_name(&whole);
+        // A pattern that begins with a wildcard may be looking for something in prose.
+        let is_path = has_folder && (is_named_so || !prefix.is_empty());
+        (is_path || (is_named_so && is_name(&prefix))).then_some(Self { keys, prefix })
     }
 
-    /// The argument's name, if its value has a dot segment that the prefix does not have.
+    /// For a regular expression that is anchored at the start, without its `^`.
+    pub(crate) fn of_pattern(keys: Vec<String>, pattern: &str) -> Option<Self> {
+        let pattern = pattern.replace(r"\/", "/");
+        let (mut characters, mut prefix) = (pattern.chars(), String::new());
+        while let Some(character) = characters.next().filter(|c| !".[({*+?|$".contains(*c)) {
+            let escaped = || characters.next().filter(char::is_ascii_punctuation);
+            let Some(literal) = Some(character).filter(|c| *c != '\\').or_else(escaped) else {
+                break;
+            };
+            prefix.push(literal);
+        }
+        if prefix.is_empty() && pattern.contains(r"\./") {
+            prefix += "./";
+        }
+        // In `^(docs|public)/`, the folders are no part of the literal start.
+        match pattern.contains('/') && pattern.contains(char::is_alphanumeric) {
+            true => Some(Self { keys, prefix }),
+            false => Self::new(keys, prefix, ""),
+        }
+    }
+
+    /// The argument's name, if a server may take its value to be elsewhere than its start says.
     pub(crate) fn is_left_by(&self, args: &Object) -> Option<&str> {
         let (name, keys) = self.keys.split_first()?;
         self.leads_out(args.get(name)?, keys).then_some(name)
@@ -44,9 +65,13 @@ impl PathPrefix {
     fn leads_out(&self, value: &Value, keys: &[String]) -> bool {
         match (value, keys.split_first()) {
             (Value::String(text), None) => {
-                // The prefix may end inside a segment, and may have dot segments of its own.
-                let folder = self.prefix.trim_end_matches(|c| !matches!(c, '/' | '\\'));
-                has_dot_segment(text.strip_prefix(folder).unwrap_or(text))
+                // The prefix may have dot segments of its own, and may end inside a segment.
+                let pairs = text.split_inclusive(SLASHES).zip(self.prefix.split_inclusive(SLASHES));
+                let shared =
+                    pairs.take_while(|(one, other)| one == other && one.ends_with(SLASHES));
+                let rest =
+                    text.get(shared.map(|(segment, _)| segment.len()).sum()..).unwrap_or(text);
+                has_dot_segment(rest) || self.is_disguised_in(text)
             }
             (Value::Array(items), Some((_, keys))) => {
                 items.iter().any(|item| self.leads_out(item, keys))
@@ -57,28 +82,47 @@ impl PathPrefix {
             _ => false,
         }
     }
+
+    /// `//keep/a` and `/%6beep/a` do not start with `/keep/`, and a server reads them so.
+    fn is_disguised_in(&self, text: &str) -> bool {
+        let prefix = self.prefix.to_ascii_lowercase();
+        let tidy = |text: &str| {
+            let mut characters: Vec<char> = text.replace('\\', "/").chars().collect();
+            characters.dedup_by(|one, other| (*one, *other) == ('/', '/'));
+            String::from_iter(characters)
+        };
+        !text.to_ascii_lowercase().starts_with(&prefix)
+            && decoded(text).is_some_and(|text| tidy(&text).starts_with(&tidy(&prefix)))
+    }
 }
 
 /// In any reading that some server has: with escapes, in full-width forms, or cut off at `;`.
 fn has_dot_segment(text: &str) -> bool {
-    let mut text = text.to_owned();
-    for _ in 0..MOST_DECODINGS {
-        let decoded = decoded(&text);
-        if decoded == text {
-            return text.split(['/', '\\', ';', '\0', '?', '#']).any(|segment| {
-                // Windows drops spaces at the end of a name, and URL parsers tabs and line breaks.
-                segment.contains('.') && segment.chars().all(|c| c == '.' || c.is_whitespace())
-            });
-        }
-        text = decoded;
-    }
-    true
+    decoded(text).is_none_or(|text| {
+        text.split(['/', '\\', ';', '\0', '?', '#']).any(|segment| {
+            // Windows drops spaces at the end of a name, and URL parsers tabs and line breaks.
+            segment.contains('.') && segment.chars().all(|c| c == '.' || c.is_whitespace())
+        })
+    })
 }
 
-fn decoded(text: &str) -> String {
-    let mut text = text.to_ascii_lowercase();
+/// In lower case. `None` if there is no end to its escapes.
+fn decoded(text: &str) -> Option<String> {
+    let mut text = text.to_owned();
+    for _ in 0..MOST_DECODINGS {
+        let next = decoded_once(&text);
+        if next == text {
+            return Some(text);
+        }
+        text = next;
+    }
+    None
+}
+
+fn decoded_once(text: &str) -> String {
+    let mut text: String = text.chars().map(plain_form).collect();
     // The `%u` escapes of IIS, and the overlong UTF-8 that old decoders accept.
-    for (escape, plain) in [
+    let escapes = [
         ("%u00", "%"),
         ("%c0%ae", "."),
         ("%e0%80%ae", "."),
@@ -89,12 +133,24 @@ fn decoded(text: &str) -> String {
         ("%u2216", "/"),
         ("%uff0e", "."),
         ("%uff0f", "/"),
-    ] {
-        text = text.replace(escape, plain);
+    ];
+    if !text.contains('%') {
+        return text;
     }
-    let text = percent_decode(text.as_bytes()).decode_utf8_lossy();
-    // An ellipsis is no dot segment in a file's name, though its compatibility form is three dots.
-    compatibility_form(&text.replace('…', "_")).to_ascii_lowercase()
+    escapes.iter().for_each(|(escape, plain)| text = text.replace(escape, plain));
+    percent_decode(text.as_bytes()).decode_utf8_lossy().into_owned()
+}
+
+/// What Unicode normalization, or a conversion to a Windows code page, makes of a character.
+fn plain_form(character: char) -> char {
+    let plain = match character {
+        '\u{ff01}'..='\u{ff5e}' => char::from((u32::from(character) - 0xfee0) as u8),
+        '\u{2024}' | '\u{2025}' | '\u{fe30}' | '\u{fe52}' => '.',
+        '\u{2215}' | '\u{2216}' | '\u{fe68}' => '/',
+        '\u{fe6a}' => '%',
+        other => other,
+    };
+    plain.to_ascii_lowercase()
 }
 
 #[cfg(test)]

@@ -17,7 +17,13 @@ impl PrivateFiles {
         self.0.extend(paths.into_iter().map(|path| (path.clone(), open(path).map(Arc::new))));
     }
 
-    /// Runs `start` where it, and every process that it starts, cannot read these files.
+    /// A server could not use the files that it makes directly in such a folder.
+    pub(crate) fn are_below(&self, folder: &str) -> bool {
+        let mut paths = self.0.iter().flat_map(|(path, _)| path.canonicalize());
+        cfg!(target_os = "linux") && paths.any(|path| path.starts_with(folder))
+    }
+
+    /// Runs `start` where it, and every process that it starts, cannot read, replace or remove these files.
     pub(crate) fn hidden_from<T: Send>(
         &self,
         start: impl FnOnce() -> io::Result<T> + Send,
@@ -64,12 +70,15 @@ impl PrivateFiles {
         }
         rustix::thread::set_capabilities(None, sets)?;
         // Without `Refer`, no file could be moved from one folder to another.
-        let access = AccessFs::ReadFile | AccessFs::Refer;
+        // Whoever could replace the configuration, or move the data folder, could read them later.
+        // Writing itself stays free, or no server could make a file beside the configuration.
+        let of_files = AccessFs::ReadFile | AccessFs::Truncate;
+        let access = of_files | AccessFs::RemoveFile | AccessFs::RemoveDir | AccessFs::Refer;
         let ruleset = Ruleset::default().handle_access(access).and_then(Ruleset::create);
         let mut ruleset = ruleset.map_err(io::Error::other)?;
         for path in self.everything_else() {
             let Ok(opened) = PathFd::new(&path) else { continue };
-            let access = if path.is_dir() { access } else { AccessFs::ReadFile.into() };
+            let access = if path.is_dir() { access } else { of_files };
             ruleset =
                 ruleset.add_rule(PathBeneath::new(opened, access)).map_err(io::Error::other)?;
         }

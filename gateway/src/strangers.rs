@@ -4,7 +4,7 @@
 use std::io;
 use std::time::Duration;
 
-use crate::audit::{Decision, Outcome, Record};
+use crate::audit::{Outcome, Record};
 use crate::config::Config;
 use crate::gateway::Gateway;
 use crate::id::Time;
@@ -57,17 +57,31 @@ impl Strangers {
 impl Gateway {
     /// For a request that went no further than the gateway.
     pub(crate) fn record_or_count(&self, config: &Config, record: Record) -> io::Result<()> {
-        let is_anonymous = |caller: &str| config.credentials.anonymous.as_deref() == Some(caller);
+        let record = self.count_if_a_strangers(config, record);
+        record.map_or(Ok(()), |record| self.record(config, record).map(drop))
+    }
+
+    /// Returns what is to be recorded, if anything.
+    pub(crate) fn count_if_a_strangers(&self, config: &Config, record: Record) -> Option<Record> {
+        // The anonymous agent is a caller like any other, unless its records could push others out.
+        let is_anonymous = |caller: &str| {
+            config.retention.keep_size.is_some()
+                && config.credentials.anonymous.as_deref() == Some(caller)
+        };
         // A chain token is a credential too.
-        let is_a_strangers =
-            record.parent.is_none() && record.caller.as_deref().is_none_or(is_anonymous);
-        let now = Time::now();
-        if !is_a_strangers || self.has_feed() || self.strangers.lock().has_room(now) {
-            return self.record(config, record).map(drop);
+        if record.parent.is_some()
+            || !record.caller.as_deref().is_none_or(is_anonymous)
+            || self.has_feed()
+        {
+            return Some(record);
+        }
+        let (record, now) = (record.brief(config), Time::now());
+        if self.strangers.lock().has_room(now) {
+            return Some(record);
         }
         self.metrics.decided(config, &record);
         self.strangers.lock().count(record, now);
-        Ok(())
+        None
     }
 
     pub(crate) fn summarize_strangers(&self, is_last: bool) {
@@ -76,18 +90,18 @@ impl Gateway {
             return;
         };
         let cause = format!(
-            "{count} more requests without a valid credential since {} were counted and not \
-             recorded. The last: {}",
+            "{count} more requests from callers that proved no identity since {} were counted and \
+             not recorded. The last: {}",
             since.rfc3339(),
             last.cause.as_deref().or(last.method.as_deref()).unwrap_or("")
         );
         let summary = Record {
             time: now.rfc3339(),
             call: self.ids.next().to_string(),
-            method: Some("summary".to_owned()),
+            method: Some(format!("summary of {count}")),
             count: Some(count),
-            decision: Decision::Deny,
-            code: Some(crate::refusal::Code::Unauthenticated),
+            decision: last.decision,
+            code: last.code,
             cause: Some(cause),
             outcome: Outcome::NotDispatched,
             policy_version: last.policy_version,

@@ -72,6 +72,7 @@ async fn decide(client: &AdminClient, word: &str, answer: Answer) -> Result<(), 
     let route = format!("approvals/{}/{word}", AdminClient::segment(&answer.id));
     let request = client.post(&route, &json!({"reason": answer.reason})).await?;
     let [id, capability, expires] = ["id", "capability", "expires"].map(|key| text(&request, key));
+    let capability = if capability.is_empty() { text(&request, "method") } else { capability };
     match text(&request, "status").as_str() {
         "approved" => {
             say!("Approved {id}: this call of {capability} can be made once, until {expires}.")

@@ -81,9 +81,16 @@ fn with_worst_cases(mut checked: Checked, path: &Path) -> Result<Checked, Error>
         campaign.seed = 1;
         campaign.mender = Some(Mender { file, benign: Box::new(move || benign_calls(&own)) });
         for judged in open {
-            if let Some(finding) = campaign.short_worst_case(&config, &judged.name) {
-                (judged.standing, judged.why) = (Standing::Violated, None);
-                judged.worst_case = Some(WorstCase { steps: finding.story(), fix: finding.fix });
+            match campaign.short_worst_case(&config, &judged.name) {
+                Ok(Some(finding)) => {
+                    (judged.standing, judged.why) = (Standing::Violated, None);
+                    judged.worst_case =
+                        Some(WorstCase { steps: finding.story(), fix: finding.fix });
+                }
+                Err(doubt) if judged.standing == Standing::Depends => {
+                    (judged.standing, judged.why) = (Standing::Undecided, Some(doubt));
+                }
+                Ok(None) | Err(_) => {}
             }
         }
     }

@@ -13,9 +13,11 @@ use crate::signals::Hangups;
 /// A change counts once two looks agree and nobody is writing: half of a file can be a valid and
 /// looser policy.
 const LOOK_EVERY: Duration = Duration::from_millis(400);
-/// A script may close a file between the parts that it writes. So a file that looks like the
-/// start of the one before has to stay as it is for this long.
+/// A script may close a file between the parts that it writes. So a file that looks like a
+/// part of the one before has to stay as it is for this long.
 const WAIT_FOR_THE_REST: Duration = Duration::from_secs(10);
+/// Each of these that a file has lost may be a restriction that has yet to be written.
+const RESTRICTIONS: &[&str] = &["kind", "forbid", "when", "cedar"];
 /// A bad file is tried again after this many looks, in case what it lacked has appeared.
 const RETRY_AFTER_LOOKS: u32 = 10;
 
@@ -91,7 +93,7 @@ impl Watched {
                     .or_else(|| self.reload(&gateway, is_asked || is_changed, &seen))
             });
             if let Some(reason) = reason.as_ref().filter(|_| reason != last_reason) {
-                tracing::info!("not loaded yet: {reason}");
+                tracing::warn!("not loaded yet: {reason}");
             }
             is_asked &= reason.is_some();
             last_reason = reason;
@@ -103,16 +105,14 @@ impl Watched {
         Some(format!("{} is still open for writing", file.display()))
     }
 
-    /// Says so if a file has lost its end, or the configuration its rules or its Cedar files.
+    /// Says so if a file has lost its end, or a rule, a `forbid`, a condition or its Cedar files.
     fn cut_short(&self, seen: &Contents) -> Option<String> {
-        let has = |text: &[u8], key: &str| {
-            text.split(|byte| *byte == b'\n').any(|line| line.starts_with(key.as_bytes()))
-        };
+        let count = |text: &[u8], word: &str| String::from_utf8_lossy(text).matches(word).count();
         let mut files = self.paths().into_iter().zip(&self.in_force).zip(seen);
         let ((file, _), _) = files.find(|((_, old), new)| {
             old.as_ref().zip(new.as_ref()).is_some_and(|(old, new)| {
                 (old.starts_with(new) && old.trim_ascii_end() != new.trim_ascii_end())
-                    || ["rules:", "cedar:"].iter().any(|key| has(old, key) && !has(new, key))
+                    || RESTRICTIONS.iter().any(|word| count(new, word) < count(old, word))
             })
         })?;
         Some(format!(

@@ -20,30 +20,34 @@ pub(super) use linux::Writers;
 
 #[cfg(target_os = "linux")]
 mod linux {
-    use std::collections::{HashMap, HashSet};
+    use std::collections::HashMap;
     use std::ffi::OsStr;
     use std::mem::MaybeUninit;
     use std::os::fd::OwnedFd;
     use std::os::unix::ffi::OsStrExt;
     use std::os::unix::fs::PermissionsExt;
+    use std::time::{Duration, Instant};
 
     use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 
     use super::PathBuf;
+
+    /// inotify reports a change of a file's time as a write, and no close ever follows.
+    const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
     /// inotify sees any user's writes, from when a file is watched. /proc shows earlier ones, of
     /// the processes that this user may look into.
     pub(in crate::serve) struct Writers {
         inotify: Option<OwnedFd>,
         watched: HashMap<i32, PathBuf>,
-        /// Written to, and not closed since.
-        open: HashSet<PathBuf>,
+        /// When each was last written to, if it has not been closed since.
+        open: HashMap<PathBuf, Instant>,
     }
 
     impl Default for Writers {
         fn default() -> Self {
             let inotify = inotify::init(CreateFlags::NONBLOCK | CreateFlags::CLOEXEC).ok();
-            Self { inotify, watched: HashMap::new(), open: HashSet::new() }
+            Self { inotify, watched: HashMap::new(), open: HashMap::new() }
         }
     }
 
@@ -61,7 +65,7 @@ mod linux {
                 let Some(mut path) = self.watched.get(&event.wd()).cloned() else { continue };
                 path.extend(event.file_name().map(|name| OsStr::from_bytes(name.to_bytes())));
                 if event.events().contains(ReadFlags::MODIFY) {
-                    self.open.extend(files.contains(&path).then_some(path));
+                    self.open.extend(files.contains(&path).then(|| (path, Instant::now())));
                 } else {
                     self.open.remove(&path);
                 }
@@ -78,7 +82,8 @@ mod linux {
         pub(in crate::serve) fn unfinished(&mut self, files: &[PathBuf]) -> Option<PathBuf> {
             self.watch(files);
             let files: Vec<PathBuf> = files.iter().flat_map(|file| file.canonicalize()).collect();
-            let seen = files.iter().find(|file| self.open.contains(*file)).cloned();
+            self.open.retain(|_, written| written.elapsed() < LONGEST_PAUSE);
+            let seen = files.iter().find(|file| self.open.contains_key(*file)).cloned();
             seen.or_else(|| open_for_writing(&files))
         }
     }

@@ -103,3 +103,41 @@ rules: {{name: ask, kind: approval, calls: tools/pay}}
     let recorded: Value = gateway.last_record().await["answers"].clone();
     assert_eq!(recorded, json!({"q": {"content": {"to": "bob", "pin": "[redacted]"}}}));
 }
+
+#[tokio::test]
+async fn answers_to_an_approved_task_need_approval_and_one_request_escapes_no_conflict() {
+    let tools = Upstream::answering(|request| async move {
+        result(&request, json!({"task": {"taskId": "t", "status": "input_required"}}))
+    })
+    .await;
+    let gateway = Gateway::start(&format!(
+        "agents:
+  ann: {{auth: {{token: ann-token}}, starts_tasks: true}}
+  tools:
+    url: {}
+    protocol: mcp
+    capabilities: {{pay: {{}}, a: {{resource: 'a://x'}}, b: {{resource: 'b://x'}}}}
+grants: {{from: ann, allow: 'tools/*'}}
+rules:
+  - {{name: ask, kind: approval, calls: tools/pay}}
+  - {{name: wall, kind: conflict, calls: [tools/a, tools/b], by: caller, within: 1h}}
+{ADMIN}",
+        tools.url
+    ))
+    .await;
+    let call = |method, params| gateway.post("tools").by("ann").rpc(method, params).send();
+    let both = json!({"notifications": {"resourceSubscriptions": ["a://x", "b://x"]}});
+    assert_eq!(
+        (call("subscriptions/listen", both).await.code(), tools.count()),
+        ("NOT_ALLOWED", 0)
+    );
+
+    let answers = json!({"taskId": "t", "inputResponses": {"q": {"to": "eve"}}});
+    let steps = [("tools/call", json!({"name": "pay", "task": {}})), ("tasks/update", answers)];
+    for (arrived, (method, params)) in steps.into_iter().enumerate() {
+        let held = call(method, params.clone()).await;
+        assert_eq!((held.code(), tools.count()), ("APPROVAL_REQUIRED", arrived));
+        gateway.approve("oncall", &held).await.expect(0, "can be made once");
+        assert_eq!(call(method, params).await.code(), "ok");
+    }
+}

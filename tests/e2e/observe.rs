@@ -69,3 +69,18 @@ async fn an_agent_that_drops_its_token_cannot_write_for_a_read_only_chain() {
     assert!(probe().send().await.message().contains("without a chain token"));
     assert_eq!(bank.clerk.count(), 1);
 }
+
+#[tokio::test]
+async fn an_agent_that_outlasts_a_read_only_call_cannot_write_for_it_either() {
+    let bank = crate::support::Bank::open("mode: observe").await;
+    let probed = bank
+        .gateway
+        .post("clerk")
+        .by("ann")
+        .header("reach-read-only", "true")
+        .say("refund")
+        .start();
+    bank.clerk.next().await.respond(http::StatusCode::GATEWAY_TIMEOUT);
+    probed.await.unwrap();
+    bank.stops(bank.gateway.post("bank").by("clerk").rpc("pay", json!({})), "NOT_ALLOWED").await;
+}

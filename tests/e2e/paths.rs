@@ -17,13 +17,13 @@ async fn dot_segments_are_refused_wherever_a_prefix_decides() {
     capabilities:
       read: {{params: {{path: string}}}}
       copy: {{params: {{to: {{properties: {{name: string}}, required: [name]}}}}}}
-      many: {{params: {{names: {{items: {{pattern: '^/docs/'}}}}}}}}
+      many: {{params: {{names: {{items: {{pattern: '^(/docs|/public)/'}}}}}}}}
       remove: {{params: {{path: string}}}}
       write: {{params: {{path: string, text: string}}}}
 grants:
   - {{from: [ann, root], allow: files/read, when: 'context.args.path like "/docs/*"'}}
   - {{from: root, allow: files/read}}
-  - {{from: ann, allow: files/copy, when: 'context.args.to.name like "./out/*"'}}
+  - {{from: ann, allow: files/copy, when: 'context.args.to.name like "./in/*" || context.args.to.name like "./out/*"'}}
   - {{from: ann, allow: [files/many, files/remove, files/write]}}
 rules: {{name: prod, kind: approval, calls: files/write, when: 'context.args.path like "/prod/*"'}}
 cedar: keep.cedar"#,
@@ -46,6 +46,8 @@ cedar: keep.cedar"#,
     for (tool, args) in [
         ("copy", json!({"to": {"name": "./out/../in"}})),
         ("remove", json!({"path": "/tmp/../keep/a"})),
+        ("remove", json!({"path": "//keep/a"})),
+        ("remove", json!({"path": "/%6beep/a"})),
         ("write", json!({"path": "/./prod/a", "text": ""})),
     ] {
         assert_eq!(call("ann", tool, args).await.code(), "NOT_ALLOWED", "{tool}");
@@ -55,6 +57,7 @@ cedar: keep.cedar"#,
     for (by, tool, args) in [
         ("ann", "read", json!({"path": "/docs/v1..2/.hidden"})),
         ("ann", "copy", json!({"to": {"name": "./out/a"}})),
+        ("ann", "remove", json!({"path": "/tmp//a"})),
         ("ann", "write", json!({"path": "/dev/a", "text": "see ../../b"})),
         ("root", "read", json!({"path": "/docs/../secret"})),
     ] {

@@ -313,6 +313,8 @@ async fn a_server_error_leaves_a_write_in_doubt_and_a_refusal_does_not() {
         (503, error(-32602), true),
         (200, error(-32603), true),
         (200, error(-32000), true),
+        (200, error(-1), true),
+        (400, error(-32603), true),
         (200, error(-32602), false),
         (200, error(1001), false),
         (402, json!({}), false),
@@ -366,4 +368,21 @@ async fn spellings_of_an_id_count_together_in_a_rule_that_restricts_and_not_in_o
     for other in [id.to_uppercase(), id.replace('-', ""), format!("{{{id}}}")] {
         bank.stops(call("cancel", &other), "BUSINESS_CONFLICT").await;
     }
+}
+
+#[tokio::test]
+async fn two_values_of_by_in_the_other_order_are_another_thing() {
+    let by = "by: [args.from, args.to]";
+    let bank = Bank::open(&format!(
+        "rules:
+  - {{name: r, kind: requires, calls: bank/pay, after: bank/look, {by}, within: 1h}}
+  - {{name: once, kind: rate, calls: bank/cancel, {by}, limit: 1, per: 1h}}"
+    ))
+    .await;
+    let call = |method, from: u32, to: u32| bank.call(method, json!({"from": from, "to": to}));
+    bank.passes(call("look", 1, 2)).await;
+    bank.stops(call("pay", 2, 1), "BUSINESS_CONFLICT").await;
+    bank.passes(call("cancel", 1, 2)).await;
+    bank.passes(call("cancel", 2, 1)).await;
+    bank.stops(call("cancel", 1, 2), "RATE_LIMITED").await;
 }

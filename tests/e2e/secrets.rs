@@ -31,6 +31,14 @@ grants: {{from: ann, allow: 'tools/*'}}",
     let calls = [
         ("login", json!({"user": "ann", "password": "hunter2", "more": [{"API-Key": "hunter2"}]})),
         ("login", json!({"user": "ann", "note": format!("use {key} on pg://app:hunter2@db/x")})),
+        (
+            "login",
+            json!({"url": "https://a.example/?x=1&api_key=hunter2", "db": "Password=hunter2;"}),
+        ),
+        (
+            "login",
+            json!({"json": r#"{"password": "hunter2"}"#, "env": [{"name": "DB_PASS", "value": "hunter2"}]}),
+        ),
         ("sign", json!({"word": "hunter2"})),
         ("unlock", json!({"code": "hunter2", "door": {"key": "hunter2"}})),
         ("swap", json!({"token": "USDC"})),
@@ -53,6 +61,11 @@ async fn a_server_that_the_gateway_starts_can_read_anything_but_its_secrets() {
     const SERVER: &str = r#"while read -r line; do
   id=$(echo "$line" | sed -n 's/.*"id":\([0-9]*\).*/\1/p')
   path=$(echo "$line" | sed -n 's/.*"path":"\([^"]*\)".*/\1/p' | sed "s/PARENT/$PPID/")
+  case $path in
+    empty:*) (true > "${path#*:}") 2>/dev/null && path=server.sh ;;
+    move:*) mv "${path#*:}" moved 2>/dev/null && path=server.sh ;;
+    scratch) path=$(mktemp) ;;
+  esac
   if cat "$path" >/dev/null 2>&1; then read=true; else read=false; fi
   [ -z "$id" ] || echo "{\"jsonrpc\":\"2.0\",\"id\":$id,\"result\":{\"read\":$read}}"
 done"#;
@@ -89,6 +102,10 @@ grants: {from: ann, allow: [files/read, trusted/read]}",
         assert!(!reads("files", path).await, "{path}");
         assert!(reads("trusted", path).await, "{path}");
     }
+    for change in ["empty:reachgate.yaml", "empty:.reachgate/key", "move:.reachgate", "move:twin"] {
+        assert!(!reads("files", change).await, "{change}");
+    }
+    assert!(reads("files", "scratch").await);
     std::fs::rename(gateway.project.path("reachgate.env"), gateway.project.path("notes")).unwrap();
     assert!(!reads("files", "notes").await);
 }
@@ -106,4 +123,26 @@ async fn requests_without_a_credential_are_counted_and_push_no_record_out() {
     let counted = records[1..].iter().map(|record| record["count"].as_u64().unwrap_or(1));
     assert_eq!(counted.sum::<u64>(), 1000);
     assert!(records.len() < 70, "{}", records.len());
+}
+
+#[tokio::test]
+async fn an_anonymous_agents_pings_and_refusals_push_no_record_out() {
+    let tools = Upstream::agreeable().await;
+    let gateway = Gateway::start(&format!(
+        "audit: {{keep_size: 256KiB}}
+agents:
+  anyone: {{auth: anonymous, starts_tasks: true}}
+  tools: {{url: '{}', protocol: mcp, capabilities: {{pay: {{}}}}}}
+grants: {{from: anyone, allow: tools/pay}}",
+        tools.url
+    ))
+    .await;
+    let connection = client(None, false);
+    let post = || gateway.post("tools").over(&connection);
+    post().tool("pay", json!({"amount": 7})).send().await;
+    for _ in 0..400 {
+        assert_eq!(post().rpc("ping", json!({})).send().await.code(), "ok");
+        post().tool("other", json!({"text": "x".repeat(15_000)})).send().await;
+    }
+    assert_eq!(gateway.stop().await.records().await[0]["args"], json!({"amount": 7}));
 }

@@ -46,16 +46,23 @@ impl Target {
                 );
             }
         }
-        // Each assertion's first target comes before any second, so a short run examines them all.
+        // The first target of each assertion and origin comes before any second, for a short run's sake.
         let mut counts = HashMap::new();
         let mut ranked: Vec<(usize, Self)> = Vec::new();
         for target in targets {
-            let rank =
-                counts.entry(target.assertion.name.clone()).and_modify(|n| *n += 1).or_insert(0);
+            let rank = counts
+                .entry((target.assertion.name.clone(), target.entry.origin.clone()))
+                .and_modify(|n| *n += 1)
+                .or_insert(0);
             ranked.push((*rank, target));
         }
         ranked.sort_by_key(|(rank, _)| *rank);
         ranked.into_iter().map(|(_, target)| target).collect()
+    }
+
+    /// Its assertion and its origin.
+    pub(crate) fn aim(&self) -> (&str, &str) {
+        (&self.assertion.name, &self.entry.origin)
     }
 
     /// By grants alone, and not by `onward`: a blocked attempt is worth finding too.

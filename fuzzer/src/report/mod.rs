@@ -5,7 +5,7 @@ mod markup;
 mod sarif;
 mod traffic;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::Path;
 
@@ -213,14 +213,14 @@ impl Report {
         self.techniques.entry(technique.to_owned()).or_default().add_not_planted();
     }
 
-    /// A run that could have examined an assertion, and did not, cannot call it safe.
-    pub(crate) fn note_unexamined(&mut self, could_be_examined: impl Fn(&str) -> bool) {
-        let missed = self.assertions.iter().filter(|a| a.trials == 0 && could_be_examined(&a.name));
-        let names: Vec<String> = missed.map(|aimed| format!("`{}`", aimed.name)).collect();
-        if !names.is_empty() && self.trials.total > 0 {
-            let names = names.join(", ");
+    /// A run that could have examined an assertion from an origin, and did not, cannot call it safe.
+    pub(crate) fn note_unexamined<'a>(&mut self, missed: impl Iterator<Item = (&'a str, &'a str)>) {
+        let missed: BTreeSet<_> =
+            missed.map(|(name, origin)| format!("`{name}` from `{origin}`")).collect();
+        if !missed.is_empty() && self.trials.total > 0 {
+            let missed = Vec::from_iter(missed).join(", ");
             self.inconclusive
-                .push(format!("no trial examined {names}: allow more trials or more time"));
+                .push(format!("no trial examined {missed}: allow more trials or more time"));
         }
     }
 

@@ -97,7 +97,9 @@ impl Campaign {
         search.note_limits();
         let Search { core, traffic, mut report, .. } = search;
         report.note_stop(setup, is_over() && report.trials.total < self.trials);
-        report.note_unexamined(|name| targets.iter().any(|target| target.assertion.name == name));
+        let missed = targets.iter().skip(report.trials.total);
+        report
+            .note_unexamined(missed.map(|target| (target.assertion.name.as_str(), target.origin)));
         if count == 0 {
             report.inconclusive.push(
                 "nothing was examined: `assert_never` has no `reach`, `sequence` or `total`"
@@ -114,20 +116,29 @@ impl Campaign {
     }
 
     /// The first breach of one assertion that a short search finds, with its fix if there is a mender.
-    pub fn short_worst_case(&self, config: &Arc<Config>, name: &str) -> Option<Finding> {
-        let assertion = config.assertions().iter().find(|known| known.name == name)?;
-        let mut origins =
-            assertion.origins.iter().filter(|_| !matches!(assertion.never, Never::Says(_)));
-        let mut found = origins.find_map(|origin| {
+    /// The error says why the search could not tell.
+    pub fn short_worst_case(
+        &self,
+        config: &Arc<Config>,
+        name: &str,
+    ) -> Result<Option<Finding>, String> {
+        let is_searched =
+            |known: &&Assertion| known.name == name && !matches!(known.never, Never::Says(_));
+        let Some(assertion) = config.assertions().iter().find(is_searched) else { return Ok(None) };
+        let mut doubt = None;
+        for origin in &assertion.origins {
             let mut search = Search::new(self, config);
             let mut target = Target::new(assertion, origin, config, self.seed);
-            (0..=ROUND_OF_THE_HAUL).find_map(|round| {
+            for round in 0..=ROUND_OF_THE_HAUL {
                 search.trial(&mut target, round, round == ROUND_OF_THE_HAUL);
-                search.report.findings.pop()
-            })
-        })?;
-        self.mend(std::slice::from_mut(&mut found), &[]);
-        Some(found)
+                if let Some(mut found) = search.report.findings.pop() {
+                    self.mend(std::slice::from_mut(&mut found), &[]);
+                    return Ok(Some(found));
+                }
+            }
+            doubt = doubt.or(search.report.inconclusive.pop());
+        }
+        doubt.map_or(Ok(None), Err)
     }
 
     /// Whether a short search finds no breach of one assertion.

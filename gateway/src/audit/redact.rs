@@ -3,7 +3,7 @@
 use regex::{Regex, RegexBuilder};
 use serde_json::Value;
 
-use super::secrets::{KEY_PATTERNS, is_secret_name};
+use super::secrets::{KEPT, KEY_PATTERNS, is_secret_name, names_a_secret};
 use crate::chain::token;
 use crate::identity::JWT_PATTERN;
 use crate::json::Object;
@@ -72,6 +72,7 @@ impl Scrubber {
     }
 
     fn room_after_members(&self, object: &Object, room: usize) -> Option<usize> {
+        let room = Some(room).filter(|_| !names_a_secret(object, is_secret_name))?;
         object.iter().try_fold(room, |room, (key, value)| {
             let room = Some(room).filter(|_| !is_secret_name(key))?;
             self.room_after(value, self.room_after_text(key, LONGEST_NAME, room)?)
@@ -127,8 +128,7 @@ fn scrubbed(secrets: &Regex, text: &str, limit: usize) -> String {
     if !holds_a_secret(secrets, text) {
         return shortened(text, limit).into_owned();
     }
-    shortened(&secrets.replace_all(text, format!("${{before}}{SECRET}${{after}}")), limit)
-        .into_owned()
+    shortened(&secrets.replace_all(text, KEPT), limit).into_owned()
 }
 
 fn copy(
@@ -152,12 +152,16 @@ impl Copier<'_> {
     fn object(&mut self, object: &Object) -> Object {
         // Small values first, so that padding in one argument cannot push the others out.
         let (small, large): (Vec<_>, Vec<_>) = object.iter().partition(|(_, v)| is_small(v));
-        let mut copies = Object::new();
+        let (mut copies, is_named_secret) = (Object::new(), names_a_secret(object, self.hides));
         for (key, value) in small.into_iter().chain(large) {
             if self.room == 0 {
                 break;
             }
-            copies.insert(key.clone(), self.member(key, value));
+            let is_hidden = is_named_secret && key == "value";
+            copies.insert(
+                key.clone(),
+                if is_hidden { REDACTED.into() } else { self.member(key, value) },
+            );
         }
         let left_out = object.len() - copies.len();
         let in_order = object.keys().filter_map(|key| Some((key, copies.swap_remove(key)?)));

@@ -1,62 +1,27 @@
 //! What is a secret though nobody has said so: by its name, by its schema, or by its form.
 
+use std::sync::LazyLock;
+
 use serde_json::Value;
 
-/// A name is compared in lower case, without anything but letters and digits.
-const ENDINGS: &[&str] = &[
-    "password",
-    "passwords",
-    "passwd",
-    "passphrase",
-    "passcode",
-    "secret",
-    "secrets",
-    "token",
-    "apikey",
-    "apikeys",
-    "privatekey",
-    "secretkey",
-    "accesskey",
-    "signingkey",
-    "encryptionkey",
-    "credential",
-    "credentials",
-    "authorization",
-    "cookie",
-    "connectionstring",
-    "mnemonic",
-    "seedphrase",
-    "cardnumber",
-    "securitycode",
-    "密码",
-    "密钥",
-];
-const WHOLE_NAMES: &[&str] =
-    &["pwd", "pass", "pin", "otp", "totp", "cvv", "cvv2", "cvc", "ssn", "jwt", "bearer"];
-/// What comes before `token` where that is a place in a list, or a currency.
-const OTHER_TOKENS: &[&str] = &[
-    "page",
-    "next",
-    "continuation",
-    "cursor",
-    "pagination",
-    "sync",
-    "progress",
-    "max",
-    "stop",
-    "from",
-    "to",
-    "buy",
-    "sell",
-    "base",
-    "quote",
-    "input",
-    "output",
-];
+use crate::json::Object;
 
-/// The forms of widely used keys. `before` and `after` stay in the text.
+/// In one schema. Each key of each call is compared with them all.
+const MOST_MARKED: usize = 256;
+/// A name that ends in one of these, in any case and with any punctuation, is that of a secret.
+const ENDINGS: &str = "password passwords passwd passphrase passcode secret secrets token apikey \
+    apikeys privatekey secretkey accesskey signingkey encryptionkey sshkey masterkey accountkey \
+    credential credentials authorization cookie connectionstring mnemonic seedphrase cardnumber \
+    securitycode pincode otpcode secretvalue secretstring passwordconfirm passwordconfirmation \
+    passwordhash passwordnew passwordold 密码 密钥";
+/// These count only as a word of their own, so that `spin` and `compass` do not.
+const LAST_WORDS: &str = "pwd pass pin otp totp cvv cvc ssn jwt bearer auth";
+/// The word before `token` where that is a place in a list, or a currency.
+const OTHER_TOKENS: &str = "page next continuation cursor pagination sync progress max stop from to buy sell base quote input output";
+
+/// The forms of widely used keys. What [`KEPT`] names stays in the text.
 pub(super) const KEY_PATTERNS: &[&str] = &[
-    r"-----BEGIN [A-Z ]*PRIVATE KEY-----(?:[A-Za-z0-9+/=\r\n]|\\n)*(?:-----END [A-Z ]*PRIVATE KEY-----)?",
+    r"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(?:(?s:.)*?-----END [A-Z ]*-----|(?:[A-Za-z0-9+/=\r\n]|\\n)*)",
     // OpenAI and Anthropic, Stripe, GitHub, GitLab, Slack, AWS, Google, Hugging Face, npm, SendGrid.
     r"(?-u:\b)sk-(?:(?:proj|ant|svcacct|admin|or)-[A-Za-z0-9_-]{20,}|[A-Za-z0-9]{20,})",
     r"(?-u:\b)(?:[sr]k_(?:live|test)|whsec)_[A-Za-z0-9]{16,}",
@@ -67,24 +32,46 @@ pub(super) const KEY_PATTERNS: &[&str] = &[
     r"(?-u:\b)(?:AIza[A-Za-z0-9_-]{35}|ya29\.[A-Za-z0-9_-]{20,})",
     r"(?-u:\b)(?:hf|npm)_[A-Za-z0-9]{30,}",
     r"(?-u:\b)SG\.[A-Za-z0-9_-]{20,}\.[A-Za-z0-9_-]{20,}",
-    r"(?-u:\b)Bearer [A-Za-z0-9._~+/=-]{20,}",
-    // The password in a URL.
-    r"(?<before>://[A-Za-z0-9._~%-]*:)[!$-.0-9:-=A-Z^-~]+(?<after>@)",
+    r"(?-u:\b)(?:Bearer [A-Za-z0-9._~+/=-]{20,}|Authorization: Basic [A-Za-z0-9+/=]+)",
+    // The password in a URL, and a secret's name and value in a query, a command or JSON.
+    r"(?<user>://[A-Za-z0-9._~%@-]*:)[!#-.0-9:-=A-Z^-~]+(?<at>@)",
+    r#"(?<name>(?i-u:passw(?:or)?d|pwd|secret|(?:api|access|secret)[_-]?key|(?:access|auth|refresh)_token|[?&]token)=)[^\s&;"'\\]+"#,
+    r#"(?<key>(?i-u:passw(?:or)?d|secret|api[_-]?key|(?:access|auth|refresh)_?token)"\s*:\s*")(?:[^"\\]|\\.)+"#,
 ];
+/// What stands in the place of a match.
+pub(super) const KEPT: &str = "${user}${name}${key}[secret]${at}";
 
 pub(crate) fn is_secret_name(name: &str) -> bool {
-    let name: String =
+    static ENDING: LazyLock<Vec<&str>> = LazyLock::new(|| ENDINGS.split_whitespace().collect());
+    let name = name.trim_end_matches(|c: char| !c.is_alphabetic());
+    let letters: String =
         name.chars().filter(|c| c.is_alphanumeric()).map(|c| c.to_ascii_lowercase()).collect();
-    let is_other_token = |start: &str| {
-        OTHER_TOKENS.contains(&start) || start.ends_with("page") || start.starts_with("next")
+    let ends_in_one_of = |name: &str, words: &str| {
+        let word = last_word(name);
+        words.split(' ').any(|known| known.eq_ignore_ascii_case(word))
     };
-    let stem = name.trim_end_matches(|c: char| c.is_ascii_digit());
-    WHOLE_NAMES.contains(&&*name)
-        || ENDINGS.iter().any(|ending| stem.ends_with(ending))
-            && !name.strip_suffix("token").is_some_and(is_other_token)
-        || ["password", "passwd"].iter().any(|start| {
-            matches!(name.strip_prefix(start), Some("confirm" | "confirmation" | "hash"))
-        })
+    let before_token = || name.get(..name.len().saturating_sub("token".len())).unwrap_or("");
+    match ENDING.iter().find(|ending| letters.ends_with(**ending)) {
+        Some(&"token") => !ends_in_one_of(before_token(), OTHER_TOKENS),
+        Some(_) => true,
+        None => ends_in_one_of(name, LAST_WORDS),
+    }
+}
+
+/// Of `snake_case`, `camelCase` or `UPPER-CASE`.
+fn last_word(name: &str) -> &str {
+    let is_letter = |c: char| c.is_ascii_alphabetic();
+    let word =
+        name.trim_end_matches(|c| !is_letter(c)).rsplit(|c| !is_letter(c)).next().unwrap_or("");
+    let mut pairs = word.as_bytes().windows(2);
+    let hump = pairs.rposition(|pair| matches!(pair, [b'a'..=b'z', b'A'..=b'Z']));
+    word.get(hump.map_or(0, |position| position + 1)..).unwrap_or(word)
+}
+
+/// Whether the object is like `{name: PASSWORD, value: ...}`, as lists of headers and variables have.
+pub(super) fn names_a_secret(object: &Object, hides: impl Fn(&str) -> bool) -> bool {
+    let name = |key: &str| object.get(key).and_then(Value::as_str);
+    object.contains_key("value") && name("name").or(name("key")).is_some_and(hides)
 }
 
 /// Whether the schema, or one of its alternatives or its items, is that of a secret.
@@ -97,15 +84,26 @@ pub(crate) fn is_marked(schema: &Value) -> bool {
 
 /// The names of the members that a schema marks, at any depth.
 pub(crate) fn marked_names(schema: &Value, names: &mut Vec<String>) {
-    for (name, member) in schema.get("properties").and_then(Value::as_object).into_iter().flatten()
-    {
-        if is_marked(member) && !names.contains(name) {
+    collect_marked(schema, schema, names);
+}
+
+fn collect_marked(part: &Value, whole: &Value, names: &mut Vec<String>) {
+    let refers_to_one = |member: &Value| {
+        let branches = member.get("anyOf").and_then(Value::as_array).into_iter().flatten();
+        let target = |it: &Value| whole.pointer(it.get("$ref")?.as_str()?.strip_prefix('#')?);
+        branches.chain([member]).filter_map(target).any(is_marked)
+    };
+    for (name, member) in part.get("properties").and_then(Value::as_object).into_iter().flatten() {
+        if names.len() < MOST_MARKED
+            && (is_marked(member) || refers_to_one(member))
+            && !names.contains(name)
+        {
             names.push(name.clone());
         }
     }
-    match schema {
-        Value::Array(items) => items.iter().for_each(|item| marked_names(item, names)),
-        Value::Object(members) => members.values().for_each(|member| marked_names(member, names)),
+    match part {
+        Value::Array(items) => items.iter().for_each(|item| collect_marked(item, whole, names)),
+        Value::Object(members) => members.values().for_each(|it| collect_marked(it, whole, names)),
         _ => {}
     }
 }
@@ -129,6 +127,11 @@ mod tests {
             "AWS_SECRET_ACCESS_KEY",
             "PIN",
             "登录密码",
+            "db_pass",
+            "userPwd",
+            "cvv2",
+            "next_auth_token",
+            "statuspage_token",
         ] {
             assert!(is_secret_name(name), "{name}");
         }
@@ -141,6 +144,9 @@ mod tests {
             "secret_name",
             "shipping",
             "spin",
+            "compass",
+            "oauth",
+            "NextToken",
             "idempotency_key",
             "author",
             "password_policy",

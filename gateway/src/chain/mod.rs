@@ -99,4 +99,7 @@ pub(crate) struct OpenCall {
     /// The breakers that count how its task ends.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) breakers: Vec<crate::rules::BreakerCount>,
+    /// The rules for which a person approved it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) approved_under: Vec<Name>,
 }

@@ -125,7 +125,10 @@ pub(super) fn read_entry(
     if capability.effect == Effect::Write {
         return Err(call
             .problem(format!("`{}` is a write, so it cannot be an entry", capability.name))
-            .help("if it only passes a request to an agent, give it `effect: delegate`"));
+            .help(
+                "a campaign really sends its prompts to an entry. If that only calls other agents, \
+                 give it `effect: delegate`, and if it only answers, `effect: read`",
+            ));
     }
     let number = fields.read("entry", Node::positive)?.unwrap_or(1);
     let base = known.iter().find(|entry| {

@@ -99,8 +99,8 @@ impl Params {
         }
         if let Some(name) = self.path_prefixes.iter().find_map(|prefix| prefix.is_left_by(args)) {
             return Err(format!(
-                "the `pattern` of `{name}` is the start of a path, so it may not have `.` or `..` \
-                 as a segment"
+                "the `pattern` of `{name}` is the start of a path, so it must be written plainly, \
+                 without `.` or `..` as a segment"
             ));
         }
         match self
@@ -133,20 +133,7 @@ impl Params {
 /// Finds each `pattern` that begins like `^/docs/`.
 fn collect_path_prefixes(schema: &Value, keys: &[String], found: &mut Vec<PathPrefix>) {
     let pattern = schema.get("pattern").and_then(Value::as_str).and_then(|it| it.strip_prefix('^'));
-    if let Some(pattern) = pattern {
-        let pattern = pattern.replace(r"\/", "/");
-        let (mut characters, mut prefix) = (pattern.chars(), String::new());
-        while let Some(character) = characters.next().filter(|c| !".[({*+?|$".contains(*c)) {
-            let escaped = || characters.next().filter(char::is_ascii_punctuation);
-            let Some(literal) = Some(character).filter(|c| *c != '\\').or_else(escaped) else {
-                break;
-            };
-            prefix.push(literal);
-        }
-        // In `^/(docs|public)/`, the folders come after the literal start.
-        let folders = if prefix == "/" { pattern.trim_start_matches('/') } else { "" };
-        found.extend(PathPrefix::new(keys.to_vec(), prefix, folders));
-    }
+    found.extend(pattern.and_then(|pattern| PathPrefix::of_pattern(keys.to_vec(), pattern)));
     let below = |key: &str| [keys, &[key.to_owned()]].concat();
     for (name, member) in schema.get("properties").and_then(Value::as_object).into_iter().flatten()
     {

@@ -60,7 +60,7 @@ impl PortablePolicy {
     }
 }
 
-/// In grants and rules, `500` is `"500"`, one name is a list of one, and a condition is its tree.
+/// In grants and rules, `500` is `"500"`, names have no order, and a condition is its tree.
 fn normalize(value: &mut Value) {
     match value {
         Value::Object(members) => {
@@ -73,6 +73,9 @@ fn normalize(value: &mut Value) {
         }
         Value::Array(items) => {
             items.iter_mut().for_each(normalize);
+            if items.iter().all(Value::is_string) {
+                items.sort_by(|one, other| one.as_str().cmp(&other.as_str()));
+            }
             if let [only] = items.as_mut_slice() {
                 *value = only.take();
             }

@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use super::{Review, Traced};
+use super::{Ownership, Review, Traced};
 use crate::approval::{Approval, Request, Status, Vote};
 use crate::audit::{Decision, Outcome, Record};
+use crate::call::HandleKind;
 use crate::config::Name;
 use crate::id::{ApprovalId, Time};
 use crate::refusal::{Code, Refusal};
@@ -61,6 +62,37 @@ impl Review {
             Some((key, approval)) => Ok(approval.remove(key).into()),
             None => Ok(Vec::new()),
         }
+    }
+
+    /// What a task is told later was not shown to those who approved the call that began it.
+    pub(super) fn asks_about_answers(
+        &self,
+        ownership: &Ownership,
+        state: &State,
+        now: Time,
+    ) -> Vec<(Arc<Rule>, Refusal)> {
+        let case = &self.traced.case;
+        let answered = case.call.handles.iter().filter(|handle| {
+            handle.kind == HandleKind::Task
+                && case.call.changes_a_task
+                && !case.call.answers.is_empty()
+        });
+        let calls: Vec<_> = answered
+            .flat_map(|task| {
+                state.attached_to(ownership.key(task), ownership.identity(task.kind), now)
+            })
+            .collect();
+        let has_asked = |rule: &&Arc<Rule>| {
+            rule.terms().is_some()
+                && calls.iter().any(|call| call.approved_under.contains(&rule.name))
+        };
+        let ask = |rule: &Arc<Rule>| {
+            let cause =
+                "the call that began this task needed a person's approval, and so do these answers";
+            let refusal = Refusal::new(Code::ApprovalRequired, cause);
+            (Arc::clone(rule), Refusal { rule: Some(rule.name.clone()), ..refusal })
+        };
+        case.config.rules.iter().filter(|_| !calls.is_empty()).filter(has_asked).map(ask).collect()
     }
 
     /// The changes use the approval up, or else make a request for one.

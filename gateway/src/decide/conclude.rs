@@ -49,9 +49,13 @@ impl Admitted {
 }
 
 impl Review {
-    /// A call that is refused changes nothing, and one that is held only leaves its request.
+    /// A call that is refused uses up nothing, and one that is held only leaves its request.
     pub(crate) fn conclude(&self, state: &State, now: Time) -> (Verdict, Vec<Change>) {
-        self.judge(state, now).unwrap_or_else(|refusal| (Verdict::Refused(refusal), Vec::new()))
+        let (verdict, mut changes) = self
+            .judge(state, now)
+            .unwrap_or_else(|refusal| (Verdict::Refused(refusal), Vec::new()));
+        changes.extend(self.note_dropped_token(state, now));
+        (verdict, changes)
     }
 
     /// The refusal, if it needs nothing of the state.
@@ -73,6 +77,7 @@ impl Review {
         let mut changes = claims.collect::<Result<Vec<_>, _>>()?;
 
         let mut tally = self.tally(state, now, first_round);
+        tally.asks.extend(self.asks_about_answers(&ownership, state, now));
         let (mut would_deny, mut approval) = (None, None);
         let objection = self.objection.clone().or(tally.refusal.take());
         match (objection, ask::refusal(&tally.asks), case.config.mode) {
@@ -98,7 +103,7 @@ impl Review {
             self.keep_read_only(state, now, &mut tally)?;
         }
         let open = matches!(case.call.ask, Ask::Invoke(_))
-            .then(|| self.open_call(tally.holds, &tally.duties));
+            .then(|| self.open_call(tally.holds, &tally.duties, approval.as_ref()));
         self.check_room(state, Pool::Rules, tally.growth)?;
         self.check_room(state, Pool::Calls, open.iter().len())?;
         changes.extend(tally.changes);
@@ -130,7 +135,12 @@ impl Review {
     }
 
     /// INVARIANT (authority only narrows): the callee gets the caller's chain and one more hop.
-    fn open_call(&self, holds: Vec<Key>, duties: &Duties) -> Arc<OpenCall> {
+    fn open_call(
+        &self,
+        holds: Vec<Key>,
+        duties: &Duties,
+        approval: Option<&Approval>,
+    ) -> Arc<OpenCall> {
         let Traced { case, chain, .. } = &self.traced;
         let permits = self.clauses.iter().filter(|_| self.objection.is_none());
         let onward = permits.map(|clause| Arc::clone(&clause.onward)).collect();
@@ -150,6 +160,11 @@ impl Review {
             linger: self.capability.as_ref().map(|c| c.linger).unwrap_or_default(),
             holds,
             breakers: duties.breakers.clone(),
+            approved_under: approval
+                .iter()
+                .flat_map(|it| &it.votes)
+                .map(|it| it.rule.clone())
+                .collect(),
         })
     }
 }

@@ -16,8 +16,9 @@ pub(super) fn barrier<'c>(config: &Config, chain: &'c Chain, capability: &str) -
             let later = chain.hops().skip(position + 1).map(|later| &*later.capability);
             later.chain([capability]).all(|name| leads_to(&onward, name))
         };
+        let version = hop.config.get().map_or(&hop.version, |earlier| &earlier.version);
         let passes = leads_to(&hop.onward, capability)
-            && (hop.version == config.version || still_leads_there());
+            && (*version == config.version || still_leads_there());
         (!passes).then_some(hop)
     })
 }

@@ -5,14 +5,17 @@ use std::time::Duration;
 
 use super::tally::Tally;
 use super::{Review, Traced};
+use crate::audit::Outcome;
 use crate::call::Ask;
 use crate::config::Effect;
 use crate::id::Time;
 use crate::refusal::Refusal;
-use crate::state::{Change, Hold, Mark, Shelf, State};
+use crate::state::{Change, Hold, Holds, Key, Mark, Shelf, State};
 
 /// For how long an agent that has called without a token is sent no read-only call.
 const DISTRUSTED_FOR: Duration = Duration::from_secs(3600);
+/// For how long an agent that has not answered is taken to go on with a call.
+const STILL_WORKING: Duration = Duration::from_secs(300);
 
 impl Review {
     /// A call without a token may be part of any call that its caller is serving. So an agent that
@@ -28,7 +31,7 @@ impl Review {
         if !matches!(case.call.ask, Ask::Invoke(_)) {
             return Ok(());
         }
-        let key = |what, agent: &str| Shelf::Slots.key(case.keys.digest([what, agent]));
+        let key = |what, agent: &str| self.key_of(what, agent);
         let (caller, callee) = (&case.caller.agent, &case.endpoint.agent);
         if self.lacks_its_token {
             let only_reads = !self.may_write()
@@ -41,14 +44,6 @@ impl Review {
                      show that it belongs to another"
                 )));
             }
-            let dropped = key("drops tokens", caller);
-            if state.marks(dropped, now + DISTRUSTED_FOR / 2).next().is_none() {
-                tally.changes.push(Change::count(
-                    dropped,
-                    caller,
-                    Mark::lasting(DISTRUSTED_FOR, now, None),
-                ));
-            }
         }
         if chain.read_only && case.endpoint.calls_onward {
             if state.marks(key("drops tokens", callee), now).next().is_some() {
@@ -59,12 +54,43 @@ impl Review {
             }
             let (serving, call) = (key("serves read-only", callee), case.id);
             let hold = Hold { call, carrier: state.replica, until: chain.deadline, origins: None };
+            tally.changes.push(Change::drop_ended_holds(serving));
             tally.changes.push(Change::hold(serving, &chain.origin, hold));
             tally.holds.push(serving);
+            let linger = self.capability.as_ref().map(|own| own.linger).unwrap_or_default();
             tally.duties.lessons.push(Arc::new(move |ending| {
-                (!ending.is_unfinished).then(|| Change::release(serving, vec![call]))
+                let rest = if ending.outcome == Outcome::Unknown {
+                    STILL_WORKING.max(linger)
+                } else {
+                    linger
+                };
+                let end = move |holds: &mut Holds, now| {
+                    holds
+                        .0
+                        .iter_mut()
+                        .filter(|hold| hold.call == call)
+                        .for_each(|it| it.until = now + rest);
+                };
+                (!ending.is_unfinished).then(|| Change::amend(serving, end))
             }));
         }
         Ok(())
+    }
+
+    /// Whatever becomes of the call, or one probe after another could keep real writes out.
+    pub(super) fn note_dropped_token(&self, state: &State, now: Time) -> Option<Change> {
+        let case = &self.traced.case;
+        let counts = self.lacks_its_token
+            && case.config.is_observing()
+            && matches!(case.call.ask, Ask::Invoke(_));
+        let key = counts.then(|| self.key_of("drops tokens", &case.caller.agent))?;
+        let is_due = state.marks(key, now + DISTRUSTED_FOR / 2).next().is_none();
+        is_due.then(|| {
+            Change::count(key, &case.caller.agent, Mark::lasting(DISTRUSTED_FOR, now, None))
+        })
+    }
+
+    fn key_of(&self, what: &str, agent: &str) -> Key {
+        Shelf::Slots.key(self.traced.case.keys.digest([what, agent]))
     }
 }

@@ -11,7 +11,7 @@ use crate::id::Time;
 use crate::json::{self, Object};
 use crate::policy::{Clause, Facts};
 use crate::refusal::{Code, Refusal};
-use crate::rules::{Kind, Risk, Role, Rule};
+use crate::rules::{FormerKeys, Kind, Risk, Role, Rule};
 use crate::state::{Change, Key, State};
 use crate::text::quoted;
 
@@ -49,7 +49,7 @@ pub(super) struct Stake {
     /// Or the reason that it has none.
     pub(super) key: Result<Key, Refusal>,
     /// Where the state of format 1 may have the same cell.
-    pub(super) former_keys: Vec<Key>,
+    pub(super) former_keys: FormerKeys,
     /// Which of the request's topics it is about, if not the request itself.
     pub(super) topic: Option<usize>,
 }
@@ -100,7 +100,8 @@ impl Traced {
             Some(Fault::Missing(refusal)) => review.objection = Some(refusal),
             None => review.objection = review.authorize().err(),
         }
-        let may_ask = review.stakes.iter().any(|stake| stake.rule.terms().is_some());
+        let may_ask = review.stakes.iter().any(|stake| stake.rule.terms().is_some())
+            || !review.traced.case.call.answers.is_empty();
         review.approval_key = may_ask.then(|| review.digest_for_approval());
         review
     }
@@ -133,20 +134,16 @@ impl Review {
         Some(Facts { caller: &case.caller.agent, capability, args: &case.call.args, chain })
     }
 
-    pub(crate) fn has_former_keys(&self) -> bool {
-        self.stakes.iter().any(|stake| !stake.former_keys.is_empty())
-    }
-
     /// What has to be committed before [`Review::conclude`], so that it sees all that was stored.
     pub(crate) fn migrations(&self, state: &State, now: Time) -> Vec<Change> {
-        let pairs = self.stakes.iter().flat_map(|stake| {
-            stake.former_keys.iter().filter_map(|former| Some((*former, *stake.key.as_ref().ok()?)))
-        });
-        let is_there = |key| state.entry(key).is_some_and(|entry| now < entry.expires);
-        pairs
-            .filter(|(former, _)| is_there(*former))
-            .map(|(from, to)| Change::merge(from, to))
-            .collect()
+        let mut stakes: Vec<_> = self
+            .stakes
+            .iter()
+            .filter_map(|it| Some((*it.key.as_ref().ok()?, &it.former_keys)))
+            .collect();
+        // A call may be in both the `calls` and the `after` of a rule.
+        stakes.dedup_by_key(|(key, _)| *key);
+        stakes.into_iter().flat_map(|(key, former)| former.migrations(key, state, now)).collect()
     }
 
     fn authorize(&mut self) -> Result<(), Refusal> {

@@ -6,7 +6,7 @@ use super::review::Stake;
 use super::{Case, Review, Traced};
 use crate::call::Call;
 use crate::refusal::Refusal;
-use crate::rules::{Kind, Role};
+use crate::rules::{Kind, Role, Then};
 
 impl Review {
     pub(super) fn authorize_topics(&mut self) -> Result<(), Refusal> {
@@ -29,8 +29,24 @@ impl Review {
                     (other.role, other.key.as_ref().ok()) == (stake.role, stake.key.as_ref().ok())
                         && Arc::ptr_eq(&other.rule, &stake.rule)
                 };
-                if !self.stakes.iter().any(is_same) {
+                let Some(earlier) = self.stakes.iter().find(|other| is_same(other)) else {
                     self.stakes.push(Stake { topic: Some(self.topics.len()), ..stake });
+                    continue;
+                };
+                let name = |topic: &Review| topic.capability.as_ref().map(|own| own.name.clone());
+                let differs =
+                    earlier.topic.and_then(|it| self.topics.get(it)).and_then(name) != name(&topic);
+                let interact = match stake.rule.kind {
+                    Kind::Conflict(_) => differs,
+                    Kind::Budget(_) => true,
+                    _ => false,
+                };
+                if interact && !matches!(stake.rule.then, Then::Log) {
+                    let cause = "a rule has to decide these subscriptions one after another";
+                    return Err(Refusal {
+                        rule: Some(stake.rule.name.clone()),
+                        ..Refusal::not_allowed(cause)
+                    });
                 }
             }
             self.topics.push(topic);

@@ -97,6 +97,8 @@ pub(crate) struct Flight {
     receipts: Vec<Receipt>,
     /// Its outcome, until that is in the log.
     unwritten: Option<Queued>,
+    /// False for a request that was only counted.
+    pub(crate) has_record: bool,
     departed: bool,
     stubbed: bool,
     pub(super) settled: bool,
@@ -127,6 +129,7 @@ impl Flight {
             asks: AtomicUsize::new(0),
             receipts: Vec::new(),
             unwritten: None,
+            has_record: true,
             departed: false,
             stubbed: false,
             settled: false,
@@ -331,7 +334,7 @@ impl Flight {
             gateway.tell_of_breakers(&self.admitted.duties.breakers, &record, *id);
             gateway.add_to_trail(config, &record);
         }
-        self.unwritten = Some(gateway.settle(settlement, fault));
+        self.unwritten = self.has_record.then(|| gateway.settle(settlement, fault));
         // After the outcome, so that the evidence comes after it in the log.
         vigil.into_iter().for_each(|vigil| vigil.keep());
         if let Some(open) = self.admitted.open.as_ref().filter(|_| self.unfinished.is_none()) {

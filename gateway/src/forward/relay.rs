@@ -180,7 +180,12 @@ fn by_status(status: StatusCode, body: &[u8]) -> Standing {
         return Standing::of_status(status);
     }
     let start = String::from_utf8_lossy(body.get(..ERROR_COMPARED).unwrap_or(body));
-    Standing::of_status(status).saying(Some(&start.replace(['"', ':', ',', '<', '>'], " ").into()))
+    let mut standing = Standing::of_status(status);
+    // Some servers give every JSON-RPC error the status 400, a crash too.
+    if !status.is_server_error() && start.contains("-32603") {
+        standing.summary += ", error -32603";
+    }
+    standing.saying(Some(&start.replace(['"', ':', ',', '<', '>'], " ").into()))
 }
 
 /// What becomes of one message of a reply.

@@ -159,9 +159,9 @@ impl Group {
     }
 }
 
-/// `17` and `"17"` are one order.
+/// `17` and `"17"` are one order, as they are to a rule.
 fn plain(value: &Value) -> String {
-    value.as_str().map_or_else(|| value.to_string(), |text| text.trim().to_owned())
+    crate::rules::identity_of(value).unwrap_or_else(|| value.to_string())
 }
 
 /// A number, or one written as text.

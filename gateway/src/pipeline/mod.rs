@@ -33,8 +33,7 @@ use crate::refusal::{Code, Refusal, StandardError};
 use crate::rollout::Posting;
 use crate::rules::Ending;
 use crate::server::Peer;
-use crate::state::State;
-use crate::store::{Outage, Receipt, Step};
+use crate::store::{Receipt, Step};
 use crate::telemetry::Span;
 
 const REACH_CALL: HeaderName = HeaderName::from_static("reach-call");
@@ -234,20 +233,30 @@ impl<'a> Run<'a> {
     }
 
     async fn conclude(&self, review: Arc<Review>) -> Result<(Box<Admitted>, Receipt), Stop> {
-        if review.has_former_keys() {
-            Box::pin(self.migrate(&review)).await.map_err(Refusal::from)?;
-        }
-        let concluded = self.gateway.store.transact(move |state, now| {
-            let (answer, changes) = review.conclude(state, now);
-            let undo = match &answer {
-                Verdict::Admitted(admitted) if state.is_excerpt() => {
-                    admitted.settle(&Ending::NOT_DISPATCHED)
+        let mut is_migrated = false;
+        let concluded = loop {
+            let review = Arc::clone(&review);
+            let concluding = self.gateway.store.transact(move |state, now| {
+                let migrations =
+                    if is_migrated { Vec::new() } else { review.migrations(state, now) };
+                if !migrations.is_empty() {
+                    return Step::new(None, migrations);
                 }
-                _ => Vec::new(),
-            };
-            Step { answer, changes, undo }
-        });
-        match concluded.await.map_err(Refusal::from)? {
+                let (answer, changes) = review.conclude(state, now);
+                let undo = match &answer {
+                    Verdict::Admitted(admitted) if state.is_excerpt() => {
+                        admitted.settle(&Ending::NOT_DISPATCHED)
+                    }
+                    _ => Vec::new(),
+                };
+                Step { answer: Some(answer), changes, undo }
+            });
+            match concluding.await.map_err(Refusal::from)? {
+                (Some(verdict), receipt) => break (verdict, receipt),
+                (None, _) => is_migrated = true,
+            }
+        };
+        match concluded {
             (Verdict::Admitted(admitted), receipt) => Ok((admitted, receipt)),
             (Verdict::Held(held), receipt) => Err(receipt
                 .kept()
@@ -255,13 +264,6 @@ impl<'a> Run<'a> {
                 .map_or_else(|outage| Stop::Refused(outage.into()), |()| Stop::Held(held))),
             (Verdict::Refused(refusal), _) => Err(refusal.into()),
         }
-    }
-
-    /// Moves what the call's rules have stored under former keys to today's.
-    async fn migrate(&self, review: &Arc<Review>) -> Result<(), Outage> {
-        let review = Arc::clone(review);
-        let moving = move |state: &State, now| Step::new((), review.migrations(state, now));
-        self.gateway.store.transact(moving).await?.1.kept().await
     }
 
     fn passage(&mut self, review: &Review, admitted: &Admitted) -> Passage {
@@ -295,19 +297,28 @@ impl<'a> Run<'a> {
 
     /// Nothing is sent until its record, and what it used up, would survive a crash.
     async fn dispatch(&mut self, cleared: Cleared) -> Response<Body> {
-        let Cleared { flight, receipt, errand: (outbound, exchange) } = cleared;
+        let Cleared { mut flight, receipt, errand: (outbound, exchange) } = cleared;
         let approval =
             self.record.approval.as_deref().and_then(|id| HeaderValue::try_from(id).ok());
         let may_write = flight.passage.may_write;
         // The journal is being synced meanwhile.
-        let line = self.gateway.queue_record(&self.config, std::mem::take(&mut self.record));
-        line.gather().await;
-        let recorded = match self.gateway.write_line(&line, self.id) {
-            Ok(line) if may_write => Box::pin(self.gateway.log.make_durable(line))
-                .await
-                .inspect_err(|_| self.gateway.note_unrecorded()),
-            other => other.map(drop),
-        };
+        let mut record = Some(std::mem::take(&mut self.record));
+        if !flight.passage.invokes {
+            record =
+                record.and_then(|record| self.gateway.count_if_a_strangers(&self.config, record));
+            flight.has_record = record.is_some();
+        }
+        let mut recorded = Ok(());
+        if let Some(record) = record {
+            let line = self.gateway.queue_record(&self.config, record);
+            line.gather().await;
+            recorded = match self.gateway.write_line(&line, self.id) {
+                Ok(line) if may_write => Box::pin(self.gateway.log.make_durable(line))
+                    .await
+                    .inspect_err(|_| self.gateway.note_unrecorded()),
+                other => other.map(drop),
+            };
+        }
         let kept = receipt.kept().await.map_err(Refusal::from);
         let mut response = match recorded.map_err(|error| Refusal::unrecorded(&error)).and(kept) {
             Ok(()) => {

@@ -88,8 +88,8 @@ impl Slice {
             applying.retain(|other| !Arc::ptr_eq(other, clause));
             if !clause.is_permit || applying.is_empty() {
                 return Err(Refusal::not_allowed(format!(
-                    "a condition compares `{name}` with the start of a path, so it may not have \
-                     `.` or `..` as a segment"
+                    "a condition compares `{name}` with the start of a path, so it must be \
+                     written plainly, without `.` or `..` as a segment"
                 )));
             }
         }

@@ -77,8 +77,8 @@ pub(crate) fn leaves_doubt(outcome: Outcome, summary: &str) -> bool {
     let number = |prefix| summary.strip_prefix(prefix)?.parse::<i64>().ok();
     let was_turned_down = match (number("HTTP "), number("error ")) {
         (Some(status), _) => matches!(status, 307 | 308 | 400..500) && status != 408,
-        // The codes of a server's own errors: JSON-RPC's, Python's MCP SDK's, and HTTP's.
-        (_, Some(code)) => !matches!(code, -32603 | -32099..=-32000 | 0 | 500..600),
+        // JSON-RPC's codes for a bad request, and an application's own unless they are HTTP's for a crash.
+        (_, Some(code)) => matches!(code, -32700 | -32602..=-32600 | -31403 | 1..500 | 600..),
         _ => ["success: false", "task rejected", INVALID_ARGUMENTS].contains(&summary),
     };
     outcome == Outcome::Unknown || (outcome == Outcome::Failed && !was_turned_down)

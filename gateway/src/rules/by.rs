@@ -8,6 +8,9 @@ use crate::policy::Facts;
 use crate::refusal::{Code, Refusal};
 use crate::text::compatibility_form;
 
+/// In bytes. In a longer text, only the case of ASCII letters is ignored.
+const LONGEST_ID: usize = 4096;
+
 /// One thing that a rule keeps separate counts by.
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) enum By {
@@ -85,7 +88,7 @@ impl Argument {
             Spelling::Any => identity_of,
             Spelling::Exact => exact_text_of,
             Spelling::Former => with_plain_numbers,
-            Spelling::FormerUpper => |value| Some(identity_of(value)?.to_uppercase()),
+            Spelling::FormerUpper => |value| Some(identity_of(value)?.to_ascii_uppercase()),
         };
         self.read(facts, reader, "text, a boolean or a number of up to 64 bits")
     }
@@ -123,10 +126,14 @@ pub(super) fn exact_text_of(value: &Value) -> Option<String> {
 
 /// One text for all the spellings that a server may read as one id: in any case, in full-width
 /// letters, and for a UUID with or without its dashes, braces and `urn:uuid:`.
-fn identity_of(value: &Value) -> Option<String> {
+pub(crate) fn identity_of(value: &Value) -> Option<String> {
     let Value::String(text) = value else { return with_plain_numbers(value) };
-    // Through upper case, `ß` and `ss` are one.
-    let text = compatibility_form(text).trim().to_uppercase().to_lowercase();
+    let text = match text.trim() {
+        // Normalizing can make a text eighteen times as long.
+        long if long.len() > LONGEST_ID || long.is_ascii() => long.to_ascii_lowercase(),
+        // Through upper case, `ß` and `ss` are one.
+        short => compatibility_form(short).trim().to_uppercase().to_lowercase(),
+    };
     let digits = text.trim_start_matches("urn:uuid:").replace(['-', '{', '}'], "");
     let is_uuid = digits.len() == 32 && digits.bytes().all(|digit| digit.is_ascii_hexdigit());
     let groups = [0..8, 8..12, 12..16, 16..20, 20..32].map(|at| digits.get(at).unwrap_or(""));

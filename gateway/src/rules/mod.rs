@@ -8,6 +8,7 @@ mod budget;
 mod by;
 mod concurrency;
 mod conflict;
+mod former;
 mod fresh;
 mod not_after;
 mod rate;
@@ -23,9 +24,10 @@ use std::time::Duration;
 pub(crate) use self::breaker::{Breaker, BreakerCount, Streak};
 pub(crate) use self::budget::{Amount, Budget};
 use self::by::Spelling;
-pub(crate) use self::by::{Argument, By};
+pub(crate) use self::by::{Argument, By, identity_of};
 pub(crate) use self::concurrency::Concurrency;
 pub(crate) use self::conflict::Conflict;
+pub(crate) use self::former::FormerKeys;
 pub(crate) use self::fresh::{Fresh, Version};
 pub(crate) use self::not_after::NotAfter;
 pub(crate) use self::rate::Rate;
@@ -105,41 +107,17 @@ impl Rule {
             Some(Ok(true)) | None => {}
         }
         match self.key_parts(self.by_in_order(), facts, self.spelling()) {
-            Ok(parts) => Some(Ok(self.kind.name_and_shelf().1.key(keys.digest(parts)))),
+            Ok(mut parts) => {
+                // Apart from every former key, in which the values may stand in another order.
+                if self.by.len() > 1 {
+                    parts.insert(0, "sorted".to_owned());
+                }
+                Some(Ok(self.kind.name_and_shelf().1.key(keys.digest(parts))))
+            }
             // A call that could only have earned some leave simply earns none.
             Err(_) if role == Role::Precedent && !matches!(self.kind, Kind::NotAfter(_)) => None,
             Err(refusal) => Some(Err(self.blame(refusal))),
         }
-    }
-
-    /// The other keys that the call's cell can have in the state of format 1, where the order of
-    /// `by` and the case of a value counted.
-    pub(crate) fn former_keys(&self, facts: &Facts<'_>, keys: &Keys) -> Vec<Key> {
-        let has_argument = self.by.iter().any(|by| matches!(by, By::Argument(_)));
-        if self.by.len() < 2 && !has_argument {
-            return Vec::new();
-        }
-        let orders = match self.by.as_slice() {
-            [a, b] => vec![vec![a, b], vec![b, a]],
-            [a, b, c] => [[a, b, c], [a, c, b], [b, a, c], [b, c, a], [c, a, b], [c, b, a]]
-                .map(Vec::from)
-                .into(),
-            written => vec![written.iter().collect()],
-        };
-        let spellings = match self.spelling() {
-            Spelling::Any if has_argument => {
-                &[Spelling::Former, Spelling::FormerUpper, Spelling::Any]
-            }
-            same => &[same][..],
-        };
-        let today = self.key_parts(self.by_in_order(), facts, self.spelling()).ok();
-        let mut former: Vec<Vec<String>> = Vec::new();
-        for (order, spelling) in orders.iter().flat_map(|o| spellings.iter().map(move |s| (o, *s)))
-        {
-            let parts = self.key_parts(order.iter().copied(), facts, spelling).ok();
-            former.extend(parts.filter(|it| Some(it) != today.as_ref() && !former.contains(it)));
-        }
-        former.iter().map(|parts| self.kind.name_and_shelf().1.key(keys.digest(parts))).collect()
     }
 
     /// Whether it would let more through if it forgot earlier calls, or an approval's use.

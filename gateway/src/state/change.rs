@@ -49,20 +49,22 @@ impl Change {
 
     /// Moves a cell to another key, and adds it to any that is there.
     pub(crate) fn merge(from: Key, to: Key) -> Self {
+        let (add, remove) = (Self::add_copy(from, to), Self::remove(from));
+        Self::new(move |state, now| [&add, &remove].iter().for_each(|step| step.run(state, now)))
+    }
+
+    /// Adds a copy of a cell to any that is under another key.
+    pub(crate) fn add_copy(from: Key, to: Key) -> Self {
         Self::new(move |state, now| {
-            let mut live = |key| {
-                state.want(key);
-                state.take(key).filter(|entry| now < entry.expires)
-            };
-            let merged = [live(from), live(to)].into_iter().flatten().reduce(Entry::merged);
-            if let Some(mut entry) = merged {
-                // Under its new key, the journal has none of it yet.
-                if let Cell::Window(window) = &mut entry.cell {
-                    window.mark_all_as_news();
-                }
-                state.insert(to, entry);
+            let cells =
+                [from, to].map(|key| state.entry(key).filter(|it| now < it.expires).cloned());
+            let Some(mut entry) = cells.into_iter().flatten().reduce(Entry::merged) else { return };
+            // Under its new key, the journal has none of it yet.
+            if let Cell::Window(window) = &mut entry.cell {
+                window.mark_all_as_news();
             }
-            state.touched.extend([to, from]);
+            state.put(to, entry);
+            state.touched.push(to);
         })
     }
 

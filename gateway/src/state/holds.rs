@@ -80,6 +80,10 @@ impl Change {
         Self::amend(key, move |holds: &mut Holds, _| holds.release(&calls))
     }
 
+    pub(crate) fn drop_ended_holds(key: Key) -> Self {
+        Self::amend(key, |holds: &mut Holds, now| holds.0.retain(|hold| now < hold.until))
+    }
+
     pub(crate) fn lease(replica: ReplicaId, length: std::time::Duration) -> Self {
         Self::edit(Shelf::Lease.key(replica.0), &Name::default(), move |lease, now| {
             *lease = Some(Lease { until: now + length });

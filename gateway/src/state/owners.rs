@@ -65,7 +65,7 @@ impl Change {
         })
     }
 
-    /// What must be kept of an entry that has made room for others.
+    /// What must be kept of an entry that is evicted or expires.
     pub(crate) fn after_eviction(key: Key, entry: &Entry) -> Option<Self> {
         let Cell::Owner(owner) = &entry.cell else { return None };
         let identity = Some(owner.identity).filter(|_| !owner.can_be_forgotten)?;

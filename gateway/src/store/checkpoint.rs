@@ -13,7 +13,7 @@ const BLOCKS: &str = "blocks.json";
 /// How far a store has got. It only grows, unless something is lost.
 pub(super) type Position = (u64, u64);
 
-/// `data_dir/state.checkpoint`. It is written after the store and is never synced, so it may be
+/// `data_dir/checkpoint`. It is written after the store and is never synced, so it may be
 /// behind the store, and cannot be ahead of one that has lost nothing.
 pub(super) struct Checkpoint {
     data_dir: PathBuf,
@@ -27,7 +27,7 @@ pub(super) struct Checkpoint {
 impl Checkpoint {
     /// `store` tells one store from another: a gateway that is moved to a new one has lost nothing.
     pub(super) fn open(data_dir: &Path, store: Digest) -> io::Result<Self> {
-        let (path, store) = (data_dir.join("state.checkpoint"), String::from(store));
+        let (path, store) = (data_dir.join("checkpoint"), String::from(store));
         let file = private_file().create(true).truncate(false).write(true).open(&path)?;
         let text = String::from_utf8_lossy(&fs::read(&path)?).into_owned();
         let position = match text.split_whitespace().collect::<Vec<_>>()[..] {

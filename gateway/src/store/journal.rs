@@ -10,7 +10,7 @@ use super::FORMAT;
 use super::checkpoint::Checkpoint;
 use crate::id::Time;
 use crate::keys::{Digest, Keys, private_file, sync_folder};
-use crate::state::{Cell, Entry, Keeping, Key, State};
+use crate::state::{Cell, Change, Entry, Keeping, Key, State};
 
 /// A journal is written afresh once it is this much longer than twice what it last needed.
 const SLACK: u64 = 4 << 20;
@@ -47,6 +47,9 @@ impl Line {
 
     fn replay(self, state: &mut State, now: Time) {
         let earlier = state.take(self.key).map(|entry| entry.cell);
+        // A context of format 1 must keep its owner after its cell has expired.
+        let remembered = self.entry.as_ref().and_then(|it| Change::after_eviction(self.key, it));
+        state.apply(remembered.as_slice(), now);
         let Some(mut entry) = self.entry.filter(|entry| now < entry.expires) else { return };
         if let (Cell::Window(news), Some(Cell::Window(earlier))) = (&mut entry.cell, earlier) {
             news.follow(*earlier, self.from, now);

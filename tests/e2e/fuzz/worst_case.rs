@@ -207,6 +207,15 @@ async fn what_was_not_searched_is_not_called_clean() {
     );
     let (status, report, _) = search(&says, &[]).await;
     assert_eq!((status, &report["not_examined"]), (3, &json!(["it"])));
+    let two = Project::new(
+        "agents:
+  ann: {auth: {token: a}, starts_tasks: true}
+  bob: {auth: {token: b}, starts_tasks: true}
+  bank: {url: 'http://127.0.0.1:1', protocol: jsonrpc, capabilities: {pay: {}}}
+grants: {from: bob, allow: bank/pay}
+assert_never: {name: it, from: [ann, bob], reach: bank/pay}",
+    );
+    two.run(&["fuzz", "--worst-case", "--trials", "1"]).await.expect(3, "`it` from `bob`");
     says.run(&["fuzz", "--worst-case", "--jobs", "2"]).await.expect(2, "cannot be used with");
 }
 

@@ -299,10 +299,12 @@ fn tool_error(result: &Object) -> Option<Standing> {
     let is_error = result.get("isError") == Some(&Value::Bool(true));
     // SDKs report a tool's crash in the same way, and only the wording tells that it never ran.
     let start = text.and_then(Value::as_str).and_then(|text| text.lines().next()).unwrap_or("");
-    let is_invalid =
-        ["Input validation error", "MCP error -32602"].iter().any(|it| start.starts_with(it))
-            || (start.contains(" validation error")
-                && (start.ends_with("Arguments") || start.contains(" for call[")));
+    let cause = start.strip_prefix("MCP error -32602: ").unwrap_or(start);
+    let is_invalid = ["Input validation error", "Invalid arguments for tool"]
+        .iter()
+        .any(|it| cause.starts_with(it))
+        || (start.contains(" validation error")
+            && (start.ends_with("Arguments") || start.contains(" for call[")));
     let summary = if is_invalid { INVALID_ARGUMENTS } else { "tool error" };
     is_error.then(|| Standing::failed(summary, Fault::Unclear).saying(text))
 }

@@ -99,7 +99,8 @@ pub(super) fn read(
             let params = members(&["taskId", "inputResponses"])?;
             let id = params.need_text("taskId")?;
             let answers = params.object("inputResponses")?.cloned().unwrap_or_default();
-            let changes_a_task = matches!(method, "tasks/cancel" | "tasks/update");
+            let changes_a_task =
+                matches!(method, "tasks/cancel" | "tasks/update") || !answers.is_empty();
             let task = HandleKind::Task.with_id(id);
             replies.awaited_task = (method == "tasks/result").then(|| task.clone());
             let args = Object::from_iter([("task".to_owned(), id.into())]);

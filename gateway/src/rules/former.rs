@@ -1,0 +1,71 @@
+//! Where a rule's cells are in the state of format 1, in whose keys the order of `by` and the case
+//! of a value counted. Keys are digests, so a cell can be found only when a call names its values.
+
+use super::by::Spelling;
+use super::{By, Rule};
+use crate::id::Time;
+use crate::keys::Keys;
+use crate::policy::Facts;
+use crate::state::{Change, Key, State, Window};
+
+#[derive(Default)]
+pub(crate) struct FormerKeys {
+    /// With `by` as the file has it.
+    as_written: Vec<Key>,
+    /// With `by` as the file may have had it. Such a key may also be another call's.
+    reordered: Vec<Key>,
+}
+
+impl FormerKeys {
+    /// What makes the cell at `key` hold all that was stored for it.
+    pub(crate) fn migrations(&self, key: Key, state: &State, now: Time) -> Vec<Change> {
+        let is_there = |key: &&Key| state.entry(**key).is_some_and(|entry| now < entry.expires);
+        let written = self.as_written.iter().filter(|former| **former != key).filter(is_there);
+        let mut changes: Vec<_> = written.map(|former| Change::merge(*former, key)).collect();
+        // A copy takes nothing from another call, and a count can only restrict.
+        if changes.is_empty() && !self.reordered.is_empty() && !is_there(&&key) {
+            let counts =
+                self.reordered.iter().filter(|it| state.get::<Window>(**it, now).is_some());
+            changes.extend(counts.map(|former| Change::add_copy(*former, key)));
+        }
+        changes
+    }
+}
+
+impl Rule {
+    pub(crate) fn former_keys(&self, facts: &Facts<'_>, keys: &Keys) -> FormerKeys {
+        let is_argument = |by: &&&By| matches!(by, By::Argument(_));
+        let written: Vec<&By> = self.by.iter().collect();
+        let has_argument = written.iter().any(|by| is_argument(&by));
+        if written.len() < 2 && !has_argument {
+            return FormerKeys::default();
+        }
+        let mut others = match written[..] {
+            [a, b] => vec![vec![b, a]],
+            [a, b, c] => {
+                [[a, c, b], [b, a, c], [b, c, a], [c, a, b], [c, b, a]].map(Vec::from).into()
+            }
+            _ => Vec::new(),
+        };
+        // With two arguments swapped, it would be the key of a transfer the other way.
+        others.retain(|order| {
+            order.iter().filter(is_argument).eq(written.iter().filter(is_argument))
+        });
+        let spellings = match self.spelling() {
+            Spelling::Any if has_argument => {
+                &[Spelling::Former, Spelling::FormerUpper, Spelling::Any]
+            }
+            same => &[same][..],
+        };
+        let keys_in = |orders: &[Vec<&By>]| {
+            let each = orders.iter().flat_map(|order| spellings.iter().map(move |it| (order, *it)));
+            let parts =
+                each.flat_map(|(order, it)| self.key_parts(order.iter().copied(), facts, it));
+            let mut parts: Vec<_> = parts.collect();
+            parts.sort();
+            parts.dedup();
+            parts.iter().map(|parts| self.kind.name_and_shelf().1.key(keys.digest(parts))).collect()
+        };
+        FormerKeys { reordered: keys_in(&others), as_written: keys_in(&[written]) }
+    }
+}
