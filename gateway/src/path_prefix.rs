@@ -31,7 +31,9 @@ impl PathPrefix {
         let whole = format!("{prefix}{rest}");
         let has_folder = whole.contains(SLASHES) && is_name(&whole);
         // A pattern that begins with a wildcard may be looking for something in prose.
-        let is_path = has_folder && (is_named_so || !prefix.is_empty());
+        let is_path = has_folder
+            && (is_named_so
+                || (!prefix.is_empty() && (prefix.contains(SLASHES) || !prefix.contains(' '))));
         (is_path || (is_named_so && is_name(&prefix))).then_some(Self { keys, prefix })
     }
 
@@ -50,19 +52,30 @@ impl PathPrefix {
             prefix += "./";
         }
         // In `^(docs|public)/`, the folders are no part of the literal start.
-        match pattern.contains('/') && pattern.contains(char::is_alphanumeric) {
+        let outside = |text: &str, open: char, close: char| -> String {
+            let mut pieces = text.split(open);
+            let first = pieces.next();
+            first
+                .into_iter()
+                .chain(pieces.map(|it| it.split_once(close).map_or(it, |(_, after)| after)))
+                .collect()
+        };
+        let literal = outside(&outside(&pattern.replace("[/]", "/"), '[', ']'), '{', '}');
+        match literal.contains('/') && literal.contains(char::is_alphanumeric) {
             true => Some(Self { keys, prefix }),
             false => Self::new(keys, prefix, ""),
         }
     }
 
-    /// The argument's name, if a server may take its value to be elsewhere than its start says.
-    pub(crate) fn is_left_by(&self, args: &Object) -> Option<&str> {
-        let (name, keys) = self.keys.split_first()?;
-        self.leads_out(args.get(name)?, keys).then_some(name)
+    /// The first argument whose value a server may take to be elsewhere than its start says.
+    pub(crate) fn first_left<'a>(all: &'a [Self], args: &Object) -> Option<&'a str> {
+        all.iter().find_map(|prefix| {
+            let (name, keys) = prefix.keys.split_first()?;
+            prefix.leads_out(args.get(name)?, keys, all).then_some(name.as_str())
+        })
     }
 
-    fn leads_out(&self, value: &Value, keys: &[String]) -> bool {
+    fn leads_out(&self, value: &Value, keys: &[String], all: &[Self]) -> bool {
         match (value, keys.split_first()) {
             (Value::String(text), None) => {
                 // The prefix may have dot segments of its own, and may end inside a segment.
@@ -71,27 +84,36 @@ impl PathPrefix {
                     pairs.take_while(|(one, other)| one == other && one.ends_with(SLASHES));
                 let rest =
                     text.get(shared.map(|(segment, _)| segment.len()).sum()..).unwrap_or(text);
-                has_dot_segment(rest) || self.is_disguised_in(text)
+                // To a pattern without a literal start, the working folder is a path like any other.
+                let rest = match self.prefix.is_empty() {
+                    true if rest == "." => "",
+                    true => rest.trim_start_matches("./"),
+                    false => rest,
+                };
+                has_dot_segment(rest) || self.is_disguised_in(text, all)
             }
             (Value::Array(items), Some((_, keys))) => {
-                items.iter().any(|item| self.leads_out(item, keys))
+                items.iter().any(|item| self.leads_out(item, keys, all))
             }
             (Value::Object(members), Some((key, keys))) => {
-                members.get(key).is_some_and(|member| self.leads_out(member, keys))
+                members.get(key).is_some_and(|member| self.leads_out(member, keys, all))
             }
             _ => false,
         }
     }
 
     /// `//keep/a` and `/%6beep/a` do not start with `/keep/`, and a server reads them so.
-    fn is_disguised_in(&self, text: &str) -> bool {
+    fn is_disguised_in(&self, text: &str, all: &[Self]) -> bool {
         let prefix = self.prefix.to_ascii_lowercase();
         let tidy = |text: &str| {
             let mut characters: Vec<char> = text.replace('\\', "/").chars().collect();
             characters.dedup_by(|one, other| (*one, *other) == ('/', '/'));
             String::from_iter(characters)
         };
-        !text.to_ascii_lowercase().starts_with(&prefix)
+        // The same condition may name the folder in several spellings.
+        let mut spellings = all.iter().map(|other| other.prefix.to_ascii_lowercase());
+        let lower = text.to_ascii_lowercase();
+        !spellings.any(|other| lower.starts_with(&other) && tidy(&other) == tidy(&prefix))
             && decoded(text).is_some_and(|text| tidy(&text).starts_with(&tidy(&prefix)))
     }
 }
@@ -155,7 +177,30 @@ fn plain_form(character: char) -> char {
 
 #[cfg(test)]
 mod tests {
-    use super::has_dot_segment;
+    use super::*;
+
+    #[test]
+    fn ordinary_values_of_ordinary_patterns_are_left_alone() {
+        let keys = |name: &str| vec![name.to_owned()];
+        let like = |name, prefix: &str, rest| PathPrefix::new(keys(name), prefix.to_owned(), rest);
+        let pattern = |name, pattern| PathPrefix::of_pattern(keys(name), pattern);
+        let cases = [
+            (vec![pattern("path", "[a-zA-Z0-9_./-]+$")], "path", "./src/a.rs"),
+            (vec![pattern("title", "[^/]{1,80}$")], "title", "Ready? ..."),
+            (vec![like("path", "", "/.git/")], "path", "./src"),
+            (vec![like("text", "See ", " https://")], "text", "See this https://a.example/."),
+            (
+                vec![like("path", "C:/data/", ""), like("path", r"C:\data\", "")],
+                "path",
+                r"C:\data\a",
+            ),
+        ];
+        for (prefixes, name, value) in cases {
+            let prefixes: Vec<_> = prefixes.into_iter().flatten().collect();
+            let args = Object::from_iter([(name.to_owned(), value.into())]);
+            assert_eq!(PathPrefix::first_left(&prefixes, &args), None, "{value}");
+        }
+    }
 
     #[test]
     fn dot_segments_are_found_in_every_spelling_and_dots_in_names_are_not() {

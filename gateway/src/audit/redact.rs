@@ -179,7 +179,12 @@ impl Copier<'_> {
 
     fn member(&mut self, key: &str, value: &Value) -> Value {
         self.spend(key.len().min(LONGEST_NAME));
-        if (self.hides)(key) { REDACTED.into() } else { self.value(value) }
+        // `requires_auth: true` gives nothing away.
+        if (self.hides)(key) && !(value.is_boolean() && is_secret_name(key)) {
+            REDACTED.into()
+        } else {
+            self.value(value)
+        }
     }
 
     fn value(&mut self, value: &Value) -> Value {
@@ -241,6 +246,7 @@ mod tests {
             (json!({"a": {"hunter2-hunter2": 1}}), false),
             (json!({"a": [{"api_key": 1}]}), false),
             (json!({"a": "postgres://app:hunter2@db/x"}), false),
+            (json!({"name": "Annual Pass", "value": "50", "run": "PWD=/srv; a secret==b"}), true),
             (json!({"a": vec![0; 7000]}), true),
             (json!({"a": vec![0; 17_000]}), false),
             (json!({"a": vec![text(LONGEST_TEXT); 5]}), false),

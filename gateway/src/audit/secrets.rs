@@ -10,7 +10,7 @@ use crate::json::Object;
 const MOST_MARKED: usize = 256;
 /// A name that ends in one of these, in any case and with any punctuation, is that of a secret.
 const ENDINGS: &str = "password passwords passwd passphrase passcode secret secrets token apikey \
-    apikeys privatekey secretkey accesskey signingkey encryptionkey sshkey masterkey accountkey \
+    apikeys privatekey secretkey accesskey signingkey encryptionkey sshkey appkey masterkey accountkey \
     credential credentials authorization cookie connectionstring mnemonic seedphrase cardnumber \
     securitycode pincode otpcode secretvalue secretstring passwordconfirm passwordconfirmation \
     passwordhash passwordnew passwordold 密码 密钥";
@@ -35,7 +35,7 @@ pub(super) const KEY_PATTERNS: &[&str] = &[
     r"(?-u:\b)(?:Bearer [A-Za-z0-9._~+/=-]{20,}|Authorization: Basic [A-Za-z0-9+/=]+)",
     // The password in a URL, and a secret's name and value in a query, a command or JSON.
     r"(?<user>://[A-Za-z0-9._~%@-]*:)[!#-.0-9:-=A-Z^-~]+(?<at>@)",
-    r#"(?<name>(?i-u:passw(?:or)?d|pwd|secret|(?:api|access|secret)[_-]?key|(?:access|auth|refresh)_token|[?&]token)=)[^\s&;"'\\]+"#,
+    r#"(?<name>(?i-u:passw(?:or)?d|[;?&]pwd|secret|(?:api|access|secret)[_-]?key|(?:access|auth|refresh)_token|[?&]token)=)[^\s&;"'\\=$`][^\s&;"'\\]*"#,
     r#"(?<key>(?i-u:passw(?:or)?d|secret|api[_-]?key|(?:access|auth|refresh)_?token)"\s*:\s*")(?:[^"\\]|\\.)+"#,
 ];
 /// What stands in the place of a match.
@@ -43,6 +43,8 @@ pub(super) const KEPT: &str = "${user}${name}${key}[secret]${at}";
 
 pub(crate) fn is_secret_name(name: &str) -> bool {
     static ENDING: LazyLock<Vec<&str>> = LazyLock::new(|| ENDINGS.split_whitespace().collect());
+    // In `pin_13` the number says which one, and in `cvv2` it is part of the word.
+    let is_numbered = name.trim_end_matches(|c: char| c.is_ascii_digit()).ends_with(['_', '-']);
     let name = name.trim_end_matches(|c: char| !c.is_alphabetic());
     let letters: String =
         name.chars().filter(|c| c.is_alphanumeric()).map(|c| c.to_ascii_lowercase()).collect();
@@ -51,10 +53,17 @@ pub(crate) fn is_secret_name(name: &str) -> bool {
         words.split(' ').any(|known| known.eq_ignore_ascii_case(word))
     };
     let before_token = || name.get(..name.len().saturating_sub("token".len())).unwrap_or("");
+    let is_position = || {
+        let after_next = name.strip_prefix("next").or(name.strip_prefix("Next"));
+        let is_next =
+            after_next.is_some_and(|it| !it.starts_with(char::is_lowercase) || it == "pagetoken");
+        is_next && !letters.contains("auth") && !letters.contains("access")
+    };
     match ENDING.iter().find(|ending| letters.ends_with(**ending)) {
+        Some(&"token") if is_position() => false,
         Some(&"token") => !ends_in_one_of(before_token(), OTHER_TOKENS),
         Some(_) => true,
-        None => ends_in_one_of(name, LAST_WORDS),
+        None => !is_numbered && ends_in_one_of(name, LAST_WORDS),
     }
 }
 
@@ -71,7 +80,9 @@ fn last_word(name: &str) -> &str {
 /// Whether the object is like `{name: PASSWORD, value: ...}`, as lists of headers and variables have.
 pub(super) fn names_a_secret(object: &Object, hides: impl Fn(&str) -> bool) -> bool {
     let name = |key: &str| object.get(key).and_then(Value::as_str);
-    object.contains_key("value") && name("name").or(name("key")).is_some_and(hides)
+    // A caller must not be able to hide an amount by paying for an "Annual Pass".
+    let name = name("value").and(name("name").or(name("key")));
+    name.is_some_and(|name| !name.contains(char::is_whitespace) && hides(name))
 }
 
 /// Whether the schema, or one of its alternatives or its items, is that of a secret.
@@ -132,6 +143,7 @@ mod tests {
             "cvv2",
             "next_auth_token",
             "statuspage_token",
+            "nextcloud_token",
         ] {
             assert!(is_secret_name(name), "{name}");
         }
@@ -147,6 +159,9 @@ mod tests {
             "compass",
             "oauth",
             "NextToken",
+            "nextForwardToken",
+            "nextpagetoken",
+            "pin_13",
             "idempotency_key",
             "author",
             "password_policy",

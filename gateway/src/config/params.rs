@@ -97,7 +97,7 @@ impl Params {
                 return Err(format!("there is no argument {} ({known})", quoted(name)));
             }
         }
-        if let Some(name) = self.path_prefixes.iter().find_map(|prefix| prefix.is_left_by(args)) {
+        if let Some(name) = PathPrefix::first_left(&self.path_prefixes, args) {
             return Err(format!(
                 "the `pattern` of `{name}` is the start of a path, so it must be written plainly, \
                  without `.` or `..` as a segment"

@@ -303,7 +303,8 @@ impl<'a> Run<'a> {
         let may_write = flight.passage.may_write;
         // The journal is being synced meanwhile.
         let mut record = Some(std::mem::take(&mut self.record));
-        if !flight.passage.invokes {
+        let is_routine = |record: &Record| record.args.is_empty() && record.answers.is_empty();
+        if !flight.passage.is_work && record.as_ref().is_some_and(is_routine) {
             record =
                 record.and_then(|record| self.gateway.count_if_a_strangers(&self.config, record));
             flight.has_record = record.is_some();

@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use super::{Clause, Facts, schema};
 use crate::config::{Catalog, Shape};
+use crate::path_prefix::PathPrefix;
 use crate::refusal::Refusal;
 
 pub(crate) struct Slice {
@@ -80,8 +81,8 @@ impl Slice {
         let mut applying =
             those(&|position, clause| clause.terms.is_none() || decisive.contains(&position));
         for clause in self.clauses.iter().filter(|_| decides) {
-            let mut prefixes = clause.terms.iter().flat_map(|terms| &terms.path_prefixes);
-            let Some(name) = prefixes.find_map(|prefix| prefix.is_left_by(facts.args)) else {
+            let prefixes = clause.terms.as_ref().map_or(&[][..], |terms| &terms.path_prefixes);
+            let Some(name) = PathPrefix::first_left(prefixes, facts.args) else {
                 continue;
             };
             // Nobody can tell whether the condition holds for the path that the server will use.

@@ -88,7 +88,7 @@ impl Argument {
             Spelling::Any => identity_of,
             Spelling::Exact => exact_text_of,
             Spelling::Former => with_plain_numbers,
-            Spelling::FormerUpper => |value| Some(identity_of(value)?.to_ascii_uppercase()),
+            Spelling::FormerUpper => |value| Some(identity_of(value)?.to_uppercase()),
         };
         self.read(facts, reader, "text, a boolean or a number of up to 64 bits")
     }
