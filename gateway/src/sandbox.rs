@@ -17,12 +17,6 @@ impl PrivateFiles {
         self.0.extend(paths.into_iter().map(|path| (path.clone(), open(path).map(Arc::new))));
     }
 
-    /// A server could not use the files that it makes directly in such a folder.
-    pub(crate) fn are_below(&self, folder: &str) -> bool {
-        let mut paths = self.0.iter().flat_map(|(path, _)| path.canonicalize());
-        cfg!(target_os = "linux") && paths.any(|path| path.starts_with(folder))
-    }
-
     /// Runs `start` where it, and every process that it starts, cannot read, replace or remove these files.
     pub(crate) fn hidden_from<T: Send>(
         &self,

@@ -97,7 +97,8 @@ async fn a_file_is_not_loaded_while_it_is_being_written() {
     gateway.says("INFO reloaded", 1).await;
     bank.passes(pay(400)).await;
 
-    gateway.project.write("reachgate.yaml", &format!("# Edited.\n{start}rules:\n"));
+    let (_, after_the_rule) = rest.split_once('\n').unwrap();
+    gateway.project.write("reachgate.yaml", &format!("# Edited.\n{start}rules:\n{after_the_rule}"));
     gateway.says("may be half written", 1).await;
     bank.stops(pay(900), "RATE_LIMITED").await;
     // Without the rest, it was meant so.

@@ -64,7 +64,6 @@ async fn a_server_that_the_gateway_starts_can_read_anything_but_its_secrets() {
   case $path in
     empty:*) (true > "${path#*:}") 2>/dev/null && path=server.sh ;;
     move:*) mv "${path#*:}" moved 2>/dev/null && path=server.sh ;;
-    scratch) path=$(mktemp) ;;
   esac
   if cat "$path" >/dev/null 2>&1; then read=true; else read=false; fi
   [ -z "$id" ] || echo "{\"jsonrpc\":\"2.0\",\"id\":$id,\"result\":{\"read\":$read}}"
@@ -105,7 +104,6 @@ grants: {from: ann, allow: [files/read, trusted/read]}",
     for change in ["empty:reachgate.yaml", "empty:.reachgate/key", "move:.reachgate", "move:twin"] {
         assert!(!reads("files", change).await, "{change}");
     }
-    assert!(reads("files", "scratch").await);
     std::fs::rename(gateway.project.path("reachgate.env"), gateway.project.path("notes")).unwrap();
     assert!(!reads("files", "notes").await);
 }

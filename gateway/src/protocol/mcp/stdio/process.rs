@@ -35,10 +35,7 @@ impl Process {
     ) -> io::Result<Self> {
         let mut command = Command::new(&program.path);
         command.args(&program.arguments).current_dir(&program.folder).kill_on_drop(true);
-        let needs_scratch = program.is_sandboxed && config.private_files.are_below("/tmp");
-        let scratch = needs_scratch.then(|| tempfile::tempdir_in("/tmp")).transpose()?;
-        command.env_clear().envs(scratch.iter().map(|folder| ("TMPDIR", folder.path())));
-        command.envs(program.environment.iter().cloned());
+        command.env_clear().envs(program.environment.iter().cloned());
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         // So that a launcher's children can be stopped with it, and Ctrl-C reaches only the gateway.
         #[cfg(unix)]
@@ -57,7 +54,7 @@ impl Process {
         tokio::spawn(relay_log(stderr, agent.clone(), Arc::clone(config)));
         let (agent, limit, shared) = (agent.clone(), config.limits.reply_size, Arc::clone(&routes));
         tokio::spawn(async move {
-            let _kept = (census, scratch);
+            let _counted = census;
             let mut group = Group { leader: child.id(), child };
             let cause = tokio::select! {
                 cause = write_input(stdin, lines) => cause,
