@@ -179,12 +179,7 @@ impl Copier<'_> {
 
     fn member(&mut self, key: &str, value: &Value) -> Value {
         self.spend(key.len().min(LONGEST_NAME));
-        // `requires_auth: true` gives nothing away.
-        if (self.hides)(key) && !(value.is_boolean() && is_secret_name(key)) {
-            REDACTED.into()
-        } else {
-            self.value(value)
-        }
+        if (self.hides)(key) { REDACTED.into() } else { self.value(value) }
     }
 
     fn value(&mut self, value: &Value) -> Value {
@@ -245,6 +240,7 @@ mod tests {
             (json!({"a": [{"b": "is hunter2-hunter2"}]}), false),
             (json!({"a": {"hunter2-hunter2": 1}}), false),
             (json!({"a": [{"api_key": 1}]}), false),
+            (json!({"is_secret": true}), false),
             (json!({"a": "postgres://app:hunter2@db/x"}), false),
             (json!({"name": "Annual Pass", "value": "50", "run": "PWD=/srv; a secret==b"}), true),
             (json!({"a": vec![0; 7000]}), true),
