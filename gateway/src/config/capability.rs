@@ -179,8 +179,13 @@ impl Capability {
     }
 }
 
+/// Whether `key` is one of `names`, whatever its case and underscores.
 pub(crate) fn is_among(names: &[String], key: &str) -> bool {
-    names.iter().any(|name| folded(name) == folded(key))
+    if names.is_empty() {
+        return false;
+    }
+    let key = folded(key);
+    names.iter().any(|name| folded(name) == key)
 }
 
 /// The agent whose capabilities are read.

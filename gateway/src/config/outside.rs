@@ -9,7 +9,6 @@ use super::{Config, Files, Url, Variables, address, environment, folder_of, stor
 use crate::audit::{Scrubber, is_secret_name};
 use crate::json::Object;
 use crate::probes::History;
-use crate::text::folded;
 use crate::yaml::{Node, Problem, Source};
 
 /// A configuration file, which need not be there.
@@ -156,7 +155,6 @@ impl Redactor {
 
     /// Cut to size, and without the values under `names` and the usual names of secrets.
     pub fn object(&self, object: &Object, names: &[String]) -> Object {
-        let is_named = |key: &str| names.iter().any(|name| folded(name) == folded(key));
-        self.0.arguments(object, &|key| is_named(key) || is_secret_name(key))
+        self.0.arguments(object, &|key| super::is_among(names, key) || is_secret_name(key))
     }
 }

@@ -301,14 +301,15 @@ impl<'a> Run<'a> {
         let approval =
             self.record.approval.as_deref().and_then(|id| HeaderValue::try_from(id).ok());
         let may_write = flight.passage.may_write;
+        let record = std::mem::take(&mut self.record);
+        let is_routine =
+            !flight.passage.is_work && record.args.is_empty() && record.answers.is_empty();
+        let record = match is_routine {
+            true => self.gateway.count_if_a_strangers(&self.config, record),
+            false => Some(record),
+        };
+        flight.has_record = record.is_some();
         // The journal is being synced meanwhile.
-        let mut record = Some(std::mem::take(&mut self.record));
-        let is_routine = |record: &Record| record.args.is_empty() && record.answers.is_empty();
-        if !flight.passage.is_work && record.as_ref().is_some_and(is_routine) {
-            record =
-                record.and_then(|record| self.gateway.count_if_a_strangers(&self.config, record));
-            flight.has_record = record.is_some();
-        }
         let mut recorded = Ok(());
         if let Some(record) = record {
             let line = self.gateway.queue_record(&self.config, record);

@@ -5,8 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use serde_json::Value;
 
 use crate::audit::is_secret_name;
-use crate::config::Protocol;
-use crate::config::is_among;
+use crate::config::{Protocol, is_among};
 
 /// Members that are for programs. A task's `history` repeats what its caller said.
 const MACHINERY: &[&str] = &[
