@@ -44,6 +44,11 @@ impl ToolSchemas {
         }
     }
 
+    /// Whether a list of this server's tools has crossed the gateway.
+    pub(crate) fn has_listed(&self, agent: &str) -> bool {
+        self.0.contains_key(agent)
+    }
+
     pub(crate) fn input(&self, agent: &str, tool: &str) -> Option<Value> {
         serde_json::from_str(&self.0.get(agent)?.get(tool)?.input).ok()
     }

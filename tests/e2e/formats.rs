@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::json;
 
-use crate::support::{Gateway, Project, Redis, Upstream};
+use crate::support::{Gateway, Project, Redis, Upstream, patiently};
 
 fn copy(from: &Path, to: &Path) {
     std::fs::create_dir_all(to).unwrap();
@@ -43,6 +43,35 @@ async fn a_redis_of_format_1_keeps_its_counts_blocks_and_approvals() {
     let variables = format!("BANK_URL={}\nREDIS=redis://127.0.0.1:{}", bank.url, redis.port());
     project.write("reachgate.env", &variables);
     has_its_counts_blocks_and_approvals(&project.serve().await, &bank).await;
+}
+
+/// Alice opened the context `hers`. Redis lets the cell that says so expire when it is not used.
+#[tokio::test]
+async fn a_context_of_format_1_stays_its_owners_after_redis_has_dropped_it() {
+    let (project, agent, redis) =
+        (Project::empty(), Upstream::agreeable().await, Redis::start().await);
+    released("1/contexts", &project.path(""));
+    let commands = project.read("commands.txt");
+    for command in commands.lines() {
+        redis.order(command).await;
+    }
+    let variables = format!("AGENT_URL={}\nREDIS=redis://127.0.0.1:{}", agent.url, redis.port());
+    project.write("reachgate.env", &variables);
+    let gateway = project.serve().await;
+    patiently("the context to be remembered", async {
+        while !redis.files().contains("reachgate:contexts:") {
+            tokio::time::sleep(std::time::Duration::from_millis(20)).await;
+        }
+    })
+    .await;
+    for key in commands.split_whitespace().filter(|word| word.starts_with("reachgate:owner:")) {
+        redis.order(&format!("DEL {key}")).await;
+    }
+    let say =
+        |by| gateway.post("agent").by(by).message("SendMessage", json!({"contextId": "hers"}));
+    assert_eq!((say("bob").send().await.code(), agent.count()), ("NOT_ALLOWED", 0));
+    say("alice").send().await;
+    assert_eq!(agent.count(), 1);
 }
 
 /// 300 was paid to `DE02` and 100 to `de02`, under `by: [args.iban, caller]`.

@@ -144,3 +144,36 @@ grants: {{from: anyone, allow: tools/pay}}",
     }
     assert_eq!(gateway.stop().await.records().await[0]["args"], json!({"amount": 7}));
 }
+
+#[tokio::test]
+async fn a_secret_that_only_the_server_marks_is_not_logged_for_a_client_that_lists_nothing() {
+    let tools = Upstream::answering(|request| async move {
+        let schema = json!({"properties": {"word": {"type": "string", "writeOnly": true}}});
+        let page = match request.json()["params"]["cursor"].as_str() {
+            Some("more") => json!({"tools": [{"name": "sign", "inputSchema": schema}]}),
+            _ if request.json()["method"] != "tools/list" => json!({"content": []}),
+            _ => json!({"tools": [], "nextCursor": "more"}),
+        };
+        result(&request, page)
+    })
+    .await;
+    let gateway = Gateway::start(&format!(
+        "agents:
+  ann: {{auth: {{token: ann-token}}, starts_tasks: true}}
+  tools: {{url: '{}', protocol: mcp, capabilities: {{sign: {{}}}}}}
+grants: {{from: ann, allow: tools/sign}}",
+        tools.url
+    ))
+    .await;
+    let post = || gateway.post("tools").by("ann");
+    for _ in 0..2 {
+        post().rpc("server/discover", json!({})).send().await;
+        post().tool("sign", json!({"word": "hunter2", "user": "ann"})).send().await;
+    }
+    let methods: Vec<_> = tools.received().iter().map(|it| it.json()["method"].clone()).collect();
+    let (discover, list, call) = ("server/discover", "tools/list", "tools/call");
+    assert_eq!(methods, [discover, list, list, call, discover, call]);
+    let records = gateway.project.records().await;
+    assert_eq!(records.last().unwrap()["args"], json!({"word": "[redacted]", "user": "ann"}));
+    assert!(!gateway.project.all_files(".reachgate").contains("hunter2"));
+}

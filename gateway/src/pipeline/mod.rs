@@ -8,6 +8,7 @@ mod oauth;
 mod receive;
 mod score;
 mod session;
+mod tool_list;
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -107,6 +108,15 @@ pub(crate) async fn handle(
     response
 }
 
+fn handle_boxed(
+    gateway: &Arc<Gateway>,
+    peer: &Arc<Peer>,
+    head: request::Parts,
+    body: Body,
+) -> futures_util::future::BoxFuture<'static, Response<Body>> {
+    Box::pin(handle(Arc::clone(gateway), Arc::clone(peer), head, body))
+}
+
 impl<'a> Run<'a> {
     fn new(gateway: &'a Arc<Gateway>, head: &'a request::Parts) -> Self {
         let (config, id) = (gateway.config(), gateway.ids.next());
@@ -130,12 +140,22 @@ impl<'a> Run<'a> {
     }
 
     /// A refusal has been recorded.
-    async fn proxy(&mut self, peer: &Peer, body: Body) -> Result<Response<Body>, Refusal> {
+    async fn proxy(&mut self, peer: &Arc<Peer>, body: Body) -> Result<Response<Body>, Refusal> {
         let received = self.receive(peer, body).await;
         let (caller, body) = received.map_err(|refusal| self.refuse(refusal))?;
         let cleared = self.clear(peer, caller, &body).await?;
-        drop(body);
-        Ok(self.dispatch(cleared).await)
+        let endpoint = &cleared.flight.passage.endpoint;
+        let is_handshake = endpoint.protocol == Protocol::Mcp
+            && self.record.method.as_deref().is_some_and(tool_list::ends_handshake);
+        let handshake = body.ok().filter(|_| is_handshake).map(|it| (endpoint.agent.clone(), it));
+        let response = self.dispatch(cleared).await;
+        if let Some((agent, body)) = handshake
+            && response.status().is_success()
+            && !self.gateway.tool_schemas.lock().has_listed(&agent)
+        {
+            Box::pin(tool_list::fetch(self.gateway, peer, self.head, &body)).await;
+        }
+        Ok(response)
     }
 
     /// Decides the call. Once an operator has answered a hold, it is decided afresh as a new call,

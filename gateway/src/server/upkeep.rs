@@ -18,6 +18,7 @@ pub(super) async fn run(gateway: &Arc<Gateway>) {
         prune_sessions(gateway),
         renew_keys(gateway),
         publish_policy(gateway),
+        remember_old_contexts(gateway),
         watch_for_loss(gateway),
         summarize_strangers(gateway),
         gateway.send_notices(),
@@ -37,6 +38,14 @@ async fn publish_policy(gateway: &Gateway) {
     loop {
         tokio::time::sleep(PUBLISH_EVERY).await;
         gateway.store.publish_policy(&gateway.config());
+    }
+}
+
+async fn remember_old_contexts(gateway: &Gateway) {
+    for origin in gateway.config().catalog.callers() {
+        while gateway.store.remember_old_contexts(origin).await.is_err() {
+            tokio::time::sleep(WATCH_EVERY).await;
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 mod checkpoint;
 mod embedded;
 mod journal;
+mod migration;
 mod policies;
 mod shared;
 #[cfg(test)]
@@ -139,7 +140,7 @@ impl Store {
                     on_shelf.filter(|key| state.entry(*key).is_some_and(|e| now < e.expires));
                 live.take(most).collect()
             })),
-            Self::Shared(store) => store.keys(shelf, most).await,
+            Self::Shared(store) => store.keys(shared::Index::Listed(shelf), most).await,
         }
     }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 use redis::aio::MultiplexedConnection;
 use redis::{AsyncConnectionConfig, Client, FromRedisValue, Pipeline, RedisError, Value};
 
-use super::Policies;
+use super::{Index, Policies};
 use crate::config::Redis;
 use crate::id::{ReplicaId, Time};
 use crate::keys::Keys;
@@ -253,10 +253,14 @@ impl Link {
         Ok(last == self.commits)
     }
 
-    pub(super) async fn list(&mut self, shelf: Shelf, most: usize) -> Result<Vec<Key>, Outage> {
+    pub(super) async fn list(&mut self, index: &Index, most: usize) -> Result<Vec<Key>, Outage> {
         let mut commands = redis::pipe();
         let most = isize::try_from(most).unwrap_or(isize::MAX);
-        commands.zrangebyscore_limit(self.listing(shelf), Time::now().0, "+inf", 0, most);
+        let (name, from) = match index {
+            Index::Listed(shelf) => (self.listing(*shelf), Time::now().0),
+            Index::Account(account) => (self.ledger(account), 0),
+        };
+        commands.zrangebyscore_limit(name, from, "+inf", 0, most);
         let (members,): (Vec<String>,) = self.ask_again_if_stale(&commands).await?;
         Ok(members.iter().filter_map(|member| member.parse().ok()).collect())
     }

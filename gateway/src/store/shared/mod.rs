@@ -37,6 +37,12 @@ pub(crate) struct Shared {
     policies: Policies,
 }
 
+/// A sorted set of keys that Redis keeps beside the cells.
+pub(super) enum Index {
+    Listed(Shelf),
+    Account(crate::state::Account),
+}
+
 pub(super) fn stopped() -> Outage {
     Outage("the gateway is stopping".to_owned())
 }
@@ -102,9 +108,9 @@ impl Shared {
         self.submit(Post { outlasts_outages: false, ..Post::lasting(vec![change]) });
     }
 
-    pub(super) async fn keys(&self, shelf: Shelf, most: usize) -> Result<Vec<Key>, Outage> {
+    pub(super) async fn keys(&self, index: Index, most: usize) -> Result<Vec<Key>, Outage> {
         let (sender, receiver) = oneshot::channel();
-        let _ = self.errands.send(Errand::List { shelf, most, sender });
+        let _ = self.errands.send(Errand::List { index, most, sender });
         receiver.await.map_err(|_| stopped())?
     }
 

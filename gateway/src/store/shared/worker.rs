@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 use super::job::{Job, Post, Sequel};
 use super::link::{Link, Snapshot};
 use crate::id::ReplicaId;
-use crate::state::{Change, Key, Shelf, State, Wanted};
+use crate::state::{Change, Key, State, Wanted};
 use crate::store::Outage;
 
 const LARGEST_BATCH: usize = 256;
@@ -27,7 +27,7 @@ const LONGEST_BACKLOG: usize = 100_000;
 
 pub(super) enum Errand {
     Job(Box<dyn Job>),
-    List { shelf: Shelf, most: usize, sender: oneshot::Sender<Result<Vec<Key>, Outage>> },
+    List { index: super::Index, most: usize, sender: oneshot::Sender<Result<Vec<Key>, Outage>> },
 }
 
 pub(super) struct Worker {
@@ -76,9 +76,9 @@ impl Worker {
             for errand in errands {
                 match errand {
                     Errand::Job(job) => jobs.push(job),
-                    Errand::List { shelf, most, sender } => drop(sender.send(match &self.outage {
+                    Errand::List { index, most, sender } => drop(sender.send(match &self.outage {
                         Some((outage, _)) => Err(outage.clone()),
-                        None => self.link.list(shelf, most).await,
+                        None => self.link.list(&index, most).await,
                     })),
                 }
             }
