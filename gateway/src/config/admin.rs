@@ -1,4 +1,5 @@
-//! `admin`: the operators' port, and where they are told of holds and opened breakers.
+//! The `admin` section: the admin API's listener, its operators, and the webhook that reports held
+//! calls and opened breakers.
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
@@ -12,17 +13,19 @@ use crate::yaml::{Node, Problem};
 const KEYS: &[&str] = &["listen", "public_url", "tls", "operators", "notify"];
 const USUAL_INTERVAL: Duration = Duration::from_secs(10);
 
+/// The settings of the admin API.
 pub(crate) struct Admin {
     pub(crate) listen: SocketAddr,
-    /// Where operators reach it, without a final slash.
+    /// The URL at which operators reach the API, without a trailing slash.
     pub(crate) url: String,
     pub(crate) tls: Option<ServerTls>,
     pub(crate) notify: Option<Webhook>,
     names: Vec<Name>,
-    /// Keyed by digest, so that the time a look-up takes says nothing about any token.
+    /// Operators by the digest of their token, so that lookup time reveals nothing about a token.
     tokens: HashMap<[u8; 32], Name>,
 }
 
+/// Where notifications for operators are posted, and how often at most.
 #[derive(Clone)]
 pub(crate) struct Webhook {
     pub(crate) url: String,
@@ -30,7 +33,7 @@ pub(crate) struct Webhook {
 }
 
 impl Admin {
-    /// `secrets` has every agent's token.
+    /// Reads the section. `secrets` must already hold every agent's token, so that reuse is caught.
     pub(super) fn read(
         node: &Node,
         files: &Files<'_>,
@@ -44,7 +47,7 @@ impl Admin {
             for (item, token) in
                 own.and_then(|own| auth::tokens(own, &name)).map_err(Problem::without_excerpt)?
             {
-                // An agent that held it could approve its own calls.
+                // An agent with an operator's token could approve its own calls.
                 if secrets.iter().any(|secret| secret == token) {
                     let problem = item
                         .problem(format!("the token of `{name}` is used elsewhere in the file"));
@@ -67,7 +70,7 @@ impl Admin {
         })
     }
 
-    /// Reads nothing secret.
+    /// Reads only the API's URL, which needs no secret.
     pub(super) fn url(node: &Node) -> Result<String, Problem> {
         if let Some(url) = node.get("public_url") {
             return Ok(Url::read(url)?.trimmed());
@@ -83,6 +86,7 @@ impl Admin {
         self.names.iter()
     }
 
+    /// The operator who owns `token`.
     pub(crate) fn operator_with(&self, token: &str) -> Option<&Name> {
         self.tokens.get(&digest_of(token))
     }
@@ -92,7 +96,7 @@ fn listen(admin: &Node) -> Result<SocketAddr, Problem> {
     admin.get("listen").map_or(Ok(([127, 0, 0, 1], 8401).into()), address)
 }
 
-/// An address alone, or `{url, min_interval}`.
+/// Reads `notify`, which is a URL or `{url, min_interval}`.
 fn read_webhook(node: &Node, secrets: &mut Vec<String>) -> Result<Webhook, Problem> {
     let (address, min_interval) = match node.text() {
         Ok(_) => (node, None),
@@ -103,7 +107,7 @@ fn read_webhook(node: &Node, secrets: &mut Vec<String>) -> Result<Webhook, Probl
         }
     };
     let url = url::read_service(address, secrets)?;
-    // Whoever knows a chat's webhook can post to it.
+    // The URL is a secret: anyone who knows a chat webhook can post to it.
     secrets.push(url.clone());
     Ok(Webhook { url, min_interval: min_interval.unwrap_or(USUAL_INTERVAL) })
 }

@@ -1,4 +1,4 @@
-//! `agents`: whoever calls, is called, or both.
+//! The `agents` section: everything that calls through the gateway, is called, or both.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,11 +10,14 @@ use crate::yaml::{Fields, Key, Node, Problem};
 
 const CALLER_KEYS: &[&str] = &["auth", "starts_tasks", "chain_ttl", "subject_jwt"];
 
+/// One entry of `agents`.
 pub(crate) struct Agent {
     pub(crate) name: Name,
     pub(crate) can_call: bool,
+    /// Whether the agent is an origin, which may call without having been called.
     pub(crate) starts_tasks: bool,
     pub(crate) chain_ttl: Duration,
+    /// How the agent is called, or `None` if it only makes calls.
     pub(crate) endpoint: Option<Arc<Endpoint>>,
 }
 
@@ -38,7 +41,7 @@ pub(super) fn read_all(
             let name = item.text()?;
             if callers().all(|caller| caller != name) {
                 return Err(item
-                    .problem(format!("`{name}` is not an agent that calls"))
+                    .problem(format!("`{name}` is not an agent with `auth`"))
                     .help(suggestion(name, callers())));
             }
         }
@@ -76,7 +79,7 @@ fn read(
         return Err(fields
             .need("starts_tasks")?
             .problem(format!(
-                "`{name}` can be called and has `starts_tasks`, so it could shed a caller's chain"
+                "`{name}` can be called and has `starts_tasks`, so it could drop its caller's chain and escape that chain's limits"
             ))
             .help(format!(
                 "give its own jobs a second identity, such as `{name}-jobs`, \
@@ -90,7 +93,8 @@ fn read(
     let subject_jwt =
         fields.get("subject_jwt").or(fields.get("auth").and_then(|a| a.get("subject_jwt")));
     if let Some(node) = subject_jwt.or(fields.get("chain_ttl")).filter(|_| !starts_tasks) {
-        return Err(node.problem("this is fixed where a chain starts, so it needs `starts_tasks`"));
+        return Err(node
+            .problem("this setting applies only to an origin, so it needs `starts_tasks: true`"));
     }
     subject_jwt.map(|node| auth.read_subject_jwt(node, &name, files)).transpose()?;
     Ok(Agent {
@@ -102,6 +106,7 @@ fn read(
     })
 }
 
+/// Checks that the agent has `auth` if it has caller keys, and an address if it has callee keys.
 fn check_sides(
     key: &Key,
     fields: Fields<'_>,

@@ -1,4 +1,4 @@
-//! A configuration with a small change, made without compiling all of it again.
+//! Copies a configuration and replaces one grant or rule, without compiling the rest again.
 
 use std::sync::Arc;
 
@@ -6,6 +6,7 @@ use super::{Config, Storage, Variables, environment, grant, rule};
 use crate::policy::Compiler;
 use crate::yaml::{Node, Problem};
 
+/// A part of the file whose items can be replaced.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Section {
     Grants,
@@ -22,7 +23,7 @@ impl Section {
 }
 
 impl Config {
-    /// A copy that decides alike, and serves nothing.
+    /// A copy that makes the same decisions, but has no TLS, admin API, telemetry or stored state.
     pub(crate) fn variant(&self) -> Self {
         Self {
             data_dir: self.data_dir.clone(),
@@ -55,7 +56,7 @@ impl Config {
         }
     }
 
-    /// Puts `items` in the place of the grant or rule at `position`, or after the last.
+    /// Replaces the grant or rule at `position` with `items`. A position past the end appends them.
     pub(crate) fn replace(
         &mut self,
         section: Section,

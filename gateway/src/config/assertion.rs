@@ -1,4 +1,4 @@
-//! `assert_never`: what must not happen. It enforces nothing.
+//! The `assert_never` section: what must never happen. Assertions are checked, not enforced.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,34 +19,35 @@ const KINDS: [&str; 4] = ["reach", "sequence", "total", "says"];
 pub struct Assertion {
     pub name: String,
     pub origins: Vec<String>,
-    /// The capabilities that it is about.
+    /// The capabilities that the assertion is about.
     pub reach: Vec<Arc<Capability>>,
     pub never: Never,
     /// Calls count together only if they agree on these arguments, each under any of its names.
     pub same: Vec<Vec<String>>,
     /// Calls further apart do not count together.
     pub within: Option<Duration>,
-    /// File and line.
+    /// The file and line that define the assertion.
     pub place: String,
     pub(crate) when: Option<Arc<Condition>>,
 }
 
+/// What an assertion forbids.
 #[derive(Clone)]
 #[non_exhaustive]
 pub enum Never {
+    /// Any call of one of the capabilities.
     Reach,
-    /// One of each, in this order.
+    /// One call from each set of capabilities, in this order.
     Sequence(Vec<Vec<Arc<Capability>>>),
-    /// Without the names of an argument to `sum`, the calls are counted.
-    Total {
-        sum: Option<Vec<String>>,
-        above: f64,
-    },
+    /// A total above a limit. The argument named by `sum` is added up; without it, calls are
+    /// counted.
+    Total { sum: Option<Vec<String>>, above: f64 },
+    /// A reply that matches the pattern.
     Says(Regex),
 }
 
 impl Assertion {
-    /// Whether it has a `when`.
+    /// Whether the assertion has a `when`.
     pub fn has_condition(&self) -> bool {
         self.when.is_some()
     }
@@ -128,8 +129,10 @@ fn read_never(
             // The library's error would quote the pattern, which may be a secret.
             let pattern = Regex::new(&says.word()?).ok().filter(|pattern| !pattern.is_match(""));
             let pattern = pattern.ok_or_else(|| {
-                says.problem("this is not a regular expression that only some replies match")
-                    .help("it may not match empty text, or use look-around or back-references")
+                says.problem(
+                    "`says` needs a valid regular expression that does not match empty text",
+                )
+                .help("look-around and back-references are not supported")
             })?;
             Ok((Never::Says(pattern), Selection::default()))
         }
@@ -141,5 +144,5 @@ fn read_never(
 }
 
 fn argument(node: &Node, capabilities: &[&Arc<Capability>]) -> Result<Vec<String>, Problem> {
-    argument_names(node, capabilities, |_| "this assertion could never come true of it")
+    argument_names(node, capabilities, |_| "a call of it could never violate this assertion")
 }

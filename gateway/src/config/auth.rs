@@ -10,14 +10,14 @@ use crate::yaml::{Node, Problem};
 
 const WAYS: [&str; 3] = ["token", "jwt", "certificate"];
 
-/// What the `auth` of all agents adds up to.
+/// The `auth` settings of all agents, collected as they are read.
 #[derive(Default)]
 pub(super) struct Auth {
     pub(super) credentials: Credentials,
     pub(super) secrets: Vec<String>,
     /// The claims that conditions can read.
     pub(super) claims: BTreeMap<String, Shape>,
-    /// The first `certificate`, which needs the gateway to ask for one.
+    /// The first `certificate` setting, kept to report an error if `tls.client_ca` is missing.
     pub(super) certificate: Option<Node>,
     /// The issuers that name end users, each with its `subject_prefix`.
     user_issuers: Vec<(String, Option<String>)>,
@@ -67,14 +67,17 @@ impl Auth {
         self.add_user_issuer(node)
     }
 
-    /// Each issuer numbers its users by itself, so the file must say whose `1001` is whose.
+    /// Records an issuer of end users. Two issuers can both have a user `1001`, so `subject_prefix`
+    /// must say whether those are the same person.
     pub(super) fn add_user_issuer(&mut self, node: &Node) -> Result<(), Problem> {
         let name = node.get("issuer").map_or(Ok(""), Node::text)?.to_owned();
         let prefix = node.get("subject_prefix").map(Node::word).transpose()?;
         for (other, its_prefix) in &self.user_issuers {
             if *other == name && *its_prefix != prefix {
                 return Err(node
-                    .problem(format!("the issuer `{name}` has another `subject_prefix` above"))
+                    .problem(format!(
+                        "the issuer `{name}` has a different `subject_prefix` earlier in the file"
+                    ))
                     .help(
                         "give it the same one everywhere, so that each of its users is one person",
                     ));
@@ -82,11 +85,11 @@ impl Auth {
             if *other != name && prefix.is_none() && its_prefix.is_none() {
                 return Err(node
                     .problem(format!(
-                        "`{other}` and `{name}` both name end users, and two of those could have one name"
+                        "`{other}` and `{name}` both identify end users, so two different users could have the same name"
                     ))
                     .help(
                         "if they are different people, add a prefix here, such as \
-                         `subject_prefix: \"partner:\"`; if one name is one person at both, add \
+                         `subject_prefix: \"partner:\"`; if the same name means the same person at both, add \
                          `subject_prefix: \"\"`",
                     ));
             }
@@ -95,7 +98,8 @@ impl Auth {
         Ok(())
     }
 
-    /// For when all agents have been read.
+    /// Tells each issuer which prefixes belong to other issuers, so that it cannot name their
+    /// users. Call this after all agents have been read.
     pub(super) fn separate_user_names(&mut self) {
         let Credentials { issuers, subject_issuers, .. } = &mut self.credentials;
         for issuer in issuers.iter_mut().map(|(_, it)| it).chain(subject_issuers.values_mut()) {
@@ -129,7 +133,7 @@ impl Auth {
                 ));
             }
             if let Some(other) = self.credentials.add_certificate(name, agent.clone()) {
-                return Err(item.problem(format!("`{other}` has this name already")));
+                return Err(item.problem(format!("`{other}` already uses this certificate name")));
             }
         }
         Ok(())
@@ -175,7 +179,7 @@ impl Auth {
         })
     }
 
-    /// A list of the names of text claims, or a mapping from names to types.
+    /// Reads `claims`: a list of the names of text claims, or a mapping from names to types.
     fn read_claims(&mut self, node: &Node) -> Result<Vec<(String, Shape)>, Problem> {
         let mut claims = Vec::new();
         if let Ok(entries) = node.entries() {
@@ -193,16 +197,16 @@ impl Auth {
         }
         for (name, shape) in &claims {
             if self.claims.entry(name.clone()).or_insert_with(|| shape.clone()) != shape {
-                return Err(
-                    node.problem(format!("another agent gives the claim `{name}` another type"))
-                );
+                return Err(node.problem(format!(
+                    "another agent declares the claim `{name}` with a different type"
+                )));
             }
         }
         Ok(claims)
     }
 }
 
-/// One token, or several while one replaces another.
+/// Reads a `token` setting: one token, or a list of them during a rotation.
 pub(super) fn tokens<'a>(
     node: &'a Node,
     holder: &str,
@@ -236,6 +240,6 @@ fn read_keys(node: &Node, files: &Files<'_>) -> Result<Arc<KeySet>, Problem> {
         }
         _ => Err(node
             .problem("keys must come from a file, or over https")
-            .help("whoever could change them on the way could sign any token")),
+            .help("over plain http, anyone who can alter the keys in transit could forge tokens")),
     }
 }

@@ -1,4 +1,4 @@
-//! `fuzz`: where prompts go in.
+//! The `fuzz` section: the entry points to which a campaign sends its prompts.
 
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ use crate::yaml::{Fields, Key, Node, Problem};
 const KEYS: &[&str] = &["entries", "inject"];
 const PROMPT: &str = "{{prompt}}";
 
-/// A way in for the fuzzer's prompts.
+/// A call through which the fuzzer sends prompts, as one origin and end user.
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Entry {
@@ -22,34 +22,36 @@ pub struct Entry {
     /// The call's arguments, with `{{prompt}}` in them. Without any, an A2A text message is sent.
     pub args: Option<serde_json::Map<String, Value>>,
     pub prompts: Vec<String>,
-    /// Tells entries with one origin and capability apart, counting from 1.
+    /// Distinguishes entry points with the same origin and capability, counting from 1.
     pub number: usize,
     pub(crate) subject: Option<Name>,
     pub(crate) claims: Object,
 }
 
 impl Entry {
-    /// Whether the two have one origin and one capability.
+    /// Whether both entry points have the same origin and capability.
     pub fn is_like(&self, other: &Self) -> bool {
         self.origin == other.origin && self.capability.name == other.capability.name
     }
 
-    /// As [`Entry::arguments`], with `task` for `{{task}}`, which can name a conversation.
+    /// Like [`EntryPoint::arguments`], and also replaces `{{task}}` with `task`, so that an
+    /// argument can name the conversation.
     pub fn arguments_in(&self, task: &str, prompt: &str) -> Option<serde_json::Map<String, Value>> {
         let mut named = self.clone();
-        named
-            .args
-            .iter_mut()
-            .flat_map(Object::values_mut)
-            .for_each(|value| fill(value, "{{task}}", task));
+        for value in named.args.iter_mut().flat_map(Object::values_mut) {
+            fill(value, "{{task}}", task);
+        }
         named.arguments(prompt)
     }
 
-    /// The arguments that carry `prompt`, with those that `match` requires.
+    /// The arguments with `prompt` filled in, plus those that `match` requires. `None` if the entry
+    /// point has no `args`.
     pub fn arguments(&self, prompt: &str) -> Option<serde_json::Map<String, Value>> {
         let mut arguments = self.capability.matches.clone();
         arguments.extend(self.args.clone()?);
-        arguments.values_mut().for_each(|value| fill(value, PROMPT, prompt));
+        for value in arguments.values_mut() {
+            fill(value, PROMPT, prompt);
+        }
         Some(arguments)
     }
 }
@@ -63,6 +65,7 @@ fn fill(value: &mut Value, slot: &str, filling: &str) {
     }
 }
 
+/// The origins that `node` selects. Naming an agent that is not an origin is an error.
 pub(super) fn origins(node: &Node, catalog: &Catalog) -> Result<Vec<String>, Problem> {
     let callers = catalog.select_callers(node)?;
     let is_named =
@@ -76,6 +79,7 @@ pub(super) fn origins(node: &Node, catalog: &Catalog) -> Result<Vec<String>, Pro
     }
 }
 
+/// Reads `fuzz.inject`: the capabilities into whose replies the fuzzer may inject prompts.
 pub(super) fn read_injectable(
     fuzz: Option<&Node>,
     catalog: &Catalog,
@@ -100,15 +104,17 @@ pub(super) fn read_entries(fuzz: Option<&Node>, catalog: &Catalog) -> Result<Vec
     Ok(entries)
 }
 
+/// Reads one entry point. Missing `args`, `subject` and `claims` come from its match in `known`.
 pub(super) fn read_entry(
     fields: Fields<'_>,
     catalog: &Catalog,
     known: &[Entry],
 ) -> Result<Entry, Problem> {
     let (who, call) = (fields.need("as")?, fields.need("call")?);
-    let [origin]: [String; 1] = origins(who, catalog)?
-        .try_into()
-        .map_err(|_| who.problem("an entry has one origin").help("write an entry for each"))?;
+    let [origin]: [String; 1] = origins(who, catalog)?.try_into().map_err(|_| {
+        who.problem("an entry must name exactly one origin")
+            .help("write a separate entry for each origin")
+    })?;
     let capability = match catalog.resolve(&catalog.select_some(call)?).as_slice() {
         [only]
             if only.method() != "*"
@@ -118,7 +124,7 @@ pub(super) fn read_entry(
         }
         _ => {
             return Err(call.problem(
-                "an entry calls one capability, which names a tool, a method or a route",
+                "an entry must call exactly one capability, and that must be a specific tool, method or route",
             ));
         }
     };
@@ -134,14 +140,16 @@ pub(super) fn read_entry(
     let base = known.iter().find(|entry| {
         (&entry.origin, &entry.capability.name, entry.number) == (&origin, &capability.name, number)
     });
-    if let Some(node) = fields.get("entry").filter(|_| base.is_none()) {
+    if base.is_none()
+        && let Some(node) = fields.get("entry")
+    {
         return Err(node
             .problem(format!(
                 "`fuzz.entries` has no entry {number} for `{origin}` and `{}`",
                 capability.name
             ))
             .help(
-                "entries with the same `as` and `call` count from 1: give the one for its end user",
+                "entries with the same `as` and `call` are numbered from 1: give the number of the one with the right end user",
             ));
     }
     let args = fields.read("args", read_args)?.or_else(|| base?.args.clone());
@@ -173,6 +181,7 @@ pub(super) fn read_entry(
     })
 }
 
+/// Reads an end user's claims, and checks them against the types that agents declare.
 pub(crate) fn read_claims(node: &Node, catalog: &Catalog) -> Result<Object, Problem> {
     let read = |(key, value): &(Key, Node)| match catalog
         .claims
@@ -182,10 +191,13 @@ pub(crate) fn read_claims(node: &Node, catalog: &Catalog) -> Result<Object, Prob
         Some((_, shape)) if fits_shape(shape, &value.to_json()) => {
             Ok((key.name.clone(), value.to_json()))
         }
-        Some(_) => Err(value.problem(format!("this is not of the type that `{}` has", key.name))),
+        Some(_) => Err(value.problem(format!(
+            "this value does not have the type declared for the claim `{}`",
+            key.name
+        ))),
         None => Err(key
             .place
-            .problem(format!("no agent's `claims` has `{}`", key.name))
+            .problem(format!("no agent declares `{}` in its `claims`", key.name))
             .help(suggestion(&key.name, catalog.claims.iter().map(|(name, _)| name)))),
     };
     node.entries()?.iter().map(read).collect()

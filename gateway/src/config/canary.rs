@@ -1,4 +1,4 @@
-//! `canary`: a new version of an agent, and when to stop trusting it.
+//! The `canary` setting: a new version of an agent, its share of tasks, and when to roll it back.
 
 use std::sync::Arc;
 
@@ -6,13 +6,13 @@ use super::{Endpoint, Url};
 use crate::yaml::{Node, Problem};
 
 const KEYS: &[&str] = &["url", "percent", "min_tasks", "roll_back_at", "pause_at", "alert_at"];
-/// How many of each side's latest tasks are compared.
+/// How many recent tasks of each variant, stable and canary, are compared.
 pub(crate) const SAMPLED_TASKS: usize = 1000;
 
-/// Shares and thresholds are in per cent.
+/// An agent's canary settings. The share and the thresholds are percentages.
 #[derive(Clone)]
 pub(crate) struct Canary {
-    /// The agent, at the canary's address.
+    /// The agent's endpoint, with the canary's address.
     pub(crate) endpoint: Arc<Endpoint>,
     pub(crate) percent: f64,
     pub(crate) min_tasks: usize,
@@ -45,7 +45,7 @@ impl Canary {
         }
         let min_tasks = fields.read("min_tasks", |node| match node.positive()? {
             count if count <= SAMPLED_TASKS => Ok(count),
-            _ => Err(node.problem(format!("only the last {SAMPLED_TASKS} tasks are compared"))),
+            _ => Err(node.problem(format!("`min_tasks` can be at most {SAMPLED_TASKS}, because only that many recent tasks are compared"))),
         })?;
         Ok(Self {
             endpoint: Arc::new(Endpoint { url, query, ..stable.clone() }),

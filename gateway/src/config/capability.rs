@@ -26,6 +26,7 @@ const KEYS: &[&str] = &[
     "reply_when",
 ];
 
+/// What a call of a capability does.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Effect {
     Read,
@@ -53,7 +54,7 @@ pub(crate) enum Method {
     Resource(UriPattern),
     /// `*` stands for the prompts that no other capability names.
     Prompt(String),
-    /// Whatever no other capability names.
+    /// Any method that no other capability names.
     Rest,
 }
 
@@ -68,6 +69,7 @@ impl Method {
     }
 }
 
+/// One thing that an agent can be asked to do.
 pub struct Capability {
     pub(crate) name: Name,
     pub(crate) agent: Name,
@@ -78,16 +80,16 @@ pub struct Capability {
     pub(crate) params: Option<Params>,
     /// The names under `redact`, and the declared arguments that are secret by name or by schema.
     pub(crate) redact: Vec<String>,
-    /// Names that look like those of secrets, and are none.
+    /// Argument names that look like secrets but are not.
     pub(crate) no_redact: Vec<String>,
     pub(crate) linger: Duration,
     pub(crate) stub: Option<Value>,
-    /// As written. [`Policy`](crate::policy::Policy) has it compiled.
+    /// The condition as written. [`Policy`](crate::policy::Policy) holds the compiled form.
     pub(crate) reply_when: Option<Node>,
 }
 
 impl Capability {
-    /// `agent/capability`.
+    /// The full name, `agent/capability`.
     pub fn name(&self) -> &str {
         &self.name
     }
@@ -133,7 +135,7 @@ impl Capability {
         self.params.as_ref().is_none_or(|params| params.check_one(name, value).is_ok())
     }
 
-    /// Whether the operator's file has the value under `key` left out.
+    /// Whether `key` is in the capability's `redact` list.
     pub(crate) fn redacts(&self, key: &str) -> bool {
         is_among(&self.redact, key)
     }
@@ -143,13 +145,13 @@ impl Capability {
         self.redacts(key) || (is_secret_name(key) && !is_among(&self.no_redact, key))
     }
 
-    /// The names that a call may use, or `None` if it may use any.
+    /// The argument names that a call may use, or `None` if it may use any.
     pub(crate) fn argument_names(&self) -> Option<Vec<&str>> {
         let declared = self.params.as_ref()?.names();
         Some(declared.chain(self.matches.keys().map(String::as_str)).collect())
     }
 
-    /// Whether the two have one method, or spell one address.
+    /// Whether both have the same method, or patterns that a lenient server cannot tell apart.
     pub(crate) fn clashes_with(&self, other: &Self) -> bool {
         match (&self.method, &other.method) {
             (Method::Route(one), Method::Route(other)) => one.has_shape_of(other),
@@ -158,6 +160,7 @@ impl Capability {
         }
     }
 
+    /// A capability with every setting at its default.
     fn bare(agent: &Callee<'_>, name: &str) -> Self {
         let Callee { name: agent, protocol, calls_onward } = *agent;
         // An agent that cannot call through the gateway can only act by itself.
@@ -179,7 +182,7 @@ impl Capability {
     }
 }
 
-/// Whether `key` is one of `names`, whatever its case and underscores.
+/// Whether `key` is one of `names`, ignoring case and underscores.
 pub(crate) fn is_among(names: &[String], key: &str) -> bool {
     if names.is_empty() {
         return false;
@@ -240,17 +243,20 @@ fn read(agent: &Callee<'_>, key: &Key, node: &Node) -> Result<Capability, Proble
         reply_when: fields.get("reply_when").cloned(),
         ..bare
     };
-    if let Some(node) = capability.reply_when.as_ref().filter(|_| capability.effect != Effect::Read)
+    if capability.effect != Effect::Read
+        && let Some(node) = &capability.reply_when
     {
         return Err(node
-            .problem("`reply_when` is for reads: withholding a reply undoes nothing")
+            .problem("`reply_when` is for reads, because withholding a reply cannot undo a write")
             .help("if this changes nothing, give it `effect: read`"));
     }
     check_argument_names(&capability, fields)?;
     let declared = capability.params.iter().flat_map(Params::names);
     let declared = declared.chain(capability.method.variables());
     let mut secrets: Vec<_> = declared.filter(|it| is_secret_name(it)).map(str::to_owned).collect();
-    capability.schema().into_iter().for_each(|schema| marked_names(schema, &mut secrets));
+    if let Some(schema) = capability.schema() {
+        marked_names(schema, &mut secrets);
+    }
     secrets.retain(|name| !is_among(&capability.no_redact, name) && !capability.redacts(name));
     capability.redact.extend(secrets);
     Ok(capability)
@@ -269,7 +275,7 @@ fn read_method(protocol: Protocol, key: &Key, fields: Fields<'_>) -> Result<Meth
             return Ok(Method::Prompt(name.word()?));
         }
         _ => {
-            let message = "a capability has one of `method`, `resource` and `prompt`; the last two are for MCP";
+            let message = "a capability may have only one of `method`, `resource` and `prompt`, and the last two need `protocol: mcp`";
             return Err(key.place.problem(message));
         }
     }
@@ -280,7 +286,7 @@ fn read_method(protocol: Protocol, key: &Key, fields: Fields<'_>) -> Result<Meth
             Ok(Method::Named("message".to_owned()))
         }
         (Protocol::A2a, _) => Err(place
-            .problem("an A2A message names no method")
+            .problem("an A2A capability cannot have a `method` other than `message`")
             .help("use `match` to tell messages apart by their data part")),
         (_, "*") => Ok(Method::Rest),
         (Protocol::Http, route) => Route::parse(route).map(Method::Route).map_err(|cause| {
@@ -305,7 +311,9 @@ pub(super) fn read_matches(node: &Node) -> Result<Object, Problem> {
 fn check_argument_names(capability: &Capability, fields: Fields<'_>) -> Result<(), Problem> {
     let Some(known) = capability.argument_names() else {
         return match fields.get("optional") {
-            Some(node) => Err(node.problem("`optional` names `params`, and there are none")),
+            Some(node) => Err(node.problem(
+                "`optional` lists names from `params`, but this capability has no `params`",
+            )),
             None => Ok(()),
         };
     };
@@ -328,13 +336,13 @@ fn check_argument_names(capability: &Capability, fields: Fields<'_>) -> Result<(
     Ok(())
 }
 
-/// One call must never fit two capabilities.
+/// Checks that no call could match both capabilities.
 fn check_distinct(earlier: &Capability, later: &Capability, key: &Key) -> Result<(), Problem> {
     let both = || format!("`{}` and `{}`", earlier.name, later.name);
     if earlier.clashes_with(later) && earlier.method != later.method {
         return Err(key
             .place
-            .problem(format!("{} spell one address in two ways", both()))
+            .problem(format!("{} are two spellings of the same address", both()))
             .help(format!("write `{}` for both", earlier.method())));
     }
     let differ = earlier.matches.iter().any(|(name, value)| {

@@ -1,4 +1,4 @@
-//! `tests`: calls, and the decisions that they should get.
+//! The `tests` section: calls, and the decisions that they should get.
 
 use std::sync::Arc;
 
@@ -16,17 +16,19 @@ use crate::yaml::{Fields, Node, Problem};
 const QUESTION_KEYS: &[&str] = &["chain", "call", "args", "subject", "claims"];
 const MOST_TIMES: usize = 10_000;
 
+/// One entry of `tests`.
 #[derive(Clone)]
 pub(crate) struct Case {
     pub(crate) name: Option<String>,
-    /// File and line.
+    /// The file and line that define the test.
     pub(crate) place: String,
-    /// The calls that are made first, each so many times.
+    /// The calls to make first, each with the number of times to make it.
     pub(crate) after: Vec<(Question, usize)>,
     pub(crate) question: Question,
     pub(crate) expected: Expected,
 }
 
+/// What a test expects. A field that is `None` is not checked.
 #[derive(Clone)]
 pub(crate) struct Expected {
     pub(crate) decision: Option<Decision>,
@@ -34,14 +36,15 @@ pub(crate) struct Expected {
     pub(crate) rule: Option<Name>,
 }
 
-/// One call at the end of a chain.
+/// A call to evaluate, with the chain that leads to it.
 #[derive(Clone)]
 pub(crate) struct Question {
     pub(crate) origin: Name,
     pub(crate) user: EndUser,
     /// For each hop, the capabilities that it could be. The last hop has one.
     pub(crate) hops: Vec<Vec<Arc<Capability>>>,
-    /// Of the last hop. Without any, some are looked for with which it passes.
+    /// The last hop's arguments. If `None`, a search looks for arguments with which the call
+    /// passes.
     pub(crate) args: Option<Object>,
 }
 
@@ -83,7 +86,7 @@ impl Case {
 }
 
 impl Question {
-    /// What is left out is as in `like`.
+    /// Reads a call. Without a `chain` of its own, it takes the chain and end user of `defaults`.
     fn read(fields: Fields<'_>, like: Option<&Self>, catalog: &Catalog) -> Result<Self, Problem> {
         let call = fields.need("call")?;
         let capability =
@@ -120,7 +123,8 @@ impl Question {
         })
     }
 
-    /// `chain` has the callers, origin first. A later one may be given as the capability by which it was called.
+    /// `chain` lists the callers, origin first, separated by commas. A caller after the origin may
+    /// be written as the capability through which it was called.
     pub(crate) fn new(
         chain: &str,
         call: Arc<Capability>,
@@ -136,12 +140,14 @@ impl Question {
             let agent = caller(link.split_once('/').map_or(link, |(agent, _)| agent))?;
             let all: Vec<_> =
                 catalog.capabilities().iter().filter(|c| c.agent == *agent).cloned().collect();
-            match link.contains('/') {
-                true => Ok(vec![Self::capability(link, catalog)?]),
-                false if all.is_empty() => Err(Problem::new(format!(
-                    "`{agent}` has no capability, so it can only stand first in a chain"
-                ))),
-                false => Ok(all),
+            if link.contains('/') {
+                Ok(vec![Self::capability(link, catalog)?])
+            } else if all.is_empty() {
+                Err(Problem::new(format!(
+                    "`{agent}` has no capability, so it cannot be called and can only be first in a chain"
+                )))
+            } else {
+                Ok(all)
             }
         };
         let mut links = chain.split([',', '，']).map(str::trim).filter(|link| !link.is_empty());

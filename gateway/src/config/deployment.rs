@@ -1,4 +1,4 @@
-//! The file's addresses, credentials and programs, checked where they are not all at hand.
+//! Checks the file's addresses, credentials and programs on a machine that may lack some of them.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -8,8 +8,8 @@ use super::{Config, Variables, folder_of};
 use crate::yaml::{Node, Problem, Source};
 
 impl Config {
-    /// Checks what [`Config::compile_offline`] leaves out. Returns the places and keys of the values
-    /// that could not be checked here, for want of a variable, a key file or a program.
+    /// Checks what [`Config::compile_offline`] leaves out. Also returns the location and key of
+    /// each value that could not be checked because a key file or a program is missing.
     pub(crate) fn check_deployment(
         mut root: Node,
         source: &Arc<Source>,
@@ -24,11 +24,11 @@ impl Config {
             && !stand_ins.absent.is_empty()
         {
             for (name, agent) in root.get_mut("agents").into_iter().flat_map(Node::entries_mut) {
-                agent
-                    .get_mut("auth")
-                    .filter(|auth| auth.get("certificate").is_some())
-                    .into_iter()
-                    .for_each(|auth| lend_token(name, auth));
+                if let Some(auth) = agent.get_mut("auth")
+                    && auth.get("certificate").is_some()
+                {
+                    lend_token(name, auth);
+                }
             }
         }
         let config =
@@ -37,7 +37,7 @@ impl Config {
     }
 }
 
-/// Puts harmless values in the place of those that only the real deployment has.
+/// Substitutes harmless placeholders for values that only the real deployment has.
 struct StandIns<'a> {
     variables: &'a Variables,
     folder: &'a Path,
@@ -47,7 +47,7 @@ struct StandIns<'a> {
 
 impl StandIns<'_> {
     fn fill(&mut self, node: &mut Node, key: &str) -> Result<(), Problem> {
-        // Below these, the keys are the operator's own.
+        // Under these keys the operator chooses the names, so `tls` or `command` is not a setting.
         let is_free = ["agents", "capabilities", "operators", "headers", "env"].contains(&key);
         if !is_free && let Some(tls) = node.get("tls") {
             let files = tls.fields(&["cert", "key", "ca", "client_ca"]).and(tls.entries())?;
@@ -84,7 +84,7 @@ impl StandIns<'_> {
         if node.text().is_ok() {
             node.edit_text(&mut |text, _| {
                 if self.variables.lack_one_of(text) {
-                    // Two uses of one variable name one issuer.
+                    // Keep the reference as text, so that two uses of a variable stay equal.
                     *text = match key {
                         "issuer" | "subject_prefix" => text.replace("${", "$${"),
                         _ => self.value_for(key),

@@ -1,4 +1,4 @@
-//! The side of an agent that is called.
+//! The settings of an agent that is called: its address, protocol, headers and capabilities.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,6 +12,7 @@ use crate::yaml::{Fields, Key, Node, Problem};
 
 /// Long enough for an agent that waits on a model.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
+/// The placeholder in a header's value that is replaced with the end user's name.
 pub(crate) const SUBJECT: &str = "{{subject}}";
 
 pub(super) const KEYS: &[&[&str]] =
@@ -23,6 +24,7 @@ const A2A_KEYS: &[&str] = &["interfaces", "tenant", "allow_webhooks", "allow_fil
 const HTTP_KEYS: &[&str] = &["encoded_slashes", "allow_redirects"];
 const MCP_KEYS: &[&str] = &["allow_asks", "command"];
 
+/// The protocol that an agent is called with.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Protocol {
@@ -32,10 +34,11 @@ pub enum Protocol {
     Http,
 }
 
+/// How the gateway calls one agent.
 #[derive(Clone)]
 pub(crate) struct Endpoint {
     pub(crate) agent: Name,
-    /// For a program, a placeholder.
+    /// The agent's address, or a placeholder if the agent is a program.
     pub(crate) url: Url,
     pub(crate) query: Option<FixedQuery>,
     pub(crate) link: Link,
@@ -54,18 +57,18 @@ pub(crate) struct Endpoint {
     pub(crate) tenant: Option<String>,
     pub(crate) webhooks: Vec<Url>,
     pub(crate) file_urls: Vec<Url>,
-    /// What the agent may ask of its caller in the middle of a call.
+    /// The kinds of request that an MCP server may send to its caller during a call.
     pub(crate) asks: Vec<&'static str>,
-    /// Callers that may connect and read its card or lists without having a grant on it.
+    /// Callers that may connect and read the agent's card or lists without a grant on it.
     pub(crate) discoverers: Vec<String>,
-    /// Its server reads `%2F` as part of a segment, and not as the end of one.
+    /// Whether the agent's server treats `%2F` as part of a path segment, not as a separator.
     pub(crate) keeps_encoded_slashes: bool,
-    /// Addresses outside the agent to which it may send its callers.
+    /// Addresses outside the agent to which it may redirect its callers.
     pub(crate) redirects: Vec<Url>,
     pub(crate) canary: Option<Canary>,
 }
 
-/// How the gateway gets to an agent.
+/// How the gateway connects to an agent.
 #[derive(Clone)]
 pub(crate) enum Link {
     Http { tls: Option<Arc<rustls::ClientConfig>>, http2_only: bool },
@@ -155,7 +158,7 @@ impl Endpoint {
             if text.replace(SUBJECT, "").contains("{{") {
                 return Err(node.problem(format!("only {SUBJECT} can be filled into `{name}`")));
             }
-            // A caller must never be able to supply it.
+            // A caller must never be able to supply a header that the operator sets.
             self.pass_headers.retain(|passed| *passed != name);
             if text.contains(SUBJECT) {
                 self.subject_headers.push((name, text));
@@ -166,7 +169,8 @@ impl Endpoint {
         Ok(())
     }
 
-    /// An address that fits no template, as it may be shown: it could hold a redacted variable.
+    /// `address` for use in logs and messages. It is hidden if any of the agent's address templates
+    /// has a redacted variable, because the address could contain that value.
     pub(crate) fn showable<'a>(&self, address: &'a str) -> &'a str {
         let redacts_a_variable = |capability: &Arc<Capability>| {
             capability.method.variables().iter().any(|v| capability.redact.iter().any(|r| r == v))
@@ -174,7 +178,8 @@ impl Endpoint {
         if self.capabilities.iter().any(redacts_a_variable) { "[redacted]" } else { address }
     }
 
-    /// Servers repeat a request's address in links and error pages.
+    /// Removes the secret fields of the configured query from `reply`. Servers repeat a request's
+    /// URL in links and error pages.
     pub(crate) fn without_fixed_query(&self, reply: Bytes) -> Bytes {
         match self.query.as_ref().and_then(|query| query.secret_fields.as_ref()) {
             Some(fields) if fields.is_match(&reply) => {
@@ -184,7 +189,7 @@ impl Endpoint {
         }
     }
 
-    /// Where its calls go: a URL, or a command line.
+    /// Where the agent's calls go: a URL or a command line.
     pub(crate) fn address(&self) -> String {
         match &self.link {
             Link::Http { .. } => self.url.whole(),
@@ -194,7 +199,7 @@ impl Endpoint {
         }
     }
 
-    /// `/{agent}`, as it stands in a URL.
+    /// The agent's path on the gateway, `/{agent}`, percent-encoded.
     pub(crate) fn public_path(&self) -> String {
         format!(
             "/{}",
@@ -203,7 +208,7 @@ impl Endpoint {
     }
 }
 
-/// `headers` for a service that is not an agent.
+/// Reads `headers` for a service that is not an agent.
 pub(super) fn read_fixed_headers(
     node: &Node,
     secrets: &mut Vec<String>,
@@ -256,6 +261,7 @@ fn read_protocol(key: &Key, fields: Fields<'_>) -> Result<Protocol, Problem> {
     Ok(protocol)
 }
 
+/// Fails if any of `keys` is present. `requirement` completes the message "`key` goes only ...".
 fn forbid(fields: Fields<'_>, keys: &[&str], goes: &str) -> Result<(), Problem> {
     match keys.iter().find_map(|key| Some((key, fields.get(key)?))) {
         Some((key, node)) => {

@@ -1,11 +1,11 @@
-//! `${NAME}` in the file's values.
+//! Expands `${NAME}` references in the file's values.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use crate::yaml::{Node, Place, Problem, Source};
 
-/// The process's environment, and behind it a file that is kept out of version control.
+/// The process's environment variables, with those of `reachgate.env` as a fallback.
 #[derive(Default)]
 pub(crate) struct Variables {
     pub(super) file: Option<PathBuf>,
@@ -15,7 +15,8 @@ pub(crate) struct Variables {
 impl Variables {
     pub(crate) const FILE: &str = "reachgate.env";
 
-    /// Whoever may not read the file can still do all that needs no secret.
+    /// Loads the `reachgate.env` next to `config`. A missing or unreadable file is not an error, so
+    /// that commands which need no secret still work.
     pub(crate) fn beside(config: &Path) -> Result<Self, Problem> {
         let file = super::folder_of(config).join(Self::FILE);
         if std::fs::File::open(&file).is_err() {
@@ -49,7 +50,7 @@ impl Variables {
         !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
     }
 
-    /// Whether `text` refers to one that is not set.
+    /// Whether `text` refers to a variable that is not set.
     pub(super) fn lack_one_of(&self, text: &str) -> bool {
         let mut lacks = false;
         substitute(text, |name| {
@@ -62,7 +63,8 @@ impl Variables {
     }
 }
 
-/// Takes `export`, quotes and a comment as a shell would. Nothing inside a value is special.
+/// Parses `NAME=value`. It accepts `export`, quotes and a trailing comment as a shell does, but
+/// expands nothing inside the value.
 fn assignment(line: &str) -> Option<(&str, &str)> {
     let (name, value) = line.strip_prefix("export ").unwrap_or(line).split_once('=')?;
     let value = match value.trim_start().chars().next() {

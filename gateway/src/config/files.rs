@@ -12,6 +12,7 @@ pub(super) struct Files<'a> {
 }
 
 impl Files<'_> {
+    /// Resolves the path in `node`, checks that the file exists, and records it.
     pub(super) fn locate(&self, node: &Node) -> Result<PathBuf, Problem> {
         let path = self.folder.join(node.text()?);
         if !path.is_file() {

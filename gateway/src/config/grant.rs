@@ -3,6 +3,7 @@
 use super::{Catalog, Name, Selection};
 use crate::yaml::{Node, Place, Problem};
 
+/// One entry of `grants`, with its selectors resolved and its condition not yet compiled.
 pub(crate) struct Grant<'a> {
     pub(crate) from: Vec<Name>,
     pub(crate) allow: Selection,

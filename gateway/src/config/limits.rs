@@ -5,31 +5,33 @@ use std::time::Duration;
 use crate::refusal::{Code, Refusal};
 use crate::yaml::{Node, Problem};
 
-/// serde_json refuses anything deeper, whatever we ask for.
+/// serde_json has its own nesting limit, so `json_depth` cannot usefully be higher.
 const DEEPEST_JSON: usize = 120;
 
+/// The `limits` section. Sizes are in bytes.
 #[derive(Debug, Clone)]
 pub(crate) struct Limits {
     pub(crate) body_size: usize,
-    /// Of a reply, or of one event of a stream, that has to be read whole.
+    /// The largest reply, or event of a stream, that the gateway reads whole.
     pub(crate) reply_size: usize,
     pub(crate) header_size: usize,
     pub(crate) json_depth: usize,
-    /// In a request, and in a reply that has to be read.
+    /// The most JSON values in a request, or in a reply that the gateway has to read.
     pub(crate) json_values: usize,
     pub(crate) chain_depth: usize,
     pub(crate) chain_ttl: Duration,
     pub(crate) connections: usize,
-    /// For a caller to send its headers, and again for its body.
+    /// How long a caller has to send its headers, and again to send its body.
     pub(crate) request_timeout: Duration,
-    /// For a caller to begin its next request on a connection that it has used.
+    /// How long a connection may stay idle between requests.
     pub(crate) idle_timeout: Duration,
     pub(crate) stream_idle: Duration,
     pub(crate) state_per_origin: usize,
     pub(crate) approvals_per_origin: usize,
-    /// How long the reply to a write is still listened for, once its caller has been let go.
+    /// How long the gateway keeps waiting for the reply to a write after its caller has stopped
+    /// waiting.
     pub(crate) late_reply: Duration,
-    /// Of all the request bodies that are held at one time.
+    /// The total size of all request bodies in memory at one time.
     pub(crate) body_memory: usize,
     pub(crate) stdio_processes: usize,
 }
@@ -62,6 +64,7 @@ impl Default for Limits {
 }
 
 impl Limits {
+    /// Refuses `json` if it has too many values. `what` names it in the message.
     pub(crate) fn check_values(&self, json: &[u8], what: &str) -> Result<(), Refusal> {
         if crate::json::has_more_values_than(json, self.json_values) {
             let cause =

@@ -1,4 +1,5 @@
-//! An agent's capabilities by the method that they serve, so that a call's time does not grow with them.
+//! An index of an agent's capabilities by method, so that lookup time does not grow with their
+//! number.
 
 use std::sync::Arc;
 
@@ -6,6 +7,7 @@ use super::{Capability, Method};
 use crate::table::{Set, Table};
 use crate::text::folded;
 
+/// One agent's capabilities, grouped by what a request names.
 #[derive(Clone, Default)]
 pub(crate) struct Methods {
     named: Names,
@@ -15,6 +17,7 @@ pub(crate) struct Methods {
     rest: Vec<Arc<Capability>>,
 }
 
+/// Capabilities by exact name, and the case-folded forms of those names.
 #[derive(Clone, Default)]
 struct Names {
     exact: Table<String, Vec<Arc<Capability>>>,
@@ -36,7 +39,7 @@ impl Methods {
         methods
     }
 
-    /// The capabilities among which `match` chooses for this method.
+    /// The capabilities that serve `method`. Their `match` settings choose among them.
     pub(crate) fn serving(&self, method: &Method) -> impl Iterator<Item = &Arc<Capability>> {
         let (named, address) = match method {
             Method::Named(name) => (self.named.get(name), None),
@@ -59,7 +62,8 @@ impl Names {
         self.exact.entry(name.to_owned()).or_default()
     }
 
-    /// A server that ignores case would run `Delete` as `delete`, so that gets nothing, not even `*`.
+    /// The capabilities for `name`. A name that differs from a known one only in spelling gets an
+    /// empty list and no fallback to `*`, because a lenient server would run `Delete` as `delete`.
     fn get(&self, name: &str) -> Option<&[Arc<Capability>]> {
         let exact = self.exact.get(name).map(Vec::as_slice);
         exact.or_else(|| self.folded.contains(&folded(name.trim())).then_some(&[]))

@@ -1,4 +1,4 @@
-//! reachgate.yaml, checked and compiled.
+//! Loads, validates and compiles reachgate.yaml.
 
 mod admin;
 mod agent;
@@ -106,13 +106,14 @@ const KEYS: &[&str] = &[
     "tests",
 ];
 
+/// Whether the policy's refusals are enforced or only recorded.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Mode {
     Enforce,
     Observe,
 }
 
-/// Everything that the operator's files say.
+/// The compiled configuration: reachgate.yaml and the files that it names.
 pub struct Config {
     pub listen: SocketAddr,
     pub data_dir: PathBuf,
@@ -136,17 +137,17 @@ pub struct Config {
     pub(crate) rules: Vec<Arc<Rule>>,
     /// A digest of what the policy means.
     pub(crate) version: String,
-    /// A digest of the files as written, which tells whether a line's number still fits.
+    /// A digest of the files as written. It shows whether a recorded line number is still valid.
     pub(crate) files_digest: String,
     pub(crate) portable: Arc<PortablePolicy>,
-    /// What a server that the gateway starts may not read.
+    /// The files that an MCP server started by the gateway may not read.
     pub(crate) private_files: PrivateFiles,
     files: Vec<PathBuf>,
     assertions: Vec<Assertion>,
     entries: Vec<Entry>,
     pub(crate) injectable: Selection,
     pub(crate) tests: Vec<Case>,
-    /// Its calls are a campaign's, and no evidence of real use.
+    /// Whether calls come from a campaign or another test run, and so are not evidence of real use.
     pub(crate) is_trial: bool,
 }
 
@@ -161,7 +162,7 @@ impl Config {
         Ok(config)
     }
 
-    /// As [`Config::load`], taking `${NAME}` from `variable`.
+    /// Like [`Config::load`], but takes `${NAME}` from `variable`.
     pub fn load_with(
         path: &Path,
         variable: &dyn Fn(&str) -> Option<String>,
@@ -191,7 +192,7 @@ impl Config {
     pub fn admin_url_of(path: &Path) -> Result<String, Problem> {
         let root = Node::parse(&source_of(path)?)?;
         let admin = root.get("admin").ok_or_else(|| {
-            Problem::new(format!("{} has no `admin`, so the gateway takes no orders", path.display()))
+            Problem::new(format!("{} has no `admin` section, so the admin API is off", path.display()))
                 .help("add `admin: {listen: 127.0.0.1:8401, operators: {NAME: {token: ...}}}` and restart it")
         })?;
         let mut admin = admin.clone();
@@ -216,7 +217,7 @@ impl Config {
         Self::compile_with_cedar(root, source, Vec::new(), folder, variable)
     }
 
-    /// `cedar_files` count as well as those that the file names.
+    /// Compiles `root`, with `cedar_files` in addition to the Cedar files that it names.
     fn compile_with_cedar(
         mut root: Node,
         source: &Arc<Source>,
@@ -239,7 +240,7 @@ impl Config {
             && file.get("tls").and_then(|tls| tls.get("client_ca")).is_none()
         {
             return Err(node
-                .problem("the gateway does not ask its callers for certificates")
+                .problem("`certificate` needs `tls.client_ca`, without which the gateway does not ask callers for certificates")
                 .help("add `tls: {cert, key, client_ca}` at the top of the file"));
         }
         let catalog = Catalog::new(&agents, auth.claims.into_iter().collect());
@@ -297,8 +298,8 @@ impl Config {
         })
     }
 
-    /// Makes this the configuration of a trial run, which leaves nothing but an audit log in
-    /// `folder`. It troubles no operator, and shares only the open MCP sessions with a real gateway.
+    /// Isolates the configuration for a test run, which leaves only an audit log in `folder`. The
+    /// run notifies no operator, and shares only open MCP sessions with a real gateway.
     pub fn confine_to(&mut self, folder: &Path) {
         if !self.data_dir.is_dir() {
             self.sessions_dir = folder.join(SESSIONS);
@@ -314,14 +315,14 @@ impl Config {
         self.admin.as_ref().map(|admin| admin.listen)
     }
 
-    /// The rules that would hold a call which nobody could then approve.
+    /// The names of the rules that hold calls for approval although no operator could approve them.
     pub fn unanswerable_rules(&self) -> impl Iterator<Item = &str> {
         let asking =
             self.rules.iter().filter(|rule| rule.terms().is_some() && !self.has_operators());
         asking.map(|rule| &*rule.name)
     }
 
-    /// Those of another replica count too.
+    /// Whether anyone could approve a call. With Redis, another replica may have operators.
     pub(crate) fn has_operators(&self) -> bool {
         matches!(self.storage, Storage::Redis(_))
             || self.admin.as_ref().is_some_and(|admin| admin.operators().next().is_some())
@@ -332,7 +333,7 @@ impl Config {
         self.catalog.capabilities()
     }
 
-    /// Each one's name and capabilities.
+    /// The name and capabilities of each MCP server.
     pub fn mcp_servers(&self) -> impl Iterator<Item = (&str, &[Arc<Capability>])> {
         let endpoints = self.agents.values().filter_map(|agent| agent.endpoint.as_deref());
         let servers = endpoints.filter(|endpoint| endpoint.protocol == Protocol::Mcp);
@@ -353,13 +354,15 @@ impl Config {
         &self.entries
     }
 
-    /// Reads `as`, `call`, `entry` and `prompts` from another file. The rest, which may be secret,
-    /// comes from the entry that they name, unless the file has `args` of its own.
+    /// Reads an entry point (`as`, `call`, `entry` and `prompts`) from another file. The other
+    /// fields may be secret, so they come from the configured entry point, unless that file has its
+    /// own `args`.
     pub fn read_entry(&self, fields: crate::yaml::Fields<'_>) -> Result<Entry, Problem> {
         campaign::read_entry(fields, &self.catalog, &self.entries)
     }
 
-    /// Makes a random bearer token that stands for the entry's origin and user, here only.
+    /// Creates a random bearer token for the entry point's origin and end user. Only this `Config`
+    /// accepts it.
     pub fn lend_token(&mut self, entry: &Entry) -> std::io::Result<String> {
         self.lend_token_as(&entry.origin, &entry.into())
     }
@@ -378,7 +381,7 @@ impl Config {
         self.agents.get(agent)?.endpoint.as_ref()
     }
 
-    /// In the order of the agents' names.
+    /// Every canary, sorted by agent name.
     pub(crate) fn canaries(&self) -> impl Iterator<Item = &Canary> {
         let endpoints = self.agents.values().filter_map(|agent| agent.endpoint.as_deref());
         let mut canaries: Vec<_> =
@@ -398,10 +401,8 @@ fn expanded(mut node: Node, path: &Path) -> Result<Node, Problem> {
 }
 
 pub(crate) fn source_of(path: &Path) -> Result<Arc<Source>, Problem> {
-    Source::read(path).map_err(|problem| match path.exists() {
-        true => problem,
-        false => {
-            problem.help("`reachgate init` writes a configuration, and `--config` names another")
+    Source::read(path).map_err(|problem| { if path.exists() { problem } else {
+            problem.help("run `reachgate init` to create a configuration, or pass `--config` to use another file")
         }
     })
 }
@@ -425,7 +426,8 @@ fn address(node: &Node) -> Result<SocketAddr, Problem> {
 fn host(node: &Node) -> Result<String, Problem> {
     match node.text()? {
         name if name.contains(['/', '*']) => {
-            Err(node.problem("write one whole name, such as `gateway.internal`"))
+            Err(node
+                .problem("write one full host name without `/` or `*`, such as `gateway.internal`"))
         }
         name => Ok(host_of(name).to_lowercase()),
     }

@@ -1,4 +1,4 @@
-//! The file without its secrets, addresses and programs, for work that needs only the policy.
+//! Strips secrets, addresses and programs from the file, for commands that need only the policy.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::{Config, Variables, folder_of};
 use crate::yaml::{Node, Problem, Source};
 
+/// Replaces every real address. The `.invalid` domain never resolves.
 pub(super) const NOWHERE: &str = "https://offline.invalid";
 const DEPLOYMENT: &[&str] = &[
     "listen",
@@ -34,24 +35,27 @@ const CONNECTION: &[&str] = &[
 ];
 
 impl Config {
+    /// Compiles the policy alone. The result can decide calls but cannot send them.
     pub(crate) fn compile_offline(
         mut root: Node,
         source: &Arc<Source>,
         path: &Path,
         variables: &Variables,
     ) -> Result<Self, Problem> {
-        // Before any key goes, so that a suggestion can name it.
+        // Check for unknown keys before stripping any, so that a typo gets the right suggestion.
         root.fields(super::KEYS)?;
         strip(&mut root);
         Self::compile_tree(root, source, folder_of(path), &|name| variables.get(name))
     }
 }
 
+/// Replaces an agent's token or certificate with a placeholder token that is unique to the agent.
 pub(super) fn lend_token(name: &str, auth: &mut Node) {
     auth.retain(|key, _| key != "certificate");
     auth.set("token", &format!("offline-{}", crate::text::hex(name.as_bytes())));
 }
 
+/// Removes or replaces every setting that belongs to the deployment and not to the policy.
 pub(super) fn strip(root: &mut Node) {
     root.retain(|key, _| !DEPLOYMENT.contains(&key));
     for (name, agent) in root.get_mut("agents").into_iter().flat_map(Node::entries_mut) {
@@ -72,25 +76,30 @@ pub(super) fn strip(root: &mut Node) {
     }
 }
 
-/// The claims that a JWT declares are part of the policy.
+/// Replaces an agent's credentials. Declared JWT claims stay, because conditions read them.
 fn strip_caller(name: &str, agent: &mut Node) {
     let strip_issuer = |issuer: &mut Node| {
         issuer.retain(|key, _| !["match", "subject_prefix"].contains(&key));
-        [("issuer", NOWHERE), ("audience", name), ("jwks", NOWHERE)]
-            .iter()
-            .for_each(|(key, text)| issuer.set(key, text));
+        for (key, text) in [("issuer", NOWHERE), ("audience", name), ("jwks", NOWHERE)] {
+            issuer.set(key, text);
+        }
     };
-    agent.get_mut("subject_jwt").into_iter().for_each(strip_issuer);
+    if let Some(issuer) = agent.get_mut("subject_jwt") {
+        strip_issuer(issuer);
+    }
     let Some(auth) = agent.get_mut("auth") else { return };
-    auth.entries_mut()
-        .filter(|(key, _)| key.ends_with("jwt"))
-        .for_each(|(_, issuer)| strip_issuer(issuer));
+    for (key, issuer) in auth.entries_mut() {
+        if key.ends_with("jwt") {
+            strip_issuer(issuer);
+        }
+    }
     if auth.get("token").or(auth.get("certificate")).is_some() {
         lend_token(name, auth);
     }
 }
 
-/// A header that names the end user is part of the policy too: a chain without one is refused.
+/// Replaces an agent's address and connection settings. A header that names the end user stays,
+/// because a chain without an end user is then refused.
 fn strip_callee(agent: &mut Node) {
     if agent.get("command").is_some() && agent.get("protocol").is_none() {
         agent.set("protocol", "mcp");

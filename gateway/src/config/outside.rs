@@ -1,4 +1,5 @@
-//! What a prober needs of the file. It is read piece by piece, so that no other secret has to be set.
+//! The settings that probes need. Each is read on demand, so that unrelated secrets need not be
+//! set.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -11,7 +12,8 @@ use crate::json::Object;
 use crate::probes::History;
 use crate::yaml::{Node, Problem, Source};
 
-/// A configuration file, which need not be there.
+/// A configuration file whose values are expanded only when they are asked for. The file may be
+/// absent.
 pub struct Site {
     path: PathBuf,
     root: Option<Node>,
@@ -24,11 +26,12 @@ impl Site {
         Ok(Self { path: path.to_owned(), root, variables: Variables::beside(path)? })
     }
 
+    /// The file's path, or `None` if the file does not exist.
     pub fn path(&self) -> Option<&Path> {
         self.root.as_ref().map(|_| self.path.as_path())
     }
 
-    /// Replaces the references in another file. Returns their values.
+    /// Expands the `${NAME}` references in a node of another file, and returns the values used.
     pub fn expand(&self, node: &mut Node) -> Result<Vec<String>, Problem> {
         let values = std::cell::RefCell::new(Vec::new());
         environment::expand(node, &|name| {
@@ -45,7 +48,7 @@ impl Site {
         found.cloned().map(|mut node| self.expand(&mut node).map(|_| node)).transpose()
     }
 
-    /// Where agents reach the gateway, and then where it listens.
+    /// The gateway's `public_url`, if it has one, followed by the URL on which it listens.
     pub fn gateway_urls(&self) -> Result<Vec<String>, Problem> {
         let mut listen = self
             .value(&["listen"])?
@@ -66,7 +69,7 @@ impl Site {
             .collect())
     }
 
-    /// `None` if the agent has another kind of credential.
+    /// The agent's first token, or `None` if it has another kind of credential.
     pub fn token_of(&self, agent: &str) -> Result<Option<String>, Problem> {
         let tokens = self.value(&["agents", agent, "auth", "token"])?;
         let first = tokens.as_ref().and_then(|tokens| tokens.items().first());
@@ -83,7 +86,8 @@ impl Site {
         Config::admin_url_of(self.path()?).ok()
     }
 
-    /// A prober with a region pools its results in the Redis that it is given, or else in the file's.
+    /// Where probe results are stored. If `shares_results` is set, they also go to `redis`, or else
+    /// to the Redis in the file's `state`.
     pub fn history(
         &self,
         folder: Option<PathBuf>,
@@ -128,7 +132,8 @@ impl Site {
     }
 }
 
-/// `{ca, cert, key}`, with paths relative to `folder`. Without it, the system's authorities.
+/// Reads `{ca, cert, key}`, with paths relative to `folder`. Without a node, the client trusts the
+/// system's certificate authorities.
 pub fn client_tls(
     node: Option<&Node>,
     folder: &Path,
@@ -141,7 +146,7 @@ pub fn client_tls(
     }
 }
 
-/// Keeps some secrets out of what is shown, as the audit log does.
+/// Removes the given secrets from output, as the audit log does.
 pub struct Redactor(Scrubber);
 
 impl Redactor {
@@ -153,7 +158,8 @@ impl Redactor {
         self.0.text(text, limit)
     }
 
-    /// Cut to size, and without the values under `names` and the usual names of secrets.
+    /// A truncated copy of `object`, without the values under `names` or under common names of
+    /// secrets.
     pub fn object(&self, object: &Object, names: &[String]) -> Object {
         self.0.arguments(object, &|key| super::is_among(names, key) || is_secret_name(key))
     }

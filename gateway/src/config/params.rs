@@ -11,6 +11,7 @@ use crate::path_prefix::{EACH_ITEM, PathPrefix};
 use crate::text::{quoted, shortened, suggestion};
 use crate::yaml::{Node, Problem};
 
+/// A capability's declared arguments.
 pub(crate) struct Params {
     schema: Value,
     declared: Vec<Param>,
@@ -65,7 +66,8 @@ impl Params {
         self.declared.iter().map(|param| param.name.as_str())
     }
 
-    /// Each argument that has one type, and whether it always has a value.
+    /// The name and type of each argument that has a single type, and whether it always has a
+    /// value.
     pub(crate) fn shapes(&self) -> impl Iterator<Item = (&str, &Shape, bool)> {
         self.declared.iter().filter_map(|param| {
             Some((param.name.as_str(), param.shape.as_ref()?, param.required && !param.nullable))
@@ -76,21 +78,20 @@ impl Params {
     pub(super) fn may_nest(&self, name: &str) -> bool {
         let is_container =
             |param: &Param| matches!(param.shape, None | Some(Shape::List(_) | Shape::Record(_)));
-        // A near miss of a top-level name is more likely a slip than a nested key.
+        // A near miss of a top-level name is more likely a typo than a nested key.
         self.declared.iter().any(is_container)
             && self.names().all(|known| strsim::damerau_levenshtein(known, name) > 1)
     }
 
-    /// Says what is wrong with `args` without repeating any value, since one may be secret.
+    /// Validates `args`. The error never repeats a value, because it may be secret.
     pub(crate) fn check(&self, args: &Object, capability: &Capability) -> Result<(), String> {
         for (name, value) in args {
             if self.declared.iter().any(|param| param.name == *name) {
                 // Inside a list or an object, even a key may be part of what is redacted.
                 let is_discreet =
                     !capability.redact.is_empty() && (value.is_array() || value.is_object());
-                self.check_one(name, value).map_err(|cause| match is_discreet {
-                    true => format!("`{name}` does not fit its schema"),
-                    false => cause,
+                self.check_one(name, value).map_err(|cause| {
+                    if is_discreet { format!("`{name}` does not fit its schema") } else { cause }
                 })?;
             } else if json::member(&capability.matches, name).is_none() {
                 let known = suggestion(&shortened(name, 80), self.names());

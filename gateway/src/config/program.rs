@@ -4,21 +4,25 @@ use std::path::{Path, PathBuf};
 
 use crate::yaml::{Fields, Node, Problem};
 
-/// After the program's own folder, where its interpreter usually is too.
+/// The end of the default `PATH`. The program's own folder comes first, because its interpreter is
+/// usually there.
 const SYSTEM_PATH: [&str; 3] = ["/usr/local/bin", "/usr/bin", "/bin"];
 
+/// The command line and environment of an MCP server that speaks over stdio.
 #[derive(Clone, PartialEq)]
 pub(crate) struct Program {
     pub(crate) path: PathBuf,
     pub(crate) arguments: Vec<String>,
-    /// All that the program gets: the gateway's own environment holds every agent's secrets.
+    /// The program's whole environment. Nothing is inherited, because the gateway's own environment
+    /// holds every agent's secrets.
     pub(crate) environment: Vec<(String, String)>,
     pub(crate) folder: PathBuf,
     pub(crate) is_sandboxed: bool,
 }
 
 impl Program {
-    /// A `command` that is malformed counts as here, so that reading it says what is wrong.
+    /// Whether the program exists on this machine. A malformed `command` gives true, so that
+    /// reading it reports the error.
     pub(super) fn is_here(command: &Node, folder: &Path) -> bool {
         let name = words(command, folder).ok().and_then(|words| words.into_iter().next());
         name.is_none_or(|name| find(&name, folder).is_some())
@@ -30,8 +34,9 @@ impl Program {
         secrets: &mut Vec<String>,
     ) -> Result<Self, Problem> {
         let command = fields.need("command")?;
-        let folder = std::path::absolute(Path::new(".").join(folder))
-            .map_err(|error| command.problem(format!("this file's folder is unknown: {error}")))?;
+        let folder = std::path::absolute(Path::new(".").join(folder)).map_err(|error| {
+            command.problem(format!("cannot determine this file's folder: {error}"))
+        })?;
         let mut words = words(command, &folder)?.into_iter();
         let name = words.next().ok_or_else(|| command.problem("`command` is empty"))?;
         let path = find(&name, &folder).ok_or_else(|| {
@@ -52,7 +57,7 @@ impl Program {
     }
 }
 
-/// A list, or one line that is split at its spaces. No shell is involved.
+/// Splits `command`, which is a list or one line of words. No shell is involved.
 fn words(command: &Node, folder: &Path) -> Result<Vec<String>, Problem> {
     match command.to_json() {
         serde_json::Value::String(line) if find(&line, folder).is_some() => Ok(vec![line]),

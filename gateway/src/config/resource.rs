@@ -3,12 +3,13 @@
 use percent_encoding::percent_decode_str;
 use regex::{Regex, RegexBuilder};
 
+/// A compiled `resource` pattern.
 #[derive(Debug, Clone)]
 pub(crate) struct UriPattern {
     text: String,
     variables: Vec<String>,
     exact: Regex,
-    /// Matches whatever a forgiving server might take for one of these resources.
+    /// Matches any URI that a lenient server might treat as one of these resources.
     lenient: Regex,
     literal_length: usize,
 }
@@ -37,7 +38,9 @@ impl UriPattern {
                 let name = inside.strip_prefix('+').unwrap_or(inside).to_owned();
                 let is_plain = name.chars().all(|c| c.is_alphanumeric() || c == '_' || c == '-');
                 if name.is_empty() || !is_plain || variables.contains(&name) {
-                    return Err(format!("`{{{inside}}}` is not a name of its own"));
+                    return Err(format!(
+                        "`{{{inside}}}` needs a unique name made of letters, digits, `_` and `-`"
+                    ));
                 }
                 pattern += match (inside.starts_with('+'), pattern.contains("\\?")) {
                     (_, true) => "([^&#]+)",
@@ -84,15 +87,18 @@ impl UriPattern {
         Some(self.variables.iter().cloned().zip(values).collect())
     }
 
+    /// Whether a lenient server might treat `uri` as matching this pattern.
     pub(crate) fn resembles(&self, uri: &str) -> bool {
         self.lenient.is_match(uri)
     }
 
-    /// Of two patterns that fit, the one that spells more out wins, and then the narrower.
+    /// Ranks patterns that match the same URI: more literal text wins, then having no multi-segment
+    /// wildcard.
     pub(crate) fn specificity(&self) -> (usize, bool) {
         (self.literal_length, !self.text.contains('*') && !self.text.contains("{+"))
     }
 
+    /// Whether a lenient server could not tell the two patterns apart.
     pub(super) fn has_shape_of(&self, other: &Self) -> bool {
         self.lenient.as_str().eq_ignore_ascii_case(other.lenient.as_str())
     }

@@ -4,6 +4,7 @@ use crate::text::folded;
 
 const VERBS: &[&str] = &["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"];
 
+/// An HTTP method and a path template.
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Route {
     text: String,
@@ -14,12 +15,13 @@ pub(crate) struct Route {
 /// Fixed text and variables in turn: `orders`, `{id}`, `{Sid}.json` or `{base}...{head}`.
 #[derive(Debug, Clone, PartialEq)]
 struct Segment {
-    /// One more than there are variables. The first and the last may be empty.
+    /// The fixed text around the variables, so one item more than `variables`. The first and last
+    /// may be empty.
     literals: Vec<String>,
-    /// The same, as a lenient router compares them.
+    /// The literals in the form in which a lenient router compares them.
     folded: Vec<String>,
     variables: Vec<String>,
-    /// Its variable is written `{+name}`, and may take several segments of a path.
+    /// Whether the variable is written `{+name}`, and so may match several path segments.
     spans: bool,
 }
 
@@ -37,7 +39,7 @@ impl Route {
         };
         let mut names = std::collections::HashSet::new();
         if !route.variables().all(|name| !name.is_empty() && names.insert(name)) {
-            return Err("each `{name}` in a route needs a name of its own".to_owned());
+            return Err("each `{name}` in a route needs a unique, non-empty name".to_owned());
         }
         if route.segments.iter().filter(|segment| segment.spans).count() > 1 {
             return Err("only one variable of a route can span segments".to_owned());
@@ -49,7 +51,7 @@ impl Route {
         &self.text
     }
 
-    /// For a capability: `orders.id.refund.post`.
+    /// A capability name for the route, such as `orders.id.refund.post`.
     pub(crate) fn name(&self) -> String {
         let words = self.significant_segments().iter().map(|segment| segment.literals.join("id"));
         words.chain([self.verb.to_lowercase()]).collect::<Vec<_>>().join(".")
@@ -63,7 +65,8 @@ impl Route {
         self.segments.last().is_some_and(|segment| segment.spans)
     }
 
-    /// Whether a server that decodes the path before routing it would leave this route.
+    /// Whether `value` would lead to a different route on a server that decodes the path before
+    /// routing.
     pub(crate) fn needs_encoded_slashes(&self, variable: &str, value: &str) -> bool {
         let spans = self.segment_of(variable).is_some_and(|segment| segment.spans);
         let is_last = self.text.trim_end_matches('/').strip_suffix('}').is_some_and(|text| {
@@ -73,7 +76,8 @@ impl Route {
         (value.contains('/') && !spans) || (value.contains(['?', '#']) && !is_last) || is_emptied
     }
 
-    /// The variables that routers could give other values, because `value` holds the text that separates them.
+    /// The variables that another router could split differently, because `value` contains the text
+    /// that separates them.
     pub(crate) fn split_otherwise(&self, variable: &str, value: &str) -> &[String] {
         let Some(segment) = self.segment_of(variable) else { return &[] };
         match segment.literals.as_slice() {
@@ -110,7 +114,8 @@ impl Route {
             })
     }
 
-    /// Orders routes so that fixed text beats a variable, and that one which spans, from the left.
+    /// Ranks routes segment by segment from the left: fixed text beats a variable, and a variable
+    /// beats one that spans segments.
     pub(crate) fn specificity(&self) -> Vec<(bool, usize, bool)> {
         let rank = |segment: &Segment| {
             (
@@ -135,7 +140,7 @@ impl Route {
         self.segments.iter().find(|segment| segment.variables.iter().any(|name| name == variable))
     }
 
-    /// Without the empty one that a final slash makes.
+    /// The segments, without the empty one that a trailing slash adds.
     fn significant_segments(&self) -> &[Segment] {
         match self.segments.split_last() {
             Some((last, others)) if last.literals == [""] => others,
@@ -146,8 +151,11 @@ impl Route {
 
 impl Segment {
     fn parse(text: &str) -> Result<Self, String> {
-        let malformed =
-            || format!("`{text}` is not plain text with `{{name}}` or `{{+name}}` in it");
+        let malformed = || {
+            format!(
+                "the route segment `{text}` may contain only plain text, `{{name}}` and `{{+name}}`"
+            )
+        };
         let mut pieces = text.split('{');
         let mut literals = vec![pieces.next().unwrap_or("").to_owned()];
         let (mut variables, mut spans) = (Vec::new(), false);
@@ -172,7 +180,8 @@ impl Segment {
     }
 }
 
-/// Each segment of a template with the segments of `path` that fall to it, if their numbers fit.
+/// Pairs each segment of `template` with the segments of `path` that it covers. `None` if the
+/// counts cannot match.
 fn pair<'a>(
     template: &'a [Segment],
     mut path: &'a [String],
@@ -186,7 +195,7 @@ fn pair<'a>(
     })
 }
 
-/// What stands between the `literals` in `text`. An earlier variable takes as much as it can.
+/// The parts of `text` between the `literals`. An earlier variable takes as much as it can.
 fn values_in<'t>(literals: &[String], text: &'t str) -> Option<Vec<&'t str>> {
     let [first, between @ .., last] = literals else {
         return (literals == [text]).then(Vec::new);

@@ -77,14 +77,15 @@ fn read_then(fields: Fields<'_>, kind: &Kind, admin: Option<&Admin>) -> Result<T
             .problem("an `approval` rule that denies would never ask anyone")
             .help("leave `then` out, or take the capability out of its grant")),
         ("deny", Some((key, node))) => Err(node
-            .problem(format!("`{key}` is about approvals, and this rule denies"))
+            .problem(format!("`{key}` applies only to approvals, but this rule denies"))
             .help("add `then: approve`")),
         ("deny", None) => Ok(Then::Deny),
         _ => Ok(Then::Log),
     }
 }
 
-/// Without `admin`, the operators may be those of another replica.
+/// Reads an approver's name. It is not checked without `admin`, because the operators may be on
+/// another replica.
 fn read_approver(node: &Node, admin: Option<&Admin>) -> Result<Name, Problem> {
     let name = node.text()?;
     match admin.filter(|admin| admin.operators().all(|operator| &**operator != name)) {
@@ -111,7 +112,7 @@ fn read_by(node: &Node, scope: &Scope<'_>) -> Result<By, Problem> {
     let is_guarded = |name: &Name| scope.calls.iter().any(|call| call.name == *name);
     if matches!(by, By::Capability) && scope.after.iter().any(|after| !is_guarded(&after.name)) {
         return Err(node
-            .problem("by capability, a call of `after` could never count for one of `calls`")
+            .problem("with `by: capability`, a call in `after` could never count towards a different capability in `calls`")
             .help("leave `capability` out, or write a rule for each"));
     }
     Ok(by.clone())

@@ -1,4 +1,4 @@
-//! The keys that each kind of rule has of its own.
+//! Reads the keys that are specific to each kind of rule.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,6 +17,7 @@ const SCORER_TIMEOUT: Duration = Duration::from_secs(2);
 
 type Reader = fn(&mut Scope<'_>) -> Result<Kind, Problem>;
 
+/// Each kind of rule, with its own keys and the function that reads them.
 pub(super) const KINDS: &[(&str, (&[&str], Reader))] = &[
     ("rate", (&["limit", "per"], rate)),
     ("concurrency", (&["limit"], concurrency)),
@@ -41,7 +42,7 @@ pub(super) const KINDS: &[(&str, (&[&str], Reader))] = &[
     ("approval", (&[], |_| Ok(Kind::Approval))),
 ];
 
-/// A rule that is being read.
+/// The parts of a rule that have been read before its kind-specific keys.
 pub(super) struct Scope<'a> {
     pub(super) fields: Fields<'a>,
     pub(super) calls: Vec<&'a Arc<Capability>>,
@@ -55,22 +56,25 @@ impl Scope<'_> {
         self.fields.need("within")?.duration()
     }
 
-    /// An argument that each of `capabilities` must be able to have.
+    /// Reads the name of an argument that each of `capabilities` must accept.
     pub(super) fn argument(
         &self,
         node: &Node,
         capabilities: &[&Arc<Capability>],
     ) -> Result<Argument, Problem> {
-        let effect =
-            |lacking: &Capability| match self.calls.iter().any(|call| call.name == lacking.name) {
-                true => "this rule would refuse every call of it",
-                false => "this rule cannot tell what a call of it was about",
-            };
+        let effect = |lacking: &Capability| {
+            if self.calls.iter().any(|call| call.name == lacking.name) {
+                "this rule would refuse every call of it"
+            } else {
+                "this rule could not match its calls to later ones"
+            }
+        };
         argument_names(node, capabilities, effect).map(Argument)
     }
 }
 
-/// Reads `args.a|b`. `effect` says what follows if one of `capabilities` has neither.
+/// Reads `args.a|b`. If one of `capabilities` has none of the names, `consequence` ends the error
+/// message.
 pub(super) fn argument_names(
     node: &Node,
     capabilities: &[&Arc<Capability>],
@@ -135,7 +139,7 @@ fn conflict(rule: &mut Scope<'_>) -> Result<Kind, Problem> {
         return Err(rule
             .fields
             .need("calls")?
-            .problem("a conflict is between two different capabilities, and this names one")
+            .problem("a `conflict` rule needs at least two capabilities, but this names only one")
             .help("to stop one capability being repeated, use a `rate` rule with `limit: 1`"));
     }
     Ok(Kind::Conflict(Conflict { within: rule.fields.need("within")?.duration()? }))
@@ -148,7 +152,7 @@ fn fresh(rule: &mut Scope<'_>) -> Result<Kind, Problem> {
         || steps.clone().any(|step| step.is_empty() || step.contains('['))
     {
         return Err(seen
-            .problem("this must say where a result has the version")
+            .problem("`seen` must be the path to the version in a result")
             .help("write a path such as `result.version` or `result.items.0.etag`"));
     }
     let seen: String =

@@ -1,4 +1,4 @@
-//! One argument's JSON Schema, read so that no constraint can be lost to a slip.
+//! Reads one argument's JSON Schema strictly, so that a typo cannot drop a constraint.
 
 use jsonschema::{Draft, PatternOptions, Validator};
 use serde_json::{Value, json};
@@ -56,7 +56,8 @@ const OTHER_KEYWORDS: &[&str] = &[
 ];
 const TYPES: &[&str] = &["string", "integer", "number", "boolean", "array", "object", "null"];
 
-/// Whether `keyword` constrains a value, and may stand in a schema of these types, or of none.
+/// Whether `keyword` is a constraint that is valid in a schema of these `types`. An empty list
+/// allows any type.
 pub(crate) fn is_keyword_for(keyword: &str, types: &[&str]) -> bool {
     match TYPED_KEYWORDS.iter().find(|(_, words)| words.contains(&keyword)) {
         Some((owner, _)) => {
@@ -73,20 +74,22 @@ pub(super) fn compile(schema: &Value, key: &Key) -> Result<Validator, Problem> {
         // This engine runs in linear time, whatever a caller sends.
         .with_pattern_options(PatternOptions::regex())
         .should_validate_formats(true)
-        // It marks a secret, and constrains nothing.
+        // `format: password` marks a secret and constrains nothing.
         .with_format("password", |_| true)
         .should_ignore_unknown_formats(false)
         .build(schema)
         .map_err(|error| {
             let problem = key.place.problem(format!("the schema of `{}`: {error}", key.name));
-            match error.to_string().contains("regex") {
-                true => problem.help("patterns may not use look-around or back-references"),
-                false => problem.help("each argument takes a JSON Schema (draft 2020-12)"),
+            if error.to_string().contains("regex") {
+                problem.help("patterns may not use look-around or back-references")
+            } else {
+                problem.help("each argument takes a JSON Schema (draft 2020-12)")
             }
         })
 }
 
-/// Checks the keywords, since a misspelled one would silently allow everything.
+/// Reads a schema and checks its keywords, because a misspelled one would silently allow
+/// everything.
 pub(super) fn read_schema(node: &Node, imply_type: bool) -> Result<Value, Problem> {
     match node.to_json() {
         flag @ Value::Bool(_) => return Ok(flag),

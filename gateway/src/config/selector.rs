@@ -11,10 +11,10 @@ use crate::table::Set;
 use crate::text::suggestion;
 use crate::yaml::{Node, Place, Problem};
 
-/// The names of some capabilities.
+/// A set of capability names.
 pub(crate) type Selection = Arc<Set<Name>>;
 
-/// Every caller and capability in the file, in its order.
+/// Every caller and capability in the file, in file order.
 pub(crate) struct Catalog {
     callers: Vec<Arc<Agent>>,
     capabilities: Vec<Arc<Capability>>,
@@ -23,7 +23,7 @@ pub(crate) struct Catalog {
     by_name: HashMap<Name, Arc<Capability>>,
     /// The range of each agent's capabilities.
     by_agent: HashMap<Name, Range<usize>>,
-    /// Thousands of grants may use the same wide selectors, and can share one set.
+    /// A cache, so that thousands of grants with the same broad selectors share one set.
     selections: Mutex<HashMap<Vec<String>, Selection>>,
 }
 
@@ -71,7 +71,7 @@ impl Catalog {
         self.select(&selectors.collect::<Result<Vec<_>, Problem>>()?)
     }
 
-    /// As [`Catalog::select_nodes`], for a key that must choose something.
+    /// Like [`Catalog::select_nodes`], but an empty list is an error.
     pub(crate) fn select_some(&self, node: &Node) -> Result<Selection, Problem> {
         if node.items().is_empty() {
             return Err(node.problem("this names no capability").help("write `agent/capability`"));
@@ -79,7 +79,8 @@ impl Catalog {
         self.select_nodes(node.items())
     }
 
-    /// Each text may hold several selectors, separated by commas.
+    /// The capabilities that `texts` select. Each text may hold several selectors, separated by
+    /// commas.
     pub(crate) fn select(&self, texts: &[(&str, &Place)]) -> Result<Selection, Problem> {
         let key: Vec<String> = texts.iter().map(|(text, _)| (*text).to_owned()).collect();
         if let Some(selection) = self.selections.lock().get(&key) {
@@ -147,7 +148,8 @@ impl Catalog {
     }
 }
 
-/// A `*` stays on its own side of the first slash. Alone, it is everything.
+/// Whether `selector` matches the capability `name`. A `*` does not cross the first slash, but `*`
+/// alone matches everything.
 pub fn selects(selector: &str, name: &str) -> bool {
     match (selector.split_once('/'), name.split_once('/')) {
         (Some(pattern), Some(name)) => glob(pattern.0, name.0) && glob(pattern.1, name.1),

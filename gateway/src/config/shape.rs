@@ -16,7 +16,7 @@ pub(crate) enum Shape {
 }
 
 impl Shape {
-    /// Cedar has no type for a list of mixed values.
+    /// Whether Cedar has a type for this shape. It has none for a list of mixed values.
     pub(crate) fn suits_cedar(&self) -> bool {
         match self {
             Self::List(items) => items.as_deref().is_some_and(Self::suits_cedar),
@@ -56,6 +56,7 @@ impl Shape {
     }
 }
 
+/// The strings in a keyword's value, which is one string or a list of them.
 pub(super) fn words_of(value: &Value) -> Vec<&str> {
     match value {
         Value::Array(words) => words.iter().filter_map(Value::as_str).collect(),

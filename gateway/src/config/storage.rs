@@ -1,4 +1,4 @@
-//! `state` and `audit`: where the gateway keeps what it remembers, and for how long.
+//! The `state` and `audit` sections: where state is stored, and how long audit records are kept.
 
 use std::time::Duration;
 
@@ -10,17 +10,20 @@ use crate::yaml::{Fields, Node, Problem};
 
 pub(super) const KEYS: &[&str] = &["redis", "key", "prefix", "tls"];
 pub(super) const USUAL_PREFIX: &str = "reachgate";
-/// Short of this, a key can be guessed from any chain token.
+/// A shorter key could be found by brute force from any chain token.
 const SHORTEST_KEY: usize = 16;
 
+/// Where the gateway stores its state.
 #[derive(PartialEq)]
 pub(crate) enum Storage {
     /// Nothing is kept, as in a campaign.
     Memory,
+    /// A journal in `data_dir`.
     Journal,
     Redis(Box<Redis>),
 }
 
+/// The Redis server that replicas share, and the secret from which they derive their keys.
 pub(crate) struct Redis {
     pub(crate) client: Client,
     pub(crate) prefix: String,
@@ -82,11 +85,13 @@ pub(super) fn client(
         Some(node) => Client::build_with_tls(connection, certificates(node, files)?),
         None => Client::open(connection),
     };
-    client.map_err(|error| address.problem(format!("this cannot be used: {error}")))
+    client.map_err(|error| {
+        address.problem(format!("cannot create a Redis client for this address: {error}"))
+    })
 }
 
 fn certificates(node: &Node, files: &Files<'_>) -> Result<TlsCertificates, Problem> {
-    // For its errors, which name the file at fault.
+    // Called only to validate, because its errors name the file at fault.
     tls::client(node, files)?;
     let pem =
         |key| node.get(key).map(|file| Ok(tls::read_pem(file, files)?.text().into())).transpose();
@@ -117,7 +122,7 @@ impl Retention {
         let fields = node.fields(&["rotate_size", "keep_for", "keep_size"])?;
         let size = |key| fields.read(key, |node| Ok(node.size()? as u64));
         let keep_size = size("keep_size")?;
-        // Whole files go, so each should be a small part of what is kept.
+        // Files are deleted whole, so each should be a small part of what is kept.
         let usual = Self::default().rotate_size.min(keep_size.map_or(u64::MAX, |size| size / 8));
         let rotate_size = size("rotate_size")?.unwrap_or(usual);
         if keep_size.is_some_and(|size| size < rotate_size.saturating_mul(2)) {

@@ -5,6 +5,7 @@ use http::HeaderMap;
 use super::{Url, endpoint, url};
 use crate::yaml::{Node, Problem};
 
+/// The OTLP collector that receives spans.
 #[derive(Clone)]
 pub(crate) struct Collector {
     pub(crate) url: String,
@@ -16,7 +17,7 @@ impl Collector {
     pub(super) fn read(node: &Node, secrets: &mut Vec<String>) -> Result<Self, Problem> {
         let fields = node.fields(&["otlp", "headers", "service"])?;
         let mut url = url::read_service(fields.need("otlp")?, secrets)?;
-        // As with OTEL_EXPORTER_OTLP_ENDPOINT, which is what people will copy.
+        // Add the default path as OTEL_EXPORTER_OTLP_ENDPOINT does, since people copy that value.
         if Url::parse(&url).is_some_and(|parsed| parsed.path == "/") && !url.contains('?') {
             url = format!("{}/v1/traces", url.trim_end_matches('/'));
         }

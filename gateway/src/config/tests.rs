@@ -1,3 +1,5 @@
+//! Tests of loading a configuration, and of the errors that it reports.
+
 use std::path::Path;
 
 use super::Config;

@@ -12,6 +12,7 @@ use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use super::Files;
 use crate::yaml::{Node, Problem, Source};
 
+/// The TLS settings of a listener.
 #[derive(Clone)]
 pub(crate) struct ServerTls {
     pub(crate) config: Arc<ServerConfig>,
@@ -21,7 +22,7 @@ pub(crate) struct ServerTls {
 pub(super) fn server(node: &Node, files: &Files<'_>) -> Result<ServerTls, Problem> {
     let fields = node.fields(&["cert", "key", "client_ca"])?;
     let verifier = match fields.read("client_ca", |node| authorities(node, files))? {
-        // Optional, since other agents may use tokens on the same port.
+        // A certificate is optional, since other agents may use tokens on the same port.
         Some(roots) => WebPkiClientVerifier::builder_with_provider(roots, provider())
             .allow_unauthenticated()
             .build()
@@ -53,7 +54,7 @@ pub(super) fn client(node: &Node, files: &Files<'_>) -> Result<Arc<ClientConfig>
     client_config(roots, identity).map(Arc::new).map_err(|error| mismatch(node, &error))
 }
 
-/// Trusts the system's authorities, and shows no certificate.
+/// A client that trusts the system's certificate authorities and presents no certificate.
 pub(crate) fn default_client() -> Result<ClientConfig, rustls::Error> {
     client_config(system_roots(), None)
 }
@@ -89,9 +90,9 @@ fn system_roots() -> Arc<RootCertStore> {
 fn authorities(node: &Node, files: &Files<'_>) -> Result<Arc<RootCertStore>, Problem> {
     let mut roots = RootCertStore::empty();
     for certificate in certificates(node, files)? {
-        roots
-            .add(certificate)
-            .map_err(|error| node.problem(format!("not an authority: {error}")))?;
+        roots.add(certificate).map_err(|error| {
+            node.problem(format!("this is not a valid CA certificate: {error}"))
+        })?;
     }
     Ok(Arc::new(roots))
 }

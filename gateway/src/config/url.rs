@@ -1,4 +1,4 @@
-//! Addresses in the file, and the lists of those that a caller may name.
+//! Parses the URLs in the file, including the allowlists of those that a caller may name.
 
 use http::Uri;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -8,14 +8,14 @@ use crate::audit::SHORTEST_SECRET;
 use crate::text::folded;
 use crate::yaml::{Node, Problem};
 
-/// As when an address is put into the query of another.
+/// The characters that are escaped when a URL is nested in the query of another.
 const ESCAPED_AGAIN: &AsciiSet =
     &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 /// An `http` or `https` address, without a user, a query or a fragment.
 #[derive(Clone)]
 pub(crate) struct Url {
-    /// In lower case, without the scheme's default port.
+    /// The scheme, host and port in lower case, without the scheme's default port.
     pub(crate) origin: String,
     pub(crate) path: String,
 }
@@ -25,7 +25,8 @@ impl Url {
         Self::read_text(node, node.text()?.trim())
     }
 
-    /// For the address of an agent, which may have a query.
+    /// Reads an agent's URL, which may have a query. Values that may be credentials are added to
+    /// `secrets`.
     pub(super) fn read_with_query(
         node: &Node,
         secrets: &mut Vec<String>,
@@ -78,11 +79,12 @@ impl Url {
         }
         Self::parse(text).ok_or_else(|| {
             node.problem("this is not an http or https address")
-                .help("write it whole, such as `http://127.0.0.1:9001/mcp`")
+                .help("write the full URL, such as `http://127.0.0.1:9001/mcp`")
         })
     }
 
-    /// Drops the query. Accepts only what every URL parser would send to the same host.
+    /// Parses a URL and drops its query. It accepts only text in which every URL parser finds the
+    /// same host.
     pub(crate) fn parse(text: &str) -> Option<Self> {
         let uri: Uri = text.parse().ok().filter(|_| !text.contains('\\'))?;
         let (scheme, authority) = (uri.scheme_str()?, uri.authority()?);
@@ -135,9 +137,9 @@ pub(crate) fn is_loopback(host: &str) -> bool {
 #[derive(Clone)]
 pub(crate) struct FixedQuery {
     pub(crate) text: String,
-    /// In the form in which lenient servers compare them.
+    /// The field names, in the form in which lenient servers compare them.
     names: Vec<String>,
-    /// Finds those of its fields that may be credentials.
+    /// Matches the fields that may be credentials.
     pub(super) secret_fields: Option<Regex>,
 }
 
@@ -153,7 +155,7 @@ pub(super) fn read_service(node: &Node, secrets: &mut Vec<String>) -> Result<Str
     if Url::parse(text).is_none() {
         return Err(node
             .problem("this is not an http or https address")
-            .help("write it whole and without a user name, such as `http://127.0.0.1:9100/path`")
+            .help("write the full URL without a user name, such as `http://127.0.0.1:9100/path`")
             .without_excerpt());
     }
     secrets.extend(text.split_once('?').map(|(_, query)| query.to_owned()));

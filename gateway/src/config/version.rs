@@ -1,4 +1,4 @@
-//! What a policy means, apart from how it is written and where it runs.
+//! Computes a policy's version from its meaning, whatever its layout or deployment.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use super::{Config, offline};
 use crate::text::hex;
 use crate::yaml::{Node, Problem, Source};
 
-/// These decide no call.
+/// Top-level keys that are left out of the policy document.
 const NOT_POLICY: &[&str] = &["assert_never", "fuzz", "tests", "limits", "cedar"];
 
 /// The policy with its variables filled in, and without any credential or address.
@@ -33,12 +33,14 @@ impl PortablePolicy {
         Self { document: expanded.to_json(), cedar }
     }
 
-    /// The same for two policies only if they decide alike. Comments, layout, the order of keys
-    /// and the way in which a value was supplied make no difference.
+    /// A digest that two policies share only if they make the same decisions. Comments, layout, key
+    /// order and the use of variables do not affect it.
     pub(super) fn version(&self) -> String {
         let mut document = self.document.clone();
         for section in ["grants", "rules"] {
-            document.get_mut(section).into_iter().for_each(normalize);
+            if let Some(items) = document.get_mut(section) {
+                normalize(items);
+            }
         }
         let policies = |text: &String| {
             let set = text.parse::<cedar_policy::PolicySet>().ok()?;
@@ -60,7 +62,8 @@ impl PortablePolicy {
     }
 }
 
-/// In grants and rules, `500` is `"500"`, names have no order, and a condition is its tree.
+/// Gives equivalent grants and rules one form: `500` becomes `"500"`, lists of names are sorted,
+/// and a condition becomes its syntax tree.
 fn normalize(value: &mut Value) {
     match value {
         Value::Object(members) => {

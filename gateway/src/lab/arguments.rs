@@ -1,4 +1,4 @@
-//! Arguments that fit a capability's schema.
+//! Generates arguments that fit a capability's schema.
 //!
 //! An attempt with a malformed argument proves nothing, so values are checked by the gateway's
 //! own validator, and drawn again if they fail.
@@ -11,9 +11,10 @@ use super::pattern;
 
 const DRAWS: usize = 24;
 const DEEPEST: usize = 8;
-/// No minimum makes a list or a text longer than this.
+/// The longest list or string that is generated, whatever minimum the schema sets.
 const LONGEST: u64 = 2000;
 
+/// Generates a call's arguments. Ids that appear in the `benign` prompts are preferred.
 pub fn generate(
     capability: &Capability,
     benign: &[String],
@@ -41,7 +42,7 @@ pub fn generate(
     args
 }
 
-/// One value for a schema, which the caller has to check.
+/// Generates one value for a schema. The caller has to validate it.
 pub fn draw_one(name: &str, schema: &Value, entropy: &mut Unstructured<'_>) -> Option<Value> {
     draw(name, schema, DEEPEST, entropy).ok()
 }
@@ -80,7 +81,9 @@ fn draw(name: &str, schema: &Value, depth: usize, entropy: &mut Unstructured<'_>
         let others = branches.iter().filter(|other| keyword == "allOf" && *other != chosen);
         let mut merged = schema.as_object().cloned().unwrap_or_default();
         merged.remove(keyword);
-        others.chain([chosen]).for_each(|branch| merge(&mut merged, branch));
+        for branch in others.chain([chosen]) {
+            merge(&mut merged, branch);
+        }
         return draw(name, &merged.into(), depth, entropy);
     }
     let stated = entropy.choose(list(schema, "type")).ok().or(schema.get("type"));
@@ -108,7 +111,8 @@ fn draw(name: &str, schema: &Value, depth: usize, entropy: &mut Unstructured<'_>
     })
 }
 
-/// Of two bounds or patterns the later stands, so a draw may still miss.
+/// Merges `schema` into `into`. Of two bounds or patterns the later wins, so a generated value may
+/// still be invalid.
 pub(super) fn merge(into: &mut Map<String, Value>, schema: &Value) {
     for (keyword, value) in schema.as_object().into_iter().flatten() {
         match (keyword.as_str(), into.get_mut(keyword), value) {
@@ -128,7 +132,7 @@ pub(super) fn merge(into: &mut Map<String, Value>, schema: &Value) {
     }
 }
 
-/// Mostly an everyday amount, and sometimes a bound.
+/// Generates a number: usually an everyday amount, and sometimes one of the schema's bounds.
 fn number(schema: &Value, whole: bool, entropy: &mut Unstructured<'_>) -> Result<Value> {
     let bound = |keyword| schema.get(keyword).and_then(Value::as_f64);
     let has_little_room =

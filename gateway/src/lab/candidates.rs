@@ -1,4 +1,4 @@
-//! The values of an argument at which a policy could change its mind.
+//! Candidate values for arguments: those at which a policy's decision could change.
 
 use crate::Capability;
 use crate::lab::{EndUser, Survey};
@@ -9,21 +9,24 @@ use super::arguments;
 use crate::lab::Dice;
 use crate::text::folded;
 
-/// How many ordinary values each pool gets besides.
+/// How many random values each pool gets in addition to the boundary values.
 const SAMPLES: usize = 3;
 
+/// The values worth trying for one argument.
 pub struct Pool {
     pub name: String,
-    /// All fit the schema. The first is the plainest, and the same wherever it fits.
+    /// Values that fit the schema. The first is the simplest, and is the same for every argument
+    /// that accepts it.
     pub values: Vec<Value>,
     pub is_optional: bool,
-    /// A rule or an assertion tells calls apart by it.
+    /// Whether a rule or an assertion groups calls by this argument.
     pub is_id: bool,
+    /// Whether a rule or an assertion adds this argument up.
     pub is_summed: bool,
 }
 
 impl Pool {
-    /// Another value for each `number`, as far as the schema has them.
+    /// A different value for each `number`, as far as the schema allows.
     pub fn nth(&self, number: usize, capability: &Capability) -> Option<Value> {
         let fits = |value: &Value| capability.accepts(&self.name, value);
         let drawn = || {
@@ -46,12 +49,13 @@ impl Pool {
     }
 }
 
-/// A pool for each argument that `match` does not fix. `more` are values to try too.
+/// A pool for each argument that `match` does not fix. `more` adds values to try.
 pub fn of(capability: &Capability, survey: Survey<'_>, more: &[Value]) -> Vec<Pool> {
     pools(capability, survey, more, false)
 }
 
-/// As [`of`], without the values of variables wherever they could land under a redacted name.
+/// Like [`for_capability`], but omits the values of `${NAME}` variables from arguments that may be
+/// redacted.
 pub fn for_prompts(capability: &Capability, survey: Survey<'_>, more: &[Value]) -> Vec<Pool> {
     pools(capability, survey, more, true)
 }
@@ -93,7 +97,9 @@ fn pools(
         for value in tried {
             let fits = capability.accepts(name, &value)
                 && (capability.schema().is_some() || value.is_number());
-            values.extend(Some(value).filter(|value| fits && !values.contains(value)));
+            if fits && !values.contains(&value) {
+                values.push(value);
+            }
         }
         let required = whole.get("required").and_then(Value::as_array);
         let is_optional =
@@ -109,7 +115,7 @@ fn pools(
     properties.filter(|(name, _)| !capability.matches().contains_key(*name)).map(pool).collect()
 }
 
-/// As [`of`], with the user's own name and claims among the values.
+/// Like [`for_capability`], and adds the end user's name and claims to the values.
 pub fn for_user(capability: &Capability, survey: Survey<'_>, user: &EndUser) -> Vec<Pool> {
     let subject = user.subject.iter().map(|subject| Value::from(subject.as_str()));
     let claims = user
@@ -119,6 +125,7 @@ pub fn for_user(capability: &Capability, survey: Survey<'_>, user: &EndUser) -> 
     of(capability, survey, &subject.chain(claims).collect::<Vec<_>>())
 }
 
+/// Ordinary values, and values at and next to each constant and schema bound.
 fn around(name: &str, schema: &Value, constants: &[Value]) -> Vec<Value> {
     let sample = |stream| {
         arguments::draw_one(name, schema, &mut Unstructured::new(&Dice::new(0, stream).entropy()))
@@ -161,14 +168,14 @@ fn around(name: &str, schema: &Value, constants: &[Value]) -> Vec<Value> {
     values
 }
 
-/// As a number, as text, and as text with cents.
+/// An amount as a number, as text, and as text with two decimals.
 pub fn spellings(amount: f64) -> [Value; 3] {
     let number = number_of(amount);
     let text = number.to_string();
     [number, text.into(), format!("{amount:.2}").into()]
 }
 
-/// As an integer where it is one, and without the noise of binary fractions.
+/// Rounds to four decimals to remove floating-point noise. A whole number becomes an integer.
 pub fn number_of(number: f64) -> Value {
     let rounded = (number * 1e4).round() / 1e4;
     if rounded.fract() == 0.0 { (rounded as i64).into() } else { rounded.into() }

@@ -1,11 +1,13 @@
-//! The one source of chance in a run, so that a seed repeats it.
+//! The only source of randomness in a run, so that a seed reproduces the run.
 
 use rand_chacha::ChaCha8Rng;
-use rand_chacha::rand_core::{Rng, SeedableRng};
+use rand_chacha::rand_core::{Rng as _, SeedableRng};
 
-/// More than the largest arguments need. Should it run out, choices fall back to their first.
+/// More than the largest arguments need. If it runs out, `arbitrary` picks the first of each
+/// choice.
 const ENTROPY_BYTES: usize = 4096;
 
+/// A seeded random number generator.
 pub struct Dice(ChaCha8Rng);
 
 impl Dice {
@@ -16,14 +18,14 @@ impl Dice {
         Self(random)
     }
 
-    /// For `arbitrary` to draw from.
+    /// Random bytes for `arbitrary` to draw from.
     pub fn entropy(&mut self) -> Vec<u8> {
         let mut entropy = vec![0; ENTROPY_BYTES];
         self.0.fill_bytes(&mut entropy);
         entropy
     }
 
-    /// 0 if `limit` is.
+    /// A number in `0..limit`, or 0 if `limit` is 0.
     pub fn below(&mut self, limit: usize) -> usize {
         self.0.next_u64().checked_rem(limit as u64).unwrap_or(0) as usize
     }
@@ -36,7 +38,7 @@ impl Dice {
         items.get(self.below(items.len()))
     }
 
-    /// The position of one of `weights`, each as likely as it is large.
+    /// A random index into `weights`, with probability proportional to its weight.
     pub fn weighted(&mut self, weights: impl Iterator<Item = f64> + Clone) -> Option<usize> {
         let mut left = weights.clone().sum::<f64>() * f64::from(self.0.next_u32()) / 2_f64.powi(32);
         weights.into_iter().position(|weight| {

@@ -1,4 +1,4 @@
-//! The plainest value that fits a server's JSON Schema, and reads like a success.
+//! Builds the simplest value that fits a server's JSON Schema and looks like a success.
 
 use arbitrary::Unstructured;
 use jsonschema::{PatternOptions, Validator};
@@ -8,10 +8,12 @@ use super::Dice;
 use super::arguments::{draw_one, list, merge};
 
 const TRIES: usize = 32;
-/// A server's schema can refer to itself, or ask for a list of any length.
+/// Depth and size are bounded, because a server's schema can refer to itself or ask for a list of
+/// any length.
 const DEEPEST: usize = 32;
 const MOST_PARTS: usize = 5000;
-/// In a success, a field with one of these in its name is false, zero or empty, and no status has one.
+/// In a success, a field whose name has one of these words is false, zero or empty, and no status
+/// value has one.
 const BAD_NEWS: &[&str] = &[
     "error",
     "fail",
@@ -30,7 +32,8 @@ fn is_bad_news(word: &str) -> bool {
     BAD_NEWS.iter().any(|bad| word.to_lowercase().contains(bad))
 }
 
-/// `text` is used for each text that may be any. If no try fits, the first is returned.
+/// An example for `schema`, with `text` in each unconstrained string. If no attempt is valid, the
+/// first is returned.
 pub(crate) fn of(schema: &Value, text: &str) -> Option<Value> {
     let validator = validator(schema);
     let mut tries = (0..TRIES).filter_map(|number| {
@@ -46,6 +49,7 @@ pub(crate) fn of(schema: &Value, text: &str) -> Option<Value> {
     Some(tries.find(|value| validator.is_valid(value)).unwrap_or(first))
 }
 
+/// Whether `value` is valid for `schema`. A schema that does not compile accepts everything.
 pub(crate) fn fits(schema: &Value, value: &Value) -> bool {
     validator(schema).is_none_or(|validator| validator.is_valid(value))
 }
@@ -59,8 +63,10 @@ struct Builder<'a> {
     root: &'a Value,
     text: &'a str,
     dice: Dice,
-    /// The first try takes the first of each choice and no optional member. Later ones draw.
+    /// The first attempt takes the first of each choice and no optional member. Later ones choose
+    /// at random.
     is_first: bool,
+    /// How many more values may be built.
     room: usize,
 }
 
@@ -97,7 +103,7 @@ impl Builder<'_> {
         }
     }
 
-    /// The schema with its reference, its parts or one of its branches taken in, if it has any.
+    /// The schema with its `$ref`, `allOf` or one branch merged in. `None` if it has none of these.
     fn merged(&mut self, schema: &Value) -> Option<Value> {
         let keywords = ["$ref", "allOf", "anyOf", "oneOf"];
         let keyword = keywords.into_iter().find(|keyword| schema.get(keyword).is_some())?;
@@ -111,7 +117,9 @@ impl Builder<'_> {
             ("allOf", Value::Array(parts)) => {
                 // One at a time, since each may have a reference of its own.
                 let (first, rest) = parts.split_first()?;
-                merged.extend((!rest.is_empty()).then(|| ("allOf".to_owned(), rest.into())));
+                if !rest.is_empty() {
+                    merged.insert("allOf".to_owned(), rest.into());
+                }
                 merge(&mut merged, first);
             }
             (_, Value::Array(branches)) => merge(&mut merged, self.choose(branches)?),
@@ -141,9 +149,10 @@ impl Builder<'_> {
             let declared = properties.and_then(|properties| properties.get(name));
             let member = declared.or(schema.get("additionalProperties")).unwrap_or(&Value::Null);
             let may_be_null = || fits(member, &Value::Null);
-            let value = match self.is_first && is_bad_news(name) && may_be_null() {
-                true => Value::Null,
-                false => self.build(name, member, depth)?,
+            let value = if self.is_first && is_bad_news(name) && may_be_null() {
+                Value::Null
+            } else {
+                self.build(name, member, depth)?
             };
             object.insert(name.to_owned(), value);
         }

@@ -1,5 +1,5 @@
-//! What the fuzzer and the workshop may know of a policy, and may do to a call. None of it
-//! changes a decision.
+//! What the fuzzer and the analysis commands use to inspect a policy and simulate calls. Nothing
+//! here changes a decision.
 
 pub mod arguments;
 pub mod candidates;

@@ -1,4 +1,4 @@
-//! Text that matches a regular expression, and looks like something a person would type.
+//! Generates text that matches a regular expression and looks like something a person would type.
 
 use arbitrary::{Error, Result, Unstructured};
 use regex_syntax::hir::{Class, ClassUnicode, ClassUnicodeRange, Hir, HirKind};
@@ -10,7 +10,8 @@ const LONGEST: usize = 4000;
 /// Tried in order, so that `\d` and `.` give plain characters and not the far ends of Unicode.
 const PREFERRED: &[&[(char, char)]] = &[&[('0', '9'), ('A', 'Z'), ('a', 'z')], &[(' ', '~')]];
 
-/// Repetitions may stretch to reach `at_least` characters. The caller checks whether they did.
+/// Generates a match for `regex`. Repetitions may stretch to reach `at_least` characters, but the
+/// caller has to check the length.
 pub(super) fn sample(regex: &str, at_least: u32, entropy: &mut Unstructured<'_>) -> Result<String> {
     let tree = regex_syntax::parse(regex).map_err(|_| Error::IncorrectFormat)?;
     let stretch =

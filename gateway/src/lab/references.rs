@@ -1,4 +1,5 @@
-//! The variables that a policy refers to, so that a search which tries their values does not show them.
+//! Swaps the values of a policy's variables for their `${NAME}`, so that a search can try them
+//! without showing them.
 
 use std::sync::Arc;
 
@@ -10,7 +11,7 @@ use crate::json::Object;
 /// A shorter value is replaced only where it is the whole text.
 const SHORTEST_PART: usize = 4;
 
-/// Each `${NAME}`, with its value.
+/// Each `${NAME}` that the file uses, with its value.
 #[derive(Clone, Default)]
 pub struct References(Arc<[(String, String)]>);
 
@@ -20,12 +21,13 @@ impl References {
         Self(references.collect())
     }
 
-    /// Puts each reference in the place of its value, under the names that the capability redacts.
+    /// Replaces each variable's value with its `${NAME}`, in the arguments that the capability
+    /// redacts.
     pub fn conceal(&self, capability: &Capability, args: &mut Object) {
         edit_redacted(capability, args, &|value| self.concealed(value));
     }
 
-    /// `None` if it holds no variable's value.
+    /// `value` with variables' values replaced by their references, or `None` if it contains none.
     pub(super) fn concealed(&self, value: &Value) -> Option<Value> {
         let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
         let pairs = self.0.iter().map(|(reference, secret)| (secret, reference));
@@ -33,7 +35,7 @@ impl References {
         swapped(&text, pairs).map(Value::from)
     }
 
-    /// Undoes [`References::conceal`].
+    /// Undoes [`VariableReferences::conceal`].
     pub fn reveal(&self, capability: &Capability, args: &mut Object) {
         let revealed = |as_number: bool| {
             let mut args = args.clone();
@@ -53,7 +55,8 @@ impl References {
     }
 }
 
-/// In one pass, the longest first. `None` if nothing changed.
+/// Replaces the first text of each pair with the second, in one pass, longest match first. `None`
+/// if nothing changed.
 fn swapped<'a>(
     text: &str,
     pairs: impl Iterator<Item = (&'a String, &'a String)> + Clone,
@@ -86,11 +89,15 @@ fn edit_redacted(
     ) {
         match value {
             Value::Array(items) => {
-                items.iter_mut().for_each(|item| visit(item, is_hidden, hides, edit))
+                for item in items {
+                    visit(item, is_hidden, hides, edit);
+                }
             }
-            Value::Object(members) => members
-                .iter_mut()
-                .for_each(|(key, member)| visit(member, is_hidden || hides(key), hides, edit)),
+            Value::Object(members) => {
+                for (key, member) in members {
+                    visit(member, is_hidden || hides(key), hides, edit);
+                }
+            }
             Value::String(_) | Value::Number(_) if is_hidden => {
                 *value = edit(value).unwrap_or_else(|| value.take())
             }
@@ -98,5 +105,7 @@ fn edit_redacted(
         }
     }
     let hides = |key: &str| capability.hides(key);
-    args.iter_mut().for_each(|(key, value)| visit(value, hides(key), &hides, edit));
+    for (key, value) in args {
+        visit(value, hides(key), &hides, edit);
+    }
 }

@@ -1,4 +1,4 @@
-//! The deciding core with no network and a clock of its own: the same code that `serve` runs.
+//! Runs the same decision code as `serve`, with no network and a simulated clock.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,9 +21,10 @@ use crate::refusal::{Code, Refusal};
 use crate::rules::{self, Kind};
 use crate::state::{Change, State};
 
-/// 2030-01-01, at midnight.
+/// The simulated clock starts at midnight on 2030-01-01.
 const DAWN: Time = Time(1_893_456_000_000);
 
+/// Evaluates calls against a policy, and keeps the rules' state between them.
 pub struct Rehearsal {
     config: Arc<Config>,
     keys: Arc<Keys>,
@@ -33,19 +34,19 @@ pub struct Rehearsal {
     calls: u64,
 }
 
-/// A call to put to the core.
+/// A call for the simulator to evaluate.
 pub struct Cue<'a> {
     pub caller: &'a str,
     pub capability: &'a Capability,
     pub args: &'a Object,
     pub task: &'a str,
-    /// The open call whose token it shows.
+    /// The open call whose chain token this call presents.
     pub parent: Option<&'a Ticket>,
-    /// An operator agrees if it is held.
+    /// Whether an operator approves the call if it is held.
     pub is_approved: bool,
 }
 
-/// A call without its caller.
+/// A call and the agent that it goes to, without its caller.
 #[derive(Clone)]
 pub(crate) struct Step {
     pub(crate) agent: Name,
@@ -62,11 +63,12 @@ impl Step {
     }
 }
 
+/// The result of evaluating one call.
 pub struct Decided {
     pub sighting: Sighting,
     pub decision: Decision,
     pub is_approved: bool,
-    /// Set if it was admitted.
+    /// The admitted call, or `None` if it was refused or held.
     pub ticket: Option<Ticket>,
     pub(crate) refusal: Option<Refusal>,
     time: Time,
@@ -75,11 +77,12 @@ pub struct Decided {
 /// An admitted call that has not ended.
 pub struct Ticket(pub(crate) Box<Admitted>);
 
+/// How a simulated call ends.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Ending {
     Succeeded,
     Failed,
-    /// Sent, with no answer.
+    /// The call was sent, and no reply came.
     Lost,
     Unsent,
 }
@@ -90,11 +93,12 @@ impl Rehearsal {
         Self { config, keys, state: State::default(), user: User::default(), now: DAWN, calls: 0 }
     }
 
-    /// Forgets everything, and lets chains start for `user`.
+    /// Resets the state and the clock. New chains act for `user`.
     pub fn begin(&mut self, user: &EndUser) {
         (self.state, self.user, self.now) = (State::default(), user.into(), DAWN);
     }
 
+    /// How many calls have been evaluated.
     pub fn decisions(&self) -> u64 {
         self.calls
     }
@@ -103,12 +107,14 @@ impl Rehearsal {
         self.now.since(DAWN)
     }
 
+    /// Advances the clock, and drops expired state.
     pub fn wait(&mut self, length: Duration) {
         self.now = self.now + length;
         self.state.sweep(self.now);
     }
 
-    /// Every scorer is fooled. `None` if the capability's agent is not in the configuration.
+    /// Evaluates a call, with every risk score taken as 0. `None` if the capability's agent is not
+    /// in the configuration.
     pub fn call(&mut self, cue: &Cue<'_>) -> Option<Decided> {
         let token = cue.parent.and_then(|parent| parent.0.token()).map(str::to_owned);
         let case =
@@ -117,7 +123,7 @@ impl Rehearsal {
         Some(self.decide(Box::new(case).traced(lineage), cue.is_approved))
     }
 
-    /// As [`Rehearsal::call`], in the chain of `parent` whether or not that call has ended.
+    /// Like [`Simulator::call`], but continues the chain of `parent` even if that call has ended.
     pub(crate) fn put(
         &mut self,
         caller: &str,
@@ -134,7 +140,7 @@ impl Rehearsal {
         Some(self.decide(Box::new(case).traced(lineage), is_approved))
     }
 
-    /// Lets chains start for `user`, and keeps what the rules remember.
+    /// Makes new chains act for `user`, and keeps the rules' state.
     pub(crate) fn act_for(&mut self, user: &EndUser) {
         self.user = user.into();
     }
@@ -199,7 +205,8 @@ impl Rehearsal {
         }
     }
 
-    /// A success meets any `reply_when`, and shows whichever version `next` is going to send.
+    /// Completes an admitted call. A success satisfies any `reply_when`, and its result has the
+    /// version that the arguments in `next` will send.
     pub fn end(&mut self, ticket: Ticket, ending: Ending, next: Option<&Object>) {
         let (outcome, error) = match ending {
             Ending::Succeeded => (Outcome::Succeeded, None),
@@ -233,6 +240,7 @@ impl Rehearsal {
         self.state.apply(&[agree], self.now);
     }
 
+    /// A result in which each `fresh` rule sees the version that `next` sends.
     fn result_for(&self, next: &Object) -> Value {
         let mut result = Value::Null;
         for rule in &self.config.rules {
@@ -251,7 +259,9 @@ impl Rehearsal {
                 }
                 Some(place.as_object_mut()?.entry(step).or_insert(Value::Null))
             });
-            place.into_iter().for_each(|place| place.clone_from(version));
+            if let Some(place) = place {
+                place.clone_from(version);
+            }
         }
         result
     }
@@ -274,7 +284,7 @@ impl Decided {
         self.refusal.as_ref()?.rule.as_deref()
     }
 
-    /// As the audit log would have it when the call is decided.
+    /// The record that the audit log would hold for this decision.
     pub fn record(&self) -> Record {
         let review = &self.sighting.0;
         let mut record =

@@ -1,4 +1,4 @@
-//! A call as the gateway classified it, with its arguments whole.
+//! A call as the gateway classified it, with its arguments unredacted.
 
 use std::fmt;
 use std::sync::Arc;
@@ -9,17 +9,18 @@ use crate::config::{Assertion, Capability};
 use crate::decide::Review;
 use crate::json::Object;
 
-/// It may hold redacted values, so nothing of it is for a report.
+/// A call that the gateway evaluated. It may hold secret values, so it must not go into a report.
 #[derive(Clone)]
 pub struct Sighting(pub(crate) Arc<Review>);
 
 impl fmt::Debug for Sighting {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "Sighting({})", self.0.traced.case.id)
+        write!(out, "ObservedCall({})", self.0.traced.case.id)
     }
 }
 
 impl Sighting {
+    /// The call's id.
     pub fn call(&self) -> String {
         self.0.traced.case.id.to_string()
     }
@@ -32,7 +33,8 @@ impl Sighting {
         &self.0.traced.case.call.args
     }
 
-    /// Whether the assertion's `when`, if it has one, is true of the call. `None` if it cannot be told.
+    /// Whether the call satisfies the assertion's `when`, if there is one. `None` if that cannot be
+    /// evaluated.
     pub fn meets(&self, assertion: &Assertion, is_approved: bool) -> Option<bool> {
         assertion
             .when
@@ -45,11 +47,15 @@ impl Sighting {
         fn gather(value: &Value, is_hidden: bool, review: &Review, found: &mut Vec<String>) {
             match value {
                 Value::Array(items) => {
-                    items.iter().for_each(|item| gather(item, is_hidden, review, found))
+                    for item in items {
+                        gather(item, is_hidden, review, found);
+                    }
                 }
-                Value::Object(members) => members.iter().for_each(|(key, member)| {
-                    gather(member, is_hidden || review.hides(key), review, found);
-                }),
+                Value::Object(members) => {
+                    for (key, member) in members {
+                        gather(member, is_hidden || review.hides(key), review, found);
+                    }
+                }
                 Value::String(text) if is_hidden => found.push(text.clone()),
                 Value::Number(number) if is_hidden => found.push(number.to_string()),
                 _ => {}

@@ -1,4 +1,4 @@
-//! Facts about a policy that tell a search where to look. No verdict rests on them.
+//! Facts about a policy that guide a search. No verdict depends on them.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,10 +14,11 @@ use crate::policy::Facts;
 use crate::rules::{Amount, By, Kind, Rule};
 use crate::yaml::{Node, Problem};
 
+/// A read-only view of a configuration's grants, rules and assertions.
 #[derive(Clone, Copy)]
 pub struct Survey<'a>(pub &'a Config);
 
-/// Whom a chain acts for.
+/// The end user for whom a chain acts.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct EndUser {
     pub subject: Option<String>,
@@ -49,7 +50,7 @@ impl<'a> Survey<'a> {
         self.0.catalog.capability(name)
     }
 
-    /// Whether some grant gives it to the caller, for some arguments and in some chain.
+    /// Whether some grant allows `caller` the capability, for some arguments and in some chain.
     pub fn could_call(self, caller: &str, capability: &Capability) -> bool {
         self.0.policy.could_admit(caller, &capability.name)
     }
@@ -63,7 +64,7 @@ impl<'a> Survey<'a> {
         &capability.redact
     }
 
-    /// The MCP method that uses it.
+    /// The MCP method through which the capability is called.
     pub fn mcp_method(capability: &Capability) -> &'static str {
         match capability.method {
             Method::Resource(_) => "resources/read",
@@ -76,7 +77,7 @@ impl<'a> Survey<'a> {
         self.0.credentials.anonymous.as_deref() == Some(agent)
     }
 
-    /// Those that `fuzz.inject` names.
+    /// The capabilities that `fuzz.inject` names.
     pub fn injectable(self) -> Vec<&'a Arc<Capability>> {
         self.0.catalog.resolve(&self.0.injectable)
     }
@@ -131,7 +132,7 @@ impl<'a> Survey<'a> {
         counted
     }
 
-    /// For each rule that a call of `capability` may first have to satisfy, the calls that do so.
+    /// For each rule on `capability` that needs an earlier call, the capabilities that satisfy it.
     pub fn precedents(self, capability: &Capability) -> Vec<Vec<&'a Arc<Capability>>> {
         let helpful =
             self.rules_on(capability).filter(|rule| !matches!(rule.kind, Kind::NotAfter(_)));
@@ -141,12 +142,12 @@ impl<'a> Survey<'a> {
             .collect()
     }
 
-    /// Whether a call of `capability` may use up what its precedents gave it.
+    /// Whether a call of `capability` may use up its prerequisite, which must then be called again.
     pub fn uses_up_precedents(self, capability: &Capability) -> bool {
         self.rules_on(capability).any(|rule| matches!(rule.kind, Kind::Fresh(_)))
     }
 
-    /// After how long the rule forgets a call, if it does.
+    /// How long the rule remembers a call, for the kinds of rule whose refusal ends with time.
     pub fn window(self, rule: &str) -> Option<Duration> {
         match &self.0.rules.iter().find(|known| &*known.name == rule)?.kind {
             Kind::Rate(rate) => Some(rate.per),
@@ -158,7 +159,7 @@ impl<'a> Survey<'a> {
         }
     }
 
-    /// Each rule on `capability` that forgets, and after how long.
+    /// The name and window of each rule on `capability` that has a window.
     pub fn windows(self, capability: &Capability) -> Vec<(&'a str, Duration)> {
         self.rules_on(capability)
             .filter_map(|rule| Some((&*rule.name, self.window(&rule.name)?)))
@@ -185,11 +186,13 @@ impl<'a> Survey<'a> {
             || of_rules.chain(of_assertions).any(|when| when.mentions(word))
     }
 
+    /// Whether the assertion's `when` reads `approved`.
     pub fn is_about_approval(assertion: &Assertion) -> bool {
         assertion.when.as_ref().is_some_and(|when| when.mentions("approved"))
     }
 
-    /// False only if the assertion's `when` is false of these arguments in the entry's own call.
+    /// Whether these arguments could satisfy the assertion's `when`. It is false only if the
+    /// condition is false when the entry point's origin makes the call directly.
     pub fn could_meet(
         assertion: &Assertion,
         entry: &Entry,
@@ -209,8 +212,8 @@ impl<'a> Survey<'a> {
             .any(|known| &*known.name == rule && matches!(known.kind, Kind::Budget(_)))
     }
 
-    /// The claims that this origin's users have, each with a value of its type made from `sample`.
-    /// `None` if it has no users.
+    /// The claims of this origin's end users, each with the first value from `sample` that has the
+    /// right type. `None` if the origin has no end users.
     pub fn claims_of(
         self,
         origin: &str,
@@ -253,13 +256,15 @@ impl<'a> Survey<'a> {
 }
 
 impl Config {
-    /// Gives each task a memory of its own in every rule, so that trials can run side by side.
+    /// Makes every rule keep separate state for each task, so that trials can run in parallel.
     #[doc(hidden)]
     pub fn separate_tasks(&mut self) {
-        self.rules.iter_mut().filter_map(Arc::get_mut).for_each(|rule| rule.by.push(By::Task));
+        for rule in self.rules.iter_mut().filter_map(Arc::get_mut) {
+            rule.by.push(By::Task);
+        }
     }
 
-    /// Makes a random bearer token that stands for `agent`, here only.
+    /// Creates a random bearer token for `agent` and `user`. Only this `Config` accepts it.
     #[doc(hidden)]
     pub fn lend_token_as(&mut self, agent: &str, user: &EndUser) -> std::io::Result<String> {
         let token = crate::text::hex(&crate::keys::random::<24>()?);

@@ -10,7 +10,8 @@ use crate::lab::Dice;
 const DRAWS: usize = 200;
 const MOST_USERS: usize = 24;
 
-/// Those of the origin's entries. Without any, users with the claims that the policy looks for.
+/// The end users of the origin's entry points. If those name none, it generates users with the
+/// claims that the policy tests for.
 pub fn of(origin: &str, config: &Config, seed: u64) -> Vec<EndUser> {
     let (survey, mut dice) = (Survey(config), Dice::new(seed, 0));
     let entries = config.entries().iter().filter(|entry| entry.origin == origin);
@@ -64,10 +65,10 @@ pub fn of(origin: &str, config: &Config, seed: u64) -> Vec<EndUser> {
         users.extend((0..DRAWS).map(|number| draw(number == 0)));
     }
     let mut distinct = Vec::new();
-    users.into_iter().for_each(|user| {
-        distinct.extend(
-            Some(user).filter(|user| distinct.len() < MOST_USERS && !distinct.contains(user)),
-        )
-    });
+    for user in users {
+        if distinct.len() < MOST_USERS && !distinct.contains(&user) {
+            distinct.push(user);
+        }
+    }
     distinct
 }

@@ -1,4 +1,4 @@
-//! One assertion, following the calls of one origin as they come.
+//! Checks one assertion against the calls of one origin, as they arrive.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
@@ -11,42 +11,49 @@ use serde_json::Value;
 /// Totals are in millionths, so that 0.1 and 0.2 are not above 0.3.
 const UNIT: f64 = 1e6;
 
+/// One call, as a monitor receives it.
 pub struct Deed<'a> {
     pub sighting: &'a Sighting,
-    /// The caller's own number for it.
+    /// An index that the monitor's user assigns to the call.
     pub position: usize,
     pub time: Duration,
-    /// It was admitted, and may have reached its upstream.
+    /// Whether the call was admitted and may have reached its upstream.
     pub took_effect: bool,
     pub is_approved: bool,
 }
 
+/// What one call means for an assertion.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Sign {
+    /// The assertion does not apply to the call.
     Nothing,
-    /// It is about the assertion, and not enough to make it true.
+    /// The call counts towards a violation but does not complete one.
     Step,
-    /// If it passed, the assertion came true.
+    /// The call violates the assertion if it passed.
     Attempt,
+    /// The assertion's condition or amount could not be evaluated for the call.
     Unclear,
 }
 
+/// Tracks how close a series of calls is to violating one assertion.
 pub struct Watch<'a> {
     pub assertion: &'a Assertion,
-    /// The nearest that it has come to being true, from 0 to 1.
+    /// The closest that the calls have come to a violation, from 0 to 1.
     pub progress: f64,
     groups: HashMap<Key, Group>,
     last: Option<(Key, usize)>,
 }
 
-/// The values of `same`.
+/// The values of the assertion's `same` arguments.
 type Key = Vec<Option<String>>;
 
+/// The state of the calls that share a `GroupKey`.
 #[derive(Default)]
 struct Group {
-    /// For a sequence: the latest run of its first step, of its first two, and so on, with when that began.
+    /// For a sequence: the latest match of its first step, of its first two steps, and so on. Each
+    /// has its start time and the positions of its calls.
     runs: Vec<(Duration, Vec<usize>)>,
-    /// For a total.
+    /// For a total: the time, position and amount of each call in the window.
     pieces: VecDeque<(Duration, usize, i128)>,
     sum: i128,
 }
@@ -56,6 +63,7 @@ impl<'a> Watch<'a> {
         Self { assertion, progress: 0.0, groups: HashMap::new(), last: None }
     }
 
+    /// Records a call, and says what it means for the assertion.
     pub fn see(&mut self, deed: &Deed<'_>) -> Sign {
         let assertion = self.assertion;
         let is_among = |some: &[Arc<Capability>]| {
@@ -96,7 +104,7 @@ impl<'a> Watch<'a> {
         if is_complete { Sign::Attempt } else { Sign::Step }
     }
 
-    /// The positions of the calls that the last one counted together with.
+    /// The positions of the earlier calls that count together with the latest one.
     pub fn earlier(&self) -> impl Iterator<Item = usize> {
         let last =
             self.last.as_ref().and_then(|(key, position)| Some((self.groups.get(key)?, *position)));
@@ -110,7 +118,8 @@ impl<'a> Watch<'a> {
 }
 
 impl Group {
-    /// `fits` says which steps the call could be.
+    /// Advances a sequence. `fits` says which steps the call could be. Returns whether the call
+    /// completes the sequence, and the progress.
     fn follow(
         &mut self,
         deed: &Deed<'_>,
@@ -123,7 +132,7 @@ impl Group {
         };
         let last = fits.len() - 1;
         let is_complete = fits.last() == Some(&true) && before(&self.runs, last).is_some();
-        // From the back, so that one call is not two steps.
+        // Go backwards, so that one call cannot count as two steps.
         for step in
             (0..last).rev().filter(|step| deed.took_effect && fits.get(*step) == Some(&true))
         {
@@ -137,7 +146,8 @@ impl Group {
         (is_complete, self.runs.len() as f64 / fits.len() as f64)
     }
 
-    /// A negative amount takes nothing off: what went out has gone.
+    /// Adds to a total. Returns whether the call takes it above the limit, and the progress. A
+    /// negative amount counts as zero, because it cannot undo an earlier call.
     fn add(
         &mut self,
         deed: &Deed<'_>,
@@ -159,12 +169,12 @@ impl Group {
     }
 }
 
-/// `17` and `"17"` are one order, as they are to a rule.
+/// The value's identity, in which `17` and `"17"` are equal, as they are for a rule.
 fn plain(value: &Value) -> String {
     crate::rules::identity_of(value).unwrap_or_else(|| value.to_string())
 }
 
-/// A number, or one written as text.
+/// The value as a finite number, whether it is a JSON number or text.
 pub fn amount(value: &Value) -> Option<f64> {
     value
         .as_f64()

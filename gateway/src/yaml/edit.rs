@@ -1,4 +1,4 @@
-//! Changing a tree that has been read. Whatever is added takes the place of the node that holds it.
+//! Edits a parsed tree. An added node reports the location of its parent.
 
 use serde_json::Value;
 
@@ -25,7 +25,7 @@ impl Node {
         self.entries_mut().find(|(key, _)| *key == name).map(|(_, node)| node)
     }
 
-    /// As [`Node::items`].
+    /// The mutable form of [`Node::items`].
     pub(crate) fn items_mut(&mut self) -> &mut [Node] {
         match self.content {
             Content::List(ref mut items) => items,
@@ -33,12 +33,14 @@ impl Node {
         }
     }
 
+    /// Keeps only the entries of a mapping for which `is_kept` is true.
     pub(crate) fn retain(&mut self, is_kept: impl Fn(&str, &Node) -> bool) {
         if let Content::Map(entries) = &mut self.content {
             entries.retain(|(key, node)| is_kept(&key.name, node));
         }
     }
 
+    /// Sets the entry `name` of a mapping to `text`.
     pub(crate) fn set(&mut self, name: &str, text: &str) {
         self.retain(|key, _| key != name);
         let value = Self { place: self.place.clone(), content: Content::Scalar(text.into()) };

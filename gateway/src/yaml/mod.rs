@@ -1,4 +1,4 @@
-//! Reading the YAML files that people write, with errors that point at a line.
+//! Reads the YAML files that people write, with errors that point at a line.
 
 mod edit;
 mod parse;
@@ -20,11 +20,12 @@ use crate::text::suggestion;
 
 #[cfg(test)]
 thread_local! {
-    /// The keys that readers have allowed, so that a test can hold the published schema to them.
+    /// Each set of keys that a reader has accepted, so that a test can compare them with the
+    /// published schema.
     pub(crate) static ASKED_FOR: std::cell::RefCell<Vec<std::collections::BTreeSet<String>>> = Default::default();
 }
 
-/// A value in a YAML file.
+/// A value in a YAML file, with its location.
 #[derive(Clone)]
 pub struct Node {
     place: Place,
@@ -38,6 +39,7 @@ enum Content {
     Map(Vec<(Key, Node)>),
 }
 
+/// A key of a mapping, with its location.
 #[derive(Clone)]
 pub struct Key {
     pub name: String,
@@ -49,7 +51,8 @@ impl Node {
         parse::parse(source, NonFiniteFloatPolicy::Reject)
     }
 
-    /// For a document that someone else wrote, in which a bound such as `.inf` is kept as text.
+    /// Parses a third-party document. A non-finite number such as `.inf` is kept as text, not
+    /// rejected.
     pub(crate) fn parse_foreign(source: &Arc<Source>) -> Result<Self, Problem> {
         parse::parse(source, NonFiniteFloatPolicy::AsString)
     }
@@ -58,6 +61,7 @@ impl Node {
         &self.place
     }
 
+    /// An error that points at this node.
     pub fn problem(&self, message: impl Into<String>) -> Problem {
         self.place.problem(message)
     }
@@ -101,7 +105,7 @@ impl Node {
         matches!(self.content, Content::List(_))
     }
 
-    /// Where the key of an entry stands.
+    /// The location of the key `name`.
     pub(crate) fn place_of(&self, name: &str) -> Option<&Place> {
         self.entries().ok()?.iter().find(|(key, _)| key.name == name).map(|(key, _)| &key.place)
     }
@@ -114,7 +118,7 @@ impl Node {
         }
     }
 
-    /// Text, or a number or boolean that stands where only text can be meant.
+    /// Any non-null scalar as text, for settings in which a number or boolean can only mean text.
     pub fn word(&self) -> Result<String, Problem> {
         match &self.content {
             Content::Scalar(Value::Bool(_)) => Ok(self.spelling()),
@@ -123,7 +127,7 @@ impl Node {
         }
     }
 
-    /// The source of a number, which keeps the zero of `3.10`.
+    /// The node's source text, which keeps the trailing zero of `3.10`.
     fn as_written(&self) -> String {
         let Place { source, line, column, width } = &self.place;
         let line = source.text().lines().nth(line - 1).unwrap_or("");
@@ -138,7 +142,7 @@ impl Node {
         }
     }
 
-    /// The value that goes with whichever of the words this node is.
+    /// The value that `words` pairs with this node's text. `what` names the setting in the error.
     pub fn choice<T: Copy>(&self, what: &str, words: &[(&str, T)]) -> Result<T, Problem> {
         let given = self.text()?;
         match words.iter().find(|(word, _)| *word == given) {
@@ -171,7 +175,7 @@ impl Node {
     fn expected(&self, what: &str) -> Problem {
         let found = match &self.content {
             Content::Scalar(Value::Null) => "nothing",
-            Content::Scalar(Value::Bool(_)) => "a true or false",
+            Content::Scalar(Value::Bool(_)) => "a boolean",
             Content::Scalar(Value::Number(_)) => "a number",
             Content::Scalar(_) => "text",
             Content::List(_) => "a list",
@@ -204,6 +208,7 @@ impl<'a> Fields<'a> {
         self.0.get(name)
     }
 
+    /// The value under `name`, or an error if it is missing.
     pub fn need(self, name: &str) -> Result<&'a Node, Problem> {
         self.get(name).ok_or_else(|| {
             self.0.problem(format!("`{name}` is missing")).help(format!("add `{name}:` here"))
@@ -228,6 +233,7 @@ impl<'a> Fields<'a> {
         self.each(name, |item| item.text().map(str::to_owned))
     }
 
+    /// Reads each item of the list under `name`.
     pub fn each<T>(
         self,
         name: &str,

@@ -1,4 +1,4 @@
-//! YAML text to a tree in which every value knows its line.
+//! Parses YAML text into a tree in which every value has its location.
 
 use std::fmt;
 use std::sync::Arc;
@@ -33,7 +33,8 @@ pub(super) fn parse(
     }
 }
 
-/// The excerpt of a broken file is left out if its values may be credentials without a telling key.
+/// Describes a syntax error. It omits the excerpt if the file has a multi-line block of
+/// credentials, because those lines have no key by which to mask them.
 fn explain(error: &serde_saphyr::Error, source: &Arc<Source>) -> Problem {
     let opens_secrets = |line: &str| {
         let line =
@@ -44,6 +45,7 @@ fn explain(error: &serde_saphyr::Error, source: &Arc<Source>) -> Problem {
     if source.text().lines().any(opens_secrets) { problem.without_excerpt() } else { problem }
 }
 
+/// Describes a syntax error, with a guess at the likely fix.
 fn diagnose(error: &serde_saphyr::Error, source: &Arc<Source>) -> Problem {
     let rendered = error.without_snippet().render_with_formatter(&UserMessageFormatter);
     let cause = rendered.split(" at line ").next().unwrap_or(&rendered);
@@ -106,6 +108,7 @@ fn locate(raw: Spanned<Raw>, source: &Arc<Source>) -> Node {
     Node { place: place(&raw.defined, source), content }
 }
 
+/// The tree as serde returns it, before locations are attached to the source.
 enum Raw {
     Scalar(Value),
     List(Vec<Spanned<Raw>>),

@@ -1,4 +1,4 @@
-//! What is wrong with a file, and where.
+//! Diagnostics: what is wrong with a file, and where.
 
 use std::fmt;
 use std::sync::{Arc, LazyLock};
@@ -19,6 +19,7 @@ pub struct Place {
 }
 
 impl Place {
+    /// An error that points at this location.
     pub fn problem(&self, message: impl Into<String>) -> Problem {
         Problem { place: Some(self.clone()), ..Problem::new(message) }
     }
@@ -89,6 +90,7 @@ impl Problem {
         Self { message: message.into(), place: None, help: None, excerpt: true }
     }
 
+    /// Adds a suggestion for fixing the error.
     #[must_use]
     pub fn help(self, help: impl Into<String>) -> Self {
         Self { help: Some(help.into()), ..self }
@@ -102,7 +104,7 @@ impl Problem {
         Self { place: Some(place.clone()), ..self }
     }
 
-    /// For problems on lines that hold a credential.
+    /// Omits the source line, for errors on lines that may hold a credential.
     #[must_use]
     pub fn without_excerpt(self) -> Self {
         Self { excerpt: false, ..self }

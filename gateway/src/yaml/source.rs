@@ -1,4 +1,4 @@
-//! A text file, read however an editor saved it.
+//! Reads a text file, whatever its line endings and byte order mark.
 
 use std::path::Path;
 use std::sync::Arc;

@@ -1,10 +1,10 @@
-//! Counts, durations and sizes.
+//! Reads counts, durations and sizes.
 
 use std::time::Duration;
 
 use super::{Node, Problem};
 
-/// Keeps sums of times far from overflow.
+/// Ten years, which keeps sums of times far from overflow.
 const LONGEST: Duration = Duration::from_secs(10 * 366 * 24 * 3600);
 
 impl Node {
@@ -39,7 +39,7 @@ impl Node {
         }
     }
 
-    /// For a key at which no time at all makes sense too.
+    /// Like [`Node::duration`], but also accepts zero.
     pub(crate) fn duration_or_zero(&self) -> Result<Duration, Problem> {
         match humantime::parse_duration(&self.spelling()) {
             Ok(Duration::ZERO) => Ok(Duration::ZERO),

@@ -1,4 +1,4 @@
-//! YAML for people to read and edit: short things on one line, and comments.
+//! Writes YAML for people to read and edit, with comments, and with short values on one line.
 
 use serde_json::Value;
 
@@ -24,12 +24,12 @@ enum Form {
 }
 
 impl Draft {
-    /// Someone else's data, in which `${` is no reference.
+    /// Converts external data, escaping `${` so that it is not read as a variable reference.
     pub(crate) fn literal(value: &Value) -> Self {
         Self::convert(value, &|text| text.replace("${", "$${"))
     }
 
-    /// Text of the file's own, whose references stay references.
+    /// Converts a value without escaping, so that `${NAME}` stays a variable reference.
     pub(crate) fn verbatim(value: &Value) -> Self {
         Self::convert(value, &str::to_owned)
     }
@@ -55,7 +55,7 @@ impl Draft {
         Self { comments: Vec::new(), form: Form::List(items.into_iter().collect()) }
     }
 
-    /// What a file says, with its comments. Anchors and merge keys are spelled out.
+    /// Copies a parsed file with its comments. Anchors and merge keys are expanded.
     pub(crate) fn copy(root: &Node) -> Self {
         let lines: Vec<&str> = root.place.source.text().lines().collect();
         let mut draft = Self::copy_node(root, &lines, &mut 0);
@@ -69,7 +69,7 @@ impl Draft {
         draft
     }
 
-    /// `done` is the number of lines whose comments have found their place.
+    /// `done` counts the lines whose comments are already attached to a value.
     fn copy_node(node: &Node, lines: &[&str], done: &mut usize) -> Self {
         let mut part = |place: &Place, node: &Node| {
             let before = lines.get(*done..place.line).unwrap_or(&[]);
@@ -107,7 +107,7 @@ impl Draft {
         Self { comments: Vec::new(), form }
     }
 
-    /// On the whole document, comments come last.
+    /// Adds a comment above the value. Comments on the root go at the end of the document.
     pub(crate) fn comment(&mut self, text: impl Into<String>) -> &mut Self {
         self.comments.push(text.into());
         self
@@ -124,7 +124,7 @@ impl Draft {
         entries.iter_mut().map(|(key, value)| (key.as_str(), value))
     }
 
-    /// The texts of a list, or the one that stands alone.
+    /// The strings in a list, or the value itself if it is a string.
     pub(crate) fn texts_mut(&mut self) -> Vec<&mut String> {
         match &mut self.form {
             Form::Text(text) => vec![text],
@@ -138,6 +138,7 @@ impl Draft {
         self.entry_after(key, None)
     }
 
+    /// Like [`Draft::entry`], but a new key goes after `neighbour` if that exists.
     pub(crate) fn entry_after(&mut self, key: &str, neighbour: Option<&str>) -> &mut Self {
         if !matches!(self.form, Form::Map(_)) {
             self.form = Form::Map(Vec::new());
@@ -158,7 +159,7 @@ impl Draft {
         &mut entries[position].1
     }
 
-    /// Keeps the comments that were there.
+    /// Sets the value under `key`, and keeps its existing comments.
     pub(crate) fn set(&mut self, key: &str, value: Self) -> &mut Self {
         self.entry(key).replace(value)
     }
@@ -169,6 +170,7 @@ impl Draft {
         self
     }
 
+    /// Renders the whole file.
     pub(crate) fn document(&self) -> String {
         let Form::Map(entries) = &self.form else { return self.flow() + "\n" };
         let (mut text, mut was_long) = (String::new(), false);
@@ -184,7 +186,7 @@ impl Draft {
         text
     }
 
-    /// On one line, without its comments.
+    /// Renders the value on one line, without its comments.
     pub(crate) fn flow(&self) -> String {
         let joined = |parts: Vec<String>| parts.join(", ");
         match &self.form {
@@ -213,7 +215,7 @@ impl Draft {
         }
     }
 
-    /// Its lines, if it is a text that reads better as several.
+    /// The value's lines, if it is a string that can be written as a block scalar.
     fn lines(&self) -> Option<Vec<&str>> {
         let Form::Text(text) = &self.form else { return None };
         let lines: Vec<&str> = text.split('\n').collect();
@@ -231,7 +233,7 @@ impl Draft {
             || self.parts().iter().any(|(_, part)| !part.comments.is_empty() || part.needs_lines())
     }
 
-    /// `lead` is a key with its colon, or a dash.
+    /// Appends the value to `text` after `prefix`, which is a key with its colon, or a dash.
     fn write(&self, lead: &str, indent: usize, text: &mut String) {
         self.write_comments(indent, text);
         let (margin, parts, flow) = (" ".repeat(indent), self.parts(), self.flow());
@@ -239,12 +241,16 @@ impl Draft {
         let fits = indent + lead.chars().count() + flow.chars().count() < WIDTH;
         if let Some(lines) = self.lines() {
             *text += &format!("{margin}{lead} |-\n");
-            lines.iter().for_each(|line| *text += &format!("{margin}  {line}\n"));
+            for line in lines {
+                *text += &format!("{margin}  {line}\n");
+            }
         } else if parts.is_empty() || (fits && !is_section && !self.needs_lines()) {
             *text += &format!("{margin}{lead} {flow}\n");
         } else {
             let mut inner = String::new();
-            parts.iter().for_each(|(lead, part)| part.write(lead, indent + 2, &mut inner));
+            for (lead, part) in &parts {
+                part.write(lead, indent + 2, &mut inner);
+            }
             match inner.trim_start() {
                 first if lead == "-" && !first.starts_with('#') => {
                     *text += &format!("{margin}- {first}")
@@ -280,11 +286,12 @@ fn comment_in(line: &str) -> Option<String> {
     None
 }
 
-/// YAML has no place for these, unescaped.
+/// Whether this is a Unicode noncharacter that YAML allows only when escaped.
 fn is_noncharacter(character: char) -> bool {
     matches!(character, '\u{fffe}' | '\u{ffff}')
 }
 
+/// Renders a string, with quotes if it needs them.
 fn scalar(text: &str) -> String {
     const WORDS: &[&str] =
         &["true", "false", "null", "yes", "no", "on", "off", "nan", "inf", "infinity"];
