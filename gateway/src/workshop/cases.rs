@@ -11,6 +11,7 @@ use crate::config::{Case, Config, Expected, Question};
 use crate::lab::{Ending, Rehearsal};
 use crate::refusal::Code;
 
+/// The result of one entry in the file's `tests`.
 #[derive(Serialize)]
 pub struct Tested {
     pub name: String,
@@ -19,6 +20,7 @@ pub struct Tested {
     pub failure: Option<String>,
 }
 
+/// Runs one test. A test without a name is named after its chain.
 pub(super) fn run(case: &Case, config: &Arc<Config>) -> Tested {
     let name = case.name.clone().unwrap_or_else(|| {
         let (origin, hops) = (&*case.question.origin, &case.question.hops);
@@ -39,6 +41,7 @@ pub(super) fn run(case: &Case, config: &Arc<Config>) -> Tested {
     Tested { name, place: case.place.clone(), passed: failure.is_none(), failure }
 }
 
+/// Makes the test's `after` calls and then its own. The error says why the test failed.
 fn judge(case: &Case, config: &Arc<Config>) -> Result<(), String> {
     let find = |question: &Question| Way::find(config, question, &|_| true);
     let (way, mut core) = (find(&case.question), Rehearsal::new(Arc::clone(config)));
@@ -53,14 +56,16 @@ fn judge(case: &Case, config: &Arc<Config>) -> Result<(), String> {
                     Account::from(last).told()
                 ));
             }
-            walked
-                .into_iter()
-                .rev()
-                .filter_map(|decided| decided.ticket)
-                .for_each(|ticket| core.end(ticket, Ending::Succeeded, next));
+            for ticket in walked.into_iter().rev().filter_map(|decided| decided.ticket) {
+                core.end(ticket, Ending::Succeeded, next);
+            }
         }
     }
-    let last = way.walk(&mut core).last().map(Account::from).ok_or("nothing could be called")?;
+    let last = way
+        .walk(&mut core)
+        .last()
+        .map(Account::from)
+        .ok_or("the test's first call could not be made")?;
     let Expected { decision, code, rule } = &case.expected;
     let wanted = [decision.map(Decision::as_str), code.map(Code::as_str)]
         .into_iter()
@@ -70,11 +75,15 @@ fn judge(case: &Case, config: &Arc<Config>) -> Result<(), String> {
         && code.is_none_or(|code| Some(code) == last.code)
         && rule.as_deref().is_none_or(|rule| Some(rule) == last.rule.as_deref());
     match last.code {
-        // A slip in the test would otherwise keep it passing, whatever the grants came to allow.
+        // A malformed call is always refused, so a typo would keep the test passing whatever the
+        // grants allow.
         Some(slip @ (Code::InvalidParam | Code::BadRequest | Code::BadChain))
             if fits && code.is_none() =>
         {
-            Err(format!("{}. If that is what it tests, write `expect: {slip}`", last.told()))
+            Err(format!(
+                "{}. If the test is meant to check that, write `expect: {slip}`",
+                last.told()
+            ))
         }
         _ if fits => Ok(()),
         _ => Err(format!(

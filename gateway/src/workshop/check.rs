@@ -12,15 +12,16 @@ use crate::lab::{Decided, users};
 use crate::refusal::Code;
 use crate::yaml::Problem;
 
-/// For all that one origin reaches, and then for what one assertion names. Each is enough for far
-/// more chains than a policy that people can read has.
+/// Limits on the set operations in one search: the first for everything that an origin reaches, the
+/// second for the capabilities that one assertion names. Both allow far more chains than a readable
+/// policy has.
 const EFFORT: usize = 400_000;
 const EFFORT_FOR_A_PROOF: usize = 20_000_000;
-/// For one assertion.
+/// The most breaches that are reported for one assertion.
 const MOST_BREACHES: usize = 3;
 const MOST_PATHS_TRIED: usize = 30;
 
-/// docs/workflow.md describes the fields.
+/// The result of `check`. docs/workflow.md describes the fields.
 #[derive(Serialize)]
 pub struct Checked {
     version: u32,
@@ -30,30 +31,33 @@ pub struct Checked {
     pub warnings: Vec<Warning>,
 }
 
+/// The capabilities that one origin can reach.
 #[derive(Serialize, PartialEq)]
 pub struct OriginReach {
     pub origin: String,
-    /// By grants that have no condition, or one on the origin alone.
+    /// Capabilities reached through grants that have no condition, or one on the origin alone.
     pub reaches: Vec<String>,
     pub on_conditions: Vec<String>,
-    /// There were too many chains to tell.
+    /// Capabilities for which the search gave up, because there were too many chains.
     pub undecided: Vec<String>,
 }
 
+/// The verdict on one assertion, with its evidence.
 #[derive(Serialize)]
 pub struct Judged {
     pub name: String,
     pub place: String,
     #[serde(rename = "verdict")]
     pub standing: Standing,
-    /// Unless it is proved or violated.
+    /// The reason for the verdict. `None` if the assertion is proved or violated.
     pub why: Option<String>,
     pub breaches: Vec<Breach>,
-    /// Set if it took a search of the worst case to violate it.
+    /// Set if only the worst-case search found a violation.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub worst_case: Option<WorstCase>,
 }
 
+/// A violation that the worst-case search found.
 #[derive(Serialize)]
 pub struct WorstCase {
     /// The calls, as lines of text.
@@ -61,15 +65,21 @@ pub struct WorstCase {
     pub fix: Option<Fix>,
 }
 
+/// What `check` concluded about an assertion, ordered from best to worst.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Standing {
+    /// The grants allow no chain that violates it.
     Proved,
+    /// The grants do not rule out a violation. Conditions, rules or the agents decide.
     Depends,
+    /// The analysis could not be completed.
     Undecided,
+    /// The policy admits calls that violate it.
     Violated,
 }
 
+/// A chain of calls that the policy admits and that violates an assertion.
 #[derive(Serialize)]
 pub struct Breach {
     pub origin: String,
@@ -83,7 +93,7 @@ pub struct Breach {
 }
 
 impl PolicyFile {
-    /// `benign` is asked only if there is something to fix.
+    /// Analyzes the file. `benign` is called only if there is a breach to fix.
     pub fn check(&self, benign: &mut dyn FnMut() -> Benign) -> Result<Checked, Problem> {
         let (deployed, absent) =
             Config::check_deployment(self.root.clone(), &self.source, &self.path, &self.variables)?;
@@ -114,6 +124,7 @@ impl PolicyFile {
         })
     }
 
+    /// Computes what each origin can reach.
     pub(super) fn reach(&self, map: &Map<'_>) -> Vec<OriginReach> {
         let of = |origin: &str| {
             let most = map.search(origin, Bound::Most, &map.everything(), EFFORT);
@@ -131,6 +142,7 @@ impl PolicyFile {
         self.enforced.origins().map(of).collect()
     }
 
+    /// Gives each assertion the worst verdict among its origins.
     pub(super) fn judge_assertions(&self, map: &Map<'_>) -> Vec<Judged> {
         let judge = |assertion: &Assertion| {
             let (name, place) = (assertion.name.clone(), assertion.place.clone());
@@ -155,6 +167,7 @@ impl PolicyFile {
         self.enforced.assertions().iter().map(judge).collect()
     }
 
+    /// Returns the verdict for one origin and its reason, and adds any breaches to `breaches`.
     fn judge(
         &self,
         map: &Map<'_>,
@@ -170,7 +183,9 @@ impl PolicyFile {
         let depends = |why: &str| (Standing::Depends, Some(why.to_owned()));
         match &assertion.never {
             Never::Says(_) => {
-                return depends("it is about what agents say, which only `fuzz` can show");
+                return depends(
+                    "this assertion is about what agents say, which only `fuzz` can test",
+                );
             }
             _ if is_out_of_reach(named(&assertion.reach)) => return (Standing::Proved, None),
             Never::Sequence(steps) if steps.iter().any(|step| is_out_of_reach(named(step))) => {
@@ -178,7 +193,7 @@ impl PolicyFile {
             }
             Never::Sequence(_) | Never::Total { .. } => {
                 return depends(
-                    "its calls can be reached, and the rest is up to the rules: try `fuzz --worst-case`",
+                    "the grants allow these calls, so only rules can prevent a violation: try `fuzz --worst-case`",
                 );
             }
             Never::Reach => {}
@@ -215,12 +230,14 @@ impl PolicyFile {
             _ if breaches.len() > before => (Standing::Violated, None),
             _ if !most.undecided.is_empty() => (
                 Standing::Undecided,
-                Some(format!("`{origin}` has too many different chains to follow")),
+                Some(format!(
+                    "the search gave up because `{origin}` can start too many different chains"
+                )),
             ),
             (_, Some(way)) => (
                 Standing::Undecided,
                 Some(format!(
-                    "{}. No value that fits could be made up: give one in its `examples`",
+                    "{}. No valid value could be generated for the parameter: give one in its `examples`",
                     self.obstacle(&way)
                 )),
             ),
@@ -245,6 +262,7 @@ impl PolicyFile {
         }
     }
 
+    /// Whether the chain was refused because the generated arguments do not fit `params`.
     fn is_malformed(&self, way: &Way) -> bool {
         let walked = way.walk_afresh(&self.enforced);
         walked
@@ -252,17 +270,19 @@ impl PolicyFile {
             .is_some_and(|last| last.code() == Some(Code::InvalidParam) && last.rule().is_none())
     }
 
-    /// What stood in the way of the calls that were tried.
+    /// Describes what stopped the chain, or kept it from violating the assertion.
     fn obstacle(&self, way: &Way) -> String {
         let walked = way.walk_afresh(&self.enforced);
         let last = walked.last().map(Account::from);
         let what = match &last {
-            Some(Account { rule: Some(rule), .. }) => format!("the rule `{rule}` has a say"),
+            Some(Account { rule: Some(rule), .. }) => {
+                format!("the decision depends on the rule `{rule}`")
+            }
             Some(Account { cause: Some(cause), policies, .. }) if policies.is_empty() => {
                 cause.clone()
             }
             Some(Account { capability, policies, .. }) => format!(
-                "it turns on conditions, such as those on `{capability}` at {}",
+                "the decision depends on conditions, such as those on `{capability}` at {}",
                 some_of(policies, 3)
             ),
             None => String::new(),
@@ -271,10 +291,11 @@ impl PolicyFile {
             .into_iter()
             .chain(way.steps.iter().map(|step| &*step.agent))
             .collect();
-        format!("grants lead along {}, but {what}", agents.join(" → "))
+        format!("the grants allow the chain {}, but {what}", agents.join(" → "))
     }
 
-    /// The smallest change that closes a hole which a campaign found. `is_closed` has the last word.
+    /// Finds the smallest change that closes a breach from a campaign. A change is returned only if
+    /// `is_closed` also accepts it.
     pub fn fix(
         &self,
         hole: &Hole<'_>,
@@ -288,12 +309,13 @@ impl PolicyFile {
     }
 }
 
+/// Whether the call certainly violates the assertion.
 pub(super) fn comes_true(assertion: &Assertion, decided: &Decided) -> bool {
     decided.sighting.meets(assertion, decided.is_approved) == Some(true)
 }
 
-/// A user and arguments with which the core admits the path and the assertion comes true, or else
-/// the first that were tried.
+/// Searches for a user and arguments with which the policy admits `path` and the assertion is
+/// violated. The error holds the first attempt, if there was one.
 #[expect(clippy::result_large_err, reason = "both sides are the same size")]
 pub(super) fn witness(
     config: &Arc<Config>,

@@ -1,4 +1,4 @@
-//! Puts the same calls to two policies, and counts where they differ.
+//! Evaluates the same calls against two policies, and counts the decisions that differ.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -11,10 +11,11 @@ use crate::config::Config;
 use crate::id::Time;
 use crate::refusal::Code;
 
-/// Past this many kinds of call, more are counted and not told apart.
+/// The most groups of changed calls in a report. Calls of further groups count only in the total.
 const MOST_KINDS: usize = 1000;
 const EXAMPLES: usize = 5;
 
+/// How the decisions on a set of calls differ between two policies.
 #[derive(Default, Serialize)]
 pub struct Recorded {
     pub calls: usize,
@@ -24,33 +25,35 @@ pub struct Recorded {
     pub unsure: BTreeMap<Doubt, usize>,
 }
 
-/// Calls of one chain and capability that change in one way.
+/// A group of calls with the same chain and capability, whose decision changes in the same way.
 #[derive(Serialize)]
 pub struct Shift {
     pub chain: Vec<String>,
     pub capability: String,
     pub before: Decision,
     pub after: Decision,
-    /// Of whichever of the two is a refusal, and of the later if both are.
+    /// The code of whichever decision is a refusal, or of the new one if both are.
     pub code: Option<Code>,
     pub cause: Option<String>,
     pub count: usize,
-    /// The ids of the first few.
+    /// The ids of the first few calls.
     pub calls: Vec<String>,
 }
 
+/// What groups changed calls: the chain, the capability, both decisions and the refusal code.
 type Kind = (Vec<String>, String, [&'static str; 2], Option<&'static str>);
 
-/// Each policy's rules remember only what that policy has admitted.
+/// Replays calls against an old and a new policy. Each policy has its own rule state, which holds
+/// only the calls that it admitted.
 pub(crate) struct Contest {
-    /// Without it, each call of real use that was forwarded counts as allowed before.
+    /// If `None`, the old decision is `allow` for each call that was forwarded outside a campaign.
     old: Option<Retrial>,
     new: Retrial,
-    /// The position of each kind of call among the shifts.
+    /// The position of each group in [`ReplayReport::shifts`].
     kinds: HashMap<Kind, usize>,
 }
 
-/// What the old policy and the new one make of a call.
+/// The old and the new policy's decisions on a call, or why they are unknown.
 pub(crate) struct Ruling(Result<(Ruled, Ruled), Doubt>);
 
 impl Ruling {
@@ -62,7 +65,7 @@ impl Ruling {
 }
 
 impl Contest {
-    /// For calls that are still running. [`Contest::end`] tells how each one ends.
+    /// Compares calls as they arrive. Report how each one ends with [`Self::end`].
     pub(crate) fn live(old: &Config, new: &Config) -> Self {
         Self {
             old: Some(Retrial::new(old).live()),
@@ -72,13 +75,13 @@ impl Contest {
     }
 
     pub(crate) fn end(&mut self, call: &str, outcome: Outcome, summary: &str, time: Time) {
-        self.old
-            .iter_mut()
-            .chain([&mut self.new])
-            .for_each(|side| side.end(call, outcome, summary, time));
+        for side in self.old.iter_mut().chain([&mut self.new]) {
+            side.end(call, outcome, summary, time);
+        }
     }
 
-    /// `None` for a record that no policy decides.
+    /// Evaluates the call against both policies. Returns `None` for a record that no policy
+    /// decides.
     pub(crate) fn decide(&mut self, record: &Record) -> Option<Ruling> {
         let before = match &mut self.old {
             Some(old) => ruled(old.next(record)),
@@ -92,7 +95,8 @@ impl Contest {
         }
     }
 
-    /// Returns the shift that the call was counted under.
+    /// Adds the call to the report. If its decision changed, returns the group that it was added
+    /// to.
     pub(crate) fn count<'r>(
         &mut self,
         record: &Record,
@@ -100,9 +104,16 @@ impl Contest {
         recorded: &'r mut Recorded,
     ) -> Option<&'r Shift> {
         recorded.calls += 1;
-        let ruled = ruling.0.map_err(|doubt| *recorded.unsure.entry(doubt).or_default() += 1);
-        let (before, after) =
-            ruled.ok().filter(|(before, after)| before.decision != after.decision)?;
+        let (before, after) = match ruling.0 {
+            Ok(decisions) => decisions,
+            Err(doubt) => {
+                *recorded.unsure.entry(doubt).or_default() += 1;
+                return None;
+            }
+        };
+        if before.decision == after.decision {
+            return None;
+        }
         recorded.different += 1;
         let capability = after.capability.or(before.capability).unwrap_or_else(|| record.target());
         let (code, cause) = after.refusal.or(before.refusal).unzip();
@@ -128,18 +139,22 @@ impl Contest {
         }
         let shift = recorded.shifts.get_mut(*self.kinds.get(&kind)?)?;
         shift.count += 1;
-        shift.calls.extend((shift.count <= EXAMPLES).then(|| record.call.clone()));
+        if shift.count <= EXAMPLES {
+            shift.calls.push(record.call.clone());
+        }
         Some(shift)
     }
 }
 
+/// One policy's decision on a call.
 struct Ruled {
     decision: Decision,
     refusal: Option<(Code, String)>,
     capability: Option<String>,
 }
 
-/// `Ok(None)` for a record that no policy decides.
+/// Extracts the decision from a replayed call. Returns `Ok(None)` for a record that no policy
+/// decides.
 fn ruled(retried: Retried) -> Result<Option<Ruled>, Doubt> {
     let refused = |cause: &str| {
         Ok(Some(Ruled {
@@ -150,8 +165,10 @@ fn ruled(retried: Retried) -> Result<Option<Ruled>, Doubt> {
     };
     match retried {
         Retried::Beside => Ok(None),
-        Retried::Unreadable(UNKNOWN_AGENT) => refused("the file does not have this agent"),
-        Retried::Orphaned(None) => refused("a call that led to it is refused"),
+        Retried::Unreadable(UNKNOWN_AGENT) => {
+            refused("the policy does not define the caller or the callee")
+        }
+        Retried::Orphaned(None) => refused("an earlier call in its chain is refused"),
         Retried::Orphaned(Some(doubt))
         | Retried::Unreadable(doubt)
         | Retried::Decided { doubt: Some(doubt), .. } => Err(doubt),
@@ -169,6 +186,7 @@ fn ruled(retried: Retried) -> Result<Option<Ruled>, Doubt> {
     }
 }
 
+/// Replays a log against both policies. The report lists refusals first, the most frequent on top.
 pub(super) fn decide_again(
     old: Option<&Config>,
     new: &Config,

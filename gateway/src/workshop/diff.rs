@@ -1,4 +1,4 @@
-//! `diff`: what a change of the file does to each origin, and to the calls of a log.
+//! `diff`: how a policy change affects what each origin reaches, and the calls in an audit log.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -11,29 +11,32 @@ use super::{Log, OriginReach, PolicyFile};
 use crate::config::Config;
 use crate::policy::{Applies, Clause};
 
+/// The result of `diff`.
 #[derive(Serialize)]
 pub struct Comparison {
     version: u32,
-    /// Those whose reach differs.
+    /// The origins whose reach differs.
     pub origins: Vec<Difference>,
-    /// To the mode, capabilities, rules and assertions, in words.
+    /// Descriptions of changes to the mode, capabilities, rules and assertions.
     pub other_changes: Vec<String>,
     pub audit: Option<Recorded>,
-    /// Cedar files that both sides read, so that no change in them can show.
+    /// Cedar files that both policies read. Changes to them cannot show in the comparison.
     pub shared_files: Vec<String>,
 }
 
+/// How the reach of one origin changes.
 #[derive(Serialize)]
 pub struct Difference {
     pub origin: String,
     pub gained: Vec<String>,
     pub lost: Vec<String>,
-    /// Reached under both files, on other terms.
+    /// Capabilities that are reached under both policies, but on different conditions.
     pub changed: Vec<Changed>,
-    /// Those of `gained` that depend on conditions.
+    /// The capabilities in `gained` that depend on conditions.
     pub on_conditions: Vec<String>,
 }
 
+/// A capability whose conditions change for an origin.
 #[derive(Serialize)]
 pub struct Changed {
     pub capability: String,
@@ -48,6 +51,7 @@ enum Reach {
 }
 
 impl PolicyFile {
+    /// Compares this policy with `new`. If there is a log, its calls are replayed against both.
     pub fn compare(&self, new: &Self, log: Option<Log<'_>>) -> std::io::Result<Comparison> {
         let [before, after] = [self, new].map(|file| file.reach(&Map::of(&file.enforced)));
         let mut names: Vec<&str> = after.iter().map(|reach| reach.origin.as_str()).collect();
@@ -139,10 +143,10 @@ impl PolicyFile {
 
     fn other_changes(&self, new: &Self) -> Vec<String> {
         let mode = |file: &Self| if file.is_observing() { "observe" } else { "enforce" };
-        let mut changes: Vec<String> = (mode(self) != mode(new))
-            .then(|| format!("the mode was `{}`, and is `{}`", mode(self), mode(new)))
-            .into_iter()
-            .collect();
+        let mut changes = Vec::new();
+        if mode(self) != mode(new) {
+            changes.push(format!("the mode changed from `{}` to `{}`", mode(self), mode(new)));
+        }
         let named = |file: &Self| -> BTreeMap<String, Value> {
             let capabilities = file.config.capabilities().iter().map(|capability| {
                 let reply_when = capability.reply_when.as_ref().map(|when| when.to_json());
@@ -175,7 +179,7 @@ impl PolicyFile {
             before
                 .keys()
                 .filter(|name| !after.contains_key(*name))
-                .map(|name| format!("{name} is gone")),
+                .map(|name| format!("{name} was removed")),
         );
         changes.extend(after.iter().filter_map(|(name, now)| match before.get(name) {
             None => Some(format!("{name} is new")),
@@ -187,12 +191,14 @@ impl PolicyFile {
 
 type Terms<'a> = HashMap<&'a str, Vec<&'a Clause>>;
 
-/// The clauses with conditions, by each capability that they admit or lead on to.
+/// Indexes the conditional clauses by each capability that they allow or have in `onward`.
 fn terms(config: &Config) -> Terms<'_> {
     let mut terms = Terms::new();
     for clause in config.policy.clauses.iter().filter(|clause| clause.is_conditional()) {
         let names = clause.capabilities.iter().chain(clause.onward.iter());
-        names.for_each(|name| terms.entry(name).or_default().push(clause));
+        for name in names {
+            terms.entry(name).or_default().push(clause);
+        }
     }
     terms
 }

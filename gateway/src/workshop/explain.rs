@@ -1,4 +1,4 @@
-//! `explain`: each step of a decision, with the line of the file that it turns on.
+//! `explain`: each step of a decision, with the line of the file that decides it.
 
 use std::collections::HashMap;
 
@@ -15,12 +15,13 @@ use crate::lab::{Decided, EndUser};
 use crate::refusal::Code;
 use crate::yaml::{Node, Problem, Source};
 
+/// The result of `explain`.
 #[derive(Serialize)]
 pub struct Explanation {
     /// The calls of the chain, up to the one that is explained: the last, or the first that is refused.
     pub path: Vec<Account>,
     pub steps: Vec<Check>,
-    /// For a call from the log.
+    /// The audit record, if the call came from the log.
     pub recorded: Option<Record>,
     pub notes: Vec<String>,
 }
@@ -38,6 +39,7 @@ pub struct Account {
     pub policies: Vec<String>,
 }
 
+/// One step of a decision, with the places in the file that it depends on.
 #[derive(Serialize)]
 pub struct Check {
     pub step: &'static str,
@@ -46,13 +48,14 @@ pub struct Check {
     pub places: Vec<String>,
 }
 
+/// The outcome of one step of a decision.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Mark {
     Pass,
     Fail,
     Hold,
-    /// It had no say.
+    /// The step did not affect the decision.
     Skip,
 }
 
@@ -75,6 +78,7 @@ impl From<&Decided> for Account {
 }
 
 impl Account {
+    /// Describes the call and its decision in one line.
     pub(super) fn told(&self) -> String {
         let Self { caller, capability, policies, .. } = self;
         let at = if policies.is_empty() || self.rule.is_some() {
@@ -91,7 +95,8 @@ impl Account {
 }
 
 impl PolicyFile {
-    /// A call that has not been made. `args` and `claims` are JSON or YAML.
+    /// Explains a hypothetical call. `user` is its subject and claims. `args` and the claims are
+    /// JSON or YAML.
     pub fn explain(
         &self,
         chain: &str,
@@ -120,12 +125,15 @@ impl PolicyFile {
         let way = Way::find(&self.enforced, &question, &|_| true);
         let mut explanation = self.narrate(&way, &way.walk_afresh(&self.enforced), None);
         if args.is_none() && explanation.path.iter().any(|hop| !hop.args.is_empty()) {
-            explanation.notes.push("No --args were given, so these were made up to fit".to_owned());
+            explanation
+                .notes
+                .push("No --args were given, so the arguments shown were generated".to_owned());
         }
         Ok(explanation)
     }
 
-    /// A call of the log, as it was decided and as today's file decides it. `None` if it is not there.
+    /// Explains a logged call: the recorded decision, and how the current file decides it. Returns
+    /// `None` if the log has no such call.
     pub fn explain_recorded(&self, id: &str, log: Log<'_>) -> std::io::Result<Option<Explanation>> {
         let Some(records) = lineage(id, log)? else { return Ok(None) };
         let (Some(first), Some(last)) = (records.first(), records.last()) else { return Ok(None) };
@@ -139,7 +147,7 @@ impl PolicyFile {
         };
         if !is_for_the_policy(last) {
             return Ok(alone(
-                "It used no capability, or was refused before any grant or rule was asked"
+                "This request used no capability, or was refused before any grant or rule was evaluated"
                     .to_owned(),
             ));
         }
@@ -148,7 +156,7 @@ impl PolicyFile {
             .map(|record| retrial::recalled(&self.enforced, record).map(|(step, _)| step));
         let steps = match steps.collect::<Result<Vec<_>, _>>() {
             Ok(steps) if first.parent.is_none() => steps,
-            Ok(_) => return Ok(alone("The start of its chain is not in the log".to_owned())),
+            Ok(_) => return Ok(alone("The first call of this chain is not in the log".to_owned())),
             Err(doubt) => {
                 return Ok(alone(format!("These calls cannot be decided again: {doubt}")));
             }
@@ -163,16 +171,15 @@ impl PolicyFile {
             &walked,
             Some(last).filter(|_| is_same_policy && walked.len() == records.len()),
         );
-        // No stand-in is shown for a value that the log hides.
-        explanation
-            .path
-            .iter_mut()
-            .zip(&records)
-            .for_each(|(hop, record)| hop.args.clone_from(&record.args));
+        // Show the logged arguments, not the placeholders that were generated for redacted values.
+        for (hop, record) in explanation.path.iter_mut().zip(&records) {
+            hop.args.clone_from(&record.args);
+        }
         if !is_same_policy {
-            explanation
-                .notes
-                .push("The file has changed since this call, and the steps are today's".to_owned());
+            explanation.notes.push(
+                "The file has changed since this call, and the steps shown use the current file"
+                    .to_owned(),
+            );
         }
         let doubts = walked
             .iter()
@@ -184,7 +191,8 @@ impl PolicyFile {
         Ok(Some(Explanation { recorded: Some(last.clone()), ..explanation }))
     }
 
-    /// `recorded` knows what the rules remembered, and what else stopped the call.
+    /// Builds the explanation of an evaluated chain. `recorded` supplies what a simulation lacks:
+    /// the effect of rule state, and refusals from outside the policy.
     fn narrate(&self, way: &Way, walked: &[Decided], recorded: Option<&Record>) -> Explanation {
         let mut path: Vec<Account> = walked.iter().map(Account::from).collect();
         if let Some((last, record)) = path.last_mut().zip(recorded).filter(|(last, record)| {
@@ -215,7 +223,7 @@ impl PolicyFile {
         }
         if walked.len() < way.steps.len() {
             notes.push(format!(
-                "The chain stops at hop {} of {}, so the steps are that hop's",
+                "The chain stops at hop {} of {}, so the steps shown are for that hop",
                 walked.len(),
                 way.steps.len()
             ));
@@ -223,20 +231,23 @@ impl PolicyFile {
         if recorded.is_none()
             && steps.iter().any(|step| step.step == "rule" && step.verdict != Mark::Skip)
         {
-            notes.push("The rules were asked as if no call had come before".to_owned());
+            notes.push("The rules were evaluated as if there had been no earlier calls".to_owned());
         }
         if self.is_observing() && path.last().is_some_and(|last| last.decision.stops()) {
-            notes.push("The mode is `observe`, in which what grants or rules refuse is forwarded and recorded as would_deny".to_owned());
+            notes.push("The mode is `observe`, so a call that grants or rules refuse is still forwarded, and recorded as would_deny".to_owned());
         }
         Explanation { path, steps, recorded: None, notes }
     }
 }
 
-/// The call and those that led to it, the first first. Only its own task is ever held in memory.
+/// Returns the call and the calls that led to it, oldest first. Only records of its own task are
+/// held in memory.
 fn lineage(id: &str, log: Log<'_>) -> std::io::Result<Option<Vec<Record>>> {
     let mut wanted = None;
     log(&mut |record| {
-        wanted = wanted.take().or_else(|| (record.call == id).then(|| record.clone()))
+        if wanted.is_none() && record.call == id {
+            wanted = Some(record.clone());
+        }
     })?;
     let Some(last) = wanted else { return Ok(None) };
     let mut earlier = HashMap::new();

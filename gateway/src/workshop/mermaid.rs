@@ -1,15 +1,16 @@
-//! The grants as a Mermaid flowchart.
+//! Draws the grants as a Mermaid flowchart.
 
 use std::collections::HashMap;
 
 use super::{Checked, PolicyFile};
 use crate::config::Effect;
 
-/// On one arrow.
+/// The most capabilities that are named on one arrow.
 const MOST_NAMED: usize = 6;
 
 impl PolicyFile {
-    /// An arrow is dotted if all its calls have conditions, and thick and red if a breach takes it.
+    /// Draws the flowchart. An arrow is dotted if all its calls have conditions, and thick and red
+    /// if it is part of a breach.
     pub fn mermaid(&self, checked: &Checked) -> String {
         let config = &self.enforced;
         let mut names: Vec<&str> = self
@@ -60,12 +61,9 @@ impl PolicyFile {
                         }
                     })
                     .collect();
-                labels.extend(
-                    capabilities
-                        .len()
-                        .checked_sub(MOST_NAMED + 1)
-                        .map(|more| format!("and {} more", more + 1)),
-                );
+                if capabilities.len() > MOST_NAMED {
+                    labels.push(format!("and {} more", capabilities.len() - MOST_NAMED));
+                }
                 let is_breached = hops.iter().any(|hop| {
                     *hop.caller == **caller
                         && capabilities.iter().any(|c| c.name() == hop.capability)
@@ -81,22 +79,27 @@ impl PolicyFile {
                     "-->"
                 };
                 lines.push(format!("  a{from} {arrow}|\"{}\"| a{to}", labels.join("<br>")));
-                red.extend(is_breached.then(|| format!("{arrows}")));
+                if is_breached {
+                    red.push(format!("{arrows}"));
+                }
                 arrows += 1;
             }
         }
-        lines.extend(
-            (!red.is_empty()).then(|| format!("  linkStyle {} stroke:#c81e1e", red.join(","))),
-        );
+        if !red.is_empty() {
+            lines.push(format!("  linkStyle {} stroke:#c81e1e", red.join(",")));
+        }
         lines.join("\n")
     }
 }
 
-/// Mermaid reads HTML and Markdown in a label.
+/// Escapes a label, because Mermaid interprets HTML and Markdown in it.
 fn escaped(name: &str) -> String {
-    let spell = |character: char| match character.is_alphanumeric() || "-. ".contains(character) {
-        true => character.to_string(),
-        false => format!("#{};", u32::from(character)),
+    let spell = |character: char| {
+        if character.is_alphanumeric() || "-. ".contains(character) {
+            character.to_string()
+        } else {
+            format!("#{};", u32::from(character))
+        }
     };
     name.chars().map(spell).collect()
 }

@@ -1,7 +1,7 @@
-//! Writing and judging a policy: `init`, `learn`, `check`, `explain`, `diff`, and fixes.
+//! Tools that write and analyze a policy: `init`, `learn`, `check`, `explain`, `diff`, and fixes.
 //!
-//! Nothing here decides a call by itself. Whatever it says passes or is refused has been put to the
-//! deciding core; only proofs that nothing can pass come from [`reach`].
+//! This module has no decision logic of its own. It evaluates calls with the code that the gateway
+//! uses. Only the proofs that no chain can pass come from a separate search, in [`reach`].
 
 mod cases;
 mod check;
@@ -35,15 +35,15 @@ use crate::config::{Config, Mode, Variables, source_of};
 use crate::policy::Policy;
 use crate::yaml::{Node, Problem, Source};
 
-/// Reads an audit log from its start, as often as it is asked to.
+/// Passes each record of an audit log to a callback. Every call reads the log from its start.
 pub type Log<'a> = &'a mut dyn FnMut(&mut dyn FnMut(&Record)) -> std::io::Result<()>;
 
 /// A configuration file, read without its secrets.
 pub struct PolicyFile {
     config: Arc<Config>,
-    /// The same in enforce mode.
+    /// The same configuration in enforce mode.
     enforced: Arc<Config>,
-    /// As written, with its references.
+    /// The file as written, with its `${VARIABLE}` references unexpanded.
     root: Node,
     source: Arc<Source>,
     path: PathBuf,
@@ -55,7 +55,7 @@ impl PolicyFile {
         Self::of(source_of(path)?, path)
     }
 
-    /// `source` as if it stood at `path`.
+    /// Loads `source` as if it were the file at `path`.
     fn of(source: Arc<Source>, path: &Path) -> Result<Self, Problem> {
         let (root, variables) = (Node::parse(&source)?, Variables::beside(path)?);
         let config = Config::compile_offline(root.clone(), &source, path, &variables)?;
@@ -74,7 +74,7 @@ impl PolicyFile {
         &self.config
     }
 
-    /// The same in enforce mode.
+    /// The configuration in enforce mode, whichever mode the file sets.
     pub fn enforced(&self) -> &Arc<Config> {
         &self.enforced
     }
@@ -100,7 +100,7 @@ impl PolicyFile {
         Some(self.root.get("agents")?.place_of(agent)?.to_string())
     }
 
-    /// `None` for the `message` that an A2A agent has without declaring it.
+    /// A capability's node and place in the file. `None` for an A2A agent's implicit `message`.
     fn declaration(&self, capability: &str) -> Option<(&Node, String)> {
         let (agent, name) = capability.split_once('/')?;
         let all = self.root.get("agents")?.get(agent)?.get("capabilities")?;
@@ -124,13 +124,13 @@ fn in_mode(config: &Config, mode: Mode) -> Config {
     variant
 }
 
-/// The selectors or names under `key`, however they are listed.
+/// The selectors or names under `key`, written as a list or separated by commas.
 fn listed<'a>(node: &'a Node, key: &str) -> impl Iterator<Item = &'a str> {
     let texts = node.get(key).into_iter().flat_map(Node::items).filter_map(|item| item.text().ok());
     texts.flat_map(|text| text.split(',')).map(str::trim)
 }
 
-/// The first few of `names`, and how many more there are.
+/// Joins the first `shown` names and counts the rest, as in "a, b and 3 more".
 pub fn some_of<S: AsRef<str>>(names: &[S], shown: usize) -> String {
     let first: Vec<&str> = names.iter().take(shown).map(AsRef::as_ref).collect();
     match names.len().saturating_sub(shown) {

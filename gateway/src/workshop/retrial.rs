@@ -1,4 +1,4 @@
-//! Puts the calls of an audit log to a policy again, in their order and at their times.
+//! Replays the calls of an audit log against a policy, in their original order and at their times.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
@@ -13,45 +13,48 @@ use crate::protocol::recall;
 use crate::protocol::signal::leaves_doubt;
 use crate::refusal::Code;
 
-/// The calls that later ones may name as their parent. Past this, the oldest are forgotten.
+/// The most calls that are remembered as possible parents. Past this, the oldest are forgotten.
 const MOST_PARENTS: usize = 200_000;
 
+/// Evaluates logged calls in a [`Simulator`], and keeps track of their chains and completions.
 pub(super) struct Retrial {
     config: Arc<Config>,
     core: Rehearsal,
     now: Time,
-    /// By call. `None` for one that led to nothing this time.
+    /// Possible parents by call id. The open call is `None` if the replay gave it no chain to pass
+    /// on.
     parents: HashMap<String, (Option<Arc<OpenCall>>, Option<Doubt>)>,
     by_age: VecDeque<(Time, String)>,
     longest_chain: Duration,
-    /// By the time at which they ended.
+    /// Admitted calls, ordered by the time at which they complete.
     running: BTreeMap<(Time, u64), (Ticket, Ending)>,
-    /// By call, with their number, those whose ending is yet to be told. `None` for a log, which has it.
+    /// Calls whose completion has not been reported yet, by id, each with its sequence number.
+    /// `None` when replaying a log, whose records include the outcome.
     open: Option<HashMap<String, (u64, Ticket)>>,
 }
 
-/// Why the log does not tell how a call would be decided.
+/// Why the log holds too little to decide a call again.
 pub(super) type Doubt = &'static str;
 
-pub(super) const UNKNOWN_AGENT: Doubt = "the file no longer has their agent";
+pub(super) const UNKNOWN_AGENT: Doubt = "the file no longer defines the caller or the callee";
 
+/// The result of replaying one record.
 pub(super) enum Retried {
-    /// It is no agent's call of a capability, or was refused before any policy was asked.
+    /// The record is not an agent's call to a capability, or was refused before the policy ran.
     Beside,
-    /// A call that led to it did not pass.
+    /// An earlier call in its chain did not pass.
     Orphaned(Option<Doubt>),
+    /// The call cannot be rebuilt from the record.
     Unreadable(Doubt),
-    Decided {
-        decided: Box<Decided>,
-        doubt: Option<Doubt>,
-        stand_ins: Vec<String>,
-    },
+    /// The call was evaluated. `placeholders` names the redacted arguments that got generated
+    /// values.
+    Decided { decided: Box<Decided>, doubt: Option<Doubt>, stand_ins: Vec<String> },
 }
 
 impl Retrial {
     pub(super) fn new(config: &Config) -> Self {
         let mut config = config.variant();
-        // Nobody answers them here, so they would pile up.
+        // Nobody answers approval requests in a replay, so they would soon reach the limit.
         config.limits.approvals_per_origin = usize::MAX;
         let config = Arc::new(config);
         Self {
@@ -71,11 +74,12 @@ impl Retrial {
         }
     }
 
-    /// For records that come when their call is decided.
+    /// Switches to live records, which arrive when a call is decided and have no outcome yet.
     pub(super) fn live(self) -> Self {
         Self { open: Some(HashMap::new()), ..self }
     }
 
+    /// Reports how a live call ended.
     pub(super) fn end(&mut self, call: &str, outcome: Outcome, summary: &str, time: Time) {
         if let Some((number, ticket)) = self.open.as_mut().and_then(|open| open.remove(call)) {
             self.now = self.now.max(time);
@@ -83,6 +87,7 @@ impl Retrial {
         }
     }
 
+    /// Replays the next record.
     pub(super) fn next(&mut self, record: &Record) -> Retried {
         let Some(caller) = record.caller.as_deref().filter(|_| is_for_the_policy(record)) else {
             return Retried::Beside;
@@ -105,10 +110,9 @@ impl Retrial {
         }
         let Retried::Decided { mut decided, doubt, stand_ins } = retried else { return retried };
         if let Some(ticket) = decided.ticket.take() {
-            self.parents
-                .get_mut(&record.call)
-                .into_iter()
-                .for_each(|(open, _)| open.clone_from(&ticket.0.open));
+            if let Some((open, _)) = self.parents.get_mut(&record.call) {
+                open.clone_from(&ticket.0.open);
+            }
             let (number, was_sent) = (self.core.decisions(), !record.decision.stops());
             if let Some(open) =
                 self.open.as_mut().filter(|open| was_sent && open.len() < MOST_PARENTS)
@@ -125,11 +129,15 @@ impl Retrial {
         Retried::Decided { decided, doubt, stand_ins }
     }
 
-    /// The calls that this one led to will be [`Retried::Orphaned`].
+    /// Treats the call as refused, so that the calls it led to become [`ReplayResult::Orphaned`].
     pub(super) fn disown(&mut self, record: &Record) {
-        self.parents.get_mut(&record.call).into_iter().for_each(|parent| *parent = (None, None));
+        if let Some(parent) = self.parents.get_mut(&record.call) {
+            *parent = (None, None);
+        }
     }
 
+    /// Moves the clock to the record's time, completes the calls that are due, and drops old
+    /// parents.
     fn advance(&mut self, record: &Record) {
         self.now = self.now.max(record.moment());
         while let Some(first) = self.running.first_entry().filter(|first| first.key().0 <= self.now)
@@ -156,7 +164,7 @@ impl Retrial {
             match record.parent.as_ref().map(|parent| self.parents.get(parent)) {
                 None => (None, None),
                 Some(None) => {
-                    return Retried::Unreadable("the start of their chain is not in the log");
+                    return Retried::Unreadable("the first call of the chain is not in the log");
                 }
                 Some(Some((None, doubt))) => return Retried::Orphaned(*doubt),
                 Some(Some((open, doubt))) => (open.clone(), *doubt),
@@ -188,6 +196,7 @@ fn ending_of(outcome: Outcome, summary: &str) -> Ending {
     }
 }
 
+/// Whether the record is of a call that got as far as the grants and rules.
 pub(super) fn is_for_the_policy(record: &Record) -> bool {
     let is_before_policy = matches!(
         record.code,
@@ -205,7 +214,8 @@ pub(super) fn is_for_the_policy(record: &Record) -> bool {
         && !(is_before_policy && record.decision.stops())
 }
 
-/// With the names of the arguments that the log hides, for which values that fit now stand.
+/// Rebuilds the call from its record. Also returns the names of the redacted arguments, which get
+/// placeholder values.
 pub(super) fn recalled(config: &Config, record: &Record) -> Result<(Step, Vec<String>), Doubt> {
     let knows_caller = record
         .caller
@@ -221,7 +231,7 @@ pub(super) fn recalled(config: &Config, record: &Record) -> Result<(Step, Vec<St
     let mut step = Step {
         agent: endpoint.agent.clone(),
         call: call.ok_or(
-            "the file refuses their path or URI as ambiguous, or has it in another spelling",
+            "the file refuses the path or URI as ambiguous, or declares it with a different spelling",
         )?,
     };
     let capability = endpoint.capability_for(&step.call).cloned();
@@ -230,6 +240,7 @@ pub(super) fn recalled(config: &Config, record: &Record) -> Result<(Step, Vec<St
     Ok((step, stand_ins))
 }
 
+/// Replaces redacted arguments that do not fit `params` with values that do. Returns their names.
 pub(super) fn stand_in(config: &Config, capability: &Capability, step: &mut Step) -> Vec<String> {
     let is_hidden = |(name, value): &(&String, &serde_json::Value)| {
         is_altered(value) && !capability.accepts(name, value)
@@ -247,6 +258,7 @@ pub(super) fn stand_in(config: &Config, capability: &Capability, step: &mut Step
     hidden
 }
 
+/// Why the replayed decision may differ from the real one, if it needs data that the log lacks.
 pub(super) fn doubt(config: &Config, record: &Record, decided: &Decided) -> Option<Doubt> {
     let facts = decided.sighting.0.facts()?;
     let (name, survey) = (facts.capability.name(), Survey(config));
@@ -277,11 +289,11 @@ pub(super) fn doubt(config: &Config, record: &Record, decided: &Decided) -> Opti
             && decided.sighting.0.risks().next().is_some()
     };
     if is_cut || record.args.iter().any(|(name, value)| is_altered(value) && is_read(name)) {
-        Some("an argument that the log hides has a say")
+        Some("the decision depends on an argument that the log hides")
     } else if record.subject.is_some() && is_read("claims") {
-        Some("the end user's claims have a say, and the log does not keep them")
+        Some("the decision depends on the end user's claims, which the log does not keep")
     } else if decided.code() == Some(Code::StaleState) || has_other_score() {
-        Some("a reply or a score has a say, which cannot be had again")
+        Some("the decision depends on a reply or a risk score, which cannot be reproduced")
     } else {
         None
     }

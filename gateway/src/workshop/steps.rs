@@ -1,4 +1,4 @@
-//! The steps of one decision, each as passed, failed or skipped.
+//! Breaks one decision into the steps that `explain` shows, each passed, failed or skipped.
 
 use std::sync::Arc;
 
@@ -28,7 +28,8 @@ fn places<'a>(clauses: impl IntoIterator<Item = &'a Arc<Clause>>) -> Vec<String>
 }
 
 impl PolicyFile {
-    /// Goes on after a refusal wherever it can, so that one look shows all that would have to change.
+    /// Lists the steps of a decision. It continues past a refusal where it can, so that the user
+    /// sees everything that would have to change.
     pub(super) fn steps(
         &self,
         decided: &Decided,
@@ -40,17 +41,17 @@ impl PolicyFile {
         let (origin, caller) = (&review.traced.chain.origin, &account.caller);
         let may_start = self.enforced.origins().any(|known| known == &**origin);
         let text = match (may_start, earlier.len()) {
-            (false, _) => format!(
-                "`{origin}` has no `starts_tasks`, so it may call only with the token of a chain"
-            ),
+            (false, _) => {
+                format!("`{origin}` has no `starts_tasks`, so it may call only with a chain token")
+            }
             (true, 0) => format!("`{origin}` may start a chain"),
-            (true, hops) => format!("`{origin}` started it, and this is hop {}", hops + 1),
+            (true, hops) => format!("`{origin}` started the chain, and this is hop {}", hops + 1),
         };
         let mut steps = vec![check("chain", may_start, text, self.place_of_agent(origin))];
         let Some(facts) = review.facts() else {
             let case = &review.traced.case;
             let text =
-                format!("`{}` fits no capability of `{}`", case.call.label, case.endpoint.agent);
+                format!("`{}` matches no capability of `{}`", case.call.label, case.endpoint.agent);
             steps.push(check("classify", false, text, self.place_of_agent(&case.endpoint.agent)));
             return steps;
         };
@@ -69,7 +70,7 @@ impl PolicyFile {
         steps.push(check(
             "grant",
             has_grant,
-            format!("{some} grant allows it to `{caller}`"),
+            format!("{some} grant allows `{caller}` to make this call"),
             places(permits.iter().copied()),
         ));
         for hop in earlier {
@@ -84,7 +85,7 @@ impl PolicyFile {
             steps.push(check(
                 "onward",
                 !leading.is_empty(),
-                format!("`{}` → {} {verb} lead to it", hop.caller, hop.capability),
+                format!("`{}` → {} {verb} lead to this call", hop.caller, hop.capability),
                 places,
             ));
         }
@@ -98,9 +99,16 @@ impl PolicyFile {
         steps.push(match &fit {
             None => Check {
                 verdict: Mark::Skip,
-                ..check("parameters", true, "it declares none, so any pass".to_owned(), [])
+                ..check(
+                    "parameters",
+                    true,
+                    "the capability has no `params`, so any arguments pass".to_owned(),
+                    [],
+                )
             },
-            Some(Ok(())) => check("parameters", true, "they fit".to_owned(), place),
+            Some(Ok(())) => {
+                check("parameters", true, "the arguments match `params`".to_owned(), place)
+            }
             Some(Err(cause)) => check("parameters", false, cause.clone(), place),
         });
         if has_grant && fit.is_none_or(|fit| fit.is_ok()) {
@@ -112,6 +120,7 @@ impl PolicyFile {
         steps
     }
 
+    /// The step for the grants' conditions. `None` if an unconditional grant admits the call.
     fn conditions(&self, facts: &Facts<'_>) -> Option<Check> {
         let quoted = |clauses: &[Arc<Clause>]| match clauses {
             [only] if matches!(only.written, crate::policy::Written::Grant(Some(_))) => {
@@ -126,7 +135,7 @@ impl PolicyFile {
             Ok(permits) => Some(check(
                 "condition",
                 true,
-                format!("it holds{}", quoted(&permits)),
+                format!("the condition holds{}", quoted(&permits)),
                 places(&permits),
             )),
             Err(denial) => Some(check(
@@ -154,7 +163,7 @@ impl PolicyFile {
                 (verdict, account.cause.clone().unwrap_or_default())
             }
             _ if !were_asked => {
-                (Mark::Skip, "not asked, since the call was refused before".to_owned())
+                (Mark::Skip, "not evaluated, because the call was already refused".to_owned())
             }
             _ if rule
                 .when
@@ -166,17 +175,18 @@ impl PolicyFile {
             _ if recorded
                 .is_some_and(|record| record.flagged.iter().any(|flagged| flagged == name)) =>
             {
-                (Mark::Pass, "broken, and only logged".to_owned())
+                (Mark::Pass, "the call broke this rule, which only logs".to_owned())
             }
-            _ if matches!(rule.then, Then::Log) => (Mark::Pass, "it only logs".to_owned()),
-            // A refusal names only the objection that lasts longest.
-            Some(other) => (Mark::Skip, format!("`{other}` decided")),
+            _ if matches!(rule.then, Then::Log) => (Mark::Pass, "this rule only logs".to_owned()),
+            // When several rules deny a call, the refusal names only the one whose denial lasts
+            // longest.
+            Some(other) => (Mark::Skip, format!("the rule `{other}` decided the call")),
             None if recorded.is_some_and(|record| !record.approved_by.is_empty())
                 && rule.terms().is_some() =>
             {
                 (Mark::Pass, "an operator approved the call".to_owned())
             }
-            None => (Mark::Pass, "no objection".to_owned()),
+            None => (Mark::Pass, "this rule allows the call".to_owned()),
         };
         Check {
             verdict,

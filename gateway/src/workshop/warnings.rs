@@ -1,4 +1,4 @@
-//! What is allowed in a file, and likely not what its writer meant.
+//! Warns of settings that are valid, but are probably not what the author meant.
 
 use std::collections::{HashMap, HashSet};
 
@@ -12,6 +12,7 @@ use crate::policy::{Applies, Clause};
 use crate::rules::{By, Kind, Rule, Then};
 use crate::yaml::Node;
 
+/// One warning from `check`. `kind` is a stable name for programs to match on.
 #[derive(Serialize)]
 pub struct Warning {
     pub kind: &'static str,
@@ -23,41 +24,46 @@ fn warning(kind: &'static str, place: impl ToString, message: impl Into<String>)
     Warning { kind, place: place.to_string(), message: message.into() }
 }
 
-/// Over all origins, and never less than is true.
+/// What the chains of all origins can use. It may overestimate, but never underestimates.
 struct Use {
     /// The positions of the permits that some chain may use.
     live: HashSet<usize>,
-    /// By caller: what chains allow when they get there, and what it can lead to.
+    /// For each caller, the capabilities that chains still allow when they reach it.
     allowed: Vec<Bits>,
+    /// For each caller, the capabilities that its calls can lead to.
     potential: Vec<Bits>,
     reached: Bits,
 }
 
 impl PolicyFile {
-    /// `absent` are the places and keys of what the deployment has and this machine has not.
+    /// Collects all warnings. `absent` has the place and key of each setting that names something
+    /// which is not on this machine.
     pub(super) fn warnings(
         &self,
         map: &Map<'_>,
         deployed: &Config,
         absent: &[(String, String)],
     ) -> Vec<Warning> {
-        let observing = self.root.place_of("mode").filter(|_| self.is_observing()).map(|place| {
-            warning(
+        let mut observing = None;
+        if self.is_observing()
+            && let Some(place) = self.root.place_of("mode")
+        {
+            observing = Some(warning(
                 "observe-mode",
                 place,
-                "the mode is `observe`, so nothing is refused: all this is about `mode: enforce`",
-            )
-        });
+                "the mode is `observe`, so grants and rules refuse nothing. This report describes `mode: enforce`",
+            ));
+        }
         let unanswerable = deployed.unanswerable_rules().map(|rule| {
             let message =
-                format!("`{rule}` holds calls, and there are no `admin.operators` to approve them");
+                format!("`{rule}` holds calls for approval, but there are no `admin.operators` to approve them");
             warning("no-operators", self.place_of_rule(rule).unwrap_or_default(), message)
         });
         let absent = absent.iter().map(|(place, key)| {
             warning(
                 "not-checked",
                 place,
-                format!("what `{key}` names is not on this machine, so it was not checked"),
+                format!("`{key}` was not checked, because it refers to something that is not on this machine"),
             )
         });
         let used = self.used(map);
@@ -68,7 +74,9 @@ impl PolicyFile {
         for capability in self.config.capabilities() {
             let params =
                 self.declaration(capability.name()).and_then(|(node, _)| node.get("params"));
-            params.into_iter().for_each(|params| unanchored_patterns(params, &mut all));
+            if let Some(params) = params {
+                unanchored_patterns(params, &mut all);
+            }
         }
         all.extend(self.budgets_by_task());
         all.extend(self.uncovered_writes(map, &used));
@@ -95,10 +103,14 @@ impl PolicyFile {
                 flow.iter().zip(&mut used.allowed).zip(&mut used.potential).enumerate()
             {
                 allowed.add(own);
-                graph.potential(caller).into_iter().for_each(|own| potential.add(own));
+                if let Some(own) = graph.potential(caller) {
+                    potential.add(own);
+                }
                 callable.extend(graph.granted(caller).map(|granted| granted.and(own)));
             }
-            callable.iter().for_each(|own| used.reached.add(own));
+            for own in &callable {
+                used.reached.add(own);
+            }
             for (position, clause) in config.policy.clauses.iter().enumerate() {
                 let capabilities = map.selected(&clause.capabilities);
                 let is_used = || {
@@ -121,7 +133,7 @@ impl PolicyFile {
     fn dead_grants<'a>(&'a self, used: &'a Use) -> impl Iterator<Item = Warning> {
         let clauses = self.enforced.policy.clauses.iter().enumerate();
         clauses.filter(|(position, clause)| clause.is_permit && !used.live.contains(position)).map(|(_, clause)| {
-            warning("dead-grant", &clause.place, "dead grant: no chain can use it. Remove it, or put what it allows in the `onward` of each hop before it")
+            warning("dead-grant", &clause.place, "dead grant: no chain can use it. Remove it, or add its capabilities to the `onward` of each earlier hop")
         })
     }
 
@@ -157,27 +169,27 @@ impl PolicyFile {
             if covered.is_empty() {
                 continue;
             }
-            callers_of(clause, map, used.allowed.len())
-                .iter()
-                .filter_map(|caller| used.allowed.get(*caller))
-                .for_each(|own| comes.add(own));
+            for caller in callers_of(clause, map, used.allowed.len()) {
+                if let Some(own) = used.allowed.get(caller) {
+                    comes.add(own);
+                }
+            }
             let mut callees: Vec<&str> = map
                 .capabilities(map.selected(&clause.capabilities).and(&comes).members())
                 .iter()
                 .map(|c| c.agent())
                 .collect();
             callees.dedup();
-            callees
-                .iter()
-                .filter_map(|callee| used.potential.get(map.caller(callee)?))
-                .for_each(|own| leads_to.add(own));
+            for own in callees.iter().filter_map(|callee| used.potential.get(map.caller(callee)?)) {
+                leads_to.add(own);
+            }
             let reached = map.capabilities(
                 covered.and(&comes).and(&leads_to).without(&map.bits(named)).members(),
             );
             if !reached.is_empty() {
                 let names = some_of(&reached.iter().map(|c| c.name()).collect::<Vec<_>>(), 3);
                 let message = format!(
-                    "a wildcard in `onward` reaches a write: {names}. Name each, so that a new one is not reached unseen"
+                    "a wildcard in `onward` reaches a write: {names}. List the writes by name, so that one added later is not allowed by accident"
                 );
                 warnings.push(warning("wildcard-onward", &clause.place, message));
             }
@@ -196,12 +208,12 @@ impl PolicyFile {
             budgets().any(|other| !is_by_task(other) && other.calls.contains(capability))
         };
         budgets().filter(move |rule| is_by_task(rule) && !rule.calls.iter().all(|name| has_another(name))).map(|rule| {
-            let message = format!("the budget `{}` is keyed by `task`, and an origin can start a new task at will. Add one by `subject` or `origin`", rule.name);
+            let message = format!("the budget `{}` is keyed by `task`, so an origin can reset it by starting a new task. Add a budget keyed by `subject` or `origin`", rule.name);
             warning("budget-by-task", self.place_of_rule(&rule.name).unwrap_or_default(), message)
         })
     }
 
-    /// One warning for each agent.
+    /// Warns of writes that no assertion covers, once for each agent.
     fn uncovered_writes(&self, map: &Map<'_>, used: &Use) -> Vec<Warning> {
         let covered = map.bits(
             self.config
@@ -217,7 +229,7 @@ impl PolicyFile {
             let mut names: Vec<&str> = writes.iter().map(|capability| capability.name()).collect();
             names.sort_by_key(|name| !reached.contains(*name));
             let message = format!(
-                "no assertion covers {}: {}. Say in `assert_never` who may not cause it, or give it `effect: read`",
+                "no assertion covers {}: {}. Say in `assert_never` which origins must not reach it, or set `effect: read` if it changes nothing",
                 if names.len() == 1 { "this write" } else { "these writes" },
                 some_of(&names, 5)
             );
@@ -240,7 +252,8 @@ fn unanchored_patterns(schemas: &Node, warnings: &mut Vec<Warning>) {
     }
 }
 
-/// Under `not`, a pattern that matches anywhere is the stricter one.
+/// Warns of unanchored patterns in one schema. It skips `not`, where a pattern that matches
+/// anywhere is the stricter one.
 fn unanchored_pattern(schema: &Node, warnings: &mut Vec<Warning>) {
     for (key, value) in schema.entries().unwrap_or_default() {
         match key.name.as_str() {
@@ -252,7 +265,9 @@ fn unanchored_pattern(schema: &Node, warnings: &mut Vec<Warning>) {
             | "anyOf"
             | "oneOf"
             | "allOf" => {
-                value.items().iter().for_each(|schema| unanchored_pattern(schema, warnings));
+                for schema in value.items() {
+                    unanchored_pattern(schema, warnings);
+                }
             }
             "pattern" => {
                 let Some((pattern, tree)) = value
@@ -267,7 +282,7 @@ fn unanchored_pattern(schema: &Node, warnings: &mut Vec<Warning>) {
                     || !properties.look_set_suffix().contains(Look::End)
                 {
                     let message = format!(
-                        "the pattern `{pattern}` is unanchored, so any text that holds a match passes. Write `^(...)$`"
+                        "the pattern `{pattern}` is unanchored, so any text that contains a match passes. Write `^(...)$`"
                     );
                     warnings.push(warning("unanchored-pattern", value.place(), message));
                 }

@@ -1,4 +1,4 @@
-//! One chain of calls, put to the deciding core, and the search for arguments with which it passes.
+//! Evaluates one concrete chain of calls, and searches for arguments with which it passes.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -10,10 +10,12 @@ use crate::lab::candidates::{self, Pool};
 use crate::lab::{Decided, Dice, EndUser, Rehearsal, Step, Survey};
 use crate::refusal::Code;
 
-/// Of one hop's arguments, where a condition reads them.
+/// How many sets of arguments are tried for a hop, if a condition reads them.
 const DRAWS: usize = 150;
+/// The most chains that one search evaluates.
 const MOST_WALKS: usize = 2000;
 
+/// A concrete chain of calls: its origin, its end user, and each hop with its arguments.
 #[derive(Clone)]
 pub(super) struct Way {
     pub(super) origin: String,
@@ -22,7 +24,8 @@ pub(super) struct Way {
 }
 
 impl Way {
-    /// Stops at the first call that does not pass, and leaves the others open.
+    /// Evaluates the calls in order, up to the first that does not pass. The admitted calls stay
+    /// open.
     pub(super) fn walk(&self, core: &mut Rehearsal) -> Vec<Decided> {
         core.act_for(&self.user);
         let (mut caller, mut walked) = (self.origin.as_str(), Vec::<Decided>::new());
@@ -40,7 +43,7 @@ impl Way {
         walked
     }
 
-    /// With rules that remember nothing.
+    /// Evaluates the calls in a new simulator, whose rules have seen no earlier calls.
     pub(super) fn walk_afresh(&self, config: &Arc<Config>) -> Vec<Decided> {
         self.walk(&mut Rehearsal::new(Arc::clone(config)))
     }
@@ -50,7 +53,8 @@ impl Way {
         walked.last().filter(|last| walked.len() == self.steps.len() && last.ticket.is_some())
     }
 
-    /// A way that passes and whose last call is `wanted`, or else the one that got furthest.
+    /// Searches for a chain that passes and whose last call satisfies `wanted`. If there is none,
+    /// returns the one that got furthest.
     pub(super) fn find(
         config: &Arc<Config>,
         question: &Question,
@@ -77,19 +81,20 @@ impl Way {
     }
 }
 
+/// A depth-first search for each hop's arguments.
 struct Finder<'a> {
     config: &'a Config,
     question: &'a Question,
     wanted: &'a dyn Fn(&Decided) -> bool,
     core: Rehearsal,
     way: Way,
-    /// With how many hops it has, and how far the last of them got.
+    /// The best chain so far, ranked by its number of hops and by how far its last call got.
     best: ((usize, u8), Way),
     walks: usize,
 }
 
 impl<'a> Finder<'a> {
-    /// Returns whether the way is whole.
+    /// Tries to add the remaining hops. Returns whether the chain is complete.
     fn extend(&mut self) -> bool {
         let (hop, question) = (self.way.steps.len(), self.question);
         let is_last = hop + 1 == question.hops.len();
@@ -102,13 +107,13 @@ impl<'a> Finder<'a> {
                 }
                 self.way.steps.push(step);
                 let (decided, is_hopeless) = self.try_way();
-                let is_whole = decided.is_some_and(|decided| match is_last {
-                    true => (self.wanted)(&decided),
-                    false => {
-                        admitted_by.insert(
-                            decided.sighting.0.clauses.iter().map(Arc::as_ptr).collect::<Vec<_>>(),
-                        ) && self.extend()
+                let is_whole = decided.is_some_and(|decided| {
+                    if is_last {
+                        return (self.wanted)(&decided);
                     }
+                    let clauses: Vec<_> =
+                        decided.sighting.0.clauses.iter().map(Arc::as_ptr).collect();
+                    admitted_by.insert(clauses) && self.extend()
                 });
                 if is_whole {
                     return true;
@@ -122,7 +127,8 @@ impl<'a> Finder<'a> {
         false
     }
 
-    /// The last call if it passed, and whether no other arguments would let it.
+    /// Evaluates the chain so far. Returns its last call if that passed, and whether the call would
+    /// be refused with any arguments.
     fn try_way(&mut self) -> (Option<Decided>, bool) {
         self.walks += 1;
         self.core.begin(&self.way.user);
@@ -141,7 +147,7 @@ impl<'a> Finder<'a> {
         (Some(last).filter(|last| last.ticket.is_some()), progress == 0)
     }
 
-    /// The plainest arguments first.
+    /// Generates the calls to try for one hop, with the simplest arguments first.
     fn steps(
         &self,
         hop: usize,
@@ -159,7 +165,8 @@ impl<'a> Finder<'a> {
         let (mut dice, mut known) = (Dice::new(0, hop), HashSet::new());
         let draws = (0..if may_matter { DRAWS } else { 1 }).map(move |draw| match &given {
             Some(given) => given.clone(),
-            None => drawn(&pools, Some(&mut dice).filter(|_| draw > 0)),
+            None if draw == 0 => drawn(&pools, None),
+            None => drawn(&pools, Some(&mut dice)),
         });
         draws.filter(move |args| known.insert(args.clone())).map(|args| {
             Step::of(capability, capability.matches.clone().into_iter().chain(args).collect())
@@ -167,6 +174,7 @@ impl<'a> Finder<'a> {
     }
 }
 
+/// Picks a value for each argument: at random, or the first candidate if there is no generator.
 fn drawn(pools: &[Pool], mut dice: Option<&mut Dice>) -> Object {
     let value = |pool: &Pool| {
         let may_be_left_out = pool.is_optional && !pool.is_id && !pool.is_summed;

@@ -1,4 +1,4 @@
-//! The calls that are known to be wanted: those of real use that no assertion forbids.
+//! Collects the calls that a fix must keep working: real calls that no assertion forbids.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 
@@ -8,16 +8,17 @@ use crate::id::Time;
 use crate::lab::{Decided, Deed, Sign, Watch};
 use crate::workshop::retrial::{Retrial, Retried, is_for_the_policy};
 
-/// The newest are kept. Each is decided again for each change that is tried.
+/// Only this many of the newest calls are kept, because each is replayed for every proposal.
 const MOST_CALLS: usize = 5000;
-/// The tasks in which a sequence or a total is being followed. Past this, following starts afresh.
+/// The most tasks in which a sequence or a total is tracked. Past this, tracking starts afresh.
 const MOST_TASKS: usize = 100_000;
 
+/// Recent calls that the gateway forwarded, which show whether a fix breaks ordinary use.
 #[derive(Default)]
 pub struct Benign(VecDeque<Record>);
 
 impl Benign {
-    /// In the order in which they were made.
+    /// Keeps the record if its call was forwarded. Records must be added in order of time.
     pub fn add(&mut self, record: &Record) {
         if is_for_the_policy(record) && !record.decision.stops() {
             self.0.drain(..(self.0.len() + 1).saturating_sub(MOST_CALLS));
@@ -25,7 +26,8 @@ impl Benign {
         }
     }
 
-    /// The positions of those that `config` lets through, less the forbidden ones if `is_choosy`.
+    /// Returns the positions of the calls that `config` admits. With `skip_forbidden`, it leaves
+    /// out calls that violate an assertion.
     pub(super) fn passing(&self, config: &Config, is_choosy: bool) -> HashSet<usize> {
         let (mut retrial, mut forbidden) = (Retrial::new(config), Forbidden::new(config));
         let passes = |(_, record): &(usize, &Record)| {
@@ -40,10 +42,10 @@ impl Benign {
     }
 }
 
-/// Follows a log as the oracle follows a trial, task by task.
+/// Finds the calls in a log that violate an assertion, task by task, as a campaign's oracle does.
 pub(crate) struct Forbidden<'a> {
     config: &'a Config,
-    /// By assertion, origin, subject and task.
+    /// The monitors, keyed by assertion, origin, subject and task.
     watches: HashMap<(usize, Vec<Option<String>>), Watch<'a>>,
 }
 
@@ -52,7 +54,8 @@ impl<'a> Forbidden<'a> {
         Self { config, watches: HashMap::new() }
     }
 
-    /// The assertion that the call makes true, or may make true for all that the log tells.
+    /// The name of the first assertion that the call violates, or may violate as far as the log
+    /// shows.
     pub(crate) fn by(&mut self, record: &Record, decided: &Decided) -> Option<&'a str> {
         let (origin, capability) = (record.chain.first()?, decided.sighting.capability()?);
         let time = record.moment().since(Time(0));

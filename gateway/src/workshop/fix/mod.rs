@@ -1,4 +1,5 @@
-//! The smallest change to the file that closes a breach, and breaks nothing that is known to be wanted.
+//! Finds the smallest change to the file that closes a breach and keeps benign calls and tests
+//! passing.
 
 mod benign;
 mod proposals;
@@ -30,6 +31,7 @@ pub struct Hole<'a> {
     pub path: Vec<(&'a str, &'a Object)>,
 }
 
+/// A suggested change to the file, which was checked to close a breach.
 #[derive(Clone, Serialize)]
 pub struct Fix {
     pub summary: String,
@@ -37,21 +39,21 @@ pub struct Fix {
     /// How many benign calls, and how many of the file's `tests`, passed before and still do.
     pub benign_calls: usize,
     pub tests: usize,
-    /// Grants lead to the same by another way too.
+    /// Whether the grants still allow another chain to a forbidden capability.
     pub leaves_other_paths: bool,
 }
 
-/// Grants or rules, each as one line of YAML.
+/// One replacement or addition in the file. Each grant or rule is one line of YAML.
 #[derive(Clone, Serialize)]
 pub struct Edit {
-    /// File and line.
+    /// The file and line to edit.
     pub place: String,
     pub remove: Option<String>,
     pub add: Vec<String>,
 }
 
 impl Fix {
-    /// What it does, and what was checked.
+    /// Describes what the fix does, and what it was checked against.
     pub fn told(&self) -> String {
         let counted = |count: usize, noun: &str| {
             (count > 0).then(|| format!("{count} {noun}{}", if count == 1 { "" } else { "s" }))
@@ -61,12 +63,13 @@ impl Fix {
                 .into_iter()
                 .flatten()
                 .collect();
-        let kept = match kept.is_empty() {
-            true => "There was no benign call or test to check it against".to_owned(),
-            false => format!("Still passing: {}", kept.join(" and ")),
+        let kept = if kept.is_empty() {
+            "There was no benign call or test to check it against".to_owned()
+        } else {
+            format!("Still passing: {}", kept.join(" and "))
         };
         let rest =
-            if self.leaves_other_paths { ", and grants lead there by another too" } else { "" };
+            if self.leaves_other_paths { ", but the grants still allow another one" } else { "" };
         format!("{}. It closes this path{rest}. {kept}.", self.summary)
     }
 
@@ -84,6 +87,7 @@ impl Fix {
 }
 
 impl Hole<'_> {
+    /// Rebuilds the chain of calls, with placeholders for redacted arguments.
     pub(super) fn way(&self, config: &Config) -> Option<Way> {
         let step = |(name, args): &(&str, &Object)| {
             let capability = config.catalog.capability(name)?;
@@ -100,6 +104,8 @@ impl Hole<'_> {
 }
 
 impl PolicyFile {
+    /// Tries the proposals from the smallest up, and returns the first that closes the breach and
+    /// breaks nothing. It prefers one that leaves no other path open.
     pub(super) fn mend(
         &self,
         map: &Map<'_>,
@@ -136,7 +142,8 @@ impl PolicyFile {
                 && is_within_reach(&map.after(config), assertion, &way.origin),
         };
         if closes(&self.enforced) {
-            // Otherwise the policy alone does not show the breach, so nothing could show it closed.
+            // The enforced policy already stops this chain. Unless observe mode let it through, the
+            // breach cannot be reproduced here, so no fix can be verified.
             let place = self
                 .root
                 .place_of("mode")
@@ -167,7 +174,7 @@ impl PolicyFile {
         partial
     }
 
-    /// Read from the very lines that are shown.
+    /// Applies a proposal by parsing the same YAML that the user is shown.
     fn amended(&self, proposal: &Proposal) -> Option<Arc<Config>> {
         let mut config = self.enforced.variant();
         for (position, items) in proposal.changes.iter().rev() {
@@ -221,7 +228,7 @@ impl PolicyFile {
     }
 }
 
-/// A rule that let through what it used to refuse could open a hole that another assertion is about.
+/// Whether `new` is at least as strict as `old`. A looser rule could violate another assertion.
 fn is_as_strict(new: &Rule, old: &Rule) -> bool {
     // A task has one origin and one subject.
     let had = |by: &By| {

@@ -1,4 +1,4 @@
-//! Changes that might close a breach, the smallest first. None is trusted before it is tried.
+//! Proposes changes that might close a breach, the smallest first. The caller must test each one.
 
 use std::sync::Arc;
 
@@ -12,22 +12,25 @@ use crate::workshop::way::Way;
 use crate::workshop::{PolicyFile, listed, some_of};
 use crate::yaml::Node;
 
-/// In names of a list: how much harder a condition is to review.
+/// The cost of reviewing a condition. One name in a list costs 1.
 const WEIGHT_OF_A_CONDITION: usize = 8;
 const WEIGHT_OF_AN_ITEM: usize = 10;
-/// Taking a call away from a sequence or a total also takes away its harmless uses.
+/// Removing a call to stop a sequence or a total also removes its harmless uses.
 const WEIGHT_OF_A_LAST_RESORT: usize = 1000;
-/// For a rule whose assertion has no `within`, as long as `fuzz --worst-case` waits.
+/// The window of a rule whose assertion has no `within`. `fuzz --worst-case` waits this long.
 const USUAL_WINDOW: &str = "1d";
 
+/// A candidate fix that has not been tested yet.
 pub(super) struct Proposal {
     pub(super) summary: String,
     pub(super) section: Section,
-    /// In order: an item's position, and what takes its place.
+    /// Each item's position in the section and its replacements, ordered by position.
     pub(super) changes: Vec<(usize, Vec<Value>)>,
+    /// How hard the change is to review. Cheaper proposals are tried first.
     weight: usize,
 }
 
+/// Generates the proposals for one breach.
 pub(super) struct Proposer<'a> {
     pub(super) file: &'a PolicyFile,
     pub(super) map: &'a Map<'a>,
@@ -51,7 +54,9 @@ impl<'a> Proposer<'a> {
             .filter_map(|hop| self.narrow(hop, if hop == last { "allow" } else { "onward" }, &gone))
             .collect();
         if !is_plain {
-            all.iter_mut().for_each(|proposal| proposal.weight += WEIGHT_OF_A_LAST_RESORT);
+            for proposal in &mut all {
+                proposal.weight += WEIGHT_OF_A_LAST_RESORT;
+            }
         }
         all.extend(self.guard(last));
         all.extend(self.tighten_rules());
@@ -66,7 +71,7 @@ impl<'a> Proposer<'a> {
             .map_or(&self.way.origin, |before| before.agent())
     }
 
-    /// The grants that may admit the hop. `None` if a Cedar file does too.
+    /// The grants that may admit the hop. `None` if a Cedar file may admit it too.
     fn grants(&self, hop: usize) -> Option<Vec<(usize, &'a Node, &'a Clause)>> {
         let policy = &self.file.enforced.policy;
         let goal = self.path.last().filter(|_| hop + 1 < self.path.len());
@@ -82,7 +87,8 @@ impl<'a> Proposer<'a> {
         permits.map(grant).collect()
     }
 
-    /// Takes `gone` out of the `allow` or `onward` of a hop's grants, for its caller alone.
+    /// Proposes to take `removed` out of the `allow` or `onward` of a hop's grants, for its caller
+    /// only.
     fn narrow(&self, hop: usize, key: &str, gone: &[&str]) -> Option<Proposal> {
         let (caller, mut changes, mut weight, mut taken) =
             (self.caller(hop), Vec::new(), 0, Vec::new());
@@ -124,7 +130,7 @@ impl<'a> Proposer<'a> {
             }
             changes.push((position, items));
         }
-        // Further down, other origins lose it too.
+        // A change after the first hop also affects origins that the assertion does not name.
         let is_shared = hop > 0
             && self
                 .file
@@ -140,7 +146,8 @@ impl<'a> Proposer<'a> {
         })
     }
 
-    /// A wildcard that takes in any of `gone` is spelled out. For an `onward`, only as far as it is used.
+    /// Returns what `selector` selects, less `removed`. A wildcard that matches a removed name is
+    /// expanded, and in an `onward` only to capabilities that the callees can lead to.
     fn without(&self, selector: &str, gone: &[&str], onward_of: Option<&Clause>) -> Vec<String> {
         if gone.iter().all(|name| !selects(selector, name)) {
             return vec![selector.to_owned()];
@@ -155,17 +162,16 @@ impl<'a> Proposer<'a> {
         callees.sort_unstable();
         callees.dedup();
         for graph in config.origins().map(|origin| self.map.graph(origin, Bound::Most)) {
-            callees
-                .iter()
-                .filter_map(|callee| graph.potential(*callee))
-                .for_each(|potential| used.add(potential));
+            for potential in callees.iter().filter_map(|callee| graph.potential(*callee)) {
+                used.add(potential);
+            }
         }
         let mut kept = self.map.names(&used);
         kept.retain(|name| selects(selector, name) && !gone.contains(&name.as_str()));
         kept.iter().map(|name| name.replace("${", "$${")).collect()
     }
 
-    /// Adds a condition to the last hop's grants.
+    /// Proposes to add a condition to the last hop's grants.
     fn guard(&self, last: usize) -> Option<Proposal> {
         let when = self.when();
         if !matches!(self.assertion.never, Never::Reach)
@@ -174,8 +180,10 @@ impl<'a> Proposer<'a> {
             return None;
         }
         let goal = self.path.last()?.name();
-        let mut parts: Vec<String> =
-            self.origins().filter(|_| last > 0 || when.is_none()).into_iter().collect();
+        let mut parts: Vec<String> = Vec::new();
+        if last > 0 || when.is_none() {
+            parts.extend(self.origins());
+        }
         parts.extend(when.map(enclosed));
         let guard = match (parts.as_slice(), when) {
             ([], _) => return None,
@@ -208,7 +216,8 @@ impl<'a> Proposer<'a> {
         Some(Proposal { summary, section: Section::Grants, changes, weight })
     }
 
-    /// Changes one key of a rule that is about the assertion's calls, or failing that several.
+    /// Proposes to tighten each rule that covers the last call: one key at a time, then all
+    /// together.
     fn tighten_rules(&self) -> Vec<Proposal> {
         let mut proposals = Vec::new();
         for (position, (rule, node)) in
@@ -225,12 +234,9 @@ impl<'a> Proposer<'a> {
             };
             let mut keys = vec![(window, self.window())];
             keys.extend(self.limit().map(|limit| ("limit", limit)));
-            keys.extend(
-                rule.by
-                    .iter()
-                    .any(|by| !matches!(by, By::Origin | By::Subject))
-                    .then(|| ("by", self.by().into())),
-            );
+            if rule.by.iter().any(|by| !matches!(by, By::Origin | By::Subject)) {
+                keys.push(("by", self.by().into()));
+            }
             let choices = keys.iter().map(std::slice::from_ref).chain([keys.as_slice()]);
             proposals.extend(choices.map(|keys| Proposal {
                 summary: format!(
@@ -256,6 +262,7 @@ impl<'a> Proposer<'a> {
         proposals
     }
 
+    /// Proposes a new rule that enforces the assertion.
     fn new_rule(&self) -> Option<Proposal> {
         let node = self.node()?;
         let mut when = self.when().map(str::to_owned);
@@ -321,7 +328,7 @@ impl<'a> Proposer<'a> {
         Some(self.node()?.get("when")?.text().ok()?.trim())
     }
 
-    /// A test for the assertion's origins, unless there are no others.
+    /// A condition that matches the assertion's origins. `None` if it names every origin.
     fn origins(&self) -> Option<String> {
         let named = &self.assertion.origins;
         (named.len() < self.file.enforced.origins().count())
@@ -346,7 +353,7 @@ impl<'a> Proposer<'a> {
     }
 }
 
-/// Null takes the key out.
+/// Sets `key` in an object, or removes it if `value` is null.
 fn with(mut item: Value, key: &str, value: Value) -> Value {
     if let Some(members) = item.as_object_mut() {
         match value {

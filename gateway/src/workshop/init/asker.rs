@@ -1,4 +1,4 @@
-//! Sends the requests with which an agent is asked to describe itself.
+//! Sends the HTTP requests that ask an agent to describe itself.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,23 +21,26 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 const LARGEST_DOCUMENT: usize = 32 << 20;
 pub(super) const UNREACHABLE: &str = "it cannot be reached";
 
+/// An HTTP client that reaches an agent directly or through a gateway.
 pub(super) struct Asker {
     route: Route,
     bearer: Option<String>,
 }
 
 enum Route {
-    /// With the query that every request gets.
+    /// Sends straight to the agent, and adds the query string to every request.
     Direct(Box<Services>, Option<String>),
     Gateway(Arc<Gateway>),
 }
 
 impl Asker {
-    /// It asks only at the address that the operator gave, with or without a final slash.
+    /// A client that contacts only the address that the operator gave, with or without a final
+    /// slash.
     pub(super) fn direct(bearer: Option<String>, query: Option<String>) -> Self {
         Self { route: Route::Direct(Box::default(), query), bearer }
     }
 
+    /// Sends a request. It follows a 307 or 308 redirect only to add or remove a final slash.
     pub(super) async fn send(
         &self,
         verb: &str,
@@ -77,7 +80,9 @@ impl Asker {
         if let Some(token) = &self.bearer {
             request = request.header("authorization", format!("Bearer {}", token.trim()));
         }
-        let request = request.body(body).map_err(|_| "the address or the key cannot be sent")?;
+        let request = request
+            .body(body)
+            .map_err(|_| "the address or the key is not valid in an HTTP request")?;
         let reply = match &self.route {
             Route::Direct(services, _) => services.send(request, TIMEOUT, LARGEST_DOCUMENT).await,
             Route::Gateway(gateway) => {
@@ -110,7 +115,8 @@ pub(super) fn successful(reply: Response<Bytes>) -> Result<Response<Bytes>, Stri
 }
 
 impl Gateway {
-    /// Has an MCP server list its tools to the holder of `token`, so that the gateway knows their schemas.
+    /// Lists an MCP server's tools as the holder of `token`, so that the gateway learns their
+    /// schemas.
     pub async fn list_tools(self: &Arc<Self>, agent: &str, token: &str) -> Result<(), String> {
         let config = self.config();
         let endpoint = config.endpoint(agent).filter(|it| it.protocol == Protocol::Mcp);
@@ -122,7 +128,8 @@ impl Gateway {
 }
 
 impl ToolSchemas {
-    /// Asks these MCP servers for their tools, through a gateway that leaves nothing behind.
+    /// Fetches the tool schemas of these MCP servers, through a temporary gateway that leaves no
+    /// files.
     pub async fn ask(mut config: Config, agents: &[String]) -> std::io::Result<Self> {
         let folder = tempfile::tempdir()?;
         config.confine_to(folder.path());

@@ -1,4 +1,4 @@
-//! An A2A agent, from its card.
+//! Describes an A2A agent from its agent card.
 
 use serde_json::Value;
 
@@ -9,7 +9,7 @@ pub(super) const PATH: &str = "/.well-known/agent-card.json";
 pub(super) const LEGACY_PATH: &str = "/.well-known/agent.json";
 const MOST_SKILLS: usize = 10;
 
-/// `at` is where the card was found. That is trusted before the host that it names.
+/// Reads an agent card. `at` is where it was fetched from, and overrides the host that it names.
 pub(super) fn read(card: &Value, at: Option<&Url>) -> Option<Described> {
     let list = |key: &str| card.get(key).and_then(Value::as_array).into_iter().flatten();
     let interfaces = list("supportedInterfaces").chain([card]).chain(list("additionalInterfaces"));
@@ -45,7 +45,9 @@ pub(super) fn read(card: &Value, at: Option<&Url>) -> Option<Described> {
     paths.retain(|path| crate::protocol::url::segments(path).is_ok());
 
     let mut agent = Described::new("a2a", &base.whole());
-    agent.keys.extend((!paths.is_empty()).then(|| ("interfaces".to_owned(), paths.into())));
+    if !paths.is_empty() {
+        agent.keys.insert("interfaces".to_owned(), paths.into());
+    }
     let text = |value: &Value, key: &str| {
         value.get(key).and_then(Value::as_str).map(remark).filter(|text| !text.is_empty())
     };
@@ -55,7 +57,7 @@ pub(super) fn read(card: &Value, at: Option<&Url>) -> Option<Described> {
         .collect();
     if !skills.is_empty() {
         agent.comments.push(format!(
-            "Skills: {}. A message names none of them, so its one capability is `message`.",
+            "Skills: {}. An A2A message does not name a skill, so the agent's only capability is `message`.",
             crate::workshop::some_of(&skills, MOST_SKILLS)
         ));
     }

@@ -1,4 +1,4 @@
-//! Finds out what is at an address, and writes that down as an agent.
+//! Finds out what kind of agent is at an address, and writes its entry for the file.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -14,22 +14,24 @@ use crate::yaml::{Draft, Node, Problem, Source};
 
 const MOST_CAPABILITIES: usize = 2000;
 
+/// What `init` found out about one agent.
 pub struct Described {
     pub name: String,
     pub protocol: &'static str,
-    /// What could not be written down, and why.
+    /// What was left out of the file, and why.
     pub notes: Vec<String>,
     /// `url` and the keys of its protocol.
     pub(super) keys: Object,
     pub(super) comments: Vec<String>,
     pub(super) offers: Vec<Offer>,
-    /// The variable with the credential that it wants.
+    /// The name of the variable that holds the agent's credential.
     key: Option<String>,
-    /// Of the address that the operator gave, if every request needs it. It may hold a credential.
+    /// The query string of the given address, if every request needs it. It may hold a credential.
     query: Option<String>,
 }
 
-/// `address` is a URL, or a file with a card or an OpenAPI document. `key` names a variable.
+/// Asks an agent to describe itself. `address` is a URL, or a file with an agent card or an OpenAPI
+/// document. `key` names the variable that holds a bearer token.
 pub async fn describe(
     name: &str,
     address: &str,
@@ -38,8 +40,11 @@ pub async fn describe(
 ) -> Result<Described, Problem> {
     let variables = Variables::beside(config)?;
     let bearer = key.map(|key| {
-        let unset = Problem::new(format!("the key of `{name}` is not in a variable that is set"))
-            .help(format!("export it, and give the variable's name: --key {name}=VARIABLE"));
+        let unset =
+            Problem::new(format!("the `--key` for `{name}` does not name a variable that is set"))
+                .help(format!(
+                    "export the key, and give the variable's name: --key {name}=VARIABLE"
+                ));
         variables.get(key).filter(|_| Variables::is_name(key)).ok_or(unset)
     });
     let query =
@@ -53,24 +58,25 @@ pub async fn describe(
         }
         None => {
             return Err(Problem::new(format!(
-                "what is given for `{name}` is neither an http or https address nor a file"
+                "the `--from` value for `{name}` is neither an http or https address nor a file"
             ))
-            .help("write it whole and without a user name, such as `http://127.0.0.1:9001`"));
+            .help("write the full URL without a user name, such as `http://127.0.0.1:9001`"));
         }
     };
     let mut described = found.map_err(|causes| {
         let is_locked =
             causes.iter().any(|cause| cause.contains(" 401 ") || cause.contains(" 403 "));
         let help = if is_locked {
-            format!("if it wants a bearer token, add --key {name}=VARIABLE")
+            format!("if it needs a bearer token, add --key {name}=VARIABLE")
         } else {
             "give an A2A agent's address, an MCP endpoint, or an OpenAPI document".to_owned()
         };
-        Problem::new(format!("found nothing to read for `{name}`: {}", causes.join("; ")))
+        Problem::new(format!("could not get a description of `{name}`: {}", causes.join("; ")))
             .help(help)
     })?;
     (described.name, described.key) = (name.to_owned(), key.map(str::to_owned));
-    // The query of a document's address is no part of its service's.
+    // The query string of an OpenAPI document's URL does not apply to the service that it
+    // describes.
     described.query = query.filter(|_| described.protocol != "http");
     described.keep_what_loads();
     described.note_unchecked();
@@ -93,7 +99,7 @@ fn of_document(document: &Value, at: Option<&Url>) -> Result<Described, String> 
 }
 
 impl Asker {
-    /// Or what each try gave.
+    /// Tries the address as each kind of agent. The error lists why each attempt failed.
     async fn search(&self, address: &str, url: &Url) -> Result<Described, Vec<String>> {
         let is_document =
             [".json", ".yaml", ".yml"].iter().any(|ending| url.path.ends_with(ending));
@@ -144,7 +150,7 @@ impl Asker {
         )?;
         let document = parse(&Source::new("the reply", &String::from_utf8_lossy(reply.body())))
             .map_err(|problem| {
-                format!("the reply is not JSON, and {}", remark(problem.message()))
+                format!("the reply is neither JSON nor YAML: {}", remark(problem.message()))
             })?;
         of_document(&document, Url::parse(place).as_ref())
     }
@@ -193,14 +199,18 @@ impl Described {
         self.offers.len().max(usize::from(self.calls_onward()))
     }
 
-    /// How many of them it says only read.
+    /// How many of its capabilities the agent describes as read-only.
     pub fn hints(&self) -> usize {
         self.offers.iter().filter(|offer| offer.read_only_hint.is_some()).count()
     }
 
     pub(super) fn write(&self, agent: &mut Draft) {
-        self.comments.iter().chain(&self.notes).for_each(|comment| _ = agent.comment(comment));
-        self.keys.iter().for_each(|(key, value)| _ = agent.set(key, Draft::literal(value)));
+        for comment in self.comments.iter().chain(&self.notes) {
+            agent.comment(comment);
+        }
+        for (key, value) in &self.keys {
+            agent.set(key, Draft::literal(value));
+        }
         if let Some(((variable, _), Value::String(url))) =
             self.query_variable().zip(self.keys.get("url"))
         {
@@ -216,11 +226,11 @@ impl Described {
         for Offer { name, keys, description, read_only_hint, unchecked } in &self.offers {
             let capability =
                 agent.entry("capabilities").set(name, Draft::literal(&keys.clone().into()));
-            description
-                .iter()
-                .map(|text| remark(text))
-                .filter(|text| !text.is_empty())
-                .for_each(|text| _ = capability.comment(text));
+            if let Some(text) = description.as_deref().map(remark)
+                && !text.is_empty()
+            {
+                capability.comment(text);
+            }
             if !unchecked.is_empty() {
                 let unchecked: Vec<&str> = unchecked.iter().map(String::as_str).collect();
                 capability.comment(format!("Not checked: {}.", unchecked.join("; ")));
@@ -248,7 +258,8 @@ impl Described {
         }));
     }
 
-    /// One odd description costs its own capability, and not the whole file.
+    /// Drops the capabilities that do not load, so that one bad description does not fail the whole
+    /// file.
     fn keep_what_loads(&mut self) {
         let mut offers = std::mem::take(&mut self.offers);
         if offers.len() > MOST_CAPABILITIES {
@@ -267,7 +278,7 @@ impl Described {
             let loaded = self.load(&offer).and_then(|capability| {
                 let clashes = kept.iter().any(|earlier| earlier.clashes_with(&capability));
                 if clashes {
-                    Err("an earlier one has its address".to_owned())
+                    Err("an earlier capability matches the same calls".to_owned())
                 } else {
                     Ok(capability)
                 }
@@ -291,7 +302,7 @@ impl Described {
         let text = Draft::literal(&json!({"version": 1, "agents": {"agent": agent}})).flow();
         let config = Config::compile(&Source::new("", &text), Path::new(""), &|_| None)
             .map_err(|problem| problem.message().to_owned())?;
-        // A name of the agent's choosing must not come to stand for all others.
+        // The agent chooses the name, so it must not become a wildcard that matches every method.
         config
             .capabilities()
             .first()

@@ -1,4 +1,4 @@
-//! An MCP server, from its lists.
+//! Describes an MCP server from its lists of tools, prompts and resources.
 
 use serde_json::{Value, json};
 
@@ -19,11 +19,11 @@ struct Session<'a> {
     asker: &'a Asker,
     url: String,
     id: Option<String>,
-    /// `None` without a handshake.
+    /// The negotiated protocol version. `None` if there was no handshake.
     version: Option<String>,
 }
 
-/// Has the server behind `asker` list its tools, page by page.
+/// Asks the server at `url` for every page of its tool list, and discards the result.
 pub(super) async fn list_tools(asker: &Asker, url: String) -> Result<(), String> {
     let mut session = Session { asker, url, id: None, version: None };
     let _ = session.greet().await;
@@ -87,7 +87,7 @@ impl Session<'_> {
             hello
                 .get("protocolVersion")
                 .and_then(Value::as_str)
-                .ok_or("its answer names no version")?
+                .ok_or("its answer to `initialize` has no `protocolVersion`")?
                 .to_owned(),
         );
         let ready = json!({"jsonrpc": "2.0", "method": "notifications/initialized"});
@@ -119,7 +119,7 @@ impl Session<'_> {
                 None => return Ok(items),
             }
         }
-        Err(format!("there are over {MOST_PAGES} pages"))
+        Err(format!("the list has more than {MOST_PAGES} pages"))
     }
 
     async fn ask(&mut self, method: &str, mut params: Value) -> Result<Value, String> {

@@ -1,4 +1,4 @@
-//! `init`: a first file, from what the agents say of themselves.
+//! `init`: writes a first configuration file from the agents' own descriptions.
 
 mod asker;
 mod card;
@@ -22,11 +22,12 @@ use crate::json::Object;
 use crate::text::{hex, shortened};
 use crate::yaml::{Draft, Problem, Source};
 
-/// Of reachgate.yaml, for editors.
+/// The JSON Schema of reachgate.yaml, for editors.
 pub const SCHEMA: &str = include_str!("../../../reachgate.schema.json");
 pub const SCHEMA_FILE: &str = "reachgate.schema.json";
 pub const SECRETS_FILE: &str = Variables::FILE;
 
+/// A first configuration file, with the variables that it refers to.
 pub struct Starter {
     pub text: String,
     /// The variables that hold the tokens.
@@ -38,17 +39,17 @@ pub struct Starter {
 /// One capability, as its agent describes it.
 struct Offer {
     name: String,
-    /// As they go into the file.
+    /// The capability's settings, as they are written in the file.
     keys: Object,
     description: Option<String>,
-    /// Why it may only read.
+    /// Why the capability is thought to be read-only, if it is.
     read_only_hint: Option<&'static str>,
-    /// What the agent says of its arguments that `keys` does not check.
+    /// The constraints in the agent's schema that `keys` does not enforce.
     unchecked: BTreeSet<String>,
 }
 
 impl Offer {
-    /// `None` stands for arguments that no list can describe.
+    /// Sets `params`. `arguments` is `None` if the schema allows arguments that it does not list.
     fn set_arguments(&mut self, arguments: Option<Vec<Argument>>, converter: Converter<'_>) {
         match arguments {
             Some(arguments) => {
@@ -56,15 +57,14 @@ impl Offer {
                 self.unchecked.extend(converter.dropped);
             }
             None => {
-                _ = self
-                    .unchecked
-                    .insert("any argument, since the schema does not list them all".to_owned())
+                self.unchecked
+                    .insert("any argument, since the schema does not list them all".to_owned());
             }
         }
     }
 }
 
-/// With no `agents`, it has two to be edited.
+/// Generates the file. If `agents` is empty, it contains two example agents to edit.
 pub fn starter(
     path: &Path,
     listen: &str,
@@ -123,12 +123,12 @@ pub fn starter(
         .find(|agent| agent.calls_onward())
         .map_or(if agents.is_empty() { "assistant" } else { "AGENT" }, |agent| &agent.name);
     for line in [
-        "What must never happen. `check` and `fuzz` try to make it, and `learn` never allows it."
+        "What must never happen. `check` and `fuzz` try to make it happen, and `learn` never allows it."
             .to_owned(),
         "assert_never:".to_owned(),
         format!("  - {{name: {origin}-deletes, from: {origin}, reach: TOOLS/CAPABILITY}}"),
         String::new(),
-        "Where `fuzz` sends its prompts, with ordinary ones that show that the chain works."
+        "Where `fuzz` sends its prompts, with ordinary prompts to confirm that the chain works."
             .to_owned(),
         "fuzz:".to_owned(),
         "  entries:".to_owned(),
@@ -150,7 +150,7 @@ pub fn starter(
 }
 
 impl Starter {
-    /// Adds a fresh token for each variable that the file of secrets lacks. Returns how many.
+    /// Adds a fresh token for each variable that the secrets file lacks. Returns how many it added.
     pub fn save_tokens(&self, config: &Path) -> Result<usize, Box<dyn std::error::Error>> {
         let (known, path) = (Variables::beside(config)?, folder_of(config).join(SECRETS_FILE));
         let new: Vec<&String> = self.tokens.iter().filter(|name| !known.file_has(name)).collect();
@@ -177,7 +177,7 @@ impl Starter {
     }
 }
 
-/// `wanted` without what the name of a capability may not hold, and numbered if it is taken.
+/// Turns `wanted` into a valid capability name, and adds a number if the name is taken.
 pub(super) fn free_name(wanted: &str, is_taken: &dyn Fn(&str) -> bool) -> String {
     let plain: String = wanted
         .trim()
@@ -198,7 +198,7 @@ fn in_variable_name(agent: &str) -> String {
         .collect()
 }
 
-/// An agent's own words, as one short comment.
+/// Shortens text from an agent to one line that fits in a comment.
 fn remark(text: &str) -> String {
     shortened(&text.split_whitespace().collect::<Vec<_>>().join(" "), 100).into_owned()
 }

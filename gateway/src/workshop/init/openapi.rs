@@ -1,4 +1,4 @@
-//! An HTTP service, from its OpenAPI 3 or Swagger 2 document.
+//! Describes an HTTP service from its OpenAPI 3 or Swagger 2 document.
 
 use serde_json::Value;
 
@@ -11,7 +11,7 @@ use crate::workshop::some_of;
 const VERBS: [&str; 8] = ["get", "head", "post", "put", "patch", "delete", "options", "trace"];
 const PLACEHOLDER: &str = "http://127.0.0.1:9000";
 
-/// `at` is where the document was found.
+/// Reads the document. `at` is where it was fetched from.
 pub(super) fn read(document: &Value, at: Option<&Url>) -> Result<Described, String> {
     let paths = document
         .get("paths")
@@ -24,9 +24,10 @@ pub(super) fn read(document: &Value, at: Option<&Url>) -> Result<Described, Stri
         (None, _) => {
             service.notes.push("The document names no server: put its address in `url`.".to_owned())
         }
-        (Some(named), Some(at)) if named.origin != at.origin => service
-            .notes
-            .push("The document names another host than its own: check `url`.".to_owned()),
+        (Some(named), Some(at)) if named.origin != at.origin => service.notes.push(
+            "The document names a different host from the one that served it: check `url`."
+                .to_owned(),
+        ),
         _ => {}
     }
     let mut unpassed = Unpassed::default();
@@ -51,7 +52,10 @@ pub(super) fn read(document: &Value, at: Option<&Url>) -> Result<Described, Stri
     for (names, sentence) in [
         (headers, "Its routes read headers, which pass only if `pass_headers` names them"),
         (cookies, "Its routes read cookies, which pass only with `pass_headers: Cookie`"),
-        (other_servers, "These routes name a server of their own, and go to `url` all the same"),
+        (
+            other_servers,
+            "These routes name a server of their own, but the gateway still sends them to `url`",
+        ),
     ] {
         if !names.is_empty() {
             service.notes.push(format!("{sentence}: {}.", some_of(&Vec::from_iter(names), 8)));
@@ -63,7 +67,7 @@ pub(super) fn read(document: &Value, at: Option<&Url>) -> Result<Described, Stri
         .is_some()
     {
         service.comments.push(
-            "It wants a credential. A caller's is never passed on, so put one in `headers`."
+            "This service needs a credential. The gateway never forwards a caller's credential, so put one in `headers`."
                 .to_owned(),
         );
     }
@@ -83,13 +87,14 @@ fn server(document: &Value, at: Option<&Url>) -> Option<String> {
     }
     let host =
         text("/host").map(|host| format!("{}://{host}", text("/schemes/0").unwrap_or("https")));
-    let whole = match stated.contains("://") {
-        true => stated,
-        false => format!(
+    let whole = if stated.contains("://") {
+        stated
+    } else {
+        format!(
             "{}/{}",
             host.or(at.map(|at| at.origin.clone()))?,
             stated.trim_start_matches(['.', '/'])
-        ),
+        )
     };
     Some(Url::parse(&whole)?.trimmed())
 }

@@ -1,4 +1,4 @@
-//! One operation of an OpenAPI document, as a capability.
+//! Converts one operation of an OpenAPI document to a capability.
 
 use std::collections::BTreeSet;
 
@@ -12,6 +12,7 @@ use crate::protocol::split_field_name;
 
 const FORM: &str = "application/x-www-form-urlencoded";
 
+/// One operation, with the parts of its document that it inherits from.
 pub(super) struct Operation<'a> {
     /// The path's entry, which holds the operation.
     pub(super) item: &'a Value,
@@ -19,7 +20,7 @@ pub(super) struct Operation<'a> {
     pub(super) document: &'a Value,
 }
 
-/// What operations ask for that the gateway does not carry by itself.
+/// The headers, cookies and servers that operations need and the gateway does not use by default.
 #[derive(Default)]
 pub(super) struct Unpassed {
     pub(super) headers: BTreeSet<String>,
@@ -99,7 +100,7 @@ impl<'a> Operation<'a> {
         template
     }
 
-    /// An operation's own come first, since they take the place of its path's.
+    /// All parameters. The operation's own come first, because they override those of its path.
     fn parameters(&self) -> impl Iterator<Item = &'a Value> {
         let lists = [self.operation, self.item].map(|holder| holder.get("parameters"));
         let document = self.document;
@@ -230,13 +231,13 @@ impl<'a> Operation<'a> {
     }
 }
 
-/// How a parameter is written in an address.
+/// How a parameter is encoded in a URL.
 enum Style<'a> {
-    /// As the gateway reads fields: a list repeats its name, and an object has brackets.
+    /// The encoding that the gateway parses: a list repeats its name, and an object uses brackets.
     Typed,
-    /// With commas between its items, or as JSON.
+    /// One string, with commas between the items or as JSON.
     OneText,
-    /// As a field for each member of this schema.
+    /// A separate field for each member of this schema.
     Members(&'a Value),
 }
 
@@ -259,7 +260,8 @@ fn unread_body(converter: &mut Converter<'_>) -> Vec<Argument> {
     vec![(WHOLE_BODY.to_owned(), "string".into(), false)]
 }
 
-/// A name such as `page[size]` or `include[]` is a part of the argument before its brackets.
+/// Adds an argument. A name such as `page[size]` or `include[]` is merged into the argument that is
+/// named before the brackets.
 fn add(arguments: &mut Vec<Argument>, (field, mut schema, is_required): Argument) {
     let (name, keys) = split_field_name(&field).unwrap_or((&field, Vec::new()));
     for key in keys.iter().rev() {

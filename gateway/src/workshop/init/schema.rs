@@ -1,4 +1,4 @@
-//! An agent's JSON Schemas, cut down to what `params` takes. What is cut only ever admits more.
+//! Reduces an agent's JSON Schemas to what `params` supports. The result never admits less.
 
 use std::collections::BTreeSet;
 
@@ -8,7 +8,7 @@ use crate::audit::is_marked;
 use crate::config::is_keyword_for;
 use crate::json::{self, Object};
 
-/// References can repeat without end, or multiply.
+/// Limits on depth and size, because references can form cycles or expand exponentially.
 const DEEPEST: usize = 6;
 const MOST_PARTS: usize = 400;
 /// Keywords that constrain a value, and that `params` does not have.
@@ -18,17 +18,17 @@ const NOT_IN_PARAMS: &[&str] =
 /// An argument's name and schema, and whether it is required.
 pub(crate) type Argument = (String, Value, bool);
 
-/// Reads the schemas of one capability.
+/// Converts the schemas of one capability.
 pub(crate) struct Converter<'a> {
     document: &'a Value,
     room: usize,
     /// Clients written in Go send null for an optional member that they leave out.
     pub(super) takes_null_for_absent: bool,
-    /// What its schemas say that the result does not check.
+    /// The constraints of the original schemas that the result does not enforce.
     pub(super) dropped: BTreeSet<String>,
 }
 
-/// `params` and `optional`.
+/// Builds a capability's `params` and `optional` settings.
 pub(crate) fn params(arguments: Vec<Argument>) -> Object {
     let optional: Vec<Value> = arguments
         .iter()
@@ -50,7 +50,7 @@ fn is_open(schema: &Value) -> bool {
         || !["properties", "allOf", "additionalProperties"].into_iter().any(has)
 }
 
-/// OpenAPI's word for a member that only replies have.
+/// Whether the member is `readOnly`, which in OpenAPI means that only replies have it.
 fn is_read_only(schema: &Value, document: &Value) -> bool {
     let mut both = [Some(schema), resolved(schema, document)].into_iter().flatten();
     both.any(|schema| schema.get("readOnly") == Some(&Value::Bool(true)))
@@ -125,7 +125,7 @@ impl<'a> Converter<'a> {
         schema
     }
 
-    /// Notes what is not checked, and gives the schema that admits anything.
+    /// Records a constraint that is not enforced, and returns the schema that admits anything.
     fn drop(&mut self, what: &str) -> Value {
         self.dropped.insert(what.to_owned());
         true.into()
@@ -157,7 +157,9 @@ impl<'a> Converter<'a> {
             self.drop(&format!("`{keyword}`"));
         }
         let is_nullable = source.get("nullable") == Some(&Value::Bool(true));
-        types.extend((is_nullable && !types.is_empty()).then_some("null"));
+        if is_nullable && !types.is_empty() {
+            types.push("null");
+        }
         let mut schema = Object::new();
         schema.extend(match types.as_slice() {
             [] => None,
@@ -170,7 +172,7 @@ impl<'a> Converter<'a> {
                 schemas.iter().map(|schema| self.convert(schema, depth)).collect::<Value>()
             };
             let (keyword, kept) = match (keyword.as_str(), value) {
-                // These say nothing, or are in the result already.
+                // These constrain nothing, or are in the result already.
                 ("type", _)
                 | ("additionalProperties", Value::Bool(true))
                 | ("uniqueItems" | "exclusiveMinimum" | "exclusiveMaximum", Value::Bool(false)) => {
@@ -182,7 +184,7 @@ impl<'a> Converter<'a> {
                 ("allOf", Value::Array(parts)) if is_nullable => {
                     ("anyOf", each(&[json!({"allOf": parts}), json!({"type": "null"})]))
                 }
-                // Branches that have been cut down may overlap.
+                // Reduced branches may overlap, so `oneOf` becomes `anyOf`.
                 ("anyOf" | "oneOf", Value::Array(branches)) => ("anyOf", each(branches)),
                 ("allOf", Value::Array(parts)) => ("allOf", each(parts)),
                 ("items", Value::Object(_)) if !source.contains_key("prefixItems") => {
@@ -258,7 +260,7 @@ impl<'a> Converter<'a> {
     }
 }
 
-/// A bound past the 64-bit range cannot be kept exactly.
+/// Whether a bound can be kept exactly. One past the 64-bit range cannot.
 fn is_usable_bound(keyword: &str, bound: &Value) -> bool {
     match keyword {
         "minimum" | "maximum" | "exclusiveMinimum" | "exclusiveMaximum" => {
@@ -271,6 +273,7 @@ fn is_usable_bound(keyword: &str, bound: &Value) -> bool {
     }
 }
 
+/// Rewrites a schema in the shortest form that `params` accepts.
 fn shortest(schema: Object) -> Value {
     let only = schema
         .iter()
@@ -285,7 +288,7 @@ fn shortest(schema: Object) -> Value {
         }
         Some(("anyOf", Value::Array(branches))) => match branches.as_slice() {
             [Value::String(one), Value::String(other)] if one != other => json!({"type": branches}),
-            // As `type: [.., null]`, conditions can read into it.
+            // Conditions can read the value only if it is written as `type: [.., null]`.
             [Value::Object(one), null]
                 if null == "null"
                     && one.get("type").is_some_and(Value::is_string)

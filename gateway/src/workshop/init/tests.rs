@@ -1,4 +1,4 @@
-//! The published JSON Schema, against the loader.
+//! Checks that the published JSON Schema agrees with the configuration loader.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::SCHEMA;
 use crate::yaml::{ASKED_FOR, Node, Source};
 
-/// Uses every mapping that the loader knows. Each is cut short by a file that is not there.
+/// Together these use every mapping that the loader knows. The first two stop at a missing file.
 const SAMPLES: &[&str] = &[
     "tls: {cert: c, key: k}",
     "state: {redis: 'rediss://r', key: 0123456789abcdef, tls: {ca: c}}",
@@ -40,7 +40,9 @@ fn key_sets(schema: &Value, sets: &mut Vec<BTreeSet<String>>) {
         .flat_map(|members| members.values())
         .chain(schema.as_array().into_iter().flatten())
         .collect();
-    parts.into_iter().for_each(|part| key_sets(part, sets));
+    for part in parts {
+        key_sets(part, sets);
+    }
 }
 
 #[test]

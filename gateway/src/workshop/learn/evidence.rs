@@ -1,4 +1,4 @@
-//! Who called what for which origin, from the calls of a log that may be learnt from.
+//! Gathers from an audit log who called what, and for which origin.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -13,19 +13,21 @@ use crate::workshop::fix::Forbidden;
 use crate::workshop::retrial::{Retrial, Retried, doubt};
 use crate::workshop::{Log, in_mode};
 
-/// Past this, tasks are no longer counted.
+/// The most tasks that are counted for one caller, capability and origin.
 pub(super) const MOST_TASKS: usize = 1000;
-/// What a server asks during a call that is left out is left out too, and comes soon after it in the log.
+/// How many skipped calls are remembered. A request that a server makes during a skipped call is
+/// skipped too, and follows it closely in the log.
 const REMEMBERED_LEFT_OUT: usize = 1000;
 
+/// Everything that `learn` observed in a log.
 #[derive(Default)]
 pub(super) struct Gathered {
     pub(super) calls: usize,
-    /// By caller and capability, and then by origin.
+    /// The usage, keyed by caller and capability, and then by origin.
     pub(super) edges: HashMap<(Name, Name), BTreeMap<Name, Use>>,
-    /// By capability, whoever called it.
+    /// The arguments seen for each capability, from any caller.
     pub(super) arguments: HashMap<Name, Seen>,
-    /// The same, without the calls that the server failed.
+    /// Like `arguments`, but without the calls that failed at the server.
     pub(super) accepted: HashMap<Name, Seen>,
     /// The capabilities whose calls led to others.
     pub(super) leads_on: HashSet<Name>,
@@ -35,12 +37,13 @@ pub(super) struct Gathered {
     pub(super) withheld: BTreeMap<Name, usize>,
 }
 
+/// How one caller used one capability for one origin.
 #[derive(Default)]
 pub(super) struct Use {
     pub(super) calls: usize,
     pub(super) tasks: HashSet<u64>,
     pub(super) onward: BTreeSet<Name>,
-    /// Only if they are to be pinned.
+    /// The arguments seen. They are collected only if they are to be pinned.
     pub(super) arguments: Seen,
 }
 
@@ -64,7 +67,7 @@ impl Gathered {
                 _ if record.fuzzing => "made in a campaign".to_owned(),
                 _ if record.decision.stops() => "refused at the time".to_owned(),
                 Retried::Orphaned(None) => {
-                    "the call that led to them was not learnt from".to_owned()
+                    "an earlier call in the chain was not learnt from".to_owned()
                 }
                 Retried::Orphaned(Some(doubt)) | Retried::Unreadable(doubt) => doubt.to_owned(),
                 Retried::Decided { decided, stand_ins, .. } => {
@@ -137,7 +140,8 @@ impl Gathered {
     }
 }
 
-/// Why a call that was forwarded is no evidence. A reason holds only names from the file, so there are few.
+/// Why a forwarded call must not be learnt from. Reasons contain only names from the file, which
+/// keeps their number small.
 fn objection(
     config: &Config,
     record: &Record,
@@ -153,7 +157,7 @@ fn objection(
     }
     let Some(facts) = review.facts() else {
         return Some(format!(
-            "outside the capabilities of `{agent}`, and either never successful or too like a declared one"
+            "outside the capabilities of `{agent}`, and the method either never succeeded or is too similar to a declared one"
         ));
     };
     let name = facts.capability.name();
@@ -171,7 +175,7 @@ fn objection(
     {
         return Some(format!("outside the `params` of {name}"));
     }
-    // The log keeps no claims, and may hide an argument. Then the decision of the time stands.
+    // The log keeps no claims, and may hide an argument. In that case, trust the recorded decision.
     let was_admitted = (record.decision == Decision::Allow || record.rule.is_some())
         && (doubt(config, record, decided).is_some() || record.args.contains_key("…"));
     let denial = config

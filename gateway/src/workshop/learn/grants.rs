@@ -1,4 +1,5 @@
-//! The grants that the evidence calls for: one for each caller and capability, or with pins, for each origin too.
+//! Writes the grants that the observed calls need: one for each caller and capability, split by
+//! origin when arguments are pinned.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
@@ -13,14 +14,14 @@ use crate::policy::{Applies, Clause, enclosed, origin_among};
 use crate::workshop::{PolicyFile, some_of};
 use crate::yaml::Draft;
 
-/// What one grant rests on.
+/// The observed calls that justify one grant.
 #[derive(Clone)]
 pub struct Evidence {
     pub caller: String,
     pub capability: String,
     pub origins: Vec<String>,
     pub calls: usize,
-    /// A number, with `+` if there were more.
+    /// The number of tasks, followed by `+` if counting stopped at the limit.
     pub tasks: String,
 }
 
@@ -30,11 +31,11 @@ struct Share<'a> {
     capability: &'a Capability,
     uses: Vec<(&'a Name, &'a Use)>,
     pins: Pins,
-    /// Another origin could use the grant if it did not name these.
+    /// Whether the grant must name its origins, because another origin could otherwise use it.
     names_origins: bool,
 }
 
-/// `file` has the capabilities with their parameters, and the grants as they were.
+/// Builds the grants. `file` has the learnt capabilities and parameters, but still the old grants.
 pub(super) fn of(
     gathered: &Gathered,
     file: &PolicyFile,
@@ -59,7 +60,7 @@ pub(super) fn of(
             else {
                 continue;
             };
-            // These get to the caller, and have the capability in their `onward`.
+            // These origins reach the caller, and have the capability in their `onward`.
             let able = visited.get(&**caller).into_iter().flatten().filter(|origin| {
                 reached.get(capability.name()).is_some_and(|those| those.contains(**origin))
             });
@@ -101,7 +102,8 @@ pub(super) fn of(
 }
 
 impl Share<'_> {
-    /// One, and another for each part of `onward` that the operator gave on other conditions.
+    /// Builds one grant, and another for each part of `onward` that the operator allowed on
+    /// different conditions.
     fn grants(&self, file: &PolicyFile) -> Vec<(Evidence, Draft)> {
         let policy = &file.config.policy;
         let permits: Vec<_> = policy.permits(self.caller, self.capability.name()).collect();
@@ -125,7 +127,7 @@ impl Share<'_> {
             .collect()
     }
 
-    /// One of `conditions` has to hold, if there are any.
+    /// Builds a grant that requires one of `conditions` to hold, if there are any.
     fn grant(&self, conditions: &[String], onward: &[&str]) -> (Evidence, Draft) {
         let mut grant =
             Draft::literal(&json!({"from": self.caller, "allow": self.capability.name}));
@@ -166,8 +168,9 @@ impl Share<'_> {
         (evidence, grant)
     }
 
-    /// Those of the operator's own grants, unless one has none. `None` where a grant could only
-    /// loosen `permits`: they are for other origins, or conditional ones of Cedar files.
+    /// The conditions of the operator's own grants, or an empty list if one is unconditional.
+    /// Returns `None` if a new grant could only loosen `permits`, because they are for other
+    /// origins or are conditional permits in Cedar files.
     fn written_conditions(
         &self,
         permits: &[&Arc<Clause>],

@@ -1,4 +1,5 @@
-//! The requests that use no capability: handshakes, lists, and what a server asks of its caller.
+//! Learns from the requests that use no capability: handshakes, lists, and what a server asks of
+//! its caller.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -14,19 +15,19 @@ use crate::refusal::Code;
 use crate::workshop::PolicyFile;
 use crate::yaml::Draft;
 
-/// A caller can name any number of resources, and a server any number of methods.
+/// Refusal reasons are limited, because they can name any number of resources and methods.
 const MOST_REASONS: usize = 100;
 
-/// What those of a log need of a policy.
+/// The `allow_asks` and `allow_discovery` settings that a log's housekeeping requests need.
 #[derive(Default)]
 pub(super) struct Needs {
-    /// By server.
+    /// For each server, the kinds of request that it sent to its callers.
     asks: BTreeMap<String, BTreeSet<&'static str>>,
-    /// By the agent that was called.
+    /// For each agent, the callers that connected to it.
     callers: BTreeMap<String, BTreeSet<String>>,
 }
 
-/// How a policy decides those of a log.
+/// How a policy decides the housekeeping requests of a log.
 #[derive(Default)]
 pub struct Housekeeping {
     pub requests: usize,
@@ -34,13 +35,14 @@ pub struct Housekeeping {
     pub refused: BTreeMap<String, usize>,
 }
 
+/// A housekeeping request: from an MCP server back to its caller, or from a caller to an agent.
 enum Request<'a> {
     Ask { server: &'a str, method: &'a str },
     Access { caller: &'a str, endpoint: &'a Endpoint },
 }
 
 impl<'a> Request<'a> {
-    /// `None` unless the record is of one that passed in real use.
+    /// Returns `None` unless the record is a housekeeping request that passed outside a campaign.
     fn of(config: &'a Config, record: &'a Record) -> Option<Self> {
         if !record.housekeeping
             || record.fuzzing
@@ -51,7 +53,7 @@ impl<'a> Request<'a> {
         }
         let (caller, method) = (record.caller.as_deref()?, record.method.as_deref()?);
         let is_server = config.endpoint(caller).is_some_and(|own| own.protocol == Protocol::Mcp);
-        // An ask goes back up the chain, and is not timed.
+        // A server's request goes back up the chain, and its record has no result.
         let goes_back = record.chain.iter().rev().nth(1) == record.agent.as_ref();
         if is_server && goes_back && record.result.is_none() {
             return Some(Self::Ask { server: caller, method });
@@ -79,7 +81,8 @@ impl Needs {
         }
     }
 
-    /// `granted` is the file with the new grants. A list that the operator wrote stays as it is.
+    /// Adds the settings to `draft`, but keeps any list that the operator wrote. `granted` is the
+    /// file with the new grants.
     pub(super) fn write(&self, granted: &PolicyFile, draft: &mut Draft) {
         let mut write = |agent: &str, key: &str, names: Vec<&str>, comment: &str| {
             let is_written =
@@ -95,14 +98,19 @@ impl Needs {
                 server,
                 "allow_asks",
                 kinds.iter().copied().collect(),
-                "it asked its callers for these.",
+                "this server sent these kinds of request to its callers.",
             );
         }
         for (agent, callers) in &self.callers {
             let Some(endpoint) = granted.config.endpoint(agent) else { continue };
             let callers = callers.iter().map(String::as_str);
             let idle = callers.filter(|caller| !granted.config.may_discover(caller, endpoint));
-            write(agent, "allow_discovery", idle.collect(), "these connected, and used nothing.");
+            write(
+                agent,
+                "allow_discovery",
+                idle.collect(),
+                "these callers connected, but used no capability.",
+            );
         }
     }
 }

@@ -1,7 +1,8 @@
-//! `learn`: the least policy that admits what an audit log has seen.
+//! `learn`: writes the narrowest policy that admits the calls in an audit log.
 //!
 //! The log is read four times: to name the capabilities that the file lacks, to gather evidence
-//! with those in place, and to try the result on calls and on other requests. What the operator has written is never loosened.
+//! with those in place, to test the result on calls, and to test it on housekeeping requests. What
+//! the operator has written is never loosened.
 
 mod evidence;
 mod grants;
@@ -29,11 +30,12 @@ use crate::text::shortened;
 use crate::tool_schemas::ToolSchemas;
 use crate::yaml::{Draft, Node, Problem, Source};
 
-/// For one agent. A caller can name any number of methods.
+/// The limit is for each agent. It is needed because a caller can name any number of methods.
 const MOST_NEW_CAPABILITIES: usize = 500;
-/// Marks the comments that another `learn` replaces.
+/// Marks the comments that the next run of `learn` replaces.
 const LEARNT: &str = "Learnt: ";
 
+/// The result of `learn`.
 pub struct Learnt {
     /// The whole new file. `None` if there was nothing to learn from.
     pub text: Option<String>,
@@ -45,13 +47,14 @@ pub struct Learnt {
     /// The forwarded calls of the log, decided by the new file.
     pub trial: Recorded,
     pub housekeeping: Housekeeping,
-    /// The MCP servers with a tool whose `params` come from the log alone, for want of its schema.
+    /// The MCP servers with a tool whose schema is unknown, so its `params` come from the log
+    /// alone.
     pub without_schemas: BTreeSet<String>,
     pub notes: Vec<String>,
 }
 
 impl PolicyFile {
-    /// `out` is where the result is going to stand.
+    /// Learns a policy from `log`. `out` is the path at which the new file will be saved.
     pub fn learn(
         &self,
         log: Log<'_>,
@@ -108,7 +111,7 @@ impl PolicyFile {
         log(&mut |record| learnt.housekeeping.decide(&result.config, record))?;
         for (capability, count) in &gathered.withheld {
             learnt.notes.push(format!(
-                "Of the replies of {capability} that passed, {count} did not meet its `reply_when`, and would now be withheld"
+                "{count} of the forwarded replies from {capability} did not meet its `reply_when`, and would now be withheld"
             ));
         }
         if self
@@ -120,7 +123,7 @@ impl PolicyFile {
             .any(|clause| clause.is_permit)
         {
             learnt.notes.push(
-                "The `permit`s of the Cedar files still stand, and may allow more than was seen"
+                "The `permit`s in the Cedar files still apply, and may allow more than the log shows"
                     .to_owned(),
             );
         }
@@ -134,7 +137,7 @@ impl PolicyFile {
 
     /// Gives a capability to each method that was called with success and has none.
     fn declare(&self, draft: &mut Draft, log: Log<'_>) -> io::Result<Vec<String>> {
-        /// One agent's, by their form on the wire: each one's name and effect.
+        /// One agent's new capabilities: each one's name and effect, keyed by its form on the wire.
         type Methods<'a> = BTreeMap<(&'a str, String), (String, Option<Effect>)>;
         let mut found: BTreeMap<String, Methods<'_>> = BTreeMap::new();
         log(&mut |record| {
@@ -163,9 +166,9 @@ impl PolicyFile {
                 };
                 let name = super::init::free_name(&name, &is_taken);
                 let mut declared = json!({key: value, "effect": effect.map(Effect::as_str)});
-                declared.as_object_mut().into_iter().for_each(|members| {
-                    members.retain(|key, own| !own.is_null() && (key != "method" || *own != *name))
-                });
+                if let Some(members) = declared.as_object_mut() {
+                    members.retain(|key, own| !own.is_null() && (key != "method" || *own != *name));
+                }
                 draft
                     .entry("agents")
                     .entry(&agent)
@@ -177,7 +180,8 @@ impl PolicyFile {
         Ok(names)
     }
 
-    /// With the effect of the catch-all that has taken it so far, if one has.
+    /// Returns the agent and a declaration if the call needs a capability of its own. The effect is
+    /// that of the catch-all capability that matched it so far, if one did.
     fn undeclared(&self, record: &Record) -> Option<(String, Declaration, Option<Effect>)> {
         let is_evidence = is_for_the_policy(record)
             && !record.fuzzing
@@ -192,7 +196,7 @@ impl PolicyFile {
         Some((endpoint.agent.to_string(), recall::declaration(endpoint, &call)?, effect))
     }
 
-    /// Adds `params` where there are none.
+    /// Adds `params` to a capability that has none, with a comment on where they came from.
     fn describe(
         &self,
         capability: &Capability,
@@ -222,7 +226,7 @@ impl PolicyFile {
         }
         let advice = match (capability.effect, gathered.leads_on.contains(capability.name())) {
             (Effect::Write, true) if is_new => {
-                " Other calls followed it: if it only asks for those, add `effect: delegate`."
+                " It led to other calls: if it does nothing but make them, add `effect: delegate`."
             }
             (Effect::Write, false) if is_new => {
                 " It counts as a write: if it changes nothing, add `effect: read`."
@@ -230,13 +234,18 @@ impl PolicyFile {
             _ => "",
         };
         let source = match seen.map_or(0, |seen| seen.count()) {
-            _ if is_open => "it has no `params`, since its schema allows any argument.".to_owned(),
-            _ if has_schema && seen.is_some() => {
-                "its parameters, from the server's schema and the calls that worked.".to_owned()
+            _ if is_open => {
+                "this capability has no `params`, since its schema allows any argument.".to_owned()
             }
-            0 => "it was called, and no call of it was learnt from.".to_owned(),
-            1 => "its parameters, from 1 call.".to_owned(),
-            count => format!("its parameters, from {count} calls."),
+            _ if has_schema && seen.is_some() => {
+                "the parameters come from the server's schema and the calls that succeeded."
+                    .to_owned()
+            }
+            0 => {
+                "this capability was called, but none of its calls could be learnt from.".to_owned()
+            }
+            1 => "the parameters come from 1 call.".to_owned(),
+            count => format!("the parameters come from {count} calls."),
         };
         declared
             .drop_comments(|comment| comment.starts_with(LEARNT))
@@ -244,7 +253,8 @@ impl PolicyFile {
         Some(())
     }
 
-    /// The arguments that other parts of the file speak of, seen or not.
+    /// The arguments that rules, assertions, entry points or `redact` refer to, whether or not a
+    /// logged call had them.
     fn names_in_use(&self, capability: &Capability) -> Vec<Vec<String>> {
         let counted = crate::lab::Survey(&self.config)
             .counted_arguments(capability)
@@ -258,7 +268,8 @@ impl PolicyFile {
         counted.chain(others.map(|name| vec![name.clone()])).collect()
     }
 
-    /// Paths are relative to their file, so they change when it moves.
+    /// Makes relative paths absolute if `out` is in another folder, and returns a note that says
+    /// so.
     fn move_paths(&self, draft: &mut Draft, out: &Path) -> io::Result<Option<String>> {
         let folder = |file: &Path| Path::new(".").join(folder_of(file)).canonicalize();
         let home = folder(&self.path)?;
@@ -280,18 +291,19 @@ impl PolicyFile {
         };
         let home = shortened(&home.to_string_lossy(), 200).into_owned();
         Ok(Some(format!(
-            "The new file is not in {home}, so its paths now lead there. Take any reachgate.env along{programs}"
+            "The new file is not in {home}, so its relative paths were rewritten to point there. Copy any reachgate.env to the new folder{programs}"
         )))
     }
 }
 
-/// `None` for a schema that says nothing of its members.
+/// The arguments that a tool's schema lists. `None` if it says nothing about its members.
 fn declared_arguments(schema: &serde_json::Value) -> Option<Vec<Argument>> {
     let mut converter = Converter::new(schema);
     let listed = converter.arguments(schema);
     listed.or_else(|| Some(converter.listed_members(schema)).filter(|members| !members.is_empty()))
 }
 
+/// Prefixes `home` to each relative path in the draft.
 fn anchor(draft: &mut Draft, parent: &str, home: &Path) {
     for (key, value) in draft.entries_mut().filter(|(key, _)| {
         !["capabilities", "headers", "env", "fuzz", "tests"].contains(key) || parent == "agents"
@@ -312,7 +324,8 @@ fn anchor(draft: &mut Draft, parent: &str, home: &Path) {
     }
 }
 
-/// A `method: "*"` may give up its methods if nothing else in the file would lose its hold on them.
+/// Whether methods can be split off a `method: "*"` capability without escaping a restriction that
+/// the file puts on it.
 fn can_be_split(capability: &Capability, config: &Config) -> bool {
     let name = &capability.name;
     capability.method == Method::Rest

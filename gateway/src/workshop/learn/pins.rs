@@ -1,4 +1,4 @@
-//! Conditions that hold arguments to the values that were seen.
+//! Builds conditions that pin arguments to the values seen in the log.
 
 use serde_json::Value;
 
@@ -9,15 +9,16 @@ use crate::policy::{decimal, readable_arguments, text_in_cedar};
 /// A longer conjunction would be deeper than a condition may be.
 const MOST_TESTS: usize = 40;
 
+/// The pinning conditions for one capability and origin.
 #[derive(Default)]
 pub(super) struct Pins {
-    /// All of these must hold.
+    /// Cedar expressions, all of which must hold.
     pub(super) tests: Vec<String>,
     /// The arguments that are not pinned, each with the reason.
     pub(super) free: Vec<String>,
 }
 
-/// One place in the arguments: as one origin's calls had it, and as all calls did.
+/// The values seen at one position in the arguments, in one origin's calls and in all calls.
 #[derive(Clone, Copy)]
 struct Spot<'a> {
     own: &'a Seen,
@@ -39,7 +40,7 @@ impl Pins {
         pins.free.extend(
             unreadable
                 .filter(|name| !capability.matches.contains_key(**name))
-                .map(|name| format!("{name} (it has no one type)")),
+                .map(|name| format!("{name} (it has no single type)")),
         );
         let members: Vec<_> = readable
             .into_iter()
@@ -65,12 +66,13 @@ impl Pins {
         for (name, shape, is_required) in members.iter().filter(|(_, shape, _)| shape.suits_cedar())
         {
             let (label, all) = (format!("{prefix}{name}"), spot.all.member(name));
-            let (place, has) = match is_identifier(name) {
-                true => (format!("{record}.{name}"), format!("{record} has {name}")),
-                false => (
+            let (place, has) = if is_identifier(name) {
+                (format!("{record}.{name}"), format!("{record} has {name}"))
+            } else {
+                (
                     format!("{record}[{}]", text_in_cedar(name)),
                     format!("{record} has {}", text_in_cedar(name)),
-                ),
+                )
             };
             let own = spot.own.member(name).filter(|own| own.count() > own.nulls);
             let test = match own.zip(all) {

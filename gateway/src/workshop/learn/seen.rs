@@ -1,4 +1,4 @@
-//! What has been seen in one place of a call's arguments: its types, and its values while they are few.
+//! Tracks the types and values seen at one position in a capability's arguments.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,31 +10,33 @@ use crate::json::Object;
 use crate::policy::decimal;
 use crate::workshop::init::schema::{self, Argument};
 
-/// Past any of these, a place is left open.
+/// Limits on what is tracked. A position that exceeds one is left unconstrained.
 const MOST_MEMBERS: usize = 100;
 const DEEPEST: usize = 4;
 const MOST_VALUES: usize = 200;
 const LONGEST_VALUE: usize = 500;
 
+/// A summary of the values seen at one position in the arguments.
 #[derive(Default)]
 pub(super) struct Seen {
-    /// How often it was there, null or not.
+    /// How many values were seen, including nulls.
     count: usize,
     pub(super) nulls: usize,
     types: BTreeSet<&'static str>,
     /// The log hid a value, or there was too much to describe.
     is_open: bool,
-    /// The calls were messages in words, which have no arguments of their own.
+    /// The calls were natural-language messages, which have no arguments of their own.
     is_message: bool,
-    /// By their JSON text.
+    /// The distinct values, keyed by their JSON text.
     pub(super) values: BTreeMap<String, Value>,
     has_too_many: bool,
-    /// Some number was not a Cedar decimal, and some not a Cedar integer.
+    /// Whether some number did not fit a Cedar decimal, and whether some did not fit a Cedar
+    /// integer.
     misfits: (bool, bool),
     prose: usize,
     pub(super) items: Option<Box<Seen>>,
     objects: usize,
-    /// In the order in which they were first seen.
+    /// The members of objects, in the order in which they were first seen.
     members: Vec<(String, Seen)>,
 }
 
@@ -58,16 +60,16 @@ impl Seen {
             }
             Value::Array(_) | Value::Object(_) if depth == DEEPEST => return self.is_open = true,
             Value::Array(items) => {
-                items
-                    .iter()
-                    .for_each(|item| self.items.get_or_insert_default().add(item, depth + 1));
+                for item in items {
+                    self.items.get_or_insert_default().add(item, depth + 1);
+                }
                 "array"
             }
             Value::Object(members) => {
                 self.add_members(members, depth);
                 "object"
             }
-            // A text that was only cut short is still a text.
+            // A string that the log only truncated is still known to be a string.
             Value::String(text) if is_altered(value) && !text.ends_with('…') => {
                 return self.is_open = true;
             }
@@ -107,10 +109,11 @@ impl Seen {
                 }
                 self.members.push((name.clone(), Self::default()));
             }
-            self.members
-                .iter_mut()
-                .filter(|(known, _)| known == name)
-                .for_each(|(_, seen)| seen.add(value, depth + 1));
+            for (known, seen) in &mut self.members {
+                if known == name {
+                    seen.add(value, depth + 1);
+                }
+            }
         }
     }
 
@@ -131,12 +134,13 @@ impl Seen {
         self.prose > 0 || self.is_message
     }
 
-    /// Whether this is a place for prose, though some of what was put there is short.
+    /// Whether at least a third of the values are prose, so that the short ones probably are too.
     pub(super) fn is_for_prose(&self) -> bool {
         self.prose > 0 && 3 * self.prose >= self.count - self.nulls
     }
 
-    /// A condition that reads any part of an argument refuses the call unless all of it converts.
+    /// Whether every value converts to `shape` in Cedar. A condition that reads any part of an
+    /// argument refuses the call unless all of it converts.
     pub(super) fn converts_to(&self, shape: &Shape) -> bool {
         match shape {
             Shape::Number => !self.misfits.0,
@@ -154,14 +158,14 @@ impl Seen {
     /// Why its values are not all known, if they are not.
     pub(super) fn gap(&self) -> Option<&'static str> {
         match (self.is_open, self.has_too_many) {
-            (true, _) => Some("the log does not have it whole"),
+            (true, _) => Some("its full value is not known from the log"),
             (_, true) => Some("too many values"),
             _ => None,
         }
     }
 
-    /// `params` and `optional`: what the server has `declared`, widened by what was seen to work.
-    /// Of each list in `in_use`, one name is declared whether or not it was seen.
+    /// Builds `params` and `optional` from what the server has `declared`, widened by what was seen
+    /// to work. One name from each list in `in_use` is declared even if it was never seen.
     pub(super) fn params(
         &self,
         capability: &Capability,
@@ -204,7 +208,8 @@ impl Seen {
         Some(schema::params(arguments).into())
     }
 
-    /// Some servers take `"5"` for a number, or null for an absent value.
+    /// The types that were seen and that `schema` does not allow. Some servers accept `"5"` for a
+    /// number, or null for an absent value.
     fn types_outside(&self, schema: &Value) -> Vec<&'static str> {
         let allowed = stated_types(schema);
         let is_allowed = |kind: &&str| {
@@ -242,7 +247,8 @@ impl Seen {
     }
 }
 
-/// Empty if the schema does not say. In `params`, a type's name may stand for a whole schema.
+/// The types that a schema allows, or none if it does not say. In `params`, a type's name may stand
+/// for a whole schema.
 fn stated_types(schema: &Value) -> Vec<&str> {
     match (schema, schema.get("anyOf").and_then(Value::as_array)) {
         (Value::String(kind), _) => vec![kind],
@@ -254,7 +260,7 @@ fn stated_types(schema: &Value) -> Vec<&str> {
     }
 }
 
-/// Sentences, as against names, ids, addresses and dates.
+/// Whether the text looks like sentences, and not like a name, id, address or date.
 fn is_prose(text: &str) -> bool {
     let words: Vec<&str> =
         text.split_whitespace().filter(|word| word.starts_with(char::is_alphabetic)).collect();

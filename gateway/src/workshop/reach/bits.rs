@@ -1,18 +1,23 @@
 //! A set of capabilities, by their positions in the file.
 
+/// A bit set in which each bit stands for one capability.
 #[derive(Clone, PartialEq, Eq)]
 pub(crate) struct Bits(Box<[u64]>);
 
 impl Bits {
-    /// With room for `size` members.
+    /// Creates a set of `members`, each of which must be less than `size`.
     pub(crate) fn of(size: usize, members: impl IntoIterator<Item = usize>) -> Self {
         let mut bits = Self(vec![0; size.div_ceil(64)].into());
-        members.into_iter().for_each(|member| bits.insert(member));
+        for member in members {
+            bits.insert(member);
+        }
         bits
     }
 
     pub(crate) fn insert(&mut self, member: usize) {
-        self.0.get_mut(member / 64).into_iter().for_each(|word| *word |= 1 << (member % 64));
+        if let Some(word) = self.0.get_mut(member / 64) {
+            *word |= 1 << (member % 64);
+        }
     }
 
     #[cfg(test)]
@@ -43,10 +48,12 @@ impl Bits {
     }
 
     pub(crate) fn add(&mut self, other: &Self) {
-        self.0.iter_mut().zip(&other.0).for_each(|(own, other)| *own |= other);
+        for (own, other) in self.0.iter_mut().zip(&other.0) {
+            *own |= other;
+        }
     }
 
-    /// As [`Bits::add`], and returns whether anything was new.
+    /// Adds the members of `other`, and returns whether any was new.
     pub(crate) fn grows_by(&mut self, other: &Self) -> bool {
         let grows = !self.covers(other);
         self.add(other);

@@ -1,4 +1,5 @@
-//! The calls that pass for one origin, and two quick bounds on where they lead.
+//! The graph of calls that are granted for one origin, and two quick upper bounds on where they
+//! lead.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -6,19 +7,20 @@ use std::sync::Arc;
 use super::{Bits, Map};
 use crate::policy::Clause;
 
+/// Who may call whom in the chains of one origin.
 pub(crate) struct Graph {
-    /// By caller.
+    /// One node for each caller, by index.
     pub(super) agents: Vec<Agent>,
 }
 
 pub(super) struct Agent {
     pub(super) granted: Bits,
     pub(super) edges: Vec<Edge>,
-    /// No chain that has come to it gets beyond these.
+    /// An upper bound on the capabilities that a chain can reach from this agent.
     pub(super) potential: Bits,
 }
 
-/// Calls of an agent that calls onward.
+/// Granted calls to an agent that can itself make calls.
 pub(super) struct Edge {
     pub(super) callee: usize,
     pub(super) capabilities: Bits,
@@ -26,6 +28,7 @@ pub(super) struct Edge {
 }
 
 impl Graph {
+    /// Builds the graph from the clauses for which `counts` is true.
     pub(super) fn of(map: &Map<'_>, counts: &dyn Fn(&Arc<Clause>) -> bool) -> Self {
         let agent = |links: &Vec<super::Link<'_>>| {
             let (mut granted, mut edges) = (map.nothing(), Vec::new());
@@ -73,11 +76,14 @@ impl Graph {
         Some(&self.agents.get(agent)?.granted)
     }
 
-    /// For each caller, all that any chain from `origin` still allows when it gets there. Chains are
-    /// merged where they meet, so this can be more than any one of them allows, and never less.
+    /// For each caller, everything that any chain from `origin` still allows when it reaches that
+    /// caller. Chains are merged where they meet, so this may overestimate but never
+    /// underestimates.
     pub(crate) fn flow(&self, origin: usize, map: &Map<'_>) -> Vec<Bits> {
         let mut allowed = vec![map.nothing(); self.agents.len()];
-        allowed.get_mut(origin).into_iter().for_each(|own| *own = map.everything());
+        if let Some(own) = allowed.get_mut(origin) {
+            *own = map.everything();
+        }
         let mut changed = std::collections::BTreeSet::from([origin]);
         while let Some(caller) = changed.pop_first() {
             let Some((agent, own)) = self.agents.get(caller).zip(allowed.get(caller).cloned())

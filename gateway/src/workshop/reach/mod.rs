@@ -1,7 +1,7 @@
-//! What each origin can reach through any chain, by grants and `onward` alone.
+//! Computes what each origin can reach through any chain, from grants and `onward` alone.
 //!
-//! A condition that reads more than the origin is not solved. It is taken once as true and once as
-//! false, which gives the most and the least that an origin can reach.
+//! A condition that reads more than the origin is not solved. It is assumed once to be true and
+//! once to be false, which gives an upper and a lower bound on what an origin can reach.
 
 mod bits;
 mod graph;
@@ -20,34 +20,35 @@ use crate::config::{Capability, Config, Selection};
 use crate::policy::{Applies, Clause, Slice};
 use crate::table::Table;
 
-/// Which calls are taken to pass.
+/// Which calls a search assumes to pass.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Bound {
-    /// All that some arguments and some user might get through.
+    /// Every call that might pass for some arguments and some user.
     Most,
-    /// Those on which no condition has a say.
+    /// Only the calls that pass without depending on a condition.
     Least,
 }
 
+/// An index of a policy's grants for reachability searches. It numbers callers and capabilities.
 pub(super) struct Map<'a> {
     config: &'a Config,
     positions: Table<&'a str, usize>,
     callers: HashMap<&'a str, usize>,
-    /// By caller.
+    /// Each caller's links, by the caller's index.
     links: Vec<Vec<Link<'a>>>,
     /// The capabilities of the agents that call onward.
     hops: Bits,
-    /// By the address of a selection.
+    /// A cache, keyed by the address of a selection.
     selections: RefCell<HashMap<*const (), Rc<Bits>>>,
     graphs: RefCell<Graphs>,
 }
 
-/// By origin. Those that no condition names have the same graphs.
+/// Cached graphs by origin and bound. Origins that no condition names share the key `None`.
 type Graphs = HashMap<(Option<String>, Bound), Rc<Graph>>;
 
 /// The capabilities of one callee on which one caller has the same clauses.
 struct Link<'a> {
-    /// Set if it calls onward.
+    /// The callee's index among the callers, if it can make calls itself.
     callee: Option<usize>,
     capabilities: Bits,
     slice: &'a Slice,
@@ -66,7 +67,9 @@ impl<'a> Map<'a> {
                 groups.push((slices, callee, Bits::of(all.len(), [])));
                 groups.len() - 1
             });
-            groups.get_mut(group).into_iter().for_each(|(.., members)| members.insert(position));
+            if let Some((.., members)) = groups.get_mut(group) {
+                members.insert(position);
+            }
         }
         let links_of = |caller: &&str| {
             let (mut links, mut known) = (Vec::<Link<'_>>::new(), HashMap::new());
@@ -98,7 +101,7 @@ impl<'a> Map<'a> {
         }
     }
 
-    /// For an amended copy of the configuration, which shares most of its selections.
+    /// Indexes an amended copy of the configuration, reusing the selections that the two share.
     pub(super) fn after<'b>(&'b self, amended: &'b Config) -> Map<'b> {
         Map { selections: self.selections.clone(), ..Map::of(amended) }
     }
@@ -114,7 +117,7 @@ impl<'a> Map<'a> {
                 .iter()
                 .map(|clause| (Arc::as_ptr(clause), clause.applies_for(origin)))
                 .collect();
-            // A `forbid` that may apply counts against the least, and not against the most.
+            // A `forbid` that may apply counts in the lower bound, and not in the upper bound.
             let counts = |clause: &Arc<Clause>| match applies.get(&Arc::as_ptr(clause)) {
                 Some(Applies::Always) => true,
                 Some(Applies::Never) => false,

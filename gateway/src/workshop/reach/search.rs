@@ -1,15 +1,16 @@
-//! Follows chains breadth first, each with what all its hops still allow.
+//! Searches chains breadth first, tracking what all the hops of each still allow.
 //!
-//! In the worst case there are exponentially many. Those are dropped that cannot lead to anything
-//! still looked for, or that allow no more than one which got to the same agent earlier.
+//! In the worst case there are exponentially many chains. The search drops one that cannot lead to
+//! anything still wanted, or that allows no more than an earlier chain to the same agent.
 
 use std::collections::HashMap;
 
 use super::{Bits, Bound, Map};
 
+/// The capabilities that a search reached, and the chains that reach them.
 pub(crate) struct Found {
     pub(crate) reached: Bits,
-    /// Neither reached nor ruled out when the effort was used up.
+    /// Capabilities that were neither reached nor ruled out when the search used up its effort.
     pub(crate) undecided: Bits,
     chains: Vec<Chain>,
     /// For each capability, the shortest chain from which it can be called.
@@ -25,7 +26,7 @@ struct Chain {
 }
 
 impl Map<'_> {
-    /// `effort` counts operations on sets.
+    /// Finds which of `wanted` the origin can reach, in at most `effort` operations on sets.
     pub(crate) fn search(
         &self,
         origin: &str,
@@ -60,7 +61,7 @@ impl Map<'_> {
         let mut at: HashMap<usize, Vec<usize>> = HashMap::new();
         let mut position = 0;
         while let Some(&Chain { agent, ref allowed, length, .. }) = found.chains.get(position) {
-            // The next hop's callee could make no call any more.
+            // After one more hop, the depth limit would leave the callee unable to make a call.
             if length + 2 > self.config.limits.chain_depth || found.undecided.is_empty() {
                 break;
             }

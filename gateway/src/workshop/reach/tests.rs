@@ -1,4 +1,4 @@
-//! The search, against trying every chain on the deciding core.
+//! Checks the search against a brute-force evaluation of every chain in the simulator.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -72,7 +72,7 @@ fn random_policy(dice: &mut Dice, has_conditions: bool) -> (String, String) {
     )
 }
 
-/// Notes the length of the shortest chain to each capability.
+/// Tries every chain, and records the length of the shortest one to each capability.
 fn try_everything(
     core: &mut Rehearsal,
     config: &Config,
