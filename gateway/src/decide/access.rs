@@ -1,28 +1,31 @@
-//! Decisions that depend only on the two agents: handshakes, lists, and requests in reverse.
+//! Decisions that depend only on the two agents: handshakes, lists, and requests from an agent to
+//! its own caller.
 
 use crate::config::{Config, Endpoint, Method, Mode};
 use crate::refusal::Refusal;
 use crate::text::quoted;
 
 impl Config {
-    /// For a request that uses no capability, and tells of those in `about`.
+    /// Checks a request that uses no capability. `about` lists the prompts and resources that it
+    /// reveals something about.
     pub(crate) fn check_access(
         &self,
         caller: &str,
         endpoint: &Endpoint,
         about: &[Method],
     ) -> Result<(), Refusal> {
-        let what = match about.iter().all(|method| self.could_use(caller, endpoint, method)) {
-            true if self.may_discover(caller, endpoint) => return Ok(()),
-            true => "anything",
-            false => "that prompt or resource",
-        };
+        let could_use_all = about.iter().all(|method| self.could_use(caller, endpoint, method));
+        if could_use_all && self.may_discover(caller, endpoint) {
+            return Ok(());
+        }
+        let what = if could_use_all { "anything" } else { "that prompt or resource" };
         Err(Refusal::not_allowed(format!(
             "no grant allows {what} of `{}` to `{caller}`",
             endpoint.agent
         )))
     }
 
+    /// Whether `caller` may send handshakes and list requests to this agent.
     pub(crate) fn may_discover(&self, caller: &str, endpoint: &Endpoint) -> bool {
         endpoint.discoverers.iter().any(|listed| listed == caller)
             || endpoint.capabilities.iter().any(|c| self.policy.could_admit(caller, &c.name))
@@ -33,7 +36,8 @@ impl Config {
         self.mode == Mode::Observe || self.could_use(caller, endpoint, method)
     }
 
-    /// For a request of an agent to its own caller, which needs one of `kinds`.
+    /// Checks a request from an agent to its own caller. The agent's `allow_asks` must include one
+    /// of `kinds`.
     pub(crate) fn check_ask(
         &self,
         agent: &str,

@@ -1,5 +1,5 @@
-//! Arguments that servers read in different ways. A call is refused for one only if the
-//! difference could change the decision.
+//! Finds arguments that different servers read differently. Such an argument gets a call refused
+//! only if the difference could change the decision.
 
 use serde_json::Value;
 
@@ -18,13 +18,17 @@ impl Case {
         self.counted_names(capability).into_iter().any(|counted| folded(counted) == name)
     }
 
-    /// For a call that fits `capability`, and whose arguments have their declared types.
+    /// Checks that the upstream cannot read the arguments differently from the gateway. The call
+    /// must match `capability`, and its arguments must already have their declared types.
     pub(super) fn check_readings(&self, capability: &Capability) -> Result<(), String> {
         if capability.protocol == Protocol::A2a {
             // Protobuf keeps every number of a data part as a double.
             let mut rounded = self.call.args.iter().filter(|(_, value)| !json::is_exact(value));
             if let Some((name, _)) = rounded.find(|(name, _)| self.reads(capability, name)) {
-                return Err(format!("{} holds a number past 2^53, which A2A rounds", quoted(name)));
+                return Err(format!(
+                    "{} contains a number beyond 2^53, which A2A would round",
+                    quoted(name)
+                ));
             }
         }
         if capability.protocol != Protocol::Http {
@@ -43,27 +47,30 @@ impl Case {
             if !self.endpoint.keeps_encoded_slashes {
                 if route.needs_encoded_slashes(name, value) {
                     return Err(format!(
-                        "`{name}` holds an escaped `/`, `?` or `#`, with which some servers run another \
-                         route. Write `{{+{name}}}` if it may span segments, or give `{}` \
+                        "`{name}` contains an escaped `/`, `?` or `#`, which makes some servers run \
+                         another route. Write `{{+{name}}}` if it may span segments, or give `{}` \
                          `encoded_slashes: true` if its server keeps such escapes",
                         self.endpoint.agent
                     ));
                 }
                 if value.contains(['?', '#', ';']) && self.checks_text(capability, name) {
                     return Err(format!(
-                        "`{name}` holds a `?`, `#` or `;`, at which some servers cut it"
+                        "`{name}` contains a `?`, `#` or `;`, and some servers cut the value there"
                     ));
                 }
             }
             if (value.starts_with('/') || value.contains("//"))
                 && self.checks_text(capability, name)
             {
-                return Err(format!("`{name}` holds an empty segment, which some servers drop"));
+                return Err(format!(
+                    "`{name}` contains an empty path segment, which some servers drop"
+                ));
             }
             if route.split_otherwise(name, value).iter().any(|it| self.checks_text(capability, it))
             {
                 return Err(format!(
-                    "`{name}` holds the text that separates it from its neighbour"
+                    "`{name}` contains the separator between it and another variable of the route, \
+                     so a server could split the path differently"
                 ));
             }
             let in_body = format!("{IN_BODY}{name}");
@@ -88,7 +95,7 @@ impl Case {
             }
             if has_comma_in_a_list(value, false) && self.checks_text(capability, name) {
                 return Err(format!(
-                    "an item of {} holds a comma, at which some servers split it",
+                    "an item of {} contains a comma, and some servers split the item there",
                     quoted(name)
                 ));
             }
@@ -108,7 +115,8 @@ impl Case {
                 .retain(|name| !self.call.args.contains_key(*name) && self.reads(capability, name));
             return absent.first().map_or(Ok(()), |name| {
                 Err(format!(
-                    "the policy reads `{name}`, which this body could hide: send JSON or a form"
+                    "the policy reads `{name}`, and the gateway cannot tell whether this body sets it: \
+                     send JSON or a form"
                 ))
             });
         }
@@ -142,7 +150,7 @@ impl Case {
             || assertions.flat_map(|assertion| &assertion.when).any(|when| when.mentions(name))
     }
 
-    /// Whether a part of the argument's text could be refused where the whole passes.
+    /// Whether some check could accept the argument's whole text but refuse a part of it.
     fn checks_text(&self, capability: &Capability, name: &str) -> bool {
         let schema = capability.schema_of(name).map(Value::to_string).unwrap_or_default();
         self.reads(capability, name)
@@ -150,6 +158,8 @@ impl Case {
             || schema.contains(r#""not":"#)
     }
 
+    /// The names of the arguments that a `match` selects on, or that a rule or an assertion counts
+    /// by.
     pub(super) fn counted_names<'a>(&'a self, capability: Option<&Capability>) -> Vec<&'a String> {
         let Ask::Invoke(method) = &self.call.ask else { return Vec::new() };
         let matched = self.endpoint.methods.serving(method).flat_map(|each| each.matches.keys());

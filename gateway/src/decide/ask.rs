@@ -1,4 +1,4 @@
-//! A call that some rule lets through only on a person's word.
+//! Handles calls that a rule lets through only with a person's approval.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,25 +15,28 @@ use crate::refusal::{Code, Refusal};
 use crate::rules::Rule;
 use crate::state::{Change, Key, Pool, Shelf, State};
 
+/// A call that is waiting for approval.
 pub(crate) struct Held {
     pub(crate) refusal: Refusal,
-    /// Where the approval is kept.
+    /// The state key of the approval.
     pub(crate) key: Key,
     /// How long to hold the request open.
     pub(crate) wait: Duration,
     pub(crate) expires_in: Duration,
-    /// False if the same call had asked before.
+    /// False if an identical call had already requested this approval.
     pub(crate) is_new: bool,
 }
 
+/// Whether a call has the approval that it needs.
 pub(super) enum Word {
     Given(Approval),
     Awaited(Held),
 }
 
+/// The rules that require approval, each with its reason.
 type Asks = [(Arc<Rule>, Refusal)];
 
-/// What the caller is told of the first rule that asks.
+/// The refusal that the caller gets, which names the first rule that requires approval.
 pub(super) fn refusal(asks: &Asks) -> Option<Refusal> {
     let (_, first) = asks.first()?;
     let cause = match first.code {
@@ -53,8 +56,9 @@ fn denial(approval: &Approval) -> Refusal {
 }
 
 impl Review {
-    /// For a call that no rule objects to now, though one may have. A denial still stands, and
-    /// any other request is used up, or the call could be made once more on it.
+    /// Removes any earlier request for approval of a call that no longer needs one, so that it
+    /// cannot be used for a second call. If an operator denied the request, the call is still
+    /// refused.
     pub(super) fn close_request(&self, state: &State, now: Time) -> Result<Vec<Change>, Refusal> {
         let known = self.approval_key.and_then(|key| Some((key, state.get::<Approval>(key, now)?)));
         match known {
@@ -64,7 +68,8 @@ impl Review {
         }
     }
 
-    /// What a task is told later was not shown to those who approved the call that began it.
+    /// The rules that must approve answers sent to a running task. Those who approved the call that
+    /// began the task did not see these answers.
     pub(super) fn asks_about_answers(
         &self,
         ownership: &Ownership,
@@ -82,6 +87,9 @@ impl Review {
                 state.attached_to(ownership.key(task), ownership.identity(task.kind), now)
             })
             .collect();
+        if calls.is_empty() {
+            return Vec::new();
+        }
         let has_asked = |rule: &&Arc<Rule>| {
             rule.terms().is_some()
                 && calls.iter().any(|call| call.approved_under.contains(&rule.name))
@@ -92,10 +100,11 @@ impl Review {
             let refusal = Refusal::new(Code::ApprovalRequired, cause);
             (Arc::clone(rule), Refusal { rule: Some(rule.name.clone()), ..refusal })
         };
-        case.config.rules.iter().filter(|_| !calls.is_empty()).filter(has_asked).map(ask).collect()
+        case.config.rules.iter().filter(has_asked).map(ask).collect()
     }
 
-    /// The changes use the approval up, or else make a request for one.
+    /// Looks up the call's approval. The changes consume it if it was granted, and create a request
+    /// if there is none.
     pub(super) fn ask(
         &self,
         asks: &Asks,
@@ -106,8 +115,11 @@ impl Review {
         let key = self.approval_key.ok_or_else(|| refusal.clone())?;
         let terms = || asks.iter().filter_map(|(rule, _)| rule.terms());
         let can_be_answered = self.traced.case.config.has_operators();
-        let wait =
-            terms().map(|terms| terms.wait).max().filter(|_| can_be_answered).unwrap_or_default();
+        let wait = if can_be_answered {
+            terms().map(|terms| terms.wait).max().unwrap_or_default()
+        } else {
+            Duration::ZERO
+        };
         let held = |approval: &Approval, is_new| Held {
             refusal: Refusal { approval: Some(approval.id), ..refusal.clone() },
             key,
@@ -116,7 +128,7 @@ impl Review {
             is_new,
         };
         let known = state.get::<Approval>(key, now);
-        // A rule that has begun to object since was not put to anyone.
+        // An approval does not cover a rule that the call violated only after it was requested.
         let covers = |approval: &Approval| {
             asks.iter().all(|(rule, _)| approval.votes.iter().any(|vote| vote.rule == rule.name))
         };
@@ -141,11 +153,11 @@ impl Review {
                     denied_by: None,
                 };
                 let held = held(&approval, true);
-                let request = self.request(&held, approval.expires, now);
+                let approval_request = self.request(&held, approval.expires, now);
                 let mut changes: Vec<_> =
                     known.into_iter().flat_map(|old| old.remove(key)).collect();
                 changes.extend([
-                    Change::put(approval.id.request(), &chain.origin, request),
+                    Change::put(approval.id.request(), &chain.origin, approval_request),
                     Change::put(key, &asker, approval),
                 ]);
                 Ok((Word::Awaited(held), changes))
@@ -153,7 +165,8 @@ impl Review {
         }
     }
 
-    /// The users of an origin share its room, so each may take a tenth. Returns the user's account.
+    /// Checks the quota of requests for approval, and returns the account to charge. The users of
+    /// an origin share its quota, so each may take a tenth.
     fn check_room_to_ask(&self, state: &State) -> Result<Name, Refusal> {
         let Traced { case, chain, .. } = &self.traced;
         let (origin, room) = (&chain.origin, case.config.limits.approvals_per_origin);
@@ -176,7 +189,8 @@ impl Review {
         Ok(user.unwrap_or_else(|| origin.clone()))
     }
 
-    /// All that an approval covers. The task is not part of it, since a retry may come in another.
+    /// The approval's state key: a digest of everything that the approval covers. The task is left
+    /// out, because a retry may belong to another task.
     pub(super) fn digest_for_approval(&self) -> Key {
         let Traced { case, chain, .. } = &self.traced;
         // Clients do not keep the order of an object's members.

@@ -1,4 +1,4 @@
-//! Which capability is this call?
+//! Finds the capability that a call matches, and refuses argument names that could be confused.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -44,9 +44,12 @@ pub(super) fn check_spelling(case: &Case, capability: Option<&Capability>) -> Re
     let args = &case.call.args;
     let Some((capability, params)) = capability.and_then(|c| Some((c, c.params.as_ref()?))) else {
         // In a query or a form, PHP reads a dot or a space as an underscore.
-        let spelling = |name: &str| match name.contains(['.', ' ']) {
-            true => folded(&name.replace(['.', ' '], "_")),
-            false => folded(name),
+        let spelling = |name: &str| {
+            if name.contains(['.', ' ']) {
+                folded(&name.replace(['.', ' '], "_"))
+            } else {
+                folded(name)
+            }
         };
         let mut seen = HashSet::with_capacity(args.len());
         let colliding: HashSet<String> =

@@ -1,4 +1,5 @@
-//! Step three: blocks, ownership, rules and approvals, checked and counted together.
+//! Step three of a decision: checks blocks, ownership, rules and approvals, and collects the
+//! changes to the state.
 
 use std::sync::Arc;
 
@@ -14,13 +15,14 @@ use crate::refusal::{Code, Refusal};
 use crate::rules::Ending;
 use crate::state::{Change, Key, Pool, State};
 
+/// What the core decided about a call.
 pub(crate) enum Verdict {
     Admitted(Box<Admitted>),
     Held(Box<Held>),
     Refused(Refusal),
 }
 
-/// Leave to forward one call. Only this module can make one, and forwarding uses it up.
+/// Permission to forward one call. Only this module can create it, and forwarding consumes it.
 pub(crate) struct Admitted {
     /// What enforce mode would have answered.
     pub(crate) would_deny: Option<Refusal>,
@@ -29,7 +31,7 @@ pub(crate) struct Admitted {
     /// The approval that the call used up.
     pub(crate) approval: Option<Approval>,
     pub(crate) ownership: Ownership,
-    /// The call's record, if it has a token.
+    /// The call's entry in the state, if the callee gets a chain token.
     pub(crate) open: Option<Arc<OpenCall>>,
     pub(crate) duties: Duties,
     token: Option<String>,
@@ -40,16 +42,23 @@ impl Admitted {
         self.token.as_deref()
     }
 
-    /// What the rules make of how the call ended, and the end of its chain unless its task goes on.
+    /// The changes to apply when the call completes: those of the rules' completion hooks, and one
+    /// that closes the call unless its task is still running.
     pub(crate) fn settle(&self, ending: &Ending<'_>) -> Vec<Change> {
-        let closing = self.open.iter().filter(|_| !ending.is_unfinished);
-        let lessons = self.duties.lessons.iter().filter_map(|lesson| lesson(ending));
-        lessons.chain(closing.map(|open| Change::close(open.id))).collect()
+        let mut changes: Vec<_> =
+            self.duties.lessons.iter().filter_map(|hook| hook(ending)).collect();
+        if let Some(open) = &self.open
+            && !ending.is_unfinished
+        {
+            changes.push(Change::close(open.id));
+        }
+        changes
     }
 }
 
 impl Review {
-    /// A call that is refused uses up nothing, and one that is held only leaves its request.
+    /// Decides the call against the state, and returns the changes to commit. A refused call counts
+    /// against no rule, and a held call only adds its request for approval.
     pub(crate) fn conclude(&self, state: &State, now: Time) -> (Verdict, Vec<Change>) {
         let (verdict, mut changes) = self
             .judge(state, now)
@@ -58,10 +67,14 @@ impl Review {
         (verdict, changes)
     }
 
-    /// The refusal, if it needs nothing of the state.
+    /// The refusal, if the call can be refused without reading the state.
     pub(crate) fn foregone(&self) -> Option<&Refusal> {
         let enforces = self.traced.case.config.mode == Mode::Enforce;
-        self.objection.as_ref().filter(|_| enforces).or(self.bar.as_ref())
+        if enforces && self.objection.is_some() {
+            self.objection.as_ref()
+        } else {
+            self.bar.as_ref()
+        }
     }
 
     fn judge(&self, state: &State, now: Time) -> Result<(Verdict, Vec<Change>), Refusal> {
@@ -85,13 +98,14 @@ impl Review {
             (None, None, _) => changes.extend(self.close_request(state, now)?),
             (objection, asked, Mode::Observe) => {
                 would_deny = objection.or(asked);
-                // What enforce mode would refuse uses up nothing, so that observing predicts enforcing.
+                // A call that enforce mode would refuse counts against no rule, so that observe
+                // mode predicts what enforce mode will do.
                 tally = Tally { flagged: tally.flagged, ..Tally::default() };
             }
             (Some(refusal), ..) => return Err(refusal),
             (None, Some(asked), _) => match self.ask(&tally.asks, asked, state, now)? {
-                (Word::Awaited(held), request) => {
-                    return Ok((Verdict::Held(Box::new(held)), request));
+                (Word::Awaited(held), hold_changes) => {
+                    return Ok((Verdict::Held(Box::new(held)), hold_changes));
                 }
                 (Word::Given(given), using_up) => {
                     approval = Some(given);
@@ -116,7 +130,7 @@ impl Review {
 
     fn check_blocks(&self, state: &State, now: Time) -> Result<(), Refusal> {
         let Traced { case, chain, .. } = &self.traced;
-        // A call that fits no capability is still one of `agent/*`.
+        // A block on `agent/*` also covers calls that match no capability.
         let is_undeclared = self.capability.is_none() && matches!(case.call.ask, Ask::Invoke(_));
         let undeclared = is_undeclared.then(|| format!("{}/", case.endpoint.agent));
         let capability = self.capability.as_ref().map(|c| &*c.name).or(undeclared.as_deref());
@@ -142,8 +156,8 @@ impl Review {
         approval: Option<&Approval>,
     ) -> Arc<OpenCall> {
         let Traced { case, chain, .. } = &self.traced;
-        let permits = self.clauses.iter().filter(|_| self.objection.is_none());
-        let onward = permits.map(|clause| Arc::clone(&clause.onward)).collect();
+        let permits = if self.objection.is_none() { self.clauses.as_slice() } else { &[] };
+        let onward = permits.iter().map(|clause| Arc::clone(&clause.onward)).collect();
         let hop = Hop {
             caller: case.caller.agent.clone(),
             onward,

@@ -1,8 +1,8 @@
-//! The deciding core. It does no I/O, and is given its clock and a view of the state.
+//! The decision core. It does no I/O: the caller passes in the time and a view of the state.
 //!
-//! A decision takes three steps, so that the slow one holds no lock:
-//! [`Case::lineage`] finds the call's chain, [`Traced::review`] applies everything that needs no
-//! memory, and [`Review::conclude`] checks and counts against the state as one atomic step.
+//! A decision takes three steps, so that the slow one holds no lock. [`CallRequest::look_up_chain`]
+//! finds the call's chain. [`ResolvedCall::evaluate`] runs every check that needs no state.
+//! [`Evaluation::conclude`] checks and updates the state in one atomic step.
 
 mod access;
 mod ambiguity;
@@ -39,7 +39,7 @@ use crate::id::CallId;
 use crate::identity::Caller;
 use crate::keys::Keys;
 
-/// One call, put to the core.
+/// One authenticated call for the core to decide, with the configuration and keys to use.
 pub(crate) struct Case {
     pub(crate) config: Arc<Config>,
     pub(crate) keys: Arc<Keys>,

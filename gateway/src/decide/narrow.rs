@@ -1,5 +1,7 @@
-//! INVARIANT (authority only narrows): after a reload, an open chain keeps only what both the
-//! policy of each hop's time and today's give it.
+//! Checks a call against the earlier hops of its chain.
+//!
+//! INVARIANT (authority only narrows): after a reload, an open chain may do only what is allowed by
+//! both the current policy and the policy under which each hop was made.
 
 use crate::call::Call;
 use crate::chain::{Chain, Hop};
@@ -23,24 +25,23 @@ pub(super) fn barrier<'c>(config: &Config, chain: &'c Chain, capability: &str) -
     })
 }
 
-/// Whether the call, which today's policy admits, is also within every earlier policy of its chain.
+/// Whether every earlier policy of the chain also admits a call that the current policy admits.
 pub(super) fn earlier_policies_admit(config: &Config, facts: &Facts<'_>, call: &Call) -> bool {
     let older = || facts.chain.hops().filter(|hop| hop.version != config.version);
     if older().next().is_none() {
         return true;
     }
     let earlier: Option<Vec<&Config>> = older().map(|hop| Some(&**hop.config.get()?)).collect();
-    // A policy that cannot be had may have been stricter.
+    // An earlier policy that is no longer available may have been stricter.
     let Some(mut earlier) = earlier else { return false };
     earlier.dedup_by_key(|earlier| &earlier.version);
     let admits = |earlier: &&Config| {
         let capability = earlier.endpoint(&facts.capability.agent)?.capability_for(call)?;
-        capability
-            .params
-            .iter()
-            .filter(|_| !call.lacks_arguments)
-            .try_for_each(|params| params.check(facts.args, capability))
-            .ok()?;
+        if let Some(params) = &capability.params
+            && !call.lacks_arguments
+        {
+            params.check(facts.args, capability).ok()?;
+        }
         if call.lacks_arguments && earlier.policy.reads(facts.caller, &capability.name, "args") {
             return None;
         }
@@ -61,10 +62,9 @@ fn onward_today(config: &Config, before: &Chain, hop: &Hop) -> Vec<Selection> {
         // To a condition, an argument that was too large to keep would look absent.
         (_, false) => !config.policy.reads_an_absent_argument(&facts),
     };
-    let permits = config
-        .policy
-        .authorize(&facts)
-        .ok()
-        .filter(|_| may_start && arguments_fit && !config.policy.reads_an_unseen_claim(&facts));
+    if !may_start || !arguments_fit || config.policy.reads_an_unseen_claim(&facts) {
+        return Vec::new();
+    }
+    let permits = config.policy.authorize(&facts).ok();
     permits.into_iter().flatten().map(|clause| clause.onward.clone()).collect()
 }

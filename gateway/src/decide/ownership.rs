@@ -1,4 +1,5 @@
-//! Tasks and contexts belong to the chain that opened them, and a session to its caller.
+//! Checks who owns a handle. Tasks and contexts belong to the chain that opened them, and a session
+//! belongs to its caller.
 
 use std::sync::{Arc, OnceLock};
 
@@ -13,19 +14,20 @@ use crate::keys::{Digest, Keys};
 use crate::refusal::{Refusal, StandardError};
 use crate::state::{Change, Owner, Past, State};
 
-/// Who a call is, for the purpose of owning things at one agent.
+/// The identity under which a call owns tasks, contexts and sessions at one agent.
 #[derive(Clone)]
 pub(crate) struct Ownership {
     keys: Arc<Keys>,
     agent: Name,
     caller: Name,
-    /// Users of one origin share its name, and must not share its sessions.
+    /// The caller's own end user. Users of one origin share its name, and must not share its
+    /// sessions.
     own_user: Option<Name>,
     chain: Chain,
     room: usize,
-    /// Of the chain, which one reply may need several times.
+    /// The cached digest of the chain's identity, which one reply may need several times.
     identity: OnceLock<Digest>,
-    /// When the call was admitted, or its first round.
+    /// When the call was admitted. For a later round of a call, when its first round was.
     pub(super) since: Time,
 }
 
@@ -43,15 +45,17 @@ impl Ownership {
         }
     }
 
+    /// The digest under which the handle's owner is stored.
     pub(crate) fn key(&self, handle: &Handle) -> Digest {
         let name = [handle.kind.as_str(), &self.agent, &handle.id];
         match handle.kind {
             HandleKind::Task | HandleKind::Context | HandleKind::Session => self.keys.digest(name),
-            // Two owners may rightly have one of these each, under the same id.
+            // Two owners may each have a handle of this kind with the same id.
             kind => self.keys.digest(name.into_iter().chain(self.owner_names(kind))),
         }
     }
 
+    /// The change that records this identity as the handle's owner.
     pub(crate) fn claim(&self, handle: &Handle) -> Change {
         let origin = if handle.kind.is_the_callers() { &self.caller } else { &self.chain.origin };
         let owner = Owner::new(self.identity(handle.kind), self.chain.task.clone(), self.since);
@@ -64,7 +68,7 @@ impl Ownership {
         self.record(handle, state, now).is_some()
     }
 
-    /// What using the handle changes.
+    /// Checks that the call may use the handle, and returns the change that using it makes.
     pub(super) fn check(
         &self,
         handle: &Handle,
@@ -79,7 +83,7 @@ impl Ownership {
                 Ok(Change::disown(self.key(handle)))
             }
             (HandleKind::Question, false) => {
-                Err(Refusal::not_allowed("this answers no open request of the server"))
+                Err(Refusal::not_allowed("this response matches no open request from the server"))
             }
             (_, true) => Ok(self.claim(handle)),
             (HandleKind::Context, _) if unclaimed() && past() == Past::Own => {
@@ -88,7 +92,7 @@ impl Ownership {
             (HandleKind::Context, _) if unclaimed() && past() == Past::Unseen => {
                 state.check_not_lost(now).map(|()| self.claim(handle))
             }
-            // 404 tells an MCP client to open a new session, which is all that it can do.
+            // A 404 tells an MCP client to open a new session.
             (HandleKind::Session, _) if unclaimed() => {
                 Err(Refusal::bad_request("the session has ended, so open a new one")
                     .with_status(StatusCode::NOT_FOUND)
@@ -106,7 +110,7 @@ impl Ownership {
         }
     }
 
-    /// When the first round was admitted, if the call is a later round of one.
+    /// If the call is a later round of an earlier call, the time when the first round was admitted.
     pub(super) fn first_round(&self, handles: &[Handle], state: &State, now: Time) -> Option<Time> {
         let round = handles.iter().find(|handle| handle.kind == HandleKind::Round)?;
         self.record(round, state, now).map(|owner| owner.since)
@@ -123,6 +127,8 @@ impl Ownership {
         (owner.identity == self.identity(handle.kind)).then_some(owner)
     }
 
+    /// The digest of the owner: the caller and its user for a caller's own handles, and otherwise
+    /// the subject and every caller in the chain.
     pub(crate) fn identity(&self, kind: HandleKind) -> Digest {
         let digest = || self.keys.digest(self.owner_names(kind));
         if kind.is_the_callers() { digest() } else { *self.identity.get_or_init(digest) }

@@ -12,15 +12,16 @@ use crate::id::Time;
 use crate::refusal::Refusal;
 use crate::state::{Change, Hold, Holds, Key, Mark, Shelf, State};
 
-/// For how long an agent that has called without a token is sent no read-only call.
+/// How long an agent gets no read-only calls after it has called without a token.
 const DISTRUSTED_FOR: Duration = Duration::from_secs(3600);
-/// For how long an agent that has not answered is taken to go on with a call.
+/// How long an agent that has not answered is assumed to keep working on the call.
 const STILL_WORKING: Duration = Duration::from_secs(300);
 
 impl Review {
-    /// A call without a token may be part of any call that its caller is serving. So an agent that
-    /// is known to drop tokens gets no read-only call, and one that is serving a read-only call
-    /// can do nothing but read without a token.
+    /// Refuses a call that could let a read-only chain write. A call without a token may be part of
+    /// any call that its caller is serving. So an agent that is known to drop tokens gets no
+    /// read-only calls, and an agent that is serving a read-only call may only read unless it sends
+    /// a token.
     pub(super) fn keep_read_only(
         &self,
         state: &State,
@@ -41,15 +42,15 @@ impl Review {
             if !only_reads && served.any(|hold| state.is_in_flight(hold, now)) {
                 return Err(Refusal::not_allowed(format!(
                     "`{caller}` is serving a read-only chain, and this call has no chain token to \
-                     show that it belongs to another"
+                     show that it belongs to a different chain"
                 )));
             }
         }
         if chain.read_only && case.endpoint.calls_onward {
             if state.marks(key("drops tokens", callee), now).next().is_some() {
                 return Err(Refusal::not_allowed(format!(
-                    "`{callee}` has lately called without a chain token, so in observe mode it \
-                     cannot be kept to a read-only chain"
+                    "`{callee}` recently called without a chain token, so in observe mode the \
+                     gateway cannot stop it from writing in a read-only chain"
                 )));
             }
             let (serving, call) = (key("serves read-only", callee), case.id);
@@ -65,11 +66,9 @@ impl Review {
                     linger
                 };
                 let end = move |holds: &mut Holds, now| {
-                    holds
-                        .0
-                        .iter_mut()
-                        .filter(|hold| hold.call == call)
-                        .for_each(|it| it.until = now + rest);
+                    for hold in holds.0.iter_mut().filter(|hold| hold.call == call) {
+                        hold.until = now + rest;
+                    }
                 };
                 (!ending.is_unfinished).then(|| Change::amend(serving, end))
             }));
@@ -77,13 +76,17 @@ impl Review {
         Ok(())
     }
 
-    /// Whatever becomes of the call, or one probe after another could keep real writes out.
+    /// The change that records that the caller sent no token. It applies even if the call is
+    /// refused. Otherwise a series of probes could keep the agent's real writes blocked.
     pub(super) fn note_dropped_token(&self, state: &State, now: Time) -> Option<Change> {
         let case = &self.traced.case;
         let counts = self.lacks_its_token
             && case.config.is_observing()
             && matches!(case.call.ask, Ask::Invoke(_));
-        let key = counts.then(|| self.key_of("drops tokens", &case.caller.agent))?;
+        if !counts {
+            return None;
+        }
+        let key = self.key_of("drops tokens", &case.caller.agent);
         let is_due = state.marks(key, now + DISTRUSTED_FOR / 2).next().is_none();
         is_due.then(|| {
             Change::count(key, &case.caller.agent, Mark::lasting(DISTRUSTED_FOR, now, None))

@@ -1,4 +1,4 @@
-//! What the core knows of a call, as its audit record has it.
+//! Fills in a call's audit record from the steps of its decision.
 
 use std::sync::Arc;
 
@@ -12,7 +12,7 @@ use crate::refusal::Refusal;
 
 const LONGEST_REASON: usize = 2000;
 
-/// `to_string` would go through the formatter.
+/// Copies a name. `to_string` is slower, because it goes through the formatter.
 fn owned(name: &Name) -> String {
     String::from(&**name)
 }
@@ -33,7 +33,7 @@ impl Traced {
 }
 
 impl Review {
-    /// Adds to what [`Traced::describe`] says.
+    /// Adds the call, its arguments and its scores to what [`ResolvedCall::describe`] recorded.
     pub(crate) fn describe(&self, record: &mut Record) {
         self.describe_call(record);
         record.args = self.recorded_arguments();
@@ -53,8 +53,8 @@ impl Review {
         }
     }
 
-    /// For when the call has been decided. If nothing will read the arguments again and the record
-    /// may have them as they are, it takes them, and saves a copy.
+    /// Puts the arguments in the record, once the call has been decided. They are moved rather than
+    /// copied if nothing will read them again and none needs redacting.
     pub(crate) fn hand_over_arguments(self: &mut Arc<Self>, record: &mut Record) {
         let is_free = !self.screens_replies()
             && self.candidates().iter().all(|capability| capability.redact.is_empty())
@@ -76,7 +76,7 @@ impl Review {
             self.scores.iter().map(|(rule, score)| (rule.to_string(), *score)).collect();
     }
 
-    /// The arguments, redacted and not cut to size.
+    /// The arguments, redacted but not truncated.
     pub(crate) fn whole_arguments(&self) -> Object {
         let case = &self.traced.case;
         case.config.scrubber.whole_arguments(&case.call.args, &|key| self.redacts(key))
@@ -87,7 +87,8 @@ impl Review {
         case.config.scrubber.whole_arguments(&case.call.answers, &|key| self.redacts(key))
     }
 
-    /// A call that fits no capability may be a near miss of any of them.
+    /// The capabilities whose `redact` lists apply. A call that matches none may have been meant
+    /// for any capability of the agent.
     fn candidates(&self) -> &[Arc<Capability>] {
         match &self.capability {
             Some(capability) => std::slice::from_ref(capability),
@@ -95,7 +96,8 @@ impl Review {
         }
     }
 
-    /// By the file or by the server's schema, so not by the caller's choice of a name.
+    /// Whether the configuration or the server's schema marks the argument as secret. The caller
+    /// cannot cause this by its choice of a name.
     fn redacts(&self, key: &str) -> bool {
         self.candidates().iter().any(|capability| capability.redacts(key))
             || (is_among(&self.traced.case.call.marked_secret, key) && !self.shows(key))
@@ -105,6 +107,8 @@ impl Review {
         self.capability.as_ref().is_some_and(|own| is_among(&own.no_redact, key))
     }
 
+    /// Whether the audit log hides the argument: it is marked as secret, or its name suggests a
+    /// secret.
     pub(crate) fn hides(&self, key: &str) -> bool {
         self.redacts(key) || (is_secret_name(key) && !self.shows(key))
     }
@@ -139,6 +143,7 @@ impl Record {
         }
     }
 
+    /// Records the decision, and the details of the refusal if there is one.
     pub(crate) fn decide(
         &mut self,
         decision: Decision,

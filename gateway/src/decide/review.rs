@@ -1,4 +1,5 @@
-//! Step two: classification, parameters and grants. None of it depends on earlier calls.
+//! Step two of a decision: finds the capability, and checks parameters and grants. None of this
+//! depends on earlier calls.
 
 use std::sync::Arc;
 
@@ -15,9 +16,11 @@ use crate::rules::{FormerKeys, Kind, Risk, Role, Rule};
 use crate::state::{Change, Key, State};
 use crate::text::quoted;
 
-/// In bytes. Ids and amounts fit, and a chain that stays open for an hour holds no documents.
+/// How much of a call's arguments stays with its chain. Ids and amounts fit, but a chain that stays
+/// open for an hour holds no documents.
 const KEPT_ARGUMENTS: usize = 2048;
 
+/// The result of every check on a call that needs no state.
 pub(crate) struct Review {
     pub(crate) traced: Traced,
     pub(crate) capability: Option<Arc<Capability>>,
@@ -25,36 +28,37 @@ pub(crate) struct Review {
     pub(crate) clauses: Vec<Arc<Clause>>,
     /// The arguments that stay with the chain.
     pub(super) kept_args: Object,
-    /// Why the upstream might take the call for another than the one that is decided.
+    /// Why the upstream might read the call differently from the gateway, if it might.
     ambiguity: Option<String>,
-    /// Stops the call in every mode.
+    /// A refusal that applies in every mode.
     pub(super) bar: Option<Refusal>,
-    /// Stops the call in enforce mode.
+    /// A refusal that applies only in enforce mode.
     pub(super) objection: Option<Refusal>,
-    /// Its caller may not start a chain, and sent no token.
+    /// True if the caller sent no token and may not start a chain.
     pub(super) lacks_its_token: bool,
     pub(super) stakes: Vec<Stake>,
     /// The reads that a subscription or a completion stands for.
     pub(super) topics: Vec<Review>,
-    /// Where its approval would be kept, if any of those rules can ask for one.
+    /// The state key of the call's approval, if the call could need one.
     pub(super) approval_key: Option<Key>,
-    /// What each `risk` rule's scorer said, if it did.
+    /// The score for each `risk` rule, or `None` if its scorer gave none.
     pub(crate) scores: Vec<(Name, Option<f64>)>,
 }
 
-/// A rule that is about the call.
+/// A rule that applies to the call.
 pub(super) struct Stake {
     pub(super) rule: Arc<Rule>,
     pub(super) role: Role,
-    /// Or the reason that it has none.
+    /// The rule's state key, or why the call has none.
     pub(super) key: Result<Key, Refusal>,
-    /// Where the state of format 1 may have the same cell.
+    /// The keys under which state format 1 may have stored the same cell.
     pub(super) former_keys: FormerKeys,
-    /// Which of the request's topics it is about, if not the request itself.
+    /// The index of the implied read that the rule matched, or `None` for the request itself.
     pub(super) topic: Option<usize>,
 }
 
 impl Traced {
+    /// Runs every check that needs no state.
     pub(crate) fn review(mut self) -> Review {
         let capability = self.case.endpoint.capability_for(&self.case.call).cloned();
         if let Some(capability) = &capability {
@@ -90,7 +94,7 @@ impl Traced {
             && case.call.ask != Ask::Discover
         {
             let cause = format!(
-                "`{}` must be told the end user, and this chain has none",
+                "`{}` requires an end user's identity, and this chain has none",
                 case.endpoint.agent
             );
             review.bar = Some(Refusal::not_allowed(cause));
@@ -128,13 +132,15 @@ impl Review {
         })
     }
 
+    /// What conditions and rules can read about the call, or `None` if it matches no capability.
     pub(crate) fn facts(&self) -> Option<Facts<'_>> {
         let Traced { case, chain, .. } = &self.traced;
         let capability = self.capability.as_ref()?;
         Some(Facts { caller: &case.caller.agent, capability, args: &case.call.args, chain })
     }
 
-    /// What has to be committed before [`Review::conclude`], so that it sees all that was stored.
+    /// The changes that move cells from their legacy keys. They must be committed before
+    /// [`Evaluation::conclude`], so that it sees everything that was stored.
     pub(crate) fn migrations(&self, state: &State, now: Time) -> Vec<Change> {
         let mut stakes: Vec<_> = self
             .stakes
@@ -162,7 +168,8 @@ impl Review {
             }
         };
         let name = &capability.name;
-        // These come before the parameters, whose errors would describe what is out of reach.
+        // Grants are checked before parameters, because a parameter error would describe a
+        // capability that the caller may not use.
         if !config.policy.could_admit(caller, name) {
             return Err(Refusal::not_allowed(format!("no grant allows `{name}` to `{caller}`")));
         }
@@ -175,10 +182,13 @@ impl Review {
         }
         if case.call.lacks_arguments && config.policy.reads(caller, name, "args") {
             return Err(Refusal::not_allowed(format!(
-                "a condition reads the arguments of `{name}`, and a completion could suggest any"
+                "a condition reads the arguments of `{name}`, so completions for it are refused: \
+                 they could suggest values that the condition forbids"
             )));
         }
-        if let Some(params) = capability.params.as_ref().filter(|_| !case.call.lacks_arguments) {
+        if let Some(params) = &capability.params
+            && !case.call.lacks_arguments
+        {
             let checked = params.check(&case.call.args, capability);
             checked.map_err(|cause| Refusal::new(Code::InvalidParam, cause))?;
         }
@@ -191,7 +201,8 @@ impl Review {
             }
         }
         if !earlier_policies_admit(config, &facts, &case.call) {
-            let cause = "the chain began under another policy, and keeps only what both allow";
+            let cause = "the policy changed after this chain began, and the chain may do only what \
+                         both the old and the new policy allow";
             return Err(Refusal::not_allowed(cause));
         }
         for (rule, role) in

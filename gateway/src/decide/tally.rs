@@ -1,4 +1,4 @@
-//! What all the rules that are about a call say of it, together.
+//! Applies every matched rule to a call and combines the results.
 
 use std::sync::Arc;
 
@@ -10,32 +10,35 @@ use crate::refusal::Refusal;
 use crate::rules::{BreakerCount, Kind, Lesson, Occasion, Role, Rule, Then};
 use crate::state::{Change, Key, State};
 
+/// The combined results of the rules. The changes are committed only if the call is admitted.
 #[derive(Default)]
 pub(super) struct Tally {
     pub(super) refusal: Option<Refusal>,
-    /// The `then: approve` rules that object, and why.
+    /// The `then: approve` rules that the call violates, each with its reason.
     pub(super) asks: Vec<(Arc<Rule>, Refusal)>,
+    /// The `then: log` rules that the call violates.
     pub(super) flagged: Vec<Name>,
     pub(super) changes: Vec<Change>,
     pub(super) duties: Duties,
-    /// The cells in which the call holds a place.
+    /// The keys of the cells in which the call has a hold.
     pub(super) holds: Vec<Key>,
-    /// How much more of its origin's room the call may take.
+    /// How much more of its origin's quota the call may use.
     pub(super) growth: usize,
 }
 
-/// What is owed to the rules when the call ends.
+/// What the gateway must do for the rules when the call completes.
 #[derive(Default)]
 pub(crate) struct Duties {
     pub(crate) lessons: Vec<Lesson>,
-    /// Some lesson is in the reply's content.
+    /// Whether a completion hook needs the content of the reply.
     pub(crate) need_result: bool,
     /// The breakers that an error could open.
     pub(crate) breakers: Vec<BreakerCount>,
 }
 
 impl Review {
-    /// `first_round` is when that was admitted, if the call is a later round of one.
+    /// Applies the matched rules. If the call is a later round of an earlier call, `first_round` is
+    /// when the first round was admitted.
     pub(super) fn tally(&self, state: &State, now: Time, first_round: Option<Time>) -> Tally {
         let mut tally = Tally::default();
         let case = &self.traced.case;
@@ -83,7 +86,7 @@ impl Review {
             let Some(lesson) = ruling.lesson else { continue };
             tally.duties.lessons.push(lesson);
             match (&rule.kind, role) {
-                // It only ever frees room, and so must not be refused for want of it.
+                // This call can only free quota, so a full quota must not refuse it.
                 (Kind::Reconcile, Role::Precedent) => continue,
                 (Kind::Reconcile | Kind::Concurrency(_), _) => tally.holds.push(key),
                 (Kind::Fresh(_), Role::Precedent) => tally.duties.need_result = true,

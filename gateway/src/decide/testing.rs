@@ -1,4 +1,4 @@
-//! The core on its own, with a clock that a test turns.
+//! A test harness that runs the decision core alone, with a clock that the test sets.
 
 use std::sync::Arc;
 
@@ -24,12 +24,11 @@ pub(crate) struct Core {
 }
 
 impl Review {
-    /// Makes it a call about another thing, without the cost of putting it to Cedar again.
+    /// Changes the call's rule keys, without the cost of evaluating it in Cedar again.
     pub(crate) fn rekey(&mut self, thing: u64) {
-        self.stakes
-            .iter_mut()
-            .flat_map(|stake| &mut stake.key)
-            .for_each(|key| *key = key.shelf.key(thing));
+        for key in self.stakes.iter_mut().flat_map(|stake| &mut stake.key) {
+            *key = key.shelf.key(thing);
+        }
     }
 }
 

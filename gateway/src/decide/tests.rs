@@ -1,4 +1,4 @@
-//! Chains, grants and the common ground of rules, in the core alone.
+//! Tests of chains, grants and the behaviour that all rules share, on the decision core alone.
 
 use std::collections::BTreeSet;
 

@@ -1,4 +1,5 @@
-//! A subscription or a completion tells of a resource or a prompt, and is decided as a read of it.
+//! Decides MCP subscriptions and completions. Each reveals something about a resource or a prompt,
+//! so it is treated as a read of it.
 
 use std::sync::Arc;
 
@@ -16,15 +17,16 @@ impl Review {
                 self.clauses = topic.clauses;
                 return Err(refusal);
             }
-            if let Some(capability) = topic.capability.as_ref().filter(|_| topic.screens_replies())
+            if let Some(capability) = &topic.capability
+                && topic.screens_replies()
             {
                 return Err(Refusal::not_allowed(format!(
-                    "`{}` has a `reply_when`, which only a read can meet",
+                    "`{}` has a `reply_when`, so it can only be read directly, not subscribed to or completed",
                     capability.name
                 )));
             }
             for stake in std::mem::take(&mut topic.stakes).into_iter().filter(is_about_access) {
-                // One request counts once, however many of its topics share a count.
+                // A request counts once, even if several of its implied reads share a rule's key.
                 let is_same = |other: &Stake| {
                     (other.role, other.key.as_ref().ok()) == (stake.role, stake.key.as_ref().ok())
                         && Arc::ptr_eq(&other.rule, &stake.rule)
@@ -42,7 +44,8 @@ impl Review {
                     _ => false,
                 };
                 if interact && !matches!(stake.rule.then, Then::Log) {
-                    let cause = "a rule has to decide these subscriptions one after another";
+                    let cause = "a rule cannot decide these subscriptions together, so send a \
+                                 separate request for each";
                     return Err(Refusal {
                         rule: Some(stake.rule.name.clone()),
                         ..Refusal::not_allowed(cause)
@@ -55,7 +58,8 @@ impl Review {
     }
 }
 
-/// The other rules are about how a call runs and ends. No topic earns any leave, since nothing is read.
+/// Whether the rule applies to an implied read. Rules about how a call runs and ends do not.
+/// Nothing is really read, so an implied read never satisfies the `after` of a `requires`.
 fn is_about_access(stake: &Stake) -> bool {
     match stake.rule.kind {
         Kind::Concurrency(_) | Kind::Breaker(_) | Kind::Reconcile | Kind::Fresh(_) => false,

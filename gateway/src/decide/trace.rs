@@ -1,4 +1,4 @@
-//! Step one: which chain does the call belong to?
+//! Step one of a decision: finds the chain that the call belongs to.
 
 use super::{Case, Ownership};
 use crate::call::{Ask, HandleKind};
@@ -8,20 +8,25 @@ use crate::id::{CallId, Time};
 use crate::refusal::{Code, Refusal};
 use crate::state::State;
 
+/// A call together with the chain that it belongs to.
 pub(crate) struct Traced {
     pub(crate) case: Box<Case>,
     pub(crate) parent: Option<CallId>,
-    /// Where the chain is at fault, one that starts at the caller, for the record.
+    /// The call's chain. After a chain error, this is a new chain that starts at the caller, so
+    /// that the audit record has one.
     pub(crate) chain: Chain,
     pub(super) fault: Option<Fault>,
 }
 
-/// What the state says of a call's chain.
+/// The result of looking up a call's chain: the parent call, the chain and any error.
 pub(crate) struct Lineage(Option<CallId>, Chain, Option<Fault>);
 
+/// Why a call has no valid chain.
 pub(super) enum Fault {
-    /// Observe mode lets this pass, since agents learn to copy the token one at a time.
+    /// The caller sent no token and is not an origin. Observe mode lets this pass, because agents
+    /// are updated to copy the token one at a time.
     Missing(Refusal),
+    /// The token is invalid, or the chain is too deep. The call is refused in every mode.
     Bad(Refusal),
 }
 
@@ -30,6 +35,7 @@ impl Case {
         Traced { case: self, parent, chain, fault }
     }
 
+    /// Finds the chain that the call's token names, or starts a new one.
     pub(crate) fn lineage(&self, state: &State, now: Time) -> Lineage {
         let (parent, inherited) = match self.token() {
             Ok(None) => (None, Ok(None)),
@@ -49,8 +55,9 @@ impl Case {
             Err(cause) => (self.start(state, now), Some(Fault::Bad(bad_chain(cause)))),
         };
         chain.read_only |= self.presented.read_only;
-        // A good token on a handshake only links its record to the task.
-        let fault = fault.filter(|_| self.call.ask != Ask::Discover || !self.call.about.is_empty());
+        // A handshake needs no token. A valid one only links its audit record to the task.
+        let is_handshake = self.call.ask == Ask::Discover && self.call.about.is_empty();
+        let fault = if is_handshake { None } else { fault };
         Lineage(parent, chain, fault)
     }
 
@@ -86,7 +93,7 @@ impl Case {
             chain.task = task.as_str().into();
             return chain;
         }
-        // Without a name from the caller, one conversation is one task.
+        // If the caller names no task, all calls of one conversation share a task.
         let earlier = Ownership::of(self, &chain, now).task_of(&self.call.handles, state, now);
         let context = self.call.handles.iter().find(|handle| handle.kind == HandleKind::Context);
         let context = context.filter(|handle| is_task_name(&handle.id));

@@ -1,4 +1,4 @@
-//! Gives the arguments that arrived as text the types that the capability declares.
+//! Converts arguments that arrived as text to the types that the capability declares.
 
 use serde_json::Value;
 
@@ -6,12 +6,13 @@ use super::Case;
 use crate::config::{Capability, Shape, types_of};
 use crate::json;
 
-/// Which spellings of a number or a boolean count.
+/// Which ways of writing a number or a boolean are accepted.
 #[derive(Clone, Copy, PartialEq)]
 enum Spelling {
-    /// For a value that the policy reads: servers disagree about `010`, `1e3` and `True`.
+    /// Only plain JSON. This is used for values that the policy reads, because servers disagree
+    /// about `010`, `1e3` and `True`.
     Json,
-    /// `1e-05`, `True` and `1` too, as real clients write them.
+    /// Also `1e-05`, `True` and `1`, which real clients send.
     Usual,
 }
 
@@ -30,7 +31,7 @@ impl Case {
     }
 }
 
-/// `given` as a value of the type that `constant` has.
+/// Converts the text `given` to the type of `constant`.
 pub(super) fn like(constant: &Value, given: &Value) -> Option<Value> {
     let text = given.as_str()?;
     match Shape::of_constant(constant)? {
@@ -53,7 +54,9 @@ fn alternatives<'a>(schemas: impl IntoIterator<Item = &'a Value>) -> Vec<&'a Val
         let lists =
             ["anyOf", "oneOf", "allOf"].iter().filter_map(|key| schema.get(key)?.as_array());
         let branches = alternatives(lists.flatten().collect::<Vec<_>>());
-        all.extend((branches.is_empty() || schema.get("type").is_some()).then_some(schema));
+        if branches.is_empty() || schema.get("type").is_some() {
+            all.push(schema);
+        }
         all.extend(branches);
     }
     all
@@ -76,7 +79,7 @@ fn convert(value: &mut Value, schemas: &[&Value], spelling: Spelling) {
                 convert(value, schemas, spelling);
             }
         }
-        // `metadata[0]=a` looks like a list.
+        // `metadata[0]=a` was parsed as a list, but the schema says that it is an object.
         Value::Array(items) if any_allows("object") && !any_allows("array") => {
             let members = std::mem::take(items).into_iter().enumerate();
             *value = members.map(|(index, item)| (index.to_string(), item)).collect();

@@ -1,4 +1,4 @@
-//! One grant, or one policy of a Cedar file.
+//! Clauses, and what can be learned from their conditions without a call.
 
 use std::collections::HashSet;
 
@@ -13,11 +13,12 @@ use crate::config::{Name, Selection};
 use crate::path_prefix::PathPrefix;
 use crate::yaml::{Place, Problem};
 
+/// One grant, or one policy of a Cedar file.
 pub(crate) struct Clause {
-    /// File and line.
+    /// The file and line where the clause is written.
     pub(crate) place: String,
     pub(crate) is_permit: bool,
-    /// `None` for anyone.
+    /// The callers that the clause applies to, or `None` for any caller.
     pub(crate) callers: Option<Vec<Name>>,
     pub(crate) capabilities: Selection,
     pub(crate) onward: Selection,
@@ -25,25 +26,27 @@ pub(crate) struct Clause {
     pub(crate) written: Written,
 }
 
+/// The clause as the operator wrote it.
 pub(crate) enum Written {
-    /// With its `when`.
+    /// A grant, with the text of its `when`.
     Grant(Option<String>),
-    /// With its `@onward`.
+    /// A Cedar policy's text, and its `@onward` annotation.
     Cedar(String, String),
 }
 
 /// The conditions of a policy.
 pub(super) struct Terms {
     pub(super) policy: cedar_policy::Policy,
-    /// The same, if it is simple enough.
+    /// The conditions in a form that needs no Cedar request, if they are simple enough.
     pub(super) shortcut: Option<Test>,
-    /// Every key and text of its JSON form, which includes each attribute that it reads.
+    /// Every key and string in the conditions' JSON form, which includes each attribute that they
+    /// read.
     pub(super) words: HashSet<String>,
-    /// The values that it compares with.
+    /// The values that the conditions compare with.
     pub(super) constants: Vec<Value>,
-    /// The arguments that it compares with the start of a path.
+    /// The arguments that the conditions compare with the start of a path.
     pub(super) path_prefixes: Vec<PathPrefix>,
-    /// The parts that must all hold and read nothing but the origin, and whether there are no others.
+    /// The `&&` operands that read only the origin, and whether they make up the whole condition.
     on_origin: Option<(PolicySet, bool)>,
 }
 
@@ -56,7 +59,7 @@ pub(crate) enum Applies {
 }
 
 impl Clause {
-    /// As far as the origin alone tells.
+    /// Whether the clause applies, judging only by the chain's origin.
     pub(crate) fn applies_for(&self, origin: &str) -> Applies {
         let Some(terms) = &self.terms else { return Applies::Always };
         match terms
@@ -70,7 +73,8 @@ impl Clause {
         }
     }
 
-    /// False where the answer of [`Clause::applies_for`] is that for any other unnamed origin.
+    /// Whether the condition names this origin. [`Clause::applies_for`] gives the same answer for
+    /// all origins that it does not name.
     pub(crate) fn names_origin(&self, origin: &str) -> bool {
         self.terms
             .as_ref()
@@ -85,7 +89,7 @@ impl Clause {
     pub(crate) fn condition(&self) -> Option<&str> {
         match &self.written {
             Written::Grant(when) => when.as_deref(),
-            Written::Cedar(text, _) => Some(text.as_str()).filter(|_| self.is_conditional()),
+            Written::Cedar(text, _) => self.is_conditional().then_some(text.as_str()),
         }
     }
 
@@ -95,7 +99,7 @@ impl Clause {
 }
 
 impl Terms {
-    /// `None` for a policy that has only a scope.
+    /// Analyses the policy's conditions. `None` if it has only a scope.
     pub(super) fn of(policy: cedar_policy::Policy, place: &Place) -> Result<Option<Self>, Problem> {
         if !policy.has_non_scope_constraint() {
             return Ok(None);
@@ -192,7 +196,7 @@ fn path_prefix(like: &Value) -> Option<PathPrefix> {
     PathPrefix::new(keys, text(start), &text(rest))
 }
 
-/// Gathers the literals of a condition. A pattern gives a text that fits it.
+/// Collects the literals of a condition. A `like` pattern contributes one string that matches it.
 fn collect_constants(tree: &Value, constants: &mut Vec<Value>) {
     let pieces = tree.get("pattern").and_then(Value::as_array);
     let fitting = pieces.map(|pieces| {

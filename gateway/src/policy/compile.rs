@@ -23,6 +23,7 @@ enum Sees {
     Approval,
 }
 
+/// Compiles and type-checks policies against the declared agents and capabilities.
 pub(crate) struct Compiler<'a> {
     catalog: &'a Catalog,
 }
@@ -52,12 +53,12 @@ impl<'a> Compiler<'a> {
         policy.with(clauses, self.catalog)
     }
 
-    /// Checks a `when` against the arguments of each capability that it will be asked about.
+    /// Compiles a `when`, and checks it against the arguments of each capability in `on`.
     pub(crate) fn condition(&self, when: &Node, on: &Selection) -> Result<Condition, Problem> {
         self.slice(when, self.catalog.resolve(on), Sees::Call).map(Condition)
     }
 
-    /// As [`Compiler::condition`], with `context.approved` too.
+    /// Like [`Compiler::condition`], but the condition may also read `context.approved`.
     pub(crate) fn assertion(&self, when: &Node, on: &Selection) -> Result<Condition, Problem> {
         self.slice(when, self.catalog.resolve(on), Sees::Approval).map(Condition)
     }
@@ -87,7 +88,7 @@ impl<'a> Compiler<'a> {
             .map_err(|error| diagnostics::at(&error, when.place()))?;
         let validator = self.validator(on.into_iter(), sees, when.place())?;
         let result = validator.validate(&alone, ValidationMode::Strict);
-        // A result has no declared type, so what is said of it is checked when it comes.
+        // A result has no declared type, so conditions on it are checked only when it arrives.
         let is_excused =
             |message: &str| sees == Sees::Result && message.contains("attribute `result");
         match result.validation_errors().find(|error| !is_excused(&error.to_string())) {
@@ -117,13 +118,13 @@ impl<'a> Compiler<'a> {
         let place_of = |text: String| file.place(file.text().find(&text).unwrap_or(0), 1);
         if let Some(template) = policies.templates().next() {
             return Err(place_of(template.to_string())
-                .problem("nothing can fill the slots of a Cedar template here")
+                .problem("Cedar templates are not supported, because nothing can fill their slots")
                 .help("replace `?principal` and `?resource` with `Agent::\"name\"`"));
         }
         let validator =
             self.validator(self.catalog.capabilities().iter(), Sees::Call, &file.place(0, 0))?;
         let result = validator.validate(&policies, ValidationMode::Strict);
-        // A misspelled name also makes its policy inapplicable, which says less.
+        // A misspelled name also causes a vaguer "no applicable action" error, so prefer any other.
         let errors = result.validation_errors();
         if let Some(error) = errors.min_by_key(|e| e.to_string().contains("applicable action")) {
             return Err(diagnostics::in_file(error, file));
@@ -134,7 +135,8 @@ impl<'a> Compiler<'a> {
                 ValidationWarning::ImpossiblePolicy(_)
                     | ValidationWarning::InvalidActionApplication(_)
             );
-            // Cedar takes the user to be always there, so it cannot judge a test for one.
+            // The schema says that the end user is always present, so Cedar misjudges a policy that
+            // tests for one.
             let is_judged = |policy: &cedar_policy::Policy| {
                 let text = policy.to_string();
                 !is_permit(policy) && !text.contains("subject") && !text.contains("claims")
@@ -163,7 +165,8 @@ impl<'a> Compiler<'a> {
         let caller_exists = caller.as_ref().is_none_or(|c| self.catalog.callers().any(|a| a == c));
         if covered.is_empty() || !caller_exists {
             return Err(place.problem("no call can fit the scope of this policy").help(
-                "the principal is an agent with `auth`, and the resource is the action's own agent",
+                "the principal must be an agent with `auth`, and the resource must be the agent \
+                 that has the action",
             ));
         }
         Ok(Arc::new(Clause {
@@ -229,7 +232,8 @@ fn in_scope(policy: &cedar_policy::Policy, capability: &Capability) -> bool {
         }
 }
 
-/// Parses the condition alone first, so that it cannot close its braces and say something else.
+/// Wraps a condition in `when { }`. It is parsed alone first, so that it cannot close the braces
+/// and inject other policy text.
 fn when_clause(node: &Node) -> Result<String, Problem> {
     let text = node.text()?;
     Expression::parse_with_depth_limit(text, DEEPEST_EXPRESSION)

@@ -1,4 +1,4 @@
-//! A call as a Cedar request.
+//! Converts a call to a Cedar request.
 //!
 //! The context is built value by value from the declared types. Cedar's own JSON reader would let
 //! a caller forge entities with an `__entity` key.
@@ -36,7 +36,9 @@ impl Facts<'_> {
         convert_members(claims, &self.chain.user.claims)
             .ok()
             .and_then(|claims| self.assemble(args, claims, more))
-            .ok_or_else(|| Refusal::not_allowed("the call could not be put to the policy"))
+            .ok_or_else(|| {
+                Refusal::not_allowed("the call could not be evaluated against the policy")
+            })
     }
 
     fn arguments(&self, mentioned: &HashSet<String>) -> Result<Vec<(String, Expression)>, Refusal> {
@@ -50,20 +52,21 @@ impl Facts<'_> {
         convert_members(&members, self.args).map_err(|name| {
             let cause = format!(
                 "`{name}` holds a value that conditions cannot compare exactly: \
-                 numbers may have four decimal places, and lists no nulls"
+                 numbers may have at most four decimal places, and lists may not contain null"
             );
             Refusal::new(Code::InvalidParam, cause)
         })
     }
 
-    /// Python MCP servers read such text as the value that it spells.
+    /// Whether the value is a string that Python MCP servers would parse as JSON.
     fn is_disguised(&self, value: &Value) -> bool {
         let text = value.as_str().unwrap_or("").trim();
         self.capability.protocol == Protocol::Mcp
             && (text == "null" || (text.starts_with(['[', '{']) && text.ends_with([']', '}'])))
     }
 
-    /// What [`Facts::request`] would hold, if that is nothing but plain values.
+    /// The values that [`Facts::request`] would hold, for the fast path. `None` unless all are
+    /// scalars.
     pub(super) fn given<'a>(
         &'a self,
         mentioned: &HashSet<String>,
@@ -124,7 +127,8 @@ pub(crate) fn fits_shape(shape: &Shape, value: &Value) -> bool {
     convert(shape, value).is_some()
 }
 
-/// The error is the name of the member that has no Cedar value.
+/// Converts the declared members of an object. The error is the name of one that Cedar cannot
+/// represent.
 fn convert_members(
     members: &[(String, Shape, bool)],
     object: &Object,

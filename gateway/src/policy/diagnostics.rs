@@ -1,4 +1,4 @@
-//! Cedar's errors, retold as problems in the operator's files.
+//! Converts Cedar's errors to diagnostics that point into the operator's files.
 
 use std::sync::Arc;
 
@@ -13,6 +13,7 @@ pub(super) fn in_file(error: &dyn Diagnostic, file: &Arc<Source>) -> Problem {
     at(error, &file.place(offset, length))
 }
 
+/// A Cedar error reported at `place`, with help for common mistakes.
 pub(super) fn at(error: &dyn Diagnostic, place: &Place) -> Problem {
     let message = error.to_string();
     // The policy's id is ours, and means nothing to the operator.
@@ -34,7 +35,7 @@ pub(super) fn at(error: &dyn Diagnostic, place: &Place) -> Problem {
     {
         Some("list a text claim under `claims`, or give its type: `claims: {roles: {items: string}}`".to_owned())
     } else if message.contains("attribute `args.") && message.contains("not found") {
-        let hint = "conditions see the arguments that have one type in `params`";
+        let hint = "a condition can read only the arguments that have a single type in `params`";
         Some(cedar_help.map_or_else(|| hint.to_owned(), |help| format!("{help} ({hint})")))
     } else {
         cedar_help

@@ -1,4 +1,4 @@
-//! The policy as text for Cedar's own tools.
+//! Exports the policy and its schema as text for Cedar's own tools.
 
 use cedar_policy::SchemaFragment;
 
@@ -28,7 +28,9 @@ impl Policy {
             SchemaFragment::from_json_value(description).map_err(|error| error.to_string());
         let text = fragment
             .and_then(|fragment| fragment.to_cedarschema().map_err(|error| error.to_string()));
-        text.map_err(|cause| Problem::new(format!("the schema has no form in Cedar: {cause}")))
+        text.map_err(|cause| {
+            Problem::new(format!("the schema cannot be written in Cedar's syntax: {cause}"))
+        })
     }
 }
 
@@ -67,7 +69,7 @@ pub(crate) fn origin_among<'a>(origins: impl Iterator<Item = &'a str>) -> String
     }
 }
 
-/// In brackets, though it may end in a comment.
+/// Wraps a condition in parentheses, allowing for a comment at its end.
 pub(crate) fn enclosed(condition: &str) -> String {
     format!("({}{})", condition.trim(), if condition.contains("//") { "\n" } else { "" })
 }
@@ -76,7 +78,7 @@ fn agent_in_cedar(name: &str) -> String {
     format!("Agent::{}", text_in_cedar(name))
 }
 
-/// Cedar's strings have Rust's escapes.
+/// Quotes text as a Cedar string, which uses the same escapes as Rust.
 pub(crate) fn text_in_cedar(text: &str) -> String {
     format!("\"{}\"", printable(&text.replace('\\', "\\\\").replace('"', "\\\"")))
 }

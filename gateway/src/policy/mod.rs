@@ -1,4 +1,4 @@
-//! Grants and Cedar files, evaluated by Cedar.
+//! Evaluates calls against the grants and the Cedar files.
 
 mod clause;
 mod compile;
@@ -29,6 +29,7 @@ use crate::refusal::Refusal;
 use crate::table::Table;
 use crate::yaml::Problem;
 
+/// The compiled grants and Cedar policies, indexed by capability and caller.
 #[derive(Default, Clone)]
 pub(crate) struct Policy {
     /// The grants, in their order, and then the policies of the Cedar files.
@@ -38,9 +39,9 @@ pub(crate) struct Policy {
     on_replies: HashMap<Name, Arc<Slice>>,
 }
 
-/// Shared by all capabilities that the same clauses are about.
+/// The slices of one capability, by caller. Capabilities with the same clauses share them.
 pub(crate) struct Slices {
-    /// Each includes the clauses that are for anyone.
+    /// Each caller's slice, which includes the clauses that apply to any caller.
     by_caller: Table<Name, Arc<Slice>>,
     for_anyone: Arc<Slice>,
 }
@@ -58,7 +59,7 @@ pub(crate) struct Denial {
 }
 
 impl Policy {
-    /// With other clauses, and the same conditions on replies.
+    /// A policy with these clauses instead, and the same conditions on replies.
     pub(crate) fn with(
         &self,
         clauses: Vec<Arc<Clause>>,
@@ -66,10 +67,9 @@ impl Policy {
     ) -> Result<Self, Problem> {
         let mut about: Table<&Name, Vec<usize>> = Table::default();
         for (position, clause) in clauses.iter().enumerate() {
-            clause
-                .capabilities
-                .iter()
-                .for_each(|name| about.entry(name).or_default().push(position));
+            for name in clause.capabilities.iter() {
+                about.entry(name).or_default().push(position);
+            }
         }
         // An amended policy keeps most of its slices, and Cedar is slow to build one.
         let addresses = |own: &[Arc<Clause>]| own.iter().map(Arc::as_ptr).collect::<Vec<_>>();
@@ -91,17 +91,19 @@ impl Policy {
             Ok(slice)
         };
         let mut alike: Table<Vec<usize>, Vec<&Name>> = Table::default();
-        about
-            .into_iter()
-            .for_each(|(name, positions)| alike.entry(positions).or_default().push(name));
+        for (name, positions) in about {
+            alike.entry(positions).or_default().push(name);
+        }
         let mut by_capability = Table::default();
         for (positions, names) in alike {
             let (mut own, mut common) = (Table::<&Name, Vec<usize>>::default(), Vec::new());
             for position in positions {
                 match clauses.get(position).and_then(|clause| clause.callers.as_ref()) {
-                    Some(callers) => callers
-                        .iter()
-                        .for_each(|caller| own.entry(caller).or_default().push(position)),
+                    Some(callers) => {
+                        for caller in callers {
+                            own.entry(caller).or_default().push(position);
+                        }
+                    }
                     None => common.push(position),
                 }
             }
@@ -135,14 +137,14 @@ impl Policy {
         })
     }
 
-    /// Whether a condition on the call names a claim that nobody looked for in the user's JWT.
+    /// Whether a condition on the call reads a claim that was not extracted from the user's JWT.
     pub(crate) fn reads_an_unseen_claim(&self, facts: &Facts<'_>) -> bool {
         let (user, slice) = (&facts.chain.user, self.slice(facts.caller, &facts.capability.name));
         let mut claims = slice.into_iter().flat_map(|slice| &slice.claims);
         user.subject.is_some() && claims.any(|(name, ..)| !user.claims.contains_key(name))
     }
 
-    /// The permits that admit the call.
+    /// Evaluates the call, and returns the permits that admit it or why it is denied.
     pub(crate) fn authorize(&self, facts: &Facts<'_>) -> Result<Vec<Arc<Clause>>, Denial> {
         let (caller, capability) = (facts.caller, &facts.capability.name);
         let deny =
@@ -164,14 +166,14 @@ impl Policy {
             )),
             Answer::NotPermitted => {
                 let cause = format!(
-                    "this call does not meet the condition on which `{caller}` has `{capability}`"
+                    "this call does not meet the condition under which `{caller}` may call `{capability}`"
                 );
                 Err(deny(cause, self.permits(caller, capability).cloned().collect()))
             }
         }
     }
 
-    /// Whatever their conditions.
+    /// The permits that cover `caller` and `capability`, regardless of their conditions.
     pub(crate) fn permits(
         &self,
         caller: &str,
@@ -221,7 +223,8 @@ impl Policy {
 pub(crate) struct Condition(Slice);
 
 impl Condition {
-    /// For an assertion. `None` if it cannot be evaluated for this call.
+    /// Evaluates an assertion's condition, with `context.approved` set to `is_approved`. `None` if
+    /// it cannot be evaluated for this call.
     pub(crate) fn holds_if(&self, facts: &Facts<'_>, is_approved: bool) -> Option<bool> {
         match self.0.evaluate(facts, More::Approved(is_approved)).ok()? {
             Answer::Failed(_) => None,

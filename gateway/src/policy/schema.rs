@@ -24,7 +24,7 @@ pub(super) fn describe<'a>(
     capabilities: impl Iterator<Item = &'a Capability>,
     knows_approvals: bool,
 ) -> Value {
-    // As an enumeration, so that a misspelled `Agent::"name"` is an error.
+    // Agents are an enumeration, so that a misspelled `Agent::"name"` is an error.
     let callees = catalog.capabilities().iter().map(|capability| &capability.agent);
     let mut agents: Vec<_> = catalog.callers().chain(callees).collect();
     agents.dedup();
@@ -54,13 +54,16 @@ fn context_type(capability: &Capability, claims: &Value, knows_approvals: bool) 
         "subject": {"type": "String"},
         "claims": claims,
     });
-    if let Some(attributes) = attributes.as_object_mut().filter(|_| knows_approvals) {
+    if let Some(attributes) = attributes.as_object_mut()
+        && knows_approvals
+    {
         attributes.insert("approved".to_owned(), json!({"type": "Boolean"}));
     }
     json!({"type": "Record", "attributes": attributes})
 }
 
-/// Like `subject`, they are typed as always there. A condition that reads a missing one fails.
+/// The claims that conditions can read. Like `subject`, they are typed as always present, and a
+/// condition that reads a missing one fails.
 pub(super) fn claims(catalog: &Catalog) -> impl Iterator<Item = (String, Shape, bool)> {
     catalog.claims.iter().map(|(name, shape)| (name.clone(), shape.clone(), true))
 }

@@ -1,6 +1,6 @@
-//! Works out the commonest conditions without building a Cedar request, which takes longer than
-//! the rest of a decision. Whatever is not plain, any error included, is left to Cedar.
-//! `the_shortcut_agrees_with_cedar` holds the two together.
+//! Evaluates the most common conditions without building a Cedar request, which takes longer than
+//! the rest of a decision. Anything else, including every error, is left to Cedar. The test
+//! `the_shortcut_agrees_with_cedar` checks that the two agree.
 
 use std::cmp::Ordering;
 
@@ -10,7 +10,7 @@ use super::Facts;
 use super::context::decimal;
 use crate::config::Shape;
 
-/// A condition, from Cedar's own JSON form of it.
+/// A simple condition, parsed from Cedar's JSON form.
 pub(super) enum Test {
     All(Vec<Test>),
     Any(Vec<Test>),
@@ -18,9 +18,9 @@ pub(super) enum Test {
     Is(Operand),
     Has(Field),
     Equal(Operand, Operand),
-    /// With the order that makes it true.
+    /// A comparison, with the ordering that makes it true.
     Ordered(Operand, Ordering, Operand),
-    /// With the texts between the wildcards.
+    /// A `like`, with the literal pieces between its wildcards.
     Like(Operand, Vec<String>),
     Among(Operand, Vec<Operand>),
     Via(Operand),
@@ -46,7 +46,7 @@ pub(super) enum Field {
 pub(super) enum Scalar<'a> {
     Flag(bool),
     Long(i64),
-    /// In ten-thousandths.
+    /// A decimal, in ten-thousandths.
     Decimal(i64),
     Text(&'a str),
     Agent(&'a str),
@@ -61,7 +61,7 @@ pub(super) struct Given<'a> {
 }
 
 impl Test {
-    /// `conditions` are a policy's `when` and `unless` clauses.
+    /// Parses a policy's `when` and `unless` clauses. `None` if they are not simple enough.
     pub(super) fn of(conditions: &Value) -> Option<Self> {
         let clause = |clause: &Value| {
             let body = Self::read(clause.get("body")?)?;
@@ -84,7 +84,7 @@ impl Test {
             "!" => Self::read(inner.get("arg")?)?.negated(),
             "==" => equal()?,
             "!=" => equal()?.negated(),
-            // The validator has seen to it that each is used on its own type.
+            // The validator has already checked the types of the operands.
             "<" | "lessThan" => ordered(Ordering::Less)?,
             ">" | "greaterThan" => ordered(Ordering::Greater)?,
             "<=" | "lessThanOrEqual" => ordered(Ordering::Greater)?.negated(),
@@ -108,7 +108,7 @@ impl Test {
         Self::Not(Box::new(self))
     }
 
-    /// `None` if Cedar has to say.
+    /// Whether the condition holds, or `None` if Cedar must evaluate it.
     pub(super) fn holds(&self, given: &Given<'_>) -> Option<bool> {
         Some(match self {
             Self::All(tests) => {

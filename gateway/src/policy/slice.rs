@@ -1,5 +1,5 @@
-//! The clauses that are about one caller's calls of one capability. Cedar's time grows with the
-//! number of policies, so it sees only these, and of these only those that have a condition.
+//! Evaluates the clauses that apply to one caller and one capability. Cedar's time grows with the
+//! number of policies, so it is given only those clauses, and only if they have a condition.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -12,9 +12,11 @@ use crate::config::{Catalog, Shape};
 use crate::path_prefix::PathPrefix;
 use crate::refusal::Refusal;
 
+/// The clauses that apply to one caller and one capability.
 pub(crate) struct Slice {
     pub(crate) clauses: Vec<Arc<Clause>>,
-    /// Each has its clause's position as its id.
+    /// The clauses that have a condition, as Cedar policies. Each one's id is its index in
+    /// `clauses`.
     conditional: PolicySet,
     pub(super) has_permit: bool,
     /// Every name that the conditions use. No other argument can affect the result.
@@ -23,16 +25,18 @@ pub(crate) struct Slice {
     pub(super) claims: Vec<(String, Shape, bool)>,
 }
 
-/// Of clauses in a slice. `None` for a policy that Cedar names and the slice does not know.
+/// Indexes of clauses in a slice. `None` stands for a policy id from Cedar that the slice does not
+/// know.
 type Positions = Vec<Option<usize>>;
 
-/// What some conditions see beyond the call.
+/// Extra context that assertions and `reply_when` conditions can read.
 pub(super) enum More {
     Nothing,
     Approved(bool),
     Result(RestrictedExpression),
 }
 
+/// The result of evaluating a slice, with the clauses that caused it.
 pub(super) enum Answer {
     Permitted(Vec<Arc<Clause>>),
     Forbidden(Vec<Arc<Clause>>),
@@ -85,7 +89,7 @@ impl Slice {
             let Some(name) = PathPrefix::first_left(prefixes, facts.args) else {
                 continue;
             };
-            // Nobody can tell whether the condition holds for the path that the server will use.
+            // The server may resolve the path to another, for which the condition may not hold.
             applying.retain(|other| !Arc::ptr_eq(other, clause));
             if !clause.is_permit || applying.is_empty() {
                 return Err(Refusal::not_allowed(format!(
@@ -104,7 +108,7 @@ impl Slice {
         })
     }
 
-    /// The conditional clauses that apply, unless it takes Cedar to tell.
+    /// The conditional clauses that apply, or `None` if Cedar must evaluate them.
     pub(super) fn by_shortcut(&self, facts: &Facts<'_>, more: &More) -> Option<Positions> {
         if self.conditional.is_empty() {
             return Some(Vec::new());

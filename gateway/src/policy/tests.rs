@@ -1,4 +1,4 @@
-//! Slices and their short cuts, against Cedar itself on the whole exported policy.
+//! Tests slices and the fast path against Cedar's own evaluation of the whole exported policy.
 
 use cedar_policy::{Authorizer, Decision, Entities, PolicySet, Schema, ValidationMode, Validator};
 use proptest::prelude::*;
@@ -130,7 +130,7 @@ fn condition() -> impl Strategy<Value = String> {
     })
 }
 
-/// Its arguments, whether it has an earlier hop, and its end user.
+/// Generates a call: its arguments, whether it has an earlier hop, and its end user.
 fn call() -> impl Strategy<Value = (serde_json::Value, bool, Option<&'static str>)> {
     let text = || select(&["", "ab", "abb", "a*", "aé", "abé", "null", "[ab]"][..]);
     let amount = select(&[-0.25, -0.0, 0.4999, 0.5, 2.0, 0.00001, 1e15][..]);

@@ -1,4 +1,5 @@
-//! A result as a Cedar value. It has no declared type, so each value keeps the one it has in JSON.
+//! Converts a call's result to a Cedar value. A result has no declared type, so each value keeps
+//! its JSON type.
 
 use std::collections::HashSet;
 
@@ -7,10 +8,10 @@ use serde_json::Value;
 
 use super::context::decimal;
 
-/// Cedar recurses over values, and a result is the upstream's to shape.
+/// The limit on nesting. Cedar recurses over values, and the upstream controls the result.
 const DEEPEST: usize = 32;
 
-/// Of an object, only the members that a condition has `mentioned` are converted.
+/// Converts a result. If it is an object, only the members in `mentioned` are converted.
 pub(super) fn convert(result: &Value, mentioned: &HashSet<String>) -> Option<Expression> {
     match result {
         Value::Null => None,
@@ -21,7 +22,7 @@ pub(super) fn convert(result: &Value, mentioned: &HashSet<String>) -> Option<Exp
     }
 }
 
-/// A null member is absent.
+/// Converts an object, leaving out null members.
 fn record<'a>(
     members: impl Iterator<Item = (&'a String, &'a Value)>,
     depth: usize,
@@ -33,7 +34,7 @@ fn record<'a>(
 
 fn value(json: &Value, depth: usize) -> Option<Expression> {
     let depth = depth.checked_sub(1)?;
-    // What Cedar has no value for becomes text, on which any comparison as a number fails.
+    // A value that Cedar cannot represent becomes text, so comparing it as a number fails.
     let as_text = || Expression::new_string(json.to_string());
     Some(match json {
         Value::Null => as_text(),

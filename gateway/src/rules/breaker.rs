@@ -1,4 +1,4 @@
-//! `breaker`: after the same error `failures` times in a row, no call for `cooldown`.
+//! `breaker`: refuses calls for `cooldown` after the same error occurs `failures` times in a row.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,7 +13,7 @@ use crate::keys::Digest;
 use crate::refusal::{Code, Refusal};
 use crate::state::{Change, Key};
 
-/// Errors this far apart are not in a row.
+/// Errors that are further apart than this do not count as consecutive.
 const REMEMBERED: Duration = Duration::from_secs(3600);
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -22,17 +22,20 @@ pub(crate) struct Breaker {
     pub(crate) cooldown: Duration,
 }
 
+/// A run of identical errors, and whether it has opened the breaker.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Streak {
     error: Digest,
     length: usize,
-    /// Set while the breaker is open. Once it has passed, one call may try.
+    /// The end of the cooldown, set while the breaker is open. After this time, one call may try
+    /// again.
     rests_until: Option<Time>,
     pub(crate) opened_by: Option<CallId>,
     pub(crate) kept_until: Time,
 }
 
-/// One call's part in one breaker. It is data, since a task can end on another replica.
+/// What is needed to count one call's outcome in one breaker. It is data rather than a closure,
+/// because a task can end on another replica.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct BreakerCount {
     pub(crate) rule: Name,
@@ -93,7 +96,7 @@ impl Breaker {
         });
         let objection = rest.map(|rest| {
             let cause = format!(
-                "`{}` failed in the same way {} times in a row, and is left alone for another {} s",
+                "`{}` failed in the same way {} times in a row, so calls to it are refused for another {} s",
                 at.facts.capability.name,
                 self.failures,
                 rest.as_millis().div_ceil(1000),

@@ -19,14 +19,14 @@ pub(crate) struct Budget {
     pub(crate) per: Duration,
 }
 
-/// In billionths.
+/// An exact decimal amount, in billionths.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Amount(pub(crate) i128);
 
 impl Budget {
     pub(super) fn check(&self, at: &Occasion<'_>) -> Result<Ruling, Refusal> {
         let amount = self.sum.read(at.facts, Amount::of, "a plain decimal number")?;
-        // It would make room for more, here or at the upstream.
+        // A negative amount would free up budget, here or at the upstream.
         let amount = u128::try_from(amount.0).map_err(|_| Refusal {
             retryable: false,
             ..Refusal::new(Code::RateLimited, format!("{} may not be negative", self.sum))
@@ -40,7 +40,7 @@ impl Budget {
 }
 
 impl Amount {
-    /// Payment services often take an amount as text.
+    /// Reads an amount from a number or from text, which payment services often use.
     fn of(value: &Value) -> Option<Self> {
         match value {
             Value::String(text) => Self::parse(text),
@@ -52,8 +52,8 @@ impl Amount {
         }
     }
 
-    /// Digits, with an optional sign and fraction. Further places round away from zero, so that
-    /// no piece is small enough to be free.
+    /// Parses digits with an optional sign and fraction. Extra decimal places round away from zero,
+    /// so that no amount is small enough to count as zero.
     pub(crate) fn parse(text: &str) -> Option<Self> {
         let (sign, digits) = text.strip_prefix('-').map_or((1, text), |digits| (-1, digits));
         let (whole, fraction) = digits.split_once('.').unwrap_or((digits, "0"));

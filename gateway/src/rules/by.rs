@@ -1,4 +1,4 @@
-//! `by`: what a rule keeps separate memories for.
+//! `by`: the values by which a rule keeps separate state.
 
 use std::fmt;
 
@@ -8,10 +8,11 @@ use crate::policy::Facts;
 use crate::refusal::{Code, Refusal};
 use crate::text::compatibility_form;
 
-/// In bytes. In a longer text, only the case of ASCII letters is ignored.
+/// The longest id that is fully normalized. In a longer one, only the case of ASCII letters is
+/// ignored.
 const LONGEST_ID: usize = 4096;
 
-/// One thing that a rule keeps separate counts by.
+/// One entry of a rule's `by`.
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) enum By {
     Caller,
@@ -26,20 +27,21 @@ pub(crate) enum By {
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Argument(pub(crate) Vec<String>);
 
-/// Which spellings of an id are one. A server may or may not read `"017"` as `17`, or ignore case, so a
-/// rule that restricts takes it that it does, and one that gives leave that it does not.
+/// Which spellings of an id count as the same id. A server may or may not read `"017"` as `17`, or
+/// ignore case. A rule that restricts calls assumes that it does, and a rule that unlocks calls
+/// assumes that it does not.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Spelling {
     Any,
     Exact,
-    /// As `Any` is in the state of format 1, where case counts.
+    /// `Loose` as state format 1 had it, where case is significant.
     Former,
-    /// The same, for the value in upper case.
+    /// Like `Legacy`, for the value in upper case.
     FormerUpper,
 }
 
 impl By {
-    /// Keys take the values in this order, so that the order in the file makes no difference.
+    /// The sort order of values in a key, so that their order in the file makes no difference.
     pub(super) fn rank(&self) -> (u8, Option<&String>) {
         match self {
             Self::Caller => (0, None),
@@ -64,7 +66,7 @@ impl By {
             Self::Capability => parts.push(facts.capability.name.to_string()),
             Self::Subject => {
                 parts.push(chain.user.subject.as_deref().map(str::to_owned).ok_or_else(|| {
-                    Refusal::not_allowed("a rule counts by subject, and this chain has none")
+                    Refusal::not_allowed("a rule counts by subject, and this chain has no end user")
                 })?)
             }
             // A task's name is the origin's choice, and means something only to that origin.
@@ -93,7 +95,8 @@ impl Argument {
         self.read(facts, reader, "text, a boolean or a number of up to 64 bits")
     }
 
-    /// `expected` says what `reader` accepts.
+    /// Reads the argument with `reader`. `expected` describes what `reader` accepts, for the
+    /// refusal.
     pub(super) fn read<T: PartialEq>(
         &self,
         facts: &Facts<'_>,
@@ -108,7 +111,7 @@ impl Argument {
         let first = values.next().ok_or_else(|| refuse("is missing"))?;
         let first = first.ok_or_else(|| refuse(&format!("must be {expected}")))?;
         if values.any(|other| other.as_ref() != Some(&first)) {
-            return Err(refuse("disagree"));
+            return Err(refuse("must be equal if more than one is given"));
         }
         Ok(first)
     }
@@ -124,14 +127,14 @@ pub(super) fn exact_text_of(value: &Value) -> Option<String> {
     value.as_str().map(str::to_owned).or_else(|| with_plain_numbers(value))
 }
 
-/// One text for all the spellings that a server may read as one id: in any case, in full-width
-/// letters, and for a UUID with or without its dashes, braces and `urn:uuid:`.
+/// Normalizes an id, so that spellings that a server may treat as equal give the same text. It
+/// ignores case, full-width letters, and a UUID's dashes, braces and `urn:uuid:`.
 pub(crate) fn identity_of(value: &Value) -> Option<String> {
     let Value::String(text) = value else { return with_plain_numbers(value) };
     let text = match text.trim() {
         // Normalizing can make a text eighteen times as long.
         long if long.len() > LONGEST_ID || long.is_ascii() => long.to_ascii_lowercase(),
-        // Through upper case, `ß` and `ss` are one.
+        // Going through upper case makes `ß` equal to `ss`.
         short => compatibility_form(short).trim().to_uppercase().to_lowercase(),
     };
     let digits = text.trim_start_matches("urn:uuid:").replace(['-', '{', '}'], "");
@@ -140,7 +143,7 @@ pub(crate) fn identity_of(value: &Value) -> Option<String> {
     if is_uuid { Some(groups.join("-")) } else { with_plain_numbers(&text.into()) }
 }
 
-/// `17`, `"17"` and `" 017"` are one.
+/// Normalizes integers, so that `17`, `"17"` and `" 017"` give the same text.
 fn with_plain_numbers(value: &Value) -> Option<String> {
     match value {
         Value::String(text) => {

@@ -6,7 +6,7 @@ use super::{Occasion, Ruling};
 use crate::refusal::{Code, Refusal};
 use crate::state::{Change, Holds};
 
-/// Nobody knows when a call will end. This is the least that `Retry-After` can say.
+/// The smallest value of `Retry-After`, because the gateway cannot know when an open call will end.
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
 pub(crate) struct Concurrency {
@@ -23,7 +23,7 @@ impl Concurrency {
         let take_a_place = Change::edit(key, at.origin(), move |holds, _| {
             *holds = Some(Holds(open.iter().chain([&hold]).cloned().collect()));
         });
-        // The place of an unfinished task is given back when the task stops.
+        // An unfinished task keeps its slot until it stops.
         let call = at.call;
         Ruling::new(Some(take_a_place), move |ending| {
             (!ending.is_unfinished).then(|| Change::release(key, vec![call]))

@@ -1,4 +1,4 @@
-//! `conflict`: no two different capabilities within `within`, in either order.
+//! `conflict`: refuses a call if a different capability in `calls` was called in the last `within`.
 
 use std::time::Duration;
 

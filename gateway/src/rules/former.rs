@@ -1,5 +1,6 @@
-//! Where a rule's cells are in the state of format 1, in whose keys the order of `by` and the case
-//! of a value counted. Keys are digests, so a cell can be found only when a call names its values.
+//! Finds a rule's cells under the keys of state format 1, which depended on the order of `by` and
+//! on the case of values. Keys are digests, so a cell can be found only when a call supplies its
+//! values.
 
 use super::by::Spelling;
 use super::{By, Rule};
@@ -8,21 +9,23 @@ use crate::keys::Keys;
 use crate::policy::Facts;
 use crate::state::{Change, Key, State, Window};
 
+/// The keys under which state format 1 may have stored a rule's cell for one call.
 #[derive(Default)]
 pub(crate) struct FormerKeys {
-    /// With `by` as the file has it.
+    /// The keys with `by` in the file's current order.
     as_written: Vec<Key>,
-    /// With `by` as the file may have had it. Such a key may also be another call's.
+    /// The keys with `by` in the other orders that the file may have had. Such a key may also
+    /// belong to another call.
     reordered: Vec<Key>,
 }
 
 impl FormerKeys {
-    /// What makes the cell at `key` hold all that was stored for it.
+    /// The changes that bring everything stored under the legacy keys into the cell at `key`.
     pub(crate) fn migrations(&self, key: Key, state: &State, now: Time) -> Vec<Change> {
         let is_there = |key: &&Key| state.entry(**key).is_some_and(|entry| now < entry.expires);
         let written = self.as_written.iter().filter(|former| **former != key).filter(is_there);
         let mut changes: Vec<_> = written.map(|former| Change::merge(*former, key)).collect();
-        // A copy takes nothing from another call, and a count can only restrict.
+        // Copying is safe: the other call keeps its cell, and an extra count can only restrict.
         if changes.is_empty() && !self.reordered.is_empty() && !is_there(&&key) {
             let counts =
                 self.reordered.iter().filter(|it| state.get::<Window>(**it, now).is_some());

@@ -17,18 +17,20 @@ use crate::text;
 
 pub(crate) struct Fresh {
     pub(crate) within: Duration,
-    /// Where a result has the version, as a JSON pointer.
+    /// A JSON pointer to the version in a read's result.
     pub(crate) seen: Arc<str>,
+    /// The argument in which a write names its version.
     pub(crate) sent: Argument,
 }
 
+/// What a `fresh` rule remembers about one resource.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Version {
-    /// `None` once a write has used it up.
+    /// A digest of the version that was last read, or `None` once a write has used it up.
     seen: Option<Digest>,
-    /// When the read that showed it was admitted: it may be that old.
+    /// When that read was admitted. The version may be as old as this.
     read_at: Time,
-    /// The last write. Its hold ends with its flight.
+    /// The last write. Its hold ends when it is no longer in flight.
     write: Option<Hold>,
     pub(crate) kept_until: Time,
 }
@@ -41,7 +43,8 @@ impl Version {
 
 impl Fresh {
     pub(super) fn check(&self, at: &Occasion<'_>) -> Result<Ruling, Refusal> {
-        // A write uses up the version under any spelling of its id, and needs it under its own.
+        // A write uses up the version for every spelling of its id, but needs a read with exactly
+        // its own spelling.
         let thing = at.rule.key_parts(&at.rule.by, at.facts, Spelling::Exact)?;
         let sent =
             at.keys.digest(thing.iter().chain([&self.sent.identity(at.facts, Spelling::Exact)?]));
@@ -69,10 +72,11 @@ impl Fresh {
             let after = at.rule.after_in_words();
             let cause = match seen {
                 Some(_) => {
-                    format!("{} is not the newest version that {after} has shown", self.sent)
+                    format!("{} is not the newest version that {after} has returned", self.sent)
                 }
                 None => format!(
-                    "{after} has shown no version in the last {} that a write has not used up",
+                    "this write needs a fresh version from {after}: none was read in the last {}, \
+                     or another write has used it up",
                     text::duration(self.within)
                 ),
             };
@@ -80,7 +84,8 @@ impl Fresh {
         }))
     }
 
-    /// A read that overlaps a write may show the version from before it, and so teaches nothing.
+    /// Records the version that a read returns. A read that overlaps a write is ignored, because it
+    /// may return the version from before the write.
     pub(super) fn learn(&self, at: &Occasion<'_>) -> Ruling {
         let write = at.cell::<Version>().and_then(|version| version.write.as_ref());
         if write.is_some_and(|write| at.state.is_in_flight(write, at.now)) {

@@ -1,7 +1,7 @@
 //! Rules: limits that remember earlier calls.
 //!
-//! A rule never changes the state. It answers with a [`Ruling`]: whether it objects, what the call
-//! would use up, and what to make of how the call ends.
+//! A rule never changes the state itself. It returns a [`RuleResult`], which says whether the call
+//! violates it, what to change if the call is admitted, and what to change when the call completes.
 
 mod breaker;
 mod budget;
@@ -40,17 +40,19 @@ use crate::policy::{Condition, Facts};
 use crate::refusal::{Code, Refusal};
 use crate::state::{Key, Shelf};
 
+/// One entry of the configuration's `rules`.
 pub(crate) struct Rule {
     pub(crate) name: Name,
     pub(crate) kind: Kind,
     pub(crate) calls: Selection,
-    /// The calls that it learns from. Empty for the kinds that have no `after`.
+    /// The earlier calls that the rule tracks. Empty for the kinds that have no `after`.
     pub(crate) after: Selection,
     pub(crate) when: Option<Condition>,
     pub(crate) then: Then,
     pub(crate) by: Vec<By>,
 }
 
+/// A rule's `kind`, with the settings of that kind.
 pub(crate) enum Kind {
     Rate(Rate),
     Concurrency(Concurrency),
@@ -65,32 +67,34 @@ pub(crate) enum Kind {
     Approval,
 }
 
+/// What happens to a call that violates a rule.
 pub(crate) enum Then {
     Deny,
     Approve(Terms),
     Log,
 }
 
-/// How a rule asks for a person's word.
+/// The settings of a rule that requires a person's approval.
 pub(crate) struct Terms {
-    /// Empty for any operator.
+    /// The operators who may approve. Empty means any operator.
     pub(crate) approvers: Vec<Name>,
     pub(crate) expires: Duration,
     /// How long a request is held open.
     pub(crate) wait: Duration,
 }
 
-/// How a rule is about a call.
+/// Which of a rule's lists a call is in.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Role {
-    /// The call is one of its `calls`.
+    /// The call is in the rule's `calls`.
     Guarded,
-    /// The call is one of its `after`.
+    /// The call is in the rule's `after`.
     Precedent,
 }
 
 impl Rule {
-    /// The key of the cell that the call is about in this role, if the rule is about it at all.
+    /// The rule's state key for this call, or why the call has none. `None` if the rule does not
+    /// apply to the call in this role.
     pub(crate) fn key(
         &self,
         role: Role,
@@ -101,26 +105,33 @@ impl Rule {
         if !selection.contains(&facts.capability.name) {
             return None;
         }
-        match self.when.as_ref().filter(|_| role == Role::Guarded).map(|when| when.holds(facts)) {
-            Some(Ok(false)) => return None,
-            Some(Err(refusal)) => return Some(Err(self.blame(refusal))),
-            Some(Ok(true)) | None => {}
+        if role == Role::Guarded
+            && let Some(when) = &self.when
+        {
+            match when.holds(facts) {
+                Ok(true) => {}
+                Ok(false) => return None,
+                Err(refusal) => return Some(Err(self.blame(refusal))),
+            }
         }
         match self.key_parts(self.by_in_order(), facts, self.spelling()) {
             Ok(mut parts) => {
-                // Apart from every former key, in which the values may stand in another order.
+                // The marker keeps this key distinct from legacy keys, whose values may be in
+                // another order.
                 if self.by.len() > 1 {
                     parts.insert(0, "sorted".to_owned());
                 }
                 Some(Ok(self.kind.name_and_shelf().1.key(keys.digest(parts))))
             }
-            // A call that could only have earned some leave simply earns none.
+            // A call that could only have unlocked later calls is not refused. It just unlocks
+            // nothing.
             Err(_) if role == Role::Precedent && !matches!(self.kind, Kind::NotAfter(_)) => None,
             Err(refusal) => Some(Err(self.blame(refusal))),
         }
     }
 
-    /// Whether it would let more through if it forgot earlier calls, or an approval's use.
+    /// Whether losing state (earlier calls, or the use of an approval) would make the rule let more
+    /// through.
     pub(crate) fn needs_its_memory(&self) -> bool {
         let forgets_safely = matches!(self.kind, Kind::Concurrency(_) | Kind::Risk(_));
         match self.then {
@@ -130,7 +141,8 @@ impl Rule {
         }
     }
 
-    /// An error means that the rule cannot be applied to the call, which no approval can mend.
+    /// Applies the rule to a call. An error means that the rule cannot be applied, and no approval
+    /// can override that.
     pub(crate) fn rule(&self, role: Role, at: &Occasion<'_>) -> Result<Ruling, Refusal> {
         let ruling = match (&self.kind, role) {
             (Kind::Requires(requires), Role::Precedent) => Ok(requires.learn(at)),
@@ -159,7 +171,7 @@ impl Rule {
         Ok(Ruling { objection: ruling.objection.map(|refusal| self.blame(refusal)), ..ruling })
     }
 
-    /// For how long the later rounds of a call ride on what its first round used up.
+    /// How long after a call's first round its later rounds are not counted again.
     pub(crate) fn covers_rounds_for(&self) -> Duration {
         match (&self.kind, &self.then) {
             (Kind::Rate(Rate { per, .. }) | Kind::Budget(Budget { per, .. }), _) => *per,
@@ -186,7 +198,7 @@ impl Rule {
         by
     }
 
-    /// The rule, and the call's value for each of `by`.
+    /// The parts of a state key: the rule's kind and name, and the call's value for each of `by`.
     fn key_parts<'a>(
         &self,
         by: impl IntoIterator<Item = &'a By>,
@@ -194,16 +206,19 @@ impl Rule {
         spelling: Spelling,
     ) -> Result<Vec<String>, Refusal> {
         let mut parts = vec![self.kind.name_and_shelf().0.to_owned(), String::from(&*self.name)];
-        by.into_iter().try_for_each(|by| by.append_to(&mut parts, facts, spelling))?;
+        for by in by {
+            by.append_to(&mut parts, facts, spelling)?;
+        }
         Ok(parts)
     }
 
-    /// The names in `after`, as a refusal gives them.
+    /// The capabilities in `after`, formatted for a refusal message.
     fn after_in_words(&self) -> String {
         const NAMED: usize = 3;
         let mut names: Vec<_> = self.after.iter().map(|name| format!("`{name}`")).collect();
         names.sort();
-        let others = if names.len() > NAMED { " or the like" } else { "" };
+        let others =
+            if names.len() > NAMED { " or another capability in the rule's `after`" } else { "" };
         names.truncate(NAMED);
         names.join(" or ") + others
     }
@@ -214,7 +229,8 @@ impl Rule {
 }
 
 impl Kind {
-    /// The name is part of each key, so a rule that changes its kind starts afresh.
+    /// The kind's name and namespace. The name is part of each key, so a rule that changes its kind
+    /// starts with empty state.
     fn name_and_shelf(&self) -> (&'static str, Shelf) {
         match self {
             Self::Rate(_) => ("rate", Shelf::Rate),

@@ -1,4 +1,4 @@
-//! `not_after`: nothing of `calls` once something of `after` has been admitted.
+//! `not_after`: refuses the calls in `calls` once one in `after` has been admitted.
 
 use std::time::Duration;
 
@@ -22,7 +22,8 @@ impl NotAfter {
         Ruling { objection, ..Ruling::default() }
     }
 
-    /// At admission, since a reply that breaks off may still have been read.
+    /// Records a call in `after` as soon as it is admitted, because a reply that breaks off may
+    /// still have been read.
     pub(super) fn learn(&self, at: &Occasion<'_>) -> Ruling {
         Ruling::counting(
             at,

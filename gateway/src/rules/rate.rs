@@ -22,7 +22,7 @@ impl Rate {
     }
 }
 
-/// Counts `amount`, and objects if that brings the window's total above `limit`.
+/// Counts `amount`, and reports a violation if that brings the window's total above `limit`.
 pub(super) fn spend(
     at: &Occasion<'_>,
     amount: u128,

@@ -1,7 +1,7 @@
 //! `reconcile`: no write while an earlier one is in flight or of unknown outcome.
 //!
-//! A write takes its hold when it is admitted, and only a success or a refusal gives it back. So a
-//! gateway that dies leaves it in doubt without having to do anything.
+//! A write takes a hold when it is admitted, and only a success or a refusal releases it. So if the
+//! gateway dies, the write's outcome stays unknown without any further step.
 
 use super::by::Spelling;
 use super::{Occasion, Ruling};
@@ -20,10 +20,14 @@ pub(super) fn check(at: &Occasion<'_>) -> Ruling {
     };
     let hold =
         Change::hold(key, at.origin(), Hold { origins: Some(Box::new(origins)), ..at.hold() });
-    let ruling = Ruling::new(Some(hold), move |ending| match ending.is_in_doubt {
-        true => Some(Change::amend(key, move |holds: &mut Holds, _| holds.end_flight(call))),
-        false if ending.is_unfinished => None,
-        false => Some(Change::release(key, vec![call])),
+    let ruling = Ruling::new(Some(hold), move |ending| {
+        if ending.is_in_doubt {
+            Some(Change::amend(key, move |holds: &mut Holds, _| holds.end_flight(call)))
+        } else if ending.is_unfinished {
+            None
+        } else {
+            Some(Change::release(key, vec![call]))
+        }
     });
     let objection = at.state.holds(key, at.now).first().map(|earlier| {
         let cause = match (at.state.is_in_flight(earlier, at.now), at.rule.after.is_empty()) {
@@ -41,7 +45,7 @@ pub(super) fn check(at: &Occasion<'_>) -> Ruling {
     Ruling { objection, ..ruling }
 }
 
-/// A read speaks only for the writes that had ended when it began.
+/// Lets a successful read clear the writes that had already ended when it began.
 pub(super) fn learn(at: &Occasion<'_>) -> Ruling {
     let is_of_this = |hold: &&Hold| {
         let written = hold.origins.as_ref().and_then(|origins| origins.exactly);

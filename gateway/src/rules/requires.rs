@@ -1,4 +1,4 @@
-//! `requires`: nothing of `calls` until something of `after` has succeeded.
+//! `requires`: refuses the calls in `calls` until one in `after` has succeeded.
 
 use std::time::Duration;
 
@@ -14,6 +14,7 @@ pub(crate) struct Requires {
     pub(crate) within: Duration,
 }
 
+/// Records that a call in `after` succeeded.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Permit {
     since: Time,

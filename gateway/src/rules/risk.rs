@@ -1,4 +1,5 @@
-//! `risk`: no call that a classifier scores above `above`. The pipeline fetches the score.
+//! `risk`: refuses a call that a classifier scores higher than `above`. The pipeline fetches the
+//! score.
 
 use std::time::Duration;
 
@@ -15,7 +16,7 @@ pub(crate) struct Risk {
 }
 
 impl Risk {
-    /// The caller is not told the score, which it could tune its next try by.
+    /// The refusal omits the score, which the caller could use to tune its next attempt.
     pub(super) fn check(&self, at: &Occasion<'_>) -> Ruling {
         Ruling::default().objecting(at.score.is_none_or(|score| score > self.above), || {
             Refusal::not_allowed(match at.score {

@@ -1,4 +1,4 @@
-//! What a rule is given, and what it answers.
+//! The input and the result of applying one rule to one call.
 
 use std::sync::Arc;
 
@@ -13,13 +13,13 @@ use crate::policy::Facts;
 use crate::refusal::Refusal;
 use crate::state::{Change, Content, Hold, Key, Mark, State};
 
-/// One call, put to one rule.
+/// Everything that a rule can read when it is applied to a call.
 pub(crate) struct Occasion<'a> {
     pub(crate) rule: &'a Rule,
     pub(crate) key: Key,
     pub(crate) call: CallId,
     pub(crate) facts: &'a Facts<'a>,
-    /// What the rule's scorer said, if it has one that did.
+    /// The score from the rule's scorer, if it has one and that answered.
     pub(crate) score: Option<f64>,
     pub(crate) config: &'a Config,
     pub(crate) keys: &'a Arc<Keys>,
@@ -40,23 +40,23 @@ impl<'a> Occasion<'a> {
         &self.facts.chain.origin
     }
 
-    /// No call stays open for longer than its chain.
+    /// A hold for this call. It lasts until the chain's deadline, which no call outlives.
     pub(super) fn hold(&self) -> Hold {
         let until = self.facts.chain.deadline;
         Hold { call: self.call, carrier: self.state.replica, until, origins: None }
     }
 }
 
-/// How a call ended, as far as rules care.
+/// How a call completed, as far as rules need to know.
 pub(crate) struct Ending<'a> {
     pub(crate) outcome: Outcome,
-    /// It succeeded, in full, and the caller was shown the reply.
+    /// The call succeeded in full, and the caller got the reply.
     pub(crate) is_success: bool,
-    /// It may or may not have taken effect.
+    /// The call may or may not have taken effect.
     pub(crate) is_in_doubt: bool,
-    /// The reply has ended, and the callee's task goes on.
+    /// The reply has ended, but the callee's task is still running.
     pub(crate) is_unfinished: bool,
-    /// Stands for what went wrong at the upstream. It is the same for the same error.
+    /// Identifies the upstream's error. Equal errors have equal values.
     pub(crate) error: Option<&'a str>,
     pub(crate) result: Option<&'a Value>,
 }
@@ -72,12 +72,15 @@ impl Ending<'_> {
     };
 }
 
+/// Runs when a call completes, and returns any change that the rule makes to the state.
 pub(crate) type Lesson = Arc<dyn Fn(&Ending<'_>) -> Option<Change> + Send + Sync>;
 
+/// The result of applying one rule to one call.
 #[derive(Default)]
 pub(crate) struct Ruling {
+    /// Why the call violates the rule, if it does.
     pub(crate) objection: Option<Refusal>,
-    /// Made if the call is admitted, even over the objection.
+    /// The change to commit if the call is admitted, even despite a violation.
     pub(crate) change: Option<Change>,
     pub(crate) lesson: Option<Lesson>,
 }
@@ -90,7 +93,8 @@ impl Ruling {
         Self { objection: None, change, lesson: Some(Arc::new(lesson)) }
     }
 
-    /// Only a call that was never sent is taken back: any other failure may have had effects.
+    /// Counts the call in the rule's window. The count is undone only if the call was never sent,
+    /// because any other failure may have had effects.
     pub(super) fn counting(at: &Occasion<'_>, mark: Mark) -> Self {
         let key = at.key;
         Self::new(Some(Change::count(key, at.origin(), mark.clone())), move |ending| {

@@ -1,4 +1,4 @@
-//! The rules against a model that keeps the whole history, and reads it afresh for every call.
+//! Tests the rules against a model that keeps the whole history and rereads it for every call.
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
@@ -60,7 +60,7 @@ struct Ask {
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum End {
-    /// With the version that it shows.
+    /// A success, with the version that it returns.
     Success(u8),
     Error(&'static str),
     /// A time-out.
@@ -71,7 +71,7 @@ enum End {
 
 #[derive(Debug, Clone)]
 enum Event {
-    /// Perhaps answered at once.
+    /// A call, with its outcome if it is answered at once.
     Call(Ask, Option<End>),
     End(Index, End),
     Wait(u64),
@@ -212,7 +212,7 @@ struct Pair<'a> {
     rules: &'a [(&'static str, Code, &'static str)],
     core: Core,
     model: Model,
-    /// With each one's place in the model.
+    /// The open calls, each with its index in the model.
     open: Vec<(usize, Admitted)>,
     last_held: Option<(Ask, ApprovalId)>,
     /// Each rule that was the only one to object to some call, or that let a payment through.

@@ -1,4 +1,4 @@
-//! The calls whose chain tokens are good.
+//! Tracks open calls, which are the calls whose chain tokens are valid.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,19 +10,22 @@ use crate::chain::OpenCall;
 use crate::id::{CallId, ReplicaId, Time};
 use crate::keys::Digest;
 
+/// The cell of an open call.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Opened {
     pub(crate) call: Arc<OpenCall>,
     pub(super) closes: Time,
-    /// The gateway that carries the call. If that dies before the answer, so does the token.
+    /// The replica that is forwarding the call. If it dies before the reply, the token becomes
+    /// invalid.
     carrier: Option<ReplicaId>,
     is_working: bool,
 }
 
+/// The calls that stay open while one task of an agent is unfinished.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Attached {
     calls: Vec<CallId>,
-    /// The latest of them, until it has been given the task's outcome.
+    /// The latest of these calls, until the task's outcome has been recorded for it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     awaiting: Option<Arc<OpenCall>>,
     pub(super) until: Time,
@@ -36,22 +39,26 @@ fn key_of(call: CallId) -> Key {
 }
 
 impl State {
+    /// The call with this id, if its chain token is still valid.
     pub(crate) fn open_call(&self, id: CallId, now: Time) -> Option<&Arc<OpenCall>> {
         let opened = self.get::<Opened>(key_of(id), now)?;
         opened.carrier.is_none_or(|carrier| self.is_alive(carrier, now)).then_some(&opened.call)
     }
 
-    /// The calls that stay open for as long as `task` is unfinished, if it is that owner's.
+    /// The calls that stay open while `task` is unfinished. Empty unless `owner` owns the task.
     pub(crate) fn attached_to(&self, task: Digest, owner: Digest, now: Time) -> Vec<Arc<OpenCall>> {
         let attached = self.get::<Attached>(Shelf::Attached.key(task), now);
         let is_ours = self.owner_of(task, now).is_some_and(|known: &Owner| known.identity == owner);
-        let calls = attached.filter(|_| is_ours).into_iter().flat_map(|attached| &attached.calls);
+        if !is_ours {
+            return Vec::new();
+        }
+        let calls = attached.into_iter().flat_map(|attached| &attached.calls);
         calls
             .filter_map(|id| Some(Arc::clone(&self.get::<Opened>(key_of(*id), now)?.call)))
             .collect()
     }
 
-    /// The call that is still to be given the outcome of `task`, if that is this owner's.
+    /// The call for which the outcome of `task` is still to be recorded, if `owner` owns the task.
     pub(crate) fn awaiting(
         &self,
         task: Digest,
@@ -90,7 +97,7 @@ impl Change {
         Self::new(move |state, now| state.close(call, now))
     }
 
-    /// The call's token now stays good until the task is seen to be final.
+    /// Keeps the call's token valid until the task is seen to reach a final state.
     pub(crate) fn attach(call: CallId, task: Digest) -> Self {
         Self::new(move |state, now| {
             let opened = state.get::<Opened>(key_of(call), now);
@@ -100,7 +107,8 @@ impl Change {
             state.amend(key_of(call), now, |opened: &mut Opened| {
                 (opened.carrier, opened.is_working) = (None, true);
             });
-            // Those that have expired go, or a task that is never final could gather ids for ever.
+            // Expired calls are dropped, or a task that never finishes would collect ids without
+            // limit.
             let earlier = state.get::<Attached>(Shelf::Attached.key(task), now).cloned();
             let Attached { mut calls, until, .. } = earlier.unwrap_or_default();
             calls.retain(|id| state.get::<Opened>(key_of(*id), now).is_some());
@@ -111,7 +119,7 @@ impl Change {
         })
     }
 
-    /// The task's outcome has been recorded, or will be when its call is settled.
+    /// Notes that the task's outcome has been recorded, or will be when its call is settled.
     pub(crate) fn stop_awaiting(task: Digest) -> Self {
         Self::amend(Shelf::Attached.key(task), |attached: &mut Attached, _| {
             attached.awaiting = None;
@@ -121,22 +129,27 @@ impl Change {
         })
     }
 
-    /// The owner's task has stopped working: for good, or until its caller says more.
+    /// Notes that the owner's task has stopped working: for good, or until its caller sends more
+    /// input.
     pub(crate) fn halt(task: Digest, owner: Digest, is_final: bool, is_in_doubt: bool) -> Self {
         Self::new(move |state, now| {
             let calls = state.attached_to(task, owner, now);
             for call in &calls {
                 for key in &call.holds {
-                    state.amend(*key, now, |holds: &mut Holds| match is_in_doubt {
-                        true => holds.end_flight(call.id),
-                        false => holds.release(&[call.id]),
+                    state.amend(*key, now, |holds: &mut Holds| {
+                        if is_in_doubt {
+                            holds.end_flight(call.id);
+                        } else {
+                            holds.release(&[call.id]);
+                        }
                     });
                 }
-                match is_final {
-                    true => state.close(call.id, now),
-                    false => state.amend(key_of(call.id), now, |opened: &mut Opened| {
+                if is_final {
+                    state.close(call.id, now);
+                } else {
+                    state.amend(key_of(call.id), now, |opened: &mut Opened| {
                         opened.is_working = false;
-                    }),
+                    });
                 }
             }
             if is_final && !calls.is_empty() {

@@ -14,12 +14,13 @@ use crate::rollout::{Pin, Rollout};
 use crate::rules::{Permit, Streak, Version};
 use crate::store::Published;
 
-/// A cell that holds a list takes one unit of its origin's room for each so many items.
+/// A cell that holds a list uses one unit of its origin's quota for every this many items.
 const ITEMS_PER_UNIT: usize = 16;
 
+/// A cell, with its expiry and the origin that it is charged to.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Entry {
-    /// Whose room it takes.
+    /// The origin whose quota the cell counts against.
     pub(crate) origin: Name,
     pub(crate) expires: Time,
     pub(crate) cell: Cell,
@@ -30,7 +31,8 @@ impl Entry {
         (key.shelf.pool(), self.origin.clone())
     }
 
-    /// Counts and holds add up. Of two cells of any other kind, the one that lasts longer stays.
+    /// Merges two entries. Counts and holds add up. For any other kind, the one that expires later
+    /// wins.
     pub(super) fn merged(self, other: Self) -> Self {
         let (earlier, mut later) =
             if self.expires < other.expires { (self, other) } else { (other, self) };
@@ -49,16 +51,16 @@ pub(crate) trait Content: Sized {
     fn within_mut(cell: &mut Cell) -> Option<&mut Self>;
     fn out_of(cell: Cell) -> Option<Self>;
     fn into_cell(self) -> Cell;
-    /// From when it says nothing any more.
+    /// When the content expires.
     fn expires(&self) -> Time;
 }
 
+/// Defines [`Cell`] from each content type, its tag in the stored format, and its expiry.
 macro_rules! cells {
-    ($($name:ident: $expires:expr,)*) => {
+    ($($name:ident as $tag:literal: $expires:expr,)*) => {
         #[derive(Clone, Serialize, Deserialize)]
-        #[serde(rename_all = "snake_case")]
         pub(crate) enum Cell {
-            $($name(Box<$name>),)*
+            $(#[serde(rename = $tag)] $name(Box<$name>),)*
         }
 
         $(impl Content for $name {
@@ -87,33 +89,34 @@ macro_rules! cells {
 }
 
 cells! {
-    Opened: |opened| opened.closes,
-    Attached: |attached| attached.until,
-    Lease: |lease| lease.until,
-    Owner: |owner| owner.until,
-    Paths: |_| Time::NEVER,
-    Window: Window::last_expiry,
-    Holds: Holds::last_expiry,
-    Permit: |permit| permit.until,
-    Version: |version| version.kept_until,
-    Streak: |streak| streak.kept_until,
-    Approval: |approval| approval.expires,
-    Request: |request| request.expires,
-    Blocks: |_| Time::NEVER,
-    Trail: |trail| trail.until,
-    Pin: |pin| pin.until,
-    Rollout: |_| Time::NEVER,
-    Published: |published| published.until,
-    PastContexts: |_| Time::NEVER,
-    Loss: |_| Time::NEVER,
+    Opened as "opened": |opened| opened.closes,
+    Attached as "attached": |attached| attached.until,
+    Lease as "lease": |lease| lease.until,
+    Owner as "owner": |owner| owner.until,
+    Paths as "paths": |_| Time::NEVER,
+    Window as "window": Window::last_expiry,
+    Holds as "holds": Holds::last_expiry,
+    Permit as "permit": |permit| permit.until,
+    Version as "version": |version| version.kept_until,
+    Streak as "streak": |streak| streak.kept_until,
+    Approval as "approval": |approval| approval.expires,
+    Request as "request": |request| request.expires,
+    Blocks as "blocks": |_| Time::NEVER,
+    Trail as "trail": |trail| trail.until,
+    Pin as "pin": |pin| pin.until,
+    Rollout as "rollout": |_| Time::NEVER,
+    Published as "published": |published| published.until,
+    PastContexts as "past_contexts": |_| Time::NEVER,
+    Loss as "loss": |_| Time::NEVER,
 }
 
 impl Cell {
+    /// How many units of quota the cell uses.
     pub(crate) fn weight(&self) -> usize {
         self.items().div_ceil(ITEMS_PER_UNIT)
     }
 
-    /// Whether one more item would make it weigh more.
+    /// Whether one more item would use another unit of quota.
     pub(super) fn is_brimming(&self) -> bool {
         self.items().is_multiple_of(ITEMS_PER_UNIT)
     }

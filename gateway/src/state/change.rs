@@ -1,4 +1,4 @@
-//! A change to the state, which a store may have to work out more than once before it commits.
+//! Changes to the state, which the core returns and a store commits.
 
 use std::sync::Arc;
 
@@ -8,6 +8,7 @@ use crate::id::Time;
 
 type Run = dyn Fn(&mut State, Time) + Send + Sync;
 
+/// A change to the state. A store may have to run it more than once before it commits.
 #[derive(Clone)]
 pub(crate) struct Change(Arc<Run>);
 
@@ -30,7 +31,7 @@ impl Change {
         Self::edit(key, origin, move |cell, _| *cell = Some(content.clone()))
     }
 
-    /// Edits one cell, if it is there.
+    /// Edits one cell, if it exists.
     pub(crate) fn amend<T: Content>(
         key: Key,
         amend: impl Fn(&mut T, Time) + Send + Sync + 'static,
@@ -47,19 +48,22 @@ impl Change {
         })
     }
 
-    /// Moves a cell to another key, and adds it to any that is there.
+    /// Moves a cell to another key, merging it with any cell that is already there.
     pub(crate) fn merge(from: Key, to: Key) -> Self {
         let (add, remove) = (Self::add_copy(from, to), Self::remove(from));
-        Self::new(move |state, now| [&add, &remove].iter().for_each(|step| step.run(state, now)))
+        Self::new(move |state, now| {
+            add.run(state, now);
+            remove.run(state, now);
+        })
     }
 
-    /// Adds a copy of a cell to any that is under another key.
+    /// Copies a cell to another key, merging it with any cell that is already there.
     pub(crate) fn add_copy(from: Key, to: Key) -> Self {
         Self::new(move |state, now| {
             let cells =
                 [from, to].map(|key| state.entry(key).filter(|it| now < it.expires).cloned());
             let Some(mut entry) = cells.into_iter().flatten().reduce(Entry::merged) else { return };
-            // Under its new key, the journal has none of it yet.
+            // The journal has nothing under the new key yet, so the whole window must be written.
             if let Cell::Window(window) = &mut entry.cell {
                 window.mark_all_as_news();
             }
@@ -68,7 +72,8 @@ impl Change {
         })
     }
 
-    /// Afterwards, forgets the least recently edited cells of the key's pool, until `room` are left.
+    /// Runs this change, and then evicts the least recently edited cells of the key's pool until
+    /// they fit `quota`.
     pub(crate) fn evicting(self, key: Key, origin: &Name, room: usize) -> Self {
         let account = (key.shelf.pool(), origin.clone());
         Self::new(move |state, now| {

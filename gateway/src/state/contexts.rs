@@ -1,4 +1,4 @@
-//! Every A2A context that has had an owner, in a few bytes each and for ever.
+//! Permanently remembers every A2A context that has had an owner, in a few bytes each.
 //!
 //! A caller may choose a context's id, so an id whose [`Owner`](super::Owner) has been forgotten
 //! would look free, while the agent still has the conversation.
@@ -13,26 +13,28 @@ use crate::id::Time;
 use crate::keys::Digest;
 
 const SHARDS: u128 = 16_384;
-/// In one shard, so about two million in all.
+/// How many contexts a shard remembers with their owners. That is about two million in all.
 const WITH_OWNER: usize = 128;
 /// The size of one shard's Bloom filter, in words of 64 bits.
 const FILTER_WORDS: usize = 256;
 const FILTER_HASHES: u64 = 7;
 
+/// One shard of the remembered contexts.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct PastContexts {
     /// Short digests of an id and of its owner, oldest first.
     latest: VecDeque<(u32, u32)>,
-    /// A Bloom filter of the ids that no longer fit there. Nobody can claim those.
+    /// A Bloom filter of the ids that no longer fit in `latest`. Nobody can claim those.
     older: Vec<u64>,
 }
 
+/// Who has owned a context, from the point of view of one owner.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum Past {
     Unseen,
     Own,
     Anothers,
-    /// It has probably had an owner, and nobody knows which.
+    /// The context has probably had an owner, but which one is no longer known.
     Unknown,
 }
 
@@ -44,7 +46,7 @@ fn short(digest: Digest) -> u32 {
     (u128::from(digest) >> 96) as u32
 }
 
-/// Each as a word of the filter and a bit in it.
+/// The Bloom filter's bits for an id, each as a word index and a mask.
 fn bits(id: u32) -> impl Iterator<Item = (usize, u64)> {
     let (start, step) = (u64::from(id & 0xffff), u64::from(id >> 16) | 1);
     (0..FILTER_HASHES).map(move |round| {
@@ -71,7 +73,9 @@ impl PastContexts {
         {
             self.older.resize(FILTER_WORDS, 0);
             for (word, bit) in bits(oldest) {
-                self.older.get_mut(word).into_iter().for_each(|word| *word |= bit);
+                if let Some(word) = self.older.get_mut(word) {
+                    *word |= bit;
+                }
             }
         }
     }

@@ -1,7 +1,7 @@
-//! A part of a state that is kept elsewhere.
+//! A local copy of the part of a remote state that one decision reads.
 //!
-//! Whatever is asked of an excerpt and not in it looks absent, and is noted. The store then
-//! fetches it and asks again, so the core never has to say beforehand what it will read.
+//! A key that is not in the read set looks absent, and is noted as missing. The store then fetches
+//! it and runs the decision again, so the core never has to declare what it will read.
 
 use std::collections::{HashMap, HashSet};
 
@@ -14,6 +14,7 @@ use crate::id::ReplicaId;
 /// One origin's share of a pool.
 pub(crate) type Account = (Pool, Name);
 
+/// The keys and accounts that were read but have not been fetched.
 #[derive(Default, Clone)]
 pub(crate) struct Wanted {
     pub(crate) keys: HashSet<Key>,
@@ -31,10 +32,11 @@ impl Wanted {
     }
 }
 
+/// Tracks which parts of the remote state have been fetched, and which are missing.
 #[derive(Default)]
 pub(super) struct Excerpt {
     known: HashSet<Key>,
-    /// The weight of each account's entries that are not in the excerpt.
+    /// The weight of each account's entries that are not in the read set.
     elsewhere: HashMap<Account, usize>,
     wanted: Mutex<Wanted>,
     trims: HashMap<Account, usize>,
@@ -60,7 +62,7 @@ impl Excerpt {
 }
 
 impl State {
-    /// `used` has the weight of whole accounts.
+    /// A state made of fetched cells. `used` gives the total weight of each account in the store.
     pub(crate) fn excerpt(
         replica: ReplicaId,
         cells: impl IntoIterator<Item = (Key, Option<Entry>)>,
@@ -69,7 +71,9 @@ impl State {
         let (mut state, mut excerpt) = (Self::of(replica), Excerpt::default());
         for (key, entry) in cells {
             excerpt.known.insert(key);
-            entry.into_iter().for_each(|entry| state.put(key, entry));
+            if let Some(entry) = entry {
+                state.put(key, entry);
+            }
         }
         for (account, weight) in used {
             let here = state.used_by(account.0, &account.1);
@@ -82,7 +86,7 @@ impl State {
         self.excerpt.is_some()
     }
 
-    /// What has been asked for in vain since this was last called.
+    /// The keys and accounts that were read and found missing since this was last called.
     pub(crate) fn take_wanted(&mut self) -> Wanted {
         self.excerpt
             .as_ref()
@@ -90,7 +94,7 @@ impl State {
             .unwrap_or_default()
     }
 
-    /// The accounts that the store has to trim, each with its room.
+    /// The accounts that the store has to trim, each with its quota.
     pub(crate) fn trims(&self) -> impl Iterator<Item = (&Account, &usize)> {
         self.excerpt.iter().flat_map(|excerpt| &excerpt.trims)
     }

@@ -1,4 +1,5 @@
-//! What a call holds while it is in flight, and whether the gateway that carries it still lives.
+//! Holds, which a call takes in a rule's cell while it is in flight, and the leases that show
+//! whether its replica is still alive. These holds are unrelated to holding a call for approval.
 
 use serde::{Deserialize, Serialize};
 
@@ -7,16 +8,19 @@ use crate::config::Name;
 use crate::id::{CallId, ReplicaId, Time};
 use crate::keys::Digest;
 
+/// All the holds under one key.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Holds(pub(crate) Vec<Hold>);
 
+/// One call's place in a cell, such as a slot of a `concurrency` rule.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Hold {
     pub(crate) call: CallId,
+    /// The replica that is forwarding the call.
     pub(crate) carrier: ReplicaId,
-    /// From when the call is no longer in flight.
+    /// When the call stops counting as in flight.
     pub(crate) until: Time,
-    /// Set on a hold that outlasts its flight, and so has to be explained to an operator.
+    /// Set on a hold that can outlast its call, so that an operator can see where it came from.
     pub(crate) origins: Option<Box<Origins>>,
 }
 
@@ -27,12 +31,13 @@ pub(crate) struct Origins {
     pub(crate) capability: Name,
     pub(crate) task: String,
     pub(crate) time: Time,
-    /// Stands for the write's `by` values as it spelled them. Only a read of those clears it.
+    /// A digest of the write's `by` values, exactly as spelled. Only a read with the same spelling
+    /// clears the hold.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) exactly: Option<Digest>,
 }
 
-/// A replica's word that it is alive.
+/// Shows that a replica is alive, until it expires.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Lease {
     pub(super) until: Time,
@@ -43,10 +48,13 @@ impl Holds {
         self.0.retain(|hold| !calls.contains(&hold.call));
     }
 
-    /// A hold that outlasts its flight stays, in doubt.
+    /// Notes that the call is no longer in flight. A hold that can outlast its call stays, with an
+    /// unknown outcome. Any other is released.
     pub(crate) fn end_flight(&mut self, call: CallId) {
         self.0.retain(|hold| hold.call != call || hold.origins.is_some());
-        self.0.iter_mut().filter(|hold| hold.call == call).for_each(|hold| hold.until = Time(0));
+        for hold in self.0.iter_mut().filter(|hold| hold.call == call) {
+            hold.until = Time(0);
+        }
     }
 
     pub(super) fn last_expiry(&self) -> Time {

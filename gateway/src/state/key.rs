@@ -1,4 +1,4 @@
-//! Where a cell is kept, for how long, and whose room it takes.
+//! State keys, and for each namespace how durable it is and which quota it counts against.
 
 use std::fmt;
 use std::str::FromStr;
@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize, de};
 
 use crate::keys::Digest;
 
-/// Says nothing of the values that it stands for.
+/// The key of a cell. It is a digest, so it does not reveal the values that it was made from.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct Key {
     pub(crate) shelf: Shelf,
@@ -17,22 +17,27 @@ pub(crate) struct Key {
 /// A kind of cell, as far as a store needs to know.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) enum Shelf {
+    /// Open calls, whose chain tokens are valid.
     Call,
     /// The calls that stay open for one task of an agent.
     Attached,
+    /// The lease by which a replica shows that it is alive.
     Lease,
     Owner,
     Paths,
     Rate,
+    /// Holds that last only while their calls are in flight, as for `concurrency` rules.
     Slots,
+    /// The writes that `reconcile` rules track: in flight, or with an unknown outcome.
     Doubts,
     /// Every other kind of rule.
     Rule,
     Approval,
+    /// Requests for approval, as operators see them.
     Request,
     Blocks,
     Trail,
-    /// Which version of an agent a task or a handle is with.
+    /// Which version of an agent a task or a handle is assigned to.
     Side,
     Rollout,
     /// A replica's policy, for the others to read.
@@ -42,29 +47,29 @@ pub(crate) enum Shelf {
     Loss,
 }
 
-/// What becomes of a cell when a gateway that keeps its own state stops.
+/// Whether a cell survives a restart of a gateway that keeps its own state.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Keeping {
-    /// It ends with the process, as the connections that it is about do.
+    /// The cell is lost with the process, like the connections that it describes.
     Transient,
-    /// It is written within a tenth of a second.
+    /// The cell is written within a tenth of a second.
     Soon,
-    /// It is on the disk itself before anything is done on the strength of it.
+    /// The cell is synced to disk before the gateway acts on it.
     Durable,
 }
 
-/// Cells that count against one limit of an origin.
+/// A group of cells that count against the same quota of an origin.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) enum Pool {
     Calls,
     Rules,
     Owners,
     Approvals,
-    /// As `Approvals`, by end user.
+    /// Requests for approval, counted per end user.
     Askers,
     Trails,
     Sides,
-    /// Bounded by the cells that they go with, or by the operator.
+    /// Cells without a quota. Their number is bounded by related cells, or by the operator.
     Other,
 }
 
@@ -133,7 +138,7 @@ impl Shelf {
         }
     }
 
-    /// Whether operators can ask for all of its cells.
+    /// Whether operators can list all the cells of this namespace.
     pub(crate) fn is_listed(self) -> bool {
         matches!(self, Self::Doubts | Self::Request)
     }
@@ -168,8 +173,12 @@ impl FromStr for Key {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let (name, digest) = text.split_once(':').ok_or("a key has two parts")?;
-        let (shelf, _) = SHELVES.iter().find(|(_, known)| *known == name).ok_or("no such shelf")?;
+        let (name, digest) =
+            text.split_once(':').ok_or("a state key must have the form `namespace:digest`")?;
+        let (shelf, _) = SHELVES
+            .iter()
+            .find(|(_, known)| *known == name)
+            .ok_or("a state key has an unknown namespace")?;
         Ok(shelf.key(Digest::try_from(digest.to_owned())?))
     }
 }

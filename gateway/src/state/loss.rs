@@ -1,4 +1,4 @@
-//! That the store has lost state, from when that is noticed until an operator accepts it.
+//! Records that the store has lost state, until an operator accepts the loss.
 
 use serde::{Deserialize, Serialize};
 
@@ -18,12 +18,13 @@ fn key() -> Key {
 }
 
 impl State {
-    /// When a loss was noticed that has not been accepted.
+    /// When the loss was noticed, if there is one that no operator has accepted.
     pub(crate) fn loss(&self, now: Time) -> Option<Time> {
         self.get::<Loss>(key(), now).map(|loss| loss.noticed)
     }
 
-    /// For a decision that would be too lenient if something had been forgotten.
+    /// Refuses while a loss is not accepted. It guards decisions that lost state would make too
+    /// lenient.
     pub(crate) fn check_not_lost(&self, now: Time) -> Result<(), Refusal> {
         let cause = "this call depends on state that the gateway has lost, and an operator has to \
                      accept the loss with `reachgate state accept-loss`";
@@ -32,7 +33,7 @@ impl State {
 }
 
 impl Change {
-    /// Notes a loss, and puts back the blocks of which there is a copy.
+    /// Records a loss, and restores the given copies of blocks.
     pub(crate) fn lose(blocks: Vec<Block>) -> Self {
         Self::new(move |state, now| {
             state.edit(key(), &Name::default(), now, |loss| *loss = Some(Loss { noticed: now }));
@@ -42,7 +43,7 @@ impl Change {
         })
     }
 
-    /// A later loss stays.
+    /// Accepts the loss that was noticed at `noticed`. A later loss stays unaccepted.
     pub(crate) fn accept_loss(noticed: Time) -> Self {
         Self::edit(key(), &Name::default(), move |loss: &mut Option<Loss>, _| {
             loss.take_if(|loss| loss.noticed == noticed);

@@ -1,7 +1,7 @@
 //! What the gateway remembers between calls: cells under keys.
 //!
-//! The core reads a [`State`] and answers with [`Change`]s. A store commits them, and knows nothing
-//! of what a cell means. So each rule is written once, for one process and for replicas.
+//! The decision core reads a [`State`] and returns [`Change`]s. A store commits them without
+//! knowing what a cell means, so each rule is written once, for a single process and for replicas.
 
 mod calls;
 mod cell;
@@ -31,14 +31,16 @@ pub(crate) use self::window::{Mark, Window};
 use crate::config::Name;
 use crate::id::{ReplicaId, Time};
 
-/// How long an expired entry can go on taking up its origin's room.
+/// How long an expired entry can still count against its origin's quota.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 
+/// The cells in memory, and how much of each quota they use.
 #[derive(Default)]
 pub(crate) struct State {
-    /// The gateway that is looking.
+    /// The replica that is reading this state.
     pub(crate) replica: ReplicaId,
-    /// A hash table would take twice the memory, and stop every call while it grows.
+    /// This is a tree because a hash table would take twice the memory, and stall every call while
+    /// it grows.
     entries: BTreeMap<Key, Entry>,
     ledgers: BTreeMap<Account, Ledger>,
     /// Set if this is only a part of a state that is kept elsewhere.
@@ -71,25 +73,29 @@ impl State {
         Self { replica, ..Self::default() }
     }
 
+    /// The content of the cell at `key`, unless it is absent, expired or of another type.
     pub(crate) fn get<T: Content>(&self, key: Key, now: Time) -> Option<&T> {
         T::within(&self.entry(key).filter(|entry| now < entry.expires)?.cell)
     }
 
-    /// Whether or not it has expired.
+    /// The entry at `key`, even if it has expired.
     pub(crate) fn entry(&self, key: Key) -> Option<&Entry> {
         self.want(key);
         self.entries.get(&key)
     }
 
     fn want(&self, key: Key) {
-        self.excerpt.iter().for_each(|excerpt| excerpt.want(key));
+        if let Some(excerpt) = &self.excerpt {
+            excerpt.want(key);
+        }
     }
 
-    /// Whether adding to the cell could take more of its origin's room.
+    /// Whether adding to the cell could use more of its origin's quota.
     pub(crate) fn may_grow(&self, key: Key) -> bool {
         self.entry(key).is_none_or(|entry| entry.cell.is_brimming())
     }
 
+    /// How much of its quota in `pool` the origin uses.
     pub(crate) fn used_by(&self, pool: Pool, origin: &Name) -> usize {
         let account = (pool, origin.clone());
         let elsewhere = self.excerpt.as_ref().map_or(0, |excerpt| excerpt.used_elsewhere(&account));
@@ -100,13 +106,15 @@ impl State {
         self.entries.keys().copied()
     }
 
-    /// Returns the keys whose cells changed.
+    /// Applies the changes, and returns the keys whose cells changed.
     pub(crate) fn apply(&mut self, changes: &[Change], now: Time) -> Vec<Key> {
-        changes.iter().for_each(|change| change.run(self, now));
+        for change in changes {
+            change.run(self, now);
+        }
         std::mem::take(&mut self.touched)
     }
 
-    /// A new cell is charged to `origin`.
+    /// Creates, edits or removes a cell. A new cell is charged to `origin`.
     fn edit<T: Content>(
         &mut self,
         key: Key,
@@ -132,13 +140,15 @@ impl State {
         }
     }
 
-    /// Edits a cell where it is, if it is there.
+    /// Edits a cell in place, if it exists.
     fn amend<T: Content>(&mut self, key: Key, now: Time, amend: impl FnOnce(&mut T)) {
         self.want(key);
         let btree_map::Entry::Occupied(mut place) = self.entries.entry(key) else { return };
         let entry = place.get_mut();
         let (expired, weighed) = (entry.expires, entry.cell.weight());
-        self.touched.extend((now < expired).then_some(key));
+        if now < expired {
+            self.touched.push(key);
+        }
         let content = T::within_mut(&mut entry.cell).filter(|_| now < expired);
         entry.expires = content.map_or(Time(0), |content| {
             amend(content);
@@ -149,14 +159,16 @@ impl State {
             && let Some(ledger) = self.ledgers.get_mut(&entry.account(key))
         {
             ledger.remove(key, expired, weighed);
-            kept.into_iter().for_each(|(expires, weight)| ledger.add(key, expires, weight));
+            if let Some((expires, weight)) = kept {
+                ledger.add(key, expires, weight);
+            }
         }
         if kept.is_none() {
             place.remove();
         }
     }
 
-    /// Forgets the account's entries that would expire first, until `room` are left.
+    /// Evicts the account's entries, earliest expiry first, until they fit `quota`.
     fn trim(&mut self, account: Account, room: usize, now: Time) {
         if let Some(excerpt) = &mut self.excerpt {
             return excerpt.trim_later(account, room);
@@ -165,18 +177,20 @@ impl State {
             && let Some(&(_, key)) = ledger.by_expiry.first()
         {
             let evicted = self.take(key).and_then(|entry| Change::after_eviction(key, &entry));
-            evicted.iter().for_each(|change| change.run(self, now));
+            if let Some(change) = evicted {
+                change.run(self, now);
+            }
             self.touched.push(key);
         }
     }
 
-    /// For a store that is loading.
+    /// Sets the entry at `key` without reporting it as changed, as a store does while it loads.
     pub(crate) fn put(&mut self, key: Key, entry: Entry) {
         self.take(key);
         self.insert(key, entry);
     }
 
-    /// Where there is none.
+    /// Adds an entry under a key that has none.
     fn insert(&mut self, key: Key, entry: Entry) {
         let ledger = self.ledgers.entry(entry.account(key)).or_default();
         ledger.add(key, entry.expires, entry.cell.weight());
@@ -191,7 +205,7 @@ impl State {
         Some(entry)
     }
 
-    /// What has changed in a cell since this was last asked: see [`Window::take_news`].
+    /// The part of a cell that has changed since the last call of this. See [`Window::take_delta`].
     pub(crate) fn take_news(&mut self, key: Key) -> Option<(Entry, Time)> {
         let Entry { origin, expires, cell } = self.entries.get_mut(&key)?;
         let (cell, from) = match cell {
@@ -204,6 +218,7 @@ impl State {
         Some((Entry { origin: origin.clone(), expires: *expires, cell }, from))
     }
 
+    /// Removes expired entries, at most once per `SWEEP_INTERVAL`.
     pub(crate) fn sweep(&mut self, now: Time) {
         if now.since(self.swept).max(self.swept.since(now)) < SWEEP_INTERVAL {
             return;
@@ -218,13 +233,15 @@ impl State {
         self.ledgers.retain(|_, ledger| !ledger.by_expiry.is_empty());
     }
 
-    /// Empties the memory of every rule.
+    /// Removes the state of every rule and approval, and returns the keys.
     pub(crate) fn forget_rules(&mut self) -> Vec<Key> {
         let is_a_rules = |key: &Key| {
             key.shelf.pool() == Pool::Rules || matches!(key.shelf, Shelf::Approval | Shelf::Request)
         };
         let keys: Vec<Key> = self.keys().filter(is_a_rules).collect();
-        keys.iter().for_each(|key| drop(self.take(*key)));
+        for key in &keys {
+            self.take(*key);
+        }
         keys
     }
 }

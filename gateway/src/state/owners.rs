@@ -1,4 +1,4 @@
-//! Whose each task, context and session is.
+//! Records the owner of each task, context and session.
 
 use std::time::Duration;
 
@@ -9,19 +9,21 @@ use crate::config::Name;
 use crate::id::Time;
 use crate::keys::Digest;
 
-/// Handles never expire at the upstream, so they are kept long. An origin that has too many
-/// loses the one that it has not used for longest.
+/// How long an unused handle keeps its owner. This is long, because handles never expire at the
+/// upstream. An origin that is over its quota loses its least recently used handle.
 const KEPT_UNUSED: Duration = Duration::from_secs(366 * 24 * 3600);
 
+/// The owner of one handle.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Owner {
-    /// Stands for the callers and the subject.
+    /// A digest of the callers and the subject.
     pub(crate) identity: Digest,
     /// The gateway's task in which the handle first appeared.
     pub(crate) task: Name,
     pub(crate) since: Time,
     pub(super) until: Time,
-    /// False in the state of format 1, where any handle may be a context that is nowhere else.
+    /// False for entries from state format 1. Any of those may be a context that is not yet in
+    /// `PastContexts`, so it is added there on eviction.
     #[serde(default)]
     can_be_forgotten: bool,
 }
@@ -39,7 +41,8 @@ impl State {
 }
 
 impl Change {
-    /// Has no effect on a handle that is someone else's. `room` is how many `origin` may hold.
+    /// Claims or renews a handle, unless someone else owns it. `quota` is how many handles `origin`
+    /// may own.
     pub(crate) fn own(handle: Digest, owner: Owner, origin: &Name, room: usize) -> Self {
         let key = Shelf::Owner.key(handle);
         let own = Self::edit(key, origin, move |known: &mut Option<Owner>, now| {
@@ -51,7 +54,7 @@ impl Change {
         own.evicting(key, origin, room)
     }
 
-    /// As [`Change::own`], for a context, which stays its owner's after its cell has gone.
+    /// Like [`Change::own`], for a context. A context keeps its owner even after its cell is gone.
     pub(crate) fn own_context(handle: Digest, owner: Owner, origin: &Name, room: usize) -> Self {
         let (identity, own) = (owner.identity, Self::own(handle, owner, origin, room));
         Self::new(move |state, now| {
@@ -65,10 +68,13 @@ impl Change {
         })
     }
 
-    /// What must be kept of an entry that is evicted or expires.
+    /// The change that preserves what must outlive an evicted or expired entry.
     pub(crate) fn after_eviction(key: Key, entry: &Entry) -> Option<Self> {
         let Cell::Owner(owner) = &entry.cell else { return None };
-        let identity = Some(owner.identity).filter(|_| !owner.can_be_forgotten)?;
+        if owner.can_be_forgotten {
+            return None;
+        }
+        let identity = owner.identity;
         Some(Self::new(move |state, now| state.remember_context(key.digest, identity, now)))
     }
 

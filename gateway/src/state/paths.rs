@@ -28,7 +28,8 @@ impl State {
 }
 
 impl Change {
-    /// A card may differ by caller or version, so earlier paths stay.
+    /// Adds the paths from an agent's card. Earlier paths stay, because a card may differ by caller
+    /// or version.
     pub(crate) fn declare(endpoint: &Endpoint, keys: &Keys, paths: Vec<String>) -> Self {
         Self::edit(key_of(endpoint, keys), &endpoint.agent, move |known: &mut Option<Paths>, _| {
             let Paths(known) = known.get_or_insert_default();

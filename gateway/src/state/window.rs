@@ -1,4 +1,4 @@
-//! The marks that admitted calls leave for the rules that count over a length of time.
+//! Sliding windows, for the rules that count calls or amounts over a period.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -14,6 +14,8 @@ const SLOTS: u64 = 1000;
 
 type Stored = (Time, u128, Option<Name>);
 
+/// An amount that counts in a window until it expires. Calls with the same slot and label share one
+/// mark.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(from = "Stored", into = "Stored")]
 pub(crate) struct Mark {
@@ -35,21 +37,23 @@ impl From<Mark> for Stored {
 }
 
 impl Mark {
-    /// Expires at the end of a slot: never early, and late by a thousandth of `length` at most.
+    /// A mark for one call that lasts for `length`. It expires at the end of a slot: never early,
+    /// and at most a thousandth of `length` late.
     pub(crate) fn lasting(length: Duration, now: Time, label: Option<Name>) -> Self {
         let slot = ((Time(0) + length).0 / SLOTS).max(1);
         Self { expires: Time(((now + length).0 / slot + 1).saturating_mul(slot)), amount: 1, label }
     }
 }
 
+/// The marks of one rule under one key.
 #[derive(Clone, Default, Deserialize)]
 #[serde(from = "VecDeque<Mark>")]
 pub(crate) struct Window {
-    /// In order of expiry.
+    /// The marks, in order of expiry.
     marks: VecDeque<Mark>,
-    /// Marks that expire before this have not changed since [`Window::take_news`].
+    /// Marks that expire before this have not changed since [`Window::take_delta`].
     news_from: Time,
-    /// Of all the marks, so that no call has to add up a thousand of them.
+    /// The sum of all the marks, cached so that no call has to add up a thousand of them.
     total: u128,
 }
 
@@ -78,15 +82,16 @@ impl Window {
         self.marks.back().map_or(Time(0), |mark| mark.expires)
     }
 
-    /// The marks from the earliest that has changed, and when that expires. A busy window is long
-    /// and changes only at its end, so a journal need not write all of it each time.
+    /// Returns the marks from the earliest changed one onward, and that mark's expiry. A busy
+    /// window is long and changes only at its end, so the journal need not rewrite all of it.
     pub(super) fn take_news(&mut self) -> (Self, Time) {
         let from = std::mem::replace(&mut self.news_from, Time::NEVER);
         let news = self.marks.iter().filter(|mark| mark.expires >= from).cloned();
         (news.collect::<VecDeque<_>>().into(), from)
     }
 
-    /// Puts the marks of `earlier` that expire between `now` and `from` in front of these news.
+    /// Rebuilds a window from this delta, by prepending the marks of `earlier` that expire between
+    /// `now` and `from`.
     pub(crate) fn follow(&mut self, earlier: Self, from: Time, now: Time) {
         let news = std::mem::replace(&mut self.marks, earlier.marks);
         self.marks.retain(|mark| now < mark.expires && mark.expires < from);
@@ -95,7 +100,9 @@ impl Window {
     }
 
     pub(super) fn absorb(&mut self, other: Self) {
-        other.marks.iter().for_each(|mark| self.add(mark, Time(0)));
+        for mark in &other.marks {
+            self.add(mark, Time(0));
+        }
     }
 
     pub(super) fn mark_all_as_news(&mut self) {
@@ -108,9 +115,11 @@ impl Window {
         }
         self.total = self.total.saturating_add(mark.amount);
         match self.find(mark) {
-            Ok(position) => self.marks.get_mut(position).into_iter().for_each(|slot| {
-                slot.amount = slot.amount.saturating_add(mark.amount);
-            }),
+            Ok(position) => {
+                if let Some(slot) = self.marks.get_mut(position) {
+                    slot.amount = slot.amount.saturating_add(mark.amount);
+                }
+            }
             Err(position) => self.marks.insert(position, mark.clone()),
         }
     }
