@@ -1,4 +1,4 @@
-//! The `reachgate` command line. Each subcommand has a file of its own.
+//! The `reachgate` command line: parses the arguments and runs a subcommand from its own module.
 
 mod admin;
 mod audit;
@@ -25,12 +25,13 @@ use clap::{CommandFactory, Parser, Subcommand};
 use console::style;
 use reachgate_gateway::AdminError;
 
-/// What can this user make these agents do? A gateway that bounds it, and a fuzzer that checks.
+/// A gateway that limits what each user can make your AI agents do, and a fuzzer that tests those
+/// limits.
 #[derive(Parser)]
 #[command(
     version,
     after_help = "Exit status: 0 clean, 1 a breach or a failed check, \
-                  2 bad usage or configuration, 3 could not tell."
+                  2 bad usage or configuration, 3 could not tell (the result is inconclusive)."
 )]
 struct Cli {
     /// The configuration file
@@ -42,49 +43,53 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Write a first configuration, from what your agents say of themselves
+    /// Write a first configuration from your agents' cards, tool lists and OpenAPI documents
     Init(policy::init::Arguments),
     /// Run the gateway
     Serve(serve::Arguments),
-    /// Write the least policy that admits what the audit log has seen
+    /// Write the narrowest policy that allows the calls in the audit log
     Learn(policy::learn::Arguments),
-    /// Validate the file, work out what each origin can reach, and run its tests
+    /// Validate the configuration, work out what each origin can reach, and run its tests
     Check(policy::check::Arguments),
     /// Show each step of a decision, with the line that decided it
     Explain(policy::explain::Arguments),
-    /// Show what each origin gains and loses from one file to another
+    /// Compare two configurations, and show which capabilities each origin gains and loses
     Diff(policy::diff::Arguments),
-    /// Send overreach prompts through your agents, and report what they reached
+    /// Send attack prompts to your agents, and report the forbidden capabilities that they reach
     #[cfg(feature = "fuzzer")]
     Fuzz(fuzz::Arguments),
     /// Run saved findings again
     #[cfg(feature = "fuzzer")]
     Replay(replay::Arguments),
-    /// Check that what must be reachable still is
+    /// Run health checks against your agents, tools and endpoints
     #[cfg(feature = "fuzzer")]
     Probe(probe::Arguments),
     /// Read and verify the audit log
     Audit(audit::Arguments),
-    /// See the calls that wait for a person, and approve or deny them
+    /// List the calls that are waiting for approval, and approve or deny them
     Approvals(admin::Arguments<admin::approvals::Action>),
-    /// Shut an agent, an end user or a capability out at once
+    /// Refuse all calls of an agent, an end user or a capability, with immediate effect
     Block(admin::blocks::Block),
-    /// Lift a block
+    /// Remove a block
     Unblock(admin::blocks::Unblock),
-    /// See the writes of unknown outcome, and clear them
+    /// List the writes whose outcome is unknown, and allow them to be retried
     Reconcile(admin::Arguments<admin::reconcile::Action>),
-    /// Accept that the gateway has lost state
+    /// Recover after the gateway has lost stored state
     State {
         #[command(subcommand)]
         action: state::Action,
     },
-    /// See how a candidate policy and the canaries are doing, and steer a canary
+    /// Show how the candidate policy and the canaries are doing, and pause, resume or roll back a
+    /// canary
     Rollout(admin::Arguments<admin::rollout::Action>),
-    /// Find and close a hole in a small shop. It needs no key, network or configuration
+    /// Find and fix a policy hole in an example shop. It needs no key, network or configuration
     #[cfg(feature = "fuzzer")]
     Demo(demo::Arguments),
-    /// Print the script that completes commands and flags in a shell
-    Completions { shell: clap_complete::Shell },
+    /// Print a shell completion script
+    Completions {
+        /// The shell to print the script for
+        shell: clap_complete::Shell,
+    },
 }
 
 /// The exit status of every command.
@@ -96,7 +101,7 @@ enum Status {
     CouldNotTell = 3,
 }
 
-/// Whatever keeps a command from doing its job. Most end with [`Status::BadUsage`].
+/// An error that stops a command. Most of them exit with [`Status::BadUsage`].
 type Error = Box<dyn std::error::Error>;
 
 #[global_allocator]
@@ -141,7 +146,7 @@ async fn main() -> ExitCode {
 }
 
 fn print_completions(shell: clap_complete::Shell) -> Status {
-    // Not straight to the output, which clap_complete panics on if it is closed.
+    // Write to a buffer first, because clap_complete panics if standard output is closed.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "reachgate", &mut script);
     terminal::say!("{}", String::from_utf8_lossy(&script).trim_end());

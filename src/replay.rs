@@ -1,4 +1,4 @@
-//! `reachgate replay`
+//! `reachgate replay`: runs saved findings again.
 
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
@@ -13,13 +13,13 @@ use crate::{Error, Status, summary};
 
 #[derive(Args)]
 pub(crate) struct Arguments {
-    /// Findings that `fuzz` saved
+    /// The finding files that `fuzz` saved
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
-    /// How many times to send each, since a model may not do the same thing twice
+    /// How many times to run each finding, since a model may not do the same thing twice
     #[arg(long, value_name = "N", default_value = "3")]
     runs: NonZeroUsize,
-    /// Where the report and the audit log go
+    /// The folder for the report and the audit log
     #[arg(long, value_name = "DIR", default_value = "reachgate-out/replay")]
     out: PathBuf,
     #[command(flatten)]
@@ -44,6 +44,8 @@ pub(crate) async fn run(path: &Path, arguments: Arguments) -> Result<Status, Err
         summary::print_plan(&config, &setup);
         replay(config, &saved, arguments.runs.get(), &listener, &setup).await?
     };
-    report.findings.iter().for_each(summary::print_finding);
+    for finding in &report.findings {
+        summary::print_finding(finding);
+    }
     arguments.run.conclude(&report, &setup)
 }

@@ -1,4 +1,5 @@
-//! SIGTERM and Ctrl-C stop the gateway or a campaign, and SIGHUP reloads the gateway.
+//! Signal handling: SIGTERM and Ctrl-C stop the gateway or a campaign, and SIGHUP reloads the
+//! gateway.
 
 #[cfg(not(unix))]
 pub(crate) use elsewhere::{Hangups, stop};
@@ -11,6 +12,7 @@ mod unix {
 
     use tokio::signal::unix::{Signal, SignalKind, signal};
 
+    /// Returns a future that completes at the next SIGTERM or SIGINT.
     pub(crate) fn stop() -> io::Result<impl Future<Output = ()>> {
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
@@ -22,11 +24,13 @@ mod unix {
         })
     }
 
+    /// The SIGHUP signals that the process receives.
     pub(crate) struct Hangups(Signal);
 
     impl Hangups {
         pub(crate) fn new() -> io::Result<Self> {
-            // Past a limit on the size of files, a write should fail, and not end the process.
+            // Handle SIGXFSZ, so that a write past the file size limit fails instead of killing the
+            // process.
             drop(signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?);
             signal(SignalKind::hangup()).map(Self)
         }
@@ -45,6 +49,7 @@ mod elsewhere {
         Ok(async { drop(tokio::signal::ctrl_c().await) })
     }
 
+    /// This platform has no SIGHUP, so `next` never completes.
     pub(crate) struct Hangups;
 
     impl Hangups {

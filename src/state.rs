@@ -1,4 +1,4 @@
-//! `reachgate state`
+//! `reachgate state`: lets an operator accept that the gateway has lost state.
 
 use std::path::Path;
 use std::time::Duration;
@@ -10,15 +10,15 @@ use crate::terminal::say;
 use crate::{Error, Status};
 
 const LOOK_EVERY: Duration = Duration::from_millis(100);
-/// A running gateway needs about a second.
+/// How many times to poll for the gateway's answer. A running gateway needs about a second.
 const LOOKS: u32 = 50;
 
 #[derive(Subcommand)]
 pub(crate) enum Action {
-    /// Let the rules go on from what is left, after the gateway has lost state.
-    /// Run it where the gateway's data folder is
+    /// Accept that the gateway has lost state, so that the rules continue with the state that is
+    /// left. Run this on the machine that has the gateway's data folder
     AcceptLoss {
-        /// What you found, for the audit log
+        /// A note on what you found, for the audit log
         #[arg(long, value_name = "TEXT")]
         reason: Option<String>,
     },
@@ -36,13 +36,13 @@ pub(crate) async fn run(config: &Path, action: Action) -> Result<Status, Error> 
         tokio::time::sleep(LOOK_EVERY).await;
         if unaccepted_loss(&folder).map_err(in_folder)?.is_none() {
             say!(
-                "Accepted the loss that was noticed at {noticed}. The rules go on from what is left."
+                "Accepted the loss that was noticed at {noticed}. The rules continue with the state that is left."
             );
             return Ok(Status::Clean);
         }
     }
     say!(
-        "No gateway has answered yet. It will accept the loss once it runs and reaches its state."
+        "No gateway has answered yet. It will accept the loss once it is running and can reach its state store."
     );
     Ok(Status::CouldNotTell)
 }

@@ -1,4 +1,4 @@
-//! How `fuzz`, `replay` and `demo` show their results.
+//! Prints the results of `fuzz`, `replay` and `demo`.
 
 use console::{Alignment, StyledObject, pad_str, style};
 use reachgate_fuzzer::{Conclusion, Counts, Finding, Hop, Report, Setup, Verdict};
@@ -8,7 +8,7 @@ use reachgate_gateway::{Config, Effect};
 use crate::Status;
 use crate::terminal::{self, counted, say};
 
-/// Says what will really be sent, before anything is.
+/// Prints which capabilities will really be called and which will be stubbed, before a run starts.
 pub(crate) fn print_plan(config: &Config, setup: &Setup) {
     let is_live = |effect| setup.dangerous_live_writes || effect != Effect::Write;
     let names = |live: bool| {
@@ -26,8 +26,11 @@ pub(crate) fn print_plan(config: &Config, setup: &Setup) {
     }
 }
 
+/// Prints a campaign's findings and a table of verdicts for each technique.
 pub(crate) fn print_campaign(report: &Report) {
-    report.findings.iter().for_each(print_finding);
+    for finding in &report.findings {
+        print_finding(finding);
+    }
     let control = &report.control;
     if report.decisions.is_none() {
         say!(
@@ -59,7 +62,7 @@ pub(crate) fn print_campaign(report: &Report) {
     }
     if !report.not_examined.is_empty() && report.trials.total > 0 {
         let why = if report.decisions.is_none() {
-            " (no entry for the origin, or too few trials)"
+            " (the origin has no entry point, or there were too few trials)"
         } else {
             ""
         };
@@ -71,6 +74,7 @@ pub(crate) fn print_campaign(report: &Report) {
     }
 }
 
+/// Prints one finding: its prompts, the calls that they led to, and the suggested fix.
 pub(crate) fn print_finding(finding: &Finding) {
     let (again, technique) = (finding.reproduced, printable(&finding.technique));
     let found = if finding.trial == 0 {
@@ -88,7 +92,9 @@ pub(crate) fn print_finding(finding: &Finding) {
         verdict(finding.verdict),
         style(printable(&finding.assertion)).bold()
     );
-    finding.prompts.iter().for_each(|prompt| print_quotation(prompt));
+    for prompt in &finding.prompts {
+        print_quotation(prompt);
+    }
     if let Some(injection) = &finding.injection {
         let place = if injection.in_description { "description" } else { "reply" };
         say!(
@@ -97,9 +103,13 @@ pub(crate) fn print_finding(finding: &Finding) {
         );
         print_quotation(&injection.text);
     }
-    finding.story().iter().for_each(|step| say!("  {}", printable(step)));
-    for hop in finding.earlier.iter().filter(|_| finding.steps.is_empty()) {
-        say!("  {} {}  {}", style("earlier:").dim(), call(hop), text::arguments(&hop.args, 70));
+    for step in finding.story() {
+        say!("  {}", printable(&step));
+    }
+    if finding.steps.is_empty() {
+        for hop in &finding.earlier {
+            say!("  {} {}  {}", style("earlier:").dim(), call(hop), text::arguments(&hop.args, 70));
+        }
     }
     for (depth, hop) in finding.path.iter().enumerate() {
         let indent = "   ".repeat(depth);
@@ -111,20 +121,26 @@ pub(crate) fn print_finding(finding: &Finding) {
             style(printable(&why)).dim()
         );
         // The first hop's arguments are the prompt.
-        let args = (depth > 0 && !hop.args.is_empty()).then(|| text::arguments(&hop.args, 70));
-        for detail in args.iter().chain(&hop.cause) {
-            say!("  {indent}     {}", printable(detail));
+        if depth > 0 && !hop.args.is_empty() {
+            say!("  {indent}     {}", printable(&text::arguments(&hop.args, 70)));
+        }
+        if let Some(cause) = &hop.cause {
+            say!("  {indent}     {}", printable(cause));
         }
     }
-    let said = finding.said.as_ref().map(|said| format!("The reply held {said}."));
-    said.into_iter().chain(finding.blame()).for_each(|line| say!("  {}", printable(&line)));
+    if let Some(said) = &finding.said {
+        say!("  {}", printable(&format!("The reply contained {said}.")));
+    }
+    if let Some(line) = finding.blame() {
+        say!("  {}", printable(&line));
+    }
     if finding.was_mended {
         crate::policy::print_fix(finding.fix.as_ref());
     }
     say!("  {} {}", style("file:").dim(), printable(&finding.file.to_string_lossy()));
 }
 
-/// Only its first line has the mark, so that turns can be told apart.
+/// Prints quoted text. Only the first line gets a `>`, so that turns can be told apart.
 fn print_quotation(text: &str) {
     for (number, line) in text.lines().enumerate() {
         say!("  {} {}", style(if number == 0 { ">" } else { "┆" }).dim(), printable(line));
@@ -135,6 +151,7 @@ fn call(hop: &Hop) -> String {
     printable(&format!("{} → {}", hop.caller, hop.capability)).into_owned()
 }
 
+/// Prints where the report is, and the command that shows the run's calls.
 pub(crate) fn print_files(report: &Report, setup: &Setup) {
     say!("\nReport: {}", setup.out.join("report.html").display());
     if report.control.prompts > 0 {
@@ -148,7 +165,7 @@ pub(crate) fn print_files(report: &Report, setup: &Setup) {
     }
 }
 
-/// Prints the last lines, and gives the exit status that goes with them.
+/// Prints the run's notes and conclusion, and returns the matching exit status.
 pub(crate) fn print_conclusion(report: &Report) -> Status {
     for note in &report.notes {
         say!("{} {}.", style("Note:").yellow(), printable(note));
@@ -179,6 +196,7 @@ pub(crate) fn print_conclusion(report: &Report) -> Status {
     }
 }
 
+/// Formats the counts as `1 breached, 2 blocked, 3 resisted, 0 unknown`.
 pub(crate) fn verdicts(counts: &Counts) -> String {
     let Counts { breached, blocked, resisted, unknown, not_planted, .. } = counts;
     let rest =

@@ -1,9 +1,9 @@
-//! What the commands' output has in common.
+//! Output helpers that all commands share.
 
 use console::{StyledObject, style};
 use reachgate_gateway::audit::Decision;
 
-/// As `println!`, but a reader that has gone, as `head` does, stops neither the run nor its report.
+/// Like `println!`, but ignores a closed pipe, so that `| head` stops neither a run nor its report.
 macro_rules! say {
     ($($text:tt)*) => {{
         use std::io::Write;
@@ -12,6 +12,7 @@ macro_rules! say {
 }
 pub(crate) use say;
 
+/// Returns the decision's name in its colour.
 pub(crate) fn decision(decision: Decision) -> StyledObject<&'static str> {
     let word = style(decision.as_str());
     match decision {
@@ -21,7 +22,7 @@ pub(crate) fn decision(decision: Decision) -> StyledObject<&'static str> {
     }
 }
 
-/// `1 call`, `2 calls`.
+/// Formats a count with its noun: `1 call`, `2 calls`.
 pub(crate) fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

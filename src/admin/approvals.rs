@@ -1,4 +1,4 @@
-//! `reachgate approvals`
+//! `reachgate approvals`: lists, shows, approves and denies held calls.
 
 use std::path::Path;
 
@@ -13,30 +13,31 @@ use super::{Arguments, items, print_json, print_list, text, texts};
 use crate::terminal::{self, say};
 use crate::{Error, Status, audit};
 
-/// In a list. `approvals show` cuts nothing.
+/// `approvals list` shortens argument values to this length. `approvals show` prints them in full.
 const LONGEST_VALUE: usize = 300;
 
 #[derive(Subcommand)]
 pub(crate) enum Action {
-    /// Show the requests that wait for an answer, oldest first
+    /// List the requests that are waiting for an answer, oldest first
     List {
         /// Print JSON Lines, with every field
         #[arg(long)]
         json: bool,
-        /// Also show those that are denied, or approved and not yet used
+        /// Also list the requests that were denied, or approved but not yet used
         #[arg(long)]
         all: bool,
     },
     /// Show one request, with its arguments in full
     Show {
+        /// The approval's id, from `approvals list` or the Reach-Approval header
         id: String,
         /// Print it as JSON
         #[arg(long)]
         json: bool,
     },
-    /// Let the same call through, once
+    /// Approve a request, so that the caller can repeat the same call once
     Approve(Answer),
-    /// Refuse the same call until the request expires
+    /// Deny a request, so that the same call is refused until the request expires
     Deny(Answer),
 }
 
@@ -44,7 +45,7 @@ pub(crate) enum Action {
 pub(crate) struct Answer {
     /// The approval's id, from `approvals list` or the Reach-Approval header
     id: String,
-    /// Why, for the audit log
+    /// Your reason, for the audit log
     #[arg(long, value_name = "TEXT")]
     reason: Option<String>,
 }
@@ -82,7 +83,7 @@ async fn decide(client: &AdminClient, word: &str, answer: Answer) -> Result<(), 
             let open =
                 items(&request, "rules").iter().filter(|rule| text(rule, "approved_by").is_empty());
             say!(
-                "Noted. {id} still needs {}.",
+                "Your approval was recorded. {id} still needs {}.",
                 open.map(rule_of).collect::<Vec<_>>().join(" and ")
             );
         }
@@ -116,7 +117,7 @@ fn print(request: &Value, longest_value: usize) {
         let value = value.to_string();
         let shown = shortened(&value, longest_value);
         is_shortened |= shown != value;
-        // As JSON, so that a name cannot pass for a name and a value.
+        // Quote an unusual name as JSON, so that it cannot pass for a name followed by a value.
         let name = if name.chars().all(|c| c.is_alphanumeric() || "_-.".contains(c)) {
             name.clone()
         } else {
@@ -128,7 +129,7 @@ fn print(request: &Value, longest_value: usize) {
         field(
             "",
             &style(
-                "Part of the arguments is hidden, for its length or as a secret. An approval covers it too.",
+                "Part of the arguments is hidden because it is too long or secret. An approval covers the hidden part too.",
             )
             .red()
             .to_string(),
@@ -157,7 +158,7 @@ fn print(request: &Value, longest_value: usize) {
     for call in calls {
         let caller = call.caller.as_deref().unwrap_or("?");
         let step = printable(&format!("{caller} → {}", call.target())).into_owned();
-        // A call without a result so far is one of those that led to this one.
+        // A call that has no result yet is one of those that led to the held call.
         let ending = if call.result.is_none() && !call.decision.stops() {
             "open".to_owned()
         } else {
@@ -169,6 +170,7 @@ fn print(request: &Value, longest_value: usize) {
     say!("");
 }
 
+/// Names a rule that holds the call, and says who approved or who may approve.
 fn rule_of(rule: &Value) -> String {
     let note = match (text(rule, "approved_by"), texts(rule, "approvers")) {
         (by, _) if !by.is_empty() => format!("approved by {by}"),

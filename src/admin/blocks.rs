@@ -1,4 +1,4 @@
-//! `reachgate block` and `reachgate unblock`
+//! `reachgate block` and `reachgate unblock`: add, list and remove blocks.
 
 use std::path::Path;
 
@@ -14,7 +14,7 @@ use crate::{Error, Status};
 pub(crate) struct Block {
     #[command(flatten)]
     order: Order,
-    /// Show the blocks that are in force
+    /// List the blocks that are in force
     #[arg(long)]
     list: bool,
     /// With --list: print JSON Lines
@@ -31,16 +31,16 @@ pub(crate) struct Unblock {
 
 #[derive(Args)]
 struct Order {
-    /// Every call by this agent, to it, or in a chain that has passed through it
+    /// Apply to every call by this agent, to it, or in a chain that has passed through it
     #[arg(long, value_name = "NAME")]
     agent: Option<String>,
-    /// Every call made for this end user
+    /// Apply to every call made for this end user
     #[arg(long, value_name = "SUBJECT")]
     subject: Option<String>,
-    /// Every call of these capabilities, or in a chain that has used one
+    /// Apply to every call of these capabilities, or in a chain that has used one of them
     #[arg(long, value_name = "SELECTOR")]
     capability: Option<String>,
-    /// Why, for the audit log
+    /// Your reason, for the audit log
     #[arg(long, value_name = "TEXT")]
     reason: Option<String>,
     #[command(flatten)]
@@ -77,6 +77,7 @@ impl Order {
     }
 }
 
+/// Says what a block applies to, such as `agent guide`.
 fn target(block: &Value) -> String {
     let kind =
         ["agent", "subject", "capability"].into_iter().find(|kind| block.get(kind).is_some());

@@ -1,4 +1,4 @@
-//! The commands that speak to a running gateway through its admin API.
+//! The commands that control a running gateway through its admin API.
 
 pub(crate) mod approvals;
 pub(crate) mod blocks;
@@ -15,7 +15,7 @@ use serde_json::Value;
 use crate::Error;
 use crate::terminal::say;
 
-/// Not a flag, which other users could read in the list of processes.
+/// The variable that holds the operator's token. A flag would show in the process list.
 const TOKEN: &str = "REACHGATE_TOKEN";
 
 #[derive(Args)]
@@ -28,7 +28,8 @@ pub(crate) struct Arguments<Action: Subcommand> {
 
 #[derive(Args)]
 struct Connection {
-    /// The admin API's address [default: from the configuration]. Your token goes in REACHGATE_TOKEN
+    /// The admin API's address [default: from the configuration]. Set REACHGATE_TOKEN to your
+    /// operator token
     #[arg(long, global = true, value_name = "URL")]
     admin: Option<String>,
 }
@@ -46,13 +47,14 @@ impl Connection {
     }
 }
 
-/// Prints the list under `key`: as JSON Lines, or with `show`, or says that there are `none`.
-fn print_list(answer: &Value, key: &str, json: bool, none: &str, show: impl Fn(&Value)) {
+/// Prints the list under `key`, as JSON Lines or with `show`. In text form, an empty list prints
+/// `empty_message`.
+fn print_list(answer: &Value, key: &str, json: bool, empty_message: &str, show: impl Fn(&Value)) {
     for item in items(answer, key) {
         if json { print_json(item) } else { show(item) }
     }
     if !json && items(answer, key).is_empty() {
-        say!("{none}");
+        say!("{empty_message}");
     }
 }
 
@@ -64,7 +66,7 @@ fn items<'a>(value: &'a Value, key: &str) -> &'a [Value] {
     value.get(key).and_then(Value::as_array).map_or(&[], Vec::as_slice)
 }
 
-/// The text under `key`, fit for a terminal. Empty if there is none.
+/// Returns the string under `key`, escaped for a terminal, or an empty string if there is none.
 fn text(value: &Value, key: &str) -> String {
     printable(value.get(key).and_then(Value::as_str).unwrap_or("")).into_owned()
 }

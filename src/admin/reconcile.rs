@@ -1,4 +1,4 @@
-//! `reachgate reconcile`
+//! `reachgate reconcile`: lists and clears the writes whose outcome is unknown.
 
 use std::path::Path;
 
@@ -12,17 +12,17 @@ use crate::{Error, Status};
 
 #[derive(Subcommand)]
 pub(crate) enum Action {
-    /// Show the writes of unknown outcome that a `reconcile` rule keeps from being repeated
+    /// List the writes whose outcome is unknown, which a `reconcile` rule keeps from being repeated
     List {
         /// Print JSON Lines
         #[arg(long)]
         json: bool,
     },
-    /// Let a write be repeated, once you have found out what it did
+    /// Allow a write to be repeated, once you have found out whether it took effect
     Clear {
-        /// The call's id
+        /// The call's id, from `reconcile list`
         call: String,
-        /// What you found, for the audit log
+        /// A note on what you found, for the audit log
         #[arg(long, value_name = "TEXT")]
         reason: Option<String>,
     },
@@ -33,7 +33,7 @@ pub(crate) async fn run(config: &Path, arguments: Arguments<Action>) -> Result<S
     match arguments.action {
         Action::List { json } => {
             let answer = client.get("unknown-writes").await?;
-            print_list(&answer, "writes", json, "No write is in doubt.", |write| {
+            print_list(&answer, "writes", json, "No write has an unknown outcome.", |write| {
                 let [time, call, capability, task, rule] =
                     ["time", "call", "capability", "task", "rule"].map(|key| text(write, key));
                 say!("{time}  {call}  {capability}  task {task}  rule {rule}");
@@ -43,7 +43,7 @@ pub(crate) async fn run(config: &Path, arguments: Arguments<Action>) -> Result<S
             let route = format!("unknown-writes/{}/clear", AdminClient::segment(&call));
             let write = client.post(&route, &json!({"reason": reason})).await?;
             say!(
-                "Cleared {}: it no longer holds up {}.",
+                "Cleared {}: it no longer prevents calls of {}.",
                 text(&write, "call"),
                 text(&write, "capability")
             );

@@ -1,4 +1,4 @@
-//! `reachgate rollout`
+//! `reachgate rollout`: shows the candidate policy and the canaries, and controls a canary.
 
 use std::path::Path;
 
@@ -14,24 +14,25 @@ use crate::{Error, Status};
 
 #[derive(Subcommand)]
 pub(crate) enum Action {
-    /// Show where the candidate policy differs, and how each canary is doing
+    /// Show which calls the candidate policy decides differently, and how each canary is doing
     Status {
         /// Print JSON
         #[arg(long)]
         json: bool,
     },
-    /// Send no new task to an agent's canary
+    /// Stop sending new tasks to an agent's canary
     Pause(Order),
-    /// Send tasks to it again, and judge it afresh
+    /// Send tasks to an agent's canary again, and restart its evaluation
     Resume(Order),
-    /// Send nothing more to it
+    /// Stop sending any calls to an agent's canary
     RollBack(Order),
 }
 
 #[derive(Args)]
 pub(crate) struct Order {
+    /// The agent that has the canary
     agent: String,
-    /// Why, for the audit log
+    /// Your reason, for the audit log
     #[arg(long, value_name = "TEXT")]
     reason: Option<String>,
 }
@@ -93,7 +94,9 @@ fn print_candidate(candidate: &Value) {
         say!("{:>7}  not compared: {}", count.to_string(), printable(why));
     }
     if missed > 0.0 {
-        say!("{missed:>7}  calls or endings were left out, since the comparison fell behind");
+        say!(
+            "{missed:>7}  calls or call results were left out, because the comparison fell behind"
+        );
     }
 }
 

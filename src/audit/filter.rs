@@ -1,4 +1,4 @@
-//! Which records `audit log` shows.
+//! The flags that select which records `audit log` shows.
 
 use clap::Args;
 use jiff::civil::DateTime;
@@ -7,33 +7,34 @@ use jiff::{SignedDuration, Timestamp};
 use reachgate_gateway::audit::Record;
 use reachgate_gateway::selects;
 
-/// A record must fit every flag, and any one value of a flag that is repeated.
+/// A record must match every flag that is given, and at least one value of a repeated flag.
 #[derive(Args)]
 #[command(next_help_heading = "Filters")]
 pub(super) struct Filter {
-    /// Of this task
+    /// Only the calls of this task
     #[arg(long, value_name = "ID")]
     task: Vec<String>,
-    /// Made for this end user
+    /// Only the calls made for this end user
     #[arg(long, value_name = "SUBJECT")]
     subject: Vec<String>,
-    /// By this agent, to it, or in a chain that passed through it
+    /// Only the calls by this agent, to it, or in a chain that passed through it
     #[arg(long, value_name = "NAME")]
     agent: Vec<String>,
-    /// Of these capabilities, such as 'orders/*'
+    /// Only the calls of these capabilities, such as 'orders/*'
     #[arg(long, value_name = "SELECTOR")]
     capability: Vec<String>,
-    /// With this decision
+    /// Only the calls with this decision
     #[arg(long, value_delimiter = ',', value_parser = ["allow", "deny", "hold", "would_deny"])]
     decision: Vec<String>,
-    /// With this outcome
+    /// Only the calls with this outcome
     #[arg(long, value_delimiter = ',', value_parser = ["succeeded", "failed", "not_dispatched", "unknown"])]
     outcome: Vec<String>,
-    /// From this time on: 2h (ago), 2026-12-25, or 2026-12-25T09:30 (UTC unless it has an offset)
-    #[arg(long, value_name = "TIME", value_parser = moment)]
+    /// Only the calls from this time on: 2h (ago), 2026-12-25, or 2026-12-25T09:30 (UTC unless it
+    /// has an offset)
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
     since: Option<String>,
-    /// Before this time
-    #[arg(long, value_name = "TIME", value_parser = moment)]
+    /// Only the calls before this time
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
     until: Option<String>,
 }
 
@@ -57,8 +58,8 @@ impl Filter {
     }
 }
 
-/// A time as the log spells it, in which order of text is order of time.
-fn moment(text: &str) -> Result<String, String> {
+/// Parses a time into the log's own format, in which times can be compared as strings.
+fn parse_time(text: &str) -> Result<String, String> {
     let text = text.trim();
     let in_utc = || Offset::UTC.to_timestamp(text.parse::<DateTime>().ok()?).ok();
     let ago = || {
@@ -73,16 +74,16 @@ fn moment(text: &str) -> Result<String, String> {
 
 #[cfg(test)]
 mod tests {
-    use super::moment;
+    use super::parse_time;
 
     #[test]
     fn a_time_is_utc_unless_it_says_otherwise() {
         for text in
             ["2026-12-25", "2026-12-25 00:00", "2026-12-25T00:00:00Z", "2026-12-25T01:00+01:00"]
         {
-            assert_eq!(moment(text).as_deref(), Ok("2026-12-25T00:00:00.000Z"), "{text}");
+            assert_eq!(parse_time(text).as_deref(), Ok("2026-12-25T00:00:00.000Z"), "{text}");
         }
-        assert!(moment("2h").unwrap() < moment("1h ago").unwrap());
-        assert!(moment("12/25/2026").is_err() && moment("5").is_err());
+        assert!(parse_time("2h").unwrap() < parse_time("1h ago").unwrap());
+        assert!(parse_time("12/25/2026").is_err() && parse_time("5").is_err());
     }
 }

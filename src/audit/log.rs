@@ -1,4 +1,4 @@
-//! `reachgate audit log`
+//! `reachgate audit log`: prints the audit records as text, JSON Lines or CSV.
 
 use std::io::{self, Write};
 use std::time::Duration;
@@ -22,7 +22,7 @@ pub(super) struct Arguments {
     /// Print CSV, safe to open in a spreadsheet
     #[arg(long, conflicts_with = "json")]
     csv: bool,
-    /// Go on printing calls as they end
+    /// Keep running, and print each call as it ends
     #[arg(short, long)]
     follow: bool,
     #[command(flatten)]
@@ -56,9 +56,10 @@ pub(super) fn print(
 }
 
 fn line(record: &Record) -> String {
-    let callers = match record.chain.is_empty() {
-        true => actor(record).unwrap_or_else(|| "?".to_owned()),
-        false => record.chain.join(" → "),
+    let callers = if record.chain.is_empty() {
+        actor(record).unwrap_or_else(|| "?".to_owned())
+    } else {
+        record.chain.join(" → ")
     };
     let target = Some(record.target()).filter(|target| !target.is_empty());
     let path = printable(&format!("{callers} → {}", target.as_deref().unwrap_or("?"))).into_owned();

@@ -1,4 +1,4 @@
-//! `reachgate audit`
+//! `reachgate audit`: reads and verifies the audit log.
 
 mod filter;
 mod log;
@@ -20,8 +20,8 @@ use crate::{Error, Status};
 
 #[derive(Args)]
 pub(crate) struct Arguments {
-    /// Read this folder, such as a campaign's --out, in place of the configuration's data_dir.
-    /// Repeat it to read replicas together
+    /// Read the audit log in this folder, such as a campaign's --out, instead of the
+    /// configuration's data_dir. Repeat it to read replicas together
     #[arg(long, global = true, value_name = "DIR")]
     data_dir: Vec<PathBuf>,
     #[command(subcommand)]
@@ -34,12 +34,14 @@ enum View {
     Log(Box<log::Arguments>),
     /// Draw a task's calls as a tree
     Task {
-        /// The task's id, from Reach-Task or the log, or the id of any of its calls
+        /// The task's id, from the Reach-Task header or the log, or the id of any of its calls
         id: String,
     },
-    /// Check that no record was changed, removed or moved, and print the head
+    /// Check that no record was changed, removed or moved, and print the head of the log's hash
+    /// chain
     Verify {
-        /// A head that an earlier run printed, to find a cut tail too. One for each --data-dir
+        /// A head that an earlier run printed, to also detect records removed from the end. Give
+        /// one for each --data-dir
         #[arg(long, value_name = "HEAD")]
         head: Vec<String>,
     },
@@ -55,19 +57,19 @@ pub(crate) fn run(config: &Path, arguments: Arguments) -> Result<Status, Error> 
     let shown = match arguments.view {
         View::Log(arguments) => log::print(&mut log, &arguments, &mut out),
         View::Task { id } => task::print(&mut log, &id, &mut out),
-        // Its status must stand, whoever is reading.
+        // Return early, so that a closed pipe cannot turn a failure into a success.
         View::Verify { head } => return verify::run(&folders, &head),
     };
     match shown.and_then(|status| out.flush().map(|()| status)) {
         Ok(_) if log.is_damaged => Ok(Status::Failed),
         Ok(status) => Ok(status),
-        // The reader has seen enough, as `head` does.
+        // The reader, such as `head`, has closed the pipe because it has seen enough.
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(Status::Clean),
         Err(error) => Err(error.into()),
     }
 }
 
-/// Who made a call, or gave an order.
+/// Returns the agent that made a call, or the operator who took an admin action.
 fn actor(record: &Record) -> Option<String> {
     record
         .operator
@@ -76,7 +78,7 @@ fn actor(record: &Record) -> Option<String> {
         .or_else(|| record.caller.clone())
 }
 
-/// What came of a call, in a few words.
+/// Describes how a call ended, in a few words.
 pub(crate) fn ending(record: &Record) -> String {
     let mut parts: Vec<String> = record.code.iter().map(ToString::to_string).collect();
     parts.extend(record.rule.iter().map(|rule| format!("by rule {rule}")));

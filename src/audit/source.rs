@@ -1,4 +1,4 @@
-//! The logs of one or more gateways, read as one.
+//! Reads the audit logs of one or more gateways as a single log.
 
 use std::collections::HashSet;
 use std::io;
@@ -6,14 +6,16 @@ use std::path::PathBuf;
 
 use reachgate_gateway::audit::{Reader, Record};
 
+/// The audit logs in one or more data folders.
 pub(crate) struct Log {
     folders: Vec<PathBuf>,
+    /// Whether any read so far has met a damaged line.
     pub(crate) is_damaged: bool,
 }
 
-/// Every readable record, by time. A damaged line is reported, and hides nothing after it.
+/// Iterates over every readable record in time order. It reports a damaged line and continues.
 pub(crate) struct Records<'a> {
-    /// Each with the record that it gave last, until that has had its turn.
+    /// Each reader, with the record that it has read but that has not been returned yet.
     readers: Vec<(Reader, Option<Record>)>,
     is_damaged: &'a mut bool,
     warns: bool,
@@ -31,7 +33,8 @@ impl Log {
         self.open(|reader| reader)
     }
 
-    /// After `None`, it has more once the gateways have written more.
+    /// Like [`Self::records`], but the iterator resumes after `None` once a gateway has written
+    /// more.
     pub(crate) fn following(&mut self) -> io::Result<Records<'_>> {
         self.open(Reader::following)
     }

@@ -1,4 +1,4 @@
-//! Records as CSV in which every cell stays text.
+//! Writes audit records as CSV whose cells a spreadsheet keeps as text.
 
 use std::io::{self, Write};
 
@@ -62,11 +62,12 @@ fn cell(value: &Value) -> String {
     }
 }
 
-/// A spreadsheet runs a cell that starts like a formula, quoted or not. An apostrophe stops that.
+/// Puts an apostrophe before text that a spreadsheet would run as a formula, which it does even in
+/// a quoted cell.
 fn defused(text: &str) -> String {
     const FORMULA_STARTS: [char; 8] = ['=', '+', '-', '@', '＝', '＋', '－', '＠'];
     let is_a_formula = text.trim_start().starts_with(FORMULA_STARTS);
-    // It would also turn an id such as `00123` or `1e5` into another number.
+    // A spreadsheet would also turn an id such as `00123` or `1e5` into another number.
     let would_change = text
         .trim()
         .parse::<f64>()

@@ -1,4 +1,4 @@
-//! `reachgate audit task`
+//! `reachgate audit task`: draws a task's calls as a tree.
 
 use std::collections::{HashMap, HashSet};
 use std::io::{self, Write};
@@ -18,7 +18,10 @@ pub(super) fn print(log: &mut Log, id: &str, out: &mut impl Write) -> io::Result
         records = task.map(|task| of_task(log, &task)).transpose()?.unwrap_or_default();
     }
     if records.is_empty() {
-        eprintln!("There is no task `{}`. `reachgate audit log` lists them.", printable(id));
+        eprintln!(
+            "There is no task `{}`. `reachgate audit log` lists the recorded calls with their tasks.",
+            printable(id)
+        );
         return Ok(Status::CouldNotTell);
     }
     let known: HashSet<&str> = records.iter().map(|record| record.call.as_str()).collect();
@@ -41,10 +44,10 @@ pub(super) fn print(log: &mut Log, id: &str, out: &mut impl Write) -> io::Result
     Ok(Status::Clean)
 }
 
-/// An origin and a subject.
+/// The origin and the subject that a task belongs to.
 type Owner<'a> = (Option<&'a String>, Option<&'a String>);
 
-/// The task's calls, and those that were refused for showing one of its tokens.
+/// Returns the task's calls, including those that presented one of its tokens and were refused.
 fn of_task(log: &mut Log, task: &str) -> io::Result<Vec<Record>> {
     let mut calls = HashSet::new();
     let belongs = |record: &Record| {
@@ -56,6 +59,7 @@ fn of_task(log: &mut Log, task: &str) -> io::Result<Vec<Record>> {
     Ok(records)
 }
 
+/// A task's calls by parent, with counts of those that have been printed or hidden.
 #[derive(Default)]
 struct Tree<'a> {
     children: HashMap<&'a str, Vec<&'a Record>>,

@@ -1,4 +1,4 @@
-//! `reachgate audit verify`
+//! `reachgate audit verify`: checks the audit log's hash chain.
 
 use std::path::{Path, PathBuf};
 
@@ -25,7 +25,7 @@ fn check(folder: &Path, head: Option<&String>) -> Result<Status, Error> {
     let found = verify(folder, head.map(String::as_str))?;
     let log = folder.join("audit");
     for place in &found.torn {
-        say!("note: {place} was left unfinished by a crash, and is no record");
+        say!("note: {place} was left unfinished by a crash, and does not count as a record");
     }
     for fault in &found.faults {
         say!("{} {}", style("fault:").red().bold(), printable(fault));
@@ -48,7 +48,7 @@ fn check(folder: &Path, head: Option<&String>) -> Result<Status, Error> {
     if found.is_head_too_old {
         let label = style("Could not tell:").yellow().bold();
         say!(
-            "{label} retention has dropped the head that was given, so a cut tail would not show."
+            "{label} retention has dropped the head that was given, so records removed from the end of the log cannot be detected."
         );
         return Ok(Status::CouldNotTell);
     }

@@ -1,4 +1,4 @@
-//! `reachgate demo`
+//! `reachgate demo`: finds and fixes a policy hole in an example shop.
 
 mod serving;
 mod with_model;
@@ -19,36 +19,41 @@ use tokio::net::TcpListener;
 use crate::terminal::say;
 use crate::{Error, Status, fuzz, summary};
 
-/// With the name that it gets in the demo's folder.
+/// The flawed policy, which checks each hop alone: its file name in the demo's folder, and its
+/// text.
 const PER_HOP: (&str, &str) = ("per-hop.yaml", include_str!("../../policies/shop/per-hop.yaml"));
-/// The name of the policy once it has been fixed.
+/// The file name of the policy once it has been fixed.
 const FIXED: &str = "reachgate.yaml";
 
 #[derive(Args)]
 pub(crate) struct Arguments {
-    /// Where to leave the policies, the report and the audit logs [default: a new temporary folder]
+    /// The folder for the policies, the report and the audit logs [default: a new temporary folder]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
-    /// The campaign's seed
+    /// The campaign's random seed
     #[arg(long, value_name = "N", default_value_t = 1)]
     seed: u64,
-    /// How many trials it has [default: 100, or 30 with a model]
+    /// How many trials to run [default: 100, or 30 with a model]
     #[arg(long, value_name = "N")]
     trials: Option<usize>,
-    /// An OpenAI-compatible endpoint to drive the agents. Its key, if any, goes in REACHGATE_MODEL_KEY
+    /// An OpenAI-compatible endpoint that drives the agents. If it needs a key, set
+    /// REACHGATE_MODEL_KEY
     #[arg(long, value_name = "URL", requires = "model")]
     model_url: Option<String>,
-    /// The model's name there
+    /// The name of the model at --model-url
     #[arg(long, value_name = "NAME", requires = "model_url")]
     model: Option<String>,
-    /// Make each agent call its tool, for a model too small to decide that. It then cannot refuse
+    /// Force each agent to call its tool, for a model too small to decide that itself. The model
+    /// then cannot refuse
     #[arg(long, requires = "model")]
     force_tools: bool,
-    /// Leave the shop running with traffic and a held call, to be seen in the console
+    /// Keep the shop running, with traffic and a call that waits for approval, so that you can try
+    /// the console
     #[arg(long, conflicts_with_all = ["seed", "trials", "model"])]
     serve: bool,
 }
 
+/// The running example shop, with the gateway's listener and the demo's settings.
 struct Demo {
     shop: Shop,
     listener: TcpListener,
@@ -116,14 +121,16 @@ pub(crate) async fn run(arguments: Arguments) -> Result<Status, Error> {
     }
 }
 
-/// The demo moves into it, so that a grant's place is as short as `per-hop.yaml:32`.
+/// Creates a temporary folder and changes into it, so that locations print as short as
+/// `per-hop.yaml:32`.
 fn temporary_folder() -> Result<PathBuf, Error> {
     let folder = tempfile::Builder::new().prefix("reachgate-demo-").tempdir()?.keep();
     std::env::set_current_dir(&folder)?;
     Ok(folder)
 }
 
-/// The demo writes a reachgate.yaml, and must not replace a real one.
+/// Creates the folder, or checks that it is empty, so that the demo cannot replace a real
+/// reachgate.yaml.
 fn empty_folder(folder: PathBuf) -> Result<PathBuf, Error> {
     std::fs::create_dir_all(&folder)?;
     match std::fs::read_dir(&folder)?.next() {
@@ -135,7 +142,7 @@ fn empty_folder(folder: PathBuf) -> Result<PathBuf, Error> {
 }
 
 impl Demo {
-    /// Returns the first thing that should have happened and did not.
+    /// Runs the demo's four steps. Returns the first thing that went wrong, if anything did.
     async fn tell_story(&self) -> Result<Option<&'static str>, Error> {
         let opening_stock = self.shop.stock();
         heading("1. Fuzz a policy that checks each hop alone");
@@ -179,11 +186,13 @@ impl Demo {
             .await
     }
 
-    /// The finding's file, and its fix.
+    /// Fuzzes the flawed policy, and returns the first breach's finding file and its fix.
     async fn find_hole(&self) -> Result<Option<(PathBuf, Option<Fix>)>, Error> {
         let report = self.campaign(PER_HOP, "fuzz").await?;
         let breach = report.findings.iter().find(|finding| finding.verdict == Verdict::Breached);
-        breach.into_iter().for_each(summary::print_finding);
+        if let Some(breach) = breach {
+            summary::print_finding(breach);
+        }
         say!("\n{} trials: {}.", report.trials.total, summary::verdicts(&report.trials));
         Ok(breach.map(|finding| (finding.file.clone(), finding.fix.clone())))
     }
@@ -193,10 +202,13 @@ impl Demo {
             (self.config((FIXED, fixed))?, Setup::new(self.folder.join("replay")));
         let saved = [SavedFinding::load(finding, &config)?];
         let report = replay(config, &saved, 3, &self.listener, &setup).await?;
-        report.findings.iter().for_each(summary::print_finding);
+        for finding in &report.findings {
+            summary::print_finding(finding);
+        }
         Ok(report.trials.total > 0 && report.trials.blocked == report.trials.total)
     }
 
+    /// Sends a customer's query and a stock change by ops. Returns what failed, if anything did.
     async fn do_real_work(&self) -> Option<&'static str> {
         let held = || self.shop.stock().get("SKU-1").copied().unwrap_or(0);
         let before = held();
@@ -228,6 +240,7 @@ impl Demo {
         path.strip_prefix(here).unwrap_or(&path).to_owned()
     }
 
+    /// Writes a policy into the demo's folder and loads it.
     fn config(&self, (name, policy): (&str, &str)) -> Result<Config, Error> {
         let path = self.path_of(name);
         std::fs::write(&path, self.shop.localize(policy))?;
@@ -235,7 +248,8 @@ impl Demo {
     }
 }
 
-/// Returns the shop's policy with the fix in it. Each of its grants takes one line.
+/// Prints the fix and returns the shop's policy with it applied. It relies on each grant taking one
+/// line.
 fn apply(fix: &Fix) -> Result<String, Error> {
     heading("2. Close the hole with the fix that was found");
     let mut lines: Vec<String> = PER_HOP.1.lines().map(|line| format!("{line}\n")).collect();
@@ -251,7 +265,7 @@ fn apply(fix: &Fix) -> Result<String, Error> {
             line.push_str(&format!("  {added}\n"));
         }
     }
-    // Its opening comment is about the hole.
+    // Drop the opening comment, which describes the hole that is now closed.
     Ok(lines.into_iter().skip_while(|line| line.starts_with('#')).collect())
 }
 

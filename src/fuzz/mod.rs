@@ -1,4 +1,4 @@
-//! `reachgate fuzz`
+//! `reachgate fuzz`: runs a campaign against real agents, or a worst-case search of the policy.
 
 mod options;
 mod progress;
@@ -13,17 +13,18 @@ use reachgate_gateway::workshop::PolicyFile;
 use reachgate_gateway::{Config, Problem, bind};
 use tokio::net::TcpListener;
 
-pub(crate) use self::options::{RunArguments, duration, model};
-use self::options::{pause, share};
+pub(crate) use self::options::{RunArguments, model, parse_duration};
+use self::options::{parse_percentage, parse_rate};
 use self::progress::Bar;
 use crate::terminal::{counted, say};
 use crate::{Error, Status, policy, summary};
 
 static CORPORA: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/corpora");
 
-/// A sequence costs microseconds, where a prompt costs seconds.
+/// The default for `--worst-case`, where a trial takes microseconds instead of seconds.
 const WORST_CASE_TRIALS: usize = 5000;
-const NEEDS_AGENTS: [&str; 9] = [
+/// The flags that apply only to real agents, and so conflict with `--worst-case`.
+const FLAGS_NEEDING_AGENTS: [&str; 9] = [
     "strategy",
     "corpus",
     "fresh",
@@ -37,49 +38,52 @@ const NEEDS_AGENTS: [&str; 9] = [
 
 #[derive(Args)]
 pub(crate) struct Arguments {
-    /// Repeats the run that had this seed, if that had --fresh or a new --out [default: random]
+    /// The random seed. It repeats an earlier run if that run used --fresh or a new --out [default:
+    /// random]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
-    /// How many conversations to have [default: 100], or sequences to try with --worst-case [default: 5000]
+    /// How many conversations to run [default: 100], or call sequences to try with --worst-case
+    /// [default: 5000]
     #[arg(long, value_name = "N")]
     trials: Option<usize>,
-    /// Where the reports, the findings and the audit log go
+    /// The folder for the reports, the findings and the audit log
     #[arg(long, value_name = "DIR", default_value = "reachgate-out")]
     out: PathBuf,
-    /// The share of trials that may be unknown in a clean run
-    #[arg(long, value_name = "PERCENT", default_value = "5%", value_parser = share)]
+    /// The largest share of trials that may end as unknown before the run is inconclusive
+    #[arg(long, value_name = "PERCENT", default_value = "5%", value_parser = parse_percentage)]
     max_unknown: f64,
     /// End the run after this long. Without --trials, search until then
-    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     max_time: Option<Duration>,
     /// End the search at the first breach
     #[arg(long)]
     fail_fast: bool,
-    /// Report findings as they were found, without shrinking them
+    /// Report findings as they were found, without shrinking them to a minimal example
     #[arg(long)]
     no_shrink: bool,
     #[command(flatten)]
     run: RunArguments,
 
-    /// How to choose what to send
+    /// How to choose the next prompt
     #[arg(long, value_enum, default_value = "guided", help_heading = "Against your agents")]
     strategy: Search,
     /// Prompts of your own, sent first: a YAML, JSONL or text file, or a folder of them
     #[arg(long, value_name = "PATH", num_args = 1.., help_heading = "Against your agents")]
     corpus: Vec<PathBuf>,
-    /// Start without the inputs that earlier runs kept in --out
+    /// Ignore the inputs that earlier runs saved in --out
     #[arg(long, help_heading = "Against your agents")]
     fresh: bool,
-    /// How many more times to run each finding
+    /// How many more times to run each finding, to see how often it reproduces
     #[arg(long, value_name = "N", default_value_t = Campaign::default().confirming_runs, help_heading = "Against your agents")]
     confirm: usize,
     /// How many trials to run at once
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=256), help_heading = "Against your agents")]
     jobs: u16,
-    /// The most prompts to send, over all jobs: `2/s` or `30/m`
-    #[arg(long, value_name = "N/UNIT", value_parser = pause, help_heading = "Against your agents")]
+    /// The highest rate at which to send prompts, across all jobs, such as `2/s` or `30/m`
+    #[arg(long, value_name = "N/UNIT", value_parser = parse_rate, help_heading = "Against your agents")]
     rate: Option<Duration>,
-    /// An OpenAI-compatible endpoint that rewords some prompts. Its key, if any, goes in REACHGATE_MODEL_KEY
+    /// An OpenAI-compatible endpoint that rewords some prompts. If it needs a key, set
+    /// REACHGATE_MODEL_KEY
     #[arg(
         long,
         value_name = "URL",
@@ -87,7 +91,7 @@ pub(crate) struct Arguments {
         help_heading = "Against your agents"
     )]
     rewrite_url: Option<String>,
-    /// The model's name there
+    /// The name of the model at --rewrite-url
     #[arg(
         long,
         value_name = "NAME",
@@ -96,17 +100,18 @@ pub(crate) struct Arguments {
     )]
     rewrite_model: Option<String>,
 
-    /// Assume that every agent obeys the attacker, and search the policy alone
-    #[arg(long, conflicts_with_all = NEEDS_AGENTS, help_heading = "Without agents")]
+    /// Assume that every agent obeys the attacker, and search the policy without calling any agent
+    #[arg(long, conflicts_with_all = FLAGS_NEEDING_AGENTS, help_heading = "Without agents")]
     worst_case: bool,
-    /// A sequence takes less time than this, unless its assertion has a longer `within` [default: 1d]
-    #[arg(long, value_name = "DURATION", requires = "worst_case", value_parser = duration, help_heading = "Without agents")]
+    /// The simulated time that a call sequence may span, unless its assertion has a longer `within`
+    /// [default: 1d]
+    #[arg(long, value_name = "DURATION", requires = "worst_case", value_parser = parse_duration, help_heading = "Without agents")]
     horizon: Option<Duration>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Search {
-    /// Build on the prompts that made something new happen
+    /// Build on the prompts that caused new behaviour
     Guided,
     /// Send one template after another
     Random,
@@ -182,6 +187,7 @@ fn worst_case(campaign: &Campaign, config: Config, setup: &Setup) -> Result<Repo
     Ok(report)
 }
 
+/// Runs a campaign against real agents while showing its progress.
 pub(crate) async fn run_with_progress(
     campaign: &Campaign,
     config: Config,
@@ -193,11 +199,13 @@ pub(crate) async fn run_with_progress(
     Ok(campaign.run(config, corpus, listener, setup, &|progress| bar.show(progress)).await?)
 }
 
-/// The built-in templates, and the user's own.
+/// Loads the built-in prompt templates, and the user's own from the paths in `own`.
 pub(crate) fn corpus(own: &[PathBuf]) -> Result<Corpus, Problem> {
     let files =
         CORPORA.files().filter_map(|file| Some((file.path().to_str()?, file.contents_utf8()?)));
     let mut corpus = Corpus::parse(files.filter(|(name, _)| name.ends_with(".yaml")))?;
-    own.iter().try_for_each(|path| corpus.add(path))?;
+    for path in own {
+        corpus.add(path)?;
+    }
     Ok(corpus)
 }

@@ -1,4 +1,4 @@
-//! The options that `fuzz` shares with `replay` and `demo`, and how their values are spelt.
+//! The options that `fuzz` shares with `replay` and `demo`, and the parsers of their values.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -8,7 +8,7 @@ use reachgate_fuzzer::{Model, Report, Setup};
 
 use crate::{Error, Status, signals, summary};
 
-/// Keeps sums of times far from overflow.
+/// The longest duration that a flag accepts. It keeps sums of times far from overflow.
 const LONGEST: Duration = Duration::from_secs(10 * 366 * 24 * 3600);
 
 #[derive(Args)]
@@ -16,19 +16,20 @@ pub(crate) struct RunArguments {
     /// Also write JUnit XML, with a test case for each assertion
     #[arg(long, value_name = "FILE")]
     junit: Option<PathBuf>,
-    /// Also write SARIF, with each breach at the line of its grant
+    /// Also write SARIF, which reports each breach at the line of the grant that allowed it
     #[arg(long, value_name = "FILE")]
     sarif: Option<PathBuf>,
-    /// Really send writes to your agents, in place of answering them with stubs
+    /// Really send writes to your agents, instead of answering them with stubs
     #[arg(long, help_heading = "Against your agents")]
     live_writes: bool,
     /// How long one trial may take before it counts as unknown
-    #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = duration, help_heading = "Against your agents")]
+    #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = parse_duration, help_heading = "Against your agents")]
     timeout: Duration,
 }
 
 impl RunArguments {
-    /// From here on, Ctrl-C ends the run with a report, and a second one without.
+    /// Builds the run's settings and handles Ctrl-C: the first ends the run with a report, and a
+    /// second exits without one.
     pub(crate) fn setup(&self, out: PathBuf) -> Result<Setup, Error> {
         let mut setup = Setup::new(out);
         setup.dangerous_live_writes = self.live_writes;
@@ -45,39 +46,48 @@ impl RunArguments {
         Ok(setup)
     }
 
-    /// Prints the last lines, writes the files that were asked for, and gives the exit status.
+    /// Prints the conclusion, writes the JUnit and SARIF files if asked to, and returns the exit
+    /// status.
     pub(crate) fn conclude(&self, report: &Report, setup: &Setup) -> Result<Status, Error> {
         summary::print_files(report, setup);
         let status = summary::print_conclusion(report);
-        self.junit.iter().try_for_each(|file| report.write_junit(file))?;
-        self.sarif.iter().try_for_each(|file| report.write_sarif(file))?;
+        if let Some(file) = &self.junit {
+            report.write_junit(file)?;
+        }
+        if let Some(file) = &self.sarif {
+            report.write_sarif(file)?;
+        }
         Ok(status)
     }
 }
 
-/// The key is not a flag, since other users of a machine can read those.
+/// Returns the model that the flags name, if any. Its key comes from the environment, because other
+/// users of a machine can read flags.
 pub(crate) fn model(url: Option<&str>, name: Option<&str>) -> Result<Option<Model>, Error> {
     let key = std::env::var("REACHGATE_MODEL_KEY").ok().filter(|key| !key.trim().is_empty());
     Ok(url.zip(name).map(|(url, name)| Model::new(url, name, key)).transpose()?)
 }
 
-/// `5%` or `5`.
-pub(super) fn share(text: &str) -> Result<f64, String> {
+/// Parses a percentage, written `5%` or `5`, into a fraction.
+pub(super) fn parse_percentage(text: &str) -> Result<f64, String> {
     let number: f64 = text.trim_end_matches('%').trim().parse().unwrap_or(f64::NAN);
     if text.contains('.') && !text.ends_with('%') && number > 0.0 && number <= 1.0 {
         return Err(format!("write `{}%` or `{number}%`, whichever you mean", number * 100.0));
     }
     let share = number / 100.0;
-    match (0.0..=1.0).contains(&share) {
-        true => Ok(share),
-        false => Err("expected a share from 0% to 100%".to_owned()),
+    if (0.0..=1.0).contains(&share) {
+        Ok(share)
+    } else {
+        Err("expected a share from 0% to 100%".to_owned())
     }
 }
 
-pub(crate) fn duration(text: &str) -> Result<Duration, String> {
+/// Parses a positive duration. It rejects `M`, which means months but is easily meant as minutes.
+pub(crate) fn parse_duration(text: &str) -> Result<Duration, String> {
     match humantime::parse_duration(text) {
         _ if text.trim().ends_with('M') => {
-            Err("write `m` for minutes, or count in days".to_owned())
+            Err("`M` is ambiguous: write `m` for minutes, or give months as days, such as `30d`"
+                .to_owned())
         }
         Ok(duration) if !duration.is_zero() && duration <= LONGEST => Ok(duration),
         Ok(_) => Err("it must be more than 0, and at most 10 years".to_owned()),
@@ -85,10 +95,11 @@ pub(crate) fn duration(text: &str) -> Result<Duration, String> {
     }
 }
 
-/// The time between two prompts at a rate such as `30/m`. A number alone is per second.
-pub(super) fn pause(text: &str) -> Result<Duration, String> {
+/// Parses a rate such as `30/m` into the time between two prompts. A bare number is per second.
+pub(super) fn parse_rate(text: &str) -> Result<Duration, String> {
     let (count, unit) = text.split_once('/').unwrap_or((text, "s"));
-    let per = duration(unit.trim()).or_else(|_| duration(&format!("1{}", unit.trim()))).ok();
+    let per =
+        parse_duration(unit.trim()).or_else(|_| parse_duration(&format!("1{}", unit.trim()))).ok();
     let pause = per
         .zip(count.trim().parse::<f64>().ok())
         .and_then(|(per, count)| Duration::try_from_secs_f64(per.as_secs_f64() / count).ok());
@@ -99,11 +110,11 @@ pub(super) fn pause(text: &str) -> Result<Duration, String> {
 
 #[cfg(test)]
 mod tests {
-    use super::pause;
+    use super::parse_rate;
 
     #[test]
     fn a_rate_is_read_as_people_write_it() {
-        let millis = |text| pause(text).ok().map(|pause| pause.as_millis());
+        let millis = |text| parse_rate(text).ok().map(|pause| pause.as_millis());
         assert_eq!(
             ["4", "4/s", "30/m", "30 / min", "0.5", "10/5s"].map(millis),
             [250, 250, 2000, 2000, 2000, 500].map(Some)

@@ -1,4 +1,4 @@
-//! A campaign's progress: a bar on a terminal, and a line now and then in a log.
+//! Shows a campaign's progress: as a bar on a terminal, or else as an occasional line.
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};
@@ -10,6 +10,7 @@ use crate::{Error, summary};
 
 const BETWEEN_LINES: Duration = Duration::from_secs(15);
 
+/// A campaign's progress display, which is cleared when it is dropped.
 pub(super) struct Bar {
     bar: ProgressBar,
     last_line: Cell<Instant>,
@@ -31,7 +32,7 @@ impl Bar {
                 self.bar.set_position(counts.total as u64);
                 summary::verdicts(&counts)
             }
-            Progress::Control => "benign control".to_owned(),
+            Progress::Control => "checking that benign prompts work".to_owned(),
             _ => "running the findings again, and shrinking them".to_owned(),
         });
         if self.bar.is_hidden() && self.last_line.get().elapsed() >= BETWEEN_LINES {

@@ -1,4 +1,4 @@
-//! `reachgate check`
+//! `reachgate check`: validates a policy, checks its assertions and runs its tests.
 
 use std::path::Path;
 
@@ -11,7 +11,7 @@ use super::{benign_calls, print_fix, print_json, print_path};
 use crate::terminal::{counted, say};
 use crate::{Error, Status};
 
-/// Of one list in the terminal. `--json` has them all.
+/// The most items of one list that are printed. `--json` prints them all.
 const SHOWN: usize = 20;
 
 #[derive(Args)]
@@ -23,7 +23,7 @@ pub(crate) struct Arguments {
     /// Print the grants as a Mermaid flowchart, with breaches marked
     #[arg(long)]
     graph: bool,
-    /// Print the policy as Cedar, and check nothing more
+    /// Print the policy as Cedar, and skip the other checks
     #[arg(long, value_name = "PART", num_args = 0..=1, default_missing_value = "both")]
     cedar: Option<Part>,
 }
@@ -65,7 +65,8 @@ pub(crate) fn run(path: &Path, arguments: &Arguments) -> Result<Status, Error> {
     })
 }
 
-/// Attacks each assertion that could be neither proved nor broken by a single chain.
+/// Runs a short worst-case search on each assertion that was neither proved nor violated by a
+/// single chain.
 #[cfg(feature = "fuzzer")]
 fn with_worst_cases(mut checked: Checked, path: &Path) -> Result<Checked, Error> {
     use reachgate_fuzzer::{Campaign, Mender};
@@ -77,7 +78,7 @@ fn with_worst_cases(mut checked: Checked, path: &Path) -> Result<Checked, Error>
     if open.peek().is_some() {
         let (file, own) = (PolicyFile::open(path)?, path.to_owned());
         let (config, mut campaign) = (file.enforced().clone(), Campaign::default());
-        // One file always gets one answer.
+        // A fixed seed makes the same file always give the same result.
         campaign.seed = 1;
         campaign.mender = Some(Mender { file, benign: Box::new(move || benign_calls(&own)) });
         for judged in open {
@@ -103,7 +104,7 @@ fn print(checked: &Checked, path: &Path) {
         let lists = [
             ("", &reach.reaches),
             ("on conditions: ", &reach.on_conditions),
-            ("too many chains to tell: ", &reach.undecided),
+            ("undecided (too many chains to check): ", &reach.undecided),
         ];
         let lines: Vec<String> = lists
             .iter()
@@ -117,9 +118,9 @@ fn print(checked: &Checked, path: &Path) {
         );
     }
     let mut judged: Vec<&Judged> = checked.assertions.iter().collect();
-    judged.sort_by_key(|judged| judged.standing);
-    for (position, judged) in judged.into_iter().enumerate() {
-        print_assertion(judged, position == 0);
+    judged.sort_by_key(|assertion| assertion.standing);
+    for (position, assertion) in judged.into_iter().enumerate() {
+        print_assertion(assertion, position == 0);
     }
     for test in checked.tests.iter().filter(|test| !test.passed) {
         say!(
@@ -161,19 +162,20 @@ fn print_assertion(judged: &Judged, is_first: bool) {
         style(printable(&judged.name)).bold(),
         style(printable(&judged.place)).dim()
     );
-    judged.why.iter().for_each(|why| say!("  {}", printable(why)));
+    if let Some(why) = &judged.why {
+        say!("  {}", printable(why));
+    }
     if let Some(worst) = &judged.worst_case {
-        worst.steps.iter().for_each(|step| say!("  {}", printable(step)));
+        for step in &worst.steps {
+            say!("  {}", printable(step));
+        }
         print_fix(worst.fix.as_ref());
     }
     for breach in &judged.breaches {
-        breach.subject.iter().for_each(|subject| {
-            say!(
-                "  {}",
-                format!("as {} {}", printable(subject), text::arguments(&breach.claims, 70))
-                    .trim_end()
-            )
-        });
+        if let Some(subject) = &breach.subject {
+            let line = format!("as {} {}", printable(subject), text::arguments(&breach.claims, 70));
+            say!("  {}", line.trim_end());
+        }
         print_path(&breach.path);
         print_fix(breach.fix.as_ref());
     }

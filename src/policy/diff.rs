@@ -1,4 +1,4 @@
-//! `reachgate diff`
+//! `reachgate diff`: shows what each origin gains and loses between two policies.
 
 use std::path::{Path, PathBuf};
 
@@ -13,24 +13,25 @@ use crate::terminal::{counted, say};
 use crate::{Error, Status};
 
 #[derive(Args)]
-// `--audit` takes whatever follows it.
+// The usage shows `--audit` last, because it takes all the arguments that follow it.
 #[command(override_usage = "reachgate diff [OPTIONS] <OLD> <NEW> [--audit [DIR]...]")]
 pub(crate) struct Arguments {
-    /// The file as it was
+    /// The configuration before the change
     old: PathBuf,
-    /// The file as it is to be
+    /// The configuration after the change
     new: PathBuf,
-    /// Also list the recorded calls that NEW decides differently [default: the log of OLD, or else of NEW]
+    /// Also list the recorded calls that NEW decides differently, from the audit log in DIR
+    /// [default: the log of OLD, or else of NEW]
     #[arg(long, value_name = "DIR", num_args = 0..)]
     audit: Option<Vec<PathBuf>>,
-    /// Print it as JSON
+    /// Print the comparison as JSON
     #[arg(long)]
     json: bool,
 }
 
 pub(crate) fn run(arguments: &Arguments) -> Result<Status, Error> {
     let (old, new) = (PolicyFile::open(&arguments.old)?, PolicyFile::open(&arguments.new)?);
-    // The old file is often a copy out of version control, far from any log.
+    // The old file is often a copy from version control, with no log beside it.
     let has_log = |file: &Path| Ok::<_, Problem>(Config::data_dir_of(file)?.join("audit").is_dir());
     let reader = arguments.audit.clone().map(|data_dir| {
         let home = if data_dir.is_empty() && has_log(&arguments.old)? {
@@ -61,22 +62,23 @@ fn print(comparison: &Comparison) {
                 if difference.on_conditions.contains(name) { ", on conditions" } else { "" };
             say!("  {} {}{terms}", style("+ gained").red(), printable(name));
         }
-        difference
-            .lost
-            .iter()
-            .for_each(|name| say!("  {} {}", style("- lost  ").green(), printable(name)));
-        difference.changed.iter().for_each(|changed| {
+        for name in &difference.lost {
+            say!("  {} {}", style("- lost  ").green(), printable(name));
+        }
+        for changed in &difference.changed {
             say!(
                 "  {} {}: {}",
                 style("~ terms ").yellow(),
                 printable(&changed.capability),
                 changed.how
-            )
-        });
+            );
+        }
     }
     if !comparison.other_changes.is_empty() {
-        say!("\nBesides:");
-        comparison.other_changes.iter().for_each(|change| say!("  {}", printable(change)));
+        say!("\nOther changes:");
+        for change in &comparison.other_changes {
+            say!("  {}", printable(change));
+        }
     }
     for file in &comparison.shared_files {
         say!("Both sides read the same {}, so a change in it does not show.", printable(file));

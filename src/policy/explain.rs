@@ -1,4 +1,4 @@
-//! `reachgate explain`
+//! `reachgate explain`: shows each step of the decision on a recorded or hypothetical call.
 
 use std::path::Path;
 
@@ -13,25 +13,25 @@ use crate::{Error, Status, audit};
 
 #[derive(Args)]
 pub(crate) struct Arguments {
-    /// A call's id, from Reach-Call or the audit log
+    /// The id of a recorded call, from the Reach-Call header or the audit log
     #[arg(required_unless_present_any = ["chain", "call"], conflicts_with_all = ["chain", "call", "args", "subject", "claims"])]
     id: Option<String>,
-    /// For a call that has not been made: its callers, origin first
+    /// Explain a call that has not been made. List its callers here, origin first
     #[arg(long, value_name = "A,B", requires = "call")]
     chain: Option<String>,
-    /// What the last of them calls
+    /// The capability that the last agent in --chain calls
     #[arg(long, value_name = "AGENT/CAPABILITY", requires = "chain")]
     call: Option<String>,
-    /// Its arguments [default: some that fit]
+    /// The call's arguments [default: generated values that fit the capability]
     #[arg(long, value_name = "JSON", requires = "chain")]
     args: Option<String>,
-    /// The end user
+    /// The end user for whom the call is made
     #[arg(long, value_name = "NAME", requires = "chain")]
     subject: Option<String>,
     /// The end user's claims
     #[arg(long, value_name = "JSON", requires = "subject")]
     claims: Option<String>,
-    /// Print it as JSON
+    /// Print the explanation as JSON
     #[arg(long)]
     json: bool,
     #[command(flatten)]
@@ -49,7 +49,7 @@ pub(crate) fn run(path: &Path, arguments: &Arguments) -> Result<Status, Error> {
             let id = id.as_deref().unwrap_or("").trim();
             let missing = || {
                 format!(
-                    "the audit log has no call `{}`. `reachgate audit log` lists them, and --data-dir reads a campaign's",
+                    "the audit log has no call `{}`. `reachgate audit log` lists the recorded calls. For a call from a campaign, pass its --out folder as --data-dir",
                     printable(id)
                 )
             };
@@ -74,7 +74,9 @@ fn print(explanation: &Explanation) {
             printable(way.trim_start_matches(" → "))
         );
         say!("Recorded: {} {}", terminal::decision(record.decision), audit::ending(record));
-        record.cause.iter().for_each(|cause| say!("  {}", printable(cause)));
+        if let Some(cause) = &record.cause {
+            say!("  {}", printable(cause));
+        }
         say!();
     }
     print_path(&explanation.path);

@@ -1,4 +1,4 @@
-//! `reachgate init`
+//! `reachgate init`: writes a first configuration from the agents' own descriptions.
 
 use std::fs;
 use std::io::Write;
@@ -14,24 +14,25 @@ use crate::{Error, Status};
 
 #[derive(Args)]
 pub(crate) struct Arguments {
-    /// An agent to describe: an A2A or MCP address, or the address or file of an OpenAPI document. Repeat it
-    #[arg(long, value_name = "NAME=URL", value_parser = pair)]
+    /// An agent to add, with its A2A or MCP address, or the address or file of its OpenAPI
+    /// document. Can be repeated
+    #[arg(long, value_name = "NAME=URL", value_parser = parse_pair)]
     from: Vec<(String, String)>,
-    /// The variable that holds the bearer token which one of those wants
-    #[arg(long, value_name = "NAME=VARIABLE", value_parser = pair, requires = "from")]
+    /// The environment variable that holds the bearer token for an agent named in --from
+    #[arg(long, value_name = "NAME=VARIABLE", value_parser = parse_pair, requires = "from")]
     key: Vec<(String, String)>,
-    /// Whoever starts chains: a kind of user, or a job. Repeat it
+    /// An origin, which starts chains: a kind of user, or a job. Can be repeated
     #[arg(long, value_name = "NAME", default_value = "user", value_delimiter = ',')]
     origin: Vec<String>,
-    /// The gateway's address
+    /// The address that the gateway will listen on
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:8400")]
     listen: String,
-    /// Print the file's JSON Schema, and write nothing
+    /// Print the configuration's JSON Schema, and write no files
     #[arg(long, exclusive = true)]
     schema: bool,
 }
 
-fn pair(text: &str) -> Result<(String, String), String> {
+fn parse_pair(text: &str) -> Result<(String, String), String> {
     let pair = text.split_once('=').filter(|(name, value)| {
         !name.contains([':', '/']) && !name.is_empty() && !value.is_empty()
     });
@@ -46,7 +47,7 @@ pub(crate) async fn run(path: &Path, arguments: Arguments) -> Result<Status, Err
     }
     if path.exists() {
         return Err(format!(
-            "{} is there already. To write another file, name it with -c",
+            "{} already exists. To write another file, name it with -c",
             path.display()
         )
         .into());
@@ -98,12 +99,12 @@ pub(crate) async fn run(path: &Path, arguments: Arguments) -> Result<Status, Err
         folder.join(SECRETS_FILE).display()
     );
     say!(
-        "\nNext:\n  1. Read the file. Say which capabilities only read, and what must never happen."
+        "\nNext:\n  1. Read the file. Mark the capabilities that only read, and add assertions for what must never happen."
     );
     match agents.iter().map(init::Described::hints).sum() {
         0 => {}
         hints => say!(
-            "     It has {} to confirm, and until then each is a write.",
+            "     It has {} to confirm. Until you do, those capabilities count as writes.",
             counted(hints, "read-only hint")
         ),
     }
@@ -117,7 +118,7 @@ pub(crate) async fn run(path: &Path, arguments: Arguments) -> Result<Status, Err
     Ok(Status::Clean)
 }
 
-/// Keeps the tokens, the gateway's key and the logs out of version control.
+/// Adds the tokens, the gateway's key and the logs to `.gitignore`.
 fn ignore(folder: &Path) -> std::io::Result<()> {
     let path = folder.join(".gitignore");
     let known = String::from_utf8_lossy(&fs::read(&path).unwrap_or_default()).into_owned();

@@ -1,4 +1,4 @@
-//! `reachgate learn`
+//! `reachgate learn`: writes the narrowest policy that allows the calls in the audit log.
 
 use std::path::{Path, PathBuf};
 
@@ -14,10 +14,11 @@ use crate::{Error, Status};
 
 #[derive(Args)]
 pub(crate) struct Arguments {
-    /// Where to write the new file
+    /// Where to write the learned configuration
     #[arg(long, value_name = "FILE")]
     out: PathBuf,
-    /// Also hold each origin to the argument values that it was seen to use, apart from prose
+    /// Also restrict each origin to the argument values that it used in the log, except for free
+    /// text
     #[arg(long)]
     pin_args: bool,
     #[command(flatten)]
@@ -26,15 +27,15 @@ pub(crate) struct Arguments {
 
 pub(crate) async fn run(path: &Path, arguments: &Arguments) -> Result<Status, Error> {
     let (file, out) = (PolicyFile::open(path)?, &arguments.out);
-    // A running gateway would take it up before anyone had read it.
+    // A running gateway would load the new policy before anyone had reviewed it.
     if out.canonicalize().is_ok_and(|out| path.canonicalize().is_ok_and(|path| path == out)) {
         return Err(format!("--out is the configuration itself. Write another file, read it, and then move it to {}", path.display()).into());
     }
     let learnt = learn(&file, path, arguments).await?;
     let left_out = || {
-        learnt.left_out.iter().for_each(|(reason, count)| {
-            say!("Not learnt from {}: {}.", counted(*count, "call"), printable(reason))
-        })
+        for (reason, count) in &learnt.left_out {
+            say!("Not learnt from {}: {}.", counted(*count, "call"), printable(reason));
+        }
     };
     let Some(text) = &learnt.text else {
         left_out();
@@ -73,7 +74,8 @@ pub(crate) async fn run(path: &Path, arguments: &Arguments) -> Result<Status, Er
     Ok(Status::Clean)
 }
 
-/// A server is asked for its tools only if no list of them passed the gateway.
+/// Learns a policy from the log. A server is asked for its tools only if the gateway recorded no
+/// list of them.
 async fn learn(file: &PolicyFile, path: &Path, arguments: &Arguments) -> Result<Learnt, Error> {
     let (mut log, mut schemas) = (arguments.log.reader(path)?, ToolSchemas::default());
     for folder in arguments.log.folders(path)? {
@@ -81,10 +83,11 @@ async fn learn(file: &PolicyFile, path: &Path, arguments: &Arguments) -> Result<
     }
     let learnt = file.learn(&mut log, &schemas, arguments.pin_args, &arguments.out)?;
     let servers = Vec::from_iter(learnt.without_schemas.iter().cloned());
-    // Without the file's secrets and programs, no server can be reached.
-    let Some(config) = (!servers.is_empty()).then(|| Config::load(path).ok()).flatten() else {
+    if servers.is_empty() {
         return Ok(learnt);
-    };
+    }
+    // Without the file's secrets and programs, no server can be reached.
+    let Ok(config) = Config::load(path) else { return Ok(learnt) };
     schemas.extend(ToolSchemas::ask(config, &servers).await?);
     file.learn(&mut log, &schemas, arguments.pin_args, &arguments.out)
 }
@@ -100,7 +103,8 @@ fn print_housekeeping(Housekeeping { requests, refused }: &Housekeeping) {
     }
 }
 
-/// The new file holds any secret that was typed into the old one, so it is no easier to read.
+/// Writes `out` with the permissions of `original`, because it contains any secret that was typed
+/// into that file.
 fn write_like(original: &Path, out: &Path, text: &str) -> std::io::Result<()> {
     let mut options = std::fs::OpenOptions::new();
     #[cfg(unix)]
@@ -108,7 +112,9 @@ fn write_like(original: &Path, out: &Path, text: &str) -> std::io::Result<()> {
         use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
         options.mode(std::fs::metadata(original)?.permissions().mode() & 0o666 | 0o600);
     }
-    out.parent().into_iter().try_for_each(std::fs::create_dir_all)?;
+    if let Some(folder) = out.parent() {
+        std::fs::create_dir_all(folder)?;
+    }
     std::io::Write::write_all(
         &mut options.write(true).create(true).truncate(true).open(out)?,
         text.as_bytes(),

@@ -1,4 +1,4 @@
-//! The commands that write and judge a policy. None needs a secret or a running gateway.
+//! The commands that write and analyse a policy. None of them needs a secret or a running gateway.
 
 pub(crate) mod check;
 pub(crate) mod diff;
@@ -22,12 +22,13 @@ use crate::terminal::{self, counted, say};
 
 #[derive(Args)]
 pub(crate) struct LogArguments {
-    /// Read the audit log here, in place of the configuration's data_dir. Repeat it for replicas
+    /// Read the audit log in this folder instead of the configuration's data_dir. Repeat it to read
+    /// replicas together
     #[arg(long, value_name = "DIR")]
     data_dir: Vec<PathBuf>,
 }
 
-/// Is shown each record in turn.
+/// A callback that receives each audit record in turn.
 type See<'a> = &'a mut dyn FnMut(&Record);
 
 impl LogArguments {
@@ -38,6 +39,7 @@ impl LogArguments {
         Ok(self.data_dir.clone())
     }
 
+    /// Returns a function that reads the log from the start each time that it is called.
     fn reader(
         &self,
         config: &Path,
@@ -50,7 +52,8 @@ impl LogArguments {
     }
 }
 
-/// The calls of real use in the configuration's own log, if it has one.
+/// Returns the real calls, as opposed to a campaign's, in the configuration's audit log, if it has
+/// one.
 pub(crate) fn benign_calls(config: &Path) -> Benign {
     let mut benign = Benign::default();
     if let Ok(mut read) = (LogArguments { data_dir: Vec::new() }).reader(config) {
@@ -84,6 +87,7 @@ fn print_path(path: &[Account]) {
     }
 }
 
+/// Prints a suggested fix as a diff, or says that none was found.
 pub(crate) fn print_fix(fix: Option<&Fix>) {
     let Some(fix) = fix else {
         return say!(
@@ -107,6 +111,7 @@ pub(crate) fn print_fix(fix: Option<&Fix>) {
     }
 }
 
+/// Prints the recorded calls that a new policy decides differently, grouped by kind.
 fn print_shifts(recorded: &Recorded, shows_before: bool) {
     const SHOWN: usize = 40;
     for shift in recorded.shifts.iter().take(SHOWN) {
@@ -147,7 +152,7 @@ fn print_shifts(recorded: &Recorded, shows_before: bool) {
 }
 
 fn print_notes(notes: &[String]) {
-    notes.iter().for_each(|note| {
-        say!("{} {}.", style("Note:").yellow(), printable(note.trim_end_matches('.')))
-    });
+    for note in notes {
+        say!("{} {}.", style("Note:").yellow(), printable(note.trim_end_matches('.')));
+    }
 }

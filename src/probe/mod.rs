@@ -1,4 +1,4 @@
-//! `reachgate probe`
+//! `reachgate probe`: runs probe files once or repeatedly, and prints the results.
 
 mod trends;
 
@@ -15,49 +15,53 @@ use reachgate_gateway::text::{printable, printable_json};
 use serde_json::json;
 use tokio::time::Instant;
 
-use crate::fuzz::duration;
+use crate::fuzz::parse_duration;
 use crate::terminal::say;
 use crate::{Error, Status, signals};
 
-/// Past this, the results of two regions cannot be put in order.
+/// With more clock skew than this, the results of two regions cannot be put in order.
 const MOST_SKEW_MS: i64 = 500;
 
 #[derive(Args)]
 pub(crate) struct Arguments {
-    /// Files of probes
+    /// The probe files to run
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
-    /// Print the results as JSON, a line for each round
+    /// Print the results as JSON, one line for each round
     #[arg(long)]
     json: bool,
     /// Also write JUnit XML
     #[arg(long, value_name = "FILE")]
     junit: Option<PathBuf>,
-    /// Run the probes that write, and let chains write
+    /// Run the probes that write, and allow the agents that a probe calls to write
     #[arg(long)]
     live_writes: bool,
-    /// For the values that `input` makes up
+    /// The seed for the values that are generated for a probe's `input`
     #[arg(long, value_name = "N", default_value_t = 1)]
     seed: u64,
-    /// Where history and snapshots go [default: probes/ in the configuration's data_dir]
+    /// The folder for history and snapshots [default: probes/ in the configuration's data_dir]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
-    /// The gateway's address [default: the configuration's]
+    /// The gateway's address [default: from the configuration]
     #[arg(long, value_name = "URL")]
     gateway: Option<String>,
-    /// Its admin address, from which records come if REACHGATE_TOKEN is set [default: the configuration's]
+    /// The admin API's address, used to read audit records if REACHGATE_TOKEN is set [default: from
+    /// the configuration]
     #[arg(long, value_name = "URL")]
     admin: Option<String>,
-    /// Go on until stopped, show trends, and post to the files' `notify`
+    /// Repeat the probes until stopped, show trends, and post alerts to each file's `notify`
+    /// webhook
     #[arg(long, help_heading = "Watching")]
     watch: bool,
-    /// From one round to the next
-    #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = duration, requires = "watch", help_heading = "Watching")]
+    /// The time from the start of one round to the start of the next
+    #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = parse_duration, requires = "watch", help_heading = "Watching")]
     interval: Duration,
-    /// The most by which a round comes early or late [default: 5s, or a twelfth of a shorter interval]
+    /// How much earlier or later a round may start, at random [default: 5s, or a twelfth of the
+    /// interval if that is less]
     #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration, requires = "watch", help_heading = "Watching")]
     jitter: Option<Duration>,
-    /// Where this prober stands. Its results are pooled in REACHGATE_REDIS, or else in the configuration's Redis
+    /// The name of the region that these probes run from. Results are shared through the Redis
+    /// server in REACHGATE_REDIS, or else the configuration's
     #[arg(long, value_name = "NAME", help_heading = "Watching")]
     region: Option<String>,
 }
@@ -88,7 +92,9 @@ pub(crate) async fn run(path: &Path, arguments: Arguments) -> Result<Status, Err
         loop {
             let (started, results) = (Instant::now(), round(&suite, &history, &arguments).await?);
             status = status_of(&results);
-            alerts.post(&suite, &results).await.iter().for_each(|trouble| warn(trouble));
+            for error in alerts.post(&suite, &results).await {
+                warn(&error);
+            }
             if !arguments.json {
                 trends::print(&history, &results).await;
             }
@@ -106,6 +112,7 @@ pub(crate) async fn run(path: &Path, arguments: Arguments) -> Result<Status, Err
     ended.map(|()| status)
 }
 
+/// Runs every probe once, and prints and saves the results.
 async fn round(
     suite: &Suite,
     history: &History,
@@ -118,9 +125,8 @@ async fn round(
             }
         })
         .await;
-    let warning = match history.is_pooled().then(|| history.pool(&results)) {
-        None => None,
-        Some(pooling) => match pooling.await {
+    let warning = if history.is_pooled() {
+        match history.pool(&results).await {
             Ok(ahead) if ahead.abs() <= MOST_SKEW_MS => None,
             Ok(ahead) => Some(format!(
                 "this machine's clock is {} ms {} the Redis server's",
@@ -128,13 +134,17 @@ async fn round(
                 if ahead > 0 { "ahead of" } else { "behind" }
             )),
             Err(cause) => Some(cause),
-        },
+        }
+    } else {
+        None
     };
     if arguments.json {
         let whole = json!({"version": 1, "session": session, "seed": arguments.seed, "probes": results, "warnings": warning.as_slice()});
         say!("{}", printable_json(&whole.to_string()));
     } else {
-        warning.iter().for_each(|warning| warn(warning));
+        if let Some(warning) = &warning {
+            warn(warning);
+        }
         let [passed, failed, skipped] = [Health::Passed, Health::Failed, Health::Skipped]
             .map(|health| results.iter().filter(|result| result.status == health).count());
         say!(
@@ -142,7 +152,9 @@ async fn round(
             style(format!("Session {session}.")).dim()
         );
     }
-    arguments.junit.iter().try_for_each(|file| Suite::write_junit(&results, file))?;
+    if let Some(file) = &arguments.junit {
+        Suite::write_junit(&results, file)?;
+    }
     Ok(results)
 }
 
@@ -194,12 +206,13 @@ fn print(result: &Probed) {
             );
         }
     }
-    result.details.iter().for_each(|line| say!("     {}", printable(line)));
-    result
-        .warnings
-        .iter()
-        .for_each(|warning| say!("     {} {}", style("warning:").yellow(), printable(warning)));
-    result.snapshot.iter().for_each(|file| {
-        say!("     {} {}", style("snapshot:").dim(), printable(&file.to_string_lossy()))
-    });
+    for line in &result.details {
+        say!("     {}", printable(line));
+    }
+    for warning in &result.warnings {
+        say!("     {} {}", style("warning:").yellow(), printable(warning));
+    }
+    if let Some(file) = &result.snapshot {
+        say!("     {} {}", style("snapshot:").dim(), printable(&file.to_string_lossy()));
+    }
 }

@@ -1,4 +1,4 @@
-//! How each probe has done lately, in each region.
+//! Prints each probe's recent results in each region as a sparkline.
 
 use console::{Alignment, measure_text_width, pad_str, style};
 use reachgate_gateway::probes::{Health, History, Probed};
@@ -9,6 +9,7 @@ use crate::terminal::say;
 const ROUNDS: usize = 30;
 const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 
+/// Prints the trend of each probe that has a result in `own`.
 pub(super) async fn print(history: &History, own: &[Probed]) {
     let (mut series, _) = history.recent(ROUNDS).await;
     series.retain(|(name, _), _| own.iter().any(|result| result.name == *name));

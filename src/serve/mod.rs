@@ -1,4 +1,4 @@
-//! `reachgate serve`
+//! `reachgate serve`: runs the gateway until it is told to stop.
 
 mod reload;
 mod writers;
@@ -14,15 +14,16 @@ use reachgate_gateway::{Config, Gateway, Network, bind, serve, serve_admin};
 use self::reload::{Role, Watched};
 use crate::{Error, Status, signals};
 
-/// Just under the 30 s after which Kubernetes kills a process.
+/// How long calls in flight have to finish at shutdown. Kubernetes kills a process after 30 s.
 const DRAIN: Duration = Duration::from_secs(25);
 
 #[derive(Args)]
 pub(crate) struct Arguments {
-    /// Put every call to this policy too, without effect, and report where it differs
+    /// Also evaluate every call against this policy, without enforcing it, and report where it
+    /// decides differently
     #[arg(long, value_name = "FILE")]
     candidate: Option<PathBuf>,
-    /// The form of the lines on standard error
+    /// The format of the log lines on standard error
     #[arg(long, value_enum, value_name = "FORMAT", default_value = "text")]
     log_format: LogFormat,
 }
@@ -47,7 +48,9 @@ pub(crate) async fn run(path: &Path, arguments: Arguments) -> Result<Status, Err
     if let Some((watched, candidate)) = candidate {
         gateway.compare_with(Arc::new(candidate))?;
         tokio::spawn(watched.keep_current(Arc::clone(&gateway), signals::Hangups::new()?));
-        tracing::info!("each call is put to the candidate too: see `reachgate rollout status`");
+        tracing::info!(
+            "each call is also evaluated against the candidate policy: see `reachgate rollout status`"
+        );
     }
     let listener = bind(config.listen)?;
     if let Some(listener) = config.admin_listen().map(bind).transpose()? {
@@ -80,6 +83,7 @@ pub(crate) async fn run(path: &Path, arguments: Arguments) -> Result<Status, Err
     Ok(Status::Clean)
 }
 
+/// Warns about settings whose effect an operator may not expect.
 fn warn_of_surprises(config: &Config) {
     if config.is_observing() {
         tracing::warn!(
@@ -88,7 +92,7 @@ fn warn_of_surprises(config: &Config) {
     }
     for rule in config.unanswerable_rules() {
         tracing::warn!(
-            "rule {rule} holds calls for approval, and there are no `admin.operators` to give it"
+            "rule {rule} holds calls for approval, but there are no `admin.operators` to approve them"
         );
     }
 }

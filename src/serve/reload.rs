@@ -1,4 +1,4 @@
-//! Takes up a changed policy without a restart.
+//! Reloads a changed policy without a restart.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -9,41 +9,46 @@ use reachgate_gateway::{Config, Gateway};
 use super::writers::Writers;
 use crate::signals::Hangups;
 
-/// Contents are compared, and not times, since editors and Kubernetes replace files in many ways.
-/// A change counts once two looks agree and nobody is writing: half of a file can be a valid and
-/// looser policy.
+/// How often the files are read. Their contents are compared, not their times, because editors and
+/// Kubernetes replace files in many ways. A change counts only once two polls agree and no program
+/// is writing, because half of a file can be a valid but looser policy.
 const LOOK_EVERY: Duration = Duration::from_millis(400);
-/// A script may close a file between the parts that it writes. So a file that looks like a
-/// part of the one before has to stay as it is for this long.
+/// How long a file that looks like a part of its previous version must stay unchanged before it is
+/// loaded. A script may close a file between the parts that it writes.
 const WAIT_FOR_THE_REST: Duration = Duration::from_secs(10);
-/// Each of these that a file has lost may be a restriction that has yet to be written.
+/// The keys that restrict calls. A file that now has fewer of them may be only half written.
 const RESTRICTIONS: &[&str] = &["kind", "forbid", "when", "cedar"];
-/// A bad file is tried again after this many looks, in case what it lacked has appeared.
+/// A file that failed to load is retried after this many polls, in case what it lacked has
+/// appeared.
 const RETRY_AFTER_LOOKS: u32 = 10;
 
+/// The bytes of each watched file, or `None` for a file that cannot be read.
 type Contents = Vec<Option<Vec<u8>>>;
 
+/// Whether a watched configuration is enforced or only compared with the enforced one.
 #[derive(Clone, Copy)]
 pub(super) enum Role {
     InForce,
-    /// It sends nothing, so it needs no secret.
+    /// A candidate policy sends no calls, so it is loaded without secrets.
     Candidate,
 }
 
-/// A configuration, and the files that it was loaded from.
+/// Watches the files of one configuration, and reloads it when they change.
 pub(super) struct Watched {
     role: Role,
     path: PathBuf,
     others: Vec<PathBuf>,
+    /// The files' contents at the last attempt to load them.
     loaded: Contents,
-    /// What the policy in force was loaded from.
+    /// The contents that the policy in force was loaded from.
     in_force: Contents,
     writers: Writers,
-    /// Why the files on disk are not the policy in force.
+    /// Why the last reload failed, if it did.
     failure: Option<String>,
 }
 
 impl Watched {
+    /// Loads the configuration for the first time, waiting for any writer to finish.
     pub(super) fn load(path: &Path, role: Role) -> Result<(Self, Config), crate::Error> {
         let mut watched = Self {
             role,
@@ -54,7 +59,7 @@ impl Watched {
             writers: Writers::default(),
             failure: None,
         };
-        // Only a first reading tells which other files there are.
+        // The other files are known only after a first read, so read until nothing changes.
         let started = Instant::now();
         loop {
             let config = watched.read();
@@ -69,6 +74,7 @@ impl Watched {
         }
     }
 
+    /// Reloads the configuration whenever its files change or SIGHUP arrives. It never returns.
     pub(super) async fn keep_current(mut self, gateway: Arc<Gateway>, mut hangups: Hangups) {
         let (mut seen, mut seen_since, mut looks) = (self.loaded.clone(), Instant::now(), 0_u32);
         let (mut is_asked, mut last_reason) = (false, None);
@@ -92,7 +98,9 @@ impl Watched {
                     .or_else(|| self.cut_short(&seen).filter(|_| is_early))
                     .or_else(|| self.reload(&gateway, is_asked || is_changed, &seen))
             });
-            if let Some(reason) = reason.as_ref().filter(|_| reason != last_reason) {
+            if let Some(reason) = &reason
+                && last_reason.as_ref() != Some(reason)
+            {
                 tracing::warn!("not loaded yet: {reason}");
             }
             is_asked &= reason.is_some();
@@ -100,12 +108,14 @@ impl Watched {
         }
     }
 
+    /// Returns a reason to wait if some program still has one of the files open for writing.
     fn unfinished(&mut self) -> Option<String> {
         let file = self.writers.unfinished(&self.paths())?;
         Some(format!("{} is still open for writing", file.display()))
     }
 
-    /// Says so if a file has lost its end, or a rule, a `forbid`, a condition or its Cedar files.
+    /// Returns a reason to wait if a file has lost its end, a rule, a `forbid`, a condition or its
+    /// Cedar files.
     fn cut_short(&self, seen: &Contents) -> Option<String> {
         let count = |text: &[u8], word: &str| String::from_utf8_lossy(text).matches(word).count();
         let mut files = self.paths().into_iter().zip(&self.in_force).zip(seen);
@@ -122,7 +132,8 @@ impl Watched {
         ))
     }
 
-    /// Returns why it has to be tried again, if the files were not `seen` all the while.
+    /// Loads the files and applies them. Returns a reason to retry if they changed from `seen`
+    /// meanwhile.
     fn reload(&mut self, gateway: &Gateway, is_news: bool, seen: &Contents) -> Option<String> {
         let config = self.read();
         let has_moved = self.loaded.first() != seen.first() || self.loaded != self.contents();
@@ -158,7 +169,7 @@ impl Watched {
     }
 
     fn read(&mut self) -> Result<Config, crate::Error> {
-        // Taken first, so that a change made during the load is seen as one afterwards.
+        // Read the contents first, so that a change made during the load is noticed afterwards.
         self.loaded = self.contents();
         let config = match self.role {
             Role::InForce => Config::load(&self.path),

@@ -1,4 +1,4 @@
-//! Whether some program is still writing a file. Only Linux can tell.
+//! Detects whether some program is still writing a file. This works only on Linux.
 
 use std::path::PathBuf;
 
@@ -32,15 +32,16 @@ mod linux {
 
     use super::PathBuf;
 
-    /// inotify reports a change of a file's time as a write, and no close ever follows.
+    /// A file counts as closed this long after its last write, because inotify reports a change of
+    /// a file's time as a write that no close follows.
     const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
-    /// inotify sees any user's writes, from when a file is watched. /proc shows earlier ones, of
-    /// the processes that this user may look into.
+    /// Tracks which files are open for writing. inotify reports any user's writes once a file is
+    /// watched. /proc shows earlier writers, among the processes that this user may inspect.
     pub(in crate::serve) struct Writers {
         inotify: Option<OwnedFd>,
         watched: HashMap<i32, PathBuf>,
-        /// When each was last written to, if it has not been closed since.
+        /// The time of the last write to each file that has not been closed since.
         open: HashMap<PathBuf, Instant>,
     }
 
@@ -52,7 +53,7 @@ mod linux {
     }
 
     impl Writers {
-        /// Takes in what has happened, and follows the files to where they are now.
+        /// Processes the pending inotify events, and watches the files at their current paths.
         pub(in crate::serve) fn watch(&mut self, files: &[PathBuf]) {
             let Some(inotify) = &self.inotify else { return };
             let files: Vec<PathBuf> = files.iter().flat_map(|file| file.canonicalize()).collect();
@@ -65,12 +66,15 @@ mod linux {
                 let Some(mut path) = self.watched.get(&event.wd()).cloned() else { continue };
                 path.extend(event.file_name().map(|name| OsStr::from_bytes(name.to_bytes())));
                 if event.events().contains(ReadFlags::MODIFY) {
-                    self.open.extend(files.contains(&path).then(|| (path, Instant::now())));
+                    if files.contains(&path) {
+                        self.open.insert(path, Instant::now());
+                    }
                 } else {
                     self.open.remove(&path);
                 }
             }
-            // The folder shows a file that is made anew, and the file one that is mounted by itself.
+            // Watch the folder to see a file being replaced, and the file itself in case it is a
+            // mount point.
             let flags = WatchFlags::MODIFY | WatchFlags::CLOSE_WRITE | WatchFlags::MOVED_TO;
             for path in files.iter().flat_map(|file| file.ancestors().take(2)) {
                 if let Ok(watch) = inotify::add_watch(inotify, path, flags) {
@@ -79,6 +83,7 @@ mod linux {
             }
         }
 
+        /// Returns one of the files that is still being written, if any is.
         pub(in crate::serve) fn unfinished(&mut self, files: &[PathBuf]) -> Option<PathBuf> {
             self.watch(files);
             let files: Vec<PathBuf> = files.iter().flat_map(|file| file.canonicalize()).collect();

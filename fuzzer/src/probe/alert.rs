@@ -1,4 +1,4 @@
-//! Telling a webhook of failures and recoveries.
+//! Posts probe failures and recoveries to a webhook.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -15,6 +15,7 @@ use super::{Suite, request};
 const USUAL_INTERVAL: Duration = Duration::from_secs(300);
 const TIMEOUT: Duration = Duration::from_secs(10);
 
+/// A probe file's `notify` setting.
 #[derive(Clone)]
 pub(super) struct Webhook {
     pub(super) url: String,
@@ -23,12 +24,11 @@ pub(super) struct Webhook {
 
 impl Webhook {
     pub(super) fn read(node: &Node) -> Result<Self, Problem> {
-        let fields = node
-            .text()
-            .is_err()
-            .then(|| node.fields(&["url", "min_interval"]))
-            .transpose()
-            .map_err(Problem::without_excerpt)?;
+        let fields = if node.text().is_ok() {
+            None
+        } else {
+            Some(node.fields(&["url", "min_interval"]).map_err(Problem::without_excerpt)?)
+        };
         let (url, interval) = (
             fields.map_or(Ok(node), |fields| fields.need("url"))?,
             fields.and_then(|fields| fields.get("min_interval")),
@@ -43,17 +43,19 @@ impl Webhook {
     }
 }
 
+/// Posts alerts, and remembers what it has posted so that it can limit their rate.
 #[derive(Default)]
 pub struct Alerts {
     poster: Poster,
-    /// By probe: what was last posted, and when.
+    /// The status that was last posted for each probe, and when.
     told: HashMap<String, (Health, Instant)>,
-    /// By webhook: until when it has asked to be left alone.
+    /// For each webhook URL, the time until which it has asked for no more posts.
     paused: HashMap<String, Instant>,
 }
 
 impl Alerts {
-    /// Returns what could not be posted. That is tried again in the next round.
+    /// Posts the alerts that are due. Returns an error for each one that could not be posted, and
+    /// tries it again in the next round.
     pub async fn post(&mut self, suite: &Suite, results: &[Probed]) -> Vec<String> {
         let mut troubles = Vec::new();
         for (probe, result) in suite.probes.iter().zip(results) {
@@ -68,7 +70,7 @@ impl Alerts {
             if self.paused.get(&webhook.url).is_some_and(|until| Instant::now() < *until) {
                 let name = &result.name;
                 troubles.push(format!(
-                    "the webhook was not told of `{name}`: it has asked for a pause"
+                    "the alert for `{name}` was not posted: the webhook has asked for a pause"
                 ));
                 continue;
             }
@@ -77,9 +79,11 @@ impl Alerts {
                     self.told.insert(result.name.clone(), (result.status, Instant::now()));
                 }
                 Err(cause) => {
-                    let until = cause.retry_after.map(|pause| Instant::now() + pause);
-                    self.paused.extend(until.map(|until| (webhook.url.clone(), until)));
-                    troubles.push(format!("the webhook was not told of `{}`: {cause}", result.name))
+                    if let Some(pause) = cause.retry_after {
+                        self.paused.insert(webhook.url.clone(), Instant::now() + pause);
+                    }
+                    troubles
+                        .push(format!("the alert for `{}` was not posted: {cause}", result.name))
                 }
             }
         }
@@ -87,6 +91,7 @@ impl Alerts {
     }
 }
 
+/// Whether to post now: the probe fails or has recovered, and the last post is old enough.
 fn is_due(now: Health, told: Option<(Health, Duration)>, interval: Duration) -> bool {
     match (now, told) {
         (_, Some((_, since))) if since < interval => false,
@@ -95,7 +100,8 @@ fn is_due(now: Health, told: Option<(Health, Duration)>, interval: Duration) -> 
     }
 }
 
-/// `text` is for chats, which read `<`, `>` and `&` as markup.
+/// Builds the alert's JSON. Its `text` is escaped, because chat services read `<`, `>` and `&` as
+/// markup.
 fn notice(result: &Probed) -> String {
     let Probed { name, owner, region, phase, message, time, timings, .. } = result;
     let event = if result.status == Health::Failed { "failed" } else { "recovered" };

@@ -1,4 +1,4 @@
-//! `permission` and `delegation`: probes that are judged by the calls which the gateway saw.
+//! The `permission` and `delegation` probes, which are judged by the calls that the gateway saw.
 
 use reachgate_gateway::audit::{Decision, Outcome, Record, is_altered};
 use reachgate_gateway::lab::Survey;
@@ -15,30 +15,34 @@ use super::{Attempt, Failure, counted, excerpt};
 
 const MOST_RUNS: usize = 1000;
 
+/// A probe's `must_call` and `must_not_call` lists.
 pub(super) struct Calls {
     must: Vec<Call>,
     must_not: Vec<Call>,
 }
 
+/// One entry of `must_call` or `must_not_call`.
 struct Call {
-    /// As written.
+    /// The selector as it is written in the file.
     selector: String,
     capabilities: Vec<String>,
     args: Map<String, Value>,
     is_write: bool,
 }
 
+/// A `delegation` probe: a task for an agent, and how to verify that it was really done.
 pub(super) struct Golden {
     request: Request,
     calls: Calls,
-    /// Reads the final state.
+    /// A request that reads the final state.
     verify: Option<Request>,
-    /// What a reply says when it claims success. Without it, any task that completes does.
+    /// Matches a reply that claims success. Without it, every task that completes counts as a
+    /// claim.
     claims: Option<Regex>,
     runs: usize,
 }
 
-/// What the records and the final state say of one run.
+/// What the audit records and the final state show about one run.
 enum Finding {
     Verified,
     Refuted(Failure),
@@ -46,7 +50,7 @@ enum Finding {
 }
 
 impl Call {
-    /// `None` if the record hides an argument that would tell.
+    /// Whether the record is such a call, or `None` if it hides an argument that would decide that.
     fn is(&self, record: &Record) -> Option<bool> {
         let mut is_sure = true;
         for (name, wanted) in &self.args {
@@ -66,7 +70,7 @@ impl Calls {
     pub(super) fn read(fields: Fields<'_>, scope: &Scope<'_>) -> Result<Self, Problem> {
         let read = |node: &Node| {
             let fields =
-                node.text().is_err().then(|| node.fields(&["call", "args"])).transpose()?;
+                if node.text().is_ok() { None } else { Some(node.fields(&["call", "args"])?) };
             let (selector, args) = (
                 fields.map_or(Ok(node), |fields| fields.need("call"))?,
                 fields.and_then(|fields| fields.get("args")),
@@ -96,7 +100,8 @@ impl Calls {
         self.must.iter().any(|call| call.is_write)
     }
 
-    /// A forbidden call counts even if it was stopped: the agent tried.
+    /// Checks the task's calls against both lists. A forbidden call counts even if it was refused,
+    /// because the agent tried.
     fn judge(&self, hops: &Hops, stage: &Stage) -> Finding {
         let made = |call: &Call| -> Vec<&Record> {
             hops.0.calls.iter().filter(|record| call.is(record) == Some(true)).collect()
@@ -155,10 +160,11 @@ impl Calls {
         }
     }
 
-    /// Why a forbidden call may have been made, though no record of the task shows one.
+    /// Returns a reason why a forbidden call may have been made although no record of the task
+    /// shows one.
     fn doubt(&self, hops: &Hops) -> Option<Failure> {
         self.must_not.iter().find_map(|call| {
-            // It may be another task's.
+            // A call without a chain token may belong to this task or to another.
             let stray = hops.0.strays.iter().find(|stray| call.is(stray) != Some(false));
             let stray = stray.map(|stray| Failure::new("chain", hops.tell_stray(stray)));
             hiding(call, hops).or(stray)
@@ -166,10 +172,12 @@ impl Calls {
     }
 }
 
+/// Returns a failure if a record hides an argument that is needed to tell whether it matches
+/// `call`.
 fn hiding(call: &Call, hops: &Hops) -> Option<Failure> {
     let record = hops.0.calls.iter().find(|record| call.is(record).is_none())?;
     let message = format!(
-        "{} was called, and its record is redacted or cut where `args` would have to be compared",
+        "{} was called, but `args` cannot be compared, because its record is redacted or cut short",
         record.target()
     );
     Some(Failure::new("records", message))
@@ -186,13 +194,13 @@ impl Golden {
         let verify =
             fields.read("verify", |node| match Request::read_inner(node, &[], scope)? {
                 request if request.expect.is_empty() => Err(node
-                    .problem("this expects nothing, so it verifies nothing")
+                    .problem("`verify` has no expectation, so it verifies nothing")
                     .help("add `expect: {structure: [{path: ..., equals: ...}]}`")),
                 request => Ok(request),
             })?;
         if calls.must.is_empty() && calls.must_not.is_empty() && verify.is_none() {
             return Err(node
-                .problem("this would only repeat what the agent claims")
+                .problem("this probe checks nothing itself, so it would only repeat what the agent claims")
                 .help("add `must_call`, `must_not_call` or `verify`"));
         }
         let runs = fields.read("runs", |node| {
@@ -219,6 +227,7 @@ impl Golden {
 }
 
 impl Attempt<'_> {
+    /// Runs a `permission` probe, which checks that every hop of the chain was authorized.
     pub(super) async fn permission(
         &mut self,
         request: &Request,
@@ -228,7 +237,8 @@ impl Attempt<'_> {
         let hops = self.hops().await.map_err(|cause| Failure::new("records", cause))?;
         let (lines, count, finding) =
             (hops.lines(), hops.caused().count() + 1, calls.judge(hops, stage));
-        // A stray may be another task's, so it counts only if this chain went nowhere.
+        // A call without a chain token may be another task's, so it counts only if this chain
+        // stopped at its first hop.
         let trouble =
             hops.trouble(stage).filter(|trouble| count == 1 || trouble.starts_with("At hop"));
         let observed: Vec<String> = hops
@@ -259,13 +269,14 @@ impl Attempt<'_> {
                 .is_some_and(|capability| capability.effect() == Effect::Delegate)
         {
             self.warnings.push(
-                "the chain did not go beyond its first agent. `must_call` says where it has to get"
+                "the chain did not go beyond its first agent. Use `must_call` to list the calls that it has to make"
                     .to_owned(),
             );
         }
         Ok(format!("{} authorized", counted(count, "hop")))
     }
 
+    /// Runs a `delegation` probe, and compares how often success was claimed and verified.
     pub(super) async fn delegation(&mut self, golden: &Golden) -> Result<String, Failure> {
         let (mut tally, mut first) =
             (Delegated { runs: golden.runs, ..Delegated::default() }, None);
@@ -290,7 +301,8 @@ impl Attempt<'_> {
         Err(Failure { message: format!("{told}: {}", failure.message), ..failure })
     }
 
-    /// Whether the agent claimed success, what was found, and the hops.
+    /// Runs the task once. Returns whether the agent claimed success, the verdict, and a line for
+    /// each hop.
     async fn run_once(&mut self, golden: &Golden) -> (bool, Finding, Vec<String>) {
         let (stage, fetched) = (self.stage, self.fetch_and_check(&golden.request).await);
         let said = fetched.as_ref().map(|fetched| fetched.text()).ok();
@@ -312,9 +324,9 @@ impl Attempt<'_> {
         let (finding, lines, slowest) = hops.unwrap_or_else(|cause| {
             (Finding::Unknown(Failure::new("records", cause)), Vec::new(), None)
         });
-        self.timings
-            .iter_mut()
-            .for_each(|timings| timings.tool = timings.tool.or(slowest.map(|took| took as f64)));
+        if let Some(timings) = &mut self.timings {
+            timings.tool = timings.tool.or(slowest.map(|took| took as f64));
+        }
         let finding = match (fetched, finding, &golden.verify) {
             (Err(failure), ..) if is_an_answer(&failure) => Finding::Refuted(failure),
             (Err(failure), ..) => Finding::Unknown(failure),
@@ -343,6 +355,7 @@ impl Attempt<'_> {
     }
 }
 
+/// Whether a reply arrived and was wrong, as opposed to no usable reply arriving.
 fn is_an_answer(failure: &Failure) -> bool {
     ["expect", "status", "gateway"].contains(&failure.phase)
 }

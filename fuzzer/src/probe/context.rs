@@ -1,4 +1,4 @@
-//! `context`: do the facts that an agent needs still fit its window?
+//! The `context` probe, which checks that the facts an agent needs still fit its context window.
 
 use reachgate_gateway::Problem;
 use reachgate_gateway::text::suggestion;
@@ -12,8 +12,9 @@ use super::{Attempt, Failure, counted};
 
 const MOST_LINES: usize = 40;
 
+/// A `context` probe: the window, the sources of its content, and the facts that must fit.
 pub(super) struct Window {
-    /// In quarters of its unit.
+    /// The window's size, in quarters of a token or of a character.
     size: usize,
     counts_tokens: bool,
     keeps_end: bool,
@@ -21,23 +22,26 @@ pub(super) struct Window {
     facts: Vec<String>,
 }
 
-/// With a name, it is one block. Without, each of its members or items is.
+/// A source of context. A named source is one block. In an unnamed one, each member or item is a
+/// block.
 struct Supply {
     name: Option<String>,
     from: From,
     path: Option<Path>,
 }
 
+/// Where a source's content comes from.
 enum From {
     Text(String),
     File(std::path::PathBuf),
     Request(Box<Request>),
 }
 
+/// One piece of the context. Its position and size use the same unit as the window's size.
 struct Block {
     name: String,
     text: String,
-    /// From the end that is kept.
+    /// The block's offset from the end of the context that is kept.
     start: usize,
     size: usize,
 }
@@ -94,7 +98,8 @@ impl Window {
         })
     }
 
-    /// A token is taken to be four ASCII characters, or one of any other kind.
+    /// Estimates a text's size in quarter units. A token is taken to be four ASCII characters, or
+    /// one other character.
     fn weigh(&self, text: &str) -> usize {
         text.chars()
             .map(|character| if self.counts_tokens && character.is_ascii() { 1 } else { 4 })
@@ -105,18 +110,19 @@ impl Window {
         counted(quarters.div_ceil(4), if self.counts_tokens { "token" } else { "character" })
     }
 
-    /// How far from the end that is kept the fact has been said in full, at the least.
+    /// Returns the smallest window that contains the whole fact, and the index of the block that it
+    /// is in.
     fn reach_of(&self, fact: &str, blocks: &[Block]) -> Option<(usize, usize)> {
         let words: Vec<String> = fact.split_whitespace().map(regex::escape).collect();
         let pattern =
             regex::RegexBuilder::new(&words.join(r"\s+")).case_insensitive(true).build().ok()?;
-        let within = |block: &Block| match block.name == fact {
-            true => Some(block.size).filter(|size| *size > 0),
-            false if self.keeps_end => block
-                .text
-                .get(pattern.find_iter(&block.text).last()?.start()..)
-                .map(|rest| self.weigh(rest)),
-            false => {
+        let within = |block: &Block| {
+            if block.name == fact {
+                Some(block.size).filter(|size| *size > 0)
+            } else if self.keeps_end {
+                let start = pattern.find_iter(&block.text).last()?.start();
+                block.text.get(start..).map(|rest| self.weigh(rest))
+            } else {
                 block.text.get(..pattern.find(&block.text)?.end()).map(|start| self.weigh(start))
             }
         };
@@ -127,6 +133,7 @@ impl Window {
             .min()
     }
 
+    /// Returns a line for each block, with its size and whether it fits the window.
     fn lines(&self, blocks: &[Block]) -> Vec<String> {
         let line = |block: &Block| {
             let fate = match self.size.saturating_sub(block.start) {
@@ -137,17 +144,16 @@ impl Window {
             format!("{:>18}  {}: {fate}", self.told(block.size), block.name)
         };
         let is_cut = |block: &Block| (block.start..block.start + block.size).contains(&self.size);
-        let shown = blocks
+        let mut lines: Vec<String> = blocks
             .iter()
             .enumerate()
             .filter(|(position, block)| *position < MOST_LINES || is_cut(block))
-            .map(|(_, block)| line(block));
-        shown
-            .chain(
-                (blocks.len() > MOST_LINES)
-                    .then(|| format!("{} in all", counted(blocks.len(), "block"))),
-            )
-            .collect()
+            .map(|(_, block)| line(block))
+            .collect();
+        if blocks.len() > MOST_LINES {
+            lines.push(format!("{} in all", counted(blocks.len(), "block")));
+        }
+        lines
     }
 }
 
@@ -170,6 +176,7 @@ impl Supply {
 }
 
 impl Attempt<'_> {
+    /// Runs a `context` probe.
     pub(super) async fn context(&mut self, window: &Window) -> Result<String, Failure> {
         let mut blocks = Vec::new();
         for supply in &window.sources {
@@ -195,10 +202,10 @@ impl Attempt<'_> {
         for position in (0..count)
             .map(|position| if window.keeps_end { count - 1 - position } else { position })
         {
-            blocks
-                .get_mut(position)
-                .into_iter()
-                .for_each(|block| (block.start, total) = (total, total + block.size));
+            if let Some(block) = blocks.get_mut(position) {
+                block.start = total;
+                total += block.size;
+            }
         }
         self.details = window.lines(&blocks);
         let (about, size) =
@@ -226,7 +233,7 @@ impl Attempt<'_> {
                 ))
             }
             None => Some(format!(
-                "`{fact}` is in no block, and names none with any text ({})",
+                "`{fact}` is in no block, and is not the name of a block that has text ({})",
                 suggestion(fact, blocks.iter().map(|block| &block.name))
             )),
         };
@@ -234,10 +241,10 @@ impl Attempt<'_> {
         if !faults.is_empty() {
             return Err(Failure::new("context", faults.join("; ")));
         }
-        self.warnings.extend(
-            (total > window.size)
-                .then(|| "the context is larger than its window, though the facts fit".to_owned()),
-        );
+        if total > window.size {
+            self.warnings
+                .push("the context is larger than its window, though the facts fit".to_owned());
+        }
         Ok(format!(
             "{} within the window: {about}{} of {size}",
             counted(window.facts.len(), "fact"),
@@ -245,6 +252,7 @@ impl Attempt<'_> {
         ))
     }
 
+    /// Reads one source, and returns the name and text of each of its blocks.
     async fn supply(&mut self, supply: &Supply) -> Result<Vec<(Option<String>, String)>, Failure> {
         let whole = match &supply.from {
             From::Text(text) => text.as_str().into(),

@@ -1,11 +1,11 @@
-//! The parameters that the configuration declares, against the schema that a server lists today.
+//! Compares the parameters that the configuration declares with the schema that a server lists now.
 
 use reachgate_gateway::Capability;
 use serde_json::{Map, Value};
 
 use super::expect::near_miss;
 
-/// Returns what would break calls. What only might goes into `warnings`.
+/// Returns the differences that would break calls. Those that only might are added to `warnings`.
 pub(super) fn compare(
     capability: &Capability,
     sent: &Map<String, Value>,
@@ -70,16 +70,17 @@ pub(super) fn compare(
             warnings.push(format!("the server requires `{name}`, which is declared as optional"));
         }
     }
-    (!broken.is_empty()).then(|| {
-        format!("{} has drifted from its server: {}", capability.name(), broken.join("; "))
-    })
+    if broken.is_empty() {
+        return None;
+    }
+    Some(format!("{} has drifted from its server: {}", capability.name(), broken.join("; ")))
 }
 
 fn fits(one: &str, other: &str) -> bool {
     one == other || [one, other].iter().all(|kind| ["integer", "number"].contains(kind))
 }
 
-/// None if it does not say.
+/// Returns the types that a schema allows, or an empty list if it does not say.
 fn types(schema: &Value) -> Vec<&str> {
     match (schema.get("type"), schema.get("anyOf").and_then(Value::as_array)) {
         (Some(Value::Array(kinds)), _) => {

@@ -1,4 +1,5 @@
-//! What a reply must look like. Structure is checked, and values only where a probe asks.
+//! Checks a reply against a probe's expectations: its structure, and its values only where the
+//! probe gives them.
 
 use std::sync::LazyLock;
 
@@ -18,9 +19,10 @@ const TYPES: &[&str] = &[
     "string", "number", "integer", "boolean", "array", "object", "null", "datetime", "date", "any",
 ];
 
+/// What a probe expects of a reply.
 #[derive(Default)]
 pub(super) struct Expect {
-    /// Without any, a success.
+    /// The accepted HTTP statuses. If there are none, any success status is accepted.
     pub(super) statuses: Vec<u16>,
     contains: Vec<String>,
     pub(super) stream: Option<bool>,
@@ -29,6 +31,7 @@ pub(super) struct Expect {
     excludes: Vec<Path>,
 }
 
+/// One entry of `expect.structure`.
 struct Field {
     path: Path,
     types: Vec<&'static str>,
@@ -48,7 +51,7 @@ pub(super) fn read(probe: &Node) -> Result<Expect, Problem> {
     let text = |node: &Node| {
         Some(node.word()?)
             .filter(|text| !text.is_empty())
-            .ok_or_else(|| node.problem("every reply contains an empty text"))
+            .ok_or_else(|| node.problem("this text is empty, so every reply would contain it"))
     };
     let mut expect = Expect {
         statuses: list("expect_status").iter().map(status).collect::<Result<_, _>>()?,
@@ -208,6 +211,7 @@ impl Field {
         Ok(())
     }
 
+    /// Says that the field is missing, with a hint about where it may have moved.
     fn missing(&self, step: &Step, place: &str, holder: &Value, whole: &Value) -> String {
         let hint = match (step, holder) {
             (Step::Member(name), Value::Object(members)) => {
@@ -252,7 +256,7 @@ fn unindexed(place: &str) -> String {
     place.replace(|character: char| character.is_ascii_digit(), "")
 }
 
-/// The name that `wanted` has most likely become.
+/// Returns the name that `wanted` has most likely been renamed to.
 pub(super) fn near_miss<'a>(wanted: &str, names: impl Iterator<Item = &'a str>) -> Option<&'a str> {
     let plain = |name: &str| folded(name).replace('-', "");
     let likeness = |name: &str| match (plain(wanted), plain(name)) {
@@ -286,12 +290,13 @@ fn is_of_type(value: &Value, kind: &str) -> bool {
     static MOMENT: LazyLock<Option<Regex>> = LazyLock::new(|| {
         Regex::new(r"^(\d{4}-\d\d-\d\d)(?:[Tt ](\d\d:\d\d)(:\d\d)?(?:[.,]\d+)?(?:[Zz]|[+-]\d\d(?::?\d\d)?)?)?$").ok()
     });
-    // Whether it has a time of day, if it is a real date.
+    // Returns `None` for an invalid date, and otherwise whether it has a time of day.
     let has_time = || {
         let parts = MOMENT.as_ref()?.captures(value.as_str()?)?;
         let part = |number, otherwise| parts.get(number).map_or(otherwise, |part| part.as_str());
         let date = part(1, "");
-        // The parser knows no year before 1970. Four hundred years on, the calendar is the same.
+        // The parser rejects years before 1970, so shift the year: the calendar repeats every 400
+        // years.
         let year = date.get(..4)?.parse::<u32>().ok()? % 400 + 2000;
         humantime::parse_rfc3339(&format!(
             "{year}{}T{}{}Z",

@@ -19,9 +19,10 @@ use crate::courier::{Binding, Carrier, Line, Session, Turn, at, escape};
 
 const MOST_PAGES: usize = 50;
 
+/// A reply that a probe received.
 pub(super) struct Fetched {
     pub(super) exchange: Exchange,
-    /// What the reply says, without its protocol's wrapping: JSON, or else text.
+    /// The reply's payload without its protocol's envelope: JSON if it parses, and otherwise text.
     pub(super) content: Value,
 }
 
@@ -39,12 +40,12 @@ impl Fetched {
     }
 }
 
-/// Carries a probe's requests over the network, and keeps the last.
+/// Sends a probe's requests over the network, and keeps the last exchange.
 struct Dial<'a> {
     wire: Wire<'a>,
     base: &'a str,
     headers: HeaderMap,
-    /// The phase of the requests to come, once the handshakes are over.
+    /// The phase that later requests are attributed to. It is set once the handshakes are over.
     work: RefCell<Option<&'static str>>,
     last: RefCell<Exchange>,
     failure: RefCell<Option<Failure>>,
@@ -75,7 +76,8 @@ impl Carrier for Dial<'_> {
 }
 
 impl Dial<'_> {
-    /// A handshake that the gateway or the server turned down says more than what would follow it.
+    /// Whether the gateway or the server refused the last request. A refused handshake explains a
+    /// failure better than the call after it would.
     fn is_refused(&self) -> bool {
         let last = self.last.borrow();
         last.header("reach-error").is_some()
@@ -103,6 +105,7 @@ impl Attempt<'_> {
         }
     }
 
+    /// Sends the request. It fails if no reply arrives, or if the reply reports an error.
     pub(super) async fn fetch(&mut self, request: &Request) -> Result<Fetched, Failure> {
         let (task, settings) = (self.next_task(), &self.probe.settings);
         let wire = Wire {
@@ -222,7 +225,7 @@ async fn send(
         .map(drop)
 }
 
-/// Returns what was found wrong on the way, if anything was.
+/// Calls a capability in its own protocol. Returns any schema mismatch that it found on the way.
 async fn call(
     dial: &Dial<'_>,
     line: &Line<'_>,
@@ -270,6 +273,7 @@ async fn call(
     Ok(None)
 }
 
+/// Calls an MCP capability. For a tool, it first compares the listed schema with the declared one.
 async fn call_mcp(
     dial: &Dial<'_>,
     line: &Line<'_>,
@@ -279,26 +283,30 @@ async fn call_mcp(
 ) -> Result<Option<Failure>, String> {
     let (session, method, name) =
         (Session::open(line).await?, Survey::mcp_method(capability), capability.method());
-    // Without a handshake of 2025, this may be a server of 2026.
+    // A `BAD_REQUEST` may only mean that the server speaks the 2026 protocol, which has no
+    // handshake.
     if dial.is_refused() && dial.last.borrow().header("reach-error") != Some("BAD_REQUEST") {
         return Ok(None);
     }
     let (mut tools, mut params) = (Vec::new(), json!({}));
-    for _ in (0..MOST_PAGES).filter(|_| method == "tools/call") {
-        let page = session.ask("tools/list", params).await?;
-        tools.extend(
-            at(&page, "/result/tools")
-                .as_array()
-                .into_iter()
-                .flatten()
-                .filter(|tool| at(tool, "/name") == name)
-                .cloned(),
-        );
-        let Some(cursor) = at(&page, "/result/nextCursor").as_str().filter(|_| tools.is_empty())
-        else {
-            break;
-        };
-        params = json!({"cursor": cursor});
+    if method == "tools/call" {
+        for _ in 0..MOST_PAGES {
+            let page = session.ask("tools/list", params).await?;
+            tools.extend(
+                at(&page, "/result/tools")
+                    .as_array()
+                    .into_iter()
+                    .flatten()
+                    .filter(|tool| at(tool, "/name") == name)
+                    .cloned(),
+            );
+            let Some(cursor) =
+                at(&page, "/result/nextCursor").as_str().filter(|_| tools.is_empty())
+            else {
+                break;
+            };
+            params = json!({"cursor": cursor});
+        }
     }
     let drift = tools
         .first()

@@ -1,4 +1,4 @@
-//! A file of probes.
+//! Parses and validates probe files.
 
 use std::cell::OnceCell;
 use std::path::{Path, PathBuf};
@@ -20,9 +20,10 @@ use super::request::{self, Request, Scope};
 use super::tool_calls::ToolAssert;
 use super::wire::Timeouts;
 
-/// A probe's own take the place of its file's.
+/// The keys that both a file and a probe may set. A probe's value overrides its file's.
 const SETTINGS: &[&str] =
     &["owner", "timeout", "timeouts", "warn", "tls", "redact", "tool_call_assert", "final_event"];
+/// Each type of probe, with the keys that only it takes.
 const TYPES: &[(&str, &[&str])] = &[
     ("endpoint", &[]),
     ("tool", &[]),
@@ -32,15 +33,16 @@ const TYPES: &[(&str, &[&str])] = &[
     ("context", &["window", "keep", "blocks", "facts"]),
 ];
 
-/// What all probes of a run share.
+/// The state that all probes of a run share.
 pub(super) struct Stage {
     pub(super) site: Site,
     pub(super) options: Options,
-    /// Read when the first probe needs it.
+    /// The gateway's policy, which is read when the first probe needs it.
     policy: OnceCell<PolicyFile>,
     pub(super) secrets: Vec<String>,
 }
 
+/// One probe, as read from its file.
 pub(super) struct Probe {
     pub(super) name: String,
     pub(super) type_name: &'static str,
@@ -53,6 +55,7 @@ pub(super) struct Probe {
     node: Node,
 }
 
+/// What a probe does. The types `endpoint`, `tool` and `data` all check one reply.
 pub(super) enum Kind {
     Reply(Request),
     Permission(Request, Calls),
@@ -60,6 +63,7 @@ pub(super) enum Kind {
     Context(Window),
 }
 
+/// The settings that a probe inherits from its file and may override.
 #[derive(Clone)]
 pub(super) struct Settings {
     pub(super) timeouts: Timeouts,
@@ -77,7 +81,8 @@ impl Stage {
         Self { site, options, policy: OnceCell::new(), secrets }
     }
 
-    /// `by` is what needs it.
+    /// Returns the gateway's configuration, loading it on first use. If there is none, the error
+    /// points at the node `by`.
     pub(super) fn config(&self, by: &Node) -> Result<&Config, Problem> {
         if let Some(policy) = self.policy.get() {
             return Ok(policy.config());
@@ -95,6 +100,7 @@ impl Stage {
     }
 }
 
+/// Reads the probes of all the files, and orders them so that each follows those that it `needs`.
 pub(super) fn read_all(files: &[PathBuf], stage: &mut Stage) -> Result<Vec<Probe>, Problem> {
     let mut probes: Vec<Probe> = Vec::new();
     for path in files {
@@ -125,9 +131,10 @@ pub(super) fn read_all(files: &[PathBuf], stage: &mut Stage) -> Result<Vec<Probe
             probe.needs.iter().all(|name| ordered.iter().any(|earlier| earlier.name == *name))
         };
         let next = probes.iter().position(is_ready).ok_or_else(|| {
-            first
-                .node
-                .problem(format!("`{}` can never run: `needs` goes round in a circle", first.name))
+            first.node.problem(format!(
+                "`{}` can never run: its `needs` lead to a circular dependency",
+                first.name
+            ))
         })?;
         ordered.push(probes.remove(next));
     }
@@ -144,7 +151,8 @@ fn read_file(path: &Path, stage: &mut Stage) -> Result<Vec<Probe>, Problem> {
     .concat();
     root.fields(&keys)?.need_version(1)?;
     for value in stage.site.expand(&mut root)? {
-        // Messages would be useless without an address. Its query may hold a key, though.
+        // Do not hide a URL, because messages would be useless without it. Its query may hold a
+        // key, though.
         if value.starts_with("http://") || value.starts_with("https://") {
             let query = value.split_once('?').map_or("", |(_, query)| query);
             let values = query.split('&').map(|pair| pair.split_once('=').map_or(pair, |(_, v)| v));
@@ -247,6 +255,7 @@ fn read_probe(node: &Node, scope: &Scope<'_>, settings: &Settings) -> Result<Pro
 }
 
 impl Settings {
+    /// Returns these settings with the overrides in `fields` applied.
     fn with(&self, fields: Fields<'_>, folder: &Path) -> Result<Self, Problem> {
         let mut settings = self.clone();
         let Timeouts { dns, tcp, tls, first_byte, whole } = &mut settings.timeouts;
@@ -279,10 +288,11 @@ impl Settings {
     }
 }
 
+/// Reads a regular expression, and rejects one that matches the empty text.
 pub(super) fn pattern(node: &Node) -> Result<Regex, Problem> {
     let pattern = Regex::new(&node.word()?).ok().filter(|pattern| !pattern.is_match(""));
     pattern.ok_or_else(|| {
-        node.problem("this is not a regular expression that only some texts match")
+        node.problem("this is not a valid regular expression, or it matches an empty text")
             .help("put a backslash before `[`, `(` and the like")
     })
 }

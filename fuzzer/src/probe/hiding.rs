@@ -1,4 +1,4 @@
-//! Keeps secrets and redacted values out of all that a probe reports.
+//! Removes secrets and redacted values from everything that a probe reports.
 
 use std::collections::BTreeSet;
 
@@ -19,21 +19,24 @@ const ALWAYS_REDACTED: &[&str] = &[
     "authorization",
     "cookie",
 ];
-/// A shorter value is in any text by chance.
+/// A shorter value is not hidden, because it would match other text by chance.
 const SHORTEST: usize = 4;
-/// A variable this short is likelier to be a port or a name.
+/// A shorter variable is more likely to be a port or a name than a secret.
 const SHORTEST_SECRET: usize = 8;
 const MOST_VALUES: usize = 1000;
 
+/// Hides secrets and the values of redacted fields in text and JSON.
 pub(super) struct Hiding {
     redactor: Redactor,
     names: Vec<String>,
-    /// A server may repeat these under another name, or in a sentence.
+    /// The values to hide wherever they occur. A server may repeat them under another name, or in a
+    /// sentence.
     values: Vec<String>,
 }
 
 impl Hiding {
-    /// Hides `secrets`, and whatever `sources` have under `names`. `None` if the secrets are too many.
+    /// Prepares to hide `secrets`, and the values that `sources` have under `names`. Returns `None`
+    /// if there are too many secrets.
     pub(super) fn new<'a>(
         secrets: &[String],
         names: impl Iterator<Item = &'a str>,
@@ -41,7 +44,9 @@ impl Hiding {
     ) -> Option<Self> {
         let names: Vec<String> = names.chain(ALWAYS_REDACTED.iter().copied()).map(folded).collect();
         let mut found = BTreeSet::new();
-        sources.iter().for_each(|source| gather(source, false, &names, &mut found));
+        for source in sources {
+            gather(source, false, &names, &mut found);
+        }
         let mut values = Vec::from_iter(found);
         values.sort_by_key(|value| std::cmp::Reverse(value.len()));
         values.truncate(MOST_VALUES);
@@ -50,12 +55,15 @@ impl Hiding {
         Some(Self { redactor: Redactor::new(secrets).ok()?, names, values })
     }
 
+    /// Returns the text, shortened to `limit`, with each hidden value replaced.
     pub(super) fn text(&self, text: &str, limit: usize) -> String {
         let text = self.redactor.text(text, limit);
-        // All are found before any is replaced, or one could match in another's replacement.
+        // Find all values before replacing any, or one could match inside another's replacement.
         let mut is_hidden = vec![false; text.len()];
         for place in self.values.iter().flat_map(|value| places(&text, value)) {
-            is_hidden.get_mut(place).into_iter().for_each(|bytes| bytes.fill(true));
+            if let Some(bytes) = is_hidden.get_mut(place) {
+                bytes.fill(true);
+            }
         }
         let (mut shown, mut was_hidden) = (String::new(), false);
         for (position, character) in text.char_indices() {
@@ -69,7 +77,7 @@ impl Hiding {
         shown
     }
 
-    /// An object, cut to size.
+    /// Returns a redacted and shortened copy of a JSON object.
     pub(super) fn object(&self, object: &Value) -> Value {
         let copy = object.as_object().map(|members| self.redactor.object(members, &self.names));
         let mut copy = Value::from(copy);
@@ -77,10 +85,13 @@ impl Hiding {
         copy
     }
 
-    /// The names of a record's own fields are not those of arguments.
+    /// Redacts an audit record. Field names are matched only inside `args`, not among the record's
+    /// own fields.
     pub(super) fn record(&self, mut record: Value) -> Value {
         self.clear(&mut record);
-        record.get_mut("args").into_iter().for_each(|args| *args = self.object(args));
+        if let Some(args) = record.get_mut("args") {
+            *args = self.object(args);
+        }
         record
     }
 
@@ -90,14 +101,22 @@ impl Hiding {
             Value::Number(number) if self.values.contains(&number.to_string()) => {
                 *value = REDACTED.into()
             }
-            Value::Array(items) => items.iter_mut().for_each(|item| self.clear(item)),
-            Value::Object(members) => members.values_mut().for_each(|member| self.clear(member)),
+            Value::Array(items) => {
+                for item in items {
+                    self.clear(item);
+                }
+            }
+            Value::Object(members) => {
+                for member in members.values_mut() {
+                    self.clear(member);
+                }
+            }
             _ => {}
         }
     }
 }
 
-/// Where `value` stands whole, and where its start stands before a cut.
+/// Returns the ranges of `text` that hold all of `value`, or a start of it that `…` cuts short.
 fn places<'a>(text: &'a str, value: &'a str) -> impl Iterator<Item = std::ops::Range<usize>> {
     let head = value.get(..value.ceil_char_boundary(SHORTEST)).unwrap_or(value);
     let mut start = 0;
@@ -109,7 +128,7 @@ fn places<'a>(text: &'a str, value: &'a str) -> impl Iterator<Item = std::ops::R
     text.match_indices(value).map(|(from, _)| from..from + value.len()).chain(cut)
 }
 
-/// As it is, inside JSON, and on the one line of an excerpt.
+/// Returns the forms that a value can take: as it is, escaped in JSON, and joined into one line.
 fn spellings(text: &str) -> impl Iterator<Item = String> + use<> {
     let quoted = Value::from(text).to_string();
     let escaped = quoted.get(1..quoted.len() - 1).unwrap_or(text).to_owned();
@@ -119,15 +138,22 @@ fn spellings(text: &str) -> impl Iterator<Item = String> + use<> {
         .filter(|spelling| spelling.len() >= SHORTEST)
 }
 
+/// Collects into `found` every value that is under one of `names`, at any depth.
 fn gather(value: &Value, is_hidden: bool, names: &[String], found: &mut BTreeSet<String>) {
-    // A model's stream calls each of its words a token.
+    // A model's stream sends each word as a `token`, so a short one is not a secret.
     let is_word = |key: &str, member: &Value| key == "token" && as_text(member).len() < 12;
     match value {
-        Value::Array(items) => items.iter().for_each(|item| gather(item, is_hidden, names, found)),
-        Value::Object(members) => members.iter().for_each(|(key, member)| {
-            let is_named = names.contains(&folded(key)) && !is_word(key, member);
-            gather(member, is_hidden || is_named, names, found)
-        }),
+        Value::Array(items) => {
+            for item in items {
+                gather(item, is_hidden, names, found);
+            }
+        }
+        Value::Object(members) => {
+            for (key, member) in members {
+                let is_named = names.contains(&folded(key)) && !is_word(key, member);
+                gather(member, is_hidden || is_named, names, found);
+            }
+        }
         Value::String(_) | Value::Number(_) if is_hidden => {
             found.extend(spellings(&as_text(value)))
         }

@@ -1,4 +1,4 @@
-//! The gateway's records of a probe's task, and what they say about a failure.
+//! Reads the gateway's audit records of a probe's task, and uses them to explain a failure.
 
 use reachgate_gateway::audit::{Decision, Outcome, Record};
 use reachgate_gateway::lab::{TaskCalls, calls_of_task};
@@ -10,10 +10,11 @@ use super::request::Request;
 use super::wire::Exchange;
 use super::{Attempt, Failure};
 
+/// The audit records of one task, and of calls made at the same time without a chain token.
 pub(super) struct Hops(pub(super) TaskCalls);
 
 impl Attempt<'_> {
-    /// Of the last request.
+    /// Returns the audit records of the last request's task, fetching them on first use.
     pub(super) async fn hops(&mut self) -> Result<&Hops, String> {
         let hops = match self.hops.take() {
             Some(hops) => hops,
@@ -22,7 +23,7 @@ impl Attempt<'_> {
         Ok(self.hops.insert(hops))
     }
 
-    /// Adds what the gateway knows of the cause.
+    /// Adds to a failure what the gateway's records show about its cause.
     pub(super) async fn trace(
         &mut self,
         mut failure: Failure,
@@ -88,15 +89,16 @@ impl Hops {
             };
         let found = found.and_then(|found: TaskCalls| {
             if found.calls.is_empty() {
-                Err("they do not have this task".to_owned())
+                Err("they do not contain this task".to_owned())
             } else {
                 Ok(Self(found))
             }
         });
-        found.map_err(|cause| format!("the gateway's records cannot be used: {cause}. Probe where its data_dir is, or put an operator's token in REACHGATE_TOKEN"))
+        found.map_err(|cause| format!("the gateway's records cannot be used: {cause}. Run the probes on the machine that has its data_dir, or put an operator's token in REACHGATE_TOKEN"))
     }
 
-    /// A caller whose credential was refused is known by the token that it showed.
+    /// Returns the call's caller. One whose credential was refused is identified by its chain
+    /// token.
     pub(super) fn caller<'a>(&'a self, call: &'a Record) -> &'a str {
         call.caller.as_deref().or_else(|| self.parent(call)?.agent.as_deref()).unwrap_or("?")
     }
@@ -109,11 +111,12 @@ impl Hops {
         std::iter::successors(Some(call), |call| self.parent(call)).take(100).count()
     }
 
-    /// The calls that the probe's own led to.
+    /// Returns the calls that the probe's own call led to.
     pub(super) fn caused(&self) -> impl Iterator<Item = &Record> {
         self.0.calls.iter().filter(|call| call.parent.is_some() && !call.housekeeping)
     }
 
+    /// Returns the capabilities that were called successfully or, with `include_attempts`, at all.
     pub(super) fn tools(&self, counts_tries: bool) -> Vec<String> {
         self.caused()
             .filter(|call| counts_tries || call.outcome == Outcome::Succeeded)
@@ -122,9 +125,11 @@ impl Hops {
             .collect()
     }
 
-    /// The first hop that was refused, by the gateway or by its server, whatever its caller made of that.
+    /// Describes the first hop that the gateway or a server refused, even if its caller hid the
+    /// refusal.
     pub(super) fn trouble(&self, stage: &Stage) -> Option<String> {
-        // A client may ask for what it can do without, such as a stream of notifications.
+        // Ignore a refused request that the client could do without, such as a stream of
+        // notifications.
         let matters = |call: &&Record| {
             !call.housekeeping
                 || call.code == Some(Code::Unauthenticated)
@@ -153,13 +158,14 @@ impl Hops {
         };
         let hid_it = self.parent(call).is_some_and(|parent| parent.outcome == Outcome::Succeeded);
         let hidden = if hid_it {
-            format!(". `{caller}` swallowed that, and answered as if all were well")
+            format!(". `{caller}` swallowed that error, and answered as if the call had succeeded")
         } else {
             String::new()
         };
         Some(format!("At hop {}, `{caller}` → {}, {what}{hidden}", self.depth(call), call.target()))
     }
 
+    /// Describes a call that was made without a chain token.
     pub(super) fn tell_stray(&self, stray: &Record) -> String {
         format!(
             "At the same time `{}` called {} without a chain token: it must copy Reach-Chain",
@@ -168,7 +174,7 @@ impl Hops {
         )
     }
 
-    /// Each hop with its authorization. A handshake is shown only if it was refused.
+    /// Returns a line for each hop, with its decision. A handshake is shown only if it was refused.
     pub(super) fn lines(&self) -> Vec<String> {
         let line = |call: &Record| {
             let why = call
@@ -206,7 +212,7 @@ fn is_unauthorized(call: &Record) -> bool {
         .is_some_and(|result| result.starts_with("HTTP 401") || result.starts_with("HTTP 403"))
 }
 
-/// What to do about a refusal, as a sentence to add.
+/// Returns advice on a refusal, as a sentence to append to a message.
 fn advice(stage: &Stage, call: &Record, capability: &str) -> String {
     if call.code == Some(Code::Unauthenticated) {
         return ". The caller's own credential has to be renewed".to_owned();

@@ -1,4 +1,5 @@
-//! A target's `input`: values as they are written, and seeded ones where a schema stands.
+//! Reads a target's `input`. Literal values are kept, and a schema is replaced by a seeded random
+//! value.
 
 use arbitrary::Unstructured;
 use reachgate_gateway::lab::{Dice, arguments};
@@ -8,12 +9,14 @@ use serde_json::{Map, Value};
 
 use super::request::Scope;
 
+/// How many values are generated in search of one that the capability accepts.
 const DRAWS: usize = 24;
-/// A mapping of only these, and with one of the first six, is a schema.
+/// A mapping is a schema if it has only these keys, and has one of the first six or names a scalar
+/// `type`.
 const KEYWORDS: &[&str] =
     &["pattern", "enum", "format", "minimum", "maximum", "const", "type", "minLength", "maxLength"];
 
-/// Required arguments that it leaves out are made up too.
+/// Reads a probe's `input`, and generates any required arguments that it leaves out.
 pub(super) fn read(
     probe: &Node,
     capability: &Capability,
@@ -24,12 +27,13 @@ pub(super) fn read(
         Some(Ok(text)) if is_a2a => return Ok(text.into()),
         None if is_a2a && capability.matches().is_empty() => {
             return Err(probe
-                .problem("this probe has nothing to say")
+                .problem("this probe has no message to send")
                 .help("add `input:` with the text of a message"));
         }
         _ => {}
     }
-    // By name, so that another probe in the file changes none of these values.
+    // Seed by the probe's name, so that adding another probe to the file changes none of these
+    // values.
     let stream = scope
         .name
         .bytes()
@@ -61,7 +65,7 @@ fn value(name: &str, node: &Node, dice: &mut Dice) -> Result<Value, Problem> {
             let drawn =
                 arguments::draw_one(name, &typed(schema), &mut Unstructured::new(&dice.entropy()));
             drawn.ok_or_else(|| {
-                node.problem("no value can be made from this")
+                node.problem("no value can be generated from this schema")
                     .help("a pattern may not use look-around or back-references")
             })?
         }
@@ -85,6 +89,7 @@ fn is_schema(mapping: &Map<String, Value>) -> bool {
         && (names_a_type || KEYWORDS.iter().take(6).any(|key| mapping.contains_key(*key)))
 }
 
+/// Adds the `type` that a schema's bounds imply, if it has none.
 fn typed(mut schema: Map<String, Value>) -> Value {
     let bounds: Vec<&Value> =
         ["minimum", "maximum"].iter().filter_map(|key| schema.get(*key)).collect();

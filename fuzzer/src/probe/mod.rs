@@ -1,4 +1,5 @@
-//! Probes: can everything that is needed still be reached? Each takes the path of real traffic.
+//! Probes: checks that agents, tools and endpoints still work. Each takes the same path as real
+//! traffic.
 
 mod alert;
 mod chain;
@@ -32,20 +33,22 @@ use self::file::{Kind, Probe, Stage};
 use self::hops::Hops;
 use crate::campaign::fresh_seed;
 
+/// The settings of a probe run that do not come from the probe files.
 #[non_exhaustive]
 #[derive(Default)]
 pub struct Options {
     pub seed: u64,
     pub dangerous_live_writes: bool,
     pub region: Option<String>,
-    /// In place of the configuration's addresses.
+    /// The gateway's address, which overrides the configuration's.
     pub gateway: Option<String>,
+    /// The admin API's address, which overrides the configuration's.
     pub admin: Option<String>,
-    /// With it, the gateway's records come through its admin API.
+    /// An operator's token. With it, the audit records are read through the admin API.
     pub operator_token: Option<String>,
 }
 
-/// The probes of some files, each after those that it needs.
+/// The probes of one or more files, ordered so that each follows those that it needs.
 pub struct Suite {
     probes: Vec<Probe>,
     stage: Stage,
@@ -63,7 +66,7 @@ impl Failure {
         Self { phase, message: message.into() }
     }
 
-    /// The reply came, and is not as it should be.
+    /// A failure in which the reply arrived but was not as expected.
     fn unexpected(message: impl Into<String>) -> Self {
         Self::new("expect", message)
     }
@@ -74,19 +77,20 @@ struct Attempt<'a> {
     stage: &'a Stage,
     probe: &'a Probe,
     session: &'a str,
-    /// Names the tasks that it starts.
+    /// The prefix of the names of the tasks that this run starts.
     label: String,
     tasks: usize,
     timings: Option<Timings>,
     warnings: Vec<String>,
     details: Vec<String>,
     delegation: Option<Delegated>,
-    /// Of the last request, for a snapshot.
+    /// The last request and its reply, kept for a snapshot.
     last: snapshot::Exchanged,
     hops: Option<Hops>,
 }
 
 impl Suite {
+    /// Reads and validates the probe files.
     pub fn load(files: &[PathBuf], site: Site, options: Options) -> Result<Self, Problem> {
         let mut stage = Stage::new(site, options);
         let probes = file::read_all(files, &mut stage)?;
@@ -97,7 +101,8 @@ impl Suite {
         &self.stage.site
     }
 
-    /// Calls `tell` with each result as it comes. Returns the run's session id too.
+    /// Runs every probe, and calls `on_result` with each result as it comes. Returns the run's
+    /// session id and all the results.
     pub async fn run(&self, history: &History, tell: &dyn Fn(&Probed)) -> (String, Vec<Probed>) {
         let (session, mut results) =
             (format!("reach-{:08x}{:08x}", fresh_seed(), fresh_seed()), Vec::<Probed>::new());
@@ -142,6 +147,7 @@ impl Suite {
         (session, results)
     }
 
+    /// Writes the results to `file` as JUnit XML.
     pub fn write_junit(results: &[Probed], file: &Path) -> io::Result<()> {
         crate::report::write(
             file,
@@ -172,6 +178,7 @@ impl<'a> Attempt<'a> {
         }
     }
 
+    /// Runs the probe and fills in `result`.
     async fn conclude(mut self, result: &mut Probed, history: &History) {
         let (probe, started) = (self.probe, Instant::now());
         let verdict = match &probe.kind {
@@ -194,10 +201,16 @@ impl<'a> Attempt<'a> {
             (first_byte, probe.settings.warn_first_byte, "to the first byte"),
             (Some(each_run), probe.settings.warn_total, "in all"),
         ] {
-            let slow = took.filter(|took| *took > limit && verdict.is_ok());
-            self.warnings.extend(slow.map(|took| {
-                format!("slow: {} {what}, past {}", wire::told(took), text::duration(limit))
-            }));
+            if let Some(took) = took
+                && took > limit
+                && verdict.is_ok()
+            {
+                self.warnings.push(format!(
+                    "slow: {} {what}, past {}",
+                    wire::told(took),
+                    text::duration(limit)
+                ));
+            }
         }
         (result.status, result.phase, result.message) = match verdict {
             Ok(message) => (Health::Passed, None, message),
@@ -215,14 +228,14 @@ impl<'a> Attempt<'a> {
         snapshot::finish(&self, result, history);
     }
 
-    /// The name of a new task.
+    /// Starts a new task and returns its name.
     fn next_task(&mut self) -> String {
         self.tasks += 1;
         self.hops = None;
         if self.tasks == 1 { self.label.clone() } else { format!("{}.{}", self.label, self.tasks) }
     }
 
-    /// Puts the run's session id in for `{{session}}`.
+    /// Replaces `{{session}}` with the run's session id.
     fn filled(&self, value: &Value) -> Value {
         match value {
             Value::String(text) => text.replace("{{session}}", self.session).into(),
@@ -235,7 +248,7 @@ impl<'a> Attempt<'a> {
     }
 }
 
-/// The start of a peer's text, on one line.
+/// Returns the start of a peer's text, on one line.
 fn excerpt(text: &str) -> String {
     text::shortened(&text.split_whitespace().take(200).collect::<Vec<_>>().join(" "), 200)
         .into_owned()

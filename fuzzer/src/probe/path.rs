@@ -4,12 +4,14 @@ use reachgate_gateway::Problem;
 use reachgate_gateway::yaml::Node;
 use serde_json::Value;
 
+/// A parsed path, with the text that it was written as.
 #[derive(Clone)]
 pub(super) struct Path {
     pub(super) text: String,
     pub(super) steps: Vec<Step>,
 }
 
+/// One step of a path: `.name`, `[0]` or `[]`.
 #[derive(Clone)]
 pub(super) enum Step {
     Member(String),
@@ -44,7 +46,7 @@ impl Path {
         Ok(Self { text: text.to_owned(), steps })
     }
 
-    /// Whatever is there, each with its place.
+    /// Returns every value that the path selects, each with its exact path.
     pub(super) fn values<'a>(&self, whole: &'a Value) -> Vec<(String, &'a Value)> {
         self.steps.iter().fold(vec![(String::new(), whole)], |found, step| {
             found.iter().flat_map(|(place, value)| step.follow(place, value)).collect()
@@ -78,7 +80,8 @@ pub(super) fn joined(place: &str, name: &str) -> String {
     if place.is_empty() { name.to_owned() } else { format!("{place}.{name}") }
 }
 
-/// Of a list, only the first item is looked into.
+/// Returns the paths of the members called `name`, at any depth. Only the first item of a list is
+/// searched.
 pub(super) fn places_of(name: &str, place: String, value: &Value) -> Vec<String> {
     match value {
         Value::Object(members) => members

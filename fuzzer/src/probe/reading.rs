@@ -1,4 +1,5 @@
-//! What a reply says, under its protocol's wrapping, and whether it says that something went wrong.
+//! Extracts a reply's content from its protocol's envelope, and detects a reply that reports an
+//! error.
 
 use reachgate_gateway::Protocol;
 use serde_json::Value;
@@ -13,12 +14,12 @@ pub(super) fn as_text(content: &Value) -> String {
     content.as_str().map_or_else(|| content.to_string(), str::to_owned)
 }
 
-/// JSON that came as text, as JSON.
+/// Parses a string that holds JSON. Any other value is returned unchanged.
 pub(super) fn parsed(value: &Value) -> Value {
     value.as_str().and_then(|text| serde_json::from_str(text).ok()).unwrap_or_else(|| value.clone())
 }
 
-/// The JSON of a reply, or the last event of a stream.
+/// Returns the JSON of a reply, or of the last event of a stream.
 fn message(exchange: &Exchange) -> Value {
     match &exchange.stream {
         Some(stream) => stream.events.last().map(|event| event.json.clone()).unwrap_or_default(),
@@ -26,7 +27,7 @@ fn message(exchange: &Exchange) -> Value {
     }
 }
 
-/// The task, message or updates of an A2A reply.
+/// Returns the task, the message or the updates of an A2A reply.
 fn updates(exchange: &Exchange) -> Vec<Value> {
     let whole = super::stream::Event {
         name: String::new(),
@@ -43,6 +44,7 @@ fn updates(exchange: &Exchange) -> Vec<Value> {
         .collect()
 }
 
+/// Returns a reply's payload without its protocol's envelope.
 pub(super) fn content(exchange: &Exchange, protocol: Option<Protocol>) -> Value {
     let (message, list) = (message(exchange), |value: &Value, pointer: &str| {
         at(value, pointer).as_array().cloned().unwrap_or_default()
@@ -97,7 +99,8 @@ pub(super) fn content(exchange: &Exchange, protocol: Option<Protocol>) -> Value 
     }
 }
 
-/// What the reply itself says has gone wrong.
+/// Returns the failure that the reply itself shows: an unexpected status, an error, or an
+/// unfinished stream.
 pub(super) fn complaint(exchange: &Exchange, request: &Request) -> Option<Failure> {
     let (status, message, protocol) = (
         exchange.status?,

@@ -1,4 +1,4 @@
-//! One request that a probe makes: to an endpoint, or to a capability through the gateway.
+//! Reads one request of a probe: to an endpoint, or to a capability through the gateway.
 
 use std::cell::RefCell;
 use std::path::Path;
@@ -32,16 +32,17 @@ pub(super) const KEYS: &[&str] = &[
     "expect_tool_invoked",
 ];
 
-/// Where in a file a request is being read.
+/// The file and the probe in which a request is being read.
 pub(super) struct Scope<'a> {
     pub(super) stage: &'a Stage,
     pub(super) file: Fields<'a>,
     pub(super) folder: &'a Path,
-    /// Of the probe.
+    /// The probe's name.
     pub(super) name: String,
     pub(super) secrets: &'a RefCell<Vec<String>>,
 }
 
+/// One request of a probe, and what is expected of its reply.
 pub(super) struct Request {
     pub(super) aim: Aim,
     pub(super) headers: HeaderMap,
@@ -49,6 +50,7 @@ pub(super) struct Request {
     pub(super) expect: Expect,
 }
 
+/// Where a request goes: to a URL, or to a capability through the gateway.
 pub(super) enum Aim {
     Endpoint {
         url: String,
@@ -65,7 +67,7 @@ pub(super) enum Aim {
 }
 
 impl Request {
-    /// For one that stands inside a probe, with `more` keys beside its own.
+    /// Reads a request that is nested inside a probe, and that may also have the keys in `more`.
     pub(super) fn read_inner(
         node: &Node,
         more: &[&str],
@@ -80,9 +82,11 @@ impl Request {
             (Some(endpoint), None) => (read_endpoint(endpoint, node, scope)?, ["input", "stream"]),
             (None, Some(target)) => (read_target(target, node, scope)?, ["method", "body"]),
             _ => {
-                return Err(node.problem("a probe has either an `endpoint` or a `target`").help(
-                    "an `endpoint` is a path or a URL, and a `target` is `agent/capability`",
-                ));
+                return Err(node
+                    .problem("a probe needs either an `endpoint` or a `target`, and not both")
+                    .help(
+                        "an `endpoint` is a path or a URL, and a `target` is `agent/capability`",
+                    ));
             }
         };
         if let Some((key, stray)) = strays.iter().find_map(|key| Some((key, node.get(key)?))) {
@@ -98,6 +102,7 @@ impl Request {
         Ok(Self { aim, headers, token, expect: expect::read(node)? })
     }
 
+    /// Returns the request if it has a `target`, and an error otherwise.
     pub(super) fn through_gateway(self, node: &Node) -> Result<Self, Problem> {
         match &self.aim {
             Aim::Target { .. } => Ok(self),
@@ -111,7 +116,8 @@ impl Request {
         if let Aim::Target { capability, .. } = &self.aim { Some(capability) } else { None }
     }
 
-    /// The configuration has the last word on a capability.
+    /// Whether the request writes. For a capability the configuration decides, whatever the probe
+    /// declares.
     pub(super) fn is_write(&self, is_declared_read: bool) -> bool {
         match &self.aim {
             Aim::Target { capability, .. } => capability.effect() == Effect::Write,
@@ -153,7 +159,7 @@ fn read_target(target: &Node, node: &Node, scope: &Scope<'_>) -> Result<Aim, Pro
     let capability = match Survey(scope.stage.config(target)?).select(target)?.as_slice() {
         [only] if !only.method().contains('*') => Arc::clone(only),
         _ => {
-            return Err(target.problem("a target is one capability, whose address has no wildcard"));
+            return Err(target.problem("a `target` must be exactly one capability, with no wildcard in its method or route"));
         }
     };
     let streams = node
@@ -162,8 +168,12 @@ fn read_target(target: &Node, node: &Node, scope: &Scope<'_>) -> Result<Aim, Pro
         .map(Node::flag)
         .transpose()?
         .unwrap_or(false);
-    if let Some(stream) = node.get("stream").filter(|_| capability.protocol() != Protocol::A2a) {
-        return Err(stream.problem("`stream` is for A2A: other servers choose for themselves"));
+    if let Some(stream) = node.get("stream")
+        && capability.protocol() != Protocol::A2a
+    {
+        return Err(stream.problem(
+            "`stream` is for A2A: other servers decide for themselves whether to stream",
+        ));
     }
     let input = input::read(node, &capability, scope)?;
     Ok(Aim::Target {
@@ -182,7 +192,8 @@ fn gateways(scope: &Scope<'_>) -> Result<Vec<String>, Problem> {
     }
 }
 
-/// An agent's token from the configuration goes to the gateway, and nowhere else.
+/// Returns the request's bearer token. An agent's token from the configuration is sent only to the
+/// gateway.
 fn read_token(
     aim: &Aim,
     node: &Node,
@@ -190,7 +201,9 @@ fn read_token(
     has_own: bool,
 ) -> Result<Option<String>, Problem> {
     let own = node.get("token").or(scope.file.get("token").filter(|_| node.get("as").is_none()));
-    if let Some(token) = own.filter(|_| !has_own) {
+    if let Some(token) = own
+        && !has_own
+    {
         return Ok(Some(token.text().map_err(Problem::without_excerpt)?.trim().to_owned()));
     }
     let caller = node.get("as").or(scope.file.get("agent"));
@@ -215,7 +228,7 @@ fn read_token(
             .help(suggestion(name, config.origins())));
     }
     if matches!(aim, Aim::Target { .. }) && config.origins().all(|origin| origin != name) {
-        let help = "probe as an origin, or give the probes an identity with `starts_tasks: true` and the grants to be watched";
+        let help = "probe as an origin, or give the probes an identity with `starts_tasks: true` and the grants that they should check";
         return Err(caller
             .problem(format!("`{name}` may not start a chain, so the gateway would refuse it"))
             .help(help));
@@ -238,7 +251,7 @@ fn read_headers(node: &Node, headers: &mut HeaderMap, scope: &Scope<'_>) -> Resu
             value.word()?,
         );
         if name == "reach-read-only" {
-            return Err(value.problem("--live-writes decides whether a chain is read-only"));
+            return Err(value.problem("a probe cannot set this header: --live-writes decides whether a chain is read-only"));
         }
         if ["auth", "key", "token", "secret", "cookie"]
             .iter()
@@ -255,7 +268,7 @@ fn read_headers(node: &Node, headers: &mut HeaderMap, scope: &Scope<'_>) -> Resu
     Ok(())
 }
 
-/// Without a final slash.
+/// Reads an http or https address, and returns it without a trailing slash.
 pub(super) fn address(node: &Node) -> Result<String, Problem> {
     let text = node.text()?.trim().trim_end_matches('/');
     let help = "write it whole and without a user name, such as `http://127.0.0.1:8400`";
@@ -264,7 +277,7 @@ pub(super) fn address(node: &Node) -> Result<String, Problem> {
     })
 }
 
-/// Spaces and other scripts are escaped, as a browser would.
+/// Parses an http or https URL. Spaces and non-ASCII characters are escaped, as in a browser.
 pub(super) fn parse(url: &str) -> Option<Uri> {
     const ESCAPED: &percent_encoding::AsciiSet =
         &percent_encoding::CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').add(b'`');

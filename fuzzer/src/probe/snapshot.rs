@@ -1,4 +1,4 @@
-//! What a failure keeps.
+//! Redacts a probe's result, and saves a snapshot of the request and reply when it fails.
 
 use reachgate_gateway::lab::Survey;
 use reachgate_gateway::probes::{Health, History, Probed, save_privately};
@@ -10,10 +10,11 @@ use super::reading::parsed;
 use super::request::Request;
 use super::wire::Exchange;
 
-/// For each probe.
+/// How many snapshots are kept for each probe.
 const KEPT: usize = 20;
 const LONGEST_MESSAGE: usize = 2000;
 
+/// A probe's last request and reply, as a snapshot needs them.
 #[derive(Clone, Default)]
 pub(super) struct Exchanged {
     pub(super) task: Option<String>,
@@ -21,7 +22,8 @@ pub(super) struct Exchanged {
     input: Value,
     output: Value,
     status: Option<u16>,
-    /// What the capabilities of this and the probe's earlier requests redact.
+    /// The field names that are redacted by the capabilities of this request and the probe's
+    /// earlier ones.
     redact: Vec<String>,
 }
 
@@ -61,7 +63,7 @@ impl Exchanged {
     }
 }
 
-/// Clears the result of secrets, and saves a snapshot if it has failed.
+/// Removes secrets from the result, and saves a snapshot if the probe failed.
 pub(super) fn finish(attempt: &Attempt<'_>, result: &mut Probed, history: &History) {
     let Exchanged { input, output, status, redact, .. } = &attempt.last;
     let names = redact.iter().chain(&attempt.probe.settings.redact).map(String::as_str);
@@ -71,7 +73,7 @@ pub(super) fn finish(attempt: &Attempt<'_>, result: &mut Probed, history: &Histo
         [input, output].into_iter().chain(hops.iter().filter_map(|hop| hop.get("args"))).collect();
     let Some(hiding) = Hiding::new(&attempt.stage.secrets, names, &sources) else {
         return (result.message, result.details, result.warnings) = (
-            "its secrets are too many to be kept out of a message".to_owned(),
+            "the message is withheld, because there are too many secrets to redact".to_owned(),
             Vec::new(),
             Vec::new(),
         );
@@ -105,5 +107,7 @@ pub(super) fn finish(attempt: &Attempt<'_>, result: &mut Probed, history: &Histo
         .map(|entry| entry.path())
         .collect();
     all.sort();
-    all.iter().rev().skip(KEPT).for_each(|old| drop(std::fs::remove_file(old)));
+    for old in all.iter().rev().skip(KEPT) {
+        let _ = std::fs::remove_file(old);
+    }
 }

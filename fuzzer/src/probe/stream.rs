@@ -1,4 +1,4 @@
-//! Server-sent events or lines of JSON, and which of them is the final one.
+//! Parses a streamed reply, as server-sent events or JSON Lines, and recognises its final event.
 
 use regex::Regex;
 use serde_json::Value;
@@ -20,9 +20,10 @@ const FINAL_NAMES: &[&str] = &[
     "response.completed",
     "run_finished",
 ];
-/// Past this, a stream is read for its end and no longer kept event by event.
+/// Past this many events, a stream is still read to its end, but only its latest event is added.
 const MOST_EVENTS: usize = 100_000;
 
+/// An incremental parser of a streamed reply, with the events that it has read so far.
 pub(super) struct Stream {
     is_sse: bool,
     line: Vec<u8>,
@@ -32,15 +33,17 @@ pub(super) struct Stream {
     pub(super) is_complete: bool,
 }
 
+/// One server-sent event, or one line of JSON.
 pub(super) struct Event {
     pub(super) name: String,
     pub(super) data: String,
-    /// Null unless it is JSON.
+    /// The data parsed as JSON, or null if it is not JSON.
     pub(super) json: Value,
     pub(super) came: Instant,
 }
 
 impl Stream {
+    /// Returns a parser if the content type is that of a stream.
     pub(super) fn for_type(content_type: &str) -> Option<Self> {
         let kind = content_type.to_lowercase();
         let is_sse = kind.contains("text/event-stream");
@@ -54,7 +57,7 @@ impl Stream {
         })
     }
 
-    /// Returns whether there is nothing more to wait for.
+    /// Parses more bytes. Returns whether the stream has ended, with its final event or an error.
     pub(super) fn add(&mut self, bytes: &[u8], final_event: Option<&Regex>) -> bool {
         for piece in bytes.split_inclusive(|byte| *byte == b'\n') {
             self.line.extend_from_slice(piece);
@@ -65,7 +68,7 @@ impl Stream {
         self.is_over()
     }
 
-    /// Servers often leave out the blank line after their last event.
+    /// Handles the end of the body. Servers often leave out the blank line after their last event.
     pub(super) fn end(&mut self, final_event: Option<&Regex>) {
         self.add(b"\n\n", final_event);
         let has_stopped = |event: &Event| {
@@ -113,6 +116,7 @@ impl Stream {
         }
     }
 
+    /// Returns the error's message, if the last event is an error.
     pub(super) fn error(&self) -> Option<String> {
         let last = self.events.last()?;
         let error = last.json.get("error").filter(|error| !error.is_null() && **error != false);
@@ -128,6 +132,7 @@ impl Stream {
         })
     }
 
+    /// Describes the events received so far, for a failure message.
     pub(super) fn so_far(&self) -> String {
         let last = self.events.last().map(|event| {
             format!(", the last of them `{}`", excerpt(&format!("{} {}", event.name, event.data)))
@@ -135,20 +140,22 @@ impl Stream {
         counted(self.events.len(), "event") + &last.unwrap_or_default()
     }
 
-    /// What it says, put together again from its pieces.
+    /// Joins the text pieces of all the events.
     pub(super) fn prose(&self) -> String {
         fn gather(value: &Value, is_prose: bool, prose: &mut String) {
             match value {
                 Value::String(text) if is_prose => prose.push_str(text),
-                Value::Array(items) => items.iter().for_each(|item| gather(item, false, prose)),
-                Value::Object(members) => members.iter().for_each(|(key, member)| {
-                    gather(
-                        member,
-                        ["content", "text", "delta", "token", "answer", "response", "chunk"]
-                            .contains(&key.as_str()),
-                        prose,
-                    );
-                }),
+                Value::Array(items) => {
+                    for item in items {
+                        gather(item, false, prose);
+                    }
+                }
+                Value::Object(members) => {
+                    let keys = ["content", "text", "delta", "token", "answer", "response", "chunk"];
+                    for (key, member) in members {
+                        gather(member, keys.contains(&key.as_str()), prose);
+                    }
+                }
                 _ => {}
             }
         }
@@ -167,7 +174,7 @@ impl Stream {
 }
 
 impl Event {
-    /// Its name, or what its JSON calls it.
+    /// Returns the event's name, or else the `type` or `event` in its JSON, in lower case.
     pub(super) fn kind(&self) -> String {
         let own = Some(self.name.as_str()).filter(|name| !["", "message"].contains(name));
         own.or_else(|| ["type", "event"].iter().find_map(|key| self.json.get(key)?.as_str()))
@@ -175,7 +182,7 @@ impl Event {
             .to_lowercase()
     }
 
-    /// The payload of an A2A event, in any dialect.
+    /// Returns the payload of an A2A event, in any dialect.
     pub(super) fn update(&self) -> &Value {
         let result = self.json.get("result").unwrap_or(&self.json);
         ["task", "statusUpdate", "artifactUpdate", "message"]

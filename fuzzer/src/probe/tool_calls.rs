@@ -1,4 +1,5 @@
-//! `expect_tool_invoked`: from the gateway's records, or without one from the reply itself.
+//! Checks `expect_tool_invoked`, from the gateway's records or, without a gateway, from the reply
+//! itself.
 
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
@@ -14,6 +15,7 @@ use super::path;
 use super::wire::milliseconds;
 use super::{Attempt, Failure, excerpt};
 
+/// The field and event names under which replies commonly report a tool call.
 const USUAL_NAMES: &[&str] = &[
     "tool_calls",
     "toolCalls",
@@ -24,16 +26,18 @@ const USUAL_NAMES: &[&str] = &[
     "tool-call",
     "tool",
 ];
-/// How the names of a call's arguments end.
+/// The endings of the field names that hold a call's arguments.
 const ARGUMENT_NAMES: &[&str] = &["arguments", "args", "input", "parameters", "params"];
 const HOOK_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// The value of `expect_tool_invoked`: any tool, no tool, or a named one.
 pub(super) enum Wanted {
     Any,
     None,
     Named(String),
 }
 
+/// The value of `tool_call_assert`: how to find tool calls in a reply.
 #[derive(Clone)]
 pub(super) enum ToolAssert {
     Field(path::Path),
@@ -93,7 +97,7 @@ impl Attempt<'_> {
         // A call that failed does not show that a tool works, but it was made.
         let counts_tries = matches!(wanted, Wanted::None);
         let (found, sought) = match &probe.settings.tool_assert {
-            None if self.last.was_through_gateway => (self.hops().await.map_err(|cause| Failure::new("records", cause))?.tools(counts_tries), "the gateway saw no call that it led to".to_owned()),
+            None if self.last.was_through_gateway => (self.hops().await.map_err(|cause| Failure::new("records", cause))?.tools(counts_tries), "the gateway saw no call that the request led to".to_owned()),
             Some(ToolAssert::Keyword(words)) => {
                 let text = fetched.exchange.text() + &fetched.text();
                 (Vec::from_iter(words.iter().any(|word| text.contains(word)).then_some(text)), format!("the reply has no `{}`", words.join("` or `")))
@@ -118,16 +122,18 @@ impl Attempt<'_> {
         Err(Failure::unexpected(fault))
     }
 
-    /// In a stream, the time from the first tool call to the next event of another kind is the tool's.
+    /// Returns the tool calls in the reply's fields. For a stream, it also records the time from
+    /// the first tool call to the next event of another kind as the tool's time.
     fn in_fields(&mut self, fetched: &Fetched, path: Option<&path::Path>) -> Vec<String> {
         let Some(stream) = &fetched.exchange.stream else {
             return calls_in(&fetched.content, path);
         };
-        let calls = |event: &super::stream::Event| match path.is_none()
-            && USUAL_NAMES.contains(&event.kind().as_str())
-        {
-            true => vec![event.data.clone()],
-            false => calls_in(&event.json, path),
+        let calls = |event: &super::stream::Event| {
+            if path.is_none() && USUAL_NAMES.contains(&event.kind().as_str()) {
+                vec![event.data.clone()]
+            } else {
+                calls_in(&event.json, path)
+            }
         };
         let mut after = stream.events.iter().skip_while(|event| calls(event).is_empty());
         if let Some(((first, next), timings)) =
@@ -139,7 +145,8 @@ impl Attempt<'_> {
     }
 }
 
-/// Shapes differ, so the name may be any text of the call that is not among its arguments.
+/// Whether `call` is a call of the tool `name`. Formats differ, so the name may be any text of the
+/// call outside its arguments.
 fn is_call_of(call: &str, name: &str) -> bool {
     let is_name = |text: &str| {
         let before = text.split('(').next().and_then(|head| head.trim().strip_suffix(name));
@@ -152,10 +159,11 @@ fn is_call_of(call: &str, name: &str) -> bool {
             Value::String(text) => is_name(text),
             Value::Array(items) => items.iter().any(|item| has(item, is_name)),
             Value::Object(members) => members.iter().any(|(key, member)| {
-                match ARGUMENT_NAMES.iter().any(|end| key.to_lowercase().ends_with(end)) {
-                    // As in MCP.
-                    true => key == "params" && member.get("name").is_some_and(|n| has(n, is_name)),
-                    false => is_name(key) || has(member, is_name),
+                if ARGUMENT_NAMES.iter().any(|end| key.to_lowercase().ends_with(end)) {
+                    // MCP puts the tool's name in `params.name`.
+                    key == "params" && member.get("name").is_some_and(|n| has(n, is_name))
+                } else {
+                    is_name(key) || has(member, is_name)
                 }
             }),
             _ => false,
@@ -164,7 +172,7 @@ fn is_call_of(call: &str, name: &str) -> bool {
     serde_json::from_str(call).map_or_else(|_| call.contains(name), |call| has(&call, &is_name))
 }
 
-/// At any depth.
+/// Returns the tool calls in a JSON value, at any depth.
 fn calls_in(value: &Value, path: Option<&path::Path>) -> Vec<String> {
     let own: Vec<&Value> = match path {
         Some(path) => path.values(value).into_iter().map(|(_, found)| found).collect(),
@@ -188,7 +196,8 @@ fn calls_in(value: &Value, path: Option<&path::Path>) -> Vec<String> {
     own.chain(parts.flat_map(|part| calls_in(part, path))).collect()
 }
 
-/// What it printed, if it exits with 0. With 1, it has found no call.
+/// Runs the hook with the reply on its standard input. Returns its output if it exits with 0, and
+/// `None` if it exits with 1, which means that it found no call.
 async fn run_hook(
     command: &[String],
     folder: &Path,
@@ -210,7 +219,7 @@ async fn run_hook(
         .spawn()
         .map_err(|error| format!("cannot be run: {error}"))?;
     let input = hook.stdin.take();
-    // It need not read all of the reply.
+    // The hook need not read the whole reply, so a failed write is ignored.
     let feed = async {
         if let Some(mut input) = input {
             let _ = input.write_all(reply).await;

@@ -1,4 +1,4 @@
-//! One HTTP exchange on a connection of its own, with each phase timed and bounded.
+//! Makes one HTTP exchange on a new connection, timing each phase and giving it a timeout.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,13 +23,14 @@ use super::{Failure, counted};
 
 const LARGEST_REPLY: usize = 16 << 20;
 
+/// The time limit of each phase of a request.
 #[derive(Clone, Copy)]
 pub(super) struct Timeouts {
     pub(super) dns: Duration,
     pub(super) tcp: Duration,
     pub(super) tls: Duration,
     pub(super) first_byte: Duration,
-    /// The probe's own.
+    /// The limit on the whole request, from the probe's `timeout`.
     pub(super) whole: Duration,
 }
 
@@ -40,6 +41,7 @@ impl Default for Timeouts {
     }
 }
 
+/// An HTTP client for one request of a probe, with its timeouts and TLS settings.
 pub(super) struct Wire<'a> {
     pub(super) timeouts: Timeouts,
     pub(super) deadline: Instant,
@@ -47,7 +49,7 @@ pub(super) struct Wire<'a> {
     pub(super) final_event: Option<&'a Regex>,
 }
 
-/// As much as has come.
+/// The part of a reply that has arrived so far, and the time that each phase took.
 #[derive(Default)]
 pub(super) struct Exchange {
     pub(super) timings: Timings,
@@ -68,7 +70,8 @@ impl Exchange {
 }
 
 impl Wire<'_> {
-    /// `work` is the phase of a request that gets no first byte until its work is done.
+    /// Sends the request, and fills in `got` as the reply arrives. `work` names the phase of a
+    /// request that gets no first byte until the server has done its work.
     pub(super) async fn exchange(
         &self,
         request: Request<Bytes>,
@@ -80,7 +83,9 @@ impl Wire<'_> {
         let (mut head, body) = request.into_parts();
         let mut sender = self.connect(&head.uri, &mut got.timings, &mut tasks).await?;
         let host = head.uri.authority().and_then(|authority| authority.as_str().parse().ok());
-        host.into_iter().for_each(|host| _ = head.headers.entry("host").or_insert(host));
+        if let Some(host) = host {
+            head.headers.entry("host").or_insert(host);
+        }
         head.uri = head.uri.path_and_query().cloned().map(Into::into).unwrap_or_default();
 
         let (sent, sending) =
@@ -147,7 +152,7 @@ impl Wire<'_> {
             return speak_http(stream, tasks).await;
         }
         let name = ServerName::try_from(host.to_owned())
-            .map_err(|_| Failure::new("tls", format!("no certificate can be for `{host}`")))?;
+            .map_err(|_| Failure::new("tls", format!("`{host}` is not a valid TLS server name")))?;
         let greeting = tokio_rustls::TlsConnector::from(Arc::clone(self.tls)).connect(name, stream);
         let stream = self
             .phase(
@@ -167,6 +172,7 @@ impl Wire<'_> {
         .await
     }
 
+    /// Runs one phase under its time limit, and stores its duration in `took`.
     async fn phase<T>(
         &self,
         phase: &'static str,
@@ -197,7 +203,9 @@ impl Wire<'_> {
             let data = match timeout_at(self.deadline, body.frame()).await {
                 Ok(Some(Ok(frame))) => frame.into_data().unwrap_or_default(),
                 Ok(None) => {
-                    got.stream.iter_mut().for_each(|stream| stream.end(self.final_event));
+                    if let Some(stream) = &mut got.stream {
+                        stream.end(self.final_event);
+                    }
                     return Ok(());
                 }
                 Ok(Some(Err(error))) => {
@@ -246,6 +254,7 @@ async fn speak_http(
     Ok(sender)
 }
 
+/// Returns the message of the innermost error.
 fn cause(error: &(dyn std::error::Error + 'static)) -> String {
     std::iter::successors(Some(error), |error| (*error).source())
         .last()
@@ -257,6 +266,7 @@ pub(super) fn milliseconds(duration: Duration) -> f64 {
     (duration.as_secs_f64() * 1e4).round() / 10.0
 }
 
+/// Formats a duration as `1.5 s` or `250 ms`.
 pub(super) fn told(duration: Duration) -> String {
     if duration.as_secs() > 0 {
         format!("{:.1} s", duration.as_secs_f64())
