@@ -28,10 +28,10 @@ use crate::strangers::Strangers;
 use crate::telemetry::{Metrics, Spans};
 use crate::tool_schemas::ToolSchemas;
 
-/// How many writes are listened for at once after their callers have been let go.
+/// How many late replies to writes the gateway waits for at once.
 const MOST_VIGILS: usize = 1024;
 
-/// Something that happened to a call. `Decided` comes before anything about its ending.
+/// Something that happened to a call. `Decided` comes before any event about how it ended.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub enum Event {
@@ -48,12 +48,12 @@ pub enum Event {
         result: String,
         fault: Option<Fault>,
     },
-    /// The callee's task waits for its caller. Its chain token stays good meanwhile.
+    /// The callee's task waits for its caller. Its chain token stays valid meanwhile.
     #[non_exhaustive]
     Waiting {
         call: String,
     },
-    /// The callee has finished. Its chain token stays good for `linger`.
+    /// The callee has finished. Its chain token stays valid for `linger`.
     #[non_exhaustive]
     Closed {
         call: String,
@@ -65,6 +65,7 @@ pub enum Event {
 
 type Feed = Box<dyn Fn(Event) + Send + Sync>;
 
+/// A running gateway: its configuration, keys, state, audit log and upstream.
 pub struct Gateway {
     config: RwLock<Arc<Config>>,
     pub(crate) keys: Arc<Keys>,
@@ -92,7 +93,7 @@ pub struct Gateway {
     /// Set when draining is over, and connections are to close.
     pub(crate) closing: tokio::sync::watch::Sender<bool>,
     feed: Option<Feed>,
-    /// Held until the process ends: two writers would break each other's hash chain.
+    /// The lock on `data_dir`. Two writers would break the audit log's hash chain.
     _lock: File,
 }
 
@@ -174,15 +175,19 @@ impl Gateway {
         drop(current);
         let candidate =
             self.candidate.read().as_ref().map(|candidate| Arc::clone(&candidate.config));
-        if let Some(Err(error)) =
-            candidate.filter(|_| is_new).map(|candidate| self.compare_with(candidate))
+        if is_new
+            && let Some(candidate) = candidate
+            && let Err(error) = self.compare_with(candidate)
         {
-            tracing::error!("the candidate is still compared with the old policy: {error}");
+            tracing::error!(
+                "cannot compare the candidate policy with the reloaded one, so it is still compared with the old one: {error}"
+            );
         }
         Ok(())
     }
 
-    /// Puts every later call to `candidate` too, without effect, and counts afresh where it differs.
+    /// Evaluates every later call against `candidate` too, without effect, and restarts the count
+    /// of differences.
     #[doc(hidden)]
     pub fn compare_with(&self, candidate: Arc<Config>) -> io::Result<()> {
         let started = Candidate::start(self.config(), candidate, self.metrics.candidate.clone())?;
@@ -200,7 +205,7 @@ impl Gateway {
         Arc::clone(&self.config.read())
     }
 
-    /// Empties every rule's memory, unless it is shared with other gateways.
+    /// Clears the state of every rule, unless it is shared with other gateways.
     pub fn forget_rules(&self) {
         self.store.forget_rules();
     }
@@ -221,17 +226,19 @@ impl Gateway {
         self.write_line(&self.queue_record(config, record), call)
     }
 
-    /// For [`Gateway::write_line`].
+    /// Counts and announces a decision, and queues its record for [`Gateway::write_line`].
     pub(crate) fn queue_record(&self, config: &Config, record: Record) -> Queued {
         self.add_to_trail(config, &record);
         let line = self.log.record(&record);
         self.metrics.decided(config, &record);
-        self.candidate.read().iter().for_each(|candidate| candidate.decided(&record));
+        if let Some(candidate) = &*self.candidate.read() {
+            candidate.decided(&record);
+        }
         self.announce(|| Event::Decided(Box::new(record)));
         line
     }
 
-    /// Returns the number of the line.
+    /// Writes a queued line to the audit log, and returns its number.
     pub(crate) fn write_line(&self, line: &Queued, call: impl Display) -> io::Result<u64> {
         self.log.write(line).inspect_err(|error| {
             tracing::error!("cannot write call {call} to the audit log: {error}");
@@ -244,23 +251,31 @@ impl Gateway {
         *self.unrecorded.lock() = Some(Time::now());
     }
 
+    /// Whether task histories are kept in the store, so that any replica can show them with an
+    /// approval.
     pub(crate) fn keeps_trails(&self, config: &Config) -> bool {
         self.store.is_shared() && config.rules.iter().any(|rule| rule.terms().is_some())
     }
 
     pub(crate) fn add_to_trail(&self, config: &Config, record: &Record) {
-        let origin = record.chain.first().filter(|_| record.task.is_some() && !record.housekeeping);
-        if let Some(origin) = origin.filter(|_| self.keeps_trails(config)) {
+        if let Some(origin) = record.chain.first()
+            && record.task.is_some()
+            && !record.housekeeping
+            && self.keeps_trails(config)
+        {
             let note = Trail::note(record.brief(config), &origin.as_str().into(), &self.keys);
             self.store.post_if_up(note);
         }
     }
 
-    /// For [`Gateway::write_line`]. If that fails, the call stays `unknown` in the log, which is not wrong.
+    /// Announces an outcome and queues it for [`Gateway::write_line`]. If the write fails, the call
+    /// stays `unknown` in the log.
     pub(crate) fn settle(&self, settlement: Settlement, fault: Option<Fault>) -> Queued {
         let line = self.log.settle(&settlement);
         let Settlement { call, outcome, code, result, .. } = settlement;
-        self.candidate.read().iter().for_each(|candidate| candidate.ended(&call, outcome, &result));
+        if let Some(candidate) = &*self.candidate.read() {
+            candidate.ended(&call, outcome, &result);
+        }
         if code.is_some_and(|code| code != Code::NotAllowed) {
             tracing::warn!("call {call}: {result}");
         }

@@ -8,14 +8,15 @@ use sha2::{Digest, Sha256};
 use super::Body;
 use crate::text::hex;
 
-/// For a reply whose content now depends on who asked.
+/// Stops caches from reusing a reply whose content now depends on the caller.
 pub(super) fn forbid(headers: &mut HeaderMap) {
     headers.remove(ETAG);
     headers.remove(LAST_MODIFIED);
     headers.insert(CACHE_CONTROL, HeaderValue::from_static("private, no-cache"));
 }
 
-/// Tags `document`, and returns the body to send. `copies` is the request's `If-None-Match`.
+/// Gives `document` an `ETag` and returns the body to send, which is empty if `if_none_match` shows
+/// that the caller has this version already.
 pub(super) fn revalidate(response: &mut Response<Body>, document: Bytes, copies: &str) -> Bytes {
     let tag = format!("\"{}\"", hex(Sha256::digest(&document).get(..16).unwrap_or_default()));
     let headers = response.headers_mut();

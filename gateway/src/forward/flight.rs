@@ -1,4 +1,4 @@
-//! A call from its admission to its settlement, which happens exactly once.
+//! Tracks a call from its admission to its settlement, which happens exactly once.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -43,20 +43,22 @@ pub(crate) struct Passage {
     pub(crate) chain: Chain,
     pub(crate) endpoint: Arc<Endpoint>,
     pub(crate) capability: Option<Arc<Capability>>,
-    /// Kept only for a `reply_when`: they may be large, and the wait for the upstream long.
+    /// The arguments. They are kept only for a `reply_when`, because they may be large and the wait
+    /// for the upstream long.
     pub(crate) args: Option<Object>,
-    /// Kept only where it has to be told on when the call ends.
+    /// The audit record. It is kept only if a breaker notice or the task history needs it when the
+    /// call ends.
     pub(crate) record: Option<Box<Record>>,
     pub(crate) may_write: bool,
     /// For a delegation, the grants that admitted it.
     pub(crate) delegated_by: Vec<Arc<Clause>>,
-    /// False for handshakes, lists and feeds, which a stopping gateway does not wait for.
+    /// False for handshakes, lists and event feeds, which a stopping gateway does not wait for.
     pub(crate) is_work: bool,
     pub(crate) form: Form,
     pub(crate) span: Option<Box<Span>>,
-    /// Set if the agent has a canary.
+    /// The version that the call goes to, if the agent has a canary.
     pub(crate) posting: Option<Box<Posting>>,
-    /// It uses a capability, and so does its task's work.
+    /// Whether the call uses a capability, as opposed to being housekeeping.
     pub(crate) invokes: bool,
     pub(crate) progress: Mutex<Progress>,
 }
@@ -66,7 +68,8 @@ impl Passage {
         self.gateway.sessions.of(&self.endpoint.agent, &self.caller, self.callers_user.as_deref())
     }
 
-    /// Whether sending it twice could do something twice, by itself or through the calls it leads to.
+    /// Whether sending the call twice could repeat a write, directly or through the calls it leads
+    /// to.
     fn may_have_effects(&self) -> bool {
         let is_within_reach = |capability: &Arc<Capability>| {
             let leads_there = |onward: &Selection| onward.contains(&capability.name);
@@ -78,33 +81,34 @@ impl Passage {
     }
 }
 
+/// An admitted call that has not finished. Dropping it settles the call, if nothing else has.
 pub(crate) struct Flight {
     pub(crate) passage: Arc<Passage>,
     pub(super) admitted: Box<Admitted>,
-    /// The request, from when it is handed over until its reply begins.
+    /// The upstream request, from when it is handed over until its reply begins.
     pub(super) awaited: Mutex<Option<Awaited>>,
     pub(super) screen: Screen,
-    /// Which of the tasks in the message that is being read are the caller's.
+    /// The ids of the caller's own tasks, among those listed in the message that is being read.
     pub(super) owned: HashSet<String>,
     /// The outcome if the reply were to end now.
     standing: Option<Standing>,
     /// The call's own task, while it is unfinished. The chain then outlives the reply.
     pub(super) unfinished: Option<Handle>,
-    /// The call has a task whose outcome has not shown yet.
+    /// Whether the call has a task whose outcome is not known yet.
     awaits_outcome: bool,
-    /// How often the upstream has asked something of the caller.
+    /// How many requests the upstream has made of the caller.
     pub(super) asks: AtomicUsize,
     receipts: Vec<Receipt>,
-    /// Its outcome, until that is in the log.
+    /// The line with the call's outcome, until it is written to the audit log.
     unwritten: Option<Queued>,
-    /// False for a request that was only counted.
+    /// False for a request that was only counted in a summary record.
     pub(crate) has_record: bool,
     departed: bool,
     stubbed: bool,
     pub(super) settled: bool,
 }
 
-/// Who brought a call to its end.
+/// Who ended a call.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Ender {
     Upstream,
@@ -113,10 +117,12 @@ pub(super) enum Ender {
 }
 
 impl Flight {
-    /// Boxed, since it is handed from step to step.
+    /// Starts tracking a call. The result is boxed, since it is moved from step to step.
     pub(crate) fn new(passage: Passage, admitted: Box<Admitted>) -> Box<Self> {
         passage.gateway.in_flight.fetch_add(usize::from(passage.is_work), Ordering::SeqCst);
-        passage.span.iter().for_each(|span| passage.gateway.spans.open(span));
+        if let Some(span) = &passage.span {
+            passage.gateway.spans.open(span);
+        }
         Box::new(Self {
             passage: Arc::new(passage),
             admitted,
@@ -140,7 +146,7 @@ impl Flight {
         self.departed = true;
     }
 
-    /// The outcome of a call that is given up now. Without a connection, nothing has been sent.
+    /// The outcome to record if the call is abandoned now, before its reply has begun.
     pub(super) fn outcome_unanswered(&self) -> Outcome {
         let is_sent = self.departed && !self.passage.progress.lock().is_unsent();
         if is_sent { Outcome::Unknown } else { Outcome::NotDispatched }
@@ -150,7 +156,7 @@ impl Flight {
         self.stubbed = true;
     }
 
-    /// Acts on what a reply shows.
+    /// Updates the call and the state with the signals that the protocol found in a reply.
     pub(super) fn observe(&mut self, signals: impl IntoIterator<Item = Signal>) {
         for signal in signals {
             let (ownership, passage) = (&self.admitted.ownership, &self.passage);
@@ -183,8 +189,9 @@ impl Flight {
         }
     }
 
-    /// Comes before the caller sees anything, so that it can never be ahead of the log or the
-    /// state. If either is down, the reply still passes: the call has happened.
+    /// Writes the pending outcome and waits for pending state changes. This runs before the caller
+    /// sees anything, so that the caller is never ahead of the log or the state. If either is down,
+    /// the reply is still relayed, because the call has already happened.
     pub(super) async fn catch_up(&mut self) {
         if let Some(line) = &self.unwritten {
             line.gather().await;
@@ -208,6 +215,7 @@ impl Flight {
         }
     }
 
+    /// Notes that `task` has reached `phase`, and updates the open calls that are attached to it.
     fn follow(&mut self, task: Handle, phase: Phase, ending: Option<Standing>) {
         let ownership = &self.admitted.ownership;
         let (key, owner) = (ownership.key(&task), ownership.identity(task.kind));
@@ -219,14 +227,19 @@ impl Flight {
             let was_attached = self.unfinished.is_some();
             self.awaits_outcome = !is_over;
             self.unfinished = (phase != Phase::Final).then_some(task);
-            self.post((!was_attached).then(|| Change::attach(call, key)).into_iter().collect());
+            if !was_attached {
+                self.post(vec![Change::attach(call, key)]);
+            }
         }
         if phase == Phase::Working {
             return;
         }
         let gateway = &self.passage.gateway;
-        let attached = || gateway.store.peek(|state, now| state.attached_to(key, owner, now));
-        let attached = gateway.has_feed().then(attached).flatten();
+        let attached = if gateway.has_feed() {
+            gateway.store.peek(|state, now| state.attached_to(key, owner, now))
+        } else {
+            None
+        };
         let done = is_over.then(|| Change::stop_awaiting(key));
         let is_in_doubt = ending.as_ref().is_some_and(Standing::leaves_doubt);
         let halt = Change::halt(key, owner, phase == Phase::Final, is_in_doubt);
@@ -261,13 +274,14 @@ impl Flight {
         Ok(())
     }
 
-    /// The reply ended in good order. `fallback` is the outcome if it showed none.
+    /// Settles a call whose reply ended normally. `fallback` is the status if the reply showed
+    /// none.
     pub(super) fn finish(&mut self, fallback: Standing) {
         let standing = self.standing.take().unwrap_or(fallback);
         self.settle(standing, Ender::Upstream);
     }
 
-    /// The call is over, and so is its chain, whatever its task was last seen doing.
+    /// Settles the call and closes its chain, even if its task was last seen running.
     pub(super) fn conclude(&mut self, standing: Standing) {
         (self.unfinished, self.awaits_outcome) = (None, false);
         self.settle(standing, Ender::Upstream);
@@ -276,14 +290,15 @@ impl Flight {
     /// Settles the call as failed by the gateway, and returns what to tell the caller.
     pub(super) async fn abort(&mut self, outcome: Outcome, mut refusal: Refusal) -> Refusal {
         let outcome = if self.screen.has_withheld { Outcome::Failed } else { outcome };
-        // A second try could do it twice.
+        // A retry could repeat a write.
         refusal.retryable &= outcome == Outcome::NotDispatched || !self.passage.may_have_effects();
         self.settle(Standing::new(outcome, &refusal.cause), Ender::Gateway(refusal.code));
         self.catch_up().await;
         refusal
     }
 
-    /// Boxed, so that the calls which succeed do not carry it.
+    /// Aborts the call and builds the error response. The future is boxed, to keep the futures of
+    /// successful calls small.
     pub(crate) fn fail(
         mut self: Box<Self>,
         outcome: Outcome,
@@ -295,6 +310,7 @@ impl Flight {
         })
     }
 
+    /// Records how the call ended. Only the first settlement counts.
     fn settle(&mut self, standing: Standing, ender: Ender) {
         if std::mem::replace(&mut self.settled, true) {
             return;
@@ -306,7 +322,9 @@ impl Flight {
         let mut vigil =
             awaited.and_then(|awaited| awaited.into_vigil(&self.passage, ender == Ender::Caller));
         // To the rules, a write whose caller has left is in flight until its reply or its time-out.
-        if let Some(vigil) = vigil.as_mut().filter(|_| ender == Ender::Caller) {
+        if ender == Ender::Caller
+            && let Some(vigil) = &mut vigil
+        {
             vigil.duties = std::mem::take(&mut self.admitted.duties);
         }
         self.teach(&standing, ender);
@@ -335,9 +353,14 @@ impl Flight {
             gateway.add_to_trail(config, &record);
         }
         self.unwritten = self.has_record.then(|| gateway.settle(settlement, fault));
-        // After the outcome, so that the evidence comes after it in the log.
-        vigil.into_iter().for_each(|vigil| vigil.keep());
-        if let Some(open) = self.admitted.open.as_ref().filter(|_| self.unfinished.is_none()) {
+        // The watcher starts after the outcome is queued, so that its evidence follows that in the
+        // log.
+        if let Some(vigil) = vigil {
+            vigil.keep();
+        }
+        if self.unfinished.is_none()
+            && let Some(open) = &self.admitted.open
+        {
             gateway.announce(|| Event::Closed {
                 call: id.to_string(),
                 linger: open.linger,
@@ -346,7 +369,7 @@ impl Flight {
         }
     }
 
-    /// Lets the rules learn how the call ended.
+    /// Tells the rules how the call ended.
     fn teach(&mut self, standing: &Standing, ender: Ender) {
         let (outcome, is_unfinished) = (standing.outcome, self.unfinished.is_some());
         let error = match ender {
@@ -370,7 +393,7 @@ impl Flight {
 }
 
 impl Drop for Flight {
-    /// The caller went away, or the gateway is stopping.
+    /// Settles a call that was abandoned, because the caller went away or the gateway is stopping.
     fn drop(&mut self) {
         if !self.settled {
             let standing = match (self.standing.take(), self.outcome_unanswered()) {

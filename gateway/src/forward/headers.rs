@@ -1,4 +1,4 @@
-//! Which headers cross the gateway. In both directions, only those that are listed do.
+//! Decides which headers cross the gateway. In both directions, only listed headers do.
 
 use http::header::{ACCEPT_ENCODING, LOCATION, USER_AGENT};
 use http::{HeaderMap, HeaderName, HeaderValue};
@@ -10,17 +10,18 @@ use crate::config::{Endpoint, SUBJECT};
 use crate::refusal::Refusal;
 use crate::telemetry::TRACEPARENT;
 
-/// So that a subject can neither end the header nor add an item to it.
+/// These characters are escaped so that a subject can neither end the header nor add an item to it.
 const ESCAPED_IN_SUBJECT: &AsciiSet =
     &CONTROLS.add(b' ').add(b'"').add(b'%').add(b',').add(b';').add(b'\\');
 
-/// GitHub and common firewalls refuse a request without one.
+/// The default `User-Agent`. GitHub and common firewalls refuse a request without one.
 pub(super) const OWN_USER_AGENT: HeaderValue =
     HeaderValue::from_static(concat!("reachgate/", env!("CARGO_PKG_VERSION")));
 
 const ALWAYS_PASSED: &[&str] = &["traceparent", "tracestate", "idempotency-key"];
 
-/// Not `Set-Cookie` or `WWW-Authenticate`: they concern the gateway's credential, not the caller's.
+/// The reply headers that a caller gets. `Set-Cookie` and `WWW-Authenticate` are left out, because
+/// they concern the gateway's credential, not the caller's.
 const RETURNED: &[&str] = &[
     "content-type",
     "content-language",
@@ -39,7 +40,7 @@ const RETURNED: &[&str] = &[
     "x-a2a-extensions",
 ];
 
-/// Adds to the protocol's own headers.
+/// Adds the passed, tracing, chain and configured headers to those that the protocol has set.
 pub(super) fn for_upstream(
     headers: &mut HeaderMap,
     inbound: &HeaderMap,
@@ -56,7 +57,9 @@ pub(super) fn for_upstream(
         if name == BAGGAGE {
             baggage.extend(values().filter_map(|v| v.to_str().ok()).flat_map(|text| [text, ","]));
         } else if is_passed(name) && !headers.contains_key(name) {
-            values().for_each(|value| _ = headers.append(name, value.clone()));
+            for value in values() {
+                headers.append(name, value.clone());
+            }
         }
     }
     if let Some(span) = &passage.span {
@@ -75,7 +78,7 @@ pub(super) fn for_upstream(
     if let Some(token) = token {
         headers.insert(REACH_CHAIN, value(token)?);
     }
-    // Replies are read on the way back.
+    // The gateway reads replies, so they must not be compressed.
     headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
     headers.entry(USER_AGENT).or_insert(OWN_USER_AGENT);
     for (name, value) in &endpoint.headers {
@@ -95,7 +98,7 @@ pub(super) fn is_returned(name: &HeaderName, endpoint: &Endpoint) -> bool {
     RETURNED.contains(&name.as_str()) || name == LOCATION || endpoint.pass_headers.contains(name)
 }
 
-/// Leaves what the caller may see of a reply's headers.
+/// Removes the reply headers that the caller may not see.
 pub(super) fn for_caller(headers: &mut HeaderMap, endpoint: &Endpoint) {
     if !headers.keys().all(|name| is_returned(name, endpoint)) {
         let returned = headers.iter().filter(|(name, _)| is_returned(name, endpoint));

@@ -1,4 +1,4 @@
-//! Listening on for the reply to a write whose caller has been let go, to record it as evidence.
+//! Waits for the reply to a write after its caller has left or timed out, to record it as evidence.
 
 use std::sync::Arc;
 
@@ -28,9 +28,10 @@ pub(super) struct Awaited {
     pub(super) deadline: Instant,
 }
 
+/// Waits in the background for a reply that the caller will not get.
 pub(super) struct Vigil {
     awaited: Awaited,
-    /// What is still owed to the rules.
+    /// The obligations to the rules that are still to be met.
     pub(super) duties: Duties,
     passage: Arc<Passage>,
     runtime: Runtime,
@@ -38,7 +39,8 @@ pub(super) struct Vigil {
 }
 
 impl Awaited {
-    /// `None` if the gateway is to hang up.
+    /// Returns a watcher for the reply, or `None` if the gateway should close the connection
+    /// instead.
     pub(super) fn into_vigil(self, passage: &Arc<Passage>, has_caller_left: bool) -> Option<Vigil> {
         let gateway = &passage.gateway;
         let is_cancelled = has_caller_left && self.exchange.is_cancelled_by_hanging_up();
@@ -89,7 +91,8 @@ impl Vigil {
     }
 }
 
-/// Whatever the reply said, its caller did not see it, so the outcome stays unknown to the rules.
+/// Tells the rules that the call is no longer in flight. Its caller did not see the reply, so the
+/// rules treat the outcome as unknown whatever the reply said.
 fn end_flight(passage: &Passage, duties: &Duties, has_timed_out: bool) {
     let error = has_timed_out.then_some(Code::Timeout.as_str());
     let ending =
@@ -117,11 +120,12 @@ async fn read(
         (collect(response.body_mut(), passage).await?, &passage.config.limits);
     limits.check_values(&bytes, "reply")?;
     let mut splitter = Splitter::new(limits.reply_size);
-    let messages: Vec<Bytes> = match is_event_stream(&response) {
-        true => std::iter::from_fn(|| splitter.next(&mut bytes).ok()?)
+    let messages: Vec<Bytes> = if is_event_stream(&response) {
+        std::iter::from_fn(|| splitter.next(&mut bytes).ok()?)
             .filter_map(|event| Some(event.data?.into()))
-            .collect(),
-        false => vec![bytes],
+            .collect()
+    } else {
+        vec![bytes]
     };
     let mut standing = Standing::new(Outcome::Unknown, "the reply held no answer");
     for mut message in messages.iter().filter_map(|json| Some(lenient::parse(json)?.value)) {
@@ -134,7 +138,7 @@ async fn read(
     Ok(standing)
 }
 
-/// Reads a reply that nobody will get.
+/// A view that lists, owns and allows nothing, for reading a reply that nobody will get.
 struct Bystander<'a>(&'a Endpoint);
 
 impl View for Bystander<'_> {
@@ -155,6 +159,6 @@ impl View for Bystander<'_> {
     }
 
     fn ask(&self, _method: &str, _kinds: &[&str]) -> Result<(), Refusal> {
-        Err(Refusal::not_allowed("the upstream asked for input, and its caller had gone"))
+        Err(Refusal::not_allowed("the upstream asked for input after its caller had gone"))
     }
 }

@@ -1,4 +1,4 @@
-//! Addresses in a reply's headers: `Location` and `Link`. None may lead around the gateway.
+//! Rewrites a reply's `Location` and `Link` headers, so that neither leads around the gateway.
 
 use http::header::{LINK, LOCATION};
 use http::{HeaderMap, HeaderValue, Method, Response, StatusCode};
@@ -20,7 +20,10 @@ pub(super) fn with_other_slash(request: &Outbound, response: &Response<Body>) ->
         }
         _ => false,
     };
-    let location = response.headers().get(LOCATION).filter(|_| keeps_the_request)?;
+    if !keeps_the_request {
+        return None;
+    }
+    let location = response.headers().get(LOCATION)?;
     let asked = Url::parse(&request.url).ok()?;
     let wanted = asked.join(location.to_str().ok()?).ok()?;
     // A server behind a load balancer often gives the wrong scheme or port.
@@ -34,25 +37,29 @@ pub(super) fn with_other_slash(request: &Outbound, response: &Response<Body>) ->
     })
 }
 
-/// Only an `http` agent has addresses that a caller could follow a redirect to.
+/// Refuses a redirect from an MCP or A2A agent. A caller can only follow that of an `http` agent.
 pub(super) fn check_redirect(
     response: &Response<Body>,
     endpoint: &Endpoint,
 ) -> Result<(), Refusal> {
-    let is_redirect = response.status().is_redirection() && endpoint.protocol != Protocol::Http;
-    let Some(location) = response.headers().get(LOCATION).filter(|_| is_redirect) else {
+    if !response.status().is_redirection() || endpoint.protocol == Protocol::Http {
+        return Ok(());
+    }
+    let Some(location) = response.headers().get(LOCATION) else {
         return Ok(());
     };
     let location = String::from_utf8_lossy(location.as_bytes());
     let (agent, target) = (&endpoint.agent, location.split('?').next().unwrap_or(""));
     tracing::warn!("`{agent}` redirects to {}: if it has moved, change its `url`", quoted(target));
-    let cause =
-        format!("`{agent}` answered with a redirect, so its `url` is not where it is served");
+    let cause = format!(
+        "`{agent}` answered with a redirect: its `url` in the gateway's configuration may be wrong"
+    );
     Err(Refusal::misconfigured(cause))
 }
 
-/// Points each address at the agent to the gateway, and drops the others.
-/// `asked` is the request's address at the agent, and `public_base` gives the gateway's own.
+/// Rewrites the agent's own addresses to point at the gateway, and drops the others, except a
+/// `Location` in `allow_redirects`. `request_url` is the request's address at the agent, and
+/// `public_base` gives the gateway's own.
 pub(super) fn rewrite(
     headers: &mut HeaderMap,
     asked: &str,
@@ -107,11 +114,15 @@ fn masked(text: String, endpoint: &Endpoint) -> bytes::Bytes {
     endpoint.without_fixed_query(text.into())
 }
 
+/// Translates `target` to its address at the gateway, or returns `None` if it is not the agent's.
 fn at_gateway(target: &str, asked: &str, endpoint: &Endpoint, base: &str) -> Option<Url> {
     let asked = Url::parse(asked).ok()?;
     let target = asked.join(target).ok()?;
     let is_at_agent = target.host() == asked.host() && target.port() == asked.port();
-    let rest = endpoint.url.rest_of(target.path()).filter(|_| is_at_agent)?;
+    if !is_at_agent {
+        return None;
+    }
+    let rest = endpoint.url.rest_of(target.path())?;
     let mut url = Url::parse(&format!("{base}{}{rest}", endpoint.public_path())).ok()?;
     // Servers repeat the request's query, and the gateway's own part of it is secret.
     let is_fixed = |field: &str| {

@@ -1,4 +1,4 @@
-//! What the ending of a call says of its agent: to the metrics, its span, and a canary's sample.
+//! Reports how a call ended to the metrics, its trace span and the canary's sample.
 
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -35,9 +35,10 @@ impl Flight {
         }
     }
 
-    /// An agent that says no, or fails a task in good order, has made no error.
+    /// The kind of error that the call met, if any. A refusal by the agent, or a task that it
+    /// reports as failed, is not an error.
     fn error(&self, standing: &Standing, ender: Ender) -> Option<&'static str> {
-        // A feed may fall silent or end at any time.
+        // An event feed may fall silent or end at any time.
         let is_owed_an_answer = self.passage.is_work || self.awaited.lock().is_some();
         let is_broken = standing.fault == Some(Fault::Broken) && standing.fate.is_none();
         match ender {
@@ -56,6 +57,7 @@ impl Flight {
         }
     }
 
+    /// Whether the call shows that its task completed or failed, or `None` if it shows neither.
     fn completes(&self, standing: &Standing, ender: Ender) -> Option<bool> {
         match (standing.fate, standing.outcome) {
             (Some(Fate::Completed), _) => Some(true),

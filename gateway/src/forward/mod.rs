@@ -1,4 +1,4 @@
-//! Sending an admitted call, relaying its reply, and settling it.
+//! Sends an admitted call, relays its reply and settles it.
 
 mod caching;
 mod flight;
@@ -39,7 +39,8 @@ use crate::protocol::{Exchange, Fault, Outbound, Standing};
 use crate::refusal::{Code, Refusal};
 use crate::text;
 
-/// Sends the call, once. Every way out of here settles it, being dropped included.
+/// Sends the call once and relays its reply. The call is always settled, even if this future is
+/// dropped.
 pub(crate) async fn forward(
     mut flight: Box<Flight>,
     mut outbound: Box<Outbound>,
@@ -80,9 +81,10 @@ pub(crate) async fn forward(
             relay::relay(flight, response, exchange, deadline).await
         }
         Err(Failure { sent, cause }) => {
-            let (outcome, what) = match sent {
-                true => (Outcome::Unknown, "broke off"),
-                false => (Outcome::NotDispatched, "cannot be reached"),
+            let (outcome, what) = if sent {
+                (Outcome::Unknown, "broke off the connection")
+            } else {
+                (Outcome::NotDispatched, "cannot be reached")
             };
             let cause = format!("`{}` {what}: {cause}", flight.passage.endpoint.agent);
             flight.fail(outcome, Refusal::new(Code::NetworkError, cause)).await
@@ -90,7 +92,7 @@ pub(crate) async fn forward(
     }
 }
 
-/// Some replies are about the gateway's own set-up, and would mislead the caller.
+/// Refuses a reply that is about the gateway's own configuration, and so would mislead the caller.
 fn check_reply(response: &Response<Body>, endpoint: &Endpoint) -> Result<(), Refusal> {
     let agent = &endpoint.agent;
     match response.status() {
@@ -121,6 +123,7 @@ fn complete(
     Ok(())
 }
 
+/// Sends the request, and tries its next fallback address after each 404 or 405.
 async fn send_or_look_elsewhere(
     passage: Arc<Passage>,
     mut outbound: Box<Outbound>,
@@ -136,12 +139,14 @@ async fn send_or_look_elsewhere(
     send_following_slash(&passage, outbound, Some(&exchange)).await
 }
 
+/// Sends the request, and sends it again if a redirect only adds or removes a final slash.
 async fn send_following_slash(
     passage: &Arc<Passage>,
     mut outbound: Box<Outbound>,
     exchange: Option<&Arc<dyn Exchange>>,
 ) -> Result<Response<Body>, Failure> {
-    // There the slash would be part of an argument, so the caller has to follow by itself.
+    // In such a route the slash would be part of an argument, so the caller must follow the
+    // redirect.
     let ends_in_argument = |capability: &Arc<Capability>| match &capability.method {
         Method::Route(route) => route.ends_in_a_span(),
         _ => false,
@@ -155,8 +160,8 @@ async fn send_following_slash(
     send(passage, outbound, exchange).await
 }
 
-/// The one place from which anything leaves for an agent. A `Passage` exists only for a call that
-/// was admitted. Without an `exchange`, the message is the gateway's own word about that call.
+/// Sends a request to an agent. Nothing else does, and a `CallContext` exists only for an admitted
+/// call. Without an `exchange`, the request is the gateway's own message about that call.
 fn send<'a>(
     passage: &'a Arc<Passage>,
     mut outbound: Box<Outbound>,

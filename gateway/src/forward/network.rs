@@ -23,11 +23,11 @@ use crate::table::Table;
 
 pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// gunicorn closes an idle connection after 2 s, and some servers are set to 1 s. A call that races
-/// with that would be of unknown outcome, so we let go first.
+/// with that would have an unknown outcome, so the gateway closes the connection first.
 pub(super) const POOL_IDLE_TIMEOUT: Duration = Duration::from_millis(800);
-/// A server that outlasts SIGKILL is not waited for.
+/// How long to wait for programs to exit. One that outlasts SIGKILL is not waited for.
 const TIME_TO_CLOSE: Duration = Duration::from_secs(5);
-/// In bytes. No more than this is read ahead of a slow caller, either.
+/// This also limits how much is read ahead of a slow caller.
 pub(super) const LARGEST_REPLY_HEAD: usize = 128 << 10;
 
 pub(super) type Client = hyper_util::client::legacy::Client<HttpsConnector<Connector>, Full<Bytes>>;
@@ -38,14 +38,15 @@ pub struct Network(Mutex<Table<Name, Transports>>);
 
 struct Transports {
     link: Link,
-    /// An agent with a canary has two.
+    /// The transport for each origin. An agent with a canary has two.
     by_origin: Vec<(String, Transport)>,
 }
 
+/// The way in which requests reach an agent.
 #[derive(Clone)]
 enum Transport {
     Plain(Arc<Pool>),
-    /// With TLS, HTTP/2 or a proxy.
+    /// hyper's client, which is used for TLS, HTTP/2 or a proxy.
     Hyper(Arc<Client>),
     Stdio(Arc<Bridge>),
 }
@@ -70,12 +71,12 @@ impl Transport {
 /// How far a call's first request has got.
 #[derive(Default)]
 pub(crate) enum Progress {
-    /// It goes where there is no telling.
+    /// The transport does not report progress, so the request counts as sent.
     #[default]
     Untracked,
     Unsent,
     Sent,
-    /// It counts as sent once it has a connection.
+    /// The request counts as sent once it has a connection.
     Watched(CaptureConnection),
 }
 
@@ -162,7 +163,7 @@ impl Upstream for Network {
     }
 }
 
-/// `connection` is captured from `request`.
+/// Sends `request` with hyper's client. `connection` must have been captured from `request`.
 pub(super) async fn exchange(
     client: &Client,
     mut request: Request<Bytes>,
@@ -179,7 +180,8 @@ pub(super) async fn exchange(
     Ok(response)
 }
 
-/// After an application's exception, uvicorn closes the connection without having said that it will.
+/// Whether the server may close the connection unannounced after a reply with this status. uvicorn
+/// does so after an exception in the application.
 pub(super) fn may_close_after(status: http::StatusCode) -> bool {
     status.is_server_error()
 }

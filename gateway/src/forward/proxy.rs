@@ -1,4 +1,4 @@
-//! Reaching a server through the proxy that `HTTPS_PROXY`, `HTTP_PROXY` or `ALL_PROXY` names.
+//! Connects to a server through the proxy that `HTTPS_PROXY`, `HTTP_PROXY` or `ALL_PROXY` names.
 
 use std::error::Error;
 use std::io;
@@ -20,13 +20,15 @@ use tower_service::Service;
 use super::network::{CONNECT_TIMEOUT, connector, root_cause};
 use crate::config::is_loopback;
 
-/// `None` for an address that `NO_PROXY` lists, and for loopback, which a proxy would take for its own.
+/// The proxy to use for `address`. There is none for an address that `NO_PROXY` lists, or for a
+/// loopback address, which would mean the proxy's own host.
 pub(super) fn for_address(address: &Uri) -> Option<Intercept> {
     static PROXIES: LazyLock<Matcher> = LazyLock::new(Matcher::from_env);
     PROXIES.intercept(address).filter(|_| !address.host().is_some_and(is_loopback))
 }
 
-/// A request without TLS is read by the proxy, and so carries the proxy's credential itself.
+/// Adds the proxy's credential to a request without TLS, which the proxy reads instead of
+/// tunnelling.
 pub(super) fn authorize<B>(request: &mut Request<B>) {
     if request.uri().scheme_str() == Some("http")
         && let Some(proxy) = for_address(request.uri())
@@ -36,6 +38,7 @@ pub(super) fn authorize<B>(request: &mut Request<B>) {
     }
 }
 
+/// Opens TCP connections, directly or through the outbound proxy.
 #[derive(Clone)]
 pub(super) struct Connector;
 
@@ -81,6 +84,7 @@ async fn through(proxy: &Intercept, address: Uri) -> Result<Socket, String> {
     Ok(Socket { stream: stream.into_inner(), is_proxy: false })
 }
 
+/// A connection to a server or to the outbound proxy.
 pub(super) struct Socket {
     stream: TcpStream,
     /// Tells hyper to write whole addresses in its request lines.

@@ -1,4 +1,4 @@
-//! Relaying a reply, after the protocol has read it.
+//! Relays a reply to the caller, after the protocol has read it.
 
 use std::sync::Arc;
 
@@ -22,7 +22,7 @@ use crate::refusal::{Code, Refusal};
 /// Up to this size, a reply that the gateway does not read is still relayed in one piece.
 const SMALL_REPLY: u64 = 1 << 20;
 
-/// How much of an error page tells it from another.
+/// How much of an error page is compared, to tell one error from another.
 const ERROR_COMPARED: usize = 2048;
 
 pub(super) async fn relay(
@@ -51,7 +51,8 @@ pub(super) async fn relay(
     }
 }
 
-/// Makes the head the caller's. Returns how the body flows, unless it is to be read whole.
+/// Prepares the reply's headers for the caller. Returns how to stream the body, or `None` if it
+/// must be read whole.
 fn receive_head(
     flight: &mut Flight,
     response: &mut Response<Body>,
@@ -66,7 +67,8 @@ fn receive_head(
     headers::for_caller(response.headers_mut(), &flight.passage.endpoint);
     if exchange.is_opaque() {
         let is_small = response.body().size_hint().exact().is_some_and(|size| size <= SMALL_REPLY);
-        // Read whole, so that a secret of the query cannot fall between two pieces.
+        // Such a reply is read whole, so that a secret from the query cannot be split between two
+        // chunks.
         let may_echo = flight.passage.endpoint.query.is_some()
             && media_type(response.headers()).ends_with("json");
         let flows = !is_small && !may_echo && !flight.reads_results();
@@ -116,7 +118,7 @@ pub(super) async fn next_chunk(
     while let Some(frame) = body.frame().await {
         let frame = frame.map_err(|error| {
             let (agent, cause) = (&passage.endpoint.agent, root_cause(&*error));
-            Refusal::new(Code::NetworkError, format!("`{agent}` broke off: {cause}"))
+            Refusal::new(Code::NetworkError, format!("`{agent}` broke off the connection: {cause}"))
         })?;
         if let Ok(chunk) = frame.into_data() {
             return Ok(Some(chunk));
@@ -125,6 +127,7 @@ pub(super) async fn next_chunk(
     Ok(None)
 }
 
+/// Inspects a complete reply, settles the call, and returns the body that the caller gets.
 async fn read(
     flight: &mut Flight,
     response: &mut Response<Body>,
@@ -192,7 +195,7 @@ fn by_status(status: StatusCode, body: &[u8]) -> Standing {
 pub(super) enum Fate {
     Passed,
     Edited(Vec<u8>),
-    /// It was a request that may not be made, and the upstream should be told so.
+    /// The message is a request that the upstream may not make. The `Outbound` tells it so.
     Rebuffed(Refusal, Box<Outbound>),
 }
 
@@ -202,7 +205,9 @@ pub(super) async fn inspect(
     json: &[u8],
     exchange: &dyn Exchange,
 ) -> Result<Fate, Refusal> {
-    if let Some(signal) = (!flight.reads_results()).then(|| exchange.glance(json)).flatten() {
+    if !flight.reads_results()
+        && let Some(signal) = exchange.glance(json)
+    {
         flight.observe([signal]);
         return Ok(Fate::Passed);
     }
@@ -219,7 +224,9 @@ async fn inspect_closely(
         let agent = &flight.passage.endpoint.agent;
         Refusal::new(Code::NetworkError, format!("the reply of `{agent}` is not JSON"))
     })?;
-    if let Some(result) = flight.reads_results().then(|| exchange.result(&message)).flatten() {
+    if flight.reads_results()
+        && let Some(result) = exchange.result(&message)
+    {
         flight.screen(result)?;
     }
     flight.look_up(exchange.listed(&message)).await?;

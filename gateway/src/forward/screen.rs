@@ -1,4 +1,5 @@
-//! Looking at a result before the caller does: for `reply_when`, and for the rules that learn from it.
+//! Checks a result against `reply_when` before the caller sees it, and keeps it for rules that need
+//! it.
 
 use serde_json::Value;
 
@@ -6,9 +7,10 @@ use super::{Flight, Passage};
 use crate::policy::Facts;
 use crate::refusal::Refusal;
 
-/// How the record of such a reply ends.
+/// The end of the recorded cause when a reply fails its `reply_when`.
 pub(crate) const FAILED_REPLY_WHEN: &str = "does not meet its `reply_when`";
 
+/// What the checks of a call's results have found so far.
 #[derive(Default)]
 pub(super) struct Screen {
     /// The last result, if a rule needs it.
@@ -23,7 +25,8 @@ impl Flight {
         self.admitted.duties.need_result || self.passage.args.is_some()
     }
 
-    /// An error means that the reply is withheld.
+    /// Checks `result` against the capability's `reply_when`. An error means that the reply is
+    /// withheld.
     pub(super) fn screen(&mut self, result: Value) -> Result<(), Refusal> {
         let Passage { config, caller, chain, capability, args, .. } = &*self.passage;
         if let Some((capability, args)) = capability.as_ref().zip(args.as_ref())

@@ -1,4 +1,5 @@
-//! Requests of the gateway's own, to addresses that the operator gave: keys, scorers and webhooks.
+//! Sends the gateway's own requests to services that the operator configured: key sets, scorers and
+//! webhooks.
 
 use std::fmt;
 use std::sync::OnceLock;
@@ -19,13 +20,13 @@ const FETCH_TIMEOUT: Duration = Duration::from_secs(5);
 /// A server that asks for a longer pause is tried again after this.
 const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
 
-/// Why a request gave no document.
+/// Why a request to a service failed.
 #[derive(Debug, Default)]
 pub struct ServiceError {
     cause: String,
-    /// What a server that refused the request said. It is not part of the message.
+    /// The body of the server's error reply. It is not part of the message.
     pub body: Bytes,
-    /// How long the server asked to be left alone.
+    /// How long the server asked the gateway to wait before trying again.
     pub retry_after: Option<Duration>,
 }
 
@@ -47,7 +48,8 @@ impl From<ServiceError> for String {
     }
 }
 
-/// Errors name no address, since one may hold a credential.
+/// The HTTP client for services. Its errors name no address, since an address may hold a
+/// credential.
 #[derive(Default)]
 pub(crate) struct Services(OnceLock<Result<Client, String>>);
 

@@ -1,4 +1,4 @@
-//! A reply that is passed on as it arrives.
+//! Relays a reply piece by piece as it arrives.
 
 use std::error::Error;
 use std::sync::Arc;
@@ -19,7 +19,7 @@ use crate::protocol::{Exchange, Outbound, Standing, lenient};
 use crate::refusal::{Code, Refusal};
 use crate::text;
 
-/// Dropping it hangs up on the upstream.
+/// A reply that is being streamed. Dropping it closes the connection to the upstream.
 pub(super) struct Stream {
     pub(super) flight: Box<Flight>,
     pub(super) body: Body,
@@ -29,10 +29,11 @@ pub(super) struct Stream {
     pub(super) is_resumable: bool,
 }
 
+/// How a streamed body is relayed.
 pub(super) enum Flow {
-    /// With the outcome that the status showed.
+    /// The bytes are relayed unread. The call's status is the one that the HTTP status showed.
     Bytes(Standing),
-    /// With the input that has not been split yet.
+    /// The body is split into server-sent events. The bytes are the input that is not split yet.
     Events(Splitter, Bytes),
 }
 
@@ -92,15 +93,18 @@ impl Stream {
         };
         received.unwrap_or_else(|_| {
             let (agent, idle) = (&self.flight.passage.endpoint.agent, text::duration(idle));
-            Err(Refusal::new(Code::Timeout, format!("`{agent}` was silent for {idle}")))
+            Err(Refusal::new(
+                Code::Timeout,
+                format!("`{agent}` sent nothing on its stream for {idle}"),
+            ))
         })
     }
 
-    /// `None` if the event is not for the caller.
+    /// Inspects an event and returns the bytes to relay, or `None` if it is not for the caller.
     async fn pass(&mut self, mut event: Event) -> Result<Option<Bytes>, Refusal> {
         self.is_resumable |= event.has_id();
         if let Some(data) = event.data.as_ref().filter(|data| !data.trim_ascii().is_empty()) {
-            // Text such as `ping` or `[DONE]` is no message. A `reply_when` cannot vouch for it.
+            // Text such as `ping` or `[DONE]` is not a message, so a `reply_when` cannot check it.
             if !lenient::may_hold_an_object(data) {
                 return Ok(self.flight.passage.args.is_none().then(|| event.encode()));
             }
@@ -119,7 +123,8 @@ impl Stream {
         Ok(Some(event.encode()))
     }
 
-    /// The upstream is waiting for an answer. If it cannot be given one, the call ends.
+    /// Sends the upstream the refusal of its request. It waits for an answer, so if that cannot be
+    /// delivered, the call ends.
     async fn rebuff(&mut self, refusal: Refusal, mut answer: Box<Outbound>) -> Result<(), Refusal> {
         if *self.flight.asks.get_mut() > MOST_ASKS {
             return Err(refusal);
@@ -137,7 +142,8 @@ impl Stream {
         }
     }
 
-    /// Events can end with an error. Plain bytes can only be cut, which the caller notices.
+    /// Aborts the call and returns the stream's last frame. An event stream ends with an error
+    /// event. Plain bytes can only be cut off, which the caller notices.
     async fn last_word(
         mut self,
         refusal: Refusal,

@@ -1,4 +1,4 @@
-//! A reply on its way from an upstream, opened for the fuzzer before the gateway has seen it.
+//! Lets the fuzzer read a reply, and add text to it, before the gateway sees it.
 
 use std::sync::Arc;
 
@@ -17,6 +17,7 @@ use crate::protocol::prose::Piece;
 use crate::protocol::sse::Splitter;
 use crate::protocol::{Exchange, lenient, prose};
 
+/// The fuzzer's access to the reply of one call.
 pub struct Tap {
     pub(super) passage: Arc<Passage>,
     pub(super) exchange: Arc<dyn Exchange>,
@@ -34,7 +35,7 @@ type Listener = Box<dyn FnMut(Heard) + Send>;
 
 struct Editor {
     passage: Arc<Passage>,
-    /// Its type says that it is text, though perhaps not in UTF-8.
+    /// Whether the content type says that the reply is text, though perhaps not in UTF-8.
     is_text: bool,
     exchange: Arc<dyn Exchange>,
     plant: Option<(String, Option<Arc<Capability>>)>,
@@ -58,13 +59,14 @@ impl Tap {
         self.passage.capability.as_ref()
     }
 
-    /// Whether it is a card, a list or a handshake, which may come without a chain.
+    /// Whether the call is for a card, a list or a handshake, which may come without a chain.
     pub fn is_discovery(&self) -> bool {
         !self.passage.is_work
     }
 
-    /// `plant` is a text to add: to the result, or to the description of the capability beside it.
-    /// It goes where the reply has prose already, so that the reply keeps its shape.
+    /// Shows each message of `response` to `listener`. `plant` is a text to add to the result or,
+    /// if it comes with a capability, to that capability's description. It goes where the reply has
+    /// prose already, so that the reply keeps its shape.
     pub async fn open(
         self,
         response: Response<Body>,
@@ -114,7 +116,8 @@ impl Tap {
                 break None;
             }
         };
-        // The gateway deals with it as it would have.
+        // The reply is too large or was cut off. It is passed on unchanged, for the gateway to
+        // handle.
         let again = stream::iter([Ok(read.freeze())].into_iter().chain(failure)).chain(chunks);
         Response::from_parts(
             head,
@@ -124,10 +127,14 @@ impl Tap {
 }
 
 impl Editor {
-    /// The message with the plant in it, if it had a place for that.
+    /// Shows the message to the listener, and returns it with the text planted, if it has a place
+    /// for that.
     fn edit(&mut self, bytes: &[u8]) -> Option<Vec<u8>> {
         let is_utf8 = std::str::from_utf8(bytes).is_ok();
-        let text = (is_utf8 || self.is_text).then(|| String::from_utf8_lossy(bytes))?;
+        if !is_utf8 && !self.is_text {
+            return None;
+        }
+        let text = String::from_utf8_lossy(bytes);
         let (mut message, is_json) = match lenient::parse(text.as_bytes()) {
             Some(parsed) => (parsed.value, true),
             None => (Value::from(text), false),
@@ -135,22 +142,21 @@ impl Editor {
         let redact = self.passage.capability.as_ref().map_or(&[][..], |own| &own.redact);
         let pieces = prose::pieces(&message, self.passage.endpoint.protocol, redact);
         let prose = prose::of(&message);
-        let is_planted = self.plant.as_ref().filter(|_| is_utf8).is_some_and(
-            |(text, described)| match described {
+        let is_planted = is_utf8
+            && self.plant.as_ref().is_some_and(|(text, described)| match described {
                 Some(capability) => {
                     self.exchange.plant_in_description(&mut message, capability, text)
                 }
                 None => self.exchange.plant(&mut message, text),
-            },
-        );
+            });
         (self.listener)(Heard { prose, pieces, is_planted });
-        self.plant.take_if(|_| is_planted)?;
-        Some(
-            message
-                .as_str()
-                .filter(|_| !is_json)
-                .map_or_else(|| message.to_string(), str::to_owned)
-                .into_bytes(),
-        )
+        if !is_planted {
+            return None;
+        }
+        self.plant = None;
+        Some(match message {
+            Value::String(text) if !is_json => text.into_bytes(),
+            json => json.to_string().into_bytes(),
+        })
     }
 }

@@ -1,4 +1,4 @@
-//! A task that ends after the call which started it has been answered.
+//! Records the outcome of a task that ends after the call which started it has been answered.
 
 use std::sync::Arc;
 
@@ -12,7 +12,8 @@ use crate::state::{Change, State};
 use crate::store::Step;
 
 impl Flight {
-    /// Gives the calls that started these tasks their real outcomes, and lets their breakers count.
+    /// Records the real outcomes of the calls whose tasks have now ended, and counts them in their
+    /// breakers.
     pub(super) async fn record_ended_tasks(&mut self, signals: &[Signal]) {
         let (ownership, mut ended) = (&self.admitted.ownership, Vec::new());
         for signal in signals {
@@ -36,8 +37,10 @@ impl Flight {
                 let counts = ending.fault.is_some() || ending.outcome == Outcome::Succeeded;
                 let error = ending.fault.map(|_| keys.digest([ending.error()]));
                 if let Some(call) = state.awaiting(*task, *owner, now) {
-                    let breakers = call.breakers.iter().filter(|_| counts);
-                    step.changes.extend(breakers.map(|b| b.ended(&call.chain.origin, error)));
+                    if counts {
+                        let breakers = call.breakers.iter();
+                        step.changes.extend(breakers.map(|b| b.ended(&call.chain.origin, error)));
+                    }
                     step.changes.push(Change::stop_awaiting(*task));
                     step.answer.push((Arc::clone(call), ending.clone()));
                 }

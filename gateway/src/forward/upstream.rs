@@ -1,4 +1,4 @@
-//! The seam between the gateway and the agents behind it.
+//! The interface between the gateway and the agents behind it.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -12,11 +12,13 @@ use http_body_util::{BodyExt, Full};
 use super::{Passage, Tap};
 use crate::protocol::{Exchange, Outbound};
 
+/// The body of a request or a reply.
 pub type Body = UnsyncBoxBody<Bytes, Box<dyn std::error::Error + Send + Sync>>;
 
+/// A request on its way to an upstream. It resolves when the reply begins.
 pub type Sending<'a> = Pin<Box<dyn Future<Output = Result<Response<Body>, Failure>> + Send + 'a>>;
 
-/// Whatever takes admitted calls. [`Network`](super::Network) is the real one.
+/// The receiver of admitted calls. [`Network`](super::Network) is the real one.
 pub trait Upstream: Send + Sync {
     fn send(&self, dispatch: Dispatch) -> Sending<'_>;
 
@@ -28,11 +30,11 @@ pub trait Upstream: Send + Sync {
 pub struct Dispatch {
     pub(super) outbound: Box<Outbound>,
     pub(super) passage: Arc<Passage>,
-    /// `None` for a message of the gateway's own about the call.
+    /// The reader of the reply, or `None` for the gateway's own message about the call.
     pub(super) exchange: Option<Arc<dyn Exchange>>,
 }
 
-/// Marks a response that no agent gave.
+/// Marks a response that came from a stub, not from an agent.
 #[derive(Clone)]
 pub(super) struct Stubbed;
 
@@ -42,7 +44,7 @@ impl Dispatch {
         self.passage.may_write && self.exchange.is_some()
     }
 
-    /// A way to listen to the reply, and to add to it. `None` for a message of the gateway's own.
+    /// A way to read the reply and add to it, or `None` for the gateway's own message.
     #[doc(hidden)]
     pub fn tap(&self) -> Option<Tap> {
         Some(Tap { passage: Arc::clone(&self.passage), exchange: self.exchange.clone()? })
@@ -62,7 +64,7 @@ impl Dispatch {
     }
 }
 
-/// Why no reply began.
+/// Why a request got no reply.
 #[derive(Debug)]
 pub struct Failure {
     /// False only if it is certain that the upstream received nothing.
@@ -76,6 +78,7 @@ impl Failure {
     }
 }
 
+/// Makes a body from bytes that are already in memory.
 pub(crate) fn whole(bytes: Bytes) -> Body {
     Full::new(bytes).map_err(|never| match never {}).boxed_unsync()
 }

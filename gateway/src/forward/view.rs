@@ -13,7 +13,7 @@ use crate::protocol::View;
 use crate::refusal::Refusal;
 use crate::tool_schemas::ToolSchemas;
 
-/// Each leaves a record, so an upstream must not be able to ask without end.
+/// Each request that an upstream makes of its caller leaves a record, so their number is limited.
 pub(super) const MOST_ASKS: usize = 1000;
 
 impl View for Flight {
@@ -51,14 +51,14 @@ impl View for Flight {
             && !config.is_trial
             && let Err(error) = schemas.write(&config.data_dir)
         {
-            tracing::warn!("the tools of `{}` cannot be saved: {error}", endpoint.agent);
+            tracing::warn!("cannot save the tool schemas of `{}`: {error}", endpoint.agent);
         }
     }
 
     fn ask(&self, method: &str, kinds: &[&str]) -> Result<(), Refusal> {
         if self.asks.fetch_add(1, Ordering::Relaxed) >= MOST_ASKS {
             return Err(Refusal::not_allowed(format!(
-                "one call may ask its caller {MOST_ASKS} times"
+                "an upstream may make at most {MOST_ASKS} requests of its caller during one call"
             )));
         }
         let config = self.passage.gateway.config();
@@ -80,7 +80,8 @@ impl View for Flight {
 }
 
 impl Flight {
-    /// A stream can outlive the policy under which it began.
+    /// Whether the current policy allows it too. A stream can outlive the policy under which it
+    /// began.
     fn ask_todays_policy(&self, allows: impl Fn(&Config, &Endpoint) -> bool) -> bool {
         let config = self.passage.gateway.config();
         config.version == self.passage.config.version
@@ -89,7 +90,7 @@ impl Flight {
                 .is_some_and(|endpoint| allows(&config, endpoint))
     }
 
-    /// A call in the reverse direction: from the upstream to its caller.
+    /// Builds the record of a request in the reverse direction, from the upstream to its caller.
     fn record_of_ask(
         &self,
         config: &Config,

@@ -1,7 +1,7 @@
 //! The address by which a caller reached the gateway.
 //!
-//! A web page can make a browser call a private port, under a name of the page's own choosing.
-//! The `Host` and `Origin` headers give such a request away.
+//! A web page can make a browser call a private port, under a host name of the page's choosing (DNS
+//! rebinding). The `Host` and `Origin` headers reveal such a request.
 
 use std::net::IpAddr;
 
@@ -13,11 +13,14 @@ use crate::config::{Config, Endpoint, Url, host_of};
 use crate::refusal::Refusal;
 use crate::text::quoted;
 
+/// Refuses a request whose `Host` or `Origin` the configuration does not allow.
 pub(super) fn check(config: &Config, head: &request::Parts) -> Result<(), Refusal> {
     let refuse =
         |cause: String| Err(Refusal::not_allowed(cause).with_status(StatusCode::FORBIDDEN));
     let Some(authority) = authority(head) else {
-        return Err(Refusal::bad_request("the request must name one host"));
+        return Err(Refusal::bad_request(
+            "the request must name exactly one valid host in its `Host` header and URL",
+        ));
     };
     let host = host_of(authority.as_str());
     let is_ours = || {
@@ -53,8 +56,9 @@ pub(super) fn check(config: &Config, head: &request::Parts) -> Result<(), Refusa
 }
 
 impl Config {
-    /// Otherwise it is a network service that every caller needs a credential for, under names,
-    /// such as a container's, that it cannot know.
+    /// Whether the `Host` header is checked. If not, the gateway is a network service for which
+    /// every caller needs a credential, and it may be reached under names that it cannot know, such
+    /// as a container's.
     fn knows_its_names(&self) -> bool {
         self.listen.ip().is_loopback()
             || self.public_url.is_some()
@@ -67,7 +71,7 @@ pub(super) fn public_url(config: &Config, head: &request::Parts, endpoint: &Endp
     public_base(config, head) + &endpoint.public_path()
 }
 
-/// Without `public_url`, the address that this caller used is the one that works for it.
+/// The gateway's base address: `public_url`, or else the address that this caller used.
 pub(super) fn public_base(config: &Config, head: &request::Parts) -> String {
     let used = || {
         let host =
@@ -77,7 +81,7 @@ pub(super) fn public_base(config: &Config, head: &request::Parts) -> String {
     config.public_url.as_ref().map_or_else(used, Url::trimmed)
 }
 
-/// `None` unless the request line and every `Host` header agree.
+/// The request's host and port, or `None` unless the request line and every `Host` header agree.
 fn authority(head: &request::Parts) -> Option<Authority> {
     let headers =
         head.headers.get_all(HOST).iter().map(|host| Authority::try_from(host.as_bytes()).ok());

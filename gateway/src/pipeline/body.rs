@@ -1,4 +1,4 @@
-//! Reading a request within the limits.
+//! Reads a request's body within the limits on size, time and memory.
 
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
@@ -36,8 +36,8 @@ pub(super) fn check_header_size(head: &request::Parts, limits: &Limits) -> Resul
     Ok(())
 }
 
-/// The body, or else what its refusal needs to know. `held` counts the bytes of all the bodies
-/// that are in memory.
+/// Reads the body. On failure it returns the refusal, and what was scanned from the body to format
+/// it. `held` counts the bytes of all the bodies that are in memory.
 pub(super) async fn read(
     body: Body,
     limits: &Limits,
@@ -58,7 +58,8 @@ pub(super) async fn read(
     })
 }
 
-/// Most bodies have come with their heads, and need neither a timer nor the clock.
+/// Runs `reading` with a time limit. Most bodies arrive with their headers, so the timer starts
+/// only if the first poll is not ready.
 async fn within<F: Future>(
     limit: Duration,
     mut reading: Pin<&mut F>,
@@ -74,14 +75,15 @@ async fn within<F: Future>(
     read.ok()
 }
 
-/// Reads the body of a caller that is not known, briefly and keeping nothing of it.
+/// Reads and drops the body of an unidentified caller, for a short time, to learn how to format the
+/// refusal.
 pub(super) async fn discard(body: Body, limits: &Limits) -> Skim {
     let mut intake = Intake { kept: None, skim: Skim::default() };
     let _ = tokio::time::timeout(TIME_TO_DISCARD, intake.collect(body, limits)).await;
     intake.skim
 }
 
-/// Each byte of a body is either kept or skimmed.
+/// Reads a body. Each byte is either kept, or scanned and dropped.
 struct Intake {
     kept: Option<Held>,
     skim: Skim,
@@ -115,7 +117,7 @@ impl Intake {
             }
             None => Err(Refusal::new(
                 Code::Unavailable,
-                "the gateway holds all the request bodies it has room for",
+                "the gateway's memory for request bodies is full: try again later",
             )),
         }
     }
@@ -134,7 +136,7 @@ struct Held {
 }
 
 impl Held {
-    /// False if all bodies together now take more than `room`.
+    /// Appends `chunk`. Returns false if all bodies together now take more than `max_total` bytes.
     fn extend(&mut self, chunk: &[u8], room: usize) -> bool {
         self.bytes.extend_from_slice(chunk);
         self.all.fetch_add(chunk.len(), Ordering::Relaxed) + chunk.len() <= room

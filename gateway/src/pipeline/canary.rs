@@ -9,17 +9,19 @@ use crate::protocol::Outbound;
 use crate::refusal::Refusal;
 use crate::rollout::{Posting, Showing};
 
-/// A campaign must repeat itself, and a card names the stable side's addresses, so neither is diverted.
+/// Chooses between the stable and the canary version, if the agent has a canary. Campaigns are
+/// never diverted, because they must be repeatable. Nor are agent cards, which name the stable
+/// version's addresses.
 pub(super) async fn choose(
     gateway: &Gateway,
     traced: &Traced,
 ) -> Result<Option<Box<Posting>>, Refusal> {
     let case = &traced.case;
-    let Some(canary) = case.endpoint.canary.as_ref().filter(|_| !case.config.is_trial) else {
+    let Some(canary) = &case.endpoint.canary else {
         return Ok(None);
     };
     let is_card = case.endpoint.protocol == Protocol::A2a && case.call.ask == Ask::Discover;
-    if is_card {
+    if case.config.is_trial || is_card {
         return Ok(None);
     }
     Ok(Some(
@@ -30,6 +32,7 @@ pub(super) async fn choose(
     ))
 }
 
+/// Sends the call to its assigned version, and pins its task there.
 pub(super) fn post(
     posting: Box<Posting>,
     traced: &Traced,
@@ -37,7 +40,7 @@ pub(super) fn post(
     passage: &mut Passage,
     outbound: &mut Outbound,
 ) {
-    // Without a pin, the task's lot still puts it on the same side until something changes.
+    // If the pin is lost, the task's hash still picks the same version until the rollout changes.
     drop(
         passage
             .gateway
@@ -51,6 +54,7 @@ pub(super) fn post(
     passage.posting = Some(posting);
 }
 
+/// Notes a hold in the canary sample of each agent in the chain.
 pub(super) fn note_hold(gateway: &Gateway, traced: &Traced) {
     let task = Posting::task_of(traced);
     for agent in traced.chain.callers().chain([&traced.case.caller.agent]) {

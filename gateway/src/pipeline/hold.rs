@@ -1,4 +1,4 @@
-//! Holding a request open while an operator makes up their mind.
+//! Keeps a request open while an operator decides whether to approve it.
 
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
@@ -13,12 +13,14 @@ use crate::refusal::Refusal;
 use crate::server::Peer;
 use crate::state::Key;
 
-/// The answer may be given on another replica, which has no way to call this one.
+/// The approval is polled, because it may be answered on another replica, which cannot notify this
+/// one.
 const LOOK_EVERY: Duration = Duration::from_millis(100);
 
 impl Run<'_> {
-    /// Records the hold and waits. If an operator answers in time, the run starts over as a new
-    /// call, whose caller this returns. A refusal has been recorded, unless the log is its cause.
+    /// Records the hold and waits. If an operator answers in time, the request starts over as a new
+    /// call, whose caller this returns. A returned refusal is already recorded, unless the audit
+    /// log has failed.
     pub(super) async fn hold(
         &mut self,
         peer: &Peer,
@@ -40,7 +42,8 @@ impl Run<'_> {
     }
 }
 
-/// False if the approval is still pending at `deadline`. A caller that leaves drops this wait.
+/// Waits for an answer, and returns false if there is none by `deadline`. The wait is dropped if
+/// the caller leaves.
 async fn is_answered(gateway: &Gateway, approval: Key, deadline: Instant) -> bool {
     loop {
         let left = deadline.saturating_duration_since(Instant::now());
@@ -53,7 +56,7 @@ async fn is_answered(gateway: &Gateway, approval: Key, deadline: Instant) -> boo
             .read(|state, now| state.get::<Approval>(approval, now).map(Approval::status));
         match status.await {
             Ok(Some(Status::Approved | Status::Denied)) => return true,
-            // A twin of this call has used it. If it has expired, so has the wait.
+            // An identical call has used the approval. It cannot have expired before the deadline.
             Ok(None) if Instant::now() < deadline => return true,
             _ => {}
         }

@@ -1,4 +1,4 @@
-//! A call's way: identify, decode, decide, record, forward, settle.
+//! Takes a call through its steps: identify, decode, decide, record, forward and settle.
 
 mod address;
 mod body;
@@ -38,29 +38,29 @@ use crate::telemetry::Span;
 
 const REACH_CALL: HeaderName = HeaderName::from_static("reach-call");
 
-/// One request on its way through. It sees one configuration from start to end.
+/// The handling of one request. It sees one configuration from start to end.
 struct Run<'a> {
     gateway: &'a Arc<Gateway>,
     head: &'a request::Parts,
     config: Arc<Config>,
     id: CallId,
     started: Instant,
-    /// For the caller to send its body, which is no time that the gateway adds.
+    /// The time that the caller took to send its body, which does not count as added latency.
     waited: Duration,
-    /// How to word a refusal, as far as the request has been understood.
+    /// How to format a refusal, as far as the request has been understood.
     form: Form,
-    /// Filled in as each step learns more.
+    /// The audit record, which each step fills in further.
     record: Record,
     task: Option<Name>,
 }
 
-/// What to send, and what reads the reply.
+/// The request to send, and the exchange that reads its reply.
 type Errand = (Box<Outbound>, Arc<dyn Exchange>);
 
 /// A call that has been admitted, and not yet recorded.
 struct Cleared {
     flight: Box<Flight>,
-    /// For what it has used up.
+    /// Confirms that what the call has used up, such as budget, is stored.
     receipt: Receipt,
     errand: Errand,
 }
@@ -77,7 +77,7 @@ impl From<Refusal> for Stop {
     }
 }
 
-/// Every request leaves an audit record, and every reply names it.
+/// Handles one request. Every request leaves an audit record, and every reply names it.
 ///
 /// A future is copied whole as it is made, so the steps keep what is large, and what few calls
 /// need, in boxes.
@@ -129,7 +129,7 @@ impl<'a> Run<'a> {
         }
     }
 
-    /// A refusal has been recorded.
+    /// Receives, decides and forwards the call. A returned refusal is already recorded.
     async fn proxy(&mut self, peer: &Peer, body: Body) -> Result<Response<Body>, Refusal> {
         let received = self.receive(peer, body).await;
         let (caller, body) = received.map_err(|refusal| self.refuse(refusal))?;
@@ -138,8 +138,8 @@ impl<'a> Run<'a> {
         Ok(self.dispatch(cleared).await)
     }
 
-    /// Decides the call. Once an operator has answered a hold, it is decided afresh as a new call,
-    /// so that every check runs again. A refusal has been recorded.
+    /// Decides the call. Once an operator has answered a hold, it is decided again as a new call,
+    /// so that every check runs again. A returned refusal is already recorded.
     async fn clear(
         &mut self,
         peer: &Peer,
@@ -156,6 +156,7 @@ impl<'a> Run<'a> {
         }
     }
 
+    /// Decodes the request, traces its chain and decides it once.
     async fn admit(
         &mut self,
         caller: Caller,
@@ -196,7 +197,7 @@ impl<'a> Run<'a> {
         traced
     }
 
-    /// Everything about the decision that takes I/O.
+    /// Runs the parts of the decision that need I/O: scorers, the canary choice and the state.
     async fn decide(
         &mut self,
         review: &mut Arc<Review>,
@@ -206,7 +207,7 @@ impl<'a> Run<'a> {
         if starts_a_chain && self.gateway.draining.load(Ordering::SeqCst) {
             return Err(Refusal::new(Code::Unavailable, "the gateway is stopping").into());
         }
-        // Nothing else has the review yet.
+        // The evaluation is not shared yet, so `get_mut` succeeds.
         if let Some(review) = Arc::get_mut(review).filter(|r| r.risks().next().is_some()) {
             review.scores = Box::pin(score::all(self.gateway, review, &self.record)).await;
             review.describe_scores(&mut self.record);
@@ -232,6 +233,8 @@ impl<'a> Run<'a> {
         concluded.map(|(admitted, receipt)| (admitted, receipt, posting))
     }
 
+    /// Makes the final decision and commits its changes in one transaction, after any state
+    /// migrations.
     async fn conclude(&self, review: Arc<Review>) -> Result<(Box<Admitted>, Receipt), Stop> {
         let mut is_migrated = false;
         let concluded = loop {
@@ -295,7 +298,8 @@ impl<'a> Run<'a> {
         }
     }
 
-    /// Nothing is sent until its record, and what it used up, would survive a crash.
+    /// Records the call and forwards it. Nothing is sent until its record, and what it used up,
+    /// would survive a crash.
     async fn dispatch(&mut self, cleared: Cleared) -> Response<Body> {
         let Cleared { mut flight, receipt, errand: (outbound, exchange) } = cleared;
         let approval =
@@ -304,9 +308,10 @@ impl<'a> Run<'a> {
         let record = std::mem::take(&mut self.record);
         let is_routine =
             !flight.passage.is_work && record.args.is_empty() && record.answers.is_empty();
-        let record = match is_routine {
-            true => self.gateway.count_if_a_strangers(&self.config, record),
-            false => Some(record),
+        let record = if is_routine {
+            self.gateway.count_if_a_strangers(&self.config, record)
+        } else {
+            Some(record)
         };
         flight.has_record = record.is_some();
         // The journal is being synced meanwhile.
@@ -337,7 +342,7 @@ impl<'a> Run<'a> {
         response
     }
 
-    /// The call is refused whether or not this can be written.
+    /// Records a refusal. The call is refused even if the record cannot be written.
     fn refuse(&mut self, refusal: Refusal) -> Refusal {
         let record = self.stopped(Decision::Deny, &refusal);
         let _ = self.gateway.record_or_count(&self.config, record);
@@ -348,8 +353,9 @@ impl<'a> Run<'a> {
         Span::of(self.gateway, &self.config, &self.head.headers, &self.record, self.started)
     }
 
+    /// Completes the record of a call that is denied or held, and ends its span.
     fn stopped(&mut self, decision: Decision, refusal: &Refusal) -> Record {
-        // Until a call is traced, nothing else has said so.
+        // These fields are still empty if the call was not traced.
         let Record { agent, chain, caller, .. } = &mut self.record;
         agent.get_or_insert_with(|| self.config.scrubber.name(&split_path(self.head).0));
         if chain.is_empty() {
@@ -364,13 +370,14 @@ impl<'a> Run<'a> {
     }
 }
 
-/// `/{agent}/rest` as the agent's name and `/rest`.
+/// Splits `/{agent}/rest` into the agent's name and `/rest`.
 fn split_path(head: &request::Parts) -> (Cow<'_, str>, &str) {
     let path = head.uri.path();
     let path = path.strip_prefix('/').unwrap_or(path);
     let (agent, rest) = path.split_at(path.find('/').unwrap_or(path.len()));
-    match agent.contains('%') {
-        true => (percent_decode_str(agent).decode_utf8_lossy(), rest),
-        false => (agent.into(), rest),
+    if agent.contains('%') {
+        (percent_decode_str(agent).decode_utf8_lossy(), rest)
+    } else {
+        (agent.into(), rest)
     }
 }

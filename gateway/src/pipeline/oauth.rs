@@ -33,7 +33,8 @@ impl Run<'_> {
         });
         // A token with the scopes of two agents would fit both, and be refused.
         if let [only] = issuers.as_slice()
-            && let Some(metadata) = metadata.as_object_mut().filter(|_| only.scopes().count() > 0)
+            && only.scopes().count() > 0
+            && let Some(metadata) = metadata.as_object_mut()
         {
             metadata.insert("scopes_supported".to_owned(), distinct(only.scopes()).into());
         }
@@ -65,7 +66,7 @@ impl Run<'_> {
     }
 }
 
-/// Those of the callers that may connect to `endpoint`.
+/// The token issuers of the callers that may connect to `endpoint`.
 fn issuers_for<'a>(config: &'a Config, endpoint: &Endpoint) -> Vec<&'a Issuer> {
     let may_connect = |caller: &str| {
         endpoint.protocol == Protocol::Mcp
@@ -75,7 +76,7 @@ fn issuers_for<'a>(config: &'a Config, endpoint: &Endpoint) -> Vec<&'a Issuer> {
     issuers.filter(|(caller, _)| may_connect(caller)).map(|(_, issuer)| issuer).collect()
 }
 
-/// In their order, since a client takes the first.
+/// Removes duplicates and keeps the order, since a client takes the first.
 fn distinct<'a>(texts: impl Iterator<Item = &'a str>) -> Vec<&'a str> {
     let mut seen = std::collections::HashSet::new();
     texts.filter(|text| seen.insert(*text)).collect()

@@ -20,7 +20,8 @@ use crate::store::Outage;
 use crate::text::quoted;
 
 impl Run<'_> {
-    /// A body that cannot be read is refused later, once its chain is known.
+    /// Identifies the caller and reads the body. A body that cannot be read is refused later, once
+    /// its chain is known.
     pub(super) async fn receive(
         &mut self,
         peer: &Peer,
@@ -43,7 +44,7 @@ impl Run<'_> {
         });
         let room = body::check_header_size(self.head, &self.config.limits).and_then(|()| {
             let limit = self.config.limits.connections;
-            let crowded = || format!("all {limit} connections are in use");
+            let crowded = || format!("all {limit} connections to the gateway are in use");
             if peer.is_crowded { Err(Refusal::new(Code::Unavailable, crowded())) } else { Ok(()) }
         });
         if let (Err(_), Ok(bytes)) = (&room, &bytes) {
@@ -59,7 +60,8 @@ impl Run<'_> {
             endpoint.map_or(Form::PLAIN, |endpoint| Form::of(endpoint.protocol, path, skim));
     }
 
-    /// A caller whose credential has expired still shows a good token, and its task should show why it failed.
+    /// Links the refusal of an unidentified caller to its task. A caller whose credential has
+    /// expired still has a valid chain token, and the task should show why the call failed.
     async fn place_in_task(&mut self) -> Option<()> {
         let id = token::verify(
             &self.gateway.keys.chain,
@@ -111,7 +113,8 @@ impl Run<'_> {
         self.gateway.store.read(|state, now| state.declared_paths(endpoint, keys, now)).await
     }
 
-    /// A request that cannot be read makes a case too, with its refusal in place of an errand.
+    /// Decodes the request. One that cannot be read still gives a `CallRequest`, with its refusal
+    /// in place of the `UpstreamRequest`.
     pub(super) fn open_case(
         &mut self,
         caller: Caller,
@@ -157,7 +160,7 @@ impl Run<'_> {
                 skim: &parsed,
             })
         });
-        // A second pass over the body is only for one that could not be read.
+        // The body is scanned a second time only if it could not be decoded.
         let parsed = parsed.into_inner().filter(|_| decoded.is_ok());
         self.form = Form::of(endpoint.protocol, path, || parsed.unwrap_or_else(|| Skim::of(body)));
         decoded.inspect(|decoded| self.form.set_exchange(&decoded.exchange))

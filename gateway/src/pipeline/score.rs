@@ -1,4 +1,4 @@
-//! Asking the scorers of `risk` rules, which the core cannot do itself.
+//! Calls the scorers of `risk` rules, because the decision code does no I/O itself.
 
 use futures_util::future::join_all;
 use serde_json::{Value, json};
@@ -21,7 +21,9 @@ pub(super) async fn all(
         "caller": caller, "subject": subject, "task": task, "call": call,
     });
     let answers = review.whole_answers();
-    if let Some(question) = question.as_object_mut().filter(|_| !answers.is_empty()) {
+    if !answers.is_empty()
+        && let Some(question) = question.as_object_mut()
+    {
         question.insert("answers".to_owned(), answers.into());
     }
     let question = question.to_string();

@@ -1,4 +1,4 @@
-//! Keeps an MCP session usable after the state that knew of it has gone.
+//! Keeps an MCP session usable after the state store has lost or dropped its owner.
 
 use crate::call::{Handle, HandleKind};
 use crate::decide::{Case, Ownership, Traced};

@@ -14,11 +14,13 @@ use crate::forward::Body;
 
 const LARGEST_PART: usize = 64 << 10;
 
+/// Tracks the open requests of one connection.
 #[derive(Clone)]
 pub(super) struct Activity(Arc<Mutex<Requests>>);
 
 struct Requests {
-    /// For each open request: since when a piece of its reply has waited for the caller, if one has.
+    /// Each open request's number and, if a piece of its reply is waiting for the caller, since
+    /// when.
     open: Vec<(u64, Option<Instant>)>,
     begun: u64,
     last_ended: Instant,
@@ -41,7 +43,7 @@ impl Activity {
         Ticket { activity: self.clone(), number }
     }
 
-    /// Ready if the first request has not begun after `patience`.
+    /// Completes if no request has begun within `timeout`.
     pub(super) async fn unused(&self, patience: Duration) {
         tokio::time::sleep(patience).await;
         if self.0.lock().begun > 0 {
@@ -49,13 +51,13 @@ impl Activity {
         }
     }
 
-    /// Ready once no request has been open for `patience`.
+    /// Completes once no request has been open for `timeout`.
     pub(super) async fn idle(&self, patience: Duration) {
         self.lasted(patience, |requests| requests.open.is_empty().then_some(requests.last_ended))
             .await;
     }
 
-    /// Ready once the caller has taken nothing of some reply for `patience`.
+    /// Completes once the caller has read nothing of some reply for `timeout`.
     pub(super) async fn stalled(&self, patience: Duration) {
         self.lasted(patience, |requests| {
             requests.open.iter().filter_map(|(_, since)| *since).min()
@@ -74,7 +76,7 @@ impl Activity {
     }
 }
 
-/// One open request.
+/// Marks one request as open until it is dropped.
 pub(super) struct Ticket {
     activity: Activity,
     number: u64,

@@ -1,4 +1,4 @@
-//! One connection: TLS, then HTTP/1.1 or HTTP/2.
+//! Serves one connection: TLS, then HTTP/1.1 or HTTP/2.
 
 use std::convert::Infallible;
 use std::pin::pin;
@@ -26,18 +26,18 @@ use crate::identity::Certificate;
 use crate::{admin, pipeline};
 
 const STREAMS_PER_CONNECTION: u32 = 256;
-/// How long a connection beyond the limit may take to hear that it is.
+/// How long a connection beyond the limit stays open to receive its refusal.
 const TIME_TO_TURN_AWAY: Duration = Duration::from_secs(3);
 
 /// What the connection tells about its caller.
 #[derive(Default)]
 pub(crate) struct Peer {
     pub(crate) certificate: Option<Certificate>,
-    /// It came when the gateway had no room for another connection.
+    /// Whether the connection arrived when `limits.connections` were already open.
     pub(crate) is_crowded: bool,
 }
 
-/// Whom a port is for.
+/// Which of the gateway's listeners accepted a connection.
 #[derive(Clone, Copy)]
 pub(super) enum Port {
     Agents,
@@ -110,7 +110,7 @@ async fn speak(
     limits: &Limits,
     mut closing: watch::Receiver<bool>,
 ) {
-    // The pipeline enforces `header_size`, and can say so properly. This is the hard stop behind it.
+    // The pipeline enforces `header_size` with a proper refusal. This is the hard limit behind it.
     let headers_at_most = limits.header_size.saturating_mul(2).max(8192);
     let (alive, gone) = watch::channel(());
     let mut builder = auto::Builder::new(Streams(gone));
@@ -138,7 +138,7 @@ async fn speak(
     });
     let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
     let patience = limits.request_timeout;
-    // In a set of its own, it is polled only when it has been woken, and not with every request.
+    // In a `FuturesUnordered`, this future is polled only when it is woken, not with every request.
     let mut is_stalled = FuturesUnordered::from_iter([async {
         tokio::select! {
             () = activity.stalled(patience) => true,

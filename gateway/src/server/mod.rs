@@ -1,4 +1,4 @@
-//! Accepting connections, and stopping.
+//! Accepts connections, and drains them when the gateway stops.
 
 mod activity;
 mod connection;
@@ -20,10 +20,10 @@ use self::connection::Port;
 use crate::gateway::Gateway;
 use crate::state::State;
 
-/// Beyond `limits.connections`, this many more are accepted, only to be told that there is no room.
+/// Beyond `limits.connections`, this many more are accepted, only to be sent a refusal.
 const TURNED_AWAY_AT_ONCE: usize = 256;
 
-/// Opens the gateway's port, with an error that says which one.
+/// Binds a listener and raises the limit on open files. An error names the address.
 pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     // Each call in flight needs two descriptors, and the usual soft limit is 1,024.
     #[cfg(unix)]
@@ -51,7 +51,8 @@ pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     })
 }
 
-/// Serves until `stop` is ready. Calls in flight, and working tasks, then get the time that it returns to finish.
+/// Serves until `stop` completes. Calls in flight and running tasks then get the grace period that
+/// it returns.
 ///
 /// The port stays open meanwhile, since those calls need the gateway for calls of their own.
 /// Only new chains are refused.

@@ -1,4 +1,4 @@
-//! What a gateway does besides answering requests.
+//! The gateway's periodic background tasks.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,7 +11,7 @@ const RETENTION_EVERY: Duration = Duration::from_secs(1);
 const PRUNE_SESSIONS_EVERY: Duration = Duration::from_secs(60);
 const CHECK_KEYS_EVERY: Duration = Duration::from_secs(5);
 
-/// Never ends.
+/// Runs all the background tasks, and never returns.
 pub(super) async fn run(gateway: &Arc<Gateway>) {
     tokio::join!(
         apply_retention(gateway),
@@ -44,8 +44,10 @@ async fn watch_for_loss(gateway: &Gateway) {
     let (mut has_failed, mut reported) = (false, None);
     while !gateway.config().is_trial {
         let watched = gateway.watch_for_loss(&mut reported).await;
-        if let Some(error) = watched.as_ref().err().filter(|_| !has_failed) {
-            tracing::error!("cannot keep the files that tell of lost state: {error}");
+        if !has_failed && let Err(error) = &watched {
+            tracing::error!(
+                "cannot update the files that are used to detect and report lost state: {error}"
+            );
         }
         has_failed = watched.is_err();
         tokio::time::sleep(WATCH_EVERY).await;
@@ -73,8 +75,10 @@ async fn apply_retention(gateway: &Arc<Gateway>) {
         let gateway = Arc::clone(gateway);
         let applied = tokio::task::spawn_blocking(move || gateway.log.apply_retention()).await;
         let failure = applied.ok().and_then(Result::err).map(|error| error.to_string());
-        if let Some(cause) = failure.as_ref().filter(|_| failure != last_failure) {
-            tracing::error!("cannot drop old files of the audit log: {cause}");
+        if failure != last_failure
+            && let Some(cause) = &failure
+        {
+            tracing::error!("cannot delete old files of the audit log: {cause}");
         }
         last_failure = failure;
     }

@@ -1,4 +1,4 @@
-//! What a gateway keeps beside the store, to notice when the store has gone back in time.
+//! Keeps files beside the store, to notice when the store has lost changes.
 
 use std::fs::{self, File};
 use std::io::{self, Seek, Write};
@@ -10,22 +10,25 @@ use crate::state::Change;
 
 const BLOCKS: &str = "blocks.json";
 
-/// How far a store has got. It only grows, unless something is lost.
+/// How far a store has advanced, as a major and a minor number. It only grows, unless changes are
+/// lost.
 pub(super) type Position = (u64, u64);
 
-/// `data_dir/checkpoint`. It is written after the store and is never synced, so it may be
-/// behind the store, and cannot be ahead of one that has lost nothing.
+/// The last position seen, kept in `data_dir/checkpoint`. The file is written after the store and
+/// is never synced, so it may be behind the store, but is ahead only of a store that has lost
+/// changes.
 pub(super) struct Checkpoint {
     data_dir: PathBuf,
     file: File,
     store: String,
-    /// The file was missing or empty, and so was not about another store either.
+    /// Whether the file was missing or empty, as opposed to describing this store or another.
     pub(super) is_first: bool,
     pub(super) position: Option<Position>,
 }
 
 impl Checkpoint {
-    /// `store` tells one store from another: a gateway that is moved to a new one has lost nothing.
+    /// Opens the file. `store` identifies the store, so that moving a gateway to a new one is not
+    /// taken for a loss.
     pub(super) fn open(data_dir: &Path, store: Digest) -> io::Result<Self> {
         let (path, store) = (data_dir.join("checkpoint"), String::from(store));
         let file = private_file().create(true).truncate(false).write(true).open(&path)?;
@@ -52,6 +55,7 @@ impl Checkpoint {
         }
     }
 
+    /// The change that marks the state as lost and restores the blocks from their copy.
     pub(super) fn loss(&self) -> Change {
         let copy = fs::read(self.data_dir.join(BLOCKS)).unwrap_or_default();
         Change::lose(serde_json::from_slice(&copy).unwrap_or_default())

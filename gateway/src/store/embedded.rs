@@ -1,4 +1,4 @@
-//! The state of one gateway: in memory, with a thread that keeps the journal.
+//! The store of a single gateway: state in memory, and a thread that writes the journal.
 
 use std::io;
 use std::path::Path;
@@ -16,16 +16,18 @@ use crate::keys::Keys;
 use crate::state::{Keeping, Key, State};
 use crate::table::Set;
 
-/// Half of the 100 ms that a rate counter may lose, which leaves time to write.
+/// A rate counter may lose 100 ms in a crash. Waiting half of that leaves time to write.
 const WRITE_WITHIN: Duration = Duration::from_millis(50);
-/// Calls wait for the lock while cells are copied out.
+/// Calls wait for the lock while cells are copied out, so that is done in small batches.
 const COPIED_AT_ONCE: usize = 256;
 
+/// A store that keeps the state in this process, with or without a journal.
 pub(crate) struct Embedded {
     common: Arc<Common>,
     keeper: Option<JoinHandle<()>>,
 }
 
+/// What the store shares with its journal thread.
 struct Common {
     inner: Mutex<Inner>,
     work: Condvar,
@@ -38,11 +40,12 @@ struct Inner {
     unwritten: Set<Key>,
     /// How many rounds of writing have begun.
     rounds: u64,
-    /// Someone waits for the next round to reach the disk itself.
+    /// Whether someone is waiting for the next round to be synced to disk.
     is_awaited: bool,
     is_closing: bool,
 }
 
+/// The last round of writing that was tried, the last that was synced, and the last error.
 #[derive(Default)]
 struct Progress {
     tried: u64,
@@ -106,15 +109,17 @@ impl Embedded {
         self.next_round(&mut self.common.inner.lock())
     }
 
+    /// Queues the touched cells for the journal. The receipt waits only if one of them is durable.
     fn note(&self, inner: &mut Inner, mut touched: Vec<Key>) -> Receipt {
         touched.retain(|key| self.keeper.is_some() && key.shelf.keeping() != Keeping::Transient);
         if inner.unwritten.is_empty() && !touched.is_empty() {
             self.common.work.notify_one();
         }
         inner.unwritten.extend(&touched);
-        match touched.iter().any(|key| key.shelf.keeping() == Keeping::Durable) {
-            true => self.next_round(inner),
-            false => Receipt::Kept,
+        if touched.iter().any(|key| key.shelf.keeping() == Keeping::Durable) {
+            self.next_round(inner)
+        } else {
+            Receipt::Kept
         }
     }
 
@@ -139,7 +144,8 @@ impl Drop for Embedded {
 }
 
 impl Common {
-    /// One sync serves every call that arrived during the one before.
+    /// Writes the journal until the store closes. One sync serves every call that arrived during
+    /// the one before.
     fn keep(&self, mut journal: Journal) {
         let mut has_failed = false;
         loop {
@@ -153,18 +159,20 @@ impl Common {
             let round = inner.rounds;
             drop(inner);
 
-            // The news that a failed round took out of its cells are gone.
+            // A failed round has consumed the cells' deltas, so the next one writes whole cells.
             let line = if has_failed { Line::whole } else { Line::news };
-            let written = match journal.is_damaged() {
-                true => journal.rewrite(self.all_lines()),
-                false => journal.append(self.lines(keys.clone(), line), syncs),
+            let written = if journal.is_damaged() {
+                journal.rewrite(self.all_lines())
+            } else {
+                journal.append(self.lines(keys.clone(), line), syncs)
             };
-            match &written {
-                Err(error) if !has_failed => tracing::error!("cannot write the state: {error}"),
-                _ => {}
+            if !has_failed && let Err(error) = &written {
+                tracing::error!("cannot write the state: {error}");
             }
             has_failed = written.is_err();
-            self.inner.lock().unwritten.extend(keys.into_iter().filter(|_| has_failed));
+            if has_failed {
+                self.inner.lock().unwritten.extend(keys);
+            }
             self.progress.send_modify(|progress| {
                 progress.tried = round;
                 match written {

@@ -1,4 +1,5 @@
-//! `data_dir/state.jsonl`: a header, then cells as they change. The last line for a key counts.
+//! Reads and writes `data_dir/state.jsonl`: a header, then cells as they change. The last line for
+//! a key counts.
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, BufWriter, Write};
@@ -12,19 +13,20 @@ use crate::id::Time;
 use crate::keys::{Digest, Keys, private_file, sync_folder};
 use crate::state::{Cell, Change, Entry, Keeping, Key, State};
 
-/// A journal is written afresh once it is this much longer than twice what it last needed.
+/// A journal is compacted once it is this much longer than twice its last compacted size.
 const SLACK: u64 = 4 << 20;
 
 #[derive(Serialize, Deserialize)]
 struct Header {
     v: u32,
-    /// Under another key, every cell would silently be out of reach.
+    /// The key's fingerprint. Under another key, lookups would silently miss every cell.
     key: Digest,
-    /// How often the journal has been written afresh.
+    /// How many times the journal has been rewritten.
     #[serde(default)]
     generation: u64,
 }
 
+/// One line of the journal: the new content of a cell.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Line {
     key: Key,
@@ -40,6 +42,7 @@ impl Line {
         Self { key, entry: state.entry(key).cloned(), from: Time(0) }
     }
 
+    /// A line with only what has changed in the cell since it was last written.
     pub(super) fn news(state: &mut State, key: Key) -> Self {
         let (entry, from) = state.take_news(key).unzip();
         Self { key, entry, from: from.unwrap_or_default() }
@@ -58,11 +61,12 @@ impl Line {
     }
 }
 
+/// The open journal file.
 pub(super) struct Journal {
     path: PathBuf,
     header: Header,
     checkpoint: Checkpoint,
-    /// `None` once it is not known what the file holds.
+    /// The file, or `None` after a failure that leaves its content unknown.
     file: Option<File>,
     length: u64,
     bloated_at: u64,
@@ -79,7 +83,7 @@ impl Journal {
         if journal.path.try_exists()? {
             let file = private_file().read(true).append(true).open(&journal.path)?;
             journal.replay(&file, state)?;
-            // What follows the last line break was torn by a crash, and nothing was done on it.
+            // Anything after the last line break was torn by a crash, and no call relied on it.
             file.set_len(journal.length)?;
             file.sync_data()?;
             journal.file = Some(file);
@@ -101,7 +105,7 @@ impl Journal {
         Ok(journal)
     }
 
-    /// For when all that has been written is on the disk itself.
+    /// Updates the checkpoint. Everything written so far must already be synced.
     fn note_position(&mut self) {
         self.checkpoint.note((self.header.generation, self.length));
     }
@@ -110,8 +114,8 @@ impl Journal {
         let (mut reader, mut line, now) = (BufReader::new(file), Vec::new(), Time::now());
         let refuse = |number: u64, cause: &str| {
             io::Error::other(format!(
-                "{}:{number} {cause}. Moving the file away forgets every rule's counts and all \
-                 approvals, and `reachgate state accept-loss` then accepts that",
+                "{}:{number} {cause}. To start without it, move the file away and then run \
+                 `reachgate state accept-loss`. That loses every rule's counts and all approvals",
                 self.path.display()
             ))
         };
@@ -144,14 +148,19 @@ impl Journal {
         lines: impl Iterator<Item = Line>,
         syncs: bool,
     ) -> io::Result<()> {
-        let file = self.file.take().ok_or_else(|| io::Error::other("it failed earlier"))?;
+        let file = self
+            .file
+            .take()
+            .ok_or_else(|| io::Error::other("an earlier write to the journal failed"))?;
         if let Err(error) = write(&file, lines) {
             // A full disk may have taken part of a line.
             self.file = file.set_len(self.length).ok().map(|()| file);
             return Err(error);
         }
         // After a failed sync the kernel may have dropped the data and still report success.
-        syncs.then(|| file.sync_data()).transpose()?;
+        if syncs {
+            file.sync_data()?;
+        }
         self.length = file.metadata()?.len();
         self.file = Some(file);
         if syncs {
@@ -173,7 +182,9 @@ impl Journal {
             .and_then(|()| fs::rename(&draft, &self.path));
         written.inspect_err(|_| drop(fs::remove_file(&draft)))?;
         (self.file, self.header) = (None, header);
-        self.path.parent().map(sync_folder).transpose()?;
+        if let Some(folder) = self.path.parent() {
+            sync_folder(folder)?;
+        }
         self.length = file.metadata()?.len();
         self.bloated_at = 2 * self.length + SLACK;
         self.file = Some(file);
@@ -190,7 +201,7 @@ impl Header {
                 Err(format!("has format {v}: use a newer reachgate"))
             }
             (_, Ok(header)) if header.key != self.key => {
-                Err("was written under another `key` file: put that one back".to_owned())
+                Err("was written under another `key` file: restore that key file".to_owned())
             }
             (_, Ok(header)) if line.ends_with(b"\n") => Ok(header),
             _ => Err("is damaged".to_owned()),

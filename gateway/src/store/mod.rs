@@ -26,6 +26,7 @@ use crate::state::{Change, Key, Shelf, State};
 /// The format of the journal, and of what is kept in Redis.
 const FORMAT: u32 = 1;
 
+/// The gateway's state, behind one interface for both kinds of storage.
 pub(crate) enum Store {
     Embedded(Embedded),
     Shared(Shared),
@@ -35,7 +36,7 @@ pub(crate) enum Store {
 pub(crate) struct Step<T> {
     pub(crate) answer: T,
     pub(crate) changes: Vec<Change>,
-    /// Takes the changes back, should the answer never reach anyone.
+    /// The changes that reverse `changes`, if the answer is never delivered.
     pub(crate) undo: Vec<Change>,
 }
 
@@ -55,7 +56,7 @@ impl From<Outage> for Refusal {
     }
 }
 
-/// Tells when some changes have been kept.
+/// Tells when some changes have been stored durably.
 #[derive(Default)]
 #[must_use]
 pub(crate) enum Receipt {
@@ -85,7 +86,7 @@ impl Store {
         })
     }
 
-    /// `reader` may be called more than once.
+    /// Runs `reader` on the state. It may be called more than once.
     pub(crate) async fn read<T>(&self, reader: impl Fn(&State, Time) -> T) -> Result<T, Outage> {
         match self {
             Self::Embedded(store) => Ok(store.read(reader)),
@@ -93,7 +94,7 @@ impl Store {
         }
     }
 
-    /// Reads without waiting, unless the state is shared with other gateways.
+    /// Reads without waiting. Returns `None` if the state is shared with other gateways.
     pub(crate) fn peek<T>(&self, reader: impl FnOnce(&State, Time) -> T) -> Option<T> {
         match self {
             Self::Embedded(store) => Some(store.read(reader)),
@@ -102,7 +103,7 @@ impl Store {
     }
 
     /// Decides and commits as one step: no other change comes between the two. `decide` may be
-    /// called more than once, and its last word counts.
+    /// called more than once, and its last result counts.
     pub(crate) async fn transact<T: Send + 'static>(
         &self,
         decide: impl Fn(&State, Time) -> Step<T> + Send + 'static,
@@ -113,7 +114,8 @@ impl Store {
         }
     }
 
-    /// Commits before anything that is asked later. A store that is down catches up afterwards.
+    /// Submits changes, which are committed before any later operation. If the store is down, they
+    /// are committed when it returns.
     pub(crate) fn post(&self, changes: Vec<Change>) -> Receipt {
         match self {
             _ if changes.is_empty() => Receipt::Kept,
@@ -130,7 +132,7 @@ impl Store {
         }
     }
 
-    /// Up to `most` keys of a listed shelf.
+    /// Lists up to `limit` keys of a namespace that can be listed.
     pub(crate) async fn keys(&self, shelf: Shelf, most: usize) -> Result<Vec<Key>, Outage> {
         match self {
             Self::Embedded(store) => Ok(store.read(|state, now| {
@@ -153,14 +155,14 @@ impl Store {
         }
     }
 
-    /// Waits until all that was posted has been kept, or has failed to be.
+    /// Waits until every submitted change has been stored, or has failed.
     pub(crate) async fn close(&self) {
         let receipt = match self {
             Self::Embedded(store) => store.flush(),
             Self::Shared(store) => store.leave(),
         };
         if let Err(Outage(cause)) = receipt.kept().await {
-            tracing::error!("the last changes to the state were not kept: {cause}");
+            tracing::error!("the last changes to the state could not be saved: {cause}");
         }
     }
 }

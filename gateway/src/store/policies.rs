@@ -1,4 +1,5 @@
-//! Replicas publish their policies, so that each can hold a chain to the one it began under.
+//! Shares policies between replicas, so that each can check a chain against the policy it began
+//! under.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,6 +14,7 @@ use crate::state::{Change, Key, Shelf};
 
 pub(crate) const PUBLISH_EVERY: Duration = Duration::from_secs(60);
 
+/// A policy that a replica has put in the shared store, and when it expires.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Published {
     policy: Arc<PortablePolicy>,
@@ -24,7 +26,8 @@ fn key_of(version: &str) -> Key {
 }
 
 impl Store {
-    /// It stays until every chain that could begin before the next publication has ended.
+    /// Publishes the policy. It is kept until every chain that could begin before the next
+    /// publication has ended.
     pub(crate) fn publish_policy(&self, config: &Arc<Config>) {
         let Self::Shared(store) = self else { return };
         store.remember_policy(config);
@@ -38,7 +41,7 @@ impl Store {
         drop(self.post(vec![Change::edit(key_of(&config.version), &Name::default(), publish)]));
     }
 
-    /// Gives each hop that was made under another policy than `current` that policy, if it is there.
+    /// Loads the published policy of each hop that was made under a version other than `current`.
     pub(crate) async fn fetch_policies(&self, chain: &Chain, current: &str) -> Result<(), Outage> {
         let Self::Shared(store) = self else { return Ok(()) };
         for hop in chain.hops().filter(|hop| hop.version != current && hop.config.get().is_none()) {
@@ -52,7 +55,10 @@ impl Store {
                     store.remember_policy(&config);
                     chain.recall_policies(&[config]);
                 }
-                _ => tracing::error!("policy {} of another replica cannot be read", hop.version),
+                _ => tracing::error!(
+                    "cannot load policy version {}, which another replica published",
+                    hop.version
+                ),
             }
         }
         Ok(())

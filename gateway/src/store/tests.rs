@@ -1,3 +1,5 @@
+//! Tests of the embedded store and its journal.
+
 use std::fs;
 use std::path::Path;
 use std::time::Duration;

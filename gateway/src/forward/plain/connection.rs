@@ -1,4 +1,4 @@
-//! One socket: a request out, and its reply in.
+//! Writes a request to one socket and reads its reply.
 
 use std::error::Error;
 use std::future::poll_fn;
@@ -25,7 +25,7 @@ pub(super) struct Connection {
     unsent: [Bytes; 2],
     has_write_failed: bool,
     received: BytesMut,
-    /// It grows while reads fill it.
+    /// The size of the next read. It grows while reads fill the buffer.
     next_read: usize,
 }
 
@@ -40,7 +40,7 @@ impl Connection {
         })
     }
 
-    /// False if the server has hung up, or has said something that nobody asked for.
+    /// False if the server has closed the connection, or has sent bytes that no request asked for.
     pub(super) fn is_silent(&self) -> bool {
         self.stream.try_read(&mut [0]).is_err_and(|e| e.kind() == io::ErrorKind::WouldBlock)
     }
@@ -48,7 +48,7 @@ impl Connection {
     /// Writes the start of `request` and takes the rest. After an error, `request` is as it was.
     pub(super) async fn begin(&mut self, request: &mut [Bytes; 2]) -> io::Result<()> {
         poll_fn(|context| write_some(&mut self.stream, request, context)).await?;
-        // Emptied, so that a body which has been sent no longer counts as held.
+        // Empty parts are released, so that a sent body no longer counts against `body_memory`.
         self.unsent = std::mem::take(request).map(|r| if r.is_empty() { Bytes::new() } else { r });
         Ok(())
     }
@@ -73,7 +73,7 @@ impl Connection {
     fn poll_send(&mut self, context: &mut Context<'_>) -> Poll<()> {
         while !self.is_sent() {
             let written = ready!(write_some(&mut self.stream, &mut self.unsent, context));
-            // A server that has stopped reading may still have said why.
+            // A server that has stopped reading may still have sent a reply that says why.
             self.has_write_failed = written.is_err();
             if self.has_write_failed || self.is_sent() {
                 self.unsent = Default::default();
@@ -113,15 +113,15 @@ fn cut_off() -> io::Error {
     io::Error::other("the connection closed before the reply was complete")
 }
 
-/// A reply's body. Dropping it before its end hangs up.
+/// A reply's body. Dropping it before its end closes the connection.
 pub(super) struct Reply {
-    /// Until the body ends.
+    /// The connection, until the body ends.
     connection: Option<Box<Connection>>,
     framing: Framing,
     /// Set if the reply's head lets the connection be used again.
     pool: Option<Arc<Pool>>,
-    /// A server that says yes before it has read the request still expects all of it, so the
-    /// body's last piece waits for that.
+    /// A server that reports success before it has read the request still expects all of it, so the
+    /// body's last piece waits until the request is sent.
     awaits_request: bool,
     last_piece: Option<Bytes>,
 }
@@ -139,7 +139,10 @@ impl Reply {
 
     /// The whole body, if it came with the head.
     pub(super) fn if_complete(&mut self) -> Option<Bytes> {
-        let connection = self.connection.as_mut().filter(|_| !self.awaits_request)?;
+        if self.awaits_request {
+            return None;
+        }
+        let connection = self.connection.as_mut()?;
         let (received, length) = (&mut connection.received, self.framing.left()?);
         let length = usize::try_from(length).ok().filter(|length| *length <= received.len())?;
         let body = received.split_to(length).freeze();

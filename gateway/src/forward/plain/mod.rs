@@ -1,4 +1,4 @@
-//! HTTP/1.1 without TLS, which is how most agents are reached.
+//! A client for HTTP/1.1 without TLS, which is how most agents are reached.
 //!
 //! The call's own task writes and reads the socket. hyper's client gives each connection a task and
 //! two channels, which costs as much as deciding the call.
@@ -21,7 +21,8 @@ use super::{Body, Failure, whole};
 use crate::protocol::Outbound;
 
 impl Pool {
-    /// `on_sent` is called when the first byte has left. The reply has only the headers that `keeps` picks.
+    /// Sends a request. `on_sent` is called once its first byte is written. The reply has only the
+    /// headers that `keeps` accepts.
     pub(super) async fn send(
         self: Arc<Self>,
         outbound: Box<Outbound>,
@@ -31,7 +32,7 @@ impl Pool {
         let mut request = wire::request(&outbound, &self.origin)
             .ok_or_else(|| Failure::unsent("the path is not valid"))?;
         let is_head = outbound.verb == Method::HEAD;
-        // Its headers would keep the caller's buffer from being used again.
+        // The request's headers would keep the caller's buffer from being reused.
         drop(outbound);
         let mut connection = loop {
             let (mut connection, is_new) = match self.take() {

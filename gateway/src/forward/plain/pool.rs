@@ -18,7 +18,7 @@ pub(crate) struct Pool {
 
 #[derive(Default)]
 struct Idle {
-    /// With the time at which each was last used, the latest last.
+    /// The connections, each with the time of its last use. The most recent is last.
     connections: Vec<(Instant, Box<Connection>)>,
     is_swept: bool,
 }
@@ -34,7 +34,8 @@ impl Pool {
         Ok(Connection::new(stream.into_inner()))
     }
 
-    /// The one that was used last, so that a pool which has grown shrinks again.
+    /// Takes the most recently used connection, so that the others expire and the pool shrinks
+    /// again.
     pub(super) fn take(&self) -> Option<Box<Connection>> {
         loop {
             let idle = self.idle.lock().connections.pop()?;

@@ -217,7 +217,7 @@ async fn an_idle_connection_that_has_closed_or_spoken_is_not_used() {
             assert_eq!(ask(&pool, Method::GET, Bytes::new()).await, Some((200, "hi".into())));
             go.notify_one();
             done.notified().await;
-            // Lets the runtime hear of it.
+            // Gives the runtime time to notice what the server did.
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
         assert_eq!(server.connections.load(Ordering::SeqCst), 2);

@@ -8,20 +8,20 @@ use httparse::{EMPTY_HEADER, Header, Status};
 use crate::forward::network::{LARGEST_REPLY_HEAD, may_close_after};
 use crate::protocol::Outbound;
 
-/// In bytes. Up to here, copying a body behind its head costs less than writing it by itself.
+/// Up to this size, copying a body behind its head costs less than writing it separately.
 const LARGEST_COPIED: usize = 4 << 10;
 const USUAL_HEAD: usize = 448;
 const MOST_HEADERS: usize = 100;
-/// Nearly every reply has fewer, and room for more takes time to clear.
+/// Nearly every reply has fewer headers, and a larger array takes time to initialize.
 const USUAL_HEADERS: usize = 16;
-/// In bytes, for a chunk's size with its extensions, and for all the trailers together.
+/// The limit for a chunk's size line with its extensions, and for all the trailers together.
 const LONGEST_ASIDE: usize = 16 << 10;
 
 const MALFORMED_HEAD: &str = "the reply is not HTTP/1.1";
 const MALFORMED_CHUNK: &str = "the reply has a malformed chunk";
 
-/// In two parts, of which the second may be empty.
-/// `None` unless the request is for a path at `origin` that can be written as it is.
+/// Encodes a request in two parts, of which the second may be empty. Returns `None` unless the
+/// request is for a path at `origin` that needs no escaping.
 pub(super) fn request(request: &Outbound, origin: &str) -> Option<[Bytes; 2]> {
     let (host, target) = (origin.strip_prefix("http://")?, request.url.strip_prefix(origin)?);
     let target = match target.as_bytes() {
@@ -50,6 +50,7 @@ pub(super) fn request(request: &Outbound, origin: &str) -> Option<[Bytes; 2]> {
     Some([head.into(), apart])
 }
 
+/// A reply's status and headers, and how its body is framed.
 pub(crate) struct Head {
     pub(crate) response: Response<()>,
     pub(crate) framing: Framing,
@@ -57,8 +58,9 @@ pub(crate) struct Head {
     pub(crate) is_reusable: bool,
 }
 
+/// Parses a reply's head as its bytes arrive.
 pub(crate) struct HeadReader {
-    /// The request's verb was HEAD.
+    /// Whether the request's method was HEAD.
     is_bodiless: bool,
     /// How many bytes are known not to hold a whole head.
     searched: usize,
@@ -77,16 +79,17 @@ impl HeadReader {
     ) -> Result<Option<Head>, &'static str> {
         loop {
             let start = received.get(..LARGEST_REPLY_HEAD).unwrap_or(received);
-            // Parsing anew for each byte of a trickle would take quadratic time.
+            // Parsing again for each byte of a slow reply would take quadratic time.
             let news = start.get(self.searched.saturating_sub(2)..).unwrap_or_default();
             let may_be_whole = self.searched == 0
                 || news.split(|byte| *byte == b'\n').skip(1).any(|l| matches!(l, [] | [b'\r']));
-            let parsed = match may_be_whole {
-                true => match self.parse(start, &mut [EMPTY_HEADER; USUAL_HEADERS], &keeps) {
+            let parsed = if may_be_whole {
+                match self.parse(start, &mut [EMPTY_HEADER; USUAL_HEADERS], &keeps) {
                     Err(_) => self.parse(start, &mut [EMPTY_HEADER; MOST_HEADERS], &keeps)?,
                     Ok(parsed) => parsed,
-                },
-                false => None,
+                }
+            } else {
+                None
             };
             let Some((length, head)) = parsed else {
                 self.searched = start.len();
@@ -96,7 +99,9 @@ impl HeadReader {
             received.advance(length);
             self.searched = 0;
             match head.response.status() {
-                StatusCode::SWITCHING_PROTOCOLS => return Err("the reply is of another protocol"),
+                StatusCode::SWITCHING_PROTOCOLS => {
+                    return Err("the server switched to another protocol (HTTP 101)");
+                }
                 interim if interim.is_informational() => {}
                 _ => return Ok(Some(head)),
             }
@@ -146,10 +151,12 @@ impl HeadReader {
             (None, Some(length)) => Framing::Length(length),
             (Some(false), _) | (None, None) => Framing::UntilClosed,
         };
-        // A server that frames a reply in two ways, or one that has no body, may not mean what we read.
-        let is_doubtful = match is_empty {
-            true => is_chunked.is_some() || stated_length.is_some_and(|length| length > 0),
-            false => is_chunked.is_some() && stated_length.is_some(),
+        // With two framings, or framing on a reply without a body, it is unclear where the reply
+        // ends.
+        let is_doubtful = if is_empty {
+            is_chunked.is_some() || stated_length.is_some_and(|length| length > 0)
+        } else {
+            is_chunked.is_some() && stated_length.is_some()
         };
         is_reusable &=
             !is_doubtful && framing != Framing::UntilClosed && !may_close_after(response.status());
@@ -164,16 +171,16 @@ fn decimal(digits: &[u8]) -> Option<u64> {
     digits.iter().try_fold(0, add).filter(|_| !digits.is_empty())
 }
 
-/// What comes next of a body.
+/// What the reader of a body expects next.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum Framing {
-    /// So many more bytes, and then its end.
+    /// The body ends after this many more bytes.
     Length(u64),
     UntilClosed,
     ChunkSize,
-    /// So many more bytes, and then a line break.
+    /// The chunk has this many more bytes, and then a line break.
     Chunk(u64),
-    /// With how many more bytes they may take. They are not passed on.
+    /// The trailers may take up to this many more bytes. They are not passed on.
     Trailers(usize),
 }
 
@@ -221,7 +228,7 @@ fn take(received: &mut BytesMut, left: &mut u64) -> Option<Bytes> {
     (length > 0).then(|| received.split_to(length).freeze())
 }
 
-/// With its CRLF, which must come within `longest` bytes.
+/// Takes one line off `received`, including its CRLF, which must come within `max_length` bytes.
 fn line(received: &mut BytesMut, longest: usize) -> Result<Option<BytesMut>, &'static str> {
     match received.iter().take(longest).position(|byte| *byte == b'\n') {
         Some(end) => {

@@ -1,4 +1,4 @@
-//! The two things that can be asked of the shared state, and what each does when Redis fails it.
+//! The two kinds of job for the shared store, and what each does when Redis fails.
 
 use tokio::sync::oneshot;
 
@@ -6,23 +6,25 @@ use crate::id::Time;
 use crate::state::{Change, State};
 use crate::store::{Outage, Step};
 
+/// Work that runs on a snapshot of the state, and is then told whether it was committed.
 pub(super) trait Job: Send {
     fn decide(&mut self, state: &State, now: Time) -> Vec<Change>;
 
     fn finish(self: Box<Self>, result: Result<(), Outage>) -> Sequel;
 }
 
-/// The changes that are still to be made, by whether a job's own were committed. After a commit
-/// that got no answer, it takes a new connection to tell.
+/// The changes that are still to be made, depending on whether a job's own were committed. After a
+/// commit that got no answer, that is only known once the worker has reconnected.
 #[derive(Default)]
 pub(super) struct Sequel {
     pub(super) if_committed: Vec<Change>,
     pub(super) if_not: Vec<Change>,
 }
 
-/// With the changes that would undo it.
+/// A transaction's answer, with the changes that would undo it.
 pub(super) type Answer<T> = Result<(T, Vec<Change>), Outage>;
 
+/// A job that decides from the state, and sends its answer once that is committed.
 pub(super) struct Transaction<F, T> {
     decide: F,
     decided: Option<(T, Vec<Change>)>,
@@ -62,6 +64,7 @@ impl<F: Fn(&State, Time) -> Step<T> + Send, T: Send> Job for Transaction<F, T> {
     }
 }
 
+/// A job that applies a fixed list of changes.
 pub(super) struct Post {
     pub(super) changes: Vec<Change>,
     pub(super) sender: Option<oneshot::Sender<Result<(), Outage>>>,

@@ -17,11 +17,12 @@ use crate::store::checkpoint::Checkpoint;
 use crate::store::{FORMAT, Outage};
 
 const TIMEOUT: Duration = Duration::from_secs(2);
-/// In milliseconds: how long the others wait for a replica that has asked for a turn.
+/// How long the other replicas wait for one that has asked for a turn.
 const TURN: u64 = 250;
-/// In seconds: how long a key outlives the replica or the end user that it is about.
+/// How long a key outlives the replica or the end user that it is about: 30 days.
 const MONTH: u64 = 30 * 24 * 3600;
 
+/// A connection to Redis that loads snapshots and commits changes, and reconnects when needed.
 pub(super) struct Link {
     client: Client,
     connection: Option<MultiplexedConnection>,
@@ -29,13 +30,15 @@ pub(super) struct Link {
     keys: Arc<Keys>,
     replica: String,
     policies: Policies,
-    /// Has the highest `sequence` that Redis has shown. That counts all lasting commits.
+    /// Holds the highest `sequence` that Redis has shown. `sequence` counts all commits of
+    /// non-transient cells.
     checkpoint: Checkpoint,
-    /// The number of this replica's own last lasting commit. Others can bring `sequence` up again.
+    /// The number of this replica's last commit of non-transient cells. It reveals a loss even
+    /// after other replicas have raised `sequence` again.
     last_lasting: u64,
-    /// Set from when Redis is found to have lost something until it has been told so.
+    /// The change that marks the state as lost, from when a loss is found until it is committed.
     loss: Option<Change>,
-    /// What is owed to the entries that have been evicted.
+    /// The changes that must follow from entries that have been evicted.
     pub(super) after_evictions: Vec<Change>,
     /// Each commit leaves its number, so that one which got no answer can be looked up.
     commits: u64,
@@ -53,9 +56,9 @@ pub(super) struct Snapshot {
     pub(super) is_anothers_turn: bool,
     is_our_turn: bool,
     is_unclaimed: bool,
-    /// Redis has state, as of format 1, and no `sequence` by which its loss would show.
+    /// Whether Redis has state of format 1 but no `sequence`, which is needed to detect a loss.
     is_uncounted: bool,
-    /// To be made before anything else.
+    /// The change that marks the state as lost. It is applied before any other.
     pub(super) loss: Option<Change>,
 }
 
@@ -93,6 +96,8 @@ impl Link {
         self.connection = None;
     }
 
+    /// Reads and watches the `wanted` cells. With `requests_turn`, it also asks the other replicas
+    /// to wait.
     pub(super) async fn load(
         &mut self,
         wanted: &Wanted,
@@ -209,7 +214,7 @@ impl Link {
         }
         let is_lasting = touched.iter().any(|key| key.shelf.keeping() != Keeping::Transient);
         if snapshot.loss.is_some() {
-            // Past any number that a replica has seen, so that one loss is reported once.
+            // This exceeds any number that a replica has seen, so that one loss is reported once.
             commands.set(self.name("sequence"), snapshot.now.0.saturating_mul(1000)).ignore();
         }
         commands.incr(self.name("sequence"), u8::from(is_lasting || snapshot.is_uncounted));
@@ -275,7 +280,7 @@ impl Link {
         Ok(())
     }
 
-    /// The sorted sets that have the entry, by its expiry, and under which members.
+    /// The sorted sets that index the entry by its expiry, each with the entry's members in it.
     fn indexes(&self, key: Key, entry: &Entry) -> Vec<(String, Vec<String>)> {
         let members = |units: Range<usize>| {
             units
@@ -309,7 +314,8 @@ impl Link {
         format!("{FORMAT} {}", String::from(self.keys.fingerprint()))
     }
 
-    /// A replica with another key would keep counts of its own, and miss every block.
+    /// Checks the stored format and key fingerprint. A replica with another key would keep counts
+    /// of its own, and miss every block.
     fn check_claim(&self, found: Option<&[u8]>) -> Result<(), Outage> {
         match found {
             Some(found) if !found.starts_with(format!("{FORMAT} ").as_bytes()) => {
@@ -322,12 +328,13 @@ impl Link {
         }
     }
 
-    /// Open chains hold arguments and claims, and whoever could change a cell could lift a limit.
+    /// Encrypts and authenticates a cell. Open chains hold arguments and claims, and whoever could
+    /// change a cell could lift a limit.
     fn seal(&self, key: Key, entry: &Entry) -> Result<String, Outage> {
         let sealed = serde_json::to_string(entry)
             .ok()
             .and_then(|json| self.keys.seal(&key.to_string(), &json));
-        sealed.ok_or_else(|| Outage("a cell could not be encrypted".to_owned()))
+        sealed.ok_or_else(|| Outage("a state entry could not be encrypted".to_owned()))
     }
 
     fn unseal(&self, key: Key, sealed: &[u8]) -> Option<Entry> {
@@ -339,7 +346,7 @@ impl Link {
         Some(entry)
     }
 
-    /// For commands that change no cell. Redis may have restarted since the connection was last used.
+    /// Runs commands that change no cell, and reconnects if Redis has dropped the connection.
     async fn ask_again_if_stale<T: FromRedisValue>(
         &mut self,
         commands: &Pipeline,
@@ -354,7 +361,8 @@ impl Link {
         self.ask(commands).await
     }
 
-    /// Never connects: a new connection would not be watching the snapshot's cells.
+    /// Runs commands without ever reconnecting: a new connection would not be watching the
+    /// snapshot's cells.
     async fn ask<T: FromRedisValue>(&mut self, commands: &Pipeline) -> Result<T, Outage> {
         let connection =
             self.connection.as_mut().ok_or_else(|| Outage("the connection was lost".to_owned()))?;
@@ -371,7 +379,7 @@ impl Link {
             redis::cmd("INFO").arg("memory").query_async(connection).await.unwrap_or_default();
         if memory.contains("maxmemory_policy:") && !memory.contains("maxmemory_policy:noeviction") {
             tracing::warn!(
-                "Redis may evict a live restriction: set its maxmemory-policy to noeviction"
+                "Redis may evict blocks and rule counts when it is short of memory: set its maxmemory-policy to noeviction"
             );
         }
         Ok(())

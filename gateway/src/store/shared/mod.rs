@@ -25,12 +25,13 @@ use crate::id::{ReplicaId, Time};
 use crate::keys::Keys;
 use crate::state::{Change, Key, Shelf, State, Wanted};
 
-/// Any other is fetched and compiled again when a chain needs it.
+/// Any other policy is fetched and compiled again when a chain needs it.
 const POLICIES_KEPT: usize = 8;
 
 /// The policies that this replica has compiled, oldest first.
 type Policies = Arc<Mutex<Vec<Arc<Config>>>>;
 
+/// A handle to the worker that owns the Redis connection.
 pub(crate) struct Shared {
     replica: ReplicaId,
     errands: mpsc::UnboundedSender<Errand>,
@@ -42,7 +43,7 @@ pub(super) fn stopped() -> Outage {
 }
 
 impl Shared {
-    /// Succeeds even while Redis is down.
+    /// Starts the worker. This succeeds even while Redis is down.
     pub(super) fn open(
         redis: &Redis,
         config: &Arc<Config>,
@@ -52,7 +53,7 @@ impl Shared {
         let policies = Arc::new(Mutex::new(vec![Arc::clone(config)]));
         let checkpoint = Checkpoint::open(&config.data_dir, keys.digest([&redis.prefix]))?;
         let link = Link::new(redis, Arc::clone(keys), replica, Arc::clone(&policies), checkpoint);
-        // Each errand belongs to a request in flight, so the limit on those bounds the queue.
+        // Each command belongs to a request in flight, so the limit on those bounds the queue.
         let (errands, queue) = mpsc::unbounded_channel();
         let runtime = tokio::runtime::Handle::try_current().map_err(io::Error::other)?;
         runtime.spawn(Worker::new(link, replica).run(queue));
@@ -116,7 +117,7 @@ impl Shared {
         policies.drain(..surplus);
     }
 
-    /// Ends the lease, so that the others need not wait for it to run out.
+    /// Ends this replica's lease, so that the others need not wait for it to expire.
     pub(super) fn leave(&self) -> Receipt {
         self.post(vec![Change::lease(self.replica, Duration::ZERO)])
     }

@@ -16,15 +16,17 @@ const LARGEST_BATCH: usize = 256;
 /// How long the calls of a replica that has died still count as in flight.
 const LEASE: Duration = Duration::from_secs(10);
 const RENEW_EVERY: Duration = Duration::from_secs(2);
-/// After a failure, calls are refused at once for this long, and not each after its own time-out.
+/// After a failure, calls are refused at once for this long, instead of each waiting for a
+/// time-out.
 const REST_AFTER_FAILURE: Duration = Duration::from_millis(200);
-/// How long a batch may go on losing to other replicas.
+/// How long a batch is retried while it conflicts with other replicas' commits.
 const PATIENCE: Duration = Duration::from_secs(5);
-/// A replica that has lost this often asks the others to wait for it.
+/// After this many conflicts, a replica asks the others to wait for it.
 const LOSSES_BEFORE_A_TURN: u32 = 2;
-/// They come from the calls that were in flight when Redis went down, so this is far above need.
+/// The backlog comes from the calls that were in flight when Redis went down, so this is ample.
 const LONGEST_BACKLOG: usize = 100_000;
 
+/// A request to the worker.
 pub(super) enum Errand {
     Job(Box<dyn Job>),
     List { shelf: Shelf, most: usize, sender: oneshot::Sender<Result<Vec<Key>, Outage>> },
@@ -35,14 +37,14 @@ pub(super) struct Worker {
     replica: ReplicaId,
     /// Changes that Redis has not taken yet.
     backlog: Vec<Change>,
-    /// What follows from a commit that got no answer.
+    /// The follow-up to a commit that got no answer.
     in_doubt: Option<Sequel>,
     renewal: Instant,
     /// While Redis is down: why, and when to try again.
     outage: Option<(Outage, Instant)>,
 }
 
-/// What running a batch on a snapshot came to.
+/// The result of running a batch on a snapshot.
 struct Run {
     state: State,
     touched: HashSet<Key>,
@@ -119,7 +121,7 @@ impl Worker {
             let Sequel { if_committed, if_not } = self.in_doubt.take().unwrap_or_default();
             self.backlog.splice(..0, if was_committed { if_committed } else { if_not });
         }
-        // Each by itself, so that one which needs a damaged cell takes no other with it.
+        // Each change is a job of its own, so that one which needs a damaged cell fails alone.
         let post = |change| Box::new(Post::lasting(vec![change])) as _;
         jobs.splice(..0, self.backlog.drain(..).map(post));
         self.commit(jobs).await
@@ -145,7 +147,7 @@ impl Worker {
     async fn commit(&mut self, jobs: &mut Vec<Box<dyn Job>>) -> Result<(), Outage> {
         let started = Instant::now();
         let renews = started >= self.renewal || self.outage.is_some();
-        // A first run on nothing shows most of what the batch reads.
+        // A first run on an empty snapshot reveals most of the cells that the batch reads.
         let mut wanted = self.run_on(&Snapshot::default(), jobs, renews).wanted;
         let mut losses = 0;
         while started.elapsed() < PATIENCE {
@@ -169,7 +171,7 @@ impl Worker {
                 losses += 1;
             }
         }
-        Err(Outage("other replicas keep changing the same cells".to_owned()))
+        Err(Outage("other replicas keep changing the same state entries".to_owned()))
     }
 
     /// Fails the jobs that need a cell which cannot be read, and runs the rest.
@@ -185,7 +187,8 @@ impl Worker {
                 touched.extend(state.apply(&changes, now));
                 let its_own = state.take_wanted();
                 if let Some(key) = its_own.keys.intersection(&snapshot.unreadable).next() {
-                    let outage = Outage(format!("its cell {key} is damaged, or of a newer format"));
+                    let outage =
+                        Outage(format!("its entry {key} is damaged, or of a newer format"));
                     tracing::error!("the state store cannot be used: {}", outage.0);
                     jobs.remove(position).finish(Err(outage));
                     continue 'again;
