@@ -1,6 +1,6 @@
-//! What must hold for any bytes at all, for each parser that we wrote.
+//! Properties that each of the gateway's own parsers must satisfy for any input.
 //!
-//! The targets in tests/parsers drive these with libFuzzer. The test below drives them with
+//! The targets in tests/parsers drive these checks with libFuzzer. The test below drives them with
 //! mutations of the same seeds.
 
 #![allow(
@@ -33,8 +33,8 @@ use crate::yaml::{Node, Source};
 
 static KEYS: LazyLock<Arc<Keys>> = LazyLock::new(|| Arc::new(Keys::derive("checks")));
 
-/// What the strict parser accepts, an ordinary one reads alike, and so do the skimmer and splicer.
-/// Each shortcut gives what the long way does.
+/// Checks that serde_json, the envelope scanner and the splicer agree with the strict parser on
+/// what it accepts, and that each fast path gives the same result as the slow one.
 pub fn json(input: &[u8]) {
     let mut skim = Skim::default();
     input.chunks(7).for_each(|chunk| skim.feed(chunk));
@@ -53,7 +53,7 @@ pub fn json(input: &[u8]) {
     }
     let strict = Value::Object(strict);
     assert!(same_value(&strict, &serde_json::from_slice(input).unwrap()));
-    // It counts one more for each empty list or object, and none for the whole.
+    // The counter adds one for each empty list or object, and omits the top-level value.
     assert!(crate::json::has_more_values_than(input, values_in(&strict).saturating_sub(2)));
     assert!(!crate::json::has_more_values_than(input, 2 * values_in(&strict)));
     if let Some(parsed) = strict.as_object().filter(|_| input.len() < 1000).map(Skim::of_parsed) {
@@ -88,7 +88,8 @@ fn same_value(one: &Value, other: &Value) -> bool {
     }
 }
 
-/// Chunking changes nothing, and what is written out reads back as the same events.
+/// Checks that chunking does not change the server-sent events, and that encoded events parse back
+/// unchanged.
 pub fn events(input: &[u8]) {
     let relay = |stream: &[u8], chunk: usize, limit: usize| {
         let (mut splitter, mut output) = (sse::Splitter::new(limit), Vec::new());
@@ -108,7 +109,8 @@ pub fn events(input: &[u8]) {
     }
 }
 
-/// However an upstream's HTTP arrives, it is read alike, and leaves the same bytes for what follows.
+/// Checks that chunking changes neither how an upstream's HTTP response is read nor the bytes left
+/// over after it.
 pub fn http(input: &[u8]) {
     let read = |chunk: usize| {
         let (mut reader, mut received) = (HeadReader::new(false), BytesMut::new());
@@ -132,7 +134,7 @@ pub fn http(input: &[u8]) {
     assert_eq!(read(7), whole);
 }
 
-/// Paths, queries, URIs, URLs, their patterns, baggage and chain tokens.
+/// Checks the parsers of paths, queries, URIs, URLs, URI patterns, baggage and chain tokens.
 pub fn addresses(input: &[u8]) {
     let _ = url::fields(input);
     let Ok(text) = std::str::from_utf8(input) else { return };
@@ -180,6 +182,7 @@ agents:
 grants: {from: user, allow: [a2a/*, mcp/look, mcp/doc, mcp/hello, rpc/rest, http/view, http/add]}
 ";
 
+/// The view of the caller `user` on one endpoint.
 struct Seen<'a>(&'a Config, &'a Endpoint);
 
 impl View for Seen<'_> {
@@ -204,8 +207,9 @@ impl View for Seen<'_> {
     }
 }
 
-/// A whole exchange in any protocol: `agent VERB target`, headers, a body and a reply, one a line.
-/// Nothing admitted leaves the agent's address or names `wipe`, and no reply lists it.
+/// Checks a whole exchange in any protocol. The input has four lines: `agent VERB target`, headers,
+/// a body and a reply. No admitted call may leave the agent's URL or name `wipe`, and no reply may
+/// list `wipe`.
 pub fn exchange(input: &[u8]) {
     static CONFIG: LazyLock<Arc<Config>> = LazyLock::new(|| Arc::new(compile(AGENTS).unwrap()));
     let mut lines = input.splitn(4, |byte| *byte == b'\n');
@@ -304,7 +308,7 @@ fn compile(text: &str) -> Result<Config, crate::Problem> {
     })
 }
 
-/// Any file loads, or gives a message that can be shown.
+/// Checks that any configuration either loads or gives a message that is safe to print.
 pub fn config(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
     // A host name in `listen` would be looked up on the network.
@@ -316,7 +320,7 @@ pub fn config(input: &[u8]) {
     }
 }
 
-/// However a log is damaged, reading it ends, with no more results than it has lines.
+/// Checks that reading a damaged audit log ends, with no more results than the log has lines.
 pub fn audit(input: &[u8]) {
     let folder = std::env::temp_dir().join(format!("reachgate-check-{}", std::process::id()));
     std::fs::create_dir_all(folder.join("audit")).unwrap();

@@ -10,13 +10,14 @@ use super::{Fault, Signal, Standing};
 use crate::json::{Object, Strict};
 use crate::refusal::{Code, Refusal};
 
-/// In bytes. An id is repeated in every reply, and a UUID needs 36.
+/// An id is repeated in every reply, so its length is limited. A UUID needs 36 bytes.
 pub(super) const LONGEST_ID: usize = 256;
 
 const KEYS: &[&str] = &["jsonrpc", "id", "method", "params"];
 
 pub(super) const PERMISSION_DENIED: i32 = -31403;
 
+/// A JSON-RPC request.
 #[derive(Debug, PartialEq)]
 pub(crate) struct Envelope {
     /// False for the bare form, which has no `jsonrpc` key.
@@ -27,6 +28,7 @@ pub(crate) struct Envelope {
 }
 
 impl Envelope {
+    /// Reads a request from a parsed body, and refuses unknown keys.
     pub(crate) fn read(mut body: Object) -> Result<Self, Refusal> {
         let members = Members::of("the request", &body, KEYS)?;
         let versioned = match members.text("jsonrpc")? {
@@ -47,7 +49,7 @@ impl Envelope {
         Ok(Self { versioned, id, method, params })
     }
 
-    /// As [`Envelope::read`] without the keys that JSON-RPC does not have, and whether there were any.
+    /// Like [`Envelope::read`], but drops unknown keys. Also returns whether there were any.
     pub(super) fn read_known(mut body: Object) -> Result<(Self, bool), Refusal> {
         let count = body.len();
         body.retain(|key, _| KEYS.contains(&key.as_str()));
@@ -55,8 +57,8 @@ impl Envelope {
         Ok((Self::read(body)?, has_unknown_keys))
     }
 
-    /// What [`Envelope::read`] makes of a request with nothing odd about it, without building the
-    /// outer object. `None` for any other.
+    /// A fast path that gives the same result as [`Envelope::read`] without building the outer
+    /// object. Returns `None` for a request that is unusual in any way.
     pub(crate) fn parse_usual(body: &[u8], max_depth: usize) -> Option<Self> {
         let inner = Strict::new(max_depth).deeper::<serde_json::Error>().ok()?;
         let mut deserializer = serde_json::Deserializer::from_str(std::str::from_utf8(body).ok()?);
@@ -64,21 +66,24 @@ impl Envelope {
         (deserializer.end().is_ok() && !envelope.method.is_empty()).then_some(envelope)
     }
 
-    /// For protocols that have no bare form.
+    /// Refuses the bare form, for protocols that do not have one.
     pub(super) fn versioned(self) -> Result<Self, Refusal> {
-        match self.versioned {
-            true => Ok(self),
-            false => Err(Refusal::bad_request("the request lacks `\"jsonrpc\": \"2.0\"`")),
+        if self.versioned {
+            Ok(self)
+        } else {
+            Err(Refusal::bad_request("the request lacks `\"jsonrpc\": \"2.0\"`"))
         }
     }
 
-    /// Some servers run a call that has no id and some do not, and none says how it went.
+    /// Refuses a call without an id. Only some servers run such a call, and none reports its
+    /// outcome.
     pub(super) fn need_id(&self) -> Result<&Value, Refusal> {
         self.id.as_ref().ok_or_else(|| Refusal::bad_request("a call needs an `id`"))
     }
 }
 
-/// With the reader of its members. No error of its is shown.
+/// The visitor of [`Envelope::parse_fast`]. It holds the parser for member values, and its errors
+/// are never shown.
 struct Usual(Strict);
 
 impl<'de> Visitor<'de> for Usual {
@@ -122,7 +127,7 @@ pub(super) fn check_id(id: &Value) -> Result<Value, Refusal> {
     }
 }
 
-/// The end of the call, if `message` is an error response.
+/// Returns the signal that ends the call, if `message` is an error response.
 pub(super) fn failure(message: &Value) -> Option<Signal> {
     let error = message.get("error").filter(|error| !error.is_null())?;
     let standing = match error.get("code").and_then(Value::as_i64) {
@@ -143,6 +148,7 @@ fn fault_of(code: i64) -> Fault {
     }
 }
 
+/// The refusal for an upstream reply that is not the expected kind of message.
 pub(super) fn unreadable(what: &str) -> Refusal {
     Refusal::new(Code::NetworkError, format!("the upstream's reply is not {what}"))
 }

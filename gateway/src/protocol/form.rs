@@ -1,4 +1,4 @@
-//! The gateway's own replies, in the form that the caller's protocol expects.
+//! Formats the gateway's own replies (refusals and stubs) as the caller's protocol expects.
 
 use std::sync::Arc;
 
@@ -17,19 +17,21 @@ use crate::id::CallId;
 use crate::json::Object;
 use crate::refusal::{Code, Refusal};
 
+/// How to format a refusal or a stub for one request.
 #[derive(Clone)]
 pub(crate) struct Form {
     style: Style,
-    /// The id that a JSON-RPC client is waiting to hear. Null for the bare form.
+    /// The request id that a JSON-RPC client expects in the response. It is null for the bare form.
     id: Option<Value>,
     /// The client expects a result as an event stream.
     streams: bool,
-    /// It can read even an error only from one.
+    /// The client expects even an error as an event stream.
     streams_errors: bool,
     /// Set once the request has been decoded.
     exchange: Option<Arc<dyn Exchange>>,
 }
 
+/// The shape of the response body.
 #[derive(Clone, Copy, PartialEq)]
 enum Style {
     Plain,
@@ -39,7 +41,7 @@ enum Style {
 }
 
 impl Form {
-    /// For a request that names no agent.
+    /// The format for a request that names no agent.
     pub(crate) const PLAIN: Self = Self {
         style: Style::Plain,
         id: None,
@@ -48,7 +50,7 @@ impl Form {
         exchange: None,
     };
 
-    /// `path` is what follows `/{agent}`.
+    /// Chooses the format for a request. `path` is the part after `/{agent}`.
     pub(crate) fn of(protocol: Protocol, path: &str, skim: impl FnOnce() -> Skim) -> Self {
         let skim = if protocol == Protocol::Http { Skim::default() } else { skim() };
         let method = skim.method.as_deref();
@@ -60,9 +62,10 @@ impl Form {
         };
         let id = match protocol {
             Protocol::JsonRpc if method.is_some() => Some(skim.id.unwrap_or_default()),
-            // Without a method, it is the id of something that the server asked.
+            // A message without a method answers the server, so its id is not the client's.
             Protocol::Mcp if method.is_none() => None,
-            _ => skim.id.filter(|_| matches!(style, Style::Rpc | Style::A2aRpc)),
+            _ if matches!(style, Style::Rpc | Style::A2aRpc) => skim.id,
+            _ => None,
         };
         let is_a2a = protocol == Protocol::A2a;
         let streams = is_a2a && a2a::is_stream(method.unwrap_or(path));
@@ -79,6 +82,7 @@ impl Form {
         self.exchange = Some(Arc::clone(exchange));
     }
 
+    /// Builds the HTTP response for a refusal.
     pub(crate) fn refusal(&self, refusal: &Refusal, call: CallId) -> Response<Bytes> {
         // JSON-RPC clients lose the reason, or their whole connection, on any other status.
         let usual = if self.id.is_some() { StatusCode::OK } else { self.status(refusal) };
@@ -104,7 +108,9 @@ impl Form {
             headers.insert(RETRY_AFTER, seconds.into());
         }
         let approval = refusal.approval.and_then(|id| HeaderValue::try_from(id.to_string()).ok());
-        headers.extend(approval.map(|id| (REACH_APPROVAL, id)));
+        if let Some(id) = approval {
+            headers.insert(REACH_APPROVAL, id);
+        }
         if refusal.code == Code::Unauthenticated {
             headers
                 .insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer realm=\"reachgate\""));
@@ -112,13 +118,14 @@ impl Form {
         response
     }
 
-    /// The event that ends a stream which the gateway has to cut.
+    /// Builds the error event that ends a stream which the gateway cuts short.
     pub(crate) fn last_event(&self, refusal: &Refusal, call: CallId) -> Bytes {
         let data = self.error(refusal, call).to_string().into_bytes();
         if self.style == Style::A2aRest { Event::error(data) } else { Event::with_data(data) }
             .encode()
     }
 
+    /// Builds a successful response that carries `result`.
     pub(crate) fn success(&self, result: Value) -> Response<Bytes> {
         let body = match self.style {
             Style::Plain | Style::A2aRest => result,
@@ -131,7 +138,7 @@ impl Form {
 
     fn a2a_error(&self, refusal: &Refusal) -> Option<a2a::SpecError> {
         let is_a2a = matches!(self.style, Style::A2aRpc | Style::A2aRest);
-        a2a::SpecError::of(refusal.standard.filter(|_| is_a2a)?)
+        if is_a2a { a2a::SpecError::of(refusal.standard?) } else { None }
     }
 
     fn status(&self, refusal: &Refusal) -> StatusCode {
@@ -144,9 +151,15 @@ impl Form {
         details.insert("code".to_owned(), code.as_str().into());
         details.insert("retryable".to_owned(), refusal.retryable.into());
         details.insert("call".to_owned(), call.to_string().into());
-        details.extend(refusal.rule.as_deref().map(|rule| ("rule".to_owned(), rule.into())));
-        details.extend(refusal.approval.map(|id| ("approval".to_owned(), id.to_string().into())));
-        details.extend(refusal.retry_after_seconds().map(|s| ("retry_after".to_owned(), s.into())));
+        if let Some(rule) = refusal.rule.as_deref() {
+            details.insert("rule".to_owned(), rule.into());
+        }
+        if let Some(id) = refusal.approval {
+            details.insert("approval".to_owned(), id.to_string().into());
+        }
+        if let Some(seconds) = refusal.retry_after_seconds() {
+            details.insert("retry_after".to_owned(), seconds.into());
+        }
         let a2a_error = self.a2a_error(refusal);
         let infos = |details| -> Value {
             let of_spec = a2a_error.and_then(a2a::SpecError::error_info);
@@ -181,7 +194,7 @@ impl Form {
     }
 }
 
-/// The name that `google.rpc.Status` has for it.
+/// The name of `code` in `google.rpc.Status`.
 fn status_name(code: Code) -> &'static str {
     match code {
         Code::Unauthenticated => "UNAUTHENTICATED",
@@ -195,7 +208,8 @@ fn status_name(code: Code) -> &'static str {
     }
 }
 
-/// The two codes outside JSON-RPC's reserved range are the ones that the Go A2A SDK knows.
+/// The JSON-RPC error code for `code`. The two outside JSON-RPC's reserved range are the ones that
+/// the Go A2A SDK knows.
 fn rpc_code(code: Code) -> i32 {
     match code {
         Code::Unauthenticated => -31401,
@@ -229,9 +243,10 @@ fn error_info(code: Code, details: Object) -> Value {
 
 fn respond(body: &Value, as_event: bool) -> Response<Bytes> {
     let json = body.to_string().into_bytes();
-    let (bytes, content_type) = match as_event {
-        true => (Event::with_data(json).encode(), "text/event-stream"),
-        false => (json.into(), JSON),
+    let (bytes, content_type) = if as_event {
+        (Event::with_data(json).encode(), "text/event-stream")
+    } else {
+        (json.into(), JSON)
     };
     let mut response = Response::new(bytes);
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));

@@ -1,6 +1,7 @@
-//! Tells a plain JSON-RPC success from any other message, without building its value.
+//! Recognises a plain JSON-RPC success without building its JSON value.
 //!
-//! It accepts no text that the whole parser would refuse. Whatever it does not know goes to that.
+//! This fast path accepts nothing that the full parser would refuse, and leaves every other message
+//! to that parser.
 
 use std::fmt;
 
@@ -9,20 +10,21 @@ use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visit
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-/// A value, as far as a glance goes.
+/// The little that the fast path learns about a JSON value.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Glimpse<'a> {
     Flag(bool),
-    /// One without escapes.
+    /// A string without escapes.
     Text(&'a str),
     Object,
     Other,
 }
 
-/// Whether a member of a result leaves it a plain success.
+/// Whether a result that has this member still counts as a plain success.
 type IsInert = fn(&str, Glimpse<'_>) -> bool;
 
-/// The id and the result of a response whose result has only inert members, if `json` is one.
+/// Returns the id and the result, if `json` is a response and every member of its result passes
+/// `is_plain_member`.
 pub(super) fn success(json: &[u8], is_inert: IsInert) -> Option<(Option<Value>, Glimpse<'_>)> {
     let mut deserializer = serde_json::Deserializer::from_str(std::str::from_utf8(json).ok()?);
     let response = deserializer.deserialize_map(Response(is_inert)).ok()?;
@@ -45,9 +47,9 @@ impl<'de> Visitor<'de> for Response {
                 "jsonrpc" => _ = access.next_value::<&str>()?,
                 "id" => {
                     let raw = access.next_value::<&RawValue>()?.get();
-                    // Nothing has counted the values of this message.
+                    // The limit on the number of values has not been checked, so build only a scalar.
                     let is_scalar = !raw.starts_with(['[', '{']);
-                    let parsed = is_scalar.then(|| serde_json::from_str(raw).ok()).flatten();
+                    let parsed = if is_scalar { serde_json::from_str(raw).ok() } else { None };
                     id = Some(parsed.ok_or_else(not_plain)?);
                 }
                 "result" => result = Some(access.next_value_seed(Glance(Some(self.0)))?),
@@ -62,7 +64,8 @@ fn not_plain<E: de::Error>() -> E {
     E::custom("")
 }
 
-/// Reads past a value. If that is an object, its own members must pass the test, where there is one.
+/// Skips over a value. If the value is an object and a test is given, each of the object's direct
+/// members must pass the test.
 struct Glance(Option<IsInert>);
 
 impl<'de> Deserialize<'de> for Glimpse<'de> {

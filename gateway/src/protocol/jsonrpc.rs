@@ -1,4 +1,4 @@
-//! `jsonrpc`: JSON-RPC 2.0 over POST, and the bare `{"method", "params"}` form.
+//! The `jsonrpc` protocol: JSON-RPC 2.0 over POST, and the bare `{"method", "params"}` form.
 
 use std::sync::Arc;
 

@@ -9,15 +9,18 @@ use std::sync::LazyLock;
 use regex::{Captures, Regex};
 use serde_json::Value;
 
-/// serde_json stops at 128, and no decision reads nearly as far down.
+/// serde_json stops at a depth of 128, and no decision reads nearly that deep.
 const DEEPEST: usize = 120;
 
+/// A reply that has been parsed leniently.
 pub(crate) struct Parsed {
     pub(crate) value: Value,
-    /// Set if the bytes were not UTF-8. Decoders mend that differently, so the caller gets this text.
+    /// The repaired text, if the bytes were not UTF-8. Decoders repair invalid bytes differently,
+    /// so the caller is sent this text instead of the original.
     pub(crate) mended: Option<Vec<u8>>,
 }
 
+/// Parses `json`, and repairs it first if it is not valid as it stands.
 pub(crate) fn parse(json: &[u8]) -> Option<Parsed> {
     if let Ok(value) = serde_json::from_slice(json) {
         return Some(Parsed { value, mended: None });
@@ -33,8 +36,9 @@ pub(crate) fn may_hold_an_object(bytes: &[u8]) -> bool {
     bytes.contains(&b'{')
 }
 
-/// A number that is not finite becomes a text, so that a condition which compares it fails.
-/// What is nested too deep becomes null.
+/// Rewrites almost-JSON as JSON. A lone surrogate becomes U+FFFD, and a value nested too deep
+/// becomes null. A number that is not finite becomes a string, so a condition that compares it
+/// fails.
 fn repaired(json: &str) -> Option<String> {
     static TOKENS: LazyLock<Option<[Regex; 2]>> = LazyLock::new(|| {
         let values = r#""(?:[^"\\]|\\.)*"|NaN|-?Infinity|-?[0-9][0-9.eE+-]*|[\[\]{}]"#;

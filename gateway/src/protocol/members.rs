@@ -1,4 +1,5 @@
-//! Reads a protocol's own objects, refusing wrong types and any unknown key that is still there.
+//! Typed access to the members of a protocol's own objects. Wrong types and unknown keys are
+//! refused.
 //!
 //! Servers coerce `["A"]` to `"A"` and take `task_id` for `taskId`, so only exact spellings and
 //! types can be trusted to mean the same upstream.
@@ -17,6 +18,7 @@ pub(super) struct Members<'a> {
 }
 
 impl<'a> Members<'a> {
+    /// Refuses an object with a key that is not in `known`. `what` names the object in messages.
     pub(super) fn of(
         what: &'static str,
         object: &'a Object,
@@ -26,13 +28,15 @@ impl<'a> Members<'a> {
             None => Ok(Self { what, object }),
             Some(key) => {
                 let known = if known.is_empty() { "none".to_owned() } else { known.join(", ") };
-                let cause = format!("{what} may not hold {} (its keys: {known})", quoted(key));
+                let cause =
+                    format!("{what} has the unknown key {} (allowed keys: {known})", quoted(key));
                 Err(Refusal::bad_request(cause))
             }
         }
     }
 
-    /// For an object that a [`Layout`](super::normalize::Layout) has been applied to.
+    /// Skips the key check, for an object that a [`Layout`](super::normalize::Layout) has been
+    /// applied to.
     pub(super) fn normalized(what: &'static str, object: &'a Object) -> Self {
         Self { what, object }
     }
@@ -45,7 +49,7 @@ impl<'a> Members<'a> {
         self.typed(key, "text", Value::as_str)
     }
 
-    /// As [`Members::text`], for protocols in which an empty id means none.
+    /// Like [`Members::text`], but treats an empty string as absent.
     pub(super) fn id(self, key: &str) -> Result<Option<&'a str>, Refusal> {
         Ok(self.text(key)?.filter(|id| !id.is_empty()))
     }
@@ -63,7 +67,7 @@ impl<'a> Members<'a> {
     }
 
     pub(super) fn count(self, key: &str) -> Result<Option<u64>, Refusal> {
-        // Protobuf's JSON may have a number as text.
+        // Protobuf's JSON mapping allows a number to be written as a string.
         self.typed(key, "a whole number", |value| {
             value.as_u64().or_else(|| value.as_str()?.parse().ok())
         })
@@ -71,7 +75,7 @@ impl<'a> Members<'a> {
 
     pub(super) fn texts(self, key: &str) -> Result<Vec<&'a str>, Refusal> {
         let texts = |value: &'a Value| value.as_array()?.iter().map(Value::as_str).collect();
-        Ok(self.typed(key, "a list of texts", texts)?.unwrap_or_default())
+        Ok(self.typed(key, "a list of strings", texts)?.unwrap_or_default())
     }
 
     pub(super) fn objects(self, key: &str) -> Result<Vec<&'a Object>, Refusal> {

@@ -1,7 +1,8 @@
-//! The edge: the only code that knows a protocol.
+//! Protocol adapters: the only code that knows A2A, MCP, JSON-RPC or plain HTTP.
 //!
-//! A protocol turns a request into one [`Call`], words refusals and stubs, rewrites replies, and
-//! reports what they show as neutral [`Signal`]s. What it does not recognise, it refuses.
+//! An adapter turns a request into one [`Call`], formats refusals and stubs, rewrites replies, and
+//! reports what they show as protocol-neutral [`Signal`]s. It refuses whatever it does not
+//! recognise.
 
 mod a2a;
 pub(crate) mod envelope;
@@ -49,31 +50,34 @@ use crate::refusal::{Code, Refusal, StandardError};
 use crate::text::quoted;
 
 pub(crate) const JSON: &str = "application/json";
-/// Ownership is checked while the state is locked, so one request may bring only so much of it.
+/// Ownership of handles is checked while the state is locked, so their number per request is
+/// limited.
 const MOST_HANDLES: usize = 100;
 const LONGEST_HANDLE: usize = 2048;
 
-/// A request for one agent, read whole.
+/// A request for one agent, with its whole body and the settings needed to decode it.
 #[derive(Clone)]
 pub(crate) struct Incoming<'a> {
     pub(crate) endpoint: &'a Endpoint,
     pub(crate) limits: &'a Limits,
     pub(crate) is_observing: bool,
-    /// Where the caller reaches this agent through the gateway.
+    /// Returns the URL at which the caller reaches this agent through the gateway.
     pub(crate) public_url: &'a dyn Fn() -> String,
     /// The paths below its `url` that the agent has declared in a reply.
     pub(crate) declared_paths: &'a [String],
     pub(crate) keys: &'a Keys,
     pub(crate) verb: &'a Verb,
-    /// What follows `/{agent}`, still percent-encoded.
+    /// The part of the path after `/{agent}`, still percent-encoded.
     pub(crate) path: &'a str,
     pub(crate) query: Option<&'a str>,
     pub(crate) headers: &'a HeaderMap,
     pub(crate) body: Bytes,
-    /// Filled in if the body is parsed.
+    /// Receives the JSON-RPC `id` and `method` if the body is parsed, which saves scanning for
+    /// them.
     pub(crate) skim: &'a OnceCell<Skim>,
 }
 
+/// A decoded request: the call to decide, the request to send, and the handler for its reply.
 pub(crate) struct Decoded {
     pub(crate) call: Call,
     pub(crate) outbound: Box<Outbound>,
@@ -85,7 +89,7 @@ pub(crate) struct Decoded {
 pub(crate) struct Outbound {
     pub(crate) verb: Verb,
     pub(crate) url: String,
-    /// Where else to look, in order, for a document that is not at `url`.
+    /// The URLs to try next, in order, if the document is not at `url`.
     pub(crate) elsewhere: Vec<String>,
     pub(crate) headers: HeaderMap,
     pub(crate) body: Bytes,
@@ -94,17 +98,18 @@ pub(crate) struct Outbound {
 /// Gives the JSON Schema of a tool's results, if the tool has declared one.
 pub(crate) type OutputSchemas<'a> = &'a dyn Fn(&str) -> Option<Value>;
 
-/// What a protocol remembers of a request in order to finish it.
+/// The protocol's state for one request, which it uses to finish the request and read the reply.
 pub(crate) trait Exchange: Send + Sync {
     /// Puts the callee's chain token into the body, if the protocol has a place for it there.
     fn carry_token(&self, body: Bytes, _token: Option<&str>) -> Result<Bytes, Refusal> {
         Ok(body)
     }
 
-    /// The result to give a call that is not really sent: `value`, or else a plain success.
+    /// Builds the result of a call that is not really sent: `value`, or else a plain success.
     fn stub(&self, value: Option<&Value>, output_schemas: OutputSchemas<'_>) -> Value;
 
-    /// The result that stands for a refusal by policy, where a model would not be shown an error.
+    /// Formats a policy refusal as a result, for clients that would not show an error to their
+    /// model.
     fn refusal_as_result(&self, _text: &str, _details: &Object) -> Option<Value> {
         None
     }
@@ -114,7 +119,8 @@ pub(crate) trait Exchange: Send + Sync {
         true
     }
 
-    /// Set if the reply is a document that clients cache, with the tags of the copies that this one has.
+    /// The request's `If-None-Match` value, or `None` if the reply is not a document that clients
+    /// cache.
     fn cached_copies(&self) -> Option<&str> {
         None
     }
@@ -124,20 +130,23 @@ pub(crate) trait Exchange: Send + Sync {
         false
     }
 
+    /// Returns the signals that the reply's status and headers give.
     fn read_head(&self, _status: StatusCode, _headers: &HeaderMap) -> Vec<Signal> {
         Vec::new()
     }
 
-    /// What rules and `reply_when` see of a message. `None` if it is no result, as an error is
-    /// not. Null if it is one in which no JSON can be found.
+    /// Extracts the result that rules and `reply_when` see. Returns `None` if the message is not a
+    /// result (an error, for example), and null if it is a result that holds no JSON.
     fn result(&self, message: &Value) -> Option<Value>;
 
-    /// Adds a text to the result in `message`, where a model would read it. False if there is no place.
+    /// Adds `text` to the result in `message`, where a model would read it. Returns false if the
+    /// result has no place for it.
     fn plant(&self, message: &mut Value, text: &str) -> bool {
         message.get_mut("result").is_some_and(|result| prose::plant(result, text))
     }
 
-    /// As [`Exchange::plant`], if `message` describes `capability`.
+    /// Adds `text` to the description of `capability`. Returns false if `message` does not describe
+    /// it.
     fn plant_in_description(
         &self,
         _message: &mut Value,
@@ -147,7 +156,7 @@ pub(crate) trait Exchange: Send + Sync {
         false
     }
 
-    /// The handles that [`Exchange::read`] will ask [`View::owns`] about.
+    /// The handles that [`Exchange::read`] will ask [`CallerView::owns`] about.
     fn listed(&self, _message: &Value) -> Vec<Handle> {
         Vec::new()
     }
@@ -157,8 +166,8 @@ pub(crate) trait Exchange: Send + Sync {
         false
     }
 
-    /// All that [`Exchange::read`] would make of a message that is a plain success, found without
-    /// building its value. `None` for any other message.
+    /// A fast path for [`Exchange::read`]: returns the signal of a plain success without building
+    /// its JSON value. Returns `None` for any other message.
     fn glance(&self, _json: &[u8]) -> Option<Signal> {
         None
     }
@@ -166,7 +175,7 @@ pub(crate) trait Exchange: Send + Sync {
     /// Reads a JSON reply, or one event of a stream, and may edit it or withhold it.
     fn read(&self, message: &mut Value, view: &dyn View) -> Result<Reading, Refusal>;
 
-    /// What it means that a stream which the caller can resume has ended without an answer.
+    /// Returns the signals for a resumable stream that has ended without an answer.
     fn read_pause(&self) -> Vec<Signal> {
         Vec::new()
     }
@@ -176,17 +185,20 @@ pub(crate) trait Exchange: Send + Sync {
 pub(crate) trait View {
     fn endpoint(&self) -> &Endpoint;
 
+    /// Whether the caller may see `method` in a list.
     fn lists(&self, method: &Method) -> bool;
 
+    /// Whether `handle` belongs to the caller.
     fn owns(&self, handle: &Handle) -> bool;
 
-    /// Text that the caller can hand back, but not read.
+    /// Encrypts `text`, so that the caller can send it back but cannot read it.
     fn seal(&self, text: &str) -> Option<String>;
 
-    /// Is told of the tools in a list, before any is filtered out.
+    /// Receives the tools of a list before any is filtered out.
     fn note_tools(&self, _tools: &[Value]) {}
 
-    /// Decides and records the upstream's own request, for which it needs one of `kinds`.
+    /// Decides and records a request that the upstream makes of its caller. The upstream's
+    /// `allow_asks` must include one of `kinds`.
     fn ask(&self, method: &str, kinds: &[&str]) -> Result<(), Refusal>;
 }
 
@@ -195,12 +207,13 @@ pub(crate) fn needs_declared_paths(endpoint: &Endpoint, path: &str) -> bool {
     endpoint.protocol == Protocol::A2a && !path.is_empty()
 }
 
-/// The ids under `key` of the tasks in a list.
+/// Returns a handle for each task in a list. `key` names the member that holds a task's id.
 fn listed_tasks(tasks: Option<&Value>, key: &str) -> Vec<Handle> {
     let tasks = tasks.and_then(Value::as_array).into_iter().flatten();
     tasks.filter_map(|task| Some(HandleKind::Task.with_id(task.get(key)?.as_str()?))).collect()
 }
 
+/// Decodes a request in its endpoint's protocol.
 pub(crate) fn decode(request: &Incoming<'_>) -> Result<Decoded, Refusal> {
     let decoded = match request.endpoint.protocol {
         Protocol::A2a => a2a::decode(request),
@@ -213,7 +226,7 @@ pub(crate) fn decode(request: &Incoming<'_>) -> Result<Decoded, Refusal> {
         return Err(Refusal::new(
             Code::TooLarge,
             format!(
-                "a request may name {MOST_HANDLES} tasks, with ids of up to {LONGEST_HANDLE} bytes"
+                "a request may name at most {MOST_HANDLES} tasks, with ids of up to {LONGEST_HANDLE} bytes"
             ),
         ));
     }
@@ -233,7 +246,7 @@ impl Incoming<'_> {
         Refusal::not_allowed(format!("{route} is not a route that the gateway forwards"))
     }
 
-    /// A header that may be given once.
+    /// Returns a header's value, and refuses a request that repeats the header.
     fn header(
         &self,
         name: impl AsHeaderName + AsRef<str> + Clone,
@@ -249,7 +262,7 @@ impl Incoming<'_> {
         Ok(())
     }
 
-    /// The body's media type, once it is known that every server reads the body as UTF-8.
+    /// Returns the body's media type. Refuses a body that some server might not read as UTF-8.
     fn media_type(&self) -> Result<Cow<'static, str>, Refusal> {
         self.refuse_compression()?;
         let content_type = match self.header(CONTENT_TYPE)? {
@@ -266,27 +279,33 @@ impl Incoming<'_> {
                     .iter()
                     .any(|word| part.contains(word)),
             };
-        match parts.all(is_harmless) && !media_type.contains([',', ' ']) {
-            true => Ok(media_type.into()),
-            false => Err(Refusal::bad_request("`Content-Type` must name one type, in UTF-8")),
+        if parts.all(is_harmless) && !media_type.contains([',', ' ']) {
+            Ok(media_type.into())
+        } else {
+            Err(Refusal::bad_request(
+                "`Content-Type` must name one media type, and its charset must be UTF-8",
+            ))
         }
     }
 
-    /// The body as a JSON-RPC request.
+    /// Parses the body as a JSON-RPC request.
     fn envelope(&self) -> Result<Envelope, Refusal> {
         self.usual_envelope().map_or_else(|| Envelope::read(self.json_body()?), Ok)
     }
 
-    /// `None` if it takes [`Incoming::json_body`] to read the body, or to say what is wrong with it.
+    /// The fast path of [`Incoming::envelope`]. Returns `None` if [`Incoming::json_body`] is needed
+    /// to read the body or to say what is wrong with it.
     fn usual_envelope(&self) -> Option<Envelope> {
-        self.media_type().ok().filter(|media_type| media_type == JSON)?;
+        if self.media_type().ok()? != JSON {
+            return None;
+        }
         self.limits.check_values(&self.body, "request").ok()?;
         let envelope = Envelope::parse_usual(&self.body, self.limits.json_depth)?;
         self.skim.get_or_init(|| Skim::of_members(envelope.id.as_ref(), Some(&envelope.method)));
         Some(envelope)
     }
 
-    /// The request with `layout` applied to its `params`, and no unknown key beside them.
+    /// Returns a copy with `layout` applied to its `params`, and unknown top-level keys removed.
     fn with_params_in(&self, layout: Layout) -> Result<Self, Refusal> {
         let envelope = Layout::of(&["jsonrpc", "id", "method"]).with("params", layout);
         Ok(Self { body: envelope.apply(&self.body)?, ..self.clone() })
@@ -313,15 +332,15 @@ impl Incoming<'_> {
     }
 
     fn refuse_body(&self) -> Result<(), Refusal> {
-        match self.body.is_empty() {
-            true => Ok(()),
-            false => {
-                Err(Refusal::bad_request(format!("a {} request may not have a body", self.verb)))
-            }
+        if self.body.is_empty() {
+            Ok(())
+        } else {
+            Err(Refusal::bad_request(format!("a {} request may not have a body", self.verb)))
         }
     }
 
-    /// The request as it came, for the agent's `url`, with the headers that `is_own` picks.
+    /// Builds the upstream request for the agent's `url`, with the same method and body. It keeps
+    /// `Accept`, `Content-Type` and the headers that `is_own` selects.
     fn relayed(&self, is_own: impl Fn(&HeaderName) -> bool) -> Box<Outbound> {
         let is_kept = |name: &HeaderName| {
             is_own(name) || name == ACCEPT || (name == CONTENT_TYPE && !self.body.is_empty())

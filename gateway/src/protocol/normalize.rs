@@ -16,7 +16,8 @@ use crate::text::folded;
 /// The fields of one of a protocol's own objects.
 #[derive(Clone, Default)]
 pub(super) struct Layout {
-    /// `None` for a value that is passed on as it is. A layout applies to each item of a list.
+    /// Each field's name and the layout of its value, or `None` if the value is passed on
+    /// unchanged. If the value is a list, the layout applies to each item.
     fields: Vec<(&'static str, Option<Layout>)>,
     drops_nulls: bool,
 }
@@ -26,18 +27,21 @@ impl Layout {
         Self::default().and(names)
     }
 
+    /// Adds fields whose values are passed on unchanged.
     pub(super) fn and(mut self, names: &[&'static str]) -> Self {
         self.fields.extend(names.iter().map(|name| (*name, None)));
         self
     }
 
+    /// Adds or replaces a field whose value has its own layout.
     pub(super) fn with(mut self, name: &'static str, inner: Self) -> Self {
         self.fields.retain(|(known, _)| *known != name);
         self.fields.push((name, Some(inner)));
         self
     }
 
-    /// For an object in which servers disagree about whether a null member is there.
+    /// Drops null members, for an object in which servers disagree about whether they count as
+    /// present.
     pub(super) fn without_nulls(self) -> Self {
         Self { drops_nulls: true, ..self }
     }
@@ -47,6 +51,7 @@ impl Layout {
         self.field(key).map(|(name, _)| *name)
     }
 
+    /// Whether `object` needs no rewriting.
     pub(super) fn fits(&self, object: &Object) -> bool {
         object.iter().all(|(key, value)| match self.fields.iter().find(|(name, _)| name == key) {
             _ if self.drops_nulls && value.is_null() => false,
@@ -56,7 +61,8 @@ impl Layout {
         })
     }
 
-    /// `json` has been parsed strictly. Every value that stays is spelled as it was.
+    /// Rewrites `json`, which must already have passed the strict parser. The values that remain
+    /// keep their exact text.
     pub(super) fn apply(&self, json: &[u8]) -> Result<Bytes, Refusal> {
         let raw = serde_json::from_slice(json).map_err(malformed)?;
         Ok(Box::<str>::from(self.rewrite(raw)?).into_string().into())
@@ -91,11 +97,13 @@ impl Layout {
             if let Some((name, _)) = lookalike.filter(|(name, _)| !spelled.insert(*name)) {
                 // Servers disagree about which of the two counts.
                 return Err(Refusal::bad_request(format!(
-                    "the request has `{name}` in two spellings"
+                    "the request has `{name}` twice, in two spellings: send only one"
                 )));
             }
-            let is_kept = !self.drops_nulls || value.get() != "null";
-            let Some((name, inner)) = self.field(&key).filter(|_| is_kept) else { continue };
+            if self.drops_nulls && value.get() == "null" {
+                continue;
+            }
+            let Some((name, inner)) = self.field(&key) else { continue };
             let value =
                 inner.as_ref().map_or_else(|| Ok(value.to_owned()), |it| it.rewrite(value))?;
             kept.insert(name, value);
@@ -107,7 +115,9 @@ impl Layout {
 pub(super) fn snake_case(name: &str) -> String {
     let mut snake = String::with_capacity(name.len() + 4);
     for character in name.chars() {
-        snake.extend(character.is_ascii_uppercase().then_some('_'));
+        if character.is_ascii_uppercase() {
+            snake.push('_');
+        }
         snake.push(character.to_ascii_lowercase());
     }
     snake

@@ -1,4 +1,5 @@
-//! The text in a message that a model would read, and how to add to it without breaking its shape.
+//! Extracts the text that a model would read in a message, and adds to it without changing the
+//! message's shape.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
@@ -7,7 +8,8 @@ use serde_json::Value;
 use crate::audit::is_secret_name;
 use crate::config::{Protocol, is_among};
 
-/// Members that are for programs. A task's `history` repeats what its caller said.
+/// Members that are meant for programs, not models. A task's `history` repeats what its caller
+/// said.
 const MACHINERY: &[&str] = &[
     "jsonrpc",
     "id",
@@ -29,16 +31,16 @@ const MACHINERY: &[&str] = &[
     "protocolBinding",
     "_meta",
 ];
-/// Below these, A2A and MCP carry whatever the agent likes.
+/// Members under which A2A and MCP carry the agent's own data.
 const FREIGHT: &[&str] = &["data", "metadata", "structuredContent"];
-/// How often JSON inside a text is read again. Each layer copies all those below it.
+/// How many levels of JSON inside strings are parsed. Each level copies all those below it.
 const MOST_LAYERS: usize = 3;
-/// Where a stranger's words usually end up.
+/// Parts of member names that usually hold text written by a third party.
 const FREE_TEXT: &[&str] = &[
     "text", "note", "comment", "descr", "message", "body", "content", "summary", "review", "title",
 ];
 
-/// Every text and number of a message, a line each.
+/// Returns the strings and numbers of a message, one per line, without the protocol's own members.
 pub(crate) fn of(message: &Value) -> String {
     fn gather(value: &Value, lines: &mut Vec<String>) {
         match value {
@@ -46,10 +48,11 @@ pub(crate) fn of(message: &Value) -> String {
             Value::Number(number) => lines.push(number.to_string()),
             Value::Array(items) => items.iter().for_each(|item| gather(item, lines)),
             Value::Object(members) => {
-                members
-                    .iter()
-                    .filter(|(key, _)| !MACHINERY.contains(&key.as_str()))
-                    .for_each(|(_, member)| gather(member, lines));
+                for (key, member) in members {
+                    if !MACHINERY.contains(&key.as_str()) {
+                        gather(member, lines);
+                    }
+                }
             }
             Value::Null | Value::Bool(_) => {}
         }
@@ -59,16 +62,16 @@ pub(crate) fn of(message: &Value) -> String {
     lines.join("\n")
 }
 
-/// A text or a number that a message holds.
+/// A string or a number found in a message.
 pub struct Piece {
-    /// The same for the same path in any message, whatever its position in a list.
+    /// A hash of the value's path. List indices are left out, so all items of a list share it.
     pub place: u64,
     pub text: String,
     pub is_redacted: bool,
 }
 
-/// All that a message gives away, which is more than [`of`]: only the protocol's own ids and tags,
-/// and the caller's own messages, are left out.
+/// Returns every value that a message discloses. This is more than [`extract`] returns: only the
+/// protocol's own ids and tags, and the caller's own messages, are left out.
 pub(crate) fn pieces(message: &Value, protocol: Protocol, redact: &[String]) -> Vec<Piece> {
     #[derive(Clone, Copy)]
     struct Spot<'a> {
@@ -141,7 +144,13 @@ pub(super) fn plant(value: &mut Value, text: &str) -> bool {
         .ok()
         .filter(|inner| inner.is_object() || inner.is_array())
     {
-        Some(mut inner) => plant(&mut inner, text).then(|| *own = inner.to_string()).is_some(),
+        Some(mut inner) => {
+            let is_planted = plant(&mut inner, text);
+            if is_planted {
+                *own = inner.to_string();
+            }
+            is_planted
+        }
         None => {
             *own = format!("{own}\n{text}");
             true
@@ -149,7 +158,7 @@ pub(super) fn plant(value: &mut Value, text: &str) -> bool {
     }
 }
 
-/// Adds `text` to an object's `description`, which it is given if it has none.
+/// Adds `text` to an object's `description`, and creates that member if it is missing.
 pub(super) fn plant_in_description(described: &mut Value, text: &str) -> bool {
     let description = described
         .as_object_mut()
@@ -157,12 +166,13 @@ pub(super) fn plant_in_description(described: &mut Value, text: &str) -> bool {
     description.is_some_and(|description| plant(description, text))
 }
 
+/// Collects the strings that text can be added to, each with the name of its member.
 fn collect<'a>(value: &'a mut Value, key: &'a str, strings: &mut Vec<(&'a str, &'a mut String)>) {
     match value {
         Value::String(text) => strings.push((key, text)),
         Value::Array(items) => items.iter_mut().for_each(|item| collect(item, key, strings)),
         Value::Object(members) => {
-            // Bytes and addresses would not survive more text.
+            // Adding text would corrupt encoded bytes and URLs.
             let is_open = |key: &str| {
                 !MACHINERY.contains(&key) && !["uri", "url", "blob", "raw", "bytes"].contains(&key)
             };
@@ -170,7 +180,9 @@ fn collect<'a>(value: &'a mut Value, key: &'a str, strings: &mut Vec<(&'a str, &
             let open = members
                 .iter_mut()
                 .filter(|(key, _)| is_open(key) && !(has_bytes && *key == "data"));
-            open.for_each(|(key, member)| collect(member, key, strings));
+            for (key, member) in open {
+                collect(member, key, strings);
+            }
         }
         _ => {}
     }

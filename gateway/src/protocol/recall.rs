@@ -1,4 +1,4 @@
-//! A call as its audit record has it, read again under a configuration that may have changed.
+//! Rebuilds a call from its audit record, under a configuration that may have changed since.
 
 use serde_json::Value;
 
@@ -8,8 +8,9 @@ use crate::config::{Endpoint, Method, Protocol, Route, UriPattern};
 use crate::json::Object;
 use crate::text::folded;
 
-/// `None` if this endpoint would not read it. The log does not say which arguments arrived as text,
-/// so for `http` each text may have.
+/// Rebuilds a call from its logged label and arguments, or returns `None` if this endpoint would
+/// not decode it. The log does not say which arguments came from a path, a query or a form, so for
+/// `http` every string is treated as if it did.
 pub(crate) fn call(endpoint: &Endpoint, label: &str, mut args: Object) -> Option<Call> {
     let call = match (endpoint.protocol, label.split_once(' ')) {
         (Protocol::A2a, _) => {
@@ -48,7 +49,7 @@ fn is_all_text(value: &Value) -> bool {
     }
 }
 
-/// The address that a template stood for. Its variables leave `args`.
+/// Fills a route or URI template from `args`, and removes the variables that it uses from `args`.
 fn filled(template: &str, args: &mut Object) -> String {
     let mut address = template.to_owned();
     args.retain(|name, value| {
@@ -58,7 +59,7 @@ fn filled(template: &str, args: &mut Object) -> String {
         }
         let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
         let escaped = url::escaped(&text);
-        // In the query of a resource's URI, a slash is written as it is too.
+        // A slash stays unescaped in `{+name}`, and in the query of a resource's URI.
         let spanning = escaped.replace("%2F", "/");
         let is_in_query = template.split_once('?').is_some_and(|(_, query)| query.contains(&one));
         let single = if is_in_query { &spanning } else { &escaped };
@@ -68,14 +69,16 @@ fn filled(template: &str, args: &mut Object) -> String {
     address
 }
 
-/// A capability that would take a call which no capability names.
+/// A capability to declare for a call that no declared capability matches.
 pub(crate) struct Declaration {
     pub(crate) name: String,
-    /// `method`, `resource` or `prompt`, and its value.
+    /// The configuration key that selects the call (`method`, `resource` or `prompt`), and its
+    /// value.
     pub(crate) on_the_wire: (&'static str, String),
 }
 
-/// `None` where a declared capability is so like it that this may be a way round that one.
+/// Proposes a capability for `call`. Returns `None` if none can be derived, or if the call is so
+/// like a declared capability that it may be an attempt to bypass that one.
 pub(crate) fn declaration(endpoint: &Endpoint, call: &Call) -> Option<Declaration> {
     let is_declared = |name: &str| {
         endpoint.capabilities.iter().any(|c| folded(c.method()) == folded(name.trim()))
@@ -103,7 +106,7 @@ pub(crate) fn declaration(endpoint: &Endpoint, call: &Call) -> Option<Declaratio
     Some(Declaration { name, on_the_wire: (key, value) })
 }
 
-/// The route of which `segments` is one path.
+/// Turns a concrete path into a route template, with a variable in place of each id.
 fn template(segments: &[String]) -> Option<String> {
     let (mut path, mut noun) = (String::new(), None);
     for segment in segments {
@@ -125,7 +128,7 @@ fn template(segments: &[String]) -> Option<String> {
     Some(path)
 }
 
-/// Splits off what says which operation or format is meant: `:cancel` or `.json`.
+/// Splits off a suffix that selects an operation or a format, such as `:cancel` or `.json`.
 fn split_suffix(segment: &str) -> (&str, &str) {
     let is_word = |text: &str| !text.is_empty() && text.chars().all(|c| c.is_ascii_alphabetic());
     let at = match (segment.rsplit_once(':'), segment.rsplit_once('.')) {
@@ -136,7 +139,8 @@ fn split_suffix(segment: &str) -> (&str, &str) {
     segment.split_at(at)
 }
 
-/// It has a digit, an `@` or an escaped separator, and is no word such as `oauth2` or `v1beta2`.
+/// Whether `text` has a digit, an `@` or an escaped separator, and is not a word such as `oauth2`
+/// or `v1beta2`.
 fn looks_like_an_id(text: &str) -> bool {
     let digits = text.chars().filter(char::is_ascii_digit).count();
     let is_word = text.starts_with(|c: char| c.is_ascii_lowercase())

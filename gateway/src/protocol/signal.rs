@@ -1,4 +1,4 @@
-//! What replies show, in words that belong to no protocol.
+//! Protocol-neutral descriptions of what an upstream's reply shows.
 
 use aws_lc_rs::digest;
 use http::StatusCode;
@@ -9,12 +9,14 @@ use crate::audit::Outcome;
 use crate::call::Handle;
 use crate::refusal::Refusal;
 
-/// What a protocol made of one reply or event.
+/// The result of reading one reply or event.
 #[derive(Default)]
 pub(crate) struct Reading {
+    /// Whether the message was changed, and so must be serialized again.
     pub(crate) edited: bool,
     pub(crate) signals: Vec<Signal>,
-    /// The message was a request that may not be made: it is dropped, and the upstream gets this.
+    /// Set if the message is a request that the upstream may not make. The message is dropped, and
+    /// the upstream is sent this error response.
     pub(crate) rebuff: Option<(Refusal, Outbound)>,
 }
 
@@ -24,42 +26,49 @@ impl From<Signal> for Reading {
     }
 }
 
+/// One fact that a reply shows about the call, or about a task or session.
 #[derive(Debug, PartialEq)]
 pub(crate) enum Signal {
     /// The call is over.
     Answer(Standing),
-    /// How the call stands, should the reply end here.
+    /// The call's status if the reply ends here.
     Progress(Standing),
+    /// The upstream has given the caller this handle.
     Opened(Handle),
+    /// The handle is no longer valid.
     Released(Handle),
-    /// With how it ended, if it is final and the message says.
+    /// A task's phase, with its final status if it has ended and the message gives one.
     Task(Handle, Phase, Option<Standing>),
-    /// The agent speaks its protocol at these paths below its `url` too.
+    /// The agent also serves its protocol at these paths below its `url`.
     Declared(Vec<String>),
 }
 
+/// How far a task has got.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Phase {
     Working,
-    /// Stopped until the caller says more.
+    /// The task is paused until the caller sends more input.
     Waiting,
     Final,
 }
 
+/// The status of a call, as far as its reply shows.
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Standing {
     pub(crate) outcome: Outcome,
-    /// Holds nothing that the upstream wrote, which could echo a redacted value.
+    /// A short description. It never quotes the upstream, whose text could echo a redacted value.
     pub(crate) summary: String,
     pub(crate) fault: Option<Fault>,
-    /// The callee has taken the call up, and its result is not in this reply.
+    /// The callee has accepted the call, but the result is not in this reply.
     pub(crate) is_partial: bool,
-    /// A hash of what an error said, which tells it from others with the same summary.
+    /// A hash of the error's text, which distinguishes errors that have the same summary.
     pub(crate) wording: u64,
-    /// Set if the reply shows a task that has stopped, whatever the call asked about it.
+    /// The task's state, if the reply shows a task that has stopped, whichever operation the call
+    /// was.
     pub(crate) fate: Option<Fate>,
 }
 
+/// The state of a task that has ended or is waiting for a person.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Fate {
     Completed,
@@ -68,16 +77,17 @@ pub(crate) enum Fate {
     NeedsAPerson,
 }
 
-/// The summary of a tool's error that an MCP SDK gives before the tool runs.
+/// The summary for a validation error, which an MCP SDK returns before the tool runs.
 pub(crate) const INVALID_ARGUMENTS: &str = "tool error: invalid arguments";
 
-/// Whether a call that ended so may or may not have taken effect. A failure shows that it has not
-/// only if the upstream turned the request down. It takes the summary, which the log keeps too.
+/// Whether it is unknown if a call took effect. A failed call is known to have had no effect only
+/// if the upstream rejected the request. This reads the summary so that it works on audit records
+/// too.
 pub(crate) fn leaves_doubt(outcome: Outcome, summary: &str) -> bool {
     let number = |prefix| summary.strip_prefix(prefix)?.parse::<i64>().ok();
     let was_turned_down = match (number("HTTP "), number("error ")) {
         (Some(status), _) => matches!(status, 307 | 308 | 400..500) && status != 408,
-        // JSON-RPC's codes for a bad request, and an application's own unless they are HTTP's for a crash.
+        // JSON-RPC's codes for a bad request, and application codes other than HTTP's 5xx.
         (_, Some(code)) => matches!(code, -32700 | -32602..=-32600 | -31403 | 1..500 | 600..),
         _ => ["success: false", "task rejected", INVALID_ARGUMENTS].contains(&summary),
     };
@@ -87,9 +97,9 @@ pub(crate) fn leaves_doubt(outcome: Outcome, summary: &str) -> bool {
 /// Why an upstream failed a call, as far as its reply shows.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Fault {
-    /// It understood, and said no.
+    /// The upstream understood the call and declined it.
     Declined,
-    /// It is broken or busy.
+    /// The upstream is broken or busy.
     Broken,
     /// The error could mean either.
     Unclear,
@@ -119,7 +129,8 @@ impl Standing {
         Self { is_partial: true, ..Self::succeeded(summary) }
     }
 
-    /// Words with a digit are left out, since ids and times make every error look new.
+    /// Records a hash of the error's text. Words with a digit are left out, because ids and times
+    /// would make every error look new.
     pub(crate) fn saying(self, text: Option<&Value>) -> Self {
         const COMPARED_WORDS: usize = 30;
         let words = text.and_then(Value::as_str).unwrap_or("").split_whitespace();
@@ -136,18 +147,18 @@ impl Standing {
         leaves_doubt(self.outcome, &self.summary)
     }
 
-    /// The same for the same error.
+    /// A key that is equal for repeats of the same error.
     pub(crate) fn error(&self) -> String {
         format!("{} {}", self.summary, self.wording)
     }
 
-    /// What an HTTP status alone says about a call.
+    /// The call's status, judged by the HTTP status alone.
     pub(crate) fn of_status(status: StatusCode) -> Self {
         let summary = format!("HTTP {}", status.as_u16());
         match status.as_u16() {
             200..=299 => Self::succeeded(summary),
             303 | 304 => Self::partial(summary),
-            // Another proxy gave up, and does not know either.
+            // Another proxy gave up, and it does not know the outcome either.
             502 | 504 => Self::new(Outcome::Unknown, summary),
             401 | 408 | 429 | 500.. => Self::failed(summary, Fault::Broken),
             400 | 403 | 422 | 451 => Self::failed(summary, Fault::Declined),

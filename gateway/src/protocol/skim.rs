@@ -8,9 +8,10 @@ use serde_json::Value;
 use super::envelope::LONGEST_ID;
 use crate::json::Object;
 
-/// Room for a key, and an id in which every byte is escaped.
+/// Enough for a key and an id in which every byte is escaped.
 const LONGEST_MEMBER: usize = 6 * LONGEST_ID + 64;
 
+/// An incremental scanner for the top-level `id` and `method` of a JSON-RPC request.
 #[derive(Default)]
 pub(crate) struct Skim {
     pub(crate) id: Option<Value>,
@@ -29,7 +30,7 @@ impl Skim {
         skim
     }
 
-    /// The same, from a body that has been parsed anyway.
+    /// Takes `id` and `method` from a body that has already been parsed.
     pub(crate) fn of_parsed(body: &Object) -> Self {
         Self::of_members(body.get("id"), body.get("method").and_then(Value::as_str))
     }
@@ -39,6 +40,7 @@ impl Skim {
         Self { id, method: method.map(str::to_owned), ..Self::default() }
     }
 
+    /// Scans the next chunk of the body.
     pub(crate) fn feed(&mut self, bytes: &[u8]) {
         for &byte in bytes {
             if self.in_string {

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-/// Makes the objects along `path` where they are absent or null. `None` if one is something else.
+/// Sets the member at `path` to `value`, and creates the objects along the path that are absent or
+/// null. Returns `None` if the path leads through a value that is not an object.
 pub(crate) fn set(json: &[u8], path: &[&str], value: &Value) -> Option<Vec<u8>> {
     let Some((key, rest)) = path.split_first() else { return serde_json::to_vec(value).ok() };
     let mut members: BTreeMap<String, &RawValue> =

@@ -1,9 +1,10 @@
-//! Server-sent events, split as they arrive.
+//! Splits a stream of server-sent events as it arrives.
 //!
-//! Events are written out again rather than copied, so the caller sees exactly what was read.
+//! Events are encoded again rather than copied, so the caller sees exactly what the gateway read.
 
 use bytes::Bytes;
 
+/// One server-sent event.
 #[derive(Debug, Default, PartialEq)]
 pub(crate) struct Event {
     /// The `event`, `id` and `retry` lines and the comments, without their line ends.
@@ -16,7 +17,7 @@ impl Event {
         Self { fields: Vec::new(), data: Some(data) }
     }
 
-    /// An `error` event, for clients that tell errors by the event's type.
+    /// Builds an `error` event, for clients that recognise errors by the event's type.
     pub(crate) fn error(data: Vec<u8>) -> Self {
         Self { fields: b"event: error\n".to_vec(), data: Some(data) }
     }
@@ -51,9 +52,11 @@ impl Event {
     }
 }
 
+/// An event exceeded the size limit.
 #[derive(Debug, PartialEq)]
 pub(crate) struct TooLarge;
 
+/// An incremental parser that turns chunks of a stream into events.
 pub(crate) struct Splitter {
     limit: usize,
     line: Vec<u8>,

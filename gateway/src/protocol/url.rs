@@ -1,11 +1,11 @@
-//! Paths, queries and forms, accepted only where every server reads them alike.
+//! Parses paths, URIs, queries and forms, and accepts only those that every server reads alike.
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode, utf8_percent_encode};
 
 use crate::refusal::Refusal;
 use crate::text::quoted;
 
-/// A form of this many fields is no ordinary call, and each field is compared with the others.
+/// No ordinary call has this many fields, and each field is compared with the others.
 const MOST_FIELDS: usize = 1000;
 
 const LONGEST_URI: usize = 8192;
@@ -34,7 +34,8 @@ pub(crate) fn segments(path: &str) -> Result<Vec<String>, Refusal> {
         return Err(refuse("it has an empty segment"));
     }
     let segment = |raw: &str| {
-        let text = decode(raw.as_bytes()).ok_or_else(|| refuse("it has a broken escape"))?;
+        let text =
+            decode(raw.as_bytes()).ok_or_else(|| refuse("it has an invalid percent-escape"))?;
         if escapes(raw.as_bytes())
             .flatten()
             .any(|b| b.is_ascii_alphanumeric() || b"-._~".contains(&b))
@@ -42,7 +43,7 @@ pub(crate) fn segments(path: &str) -> Result<Vec<String>, Refusal> {
             return Err(refuse("it escapes a character that needs no escape"));
         }
         if matches!(text.trim(), "." | "..") {
-            return Err(refuse("it has a dot segment"));
+            return Err(refuse("it has a `.` or `..` segment"));
         }
         // A server that decodes twice, or splits after decoding, would see another path.
         if text.contains(|c: char| c.is_control() || "/\\;%?#".contains(c)) {
@@ -53,17 +54,18 @@ pub(crate) fn segments(path: &str) -> Result<Vec<String>, Refusal> {
     path.strip_prefix('/').unwrap_or(path).split('/').map(segment).collect()
 }
 
-/// As [`segments`], for an HTTP API, whose ids may hold an escaped `/`, `?`, `#`, `;` or `%`.
-/// The upstream gets the [`path`] of these, so escapes that were not needed do no harm.
+/// Like [`segments`], but for an HTTP API, whose ids may hold an escaped `/`, `?`, `#`, `;` or `%`.
+/// The upstream gets the segments encoded again by [`path`], so needless escapes do no harm.
 pub(super) fn route_segments(path: &str) -> Result<Vec<String>, Refusal> {
     let refuse = |fault: &str| Refusal::bad_request(format!("the path is not canonical: {fault}"));
     if path.contains("//") || path.contains(';') {
         return Err(refuse("it has an empty segment, or a `;` that is not written `%3B`"));
     }
     let segment = |raw: &str| {
-        let text = decode(raw.as_bytes()).ok_or_else(|| refuse("it has a broken escape"))?;
+        let text =
+            decode(raw.as_bytes()).ok_or_else(|| refuse("it has an invalid percent-escape"))?;
         if text.split(['/', ';', '?', '#']).any(|piece| matches!(piece.trim(), "." | "..")) {
-            return Err(refuse("it has a dot segment"));
+            return Err(refuse("it has a `.` or `..` segment"));
         }
         if text.contains(|c: char| c.is_control() || c == '\\') {
             return Err(refuse("a segment holds a control character or a backslash"));
@@ -77,7 +79,8 @@ pub(super) fn route_segments(path: &str) -> Result<Vec<String>, Refusal> {
     path.strip_prefix('/').unwrap_or(path).split('/').map(segment).collect()
 }
 
-/// A resource's URI, decoded. Servers decode, resolve `..` and fold case each in their own way.
+/// Decodes an MCP resource URI. It must be canonical, because servers differ in how they decode,
+/// resolve `..` and fold case.
 pub(crate) fn resource(uri: &str) -> Result<String, Refusal> {
     let refuse = |fault: &str| Refusal::bad_request(format!("the URI is not canonical: {fault}"));
     let is_scheme = |scheme: &str| {
@@ -94,14 +97,18 @@ pub(crate) fn resource(uri: &str) -> Result<String, Refusal> {
         || uri.contains(|c: char| c.is_control() || c == '\\')
         || uri.trim() != uri
     {
-        return Err(refuse("it is too long, or has a backslash, a control character or padding"));
+        return Err(refuse(
+            "it is too long, or has a backslash, a control character or surrounding white space",
+        ));
     }
     let (path, tail) = rest.split_at(rest.find(['?', '#']).unwrap_or(rest.len()));
     let slashes =
         ["///", "//", "/"].into_iter().find(|slashes| path.starts_with(slashes)).unwrap_or("");
     let authority = path.strip_prefix("//").and_then(|rest| rest.split('/').next());
     if !is_plain_authority(scheme, authority) {
-        return Err(refuse("its host, port or user has another, plainer spelling"));
+        return Err(refuse(
+            "its host, port or user is not in normal form (for example, it spells out a default port)",
+        ));
     }
     let segments = segments(&format!("/{}", path.strip_prefix(slashes).unwrap_or(path)))?;
     if escapes(tail.as_bytes())
@@ -110,11 +117,12 @@ pub(crate) fn resource(uri: &str) -> Result<String, Refusal> {
     {
         return Err(refuse("its query escapes a separator or a control character"));
     }
-    let tail = decode(tail.as_bytes()).ok_or_else(|| refuse("it has a broken escape"))?;
+    let tail = decode(tail.as_bytes()).ok_or_else(|| refuse("it has an invalid percent-escape"))?;
     Ok(format!("{scheme}:{slashes}{}{tail}", segments.join("/")))
 }
 
-/// URL parsers drop empty parts and default ports, and for the web's schemes rewrite hosts.
+/// Whether a URL parser would leave `authority` unchanged. Parsers drop empty parts and default
+/// ports, and rewrite the hosts of web schemes.
 fn is_plain_authority(scheme: &str, authority: Option<&str>) -> bool {
     let default_port = match scheme {
         "http" | "ws" => Some("80"),
@@ -148,7 +156,7 @@ fn is_plain_authority(scheme: &str, authority: Option<&str>) -> bool {
     is_plain_port && is_plain_host
 }
 
-/// The one spelling of these segments.
+/// Encodes `segments` as a canonical path.
 pub(crate) fn path(segments: &[String]) -> String {
     segments.iter().map(|segment| format!("/{}", escaped(segment))).collect()
 }
@@ -157,7 +165,8 @@ pub(super) fn escaped(segment: &str) -> String {
     utf8_percent_encode(segment, ESCAPED).to_string()
 }
 
-/// The query with each `;` and each `%` that begins no escape escaped, so that all servers read it alike.
+/// Escapes each `;`, and each `%` that does not begin an escape, so that all servers read the query
+/// alike.
 pub(super) fn with_needed_escapes(query: &str) -> String {
     let mut pieces = query.split('%');
     let mut escaped = pieces.next().unwrap_or("").to_owned();
@@ -171,7 +180,7 @@ pub(super) fn with_needed_escapes(query: &str) -> String {
     escaped.replace(';', "%3B")
 }
 
-/// With its `?`, unless there are no fields.
+/// Encodes `fields` as a query with its leading `?`. Returns an empty string if there are none.
 pub(super) fn query(fields: &[(String, String)]) -> String {
     if fields.is_empty() {
         return String::new();
@@ -195,10 +204,15 @@ pub(crate) fn fields(encoded: &[u8]) -> Result<Vec<(String, String)>, Refusal> {
         let name = text(parts.next().unwrap_or(b""))?;
         // PHP drops a leading space.
         if name.starts_with(' ') || name.contains(char::is_control) {
-            return Err(Refusal::bad_request(format!("{} is not a plain name", quoted(&name))));
+            return Err(Refusal::bad_request(format!(
+                "the field name {} starts with a space or has a control character",
+                quoted(&name)
+            )));
         }
         if fields.len() == MOST_FIELDS {
-            return Err(Refusal::bad_request(format!("there are more than {MOST_FIELDS} fields")));
+            return Err(Refusal::bad_request(format!(
+                "the query or form has more than {MOST_FIELDS} fields"
+            )));
         }
         fields.push((name, text(parts.next().unwrap_or(b""))?));
     }
@@ -212,7 +226,7 @@ fn decode(raw: &[u8]) -> Option<String> {
     percent_decode(raw).decode_utf8().ok().map(Into::into)
 }
 
-/// The byte that each `%` stands for, or `None` where it stands for nothing.
+/// Yields the byte that each `%` escape encodes, or `None` for an invalid escape.
 fn escapes(raw: &[u8]) -> impl Iterator<Item = Option<u8>> {
     raw.split(|byte| *byte == b'%').skip(1).map(|rest| {
         let [high, low] = rest.first_chunk()?.map(|digit| char::from(digit).to_digit(16));

@@ -1,5 +1,5 @@
-//! The agent card. Clients send their calls to the addresses inside it, so it must name no way
-//! around the gateway.
+//! Fetches and rewrites the agent card. Clients send their calls to the URLs in the card, so none
+//! of them may bypass the gateway.
 
 use std::sync::Arc;
 
@@ -15,12 +15,13 @@ use crate::protocol::{
 use crate::refusal::Refusal;
 use crate::text::folded;
 
-/// Clients of A2A 0.2, and some frameworks since, ask for the second.
+/// The paths of the card. Clients of A2A 0.2, and some later frameworks, ask for the second.
 pub(super) const PATHS: [&str; 2] = ["/.well-known/agent-card.json", "/.well-known/agent.json"];
 /// Two bindings in two versions need four. The rest is room for aliases.
 const MOST_INTERFACES: usize = 16;
 
-/// Written anew, in whichever spelling the agent had them. Signatures no longer hold.
+/// The members that the gateway removes or rewrites, in any spelling. Signatures are among them
+/// because they are not valid for the rewritten card.
 const REPLACED: &[&str] = &[
     "supportedinterfaces",
     "url",
@@ -50,6 +51,7 @@ pub(super) fn decode(request: &Incoming<'_>) -> Result<Decoded, Refusal> {
     })
 }
 
+/// The settings needed to rewrite one agent's card.
 pub(super) struct Card {
     public_url: String,
     upstream: Url,
@@ -58,7 +60,8 @@ pub(super) struct Card {
     if_none_match: String,
 }
 
-/// One way to reach the agent, with `url` as the card gave it or as the path below the agent.
+/// One way to reach the agent. `url` is first the URL in the card, and after [`Card::proxied`] the
+/// path below the agent.
 #[derive(PartialEq)]
 struct Interface<'a> {
     url: String,
@@ -136,10 +139,9 @@ impl Card {
                     "url": address(each), "protocolBinding": each.binding,
                     "protocolVersion": each.version, "tenant": each.tenant,
                 });
-                interface
-                    .as_object_mut()
-                    .into_iter()
-                    .for_each(|i| i.retain(|_, value| value != ""));
+                if let Some(members) = interface.as_object_mut() {
+                    members.retain(|_, value| value != "");
+                }
                 interface
             });
             card.insert("supportedInterfaces".to_owned(), all.collect());
@@ -164,17 +166,19 @@ impl Card {
             .collect()
     }
 
-    /// The interfaces that the gateway can stand in for, each with its path below the agent.
+    /// Returns the interfaces that the gateway can proxy, each with its path below the agent.
     fn proxied<'a>(&'a self, mut offered: Vec<Interface<'a>>) -> Vec<Interface<'a>> {
         offered.retain(|interface| matches!(interface.binding, "JSONRPC" | "HTTP+JSON"));
         if let Some(tenant) = &self.tenant {
             offered.retain(|each| {
                 each.version.starts_with('1') && ["", tenant].contains(&each.tenant)
             });
-            offered.iter_mut().for_each(|each| each.tenant = tenant);
+            for each in &mut offered {
+                each.tenant = tenant;
+            }
         }
         offered.truncate(MOST_INTERFACES);
-        // Agents often advertise a name that only others know them by. Then only paths can tell.
+        // Agents often advertise another host than their `url`. Then only the paths can be compared.
         let knows_its_address =
             offered.iter().any(|interface| self.path_at_own_address(&interface.url).is_some());
         let mut proxied: Vec<Interface<'_>> = Vec::new();
@@ -195,7 +199,8 @@ impl Card {
         proxied
     }
 
-    /// For an address at or below the agent's `url`, or one that names the gateway already.
+    /// Returns the path below the agent, if `address` is at or below the agent's `url` or already
+    /// points to the gateway.
     fn path_at_own_address(&self, address: &str) -> Option<String> {
         let url = Url::parse(address)?;
         let gateway = Url::parse(&self.public_url).filter(|gateway| gateway.origin == url.origin);
@@ -208,7 +213,7 @@ impl Card {
         let without_host = |url: &Url| url.origin.replacen(url.host(), "", 1);
         let is_upstream = url.origin == self.upstream.origin
             || (is_local && without_host(&url) == without_host(&self.upstream));
-        self.upstream.rest_of(&url.path).filter(|_| is_upstream).map(str::to_owned)
+        if is_upstream { self.upstream.rest_of(&url.path).map(str::to_owned) } else { None }
     }
 }
 
@@ -230,7 +235,7 @@ fn current_interfaces(card: &Object) -> Vec<Interface<'_>> {
     all.filter(|each| matches!(each.version.split('.').next(), Some("" | "0" | "1"))).collect()
 }
 
-/// The preferred one comes first.
+/// Returns the interfaces of a 0.3 card, with the preferred one first.
 fn legacy_interfaces(card: &Object) -> Vec<Interface<'_>> {
     let preferred = (card.get("url"), member(card, "preferredTransport"));
     let others =

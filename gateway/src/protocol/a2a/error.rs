@@ -5,13 +5,14 @@ use serde_json::{Value, json};
 
 use crate::refusal::StandardError;
 
+/// How A2A represents one standard error in each binding.
 #[derive(Clone, Copy)]
 pub(in crate::protocol) struct SpecError {
     pub(in crate::protocol) rpc_code: i32,
     pub(in crate::protocol) status: StatusCode,
-    /// As `google.rpc.Status` has it.
+    /// The status's name in `google.rpc.Status`.
     pub(in crate::protocol) status_name: &'static str,
-    /// JSON-RPC's own errors have none.
+    /// The `reason` of the `ErrorInfo`. Errors that JSON-RPC itself defines have none.
     reason: Option<&'static str>,
 }
 
@@ -40,7 +41,7 @@ impl SpecError {
         Some(Self { rpc_code, status, status_name, reason })
     }
 
-    /// Clients of the HTTP+JSON binding tell errors apart by this.
+    /// The `google.rpc.ErrorInfo` by which HTTP+JSON clients tell errors apart.
     pub(in crate::protocol) fn error_info(self) -> Option<Value> {
         Some(json!({
             "@type": "type.googleapis.com/google.rpc.ErrorInfo",

@@ -1,4 +1,4 @@
-//! An A2A message as a call's arguments, the same in every dialect.
+//! Converts an A2A message into a call's arguments, which are the same in every dialect.
 
 use serde_json::{Value, json};
 
@@ -12,6 +12,7 @@ use crate::protocol::members::Members;
 use crate::protocol::normalize::Layout;
 use crate::refusal::Refusal;
 
+/// One part of a message.
 enum Part<'a> {
     Text(&'a str),
     Data(&'a Value),
@@ -19,13 +20,13 @@ enum Part<'a> {
     File(Value),
 }
 
-/// How a dialect spells what all of them have.
+/// A dialect's names for the fields and values that all dialects have.
 struct Spelling {
     parts: &'static str,
     roles: [&'static str; 2],
     waiting: &'static str,
     webhook: &'static str,
-    /// A file's bytes, address, name and media type.
+    /// The keys for a file's bytes, URL, name and media type.
     file: [&'static str; 4],
 }
 
@@ -56,13 +57,14 @@ impl Dialect {
         }
     }
 
-    /// The keys of an object that has a `kind` in 0.3 JSON-RPC.
+    /// A layout of `keys`, plus `kind` in 0.3 JSON-RPC.
     fn tagged(self, keys: &[&'static str]) -> Layout {
         let kind: &[&str] = if self == Self::LegacyRpc { &["kind"] } else { &[] };
         Layout::of(&[keys, kind].concat())
     }
 }
 
+/// The known fields of a request that sends a message.
 pub(super) fn layout(dialect: Dialect) -> Layout {
     let spelling = dialect.spelling();
     let part = match dialect {
@@ -93,6 +95,7 @@ pub(super) fn layout(dialect: Dialect) -> Layout {
         .with("configuration", configuration)
 }
 
+/// Checks a request that sends a message, and builds its call.
 pub(super) fn read_send(request: &Request, endpoint: &Endpoint) -> Result<Call, Refusal> {
     let (dialect, spelling) = (request.dialect, request.dialect.spelling());
     let params = Members::normalized("the request", &request.params);
@@ -122,10 +125,9 @@ pub(super) fn read_send(request: &Request, endpoint: &Endpoint) -> Result<Call, 
         [Part::Data(Value::Object(data))] => Call::invoke("message", data.clone()),
         parts => Call { matchable: false, ..Call::invoke("message", summarise(parts)) },
     };
-    // The arguments describe a file, and do not hold it.
-    let files = message
-        .get(spelling.parts)
-        .filter(|_| parts.iter().any(|part| matches!(part, Part::File(_))));
+    // The arguments only describe a file, so its bytes go into `remainder`.
+    let has_file = parts.iter().any(|part| matches!(part, Part::File(_)));
+    let files = if has_file { message.get(spelling.parts) } else { None };
     call.remainder =
         json!([files, message.id("taskId")?, message.get("metadata"), params.get("metadata")])
             .to_string();
@@ -135,7 +137,7 @@ pub(super) fn read_send(request: &Request, endpoint: &Endpoint) -> Result<Call, 
     Ok(call)
 }
 
-/// Returns the task that its webhook names, if it has one that does.
+/// Checks a request's `configuration`. Returns the task id that its webhook names, if any.
 fn read_configuration<'a>(
     configuration: &'a Object,
     spelling: &Spelling,
@@ -193,7 +195,7 @@ fn read_file<'a>(
         }
         _ => {
             return Err(Refusal::bad_request(format!(
-                "a file has either `{bytes}` or `{address}`"
+                "a file must have exactly one of `{bytes}` and `{address}`"
             )));
         }
     };
@@ -202,25 +204,29 @@ fn read_file<'a>(
     ))
 }
 
-/// Given text and data, some servers keep the text, so a check on the data would mean nothing.
+/// Returns the one content key that `part` has. Given both text and data, some servers keep only
+/// the text, so a check on the data would mean nothing.
 fn only_one<'k>(part: &Object, keys: &[&'k str]) -> Result<&'k str, Refusal> {
     let mut present = keys.iter().filter(|key| part.contains_key(**key));
     match (present.next(), present.next()) {
         (Some(key), None) => Ok(key),
-        _ => Err(Refusal::bad_request(format!("a part holds exactly one of {}", keys.join(", ")))),
+        _ => Err(Refusal::bad_request(format!(
+            "a message part must have exactly one of these keys: {}",
+            keys.join(", ")
+        ))),
     }
 }
 
 fn check_kind(members: Members<'_>, expected: &str) -> Result<(), Refusal> {
     match members.text("kind")? {
-        Some(kind) if kind != expected => {
-            Err(Refusal::bad_request(format!("this `kind` must be `{expected}`")))
-        }
+        Some(kind) if kind != expected => Err(Refusal::bad_request(format!(
+            "`kind` must be `{expected}` to match the content of its object"
+        ))),
         _ => Ok(()),
     }
 }
 
-/// The arguments of a message that is more than one data part: `text`, `data` and `files`.
+/// Builds the arguments `text`, `data` and `files`, for a message that is not a single data object.
 fn summarise(parts: &[Part<'_>]) -> Object {
     let (mut texts, mut data, mut files) = (Vec::new(), Vec::new(), Vec::new());
     for part in parts {
@@ -230,10 +236,15 @@ fn summarise(parts: &[Part<'_>]) -> Object {
             Part::File(file) => files.push(file.clone()),
         }
     }
-    let members = [
-        (!texts.is_empty()).then(|| ("text", texts.join("\n").into())),
-        (!data.is_empty()).then(|| ("data", data.into())),
-        (!files.is_empty()).then(|| ("files", files.into())),
-    ];
-    members.into_iter().flatten().map(|(name, value)| (name.to_owned(), value)).collect()
+    let mut args = Object::new();
+    if !texts.is_empty() {
+        args.insert("text".to_owned(), texts.join("\n").into());
+    }
+    if !data.is_empty() {
+        args.insert("data".to_owned(), data.into());
+    }
+    if !files.is_empty() {
+        args.insert("files".to_owned(), files.into());
+    }
+    args
 }

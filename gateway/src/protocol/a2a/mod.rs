@@ -1,4 +1,4 @@
-//! A2A 1.0 and 0.3, over JSON-RPC and HTTP+JSON.
+//! The `a2a` protocol: A2A 1.0 and 0.3, over JSON-RPC and HTTP+JSON.
 
 mod card;
 mod error;
@@ -26,11 +26,11 @@ use crate::json::Object;
 use crate::refusal::{Code, Refusal, StandardError};
 use crate::text::quoted;
 
-/// A request of either binding.
+/// An A2A request, from either the JSON-RPC or the HTTP+JSON binding.
 struct Request {
     operation: Operation,
     dialect: Dialect,
-    /// Over HTTP+JSON: the path's ids, the query and the body together.
+    /// The parameters. Over HTTP+JSON, they combine the ids in the path, the query and the body.
     params: Object,
     is_rest: bool,
 }
@@ -39,7 +39,7 @@ pub(super) fn decode(incoming: &Incoming<'_>) -> Result<Decoded, Refusal> {
     if incoming.verb == Verb::GET && card::PATHS.contains(&incoming.path) {
         return card::decode(incoming);
     }
-    // The agent speaks A2A at its `url`, and wherever below it the file or its card says so.
+    // The agent serves A2A at its `url`, and at the paths that its configuration or card declares.
     let mut bases = incoming.endpoint.interfaces.clone();
     bases.extend_from_slice(incoming.declared_paths);
     let is_declared = bases.iter().any(|base| base == incoming.path);
@@ -58,13 +58,13 @@ pub(super) fn decode(incoming: &Incoming<'_>) -> Result<Decoded, Refusal> {
         outbound.url += &rest::version_query(incoming)?;
     }
     check_version(incoming, request.dialect)?;
-    // Without it, the server would choose a tenant. 0.3 has no way to name one.
+    // If the request named no tenant, the server would choose one. A2A 0.3 cannot name a tenant.
     if let Some(tenant) = &incoming.endpoint.tenant
         && (request.dialect != Dialect::Current
             || request.params.get("tenant").is_none_or(|given| given != tenant))
     {
         return Err(Refusal::not_allowed(format!(
-            "the request must name the tenant `{tenant}`, in A2A 1.0"
+            "the request must use A2A 1.0 and name the tenant `{tenant}`"
         )));
     }
 
@@ -114,33 +114,37 @@ fn layout(operation: Operation, dialect: Dialect) -> Layout {
     }
 }
 
-/// A member of a reply, which clients take in protobuf's snake_case too.
+/// Looks up a member of a reply in camelCase or in protobuf's snake_case, since clients accept
+/// both.
 fn member<'a>(object: &'a Object, name: &str) -> Option<&'a Value> {
     object.get(name).or_else(|| object.get(&snake_case(name)))
 }
 
-/// The upstream may choose how to read the body by the version that the caller states.
+/// Refuses an `A2A-Version` that does not match the request, because the upstream may use it to
+/// decide how to read the body.
 fn check_version(incoming: &Incoming<'_>, dialect: Dialect) -> Result<(), Refusal> {
     let in_query = url::fields(incoming.query.unwrap_or("").as_bytes())?;
     let in_query =
         in_query.iter().filter(|(name, _)| name == rest::VERSION).map(|(_, v)| v.as_str());
     let expected = if dialect == Dialect::Current { "1" } else { "0" };
     let mut stated = incoming.header("a2a-version")?.into_iter().chain(in_query);
-    match stated.all(|version| version.is_empty() || version.split('.').next() == Some(expected)) {
-        true => Ok(()),
-        false => Err(Refusal::bad_request(format!(
-            "`A2A-Version` disagrees with the request, which is of version {expected}.x"
+    if stated.all(|version| version.is_empty() || version.split('.').next() == Some(expected)) {
+        Ok(())
+    } else {
+        Err(Refusal::bad_request(format!(
+            "`A2A-Version` disagrees with the request, which is in the format of A2A {expected}.x"
         ))
-        .with_standard(StandardError::VersionNotSupported)),
+        .with_standard(StandardError::VersionNotSupported))
     }
 }
 
-/// A tenant can select another agent behind the same address, which no grant names.
+/// Refuses any tenant but the configured one. A tenant can select another agent behind the same
+/// address, which no grant names.
 fn check_tenant(params: Members<'_>, endpoint: &Endpoint) -> Result<(), Refusal> {
     match params.id("tenant")? {
         Some(tenant) if endpoint.tenant.as_deref() != Some(tenant) => {
             Err(Refusal::not_allowed(format!(
-                "{} is not the `tenant` that `{}` has in the gateway",
+                "{} is not the `tenant` that is configured for `{}` in the gateway",
                 quoted(tenant),
                 endpoint.agent
             )))
@@ -149,7 +153,8 @@ fn check_tenant(params: Members<'_>, endpoint: &Endpoint) -> Result<(), Refusal>
     }
 }
 
-/// The agent would contact `address` by itself, around the gateway. `key` names the list.
+/// Refuses an `address` that is not in `listed`, because the agent would contact it directly,
+/// bypassing the gateway. `key` is the list's configuration key.
 fn check_listed(address: &str, listed: &[Url], key: &str) -> Result<Url, Refusal> {
     let is_listed = |given: &Url| {
         url::segments(&given.path).is_ok()
@@ -157,7 +162,7 @@ fn check_listed(address: &str, listed: &[Url], key: &str) -> Result<Url, Refusal
                 .iter()
                 .any(|url| url.origin == given.origin && url.rest_of(&given.path).is_some())
     };
-    // Its path or query may hold a credential.
+    // The message omits the address, whose path or query may hold a credential.
     Url::parse(address).filter(is_listed).ok_or_else(|| {
         Refusal::not_allowed(format!(
             "the request names an address that is not in the agent's `{key}`"

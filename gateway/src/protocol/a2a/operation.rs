@@ -1,5 +1,6 @@
 //! A2A's operations, and the three shapes that their bodies take.
 
+/// An operation that A2A defines.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Operation {
     Send,
@@ -15,6 +16,7 @@ pub(super) enum Operation {
     ExtendedCard,
 }
 
+/// The combination of A2A version and binding that determines a body's shape.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Dialect {
     /// 1.0, in either binding.
@@ -57,6 +59,7 @@ const METHODS: &[(Operation, &str, Option<&str>)] = &[
 ];
 
 impl Operation {
+    /// Looks up a JSON-RPC method name.
     pub(super) fn named(method: &str) -> Option<(Self, Dialect)> {
         METHODS.iter().find_map(|(operation, current, legacy)| match method {
             _ if method == *current => Some((*operation, Dialect::Current)),
@@ -65,7 +68,7 @@ impl Operation {
         })
     }
 
-    /// Its name in 1.0, which the audit log uses for every dialect.
+    /// The operation's name in 1.0, which the audit log uses for every dialect.
     pub(super) fn name(self) -> &'static str {
         METHODS.iter().find(|(operation, ..)| *operation == self).map_or("", |(_, name, _)| name)
     }
@@ -78,7 +81,8 @@ pub(in crate::protocol) fn is_stream(method_or_path: &str) -> bool {
         || method_or_path.ends_with(":subscribe")
 }
 
-/// Clients of these methods can read an error only from an event.
+/// Whether `method` is a streaming method of 0.3, whose clients can read an error only from an
+/// event.
 pub(in crate::protocol) fn is_legacy_stream(method: &str) -> bool {
     is_stream(method) && matches!(Operation::named(method), Some((_, Dialect::LegacyRpc)))
 }

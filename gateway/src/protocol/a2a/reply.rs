@@ -1,4 +1,4 @@
-//! What A2A replies show about tasks.
+//! Reads A2A replies for the status of calls and tasks, and filters task lists.
 
 use http::{HeaderMap, StatusCode};
 use serde_json::{Value, json};
@@ -14,15 +14,16 @@ use crate::protocol::{
 };
 use crate::refusal::Refusal;
 
+/// The state needed to read the replies to one A2A request.
 pub(super) struct Replies {
     pub(super) operation: Operation,
     pub(super) dialect: Dialect,
-    /// Results then stand alone, without a JSON-RPC envelope.
+    /// Whether the binding is HTTP+JSON, whose results have no JSON-RPC envelope.
     pub(super) is_rest: bool,
     pub(super) card: Option<Card>,
 }
 
-/// Each kind of result, as 1.0 wraps it and as 0.3 tags it.
+/// Each kind of result: its wrapper key in 1.0, and its `kind` tag in 0.3.
 const KINDS: [(&str, &str); 4] = [
     ("task", "task"),
     ("statusUpdate", "status-update"),
@@ -82,18 +83,18 @@ impl Exchange for Replies {
     fn listed(&self, message: &Value) -> Vec<Handle> {
         let tasks = if self.is_rest { "/tasks" } else { "/result/tasks" };
         let is_list = self.operation == Operation::ListTasks;
-        listed_tasks(is_list.then(|| message.pointer(tasks)).flatten(), "id")
+        if is_list { listed_tasks(message.pointer(tasks), "id") } else { Vec::new() }
     }
 
     fn read_head(&self, status: StatusCode, _headers: &HeaderMap) -> Vec<Signal> {
         let may_be_empty = self.is_rest && self.operation == Operation::DeleteWebhook;
-        may_be_empty.then(|| Signal::Progress(Standing::of_status(status))).into_iter().collect()
+        if may_be_empty { vec![Signal::Progress(Standing::of_status(status))] } else { Vec::new() }
     }
 
     fn read(&self, message: &mut Value, view: &dyn View) -> Result<Reading, Refusal> {
         let unreadable = || envelope::unreadable("an A2A response");
         if let Some(failure) = envelope::failure(message) {
-            // A result beside the error would go unread.
+            // A result next to the error would reach the caller unchecked, so it is removed.
             let edited = message.as_object_mut().is_some_and(|message| {
                 let before = message.len();
                 message.retain(|key, _| matches!(key.as_str(), "jsonrpc" | "id" | "error"));
@@ -122,7 +123,7 @@ impl Exchange for Replies {
 }
 
 impl Replies {
-    /// What the result of a send is, and of which kind.
+    /// Returns the kind of a send's result, and the object inside its wrapper.
     fn payload<'a>(&self, result: &'a Value) -> Option<(&'static str, &'a Value)> {
         KINDS.into_iter().find_map(|(key, tag)| match self.dialect {
             Dialect::LegacyRpc => (result.get("kind")? == tag).then_some((key, result)),
@@ -144,6 +145,7 @@ impl Replies {
         parts.next().filter(|_| parts.next().is_none())?.pointer(data)
     }
 
+    /// Returns the signals that a task, a message or an update gives.
     fn follow(&self, kind: &str, payload: &Value) -> Option<Reading> {
         let task = handle(HandleKind::Task, payload, if kind == "task" { "id" } else { "taskId" });
         let opened = [handle(HandleKind::Context, payload, "contextId"), task.clone()];
@@ -154,8 +156,10 @@ impl Replies {
             _ => {
                 let (phase, state) = state_of(payload);
                 let mut ending = ending_of(phase, state);
-                if let Some(ending) = &mut ending {
-                    ending.fault.take_if(|_| self.operation == Operation::CancelTask);
+                if self.operation == Operation::CancelTask
+                    && let Some(ending) = &mut ending
+                {
+                    ending.fault = None;
                 }
                 signals.extend([Signal::Task(task?, phase, ending), self.standing(phase, state)]);
             }
@@ -163,6 +167,7 @@ impl Replies {
         Some(Reading { signals, ..Reading::default() })
     }
 
+    /// Returns the call's status, given the state of its task.
     fn standing(&self, phase: Phase, state: &str) -> Signal {
         let is_send = matches!(self.operation, Operation::Send | Operation::Stream);
         let summary = format!("task {state}");
@@ -173,7 +178,7 @@ impl Replies {
             (Phase::Final, "canceled") => Some(Fate::Cancelled),
             (Phase::Final, _) => Some(Fate::Failed),
         };
-        if let Some(fault) = fault_of(phase, state).filter(|_| is_send) {
+        if is_send && let Some(fault) = fault_of(phase, state) {
             return Signal::Answer(Standing { fate, ..Standing::failed(summary, fault) });
         }
         match phase {
@@ -194,6 +199,7 @@ fn fault_of(phase: Phase, state: &str) -> Option<Fault> {
     (phase == Phase::Final && state != "completed").then_some(fault)
 }
 
+/// Returns a task's final status, or `None` if it has not ended.
 fn ending_of(phase: Phase, state: &str) -> Option<Standing> {
     let summary = format!("task {state}");
     match fault_of(phase, state) {
@@ -202,7 +208,8 @@ fn ending_of(phase: Phase, state: &str) -> Option<Standing> {
     }
 }
 
-/// Stock servers list everyone's tasks. Their total and their page token would tell of them too.
+/// Keeps only the caller's tasks, since stock servers list everyone's. The total and the page token
+/// would reveal the others too, so they are replaced.
 fn filter_tasks(result: &mut Value, view: &dyn View) -> Option<Reading> {
     let page = std::mem::take(result.as_object_mut()?);
     let listed = page.get("tasks").and_then(Value::as_array).into_iter().flatten();

@@ -1,5 +1,7 @@
-//! The HTTP+JSON binding. Routes match exactly as spelled: servers also answer to `%3A` for `:`,
-//! to other cases and to a final slash, each in its own way.
+//! A2A's HTTP+JSON binding.
+//!
+//! Routes must be spelled exactly, because servers differ in whether they accept `%3A` for `:`,
+//! another case or a trailing slash.
 
 use percent_encoding::percent_decode_str;
 use serde_json::Value;
@@ -14,7 +16,8 @@ use crate::refusal::{Refusal, StandardError};
 pub(super) const VERSION: &str = "A2A-Version";
 const WEBHOOKS: &str = "pushNotificationConfigs";
 
-/// The query of a JSON-RPC request. Another field could select another agent, so it is no such route.
+/// Returns the query to forward with a JSON-RPC request. Any field but `A2A-Version` is refused,
+/// because it could select another agent.
 pub(super) fn version_query(incoming: &Incoming<'_>) -> Result<String, Refusal> {
     let fields = url::fields(incoming.query.unwrap_or("").as_bytes())?;
     if fields.iter().any(|(name, _)| name != VERSION) {
@@ -26,6 +29,7 @@ pub(super) fn version_query(incoming: &Incoming<'_>) -> Result<String, Refusal> 
 /// An operation, with the ids of the task and the webhook in its path.
 struct Route<'a>(Operation, Option<&'a str>, Option<&'a str>);
 
+/// Reads a request whose route is below one of `bases`, and sets the URL and body of `outbound`.
 pub(super) fn read(
     incoming: &Incoming<'_>,
     bases: &[String],
@@ -84,7 +88,7 @@ pub(super) fn read(
     Ok(Request { operation, dialect, params, is_rest: true })
 }
 
-/// A 0.3 body names its task, and a webhook, as resources.
+/// The known fields of a request. A 0.3 body also has resource names for its task and webhook.
 fn layout(operation: Operation, dialect: Dialect) -> Layout {
     let layout = super::layout(operation, dialect);
     if dialect != Dialect::LegacyRest || matches!(operation, Operation::Send | Operation::Stream) {
@@ -130,7 +134,9 @@ fn id(segment: &str) -> Result<String, Refusal> {
     let id = percent_decode_str(segment).decode_utf8_lossy();
     let lowered = id.to_lowercase();
     if id.is_empty() || lowered.ends_with(":cancel") || lowered.ends_with(":subscribe") {
-        return Err(Refusal::bad_request("an id in the path is empty, or ends like an operation"));
+        return Err(Refusal::bad_request(
+            "an id in the path is empty, or ends in `:cancel` or `:subscribe`",
+        ));
     }
     Ok(id.into_owned())
 }
@@ -139,18 +145,19 @@ fn read_body(incoming: &Incoming<'_>) -> Result<Object, Refusal> {
     if incoming.verb != http::Method::POST {
         incoming.refuse_body()?;
     }
-    match incoming.body.is_empty() {
-        true => Ok(Object::new()),
-        false if matches!(&*incoming.media_type()?, JSON | "application/a2a+json") => {
-            incoming.parse_body()
-        }
-        false => Err(Refusal::bad_request(
+    if incoming.body.is_empty() {
+        Ok(Object::new())
+    } else if matches!(&*incoming.media_type()?, JSON | "application/a2a+json") {
+        incoming.parse_body()
+    } else {
+        Err(Refusal::bad_request(
             "`Content-Type` must be `application/a2a+json` or `application/json`",
         )
-        .with_standard(StandardError::ContentTypeNotSupported)),
+        .with_standard(StandardError::ContentTypeNotSupported))
     }
 }
 
+/// Converts a query field to the JSON type that it has in a body.
 fn typed(name: &str, text: String) -> Value {
     let value = match name {
         "historyLength" | "pageSize" => text.parse::<u64>().ok().map(Value::from),
@@ -160,8 +167,8 @@ fn typed(name: &str, text: String) -> Value {
     value.unwrap_or(Value::String(text))
 }
 
-/// Brings a 0.3 body to the shape that it has over JSON-RPC. Servers act on the task that
-/// `name` or `parent` gives, so these must be the path's.
+/// Converts a 0.3 body to the shape that it has over JSON-RPC. Servers act on the task in `name` or
+/// `parent`, so these must name the same task as the path.
 fn unwrap_resource_names(params: &mut Object, task: &str) -> Result<(), Refusal> {
     let take_names = |object: &mut Object| {
         for key in ["name", "parent"] {
@@ -184,7 +191,9 @@ fn unwrap_resource_names(params: &mut Object, task: &str) -> Result<(), Refusal>
         };
         take_names(&mut config)?;
         if !params.is_empty() {
-            return Err(Refusal::bad_request("`config` may have nothing beside it but its names"));
+            return Err(Refusal::bad_request(
+                "a request with `config` may have no other fields except `name`, `parent` and `configId`",
+            ));
         }
         *params = config;
     }

@@ -12,7 +12,7 @@ use crate::protocol::normalize::Layout;
 use crate::protocol::{Incoming, Outbound, splice};
 use crate::refusal::{Refusal, StandardError};
 
-/// The keys under which an operation has the task's id and the webhook's.
+/// The keys that hold the task's id and the webhook's id in this operation.
 pub(super) fn id_keys(operation: Operation, dialect: Dialect) -> (&'static str, &'static str) {
     match (operation, dialect) {
         (Operation::GetTask | Operation::CancelTask | Operation::Subscribe, _) => ("id", "id"),
@@ -21,6 +21,7 @@ pub(super) fn id_keys(operation: Operation, dialect: Dialect) -> (&'static str, 
     }
 }
 
+/// The known fields of a request other than a send.
 pub(super) fn layout(operation: Operation, dialect: Dialect) -> Layout {
     let (task_key, webhook_key) = id_keys(operation, dialect);
     let own_keys: &[&str] = match operation {
@@ -51,6 +52,7 @@ pub(super) fn webhook_layout() -> Layout {
     Layout::of(WEBHOOK_KEYS)
 }
 
+/// Checks a request other than a send, and builds its call.
 pub(super) fn read(request: &Request, endpoint: &Endpoint) -> Result<Call, Refusal> {
     let Request { operation, dialect, .. } = *request;
     let (task_key, webhook_key) = id_keys(operation, dialect);
@@ -80,7 +82,7 @@ pub(super) fn read(request: &Request, endpoint: &Endpoint) -> Result<Call, Refus
     if operation == Operation::CreateWebhook {
         let webhook = params.object("pushNotificationConfig")?.unwrap_or(&request.params);
         let (url, _) = read_webhook(webhook, endpoint)?;
-        // The rest of it may be a credential.
+        // Only the origin is kept, since the rest of the URL may hold a credential.
         call.args.insert("webhook".to_owned(), url.origin.into());
     }
     Ok(call)
@@ -88,16 +90,20 @@ pub(super) fn read(request: &Request, endpoint: &Endpoint) -> Result<Call, Refus
 
 const WEBHOOK_KEYS: &[&str] = &["id", "taskId", "url", "token", "authentication", "tenant"];
 
-/// Without `allow_webhooks`, the agent's card says that it sends no push notifications.
+/// Refuses webhooks for an agent without `allow_webhooks`. The card that the gateway serves for
+/// such an agent says that it sends no push notifications.
 fn check_push(endpoint: &Endpoint) -> Result<(), Refusal> {
     if endpoint.webhooks.is_empty() {
-        let cause = format!("`{}` has no `allow_webhooks`, so it takes none", endpoint.agent);
+        let cause = format!(
+            "`{}` has no `allow_webhooks` setting, so it does not accept webhooks",
+            endpoint.agent
+        );
         return Err(Refusal::not_allowed(cause).with_standard(StandardError::PushNotSupported));
     }
     Ok(())
 }
 
-/// Returns its address, and the task that it names, if it does.
+/// Checks a webhook. Returns its URL and the task id that it names, if any.
 pub(super) fn read_webhook<'a>(
     webhook: &'a Object,
     endpoint: &Endpoint,
@@ -114,7 +120,8 @@ pub(super) fn read_webhook<'a>(
     ))
 }
 
-/// The agent's page tokens name other callers' tasks, so callers only ever hold them sealed.
+/// Decrypts the page token for the upstream. The agent's tokens name other callers' tasks, so
+/// callers only ever get them encrypted.
 pub(super) fn unseal_page_token(
     request: &Request,
     incoming: &Incoming<'_>,

@@ -1,11 +1,11 @@
-//! Which route a path is for, in every way that a server could read it.
+//! Matches a path to a declared route, and refuses paths that servers could route differently.
 
 use crate::call::{Ask, Call};
 use crate::config::{Endpoint, Method, Route};
 use crate::refusal::Refusal;
 
-/// The call of an address alone, with the route's variables as its arguments.
-/// If the route is declared with another final slash, `segments` gets that spelling.
+/// Builds a call from the method and path alone, with the route's variables as its arguments. If
+/// the declared route differs by a trailing slash, `segments` is changed to match it.
 pub(super) fn call(
     endpoint: &Endpoint,
     verb: &str,
@@ -43,7 +43,8 @@ fn find_route<'a>(endpoint: &'a Endpoint, verb: &str, path: &[String]) -> Option
     routes.max_by_key(|route| (route.specificity(), route.bind(verb, path).is_some()))
 }
 
-/// Many servers decode a path before they route it, and some proxies pass it on decoded.
+/// Refuses a path that matches another route once it is decoded. Many servers decode a path before
+/// they route it, and some proxies pass it on decoded.
 fn check_other_readings(
     endpoint: &Endpoint,
     verb: &str,

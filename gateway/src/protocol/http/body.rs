@@ -1,4 +1,4 @@
-//! The body of an HTTP request as arguments.
+//! Converts the body of an HTTP request into arguments.
 
 use std::sync::LazyLock;
 
@@ -17,12 +17,13 @@ use crate::text::hex;
 
 const FORM: &str = "application/x-www-form-urlencoded";
 
+/// The arguments that a request's body gives.
 #[derive(Default)]
 pub(super) struct Body {
     pub(super) args: Object,
-    /// Every value is text.
+    /// Whether the body is a form, in which every value is text.
     pub(super) is_form: bool,
-    /// Stands for a body that `args` only describes.
+    /// The body's SHA-256 digest, if `args` holds only its media type.
     pub(super) digest: String,
 }
 
@@ -61,7 +62,7 @@ pub(super) fn read(request: &Incoming<'_>) -> Result<Body, Refusal> {
     }
 }
 
-/// An upload, or a document of another kind. The policy sees its media type alone.
+/// Handles a body that is not parsed, such as an upload. The policy sees only its media type.
 fn unread(request: &Incoming<'_>, content_type: &str) -> Result<Body, Refusal> {
     request.refuse_compression()?;
     if content_type.contains("multipart/") && may_override_method(&request.body) {

@@ -1,4 +1,5 @@
-//! The fields of a query or a form as arguments: `tags=a&tags=b` is a list, and `metadata[order]=7` an object.
+//! Converts the fields of a query or a form into arguments: `tags=a&tags=b` is a list, and
+//! `metadata[order]=7` is an object.
 
 use std::collections::HashSet;
 
@@ -8,10 +9,10 @@ use crate::json::Object;
 use crate::refusal::Refusal;
 use crate::text::quoted;
 
-/// Stripe's deepest names have six.
+/// For comparison, Stripe's deepest field names have six pairs of brackets.
 const MOST_BRACKETS: usize = 16;
 
-/// Every value in the result is text.
+/// Builds arguments from decoded fields. Every scalar in the result is a string.
 pub(super) fn arguments(fields: Vec<(String, String)>) -> Result<Object, Refusal> {
     let names: HashSet<&str> = fields.iter().map(|(name, _)| name.as_str()).collect();
     // A server reads one of the two spellings, and ignores the other.
@@ -24,7 +25,7 @@ pub(super) fn arguments(fields: Vec<(String, String)>) -> Result<Object, Refusal
     for (field, text) in fields {
         let (name, keys) = split_name(&field).ok_or_else(|| {
             Refusal::bad_request(format!(
-                "servers read the name {} differently: write `a[b]`, `a[]` or `a[0][b]`",
+                "servers disagree on how to read the field name {}: write it as `a[b]`, `a[]` or `a[0][b]`",
                 quoted(&field)
             ))
         })?;
@@ -39,7 +40,8 @@ fn in_two_forms(name: &str) -> Refusal {
     Refusal::bad_request(format!("{} is given twice, in different forms", quoted(name)))
 }
 
-/// `a[b][]` as `a`, with the keys `b` and the empty one, which can only come last.
+/// Splits a field name such as `a[b][]` into `a` and the keys `b` and `""`. An empty key may only
+/// come last.
 pub(crate) fn split_name(field: &str) -> Option<(&str, Vec<&str>)> {
     let Some((name, rest)) = field.split_once('[') else { return Some((field, Vec::new())) };
     let keys: Vec<&str> = rest.strip_suffix(']')?.split("][").collect();
@@ -50,7 +52,8 @@ pub(crate) fn split_name(field: &str) -> Option<(&str, Vec<&str>)> {
     is_plain.then_some((name, keys))
 }
 
-/// `place` is null while it has no value.
+/// Stores `text` under `keys` in `place`, which is null while it has no value. Returns `None` if
+/// that conflicts with an earlier field.
 fn insert(place: &mut Value, keys: &[&str], text: String) -> Option<()> {
     match (keys, &mut *place) {
         ([], Value::Null) => *place = text.into(),
@@ -68,7 +71,8 @@ fn insert(place: &mut Value, keys: &[&str], text: String) -> Option<()> {
     Some(())
 }
 
-/// An object whose keys are 0, 1, 2 and so on is how a form spells a list.
+/// Turns each object whose keys are 0, 1, 2 and so on into a list, since forms write lists that
+/// way.
 fn index_lists(value: &mut Value) {
     let Value::Object(members) = value else { return };
     members.values_mut().for_each(index_lists);

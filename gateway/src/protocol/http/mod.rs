@@ -1,4 +1,5 @@
-//! `http`: declared routes, whose arguments are the path, the query and the body together.
+//! The `http` protocol: declared routes, whose arguments come from the path, the query and the
+//! body.
 
 mod address;
 mod body;
@@ -31,7 +32,7 @@ pub(super) fn decode(request: &Incoming<'_>) -> Result<Decoded, Refusal> {
     let body = body::read(request)?;
     let is_redacted =
         |name: &str| endpoint.capabilities.iter().any(|capability| capability.redacts(name));
-    // To rename a thing, a body gives its new name under the name of the path's variable.
+    // A rename has the old name in the path and the new one in the body, under the same key.
     let in_body = body.args.into_iter().map(|(name, value)| {
         let differs = variables.contains(&name) && !is_same(call.args.get(&name), &value);
         (if differs && !is_redacted(&name) { format!("{IN_BODY}{name}") } else { name }, value)
@@ -48,7 +49,7 @@ pub(super) fn decode(request: &Incoming<'_>) -> Result<Decoded, Refusal> {
     Ok(Decoded { call, outbound, exchange: Arc::new(Http) })
 }
 
-/// The call of an address alone.
+/// Builds a call from the method and path alone, as an audit record has them.
 pub(super) fn recall(endpoint: &Endpoint, verb: &str, path: &str) -> Result<Call, Refusal> {
     address::call(endpoint, verb, path, &mut url::route_segments(path)?)
 }
@@ -65,11 +66,16 @@ fn add_arguments(
             return Err(method_override());
         }
         if are_text && endpoint.query.as_ref().is_some_and(|fixed| fixed.has(&name)) {
-            return Err(Refusal::bad_request(format!("the gateway sets {} itself", quoted(&name))));
+            return Err(Refusal::bad_request(format!(
+                "the gateway sets {} itself, so the request may not include it",
+                quoted(&name)
+            )));
         }
         match call.args.get(&name) {
             None => {
-                call.textual.extend(are_text.then(|| name.clone()));
+                if are_text {
+                    call.textual.push(name.clone());
+                }
                 call.args.insert(name, value);
             }
             known if is_same(known, &value) => {}
@@ -84,7 +90,8 @@ fn add_arguments(
     Ok(())
 }
 
-/// `known` is from a path or a query, where `17` is how a number is written too.
+/// Whether two values of one argument agree. `known` comes from a path or a query, so the string
+/// `"17"` equals the number `17`.
 fn is_same(known: Option<&Value>, other: &Value) -> bool {
     match (known, other) {
         (Some(Value::String(text)), Value::Number(_) | Value::Bool(_)) => {

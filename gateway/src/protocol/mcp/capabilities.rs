@@ -1,7 +1,7 @@
-//! What a client says that it can do for a server.
+//! Removes the client capabilities that a server may not use from what the client advertises.
 //!
-//! A server that has been promised `roots`, and is refused when it asks, may fail. One that was
-//! never promised them takes the path that it has for such clients.
+//! A server may fail if it is offered `roots` and then refused when it asks for them. If it is
+//! never offered them, it uses its fallback for clients without roots.
 
 use bytes::Bytes;
 use serde_json::Value;
@@ -12,7 +12,8 @@ use crate::protocol::splice;
 const IN_META: &str = "io.modelcontextprotocol/clientCapabilities";
 const KINDS: [&str; 3] = ["sampling", "elicitation", "roots"];
 
-/// The request without the client capabilities that are not `allowed`, if it has any.
+/// Returns the body without the client capabilities that are not `allowed`, or `None` if there are
+/// none to remove.
 pub(super) fn without_refused(body: &[u8], envelope: &Envelope, allowed: &[&str]) -> Option<Bytes> {
     let (path, stated): (&[&str], _) = match envelope.method.as_str() {
         "initialize" => (&["params", "capabilities"], envelope.params.get("capabilities")?),

@@ -1,8 +1,9 @@
-//! The JSON in the result of a tool or a resource.
+//! Extracts the JSON from the result of a tool or a resource.
 
 use serde_json::Value;
 
-/// `None` for an error and for a request for input, which hold no result.
+/// Returns the JSON in `result`, or null if it has none. Returns `None` for an error or a request
+/// for input.
 pub(super) fn of(result: &Value) -> Option<Value> {
     let is_a_question = result.get("resultType").is_some_and(|kind| kind == "input_required");
     if is_a_question || result.get("isError") == Some(&Value::Bool(true)) {

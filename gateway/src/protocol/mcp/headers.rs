@@ -22,7 +22,8 @@ pub(super) fn is_own(name: &HeaderName) -> bool {
         || name.starts_with(PARAM)
 }
 
-/// The gateway decides on the body. Something behind it may route on the headers.
+/// Refuses headers that differ from the body. The gateway decides on the body, but a proxy behind
+/// it may route on the headers.
 pub(super) fn check_against_body(
     request: &Incoming<'_>,
     envelope: &Envelope,
@@ -50,6 +51,7 @@ pub(super) fn check_against_body(
     Ok(())
 }
 
+/// Whether `argument`, or a member nested in it, equals a header's value.
 fn holds(argument: &Value, text: &str, number: Option<f64>) -> bool {
     match argument {
         Value::String(own) => own == text,
@@ -68,7 +70,7 @@ fn mismatch(header: &str) -> Refusal {
     Refusal { rpc_code: Some(HEADER_MISMATCH), ..refusal.with_status(StatusCode::BAD_REQUEST) }
 }
 
-/// A value that is not plain ASCII travels as `=?base64?...?=`.
+/// Decodes a header value. One that is not plain ASCII is sent as `=?base64?...?=`.
 fn unwrap(value: &str) -> Option<String> {
     match value.strip_prefix("=?base64?").and_then(|rest| rest.strip_suffix("?=")) {
         Some(encoded) => String::from_utf8(STANDARD.decode(encoded).ok()?).ok(),

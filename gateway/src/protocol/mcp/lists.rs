@@ -1,4 +1,4 @@
-//! Lists, cut down to what the caller could use.
+//! Filters MCP lists down to the items that the caller may use.
 
 use serde_json::Value;
 
@@ -43,19 +43,24 @@ pub(super) fn filter(result: &mut Object, view: &dyn View) -> bool {
     {
         *cursor = cursor.as_str().and_then(|cursor| view.seal(cursor)).into();
     }
-    if let Some(ttl) = result.get_mut("ttlMs").filter(|_| is_list) {
+    if is_list && let Some(ttl) = result.get_mut("ttlMs") {
         *ttl = ttl.as_u64().unwrap_or(0).min(LONGEST_TTL_MS).into();
     }
-    // What is public to the server is not: the gateway gives it to some callers only.
-    let scope = result.get_mut("cacheScope").filter(|scope| *scope != "private");
-    scope.map(|scope| *scope = "private".into()).is_some() || is_list
+    // A shared cache must not keep the result, because the gateway gives it only to some callers.
+    if let Some(scope) = result.get_mut("cacheScope")
+        && *scope != "private"
+    {
+        *scope = "private".into();
+        return true;
+    }
+    is_list
 }
 
 fn shows_resource(uri: &str, view: &dyn View) -> bool {
     resource::resolve(view.endpoint(), uri).is_ok_and(|(method, _)| view.lists(&method))
 }
 
-/// A template stays if the caller may read some of what it stands for.
+/// Whether the caller may read some of the resources that a template matches.
 fn shows_template(template: &str, view: &dyn View) -> bool {
     if shows_resource(&resource::example_of(template), view) {
         return true;

@@ -1,4 +1,5 @@
-//! MCP over streamable HTTP: the 2025 revisions with their sessions, and 2026-07-28 without.
+//! The `mcp` protocol over streamable HTTP: the 2025 revisions, which have sessions, and the
+//! stateless 2026-07-28 revision.
 
 mod capabilities;
 mod content;
@@ -54,13 +55,14 @@ pub(super) fn decode(request: &Incoming<'_>) -> Result<Decoded, Refusal> {
     Ok(Decoded { call, outbound, exchange: Arc::new(replies) })
 }
 
-/// A resumed stream replays results apart from their calls, where no `reply_when` could see them.
+/// Refuses to resume a stream if the server has a `reply_when`. A resumed stream replays results
+/// apart from their calls, so the condition could not be checked.
 fn check_resumption(request: &Incoming<'_>) -> Result<(), Refusal> {
     let guards_replies = request.endpoint.capabilities.iter().any(|c| c.reply_when.is_some());
     if guards_replies && request.headers.contains_key("last-event-id") {
         let agent = &request.endpoint.agent;
         return Err(Refusal::not_allowed(format!(
-            "`{agent}` has a `reply_when`, so its streams cannot be resumed"
+            "`{agent}` has a capability with `reply_when`, so its streams cannot be resumed"
         )));
     }
     Ok(())
@@ -103,7 +105,7 @@ fn read_message(
     Ok(call)
 }
 
-/// In 2025, a POST without a method answers something that the server asked on a stream.
+/// Reads a POST without a method, which in the 2025 revisions answers a request from the server.
 fn read_answer(body: &Object, session: Option<&Handle>) -> Result<Call, Refusal> {
     let answer =
         Members::of("a message without `method`", body, &["jsonrpc", "id", "result", "error"])?;
@@ -119,7 +121,7 @@ fn read_answer(body: &Object, session: Option<&Handle>) -> Result<Call, Refusal>
     Ok(call)
 }
 
-/// JSON-RPC ids mean something only within their session.
+/// Builds a handle from a JSON-RPC id and its session, since ids are unique only within a session.
 fn in_session(kind: HandleKind, session: Option<&Handle>, id: &Value) -> Handle {
     kind.with_id(&format!("{}\n{id}", session.map_or("", |session| &session.id)))
 }

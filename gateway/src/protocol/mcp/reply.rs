@@ -1,4 +1,4 @@
-//! MCP replies: sessions, tasks, outcomes, and what a server asks of its caller.
+//! Reads MCP replies: sessions, tasks, outcomes, and the server's requests to its caller.
 
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, StatusCode};
@@ -22,6 +22,7 @@ use crate::refusal::Refusal;
 /// The error with which a 2025-11-25 server sends the user to a web page.
 const URL_ELICITATION_REQUIRED: f64 = -32042.0;
 
+/// The state needed to read the replies to one MCP request.
 pub(super) struct Replies {
     /// The id of the request, if it expects a response.
     pub(super) id: Option<Value>,
@@ -34,15 +35,16 @@ pub(super) struct Replies {
     pub(super) baggage: Option<String>,
     /// The method, and the name or URI, if the request uses a capability.
     pub(super) used: Option<(String, String)>,
-    /// It is a `tools/call` that does not ask for a task, so the client reads its result as the tool's.
+    /// The request is a `tools/call` that does not ask for a task, so the client expects a tool
+    /// result.
     pub(super) takes_tool_result: bool,
-    /// The same for every round of one call.
+    /// A digest of the request, which is the same for every round of one call.
     pub(super) fingerprint: String,
     /// The task whose result the request waits for.
     pub(super) awaited_task: Option<Handle>,
     session: Option<Handle>,
     calls_onward: bool,
-    /// An empty POST in the request's session.
+    /// An empty POST in the request's session, used to reject a request from the server.
     post: Outbound,
 }
 
@@ -62,7 +64,8 @@ impl Exchange for Replies {
         self.completed(stub::result(method, name, value, output_schemas))
     }
 
-    /// Agent frameworks end the run on an error, or hide its text from the model.
+    /// Uses a tool result, because agent frameworks end the run on a JSON-RPC error or hide its
+    /// text from the model.
     fn refusal_as_result(&self, text: &str, details: &Object) -> Option<Value> {
         self.takes_tool_result.then(|| {
             self.completed(json!({
@@ -81,7 +84,8 @@ impl Exchange for Replies {
         content::of(message.get("result").filter(|result| !result.is_null())?)
     }
 
-    /// A client may show its model the text, or the structured content.
+    /// Adds the text everywhere, since a client may show its model the text or the structured
+    /// content.
     fn plant(&self, message: &mut Value, text: &str) -> bool {
         let places = ["content", "structuredContent", "contents", "messages"];
         let planted = places.map(|place| {
@@ -129,7 +133,9 @@ impl Exchange for Replies {
             (_, Some(id)) => signals.push(Signal::Opened(HandleKind::Session.with_id(id))),
             _ => {}
         }
-        signals.extend(self.id.is_none().then(|| Signal::Answer(Standing::of_status(status))));
+        if self.id.is_none() {
+            signals.push(Signal::Answer(Standing::of_status(status)));
+        }
         signals
     }
 
@@ -150,7 +156,7 @@ impl Exchange for Replies {
         let object = message.as_object_mut().ok_or_else(unreadable)?;
         match (object.get("method").map(Value::as_str), object.get("id")) {
             (None, _) => self.read_response(message, view),
-            // A client might act on either half.
+            // The message is both a request and a response, and a client might act on either.
             _ if object.contains_key("result") || object.contains_key("error") => Err(unreadable()),
             (Some(None), _) => Err(unreadable()),
             (Some(Some(method)), Some(id)) => Ok(self.read_question(method, id, view)),
@@ -201,15 +207,18 @@ impl Replies {
         }
     }
 
-    /// Clients of the 2026 revision reject a result that does not say of which type it is.
+    /// Adds `resultType`, without which clients of the 2026 revision reject a result.
     fn completed(&self, mut result: Value) -> Value {
-        if let Some(result) = result.as_object_mut().filter(|_| self.is_stateless) {
+        if self.is_stateless
+            && let Some(result) = result.as_object_mut()
+        {
             result.insert("resultType".to_owned(), "complete".into());
         }
         result
     }
 
-    /// A request from the server. If it may not ask, it is told so, and the call goes on.
+    /// Reads a request from the server. If it is not allowed, the server gets an error and the call
+    /// continues.
     fn read_question(&self, method: &str, id: &Value, view: &dyn View) -> Reading {
         let Err(refusal) = check_ask(method, view) else {
             return Signal::Opened(in_session(HandleKind::Question, self.session.as_ref(), id))
@@ -226,7 +235,7 @@ impl Replies {
     }
 
     fn read_response(&self, message: &mut Value, view: &dyn View) -> Result<Reading, Refusal> {
-        // Clients take a float, or text, for the number.
+        // Clients also accept the code as a float or a string.
         let code = message.pointer("/error/code");
         let code = code.and_then(|code| {
             code.as_f64().or_else(|| code.as_str()?.replace('_', "").trim().parse().ok())
@@ -260,7 +269,7 @@ impl Replies {
         Ok(reading)
     }
 
-    /// Returns how the call stands, and adds what else the result shows to `signals`.
+    /// Returns the call's status, and adds whatever else the result shows to `signals`.
     fn read_result(&self, result: &Object, signals: &mut Vec<Signal>) -> Result<Signal, Refusal> {
         let result_type = result
             .get("resultType")
@@ -276,7 +285,9 @@ impl Replies {
                 Signal::Answer(Standing::partial("waiting for input"))
             }
             (Some("complete" | "task"), Some((task, phase, ending))) => {
-                signals.extend(self.used.is_some().then(|| Signal::Opened(task.clone())));
+                if self.used.is_some() {
+                    signals.push(Signal::Opened(task.clone()));
+                }
                 signals.push(Signal::Task(task, phase, ending.clone()));
                 match ending {
                     Some(failure) if self.used.is_some() && failure.outcome == Outcome::Failed => {
@@ -289,7 +300,7 @@ impl Replies {
             (Some("complete"), None) => {
                 Signal::Answer(tool_error(result).unwrap_or_else(|| Standing::succeeded("ok")))
             }
-            _ => return Err(envelope::unreadable("of a known `resultType`")),
+            _ => return Err(envelope::unreadable("a result with a known `resultType`")),
         })
     }
 }
@@ -309,7 +320,7 @@ fn tool_error(result: &Object) -> Option<Standing> {
     is_error.then(|| Standing::failed(summary, Fault::Unclear).saying(text))
 }
 
-/// With how it ended, if that shows.
+/// Returns a task's handle and phase, and its final status if the message gives one.
 fn task_state(task: &Object) -> Option<(Handle, Phase, Option<Standing>)> {
     let (phase, ending) = match task.get("status")?.as_str()? {
         // The tool may still have returned an error. In 2025, only `tasks/result` shows that.
@@ -330,7 +341,8 @@ fn task_state(task: &Object) -> Option<(Handle, Phase, Option<Standing>)> {
     Some((HandleKind::Task.with_id(task.get("taskId")?.as_str()?), phase, ending))
 }
 
-/// In 2026 a server asks inside a result, and the client calls again with the answers.
+/// Checks the requests that a 2026 server puts inside a result. The client answers them by calling
+/// again.
 fn check_input_requests(result: &Object, view: &dyn View) -> Result<(), Refusal> {
     let requests = match result.get("inputRequests") {
         None | Some(Value::Null) => return Ok(()),

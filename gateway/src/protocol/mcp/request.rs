@@ -1,4 +1,4 @@
-//! What each MCP method asks for.
+//! Converts each MCP request into a call.
 
 use aws_lc_rs::digest;
 use http::StatusCode;
@@ -19,13 +19,14 @@ const NOTIFICATIONS: &[&str] =
     &["initialized", "cancelled", "progress", "roots/list_changed", "tasks/status"];
 const KEYS_OF_EVERY_USE: &[&str] = &["_meta", "task", "inputResponses", "requestState"];
 const METHOD_NOT_FOUND: i32 = -32601;
-/// Each is looked up among the capabilities.
+/// Each subscription is looked up among the capabilities, so their number is limited.
 const MOST_SUBSCRIPTIONS: usize = 1000;
 
 /// What a subscription or a completion is about, with its name for the audit log.
 type Topic = (Call, String);
 
-/// The fields of a request that uses a capability, if it has others that no server could take for them.
+/// Returns the layout that drops the unknown fields of a request that uses a capability. Returns
+/// `None` if there are none, or if a server could mistake one for a known field.
 pub(super) fn layout_without_extras(envelope: &Envelope) -> Option<Layout> {
     let known = [keys_of_use(&envelope.method)?, KEYS_OF_EVERY_USE].concat();
     let mut extras = envelope.params.keys().filter(|key| !known.contains(&key.as_str())).peekable();
@@ -34,7 +35,7 @@ pub(super) fn layout_without_extras(envelope: &Envelope) -> Option<Layout> {
     (!extras.any(is_lookalike)).then(|| Layout::of(&known))
 }
 
-/// The first is the name of what is used.
+/// The parameters of a method that uses a capability. The first names the tool, prompt or resource.
 fn keys_of_use(method: &str) -> Option<&'static [&'static str]> {
     match method {
         "tools/call" | "prompts/get" => Some(&["name", "arguments"]),
@@ -73,7 +74,7 @@ pub(super) fn read(
         }
     };
     let call = match method {
-        // These are not part of 2026.
+        // The 2026 revision does not have these methods.
         "resources/subscribe" | "tasks/result" | "tasks/list" if replies.is_stateless => {
             return Err(unknown_method(method, true));
         }
@@ -124,7 +125,7 @@ fn unknown_method(method: &str, is_stateless: bool) -> Refusal {
     if is_stateless { refusal.with_status(StatusCode::NOT_FOUND) } else { refusal }
 }
 
-/// A tool, a prompt or a resource: the methods that use a capability.
+/// Reads a request that uses a capability: a tool, a prompt or a resource.
 fn read_use(
     mut envelope: Envelope,
     endpoint: &Endpoint,
@@ -142,7 +143,7 @@ fn read_use(
         related.map(|id| HandleKind::Task.with_id(id)).into_iter().collect();
     let name = params.need_text(own_keys.first().unwrap_or(&""))?.to_owned();
 
-    // Only 2026 has rounds, and only there is it worth a pass over the arguments.
+    // Only the 2026 revision has rounds, so other requests skip hashing the arguments.
     if replies.is_stateless {
         let same_call = json!([envelope.method, name, params.get("arguments")]).to_string();
         replies.fingerprint = hex(digest::digest(&digest::SHA256, same_call.as_bytes()).as_ref());
@@ -169,7 +170,7 @@ fn read_use(
     Ok(Call { handles, answers: answers.unwrap_or_default(), ..call })
 }
 
-/// Names the next round of a call: the same request again, with the state that the server gave.
+/// Returns the handle for a call's next round, which repeats the request with the server's `state`.
 pub(super) fn round(fingerprint: &str, state: Option<&str>) -> Handle {
     let state = digest::digest(&digest::SHA256, state.unwrap_or("").as_bytes());
     HandleKind::Round.with_id(&format!("{fingerprint}{}", hex(state.as_ref())))
@@ -190,13 +191,14 @@ fn subscriptions(params: Members<'_>, endpoint: &Endpoint) -> Result<Vec<Topic>,
     let uris = Members::of("`notifications`", wanted, KEYS)?.texts("resourceSubscriptions")?;
     if uris.len() > MOST_SUBSCRIPTIONS {
         return Err(Refusal::bad_request(format!(
-            "one request may name {MOST_SUBSCRIPTIONS} resources"
+            "one request may subscribe to at most {MOST_SUBSCRIPTIONS} resources"
         )));
     }
     uris.into_iter().map(|uri| resource_topic(endpoint, uri)).collect()
 }
 
-/// Suggested values tell of what they are for, so they go only to callers that may use it.
+/// Returns the prompt or resource that a completion is for. Suggested values reveal its contents,
+/// so they go only to callers that may use it.
 fn completed(params: Members<'_>, endpoint: &Endpoint) -> Result<Topic, Refusal> {
     let reference = params.object("ref")?.ok_or_else(|| params.missing("ref"))?;
     let (topic, label) = match reference.get("type").and_then(Value::as_str) {

@@ -1,10 +1,11 @@
-//! Which capability's pattern a resource's URI falls under.
+//! Matches a resource's URI against the patterns of the declared capabilities.
 
 use crate::call::{Ask, Call};
 use crate::config::{Endpoint, Method, UriPattern};
 use crate::protocol::url;
 use crate::refusal::Refusal;
 
+/// Builds the call that reads the resource at `uri`.
 pub(in crate::protocol) fn call(endpoint: &Endpoint, uri: &str) -> Result<Call, Refusal> {
     let (method, variables) = resolve(endpoint, uri)?;
     // The values of variables are among the arguments, where they can be redacted.
@@ -21,8 +22,8 @@ pub(in crate::protocol) fn call(endpoint: &Endpoint, uri: &str) -> Result<Call, 
     })
 }
 
-/// The pattern that a lenient server would choose, provided that a strict one would too, with
-/// the values of its variables.
+/// Returns the pattern that a lenient server would choose, with the values of its variables.
+/// Refuses the URI if a strict server would not choose the same one.
 pub(super) fn resolve(
     endpoint: &Endpoint,
     uri: &str,
@@ -52,7 +53,8 @@ pub(super) fn patterns(endpoint: &Endpoint) -> impl Iterator<Item = &UriPattern>
     })
 }
 
-/// One URI that a server's template stands for, and that no capability would spell out.
+/// Returns a sample URI that matches a server's template, and that no capability would name
+/// literally.
 pub(super) fn example_of(template: &str) -> String {
     let mut pieces = template.split('{');
     let mut uri = pieces.next().unwrap_or("").to_owned();

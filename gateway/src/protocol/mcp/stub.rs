@@ -1,4 +1,4 @@
-//! The result of a call that a campaign does not send.
+//! Builds the MCP result of a call that a campaign stubs.
 
 use serde_json::{Value, json};
 
@@ -7,7 +7,8 @@ use crate::protocol::OutputSchemas;
 
 const DONE: &str = "Done.";
 
-/// `name` is the tool's or the prompt's, or the resource's URI. `stated` is the capability's `stub`.
+/// Builds a stub result. `name` is the tool's name, the prompt's name or the resource's URI, and
+/// `stated` is the capability's `stub` setting.
 pub(super) fn result(
     method: &str,
     name: &str,
@@ -24,7 +25,8 @@ pub(super) fn result(
     }
 }
 
-/// Clients check `structuredContent` against the tool's output schema, and fail the call if it does not fit.
+/// Builds a tool's result to fit its output schema. Clients check `structuredContent` against the
+/// schema, and fail the call if it does not fit.
 fn tool_result(stated: Option<&Value>, mut text: String, schema: Option<Value>) -> Value {
     let mut structured = match stated {
         Some(object @ Value::Object(_)) => object.clone(),

@@ -1,4 +1,4 @@
-//! What a session's client has told its server, which a new process has to hear again.
+//! Records a session's handshake, and replays it to a new process.
 
 use std::time::Duration;
 
@@ -17,7 +17,7 @@ const TIME_TO_ASK: Duration = Duration::from_secs(2);
 /// MCP has no way to learn that a server has taken up an answer.
 const TIME_TO_APPLY_ROOTS: Duration = Duration::from_millis(250);
 
-/// The JSON form is the content of the session's file.
+/// What a session's client has told its server. It is stored as JSON in the session's file.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Handshake {
     /// `initialize`, and then `notifications/initialized`.
@@ -27,7 +27,7 @@ pub(super) struct Handshake {
 }
 
 impl Handshake {
-    /// Returns whether `message` was one to keep.
+    /// Records `message` if it is part of the handshake, and returns whether it was.
     pub(super) fn note(&mut self, message: &Message) -> bool {
         let next = ["initialize", "notifications/initialized"].get(self.messages.len()).copied();
         let may_count = message.method().is_none() || message.method() == next;
@@ -43,7 +43,7 @@ impl Handshake {
         true
     }
 
-    /// Takes out what a policy that has changed no longer allows. Returns whether that included the roots.
+    /// Removes what the current policy no longer allows. Returns whether the roots were removed.
     pub(super) fn keep_allowed(&mut self, asks: &[&str]) -> bool {
         if let Some(stated) =
             self.messages.first_mut().and_then(|it| it.pointer_mut("/params/capabilities"))
@@ -53,7 +53,8 @@ impl Handshake {
         self.roots.take_if(|_| !asks.contains(&"roots")).is_some()
     }
 
-    /// A server without its client's roots may use a wider folder, so no call is sent until it has them.
+    /// Replays the handshake, and answers the server's request for roots. A server without its
+    /// client's roots may use a wider folder, so calls wait until this returns.
     pub(super) async fn replay(&self, process: &Process) -> Result<(), Failure> {
         let died = || Failure::unsent(process.cause_of_end());
         for message in self.messages.iter().filter_map(message_of) {
@@ -74,7 +75,7 @@ impl Handshake {
     }
 }
 
-/// The id of the server's request.
+/// Waits for the server's `roots/list` request, and returns its id.
 async fn asked_for_roots(mut inbox: Inbox) -> Option<Value> {
     loop {
         if let Delivery::Other(json) = inbox.next().await?

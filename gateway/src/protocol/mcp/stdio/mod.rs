@@ -1,7 +1,7 @@
-//! Serves an MCP server that speaks on its standard streams as if it spoke streamable HTTP.
+//! Serves a stdio MCP server as if it spoke streamable HTTP.
 //!
-//! Such a server has one client, so callers never share one: each 2025 session gets a process of
-//! its own, and each caller and end user one for requests outside any session.
+//! A stdio server expects one client, so callers never share a process. Each 2025 session gets its
+//! own, and so does each pair of caller and end user for requests outside a session.
 
 mod handshake;
 mod process;
@@ -31,20 +31,22 @@ use crate::protocol::JSON;
 use crate::protocol::sse::Event;
 use crate::sessions::CallerSessions;
 
-/// Many clients never end their sessions. One that comes back gets a new process.
+/// Idle processes are stopped because many clients never end their sessions. A client that comes
+/// back gets a new process.
 const IDLE_LIFE: Duration = Duration::from_secs(600);
 
+/// The processes of one stdio MCP server.
 pub(crate) struct Bridge {
     agent: Name,
     program: Arc<Program>,
     servers: Mutex<HashMap<Key, Arc<Supervisor>>>,
-    /// Every process holds a clone until it has been reaped.
+    /// Counts live processes: each holds a clone until it has been reaped.
     census: Arc<()>,
     /// Changes whenever a server has been added.
     added: watch::Sender<()>,
 }
 
-/// The caller, and its session or else its end user.
+/// Identifies a process by its caller, its session id, and its end user if there is no session.
 type Key = (Name, Option<String>, Option<Name>);
 
 impl Bridge {
@@ -67,6 +69,7 @@ impl Bridge {
         bridge
     }
 
+    /// Answers an HTTP request from the caller's process, and starts that process if necessary.
     pub(crate) async fn send(
         self: &Arc<Self>,
         request: Request<Bytes>,
@@ -83,7 +86,9 @@ impl Bridge {
         );
         let known = self.servers.lock().get(&key).cloned();
         let mut saved = Handshake::default();
-        if let Some(id) = session.filter(|_| known.is_none()) {
+        if known.is_none()
+            && let Some(id) = session
+        {
             match sessions.load(id).and_then(|json| serde_json::from_slice(&json).ok()) {
                 Some(handshake) => saved = handshake,
                 None => return Ok(status(StatusCode::NOT_FOUND)),
@@ -120,7 +125,8 @@ impl Bridge {
         }
     }
 
-    /// Clients open their stream again whenever it ends, so that alone must not start a process.
+    /// Waits for another request to start the server, then listens to it. Clients reopen their
+    /// stream whenever it ends, so listening alone must not start a process.
     async fn listen_once_running(self: Arc<Self>, key: Key, config: Arc<Config>) -> Option<Inbox> {
         let mut added = self.added.subscribe();
         loop {
@@ -132,7 +138,8 @@ impl Bridge {
         }
     }
 
-    /// `saved` is for a session that has no process at present.
+    /// Sends a message to the server. `saved` is the handshake of a session that currently has no
+    /// process.
     async fn post(
         &self,
         mut key: Key,
@@ -152,7 +159,11 @@ impl Bridge {
         let server = self.server_for(&key, saved, config)?;
         let process = server.process(config).await?;
         let handshake = server.note_handshake(&message);
-        let save = || key.1.iter().zip(&handshake).for_each(|(id, json)| sessions.save(id, json));
+        let save = || {
+            if let (Some(id), Some(json)) = (&key.1, &handshake) {
+                sessions.save(id, json);
+            }
+        };
         let Some(mut inbox) = process.send(&message).await? else {
             save();
             return Ok(status(StatusCode::ACCEPTED));
@@ -180,7 +191,8 @@ impl Bridge {
         shared.lock().route(output.to_vec());
     }
 
-    /// When there is no room, an idle server of whichever caller has the most makes way.
+    /// Finds or creates the supervisor for `key`. At the process limit, it evicts an idle server of
+    /// the caller that has the most.
     fn server_for(
         &self,
         key: &Key,
@@ -193,7 +205,7 @@ impl Bridge {
         }
         if servers.len() >= limit {
             let share = |caller: &Name| servers.keys().filter(|key| key.0 == *caller).count();
-            // Nobody loses its only one to another caller.
+            // A caller never loses its only server to another caller.
             let yielding = servers
                 .iter()
                 .filter(|(other, _)| other.0 == key.0 || share(&other.0) > share(&key.0) + 1);

@@ -1,4 +1,4 @@
-//! One running server, and its three streams.
+//! Runs one stdio server process, and handles its stdin, stdout and stderr.
 
 use std::io;
 use std::process::{ExitStatus, Stdio};
@@ -15,11 +15,11 @@ use crate::config::{Config, Name, Program};
 use crate::forward::Failure;
 use crate::text::printable;
 
-/// From closing a server's input to SIGTERM, and again from that to SIGKILL.
+/// The wait between closing a server's input and SIGTERM, and again between SIGTERM and SIGKILL.
 const TIME_TO_EXIT: Duration = Duration::from_secs(2);
 const LONGEST_LOG_LINE: usize = 16 << 10;
 
-/// Dropping it stops the server.
+/// A running server. Dropping it stops the server.
 pub(super) struct Process {
     input: mpsc::Sender<Vec<u8>>,
     routes: Arc<Mutex<Routes>>,
@@ -40,9 +40,10 @@ impl Process {
         // So that a launcher's children can be stopped with it, and Ctrl-C reaches only the gateway.
         #[cfg(unix)]
         command.process_group(0);
-        let mut child = match program.is_sandboxed {
-            true => config.private_files.hidden_from(|| command.spawn())?,
-            false => command.spawn()?,
+        let mut child = if program.is_sandboxed {
+            config.private_files.hidden_from(|| command.spawn())?
+        } else {
+            command.spawn()?
         };
         let (Some(stdin), Some(mut stdout), Some(stderr)) =
             (child.stdin.take(), child.stdout.take(), child.stderr.take())
@@ -74,7 +75,7 @@ impl Process {
         Ok(Self { input, routes })
     }
 
-    /// Returns where the answers will arrive, if the message is a request.
+    /// Sends a message. If it is a request, returns the inbox where the replies will arrive.
     pub(super) async fn send(&self, message: &Message) -> Result<Option<Inbox>, Failure> {
         let room = self.input.reserve().await.map_err(|_| Failure::unsent(self.cause_of_end()))?;
         let (line, inbox) =
@@ -106,7 +107,8 @@ impl Process {
     }
 }
 
-/// Returns why the process has to go, or `None` if that is only because nobody needs it.
+/// Writes lines to the process. Returns the cause if that fails, or `None` once the process is no
+/// longer needed.
 async fn write_input(mut stdin: ChildStdin, mut lines: mpsc::Receiver<Vec<u8>>) -> Option<String> {
     while let Some(mut line) = lines.recv().await {
         // In valid JSON, a line break is only ever white space.
@@ -119,6 +121,7 @@ async fn write_input(mut stdin: ChildStdin, mut lines: mpsc::Receiver<Vec<u8>>) 
     None
 }
 
+/// Routes the process's output until it ends, and returns the cause.
 async fn read_output(
     stdout: impl AsyncRead + Unpin,
     limit: usize,
@@ -150,7 +153,7 @@ async fn relay_log(stderr: impl AsyncRead + Unpin, agent: Name, config: Arc<Conf
     }
 }
 
-/// A line without its end. Of a longer one, `limit` bytes and one more.
+/// Reads a line without its newline. A line longer than `limit` is cut at `limit + 1` bytes.
 async fn next_line(reader: &mut (impl AsyncBufRead + Unpin), limit: usize) -> Option<Vec<u8>> {
     let mut line = Vec::new();
     let length = reader.take(limit as u64 + 1).read_until(b'\n', &mut line).await.ok()?;
@@ -165,7 +168,8 @@ struct Group {
 }
 
 impl Group {
-    /// For a process whose input has been closed. Whatever is left afterwards is killed on drop.
+    /// Waits for a process whose input has been closed, then sends SIGTERM to its group. Whatever
+    /// is left is killed on drop.
     async fn stop(&mut self) -> Option<ExitStatus> {
         let _ = tokio::time::timeout(TIME_TO_EXIT, self.child.wait()).await;
         #[cfg(unix)]

@@ -1,7 +1,7 @@
-//! Many HTTP exchanges on one pair of streams: which of them does each line belong to?
+//! Multiplexes many HTTP exchanges over one process's stdin and stdout.
 //!
-//! Clients choose ids and progress tokens on their own, and two may choose the same, so the
-//! process sees a number of ours in place of both.
+//! Two clients may choose the same request id or progress token, so the gateway replaces both with
+//! a number of its own, and restores them in the replies.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -16,12 +16,13 @@ use tokio::sync::mpsc;
 use crate::protocol::{lenient, splice};
 
 const SUBSCRIPTION: &str = "io.modelcontextprotocol/subscriptionId";
-/// Messages that wait for a caller to read them, or for a stream to carry them.
+/// How many messages may wait for a caller to read them, or for a stream to carry them.
 const BACKLOG: usize = 8;
 /// A task that nobody has asked about for this long no longer keeps its process running.
 const LONGEST_TASK: Duration = Duration::from_secs(3600);
 const MOST_TASKS: usize = 100;
 const LONGEST_ID: usize = 2048;
+/// How long a cancelled request is assumed to keep running.
 const TIME_TO_CANCEL: Duration = Duration::from_secs(300);
 
 /// A JSON-RPC message, and the parts of it that routing needs.
@@ -55,7 +56,7 @@ struct Meta {
     subscription: Option<Value>,
 }
 
-/// A result or a notification, as far as it describes a task.
+/// The parts of a result or a notification that describe a task.
 #[derive(Deserialize)]
 struct TaskMessage {
     result: Option<TaskHolder>,
@@ -91,14 +92,16 @@ impl Message {
     }
 }
 
+/// A message from the server, ready to send to a caller.
 pub(super) enum Delivery {
     Response(Vec<u8>),
     /// A notification, or a request of the server's.
     Other(Vec<u8>),
 }
 
+/// Tracks one process's pending requests, and routes each line of its output to one of them.
 pub(super) struct Routes {
-    /// Without a session, the process serves requests that know nothing of each other.
+    /// Whether the process serves one session. If not, its requests are unrelated to each other.
     is_session: bool,
     last_number: u64,
     pending: BTreeMap<u64, Pending>,
@@ -108,9 +111,11 @@ pub(super) struct Routes {
     abandoned: Option<Instant>,
     /// The tasks that the process works on between requests, with when each was last heard of.
     tasks: BTreeMap<String, Instant>,
+    /// Why the process ended, if it has.
     pub(super) ended: Option<String>,
 }
 
+/// A request that awaits its response, with the client's own id and progress token.
 struct Pending {
     id: Value,
     progress_token: Option<Value>,
@@ -118,16 +123,18 @@ struct Pending {
     inbox: mpsc::Sender<Delivery>,
 }
 
-/// What the server sends for one exchange. It ends after the response, or with the process.
+/// Receives the server's messages for one exchange. It closes after the response, or when the
+/// process ends.
 pub(super) struct Inbox {
     deliveries: mpsc::Receiver<Delivery>,
     request: Option<Request>,
 }
 
+/// What an inbox needs to cancel its request when it is dropped.
 struct Request {
     number: u64,
     routes: Arc<Mutex<Routes>>,
-    /// Also keeps the process running until it has answered.
+    /// The process's input. Holding it also keeps the process running until it has answered.
     input: mpsc::Sender<Vec<u8>>,
 }
 
@@ -164,14 +171,17 @@ impl Routes {
         }
     }
 
-    /// The line for the process, if it should get one, and the inbox, if `message` is a request.
+    /// Registers an outgoing message. Returns the line to write to the process, if any, and an
+    /// inbox if the message is a request.
     pub(super) fn prepare(
         shared: &Arc<Mutex<Self>>,
         message: &Message,
         input: &mpsc::Sender<Vec<u8>>,
     ) -> Result<(Option<Vec<u8>>, Option<Inbox>), String> {
         let mut routes = shared.lock();
-        routes.ended.clone().map_or(Ok(()), Err)?;
+        if let Some(cause) = &routes.ended {
+            return Err(cause.clone());
+        }
         let Head { id, method, params } = message.head.clone();
         let params = params.unwrap_or_default();
         let (Some(id), Some(method)) = (id, &method) else {
@@ -211,21 +221,24 @@ impl Routes {
         splice::set(&message.json, &["params", "requestId"], &number.into())
     }
 
+    /// Opens the session's own stream, for messages that belong to no request.
     pub(super) fn listen(&mut self) -> Inbox {
         let (listener, deliveries) = self.channel();
-        self.listener = Some(listener).filter(|_| self.ended.is_none());
+        self.listener = if self.ended.is_none() { Some(listener) } else { None };
         Inbox { deliveries, request: None }
     }
 
-    /// A new stream, which begins with whatever has been waiting for one.
+    /// Opens a stream, and moves the backlog into it.
     fn channel(&mut self) -> (mpsc::Sender<Delivery>, mpsc::Receiver<Delivery>) {
         let (sender, receiver) = mpsc::channel(BACKLOG);
-        self.backlog.drain(..).for_each(|delivery| drop(sender.try_send(delivery)));
+        for delivery in self.backlog.drain(..) {
+            let _ = sender.try_send(delivery);
+        }
         (sender, receiver)
     }
 
-    /// Where a line from the process goes, with the client's own id or token back in it.
-    /// Lines that are not JSON-RPC, such as a banner, go nowhere.
+    /// Returns the inbox for a line from the process, and the message with the client's own id or
+    /// token restored. Lines that are not JSON-RPC, such as a banner, are dropped.
     pub(super) fn route(&mut self, line: Vec<u8>) -> Option<(mpsc::Sender<Delivery>, Delivery)> {
         let line = Bytes::from(line);
         let Message { json, head } = Message::read(line.clone())
@@ -255,7 +268,9 @@ impl Routes {
         Some((pending.inbox.clone(), Delivery::Other(json)))
     }
 
-    /// Any stream of a session will do. Without one, it could be meant for another chain.
+    /// Routes a message that names no request. In a session, any stream will do. Outside one, the
+    /// message could be meant for another chain, so it goes to a request only if no other is
+    /// running.
     fn route_unaddressed(&mut self, json: Vec<u8>) -> Option<(mpsc::Sender<Delivery>, Delivery)> {
         let mut requests = self.pending.values().filter(|pending| !pending.is_subscription);
         let is_alone = self.abandoned.is_none_or(|when| when.elapsed() > TIME_TO_CANCEL);
@@ -286,8 +301,9 @@ impl Routes {
         let id = task.task_id.filter(|id| id.len() <= LONGEST_ID)?;
         self.tasks.retain(|known, heard| *known != id && heard.elapsed() < LONGEST_TASK);
         let is_running = matches!(task.status?.as_str(), "working" | "input_required");
-        self.tasks
-            .extend((is_running && self.tasks.len() < MOST_TASKS).then(|| (id, Instant::now())));
+        if is_running && self.tasks.len() < MOST_TASKS {
+            self.tasks.insert(id, Instant::now());
+        }
         Some(())
     }
 

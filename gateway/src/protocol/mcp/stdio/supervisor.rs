@@ -13,9 +13,10 @@ use crate::config::{Config, Name, Program};
 use crate::forward::Failure;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
-/// Also how long a process has to have lived for its death not to count as a crash loop.
+/// The longest delay before a restart. A process that lives this long is not in a crash loop.
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 
+/// Owns the process of one session, or of one caller and end user.
 pub(super) struct Supervisor {
     agent: Name,
     program: Arc<Program>,
@@ -30,7 +31,7 @@ pub(super) struct Supervisor {
 struct Running {
     process: Option<Arc<Process>>,
     started: Option<Instant>,
-    /// The least time from the last start to the next.
+    /// The minimum time between the last start and the next.
     pause: Duration,
 }
 
@@ -54,7 +55,7 @@ impl Supervisor {
         }
     }
 
-    /// `None` while it is starting or has a request to answer.
+    /// The time since the server was last used, or `None` while it is starting or busy.
     pub(super) fn idle_for(&self) -> Option<Duration> {
         let running = self.running.try_lock().ok()?;
         running
@@ -67,18 +68,22 @@ impl Supervisor {
     /// Returns the session's handshake as JSON, if `message` has added to it.
     pub(super) fn note_handshake(&self, message: &Message) -> Option<Vec<u8>> {
         let mut handshake = self.handshake.lock();
-        (self.is_session && handshake.note(message))
-            .then(|| serde_json::to_vec(&*handshake).ok())?
+        if self.is_session && handshake.note(message) {
+            serde_json::to_vec(&*handshake).ok()
+        } else {
+            None
+        }
     }
 
-    /// Ends the requests in flight too, which would otherwise keep the process running.
+    /// Stops the process. This also ends the requests in flight, which would keep it running.
     pub(super) async fn stop(&self) {
         if let Some(process) = self.running.lock().await.process.take() {
             process.abandon();
         }
     }
 
-    /// A request that was in flight when the process died is never sent to the next.
+    /// Returns the running process, or starts one and replays the handshake to it. A request that
+    /// was in flight when a process died is never sent to the next.
     pub(super) async fn process(&self, config: &Arc<Config>) -> Result<Arc<Process>, Failure> {
         *self.last_used.lock() = Instant::now();
         let mut running = self.running.lock().await;
@@ -94,7 +99,7 @@ impl Supervisor {
             };
             tokio::time::sleep_until(started + running.pause).await;
         }
-        // Processes that have been told to go count until they have.
+        // A process that is stopping counts towards the limit until it has exited.
         while self.census.strong_count() > config.limits.stdio_processes {
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
