@@ -1,4 +1,4 @@
-//! Calls that wait for a person: what is remembered of them, and what an operator's word does.
+//! The stored state of calls that are held for approval, and how an operator's decision changes it.
 
 use std::time::Duration;
 
@@ -10,12 +10,13 @@ use crate::id::{ApprovalId, Time};
 use crate::keys::Keys;
 use crate::state::{Change, Key, Shelf, State};
 
-/// The last calls of a task that replicas keep for each other, and for how long and how many tasks.
+/// How many calls of a task replicas share with each other, for how long, and for how many tasks.
 const TRAIL_CALLS: usize = 30;
 const TRAIL_KEPT: Duration = Duration::from_secs(3600);
 const TRAILS_PER_ORIGIN: usize = 5000;
 
-/// Kept under a digest of all that it covers, so that a call finds its own and no other.
+/// The state of one approval. Its key is a digest of everything that it covers, so that a call
+/// finds its own approval and no other.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Approval {
     pub(crate) id: ApprovalId,
@@ -24,14 +25,15 @@ pub(crate) struct Approval {
     pub(crate) denied_by: Option<Name>,
 }
 
-/// Each rule that holds a call needs one of its own approvers.
+/// The approval for one rule. Each rule that holds a call needs one of its own approvers.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Vote {
     pub(crate) rule: Name,
     pub(crate) by: Option<Name>,
 }
 
-/// What an operator is shown. It is kept under the approval's id, and holds nothing redacted.
+/// A held call as an operator sees it. It is stored under the approval's id, and holds no redacted
+/// value.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Request {
     pub(crate) approval: Key,
@@ -94,6 +96,7 @@ impl Approval {
     }
 }
 
+/// Why an operator's decision on an approval was rejected.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Objection {
     NotAnApprover,
@@ -101,7 +104,7 @@ pub(crate) enum Objection {
 }
 
 impl Config {
-    /// Empty if any operator may approve.
+    /// The operators who may approve for `rule`. The list is empty if any operator may.
     pub(crate) fn approvers_of(&self, rule: &str) -> &[Name] {
         let terms =
             self.rules.iter().find(|known| &*known.name == rule).and_then(|rule| rule.terms());
@@ -110,6 +113,7 @@ impl Config {
 }
 
 impl ApprovalId {
+    /// The state key of this approval's request.
     pub(crate) fn request(self) -> Key {
         Shelf::Request.key(self.0)
     }
@@ -124,7 +128,8 @@ impl State {
     }
 }
 
-/// The task so far. Each replica has only its own calls in its log, and an approver needs all.
+/// The calls of a task so far, shared between replicas. Each replica logs only its own calls, and
+/// an approver needs to see all of them.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Trail {
     pub(crate) calls: Vec<Record>,
@@ -138,7 +143,8 @@ impl Trail {
         Shelf::Trail.key(keys.digest(task.map(|part| part.map_or("", String::as_str))))
     }
 
-    /// Adds a call, or replaces what was known of it. The first call, which began it all, stays.
+    /// Adds a call, or replaces its earlier record. When the history is full, the task's first call
+    /// stays.
     pub(crate) fn note(record: Record, origin: &Name, keys: &Keys) -> Change {
         let key = Self::key(&record, keys);
         let note = Change::edit(key, origin, move |trail: &mut Option<Self>, now| {

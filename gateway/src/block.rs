@@ -1,4 +1,4 @@
-//! What operators have shut out during an incident.
+//! Blocks: the agents, end users and capabilities that operators have shut out during an incident.
 
 use std::fmt;
 
@@ -10,12 +10,13 @@ use crate::id::Time;
 use crate::refusal::Refusal;
 use crate::state::{Change, Key, Shelf, State};
 
-/// Every call is held against all of them.
+/// Every call is checked against every block, so their number is limited.
 pub(crate) const MOST_BLOCKS: usize = 1000;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Blocks(Vec<Block>);
 
+/// One block, with who added it, when and why.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Block {
     #[serde(flatten)]
@@ -25,12 +26,13 @@ pub(crate) struct Block {
     pub(crate) reason: Option<String>,
 }
 
+/// What a block applies to.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Target {
     Agent(String),
     Subject(String),
-    /// A selector.
+    /// A capability selector.
     Capability(String),
 }
 
@@ -53,8 +55,8 @@ impl State {
         self.get::<Blocks>(key(), now).map_or(&[], |blocks| &blocks.0)
     }
 
-    /// A block holds wherever its target stands in the chain, so it ends the chains that are open.
-    /// `agents` are the caller and the callee.
+    /// Refuses a call if a blocked target is anywhere in its chain, so a block also stops chains
+    /// that are already open. `agents` are the caller and the callee.
     pub(crate) fn check_blocks(
         &self,
         chain: &Chain,

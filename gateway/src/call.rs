@@ -1,36 +1,40 @@
-//! A request as the deciding core sees it, whichever protocol carried it.
+//! The protocol-independent form of a request, on which decisions are made.
 
 use crate::config::Method;
 use crate::json::Object;
 
 /// The argument for an HTTP body that has no named members: a JSON list, or the media type of an upload.
 pub(crate) const WHOLE_BODY: &str = "_body";
-/// Before the name of a body's member that has another value than the path's variable of that name.
+/// The prefix for a body member whose value differs from that of the path variable with the same
+/// name.
 pub(crate) const IN_BODY: &str = "body.";
 /// The argument in which a subscription or a completion names what it is about.
 pub(crate) const ABOUT: &str = "about";
 
+/// A decoded request.
 #[derive(Debug, Clone)]
 pub(crate) struct Call {
     pub(crate) ask: Ask,
-    /// What the request named on the wire, for the audit log.
+    /// The method that the request named on the wire, for the audit log.
     pub(crate) label: String,
     pub(crate) args: Object,
-    /// Arguments from a path, a query or a form, where every value is text.
+    /// The names of the arguments from a path, a query or a form, where every value is text.
     pub(crate) textual: Vec<String>,
-    /// False when the request holds more than `args` can stand for, as free text does.
+    /// False when `args` does not capture all that the request means, as with free text.
     pub(crate) matchable: bool,
-    /// Stands for what the request says beyond `label` and `args`, such as a file's bytes.
+    /// Identifies the request's content beyond `label` and `args`, such as a file's bytes.
     pub(crate) remainder: String,
     /// Things at the upstream that the request refers to. They must be the caller's.
     pub(crate) handles: Vec<Handle>,
-    /// What a subscription or a completion tells of. Each is decided as if it were read.
+    /// The resources or prompts that a subscription or a completion is about. Each is decided as if
+    /// it were read.
     pub(crate) about: Vec<Call>,
-    /// It stands for a prompt or a resource with any arguments, as the topic of a completion does.
+    /// The call stands for a prompt or a resource with any arguments, as the topic of a completion
+    /// does.
     pub(crate) lacks_arguments: bool,
-    /// What the caller answers to questions of the server.
+    /// The caller's answers to questions from the server.
     pub(crate) answers: Object,
-    /// It cancels a task, or changes what the task does next or where it reports.
+    /// The call cancels a task, or changes what the task does next or where it reports.
     pub(crate) changes_a_task: bool,
     /// The arguments that the server's own schema marks as secret.
     pub(crate) marked_secret: Vec<String>,
@@ -38,11 +42,12 @@ pub(crate) struct Call {
     pub(crate) tokens: Vec<String>,
 }
 
+/// The kind of operation that a request performs.
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) enum Ask {
     /// Uses a capability.
     Invoke(Method),
-    /// A handshake, a list or a card: it depends only on the caller.
+    /// A handshake, a list or a card. The decision depends only on the caller.
     Discover,
     /// Reads or cancels a task that an earlier call opened.
     FollowUp,
@@ -84,18 +89,19 @@ pub(crate) struct Handle {
     pub(crate) id: String,
 }
 
+/// The kind of thing that a handle names.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum HandleKind {
     Task,
     /// A conversation. A caller may choose its id, and the first to use one owns it.
     Context,
-    /// Belongs to the direct caller, whichever chain it is serving.
+    /// An MCP session. It belongs to the direct caller, whichever chain that is serving.
     Session,
     /// Something that the upstream asked its caller, who may answer once.
     Question,
     /// A request of the caller's whose response will come on another stream.
     Request,
-    /// Leave to send a call again, with answers, without it counting twice.
+    /// Permission to send a call again, with answers, without it counting twice.
     Round,
 }
 
@@ -104,7 +110,8 @@ impl HandleKind {
         Handle { kind: self, id: id.to_owned() }
     }
 
-    /// The others belong to a whole chain of callers, and its subject.
+    /// Whether the handle belongs to the direct caller. The other kinds belong to a whole chain of
+    /// callers and its subject.
     pub(crate) fn is_the_callers(self) -> bool {
         matches!(self, Self::Session | Self::Question | Self::Request)
     }

@@ -1,4 +1,4 @@
-//! Reading a request header so that the gateway and an upstream cannot take different values.
+//! Reads a request header so that the gateway and an upstream cannot see different values.
 
 use http::HeaderMap;
 use http::header::AsHeaderName;

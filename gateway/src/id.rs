@@ -1,4 +1,4 @@
-//! The ids of calls, and the time at which they happen.
+//! The ids of calls, approvals and replicas, and timestamps.
 
 use std::cell::RefCell;
 use std::fmt;
@@ -19,7 +19,7 @@ impl fmt::Display for CallId {
 }
 
 impl CallId {
-    /// As `to_string`, in a fraction of the time.
+    /// The same text as `to_string`, made in a fraction of the time.
     pub(crate) fn text(self) -> String {
         spelled("c-", self.0)
     }
@@ -86,7 +86,7 @@ pub(crate) struct Time(pub(crate) u64);
 impl Time {
     pub(crate) const NEVER: Self = Self(u64::MAX);
 
-    /// Only the edges read the clock. The deciding core is given its time.
+    /// Reads the clock. Decision code does not call this: it is given the time.
     pub(crate) fn now() -> Self {
         Self(0) + SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()
     }
@@ -97,7 +97,7 @@ impl Time {
 
     pub(crate) fn rfc3339(self) -> String {
         thread_local! {
-            /// A busy gateway spells each millisecond many times.
+            /// A cache, because a busy gateway formats each millisecond many times.
             static LAST: RefCell<Option<(Time, String)>> = const { RefCell::new(None) };
         }
         LAST.with_borrow_mut(|last| {

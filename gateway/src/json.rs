@@ -1,4 +1,4 @@
-//! JSON that can be read only one way.
+//! A strict JSON parser that rejects anything which servers could read in different ways.
 //!
 //! Servers disagree about duplicate keys, key case, byte order marks and trailing values, so a
 //! request that uses any of them could mean one thing here and another upstream.
@@ -47,7 +47,7 @@ pub(crate) fn has_more_values_than(json: &[u8], limit: usize) -> bool {
         escaped = in_string && !escaped && **byte == b'\\';
         is_structure
     };
-    // Counting those inside texts too is far quicker, and nearly always enough.
+    // Counting inside strings too is far quicker, and nearly always settles the question.
     let may_have = || json.iter().filter(|byte| matches!(byte, b',' | b'[' | b'{')).count() > limit;
     json.len() > limit && may_have() && json.iter().filter(starts_a_value).count() > limit
 }
@@ -71,29 +71,32 @@ pub(crate) fn is_exact(value: &Value) -> bool {
     }
 }
 
-/// A copy of the members that fit, one after another, into about `room` bytes of memory.
-pub(crate) fn members_within(object: &Object, mut room: usize) -> Object {
-    fn room_after(value: &Value, room: usize) -> Option<usize> {
-        let room = room.checked_sub(size_of::<Value>())?;
+/// A copy of the members that fit, one after another, into about `budget` bytes of memory.
+pub(crate) fn members_within(object: &Object, mut budget: usize) -> Object {
+    fn room_after(value: &Value, budget: usize) -> Option<usize> {
+        let budget = budget.checked_sub(size_of::<Value>())?;
         match value {
-            Value::String(text) => room.checked_sub(text.len()),
-            Value::Array(items) => items.iter().try_fold(room, |room, item| room_after(item, room)),
+            Value::String(text) => budget.checked_sub(text.len()),
+            Value::Array(items) => {
+                items.iter().try_fold(budget, |budget, item| room_after(item, budget))
+            }
             Value::Object(members) => members
                 .iter()
-                .try_fold(room, |room, (key, v)| room_after(v, room.checked_sub(key.len())?)),
-            _ => Some(room),
+                .try_fold(budget, |budget, (key, v)| room_after(v, budget.checked_sub(key.len())?)),
+            _ => Some(budget),
         }
     }
     let fits = |(key, value): &(&String, &Value)| {
-        room.checked_sub(key.len())
+        budget
+            .checked_sub(key.len())
             .and_then(|left| room_after(value, left))
-            .inspect(|left| room = *left)
+            .inspect(|left| budget = *left)
             .is_some()
     };
     object.iter().filter(fits).map(|(key, value)| (key.clone(), value.clone())).collect()
 }
 
-/// As `get`. In a small object, looking at each key is quicker than hashing one.
+/// The same as `Object::get`, but quicker for a small object, where a scan beats hashing the key.
 pub(crate) fn member<'a>(object: &'a Object, name: &str) -> Option<&'a Value> {
     match object.len() {
         ..=8 => object.iter().find(|(key, _)| *key == name).map(|(_, value)| value),
@@ -107,12 +110,12 @@ pub(crate) fn lookalikes<'a>(object: &'a Object, name: &'a str) -> impl Iterator
     object.keys().map(String::as_str).filter(move |key| *key != name && folded(key) == wanted)
 }
 
-/// Reads one value.
+/// A serde seed that reads one value, and rejects duplicate keys and deep nesting.
 #[derive(Clone, Copy)]
 pub(crate) struct Strict {
     depth_left: usize,
     max_depth: usize,
-    /// For how many members to make room at once, if it is an object.
+    /// The number of members to preallocate, if the value is an object.
     room: usize,
 }
 
@@ -121,7 +124,8 @@ impl Strict {
         Self { depth_left: max_depth, max_depth, room: 0 }
     }
 
-    /// Saves the value from growing. Only for a value of which a body has one, or it wastes memory.
+    /// Preallocates the object. Use it only for a value that occurs once in a body, or it wastes
+    /// memory.
     pub(crate) fn roomy(self) -> Self {
         Self { room: 7, ..self }
     }

@@ -21,7 +21,8 @@ pub(crate) struct Keys {
     seal: Option<aead::LessSafeKey>,
 }
 
-/// An HMAC-SHA256 key. A call signs five times, and AWS-LC copies over a kilobyte for each.
+/// An HMAC-SHA256 key. It does not use AWS-LC, which copies over a kilobyte for each of a call's
+/// five signatures.
 #[derive(Clone)]
 pub(crate) struct Signer(Hmac<Sha256>);
 
@@ -34,22 +35,24 @@ impl Signer {
 
     pub(crate) fn sign(&self, parts: &[&[u8]]) -> [u8; 32] {
         let mut mac = self.0.clone();
-        parts.iter().for_each(|part| mac.update(part));
+        for part in parts {
+            mac.update(part);
+        }
         mac.finalize().into_bytes().into()
     }
 
-    /// In constant time.
+    /// Checks a signature in constant time.
     pub(crate) fn has_signed(&self, message: &[u8], signature: &[u8]) -> bool {
         self.0.clone().chain_update(message).verify_slice(signature).is_ok()
     }
 }
 
-/// Stands for some values in the state, without revealing them or growing with them.
+/// A keyed, fixed-size digest that stands for some values in the state without revealing them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub(crate) struct Digest([u8; 16]);
 
-/// The order of its bytes, without a call to compare them.
+/// Digests are ordered by their bytes. Comparing them as integers avoids a call to `memcmp`.
 impl Ord for Digest {
     fn cmp(&self, other: &Self) -> std::cmp::Ordering {
         u128::from(*self).cmp(&u128::from(*other))
@@ -62,7 +65,7 @@ impl PartialOrd for Digest {
     }
 }
 
-/// An id that is no secret can stand for itself.
+/// An id that is not secret can be its own digest.
 impl From<u64> for Digest {
     fn from(id: u64) -> Self {
         Self(u128::from(id).to_be_bytes())
@@ -148,11 +151,12 @@ impl Keys {
         String::from_utf8(text.to_vec()).ok()
     }
 
-    /// Tells two secrets apart, and reveals neither.
+    /// A digest that tells two secrets apart and reveals neither.
     pub(crate) fn fingerprint(&self) -> Digest {
         self.digest(["fingerprint"])
     }
 
+    /// The keyed digest of a list of strings.
     pub(crate) fn digest<S: AsRef<str>>(&self, parts: impl IntoIterator<Item = S>) -> Digest {
         let mut context = self.state.0.clone();
         for part in parts {
@@ -168,7 +172,7 @@ impl Keys {
 pub(crate) fn random<const N: usize>() -> io::Result<[u8; N]> {
     let mut bytes = [0; N];
     aws_lc_rs::rand::fill(&mut bytes)
-        .map_err(|_| io::Error::other("the system gave no random numbers"))?;
+        .map_err(|_| io::Error::other("cannot get random numbers from the operating system"))?;
     Ok(bytes)
 }
 

@@ -1,4 +1,4 @@
-//! A text that is held to the start of a path must not be able to lead out of it.
+//! Detects path traversal in arguments that a condition restricts to a path prefix.
 //!
 //! `/docs/../secret` starts with `/docs/`, and a server reads it as `/secret`.
 
@@ -12,9 +12,10 @@ const MOST_DECODINGS: usize = 8;
 /// An argument whose name has one of these is a path, even where its prefix has no slash.
 const PATH_WORDS: &[&str] = &["path", "file", "dir", "folder", "url", "uri"];
 const SLASHES: [char; 2] = ['/', '\\'];
-/// In place of a key, for every item of a list.
+/// Stands in place of a key, and means every item of a list.
 pub(crate) const EACH_ITEM: &str = "[]";
 
+/// A prefix that a condition requires of a path argument.
 pub(crate) struct PathPrefix {
     /// The keys that lead to the text, from the argument's name on.
     keys: Vec<String>,
@@ -22,8 +23,8 @@ pub(crate) struct PathPrefix {
 }
 
 impl PathPrefix {
-    /// `prefix` is what a pattern asks for before its first wildcard, and `rest` is all that follows.
-    /// `None` unless that makes the argument a path.
+    /// Returns `None` unless the pattern shows that the argument is a path. `prefix` is the pattern
+    /// before its first wildcard, and `rest` is all that follows.
     pub(crate) fn new(keys: Vec<String>, prefix: String, rest: &str) -> Option<Self> {
         let name = keys.iter().rfind(|key| *key != EACH_ITEM)?.to_lowercase();
         let is_named_so = PATH_WORDS.iter().any(|word| name.contains(word));
@@ -37,7 +38,8 @@ impl PathPrefix {
         (is_path || (is_named_so && is_name(&prefix))).then_some(Self { keys, prefix })
     }
 
-    /// For a regular expression that is anchored at the start, without its `^`.
+    /// Like [`PathPrefix::new`], for a regular expression that is anchored at the start, given
+    /// without its `^`.
     pub(crate) fn of_pattern(keys: Vec<String>, pattern: &str) -> Option<Self> {
         let pattern = pattern.replace(r"\/", "/");
         let (mut characters, mut prefix) = (pattern.chars(), String::new());
@@ -61,13 +63,14 @@ impl PathPrefix {
                 .collect()
         };
         let literal = outside(&outside(&pattern.replace("[/]", "/"), '[', ']'), '{', '}');
-        match literal.contains('/') && literal.contains(char::is_alphanumeric) {
-            true => Some(Self { keys, prefix }),
-            false => Self::new(keys, prefix, ""),
+        if literal.contains('/') && literal.contains(char::is_alphanumeric) {
+            Some(Self { keys, prefix })
+        } else {
+            Self::new(keys, prefix, "")
         }
     }
 
-    /// The first argument whose value a server may take to be elsewhere than its start says.
+    /// The name of the first argument that a server may resolve to a path outside its prefix.
     pub(crate) fn first_left<'a>(all: &'a [Self], args: &Object) -> Option<&'a str> {
         all.iter().find_map(|prefix| {
             let (name, keys) = prefix.keys.split_first()?;
@@ -85,10 +88,12 @@ impl PathPrefix {
                 let rest =
                     text.get(shared.map(|(segment, _)| segment.len()).sum()..).unwrap_or(text);
                 // To a pattern without a literal start, the working folder is a path like any other.
-                let rest = match self.prefix.is_empty() {
-                    true if rest == "." => "",
-                    true => rest.trim_start_matches("./"),
-                    false => rest,
+                let rest = if !self.prefix.is_empty() {
+                    rest
+                } else if rest == "." {
+                    ""
+                } else {
+                    rest.trim_start_matches("./")
                 };
                 has_dot_segment(rest) || self.is_disguised_in(text, all)
             }
@@ -102,7 +107,8 @@ impl PathPrefix {
         }
     }
 
-    /// `//keep/a` and `/%6beep/a` do not start with `/keep/`, and a server reads them so.
+    /// Whether `text` has the prefix only once it is decoded. `//keep/a` and `/%6beep/a` do not
+    /// start with `/keep/`, but a server reads them as if they did.
     fn is_disguised_in(&self, text: &str, all: &[Self]) -> bool {
         let prefix = self.prefix.to_ascii_lowercase();
         let tidy = |text: &str| {
@@ -118,7 +124,8 @@ impl PathPrefix {
     }
 }
 
-/// In any reading that some server has: with escapes, in full-width forms, or cut off at `;`.
+/// Whether any server could find a `.` or `..` segment in `text`: in escapes, in full-width forms,
+/// or cut off at `;`.
 fn has_dot_segment(text: &str) -> bool {
     decoded(text).is_none_or(|text| {
         text.split(['/', '\\', ';', '\0', '?', '#']).any(|segment| {
@@ -128,7 +135,7 @@ fn has_dot_segment(text: &str) -> bool {
     })
 }
 
-/// In lower case. `None` if there is no end to its escapes.
+/// The fully decoded text in lower case, or `None` if it is escaped too many times.
 fn decoded(text: &str) -> Option<String> {
     let mut text = text.to_owned();
     for _ in 0..MOST_DECODINGS {
@@ -159,7 +166,9 @@ fn decoded_once(text: &str) -> String {
     if !text.contains('%') {
         return text;
     }
-    escapes.iter().for_each(|(escape, plain)| text = text.replace(escape, plain));
+    for (escape, plain) in escapes {
+        text = text.replace(escape, plain);
+    }
     percent_decode(text.as_bytes()).decode_utf8_lossy().into_owned()
 }
 

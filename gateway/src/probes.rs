@@ -1,4 +1,4 @@
-//! What probes have found. Probers write it, and the admin API reads it.
+//! Stores the results of probes. `reachgate probe` writes them, and the admin API reads them.
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
@@ -12,13 +12,13 @@ use crate::id::Time;
 use crate::text::hex;
 
 const FORMAT: u32 = 1;
-/// For each probe and region.
+/// The number of results that are kept for each probe and region.
 const KEPT: usize = 500;
 const MOST_SERIES: usize = 1000;
 const KEPT_IN_REDIS_FOR: Duration = Duration::from_secs(7 * 24 * 3600);
 const REDIS_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// docs/probes.md describes the fields.
+/// The result of one run of a probe. docs/probes.md describes the fields.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Probed {
@@ -34,7 +34,7 @@ pub struct Probed {
     pub time: String,
     pub task: Option<String>,
     pub warnings: Vec<String>,
-    /// Hops, or blocks of a context, a line each.
+    /// One line for each hop, or for each block of a context.
     pub details: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub delegation: Option<Delegated>,
@@ -42,6 +42,7 @@ pub struct Probed {
     pub snapshot: Option<PathBuf>,
 }
 
+/// Whether a probe passed.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Health {
@@ -51,7 +52,7 @@ pub enum Health {
     Skipped,
 }
 
-/// In milliseconds. A phase that did not happen has none.
+/// How long each phase took, in milliseconds. A phase that did not happen has no value.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Timings {
@@ -64,6 +65,7 @@ pub struct Timings {
     pub total: Option<f64>,
 }
 
+/// The counts from the runs of a delegation probe.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Delegated {
     pub runs: usize,
@@ -72,6 +74,7 @@ pub struct Delegated {
     pub unknown: usize,
 }
 
+/// A result as it is stored, with the version of its format.
 #[derive(Serialize, Deserialize)]
 struct Line {
     version: u32,
@@ -82,10 +85,11 @@ struct Line {
 /// The results of each probe and region, oldest first.
 pub type Series = BTreeMap<(String, Option<String>), Vec<Probed>>;
 
-/// A folder, and for pooling a Redis too.
+/// The store of probe results: a folder, and optionally a Redis that pools the results of several
+/// machines.
 pub struct History {
     pub(crate) folder: PathBuf,
-    /// With the prefix of its keys.
+    /// The Redis client, and the prefix of its keys.
     pub(crate) redis: Option<(redis::Client, String)>,
 }
 
@@ -102,12 +106,13 @@ impl History {
         self.redis.is_some()
     }
 
-    /// Names a probe's files, whatever its name holds.
+    /// An id for the probe and region that is safe as a file name, whatever the probe is called.
     pub fn id_of(result: &Probed) -> String {
         let key = serde_json::json!([result.name, result.region]).to_string();
         hex(digest::digest(&digest::SHA256, key.as_bytes()).as_ref()).chars().take(16).collect()
     }
 
+    /// Appends a result to its probe's file, and drops the oldest past the limit.
     pub fn keep(&self, result: &Probed) -> io::Result<()> {
         let (path, line) =
             (self.folder.join(Self::id_of(result)).with_extension("jsonl"), line_of(result)?);
@@ -122,7 +127,8 @@ impl History {
         save_privately(&path, &text)
     }
 
-    /// Returns how many milliseconds this machine's clock is ahead of the server's, at the least.
+    /// Adds results to Redis. Returns how many milliseconds, at least, this machine's clock is
+    /// ahead of the server's.
     pub async fn pool(&self, results: &[Probed]) -> Result<i64, String> {
         self.with_redis(async |connection, prefix| {
             let (mut writes, seconds) = (redis::pipe(), KEPT_IN_REDIS_FOR.as_secs());
@@ -161,7 +167,8 @@ impl History {
         .await
     }
 
-    /// The last `count` of each. Those of the pool take the place of the folder's.
+    /// The last `count` results of each probe and region, and a warning if Redis failed. Results
+    /// from Redis replace those from the folder.
     pub async fn recent(&self, count: usize) -> (Series, Option<String>) {
         let mut series = Series::new();
         let mut add = |lines: Vec<String>| {
@@ -170,11 +177,9 @@ impl History {
                 .filter_map(|line| serde_json::from_str::<Line>(line).ok())
                 .filter(|line| line.version == FORMAT);
             let results: Vec<Probed> = read.map(|line| line.result).collect();
-            series.extend(
-                results
-                    .last()
-                    .map(|last| ((last.name.clone(), last.region.clone()), results.clone())),
-            );
+            if let Some(last) = results.last() {
+                series.insert((last.name.clone(), last.region.clone()), results);
+            }
         };
         let files = std::fs::read_dir(&self.folder)
             .into_iter()
@@ -197,10 +202,9 @@ impl History {
                 .query_async(connection)
                 .await?;
             let mut reads = redis::pipe();
-            lists
-                .iter()
-                .take(MOST_SERIES)
-                .for_each(|list| _ = reads.cmd("LRANGE").arg(list).arg(-(count as i64)).arg(-1));
+            for list in lists.iter().take(MOST_SERIES) {
+                reads.cmd("LRANGE").arg(list).arg(-(count as i64)).arg(-1);
+            }
             if lists.is_empty() {
                 Ok(Vec::new())
             } else {
@@ -223,7 +227,9 @@ impl History {
             Ok(mut connection) => work(&mut connection, prefix).await,
             Err(error) => Err(error),
         };
-        done.map_err(|error| format!("the pool in Redis cannot be used: {error}"))
+        done.map_err(|error| {
+            format!("cannot use the probe results that are pooled in Redis: {error}")
+        })
     }
 }
 
@@ -231,10 +237,13 @@ fn line_of(result: &Probed) -> io::Result<String> {
     Ok(serde_json::to_string(&Line { version: FORMAT, result: result.clone() })?)
 }
 
-/// Renamed into place, so that a reader never sees half of it.
+/// Writes a file that only its owner can read. It is renamed into place, so that a reader never
+/// sees half of it.
 pub fn save_privately(path: &Path, text: &str) -> io::Result<()> {
     let draft = path.with_extension(format!("new{}", std::process::id()));
-    path.parent().into_iter().try_for_each(std::fs::create_dir_all)?;
+    if let Some(folder) = path.parent() {
+        std::fs::create_dir_all(folder)?;
+    }
     crate::keys::private_file()
         .create(true)
         .write(true)

@@ -91,17 +91,18 @@ pub(crate) enum StandardError {
     VersionNotSupported,
 }
 
+/// The gateway's reason for refusing or failing a call.
 #[derive(Debug, Clone)]
 pub(crate) struct Refusal {
     pub(crate) code: Code,
-    /// Never holds an argument's value, which may be secret.
+    /// The reason in words. It never holds an argument's value, which may be secret.
     pub(crate) cause: String,
     pub(crate) rule: Option<Name>,
     /// The request for approval that the call waits for, or that was denied.
     pub(crate) approval: Option<ApprovalId>,
     pub(crate) retryable: bool,
     pub(crate) retry_after: Option<Duration>,
-    /// Where a protocol prescribes its own status or JSON-RPC code for this failure.
+    /// The HTTP status and the JSON-RPC code, where a protocol prescribes its own for this failure.
     pub(crate) status: Option<StatusCode>,
     pub(crate) rpc_code: Option<i32>,
     pub(crate) standard: Option<StandardError>,
@@ -134,6 +135,7 @@ impl Refusal {
         Self::new(Code::NotAllowed, cause)
     }
 
+    /// The refusal for a call whose audit record could not be written.
     pub(crate) fn unrecorded(error: &std::io::Error) -> Self {
         Self::new(Code::Unavailable, format!("the audit log cannot be written: {error}"))
     }
@@ -154,7 +156,8 @@ impl Refusal {
         self.retry_after.map(|wait| wait.as_secs() + u64::from(wait.subsec_nanos() > 0))
     }
 
-    /// The whole story in one text, since some clients show their model nothing else.
+    /// The code, the cause, the advice and the ids in one text, since some clients show their model
+    /// nothing else.
     pub(crate) fn message(&self, call: CallId) -> String {
         let rule = self.rule.as_ref().map(|rule| format!("rule {rule}, ")).unwrap_or_default();
         let approval = self.approval.map(|id| format!("approval {id}, ")).unwrap_or_default();
@@ -168,7 +171,7 @@ impl Refusal {
         match self.code {
             _ if self.is_misconfiguration => "Do not retry: tell the gateway's operator.",
             Code::Unauthenticated => "Call with your own, valid credential.",
-            Code::StaleState => "Do not retry as it is: read it again, and decide on what it says now.",
+            Code::StaleState => "Do not retry the same call: read the data again, and decide from its current value.",
             Code::OutcomeUnknown => "Do not retry: find out whether it took effect, or ask a person.",
             Code::ApprovalRequired => "Ask a person to approve it. Once they have, send the same call again.",
             Code::BadChain => {

@@ -39,7 +39,9 @@ impl PrivateFiles {
         };
         std::thread::scope(|scope| {
             let thread = std::thread::Builder::new().spawn_scoped(scope, restricted)?;
-            thread.join().unwrap_or_else(|_| Err(io::Error::other("it could not be confined")))
+            thread.join().unwrap_or_else(|_| {
+                Err(io::Error::other("the process could not be started in its sandbox"))
+            })
         })
     }
 
@@ -48,7 +50,7 @@ impl PrivateFiles {
         Ok(false)
     }
 
-    /// False if the kernel cannot.
+    /// Applies Landlock to this thread. Returns false if the kernel does not support it.
     #[cfg(target_os = "linux")]
     fn restrict_this_thread(&self) -> io::Result<bool> {
         use landlock::{
@@ -79,6 +81,7 @@ impl PrivateFiles {
         Ok(ruleset.restrict_self().map_err(io::Error::other)?.ruleset != RulesetStatus::NotEnforced)
     }
 
+    /// The paths to allow: every other entry of each folder that leads to a private file.
     #[cfg(target_os = "linux")]
     fn everything_else(&self) -> Vec<PathBuf> {
         use std::collections::BTreeSet;

@@ -21,9 +21,10 @@ use crate::text::hex;
 const KEPT_UNUSED: Duration = Duration::from_secs(30 * 24 * 3600);
 const MOST_PER_CALLER: usize = 10_000;
 
+/// The folder of session files.
 pub(crate) struct Sessions {
     folder: PathBuf,
-    /// The names of those that were used since the last [`Sessions::prune`].
+    /// The names of the files that were used since the last [`Sessions::prune`].
     used: Mutex<Set<String>>,
 }
 
@@ -78,7 +79,7 @@ impl Sessions {
 }
 
 impl CallerSessions<'_> {
-    /// Leaves the content of a file that is there.
+    /// Creates the session's file. An existing file keeps its content.
     pub(crate) fn add(self, id: &str) {
         self.write(id, private_file().create(true).append(true), &[]);
     }
@@ -100,7 +101,8 @@ impl CallerSessions<'_> {
         self.all.used.lock().insert(name);
     }
 
-    /// The session works without its file until the gateway stops, so a failure refuses nothing.
+    /// Writes the session's file. A failure is only logged, since the session works without its
+    /// file until the gateway stops.
     fn write(self, id: &str, options: &OpenOptions, content: &[u8]) {
         let write = || -> io::Result<()> {
             fs::create_dir_all(&self.all.folder)?;

@@ -1,6 +1,6 @@
-//! How an operator hears that state was lost, and accepts it.
+//! Reports a loss of state to the operator, and lets them accept it.
 //!
-//! It goes through two files in `data_dir`, so that it needs no admin API.
+//! It works through two files in `data_dir`, so that it needs no admin API.
 
 use std::fs;
 use std::io;
@@ -12,12 +12,12 @@ use crate::id::Time;
 use crate::state::Change;
 use crate::store::copy_blocks;
 
-/// The gateway keeps this there while a loss has not been accepted. It holds the loss's time.
+/// This file exists while a loss has not been accepted. It holds the time of the loss.
 const LOST: &str = "state.lost";
-/// The same, and then the operator's reason.
+/// This file accepts a loss. It holds the time of the loss, and then the operator's reason.
 const ACCEPTED: &str = "state.accepted";
 
-/// When the gateway that uses `data_dir` noticed a loss that still stands.
+/// The time at which the gateway that uses `data_dir` noticed a loss that is not yet accepted.
 pub fn unaccepted_loss(data_dir: &Path) -> io::Result<Option<String>> {
     match fs::read_to_string(data_dir.join(LOST)) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
@@ -25,7 +25,8 @@ pub fn unaccepted_loss(data_dir: &Path) -> io::Result<Option<String>> {
     }
 }
 
-/// The gateway acts on it within a second, or when it next starts.
+/// Accepts the loss that was noticed at the given time. The gateway acts on that within a second,
+/// or when it next starts.
 pub fn accept_loss(data_dir: &Path, noticed: &str, reason: Option<&str>) -> io::Result<()> {
     let draft = data_dir.join(ACCEPTED).with_extension("accepting");
     fs::write(&draft, format!("{noticed}\n{}", reason.unwrap_or("")))?;
@@ -33,7 +34,7 @@ pub fn accept_loss(data_dir: &Path, noticed: &str, reason: Option<&str>) -> io::
 }
 
 impl Gateway {
-    /// Copies the blocks, reports a loss, and acts on its acceptance.
+    /// Backs up the blocks, reports a loss, and applies the operator's acceptance of it.
     pub(crate) async fn watch_for_loss(&self, reported: &mut Option<Time>) -> io::Result<()> {
         let config = self.config();
         let read = self.store.read(|state, now| (state.loss(now), state.blocks(now).to_vec()));

@@ -9,22 +9,24 @@ use crate::config::Config;
 use crate::gateway::Gateway;
 use crate::id::Time;
 
-/// How many are recorded in a row.
+/// The number of requests in a row that get their own records.
 const BURST: u64 = 50;
-/// In milliseconds: how long it takes to earn room for one more.
+/// The time that it takes to earn one more record.
 const ONE_MORE_AFTER: u64 = 10 * 60 * 1000;
 /// The wait for a summary doubles for as long as the requests go on.
 const FIRST_WAIT: Duration = Duration::from_secs(2);
 const LONGEST_WAIT: Duration = Duration::from_secs(3600);
 
+/// A rate limiter for the audit records of unauthenticated requests.
 #[derive(Default)]
 pub(crate) struct Strangers {
-    /// When there will be room for a whole burst again.
+    /// The time at which a whole burst will be allowed again.
     rested: Time,
     wait: Duration,
-    /// From when a new run of requests starts at the first wait again.
+    /// The time after which a new run of requests starts at `FIRST_WAIT` again.
     calm_at: Time,
-    /// When the first of the requests that no summary has yet came, how many there are, and the last of them.
+    /// The requests that are not yet in a summary: the time of the first, their number, and the
+    /// last one's record.
     pending: Option<(Time, u64, Record)>,
 }
 
@@ -55,13 +57,14 @@ impl Strangers {
 }
 
 impl Gateway {
-    /// For a request that went no further than the gateway.
+    /// Records or counts a request that went no further than the gateway.
     pub(crate) fn record_or_count(&self, config: &Config, record: Record) -> io::Result<()> {
         let record = self.count_if_a_strangers(config, record);
         record.map_or(Ok(()), |record| self.record(config, record).map(drop))
     }
 
-    /// Returns what is to be recorded, if anything.
+    /// Returns the record if it should be written. An unauthenticated request past the limit is
+    /// counted instead.
     pub(crate) fn count_if_a_strangers(&self, config: &Config, record: Record) -> Option<Record> {
         // The anonymous agent is a caller like any other, unless its records could push others out.
         let is_anonymous = |caller: &str| {
@@ -84,13 +87,14 @@ impl Gateway {
         None
     }
 
+    /// Writes the summary of the counted requests, if it is due or this is the last chance.
     pub(crate) fn summarize_strangers(&self, is_last: bool) {
         let now = Time::now();
         let Some((since, count, last)) = self.strangers.lock().take_due(now, is_last) else {
             return;
         };
         let cause = format!(
-            "{count} more requests from callers that proved no identity since {} were counted and \
+            "{count} more unauthenticated requests since {} were counted and \
              not recorded. The last: {}",
             since.rfc3339(),
             last.cause.as_deref().or(last.method.as_deref()).unwrap_or("")

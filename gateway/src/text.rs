@@ -1,4 +1,4 @@
-//! Showing text that someone else wrote.
+//! Helpers for displaying and comparing untrusted text.
 
 use std::borrow::Cow;
 use std::fmt::Write;
@@ -81,7 +81,7 @@ pub fn duration(length: Duration) -> String {
     }
 }
 
-/// A peer's text, made fit to stand in a message.
+/// A peer's text, escaped, shortened and put in backticks for use in a message.
 pub(crate) fn quoted(text: &str) -> String {
     format!("`{}`", printable(&shortened(text, 80)))
 }
@@ -114,7 +114,9 @@ pub(crate) fn push_hex(text: &mut String, bytes: &[u8]) {
     let digit = |nibble: u8| nibble + if nibble < 10 { b'0' } else { b'a' - 10 };
     for bytes in bytes.chunks(32) {
         let mut digits = [[0; 2]; 32];
-        digits.iter_mut().zip(bytes).for_each(|(pair, b)| *pair = [digit(b >> 4), digit(b & 15)]);
+        for (pair, byte) in digits.iter_mut().zip(bytes) {
+            *pair = [digit(byte >> 4), digit(byte & 15)];
+        }
         let digits = digits.as_flattened().get(..2 * bytes.len()).unwrap_or_default();
         text.push_str(std::str::from_utf8(digits).unwrap_or_default());
     }

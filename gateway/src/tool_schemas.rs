@@ -17,11 +17,11 @@ const FILE: &str = "tools.json";
 /// In bytes, for one server. A thousand ordinary tools take about a quarter of it.
 const LARGEST_SERVER: usize = 8 << 20;
 
-/// By agent and tool.
+/// The declared schemas, by agent and tool.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct ToolSchemas(BTreeMap<String, BTreeMap<String, Schemas>>);
 
-/// As JSON text, which takes a fraction of the memory of a parsed value.
+/// One tool's schemas, kept as JSON text, which takes a fraction of the memory of a parsed value.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 struct Schemas {
     input: String,
@@ -32,7 +32,8 @@ struct Schemas {
 }
 
 impl ToolSchemas {
-    /// Servers can be asked again, so a file that is missing or damaged counts as empty.
+    /// Reads the saved schemas. Servers can be asked again, so a missing or damaged file counts as
+    /// empty.
     pub fn read(data_dir: &Path) -> Self {
         let json = std::fs::read(data_dir.join(FILE)).unwrap_or_default();
         serde_json::from_slice(&json).unwrap_or_default()
@@ -62,7 +63,7 @@ impl ToolSchemas {
         !secrets_of(tool).is_empty()
     }
 
-    /// Takes the items of a `tools/list`. Returns whether anything changed.
+    /// Stores the items of a `tools/list`. Returns whether anything changed.
     pub(crate) fn add(&mut self, agent: &str, tools: &[Value], scrubber: &Scrubber) -> bool {
         let size_of = |name: &str, tool: &Schemas| {
             size_of::<Schemas>() + name.len() + tool.input.len() + tool.output.len()
@@ -98,6 +99,8 @@ impl ToolSchemas {
 
 fn secrets_of(tool: &Value) -> Vec<String> {
     let mut names = Vec::new();
-    tool.get("inputSchema").into_iter().for_each(|schema| marked_names(schema, &mut names));
+    if let Some(schema) = tool.get("inputSchema") {
+        marked_names(schema, &mut names);
+    }
     names
 }

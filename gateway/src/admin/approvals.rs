@@ -1,4 +1,4 @@
-//! `/api/approvals`
+//! `/api/approvals`: lists held calls, and approves or denies them.
 
 use std::sync::Arc;
 
@@ -77,12 +77,11 @@ impl Visit {
                 vec![Change::amend(request.approval, move |approval: &mut Approval, _| {
                     approval.clone_from(&kept)
                 })];
-            // Charged to nobody from now on, so that denying a flood makes room.
-            let uncharged = [
-                Change::remove(id.request()),
-                Change::put(id.request(), &Name::default(), request.clone()),
-            ];
-            changes.extend(uncharged.into_iter().filter(|_| !agrees));
+            if !agrees {
+                // A denied request stops counting against any quota, so denying a flood frees space.
+                changes.push(Change::remove(id.request()));
+                changes.push(Change::put(id.request(), &Name::default(), request.clone()));
+            }
             Ok((decided, changes))
         });
         Ok(self.summary(&request, &decided.await?))
@@ -106,10 +105,9 @@ impl Visit {
         let tasks = self.tasks_so_far(&held).await?;
         let described = requests.iter().zip(tasks).map(|((request, approval), calls)| {
             let mut summary = self.summary(request, approval);
-            summary
-                .as_object_mut()
-                .into_iter()
-                .for_each(|summary| drop(summary.insert("task_so_far".to_owned(), json!(calls))));
+            if let Some(members) = summary.as_object_mut() {
+                members.insert("task_so_far".to_owned(), json!(calls));
+            }
             summary
         });
         Ok(described.collect())

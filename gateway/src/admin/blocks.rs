@@ -1,4 +1,4 @@
-//! `/api/blocks`, `/api/block` and `/api/unblock`
+//! `/api/blocks`, `/api/block` and `/api/unblock`: lists, adds and removes blocks.
 
 use http::StatusCode;
 use serde::Deserialize;
@@ -13,6 +13,7 @@ use crate::state::{Change, State};
 use crate::store::copy_blocks;
 use crate::text::{quoted, suggestion};
 
+/// The body of a request to block or unblock.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Order {
@@ -56,7 +57,7 @@ impl Visit {
             {
                 return Err(Failure(
                     StatusCode::CONFLICT,
-                    format!("there are {MOST_BLOCKS} blocks already"),
+                    format!("there are already {MOST_BLOCKS} blocks, which is the limit: remove one first"),
                 ));
             }
             Ok((json!(block), vec![Change::block(block.target.clone(), Some(block.clone()))]))
@@ -69,7 +70,7 @@ impl Visit {
         self.change_blocks(self.record_of("unblock", &target, &order), move |state, now| {
             let block = state.blocks(now).iter().find(|block| block.target == target);
             let block = block.ok_or_else(|| {
-                Failure(StatusCode::NOT_FOUND, format!("there is no block of {target}"))
+                Failure(StatusCode::NOT_FOUND, format!("{target} is not blocked"))
             })?;
             Ok((json!(block), vec![Change::block(target.clone(), None)]))
         })
@@ -89,7 +90,8 @@ impl Visit {
         Ok(answer)
     }
 
-    /// In an incident, a slip of the hand must not look like a block.
+    /// Rejects an unknown agent or capability, so that a typo during an incident does not look like
+    /// a working block.
     fn check_exists(&self, target: &Target) -> Result<(), Failure> {
         let capabilities = || self.config.capabilities().iter().map(|capability| capability.name());
         let cause = match target {

@@ -1,4 +1,4 @@
-//! The command line's side of the admin API.
+//! The client that the command line uses to call the admin API.
 
 use std::fmt;
 use std::time::Duration;
@@ -11,24 +11,26 @@ use serde_json::Value;
 use crate::forward::Services;
 use crate::text::printable;
 
-/// What may not stand in a segment of a path.
+/// The characters that are percent-encoded in a path segment.
 pub(super) const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-');
 const TIMEOUT: Duration = Duration::from_secs(60);
 const LARGEST_ANSWER: usize = 1 << 30;
 
+/// A client for one gateway's admin API.
 pub struct AdminClient {
     url: String,
     token: String,
     services: Services,
 }
 
+/// Why a request to the admin API failed.
 #[derive(Debug)]
 pub enum AdminError {
-    /// The gateway understood, and would not or could not do it.
+    /// The gateway understood the request, and would not or could not carry it out.
     Refused(String),
-    /// The token, the address or the order is wrong.
+    /// The token, the address or the request is wrong.
     Misused(String),
-    /// It is not known whether the order took effect.
+    /// It is not known whether the request took effect.
     Unanswered(String),
 }
 
@@ -38,7 +40,7 @@ impl AdminClient {
         Self { url, token, services: Services::default() }
     }
 
-    /// `route` follows `/api/`.
+    /// Sends a GET to `/api/{route}`.
     pub async fn get(&self, route: &str) -> Result<Value, AdminError> {
         self.send(Method::GET, route, String::new()).await
     }
@@ -47,7 +49,7 @@ impl AdminClient {
         self.send(Method::POST, route, body.to_string()).await
     }
 
-    /// An id, made fit to stand in a route.
+    /// Percent-encodes an id for use in a route.
     pub fn segment(id: &str) -> String {
         utf8_percent_encode(id.trim(), ESCAPED).to_string()
     }

@@ -11,7 +11,8 @@ use crate::gateway::Gateway;
 use crate::id::Time;
 use crate::refusal::Refusal;
 
-/// A gateway that is taken out of rotation gets no call that could show its disk to be well again.
+/// Unreadiness has to expire: a gateway that is out of rotation gets no call that could show that
+/// its disk has recovered.
 const UNREADY_AFTER_A_FAILED_RECORD: Duration = Duration::from_secs(10);
 
 pub(super) async fn answer(gateway: &Gateway, head: &request::Parts) -> Option<Response<Body>> {
@@ -38,7 +39,7 @@ pub(super) async fn answer(gateway: &Gateway, head: &request::Parts) -> Option<R
 }
 
 impl Gateway {
-    /// The error says why a new task would be refused.
+    /// Checks that the gateway is ready. The error says why a new task would be refused.
     pub(crate) async fn readiness(&self) -> Result<(), String> {
         if self.draining.load(Ordering::SeqCst) {
             return Err("the gateway is stopping".to_owned());

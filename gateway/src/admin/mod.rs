@@ -1,4 +1,5 @@
-//! The admin API: what operators can see and order. docs/incidents.md lists its routes.
+//! The admin API, through which operators inspect and control the gateway. docs/incidents.md lists
+//! its routes.
 
 mod approvals;
 mod blocks;
@@ -33,13 +34,14 @@ use crate::store::Outage;
 
 const LARGEST_BODY: usize = 16 << 10;
 
-/// One request of an operator.
+/// The context of one authenticated admin request.
 struct Visit {
     gateway: Arc<Gateway>,
     config: Arc<Config>,
     operator: Name,
 }
 
+/// An error response: its status and its message.
 #[derive(Clone)]
 struct Failure(StatusCode, String);
 
@@ -55,13 +57,15 @@ impl From<Outage> for Failure {
     }
 }
 
+/// Serves one request to the admin address.
 pub(crate) async fn handle(gateway: Arc<Gateway>, request: Request<Body>) -> Response<Body> {
     let (config, (head, body)) = (gateway.config(), request.into_parts());
     if let Some(open) = health::answer(&gateway, &head).await.or_else(|| console::file(&head)) {
         return open;
     }
     let answer = match operator(&config, &head) {
-        // In a task of its own, so that an order is carried out and recorded whole, or not at all.
+        // The request runs in its own task, so that a disconnect cannot leave an action half done
+        // or unrecorded.
         Some(operator) => tokio::spawn(Visit { gateway, config, operator }.route(head, body))
             .await
             .unwrap_or_else(|_| {
@@ -89,7 +93,8 @@ pub(crate) async fn handle(gateway: Arc<Gateway>, request: Request<Body>) -> Res
     response
 }
 
-/// Never from a cookie or a password prompt: a browser would add those to any site's requests.
+/// The operator whose bearer token the request carries. Cookies and Basic credentials are never
+/// accepted, because a browser would add those to any site's requests.
 fn operator(config: &Config, head: &request::Parts) -> Option<Name> {
     let credential = crate::header::single(&head.headers, AUTHORIZATION.as_str()).ok()??;
     config.admin.as_ref()?.operator_with(without_scheme(credential)?).cloned()
@@ -127,7 +132,7 @@ impl Visit {
         }
     }
 
-    /// No body at all is an empty object.
+    /// Reads a JSON body. An empty body counts as an empty object.
     async fn read<T: DeserializeOwned>(&self, body: Body) -> Result<T, Failure> {
         let bad = |cause: String| Failure(StatusCode::BAD_REQUEST, cause);
         let reading = tokio::time::timeout(self.config.limits.request_timeout, collect(body));

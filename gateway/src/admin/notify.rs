@@ -1,4 +1,4 @@
-//! Telling operators of holds, opened breakers and canaries in trouble, through a webhook.
+//! Notifies operators of holds, opened breakers and failing canaries, through a webhook.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,13 +17,13 @@ use crate::id::CallId;
 use crate::rollout::Action;
 use crate::rules::{BreakerCount, Streak};
 
-/// Any more within one interval are only counted.
+/// Further events within one interval are only counted.
 const TOLD_AT_ONCE: usize = 20;
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// The pause before each try, unless the webhook asks for a longer one.
 const TRIES: [Duration; 3] = [Duration::ZERO, Duration::from_secs(1), Duration::from_secs(5)];
 
-/// What has happened since the last post. No call ever waits for the webhook.
+/// The events since the last post. No call ever waits for the webhook.
 #[derive(Default)]
 pub(crate) struct Notices {
     waiting: Mutex<Waiting>,
@@ -32,7 +32,7 @@ pub(crate) struct Notices {
 
 #[derive(Default)]
 struct Waiting {
-    /// Each with its line of text.
+    /// Each event's fields and its line of text.
     events: Vec<(Value, String)>,
     more: usize,
 }
@@ -46,19 +46,18 @@ impl Gateway {
         self.tell("hold", Some(rule), record, &text);
     }
 
-    /// Tells of those of `breakers` that this call has opened, once the store has its ending.
+    /// Notifies operators of each of `breakers` that this call opened, once the store has the
+    /// call's outcome.
     pub(crate) fn tell_of_breakers(
         self: &Arc<Self>,
         breakers: &[BreakerCount],
         record: &Record,
         call: CallId,
     ) {
-        let runtime = tokio::runtime::Handle::try_current().ok();
-        let Some(runtime) =
-            runtime.filter(|_| !breakers.is_empty() && record.outcome != Outcome::Succeeded)
-        else {
+        if breakers.is_empty() || record.outcome == Outcome::Succeeded {
             return;
-        };
+        }
+        let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
         let (gateway, breakers, record) = (Arc::clone(self), breakers.to_vec(), record.clone());
         runtime.spawn(async move {
             for BreakerCount { rule, key, .. } in breakers {
@@ -82,13 +81,14 @@ impl Gateway {
         let (event, words) = match action {
             Action::RollBack => ("canary_rolled_back", "has been rolled back"),
             Action::Pause => ("canary_paused", "has been paused"),
-            Action::Alert | Action::Resume => ("canary_alert", "needs a look"),
+            Action::Alert | Action::Resume => ("canary_alert", "needs attention"),
         };
         tracing::warn!(agent, "the canary {words}: {reason}");
         self.tell(event, None, order, &format!("The canary of {agent} {words}: {reason}."));
     }
 
-    /// Arguments and stated reasons stay behind the admin API. `text` holds only the operator's names.
+    /// Queues an event for the webhook. Arguments and callers' stated reasons are left out, and
+    /// `text` must hold only names from the configuration.
     fn tell(&self, event: &str, rule: Option<&str>, record: &Record, text: &str) {
         let config = self.config();
         let Some(admin) = config.admin.as_ref().filter(|admin| admin.notify.is_some()) else {
@@ -108,14 +108,15 @@ impl Gateway {
             "agent": agent, "chain": chain, "subject": subject, "task": task, "call": call, "link": link,
         });
         let mut waiting = self.notices.waiting.lock();
-        match waiting.events.len() < TOLD_AT_ONCE {
-            true => waiting.events.push((fields, line)),
-            false => waiting.more += 1,
+        if waiting.events.len() < TOLD_AT_ONCE {
+            waiting.events.push((fields, line));
+        } else {
+            waiting.more += 1;
         }
         self.notices.added.notify_one();
     }
 
-    /// Never ends.
+    /// Posts queued events to the webhook, forever.
     pub(crate) async fn send_notices(&self) {
         loop {
             self.notices.added.notified().await;
@@ -143,10 +144,13 @@ impl Gateway {
 }
 
 impl Waiting {
-    /// The first event's fields stand at the top too, since there is usually just the one.
+    /// Builds the webhook's body. The first event's fields are repeated at the top level, since
+    /// there is usually only one.
     fn into_message(self) -> Option<Value> {
         let (events, mut lines): (Vec<Value>, Vec<String>) = self.events.into_iter().unzip();
-        lines.extend((self.more > 0).then(|| format!("And {} more.", self.more)));
+        if self.more > 0 {
+            lines.push(format!("And {} more.", self.more));
+        }
         let mut message = crate::json::Object::new();
         message.insert("text".to_owned(), lines.join("\n").into());
         message.extend(events.first()?.as_object()?.clone());

@@ -1,4 +1,5 @@
-//! Carrying out an operator's order: on record first, as a write is.
+//! Carries out an operator's action. As with an agent's write, it is recorded before it takes
+//! effect.
 
 use serde::Deserialize;
 
@@ -11,7 +12,7 @@ use crate::store::Step;
 
 const LONGEST_REASON: usize = 2000;
 
-/// The body of an order that needs nothing else.
+/// The body of an action that takes only an optional reason.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Note {
@@ -19,7 +20,7 @@ pub(super) struct Note {
 }
 
 impl Visit {
-    /// The start of the record of an order.
+    /// The audit record of an action, with the fields that all actions share.
     pub(super) fn order(&self, method: &str, reason: Option<&str>) -> Record {
         Record {
             time: Time::now().rfc3339(),
@@ -33,6 +34,8 @@ impl Visit {
         }
     }
 
+    /// Records the action durably, applies the changes that `decide` returns, and records the
+    /// outcome.
     pub(super) async fn carry_out<T: Send + 'static>(
         &self,
         record: Record,

@@ -1,4 +1,5 @@
-//! `/api/rollouts` and `/api/canaries`, and what the gateway does to a canary by itself.
+//! `/api/rollouts` and `/api/canaries`, and the actions that the gateway takes on a canary
+//! automatically.
 
 use std::sync::Arc;
 
@@ -14,16 +15,17 @@ use crate::rollout::{Action, Candidate, Posting, Rollout, Showing, Stage};
 use crate::state::Change;
 use crate::text::{quoted, suggestion};
 
-/// The operator of an order that no person gave.
+/// The operator name that is recorded for automatic actions.
 const THE_GATEWAY: &str = "(gateway)";
 
 impl Gateway {
+    /// Adds a call to its canary's sample, and carries out any action that is now due.
     pub(crate) fn judge_canary(self: &Arc<Self>, posting: &Posting, showing: Showing) {
         let due = self.samples.note(posting, showing);
-        let Some(runtime) = tokio::runtime::Handle::try_current().ok().filter(|_| !due.is_empty())
-        else {
+        if due.is_empty() {
             return;
-        };
+        }
+        let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
         let visit = Visit {
             gateway: Arc::clone(self),
             config: self.config(),
@@ -70,8 +72,11 @@ impl Visit {
         else {
             let known: Vec<_> =
                 self.config.canaries().map(|canary| &canary.endpoint.agent).collect();
-            let hint =
-                if known.is_empty() { "no agent has".to_owned() } else { suggestion(agent, known) };
+            let hint = if known.is_empty() {
+                "no agent has one".to_owned()
+            } else {
+                suggestion(agent, known)
+            };
             return Err(Failure(
                 StatusCode::BAD_REQUEST,
                 format!("{} has no canary: {hint}", quoted(agent)),
@@ -83,7 +88,8 @@ impl Visit {
         ))
     }
 
-    /// An action that rests on the sample of one `round` is void in another.
+    /// Applies `action` to a canary. An automatic action gives the `round` whose sample it is based
+    /// on, and fails if another round has begun.
     async fn act(
         &self,
         canary: &Canary,
@@ -106,7 +112,7 @@ impl Visit {
             };
             let (stage, round) = match (action, before.stage) {
                 _ if round.is_some_and(|round| round != before.round) => {
-                    return Err(conflict("has been resumed since"));
+                    return Err(conflict("has been resumed since this action was decided"));
                 }
                 (Action::Alert, _) => return Ok((before, Vec::new())),
                 (Action::Resume, Stage::Running) => return Err(conflict("is running already")),

@@ -1,4 +1,4 @@
-//! `/api/tasks`, and the task so far that goes with a request for approval.
+//! `/api/tasks`, and the task history that is shown with a request for approval.
 
 use std::collections::HashMap;
 use std::io;
@@ -14,7 +14,7 @@ use crate::audit::{Reader, Record, SEARCHED_BYTES, calls_of_task};
 use crate::config::Config;
 use crate::text::quoted;
 
-/// Of a longer task, the first call and the last ones are shown.
+/// A longer task is shown as its first call and its last ones.
 const CALLS_WITH_A_REQUEST: usize = 50;
 const CALLS_OF_A_TASK: usize = 1000;
 
@@ -32,22 +32,21 @@ impl Visit {
         Ok(json!({"task": task, "calls": self.with_trail(logged, &first).await?}))
     }
 
-    /// This replica's calls only, with handshakes and lists.
+    /// Shows a task with its handshakes and lists, from this replica's log only.
     pub(super) async fn show_whole_task(&self, task: &str) -> Result<Value, Failure> {
         let task = task.to_owned();
         let read = self.read_log(move |config| {
             let mut found = calls_of_task(&config.data_dir, &task)?;
-            found
-                .calls
-                .iter_mut()
-                .chain(&mut found.strays)
-                .for_each(|call| *call = call.brief(config));
+            for call in found.calls.iter_mut().chain(&mut found.strays) {
+                *call = call.brief(config);
+            }
             Ok(json!({"task": task, "calls": found.calls, "strays": found.strays}))
         });
         read.await
     }
 
-    /// For each held call, the others of its task. Another origin's task of that name is not its own.
+    /// For each held call, the other calls of its task. Another origin's task with the same name is
+    /// left out.
     pub(super) async fn tasks_so_far(&self, held: &[&Record]) -> Result<Vec<Vec<Record>>, Failure> {
         let names = held.iter().filter_map(|record| record.task.clone()).collect();
         let (logged, mut tasks) = (self.logged(names, CALLS_WITH_A_REQUEST).await?, Vec::new());
@@ -88,6 +87,7 @@ impl Visit {
         self.read_log(move |config| search(config, &tasks, most)).await
     }
 
+    /// Runs `read` on a thread that may block.
     pub(super) async fn read_log<T: Send + 'static>(
         &self,
         read: impl FnOnce(&Config) -> io::Result<T> + Send + 'static,
@@ -117,7 +117,9 @@ fn search(
         .map_err(io::Error::other)?;
     for record in Reader::open(&config.data_dir)?.searching(wanted, SEARCHED_BYTES).flatten() {
         let calls = record.task.as_ref().and_then(|task| found.get_mut(task));
-        if let Some(calls) = calls.filter(|_| !record.housekeeping) {
+        if !record.housekeeping
+            && let Some(calls) = calls
+        {
             calls.push(record.brief(config));
             if calls.len() > most {
                 calls.remove(1);

@@ -1,4 +1,5 @@
-//! `/api/unknown-writes`: the writes that a `reconcile` rule keeps from being repeated.
+//! `/api/unknown-writes`: the writes with an unknown outcome, which a `reconcile` rule stops from
+//! being repeated.
 
 use http::StatusCode;
 use serde_json::{Value, json};
@@ -13,6 +14,7 @@ use crate::text::quoted;
 const MOST_LISTED: usize = 100_000;
 const READ_AT_ONCE: usize = 1000;
 
+/// A write that was sent and whose outcome is unknown.
 struct Doubt {
     key: Key,
     call: CallId,
@@ -26,20 +28,23 @@ impl Visit {
 
     pub(super) async fn clear_write(&self, id: &str, note: Note) -> Result<Value, Failure> {
         let mut doubts = self.doubts().await?;
-        doubts.retain(|doubt| Some(doubt.call) == CallId::parse(id.trim()));
+        doubts.retain(|write| Some(write.call) == CallId::parse(id.trim()));
         let Some(first) = doubts.first() else {
-            let cause = format!("no rule holds {} to be a write of unknown outcome", quoted(id));
+            let cause = format!(
+                "{} is not among the writes with an unknown outcome that `reconcile` rules track",
+                quoted(id)
+            );
             return Err(Failure(StatusCode::NOT_FOUND, cause));
         };
         let (task, parent) = (Some(first.origins.task.clone()), Some(first.call.to_string()));
         let record = Record { task, parent, ..self.order("clear", note.reason.as_deref()) };
         let changes: Vec<_> =
-            doubts.iter().map(|doubt| Change::release(doubt.key, vec![doubt.call])).collect();
+            doubts.iter().map(|write| Change::release(write.key, vec![write.call])).collect();
         self.carry_out(record, move |_, _| Ok(((), changes.clone()))).await?;
         Ok(first.describe())
     }
 
-    /// Oldest first. A write that is still in flight is not among them.
+    /// Lists the unknown writes, oldest first. A write that is still in flight is not among them.
     async fn doubts(&self) -> Result<Vec<Doubt>, Failure> {
         let (store, mut doubts) = (&self.gateway.store, Vec::new());
         for keys in store.keys(Shelf::Doubts, MOST_LISTED).await?.chunks(READ_AT_ONCE) {
@@ -55,7 +60,7 @@ impl Visit {
             });
             doubts.extend(found.await?);
         }
-        doubts.sort_by_key(|doubt| doubt.origins.time);
+        doubts.sort_by_key(|write| write.origins.time);
         Ok(doubts)
     }
 }

@@ -1,4 +1,4 @@
-//! Which calls a search of the log is for.
+//! The filter that selects calls in a search of the audit log.
 
 use regex::bytes::Regex;
 use serde_json::json;
@@ -6,22 +6,23 @@ use serde_json::json;
 use super::{Decision, Outcome, Record};
 use crate::config::selects;
 
-/// A call must fit every criterion, and any one value of a list. Times are as the log spells them.
+/// A search filter. A call must match every field that is set, and any one value of a list. Times
+/// are RFC 3339 text, as in the log.
 #[derive(Default)]
 pub(crate) struct Criteria {
     pub(crate) task: Option<String>,
     pub(crate) subject: Option<String>,
-    /// Anywhere in the chain, or called.
+    /// An agent that is anywhere in the chain, or is the callee.
     pub(crate) agent: Option<String>,
     pub(crate) caller: Option<String>,
     pub(crate) callee: Option<String>,
-    /// A selector.
+    /// A capability selector, such as `orders/*`.
     pub(crate) capability: Option<String>,
     pub(crate) decisions: Vec<Decision>,
     pub(crate) outcomes: Vec<Outcome>,
     pub(crate) since: Option<String>,
     pub(crate) until: Option<String>,
-    /// Also the handshakes and lists that were allowed.
+    /// Whether to include allowed handshakes and lists.
     pub(crate) housekeeping: bool,
 }
 
@@ -52,7 +53,8 @@ impl Criteria {
         self.since.as_ref().is_some_and(|since| time < since.as_bytes())
     }
 
-    /// The line of an admitted call matches all of these, so most others need no parsing.
+    /// Patterns that the raw line of every matching call fits, so that most other lines need no
+    /// parsing.
     pub(super) fn prefilters(&self) -> Result<Vec<Regex>, regex::Error> {
         let spelled = |text: &str| regex::escape(&json!(text).to_string());
         let decisions = self.decisions.iter().map(|decision| match decision {

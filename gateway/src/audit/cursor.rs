@@ -1,4 +1,4 @@
-//! Places in the log, and reading from one in either direction.
+//! Positions in the audit log, and reading forwards or backwards from one.
 
 use std::fmt;
 use std::fs::File;
@@ -9,7 +9,7 @@ use super::line::{self, LONGEST_LINE};
 
 const BLOCK_BYTES: u64 = 256 << 10;
 
-/// A place between two bytes of the log. It stays good as the log grows and is pruned.
+/// A byte position in the log. It stays valid as the log grows and is pruned.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Cursor {
     file: u64,
@@ -30,7 +30,7 @@ impl Cursor {
         Some(Self { file: file.parse().ok()?, offset: offset.parse().ok()? })
     }
 
-    /// In the same file.
+    /// The position `bytes` further on in the same file.
     pub(super) fn plus(self, bytes: usize) -> Self {
         Self { offset: self.offset.saturating_add(bytes as u64), ..self }
     }
@@ -45,7 +45,7 @@ struct Segment {
     length: u64,
 }
 
-/// Whole lines.
+/// A run of whole lines from one file.
 pub(super) struct Block {
     pub(super) start: Cursor,
     pub(super) bytes: Vec<u8>,
@@ -60,7 +60,7 @@ impl Files {
         Ok(Self(segments.filter_map(measure).collect()))
     }
 
-    /// The place `bytes` after `cursor`, or the end.
+    /// The position `bytes` after `cursor`, or the end of the log.
     pub(super) fn later(&self, cursor: Cursor, mut bytes: u64) -> Cursor {
         for segment in self.0.iter().filter(|segment| segment.number >= cursor.file) {
             let from = if segment.number == cursor.file { cursor.offset } else { 0 };
@@ -123,7 +123,7 @@ impl Segment {
 }
 
 impl Block {
-    /// Each with the place at which it starts, oldest first.
+    /// The block's lines, oldest first, each with the position at which it starts.
     pub(super) fn lines(&self) -> Vec<(Cursor, &[u8])> {
         let (mut lines, mut rest, mut at) = (Vec::new(), self.bytes.as_slice(), self.start);
         while let Some((line, after)) = first_line(rest) {
@@ -139,7 +139,7 @@ fn first_line(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
     bytes.split_at_checked(length)
 }
 
-/// Reads towards the end of the log, and can leap.
+/// Reads lines towards the end of the log, and can skip ahead.
 pub(super) struct Forwards<'a> {
     files: &'a Files,
     pub(super) at: Cursor,
@@ -147,7 +147,7 @@ pub(super) struct Forwards<'a> {
 }
 
 impl Forwards<'_> {
-    /// Never goes back.
+    /// Moves ahead to `cursor`. An earlier position is ignored.
     pub(super) fn skip_to(&mut self, cursor: Cursor) -> io::Result<()> {
         if cursor <= self.at {
             return Ok(());
@@ -162,7 +162,7 @@ impl Forwards<'_> {
         Ok(())
     }
 
-    /// False at the end. A line that is too long comes in pieces.
+    /// Reads the next line, and returns false at the end. A line that is too long comes in pieces.
     pub(super) fn next(&mut self, line: &mut Vec<u8>) -> io::Result<bool> {
         line.clear();
         while let Some(segment) = self.files.0.iter().find(|known| known.number >= self.at.file) {

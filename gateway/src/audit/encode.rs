@@ -1,4 +1,5 @@
-//! Writes the two lines of a call as serde would, in a third of the time: it escapes no fixed key.
+//! A fast JSON encoder for call and outcome lines. It writes the same bytes as serde in a third of
+//! the time, because it does not escape fixed keys.
 
 use serde::Serialize;
 use serde_json::Value;
@@ -6,7 +7,7 @@ use serde_json::Value;
 use super::line::Entry;
 use super::{Record, Settlement};
 
-/// Each member of the entry's JSON object, after a comma.
+/// Writes each member of the entry's JSON object, with a comma before it.
 pub(super) fn members(entry: &Entry<'_>, out: &mut Vec<u8>) {
     match entry {
         Entry::Call(record) => call(record, out),
@@ -90,7 +91,7 @@ impl Encode for std::collections::BTreeMap<String, Option<f64>> {}
 
 impl Encode for String {
     fn encode(&self, out: &mut Vec<u8>) {
-        // Without a way out of the loop, it tests many bytes at once.
+        // A fold has no early exit, so the compiler can test many bytes at once.
         let is_special = |byte: u8| (byte < b' ') | (byte == b'"') | (byte == b'\\');
         if self.bytes().fold(false, |found, byte| found | is_special(byte)) {
             return any(self, out);
@@ -114,7 +115,9 @@ impl Encode for Vec<String> {
     fn encode(&self, out: &mut Vec<u8>) {
         out.push(b'[');
         for (position, text) in self.iter().enumerate() {
-            out.extend((position > 0).then_some(b','));
+            if position > 0 {
+                out.push(b',');
+            }
             text.encode(out);
         }
         out.push(b']');
@@ -125,7 +128,9 @@ impl Encode for crate::json::Object {
     fn encode(&self, out: &mut Vec<u8>) {
         out.push(b'{');
         for (position, (key, value)) in self.iter().enumerate() {
-            out.extend((position > 0).then_some(b','));
+            if position > 0 {
+                out.push(b',');
+            }
             key.encode(out);
             out.push(b':');
             match value {

@@ -15,9 +15,10 @@ pub(super) const FORMAT: u32 = 1;
 const OPENING: &[u8] = b"{\"v\":1,\"seq\":";
 const MAC: &str = ",\"mac\":\"";
 
-/// Far above any line that the gateway writes, whose parts are all cut to size.
+/// This is far above any line that the gateway writes, because every field is truncated.
 pub(super) const LONGEST_LINE: u64 = 4 << 20;
 
+/// One line of the log.
 #[derive(Serialize, Deserialize)]
 #[expect(clippy::large_enum_variant, reason = "entries exist one at a time")]
 #[serde(tag = "type", rename_all = "snake_case")]
@@ -27,16 +28,16 @@ pub(super) enum Entry<'a> {
         time: String,
         policy_version: String,
     },
-    /// A running gateway took up a new policy.
+    /// A running gateway loaded a new policy.
     Reload {
         time: String,
         policy_version: String,
     },
-    /// Written before the call is sent, with the outcome `unknown`.
+    /// A call's record. It is written before the call is sent, with the outcome `unknown`.
     Call(Cow<'a, Record>),
     Outcome(Cow<'a, Settlement>),
     Evidence(Cow<'a, Evidence>),
-    /// The oldest file is about to be dropped. What is left then follows on from `through`.
+    /// The oldest file is about to be deleted. The rest of the log then follows on from `through`.
     Prune {
         time: String,
         file: String,
@@ -52,7 +53,7 @@ pub(super) struct Head {
 }
 
 impl Head {
-    /// Adds the line that follows this head to `lines`, and moves on.
+    /// Signs `entry`, appends it to `lines` as the next line, and advances this head.
     pub(super) fn seal(&mut self, key: &Signer, entry: &Entry<'_>, lines: &mut Vec<u8>) {
         let start = lines.len();
         self.seq += 1;
@@ -81,7 +82,7 @@ impl Head {
     }
 }
 
-/// The number of a line as the gateway writes it, and what follows that.
+/// Splits a raw line into its sequence number and the rest.
 fn split_seq(line: &[u8]) -> Option<(u64, &[u8])> {
     let rest = line.strip_prefix(OPENING)?;
     let (digits, rest) = rest.split_at(rest.iter().position(|byte| *byte == b',')?);
@@ -93,13 +94,13 @@ pub(super) fn type_of(line: &[u8]) -> Option<&[u8]> {
     split_seq(line)?.1.strip_prefix(b",\"type\":\"")?.split(|byte| *byte == b'"').next()
 }
 
-/// The `time` of a line as the gateway writes it, and what follows that.
+/// Splits a raw line into its `time` and the rest.
 fn split_time(line: &[u8]) -> Option<(&[u8], &[u8])> {
     let (_, rest) = split_text(split_seq(line)?.1, b",\"type\":\"")?;
     split_text(rest, b",\"time\":\"")
 }
 
-/// The text that `opening` begins, which holds no escape, and what follows its closing quote.
+/// Splits off the JSON string that follows `opening`. The string must contain no escapes.
 fn split_text<'a>(bytes: &'a [u8], opening: &[u8]) -> Option<(&'a [u8], &'a [u8])> {
     let rest = bytes.strip_prefix(opening)?;
     let (text, rest) = rest.split_at(rest.iter().position(|byte| *byte == b'"')?);
@@ -115,13 +116,13 @@ pub(super) fn call_ended_by(line: &[u8]) -> Option<&[u8]> {
     Some(split_text(split_time(line)?.1, b",\"call\":\"")?.0)
 }
 
-/// The error says what is wrong with the line.
+/// Parses one line. The error says what is wrong with it.
 pub(super) fn parse(line: &[u8]) -> Result<Entry<'static>, String> {
     #[derive(Deserialize)]
     struct Versioned {
         v: u32,
     }
-    // Through the tag, serde would copy each of these twice.
+    // Deserializing through the enum's tag would make serde copy these common lines twice.
     let entry = match type_of(line) {
         Some(b"call") => serde_json::from_slice(line).map(Entry::Call),
         Some(b"outcome") => serde_json::from_slice(line).map(Entry::Outcome),

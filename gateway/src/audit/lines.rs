@@ -1,4 +1,4 @@
-//! The lines of a log, across its files, while a gateway may still be adding to both.
+//! Reads the log line by line across its files, while a gateway may still be writing to it.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -7,15 +7,16 @@ use std::path::{Path, PathBuf};
 
 use super::line::{self, LONGEST_LINE};
 
+/// A reader of raw lines that moves on to each new file as it appears.
 pub(super) struct Lines {
     folder: PathBuf,
     later: VecDeque<(u64, PathBuf)>,
     /// The number of the last file that was opened.
     opened: Option<u64>,
     current: Option<Segment>,
-    /// The places of the unfinished lines that earlier files end in.
+    /// The `file:line` of each unfinished line that an earlier file ends in.
     pub(super) torn: Vec<String>,
-    /// A file was dropped between being listed and being read.
+    /// Whether retention deleted a file after it was listed and before it was read.
     pub(super) was_overtaken: bool,
 }
 
@@ -46,7 +47,7 @@ impl Lines {
         })
     }
 
-    /// Passes over the files that lie wholly before the last `bytes` of the log.
+    /// Skips the files that lie wholly before the last `bytes` of the log.
     pub(super) fn skip_to_last(&mut self, bytes: u64) {
         let mut seen = 0;
         let is_recent = |(_, path): &&(u64, PathBuf)| {
@@ -58,14 +59,15 @@ impl Lines {
         self.later.drain(..self.later.len() - recent);
     }
 
-    /// File and line of what was read last.
+    /// The `file:line` of the line that was read last.
     pub(super) fn place(&self) -> String {
         self.current
             .as_ref()
             .map_or_else(String::new, |s| format!("{}:{}", s.path.display(), s.line))
     }
 
-    /// False at the end of what has been written so far. A line that is too long comes out empty.
+    /// Reads the next line, and returns false at the end of what has been written so far. A line
+    /// that is too long is returned empty.
     pub(super) fn next(&mut self, line: &mut Vec<u8>) -> io::Result<bool> {
         loop {
             if self.read(line)? {
@@ -119,7 +121,8 @@ impl Segment {
         if !line.ends_with(b"\n") {
             if (length as u64) < LONGEST_LINE {
                 self.ends_unfinished = length > 0;
-                // From the file again, since the writer takes back a line that it could not finish.
+                // Seek back to read it afresh, because the writer truncates a line that it could
+                // not finish.
                 io::Seek::seek(&mut self.reader, io::SeekFrom::Current(-(length as i64)))?;
                 return Ok(false);
             }

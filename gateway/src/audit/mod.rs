@@ -1,4 +1,4 @@
-//! The audit log: what was asked, by whom, what was decided and what came of it.
+//! The audit log: who called what, what the gateway decided, and how the call ended.
 
 mod criteria;
 mod cursor;

@@ -1,4 +1,4 @@
-//! Reading the log as one record a call, in bounded memory.
+//! Reads the log as one record per call, in bounded memory.
 
 use std::collections::{HashMap, VecDeque};
 use std::io;
@@ -13,30 +13,32 @@ use super::{Outcome, Record, Settlement};
 /// How many records, and how many bytes of them, wait behind a call that has no outcome yet.
 const HELD_RECORDS: usize = 10_000;
 const HELD_BYTES: usize = 4 << 20;
-/// In bytes. It stands for the size of a record that has left the queue and comes back.
+/// The size assumed for a record that left the queue and is put back.
 const USUAL_RECORD: usize = 4 << 10;
 
-/// Yields calls in the order in which they were decided. A call that stays open for very long
-/// comes when it ends. A damaged line is an error, after which reading goes on.
+/// An iterator over calls, in the order in which they were decided. A call that stays open for very
+/// long is yielded when it ends. A damaged line yields an error, and reading continues.
 pub struct Reader {
     lines: Lines,
     line: Vec<u8>,
     follows: bool,
-    /// Calls whose lines do not match are passed over.
+    /// Calls whose lines do not match this pattern are skipped.
     wanted: Option<Regex>,
     queue: VecDeque<(String, usize)>,
     queued_bytes: usize,
-    held: HashMap<String, Held>,
-    /// The latest calls that were yielded while their tasks were running. One that fails comes again.
+    pending: HashMap<String, Held>,
+    /// The latest calls that were yielded while their tasks were running. A call is yielded again
+    /// if its task fails.
     running: VecDeque<(Box<Record>, usize)>,
     running_bytes: usize,
 }
 
+/// A call that has been read and not yet yielded for the last time.
 struct Held {
     record: Box<Record>,
     queued: bool,
     complete: bool,
-    /// It has an outcome, which its task may still change.
+    /// The call has an outcome, which its task may still change.
     task_running: bool,
 }
 
@@ -49,14 +51,14 @@ impl Reader {
             wanted: None,
             queue: VecDeque::new(),
             queued_bytes: 0,
-            held: HashMap::new(),
+            pending: HashMap::new(),
             running: VecDeque::new(),
             running_bytes: 0,
         })
     }
 
-    /// Yields each call when it ends, and again if evidence comes. `None` then only means that
-    /// there is nothing more so far.
+    /// Makes the reader follow the log. It yields each call when it ends, and again if a late reply
+    /// is recorded. `None` then only means that there is nothing more so far.
     #[must_use]
     pub fn following(self) -> Self {
         Self { follows: true, ..self }
@@ -72,18 +74,19 @@ impl Reader {
         loop {
             let crowded =
                 self.follows || self.queue.len() > HELD_RECORDS || self.queued_bytes > HELD_BYTES;
-            let held = &mut self.held;
-            let is_open = |call: &String| held.get(call).is_some_and(|held| !held.complete);
+            let pending = &mut self.pending;
+            let is_open =
+                |call: &String| pending.get(call).is_some_and(|pending| !pending.complete);
             let (call, bytes) = self.queue.pop_front_if(|(call, _)| crowded || !is_open(call))?;
             self.queued_bytes -= bytes;
-            match held.get_mut(&call) {
+            match pending.get_mut(&call) {
                 Some(open) if open.task_running && !open.complete => {
-                    let record = held.remove(&call)?.record;
+                    let record = pending.remove(&call)?.record;
                     self.remember_running(record.clone(), bytes);
                     return Some(*record);
                 }
                 Some(open) if !open.complete => open.queued = false,
-                Some(_) => return held.remove(&call).map(|held| *held.record),
+                Some(_) => return pending.remove(&call).map(|pending| *pending.record),
                 None => {}
             }
         }
@@ -99,7 +102,7 @@ impl Reader {
         }
     }
 
-    /// The call again, if it was yielded with its task running and that has now failed.
+    /// Returns the call again if it was yielded with its task running and the task has now failed.
     fn end_running(&mut self, settlement: Settlement) -> Option<Record> {
         let position = self.running.iter().rposition(|(known, _)| known.call == settlement.call)?;
         let (mut record, bytes) = self.running.remove(position)?;
@@ -109,7 +112,8 @@ impl Reader {
         is_news.then_some(*record)
     }
 
-    /// Returns a record that is to be shown now, though more may come of it.
+    /// Applies one line. Returns a record that should be yielded now, though later lines may add to
+    /// it.
     fn absorb(&mut self, entry: Entry<'_>) -> Option<Record> {
         match entry {
             Entry::Start { .. } => self.give_up_waiting(),
@@ -119,33 +123,33 @@ impl Reader {
                 let complete = record.outcome != Outcome::Unknown;
                 self.queue.push_back((record.call.clone(), self.line.len()));
                 self.queued_bytes += self.line.len();
-                self.held.insert(
+                self.pending.insert(
                     record.call.clone(),
                     Held { record, queued: true, complete, task_running: false },
                 );
             }
             Entry::Outcome(settlement) => {
                 let (call, is_last_word) = (settlement.call.clone(), !settlement.listening);
-                let Some(held) = self.held.get_mut(&call) else {
+                let Some(pending) = self.pending.get_mut(&call) else {
                     return self.end_running(settlement.into_owned());
                 };
-                held.task_running = settlement.task_running;
-                held.record.settle(settlement.into_owned());
-                if held.task_running {
-                    if !std::mem::replace(&mut held.queued, true) {
+                pending.task_running = settlement.task_running;
+                pending.record.settle(settlement.into_owned());
+                if pending.task_running {
+                    if !std::mem::replace(&mut pending.queued, true) {
                         self.queued_bytes += USUAL_RECORD;
                         self.queue.push_front((call, USUAL_RECORD));
                     }
                     return None;
                 }
                 if !is_last_word {
-                    return self.follows.then(|| Record::clone(&held.record));
+                    return self.follows.then(|| Record::clone(&pending.record));
                 }
                 self.complete(call);
             }
             Entry::Evidence(evidence) => {
                 let call = evidence.call.clone();
-                self.held.get_mut(&call)?.record.evidence = Some(evidence.into_owned());
+                self.pending.get_mut(&call)?.record.evidence = Some(evidence.into_owned());
                 self.complete(call);
             }
         }
@@ -153,30 +157,32 @@ impl Reader {
     }
 
     fn complete(&mut self, call: String) {
-        let Some(held) = self.held.get_mut(&call) else { return };
-        held.complete = true;
-        if !std::mem::replace(&mut held.queued, true) {
+        let Some(pending) = self.pending.get_mut(&call) else { return };
+        pending.complete = true;
+        if !std::mem::replace(&mut pending.queued, true) {
             self.queue.push_front((call, 0));
         }
     }
 
-    /// Leaves every open call `unknown`.
+    /// Stops waiting for outcomes, which leaves every open call `unknown`.
     fn give_up_waiting(&mut self) {
-        // Someone who follows has seen those that only wait for evidence.
-        self.held.retain(|_, held| !self.follows || held.record.result.is_none());
+        // A following reader has already yielded the calls that only wait for a late reply.
+        self.pending.retain(|_, pending| !self.follows || pending.record.result.is_none());
         let mut open: Vec<_> = self
-            .held
+            .pending
             .values()
-            .map(|held| (held.record.time.clone(), held.record.call.clone()))
+            .map(|pending| (pending.record.time.clone(), pending.record.call.clone()))
             .collect();
         open.sort();
-        open.into_iter().rev().for_each(|(_, call)| self.complete(call));
+        for (_, call) in open.into_iter().rev() {
+            self.complete(call);
+        }
     }
 
     fn is_passed_over(&self) -> bool {
         self.wanted.as_ref().is_some_and(|wanted| match line::type_of(&self.line) {
             Some(b"call") => !wanted.is_match(&self.line),
-            _ => self.held.values().all(|held| held.complete),
+            _ => self.pending.values().all(|pending| pending.complete),
         })
     }
 }
@@ -199,7 +205,7 @@ impl Iterator for Reader {
                         return Some(Err(io::Error::new(io::ErrorKind::InvalidData, message)));
                     }
                 },
-                Ok(false) if self.follows || self.held.is_empty() => return None,
+                Ok(false) if self.follows || self.pending.is_empty() => return None,
                 Ok(false) => self.give_up_waiting(),
                 Err(error) => return Some(Err(error)),
             }

@@ -1,4 +1,4 @@
-//! What the log says about one call.
+//! The audit record of one call.
 
 use std::collections::BTreeMap;
 use std::ops::Not;
@@ -24,13 +24,13 @@ pub struct Record {
     pub subject: Option<String>,
     /// The agent that was called.
     pub agent: Option<String>,
-    /// What the request named on the wire.
+    /// The method that the request named on the wire.
     pub method: Option<String>,
     pub capability: Option<String>,
     /// True for handshakes, lists, cards and questions about a task, which use no capability.
     pub housekeeping: bool,
     pub args: Map<String, Value>,
-    /// What the caller answered to questions of the server.
+    /// The caller's answers to questions from the server.
     #[serde(skip_serializing_if = "Map::is_empty")]
     pub answers: Map<String, Value>,
     /// The caller's `Reach-Reason`.
@@ -48,10 +48,10 @@ pub struct Record {
     pub result: Option<String>,
     pub duration_ms: Option<u64>,
     pub policy_version: String,
-    /// A digest of the files in which `policies` counts its lines.
+    /// A digest of the policy files that the locations in `policies` refer to.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub policy_files: Option<String>,
-    /// Set if this record stands for so many requests without a credential.
+    /// For a summary record, the number of unauthenticated requests that it stands for.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub count: Option<u64>,
     /// The approval that the call waits for, used up, or was denied.
@@ -59,16 +59,16 @@ pub struct Record {
     pub approval: Option<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub approved_by: Vec<String>,
-    /// What each `risk` rule's scorer said, if it did.
+    /// The score from each `risk` rule's scorer, or `None` if it gave none.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub scores: BTreeMap<String, Option<f64>>,
-    /// Set if this is an operator's order, and not an agent's call.
+    /// The operator's name, if this records an admin action and not an agent's call.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub operator: Option<String>,
-    /// It was made in a campaign or a replay.
+    /// Whether the call was made in a campaign or a replay.
     #[serde(skip_serializing_if = "Not::not")]
     pub fuzzing: bool,
-    /// What was seen after the outcome had been recorded as `unknown`.
+    /// A late reply, seen after the outcome had been recorded as `unknown`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub evidence: Option<Evidence>,
 }
@@ -83,6 +83,7 @@ pub struct Evidence {
     pub result: String,
 }
 
+/// What the gateway decided about a call.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -91,17 +92,18 @@ pub enum Decision {
     #[default]
     Deny,
     WouldDeny,
-    /// Not sent, until an operator approves.
+    /// The call is not sent until an operator approves it.
     Hold,
 }
 
+/// How a call ended.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Outcome {
     Succeeded,
     Failed,
     NotDispatched,
-    /// Sent, with no answer seen.
+    /// The call was sent, and no reply was seen.
     #[default]
     Unknown,
 }
@@ -146,15 +148,16 @@ pub(crate) struct Settlement {
     /// In enforce mode, the reply would have been withheld.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub(crate) would_deny: bool,
-    /// The gateway goes on listening for the reply, so evidence will follow.
+    /// The gateway keeps waiting for a late reply, so an evidence line will follow.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub(crate) listening: bool,
-    /// The call's task goes on. If the gateway sees it end, a second outcome follows.
+    /// The call's task is still running. If the gateway sees it end, a second outcome follows.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub(crate) task_running: bool,
 }
 
 impl Record {
+    /// Adds the call's outcome to its record.
     pub(crate) fn settle(&mut self, settlement: Settlement) {
         self.outcome = settlement.outcome;
         if settlement.would_deny {

@@ -1,4 +1,4 @@
-//! Keeps secrets and redacted values out of records, and records to a bounded size.
+//! Keeps secrets and redacted values out of audit records, and bounds the records' size.
 
 use regex::{Regex, RegexBuilder};
 use serde_json::Value;
@@ -14,24 +14,26 @@ use crate::yaml::Problem;
 const NOTHING: &str = r"[^\s\S]";
 const REDACTED: &str = "[redacted]";
 const SECRET: &str = "[secret]";
-/// In characters. Enough for a long prompt, while one call cannot put megabytes on the disk.
+/// This is enough for a long prompt, and stops one call from putting megabytes on the disk.
 const LONGEST_TEXT: usize = 16_000;
 const LONGEST_ARGUMENTS: usize = 64_000;
 const BRIEF_ARGUMENTS: usize = 500;
 const LONGEST_NAME: usize = 200;
-/// So that a million empty values do not fit either.
+/// Every value costs this much of the budget, so that a million empty values do not fit either.
 const COST_OF_A_VALUE: usize = 4;
 /// Anything shorter is likelier to be an ordinary word, such as a header's `v2`.
 pub(crate) const SHORTEST_SECRET: usize = 8;
 
-/// Whether the value under a key is to be left out.
+/// A predicate that says whether the value under a key must be redacted.
 pub(crate) type Hides<'a> = &'a dyn Fn(&str) -> bool;
 
-/// Finds the configured credentials, chain tokens, JWTs and well-known keys, wherever an agent may have pasted them.
+/// Redacts the configured credentials, chain tokens, JWTs and well-known API keys, wherever an
+/// agent may have pasted them.
 #[derive(Clone)]
 pub(crate) struct Scrubber {
     all: Regex,
-    /// Any text can be given the form of a token, and so be hidden. It cannot be made a credential.
+    /// Matches only the configured credentials. A caller can hide any text from `all` by shaping it
+    /// like a token, but cannot hide it from this pattern.
     credentials: Regex,
 }
 
@@ -46,12 +48,17 @@ impl Scrubber {
                 literals.iter().map(String::as_str).chain(others.iter().copied()).collect();
             // The library's error would quote the pattern.
             let regex = RegexBuilder::new(&patterns.join("|")).size_limit(1 << 30).build();
-            regex.map_err(|_| Problem::new("the credentials are too many or too long"))
+            regex.map_err(|_| {
+                Problem::new(
+                    "the credentials are too many or too long to be redacted from the audit log",
+                )
+            })
         };
         let forms = [&[token::PATTERN, JWT_PATTERN], KEY_PATTERNS].concat();
         Ok(Self { all: with(&forms)?, credentials: with(&[NOTHING])? })
     }
 
+    /// A copy of `text` with its secrets redacted, truncated to `limit` characters.
     pub(crate) fn text(&self, text: &str, limit: usize) -> String {
         scrubbed(&self.all, text, limit)
     }
@@ -65,41 +72,49 @@ impl Scrubber {
         copy(&self.all, args, hides, LONGEST_ARGUMENTS, LONGEST_TEXT)
     }
 
-    /// True only if, with only the usual names of secrets to hide, [`Scrubber::arguments`] would give an exact copy.
+    /// True only if [`Scrubber::arguments`] would give an exact copy when it hides just the usual
+    /// names of secrets.
     pub(crate) fn keeps_whole(&self, args: &Object) -> bool {
-        // Half of the room, so that no text can be cut for coming near its end.
+        // Use half the budget, so that no text is truncated for coming near the end of it.
         self.room_after_members(args, LONGEST_ARGUMENTS / 2).is_some()
     }
 
-    fn room_after_members(&self, object: &Object, room: usize) -> Option<usize> {
-        let room = Some(room).filter(|_| !names_a_secret(object, is_secret_name))?;
-        object.iter().try_fold(room, |room, (key, value)| {
-            let room = Some(room).filter(|_| !is_secret_name(key))?;
-            self.room_after(value, self.room_after_text(key, LONGEST_NAME, room)?)
+    fn room_after_members(&self, object: &Object, budget: usize) -> Option<usize> {
+        if names_a_secret(object, is_secret_name) {
+            return None;
+        }
+        object.iter().try_fold(budget, |budget, (key, value)| {
+            if is_secret_name(key) {
+                return None;
+            }
+            self.room_after(value, self.room_after_text(key, LONGEST_NAME, budget)?)
         })
     }
 
-    fn room_after(&self, value: &Value, room: usize) -> Option<usize> {
-        let room = room.checked_sub(COST_OF_A_VALUE)?;
+    fn room_after(&self, value: &Value, budget: usize) -> Option<usize> {
+        let budget = budget.checked_sub(COST_OF_A_VALUE)?;
         match value {
-            Value::String(text) => self.room_after_text(text, LONGEST_TEXT, room),
-            Value::Array(items) => items.iter().try_fold(room, |room, v| self.room_after(v, room)),
-            Value::Object(members) => self.room_after_members(members, room),
-            _ => Some(room),
+            Value::String(text) => self.room_after_text(text, LONGEST_TEXT, budget),
+            Value::Array(items) => {
+                items.iter().try_fold(budget, |budget, v| self.room_after(v, budget))
+            }
+            Value::Object(members) => self.room_after_members(members, budget),
+            _ => Some(budget),
         }
     }
 
-    fn room_after_text(&self, text: &str, longest: usize, room: usize) -> Option<usize> {
-        let room = room.checked_sub(text.len() + COST_OF_A_VALUE)?;
-        (text.len() <= longest && !holds_a_secret(&self.all, text)).then_some(room)
+    fn room_after_text(&self, text: &str, longest: usize, budget: usize) -> Option<usize> {
+        let budget = budget.checked_sub(text.len() + COST_OF_A_VALUE)?;
+        (text.len() <= longest && !holds_a_secret(&self.all, text)).then_some(budget)
     }
 
-    /// As [`Scrubber::arguments`], with nothing that a caller could hide from a scorer.
+    /// Like [`Scrubber::arguments`], but truncates nothing and keeps text that only looks like a
+    /// token, so that a caller cannot hide anything from a scorer.
     pub(crate) fn whole_arguments(&self, args: &Object, hides: Hides<'_>) -> Object {
         copy(&self.credentials, args, hides, usize::MAX, usize::MAX)
     }
 
-    /// Arguments that are redacted already, cut to what fits in a list of calls.
+    /// Truncates arguments that are already redacted, to fit in a list of calls.
     pub(crate) fn brief_arguments(&self, args: &Object) -> Object {
         copy(&self.all, args, &|_| false, BRIEF_ARGUMENTS, BRIEF_ARGUMENTS)
     }
@@ -135,16 +150,17 @@ fn copy(
     secrets: &Regex,
     args: &Object,
     hides: Hides<'_>,
-    room: usize,
+    budget: usize,
     longest_text: usize,
 ) -> Object {
-    Copier { secrets, hides, room, longest_text }.object(args)
+    Copier { secrets, hides, budget, longest_text }.object(args)
 }
 
+/// Copies arguments, redacting secrets and truncating once the budget is spent.
 struct Copier<'a> {
     secrets: &'a Regex,
     hides: Hides<'a>,
-    room: usize,
+    budget: usize,
     longest_text: usize,
 }
 
@@ -154,7 +170,7 @@ impl Copier<'_> {
         let (small, large): (Vec<_>, Vec<_>) = object.iter().partition(|(_, v)| is_small(v));
         let (mut copies, is_named_secret) = (Object::new(), names_a_secret(object, self.hides));
         for (key, value) in small.into_iter().chain(large) {
-            if self.room == 0 {
+            if self.budget == 0 {
                 break;
             }
             let is_hidden = is_named_secret && key == "value";
@@ -185,14 +201,17 @@ impl Copier<'_> {
     fn value(&mut self, value: &Value) -> Value {
         match value {
             Value::String(text) => {
-                let copy =
-                    scrubbed(self.secrets, text, self.room.clamp(LONGEST_NAME, self.longest_text));
+                let copy = scrubbed(
+                    self.secrets,
+                    text,
+                    self.budget.clamp(LONGEST_NAME, self.longest_text),
+                );
                 self.spend(copy.chars().count());
                 copy.into()
             }
             Value::Array(items) => {
                 self.spend(0);
-                let copy = |item| (self.room > 0).then(|| self.value(item));
+                let copy = |item| (self.budget > 0).then(|| self.value(item));
                 let mut copies: Vec<Value> = items.iter().map_while(copy).collect();
                 if copies.len() < items.len() {
                     copies.push(format!("… {} more", items.len() - copies.len()).into());
@@ -211,7 +230,7 @@ impl Copier<'_> {
     }
 
     fn spend(&mut self, characters: usize) {
-        self.room = self.room.saturating_sub(characters + COST_OF_A_VALUE);
+        self.budget = self.budget.saturating_sub(characters + COST_OF_A_VALUE);
     }
 }
 

@@ -1,4 +1,4 @@
-//! Dropping the oldest files of the log, in a way that leaves the rest verifiable.
+//! Deletes the oldest files of the log, in a way that leaves the rest verifiable.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -14,11 +14,11 @@ const RESERVE: usize = 16 << 10;
 const DAY: Duration = Duration::from_secs(24 * 3600);
 
 impl Log {
-    /// Blocks while it reads and removes files.
+    /// Deletes the files that are past the age or size limit. This blocks on file I/O.
     pub(crate) fn apply_retention(&self) -> io::Result<()> {
         let mut tail = self.tail.lock();
         let retention = tail.retention;
-        // Whole files go, so none may span much of the time for which they are kept.
+        // Only whole files are deleted, so no file may span much of the retention period.
         let is_old =
             |keep_for: Duration| Time::now().since(tail.segment.begun) >= DAY.min(keep_for / 4);
         if tail.segment.length > 0 && retention.keep_for.is_some_and(is_old) {
@@ -45,18 +45,18 @@ impl Log {
             size -= file.len();
         }
         if self.reserve().metadata().map_or(true, |reserve| reserve.len() < RESERVE as u64) {
-            // Not zeros, which some file systems store in no room at all.
+            // Random bytes, because some file systems store zeros without using any space.
             let _ = std::fs::write(self.reserve(), crate::keys::random::<RESERVE>()?);
         }
         Ok(())
     }
 
-    /// Given up on a full disk, to make room for the line that lets an old file go.
+    /// The path of a file that is deleted when the disk is full, to make room for a `prune` line.
     fn reserve(&self) -> PathBuf {
         self.folder.with_file_name("reserve")
     }
 
-    /// The log says what is dropped before it is, so a missing file is never taken for this.
+    /// Deletes a file after recording that in the log, so that pruning can be told from tampering.
     fn prune(&self, path: &Path) -> io::Result<()> {
         if let Some(through) = last_head(path)? {
             let file = path.file_name().unwrap_or_default().to_string_lossy().into_owned();

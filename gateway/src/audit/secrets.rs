@@ -1,4 +1,4 @@
-//! What is a secret though nobody has said so: by its name, by its schema, or by its form.
+//! Recognizes secrets that are not configured as such, by their name, their schema or their format.
 
 use std::sync::LazyLock;
 
@@ -6,9 +6,9 @@ use serde_json::Value;
 
 use crate::json::Object;
 
-/// In one schema. Each key of each call is compared with them all.
+/// The limit for one schema. Each key of each call is compared with all of these names.
 const MOST_MARKED: usize = 256;
-/// A name that ends in one of these, in any case and with any punctuation, is that of a secret.
+/// A name with one of these suffixes names a secret, whatever its case and punctuation.
 const ENDINGS: &str = "password passwords passwd passphrase passcode secret secrets token apikey \
     apikeys privatekey secretkey accesskey signingkey encryptionkey sshkey appkey masterkey accountkey \
     credential credentials authorization cookie connectionstring mnemonic seedphrase cardnumber \
@@ -16,10 +16,10 @@ const ENDINGS: &str = "password passwords passwd passphrase passcode secret secr
     passwordhash passwordnew passwordold 密码 密钥";
 /// These count only as a word of their own, so that `spin` and `compass` do not.
 const LAST_WORDS: &str = "pwd pass pin otp totp cvv cvc ssn jwt bearer auth";
-/// The word before `token` where that is a place in a list, or a currency.
+/// Words that, before `token`, make it a pagination cursor or a currency and not a secret.
 const OTHER_TOKENS: &str = "page next continuation cursor pagination sync progress max stop from to buy sell base quote input output";
 
-/// The forms of widely used keys. What [`KEPT`] names stays in the text.
+/// The formats of widely used keys. The groups that [`REPLACEMENT`] names stay in the text.
 pub(super) const KEY_PATTERNS: &[&str] = &[
     r"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(?:(?s:.)*?-----END [A-Z ]*-----|(?:[A-Za-z0-9+/=\r\n]|\\n)*)",
     // OpenAI and Anthropic, Stripe, GitHub, GitLab, Slack, AWS, Google, Hugging Face, npm, SendGrid.
@@ -38,9 +38,10 @@ pub(super) const KEY_PATTERNS: &[&str] = &[
     r#"(?<name>(?i-u:passw(?:or)?d|[;?&]pwd|secret|(?:api|access|secret)[_-]?key|(?:access|auth|refresh)_token|[?&]token)=)[^\s&;"'\\=$`][^\s&;"'\\]*"#,
     r#"(?<key>(?i-u:passw(?:or)?d|secret|api[_-]?key|(?:access|auth|refresh)_?token)"\s*:\s*")(?:[^"\\]|\\.)+"#,
 ];
-/// What stands in the place of a match.
+/// The text that replaces a match.
 pub(super) const KEPT: &str = "${user}${name}${key}[secret]${at}";
 
+/// Whether an argument with this name usually holds a secret.
 pub(crate) fn is_secret_name(name: &str) -> bool {
     static ENDING: LazyLock<Vec<&str>> = LazyLock::new(|| ENDINGS.split_whitespace().collect());
     // In `pin_13` the number says which one, and in `cvv2` it is part of the word.
@@ -67,7 +68,7 @@ pub(crate) fn is_secret_name(name: &str) -> bool {
     }
 }
 
-/// Of `snake_case`, `camelCase` or `UPPER-CASE`.
+/// The last word of a `snake_case`, `camelCase` or `UPPER-CASE` name.
 fn last_word(name: &str) -> &str {
     let is_letter = |c: char| c.is_ascii_alphabetic();
     let word =
@@ -85,7 +86,7 @@ pub(super) fn names_a_secret(object: &Object, hides: impl Fn(&str) -> bool) -> b
     name.is_some_and(|name| !name.contains(char::is_whitespace) && hides(name))
 }
 
-/// Whether the schema, or one of its alternatives or its items, is that of a secret.
+/// Whether the schema, one of its alternatives or its items' schema marks the value as secret.
 pub(crate) fn is_marked(schema: &Value) -> bool {
     let branches = ["anyOf", "oneOf", "allOf"].map(|key| schema.get(key).and_then(Value::as_array));
     schema.get("writeOnly") == Some(&Value::Bool(true))
@@ -93,7 +94,7 @@ pub(crate) fn is_marked(schema: &Value) -> bool {
         || branches.into_iter().flatten().flatten().chain(schema.get("items")).any(is_marked)
 }
 
-/// The names of the members that a schema marks, at any depth.
+/// Adds to `names` the properties that a schema marks as secret, at any depth.
 pub(crate) fn marked_names(schema: &Value, names: &mut Vec<String>) {
     collect_marked(schema, schema, names);
 }

@@ -1,4 +1,4 @@
-//! The calls of one task, from the end of the log.
+//! Finds the calls of one task in the recent part of the log.
 
 use std::io;
 use std::path::Path;
@@ -14,11 +14,12 @@ pub(crate) const SEARCHED_BYTES: u64 = 128 << 20;
 const MOST_CALLS: usize = 1000;
 const MOST_STRAYS: usize = 200;
 
+/// The calls that belong to one task.
 #[derive(Default, Serialize, Deserialize)]
 pub struct TaskCalls {
-    /// With its handshakes and lists.
+    /// The task's own calls, including handshakes and lists.
     pub calls: Vec<Record>,
-    /// The calls without a chain token that its agents made while they were serving it.
+    /// The calls without a chain token that the task's agents made while they were serving it.
     pub strays: Vec<Record>,
 }
 
@@ -34,7 +35,9 @@ pub fn calls_of_task(data_dir: &Path, task: &str) -> io::Result<TaskCalls> {
                 && call.duration_ms.is_none_or(|duration| since <= u128::from(duration) + 1)
         };
         if record.task.as_deref() == Some(task) {
-            calls.extend(Some(record).filter(|_| calls.len() < MOST_CALLS));
+            if calls.len() < MOST_CALLS {
+                calls.push(record);
+            }
         } else if record.code == Some(Code::BadChain)
             && record.parent.is_none()
             && strays.len() < MOST_STRAYS

@@ -1,3 +1,5 @@
+//! Tests of writing, reading and redacting the audit log.
+
 use std::fs;
 use std::path::Path;
 

@@ -1,4 +1,4 @@
-//! Checking the hash chain.
+//! Verifies the audit log's hash chain.
 
 use std::io;
 use std::path::Path;
@@ -7,10 +7,11 @@ use super::line::{self, Entry, Head};
 use super::lines::Lines;
 use crate::keys::{Keys, Signer};
 
-/// One fault usually explains the rest.
+/// The list is kept short, because one error usually explains the rest.
 const MOST_FAULTS: usize = 20;
 const TRIES: usize = 5;
 
+/// The result of verifying a log.
 #[derive(Debug, Default)]
 #[non_exhaustive]
 pub struct Verification {
@@ -19,24 +20,26 @@ pub struct Verification {
     pub pruned: u64,
     /// `SEQ:MAC` of the last line.
     pub head: String,
-    /// Each says where a line was changed, removed or moved.
+    /// One message for each place where a line was changed, removed or moved.
     pub faults: Vec<String>,
-    /// The places of lines that a crash left unfinished. Their calls were never sent.
+    /// The `file:line` of each line that a crash left unfinished. Those calls were never sent.
     pub torn: Vec<String>,
-    /// The head that was given is of a line that retention has dropped, so it shows nothing.
+    /// The expected head names a line that retention has deleted, so it proves nothing.
     pub is_head_too_old: bool,
 }
 
+/// The state of one pass over the log.
 struct Walk {
     key: Signer,
     found: Verification,
     head: Option<Head>,
-    /// The first line and its place, until it is known what it follows.
+    /// The first line and its location, until a `prune` line shows which head it follows.
     unanchored: Option<(Vec<u8>, String)>,
     kept_head: Option<Head>,
 }
 
-/// `kept_head` is a head that an earlier run printed. The log must still hold that line.
+/// Verifies the log in `data_dir`. `expected_head` is a head that an earlier run printed, and the
+/// log must still hold that line.
 pub fn verify(data_dir: &Path, kept_head: Option<&str>) -> io::Result<Verification> {
     let kept_head = kept_head.map(parse_head).transpose()?;
     for _ in 0..TRIES {
@@ -44,10 +47,11 @@ pub fn verify(data_dir: &Path, kept_head: Option<&str>) -> io::Result<Verificati
             return Ok(found);
         }
     }
-    Err(io::Error::other("files of the log are being dropped faster than it can be verified"))
+    Err(io::Error::other("retention is deleting the log's files faster than they can be verified"))
 }
 
-/// `None` if retention dropped a file meanwhile, which would look like a gap.
+/// Verifies the log once. Returns `None` if retention deleted a file meanwhile, which would look
+/// like a gap.
 fn walk(data_dir: &Path, kept_head: Option<Head>) -> io::Result<Option<Verification>> {
     let mut lines = Lines::open(data_dir)?;
     let key = Keys::read(data_dir)?.audit;
@@ -60,7 +64,10 @@ fn walk(data_dir: &Path, kept_head: Option<Head>) -> io::Result<Option<Verificat
             walk.fault(format!("{} {fault}", lines.place()));
         }
     }
-    Ok((!lines.was_overtaken).then(|| Verification { torn: lines.torn, ..walk.finish() }))
+    if lines.was_overtaken {
+        return Ok(None);
+    }
+    Ok(Some(Verification { torn: lines.torn, ..walk.finish() }))
 }
 
 fn parse_head(text: &str) -> io::Result<Head> {
@@ -77,7 +84,8 @@ impl Walk {
         let Some((claimed, signed)) = Head::claimed_by(line) else {
             return Err(line::parse(line).err().unwrap_or_else(|| "has been changed".to_owned()));
         };
-        // After a fault, the walk goes on from what the line claims, so that later ones show too.
+        // After an error, continue from the head that the line claims, so that later errors show
+        // too.
         let before = match self.head.replace(claimed.clone()) {
             Some(before) => before,
             None if claimed.seq <= 1 => Head::default(),
@@ -103,7 +111,8 @@ impl Walk {
         }
     }
 
-    /// A log that does not begin at 1 must hold the gateway's own word that it dropped the rest.
+    /// A log that does not begin at record 1 must hold a signed `prune` line for the missing
+    /// records.
     fn note_prune(&mut self, line: &[u8]) {
         if line::type_of(line) == Some(b"prune")
             && let Ok(Entry::Prune { through, .. }) = line::parse(line)

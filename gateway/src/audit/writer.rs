@@ -1,4 +1,4 @@
-//! Appending to the log.
+//! Appends signed lines to the audit log, in batches.
 
 use std::borrow::Cow;
 use std::fs::File;
@@ -14,20 +14,23 @@ use crate::config::Retention;
 use crate::id::Time;
 use crate::keys::{Signer, private_file, sync_folder};
 
-/// In bytes. A batch of lines is written at once when it is this long.
+/// A batch of lines is written as soon as it is this long.
 const FULL_BATCH: usize = 64 << 10;
 
+/// The writer of the audit log.
 pub(crate) struct Log {
     key: Signer,
     pub(super) folder: PathBuf,
     pub(super) tail: Mutex<Tail>,
-    /// The number of the last line known to be on the disk itself.
+    /// The number of the last line known to be synced to disk.
     durable: Arc<tokio::sync::Mutex<u64>>,
+    /// The error after which the file can no longer be trusted. Every later write fails.
     broken: Arc<Mutex<Option<String>>>,
 }
 
+/// The end of the log, where lines are added.
 pub(super) struct Tail {
-    /// After the last line that is in the file.
+    /// The head after the last line that is in the file.
     head: Head,
     batch: Batch,
     pub(super) segment: Segment,
@@ -38,12 +41,12 @@ pub(super) struct Tail {
 #[derive(Default)]
 struct Batch {
     lines: Vec<u8>,
-    /// After the last of them.
+    /// The head after the last of these lines.
     head: Head,
     written: Arc<OnceLock<Result<(), String>>>,
 }
 
-/// A line in a batch. Nothing may be done on the strength of it before [`Log::write`].
+/// A line that waits in a batch. Do not act on it until [`Log::write`] has succeeded.
 #[must_use]
 pub(crate) struct Queued {
     seq: u64,
@@ -77,7 +80,7 @@ impl Segment {
 }
 
 impl Log {
-    /// Starts a new file, so that a line torn by a crash is never written after.
+    /// Opens the log in a new file, so that nothing is ever appended to a line torn by a crash.
     pub(crate) fn open(
         data_dir: &Path,
         key: Signer,
@@ -168,7 +171,8 @@ impl Log {
         line
     }
 
-    /// All of its lines are written, or none: the next line then follows on from the file's last.
+    /// Writes all of the batch or none of it. After a failure, the next line follows on from the
+    /// file's last.
     fn write_batch(&self, tail: &mut Tail) {
         if tail.batch.lines.is_empty() {
             return;
@@ -212,13 +216,16 @@ impl Log {
 
     fn check_unbroken(&self) -> io::Result<()> {
         match &*self.broken.lock() {
-            Some(cause) => Err(io::Error::other(format!("it failed earlier ({cause}); restart"))),
+            Some(cause) => Err(io::Error::other(format!(
+                "an earlier write failed ({cause}); restart the gateway"
+            ))),
             None => Ok(()),
         }
     }
 }
 
-/// After a failed sync the kernel may have dropped the data, and still report success next time.
+/// Syncs the file. A failure breaks the log for good, because the kernel may have dropped the data
+/// and still report success next time.
 fn sync(file: &File, broken: &Mutex<Option<String>>) -> io::Result<()> {
     file.sync_data().inspect_err(|error| *broken.lock() = Some(error.to_string()))
 }
@@ -226,7 +233,8 @@ fn sync(file: &File, broken: &Mutex<Option<String>>) -> io::Result<()> {
 /// The head after the last whole line of a file, if it has one.
 pub(super) fn last_head(path: &Path) -> io::Result<Option<Head>> {
     let mut file = File::open(path)?;
-    // A gateway that was killed may have left lines in memory, which the next must not outlive.
+    // A killed gateway may have left unsynced lines. They must reach the disk before any that
+    // follow them.
     let _ = file.sync_data();
     let length = file.metadata()?.len();
     file.seek(SeekFrom::Start(length.saturating_sub(2 * LONGEST_LINE)))?;

@@ -34,7 +34,8 @@ pub(crate) struct Hop {
     pub(crate) caller: Name,
     /// The `onward` of each grant that admitted the call.
     pub(crate) onward: Vec<Selection>,
-    /// Of the policy that admitted it. With the rest, it can be put to a later one too.
+    /// The version of the policy that admitted the hop. The other fields let the hop be evaluated
+    /// against a later policy too.
     pub(crate) version: String,
     /// That policy, unless the hop was made on another replica and this one has yet to fetch it.
     #[serde(skip)]
@@ -67,7 +68,7 @@ impl Chain {
         self.hops.iter().map(|hop| &**hop)
     }
 
-    /// For a chain that has been read from a store.
+    /// Links each hop of a chain that was read from a store to the policy that admitted it.
     pub(crate) fn recall_policies(&self, known: &[Arc<Config>]) {
         for hop in self.hops() {
             // State of format 1 may name a policy by the digest of its files.
@@ -86,7 +87,7 @@ impl Chain {
     }
 }
 
-/// A call that is being served. Its token is good for as long as this record is.
+/// A call that is being served. Its token is valid for as long as this record exists.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct OpenCall {
     pub(crate) id: CallId,
@@ -94,7 +95,7 @@ pub(crate) struct OpenCall {
     /// Includes the call's own hop.
     pub(crate) chain: Chain,
     pub(crate) linger: Duration,
-    /// The rules' cells in which it holds a place until its task stops.
+    /// The keys of the rule state in which the call holds a slot until its task stops.
     pub(crate) holds: Vec<Key>,
     /// The breakers that count how its task ends.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]

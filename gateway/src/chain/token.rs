@@ -10,12 +10,13 @@ use crate::id::CallId;
 use crate::keys::Signer;
 
 const PREFIX: &str = "rg1.";
-/// The bytes of an id and its signature.
+/// The length of an id and its signature.
 const SIGNED: usize = 8 + 32;
 
 /// Finds tokens in text, to keep them out of logs.
 pub(crate) const PATTERN: &str = r"rg1\.[A-Za-z0-9_-]{54}";
 
+/// Makes the chain token for `call`.
 pub(crate) fn mint(key: &Signer, call: CallId) -> String {
     let id = call.0.to_be_bytes();
     let mut signed = [0; SIGNED];

@@ -1,4 +1,5 @@
-//! A caller's certificate. A connection can outlive both it and the authority that signed it.
+//! Client certificates. They are verified again from time to time, because a connection can outlive
+//! both a certificate and the authority that signed it.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -12,15 +13,16 @@ use crate::refusal::Refusal;
 
 const VERIFIED_FOR: Duration = Duration::from_secs(10);
 
+/// The certificate that a caller presented on a connection.
 pub(crate) struct Certificate {
     chain: Vec<CertificateDer<'static>>,
     names: Vec<String>,
-    /// When it was last found good, and under which configuration.
+    /// When it was last verified, and under which configuration.
     verified: Mutex<(Instant, ServerTls)>,
 }
 
 impl Certificate {
-    /// For a chain that a handshake under `tls` has just verified.
+    /// Wraps a chain that a handshake under `tls` has just verified.
     pub(crate) fn new(chain: &[CertificateDer<'static>], tls: &ServerTls) -> Self {
         let leaf = chain.first().and_then(|leaf| webpki::EndEntityCert::try_from(leaf).ok());
         let names = leaf.iter().flat_map(|leaf| {
@@ -30,7 +32,7 @@ impl Certificate {
         Self { chain: chain.to_vec(), names, verified: Mutex::new((Instant::now(), tls.clone())) }
     }
 
-    /// Its DNS and URI names, if it is still good under `tls`.
+    /// The certificate's DNS and URI names, if it is still valid under `tls`.
     pub(crate) fn names(&self, tls: &ServerTls) -> Result<&[String], Refusal> {
         let mut verified = self.verified.lock();
         if verified.0.elapsed() > VERIFIED_FOR || !Arc::ptr_eq(&verified.1.config, &tls.config) {

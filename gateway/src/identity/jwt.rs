@@ -1,4 +1,4 @@
-//! JSON Web Tokens.
+//! Verifies JSON Web Tokens, and reads the end user from them.
 
 use std::sync::Arc;
 
@@ -15,20 +15,22 @@ use crate::refusal::Refusal;
 
 /// Finds JWTs in text, to keep them out of logs.
 pub(crate) const PATTERN: &str = r"eyJ[A-Za-z0-9_-]+\.eyJ[A-Za-z0-9_-]+\.[A-Za-z0-9_-]+";
-/// In seconds. Clocks that are kept in step differ by far less.
+/// Synchronized clocks differ by far less than this.
 const CLOCK_LEEWAY: u64 = 10;
 const SCOPE_CLAIMS: &[&str] = &["scope", "scp"];
 const LONGEST_SUBJECT: usize = 256;
 
+/// A trusted issuer of JWTs, and what its tokens must contain.
 #[derive(Clone)]
 pub(crate) struct Issuer {
     pub(crate) name: String,
     pub(crate) audiences: Vec<String>,
     pub(crate) keys: Arc<KeySet>,
     pub(crate) subject_claim: String,
-    /// What is put before each user's name, if the file says.
+    /// The prefix that is added to each user's name, if one is configured.
     pub(crate) subject_prefix: Option<String>,
-    /// The longer prefixes of other issuers, with which none of its users' names may begin.
+    /// The longer prefixes of other issuers. No user of this issuer may have a name that begins
+    /// with one.
     pub(crate) foreign_prefixes: Vec<String>,
     /// The claims that conditions can read.
     pub(crate) claims: Vec<(String, Shape)>,
@@ -36,29 +38,30 @@ pub(crate) struct Issuer {
     pub(crate) matches: Object,
 }
 
+/// What a JWT is being used for.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Purpose {
-    /// It is the caller's credential.
+    /// The JWT is the caller's credential.
     Authenticates,
-    /// A caller with a credential of its own shows whom it acts for.
+    /// The JWT names the user that an already authenticated caller acts for.
     NamesUser,
 }
 
-/// What an issuer made a JWT for. It signs them all with the same keys.
+/// The kind of a JWT. An issuer signs every kind with the same keys.
 enum Kind {
     Access,
     Id,
-    /// Such as a logout or a refresh token.
+    /// Any other kind, such as a logout or a refresh token.
     Other,
 }
 
-/// Only for choosing which issuer to ask.
+/// Reads the claims without checking the signature. Use them only to choose an issuer.
 pub(super) fn unverified_claims(token: &str) -> Option<Object> {
     jsonwebtoken::dangerous::insecure_decode_claims(token).ok()
 }
 
 impl Issuer {
-    /// Whether a token with one audience could be for both.
+    /// Whether a token with a single audience could match both issuers.
     pub(crate) fn overlaps(&self, other: &Self) -> bool {
         self.name == other.name
             && self.audiences.iter().any(|audience| other.audiences.contains(audience))
@@ -74,6 +77,7 @@ impl Issuer {
         texts.flat_map(str::split_whitespace)
     }
 
+    /// Whether the claims have this issuer, one of its audiences and every value in `match`.
     pub(super) fn is_for(&self, claims: &Object) -> bool {
         let audiences = match claims.get("aud") {
             Some(Value::Array(several)) if !several.is_empty() => several.as_slice(),
@@ -109,16 +113,16 @@ impl Issuer {
             Kind::Id => return Err(refuse("the JWT is an ID token: send the access token")),
             Kind::Other => return Err(refuse("the JWT is not an access token")),
         }
-        match self.is_for(&claims) {
-            true => self.user(claims),
-            false => Err(refuse("the JWT is from another issuer, or for another audience")),
+        if !self.is_for(&claims) {
+            return Err(refuse("the JWT is from another issuer, or for another audience"));
         }
+        self.user(claims)
     }
 
     fn user(&self, mut claims: Object) -> Result<User, Refusal> {
         if claims.contains_key("cnf") {
             return Err(refuse(
-                "the JWT is bound to a key of its holder, which the gateway cannot check",
+                "the JWT is bound to its holder's key (`cnf`), which the gateway cannot check",
             ));
         }
         let subject = match claims.get(&self.subject_claim) {
@@ -141,10 +145,10 @@ impl Issuer {
         for (name, shape) in &self.claims {
             // Null says that the JWT lacks it, which a later policy may need to know.
             let value = claims.swap_remove(name).unwrap_or_default();
-            // Left out, it would look absent to a `forbid`.
+            // If a mistyped claim were just dropped, it would look absent to a `forbid`.
             if !value.is_null() && !fits_shape(shape, &value) {
                 return Err(refuse(format!(
-                    "the JWT's `{name}` is not of the type that `claims` gives it"
+                    "the JWT's `{name}` does not have the type that the `claims` setting declares"
                 )));
             }
             kept.insert(name.clone(), value);
@@ -195,7 +199,7 @@ fn kind_of(header: &Header, claims: &Object) -> Kind {
     }
 }
 
-/// `None` if no key made the signature.
+/// Verifies the token and returns its claims. Returns `None` if none of `keys` signed it.
 fn decode(token: &str, header: &Header, keys: &[Key]) -> Option<Result<Object, Refusal>> {
     let mut validation = Validation::new(header.alg);
     validation.leeway = CLOCK_LEEWAY;

@@ -16,7 +16,7 @@ use crate::yaml::Source;
 
 /// How long a key that the issuer has withdrawn can still be accepted.
 const FRESH_FOR: Duration = Duration::from_secs(300);
-/// The same, while the issuer cannot be reached.
+/// How long a withdrawn key can still be accepted while the issuer cannot be reached.
 const USABLE_FOR: Duration = Duration::from_secs(3600);
 /// Anyone can send a token with an unknown key id, and must not be able to flood the issuer.
 const BETWEEN_LOADS: Duration = Duration::from_secs(1);
@@ -27,16 +27,17 @@ pub(crate) enum KeySource {
     Url(String),
 }
 
+/// A cache of one issuer's public keys.
 pub(crate) struct KeySet {
     source: KeySource,
     loaded: Mutex<Option<(Instant, Arc<[Key]>)>>,
-    /// Holding it is what makes one load serve all who wait.
+    /// The lock is held during a load, so that one load serves all who wait.
     tries: tokio::sync::Mutex<Tries>,
     /// The last load failed.
     is_down: AtomicBool,
 }
 
-/// When loads began. One is left incomplete if the caller that drives it hangs up.
+/// The start times of loads. A load is left incomplete if the caller that drives it disconnects.
 #[derive(Default)]
 struct Tries {
     latest: Option<Instant>,
@@ -58,7 +59,8 @@ impl Key {
 }
 
 impl KeySet {
-    /// Keys from a URL are shared, so that a reload while the issuer is down does not lose them.
+    /// The key set for `source`. Keys from a URL are shared, so that a reload while the issuer is
+    /// down does not lose them.
     pub(crate) fn of(source: KeySource) -> Arc<Self> {
         static BY_URL: Mutex<Vec<Weak<KeySet>>> = Mutex::new(Vec::new());
         let mut known = BY_URL.lock();
@@ -71,7 +73,9 @@ impl KeySet {
                 tries: Default::default(),
                 is_down: AtomicBool::new(false),
             });
-            known.extend(matches!(set.source, KeySource::Url(_)).then(|| Arc::downgrade(&set)));
+            if matches!(set.source, KeySource::Url(_)) {
+                known.push(Arc::downgrade(&set));
+            }
             set
         })
     }
@@ -80,7 +84,7 @@ impl KeySet {
         read_file(path).map(drop)
     }
 
-    /// Waits only if there are no keys to go on with.
+    /// The cached keys. This waits for a load only if none are usable.
     pub(super) async fn current(&self) -> Result<Arc<[Key]>, Refusal> {
         match self.younger_than(USABLE_FOR) {
             Some(keys) => Ok(keys),
@@ -88,7 +92,8 @@ impl KeySet {
         }
     }
 
-    /// For a token with a key id that is not known. An issuer that is down is not waited for.
+    /// Reloads the keys for a token with an unknown key id. An issuer that is down is not waited
+    /// for.
     pub(super) async fn renewed(&self) -> Result<Arc<[Key]>, Refusal> {
         match self.younger_than(USABLE_FOR) {
             Some(keys) if self.is_down.load(Ordering::Relaxed) => Ok(keys),
@@ -96,7 +101,7 @@ impl KeySet {
         }
     }
 
-    /// Loads in the background. Keys that nobody has needed yet are left alone.
+    /// Reloads stale keys in the background. Keys that nobody has needed yet are left alone.
     pub(super) fn renew_if_due(self: &Arc<Self>) {
         let is_old =
             self.loaded.lock().as_ref().is_some_and(|(when, _)| when.elapsed() >= FRESH_FOR);
@@ -144,7 +149,8 @@ fn read_file(path: &Path) -> Result<Arc<[Key]>, String> {
     parse(Source::read(path).map_err(|problem| problem.to_string())?.text().as_bytes())
 }
 
-/// Passes over keys of other kinds, which a set may well hold.
+/// Parses a JWKS document. It skips keys that are not public signing keys, which a set may well
+/// hold.
 fn parse(json: &[u8]) -> Result<Arc<[Key]>, String> {
     let set: Value = serde_json::from_slice(json)
         .map_err(|error| format!("this key set is not JSON: {error}"))?;

@@ -1,4 +1,4 @@
-//! Who is calling, and for which end user.
+//! Authenticates callers, and finds the end user that they act for.
 
 mod certificate;
 mod jwt;
@@ -25,7 +25,7 @@ use crate::table::Table;
 #[derive(Debug, Clone)]
 pub(crate) struct Caller {
     pub(crate) agent: Name,
-    /// It counts only where a chain starts.
+    /// The end user. It is used only if this call starts a chain.
     pub(crate) user: User,
 }
 
@@ -42,24 +42,25 @@ impl From<Name> for Caller {
     }
 }
 
+/// Every configured credential, and the agent that it identifies.
 #[derive(Default, Clone)]
 pub(crate) struct Credentials {
     /// Keyed by digest, so that the time a look-up takes says nothing about any token.
     tokens: Table<[u8; 32], Caller>,
     certificates: HashMap<String, Name>,
     pub(crate) issuers: Vec<(Name, Issuer)>,
-    /// For the `Reach-Subject` of each agent that may send one.
+    /// The issuer that verifies `Reach-Subject`, for each agent that may send that header.
     pub(crate) subject_issuers: HashMap<Name, Issuer>,
     pub(crate) anonymous: Option<Name>,
 }
 
 impl Credentials {
-    /// Returns the agent that had the token before, if any.
+    /// Adds a bearer token. Returns the agent that had it before, if any.
     pub(crate) fn add_token(&mut self, token: &str, caller: Caller) -> Option<Name> {
         self.tokens.insert(digest_of(token), caller).map(|earlier| earlier.agent)
     }
 
-    /// Returns the agent that had the name before, if any.
+    /// Adds a certificate name. Returns the agent that had it before, if any.
     pub(crate) fn add_certificate(&mut self, name: &str, agent: Name) -> Option<Name> {
         self.certificates.insert(normal_name(name), agent)
     }
@@ -71,7 +72,8 @@ impl Credentials {
         }
     }
 
-    /// `certificate` has the names in the caller's certificate, which TLS has verified.
+    /// Authenticates a request. `certificate` has the names in the caller's certificate, which TLS
+    /// has verified.
     pub(crate) async fn identify(
         &self,
         headers: &HeaderMap,
@@ -111,7 +113,9 @@ impl Credentials {
         };
         let issuer = self.subject_issuers.get(agent);
         let issuer = issuer.ok_or_else(|| {
-            refuse(format!("`{agent}` has no `subject_jwt` to check `Reach-Subject` with"))
+            refuse(format!(
+                "`{agent}` has no `subject_jwt` setting, so its `Reach-Subject` cannot be verified"
+            ))
         })?;
         let user =
             Box::pin(issuer.verify(without_scheme(value).unwrap_or(value), Purpose::NamesUser))
@@ -136,12 +140,15 @@ impl Credentials {
                 agent: agent.clone(),
                 user: Box::pin(issuer.verify(token, Purpose::Authenticates)).await?,
             }),
-            (None, _) => Err(refuse("the JWT's issuer, audience and claims are those of no agent")),
-            (Some(_), Some(_)) => Err(refuse("the JWT fits more than one agent")),
+            (None, _) => {
+                Err(refuse("the JWT's issuer, audience and claims do not match any agent"))
+            }
+            (Some(_), Some(_)) => Err(refuse("the JWT matches more than one agent")),
         }
     }
 }
 
+/// The token in a `Bearer <token>` header value.
 pub(crate) fn without_scheme(value: &str) -> Option<&str> {
     let (scheme, token) = value.split_once(' ')?;
     scheme.eq_ignore_ascii_case("bearer").then_some(token.trim())

@@ -1,4 +1,4 @@
-//! A second policy that sees every call and decides none.
+//! A candidate policy: every call is also evaluated against it, but its decisions are not enforced.
 
 use std::io;
 use std::sync::Arc;
@@ -17,13 +17,14 @@ use crate::workshop::{Contest, Recorded};
 /// No call waits for the comparison. Past this backlog, calls are left out and counted.
 const BACKLOG: usize = 4096;
 
+/// A message to the thread that evaluates the candidate.
 enum News {
     Decided(Box<Record>),
-    /// With the summary of the result.
+    /// A call ended: its id, its outcome, the summary of its result, and the time.
     Ended(String, Outcome, String, Time),
 }
 
-/// Its thread ends when it is dropped.
+/// A running comparison of a candidate policy with the current one. Dropping it ends its thread.
 pub(crate) struct Candidate {
     pub(crate) config: Arc<Config>,
     since: Time,
@@ -42,7 +43,7 @@ impl Candidate {
         let (candidate, shared) = (Arc::clone(&config), Arc::clone(&found));
         std::thread::Builder::new()
             .name("candidate".to_owned())
-            // As the main thread's: Cedar recurses.
+            // Cedar recurses, so this thread needs as much stack as the main one.
             .stack_size(8 << 20)
             .spawn(move || {
                 compare(Contest::live(&current, &candidate), &inbox, &shared, &counter)
@@ -100,7 +101,12 @@ fn compare(
         drop(found);
         if let Some(words) = words {
             let words = crate::text::printable(&words);
-            tracing::warn!(call = record.call, before, after, "the candidate differs on {words}");
+            tracing::warn!(
+                call = record.call,
+                before,
+                after,
+                "the candidate policy decides differently on {words}"
+            );
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Putting a change out gradually: a candidate policy, and canaries. See docs/rollouts.md.
+//! Gradual rollouts: candidate policies and canaries. See docs/rollouts.md.
 
 mod candidate;
 mod sample;

@@ -1,4 +1,4 @@
-//! How each side's latest tasks went, and what follows from that.
+//! Compares the latest tasks of a canary and of the stable version, and decides when to act.
 
 use std::collections::{HashMap, VecDeque};
 
@@ -9,15 +9,16 @@ use super::{Posting, Rollout, Stage};
 use crate::config::{Canary, Name, SAMPLED_TASKS};
 use crate::keys::Digest;
 
-/// What one call shows of its task.
+/// What one call shows about how its task went.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Showing {
-    /// `None` if it does not tell.
+    /// Whether the task completed, or `None` if the call does not show that.
     pub(crate) is_complete: Option<bool>,
     pub(crate) has_error: bool,
     pub(crate) needs_a_person: bool,
 }
 
+/// Something that an operator or the gateway can do about a canary.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Action {
     RollBack,
@@ -37,9 +38,10 @@ impl Action {
     }
 }
 
+/// The counts of how one variant's sampled tasks went.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize)]
 pub(crate) struct Tally {
-    /// Those that have ended, or wait for a person.
+    /// The tasks that have ended, or that wait for a person.
     tasks: usize,
     ended: usize,
     completed: usize,
@@ -62,6 +64,7 @@ impl Tally {
     }
 }
 
+/// The latest tasks of one variant: the stable version or the canary.
 #[derive(Default)]
 struct Side {
     tasks: HashMap<Digest, Showing>,
@@ -88,22 +91,24 @@ impl Side {
     }
 }
 
+/// The sampled tasks of both variants of one agent.
 #[derive(Default)]
 struct Sample {
     /// The canary's address, and its round.
     of: (String, u64),
     stable: Side,
     canary: Side,
-    /// So that calls which end together act once.
+    /// The actions that were already started, so that calls which end together trigger each only
+    /// once.
     taken: Vec<Action>,
 }
 
-/// By agent. Each replica judges by the tasks that it has served.
+/// The sample of each agent. Each replica judges by the tasks that it has served.
 #[derive(Default)]
 pub(crate) struct Samples(Mutex<HashMap<Name, Sample>>);
 
 impl Samples {
-    /// Returns what is now to be done, and why.
+    /// Adds a call to the sample. Returns the actions that are now due, each with its reason.
     pub(crate) fn note(&self, posting: &Posting, news: Showing) -> Vec<(Action, String)> {
         let Rollout { url, round, stage, .. } = &posting.rollout;
         let mut samples = self.0.lock();
@@ -124,7 +129,7 @@ impl Samples {
         due
     }
 
-    /// A call that the agent made, or that one of its calls led to, waits for an operator.
+    /// Notes that a call which the agent made, or led to, is held for an operator.
     pub(crate) fn note_hold(&self, agent: &str, task: Digest) {
         let mut samples = self.0.lock();
         let sides = samples.get_mut(agent).map(|sample| [&mut sample.stable, &mut sample.canary]);
@@ -133,14 +138,14 @@ impl Samples {
         }
     }
 
-    /// For an action that could not be carried out.
+    /// Lets an action that could not be carried out become due again.
     pub(crate) fn try_again(&self, agent: &str, action: Action) {
         if let Some(sample) = self.0.lock().get_mut(agent) {
             sample.taken.retain(|taken| *taken != action);
         }
     }
 
-    /// Of the stable side and of the canary.
+    /// The counts of the stable version and of the canary, in that order.
     pub(crate) fn tallies(&self, agent: &str, rollout: &Rollout) -> [Tally; 2] {
         let samples = self.0.lock();
         let is_current =
@@ -150,8 +155,9 @@ impl Samples {
     }
 }
 
+/// The actions whose thresholds the canary has crossed, each with its reason.
 fn judge(terms: &Canary, stable: Tally, canary: Tally) -> Vec<(Action, String)> {
-    /// So that a gap of exactly the threshold is not lost to rounding.
+    /// A tolerance, so that a gap of exactly the threshold is not lost to rounding.
     const SLACK: f64 = 1e-9;
     let share = |part: usize, whole: usize| 100.0 * part as f64 / whole as f64;
     let Tally { tasks, ended, completed, errors, needed_a_person } = canary;

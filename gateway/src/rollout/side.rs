@@ -1,4 +1,4 @@
-//! Which version of an agent a call goes to.
+//! Chooses which version of an agent a call goes to: the stable one or the canary.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,14 +15,15 @@ use crate::state::{Change, Key, Shelf, State};
 
 const PINNED_UNUSED: Duration = Duration::from_secs(30 * 24 * 3600);
 
+/// Which calls a canary receives.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Stage {
     #[default]
     Running,
-    /// It keeps what it has, and gets no new task.
+    /// The canary keeps its tasks, and gets no new ones.
     Paused,
-    /// It gets nothing.
+    /// The canary gets no calls.
     RolledBack,
 }
 
@@ -38,10 +39,10 @@ impl Stage {
     }
 }
 
-/// How an agent's canary stands. Replicas share it.
+/// The state of an agent's canary. Replicas share it.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Rollout {
-    /// The canary that this is about. One at another address starts afresh.
+    /// The canary's address. A canary at another address starts with fresh state.
     pub(crate) url: String,
     pub(crate) stage: Stage,
     /// Counts the resumptions, each of which begins a new sample.
@@ -64,14 +65,14 @@ impl Rollout {
     }
 }
 
-/// Keeps a task, or a handle that the canary gave out, on its side.
+/// Keeps a task, or a handle that the canary gave out, on the same variant.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Pin {
     on_canary: bool,
     pub(crate) until: Time,
 }
 
-/// Where one call to an agent with a canary goes.
+/// The variant that one call to an agent with a canary is assigned to.
 #[derive(Clone)]
 pub(crate) struct Posting {
     pub(crate) canary: Canary,
@@ -84,11 +85,14 @@ pub(crate) struct Posting {
 }
 
 impl Posting {
-    /// Keyed, so that a caller cannot work out a name that gets it the side it wants.
+    /// The digest of the call's task. It is keyed, so that a caller cannot work out a task name
+    /// that gets the variant it wants.
     pub(crate) fn task_of(traced: &Traced) -> Digest {
         traced.case.keys.digest([&traced.chain.origin, &traced.chain.task])
     }
 
+    /// Assigns a call to the variant that its handles or its task are pinned to, or else by
+    /// percentage.
     pub(crate) fn choose(canary: &Canary, traced: &Traced, state: &State, now: Time) -> Self {
         let Traced { case, chain, .. } = traced;
         let posting = Self {
@@ -101,7 +105,7 @@ impl Posting {
             room: case.config.limits.state_per_origin,
         };
         let pinned = |what| state.get::<Pin>(posting.key(what), now).map(|pin| pin.on_canary);
-        // Only the side that gave out a session or a conversation can go on with it.
+        // Only the variant that gave out a session or a conversation can continue it.
         let ownership = Ownership::of(case, chain, now);
         let sides = case.call.handles.iter().map(|handle| ownership.key(handle)).map(|handle| {
             let is_owned = state.owner_of(handle, now).is_some();
@@ -117,18 +121,20 @@ impl Posting {
         Self { on_canary, ..posting }
     }
 
-    /// Keeps the call's task, and what it refers to, on this side.
+    /// Pins the call's task, and the handles that it refers to, to this variant.
     pub(crate) fn settle_in(&self, ownership: &Ownership, handles: &[Handle]) -> Vec<Change> {
         let handles = handles.iter().filter_map(|handle| self.claim(ownership.key(handle)));
         handles.chain([self.pin(self.task)]).collect()
     }
 
-    /// A handle without a pin is the stable side's, as are those from before there was a canary.
+    /// Pins a handle if the call went to the canary. A handle without a pin belongs to the stable
+    /// version, as do those from before there was a canary.
     pub(crate) fn claim(&self, handle: Digest) -> Option<Change> {
         self.on_canary.then(|| self.pin(handle))
     }
 
-    /// Readdresses a request that was made out to `stable`, and returns who now gets it.
+    /// Redirects a request for `stable` to the canary if it is assigned there, and returns the
+    /// endpoint that gets it.
     pub(crate) fn divert(&self, stable: &Arc<Endpoint>, outbound: &mut Outbound) -> Arc<Endpoint> {
         if !self.on_canary {
             return Arc::clone(stable);

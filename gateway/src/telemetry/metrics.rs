@@ -1,4 +1,5 @@
-//! Prometheus metrics. Every label is a name from the operator's file, or one of a fixed few words.
+//! Prometheus metrics. Every label value is a name from the configuration or one of a few fixed
+//! words.
 
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -21,6 +22,7 @@ const CALL_SECONDS: &[f64] =
     &[0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0];
 const POOLS: [Pool; 5] = [Pool::Calls, Pool::Rules, Pool::Owners, Pool::Approvals, Pool::Sides];
 
+/// The gateway's counters and histograms.
 pub(crate) struct Metrics {
     registry: Registry,
     decisions: IntCounterVec,
@@ -71,7 +73,7 @@ impl Metrics {
             )?,
             upstream_errors: counters(
                 "upstream_errors_total",
-                "Requests that an agent was too slow, unreachable or broken to answer.",
+                "Requests that failed because the agent was too slow, unreachable or broken.",
                 &["agent", "kind"],
             )?,
             durations: listed(
@@ -84,7 +86,7 @@ impl Metrics {
             )?,
             candidate: counters(
                 "candidate_decisions_total",
-                "Calls put to the candidate policy too.",
+                "Calls that were also evaluated against the candidate policy.",
                 &["current", "candidate"],
             )?,
             audit_failures: counter("audit_failures_total", "Records that could not be written.")?,
@@ -113,7 +115,8 @@ impl Metrics {
         }
     }
 
-    /// A feed has no `duration` that says anything of its agent.
+    /// Counts a call that has ended. `duration` is `None` for an event stream, whose length says
+    /// nothing about its agent.
     pub(crate) fn ended(
         &self,
         agent: &str,
@@ -132,7 +135,8 @@ impl Metrics {
 }
 
 impl Gateway {
-    /// In the text format. Gauges are read afresh, so that none outlives a reload.
+    /// Renders all metrics in Prometheus's text format. Gauges are read afresh, so that none
+    /// outlives a reload.
     pub(crate) async fn scrape(&self) -> Result<String> {
         let (config, gauges) = (self.config(), registry()?);
         let gauge = |name: &str, help: &str, labels: &[&str]| {
@@ -177,9 +181,9 @@ impl Gateway {
             &["agent", "stage"],
         )?;
         for (agent, current) in stages {
-            Stage::ALL.into_iter().for_each(|stage| {
-                set(&canaries, &[agent, stage.as_str()], (stage == current).into())
-            });
+            for stage in Stage::ALL {
+                set(&canaries, &[agent, stage.as_str()], (stage == current).into());
+            }
         }
         TextEncoder::new()
             .encode_to_string(&[self.metrics.registry.gather(), gauges.gather()].concat())

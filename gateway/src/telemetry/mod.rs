@@ -1,4 +1,4 @@
-//! What monitoring sees: metrics and spans. Neither holds an argument or an end user.
+//! Metrics and trace spans. Neither ever holds an argument or an end user.
 
 mod metrics;
 mod otlp;

@@ -1,4 +1,4 @@
-//! Sending spans in batches, as OTLP/HTTP in JSON. No call waits for the receiver.
+//! Exports spans in batches, as OTLP/HTTP in JSON. No call waits for the receiver.
 
 use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
@@ -20,11 +20,12 @@ const SENT_EVERY: Duration = Duration::from_secs(1);
 const TIMEOUT: Duration = Duration::from_secs(5);
 const LAST_CHANCE: Duration = Duration::from_secs(2);
 
+/// The spans that are open, and those that wait to be exported.
 #[derive(Default)]
 pub(crate) struct Spans {
-    /// Those of the calls in flight.
+    /// The span context of each call in flight.
     open: Mutex<HashMap<CallId, Context>>,
-    /// Each as JSON.
+    /// The ended spans, each as JSON.
     waiting: Mutex<VecDeque<String>>,
     has_a_batch: Notify,
 }
@@ -53,7 +54,7 @@ impl Gateway {
         }
     }
 
-    /// Never ends.
+    /// Exports spans as they end, forever.
     pub(crate) async fn send_spans(&self) {
         let mut last_failure = None;
         loop {
@@ -79,14 +80,17 @@ impl Gateway {
         let _ = tokio::time::timeout(LAST_CHANCE, all).await;
     }
 
-    /// `None` if there was nothing to send.
+    /// Exports one batch. Returns `None` if there was nothing to send.
     async fn send_batch(&self) -> Option<Result<(), String>> {
         let batch: Vec<String> = {
             let mut waiting = self.spans.waiting.lock();
             let count = waiting.len().min(BATCH);
             waiting.drain(..count).collect()
         };
-        let collector = self.config().collector.clone().filter(|_| !batch.is_empty())?;
+        if batch.is_empty() {
+            return None;
+        }
+        let collector = self.config().collector.clone()?;
         let resource = json!({"attributes": [attribute(("service.name", &collector.service))]});
         let scope = json!({"name": "reachgate", "version": env!("CARGO_PKG_VERSION")});
         let body = format!(

@@ -1,4 +1,4 @@
-//! One request as a span in its caller's W3C trace.
+//! Represents one request as a span in its caller's W3C trace.
 
 use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
@@ -15,7 +15,7 @@ pub(crate) const TRACEPARENT: HeaderName = HeaderName::from_static("traceparent"
 const KIND_SERVER: u8 = 2;
 const STATUS_ERROR: u8 = 2;
 
-/// A place in a trace.
+/// Identifies a span within a trace.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) struct Context {
     trace: u128,
@@ -24,7 +24,7 @@ pub(super) struct Context {
 }
 
 impl Context {
-    /// W3C Trace Context, section 3.2. What is not valid counts as absent.
+    /// Parses `traceparent` (W3C Trace Context, section 3.2). An invalid header counts as absent.
     fn parse(header: &str) -> Option<Self> {
         let mut parts = header.trim().split('-');
         let mut number = |digits: usize| {
@@ -40,12 +40,14 @@ impl Context {
     }
 }
 
+/// The span of one request.
 #[derive(Clone)]
 pub(crate) struct Span {
-    /// Its id is the call's.
+    /// The span's id is the call's id.
     pub(super) context: Context,
     parent: Option<u64>,
-    /// It is in the trace that its request named, so that request's `tracestate` still holds.
+    /// The span continues the trace that its request named, so that request's `tracestate` still
+    /// applies.
     pub(crate) is_continued: bool,
     name: String,
     started: Instant,
@@ -53,7 +55,7 @@ pub(crate) struct Span {
 }
 
 impl Span {
-    /// `None` unless spans are collected.
+    /// Starts the span of a request. Returns `None` unless spans are collected.
     pub(crate) fn of(
         gateway: &Gateway,
         config: &Config,
@@ -101,7 +103,7 @@ impl Span {
         })
     }
 
-    /// Makes the callee's spans children of this one.
+    /// The `traceparent` header that makes the callee's spans children of this one.
     pub(crate) fn traceparent(&self) -> Option<HeaderValue> {
         let Context { trace, span, is_sampled } = self.context;
         format!("00-{trace:032x}-{span:016x}-{:02x}", u8::from(is_sampled)).try_into().ok()
@@ -111,7 +113,8 @@ impl Span {
         CallId(self.context.span)
     }
 
-    /// In OTLP's JSON form, ending now. `None` if the caller's trace is not being recorded.
+    /// The span in OTLP's JSON form, ending now. Returns `None` if the caller's trace is not
+    /// sampled.
     pub(super) fn ended(&self, outcome: Outcome, code: Option<Code>) -> Option<Value> {
         let Context { trace, span, is_sampled: true } = self.context else { return None };
         let end = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();

@@ -1,4 +1,4 @@
-//! `/api/calls`
+//! `/api/calls`: searches the audit log, a page at a time.
 
 use serde::Serialize;
 use serde_json::{Value, json};

@@ -1,4 +1,4 @@
-//! The page, which is part of the binary.
+//! Serves the console's static files, which are embedded in the binary.
 
 use bytes::Bytes;
 use http::header::{
@@ -8,7 +8,7 @@ use http::{HeaderName, HeaderValue, Method, Response, request};
 
 use crate::forward::{Body, whole};
 
-/// Only these files run, they reach only this address, and no text can become markup.
+/// Only these files may run, they may connect only to this address, and no text can become markup.
 const CONTENT_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; \
     img-src 'self'; connect-src 'self'; base-uri 'none'; form-action 'none'; \
     frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'";
@@ -44,7 +44,7 @@ const FILES: &[(&str, &str)] = embed![
     "writes.js",
 ];
 
-/// The files hold no data, so they need no token.
+/// Serves the file that the request names, if any. The files hold no data, so they need no token.
 pub(in crate::admin) fn file(head: &request::Parts) -> Option<Response<Body>> {
     if head.method != Method::GET && head.method != Method::HEAD {
         return None;

@@ -11,11 +11,12 @@ use crate::audit::{Criteria, Cursor, Decision, Record, Start, search};
 use crate::config::Config;
 
 const MOST_CALLS: usize = 2000;
-/// Of the pairs that only the grants join. Those with calls are bounded by the calls.
+/// The limit on edges that have grants and no calls. `MAX_CALLS` already bounds the others.
 const MOST_IDLE_EDGES: usize = 2000;
-/// On one edge.
+/// The number of capabilities that are named on one edge.
 const MOST_NAMED: usize = 20;
 
+/// The grants and calls from one agent to another.
 #[derive(Default, Serialize)]
 struct Edge<'a> {
     from: &'a str,
@@ -25,7 +26,7 @@ struct Edge<'a> {
     more_granted: usize,
     allowed: usize,
     held: usize,
-    /// Or would have been, in observe mode.
+    /// The calls that were refused, or would have been in observe mode.
     refused: usize,
 }
 
@@ -39,7 +40,9 @@ impl Visit {
         let read = self.read_log(move |config| {
             let page = search(&config.data_dir, &criteria, Start::Before(Cursor::END), MOST_CALLS)?;
             let mut edges = Edges::default();
-            page.calls.iter().for_each(|found| edges.count(&found.record, config));
+            for found in &page.calls {
+                edges.count(&found.record, config);
+            }
             let has_every_grant = edges.add_grants(config);
             Ok(json!({
                 "agents": agents(config),
@@ -67,7 +70,8 @@ impl<'a> Edges<'a> {
         self.0.entry((from, to)).or_insert_with(|| Edge { from, to, ..Edge::default() })
     }
 
-    /// Only between agents of the policy, so that no caller can add to the picture.
+    /// Counts a call if both its agents are in the policy, so that no caller can add nodes to the
+    /// graph.
     fn count(&mut self, record: &'a Record, config: &Config) {
         let known = |name: &'a Option<String>| {
             name.as_deref().filter(|name| config.agents.contains_key(*name))
@@ -81,7 +85,7 @@ impl<'a> Edges<'a> {
         }
     }
 
-    /// False if some were left out.
+    /// Adds the granted capabilities to the edges. Returns false if some edges were left out.
     fn add_grants(&mut self, config: &'a Config) -> bool {
         let (room, mut is_whole) = (self.0.len() + MOST_IDLE_EDGES, true);
         for caller in config.catalog.callers() {

@@ -1,4 +1,4 @@
-//! `/api/policies`: what the lines that a record names say.
+//! `/api/policies`: the text of the grants and policies that an audit record refers to.
 
 use serde_json::{Value, json};
 

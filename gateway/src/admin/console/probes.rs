@@ -1,4 +1,4 @@
-//! `/api/probes`
+//! `/api/probes`: the recent results of each probe.
 
 use serde_json::{Value, json};
 use tokio::runtime::Handle;
@@ -7,7 +7,7 @@ use super::{Failure, Visit};
 use crate::config::Storage;
 use crate::probes::History;
 
-/// Of each probe and region.
+/// The number of results that are returned for each probe and region.
 const RESULTS: usize = 50;
 
 impl Visit {

@@ -1,4 +1,5 @@
-//! Reading a route's query. A parameter that is misspelled must not look like a filter.
+//! Parses a route's query string. Unknown parameters are errors, so that a typo does not look like
+//! a filter.
 
 use http::StatusCode;
 
@@ -39,7 +40,7 @@ impl Query {
         }
     }
 
-    /// `expected` completes "it must be".
+    /// Parses an optional parameter. In the error message, `expected` follows "it must be".
     pub(super) fn read<T>(
         &self,
         name: &str,
@@ -54,7 +55,7 @@ impl Query {
         self.text(name)?.map(read).transpose()
     }
 
-    /// Some of `choices`, separated by commas.
+    /// Parses a comma-separated list of values from `choices`.
     pub(super) fn choices<T: Copy>(
         &self,
         name: &str,
@@ -69,7 +70,7 @@ impl Query {
         Ok(chosen?.unwrap_or_default())
     }
 
-    /// As the log spells it, in which order of text is order of time.
+    /// Parses a time into the log's format, in which sorting the text sorts by time.
     pub(super) fn time(&self, name: &str) -> Result<Option<String>, Failure> {
         let expected = "how long ago, such as `90m`, or a time in UTC, such as `2026-12-25T09:30`";
         self.read(name, expected, |text| moment(text.trim(), Time::now()).map(Time::rfc3339))

@@ -13,39 +13,43 @@ use super::cursor::Files;
 use super::line::{self, Entry};
 use super::{Criteria, Cursor, Outcome, Record};
 
-/// How much one search reads before it hands back a cursor.
+/// How much one search reads before it returns a cursor.
 const BUDGET_BYTES: u64 = 64 << 20;
 /// How far past a call its outcome is looked for.
 const OUTCOME_WITHIN_BYTES: u64 = 64 << 20;
-/// How far past a call a search starts that is to find the rest of its task too.
+/// How far after a call a search starts when it must also find the rest of that call's task.
 const NEAR_BYTES: u64 = 32 << 20;
-/// Of the lines in a batch, and of those in a page.
+/// The limit on the lines in one batch, and on those in one page.
 const HELD_BYTES: usize = 4 << 20;
 const LARGEST_BATCH: usize = 4096;
 
+/// Where a backwards search starts.
 #[derive(Clone, Copy)]
 pub(crate) enum Start {
     Before(Cursor),
     Near(Cursor),
 }
 
+/// A call that a search found.
 pub(crate) struct Found {
     pub(crate) record: Record,
-    /// Where its line starts.
+    /// The position at which the call's line starts.
     pub(crate) at: Cursor,
     bytes: usize,
 }
 
+/// One page of search results.
 #[derive(Default)]
 pub(crate) struct Page {
-    /// Newest first.
+    /// The matching calls, newest first.
     pub(crate) calls: Vec<Found>,
-    /// Where to go on, unless nothing older can fit.
+    /// Where the next page starts, or `None` if no older call can match.
     pub(crate) next: Option<Cursor>,
-    /// Lines that might have been among the calls, and could not be read.
+    /// The number of unreadable lines that might have been matching calls.
     pub(crate) damaged: usize,
 }
 
+/// Finds up to `limit` calls that match `criteria`, reading backwards from `start`.
 pub(crate) fn search(
     data_dir: &Path,
     criteria: &Criteria,
@@ -86,6 +90,7 @@ fn search_within(
     Ok(Page { calls, next: scan.next, damaged: scan.damaged })
 }
 
+/// The progress of one search.
 struct Scan<'a> {
     files: Files,
     criteria: &'a Criteria,
@@ -96,10 +101,12 @@ struct Scan<'a> {
 }
 
 impl Scan<'_> {
-    /// The next calls that may fit, newest first.
+    /// The next calls that may match, newest first.
     fn candidates(&mut self, most: usize) -> io::Result<Vec<Found>> {
         let (mut batch, mut bytes) = (Vec::new(), 0);
-        while let Some(cursor) = self.next.filter(|_| self.budget > 0) {
+        while self.budget > 0
+            && let Some(cursor) = self.next
+        {
             let Some(block) = self.files.block_before(cursor)? else {
                 self.next = None;
                 break;
@@ -117,7 +124,7 @@ impl Scan<'_> {
             }
             // A block without a whole line is the rest of one that is far too long.
             self.spend(if block.bytes.is_empty() { HELD_BYTES } else { block.bytes.len() });
-            self.next = Some(block.start).filter(|_| !self.is_too_old(&block.bytes));
+            self.next = if self.is_too_old(&block.bytes) { None } else { Some(block.start) };
         }
         Ok(batch)
     }
@@ -130,7 +137,10 @@ impl Scan<'_> {
         let may_fit = line::type_of(line).is_none_or(|kind| kind == b"call")
             && line::time_of(line).is_none_or(|time| self.criteria.cover(time))
             && self.may_hold(line);
-        match may_fit.then(|| line::parse(line))? {
+        if !may_fit {
+            return None;
+        }
+        match line::parse(line) {
             Ok(Entry::Call(record)) => Some(record.into_owned()),
             Ok(_) => None,
             Err(_) => {
@@ -140,8 +150,8 @@ impl Scan<'_> {
         }
     }
 
-    /// An outcome has the time at which it was written, and a call that of its arrival, which
-    /// can be long before. So only an outcome shows that everything before it is older.
+    /// Whether everything before this block is older than `since`. A call's line has the time of
+    /// its arrival, which can be long before it was written, so only an outcome's time shows that.
     fn is_too_old(&self, block: &[u8]) -> bool {
         self.criteria.since.is_some()
             && block
@@ -151,7 +161,7 @@ impl Scan<'_> {
                 .is_some_and(|time| self.criteria.start_after(time))
     }
 
-    /// Adds to each call what later lines say of it.
+    /// Completes each call with its outcome from later lines.
     fn settle(&mut self, batch: &mut [Found]) -> io::Result<()> {
         let open = batch.iter_mut().rev().filter(|found| found.record.outcome == Outcome::Unknown);
         let mut oldest_first = Vec::new();
@@ -184,7 +194,8 @@ impl Scan<'_> {
     }
 }
 
-/// Takes a call out of `open` once the last word on it has been read.
+/// Applies an outcome or evidence line to its call, and removes the call from `open` if no more
+/// lines will follow.
 fn absorb(open: &mut HashMap<Vec<u8>, &mut Found>, line: &[u8]) {
     let Some(call) = line::call_ended_by(line) else { return };
     let Some(found) = open.get_mut(call) else { return };

@@ -1,3 +1,5 @@
+//! Tests of paged searches of the audit log.
+
 use std::io::Write;
 use std::path::Path;
 
