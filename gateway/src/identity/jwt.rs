@@ -122,7 +122,7 @@ impl Issuer {
     fn user(&self, mut claims: Object) -> Result<User, Refusal> {
         if claims.contains_key("cnf") {
             return Err(refuse(
-                "the JWT is bound to its holder's key (`cnf`), which the gateway cannot check",
+                "the JWT is bound to a key (its `cnf` claim), which the gateway cannot check",
             ));
         }
         let subject = match claims.get(&self.subject_claim) {

@@ -140,9 +140,7 @@ impl Credentials {
                 agent: agent.clone(),
                 user: Box::pin(issuer.verify(token, Purpose::Authenticates)).await?,
             }),
-            (None, _) => {
-                Err(refuse("the JWT's issuer, audience and claims do not match any agent"))
-            }
+            (None, _) => Err(refuse("the JWT's issuer, audience and claims match no agent")),
             (Some(_), Some(_)) => Err(refuse("the JWT matches more than one agent")),
         }
     }
