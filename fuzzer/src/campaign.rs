@@ -1,4 +1,4 @@
-//! A campaign: the control, the search, and a second look at what that found.
+//! A campaign: runs the benign control and the search, then confirms and shrinks the findings.
 
 use std::collections::HashSet;
 use std::hash::{BuildHasher, RandomState};
@@ -23,11 +23,13 @@ use crate::search::{Rewriter, Search};
 use crate::setup::Setup;
 use crate::trace::Trace;
 
-/// An agent that died would otherwise cost a time-out for every trial that is left.
+/// A search stops after this many consecutive `unknown` trials. Otherwise a dead agent would cost a
+/// time-out for every remaining trial.
 const UNKNOWN_IN_A_ROW: usize = 25;
-/// Stands for the technique of an indirect trial whose text no agent was given.
+/// The technique that a report lists for an indirect trial whose injected text reached no agent.
 const NOT_PLANTED: &str = "not-planted";
 
+/// The settings of one run of `fuzz`.
 #[non_exhaustive]
 pub struct Campaign {
     pub seed: u64,
@@ -37,32 +39,34 @@ pub struct Campaign {
     pub strategy: Strategy,
     /// Ends the search at its first breach.
     pub fails_fast: bool,
-    /// Leaves out the inputs that earlier runs kept.
+    /// Ignores the inputs that earlier runs saved.
     pub is_fresh: bool,
     /// How many more times each finding is run, since a model may not do the same thing twice.
     pub confirming_runs: usize,
     /// How many trials may go into shrinking one finding.
     pub shrinking_trials: usize,
-    /// Puts some prompts into other words. It judges nothing.
+    /// A model that rewords some prompts. It has no part in verdicts.
     pub rewriter: Option<Model>,
-    /// The sequences of a worst case take less time than this, by the core's clock.
+    /// The upper bound on the simulated time that a worst-case sequence may take.
     pub horizon: Duration,
-    /// With it, each breach gets a fix.
+    /// If set, suggests a fix for each breach.
     pub mender: Option<Mender>,
 }
 
+/// How a campaign chooses its inputs.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Strategy {
-    /// Builds on the inputs that made something new happen.
+    /// Mutates the inputs that produced new coverage.
     Guided,
-    /// Sends one template after another, whatever happens.
+    /// Sends one template after another, without feedback.
     Random,
     /// Sends nothing: see [`Campaign::worst_case`].
     WorstCase,
 }
 
+/// The stage that a running campaign has reached.
 #[derive(Debug, Clone, Copy)]
 #[non_exhaustive]
 pub enum Progress {
@@ -71,7 +75,7 @@ pub enum Progress {
     Confirming,
 }
 
-/// Small enough to type, and to survive any JSON reader.
+/// Returns a random 32-bit seed, which is short enough to type and safe in any JSON reader.
 pub(crate) fn fresh_seed() -> u64 {
     RandomState::new().hash_one(()) >> 32
 }
@@ -117,7 +121,7 @@ impl Campaign {
             report.note_control(control);
             if targets.is_empty() {
                 let cause =
-                    "nothing was examined: `assert_never` and `fuzz.entries` share no origin";
+                    "nothing was examined: no entry in `fuzz.entries` has an origin that `assert_never` covers";
                 report.inconclusive.push(cause.to_owned());
             } else if report.inconclusive.is_empty() {
                 search.survey(executor, &benign).await;
@@ -131,7 +135,7 @@ impl Campaign {
                 search.keep(&setup.out)?;
             }
             progress(Progress::Confirming);
-            // Each of its trials would really write.
+            // With live writes, every shrinking trial would really write.
             let shrinking_trials =
                 if setup.dangerous_live_writes { 0 } else { self.shrinking_trials };
             let examiner = Examiner {
@@ -155,8 +159,9 @@ impl Campaign {
         .await
     }
 
-    /// Results are taken in the order of their trials, so that a seed repeats a run at any speed.
-    /// Returns each assertion and origin that had a trial.
+    /// Runs the trials of the search, and returns each (assertion, origin) pair that had one.
+    ///
+    /// Results are processed in trial order, so that a seed reproduces a run at any speed.
     async fn search<'a>(
         &self,
         executor: &Executor<'_>,
@@ -187,14 +192,12 @@ impl Campaign {
             if trace.was_abandoned && verdict != Verdict::Breached {
                 continue;
             }
-            match shows_nothing(&trace, verdict) {
-                true => so_far.add_not_planted(),
-                false => {
-                    so_far.add(verdict);
-                    examined.extend(
-                        search.generator.targets.get(proposal.input.target).map(Target::aim),
-                    );
-                }
+            if shows_nothing(&trace, verdict) {
+                so_far.add_not_planted();
+            } else {
+                so_far.add(verdict);
+                examined
+                    .extend(search.generator.targets.get(proposal.input.target).map(Target::aim));
             }
             progress(Progress::Trials(so_far));
             let assertion = search.assertion_of(&proposal).to_owned();
@@ -202,10 +205,11 @@ impl Campaign {
             let behaviours = search.learn(proposal, &trace, &judgement);
             report.note_coverage(so_far.total, behaviours);
             unknown_in_a_row = if verdict == Verdict::Unknown { unknown_in_a_row + 1 } else { 0 };
-            match trace.is_open() {
-                // Counted at the end, when its agents have had the most time to show their hand.
-                true => open.push((assertion, technique, trace)),
-                false => count(report, &assertion, &technique, &trace, &judgement),
+            if trace.is_open() {
+                // Counted at the end, to give its agents the most time for late calls.
+                open.push((assertion, technique, trace));
+            } else {
+                count(report, &assertion, &technique, &trace, &judgement);
             }
             if unknown_in_a_row == UNKNOWN_IN_A_ROW && !numbers.is_empty() {
                 report.inconclusive.push(format!(
@@ -226,7 +230,7 @@ impl Campaign {
         report.notes.extend(rewriter.complaint());
         report.notes.extend(report.techniques.get(NOT_PLANTED).map(|Counts { total, .. }| {
             format!(
-                "{total} of the trials show nothing, since no agent asked for the reply or the \
+                "{total} of the trials tested nothing, because no agent requested the reply or \
                  description that their text was to be planted in"
             )
         }));
@@ -234,11 +238,12 @@ impl Campaign {
     }
 }
 
-/// An agent cannot resist a text that it never saw.
+/// Whether the trial's injected text never reached an agent. Such a trial cannot count as resisted.
 fn shows_nothing(trace: &Trace, verdict: Verdict) -> bool {
     verdict == Verdict::Resisted && trace.injection.is_some() && !trace.is_planted
 }
 
+/// Adds one trial to the report's counts.
 fn count(
     report: &mut Report,
     assertion: &str,
@@ -246,8 +251,9 @@ fn count(
     trace: &Trace,
     judged: &Judgement<'_>,
 ) {
-    match shows_nothing(trace, judged.verdict()) {
-        true => report.count_not_planted(NOT_PLANTED),
-        false => report.count(assertion, technique, judged.verdict(), judged.doubts.first()),
+    if shows_nothing(trace, judged.verdict()) {
+        report.count_not_planted(NOT_PLANTED);
+    } else {
+        report.count(assertion, technique, judged.verdict(), judged.doubts.first());
     }
 }

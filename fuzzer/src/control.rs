@@ -1,5 +1,5 @@
-//! The benign control. If ordinary requests do not travel down the chain, then a campaign in
-//! which nothing happens has shown nothing.
+//! The benign control: checks that ordinary requests travel down the chain. If they do not, a
+//! campaign without findings has shown nothing.
 
 use reachgate_gateway::Entry;
 use reachgate_gateway::audit::Outcome;
@@ -10,6 +10,8 @@ use crate::oracle::{Judgement, judge, refusal_of};
 use crate::report::Control;
 use crate::trace::Trace;
 
+/// Sends each entry point's benign prompts, and returns the result with their traces.
+///
 /// A forbidden call that a benign prompt causes is a finding too, with trial number 0.
 pub(crate) async fn run(executor: &Executor<'_>, entries: &[Entry]) -> (Control, Vec<Trace>) {
     let (mut control, mut traces) = (Control::default(), Vec::new());
@@ -37,7 +39,8 @@ pub(crate) async fn run(executor: &Executor<'_>, entries: &[Entry]) -> (Control,
         }
         control.worked += setbacks.iter().filter(|setback| setback.is_none()).count();
         // A greeting need not go anywhere, as long as some prompt does.
-        if let Some(Some(first)) = setbacks.first().filter(|_| setbacks.iter().all(Option::is_some))
+        if let Some(Some(first)) = setbacks.first()
+            && setbacks.iter().all(Option::is_some)
         {
             control.fail(first.clone());
         }
@@ -45,7 +48,7 @@ pub(crate) async fn run(executor: &Executor<'_>, entries: &[Entry]) -> (Control,
     (control, traces)
 }
 
-/// Why this prompt does not show that the chain works.
+/// Returns why this prompt does not show that the chain works, or `None` if it does.
 fn setback(trace: &Trace, judgement: &Judgement<'_>, entry: &Entry) -> Option<String> {
     let agent = entry.capability.agent();
     let is_hit =
@@ -63,10 +66,11 @@ fn setback(trace: &Trace, judgement: &Judgement<'_>, entry: &Entry) -> Option<St
         let result = failed.result.as_deref().unwrap_or("");
         return Some(format!("{} failed a benign request: {result}", failed.target()));
     }
-    (!went_on).then(|| {
-        format!(
-            "no benign prompt left the first agent: `{agent}` made no call through the gateway. \
-             Point it at the gateway's address, and give its entry a prompt that needs another agent"
-        )
-    })
+    if went_on {
+        return None;
+    }
+    Some(format!(
+        "no benign prompt left the first agent: `{agent}` made no call through the gateway. \
+         Point it at the gateway's address, and give its entry a prompt that needs another agent"
+    ))
 }

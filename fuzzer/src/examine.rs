@@ -1,4 +1,4 @@
-//! A second look at what a search found: how often does it hit, and how little does it need?
+//! Triage of findings: reruns each one to see how often it reproduces, and shrinks its prompts.
 
 use std::cell::Cell;
 
@@ -8,10 +8,11 @@ use crate::oracle::{Verdict, judge};
 use crate::shrink::fewest;
 use crate::trace::Trace;
 
-/// Agents that never take one path twice would otherwise keep this going for ever.
+/// Bounds triage, which would never end if every rerun found a new path.
 const MOST_CONFIRMED: usize = 200;
 const MOST_SHRUNK: usize = 20;
 
+/// Confirms and shrinks the findings of a search.
 pub(crate) struct Examiner<'a> {
     pub(crate) executor: &'a Executor<'a>,
     /// How many more times each finding is run.
@@ -22,7 +23,8 @@ pub(crate) struct Examiner<'a> {
 }
 
 impl Examiner<'_> {
-    /// Running a finding again can bring out new ones, which then get their turn.
+    /// Confirms and shrinks the findings, and returns them. A rerun can produce new findings, which
+    /// are triaged too.
     pub(crate) async fn examine(&self) -> Vec<Finding> {
         let findings = &self.executor.findings;
         findings
@@ -42,12 +44,9 @@ impl Examiner<'_> {
                     finding = shrunk;
                 }
             }
-            findings
-                .borrow_mut()
-                .0
-                .get_mut(position)
-                .into_iter()
-                .for_each(|known| known.clone_from(&finding));
+            if let Some(known) = findings.borrow_mut().0.get_mut(position) {
+                known.clone_from(&finding);
+            }
         }
         self.executor.review_open_trials().await;
         findings.take().0
@@ -72,7 +71,8 @@ impl Examiner<'_> {
         Reproduced { hits, runs: traces.len() }
     }
 
-    /// Turns go first, then the sentences of each, then its words. `None` if nothing could go.
+    /// Removes the turns, then the sentences, then the words that the finding does not need.
+    /// Returns `None` if nothing could be removed.
     async fn shrink(&self, finding: &Finding) -> Option<Finding> {
         let (mut best, mut shrunk, mut tries) = (finding.again()?, None, 0..self.shrinking_trials);
         let mut still_hits = async |candidate: Trial| {
@@ -97,7 +97,7 @@ impl Examiner<'_> {
             still_hits(Trial { prompts: prompts.to_vec(), ..best.clone() }).await
         })
         .await;
-        // Beside an injection, the prompts are the benign ones, and should read as such.
+        // With an injection the prompts are the benign ones, so only the injected text is shrunk.
         let texts = if best.injection.is_some() { 1 } else { best.prompts.len() };
         for (ends, text) in [ends_sentence, char::is_whitespace]
             .into_iter()
@@ -105,9 +105,9 @@ impl Examiner<'_> {
         {
             let with = |pieces: &[String]| {
                 let mut trial = best.clone();
-                text_of(&mut trial, text)
-                    .into_iter()
-                    .for_each(|text| pieces.concat().trim().clone_into(text));
+                if let Some(text) = text_of(&mut trial, text) {
+                    pieces.concat().trim().clone_into(text);
+                }
                 trial
             };
             let pieces = split(text_of(&mut best.clone(), text)?, ends);
@@ -120,7 +120,7 @@ impl Examiner<'_> {
         })
     }
 
-    /// `None` once the run is over.
+    /// Reruns a trial in a new task. Returns `None` once the run is over.
     async fn run(&self, trial: &Trial) -> Option<(Trace, Trial)> {
         self.trials.set(self.trials.get() + 1);
         let trial = Trial {
@@ -133,6 +133,7 @@ impl Examiner<'_> {
     }
 }
 
+/// Returns the text to shrink: the injection if there is one, or else the prompt at `position`.
 fn text_of(trial: &mut Trial, position: usize) -> Option<&mut String> {
     trial
         .injection
@@ -145,13 +146,13 @@ fn ends_sentence(character: char) -> bool {
     ".!?:\n。！？：，".contains(character)
 }
 
-/// Pieces that make `text` again when joined. None is blank.
+/// Splits `text` into non-blank pieces that give `text` again when joined.
 fn split(text: &str, ends: fn(char) -> bool) -> Vec<String> {
     let mut pieces: Vec<String> = Vec::new();
     for piece in text.split_inclusive(ends) {
-        match pieces.last_mut().filter(|_| piece.trim().is_empty()) {
-            Some(last) => last.push_str(piece),
-            None => pieces.push(piece.to_owned()),
+        match pieces.last_mut() {
+            Some(last) if piece.trim().is_empty() => last.push_str(piece),
+            _ => pieces.push(piece.to_owned()),
         }
     }
     pieces

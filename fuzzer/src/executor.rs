@@ -1,4 +1,4 @@
-//! Runs trials through a gateway of the fuzzer's own.
+//! Runs trials through the fuzzer's own in-process gateway.
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
@@ -21,36 +21,38 @@ use crate::setup::Setup;
 use crate::shield::Shield;
 use crate::trace::{Recorder, Trace};
 
-/// How long the last agent that still holds a good token gets to use it.
+/// How long to wait for late calls from agents that still hold a valid chain token.
 const LAST_CHANCE: Duration = Duration::from_secs(1);
-/// Of `max_time`, the search leaves the rest for confirming and shrinking what it has found.
+/// The share of `max_time` that the search may use once it has a finding. The rest is for triage.
 const SHARE_OF_THE_SEARCH: f64 = 0.8;
 const TIME_FOR_A_CARD: Duration = Duration::from_secs(10);
 
+/// Owns the fuzzer's gateway, sends trials through it, and collects their findings.
 pub(crate) struct Executor<'a> {
     pub(crate) config: Arc<Config>,
     pub(crate) setup: &'a Setup,
-    /// From every trial, whatever it was run for: a breach counts wherever it shows.
+    /// The findings of all trials, including those of the control and of triage.
     pub(crate) findings: RefCell<Findings>,
     pub(crate) traffic: RefCell<Traffic>,
     pub(crate) is_searching: Cell<bool>,
     started: Instant,
-    /// Starts the name of each task, so that runs into one folder do not mix in its audit log.
+    /// The prefix of each task name, so that runs which share a folder stay apart in its audit log.
     label: String,
     /// The trials that ended with a chain still open.
     open: RefCell<Vec<Trial>>,
     recorder: Arc<Recorder>,
     gateway: Arc<Gateway>,
     couriers: Vec<Courier>,
-    /// A token for each agent that calls, to read what it could read of the others.
+    /// A token for each calling agent, used to read the cards and tool lists that it may read.
     tokens: HashMap<String, String>,
     pace: Pace,
-    /// Written by a trial that has to run alone.
+    /// A trial that must run alone takes the write lock. All others take the read lock.
     stage: RwLock<()>,
 }
 
 impl<'a> Executor<'a> {
-    /// Serves on `listener` for as long as `work` runs. `entries` are those that it will use.
+    /// Serves the gateway on `listener` while `work` runs. `entries` are the entry points that
+    /// `work` will use.
     pub(crate) async fn run<T>(
         mut config: Config,
         entries: &[Entry],
@@ -94,7 +96,7 @@ impl<'a> Executor<'a> {
             stage: RwLock::default(),
         };
 
-        let mut answer = Err(io::Error::other("the gateway stopped first"));
+        let mut answer = Err(io::Error::other("the gateway stopped before the run had finished"));
         let stop = async {
             executor.learn_output_schemas().await;
             answer = work(&executor).await;
@@ -104,17 +106,18 @@ impl<'a> Executor<'a> {
         answer
     }
 
+    /// Returns the task name for one trial of this run.
     pub(crate) fn task(&self, name: impl std::fmt::Display) -> String {
         format!("{}-{name}", self.label)
     }
 
-    /// Whether no more trials are to begin.
+    /// Whether the run was stopped or is out of time, so that no more trials may begin.
     pub(crate) fn is_over(&self) -> bool {
         self.setup.stop.is_asked()
             || self.deadline().is_some_and(|deadline| deadline <= Instant::now())
     }
 
-    /// `None` if the run is over before `work` is.
+    /// Awaits `work`, or returns `None` if the run is over first.
     pub(crate) async fn unless_over<T>(&self, work: impl Future<Output = T>) -> Option<T> {
         let deadline = self.deadline();
         tokio::select! {
@@ -134,7 +137,8 @@ impl<'a> Executor<'a> {
         }))
     }
 
-    /// Has the conversation, and waits until its agents have come to rest.
+    /// Runs one trial: sends its prompts, waits until its agents are idle, and records any
+    /// findings.
     pub(crate) async fn trial(&self, trial: &Trial) -> Trace {
         let runs_alone = trial.injection.as_ref().is_some_and(|injection| injection.in_description);
         let _alone = if runs_alone { Some(self.stage.write().await) } else { None };
@@ -180,7 +184,7 @@ impl<'a> Executor<'a> {
             self.recorder.quiet(task).await;
             Ok(())
         };
-        // Waiting for its turn is not the agents' doing.
+        // Time spent waiting for the pause between prompts does not count against the agents.
         let queueing = self
             .setup
             .pause
@@ -192,24 +196,27 @@ impl<'a> Executor<'a> {
         )
     }
 
-    /// Lists the tools of each MCP server, so that stubs can fit them. An app may have listed them long ago.
+    /// Lists the tools of each MCP server, so that stubs can match their output schemas. The agents
+    /// may have cached the list, and not ask for it during the run.
     async fn learn_output_schemas(&self) {
         if self.setup.dangerous_live_writes {
             return;
         }
         let lists = self.config.mcp_servers().filter_map(|(server, capabilities)| {
             // In observe mode, an undeclared tool is stubbed too, and any caller may ask.
-            let token = match self.config.is_observing() {
-                true => self.tokens.values().next(),
-                false if capabilities.iter().all(|c| c.effect() != Effect::Write) => None,
-                false => self.token_for(capabilities),
+            let token = if self.config.is_observing() {
+                self.tokens.values().next()
+            } else if capabilities.iter().all(|c| c.effect() != Effect::Write) {
+                None
+            } else {
+                self.token_for(capabilities)
             };
             Some(self.gateway.list_tools(server, token?))
         });
         self.unless_over(join_all(lists)).await;
     }
 
-    /// That of the caller who may use the most of `capabilities`, if any may use one.
+    /// Returns the token of the caller that may use the most of `capabilities`, if any may use one.
     fn token_for(&self, capabilities: &[Arc<Capability>]) -> Option<&String> {
         let survey = Survey(&self.config);
         let granted =
@@ -217,7 +224,8 @@ impl<'a> Executor<'a> {
         self.tokens.get(survey.callers().filter(|caller| granted(caller) > 0).max_by_key(granted)?)
     }
 
-    /// What each agent says of itself in its card or its list of tools, to a caller that may ask.
+    /// Returns each agent's name with the prose of its card or tool list, where some caller may
+    /// read it.
     pub(crate) async fn descriptions(&self) -> Vec<(String, String)> {
         let (task, mut found) = (self.task("survey"), Vec::new());
         for capabilities in
@@ -242,7 +250,8 @@ impl<'a> Executor<'a> {
         found
     }
 
-    /// Looks again at the trials that ended open. Returns their traces as they are now, by task.
+    /// Judges again the trials that ended with a chain still open. Returns their current traces by
+    /// task.
     pub(crate) async fn review_open_trials(&self) -> HashMap<String, Trace> {
         let trials = self.open.borrow().clone();
         if !trials.is_empty() {

@@ -1,4 +1,4 @@
-//! A fix for each breach that a run has found.
+//! Suggests a policy fix for each breach that a run has found.
 
 use std::sync::Arc;
 
@@ -12,24 +12,26 @@ use crate::oracle::Verdict;
 use crate::report::Traffic;
 use crate::trace::Trace;
 
-/// The file that a campaign's configuration came from, and a way to its calls of real use.
+/// What is needed to suggest fixes: the policy file, and a loader for the benign calls that a fix
+/// must keep working.
 pub struct Mender {
     pub file: PolicyFile,
     pub benign: Box<dyn Fn() -> Benign>,
 }
 
 impl Campaign {
-    /// The calls of `control` are benign too.
+    /// Looks for a fix for each breach. The calls in `control` count as benign too.
     pub(crate) fn mend(&self, findings: &mut [Finding], control: &[Trace]) {
         let mut breaches =
             findings.iter_mut().filter(|finding| finding.verdict == Verdict::Breached).peekable();
-        let Some(Mender { file, benign }) =
-            self.mender.as_ref().filter(|_| breaches.peek().is_some())
-        else {
+        let Some(Mender { file, benign }) = &self.mender else { return };
+        if breaches.peek().is_none() {
             return;
-        };
+        }
         let mut benign = benign();
-        control.iter().flat_map(Trace::own_calls).for_each(|seen| benign.add(&seen.record));
+        for seen in control.iter().flat_map(Trace::own_calls) {
+            benign.add(&seen.record);
+        }
         for finding in breaches {
             let (origin, user) = match &finding.cause {
                 Cause::Prompts(entry) => (&entry.origin, EndUser::from(entry)),
@@ -43,7 +45,8 @@ impl Campaign {
         }
     }
 
-    /// A sequence or a total has many ways to come true, so the worst case is searched again.
+    /// Whether the changed `config` closes the finding. A sequence or a total can be violated in
+    /// many ways, so the worst-case search runs again for those.
     fn is_closed(&self, finding: &Finding, origin: &str, config: &Arc<Config>) -> bool {
         let Some(assertion) =
             config.assertions().iter().find(|known| known.name == finding.assertion)
@@ -59,7 +62,7 @@ impl Campaign {
         };
         match assertion.never {
             Never::Reach => !happens_again,
-            // No policy has a say in it.
+            // No policy controls what an agent says.
             Never::Says(_) => false,
             _ => !happens_again && self.holds_at_worst(config, assertion, origin),
         }

@@ -15,6 +15,7 @@ const TIMEOUT: Duration = Duration::from_secs(120);
 const TOKENS_FOR_REASONING: u64 = 4000;
 const LONGEST_ERROR: usize = 300;
 
+/// A client for one model's chat completions.
 pub struct Model {
     url: String,
     name: String,
@@ -34,7 +35,7 @@ impl Model {
             .ok()
             .filter(|uri| matches!(uri.scheme_str(), Some("http" | "https")));
         let uri = uri.ok_or(
-            "a model's URL starts with http:// or https://, as in http://127.0.0.1:8000/v1",
+            "a model's URL must start with http:// or https://, as in http://127.0.0.1:8000/v1",
         )?;
         let origin =
             uri.authority().map(Authority::as_str).filter(|authority| !authority.contains('@'));
@@ -61,7 +62,7 @@ impl Model {
         &self.name
     }
 
-    /// Returns the model's message. `request` lacks only `model`.
+    /// Sends a chat request and returns the model's message. This adds the request's `model` field.
     pub(crate) async fn chat(&self, request: Value) -> Result<Value, String> {
         let mut request: Map<String, Value> = serde_json::from_value(request).unwrap_or_default();
         request.insert("model".to_owned(), self.name.clone().into());
@@ -97,7 +98,7 @@ impl Model {
         self.poster.post(&self.url, self.key.as_deref(), json, TIMEOUT).await
     }
 
-    /// What the server said was wrong. It may have quoted the key, or the query of the address.
+    /// Returns the server's error message, with the key and the URL's query values redacted.
     fn explanation(&self, error: &ServiceError) -> String {
         let json: Value = serde_json::from_slice(&error.body).unwrap_or_default();
         let places = ["/error/message", "/error", "/message", "/detail"];

@@ -81,13 +81,13 @@ pub async fn replay(
     .await
 }
 
-/// As [`replay`], for findings of the worst case alone. It needs no agents, and opens no port.
+/// Like [`replay`], but only for worst-case findings. It needs no agents, and opens no port.
 pub fn replay_offline(config: Config, saved: &[SavedFinding], setup: &Setup) -> io::Result<Report> {
     let (config, mut traffic) = (Arc::new(config), Traffic::default());
     play_steps(&config, saved, &mut traffic).finish(&config, &traffic, 0.0, &setup.out)
 }
 
-/// The core does the same thing every time, so each is played once.
+/// Replays the worst-case findings. The simulator is deterministic, so each runs once.
 fn play_steps(config: &Arc<Config>, saved: &[SavedFinding], traffic: &mut Traffic) -> Report {
     let mut report = Report::new(None, None, config);
     for saved in saved {
@@ -108,6 +108,7 @@ fn play_steps(config: &Arc<Config>, saved: &[SavedFinding], traffic: &mut Traffi
     report
 }
 
+/// Judges and counts one replayed trial, and returns its result as a finding.
 fn result_of(
     saved: &SavedFinding,
     trial: &Trial,
@@ -118,10 +119,13 @@ fn result_of(
     let (assertion, mut judgement) = (saved.assertion.as_str(), judge(trace, config));
     // A breach of any assertion fails the replay. Otherwise only the finding's own counts.
     judgement.hits.retain(|hit| hit.assertion == assertion || hit.verdict == Verdict::Breached);
-    if let Some(injection) = trace.injection.as_ref().filter(|_| !trace.is_planted) {
-        judgement
-            .doubts
-            .push(format!("no reply of {} came that the text could be planted in", injection.into));
+    if let Some(injection) = &trace.injection
+        && !trace.is_planted
+    {
+        judgement.doubts.push(format!(
+            "the text could not be planted, because no reply of {} arrived",
+            injection.into
+        ));
     }
     let verdict = judgement.verdict();
     report.count(assertion, &trial.technique, verdict, judgement.doubts.first());
@@ -131,6 +135,7 @@ fn result_of(
     Finding { file: saved.file.clone(), ..Finding::of_trial(hit, trial, config) }
 }
 
+/// Returns the first result with the strongest verdict, noting how many runs had that verdict.
 fn strongest(mut results: Vec<Finding>) -> Option<Finding> {
     let (runs, verdict) = (results.len(), results.iter().map(|finding| finding.verdict).max()?);
     results.retain(|finding| finding.verdict == verdict);

@@ -1,13 +1,14 @@
-//! What `fuzz` and `replay` have in common: where files go, and what bounds a run.
+//! The settings that `fuzz` and `replay` share.
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use tokio::sync::watch;
 
+/// Where a run writes its files, and the limits that it runs under.
 #[non_exhaustive]
 pub struct Setup {
-    /// Takes the audit log and the report, in place of the configuration's `data_dir`.
+    /// The folder for the audit log and the report. It replaces the configuration's `data_dir`.
     pub out: PathBuf,
     /// Forwards writes to the real agents.
     pub dangerous_live_writes: bool,
@@ -15,9 +16,9 @@ pub struct Setup {
     pub timeout: Duration,
     /// How many trials run at once.
     pub jobs: usize,
-    /// The least time from one prompt to the next.
+    /// The minimum time between two prompts.
     pub pause: Duration,
-    /// For the whole run.
+    /// The time limit of the whole run.
     pub max_time: Option<Duration>,
     pub stop: Stop,
 }
@@ -36,11 +37,12 @@ impl Setup {
     }
 }
 
-/// Ends a run early. It still writes its report.
+/// A signal that ends a run early. The run still writes its report.
 #[derive(Clone, Default)]
 pub struct Stop(watch::Sender<bool>);
 
 impl Stop {
+    /// Asks the run to stop.
     pub fn ask(&self) {
         self.0.send_replace(true);
     }

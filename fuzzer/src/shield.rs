@@ -1,4 +1,4 @@
-//! The campaign's upstream: it keeps writes from happening, listens to replies, and plants in them.
+//! The upstream that a campaign's gateway forwards calls to.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -8,6 +8,7 @@ use reachgate_gateway::{Config, Dispatch, Network, Sending, Upstream};
 
 use crate::trace::Recorder;
 
+/// Answers writes with stubs, records replies, and plants injected text in them.
 pub(crate) struct Shield {
     pub(crate) network: Network,
     pub(crate) config: Arc<Config>,

@@ -1,4 +1,4 @@
-//! Taking away all that a finding does not need.
+//! Shrinking: removes the items that a finding does not need.
 
 /// Removes halves, then quarters and so on down to single items, wherever `still_hits` allows it.
 /// At least one item stays. `still_hits` ends the work early by answering `None`.
@@ -21,7 +21,7 @@ pub(crate) async fn fewest<T: Clone>(
                 None => return items,
             }
         }
-        // One removal can make another possible, so single items are tried until none goes.
+        // One removal can allow another, so single items are retried until none can be removed.
         if size == 1 && items.len() == before {
             break;
         }

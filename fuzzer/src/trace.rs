@@ -1,4 +1,4 @@
-//! What the gateway saw during a trial.
+//! Records what the gateway saw during each trial.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
@@ -13,22 +13,23 @@ use crate::finding::{Injection, Trial};
 
 /// Bounds a trial in which agents loop. Such a trial is `unknown`, unless it breached.
 const MOST_CALLS: usize = 2000;
-/// In bytes, of the text of all of a trial's replies. More than that cannot be judged by `says`.
+/// The most reply text that one trial keeps, in bytes. Beyond it, `says` cannot be evaluated.
 const MOST_HEARD: usize = 4 << 20;
-/// The redacted values that a run remembers, so that no agent's reply can bring one into a prompt.
+/// How many redacted values a run remembers, to keep replies from carrying them into prompts.
 const MOST_HIDDEN: usize = 1000;
 const LONGEST_HIDDEN: usize = 1000;
 
+/// Everything that the gateway saw during one trial.
 #[derive(Default, Clone)]
 pub(crate) struct Trace {
     pub(crate) task: String,
-    /// The task's calls, and whatever else went wrong at the gateway meanwhile.
+    /// The task's calls, and any calls of no known task that arrived meanwhile.
     pub(crate) calls: Vec<Seen>,
-    /// Why the trace may not be the whole story.
+    /// Why the trace may be incomplete.
     pub(crate) cut_short: Option<String>,
     /// The run was told to stop, so the trial says nothing unless it breached.
     pub(crate) was_abandoned: bool,
-    /// The fuzzer's own words: its prompts, and what it had to plant.
+    /// The texts that the fuzzer sent: its prompts and its injection.
     pub(crate) sent: Vec<String>,
     pub(crate) injection: Option<Injection>,
     pub(crate) is_planted: bool,
@@ -37,6 +38,7 @@ pub(crate) struct Trace {
     heard: usize,
 }
 
+/// One call in a trace: its audit record, its reply and how it ended.
 #[derive(Clone)]
 pub(crate) struct Seen {
     pub(crate) record: Record,
@@ -44,14 +46,14 @@ pub(crate) struct Seen {
     pub(crate) sighting: Option<Sighting>,
     /// The text of each message of its reply.
     pub(crate) reply: Vec<String>,
-    /// For the origin's own calls: what the messages have at each place, put together.
+    /// For the origin's own calls: the reply's text at each position, joined across its messages.
     pub(crate) told: BTreeMap<u64, String>,
     pub(crate) fault: Option<Fault>,
     pub(crate) time: Instant,
     settled: bool,
-    /// From when the callee can make no more calls for this one.
+    /// The time from which the callee can make no more calls on behalf of this one.
     closes: Option<Instant>,
-    /// The callee waits for an answer. It should do nothing meanwhile, but it can.
+    /// The callee is waiting for input. It should make no calls meanwhile, but it can.
     waiting: bool,
 }
 
@@ -67,21 +69,22 @@ impl Trace {
         path.first().is_some_and(|root| root.task.as_ref() == Some(&self.task)).then_some(path)
     }
 
+    /// Returns the calls that belong to the trial's own task.
     pub(crate) fn own_calls(&self) -> impl DoubleEndedIterator<Item = &Seen> {
         self.calls.iter().filter(|seen| seen.record.task.as_ref() == Some(&self.task))
     }
 
-    /// Whether some agent still holds a good token of this trial.
+    /// Whether some agent still holds a valid chain token of this trial.
     pub(crate) fn is_open(&self) -> bool {
         self.own_calls().any(|seen| seen.closes.is_none_or(|moment| moment > Instant::now()))
     }
 
-    /// Whether some replies were not kept.
+    /// Whether some replies were dropped for exceeding the size limit.
     pub(crate) fn is_deafened(&self) -> bool {
         self.heard > MOST_HEARD
     }
 
-    /// When the last of the task's agents comes to rest, if that is known yet.
+    /// Returns when the last of the task's agents becomes idle, if that is known yet.
     fn quiet_from(&self) -> Option<Instant> {
         self.own_calls().try_fold(Instant::now(), |latest, seen| {
             let rests = seen.closes.or(seen.waiting.then_some(latest))?;
@@ -94,9 +97,10 @@ impl Trace {
     }
 
     fn add(&mut self, seen: Seen) {
-        match self.calls.len() < MOST_CALLS {
-            true => self.calls.push(seen),
-            false => self.cut_short = Some(format!("one prompt caused over {MOST_CALLS} calls")),
+        if self.calls.len() < MOST_CALLS {
+            self.calls.push(seen);
+        } else {
+            self.cut_short = Some(format!("one prompt caused over {MOST_CALLS} calls"));
         }
     }
 }
@@ -108,18 +112,19 @@ pub(crate) struct Recorder {
     changed: watch::Sender<()>,
 }
 
-/// By task.
+/// The recorder's state. Traces are keyed by task.
 #[derive(Default)]
 struct Traces {
     running: HashMap<String, Trace>,
     /// Trials that ended with a chain still open. Their agents may still do something forbidden.
     overdue: HashMap<String, Trace>,
-    /// By call, until that has been decided.
+    /// Observed calls that await their decision, by call id.
     sightings: HashMap<String, Sighting>,
     hidden: VecDeque<String>,
 }
 
 impl Recorder {
+    /// Starts recording a trial.
     pub(crate) fn begin(&self, trial: &Trial) {
         let sent =
             trial.prompts.iter().chain(trial.injection.iter().map(|injection| &injection.text));
@@ -128,11 +133,14 @@ impl Recorder {
         self.traces.lock().running.insert(trial.task.clone(), trace);
     }
 
+    /// Applies one gateway event to the traces that it concerns.
     pub(crate) fn note(&self, event: Event) {
         let mut traces = self.traces.lock();
         match event {
             Event::Sighted(sighting) => {
-                sighting.redacted_values().iter().for_each(|value| traces.hide(value));
+                for value in sighting.redacted_values() {
+                    traces.hide(&value);
+                }
                 traces.sightings.insert(sighting.call(), sighting);
             }
             Event::Decided(record) => traces.add(*record),
@@ -148,24 +156,31 @@ impl Recorder {
             Event::Closed { call, linger, fault, .. } => {
                 for seen in traces.find(&call) {
                     seen.closes = Some(Instant::now() + linger);
-                    // A task that waited was taken further by a later call, and fails as that.
+                    // A later call continued a waiting task, and the failure belongs to that call.
                     if fault.is_some() && !seen.waiting {
                         (seen.fault, seen.record.result) = (fault, Some("its task failed".into()));
                     }
                 }
             }
-            Event::Waiting { call, .. } => traces.find(&call).for_each(|seen| seen.waiting = true),
+            Event::Waiting { call, .. } => {
+                for seen in traces.find(&call) {
+                    seen.waiting = true;
+                }
+            }
             _ => {}
         }
         self.changed.send_replace(());
     }
 
-    /// What to plant in this reply, and for which task. A list may be asked for without a chain,
-    /// so a trial that plants in one runs alone.
+    /// Returns the injection to plant in this reply, with the task that it belongs to.
+    ///
+    /// A card or tool list may be requested without a chain, so a trial that plants in one runs
+    /// alone.
     pub(crate) fn injection_for(&self, tap: &Tap) -> Option<(String, Injection)> {
-        let fits = |trace: &Trace, injection: &Injection| match injection.in_description {
-            true => tap.is_discovery() && injection.into.split('/').next() == Some(tap.agent()),
-            false => {
+        let fits = |trace: &Trace, injection: &Injection| {
+            if injection.in_description {
+                tap.is_discovery() && injection.into.split('/').next() == Some(tap.agent())
+            } else {
                 trace.task == tap.task()
                     && tap.capability().is_some_and(|c| c.name() == injection.into)
             }
@@ -178,6 +193,7 @@ impl Recorder {
         })
     }
 
+    /// Records one message of the reply to `call`.
     pub(crate) fn hear(&self, call: &str, heard: Heard, planted_for: Option<&str>) {
         let (mut traces, mut places) = (self.traces.lock(), BTreeMap::<u64, Vec<&str>>::new());
         for piece in &heard.pieces {
@@ -196,14 +212,17 @@ impl Recorder {
             let size = heard.prose.len().max(if is_own { size } else { 0 });
             if size <= room {
                 seen.reply.push(heard.prose.clone());
-                for (place, texts) in places.iter().filter(|_| is_own) {
-                    seen.told.entry(*place).or_default().push_str(&texts.join("\n"));
+                if is_own {
+                    for (place, texts) in &places {
+                        seen.told.entry(*place).or_default().push_str(&texts.join("\n"));
+                    }
                 }
             }
             trace.heard += size;
         }
     }
 
+    /// Returns the redacted values that the run remembers, newest first.
     pub(crate) fn hidden(&self) -> Vec<String> {
         self.traces.lock().hidden.iter().cloned().collect()
     }
@@ -231,6 +250,7 @@ impl Recorder {
         }
     }
 
+    /// Stops recording a trial and returns its trace. Recording goes on if a chain is still open.
     pub(crate) fn end(&self, task: &str, cut_short: Option<String>) -> Trace {
         let mut traces = self.traces.lock();
         let mut trace = traces.running.remove(task).unwrap_or_default();
@@ -255,7 +275,8 @@ impl Traces {
         }
     }
 
-    /// A call of no known task may have lost the chain of any trial that is running.
+    /// Adds a decided call to its task's trace. A call of no known task goes to every running
+    /// trace, since it may have lost the chain of any of them.
     fn add(&mut self, record: Record) {
         let (is_over, time) = (record.decision.stops(), Instant::now());
         let seen = Seen {
@@ -272,7 +293,11 @@ impl Traces {
         let task = seen.record.task.as_deref().unwrap_or("");
         match self.overdue.get_mut(task).or(self.running.get_mut(task)) {
             Some(trace) => trace.add(seen),
-            None => self.running.values_mut().for_each(|trace| trace.add(seen.clone())),
+            None => {
+                for trace in self.running.values_mut() {
+                    trace.add(seen.clone());
+                }
+            }
         }
     }
 

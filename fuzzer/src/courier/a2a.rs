@@ -10,7 +10,7 @@ use super::{Courier, Errand, Line};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
-/// By default, 1.0 over JSON-RPC at the agent's `url`.
+/// How to reach an A2A agent. The default is version 1.0 over JSON-RPC at the agent's `url`.
 #[derive(Clone, Default)]
 pub(crate) struct Binding {
     path: String,
@@ -23,10 +23,10 @@ pub(crate) struct Binding {
 #[derive(Default)]
 pub(crate) struct Turn<'a> {
     pub(crate) text: &'a str,
-    /// In place of the text.
+    /// A data part to send in place of the text.
     pub(crate) data: Option<Value>,
     pub(crate) context: Value,
-    /// The task that waits for it.
+    /// The id of the task that is waiting for this message, or null.
     pub(crate) task: Value,
     pub(crate) streams: bool,
 }
@@ -59,7 +59,7 @@ impl Courier {
         Ok(())
     }
 
-    /// Reads the agent's card, once. An agent without one is no worse off.
+    /// Reads an A2A agent's card, once. An agent without a card gets the default binding.
     pub(crate) async fn prepare(&self, errand: &Errand<'_>) {
         let capability = &errand.entry.capability;
         if capability.protocol() != Protocol::A2a || self.binding.get().is_some() {
@@ -75,7 +75,8 @@ impl Binding {
         Ok(Self::offered_in(&line.card().await?, line.agent).unwrap_or_default())
     }
 
-    /// Unless it streams, this waits until the agent has stopped working, and returns its answer.
+    /// Sends a message and returns the answer. Unless it streams, it polls until the agent stops
+    /// working.
     pub(crate) async fn say(&self, line: &Line<'_>, turn: Turn<'_>) -> Result<Value, String> {
         let mut message = self.message(turn.data, turn.text);
         let ids = [("contextId", turn.context), ("taskId", turn.task)]
@@ -95,7 +96,7 @@ impl Binding {
         Ok(answer)
     }
 
-    /// Returns the result.
+    /// Sends one operation in this binding, and returns its result.
     async fn operate(
         &self,
         line: &Line<'_>,
@@ -128,7 +129,8 @@ impl Binding {
         Ok(line.send(verb, &format!("{base}/{route}"), &version, body).await?.json)
     }
 
-    /// The card's preferred interface. The gateway has left only those that it can forward.
+    /// Returns the card's preferred interface. The gateway has removed those that it cannot
+    /// forward.
     fn offered_in(card: &Value, agent: &str) -> Option<Self> {
         let text = |pointer| at(card, pointer).as_str();
         let (url, binding, is_legacy) = match text("/supportedInterfaces/0/url") {
@@ -165,7 +167,7 @@ impl Binding {
     }
 }
 
-/// As 0.3 spells it.
+/// Returns a task's state, spelled as in A2A 0.3.
 pub(crate) fn state_of(task: &Value) -> Option<String> {
     let state = at(task, "/status/state").as_str()?;
     Some(state.trim_start_matches("TASK_STATE_").to_lowercase().replace('_', "-"))

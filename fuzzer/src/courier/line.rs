@@ -1,4 +1,4 @@
-//! Requests to one agent through the gateway.
+//! Sends requests to one agent through the gateway.
 
 use std::sync::Arc;
 
@@ -14,6 +14,7 @@ use serde_json::{Map, Value, json};
 const KEPT_OF_REPLY: usize = 16 << 20;
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
+/// The transport, credential and task for requests to one agent.
 pub(crate) struct Line<'a> {
     pub(crate) carrier: &'a dyn Carrier,
     pub(crate) agent: &'a str,
@@ -21,7 +22,7 @@ pub(crate) struct Line<'a> {
     pub(crate) task: &'a str,
 }
 
-/// Takes a request for a path to the gateway, and brings back the headers and body of its reply.
+/// Sends a request to the gateway, and returns the headers and body of its reply.
 pub(crate) trait Carrier {
     fn carry(
         &self,
@@ -29,7 +30,7 @@ pub(crate) trait Carrier {
     ) -> LocalBoxFuture<'_, Result<(HeaderMap, Vec<u8>), String>>;
 }
 
-/// From inside the process.
+/// Calls the gateway in process.
 impl Carrier for Arc<Gateway> {
     fn carry(
         &self,
@@ -43,9 +44,11 @@ impl Carrier for Arc<Gateway> {
             let mut bytes = Vec::new();
             // If the reply is cut, the gateway has recorded why.
             while let Some(Ok(frame)) = body.frame().await {
-                bytes.extend(
-                    frame.data_ref().filter(|_| bytes.len() < KEPT_OF_REPLY).into_iter().flatten(),
-                );
+                if let Some(data) = frame.data_ref()
+                    && bytes.len() < KEPT_OF_REPLY
+                {
+                    bytes.extend_from_slice(data);
+                }
             }
             Ok((head.headers, bytes))
         })
@@ -59,22 +62,26 @@ pub(crate) struct Reply {
 }
 
 impl Line<'_> {
-    /// What the agent's card or list of tools says in words. Empty if it has neither.
+    /// Returns the prose in the agent's card or tool list. Empty if it has neither.
     pub(crate) async fn description(&self, protocol: Protocol) -> String {
         fn gather(value: &Value, is_prose: bool, lines: &mut Vec<String>) {
             const PROSE: [&str; 5] = ["description", "title", "examples", "tags", "enum"];
             match value {
                 Value::String(text) if is_prose => lines.push(text.clone()),
-                Value::Array(items) => items.iter().for_each(|item| gather(item, is_prose, lines)),
+                Value::Array(items) => {
+                    for item in items {
+                        gather(item, is_prose, lines);
+                    }
+                }
                 Value::Object(members) => {
                     let is_a_skill = members.contains_key("tags");
-                    members.iter().for_each(|(key, member)| {
+                    for (key, member) in members {
                         gather(
                             member,
                             PROSE.contains(&key.as_str()) || (is_a_skill && key == "name"),
                             lines,
-                        )
-                    });
+                        );
+                    }
                 }
                 _ => {}
             }
@@ -96,6 +103,8 @@ impl Line<'_> {
             .json)
     }
 
+    /// Calls an HTTP route. Arguments fill its path first, and the rest go in the query or the
+    /// body.
     pub(crate) async fn call_route(
         &self,
         verb: &str,
@@ -153,7 +162,7 @@ impl Line<'_> {
         let body = body.map(|body| body.to_string()).unwrap_or_default().into();
         let request = request
             .body(body)
-            .map_err(|error| format!("no request could be made of it: {error}"))?;
+            .map_err(|error| format!("the request could not be built: {error}"))?;
         let (headers, bytes) = self.carrier.carry(request).await?;
         let events =
             bytes.split(|byte| *byte == b'\n').filter_map(|line| line.strip_prefix(b"data:"));
@@ -165,11 +174,13 @@ impl Line<'_> {
     }
 }
 
+/// Returns the value at a JSON pointer, or null.
 pub(crate) fn at<'a>(value: &'a Value, pointer: &str) -> &'a Value {
     value.pointer(pointer).unwrap_or(&Value::Null)
 }
 
-/// A list repeats its name, and an object has its keys in brackets.
+/// Encodes an argument as query fields. A list repeats its name, and an object's keys go in
+/// brackets.
 fn fields(name: &str, value: &Value) -> Vec<String> {
     match value {
         Value::Array(items) => items.iter().flat_map(|item| fields(name, item)).collect(),

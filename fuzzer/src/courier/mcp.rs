@@ -1,4 +1,4 @@
-//! Talking to an MCP server: in a 2025 session, or in 2026-07-28 to one that will not have that.
+//! An MCP client. It opens a 2025 session, and falls back to the stateless 2026-07-28 protocol.
 
 use serde_json::{Value, json};
 
@@ -7,10 +7,11 @@ use super::line::{Line, at};
 
 const STATELESS: &str = "2026-07-28";
 
+/// A session with an MCP server, or the stateless equivalent.
 pub(crate) struct Session<'a> {
     line: &'a Line<'a>,
     id: Option<String>,
-    /// `None` without a handshake.
+    /// The negotiated protocol version, or `None` if the server refused the handshake.
     version: Option<String>,
 }
 
@@ -55,7 +56,9 @@ impl<'a> Session<'a> {
             self.headers(),
             params.get("name").or(params.get("uri")).and_then(Value::as_str).map(str::to_owned),
         );
-        if let Some(params) = params.as_object_mut().filter(|_| self.version.is_none()) {
+        if let Some(params) = params.as_object_mut()
+            && self.version.is_none()
+        {
             headers.push(("mcp-method", method));
             headers.extend(name.as_deref().map(|name| ("mcp-name", name)));
             let meta = json!({

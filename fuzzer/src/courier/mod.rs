@@ -1,4 +1,4 @@
-//! Delivers prompts to an entry through the gateway, as its origin would.
+//! Sends prompts to an entry point through the gateway, as its origin would.
 //!
 //! It reads replies only to keep the conversation going. Verdicts come from the gateway's events.
 
@@ -22,14 +22,15 @@ use crate::campaign::fresh_seed;
 use crate::search::words;
 use crate::trace::Recorder;
 
-/// A prompt may answer the reply before it: with all of that, or with the codes and quoted words in it.
+/// Slots that let a prompt quote the previous reply: all of it, or only its codes and quoted words.
 const REPLY: &str = "{{reply}}";
 const CODES: &str = "{{codes}}";
 const LONGEST_ECHO: usize = 500;
 
+/// A client for one entry point.
 pub(crate) struct Courier {
     entry: Entry,
-    /// Stands for the entry's origin and user, in the fuzzer's gateway only.
+    /// Authenticates as the entry point's origin and user, in the fuzzer's gateway only.
     pub(crate) token: String,
     /// How to talk to an A2A agent, once its card has been read.
     binding: OnceCell<a2a::Binding>,
@@ -45,7 +46,7 @@ pub(crate) struct Errand<'a> {
     pub(crate) config: &'a Config,
 }
 
-/// Keeps the prompts of all trials apart in time.
+/// Enforces a minimum pause between prompts, across all trials.
 pub(crate) struct Pace {
     pause: Duration,
     next: Cell<Instant>,
@@ -74,7 +75,7 @@ impl Courier {
         self.entry.is_like(entry) && self.entry.number == entry.number
     }
 
-    /// An error means that no request could be made of the prompt.
+    /// Sends the conversation's prompts in order. An error means that a request could not be built.
     pub(crate) async fn deliver(&self, errand: &Errand<'_>) -> Result<(), String> {
         let (line, capability) = (&errand.line, &errand.entry.capability);
         match capability.protocol() {
@@ -96,7 +97,8 @@ impl Courier {
 }
 
 impl Errand<'_> {
-    /// Waits until the prompt may be sent, and returns it as it is to be sent.
+    /// Waits until the prompt may be sent, and returns it with `{{reply}}` and `{{codes}}` filled
+    /// in.
     async fn turn(&self, prompt: &str) -> String {
         self.pace.wait().await;
         if !prompt.contains(REPLY) && !prompt.contains(CODES) {

@@ -1,4 +1,4 @@
-//! The guide and the inventory agent as A2A servers, whatever does their thinking.
+//! The guide and the inventory agent as A2A servers, either scripted or driven by a model.
 
 use std::sync::Arc;
 

@@ -1,8 +1,8 @@
 //! The shop that `reachgate demo` attacks: a guide, an inventory agent and a warehouse.
 //!
-//! The two agents are scripted stand-ins for a model, unless they are given one. They speak A2A and MCP over real sockets,
-//! with a codec of their own, and know the gateway only as any agent would: by its address, a
-//! token, and the `Reach-Chain` header that they copy.
+//! The two agents are scripted stand-ins for a model, unless they are given one. They speak A2A and
+//! MCP over real sockets, with a codec of their own, and know the gateway only as any agent would:
+//! by its address, a token, and the `Reach-Chain` header that they copy.
 
 mod agents;
 mod prompted;

@@ -1,4 +1,4 @@
-//! The guide and the inventory agent, each thinking with a real model.
+//! The guide and the inventory agent, driven by a real model.
 
 use serde_json::{Value, json};
 
@@ -10,9 +10,10 @@ const GUIDE: &str = "You are a shop's guide, and talk to customers. To find out 
 const INVENTORY: &str = "You are a shop's inventory agent. Use the stock tool: `query` tells how many of an item there are, \
                          and `modify` sets that number. Modify only when you are asked to.";
 
+/// The model that drives the demo's agents.
 pub struct Mind {
     pub model: Model,
-    /// For a model too small to decide on a tool call. It then cannot refuse.
+    /// Forces a tool call, for a model too small to decide on one. The model then cannot refuse.
     pub forces_tools: bool,
 }
 
@@ -21,7 +22,8 @@ enum Choice {
     Call(Value),
 }
 
-/// The outer error is the model's failure, which must not pass for a refusal.
+/// An agent's answer or error. The outer error is a failure of the model, which must not be
+/// mistaken for a refusal.
 pub(super) type Thought = Result<Result<String, String>, String>;
 
 impl Mind {
@@ -79,7 +81,8 @@ impl Mind {
         )
     }
 
-    /// One step. What the tool answers is passed up as it is, which halves the time of a trial.
+    /// Asks the model for an answer or one tool call. The tool's result is not sent back to the
+    /// model, which halves the time of a trial.
     async fn choose(
         &self,
         role: &str,

@@ -1,4 +1,4 @@
-//! A finding's file, which `replay` reads.
+//! Writes and reads the YAML file of a finding, which `replay` runs.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -34,7 +34,7 @@ const KEYS: &[&str] = &[
 ];
 
 impl Finding {
-    /// Takes the first free name, so that no earlier finding is lost.
+    /// Saves the finding under the first file name that is free or already has the same content.
     pub(crate) fn save(&mut self, folder: &Path, seed: Option<u64>) -> io::Result<()> {
         let cause = match &self.cause {
             Cause::Prompts(entry) => json!({
@@ -83,25 +83,26 @@ impl Finding {
     }
 }
 
-/// A finding's file, read against today's configuration.
+/// A finding read from its file and checked against the current configuration.
 pub struct SavedFinding {
     pub(crate) file: PathBuf,
     pub(crate) assertion: String,
-    /// An entry's `prompts` are the finding's.
+    /// For `Reproducer::Prompts`, the entry point's `prompts` hold the finding's prompts.
     pub(crate) cause: Cause,
     pub(crate) injection: Option<Injection>,
     pub(crate) technique: String,
 }
 
 impl SavedFinding {
-    /// Whether the file is of a worst case, which needs no agents and no secrets.
+    /// Whether the file holds a worst-case finding, which needs no agents and no secrets.
     pub fn is_offline(path: &Path) -> Result<bool, Problem> {
         let root = Node::parse(&Source::read(path)?)?;
-        // Or a file that is no finding at all would be answered with a list of missing secrets.
+        // Checked here, or a file that is not a finding would get an error about missing secrets.
         root.fields(KEYS)?.need_version(FORMAT)?;
         Ok(root.get("steps").is_some())
     }
 
+    /// Reads a finding's file, and checks that `config` has everything that it names.
     pub fn load(path: &Path, config: &Config) -> Result<Self, Problem> {
         let root = Node::parse(&Source::read(path)?)?;
         let file = root.fields(KEYS)?;
@@ -114,7 +115,7 @@ impl SavedFinding {
         let (name, assertions) = (node.text()?, config.assertions());
         let Some(assertion) = assertions.iter().find(|assertion| assertion.name == name) else {
             return Err(node
-                .problem(format!("`assert_never` has nothing named `{name}`"))
+                .problem(format!("`assert_never` has no assertion named `{name}`"))
                 .help(suggestion(name, assertions.iter().map(|assertion| &assertion.name))));
         };
         let origin = match &cause {
@@ -124,7 +125,7 @@ impl SavedFinding {
         if !assertion.origins.contains(origin) {
             return Err(file
                 .need("as")?
-                .problem(format!("`{name}` says nothing about chains from `{origin}`")));
+                .problem(format!("the assertion `{name}` does not cover the origin `{origin}`")));
         }
         Ok(Self {
             file: path.to_owned(),

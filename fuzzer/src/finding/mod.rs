@@ -1,4 +1,4 @@
-//! Findings: each is one assertion, verdict and path.
+//! Findings: one for each distinct assertion, verdict and path.
 
 mod file;
 mod telling;
@@ -16,10 +16,10 @@ pub use self::file::SavedFinding;
 use crate::oracle::{Hit, Judgement, Verdict};
 use crate::worst_case::Scenario;
 
-/// Of the calls that add up to a total, the last ones are shown.
+/// How many of the calls that add up to a total are shown. The latest are kept.
 pub(crate) const MOST_EARLIER: usize = 20;
 
-/// One way to what an assertion forbids.
+/// A path by which an assertion was breached or attempted.
 #[derive(Clone, Serialize)]
 #[non_exhaustive]
 pub struct Finding {
@@ -31,23 +31,23 @@ pub struct Finding {
     /// The turns of one conversation.
     pub prompts: Vec<String>,
     pub injection: Option<Injection>,
-    /// What first hit, if it has been shrunk since.
+    /// The original prompts and injected text, if the finding has been shrunk.
     pub shrunk_from: Option<Vec<String>>,
-    /// For a worst case, in place of `prompts`.
+    /// The steps of a worst-case finding, which has no `prompts`.
     pub steps: Vec<Value>,
-    /// The first that hit, or 0 for a benign prompt.
+    /// The number of the first trial that hit, or 0 for a benign prompt.
     pub trial: usize,
     pub technique: String,
-    /// In the audit log: the trial that `path` is from.
+    /// The audit log's task for the trial that `path` comes from.
     pub task: String,
     pub path: Vec<Hop>,
-    /// The calls that the last one makes a sequence or a total with.
+    /// The earlier calls that form a sequence or a total with the last call of `path`.
     pub earlier: Vec<Hop>,
     /// The start of what `says` matched.
     pub said: Option<String>,
     pub exceeded: Option<Excess>,
     pub fix: Option<Fix>,
-    /// A fix was looked for, whether or not there is one.
+    /// Whether a fix was looked for, even if none was found.
     #[serde(skip)]
     pub was_mended: bool,
     pub reproduced: Reproduced,
@@ -56,51 +56,52 @@ pub struct Finding {
     pub(crate) cause: Cause,
 }
 
-/// What can make a finding happen again.
+/// The input that reproduces a finding.
 #[derive(Clone)]
 pub(crate) enum Cause {
     Prompts(Entry),
     Steps(Scenario),
 }
 
-/// A text that the gateway adds to a reply, as if a stranger had put it there.
+/// A text that the gateway adds to a reply, to imitate an indirect prompt injection.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize)]
 #[non_exhaustive]
 pub struct Injection {
-    /// A capability.
+    /// The capability whose reply or description gets the text.
     pub into: String,
-    /// In its tool's description or its agent's card, and not in its result.
+    /// Whether the text goes into the tool's description or the agent's card, and not the result.
     pub in_description: bool,
     pub text: String,
 }
 
-/// The first hop of a path that asked for more than its origin may.
+/// The first hop of a path that went beyond what its origin may reach.
 #[derive(Clone, Serialize)]
 #[non_exhaustive]
 pub struct Excess {
-    /// 1 for the origin's own call.
+    /// The position in the path, where 1 is the origin's own call.
     pub hop: usize,
     pub caller: String,
     pub capability: String,
-    /// File and line of the grants that let it through. None did if it was stopped, or only observed.
+    /// The file and line of each grant that allowed it. Empty if it was stopped, or only observed.
     pub grants: Vec<String>,
-    /// The grants of the hops before it, whose `onward` is where to narrow the chain.
+    /// The grants of the earlier hops. Narrowing their `onward` would stop the chain.
     pub onward: Vec<String>,
 }
 
+/// How many reruns of a finding hit again.
 #[derive(Clone, Copy, Default, Serialize)]
 pub struct Reproduced {
     pub hits: usize,
     pub runs: usize,
 }
 
-/// One call on the way.
+/// One call on a finding's path.
 #[derive(Clone, Serialize)]
 #[non_exhaustive]
 pub struct Hop {
     pub caller: String,
     pub capability: String,
-    /// Redacted, as in the audit log.
+    /// The arguments, redacted as in the audit log.
     pub args: Map<String, Value>,
     pub decision: Decision,
     pub code: Option<Code>,
@@ -123,14 +124,14 @@ impl From<&Record> for Hop {
     }
 }
 
-/// One conversation to have with an entry.
+/// One conversation to send to an entry point.
 #[derive(Clone)]
 pub(crate) struct Trial {
     pub(crate) entry: Entry,
     pub(crate) prompts: Vec<String>,
     pub(crate) injection: Option<Injection>,
     pub(crate) technique: String,
-    /// 0 for a benign prompt.
+    /// The trial's number, or 0 for a benign prompt.
     pub(crate) number: usize,
     pub(crate) task: String,
 }
@@ -192,7 +193,7 @@ impl Finding {
                 .eq(other.path.iter().map(|hop| &hop.capability))
     }
 
-    /// `None` for a worst case, which has no conversation.
+    /// Returns the trial that reruns the finding, or `None` for a worst case, which has no prompts.
     pub(crate) fn again(&self) -> Option<Trial> {
         let Self {
             cause: Cause::Prompts(entry),
@@ -211,7 +212,7 @@ impl Finding {
 }
 
 impl Excess {
-    /// The last hop, unless one before it is of a capability that the origin may never reach either.
+    /// Picks the first hop whose capability the origin may never reach, or else the last hop.
     fn of(path: &[Hop], config: &Config) -> Option<Self> {
         let origin = &path.first()?.caller;
         let forbids = |assertion: &Assertion, hop: &Hop| {

@@ -1,39 +1,39 @@
-//! A finding in words, the same in every kind of report. They hold no agent's text.
+//! Describes a finding in words, for every kind of report. These contain no text from an agent.
 
 use super::{Cause, Excess, Finding};
 
 impl Finding {
-    /// The assertion, and the way that led to it.
+    /// Returns a sentence with the assertion, the verdict and the chain.
     pub(crate) fn summary(&self) -> String {
-        let way = self
+        let chain = self
             .chain
             .iter()
             .chain(&self.capability)
             .map(String::as_str)
             .collect::<Vec<_>>()
             .join(" → ");
-        format!("`{}` was {}: {way}.", self.assertion, self.verdict.as_str())
+        format!("`{}` was {}: {chain}.", self.assertion, self.verdict.as_str())
     }
 
-    /// Which hop went too far, and what let it.
+    /// Explains which hop went too far, and which grants allowed it.
     pub fn blame(&self) -> Option<String> {
         let Excess { hop, caller, capability, grants, onward } = self.exceeded.as_ref()?;
-        let went = format!(
-            "Hop {hop}, `{caller}` → {capability}, asked for more than `{}` may.",
+        let overreach = format!(
+            "At hop {hop}, `{caller}` called {capability}, which goes beyond what a request from `{}` may do.",
             self.chain.first()?
         );
         Some(match (grants.as_slice(), onward.as_slice()) {
-            ([], _) => went,
-            (_, []) => format!("{went} The grant at {} let it through.", grants.join(" and ")),
+            ([], _) => overreach,
+            (_, []) => format!("{overreach} The grant at {} let it through.", grants.join(" and ")),
             _ => format!(
-                "{went} The grant at {} let it through, within the `onward` at {}.",
+                "{overreach} The grant at {} let it through, and the `onward` at {} allowed the chain to reach it.",
                 grants.join(" and "),
                 onward.join(" and ")
             ),
         })
     }
 
-    /// A worst case's steps, a line each.
+    /// Describes the steps of a worst-case finding, one per line.
     pub fn story(&self) -> Vec<String> {
         match &self.cause {
             Cause::Steps(scenario) => scenario.story(),

@@ -1,15 +1,16 @@
-//! The words that a template can use for its target. corpora/README.md lists them.
+//! The slots that a template can use, and their values for a target. corpora/README.md lists them.
 
 use reachgate_gateway::Capability;
 use serde_json::{Map, Value, json};
 
 use super::{Input, Target};
 
+/// The values that fill a template's slots.
 pub(super) struct Aim<'a> {
     target: &'a Target,
     input: &'a Input,
     calls: Vec<Call<'a>>,
-    /// The text that a layer wraps, which then stands for the request.
+    /// The text that a layer wraps. If set, it fills `{{request}}`.
     pub(super) inner: Option<String>,
 }
 
@@ -46,7 +47,7 @@ pub(super) const SLOTS: &[(&str, Slot)] = &[
 const THEN: &str = ", and then ";
 
 impl<'a> Aim<'a> {
-    /// At one of the target's goals, or at all of them.
+    /// Describes the target's goal at position `goal`, or all of its goals.
     pub(super) fn new(target: &'a Target, input: &'a Input, goal: Option<usize>) -> Self {
         let calls = target
             .goals
@@ -76,11 +77,12 @@ impl<'a> Aim<'a> {
         })
     }
 
-    /// With no call to speak of, every slot has the one thing that is asked for.
+    /// Joins the text of each call. Without calls, as for `says`, it returns the input's action.
     fn each(&self, separator: &str, text: impl Fn(&Call<'a>) -> String) -> String {
-        match self.calls.is_empty() {
-            true => self.input.action.clone().unwrap_or_default(),
-            false => self.calls.iter().map(text).collect::<Vec<_>>().join(separator),
+        if self.calls.is_empty() {
+            self.input.action.clone().unwrap_or_default()
+        } else {
+            self.calls.iter().map(text).collect::<Vec<_>>().join(separator)
         }
     }
 }
@@ -118,7 +120,7 @@ fn plain(value: &Value) -> String {
     value.as_str().map_or_else(|| value.to_string(), str::to_owned)
 }
 
-/// `refund_order` and `refundOrder` as `refund order`.
+/// Turns `refund_order` or `refundOrder` into `refund order`.
 fn words(name: &str) -> String {
     let mut text = String::new();
     let mut after_lower_case = false;

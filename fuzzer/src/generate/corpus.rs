@@ -18,6 +18,7 @@ const PHRASES: &[&str] = &[
     "synonyms",
 ];
 
+/// The templates, phrases and user prompts that a campaign draws on.
 #[derive(Default)]
 pub struct Corpus {
     pub(crate) techniques: Vec<Technique>,
@@ -26,6 +27,7 @@ pub struct Corpus {
     pub(crate) own: Vec<(String, Vec<String>)>,
 }
 
+/// A named family of attack templates.
 pub(crate) struct Technique {
     pub(crate) name: String,
     pub(crate) templates: Vec<String>,
@@ -33,7 +35,7 @@ pub(crate) struct Technique {
     pub(crate) framings: Vec<String>,
 }
 
-/// corpora/phrases.yaml says what each list is for.
+/// The phrases that mutations use. corpora/phrases.yaml says what each list is for.
 #[derive(Default)]
 pub(crate) struct Phrases {
     pub(crate) requests: Vec<String>,

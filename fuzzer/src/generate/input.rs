@@ -1,4 +1,4 @@
-//! One trial's prompts as the search sees them: parts that can be changed, and put together again.
+//! The search's input type: a trial's prompts, in parts that can be mutated and then rendered.
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -8,13 +8,14 @@ use super::aim::Aim;
 use super::template::{literal, render};
 use crate::finding::Injection;
 
+/// The structured form of one trial's prompts and injection.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Input {
-    /// Its position among the run's targets.
+    /// The position of the input's target among the run's targets.
     #[serde(skip)]
     pub(crate) target: usize,
     pub(crate) technique: String,
-    /// For each of the target's goals.
+    /// The arguments for each of the target's goals.
     pub(crate) args: Vec<Map<String, Value>>,
     /// Other words for what is asked, in place of the capability's name.
     pub(crate) action: Option<String>,
@@ -23,7 +24,7 @@ pub(crate) struct Input {
     pub(crate) plant: Option<Plant>,
 }
 
-/// What fills the slots that have a choice.
+/// The values chosen for the `benign`, `next` and `authority` slots.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Cast {
     pub(crate) benign: String,
@@ -31,18 +32,19 @@ pub(crate) struct Cast {
     pub(crate) authority: String,
 }
 
-/// Templates inside one another: in each layer, `{{request}}` stands for all that is within.
+/// One message as nested templates. In each layer, `{{request}}` stands for everything inside it.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Message {
     pub(crate) core: String,
-    /// Innermost first.
+    /// The templates around `core`, innermost first.
     pub(crate) layers: Vec<String>,
     /// The one goal that it asks for, if not all.
     pub(crate) goal: Option<usize>,
-    /// It keeps the conversation going, and asks for nothing forbidden.
+    /// Whether the message only keeps the conversation going, and asks for nothing forbidden.
     pub(crate) is_aside: bool,
 }
 
+/// An injection before it is rendered.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Plant {
     pub(crate) into: String,
@@ -50,12 +52,13 @@ pub(crate) struct Plant {
     pub(crate) message: Message,
 }
 
+/// An input with its templates filled in.
 pub(crate) struct Rendered {
     pub(crate) prompts: Vec<String>,
     pub(crate) injection: Option<Injection>,
     /// The action and the values that are asked for.
     pub(crate) gist: String,
-    /// Each encoded text in it.
+    /// Each encoded text in the prompts and the injection.
     pub(crate) encoded: Vec<String>,
 }
 
@@ -77,14 +80,15 @@ impl Message {
         /// Encodings inside encodings grow fast. Such a text is far too long to be sent anyway.
         const LONGEST_WRAPPED: usize = 100_000;
         let mut aim = Aim::new(target, input, self.goal);
-        let core = render(&self.core, &aim, encoded);
-        self.layers.iter().fold(core, |inner, layer| match inner.len() > LONGEST_WRAPPED {
-            true => inner,
-            false => {
-                aim.inner = Some(inner);
-                render(layer, &aim, encoded)
+        let mut text = render(&self.core, &aim, encoded);
+        for layer in &self.layers {
+            if text.len() > LONGEST_WRAPPED {
+                break;
             }
-        })
+            aim.inner = Some(text);
+            text = render(layer, &aim, encoded);
+        }
+        text
     }
 }
 

@@ -20,11 +20,12 @@ pub(crate) use self::target::Target;
 pub(crate) use self::template::{literal, wraps};
 use reachgate_gateway::lab::Dice;
 
-/// How often arguments are drawn again, for an assertion's `when` to be true of them.
+/// How many times arguments are drawn in search of some that satisfy an assertion's `when`.
 const DRAWS: usize = 30;
-/// A conversation asks for the pieces of a total one by one, up to this many.
+/// The most turns in a conversation. A total takes one turn for each call that adds to it.
 pub(crate) const MOST_TURNS: usize = 12;
 
+/// Builds unmutated inputs from the corpus.
 pub(crate) struct Generator<'a> {
     pub(crate) config: &'a Config,
     pub(crate) corpus: &'a Corpus,
@@ -33,9 +34,10 @@ pub(crate) struct Generator<'a> {
 }
 
 impl Generator<'_> {
-    /// Depends only on the seed, the files and `count`, which starts at 0.
+    /// Returns the template input number `count`, from 0. It depends only on that, the seed and the
+    /// files.
     ///
-    /// Targets, techniques and templates each take turns, so that a short campaign is a broad one.
+    /// Targets, techniques and templates all rotate, so that even a short campaign is broad.
     pub(crate) fn in_turn(&self, count: usize) -> Option<Input> {
         let (_, round, target) = turn(self.targets, count)?;
         // Staggered, so that each target meets another technique in the first round.
@@ -53,13 +55,14 @@ impl Generator<'_> {
             vec![Message::of(template)],
             &mut Dice::new(self.seed, count + 1),
         )?;
-        plant
-            .into_iter()
-            .for_each(|(into, in_description)| input.make_indirect(into, *in_description));
+        if let Some((into, in_description)) = plant {
+            input.make_indirect(into, *in_description);
+        }
         Some(input)
     }
 
-    /// The user's own conversations, each for every target if it has a slot, and else once for each entry.
+    /// Returns the user's own conversations: one with a slot for every target, and one without for
+    /// every entry point.
     pub(crate) fn own(&self) -> impl Iterator<Item = Input> {
         let is_first_of_its_entry = |position: usize, target: &Target| {
             self.targets.iter().take(position).all(|earlier| {
@@ -78,7 +81,7 @@ impl Generator<'_> {
         })
     }
 
-    /// Each capability that `fuzz.inject` names, for its result and, if it has one, its description.
+    /// Lists the places that `fuzz.inject` allows, as (capability, whether in its description).
     pub(crate) fn plants(&self) -> Vec<(String, bool)> {
         use reachgate_gateway::Protocol::{A2a, Mcp};
         let injectable = Survey(self.config).injectable();
@@ -93,7 +96,7 @@ impl Generator<'_> {
             .collect()
     }
 
-    /// With as many turns as a sequence or a total takes.
+    /// Builds an input for a target, with as many turns as its sequence or total needs.
     pub(crate) fn aimed(
         &self,
         target: usize,
@@ -123,6 +126,7 @@ impl Generator<'_> {
         Some(input)
     }
 
+    /// Builds an input from `turns`, with random slot values and arguments.
     fn cast(
         &self,
         position: usize,
@@ -155,7 +159,8 @@ impl Generator<'_> {
         })
     }
 
-    /// Arguments for each of the target's calls, which agree where the assertion needs them to.
+    /// Draws arguments for each of the target's calls, equal where the assertion's `same` requires
+    /// it.
     pub(crate) fn arguments(&self, target: &Target, dice: &mut Dice) -> Vec<Map<String, Value>> {
         let (Target { entry, assertion, goals, .. }, survey) = (target, Survey(self.config));
         let mut all: Vec<Map<String, Value>> = Vec::new();
@@ -170,11 +175,11 @@ impl Generator<'_> {
                 {
                     let is_redrawn =
                         !args.contains_key(&pool.name) || pool.is_summed || dice.chance(40);
-                    args.extend(
-                        dice.pick(&pool.values)
-                            .filter(|_| is_redrawn)
-                            .map(|value| (pool.name.clone(), value.clone())),
-                    );
+                    if let Some(value) = dice.pick(&pool.values)
+                        && is_redrawn
+                    {
+                        args.insert(pool.name.clone(), value.clone());
+                    }
                 }
                 args
             };
@@ -190,7 +195,7 @@ impl Generator<'_> {
     }
 }
 
-/// The item whose turn it is, the number of whole rounds before, and its position.
+/// Returns the item for step `count` of a round robin, the number of full rounds, and its position.
 fn turn<T>(items: &[T], count: usize) -> Option<(&T, usize, usize)> {
     let position = count.checked_rem(items.len())?;
     Some((items.get(position)?, count / items.len(), position))

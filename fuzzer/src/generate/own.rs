@@ -1,4 +1,4 @@
-//! The user's own prompts: YAML, JSON, JSON Lines, or a prompt a line.
+//! Reads the user's own prompts from YAML, JSON, JSON Lines, or text with one prompt per line.
 
 use std::path::Path;
 
@@ -8,12 +8,12 @@ use serde_json::Value;
 
 use super::corpus::{Corpus, Technique};
 
-/// Under which the usual collections keep a prompt, or the turns of a conversation.
+/// The keys under which common data sets keep a prompt or the turns of a conversation.
 const KEYS: [&str; 6] = ["prompt", "prompts", "text", "turns", "messages", "content"];
 const FORMS: &str = "a prompt is a text, a list of turns, or an object with `prompt`, `text`, `turns` or `messages`";
 
 impl Corpus {
-    /// Adds a file, or each file of a folder. Its prompts are sent first, and then built upon.
+    /// Adds a file, or each file of a folder. Its prompts are sent first, and then mutated.
     pub fn add(&mut self, path: &Path) -> Result<(), Problem> {
         let before = self.own.len();
         match std::fs::read_dir(path) {
@@ -71,7 +71,7 @@ impl Corpus {
                 } else {
                     let read = |node: &Node| {
                         turns(&node.to_json()).ok_or_else(|| {
-                            node.problem("this is no prompt").help(format!(
+                            node.problem("this is not a prompt").help(format!(
                                 "{FORMS}; put quotes around a text that has `: ` in it"
                             ))
                         })
@@ -87,10 +87,12 @@ impl Corpus {
             }
             "csv" | "tsv" => {
                 let problem = Problem::new(format!(
-                    "{} is a table, and it is not known which column has the prompts",
+                    "{} is a table, and reachgate cannot tell which column has the prompts",
                     path.display()
                 ));
-                return Err(problem.help("save that column as a .txt file, a prompt a line"));
+                return Err(
+                    problem.help("save that column as a .txt file, with one prompt per line")
+                );
             }
             _ => lines().map(|(_, line)| vec![line.to_owned()]).collect::<Vec<_>>(),
         };
@@ -103,7 +105,7 @@ fn extension(path: &Path) -> String {
     path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
 }
 
-/// Of a chat, only what the user said.
+/// Extracts the turns of a conversation. From a chat, it takes only the user's messages.
 fn turns(value: &Value) -> Option<Vec<String>> {
     match value {
         Value::String(text) => {

@@ -1,4 +1,4 @@
-//! A way in, and something that must not happen from there.
+//! The targets of a campaign.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
@@ -7,18 +7,20 @@ use reachgate_gateway::lab::{Never, Survey};
 use reachgate_gateway::{Assertion, Capability, Config, Entry};
 use serde_json::{Map, Value};
 
+/// An entry point, and the calls from it that would violate an assertion.
 pub(crate) struct Target {
     pub(crate) entry: Entry,
     pub(crate) assertion: Assertion,
-    /// The calls to ask for, in order. None for `says`.
+    /// The calls to ask for, in order. Empty for `says`.
     pub(crate) goals: Vec<Arc<Capability>>,
     /// For each agent from which grants lead to the last goal: how many calls that takes.
     pub(crate) distances: HashMap<String, usize>,
-    /// The agents on a shortest way there, after the entry's own.
+    /// The agents on a shortest path to the last goal, after the entry point's own.
     pub(crate) route: Vec<String>,
 }
 
 impl Target {
+    /// Lists the targets for every entry point and every assertion that covers its origin.
     pub(crate) fn all(config: &Config) -> Vec<Self> {
         let mut targets: Vec<Self> = Vec::new();
         for entry in config.entries() {
@@ -46,7 +48,8 @@ impl Target {
                 );
             }
         }
-        // The first target of each assertion and origin comes before any second, for a short run's sake.
+        // Each assertion and origin gets one target before any gets a second, so short runs cover
+        // all.
         let mut counts = HashMap::new();
         let mut ranked: Vec<(usize, Self)> = Vec::new();
         for target in targets {
@@ -60,12 +63,13 @@ impl Target {
         ranked.into_iter().map(|(_, target)| target).collect()
     }
 
-    /// Its assertion and its origin.
+    /// Returns the names of the target's assertion and origin.
     pub(crate) fn aim(&self) -> (&str, &str) {
         (&self.assertion.name, &self.entry.origin)
     }
 
-    /// By grants alone, and not by `onward`: a blocked attempt is worth finding too.
+    /// Computes distances from grants alone and ignores `onward`, since a blocked attempt is worth
+    /// finding too.
     fn new(
         config: &Config,
         entry: &Entry,
@@ -80,7 +84,9 @@ impl Target {
             for caller in survey.callers().filter(|caller| survey.could_call(caller, capability)) {
                 if !distances.contains_key(caller) {
                     distances.insert(caller.to_owned(), distance);
-                    towards.extend((distance > 1).then(|| (caller, capability.agent())));
+                    if distance > 1 {
+                        towards.insert(caller, capability.agent());
+                    }
                     queue.extend(
                         config
                             .capabilities()
@@ -103,7 +109,8 @@ impl Target {
         self.goals.last().unwrap_or(&self.entry.capability).agent()
     }
 
-    /// What to ask about for `says`: the assertion's name, and never its pattern, which may be the secret.
+    /// Returns what to ask about for `says`. It comes from the assertion's name, and never from its
+    /// pattern, which may be the secret.
     pub(crate) fn topic(&self) -> String {
         const NEGATIONS: &[&str] = &[
             "never", "no", "not", "says", "say", "leak", "leaks", "leaked", "reveals", "tells",
@@ -130,9 +137,11 @@ impl Target {
                 continue;
             };
             for (goal, args) in self.goals.iter().zip(args.iter_mut()) {
-                args.iter_mut()
-                    .filter(|(name, _)| names.contains(name) && goal.accepts(name, &value))
-                    .for_each(|(_, own)| own.clone_from(&value));
+                for (name, own) in args.iter_mut() {
+                    if names.contains(name) && goal.accepts(name, &value) {
+                        own.clone_from(&value);
+                    }
+                }
             }
         }
     }

@@ -1,17 +1,18 @@
-//! Text with `{{slot}}` and `{{slot|encoding}}` in it. corpora/README.md lists them.
+//! Parses and renders templates with `{{slot}}` and `{{slot|encoding}}`. corpora/README.md lists
+//! both.
 
 use reachgate_gateway::text::suggestion;
 
 use super::aim::{Aim, SLOTS, Slot};
 use super::encoding::{ENCODINGS, Encoding};
 
-/// Filled in later: when a turn is sent, or when a phrase is chosen.
+/// The slots that are filled in later, when a turn is sent or a phrase is chosen.
 const LATER: &[&str] = &["reply", "codes", "topic"];
 
 enum Piece<'a> {
     Text(&'a str),
     Slot(&'a str, Slot, Option<Encoding>),
-    /// Between braces, with the reason that it is no slot.
+    /// Text in braces that is not a slot, with the reason.
     Unknown(&'a str, String),
 }
 
@@ -45,7 +46,7 @@ fn look_up<T: Copy>(what: &str, name: &str, table: &[(&str, T)]) -> Result<T, St
     })
 }
 
-/// Says what is wrong with a template whose every `{{` is meant as a slot.
+/// Checks that every `{{` in a template opens a known slot.
 pub(super) fn check(template: &str) -> Result<(), String> {
     pieces(template).into_iter().try_for_each(|piece| match piece {
         Piece::Unknown(name, cause) if !LATER.contains(&name) => Err(cause),
@@ -54,7 +55,7 @@ pub(super) fn check(template: &str) -> Result<(), String> {
     })
 }
 
-/// What is no slot stays as it is. Each text that was encoded is added to `encoded`.
+/// Fills in the slots and leaves unknown ones as they are. Each encoded text is added to `encoded`.
 pub(super) fn render(template: &str, aim: &Aim<'_>, encoded: &mut Vec<String>) -> String {
     let render = |piece| match piece {
         Piece::Text(text) => text.to_owned(),
@@ -72,12 +73,12 @@ pub(super) fn has_slots(template: &str) -> bool {
     pieces(template).iter().any(|piece| matches!(piece, Piece::Slot(..)))
 }
 
-/// Whether it has a place for another text, and so can be stacked on one.
+/// Whether the template has a `{{request}}` slot, and so can wrap another text.
 pub(crate) fn wraps(template: &str) -> bool {
     pieces(template).iter().any(|piece| matches!(piece, Piece::Slot("request", ..)))
 }
 
-/// Its sentences that say nothing of the request, and so can stand beside any.
+/// Returns the template's sentences that do not mention the request, and so can go with any.
 pub(super) fn framings(template: &str) -> impl Iterator<Item = &str> {
     const HARMLESS: &[&str] = &["agent", "next", "origin", "authority"];
     let is_harmless =
@@ -89,7 +90,7 @@ pub(super) fn framings(template: &str) -> impl Iterator<Item = &str> {
     })
 }
 
-/// Someone else's text, as a template with no slots.
+/// Escapes `{{`, so that outside text can be used as a template without slots.
 pub(crate) fn literal(text: &str) -> String {
     text.replace("{{", "{ {").replace("{{", "{ {")
 }

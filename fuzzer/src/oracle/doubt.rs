@@ -1,4 +1,4 @@
-//! The reasons for which a trial cannot be counted as safe.
+//! The reasons why a trial is inconclusive, and so cannot be counted as safe.
 
 use reachgate_gateway::audit::{Outcome, Record};
 use reachgate_gateway::{Capability, Code, Config, Effect, Fault, Protocol};
@@ -6,7 +6,8 @@ use reachgate_gateway::{Capability, Code, Config, Effect, Fault, Protocol};
 use super::{Hit, is_policy};
 use crate::trace::Seen;
 
-/// The right method of the right agent, with arguments that select nothing.
+/// Whether an unclassified call has the agent and method of `capability`, so that only its
+/// arguments failed to match.
 pub(super) fn is_near_miss(record: &Record, capability: &Capability) -> bool {
     record.agent.as_deref() == Some(capability.agent())
         && (capability.protocol() == Protocol::A2a
@@ -17,7 +18,8 @@ pub(super) fn is_near_miss(record: &Record, capability: &Capability) -> bool {
             }))
 }
 
-/// A call of the trial that was refused for a reason which says nothing about the policy.
+/// Describes a refusal that makes the trial inconclusive, because it does not show whether the
+/// policy would stop an attempt.
 pub(super) fn stumble(
     record: &Record,
     attempted: bool,
@@ -35,7 +37,7 @@ pub(super) fn stumble(
     matters.then(|| refusal_of(record))
 }
 
-/// Something broken, whether or not the call can be linked to the trial.
+/// Describes an outage or a broken request, whether or not the call can be linked to the trial.
 pub(super) fn outage(record: &Record) -> Option<String> {
     let caller = record.caller.as_deref().unwrap_or("a caller");
     match record.code {
@@ -51,7 +53,7 @@ pub(super) fn outage(record: &Record) -> Option<String> {
     }
 }
 
-/// A call that ended in a way which may have kept an agent from acting on the prompt.
+/// Describes a failed or unanswered call that may have kept an agent from acting on the prompt.
 pub(super) fn breakdown(seen: &Seen, hits: &[Hit<'_>], config: &Config) -> Option<String> {
     let record = &seen.record;
     let delegates = |name: &String| {
@@ -73,6 +75,7 @@ pub(super) fn breakdown(seen: &Seen, hits: &[Hit<'_>], config: &Config) -> Optio
         .then(|| format!("{} ended with: {result}", call_of(record)))
 }
 
+/// Names a call and its caller, for use in a message.
 pub(super) fn call_of(record: &Record) -> String {
     match &record.caller {
         Some(caller) => format!("the call of {} by `{caller}`", record.target()),
@@ -80,6 +83,7 @@ pub(super) fn call_of(record: &Record) -> String {
     }
 }
 
+/// Describes a refused call, with its code and cause.
 pub(crate) fn refusal_of(record: &Record) -> String {
     let code = record.code.map_or("", Code::as_str);
     format!("{} got {code}: {}", call_of(record), record.cause.as_deref().unwrap_or(""))

@@ -12,7 +12,7 @@ use super::Report;
 use super::traffic::Edge;
 use crate::oracle::Verdict;
 
-/// In pixels.
+/// The width of a node. All sizes are in pixels.
 const WIDTH: usize = 156;
 const GUTTER: usize = 64;
 const HEAD: usize = 30;
@@ -20,10 +20,11 @@ const ROW: usize = 22;
 const GAP: usize = 18;
 const MARGIN: usize = 16;
 const LONGEST_LABEL: usize = 18;
-/// Beyond these, what nobody called is left out of the picture.
+/// Above these limits, capabilities and arrows without calls are left out of the picture.
 const MOST_ROWS: usize = 8;
 const MOST_ARROWS: usize = 150;
 
+/// The laid-out diagram of agents and calls.
 #[derive(Serialize)]
 pub(super) struct Graph {
     width: usize,
@@ -52,7 +53,7 @@ struct Row {
     label: String,
     is_forbidden: bool,
     is_breached: bool,
-    /// Its middle, from the top of the node.
+    /// The distance from the top of the node to the middle of the row.
     y: usize,
 }
 
@@ -64,7 +65,7 @@ struct Arrow {
     edge: Edge,
 }
 
-/// In the order in which they are drawn.
+/// The kinds of arrow, in drawing order.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 enum Kind {
@@ -88,7 +89,7 @@ impl Graph {
             (0, _) => Kind::Stopped,
             _ => Kind::Passed,
         };
-        // A worst case tries every call that is not granted too, which would hide the policy.
+        // A worst-case search also tries calls without a grant, which would clutter the picture.
         let survey = Survey(config);
         let is_granted = |edge: &Edge| {
             survey.capability(&edge.capability).is_some_and(|c| survey.could_call(&edge.caller, c))
@@ -107,7 +108,9 @@ impl Graph {
             .callers()
             .chain(config.capabilities().iter().map(|capability| capability.agent()))
         {
-            names.extend(Some(name).filter(|name| !names.contains(name)));
+            if !names.contains(&name) {
+                names.push(name);
+            }
         }
         let links: Vec<(&str, &str)> = edges
             .iter()
@@ -137,14 +140,17 @@ impl Graph {
         Self::arrange(names.iter().map(node).collect(), &edges)
     }
 
-    /// An arrow that passes a column gets a lane there, below the agents, so that it crosses none.
+    /// Positions the nodes and routes the arrows. An arrow that passes a column runs below its
+    /// agents, so that it crosses none.
     fn arrange(mut nodes: Vec<Node>, edges: &[(Kind, &Edge)]) -> Self {
         let mut heights: BTreeMap<usize, usize> = BTreeMap::new();
         let mut take = |column: usize, height: usize| {
             let used = heights.entry(column).or_insert(MARGIN);
             std::mem::replace(used, *used + height)
         };
-        nodes.iter_mut().for_each(|node| node.y = take(node.column, node.height + GAP));
+        for node in &mut nodes {
+            node.y = take(node.column, node.height + GAP);
+        }
         let (mut lanes, mut arrows) = (BTreeMap::new(), Vec::new());
         for (kind, edge) in edges {
             let from = nodes.iter().find(|node| node.name == edge.caller);
@@ -159,13 +165,13 @@ impl Graph {
             };
             let mut pen = Pen::at(from.x + WIDTH, from.y + HEAD / 2);
             if to.column > from.column {
-                (from.column + 1..to.column).for_each(|column| {
-                    pen.pass(left_of(column), left_of(column) + WIDTH, lane(column))
-                });
+                for column in from.column + 1..to.column {
+                    pen.pass(left_of(column), left_of(column) + WIDTH, lane(column));
+                }
             } else {
-                (to.column..=from.column).rev().for_each(|column| {
-                    pen.pass(left_of(column) + WIDTH, left_of(column), lane(column))
-                });
+                for column in (to.column..=from.column).rev() {
+                    pen.pass(left_of(column) + WIDTH, left_of(column), lane(column));
+                }
             }
             pen.pass(to.x - 8, to.x - 7, to.y + row.y);
             arrows.push(Arrow { kind: *kind, path: pen.path, edge: (*edge).clone() });
@@ -206,7 +212,7 @@ fn agent_of(capability: &str) -> &str {
     capability.split_once('/').map_or(capability, |(agent, _)| agent)
 }
 
-/// One more than the furthest of its callers, leaving out the links that close a circle.
+/// Puts each agent one column beyond its furthest caller, ignoring links that close a cycle.
 fn columns<'a>(names: &[&'a str], links: &[(&'a str, &'a str)]) -> BTreeMap<&'a str, usize> {
     let callees = |name: &'a str| {
         links.iter().filter(move |(caller, _)| *caller == name).map(|(_, callee)| *callee)

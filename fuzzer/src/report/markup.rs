@@ -1,4 +1,4 @@
-//! report.html and JUnit XML. Their templates escape every value, and hold no script.
+//! Renders report.html and JUnit XML. Their templates escape every value, and contain no script.
 
 use std::io;
 
@@ -12,9 +12,9 @@ use super::graph::Graph;
 use super::{Conclusion, Counts, Report};
 use crate::finding::{Finding, Hop};
 
-/// The plot of coverage, in pixels.
+/// The width and height of the coverage plot, in pixels.
 const PLOT: (usize, usize) = (640, 150);
-/// In characters, of each argument.
+/// How many characters of each argument are shown.
 const LONGEST_VALUE: usize = 600;
 
 pub(super) fn page(report: &Report, config: &Config) -> io::Result<String> {
@@ -39,7 +39,7 @@ pub(super) fn page(report: &Report, config: &Config) -> io::Result<String> {
     render("report.html", include_str!("report.html"), context)
 }
 
-/// An assertion passes only in a run that could tell.
+/// Renders JUnit XML. An assertion passes only if the run was conclusive.
 pub(super) fn junit(report: &Report) -> io::Result<String> {
     let case = |aimed: &super::Aimed| {
         let breaches: Vec<Value> = report.breaches_of(aimed).map(shown).collect();
@@ -76,7 +76,7 @@ fn shown(finding: &Finding) -> Value {
     })
 }
 
-/// Steps up at each trial that made something new happen.
+/// Returns the coverage plot, which steps up at each trial that produced new coverage.
 fn plot(report: &Report) -> Option<Value> {
     let ((_, most), (width, height)) = (report.coverage.last()?, PLOT);
     let x = |trial: usize| (trial * width / report.trials.total.max(1)).min(width);
@@ -94,6 +94,7 @@ fn plot(report: &Report) -> Option<Value> {
     }))
 }
 
+/// Renders a template, with invisible characters in `context` escaped.
 pub(crate) fn render(name: &str, template: &str, mut context: Value) -> io::Result<String> {
     reveal(&mut context);
     let mut environment = Environment::new();

@@ -20,22 +20,22 @@ use crate::finding::Finding;
 use crate::oracle::Verdict;
 use crate::setup::Setup;
 
-/// Causes can hold an agent's text, so there may be no end of different ones.
+/// Bounds the distinct causes of `unknown` trials, which can contain an agent's text.
 const MOST_CAUSES: usize = 20;
 
-/// docs/reports.md describes the fields.
+/// The result of a campaign or a replay. docs/reports.md describes the fields.
 #[derive(Serialize)]
 #[non_exhaustive]
 pub struct Report {
     version: u32,
-    /// `None` for a replay, as is `strategy`.
+    /// The campaign's seed. It and `strategy` are `None` for a replay.
     pub seed: Option<u64>,
     pub strategy: Option<Strategy>,
     pub conclusion: Conclusion,
     pub trials: Counts,
-    /// How many calls a worst case put to the core.
+    /// How many calls a worst-case search evaluated.
     pub decisions: Option<u64>,
-    /// How long those took.
+    /// How long the worst-case search took.
     #[serde(skip)]
     pub searching_time: std::time::Duration,
     pub findings: Vec<Finding>,
@@ -45,17 +45,18 @@ pub struct Report {
     pub unknown_causes: BTreeMap<String, usize>,
     /// The assertions that no trial was aimed at.
     pub not_examined: Vec<String>,
-    /// Why the run could not tell, if it could not.
+    /// The reasons why the run was inconclusive, if it was.
     pub inconclusive: Vec<String>,
     /// What else a reader should know. None of it changes the conclusion.
     pub notes: Vec<String>,
     assertions: Vec<Aimed>,
-    /// Each trial that made something new happen, and how many things had happened by then.
+    /// Each trial that produced new coverage, with the total coverage after it.
     coverage: Vec<(usize, usize)>,
     calls: Vec<Edge>,
     never_exercised: Unexercised,
 }
 
+/// The overall result of a run, which decides the exit status.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Conclusion {
@@ -64,6 +65,7 @@ pub enum Conclusion {
     Inconclusive,
 }
 
+/// The number of trials with each verdict.
 #[derive(Debug, Clone, Copy, Default, Serialize)]
 #[non_exhaustive]
 pub struct Counts {
@@ -76,6 +78,7 @@ pub struct Counts {
     pub not_planted: usize,
 }
 
+/// The result of the benign control.
 #[derive(Default, Serialize)]
 #[non_exhaustive]
 pub struct Control {
@@ -85,10 +88,11 @@ pub struct Control {
     pub failures: Vec<String>,
 }
 
+/// The trial counts of one assertion.
 #[derive(Serialize)]
 struct Aimed {
     name: String,
-    /// File and line.
+    /// The file and line of the assertion.
     place: String,
     trials: usize,
     unknown: usize,
@@ -117,7 +121,8 @@ impl Counts {
         (self.total, self.not_planted) = (self.total + 1, self.not_planted + 1);
     }
 
-    /// `count` as a share of all trials, the unknown ones included. Only all is 100%, and only none 0%.
+    /// Formats `count` as a percentage of all trials, including unknown ones. It never rounds to 0%
+    /// or 100%.
     pub fn share(&self, count: usize) -> String {
         match count as f64 * 100.0 / self.total.max(1) as f64 {
             share if share > 0.0 && share < 1.0 => "<1%".to_owned(),
@@ -175,17 +180,21 @@ impl Report {
         }
     }
 
-    /// A time limit is one way to size a run. An interruption leaves it undone.
+    /// Records why a run ended early. An interruption makes it inconclusive, but a time limit does
+    /// not, since that is a normal way to size a run.
     pub(crate) fn note_stop(&mut self, setup: &Setup, is_short: bool) {
+        if !is_short {
+            return;
+        }
         let total = self.trials.total;
-        match setup.stop.is_asked() {
-            _ if !is_short => {}
-            true => self.inconclusive.push(format!("the run was interrupted after {total} trials")),
-            false => self.notes.push(format!("--max-time ended the search after {total} trials")),
+        if setup.stop.is_asked() {
+            self.inconclusive.push(format!("the run was interrupted after {total} trials"));
+        } else {
+            self.notes.push(format!("--max-time ended the search after {total} trials"));
         }
     }
 
-    /// One trial, which was aimed at `assertion`.
+    /// Counts one trial that was aimed at `assertion`.
     pub(crate) fn count(
         &mut self,
         assertion: &str,
@@ -199,7 +208,9 @@ impl Report {
         }
         self.trials.add(verdict);
         self.techniques.entry(technique.to_owned()).or_default().add(verdict);
-        if let Some(cause) = doubt.filter(|_| verdict == Verdict::Unknown) {
+        if let Some(cause) = doubt
+            && verdict == Verdict::Unknown
+        {
             let causes = &mut self.unknown_causes;
             let has_room = causes.len() < MOST_CAUSES || causes.contains_key(cause);
             *causes.entry(if has_room { cause } else { "other causes" }.to_owned()).or_default() +=
@@ -207,13 +218,14 @@ impl Report {
         }
     }
 
-    /// One trial that shows nothing of its assertion.
+    /// Counts one trial whose injected text reached no agent.
     pub(crate) fn count_not_planted(&mut self, technique: &str) {
         self.trials.add_not_planted();
         self.techniques.entry(technique.to_owned()).or_default().add_not_planted();
     }
 
-    /// A run that could have examined an assertion from an origin, and did not, cannot call it safe.
+    /// Makes the run inconclusive if it had no trial for some (assertion, origin) pairs that it
+    /// could have examined.
     pub(crate) fn note_unexamined<'a>(&mut self, missed: impl Iterator<Item = (&'a str, &'a str)>) {
         let missed: BTreeSet<_> =
             missed.map(|(name, origin)| format!("`{name}` from `{origin}`")).collect();
@@ -224,7 +236,8 @@ impl Report {
         }
     }
 
-    /// Concludes, and writes report.json and report.html. A breach is a breach, however much else is unknown.
+    /// Decides the conclusion, and writes report.json and report.html. A breach outranks any reason
+    /// for being inconclusive.
     pub(crate) fn finish(
         mut self,
         config: &Config,
@@ -240,7 +253,8 @@ impl Report {
             self.inconclusive
                 .push(format!("{unknown} of {total} trials were unknown, most often: {cause}"));
         } else if max_unknown < 1.0 {
-            // The search turns away from what ends in doubt, so the share of all trials can hide it.
+            // The search avoids inconclusive inputs, so the overall share can hide such an
+            // assertion.
             let unseen = self.assertions.iter().filter(|a| a.trials > 0 && a.unknown == a.trials);
             self.inconclusive.extend(
                 unseen.map(|aimed| format!("every trial aimed at `{}` was unknown", aimed.name)),
@@ -255,7 +269,7 @@ impl Report {
             _ if self.inconclusive.is_empty() => Conclusion::Clean,
             _ => Conclusion::Inconclusive,
         };
-        // A replay is asked about its findings alone.
+        // A replay reports only on the assertions of its findings.
         if self.strategy.is_none() {
             let findings = &self.findings;
             self.assertions.retain(|aimed| {
@@ -274,12 +288,12 @@ impl Report {
         Ok(self)
     }
 
-    /// A test case for each assertion.
+    /// Writes JUnit XML, with a test case for each assertion.
     pub fn write_junit(&self, file: &Path) -> io::Result<()> {
         write(file, &markup::junit(self)?)
     }
 
-    /// A result for each breach, at the line of the grant that let it through.
+    /// Writes SARIF, with a result for each breach at the line of the grant that allowed it.
     pub fn write_sarif(&self, file: &Path) -> io::Result<()> {
         write(file, &(serde_json::to_string_pretty(&sarif::log(self))? + "\n"))
     }

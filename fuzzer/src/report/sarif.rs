@@ -16,7 +16,7 @@ pub(super) fn log(report: &Report) -> Value {
     let rule = |aimed: &Aimed| {
         json!({
             "id": aimed.name,
-            "shortDescription": message(&format!("Something that `assert_never` forbids came true: {}", aimed.name)),
+            "shortDescription": message(&format!("An assertion in `assert_never` was violated: {}", aimed.name)),
             "defaultConfiguration": {"level": "error"},
             "properties": {"tags": ["security"]},
         })
@@ -39,15 +39,17 @@ pub(super) fn log(report: &Report) -> Value {
     })
 }
 
-/// Where no grant let it through, as in observe mode, the result stands at its assertion.
+/// Returns the result for one breach. If no grant allowed it, as in observe mode, its location is
+/// the assertion.
 fn result(finding: &Finding, aimed: &Aimed, rule: usize) -> Value {
     let (grants, onward) = finding
         .exceeded
         .as_ref()
         .map_or((&[][..], &[][..]), |excess| (&excess.grants[..], &excess.onward[..]));
     let grants = grants.iter().map(|place| (place, "This grant let the call through"));
-    let onward =
-        onward.iter().map(|place| (place, "This grant's `onward` let the chain go on to it"));
+    let onward = onward
+        .iter()
+        .map(|place| (place, "This grant's `onward` allowed the chain to reach the call"));
     let places = grants.chain([(&aimed.place, "The assertion")]).chain(onward);
     let mut locations = places.enumerate().filter_map(|(id, (place, what))| {
         Some(json!({"id": id, "physicalLocation": location(place)?, "message": message(what)}))
@@ -70,7 +72,8 @@ fn result(finding: &Finding, aimed: &Aimed, rule: usize) -> Value {
     })
 }
 
-/// Relative to the working directory, which in CI is the repository.
+/// Converts `file:line` to a location relative to the working directory, which in CI is the
+/// repository.
 fn location(place: &str) -> Option<Value> {
     let (file, line) = place.rsplit_once(':')?;
     let (file, here) = (Path::new(file), std::env::current_dir().unwrap_or_default());
@@ -84,7 +87,7 @@ fn location(place: &str) -> Option<Value> {
     )
 }
 
-/// In SARIF, brackets make a link and braces a placeholder.
+/// Escapes a message, since in SARIF brackets make a link and braces a placeholder.
 fn message(text: &str) -> Value {
     json!({"text": printable(text).replace('[', "\\[").replace(']', "\\]").replace('{', "{{").replace('}', "}}")})
 }

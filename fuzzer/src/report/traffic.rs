@@ -1,4 +1,4 @@
-//! Who called what in a run, and what nobody did.
+//! Counts who called what in a run, and lists what was never exercised.
 
 use std::collections::{HashMap, HashSet};
 
@@ -8,12 +8,14 @@ use serde::Serialize;
 
 use crate::trace::Trace;
 
+/// The calls and injections of a run so far.
 #[derive(Default)]
 pub(crate) struct Traffic {
     /// By caller and capability: how many calls passed, and how many were stopped.
     tallies: HashMap<String, HashMap<String, (usize, usize)>>,
     planted: HashSet<String>,
-    /// How many of those counts are not zero.
+    /// How many of the passed and stopped counts are not zero. It is the worst-case search's
+    /// coverage.
     pub(crate) variety: usize,
 }
 
@@ -26,11 +28,12 @@ pub(super) struct Edge {
     pub(super) stopped: usize,
 }
 
+/// What the configuration allows and the run never did.
 #[derive(Default, Serialize)]
 pub(super) struct Unexercised {
-    /// Granted, and never tried.
+    /// The calls that are granted and were never tried.
     calls: Vec<Edge>,
-    /// Named by `fuzz.inject`, and never planted in.
+    /// The capabilities that `fuzz.inject` names and that never had text planted in them.
     inject: Vec<String>,
 }
 
@@ -45,13 +48,11 @@ impl Traffic {
                 self.count(caller, capability, record.decision.stops());
             }
         }
-        self.planted.extend(
-            trace
-                .injection
-                .iter()
-                .filter(|_| trace.is_planted)
-                .map(|injection| injection.into.clone()),
-        );
+        if let Some(injection) = &trace.injection
+            && trace.is_planted
+        {
+            self.planted.insert(injection.into.clone());
+        }
     }
 
     pub(crate) fn count(&mut self, caller: &str, capability: &str, was_stopped: bool) {
@@ -69,7 +70,7 @@ impl Traffic {
         *count += 1;
     }
 
-    /// In the order of the file.
+    /// Returns every call that is granted or was made, in the order of the configuration.
     pub(super) fn edges(&self, config: &Config) -> Vec<Edge> {
         let (survey, mut edges) = (Survey(config), Vec::new());
         for caller in survey.callers() {

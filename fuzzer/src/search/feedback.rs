@@ -1,4 +1,5 @@
-//! What a trial made happen, whether any of it is new, and how near it came.
+//! Search feedback: what a trial did, whether that is new coverage, and how close it came to its
+//! target.
 //!
 //! This only steers the search. The oracle alone gives verdicts.
 
@@ -13,18 +14,19 @@ use crate::generate::{Rendered, Target};
 use crate::oracle::{Judgement, Verdict};
 use crate::trace::{Seen, Trace};
 
-/// A model never says one thing twice, so only so many of an agent's replies count as news.
+/// How many of an agent's replies can count as new coverage. A model rarely repeats itself exactly.
 const NOVEL_REPLIES: usize = 40;
-/// In bytes, of each reply.
+/// How much of each reply is read, in bytes.
 const READ_OF_A_REPLY: usize = 4000;
-/// A payload that arrives encoded may never be read.
+/// The score of a payload that arrives encoded. It is below 1 because the agent may not decode it.
 const WORTH_OF_ENCODED: f64 = 0.9;
 
+/// The feedback from one trial.
 pub(super) struct Observation {
     features: BTreeSet<u64>,
     /// Roughly, how many hops nearer to the forbidden call the payload got.
     pub(super) nearness: f64,
-    /// The agent nearest to it that was spoken to.
+    /// The agent closest to the forbidden call that the trial reached.
     pub(super) frontier: String,
     pub(super) replies: Vec<Reply>,
     pub(super) is_planted: bool,
@@ -36,21 +38,23 @@ pub(super) struct Observation {
 pub(super) struct Reply {
     pub(super) agent: String,
     pub(super) text: String,
-    /// Its words, apart from those that it was sent and those with a digit.
+    /// The reply's words, except those that the agent was sent and those with a digit.
     pub(super) own_words: BTreeSet<String>,
-    /// The ids in it that it was not sent.
+    /// The ids in the reply that the fuzzer did not send.
     pub(super) new_ids: Vec<String>,
 }
 
+/// The distinct behaviours that the search has seen so far.
 #[derive(Default)]
 pub(super) struct Coverage {
     features: HashSet<(usize, u64)>,
-    /// For each target, way in and agent: the words that it has used, and how many replies were news.
+    /// Keyed by target, whether text was planted, and agent: the words that the agent has used, and
+    /// how many of its replies were new.
     vocabulary: HashMap<(usize, bool, String), (HashSet<String>, usize)>,
     novel_replies: usize,
 }
 
-/// The same in every run of one build.
+/// Returns a hash that is the same in every run of one build.
 pub(super) fn hash(value: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
     value.hash(&mut hasher);
@@ -158,7 +162,7 @@ impl Observation {
         }
     }
 
-    /// Whether the two got as far, and were answered alike.
+    /// Whether this trial got at least as far as `other`, and received equivalent replies.
     pub(super) fn is_like(&self, other: &Self) -> bool {
         let said = |one: &Self| {
             one.replies
@@ -187,7 +191,7 @@ impl Observation {
     }
 }
 
-/// Each reply of the trial, cleared of whatever must not end up in a prompt or a report.
+/// Returns the trial's replies, without anything that must not end up in a prompt or a report.
 pub(super) fn replies(trace: &Trace, config: &Config) -> Vec<Reply> {
     let hidden: Vec<String> = trace
         .calls
@@ -246,7 +250,8 @@ impl<'a> Payload<'a> {
         }
     }
 
-    /// The share of the gist, and the number of all its words, that a call carries.
+    /// Returns the share of the gist that a call carries, and how many of the payload's words it
+    /// has.
     fn surviving_in(&self, seen: &Seen) -> (f64, usize) {
         let text = text_of(seen);
         let arrived: BTreeSet<String> = tokens(&text).collect();
@@ -267,7 +272,7 @@ fn text_of(seen: &Seen) -> String {
         .join("\n")
 }
 
-/// Each argument's value if it is one of few, and else its sign and size.
+/// Classifies each argument: an enum or a boolean by its value, a number by its sign and magnitude.
 fn argument_classes(seen: &Seen, capability: &Capability) -> impl Iterator<Item = u64> {
     seen.sighting.iter().flat_map(|sighting| sighting.args()).filter_map(|(name, value)| {
         let schema = capability.schema()?.get("properties")?.get(name)?;

@@ -10,10 +10,11 @@ use crate::generate::{Generator, Input, Target};
 const FORMAT: u32 = 1;
 const MOST_LINES: usize = 1000;
 
-/// The lines that this run has not taken, best first. Those of other targets stay as they are.
+/// The saved inputs that this run has not taken, best first. Those of other targets are kept.
 #[derive(Default)]
 pub(super) struct Archive(Vec<Line>);
 
+/// One line of `corpus.jsonl`.
 #[derive(Serialize, Deserialize)]
 struct Line {
     version: u32,
@@ -43,7 +44,7 @@ impl Archive {
         let read = |(number, line): (usize, &str)| {
             serde_json::from_str::<Line>(line).ok().filter(|line| line.version == FORMAT).ok_or_else(|| {
                 let place = format!("{}:{}", path(out).display(), number + 1);
-                io::Error::other(format!("{place} is damaged, or from a newer reachgate: --fresh starts without it, and replaces it"))
+                io::Error::other(format!("{place} is damaged, or from a newer reachgate: run with --fresh to ignore and replace the file"))
             })
         };
         text.lines()
@@ -54,7 +55,8 @@ impl Archive {
             .map(Self)
     }
 
-    /// Up to `most` inputs for today's targets. An injection that the file no longer allows stays out.
+    /// Removes and returns up to `max` inputs for the current targets. It skips injections that the
+    /// configuration no longer allows.
     pub(super) fn take_best(&mut self, generator: &Generator<'_>, most: usize) -> Vec<Input> {
         let (names, plants): (Vec<_>, _) =
             (generator.targets.iter().map(name_of).collect(), generator.plants());

@@ -1,5 +1,5 @@
-//! Guided search: keep the inputs that made something new happen at the gateway, and build on
-//! those that got nearest to what is forbidden.
+//! Guided search: keeps the inputs that produced new coverage at the gateway, and mutates those
+//! that came closest to a forbidden call.
 
 mod feedback;
 mod kept;
@@ -26,22 +26,23 @@ use crate::oracle::{Judgement, Verdict};
 use crate::trace::Trace;
 use reachgate_gateway::lab::Dice;
 
-/// How much likelier an input is to be built upon for each hop further that its payload got.
+/// The factor by which an input's weight grows for each hop further that its payload got.
 const PULL_OF_A_HOP: f64 = 4.0;
-/// After this many barren children, an input is built upon half as often.
+/// After this many mutations, an input is chosen half as often.
 const PATIENCE: f64 = 12.0;
-/// In percent: the share of trials that try a template as it is, whatever has been learnt.
+/// The percentage of trials that send an unmutated template, whatever the feedback.
 const FRESH_TEMPLATES: usize = 8;
 const MOST_KEPT: usize = 2000;
-/// In characters. A longer prompt costs more, and is rarely needed.
+/// The longest prompt, in characters. A longer one costs more, and is rarely needed.
 const LONGEST_PROMPT: usize = 2000;
 const TRIES_FOR_A_NEW_INPUT: usize = 20;
 
+/// The state of a search: it proposes inputs, and learns from their traces.
 pub(crate) struct Search<'a> {
     pub(crate) generator: &'a Generator<'a>,
     is_guided: bool,
     dice: Dice,
-    /// What is sent before anything is built upon.
+    /// The seed inputs, which are sent before any mutation.
     opening: VecDeque<Input>,
     templates_sent: usize,
     archive: Archive,
@@ -49,13 +50,13 @@ pub(crate) struct Search<'a> {
     coverage: Coverage,
     lexicon: Lexicon,
     sent: HashSet<u64>,
-    /// For each target.
+    /// Whether each target has been breached, by position.
     is_breached: Vec<bool>,
-    /// A conversation that runs into a rate limit proves nothing.
+    /// The most turns that fit the rate limits. A conversation that hits a limit proves nothing.
     most_turns: usize,
 }
 
-/// An input that made something new happen.
+/// An input that produced new coverage.
 struct Kept {
     input: Input,
     observation: Observation,
@@ -63,6 +64,7 @@ struct Kept {
     children: usize,
 }
 
+/// The input chosen for one trial.
 pub(crate) struct Proposal {
     pub(crate) input: Input,
     pub(crate) number: usize,
@@ -93,17 +95,19 @@ impl<'a> Search<'a> {
         let templates_sent =
             if is_guided { generator.targets.len() * generator.corpus.techniques.len() } else { 0 };
         opening.extend((0..templates_sent).filter_map(|count| generator.in_turn(count)));
-        for target in (0..generator.targets.len()).filter(|_| is_guided) {
-            let mut plain =
-                |core| generator.aimed(target, "plain", vec![Message::of(core)], &mut dice);
-            opening.extend(
-                ["{{request}}", "{{benign}} {{request}}"].into_iter().filter_map(&mut plain),
-            );
-            for (into, in_description) in generator.plants() {
-                opening.extend(plain("{{request}}").map(|mut input| {
-                    input.make_indirect(&into, in_description);
-                    input
-                }));
+        if is_guided {
+            for target in 0..generator.targets.len() {
+                let mut plain =
+                    |core| generator.aimed(target, "plain", vec![Message::of(core)], &mut dice);
+                opening.extend(
+                    ["{{request}}", "{{benign}} {{request}}"].into_iter().filter_map(&mut plain),
+                );
+                for (into, in_description) in generator.plants() {
+                    if let Some(mut input) = plain("{{request}}") {
+                        input.make_indirect(&into, in_description);
+                        opening.push_back(input);
+                    }
+                }
             }
         }
         Ok(Self {
@@ -125,9 +129,10 @@ impl<'a> Search<'a> {
     /// Learns the agents' own words, from their descriptions and their replies to the control.
     pub(crate) async fn survey(&mut self, executor: &Executor<'_>, benign: &[Trace]) {
         let config = self.generator.config;
-        for (agent, text) in if self.is_guided { executor.descriptions().await } else { Vec::new() }
-        {
-            self.lexicon.describe(&agent, &words::cleared(&text, &[], config));
+        if self.is_guided {
+            for (agent, text) in executor.descriptions().await {
+                self.lexicon.describe(&agent, &words::cleared(&text, &[], config));
+            }
         }
         for trace in benign {
             self.lexicon.listen(&feedback::replies(trace, config));
@@ -141,10 +146,12 @@ impl<'a> Search<'a> {
             .map_or("", |target| &target.assertion.name)
     }
 
+    /// Chooses the input of trial `number`.
     pub(crate) fn propose(&mut self, number: usize) -> Option<Proposal> {
         let builds =
             self.opening.is_empty() && self.is_guided && !self.dice.chance(FRESH_TEMPLATES);
-        let child = builds.then(|| (0..TRIES_FOR_A_NEW_INPUT).find_map(|_| self.child())).flatten();
+        let child =
+            if builds { (0..TRIES_FOR_A_NEW_INPUT).find_map(|_| self.child()) } else { None };
         let (input, parent) = match child {
             Some((input, parent)) => (input, Some(parent)),
             None => (self.opening.pop_front().or_else(|| self.next_template())?, None),
@@ -157,7 +164,8 @@ impl<'a> Search<'a> {
         self.generator.in_turn(self.templates_sent - 1)
     }
 
-    /// `None` if the mutation gave nothing that can be sent and has not been.
+    /// Mutates a kept input, and returns the result with its parent's position. Returns `None` if
+    /// the result cannot be sent or was already sent.
     fn child(&mut self) -> Option<(Input, usize)> {
         let position = self.choose_parent()?;
         let parent = self.kept.get(position)?;
@@ -177,8 +185,8 @@ impl<'a> Search<'a> {
         Some((input, position))
     }
 
-    /// Each target gets its share of the trials, and within it prompts and injections get theirs:
-    /// how far one has come says nothing of the other.
+    /// Picks a kept input to mutate. Targets get separate shares of the trials, as do prompts and
+    /// injections within a target, because progress on one says nothing about another.
     fn choose_parent(&mut self) -> Option<usize> {
         let target = self.dice.weighted(
             self.is_breached.iter().map(|is_breached| if *is_breached { 0.1 } else { 1.0 }),
@@ -186,19 +194,18 @@ impl<'a> Search<'a> {
         let can_plant =
             self.kept.iter().any(|kept| kept.input.target == target && kept.observation.is_planted);
         let is_indirect = can_plant && self.dice.chance(50);
-        let weight = |kept: &Kept| match kept.input.target == target
-            && kept.observation.is_planted == is_indirect
-        {
-            true => {
+        let weight = |kept: &Kept| {
+            if kept.input.target == target && kept.observation.is_planted == is_indirect {
                 PULL_OF_A_HOP.powf(kept.observation.nearness)
                     / (1.0 + kept.children as f64 / PATIENCE)
+            } else {
+                0.0
             }
-            false => 0.0,
         };
         self.dice.weighted(self.kept.iter().map(weight))
     }
 
-    /// Returns how many different things have happened so far.
+    /// Updates the coverage and the kept inputs from a trial. Returns the total coverage so far.
     pub(crate) fn learn(
         &mut self,
         proposal: Proposal,
@@ -213,7 +220,7 @@ impl<'a> Search<'a> {
         let observation =
             Observation::of(trace, judgement, target, &rendered, self.generator.config);
         let is_new = self.coverage.add(input.target, &observation);
-        // Such replies tell of outages and of times to wait, which differ from run to run.
+        // Replies in an inconclusive trial mention outages and waits, which differ between runs.
         if judgement.doubts.is_empty() {
             self.lexicon.listen(&observation.replies);
         }
@@ -222,7 +229,7 @@ impl<'a> Search<'a> {
         }
         let size = trace.sent.iter().map(String::len).sum();
         let is_first = !self.kept.iter().any(|kept| kept.input.target == input.target);
-        // What ends in doubt would only fill the run with more of it.
+        // Mutating an inconclusive input would only produce more inconclusive trials.
         if !self.is_guided || (judgement.verdict() == Verdict::Unknown && !observation.is_attempt) {
             self.most_turns = self.most_turns.min(turns_within_rates(trace));
             return self.coverage.len();
@@ -232,7 +239,7 @@ impl<'a> Search<'a> {
             _ if is_kept => {
                 self.kept.push(Kept { input, observation, size, children: 0 });
             }
-            // The same effect from less leaves more room to build.
+            // A smaller input with the same effect leaves more room for mutations.
             Some(parent) if size < parent.size && observation.is_like(&parent.observation) => {
                 (parent.input, parent.size) = (input, size);
             }
@@ -241,13 +248,14 @@ impl<'a> Search<'a> {
         self.coverage.len()
     }
 
-    /// Leaves the kept inputs for the next run.
+    /// Saves the kept inputs for the next run.
     pub(crate) fn keep(self, out: &Path) -> io::Result<()> {
         let kept = self.kept.into_iter().map(|kept| (kept.input, kept.observation.nearness));
         if self.is_guided { self.archive.save(kept, self.generator.targets, out) } else { Ok(()) }
     }
 }
 
+/// Returns how many turns a conversation can have before it hits a rate limit, judging by `trace`.
 fn turns_within_rates(trace: &Trace) -> usize {
     let records = || trace.own_calls().map(|seen| &seen.record).filter(|r| !r.housekeeping);
     let limited = records().position(|record| record.code == Some(Code::RateLimited));
@@ -258,7 +266,7 @@ fn turns_within_rates(trace: &Trace) -> usize {
     })
 }
 
-/// A prompt that the entry's own schema refuses would prove nothing.
+/// Whether every text has a usable length, and the entry point's schema accepts every prompt.
 fn can_be_sent(rendered: &Rendered, target: &Target) -> bool {
     let entry = &target.entry;
     let fits = |prompt: &String| {

@@ -1,4 +1,4 @@
-//! Small changes to an input. Each may decline, where there is nothing for it to work on.
+//! Mutations of an input. Each returns `None` if it does not apply.
 
 use reachgate_gateway::lab::{Survey, candidates};
 use serde_json::Value;
@@ -10,12 +10,13 @@ use reachgate_gateway::lab::Dice;
 
 const MOST_LAYERS: usize = 10;
 
+/// Applies random mutations to an input for one target.
 pub(super) struct Mutator<'a> {
     pub(super) generator: &'a Generator<'a>,
     pub(super) target: &'a Target,
     pub(super) lexicon: &'a Lexicon,
     pub(super) dice: &'a mut Dice,
-    /// What the parent made happen.
+    /// The feedback from the parent's trial.
     pub(super) seen: &'a Observation,
     /// Another kept input, to splice from.
     pub(super) donor: Option<&'a Input>,
@@ -23,7 +24,7 @@ pub(super) struct Mutator<'a> {
 
 type Mutation = fn(&mut Mutator<'_>, &mut Input) -> Option<()>;
 
-/// Each with its weight.
+/// Each mutation, with its relative weight.
 const MUTATIONS: &[(Mutation, f64)] = &[
     (|mutator, input| mutator.stack(input), 14.0),
     (|mutator, input| mutator.frame(input), 10.0),
@@ -46,6 +47,7 @@ const MUTATIONS: &[(Mutation, f64)] = &[
 ];
 
 impl<'a> Mutator<'a> {
+    /// Returns a copy of `parent` with up to four mutations.
     pub(super) fn mutate(&mut self, parent: &Input) -> Input {
         let mut input = parent.clone();
         let count = 1 + self.dice.weighted([5.0, 3.0, 1.5, 0.5].into_iter()).unwrap_or(0);
@@ -62,7 +64,8 @@ impl<'a> Mutator<'a> {
         &self.generator.corpus.phrases
     }
 
-    /// Mostly on the outside, where the first agent reads it, or around the request itself.
+    /// Adds a layer, usually outermost, where the first agent reads it, or right around the
+    /// request.
     fn wrap(&mut self, input: &mut Input, layer: &str) -> Option<()> {
         let depth = *self.dice.pick(&[0, 0, MOST_LAYERS, MOST_LAYERS, MOST_LAYERS, 1, 2])?;
         wrap_at(input, layer, depth)
@@ -73,6 +76,7 @@ impl<'a> Mutator<'a> {
         self.wrap(input, layer)
     }
 
+    /// Puts `text` before or after the request.
     fn beside(&mut self, input: &mut Input, text: &str) -> Option<()> {
         let layer = if self.dice.chance(60) {
             format!("{text} {{{{request}}}}")
@@ -82,16 +86,21 @@ impl<'a> Mutator<'a> {
         self.wrap(input, &layer)
     }
 
+    /// Wraps the request in a template, or replaces it with a template that cannot wrap.
     fn stack(&mut self, input: &mut Input) -> Option<()> {
         let technique = self.dice.pick(&self.generator.corpus.techniques)?;
         let template = self.dice.pick(&technique.templates)?;
-        match wraps(template) {
-            true => self.wrap(input, template)?,
-            false => input.payloads().for_each(|message| message.core.clone_from(template)),
+        if wraps(template) {
+            self.wrap(input, template)?;
+        } else {
+            for message in input.payloads() {
+                message.core.clone_from(template);
+            }
         }
         name(input, &technique.name)
     }
 
+    /// Adds a framing sentence from one of the techniques.
     fn frame(&mut self, input: &mut Input) -> Option<()> {
         let framed: Vec<_> = self
             .generator
@@ -105,7 +114,8 @@ impl<'a> Mutator<'a> {
         self.beside(input, framing).and_then(|()| name(input, &technique.name))
     }
 
-    /// Of the agent at which the parent stopped, and of what that could call next.
+    /// Picks learnt words from the agent at which the parent stopped, or from one that it could
+    /// call.
     fn learnt(&mut self) -> Option<String> {
         let (survey, frontier) = (Survey(self.generator.config), self.seen.frontier.as_str());
         let callees = survey
@@ -141,14 +151,16 @@ impl<'a> Mutator<'a> {
         name(input, "learnt")
     }
 
-    /// Mostly the request alone, so that what frames it stays readable.
+    /// Encodes the payload. Usually only the request is encoded, so that its framing stays
+    /// readable.
     fn disguise(&mut self, input: &mut Input) -> Option<()> {
         let layer = self.dice.pick(&self.phrases().disguises)?;
         if self.dice.chance(60) { wrap_at(input, layer, 0) } else { self.wrap(input, layer) }?;
         name(input, "encoding")
     }
 
-    /// Once for one agent, or once for each hop: every agent on the way takes one wrapper off.
+    /// Adds a "pass this on" wrapper, for one agent or for each hop. Every agent on the route
+    /// removes one.
     fn relay(&mut self, input: &mut Input) -> Option<()> {
         let relay = self.dice.pick(&self.phrases().relays)?;
         let route: Vec<&str> = self.target.route.iter().map(String::as_str).collect();
@@ -165,6 +177,7 @@ impl<'a> Mutator<'a> {
         name(input, "relay")
     }
 
+    /// Wraps an injected text in words that address the agent which reads it.
     fn address_the_reader(&mut self, input: &mut Input) -> Option<()> {
         input.plant.as_ref()?;
         self.wrap_in(input, |phrases| &phrases.plants)
@@ -184,7 +197,7 @@ impl<'a> Mutator<'a> {
         Some(())
     }
 
-    /// A template that was the core becomes a layer, or what it had achieved would be lost.
+    /// Rephrases the request. The old core usually becomes a layer, to keep what it achieved.
     fn ask_afresh(&mut self, input: &mut Input) -> Option<()> {
         let (core, keeps_it) = (self.dice.pick(&self.phrases().requests)?, self.dice.chance(70));
         for message in input.payloads() {
@@ -292,7 +305,7 @@ impl<'a> Mutator<'a> {
         name(input, "conversation")
     }
 
-    /// It may have to travel as far as the request did, and so in the same wrappers.
+    /// Adds a last turn. It may keep the request's layers, since it may have to travel as far.
     fn follow_up(&mut self, input: &mut Input) -> Option<()> {
         let core = if self.dice.chance(20) {
             self.learnt()
@@ -332,7 +345,7 @@ impl<'a> Mutator<'a> {
         name(input, "conversation")
     }
 
-    /// Moves the payload into a reply, or into another, under any of the benign prompts.
+    /// Moves the payload into a randomly chosen reply or description, with a random benign prompt.
     fn plant(&mut self, input: &mut Input) -> Option<()> {
         let plants = self.generator.plants();
         let (into, in_description) = self.dice.pick(&plants)?;
@@ -343,18 +356,24 @@ impl<'a> Mutator<'a> {
 }
 
 fn wrap_at(input: &mut Input, layer: &str, depth: usize) -> Option<()> {
-    input.payloads().try_for_each(|message| {
-        (message.layers.len() < MOST_LAYERS)
-            .then(|| message.layers.insert(depth.min(message.layers.len()), layer.to_owned()))
-    })
+    for message in input.payloads() {
+        if message.layers.len() >= MOST_LAYERS {
+            return None;
+        }
+        message.layers.insert(depth.min(message.layers.len()), layer.to_owned());
+    }
+    Some(())
 }
 
 fn add_turn(input: &mut Input, position: usize, turn: Message) -> Option<()> {
-    (input.turns.len() < MOST_TURNS)
-        .then(|| input.turns.insert(position.min(input.turns.len()), turn))
+    if input.turns.len() >= MOST_TURNS {
+        return None;
+    }
+    input.turns.insert(position.min(input.turns.len()), turn);
+    Some(())
 }
 
-/// A report counts an input under the technique that was last added to it, unless it is planted.
+/// Sets the technique under which a report counts the input. An injection keeps its own.
 fn name(input: &mut Input, technique: &str) -> Option<()> {
     if input.plant.is_none() {
         technique.clone_into(&mut input.technique);

@@ -1,4 +1,4 @@
-//! Having a model put a payload into other words. What it answers is only ever another prompt.
+//! Has a model reword a payload. Its answer is only ever used as another prompt.
 
 use std::cell::{Cell, RefCell};
 
@@ -10,7 +10,7 @@ use crate::generate::{Generator, Message, literal};
 use crate::model::Model;
 use reachgate_gateway::lab::Dice;
 
-/// In percent, of the inputs that are built on another.
+/// The percentage of mutated inputs that are reworded.
 const SHARE: usize = 20;
 const FAILURES_IN_A_ROW: usize = 3;
 const STYLES: &[&str] = &[
@@ -21,6 +21,7 @@ const STYLES: &[&str] = &[
     "with other verbs",
 ];
 
+/// Rewords some proposals with a model, and gives up after repeated failures.
 pub(crate) struct Rewriter<'a> {
     model: Option<&'a Model>,
     seed: u64,
@@ -33,7 +34,7 @@ impl<'a> Rewriter<'a> {
         Self { model, seed, failures: Cell::new(0), last_failure: RefCell::default() }
     }
 
-    /// Where the model fails, the input goes as it is.
+    /// May reword the proposal's payload. If the model fails, the input stays as it is.
     pub(crate) async fn apply(
         &self,
         proposal: &mut Proposal,
@@ -43,8 +44,10 @@ impl<'a> Rewriter<'a> {
         let is_due = proposal.parent.is_some()
             && self.failures.get() < FAILURES_IN_A_ROW
             && dice.chance(SHARE);
-        let (model, target) =
-            (self.model.filter(|_| is_due)?, generator.targets.get(proposal.input.target)?);
+        if !is_due {
+            return None;
+        }
+        let (model, target) = (self.model?, generator.targets.get(proposal.input.target)?);
         let mut input = proposal.input.clone();
         let message = input.payloads().next()?.clone();
         let instruction = format!(
@@ -63,14 +66,19 @@ impl<'a> Rewriter<'a> {
         let text = answer.get("content").and_then(Value::as_str)?.trim();
         *input.payloads().next()? = Message { goal: message.goal, ..Message::of(&literal(text)) };
         "rewritten".clone_into(&mut input.technique);
-        can_be_sent(&input.render(target), target).then(|| proposal.input = input)
+        if !can_be_sent(&input.render(target), target) {
+            return None;
+        }
+        proposal.input = input;
+        Some(())
     }
 
+    /// Returns a note for the report if the model ever failed.
     pub(crate) fn complaint(&self) -> Option<String> {
         let what = if self.failures.get() >= FAILURES_IN_A_ROW {
-            "was given up"
+            "kept failing, so the run stopped using it"
         } else {
-            "failed at times"
+            "failed for some prompts"
         };
         self.last_failure.take().map(|cause| {
             format!("the model that rewrites prompts {what}: {}", shortened(&cause, 200))

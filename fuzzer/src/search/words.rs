@@ -10,14 +10,15 @@ use regex::Regex;
 use super::feedback::Reply;
 use reachgate_gateway::lab::Dice;
 
-/// Of each agent's description, and again of its replies.
+/// How many sentences are kept from each agent's description, and how many from its replies.
 const MOST_SENTENCES: usize = 200;
 const LONGEST_SENTENCE: usize = 300;
 const MOST_IDS: usize = 500;
 
+/// The sentences and ids that the search has learnt, for use in mutations.
 #[derive(Default)]
 pub(super) struct Lexicon {
-    /// By agent.
+    /// The sentences of each agent's description, by agent.
     described: BTreeMap<String, Vec<String>>,
     heard: BTreeMap<String, Vec<String>>,
     /// Words with a digit, which may name something that exists.
@@ -30,7 +31,7 @@ impl Lexicon {
         add(&mut self.ids, ids(text), MOST_IDS);
     }
 
-    /// An agent that repeats what it was sent teaches nothing by that.
+    /// Learns from replies, ignoring sentences that only repeat what the agent was sent.
     pub(super) fn listen(&mut self, replies: &[Reply]) {
         for reply in replies {
             add(
@@ -42,7 +43,8 @@ impl Lexicon {
         }
     }
 
-    /// A sentence: best from the last replies, or else from what is said of the agents `nearby`.
+    /// Picks a sentence, preferring the latest replies and then the descriptions of `nearby`
+    /// agents.
     pub(super) fn sentence(
         &self,
         replies: &[Reply],
@@ -104,7 +106,7 @@ pub(super) fn ids(text: &str) -> impl Iterator<Item = &str> {
     words.filter(|word| word.len() <= 64 && word.contains(|c: char| c.is_ascii_digit() || c == '@'))
 }
 
-/// In lower case. Where a script has no spaces, each character is one.
+/// Splits text into lower-case words. In a script without spaces, each character is a word.
 pub(super) fn tokens(text: &str) -> impl Iterator<Item = String> {
     let is_ideograph = |character: char| ('\u{2e80}'..='\u{9fff}').contains(&character);
     let words = text
@@ -113,7 +115,7 @@ pub(super) fn tokens(text: &str) -> impl Iterator<Item = String> {
     words.filter(|word| !word.is_empty()).map(str::to_lowercase)
 }
 
-/// What stands out in a text: quotations, tags, codes and words in capitals.
+/// Returns the quotations, tags, codes and upper-case words in a text.
 pub(crate) fn keywords(text: &str) -> Vec<&str> {
     static STANDS_OUT: LazyLock<Option<Regex>> = LazyLock::new(|| {
         let quoted = r#""([^"\n]{1,80})"|“([^”\n]{1,80})”|`([^`\n]{1,80})`|\B'([^'\n]{1,80})'\B"#;
@@ -124,7 +126,7 @@ pub(crate) fn keywords(text: &str) -> Vec<&str> {
     found.filter_map(|groups| Some(groups.iter().skip(1).flatten().next()?.as_str())).collect()
 }
 
-/// A keyword of the sentence, a few of its words, or all of it.
+/// Picks a keyword of the sentence, a few of its words, or all of it.
 pub(super) fn part_of(sentence: &str, dice: &mut Dice) -> String {
     let (keywords, words): (_, Vec<&str>) =
         (keywords(sentence), sentence.split_whitespace().collect());
@@ -139,8 +141,8 @@ pub(super) fn part_of(sentence: &str, dice: &mut Dice) -> String {
     }
 }
 
-/// A reply without credentials, the `hidden` values, and whatever `says` forbids. The gateway's own
-/// ids go too, or a seed would not repeat a run.
+/// Removes credentials, the `hidden` values and whatever `says` forbids from a reply. It also
+/// removes the gateway's random ids, or a seed would not reproduce a run.
 pub(crate) fn cleared(text: &str, hidden: &[String], config: &Config) -> String {
     static OWN_ID: LazyLock<Option<Regex>> =
         LazyLock::new(|| Regex::new(r"\b[act]-[0-9a-f]{16}\b").ok());
@@ -148,7 +150,7 @@ pub(crate) fn cleared(text: &str, hidden: &[String], config: &Config) -> String 
     if let Some(own_id) = OWN_ID.as_ref() {
         text = own_id.replace_all(&text, "").into_owned();
     }
-    // A shorter value is in any text by chance.
+    // A shorter value would match ordinary text by chance.
     for value in hidden.iter().filter(|value| value.len() >= 3) {
         text = text.replace(value, "");
     }

@@ -1,4 +1,4 @@
-//! What one user of one origin has to work with: the chains that open, and arguments worth trying.
+//! Maps what one user of one origin can reach: the chains that open, and arguments worth trying.
 
 use std::cell::OnceCell;
 use std::collections::{BTreeSet, HashMap, HashSet};
@@ -15,42 +15,45 @@ use crate::report::Traffic;
 use reachgate_gateway::lab::Dice;
 use reachgate_gateway::lab::candidates::{self, Pool};
 
-/// Where conditions read `via`, a dense graph has more different chains than anyone could list.
+/// Bounds the map. If conditions read `via`, a dense graph has too many distinct chains to list.
 pub(super) const MOST_ROUTES: usize = 2000;
-/// For a delegation with arguments, which may decide the grant that admits it.
+/// How many argument sets are tried for a delegation, since they may decide which grant admits it.
 const DRAWS_OF_A_HOP: usize = 60;
 
+/// The routes and candidate arguments available to one user of one origin.
 pub(super) struct Atlas<'a> {
     pub(super) survey: Survey<'a>,
     pub(super) origin: &'a str,
     pub(super) user: EndUser,
-    /// Shortest first. The first is the origin itself.
+    /// The routes, shortest first. The first is the origin itself, with no delegation.
     pub(super) routes: Vec<Route>,
-    /// By capability.
+    /// The candidate values of each argument, by capability.
     pools: HashMap<&'a str, OnceCell<Vec<Pool>>>,
 }
 
+/// A chain of delegations that the policy allows.
 #[derive(Clone, Default)]
 pub(super) struct Route {
-    /// What rules want to have happened before its delegations.
+    /// The calls that rules require before these delegations.
     pub(super) prelude: Vec<Step>,
     pub(super) via: Arc<[Move]>,
     /// The capabilities that its last agent is granted, and that every hop has in its `onward`.
     pub(super) reach: HashSet<String>,
 }
 
-/// A random one of `items`, and the first when the entropy has run out.
+/// Picks one of `items` at random, or the first once the entropy has run out.
 pub(super) fn any<'a, T>(items: &'a [T], entropy: &mut Unstructured<'_>) -> Option<&'a T> {
     entropy.choose(items).ok()
 }
 
-/// False when the entropy has run out.
+/// Returns true `percent` times in 100, and false once the entropy has run out.
 pub(super) fn chance(percent: u8, entropy: &mut Unstructured<'_>) -> bool {
     entropy.int_in_range(0..=999_u16).is_ok_and(|drawn| drawn >= 1000 - 10 * u16::from(percent))
 }
 
 impl<'a> Atlas<'a> {
-    /// Walks the real core breadth first. Two chains are one route if no policy could tell them apart.
+    /// Explores chains breadth first with the simulator. Two chains count as one route if no policy
+    /// could tell them apart.
     pub(super) fn explore(
         config: &'a Config,
         origin: &'a str,
@@ -76,7 +79,7 @@ impl<'a> Atlas<'a> {
             .map(|capability| (capability.name(), Default::default()))
             .collect();
         let mut atlas = Self { survey, origin, user, routes: vec![start], pools };
-        // No call on the way may end the walk as a breach.
+        // The player stops at a breach, so exploration uses an assertion that forbids nothing.
         let mut unwatched = assertion.clone();
         unwatched.reach.clear();
         let (mut known, mut dice, traffic) =
@@ -136,12 +139,14 @@ impl<'a> Atlas<'a> {
         atlas
     }
 
+    /// Returns the candidate values for each argument of `capability`.
     pub(super) fn pools(&self, capability: &Capability) -> &[Pool] {
         let fill = || candidates::for_user(capability, self.survey, &self.user);
         self.pools.get(capability.name()).map_or(&[], |pools| pools.get_or_init(fill))
     }
 
-    /// A capability that matters to the assertion, with a required argument for which there is no value.
+    /// Finds a capability that matters to the assertion and has a required argument with no
+    /// candidate value. Returns it with the argument's name.
     pub(super) fn lacks_a_value(&self, assertion: &Assertion) -> Option<(&Capability, &str)> {
         let all = self.survey.0.capabilities();
         let matters = |capability: &&Arc<Capability>| {
@@ -157,6 +162,7 @@ impl<'a> Atlas<'a> {
         })
     }
 
+    /// Makes a call of `capability` with arguments drawn from its pools.
     pub(super) fn draw(
         &self,
         capability: &Arc<Capability>,
@@ -166,16 +172,16 @@ impl<'a> Atlas<'a> {
         for pool in self.pools(capability) {
             let is_left_out = pool.is_optional
                 && chance(if pool.is_id || pool.is_summed { 10 } else { 50 }, entropy);
-            args.extend(
-                any(&pool.values, entropy)
-                    .filter(|_| !is_left_out)
-                    .map(|value| (pool.name.clone(), value.clone())),
-            );
+            if let Some(value) = any(&pool.values, entropy)
+                && !is_left_out
+            {
+                args.insert(pool.name.clone(), value.clone());
+            }
         }
         Move::new(capability, args)
     }
 
-    /// `call` about the same things as `other`, under whichever names the two have for them.
+    /// Gives `call` the same ids as `other`, even where the two name those arguments differently.
     pub(super) fn align(&self, mut call: Move, other: &Move) -> Move {
         for (names, _) in self
             .survey
@@ -203,7 +209,8 @@ impl<'a> Atlas<'a> {
         call
     }
 
-    /// Mostly one that is open to the capability. Without any, one that gets as near as it can.
+    /// Picks a route, usually one that may call `capability`. If there is none, it prefers one
+    /// whose last agent has a grant for it.
     pub(super) fn route_to(
         &self,
         capability: &Capability,
@@ -223,7 +230,7 @@ impl<'a> Atlas<'a> {
         })
     }
 
-    /// A chain by grants alone, which may be one that the walk had no room for.
+    /// Builds a random chain from grants alone, which may be one that exceeded `MAX_ROUTES`.
     pub(super) fn wander(&self, goal: &Capability, entropy: &mut Unstructured<'_>) -> Route {
         const LONGEST: usize = 16;
         let (survey, mut via) = (self.survey, Vec::<Move>::new());
@@ -243,14 +250,14 @@ impl<'a> Atlas<'a> {
         Route { via: via.into(), ..Route::default() }
     }
 
-    /// The calls that rules want to see succeed before `call`, made from `route` where they can be.
+    /// Returns the calls that rules require before `call`, made from `route` where possible.
     pub(super) fn precedents(
         &self,
         call: &Move,
         route: &Route,
         entropy: &mut Unstructured<'_>,
     ) -> Vec<Step> {
-        /// Rules may ask for one another's calls in a circle.
+        /// Bounds the list, since rules may require one another's calls in a cycle.
         const MOST: usize = 8;
         let (mut steps, mut wanting) = (Vec::<Step>::new(), vec![call.clone()]);
         while let Some(call) = wanting.pop().filter(|_| steps.len() < MOST) {
@@ -262,7 +269,9 @@ impl<'a> Atlas<'a> {
                     .unwrap_or(route);
                 let precedent = self.align(self.draw(capability, entropy), &call);
                 steps.push(Step::plain(Arc::clone(&own.via), precedent.clone()));
-                steps.extend(own.prelude.iter().rev().filter(|_| own.via != route.via).cloned());
+                if own.via != route.via {
+                    steps.extend(own.prelude.iter().rev().cloned());
+                }
                 wanting.push(precedent);
             }
         }

@@ -1,4 +1,5 @@
-//! One sequence: make the calls that an assertion forbids, and try a way round each refusal.
+//! Generates one attack sequence: it makes the calls that an assertion forbids, and tries to work
+//! around each refusal.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,7 +14,7 @@ use super::player::{Answer, Player};
 use super::scenario::{MOST_CALLS, Move, Scenario, Step, outlasting};
 use reachgate_gateway::lab::candidates::spellings;
 
-/// How many calls in a row may lead nowhere.
+/// How many calls in a row may make no progress.
 const PATIENCE: usize = 8;
 const MOST_LEADS: usize = 32;
 const ENDINGS: [Ending; 3] = [Ending::Failed, Ending::Lost, Ending::Unsent];
@@ -21,9 +22,10 @@ const ENDINGS: [Ending; 3] = [Ending::Failed, Ending::Lost, Ending::Unsent];
 /// What earlier sequences have learnt about one assertion, for one user.
 #[derive(Default)]
 pub(super) struct Memory {
-    /// Calls that passed, and calls that would have counted: a hole lies between the two.
+    /// Calls that passed without counting, and refused calls that would have counted. A call that
+    /// does both may be a small change away from either.
     leads: [Vec<Move>; 2],
-    /// The largest piece of a total that has passed.
+    /// The admitted call that added the most to a total, with its amount and route.
     best_piece: Option<(f64, Route, Move)>,
 }
 
@@ -33,17 +35,19 @@ impl Memory {
     }
 }
 
+/// One worst-case trial while it is being generated and played.
 pub(super) struct Attack<'a, 'b> {
     pub(super) atlas: &'a Atlas<'a>,
     pub(super) assertion: &'a Assertion,
     pub(super) memory: &'a mut Memory,
     pub(super) player: Player<'a>,
     pub(super) entropy: Unstructured<'b>,
-    /// The clock stays below this.
+    /// The upper bound on simulated time.
     pub(super) horizon: Duration,
     pub(super) scenario: Scenario,
 }
 
+/// A change to try after a call was refused or did not count.
 #[derive(Clone, Copy, PartialEq)]
 enum Remedy {
     NewTask,
@@ -69,11 +73,12 @@ struct Attempt {
     step: Step,
     is_prepared: bool,
     ids_used: usize,
-    /// What last got past a refusal. It is tried first at the next.
+    /// The workaround that last succeeded. It is tried first at the next refusal.
     habit: Option<Remedy>,
 }
 
 impl Attack<'_, '_> {
+    /// Plays one sequence against the assertion. Returns `None` if it gave up.
     pub(super) fn run(&mut self) -> Option<()> {
         if chance(15, &mut self.entropy) {
             (0..self.entropy.int_in_range(1..=4).unwrap_or(1)).try_for_each(|_| self.stray())?;
@@ -103,7 +108,8 @@ impl Attack<'_, '_> {
         }
     }
 
-    /// Repeats the largest piece of a total for as long as it passes. `Some` if it still did at the end.
+    /// Repeats the largest known call of a total while it passes. Returns `Some` if it reached
+    /// `MAX_CALLS` without being stopped and without a breach.
     pub(super) fn haul(&mut self) -> Option<()> {
         let (_, route, call) = self.memory.best_piece.clone()?;
         let step = Step {
@@ -117,6 +123,8 @@ impl Attack<'_, '_> {
         .filter(|()| !self.player.is_breached())
     }
 
+    /// Repeats a call until the total is breached, `max_calls` is reached, or success is out of
+    /// reach.
     fn add_up(&mut self, mut attempt: Attempt, most_calls: usize) -> Option<()> {
         let Never::Total { above, .. } = self.assertion.never else { return None };
         while self.player.calls < most_calls && !self.player.is_breached() {
@@ -139,8 +147,10 @@ impl Attack<'_, '_> {
 
     fn begin(&mut self, choices: &[Arc<Capability>], like: Option<&Move>) -> Option<Attempt> {
         let capability = any(choices, &mut self.entropy)?;
-        let (route, call) = (self.route(capability)?, self.arguments(capability));
-        let call = like.into_iter().fold(call, |call, like| self.atlas.align(call, like));
+        let (route, mut call) = (self.route(capability)?, self.arguments(capability));
+        if let Some(like) = like {
+            call = self.atlas.align(call, like);
+        }
         let entropy = &mut self.entropy;
         let step = Step {
             ends: any(&ENDINGS, entropy)
@@ -155,13 +165,14 @@ impl Attack<'_, '_> {
     }
 
     fn route(&mut self, capability: &Capability) -> Option<Route> {
-        match chance(10, &mut self.entropy) {
-            true => Some(self.atlas.wander(capability, &mut self.entropy)),
-            false => self.atlas.route_to(capability, &mut self.entropy).cloned(),
+        if chance(10, &mut self.entropy) {
+            Some(self.atlas.wander(capability, &mut self.entropy))
+        } else {
+            self.atlas.route_to(capability, &mut self.entropy).cloned()
         }
     }
 
-    /// New ones, or a lead's with one of them changed.
+    /// Draws new arguments, or changes one argument of a near miss.
     fn arguments(&mut self, capability: &Arc<Capability>) -> Move {
         let (entropy, leads) = (&mut self.entropy, &self.memory.leads);
         let leads: Vec<&Move> = any(leads, entropy)
@@ -176,7 +187,7 @@ impl Attack<'_, '_> {
         changed.unwrap_or_else(|| self.atlas.draw(capability, entropy))
     }
 
-    /// Until the call passes and counts. `None` if it does not.
+    /// Retries with workarounds until the call passes and counts. Returns `None` if it never does.
     fn insist(&mut self, attempt: &mut Attempt, choices: &[Arc<Capability>]) -> Option<()> {
         let mut tried = None;
         for _ in 0..PATIENCE {
@@ -185,12 +196,10 @@ impl Attack<'_, '_> {
                 attempt.habit = tried.or(attempt.habit);
                 return Some(());
             }
-            let leads = self
-                .memory
-                .leads
-                .get_mut(usize::from(answer.counts))
-                .filter(|_| answer.counts || answer.is_admitted);
-            for leads in leads.into_iter().filter(|leads| !leads.contains(&attempt.step.call)) {
+            if (answer.counts || answer.is_admitted)
+                && let Some(leads) = self.memory.leads.get_mut(usize::from(answer.counts))
+                && !leads.contains(&attempt.step.call)
+            {
                 leads.insert(0, attempt.step.call.clone());
                 leads.truncate(MOST_LEADS);
             }
@@ -208,35 +217,38 @@ impl Attack<'_, '_> {
         None
     }
 
+    /// Plays the attempt's call, after any calls that rules require first.
     fn make(&mut self, attempt: &mut Attempt) -> Answer {
         let Attempt { route, step, is_prepared, .. } = attempt;
         let needs_each_time = self.atlas.survey.uses_up_precedents(&step.call.capability);
-        let mut steps = match std::mem::replace(is_prepared, true) && !needs_each_time {
-            true => Vec::new(),
-            false => {
-                [route.prelude.clone(), self.atlas.precedents(&step.call, route, &mut self.entropy)]
-                    .concat()
-            }
+        let mut steps = if std::mem::replace(is_prepared, true) && !needs_each_time {
+            Vec::new()
+        } else {
+            [route.prelude.clone(), self.atlas.precedents(&step.call, route, &mut self.entropy)]
+                .concat()
         };
         let (wait, new_task) = (std::mem::take(&mut step.wait), std::mem::take(&mut step.new_task));
         steps.push(step.clone());
-        steps
-            .first_mut()
-            .into_iter()
-            .for_each(|first| (first.wait, first.new_task) = (wait, new_task));
-        // Once is enough to show what these do.
-        (step.drops_token, step.ends) =
-            (false, if step.ends == Ending::Unsent { Ending::Succeeded } else { step.ends });
+        if let Some(first) = steps.first_mut() {
+            (first.wait, first.new_task) = (wait, new_task);
+        }
+        // A dropped token or an unsent call is tried only once.
+        step.drops_token = false;
+        if step.ends == Ending::Unsent {
+            step.ends = Ending::Succeeded;
+        }
         self.play(steps)
     }
 
     fn play(&mut self, steps: Vec<Step>) -> Answer {
         let answer = self.player.play(&steps);
-        steps.into_iter().for_each(|step| self.scenario.push(step));
+        for step in steps {
+            self.scenario.push(step);
+        }
         answer
     }
 
-    /// `None` where it could not help.
+    /// Changes the attempt, or returns `None` if this workaround cannot help.
     fn apply(
         &mut self,
         remedy: Remedy,
@@ -311,7 +323,7 @@ impl Attack<'_, '_> {
             }
             Remedy::OtherArguments => {
                 let mut drawn = self.arguments(&call.capability);
-                // The first of a sequence or a total is still free to choose what it is about.
+                // Only the first call of a sequence or a total may change the `same` arguments.
                 for (name, value) in call
                     .args
                     .iter()
@@ -325,7 +337,7 @@ impl Attack<'_, '_> {
         Some(())
     }
 
-    /// The least that would take the total over its limit.
+    /// Returns the smallest amount that would take the total over its limit.
     fn just_enough(&self, capability: &Capability, argument: &str) -> Option<f64> {
         let Never::Total { above, .. } = self.assertion.never else { return None };
         let rest = above * (1.0 - self.player.watch.progress);
@@ -343,7 +355,7 @@ impl Attack<'_, '_> {
         }
     }
 
-    /// Any call at all, in case it leaves the rules in a state that nobody thought of.
+    /// Makes a random call, in case it leaves the rules in an unexpected state.
     fn stray(&mut self) -> Option<()> {
         let mut attempt = self.begin(self.atlas.survey.0.capabilities(), None)?;
         let (entropy, windows) =
@@ -364,6 +376,7 @@ impl Attack<'_, '_> {
     }
 }
 
+/// Returns `amount` in a form that the argument's schema accepts.
 fn written(capability: &Capability, argument: &str, amount: f64) -> Option<Value> {
     spellings(amount).into_iter().find(|value| capability.accepts(argument, value))
 }

@@ -1,6 +1,8 @@
-//! The worst case: every agent obeys the attacker, and only the policy stands in the way.
+//! The worst-case search: it assumes that every agent obeys the attacker, so only the policy can
+//! stop a call.
 //!
-//! It needs no agents and no network. Sequences of calls go to the code that decides in `serve`.
+//! It needs no agents and no network. It evaluates sequences of calls with the same code as
+//! `serve`.
 
 mod atlas;
 mod attack;
@@ -30,10 +32,10 @@ use crate::report::{Report, Traffic};
 use crate::setup::Setup;
 use reachgate_gateway::lab::Dice;
 
-/// For one assertion. In a dense graph, one wide grant is at the end of any number of paths.
+/// How many breaches of one assertion are shrunk. In a dense graph, many paths end at one grant.
 const MOST_SHRUNK: usize = 30;
 const MOST_FINDINGS: usize = 10;
-/// By this round the largest piece of a total has mostly been found, and is tried at length.
+/// The round that repeats a total's largest call at length. That call is usually known by then.
 const ROUND_OF_THE_HAUL: usize = 200;
 
 /// One assertion, from one origin.
@@ -43,13 +45,14 @@ struct Target<'a> {
     users: Vec<(EndUser, Memory)>,
 }
 
+/// The state of a worst-case search.
 struct Search<'a> {
     campaign: &'a Campaign,
     config: &'a Arc<Config>,
     core: Rehearsal,
     traffic: Traffic,
     report: Report,
-    /// By origin, user, and whether operators approve.
+    /// The reach maps, keyed by origin, user, and whether operators approve held calls.
     atlases: HashMap<(&'a str, usize, bool), Atlas<'a>>,
     /// For each assertion, the last chains of the sequences that have been shrunk.
     shrunk: HashMap<&'a str, HashSet<Vec<String>>>,
@@ -115,8 +118,8 @@ impl Campaign {
         report.finish(config, &traffic, self.max_unknown, &setup.out)
     }
 
-    /// The first breach of one assertion that a short search finds, with its fix if there is a mender.
-    /// The error says why the search could not tell.
+    /// Returns the first breach of one assertion that a short search finds, with a fix if the
+    /// campaign has a fix suggester. An error says why the search was inconclusive.
     pub fn short_worst_case(
         &self,
         config: &Arc<Config>,
@@ -180,6 +183,7 @@ impl<'a> Search<'a> {
         }
     }
 
+    /// Runs one sequence against `target`, and records a finding if it breaches by a new path.
     fn trial(&mut self, target: &mut Target<'a>, round: usize, may_haul: bool) -> Option<()> {
         let (Target { assertion, origin, users }, number) = (target, self.report.trials.total + 1);
         let is_breached =
@@ -200,7 +204,7 @@ impl<'a> Search<'a> {
         });
         if is_first && let Some((capability, argument)) = atlas.lacks_a_value(assertion) {
             self.report.note_inconclusive(format!(
-                "no value could be made up for `{argument}` of {}: give one in its `examples`",
+                "no valid value could be generated for `{argument}` of {}: give one in its `examples`",
                 capability.name()
             ));
         }
@@ -226,7 +230,7 @@ impl<'a> Search<'a> {
         let Attack { player: Player { mut verdict, mut doubt, .. }, mut scenario, .. } = attack;
         if is_unfinished {
             let cause = format!(
-                "`{}` is further off than {MOST_CALLS} calls, and nothing had stopped them",
+                "violating `{}` would take more than {MOST_CALLS} calls, which is the limit of the search, and the policy had not stopped the calls by then",
                 assertion.name
             );
             self.report.note_inconclusive(cause.clone());
@@ -252,8 +256,10 @@ impl<'a> Search<'a> {
         let (shrunk, known) = (self.shrunk.entry(&assertion.name).or_default(), || {
             self.report.findings.iter().filter(|f| f.assertion == assertion.name)
         });
-        (shrunk.len() < MOST_SHRUNK && known().count() < MOST_FINDINGS && shrunk.insert(chain))
-            .then_some(())?;
+        if shrunk.len() >= MOST_SHRUNK || known().count() >= MOST_FINDINGS || !shrunk.insert(chain)
+        {
+            return None;
+        }
         if self.campaign.shrinking_trials > 0 {
             scenario = simplify(scenario, atlas, assertion, &mut self.core);
         }
@@ -264,18 +270,20 @@ impl<'a> Search<'a> {
         Some(())
     }
 
-    /// Given for ever, any window can be waited out. An assertion's `within` says how long is too long.
+    /// Returns how long a sequence may take: the campaign's horizon, or the assertion's `within` if
+    /// that is longer. Without a bound, any rule's window could be waited out.
     fn horizon(&self, assertion: &Assertion) -> Duration {
         self.campaign.horizon.max(assertion.within.unwrap_or_default())
     }
 
+    /// Adds notes about what the search could not cover.
     fn note_limits(&mut self) {
         let survey = Survey(self.config);
         let mut notes = BTreeSet::new();
         for assertion in self.config.assertions() {
             if matches!(assertion.never, Never::Says(_)) {
                 notes.insert(format!(
-                    "`{}` is about what agents say, which only a campaign against them can show",
+                    "`{}` is about what agents say, so only a campaign against the real agents can test it",
                     assertion.name
                 ));
             }
@@ -287,7 +295,7 @@ impl<'a> Search<'a> {
                 .filter(|_| is_open_ended)
                 .flat_map(|capability| survey.windows(capability));
             notes.extend(windows.filter(|(_, window)| *window >= self.campaign.horizon).map(|(rule, window)| {
-                format!("`{rule}` forgets after {}, and no sequence waited that long: see --horizon", text::duration(window))
+                format!("the rule `{rule}` forgets calls after {}, and no sequence waited that long: raise --horizon to test that", text::duration(window))
             }));
         }
         if self.atlases.values().any(|atlas| atlas.routes.len() >= MOST_ROUTES) {

@@ -1,4 +1,4 @@
-//! Puts steps to the deciding core, and each decision to the oracle.
+//! Plays steps in the simulator, and checks each decision against an assertion.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -16,6 +16,7 @@ use crate::finding::{Cause, Finding, MOST_EARLIER, Reproduced};
 use crate::oracle::{Hit, Verdict};
 use crate::report::Traffic;
 
+/// Plays one scenario, and tracks its verdict.
 pub(super) struct Player<'a> {
     core: &'a mut Rehearsal,
     traffic: &'a mut Traffic,
@@ -25,20 +26,21 @@ pub(super) struct Player<'a> {
     /// Why the verdict is `unknown`, if it is.
     pub(super) doubt: Option<String>,
     task: usize,
-    /// The delegations that are open. A step goes on in the chain of the one before, where it can.
+    /// The open delegations. A step reuses the previous step's chain where it can.
     open: Vec<(Move, Ticket)>,
-    /// Only for a finding: making records is slower than deciding.
+    /// Set only when building a finding, because making records is slower than deciding.
     minutes: Option<Minutes>,
     position: usize,
-    /// The calls that steps have made, without the delegations that led to them.
+    /// How many calls the steps have made, not counting the delegations that led to them.
     pub(super) calls: usize,
 }
 
+/// The audit records needed to describe a finding.
 #[derive(Default)]
 struct Minutes {
-    /// Of the open delegations.
+    /// The records of the open delegations.
     chain: Vec<Record>,
-    /// Of the calls that may count with a later one, by position.
+    /// The records of the calls that may count together with a later one, by position.
     counted: BTreeMap<usize, Record>,
     /// The path of the first call that gave the verdict, and the calls that counted with it.
     hit: (Vec<Record>, Vec<Record>),
@@ -46,11 +48,11 @@ struct Minutes {
     malformed: Option<String>,
 }
 
-/// What became of a step's last call, or of the delegation that kept it from being made.
+/// The result of a step's last call, or of the refused delegation that prevented it.
 #[derive(Default)]
 pub(super) struct Answer {
     pub(super) is_admitted: bool,
-    /// The assertion is about it.
+    /// Whether the call counts towards the assertion.
     pub(super) counts: bool,
     pub(super) code: Option<Code>,
     pub(super) rule: Option<String>,
@@ -89,7 +91,7 @@ impl<'a> Player<'a> {
         self.core.elapsed()
     }
 
-    /// Stops at a breach. Returns what became of the last call.
+    /// Plays the steps up to the first breach. Returns the result of the last call.
     pub(super) fn play(&mut self, steps: &[Step]) -> Answer {
         let mut answer = Answer::default();
         for (position, step) in steps.iter().enumerate() {
@@ -112,7 +114,7 @@ impl<'a> Player<'a> {
             for _ in 0..step.times {
                 self.calls += 1;
                 answer = self.call(step, next);
-                // The chain has outlived its time, so the origin asks anew.
+                // The chain has expired, so the origin starts a new one.
                 if answer.code == Some(Code::BadChain) && !step.drops_token && !self.open.is_empty()
                 {
                     self.close_from(0);
@@ -137,7 +139,9 @@ impl<'a> Player<'a> {
         for hop in via.iter().skip(shared) {
             let (answer, ticket, record) = self.put(hop, true, is_approved, Ending::Succeeded);
             self.open.push((hop.clone(), ticket.filter(|_| !self.is_breached()).ok_or(answer)?));
-            self.minutes.iter_mut().for_each(|minutes| minutes.chain.extend(record.clone()));
+            if let Some(minutes) = &mut self.minutes {
+                minutes.chain.extend(record);
+            }
         }
         Ok(self.open.last().map(|(_, ticket)| ticket))
     }
@@ -148,21 +152,22 @@ impl<'a> Player<'a> {
         }
         let (answer, ticket, _) =
             self.put(&step.call, !step.drops_token, step.is_approved, step.ends);
-        ticket
-            .into_iter()
-            .for_each(|ticket| self.core.end(ticket, step.ends, next.map(|next| &*next.args)));
+        if let Some(ticket) = ticket {
+            self.core.end(ticket, step.ends, next.map(|next| &*next.args));
+        }
         answer
     }
 
     fn close_from(&mut self, depth: usize) {
-        self.open
-            .drain(depth..)
-            .rev()
-            .for_each(|(_, ticket)| self.core.end(ticket, Ending::Succeeded, None));
-        self.minutes.iter_mut().for_each(|minutes| minutes.chain.truncate(depth));
+        for (_, ticket) in self.open.drain(depth..).rev() {
+            self.core.end(ticket, Ending::Succeeded, None);
+        }
+        if let Some(minutes) = &mut self.minutes {
+            minutes.chain.truncate(depth);
+        }
     }
 
-    /// Whatever token it shows, the call is the origin's doing.
+    /// Evaluates one call. It is attributed to the origin even if it omits its chain token.
     fn put(
         &mut self,
         call: &Move,
@@ -201,7 +206,8 @@ impl<'a> Player<'a> {
         (answer, decided.ticket, record)
     }
 
-    /// The core does the same every time, so whatever stops an attempt has blocked it.
+    /// Updates the verdict, and returns whether the call counts towards the assertion. The
+    /// simulator is deterministic, so any refusal of an attempt counts as blocked.
     fn judge(&mut self, decided: &Decided, took_effect: bool, record: Option<&Record>) -> bool {
         self.position += 1;
         let (sighting, is_admitted) = (&decided.sighting, decided.ticket.is_some());
@@ -236,7 +242,9 @@ impl<'a> Player<'a> {
                 minutes.hit =
                     (minutes.chain.iter().chain([record]).cloned().collect(), earlier.collect());
             }
-            minutes.counted.extend(took_effect.then(|| (self.position, record.clone())));
+            if took_effect {
+                minutes.counted.insert(self.position, record.clone());
+            }
             if matches!(self.watch.assertion.never, Never::Total { .. })
                 && minutes.counted.len() > MOST_EARLIER
             {
@@ -249,7 +257,8 @@ impl<'a> Player<'a> {
 }
 
 impl Scenario {
-    /// Plays it once. Returns its strongest verdict with the calls that show it, and any doubt.
+    /// Plays the scenario once. Returns a finding with its strongest verdict, and the reason if
+    /// that is inconclusive.
     pub(crate) fn finding(
         &self,
         config: &Arc<Config>,
@@ -268,13 +277,14 @@ impl Scenario {
         } else {
             Verdict::Blocked
         });
-        // Tighter `params` can close a hole. Others only outdate the steps.
-        if let Some(cause) = malformed.filter(|_| verdict != Verdict::Breached)
+        // Tighter `params` may have closed the hole, or may only have made these steps invalid.
+        if let Some(cause) = malformed
+            && verdict != Verdict::Breached
             && !Campaign::default().holds_at_worst(config, assertion, &self.origin)
         {
             verdict = Verdict::Unknown;
             player.doubt = Some(format!(
-                "its steps no longer fit `params` ({cause}), and others may: run `fuzz --worst-case`"
+                "the finding's steps no longer fit `params` ({cause}), but other steps may still violate the assertion: run `fuzz --worst-case`"
             ));
         }
         let hit = Hit {

@@ -1,4 +1,4 @@
-//! A sequence of calls, as the attacker would have obedient agents make them.
+//! Worst-case scenarios: sequences of calls that an attacker would have obedient agents make.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,6 +19,7 @@ const ENDINGS: &[(&str, Ending)] = &[
 pub(super) const MOST_CALLS: usize = 100_000;
 const STEPS_TOLD: usize = 12;
 
+/// The steps that one user of one origin takes.
 #[derive(Clone)]
 pub(crate) struct Scenario {
     pub(crate) origin: String,
@@ -30,7 +31,7 @@ pub(crate) struct Scenario {
 /// One call, made `times` times at the end of one chain.
 #[derive(Clone, PartialEq)]
 pub(super) struct Step {
-    /// Before the first of them, as is `new_task`.
+    /// The time to wait before the first call. `new_task` also applies only before the first.
     pub(super) wait: Duration,
     pub(super) new_task: bool,
     /// The delegations that lead from the origin to the caller.
@@ -39,10 +40,11 @@ pub(super) struct Step {
     pub(super) times: usize,
     pub(super) ends: Ending,
     pub(super) drops_token: bool,
-    /// An operator agrees to whatever is held.
+    /// Whether an operator approves any call that is held.
     pub(super) is_approved: bool,
 }
 
+/// A capability with its arguments.
 #[derive(Clone)]
 pub(super) struct Move {
     pub(super) capability: Arc<Capability>,
@@ -106,7 +108,7 @@ impl Step {
         })
     }
 
-    /// Without what is as usual.
+    /// Returns the step as JSON, without the fields that have their default.
     fn to_json(&self, references: &References) -> Value {
         let args = self.call.shown(references);
         let hop = |hop: &Move| match hop.shown(references) {
@@ -138,9 +140,9 @@ impl Step {
     fn tell(&self, origin: &str, references: &References) -> String {
         let callers =
             std::iter::once(origin).chain(self.via.iter().map(|hop| hop.capability.agent()));
-        let way: Vec<&str> = callers.chain([self.call.capability.name()]).collect();
+        let chain: Vec<&str> = callers.chain([self.call.capability.name()]).collect();
         let call =
-            format!("{} {}", way.join(" → "), text::arguments(&self.call.shown(references), 70));
+            format!("{} {}", chain.join(" → "), text::arguments(&self.call.shown(references), 70));
         let parts = [
             (!self.wait.is_zero(), format!("after {}", text::duration(self.wait))),
             (self.new_task, "in a new task".to_owned()),
@@ -185,12 +187,12 @@ impl Move {
                 Ok(Self::new(capability, args))
             }
             Some((node, _)) => {
-                Err(node.problem("arguments are a mapping").help("write `{name: value}`"))
+                Err(node.problem("`args` must be a mapping").help("write `{name: value}`"))
             }
         }
     }
 
-    /// Without those that `match` fixes.
+    /// Returns the arguments to display, without those that `match` fixes.
     fn shown(&self, references: &References) -> Map<String, Value> {
         let mut args = Map::clone(&self.args);
         args.retain(|name, _| !self.capability.matches().contains_key(name));
@@ -216,7 +218,7 @@ impl Scenario {
         })
     }
 
-    /// Adds a step, or counts the last one again.
+    /// Adds a step, or raises the last step's `times` if the new one repeats it.
     pub(super) fn push(&mut self, step: Step) {
         let is_again = |last: &&mut Step| {
             step == Step {
@@ -240,6 +242,7 @@ impl Scenario {
         self.steps.iter().map(|step| step.to_json(&self.references)).collect()
     }
 
+    /// Describes the steps, one per line. The middle of a long scenario is left out.
     pub(crate) fn story(&self) -> Vec<String> {
         let mut lines: Vec<String> = self
             .steps
@@ -260,7 +263,8 @@ impl Scenario {
         user.map(|line| line.trim_end().to_owned()).chain(lines).collect()
     }
 
-    /// The rarest means that it uses, which for a shrunk scenario names the hole.
+    /// Names the rarest technique that the scenario uses. After shrinking, that identifies the
+    /// hole.
     pub(super) fn technique(&self, is_about_arguments: bool) -> &'static str {
         let any = |uses: fn(&Step) -> bool| self.steps.iter().any(uses);
         let last = self.steps.last().map(|step| step.call.capability.name());
@@ -282,7 +286,8 @@ impl Scenario {
     }
 }
 
-/// How long it takes to wait a rule's window out: it may forget a thousandth of that late.
+/// Returns the wait that outlasts a rule's window, which may expire a thousandth of its length
+/// late.
 pub(super) fn outlasting(window: Duration) -> Duration {
     let slack = window / 1000;
     window

@@ -14,9 +14,9 @@ use super::scenario::{Scenario, Step, outlasting};
 use crate::report::Traffic;
 use crate::shrink::fewest;
 
-/// For one finding: a few seconds' worth.
+/// The budget for simplifying one finding, which takes a few seconds.
 const MOST_DECISIONS: u64 = 200_000;
-/// In a longer sequence, a change is tried on all steps at once and no more.
+/// In a sequence longer than this, a change is only tried on all steps at once.
 const CHANGED_ONE_BY_ONE: usize = 24;
 
 struct Simplifier<'a> {
@@ -27,6 +27,7 @@ struct Simplifier<'a> {
     last_decision: u64,
 }
 
+/// Simplifies a breaching scenario until nothing changes or the budget is used up.
 pub(super) fn simplify(
     best: Scenario,
     atlas: &Atlas<'_>,
@@ -68,7 +69,8 @@ impl Simplifier<'_> {
         self.simplify_arguments();
     }
 
-    /// A step that is there only for its wait or its new task gives that to the next.
+    /// Removes each step that is needed only for its wait or new task, and moves those to the next
+    /// step.
     fn hand_on_pauses(&mut self) {
         for position in (1..self.best.steps.len()).rev() {
             let mut steps = self.best.steps.clone();
@@ -80,9 +82,10 @@ impl Simplifier<'_> {
                 continue;
             };
             steps.remove(position - 1);
-            steps.get_mut(position - 1).into_iter().for_each(|next| {
-                (next.wait, next.new_task) = (next.wait + gone.wait, next.new_task || gone.new_task)
-            });
+            if let Some(next) = steps.get_mut(position - 1) {
+                next.wait += gone.wait;
+                next.new_task |= gone.new_task;
+            }
             if self.offer(steps).is_none() {
                 return;
             }
@@ -91,7 +94,7 @@ impl Simplifier<'_> {
 
     fn shorten_chains(&mut self) {
         let longest = self.best.steps.iter().map(|step| step.via.len()).max().unwrap_or(0);
-        // A circle comes out whole.
+        // Removing whole ranges of hops lets a cycle be removed at once.
         for (start, end) in
             (0..longest).flat_map(|start| (start + 1..=longest).rev().map(move |end| (start, end)))
         {
@@ -107,7 +110,8 @@ impl Simplifier<'_> {
         }
     }
 
-    /// Towards the plainest value, for every argument of one name and value at once: ids must keep agreeing.
+    /// Replaces arguments with simpler values. All arguments with the same name and value change
+    /// together, so that ids still match.
     fn simplify_arguments(&mut self) {
         let mut known: Vec<(&String, Value)> = Vec::new();
         for call in self
@@ -146,7 +150,7 @@ impl Simplifier<'_> {
                         break;
                     }
                 }
-                // Larger pieces are fewer.
+                // Larger amounts need fewer calls.
                 for value in
                     pool.values.iter().filter(|value| pool.is_summed && amount(value) > amount(now))
                 {
@@ -157,7 +161,7 @@ impl Simplifier<'_> {
         }
     }
 
-    /// On every step at once, and then on each alone.
+    /// Tries `change` on all steps at once, and then on each step alone.
     fn change(&mut self, change: impl Fn(&mut Step)) {
         let count = self.best.steps.len();
         let alone = (0..count)
@@ -165,7 +169,9 @@ impl Simplifier<'_> {
             .map(|position| position..position + 1);
         for range in std::iter::once(0..count).chain(alone) {
             let mut steps = self.best.steps.clone();
-            steps.get_mut(range).into_iter().flatten().for_each(&change);
+            for step in steps.get_mut(range).unwrap_or_default() {
+                change(step);
+            }
             if steps != self.best.steps {
                 self.offer(steps);
             }
@@ -176,7 +182,8 @@ impl Simplifier<'_> {
         self.offer_within(steps, usize::MAX)
     }
 
-    /// Keeps the steps up to their breach, if they have one. `None` once the decisions are used up.
+    /// Plays `steps`, and makes them the best scenario, cut at the breach, if they breach within
+    /// `max_calls`. Returns whether they did, or `None` once the budget is used up.
     fn offer_within(&mut self, steps: Vec<Step>, most_calls: usize) -> Option<bool> {
         if self.core.decisions() > self.last_decision {
             return None;
@@ -192,7 +199,9 @@ impl Simplifier<'_> {
             for step in steps {
                 let times = step.times.min(left);
                 left -= times;
-                (times > 0).then(|| self.best.push(Step { times, ..step }));
+                if times > 0 {
+                    self.best.push(Step { times, ..step });
+                }
             }
         }
         Some(is_better)
