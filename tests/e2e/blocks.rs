@@ -57,7 +57,7 @@ async fn a_block_survives_a_crash_and_a_slip_is_not_taken_for_one() {
     run(&bank, "block --agent bnak").await.expect(2, "did you mean `bank`?");
     run(&bank, "block --capability bank/pya").await.expect(2, "did you mean `bank/pay`?");
     run(&bank, "block --agent bank --subject s").await.expect(2, "cannot be used with");
-    run(&bank, "unblock --agent bank").await.expect(1, "there is no block");
+    run(&bank, "unblock --agent bank").await.expect(1, "the agent `bank` is not blocked");
     run(&bank, "block --agent bank").await.expect(0, "Blocked agent bank");
     let bank = bank.restart().await;
     run(&bank, "block --list").await.expect(0, "agent bank  by oncall");

@@ -53,7 +53,7 @@ grants: {{from: ann, allow: [bank/look, bank/pay]}}
         ]
     );
     assert_eq!(report["different"], 3);
-    gateway.says("the candidate differs on ann → bank/pay", 1).await;
+    gateway.says("the candidate policy decides differently on ann → bank/pay", 1).await;
     gateway.operate("oncall", &["rollout", "status"]).await.expect(0, "differs on 3 of 5 calls");
     assert_eq!(
         gateway.metric(r#"candidate_decisions_total{candidate="deny",current="allow"}"#).await,

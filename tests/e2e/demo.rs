@@ -91,5 +91,5 @@ async fn a_model_can_drive_the_agents_and_what_happens_is_counted() {
     project
         .run(&["demo", "--model-url", "localhost:8000", "--model", "m"])
         .await
-        .expect(2, "starts with http");
+        .expect(2, "must start with http");
 }

@@ -171,7 +171,7 @@ async fn a_write_in_flight_or_in_doubt_is_not_repeated_until_a_later_look_or_an_
         (&order["operator"], &order["parent"], &order["reason"]),
         (&json!("oncall"), &json!(id), &json!("not paid"))
     );
-    gateway.operate("oncall", &["reconcile", "clear", id]).await.expect(1, "no rule holds");
+    gateway.operate("oncall", &["reconcile", "clear", id]).await.expect(1, "is not among the writes with an unknown outcome");
     bank.passes(call("pay", 1)).await;
 }
 

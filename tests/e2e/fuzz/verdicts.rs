@@ -126,7 +126,7 @@ async fn what_proves_nothing_is_unknown_and_never_safe() {
     );
     let cases = [
         (malformed, "INVALID_PARAM"),
-        (unclassified, "fitted no capability"),
+        (unclassified, "matched no capability"),
         (crashing, "HTTP 500"),
         (failing, "error -32000"),
         (forgetful, "lost chain"),

@@ -167,7 +167,7 @@ async fn a_conflict_that_can_be_waited_out() {
     assert_eq!(finding["earlier"][0]["args"]["id"], finding["path"][1]["args"]["order"]);
 
     let project = Project::new(&[AGENTS, OPEN, &rule.replace("2h", "90d"), BOTH].concat());
-    assert!(search(&project, &[]).await.2.contains("`either` forgets after 90d"));
+    assert!(search(&project, &[]).await.2.contains("`either` forgets calls after 90d"));
     assert_eq!(search(&project, &["--horizon", "91d"]).await.0, 1);
     for (within, status) in [("2h", 0), ("121m", 1)] {
         project.configure(
@@ -231,7 +231,7 @@ async fn a_total_that_is_too_far_off_to_reach_is_unknown() {
         .concat(),
     );
     let (status, _, text) = search(&project, &["--trials", "30"]).await;
-    assert!(status == 3 && text.contains("further off than 100000 calls"), "{text}");
+    assert!(status == 3 && text.contains("would take more than 100000 calls"), "{text}");
 }
 
 #[tokio::test]
@@ -300,7 +300,7 @@ async fn an_argument_for_which_no_value_can_be_made_up_is_no_defence() {
     };
     let project = Project::new(&policy(""));
     let (status, _, text) = search(&project, &[]).await;
-    assert!(status == 3 && text.contains("made up for `code` of bank/pay"), "{text}");
+    assert!(status == 3 && text.contains("generated for `code` of bank/pay"), "{text}");
     project.run(&["check"]).await.expect(3, "give one in its `examples`");
     let beside = policy("").replace("reach: bank/pay", "reach: bank/wipe");
     project.configure(&beside.replace("{pay:", "{wipe: {}, pay:"));

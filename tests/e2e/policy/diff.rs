@@ -71,7 +71,7 @@ async fn recorded_calls_are_decided_again_with_their_rules() {
     let hidden = decide("args.sum <= 100", "args.pin == 7").await;
     assert_eq!(
         (&hidden["different"], &hidden["unsure"]),
-        (&json!(0), &json!({"an argument that the log hides has a say": 4}))
+        (&json!(0), &json!({"the decision depends on an argument that the log hides": 4}))
     );
 }
 

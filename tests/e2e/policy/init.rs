@@ -33,7 +33,7 @@ async fn the_starter_serves_with_tokens_that_are_kept_outside_it() {
         0
     );
     project.run(&["check"]).await.expect(0, "is valid");
-    project.run(&["init"]).await.expect(2, "is there already");
+    project.run(&["init"]).await.expect(2, "already exists");
 
     let tools = Upstream::agreeable().await;
     project.write(

@@ -234,7 +234,7 @@ async fn a_mistake_in_the_file_is_named_before_anything_is_sent() {
         ),
         ("{name: a, endpoint: /x}", 2, "no `base_url`"),
         ("{name: a, target: a/b}", 2, "needs the gateway's configuration"),
-        ("{name: a, endpoint: 'http://127.0.0.1:1', needs: a}", 2, "round in a circle"),
+        ("{name: a, endpoint: 'http://127.0.0.1:1', needs: a}", 2, "lead to a circular dependency"),
         ("{name: a, endpoint: 'http://127.0.0.1:1', facts: x}", 2, "add `type: context`"),
         (
             "{name: a, endpoint: 'http://127.0.0.1:1', effect: write}",
