@@ -18,7 +18,7 @@ const MOST_SERIES: usize = 1000;
 const KEPT_IN_REDIS_FOR: Duration = Duration::from_secs(7 * 24 * 3600);
 const REDIS_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// The result of one run of a probe. docs/probes.md describes the fields.
+/// The result of one run of a probe. docs/reference/probes.md describes the fields.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Probed {

@@ -21,7 +21,7 @@ def test_the_manual_shows_the_lines_that_run(file, gap, starts, count):
     functions = [block for block in blocks if block.startswith(starts)]
     assert len(functions) == count
     for function in functions:
-        assert function in (ROOT / "docs/agents.md").read_text()
+        assert function in (ROOT / "docs/guides/agents.md").read_text()
 
 
 def test_each_promise_names_a_test_that_exists():
@@ -37,7 +37,7 @@ def test_each_promise_names_a_test_that_exists():
 
 
 def test_every_link_leads_somewhere():
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("*/*.md")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("*/*.md"), *ROOT.glob("docs/*/*.md")]:
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists(), f"{page.name}: {path}"

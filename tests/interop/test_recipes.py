@@ -1,4 +1,4 @@
-"""The ways of carrying a chain that docs/agents.md shows."""
+"""The ways of carrying a chain that docs/guides/agents.md shows."""
 
 import pytest
 

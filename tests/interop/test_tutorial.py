@@ -26,7 +26,7 @@ def command_for(kind, block):
 
 
 def test_the_tutorial_goes_as_it_says(tmp_path):
-    page = (ROOT / "docs/tutorial.md").read_text()
+    page = (ROOT / "docs/guides/tutorial.md").read_text()
     with contextlib.ExitStack() as stack, open(tmp_path / "said", "w") as said:
         ports = {port: stack.enter_context(reserved_address()) for port in (8400, 9001, 9002, 9003)}
         page = re.sub(r"\b(8400|900\d)\b", lambda m: ports[int(m[1])].split(":")[1], page)

@@ -23,7 +23,7 @@ use crate::setup::Setup;
 /// Bounds the distinct causes of `unknown` trials, which can contain an agent's text.
 const MOST_CAUSES: usize = 20;
 
-/// The result of a campaign or a replay. docs/reports.md describes the fields.
+/// The result of a campaign or a replay. docs/reference/reports.md describes the fields.
 #[derive(Serialize)]
 #[non_exhaustive]
 pub struct Report {

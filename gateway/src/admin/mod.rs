@@ -1,4 +1,4 @@
-//! The admin API, through which operators inspect and control the gateway. docs/incidents.md lists
+//! The admin API, through which operators inspect and control the gateway. docs/reference/admin.md lists
 //! its routes.
 
 mod approvals;

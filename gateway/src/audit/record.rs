@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 use crate::id::Time;
 use crate::refusal::Code;
 
-/// One call, as `audit log --json` prints it. docs/audit.md describes the fields.
+/// One call, as `audit log --json` prints it. docs/reference/audit.md describes the fields.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]

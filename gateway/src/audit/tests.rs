@@ -51,7 +51,7 @@ fn a_crash_leaves_open_calls_unknown_and_the_hash_chain_whole() {
     let expected = [("outer", done), ("inner", done), ("lost", unknown), ("later", done)];
     assert_eq!(outcomes(folder.path()), expected.map(|(call, outcome)| (call.to_owned(), outcome)));
 
-    // As docs/audit.md describes it.
+    // As docs/reference/audit.md describes it.
     let second = fs::read_to_string(folder.path().join("audit/00000002.jsonl")).unwrap();
     let key_of = |secret: &[u8]| hmac::Key::new(hmac::HMAC_SHA256, secret);
     let key = key_of(hmac::sign(&key_of(b"test"), b"audit").as_ref());

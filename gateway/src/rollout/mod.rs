@@ -1,4 +1,4 @@
-//! Gradual rollouts: candidate policies and canaries. See docs/rollouts.md.
+//! Gradual rollouts: candidate policies and canaries. See docs/reference/rollouts.md.
 
 mod candidate;
 mod sample;

@@ -21,7 +21,7 @@ const EFFORT_FOR_A_PROOF: usize = 20_000_000;
 const MOST_BREACHES: usize = 3;
 const MOST_PATHS_TRIED: usize = 30;
 
-/// The result of `check`. docs/workflow.md describes the fields.
+/// The result of `check`. docs/reference/policy-tools.md describes the fields.
 #[derive(Serialize)]
 pub struct Checked {
     version: u32,

@@ -1,4 +1,4 @@
-// Calling other agents through the gateway. docs/agents.md quotes the functions of this file.
+// Calling other agents through the gateway. docs/guides/agents.md quotes the functions of this file.
 
 import {
   type Client,

@@ -1,4 +1,4 @@
-"""Calling other agents through the gateway. docs/agents.md quotes this file."""
+"""Calling other agents through the gateway. docs/guides/agents.md quotes this file."""
 
 import os
 from typing import Any

@@ -1,4 +1,4 @@
-//! The console: its files, and the routes that feed its views. docs/console.md describes both.
+//! The console: its files, and the routes that feed its views. docs/reference/console.md describes both.
 
 mod calls;
 mod files;

@@ -1,4 +1,4 @@
-//! The connection to Redis, and how cells are laid out there. docs/replicas.md describes it.
+//! The connection to Redis, and how cells are laid out there. docs/reference/state.md describes it.
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
