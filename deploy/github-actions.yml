@@ -1,10 +1,12 @@
-# A workflow for the repository of your agents. Copy it to .github/workflows/reachgate.yml,
-# and set the variables REACHGATE_GIT and REACHGATE_REV to where reachgate comes from.
+# A GitHub Actions workflow that checks your policy and fuzzes your agents. Copy it to
+# .github/workflows/reachgate.yml in the repository of your agents. Then set two repository
+# variables: REACHGATE_GIT is the address of reachgate's git repository, and REACHGATE_REV is the
+# commit to install. reachgate's docs/guides/fuzzing-in-ci.md explains the steps.
 name: reachgate
 on: [push, pull_request]
 
 permissions:
-  actions: read   # for uploading SARIF in a private repository
+  actions: read   # A private repository needs this to upload SARIF reports.
   contents: read
   security-events: write
 
@@ -25,13 +27,14 @@ jobs:
           REV: ${{ vars.REACHGATE_REV }}
         run: cargo install --locked --git "$GIT" --rev "$REV" reachgate
 
-      # These two need no agent and no secret.
+      # The next two steps examine only the policy, so they need no running agents and no secrets.
       - name: Check the policy
         run: reachgate check
       - name: Search the policy's worst case
         run: reachgate fuzz --worst-case --out reachgate-out/worst-case
 
-      # Yours goes here. It also has to put each ${NAME} of reachgate.yaml into reachgate.env.
+      # Replace this step with one that starts your agents. It must also write a NAME=value line to
+      # reachgate.env for each ${NAME} that reachgate.yaml uses.
       - name: Start the agents
         run: docker compose up --detach --wait
 
@@ -51,7 +54,8 @@ jobs:
         if: ${{ !cancelled() }}
         with:
           name: reachgate
-          # Not the whole folder, which has the campaign's key.
+          # Upload only the reports and findings, because the folder also holds the campaign's
+          # secret key.
           path: |
             reachgate-out/**/report.*
             reachgate-out/**/findings/
