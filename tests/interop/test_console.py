@@ -115,7 +115,7 @@ def test_a_held_call_is_approved_and_its_retry_arrives(site, page):
 
     request.get_by_role("button", name="Approve").press("Enter")
     page.keyboard.type("the delivery is here\n")
-    expect(page.get_by_text("No call is waiting.")).to_be_visible()
+    expect(page.get_by_text("No call is waiting for approval.")).to_be_visible()
     assert ask(site.gateway, "ops", "inventory", order) == "SKU-2: 800 in stock."
 
     open_tab(page, "Calls")
@@ -216,8 +216,8 @@ grants: [{{from: ops, allow: bank/*}}]"""
                 httpx.post(f"{gateway}/bank", json=call, headers=bearer("ops"))
             sign_in(page, f"http://{admin}/#/rollouts")
             canary, candidate = page.get_by_role("article").first, page.get_by_role("article").last
-            expect(candidate).to_contain_text("It differs on 1 of 2 calls")
-            expect(candidate).to_contain_text("1 call could not be compared: an argument that")
+            expect(candidate).to_contain_text("would have decided 1 of 2 calls differently")
+            expect(candidate).to_contain_text("1 call could not be compared: the decision depends")
             expect(candidate.get_by_role("row").last).to_contain_text("bank/pay")
             expect(canary.get_by_role("row").last).to_have_text("canary20%100%0%")
 

@@ -1,4 +1,5 @@
-// The admin API. The token is a header and never a cookie, so no other site's request can carry it.
+// The client for the admin API. The token is sent as a header and never as a cookie, so a browser
+// cannot add it to another site's request.
 
 const TOKEN_KEY = "reachgate-token";
 
@@ -11,10 +12,10 @@ export class ApiError extends Error {
 }
 
 export const hasToken = () => sessionStorage.getItem(TOKEN_KEY) !== null;
-export const forgetToken = () => sessionStorage.removeItem(TOKEN_KEY);
+export const clearToken = () => sessionStorage.removeItem(TOKEN_KEY);
 
 /** @param {string} token */
-export function keepToken(token) {
+export function saveToken(token) {
   sessionStorage.setItem(TOKEN_KEY, token);
 }
 
@@ -39,23 +40,24 @@ async function send(path, request) {
     throw request.signal?.aborted ? error : new ApiError(0, "the gateway did not answer");
   });
   if (response.status === 401) {
-    forgetToken();
+    clearToken();
     dispatchEvent(new Event("signed-out"));
   }
   const text = await response.text();
   if (!response.headers.get("content-type")?.startsWith("application/json")) {
-    throw new ApiError(response.status, `the answer was HTTP ${response.status}, and not JSON`);
+    throw new ApiError(response.status, `the response (HTTP ${response.status}) is not JSON`);
   }
-  const body = JSON.parse(text, keepDigits);
+  const body = JSON.parse(text, preserveLargeIntegers);
   if (!response.ok) throw new ApiError(response.status, body.error.message);
   return body;
 }
 
 /**
- * An approver must see the account number that was sent, and not the nearest double.
+ * A `JSON.parse` reviver that keeps large integers exact. An approver must see the account number
+ * that was sent, and not the nearest double.
  * @param {string} _key @param {unknown} value @param {{source?: string}} [context]
  */
-function keepDigits(_key, value, context) {
+function preserveLargeIntegers(_key, value, context) {
   const isRounded = Number.isInteger(value) && !Number.isSafeInteger(value);
   return isRounded && context?.source && JSON.rawJSON ? JSON.rawJSON(context.source) : value;
 }

@@ -1,36 +1,46 @@
-// The calls that wait for a person.
+// The Approvals page: lists the held calls, and lets an operator approve or deny each one.
 
 import { get } from "./api.js";
 import {
   argumentList,
-  argumentsInBrief,
-  endingOf,
+  argumentSummary,
+  callBadge,
+  resultText,
   scoreList,
   taskLink,
-  verdict,
   withCode,
 } from "./call.js";
-import { empty, facts, h, heading, note } from "./dom.js";
-import { clock, count } from "./format.js";
+import { definitionList, empty, h, heading, note } from "./dom.js";
+import { count, formatTime } from "./format.js";
 import { live } from "./live.js";
-import { orderButton } from "./order.js";
+import { actionButton } from "./order.js";
 import { branch, inTreeOrder } from "./tree.js";
 
-const MOST_SHOWN = 100;
+const MAX_SHOWN = 100;
 
-/** @param {Visit} visit */
+/** @param {ViewContext} visit */
 export function approvalsView({ signal }) {
   const draw = (/** @type {{approvals: Approval[]}} */ { approvals }) => [
-    approvals.length ? approvals.slice(0, MOST_SHOWN).map(card) : empty("No call is waiting."),
-    approvals.length > MOST_SHOWN &&
-      note(`These are the oldest ${MOST_SHOWN} of ${count(approvals.length, "request")}.`),
+    approvals.length
+      ? approvals.slice(0, MAX_SHOWN).map(card)
+      : empty("No call is waiting for approval."),
+    approvals.length > MAX_SHOWN &&
+      note(`These are the oldest ${MAX_SHOWN} of ${count(approvals.length, "request")}.`),
   ];
   return [heading("Approvals"), live(signal, () => get("approvals", signal), draw)];
 }
 
-/** What an answer covers. @param {Approval} approval @returns {[string, Child][]} */
-function essentials({ chain, subject, args, answers, args_cut }) {
-  const warning = h("p", { class: "warning" }, "Not all of the arguments could be kept and shown.");
+/**
+ * The parts of the call that an approval applies to. The confirmation dialog repeats them.
+ * @param {Approval} approval @returns {[string, Child][]}
+ */
+function coveredFields({ chain, subject, args, answers, args_cut }) {
+  const warning = h(
+    "p",
+    { class: "warning" },
+    "Part of the arguments is hidden because it is too long or secret. ",
+    "An approval covers the hidden part too.",
+  );
   return [
     ["Chain", chain.join(" → ")],
     ["End user", subject],
@@ -43,41 +53,55 @@ function essentials({ chain, subject, args, answers, args_cut }) {
 function card(approval) {
   const { id, capability, reason } = approval;
   /** @param {string} verb @param {"primary" | "danger"} tone */
-  const answer = (verb, tone) => {
+  const decisionButton = (verb, tone) => {
     const [title, path] = [`${verb} ${capability}?`, `approvals/${id}/${verb.toLowerCase()}`];
-    return orderButton({ verb, tone, title, path, describe: () => facts(essentials(approval)) });
+    return actionButton({
+      verb,
+      tone,
+      title,
+      path,
+      describe: () => definitionList(coveredFields(approval)),
+    });
   };
   const rules = approval.rules.map(({ rule, approvers, approved_by }) => {
-    const waiting = `for ${approvers?.length ? approvers.join(" or ") : "any operator"}`;
+    const waiting = `waiting for ${approvers?.length ? approvers.join(" or ") : "any operator"}`;
     return h("div", {}, `${rule}, ${approved_by ? `approved by ${approved_by}` : waiting}`);
   });
-  const details = facts([
-    ...essentials(approval),
+  const details = definitionList([
+    ...coveredFields(approval),
     [
       "Caller says",
-      reason && [h("q", {}, reason), h("small", {}, "The caller's words, unchecked.")],
+      reason && [
+        h("q", {}, reason),
+        h("small", {}, "The caller wrote this. The gateway has not checked it."),
+      ],
     ],
     ["Held by", rules],
     ["Because", withCode(approval.cause)],
     ["Scores", scoreList(approval.scores)],
     ["Upstream", h("code", {}, approval.upstream)],
-    ["Asked", `${clock(approval.time)} UTC, and expires ${clock(approval.expires)}`],
-    ["Task", [taskLink(approval), taskSoFar(approval.task_so_far)]],
+    ["Requested", `${formatTime(approval.time)} UTC, expires ${formatTime(approval.expires)}`],
+    ["Task", [taskLink(approval), taskHistory(approval.task_so_far)]],
   ]);
   return h(
     "article",
     { class: "card approval" },
     h("h2", {}, capability, " ", h("code", {}, id)),
     details,
-    h("div", { class: "buttons" }, answer("Approve", "primary"), answer("Deny", "danger")),
+    h(
+      "div",
+      { class: "buttons" },
+      decisionButton("Approve", "primary"),
+      decisionButton("Deny", "danger"),
+    ),
   );
 }
 
 /** @param {Call[]} calls */
-function taskSoFar(calls) {
+function taskHistory(calls) {
   const items = inTreeOrder(calls).map(({ call, depth }) => {
-    const args = h("code", {}, argumentsInBrief(call.args));
-    return h("li", {}, branch(call, depth), verdict(call), h("span", {}, endingOf(call)), args);
+    const args = h("code", {}, argumentSummary(call.args));
+    return h("li", {}, branch(call, depth), callBadge(call), h("span", {}, resultText(call)), args);
   });
-  return items.length > 0 && h("ol", { class: "so-far", "aria-label": "Task so far" }, items);
+  return items.length > 0 && h("ol", { class: "task-history", "aria-label": "Task so far" }, items);
 }

@@ -1,10 +1,10 @@
-// Shutting out an agent, an end user or a capability.
+// The Blocks page: lists, adds and removes blocks on agents, end users and capabilities.
 
 import { get } from "./api.js";
 import { empty, field, h, heading, note, select, table } from "./dom.js";
-import { clock } from "./format.js";
+import { formatTime } from "./format.js";
 import { live } from "./live.js";
-import { confirmOrder, orderButton } from "./order.js";
+import { actionButton, confirmAction } from "./order.js";
 
 /** @type {["agent" | "subject" | "capability", string][]} */
 const KINDS = [
@@ -13,9 +13,9 @@ const KINDS = [
   ["capability", "capability"],
 ];
 
-/** @param {Visit} visit */
+/** @param {ViewContext} visit */
 export function blocksView({ signal }) {
-  const headings = ["Kind", "Name", "By", "Since (UTC)", "Reason", "Order"];
+  const headings = ["Kind", "Name", "Blocked by", "Since (UTC)", "Reason", "Action"];
   const draw = (/** @type {{blocks: Block[]}} */ { blocks }) =>
     blocks.length ? table(headings, blocks.map(row)) : empty("Nothing is blocked.");
   return [heading("Blocks"), blockForm(), live(signal, () => get("blocks", signal), draw)];
@@ -25,11 +25,12 @@ function blockForm() {
   const [kind, name] = [select("kind", KINDS), h("input", { required: true, spellcheck: "false" })];
   const onsubmit = (/** @type {Event} */ event) => {
     event.preventDefault();
-    confirmOrder({
+    confirmAction({
       verb: "Block",
       tone: "danger",
       title: `Block the ${KINDS[kind.selectedIndex][1]} ${name.value.trim()}?`,
-      describe: () => note("Every call with it anywhere in its chain is refused from now on."),
+      describe: () =>
+        note("The gateway will refuse every call that has this name anywhere in its chain."),
       path: "block",
       body: { [kind.value]: name.value.trim() },
     });
@@ -46,12 +47,19 @@ function blockForm() {
 /** @param {Block} block */
 function row(block) {
   const [key, kind] = KINDS.find(([key]) => key in block) ?? KINDS[0];
-  const lift = orderButton({
+  const unblockButton = actionButton({
     verb: "Unblock",
     title: `Unblock the ${kind} ${block[key]}?`,
-    describe: () => note("Its calls are decided by the policy again."),
+    describe: () => note("The policy will decide these calls again."),
     path: "unblock",
     body: { [key]: block[key] },
   });
-  return [kind, h("b", {}, block[key]), block.operator, clock(block.time), block.reason, lift];
+  return [
+    kind,
+    h("b", {}, block[key]),
+    block.operator,
+    formatTime(block.time),
+    block.reason,
+    unblockButton,
+  ];
 }

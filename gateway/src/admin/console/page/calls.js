@@ -1,24 +1,25 @@
-// The log, newest first, with filters.
+// The Calls page: the audit log, newest first, with filters.
 
 import { get } from "./api.js";
 import {
-  argumentsInBrief,
-  callFacts,
+  argumentSummary,
+  callBadge,
+  callDetails,
   chainOf,
-  endingOf,
+  resultText,
   targetOf,
   taskLink,
-  verdict,
+  withCode,
 } from "./call.js";
 import { dialog, empty, field, h, heading, note, replace, select, table } from "./dom.js";
-import { clock, count, sentence } from "./format.js";
+import { count, errorText, formatTime } from "./format.js";
 import { live } from "./live.js";
-import { go, href } from "./routes.js";
+import { href, navigateTo } from "./routes.js";
 
-/** A search goes on into older records until it has this many. */
-const ENOUGH = 25;
+/** A search keeps reading older records until it has found this many calls. */
+const MIN_RESULTS = 25;
 
-/** @param {Visit} visit */
+/** @param {ViewContext} visit */
 export function callsView({ params, signal }) {
   const isLive = h("input", { type: "checkbox", checked: true });
   const load = () => /** @type {Promise<CallPage>} */ (get(`calls?${params}`, signal));
@@ -46,10 +47,15 @@ function filters(params) {
   const onsubmit = (/** @type {Event} */ event) => {
     event.preventDefault();
     const entries = [...new FormData(form)].map(([name, value]) => [name, String(value).trim()]);
-    go(href("calls", Object.fromEntries(entries)));
+    navigateTo(href("calls", Object.fromEntries(entries)));
   };
   const checked = params.get("housekeeping") === "true";
-  const routine = h("input", { type: "checkbox", name: "housekeeping", value: "true", checked });
+  const housekeeping = h("input", {
+    type: "checkbox",
+    name: "housekeeping",
+    value: "true",
+    checked,
+  });
   const form = h(
     "form",
     { class: "filters", "aria-label": "Filters", onsubmit },
@@ -72,7 +78,7 @@ function filters(params) {
     text("Task", "task"),
     text("Since", "since", "90m"),
     text("Until", "until", "2026-12-25T09:30"),
-    h("label", { class: "check" }, routine, "Handshakes"),
+    h("label", { class: "check" }, housekeeping, "Handshakes and lists"),
     h("button", { class: "primary", "data-key": "filter" }, "Filter"),
     params.size > 0 && h("a", { href: href("calls") }, "Clear"),
   );
@@ -80,7 +86,8 @@ function filters(params) {
 }
 
 /**
- * The first page, and older ones on request. Those stop the list from being live.
+ * Shows the first page of calls, and loads older pages on request. Loading an older page turns
+ * live updates off.
  * @param {CallPage} first @param {URLSearchParams} params @param {AbortSignal} signal
  * @param {HTMLInputElement} isLive
  */
@@ -92,16 +99,22 @@ function listing(first, params, signal, isLive) {
     replace(list, calls.length > 0 && table(headings, calls.map(row), "calls"));
     replace(
       footer,
-      next && h("button", { type: "button", "data-key": "older", onclick: older }, "Older calls"),
+      next &&
+        h("button", { type: "button", "data-key": "older", onclick: loadOlder }, "Older calls"),
       !next &&
         !calls.length &&
-        empty(params.size ? "No call fits these filters." : "No calls yet."),
-      damaged > 0 && note(`${count(damaged, "line")} could not be read. Run audit verify.`),
+        empty(params.size ? "No call matches these filters." : "No calls yet."),
+      damaged > 0 &&
+        note(
+          withCode(
+            `${count(damaged, "line")} of the log could not be read. Run \`reachgate audit verify\`.`,
+          ),
+        ),
     );
   };
-  const older = async () => {
+  const loadOlder = async () => {
     isLive.checked = false;
-    const wanted = calls.length + ENOUGH;
+    const wanted = calls.length + MIN_RESULTS;
     replace(footer, h("p", { class: "note", role: "status" }, "Searching older records…"));
     try {
       while (next && calls.length < wanted) {
@@ -114,11 +127,11 @@ function listing(first, params, signal, isLive) {
       if (document.activeElement === document.body) footer.querySelector("button")?.focus();
     } catch (error) {
       show();
-      footer.append(note(sentence(error)));
+      footer.append(note(errorText(error)));
     }
   };
   show();
-  if (next && calls.length < ENOUGH) older();
+  if (next && calls.length < MIN_RESULTS) loadOlder();
   return [list, footer];
 }
 
@@ -126,15 +139,15 @@ function listing(first, params, signal, isLive) {
 function row(call) {
   const onclick = () => {
     const close = h("button", { type: "button", onclick: () => box.close() }, "Close");
-    const box = dialog(targetOf(call), callFacts(call), h("div", { class: "buttons" }, close));
+    const box = dialog(targetOf(call), callDetails(call), h("div", { class: "buttons" }, close));
   };
   return [
-    h("time", { datetime: call.time, title: call.time }, clock(call.time)),
-    verdict(call),
+    h("time", { datetime: call.time, title: call.time }, formatTime(call.time)),
+    callBadge(call),
     [chainOf(call), call.subject && h("small", {}, call.subject)],
     h("button", { type: "button", class: "link", "data-key": call.call, onclick }, targetOf(call)),
-    h("code", { class: "brief" }, argumentsInBrief(call.args)),
-    endingOf(call),
+    h("code", { class: "brief" }, argumentSummary(call.args)),
+    resultText(call),
     taskLink(call),
   ];
 }

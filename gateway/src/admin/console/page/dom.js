@@ -1,6 +1,7 @@
-// Building elements. A string only ever becomes a text node or an attribute's value.
+// Helpers that build elements. A string only ever becomes a text node or an attribute's value, so
+// it is never parsed as markup.
 
-import { visible } from "./format.js";
+import { escapeHidden } from "./format.js";
 
 /**
  * @template {keyof HTMLElementTagNameMap} Tag
@@ -36,11 +37,12 @@ function fill(element, attributes, children) {
 function nodes(child) {
   if (Array.isArray(child)) return child.flatMap(nodes);
   if (child === false || child == null) return [];
-  return [child instanceof Node ? child : visible(String(child))];
+  return [child instanceof Node ? child : escapeHidden(String(child))];
 }
 
 /**
- * Redraws `container`. The focus stays on whatever has the same `data-key` or link afterwards.
+ * Replaces the children of `container`. If one of them had the focus, the new element with the same
+ * `data-key` or `href` gets it.
  * @param {Element} container @param {Child[]} children
  */
 export function replace(container, ...children) {
@@ -50,9 +52,11 @@ export function replace(container, ...children) {
   const key = focused && container.contains(focused) && keyOf(focused);
   container.replaceChildren(...nodes(children));
   if (!key) return;
-  const heir = [...container.querySelectorAll("[data-key], [href]")].find((e) => keyOf(e) === key);
-  if (heir instanceof HTMLElement || heir instanceof SVGElement)
-    heir.focus({ preventScroll: true });
+  const replacement = [...container.querySelectorAll("[data-key], [href]")].find(
+    (e) => keyOf(e) === key,
+  );
+  if (replacement instanceof HTMLElement || replacement instanceof SVGElement)
+    replacement.focus({ preventScroll: true });
 }
 
 /** @param {string[]} headings @param {Child[][]} rows @param {string} [kind] */
@@ -63,11 +67,11 @@ export function table(headings, rows, kind) {
   return h("div", { class: "table" }, h("table", { class: kind }, h("thead", {}, head), body));
 }
 
-/** Terms with their values. A term without one is left out. @param {[string, Child][]} pairs */
-export function facts(pairs) {
+/** Lists terms and values, and omits terms with no value. @param {[string, Child][]} pairs */
+export function definitionList(pairs) {
   const known = pairs.filter(([, value]) => nodes(value).some((node) => node !== ""));
   const items = known.map(([term, value]) => [h("dt", {}, term), h("dd", {}, value)]);
-  return h("dl", { class: "facts" }, items);
+  return h("dl", { class: "definitions" }, items);
 }
 
 /** @param {"good" | "bad" | "warn" | "plain"} tone @param {Child} text */

@@ -1,14 +1,17 @@
-// Values as people read them.
+// Formats times, durations, counts and errors for display.
 
-/** Controls, marks that reorder text, and characters that hide it. Joiners are part of writing. */
+/**
+ * Control characters, and characters that reorder or hide text. The two zero-width joiners are
+ * allowed, because some scripts need them.
+ */
 const HIDDEN = /(?![\n\t]|\u200c|\u200d)[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]/gu;
 
 /** @param {string} text */
-export const visible = (text) =>
+export const escapeHidden = (text) =>
   text.replace(HIDDEN, (c) => `\\u{${c.codePointAt(0)?.toString(16)}}`);
 
-/** In UTC, as the log has it. Today's date is left out. @param {string} time */
-export function clock(time) {
+/** Formats a time in UTC, as in the log, and omits the date if it is today. @param {string} time */
+export function formatTime(time) {
   const isToday = time.startsWith(new Date().toISOString().slice(0, 10));
   return time.slice(isToday ? 11 : 0, 19).replace("T", " ");
 }
@@ -26,14 +29,14 @@ export function duration(ms) {
 export const count = (number, noun) =>
   `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
 
-/** @param {string} text @param {number} longest */
-export function shorten(text, longest) {
+/** @param {string} text @param {number} maxLength */
+export function shorten(text, maxLength) {
   const characters = [...text];
-  return characters.length > longest ? `${characters.slice(0, longest - 1).join("")}…` : text;
+  return characters.length > maxLength ? `${characters.slice(0, maxLength - 1).join("")}…` : text;
 }
 
-/** @param {unknown} error */
-export function sentence(error) {
+/** The error's message, with a capital letter and a full stop. @param {unknown} error */
+export function errorText(error) {
   const text = error instanceof Error ? error.message : String(error);
   return `${text.charAt(0).toUpperCase()}${text.slice(1)}.`;
 }

@@ -1,18 +1,18 @@
-// Who may call whom, who did, and what was refused.
+// The Graph page: which agents may call each other, and how their calls were decided.
 
 import { get } from "./api.js";
 import { badge, empty, field, h, heading, note, select, svg, table } from "./dom.js";
-import { clock, count, shorten } from "./format.js";
+import { count, formatTime, shorten } from "./format.js";
 import { layOut, NODE } from "./layout.js";
 import { live } from "./live.js";
-import { go, href } from "./routes.js";
+import { href, navigateTo } from "./routes.js";
 
-/** More than this is no picture. The table has them all. */
-const MOST_DRAWN = 60;
-const MOST_ROWS = 300;
+/** A drawing with more edges than this is unreadable. The table below it lists more. */
+const MAX_DRAWN = 60;
+const MAX_ROWS = 300;
 const KINDS = { used: "called", idle: "granted, not called", stopped: "only refused or held" };
 
-/** @param {Visit} visit */
+/** @param {ViewContext} visit */
 export function graphView({ params, signal }) {
   const [since, agent] = [params.get("since") ?? "1h", params.get("agent")];
   const spans = ["5m", "1h", "24h", "7d"].map(
@@ -20,11 +20,11 @@ export function graphView({ params, signal }) {
   );
   const span = select("since", spans, since);
   span.dataset.key = "since";
-  span.addEventListener("change", () => go(href("", { since: span.value, agent })));
+  span.addEventListener("change", () => navigateTo(href("", { since: span.value, agent })));
   const load = () => get(`graph?${new URLSearchParams({ since })}`, signal);
   return [
     heading(
-      agent ? `Around ${agent}` : "Delegation graph",
+      agent ? `Calls to and from ${agent}` : "Delegation graph",
       agent && h("a", { href: href("", { since }) }, "All agents"),
       field("Last", span),
     ),
@@ -38,41 +38,46 @@ function draw(graph, since, agent) {
   const edges = graph.edges
     .filter(({ from, to }) => !agent || from === agent || to === agent)
     .sort((one, other) => stopped(other) - stopped(one) || other.allowed - one.allowed);
-  if (!edges.length) return empty("Nothing is granted here, and nobody has called.");
-  // In order of name, so that the picture stands still while the counts change.
-  const busiest = new Set(worthDrawing(edges));
+  if (!edges.length) return empty("There are no grants or calls to show.");
+  // Keep the edges sorted by name, so that the layout does not move when the counts change.
+  const busiest = new Set(edgesToDraw(edges));
   const drawn = graph.edges.filter((edge) => busiest.has(edge));
-  const legend = Object.entries(KINDS).map(([kind, words]) => h("li", { class: kind }, words));
-  const rows = edges.slice(0, MOST_ROWS).map((edge) => row(edge, since));
+  const legend = Object.entries(KINDS).map(([kind, text]) => h("li", { class: kind }, text));
+  const rows = edges.slice(0, MAX_ROWS).map((edge) => row(edge, since));
   return [
     h(
       "figure",
       { class: "card" },
-      h("div", { class: "canvas" }, picture(graph, drawn, since)),
+      h("div", { class: "canvas" }, diagram(graph, drawn, since)),
       h("ul", { class: "legend" }, legend),
     ),
     note(
       graph.calls_cut && graph.oldest
-        ? `Counts are of the last ${count(graph.calls, "call")}, since ${clock(graph.oldest)} UTC.`
-        : `${count(graph.calls, "call")} in this time.`,
-      edges.length > drawn.length && ` ${drawn.length} of ${edges.length} pairs are drawn.`,
-      edges.length > MOST_ROWS && ` ${MOST_ROWS} are listed.`,
-      graph.grants_cut && " Some granted pairs without calls are left out.",
+        ? `The counts cover only the last ${count(graph.calls, "call")}, since ${formatTime(graph.oldest)} UTC.`
+        : `${count(graph.calls, "call")} in this period.`,
+      edges.length > drawn.length &&
+        ` ${drawn.length} of ${edges.length} pairs of agents are drawn.`,
+      edges.length > MAX_ROWS && ` The table lists the first ${MAX_ROWS}.`,
+      graph.grants_cut && " Some pairs that have a grant but no calls are left out.",
       " Choose an agent to see only its neighbours.",
     ),
     table(["Caller", "Callee", "Allowed", "Held", "Refused", "Granted"], rows),
   ];
 }
 
-/** In a large policy, the pairs without calls would bury the others. @param {Edge[]} edges */
-function worthDrawing(edges) {
+/**
+ * Chooses the edges to draw. In a large policy, edges without calls are left out, because they
+ * would hide the others.
+ * @param {Edge[]} edges
+ */
+function edgesToDraw(edges) {
   const all = edges.filter(({ from, to }) => from !== to);
   const used = all.filter(({ allowed, held, refused }) => allowed + held + refused > 0);
-  return (all.length > MOST_DRAWN && used.length ? used : all).slice(0, MOST_DRAWN);
+  return (all.length > MAX_DRAWN && used.length ? used : all).slice(0, MAX_DRAWN);
 }
 
 /** @param {Graph} graph @param {Edge[]} edges @param {string} since */
-function picture(graph, edges, since) {
+function diagram(graph, edges, since) {
   const agents = graph.agents
     .filter(({ name }) => edges.some(({ from, to }) => from === name || to === name))
     .sort((one, other) => Number(other.starts_tasks) - Number(one.starts_tasks));
@@ -88,7 +93,7 @@ function picture(graph, edges, since) {
       svg("text", { x: x + NODE.width / 2, y }, shorten(name, 18)),
     );
   });
-  const heads = Object.keys(KINDS).map((kind) => {
+  const arrowheads = Object.keys(KINDS).map((kind) => {
     const size = { markerWidth: 10, markerHeight: 10, markerUnits: "userSpaceOnUse" };
     const place = { id: kind, class: kind, refX: 2, refY: 5, orient: "auto", ...size };
     return svg("marker", place, svg("path", { d: "M0 0L10 5L0 10z" }));
@@ -96,7 +101,7 @@ function picture(graph, edges, since) {
   const arrows = routes.map(({ edge, slots }) => arrow(edge, slots, routes));
   const attributes = { class: "graph", width, height, viewBox: `0 0 ${width} ${height}` };
   const [lines, labels] = [arrows.map(({ line }) => line), arrows.map(({ label }) => label)];
-  return svg("svg", attributes, svg("defs", {}, heads), lines, labels, nodes);
+  return svg("svg", attributes, svg("defs", {}, arrowheads), lines, labels, nodes);
 }
 
 /** @typedef {import("./layout.js").Slot} Slot */
@@ -134,7 +139,8 @@ function arrow(edge, slots, routes) {
 }
 
 /**
- * The height at which a route meets a slot. Those on one side of a box are spread along it.
+ * The y coordinate at which an edge meets a slot. The edges on one side of a box are spread along
+ * that side, so that they do not overlap.
  * @param {Slot} slot @param {Slot} neighbour @param {Slot[]} own @param {{slots: Slot[]}[]} routes
  */
 function port(slot, neighbour, own, routes) {

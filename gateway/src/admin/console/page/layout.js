@@ -1,17 +1,19 @@
-// Places a directed graph in columns, callers to the left of those they call.
+// Lays out a directed graph in columns, with each caller to the left of the agents that it calls.
 
 export const NODE = { width: 150, height: 40 };
 const [COLUMN_GAP, ROW_GAP, LANE_HEIGHT, MARGIN] = [170, 44, 4, 24];
 const SWEEPS = 4;
 
 /**
- * An agent's box, or the lane that a long edge takes through a column.
+ * A position in a column. It holds an agent's box, or an edge that passes through the column (a
+ * lane, whose `name` is null).
  * @typedef {{name: string | null, column: number, x: number, y: number, links: Slot[]}} Slot
  */
 
 /**
  * @template {{from: string, to: string}} E
- * @param {string[]} names Origins first. @param {E[]} edges None from an agent to itself.
+ * @param {string[]} names The agents, with the origins first.
+ * @param {E[]} edges No edge may lead from an agent to itself.
  */
 export function layOut(names, edges) {
   const depths = depthsOf(names, edges);
@@ -52,19 +54,20 @@ export function layOut(names, edges) {
       top += heightOf(slot);
     }
   };
-  // Moving each slot towards its neighbours undoes most crossings.
-  const pull = (/** @type {Slot} */ { links, y }) =>
+  // Moving each slot towards its neighbours removes most edge crossings.
+  const meanNeighbourY = (/** @type {Slot} */ { links, y }) =>
     links.length ? links.reduce((sum, link) => sum + link.y, 0) / links.length : y;
   columns.forEach(stack);
   for (let sweep = 0; sweep < SWEEPS; sweep++) {
-    for (const column of columns) stack(column.sort((one, other) => pull(one) - pull(other)));
+    for (const column of columns)
+      stack(column.sort((one, other) => meanNeighbourY(one) - meanNeighbourY(other)));
   }
   const width = 2 * MARGIN + columns.length * (NODE.width + COLUMN_GAP) - COLUMN_GAP;
   return { width, height, boxes, routes };
 }
 
 /**
- * The longest way to each agent, leaving out the edges that close a cycle.
+ * The length of the longest path to each agent, ignoring the edges that close a cycle.
  * @param {string[]} names @param {{from: string, to: string}[]} edges
  */
 function depthsOf(names, edges) {

@@ -1,29 +1,30 @@
-// Keeping a part of the page up to date.
+// Keeps a part of the page up to date by polling the admin API.
 
 import { empty, h, replace } from "./dom.js";
-import { sentence } from "./format.js";
+import { errorText } from "./format.js";
 
 const INTERVAL_MS = 2000;
 
 /**
- * Runs `work` now, after every order, and at intervals while the tab is seen and `isWanted`.
+ * Runs `work` now, after every operator action, and at intervals while the tab is visible and
+ * `shouldPoll` returns true.
  * @param {AbortSignal} signal @param {() => Promise<void>} work
  */
-export async function poll(signal, work, isWanted = () => true) {
+export async function poll(signal, work, shouldPoll = () => true) {
   let wake = () => {};
   let isDue = true;
-  const hurry = () => {
+  const runNow = () => {
     isDue = true;
     wake();
   };
-  addEventListener("ordered", hurry, { signal });
+  addEventListener("action-sent", runNow, { signal });
   while (!signal.aborted) {
     const started = performance.now();
-    if (isDue || (!document.hidden && isWanted())) {
+    if (isDue || (!document.hidden && shouldPoll())) {
       isDue = false;
       await work();
     }
-    // A slow answer is asked for less often, since the gateway has calls to serve.
+    // Poll less often when responses are slow, so that the console does not slow down the gateway.
     const pause = isDue ? 0 : Math.max(INTERVAL_MS, 10 * (performance.now() - started));
     await new Promise((resolve) => {
       wake = () => resolve(undefined);
@@ -33,13 +34,13 @@ export async function poll(signal, work, isWanted = () => true) {
 }
 
 /**
- * An element that shows what `load` gives, and is drawn again when that changes.
+ * Returns an element that shows the data from `load`, and is redrawn when that data changes.
  * @template T
  * @param {AbortSignal} signal @param {() => Promise<T>} load @param {(data: T) => Child} draw
- * @param {() => boolean} [isWanted]
+ * @param {() => boolean} [shouldPoll]
  */
-export function live(signal, load, draw, isWanted) {
-  const [problem, body] = [h("p", { role: "alert" }), h("div", {}, empty("Loading…"))];
+export function live(signal, load, draw, shouldPoll) {
+  const [errorBox, body] = [h("p", { role: "alert" }), h("div", {}, empty("Loading…"))];
   let shown = "";
   const refresh = async () => {
     try {
@@ -47,18 +48,18 @@ export function live(signal, load, draw, isWanted) {
       const fingerprint = JSON.stringify(data);
       if (fingerprint !== shown) replace(body, draw(data));
       shown = fingerprint;
-      replace(problem);
+      replace(errorBox);
     } catch (error) {
-      const text = `${sentence(error)}${shown && " What is shown may be out of date."}`;
-      if (problem.textContent !== text) replace(problem, text);
+      const text = `${errorText(error)}${shown && " What is shown may be out of date."}`;
+      if (errorBox.textContent !== text) replace(errorBox, text);
       if (!shown) replace(body);
     }
   };
-  // Selected text would be lost.
+  // Polling pauses while text is selected, because a redraw would clear the selection.
   const isSelecting = () => {
     const selection = getSelection();
     return Boolean(selection && !selection.isCollapsed && body.contains(selection.anchorNode));
   };
-  poll(signal, refresh, () => !isSelecting() && (isWanted?.() ?? true));
-  return h("div", {}, problem, body);
+  poll(signal, refresh, () => !isSelecting() && (shouldPoll?.() ?? true));
+  return h("div", {}, errorBox, body);
 }

@@ -1,6 +1,6 @@
-// The frame around the views, and which one is shown.
+// The entry point: draws the header, and shows the view that the URL names.
 
-import { forgetToken, get, hasToken } from "./api.js";
+import { clearToken, get, hasToken } from "./api.js";
 import { approvalsView } from "./approvals.js";
 import { blocksView } from "./blocks.js";
 import { callsView } from "./calls.js";
@@ -9,31 +9,31 @@ import { graphView } from "./graph.js";
 import { poll } from "./live.js";
 import { probesView } from "./probes.js";
 import { rolloutsView } from "./rollouts.js";
-import { current, href } from "./routes.js";
+import { currentRoute, href } from "./routes.js";
 import { signInForm } from "./sign-in.js";
 import { taskView } from "./task.js";
 import { writesView } from "./writes.js";
 
-/** @type {{name: string, title: string, view: (visit: Visit) => Child, under?: string}[]} */
+/** @type {{name: string, title: string, view: (context: ViewContext) => Child, parentTab?: string}[]} */
 const VIEWS = [
   { name: "", title: "Graph", view: graphView },
   { name: "calls", title: "Calls", view: callsView },
-  { name: "tasks", title: "Task", view: taskView, under: "calls" },
+  { name: "tasks", title: "Task", view: taskView, parentTab: "calls" },
   { name: "approvals", title: "Approvals", view: approvalsView },
   { name: "writes", title: "Unknown writes", view: writesView },
   { name: "blocks", title: "Blocks", view: blocksView },
   { name: "probes", title: "Probes", view: probesView },
   { name: "rollouts", title: "Rollouts", view: rolloutsView },
 ];
-/** The views whose tab counts what waits in them, each with its route. */
-const COUNTED = { approvals: "approvals?brief", writes: "unknown-writes", blocks: "blocks" };
+/** The views whose tab shows a count of items, each with the API route that lists those items. */
+const COUNT_ROUTES = { approvals: "approvals?brief", writes: "unknown-writes", blocks: "blocks" };
 
 let session = new AbortController();
-let visit = new AbortController();
+let currentView = new AbortController();
 
 function start() {
   session.abort();
-  visit.abort();
+  currentView.abort();
   session = new AbortController();
   if (hasToken()) return showConsole(session.signal);
   document.title = "Sign in · reachgate";
@@ -43,13 +43,13 @@ function start() {
 
 /** @param {AbortSignal} signal */
 function showConsole(signal) {
-  const tabs = VIEWS.filter(({ under }) => !under).map(({ name, title }) => {
-    const waiting = h("span", { class: "count" });
-    return { name, waiting, link: h("a", { href: href(name) }, title, " ", waiting) };
+  const tabs = VIEWS.filter(({ parentTab }) => !parentTab).map(({ name, title }) => {
+    const counter = h("span", { class: "count" });
+    return { name, counter, link: h("a", { href: href(name) }, title, " ", counter) };
   });
-  const [main, who] = [h("main"), h("span", { class: "who" })];
+  const [main, operatorLabel] = [h("main"), h("span", { class: "operator" })];
   const signOut = () => {
-    forgetToken();
+    clearToken();
     start();
   };
   const header = h(
@@ -57,7 +57,7 @@ function showConsole(signal) {
     {},
     h("span", { class: "brand" }, h("img", { src: "console/icon.svg", alt: "" }), "reachgate"),
     h("nav", {}, ...tabs.map(({ link }) => link)),
-    who,
+    operatorLabel,
     h("button", { type: "button", onclick: signOut }, "Sign out"),
   );
   replace(document.body, header, main);
@@ -70,39 +70,39 @@ function showConsole(signal) {
   addEventListener("signed-out", start, { signal });
   navigate();
   poll(signal, async () => {
-    // Each view reports its own trouble.
-    await Promise.allSettled([showOperator(who), ...tabs.map(showWaiting)]);
+    // Errors are ignored here, because each view shows its own.
+    await Promise.allSettled([showOperator(operatorLabel), ...tabs.map(showCount)]);
   });
 }
 
-/** Gives the name of the tab that it belongs to. @param {HTMLElement} main */
+/** Shows the current view, and returns the name of its tab. @param {HTMLElement} main */
 function showView(main) {
-  visit.abort();
-  visit = new AbortController();
+  currentView.abort();
+  currentView = new AbortController();
   for (const open of document.querySelectorAll("dialog")) open.close();
-  const { name, argument, params } = current();
+  const { name, argument, params } = currentRoute();
   const found = VIEWS.find((view) => view.name === name);
   document.title = `${found?.title ?? "Not found"} · reachgate`;
   const missing = () => [heading("Not found"), empty("The console has no such page.")];
-  replace(main, (found?.view ?? missing)({ argument, params, signal: visit.signal }));
+  replace(main, (found?.view ?? missing)({ argument, params, signal: currentView.signal }));
   if (!main.contains(document.activeElement)) main.querySelector("h1")?.focus();
-  return found?.under ?? name;
+  return found?.parentTab ?? name;
 }
 
-/** @param {HTMLElement} who */
-async function showOperator(who) {
+/** @param {HTMLElement} operatorLabel */
+async function showOperator(operatorLabel) {
   /** @type {{operator: string, observing: boolean}} */
   const { operator, observing } = await get("me");
-  replace(who, observing && badge("warn", "observe mode"), operator);
+  replace(operatorLabel, observing && badge("warn", "observe mode"), operator);
 }
 
-/** @param {{name: string, waiting: HTMLElement}} tab */
-async function showWaiting({ name, waiting }) {
-  const route = Object.entries(COUNTED).find(([counted]) => counted === name)?.[1];
+/** @param {{name: string, counter: HTMLElement}} tab */
+async function showCount({ name, counter }) {
+  const route = Object.entries(COUNT_ROUTES).find(([counted]) => counted === name)?.[1];
   if (!route) return;
   /** @type {Record<string, unknown[]>} */
-  const answer = await get(route);
-  replace(waiting, answer[name].length || null);
+  const response = await get(route);
+  replace(counter, response[name].length || null);
 }
 
 start();

@@ -1,30 +1,31 @@
-// Asking an operator to confirm an order, and for the reason that goes into the audit log.
+// The dialog in which an operator confirms an action, and gives a reason for the audit log.
 
 import { post } from "./api.js";
 import { dialog, field, h, replace } from "./dom.js";
-import { sentence } from "./format.js";
+import { errorText } from "./format.js";
 
 /**
- * @typedef {object} Order
+ * @typedef {object} Action
  * @property {string} verb
  * @property {string} title
- * @property {() => Child} describe What it is about, since the page may have moved under the click.
+ * @property {() => Child} describe Renders what the action applies to. The dialog repeats this,
+ *   because a live update may have moved the rows just before the click.
  * @property {string} path
  * @property {object} [body]
  * @property {"primary" | "danger"} [tone]
  */
 
-/** @param {Order} order */
-export function orderButton(order) {
-  const key = `${order.path} ${JSON.stringify(order.body)}`;
-  const onclick = () => confirmOrder(order);
-  return h("button", { type: "button", class: order.tone, "data-key": key, onclick }, order.verb);
+/** @param {Action} action */
+export function actionButton(action) {
+  const key = `${action.path} ${JSON.stringify(action.body)}`;
+  const onclick = () => confirmAction(action);
+  return h("button", { type: "button", class: action.tone, "data-key": key, onclick }, action.verb);
 }
 
-/** @param {Order} order */
-export function confirmOrder({ verb, title, describe, path, body, tone }) {
+/** @param {Action} action */
+export function confirmAction({ verb, title, describe, path, body, tone }) {
   const reason = h("input", { maxlength: 2000, autocomplete: "off", autofocus: true });
-  const [problem, send] = [
+  const [errorBox, send] = [
     h("p", { role: "alert" }),
     h("button", { class: tone ?? "primary" }, verb),
   ];
@@ -36,17 +37,17 @@ export function confirmOrder({ verb, title, describe, path, body, tone }) {
       await post(path, { ...body, reason: reason.value.trim() || undefined });
       box.close();
     } catch (error) {
-      replace(problem, sentence(error));
+      replace(errorBox, errorText(error));
       send.disabled = false;
     }
-    dispatchEvent(new Event("ordered"));
+    dispatchEvent(new Event("action-sent"));
   };
   const buttons = h("div", { class: "buttons" }, send, cancel);
   const form = h(
     "form",
     { onsubmit },
     field("Reason, for the audit log", reason),
-    problem,
+    errorBox,
     buttons,
   );
   const box = dialog(title, describe(), form);

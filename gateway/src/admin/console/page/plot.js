@@ -1,15 +1,15 @@
-// Pictures of a probe's timings.
+// Charts of a probe's timings.
 
 import { h, svg } from "./dom.js";
-import { clock, duration } from "./format.js";
+import { duration, formatTime } from "./format.js";
 
 const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [640, 190, 62, 12, 12, 26];
 const COLOURS = 4;
 
 /** @param {Series} series */
-export const regionOf = ({ region }) => region ?? "here";
+export const regionOf = ({ region }) => region ?? "no region";
 
-/** The time that each run took, a line for each region. @param {Series[]} regions */
+/** Plots the duration of each run, with one line for each region. @param {Series[]} regions */
 export function plot(regions) {
   const timed = (/** @type {Series} */ { results }) =>
     results.filter((r) => r.timings.total !== null);
@@ -28,7 +28,7 @@ export function plot(regions) {
     svg("line", { x1: LEFT, x2: WIDTH - RIGHT, y1: y(ms), y2: y(ms) }),
     svg("text", { x: LEFT - 8, y: y(ms) + 4, "text-anchor": "end" }, duration(ms)),
   ]);
-  const stamp = (/** @type {number} */ time) => clock(new Date(time).toISOString());
+  const stamp = (/** @type {number} */ time) => formatTime(new Date(time).toISOString());
   const ends = [
     last > first && svg("text", { x: LEFT, y: HEIGHT - 6 }, stamp(first)),
     svg("text", { x: WIDTH - RIGHT, y: HEIGHT - 6, "text-anchor": "end" }, `${stamp(last)} UTC`),
@@ -53,13 +53,16 @@ export function plot(regions) {
   ];
 }
 
-/** To 1, 2 or 5 times a power of ten. @param {number} ms */
+/** Rounds up to 1, 2 or 5 times a power of ten. @param {number} ms */
 function roundUp(ms) {
   const power = 10 ** Math.floor(Math.log10(Math.max(ms, 1)));
   return power * ([1, 2, 5].find((step) => step * power >= ms) ?? 10);
 }
 
-/** One run's phases, each where it fell. The last three all count from the request. */
+/**
+ * Draws one run's phases as bars on a time axis. "First byte", "Reply" and "Tool" all start when
+ * the request is sent.
+ */
 export function phases(/** @type {Run} */ { timings }) {
   const { dns, tcp, tls, first_byte, reply, tool, total } = timings;
   const connected = (dns ?? 0) + (tcp ?? 0) + (tls ?? 0);

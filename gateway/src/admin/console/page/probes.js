@@ -1,18 +1,18 @@
-// The last results of each probe.
+// The Probes page: the recent results of each probe.
 
 import { get } from "./api.js";
 import { taskLink, withCode } from "./call.js";
-import { badge, empty, facts, h, heading, replace } from "./dom.js";
-import { clock } from "./format.js";
+import { badge, definitionList, empty, h, heading, replace } from "./dom.js";
+import { count, formatTime } from "./format.js";
 import { live } from "./live.js";
 import { phases, plot, regionOf } from "./plot.js";
 
 /** @type {Record<Run["status"], "good" | "bad" | "plain">} */
 const TONES = { passed: "good", failed: "bad", skipped: "plain" };
 
-/** @param {Visit} visit */
+/** @param {ViewContext} visit */
 export function probesView({ signal }) {
-  /** The run that the operator chose of each probe. @type {Map<string, string>} */
+  /** The selected run of each probe, by the probe's name. @type {Map<string, string>} */
   const chosen = new Map();
   const draw = (/** @type {{probes: Series[], warning: string | null}} */ { probes, warning }) => {
     const names = [...new Set(probes.map(({ name }) => name))];
@@ -21,7 +21,8 @@ export function probesView({ signal }) {
     return [
       warning && h("p", { class: "warning" }, warning),
       groups.map((regions) => card(regions, chosen)),
-      !groups.length && empty(withCode("No results yet. `reachgate probe` keeps them here.")),
+      !groups.length &&
+        empty(withCode("There are no results yet. They appear when `reachgate probe` has run.")),
     ];
   };
   return [heading("Probes"), live(signal, () => get("probes", signal), draw)];
@@ -40,28 +41,28 @@ function card(regions, chosen) {
   const latest = (regions.find(isFailing) ?? regions[0]).results.at(-1);
   if (!latest) return null;
   const shown = runs.find((run) => keyOf(run) === chosen.get(name)) ?? latest;
-  const detail = h("div", {}, runFacts(shown));
+  const detail = h("div", {}, runDetails(shown));
   const cell = (/** @type {Run} */ run) => {
-    const label = `${run.status} at ${clock(run.time)}`;
+    const label = `${run.status} at ${formatTime(run.time)}`;
     const onchange = () => {
       chosen.set(name, keyOf(run));
-      replace(detail, runFacts(run));
+      replace(detail, runDetails(run));
     };
-    const words = { title: label, "aria-label": label, "data-key": keyOf(run) };
+    const attributes = { title: label, "aria-label": label, "data-key": keyOf(run) };
     return h("input", {
       type: "radio",
       name,
       class: run.status,
       checked: run === shown,
-      ...words,
+      ...attributes,
       onchange,
     });
   };
   const strips = regions.map((series) => {
     const passed = series.results.filter(({ status }) => status === "passed").length;
-    const tally = h("small", {}, `${passed} of ${series.results.length} passed`);
+    const passCount = h("small", {}, `${passed} of ${series.results.length} passed`);
     const cells = h("div", { class: "strip" }, series.results.map(cell));
-    return [h("div", { class: "strip-name" }, regionOf(series), tally), cells];
+    return [h("div", { class: "strip-name" }, regionOf(series), passCount), cells];
   });
   const results = h("div", { role: "radiogroup", "aria-label": `Runs of ${name}` }, strips);
   return h(
@@ -73,12 +74,16 @@ function card(regions, chosen) {
 }
 
 /** @param {Run} run */
-function runFacts(run) {
-  const { status, phase, delegation: told } = run;
-  return facts([
+function runDetails(run) {
+  const { status, phase, delegation } = run;
+  return definitionList([
     [
       "Run",
-      [badge(TONES[status], status), ` ${clock(run.time)} UTC`, run.region && `, ${run.region}`],
+      [
+        badge(TONES[status], status),
+        ` ${formatTime(run.time)} UTC`,
+        run.region && `, ${run.region}`,
+      ],
     ],
     ["Failed in", phase],
     ["Message", withCode(run.message)],
@@ -87,8 +92,8 @@ function runFacts(run) {
     ["Details", run.details.length > 0 && h("pre", { class: "lines" }, run.details.join("\n"))],
     [
       "Delegation",
-      told &&
-        `Of ${told.runs}: ${told.claimed} claimed, ${told.verified} verified, ${told.unknown} unknown`,
+      delegation &&
+        `Of ${count(delegation.runs, "run")}: ${delegation.claimed} claimed, ${delegation.verified} verified, ${delegation.unknown} unknown`,
     ],
     ["Type", run.type],
     ["Owner", run.owner],

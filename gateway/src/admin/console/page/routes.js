@@ -1,4 +1,4 @@
-// Addresses inside the console. They sit in the fragment, so a link survives signing in.
+// The console's own URLs. The route is in the fragment, so a link still works after signing in.
 
 /** @param {string} path @param {Record<string, string | null | undefined>} params */
 export function href(path, params = {}) {
@@ -8,20 +8,21 @@ export function href(path, params = {}) {
 }
 
 /**
- * The task's playback, at this call. The cursor finds an old task without a search.
+ * The URL of a task's page, with this call selected. The cursor lets the gateway find an old task
+ * without searching the whole log.
  * @param {{task: string | null, call?: string, cursor?: string}} call
  */
 export function taskHref({ task, call, cursor }) {
   return href(`tasks/${encodeURIComponent(task ?? "")}`, { call, near: cursor });
 }
 
-/** Shows the view again, even if the address is the same. @param {string} address */
-export function go(address) {
+/** Navigates to `address`, and reloads the view if it is already there. @param {string} address */
+export function navigateTo(address) {
   if (address === location.hash) dispatchEvent(new Event("hashchange"));
   else location.hash = address;
 }
 
-export function current() {
+export function currentRoute() {
   const [path, ...query] = location.hash.replace(/^#\/?/, "").split("?");
   const [name, ...rest] = path.split("/");
   return { name, argument: decode(rest.join("/")), params: new URLSearchParams(query.join("?")) };

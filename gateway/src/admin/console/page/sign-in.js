@@ -1,20 +1,22 @@
-import { forgetToken, get, keepToken } from "./api.js";
+// The sign-in form, which checks an operator's token and saves it for this tab.
+
+import { clearToken, get, saveToken } from "./api.js";
 import { field, h, note, replace } from "./dom.js";
-import { sentence } from "./format.js";
+import { errorText } from "./format.js";
 
 /** @param {() => void} onSignedIn */
 export function signInForm(onSignedIn) {
   const token = h("input", { type: "password", required: true, autocomplete: "current-password" });
-  const problem = h("p", { role: "alert" });
+  const errorBox = h("p", { role: "alert" });
   const onsubmit = async (/** @type {Event} */ event) => {
     event.preventDefault();
-    keepToken(token.value.trim());
+    saveToken(token.value.trim());
     try {
       await get("me");
       onSignedIn();
     } catch (error) {
-      forgetToken();
-      replace(problem, sentence(error));
+      clearToken();
+      replace(errorBox, errorText(error));
       token.select();
     }
   };
@@ -23,8 +25,12 @@ export function signInForm(onSignedIn) {
     { class: "sign-in card", onsubmit },
     h("h1", { class: "brand" }, h("img", { src: "console/icon.svg", alt: "" }), "reachgate"),
     field("Operator token", token),
-    problem,
+    errorBox,
     h("button", { class: "primary" }, "Sign in"),
-    note("One of the tokens under ", h("code", {}, "admin.operators"), ". This tab keeps it."),
+    note(
+      "Enter one of the tokens under ",
+      h("code", {}, "admin.operators"),
+      ". It is kept until you close this tab.",
+    ),
   );
 }

@@ -1,30 +1,31 @@
-// One task, played back step by step.
+// The Task page: plays back the calls of one task, step by step.
 
 import { ApiError, get } from "./api.js";
-import { callFacts, targetOf } from "./call.js";
+import { callDetails, targetOf, withCode } from "./call.js";
 import { empty, h, heading, note, replace } from "./dom.js";
-import { clock, count } from "./format.js";
+import { count, formatTime } from "./format.js";
 import { live } from "./live.js";
 import { ancestors, timeline } from "./tree.js";
 
-const MOST_CALLS = 1000;
+const MAX_CALLS = 1000;
 const STEP_MS = 900;
 
-/** @param {Visit} visit */
+/** @param {ViewContext} visit */
 export function taskView({ argument: task, params, signal }) {
-  const search = { task, near: params.get("near"), isOver: false };
-  /** The call that is shown, and the timer that moves on from it. */
+  const search = { task, near: params.get("near"), notFound: false };
+  /** The selected call, and the timer that advances to the next one during playback. */
   const playback = { call: params.get("call"), timer: 0 };
   signal.addEventListener("abort", () => clearInterval(playback.timer));
   const draw = (/** @type {Call[]} */ calls) =>
     calls.length ? player(calls, playback) : empty("This gateway's log has no such task.");
-  const isWanted = () => !playback.timer && !search.isOver;
-  return [heading(`Task ${task}`), live(signal, () => load(search, signal), draw, isWanted)];
+  const shouldPoll = () => !playback.timer && !search.notFound;
+  return [heading(`Task ${task}`), live(signal, () => load(search, signal), draw, shouldPoll)];
 }
 
 /**
- * This gateway's records, which are whole, and what other replicas have told it.
- * @param {{task: string, near: string | null, isOver: boolean}} search @param {AbortSignal} signal
+ * Loads the task's calls: the full records in this gateway's log, and the shortened ones that other
+ * replicas have shared.
+ * @param {{task: string, near: string | null, notFound: boolean}} search @param {AbortSignal} signal
  */
 async function load(search, signal) {
   if (!search.task) return [];
@@ -37,9 +38,9 @@ async function load(search, signal) {
   ]);
   /** @type {Call[]} */
   const both = [...own.toReversed(), ...shared.calls];
-  const firsts = both.filter((one, index) => both.findIndex((c) => c.call === one.call) === index);
-  search.isOver = firsts.length === 0;
-  return firsts.sort((one, other) => Date.parse(one.time) - Date.parse(other.time));
+  const unique = both.filter((one, index) => both.findIndex((c) => c.call === one.call) === index);
+  search.notFound = unique.length === 0;
+  return unique.sort((one, other) => Date.parse(one.time) - Date.parse(other.time));
 }
 
 /** @param {{task: string, near: string | null}} search @param {AbortSignal} signal */
@@ -49,15 +50,15 @@ async function ownCalls(search, signal) {
   /** @type {Record<string, string> | null} */
   let start = search.near ? { near: search.near } : {};
   while (start) {
-    const query = new URLSearchParams({ task: search.task, limit: `${MOST_CALLS}`, ...start });
+    const query = new URLSearchParams({ task: search.task, limit: `${MAX_CALLS}`, ...start });
     /** @type {CallPage} */
     const page = await get(`calls?${query}`, signal);
-    // So that an old task is not searched for again.
+    // Remember where the task was found, so that the next refresh does not search for it again.
     if (!calls.length && "cursor" in start) search.near = page.calls[0]?.cursor ?? null;
-    const isCut = page.calls.length > 0 && page.calls.at(-1)?.parent !== null;
+    const lacksFirstCall = page.calls.length > 0 && page.calls.at(-1)?.parent !== null;
     calls.push(...page.calls);
-    const goesOn = !calls.length || (isCut && calls.length < MOST_CALLS);
-    start = goesOn && page.next ? { cursor: page.next } : null;
+    const needsMore = !calls.length || (lacksFirstCall && calls.length < MAX_CALLS);
+    start = needsMore && page.next ? { cursor: page.next } : null;
   }
   return calls;
 }
@@ -65,9 +66,9 @@ async function ownCalls(search, signal) {
 /** @param {Call[]} calls @param {{call: string | null, timer: number}} playback */
 function player(calls, playback) {
   const last = calls.length - 1;
-  const isNotable = (/** @type {Call} */ call) => call.decision !== "allow";
+  const isNotAllowed = (/** @type {Call} */ call) => call.decision !== "allow";
   const chosen = calls.findIndex(({ call }) => call === playback.call);
-  let step = chosen >= 0 ? chosen : Math.max(0, calls.findIndex(isNotable));
+  let step = chosen >= 0 ? chosen : Math.max(0, calls.findIndex(isNotAllowed));
   const [detail, position] = [h("section", { class: "card detail" }), h("output")];
   const tree = timeline(calls, (call) => jump(calls.indexOf(call)));
 
@@ -79,7 +80,7 @@ function player(calls, playback) {
     replace(
       detail,
       h("h2", {}, targetOf(calls[step])),
-      callFacts(calls[step], ancestors(calls[step], calls)),
+      callDetails(calls[step], ancestors(calls[step], calls)),
     );
   };
   const pause = () => {
@@ -122,15 +123,21 @@ function player(calls, playback) {
 /** @param {Call[]} calls */
 function summary(calls) {
   const [{ chain, subject, time }] = calls;
-  const made = calls.filter((call) => !call.operator);
-  const those = (/** @type {string} */ decision, /** @type {string} */ words) => {
-    const number = made.filter((call) => call.decision === decision).length;
-    return number > 0 && `, ${number} ${words}`;
+  const agentCalls = calls.filter((call) => !call.operator);
+  const countOf = (/** @type {string} */ decision, /** @type {string} */ label) => {
+    const number = agentCalls.filter((call) => call.decision === decision).length;
+    return number > 0 && `, ${number} ${label}`;
   };
   return note(
     `Started by ${chain[0] ?? "an unknown caller"}${subject ? ` for ${subject}` : ""}`,
-    ` at ${clock(time)} UTC. ${count(made.length, "call")}`,
-    [those("deny", "refused"), those("would_deny", "would be refused"), those("hold", "held"), "."],
-    calls.length >= MOST_CALLS && " There may be more: audit task prints them all.",
+    ` at ${formatTime(time)} UTC. ${count(agentCalls.length, "call")}`,
+    [
+      countOf("deny", "refused"),
+      countOf("would_deny", "would be refused"),
+      countOf("hold", "held"),
+      ".",
+    ],
+    calls.length >= MAX_CALLS &&
+      withCode(" There may be more calls. `reachgate audit task` prints them all."),
   );
 }

@@ -1,12 +1,13 @@
-// The calls of a task as a tree, each beside its bar on a timeline.
+// Draws the calls of a task as a tree, with a bar on a timeline beside each call.
 
-import { callerOf, endingOf, targetOf, tone, verdict } from "./call.js";
+import { callBadge, callerOf, resultText, targetOf, tone } from "./call.js";
 import { h } from "./dom.js";
 import { duration } from "./format.js";
 
 /**
- * Each call after its parent. One whose parent is not among them starts a tree of its own.
- * @param {Call[]} calls In order of time.
+ * Orders the calls depth first, so that each follows its parent. A call whose parent is missing
+ * becomes a root.
+ * @param {Call[]} calls Sorted by time.
  */
 export function inTreeOrder(calls) {
   const known = new Set(calls.map(({ call }) => call));
@@ -17,15 +18,18 @@ export function inTreeOrder(calls) {
     children.set(parent, [...(children.get(parent) ?? []), call]);
   }
   /** @param {string | null} parent @param {number} depth @returns {{call: Call, depth: number}[]} */
-  const below = (parent, depth) =>
+  const descendants = (parent, depth) =>
     (children.get(parent) ?? []).flatMap((call) => [
       { call, depth },
-      ...below(call.call, depth + 1),
+      ...descendants(call.call, depth + 1),
     ]);
-  return below(null, 0);
+  return descendants(null, 0);
 }
 
-/** The calls that led to `call`, the first one first. @param {Call} call @param {Call[]} calls @returns {Call[]} */
+/**
+ * The calls that led to `call`, oldest first.
+ * @param {Call} call @param {Call[]} calls @returns {Call[]}
+ */
 export function ancestors(call, calls) {
   const parent = calls.find((other) => other.call === call.parent);
   return parent
@@ -41,15 +45,15 @@ export function ancestors(call, calls) {
 
 /** @param {Call} call @param {number} depth */
 export function branch(call, depth) {
-  const words = [callerOf(call), call.operator ? ": " : " → ", h("b", {}, targetOf(call))];
-  const label = h("span", { class: depth ? "branch child" : "branch" }, h("span", {}, words));
+  const content = [callerOf(call), call.operator ? ": " : " → ", h("b", {}, targetOf(call))];
+  const label = h("span", { class: depth ? "branch child" : "branch" }, h("span", {}, content));
   label.style.setProperty("--depth", String(depth));
   return label;
 }
 
 /**
- * The rows are radio buttons, so the arrow keys move among them.
- * @param {Call[]} calls In order of time. @param {(call: Call) => void} onChosen
+ * Draws the timeline. The rows are radio buttons, so the arrow keys move among them.
+ * @param {Call[]} calls Sorted by time. @param {(call: Call) => void} onChosen
  */
 export function timeline(calls, onChosen) {
   const startOf = (/** @type {Call} */ call) => Date.parse(call.time);
@@ -61,8 +65,13 @@ export function timeline(calls, onChosen) {
     bar.style.setProperty("--length", String((call.duration_ms ?? 0) / span));
     const onchange = () => onChosen(call);
     const radio = h("input", { type: "radio", name: "step", "data-key": call.call, onchange });
-    const ending = h("span", { class: "ending" }, endingOf(call));
-    const cells = [branch(call, depth), verdict(call), ending, h("span", { class: "track" }, bar)];
+    const result = h("span", { class: "result" }, resultText(call));
+    const cells = [
+      branch(call, depth),
+      callBadge(call),
+      result,
+      h("span", { class: "track" }, bar),
+    ];
     return { call, radio, row: h("label", { class: "step" }, radio, cells) };
   });
   const ticks = [0, span / 2, span].map((ms) => h("span", {}, duration(ms)));
@@ -74,7 +83,7 @@ export function timeline(calls, onChosen) {
   const attributes = { class: "timeline", role: "radiogroup", "aria-label": "Steps" };
   return {
     element: h("div", attributes, axis, ...rows.map(({ row }) => row)),
-    /** Marks the step, and dims what had not happened by then. @param {number} step */
+    /** Selects the call at `step`, and dims the calls that came later. @param {number} step */
     show(step) {
       const later = new Set(calls.slice(step + 1));
       for (const { call, radio, row } of rows) {

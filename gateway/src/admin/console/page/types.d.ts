@@ -1,4 +1,4 @@
-// What the admin API answers. This file is checked, and not served.
+// The types of the admin API's responses. Only `tsc` reads this file. It is not served.
 
 interface Call {
   time: string;
@@ -122,7 +122,7 @@ interface Series {
   results: Run[];
 }
 
-interface Tally {
+interface VariantCounts {
   tasks: number;
   ended: number;
   completed: number;
@@ -139,8 +139,8 @@ interface Canary {
   time: string | null;
   by: string | null;
   reason: string | null;
-  stable: Tally;
-  canary: Tally;
+  stable: VariantCounts;
+  canary: VariantCounts;
 }
 
 interface Candidate {
@@ -159,8 +159,8 @@ interface Candidate {
   }[];
 }
 
-/** What a view is given. `signal` ends when the operator goes elsewhere. */
-interface Visit {
+/** The argument of every view function. `signal` is aborted when the operator leaves the view. */
+interface ViewContext {
   argument: string;
   params: URLSearchParams;
   signal: AbortSignal;

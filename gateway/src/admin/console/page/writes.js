@@ -1,20 +1,24 @@
-// Writes that may or may not have happened, and so must not be repeated yet.
+// The Unknown writes page: the writes that may or may not have taken effect, and that a `reconcile`
+// rule therefore keeps from being repeated.
 
 import { get } from "./api.js";
 import { taskLink } from "./call.js";
-import { empty, facts, h, heading, note, table } from "./dom.js";
-import { clock } from "./format.js";
+import { definitionList, empty, h, heading, note, table } from "./dom.js";
+import { formatTime } from "./format.js";
 import { live } from "./live.js";
-import { orderButton } from "./order.js";
+import { actionButton } from "./order.js";
 
-/** @param {Visit} visit */
+/** @param {ViewContext} visit */
 export function writesView({ signal }) {
-  const headings = ["Time (UTC)", "Capability", "Rule", "Call", "Task", "Order"];
+  const headings = ["Time (UTC)", "Capability", "Rule", "Call", "Task", "Action"];
   const draw = (/** @type {{writes: UnknownWrite[]}} */ { writes }) =>
     writes.length ? table(headings, writes.map(row)) : empty("No write is waiting to be cleared.");
   return [
     heading("Writes of unknown outcome"),
-    note("Each was sent, and no answer was seen. Find out whether it happened, then clear it."),
+    note(
+      "Each of these writes was sent, but no reply showed whether it took effect. ",
+      "Find that out from the upstream, then clear the write.",
+    ),
     live(signal, () => get("unknown-writes", signal), draw),
   ];
 }
@@ -23,13 +27,13 @@ export function writesView({ signal }) {
 function row(write) {
   const { time, capability, rule, call } = write;
   const describe = () => [
-    facts([
+    definitionList([
       ["Call", h("code", {}, call)],
       ["Sent", time],
     ]),
-    note("Once it is cleared, the same write can be sent again."),
+    note("Once you clear this write, a caller can send the same write again."),
   ];
-  const [title, path] = [`Clear this ${capability}?`, `unknown-writes/${call}/clear`];
-  const clear = orderButton({ verb: "Clear", title, path, describe });
-  return [clock(time), capability, rule, h("code", {}, call), taskLink(write), clear];
+  const [title, path] = [`Clear this call of ${capability}?`, `unknown-writes/${call}/clear`];
+  const clear = actionButton({ verb: "Clear", title, path, describe });
+  return [formatTime(time), capability, rule, h("code", {}, call), taskLink(write), clear];
 }
