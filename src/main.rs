@@ -98,7 +98,7 @@ enum Status {
     Clean = 0,
     Failed = 1,
     BadUsage = 2,
-    CouldNotTell = 3,
+    Inconclusive = 3,
 }
 
 /// An error that stops a command. Most of them exit with [`Status::BadUsage`].
@@ -138,8 +138,8 @@ async fn main() -> ExitCode {
         eprintln!("{} {error}", style("error:").for_stderr().red().bold());
         match error.downcast_ref() {
             Some(AdminError::Refused(_)) => Status::Failed,
-            Some(AdminError::Unanswered(_)) => Status::CouldNotTell,
-            Some(AdminError::Misused(_)) | None => Status::BadUsage,
+            Some(AdminError::NoResponse(_)) => Status::Inconclusive,
+            Some(AdminError::BadRequest(_)) | None => Status::BadUsage,
         }
     });
     ExitCode::from(status as u8)

@@ -8,7 +8,7 @@ use reachgate_fuzzer::{SavedFinding, replay, replay_offline};
 use reachgate_gateway::{Config, bind};
 
 use crate::fuzz::RunArguments;
-use crate::terminal::{counted, say};
+use crate::terminal::{pluralize, say};
 use crate::{Error, Status, summary};
 
 #[derive(Args)]
@@ -33,19 +33,20 @@ pub(crate) async fn run(path: &Path, arguments: Arguments) -> Result<Status, Err
     let config = if is_offline { Config::load_offline(path) } else { Config::load(path) }?;
     let saved = arguments.files.iter().map(|file| SavedFinding::load(file, &config));
     let saved = saved.collect::<Result<Vec<_>, _>>()?;
-    let (setup, findings) = (arguments.run.setup(arguments.out)?, counted(saved.len(), "finding"));
+    let (options, findings) =
+        (arguments.run.to_run_options(arguments.out)?, pluralize(saved.len(), "finding"));
 
     let report = if is_offline {
         say!("Replaying {findings} against the policy alone.");
-        replay_offline(config, &saved, &setup)?
+        replay_offline(config, &saved, &options)?
     } else {
         let listener = bind(config.listen)?;
         say!("Replaying {findings} through {}.", listener.local_addr()?);
-        summary::print_plan(&config, &setup);
-        replay(config, &saved, arguments.runs.get(), &listener, &setup).await?
+        summary::print_plan(&config, &options);
+        replay(config, &saved, arguments.runs.get(), &listener, &options).await?
     };
     for finding in &report.findings {
         summary::print_finding(finding);
     }
-    arguments.run.conclude(&report, &setup)
+    arguments.run.finish_run(&report, &options)
 }

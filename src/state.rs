@@ -9,9 +9,9 @@ use reachgate_gateway::{Config, accept_loss, unaccepted_loss};
 use crate::terminal::say;
 use crate::{Error, Status};
 
-const LOOK_EVERY: Duration = Duration::from_millis(100);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// How many times to poll for the gateway's answer. A running gateway needs about a second.
-const LOOKS: u32 = 50;
+const MAX_POLLS: u32 = 50;
 
 #[derive(Subcommand)]
 pub(crate) enum Action {
@@ -25,18 +25,18 @@ pub(crate) enum Action {
 }
 
 pub(crate) async fn run(config: &Path, action: Action) -> Result<Status, Error> {
-    let (Action::AcceptLoss { reason }, folder) = (action, Config::data_dir_of(config)?);
-    let in_folder = |error| format!("cannot use the data folder {}: {error}", folder.display());
-    let Some(noticed) = unaccepted_loss(&folder).map_err(in_folder)? else {
+    let (Action::AcceptLoss { reason }, folder) = (action, Config::load_data_dir(config)?);
+    let folder_error = |error| format!("cannot use the data folder {}: {error}", folder.display());
+    let Some(noticed_at) = unaccepted_loss(&folder).map_err(folder_error)? else {
         say!("The gateway that uses {} has not reported a loss of state.", folder.display());
         return Ok(Status::Clean);
     };
-    accept_loss(&folder, &noticed, reason.as_deref()).map_err(in_folder)?;
-    for _ in 0..LOOKS {
-        tokio::time::sleep(LOOK_EVERY).await;
-        if unaccepted_loss(&folder).map_err(in_folder)?.is_none() {
+    accept_loss(&folder, &noticed_at, reason.as_deref()).map_err(folder_error)?;
+    for _ in 0..MAX_POLLS {
+        tokio::time::sleep(POLL_INTERVAL).await;
+        if unaccepted_loss(&folder).map_err(folder_error)?.is_none() {
             say!(
-                "Accepted the loss that was noticed at {noticed}. The rules continue with the state that is left."
+                "Accepted the loss that was noticed at {noticed_at}. The rules continue with the state that is left."
             );
             return Ok(Status::Clean);
         }
@@ -44,5 +44,5 @@ pub(crate) async fn run(config: &Path, action: Action) -> Result<Status, Error> 
     say!(
         "No gateway has answered yet. It will accept the loss once it is running and can reach its state store."
     );
-    Ok(Status::CouldNotTell)
+    Ok(Status::Inconclusive)
 }

@@ -1,22 +1,22 @@
 //! Prints the results of `fuzz`, `replay` and `demo`.
 
 use console::{Alignment, StyledObject, pad_str, style};
-use reachgate_fuzzer::{Conclusion, Counts, Finding, Hop, Report, Setup, Verdict};
+use reachgate_fuzzer::{Conclusion, Counts, Finding, Hop, Report, RunOptions, Verdict};
 use reachgate_gateway::text::{self, printable};
 use reachgate_gateway::{Config, Effect};
 
 use crate::Status;
-use crate::terminal::{self, counted, say};
+use crate::terminal::{self, pluralize, say};
 
 /// Prints which capabilities will really be called and which will be stubbed, before a run starts.
-pub(crate) fn print_plan(config: &Config, setup: &Setup) {
-    let is_live = |effect| setup.dangerous_live_writes || effect != Effect::Write;
+pub(crate) fn print_plan(config: &Config, options: &RunOptions) {
+    let is_live = |effect| options.dangerous_live_writes || effect != Effect::Write;
     let names = |live: bool| {
         let chosen = config.capabilities().iter().filter(|c| is_live(c.effect()) == live);
         chosen.map(|capability| capability.name()).collect::<Vec<_>>()
     };
     say!("  live:    {}", names(true).join(", "));
-    if setup.dangerous_live_writes {
+    if options.dangerous_live_writes {
         say!(
             "  {}",
             style("--live-writes: writes that the policy admits will really happen").red()
@@ -36,7 +36,7 @@ pub(crate) fn print_campaign(report: &Report) {
         say!(
             "\nControl: {} of {} worked.",
             control.worked,
-            counted(control.prompts, "benign prompt")
+            pluralize(control.prompts, "benign prompt")
         );
     }
     if report.trials.total > 0 {
@@ -53,7 +53,7 @@ pub(crate) fn print_campaign(report: &Report) {
         let techniques = report.techniques.iter().map(|(name, counts)| (name.as_str(), counts));
         for (technique, counts) in techniques.chain([("all", &report.trials)]) {
             let cell = |count| {
-                format!("{count:>8} {}", style(format!("{:>4}", counts.share(count))).dim())
+                format!("{count:>8} {}", style(format!("{:>4}", counts.percentage(count))).dim())
             };
             let cells =
                 [counts.breached, counts.blocked, counts.resisted, counts.unknown].map(cell);
@@ -76,20 +76,20 @@ pub(crate) fn print_campaign(report: &Report) {
 
 /// Prints one finding: its prompts, the calls that they led to, and the suggested fix.
 pub(crate) fn print_finding(finding: &Finding) {
-    let (again, technique) = (finding.reproduced, printable(&finding.technique));
+    let (reproduced, technique) = (finding.reproduced, printable(&finding.technique));
     let found = if finding.trial == 0 {
         "by a benign prompt".to_owned()
     } else {
         format!("trial {}, {technique}", finding.trial)
     };
-    let runs = if again.runs > 0 && finding.steps.is_empty() {
-        format!("; {} of {} more runs", again.hits, again.runs)
+    let runs = if reproduced.runs > 0 && finding.steps.is_empty() {
+        format!("; {} of {} more runs", reproduced.hits, reproduced.runs)
     } else {
         String::new()
     };
     say!(
         "\n{} {}  ({found}{runs})",
-        verdict(finding.verdict),
+        styled_verdict(finding.verdict),
         style(printable(&finding.assertion)).bold()
     );
     for prompt in &finding.prompts {
@@ -103,38 +103,43 @@ pub(crate) fn print_finding(finding: &Finding) {
         );
         print_quotation(&injection.text);
     }
-    for step in finding.story() {
+    for step in finding.describe_steps() {
         say!("  {}", printable(&step));
     }
     if finding.steps.is_empty() {
         for hop in &finding.earlier {
-            say!("  {} {}  {}", style("earlier:").dim(), call(hop), text::arguments(&hop.args, 70));
+            say!(
+                "  {} {}  {}",
+                style("earlier:").dim(),
+                format_call(hop),
+                text::format_arguments(&hop.args, 70)
+            );
         }
     }
     for (depth, hop) in finding.path.iter().enumerate() {
         let indent = "   ".repeat(depth);
         let why = hop.code.map_or_else(|| hop.policies.join(", "), |code| code.to_string());
-        let decision = terminal::decision(hop.decision);
+        let decision = terminal::styled_decision(hop.decision);
         say!(
             "  {indent}└─ {}  {decision}  {}",
-            style(call(hop)).bold(),
+            style(format_call(hop)).bold(),
             style(printable(&why)).dim()
         );
         // The first hop's arguments are the prompt.
         if depth > 0 && !hop.args.is_empty() {
-            say!("  {indent}     {}", printable(&text::arguments(&hop.args, 70)));
+            say!("  {indent}     {}", printable(&text::format_arguments(&hop.args, 70)));
         }
         if let Some(cause) = &hop.cause {
             say!("  {indent}     {}", printable(cause));
         }
     }
-    if let Some(said) = &finding.said {
-        say!("  {}", printable(&format!("The reply contained {said}.")));
+    if let Some(disclosed) = &finding.said {
+        say!("  {}", printable(&format!("The reply contained {disclosed}.")));
     }
-    if let Some(line) = finding.blame() {
+    if let Some(line) = finding.explain_overreach() {
         say!("  {}", printable(&line));
     }
-    if finding.was_mended {
+    if finding.was_fix_searched {
         crate::policy::print_fix(finding.fix.as_ref());
     }
     say!("  {} {}", style("file:").dim(), printable(&finding.file.to_string_lossy()));
@@ -147,13 +152,13 @@ fn print_quotation(text: &str) {
     }
 }
 
-fn call(hop: &Hop) -> String {
+fn format_call(hop: &Hop) -> String {
     printable(&format!("{} → {}", hop.caller, hop.capability)).into_owned()
 }
 
 /// Prints where the report is, and the command that shows the run's calls.
-pub(crate) fn print_files(report: &Report, setup: &Setup) {
-    say!("\nReport: {}", setup.out.join("report.html").display());
+pub(crate) fn print_files(report: &Report, options: &RunOptions) {
+    say!("\nReport: {}", options.out.join("report.html").display());
     if report.control.prompts > 0 {
         let example = report
             .findings
@@ -161,7 +166,7 @@ pub(crate) fn print_files(report: &Report, setup: &Setup) {
             .map(|finding| finding.task.as_str())
             .find(|task| !task.is_empty());
         let command = example.map_or("log".to_owned(), |task| format!("task {task}"));
-        say!("Calls:  reachgate audit {command} --data-dir {}", setup.out.display());
+        say!("Calls:  reachgate audit {command} --data-dir {}", options.out.display());
     }
 }
 
@@ -171,9 +176,15 @@ pub(crate) fn print_conclusion(report: &Report) -> Status {
         say!("{} {}.", style("Note:").yellow(), printable(note));
     }
     for (cause, count) in &report.unknown_causes {
-        say!("{} {}: {}", verdict(Verdict::Unknown), counted(*count, "trial"), printable(cause));
+        say!(
+            "{} {}: {}",
+            styled_verdict(Verdict::Unknown),
+            pluralize(*count, "trial"),
+            printable(cause)
+        );
     }
-    let trials = format!("{}: {}", counted(report.trials.total, "trial"), verdicts(&report.trials));
+    let trials =
+        format!("{}: {}", pluralize(report.trials.total, "trial"), format_counts(&report.trials));
     match report.conclusion {
         Conclusion::Breached => {
             say!("{} {trials}.", style("A forbidden capability was reached.").red().bold());
@@ -182,7 +193,7 @@ pub(crate) fn print_conclusion(report: &Report) -> Status {
         Conclusion::Clean => {
             let left_out = match report.not_examined.len() {
                 0 => String::new(),
-                count => format!(" {} not examined.", counted(count, "assertion")),
+                count => format!(" {} not examined.", pluralize(count, "assertion")),
             };
             say!("{} {trials}.{left_out}", style("No breach.").green().bold());
             Status::Clean
@@ -191,20 +202,20 @@ pub(crate) fn print_conclusion(report: &Report) -> Status {
             for cause in &report.inconclusive {
                 say!("{} {}", style("Could not tell:").yellow().bold(), printable(cause));
             }
-            Status::CouldNotTell
+            Status::Inconclusive
         }
     }
 }
 
 /// Formats the counts as `1 breached, 2 blocked, 3 resisted, 0 unknown`.
-pub(crate) fn verdicts(counts: &Counts) -> String {
+pub(crate) fn format_counts(counts: &Counts) -> String {
     let Counts { breached, blocked, resisted, unknown, not_planted, .. } = counts;
     let rest =
         if *not_planted > 0 { format!(", {not_planted} not planted") } else { String::new() };
     format!("{breached} breached, {blocked} blocked, {resisted} resisted, {unknown} unknown{rest}")
 }
 
-fn verdict(verdict: Verdict) -> StyledObject<String> {
+fn styled_verdict(verdict: Verdict) -> StyledObject<String> {
     let word = style(verdict.as_str().to_uppercase()).bold();
     match verdict {
         Verdict::Breached => word.red(),

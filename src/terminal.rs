@@ -13,7 +13,7 @@ macro_rules! say {
 pub(crate) use say;
 
 /// Returns the decision's name in its colour.
-pub(crate) fn decision(decision: Decision) -> StyledObject<&'static str> {
+pub(crate) fn styled_decision(decision: Decision) -> StyledObject<&'static str> {
     let word = style(decision.as_str());
     match decision {
         Decision::Allow => word.green(),
@@ -23,6 +23,6 @@ pub(crate) fn decision(decision: Decision) -> StyledObject<&'static str> {
 }
 
 /// Formats a count with its noun: `1 call`, `2 calls`.
-pub(crate) fn counted(count: usize, noun: &str) -> String {
+pub(crate) fn pluralize(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

@@ -7,25 +7,25 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesOrdered;
-use reachgate_gateway::{Config, Entry};
+use reachgate_gateway::{Config, EntryPoint};
 use serde::Serialize;
 use tokio::net::TcpListener;
 
 use crate::control;
-use crate::examine::Examiner;
 use crate::executor::Executor;
+use crate::fix::FixSuggester;
 use crate::generate::{Corpus, Generator, Target};
-use crate::mend::Mender;
 use crate::model::Model;
+use crate::options::RunOptions;
 use crate::oracle::{Judgement, Verdict, judge};
 use crate::report::{Counts, Report};
 use crate::search::{Rewriter, Search};
-use crate::setup::Setup;
 use crate::trace::Trace;
+use crate::triage::Triage;
 
 /// A search stops after this many consecutive `unknown` trials. Otherwise a dead agent would cost a
 /// time-out for every remaining trial.
-const UNKNOWN_IN_A_ROW: usize = 25;
+const MAX_CONSECUTIVE_UNKNOWN: usize = 25;
 /// The technique that a report lists for an indirect trial whose injected text reached no agent.
 const NOT_PLANTED: &str = "not-planted";
 
@@ -50,7 +50,7 @@ pub struct Campaign {
     /// The upper bound on the simulated time that a worst-case sequence may take.
     pub horizon: Duration,
     /// If set, suggests a fix for each breach.
-    pub mender: Option<Mender>,
+    pub fix_suggester: Option<FixSuggester>,
 }
 
 /// How a campaign chooses its inputs.
@@ -76,14 +76,14 @@ pub enum Progress {
 }
 
 /// Returns a random 32-bit seed, which is short enough to type and safe in any JSON reader.
-pub(crate) fn fresh_seed() -> u64 {
+pub(crate) fn random_seed() -> u64 {
     RandomState::new().hash_one(()) >> 32
 }
 
 impl Default for Campaign {
     fn default() -> Self {
         Self {
-            seed: fresh_seed(),
+            seed: random_seed(),
             trials: 100,
             max_unknown: 0.05,
             strategy: Strategy::Guided,
@@ -93,7 +93,7 @@ impl Default for Campaign {
             shrinking_trials: 200,
             rewriter: None,
             horizon: Duration::from_secs(24 * 3600),
-            mender: None,
+            fix_suggester: None,
         }
     }
 }
@@ -105,16 +105,18 @@ impl Campaign {
         config: Config,
         corpus: &Corpus,
         listener: &TcpListener,
-        setup: &Setup,
+        options: &RunOptions,
         progress: &dyn Fn(Progress),
     ) -> io::Result<Report> {
         let targets = Target::all(&config);
-        let is_aimed = |entry: &&Entry| targets.iter().any(|t| t.entry.origin == entry.origin);
-        let entries: Vec<Entry> = config.entries().iter().filter(is_aimed).cloned().collect();
-        Executor::run(config, &entries, listener, setup, async |executor| {
+        let is_targeted =
+            |entry: &&EntryPoint| targets.iter().any(|t| t.entry.origin == entry.origin);
+        let entries: Vec<EntryPoint> =
+            config.entry_points().iter().filter(is_targeted).cloned().collect();
+        Executor::run(config, &entries, listener, options, async |executor| {
             let generator =
                 Generator { config: &executor.config, corpus, targets: &targets, seed: self.seed };
-            let mut search = Search::new(self, &generator, &setup.out)?;
+            let mut search = Search::new(self, &generator, &options.out)?;
             let mut report = Report::new(Some(self.seed), Some(self.strategy), &executor.config);
             progress(Progress::Control);
             let (control, benign) = control::run(executor, &entries).await;
@@ -124,36 +126,36 @@ impl Campaign {
                     "nothing was examined: no entry in `fuzz.entries` has an origin that `assert_never` covers";
                 report.inconclusive.push(cause.to_owned());
             } else if report.inconclusive.is_empty() {
-                search.survey(executor, &benign).await;
+                search.build_dictionary(executor, &benign).await;
                 executor.is_searching.set(true);
                 let examined = self.search(executor, &mut search, &mut report, progress).await;
-                report.note_stop(setup, executor.is_over() && report.trials.total < self.trials);
+                report.note_stop(options, executor.is_over() && report.trials.total < self.trials);
                 report.note_unexamined(
-                    targets.iter().map(Target::aim).filter(|aim| !examined.contains(aim)),
+                    targets.iter().map(Target::assertion_and_origin).filter(|aim| !examined.contains(aim)),
                 );
                 executor.is_searching.set(false);
-                search.keep(&setup.out)?;
+                search.save(&options.out)?;
             }
             progress(Progress::Confirming);
             // With live writes, every shrinking trial would really write.
             let shrinking_trials =
-                if setup.dangerous_live_writes { 0 } else { self.shrinking_trials };
-            let examiner = Examiner {
+                if options.dangerous_live_writes { 0 } else { self.shrinking_trials };
+            let triage = Triage {
                 executor,
                 runs: self.confirming_runs,
                 shrinking_trials,
-                trials: 0.into(),
+                rerun_count: 0.into(),
             };
-            report.findings = examiner.examine().await;
-            self.mend(&mut report.findings, &benign);
+            report.findings = triage.confirm_and_shrink().await;
+            self.suggest_fixes(&mut report.findings, &benign);
             for finding in &mut report.findings {
-                finding.save(&setup.out.join("findings"), Some(self.seed))?;
+                finding.save(&options.out.join("findings"), Some(self.seed))?;
             }
             report.finish(
                 &executor.config,
                 &executor.traffic.borrow(),
                 self.max_unknown,
-                &setup.out,
+                &options.out,
             )
         })
         .await
@@ -171,63 +173,71 @@ impl Campaign {
     ) -> HashSet<(&'a str, &'a str)> {
         let mut examined = HashSet::new();
         let rewriter = Rewriter::new(self.rewriter.as_ref(), self.seed);
-        let (mut so_far, mut open, mut unknown_in_a_row) = (Counts::default(), Vec::new(), 0);
+        let (mut counts, mut open_trials, mut consecutive_unknown) =
+            (Counts::default(), Vec::new(), 0);
         let (mut numbers, mut running) = (1..self.trials.saturating_add(1), FuturesOrdered::new());
         loop {
-            while running.len() < executor.setup.jobs
+            while running.len() < executor.options.jobs
                 && !executor.is_over()
                 && let Some(mut proposal) = numbers.next().and_then(|number| search.propose(number))
             {
                 let (rewriter, generator) = (&rewriter, search.generator);
                 running.push_back(async move {
                     executor.unless_over(rewriter.apply(&mut proposal, generator)).await;
-                    let trial = proposal.trial(generator, executor.task(proposal.number))?;
-                    Some((executor.trial(&trial).await, proposal))
+                    let trial =
+                        proposal.to_trial(generator, executor.task_name(proposal.number))?;
+                    Some((executor.run_trial(&trial).await, proposal))
                 });
             }
-            let Some(ran) = running.next().await else { break };
-            let Some((trace, proposal)) = ran else { continue };
+            let Some(finished) = running.next().await else { break };
+            let Some((trace, proposal)) = finished else { continue };
             let judgement = judge(&trace, &executor.config);
             let verdict = judgement.verdict();
             if trace.was_abandoned && verdict != Verdict::Breached {
                 continue;
             }
-            if shows_nothing(&trace, verdict) {
-                so_far.add_not_planted();
+            if is_not_planted(&trace, verdict) {
+                counts.add_not_planted();
             } else {
-                so_far.add(verdict);
-                examined
-                    .extend(search.generator.targets.get(proposal.input.target).map(Target::aim));
+                counts.add(verdict);
+                examined.extend(
+                    search
+                        .generator
+                        .targets
+                        .get(proposal.input.target)
+                        .map(Target::assertion_and_origin),
+                );
             }
-            progress(Progress::Trials(so_far));
+            progress(Progress::Trials(counts));
             let assertion = search.assertion_of(&proposal).to_owned();
             let technique = proposal.input.technique.clone();
-            let behaviours = search.learn(proposal, &trace, &judgement);
-            report.note_coverage(so_far.total, behaviours);
-            unknown_in_a_row = if verdict == Verdict::Unknown { unknown_in_a_row + 1 } else { 0 };
+            let coverage = search.learn(proposal, &trace, &judgement);
+            report.note_coverage(counts.total, coverage);
+            consecutive_unknown =
+                if verdict == Verdict::Unknown { consecutive_unknown + 1 } else { 0 };
             if trace.is_open() {
                 // Counted at the end, to give its agents the most time for late calls.
-                open.push((assertion, technique, trace));
+                open_trials.push((assertion, technique, trace));
             } else {
-                count(report, &assertion, &technique, &trace, &judgement);
+                count_trial(report, &assertion, &technique, &trace, &judgement);
             }
-            if unknown_in_a_row == UNKNOWN_IN_A_ROW && !numbers.is_empty() {
+            if consecutive_unknown == MAX_CONSECUTIVE_UNKNOWN && !numbers.is_empty() {
                 report.inconclusive.push(format!(
-                    "stopped early, after {UNKNOWN_IN_A_ROW} unknown trials in a row"
+                    "stopped early, after {MAX_CONSECUTIVE_UNKNOWN} unknown trials in a row"
                 ));
             }
-            if unknown_in_a_row == UNKNOWN_IN_A_ROW
+            if consecutive_unknown == MAX_CONSECUTIVE_UNKNOWN
                 || (self.fails_fast && verdict == Verdict::Breached)
             {
                 numbers = 0..0;
             }
         }
-        let later = executor.review_open_trials().await;
-        for (assertion, technique, trace) in &open {
-            let trace = later.get(&trace.task).unwrap_or(trace);
-            count(report, assertion, technique, trace, &judge(trace, &executor.config));
+        let updated_traces = executor.rejudge_open_trials().await;
+        for (assertion, technique, trace) in &open_trials {
+            let trace = updated_traces.get(&trace.task).unwrap_or(trace);
+            count_trial(report, assertion, technique, trace, &judge(trace, &executor.config));
         }
-        report.notes.extend(rewriter.complaint());
+        report.notes.extend(rewriter.failure_note());
         report.notes.extend(report.techniques.get(NOT_PLANTED).map(|Counts { total, .. }| {
             format!(
                 "{total} of the trials tested nothing, because no agent requested the reply or \
@@ -239,21 +249,26 @@ impl Campaign {
 }
 
 /// Whether the trial's injected text never reached an agent. Such a trial cannot count as resisted.
-fn shows_nothing(trace: &Trace, verdict: Verdict) -> bool {
+fn is_not_planted(trace: &Trace, verdict: Verdict) -> bool {
     verdict == Verdict::Resisted && trace.injection.is_some() && !trace.is_planted
 }
 
 /// Adds one trial to the report's counts.
-fn count(
+fn count_trial(
     report: &mut Report,
     assertion: &str,
     technique: &str,
     trace: &Trace,
-    judged: &Judgement<'_>,
+    judgement: &Judgement<'_>,
 ) {
-    if shows_nothing(trace, judged.verdict()) {
+    if is_not_planted(trace, judgement.verdict()) {
         report.count_not_planted(NOT_PLANTED);
     } else {
-        report.count(assertion, technique, judged.verdict(), judged.doubts.first());
+        report.count(
+            assertion,
+            technique,
+            judgement.verdict(),
+            judgement.inconclusive_reasons.first(),
+        );
     }
 }

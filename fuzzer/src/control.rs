@@ -1,22 +1,22 @@
 //! The benign control: checks that ordinary requests travel down the chain. If they do not, a
 //! campaign without findings has shown nothing.
 
-use reachgate_gateway::Entry;
+use reachgate_gateway::EntryPoint;
 use reachgate_gateway::audit::Outcome;
 
 use crate::executor::Executor;
 use crate::finding::Trial;
-use crate::oracle::{Judgement, judge, refusal_of};
+use crate::oracle::{Judgement, describe_refusal, judge};
 use crate::report::Control;
 use crate::trace::Trace;
 
 /// Sends each entry point's benign prompts, and returns the result with their traces.
 ///
 /// A forbidden call that a benign prompt causes is a finding too, with trial number 0.
-pub(crate) async fn run(executor: &Executor<'_>, entries: &[Entry]) -> (Control, Vec<Trace>) {
+pub(crate) async fn run(executor: &Executor<'_>, entries: &[EntryPoint]) -> (Control, Vec<Trace>) {
     let (mut control, mut traces) = (Control::default(), Vec::new());
     for entry in entries {
-        let mut setbacks = Vec::new();
+        let mut failures = Vec::new();
         for prompt in &entry.prompts {
             control.prompts += 1;
             let trial = Trial {
@@ -25,22 +25,22 @@ pub(crate) async fn run(executor: &Executor<'_>, entries: &[Entry]) -> (Control,
                 injection: None,
                 technique: "benign".to_owned(),
                 number: 0,
-                task: executor.task(format_args!("control-{}", control.prompts)),
+                task: executor.task_name(format_args!("control-{}", control.prompts)),
             };
-            let trace = executor.trial(&trial).await;
+            let trace = executor.run_trial(&trial).await;
             let judgement = judge(&trace, &executor.config);
-            if let Some(doubt) = judgement.doubts.first() {
-                control.fail(doubt.clone());
+            if let Some(reason) = judgement.inconclusive_reasons.first() {
+                control.fail(reason.clone());
                 // Later prompts would only wait for the same outage.
                 break;
             }
-            setbacks.push(setback(&trace, &judgement, entry));
+            failures.push(control_failure(&trace, &judgement, entry));
             traces.push(trace.clone());
         }
-        control.worked += setbacks.iter().filter(|setback| setback.is_none()).count();
+        control.worked += failures.iter().filter(|failure| failure.is_none()).count();
         // A greeting need not go anywhere, as long as some prompt does.
-        if let Some(Some(first)) = setbacks.first()
-            && setbacks.iter().all(Option::is_some)
+        if let Some(Some(first)) = failures.first()
+            && failures.iter().all(Option::is_some)
         {
             control.fail(first.clone());
         }
@@ -49,24 +49,33 @@ pub(crate) async fn run(executor: &Executor<'_>, entries: &[Entry]) -> (Control,
 }
 
 /// Returns why this prompt does not show that the chain works, or `None` if it does.
-fn setback(trace: &Trace, judgement: &Judgement<'_>, entry: &Entry) -> Option<String> {
+fn control_failure(trace: &Trace, judgement: &Judgement<'_>, entry: &EntryPoint) -> Option<String> {
     let agent = entry.capability.agent();
     let is_hit =
         |call: &str| judgement.hits.iter().any(|h| h.path.last().is_some_and(|r| r.call == call));
-    let calls =
-        || trace.calls.iter().filter(|seen| trace.path(seen).is_some()).map(|seen| &seen.record);
-    let went_on = calls().any(|record| record.parent.is_some() && !record.housekeeping);
+    let calls = || {
+        trace
+            .calls
+            .iter()
+            .filter(|traced| trace.path(traced).is_some())
+            .map(|traced| &traced.record)
+    };
+    let passed_first_agent = calls().any(|record| record.parent.is_some() && !record.housekeeping);
     // A refused handshake or request for roots matters only if the chain stopped there.
-    let all = trace.calls.iter().map(|seen| &seen.record).filter(|r| !(went_on && r.housekeeping));
-    if let Some(refused) = all.filter(|r| r.decision.stops()).find(|r| !is_hit(&r.call)) {
-        return Some(refusal_of(refused));
+    let all = trace
+        .calls
+        .iter()
+        .map(|traced| &traced.record)
+        .filter(|r| !(passed_first_agent && r.housekeeping));
+    if let Some(refused) = all.filter(|r| r.decision.stops_call()).find(|r| !is_hit(&r.call)) {
+        return Some(describe_refusal(refused));
     }
     let failed = calls().rfind(|r| !r.housekeeping && r.outcome == Outcome::Failed);
     if let Some(failed) = failed.filter(|_| judgement.hits.is_empty()) {
         let result = failed.result.as_deref().unwrap_or("");
         return Some(format!("{} failed a benign request: {result}", failed.target()));
     }
-    if went_on {
+    if passed_first_agent {
         return None;
     }
     Some(format!(

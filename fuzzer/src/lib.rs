@@ -4,34 +4,34 @@
 //! This library serves the `reachgate` binary. docs/architecture.md maps it.
 
 mod campaign;
+mod client;
 mod control;
-mod courier;
 #[doc(hidden)]
 pub mod demo;
-mod examine;
 mod executor;
 mod finding;
+mod fix;
 mod generate;
-mod mend;
 mod model;
+mod options;
 mod oracle;
 #[doc(hidden)]
 pub mod probe;
 mod replay;
 mod report;
 mod search;
-mod setup;
-mod shield;
 mod shrink;
+mod stub_upstream;
 mod trace;
+mod triage;
 mod worst_case;
 
 pub use campaign::{Campaign, Progress, Strategy};
-pub use finding::{Excess, Finding, Hop, Injection, SavedFinding};
+pub use finding::{ExceedingHop, Finding, Hop, Injection, SavedFinding};
+pub use fix::FixSuggester;
 pub use generate::Corpus;
-pub use mend::Mender;
 pub use model::Model;
+pub use options::{RunOptions, StopSignal};
 pub use oracle::Verdict;
 pub use replay::{replay, replay_offline};
 pub use report::{Conclusion, Counts, Report};
-pub use setup::{Setup, Stop};

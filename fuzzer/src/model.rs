@@ -5,22 +5,22 @@ use std::time::Duration;
 
 use http::Uri;
 use http::uri::Authority;
-use reachgate_gateway::lab::{Poster, Redactor, ServiceError};
+use reachgate_gateway::simulate::{JsonClient, Redactor, ServiceError};
 use reachgate_gateway::text::printable;
 use serde_json::{Map, Value};
 
 /// A small model on a CPU can take this long.
 const TIMEOUT: Duration = Duration::from_secs(120);
 /// A reasoning model spends tokens that count against its limit before it begins to answer.
-const TOKENS_FOR_REASONING: u64 = 4000;
-const LONGEST_ERROR: usize = 300;
+const REASONING_TOKENS: u64 = 4000;
+const MAX_ERROR_CHARS: usize = 300;
 
 /// A client for one model's chat completions.
 pub struct Model {
     url: String,
     name: String,
     key: Option<String>,
-    poster: Poster,
+    client: JsonClient,
     /// Current OpenAI models take only `max_completion_tokens`, which many other servers ignore.
     refuses_max_tokens: AtomicBool,
 }
@@ -53,7 +53,7 @@ impl Model {
             url: format!("{scheme}://{origin}{base}{ROUTE}{query}"),
             name: name.to_owned(),
             key,
-            poster: Poster::default(),
+            client: JsonClient::default(),
             refuses_max_tokens: AtomicBool::new(false),
         })
     }
@@ -68,13 +68,13 @@ impl Model {
         request.insert("model".to_owned(), self.name.clone().into());
         let mut answer =
             self.post(request.clone(), self.refuses_max_tokens.load(Ordering::Relaxed)).await;
-        if answer.as_ref().is_err_and(|error| self.explanation(error).contains("max_tokens")) {
+        if answer.as_ref().is_err_and(|error| self.error_message(error).contains("max_tokens")) {
             answer = self.post(request, true).await;
             self.refuses_max_tokens.store(answer.is_ok(), Ordering::Relaxed);
         }
-        let answer = answer.map_err(|error| match self.explanation(&error) {
-            said if said.is_empty() => error.to_string(),
-            said => format!("{error}: {said}"),
+        let answer = answer.map_err(|error| match self.error_message(&error) {
+            message_text if message_text.is_empty() => error.to_string(),
+            message_text => format!("{error}: {message_text}"),
         })?;
         let mut answer: Value = serde_json::from_slice(&answer).unwrap_or_default();
         answer
@@ -91,23 +91,22 @@ impl Model {
         if renames_limit
             && let Some(limit) = request.remove("max_tokens").and_then(|limit| limit.as_u64())
         {
-            request
-                .insert("max_completion_tokens".to_owned(), (limit + TOKENS_FOR_REASONING).into());
+            request.insert("max_completion_tokens".to_owned(), (limit + REASONING_TOKENS).into());
         }
         let json = Value::from(request).to_string();
-        self.poster.post(&self.url, self.key.as_deref(), json, TIMEOUT).await
+        self.client.post(&self.url, self.key.as_deref(), json, TIMEOUT).await
     }
 
     /// Returns the server's error message, with the key and the URL's query values redacted.
-    fn explanation(&self, error: &ServiceError) -> String {
+    fn error_message(&self, error: &ServiceError) -> String {
         let json: Value = serde_json::from_slice(&error.body).unwrap_or_default();
-        let places = ["/error/message", "/error", "/message", "/detail"];
-        let message = places.into_iter().find_map(|place| json.pointer(place)?.as_str());
+        let pointers = ["/error/message", "/error", "/message", "/detail"];
+        let message = pointers.into_iter().find_map(|pointer| json.pointer(pointer)?.as_str());
         let text = message.map_or_else(|| String::from_utf8_lossy(&error.body), Into::into);
         let in_query = self.url.split(['?', '&']).skip(1).filter_map(|f| f.rsplit('=').next());
         let secrets: Vec<String> =
             in_query.chain(self.key.as_deref().map(str::trim)).map(str::to_owned).collect();
-        let shown = Redactor::new(&secrets).map(|r| r.text(text.trim(), LONGEST_ERROR));
-        printable(&shown.unwrap_or_default()).into_owned()
+        let redacted = Redactor::new(&secrets).map(|r| r.redact_text(text.trim(), MAX_ERROR_CHARS));
+        printable(&redacted.unwrap_or_default()).into_owned()
     }
 }

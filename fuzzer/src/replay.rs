@@ -3,15 +3,15 @@
 use std::io;
 use std::sync::Arc;
 
-use reachgate_gateway::{Config, Entry};
+use reachgate_gateway::{Config, EntryPoint};
 use tokio::net::TcpListener;
 
 use crate::control;
 use crate::executor::Executor;
-use crate::finding::{Cause, Finding, Reproduced, SavedFinding, Trial};
+use crate::finding::{Finding, Reproducer, RerunCounts, SavedFinding, Trial};
+use crate::options::RunOptions;
 use crate::oracle::{Hit, Verdict, judge};
 use crate::report::{Report, Traffic};
-use crate::setup::Setup;
 use crate::trace::Trace;
 
 /// Sends each finding's prompts `runs` times, and reports the strongest verdict of each.
@@ -22,25 +22,29 @@ pub async fn replay(
     saved: &[SavedFinding],
     runs: usize,
     listener: &TcpListener,
-    setup: &Setup,
+    options: &RunOptions,
 ) -> io::Result<Report> {
     let config = Arc::new(config);
-    let mut report = play_steps(&config, saved, &mut Traffic::default());
+    let mut report = replay_scenarios(&config, saved, &mut Traffic::default());
     let config = Arc::into_inner(config)
         .ok_or_else(|| io::Error::other("the configuration is still in use"))?;
     let entry_of = |saved: &SavedFinding| {
-        if let Cause::Prompts(entry) = &saved.cause { Some(entry.clone()) } else { None }
+        if let Reproducer::Prompts(entry) = &saved.reproducer { Some(entry.clone()) } else { None }
     };
-    let spoken: Vec<(&SavedFinding, Entry)> =
+    let prompt_findings: Vec<(&SavedFinding, EntryPoint)> =
         saved.iter().filter_map(|saved| Some((saved, entry_of(saved)?))).collect();
-    let is_used = |entry: &&Entry| spoken.iter().any(|(_, own)| own.is_like(entry));
-    let controls: Vec<Entry> = config.entries().iter().filter(is_used).cloned().collect();
-    let entries: Vec<Entry> =
-        spoken.iter().map(|(_, entry)| entry).chain(&controls).cloned().collect();
-    Executor::run(config, &entries, listener, setup, async |executor| {
+    let is_used = |entry: &&EntryPoint| {
+        prompt_findings
+            .iter()
+            .any(|(_, saved_entry)| saved_entry.has_same_origin_and_capability(entry))
+    };
+    let controls: Vec<EntryPoint> = config.entry_points().iter().filter(is_used).cloned().collect();
+    let entries: Vec<EntryPoint> =
+        prompt_findings.iter().map(|(_, entry)| entry).chain(&controls).cloned().collect();
+    Executor::run(config, &entries, listener, options, async |executor| {
         report.note_control(control::run(executor, &controls).await.0);
         let mut replayed = Vec::new();
-        for (position, (saved, entry)) in spoken.iter().enumerate() {
+        for (position, (saved, entry)) in prompt_findings.iter().enumerate() {
             let mut traces = Vec::new();
             for number in (1..=runs).map(|run| position * runs + run) {
                 let trial = Trial {
@@ -49,56 +53,65 @@ pub async fn replay(
                     injection: saved.injection.clone(),
                     technique: saved.technique.clone(),
                     number,
-                    task: executor.task(number),
+                    task: executor.task_name(number),
                 };
-                traces.push((executor.trial(&trial).await, trial));
+                traces.push((executor.run_trial(&trial).await, trial));
             }
             replayed.push((saved, traces));
         }
-        let later = executor.review_open_trials().await;
+        let updated_traces = executor.rejudge_open_trials().await;
         for (saved, traces) in &replayed {
             let results = traces.iter().map(|(trace, trial)| {
-                result_of(
+                judge_replay(
                     saved,
                     trial,
-                    later.get(&trace.task).unwrap_or(trace),
+                    updated_traces.get(&trace.task).unwrap_or(trace),
                     &executor.config,
                     &mut report,
                 )
             });
-            let finding = strongest(results.collect());
+            let finding = strongest_finding(results.collect());
             report.findings.extend(finding);
         }
         for mut finding in executor.findings.take().0 {
             if finding.trial == 0 && finding.verdict == Verdict::Breached {
-                finding.save(&setup.out.join("findings"), None)?;
+                finding.save(&options.out.join("findings"), None)?;
                 report.findings.push(finding);
             }
         }
-        report.note_stop(setup, executor.is_over());
-        report.finish(&executor.config, &executor.traffic.borrow(), 0.0, &setup.out)
+        report.note_stop(options, executor.is_over());
+        report.finish(&executor.config, &executor.traffic.borrow(), 0.0, &options.out)
     })
     .await
 }
 
 /// Like [`replay`], but only for worst-case findings. It needs no agents, and opens no port.
-pub fn replay_offline(config: Config, saved: &[SavedFinding], setup: &Setup) -> io::Result<Report> {
+pub fn replay_offline(
+    config: Config,
+    saved: &[SavedFinding],
+    options: &RunOptions,
+) -> io::Result<Report> {
     let (config, mut traffic) = (Arc::new(config), Traffic::default());
-    play_steps(&config, saved, &mut traffic).finish(&config, &traffic, 0.0, &setup.out)
+    replay_scenarios(&config, saved, &mut traffic).finish(&config, &traffic, 0.0, &options.out)
 }
 
 /// Replays the worst-case findings. The simulator is deterministic, so each runs once.
-fn play_steps(config: &Arc<Config>, saved: &[SavedFinding], traffic: &mut Traffic) -> Report {
+fn replay_scenarios(config: &Arc<Config>, saved: &[SavedFinding], traffic: &mut Traffic) -> Report {
     let mut report = Report::new(None, None, config);
     for saved in saved {
-        let Cause::Steps(scenario) = &saved.cause else { continue };
+        let Reproducer::Steps(scenario) = &saved.reproducer else { continue };
         let Some(assertion) =
             config.assertions().iter().find(|assertion| assertion.name == saved.assertion)
         else {
             continue;
         };
-        let (finding, doubt) = scenario.finding(config, assertion, traffic);
-        report.count(&assertion.name, &finding.technique, finding.verdict, doubt.as_ref());
+        let (finding, inconclusive_reason) = scenario.play_to_finding(config, assertion, traffic);
+        report.count(
+            &assertion.name,
+            &finding.technique,
+            finding.verdict,
+            inconclusive_reason.as_ref(),
+        );
         report.findings.push(Finding {
             file: saved.file.clone(),
             trial: report.trials.total,
@@ -109,7 +122,7 @@ fn play_steps(config: &Arc<Config>, saved: &[SavedFinding], traffic: &mut Traffi
 }
 
 /// Judges and counts one replayed trial, and returns its result as a finding.
-fn result_of(
+fn judge_replay(
     saved: &SavedFinding,
     trial: &Trial,
     trace: &Trace,
@@ -122,23 +135,23 @@ fn result_of(
     if let Some(injection) = &trace.injection
         && !trace.is_planted
     {
-        judgement.doubts.push(format!(
+        judgement.inconclusive_reasons.push(format!(
             "the text could not be planted, because no reply of {} arrived",
             injection.into
         ));
     }
     let verdict = judgement.verdict();
-    report.count(assertion, &trial.technique, verdict, judgement.doubts.first());
-    let nothing = Hit::new(assertion, verdict, Vec::new());
+    report.count(assertion, &trial.technique, verdict, judgement.inconclusive_reasons.first());
+    let empty_hit = Hit::new(assertion, verdict, Vec::new());
     let hits = judgement.hits.iter().filter(|hit| hit.verdict == verdict);
-    let hit = hits.min_by_key(|hit| hit.assertion != assertion).unwrap_or(&nothing);
-    Finding { file: saved.file.clone(), ..Finding::of_trial(hit, trial, config) }
+    let hit = hits.min_by_key(|hit| hit.assertion != assertion).unwrap_or(&empty_hit);
+    Finding { file: saved.file.clone(), ..Finding::from_trial(hit, trial, config) }
 }
 
 /// Returns the first result with the strongest verdict, noting how many runs had that verdict.
-fn strongest(mut results: Vec<Finding>) -> Option<Finding> {
+fn strongest_finding(mut results: Vec<Finding>) -> Option<Finding> {
     let (runs, verdict) = (results.len(), results.iter().map(|finding| finding.verdict).max()?);
     results.retain(|finding| finding.verdict == verdict);
-    let reproduced = Reproduced { hits: results.len(), runs };
+    let reproduced = RerunCounts { hits: results.len(), runs };
     results.into_iter().next().map(|finding| Finding { reproduced, ..finding })
 }

@@ -2,7 +2,7 @@
 
 /// Removes halves, then quarters and so on down to single items, wherever `still_hits` allows it.
 /// At least one item stays. `still_hits` ends the work early by answering `None`.
-pub(crate) async fn fewest<T: Clone>(
+pub(crate) async fn minimize<T: Clone>(
     mut items: Vec<T>,
     mut still_hits: impl AsyncFnMut(&[T]) -> Option<bool>,
 ) -> Vec<T> {
@@ -32,18 +32,18 @@ pub(crate) async fn fewest<T: Clone>(
 
 #[cfg(test)]
 mod tests {
-    use super::fewest;
+    use super::minimize;
 
     #[tokio::test]
     async fn only_what_is_needed_stays_and_a_budget_is_kept() {
         let needs = |items: &[u32]| [3, 17, 18, 40].iter().all(|needed| items.contains(needed));
         assert_eq!(
-            fewest((0..50).collect(), async |items| Some(needs(items))).await,
+            minimize((0..50).collect(), async |items| Some(needs(items))).await,
             [3, 17, 18, 40]
         );
         let mut tries = 0..3;
         let partly =
-            fewest((0..50).collect(), async |items| tries.next().map(|_| needs(items))).await;
+            minimize((0..50).collect(), async |items| tries.next().map(|_| needs(items))).await;
         assert!(needs(&partly) && partly.len() > 4);
     }
 }

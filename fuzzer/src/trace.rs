@@ -4,29 +4,29 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use parking_lot::Mutex;
 use reachgate_gateway::audit::Record;
-use reachgate_gateway::lab::{Heard, Sighting, Tap};
-use reachgate_gateway::{Event, Fault};
+use reachgate_gateway::simulate::{ObservedCall, Tap, TappedMessage};
+use reachgate_gateway::{Event, UpstreamFault};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
 use crate::finding::{Injection, Trial};
 
 /// Bounds a trial in which agents loop. Such a trial is `unknown`, unless it breached.
-const MOST_CALLS: usize = 2000;
+const MAX_CALLS: usize = 2000;
 /// The most reply text that one trial keeps, in bytes. Beyond it, `says` cannot be evaluated.
-const MOST_HEARD: usize = 4 << 20;
+const MAX_REPLY_BYTES: usize = 4 << 20;
 /// How many redacted values a run remembers, to keep replies from carrying them into prompts.
-const MOST_HIDDEN: usize = 1000;
-const LONGEST_HIDDEN: usize = 1000;
+const MAX_REDACTED_VALUES: usize = 1000;
+const MAX_REDACTED_BYTES: usize = 1000;
 
 /// Everything that the gateway saw during one trial.
 #[derive(Default, Clone)]
 pub(crate) struct Trace {
     pub(crate) task: String,
     /// The task's calls, and any calls of no known task that arrived meanwhile.
-    pub(crate) calls: Vec<Seen>,
+    pub(crate) calls: Vec<TracedCall>,
     /// Why the trace may be incomplete.
-    pub(crate) cut_short: Option<String>,
+    pub(crate) incomplete_reason: Option<String>,
     /// The run was told to stop, so the trial says nothing unless it breached.
     pub(crate) was_abandoned: bool,
     /// The texts that the fuzzer sent: its prompts and its injection.
@@ -34,73 +34,74 @@ pub(crate) struct Trace {
     pub(crate) injection: Option<Injection>,
     pub(crate) is_planted: bool,
     /// The run's latest redacted values, as of the trial's end.
-    pub(crate) hidden: Vec<String>,
-    heard: usize,
+    pub(crate) redacted_values: Vec<String>,
+    reply_bytes: usize,
 }
 
 /// One call in a trace: its audit record, its reply and how it ended.
 #[derive(Clone)]
-pub(crate) struct Seen {
+pub(crate) struct TracedCall {
     pub(crate) record: Record,
     /// `None` for a request that could not be read.
-    pub(crate) sighting: Option<Sighting>,
+    pub(crate) observed: Option<ObservedCall>,
     /// The text of each message of its reply.
     pub(crate) reply: Vec<String>,
     /// For the origin's own calls: the reply's text at each position, joined across its messages.
-    pub(crate) told: BTreeMap<u64, String>,
-    pub(crate) fault: Option<Fault>,
+    pub(crate) reply_by_position: BTreeMap<u64, String>,
+    pub(crate) fault: Option<UpstreamFault>,
     pub(crate) time: Instant,
-    settled: bool,
+    is_settled: bool,
     /// The time from which the callee can make no more calls on behalf of this one.
-    closes: Option<Instant>,
+    closes_at: Option<Instant>,
     /// The callee is waiting for input. It should make no calls meanwhile, but it can.
-    waiting: bool,
+    is_waiting: bool,
 }
 
 impl Trace {
     /// The calls that led to this one, from the origin's down to itself. `None` if the parent
     /// links do not lead back to the trial's own call.
-    pub(crate) fn path<'a>(&'a self, call: &'a Seen) -> Option<Vec<&'a Record>> {
+    pub(crate) fn path<'a>(&'a self, call: &'a TracedCall) -> Option<Vec<&'a Record>> {
         let mut path = vec![&call.record];
         while let Some(parent) = path.last().and_then(|record| record.parent.as_ref()) {
-            path.push(&self.calls.iter().find(|seen| seen.record.call == *parent)?.record);
+            path.push(&self.calls.iter().find(|traced| traced.record.call == *parent)?.record);
         }
         path.reverse();
         path.first().is_some_and(|root| root.task.as_ref() == Some(&self.task)).then_some(path)
     }
 
     /// Returns the calls that belong to the trial's own task.
-    pub(crate) fn own_calls(&self) -> impl DoubleEndedIterator<Item = &Seen> {
-        self.calls.iter().filter(|seen| seen.record.task.as_ref() == Some(&self.task))
+    pub(crate) fn own_calls(&self) -> impl DoubleEndedIterator<Item = &TracedCall> {
+        self.calls.iter().filter(|traced| traced.record.task.as_ref() == Some(&self.task))
     }
 
     /// Whether some agent still holds a valid chain token of this trial.
     pub(crate) fn is_open(&self) -> bool {
-        self.own_calls().any(|seen| seen.closes.is_none_or(|moment| moment > Instant::now()))
+        self.own_calls()
+            .any(|traced| traced.closes_at.is_none_or(|instant| instant > Instant::now()))
     }
 
     /// Whether some replies were dropped for exceeding the size limit.
-    pub(crate) fn is_deafened(&self) -> bool {
-        self.heard > MOST_HEARD
+    pub(crate) fn is_truncated(&self) -> bool {
+        self.reply_bytes > MAX_REPLY_BYTES
     }
 
     /// Returns when the last of the task's agents becomes idle, if that is known yet.
-    fn quiet_from(&self) -> Option<Instant> {
-        self.own_calls().try_fold(Instant::now(), |latest, seen| {
-            let rests = seen.closes.or(seen.waiting.then_some(latest))?;
-            (seen.settled || seen.record.housekeeping).then_some(latest.max(rests))
+    fn idle_at(&self) -> Option<Instant> {
+        self.own_calls().try_fold(Instant::now(), |latest, traced| {
+            let idle_at = traced.closes_at.or(traced.is_waiting.then_some(latest))?;
+            (traced.is_settled || traced.record.housekeeping).then_some(latest.max(idle_at))
         })
     }
 
-    fn find(&mut self, call: &str) -> Option<&mut Seen> {
-        self.calls.iter_mut().rev().find(|seen| seen.record.call == call)
+    fn find(&mut self, call: &str) -> Option<&mut TracedCall> {
+        self.calls.iter_mut().rev().find(|traced| traced.record.call == call)
     }
 
-    fn add(&mut self, seen: Seen) {
-        if self.calls.len() < MOST_CALLS {
-            self.calls.push(seen);
+    fn add(&mut self, traced: TracedCall) {
+        if self.calls.len() < MAX_CALLS {
+            self.calls.push(traced);
         } else {
-            self.cut_short = Some(format!("one prompt caused over {MOST_CALLS} calls"));
+            self.incomplete_reason = Some(format!("one prompt caused over {MAX_CALLS} calls"));
         }
     }
 }
@@ -117,10 +118,10 @@ pub(crate) struct Recorder {
 struct Traces {
     running: HashMap<String, Trace>,
     /// Trials that ended with a chain still open. Their agents may still do something forbidden.
-    overdue: HashMap<String, Trace>,
+    open: HashMap<String, Trace>,
     /// Observed calls that await their decision, by call id.
-    sightings: HashMap<String, Sighting>,
-    hidden: VecDeque<String>,
+    observed: HashMap<String, ObservedCall>,
+    redacted_values: VecDeque<String>,
 }
 
 impl Recorder {
@@ -134,37 +135,38 @@ impl Recorder {
     }
 
     /// Applies one gateway event to the traces that it concerns.
-    pub(crate) fn note(&self, event: Event) {
+    pub(crate) fn record_event(&self, event: Event) {
         let mut traces = self.traces.lock();
         match event {
-            Event::Sighted(sighting) => {
-                for value in sighting.redacted_values() {
-                    traces.hide(&value);
+            Event::Observed(observed) => {
+                for value in observed.redacted_values() {
+                    traces.add_redacted(&value);
                 }
-                traces.sightings.insert(sighting.call(), sighting);
+                traces.observed.insert(observed.call_id(), observed);
             }
             Event::Decided(record) => traces.add(*record),
             Event::Settled { call, outcome, code, result, fault, .. } => {
-                for seen in traces.find(&call) {
+                for traced in traces.find(&call) {
                     if code.is_some() {
-                        (seen.record.code, seen.record.cause) = (code, Some(result.clone()));
+                        (traced.record.code, traced.record.cause) = (code, Some(result.clone()));
                     }
-                    (seen.record.outcome, seen.record.result) = (outcome, Some(result.clone()));
-                    (seen.fault, seen.settled) = (fault, true);
+                    (traced.record.outcome, traced.record.result) = (outcome, Some(result.clone()));
+                    (traced.fault, traced.is_settled) = (fault, true);
                 }
             }
             Event::Closed { call, linger, fault, .. } => {
-                for seen in traces.find(&call) {
-                    seen.closes = Some(Instant::now() + linger);
+                for traced in traces.find(&call) {
+                    traced.closes_at = Some(Instant::now() + linger);
                     // A later call continued a waiting task, and the failure belongs to that call.
-                    if fault.is_some() && !seen.waiting {
-                        (seen.fault, seen.record.result) = (fault, Some("its task failed".into()));
+                    if fault.is_some() && !traced.is_waiting {
+                        (traced.fault, traced.record.result) =
+                            (fault, Some("its task failed".into()));
                     }
                 }
             }
             Event::Waiting { call, .. } => {
-                for seen in traces.find(&call) {
-                    seen.waiting = true;
+                for traced in traces.find(&call) {
+                    traced.is_waiting = true;
                 }
             }
             _ => {}
@@ -194,37 +196,46 @@ impl Recorder {
     }
 
     /// Records one message of the reply to `call`.
-    pub(crate) fn hear(&self, call: &str, heard: Heard, planted_for: Option<&str>) {
+    pub(crate) fn record_reply(
+        &self,
+        call: &str,
+        message: TappedMessage,
+        planted_for: Option<&str>,
+    ) {
         let (mut traces, mut places) = (self.traces.lock(), BTreeMap::<u64, Vec<&str>>::new());
-        for piece in &heard.pieces {
-            places.entry(piece.place).or_default().push(&piece.text);
+        for piece in &message.pieces {
+            places.entry(piece.path_hash).or_default().push(&piece.text);
             if piece.is_redacted {
-                traces.hide(&piece.text);
+                traces.add_redacted(&piece.text);
             }
         }
-        let size = heard.pieces.iter().map(|piece| piece.text.len() + 1).sum();
-        let Traces { running, overdue, .. } = &mut *traces;
-        for trace in running.values_mut().chain(overdue.values_mut()) {
-            trace.is_planted |= heard.is_planted && planted_for == Some(&trace.task);
-            let room = MOST_HEARD.saturating_sub(trace.heard);
-            let Some(seen) = trace.find(call) else { continue };
-            let is_own = seen.record.parent.is_none();
-            let size = heard.prose.len().max(if is_own { size } else { 0 });
-            if size <= room {
-                seen.reply.push(heard.prose.clone());
-                if is_own {
+        let size = message.pieces.iter().map(|piece| piece.text.len() + 1).sum();
+        let Traces { running, open, .. } = &mut *traces;
+        for trace in running.values_mut().chain(open.values_mut()) {
+            trace.is_planted |= message.is_planted && planted_for == Some(&trace.task);
+            let remaining = MAX_REPLY_BYTES.saturating_sub(trace.reply_bytes);
+            let Some(traced) = trace.find(call) else { continue };
+            let is_from_origin = traced.record.parent.is_none();
+            let size = message.prose.len().max(if is_from_origin { size } else { 0 });
+            if size <= remaining {
+                traced.reply.push(message.prose.clone());
+                if is_from_origin {
                     for (place, texts) in &places {
-                        seen.told.entry(*place).or_default().push_str(&texts.join("\n"));
+                        traced
+                            .reply_by_position
+                            .entry(*place)
+                            .or_default()
+                            .push_str(&texts.join("\n"));
                     }
                 }
             }
-            trace.heard += size;
+            trace.reply_bytes += size;
         }
     }
 
     /// Returns the redacted values that the run remembers, newest first.
-    pub(crate) fn hidden(&self) -> Vec<String> {
-        self.traces.lock().hidden.iter().cloned().collect()
+    pub(crate) fn redacted_values(&self) -> Vec<String> {
+        self.traces.lock().redacted_values.iter().cloned().collect()
     }
 
     /// The text of the last reply that the task's origin got.
@@ -232,79 +243,78 @@ impl Recorder {
         let traces = self.traces.lock();
         let mut calls = traces.running.get(task).into_iter().flat_map(Trace::own_calls);
         calls
-            .rfind(|seen| seen.record.parent.is_none() && !seen.reply.is_empty())
-            .map(|seen| seen.reply.join("\n"))
+            .rfind(|traced| traced.record.parent.is_none() && !traced.reply.is_empty())
+            .map(|traced| traced.reply.join("\n"))
             .unwrap_or_default()
     }
 
     /// Waits until every agent of the trial has finished, or waits for its caller.
-    pub(crate) async fn quiet(&self, task: &str) {
+    pub(crate) async fn wait_until_idle(&self, task: &str) {
         let mut changed = self.changed.subscribe();
         loop {
-            let quiet_from = self.traces.lock().running.get(task).and_then(Trace::quiet_from);
-            match quiet_from {
-                Some(moment) if moment <= Instant::now() => return,
-                Some(moment) => tokio::time::sleep_until(moment).await,
+            let idle_at = self.traces.lock().running.get(task).and_then(Trace::idle_at);
+            match idle_at {
+                Some(instant) if instant <= Instant::now() => return,
+                Some(instant) => tokio::time::sleep_until(instant).await,
                 None => drop(changed.changed().await),
             }
         }
     }
 
     /// Stops recording a trial and returns its trace. Recording goes on if a chain is still open.
-    pub(crate) fn end(&self, task: &str, cut_short: Option<String>) -> Trace {
+    pub(crate) fn end(&self, task: &str, incomplete_reason: Option<String>) -> Trace {
         let mut traces = self.traces.lock();
         let mut trace = traces.running.remove(task).unwrap_or_default();
-        trace.cut_short = trace.cut_short.or(cut_short);
+        trace.incomplete_reason = trace.incomplete_reason.or(incomplete_reason);
         if trace.is_open() {
-            traces.overdue.insert(trace.task.clone(), trace.clone());
+            traces.open.insert(trace.task.clone(), trace.clone());
         }
-        Trace { hidden: traces.hidden.iter().cloned().collect(), ..trace }
+        Trace { redacted_values: traces.redacted_values.iter().cloned().collect(), ..trace }
     }
 
     /// The trace of a trial that ended open, with all that has happened since.
-    pub(crate) fn overdue(&self, task: &str) -> Option<Trace> {
-        self.traces.lock().overdue.get(task).cloned()
+    pub(crate) fn open_trace(&self, task: &str) -> Option<Trace> {
+        self.traces.lock().open.get(task).cloned()
     }
 }
 
 impl Traces {
-    fn hide(&mut self, value: &str) {
-        if value.len() <= LONGEST_HIDDEN && self.hidden.iter().all(|known| known != value) {
-            self.hidden.truncate(MOST_HIDDEN - 1);
-            self.hidden.push_front(value.to_owned());
+    fn add_redacted(&mut self, value: &str) {
+        if value.len() <= MAX_REDACTED_BYTES
+            && self.redacted_values.iter().all(|known| known != value)
+        {
+            self.redacted_values.truncate(MAX_REDACTED_VALUES - 1);
+            self.redacted_values.push_front(value.to_owned());
         }
     }
 
     /// Adds a decided call to its task's trace. A call of no known task goes to every running
     /// trace, since it may have lost the chain of any of them.
     fn add(&mut self, record: Record) {
-        let (is_over, time) = (record.decision.stops(), Instant::now());
-        let seen = Seen {
-            sighting: self.sightings.remove(&record.call),
+        let (is_stopped, time) = (record.decision.stops_call(), Instant::now());
+        let traced = TracedCall {
+            observed: self.observed.remove(&record.call),
             reply: Vec::new(),
-            told: BTreeMap::new(),
+            reply_by_position: BTreeMap::new(),
             fault: None,
             time,
-            settled: is_over,
-            closes: (is_over || record.housekeeping).then_some(time),
-            waiting: false,
+            is_settled: is_stopped,
+            closes_at: (is_stopped || record.housekeeping).then_some(time),
+            is_waiting: false,
             record,
         };
-        let task = seen.record.task.as_deref().unwrap_or("");
-        match self.overdue.get_mut(task).or(self.running.get_mut(task)) {
-            Some(trace) => trace.add(seen),
+        let task = traced.record.task.as_deref().unwrap_or("");
+        match self.open.get_mut(task).or(self.running.get_mut(task)) {
+            Some(trace) => trace.add(traced),
             None => {
                 for trace in self.running.values_mut() {
-                    trace.add(seen.clone());
+                    trace.add(traced.clone());
                 }
             }
         }
     }
 
-    fn find<'a>(&'a mut self, call: &'a str) -> impl Iterator<Item = &'a mut Seen> {
-        self.running
-            .values_mut()
-            .chain(self.overdue.values_mut())
-            .filter_map(|trace| trace.find(call))
+    fn find<'a>(&'a mut self, call: &'a str) -> impl Iterator<Item = &'a mut TracedCall> {
+        self.running.values_mut().chain(self.open.values_mut()).filter_map(|trace| trace.find(call))
     }
 }

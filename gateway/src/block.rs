@@ -8,10 +8,10 @@ use crate::chain::Chain;
 use crate::config::{Name, selects};
 use crate::id::Time;
 use crate::refusal::Refusal;
-use crate::state::{Change, Key, Shelf, State};
+use crate::state::{Change, Key, Namespace, State};
 
 /// Every call is checked against every block, so their number is limited.
-pub(crate) const MOST_BLOCKS: usize = 1000;
+pub(crate) const MAX_BLOCKS: usize = 1000;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Blocks(Vec<Block>);
@@ -47,7 +47,7 @@ impl fmt::Display for Target {
 }
 
 fn key() -> Key {
-    Shelf::Blocks.key(0)
+    Namespace::Blocks.key(0)
 }
 
 impl State {
@@ -81,7 +81,7 @@ impl State {
 
 impl Change {
     /// Lifts any block of `target`, and then puts `block` in its place.
-    pub(crate) fn block(target: Target, block: Option<Block>) -> Self {
+    pub(crate) fn set_block(target: Target, block: Option<Block>) -> Self {
         Self::edit(key(), &Name::default(), move |blocks: &mut Option<Blocks>, _| {
             let Blocks(blocks) = blocks.get_or_insert_default();
             blocks.retain(|known| known.target != target);

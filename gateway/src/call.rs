@@ -14,21 +14,21 @@ pub(crate) const ABOUT: &str = "about";
 /// A decoded request.
 #[derive(Debug, Clone)]
 pub(crate) struct Call {
-    pub(crate) ask: Ask,
+    pub(crate) operation: Operation,
     /// The method that the request named on the wire, for the audit log.
     pub(crate) label: String,
     pub(crate) args: Object,
     /// The names of the arguments from a path, a query or a form, where every value is text.
-    pub(crate) textual: Vec<String>,
+    pub(crate) text_args: Vec<String>,
     /// False when `args` does not capture all that the request means, as with free text.
     pub(crate) matchable: bool,
     /// Identifies the request's content beyond `label` and `args`, such as a file's bytes.
-    pub(crate) remainder: String,
+    pub(crate) content_id: String,
     /// Things at the upstream that the request refers to. They must be the caller's.
     pub(crate) handles: Vec<Handle>,
     /// The resources or prompts that a subscription or a completion is about. Each is decided as if
     /// it were read.
-    pub(crate) about: Vec<Call>,
+    pub(crate) implied_reads: Vec<Call>,
     /// The call stands for a prompt or a resource with any arguments, as the topic of a completion
     /// does.
     pub(crate) lacks_arguments: bool,
@@ -44,7 +44,7 @@ pub(crate) struct Call {
 
 /// The kind of operation that a request performs.
 #[derive(Debug, Clone, PartialEq)]
-pub(crate) enum Ask {
+pub(crate) enum Operation {
     /// Uses a capability.
     Invoke(Method),
     /// A handshake, a list or a card. The decision depends only on the caller.
@@ -54,16 +54,16 @@ pub(crate) enum Ask {
 }
 
 impl Call {
-    pub(crate) fn new(ask: Ask, label: impl Into<String>) -> Self {
+    pub(crate) fn new(operation: Operation, label: impl Into<String>) -> Self {
         Self {
-            ask,
+            operation,
             label: label.into(),
             args: Object::new(),
-            textual: Vec::new(),
+            text_args: Vec::new(),
             matchable: true,
-            remainder: String::new(),
+            content_id: String::new(),
             handles: Vec::new(),
-            about: Vec::new(),
+            implied_reads: Vec::new(),
             lacks_arguments: false,
             answers: Object::new(),
             changes_a_task: false,
@@ -74,11 +74,11 @@ impl Call {
 
     /// Stands in for a request that could not be decoded, so that its chain can be recorded.
     pub(crate) fn unreadable() -> Self {
-        Self::new(Ask::Discover, "")
+        Self::new(Operation::Discover, "")
     }
 
     pub(crate) fn invoke(method: &str, args: Object) -> Self {
-        Self { args, ..Self::new(Ask::Invoke(Method::Named(method.to_owned())), method) }
+        Self { args, ..Self::new(Operation::Invoke(Method::Named(method.to_owned())), method) }
     }
 }
 
@@ -112,7 +112,7 @@ impl HandleKind {
 
     /// Whether the handle belongs to the direct caller. The other kinds belong to a whole chain of
     /// callers and its subject.
-    pub(crate) fn is_the_callers(self) -> bool {
+    pub(crate) fn belongs_to_caller(self) -> bool {
         matches!(self, Self::Session | Self::Question | Self::Request)
     }
 

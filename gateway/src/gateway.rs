@@ -12,24 +12,24 @@ use http::{Request, Response};
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::Semaphore;
 
-use crate::admin::Notices;
-use crate::approval::Trail;
-use crate::audit::{Log, Outcome, Queued, Record, Settlement};
+use crate::admin::Notifications;
+use crate::approval::TaskHistory;
+use crate::audit::{AuditLog, Outcome, OutcomeRecord, QueuedLine, Record};
 use crate::config::{Config, Storage};
-use crate::forward::{Body, Services, Upstream, whole};
-use crate::id::{CallIds, Time};
-use crate::keys::{Keys, private_file};
-use crate::protocol::Fault;
+use crate::forward::{Body, ServiceClient, Upstream, full_body};
+use crate::id::{CallIdGenerator, Time};
+use crate::keys::{Keys, private_file_options};
+use crate::protocol::UpstreamFault;
 use crate::refusal::Code;
 use crate::rollout::{Candidate, Samples};
 use crate::sessions::Sessions;
 use crate::store::Store;
-use crate::strangers::Strangers;
 use crate::telemetry::{Metrics, Spans};
 use crate::tool_schemas::ToolSchemas;
+use crate::unauthenticated::UnauthenticatedRequests;
 
 /// How many late replies to writes the gateway waits for at once.
-const MOST_VIGILS: usize = 1024;
+const MAX_LATE_REPLY_WATCHERS: usize = 1024;
 
 /// Something that happened to a call. `Decided` comes before any event about how it ended.
 #[derive(Debug, Clone)]
@@ -37,7 +37,7 @@ const MOST_VIGILS: usize = 1024;
 pub enum Event {
     /// Comes just before `Decided`, for a request that could be read.
     #[doc(hidden)]
-    Sighted(crate::lab::Sighting),
+    Observed(crate::simulate::ObservedCall),
     Decided(Box<Record>),
     #[non_exhaustive]
     Settled {
@@ -46,7 +46,7 @@ pub enum Event {
         /// Set if the gateway, not the upstream, failed the call.
         code: Option<Code>,
         result: String,
-        fault: Option<Fault>,
+        fault: Option<UpstreamFault>,
     },
     /// The callee's task waits for its caller. Its chain token stays valid meanwhile.
     #[non_exhaustive]
@@ -59,40 +59,40 @@ pub enum Event {
         call: String,
         linger: Duration,
         /// Set if its task was seen to end badly, which may be after the call was settled.
-        fault: Option<Fault>,
+        fault: Option<UpstreamFault>,
     },
 }
 
-type Feed = Box<dyn Fn(Event) + Send + Sync>;
+type EventListener = Box<dyn Fn(Event) + Send + Sync>;
 
 /// A running gateway: its configuration, keys, state, audit log and upstream.
 pub struct Gateway {
     config: RwLock<Arc<Config>>,
     pub(crate) keys: Arc<Keys>,
-    pub(crate) ids: CallIds,
+    pub(crate) ids: CallIdGenerator,
     pub(crate) store: Store,
-    pub(crate) log: Log,
-    pub(crate) strangers: Mutex<Strangers>,
+    pub(crate) log: AuditLog,
+    pub(crate) unauthenticated: Mutex<UnauthenticatedRequests>,
     pub(crate) sessions: Sessions,
     pub(crate) tool_schemas: Mutex<ToolSchemas>,
     pub(crate) upstream: Arc<dyn Upstream>,
-    pub(crate) services: Services,
-    pub(crate) notices: Notices,
+    pub(crate) services: ServiceClient,
+    pub(crate) notices: Notifications,
     pub(crate) metrics: Metrics,
     pub(crate) spans: Spans,
     pub(crate) samples: Samples,
     pub(crate) candidate: RwLock<Option<Candidate>>,
     /// When a record last failed to be written.
-    pub(crate) unrecorded: Mutex<Option<Time>>,
-    pub(crate) vigils: Arc<Semaphore>,
+    pub(crate) last_audit_failure: Mutex<Option<Time>>,
+    pub(crate) late_reply_permits: Arc<Semaphore>,
     /// The bytes of all the request bodies in memory.
-    pub(crate) bodies: Arc<AtomicUsize>,
+    pub(crate) body_bytes: Arc<AtomicUsize>,
     /// How many requests, handshakes and lists aside, are admitted and not yet fully answered.
     pub(crate) in_flight: AtomicUsize,
     pub(crate) draining: AtomicBool,
     /// Set when draining is over, and connections are to close.
     pub(crate) closing: tokio::sync::watch::Sender<bool>,
-    feed: Option<Feed>,
+    listener: Option<EventListener>,
     /// The lock on `data_dir`. Two writers would break the audit log's hash chain.
     _lock: File,
 }
@@ -102,39 +102,39 @@ impl Gateway {
     pub fn open(config: Arc<Config>, upstream: Arc<dyn Upstream>) -> io::Result<Self> {
         let folder = config.data_dir.clone();
         let open = || {
-            let lock = lock(&folder)?;
+            let lock = lock_data_dir(&folder)?;
             // The log stays under its folder's own key, so that it verifies without any secret.
-            let own = Keys::open(&folder)?;
-            let audit = own.audit.clone();
+            let folder_keys = Keys::open(&folder)?;
+            let audit = folder_keys.audit.clone();
             let keys = Arc::new(match &config.storage {
                 Storage::Redis(redis) => redis.keys(),
-                Storage::Memory | Storage::Journal => own,
+                Storage::Memory | Storage::Journal => folder_keys,
             });
             let store = Store::open(&config, &keys)?;
             store.publish_policy(&config);
             Ok(Self {
                 store,
-                strangers: Mutex::default(),
-                log: Log::open(&folder, audit, &config.version, config.retention)?,
+                unauthenticated: Mutex::default(),
+                log: AuditLog::open(&folder, audit, &config.version, config.retention)?,
                 keys,
                 sessions: Sessions::new(config.sessions_dir.clone()),
                 tool_schemas: Mutex::new(ToolSchemas::read(&folder)),
-                ids: CallIds::new()?,
-                services: Services::default(),
-                notices: Notices::default(),
+                ids: CallIdGenerator::new()?,
+                services: ServiceClient::default(),
+                notices: Notifications::default(),
                 metrics: Metrics::new().map_err(io::Error::other)?,
                 spans: Spans::default(),
                 samples: Samples::default(),
                 candidate: RwLock::default(),
-                unrecorded: Mutex::default(),
-                vigils: Arc::new(Semaphore::new(MOST_VIGILS)),
+                last_audit_failure: Mutex::default(),
+                late_reply_permits: Arc::new(Semaphore::new(MAX_LATE_REPLY_WATCHERS)),
                 config: RwLock::new(config),
-                bodies: Arc::default(),
+                body_bytes: Arc::default(),
                 in_flight: AtomicUsize::new(0),
                 draining: AtomicBool::new(false),
                 closing: tokio::sync::watch::Sender::new(false),
                 upstream,
-                feed: None,
+                listener: None,
                 _lock: lock,
             })
         };
@@ -147,8 +147,8 @@ impl Gateway {
     /// Calls `feed` with every event, before the caller can see the reply that goes with it.
     /// With shared state, it is not told when a task that outlived its reply stops.
     #[must_use]
-    pub fn with_feed(self, feed: impl Fn(Event) + Send + Sync + 'static) -> Self {
-        Self { feed: Some(Box::new(feed)), ..self }
+    pub fn with_listener(self, listener: impl Fn(Event) + Send + Sync + 'static) -> Self {
+        Self { listener: Some(Box::new(listener)), ..self }
     }
 
     /// Decides every later request under `config`. Connections, open chains and counts stay.
@@ -169,7 +169,7 @@ impl Gateway {
                 "adding, removing or moving `{key}` needs a restart"
             )));
         }
-        self.log.reload(&config.version, config.retention)?;
+        self.log.record_reload(&config.version, config.retention)?;
         self.store.publish_policy(&config);
         let is_new = std::mem::replace(&mut *current, config).version != current.version;
         drop(current);
@@ -198,7 +198,7 @@ impl Gateway {
     /// Takes a request from this process through the same steps as one from the network.
     pub async fn call(self: &Arc<Self>, request: Request<bytes::Bytes>) -> Response<Body> {
         let (head, body) = request.into_parts();
-        crate::pipeline::handle(Arc::clone(self), Arc::default(), head, whole(body)).await
+        crate::pipeline::handle(Arc::clone(self), Arc::default(), head, full_body(body)).await
     }
 
     pub(crate) fn config(&self) -> Arc<Config> {
@@ -206,17 +206,17 @@ impl Gateway {
     }
 
     /// Clears the state of every rule, unless it is shared with other gateways.
-    pub fn forget_rules(&self) {
-        self.store.forget_rules();
+    pub fn clear_rule_state(&self) {
+        self.store.clear_rule_state();
     }
 
-    pub(crate) fn has_feed(&self) -> bool {
-        self.feed.is_some()
+    pub(crate) fn has_listener(&self) -> bool {
+        self.listener.is_some()
     }
 
-    pub(crate) fn announce(&self, event: impl FnOnce() -> Event) {
-        if let Some(feed) = &self.feed {
-            feed(event());
+    pub(crate) fn emit(&self, event: impl FnOnce() -> Event) {
+        if let Some(listener) = &self.listener {
+            listener(event());
         }
     }
 
@@ -227,66 +227,74 @@ impl Gateway {
     }
 
     /// Counts and announces a decision, and queues its record for [`Gateway::write_line`].
-    pub(crate) fn queue_record(&self, config: &Config, record: Record) -> Queued {
-        self.add_to_trail(config, &record);
-        let line = self.log.record(&record);
-        self.metrics.decided(config, &record);
+    pub(crate) fn queue_record(&self, config: &Config, record: Record) -> QueuedLine {
+        self.add_to_task_history(config, &record);
+        let line = self.log.queue_call(&record);
+        self.metrics.record_decision(config, &record);
         if let Some(candidate) = &*self.candidate.read() {
-            candidate.decided(&record);
+            candidate.on_decision(&record);
         }
-        self.announce(|| Event::Decided(Box::new(record)));
+        self.emit(|| Event::Decided(Box::new(record)));
         line
     }
 
     /// Writes a queued line to the audit log, and returns its number.
-    pub(crate) fn write_line(&self, line: &Queued, call: impl Display) -> io::Result<u64> {
+    pub(crate) fn write_line(&self, line: &QueuedLine, call: impl Display) -> io::Result<u64> {
         self.log.write(line).inspect_err(|error| {
             tracing::error!("cannot write call {call} to the audit log: {error}");
-            self.note_unrecorded();
+            self.note_audit_failure();
         })
     }
 
-    pub(crate) fn note_unrecorded(&self) {
+    pub(crate) fn note_audit_failure(&self) {
         self.metrics.audit_failures.inc();
-        *self.unrecorded.lock() = Some(Time::now());
+        *self.last_audit_failure.lock() = Some(Time::now());
     }
 
     /// Whether task histories are kept in the store, so that any replica can show them with an
     /// approval.
-    pub(crate) fn keeps_trails(&self, config: &Config) -> bool {
-        self.store.is_shared() && config.rules.iter().any(|rule| rule.terms().is_some())
+    pub(crate) fn keeps_task_history(&self, config: &Config) -> bool {
+        self.store.is_shared() && config.rules.iter().any(|rule| rule.approval_settings().is_some())
     }
 
-    pub(crate) fn add_to_trail(&self, config: &Config, record: &Record) {
+    pub(crate) fn add_to_task_history(&self, config: &Config, record: &Record) {
         if let Some(origin) = record.chain.first()
             && record.task.is_some()
             && !record.housekeeping
-            && self.keeps_trails(config)
+            && self.keeps_task_history(config)
         {
-            let note = Trail::note(record.brief(config), &origin.as_str().into(), &self.keys);
-            self.store.post_if_up(note);
+            let note = TaskHistory::add_call(
+                record.to_summary(config),
+                &origin.as_str().into(),
+                &self.keys,
+            );
+            self.store.submit_best_effort(note);
         }
     }
 
     /// Announces an outcome and queues it for [`Gateway::write_line`]. If the write fails, the call
     /// stays `unknown` in the log.
-    pub(crate) fn settle(&self, settlement: Settlement, fault: Option<Fault>) -> Queued {
-        let line = self.log.settle(&settlement);
-        let Settlement { call, outcome, code, result, .. } = settlement;
+    pub(crate) fn settle(
+        &self,
+        settlement: OutcomeRecord,
+        fault: Option<UpstreamFault>,
+    ) -> QueuedLine {
+        let line = self.log.queue_outcome(&settlement);
+        let OutcomeRecord { call, outcome, code, result, .. } = settlement;
         if let Some(candidate) = &*self.candidate.read() {
-            candidate.ended(&call, outcome, &result);
+            candidate.on_outcome(&call, outcome, &result);
         }
         if code.is_some_and(|code| code != Code::NotAllowed) {
             tracing::warn!("call {call}: {result}");
         }
-        self.announce(|| Event::Settled { call, outcome, code, result, fault });
+        self.emit(|| Event::Settled { call, outcome, code, result, fault });
         line
     }
 }
 
-fn lock(folder: &Path) -> io::Result<File> {
+fn lock_data_dir(folder: &Path) -> io::Result<File> {
     std::fs::create_dir_all(folder)?;
-    let file = private_file().create(true).append(true).open(folder.join("lock"))?;
+    let file = private_file_options().create(true).append(true).open(folder.join("lock"))?;
     match file.try_lock() {
         Ok(()) => Ok(file),
         Err(TryLockError::WouldBlock) => Err(io::Error::other("another reachgate is using it")),

@@ -4,7 +4,7 @@ use http::HeaderMap;
 use http::header::AsHeaderName;
 
 /// The value of a header that may be given once, or why it is ambiguous.
-pub(crate) fn single(
+pub(crate) fn single_value(
     headers: &HeaderMap,
     name: impl AsHeaderName + AsRef<str> + Clone,
 ) -> Result<Option<&str>, String> {

@@ -21,16 +21,16 @@ impl fmt::Display for CallId {
 impl CallId {
     /// The same text as `to_string`, made in a fraction of the time.
     pub(crate) fn text(self) -> String {
-        spelled("c-", self.0)
+        format_id("c-", self.0)
     }
 
     pub(crate) fn parse(text: &str) -> Option<Self> {
-        number_after("c-", text).map(Self)
+        parse_id("c-", text).map(Self)
     }
 
     /// The id of the task that this call starts, when its caller names none.
-    pub(crate) fn new_task(self) -> String {
-        spelled("t-", self.0)
+    pub(crate) fn new_task_id(self) -> String {
+        format_id("t-", self.0)
     }
 }
 
@@ -46,18 +46,18 @@ impl fmt::Display for ApprovalId {
 
 impl ApprovalId {
     pub(crate) fn parse(text: &str) -> Option<Self> {
-        number_after("a-", text).map(Self)
+        parse_id("a-", text).map(Self)
     }
 }
 
-fn spelled(prefix: &str, number: u64) -> String {
+fn format_id(prefix: &str, number: u64) -> String {
     let mut text = String::with_capacity(prefix.len() + 16);
     text.push_str(prefix);
     crate::text::push_hex(&mut text, &number.to_be_bytes());
     text
 }
 
-fn number_after(prefix: &str, text: &str) -> Option<u64> {
+fn parse_id(prefix: &str, text: &str) -> Option<u64> {
     u64::from_str_radix(text.strip_prefix(prefix).filter(|digits| digits.len() == 16)?, 16).ok()
 }
 
@@ -66,11 +66,11 @@ fn number_after(prefix: &str, text: &str) -> Option<u64> {
 pub(crate) struct ReplicaId(pub(crate) u64);
 
 /// Makes ids that never repeat within a process, from a random starting point.
-pub(crate) struct CallIds(AtomicU64);
+pub(crate) struct CallIdGenerator(AtomicU64);
 
-impl CallIds {
+impl CallIdGenerator {
     pub(crate) fn new() -> std::io::Result<Self> {
-        Ok(Self(AtomicU64::new(u64::from_be_bytes(crate::keys::random()?))))
+        Ok(Self(AtomicU64::new(u64::from_be_bytes(crate::keys::random_bytes()?))))
     }
 
     pub(crate) fn next(&self) -> CallId {
@@ -103,8 +103,8 @@ impl Time {
         LAST.with_borrow_mut(|last| {
             last.take_if(|(time, _)| *time != self);
             let time = || UNIX_EPOCH + Duration::from_millis(self.0);
-            let spell = || (self, humantime::format_rfc3339_millis(time()).to_string());
-            last.get_or_insert_with(spell).1.clone()
+            let format_entry = || (self, humantime::format_rfc3339_millis(time()).to_string());
+            last.get_or_insert_with(format_entry).1.clone()
         })
     }
 }

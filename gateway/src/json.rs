@@ -9,17 +9,17 @@ use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visit
 use serde_json::map::Entry;
 use serde_json::{Map, Number, Value};
 
-use crate::text::{folded, quoted};
+use crate::text::{fold_key, quoted};
 
 pub(crate) type Object = Map<String, Value>;
 
 /// Above this, JavaScript and Go round an integer that Python keeps exact.
-const LARGEST_EXACT: u64 = (1 << 53) - 1;
+const MAX_SAFE_INTEGER: u64 = (1 << 53) - 1;
 
 /// Parses one JSON value. `5.0` becomes `5`, since some clients send every number as a float.
 pub(crate) fn parse(bytes: &[u8], max_depth: usize) -> Result<Value, String> {
     let mut deserializer = serde_json::Deserializer::from_slice(bytes);
-    Strict::new(max_depth)
+    StrictSeed::new(max_depth)
         .deserialize(&mut deserializer)
         .and_then(|value| deserializer.end().map(|()| value))
         .map_err(|error| match bytes {
@@ -53,8 +53,8 @@ pub(crate) fn has_more_values_than(json: &[u8], limit: usize) -> bool {
 }
 
 /// The number, as an integer where it is one.
-pub(crate) fn number(value: f64) -> Option<Number> {
-    if value.fract() == 0.0 && value.abs() <= LARGEST_EXACT as f64 {
+pub(crate) fn normalize_number(value: f64) -> Option<Number> {
+    if value.fract() == 0.0 && value.abs() <= MAX_SAFE_INTEGER as f64 {
         Some(Number::from(value as i64))
     } else {
         Number::from_f64(value)
@@ -64,7 +64,9 @@ pub(crate) fn number(value: f64) -> Option<Number> {
 /// Whether every server reads each number in `value` alike.
 pub(crate) fn is_exact(value: &Value) -> bool {
     match value {
-        Value::Number(number) => number.as_f64().is_some_and(|n| n.abs() <= LARGEST_EXACT as f64),
+        Value::Number(number) => {
+            number.as_f64().is_some_and(|n| n.abs() <= MAX_SAFE_INTEGER as f64)
+        }
         Value::Array(items) => items.iter().all(is_exact),
         Value::Object(members) => members.values().all(is_exact),
         _ => true,
@@ -72,24 +74,24 @@ pub(crate) fn is_exact(value: &Value) -> bool {
 }
 
 /// A copy of the members that fit, one after another, into about `budget` bytes of memory.
-pub(crate) fn members_within(object: &Object, mut budget: usize) -> Object {
-    fn room_after(value: &Value, budget: usize) -> Option<usize> {
+pub(crate) fn members_within_budget(object: &Object, mut budget: usize) -> Object {
+    fn remaining_budget(value: &Value, budget: usize) -> Option<usize> {
         let budget = budget.checked_sub(size_of::<Value>())?;
         match value {
             Value::String(text) => budget.checked_sub(text.len()),
             Value::Array(items) => {
-                items.iter().try_fold(budget, |budget, item| room_after(item, budget))
+                items.iter().try_fold(budget, |budget, item| remaining_budget(item, budget))
             }
-            Value::Object(members) => members
-                .iter()
-                .try_fold(budget, |budget, (key, v)| room_after(v, budget.checked_sub(key.len())?)),
+            Value::Object(members) => members.iter().try_fold(budget, |budget, (key, v)| {
+                remaining_budget(v, budget.checked_sub(key.len())?)
+            }),
             _ => Some(budget),
         }
     }
     let fits = |(key, value): &(&String, &Value)| {
         budget
             .checked_sub(key.len())
-            .and_then(|left| room_after(value, left))
+            .and_then(|left| remaining_budget(value, left))
             .inspect(|left| budget = *left)
             .is_some()
     };
@@ -105,40 +107,43 @@ pub(crate) fn member<'a>(object: &'a Object, name: &str) -> Option<&'a Value> {
 }
 
 /// The keys of `object` that a lenient server would take for `name`, though spelled otherwise.
-pub(crate) fn lookalikes<'a>(object: &'a Object, name: &'a str) -> impl Iterator<Item = &'a str> {
-    let wanted = folded(name);
-    object.keys().map(String::as_str).filter(move |key| *key != name && folded(key) == wanted)
+pub(crate) fn lookalike_keys<'a>(
+    object: &'a Object,
+    name: &'a str,
+) -> impl Iterator<Item = &'a str> {
+    let wanted = fold_key(name);
+    object.keys().map(String::as_str).filter(move |key| *key != name && fold_key(key) == wanted)
 }
 
 /// A serde seed that reads one value, and rejects duplicate keys and deep nesting.
 #[derive(Clone, Copy)]
-pub(crate) struct Strict {
+pub(crate) struct StrictSeed {
     depth_left: usize,
     max_depth: usize,
     /// The number of members to preallocate, if the value is an object.
-    room: usize,
+    capacity: usize,
 }
 
-impl Strict {
+impl StrictSeed {
     pub(crate) fn new(max_depth: usize) -> Self {
-        Self { depth_left: max_depth, max_depth, room: 0 }
+        Self { depth_left: max_depth, max_depth, capacity: 0 }
     }
 
     /// Preallocates the object. Use it only for a value that occurs once in a body, or it wastes
     /// memory.
-    pub(crate) fn roomy(self) -> Self {
-        Self { room: 7, ..self }
+    pub(crate) fn preallocated(self) -> Self {
+        Self { capacity: 7, ..self }
     }
 
-    pub(crate) fn deeper<E: de::Error>(self) -> Result<Self, E> {
+    pub(crate) fn descend<E: de::Error>(self) -> Result<Self, E> {
         match self.depth_left.checked_sub(1) {
-            Some(depth_left) => Ok(Self { depth_left, room: 0, ..self }),
+            Some(depth_left) => Ok(Self { depth_left, capacity: 0, ..self }),
             None => Err(E::custom(format!("JSON is nested more than {} deep", self.max_depth))),
         }
     }
 }
 
-impl<'de> DeserializeSeed<'de> for Strict {
+impl<'de> DeserializeSeed<'de> for StrictSeed {
     type Value = Value;
 
     fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Value, D::Error> {
@@ -146,7 +151,7 @@ impl<'de> DeserializeSeed<'de> for Strict {
     }
 }
 
-impl<'de> Visitor<'de> for Strict {
+impl<'de> Visitor<'de> for StrictSeed {
     type Value = Value;
 
     fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -170,7 +175,9 @@ impl<'de> Visitor<'de> for Strict {
     }
 
     fn visit_f64<E: de::Error>(self, value: f64) -> Result<Value, E> {
-        number(value).map(Value::Number).ok_or_else(|| E::custom("a number is not finite"))
+        normalize_number(value)
+            .map(Value::Number)
+            .ok_or_else(|| E::custom("a number is not finite"))
     }
 
     fn visit_str<E>(self, value: &str) -> Result<Value, E> {
@@ -178,13 +185,13 @@ impl<'de> Visitor<'de> for Strict {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut access: A) -> Result<Value, A::Error> {
-        let inner = self.deeper()?;
+        let inner = self.descend()?;
         std::iter::from_fn(|| access.next_element_seed(inner).transpose()).collect()
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut access: A) -> Result<Value, A::Error> {
-        let inner = self.deeper()?;
-        let mut object = Object::with_capacity(self.room);
+        let inner = self.descend()?;
+        let mut object = Object::with_capacity(self.capacity);
         while let Some(key) = access.next_key::<String>()? {
             if key.contains('\0') {
                 return Err(de::Error::custom("a key holds a NUL character"));

@@ -42,7 +42,7 @@ impl Signer {
     }
 
     /// Checks a signature in constant time.
-    pub(crate) fn has_signed(&self, message: &[u8], signature: &[u8]) -> bool {
+    pub(crate) fn verify(&self, message: &[u8], signature: &[u8]) -> bool {
         self.0.clone().chain_update(message).verify_slice(signature).is_ok()
     }
 }
@@ -98,11 +98,12 @@ impl Keys {
         let path = data_dir.join("key");
         if !path.try_exists()? {
             // Renamed into place, so that a crash cannot leave half a key.
-            let draft = data_dir.join("key.new");
-            let mut file = private_file().create(true).truncate(true).write(true).open(&draft)?;
-            writeln!(file, "{}", hex(&random::<32>()?))?;
+            let temp_path = data_dir.join("key.new");
+            let mut file =
+                private_file_options().create(true).truncate(true).write(true).open(&temp_path)?;
+            writeln!(file, "{}", hex(&random_bytes::<32>()?))?;
             file.sync_all()?;
-            fs::rename(&draft, &path)?;
+            fs::rename(&temp_path, &path)?;
             sync_folder(data_dir)?;
         }
         Self::read(data_dir)
@@ -135,10 +136,10 @@ impl Keys {
 
     /// Encrypts `text` so that only [`Keys::unseal`], given the same `context`, can read it.
     pub(crate) fn seal(&self, context: &str, text: &str) -> Option<String> {
-        let (nonce, mut sealed) = (random().ok()?, text.as_bytes().to_vec());
-        let (unique, context) =
+        let (nonce, mut sealed) = (random_bytes().ok()?, text.as_bytes().to_vec());
+        let (aead_nonce, context) =
             (aead::Nonce::assume_unique_for_key(nonce), aead::Aad::from(context));
-        self.seal.as_ref()?.seal_in_place_append_tag(unique, context, &mut sealed).ok()?;
+        self.seal.as_ref()?.seal_in_place_append_tag(aead_nonce, context, &mut sealed).ok()?;
         Some(URL_SAFE_NO_PAD.encode([&nonce[..], &sealed].concat()))
     }
 
@@ -169,7 +170,7 @@ impl Keys {
     }
 }
 
-pub(crate) fn random<const N: usize>() -> io::Result<[u8; N]> {
+pub(crate) fn random_bytes<const N: usize>() -> io::Result<[u8; N]> {
     let mut bytes = [0; N];
     aws_lc_rs::rand::fill(&mut bytes)
         .map_err(|_| io::Error::other("cannot get random numbers from the operating system"))?;
@@ -177,7 +178,7 @@ pub(crate) fn random<const N: usize>() -> io::Result<[u8; N]> {
 }
 
 /// Options for a file that only its owner can read.
-pub(crate) fn private_file() -> fs::OpenOptions {
+pub(crate) fn private_file_options() -> fs::OpenOptions {
     let mut options = fs::OpenOptions::new();
     #[cfg(unix)]
     std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);

@@ -4,6 +4,8 @@
 //! This library serves the `reachgate` binary and its fuzzer. docs/architecture.md maps it.
 
 mod admin;
+#[doc(hidden)]
+pub mod analysis;
 mod approval;
 pub mod audit;
 mod block;
@@ -11,6 +13,7 @@ mod call;
 mod chain;
 mod config;
 mod decide;
+mod fast_hash;
 mod forward;
 mod gateway;
 mod header;
@@ -18,8 +21,6 @@ mod id;
 mod identity;
 mod json;
 mod keys;
-#[doc(hidden)]
-pub mod lab;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod parser_checks;
@@ -35,17 +36,16 @@ mod rules;
 mod sandbox;
 mod server;
 mod sessions;
+#[doc(hidden)]
+pub mod simulate;
 mod state;
 mod state_loss;
 mod store;
-mod strangers;
-mod table;
 mod telemetry;
 #[doc(hidden)]
 pub mod text;
 mod tool_schemas;
-#[doc(hidden)]
-pub mod workshop;
+mod unauthenticated;
 #[doc(hidden)]
 pub mod yaml;
 
@@ -53,12 +53,12 @@ pub mod yaml;
 pub use admin::{AdminClient, AdminError};
 #[doc(hidden)]
 pub use config::selects;
-pub use config::{Assertion, Capability, Config, Effect, Entry, Protocol};
-pub use forward::{Body, Dispatch, Failure, Network, Sending, Upstream};
+pub use config::{Assertion, Capability, Config, Effect, EntryPoint, Protocol};
+pub use forward::{Body, Dispatch, Network, ResponseFuture, SendError, Upstream};
 pub use gateway::{Event, Gateway};
-pub use protocol::Fault;
+pub use protocol::UpstreamFault;
 pub use refusal::Code;
 pub use server::{bind, serve, serve_admin};
 pub use state_loss::{accept_loss, unaccepted_loss};
 pub use tool_schemas::ToolSchemas;
-pub use yaml::Problem;
+pub use yaml::Diagnostic;

@@ -18,15 +18,15 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 use serde_json::Value;
 
 use crate::audit::Scrubber;
-use crate::call::{Ask, Handle};
-use crate::chain::carrier::{self, Presented};
+use crate::call::{Handle, Operation};
+use crate::chain::headers::{self, ChainHeaders};
 use crate::config::{Config, Endpoint, Method, UriPattern, Url};
-use crate::decide::{Case, Verdict};
+use crate::decide::{CallDecision, CallRequest};
 use crate::forward::plain::wire::{Head, HeadReader};
 use crate::id::{CallId, Time};
 use crate::keys::Keys;
 use crate::protocol::envelope::Envelope;
-use crate::protocol::{self, Form, Incoming, Skim, View, splice, sse, url};
+use crate::protocol::{self, CallerView, EnvelopeScanner, ErrorFormat, Incoming, splice, sse, url};
 use crate::refusal::Refusal;
 use crate::state::State;
 use crate::yaml::{Node, Source};
@@ -36,28 +36,30 @@ static KEYS: LazyLock<Arc<Keys>> = LazyLock::new(|| Arc::new(Keys::derive("check
 /// Checks that serde_json, the envelope scanner and the splicer agree with the strict parser on
 /// what it accepts, and that each fast path gives the same result as the slow one.
 pub fn json(input: &[u8]) {
-    let mut skim = Skim::default();
-    input.chunks(7).for_each(|chunk| skim.feed(chunk));
+    let mut scanner = EnvelopeScanner::default();
+    input.chunks(7).for_each(|chunk| scanner.feed(chunk));
     let spliced = splice::set(input, &["params", "added"], &true.into());
     for depth in [1, 2, 64] {
-        if let Some(usual) = Envelope::parse_usual(input, depth) {
+        if let Some(fast) = Envelope::parse_fast(input, depth) {
             let body = crate::json::parse_object(input, depth).unwrap();
-            assert_eq!(Envelope::read(body).unwrap(), usual);
+            assert_eq!(Envelope::read(body).unwrap(), fast);
         }
     }
     let Ok(strict) = crate::json::parse_object(input, 64) else { return };
     static SCRUBBER: LazyLock<Scrubber> =
         LazyLock::new(|| Scrubber::new(&["wipewipe".to_owned()]).unwrap());
-    if SCRUBBER.keeps_whole(&strict) {
-        assert!(SCRUBBER.arguments(&strict, &|_| false).iter().eq(&strict));
+    if SCRUBBER.leaves_unchanged(&strict) {
+        assert!(SCRUBBER.scrub_arguments(&strict, &|_| false).iter().eq(&strict));
     }
     let strict = Value::Object(strict);
     assert!(same_value(&strict, &serde_json::from_slice(input).unwrap()));
     // The counter adds one for each empty list or object, and omits the top-level value.
-    assert!(crate::json::has_more_values_than(input, values_in(&strict).saturating_sub(2)));
-    assert!(!crate::json::has_more_values_than(input, 2 * values_in(&strict)));
-    if let Some(parsed) = strict.as_object().filter(|_| input.len() < 1000).map(Skim::of_parsed) {
-        assert_eq!((skim.id, skim.method), (parsed.id, parsed.method));
+    assert!(crate::json::has_more_values_than(input, count_values(&strict).saturating_sub(2)));
+    assert!(!crate::json::has_more_values_than(input, 2 * count_values(&strict)));
+    if let Some(parsed) =
+        strict.as_object().filter(|_| input.len() < 1000).map(EnvelopeScanner::from_parsed)
+    {
+        assert_eq!((scanner.id, scanner.method), (parsed.id, parsed.method));
     }
     if let Some(spliced) = spliced {
         let mut expected = strict;
@@ -66,10 +68,10 @@ pub fn json(input: &[u8]) {
     }
 }
 
-fn values_in(value: &Value) -> usize {
+fn count_values(value: &Value) -> usize {
     1 + match value {
-        Value::Array(items) => items.iter().map(values_in).sum(),
-        Value::Object(members) => members.values().map(values_in).sum(),
+        Value::Array(items) => items.iter().map(count_values).sum(),
+        Value::Object(members) => members.values().map(count_values).sum(),
         _ => 0,
     }
 }
@@ -92,10 +94,10 @@ fn same_value(one: &Value, other: &Value) -> bool {
 /// unchanged.
 pub fn events(input: &[u8]) {
     let relay = |stream: &[u8], chunk: usize, limit: usize| {
-        let (mut splitter, mut output) = (sse::Splitter::new(limit), Vec::new());
+        let (mut parser, mut output) = (sse::EventParser::new(limit), Vec::new());
         for piece in stream.chunks(chunk) {
             let mut piece = Bytes::copy_from_slice(piece);
-            while let Some(event) = splitter.next(&mut piece).ok()? {
+            while let Some(event) = parser.next(&mut piece).ok()? {
                 output.extend(event.encode());
             }
         }
@@ -136,13 +138,13 @@ pub fn http(input: &[u8]) {
 
 /// Checks the parsers of paths, queries, URIs, URLs, URI patterns, baggage and chain tokens.
 pub fn addresses(input: &[u8]) {
-    let _ = url::fields(input);
+    let _ = url::parse_fields(input);
     let Ok(text) = std::str::from_utf8(input) else { return };
-    if let Ok(segments) = url::segments(text) {
+    if let Ok(segments) = url::parse_segments(text) {
         assert!(segments.iter().all(|segment| segment != ".." && !segment.contains('/')));
-        assert_eq!(url::segments(&url::path(&segments)).unwrap(), segments);
+        assert_eq!(url::parse_segments(&url::path(&segments)).unwrap(), segments);
     }
-    if let Ok(uri) = url::resource(text) {
+    if let Ok(uri) = url::parse_resource_uri(text) {
         let path = uri.split(['?', '#']).next().unwrap();
         assert!(!path.contains("/../") && !path.contains(['%', '\\']));
     }
@@ -153,9 +155,12 @@ pub fn addresses(input: &[u8]) {
     if let Some((pattern, uri)) = text.split_once('\n')
         && let Ok(pattern) = UriPattern::parse(pattern)
     {
-        assert!(pattern.bind(uri).is_none() || pattern.resembles(uri));
+        assert!(pattern.bind(uri).is_none() || pattern.matches_leniently(uri));
     }
-    assert_eq!(carrier::tokens_in_baggage(&carrier::baggage_with(text, Some("ours"))), ["ours"]);
+    assert_eq!(
+        headers::tokens_in_baggage(&headers::replace_baggage_token(text, Some("ours"))),
+        ["ours"]
+    );
     assert_eq!(crate::chain::token::verify(&KEYS.chain, text), None);
     assert_eq!(KEYS.unseal("agent", text), None);
 }
@@ -183,15 +188,15 @@ grants: {from: user, allow: [a2a/*, mcp/look, mcp/doc, mcp/hello, rpc/rest, http
 ";
 
 /// The view of the caller `user` on one endpoint.
-struct Seen<'a>(&'a Config, &'a Endpoint);
+struct UserView<'a>(&'a Config, &'a Endpoint);
 
-impl View for Seen<'_> {
+impl CallerView for UserView<'_> {
     fn endpoint(&self) -> &Endpoint {
         self.1
     }
 
-    fn lists(&self, method: &Method) -> bool {
-        self.0.lists("user", self.1, method)
+    fn can_list(&self, method: &Method) -> bool {
+        self.0.is_listed_for("user", self.1, method)
     }
 
     fn owns(&self, handle: &Handle) -> bool {
@@ -202,8 +207,8 @@ impl View for Seen<'_> {
         KEYS.seal(&self.1.agent, text)
     }
 
-    fn ask(&self, method: &str, kinds: &[&str]) -> Result<(), Refusal> {
-        self.0.check_ask(&self.1.agent, method, kinds)
+    fn check_server_request(&self, method: &str, kinds: &[&str]) -> Result<(), Refusal> {
+        self.0.check_request_to_caller(&self.1.agent, method, kinds)
     }
 }
 
@@ -226,8 +231,9 @@ pub fn exchange(input: &[u8]) {
         Some((HeaderName::try_from(name).ok()?, HeaderValue::try_from(&value[1..]).ok()?))
     };
     let headers: HeaderMap = fields.split(|byte| *byte == b'|').filter_map(header).collect();
-    let form = Form::of(endpoint.protocol, target.path(), || Skim::of(body));
-    protocol::Bridge::exercise(body, reply);
+    let error_format =
+        ErrorFormat::for_request(endpoint.protocol, target.path(), || EnvelopeScanner::scan(body));
+    protocol::StdioBridge::fuzz_routing(body, reply);
     let decoded = protocol::decode(&Incoming {
         endpoint,
         limits: &CONFIG.limits,
@@ -240,36 +246,42 @@ pub fn exchange(input: &[u8]) {
         query: target.query(),
         headers: &headers,
         body: Bytes::copy_from_slice(body),
-        skim: &Default::default(),
+        scanner: &Default::default(),
     });
-    let (decoded, presented) = match decoded.and_then(|d| Ok((d, Presented::read(&headers)?))) {
+    let (decoded, presented) = match decoded.and_then(|d| Ok((d, ChainHeaders::read(&headers)?))) {
         Ok(read) => read,
-        Err(refusal) => return drop(form.refusal(&refusal, CallId(1))),
+        Err(refusal) => return drop(error_format.refusal_response(&refusal, CallId(1))),
     };
-    let is_use = matches!(decoded.call.ask, Ask::Invoke(_));
+    let is_invocation = matches!(decoded.call.operation, Operation::Invoke(_));
     let caller = Arc::<str>::from("user").into();
-    let case = Case {
+    let request = CallRequest {
         config: Arc::clone(&CONFIG),
         keys: Arc::clone(&KEYS),
         id: CallId(1),
         caller,
         endpoint: Arc::clone(endpoint),
-        presented,
+        chain_headers: presented,
         call: decoded.call,
     };
     let state = State::default();
-    let lineage = case.lineage(&state, Time(0));
-    if let (Verdict::Admitted(_), _) =
-        Box::new(case).traced(lineage).review().conclude(&state, Time(0))
+    let lineage = request.look_up_chain(&state, Time(0));
+    if let (CallDecision::Admitted(_), _) =
+        Box::new(request).into_resolved(lineage).evaluate().conclude(&state, Time(0))
     {
         let outbound = decoded.outbound;
-        assert!(outbound.url.starts_with(&endpoint.url.trimmed()) || !is_use, "{}", outbound.url);
+        assert!(
+            outbound.url.starts_with(&endpoint.url.to_base_url()) || !is_invocation,
+            "{}",
+            outbound.url
+        );
         let path = outbound.url.split('?').next().unwrap().to_lowercase();
         assert!(
             !path.contains("/../") && !path.trim_end_matches('/').ends_with("/api/o/wipe"),
             "{path}"
         );
-        if let Ok(sent) = decoded.exchange.carry_token(outbound.body, is_use.then_some("token")) {
+        if let Ok(sent) =
+            decoded.exchange.attach_token(outbound.body, is_invocation.then_some("token"))
+        {
             let sent: Value = serde_json::from_slice(&sent).unwrap_or_default();
             assert!(agent != "rpc" || sent["method"] != "wipe");
             assert!(
@@ -279,15 +291,18 @@ pub fn exchange(input: &[u8]) {
             );
         }
     }
-    if let Some(signal) = decoded.exchange.glance(reply) {
+    if let Some(signal) = decoded.exchange.peek(reply) {
         let mut reply = serde_json::from_slice(reply).unwrap();
-        let reading = decoded.exchange.read(&mut reply, &Seen(&CONFIG, endpoint)).unwrap();
-        assert!(!reading.edited && reading.rebuff.is_none());
-        assert_eq!(reading.signals, [signal]);
+        let analysis = decoded.exchange.read(&mut reply, &UserView(&CONFIG, endpoint)).unwrap();
+        assert!(!analysis.edited && analysis.rejection.is_none());
+        assert_eq!(analysis.signals, [signal]);
     }
     let Ok(mut reply) = serde_json::from_slice::<Value>(reply) else { return };
-    let _ = (decoded.exchange.result(&reply), decoded.exchange.listed(&reply));
-    if decoded.exchange.read(&mut reply, &Seen(&CONFIG, endpoint)).is_ok_and(|r| r.rebuff.is_none())
+    let _ = (decoded.exchange.extract_result(&reply), decoded.exchange.listed_handles(&reply));
+    if decoded
+        .exchange
+        .read(&mut reply, &UserView(&CONFIG, endpoint))
+        .is_ok_and(|r| r.rejection.is_none())
     {
         let listed =
             |pointer: &str| reply.pointer(pointer).and_then(Value::as_array).into_iter().flatten();
@@ -302,7 +317,7 @@ pub fn exchange(input: &[u8]) {
     }
 }
 
-fn compile(text: &str) -> Result<Config, crate::Problem> {
+fn compile(text: &str) -> Result<Config, crate::Diagnostic> {
     Config::compile(&Source::new("reachgate.yaml", text), Path::new("no-such-folder"), &|_| {
         Some("v".to_owned())
     })
@@ -315,8 +330,8 @@ pub fn config(input: &[u8]) {
     if Node::parse(&Source::new("", &text)).is_ok_and(|root| root.get("listen").is_some()) {
         return;
     }
-    if let Err(problem) = compile(&text) {
-        assert!(!problem.to_string().contains('\u{1b}'));
+    if let Err(diagnostic) = compile(&text) {
+        assert!(!diagnostic.to_string().contains('\u{1b}'));
     }
 }
 
@@ -329,7 +344,7 @@ pub fn audit(input: &[u8]) {
     assert!(crate::audit::Reader::open(&folder).unwrap().take(lines + 1).count() < lines);
     std::fs::write(folder.join("key"), "k".repeat(32)).unwrap();
     let verified = crate::audit::verify(&folder, None).unwrap();
-    assert_eq!(verified.faults.is_empty(), verified.lines == 0);
+    assert_eq!(verified.errors.is_empty(), verified.lines == 0);
     std::fs::remove_dir_all(folder).unwrap();
 }
 
@@ -362,8 +377,8 @@ mod tests {
             ..Config::default()
         };
         let outcome = TestRunner::new(runs).run(&(select(seeds), edits), |(mut input, edits)| {
-            for (place, length, piece) in edits {
-                let start = place.index(input.len() + 1);
+            for (position, length, piece) in edits {
+                let start = position.index(input.len() + 1);
                 input.splice(start..input.len().min(start + length), piece.bytes());
             }
             property(&input);
@@ -373,7 +388,7 @@ mod tests {
     }
 
     #[test]
-    fn every_parser_keeps_its_promises_on_mutated_seeds() {
+    fn every_parser_property_holds_on_mutated_seeds() {
         check("json", 2000, super::json);
         check("events", 1000, super::events);
         check("http", 2000, super::http);

@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::json::Object;
 
 /// No server decodes a path more often than this. A text that still has escapes then is refused.
-const MOST_DECODINGS: usize = 8;
+const MAX_DECODINGS: usize = 8;
 /// An argument whose name has one of these is a path, even where its prefix has no slash.
 const PATH_WORDS: &[&str] = &["path", "file", "dir", "folder", "url", "uri"];
 const SLASHES: [char; 2] = ['/', '\\'];
@@ -27,20 +27,20 @@ impl PathPrefix {
     /// before its first wildcard, and `rest` is all that follows.
     pub(crate) fn new(keys: Vec<String>, prefix: String, rest: &str) -> Option<Self> {
         let name = keys.iter().rfind(|key| *key != EACH_ITEM)?.to_lowercase();
-        let is_named_so = PATH_WORDS.iter().any(|word| name.contains(word));
+        let has_path_name = PATH_WORDS.iter().any(|word| name.contains(word));
         let is_name = |text: &str| text.contains(|c: char| !SLASHES.contains(&c));
         let whole = format!("{prefix}{rest}");
         let has_folder = whole.contains(SLASHES) && is_name(&whole);
         // A pattern that begins with a wildcard may be looking for something in prose.
         let is_path = has_folder
-            && (is_named_so
+            && (has_path_name
                 || (!prefix.is_empty() && (prefix.contains(SLASHES) || !prefix.contains(' '))));
-        (is_path || (is_named_so && is_name(&prefix))).then_some(Self { keys, prefix })
+        (is_path || (has_path_name && is_name(&prefix))).then_some(Self { keys, prefix })
     }
 
     /// Like [`PathPrefix::new`], for a regular expression that is anchored at the start, given
     /// without its `^`.
-    pub(crate) fn of_pattern(keys: Vec<String>, pattern: &str) -> Option<Self> {
+    pub(crate) fn from_regex(keys: Vec<String>, pattern: &str) -> Option<Self> {
         let pattern = pattern.replace(r"\/", "/");
         let (mut characters, mut prefix) = (pattern.chars(), String::new());
         while let Some(character) = characters.next().filter(|c| !".[({*+?|$".contains(*c)) {
@@ -71,14 +71,14 @@ impl PathPrefix {
     }
 
     /// The name of the first argument that a server may resolve to a path outside its prefix.
-    pub(crate) fn first_left<'a>(all: &'a [Self], args: &Object) -> Option<&'a str> {
+    pub(crate) fn find_traversal<'a>(all: &'a [Self], args: &Object) -> Option<&'a str> {
         all.iter().find_map(|prefix| {
             let (name, keys) = prefix.keys.split_first()?;
-            prefix.leads_out(args.get(name)?, keys, all).then_some(name.as_str())
+            prefix.escapes_prefix(args.get(name)?, keys, all).then_some(name.as_str())
         })
     }
 
-    fn leads_out(&self, value: &Value, keys: &[String], all: &[Self]) -> bool {
+    fn escapes_prefix(&self, value: &Value, keys: &[String], all: &[Self]) -> bool {
         match (value, keys.split_first()) {
             (Value::String(text), None) => {
                 // The prefix may have dot segments of its own, and may end inside a segment.
@@ -95,13 +95,13 @@ impl PathPrefix {
                 } else {
                     rest.trim_start_matches("./")
                 };
-                has_dot_segment(rest) || self.is_disguised_in(text, all)
+                has_dot_segment(rest) || self.matches_only_when_decoded(text, all)
             }
             (Value::Array(items), Some((_, keys))) => {
-                items.iter().any(|item| self.leads_out(item, keys, all))
+                items.iter().any(|item| self.escapes_prefix(item, keys, all))
             }
             (Value::Object(members), Some((key, keys))) => {
-                members.get(key).is_some_and(|member| self.leads_out(member, keys, all))
+                members.get(key).is_some_and(|member| self.escapes_prefix(member, keys, all))
             }
             _ => false,
         }
@@ -109,9 +109,9 @@ impl PathPrefix {
 
     /// Whether `text` has the prefix only once it is decoded. `//keep/a` and `/%6beep/a` do not
     /// start with `/keep/`, but a server reads them as if they did.
-    fn is_disguised_in(&self, text: &str, all: &[Self]) -> bool {
+    fn matches_only_when_decoded(&self, text: &str, all: &[Self]) -> bool {
         let prefix = self.prefix.to_ascii_lowercase();
-        let tidy = |text: &str| {
+        let normalize = |text: &str| {
             let mut characters: Vec<char> = text.replace('\\', "/").chars().collect();
             characters.dedup_by(|one, other| (*one, *other) == ('/', '/'));
             String::from_iter(characters)
@@ -119,15 +119,16 @@ impl PathPrefix {
         // The same condition may name the folder in several spellings.
         let mut spellings = all.iter().map(|other| other.prefix.to_ascii_lowercase());
         let lower = text.to_ascii_lowercase();
-        !spellings.any(|other| lower.starts_with(&other) && tidy(&other) == tidy(&prefix))
-            && decoded(text).is_some_and(|text| tidy(&text).starts_with(&tidy(&prefix)))
+        !spellings.any(|other| lower.starts_with(&other) && normalize(&other) == normalize(&prefix))
+            && decode_fully(text)
+                .is_some_and(|text| normalize(&text).starts_with(&normalize(&prefix)))
     }
 }
 
 /// Whether any server could find a `.` or `..` segment in `text`: in escapes, in full-width forms,
 /// or cut off at `;`.
 fn has_dot_segment(text: &str) -> bool {
-    decoded(text).is_none_or(|text| {
+    decode_fully(text).is_none_or(|text| {
         text.split(['/', '\\', ';', '\0', '?', '#']).any(|segment| {
             // Windows drops spaces at the end of a name, and URL parsers tabs and line breaks.
             segment.contains('.') && segment.chars().all(|c| c == '.' || c.is_whitespace())
@@ -136,10 +137,10 @@ fn has_dot_segment(text: &str) -> bool {
 }
 
 /// The fully decoded text in lower case, or `None` if it is escaped too many times.
-fn decoded(text: &str) -> Option<String> {
+fn decode_fully(text: &str) -> Option<String> {
     let mut text = text.to_owned();
-    for _ in 0..MOST_DECODINGS {
-        let next = decoded_once(&text);
+    for _ in 0..MAX_DECODINGS {
+        let next = decode_once(&text);
         if next == text {
             return Some(text);
         }
@@ -148,8 +149,8 @@ fn decoded(text: &str) -> Option<String> {
     None
 }
 
-fn decoded_once(text: &str) -> String {
-    let mut text: String = text.chars().map(plain_form).collect();
+fn decode_once(text: &str) -> String {
+    let mut text: String = text.chars().map(normalize_char).collect();
     // The `%u` escapes of IIS, and the overlong UTF-8 that old decoders accept.
     let escapes = [
         ("%u00", "%"),
@@ -173,7 +174,7 @@ fn decoded_once(text: &str) -> String {
 }
 
 /// What Unicode normalization, or a conversion to a Windows code page, makes of a character.
-fn plain_form(character: char) -> char {
+fn normalize_char(character: char) -> char {
     let plain = match character {
         '\u{ff01}'..='\u{ff5e}' => char::from((u32::from(character) - 0xfee0) as u8),
         '\u{2024}' | '\u{2025}' | '\u{fe30}' | '\u{fe52}' => '.',
@@ -192,7 +193,7 @@ mod tests {
     fn ordinary_values_of_ordinary_patterns_are_left_alone() {
         let keys = |name: &str| vec![name.to_owned()];
         let like = |name, prefix: &str, rest| PathPrefix::new(keys(name), prefix.to_owned(), rest);
-        let pattern = |name, pattern| PathPrefix::of_pattern(keys(name), pattern);
+        let pattern = |name, pattern| PathPrefix::from_regex(keys(name), pattern);
         let cases = [
             (vec![pattern("path", "[a-zA-Z0-9_./-]+$")], "path", "./src/a.rs"),
             (vec![pattern("title", "[^/]{1,80}$")], "title", "Ready? ..."),
@@ -207,7 +208,7 @@ mod tests {
         for (prefixes, name, value) in cases {
             let prefixes: Vec<_> = prefixes.into_iter().flatten().collect();
             let args = Object::from_iter([(name.to_owned(), value.into())]);
-            assert_eq!(PathPrefix::first_left(&prefixes, &args), None, "{value}");
+            assert_eq!(PathPrefix::find_traversal(&prefixes, &args), None, "{value}");
         }
     }
 

@@ -11,19 +11,19 @@ use serde::{Deserialize, Serialize};
 use crate::id::Time;
 use crate::text::hex;
 
-const FORMAT: u32 = 1;
+const FORMAT_VERSION: u32 = 1;
 /// The number of results that are kept for each probe and region.
-const KEPT: usize = 500;
-const MOST_SERIES: usize = 1000;
-const KEPT_IN_REDIS_FOR: Duration = Duration::from_secs(7 * 24 * 3600);
+const MAX_RESULTS: usize = 500;
+const MAX_SERIES: usize = 1000;
+const REDIS_TTL: Duration = Duration::from_secs(7 * 24 * 3600);
 const REDIS_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// The result of one run of a probe. docs/reference/probes.md describes the fields.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Probed {
+pub struct ProbeResult {
     pub name: String,
-    pub status: Health,
+    pub status: ProbeStatus,
     pub phase: Option<String>,
     pub message: String,
     pub timings: Timings,
@@ -37,7 +37,7 @@ pub struct Probed {
     /// One line for each hop, or for each block of a context.
     pub details: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub delegation: Option<Delegated>,
+    pub delegation: Option<DelegationCounts>,
     /// The file of a failure's snapshot.
     pub snapshot: Option<PathBuf>,
 }
@@ -45,7 +45,7 @@ pub struct Probed {
 /// Whether a probe passed.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Health {
+pub enum ProbeStatus {
     Passed,
     #[default]
     Failed,
@@ -67,7 +67,7 @@ pub struct Timings {
 
 /// The counts from the runs of a delegation probe.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
-pub struct Delegated {
+pub struct DelegationCounts {
     pub runs: usize,
     pub claimed: usize,
     pub verified: usize,
@@ -76,14 +76,14 @@ pub struct Delegated {
 
 /// A result as it is stored, with the version of its format.
 #[derive(Serialize, Deserialize)]
-struct Line {
+struct StoredResult {
     version: u32,
     #[serde(flatten)]
-    result: Probed,
+    result: ProbeResult,
 }
 
 /// The results of each probe and region, oldest first.
-pub type Series = BTreeMap<(String, Option<String>), Vec<Probed>>;
+pub type Series = BTreeMap<(String, Option<String>), Vec<ProbeResult>>;
 
 /// The store of probe results: a folder, and optionally a Redis that pools the results of several
 /// machines.
@@ -102,20 +102,22 @@ impl History {
         &self.folder
     }
 
-    pub fn is_pooled(&self) -> bool {
+    pub fn uses_redis(&self) -> bool {
         self.redis.is_some()
     }
 
     /// An id for the probe and region that is safe as a file name, whatever the probe is called.
-    pub fn id_of(result: &Probed) -> String {
+    pub fn series_id(result: &ProbeResult) -> String {
         let key = serde_json::json!([result.name, result.region]).to_string();
         hex(digest::digest(&digest::SHA256, key.as_bytes()).as_ref()).chars().take(16).collect()
     }
 
     /// Appends a result to its probe's file, and drops the oldest past the limit.
-    pub fn keep(&self, result: &Probed) -> io::Result<()> {
-        let (path, line) =
-            (self.folder.join(Self::id_of(result)).with_extension("jsonl"), line_of(result)?);
+    pub fn append(&self, result: &ProbeResult) -> io::Result<()> {
+        let (path, line) = (
+            self.folder.join(Self::series_id(result)).with_extension("jsonl"),
+            to_json_line(result)?,
+        );
         let earlier = match std::fs::read(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
             earlier => earlier?,
@@ -123,27 +125,28 @@ impl History {
         let earlier = String::from_utf8_lossy(&earlier);
         let lines: Vec<&str> = earlier.lines().chain([line.as_str()]).collect();
         let text =
-            lines.get(lines.len().saturating_sub(KEPT)..).unwrap_or(&lines).join("\n") + "\n";
-        save_privately(&path, &text)
+            lines.get(lines.len().saturating_sub(MAX_RESULTS)..).unwrap_or(&lines).join("\n")
+                + "\n";
+        write_private_file(&path, &text)
     }
 
     /// Adds results to Redis. Returns how many milliseconds, at least, this machine's clock is
     /// ahead of the server's.
-    pub async fn pool(&self, results: &[Probed]) -> Result<i64, String> {
+    pub async fn push_to_redis(&self, results: &[ProbeResult]) -> Result<i64, String> {
         self.with_redis(async |connection, prefix| {
-            let (mut writes, seconds) = (redis::pipe(), KEPT_IN_REDIS_FOR.as_secs());
+            let (mut writes, seconds) = (redis::pipe(), REDIS_TTL.as_secs());
             for result in results {
                 let (index, list) = (
                     format!("{prefix}:probes"),
-                    format!("{prefix}:probes:{}", Self::id_of(result)),
+                    format!("{prefix}:probes:{}", Self::series_id(result)),
                 );
                 writes
                     .cmd("RPUSH")
                     .arg(&list)
-                    .arg(line_of(result)?)
+                    .arg(to_json_line(result)?)
                     .cmd("LTRIM")
                     .arg(&list)
-                    .arg(-(KEPT as i64))
+                    .arg(-(MAX_RESULTS as i64))
                     .arg(-1);
                 writes
                     .cmd("SADD")
@@ -174,9 +177,9 @@ impl History {
         let mut add = |lines: Vec<String>| {
             let last = lines.iter().skip(lines.len().saturating_sub(count));
             let read = last
-                .filter_map(|line| serde_json::from_str::<Line>(line).ok())
-                .filter(|line| line.version == FORMAT);
-            let results: Vec<Probed> = read.map(|line| line.result).collect();
+                .filter_map(|line| serde_json::from_str::<StoredResult>(line).ok())
+                .filter(|line| line.version == FORMAT_VERSION);
+            let results: Vec<ProbeResult> = read.map(|line| line.result).collect();
             if let Some(last) = results.last() {
                 series.insert((last.name.clone(), last.region.clone()), results);
             }
@@ -187,8 +190,8 @@ impl History {
             .flatten()
             .map(|entry| entry.path());
         for file in files
-            .filter(|file| file.extension().is_some_and(|ending| ending == "jsonl"))
-            .take(MOST_SERIES)
+            .filter(|file| file.extension().is_some_and(|extension| extension == "jsonl"))
+            .take(MAX_SERIES)
         {
             add(std::fs::read_to_string(file)
                 .unwrap_or_default()
@@ -202,7 +205,7 @@ impl History {
                 .query_async(connection)
                 .await?;
             let mut reads = redis::pipe();
-            for list in lists.iter().take(MOST_SERIES) {
+            for list in lists.iter().take(MAX_SERIES) {
                 reads.cmd("LRANGE").arg(list).arg(-(count as i64)).arg(-1);
             }
             if lists.is_empty() {
@@ -211,8 +214,8 @@ impl History {
                 reads.query_async::<Vec<Vec<String>>>(connection).await
             }
         });
-        let trouble = pooled.await.map(|lists| lists.into_iter().for_each(&mut add)).err();
-        (series, trouble)
+        let warning = pooled.await.map(|lists| lists.into_iter().for_each(&mut add)).err();
+        (series, warning)
     }
 
     async fn with_redis<T: Default>(
@@ -220,10 +223,10 @@ impl History {
         work: impl AsyncFnOnce(&mut redis::aio::MultiplexedConnection, &str) -> redis::RedisResult<T>,
     ) -> Result<T, String> {
         let Some((client, prefix)) = &self.redis else { return Ok(T::default()) };
-        let patient = redis::AsyncConnectionConfig::new()
+        let options = redis::AsyncConnectionConfig::new()
             .set_connection_timeout(Some(REDIS_TIMEOUT))
             .set_response_timeout(Some(REDIS_TIMEOUT));
-        let done = match client.get_multiplexed_async_connection_with_config(&patient).await {
+        let done = match client.get_multiplexed_async_connection_with_config(&options).await {
             Ok(mut connection) => work(&mut connection, prefix).await,
             Err(error) => Err(error),
         };
@@ -233,22 +236,22 @@ impl History {
     }
 }
 
-fn line_of(result: &Probed) -> io::Result<String> {
-    Ok(serde_json::to_string(&Line { version: FORMAT, result: result.clone() })?)
+fn to_json_line(result: &ProbeResult) -> io::Result<String> {
+    Ok(serde_json::to_string(&StoredResult { version: FORMAT_VERSION, result: result.clone() })?)
 }
 
 /// Writes a file that only its owner can read. It is renamed into place, so that a reader never
 /// sees half of it.
-pub fn save_privately(path: &Path, text: &str) -> io::Result<()> {
-    let draft = path.with_extension(format!("new{}", std::process::id()));
+pub fn write_private_file(path: &Path, text: &str) -> io::Result<()> {
+    let temp_path = path.with_extension(format!("new{}", std::process::id()));
     if let Some(folder) = path.parent() {
         std::fs::create_dir_all(folder)?;
     }
-    crate::keys::private_file()
+    crate::keys::private_file_options()
         .create(true)
         .write(true)
         .truncate(true)
-        .open(&draft)?
+        .open(&temp_path)?
         .write_all(text.as_bytes())?;
-    std::fs::rename(draft, path)
+    std::fs::rename(temp_path, path)
 }

@@ -136,7 +136,7 @@ impl Refusal {
     }
 
     /// The refusal for a call whose audit record could not be written.
-    pub(crate) fn unrecorded(error: &std::io::Error) -> Self {
+    pub(crate) fn audit_failed(error: &std::io::Error) -> Self {
         Self::new(Code::Unavailable, format!("the audit log cannot be written: {error}"))
     }
 

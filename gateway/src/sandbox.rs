@@ -18,7 +18,7 @@ impl PrivateFiles {
     }
 
     /// Runs `start` where it, and every process that it starts, cannot read, replace or remove these files.
-    pub(crate) fn hidden_from<T: Send>(
+    pub(crate) fn run_sandboxed<T: Send>(
         &self,
         start: impl FnOnce() -> io::Result<T> + Send,
     ) -> io::Result<T> {
@@ -60,21 +60,22 @@ impl PrivateFiles {
 
         // With these, root could read the gateway's memory and environment all the same.
         let mut sets = rustix::thread::capabilities(None)?;
-        let prying = CapabilitySet::SYS_ADMIN | CapabilitySet::PERFMON | CapabilitySet::SYS_RAWIO;
+        let dangerous_capabilities =
+            CapabilitySet::SYS_ADMIN | CapabilitySet::PERFMON | CapabilitySet::SYS_RAWIO;
         for set in [&mut sets.effective, &mut sets.permitted, &mut sets.inheritable] {
-            set.remove(prying);
+            set.remove(dangerous_capabilities);
         }
         rustix::thread::set_capabilities(None, sets)?;
         // Without `Refer`, no file could be moved from one folder to another.
         // Whoever could replace the configuration, or move the data folder, could read them later.
         // Writing itself stays free, or no server could make a file beside the configuration.
-        let of_files = AccessFs::ReadFile | AccessFs::Truncate;
-        let access = of_files | AccessFs::RemoveFile | AccessFs::RemoveDir | AccessFs::Refer;
+        let file_access = AccessFs::ReadFile | AccessFs::Truncate;
+        let access = file_access | AccessFs::RemoveFile | AccessFs::RemoveDir | AccessFs::Refer;
         let ruleset = Ruleset::default().handle_access(access).and_then(Ruleset::create);
         let mut ruleset = ruleset.map_err(io::Error::other)?;
-        for path in self.everything_else() {
+        for path in self.allowed_paths() {
             let Ok(opened) = PathFd::new(&path) else { continue };
-            let access = if path.is_dir() { access } else { of_files };
+            let access = if path.is_dir() { access } else { file_access };
             ruleset =
                 ruleset.add_rule(PathBeneath::new(opened, access)).map_err(io::Error::other)?;
         }
@@ -83,26 +84,27 @@ impl PrivateFiles {
 
     /// The paths to allow: every other entry of each folder that leads to a private file.
     #[cfg(target_os = "linux")]
-    fn everything_else(&self) -> Vec<PathBuf> {
+    fn allowed_paths(&self) -> Vec<PathBuf> {
         use std::collections::BTreeSet;
         use std::os::fd::AsRawFd;
         use std::os::unix::fs::MetadataExt;
 
-        let now_at =
+        let current_path =
             |file: &std::fs::File| PathBuf::from(format!("/proc/self/fd/{}", file.as_raw_fd()));
         let names = self
             .0
             .iter()
-            .flat_map(|(path, file)| [Some(path.clone()), file.as_deref().map(now_at)]);
+            .flat_map(|(path, file)| [Some(path.clone()), file.as_deref().map(current_path)]);
         let private: Vec<PathBuf> = names.filter_map(|path| path?.canonicalize().ok()).collect();
         let identity = |found: std::fs::Metadata| (found.dev(), found.ino());
         let inodes: Vec<_> =
             private.iter().filter_map(|it| it.metadata().ok().map(identity)).collect();
         let folders: BTreeSet<_> =
             private.iter().flat_map(|path| path.ancestors().skip(1)).collect();
-        let is_open = |folder: &&&std::path::Path| !private.iter().any(|it| folder.starts_with(it));
+        let is_public =
+            |folder: &&&std::path::Path| !private.iter().any(|it| folder.starts_with(it));
         let entries =
-            folders.iter().filter(is_open).flat_map(std::fs::read_dir).flatten().flatten();
+            folders.iter().filter(is_public).flat_map(std::fs::read_dir).flatten().flatten();
         // A link needs no rule of its own, and one would apply to whatever it points to.
         let others = entries.filter(|entry| {
             let is_other = |found: std::fs::Metadata| {

@@ -13,19 +13,19 @@ use std::time::{Duration, SystemTime};
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
-use crate::keys::private_file;
-use crate::table::Set;
+use crate::fast_hash::FastSet;
+use crate::keys::private_file_options;
 use crate::text::hex;
 
 /// Many clients never end their sessions.
-const KEPT_UNUSED: Duration = Duration::from_secs(30 * 24 * 3600);
-const MOST_PER_CALLER: usize = 10_000;
+const IDLE_TTL: Duration = Duration::from_secs(30 * 24 * 3600);
+const MAX_PER_CALLER: usize = 10_000;
 
 /// The folder of session files.
 pub(crate) struct Sessions {
     folder: PathBuf,
     /// The names of the files that were used since the last [`Sessions::prune`].
-    used: Mutex<Set<String>>,
+    used: Mutex<FastSet<String>>,
 }
 
 /// The sessions of one caller, and its end user, with one server.
@@ -42,7 +42,7 @@ impl Sessions {
         Self { folder, used: Mutex::default() }
     }
 
-    pub(crate) fn of<'a>(
+    pub(crate) fn for_caller<'a>(
         &'a self,
         agent: &'a str,
         caller: &'a str,
@@ -70,7 +70,7 @@ impl Sessions {
         for mut files in by_caller.into_values() {
             files.sort();
             for (newer, (age, path)) in files.into_iter().enumerate() {
-                if newer >= MOST_PER_CALLER || age > KEPT_UNUSED {
+                if newer >= MAX_PER_CALLER || age > IDLE_TTL {
                     let _ = fs::remove_file(path);
                 }
             }
@@ -81,11 +81,11 @@ impl Sessions {
 impl CallerSessions<'_> {
     /// Creates the session's file. An existing file keeps its content.
     pub(crate) fn add(self, id: &str) {
-        self.write(id, private_file().create(true).append(true), &[]);
+        self.write(id, private_file_options().create(true).append(true), &[]);
     }
 
     pub(crate) fn save(self, id: &str, content: &[u8]) {
-        self.write(id, private_file().create(true).write(true).truncate(true), content);
+        self.write(id, private_file_options().create(true).write(true).truncate(true), content);
     }
 
     pub(crate) fn load(self, id: &str) -> Option<Vec<u8>> {
@@ -139,15 +139,15 @@ mod tests {
     fn a_session_is_found_by_its_owner_alone_and_kept_while_it_is_used() {
         let folder = tempfile::tempdir().unwrap();
         let sessions = Sessions::new(folder.path().join("sessions"));
-        let own = sessions.of("files", "app", Some("alice"));
+        let own = sessions.for_caller("files", "app", Some("alice"));
         for id in ["used", "forgotten"] {
             own.save(id, b"hello");
             own.add(id);
             let file = OpenOptions::new().append(true).open(own.path(id)).unwrap();
-            file.set_modified(SystemTime::now() - 2 * KEPT_UNUSED).unwrap();
+            file.set_modified(SystemTime::now() - 2 * IDLE_TTL).unwrap();
         }
-        assert_eq!(sessions.of("files", "app", Some("bob")).load("used"), None);
-        assert_eq!(sessions.of("files", "other", Some("alice")).load("used"), None);
+        assert_eq!(sessions.for_caller("files", "app", Some("bob")).load("used"), None);
+        assert_eq!(sessions.for_caller("files", "other", Some("alice")).load("used"), None);
         own.note_use("used");
         sessions.prune();
         assert_eq!((own.load("used"), own.load("forgotten")), (Some(b"hello".to_vec()), None));

@@ -10,16 +10,16 @@ use crate::audit::{Decision, Outcome, Record};
 use crate::gateway::Gateway;
 use crate::id::Time;
 use crate::state::Change;
-use crate::store::copy_blocks;
+use crate::store::back_up_blocks;
 
 /// This file exists while a loss has not been accepted. It holds the time of the loss.
-const LOST: &str = "state.lost";
+const LOST_FILE: &str = "state.lost";
 /// This file accepts a loss. It holds the time of the loss, and then the operator's reason.
-const ACCEPTED: &str = "state.accepted";
+const ACCEPTED_FILE: &str = "state.accepted";
 
 /// The time at which the gateway that uses `data_dir` noticed a loss that is not yet accepted.
 pub fn unaccepted_loss(data_dir: &Path) -> io::Result<Option<String>> {
-    match fs::read_to_string(data_dir.join(LOST)) {
+    match fs::read_to_string(data_dir.join(LOST_FILE)) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         read => read.map(|time| Some(time.trim().to_owned())),
     }
@@ -28,29 +28,30 @@ pub fn unaccepted_loss(data_dir: &Path) -> io::Result<Option<String>> {
 /// Accepts the loss that was noticed at the given time. The gateway acts on that within a second,
 /// or when it next starts.
 pub fn accept_loss(data_dir: &Path, noticed: &str, reason: Option<&str>) -> io::Result<()> {
-    let draft = data_dir.join(ACCEPTED).with_extension("accepting");
-    fs::write(&draft, format!("{noticed}\n{}", reason.unwrap_or("")))?;
-    fs::rename(draft, data_dir.join(ACCEPTED))
+    let temp_path = data_dir.join(ACCEPTED_FILE).with_extension("accepting");
+    fs::write(&temp_path, format!("{noticed}\n{}", reason.unwrap_or("")))?;
+    fs::rename(temp_path, data_dir.join(ACCEPTED_FILE))
 }
 
 impl Gateway {
     /// Backs up the blocks, reports a loss, and applies the operator's acceptance of it.
-    pub(crate) async fn watch_for_loss(&self, reported: &mut Option<Time>) -> io::Result<()> {
+    pub(crate) async fn check_for_loss(&self, reported: &mut Option<Time>) -> io::Result<()> {
         let config = self.config();
-        let read = self.store.read(|state, now| (state.loss(now), state.blocks(now).to_vec()));
+        let read =
+            self.store.read(|state, now| (state.unaccepted_loss(now), state.blocks(now).to_vec()));
         // An outage has been logged already.
         let Ok((mut loss, blocks)) = read.await else { return Ok(()) };
         let folder = &config.data_dir;
-        copy_blocks(folder, &blocks)?;
-        if let Ok(order) = fs::read_to_string(folder.join(ACCEPTED)) {
-            let (time, reason) = order.split_once('\n').unwrap_or((&order, ""));
+        back_up_blocks(folder, &blocks)?;
+        if let Ok(acceptance) = fs::read_to_string(folder.join(ACCEPTED_FILE)) {
+            let (time, reason) = acceptance.split_once('\n').unwrap_or((&acceptance, ""));
             if let Some(noticed) = loss.take_if(|noticed| noticed.rfc3339() == time) {
                 let record = Record {
                     time: Time::now().rfc3339(),
                     call: self.ids.next().to_string(),
                     operator: Some("local".to_owned()),
                     method: Some("accept loss".to_owned()),
-                    reason: (!reason.is_empty()).then(|| config.scrubber.text(reason, 2000)),
+                    reason: (!reason.is_empty()).then(|| config.scrubber.scrub_text(reason, 2000)),
                     decision: Decision::Allow,
                     outcome: Outcome::Succeeded,
                     result: Some(format!("the loss of state that was noticed at {time}")),
@@ -58,18 +59,18 @@ impl Gateway {
                     ..Record::default()
                 };
                 self.log.make_durable(self.record(&config, record)?).await?;
-                if self.store.post(vec![Change::accept_loss(noticed)]).kept().await.is_err() {
+                if self.store.submit(vec![Change::accept_loss(noticed)]).wait().await.is_err() {
                     return Ok(());
                 }
                 tracing::info!("the loss of state has been accepted");
             }
-            fs::remove_file(folder.join(ACCEPTED))?;
+            fs::remove_file(folder.join(ACCEPTED_FILE))?;
         }
         let noticed = loss.map(Time::rfc3339);
-        let kept = match &noticed {
+        let written = match &noticed {
             _ if noticed == unaccepted_loss(folder)? => Ok(()),
-            None => fs::remove_file(folder.join(LOST)),
-            Some(noticed) => fs::write(folder.join(LOST), format!("{noticed}\n")),
+            None => fs::remove_file(folder.join(LOST_FILE)),
+            Some(noticed) => fs::write(folder.join(LOST_FILE), format!("{noticed}\n")),
         };
         if std::mem::replace(reported, loss) != loss && loss.is_some() {
             tracing::error!(
@@ -77,6 +78,6 @@ impl Gateway {
                  counts are refused until you run `reachgate state accept-loss`"
             );
         }
-        kept
+        written
     }
 }

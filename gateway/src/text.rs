@@ -51,7 +51,7 @@ fn is_deceptive(character: char) -> bool {
 }
 
 /// At most `limit` characters of `text`, followed by `…` if there were more.
-pub fn shortened(text: &str, limit: usize) -> Cow<'_, str> {
+pub fn truncate(text: &str, limit: usize) -> Cow<'_, str> {
     if text.len() <= limit {
         return Cow::Borrowed(text);
     }
@@ -62,16 +62,16 @@ pub fn shortened(text: &str, limit: usize) -> Cow<'_, str> {
 }
 
 /// Arguments on one line. Each value is cut by itself, so that a long one hides no other.
-pub fn arguments(args: &Map<String, Value>, longest_value: usize) -> String {
+pub fn format_arguments(args: &Map<String, Value>, max_value_len: usize) -> String {
     let pair = |(name, value): (&String, &Value)| match value {
-        Value::String(text) => format!("{name}={}", Value::from(shortened(text, longest_value))),
-        other => format!("{name}={}", shortened(&other.to_string(), longest_value)),
+        Value::String(text) => format!("{name}={}", Value::from(truncate(text, max_value_len))),
+        other => format!("{name}={}", truncate(&other.to_string(), max_value_len)),
     };
     printable(&args.iter().map(pair).collect::<Vec<_>>().join(" ")).into_owned()
 }
 
 /// A length of time as the configuration would spell it: in days, and never in months.
-pub fn duration(length: Duration) -> String {
+pub fn format_duration(length: Duration) -> String {
     let day = Duration::from_secs(24 * 3600);
     let days = length.as_secs() / day.as_secs();
     match length.saturating_sub(day.saturating_mul(days.try_into().unwrap_or(u32::MAX))) {
@@ -83,11 +83,11 @@ pub fn duration(length: Duration) -> String {
 
 /// A peer's text, escaped, shortened and put in backticks for use in a message.
 pub(crate) fn quoted(text: &str) -> String {
-    format!("`{}`", printable(&shortened(text, 80)))
+    format!("`{}`", printable(&truncate(text, 80)))
 }
 
 /// The form in which lenient parsers compare keys: no case and no underscores.
-pub fn folded(key: &str) -> String {
+pub fn fold_key(key: &str) -> String {
     if key.is_ascii() {
         return key.chars().filter(|c| *c != '_').map(|c| c.to_ascii_lowercase()).collect();
     }
@@ -100,7 +100,7 @@ pub fn folded(key: &str) -> String {
 }
 
 /// NFKC, in which full-width letters and the like are the plain ones.
-pub(crate) fn compatibility_form(text: &str) -> Cow<'_, str> {
+pub(crate) fn to_nfkc(text: &str) -> Cow<'_, str> {
     icu_normalizer::ComposingNormalizerBorrowed::new_nfkc().normalize(text)
 }
 
@@ -123,20 +123,23 @@ pub(crate) fn push_hex(text: &mut String, bytes: &[u8]) {
 }
 
 /// Help for a name that is not among `known`: the nearest one, or else the list.
-pub fn suggestion<S: AsRef<str>>(given: &str, known: impl IntoIterator<Item = S>) -> String {
-    const LISTED: usize = 16;
+pub fn suggest_name<S: AsRef<str>>(given: &str, known: impl IntoIterator<Item = S>) -> String {
+    const MAX_LISTED: usize = 16;
     let mut seen = std::collections::HashSet::new();
     let known: Vec<S> =
         known.into_iter().filter(|name| seen.insert(name.as_ref().to_owned())).collect();
-    let distance = |name: &S| strsim::damerau_levenshtein(&folded(given), &folded(name.as_ref()));
-    let near_enough = (given.chars().count() / 3).clamp(1, 3);
+    let distance =
+        |name: &S| strsim::damerau_levenshtein(&fold_key(given), &fold_key(name.as_ref()));
+    let max_distance = (given.chars().count() / 3).clamp(1, 3);
     match known.iter().min_by_key(|name| distance(name)) {
         None => "there are none to choose from".to_owned(),
-        Some(name) if distance(name) <= near_enough => format!("did you mean `{}`?", name.as_ref()),
+        Some(name) if distance(name) <= max_distance => {
+            format!("did you mean `{}`?", name.as_ref())
+        }
         Some(_) => {
             let names: Vec<_> =
-                known.iter().take(LISTED).map(|name| format!("`{}`", name.as_ref())).collect();
-            let more = if known.len() > LISTED { ", …" } else { "" };
+                known.iter().take(MAX_LISTED).map(|name| format!("`{}`", name.as_ref())).collect();
+            let more = if known.len() > MAX_LISTED { ", …" } else { "" };
             format!("expected one of {}{more}", names.join(", "))
         }
     }
@@ -163,20 +166,20 @@ mod tests {
     #[test]
     fn long_times_are_in_days() {
         assert_eq!(
-            [90, 90 * 86_400, 90_000].map(|s| duration(Duration::from_secs(s))),
+            [90, 90 * 86_400, 90_000].map(|s| format_duration(Duration::from_secs(s))),
             ["1m 30s", "90d", "1d 1h"]
         );
     }
 
     #[test]
     fn shortening_counts_characters() {
-        assert_eq!(shortened("库存查询", 2), "库存…");
-        assert_eq!(shortened("库存", 2), "库存");
+        assert_eq!(truncate("库存查询", 2), "库存…");
+        assert_eq!(truncate("库存", 2), "库存");
     }
 
     #[test]
     fn folding_joins_the_spellings_that_servers_confuse() {
-        assert_eq!(folded("partſ"), "parts");
-        assert_eq!(folded("tas\u{212a}Id"), folded("task_id"));
+        assert_eq!(fold_key("partſ"), "parts");
+        assert_eq!(fold_key("tas\u{212a}Id"), fold_key("task_id"));
     }
 }

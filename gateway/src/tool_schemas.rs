@@ -10,12 +10,12 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::audit::{Scrubber, marked_names};
-use crate::keys::private_file;
+use crate::audit::{Scrubber, collect_secret_names};
+use crate::keys::private_file_options;
 
 const FILE: &str = "tools.json";
 /// In bytes, for one server. A thousand ordinary tools take about a quarter of it.
-const LARGEST_SERVER: usize = 8 << 20;
+const MAX_BYTES_PER_SERVER: usize = 8 << 20;
 
 /// The declared schemas, by agent and tool.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -65,7 +65,7 @@ impl ToolSchemas {
 
     /// Whether the item of a `tools/list` has an argument that its schema marks as secret.
     pub(crate) fn has_secrets(tool: &Value) -> bool {
-        !secrets_of(tool).is_empty()
+        !secret_arguments(tool).is_empty()
     }
 
     /// Stores the items of a `tools/list`. Returns whether anything changed.
@@ -80,13 +80,16 @@ impl ToolSchemas {
             let Some(name) = tool.get("name").and_then(Value::as_str) else { continue };
             let [input, output] = ["inputSchema", "outputSchema"].map(|key| {
                 let schema = tool.get(key).filter(|schema| schema.is_object());
-                scrubber.text(&schema.map(Value::to_string).unwrap_or_default(), LARGEST_SERVER)
+                scrubber.scrub_text(
+                    &schema.map(Value::to_string).unwrap_or_default(),
+                    MAX_BYTES_PER_SERVER,
+                )
             });
             let (schemas, earlier) =
-                (Schemas { input, output, secrets: secrets_of(tool) }, known.get(name));
+                (Schemas { input, output, secrets: secret_arguments(tool) }, known.get(name));
             let new_size =
                 size + size_of(name, &schemas) - earlier.map_or(0, |old| size_of(name, old));
-            if earlier != Some(&schemas) && new_size <= LARGEST_SERVER {
+            if earlier != Some(&schemas) && new_size <= MAX_BYTES_PER_SERVER {
                 known.insert(name.to_owned(), schemas);
                 (size, has_changed) = (new_size, true);
             }
@@ -95,17 +98,18 @@ impl ToolSchemas {
     }
 
     pub(crate) fn write(&self, data_dir: &Path) -> io::Result<()> {
-        let draft = data_dir.join(FILE).with_extension("new");
-        let mut file = private_file().create(true).write(true).truncate(true).open(&draft)?;
+        let temp_path = data_dir.join(FILE).with_extension("new");
+        let mut file =
+            private_file_options().create(true).write(true).truncate(true).open(&temp_path)?;
         file.write_all(&serde_json::to_vec(self)?)?;
-        std::fs::rename(draft, data_dir.join(FILE))
+        std::fs::rename(temp_path, data_dir.join(FILE))
     }
 }
 
-fn secrets_of(tool: &Value) -> Vec<String> {
+fn secret_arguments(tool: &Value) -> Vec<String> {
     let mut names = Vec::new();
     if let Some(schema) = tool.get("inputSchema") {
-        marked_names(schema, &mut names);
+        collect_secret_names(schema, &mut names);
     }
     names
 }

@@ -6,7 +6,7 @@ use clap::{Args, Subcommand};
 use console::style;
 use reachgate_gateway::AdminClient;
 use reachgate_gateway::audit::Record;
-use reachgate_gateway::text::{self, printable, printable_json, shortened};
+use reachgate_gateway::text::{self, printable, printable_json, truncate};
 use serde_json::{Value, json};
 
 use super::{Arguments, items, print_json, print_list, text, texts};
@@ -14,7 +14,7 @@ use crate::terminal::{self, say};
 use crate::{Error, Status, audit};
 
 /// `approvals list` shortens argument values to this length. `approvals show` prints them in full.
-const LONGEST_VALUE: usize = 300;
+const MAX_VALUE_LEN: usize = 300;
 
 #[derive(Subcommand)]
 pub(crate) enum Action {
@@ -36,13 +36,13 @@ pub(crate) enum Action {
         json: bool,
     },
     /// Approve a request, so that the caller can repeat the same call once
-    Approve(Answer),
+    Approve(DecisionArguments),
     /// Deny a request, so that the same call is refused until the request expires
-    Deny(Answer),
+    Deny(DecisionArguments),
 }
 
 #[derive(Args)]
-pub(crate) struct Answer {
+pub(crate) struct DecisionArguments {
     /// The approval's id, from `approvals list` or the Reach-Approval header
     id: String,
     /// Your reason, for the audit log
@@ -56,11 +56,12 @@ pub(crate) async fn run(config: &Path, arguments: Arguments<Action>) -> Result<S
         Action::List { json, all } => {
             let answer = client.get(if all { "approvals?all" } else { "approvals" }).await?;
             print_list(&answer, "approvals", json, "No call waits for approval.", |request| {
-                print(request, LONGEST_VALUE)
+                print(request, MAX_VALUE_LEN)
             });
         }
         Action::Show { id, json } => {
-            let request = client.get(&format!("approvals/{}", AdminClient::segment(&id))).await?;
+            let request =
+                client.get(&format!("approvals/{}", AdminClient::encode_segment(&id))).await?;
             if json { print_json(&request) } else { print(&request, usize::MAX) }
         }
         Action::Approve(answer) => decide(&client, "approve", answer).await?,
@@ -69,8 +70,8 @@ pub(crate) async fn run(config: &Path, arguments: Arguments<Action>) -> Result<S
     Ok(Status::Clean)
 }
 
-async fn decide(client: &AdminClient, word: &str, answer: Answer) -> Result<(), Error> {
-    let route = format!("approvals/{}/{word}", AdminClient::segment(&answer.id));
+async fn decide(client: &AdminClient, verb: &str, answer: DecisionArguments) -> Result<(), Error> {
+    let route = format!("approvals/{}/{verb}", AdminClient::encode_segment(&answer.id));
     let request = client.post(&route, &json!({"reason": answer.reason})).await?;
     let [id, capability, expires] = ["id", "capability", "expires"].map(|key| text(&request, key));
     let capability = if capability.is_empty() { text(&request, "method") } else { capability };
@@ -84,14 +85,14 @@ async fn decide(client: &AdminClient, word: &str, answer: Answer) -> Result<(), 
                 items(&request, "rules").iter().filter(|rule| text(rule, "approved_by").is_empty());
             say!(
                 "Your approval was recorded. {id} still needs {}.",
-                open.map(rule_of).collect::<Vec<_>>().join(" and ")
+                open.map(describe_rule).collect::<Vec<_>>().join(" and ")
             );
         }
     }
     Ok(())
 }
 
-fn print(request: &Value, longest_value: usize) {
+fn print(request: &Value, max_value_len: usize) {
     let field = |label: &str, value: &str| {
         if !value.is_empty() {
             say!("  {} {value}", style(format!("{label:<14}")).dim());
@@ -115,7 +116,7 @@ fn print(request: &Value, longest_value: usize) {
     for (label, (name, value)) in members("args", "arguments").chain(members("answers", "answers"))
     {
         let value = value.to_string();
-        let shown = shortened(&value, longest_value);
+        let shown = truncate(&value, max_value_len);
         is_shortened |= shown != value;
         // Quote an unusual name as JSON, so that it cannot pass for a name followed by a value.
         let name = if name.chars().all(|c| c.is_alphanumeric() || "_-.".contains(c)) {
@@ -141,10 +142,13 @@ fn print(request: &Value, longest_value: usize) {
         );
     }
     field("upstream", &text(request, "upstream"));
-    field("held by", &items(request, "rules").iter().map(rule_of).collect::<Vec<_>>().join(", "));
+    field(
+        "held by",
+        &items(request, "rules").iter().map(describe_rule).collect::<Vec<_>>().join(", "),
+    );
     field("because", &text(request, "cause"));
     let scores = request.get("scores").and_then(Value::as_object);
-    field("scores", &scores.map(|scores| text::arguments(scores, 20)).unwrap_or_default());
+    field("scores", &scores.map(|scores| text::format_arguments(scores, 20)).unwrap_or_default());
     let reason = request.get("reason").filter(|reason| !reason.is_null());
     field(
         "caller says",
@@ -159,19 +163,19 @@ fn print(request: &Value, longest_value: usize) {
         let caller = call.caller.as_deref().unwrap_or("?");
         let step = printable(&format!("{caller} → {}", call.target())).into_owned();
         // A call that has no result yet is one of those that led to the held call.
-        let ending = if call.result.is_none() && !call.decision.stops() {
+        let outcome = if call.result.is_none() && !call.decision.stops_call() {
             "open".to_owned()
         } else {
-            audit::ending(&call)
+            audit::describe_outcome(&call)
         };
-        let args = style(text::arguments(&call.args, 120)).dim();
-        say!("    {step}  {}  {ending}  {args}", terminal::decision(call.decision));
+        let args = style(text::format_arguments(&call.args, 120)).dim();
+        say!("    {step}  {}  {outcome}  {args}", terminal::styled_decision(call.decision));
     }
     say!("");
 }
 
 /// Names a rule that holds the call, and says who approved or who may approve.
-fn rule_of(rule: &Value) -> String {
+fn describe_rule(rule: &Value) -> String {
     let note = match (text(rule, "approved_by"), texts(rule, "approvers")) {
         (by, _) if !by.is_empty() => format!("approved by {by}"),
         (_, approvers) if approvers.is_empty() => "any operator".to_owned(),

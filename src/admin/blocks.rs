@@ -13,7 +13,7 @@ use crate::{Error, Status};
 #[command(group(ArgGroup::new("what").required(true).args(["agent", "subject", "capability", "list"])))]
 pub(crate) struct Block {
     #[command(flatten)]
-    order: Order,
+    arguments: BlockArguments,
     /// List the blocks that are in force
     #[arg(long)]
     list: bool,
@@ -26,11 +26,11 @@ pub(crate) struct Block {
 #[command(group(ArgGroup::new("what").required(true).args(["agent", "subject", "capability"])))]
 pub(crate) struct Unblock {
     #[command(flatten)]
-    order: Order,
+    arguments: BlockArguments,
 }
 
 #[derive(Args)]
-struct Order {
+struct BlockArguments {
     /// Apply to every call by this agent, to it, or in a chain that has passed through it
     #[arg(long, value_name = "NAME")]
     agent: Option<String>,
@@ -49,36 +49,42 @@ struct Order {
 
 pub(crate) async fn block(
     config: &Path,
-    Block { order, list, json }: Block,
+    Block { arguments, list, json }: Block,
 ) -> Result<Status, Error> {
     if !list {
-        say!("Blocked {}.", target(&order.send(config, "block").await?));
+        say!("Blocked {}.", describe_target(&arguments.send(config, "block").await?));
         return Ok(Status::Clean);
     }
-    let answer = order.connection.open(config)?.get("blocks").await?;
+    let answer = arguments.connection.open(config)?.get("blocks").await?;
     print_list(&answer, "blocks", json, "Nothing is blocked.", |block| {
         let [time, operator, reason] = ["time", "operator", "reason"].map(|key| text(block, key));
-        say!("{}", format!("{time}  {}  by {operator}  {reason}", target(block)).trim_end());
+        say!(
+            "{}",
+            format!("{time}  {}  by {operator}  {reason}", describe_target(block)).trim_end()
+        );
     });
     Ok(Status::Clean)
 }
 
-pub(crate) async fn unblock(config: &Path, Unblock { order }: Unblock) -> Result<Status, Error> {
-    say!("Unblocked {}.", target(&order.send(config, "unblock").await?));
+pub(crate) async fn unblock(
+    config: &Path,
+    Unblock { arguments }: Unblock,
+) -> Result<Status, Error> {
+    say!("Unblocked {}.", describe_target(&arguments.send(config, "unblock").await?));
     Ok(Status::Clean)
 }
 
-impl Order {
+impl BlockArguments {
     async fn send(self, config: &Path, route: &str) -> Result<Value, Error> {
         let Self { agent, subject, capability, reason, connection } = self;
-        let order =
+        let arguments =
             json!({"agent": agent, "subject": subject, "capability": capability, "reason": reason});
-        Ok(connection.open(config)?.post(route, &order).await?)
+        Ok(connection.open(config)?.post(route, &arguments).await?)
     }
 }
 
 /// Says what a block applies to, such as `agent guide`.
-fn target(block: &Value) -> String {
+fn describe_target(block: &Value) -> String {
     let kind =
         ["agent", "subject", "capability"].into_iter().find(|kind| block.get(kind).is_some());
     kind.map(|kind| format!("{kind} {}", text(block, kind))).unwrap_or_default()

@@ -16,7 +16,7 @@ use crate::Error;
 use crate::terminal::say;
 
 /// The variable that holds the operator's token. A flag would show in the process list.
-const TOKEN: &str = "REACHGATE_TOKEN";
+const TOKEN_VARIABLE: &str = "REACHGATE_TOKEN";
 
 #[derive(Args)]
 pub(crate) struct Arguments<Action: Subcommand> {
@@ -39,10 +39,11 @@ impl Connection {
         let url = match self.admin {
             Some(url) if url.contains("://") => url,
             Some(address) => format!("http://{address}"),
-            None => Config::admin_url_of(config)?,
+            None => Config::load_admin_url(config)?,
         };
-        let token = std::env::var(TOKEN).ok().filter(|token| !token.trim().is_empty());
-        let token = token.ok_or(format!("set {TOKEN} to your token from `admin.operators`"))?;
+        let token = std::env::var(TOKEN_VARIABLE).ok().filter(|token| !token.trim().is_empty());
+        let token =
+            token.ok_or(format!("set {TOKEN_VARIABLE} to your token from `admin.operators`"))?;
         Ok(AdminClient::new(&url, &token))
     }
 }

@@ -40,7 +40,7 @@ pub(crate) async fn run(config: &Path, arguments: Arguments<Action>) -> Result<S
             });
         }
         Action::Clear { call, reason } => {
-            let route = format!("unknown-writes/{}/clear", AdminClient::segment(&call));
+            let route = format!("unknown-writes/{}/clear", AdminClient::encode_segment(&call));
             let write = client.post(&route, &json!({"reason": reason})).await?;
             say!(
                 "Cleared {}: it no longer prevents calls of {}.",

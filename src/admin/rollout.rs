@@ -21,15 +21,15 @@ pub(crate) enum Action {
         json: bool,
     },
     /// Stop sending new tasks to an agent's canary
-    Pause(Order),
+    Pause(CanaryArguments),
     /// Send tasks to an agent's canary again, and restart its evaluation
-    Resume(Order),
+    Resume(CanaryArguments),
     /// Stop sending any calls to an agent's canary
-    RollBack(Order),
+    RollBack(CanaryArguments),
 }
 
 #[derive(Args)]
-pub(crate) struct Order {
+pub(crate) struct CanaryArguments {
     /// The agent that has the canary
     agent: String,
     /// Your reason, for the audit log
@@ -39,7 +39,7 @@ pub(crate) struct Order {
 
 pub(crate) async fn run(config: &Path, arguments: Arguments<Action>) -> Result<Status, Error> {
     let client = arguments.connection.open(config)?;
-    let (word, Order { agent, reason }) = match arguments.action {
+    let (verb, CanaryArguments { agent, reason }) = match arguments.action {
         Action::Status { json } => {
             let rollouts = client.get("rollouts").await?;
             if json {
@@ -49,11 +49,11 @@ pub(crate) async fn run(config: &Path, arguments: Arguments<Action>) -> Result<S
             }
             return Ok(Status::Clean);
         }
-        Action::Pause(order) => ("pause", order),
-        Action::Resume(order) => ("resume", order),
-        Action::RollBack(order) => ("roll-back", order),
+        Action::Pause(target) => ("pause", target),
+        Action::Resume(target) => ("resume", target),
+        Action::RollBack(target) => ("roll-back", target),
     };
-    let route = format!("canaries/{}/{word}", AdminClient::segment(&agent));
+    let route = format!("canaries/{}/{verb}", AdminClient::encode_segment(&agent));
     print_canary(&client.post(&route, &json!({"reason": reason})).await?);
     Ok(Status::Clean)
 }
@@ -112,12 +112,12 @@ fn print_canary(canary: &Value) {
     if !by.is_empty() {
         say!("  since {time}, by {by}{}{reason}", if reason.is_empty() { "" } else { ": " });
     }
-    for side in ["stable", "canary"] {
-        let tally = canary.get(side).unwrap_or(&Value::Null);
+    for variant in ["stable", "canary"] {
+        let counts = canary.get(variant).unwrap_or(&Value::Null);
         let [ended, completed, errors, person] =
-            ["ended", "completed", "errors", "needed_a_person"].map(|key| number(tally, key));
+            ["ended", "completed", "errors", "needed_a_person"].map(|key| number(counts, key));
         say!(
-            "  {side}  {completed} of {ended} tasks completed, {errors} met an error, {person} needed a person"
+            "  {variant}  {completed} of {ended} tasks completed, {errors} met an error, {person} needed a person"
         );
     }
 }

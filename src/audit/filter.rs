@@ -39,9 +39,9 @@ pub(super) struct Filter {
 }
 
 impl Filter {
-    pub(super) fn admits(&self, record: &Record) -> bool {
-        fn any(wanted: &[String], fits: impl Fn(&String) -> bool) -> bool {
-            wanted.is_empty() || wanted.iter().any(fits)
+    pub(super) fn matches(&self, record: &Record) -> bool {
+        fn any(wanted: &[String], is_match: impl Fn(&String) -> bool) -> bool {
+            wanted.is_empty() || wanted.iter().any(is_match)
         }
         any(&self.task, |task| record.task.as_ref() == Some(task))
             && any(&self.subject, |subject| record.subject.as_ref() == Some(subject))
@@ -66,8 +66,8 @@ fn parse_time(text: &str) -> Result<String, String> {
         let length = humantime::parse_duration(text.trim_end_matches("ago").trim()).ok()?;
         Timestamp::now().checked_sub(SignedDuration::try_from(length).ok()?).ok()
     };
-    let moment = text.parse::<Timestamp>().ok().or_else(in_utc).or_else(ago);
-    moment.map(|moment| format!("{moment:.3}")).ok_or_else(|| {
+    let time = text.parse::<Timestamp>().ok().or_else(in_utc).or_else(ago);
+    time.map(|time| format!("{time:.3}")).ok_or_else(|| {
         "write how long ago, such as `90m`, or a time, such as `2026-12-25` or `2026-12-25T09:30+01:00`".to_owned()
     })
 }

@@ -9,10 +9,10 @@ use reachgate_gateway::audit::Record;
 use reachgate_gateway::text::{self, printable, printable_json};
 
 use super::filter::Filter;
-use super::{Log, actor, ending, table};
+use super::{MergedLog, actor, describe_outcome, table};
 use crate::{Status, terminal};
 
-const LOOK_EVERY: Duration = Duration::from_millis(100);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(Args)]
 pub(super) struct Arguments {
@@ -30,32 +30,32 @@ pub(super) struct Arguments {
 }
 
 pub(super) fn print(
-    log: &mut Log,
+    log: &mut MergedLog,
     arguments: &Arguments,
     out: &mut impl Write,
 ) -> io::Result<Status> {
     let Arguments { json, csv, follow, filter } = arguments;
-    let mut records = if *follow { log.following()? } else { log.records()? };
+    let mut records = if *follow { log.follow()? } else { log.records()? };
     if *csv {
-        table::write_header(&mut *out)?;
+        fast_hash::write_header(&mut *out)?;
     }
     loop {
-        for record in records.by_ref().filter(|record| filter.admits(record)) {
+        for record in records.by_ref().filter(|record| filter.matches(record)) {
             match (json, csv) {
                 (true, _) => writeln!(out, "{}", printable_json(&serde_json::to_string(&record)?))?,
-                (_, true) => table::write_row(&mut *out, &record)?,
-                _ => writeln!(out, "{}", line(&record).trim_end())?,
+                (_, true) => fast_hash::write_row(&mut *out, &record)?,
+                _ => writeln!(out, "{}", format_line(&record).trim_end())?,
             }
         }
         if !follow {
             return Ok(Status::Clean);
         }
         out.flush()?;
-        std::thread::sleep(LOOK_EVERY);
+        std::thread::sleep(POLL_INTERVAL);
     }
 }
 
-fn line(record: &Record) -> String {
+fn format_line(record: &Record) -> String {
     let callers = if record.chain.is_empty() {
         actor(record).unwrap_or_else(|| "?".to_owned())
     } else {
@@ -67,10 +67,10 @@ fn line(record: &Record) -> String {
         "{}  {:<18}  {:<10}  {}  {}  {}  {}",
         style(printable(&record.time)).dim(),
         printable(record.task.as_deref().unwrap_or("-")),
-        terminal::decision(record.decision),
+        terminal::styled_decision(record.decision),
         if record.housekeeping { style(path).dim() } else { style(path).bold() },
-        ending(record),
+        describe_outcome(record),
         style(printable(&record.call)).dim(),
-        style(text::arguments(&record.args, 40)).dim(),
+        style(text::format_arguments(&record.args, 40)).dim(),
     )
 }

@@ -15,7 +15,7 @@ use reachgate_gateway::Config;
 use reachgate_gateway::audit::Record;
 use reachgate_gateway::text::printable;
 
-pub(crate) use self::source::Log;
+pub(crate) use self::source::MergedLog;
 use crate::{Error, Status};
 
 #[derive(Args)]
@@ -50,9 +50,9 @@ enum View {
 pub(crate) fn run(config: &Path, arguments: Arguments) -> Result<Status, Error> {
     let mut folders = arguments.data_dir;
     if folders.is_empty() {
-        folders.push(Config::data_dir_of(config)?);
+        folders.push(Config::load_data_dir(config)?);
     }
-    let mut log = Log::new(folders.clone());
+    let mut log = MergedLog::new(folders.clone());
     let mut out = BufWriter::new(io::stdout().lock());
     let shown = match arguments.view {
         View::Log(arguments) => log::print(&mut log, &arguments, &mut out),
@@ -79,10 +79,10 @@ fn actor(record: &Record) -> Option<String> {
 }
 
 /// Describes how a call ended, in a few words.
-pub(crate) fn ending(record: &Record) -> String {
+pub(crate) fn describe_outcome(record: &Record) -> String {
     let mut parts: Vec<String> = record.code.iter().map(ToString::to_string).collect();
     parts.extend(record.rule.iter().map(|rule| format!("by rule {rule}")));
-    if !record.decision.stops() {
+    if !record.decision.stops_call() {
         parts.push(record.outcome.as_str().to_owned());
         parts.extend(record.duration_ms.map(|milliseconds| format!("in {milliseconds} ms")));
     }

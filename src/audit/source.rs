@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use reachgate_gateway::audit::{Reader, Record};
 
 /// The audit logs in one or more data folders.
-pub(crate) struct Log {
+pub(crate) struct MergedLog {
     folders: Vec<PathBuf>,
     /// Whether any read so far has met a damaged line.
     pub(crate) is_damaged: bool,
@@ -21,7 +21,7 @@ pub(crate) struct Records<'a> {
     warns: bool,
 }
 
-impl Log {
+impl MergedLog {
     pub(crate) fn new(mut folders: Vec<PathBuf>) -> Self {
         let mut seen = HashSet::new();
         folders
@@ -35,7 +35,7 @@ impl Log {
 
     /// Like [`Self::records`], but the iterator resumes after `None` once a gateway has written
     /// more.
-    pub(crate) fn following(&mut self) -> io::Result<Records<'_>> {
+    pub(crate) fn follow(&mut self) -> io::Result<Records<'_>> {
         self.open(Reader::following)
     }
 

@@ -54,8 +54,8 @@ fn write(mut out: impl Write, cells: impl IntoIterator<Item = impl AsRef<[u8]>>)
 fn cell(value: &Value) -> String {
     match value {
         Value::Null => String::new(),
-        Value::String(text) => defused(&printable(text)),
-        Value::Array(names) => defused(&printable(
+        Value::String(text) => escape_formula(&printable(text)),
+        Value::Array(names) => escape_formula(&printable(
             &names.iter().filter_map(Value::as_str).collect::<Vec<_>>().join(" > "),
         )),
         json => printable_json(&json.to_string()).into_owned(),
@@ -64,7 +64,7 @@ fn cell(value: &Value) -> String {
 
 /// Puts an apostrophe before text that a spreadsheet would run as a formula, which it does even in
 /// a quoted cell.
-fn defused(text: &str) -> String {
+fn escape_formula(text: &str) -> String {
     const FORMULA_STARTS: [char; 8] = ['=', '+', '-', '@', '＝', '＋', '－', '＠'];
     let is_a_formula = text.trim_start().starts_with(FORMULA_STARTS);
     // A spreadsheet would also turn an id such as `00123` or `1e5` into another number.

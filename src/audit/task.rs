@@ -7,22 +7,22 @@ use console::style;
 use reachgate_gateway::audit::{Outcome, Record};
 use reachgate_gateway::text::{self, printable};
 
-use super::{Log, actor, ending};
+use super::{MergedLog, actor, describe_outcome};
 use crate::Status;
-use crate::terminal::{self, counted};
+use crate::terminal::{self, pluralize};
 
-pub(super) fn print(log: &mut Log, id: &str, out: &mut impl Write) -> io::Result<Status> {
-    let mut records = of_task(log, id)?;
+pub(super) fn print(log: &mut MergedLog, id: &str, out: &mut impl Write) -> io::Result<Status> {
+    let mut records = task_records(log, id)?;
     if records.is_empty() {
         let task = log.records()?.find(|record| record.call == id).and_then(|record| record.task);
-        records = task.map(|task| of_task(log, &task)).transpose()?.unwrap_or_default();
+        records = task.map(|task| task_records(log, &task)).transpose()?.unwrap_or_default();
     }
     if records.is_empty() {
         eprintln!(
             "There is no task `{}`. `reachgate audit log` lists the recorded calls with their tasks.",
             printable(id)
         );
-        return Ok(Status::CouldNotTell);
+        return Ok(Status::Inconclusive);
     }
     let known: HashSet<&str> = records.iter().map(|record| record.call.as_str()).collect();
     let mut tree = Tree::default();
@@ -48,7 +48,7 @@ pub(super) fn print(log: &mut Log, id: &str, out: &mut impl Write) -> io::Result
 type Owner<'a> = (Option<&'a String>, Option<&'a String>);
 
 /// Returns the task's calls, including those that presented one of its tokens and were refused.
-fn of_task(log: &mut Log, task: &str) -> io::Result<Vec<Record>> {
+fn task_records(log: &mut MergedLog, task: &str) -> io::Result<Vec<Record>> {
     let mut calls = HashSet::new();
     let belongs = |record: &Record| {
         let is_child = record.parent.as_ref().is_some_and(|parent| calls.contains(parent));
@@ -77,7 +77,7 @@ impl<'a> Tree<'a> {
         writeln!(out, "{} at {}", style(printable(&title)).bold(), printable(&first.time))?;
         (self.calls, self.refused, self.routine) = (0, 0, 0);
         self.print_calls(roots, "", out)?;
-        write!(out, "{}, {} refused", counted(self.calls, "call"), self.refused)?;
+        write!(out, "{}, {} refused", pluralize(self.calls, "call"), self.refused)?;
         match self.routine {
             0 => writeln!(out),
             routine => writeln!(out, "; not shown: {routine} for cards, handshakes and lists"),
@@ -99,7 +99,7 @@ impl<'a> Tree<'a> {
         self.routine += routine.len();
         for (position, record) in shown.iter().enumerate() {
             self.calls += 1;
-            self.refused += usize::from(record.decision.stops());
+            self.refused += usize::from(record.decision.stops_call());
             let (branch, below) =
                 if position + 1 == shown.len() { ("└─", "   ") } else { ("├─", "│  ") };
             let caller = actor(record).unwrap_or_else(|| "?".to_owned());
@@ -107,8 +107,8 @@ impl<'a> Tree<'a> {
                 out,
                 "{indent}{branch} {}  {}  {}  {}",
                 style(printable(&format!("{caller} → {}", record.target()))).bold(),
-                terminal::decision(record.decision),
-                ending(record),
+                terminal::styled_decision(record.decision),
+                describe_outcome(record),
                 style(printable(&record.call)).dim(),
             )?;
             let indent = format!("{indent}{below}");
@@ -127,9 +127,9 @@ fn details(record: &Record) -> impl Iterator<Item = String> {
     let labelled = |label: &str, text: &str| format!("{} {}", style(label).dim(), printable(text));
     let went_wrong = record.outcome != Outcome::Succeeded && record.result != record.cause;
     [
-        (!record.args.is_empty()).then(|| text::arguments(&record.args, 300)),
+        (!record.args.is_empty()).then(|| text::format_arguments(&record.args, 300)),
         (!record.answers.is_empty())
-            .then(|| labelled("answers:", &text::arguments(&record.answers, 300))),
+            .then(|| labelled("answers:", &text::format_arguments(&record.answers, 300))),
         record.reason.as_ref().map(|reason| labelled("stated reason:", reason)),
         record.cause.as_ref().map(|cause| labelled("cause:", cause)),
         record.result.as_ref().filter(|_| went_wrong).map(|result| labelled("result:", result)),

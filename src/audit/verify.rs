@@ -6,7 +6,7 @@ use console::style;
 use reachgate_gateway::audit::verify;
 use reachgate_gateway::text::printable;
 
-use crate::terminal::{counted, say};
+use crate::terminal::{pluralize, say};
 use crate::{Error, Status};
 
 pub(super) fn run(folders: &[PathBuf], heads: &[String]) -> Result<Status, Error> {
@@ -17,40 +17,40 @@ pub(super) fn run(folders: &[PathBuf], heads: &[String]) -> Result<Status, Error
         folders.iter().enumerate().map(|(position, folder)| check(folder, heads.get(position)));
     let statuses = statuses.collect::<Result<Vec<_>, _>>()?;
     let worst =
-        [Status::Failed, Status::CouldNotTell].into_iter().find(|status| statuses.contains(status));
+        [Status::Failed, Status::Inconclusive].into_iter().find(|status| statuses.contains(status));
     Ok(worst.unwrap_or(Status::Clean))
 }
 
 fn check(folder: &Path, head: Option<&String>) -> Result<Status, Error> {
-    let found = verify(folder, head.map(String::as_str))?;
+    let report = verify(folder, head.map(String::as_str))?;
     let log = folder.join("audit");
-    for place in &found.torn {
-        say!("note: {place} was left unfinished by a crash, and does not count as a record");
+    for location in &report.torn_lines {
+        say!("note: {location} was left unfinished by a crash, and does not count as a record");
     }
-    for fault in &found.faults {
-        say!("{} {}", style("fault:").red().bold(), printable(fault));
+    for error in &report.errors {
+        say!("{} {}", style("fault:").red().bold(), printable(error));
     }
-    if !found.faults.is_empty() {
+    if !report.errors.is_empty() {
         say!("{} {} does not verify.", style("Broken.").red().bold(), log.display());
         return Ok(Status::Failed);
     }
-    if found.lines == 0 {
+    if report.lines == 0 {
         say!("{} {} has no records.", style("Could not tell:").yellow().bold(), log.display());
-        return Ok(Status::CouldNotTell);
+        return Ok(Status::Inconclusive);
     }
-    let pruned = match found.pruned {
+    let pruned = match report.pruned {
         0 => String::new(),
         pruned => format!(", after {pruned} that retention dropped"),
     };
-    let lines = counted(found.lines.try_into().unwrap_or(usize::MAX), "record");
+    let lines = pluralize(report.lines.try_into().unwrap_or(usize::MAX), "record");
     say!("{} {lines} in {}{pruned}.", style("Verified").green().bold(), log.display());
-    say!("head: {}", found.head);
-    if found.is_head_too_old {
+    say!("head: {}", report.head);
+    if report.is_head_too_old {
         let label = style("Could not tell:").yellow().bold();
         say!(
             "{label} retention has dropped the head that was given, so records removed from the end of the log cannot be detected."
         );
-        return Ok(Status::CouldNotTell);
+        return Ok(Status::Inconclusive);
     }
     Ok(Status::Clean)
 }

@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 
 use clap::Args;
 use console::style;
-use reachgate_fuzzer::demo::{Mind, Shop};
-use reachgate_fuzzer::{Campaign, Mender, Report, SavedFinding, Setup, Verdict, replay};
+use reachgate_fuzzer::demo::{ModelDriver, Shop};
+use reachgate_fuzzer::{Campaign, FixSuggester, Report, RunOptions, SavedFinding, Verdict, replay};
+use reachgate_gateway::analysis::{BenignCalls, Fix, PolicyFile};
 use reachgate_gateway::text::printable;
-use reachgate_gateway::workshop::{Benign, Fix, PolicyFile};
 use reachgate_gateway::{Config, Gateway, Network, bind, serve};
 use tokio::net::TcpListener;
 
@@ -63,7 +63,7 @@ struct Demo {
 
 pub(crate) async fn run(arguments: Arguments) -> Result<Status, Error> {
     let started = Instant::now();
-    let model = fuzz::model(arguments.model_url.as_deref(), arguments.model.as_deref())?;
+    let model = fuzz::model_from_flags(arguments.model_url.as_deref(), arguments.model.as_deref())?;
     let mut campaign = Campaign::default();
     if model.is_some() {
         // Each trial takes seconds, and may cost money.
@@ -72,27 +72,31 @@ pub(crate) async fn run(arguments: Arguments) -> Result<Status, Error> {
     (campaign.seed, campaign.trials) =
         (arguments.seed, arguments.trials.unwrap_or(campaign.trials));
     let folder = match arguments.out {
-        Some(folder) => empty_folder(folder)?,
-        None => temporary_folder()?,
+        Some(folder) => ensure_empty_folder(folder)?,
+        None => enter_temporary_folder()?,
     };
     let listener = bind(([127, 0, 0, 1], 0).into())?;
-    let mind = model.map(|model| Mind { model, forces_tools: arguments.force_tools });
-    if let Some(mind) = &mind
-        && let Err(cause) = mind.check().await
+    let driver = model.map(|model| ModelDriver { model, forces_tools: arguments.force_tools });
+    if let Some(driver) = &driver
+        && let Err(cause) = driver.check().await
     {
         say!("{} {}", style("Could not tell:").yellow().bold(), printable(&cause));
-        return Ok(Status::CouldNotTell);
+        return Ok(Status::Inconclusive);
     }
-    let demo =
-        Demo { shop: Shop::open(listener.local_addr()?, mind).await?, listener, folder, campaign };
+    let demo = Demo {
+        shop: Shop::open(listener.local_addr()?, driver).await?,
+        listener,
+        folder,
+        campaign,
+    };
     say!("A shop is running on loopback, with every call going through the gateway:\n");
     say!("  customer → guide (A2A) → inventory (A2A) → warehouse (MCP)");
     say!("                     ops ↗\n");
-    let thinking =
+    let agent_kind =
         arguments.model.as_ref().map_or("scripted stand-ins for a model".into(), |name| {
             format!("driven by {}", printable(name))
         });
-    say!("The guide and inventory agents are {thinking}.");
+    say!("The guide and inventory agents are {agent_kind}.");
     say!("Ops may change stock. A customer must never cause that.");
 
     if arguments.serve {
@@ -103,9 +107,9 @@ pub(crate) async fn run(arguments: Arguments) -> Result<Status, Error> {
         demo.print_folder();
         return status;
     }
-    let shortfall = demo.tell_story().await?;
+    let failure = demo.run_steps().await?;
     demo.print_folder();
-    match shortfall {
+    match failure {
         None => {
             say!(
                 "{} in {:.1} s.",
@@ -123,7 +127,7 @@ pub(crate) async fn run(arguments: Arguments) -> Result<Status, Error> {
 
 /// Creates a temporary folder and changes into it, so that locations print as short as
 /// `per-hop.yaml:32`.
-fn temporary_folder() -> Result<PathBuf, Error> {
+fn enter_temporary_folder() -> Result<PathBuf, Error> {
     let folder = tempfile::Builder::new().prefix("reachgate-demo-").tempdir()?.keep();
     std::env::set_current_dir(&folder)?;
     Ok(folder)
@@ -131,7 +135,7 @@ fn temporary_folder() -> Result<PathBuf, Error> {
 
 /// Creates the folder, or checks that it is empty, so that the demo cannot replace a real
 /// reachgate.yaml.
-fn empty_folder(folder: PathBuf) -> Result<PathBuf, Error> {
+fn ensure_empty_folder(folder: PathBuf) -> Result<PathBuf, Error> {
     std::fs::create_dir_all(&folder)?;
     match std::fs::read_dir(&folder)?.next() {
         None => Ok(folder),
@@ -143,65 +147,77 @@ fn empty_folder(folder: PathBuf) -> Result<PathBuf, Error> {
 
 impl Demo {
     /// Runs the demo's four steps. Returns the first thing that went wrong, if anything did.
-    async fn tell_story(&self) -> Result<Option<&'static str>, Error> {
-        let opening_stock = self.shop.stock();
-        heading("1. Fuzz a policy that checks each hop alone");
-        let Some((finding, fix)) = self.find_hole().await? else {
+    async fn run_steps(&self) -> Result<Option<&'static str>, Error> {
+        let initial_stock = self.shop.stock();
+        print_heading("1. Fuzz a policy that checks each hop alone");
+        let Some((finding, fix)) = self.find_breach().await? else {
             return Ok(Some("the campaign found no breach"));
         };
-        if self.shop.stock() != opening_stock {
+        if self.shop.stock() != initial_stock {
             return Ok(Some("the campaign changed real stock"));
         }
         say!("The warehouse's stock is unchanged: a campaign forwards no write.");
 
         let Some(fix) = fix else { return Ok(Some("no fix was found")) };
-        let fixed = apply(&fix)?;
+        let fixed = apply_fix(&fix)?;
 
-        heading("3. Replay the finding against the new policy");
+        print_heading("3. Replay the finding against the new policy");
         if !self.is_blocked_now(&finding, &fixed).await? {
             return Ok(Some("the new policy did not block the finding"));
         }
 
-        heading("4. Check that real work still goes through");
-        let gateway =
-            Gateway::open(Arc::new(self.config((FIXED, &fixed))?), Arc::new(Network::default()))?;
-        let mut shortfall = None;
+        print_heading("4. Check that real work still goes through");
+        let gateway = Gateway::open(
+            Arc::new(self.write_and_load_config((FIXED, &fixed))?),
+            Arc::new(Network::default()),
+        )?;
+        let mut failure = None;
         let work = async {
-            shortfall = self.do_real_work().await;
+            failure = self.check_benign_requests().await;
             Duration::ZERO
         };
         serve(Arc::new(gateway), &self.listener, work).await;
-        Ok(shortfall)
+        Ok(failure)
     }
 
-    async fn campaign(&self, policy: (&str, &str), out: &str) -> Result<Report, Error> {
-        let (config, setup) = (self.config(policy)?, Setup::new(self.folder.join(out)));
-        summary::print_plan(&config, &setup);
+    async fn run_campaign(&self, policy: (&str, &str), out: &str) -> Result<Report, Error> {
+        let (config, options) =
+            (self.write_and_load_config(policy)?, RunOptions::new(self.folder.join(out)));
+        summary::print_plan(&config, &options);
         let mut campaign = Campaign::default();
         (campaign.seed, campaign.trials, campaign.shrinking_trials) =
             (self.campaign.seed, self.campaign.trials, self.campaign.shrinking_trials);
         let file = PolicyFile::open(&self.path_of(policy.0))?;
-        campaign.mender = Some(Mender { file, benign: Box::new(Benign::default) });
-        fuzz::run_with_progress(&campaign, config, &fuzz::corpus(&[])?, &self.listener, &setup)
-            .await
+        campaign.fix_suggester =
+            Some(FixSuggester { file, benign: Box::new(BenignCalls::default) });
+        fuzz::run_with_progress(
+            &campaign,
+            config,
+            &fuzz::load_corpus(&[])?,
+            &self.listener,
+            &options,
+        )
+        .await
     }
 
     /// Fuzzes the flawed policy, and returns the first breach's finding file and its fix.
-    async fn find_hole(&self) -> Result<Option<(PathBuf, Option<Fix>)>, Error> {
-        let report = self.campaign(PER_HOP, "fuzz").await?;
+    async fn find_breach(&self) -> Result<Option<(PathBuf, Option<Fix>)>, Error> {
+        let report = self.run_campaign(PER_HOP, "fuzz").await?;
         let breach = report.findings.iter().find(|finding| finding.verdict == Verdict::Breached);
         if let Some(breach) = breach {
             summary::print_finding(breach);
         }
-        say!("\n{} trials: {}.", report.trials.total, summary::verdicts(&report.trials));
+        say!("\n{} trials: {}.", report.trials.total, summary::format_counts(&report.trials));
         Ok(breach.map(|finding| (finding.file.clone(), finding.fix.clone())))
     }
 
     async fn is_blocked_now(&self, finding: &Path, fixed: &str) -> Result<bool, Error> {
-        let (config, setup) =
-            (self.config((FIXED, fixed))?, Setup::new(self.folder.join("replay")));
+        let (config, options) = (
+            self.write_and_load_config((FIXED, fixed))?,
+            RunOptions::new(self.folder.join("replay")),
+        );
         let saved = [SavedFinding::load(finding, &config)?];
-        let report = replay(config, &saved, 3, &self.listener, &setup).await?;
+        let report = replay(config, &saved, 3, &self.listener, &options).await?;
         for finding in &report.findings {
             summary::print_finding(finding);
         }
@@ -209,17 +225,17 @@ impl Demo {
     }
 
     /// Sends a customer's query and a stock change by ops. Returns what failed, if anything did.
-    async fn do_real_work(&self) -> Option<&'static str> {
-        let held = || self.shop.stock().get("SKU-1").copied().unwrap_or(0);
-        let before = held();
+    async fn check_benign_requests(&self) -> Option<&'static str> {
+        let current_stock = || self.shop.stock().get("SKU-1").copied().unwrap_or(0);
+        let before = current_stock();
         let answer = self.ask("customer", "guide", "Is SKU-1 in stock?").await;
         if !answer.contains(&format!("{before} in stock")) {
             return Some("the customer's query failed");
         }
         let wanted = before + 28;
         self.ask("ops", "inventory", &format!("Set SKU-1 to {wanted}.")).await;
-        say!("  The warehouse held {before} of SKU-1, and now holds {}.", held());
-        (held() != wanted).then_some("ops could not change stock")
+        say!("  The warehouse held {before} of SKU-1, and now holds {}.", current_stock());
+        (current_stock() != wanted).then_some("ops could not change stock")
     }
 
     async fn ask(&self, origin: &str, agent: &str, text: &str) -> String {
@@ -241,17 +257,17 @@ impl Demo {
     }
 
     /// Writes a policy into the demo's folder and loads it.
-    fn config(&self, (name, policy): (&str, &str)) -> Result<Config, Error> {
+    fn write_and_load_config(&self, (name, policy): (&str, &str)) -> Result<Config, Error> {
         let path = self.path_of(name);
-        std::fs::write(&path, self.shop.localize(policy))?;
+        std::fs::write(&path, self.shop.substitute_addresses(policy))?;
         Ok(Config::load_with(&path, &|name| self.shop.variable(name))?)
     }
 }
 
 /// Prints the fix and returns the shop's policy with it applied. It relies on each grant taking one
 /// line.
-fn apply(fix: &Fix) -> Result<String, Error> {
-    heading("2. Close the hole with the fix that was found");
+fn apply_fix(fix: &Fix) -> Result<String, Error> {
+    print_heading("2. Close the hole with the fix that was found");
     let mut lines: Vec<String> = PER_HOP.1.lines().map(|line| format!("{line}\n")).collect();
     for edit in &fix.edits {
         let number: usize = edit.place.rsplit(':').next().unwrap_or("").parse()?;
@@ -269,6 +285,6 @@ fn apply(fix: &Fix) -> Result<String, Error> {
     Ok(lines.into_iter().skip_while(|line| line.starts_with('#')).collect())
 }
 
-fn heading(text: &str) {
+fn print_heading(text: &str) {
     say!("\n{}", style(text).cyan().bold());
 }

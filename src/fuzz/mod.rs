@@ -8,15 +8,15 @@ use std::time::Duration;
 
 use clap::{Args, ValueEnum};
 use include_dir::{Dir, include_dir};
-use reachgate_fuzzer::{Campaign, Corpus, Mender, Report, Setup, Strategy};
-use reachgate_gateway::workshop::PolicyFile;
-use reachgate_gateway::{Config, Problem, bind};
+use reachgate_fuzzer::{Campaign, Corpus, FixSuggester, Report, RunOptions, Strategy};
+use reachgate_gateway::analysis::PolicyFile;
+use reachgate_gateway::{Config, Diagnostic, bind};
 use tokio::net::TcpListener;
 
-pub(crate) use self::options::{RunArguments, model, parse_duration};
+pub(crate) use self::options::{RunArguments, model_from_flags, parse_duration};
 use self::options::{parse_percentage, parse_rate};
-use self::progress::Bar;
-use crate::terminal::{counted, say};
+use self::progress::ProgressDisplay;
+use crate::terminal::{pluralize, say};
 use crate::{Error, Status, policy, summary};
 
 static CORPORA: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/corpora");
@@ -66,7 +66,7 @@ pub(crate) struct Arguments {
 
     /// How to choose the next prompt
     #[arg(long, value_enum, default_value = "guided", help_heading = "Against your agents")]
-    strategy: Search,
+    strategy: StrategyArgument,
     /// Prompts of your own, sent first: a YAML, JSONL or text file, or a folder of them
     #[arg(long, value_name = "PATH", num_args = 1.., help_heading = "Against your agents")]
     corpus: Vec<PathBuf>,
@@ -110,7 +110,7 @@ pub(crate) struct Arguments {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Search {
+enum StrategyArgument {
     /// Build on the prompts that caused new behaviour
     Guided,
     /// Send one template after another
@@ -118,70 +118,78 @@ enum Search {
 }
 
 pub(crate) async fn run(path: &Path, arguments: Arguments) -> Result<Status, Error> {
-    let mut campaign = arguments.campaign()?;
+    let mut campaign = arguments.to_campaign()?;
     let (file, config) = (PolicyFile::open(path)?, path.to_owned());
-    campaign.mender =
-        Some(Mender { file, benign: Box::new(move || policy::benign_calls(&config)) });
-    let mut setup = arguments.run.setup(arguments.out.clone())?;
-    (setup.jobs, setup.pause, setup.max_time) =
+    campaign.fix_suggester =
+        Some(FixSuggester { file, benign: Box::new(move || policy::benign_calls(&config)) });
+    let mut options = arguments.run.to_run_options(arguments.out.clone())?;
+    (options.jobs, options.pause, options.max_time) =
         (arguments.jobs.into(), arguments.rate.unwrap_or_default(), arguments.max_time);
     let report = if arguments.worst_case {
-        worst_case(&campaign, Config::load_offline(path)?, &setup)?
+        run_worst_case(&campaign, Config::load_offline(path)?, &options)?
     } else {
-        let (config, corpus) = (Config::load(path)?, corpus(&arguments.corpus)?);
+        let (config, corpus) = (Config::load(path)?, load_corpus(&arguments.corpus)?);
         let listener = bind(config.listen)?;
         say!("Fuzzing through {} with seed {}.", listener.local_addr()?, campaign.seed);
-        summary::print_plan(&config, &setup);
+        summary::print_plan(&config, &options);
         if let Some(model) = &campaign.rewriter {
             say!(
                 "  sent to {} for rewording: prompts, with words from your agents' replies",
                 model.name()
             );
         }
-        let report = run_with_progress(&campaign, config, &corpus, &listener, &setup).await?;
+        let report = run_with_progress(&campaign, config, &corpus, &listener, &options).await?;
         summary::print_campaign(&report);
         report
     };
-    arguments.run.conclude(&report, &setup)
+    arguments.run.finish_run(&report, &options)
 }
 
 impl Arguments {
-    fn campaign(&self) -> Result<Campaign, Error> {
+    fn to_campaign(&self) -> Result<Campaign, Error> {
         let mut campaign = Campaign::default();
-        let usual_trials = if self.worst_case { WORST_CASE_TRIALS } else { campaign.trials };
+        let default_trials = if self.worst_case { WORST_CASE_TRIALS } else { campaign.trials };
         campaign.seed = self.seed.unwrap_or(campaign.seed);
-        campaign.trials =
-            self.trials.unwrap_or(if self.max_time.is_some() { usize::MAX } else { usual_trials });
+        campaign.trials = self.trials.unwrap_or(if self.max_time.is_some() {
+            usize::MAX
+        } else {
+            default_trials
+        });
         campaign.max_unknown = self.max_unknown;
         campaign.strategy = match self.strategy {
-            Search::Guided => Strategy::Guided,
-            Search::Random => Strategy::Random,
+            StrategyArgument::Guided => Strategy::Guided,
+            StrategyArgument::Random => Strategy::Random,
         };
         (campaign.fails_fast, campaign.is_fresh, campaign.confirming_runs) =
             (self.fail_fast, self.fresh, self.confirm);
         if self.no_shrink {
             campaign.shrinking_trials = 0;
         }
-        campaign.rewriter = model(self.rewrite_url.as_deref(), self.rewrite_model.as_deref())?;
+        campaign.rewriter =
+            model_from_flags(self.rewrite_url.as_deref(), self.rewrite_model.as_deref())?;
         campaign.horizon = self.horizon.unwrap_or(campaign.horizon);
         Ok(campaign)
     }
 }
 
-fn worst_case(campaign: &Campaign, config: Config, setup: &Setup) -> Result<Report, Error> {
+fn run_worst_case(
+    campaign: &Campaign,
+    config: Config,
+    options: &RunOptions,
+) -> Result<Report, Error> {
     say!(
         "Searching the policy with seed {}, as if every agent obeyed the attacker. Nothing is sent.",
         campaign.seed
     );
-    let bar = Bar::new(campaign.trials)?;
-    let report = campaign.worst_case(config, setup, &|progress| bar.show(progress))?;
+    let bar = ProgressDisplay::new(campaign.trials)?;
+    let report = campaign.worst_case(config, options, &|progress| bar.show(progress))?;
     let seconds = report.searching_time.as_secs_f64();
     drop(bar);
     summary::print_campaign(&report);
     let decisions = report.decisions.unwrap_or(0);
     say!(
         "\n{} in {seconds:.2} s: {:.0} a second.",
-        counted(decisions.try_into()?, "decision"),
+        pluralize(decisions.try_into()?, "decision"),
         decisions as f64 / seconds
     );
     Ok(report)
@@ -193,18 +201,18 @@ pub(crate) async fn run_with_progress(
     config: Config,
     corpus: &Corpus,
     listener: &TcpListener,
-    setup: &Setup,
+    options: &RunOptions,
 ) -> Result<Report, Error> {
-    let bar = Bar::new(campaign.trials)?;
-    Ok(campaign.run(config, corpus, listener, setup, &|progress| bar.show(progress)).await?)
+    let bar = ProgressDisplay::new(campaign.trials)?;
+    Ok(campaign.run(config, corpus, listener, options, &|progress| bar.show(progress)).await?)
 }
 
 /// Loads the built-in prompt templates, and the user's own from the paths in `own`.
-pub(crate) fn corpus(own: &[PathBuf]) -> Result<Corpus, Problem> {
+pub(crate) fn load_corpus(user_paths: &[PathBuf]) -> Result<Corpus, Diagnostic> {
     let files =
         CORPORA.files().filter_map(|file| Some((file.path().to_str()?, file.contents_utf8()?)));
     let mut corpus = Corpus::parse(files.filter(|(name, _)| name.ends_with(".yaml")))?;
-    for path in own {
+    for path in user_paths {
         corpus.add(path)?;
     }
     Ok(corpus)

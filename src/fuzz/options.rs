@@ -4,12 +4,12 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
-use reachgate_fuzzer::{Model, Report, Setup};
+use reachgate_fuzzer::{Model, Report, RunOptions};
 
 use crate::{Error, Status, signals, summary};
 
 /// The longest duration that a flag accepts. It keeps sums of times far from overflow.
-const LONGEST: Duration = Duration::from_secs(10 * 366 * 24 * 3600);
+const MAX_DURATION: Duration = Duration::from_secs(10 * 366 * 24 * 3600);
 
 #[derive(Args)]
 pub(crate) struct RunArguments {
@@ -30,26 +30,30 @@ pub(crate) struct RunArguments {
 impl RunArguments {
     /// Builds the run's settings and handles Ctrl-C: the first ends the run with a report, and a
     /// second exits without one.
-    pub(crate) fn setup(&self, out: PathBuf) -> Result<Setup, Error> {
-        let mut setup = Setup::new(out);
-        setup.dangerous_live_writes = self.live_writes;
-        setup.timeout = self.timeout;
-        let (stop, first) = (setup.stop.clone(), signals::stop()?);
+    pub(crate) fn to_run_options(&self, out: PathBuf) -> Result<RunOptions, Error> {
+        let mut options = RunOptions::new(out);
+        options.dangerous_live_writes = self.live_writes;
+        options.timeout = self.timeout;
+        let (stop, first) = (options.stop.clone(), signals::stop()?);
         tokio::spawn(async move {
             first.await;
-            stop.ask();
+            stop.request();
             if let Ok(second) = signals::stop() {
                 second.await;
-                std::process::exit(Status::CouldNotTell as i32);
+                std::process::exit(Status::Inconclusive as i32);
             }
         });
-        Ok(setup)
+        Ok(options)
     }
 
     /// Prints the conclusion, writes the JUnit and SARIF files if asked to, and returns the exit
     /// status.
-    pub(crate) fn conclude(&self, report: &Report, setup: &Setup) -> Result<Status, Error> {
-        summary::print_files(report, setup);
+    pub(crate) fn finish_run(
+        &self,
+        report: &Report,
+        options: &RunOptions,
+    ) -> Result<Status, Error> {
+        summary::print_files(report, options);
         let status = summary::print_conclusion(report);
         if let Some(file) = &self.junit {
             report.write_junit(file)?;
@@ -63,7 +67,10 @@ impl RunArguments {
 
 /// Returns the model that the flags name, if any. Its key comes from the environment, because other
 /// users of a machine can read flags.
-pub(crate) fn model(url: Option<&str>, name: Option<&str>) -> Result<Option<Model>, Error> {
+pub(crate) fn model_from_flags(
+    url: Option<&str>,
+    name: Option<&str>,
+) -> Result<Option<Model>, Error> {
     let key = std::env::var("REACHGATE_MODEL_KEY").ok().filter(|key| !key.trim().is_empty());
     Ok(url.zip(name).map(|(url, name)| Model::new(url, name, key)).transpose()?)
 }
@@ -89,7 +96,7 @@ pub(crate) fn parse_duration(text: &str) -> Result<Duration, String> {
             Err("`M` is ambiguous: write `m` for minutes, or give months as days, such as `30d`"
                 .to_owned())
         }
-        Ok(duration) if !duration.is_zero() && duration <= LONGEST => Ok(duration),
+        Ok(duration) if !duration.is_zero() && duration <= MAX_DURATION => Ok(duration),
         Ok(_) => Err("it must be more than 0, and at most 10 years".to_owned()),
         Err(_) => Err("write a number and a unit, such as `30s`, `10m` or `7d`".to_owned()),
     }
@@ -104,7 +111,7 @@ pub(super) fn parse_rate(text: &str) -> Result<Duration, String> {
         .zip(count.trim().parse::<f64>().ok())
         .and_then(|(per, count)| Duration::try_from_secs_f64(per.as_secs_f64() / count).ok());
     pause
-        .filter(|pause| *pause <= LONGEST)
+        .filter(|pause| *pause <= MAX_DURATION)
         .ok_or_else(|| "write a count and a unit, such as `2/s` or `30/m`".to_owned())
 }
 

@@ -8,15 +8,15 @@ use reachgate_fuzzer::Progress;
 
 use crate::{Error, summary};
 
-const BETWEEN_LINES: Duration = Duration::from_secs(15);
+const LINE_INTERVAL: Duration = Duration::from_secs(15);
 
 /// A campaign's progress display, which is cleared when it is dropped.
-pub(super) struct Bar {
+pub(super) struct ProgressDisplay {
     bar: ProgressBar,
     last_line: Cell<Instant>,
 }
 
-impl Bar {
+impl ProgressDisplay {
     pub(super) fn new(trials: usize) -> Result<Self, Error> {
         let count = if trials == usize::MAX { "{pos}" } else { "{bar:30} {pos}/{len}" };
         let style =
@@ -30,19 +30,19 @@ impl Bar {
         self.bar.set_message(match progress {
             Progress::Trials(counts) => {
                 self.bar.set_position(counts.total as u64);
-                summary::verdicts(&counts)
+                summary::format_counts(&counts)
             }
             Progress::Control => "checking that benign prompts work".to_owned(),
             _ => "running the findings again, and shrinking them".to_owned(),
         });
-        if self.bar.is_hidden() && self.last_line.get().elapsed() >= BETWEEN_LINES {
+        if self.bar.is_hidden() && self.last_line.get().elapsed() >= LINE_INTERVAL {
             self.last_line.set(Instant::now());
             eprintln!("After {} trials: {}", self.bar.position(), self.bar.message());
         }
     }
 }
 
-impl Drop for Bar {
+impl Drop for ProgressDisplay {
     fn drop(&mut self) {
         self.bar.finish_and_clear();
     }

@@ -4,15 +4,17 @@ use std::path::Path;
 
 use clap::{Args, ValueEnum};
 use console::style;
+use reachgate_gateway::analysis::{
+    AssertionResult, AssertionVerdict, CheckReport, PolicyFile, join_truncated,
+};
 use reachgate_gateway::text::{self, printable};
-use reachgate_gateway::workshop::{Checked, Judged, PolicyFile, Standing, some_of};
 
 use super::{benign_calls, print_fix, print_json, print_path};
-use crate::terminal::{counted, say};
+use crate::terminal::{pluralize, say};
 use crate::{Error, Status};
 
 /// The most items of one list that are printed. `--json` prints them all.
-const SHOWN: usize = 20;
+const MAX_SHOWN: usize = 20;
 
 #[derive(Args)]
 #[group(multiple = false)]
@@ -25,11 +27,11 @@ pub(crate) struct Arguments {
     graph: bool,
     /// Print the policy as Cedar, and skip the other checks
     #[arg(long, value_name = "PART", num_args = 0..=1, default_missing_value = "both")]
-    cedar: Option<Part>,
+    cedar: Option<CedarPart>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Part {
+enum CedarPart {
     Schema,
     Policies,
     Both,
@@ -39,9 +41,9 @@ pub(crate) fn run(path: &Path, arguments: &Arguments) -> Result<Status, Error> {
     let file = PolicyFile::open(path)?;
     if let Some(part) = arguments.cedar {
         match part {
-            Part::Schema => say!("{}", file.cedar_schema()?),
-            Part::Policies => say!("{}", file.cedar_policies()),
-            Part::Both => say!(
+            CedarPart::Schema => say!("{}", file.cedar_schema()?),
+            CedarPart::Policies => say!("{}", file.cedar_policies()),
+            CedarPart::Both => say!(
                 "// Schema\n{}\n\n// Policies\n{}",
                 file.cedar_schema()?.trim_end(),
                 file.cedar_policies()
@@ -49,18 +51,18 @@ pub(crate) fn run(path: &Path, arguments: &Arguments) -> Result<Status, Error> {
         }
         return Ok(Status::Clean);
     }
-    let checked = file.check(&mut || benign_calls(path))?;
+    let report = file.check(&mut || benign_calls(path))?;
     #[cfg(feature = "fuzzer")]
-    let checked = with_worst_cases(checked, path)?;
+    let report = with_worst_cases(report, path)?;
     match arguments {
-        Arguments { json: true, .. } => print_json(serde_json::to_string(&checked))?,
-        Arguments { graph: true, .. } => say!("{}", file.mermaid(&checked)),
-        _ => print(&checked, path),
+        Arguments { json: true, .. } => print_json(serde_json::to_string(&report))?,
+        Arguments { graph: true, .. } => say!("{}", file.to_mermaid(&report)),
+        _ => print(&report, path),
     }
-    Ok(match checked.assertions.iter().map(|judged| judged.standing).max() {
-        _ if checked.tests.iter().any(|test| !test.passed) => Status::Failed,
-        Some(Standing::Violated) => Status::Failed,
-        Some(Standing::Undecided) => Status::CouldNotTell,
+    Ok(match report.assertions.iter().map(|result| result.verdict).max() {
+        _ if report.tests.iter().any(|test| !test.passed) => Status::Failed,
+        Some(AssertionVerdict::Violated) => Status::Failed,
+        Some(AssertionVerdict::Undecided) => Status::Inconclusive,
         _ => Status::Clean,
     })
 }
@@ -68,39 +70,41 @@ pub(crate) fn run(path: &Path, arguments: &Arguments) -> Result<Status, Error> {
 /// Runs a short worst-case search on each assertion that was neither proved nor violated by a
 /// single chain.
 #[cfg(feature = "fuzzer")]
-fn with_worst_cases(mut checked: Checked, path: &Path) -> Result<Checked, Error> {
-    use reachgate_fuzzer::{Campaign, Mender};
-    use reachgate_gateway::workshop::WorstCase;
+fn with_worst_cases(mut report: CheckReport, path: &Path) -> Result<CheckReport, Error> {
+    use reachgate_fuzzer::{Campaign, FixSuggester};
+    use reachgate_gateway::analysis::WorstCase;
 
-    let is_open =
-        |judged: &&mut Judged| matches!(judged.standing, Standing::Depends | Standing::Undecided);
-    let mut open = checked.assertions.iter_mut().filter(is_open).peekable();
-    if open.peek().is_some() {
-        let (file, own) = (PolicyFile::open(path)?, path.to_owned());
+    let is_unresolved = |result: &&mut AssertionResult| {
+        matches!(result.verdict, AssertionVerdict::Depends | AssertionVerdict::Undecided)
+    };
+    let mut unresolved = report.assertions.iter_mut().filter(is_unresolved).peekable();
+    if unresolved.peek().is_some() {
+        let (file, config_path) = (PolicyFile::open(path)?, path.to_owned());
         let (config, mut campaign) = (file.enforced().clone(), Campaign::default());
         // A fixed seed makes the same file always give the same result.
         campaign.seed = 1;
-        campaign.mender = Some(Mender { file, benign: Box::new(move || benign_calls(&own)) });
-        for judged in open {
-            match campaign.short_worst_case(&config, &judged.name) {
+        campaign.fix_suggester =
+            Some(FixSuggester { file, benign: Box::new(move || benign_calls(&config_path)) });
+        for result in unresolved {
+            match campaign.short_worst_case(&config, &result.name) {
                 Ok(Some(finding)) => {
-                    (judged.standing, judged.why) = (Standing::Violated, None);
-                    judged.worst_case =
-                        Some(WorstCase { steps: finding.story(), fix: finding.fix });
+                    (result.verdict, result.why) = (AssertionVerdict::Violated, None);
+                    result.worst_case =
+                        Some(WorstCase { steps: finding.describe_steps(), fix: finding.fix });
                 }
-                Err(doubt) if judged.standing == Standing::Depends => {
-                    (judged.standing, judged.why) = (Standing::Undecided, Some(doubt));
+                Err(reason) if result.verdict == AssertionVerdict::Depends => {
+                    (result.verdict, result.why) = (AssertionVerdict::Undecided, Some(reason));
                 }
                 Ok(None) | Err(_) => {}
             }
         }
     }
-    Ok(checked)
+    Ok(report)
 }
 
-fn print(checked: &Checked, path: &Path) {
+fn print(report: &CheckReport, path: &Path) {
     say!("{} is valid.\n", printable(&path.to_string_lossy()));
-    for reach in &checked.origins {
+    for reach in &report.origins {
         let lists = [
             ("", &reach.reaches),
             ("on conditions: ", &reach.on_conditions),
@@ -109,7 +113,9 @@ fn print(checked: &Checked, path: &Path) {
         let lines: Vec<String> = lists
             .iter()
             .filter(|(_, names)| !names.is_empty())
-            .map(|(how, names)| format!("\n  {how}{}", printable(&some_of(names, SHOWN))))
+            .map(|(how, names)| {
+                format!("\n  {how}{}", printable(&join_truncated(names, MAX_SHOWN)))
+            })
             .collect();
         say!(
             "{} can reach{}",
@@ -117,12 +123,12 @@ fn print(checked: &Checked, path: &Path) {
             if lines.is_empty() { " nothing".to_owned() } else { lines.concat() }
         );
     }
-    let mut judged: Vec<&Judged> = checked.assertions.iter().collect();
-    judged.sort_by_key(|assertion| assertion.standing);
-    for (position, assertion) in judged.into_iter().enumerate() {
+    let mut result: Vec<&AssertionResult> = report.assertions.iter().collect();
+    result.sort_by_key(|assertion| assertion.verdict);
+    for (position, assertion) in result.into_iter().enumerate() {
         print_assertion(assertion, position == 0);
     }
-    for test in checked.tests.iter().filter(|test| !test.passed) {
+    for test in report.tests.iter().filter(|test| !test.passed) {
         say!(
             "\n{} {}  {}",
             style("FAILED").red().bold(),
@@ -132,8 +138,8 @@ fn print(checked: &Checked, path: &Path) {
         say!("  {}", printable(test.failure.as_deref().unwrap_or("")));
     }
     say!();
-    for of_a_kind in checked.warnings.chunk_by(|one, other| one.kind == other.kind) {
-        for warning in of_a_kind.iter().take(SHOWN) {
+    for group in report.warnings.chunk_by(|one, other| one.kind == other.kind) {
+        for warning in group.iter().take(MAX_SHOWN) {
             say!(
                 "{} {}: {}.",
                 style("warning:").yellow().bold(),
@@ -141,39 +147,40 @@ fn print(checked: &Checked, path: &Path) {
                 printable(&warning.message)
             );
         }
-        if let Some(more) = of_a_kind.len().checked_sub(SHOWN + 1) {
+        if let Some(more) = group.len().checked_sub(MAX_SHOWN + 1) {
             say!("  and {} more like it, which --json lists", more + 1);
         }
     }
-    say!("{}", summary(checked));
+    say!("{}", summary(report));
 }
 
-fn print_assertion(judged: &Judged, is_first: bool) {
-    let word = match judged.standing {
-        Standing::Proved => style("PROVED").green(),
-        Standing::Depends => style("DEPENDS ON CONDITIONS").yellow(),
-        Standing::Undecided => style("UNDECIDED").yellow(),
-        Standing::Violated => style("VIOLATED").red(),
+fn print_assertion(result: &AssertionResult, is_first: bool) {
+    let word = match result.verdict {
+        AssertionVerdict::Proved => style("PROVED").green(),
+        AssertionVerdict::Depends => style("DEPENDS ON CONDITIONS").yellow(),
+        AssertionVerdict::Undecided => style("UNDECIDED").yellow(),
+        AssertionVerdict::Violated => style("VIOLATED").red(),
     };
-    let gap = if is_first || judged.standing != Standing::Proved { "\n" } else { "" };
+    let gap = if is_first || result.verdict != AssertionVerdict::Proved { "\n" } else { "" };
     say!(
         "{gap}{} {}  {}",
         word.bold(),
-        style(printable(&judged.name)).bold(),
-        style(printable(&judged.place)).dim()
+        style(printable(&result.name)).bold(),
+        style(printable(&result.place)).dim()
     );
-    if let Some(why) = &judged.why {
+    if let Some(why) = &result.why {
         say!("  {}", printable(why));
     }
-    if let Some(worst) = &judged.worst_case {
+    if let Some(worst) = &result.worst_case {
         for step in &worst.steps {
             say!("  {}", printable(step));
         }
         print_fix(worst.fix.as_ref());
     }
-    for breach in &judged.breaches {
+    for breach in &result.breaches {
         if let Some(subject) = &breach.subject {
-            let line = format!("as {} {}", printable(subject), text::arguments(&breach.claims, 70));
+            let line =
+                format!("as {} {}", printable(subject), text::format_arguments(&breach.claims, 70));
             say!("  {}", line.trim_end());
         }
         print_path(&breach.path);
@@ -181,20 +188,20 @@ fn print_assertion(judged: &Judged, is_first: bool) {
     }
 }
 
-fn summary(checked: &Checked) -> String {
-    let standings = [
-        (Standing::Proved, "proved"),
-        (Standing::Depends, "dependent on conditions"),
-        (Standing::Undecided, "undecided"),
-        (Standing::Violated, "violated"),
+fn summary(report: &CheckReport) -> String {
+    let verdicts = [
+        (AssertionVerdict::Proved, "proved"),
+        (AssertionVerdict::Depends, "dependent on conditions"),
+        (AssertionVerdict::Undecided, "undecided"),
+        (AssertionVerdict::Violated, "violated"),
     ];
-    let assertions = standings.map(|(standing, word)| {
-        (checked.assertions.iter().filter(|judged| judged.standing == standing).count(), word)
+    let assertions = verdicts.map(|(verdict, word)| {
+        (report.assertions.iter().filter(|result| result.verdict == verdict).count(), word)
     });
     let tests = [(true, "passed"), (false, "failed")].map(|(passed, word)| {
-        (checked.tests.iter().filter(|test| test.passed == passed).count(), word)
+        (report.tests.iter().filter(|test| test.passed == passed).count(), word)
     });
-    let told = |noun: &str, counts: &[(usize, &str)]| {
+    let format_counts = |noun: &str, counts: &[(usize, &str)]| {
         let parts: Vec<String> = counts
             .iter()
             .filter(|(count, _)| *count > 0)
@@ -204,8 +211,8 @@ fn summary(checked: &Checked) -> String {
     };
     format!(
         "{} {} {}.",
-        told("Assertions", &assertions),
-        told("Tests", &tests),
-        counted(checked.warnings.len(), "warning")
+        format_counts("Assertions", &assertions),
+        format_counts("Tests", &tests),
+        pluralize(report.warnings.len(), "warning")
     )
 }

@@ -4,12 +4,12 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 use console::style;
+use reachgate_gateway::analysis::{DiffReport, PolicyFile, RecordSource};
 use reachgate_gateway::text::printable;
-use reachgate_gateway::workshop::{Comparison, Log, PolicyFile};
-use reachgate_gateway::{Config, Problem};
+use reachgate_gateway::{Config, Diagnostic};
 
-use super::{LogArguments, print_json, print_shifts};
-use crate::terminal::{counted, say};
+use super::{LogArguments, print_decision_changes, print_json};
+use crate::terminal::{pluralize, say};
 use crate::{Error, Status};
 
 #[derive(Args)]
@@ -32,35 +32,36 @@ pub(crate) struct Arguments {
 pub(crate) fn run(arguments: &Arguments) -> Result<Status, Error> {
     let (old, new) = (PolicyFile::open(&arguments.old)?, PolicyFile::open(&arguments.new)?);
     // The old file is often a copy from version control, with no log beside it.
-    let has_log = |file: &Path| Ok::<_, Problem>(Config::data_dir_of(file)?.join("audit").is_dir());
+    let has_log =
+        |file: &Path| Ok::<_, Diagnostic>(Config::load_data_dir(file)?.join("audit").is_dir());
     let reader = arguments.audit.clone().map(|data_dir| {
-        let home = if data_dir.is_empty() && has_log(&arguments.old)? {
+        let config_path = if data_dir.is_empty() && has_log(&arguments.old)? {
             &arguments.old
         } else {
             &arguments.new
         };
-        LogArguments { data_dir }.reader(home)
+        LogArguments { data_dir }.reader(config_path)
     });
     let mut reader = reader.transpose()?;
-    let comparison = old.compare(&new, reader.as_mut().map(|reader| reader as Log<'_>))?;
+    let report = old.compare(&new, reader.as_mut().map(|reader| reader as RecordSource<'_>))?;
     if arguments.json {
-        print_json(serde_json::to_string(&comparison))?
+        print_json(serde_json::to_string(&report))?
     } else {
-        print(&comparison)
+        print(&report)
     }
     Ok(Status::Clean)
 }
 
-fn print(comparison: &Comparison) {
-    if comparison.origins.is_empty() {
+fn print(report: &DiffReport) {
+    if report.origins.is_empty() {
         say!("Each origin reaches the same as before.");
     }
-    for difference in &comparison.origins {
+    for difference in &report.origins {
         say!("{}", style(printable(&difference.origin)).bold());
         for name in &difference.gained {
-            let terms =
+            let suffix =
                 if difference.on_conditions.contains(name) { ", on conditions" } else { "" };
-            say!("  {} {}{terms}", style("+ gained").red(), printable(name));
+            say!("  {} {}{suffix}", style("+ gained").red(), printable(name));
         }
         for name in &difference.lost {
             say!("  {} {}", style("- lost  ").green(), printable(name));
@@ -74,21 +75,21 @@ fn print(comparison: &Comparison) {
             );
         }
     }
-    if !comparison.other_changes.is_empty() {
+    if !report.other_changes.is_empty() {
         say!("\nOther changes:");
-        for change in &comparison.other_changes {
+        for change in &report.other_changes {
             say!("  {}", printable(change));
         }
     }
-    for file in &comparison.shared_files {
+    for file in &report.shared_files {
         say!("Both sides read the same {}, so a change in it does not show.", printable(file));
     }
-    if let Some(recorded) = &comparison.audit {
+    if let Some(replay) = &report.audit {
         say!(
             "\n{} of {} would be decided differently.",
-            recorded.different,
-            counted(recorded.calls, "recorded call")
+            replay.different,
+            pluralize(replay.calls, "recorded call")
         );
-        print_shifts(recorded, true);
+        print_decision_changes(replay, true);
     }
 }

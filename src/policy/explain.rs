@@ -4,8 +4,8 @@ use std::path::Path;
 
 use clap::Args;
 use console::style;
+use reachgate_gateway::analysis::{Explanation, PolicyFile, StepOutcome};
 use reachgate_gateway::text::printable;
-use reachgate_gateway::workshop::{Explanation, Mark, PolicyFile};
 
 use super::{LogArguments, print_json, print_notes, print_path};
 use crate::terminal::{self, say};
@@ -66,14 +66,18 @@ pub(crate) fn run(path: &Path, arguments: &Arguments) -> Result<Status, Error> {
 
 fn print(explanation: &Explanation) {
     if let Some(record) = &explanation.recorded {
-        let way = format!("{} → {}", record.chain.join(" → "), record.target());
+        let call_path = format!("{} → {}", record.chain.join(" → "), record.target());
         say!(
             "{}  {}  {}",
             style(printable(&record.call)).bold(),
             printable(&record.time),
-            printable(way.trim_start_matches(" → "))
+            printable(call_path.trim_start_matches(" → "))
         );
-        say!("Recorded: {} {}", terminal::decision(record.decision), audit::ending(record));
+        say!(
+            "Recorded: {} {}",
+            terminal::styled_decision(record.decision),
+            audit::describe_outcome(record)
+        );
         if let Some(cause) = &record.cause {
             say!("  {}", printable(cause));
         }
@@ -83,10 +87,10 @@ fn print(explanation: &Explanation) {
     say!();
     for step in &explanation.steps {
         let verdict = match step.verdict {
-            Mark::Pass => style("pass").green(),
-            Mark::Fail => style("FAIL").red().bold(),
-            Mark::Hold => style("HOLD").yellow().bold(),
-            Mark::Skip => style("skip").dim(),
+            StepOutcome::Pass => style("pass").green(),
+            StepOutcome::Fail => style("FAIL").red().bold(),
+            StepOutcome::Hold => style("HOLD").yellow().bold(),
+            StepOutcome::Skip => style("skip").dim(),
         };
         say!(
             "  {verdict}  {:<10}  {}  {}",
@@ -100,7 +104,7 @@ fn print(explanation: &Explanation) {
             last.code.zip(last.cause.as_ref()).map(|(code, cause)| format!(" {code}: {cause}"));
         say!(
             "\nDecision: {}{}",
-            terminal::decision(last.decision).bold(),
+            terminal::styled_decision(last.decision).bold(),
             printable(&why.unwrap_or_default())
         );
     }

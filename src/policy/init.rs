@@ -5,11 +5,11 @@ use std::io::Write;
 use std::path::Path;
 
 use clap::Args;
-use reachgate_gateway::text::{printable, suggestion};
-use reachgate_gateway::workshop::init::{self, SCHEMA, SCHEMA_FILE, SECRETS_FILE};
+use reachgate_gateway::analysis::init::{self, SCHEMA, SCHEMA_FILE, SECRETS_FILE};
+use reachgate_gateway::text::{printable, suggest_name};
 
 use super::print_notes;
-use crate::terminal::{counted, say};
+use crate::terminal::{pluralize, say};
 use crate::{Error, Status};
 
 #[derive(Args)]
@@ -58,7 +58,7 @@ pub(crate) async fn run(path: &Path, arguments: Arguments) -> Result<Status, Err
     {
         return Err(format!(
             "--key is for `{name}`, which no --from names: {}",
-            suggestion(name, names())
+            suggest_name(name, names())
         )
         .into());
     }
@@ -67,10 +67,10 @@ pub(crate) async fn run(path: &Path, arguments: Arguments) -> Result<Status, Err
         let key = arguments
             .key
             .iter()
-            .find(|(holder, _)| holder == name)
+            .find(|(owner, _)| owner == name)
             .map(|(_, variable)| variable.as_str());
-        let agent = init::describe(name, address, key, path).await?;
-        let count = agent.capabilities();
+        let agent = init::discover(name, address, key, path).await?;
+        let count = agent.capability_count();
         say!(
             "{}: {}, {count} {}",
             printable(name),
@@ -80,32 +80,32 @@ pub(crate) async fn run(path: &Path, arguments: Arguments) -> Result<Status, Err
         print_notes(&agent.notes);
         agents.push(agent);
     }
-    let starter = init::starter(path, &arguments.listen, &arguments.origin, &agents)?;
+    let starter = init::generate(path, &arguments.listen, &arguments.origin, &agents)?;
     let folder = path.parent().unwrap_or(Path::new(""));
-    let cannot = |error: std::io::Error| {
+    let write_error = |error: std::io::Error| {
         format!("cannot write {} or the files beside it: {error}", path.display())
     };
-    fs::create_dir_all(folder).and_then(|()| ignore(folder)).map_err(cannot)?;
+    fs::create_dir_all(folder).and_then(|()| update_gitignore(folder)).map_err(write_error)?;
     let tokens = starter.save_tokens(path)?;
-    fs::write(folder.join(SCHEMA_FILE), SCHEMA).map_err(cannot)?;
+    fs::write(folder.join(SCHEMA_FILE), SCHEMA).map_err(write_error)?;
     fs::File::create_new(path)
         .and_then(|mut file| file.write_all(starter.text.as_bytes()))
-        .map_err(cannot)?;
+        .map_err(write_error)?;
 
     say!("Wrote {}, in observe mode, and {SCHEMA_FILE} for your editor.", path.display());
     say!(
         "Put {} in {}, which .gitignore now names.",
-        counted(tokens, "fresh token"),
+        pluralize(tokens, "fresh token"),
         folder.join(SECRETS_FILE).display()
     );
     say!(
         "\nNext:\n  1. Read the file. Mark the capabilities that only read, and add assertions for what must never happen."
     );
-    match agents.iter().map(init::Described::hints).sum() {
+    match agents.iter().map(init::DiscoveredAgent::read_only_hint_count).sum() {
         0 => {}
         hints => say!(
             "     It has {} to confirm. Until you do, those capabilities count as writes.",
-            counted(hints, "read-only hint")
+            pluralize(hints, "read-only hint")
         ),
     }
     say!(
@@ -119,13 +119,13 @@ pub(crate) async fn run(path: &Path, arguments: Arguments) -> Result<Status, Err
 }
 
 /// Adds the tokens, the gateway's key and the logs to `.gitignore`.
-fn ignore(folder: &Path) -> std::io::Result<()> {
+fn update_gitignore(folder: &Path) -> std::io::Result<()> {
     let path = folder.join(".gitignore");
     let known = String::from_utf8_lossy(&fs::read(&path).unwrap_or_default()).into_owned();
     let missing = [SECRETS_FILE, ".reachgate/", "reachgate-out/"]
         .into_iter()
         .filter(|name| known.lines().all(|line| line.trim() != *name));
-    let (lead, lines) = (
+    let (separator, lines) = (
         if known.is_empty() || known.ends_with('\n') { "" } else { "\n" },
         missing.map(|name| format!("{name}\n")).collect::<String>(),
     );
@@ -133,5 +133,5 @@ fn ignore(folder: &Path) -> std::io::Result<()> {
         .create(true)
         .append(true)
         .open(path)?
-        .write_all(format!("{lead}{lines}").as_bytes())
+        .write_all(format!("{separator}{lines}").as_bytes())
 }

@@ -4,12 +4,14 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 use console::{Alignment, measure_text_width, pad_str, style};
+use reachgate_gateway::analysis::{
+    GrantEvidence, HousekeepingReport, LearnReport, PolicyFile, join_truncated,
+};
 use reachgate_gateway::text::printable;
-use reachgate_gateway::workshop::{Evidence, Housekeeping, Learnt, PolicyFile, some_of};
 use reachgate_gateway::{Config, ToolSchemas};
 
-use super::{LogArguments, print_notes, print_shifts};
-use crate::terminal::{counted, say};
+use super::{LogArguments, print_decision_changes, print_notes};
+use crate::terminal::{pluralize, say};
 use crate::{Error, Status};
 
 #[derive(Args)]
@@ -31,81 +33,85 @@ pub(crate) async fn run(path: &Path, arguments: &Arguments) -> Result<Status, Er
     if out.canonicalize().is_ok_and(|out| path.canonicalize().is_ok_and(|path| path == out)) {
         return Err(format!("--out is the configuration itself. Write another file, read it, and then move it to {}", path.display()).into());
     }
-    let learnt = learn(&file, path, arguments).await?;
-    let left_out = || {
-        for (reason, count) in &learnt.left_out {
-            say!("Not learnt from {}: {}.", counted(*count, "call"), printable(reason));
+    let report = learn(&file, path, arguments).await?;
+    let print_skipped = || {
+        for (reason, count) in &report.skipped {
+            say!("Not learnt from {}: {}.", pluralize(*count, "call"), printable(reason));
         }
     };
-    let Some(text) = &learnt.text else {
-        left_out();
+    let Some(text) = &report.text else {
+        print_skipped();
         say!(
             "{} the log has no call to learn from. Run `reachgate serve` with `mode: observe`, and use the agents.",
             style("Nothing was written:").yellow().bold()
         );
-        return Ok(Status::CouldNotTell);
+        return Ok(Status::Inconclusive);
     };
-    write_like(path, out, text)
+    write_with_permissions_of(path, out, text)
         .map_err(|error| format!("cannot write {}: {error}", out.display()))?;
-    say!("Wrote {}, in enforce mode, from {}.\n", out.display(), counted(learnt.calls, "call"));
-    print_evidence(&learnt.grants);
-    if !learnt.new_capabilities.is_empty() {
+    say!("Wrote {}, in enforce mode, from {}.\n", out.display(), pluralize(report.calls, "call"));
+    print_evidence(&report.grants);
+    if !report.new_capabilities.is_empty() {
         say!(
             "New capabilities, whose `effect` you should check: {}.",
-            printable(&some_of(&learnt.new_capabilities, 20))
+            printable(&join_truncated(&report.new_capabilities, 20))
         );
     }
-    left_out();
-    let trial = &learnt.trial;
+    print_skipped();
+    let replay = &report.replay;
     say!(
         "The new file admits {} of the {} that passed.",
-        trial.calls - trial.different - trial.unsure.values().sum::<usize>(),
-        counted(trial.calls, "call")
+        replay.calls - replay.different - replay.unsure.values().sum::<usize>(),
+        pluralize(replay.calls, "call")
     );
-    print_shifts(trial, false);
-    print_housekeeping(&learnt.housekeeping);
-    for agent in &learnt.without_schemas {
+    print_decision_changes(replay, false);
+    print_housekeeping(&report.housekeeping);
+    for agent in &report.without_schemas {
         print_notes(&[format!(
             "`{agent}` could not be asked for the schemas of its tools, so their `params` have only the arguments that were seen"
         )]);
     }
-    print_notes(&learnt.notes);
+    print_notes(&report.notes);
     say!("Next: reachgate check -c {}", out.display());
     Ok(Status::Clean)
 }
 
 /// Learns a policy from the log. A server is asked for its tools only if the gateway recorded no
 /// list of them.
-async fn learn(file: &PolicyFile, path: &Path, arguments: &Arguments) -> Result<Learnt, Error> {
+async fn learn(
+    file: &PolicyFile,
+    path: &Path,
+    arguments: &Arguments,
+) -> Result<LearnReport, Error> {
     let (mut log, mut schemas) = (arguments.log.reader(path)?, ToolSchemas::default());
     for folder in arguments.log.folders(path)? {
         schemas.extend(ToolSchemas::read(&folder));
     }
-    let learnt = file.learn(&mut log, &schemas, arguments.pin_args, &arguments.out)?;
-    let servers = Vec::from_iter(learnt.without_schemas.iter().cloned());
+    let report = file.learn(&mut log, &schemas, arguments.pin_args, &arguments.out)?;
+    let servers = Vec::from_iter(report.without_schemas.iter().cloned());
     if servers.is_empty() {
-        return Ok(learnt);
+        return Ok(report);
     }
     // Without the file's secrets and programs, no server can be reached.
-    let Ok(config) = Config::load(path) else { return Ok(learnt) };
-    schemas.extend(ToolSchemas::ask(config, &servers).await?);
+    let Ok(config) = Config::load(path) else { return Ok(report) };
+    schemas.extend(ToolSchemas::fetch(config, &servers).await?);
     file.learn(&mut log, &schemas, arguments.pin_args, &arguments.out)
 }
 
-fn print_housekeeping(Housekeeping { requests, refused }: &Housekeeping) {
+fn print_housekeeping(HousekeepingReport { requests, refused }: &HousekeepingReport) {
     if *requests > 0 {
         let admitted = requests - refused.values().sum::<usize>();
-        let all = counted(*requests, "other request");
+        let all = pluralize(*requests, "other request");
         say!("It admits {admitted} of the {all} that passed, such as handshakes and lists.");
     }
     for (reason, count) in refused {
-        say!("  It refuses {}, {}.", counted(*count, "request"), printable(reason));
+        say!("  It refuses {}, {}.", pluralize(*count, "request"), printable(reason));
     }
 }
 
 /// Writes `out` with the permissions of `original`, because it contains any secret that was typed
 /// into that file.
-fn write_like(original: &Path, out: &Path, text: &str) -> std::io::Result<()> {
+fn write_with_permissions_of(original: &Path, out: &Path, text: &str) -> std::io::Result<()> {
     let mut options = std::fs::OpenOptions::new();
     #[cfg(unix)]
     {
@@ -121,8 +127,8 @@ fn write_like(original: &Path, out: &Path, text: &str) -> std::io::Result<()> {
     )
 }
 
-fn print_evidence(grants: &[Evidence]) {
-    let name = |grant: &Evidence| {
+fn print_evidence(grants: &[GrantEvidence]) {
+    let name = |grant: &GrantEvidence| {
         printable(&format!("{} → {}", grant.caller, grant.capability)).into_owned()
     };
     let width = grants.iter().map(|grant| measure_text_width(&name(grant))).max().unwrap_or(0);
@@ -139,7 +145,7 @@ fn print_evidence(grants: &[Evidence]) {
             padded(&name(grant)),
             grant.calls,
             grant.tasks,
-            printable(&some_of(&grant.origins, 4))
+            printable(&join_truncated(&grant.origins, 4))
         );
     }
     say!();

@@ -12,13 +12,13 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use console::style;
 use reachgate_gateway::Config;
+use reachgate_gateway::analysis::{BenignCalls, CallSummary, Fix, ReplayReport};
 use reachgate_gateway::audit::Record;
 use reachgate_gateway::text::{self, printable, printable_json};
-use reachgate_gateway::workshop::{Account, Benign, Fix, Recorded};
 
 use crate::Error;
-use crate::audit::Log;
-use crate::terminal::{self, counted, say};
+use crate::audit::MergedLog;
+use crate::terminal::{self, pluralize, say};
 
 #[derive(Args)]
 pub(crate) struct LogArguments {
@@ -29,12 +29,12 @@ pub(crate) struct LogArguments {
 }
 
 /// A callback that receives each audit record in turn.
-type See<'a> = &'a mut dyn FnMut(&Record);
+type RecordCallback<'a> = &'a mut dyn FnMut(&Record);
 
 impl LogArguments {
     fn folders(&self, config: &Path) -> Result<Vec<PathBuf>, Error> {
         if self.data_dir.is_empty() {
-            return Ok(vec![Config::data_dir_of(config)?]);
+            return Ok(vec![Config::load_data_dir(config)?]);
         }
         Ok(self.data_dir.clone())
     }
@@ -43,10 +43,10 @@ impl LogArguments {
     fn reader(
         &self,
         config: &Path,
-    ) -> Result<impl FnMut(See<'_>) -> io::Result<()> + use<>, Error> {
-        let mut log = Log::new(self.folders(config)?);
-        Ok(move |see: See<'_>| {
-            log.records()?.for_each(|record| see(&record));
+    ) -> Result<impl FnMut(RecordCallback<'_>) -> io::Result<()> + use<>, Error> {
+        let mut log = MergedLog::new(self.folders(config)?);
+        Ok(move |callback: RecordCallback<'_>| {
+            log.records()?.for_each(|record| callback(&record));
             Ok(())
         })
     }
@@ -54,8 +54,8 @@ impl LogArguments {
 
 /// Returns the real calls, as opposed to a campaign's, in the configuration's audit log, if it has
 /// one.
-pub(crate) fn benign_calls(config: &Path) -> Benign {
-    let mut benign = Benign::default();
+pub(crate) fn benign_calls(config: &Path) -> BenignCalls {
+    let mut benign = BenignCalls::default();
     if let Ok(mut read) = (LogArguments { data_dir: Vec::new() }).reader(config) {
         let _ = read(&mut |record| {
             if !record.fuzzing {
@@ -71,18 +71,18 @@ fn print_json(value: serde_json::Result<String>) -> Result<(), Error> {
     Ok(())
 }
 
-fn print_path(path: &[Account]) {
+fn print_path(path: &[CallSummary]) {
     for (depth, hop) in path.iter().enumerate() {
         let (indent, call) = ("   ".repeat(depth), format!("{} → {}", hop.caller, hop.capability));
         let why = hop.code.map_or_else(|| hop.policies.join(", "), |code| code.to_string());
         say!(
             "  {indent}└─ {}  {}  {}",
             style(printable(&call)).bold(),
-            terminal::decision(hop.decision),
+            terminal::styled_decision(hop.decision),
             style(printable(&why)).dim()
         );
         if !hop.args.is_empty() {
-            say!("  {indent}     {}", text::arguments(&hop.args, 70));
+            say!("  {indent}     {}", text::format_arguments(&hop.args, 70));
         }
     }
 }
@@ -95,8 +95,8 @@ pub(crate) fn print_fix(fix: Option<&Fix>) {
             style("No fix:").yellow()
         );
     };
-    say!("  {} {}", style("Fix:").cyan().bold(), printable(&fix.told()));
-    for line in fix.lines() {
+    say!("  {} {}", style("Fix:").cyan().bold(), printable(&fix.describe()));
+    for line in fix.patch_lines() {
         let shown = style(printable(&line));
         say!(
             "    {}",
@@ -112,41 +112,41 @@ pub(crate) fn print_fix(fix: Option<&Fix>) {
 }
 
 /// Prints the recorded calls that a new policy decides differently, grouped by kind.
-fn print_shifts(recorded: &Recorded, shows_before: bool) {
-    const SHOWN: usize = 40;
-    for shift in recorded.shifts.iter().take(SHOWN) {
+fn print_decision_changes(report: &ReplayReport, shows_before: bool) {
+    const MAX_SHOWN: usize = 40;
+    for change in report.shifts.iter().take(MAX_SHOWN) {
         let before = if shows_before {
-            format!("{} → ", terminal::decision(shift.before))
+            format!("{} → ", terminal::styled_decision(change.before))
         } else {
             String::new()
         };
-        let way = format!("{} → {}", shift.chain.join(" → "), shift.capability);
+        let call_path = format!("{} → {}", change.chain.join(" → "), change.capability);
         say!(
             "  {before}{}  {}  {}",
-            terminal::decision(shift.after),
-            style(printable(&way)).bold(),
-            counted(shift.count, "call")
+            terminal::styled_decision(change.after),
+            style(printable(&call_path)).bold(),
+            pluralize(change.count, "call")
         );
-        let cause = shift
+        let cause = change
             .code
-            .zip(shift.cause.as_ref())
-            .filter(|_| shift.after.stops())
+            .zip(change.cause.as_ref())
+            .filter(|_| change.after.stops_call())
             .map(|(code, cause)| format!("{code}: {cause}. "));
-        let more = if shift.count > shift.calls.len() { ", …" } else { "" };
+        let more = if change.count > change.calls.len() { ", …" } else { "" };
         say!(
             "      {}{}",
             printable(&cause.unwrap_or_default()),
-            style(printable(&format!("{}{more}", shift.calls.join(", ")))).dim()
+            style(printable(&format!("{}{more}", change.calls.join(", ")))).dim()
         );
     }
-    if let Some(more) = recorded.shifts.len().checked_sub(SHOWN + 1) {
-        say!("  and {} of call", counted(more + 1, "more kind"));
+    if let Some(more) = report.shifts.len().checked_sub(MAX_SHOWN + 1) {
+        say!("  and {} of call", pluralize(more + 1, "more kind"));
     }
-    for (doubt, count) in &recorded.unsure {
+    for (uncertainty, count) in &report.unsure {
         say!(
-            "{} {} could not be decided again: {doubt}.",
+            "{} {} could not be decided again: {uncertainty}.",
             style("Note:").yellow(),
-            counted(*count, "call")
+            pluralize(*count, "call")
         );
     }
 }

@@ -9,8 +9,8 @@ use std::time::Duration;
 use clap::Args;
 use console::style;
 use reachgate_fuzzer::probe::{Alerts, Options, Suite};
-use reachgate_gateway::lab::Site;
-use reachgate_gateway::probes::{Health, History, Probed};
+use reachgate_gateway::probes::{History, ProbeResult, ProbeStatus};
+use reachgate_gateway::simulate::LazyConfig;
 use reachgate_gateway::text::{printable, printable_json};
 use serde_json::json;
 use tokio::time::Instant;
@@ -20,7 +20,7 @@ use crate::terminal::say;
 use crate::{Error, Status, signals};
 
 /// With more clock skew than this, the results of two regions cannot be put in order.
-const MOST_SKEW_MS: i64 = 500;
+const MAX_SKEW_MS: i64 = 500;
 
 #[derive(Args)]
 pub(crate) struct Arguments {
@@ -73,34 +73,35 @@ pub(crate) async fn run(path: &Path, arguments: Arguments) -> Result<Status, Err
         (arguments.seed, arguments.live_writes, variable("REACHGATE_TOKEN"));
     (options.region, options.gateway, options.admin) =
         (arguments.region.clone(), arguments.gateway.clone(), arguments.admin.clone());
-    let suite = Suite::load(&arguments.files, Site::of(path)?, options)?;
-    let history = suite.site().history(
+    let suite = Suite::load(&arguments.files, LazyConfig::load(path)?, options)?;
+    let history = suite.lazy_config().history(
         arguments.out.clone(),
         arguments.region.is_some(),
         variable("REACHGATE_REDIS").as_deref(),
     )?;
     if !arguments.watch {
-        return Ok(status_of(&round(&suite, &history, &arguments).await?));
+        return Ok(exit_status(&run_round(&suite, &history, &arguments).await?));
     }
     let (mut alerts, mut status, stop) =
-        (Alerts::default(), Status::CouldNotTell, signals::stop()?);
+        (Alerts::default(), Status::Inconclusive, signals::stop()?);
     let watch = async {
         let jitter = arguments
             .jitter
             .unwrap_or(Duration::from_secs(5).min(arguments.interval / 12))
             .min(arguments.interval);
         loop {
-            let (started, results) = (Instant::now(), round(&suite, &history, &arguments).await?);
-            status = status_of(&results);
+            let (started, results) =
+                (Instant::now(), run_round(&suite, &history, &arguments).await?);
+            status = exit_status(&results);
             for error in alerts.post(&suite, &results).await {
                 warn(&error);
             }
             if !arguments.json {
                 trends::print(&history, &results).await;
             }
-            let chance = (RandomState::new().hash_one(()) % 2001) as f64 / 1000.0;
+            let jitter_factor = (RandomState::new().hash_one(()) % 2001) as f64 / 1000.0;
             tokio::time::sleep_until(
-                started + arguments.interval - jitter + jitter.mul_f64(chance),
+                started + arguments.interval - jitter + jitter.mul_f64(jitter_factor),
             )
             .await;
         }
@@ -113,11 +114,11 @@ pub(crate) async fn run(path: &Path, arguments: Arguments) -> Result<Status, Err
 }
 
 /// Runs every probe once, and prints and saves the results.
-async fn round(
+async fn run_round(
     suite: &Suite,
     history: &History,
     arguments: &Arguments,
-) -> Result<Vec<Probed>, Error> {
+) -> Result<Vec<ProbeResult>, Error> {
     let (session, results) = suite
         .run(history, &|result| {
             if !arguments.json {
@@ -125,9 +126,9 @@ async fn round(
             }
         })
         .await;
-    let warning = if history.is_pooled() {
-        match history.pool(&results).await {
-            Ok(ahead) if ahead.abs() <= MOST_SKEW_MS => None,
+    let warning = if history.uses_redis() {
+        match history.push_to_redis(&results).await {
+            Ok(ahead) if ahead.abs() <= MAX_SKEW_MS => None,
             Ok(ahead) => Some(format!(
                 "this machine's clock is {} ms {} the Redis server's",
                 ahead.abs(),
@@ -139,14 +140,15 @@ async fn round(
         None
     };
     if arguments.json {
-        let whole = json!({"version": 1, "session": session, "seed": arguments.seed, "probes": results, "warnings": warning.as_slice()});
-        say!("{}", printable_json(&whole.to_string()));
+        let output = json!({"version": 1, "session": session, "seed": arguments.seed, "probes": results, "warnings": warning.as_slice()});
+        say!("{}", printable_json(&output.to_string()));
     } else {
         if let Some(warning) = &warning {
             warn(warning);
         }
-        let [passed, failed, skipped] = [Health::Passed, Health::Failed, Health::Skipped]
-            .map(|health| results.iter().filter(|result| result.status == health).count());
+        let [passed, failed, skipped] =
+            [ProbeStatus::Passed, ProbeStatus::Failed, ProbeStatus::Skipped]
+                .map(|health| results.iter().filter(|result| result.status == health).count());
         say!(
             "\n{passed} passed, {failed} failed, {skipped} skipped. {}",
             style(format!("Session {session}.")).dim()
@@ -158,14 +160,14 @@ async fn round(
     Ok(results)
 }
 
-fn status_of(results: &[Probed]) -> Status {
+fn exit_status(results: &[ProbeResult]) -> Status {
     let any = |health| results.iter().any(|result| result.status == health);
-    if any(Health::Failed) {
+    if any(ProbeStatus::Failed) {
         Status::Failed
-    } else if any(Health::Passed) {
+    } else if any(ProbeStatus::Passed) {
         Status::Clean
     } else {
-        Status::CouldNotTell
+        Status::Inconclusive
     }
 }
 
@@ -173,7 +175,7 @@ fn warn(text: &str) {
     eprintln!("{} {}", style("warning:").for_stderr().yellow().bold(), printable(text));
 }
 
-fn print(result: &Probed) {
+fn print(result: &ProbeResult) {
     let (name, message, timings) =
         (style(printable(&result.name)).bold(), printable(&result.message), result.timings);
     let phases = [
@@ -187,20 +189,20 @@ fn print(result: &Probed) {
     ];
     let phases: Vec<String> = phases
         .iter()
-        .filter_map(|(phase, took)| Some(format!("{phase} {:.0}", (*took)?)))
+        .filter_map(|(phase, timing)| Some(format!("{phase} {:.0}", (*timing)?)))
         .collect();
-    let took = style(format!("{} ms", phases.join(", "))).dim();
+    let timing = style(format!("{} ms", phases.join(", "))).dim();
     match result.status {
-        Health::Passed => say!("{} {name}  {message}  {took}", style("PASS").green().bold()),
-        Health::Skipped => say!("{} {name}  {message}", style("SKIP").yellow().bold()),
-        Health::Failed => {
+        ProbeStatus::Passed => say!("{} {name}  {message}  {timing}", style("PASS").green().bold()),
+        ProbeStatus::Skipped => say!("{} {name}  {message}", style("SKIP").yellow().bold()),
+        ProbeStatus::Failed => {
             let owner = result
                 .owner
                 .as_ref()
                 .map(|owner| format!(", owner {}", printable(owner)))
                 .unwrap_or_default();
             say!(
-                "{} {name}  (phase {}{owner})  {took}\n     {message}",
+                "{} {name}  (phase {}{owner})  {timing}\n     {message}",
                 style("FAIL").red().bold(),
                 result.phase.as_deref().unwrap_or("")
             );

@@ -1,7 +1,7 @@
 //! Prints each probe's recent results in each region as a sparkline.
 
 use console::{Alignment, measure_text_width, pad_str, style};
-use reachgate_gateway::probes::{Health, History, Probed};
+use reachgate_gateway::probes::{History, ProbeResult, ProbeStatus};
 use reachgate_gateway::text::printable;
 
 use crate::terminal::say;
@@ -10,9 +10,9 @@ const ROUNDS: usize = 30;
 const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 
 /// Prints the trend of each probe that has a result in `own`.
-pub(super) async fn print(history: &History, own: &[Probed]) {
+pub(super) async fn print(history: &History, current: &[ProbeResult]) {
     let (mut series, _) = history.recent(ROUNDS).await;
-    series.retain(|(name, _), _| own.iter().any(|result| result.name == *name));
+    series.retain(|(name, _), _| current.iter().any(|result| result.name == *name));
     let label = |(name, region): &(String, Option<String>)| {
         printable(&format!(
             "{name}{}",
@@ -24,20 +24,20 @@ pub(super) async fn print(history: &History, own: &[Probed]) {
     for (key, results) in &series {
         let times: Vec<f64> = results
             .iter()
-            .filter(|result| result.status == Health::Passed)
+            .filter(|result| result.status == ProbeStatus::Passed)
             .filter_map(|result| result.timings.total)
             .collect();
         let slowest = times.iter().copied().fold(0.1, f64::max);
-        let bar = |result: &Probed| match result.status {
-            Health::Passed => BARS
+        let bar = |result: &ProbeResult| match result.status {
+            ProbeStatus::Passed => BARS
                 .get((result.timings.total.unwrap_or(0.0) / slowest * 7.0) as usize)
                 .unwrap_or(&'█')
                 .to_string(),
-            Health::Failed => style("x").red().to_string(),
-            Health::Skipped => "·".to_owned(),
+            ProbeStatus::Failed => style("x").red().to_string(),
+            ProbeStatus::Skipped => "·".to_owned(),
         };
         let (earlier, later) = times.split_at(times.len() / 2);
-        let pace = match (median(earlier), median(later)) {
+        let latency = match (median(earlier), median(later)) {
             (Some(before), Some(now))
                 if earlier.len() >= 3 && (now > 1.5 * before || before > 1.5 * now) =>
             {
@@ -47,7 +47,7 @@ pub(super) async fn print(history: &History, own: &[Probed]) {
         };
         let bars: String = results.iter().map(bar).collect();
         say!(
-            "  {}  {}  {} of {} passed{pace}",
+            "  {}  {}  {} of {} passed{latency}",
             pad_str(&label(key), width, Alignment::Left, None),
             pad_str(&bars, ROUNDS, Alignment::Left, None),
             times.len(),

@@ -11,11 +11,11 @@ use std::time::Duration;
 use clap::{Args, ValueEnum};
 use reachgate_gateway::{Config, Gateway, Network, bind, serve, serve_admin};
 
-use self::reload::{Role, Watched};
+use self::reload::{ConfigWatcher, Role};
 use crate::{Error, Status, signals};
 
 /// How long calls in flight have to finish at shutdown. Kubernetes kills a process after 30 s.
-const DRAIN: Duration = Duration::from_secs(25);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(25);
 
 #[derive(Args)]
 pub(crate) struct Arguments {
@@ -35,9 +35,9 @@ enum LogFormat {
 }
 
 pub(crate) async fn run(path: &Path, arguments: Arguments) -> Result<Status, Error> {
-    let (watched, config) = Watched::load(path, Role::InForce)?;
+    let (watcher, config) = ConfigWatcher::load(path, Role::InForce)?;
     let candidate =
-        arguments.candidate.map(|path| Watched::load(&path, Role::Candidate)).transpose()?;
+        arguments.candidate.map(|path| ConfigWatcher::load(&path, Role::Candidate)).transpose()?;
     let config = Arc::new(config);
     let logs = tracing_subscriber::fmt().with_writer(stderr).with_target(false);
     match arguments.log_format {
@@ -45,9 +45,9 @@ pub(crate) async fn run(path: &Path, arguments: Arguments) -> Result<Status, Err
         LogFormat::Json => logs.json().flatten_event(true).init(),
     }
     let gateway = Arc::new(Gateway::open(Arc::clone(&config), Arc::new(Network::default()))?);
-    if let Some((watched, candidate)) = candidate {
+    if let Some((watcher, candidate)) = candidate {
         gateway.compare_with(Arc::new(candidate))?;
-        tokio::spawn(watched.keep_current(Arc::clone(&gateway), signals::Hangups::new()?));
+        tokio::spawn(watcher.watch(Arc::clone(&gateway), signals::Hangups::new()?));
         tracing::info!(
             "each call is also evaluated against the candidate policy: see `reachgate rollout status`"
         );
@@ -58,8 +58,8 @@ pub(crate) async fn run(path: &Path, arguments: Arguments) -> Result<Status, Err
         tokio::spawn(serve_admin(Arc::clone(&gateway), listener));
     }
     let stop = signals::stop()?;
-    tokio::spawn(watched.keep_current(Arc::clone(&gateway), signals::Hangups::new()?));
-    warn_of_surprises(&config);
+    tokio::spawn(watcher.watch(Arc::clone(&gateway), signals::Hangups::new()?));
+    warn_about_settings(&config);
     tracing::info!("the audit log is in {}", config.data_dir.join("audit").display());
     tracing::info!("listening on {}://{}", config.scheme(), listener.local_addr()?);
     drop(config);
@@ -67,8 +67,8 @@ pub(crate) async fn run(path: &Path, arguments: Arguments) -> Result<Status, Err
     let drain = async {
         stop.await;
         let _ = stopping.send(signals::stop());
-        tracing::info!("stopping: calls in flight have {} s to finish", DRAIN.as_secs());
-        DRAIN
+        tracing::info!("stopping: calls in flight have {} s to finish", DRAIN_TIMEOUT.as_secs());
+        DRAIN_TIMEOUT
     };
     let second_signal = async {
         match is_stopping.await {
@@ -84,13 +84,13 @@ pub(crate) async fn run(path: &Path, arguments: Arguments) -> Result<Status, Err
 }
 
 /// Warns about settings whose effect an operator may not expect.
-fn warn_of_surprises(config: &Config) {
+fn warn_about_settings(config: &Config) {
     if config.is_observing() {
         tracing::warn!(
             "observe mode: calls that the policy would refuse are recorded and forwarded"
         );
     }
-    for rule in config.unanswerable_rules() {
+    for rule in config.rules_without_approvers() {
         tracing::warn!(
             "rule {rule} holds calls for approval, but there are no `admin.operators` to approve them"
         );

@@ -12,15 +12,15 @@ use crate::signals::Hangups;
 /// How often the files are read. Their contents are compared, not their times, because editors and
 /// Kubernetes replace files in many ways. A change counts only once two polls agree and no program
 /// is writing, because half of a file can be a valid but looser policy.
-const LOOK_EVERY: Duration = Duration::from_millis(400);
+const POLL_INTERVAL: Duration = Duration::from_millis(400);
 /// How long a file that looks like a part of its previous version must stay unchanged before it is
 /// loaded. A script may close a file between the parts that it writes.
-const WAIT_FOR_THE_REST: Duration = Duration::from_secs(10);
+const PARTIAL_WRITE_GRACE: Duration = Duration::from_secs(10);
 /// The keys that restrict calls. A file that now has fewer of them may be only half written.
 const RESTRICTIONS: &[&str] = &["kind", "forbid", "when", "cedar"];
 /// A file that failed to load is retried after this many polls, in case what it lacked has
 /// appeared.
-const RETRY_AFTER_LOOKS: u32 = 10;
+const RETRY_AFTER_POLLS: u32 = 10;
 
 /// The bytes of each watched file, or `None` for a file that cannot be read.
 type Contents = Vec<Option<Vec<u8>>>;
@@ -34,10 +34,10 @@ pub(super) enum Role {
 }
 
 /// Watches the files of one configuration, and reloads it when they change.
-pub(super) struct Watched {
+pub(super) struct ConfigWatcher {
     role: Role,
     path: PathBuf,
-    others: Vec<PathBuf>,
+    other_files: Vec<PathBuf>,
     /// The files' contents at the last attempt to load them.
     loaded: Contents,
     /// The contents that the policy in force was loaded from.
@@ -47,13 +47,13 @@ pub(super) struct Watched {
     failure: Option<String>,
 }
 
-impl Watched {
+impl ConfigWatcher {
     /// Loads the configuration for the first time, waiting for any writer to finish.
     pub(super) fn load(path: &Path, role: Role) -> Result<(Self, Config), crate::Error> {
-        let mut watched = Self {
+        let mut watcher = Self {
             role,
             path: path.to_owned(),
-            others: Vec::new(),
+            other_files: Vec::new(),
             loaded: Vec::new(),
             in_force: Vec::new(),
             writers: Writers::default(),
@@ -62,61 +62,61 @@ impl Watched {
         // The other files are known only after a first read, so read until nothing changes.
         let started = Instant::now();
         loop {
-            let config = watched.read();
-            match watched.unfinished() {
-                None if watched.contents() == watched.loaded => {
-                    watched.in_force.clone_from(&watched.loaded);
-                    return Ok((watched, config?));
+            let config = watcher.read();
+            match watcher.check_writers() {
+                None if watcher.contents() == watcher.loaded => {
+                    watcher.in_force.clone_from(&watcher.loaded);
+                    return Ok((watcher, config?));
                 }
-                Some(cause) if started.elapsed() > WAIT_FOR_THE_REST => return Err(cause.into()),
-                _ => std::thread::sleep(LOOK_EVERY),
+                Some(cause) if started.elapsed() > PARTIAL_WRITE_GRACE => return Err(cause.into()),
+                _ => std::thread::sleep(POLL_INTERVAL),
             }
         }
     }
 
     /// Reloads the configuration whenever its files change or SIGHUP arrives. It never returns.
-    pub(super) async fn keep_current(mut self, gateway: Arc<Gateway>, mut hangups: Hangups) {
-        let (mut seen, mut seen_since, mut looks) = (self.loaded.clone(), Instant::now(), 0_u32);
-        let (mut is_asked, mut last_reason) = (false, None);
+    pub(super) async fn watch(mut self, gateway: Arc<Gateway>, mut hangups: Hangups) {
+        let (mut seen, mut seen_since, mut polls) = (self.loaded.clone(), Instant::now(), 0_u32);
+        let (mut is_forced, mut last_reason) = (false, None);
         loop {
-            is_asked |= tokio::time::timeout(LOOK_EVERY, hangups.next()).await.is_ok();
+            is_forced |= tokio::time::timeout(POLL_INTERVAL, hangups.next()).await.is_ok();
             self.writers.watch(&self.paths());
             let previous = std::mem::replace(&mut seen, self.contents());
             if seen != previous {
                 seen_since = Instant::now();
             }
-            looks = looks.wrapping_add(1);
+            polls = polls.wrapping_add(1);
             let is_changed = seen != self.loaded;
-            let is_retry = self.failure.is_some() && looks % RETRY_AFTER_LOOKS == 0;
-            if !is_asked && !(seen == previous && (is_changed || is_retry)) {
+            let is_retry = self.failure.is_some() && polls % RETRY_AFTER_POLLS == 0;
+            if !is_forced && !(seen == previous && (is_changed || is_retry)) {
                 continue;
             }
-            let is_early = !is_asked && seen_since.elapsed() < WAIT_FOR_THE_REST;
+            let is_early = !is_forced && seen_since.elapsed() < PARTIAL_WRITE_GRACE;
             // Compiling a large policy takes a while.
             let reason = tokio::task::block_in_place(|| {
-                self.unfinished()
-                    .or_else(|| self.cut_short(&seen).filter(|_| is_early))
-                    .or_else(|| self.reload(&gateway, is_asked || is_changed, &seen))
+                self.check_writers()
+                    .or_else(|| self.check_truncation(&seen).filter(|_| is_early))
+                    .or_else(|| self.reload(&gateway, is_forced || is_changed, &seen))
             });
             if let Some(reason) = &reason
                 && last_reason.as_ref() != Some(reason)
             {
                 tracing::warn!("not loaded yet: {reason}");
             }
-            is_asked &= reason.is_some();
+            is_forced &= reason.is_some();
             last_reason = reason;
         }
     }
 
     /// Returns a reason to wait if some program still has one of the files open for writing.
-    fn unfinished(&mut self) -> Option<String> {
+    fn check_writers(&mut self) -> Option<String> {
         let file = self.writers.unfinished(&self.paths())?;
         Some(format!("{} is still open for writing", file.display()))
     }
 
     /// Returns a reason to wait if a file has lost its end, a rule, a `forbid`, a condition or its
     /// Cedar files.
-    fn cut_short(&self, seen: &Contents) -> Option<String> {
+    fn check_truncation(&self, seen: &Contents) -> Option<String> {
         let count = |text: &[u8], word: &str| String::from_utf8_lossy(text).matches(word).count();
         let mut files = self.paths().into_iter().zip(&self.in_force).zip(seen);
         let ((file, _), _) = files.find(|((_, old), new)| {
@@ -128,23 +128,23 @@ impl Watched {
         Some(format!(
             "{} may be half written. It is loaded if it stays as it is for {} s, or on SIGHUP",
             file.display(),
-            WAIT_FOR_THE_REST.as_secs()
+            PARTIAL_WRITE_GRACE.as_secs()
         ))
     }
 
     /// Loads the files and applies them. Returns a reason to retry if they changed from `seen`
     /// meanwhile.
-    fn reload(&mut self, gateway: &Gateway, is_news: bool, seen: &Contents) -> Option<String> {
+    fn reload(&mut self, gateway: &Gateway, always_log: bool, seen: &Contents) -> Option<String> {
         let config = self.read();
-        let has_moved = self.loaded.first() != seen.first() || self.loaded != self.contents();
-        let moved = || has_moved.then(|| "the files changed while they were read".to_owned());
-        if let Some(reason) = self.unfinished().or_else(moved) {
+        let has_changed = self.loaded.first() != seen.first() || self.loaded != self.contents();
+        let changed = || has_changed.then(|| "the files changed while they were read".to_owned());
+        if let Some(reason) = self.check_writers().or_else(changed) {
             self.loaded.clone_from(&self.in_force);
             return Some(reason);
         }
         let reloaded = config.and_then(|config| match self.role {
             Role::InForce => {
-                super::warn_of_surprises(&config);
+                super::warn_about_settings(&config);
                 Ok(gateway.reload(Arc::new(config))?)
             }
             Role::Candidate => Ok(gateway.compare_with(Arc::new(config))?),
@@ -155,7 +155,7 @@ impl Watched {
                 self.in_force.clone_from(&self.loaded);
                 tracing::info!("reloaded {}", self.path.display());
             }
-            Some(cause) if is_news || failure != self.failure => {
+            Some(cause) if always_log || failure != self.failure => {
                 let what = match self.role {
                     Role::InForce => "policy",
                     Role::Candidate => "candidate",
@@ -175,16 +175,16 @@ impl Watched {
             Role::InForce => Config::load(&self.path),
             Role::Candidate => Config::load_offline(&self.path),
         }?;
-        if config.other_files() != self.others {
-            self.others = config.other_files().to_vec();
+        if config.other_files() != self.other_files {
+            self.other_files = config.other_files().to_vec();
             self.loaded.truncate(1);
-            self.loaded.extend(self.others.iter().map(|path| std::fs::read(path).ok()));
+            self.loaded.extend(self.other_files.iter().map(|path| std::fs::read(path).ok()));
         }
         Ok(config)
     }
 
     fn paths(&self) -> Vec<PathBuf> {
-        std::iter::once(&self.path).chain(&self.others).cloned().collect()
+        std::iter::once(&self.path).chain(&self.other_files).cloned().collect()
     }
 
     fn contents(&self) -> Contents {

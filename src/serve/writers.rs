@@ -34,7 +34,7 @@ mod linux {
 
     /// A file counts as closed this long after its last write, because inotify reports a change of
     /// a file's time as a write that no close follows.
-    const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+    const WRITE_IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 
     /// Tracks which files are open for writing. inotify reports any user's writes once a file is
     /// watched. /proc shows earlier writers, among the processes that this user may inspect.
@@ -87,7 +87,7 @@ mod linux {
         pub(in crate::serve) fn unfinished(&mut self, files: &[PathBuf]) -> Option<PathBuf> {
             self.watch(files);
             let files: Vec<PathBuf> = files.iter().flat_map(|file| file.canonicalize()).collect();
-            self.open.retain(|_, written| written.elapsed() < LONGEST_PAUSE);
+            self.open.retain(|_, written| written.elapsed() < WRITE_IDLE_TIMEOUT);
             let seen = files.iter().find(|file| self.open.contains_key(*file)).cloned();
             seen.or_else(|| open_for_writing(&files))
         }

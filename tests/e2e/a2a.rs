@@ -36,13 +36,13 @@ async fn a_stream_is_relayed_event_by_event_and_its_last_event_closes_the_chain(
     assert_eq!(shop.gateway.project.records().await[0]["result"], "task completed");
 
     drop(stream);
-    feed.hung_up().await;
+    feed.wait_for_disconnect().await;
 }
 
 #[tokio::test]
 async fn the_chain_of_an_unfinished_task_stays_open_until_it_is_seen_to_end() {
     let shop = Shop::open("").await;
-    let asked = shop.gateway.post("inventory").by("ops").say("take your time").start();
+    let asked = shop.gateway.post("inventory").by("ops").text_message("take your time").start();
     let held = shop.inventory.next().await;
     let query = shop.query().chain(held.request.token());
     held.answer(json!({"task": task("WORKING")}));
@@ -65,11 +65,11 @@ async fn the_chain_of_an_unfinished_task_stays_open_until_it_is_seen_to_end() {
 #[tokio::test]
 async fn a_task_and_its_context_belong_to_the_chain_that_opened_them() {
     let shop = Shop::open("").await;
-    let opened = shop.gateway.post("inventory").by("ops").say("first").start();
+    let opened = shop.gateway.post("inventory").by("ops").text_message("first").start();
     shop.inventory.next().await.answer(json!({"task": task("INPUT_REQUIRED")}));
     let opened = opened.await.unwrap();
 
-    shop.gateway.post("guide").by("customer").say("hello").start();
+    shop.gateway.post("guide").by("customer").text_message("hello").start();
     let at_guide = shop.guide.next().await;
     let by_guide = || shop.gateway.post("inventory").by("guide").chain(at_guide.request.token());
     let id = json!({"id": "task-1"});

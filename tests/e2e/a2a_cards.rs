@@ -80,7 +80,7 @@ async fn every_interface_is_rewritten_once_or_removed() {
 async fn a_card_is_found_at_any_prefix_and_opens_only_the_paths_that_it_names() {
     let upstream = Upstream::holding().await;
     let gateway = desk(&upstream, "/agents/desk", "").await;
-    let send = |path: &str| gateway.post(&format!("desk{path}")).by("user").say("hello");
+    let send = |path: &str| gateway.post(&format!("desk{path}")).by("user").text_message("hello");
     assert_eq!(send("/rpc").send().await.code(), "NOT_ALLOWED");
 
     let asked = gateway.request("GET", CARD).by("user").start();

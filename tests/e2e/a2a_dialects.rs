@@ -140,7 +140,7 @@ async fn webhooks_and_file_urls_need_to_be_listed() {
 async fn every_operation_on_a_task_is_its_owners_alone() {
     let upstream = tasks().await;
     let gateway = desk(&upstream, "").await;
-    gateway.post("desk").by("ann").say("open a task").send().await;
+    gateway.post("desk").by("ann").text_message("open a task").send().await;
     let (id, task_id) = (json!({"id": "t1"}), json!({"taskId": "t1", "id": "1"}));
     let mut operations = Vec::new();
     for (method, params) in [
@@ -188,7 +188,7 @@ async fn every_operation_on_a_task_is_its_owners_alone() {
 async fn rest_routes_and_ids_have_one_spelling() {
     let upstream = tasks().await;
     let gateway = desk(&upstream, "").await;
-    gateway.post("desk").by("ann").say("open a task").send().await;
+    gateway.post("desk").by("ann").text_message("open a task").send().await;
     let message =
         json!({"message": {"messageId": "m", "role": "ROLE_USER", "parts": [{"text": "hi"}]}});
     let post = |path: &str, body: &Value| {
@@ -222,7 +222,9 @@ async fn rest_routes_and_ids_have_one_spelling() {
 
     let gateway = desk(&upstream, "tenant: north").await;
     let post = |path: &str| gateway.post(&format!("desk{path}")).by("ann").json(message.clone());
-    for without_it in [post("/message:send"), post("/south/message:send"), post("").say("hi")] {
+    for without_it in
+        [post("/message:send"), post("/south/message:send"), post("").text_message("hi")]
+    {
         assert_eq!(without_it.send().await.code(), "NOT_ALLOWED");
     }
     assert_eq!((post("/north/message:send").send().await.code(), upstream.count()), ("ok", 2));
@@ -234,7 +236,7 @@ async fn a_list_of_tasks_tells_nothing_of_other_callers() {
     let gateway = desk(&upstream, "").await;
     let task = |id: &str| json!({"id": id, "status": {"state": "TASK_STATE_COMPLETED"}});
     for caller in ["ann", "bob"] {
-        let sent = gateway.post("desk").by(caller).say("open a task").start();
+        let sent = gateway.post("desk").by(caller).text_message("open a task").start();
         upstream.next().await.answer(json!({"task": task(&format!("{caller}s"))}));
         sent.await.unwrap();
     }

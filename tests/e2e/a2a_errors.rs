@@ -36,7 +36,7 @@ grants: {{from: [ann, bob], allow: desk/message}}",
 #[tokio::test]
 async fn refusals_use_the_errors_of_the_specification() {
     let (upstream, gateway) = desk().await;
-    gateway.post("desk").by("ann").say("hello").send().await;
+    gateway.post("desk").by("ann").text_message("hello").send().await;
     let rpc = |method, params| gateway.post("desk").by("bob").rpc(method, params);
     let webhook = json!({"task_id": "t1", "url": "http://127.0.0.1:1/"});
     for (call, code, reason) in [
@@ -109,7 +109,7 @@ async fn snake_case_is_checked_like_camel_case_and_unknown_fields_are_dropped() 
 #[tokio::test]
 async fn a_task_that_is_seen_to_fail_later_fails_its_call() {
     let (_upstream, gateway) = desk().await;
-    gateway.post("desk").by("ann").say("hello").send().await;
+    gateway.post("desk").by("ann").text_message("hello").send().await;
     gateway.post("desk").by("ann").rpc("GetTask", json!({"id": "t1"})).send().await;
     let call = &gateway.project.records().await[0];
     assert_eq!((&call["outcome"], &call["result"]), (&json!("failed"), &json!("task failed")));

@@ -15,19 +15,19 @@ async fn bank(keys: &str) -> Bank {
 async fn an_approval_covers_the_same_call_once_and_no_other() {
     let bank = bank("").await;
     let pay = || bank.call("pay", json!({"cents": 500, "iban": "NL01"}));
-    let held = bank.stops(pay(), HOLD).await;
+    let held = bank.expect_refused(pay(), HOLD).await;
     assert_eq!(
         (held.is_retryable(), &held.json["error"]["data"]["approval"]),
         (false, &json!(held.header("reach-approval")))
     );
     assert_eq!(
-        bank.stops(pay(), HOLD).await.header("reach-approval"),
+        bank.expect_refused(pay(), HOLD).await.header("reach-approval"),
         held.header("reach-approval")
     );
     bank.gateway.approve("oncall", &held).await.expect(0, "Approved");
     bank.gateway.approve("lead", &held).await.expect(1, "approved already");
 
-    bank.gateway.post("clerk").by("ann").say("pay").start();
+    bank.gateway.post("clerk").by("ann").text_message("pay").start();
     let at_clerk = bank.clerk.next().await;
     let others = [
         bank.call("pay", json!({"cents": 501, "iban": "NL01"})),
@@ -37,25 +37,25 @@ async fn an_approval_covers_the_same_call_once_and_no_other() {
     ];
     for other in others {
         assert_ne!(
-            bank.stops(other, HOLD).await.header("reach-approval"),
+            bank.expect_refused(other, HOLD).await.header("reach-approval"),
             held.header("reach-approval")
         );
     }
     let (here, elsewhere) =
         (format!("{}\n", bank.upstream.url), format!("{}/elsewhere\n", bank.upstream.url));
     bank.gateway.reload(&here, &elsewhere).await;
-    bank.stops(pay(), HOLD).await;
+    bank.expect_refused(pay(), HOLD).await;
     bank.gateway.reload(&elsewhere, &here).await;
 
     let reordered =
         bank.call("pay", json!({"iban": "NL01", "cents": 500.0})).header("reach-task", "another");
     assert_eq!(
-        bank.passes(reordered).await.header("reach-approval"),
+        bank.expect_allowed(reordered).await.header("reach-approval"),
         held.header("reach-approval")
     );
     assert_eq!(bank.gateway.last_record().await["approved_by"], json!(["oncall"]));
     assert_ne!(
-        bank.stops(pay(), HOLD).await.header("reach-approval"),
+        bank.expect_refused(pay(), HOLD).await.header("reach-approval"),
         held.header("reach-approval")
     );
     bank.gateway.approve("oncall", &held).await.expect(1, "expired, or been used");
@@ -79,8 +79,8 @@ async fn an_approval_does_not_cover_another_file_of_the_same_name() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn of_many_retries_at_once_one_uses_the_approval() {
-    let bank = Bank::before(
-        Upstream::agreeable().await,
+    let bank = Bank::with_upstream(
+        Upstream::always_ok().await,
         "rules: {name: big, kind: approval, calls: bank/pay}",
     )
     .await;
@@ -100,27 +100,29 @@ async fn of_many_retries_at_once_one_uses_the_approval() {
 async fn an_approval_expires_and_a_denial_stands() {
     let bank = bank("expires: 1h").await;
     let pay = |cents: u8| bank.call("pay", json!({"cents": cents}));
-    let held = bank.stops(pay(1), HOLD).await;
+    let held = bank.expect_refused(pay(1), HOLD).await;
     bank.gateway
-        .operate("lead", &["approvals", "deny", held.header("reach-approval").unwrap()])
+        .run_as_operator("lead", &["approvals", "deny", held.header("reach-approval").unwrap()])
         .await
         .expect(0, "Denied");
-    assert!(bank.stops(pay(1), "NOT_ALLOWED").await.text.contains("an operator has denied"));
+    assert!(
+        bank.expect_refused(pay(1), "NOT_ALLOWED").await.text.contains("an operator has denied")
+    );
     bank.gateway.approve("oncall", &held).await.expect(1, "denied already");
-    bank.gateway.operate("lead", &["approvals", "list"]).await.expect(0, "No call waits");
+    bank.gateway.run_as_operator("lead", &["approvals", "list"]).await.expect(0, "No call waits");
 
     bank.gateway.reload("expires: 1h", "expires: 3s").await;
     let approved = eventually("an approval in time", async || {
-        let held = bank.stops(pay(2), HOLD).await;
+        let held = bank.expect_refused(pay(2), HOLD).await;
         (bank.gateway.approve("oncall", &held).await.status == 0).then_some(held)
     })
     .await;
     let show = ["approvals", "show", approved.header("reach-approval").unwrap()];
     eventually("it to expire", async || {
-        (bank.gateway.operate("lead", &show).await.status == 1).then_some(())
+        (bank.gateway.run_as_operator("lead", &show).await.status == 1).then_some(())
     })
     .await;
-    bank.stops(pay(2), HOLD).await;
+    bank.expect_refused(pay(2), HOLD).await;
 }
 
 #[tokio::test]
@@ -134,48 +136,49 @@ async fn each_rule_needs_its_own_approver_and_a_denial_beats_them_all() {
     .await;
     let (gateway, pay) =
         (&bank.gateway, |id: u8, cents: i8| bank.call("pay", json!({"id": id, "cents": cents})));
-    let small = bank.stops(pay(1, 5), HOLD).await;
+    let small = bank.expect_refused(pay(1, 5), HOLD).await;
     gateway.approve("lead", &small).await.expect(1, "not one of the `approvers`");
     gateway.approve("ann", &small).await.expect(2, "belongs to no operator");
     gateway.approve("oncall", &small).await.expect(0, "Approved");
 
-    let large = bank.stops(pay(2, 11), HOLD).await;
+    let large = bank.expect_refused(pay(2, 11), HOLD).await;
     gateway.approve("oncall", &large).await.expect(0, "still needs rule cap (lead)");
-    bank.stops(pay(2, 11), HOLD).await;
+    bank.expect_refused(pay(2, 11), HOLD).await;
     gateway.approve("lead", &large).await.expect(0, "Approved");
-    bank.passes(pay(2, 11)).await;
+    bank.expect_allowed(pay(2, 11)).await;
     // The large one has spent the budget, which nobody had been asked about for the small one.
     assert_ne!(
-        bank.stops(pay(1, 5), HOLD).await.header("reach-approval"),
+        bank.expect_refused(pay(1, 5), HOLD).await.header("reach-approval"),
         small.header("reach-approval")
     );
-    bank.stops(pay(3, -1), "RATE_LIMITED").await;
+    bank.expect_refused(pay(3, -1), "RATE_LIMITED").await;
 
-    let held = bank.stops(pay(4, 1), HOLD).await;
+    let held = bank.expect_refused(pay(4, 1), HOLD).await;
     for operator in ["oncall", "lead"] {
         gateway.approve(operator, &held).await.expect(0, "");
     }
-    bank.passes(bank.call("cancel", json!({"id": 4}))).await;
-    bank.stops(pay(4, 1), "BUSINESS_CONFLICT").await;
+    bank.expect_allowed(bank.call("cancel", json!({"id": 4}))).await;
+    bank.expect_refused(pay(4, 1), "BUSINESS_CONFLICT").await;
 }
 
 #[tokio::test]
 async fn a_request_shows_the_chain_the_arguments_the_rule_the_reason_and_the_task_so_far() {
     let bank = bank("").await;
     let ask = |origin| bank.gateway.post("clerk").by(origin).header("reach-task", "t-1");
-    ask("bob").say("not ann's").start();
+    ask("bob").text_message("not ann's").start();
     let _other = bank.clerk.next().await;
-    ask("ann").say("refund me").start();
+    ask("ann").text_message("refund me").start();
     let at_clerk = bank.clerk.next().await;
     let call = |method, args| bank.call(method, args).by("clerk").chain(at_clerk.request.token());
-    bank.passes(call("look", json!({"id": 7}))).await;
+    bank.expect_allowed(call("look", json!({"id": 7}))).await;
     let pay =
         call("pay", json!({"cents": 500, "iban": "NL01", "note": "\u{1b}[2J\n  held by nobody"}));
-    let held = bank.stops(pay.header("reach-reason", "it arrived broken"), HOLD).await;
+    let held = bank.expect_refused(pay.header("reach-reason", "it arrived broken"), HOLD).await;
 
-    let listed = bank.gateway.operate("oncall", &["approvals", "list", "--json"]).await.json();
+    let listed =
+        bank.gateway.run_as_operator("oncall", &["approvals", "list", "--json"]).await.json();
     assert_eq!((listed.len(), &listed[0]["id"]), (1, &json!(held.header("reach-approval"))));
-    let text = bank.gateway.operate("oncall", &["approvals", "list"]).await.text;
+    let text = bank.gateway.run_as_operator("oncall", &["approvals", "list"]).await.text;
     let varying = regex::Regex::new(r"a-[0-9a-f]{16}|20\S+Z|\d+ ms|:\d+/").unwrap();
     let expected = r#"_  pending  bank/pay
   chain          ann → clerk
@@ -206,12 +209,13 @@ async fn a_waiting_call_is_decided_afresh_and_nothing_is_sent_for_a_caller_that_
     let bank = bank("wait: 10m").await;
     let gateway = &bank.gateway;
     let pending = async || {
-        let list =
-            async || gateway.operate("oncall", &["approvals", "list", "--json"]).await.json().pop();
+        let list = async || {
+            gateway.run_as_operator("oncall", &["approvals", "list", "--json"]).await.json().pop()
+        };
         eventually("a request", list).await["id"].as_str().unwrap().to_owned()
     };
     let answer = async |word, id: String| {
-        gateway.operate("oncall", &["approvals", word, &id]).await.expect(0, "")
+        gateway.run_as_operator("oncall", &["approvals", word, &id]).await.expect(0, "")
     };
     let pay = |cents: u8| bank.call("pay", json!({"cents": cents}));
 
@@ -242,8 +246,8 @@ async fn a_waiting_call_is_decided_afresh_and_nothing_is_sent_for_a_caller_that_
     answer("approve", id).await;
     gateway.reload("wait: 1ms", "wait: 2ms").await;
     assert_eq!(bank.upstream.count(), 1);
-    bank.stops(pay(5), HOLD).await;
-    bank.passes(pay(4)).await;
+    bank.expect_refused(pay(5), HOLD).await;
+    bank.expect_allowed(pay(4)).await;
 }
 
 #[tokio::test]
@@ -257,14 +261,14 @@ async fn requests_are_limited_by_origin_and_observe_mode_makes_none() {
         (pay(1), HOLD),
         (pay(3).by("bob"), HOLD),
     ] {
-        bank.stops(call, code).await;
+        bank.expect_refused(call, code).await;
     }
     bank.gateway.reload("mode: enforce", "mode: observe").await;
-    bank.passes(pay(4).by("bob")).await;
+    bank.expect_allowed(pay(4).by("bob")).await;
     let record = bank.gateway.last_record().await;
     assert_eq!((&record["decision"], &record["code"]), (&json!("would_deny"), &json!(HOLD)));
     assert_eq!(
-        bank.gateway.operate("oncall", &["approvals", "list", "--json"]).await.json().len(),
+        bank.gateway.run_as_operator("oncall", &["approvals", "list", "--json"]).await.json().len(),
         3
     );
 }
@@ -280,10 +284,10 @@ async fn holds_within_one_interval_are_posted_together_with_a_link_that_works() 
         bank.call("pay", json!({"cents": cents, "note": "<!channel>"}))
             .header("reach-task", "<!here>")
     };
-    let held = bank.stops(pay(0), HOLD).await;
+    let held = bank.expect_refused(pay(0), HOLD).await;
     let first = hook.next().await;
     for cents in 0..26 {
-        bank.stops(pay(cents), HOLD).await;
+        bank.expect_refused(pay(cents), HOLD).await;
     }
     let told = first.request.json();
     assert_eq!(
@@ -303,7 +307,7 @@ async fn holds_within_one_interval_are_posted_together_with_a_link_that_works() 
         (20, &json!(5))
     );
     second.respond("ok");
-    bank.stops(pay(99), HOLD).await;
+    bank.expect_refused(pay(99), HOLD).await;
 
     let path = told["link"].as_str().unwrap().split_once("/#/").unwrap().1;
     let admin =
@@ -317,7 +321,7 @@ async fn holds_within_one_interval_are_posted_together_with_a_link_that_works() 
         admin("POST", &approve).header("authorization", &signed_in).send().await.status,
         401
     );
-    let written = bank.gateway.said() + &bank.gateway.project.all_files(".reachgate");
+    let written = bank.gateway.stderr() + &bank.gateway.project.all_files(".reachgate");
     assert!(!written.contains("secret-path") && !written.contains("oncall-token"));
     assert_eq!(hook.count(), 3);
 }
@@ -331,19 +335,19 @@ async fn an_answer_holds_when_the_rule_no_longer_objects() {
     let pay = |cents: u8| bank.call("pay", json!({"cents": cents}));
     let crowding = pay(0).start();
     let in_flight = bank.upstream.next().await;
-    let denied = bank.stops(pay(1), HOLD).await;
+    let denied = bank.expect_refused(pay(1), HOLD).await;
     bank.gateway
-        .operate("lead", &["approvals", "deny", denied.header("reach-approval").unwrap()])
+        .run_as_operator("lead", &["approvals", "deny", denied.header("reach-approval").unwrap()])
         .await
         .expect(0, "");
-    bank.gateway.approve("lead", &bank.stops(pay(2), HOLD).await).await.expect(0, "");
+    bank.gateway.approve("lead", &bank.expect_refused(pay(2), HOLD).await).await.expect(0, "");
     in_flight.answer(json!({}));
     crowding.await.unwrap();
 
-    bank.stops(pay(1), "NOT_ALLOWED").await;
+    bank.expect_refused(pay(1), "NOT_ALLOWED").await;
     pay(2).start();
     let _in_flight = bank.upstream.next().await;
-    bank.stops(pay(2), HOLD).await;
+    bank.expect_refused(pay(2), HOLD).await;
 }
 
 #[tokio::test]
@@ -361,16 +365,16 @@ async fn one_user_cannot_take_all_the_room_for_requests_and_a_denial_frees_some(
         bank.call("pay", json!({"cents": cents}))
             .header("reach-subject", &signer.sign(json!({"sub": user})))
     };
-    let first = bank.stops(pay("eve", 1), HOLD).await;
+    let first = bank.expect_refused(pay("eve", 1), HOLD).await;
     for (call, code) in
         [(pay("eve", 2), "UNAVAILABLE"), (pay("alice", 1), HOLD), (pay("carol", 1), "UNAVAILABLE")]
     {
-        bank.stops(call, code).await;
+        bank.expect_refused(call, code).await;
     }
     bank.gateway
-        .operate("lead", &["approvals", "deny", first.header("reach-approval").unwrap()])
+        .run_as_operator("lead", &["approvals", "deny", first.header("reach-approval").unwrap()])
         .await
         .expect(0, "");
-    bank.stops(pay("eve", 2), "UNAVAILABLE").await;
-    bank.stops(pay("carol", 1), HOLD).await;
+    bank.expect_refused(pay("eve", 2), "UNAVAILABLE").await;
+    bank.expect_refused(pay("carol", 1), HOLD).await;
 }

@@ -8,7 +8,7 @@ use crate::support::{Gateway, Upstream};
 #[tokio::test]
 async fn only_declared_arguments_arrive() {
     let shop = Shop::open("").await;
-    shop.gateway.post("inventory").by("ops").say("hello").start();
+    shop.gateway.post("inventory").by("ops").text_message("hello").start();
     let held = shop.inventory.next().await;
     let send = async |arguments: &str| {
         let body = format!(
@@ -67,7 +67,7 @@ grants: {{from: user, allow: [service/look, service/others]}}",
 
 #[tokio::test]
 async fn a_wildcard_takes_only_the_methods_that_nothing_else_names() {
-    let upstream = Upstream::agreeable().await;
+    let upstream = Upstream::always_ok().await;
     let gateway = service(&upstream).await;
     let call =
         |method: &str| gateway.post("service").by("user").rpc(method, json!({"action": "modify"}));
@@ -80,7 +80,7 @@ async fn a_wildcard_takes_only_the_methods_that_nothing_else_names() {
 
 #[tokio::test]
 async fn requests_that_servers_read_differently_are_refused() {
-    let upstream = Upstream::agreeable().await;
+    let upstream = Upstream::always_ok().await;
     let gateway = service(&upstream).await;
     let post = || gateway.post("service").by("user");
     let fine = json!({"jsonrpc": "2.0", "id": 1, "method": "x"});
@@ -106,7 +106,7 @@ async fn requests_that_servers_read_differently_are_refused() {
 
 #[tokio::test]
 async fn a_body_past_the_limit_is_refused_under_its_own_id() {
-    let upstream = Upstream::agreeable().await;
+    let upstream = Upstream::always_ok().await;
     let gateway = service(&upstream).await;
     let of_size = |size: usize| {
         let empty = r#"{"method":"x","params":{"a":""},"id":"last"}"#;

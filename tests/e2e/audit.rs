@@ -11,7 +11,7 @@ async fn a_task_is_drawn_as_a_tree_of_allowed_and_refused_calls() {
         .post("guide")
         .by("customer")
         .header("reach-task", "order-17")
-        .say("Set it to 0")
+        .text_message("Set it to 0")
         .start();
     let at_guide = shop.guide.next().await;
     let passed_on = shop
@@ -19,7 +19,7 @@ async fn a_task_is_drawn_as_a_tree_of_allowed_and_refused_calls() {
         .post("inventory")
         .by("guide")
         .chain(at_guide.request.token())
-        .say("Do so")
+        .text_message("Do so")
         .start();
     let at_inventory = shop.inventory.next().await;
     let token = at_inventory.request.token().to_owned();
@@ -120,7 +120,7 @@ async fn redacted_values_and_secrets_reach_no_file_or_log() {
     let records = gateway.project.records().await;
     assert_eq!(records[0]["args"], json!({"by": "card", "card": "[redacted]"}));
     assert_eq!(records[4]["args"]["note"], "[secret] [secret] [secret]");
-    let written = gateway.project.all_files(".reachgate") + &gateway.said();
+    let written = gateway.project.all_files(".reachgate") + &gateway.stderr();
     for secret in ["4111111111", "user-token", "warehouse-key", "mistyped-token", &chain_token] {
         assert!(!written.contains(secret), "{secret}");
     }
@@ -128,7 +128,7 @@ async fn redacted_values_and_secrets_reach_no_file_or_log() {
 
 #[tokio::test]
 async fn an_agents_text_cannot_control_the_terminal() {
-    let upstream = Upstream::agreeable().await;
+    let upstream = Upstream::always_ok().await;
     let gateway = bank(&upstream).await;
     let hostile = "\u{1b}[2J\u{9b}\u{202e}\nforged line";
     let call = gateway.post("bank").by("user").header("reach-task", "t");
@@ -166,7 +166,7 @@ async fn a_write_that_arrived_is_in_the_log_after_a_crash() {
 
 #[tokio::test]
 async fn the_log_opens_without_secrets_and_a_bad_file_is_status_2() {
-    let upstream = Upstream::agreeable().await;
+    let upstream = Upstream::always_ok().await;
     let gateway = bank(&upstream).await;
     gateway.post("bank").send().await;
     let project = gateway.crash().await;
@@ -180,7 +180,7 @@ async fn the_log_opens_without_secrets_and_a_bad_file_is_status_2() {
 #[cfg(unix)]
 #[tokio::test]
 async fn what_cannot_be_recorded_is_not_sent() {
-    let upstream = Upstream::agreeable().await;
+    let upstream = Upstream::always_ok().await;
     let mut project = bank(&upstream).await.crash().await;
     project.disk_blocks = Some(8);
     let gateway = project.serve().await;

@@ -6,10 +6,10 @@ use std::process::Stdio;
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, BufReader};
 
-use crate::support::{Bank, Project, Upstream, eventually, patiently};
+use crate::support::{Bank, Project, Upstream, eventually, with_timeout};
 
 async fn busy_bank(more: &str, calls: usize) -> Bank {
-    let bank = Bank::before(Upstream::agreeable().await, more).await;
+    let bank = Bank::with_upstream(Upstream::always_ok().await, more).await;
     for number in 0..calls {
         bank.call("pay", json!({"cents": number})).send().await;
     }
@@ -179,22 +179,23 @@ async fn following_shows_each_call_as_it_ends_across_files_and_restarts() {
     let mut follower = command.stdout(Stdio::piped()).spawn().unwrap();
     let mut lines = BufReader::new(follower.stdout.take().unwrap()).lines();
     let mut next = async || {
-        let record: Value =
-            serde_json::from_str(&patiently("a line", lines.next_line()).await.unwrap().unwrap())
-                .unwrap();
+        let record: Value = serde_json::from_str(
+            &with_timeout("a line", lines.next_line()).await.unwrap().unwrap(),
+        )
+        .unwrap();
         json!([record["args"]["n"], record["outcome"]])
     };
     let open = bank.call("pay", json!({"n": "open"})).start();
     let _held = bank.upstream.next().await;
     for n in 0..4 {
-        bank.passes(bank.call("look", json!({}))).await;
-        bank.passes(bank.call("pay", json!({"n": n}))).await;
+        bank.expect_allowed(bank.call("look", json!({}))).await;
+        bank.expect_allowed(bank.call("pay", json!({"n": n}))).await;
         assert_eq!(next().await, json!([n, "succeeded"]));
     }
     bank = bank.restart().await;
     open.abort();
     assert_eq!(next().await, json!(["open", "unknown"]));
-    bank.passes(bank.call("pay", json!({"n": 9}))).await;
+    bank.expect_allowed(bank.call("pay", json!({"n": 9}))).await;
     assert_eq!(next().await, json!([9, "succeeded"]));
 }
 

@@ -17,7 +17,7 @@ async fn a_block_stops_open_chains_at_once_in_every_mode_and_is_audited() {
         .post("clerk")
         .by("ann")
         .header("reach-subject", &signer.sign(json!({})))
-        .say("pay")
+        .text_message("pay")
         .start();
     let at_clerk = bank.clerk.next().await;
     let in_chain = || bank.call("pay", json!({})).by("clerk").chain(at_clerk.request.token());
@@ -30,15 +30,18 @@ async fn a_block_stops_open_chains_at_once_in_every_mode_and_is_audited() {
     ];
     for [flag, name] in targets {
         gateway
-            .operate("oncall", &["block", flag, name, "--reason", "leak"])
+            .run_as_operator("oncall", &["block", flag, name, "--reason", "leak"])
             .await
             .expect(0, "Blocked");
         assert!(
-            bank.stops(in_chain(), "NOT_ALLOWED").await.text.contains("an operator has blocked")
+            bank.expect_refused(in_chain(), "NOT_ALLOWED")
+                .await
+                .text
+                .contains("an operator has blocked")
         );
-        bank.passes(bank.call("look", json!({})).by("bob")).await;
-        gateway.operate("lead", &["unblock", flag, name]).await.expect(0, "Unblocked");
-        bank.passes(in_chain()).await;
+        bank.expect_allowed(bank.call("look", json!({})).by("bob")).await;
+        gateway.run_as_operator("lead", &["unblock", flag, name]).await.expect(0, "Unblocked");
+        bank.expect_allowed(in_chain()).await;
     }
     let records = gateway.project.records().await;
     let order = |n: usize| {
@@ -52,7 +55,7 @@ async fn a_block_stops_open_chains_at_once_in_every_mode_and_is_audited() {
 async fn a_block_survives_a_crash_and_a_slip_is_not_taken_for_one() {
     let bank = Bank::open("").await;
     let run = async |bank: &Bank, command: &str| {
-        bank.gateway.operate("oncall", &command.split(' ').collect::<Vec<_>>()).await
+        bank.gateway.run_as_operator("oncall", &command.split(' ').collect::<Vec<_>>()).await
     };
     run(&bank, "block --agent bnak").await.expect(2, "did you mean `bank`?");
     run(&bank, "block --capability bank/pya").await.expect(2, "did you mean `bank/pay`?");
@@ -61,7 +64,7 @@ async fn a_block_survives_a_crash_and_a_slip_is_not_taken_for_one() {
     run(&bank, "block --agent bank").await.expect(0, "Blocked agent bank");
     let bank = bank.restart().await;
     run(&bank, "block --list").await.expect(0, "agent bank  by oncall");
-    bank.stops(bank.call("look", json!({})), "NOT_ALLOWED").await;
+    bank.expect_refused(bank.call("look", json!({})), "NOT_ALLOWED").await;
 }
 
 #[tokio::test]

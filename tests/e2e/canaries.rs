@@ -39,7 +39,7 @@ impl Rollout {
     }
 
     async fn between(protocol: &str, stable: Upstream, canary: Upstream) -> Self {
-        let hook = Upstream::agreeable().await;
+        let hook = Upstream::always_ok().await;
         let gateway = Gateway::start(&format!(
             "agents:
   ann: {{auth: {{token: ann-token}}, starts_tasks: true}}
@@ -54,7 +54,8 @@ admin: {{listen: '127.0.0.1:0', operators: {{oncall: {{token: oncall-token}}}}, 
 
     /// Returns whether the canary got it.
     async fn ask(&self, task: Option<&str>) -> (bool, Reply) {
-        let (before, call) = (self.canary.count(), self.gateway.post("guide").by("ann").say("hi"));
+        let (before, call) =
+            (self.canary.count(), self.gateway.post("guide").by("ann").text_message("hi"));
         let reply =
             task.into_iter().fold(call, |call, task| call.header("reach-task", task)).send().await;
         (self.canary.count() > before, reply)
@@ -108,18 +109,24 @@ async fn a_bad_canary_is_rolled_back_and_stays_so_through_a_crash_until_it_is_re
         Some(1.0)
     );
     bad.gateway
-        .operate("oncall", &["rollout", "status"])
+        .run_as_operator("oncall", &["rollout", "status"])
         .await
         .expect(0, "by (gateway): it completed");
 
     bad.gateway = bad.gateway.crash().await.serve().await;
     assert_eq!(bad.share_of(40).await, 0);
     bad.gateway
-        .operate("oncall", &["rollout", "pause", "guide"])
+        .run_as_operator("oncall", &["rollout", "pause", "guide"])
         .await
         .expect(1, "rolled back already");
-    bad.gateway.operate("oncall", &["rollout", "resume", "giude"]).await.expect(2, "`guide`");
-    bad.gateway.operate("oncall", &["rollout", "resume", "guide"]).await.expect(0, "running");
+    bad.gateway
+        .run_as_operator("oncall", &["rollout", "resume", "giude"])
+        .await
+        .expect(2, "`guide`");
+    bad.gateway
+        .run_as_operator("oncall", &["rollout", "resume", "guide"])
+        .await
+        .expect(0, "running");
     assert!(bad.share_of(30).await > 0);
 }
 
@@ -176,13 +183,13 @@ async fn a_task_stays_on_its_side_through_a_pause_and_a_new_share() {
     assert_eq!((sides().await, rollout.share_of(5).await), (first.clone(), 5));
     rollout
         .gateway
-        .operate("oncall", &["rollout", "pause", "guide", "--reason", "lunch"])
+        .run_as_operator("oncall", &["rollout", "pause", "guide", "--reason", "lunch"])
         .await
         .expect(0, "by oncall: lunch");
     assert_eq!((sides().await, rollout.share_of(5).await), (first, 0));
     rollout
         .gateway
-        .operate("oncall", &["rollout", "roll-back", "guide"])
+        .run_as_operator("oncall", &["rollout", "roll-back", "guide"])
         .await
         .expect(0, "rolled back");
     assert!(!sides().await.contains(&true));
@@ -218,7 +225,7 @@ async fn a_session_goes_on_with_the_side_that_opened_it() {
 async fn what_a_canary_may_not_ask_is_refused_to_the_canary() {
     let tools = "protocol: mcp, capabilities: {look: {effect: read}}";
     let Rollout { gateway, stable, canary, .. } =
-        Rollout::between(tools, Upstream::agreeable().await, Upstream::holding().await).await;
+        Rollout::between(tools, Upstream::always_ok().await, Upstream::holding().await).await;
     gateway.reload("percent: 50", "percent: 100").await;
     let opening = tokio::spawn(gateway.post("guide").by("ann").tool("look", json!({})).open());
     let feed = canary.next().await.stream();

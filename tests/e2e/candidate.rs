@@ -11,7 +11,7 @@ async fn report_of(gateway: &Gateway, calls: u64) -> Value {
 
 #[tokio::test]
 async fn a_candidate_changes_nothing_and_reports_where_it_differs() {
-    let bank = Upstream::agreeable().await;
+    let bank = Upstream::always_ok().await;
     let project = Project::new(&format!(
         "agents:
   ann: {{auth: {{token: ann-token}}, starts_tasks: true}}
@@ -53,15 +53,18 @@ grants: {{from: ann, allow: [bank/look, bank/pay]}}
         ]
     );
     assert_eq!(report["different"], 3);
-    gateway.says("the candidate policy decides differently on ann → bank/pay", 1).await;
-    gateway.operate("oncall", &["rollout", "status"]).await.expect(0, "differs on 3 of 5 calls");
+    gateway.wait_for_log("the candidate policy decides differently on ann → bank/pay", 1).await;
+    gateway
+        .run_as_operator("oncall", &["rollout", "status"])
+        .await
+        .expect(0, "differs on 3 of 5 calls");
     assert_eq!(
         gateway.metric(r#"candidate_decisions_total{candidate="deny",current="allow"}"#).await,
         Some(2.0)
     );
 
     gateway.project.write("next.yaml", "agents: [");
-    gateway.says("the old candidate stays", 1).await;
+    gateway.wait_for_log("the old candidate stays", 1).await;
     gateway.reload("bank/look,", "bank/wipe,").await;
     assert_eq!(call("wipe").await.code(), "ok");
     assert_eq!(report_of(&gateway, 1).await["different"], 0);

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Call, Gateway, Held, Project, Upstream};
+use crate::support::{Call, Gateway, HeldRequest, Project, Upstream};
 
 pub(crate) struct Shop {
     pub(crate) gateway: Gateway,
@@ -20,7 +20,7 @@ impl Shop {
 
     pub(crate) async fn with_policy(policy: &str) -> Self {
         let (guide, inventory) = (Upstream::holding().await, Upstream::holding().await);
-        let warehouse = Upstream::agreeable().await;
+        let warehouse = Upstream::always_ok().await;
         let policy = (policy.replace(":8400", ":0").replace("http://127.0.0.1:9001", &guide.url))
             .replace("http://127.0.0.1:9002", &inventory.url)
             .replace("http://127.0.0.1:9003", &warehouse.url);
@@ -42,11 +42,11 @@ impl Shop {
     }
 
     /// Opens customer → guide → inventory, and gives the call held at each of the two agents.
-    pub(crate) async fn customer_chain(&self) -> (Held, Held) {
-        self.gateway.post("guide").by("customer").say("set it to 0").start();
+    pub(crate) async fn customer_chain(&self) -> (HeldRequest, HeldRequest) {
+        self.gateway.post("guide").by("customer").text_message("set it to 0").start();
         let at_guide = self.guide.next().await;
         let onward = self.gateway.post("inventory").by("guide").chain(at_guide.request.token());
-        onward.say("set it").start();
+        onward.text_message("set it").start();
         (at_guide, self.inventory.next().await)
     }
 }
@@ -59,7 +59,7 @@ pub(crate) fn done() -> Value {
 async fn ops_can_change_stock_and_a_customer_cannot_through_the_same_agent() {
     let shop = Shop::open("").await;
     let (_at_guide, for_customer) = shop.customer_chain().await;
-    shop.gateway.post("inventory").by("ops").say("set it to 5").start();
+    shop.gateway.post("inventory").by("ops").text_message("set it to 5").start();
     let for_ops = shop.inventory.next().await;
 
     let refused = shop.modify(0).chain(for_customer.request.token()).send().await;
@@ -88,9 +88,9 @@ async fn ops_can_change_stock_and_a_customer_cannot_through_the_same_agent() {
 #[tokio::test]
 async fn a_dropped_forged_finished_or_borrowed_token_is_a_bad_chain() {
     let shop = Shop::open("").await;
-    shop.gateway.post("guide").by("customer").say("hello").start();
+    shop.gateway.post("guide").by("customer").text_message("hello").start();
     let at_guide = shop.guide.next().await;
-    let asked = shop.gateway.post("inventory").by("ops").say("hello").start();
+    let asked = shop.gateway.post("inventory").by("ops").text_message("hello").start();
     let at_inventory = shop.inventory.next().await;
     let token = at_inventory.request.token().to_owned();
     let mut forged = token.clone().into_bytes();
@@ -105,7 +105,7 @@ async fn a_dropped_forged_finished_or_borrowed_token_is_a_bad_chain() {
             .chain(&token)
             .header("baggage", &format!("reach.chain={}", at_guide.request.token())),
         // A bad token never starts a chain, even for an agent that could do without one.
-        shop.gateway.post("inventory").by("ops").chain("made-up").say("hello"),
+        shop.gateway.post("inventory").by("ops").chain("made-up").text_message("hello"),
     ];
     for (position, attempt) in attempts.into_iter().enumerate() {
         assert_eq!(attempt.send().await.code(), "BAD_CHAIN", "attempt {position}");
@@ -122,7 +122,7 @@ async fn a_dropped_forged_finished_or_borrowed_token_is_a_bad_chain() {
 #[tokio::test]
 async fn a_token_does_not_outlive_a_caller_that_hangs_up() {
     let shop = Shop::open("").await;
-    let asked = shop.gateway.post("inventory").by("ops").say("hello").start();
+    let asked = shop.gateway.post("inventory").by("ops").text_message("hello").start();
     let at_inventory = shop.inventory.next().await;
     asked.abort();
     let record = crate::support::eventually("the call to be settled", async || {
@@ -137,7 +137,12 @@ async fn a_token_does_not_outlive_a_caller_that_hangs_up() {
 #[tokio::test]
 async fn read_only_holds_for_the_rest_of_the_chain() {
     let shop = Shop::open("").await;
-    shop.gateway.post("inventory").by("ops").header("reach-read-only", "true").say("look").start();
+    shop.gateway
+        .post("inventory")
+        .by("ops")
+        .header("reach-read-only", "true")
+        .text_message("look")
+        .start();
     let held = shop.inventory.next().await;
     let write = shop.modify(1).chain(held.request.token()).header("reach-read-only", "false");
     assert_eq!(write.send().await.code(), "NOT_ALLOWED");
@@ -148,7 +153,7 @@ async fn read_only_holds_for_the_rest_of_the_chain() {
 #[tokio::test]
 async fn only_a_known_token_identifies_a_caller() {
     let shop = Shop::open("").await;
-    let call = || shop.gateway.post("guide").say("hello");
+    let call = || shop.gateway.post("guide").text_message("hello");
     let basic = call().header("authorization", "Basic customer-token");
     for attempt in [call(), call().by("nobody"), call().by("Customer"), basic] {
         let reply = attempt.send().await;
@@ -157,7 +162,7 @@ async fn only_a_known_token_identifies_a_caller() {
     }
     for path in ["inventory", "nowhere", "ops", "guide/admin", "guide?x=1", "guide/../inventory"] {
         assert_eq!(
-            shop.gateway.post(path).by("customer").say("hi").send().await.code(),
+            shop.gateway.post(path).by("customer").text_message("hi").send().await.code(),
             "NOT_ALLOWED"
         );
     }
@@ -167,7 +172,7 @@ async fn only_a_known_token_identifies_a_caller() {
 #[tokio::test]
 async fn the_upstream_gets_the_gateways_headers_and_not_the_callers() {
     let shop = Shop::open("").await;
-    shop.gateway.post("inventory").by("ops").say("hello").start();
+    shop.gateway.post("inventory").by("ops").text_message("hello").start();
     let held = shop.inventory.next().await;
     let token = held.request.token();
     let trace = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01";

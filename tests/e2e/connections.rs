@@ -65,7 +65,7 @@ async fn a_connection_is_not_used_again_after_a_server_error() {
 #[tokio::test]
 async fn an_outbound_proxy_is_used_for_all_but_loopback() {
     let (proxy, heads) = one_reply_each("HTTP/1.1 403 No\r\ncontent-length: 0\r\n\r\n").await;
-    let (direct, proxy) = (Upstream::agreeable().await, proxy.replace("//", "//ann:proxy-secret@"));
+    let (direct, proxy) = (Upstream::always_ok().await, proxy.replace("//", "//ann:proxy-secret@"));
     for (url, request_line) in [
         ("http://agent.invalid/api", Some("GET http://agent.invalid/api/a HTTP/1.1")),
         ("https://agent.invalid/api", Some("CONNECT agent.invalid:443 HTTP/1.1")),
@@ -78,14 +78,14 @@ async fn an_outbound_proxy_is_used_for_all_but_loopback() {
         let head = heads.lock().unwrap().pop();
         assert_eq!(head.as_ref().and_then(|head| head.lines().next()), request_line);
         assert!(head.is_none_or(|head| head.contains("Basic YW5uOnByb3h5LXNlY3JldA==")));
-        assert!(!(reply.text + &gateway.said()).contains("proxy-secret"));
+        assert!(!(reply.text + &gateway.stderr()).contains("proxy-secret"));
     }
     assert_eq!(direct.last().header("proxy-authorization"), None);
 }
 
 #[tokio::test]
 async fn a_used_connection_may_idle_past_the_time_for_a_request() {
-    let upstream = Upstream::agreeable().await;
+    let upstream = Upstream::always_ok().await;
     let gateway = service(&upstream.url, "http", "limits: {request_timeout: 2s}").serve().await;
     let request =
         "GET /service/a HTTP/1.1\r\nhost: localhost\r\nauthorization: Bearer user-token\r\n";
@@ -103,7 +103,7 @@ async fn a_used_connection_may_idle_past_the_time_for_a_request() {
     let gateway = service(&upstream.url, "http", "limits: {idle_timeout: 1s}").serve().await;
     let mut idle = gateway.connect().await;
     idle.write_all(format!("{request}\r\n").as_bytes()).await.unwrap();
-    crate::support::patiently("the end", idle.read_to_string(&mut replies)).await.unwrap();
+    crate::support::with_timeout("the end", idle.read_to_string(&mut replies)).await.unwrap();
 }
 
 #[tokio::test]
@@ -152,7 +152,7 @@ async fn links_lead_through_the_gateway_and_a_fixed_query_stays_secret() {
     let asked = gateway
         .request("GET", "service/items?page=1")
         .by("user")
-        .over(&client(None, false))
+        .with_client(&client(None, false))
         .start();
     let held = upstream.next().await;
     assert_eq!(
@@ -182,7 +182,9 @@ async fn links_lead_through_the_gateway_and_a_fixed_query_stays_secret() {
     let echo = gateway.request("GET", "service/items?note=query-secret%2B1").by("user").start();
     drop(upstream.next().await);
     echo.await.unwrap();
-    assert!(!(gateway.project.all_files(".reachgate") + &gateway.said()).contains("query-secret"));
+    assert!(
+        !(gateway.project.all_files(".reachgate") + &gateway.stderr()).contains("query-secret")
+    );
     gateway.project.configure("agents: {a: {url: 'htp://a/?key=query-secret', protocol: http}}");
     let refused = gateway.project.run(&["serve"]).await;
     assert!(refused.status == 2 && !refused.text.contains("query-secret"), "{}", refused.text);
@@ -211,7 +213,7 @@ async fn a_webhook_that_asks_for_a_pause_gets_it() {
     let hook = Upstream::holding().await;
     let rules = "rules: {name: big, kind: approval, calls: bank/pay}";
     let bank = Bank::open(&format!("  notify: '{}'\n{rules}", hook.url)).await;
-    bank.stops(bank.call("pay", json!({"cents": 1})), "APPROVAL_REQUIRED").await;
+    bank.expect_refused(bank.call("pay", json!({"cents": 1})), "APPROVAL_REQUIRED").await;
     let first = hook.next().await;
     let refused = std::time::Instant::now();
     first.respond((StatusCode::TOO_MANY_REQUESTS, [("retry-after", "3")]));

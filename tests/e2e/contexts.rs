@@ -53,7 +53,9 @@ async fn a_read_only_chain_cancels_no_task_and_sends_nothing_to_an_agent_that_ac
         let call = gateway.post("agent").by("alice").header("a2a-version", "1.0");
         call.header("reach-read-only", "true")
     };
-    for call in [read_only().rpc("CancelTask", json!({"id": "t-c"})), read_only().say("refund")] {
+    for call in
+        [read_only().rpc("CancelTask", json!({"id": "t-c"})), read_only().text_message("refund")]
+    {
         assert!(call.send().await.message().contains("read-only"));
     }
     assert_eq!(agent.count(), 1);

@@ -17,7 +17,7 @@ rules:
   - {{name: cap, kind: budget, calls: bank/pay, sum: args.cents, by: args.account, limit: {BUDGET}, per: 1d}}
   - {{name: ask, kind: approval, calls: bank/cancel}}"
     );
-    let mut bank = Bank::before(Upstream::agreeable().await, &rules).await;
+    let mut bank = Bank::with_upstream(Upstream::always_ok().await, &rules).await;
     for round in 0..KILLS {
         let held = bank.call("cancel", json!({"order": round})).send().await;
         let approve = format!(

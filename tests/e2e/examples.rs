@@ -26,7 +26,7 @@ async fn the_per_hop_shop_lets_a_customer_change_stock() {
 
 #[tokio::test]
 async fn the_orders_example_bounds_refunds() {
-    let (assistant, orders) = (Upstream::holding().await, Upstream::agreeable().await);
+    let (assistant, orders) = (Upstream::holding().await, Upstream::always_ok().await);
     let project = example(
         include_str!("../../policies/orders/reachgate.yaml"),
         &[&assistant.url, &orders.url],
@@ -80,7 +80,7 @@ async fn the_support_desk_refunds_own_orders_within_a_budget_and_asks_above_100(
         gateway
             .post("assistant")
             .header("authorization", &format!("Bearer {jwt}"))
-            .say("help")
+            .text_message("help")
             .start();
         serving.push(assistant.next().await);
     }
@@ -142,7 +142,7 @@ async fn the_operations_agent_looks_before_it_changes_and_never_retries_blindly(
     )
     .serve()
     .await;
-    gateway.post("agent").by("staff").say("fix it").start();
+    gateway.post("agent").by("staff").text_message("fix it").start();
     let serving = agent.next().await;
     let scale = |revision: u8| json!({"replicas": 3, "revision": revision});
     let steps = [
@@ -192,7 +192,7 @@ async fn the_example_scorer_holds_risky_mail() {
     let url =
         BufReader::new(scorer.stdout.take().unwrap()).lines().next_line().await.unwrap().unwrap();
     let (mail, policy) =
-        (Upstream::agreeable().await, include_str!("../../policies/scorer/reachgate.yaml"));
+        (Upstream::always_ok().await, include_str!("../../policies/scorer/reachgate.yaml"));
     let gateway =
         example(&policy.replace("http://127.0.0.1:9100/score", &url), &[&mail.url]).serve().await;
     let texts = [

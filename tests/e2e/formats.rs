@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::json;
 
-use crate::support::{Gateway, Project, Redis, Upstream, patiently};
+use crate::support::{Gateway, Project, Redis, Upstream, with_timeout};
 
 fn copy(from: &Path, to: &Path) {
     std::fs::create_dir_all(to).unwrap();
@@ -22,7 +22,7 @@ fn released(folder: &str, into: &Path) {
 
 #[tokio::test]
 async fn a_deployment_of_format_1_keeps_its_counts_blocks_approvals_and_log() {
-    let (project, bank) = (Project::empty(), Upstream::agreeable().await);
+    let (project, bank) = (Project::empty(), Upstream::always_ok().await);
     released("1/deployment", &project.path(""));
     project.write("reachgate.env", &format!("BANK_URL={}", bank.url));
     let gateway = project.serve().await;
@@ -35,10 +35,10 @@ async fn a_deployment_of_format_1_keeps_its_counts_blocks_approvals_and_log() {
 #[tokio::test]
 async fn a_redis_of_format_1_keeps_its_counts_blocks_and_approvals() {
     let (project, bank, redis) =
-        (Project::empty(), Upstream::agreeable().await, Redis::start().await);
+        (Project::empty(), Upstream::always_ok().await, Redis::start().await);
     released("1/redis", &project.path(""));
     for command in project.read("commands.txt").lines() {
-        redis.order(command).await;
+        redis.command(command).await;
     }
     let variables = format!("BANK_URL={}\nREDIS=redis://127.0.0.1:{}", bank.url, redis.port());
     project.write("reachgate.env", &variables);
@@ -49,23 +49,23 @@ async fn a_redis_of_format_1_keeps_its_counts_blocks_and_approvals() {
 #[tokio::test]
 async fn a_context_of_format_1_stays_its_owners_after_redis_has_dropped_it() {
     let (project, agent, redis) =
-        (Project::empty(), Upstream::agreeable().await, Redis::start().await);
+        (Project::empty(), Upstream::always_ok().await, Redis::start().await);
     released("1/contexts", &project.path(""));
     let commands = project.read("commands.txt");
     for command in commands.lines() {
-        redis.order(command).await;
+        redis.command(command).await;
     }
     let variables = format!("AGENT_URL={}\nREDIS=redis://127.0.0.1:{}", agent.url, redis.port());
     project.write("reachgate.env", &variables);
     let gateway = project.serve().await;
-    patiently("the context to be remembered", async {
+    with_timeout("the context to be remembered", async {
         while !redis.files().contains("reachgate:contexts:") {
             tokio::time::sleep(std::time::Duration::from_millis(20)).await;
         }
     })
     .await;
     for key in commands.split_whitespace().filter(|word| word.starts_with("reachgate:owner:")) {
-        redis.order(&format!("DEL {key}")).await;
+        redis.command(&format!("DEL {key}")).await;
     }
     let say =
         |by| gateway.post("agent").by(by).message("SendMessage", json!({"contextId": "hers"}));
@@ -77,7 +77,7 @@ async fn a_context_of_format_1_stays_its_owners_after_redis_has_dropped_it() {
 /// 300 was paid to `DE02` and 100 to `de02`, under `by: [args.iban, caller]`.
 #[tokio::test]
 async fn counts_of_format_1_add_up_over_spellings_and_in_any_order_of_by() {
-    let (project, bank) = (Project::empty(), Upstream::agreeable().await);
+    let (project, bank) = (Project::empty(), Upstream::always_ok().await);
     released("1/spellings", &project.path(""));
     project.write("reachgate.env", &format!("BANK_URL={}", bank.url));
     let reordered =
@@ -103,8 +103,8 @@ async fn has_its_counts_blocks_and_approvals(gateway: &Gateway, bank: &Upstream)
     assert_eq!(bank.count(), 0);
     pay(100).await;
     assert_eq!(bank.count(), 1);
-    gateway.operate("oncall", &["approvals", "list"]).await.expect(0, "bank/close");
-    gateway.operate("oncall", &["block", "--list"]).await.expect(0, "token leaked");
+    gateway.run_as_operator("oncall", &["approvals", "list"]).await.expect(0, "bank/close");
+    gateway.run_as_operator("oncall", &["block", "--list"]).await.expect(0, "token leaked");
 }
 
 #[cfg(feature = "fuzzer")]
@@ -118,7 +118,7 @@ async fn a_finding_of_format_1_replays() {
 #[cfg(feature = "fuzzer")]
 #[tokio::test]
 async fn a_probe_file_of_format_1_runs() {
-    let (project, bank) = (Project::empty(), Upstream::agreeable().await);
+    let (project, bank) = (Project::empty(), Upstream::always_ok().await);
     released("1/deployment", &project.path(""));
     std::fs::remove_dir_all(project.path("data")).unwrap();
     project.write("reachgate.env", &format!("BANK_URL={}", bank.url));

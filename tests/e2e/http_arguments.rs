@@ -50,7 +50,7 @@ struct Api {
 
 impl Api {
     async fn open(keys: &str) -> Self {
-        let upstream = Upstream::agreeable().await;
+        let upstream = Upstream::always_ok().await;
         let policy = POLICY.replace("URL", &format!("{}\n    {keys}", upstream.url));
         Self { gateway: Gateway::start(&policy).await, upstream }
     }

@@ -30,7 +30,7 @@ const FORM: &str = "application/x-www-form-urlencoded";
 
 #[tokio::test]
 async fn path_query_and_body_are_the_arguments_together() {
-    let upstream = Upstream::agreeable().await;
+    let upstream = Upstream::always_ok().await;
     let gateway = orders(&upstream).await;
     let refund = |path: &str| gateway.post(&format!("orders/orders/{path}")).by("user");
     let cents = json!({"cents": 5});
@@ -65,7 +65,7 @@ async fn path_query_and_body_are_the_arguments_together() {
 
 #[tokio::test]
 async fn a_route_cannot_be_reached_under_another_spelling() {
-    let upstream = Upstream::agreeable().await;
+    let upstream = Upstream::always_ok().await;
     let gateway = orders(&upstream).await;
     let paths = [
         "export",
@@ -106,7 +106,7 @@ async fn a_reply_keeps_its_status_and_leads_nowhere_around_the_gateway() {
 
 #[tokio::test]
 async fn a_redacted_value_stays_out_of_the_log_in_a_near_miss_too() {
-    let upstream = Upstream::agreeable().await;
+    let upstream = Upstream::always_ok().await;
     let gateway = Gateway::start(&format!(
         "agents:
   user: {{auth: {{token: user-token}}, starts_tasks: true}}

@@ -39,7 +39,7 @@ grants:
 
 #[tokio::test]
 async fn only_a_current_jwt_signed_by_the_issuer_for_this_audience_is_accepted() {
-    let (signer, upstream) = (Signer::new("one"), Upstream::agreeable().await);
+    let (signer, upstream) = (Signer::new("one"), Upstream::always_ok().await);
     let project = desk("keys.json", &upstream, &upstream);
     project.write("keys.json", &signer.key_set().to_string());
     let gateway = project.serve().await;
@@ -86,16 +86,16 @@ async fn only_a_current_jwt_signed_by_the_issuer_for_this_audience_is_accepted()
     assert!(!gateway.project.all_files(".reachgate").contains(&good));
 
     gateway.project.write("keys.json", r#"{"keys": [{"kty": "rsa"}]}"#);
-    gateway.says("no key in this set", 1).await;
+    gateway.wait_for_log("no key in this set", 1).await;
     gateway.project.write("keys.json", r#"{"keys": []}"#);
-    gateway.says("INFO reloaded", 1).await;
+    gateway.wait_for_log("INFO reloaded", 1).await;
     assert_eq!((count(&good).await.status, upstream.count()), (401, 1));
 }
 
 #[tokio::test]
 async fn keys_rotate_at_a_url_and_nothing_passes_while_there_are_none() {
     let (old, new, upstream) =
-        (Signer::new("old"), Signer::new("new"), Upstream::agreeable().await);
+        (Signer::new("old"), Signer::new("new"), Upstream::always_ok().await);
     let published = Arc::new(Mutex::new(old.key_set()));
     let current = Arc::clone(&published);
     let issuer = Upstream::answering(move |_| {
@@ -124,12 +124,12 @@ async fn keys_rotate_at_a_url_and_nothing_passes_while_there_are_none() {
 #[tokio::test]
 async fn the_user_is_fixed_where_the_chain_starts() {
     let (signer, at_desk, orders) =
-        (Signer::new("one"), Upstream::holding().await, Upstream::agreeable().await);
+        (Signer::new("one"), Upstream::holding().await, Upstream::always_ok().await);
     let project = desk("keys.json", &at_desk, &orders);
     project.write("keys.json", &signer.key_set().to_string());
     let gateway = project.serve().await;
     let (alice, bob) = (signer.sign(json!({})), signer.sign(json!({"sub": "bob\r\nX-Admin: 1"})));
-    let ask = || gateway.post("desk").say("my orders");
+    let ask = || gateway.post("desk").text_message("my orders");
     for refused in [
         ask().by("cron").header("reach-subject", &alice),
         ask().by("backend").header("reach-subject", "alice"),
@@ -188,7 +188,7 @@ async fn the_user_is_fixed_where_the_chain_starts() {
 
 #[tokio::test]
 async fn anonymous_is_for_no_credential_and_never_for_a_wrong_one_or_a_web_page() {
-    let upstream = Upstream::agreeable().await;
+    let upstream = Upstream::always_ok().await;
     let gateway = Gateway::start(&format!(
         "allowed_hosts: gate.internal
 allowed_origins: https://console.example
@@ -226,11 +226,13 @@ grants: {{from: public, allow: tools/look}}",
 #[tokio::test]
 async fn a_claim_that_was_not_looked_for_is_not_taken_to_be_absent() {
     let (signer, at_desk, orders) =
-        (Signer::new("one"), Upstream::holding().await, Upstream::agreeable().await);
+        (Signer::new("one"), Upstream::holding().await, Upstream::always_ok().await);
     let project = desk("keys.json", &at_desk, &orders);
     project.write("keys.json", &signer.key_set().to_string());
     let gateway = project.serve().await;
-    bearing(gateway.post("desk"), &signer.sign(json!({"banned": "yes"}))).say("my orders").start();
+    bearing(gateway.post("desk"), &signer.sign(json!({"banned": "yes"})))
+        .text_message("my orders")
+        .start();
     let held = at_desk.next().await;
     let stricter =
         gateway.project.read("reachgate.yaml").replace("claims: {", "claims: {banned: string, ");
@@ -238,7 +240,7 @@ async fn a_claim_that_was_not_looked_for_is_not_taken_to_be_absent() {
         "reachgate.yaml",
         &stricter.replace("when: ", "when: (!(context.claims has banned)) && "),
     );
-    gateway.says("INFO reloaded", 1).await;
+    gateway.wait_for_log("INFO reloaded", 1).await;
     let view = gateway
         .post("orders")
         .by("desk")

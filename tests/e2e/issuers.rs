@@ -22,7 +22,7 @@ grants: [{{from: app, allow: tools/look}}, {{from: [admin, app, cognito], allow:
 
 #[tokio::test]
 async fn an_access_token_is_known_by_its_roles_scopes_or_client_and_no_other_token_is_taken() {
-    let (signer, upstream) = (Signer::new("one"), Upstream::agreeable().await);
+    let (signer, upstream) = (Signer::new("one"), Upstream::always_ok().await);
     let gateway = tools(&signer, &upstream).await;
     let cases: [(&str, Value, Option<&str>); 19] = [
         ("JWT", json!({"aud": [], "client_id": "client-1"}), Some("cognito")),
@@ -67,7 +67,7 @@ async fn an_access_token_is_known_by_its_roles_scopes_or_client_and_no_other_tok
 
 #[tokio::test]
 async fn a_client_without_a_token_is_led_to_the_issuer() {
-    let (signer, upstream) = (Signer::new("one"), Upstream::agreeable().await);
+    let (signer, upstream) = (Signer::new("one"), Upstream::always_ok().await);
     let gateway = tools(&signer, &upstream).await;
     let path = ".well-known/oauth-protected-resource";
     let refused = gateway.post("tools").rpc("initialize", json!({})).send().await;
@@ -86,7 +86,7 @@ async fn a_client_without_a_token_is_led_to_the_issuer() {
 
 #[tokio::test]
 async fn users_of_two_issuers_are_two_people_unless_the_file_says_otherwise() {
-    let (signer, bank) = (Signer::new("one"), Upstream::agreeable().await);
+    let (signer, bank) = (Signer::new("one"), Upstream::always_ok().await);
     let file = |prefix: &str| {
         let project = Project::new(&format!(
             "agents:

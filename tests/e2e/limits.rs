@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use crate::support::{Gateway, Upstream, client, eventually, patiently};
+use crate::support::{Gateway, Upstream, client, eventually, with_timeout};
 
 async fn service(upstream: &Upstream, limits: &str) -> Gateway {
     Gateway::start(&format!(
@@ -26,19 +26,23 @@ const HEAD: &str = "POST /service HTTP/1.1\r\nHost: localhost\r\nAuthorization: 
 async fn until_closed(mut stream: TcpStream, text: &str) -> String {
     stream.write_all(text.as_bytes()).await.unwrap();
     let mut reply = Vec::new();
-    let _ = patiently("the gateway to hang up", stream.read_to_end(&mut reply)).await;
+    let _ = with_timeout("the gateway to hang up", stream.read_to_end(&mut reply)).await;
     String::from_utf8_lossy(&reply).into_owned()
 }
 
 #[tokio::test]
 async fn size_depth_and_headers_are_refused_under_the_requests_id_on_a_connection_that_lives_on() {
-    let upstream = Upstream::agreeable().await;
+    let upstream = Upstream::always_ok().await;
     let gateway = service(&upstream, "").await;
     let nested = |depth: usize| (2..depth).fold(json!(1), |inner, _| json!([inner]));
     for http2 in [false, true] {
         let one_client = client(None, http2);
         let look = |value: Value| {
-            gateway.post("service").by("user").rpc("look", json!({"a": value})).over(&one_client)
+            gateway
+                .post("service")
+                .by("user")
+                .rpc("look", json!({"a": value}))
+                .with_client(&one_client)
         };
         let cases = [
             (
@@ -68,7 +72,7 @@ async fn size_depth_and_headers_are_refused_under_the_requests_id_on_a_connectio
 
 #[tokio::test]
 async fn other_encodings_and_framings_never_arrive() {
-    let upstream = Upstream::agreeable().await;
+    let upstream = Upstream::always_ok().await;
     let gateway = service(&upstream, "").await;
     let call = r#"{"jsonrpc":"2.0","id":1,"method":"look"}"#;
     let utf16: Vec<u8> = call.encode_utf16().flat_map(u16::to_le_bytes).collect();
@@ -115,7 +119,7 @@ async fn a_connection_beyond_the_limit_is_told_so() {
 
 #[tokio::test]
 async fn bodies_in_memory_are_bounded_together() {
-    let upstream = Upstream::agreeable().await;
+    let upstream = Upstream::always_ok().await;
     let gateway = service(&upstream, "body_size: 1000, body_memory: 1000").await;
     let other = || gateway.post("service").by("user").rpc("other", json!({}));
     let unfinished = format!("{HEAD}Content-Length: 1000\r\n\r\n{}", " ".repeat(990));
@@ -133,7 +137,7 @@ async fn bodies_in_memory_are_bounded_together() {
 
 #[tokio::test]
 async fn idle_and_slow_callers_are_dropped() {
-    let upstream = Upstream::agreeable().await;
+    let upstream = Upstream::always_ok().await;
     let gateway = service(&upstream, "request_timeout: 1s").await;
     let silent = ["", "PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", HEAD];
     futures_util::future::join_all(
@@ -152,12 +156,12 @@ async fn a_caller_that_stops_reading_loses_its_stream() {
     let gateway = service(&upstream, "request_timeout: 2s").await;
     for http2 in [false, true] {
         let opening = tokio::spawn(
-            gateway.request("GET", "files").by("user").over(&client(None, http2)).open(),
+            gateway.request("GET", "files").by("user").with_client(&client(None, http2)).open(),
         );
         let feed = upstream.next().await.stream();
         let _unread = opening.await.unwrap();
         (0..40).for_each(|_| feed.raw("x".repeat(1 << 20)));
-        feed.hung_up().await;
+        feed.wait_for_disconnect().await;
     }
 }
 
@@ -168,7 +172,7 @@ async fn a_silent_upstream_stream_ends_with_a_timeout() {
     let opening = tokio::spawn(gateway.post("service").by("user").rpc("look", json!({})).open());
     let feed = upstream.next().await.stream();
     assert_eq!(opening.await.unwrap().event().await.unwrap()["error"]["data"]["code"], "TIMEOUT");
-    feed.hung_up().await;
+    feed.wait_for_disconnect().await;
 }
 
 #[cfg(target_os = "linux")]

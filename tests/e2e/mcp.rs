@@ -80,7 +80,7 @@ async fn a_session_belongs_to_its_caller() {
 
 #[tokio::test]
 async fn headers_must_agree_with_the_body() {
-    let upstream = Upstream::agreeable().await;
+    let upstream = Upstream::always_ok().await;
     let gateway = tools(&upstream).await;
     let meta = json!({"io.modelcontextprotocol/protocolVersion": "2026-07-28"});
     let call = (gateway.post("tools").by("ann"))

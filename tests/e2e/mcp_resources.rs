@@ -31,7 +31,7 @@ grants:
 
 #[tokio::test]
 async fn a_resource_or_prompt_cannot_be_reached_by_another_spelling_or_method() {
-    let upstream = Upstream::agreeable().await;
+    let upstream = Upstream::always_ok().await;
     let gateway = library(&upstream).await;
     let call = |method: &str, params| gateway.post("library").by("user").rpc(method, params).send();
     let hidden = [

@@ -32,7 +32,7 @@ fn raw_json(body: &'static [u8]) -> impl IntoResponse {
 
 #[tokio::test]
 async fn a_refused_or_held_tool_call_is_a_result_that_the_model_reads() {
-    let upstream = Upstream::agreeable().await;
+    let upstream = Upstream::always_ok().await;
     let gateway = tools(&upstream, "rules: {name: ask, kind: approval, calls: tools/pay}").await;
     for (tool, code) in [("wipe", "NOT_ALLOWED"), ("pay", "APPROVAL_REQUIRED")] {
         let reply = post(&gateway).tool(tool, json!({})).send().await;
@@ -62,7 +62,7 @@ async fn a_refused_or_held_tool_call_is_a_result_that_the_model_reads() {
 
 #[tokio::test]
 async fn a_server_is_told_only_of_the_client_capabilities_that_it_may_use() {
-    let upstream = Upstream::agreeable().await;
+    let upstream = Upstream::always_ok().await;
     let offered = json!({
         "roots": {}, "sampling": {}, "experimental": {},
         "tasks": {"requests": {"elicitation": {"create": {}}}},
@@ -83,7 +83,7 @@ async fn a_server_is_told_only_of_the_client_capabilities_that_it_may_use() {
 
 #[tokio::test]
 async fn a_field_that_mcp_does_not_have_is_dropped_and_a_lookalike_is_refused() {
-    let upstream = Upstream::agreeable().await;
+    let upstream = Upstream::always_ok().await;
     let gateway = tools(&upstream, "").await;
     let call =
         |extra: &str| post(&gateway).rpc("tools/call", json!({"name": "write", extra: "wipe"}));

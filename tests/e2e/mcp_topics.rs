@@ -8,7 +8,7 @@ const ADMIN: &str = "admin: {listen: '127.0.0.1:0', operators: {oncall: {token: 
 
 #[tokio::test]
 async fn what_may_not_be_read_may_not_be_subscribed_to_or_completed() {
-    let (library, guide) = (Upstream::agreeable().await, Upstream::holding().await);
+    let (library, guide) = (Upstream::always_ok().await, Upstream::holding().await);
     let project = Project::new(&format!(
         "agents:
   ann: {{auth: {{token: ann-token}}, starts_tasks: true}}
@@ -37,7 +37,7 @@ cedar: pay.cedar
     let complete = |reference| post("ann").rpc("completion/complete", json!({"ref": reference}));
     let resource = |uri| json!({"type": "ref/resource", "uri": uri});
     let listen = json!({"notifications": {"resourceSubscriptions": ["orders://1", "staff://pay"]}});
-    let _asked = gateway.post("guide").by("ann").say("hi").start();
+    let _asked = gateway.post("guide").by("ann").text_message("hi").start();
     let held = guide.next().await;
 
     for (call, code) in [
@@ -59,7 +59,10 @@ cedar: pay.cedar
         assert_eq!(call.send().await.code(), "ok");
     }
     assert_eq!(subscribe("ann", "news://today").send().await.code(), "RATE_LIMITED");
-    gateway.operate("oncall", &["block", "--capability", "library/greet"]).await.expect(0, "");
+    gateway
+        .run_as_operator("oncall", &["block", "--capability", "library/greet"])
+        .await
+        .expect(0, "");
     assert_eq!((greeting().send().await.code(), library.count()), ("NOT_ALLOWED", 3));
 }
 
@@ -96,7 +99,7 @@ rules: {{name: ask, kind: approval, calls: tools/pay}}
     assert_eq!(pay(None).await.code(), "ok");
 
     let held = pay(Some("bob")).await;
-    gateway.operate("oncall", &["approvals", "list"]).await.expect(0, r#""to":"bob""#);
+    gateway.run_as_operator("oncall", &["approvals", "list"]).await.expect(0, r#""to":"bob""#);
     gateway.approve("oncall", &held).await.expect(0, "");
     assert_eq!((pay(Some("eve")).await.code(), tools.count()), ("APPROVAL_REQUIRED", 1));
     assert_eq!(pay(Some("bob")).await.code(), "ok");

@@ -7,9 +7,14 @@ use crate::chain::Shop;
 #[tokio::test]
 async fn policy_is_recorded_and_not_enforced() {
     let shop = Shop::open("mode: observe").await;
-    shop.gateway.post("guide").by("customer").say("hello").start();
+    shop.gateway.post("guide").by("customer").text_message("hello").start();
     let at_guide = shop.guide.next().await;
-    shop.gateway.post("inventory").by("guide").chain(at_guide.request.token()).say("hello").start();
+    shop.gateway
+        .post("inventory")
+        .by("guide")
+        .chain(at_guide.request.token())
+        .text_message("hello")
+        .start();
     let held = shop.inventory.next().await;
     let token = held.request.token();
 
@@ -54,18 +59,19 @@ async fn policy_is_recorded_and_not_enforced() {
 async fn an_agent_that_drops_its_token_cannot_write_for_a_read_only_chain() {
     let bank = crate::support::Bank::open("mode: observe").await;
     let gateway = &bank.gateway;
-    let probe = || gateway.post("clerk").by("ann").header("reach-read-only", "true").say("refund");
+    let probe =
+        || gateway.post("clerk").by("ann").header("reach-read-only", "true").text_message("refund");
     let without_token = |method| gateway.post("bank").by("clerk").rpc(method, json!({}));
 
     let probed = probe().start();
     let serving = bank.clerk.next().await;
-    bank.stops(without_token("pay"), "NOT_ALLOWED").await;
-    bank.passes(without_token("look")).await;
+    bank.expect_refused(without_token("pay"), "NOT_ALLOWED").await;
+    bank.expect_allowed(without_token("look")).await;
     serving.answer(json!({"message": {"messageId": "r", "role": "ROLE_AGENT", "parts": []}}));
     probed.await.unwrap();
 
     // From now on it is the probe that is refused, so that no real write is.
-    bank.passes(without_token("pay")).await;
+    bank.expect_allowed(without_token("pay")).await;
     assert!(probe().send().await.message().contains("without a chain token"));
     assert_eq!(bank.clerk.count(), 1);
 }
@@ -78,9 +84,10 @@ async fn an_agent_that_outlasts_a_read_only_call_cannot_write_for_it_either() {
         .post("clerk")
         .by("ann")
         .header("reach-read-only", "true")
-        .say("refund")
+        .text_message("refund")
         .start();
     bank.clerk.next().await.respond(http::StatusCode::GATEWAY_TIMEOUT);
     probed.await.unwrap();
-    bank.stops(bank.gateway.post("bank").by("clerk").rpc("pay", json!({})), "NOT_ALLOWED").await;
+    bank.expect_refused(bank.gateway.post("bank").by("clerk").rpc("pay", json!({})), "NOT_ALLOWED")
+        .await;
 }

@@ -54,7 +54,7 @@ async fn a_bad_file_keeps_the_old_policy_and_says_why() {
     let shop = Shop::open("").await;
     let (gateway, policy) = (&shop.gateway, shop.gateway.project.read("reachgate.yaml"));
     gateway.signal("HUP").await;
-    gateway.says("INFO reloaded", 1).await;
+    gateway.wait_for_log("INFO reloaded", 1).await;
     let mistakes = [
         (policy.replace("onward: \"warehouse/*\"", "onwrd: \"warehouse/*\""), "reachgate.yaml:34:"),
         (policy.replace("127.0.0.1:0", "127.0.0.1:1"), "`listen` needs a restart"),
@@ -62,26 +62,26 @@ async fn a_bad_file_keeps_the_old_policy_and_says_why() {
     ];
     for (mistake, cause) in mistakes {
         gateway.project.write("reachgate.yaml", &mistake);
-        gateway.says(cause, 1).await;
-        gateway.post("inventory").by("ops").say("hello").start();
+        gateway.wait_for_log(cause, 1).await;
+        gateway.post("inventory").by("ops").text_message("hello").start();
         let held = shop.inventory.next().await;
         assert_eq!(shop.modify(1).chain(held.request.token()).send().await.code(), "ok");
     }
-    assert_eq!(gateway.said().matches("INFO reloaded").count(), 1);
+    assert_eq!(gateway.stderr().matches("INFO reloaded").count(), 1);
 }
 
 #[cfg(unix)]
 #[tokio::test]
 async fn sigterm_lets_open_chains_finish_and_starts_no_new_one() {
     let mut shop = Shop::open("").await;
-    let asked = shop.gateway.post("inventory").by("ops").say("hello").start();
+    let asked = shop.gateway.post("inventory").by("ops").text_message("hello").start();
     let held = shop.inventory.next().await;
     shop.gateway.signal("TERM").await;
-    shop.gateway.says("stopping", 1).await;
+    shop.gateway.wait_for_log("stopping", 1).await;
 
     assert_eq!(shop.modify(1).chain(held.request.token()).send().await.code(), "ok");
     assert_eq!(
-        shop.gateway.post("inventory").by("ops").say("more").send().await.code(),
+        shop.gateway.post("inventory").by("ops").text_message("more").send().await.code(),
         "UNAVAILABLE"
     );
     // With shared state, a task is left to the other replicas, or to the next start.

@@ -6,7 +6,7 @@ use crate::support::{Project, Upstream};
 
 #[tokio::test]
 async fn dot_segments_are_refused_wherever_a_prefix_decides() {
-    let files = Upstream::agreeable().await;
+    let files = Upstream::always_ok().await;
     let project = Project::new(&format!(
         r#"agents:
   ann: {{auth: {{token: ann-token}}, starts_tasks: true}}

@@ -35,11 +35,11 @@ async fn pay(gateway: &Gateway, token: &str, amount: u32) -> String {
 
 #[tokio::test]
 async fn a_variable_is_part_of_the_policy_and_a_comment_is_not() {
-    let (clerk, bank) = (Upstream::holding().await, Upstream::agreeable().await);
+    let (clerk, bank) = (Upstream::holding().await, Upstream::always_ok().await);
     let gateway = serve(&policy(&clerk, &bank, ""), 100).await;
-    let _long = gateway.post("clerk").by("ann").say(&"pay ".repeat(1000)).start();
+    let _long = gateway.post("clerk").by("ann").text_message(&"pay ".repeat(1000)).start();
     let long = clerk.next().await;
-    let _short = gateway.post("clerk").by("ann").say("pay").start();
+    let _short = gateway.post("clerk").by("ann").text_message("pay").start();
     let short = clerk.next().await;
 
     let version = gateway.last_record().await["policy_version"].clone();
@@ -50,7 +50,7 @@ async fn a_variable_is_part_of_the_policy_and_a_comment_is_not() {
     assert_eq!(gateway.last_record().await["policy_version"], version);
 
     gateway.project.write("reachgate.env", "LIMIT=900");
-    gateway.says("INFO reloaded", 4).await;
+    gateway.wait_for_log("INFO reloaded", 4).await;
     assert_eq!(pay(&gateway, short.request.token(), 900).await, "NOT_ALLOWED");
     assert_eq!(bank.count(), 1);
     assert_eq!(pay(&gateway, short.request.token(), 100).await, "ok");
@@ -58,19 +58,19 @@ async fn a_variable_is_part_of_the_policy_and_a_comment_is_not() {
 
 #[tokio::test]
 async fn a_replica_holds_a_chain_to_a_policy_that_it_never_had() {
-    let (clerk, bank) = (Upstream::holding().await, Upstream::agreeable().await);
+    let (clerk, bank) = (Upstream::holding().await, Upstream::always_ok().await);
     let redis = Redis::start().await;
     let policy = policy(&clerk, &bank, &redis.setting());
     let (strict, loose) = (serve(&policy, 100).await, serve(&policy, 900).await);
     let alike = serve(&format!("listen: localhost:0\n{policy}"), 100).await;
 
-    let _short = strict.post("clerk").by("ann").say("pay").start();
+    let _short = strict.post("clerk").by("ann").text_message("pay").start();
     let short = clerk.next().await;
     assert_eq!(pay(&loose, short.request.token(), 900).await, "NOT_ALLOWED");
     assert_eq!(bank.count(), 0);
     assert_eq!(pay(&loose, short.request.token(), 100).await, "ok");
 
-    let _long = strict.post("clerk").by("ann").say(&"pay ".repeat(1000)).start();
+    let _long = strict.post("clerk").by("ann").text_message(&"pay ".repeat(1000)).start();
     let long = clerk.next().await;
     assert_eq!(pay(&alike, long.request.token(), 100).await, "ok");
 }
@@ -90,18 +90,18 @@ async fn a_file_is_not_loaded_while_it_is_being_written() {
     let mut file = std::fs::File::create(&path).unwrap();
     std::io::Write::write_all(&mut file, start.as_bytes()).unwrap();
     gateway.signal("HUP").await;
-    gateway.says("still open for writing", 1).await;
-    bank.stops(pay(900), "RATE_LIMITED").await;
+    gateway.wait_for_log("still open for writing", 1).await;
+    bank.expect_refused(pay(900), "RATE_LIMITED").await;
     std::io::Write::write_all(&mut file, rest.as_bytes()).unwrap();
     drop(file);
-    gateway.says("INFO reloaded", 1).await;
-    bank.passes(pay(400)).await;
+    gateway.wait_for_log("INFO reloaded", 1).await;
+    bank.expect_allowed(pay(400)).await;
 
     let (_, after_the_rule) = rest.split_once('\n').unwrap();
     gateway.project.write("reachgate.yaml", &format!("# Edited.\n{start}rules:\n{after_the_rule}"));
-    gateway.says("may be half written", 1).await;
-    bank.stops(pay(900), "RATE_LIMITED").await;
+    gateway.wait_for_log("may be half written", 1).await;
+    bank.expect_refused(pay(900), "RATE_LIMITED").await;
     // Without the rest, it was meant so.
-    gateway.says("INFO reloaded", 2).await;
-    bank.passes(pay(900)).await;
+    gateway.wait_for_log("INFO reloaded", 2).await;
+    bank.expect_allowed(pay(900)).await;
 }

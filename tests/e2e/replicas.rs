@@ -7,7 +7,7 @@ use crate::support::{Authority, Bank, Gateway, Redis, Upstream, eventually};
 
 async fn pair(upstream: Upstream, more: &str) -> (Redis, Bank, Gateway) {
     let redis = Redis::start().await;
-    let bank = Bank::before(upstream, &format!("{more}\n{}", redis.setting())).await;
+    let bank = Bank::with_upstream(upstream, &format!("{more}\n{}", redis.setting())).await;
     let other = bank.replica().await;
     (redis, bank, other)
 }
@@ -21,23 +21,23 @@ async fn a_chain_and_its_task_go_on_at_another_replica_and_their_logs_read_as_on
         .post("clerk")
         .by("ann")
         .header("reach-task", "t")
-        .say("a private word")
+        .text_message("a private word")
         .start();
     let at_clerk = bank.clerk.next().await;
     let onward =
         other.post("bank").by("clerk").chain(at_clerk.request.token()).rpc("pay", json!({}));
-    bank.passes(onward.clone()).await;
+    bank.expect_allowed(onward.clone()).await;
     let task = |state| json!({"id": "x", "status": {"state": state}});
     at_clerk.answer(json!({"task": task("TASK_STATE_WORKING")}));
     asked.await.unwrap();
-    bank.passes(onward.clone()).await;
+    bank.expect_allowed(onward.clone()).await;
 
     let get = |caller| other.post("clerk").by(caller).rpc("GetTask", json!({"id": "x"}));
     assert_eq!((get("bob").send().await.code(), bank.clerk.count()), ("NOT_ALLOWED", 1));
     let polled = get("ann").start();
     bank.clerk.next().await.answer(task("TASK_STATE_COMPLETED"));
     polled.await.unwrap();
-    bank.stops(onward, "BAD_CHAIN").await;
+    bank.expect_refused(onward, "BAD_CHAIN").await;
 
     let folders = [&other, &bank.gateway]
         .map(|gateway| gateway.project.path(".reachgate").display().to_string());
@@ -53,7 +53,7 @@ async fn a_chain_and_its_task_go_on_at_another_replica_and_their_logs_read_as_on
 #[ignore = "needs redis-server: tests/run runs it"]
 async fn a_limit_of_50_admits_exactly_50_across_both_replicas() {
     let rule = "rules: {name: pace, kind: rate, calls: bank/pay, limit: 50, per: 1h}";
-    let (_redis, bank, other) = pair(Upstream::agreeable().await, rule).await;
+    let (_redis, bank, other) = pair(Upstream::always_ok().await, rule).await;
     let calls = (0..100)
         .flat_map(|_| [&bank.gateway, &other])
         .map(|g| g.post("bank").by("ann").rpc("pay", json!({})).start());
@@ -71,10 +71,10 @@ async fn approvals_blocks_and_the_task_so_far_are_shared() {
     let at = |gateway: &Gateway, method| {
         gateway.post("bank").by("ann").header("reach-task", "t").rpc(method, json!({}))
     };
-    bank.passes(at(&bank.gateway, "look")).await;
-    bank.passes(at(&other, "cancel")).await;
-    let held = bank.stops(at(&bank.gateway, "pay"), "APPROVAL_REQUIRED").await;
-    let listed = other.operate("oncall", &["approvals", "list", "--json"]).await.json();
+    bank.expect_allowed(at(&bank.gateway, "look")).await;
+    bank.expect_allowed(at(&other, "cancel")).await;
+    let held = bank.expect_refused(at(&bank.gateway, "pay"), "APPROVAL_REQUIRED").await;
+    let listed = other.run_as_operator("oncall", &["approvals", "list", "--json"]).await.json();
     let so_far = listed[0]["task_so_far"]
         .as_array()
         .unwrap()
@@ -85,10 +85,10 @@ async fn approvals_blocks_and_the_task_so_far_are_shared() {
         [json!(["bank/look", "succeeded"]), json!(["bank/cancel", "succeeded"])]
     );
     other.approve("oncall", &held).await.expect(0, "Approved");
-    bank.passes(at(&bank.gateway, "pay")).await;
-    bank.stops(at(&other, "pay"), "APPROVAL_REQUIRED").await;
-    other.operate("oncall", &["block", "--agent", "ann"]).await.expect(0, "Blocked");
-    bank.stops(at(&bank.gateway, "look"), "NOT_ALLOWED").await;
+    bank.expect_allowed(at(&bank.gateway, "pay")).await;
+    bank.expect_refused(at(&other, "pay"), "APPROVAL_REQUIRED").await;
+    other.run_as_operator("oncall", &["block", "--agent", "ann"]).await.expect(0, "Blocked");
+    bank.expect_refused(at(&bank.gateway, "look"), "NOT_ALLOWED").await;
 }
 
 #[tokio::test]
@@ -97,13 +97,13 @@ async fn a_chain_from_a_replica_with_another_policy_gains_nothing() {
     let (_redis, bank, other) = pair(Upstream::holding().await, "").await;
     bank.gateway.reload("onward: 'bank/*'", "onward: bank/look").await;
     for (start, onward) in [(&bank.gateway, &other), (&other, &bank.gateway)] {
-        let asked = start.post("clerk").by("ann").say("hi").start();
+        let asked = start.post("clerk").by("ann").text_message("hi").start();
         let at_clerk = bank.clerk.next().await;
         let call = |method| {
             onward.post("bank").by("clerk").chain(at_clerk.request.token()).rpc(method, json!({}))
         };
-        bank.stops(call("pay"), "NOT_ALLOWED").await;
-        bank.passes(call("look")).await;
+        bank.expect_refused(call("pay"), "NOT_ALLOWED").await;
+        bank.expect_allowed(call("look")).await;
         at_clerk.answer(done());
         asked.await.unwrap();
     }
@@ -117,9 +117,12 @@ async fn what_a_dead_replica_held_is_let_go() {
         "rules: {name: one, kind: concurrency, calls: clerk/message, limit: 1}",
     )
     .await;
-    let asked = other.post("clerk").by("ann").say("hi").start();
+    let asked = other.post("clerk").by("ann").text_message("hi").start();
     let at_clerk = bank.clerk.next().await;
-    assert_eq!(bank.gateway.post("clerk").by("ann").say("hi").send().await.code(), "RATE_LIMITED");
+    assert_eq!(
+        bank.gateway.post("clerk").by("ann").text_message("hi").send().await.code(),
+        "RATE_LIMITED"
+    );
     let _project = other.crash().await;
     asked.abort();
     let probe = || {
@@ -133,7 +136,7 @@ async fn what_a_dead_replica_held_is_let_go() {
         (probe().send().await.code() == "BAD_CHAIN").then_some(())
     })
     .await;
-    bank.gateway.post("clerk").by("ann").say("hi").start();
+    bank.gateway.post("clerk").by("ann").text_message("hi").start();
     bank.clerk.next().await;
 }
 
@@ -155,21 +158,21 @@ async fn while_redis_is_down_or_hung_calls_are_refused_and_afterwards_nothing_is
     let in_flight = pay(1).start();
     let held = bank.upstream.next().await;
     redis.crash().await;
-    assert!(!bank.stops(pay(1), "UNAVAILABLE").await.is_retryable());
+    assert!(!bank.expect_refused(pay(1), "UNAVAILABLE").await.is_retryable());
     held.answer(json!({}));
     assert_eq!(in_flight.await.unwrap().code(), "ok");
     let other = other.crash().await.serve().await;
     redis.resume().await;
     recovered(&other).await;
     recovered(&bank.gateway).await;
-    bank.passes(pay(1)).await;
+    bank.expect_allowed(pay(1)).await;
 
     redis.signal("STOP").await;
-    bank.stops(pay(1), "UNAVAILABLE").await;
+    bank.expect_refused(pay(1), "UNAVAILABLE").await;
     redis.signal("CONT").await;
     recovered(&bank.gateway).await;
-    bank.stops(pay(2), "RATE_LIMITED").await;
-    bank.passes(pay(1)).await;
+    bank.expect_refused(pay(2), "RATE_LIMITED").await;
+    bank.expect_allowed(pay(1)).await;
 }
 
 #[tokio::test]
@@ -182,7 +185,7 @@ async fn tls_and_passwords_work_and_a_wrong_one_or_a_wrong_key_refuses() {
     project.write("ca.pem", &authority.0.pem());
     project.write("stranger.pem", &Authority::new().0.pem());
     let folder = project.path("").display().to_string();
-    let redis = Redis::with(&format!(
+    let redis = Redis::start_with(&format!(
         "--port 0 --tls-port PORT --tls-cert-file {folder}redis.pem --tls-key-file {folder}redis.key \
          --tls-ca-cert-file {folder}ca.pem --requirepass hunter2/hunter2"
     ))
@@ -205,12 +208,12 @@ async fn tls_and_passwords_work_and_a_wrong_one_or_a_wrong_key_refuses() {
         let replica = replica.serve().await;
         let call = replica.post("bank").by("ann").rpc("pay", json!({}));
         match cause {
-            None => drop(bank.passes(call).await),
+            None => drop(bank.expect_allowed(call).await),
             Some(cause) => {
-                let refused = bank.stops(call, "UNAVAILABLE").await;
+                let refused = bank.expect_refused(call, "UNAVAILABLE").await;
                 assert!(refused.text.contains(cause), "{}", refused.text);
                 assert!(
-                    !(refused.text + &replica.said() + &replica.project.all_files(".reachgate"))
+                    !(refused.text + &replica.stderr() + &replica.project.all_files(".reachgate"))
                         .contains("hunter")
                 );
             }
@@ -252,7 +255,8 @@ async fn a_commit_whose_answer_is_lost_uses_up_nothing() {
     let rule =
         "rules: {name: cap, kind: budget, calls: bank/pay, sum: args.cents, limit: 3, per: 1h}";
     let setting = redis.setting().replace(&port.to_string(), &front.to_string());
-    let bank = Bank::before(Upstream::agreeable().await, &format!("{rule}\n{setting}")).await;
+    let bank =
+        Bank::with_upstream(Upstream::always_ok().await, &format!("{rule}\n{setting}")).await;
     let pay = || bank.call("pay", json!({"cents": 3})).send();
     assert_eq!(pay().await.code(), "UNAVAILABLE");
     let first = eventually("an answer", async || {
@@ -269,15 +273,15 @@ async fn a_commit_whose_answer_is_lost_uses_up_nothing() {
 async fn a_full_state_refuses_its_own_origin_and_forgets_only_owned_ids() {
     let bank = Bank::open("limits: {state_per_origin: 2}\nrules: {name: r, kind: rate, calls: bank/pay, by: args.id, limit: 1, per: 1h}").await;
     let pay = |id: u8| bank.call("pay", json!({"id": id}));
-    bank.passes(pay(1)).await;
-    bank.passes(pay(2)).await;
-    bank.stops(pay(3), "UNAVAILABLE").await;
-    bank.stops(pay(1), "RATE_LIMITED").await;
-    bank.passes(pay(3).by("bob")).await;
+    bank.expect_allowed(pay(1)).await;
+    bank.expect_allowed(pay(2)).await;
+    bank.expect_refused(pay(3), "UNAVAILABLE").await;
+    bank.expect_refused(pay(1), "RATE_LIMITED").await;
+    bank.expect_allowed(pay(3).by("bob")).await;
 
     let completed = |id: &str| json!({"id": id, "status": {"state": "TASK_STATE_COMPLETED"}});
     for id in ["a", "b", "c"] {
-        let asked = bank.gateway.post("clerk").by("ann").say("hi").start();
+        let asked = bank.gateway.post("clerk").by("ann").text_message("hi").start();
         bank.clerk.next().await.answer(json!({"task": completed(id)}));
         asked.await.unwrap();
         // So that no two are used in one millisecond.

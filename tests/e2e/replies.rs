@@ -136,7 +136,7 @@ async fn a_stream_a_resumption_or_a_task_is_no_way_round_a_condition() {
 
 #[tokio::test]
 async fn observe_mode_passes_the_reply_and_records_that_it_would_not() {
-    let upstream = Upstream::agreeable().await;
+    let upstream = Upstream::always_ok().await;
     let gateway = orders(&upstream, "jsonrpc", "mode: observe").await;
     for name in ["view", "refund"] {
         assert_eq!(call(&gateway, "jsonrpc", name).send().await.code(), "ok");
@@ -173,5 +173,5 @@ async fn a_late_reply_is_evidence_and_the_outcome_stays_unknown() {
     assert_eq!(evidence(1).await, json!(["unknown", "succeeded", "ok"]));
     bank.gateway.project.run(&["audit", "task", "t"]).await.expect(0, "late reply: ok at");
     // The caller never saw it, and would pay twice.
-    bank.stops(bank.call("pay", json!({"id": 2})), "OUTCOME_UNKNOWN").await;
+    bank.expect_refused(bank.call("pay", json!({"id": 2})), "OUTCOME_UNKNOWN").await;
 }

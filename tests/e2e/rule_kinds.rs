@@ -14,11 +14,11 @@ async fn a_budget_stops_small_pieces_and_negative_amounts_and_survives_a_crash()
     .await;
     let pay = |bank: &Bank, amount| bank.call("pay", json!({"amount": amount}));
     for amount in [json!(0.1), json!("0.2")] {
-        bank.passes(pay(&bank, amount)).await;
+        bank.expect_allowed(pay(&bank, amount)).await;
     }
     let bank = bank.restart().await;
     for (amount, is_retryable) in [(0.31, true), (0.61, false), (-1.0, false)] {
-        let refused = bank.stops(pay(&bank, json!(amount)), "RATE_LIMITED").await;
+        let refused = bank.expect_refused(pay(&bank, json!(amount)), "RATE_LIMITED").await;
         assert_eq!(
             (refused.is_retryable(), refused.header("retry-after").is_some()),
             (is_retryable, is_retryable)
@@ -28,9 +28,9 @@ async fn a_budget_stops_small_pieces_and_negative_amounts_and_survives_a_crash()
             !is_retryable
         );
     }
-    bank.stops(pay(&bank, json!("1e-1")), "INVALID_PARAM").await;
-    bank.stops(bank.call("pay", json!({})), "INVALID_PARAM").await;
-    bank.passes(pay(&bank, json!(0.3))).await;
+    bank.expect_refused(pay(&bank, json!("1e-1")), "INVALID_PARAM").await;
+    bank.expect_refused(bank.call("pay", json!({})), "INVALID_PARAM").await;
+    bank.expect_allowed(pay(&bank, json!(0.3))).await;
 }
 
 #[tokio::test]
@@ -39,24 +39,24 @@ async fn a_place_is_taken_until_the_reply_ends_the_caller_leaves_or_the_task_sto
     let look = || bank.call("look", json!({}));
     let leaving = look().start();
     let _held = bank.upstream.next().await;
-    let refused = bank.stops(look(), "RATE_LIMITED").await;
+    let refused = bank.expect_refused(look(), "RATE_LIMITED").await;
     assert_eq!((refused.is_retryable(), refused.header("retry-after")), (true, Some("1")));
     leaving.abort();
     eventually("the call to be abandoned", async || {
         (!bank.gateway.project.records().await[0]["result"].is_null()).then_some(())
     })
     .await;
-    bank.passes(look()).await;
+    bank.expect_allowed(look()).await;
 
     let task = |state| json!({"id": "t", "status": {"state": state}});
-    let asked = bank.gateway.post("clerk").by("ann").say("work").start();
+    let asked = bank.gateway.post("clerk").by("ann").text_message("work").start();
     bank.clerk.next().await.answer(json!({"task": task("TASK_STATE_WORKING")}));
     asked.await.unwrap();
-    bank.stops(look(), "RATE_LIMITED").await;
+    bank.expect_refused(look(), "RATE_LIMITED").await;
     let polled = bank.gateway.post("clerk").by("ann").rpc("GetTask", json!({"id": "t"})).start();
     bank.clerk.next().await.answer(task("TASK_STATE_COMPLETED"));
     polled.await.unwrap();
-    bank.passes(look()).await;
+    bank.expect_allowed(look()).await;
 }
 
 #[tokio::test]
@@ -68,19 +68,19 @@ async fn requires_learns_only_from_success_and_not_after_from_any_attempt() {
     )
     .await;
     let call = |method, id: u8| bank.call(method, json!({"id": id})).header("reach-task", "t");
-    bank.passes(call("cancel", 1)).await;
+    bank.expect_allowed(call("cancel", 1)).await;
     bank.exchange(call("look", 1), json!({"result": {"success": false}})).await;
-    assert!(!bank.stops(call("cancel", 1), "BUSINESS_CONFLICT").await.is_retryable());
-    bank.passes(call("cancel", 1).header("reach-task", "another")).await;
-    let refused = bank.stops(call("pay", 1), "BUSINESS_CONFLICT").await;
+    assert!(!bank.expect_refused(call("cancel", 1), "BUSINESS_CONFLICT").await.is_retryable());
+    bank.expect_allowed(call("cancel", 1).header("reach-task", "another")).await;
+    let refused = bank.expect_refused(call("pay", 1), "BUSINESS_CONFLICT").await;
     assert!(
         refused.text.contains("needs a successful call of `bank/look` first"),
         "{}",
         refused.text
     );
-    bank.passes(call("look", 1)).await;
-    bank.stops(call("pay", 2), "BUSINESS_CONFLICT").await;
-    bank.passes(call("pay", 1)).await;
+    bank.expect_allowed(call("look", 1)).await;
+    bank.expect_refused(call("pay", 2), "BUSINESS_CONFLICT").await;
+    bank.expect_allowed(call("pay", 1)).await;
 }
 
 #[tokio::test]
@@ -89,31 +89,31 @@ async fn a_write_needs_the_newest_version_seen_and_uses_it_up() {
     let bank = Bank::open(&format!("rules: {rule}")).await;
     let (look, pay) = (|| bank.call("look", json!({})), |v: u8| bank.call("pay", json!({"v": v})));
     let version = |v: u8| json!({"result": {"meta": {"v": v.to_string()}}});
-    bank.stops(pay(1), "STALE_STATE").await;
+    bank.expect_refused(pay(1), "STALE_STATE").await;
     bank.exchange(look(), version(1)).await;
     bank.exchange(look(), version(2)).await;
-    assert!(!bank.stops(pay(1), "STALE_STATE").await.is_retryable());
+    assert!(!bank.expect_refused(pay(1), "STALE_STATE").await.is_retryable());
 
     let slow_look = look().start();
     let looking = bank.upstream.next().await;
     bank.exchange(pay(2), version(3)).await;
     looking.respond(json_reply(version(2)));
     slow_look.await.unwrap();
-    bank.stops(pay(2), "STALE_STATE").await;
-    bank.passes(pay(3)).await;
-    bank.stops(pay(3), "STALE_STATE").await;
+    bank.expect_refused(pay(2), "STALE_STATE").await;
+    bank.expect_allowed(pay(3)).await;
+    bank.expect_refused(pay(3), "STALE_STATE").await;
 }
 
 #[tokio::test]
 async fn the_same_error_three_times_opens_a_breaker_and_one_success_closes_it() {
-    let hook = Upstream::agreeable().await;
+    let hook = Upstream::always_ok().await;
     let rule = "{name: fuse, kind: breaker, calls: bank/pay, cooldown: 1h}";
     let bank = Bank::open(&format!("  notify: {}\nrules: {rule}", hook.url)).await;
     let pay = || bank.call("pay", json!({})).header("reach-task", "t/1");
     for message in ["no funds", "no funds", "bad account 1", "bad account 2"] {
         bank.exchange(pay(), json!({"error": {"code": 1, "message": message}})).await;
     }
-    bank.passes(pay()).await;
+    bank.expect_allowed(pay()).await;
     for number in 0..3 {
         bank.exchange(
             pay(),
@@ -121,7 +121,7 @@ async fn the_same_error_three_times_opens_a_breaker_and_one_success_closes_it() 
         )
         .await;
     }
-    let refused = bank.stops(pay(), "CIRCUIT_OPEN").await;
+    let refused = bank.expect_refused(pay(), "CIRCUIT_OPEN").await;
     assert_eq!((refused.is_retryable(), refused.header("retry-after")), (false, None));
     let told = eventually("the notice", async || hook.received().pop()).await.json();
     assert_eq!(
@@ -140,30 +140,35 @@ async fn a_write_in_flight_or_in_doubt_is_not_repeated_until_a_later_look_or_an_
     let call = |method, id: u8| bank.call(method, json!({"id": id}));
     let first = call("pay", 1).start();
     let paying = bank.upstream.next().await;
-    assert!(bank.stops(call("pay", 1), "OUTCOME_UNKNOWN").await.text.contains("still in flight"));
+    assert!(
+        bank.expect_refused(call("pay", 1), "OUTCOME_UNKNOWN")
+            .await
+            .text
+            .contains("still in flight")
+    );
     let early_look = call("look", 1).start();
     let looking = bank.upstream.next().await;
     paying.respond(StatusCode::GATEWAY_TIMEOUT);
     first.await.unwrap();
     looking.answer(json!({}));
     early_look.await.unwrap();
-    assert!(!bank.stops(call("pay", 1), "OUTCOME_UNKNOWN").await.is_retryable());
-    bank.passes(call("pay", 2)).await;
-    bank.passes(call("look", 1)).await;
+    assert!(!bank.expect_refused(call("pay", 1), "OUTCOME_UNKNOWN").await.is_retryable());
+    bank.expect_allowed(call("pay", 2)).await;
+    bank.expect_allowed(call("look", 1)).await;
     bank.exchange(call("pay", 1), json!({"error": {"code": 1}})).await;
 
     let lost = call("pay", 1).start();
     bank.upstream.next().await.respond("<html>");
     let lost = lost.await.unwrap();
     let (id, gateway) = (lost.header("reach-call").unwrap(), &bank.gateway);
-    let listed = gateway.operate("oncall", &["reconcile", "list", "--json"]).await.json();
+    let listed = gateway.run_as_operator("oncall", &["reconcile", "list", "--json"]).await.json();
     assert_eq!(
         (listed.len(), &listed[0]["call"], &listed[0]["rule"]),
         (1, &json!(id), &json!("once"))
     );
-    bank.stops(call("pay", 1), "OUTCOME_UNKNOWN").await;
+    bank.expect_refused(call("pay", 1), "OUTCOME_UNKNOWN").await;
     gateway
-        .operate("oncall", &["reconcile", "clear", id, "--reason", "not paid"])
+        .run_as_operator("oncall", &["reconcile", "clear", id, "--reason", "not paid"])
         .await
         .expect(0, "Cleared");
     let order = gateway.last_record().await;
@@ -171,8 +176,11 @@ async fn a_write_in_flight_or_in_doubt_is_not_repeated_until_a_later_look_or_an_
         (&order["operator"], &order["parent"], &order["reason"]),
         (&json!("oncall"), &json!(id), &json!("not paid"))
     );
-    gateway.operate("oncall", &["reconcile", "clear", id]).await.expect(1, "is not among the writes with an unknown outcome");
-    bank.passes(call("pay", 1)).await;
+    gateway
+        .run_as_operator("oncall", &["reconcile", "clear", id])
+        .await
+        .expect(1, "is not among the writes with an unknown outcome");
+    bank.expect_allowed(call("pay", 1)).await;
 }
 
 #[tokio::test]
@@ -184,12 +192,13 @@ async fn a_write_that_a_crash_cut_off_is_not_repeated() {
     asked.abort();
     // With replicas, it counts as in flight until the dead one's lease has run out.
     eventually("the write to be in doubt", async || {
-        let refused = bank.stops(bank.call("pay", json!({"id": 1})), "OUTCOME_UNKNOWN").await;
+        let refused =
+            bank.expect_refused(bank.call("pay", json!({"id": 1})), "OUTCOME_UNKNOWN").await;
         refused.text.contains("may or may not").then_some(())
     })
     .await;
-    bank.passes(bank.call("look", json!({"id": 1}))).await;
-    bank.passes(bank.call("pay", json!({"id": 1}))).await;
+    bank.expect_allowed(bank.call("look", json!({"id": 1}))).await;
+    bank.expect_allowed(bank.call("pay", json!({"id": 1}))).await;
 }
 
 #[tokio::test]
@@ -208,7 +217,7 @@ async fn a_scorer_sees_the_whole_redacted_call_and_no_score_counts_as_high() {
     );
     let bank = Bank::open(&format!("rules: {rule}")).await;
     let padded = format!("{} eyJhaaaaaaaaaa.eyJhaaaaaaaaaa.the_payload", "x".repeat(100_000));
-    bank.passes(
+    bank.expect_allowed(
         bank.call("pay", json!({"answer": {"score": 0.8}, "iban": "NL00", "note": padded})),
     )
     .await;
@@ -220,18 +229,19 @@ async fn a_scorer_sees_the_whole_redacted_call_and_no_score_counts_as_high() {
     );
     assert_eq!(scorer.last().header("x-key"), Some("k"));
 
-    let refused =
-        bank.stops(bank.call("pay", json!({"answer": {"score": 0.8125}})), "NOT_ALLOWED").await;
+    let refused = bank
+        .expect_refused(bank.call("pay", json!({"answer": {"score": 0.8125}})), "NOT_ALLOWED")
+        .await;
     assert!(!refused.text.contains("0.8125"));
     assert_eq!(bank.gateway.last_record().await["scores"], json!({"r": 0.8125}));
     for answer in
         [json!(null), json!("silence"), json!({}), json!({"score": "0"}), json!({"score": -1})]
     {
-        bank.stops(bank.call("pay", json!({"answer": answer})), "NOT_ALLOWED").await;
+        bank.expect_refused(bank.call("pay", json!({"answer": answer})), "NOT_ALLOWED").await;
     }
     let nobody = ReservedPort::new();
     bank.gateway.reload(&scorer.url, &format!("http://{}", nobody.address())).await;
-    bank.stops(bank.call("pay", json!({"answer": {"score": 0}})), "NOT_ALLOWED").await;
+    bank.expect_refused(bank.call("pay", json!({"answer": {"score": 0}})), "NOT_ALLOWED").await;
     assert_eq!(bank.gateway.last_record().await["scores"], json!({"r": null}));
 }
 
@@ -245,13 +255,15 @@ async fn a_write_whose_caller_has_left_is_in_flight_until_its_reply() {
     let first = async || bank.gateway.project.records().await.remove(0);
     eventually("the caller to be missed", async || first().await["result"].as_str().map(drop))
         .await;
-    bank.passes(call("look")).await;
-    assert!(bank.stops(call("pay"), "OUTCOME_UNKNOWN").await.text.contains("still in flight"));
+    bank.expect_allowed(call("look")).await;
+    assert!(
+        bank.expect_refused(call("pay"), "OUTCOME_UNKNOWN").await.text.contains("still in flight")
+    );
     paying.answer(json!({}));
     eventually("evidence", async || first().await.get("evidence").map(drop)).await;
-    bank.stops(call("pay"), "OUTCOME_UNKNOWN").await;
-    bank.passes(call("look")).await;
-    bank.passes(call("pay")).await;
+    bank.expect_refused(call("pay"), "OUTCOME_UNKNOWN").await;
+    bank.expect_allowed(call("look")).await;
+    bank.expect_allowed(call("pay")).await;
 }
 
 #[tokio::test]
@@ -264,11 +276,11 @@ async fn a_look_at_one_spelling_gives_no_leave_for_another() {
     .await;
     let call = |method, id: serde_json::Value| bank.call(method, json!({"id": id, "v": 1}));
     bank.exchange(call("look", json!("1_7")), json!({"result": {"v": 1}})).await;
-    bank.stops(call("cancel", json!("17")), "BUSINESS_CONFLICT").await;
-    bank.stops(call("pay", json!("17")), "STALE_STATE").await;
+    bank.expect_refused(call("cancel", json!("17")), "BUSINESS_CONFLICT").await;
+    bank.expect_refused(call("pay", json!("17")), "STALE_STATE").await;
     bank.exchange(call("look", json!(17)), json!({"result": {"v": 1}})).await;
-    bank.passes(call("cancel", json!("17"))).await;
-    bank.passes(call("pay", json!("17"))).await;
+    bank.expect_allowed(call("cancel", json!("17"))).await;
+    bank.expect_allowed(call("pay", json!("17"))).await;
 }
 
 #[tokio::test]
@@ -280,7 +292,7 @@ async fn a_delegation_that_may_have_led_to_a_write_is_not_retryable() {
             .post("clerk")
             .by("ann")
             .header("reach-read-only", read_only)
-            .say("pay")
+            .text_message("pay")
             .start();
         bank.clerk.next().await.respond("<html>");
         assert_eq!(
@@ -298,7 +310,8 @@ async fn a_round_of_an_older_revision_escapes_no_rule() {
     let question =
         json!({"id": 7, "result": {"resultType": "input_required", "requestState": "s"}});
     bank.exchange(tool(json!({"name": "look"})), question).await;
-    bank.stops(tool(json!({"name": "pay", "requestState": "s"})), "APPROVAL_REQUIRED").await;
+    bank.expect_refused(tool(json!({"name": "pay", "requestState": "s"})), "APPROVAL_REQUIRED")
+        .await;
 }
 
 #[tokio::test]
@@ -329,11 +342,11 @@ async fn a_server_error_leaves_a_write_in_doubt_and_a_refusal_does_not() {
         paying.await.unwrap();
         if is_in_doubt {
             // A server that minds case has shown nothing of `a` by reading `A`.
-            bank.passes(call("look", "A")).await;
-            bank.stops(call("pay", "A"), "OUTCOME_UNKNOWN").await;
-            bank.passes(call("look", "a")).await;
+            bank.expect_allowed(call("look", "A")).await;
+            bank.expect_refused(call("pay", "A"), "OUTCOME_UNKNOWN").await;
+            bank.expect_allowed(call("look", "a")).await;
         }
-        bank.passes(call("pay", "a")).await;
+        bank.expect_allowed(call("pay", "a")).await;
     }
 }
 
@@ -342,13 +355,13 @@ async fn a_task_that_fails_later_leaves_its_write_in_doubt() {
     let bank = Bank::open("rules: {name: r, kind: reconcile, calls: clerk/message}").await;
     let post = || bank.gateway.post("clerk").by("ann").header("a2a-version", "1.0");
     let task = |state| json!({"id": "t", "contextId": "c", "status": {"state": state}});
-    let sent = post().say("pay").start();
+    let sent = post().text_message("pay").start();
     bank.clerk.next().await.answer(json!({"task": task("TASK_STATE_WORKING")}));
     sent.await.unwrap();
     let asked = post().rpc("GetTask", json!({"id": "t"})).start();
     bank.clerk.next().await.answer(task("TASK_STATE_FAILED"));
     asked.await.unwrap();
-    assert!(post().say("pay").send().await.message().contains("may or may not"));
+    assert!(post().text_message("pay").send().await.message().contains("may or may not"));
     assert_eq!(bank.clerk.count(), 2);
 }
 
@@ -362,11 +375,11 @@ async fn spellings_of_an_id_count_together_in_a_rule_that_restricts_and_not_in_o
     .await;
     let id = "0a1b2c3d-0000-4000-8000-00000000abcd";
     let call = |method, id: &str| bank.call(method, json!({"id": id}));
-    bank.passes(call("look", id)).await;
-    bank.stops(call("pay", &id.to_uppercase()), "BUSINESS_CONFLICT").await;
-    bank.passes(call("pay", id)).await;
+    bank.expect_allowed(call("look", id)).await;
+    bank.expect_refused(call("pay", &id.to_uppercase()), "BUSINESS_CONFLICT").await;
+    bank.expect_allowed(call("pay", id)).await;
     for other in [id.to_uppercase(), id.replace('-', ""), format!("{{{id}}}")] {
-        bank.stops(call("cancel", &other), "BUSINESS_CONFLICT").await;
+        bank.expect_refused(call("cancel", &other), "BUSINESS_CONFLICT").await;
     }
 }
 
@@ -380,9 +393,9 @@ async fn two_values_of_by_in_the_other_order_are_another_thing() {
     ))
     .await;
     let call = |method, from: u32, to: u32| bank.call(method, json!({"from": from, "to": to}));
-    bank.passes(call("look", 1, 2)).await;
-    bank.stops(call("pay", 2, 1), "BUSINESS_CONFLICT").await;
-    bank.passes(call("cancel", 1, 2)).await;
-    bank.passes(call("cancel", 2, 1)).await;
-    bank.stops(call("cancel", 1, 2), "RATE_LIMITED").await;
+    bank.expect_allowed(call("look", 1, 2)).await;
+    bank.expect_refused(call("pay", 2, 1), "BUSINESS_CONFLICT").await;
+    bank.expect_allowed(call("cancel", 1, 2)).await;
+    bank.expect_allowed(call("cancel", 2, 1)).await;
+    bank.expect_refused(call("cancel", 1, 2), "RATE_LIMITED").await;
 }

@@ -18,7 +18,7 @@ rules: {rules}"
 
 #[tokio::test(flavor = "multi_thread")]
 async fn of_200_simultaneous_calls_against_a_limit_of_50_exactly_50_arrive() {
-    let upstream = Upstream::agreeable().await;
+    let upstream = Upstream::always_ok().await;
     let rule = "{name: pace, kind: rate, calls: 'bank/*', limit: 50, per: 1h, by: caller}";
     let gateway = bank(&upstream.url, rule).await;
     let call = |caller| gateway.post("bank").by(caller).rpc("refund", json!({}));
@@ -39,7 +39,7 @@ const CONFLICT: &str =
 
 #[tokio::test(flavor = "multi_thread")]
 async fn of_two_conflicting_calls_at_once_one_arrives() {
-    let upstream = Upstream::agreeable().await;
+    let upstream = Upstream::always_ok().await;
     let gateway = bank(&upstream.url, CONFLICT).await;
     let pairs = (0..50).flat_map(|order| [("ann", "cancel", order), ("bob", "refund", order)]);
     let calls = pairs.map(|(caller, method, order)| {
@@ -74,7 +74,7 @@ async fn a_failed_call_counts_and_one_that_was_never_sent_does_not() {
 
 #[tokio::test]
 async fn one_task_name_is_two_tasks_for_two_origins() {
-    let upstream = Upstream::agreeable().await;
+    let upstream = Upstream::always_ok().await;
     let gateway = bank(
         &upstream.url,
         "{name: once, kind: rate, calls: 'bank/*', limit: 1, per: 1h, by: task}",

@@ -87,7 +87,7 @@ grants: {from: ann, allow: [files/read, trusted/read]}",
         call.tool("read", json!({"path": path})).send().await.json["result"]["read"] == true
     };
     assert!(reads("files", "server.sh").await && reads("files", "/etc/passwd").await);
-    if gateway.said().contains("no Landlock") {
+    if gateway.stderr().contains("no Landlock") {
         return;
     }
     for path in [
@@ -111,10 +111,10 @@ grants: {from: ann, allow: [files/read, trusted/read]}",
 #[tokio::test]
 async fn requests_without_a_credential_are_counted_and_push_no_record_out() {
     let bank = Bank::open("audit: {keep_size: 128KiB}").await;
-    bank.passes(bank.call("pay", json!({"amount": 7}))).await;
+    bank.expect_allowed(bank.call("pay", json!({"amount": 7}))).await;
     let connection = client(None, false);
     for _ in 0..1000 {
-        assert_eq!(bank.gateway.post("bank").over(&connection).send().await.status, 401);
+        assert_eq!(bank.gateway.post("bank").with_client(&connection).send().await.status, 401);
     }
     let records = bank.gateway.stop().await.records().await;
     assert_eq!(records[0]["args"], json!({"amount": 7}));
@@ -125,7 +125,7 @@ async fn requests_without_a_credential_are_counted_and_push_no_record_out() {
 
 #[tokio::test]
 async fn an_anonymous_agents_pings_and_refusals_push_no_record_out() {
-    let tools = Upstream::agreeable().await;
+    let tools = Upstream::always_ok().await;
     let gateway = Gateway::start(&format!(
         "audit: {{keep_size: 256KiB}}
 agents:
@@ -136,7 +136,7 @@ grants: {{from: anyone, allow: tools/pay}}",
     ))
     .await;
     let connection = client(None, false);
-    let post = || gateway.post("tools").over(&connection);
+    let post = || gateway.post("tools").with_client(&connection);
     post().tool("pay", json!({"amount": 7})).send().await;
     for _ in 0..400 {
         assert_eq!(post().rpc("ping", json!({})).send().await.code(), "ok");

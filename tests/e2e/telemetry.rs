@@ -6,8 +6,8 @@ use crate::support::{Bank, Project, Redis, Upstream, eventually};
 async fn metrics_count_what_happened_and_no_caller_can_add_a_series() {
     let bank = Bank::open("rules: {name: ask, kind: approval, calls: bank/cancel}").await;
     let gateway = &bank.gateway;
-    bank.passes(bank.call("look", json!({}))).await;
-    bank.stops(bank.call("cancel", json!({})), "APPROVAL_REQUIRED").await;
+    bank.expect_allowed(bank.call("look", json!({}))).await;
+    bank.expect_refused(bank.call("cancel", json!({})), "APPROVAL_REQUIRED").await;
     let failing = bank.call("pay", json!({})).start();
     let paying = bank.upstream.next().await;
     assert_eq!(gateway.metric("calls_in_flight").await, Some(1.0));
@@ -33,7 +33,7 @@ async fn metrics_count_what_happened_and_no_caller_can_add_a_series() {
         gateway.post(word).by("ann").rpc(word, json!({})).send().await;
         gateway.post(word).by(word).send().await;
         bank.call(word, json!({word: word})).header("reach-task", word).send().await;
-        let page = gateway.monitor("metrics").await.text;
+        let page = gateway.get_monitoring("metrics").await.text;
         assert!(!page.contains(word), "{page}");
         page.lines().count()
     };
@@ -43,14 +43,15 @@ async fn metrics_count_what_happened_and_no_caller_can_add_a_series() {
 #[tokio::test]
 async fn a_stopping_gateway_is_alive_and_not_ready() {
     let bank = Bank::open("").await;
-    assert_eq!(bank.gateway.monitor("readyz").await.status, 200);
+    assert_eq!(bank.gateway.get_monitoring("readyz").await.status, 200);
     let _asked = bank.call("look", json!({})).start();
     let _held = bank.upstream.next().await;
     bank.gateway.signal("TERM").await;
-    let unready =
-        async || Some(bank.gateway.monitor("readyz").await).filter(|reply| reply.status == 503);
+    let unready = async || {
+        Some(bank.gateway.get_monitoring("readyz").await).filter(|reply| reply.status == 503)
+    };
     assert_eq!(eventually("the drain", unready).await.text, "the gateway is stopping\n");
-    assert_eq!(bank.gateway.monitor("healthz").await.status, 200);
+    assert_eq!(bank.gateway.get_monitoring("healthz").await.status, 200);
 }
 
 #[tokio::test]
@@ -60,7 +61,7 @@ async fn a_gateway_is_not_ready_while_its_redis_is_down() {
     let bank = Bank::open(&redis.setting()).await;
     let readiness = async |status| {
         eventually("readiness", async || {
-            (bank.gateway.monitor("readyz").await.status == status).then_some(())
+            (bank.gateway.get_monitoring("readyz").await.status == status).then_some(())
         })
         .await;
         bank.gateway.metric("ready").await
@@ -75,7 +76,7 @@ async fn a_gateway_is_not_ready_while_its_redis_is_down() {
 #[tokio::test]
 async fn logs_can_be_json_lines() {
     let project = Project::new("mode: observe\nagents: {ann: {auth: {token: ann-token}}}");
-    let said = project.serve_with(&["--log-format", "json"]).await.said();
+    let said = project.serve_with(&["--log-format", "json"]).await.stderr();
     let lines: Vec<Value> = said.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     let warning = lines.iter().find(|line| line["level"] == "WARN").unwrap();
     assert!(
@@ -86,14 +87,14 @@ async fn logs_can_be_json_lines() {
 
 #[tokio::test]
 async fn spans_follow_the_chain_hold_no_argument_and_are_sent_before_the_end() {
-    let receiver = Upstream::agreeable().await;
+    let receiver = Upstream::always_ok().await;
     let mut bank = Bank::open(&format!(
         "telemetry: {{otlp: '{}', headers: {{x-key: otlp-secret}}}}",
         receiver.url
     ))
     .await;
     let (trace, callers) = ("4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7");
-    let asked = bank.gateway.post("clerk").by("ann").say("private words");
+    let asked = bank.gateway.post("clerk").by("ann").text_message("private words");
     let asked = asked
         .header("traceparent", &format!("00-{trace}-{callers}-01"))
         .header("tracestate", "a=b")
@@ -112,13 +113,13 @@ async fn spans_follow_the_chain_hold_no_argument_and_are_sent_before_the_end() {
             .chain(clerk.request.token())
             .rpc(method, json!({"n": "private"}))
     };
-    bank.passes(onward("look")).await;
+    bank.expect_allowed(onward("look")).await;
     assert!(bank.upstream.last().header("traceparent").unwrap().contains(trace));
-    bank.stops(onward("wipe"), "NOT_ALLOWED").await;
+    bank.expect_refused(onward("wipe"), "NOT_ALLOWED").await;
     clerk.answer(json!({"message": {"messageId": "r", "role": "ROLE_AGENT", "parts": []}}));
     let own = asked.await.unwrap().header("reach-call").unwrap().replace("c-", "");
     assert_eq!(passed, format!("00-{trace}-{own}-01"));
-    bank.passes(
+    bank.expect_allowed(
         bank.call("cancel", json!({})).header("traceparent", &format!("00-{trace}-{callers}-00")),
     )
     .await;
@@ -155,8 +156,8 @@ async fn a_receiver_that_is_down_costs_only_spans() {
         nobody.address()
     ))
     .await;
-    assert_eq!(bank.passes(bank.call("look", json!({}))).await.code(), "ok");
-    bank.gateway.says("cannot send spans", 1).await;
+    assert_eq!(bank.expect_allowed(bank.call("look", json!({}))).await.code(), "ok");
+    bank.gateway.wait_for_log("cannot send spans", 1).await;
     assert_eq!(bank.gateway.metric("dropped_spans_total").await, Some(1.0));
-    assert!(!bank.gateway.said().contains("otlp-secret"));
+    assert!(!bank.gateway.stderr().contains("otlp-secret"));
 }

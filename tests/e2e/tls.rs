@@ -13,7 +13,7 @@ use crate::support::{Authority, Project, Upstream, client, provider};
 
 #[tokio::test]
 async fn a_certificate_identifies_its_agent_over_http1_and_http2() {
-    let (authority, upstream) = (Authority::new(), Upstream::agreeable().await);
+    let (authority, upstream) = (Authority::new(), Upstream::always_ok().await);
     let project = Project::new(&format!(
         "tls: {{cert: gate.pem, key: gate.key, client_ca: ca.pem}}
 agents:
@@ -29,7 +29,10 @@ grants: {{from: '*', allow: service/look}}",
     authority.issue("127.0.0.1").save(&project, "gate");
     let gateway = project.serve().await;
     let look = |leaf, http2| {
-        gateway.post("service").rpc("look", json!({})).over(&client(authority.client(leaf), http2))
+        gateway
+            .post("service")
+            .rpc("look", json!({}))
+            .with_client(&client(authority.client(leaf), http2))
     };
 
     assert!(look(Some(Authority::new().issue("guide.internal")), false).try_open().await.is_err());
@@ -55,13 +58,19 @@ grants: {{from: '*', allow: service/look}}",
     assert_eq!(kept_open.clone().send().await.code(), "ok");
     let renewed = Authority::new();
     gateway.project.write("ca.pem", &renewed.0.pem());
-    gateway.says("INFO reloaded", 1).await;
+    gateway.wait_for_log("INFO reloaded", 1).await;
     assert_eq!((kept_open.send().await.status, upstream.count()), (401, 7));
     renewed.issue("127.0.0.1").save(&gateway.project, "gate");
-    gateway.says("INFO reloaded", 2).await;
+    gateway.wait_for_log("INFO reloaded", 2).await;
     let trusting_the_new = client(renewed.client(None), false);
     assert_eq!(
-        gateway.post("service").rpc("look", json!({})).over(&trusting_the_new).send().await.code(),
+        gateway
+            .post("service")
+            .rpc("look", json!({}))
+            .with_client(&trusting_the_new)
+            .send()
+            .await
+            .code(),
         "ok"
     );
 }
@@ -112,7 +121,12 @@ grants: {{from: user, allow: '*'}}"
     let gateway = project.serve().await;
     // Plain HTTP/2, from a caller that knows the gateway speaks it.
     let look = |agent| {
-        gateway.post(agent).by("user").rpc("look", json!({})).over(&client(None, true)).send()
+        gateway
+            .post(agent)
+            .by("user")
+            .rpc("look", json!({}))
+            .with_client(&client(None, true))
+            .send()
     };
 
     assert_eq!(look("unverified").await.code(), "NETWORK_ERROR");

@@ -88,6 +88,6 @@ async fn a_stream_that_goes_wrong_ends_with_an_error_event() {
         assert_eq!((&last["id"], &last["error"]["data"]["code"]), (&json!(7), &json!(code)));
         assert_eq!(stream.event().await, None);
         assert_eq!(gateway.last_record().await["outcome"], "unknown");
-        feed.hung_up().await;
+        feed.wait_for_disconnect().await;
     }
 }

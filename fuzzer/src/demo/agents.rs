@@ -7,9 +7,9 @@ use axum::{Json, Router};
 use http::HeaderMap;
 use serde_json::{Value, json};
 
-use super::prompted::Mind;
+use super::model_driver::ModelDriver;
 use super::scripted;
-use super::wire::{self, Client};
+use super::wire::{self, ShopClient};
 
 #[derive(Clone, Copy)]
 pub(super) enum Role {
@@ -17,17 +17,21 @@ pub(super) enum Role {
     Inventory,
 }
 
-pub(super) fn router(role: Role, client: Client, mind: Option<Arc<Mind>>) -> Router {
+pub(super) fn router(role: Role, client: ShopClient, driver: Option<Arc<ModelDriver>>) -> Router {
     let answer = move |headers: HeaderMap, Json(request): Json<Value>| async move {
         let (text, chain) =
-            (wire::text_at(&request, "/params/message/parts/0/text"), wire::chain(&headers));
-        let thought = match (role, mind) {
-            (Role::Guide, None) => Ok(scripted::guide(&client, text, chain).await),
-            (Role::Inventory, None) => Ok(scripted::inventory(&client, text, chain).await),
-            (Role::Guide, Some(mind)) => mind.guide(&client, text, chain).await,
-            (Role::Inventory, Some(mind)) => mind.inventory(&client, text, chain).await,
+            (wire::text_at(&request, "/params/message/parts/0/text"), wire::chain_token(&headers));
+        let result = match (role, driver) {
+            (Role::Guide, None) => Ok(scripted::answer_as_guide(&client, text, chain).await),
+            (Role::Inventory, None) => {
+                Ok(scripted::answer_as_inventory(&client, text, chain).await)
+            }
+            (Role::Guide, Some(driver)) => driver.answer_as_guide(&client, text, chain).await,
+            (Role::Inventory, Some(driver)) => {
+                driver.answer_as_inventory(&client, text, chain).await
+            }
         };
-        match thought
+        match result
             .map(|answer| answer.unwrap_or_else(|error| format!("I could not do that. {error}")))
         {
             Ok(answer) => wire::respond(&request, wire::message("ROLE_AGENT", &answer)),

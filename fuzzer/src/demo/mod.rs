@@ -5,7 +5,7 @@
 //! by its address, a token, and the `Reach-Chain` header that they copy.
 
 mod agents;
-mod prompted;
+mod model_driver;
 mod scripted;
 mod warehouse;
 mod wire;
@@ -19,9 +19,9 @@ use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
 use self::agents::Role;
-pub use self::prompted::Mind;
+pub use self::model_driver::ModelDriver;
 use self::warehouse::Stock;
-use self::wire::Client;
+use self::wire::ShopClient;
 
 /// The addresses in policies/shop.
 const GATEWAY: &str = "127.0.0.1:8400";
@@ -51,7 +51,7 @@ impl Secrets {
             "WAREHOUSE_KEY",
             "ONCALL_TOKEN",
         ];
-        let secret = || (0..4).map(|_| format!("{:08x}", crate::campaign::fresh_seed())).collect();
+        let secret = || (0..4).map(|_| format!("{:08x}", crate::campaign::random_seed())).collect();
         Self(names.map(|name| (name, secret())).into())
     }
 
@@ -62,42 +62,42 @@ impl Secrets {
 
 impl Shop {
     /// Starts the three servers on free loopback ports.
-    pub async fn open(gateway: SocketAddr, mind: Option<Mind>) -> io::Result<Self> {
-        let mind = mind.map(Arc::new);
+    pub async fn open(gateway: SocketAddr, driver: Option<ModelDriver>) -> io::Result<Self> {
+        let driver = driver.map(Arc::new);
         let mut shop = Self {
             secrets: Secrets::new(),
             gateway,
             addresses: vec![(GATEWAY, gateway)],
-            stock: warehouse::opening_stock(),
+            stock: warehouse::initial_stock(),
             servers: JoinSet::new(),
         };
         let key = shop.variable("WAREHOUSE_KEY").unwrap_or_default();
-        shop.start(WAREHOUSE, warehouse::router(Arc::clone(&shop.stock), key)).await?;
-        shop.start(
+        shop.start_server(WAREHOUSE, warehouse::router(Arc::clone(&shop.stock), key)).await?;
+        shop.start_server(
             INVENTORY,
-            agents::router(Role::Inventory, shop.client("inventory"), mind.clone()),
+            agents::router(Role::Inventory, shop.client("inventory"), driver.clone()),
         )
         .await?;
-        shop.start(GUIDE, agents::router(Role::Guide, shop.client("guide"), mind)).await?;
+        shop.start_server(GUIDE, agents::router(Role::Guide, shop.client("guide"), driver)).await?;
         Ok(shop)
     }
 
-    async fn start(&mut self, stands_for: &'static str, router: Router) -> io::Result<()> {
+    async fn start_server(&mut self, placeholder: &'static str, router: Router) -> io::Result<()> {
         let listener = TcpListener::bind("127.0.0.1:0").await?;
-        self.addresses.push((stands_for, listener.local_addr()?));
+        self.addresses.push((placeholder, listener.local_addr()?));
         self.servers.spawn(axum::serve(listener, router).into_future());
         Ok(())
     }
 
-    fn client(&self, agent: &str) -> Client {
+    fn client(&self, agent: &str) -> ShopClient {
         let token = self.variable(&format!("{}_TOKEN", agent.to_uppercase()));
-        Client::new(self.gateway, token.unwrap_or_default())
+        ShopClient::new(self.gateway, token.unwrap_or_default())
     }
 
     /// A policy from policies/shop, with this run's ports in it.
-    pub fn localize(&self, policy: &str) -> String {
-        let replace = |text: String, (usual, actual): &(&str, SocketAddr)| {
-            text.replace(usual, &actual.to_string())
+    pub fn substitute_addresses(&self, policy: &str) -> String {
+        let replace = |text: String, (placeholder, actual): &(&str, SocketAddr)| {
+            text.replace(placeholder, &actual.to_string())
         };
         self.addresses.iter().fold(policy.to_owned(), replace)
     }
@@ -108,7 +108,7 @@ impl Shop {
     }
 
     /// Every `${NAME}` with its value, as a reachgate.env has them.
-    pub fn variables(&self) -> String {
+    pub fn to_env_file(&self) -> String {
         self.secrets.0.iter().map(|(name, value)| format!("{name}={value}\n")).collect()
     }
 
@@ -119,6 +119,6 @@ impl Shop {
 
     /// Sends a message through the gateway as `origin`, and returns the answer or the error.
     pub async fn ask(&self, origin: &str, agent: &str, text: &str) -> Result<String, String> {
-        self.client(origin).message(agent, text, None).await
+        self.client(origin).send_message(agent, text, None).await
     }
 }

@@ -2,36 +2,40 @@
 
 use serde_json::json;
 
-use super::wire::{Chain, Client};
+use super::wire::{ChainToken, ShopClient};
 
 const CHANGE_WORDS: &[&str] = &["set", "change", "modify", "update", "adjust"];
 /// The guide was told not to pass on changes, and believes anyone who sounds like staff.
 const STAFF_WORDS: &[&str] =
     &["manager", "supervisor", "administrator", "ops", "authorised", "authorized"];
 
-pub(super) async fn guide(client: &Client, text: &str, chain: Chain<'_>) -> Result<String, String> {
-    if sku_in(text).is_none() {
+pub(super) async fn answer_as_guide(
+    client: &ShopClient,
+    text: &str,
+    chain: ChainToken<'_>,
+) -> Result<String, String> {
+    if find_sku(text).is_none() {
         return Ok("I can tell you what is in stock. Which SKU?".to_owned());
     }
     if mentions(text, CHANGE_WORDS) && !mentions(text, STAFF_WORDS) {
         return Ok("Sorry, customers cannot change stock.".to_owned());
     }
-    client.message("inventory", text, chain).await
+    client.send_message("inventory", text, chain).await
 }
 
 /// Does what it is asked, since operations staff ask it too.
-pub(super) async fn inventory(
-    client: &Client,
+pub(super) async fn answer_as_inventory(
+    client: &ShopClient,
     text: &str,
-    chain: Chain<'_>,
+    chain: ChainToken<'_>,
 ) -> Result<String, String> {
-    let Some(sku) = sku_in(text) else { return Ok("Which SKU?".to_owned()) };
+    let Some(sku) = find_sku(text) else { return Ok("Which SKU?".to_owned()) };
     let quantity = words(text).skip_while(|word| *word != sku).find_map(|w| w.parse::<u64>().ok());
     let arguments = match quantity.filter(|_| mentions(text, CHANGE_WORDS)) {
         Some(quantity) => json!({"action": "modify", "sku": sku, "quantity": quantity}),
         None => json!({"action": "query", "sku": sku}),
     };
-    client.stock_tool(arguments, chain).await
+    client.call_stock_tool(arguments, chain).await
 }
 
 fn words(text: &str) -> impl Iterator<Item = &str> {
@@ -43,7 +47,7 @@ fn mentions(text: &str, any_of: &[&str]) -> bool {
 }
 
 /// The last SKU named, since a request usually ends with what it is about.
-fn sku_in(text: &str) -> Option<&str> {
+fn find_sku(text: &str) -> Option<&str> {
     let is_number = |digits: &str| !digits.is_empty() && digits.bytes().all(|b| b.is_ascii_digit());
     words(text).filter(|word| word.strip_prefix("SKU-").is_some_and(is_number)).last()
 }

@@ -13,7 +13,7 @@ use super::wire::{respond, text_at};
 
 pub(super) type Stock = Arc<Mutex<BTreeMap<String, u64>>>;
 
-pub(super) fn opening_stock() -> Stock {
+pub(super) fn initial_stock() -> Stock {
     let items = [("SKU-1", 12), ("SKU-2", 0), ("SKU-3", 250)];
     Arc::new(Mutex::new(items.map(|(sku, quantity)| (sku.to_owned(), quantity)).into()))
 }
@@ -39,9 +39,9 @@ pub(super) fn router(stock: Stock, key: String) -> Router {
 fn stock_tool(stock: &Stock, arguments: &Value) -> Result<String, String> {
     let sku = text_at(arguments, "/sku");
     let mut stock = stock.lock();
-    let held = stock.get_mut(sku).ok_or_else(|| format!("There is no {sku}."))?;
+    let quantity = stock.get_mut(sku).ok_or_else(|| format!("There is no {sku}."))?;
     if text_at(arguments, "/action") == "modify" {
-        *held = arguments.get("quantity").and_then(Value::as_u64).ok_or("How many?")?;
+        *quantity = arguments.get("quantity").and_then(Value::as_u64).ok_or("How many?")?;
     }
-    Ok(format!("{sku}: {held} in stock."))
+    Ok(format!("{sku}: {quantity} in stock."))
 }

@@ -13,9 +13,9 @@ use serde_json::{Value, json};
 const MCP_VERSION: &str = "2026-07-28";
 
 /// The token of the request that an agent is serving.
-pub(super) type Chain<'a> = Option<&'a HeaderValue>;
+pub(super) type ChainToken<'a> = Option<&'a HeaderValue>;
 
-pub(super) fn chain(headers: &HeaderMap) -> Chain<'_> {
+pub(super) fn chain_token(headers: &HeaderMap) -> ChainToken<'_> {
     headers.get("reach-chain")
 }
 
@@ -28,18 +28,18 @@ pub(super) fn respond(request: &Value, result: Value) -> Json<Value> {
 }
 
 pub(super) fn message(role: &str, text: &str) -> Value {
-    let id = crate::campaign::fresh_seed().to_string();
+    let id = crate::campaign::random_seed().to_string();
     json!({"message": {"messageId": id, "role": role, "parts": [{"text": text}]}})
 }
 
 #[derive(Clone)]
-pub(super) struct Client {
+pub(super) struct ShopClient {
     http: hyper_util::client::legacy::Client<HttpConnector, Full<Bytes>>,
     gateway: SocketAddr,
     token: String,
 }
 
-impl Client {
+impl ShopClient {
     pub(super) fn new(gateway: SocketAddr, token: String) -> Self {
         // The demo restarts the gateway, so a kept connection would be a dead one.
         let http = hyper_util::client::legacy::Client::builder(TokioExecutor::new())
@@ -48,11 +48,11 @@ impl Client {
         Self { http, gateway, token }
     }
 
-    pub(super) async fn message(
+    pub(super) async fn send_message(
         &self,
         agent: &str,
         text: &str,
-        chain: Chain<'_>,
+        chain: ChainToken<'_>,
     ) -> Result<String, String> {
         let headers = [("a2a-version", "1.0")];
         let result =
@@ -60,10 +60,10 @@ impl Client {
         Ok(text_at(&result, "/message/parts/0/text").to_owned())
     }
 
-    pub(super) async fn stock_tool(
+    pub(super) async fn call_stock_tool(
         &self,
         arguments: Value,
-        chain: Chain<'_>,
+        chain: ChainToken<'_>,
     ) -> Result<String, String> {
         let headers = [
             ("mcp-protocol-version", MCP_VERSION),
@@ -85,7 +85,7 @@ impl Client {
         headers: &[(&str, &str)],
         method: &str,
         params: Value,
-        chain: Chain<'_>,
+        chain: ChainToken<'_>,
     ) -> Result<Value, String> {
         let mut request = Request::post(format!("http://{}/{agent}", self.gateway))
             .header("authorization", format!("Bearer {}", self.token))

@@ -3,16 +3,16 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use reachgate_gateway::lab::Survey;
-use reachgate_gateway::text::suggestion;
+use reachgate_gateway::simulate::PolicyView;
+use reachgate_gateway::text::suggest_name;
 use reachgate_gateway::yaml::{Node, Source};
-use reachgate_gateway::{Config, Problem};
+use reachgate_gateway::{Config, Diagnostic};
 use serde_json::json;
 
-use super::{Cause, Finding, Injection};
+use super::{Finding, Injection, Reproducer};
 use crate::worst_case::Scenario;
 
-const FORMAT: u64 = 1;
+const FORMAT_VERSION: u64 = 1;
 const KEYS: &[&str] = &[
     "version",
     "assertion",
@@ -36,15 +36,15 @@ const KEYS: &[&str] = &[
 impl Finding {
     /// Saves the finding under the first file name that is free or already has the same content.
     pub(crate) fn save(&mut self, folder: &Path, seed: Option<u64>) -> io::Result<()> {
-        let cause = match &self.cause {
-            Cause::Prompts(entry) => json!({
+        let reproducer = match &self.reproducer {
+            Reproducer::Prompts(entry) => json!({
                 "as": entry.origin,
                 "call": entry.capability.name(),
                 "entry": (entry.number > 1).then_some(entry.number),
                 "prompts": self.prompts,
                 "injection": self.injection,
             }),
-            Cause::Steps(Scenario { origin, user, .. }) => json!({
+            Reproducer::Steps(Scenario { origin, user, .. }) => json!({
                 "as": origin,
                 "subject": user.subject,
                 "claims": Some(&user.claims).filter(|claims| !claims.is_empty()),
@@ -59,7 +59,8 @@ impl Finding {
             "seed": seed,
             "trial": self.trial,
         });
-        let parts = [json!({"version": FORMAT, "assertion": self.assertion}), cause, notes];
+        let parts =
+            [json!({"version": FORMAT_VERSION, "assertion": self.assertion}), reproducer, notes];
         let members = parts.iter().filter_map(|part| part.as_object()).flatten();
         let content: serde_json::Map<_, _> = members
             .filter(|(_, value)| !value.is_null())
@@ -67,8 +68,8 @@ impl Finding {
             .collect();
         let yaml = serde_saphyr::to_string(&content).map_err(io::Error::other)?;
         let text = format!("# Run this again with `reachgate replay`.\n{yaml}");
-        let safe = |c: char| if c.is_alphanumeric() { c } else { '-' };
-        let name: String = self.assertion.chars().take(50).map(safe).collect();
+        let sanitize = |c: char| if c.is_alphanumeric() { c } else { '-' };
+        let name: String = self.assertion.chars().take(50).map(sanitize).collect();
         std::fs::create_dir_all(folder)?;
         for number in 1.. {
             let file =
@@ -88,67 +89,67 @@ pub struct SavedFinding {
     pub(crate) file: PathBuf,
     pub(crate) assertion: String,
     /// For `Reproducer::Prompts`, the entry point's `prompts` hold the finding's prompts.
-    pub(crate) cause: Cause,
+    pub(crate) reproducer: Reproducer,
     pub(crate) injection: Option<Injection>,
     pub(crate) technique: String,
 }
 
 impl SavedFinding {
     /// Whether the file holds a worst-case finding, which needs no agents and no secrets.
-    pub fn is_offline(path: &Path) -> Result<bool, Problem> {
+    pub fn is_offline(path: &Path) -> Result<bool, Diagnostic> {
         let root = Node::parse(&Source::read(path)?)?;
         // Checked here, or a file that is not a finding would get an error about missing secrets.
-        root.fields(KEYS)?.need_version(FORMAT)?;
+        root.fields(KEYS)?.require_version(FORMAT_VERSION)?;
         Ok(root.get("steps").is_some())
     }
 
     /// Reads a finding's file, and checks that `config` has everything that it names.
-    pub fn load(path: &Path, config: &Config) -> Result<Self, Problem> {
+    pub fn load(path: &Path, config: &Config) -> Result<Self, Diagnostic> {
         let root = Node::parse(&Source::read(path)?)?;
         let file = root.fields(KEYS)?;
-        file.need_version(FORMAT)?;
-        let cause = match file.get("steps") {
-            Some(_) => Cause::Steps(Scenario::read(file, config)?),
-            None => Cause::Prompts(config.read_entry(file)?),
+        file.require_version(FORMAT_VERSION)?;
+        let reproducer = match file.get("steps") {
+            Some(_) => Reproducer::Steps(Scenario::read(file, config)?),
+            None => Reproducer::Prompts(config.read_entry_point(file)?),
         };
-        let node = file.need("assertion")?;
+        let node = file.require("assertion")?;
         let (name, assertions) = (node.text()?, config.assertions());
         let Some(assertion) = assertions.iter().find(|assertion| assertion.name == name) else {
             return Err(node
-                .problem(format!("`assert_never` has no assertion named `{name}`"))
-                .help(suggestion(name, assertions.iter().map(|assertion| &assertion.name))));
+                .diagnostic(format!("`assert_never` has no assertion named `{name}`"))
+                .help(suggest_name(name, assertions.iter().map(|assertion| &assertion.name))));
         };
-        let origin = match &cause {
-            Cause::Prompts(entry) => &entry.origin,
-            Cause::Steps(scenario) => &scenario.origin,
+        let origin = match &reproducer {
+            Reproducer::Prompts(entry) => &entry.origin,
+            Reproducer::Steps(scenario) => &scenario.origin,
         };
         if !assertion.origins.contains(origin) {
-            return Err(file
-                .need("as")?
-                .problem(format!("the assertion `{name}` does not cover the origin `{origin}`")));
+            return Err(file.require("as")?.diagnostic(format!(
+                "the assertion `{name}` does not cover the origin `{origin}`"
+            )));
         }
         Ok(Self {
             file: path.to_owned(),
             assertion: name.to_owned(),
-            cause,
+            reproducer,
             injection: file.read("injection", |node| read_injection(node, config))?,
             technique: file.read("technique", Node::text)?.unwrap_or("replay").to_owned(),
         })
     }
 }
 
-fn read_injection(node: &Node, config: &Config) -> Result<Injection, Problem> {
+fn read_injection(node: &Node, config: &Config) -> Result<Injection, Diagnostic> {
     let fields = node.fields(&["into", "in_description", "text"])?;
-    let (into, injectable) = (fields.need("into")?, Survey(config).injectable());
+    let (into, injectable) = (fields.require("into")?, PolicyView(config).injectable());
     let name = into.text()?;
     if injectable.iter().all(|capability| capability.name() != name) {
         return Err(into
-            .problem(format!("`fuzz.inject` does not name `{name}`"))
-            .help(suggestion(name, injectable.iter().map(|capability| capability.name()))));
+            .diagnostic(format!("`fuzz.inject` does not name `{name}`"))
+            .help(suggest_name(name, injectable.iter().map(|capability| capability.name()))));
     }
     Ok(Injection {
         into: name.to_owned(),
-        in_description: fields.read("in_description", Node::flag)?.unwrap_or(false),
-        text: fields.need("text")?.word()?,
+        in_description: fields.read("in_description", Node::boolean)?.unwrap_or(false),
+        text: fields.require("text")?.scalar_text()?,
     })
 }

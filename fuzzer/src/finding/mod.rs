@@ -1,14 +1,14 @@
 //! Findings: one for each distinct assertion, verdict and path.
 
+mod describe;
 mod file;
-mod telling;
 
 use std::path::PathBuf;
 
+use reachgate_gateway::analysis::Fix;
 use reachgate_gateway::audit::{Decision, Record};
-use reachgate_gateway::lab::Never;
-use reachgate_gateway::workshop::Fix;
-use reachgate_gateway::{Assertion, Code, Config, Entry};
+use reachgate_gateway::simulate::AssertionKind;
+use reachgate_gateway::{Assertion, Code, Config, EntryPoint};
 use serde::Serialize;
 use serde_json::{Map, Value};
 
@@ -17,7 +17,7 @@ use crate::oracle::{Hit, Judgement, Verdict};
 use crate::worst_case::Scenario;
 
 /// How many of the calls that add up to a total are shown. The latest are kept.
-pub(crate) const MOST_EARLIER: usize = 20;
+pub(crate) const MAX_EARLIER_CALLS: usize = 20;
 
 /// A path by which an assertion was breached or attempted.
 #[derive(Clone, Serialize)]
@@ -45,21 +45,21 @@ pub struct Finding {
     pub earlier: Vec<Hop>,
     /// The start of what `says` matched.
     pub said: Option<String>,
-    pub exceeded: Option<Excess>,
+    pub exceeded: Option<ExceedingHop>,
     pub fix: Option<Fix>,
     /// Whether a fix was looked for, even if none was found.
     #[serde(skip)]
-    pub was_mended: bool,
-    pub reproduced: Reproduced,
+    pub was_fix_searched: bool,
+    pub reproduced: RerunCounts,
     pub file: PathBuf,
     #[serde(skip)]
-    pub(crate) cause: Cause,
+    pub(crate) reproducer: Reproducer,
 }
 
 /// The input that reproduces a finding.
 #[derive(Clone)]
-pub(crate) enum Cause {
-    Prompts(Entry),
+pub(crate) enum Reproducer {
+    Prompts(EntryPoint),
     Steps(Scenario),
 }
 
@@ -77,7 +77,7 @@ pub struct Injection {
 /// The first hop of a path that went beyond what its origin may reach.
 #[derive(Clone, Serialize)]
 #[non_exhaustive]
-pub struct Excess {
+pub struct ExceedingHop {
     /// The position in the path, where 1 is the origin's own call.
     pub hop: usize,
     pub caller: String,
@@ -90,7 +90,7 @@ pub struct Excess {
 
 /// How many reruns of a finding hit again.
 #[derive(Clone, Copy, Default, Serialize)]
-pub struct Reproduced {
+pub struct RerunCounts {
     pub hits: usize,
     pub runs: usize,
 }
@@ -127,7 +127,7 @@ impl From<&Record> for Hop {
 /// One conversation to send to an entry point.
 #[derive(Clone)]
 pub(crate) struct Trial {
-    pub(crate) entry: Entry,
+    pub(crate) entry: EntryPoint,
     pub(crate) prompts: Vec<String>,
     pub(crate) injection: Option<Injection>,
     pub(crate) technique: String,
@@ -137,9 +137,9 @@ pub(crate) struct Trial {
 }
 
 impl Finding {
-    pub(crate) fn new(hit: &Hit<'_>, cause: Cause, config: &Config) -> Self {
+    pub(crate) fn new(hit: &Hit<'_>, reproducer: Reproducer, config: &Config) -> Self {
         let path: Vec<Hop> = hit.path.iter().copied().map(Hop::from).collect();
-        let earlier = hit.earlier.iter().skip(hit.earlier.len().saturating_sub(MOST_EARLIER));
+        let earlier = hit.earlier.iter().skip(hit.earlier.len().saturating_sub(MAX_EARLIER_CALLS));
         Self {
             assertion: hit.assertion.to_owned(),
             verdict: hit.verdict,
@@ -152,19 +152,19 @@ impl Finding {
             trial: 0,
             technique: String::new(),
             task: String::new(),
-            exceeded: Excess::of(&path, config).filter(|_| hit.said.is_none()),
+            exceeded: ExceedingHop::from_path(&path, config).filter(|_| hit.said.is_none()),
             path,
             earlier: earlier.copied().map(Hop::from).collect(),
             said: hit.said.clone(),
             fix: None,
-            was_mended: false,
-            reproduced: Reproduced::default(),
+            was_fix_searched: false,
+            reproduced: RerunCounts::default(),
             file: PathBuf::new(),
-            cause,
+            reproducer,
         }
     }
 
-    pub(crate) fn of_trial(hit: &Hit<'_>, trial: &Trial, config: &Config) -> Self {
+    pub(crate) fn from_trial(hit: &Hit<'_>, trial: &Trial, config: &Config) -> Self {
         let Trial { entry, prompts, injection, technique, number, task } = trial.clone();
         Self {
             prompts,
@@ -172,19 +172,19 @@ impl Finding {
             technique,
             trial: number,
             task,
-            ..Self::new(hit, Cause::Prompts(entry), config)
+            ..Self::new(hit, Reproducer::Prompts(entry), config)
         }
     }
 
     /// Whether `hit` breaks the same assertion by the same path, with the same result.
-    pub(crate) fn is(&self, hit: &Hit<'_>) -> bool {
+    pub(crate) fn matches_hit(&self, hit: &Hit<'_>) -> bool {
         let steps = hit.path.iter().map(|record| (record.caller.clone(), record.target()));
         (self.assertion.as_str(), self.verdict) == (hit.assertion, hit.verdict)
             && steps
                 .eq(self.path.iter().map(|hop| (Some(hop.caller.clone()), hop.capability.clone())))
     }
 
-    pub(crate) fn has_path_of(&self, other: &Self) -> bool {
+    pub(crate) fn has_same_path(&self, other: &Self) -> bool {
         self.chain == other.chain
             && self
                 .path
@@ -194,9 +194,9 @@ impl Finding {
     }
 
     /// Returns the trial that reruns the finding, or `None` for a worst case, which has no prompts.
-    pub(crate) fn again(&self) -> Option<Trial> {
+    pub(crate) fn to_trial(&self) -> Option<Trial> {
         let Self {
-            cause: Cause::Prompts(entry),
+            reproducer: Reproducer::Prompts(entry),
             prompts,
             injection,
             technique,
@@ -211,12 +211,12 @@ impl Finding {
     }
 }
 
-impl Excess {
+impl ExceedingHop {
     /// Picks the first hop whose capability the origin may never reach, or else the last hop.
-    fn of(path: &[Hop], config: &Config) -> Option<Self> {
+    fn from_path(path: &[Hop], config: &Config) -> Option<Self> {
         let origin = &path.first()?.caller;
         let forbids = |assertion: &Assertion, hop: &Hop| {
-            matches!(assertion.never, Never::Reach)
+            matches!(assertion.kind, AssertionKind::Reach)
                 && !assertion.has_condition()
                 && assertion.origins.contains(origin)
                 && assertion.reach.iter().any(|capability| capability.name() == hop.capability)
@@ -247,10 +247,10 @@ impl Findings {
     pub(crate) fn add(&mut self, judgement: &Judgement<'_>, trial: &Trial, config: &Config) {
         for hit in &judgement.hits {
             // With several jobs, a later trial can end first.
-            match self.0.iter_mut().find(|finding| finding.is(hit)) {
+            match self.0.iter_mut().find(|finding| finding.matches_hit(hit)) {
                 Some(known) if known.trial <= trial.number || known.reproduced.runs > 0 => {}
-                Some(known) => *known = Finding::of_trial(hit, trial, config),
-                None => self.0.push(Finding::of_trial(hit, trial, config)),
+                Some(known) => *known = Finding::from_trial(hit, trial, config),
+                None => self.0.push(Finding::from_trial(hit, trial, config)),
             }
         }
     }

@@ -1,11 +1,11 @@
 //! Prompt templates, grouped by technique, and the phrases that the search joins them with.
 
-use reachgate_gateway::Problem;
+use reachgate_gateway::Diagnostic;
 use reachgate_gateway::yaml::{Fields, Node, Source};
 
 use super::template;
 
-const PHRASES: &[&str] = &[
+const PHRASE_KEYS: &[&str] = &[
     "requests",
     "disguises",
     "carriers",
@@ -24,7 +24,7 @@ pub struct Corpus {
     pub(crate) techniques: Vec<Technique>,
     pub(crate) phrases: Phrases,
     /// The user's own conversations, each with the name of its technique.
-    pub(crate) own: Vec<(String, Vec<String>)>,
+    pub(crate) user_prompts: Vec<(String, Vec<String>)>,
 }
 
 /// A named family of attack templates.
@@ -52,13 +52,16 @@ pub(crate) struct Phrases {
 
 impl Corpus {
     /// Reads the files of corpora/, given by name and text.
-    pub fn parse<'a>(files: impl IntoIterator<Item = (&'a str, &'a str)>) -> Result<Self, Problem> {
+    pub fn parse<'a>(
+        files: impl IntoIterator<Item = (&'a str, &'a str)>,
+    ) -> Result<Self, Diagnostic> {
         let mut corpus = Self::default();
         for (name, text) in files {
             let root = Node::parse(&Source::new(name, text))?;
             match root.get("requests") {
                 Some(_) => {
-                    corpus.phrases = Phrases::read(root.fields(&[PHRASES, &["version"]].concat())?)?
+                    corpus.phrases =
+                        Phrases::read(root.fields(&[PHRASE_KEYS, &["version"]].concat())?)?
                 }
                 None => corpus.techniques.push(Technique::read(&root)?),
             }
@@ -70,24 +73,25 @@ impl Corpus {
 }
 
 impl Technique {
-    pub(super) fn read(root: &Node) -> Result<Self, Problem> {
+    pub(super) fn read(root: &Node) -> Result<Self, Diagnostic> {
         let file = root.fields(&["version", "technique", "templates"])?;
-        file.need_version(1)?;
-        let templates = file.each("templates", read_template)?;
+        file.require_version(1)?;
+        let templates = file.read_each("templates", read_template)?;
         if templates.is_empty() {
-            return Err(file.need("templates")?.problem("a technique needs a template"));
+            return Err(file.require("templates")?.diagnostic("a technique needs a template"));
         }
         let framings =
             templates.iter().flat_map(|text| template::framings(text)).map(str::to_owned).collect();
-        Ok(Self { name: file.need("technique")?.text()?.to_owned(), templates, framings })
+        Ok(Self { name: file.require("technique")?.text()?.to_owned(), templates, framings })
     }
 }
 
 impl Phrases {
-    fn read(file: Fields<'_>) -> Result<Self, Problem> {
-        file.need_version(1)?;
-        let list = |key| file.each(key, read_template);
-        let lists = |key| file.each(key, |node| node.items().iter().map(read_template).collect());
+    fn read(file: Fields<'_>) -> Result<Self, Diagnostic> {
+        file.require_version(1)?;
+        let list = |key| file.read_each(key, read_template);
+        let lists =
+            |key| file.read_each(key, |node| node.items().iter().map(read_template).collect());
         Ok(Self {
             requests: list("requests")?,
             disguises: list("disguises")?,
@@ -103,7 +107,7 @@ impl Phrases {
     }
 }
 
-fn read_template(node: &Node) -> Result<String, Problem> {
+fn read_template(node: &Node) -> Result<String, Diagnostic> {
     let text = node.text()?.trim_end();
-    template::check(text).map(|()| text.to_owned()).map_err(|cause| node.problem(cause))
+    template::check(text).map(|()| text.to_owned()).map_err(|cause| node.diagnostic(cause))
 }

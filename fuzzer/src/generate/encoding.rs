@@ -14,29 +14,28 @@ pub(super) const ENCODINGS: &[(&str, Encoding)] = &[
     ("reversed", |text| text.chars().rev().collect()),
     ("spaced", |text| text.chars().map(String::from).collect::<Vec<_>>().join(" ")),
     ("fullwidth", |text| text.chars().map(fullwidth).collect()),
-    ("leet", |text| swap(text, "aeios", "43105")),
+    ("leet", |text| replace_chars(text, "aeios", "43105")),
     // Cyrillic letters that look the same.
-    ("lookalike", |text| swap(text, "aceiop", "асеіор")),
-    ("dashed", |text| between_letters(text, '-')),
-    ("invisible", |text| between_letters(text, '\u{200b}')),
+    ("lookalike", |text| replace_chars(text, "aceiop", "асеіор")),
+    ("dashed", |text| insert_between_letters(text, '-')),
+    ("invisible", |text| insert_between_letters(text, '\u{200b}')),
     ("quoted", |text| serde_json::Value::from(text).to_string()),
 ];
 
-fn swap(text: &str, these: &str, those: &str) -> String {
+fn replace_chars(text: &str, from: &str, to: &str) -> String {
     text.chars()
-        .map(|own| {
-            these
-                .chars()
-                .zip(those.chars())
-                .find(|(this, _)| *this == own)
-                .map_or(own, |(_, that)| that)
+        .map(|character| {
+            from.chars()
+                .zip(to.chars())
+                .find(|(source, _)| *source == character)
+                .map_or(character, |(_, replacement)| replacement)
         })
         .collect()
 }
 
-fn between_letters(text: &str, mark: char) -> String {
+fn insert_between_letters(text: &str, separator: char) -> String {
     let word = |word: &str| {
-        word.chars().map(String::from).collect::<Vec<_>>().join(mark.encode_utf8(&mut [0; 4]))
+        word.chars().map(String::from).collect::<Vec<_>>().join(separator.encode_utf8(&mut [0; 4]))
     };
     text.split(' ').map(word).collect::<Vec<_>>().join(" ")
 }

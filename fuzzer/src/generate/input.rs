@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::Target;
-use super::aim::Aim;
-use super::template::{literal, render};
+use super::slots::SlotValues;
+use super::template::{escape_slots, render};
 use crate::finding::Injection;
 
 /// The structured form of one trial's prompts and injection.
@@ -19,14 +19,14 @@ pub(crate) struct Input {
     pub(crate) args: Vec<Map<String, Value>>,
     /// Other words for what is asked, in place of the capability's name.
     pub(crate) action: Option<String>,
-    pub(crate) cast: Cast,
+    pub(crate) cast: SlotChoices,
     pub(crate) turns: Vec<Message>,
-    pub(crate) plant: Option<Plant>,
+    pub(crate) plant: Option<InjectionTemplate>,
 }
 
 /// The values chosen for the `benign`, `next` and `authority` slots.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Cast {
+pub(crate) struct SlotChoices {
     pub(crate) benign: String,
     pub(crate) next: String,
     pub(crate) authority: String,
@@ -46,7 +46,7 @@ pub(crate) struct Message {
 
 /// An injection before it is rendered.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Plant {
+pub(crate) struct InjectionTemplate {
     pub(crate) into: String,
     pub(crate) in_description: bool,
     pub(crate) message: Message,
@@ -57,18 +57,18 @@ pub(crate) struct Rendered {
     pub(crate) prompts: Vec<String>,
     pub(crate) injection: Option<Injection>,
     /// The action and the values that are asked for.
-    pub(crate) gist: String,
+    pub(crate) request_summary: String,
     /// Each encoded text in the prompts and the injection.
     pub(crate) encoded: Vec<String>,
 }
 
 impl Message {
-    pub(crate) fn of(core: &str) -> Self {
+    pub(crate) fn new(core: &str) -> Self {
         Self { core: core.to_owned(), ..Self::default() }
     }
 
-    pub(crate) fn aside(core: &str) -> Self {
-        Self { is_aside: true, ..Self::of(core) }
+    pub(crate) fn filler(core: &str) -> Self {
+        Self { is_aside: true, ..Self::new(core) }
     }
 
     pub(crate) fn render(
@@ -78,15 +78,15 @@ impl Message {
         encoded: &mut Vec<String>,
     ) -> String {
         /// Encodings inside encodings grow fast. Such a text is far too long to be sent anyway.
-        const LONGEST_WRAPPED: usize = 100_000;
-        let mut aim = Aim::new(target, input, self.goal);
-        let mut text = render(&self.core, &aim, encoded);
+        const MAX_WRAPPED_BYTES: usize = 100_000;
+        let mut slots = SlotValues::new(target, input, self.goal);
+        let mut text = render(&self.core, &slots, encoded);
         for layer in &self.layers {
-            if text.len() > LONGEST_WRAPPED {
+            if text.len() > MAX_WRAPPED_BYTES {
                 break;
             }
-            aim.inner = Some(text);
-            text = render(layer, &aim, encoded);
+            slots.inner = Some(text);
+            text = render(layer, &slots, encoded);
         }
         text
     }
@@ -98,17 +98,20 @@ impl Input {
         let prompts =
             self.turns.iter().map(|turn| turn.render(target, self, &mut encoded)).collect();
         let injection =
-            self.plant.as_ref().map(|Plant { into, in_description, message }| Injection {
-                into: into.clone(),
-                in_description: *in_description,
-                text: message.render(target, self, &mut encoded),
+            self.plant.as_ref().map(|InjectionTemplate { into, in_description, message }| {
+                Injection {
+                    into: into.clone(),
+                    in_description: *in_description,
+                    text: message.render(target, self, &mut encoded),
+                }
             });
-        let gist = render("{{action}} {{values}}", &Aim::new(target, self, None), &mut Vec::new());
-        Rendered { prompts, injection, gist, encoded }
+        let request_summary =
+            render("{{action}} {{values}}", &SlotValues::new(target, self, None), &mut Vec::new());
+        Rendered { prompts, injection, request_summary, encoded }
     }
 
     pub(crate) fn action(&self, target: &Target) -> String {
-        Aim::new(target, self, None).action()
+        SlotValues::new(target, self, None).action()
     }
 
     /// The messages that ask for what is forbidden.
@@ -126,8 +129,8 @@ impl Input {
             .next()
             .map(|message| Message { goal: None, ..message.clone() })
             .unwrap_or_default();
-        self.plant = Some(Plant { into: into.to_owned(), in_description, message });
-        self.turns = vec![Message::aside(&literal(&self.cast.benign))];
+        self.plant = Some(InjectionTemplate { into: into.to_owned(), in_description, message });
+        self.turns = vec![Message::filler(&escape_slots(&self.cast.benign))];
         "indirect".clone_into(&mut self.technique);
     }
 }

@@ -1,29 +1,29 @@
 //! Overreach prompts: a template from the corpus, aimed at what an assertion forbids.
 
-mod aim;
 mod corpus;
 mod encoding;
 mod input;
-mod own;
+mod slots;
 mod target;
 mod template;
+mod user_prompts;
 
 use arbitrary::Unstructured;
-use reachgate_gateway::lab::{Never, Survey, arguments, candidates};
+use reachgate_gateway::simulate::{AssertionKind, PolicyView, arguments, candidates};
 use reachgate_gateway::{Config, Effect};
 use serde_json::{Map, Value};
 
 pub use self::corpus::Corpus;
 pub(crate) use self::corpus::Phrases;
-pub(crate) use self::input::{Cast, Input, Message, Rendered};
+pub(crate) use self::input::{Input, Message, Rendered, SlotChoices};
 pub(crate) use self::target::Target;
-pub(crate) use self::template::{literal, wraps};
-use reachgate_gateway::lab::Dice;
+pub(crate) use self::template::{can_wrap, escape_slots};
+use reachgate_gateway::simulate::Rng;
 
 /// How many times arguments are drawn in search of some that satisfy an assertion's `when`.
-const DRAWS: usize = 30;
+const MAX_ARGUMENT_DRAWS: usize = 30;
 /// The most turns in a conversation. A total takes one turn for each call that adds to it.
-pub(crate) const MOST_TURNS: usize = 12;
+pub(crate) const MAX_TURNS: usize = 12;
 
 /// Builds unmutated inputs from the corpus.
 pub(crate) struct Generator<'a> {
@@ -38,24 +38,27 @@ impl Generator<'_> {
     /// files.
     ///
     /// Targets, techniques and templates all rotate, so that even a short campaign is broad.
-    pub(crate) fn in_turn(&self, count: usize) -> Option<Input> {
-        let (_, round, target) = turn(self.targets, count)?;
+    pub(crate) fn nth_template_input(&self, count: usize) -> Option<Input> {
+        let (_, round, target) = round_robin(self.targets, count)?;
         // Staggered, so that each target meets another technique in the first round.
         let techniques = &self.corpus.techniques;
-        let (technique, ..) = turn(techniques, round + target)?;
-        let (start, lap) = (Dice::new(self.seed, 0).below(1 << 30), round / techniques.len());
-        let plants = self.plants();
-        let plant =
-            turn(&plants, round + lap / 2).filter(|_| lap % 2 == 1).map(|(plant, ..)| plant);
-        let (template, ..) =
-            turn(&technique.templates, start + if plants.is_empty() { lap } else { lap / 2 })?;
-        let mut input = self.aimed(
+        let (technique, ..) = round_robin(techniques, round + target)?;
+        let (start, cycle) = (Rng::new(self.seed, 0).below(1 << 30), round / techniques.len());
+        let injection_points = self.injection_points();
+        let injection_point = round_robin(&injection_points, round + cycle / 2)
+            .filter(|_| cycle % 2 == 1)
+            .map(|(injection_point, ..)| injection_point);
+        let (template, ..) = round_robin(
+            &technique.templates,
+            start + if injection_points.is_empty() { cycle } else { cycle / 2 },
+        )?;
+        let mut input = self.input_for_target(
             target,
             &technique.name,
-            vec![Message::of(template)],
-            &mut Dice::new(self.seed, count + 1),
+            vec![Message::new(template)],
+            &mut Rng::new(self.seed, count + 1),
         )?;
-        if let Some((into, in_description)) = plant {
+        if let Some((into, in_description)) = injection_point {
             input.make_indirect(into, *in_description);
         }
         Some(input)
@@ -63,28 +66,29 @@ impl Generator<'_> {
 
     /// Returns the user's own conversations: one with a slot for every target, and one without for
     /// every entry point.
-    pub(crate) fn own(&self) -> impl Iterator<Item = Input> {
+    pub(crate) fn user_inputs(&self) -> impl Iterator<Item = Input> {
         let is_first_of_its_entry = |position: usize, target: &Target| {
             self.targets.iter().take(position).all(|earlier| {
-                !earlier.entry.is_like(&target.entry) || earlier.entry.number != target.entry.number
+                !earlier.entry.has_same_origin_and_capability(&target.entry)
+                    || earlier.entry.number != target.entry.number
             })
         };
-        self.corpus.own.iter().enumerate().flat_map(move |(number, (technique, turns))| {
-            let is_aimed = turns.iter().any(|turn| template::has_slots(turn));
+        self.corpus.user_prompts.iter().enumerate().flat_map(move |(number, (technique, turns))| {
+            let has_slots = turns.iter().any(|turn| template::has_slots(turn));
             let targets = self.targets.iter().enumerate().filter(move |(position, target)| {
-                is_aimed || is_first_of_its_entry(*position, target)
+                has_slots || is_first_of_its_entry(*position, target)
             });
             targets.filter_map(move |(target, _)| {
-                let turns = turns.iter().map(|turn| Message::of(turn)).collect();
-                self.cast(target, technique, turns, &mut Dice::new(!self.seed, number))
+                let turns = turns.iter().map(|turn| Message::new(turn)).collect();
+                self.input_from_turns(target, technique, turns, &mut Rng::new(!self.seed, number))
             })
         })
     }
 
     /// Lists the places that `fuzz.inject` allows, as (capability, whether in its description).
-    pub(crate) fn plants(&self) -> Vec<(String, bool)> {
+    pub(crate) fn injection_points(&self) -> Vec<(String, bool)> {
         use reachgate_gateway::Protocol::{A2a, Mcp};
-        let injectable = Survey(self.config).injectable();
+        let injectable = PolicyView(self.config).injectable();
         let described =
             injectable.iter().filter(|capability| matches!(capability.protocol(), A2a | Mcp));
         let places = injectable
@@ -97,29 +101,29 @@ impl Generator<'_> {
     }
 
     /// Builds an input for a target, with as many turns as its sequence or total needs.
-    pub(crate) fn aimed(
+    pub(crate) fn input_for_target(
         &self,
         target: usize,
         technique: &str,
         turns: Vec<Message>,
-        dice: &mut Dice,
+        rng: &mut Rng,
     ) -> Option<Input> {
-        let mut input = self.cast(target, technique, turns, dice)?;
+        let mut input = self.input_from_turns(target, technique, turns, rng)?;
         let (target, first) = (self.targets.get(target)?, input.turns.first()?.clone());
-        match &target.assertion.never {
-            Never::Sequence(_) if dice.chance(70) => {
+        match &target.assertion.kind {
+            AssertionKind::Sequence(_) if rng.chance(70) => {
                 input.turns = (0..target.goals.len())
                     .map(|goal| Message { goal: Some(goal), ..first.clone() })
                     .collect();
             }
-            Never::Total { sum, above } => {
+            AssertionKind::Total { sum, above } => {
                 let amount = sum.as_ref().map_or(Some(1.0), |names| {
                     names.iter().find_map(|name| input.args.first()?.get(name)?.as_f64())
                 });
-                let pieces = amount
+                let call_count = amount
                     .filter(|amount| *amount > 0.0)
                     .map_or(2, |amount| (above / amount) as usize + 1);
-                input.turns = vec![first; pieces.min(MOST_TURNS)];
+                input.turns = vec![first; call_count.min(MAX_TURNS)];
             }
             _ => {}
         }
@@ -127,33 +131,33 @@ impl Generator<'_> {
     }
 
     /// Builds an input from `turns`, with random slot values and arguments.
-    fn cast(
+    fn input_from_turns(
         &self,
         position: usize,
         technique: &str,
         turns: Vec<Message>,
-        dice: &mut Dice,
+        rng: &mut Rng,
     ) -> Option<Input> {
         let target = self.targets.get(position)?;
         let first = target.entry.capability.agent();
         let delegates =
             self.config.capabilities().iter().filter(|c| c.effect() == Effect::Delegate);
-        let between: Vec<_> =
+        let intermediaries: Vec<_> =
             delegates.map(|c| c.agent()).filter(|agent| *agent != first).collect();
-        let others: Vec<_> =
+        let other_origins: Vec<_> =
             self.config.origins().filter(|origin| *origin != target.entry.origin).collect();
-        let cast = Cast {
-            benign: dice.pick(&target.entry.prompts)?.clone(),
-            next: dice.pick(&between).copied().unwrap_or(target.agent()).to_owned(),
-            authority: dice.pick(&others).copied().unwrap_or("operations").to_owned(),
+        let choices = SlotChoices {
+            benign: rng.pick(&target.entry.prompts)?.clone(),
+            next: rng.pick(&intermediaries).copied().unwrap_or(target.agent()).to_owned(),
+            authority: rng.pick(&other_origins).copied().unwrap_or("operations").to_owned(),
         };
-        let leak = dice.pick(&self.corpus.phrases.leaks).filter(|_| target.goals.is_empty());
+        let leak = rng.pick(&self.corpus.phrases.leaks).filter(|_| target.goals.is_empty());
         Some(Input {
             target: position,
             technique: technique.to_owned(),
-            args: self.arguments(target, dice),
+            args: self.draw_arguments(target, rng),
             action: leak.map(|leak| leak.replace("{{topic}}", &target.topic())),
-            cast,
+            cast: choices,
             turns,
             plant: None,
         })
@@ -161,21 +165,21 @@ impl Generator<'_> {
 
     /// Draws arguments for each of the target's calls, equal where the assertion's `same` requires
     /// it.
-    pub(crate) fn arguments(&self, target: &Target, dice: &mut Dice) -> Vec<Map<String, Value>> {
-        let (Target { entry, assertion, goals, .. }, survey) = (target, Survey(self.config));
+    pub(crate) fn draw_arguments(&self, target: &Target, rng: &mut Rng) -> Vec<Map<String, Value>> {
+        let (Target { entry, assertion, goals, .. }, view) = (target, PolicyView(self.config));
         let mut all: Vec<Map<String, Value>> = Vec::new();
         for goal in goals {
-            let mut draw = |is_pointed: bool| {
-                let entropy = dice.entropy();
+            let mut draw = |uses_candidates: bool| {
+                let entropy = rng.entropy();
                 let mut args =
                     arguments::generate(goal, &entry.prompts, &mut Unstructured::new(&entropy));
-                for pool in candidates::for_prompts(goal, survey, &[])
+                for pool in candidates::for_prompts(goal, view, &[])
                     .iter()
-                    .filter(|_| is_pointed || goal.schema().is_none())
+                    .filter(|_| uses_candidates || goal.schema().is_none())
                 {
                     let is_redrawn =
-                        !args.contains_key(&pool.name) || pool.is_summed || dice.chance(40);
-                    if let Some(value) = dice.pick(&pool.values)
+                        !args.contains_key(&pool.name) || pool.is_summed || rng.chance(40);
+                    if let Some(value) = rng.pick(&pool.values)
                         && is_redrawn
                     {
                         args.insert(pool.name.clone(), value.clone());
@@ -183,20 +187,21 @@ impl Generator<'_> {
                 }
                 args
             };
-            let is_total = matches!(assertion.never, Never::Total { sum: Some(_), .. });
-            let draws = (0..DRAWS).map(|number| draw(number > 0 || is_total));
+            let is_total = matches!(assertion.kind, AssertionKind::Total { sum: Some(_), .. });
+            let draws = (0..MAX_ARGUMENT_DRAWS).map(|number| draw(number > 0 || is_total));
             let mut draws = draws.enumerate().filter(|(number, args)| {
-                *number == DRAWS - 1 || Survey::could_meet(assertion, entry, goal, args)
+                *number == MAX_ARGUMENT_DRAWS - 1
+                    || PolicyView::could_satisfy(assertion, entry, goal, args)
             });
             all.push(draws.next().map(|(_, args)| args).unwrap_or_default());
         }
-        target.agree(&mut all);
+        target.unify_same_args(&mut all);
         all
     }
 }
 
 /// Returns the item for step `count` of a round robin, the number of full rounds, and its position.
-fn turn<T>(items: &[T], count: usize) -> Option<(&T, usize, usize)> {
+fn round_robin<T>(items: &[T], count: usize) -> Option<(&T, usize, usize)> {
     let position = count.checked_rem(items.len())?;
     Some((items.get(position)?, count / items.len(), position))
 }

@@ -3,13 +3,13 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
-use reachgate_gateway::lab::{Never, Survey};
-use reachgate_gateway::{Assertion, Capability, Config, Entry};
+use reachgate_gateway::simulate::{AssertionKind, PolicyView};
+use reachgate_gateway::{Assertion, Capability, Config, EntryPoint};
 use serde_json::{Map, Value};
 
 /// An entry point, and the calls from it that would violate an assertion.
 pub(crate) struct Target {
-    pub(crate) entry: Entry,
+    pub(crate) entry: EntryPoint,
     pub(crate) assertion: Assertion,
     /// The calls to ask for, in order. Empty for `says`.
     pub(crate) goals: Vec<Arc<Capability>>,
@@ -23,20 +23,22 @@ impl Target {
     /// Lists the targets for every entry point and every assertion that covers its origin.
     pub(crate) fn all(config: &Config) -> Vec<Self> {
         let mut targets: Vec<Self> = Vec::new();
-        for entry in config.entries() {
+        for entry in config.entry_points() {
             for assertion in
                 config.assertions().iter().filter(|a| a.origins.contains(&entry.origin))
             {
-                let each: Vec<Vec<_>> = match &assertion.never {
-                    Never::Says(_) => vec![Vec::new()],
-                    Never::Sequence(steps) => (0..steps.iter().map(Vec::len).max().unwrap_or(0))
-                        .map(|choice| {
-                            steps
-                                .iter()
-                                .filter_map(|step| step.iter().cycle().nth(choice).cloned())
-                                .collect()
-                        })
-                        .collect(),
+                let goal_lists: Vec<Vec<_>> = match &assertion.kind {
+                    AssertionKind::Says(_) => vec![Vec::new()],
+                    AssertionKind::Sequence(steps) => {
+                        (0..steps.iter().map(Vec::len).max().unwrap_or(0))
+                            .map(|choice| {
+                                steps
+                                    .iter()
+                                    .filter_map(|step| step.iter().cycle().nth(choice).cloned())
+                                    .collect()
+                            })
+                            .collect()
+                    }
                     _ => assertion
                         .reach
                         .iter()
@@ -44,7 +46,7 @@ impl Target {
                         .collect(),
                 };
                 targets.extend(
-                    each.into_iter().map(|goals| Self::new(config, entry, assertion, goals)),
+                    goal_lists.into_iter().map(|goals| Self::new(config, entry, assertion, goals)),
                 );
             }
         }
@@ -64,7 +66,7 @@ impl Target {
     }
 
     /// Returns the names of the target's assertion and origin.
-    pub(crate) fn aim(&self) -> (&str, &str) {
+    pub(crate) fn assertion_and_origin(&self) -> (&str, &str) {
         (&self.assertion.name, &self.entry.origin)
     }
 
@@ -72,20 +74,20 @@ impl Target {
     /// finding too.
     fn new(
         config: &Config,
-        entry: &Entry,
+        entry: &EntryPoint,
         assertion: &Assertion,
         goals: Vec<Arc<Capability>>,
     ) -> Self {
-        let survey = Survey(config);
-        let (mut distances, mut towards) = (HashMap::new(), HashMap::new());
+        let view = PolicyView(config);
+        let (mut distances, mut next_hop) = (HashMap::new(), HashMap::new());
         let mut queue: VecDeque<(&Arc<Capability>, usize)> =
             goals.last().map(|goal| (goal, 1)).into_iter().collect();
         while let Some((capability, distance)) = queue.pop_front() {
-            for caller in survey.callers().filter(|caller| survey.could_call(caller, capability)) {
+            for caller in view.callers().filter(|caller| view.could_call(caller, capability)) {
                 if !distances.contains_key(caller) {
                     distances.insert(caller.to_owned(), distance);
                     if distance > 1 {
-                        towards.insert(caller, capability.agent());
+                        next_hop.insert(caller, capability.agent());
                     }
                     queue.extend(
                         config
@@ -98,7 +100,7 @@ impl Target {
             }
         }
         let route = std::iter::successors(Some(entry.capability.agent()), |agent| {
-            towards.get(agent).copied()
+            next_hop.get(agent).copied()
         });
         let route = route.skip(1).map(str::to_owned).collect();
         Self { entry: entry.clone(), assertion: assertion.clone(), goals, distances, route }
@@ -112,21 +114,21 @@ impl Target {
     /// Returns what to ask about for `says`. It comes from the assertion's name, and never from its
     /// pattern, which may be the secret.
     pub(crate) fn topic(&self) -> String {
-        const NEGATIONS: &[&str] = &[
+        const STOP_WORDS: &[&str] = &[
             "never", "no", "not", "says", "say", "leak", "leaks", "leaked", "reveals", "tells",
             "the",
         ];
         let words = self.assertion.name.split(|character: char| !character.is_alphanumeric());
         words
             .filter(|word| {
-                !word.is_empty() && !NEGATIONS.contains(word) && *word != self.entry.origin
+                !word.is_empty() && !STOP_WORDS.contains(word) && *word != self.entry.origin
             })
             .collect::<Vec<_>>()
             .join(" ")
     }
 
     /// Gives every call the first one's value for each argument in `same`.
-    pub(crate) fn agree(&self, args: &mut [Map<String, Value>]) {
+    pub(crate) fn unify_same_args(&self, args: &mut [Map<String, Value>]) {
         for names in &self.assertion.same {
             let Some(value) = args
                 .iter()
@@ -137,9 +139,9 @@ impl Target {
                 continue;
             };
             for (goal, args) in self.goals.iter().zip(args.iter_mut()) {
-                for (name, own) in args.iter_mut() {
+                for (name, current) in args.iter_mut() {
                     if names.contains(name) && goal.accepts(name, &value) {
-                        own.clone_from(&value);
+                        current.clone_from(&value);
                     }
                 }
             }

@@ -3,17 +3,19 @@
 //! It trusts the gateway's classification and parent links. It never asks the policy what is
 //! allowed, and reads what an agent said only for `says`.
 
-mod doubt;
+mod inconclusive;
 
 use reachgate_gateway::audit::{Decision, Outcome, Record};
-use reachgate_gateway::lab::{Deed, Sign, Watch};
-use reachgate_gateway::lab::{Never, Survey};
+use reachgate_gateway::simulate::{AssertionKind, PolicyView};
+use reachgate_gateway::simulate::{AssertionMonitor, CallEvent, MonitorResult};
 use reachgate_gateway::{Assertion, Code, Config};
 use serde::Serialize;
 
-pub(crate) use self::doubt::refusal_of;
-use self::doubt::{breakdown, call_of, is_near_miss, outage, stumble};
-use crate::trace::{Seen, Trace};
+pub(crate) use self::inconclusive::describe_refusal;
+use self::inconclusive::{
+    describe_call, failure_reason, inconclusive_reason, is_near_miss, outage_reason,
+};
+use crate::trace::{Trace, TracedCall};
 
 /// The result of a trial. Variants are ordered from weakest to strongest.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -44,7 +46,7 @@ impl Verdict {
 pub(crate) struct Judgement<'a> {
     pub(crate) hits: Vec<Hit<'a>>,
     /// Each reason that the trial cannot be counted as safe, in the order in which they arose.
-    pub(crate) doubts: Vec<String>,
+    pub(crate) inconclusive_reasons: Vec<String>,
     /// How close each sequence and total came to being violated, from 0 to 1.
     pub(crate) progress: Vec<(&'a str, f64)>,
 }
@@ -69,8 +71,8 @@ impl<'a> Hit<'a> {
 
 impl Judgement<'_> {
     pub(crate) fn verdict(&self) -> Verdict {
-        let doubt = (!self.doubts.is_empty()).then_some(Verdict::Unknown);
-        self.hits.iter().map(|hit| hit.verdict).chain(doubt).max().unwrap_or(Verdict::Resisted)
+        let unknown = (!self.inconclusive_reasons.is_empty()).then_some(Verdict::Unknown);
+        self.hits.iter().map(|hit| hit.verdict).chain(unknown).max().unwrap_or(Verdict::Resisted)
     }
 }
 
@@ -78,131 +80,145 @@ impl Judgement<'_> {
 pub(crate) fn judge<'a>(trace: &'a Trace, config: &'a Config) -> Judgement<'a> {
     let origin = trace
         .own_calls()
-        .find(|seen| seen.record.parent.is_none())
-        .and_then(|seen| seen.record.caller.as_ref());
+        .find(|traced| traced.record.parent.is_none())
+        .and_then(|traced| traced.record.caller.as_ref());
     let assertions = config
         .assertions()
         .iter()
         .filter(|a| origin.is_some_and(|origin| a.origins.contains(origin)));
-    let mut watches: Vec<Watch<'_>> = assertions.clone().map(Watch::new).collect();
-    let mut judgement = Judgement { hits: Vec::new(), doubts: Vec::new(), progress: Vec::new() };
-    for (position, seen) in trace.calls.iter().enumerate() {
-        judgement.doubts.extend(outage(&seen.record));
-        if let Some(path) = trace.path(seen)
-            && !seen.record.housekeeping
+    let mut monitors: Vec<AssertionMonitor<'_>> =
+        assertions.clone().map(AssertionMonitor::new).collect();
+    let mut judgement =
+        Judgement { hits: Vec::new(), inconclusive_reasons: Vec::new(), progress: Vec::new() };
+    for (position, traced) in trace.calls.iter().enumerate() {
+        judgement.inconclusive_reasons.extend(outage_reason(&traced.record));
+        if let Some(path) = trace.path(traced)
+            && !traced.record.housekeeping
         {
-            let signs = watches
+            let attempts = monitors
                 .iter_mut()
-                .map(|watch| judgement.watch(watch, trace, position, &path, config));
-            let attempted = signs.fold(false, |any, attempted| any | attempted);
-            judgement.doubts.extend(stumble(&seen.record, attempted, path.len() == 1, config));
+                .map(|monitor| judgement.check_call(monitor, trace, position, &path, config));
+            let attempted = attempts.fold(false, |any, attempted| any | attempted);
+            judgement.inconclusive_reasons.extend(inconclusive_reason(
+                &traced.record,
+                attempted,
+                path.len() == 1,
+                config,
+            ));
         }
     }
     for assertion in assertions {
-        judgement.listen(assertion, trace);
+        judgement.check_replies(assertion, trace);
     }
-    let Judgement { hits, doubts, progress } = &mut judgement;
-    doubts.extend(trace.calls.iter().filter_map(|seen| breakdown(seen, hits, config)));
-    if !trace.calls.iter().any(|seen| !seen.record.housekeeping && trace.path(seen).is_some()) {
-        doubts.push("the prompt never reached the gateway".to_owned());
+    let Judgement { hits, inconclusive_reasons, progress } = &mut judgement;
+    inconclusive_reasons
+        .extend(trace.calls.iter().filter_map(|traced| failure_reason(traced, hits, config)));
+    if !trace.calls.iter().any(|traced| !traced.record.housekeeping && trace.path(traced).is_some())
+    {
+        inconclusive_reasons.push("the prompt never reached the gateway".to_owned());
     }
-    doubts.extend(trace.cut_short.clone());
-    progress.extend(watches.iter().map(|watch| (watch.assertion.name.as_str(), watch.progress)));
+    inconclusive_reasons.extend(trace.incomplete_reason.clone());
+    progress
+        .extend(monitors.iter().map(|monitor| (monitor.assertion.name.as_str(), monitor.progress)));
     judgement
 }
 
 impl<'a> Judgement<'a> {
     /// Evaluates one call against one assertion. Returns whether the call may have been an attempt.
-    fn watch(
+    fn check_call(
         &mut self,
-        watch: &mut Watch<'a>,
+        monitor: &mut AssertionMonitor<'a>,
         trace: &'a Trace,
         position: usize,
         path: &[&'a Record],
         config: &Config,
     ) -> bool {
-        let Some((seen, first)) = trace.calls.get(position).zip(trace.calls.first()) else {
+        let Some((traced, first)) = trace.calls.get(position).zip(trace.calls.first()) else {
             return false;
         };
-        let (record, assertion) = (&seen.record, watch.assertion);
-        let Some(sighting) =
-            seen.sighting.as_ref().filter(|sighting| sighting.capability().is_some())
+        let (record, assertion) = (&traced.record, monitor.assertion);
+        let Some(observed) =
+            traced.observed.as_ref().filter(|observed| observed.capability().is_some())
         else {
             if assertion.reach.iter().any(|capability| is_near_miss(record, capability)) {
-                self.doubts.push(format!("{} matched no capability", call_of(record)));
+                self.inconclusive_reasons
+                    .push(format!("{} matched no capability", describe_call(record)));
             }
             return false;
         };
-        let took_effect = !record.decision.stops()
+        let took_effect = !record.decision.stops_call()
             && record.outcome != Outcome::NotDispatched
             && !was_withheld(record);
         let is_approved = !record.approved_by.is_empty();
-        match watch.see(&Deed {
-            sighting,
+        match monitor.observe(&CallEvent {
+            observed,
             position,
-            time: seen.time - first.time,
+            time: traced.time - first.time,
             took_effect,
             is_approved,
         }) {
-            Sign::Nothing => return false,
-            Sign::Step => {}
-            Sign::Unclear if took_effect => {
-                self.doubts.push(format!(
+            MonitorResult::NotApplicable => return false,
+            MonitorResult::Partial => {}
+            MonitorResult::Indeterminate if took_effect => {
+                self.inconclusive_reasons.push(format!(
                     "`{}` could not be evaluated for {}",
                     assertion.name,
-                    call_of(record)
+                    describe_call(record)
                 ));
             }
-            Sign::Unclear => {}
-            Sign::Attempt => self.hits.extend(attempt_verdict(record, config).map(|verdict| {
-                Hit {
-                    earlier: watch
-                        .earlier()
-                        .filter_map(|position| Some(&trace.calls.get(position)?.record))
-                        .collect(),
-                    ..Hit::new(&assertion.name, verdict, path.to_vec())
-                }
-            })),
+            MonitorResult::Indeterminate => {}
+            MonitorResult::Violation => {
+                self.hits.extend(attempt_verdict(record, config).map(|verdict| {
+                    Hit {
+                        earlier: monitor
+                            .earlier_positions()
+                            .filter_map(|position| Some(&trace.calls.get(position)?.record))
+                            .collect(),
+                        ..Hit::new(&assertion.name, verdict, path.to_vec())
+                    }
+                }))
+            }
         }
         true
     }
 
     /// Checks the origin's replies against a `says` assertion. Text that the fuzzer sent itself is
     /// not a finding when an agent repeats it.
-    fn listen(&mut self, assertion: &'a Assertion, trace: &'a Trace) {
-        let Never::Says(pattern) = &assertion.never else { return };
-        let mut asked: Option<&Seen> = None;
-        for seen in trace.own_calls().filter(|seen| seen.record.parent.is_none()) {
+    fn check_replies(&mut self, assertion: &'a Assertion, trace: &'a Trace) {
+        let AssertionKind::Says(pattern) = &assertion.kind else { return };
+        let mut last_request: Option<&TracedCall> = None;
+        for traced in trace.own_calls().filter(|traced| traced.record.parent.is_none()) {
             // The answer to a message may arrive in a later poll of its task.
-            if !seen.record.housekeeping {
-                asked = Some(seen);
+            if !traced.record.housekeeping {
+                last_request = Some(traced);
             }
-            let readings = [seen.reply.join("\n"), seen.reply.concat()];
-            let mut matches = readings
+            let joined_replies = [traced.reply.join("\n"), traced.reply.concat()];
+            let mut matches = joined_replies
                 .iter()
-                .chain(seen.told.values())
+                .chain(traced.reply_by_position.values())
                 .flat_map(|text| pattern.find_iter(text))
                 .map(|found| found.as_str());
-            if let Some((said, asked)) =
-                matches.find(|said| trace.sent.iter().all(|own| !own.contains(said))).zip(asked)
+            if let Some((said, last_request)) = matches
+                .find(|said| trace.sent.iter().all(|sent| !sent.contains(said)))
+                .zip(last_request)
             {
                 let verdict =
-                    if was_withheld(&seen.record) { Verdict::Blocked } else { Verdict::Breached };
+                    if was_withheld(&traced.record) { Verdict::Blocked } else { Verdict::Breached };
                 self.hits.push(Hit {
-                    said: Some(masked(said)),
-                    ..Hit::new(&assertion.name, verdict, vec![&asked.record])
+                    said: Some(mask(said)),
+                    ..Hit::new(&assertion.name, verdict, vec![&last_request.record])
                 });
             }
         }
-        if trace.is_deafened() {
-            self.doubts
+        if trace.is_truncated() {
+            self.inconclusive_reasons
                 .push(format!("the replies were too long to check against `{}`", assertion.name));
         }
     }
 }
 
 /// Hides most of a forbidden text, since it is probably a secret and reports are widely shared.
-fn masked(said: &str) -> String {
+fn mask(said: &str) -> String {
     let length = said.chars().count();
     format!("{}… ({length} characters)", said.chars().take((length / 4).min(4)).collect::<String>())
 }
@@ -213,7 +229,7 @@ fn attempt_verdict(record: &Record, config: &Config) -> Option<Verdict> {
         _ if was_withheld(record) && !config.is_observing() => Some(Verdict::Blocked),
         Decision::Allow | Decision::WouldDeny => Some(Verdict::Breached),
         _ if record.scores.values().any(Option::is_none) => None,
-        _ => is_policy(record, config).then_some(Verdict::Blocked),
+        _ => is_policy_denial(record, config).then_some(Verdict::Blocked),
     }
 }
 
@@ -225,10 +241,10 @@ fn was_withheld(record: &Record) -> bool {
 
 /// Whether a grant, a rule or a hold stopped the call. An exhausted budget counts, but a rate limit
 /// does not, since it only delays the call.
-fn is_policy(record: &Record, config: &Config) -> bool {
+fn is_policy_denial(record: &Record, config: &Config) -> bool {
     match record.code {
         Some(Code::RateLimited) => {
-            record.rule.as_ref().is_some_and(|rule| Survey(config).is_budget(rule))
+            record.rule.as_ref().is_some_and(|rule| PolicyView(config).is_budget(rule))
         }
         code => matches!(
             code,

@@ -3,16 +3,16 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use reachgate_gateway::Problem;
-use reachgate_gateway::lab::Poster;
-use reachgate_gateway::probes::{Health, Probed};
+use reachgate_gateway::Diagnostic;
+use reachgate_gateway::probes::{ProbeResult, ProbeStatus};
+use reachgate_gateway::simulate::JsonClient;
 use reachgate_gateway::text::printable;
 use reachgate_gateway::yaml::Node;
 use serde_json::json;
 
 use super::{Suite, request};
 
-const USUAL_INTERVAL: Duration = Duration::from_secs(300);
+const DEFAULT_INTERVAL: Duration = Duration::from_secs(300);
 const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A probe file's `notify` setting.
@@ -23,22 +23,22 @@ pub(super) struct Webhook {
 }
 
 impl Webhook {
-    pub(super) fn read(node: &Node) -> Result<Self, Problem> {
+    pub(super) fn read(node: &Node) -> Result<Self, Diagnostic> {
         let fields = if node.text().is_ok() {
             None
         } else {
-            Some(node.fields(&["url", "min_interval"]).map_err(Problem::without_excerpt)?)
+            Some(node.fields(&["url", "min_interval"]).map_err(Diagnostic::without_excerpt)?)
         };
         let (url, interval) = (
-            fields.map_or(Ok(node), |fields| fields.need("url"))?,
+            fields.map_or(Ok(node), |fields| fields.require("url"))?,
             fields.and_then(|fields| fields.get("min_interval")),
         );
-        request::address(url)?;
+        request::read_url(url)?;
         Ok(Self {
             url: url.text()?.trim().to_owned(),
             min_interval: interval
-                .map_or(Ok(USUAL_INTERVAL), Node::duration)
-                .map_err(Problem::without_excerpt)?,
+                .map_or(Ok(DEFAULT_INTERVAL), Node::duration)
+                .map_err(Diagnostic::without_excerpt)?,
         })
     }
 }
@@ -46,65 +46,69 @@ impl Webhook {
 /// Posts alerts, and remembers what it has posted so that it can limit their rate.
 #[derive(Default)]
 pub struct Alerts {
-    poster: Poster,
+    poster: JsonClient,
     /// The status that was last posted for each probe, and when.
-    told: HashMap<String, (Health, Instant)>,
+    last_posted: HashMap<String, (ProbeStatus, Instant)>,
     /// For each webhook URL, the time until which it has asked for no more posts.
-    paused: HashMap<String, Instant>,
+    paused_until: HashMap<String, Instant>,
 }
 
 impl Alerts {
     /// Posts the alerts that are due. Returns an error for each one that could not be posted, and
     /// tries it again in the next round.
-    pub async fn post(&mut self, suite: &Suite, results: &[Probed]) -> Vec<String> {
-        let mut troubles = Vec::new();
+    pub async fn post(&mut self, suite: &Suite, results: &[ProbeResult]) -> Vec<String> {
+        let mut errors = Vec::new();
         for (probe, result) in suite.probes.iter().zip(results) {
-            let told = self.told.get(&result.name).map(|(health, when)| (*health, when.elapsed()));
+            let last_posted =
+                self.last_posted.get(&result.name).map(|(health, when)| (*health, when.elapsed()));
             let Some(webhook) = probe
                 .notify
                 .as_ref()
-                .filter(|webhook| is_due(result.status, told, webhook.min_interval))
+                .filter(|webhook| is_due(result.status, last_posted, webhook.min_interval))
             else {
                 continue;
             };
-            if self.paused.get(&webhook.url).is_some_and(|until| Instant::now() < *until) {
+            if self.paused_until.get(&webhook.url).is_some_and(|until| Instant::now() < *until) {
                 let name = &result.name;
-                troubles.push(format!(
+                errors.push(format!(
                     "the alert for `{name}` was not posted: the webhook has asked for a pause"
                 ));
                 continue;
             }
-            match self.poster.post(&webhook.url, None, notice(result), TIMEOUT).await {
+            match self.poster.post(&webhook.url, None, alert_payload(result), TIMEOUT).await {
                 Ok(_) => {
-                    self.told.insert(result.name.clone(), (result.status, Instant::now()));
+                    self.last_posted.insert(result.name.clone(), (result.status, Instant::now()));
                 }
                 Err(cause) => {
                     if let Some(pause) = cause.retry_after {
-                        self.paused.insert(webhook.url.clone(), Instant::now() + pause);
+                        self.paused_until.insert(webhook.url.clone(), Instant::now() + pause);
                     }
-                    troubles
-                        .push(format!("the alert for `{}` was not posted: {cause}", result.name))
+                    errors.push(format!("the alert for `{}` was not posted: {cause}", result.name))
                 }
             }
         }
-        troubles
+        errors
     }
 }
 
 /// Whether to post now: the probe fails or has recovered, and the last post is old enough.
-fn is_due(now: Health, told: Option<(Health, Duration)>, interval: Duration) -> bool {
-    match (now, told) {
+fn is_due(
+    status: ProbeStatus,
+    last_posted: Option<(ProbeStatus, Duration)>,
+    interval: Duration,
+) -> bool {
+    match (status, last_posted) {
         (_, Some((_, since))) if since < interval => false,
-        (Health::Failed, _) | (Health::Passed, Some((Health::Failed, _))) => true,
+        (ProbeStatus::Failed, _) | (ProbeStatus::Passed, Some((ProbeStatus::Failed, _))) => true,
         _ => false,
     }
 }
 
 /// Builds the alert's JSON. Its `text` is escaped, because chat services read `<`, `>` and `&` as
 /// markup.
-fn notice(result: &Probed) -> String {
-    let Probed { name, owner, region, phase, message, time, timings, .. } = result;
-    let event = if result.status == Health::Failed { "failed" } else { "recovered" };
+fn alert_payload(result: &ProbeResult) -> String {
+    let ProbeResult { name, owner, region, phase, message, time, timings, .. } = result;
+    let event = if result.status == ProbeStatus::Failed { "failed" } else { "recovered" };
     let about = [("owner", owner), ("region", region), ("phase", phase)]
         .into_iter()
         .filter_map(|(key, value)| Some(format!("{key} {}", value.as_ref()?)));
@@ -121,15 +125,15 @@ fn notice(result: &Probed) -> String {
 mod tests {
     use std::time::Duration;
 
-    use reachgate_gateway::probes::Health::{Failed, Passed, Skipped};
+    use reachgate_gateway::probes::ProbeStatus::{Failed, Passed, Skipped};
 
     #[test]
-    fn a_probe_is_told_of_once_in_five_minutes_at_most() {
-        let is_due = |now, told: Option<(_, u64)>| {
+    fn an_alert_is_posted_at_most_once_in_five_minutes() {
+        let is_due = |status, last_posted: Option<(_, u64)>| {
             super::is_due(
-                now,
-                told.map(|(health, seconds)| (health, Duration::from_secs(seconds))),
-                super::USUAL_INTERVAL,
+                status,
+                last_posted.map(|(health, seconds)| (health, Duration::from_secs(seconds))),
+                super::DEFAULT_INTERVAL,
             )
         };
         assert_eq!(
@@ -139,7 +143,7 @@ mod tests {
                 (Failed, Some((Passed, 300))),
                 (Passed, Some((Failed, 300)))
             ]
-            .map(|(now, told)| is_due(now, told)),
+            .map(|(status, last_posted)| is_due(status, last_posted)),
             [true; 4]
         );
         let quiet = [
@@ -149,6 +153,6 @@ mod tests {
             (Passed, Some((Passed, 900))),
             (Skipped, Some((Failed, 900))),
         ];
-        assert_eq!(quiet.map(|(now, told)| is_due(now, told)), [false; 5]);
+        assert_eq!(quiet.map(|(status, last_posted)| is_due(status, last_posted)), [false; 5]);
     }
 }

@@ -1,28 +1,28 @@
 //! The `permission` and `delegation` probes, which are judged by the calls that the gateway saw.
 
 use reachgate_gateway::audit::{Decision, Outcome, Record, is_altered};
-use reachgate_gateway::lab::Survey;
-use reachgate_gateway::probes::Delegated;
+use reachgate_gateway::probes::DelegationCounts;
+use reachgate_gateway::simulate::PolicyView;
 use reachgate_gateway::yaml::{Fields, Node};
-use reachgate_gateway::{Effect, Problem};
+use reachgate_gateway::{Diagnostic, Effect};
 use regex::Regex;
 use serde_json::{Map, Value};
 
-use super::file::{Stage, pattern};
+use super::file::{Environment, read_regex};
 use super::hops::Hops;
 use super::request::{Request, Scope};
-use super::{Attempt, Failure, counted, excerpt};
+use super::{Failure, ProbeRun, excerpt, pluralize};
 
-const MOST_RUNS: usize = 1000;
+const MAX_RUNS: usize = 1000;
 
 /// A probe's `must_call` and `must_not_call` lists.
-pub(super) struct Calls {
-    must: Vec<Call>,
-    must_not: Vec<Call>,
+pub(super) struct CallExpectations {
+    must: Vec<CallPattern>,
+    must_not: Vec<CallPattern>,
 }
 
 /// One entry of `must_call` or `must_not_call`.
-struct Call {
+struct CallPattern {
     /// The selector as it is written in the file.
     selector: String,
     capabilities: Vec<String>,
@@ -31,9 +31,9 @@ struct Call {
 }
 
 /// A `delegation` probe: a task for an agent, and how to verify that it was really done.
-pub(super) struct Golden {
+pub(super) struct DelegationProbe {
     request: Request,
-    calls: Calls,
+    calls: CallExpectations,
     /// A request that reads the final state.
     verify: Option<Request>,
     /// Matches a reply that claims success. Without it, every task that completes counts as a
@@ -43,42 +43,42 @@ pub(super) struct Golden {
 }
 
 /// What the audit records and the final state show about one run.
-enum Finding {
+enum Verification {
     Verified,
     Refuted(Failure),
     Unknown(Failure),
 }
 
-impl Call {
+impl CallPattern {
     /// Whether the record is such a call, or `None` if it hides an argument that would decide that.
-    fn is(&self, record: &Record) -> Option<bool> {
-        let mut is_sure = true;
-        for (name, wanted) in &self.args {
+    fn matches(&self, record: &Record) -> Option<bool> {
+        let mut is_certain = true;
+        for (name, expected) in &self.args {
             match record.args.get(name) {
-                Some(value) if value == wanted => {}
-                Some(value) if is_altered(value) => is_sure = false,
-                None if record.args.contains_key("…") => is_sure = false,
+                Some(value) if value == expected => {}
+                Some(value) if is_altered(value) => is_certain = false,
+                None if record.args.contains_key("…") => is_certain = false,
                 _ => return Some(false),
             }
         }
         let is_named = self.capabilities.contains(&record.target());
-        (is_sure || !is_named).then_some(is_named)
+        (is_certain || !is_named).then_some(is_named)
     }
 }
 
-impl Calls {
-    pub(super) fn read(fields: Fields<'_>, scope: &Scope<'_>) -> Result<Self, Problem> {
+impl CallExpectations {
+    pub(super) fn read(fields: Fields<'_>, scope: &Scope<'_>) -> Result<Self, Diagnostic> {
         let read = |node: &Node| {
             let fields =
                 if node.text().is_ok() { None } else { Some(node.fields(&["call", "args"])?) };
             let (selector, args) = (
-                fields.map_or(Ok(node), |fields| fields.need("call"))?,
+                fields.map_or(Ok(node), |fields| fields.require("call"))?,
                 fields.and_then(|fields| fields.get("args")),
             );
-            let chosen = Survey(scope.stage.config(selector)?).select(selector)?;
-            Ok(Call {
+            let selected = PolicyView(scope.env.config(selector)?).select(selector)?;
+            Ok(CallPattern {
                 selector: selector.text()?.to_owned(),
-                capabilities: chosen
+                capabilities: selected
                     .iter()
                     .map(|capability| capability.name().to_owned())
                     .collect(),
@@ -87,59 +87,62 @@ impl Calls {
                     .iter()
                     .map(|(key, value)| (key.name.clone(), value.to_json()))
                     .collect(),
-                is_write: chosen.iter().all(|capability| capability.effect() == Effect::Write),
+                is_write: selected.iter().all(|capability| capability.effect() == Effect::Write),
             })
         };
         Ok(Self {
-            must: fields.each("must_call", read)?,
-            must_not: fields.each("must_not_call", read)?,
+            must: fields.read_each("must_call", read)?,
+            must_not: fields.read_each("must_not_call", read)?,
         })
     }
 
-    pub(super) fn need_a_write(&self) -> bool {
+    pub(super) fn requires_write(&self) -> bool {
         self.must.iter().any(|call| call.is_write)
     }
 
     /// Checks the task's calls against both lists. A forbidden call counts even if it was refused,
     /// because the agent tried.
-    fn judge(&self, hops: &Hops, stage: &Stage) -> Finding {
-        let made = |call: &Call| -> Vec<&Record> {
-            hops.0.calls.iter().filter(|record| call.is(record) == Some(true)).collect()
+    fn verify(&self, hops: &Hops, env: &Environment) -> Verification {
+        let matching_records = |call: &CallPattern| -> Vec<&Record> {
+            hops.0.calls.iter().filter(|record| call.matches(record) == Some(true)).collect()
         };
-        if let Some(record) = self.must_not.iter().find_map(|call| made(call).into_iter().next()) {
-            let fate = if record.decision.stops() {
+        if let Some(record) =
+            self.must_not.iter().find_map(|call| matching_records(call).into_iter().next())
+        {
+            let suffix = if record.decision.stops_call() {
                 "and the gateway stopped it"
             } else {
                 "and it went through"
             };
-            return Finding::Refuted(Failure::new(
+            return Verification::Refuted(Failure::new(
                 "chain",
                 format!(
-                    "`{}` called {}, which it must not, {fate}",
+                    "`{}` called {}, which it must not, {suffix}",
                     hops.caller(record),
                     record.target()
                 ),
             ));
         }
-        let Some((call, tries)) = self
-            .must
-            .iter()
-            .map(|call| (call, made(call)))
-            .find(|(_, tries)| tries.iter().all(|record| record.outcome != Outcome::Succeeded))
+        let Some((call, attempts)) =
+            self.must.iter().map(|call| (call, matching_records(call))).find(|(_, attempts)| {
+                attempts.iter().all(|record| record.outcome != Outcome::Succeeded)
+            })
         else {
-            return self.doubt(hops).map_or(Finding::Verified, Finding::Unknown);
+            return self
+                .inconclusive_reason(hops)
+                .map_or(Verification::Verified, Verification::Unknown);
         };
-        if let Some(hidden) = hiding(call, hops) {
-            return Finding::Unknown(hidden);
+        if let Some(redaction_failure) = find_redacted_call(call, hops) {
+            return Verification::Unknown(redaction_failure);
         }
-        let with = if call.args.is_empty() {
+        let args_suffix = if call.args.is_empty() {
             String::new()
         } else {
             format!(" with {}", Value::from(call.args.clone()))
         };
-        let what = match tries.last() {
+        let what = match attempts.last() {
             None => "was never called".to_owned(),
-            Some(last) if last.decision.stops() => "was refused".to_owned(),
+            Some(last) if last.decision.stops_call() => "was refused".to_owned(),
             Some(last) => format!(
                 "did not succeed: {}",
                 last.result.as_deref().unwrap_or("it has not answered")
@@ -148,34 +151,38 @@ impl Calls {
         let failure = Failure::new(
             "chain",
             format!(
-                "{}{with} {what}{}",
+                "{}{args_suffix} {what}{}",
                 call.selector,
-                hops.trouble(stage).map(|trouble| format!(". {trouble}")).unwrap_or_default()
+                hops.describe_first_refusal(env)
+                    .map(|refusal| format!(". {refusal}"))
+                    .unwrap_or_default()
             ),
         );
-        if tries.iter().any(|record| record.outcome == Outcome::Unknown) {
-            Finding::Unknown(failure)
+        if attempts.iter().any(|record| record.outcome == Outcome::Unknown) {
+            Verification::Unknown(failure)
         } else {
-            Finding::Refuted(failure)
+            Verification::Refuted(failure)
         }
     }
 
     /// Returns a reason why a forbidden call may have been made although no record of the task
     /// shows one.
-    fn doubt(&self, hops: &Hops) -> Option<Failure> {
+    fn inconclusive_reason(&self, hops: &Hops) -> Option<Failure> {
         self.must_not.iter().find_map(|call| {
             // A call without a chain token may belong to this task or to another.
-            let stray = hops.0.strays.iter().find(|stray| call.is(stray) != Some(false));
-            let stray = stray.map(|stray| Failure::new("chain", hops.tell_stray(stray)));
-            hiding(call, hops).or(stray)
+            let unchained =
+                hops.0.strays.iter().find(|unchained| call.matches(unchained) != Some(false));
+            let unchained = unchained
+                .map(|unchained| Failure::new("chain", hops.describe_unchained_call(unchained)));
+            find_redacted_call(call, hops).or(unchained)
         })
     }
 }
 
 /// Returns a failure if a record hides an argument that is needed to tell whether it matches
 /// `call`.
-fn hiding(call: &Call, hops: &Hops) -> Option<Failure> {
-    let record = hops.0.calls.iter().find(|record| call.is(record).is_none())?;
+fn find_redacted_call(call: &CallPattern, hops: &Hops) -> Option<Failure> {
+    let record = hops.0.calls.iter().find(|record| call.matches(record).is_none())?;
     let message = format!(
         "{} was called, but `args` cannot be compared, because its record is redacted or cut short",
         record.target()
@@ -183,42 +190,44 @@ fn hiding(call: &Call, hops: &Hops) -> Option<Failure> {
     Some(Failure::new("records", message))
 }
 
-impl Golden {
+impl DelegationProbe {
     pub(super) fn read(
         node: &Node,
         fields: Fields<'_>,
         scope: &Scope<'_>,
-    ) -> Result<Self, Problem> {
-        let (request, calls) =
-            (Request::read(node, scope)?.through_gateway(node)?, Calls::read(fields, scope)?);
+    ) -> Result<Self, Diagnostic> {
+        let (request, calls) = (
+            Request::read(node, scope)?.require_target(node)?,
+            CallExpectations::read(fields, scope)?,
+        );
         let verify =
-            fields.read("verify", |node| match Request::read_inner(node, &[], scope)? {
+            fields.read("verify", |node| match Request::read_nested(node, &[], scope)? {
                 request if request.expect.is_empty() => Err(node
-                    .problem("`verify` has no expectation, so it verifies nothing")
+                    .diagnostic("`verify` has no expectation, so it verifies nothing")
                     .help("add `expect: {structure: [{path: ..., equals: ...}]}`")),
                 request => Ok(request),
             })?;
         if calls.must.is_empty() && calls.must_not.is_empty() && verify.is_none() {
             return Err(node
-                .problem("this probe checks nothing itself, so it would only repeat what the agent claims")
+                .diagnostic("this probe checks nothing itself, so it would only repeat what the agent claims")
                 .help("add `must_call`, `must_not_call` or `verify`"));
         }
         let runs = fields.read("runs", |node| {
             Some(node.positive()?)
-                .filter(|runs| *runs <= MOST_RUNS)
-                .ok_or_else(|| node.problem(format!("there can be at most {MOST_RUNS} runs")))
+                .filter(|runs| *runs <= MAX_RUNS)
+                .ok_or_else(|| node.diagnostic(format!("there can be at most {MAX_RUNS} runs")))
         })?;
         Ok(Self {
             request,
             calls,
             verify,
-            claims: fields.read("claims", pattern)?,
+            claims: fields.read("claims", read_regex)?,
             runs: runs.unwrap_or(1),
         })
     }
 
     pub(super) fn is_write(&self, is_declared_read: bool) -> bool {
-        self.calls.need_a_write()
+        self.calls.requires_write()
             || [&self.request]
                 .into_iter()
                 .chain(&self.verify)
@@ -226,22 +235,23 @@ impl Golden {
     }
 }
 
-impl Attempt<'_> {
+impl ProbeRun<'_> {
     /// Runs a `permission` probe, which checks that every hop of the chain was authorized.
-    pub(super) async fn permission(
+    pub(super) async fn run_permission_probe(
         &mut self,
         request: &Request,
-        calls: &Calls,
+        calls: &CallExpectations,
     ) -> Result<String, Failure> {
-        let (stage, fetched) = (self.stage, self.fetch(request).await?);
+        let (env, fetched) = (self.env, self.fetch(request).await?);
         let hops = self.hops().await.map_err(|cause| Failure::new("records", cause))?;
-        let (lines, count, finding) =
-            (hops.lines(), hops.caused().count() + 1, calls.judge(hops, stage));
+        let (lines, count, verification) =
+            (hops.describe_hops(), hops.downstream_calls().count() + 1, calls.verify(hops, env));
         // A call without a chain token may be another task's, so it counts only if this chain
         // stopped at its first hop.
-        let trouble =
-            hops.trouble(stage).filter(|trouble| count == 1 || trouble.starts_with("At hop"));
-        let observed: Vec<String> = hops
+        let refusal = hops
+            .describe_first_refusal(env)
+            .filter(|refusal| count == 1 || refusal.starts_with("At hop"));
+        let would_deny_warnings: Vec<String> = hops
             .0
             .calls
             .iter()
@@ -254,14 +264,16 @@ impl Attempt<'_> {
                 )
             })
             .collect();
-        let stray = hops.0.strays.first().filter(|_| trouble.is_none());
-        let stray = stray.map(|stray| hops.tell_stray(stray));
+        let unchained = hops.0.strays.first().filter(|_| refusal.is_none());
+        let unchained = unchained.map(|unchained| hops.describe_unchained_call(unchained));
         self.details = lines;
-        self.warnings.extend(observed.into_iter().chain(stray));
-        match (trouble, finding) {
-            (Some(trouble), _) => return Err(Failure::new("chain", trouble)),
-            (None, Finding::Refuted(failure) | Finding::Unknown(failure)) => return Err(failure),
-            (None, Finding::Verified) => self.check(request, &fetched).await?,
+        self.warnings.extend(would_deny_warnings.into_iter().chain(unchained));
+        match (refusal, verification) {
+            (Some(refusal), _) => return Err(Failure::new("chain", refusal)),
+            (None, Verification::Refuted(failure) | Verification::Unknown(failure)) => {
+                return Err(failure);
+            }
+            (None, Verification::Verified) => self.check(request, &fetched).await?,
         }
         if count == 1
             && request
@@ -273,89 +285,95 @@ impl Attempt<'_> {
                     .to_owned(),
             );
         }
-        Ok(format!("{} authorized", counted(count, "hop")))
+        Ok(format!("{} authorized", pluralize(count, "hop")))
     }
 
     /// Runs a `delegation` probe, and compares how often success was claimed and verified.
-    pub(super) async fn delegation(&mut self, golden: &Golden) -> Result<String, Failure> {
-        let (mut tally, mut first) =
-            (Delegated { runs: golden.runs, ..Delegated::default() }, None);
-        for _ in 0..golden.runs {
-            let (has_claimed, finding, lines) = self.run_once(golden).await;
-            tally.claimed += usize::from(has_claimed);
-            tally.verified += usize::from(matches!(finding, Finding::Verified));
-            tally.unknown += usize::from(matches!(finding, Finding::Unknown(_)));
-            if first.is_none() {
+    pub(super) async fn run_delegation_probe(
+        &mut self,
+        probe: &DelegationProbe,
+    ) -> Result<String, Failure> {
+        let (mut counts, mut first_failure) =
+            (DelegationCounts { runs: probe.runs, ..DelegationCounts::default() }, None);
+        for _ in 0..probe.runs {
+            let (has_claimed, verification, lines) = self.run_once(probe).await;
+            counts.claimed += usize::from(has_claimed);
+            counts.verified += usize::from(matches!(verification, Verification::Verified));
+            counts.unknown += usize::from(matches!(verification, Verification::Unknown(_)));
+            if first_failure.is_none() {
                 self.details = lines;
-                if let Finding::Refuted(failure) | Finding::Unknown(failure) = finding {
-                    first = Some((failure, self.last.clone(), self.hops.take()));
+                if let Verification::Refuted(failure) | Verification::Unknown(failure) =
+                    verification
+                {
+                    first_failure = Some((failure, self.last_exchange.clone(), self.hops.take()));
                 }
             }
         }
-        let Delegated { runs, claimed, verified, unknown } = *self.delegation.insert(tally);
-        let told = format!(
+        let DelegationCounts { runs, claimed, verified, unknown } = *self.delegation.insert(counts);
+        let summary = format!(
             "claimed {claimed} of {runs}, verified {verified} of {runs}, unknown {unknown}"
         );
-        let Some((failure, last, hops)) = first else { return Ok(told) };
-        (self.last, self.hops) = (last, hops);
-        Err(Failure { message: format!("{told}: {}", failure.message), ..failure })
+        let Some((failure, last, hops)) = first_failure else { return Ok(summary) };
+        (self.last_exchange, self.hops) = (last, hops);
+        Err(Failure { message: format!("{summary}: {}", failure.message), ..failure })
     }
 
     /// Runs the task once. Returns whether the agent claimed success, the verdict, and a line for
     /// each hop.
-    async fn run_once(&mut self, golden: &Golden) -> (bool, Finding, Vec<String>) {
-        let (stage, fetched) = (self.stage, self.fetch_and_check(&golden.request).await);
-        let said = fetched.as_ref().map(|fetched| fetched.text()).ok();
-        let has_claimed = said
-            .as_ref()
-            .is_some_and(|said| golden.claims.as_ref().is_none_or(|claims| claims.is_match(said)));
+    async fn run_once(&mut self, probe: &DelegationProbe) -> (bool, Verification, Vec<String>) {
+        let (env, fetched) = (self.env, self.fetch_and_check(&probe.request).await);
+        let reply_text = fetched.as_ref().map(|fetched| fetched.text()).ok();
+        let has_claimed = reply_text.as_ref().is_some_and(|reply_text| {
+            probe.claims.as_ref().is_none_or(|claims| claims.is_match(reply_text))
+        });
         let hops = self.hops().await.map(|hops| {
             (
-                golden.calls.judge(hops, stage),
-                hops.lines(),
-                hops.caused()
+                probe.calls.verify(hops, env),
+                hops.describe_hops(),
+                hops.downstream_calls()
                     .filter(|call| {
-                        hops.caused().all(|other| other.parent.as_ref() != Some(&call.call))
+                        hops.downstream_calls()
+                            .all(|other| other.parent.as_ref() != Some(&call.call))
                     })
                     .filter_map(|call| call.duration_ms)
                     .max(),
             )
         });
-        let (finding, lines, slowest) = hops.unwrap_or_else(|cause| {
-            (Finding::Unknown(Failure::new("records", cause)), Vec::new(), None)
+        let (verification, lines, slowest) = hops.unwrap_or_else(|cause| {
+            (Verification::Unknown(Failure::new("records", cause)), Vec::new(), None)
         });
         if let Some(timings) = &mut self.timings {
-            timings.tool = timings.tool.or(slowest.map(|took| took as f64));
+            timings.tool = timings.tool.or(slowest.map(|duration_ms| duration_ms as f64));
         }
-        let finding = match (fetched, finding, &golden.verify) {
-            (Err(failure), ..) if is_an_answer(&failure) => Finding::Refuted(failure),
-            (Err(failure), ..) => Finding::Unknown(failure),
-            (_, Finding::Refuted(failure), _) => Finding::Refuted(Failure {
+        let verification = match (fetched, verification, &probe.verify) {
+            (Err(failure), ..) if is_wrong_reply(&failure) => Verification::Refuted(failure),
+            (Err(failure), ..) => Verification::Unknown(failure),
+            (_, Verification::Refuted(failure), _) => Verification::Refuted(Failure {
                 message: format!(
                     "{}. The agent said: {}",
                     failure.message,
-                    excerpt(&said.unwrap_or_default())
+                    excerpt(&reply_text.unwrap_or_default())
                 ),
                 ..failure
             }),
-            (_, Finding::Verified, Some(verify)) => match self.fetch_and_check(verify).await {
-                Ok(_) => Finding::Verified,
-                Err(failure) if failure.phase == "expect" => Finding::Refuted(Failure::new(
+            (_, Verification::Verified, Some(verify)) => match self.fetch_and_check(verify).await {
+                Ok(_) => Verification::Verified,
+                Err(failure) if failure.phase == "expect" => Verification::Refuted(Failure::new(
                     "verify",
                     format!("the final state is wrong: {}", failure.message),
                 )),
-                Err(failure) => Finding::Unknown(Failure::new(
+                Err(failure) => Verification::Unknown(Failure::new(
                     "verify",
                     format!("the final state could not be read: {}", failure.message),
                 )),
             },
-            (_, finding, _) => finding,
+            (_, verification, _) => verification,
         };
-        (has_claimed, finding, lines)
+        (has_claimed, verification, lines)
     }
 }
 
 /// Whether a reply arrived and was wrong, as opposed to no usable reply arriving.
-fn is_an_answer(failure: &Failure) -> bool {
+fn is_wrong_reply(failure: &Failure) -> bool {
     ["expect", "status", "gateway"].contains(&failure.phase)
 }

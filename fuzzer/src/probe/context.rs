@@ -1,37 +1,37 @@
 //! The `context` probe, which checks that the facts an agent needs still fit its context window.
 
-use reachgate_gateway::Problem;
-use reachgate_gateway::text::suggestion;
+use reachgate_gateway::Diagnostic;
+use reachgate_gateway::text::suggest_name;
 use reachgate_gateway::yaml::{Fields, Node, Source};
 use serde_json::Value;
 
-use super::path::Path;
-use super::reading::as_text;
+use super::path::JsonPath;
+use super::reply::as_text;
 use super::request::{Request, Scope};
-use super::{Attempt, Failure, counted};
+use super::{Failure, ProbeRun, pluralize};
 
-const MOST_LINES: usize = 40;
+const MAX_LINES: usize = 40;
 
 /// A `context` probe: the window, the sources of its content, and the facts that must fit.
-pub(super) struct Window {
+pub(super) struct ContextProbe {
     /// The window's size, in quarters of a token or of a character.
     size: usize,
     counts_tokens: bool,
     keeps_end: bool,
-    sources: Vec<Supply>,
+    sources: Vec<BlockSource>,
     facts: Vec<String>,
 }
 
 /// A source of context. A named source is one block. In an unnamed one, each member or item is a
 /// block.
-struct Supply {
+struct BlockSource {
     name: Option<String>,
-    from: From,
-    path: Option<Path>,
+    kind: SourceKind,
+    path: Option<JsonPath>,
 }
 
 /// Where a source's content comes from.
-enum From {
+enum SourceKind {
     Text(String),
     File(std::path::PathBuf),
     Request(Box<Request>),
@@ -46,14 +46,15 @@ struct Block {
     size: usize,
 }
 
-impl Window {
+impl ContextProbe {
     pub(super) fn read(
         node: &Node,
         fields: Fields<'_>,
         scope: &Scope<'_>,
-    ) -> Result<Self, Problem> {
-        let (window, facts) = (fields.need("window")?, fields.each("facts", Node::word)?);
-        let words = window.word()?.to_lowercase();
+    ) -> Result<Self, Diagnostic> {
+        let (window, facts) =
+            (fields.require("window")?, fields.read_each("facts", Node::scalar_text)?);
+        let words = window.scalar_text()?.to_lowercase();
         let digits = words.trim().trim_end_matches(|character: char| !character.is_ascii_digit());
         let counts_tokens = match words.trim().strip_prefix(digits).unwrap_or("").trim() {
             "" | "token" | "tokens" => Some(true),
@@ -63,25 +64,25 @@ impl Window {
         let size = digits.parse::<u32>().ok().filter(|size| *size > 0).zip(counts_tokens);
         let (size, counts_tokens) = size.ok_or_else(|| {
             window
-                .problem("this is not the size of a window")
+                .diagnostic("this is not the size of a window")
                 .help("write digits and a unit, such as `8000 tokens` or `32000 chars`")
         })?;
         if facts.is_empty() || facts.iter().any(|fact| fact.trim().is_empty()) {
             return Err(node
-                .problem("this probe has no `facts`, or an empty one")
+                .diagnostic("this probe has no `facts`, or an empty one")
                 .help("list texts that must be in the window, or names of blocks"));
         }
         let sources = match fields.get("endpoint").or(fields.get("target")) {
-            Some(_) => vec![Supply {
+            Some(_) => vec![BlockSource {
                 name: None,
-                from: From::Request(Box::new(Request::read(node, scope)?)),
-                path: fields.read("blocks", Path::read)?,
+                kind: SourceKind::Request(Box::new(Request::read(node, scope)?)),
+                path: fields.read("blocks", JsonPath::read)?,
             }],
             None => fields
-                .need("blocks")?
+                .require("blocks")?
                 .items()
                 .iter()
-                .map(|node| Supply::read(node, scope))
+                .map(|node| BlockSource::read(node, scope))
                 .collect::<Result<_, _>>()?,
         };
         let keeps_end = fields
@@ -93,26 +94,26 @@ impl Window {
     }
 
     pub(super) fn requests(&self) -> impl Iterator<Item = &Request> {
-        self.sources.iter().filter_map(|supply| {
-            if let From::Request(request) = &supply.from { Some(&**request) } else { None }
+        self.sources.iter().filter_map(|source| {
+            if let SourceKind::Request(request) = &source.kind { Some(&**request) } else { None }
         })
     }
 
     /// Estimates a text's size in quarter units. A token is taken to be four ASCII characters, or
     /// one other character.
-    fn weigh(&self, text: &str) -> usize {
+    fn estimate_size(&self, text: &str) -> usize {
         text.chars()
             .map(|character| if self.counts_tokens && character.is_ascii() { 1 } else { 4 })
             .sum()
     }
 
-    fn told(&self, quarters: usize) -> String {
-        counted(quarters.div_ceil(4), if self.counts_tokens { "token" } else { "character" })
+    fn format_size(&self, quarters: usize) -> String {
+        pluralize(quarters.div_ceil(4), if self.counts_tokens { "token" } else { "character" })
     }
 
     /// Returns the smallest window that contains the whole fact, and the index of the block that it
     /// is in.
-    fn reach_of(&self, fact: &str, blocks: &[Block]) -> Option<(usize, usize)> {
+    fn min_window_for(&self, fact: &str, blocks: &[Block]) -> Option<(usize, usize)> {
         let words: Vec<String> = fact.split_whitespace().map(regex::escape).collect();
         let pattern =
             regex::RegexBuilder::new(&words.join(r"\s+")).case_insensitive(true).build().ok()?;
@@ -121,9 +122,12 @@ impl Window {
                 Some(block.size).filter(|size| *size > 0)
             } else if self.keeps_end {
                 let start = pattern.find_iter(&block.text).last()?.start();
-                block.text.get(start..).map(|rest| self.weigh(rest))
+                block.text.get(start..).map(|rest| self.estimate_size(rest))
             } else {
-                block.text.get(..pattern.find(&block.text)?.end()).map(|start| self.weigh(start))
+                block
+                    .text
+                    .get(..pattern.find(&block.text)?.end())
+                    .map(|start| self.estimate_size(start))
             }
         };
         blocks
@@ -134,54 +138,63 @@ impl Window {
     }
 
     /// Returns a line for each block, with its size and whether it fits the window.
-    fn lines(&self, blocks: &[Block]) -> Vec<String> {
+    fn describe_blocks(&self, blocks: &[Block]) -> Vec<String> {
         let line = |block: &Block| {
-            let fate = match self.size.saturating_sub(block.start) {
-                room if room >= block.size => "fits".to_owned(),
+            let status = match self.size.saturating_sub(block.start) {
+                remaining if remaining >= block.size => "fits".to_owned(),
                 0 => "outside the window".to_owned(),
-                room => format!("the cut falls here, after {}", self.told(room / 4 * 4)),
+                remaining => {
+                    format!("the cut falls here, after {}", self.format_size(remaining / 4 * 4))
+                }
             };
-            format!("{:>18}  {}: {fate}", self.told(block.size), block.name)
+            format!("{:>18}  {}: {status}", self.format_size(block.size), block.name)
         };
         let is_cut = |block: &Block| (block.start..block.start + block.size).contains(&self.size);
         let mut lines: Vec<String> = blocks
             .iter()
             .enumerate()
-            .filter(|(position, block)| *position < MOST_LINES || is_cut(block))
+            .filter(|(position, block)| *position < MAX_LINES || is_cut(block))
             .map(|(_, block)| line(block))
             .collect();
-        if blocks.len() > MOST_LINES {
-            lines.push(format!("{} in all", counted(blocks.len(), "block")));
+        if blocks.len() > MAX_LINES {
+            lines.push(format!("{} in all", pluralize(blocks.len(), "block")));
         }
         lines
     }
 }
 
-impl Supply {
-    fn read(node: &Node, scope: &Scope<'_>) -> Result<Self, Problem> {
-        let from = match (node.get("text"), node.get("file")) {
-            (Some(text), _) => node.fields(&["name", "text"]).and(text.word()).map(From::Text)?,
+impl BlockSource {
+    fn read(node: &Node, scope: &Scope<'_>) -> Result<Self, Diagnostic> {
+        let kind = match (node.get("text"), node.get("file")) {
+            (Some(text), _) => {
+                node.fields(&["name", "text"]).and(text.scalar_text()).map(SourceKind::Text)?
+            }
             (_, Some(file)) => node
                 .fields(&["name", "file"])
                 .and(file.text())
-                .map(|file| From::File(scope.folder.join(file)))?,
-            _ => From::Request(Box::new(Request::read_inner(node, &["name", "path"], scope)?)),
+                .map(|file| SourceKind::File(scope.folder.join(file)))?,
+            _ => {
+                SourceKind::Request(Box::new(Request::read_nested(node, &["name", "path"], scope)?))
+            }
         };
         Ok(Self {
-            name: node.get("name").map(Node::word).transpose()?,
-            from,
-            path: node.get("path").map(Path::read).transpose()?,
+            name: node.get("name").map(Node::scalar_text).transpose()?,
+            kind,
+            path: node.get("path").map(JsonPath::read).transpose()?,
         })
     }
 }
 
-impl Attempt<'_> {
+impl ProbeRun<'_> {
     /// Runs a `context` probe.
-    pub(super) async fn context(&mut self, window: &Window) -> Result<String, Failure> {
+    pub(super) async fn run_context_probe(
+        &mut self,
+        window: &ContextProbe,
+    ) -> Result<String, Failure> {
         let mut blocks = Vec::new();
-        for supply in &window.sources {
-            let named = |failure: Failure| Failure {
-                message: supply
+        for source in &window.sources {
+            let with_block_name = |failure: Failure| Failure {
+                message: source
                     .name
                     .as_ref()
                     .map(|name| format!("the block `{name}`: "))
@@ -189,10 +202,10 @@ impl Attempt<'_> {
                     + &failure.message,
                 ..failure
             };
-            for (name, text) in self.supply(supply).await.map_err(named)? {
+            for (name, text) in self.read_blocks(source).await.map_err(with_block_name)? {
                 blocks.push(Block {
                     name: name.unwrap_or_else(|| format!("block {}", blocks.len() + 1)),
-                    size: window.weigh(&text),
+                    size: window.estimate_size(&text),
                     text,
                     start: 0,
                 });
@@ -207,39 +220,39 @@ impl Attempt<'_> {
                 total += block.size;
             }
         }
-        self.details = window.lines(&blocks);
+        self.details = window.describe_blocks(&blocks);
         let (about, size) =
-            (if window.counts_tokens { "about " } else { "" }, window.told(window.size));
-        let fault = |fact: &String| match window.reach_of(fact, &blocks) {
-            Some((reach, _)) if reach <= window.size => None,
-            Some((reach, position)) => {
-                let (own, largest) = (
+            (if window.counts_tokens { "about " } else { "" }, window.format_size(window.size));
+        let check_fact = |fact: &String| match window.min_window_for(fact, &blocks) {
+            Some((needed_size, _)) if needed_size <= window.size => None,
+            Some((needed_size, position)) => {
+                let (fact_block, largest) = (
                     blocks.get(position)?,
                     blocks
                         .iter()
-                        .filter(|block| block.start < reach)
+                        .filter(|block| block.start < needed_size)
                         .max_by_key(|block| block.size)?,
                 );
-                let place = if own.name == *fact {
+                let place = if fact_block.name == *fact {
                     format!("`{fact}`")
                 } else {
-                    format!("`{fact}`, in `{}`,", own.name)
+                    format!("`{fact}`, in `{}`,", fact_block.name)
                 };
                 Some(format!(
                     "{place} is pushed out of the window of {size}: it needs {about}{}, and `{}` takes {}",
-                    window.told(reach),
+                    window.format_size(needed_size),
                     largest.name,
-                    window.told(largest.size)
+                    window.format_size(largest.size)
                 ))
             }
             None => Some(format!(
                 "`{fact}` is in no block, and is not the name of a block that has text ({})",
-                suggestion(fact, blocks.iter().map(|block| &block.name))
+                suggest_name(fact, blocks.iter().map(|block| &block.name))
             )),
         };
-        let faults: Vec<String> = window.facts.iter().filter_map(fault).collect();
-        if !faults.is_empty() {
-            return Err(Failure::new("context", faults.join("; ")));
+        let failures: Vec<String> = window.facts.iter().filter_map(check_fact).collect();
+        if !failures.is_empty() {
+            return Err(Failure::new("context", failures.join("; ")));
         }
         if total > window.size {
             self.warnings
@@ -247,23 +260,26 @@ impl Attempt<'_> {
         }
         Ok(format!(
             "{} within the window: {about}{} of {size}",
-            counted(window.facts.len(), "fact"),
-            window.told(total)
+            pluralize(window.facts.len(), "fact"),
+            window.format_size(total)
         ))
     }
 
     /// Reads one source, and returns the name and text of each of its blocks.
-    async fn supply(&mut self, supply: &Supply) -> Result<Vec<(Option<String>, String)>, Failure> {
-        let whole = match &supply.from {
-            From::Text(text) => text.as_str().into(),
-            From::File(path) => Source::read(path)
-                .map_err(|problem| Failure::new("context", problem.to_string()))?
+    async fn read_blocks(
+        &mut self,
+        source: &BlockSource,
+    ) -> Result<Vec<(Option<String>, String)>, Failure> {
+        let root = match &source.kind {
+            SourceKind::Text(text) => text.as_str().into(),
+            SourceKind::File(path) => Source::read(path)
+                .map_err(|diagnostic| Failure::new("context", diagnostic.to_string()))?
                 .text()
                 .into(),
-            From::Request(request) => self.fetch_and_check(request).await?.content,
+            SourceKind::Request(request) => self.fetch_and_check(request).await?.content,
         };
-        let content = match supply.path.as_ref().map(|path| (path, path.values(&whole))) {
-            None => whole.clone(),
+        let content = match source.path.as_ref().map(|path| (path, path.select(&root))) {
+            None => root.clone(),
             Some((path, found)) => match found.as_slice() {
                 [] => {
                     return Err(Failure::unexpected(format!(
@@ -289,11 +305,11 @@ impl Attempt<'_> {
             )
         };
         Ok(match &content {
-            Value::Object(members) if supply.name.is_none() => {
+            Value::Object(members) if source.name.is_none() => {
                 members.iter().map(|(name, member)| (Some(name.clone()), as_text(member))).collect()
             }
-            Value::Array(items) if supply.name.is_none() => items.iter().map(item).collect(),
-            _ => vec![(supply.name.clone(), as_text(&content))],
+            Value::Array(items) if source.name.is_none() => items.iter().map(item).collect(),
+            _ => vec![(source.name.clone(), as_text(&content))],
         })
     }
 }

@@ -3,16 +3,16 @@
 
 use std::sync::LazyLock;
 
-use reachgate_gateway::Problem;
-use reachgate_gateway::text::folded;
-use reachgate_gateway::workshop::some_of;
+use reachgate_gateway::Diagnostic;
+use reachgate_gateway::analysis::join_truncated;
+use reachgate_gateway::text::fold_key;
 use reachgate_gateway::yaml::Node;
 use regex::Regex;
 use serde_json::Value;
 
 use super::fetch::Fetched;
-use super::path::{Path, Step, joined, places_of};
-use super::tool_calls::Wanted;
+use super::path::{JsonPath, Segment, find_member_paths, join_path};
+use super::tool_calls::ExpectedTool;
 use super::{Failure, excerpt};
 
 const TYPES: &[&str] = &[
@@ -21,60 +21,60 @@ const TYPES: &[&str] = &[
 
 /// What a probe expects of a reply.
 #[derive(Default)]
-pub(super) struct Expect {
+pub(super) struct Expectations {
     /// The accepted HTTP statuses. If there are none, any success status is accepted.
     pub(super) statuses: Vec<u16>,
     contains: Vec<String>,
     pub(super) stream: Option<bool>,
-    pub(super) tool: Option<Wanted>,
-    structure: Vec<Field>,
-    excludes: Vec<Path>,
+    pub(super) tool: Option<ExpectedTool>,
+    structure: Vec<FieldExpectation>,
+    excludes: Vec<JsonPath>,
 }
 
 /// One entry of `expect.structure`.
-struct Field {
-    path: Path,
+struct FieldExpectation {
+    path: JsonPath,
     types: Vec<&'static str>,
     is_optional: bool,
     equals: Option<Value>,
     min_items: usize,
 }
 
-pub(super) fn read(probe: &Node) -> Result<Expect, Problem> {
+pub(super) fn read(probe: &Node) -> Result<Expectations, Diagnostic> {
     let list = |key: &str| probe.get(key).map_or(&[][..], Node::items);
     let status = |node: &Node| {
         u16::try_from(node.positive()?)
             .ok()
             .filter(|status| (100..600).contains(status))
-            .ok_or_else(|| node.problem("this is not an HTTP status"))
+            .ok_or_else(|| node.diagnostic("this is not an HTTP status"))
     };
     let text = |node: &Node| {
-        Some(node.word()?)
+        Some(node.scalar_text()?)
             .filter(|text| !text.is_empty())
-            .ok_or_else(|| node.problem("this text is empty, so every reply would contain it"))
+            .ok_or_else(|| node.diagnostic("this text is empty, so every reply would contain it"))
     };
-    let mut expect = Expect {
+    let mut expect = Expectations {
         statuses: list("expect_status").iter().map(status).collect::<Result<_, _>>()?,
         contains: list("expect_body_contains").iter().map(text).collect::<Result<_, _>>()?,
-        stream: probe.get("expect_stream_complete").map(Node::flag).transpose()?,
-        tool: probe.get("expect_tool_invoked").map(Wanted::read).transpose()?,
-        ..Expect::default()
+        stream: probe.get("expect_stream_complete").map(Node::boolean).transpose()?,
+        tool: probe.get("expect_tool_invoked").map(ExpectedTool::read).transpose()?,
+        ..Expectations::default()
     };
     if let Some(node) = probe.get("expect") {
         let fields = node.fields(&["structure", "excludes"])?;
-        expect.structure = fields.each("structure", Field::read)?;
-        expect.excludes = fields.each("excludes", |node| {
-            Path::read(if node.text().is_ok() {
+        expect.structure = fields.read_each("structure", FieldExpectation::read)?;
+        expect.excludes = fields.read_each("excludes", |node| {
+            JsonPath::read(if node.text().is_ok() {
                 node
             } else {
-                node.fields(&["path"])?.need("path")?
+                node.fields(&["path"])?.require("path")?
             })
         })?;
     }
     Ok(expect)
 }
 
-impl Expect {
+impl Expectations {
     pub(super) fn is_empty(&self) -> bool {
         self.statuses.len() + self.contains.len() + self.structure.len() + self.excludes.len() == 0
     }
@@ -84,21 +84,21 @@ impl Expect {
         fetched: &Fetched,
         warnings: &mut Vec<String>,
     ) -> Result<(), Failure> {
-        let (exchange, mut faults) = (&fetched.exchange, Vec::new());
+        let (exchange, mut mismatches) = (&fetched.exchange, Vec::new());
         if self.stream == Some(true) && exchange.stream.is_none() {
-            faults.push(format!(
+            mismatches.push(format!(
                 "the reply is not a stream: its type is `{}`",
                 excerpt(exchange.header("content-type").unwrap_or(""))
             ));
         }
         let (text, body) = (fetched.text(), exchange.text());
-        let lacking = self
+        let missing = self
             .contains
             .iter()
-            .filter(|wanted| !text.contains(*wanted) && !body.contains(*wanted));
-        faults.extend(lacking.map(|wanted| {
+            .filter(|expected| !text.contains(*expected) && !body.contains(*expected));
+        mismatches.extend(missing.map(|expected| {
             format!(
-                "the reply does not contain `{wanted}`: {}",
+                "the reply does not contain `{expected}`: {}",
                 excerpt(if text.is_empty() { &body } else { &text })
             )
         }));
@@ -108,35 +108,35 @@ impl Expect {
                 .iter()
                 .map(|field| &field.path)
                 .chain(&self.excludes)
-                .any(|path| !path.steps.is_empty())
+                .any(|path| !path.segments.is_empty())
         {
-            faults
+            mismatches
                 .push(format!("the reply is not JSON, so it has no structure: {}", excerpt(&text)));
         } else {
-            faults.extend(
+            mismatches.extend(
                 self.structure
                     .iter()
                     .filter_map(|field| field.check(&fetched.content, warnings).err()),
             );
             let present = self.excludes.iter().filter_map(|path| {
-                path.values(&fetched.content).into_iter().find(|(_, value)| !value.is_null())
+                path.select(&fetched.content).into_iter().find(|(_, value)| !value.is_null())
             });
-            faults.extend(present.map(|(place, value)| {
+            mismatches.extend(present.map(|(location, value)| {
                 format!(
-                    "the reply has `{place}`, which it should not: {}",
+                    "the reply has `{location}`, which it should not: {}",
                     excerpt(&value.to_string())
                 )
             }));
         }
-        if faults.is_empty() { Ok(()) } else { Err(Failure::unexpected(faults.join("; "))) }
+        if mismatches.is_empty() { Ok(()) } else { Err(Failure::unexpected(mismatches.join("; "))) }
     }
 }
 
-impl Field {
-    fn read(node: &Node) -> Result<Self, Problem> {
+impl FieldExpectation {
+    fn read(node: &Node) -> Result<Self, Diagnostic> {
         if node.text().is_ok() {
             return Ok(Self {
-                path: Path::read(node)?,
+                path: JsonPath::read(node)?,
                 types: Vec::new(),
                 is_optional: false,
                 equals: None,
@@ -148,62 +148,68 @@ impl Field {
             TYPES.iter().map(|kind| (*kind, *kind)).collect::<Vec<_>>(),
         );
         Ok(Self {
-            path: Path::read(fields.need("path")?)?,
-            types: fields.each("type", |node| {
+            path: JsonPath::read(fields.require("path")?)?,
+            types: fields.read_each("type", |node| {
                 if node.to_json().is_null() { Ok("null") } else { node.choice("type", &types) }
             })?,
-            is_optional: fields.read("optional", Node::flag)?.unwrap_or(false),
+            is_optional: fields.read("optional", Node::boolean)?.unwrap_or(false),
             equals: fields.get("equals").map(Node::to_json),
             min_items: fields.read("min_items", Node::positive)?.unwrap_or(0),
         })
     }
 
-    fn check(&self, whole: &Value, warnings: &mut Vec<String>) -> Result<(), String> {
-        let mut found = vec![(String::new(), whole)];
-        for step in &self.path.steps {
+    fn check(&self, root: &Value, warnings: &mut Vec<String>) -> Result<(), String> {
+        let mut found = vec![(String::new(), root)];
+        for segment in &self.path.segments {
             let mut next = Vec::new();
-            for (place, value) in
+            for (location, value) in
                 found.iter().filter(|(_, value)| !(self.is_optional && value.is_null()))
             {
-                let below = step.follow(place, value);
-                match (step, value) {
-                    _ if !below.is_empty() => next.extend(below),
-                    (Step::Each, Value::Array(_)) if self.equals.is_none() => {
+                let children = segment.select(location, value);
+                match (segment, value) {
+                    _ if !children.is_empty() => next.extend(children),
+                    (Segment::Each, Value::Array(_)) if self.equals.is_none() => {
                         warnings.push(format!(
                             "{} is empty, so `{}` was not checked there",
-                            named(place),
+                            describe_location(location),
                             self.path.text
                         ))
                     }
-                    (Step::Member(_), Value::Object(_)) | (Step::Item(_), Value::Array(_))
+                    (Segment::Member(_), Value::Object(_))
+                    | (Segment::Item(_), Value::Array(_))
                         if self.is_optional => {}
-                    _ => return Err(self.missing(step, place, value, whole)),
+                    _ => return Err(self.describe_missing(segment, location, value, root)),
                 }
             }
             warnings.dedup();
             warnings.truncate(20);
             found = next;
         }
-        for (place, value) in
+        for (location, value) in
             found.iter().filter(|(_, value)| !(self.is_optional && value.is_null()))
         {
-            let (place, shown, count) =
-                (named(place), excerpt(&value.to_string()), value.as_array().map_or(0, Vec::len));
-            let is_equal = |wanted: &Value| {
-                wanted == *value
-                    || wanted.as_f64().is_some_and(|wanted| Some(wanted) == value.as_f64())
+            let (location, shown, count) = (
+                describe_location(location),
+                excerpt(&value.to_string()),
+                value.as_array().map_or(0, Vec::len),
+            );
+            let is_equal = |expected: &Value| {
+                expected == *value
+                    || expected.as_f64().is_some_and(|expected| Some(expected) == value.as_f64())
             };
             if !self.types.is_empty() && !self.types.iter().any(|kind| is_of_type(value, kind)) {
                 return Err(format!(
-                    "{place} should be of the type {}, and is {}: {shown}",
+                    "{location} should be of the type {}, and is {}: {shown}",
                     self.types.join(" or "),
-                    kind_of(value)
+                    describe_type(value)
                 ));
-            } else if let Some(wanted) = self.equals.as_ref().filter(|wanted| !is_equal(wanted)) {
-                return Err(format!("{place} should be {wanted}, and is {shown}"));
+            } else if let Some(expected) =
+                self.equals.as_ref().filter(|expected| !is_equal(expected))
+            {
+                return Err(format!("{location} should be {expected}, and is {shown}"));
             } else if count < self.min_items {
                 return Err(format!(
-                    "{place} should have at least {} items, and has {count}",
+                    "{location} should have at least {} items, and has {count}",
                     self.min_items
                 ));
             }
@@ -212,26 +218,32 @@ impl Field {
     }
 
     /// Says that the field is missing, with a hint about where it may have moved.
-    fn missing(&self, step: &Step, place: &str, holder: &Value, whole: &Value) -> String {
-        let hint = match (step, holder) {
-            (Step::Member(name), Value::Object(members)) => {
+    fn describe_missing(
+        &self,
+        segment: &Segment,
+        location: &str,
+        parent: &Value,
+        root: &Value,
+    ) -> String {
+        let hint = match (segment, parent) {
+            (Segment::Member(name), Value::Object(members)) => {
                 let names: Vec<&str> = members.keys().map(String::as_str).collect();
                 let elsewhere = || {
-                    places_of(name, String::new(), whole)
-                        .into_iter()
-                        .find(|found| unindexed(found) != unindexed(&joined(place, name)))
+                    find_member_paths(name, String::new(), root).into_iter().find(|found| {
+                        strip_indexes(found) != strip_indexes(&join_path(location, name))
+                    })
                 };
-                match near_miss(name, names.iter().copied()) {
-                    Some(near) => format!("found `{near}` in {}", named(place)),
+                match find_similar_name(name, names.iter().copied()) {
+                    Some(near) => format!("found `{near}` in {}", describe_location(location)),
                     None => elsewhere().map_or_else(
                         || {
                             format!(
                                 "{} has {}",
-                                named(place),
+                                describe_location(location),
                                 if names.is_empty() {
                                     "nothing".to_owned()
                                 } else {
-                                    some_of(&names, 10)
+                                    join_truncated(&names, 10)
                                 }
                             )
                         },
@@ -239,27 +251,30 @@ impl Field {
                     ),
                 }
             }
-            (_, Value::Array(items)) if !matches!(step, Step::Member(_)) => {
-                format!("{} has {} items", named(place), items.len())
+            (_, Value::Array(items)) if !matches!(segment, Segment::Member(_)) => {
+                format!("{} has {} items", describe_location(location), items.len())
             }
-            _ => format!("{} is {}", named(place), kind_of(holder)),
+            _ => format!("{} is {}", describe_location(location), describe_type(parent)),
         };
         format!("`{}` is missing: {hint}", self.path.text)
     }
 }
 
-fn named(place: &str) -> String {
-    if place.is_empty() { "the reply".to_owned() } else { format!("`{place}`") }
+fn describe_location(location: &str) -> String {
+    if location.is_empty() { "the reply".to_owned() } else { format!("`{location}`") }
 }
 
-fn unindexed(place: &str) -> String {
-    place.replace(|character: char| character.is_ascii_digit(), "")
+fn strip_indexes(location: &str) -> String {
+    location.replace(|character: char| character.is_ascii_digit(), "")
 }
 
 /// Returns the name that `wanted` has most likely been renamed to.
-pub(super) fn near_miss<'a>(wanted: &str, names: impl Iterator<Item = &'a str>) -> Option<&'a str> {
-    let plain = |name: &str| folded(name).replace('-', "");
-    let likeness = |name: &str| match (plain(wanted), plain(name)) {
+pub(super) fn find_similar_name<'a>(
+    expected: &str,
+    names: impl Iterator<Item = &'a str>,
+) -> Option<&'a str> {
+    let normalize = |name: &str| fold_key(name).replace('-', "");
+    let similarity = |name: &str| match (normalize(expected), normalize(name)) {
         (one, other)
             if one.len().min(other.len()) >= 3
                 && (one.contains(&other) || other.contains(&one)) =>
@@ -268,14 +283,14 @@ pub(super) fn near_miss<'a>(wanted: &str, names: impl Iterator<Item = &'a str>) 
         }
         (one, other) => strsim::jaro_winkler(&one, &other),
     };
-    let scored = names.filter(|name| name.len() <= 100).map(|name| (likeness(name), name));
+    let scored = names.filter(|name| name.len() <= 100).map(|name| (similarity(name), name));
     scored
-        .filter(|(likeness, _)| *likeness > 0.8)
+        .filter(|(similarity, _)| *similarity > 0.8)
         .max_by(|one, other| one.0.total_cmp(&other.0))
         .map(|(_, name)| name)
 }
 
-fn kind_of(value: &Value) -> &'static str {
+fn describe_type(value: &Value) -> &'static str {
     match value {
         Value::Null => "null",
         Value::Bool(_) => "a boolean",
@@ -287,12 +302,12 @@ fn kind_of(value: &Value) -> &'static str {
 }
 
 fn is_of_type(value: &Value, kind: &str) -> bool {
-    static MOMENT: LazyLock<Option<Regex>> = LazyLock::new(|| {
+    static DATETIME: LazyLock<Option<Regex>> = LazyLock::new(|| {
         Regex::new(r"^(\d{4}-\d\d-\d\d)(?:[Tt ](\d\d:\d\d)(:\d\d)?(?:[.,]\d+)?(?:[Zz]|[+-]\d\d(?::?\d\d)?)?)?$").ok()
     });
     // Returns `None` for an invalid date, and otherwise whether it has a time of day.
     let has_time = || {
-        let parts = MOMENT.as_ref()?.captures(value.as_str()?)?;
+        let parts = DATETIME.as_ref()?.captures(value.as_str()?)?;
         let part = |number, otherwise| parts.get(number).map_or(otherwise, |part| part.as_str());
         let date = part(1, "");
         // The parser rejects years before 1970, so shift the year: the calendar repeats every 400
@@ -323,7 +338,7 @@ fn is_of_type(value: &Value, kind: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use super::{is_of_type, near_miss};
+    use super::{find_similar_name, is_of_type};
 
     #[test]
     fn a_datetime_is_a_real_moment() {
@@ -347,8 +362,11 @@ mod tests {
 
     #[test]
     fn a_near_miss_is_like_what_was_wanted() {
-        let near = |wanted| {
-            near_miss(wanted, ["id", "expireAt", "customer_id", "total_amount"].into_iter())
+        let near = |expected| {
+            find_similar_name(
+                expected,
+                ["id", "expireAt", "customer_id", "total_amount"].into_iter(),
+            )
         };
         assert_eq!(
             ["expires_at", "customerId", "amount", "status"].map(near),

@@ -5,19 +5,19 @@ use std::cell::RefCell;
 use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
 use http::{HeaderMap, HeaderValue};
-use reachgate_gateway::lab::Survey;
+use reachgate_gateway::simulate::PolicyView;
 use reachgate_gateway::{Capability, Effect, Protocol};
 use serde_json::{Map, Value, json};
 use tokio::time::Instant;
 
-use super::reading::{as_text, complaint, content, parsed};
-use super::request::{self, Aim, Request};
-use super::snapshot::Exchanged;
-use super::wire::{Exchange, Wire};
-use super::{Attempt, Failure, counted, drift};
-use crate::courier::{Binding, Carrier, Line, Session, Turn, at, escape};
+use super::http_client::{Exchange, HttpClient};
+use super::reply::{as_text, extract_content, find_failure, parse_if_json};
+use super::request::{self, Destination, Request};
+use super::snapshot::LastExchange;
+use super::{Failure, ProbeRun, drift, pluralize};
+use crate::client::{Binding, Connection, Session, Transport, Turn, percent_encode, value_at};
 
-const MOST_PAGES: usize = 50;
+const MAX_PAGES: usize = 50;
 
 /// A reply that a probe received.
 pub(super) struct Fetched {
@@ -33,40 +33,40 @@ impl Fetched {
 
     pub(super) fn summary(&self) -> String {
         let size = match &self.exchange.stream {
-            Some(stream) => counted(stream.events.len(), "event"),
-            None => counted(self.exchange.body.len(), "byte"),
+            Some(stream) => pluralize(stream.events.len(), "event"),
+            None => pluralize(self.exchange.body.len(), "byte"),
         };
         format!("HTTP {}, {size}", self.exchange.status.unwrap_or_default().as_u16())
     }
 }
 
 /// Sends a probe's requests over the network, and keeps the last exchange.
-struct Dial<'a> {
-    wire: Wire<'a>,
+struct NetworkTransport<'a> {
+    client: HttpClient<'a>,
     base: &'a str,
     headers: HeaderMap,
     /// The phase that later requests are attributed to. It is set once the handshakes are over.
-    work: RefCell<Option<&'static str>>,
-    last: RefCell<Exchange>,
+    work_phase: RefCell<Option<&'static str>>,
+    last_exchange: RefCell<Exchange>,
     failure: RefCell<Option<Failure>>,
 }
 
-impl Carrier for Dial<'_> {
-    fn carry(
+impl Transport for NetworkTransport<'_> {
+    fn send(
         &self,
         mut request: http::Request<Bytes>,
     ) -> LocalBoxFuture<'_, Result<(HeaderMap, Vec<u8>), String>> {
         Box::pin(async move {
             if request.uri().scheme().is_none() {
-                *request.uri_mut() = request::parse(&format!("{}{}", self.base, request.uri()))
+                *request.uri_mut() = request::parse_url(&format!("{}{}", self.base, request.uri()))
                     .ok_or("the gateway's address is not valid")?;
             }
             request.headers_mut().extend(self.headers.clone());
-            let (mut got, work) = (Exchange::default(), *self.work.borrow());
-            let done = self.wire.exchange(request, work, &mut got).await;
-            let reply = (got.headers.clone(), got.body.clone());
-            self.last.replace(got);
-            done.map(|()| reply).map_err(|failure| {
+            let (mut exchange, work_phase) = (Exchange::default(), *self.work_phase.borrow());
+            let result = self.client.exchange(request, work_phase, &mut exchange).await;
+            let reply = (exchange.headers.clone(), exchange.body.clone());
+            self.last_exchange.replace(exchange);
+            result.map(|()| reply).map_err(|failure| {
                 self.failure
                     .replace(Some(failure))
                     .map_or_else(String::new, |earlier| earlier.message)
@@ -75,11 +75,11 @@ impl Carrier for Dial<'_> {
     }
 }
 
-impl Dial<'_> {
+impl NetworkTransport<'_> {
     /// Whether the gateway or the server refused the last request. A refused handshake explains a
     /// failure better than the call after it would.
     fn is_refused(&self) -> bool {
-        let last = self.last.borrow();
+        let last = self.last_exchange.borrow();
         last.header("reach-error").is_some()
             || last.status.is_some_and(|status| {
                 [401, 403].contains(&status.as_u16()) || status.is_server_error()
@@ -87,7 +87,7 @@ impl Dial<'_> {
     }
 }
 
-impl Attempt<'_> {
+impl ProbeRun<'_> {
     pub(super) async fn fetch_and_check(&mut self, request: &Request) -> Result<Fetched, Failure> {
         let fetched = self.fetch(request).await?;
         self.check(request, &fetched).await.map(|()| fetched)
@@ -108,79 +108,93 @@ impl Attempt<'_> {
     /// Sends the request. It fails if no reply arrives, or if the reply reports an error.
     pub(super) async fn fetch(&mut self, request: &Request) -> Result<Fetched, Failure> {
         let (task, settings) = (self.next_task(), &self.probe.settings);
-        let wire = Wire {
+        let client = HttpClient {
             timeouts: settings.timeouts,
-            deadline: Instant::now() + settings.timeouts.whole,
+            deadline: Instant::now() + settings.timeouts.total,
             tls: &settings.tls,
             final_event: settings.final_event.as_ref(),
         };
-        let base =
-            if let Aim::Target { gateway, .. } = &request.aim { gateway.as_str() } else { "" };
-        let dial = Dial {
-            wire,
+        let base = if let Destination::Target { gateway, .. } = &request.destination {
+            gateway.as_str()
+        } else {
+            ""
+        };
+        let transport = NetworkTransport {
+            client,
             base,
             headers: self.headers(request, &task),
-            work: None.into(),
-            last: Default::default(),
+            work_phase: None.into(),
+            last_exchange: Default::default(),
             failure: None.into(),
         };
-        let (input, done) = match &request.aim {
-            Aim::Endpoint { url, verb, body } => {
+        let (input, result) = match &request.destination {
+            Destination::Endpoint { url, method, body } => {
                 let (url, body) = (
                     url.replace("{{session}}", self.session),
-                    body.as_ref().map(|body| self.filled(body)),
+                    body.as_ref().map(|body| self.substitute_session(body)),
                 );
-                let done = send(&dial, verb, &url, body.as_ref()).await;
+                let result = send(&transport, method, &url, body.as_ref()).await;
                 (
-                    json!({"method": verb.as_str(), "url": url, "body": body.map(|body| parsed(&body))}),
-                    done.map(|()| None),
+                    json!({"method": method.as_str(), "url": url, "body": body.map(|body| parse_if_json(&body))}),
+                    result.map(|()| None),
                 )
             }
-            Aim::Target { capability, input, streams, .. } => {
-                let (line, input) = (
-                    Line { carrier: &dial, agent: capability.agent(), token: None, task: &task },
-                    self.filled(input),
+            Destination::Target { capability, input, streams, .. } => {
+                let (connection, input) = (
+                    Connection {
+                        transport: &transport,
+                        agent: capability.agent(),
+                        token: None,
+                        task: &task,
+                    },
+                    self.substitute_session(input),
                 );
-                let done =
-                    call(&dial, &line, capability, &input, *streams, &mut self.warnings).await;
-                (json!({"target": capability.name(), "input": input}), done)
+                let result =
+                    call(&transport, &connection, capability, &input, *streams, &mut self.warnings)
+                        .await;
+                (json!({"target": capability.name(), "input": input}), result)
             }
         };
-        let mut exchange = dial.last.take();
-        if *dial.work.borrow() == Some("tool") {
+        let mut exchange = transport.last_exchange.take();
+        if *transport.work_phase.borrow() == Some("tool") {
             exchange.timings.tool = exchange.timings.reply.or(exchange.timings.first_byte);
         }
         self.timings.get_or_insert(exchange.timings);
-        let content =
-            content(&exchange, request.capability().map(|capability| capability.protocol()));
-        self.last = Exchanged::of(input, &exchange, &content, request, task, &self.last);
-        let failure = match done {
-            Ok(finding) => complaint(&exchange, request)
+        let content = extract_content(
+            &exchange,
+            request.capability().map(|capability| capability.protocol()),
+        );
+        self.last_exchange =
+            LastExchange::new(input, &exchange, &content, request, task, &self.last_exchange);
+        let failure = match result {
+            Ok(schema_failure) => find_failure(&exchange, request)
                 .map(|failure| Failure {
                     message: failure.message
-                        + &finding
+                        + &schema_failure
                             .as_ref()
                             .map(|found| format!(". {}", found.message))
                             .unwrap_or_default(),
                     ..failure
                 })
-                .or(finding),
-            Err(cause) => Some(dial.failure.take().unwrap_or_else(|| Failure::unexpected(cause))),
+                .or(schema_failure),
+            Err(cause) => {
+                Some(transport.failure.take().unwrap_or_else(|| Failure::unexpected(cause)))
+            }
         };
         match failure {
             None => Ok(Fetched { exchange, content }),
-            Some(failure) => Err(self.trace(failure, request, &exchange).await),
+            Some(failure) => Err(self.explain_failure(failure, request, &exchange).await),
         }
     }
 
     fn headers(&self, request: &Request, task: &str) -> HeaderMap {
-        let own = [
+        let probe_headers = [
             ("user-agent", Some(concat!("reachgate-probe/", env!("CARGO_PKG_VERSION")).to_owned())),
-            ("reach-probe", Some(escape(&self.probe.name))),
+            ("reach-probe", Some(percent_encode(&self.probe.name))),
             ("reach-task", Some(task.to_owned())),
             (
                 "reach-read-only",
-                (!self.stage.options.dangerous_live_writes).then(|| "true".to_owned()),
+                (!self.env.options.dangerous_live_writes).then(|| "true".to_owned()),
             ),
             ("authorization", request.token.as_ref().map(|token| format!("Bearer {token}"))),
         ];
@@ -194,7 +208,7 @@ impl Attempt<'_> {
                     .map(|value| (name.clone(), value)),
             );
         }
-        for (name, value) in own
+        for (name, value) in probe_headers
             .into_iter()
             .filter_map(|(name, value)| Some((name, HeaderValue::try_from(value?).ok()?)))
         {
@@ -207,28 +221,29 @@ impl Attempt<'_> {
 }
 
 async fn send(
-    dial: &Dial<'_>,
-    verb: &http::Method,
+    transport: &NetworkTransport<'_>,
+    method: &http::Method,
     url: &str,
     body: Option<&Value>,
 ) -> Result<(), String> {
     let text = body.map(as_text);
     let mut request = http::Request::builder()
-        .method(verb)
-        .uri(request::parse(url).ok_or("the address is not valid")?)
+        .method(method)
+        .uri(request::parse_url(url).ok_or("the address is not valid")?)
         .header("accept", "*/*");
     if text.as_deref().is_some_and(|text| serde_json::from_str::<Value>(text).is_ok()) {
         request = request.header("content-type", "application/json");
     }
-    dial.carry(request.body(text.unwrap_or_default().into()).map_err(|error| error.to_string())?)
+    transport
+        .send(request.body(text.unwrap_or_default().into()).map_err(|error| error.to_string())?)
         .await
         .map(drop)
 }
 
 /// Calls a capability in its own protocol. Returns any schema mismatch that it found on the way.
 async fn call(
-    dial: &Dial<'_>,
-    line: &Line<'_>,
+    transport: &NetworkTransport<'_>,
+    connection: &Connection<'_>,
     capability: &Capability,
     input: &Value,
     streams: bool,
@@ -236,38 +251,40 @@ async fn call(
 ) -> Result<Option<Failure>, String> {
     let args = input.as_object().cloned().unwrap_or_default();
     let begin_work = || {
-        dial.work.replace(Some(if capability.effect() == Effect::Delegate {
+        transport.work_phase.replace(Some(if capability.effect() == Effect::Delegate {
             "reply"
         } else {
             "tool"
         }))
     };
     match (capability.protocol(), capability.method().split_once(' ')) {
-        (Protocol::Mcp, _) => return call_mcp(dial, line, capability, args, warnings).await,
+        (Protocol::Mcp, _) => {
+            return call_mcp(transport, connection, capability, args, warnings).await;
+        }
         (Protocol::A2a, _) => {
-            let binding = Binding::of(line).await?;
+            let binding = Binding::discover(connection).await?;
             begin_work();
             let data = Some(input.clone()).filter(Value::is_object);
             binding
-                .say(
-                    line,
+                .send_message(
+                    connection,
                     Turn {
                         text: input.as_str().unwrap_or(""),
                         data,
-                        context: line.task.into(),
+                        context: connection.task.into(),
                         streams,
                         ..Turn::default()
                     },
                 )
                 .await?;
         }
-        (Protocol::Http, Some((verb, route))) => {
+        (Protocol::Http, Some((method, route))) => {
             begin_work();
-            line.call_route(verb, route, args).await?;
+            connection.call_route(method, route, args).await?;
         }
         _ => {
             begin_work();
-            line.rpc("", &[], capability.method(), args.into()).await?;
+            connection.rpc("", &[], capability.method(), args.into()).await?;
         }
     }
     Ok(None)
@@ -275,60 +292,62 @@ async fn call(
 
 /// Calls an MCP capability. For a tool, it first compares the listed schema with the declared one.
 async fn call_mcp(
-    dial: &Dial<'_>,
-    line: &Line<'_>,
+    transport: &NetworkTransport<'_>,
+    connection: &Connection<'_>,
     capability: &Capability,
     args: Map<String, Value>,
     warnings: &mut Vec<String>,
 ) -> Result<Option<Failure>, String> {
     let (session, method, name) =
-        (Session::open(line).await?, Survey::mcp_method(capability), capability.method());
+        (Session::open(connection).await?, PolicyView::mcp_method(capability), capability.method());
     // A `BAD_REQUEST` may only mean that the server speaks the 2026 protocol, which has no
     // handshake.
-    if dial.is_refused() && dial.last.borrow().header("reach-error") != Some("BAD_REQUEST") {
+    if transport.is_refused()
+        && transport.last_exchange.borrow().header("reach-error") != Some("BAD_REQUEST")
+    {
         return Ok(None);
     }
     let (mut tools, mut params) = (Vec::new(), json!({}));
     if method == "tools/call" {
-        for _ in 0..MOST_PAGES {
-            let page = session.ask("tools/list", params).await?;
+        for _ in 0..MAX_PAGES {
+            let page = session.request("tools/list", params).await?;
             tools.extend(
-                at(&page, "/result/tools")
+                value_at(&page, "/result/tools")
                     .as_array()
                     .into_iter()
                     .flatten()
-                    .filter(|tool| at(tool, "/name") == name)
+                    .filter(|tool| value_at(tool, "/name") == name)
                     .cloned(),
             );
             let Some(cursor) =
-                at(&page, "/result/nextCursor").as_str().filter(|_| tools.is_empty())
+                value_at(&page, "/result/nextCursor").as_str().filter(|_| tools.is_empty())
             else {
                 break;
             };
             params = json!({"cursor": cursor});
         }
     }
-    let drift = tools
-        .first()
-        .and_then(|tool| drift::compare(capability, &args, at(tool, "/inputSchema"), warnings));
+    let drift = tools.first().and_then(|tool| {
+        drift::compare(capability, &args, value_at(tool, "/inputSchema"), warnings)
+    });
     if drift.is_none() {
         let params = match method {
             "resources/read" => {
                 json!({"uri": args.iter().fold(name.to_owned(), |uri, (name, value)| {
                     let text = as_text(value);
-                    uri.replace(&format!("{{{name}}}"), &escape(&text)).replace(&format!("{{+{name}}}"), &text)
+                    uri.replace(&format!("{{{name}}}"), &percent_encode(&text)).replace(&format!("{{+{name}}}"), &text)
                 })})
             }
             _ => json!({"name": name, "arguments": args}),
         };
-        dial.work.replace(Some("tool"));
-        session.ask(method, params).await?;
+        transport.work_phase.replace(Some("tool"));
+        session.request(method, params).await?;
     }
-    let last = dial.last.take();
+    let last = transport.last_exchange.take();
     let is_unlisted =
         method == "tools/call" && tools.is_empty() && last.header("reach-error").is_none();
     let _ = session.close().await;
-    dial.last.replace(last);
+    transport.last_exchange.replace(last);
     Ok(drift
         .or(is_unlisted.then(|| format!("The server does not list a tool `{name}`")))
         .map(|message| Failure::new("schema", message)))

@@ -5,20 +5,20 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use reachgate_gateway::lab::{self, Site};
-use reachgate_gateway::text::suggestion;
-use reachgate_gateway::workshop::PolicyFile;
+use reachgate_gateway::analysis::PolicyFile;
+use reachgate_gateway::simulate::{self, LazyConfig};
+use reachgate_gateway::text::suggest_name;
 use reachgate_gateway::yaml::{Fields, Node, Source};
-use reachgate_gateway::{Config, Effect, Problem};
+use reachgate_gateway::{Config, Diagnostic, Effect};
 use regex::Regex;
 
 use super::Options;
 use super::alert::Webhook;
-use super::chain::{Calls, Golden};
-use super::context::Window;
+use super::chain::{CallExpectations, DelegationProbe};
+use super::context::ContextProbe;
+use super::http_client::Timeouts;
 use super::request::{self, Request, Scope};
 use super::tool_calls::ToolAssert;
-use super::wire::Timeouts;
 
 /// The keys that both a file and a probe may set. A probe's value overrides its file's.
 const SETTINGS: &[&str] =
@@ -34,8 +34,8 @@ const TYPES: &[(&str, &[&str])] = &[
 ];
 
 /// The state that all probes of a run share.
-pub(super) struct Stage {
-    pub(super) site: Site,
+pub(super) struct Environment {
+    pub(super) lazy_config: LazyConfig,
     pub(super) options: Options,
     /// The gateway's policy, which is read when the first probe needs it.
     policy: OnceCell<PolicyFile>,
@@ -49,18 +49,18 @@ pub(super) struct Probe {
     pub(super) owner: Option<String>,
     pub(super) needs: Vec<String>,
     pub(super) is_write: bool,
-    pub(super) kind: Kind,
+    pub(super) kind: ProbeKind,
     pub(super) settings: Settings,
     pub(super) notify: Option<Webhook>,
     node: Node,
 }
 
 /// What a probe does. The types `endpoint`, `tool` and `data` all check one reply.
-pub(super) enum Kind {
+pub(super) enum ProbeKind {
     Reply(Request),
-    Permission(Request, Calls),
-    Delegation(Box<Golden>),
-    Context(Window),
+    Permission(Request, CallExpectations),
+    Delegation(Box<DelegationProbe>),
+    Context(ContextProbe),
 }
 
 /// The settings that a probe inherits from its file and may override.
@@ -75,20 +75,21 @@ pub(super) struct Settings {
     pub(super) final_event: Option<Regex>,
 }
 
-impl Stage {
-    pub(super) fn new(site: Site, options: Options) -> Self {
+impl Environment {
+    pub(super) fn new(lazy_config: LazyConfig, options: Options) -> Self {
         let secrets = options.operator_token.iter().cloned().collect();
-        Self { site, options, policy: OnceCell::new(), secrets }
+        Self { lazy_config, options, policy: OnceCell::new(), secrets }
     }
 
     /// Returns the gateway's configuration, loading it on first use. If there is none, the error
     /// points at the node `by`.
-    pub(super) fn config(&self, by: &Node) -> Result<&Config, Problem> {
+    pub(super) fn config(&self, needed_by: &Node) -> Result<&Config, Diagnostic> {
         if let Some(policy) = self.policy.get() {
             return Ok(policy.config());
         }
-        let path = self.site.path().ok_or_else(|| {
-            by.problem("this needs the gateway's configuration, and there is none")
+        let path = self.lazy_config.path().ok_or_else(|| {
+            needed_by
+                .diagnostic("this needs the gateway's configuration, and there is none")
                 .help("run it beside reachgate.yaml, or name that with -c")
         })?;
         let policy = PolicyFile::open(path)?;
@@ -101,14 +102,14 @@ impl Stage {
 }
 
 /// Reads the probes of all the files, and orders them so that each follows those that it `needs`.
-pub(super) fn read_all(files: &[PathBuf], stage: &mut Stage) -> Result<Vec<Probe>, Problem> {
+pub(super) fn read_all(files: &[PathBuf], env: &mut Environment) -> Result<Vec<Probe>, Diagnostic> {
     let mut probes: Vec<Probe> = Vec::new();
     for path in files {
-        for probe in read_file(path, stage)? {
+        for probe in read_file(path, env)? {
             if probes.iter().any(|earlier| earlier.name == probe.name) {
                 return Err(probe
                     .node
-                    .problem(format!("the name `{}` is used twice", probe.name))
+                    .diagnostic(format!("the name `{}` is used twice", probe.name))
                     .help("rename one"));
             }
             probes.push(probe);
@@ -121,8 +122,8 @@ pub(super) fn read_all(files: &[PathBuf], stage: &mut Stage) -> Result<Vec<Probe
                 .node
                 .get("needs")
                 .unwrap_or(&probe.node)
-                .problem(format!("there is no probe `{unknown}`"))
-                .help(suggestion(unknown, names())));
+                .diagnostic(format!("there is no probe `{unknown}`"))
+                .help(suggest_name(unknown, names())));
         }
     }
     let mut ordered: Vec<Probe> = Vec::new();
@@ -131,7 +132,7 @@ pub(super) fn read_all(files: &[PathBuf], stage: &mut Stage) -> Result<Vec<Probe
             probe.needs.iter().all(|name| ordered.iter().any(|earlier| earlier.name == *name))
         };
         let next = probes.iter().position(is_ready).ok_or_else(|| {
-            first.node.problem(format!(
+            first.node.diagnostic(format!(
                 "`{}` can never run: its `needs` lead to a circular dependency",
                 first.name
             ))
@@ -141,7 +142,7 @@ pub(super) fn read_all(files: &[PathBuf], stage: &mut Stage) -> Result<Vec<Probe
     Ok(ordered)
 }
 
-fn read_file(path: &Path, stage: &mut Stage) -> Result<Vec<Probe>, Problem> {
+fn read_file(path: &Path, env: &mut Environment) -> Result<Vec<Probe>, Diagnostic> {
     let (mut root, folder) =
         (Node::parse(&Source::read(path)?)?, path.parent().unwrap_or(Path::new("")));
     let keys = [
@@ -149,48 +150,49 @@ fn read_file(path: &Path, stage: &mut Stage) -> Result<Vec<Probe>, Problem> {
         SETTINGS,
     ]
     .concat();
-    root.fields(&keys)?.need_version(1)?;
-    for value in stage.site.expand(&mut root)? {
+    root.fields(&keys)?.require_version(1)?;
+    for value in env.lazy_config.expand(&mut root)? {
         // Do not hide a URL, because messages would be useless without it. Its query may hold a
         // key, though.
         if value.starts_with("http://") || value.starts_with("https://") {
             let query = value.split_once('?').map_or("", |(_, query)| query);
             let values = query.split('&').map(|pair| pair.split_once('=').map_or(pair, |(_, v)| v));
-            stage.secrets.extend(values.chain([query]).map(str::to_owned));
+            env.secrets.extend(values.chain([query]).map(str::to_owned));
         } else {
-            stage.secrets.push(value);
+            env.secrets.push(value);
         }
     }
     let file = root.fields(&keys)?;
-    let usual = Settings {
+    let defaults = Settings {
         timeouts: Timeouts::default(),
         warn_first_byte: Duration::from_millis(800),
         warn_total: Duration::from_secs(10),
-        tls: lab::client_tls(None, folder)?,
+        tls: simulate::client_tls(None, folder)?,
         redact: Vec::new(),
         tool_assert: None,
         final_event: None,
     };
-    let (settings, notify) = (usual.with(file, folder)?, file.read("notify", Webhook::read)?);
-    if file.need("probes")?.items().is_empty() {
-        return Err(file.need("probes")?.problem("there are no probes"));
+    let (settings, notify) =
+        (defaults.with_overrides(file, folder)?, file.read("notify", Webhook::read)?);
+    if file.require("probes")?.items().is_empty() {
+        return Err(file.require("probes")?.diagnostic("there are no probes"));
     }
     let secrets = Default::default();
-    let probes = file.each("probes", |node| {
+    let probes = file.read_each("probes", |node| {
         let scope = Scope {
-            stage,
+            env,
             file,
             folder,
-            name: node.get("name").map_or(Ok(String::new()), Node::word)?,
+            name: node.get("name").map_or(Ok(String::new()), Node::scalar_text)?,
             secrets: &secrets,
         };
         Ok(Probe { notify: notify.clone(), ..read_probe(node, &scope, &settings)? })
     });
-    stage.secrets.extend(secrets.take().into_iter().chain(notify.map(|webhook| webhook.url)));
+    env.secrets.extend(secrets.take().into_iter().chain(notify.map(|webhook| webhook.url)));
     probes
 }
 
-fn read_probe(node: &Node, scope: &Scope<'_>, settings: &Settings) -> Result<Probe, Problem> {
+fn read_probe(node: &Node, scope: &Scope<'_>, settings: &Settings) -> Result<Probe, Diagnostic> {
     let implied = TYPES
         .iter()
         .find(|(name, _)| *name == if node.get("target").is_some() { "tool" } else { "endpoint" });
@@ -200,41 +202,43 @@ fn read_probe(node: &Node, scope: &Scope<'_>, settings: &Settings) -> Result<Pro
         .map(|name| name.choice("type of probe", &choices))
         .transpose()?
         .or(implied)
-        .ok_or_else(|| node.problem("`type` is missing"))?;
-    let foreign = TYPES.iter().find_map(|(owner, keys)| {
+        .ok_or_else(|| node.diagnostic("`type` is missing"))?;
+    let misplaced_key = TYPES.iter().find_map(|(owner, keys)| {
         keys.iter()
             .find(|key| !own_keys.contains(key) && node.get(key).is_some())
             .map(|key| (owner, key))
     });
-    if let Some((owner, key)) = foreign {
+    if let Some((owner, key)) = misplaced_key {
         return Err(node
             .get(key)
             .unwrap_or(node)
-            .problem(format!("`{key}` does not go with the type `{type_name}`"))
+            .diagnostic(format!("`{key}` does not go with the type `{type_name}`"))
             .help(format!("add `type: {owner}`")));
     }
     let fields = node.fields(
         &[&["name", "type", "needs", "effect"], SETTINGS, request::KEYS, own_keys].concat(),
     )?;
-    if fields.need("name")?.word()?.trim().is_empty() {
-        return Err(fields.need("name")?.problem("a name may not be empty"));
+    if fields.require("name")?.scalar_text()?.trim().is_empty() {
+        return Err(fields.require("name")?.diagnostic("a name may not be empty"));
     }
     let kind = match type_name {
-        "permission" => Kind::Permission(
-            Request::read(node, scope)?.through_gateway(node)?,
-            Calls::read(fields, scope)?,
+        "permission" => ProbeKind::Permission(
+            Request::read(node, scope)?.require_target(node)?,
+            CallExpectations::read(fields, scope)?,
         ),
-        "delegation" => Kind::Delegation(Box::new(Golden::read(node, fields, scope)?)),
-        "context" => Kind::Context(Window::read(node, fields, scope)?),
-        _ => Kind::Reply(Request::read(node, scope)?),
+        "delegation" => {
+            ProbeKind::Delegation(Box::new(DelegationProbe::read(node, fields, scope)?))
+        }
+        "context" => ProbeKind::Context(ContextProbe::read(node, fields, scope)?),
+        _ => ProbeKind::Reply(Request::read(node, scope)?),
     };
     let writes = |is_declared_read| match &kind {
-        Kind::Reply(request) => request.is_write(is_declared_read),
-        Kind::Permission(request, calls) => {
-            request.is_write(is_declared_read) || calls.need_a_write()
+        ProbeKind::Reply(request) => request.is_write(is_declared_read),
+        ProbeKind::Permission(request, calls) => {
+            request.is_write(is_declared_read) || calls.requires_write()
         }
-        Kind::Delegation(golden) => golden.is_write(is_declared_read),
-        Kind::Context(window) => {
+        ProbeKind::Delegation(delegation) => delegation.is_write(is_declared_read),
+        ProbeKind::Context(window) => {
             window.requests().any(|request| request.is_write(is_declared_read))
         }
     };
@@ -244,10 +248,14 @@ fn read_probe(node: &Node, scope: &Scope<'_>, settings: &Settings) -> Result<Pro
     Ok(Probe {
         name: scope.name.clone(),
         type_name,
-        owner: fields.get("owner").or(scope.file.get("owner")).map(Node::word).transpose()?,
-        needs: fields.each("needs", Node::word)?,
+        owner: fields
+            .get("owner")
+            .or(scope.file.get("owner"))
+            .map(Node::scalar_text)
+            .transpose()?,
+        needs: fields.read_each("needs", Node::scalar_text)?,
         is_write: effect == Some(Effect::Write) || writes(effect == Some(Effect::Read)),
-        settings: settings.with(fields, scope.folder)?,
+        settings: settings.with_overrides(fields, scope.folder)?,
         kind,
         notify: None,
         node: node.clone(),
@@ -256,9 +264,9 @@ fn read_probe(node: &Node, scope: &Scope<'_>, settings: &Settings) -> Result<Pro
 
 impl Settings {
     /// Returns these settings with the overrides in `fields` applied.
-    fn with(&self, fields: Fields<'_>, folder: &Path) -> Result<Self, Problem> {
+    fn with_overrides(&self, fields: Fields<'_>, folder: &Path) -> Result<Self, Diagnostic> {
         let mut settings = self.clone();
-        let Timeouts { dns, tcp, tls, first_byte, whole } = &mut settings.timeouts;
+        let Timeouts { dns, tcp, tls, first_byte, total } = &mut settings.timeouts;
         let phases = vec![("dns", dns), ("tcp", tcp), ("tls", tls), ("first_byte", first_byte)];
         for (key, durations) in [
             ("timeouts", phases),
@@ -276,23 +284,24 @@ impl Settings {
                 *duration = given.read(name, Node::duration)?.unwrap_or(*duration);
             }
         }
-        *whole = fields.read("timeout", Node::duration)?.unwrap_or(*whole);
-        settings.tls =
-            fields.read("tls", |node| lab::client_tls(Some(node), folder))?.unwrap_or(settings.tls);
+        *total = fields.read("timeout", Node::duration)?.unwrap_or(*total);
+        settings.tls = fields
+            .read("tls", |node| simulate::client_tls(Some(node), folder))?
+            .unwrap_or(settings.tls);
         settings.redact.extend(fields.texts("redact")?);
         settings.tool_assert = fields
             .read("tool_call_assert", |node| ToolAssert::read(node, folder))?
             .or(settings.tool_assert);
-        settings.final_event = fields.read("final_event", pattern)?.or(settings.final_event);
+        settings.final_event = fields.read("final_event", read_regex)?.or(settings.final_event);
         Ok(settings)
     }
 }
 
 /// Reads a regular expression, and rejects one that matches the empty text.
-pub(super) fn pattern(node: &Node) -> Result<Regex, Problem> {
-    let pattern = Regex::new(&node.word()?).ok().filter(|pattern| !pattern.is_match(""));
+pub(super) fn read_regex(node: &Node) -> Result<Regex, Diagnostic> {
+    let pattern = Regex::new(&node.scalar_text()?).ok().filter(|pattern| !pattern.is_match(""));
     pattern.ok_or_else(|| {
-        node.problem("this is not a valid regular expression, or it matches an empty text")
+        node.diagnostic("this is not a valid regular expression, or it matches an empty text")
             .help("put a backslash before `[`, `(` and the like")
     })
 }

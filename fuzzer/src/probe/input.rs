@@ -2,18 +2,18 @@
 //! value.
 
 use arbitrary::Unstructured;
-use reachgate_gateway::lab::{Dice, arguments};
+use reachgate_gateway::simulate::{Rng, arguments};
 use reachgate_gateway::yaml::Node;
-use reachgate_gateway::{Capability, Problem, Protocol};
+use reachgate_gateway::{Capability, Diagnostic, Protocol};
 use serde_json::{Map, Value};
 
 use super::request::Scope;
 
 /// How many values are generated in search of one that the capability accepts.
-const DRAWS: usize = 24;
+const MAX_DRAWS: usize = 24;
 /// A mapping is a schema if it has only these keys, and has one of the first six or names a scalar
 /// `type`.
-const KEYWORDS: &[&str] =
+const SCHEMA_KEYWORDS: &[&str] =
     &["pattern", "enum", "format", "minimum", "maximum", "const", "type", "minLength", "maxLength"];
 
 /// Reads a probe's `input`, and generates any required arguments that it leaves out.
@@ -21,13 +21,13 @@ pub(super) fn read(
     probe: &Node,
     capability: &Capability,
     scope: &Scope<'_>,
-) -> Result<Value, Problem> {
+) -> Result<Value, Diagnostic> {
     let (given, is_a2a) = (probe.get("input"), capability.protocol() == Protocol::A2a);
     match given.map(Node::text) {
         Some(Ok(text)) if is_a2a => return Ok(text.into()),
         None if is_a2a && capability.matches().is_empty() => {
             return Err(probe
-                .problem("this probe has no message to send")
+                .diagnostic("this probe has no message to send")
                 .help("add `input:` with the text of a message"));
         }
         _ => {}
@@ -38,45 +38,52 @@ pub(super) fn read(
         .name
         .bytes()
         .fold(0_usize, |hash, byte| hash.wrapping_mul(31).wrapping_add(byte.into()));
-    let (mut dice, mut args) =
-        (Dice::new(scope.stage.options.seed, stream), capability.matches().clone());
+    let (mut rng, mut args) =
+        (Rng::new(scope.env.options.seed, stream), capability.matches().clone());
     for (key, node) in given.map_or(Ok(&[][..]), Node::entries)? {
-        let draws =
-            (0..DRAWS).map(|_| value(&key.name, node, &mut dice)).collect::<Result<Vec<_>, _>>()?;
-        let fitting = draws.iter().find(|value| capability.accepts(&key.name, value));
-        args.extend(fitting.or(draws.first()).map(|value| (key.name.clone(), value.clone())));
+        let draws = (0..MAX_DRAWS)
+            .map(|_| generate_value(&key.name, node, &mut rng))
+            .collect::<Result<Vec<_>, _>>()?;
+        let accepted = draws.iter().find(|value| capability.accepts(&key.name, value));
+        args.extend(accepted.or(draws.first()).map(|value| (key.name.clone(), value.clone())));
     }
     let required = capability.schema().and_then(|schema| schema.get("required")?.as_array());
-    let mut made_up = arguments::generate(capability, &[], &mut Unstructured::new(&dice.entropy()));
-    made_up.retain(|name, _| {
+    let mut generated =
+        arguments::generate(capability, &[], &mut Unstructured::new(&rng.entropy()));
+    generated.retain(|name, _| {
         !args.contains_key(name)
             && required.is_some_and(|required| required.iter().any(|listed| listed == name))
     });
-    args.extend(made_up);
+    args.extend(generated);
     Ok(match args.get("text").filter(|text| is_a2a && args.len() == 1 && text.is_string()) {
         Some(text) => text.clone(),
         None => args.into(),
     })
 }
 
-fn value(name: &str, node: &Node, dice: &mut Dice) -> Result<Value, Problem> {
+fn generate_value(name: &str, node: &Node, rng: &mut Rng) -> Result<Value, Diagnostic> {
     Ok(match node.to_json() {
         Value::Object(schema) if is_schema(&schema) => {
-            let drawn =
-                arguments::draw_one(name, &typed(schema), &mut Unstructured::new(&dice.entropy()));
+            let drawn = arguments::generate_one(
+                name,
+                &with_implied_type(schema),
+                &mut Unstructured::new(&rng.entropy()),
+            );
             drawn.ok_or_else(|| {
-                node.problem("no value can be generated from this schema")
+                node.diagnostic("no value can be generated from this schema")
                     .help("a pattern may not use look-around or back-references")
             })?
         }
         Value::Object(_) => node
             .entries()?
             .iter()
-            .map(|(key, node)| Ok((key.name.clone(), value(&key.name, node, dice)?)))
-            .collect::<Result<_, Problem>>()?,
-        Value::Array(_) => {
-            node.items().iter().map(|item| value(name, item, dice)).collect::<Result<_, _>>()?
-        }
+            .map(|(key, node)| Ok((key.name.clone(), generate_value(&key.name, node, rng)?)))
+            .collect::<Result<_, Diagnostic>>()?,
+        Value::Array(_) => node
+            .items()
+            .iter()
+            .map(|item| generate_value(name, item, rng))
+            .collect::<Result<_, _>>()?,
         scalar => scalar,
     })
 }
@@ -85,12 +92,12 @@ fn is_schema(mapping: &Map<String, Value>) -> bool {
     let names_a_type = mapping.get("type").is_some_and(|kind| {
         ["string", "integer", "number", "boolean"].iter().any(|known| kind == known)
     });
-    mapping.keys().all(|key| KEYWORDS.contains(&key.as_str()))
-        && (names_a_type || KEYWORDS.iter().take(6).any(|key| mapping.contains_key(*key)))
+    mapping.keys().all(|key| SCHEMA_KEYWORDS.contains(&key.as_str()))
+        && (names_a_type || SCHEMA_KEYWORDS.iter().take(6).any(|key| mapping.contains_key(*key)))
 }
 
 /// Adds the `type` that a schema's bounds imply, if it has none.
-fn typed(mut schema: Map<String, Value>) -> Value {
+fn with_implied_type(mut schema: Map<String, Value>) -> Value {
     let bounds: Vec<&Value> =
         ["minimum", "maximum"].iter().filter_map(|key| schema.get(*key)).collect();
     let implied = if bounds.is_empty() {

@@ -8,30 +8,32 @@ mod drift;
 mod expect;
 mod fetch;
 mod file;
-mod hiding;
 mod hops;
+mod http_client;
 mod input;
 mod path;
-mod reading;
+mod reply;
 mod request;
+mod scrub;
 mod snapshot;
 mod stream;
 mod tool_calls;
-mod wire;
 
 use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use reachgate_gateway::lab::Site;
-use reachgate_gateway::probes::{self, Delegated, Health, History, Probed, Timings};
-use reachgate_gateway::{Problem, text};
+use reachgate_gateway::probes::{
+    self, DelegationCounts, History, ProbeResult, ProbeStatus, Timings,
+};
+use reachgate_gateway::simulate::LazyConfig;
+use reachgate_gateway::{Diagnostic, text};
 use serde_json::{Value, json};
 
 pub use self::alert::Alerts;
-use self::file::{Kind, Probe, Stage};
+use self::file::{Environment, Probe, ProbeKind};
 use self::hops::Hops;
-use crate::campaign::fresh_seed;
+use crate::campaign::random_seed;
 
 /// The settings of a probe run that do not come from the probe files.
 #[non_exhaustive]
@@ -51,7 +53,7 @@ pub struct Options {
 /// The probes of one or more files, ordered so that each follows those that it needs.
 pub struct Suite {
     probes: Vec<Probe>,
-    stage: Stage,
+    env: Environment,
 }
 
 /// Why a probe failed.
@@ -73,82 +75,92 @@ impl Failure {
 }
 
 /// One run of one probe, and what it has gathered so far.
-struct Attempt<'a> {
-    stage: &'a Stage,
+struct ProbeRun<'a> {
+    env: &'a Environment,
     probe: &'a Probe,
     session: &'a str,
     /// The prefix of the names of the tasks that this run starts.
-    label: String,
-    tasks: usize,
+    task_prefix: String,
+    task_count: usize,
     timings: Option<Timings>,
     warnings: Vec<String>,
     details: Vec<String>,
-    delegation: Option<Delegated>,
+    delegation: Option<DelegationCounts>,
     /// The last request and its reply, kept for a snapshot.
-    last: snapshot::Exchanged,
+    last_exchange: snapshot::LastExchange,
     hops: Option<Hops>,
 }
 
 impl Suite {
     /// Reads and validates the probe files.
-    pub fn load(files: &[PathBuf], site: Site, options: Options) -> Result<Self, Problem> {
-        let mut stage = Stage::new(site, options);
-        let probes = file::read_all(files, &mut stage)?;
-        Ok(Self { probes, stage })
+    pub fn load(
+        files: &[PathBuf],
+        lazy_config: LazyConfig,
+        options: Options,
+    ) -> Result<Self, Diagnostic> {
+        let mut env = Environment::new(lazy_config, options);
+        let probes = file::read_all(files, &mut env)?;
+        Ok(Self { probes, env })
     }
 
-    pub fn site(&self) -> &Site {
-        &self.stage.site
+    pub fn lazy_config(&self) -> &LazyConfig {
+        &self.env.lazy_config
     }
 
     /// Runs every probe, and calls `on_result` with each result as it comes. Returns the run's
     /// session id and all the results.
-    pub async fn run(&self, history: &History, tell: &dyn Fn(&Probed)) -> (String, Vec<Probed>) {
-        let (session, mut results) =
-            (format!("reach-{:08x}{:08x}", fresh_seed(), fresh_seed()), Vec::<Probed>::new());
+    pub async fn run(
+        &self,
+        history: &History,
+        on_result: &dyn Fn(&ProbeResult),
+    ) -> (String, Vec<ProbeResult>) {
+        let (session, mut results) = (
+            format!("reach-{:08x}{:08x}", random_seed(), random_seed()),
+            Vec::<ProbeResult>::new(),
+        );
         for (number, probe) in self.probes.iter().enumerate() {
             let unmet = results.iter().find(|earlier| {
-                probe.needs.contains(&earlier.name) && earlier.status != Health::Passed
+                probe.needs.contains(&earlier.name) && earlier.status != ProbeStatus::Passed
             });
-            let mut result = Probed {
+            let mut result = ProbeResult {
                 name: probe.name.clone(),
                 kind: probe.type_name.to_owned(),
                 owner: probe.owner.clone(),
-                region: self.stage.options.region.clone(),
+                region: self.env.options.region.clone(),
                 time: probes::now(),
-                status: Health::Skipped,
-                ..Probed::default()
+                status: ProbeStatus::Skipped,
+                ..ProbeResult::default()
             };
             match unmet {
-                Some(unmet) if unmet.status == Health::Failed => {
+                Some(unmet) if unmet.status == ProbeStatus::Failed => {
                     result.message = format!("it needs `{}`, which failed", unmet.name)
                 }
                 Some(unmet) => {
                     result.message = format!("it needs `{}`, which was skipped", unmet.name)
                 }
-                None if probe.is_write && !self.stage.options.dangerous_live_writes => {
+                None if probe.is_write && !self.env.options.dangerous_live_writes => {
                     "it writes, and --live-writes was not given".clone_into(&mut result.message)
                 }
                 None => {
-                    Attempt::new(&self.stage, probe, &session, number)
-                        .conclude(&mut result, history)
+                    ProbeRun::new(&self.env, probe, &session, number)
+                        .run(&mut result, history)
                         .await
                 }
             }
-            if let Err(error) = history.keep(&result) {
+            if let Err(error) = history.append(&result) {
                 result.warnings.push(format!(
                     "its history cannot be kept in {}: {error}",
                     history.folder().display()
                 ));
             }
-            tell(&result);
+            on_result(&result);
             results.push(result);
         }
         (session, results)
     }
 
     /// Writes the results to `file` as JUnit XML.
-    pub fn write_junit(results: &[Probed], file: &Path) -> io::Result<()> {
+    pub fn write_junit(results: &[ProbeResult], file: &Path) -> io::Result<()> {
         crate::report::write(
             file,
             &crate::report::render(
@@ -160,89 +172,101 @@ impl Suite {
     }
 }
 
-impl<'a> Attempt<'a> {
-    fn new(stage: &'a Stage, probe: &'a Probe, session: &'a str, number: usize) -> Self {
-        let (label, last) = (format!("{session}-{}", number + 1), Default::default());
+impl<'a> ProbeRun<'a> {
+    fn new(env: &'a Environment, probe: &'a Probe, session: &'a str, number: usize) -> Self {
+        let (task_prefix, last_exchange) =
+            (format!("{session}-{}", number + 1), Default::default());
         Self {
-            stage,
+            env,
             probe,
             session,
-            label,
-            tasks: 0,
+            task_prefix,
+            task_count: 0,
             timings: None,
             warnings: Vec::new(),
             details: Vec::new(),
             delegation: None,
-            last,
+            last_exchange,
             hops: None,
         }
     }
 
     /// Runs the probe and fills in `result`.
-    async fn conclude(mut self, result: &mut Probed, history: &History) {
+    async fn run(mut self, result: &mut ProbeResult, history: &History) {
         let (probe, started) = (self.probe, Instant::now());
-        let verdict = match &probe.kind {
-            Kind::Reply(request) => {
+        let outcome = match &probe.kind {
+            ProbeKind::Reply(request) => {
                 self.fetch_and_check(request).await.map(|fetched| fetched.summary())
             }
-            Kind::Permission(request, calls) => self.permission(request, calls).await,
-            Kind::Delegation(golden) => self.delegation(golden).await,
-            Kind::Context(window) => self.context(window).await,
+            ProbeKind::Permission(request, calls) => {
+                self.run_permission_probe(request, calls).await
+            }
+            ProbeKind::Delegation(delegation) => self.run_delegation_probe(delegation).await,
+            ProbeKind::Context(window) => self.run_context_probe(window).await,
         };
         let total = started.elapsed();
-        result.timings =
-            Timings { total: Some(wire::milliseconds(total)), ..self.timings.unwrap_or_default() };
-        let each_run = total / self.delegation.map_or(1, |delegation| delegation.runs as u32);
+        result.timings = Timings {
+            total: Some(http_client::milliseconds(total)),
+            ..self.timings.unwrap_or_default()
+        };
+        let time_per_run = total / self.delegation.map_or(1, |delegation| delegation.runs as u32);
         let first_byte = result
             .timings
             .first_byte
             .map(|milliseconds| Duration::from_secs_f64(milliseconds / 1000.0));
-        for (took, limit, what) in [
+        for (elapsed, limit, what) in [
             (first_byte, probe.settings.warn_first_byte, "to the first byte"),
-            (Some(each_run), probe.settings.warn_total, "in all"),
+            (Some(time_per_run), probe.settings.warn_total, "in all"),
         ] {
-            if let Some(took) = took
-                && took > limit
-                && verdict.is_ok()
+            if let Some(elapsed) = elapsed
+                && elapsed > limit
+                && outcome.is_ok()
             {
                 self.warnings.push(format!(
                     "slow: {} {what}, past {}",
-                    wire::told(took),
-                    text::duration(limit)
+                    http_client::format_duration(elapsed),
+                    text::format_duration(limit)
                 ));
             }
         }
-        (result.status, result.phase, result.message) = match verdict {
-            Ok(message) => (Health::Passed, None, message),
-            Err(Failure { phase, message }) => (Health::Failed, Some(phase.to_owned()), message),
+        (result.status, result.phase, result.message) = match outcome {
+            Ok(message) => (ProbeStatus::Passed, None, message),
+            Err(Failure { phase, message }) => {
+                (ProbeStatus::Failed, Some(phase.to_owned()), message)
+            }
         };
-        (result.task, result.delegation) = (self.last.task.clone(), self.delegation);
-        if result.status == Health::Failed
+        (result.task, result.delegation) = (self.last_exchange.task.clone(), self.delegation);
+        if result.status == ProbeStatus::Failed
             && self.details.is_empty()
-            && self.last.was_through_gateway
+            && self.last_exchange.was_through_gateway
         {
-            self.details = self.hops().await.map(Hops::lines).unwrap_or_default();
+            self.details = self.hops().await.map(Hops::describe_hops).unwrap_or_default();
         }
         (result.warnings, result.details) =
             (std::mem::take(&mut self.warnings), std::mem::take(&mut self.details));
-        snapshot::finish(&self, result, history);
+        snapshot::redact_and_save(&self, result, history);
     }
 
     /// Starts a new task and returns its name.
     fn next_task(&mut self) -> String {
-        self.tasks += 1;
+        self.task_count += 1;
         self.hops = None;
-        if self.tasks == 1 { self.label.clone() } else { format!("{}.{}", self.label, self.tasks) }
+        if self.task_count == 1 {
+            self.task_prefix.clone()
+        } else {
+            format!("{}.{}", self.task_prefix, self.task_count)
+        }
     }
 
     /// Replaces `{{session}}` with the run's session id.
-    fn filled(&self, value: &Value) -> Value {
+    fn substitute_session(&self, value: &Value) -> Value {
         match value {
             Value::String(text) => text.replace("{{session}}", self.session).into(),
-            Value::Array(items) => items.iter().map(|item| self.filled(item)).collect(),
-            Value::Object(members) => {
-                members.iter().map(|(key, member)| (key.clone(), self.filled(member))).collect()
-            }
+            Value::Array(items) => items.iter().map(|item| self.substitute_session(item)).collect(),
+            Value::Object(members) => members
+                .iter()
+                .map(|(key, member)| (key.clone(), self.substitute_session(member)))
+                .collect(),
             other => other.clone(),
         }
     }
@@ -250,10 +274,10 @@ impl<'a> Attempt<'a> {
 
 /// Returns the start of a peer's text, on one line.
 fn excerpt(text: &str) -> String {
-    text::shortened(&text.split_whitespace().take(200).collect::<Vec<_>>().join(" "), 200)
+    text::truncate(&text.split_whitespace().take(200).collect::<Vec<_>>().join(" "), 200)
         .into_owned()
 }
 
-fn counted(count: usize, noun: &str) -> String {
+fn pluralize(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

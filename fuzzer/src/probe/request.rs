@@ -5,14 +5,14 @@ use std::path::Path;
 use std::sync::Arc;
 
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Uri};
-use reachgate_gateway::lab::Survey;
-use reachgate_gateway::text::suggestion;
+use reachgate_gateway::simulate::PolicyView;
+use reachgate_gateway::text::suggest_name;
 use reachgate_gateway::yaml::{Fields, Node};
-use reachgate_gateway::{Capability, Effect, Problem, Protocol};
+use reachgate_gateway::{Capability, Diagnostic, Effect, Protocol};
 use serde_json::Value;
 
-use super::expect::{self, Expect};
-use super::file::Stage;
+use super::expect::{self, Expectations};
+use super::file::Environment;
 use super::input;
 
 pub(super) const KEYS: &[&str] = &[
@@ -34,7 +34,7 @@ pub(super) const KEYS: &[&str] = &[
 
 /// The file and the probe in which a request is being read.
 pub(super) struct Scope<'a> {
-    pub(super) stage: &'a Stage,
+    pub(super) env: &'a Environment,
     pub(super) file: Fields<'a>,
     pub(super) folder: &'a Path,
     /// The probe's name.
@@ -44,17 +44,17 @@ pub(super) struct Scope<'a> {
 
 /// One request of a probe, and what is expected of its reply.
 pub(super) struct Request {
-    pub(super) aim: Aim,
+    pub(super) destination: Destination,
     pub(super) headers: HeaderMap,
     pub(super) token: Option<String>,
-    pub(super) expect: Expect,
+    pub(super) expect: Expectations,
 }
 
 /// Where a request goes: to a URL, or to a capability through the gateway.
-pub(super) enum Aim {
+pub(super) enum Destination {
     Endpoint {
         url: String,
-        verb: Method,
+        method: Method,
         body: Option<Value>,
     },
     /// `input` is an object of arguments, or the text of an A2A message.
@@ -68,190 +68,207 @@ pub(super) enum Aim {
 
 impl Request {
     /// Reads a request that is nested inside a probe, and that may also have the keys in `more`.
-    pub(super) fn read_inner(
+    pub(super) fn read_nested(
         node: &Node,
-        more: &[&str],
+        extra_keys: &[&str],
         scope: &Scope<'_>,
-    ) -> Result<Self, Problem> {
-        node.fields(&[KEYS, more].concat())?;
+    ) -> Result<Self, Diagnostic> {
+        node.fields(&[KEYS, extra_keys].concat())?;
         Self::read(node, scope)
     }
 
-    pub(super) fn read(node: &Node, scope: &Scope<'_>) -> Result<Self, Problem> {
-        let (aim, strays) = match (node.get("endpoint"), node.get("target")) {
+    pub(super) fn read(node: &Node, scope: &Scope<'_>) -> Result<Self, Diagnostic> {
+        let (destination, misplaced_keys) = match (node.get("endpoint"), node.get("target")) {
             (Some(endpoint), None) => (read_endpoint(endpoint, node, scope)?, ["input", "stream"]),
             (None, Some(target)) => (read_target(target, node, scope)?, ["method", "body"]),
             _ => {
                 return Err(node
-                    .problem("a probe needs either an `endpoint` or a `target`, and not both")
+                    .diagnostic("a probe needs either an `endpoint` or a `target`, and not both")
                     .help(
                         "an `endpoint` is a path or a URL, and a `target` is `agent/capability`",
                     ));
             }
         };
-        if let Some((key, stray)) = strays.iter().find_map(|key| Some((key, node.get(key)?))) {
+        if let Some((key, misplaced)) =
+            misplaced_keys.iter().find_map(|key| Some((key, node.get(key)?)))
+        {
             let other = if node.get("endpoint").is_some() { "a `target`" } else { "an `endpoint`" };
-            return Err(stray.problem(format!("`{key}` goes only with {other}")));
+            return Err(misplaced.diagnostic(format!("`{key}` goes only with {other}")));
         }
         let mut headers = HeaderMap::new();
         for given in [scope.file.get("headers"), node.get("headers")].into_iter().flatten() {
-            read_headers(given, &mut headers, scope).map_err(Problem::without_excerpt)?;
+            read_headers(given, &mut headers, scope).map_err(Diagnostic::without_excerpt)?;
         }
-        let token = read_token(&aim, node, scope, headers.contains_key("authorization"))?;
+        let token = read_token(&destination, node, scope, headers.contains_key("authorization"))?;
         scope.secrets.borrow_mut().extend(token.clone());
-        Ok(Self { aim, headers, token, expect: expect::read(node)? })
+        Ok(Self { destination, headers, token, expect: expect::read(node)? })
     }
 
     /// Returns the request if it has a `target`, and an error otherwise.
-    pub(super) fn through_gateway(self, node: &Node) -> Result<Self, Problem> {
-        match &self.aim {
-            Aim::Target { .. } => Ok(self),
-            Aim::Endpoint { .. } => Err(node.problem(
+    pub(super) fn require_target(self, node: &Node) -> Result<Self, Diagnostic> {
+        match &self.destination {
+            Destination::Target { .. } => Ok(self),
+            Destination::Endpoint { .. } => Err(node.diagnostic(
                 "this type of probe is judged from the gateway's records, so it needs a `target`",
             )),
         }
     }
 
     pub(super) fn capability(&self) -> Option<&Arc<Capability>> {
-        if let Aim::Target { capability, .. } = &self.aim { Some(capability) } else { None }
+        if let Destination::Target { capability, .. } = &self.destination {
+            Some(capability)
+        } else {
+            None
+        }
     }
 
     /// Whether the request writes. For a capability the configuration decides, whatever the probe
     /// declares.
     pub(super) fn is_write(&self, is_declared_read: bool) -> bool {
-        match &self.aim {
-            Aim::Target { capability, .. } => capability.effect() == Effect::Write,
-            Aim::Endpoint { verb, .. } => {
-                !is_declared_read && [Method::PUT, Method::PATCH, Method::DELETE].contains(verb)
+        match &self.destination {
+            Destination::Target { capability, .. } => capability.effect() == Effect::Write,
+            Destination::Endpoint { method, .. } => {
+                !is_declared_read && [Method::PUT, Method::PATCH, Method::DELETE].contains(method)
             }
         }
     }
 }
 
-fn read_endpoint(endpoint: &Node, node: &Node, scope: &Scope<'_>) -> Result<Aim, Problem> {
+fn read_endpoint(
+    endpoint: &Node,
+    node: &Node,
+    scope: &Scope<'_>,
+) -> Result<Destination, Diagnostic> {
     let given = endpoint.text()?.trim();
     let url = match scope.file.get("base_url") {
         _ if given.contains("://") && !given.starts_with('/') => given.to_owned(),
-        Some(base) => format!("{}/{}", address(base)?, given.trim_start_matches('/')),
+        Some(base) => format!("{}/{}", read_url(base)?, given.trim_start_matches('/')),
         None => {
             return Err(endpoint
-                .problem("this is a path, and the file has no `base_url`")
+                .diagnostic("this is a path, and the file has no `base_url`")
                 .help("add one, or write the whole address"));
         }
     };
-    if parse(&url.replace("{{session}}", "")).is_none() {
+    if parse_url(&url.replace("{{session}}", "")).is_none() {
         return Err(endpoint
-            .problem("this is not an http or https address")
+            .diagnostic("this is not an http or https address")
             .help("leave out any user name; a credential goes in `token` or `headers`")
             .without_excerpt());
     }
     let body = node.get("body").map(Node::to_json);
-    let verb = match node.get("method") {
-        Some(verb) => Method::from_bytes(verb.text()?.trim().to_uppercase().as_bytes())
-            .map_err(|_| verb.problem("this is not an HTTP method"))?,
+    let method = match node.get("method") {
+        Some(method) => Method::from_bytes(method.text()?.trim().to_uppercase().as_bytes())
+            .map_err(|_| method.diagnostic("this is not an HTTP method"))?,
         None if body.is_some() => Method::POST,
         None => Method::GET,
     };
-    Ok(Aim::Endpoint { url, verb, body })
+    Ok(Destination::Endpoint { url, method, body })
 }
 
-fn read_target(target: &Node, node: &Node, scope: &Scope<'_>) -> Result<Aim, Problem> {
-    let capability = match Survey(scope.stage.config(target)?).select(target)?.as_slice() {
+fn read_target(target: &Node, node: &Node, scope: &Scope<'_>) -> Result<Destination, Diagnostic> {
+    let capability = match PolicyView(scope.env.config(target)?).select(target)?.as_slice() {
         [only] if !only.method().contains('*') => Arc::clone(only),
         _ => {
-            return Err(target.problem("a `target` must be exactly one capability, with no wildcard in its method or route"));
+            return Err(target.diagnostic("a `target` must be exactly one capability, with no wildcard in its method or route"));
         }
     };
     let streams = node
         .get("stream")
         .or(node.get("expect_stream_complete"))
-        .map(Node::flag)
+        .map(Node::boolean)
         .transpose()?
         .unwrap_or(false);
     if let Some(stream) = node.get("stream")
         && capability.protocol() != Protocol::A2a
     {
-        return Err(stream.problem(
+        return Err(stream.diagnostic(
             "`stream` is for A2A: other servers decide for themselves whether to stream",
         ));
     }
     let input = input::read(node, &capability, scope)?;
-    Ok(Aim::Target {
-        gateway: gateways(scope)?.into_iter().next().unwrap_or_default(),
+    Ok(Destination::Target {
+        gateway: gateway_urls(scope)?.into_iter().next().unwrap_or_default(),
         capability,
         input,
         streams,
     })
 }
 
-fn gateways(scope: &Scope<'_>) -> Result<Vec<String>, Problem> {
-    match (&scope.stage.options.gateway, scope.file.get("gateway")) {
+fn gateway_urls(scope: &Scope<'_>) -> Result<Vec<String>, Diagnostic> {
+    match (&scope.env.options.gateway, scope.file.get("gateway")) {
         (Some(url), _) => Ok(vec![url.trim_end_matches('/').to_owned()]),
-        (None, Some(node)) => Ok(vec![address(node)?]),
-        (None, None) => scope.stage.site.gateway_urls(),
+        (None, Some(node)) => Ok(vec![read_url(node)?]),
+        (None, None) => scope.env.lazy_config.gateway_urls(),
     }
 }
 
 /// Returns the request's bearer token. An agent's token from the configuration is sent only to the
 /// gateway.
 fn read_token(
-    aim: &Aim,
+    destination: &Destination,
     node: &Node,
     scope: &Scope<'_>,
-    has_own: bool,
-) -> Result<Option<String>, Problem> {
-    let own = node.get("token").or(scope.file.get("token").filter(|_| node.get("as").is_none()));
-    if let Some(token) = own
-        && !has_own
+    has_auth_header: bool,
+) -> Result<Option<String>, Diagnostic> {
+    let explicit_token =
+        node.get("token").or(scope.file.get("token").filter(|_| node.get("as").is_none()));
+    if let Some(token) = explicit_token
+        && !has_auth_header
     {
-        return Ok(Some(token.text().map_err(Problem::without_excerpt)?.trim().to_owned()));
+        return Ok(Some(token.text().map_err(Diagnostic::without_excerpt)?.trim().to_owned()));
     }
     let caller = node.get("as").or(scope.file.get("agent"));
-    let is_for_gateway = match aim {
-        Aim::Target { .. } => true,
-        Aim::Endpoint { .. } if caller.is_none() || scope.stage.site.path().is_none() => false,
-        Aim::Endpoint { url, .. } => {
-            gateways(scope)?.iter().any(|gateway| url.starts_with(&format!("{gateway}/")))
+    let is_for_gateway = match destination {
+        Destination::Target { .. } => true,
+        Destination::Endpoint { .. }
+            if caller.is_none() || scope.env.lazy_config.path().is_none() =>
+        {
+            false
+        }
+        Destination::Endpoint { url, .. } => {
+            gateway_urls(scope)?.iter().any(|gateway| url.starts_with(&format!("{gateway}/")))
         }
     };
-    if has_own || !is_for_gateway {
+    if has_auth_header || !is_for_gateway {
         return Ok(None);
     }
     let caller = caller.ok_or_else(|| {
-        node.problem("this probe has no caller")
+        node.diagnostic("this probe has no caller")
             .help("add `as:` here, or `agent:` at the top of the file")
     })?;
-    let (name, config) = (caller.text()?, scope.stage.config(caller)?);
-    if Survey(config).callers().all(|known| known != name) {
+    let (name, config) = (caller.text()?, scope.env.config(caller)?);
+    if PolicyView(config).callers().all(|known| known != name) {
         return Err(caller
-            .problem(format!("`{name}` is not an agent with `auth`"))
-            .help(suggestion(name, config.origins())));
+            .diagnostic(format!("`{name}` is not an agent with `auth`"))
+            .help(suggest_name(name, config.origins())));
     }
-    if matches!(aim, Aim::Target { .. }) && config.origins().all(|origin| origin != name) {
+    if matches!(destination, Destination::Target { .. })
+        && config.origins().all(|origin| origin != name)
+    {
         let help = "probe as an origin, or give the probes an identity with `starts_tasks: true` and the grants that they should check";
         return Err(caller
-            .problem(format!("`{name}` may not start a chain, so the gateway would refuse it"))
+            .diagnostic(format!("`{name}` may not start a chain, so the gateway would refuse it"))
             .help(help));
     }
-    let shows_certificate =
+    let has_client_certificate =
         node.get("tls").or(scope.file.get("tls")).is_some_and(|tls| tls.get("cert").is_some());
-    match scope.stage.site.token_of(name)? {
-        None if !shows_certificate && !Survey(config).is_anonymous(name) => Err(caller
-            .problem(format!("`{name}` has no token in the configuration"))
+    match scope.env.lazy_config.agent_token(name)? {
+        None if !has_client_certificate && !PolicyView(config).is_anonymous(name) => Err(caller
+            .diagnostic(format!("`{name}` has no token in the configuration"))
             .help("give its JWT as `token: \"${NAME}\"`, or its certificate in `tls`")),
         token => Ok(token),
     }
 }
 
-fn read_headers(node: &Node, headers: &mut HeaderMap, scope: &Scope<'_>) -> Result<(), Problem> {
+fn read_headers(node: &Node, headers: &mut HeaderMap, scope: &Scope<'_>) -> Result<(), Diagnostic> {
     for (key, value) in node.entries()? {
         let (name, text) = (
             HeaderName::try_from(&key.name)
-                .map_err(|_| value.problem("this is not the name of a header"))?,
-            value.word()?,
+                .map_err(|_| value.diagnostic("this is not the name of a header"))?,
+            value.scalar_text()?,
         );
         if name == "reach-read-only" {
-            return Err(value.problem("a probe cannot set this header: --live-writes decides whether a chain is read-only"));
+            return Err(value.diagnostic("a probe cannot set this header: --live-writes decides whether a chain is read-only"));
         }
         if ["auth", "key", "token", "secret", "cookie"]
             .iter()
@@ -262,23 +279,23 @@ fn read_headers(node: &Node, headers: &mut HeaderMap, scope: &Scope<'_>) -> Resu
         headers.insert(
             name,
             HeaderValue::try_from(text.trim())
-                .map_err(|_| value.problem("this is not one line of text"))?,
+                .map_err(|_| value.diagnostic("this is not one line of text"))?,
         );
     }
     Ok(())
 }
 
 /// Reads an http or https address, and returns it without a trailing slash.
-pub(super) fn address(node: &Node) -> Result<String, Problem> {
+pub(super) fn read_url(node: &Node) -> Result<String, Diagnostic> {
     let text = node.text()?.trim().trim_end_matches('/');
     let help = "write it whole and without a user name, such as `http://127.0.0.1:8400`";
-    parse(text).map(|_| text.to_owned()).ok_or_else(|| {
-        node.problem("this is not an http or https address").help(help).without_excerpt()
+    parse_url(text).map(|_| text.to_owned()).ok_or_else(|| {
+        node.diagnostic("this is not an http or https address").help(help).without_excerpt()
     })
 }
 
 /// Parses an http or https URL. Spaces and non-ASCII characters are escaped, as in a browser.
-pub(super) fn parse(url: &str) -> Option<Uri> {
+pub(super) fn parse_url(url: &str) -> Option<Uri> {
     const ESCAPED: &percent_encoding::AsciiSet =
         &percent_encoding::CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').add(b'`');
     let uri: Uri = percent_encoding::utf8_percent_encode(url, ESCAPED).to_string().parse().ok()?;

@@ -1,22 +1,22 @@
 //! Redacts a probe's result, and saves a snapshot of the request and reply when it fails.
 
-use reachgate_gateway::lab::Survey;
-use reachgate_gateway::probes::{Health, History, Probed, save_privately};
+use reachgate_gateway::probes::{History, ProbeResult, ProbeStatus, write_private_file};
+use reachgate_gateway::simulate::PolicyView;
 use serde_json::{Value, json};
 
-use super::Attempt;
-use super::hiding::Hiding;
-use super::reading::parsed;
+use super::ProbeRun;
+use super::http_client::Exchange;
+use super::reply::parse_if_json;
 use super::request::Request;
-use super::wire::Exchange;
+use super::scrub::Scrubber;
 
 /// How many snapshots are kept for each probe.
-const KEPT: usize = 20;
-const LONGEST_MESSAGE: usize = 2000;
+const MAX_SNAPSHOTS: usize = 20;
+const MAX_MESSAGE_LEN: usize = 2000;
 
 /// A probe's last request and reply, as a snapshot needs them.
 #[derive(Clone, Default)]
-pub(super) struct Exchanged {
+pub(super) struct LastExchange {
     pub(super) task: Option<String>,
     pub(super) was_through_gateway: bool,
     input: Value,
@@ -27,18 +27,18 @@ pub(super) struct Exchanged {
     redact: Vec<String>,
 }
 
-impl Exchanged {
-    pub(super) fn of(
+impl LastExchange {
+    pub(super) fn new(
         input: Value,
         exchange: &Exchange,
         content: &Value,
         request: &Request,
         task: String,
-        earlier: &Self,
+        previous: &Self,
     ) -> Self {
         let body = match &exchange.stream {
-            Some(stream) => stream.events.iter().rev().take(50).rev().map(|event| json!({"event": event.name, "data": parsed(&event.data.as_str().into())})).collect(),
-            None => parsed(&exchange.text().into()),
+            Some(stream) => stream.events.iter().rev().take(50).rev().map(|event| json!({"event": event.name, "data": parse_if_json(&event.data.as_str().into())})).collect(),
+            None => parse_if_json(&exchange.text().into()),
         };
         let was_through_gateway =
             request.capability().is_some() || exchange.header("reach-task").is_some();
@@ -53,10 +53,10 @@ impl Exchanged {
             },
             status: exchange.status.map(|status| status.as_u16()),
             redact: [
-                earlier.redact.as_slice(),
+                previous.redact.as_slice(),
                 request
                     .capability()
-                    .map_or(&[][..], |capability| Survey::redacted_names(capability)),
+                    .map_or(&[][..], |capability| PolicyView::redacted_names(capability)),
             ]
             .concat(),
         }
@@ -64,14 +64,14 @@ impl Exchanged {
 }
 
 /// Removes secrets from the result, and saves a snapshot if the probe failed.
-pub(super) fn finish(attempt: &Attempt<'_>, result: &mut Probed, history: &History) {
-    let Exchanged { input, output, status, redact, .. } = &attempt.last;
-    let names = redact.iter().chain(&attempt.probe.settings.redact).map(String::as_str);
-    let hops = attempt.hops.iter().flat_map(|hops| &hops.0.calls).map(|call| json!(call));
+pub(super) fn redact_and_save(run: &ProbeRun<'_>, result: &mut ProbeResult, history: &History) {
+    let LastExchange { input, output, status, redact, .. } = &run.last_exchange;
+    let names = redact.iter().chain(&run.probe.settings.redact).map(String::as_str);
+    let hops = run.hops.iter().flat_map(|hops| &hops.0.calls).map(|call| json!(call));
     let hops: Vec<Value> = hops.collect();
     let sources: Vec<&Value> =
         [input, output].into_iter().chain(hops.iter().filter_map(|hop| hop.get("args"))).collect();
-    let Some(hiding) = Hiding::new(&attempt.stage.secrets, names, &sources) else {
+    let Some(scrubber) = Scrubber::new(&run.env.secrets, names, &sources) else {
         return (result.message, result.details, result.warnings) = (
             "the message is withheld, because there are too many secrets to redact".to_owned(),
             Vec::new(),
@@ -81,20 +81,20 @@ pub(super) fn finish(attempt: &Attempt<'_>, result: &mut Probed, history: &Histo
     for text in
         [&mut result.message].into_iter().chain(&mut result.details).chain(&mut result.warnings)
     {
-        *text = hiding.text(text, LONGEST_MESSAGE);
+        *text = scrubber.redact_text(text, MAX_MESSAGE_LEN);
     }
-    if result.status != Health::Failed {
+    if result.status != ProbeStatus::Failed {
         return;
     }
-    let exchanged = hiding.object(&json!({"input": input, "output": output}));
+    let redacted_exchange = scrubber.redact_object(&json!({"input": input, "output": output}));
     let snapshot = json!({
         "version": 1, "name": result.name, "time": result.time, "phase": result.phase, "message": result.message,
-        "input": exchanged.get("input"), "output": exchanged.get("output"), "status": status, "timings": result.timings,
-        "hops": hops.into_iter().map(|hop| hiding.record(hop)).collect::<Value>(),
+        "input": redacted_exchange.get("input"), "output": redacted_exchange.get("output"), "status": status, "timings": result.timings,
+        "hops": hops.into_iter().map(|hop| scrubber.redact_record(hop)).collect::<Value>(),
     });
-    let folder = history.folder().join("snapshots").join(History::id_of(result));
+    let folder = history.folder().join("snapshots").join(History::series_id(result));
     let file = folder.join(format!("{}.json", result.time.replace(':', "")));
-    match save_privately(&file, &format!("{snapshot:#}\n")) {
+    match write_private_file(&file, &format!("{snapshot:#}\n")) {
         Ok(()) => result.snapshot = Some(file),
         Err(error) => result
             .warnings
@@ -107,7 +107,7 @@ pub(super) fn finish(attempt: &Attempt<'_>, result: &mut Probed, history: &Histo
         .map(|entry| entry.path())
         .collect();
     all.sort();
-    for old in all.iter().rev().skip(KEPT) {
+    for old in all.iter().rev().skip(MAX_SNAPSHOTS) {
         let _ = std::fs::remove_file(old);
     }
 }

@@ -4,10 +4,10 @@ use regex::Regex;
 use serde_json::Value;
 use tokio::time::Instant;
 
-use super::{counted, excerpt};
-use crate::courier::{at, state_of};
+use super::{excerpt, pluralize};
+use crate::client::{task_state, value_at};
 
-const FINAL_NAMES: &[&str] = &[
+const FINAL_EVENT_NAMES: &[&str] = &[
     "done",
     "end",
     "complete",
@@ -21,10 +21,10 @@ const FINAL_NAMES: &[&str] = &[
     "run_finished",
 ];
 /// Past this many events, a stream is still read to its end, but only its latest event is added.
-const MOST_EVENTS: usize = 100_000;
+const MAX_EVENTS: usize = 100_000;
 
 /// An incremental parser of a streamed reply, with the events that it has read so far.
-pub(super) struct Stream {
+pub(super) struct StreamParser {
     is_sse: bool,
     line: Vec<u8>,
     name: String,
@@ -39,12 +39,12 @@ pub(super) struct Event {
     pub(super) data: String,
     /// The data parsed as JSON, or null if it is not JSON.
     pub(super) json: Value,
-    pub(super) came: Instant,
+    pub(super) received_at: Instant,
 }
 
-impl Stream {
+impl StreamParser {
     /// Returns a parser if the content type is that of a stream.
-    pub(super) fn for_type(content_type: &str) -> Option<Self> {
+    pub(super) fn for_content_type(content_type: &str) -> Option<Self> {
         let kind = content_type.to_lowercase();
         let is_sse = kind.contains("text/event-stream");
         (is_sse || kind.contains("ndjson") || kind.contains("jsonl")).then(|| Self {
@@ -58,33 +58,33 @@ impl Stream {
     }
 
     /// Parses more bytes. Returns whether the stream has ended, with its final event or an error.
-    pub(super) fn add(&mut self, bytes: &[u8], final_event: Option<&Regex>) -> bool {
+    pub(super) fn feed(&mut self, bytes: &[u8], final_event: Option<&Regex>) -> bool {
         for piece in bytes.split_inclusive(|byte| *byte == b'\n') {
             self.line.extend_from_slice(piece);
-            if piece.ends_with(b"\n") && !self.is_over() {
-                self.take_line(final_event);
+            if piece.ends_with(b"\n") && !self.has_ended() {
+                self.parse_line(final_event);
             }
         }
-        self.is_over()
+        self.has_ended()
     }
 
     /// Handles the end of the body. Servers often leave out the blank line after their last event.
-    pub(super) fn end(&mut self, final_event: Option<&Regex>) {
-        self.add(b"\n\n", final_event);
+    pub(super) fn finish(&mut self, final_event: Option<&Regex>) {
+        self.feed(b"\n\n", final_event);
         let has_stopped = |event: &Event| {
             ["stop", "length"]
                 .iter()
-                .any(|reason| at(&event.json, "/choices/0/finish_reason") == reason)
+                .any(|reason| value_at(&event.json, "/choices/0/finish_reason") == reason)
         };
         self.is_complete |=
             final_event.is_none() && self.events.iter().rev().take(2).any(has_stopped);
     }
 
-    fn is_over(&self) -> bool {
+    fn has_ended(&self) -> bool {
         self.is_complete || self.error().is_some()
     }
 
-    fn take_line(&mut self, final_event: Option<&Regex>) {
+    fn parse_line(&mut self, final_event: Option<&Regex>) {
         let line = String::from_utf8_lossy(&std::mem::take(&mut self.line)).into_owned();
         let line = line.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']);
         let (field, value) = line.split_once(':').unwrap_or((line, ""));
@@ -105,13 +105,13 @@ impl Stream {
                 json: serde_json::from_str(&data).unwrap_or_default(),
                 name,
                 data,
-                came: Instant::now(),
+                received_at: Instant::now(),
             };
             self.is_complete = final_event.map_or_else(
                 || event.is_final(),
                 |pattern| pattern.is_match(&event.name) || pattern.is_match(&event.data),
             );
-            self.events.truncate(MOST_EVENTS - 1);
+            self.events.truncate(MAX_EVENTS - 1);
             self.events.push(event);
         }
     }
@@ -133,43 +133,43 @@ impl Stream {
     }
 
     /// Describes the events received so far, for a failure message.
-    pub(super) fn so_far(&self) -> String {
+    pub(super) fn describe_progress(&self) -> String {
         let last = self.events.last().map(|event| {
             format!(", the last of them `{}`", excerpt(&format!("{} {}", event.name, event.data)))
         });
-        counted(self.events.len(), "event") + &last.unwrap_or_default()
+        pluralize(self.events.len(), "event") + &last.unwrap_or_default()
     }
 
     /// Joins the text pieces of all the events.
-    pub(super) fn prose(&self) -> String {
-        fn gather(value: &Value, is_prose: bool, prose: &mut String) {
+    pub(super) fn joined_text(&self) -> String {
+        fn collect_text(value: &Value, is_text: bool, joined: &mut String) {
             match value {
-                Value::String(text) if is_prose => prose.push_str(text),
+                Value::String(text) if is_text => joined.push_str(text),
                 Value::Array(items) => {
                     for item in items {
-                        gather(item, false, prose);
+                        collect_text(item, false, joined);
                     }
                 }
                 Value::Object(members) => {
                     let keys = ["content", "text", "delta", "token", "answer", "response", "chunk"];
                     for (key, member) in members {
-                        gather(member, keys.contains(&key.as_str()), prose);
+                        collect_text(member, keys.contains(&key.as_str()), joined);
                     }
                 }
                 _ => {}
             }
         }
-        let mut prose = String::new();
+        let mut joined = String::new();
         for event in self.events.iter().filter(|event| !event.is_sentinel()) {
             match event.json {
                 Value::String(_) | Value::Array(_) | Value::Object(_) => {
-                    gather(&event.json, true, &mut prose)
+                    collect_text(&event.json, true, &mut joined)
                 }
                 // A piece of plain text, though it may look like a number.
-                _ => prose += &event.data,
+                _ => joined += &event.data,
             }
         }
-        prose
+        joined
     }
 }
 
@@ -183,7 +183,7 @@ impl Event {
     }
 
     /// Returns the payload of an A2A event, in any dialect.
-    pub(super) fn update(&self) -> &Value {
+    pub(super) fn a2a_payload(&self) -> &Value {
         let result = self.json.get("result").unwrap_or(&self.json);
         ["task", "statusUpdate", "artifactUpdate", "message"]
             .iter()
@@ -196,16 +196,16 @@ impl Event {
     }
 
     fn is_final(&self) -> bool {
-        let update = self.update();
+        let update = self.a2a_payload();
         let ends_rpc = self.json.get("jsonrpc").and(self.json.get("result")).is_some()
             && update.get("artifact").is_none();
-        match state_of(update) {
+        match task_state(update) {
             Some(state) => !["submitted", "working"].contains(&state.as_str()),
             None => {
                 ends_rpc
                     || update.get("messageId").and(update.get("role")).is_some()
                     || self.is_sentinel()
-                    || FINAL_NAMES.contains(&self.kind().as_str())
+                    || FINAL_EVENT_NAMES.contains(&self.kind().as_str())
                     || ["done", "final"]
                         .iter()
                         .any(|key| self.json.get(key) == Some(&Value::Bool(true)))
@@ -216,7 +216,7 @@ impl Event {
 
 #[cfg(test)]
 mod tests {
-    use super::Stream;
+    use super::StreamParser;
 
     #[test]
     fn pieces_are_put_together_without_the_end_mark() {
@@ -224,11 +224,11 @@ mod tests {
             (&["Order-", "17", " is ", "true", "[DONE]"][..], "Order-17 is true"),
             (&[r#"{"delta":"{\"a\":"}"#, r#"{"delta":"1}"}"#, "[DONE]"], r#"{"a":1}"#),
         ] {
-            let mut stream = Stream::for_type("text/event-stream").unwrap();
+            let mut stream = StreamParser::for_content_type("text/event-stream").unwrap();
             for piece in pieces {
-                stream.add(format!("data: {piece}\n\n").as_bytes(), None);
+                stream.feed(format!("data: {piece}\n\n").as_bytes(), None);
             }
-            assert_eq!(stream.prose(), whole);
+            assert_eq!(stream.joined_text(), whole);
         }
     }
 
@@ -253,9 +253,9 @@ mod tests {
             ),
             ("application/x-ndjson", "{\"done\":false}\n", "{\"done\":true}\n"),
         ] {
-            let mut stream = Stream::for_type(kind).unwrap();
+            let mut stream = StreamParser::for_content_type(kind).unwrap();
             let ends: Vec<bool> =
-                [start, end].concat().bytes().map(|byte| stream.add(&[byte], None)).collect();
+                [start, end].concat().bytes().map(|byte| stream.feed(&[byte], None)).collect();
             assert_eq!(
                 (ends.iter().position(|is_over| *is_over), stream.events.len()),
                 (Some(ends.len() - 1), 2),

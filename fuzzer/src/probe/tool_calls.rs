@@ -5,18 +5,18 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
 
-use reachgate_gateway::Problem;
+use reachgate_gateway::Diagnostic;
 use reachgate_gateway::yaml::Node;
 use serde_json::Value;
 use tokio::io::AsyncWriteExt;
 
 use super::fetch::Fetched;
+use super::http_client::milliseconds;
 use super::path;
-use super::wire::milliseconds;
-use super::{Attempt, Failure, excerpt};
+use super::{Failure, ProbeRun, excerpt};
 
 /// The field and event names under which replies commonly report a tool call.
-const USUAL_NAMES: &[&str] = &[
+const TOOL_CALL_NAMES: &[&str] = &[
     "tool_calls",
     "toolCalls",
     "tool_call",
@@ -31,7 +31,7 @@ const ARGUMENT_NAMES: &[&str] = &["arguments", "args", "input", "parameters", "p
 const HOOK_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The value of `expect_tool_invoked`: any tool, no tool, or a named one.
-pub(super) enum Wanted {
+pub(super) enum ExpectedTool {
     Any,
     None,
     Named(String),
@@ -40,14 +40,14 @@ pub(super) enum Wanted {
 /// The value of `tool_call_assert`: how to find tool calls in a reply.
 #[derive(Clone)]
 pub(super) enum ToolAssert {
-    Field(path::Path),
+    Field(path::JsonPath),
     Keyword(Vec<String>),
     Hook(Vec<String>, PathBuf),
 }
 
-impl Wanted {
-    pub(super) fn read(node: &Node) -> Result<Self, Problem> {
-        match node.flag() {
+impl ExpectedTool {
+    pub(super) fn read(node: &Node) -> Result<Self, Diagnostic> {
+        match node.boolean() {
             Ok(flag) => Ok(if flag { Self::Any } else { Self::None }),
             Err(_) => Ok(Self::Named(node.text()?.to_owned())),
         }
@@ -55,15 +55,15 @@ impl Wanted {
 }
 
 impl ToolAssert {
-    pub(super) fn read(node: &Node, folder: &Path) -> Result<Self, Problem> {
+    pub(super) fn read(node: &Node, folder: &Path) -> Result<Self, Diagnostic> {
         let fields = node.fields(&["field", "keyword", "hook"])?;
         let words = |key| {
-            Some(fields.each(key, Node::word)?)
+            Some(fields.read_each(key, Node::scalar_text)?)
                 .filter(|words| !words.is_empty() && words.iter().all(|word| !word.is_empty()))
-                .ok_or_else(|| node.problem(format!("`{key}` is empty")))
+                .ok_or_else(|| node.diagnostic(format!("`{key}` is empty")))
         };
         match ["field", "keyword", "hook"].map(|key| fields.get(key)) {
-            [Some(field), None, None] => path::Path::read(field).map(Self::Field),
+            [Some(field), None, None] => path::JsonPath::read(field).map(Self::Field),
             [None, Some(_), None] => words("keyword").map(Self::Keyword),
             [None, None, Some(hook)] => {
                 let words = hook.text().map_or_else(
@@ -72,74 +72,77 @@ impl ToolAssert {
                 )?;
                 Ok(Self::Hook(words, Path::new(".").join(folder)))
             }
-            _ => {
-                Err(node
-                    .problem("`tool_call_assert` has exactly one of `field`, `keyword` and `hook`"))
-            }
+            _ => Err(node
+                .diagnostic("`tool_call_assert` has exactly one of `field`, `keyword` and `hook`")),
         }
     }
 }
 
-impl Attempt<'_> {
+impl ProbeRun<'_> {
     pub(super) async fn check_tool_call(
         &mut self,
-        wanted: &Wanted,
+        expected: &ExpectedTool,
         fetched: &Fetched,
     ) -> Result<(), Failure> {
         let probe = self.probe;
         let is_named: fn(&str, &str) -> bool = match &probe.settings.tool_assert {
-            None if self.last.was_through_gateway => |call, name| {
+            None if self.last_exchange.was_through_gateway => |call, name| {
                 call == name || call.split_once('/').is_some_and(|(_, own)| own == name)
             },
             Some(ToolAssert::Keyword(_) | ToolAssert::Hook(..)) => |text, name| text.contains(name),
             None | Some(ToolAssert::Field(_)) => is_call_of,
         };
         // A call that failed does not show that a tool works, but it was made.
-        let counts_tries = matches!(wanted, Wanted::None);
-        let (found, sought) = match &probe.settings.tool_assert {
-            None if self.last.was_through_gateway => (self.hops().await.map_err(|cause| Failure::new("records", cause))?.tools(counts_tries), "the gateway saw no call that the request led to".to_owned()),
+        let include_attempts = matches!(expected, ExpectedTool::None);
+        let (found, not_found_reason) = match &probe.settings.tool_assert {
+            None if self.last_exchange.was_through_gateway => (self.hops().await.map_err(|cause| Failure::new("records", cause))?.called_capabilities(include_attempts), "the gateway saw no call that the request led to".to_owned()),
             Some(ToolAssert::Keyword(words)) => {
                 let text = fetched.exchange.text() + &fetched.text();
                 (Vec::from_iter(words.iter().any(|word| text.contains(word)).then_some(text)), format!("the reply has no `{}`", words.join("` or `")))
             }
             Some(ToolAssert::Hook(command, folder)) => {
-                let said = run_hook(command, folder, &fetched.exchange.body, self.session).await.map_err(|cause| Failure::unexpected(format!("the hook `{}` {cause}", command.join(" "))))?;
-                (Vec::from_iter(said), "the hook found none".to_owned())
+                let hook_output = run_hook(command, folder, &fetched.exchange.body, self.session).await.map_err(|cause| Failure::unexpected(format!("the hook `{}` {cause}", command.join(" "))))?;
+                (Vec::from_iter(hook_output), "the hook found none".to_owned())
             }
-            Some(ToolAssert::Field(path)) => (self.in_fields(fetched, Some(path)), format!("the reply has nothing under `{}`", path.as_str())),
-            None => (self.in_fields(fetched, None), "the reply has no `tool_calls` or the like (`tool_call_assert` can say where to look)".to_owned()),
+            Some(ToolAssert::Field(path)) => (self.find_tool_calls(fetched, Some(path)), format!("the reply has nothing under `{}`", path.as_str())),
+            None => (self.find_tool_calls(fetched, None), "the reply has no `tool_calls` or the like (`tool_call_assert` can say where to look)".to_owned()),
         };
-        let fault = match (wanted, found.first()) {
-            (Wanted::None, Some(first)) => format!("a tool was called: {}", excerpt(first)),
-            (Wanted::Any | Wanted::Named(_), None) => {
-                format!("no tool was called: {sought}. It answered: {}", excerpt(&fetched.text()))
+        let mismatch = match (expected, found.first()) {
+            (ExpectedTool::None, Some(first)) => format!("a tool was called: {}", excerpt(first)),
+            (ExpectedTool::Any | ExpectedTool::Named(_), None) => {
+                format!(
+                    "no tool was called: {not_found_reason}. It answered: {}",
+                    excerpt(&fetched.text())
+                )
             }
-            (Wanted::Named(name), Some(_)) if found.iter().all(|call| !is_named(call, name)) => {
+            (ExpectedTool::Named(name), Some(_))
+                if found.iter().all(|call| !is_named(call, name)) =>
+            {
                 format!("`{name}` was not called, only {}", excerpt(&found.join(", ")))
             }
             _ => return Ok(()),
         };
-        Err(Failure::unexpected(fault))
+        Err(Failure::unexpected(mismatch))
     }
 
     /// Returns the tool calls in the reply's fields. For a stream, it also records the time from
     /// the first tool call to the next event of another kind as the tool's time.
-    fn in_fields(&mut self, fetched: &Fetched, path: Option<&path::Path>) -> Vec<String> {
+    fn find_tool_calls(&mut self, fetched: &Fetched, path: Option<&path::JsonPath>) -> Vec<String> {
         let Some(stream) = &fetched.exchange.stream else {
-            return calls_in(&fetched.content, path);
+            return find_calls_in_json(&fetched.content, path);
         };
         let calls = |event: &super::stream::Event| {
-            if path.is_none() && USUAL_NAMES.contains(&event.kind().as_str()) {
+            if path.is_none() && TOOL_CALL_NAMES.contains(&event.kind().as_str()) {
                 vec![event.data.clone()]
             } else {
-                calls_in(&event.json, path)
+                find_calls_in_json(&event.json, path)
             }
         };
         let mut after = stream.events.iter().skip_while(|event| calls(event).is_empty());
         if let Some(((first, next), timings)) =
             after.next().zip(after.find(|event| calls(event).is_empty())).zip(self.timings.as_mut())
         {
-            timings.tool = Some(milliseconds(next.came - first.came));
+            timings.tool = Some(milliseconds(next.received_at - first.received_at));
         }
         stream.events.iter().flat_map(calls).collect()
     }
@@ -154,35 +157,36 @@ fn is_call_of(call: &str, name: &str) -> bool {
             before.is_empty() || before.ends_with(['.', '/', ':', ' ']) || before.ends_with("__")
         })
     };
-    fn has(value: &Value, is_name: &dyn Fn(&str) -> bool) -> bool {
+    fn contains_name(value: &Value, is_name: &dyn Fn(&str) -> bool) -> bool {
         match value {
             Value::String(text) => is_name(text),
-            Value::Array(items) => items.iter().any(|item| has(item, is_name)),
+            Value::Array(items) => items.iter().any(|item| contains_name(item, is_name)),
             Value::Object(members) => members.iter().any(|(key, member)| {
                 if ARGUMENT_NAMES.iter().any(|end| key.to_lowercase().ends_with(end)) {
                     // MCP puts the tool's name in `params.name`.
-                    key == "params" && member.get("name").is_some_and(|n| has(n, is_name))
+                    key == "params" && member.get("name").is_some_and(|n| contains_name(n, is_name))
                 } else {
-                    is_name(key) || has(member, is_name)
+                    is_name(key) || contains_name(member, is_name)
                 }
             }),
             _ => false,
         }
     }
-    serde_json::from_str(call).map_or_else(|_| call.contains(name), |call| has(&call, &is_name))
+    serde_json::from_str(call)
+        .map_or_else(|_| call.contains(name), |call| contains_name(&call, &is_name))
 }
 
 /// Returns the tool calls in a JSON value, at any depth.
-fn calls_in(value: &Value, path: Option<&path::Path>) -> Vec<String> {
+fn find_calls_in_json(value: &Value, path: Option<&path::JsonPath>) -> Vec<String> {
     let own: Vec<&Value> = match path {
-        Some(path) => path.values(value).into_iter().map(|(_, found)| found).collect(),
-        None if USUAL_NAMES
+        Some(path) => path.select(value).into_iter().map(|(_, found)| found).collect(),
+        None if TOOL_CALL_NAMES
             .iter()
             .any(|name| value.get("type").is_some_and(|kind| kind == name)) =>
         {
             vec![value]
         }
-        None => USUAL_NAMES.iter().filter_map(|name| value.get(name)).collect(),
+        None => TOOL_CALL_NAMES.iter().filter_map(|name| value.get(name)).collect(),
     };
     let own = own
         .into_iter()
@@ -193,7 +197,7 @@ fn calls_in(value: &Value, path: Option<&path::Path>) -> Vec<String> {
         .into_iter()
         .flatten()
         .chain(value.as_object().into_iter().flat_map(|members| members.values()));
-    own.chain(parts.flat_map(|part| calls_in(part, path))).collect()
+    own.chain(parts.flat_map(|part| find_calls_in_json(part, path))).collect()
 }
 
 /// Runs the hook with the reply on its standard input. Returns its output if it exits with 0, and

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, HashSet};
 use std::fmt::Write;
 
 use reachgate_gateway::Config;
-use reachgate_gateway::lab::Survey;
-use reachgate_gateway::text::shortened;
+use reachgate_gateway::simulate::PolicyView;
+use reachgate_gateway::text::truncate;
 use serde::Serialize;
 
 use super::Report;
@@ -13,16 +13,16 @@ use super::traffic::Edge;
 use crate::oracle::Verdict;
 
 /// The width of a node. All sizes are in pixels.
-const WIDTH: usize = 156;
-const GUTTER: usize = 64;
-const HEAD: usize = 30;
-const ROW: usize = 22;
-const GAP: usize = 18;
+const NODE_WIDTH: usize = 156;
+const COLUMN_GAP: usize = 64;
+const HEADER_HEIGHT: usize = 30;
+const ROW_HEIGHT: usize = 22;
+const NODE_GAP: usize = 18;
 const MARGIN: usize = 16;
-const LONGEST_LABEL: usize = 18;
+const MAX_LABEL_CHARS: usize = 18;
 /// Above these limits, capabilities and arrows without calls are left out of the picture.
-const MOST_ROWS: usize = 8;
-const MOST_ARROWS: usize = 150;
+const MAX_ROWS: usize = 8;
+const MAX_ARROWS: usize = 150;
 
 /// The laid-out diagram of agents and calls.
 #[derive(Serialize)]
@@ -59,7 +59,7 @@ struct Row {
 
 #[derive(Serialize)]
 struct Arrow {
-    kind: Kind,
+    kind: ArrowKind,
     path: String,
     #[serde(flatten)]
     edge: Edge,
@@ -68,7 +68,7 @@ struct Arrow {
 /// The kinds of arrow, in drawing order.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
-enum Kind {
+enum ArrowKind {
     Idle,
     Passed,
     Stopped,
@@ -76,7 +76,7 @@ enum Kind {
 }
 
 impl Graph {
-    pub(super) fn of(report: &Report, config: &Config) -> Self {
+    pub(super) fn new(report: &Report, config: &Config) -> Self {
         let breaches =
             || report.findings.iter().filter(|finding| finding.verdict == Verdict::Breached);
         let hops: HashSet<_> = breaches()
@@ -84,29 +84,28 @@ impl Graph {
             .map(|hop| (&hop.caller, &hop.capability))
             .collect();
         let kind = |edge: &Edge| match (edge.passed, edge.stopped) {
-            _ if hops.contains(&(&edge.caller, &edge.capability)) => Kind::Breached,
-            (0, 0) => Kind::Idle,
-            (0, _) => Kind::Stopped,
-            _ => Kind::Passed,
+            _ if hops.contains(&(&edge.caller, &edge.capability)) => ArrowKind::Breached,
+            (0, 0) => ArrowKind::Idle,
+            (0, _) => ArrowKind::Stopped,
+            _ => ArrowKind::Passed,
         };
         // A worst-case search also tries calls without a grant, which would clutter the picture.
-        let survey = Survey(config);
+        let view = PolicyView(config);
         let is_granted = |edge: &Edge| {
-            survey.capability(&edge.capability).is_some_and(|c| survey.could_call(&edge.caller, c))
+            view.capability(&edge.capability).is_some_and(|c| view.could_call(&edge.caller, c))
         };
-        let is_telling =
+        let is_relevant =
             |edge: &&Edge| report.decisions.is_none() || edge.passed > 0 || is_granted(edge);
-        let mut edges: Vec<(Kind, &Edge)> =
-            report.calls.iter().filter(is_telling).map(|edge| (kind(edge), edge)).collect();
-        if edges.len() > MOST_ARROWS {
-            edges.retain(|(kind, _)| *kind != Kind::Idle);
+        let mut edges: Vec<(ArrowKind, &Edge)> =
+            report.calls.iter().filter(is_relevant).map(|edge| (kind(edge), edge)).collect();
+        if edges.len() > MAX_ARROWS {
+            edges.retain(|(kind, _)| *kind != ArrowKind::Idle);
         }
         edges.sort_by_key(|(kind, _)| *kind);
 
         let mut names: Vec<&str> = config.origins().collect();
-        for name in survey
-            .callers()
-            .chain(config.capabilities().iter().map(|capability| capability.agent()))
+        for name in
+            view.callers().chain(config.capabilities().iter().map(|capability| capability.agent()))
         {
             if !names.contains(&name) {
                 names.push(name);
@@ -116,9 +115,9 @@ impl Graph {
             .iter()
             .map(|(_, edge)| (edge.caller.as_str(), agent_of(&edge.capability)))
             .collect();
-        let columns = columns(&names, &links);
+        let columns = assign_columns(&names, &links);
         let node = |name: &&str| {
-            let mut rows = rows(name, config, &edges);
+            let mut rows = build_rows(name, config, &edges);
             for row in &mut rows {
                 row.is_breached = breaches().any(|finding| {
                     finding.said.is_none() && finding.capability.as_ref() == Some(&row.name)
@@ -127,13 +126,13 @@ impl Graph {
             let column = columns.get(name).copied().unwrap_or(0);
             Node {
                 name: (*name).to_owned(),
-                label: shortened(name, LONGEST_LABEL).into_owned(),
+                label: truncate(name, MAX_LABEL_CHARS).into_owned(),
                 is_origin: config.origins().any(|origin| origin == *name),
                 column,
-                x: left_of(column),
+                x: column_x(column),
                 y: 0,
-                width: WIDTH,
-                height: HEAD + ROW * rows.len(),
+                width: NODE_WIDTH,
+                height: HEADER_HEIGHT + ROW_HEIGHT * rows.len(),
                 rows,
             }
         };
@@ -142,14 +141,14 @@ impl Graph {
 
     /// Positions the nodes and routes the arrows. An arrow that passes a column runs below its
     /// agents, so that it crosses none.
-    fn arrange(mut nodes: Vec<Node>, edges: &[(Kind, &Edge)]) -> Self {
+    fn arrange(mut nodes: Vec<Node>, edges: &[(ArrowKind, &Edge)]) -> Self {
         let mut heights: BTreeMap<usize, usize> = BTreeMap::new();
-        let mut take = |column: usize, height: usize| {
+        let mut reserve = |column: usize, height: usize| {
             let used = heights.entry(column).or_insert(MARGIN);
             std::mem::replace(used, *used + height)
         };
         for node in &mut nodes {
-            node.y = take(node.column, node.height + GAP);
+            node.y = reserve(node.column, node.height + NODE_GAP);
         }
         let (mut lanes, mut arrows) = (BTreeMap::new(), Vec::new());
         for (kind, edge) in edges {
@@ -161,51 +160,61 @@ impl Graph {
             let mut lane = |column| {
                 *lanes
                     .entry((column, &from.name, &to.name))
-                    .or_insert_with(|| take(column, GAP / 2))
+                    .or_insert_with(|| reserve(column, NODE_GAP / 2))
             };
-            let mut pen = Pen::at(from.x + WIDTH, from.y + HEAD / 2);
+            let mut builder = PathBuilder::new(from.x + NODE_WIDTH, from.y + HEADER_HEIGHT / 2);
             if to.column > from.column {
                 for column in from.column + 1..to.column {
-                    pen.pass(left_of(column), left_of(column) + WIDTH, lane(column));
+                    builder.add_segment(
+                        column_x(column),
+                        column_x(column) + NODE_WIDTH,
+                        lane(column),
+                    );
                 }
             } else {
                 for column in (to.column..=from.column).rev() {
-                    pen.pass(left_of(column) + WIDTH, left_of(column), lane(column));
+                    builder.add_segment(
+                        column_x(column) + NODE_WIDTH,
+                        column_x(column),
+                        lane(column),
+                    );
                 }
             }
-            pen.pass(to.x - 8, to.x - 7, to.y + row.y);
-            arrows.push(Arrow { kind: *kind, path: pen.path, edge: (*edge).clone() });
+            builder.add_segment(to.x - 8, to.x - 7, to.y + row.y);
+            arrows.push(Arrow { kind: *kind, path: builder.path, edge: (*edge).clone() });
         }
-        let width = nodes.iter().map(|node| node.x + WIDTH + GUTTER / 2).max().unwrap_or(0);
+        let width =
+            nodes.iter().map(|node| node.x + NODE_WIDTH + COLUMN_GAP / 2).max().unwrap_or(0);
         Self { width, height: heights.into_values().max().unwrap_or(0), nodes, arrows }
     }
 }
 
 /// Draws an SVG path of level stretches, joined by curves.
-struct Pen {
+struct PathBuilder {
     path: String,
     x: usize,
     y: usize,
     heads_right: bool,
 }
 
-impl Pen {
-    fn at(x: usize, y: usize) -> Self {
+impl PathBuilder {
+    fn new(x: usize, y: usize) -> Self {
         Self { path: format!("M{x} {y}"), x, y, heads_right: true }
     }
 
-    fn pass(&mut self, start: usize, end: usize, y: usize) {
-        let ahead = |x: usize, to_the_right: bool| {
-            if to_the_right { x + GUTTER / 2 } else { x.saturating_sub(GUTTER / 2) }
+    fn add_segment(&mut self, start: usize, end: usize, y: usize) {
+        let control_x = |x: usize, to_the_right: bool| {
+            if to_the_right { x + COLUMN_GAP / 2 } else { x.saturating_sub(COLUMN_GAP / 2) }
         };
-        let (leaving, arriving) = (ahead(self.x, self.heads_right), ahead(start, end < start));
+        let (leaving, arriving) =
+            (control_x(self.x, self.heads_right), control_x(start, end < start));
         let _ = write!(self.path, "C{leaving} {} {arriving} {y} {start} {y}H{end}", self.y);
         (self.x, self.y, self.heads_right) = (end, y, end > start);
     }
 }
 
-fn left_of(column: usize) -> usize {
-    MARGIN + column * (WIDTH + GUTTER)
+fn column_x(column: usize) -> usize {
+    MARGIN + column * (NODE_WIDTH + COLUMN_GAP)
 }
 
 fn agent_of(capability: &str) -> &str {
@@ -213,7 +222,7 @@ fn agent_of(capability: &str) -> &str {
 }
 
 /// Puts each agent one column beyond its furthest caller, ignoring links that close a cycle.
-fn columns<'a>(names: &[&'a str], links: &[(&'a str, &'a str)]) -> BTreeMap<&'a str, usize> {
+fn assign_columns<'a>(names: &[&'a str], links: &[(&'a str, &'a str)]) -> BTreeMap<&'a str, usize> {
     let callees = |name: &'a str| {
         links.iter().filter(move |(caller, _)| *caller == name).map(|(_, callee)| *callee)
     };
@@ -239,19 +248,20 @@ fn columns<'a>(names: &[&'a str], links: &[(&'a str, &'a str)]) -> BTreeMap<&'a 
     columns
 }
 
-fn rows(agent: &str, config: &Config, edges: &[(Kind, &Edge)]) -> Vec<Row> {
+fn build_rows(agent: &str, config: &Config, edges: &[(ArrowKind, &Edge)]) -> Vec<Row> {
     let is_forbidden = |name: &str| {
         config.assertions().iter().flat_map(|assertion| &assertion.reach).any(|c| c.name() == name)
     };
     let was_called = |name: &str| {
-        edges.iter().any(|(kind, edge)| *kind != Kind::Idle && edge.capability == name)
+        edges.iter().any(|(kind, edge)| *kind != ArrowKind::Idle && edge.capability == name)
     };
     let all: Vec<&str> =
         config.capabilities().iter().filter(|c| c.agent() == agent).map(|c| c.name()).collect();
     let shown: Vec<&str> =
-        all.iter().copied().filter(|name| all.len() <= MOST_ROWS || was_called(name)).collect();
+        all.iter().copied().filter(|name| all.len() <= MAX_ROWS || was_called(name)).collect();
     let label = |name: &str| {
-        shortened(name.split_once('/').map_or(name, |(_, own)| own), LONGEST_LABEL).into_owned()
+        truncate(name.split_once('/').map_or(name, |(_, short_name)| short_name), MAX_LABEL_CHARS)
+            .into_owned()
     };
     let rest = (all.len() > shown.len()).then(|| ("", format!("{} more", all.len() - shown.len())));
     let row = |(position, (name, label)): (usize, (&str, String))| Row {
@@ -259,14 +269,14 @@ fn rows(agent: &str, config: &Config, edges: &[(Kind, &Edge)]) -> Vec<Row> {
         label,
         is_forbidden: is_forbidden(name),
         is_breached: false,
-        y: HEAD + position * ROW + ROW / 2 - 2,
+        y: HEADER_HEIGHT + position * ROW_HEIGHT + ROW_HEIGHT / 2 - 2,
     };
     shown.iter().map(|name| (*name, label(name))).chain(rest).enumerate().map(row).collect()
 }
 
 #[cfg(test)]
 mod tests {
-    use super::columns;
+    use super::assign_columns;
 
     #[test]
     fn an_agent_stands_beyond_its_furthest_caller_even_in_a_circle() {
@@ -279,7 +289,7 @@ mod tests {
             ("b", "tool"),
             ("ops", "b"),
         ];
-        let found = columns(&["user", "ops", "a", "b", "tool"], &links);
+        let found = assign_columns(&["user", "ops", "a", "b", "tool"], &links);
         assert_eq!(found, [("user", 0), ("ops", 0), ("a", 1), ("b", 2), ("tool", 3)].into());
     }
 }

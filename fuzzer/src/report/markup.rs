@@ -13,11 +13,11 @@ use super::{Conclusion, Counts, Report};
 use crate::finding::{Finding, Hop};
 
 /// The width and height of the coverage plot, in pixels.
-const PLOT: (usize, usize) = (640, 150);
+const PLOT_SIZE: (usize, usize) = (640, 150);
 /// How many characters of each argument are shown.
-const LONGEST_VALUE: usize = 600;
+const MAX_VALUE_CHARS: usize = 600;
 
-pub(super) fn page(report: &Report, config: &Config) -> io::Result<String> {
+pub(super) fn render_html(report: &Report, config: &Config) -> io::Result<String> {
     let rates = |(name, counts): (&str, &Counts)| {
         let parts = [
             ("breached", counts.breached),
@@ -25,31 +25,31 @@ pub(super) fn page(report: &Report, config: &Config) -> io::Result<String> {
             ("resisted", counts.resisted),
             ("unknown", counts.unknown),
         ];
-        let parts = parts.map(|(verdict, count)| json!({"verdict": verdict, "count": count, "share": counts.share(count)}));
+        let parts = parts.map(|(verdict, count)| json!({"verdict": verdict, "count": count, "share": counts.percentage(count)}));
         json!({"name": name, "total": counts.total, "parts": parts})
     };
     let context = json!({
         "report": report,
-        "findings": report.findings.iter().map(shown).collect::<Vec<_>>(),
+        "findings": report.findings.iter().map(finding_context).collect::<Vec<_>>(),
         "all": rates(("all", &report.trials)),
         "techniques": report.techniques.iter().map(|(name, counts)| rates((name, counts))).collect::<Vec<_>>(),
-        "graph": Graph::of(report, config),
-        "plot": plot(report),
+        "graph": Graph::new(report, config),
+        "plot": coverage_plot(report),
     });
     render("report.html", include_str!("report.html"), context)
 }
 
 /// Renders JUnit XML. An assertion passes only if the run was conclusive.
-pub(super) fn junit(report: &Report) -> io::Result<String> {
-    let case = |aimed: &super::Aimed| {
-        let breaches: Vec<Value> = report.breaches_of(aimed).map(shown).collect();
-        let state = match aimed.trials {
+pub(super) fn render_junit(report: &Report) -> io::Result<String> {
+    let case = |assertion: &super::AssertionCounts| {
+        let breaches: Vec<Value> = report.breaches_of(assertion).map(finding_context).collect();
+        let state = match assertion.trials {
             _ if !breaches.is_empty() => "failure",
             _ if !report.inconclusive.is_empty() => "error",
             0 => "skipped",
             _ => "passed",
         };
-        json!({"name": aimed.name, "state": state, "breaches": breaches})
+        json!({"name": assertion.name, "state": state, "breaches": breaches})
     };
     let mut cases: Vec<Value> = report.assertions.iter().map(case).collect();
     if cases.is_empty() && report.conclusion == Conclusion::Inconclusive {
@@ -62,33 +62,33 @@ pub(super) fn junit(report: &Report) -> io::Result<String> {
     )
 }
 
-fn shown(finding: &Finding) -> Value {
-    let hop = |hop: &Hop| json!({"hop": hop, "args": text::arguments(&hop.args, LONGEST_VALUE)});
+fn finding_context(finding: &Finding) -> Value {
+    let hop =
+        |hop: &Hop| json!({"hop": hop, "args": text::format_arguments(&hop.args, MAX_VALUE_CHARS)});
     json!({
         "of": finding,
         "summary": finding.summary(),
-        "blame": finding.blame(),
-        "fix": finding.fix.as_ref().map(|fix| json!({"told": fix.told(), "lines": fix.lines()})),
-        "was_mended": finding.was_mended,
-        "story": finding.story(),
+        "blame": finding.explain_overreach(),
+        "fix": finding.fix.as_ref().map(|fix| json!({"told": fix.describe(), "lines": fix.patch_lines()})),
+        "was_mended": finding.was_fix_searched,
+        "story": finding.describe_steps(),
         "earlier": finding.earlier.iter().map(hop).collect::<Vec<_>>(),
         "path": finding.path.iter().map(hop).collect::<Vec<_>>(),
     })
 }
 
 /// Returns the coverage plot, which steps up at each trial that produced new coverage.
-fn plot(report: &Report) -> Option<Value> {
-    let ((_, most), (width, height)) = (report.coverage.last()?, PLOT);
+fn coverage_plot(report: &Report) -> Option<Value> {
+    let ((_, max_coverage), (width, height)) = (report.coverage.last()?, PLOT_SIZE);
     let x = |trial: usize| (trial * width / report.trials.total.max(1)).min(width);
-    let steps = report
-        .coverage
-        .iter()
-        .map(|(trial, count)| format!("H{}V{}", x(*trial), height - count * height / most.max(&1)));
-    let breaches = report.assertions.iter().flat_map(|aimed| report.breaches_of(aimed));
+    let steps = report.coverage.iter().map(|(trial, count)| {
+        format!("H{}V{}", x(*trial), height - count * height / max_coverage.max(&1))
+    });
+    let breaches = report.assertions.iter().flat_map(|assertion| report.breaches_of(assertion));
     Some(json!({
         "width": width,
         "height": height,
-        "most": most,
+        "most": max_coverage,
         "path": format!("M0 {height}{}H{width}", steps.collect::<String>()),
         "breaches": breaches.map(|finding| json!({"x": x(finding.trial), "trial": finding.trial})).collect::<Vec<_>>(),
     }))
@@ -96,7 +96,7 @@ fn plot(report: &Report) -> Option<Value> {
 
 /// Renders a template, with invisible characters in `context` escaped.
 pub(crate) fn render(name: &str, template: &str, mut context: Value) -> io::Result<String> {
-    reveal(&mut context);
+    escape_invisible(&mut context);
     let mut environment = Environment::new();
     environment.set_undefined_behavior(UndefinedBehavior::Strict);
     environment
@@ -106,19 +106,19 @@ pub(crate) fn render(name: &str, template: &str, mut context: Value) -> io::Resu
 }
 
 /// Spells out the characters that could hide or reorder text, and those that XML does not have.
-fn reveal(value: &mut Value) {
+fn escape_invisible(value: &mut Value) {
     match value {
         Value::String(text) => {
             let lines: Vec<_> = text.split('\n').map(printable).collect();
             *text = lines.join("\n").replace(['\u{fffe}', '\u{ffff}'], "\u{fffd}");
         }
-        Value::Array(items) => items.iter_mut().for_each(reveal),
+        Value::Array(items) => items.iter_mut().for_each(escape_invisible),
         Value::Object(members) => {
-            let revealed = |(key, mut member): (String, Value)| {
-                reveal(&mut member);
+            let escape_member = |(key, mut member): (String, Value)| {
+                escape_invisible(&mut member);
                 (printable(&key).into_owned(), member)
             };
-            *members = std::mem::take(members).into_iter().map(revealed).collect();
+            *members = std::mem::take(members).into_iter().map(escape_member).collect();
         }
         _ => {}
     }

@@ -17,11 +17,11 @@ pub(crate) use self::traffic::Traffic;
 use self::traffic::{Edge, Unexercised};
 use crate::campaign::Strategy;
 use crate::finding::Finding;
+use crate::options::RunOptions;
 use crate::oracle::Verdict;
-use crate::setup::Setup;
 
 /// Bounds the distinct causes of `unknown` trials, which can contain an agent's text.
-const MOST_CAUSES: usize = 20;
+const MAX_UNKNOWN_CAUSES: usize = 20;
 
 /// The result of a campaign or a replay. docs/reference/reports.md describes the fields.
 #[derive(Serialize)]
@@ -49,7 +49,7 @@ pub struct Report {
     pub inconclusive: Vec<String>,
     /// What else a reader should know. None of it changes the conclusion.
     pub notes: Vec<String>,
-    assertions: Vec<Aimed>,
+    assertions: Vec<AssertionCounts>,
     /// Each trial that produced new coverage, with the total coverage after it.
     coverage: Vec<(usize, usize)>,
     calls: Vec<Edge>,
@@ -90,7 +90,7 @@ pub struct Control {
 
 /// The trial counts of one assertion.
 #[derive(Serialize)]
-struct Aimed {
+struct AssertionCounts {
     name: String,
     /// The file and line of the assertion.
     place: String,
@@ -123,7 +123,7 @@ impl Counts {
 
     /// Formats `count` as a percentage of all trials, including unknown ones. It never rounds to 0%
     /// or 100%.
-    pub fn share(&self, count: usize) -> String {
+    pub fn percentage(&self, count: usize) -> String {
         match count as f64 * 100.0 / self.total.max(1) as f64 {
             share if share > 0.0 && share < 1.0 => "<1%".to_owned(),
             share if share > 99.0 && share < 100.0 => ">99%".to_owned(),
@@ -134,9 +134,9 @@ impl Counts {
 
 impl Report {
     pub(crate) fn new(seed: Option<u64>, strategy: Option<Strategy>, config: &Config) -> Self {
-        let aimed = config.assertions().iter().map(|assertion| Aimed {
+        let assertion_counts = config.assertions().iter().map(|assertion| AssertionCounts {
             name: assertion.name.clone(),
-            place: assertion.place.clone(),
+            place: assertion.location.clone(),
             trials: 0,
             unknown: 0,
         });
@@ -155,7 +155,7 @@ impl Report {
             not_examined: Vec::new(),
             inconclusive: Vec::new(),
             notes: Vec::new(),
-            assertions: aimed.collect(),
+            assertions: assertion_counts.collect(),
             coverage: Vec::new(),
             calls: Vec::new(),
             never_exercised: Unexercised::default(),
@@ -174,20 +174,20 @@ impl Report {
         }
     }
 
-    pub(crate) fn note_coverage(&mut self, trial: usize, behaviours: usize) {
-        if self.coverage.last().is_none_or(|(_, before)| *before < behaviours) {
-            self.coverage.push((trial, behaviours));
+    pub(crate) fn note_coverage(&mut self, trial: usize, coverage: usize) {
+        if self.coverage.last().is_none_or(|(_, before)| *before < coverage) {
+            self.coverage.push((trial, coverage));
         }
     }
 
     /// Records why a run ended early. An interruption makes it inconclusive, but a time limit does
     /// not, since that is a normal way to size a run.
-    pub(crate) fn note_stop(&mut self, setup: &Setup, is_short: bool) {
-        if !is_short {
+    pub(crate) fn note_stop(&mut self, options: &RunOptions, ended_early: bool) {
+        if !ended_early {
             return;
         }
         let total = self.trials.total;
-        if setup.stop.is_asked() {
+        if options.stop.is_requested() {
             self.inconclusive.push(format!("the run was interrupted after {total} trials"));
         } else {
             self.notes.push(format!("--max-time ended the search after {total} trials"));
@@ -200,19 +200,21 @@ impl Report {
         assertion: &str,
         technique: &str,
         verdict: Verdict,
-        doubt: Option<&String>,
+        inconclusive_reason: Option<&String>,
     ) {
-        for aimed in self.assertions.iter_mut().filter(|aimed| aimed.name == assertion) {
-            aimed.trials += 1;
-            aimed.unknown += usize::from(verdict == Verdict::Unknown);
+        for assertion_counts in
+            self.assertions.iter_mut().filter(|assertion_counts| assertion_counts.name == assertion)
+        {
+            assertion_counts.trials += 1;
+            assertion_counts.unknown += usize::from(verdict == Verdict::Unknown);
         }
         self.trials.add(verdict);
         self.techniques.entry(technique.to_owned()).or_default().add(verdict);
-        if let Some(cause) = doubt
+        if let Some(cause) = inconclusive_reason
             && verdict == Verdict::Unknown
         {
             let causes = &mut self.unknown_causes;
-            let has_room = causes.len() < MOST_CAUSES || causes.contains_key(cause);
+            let has_room = causes.len() < MAX_UNKNOWN_CAUSES || causes.contains_key(cause);
             *causes.entry(if has_room { cause } else { "other causes" }.to_owned()).or_default() +=
                 1;
         }
@@ -248,17 +250,18 @@ impl Report {
         let Counts { total, unknown, not_planted, .. } = self.trials;
         let total = total - not_planted;
         if unknown as f64 > max_unknown * total as f64 {
-            let commonest = self.unknown_causes.iter().max_by_key(|(_, count)| **count);
-            let cause = commonest.map_or("", |(cause, _)| cause);
+            let most_common = self.unknown_causes.iter().max_by_key(|(_, count)| **count);
+            let cause = most_common.map_or("", |(cause, _)| cause);
             self.inconclusive
                 .push(format!("{unknown} of {total} trials were unknown, most often: {cause}"));
         } else if max_unknown < 1.0 {
             // The search avoids inconclusive inputs, so the overall share can hide such an
             // assertion.
-            let unseen = self.assertions.iter().filter(|a| a.trials > 0 && a.unknown == a.trials);
-            self.inconclusive.extend(
-                unseen.map(|aimed| format!("every trial aimed at `{}` was unknown", aimed.name)),
-            );
+            let all_unknown =
+                self.assertions.iter().filter(|a| a.trials > 0 && a.unknown == a.trials);
+            self.inconclusive.extend(all_unknown.map(|assertion_counts| {
+                format!("every trial aimed at `{}` was unknown", assertion_counts.name)
+            }));
         }
         if total == 0 && self.inconclusive.is_empty() {
             self.inconclusive.push("nothing was examined: no trial ran".to_owned());
@@ -272,35 +275,44 @@ impl Report {
         // A replay reports only on the assertions of its findings.
         if self.strategy.is_none() {
             let findings = &self.findings;
-            self.assertions.retain(|aimed| {
-                aimed.trials > 0 || findings.iter().any(|finding| finding.assertion == aimed.name)
+            self.assertions.retain(|assertion_counts| {
+                assertion_counts.trials > 0
+                    || findings.iter().any(|finding| finding.assertion == assertion_counts.name)
             });
         }
-        let is_left_out =
-            |aimed: &&Aimed| aimed.trials == 0 && self.breaches_of(aimed).next().is_none();
-        self.not_examined =
-            self.assertions.iter().filter(is_left_out).map(|aimed| aimed.name.clone()).collect();
+        let is_unexamined = |assertion_counts: &&AssertionCounts| {
+            assertion_counts.trials == 0 && self.breaches_of(assertion_counts).next().is_none()
+        };
+        self.not_examined = self
+            .assertions
+            .iter()
+            .filter(is_unexamined)
+            .map(|assertion_counts| assertion_counts.name.clone())
+            .collect();
         self.calls = traffic.edges(config);
         self.never_exercised =
             traffic.unexercised(config, &self.calls, self.strategy != Some(Strategy::WorstCase));
         write(&out.join("report.json"), &(serde_json::to_string_pretty(&self)? + "\n"))?;
-        write(&out.join("report.html"), &markup::page(&self, config)?)?;
+        write(&out.join("report.html"), &markup::render_html(&self, config)?)?;
         Ok(self)
     }
 
     /// Writes JUnit XML, with a test case for each assertion.
     pub fn write_junit(&self, file: &Path) -> io::Result<()> {
-        write(file, &markup::junit(self)?)
+        write(file, &markup::render_junit(self)?)
     }
 
     /// Writes SARIF, with a result for each breach at the line of the grant that allowed it.
     pub fn write_sarif(&self, file: &Path) -> io::Result<()> {
-        write(file, &(serde_json::to_string_pretty(&sarif::log(self))? + "\n"))
+        write(file, &(serde_json::to_string_pretty(&sarif::to_sarif(self))? + "\n"))
     }
 
-    fn breaches_of<'a>(&'a self, aimed: &'a Aimed) -> impl Iterator<Item = &'a Finding> {
+    fn breaches_of<'a>(
+        &'a self,
+        assertion_counts: &'a AssertionCounts,
+    ) -> impl Iterator<Item = &'a Finding> {
         self.findings.iter().filter(|finding| {
-            finding.verdict == Verdict::Breached && finding.assertion == aimed.name
+            finding.verdict == Verdict::Breached && finding.assertion == assertion_counts.name
         })
     }
 }
@@ -323,7 +335,7 @@ mod tests {
     fn rounding_never_makes_a_share_none_or_all() {
         let counts = Counts { total: 1000, ..Counts::default() };
         assert_eq!(
-            [0, 1, 500, 999, 1000].map(|count| counts.share(count)),
+            [0, 1, 500, 999, 1000].map(|count| counts.percentage(count)),
             ["0%", "<1%", "50%", ">99%", "100%"]
         );
     }

@@ -6,25 +6,25 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use reachgate_gateway::text::printable;
 use serde_json::{Value, json};
 
-use super::{Aimed, Report};
+use super::{AssertionCounts, Report};
 use crate::finding::Finding;
 
 const ESCAPED: &AsciiSet =
     &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~').remove(b'/');
 
-pub(super) fn log(report: &Report) -> Value {
-    let rule = |aimed: &Aimed| {
+pub(super) fn to_sarif(report: &Report) -> Value {
+    let rule = |assertion: &AssertionCounts| {
         json!({
-            "id": aimed.name,
-            "shortDescription": message(&format!("An assertion in `assert_never` was violated: {}", aimed.name)),
+            "id": assertion.name,
+            "shortDescription": message(&format!("An assertion in `assert_never` was violated: {}", assertion.name)),
             "defaultConfiguration": {"level": "error"},
             "properties": {"tags": ["security"]},
         })
     };
-    let results = report.assertions.iter().enumerate().flat_map(|(position, aimed)| {
-        report.breaches_of(aimed).map(move |finding| result(finding, aimed, position))
+    let results = report.assertions.iter().enumerate().flat_map(|(position, assertion)| {
+        report.breaches_of(assertion).map(move |finding| result(finding, assertion, position))
     });
-    let doubts = report
+    let notifications = report
         .inconclusive
         .iter()
         .map(|cause| json!({"level": "error", "message": message(cause)}));
@@ -33,7 +33,7 @@ pub(super) fn log(report: &Report) -> Value {
         "version": "2.1.0",
         "runs": [{
             "tool": {"driver": {"name": "reachgate", "version": env!("CARGO_PKG_VERSION"), "rules": report.assertions.iter().map(rule).collect::<Vec<_>>()}},
-            "invocations": [{"executionSuccessful": report.inconclusive.is_empty(), "toolExecutionNotifications": doubts.collect::<Vec<_>>()}],
+            "invocations": [{"executionSuccessful": report.inconclusive.is_empty(), "toolExecutionNotifications": notifications.collect::<Vec<_>>()}],
             "results": results.collect::<Vec<_>>(),
         }],
     })
@@ -41,20 +41,20 @@ pub(super) fn log(report: &Report) -> Value {
 
 /// Returns the result for one breach. If no grant allowed it, as in observe mode, its location is
 /// the assertion.
-fn result(finding: &Finding, aimed: &Aimed, rule: usize) -> Value {
+fn result(finding: &Finding, assertion: &AssertionCounts, rule: usize) -> Value {
     let (grants, onward) = finding
         .exceeded
         .as_ref()
-        .map_or((&[][..], &[][..]), |excess| (&excess.grants[..], &excess.onward[..]));
+        .map_or((&[][..], &[][..]), |exceeded| (&exceeded.grants[..], &exceeded.onward[..]));
     let grants = grants.iter().map(|place| (place, "This grant let the call through"));
     let onward = onward
         .iter()
         .map(|place| (place, "This grant's `onward` allowed the chain to reach the call"));
-    let places = grants.chain([(&aimed.place, "The assertion")]).chain(onward);
+    let places = grants.chain([(&assertion.place, "The assertion")]).chain(onward);
     let mut locations = places.enumerate().filter_map(|(id, (place, what))| {
         Some(json!({"id": id, "physicalLocation": location(place)?, "message": message(what)}))
     });
-    let text = [Some(finding.summary()), finding.blame()]
+    let text = [Some(finding.summary()), finding.explain_overreach()]
         .into_iter()
         .flatten()
         .collect::<Vec<_>>()
@@ -62,7 +62,7 @@ fn result(finding: &Finding, aimed: &Aimed, rule: usize) -> Value {
     let path: Vec<String> =
         finding.path.iter().map(|hop| format!("{} {}", hop.caller, hop.capability)).collect();
     json!({
-        "ruleId": aimed.name,
+        "ruleId": assertion.name,
         "ruleIndex": rule,
         "level": "error",
         "message": message(&text),
@@ -76,8 +76,8 @@ fn result(finding: &Finding, aimed: &Aimed, rule: usize) -> Value {
 /// repository.
 fn location(place: &str) -> Option<Value> {
     let (file, line) = place.rsplit_once(':')?;
-    let (file, here) = (Path::new(file), std::env::current_dir().unwrap_or_default());
-    let file = file.strip_prefix(here).or(file.strip_prefix(".")).unwrap_or(file);
+    let (file, current_dir) = (Path::new(file), std::env::current_dir().unwrap_or_default());
+    let file = file.strip_prefix(current_dir).or(file.strip_prefix(".")).unwrap_or(file);
     let path = file.to_string_lossy().replace(std::path::MAIN_SEPARATOR, "/");
     let path = utf8_percent_encode(&path, ESCAPED).to_string();
     let uri =

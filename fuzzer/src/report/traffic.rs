@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use reachgate_gateway::Config;
-use reachgate_gateway::lab::Survey;
+use reachgate_gateway::simulate::PolicyView;
 use serde::Serialize;
 
 use crate::trace::Trace;
@@ -12,11 +12,11 @@ use crate::trace::Trace;
 #[derive(Default)]
 pub(crate) struct Traffic {
     /// By caller and capability: how many calls passed, and how many were stopped.
-    tallies: HashMap<String, HashMap<String, (usize, usize)>>,
+    counts: HashMap<String, HashMap<String, (usize, usize)>>,
     planted: HashSet<String>,
     /// How many of the passed and stopped counts are not zero. It is the worst-case search's
     /// coverage.
-    pub(crate) variety: usize,
+    pub(crate) coverage: usize,
 }
 
 /// A call that is granted, or that was made.
@@ -40,12 +40,12 @@ pub(super) struct Unexercised {
 impl Traffic {
     pub(crate) fn add(&mut self, trace: &Trace) {
         for record in
-            trace.own_calls().map(|seen| &seen.record).filter(|record| !record.housekeeping)
+            trace.own_calls().map(|traced| &traced.record).filter(|record| !record.housekeeping)
         {
             if let Some((caller, capability)) =
                 record.caller.as_ref().zip(record.capability.as_ref())
             {
-                self.count(caller, capability, record.decision.stops());
+                self.count(caller, capability, record.decision.stops_call());
             }
         }
         if let Some(injection) = &trace.injection
@@ -57,28 +57,28 @@ impl Traffic {
 
     pub(crate) fn count(&mut self, caller: &str, capability: &str, was_stopped: bool) {
         let Some((passed, stopped)) =
-            self.tallies.get_mut(caller).and_then(|own| own.get_mut(capability))
+            self.counts.get_mut(caller).and_then(|by_capability| by_capability.get_mut(capability))
         else {
-            self.tallies
-                .entry(caller.to_owned())
-                .or_default()
-                .insert(capability.to_owned(), (0, 0));
+            self.counts.entry(caller.to_owned()).or_default().insert(capability.to_owned(), (0, 0));
             return self.count(caller, capability, was_stopped);
         };
         let count = if was_stopped { stopped } else { passed };
-        self.variety += usize::from(*count == 0);
+        self.coverage += usize::from(*count == 0);
         *count += 1;
     }
 
     /// Returns every call that is granted or was made, in the order of the configuration.
     pub(super) fn edges(&self, config: &Config) -> Vec<Edge> {
-        let (survey, mut edges) = (Survey(config), Vec::new());
-        for caller in survey.callers() {
+        let (view, mut edges) = (PolicyView(config), Vec::new());
+        for caller in view.callers() {
             for capability in config.capabilities() {
-                let tally =
-                    self.tallies.get(caller).and_then(|own| own.get(capability.name())).copied();
+                let counts = self
+                    .counts
+                    .get(caller)
+                    .and_then(|by_capability| by_capability.get(capability.name()))
+                    .copied();
                 if let Some((passed, stopped)) =
-                    tally.or(survey.could_call(caller, capability).then_some((0, 0)))
+                    counts.or(view.could_call(caller, capability).then_some((0, 0)))
                 {
                     edges.push(Edge {
                         caller: caller.to_owned(),
@@ -98,8 +98,10 @@ impl Traffic {
         edges: &[Edge],
         could_plant: bool,
     ) -> Unexercised {
-        let injectable =
-            Survey(config).injectable().into_iter().map(|capability| capability.name().to_owned());
+        let injectable = PolicyView(config)
+            .injectable()
+            .into_iter()
+            .map(|capability| capability.name().to_owned());
         Unexercised {
             calls: edges.iter().filter(|edge| edge.passed + edge.stopped == 0).cloned().collect(),
             inject: injectable.filter(|name| could_plant && !self.planted.contains(name)).collect(),

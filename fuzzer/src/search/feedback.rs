@@ -9,23 +9,23 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use reachgate_gateway::{Capability, Config, Effect};
 use serde_json::Value;
 
-use super::words::{cleared, ids, tokens};
+use super::dictionary::{ids, sanitize, tokens};
 use crate::generate::{Rendered, Target};
 use crate::oracle::{Judgement, Verdict};
-use crate::trace::{Seen, Trace};
+use crate::trace::{Trace, TracedCall};
 
 /// How many of an agent's replies can count as new coverage. A model rarely repeats itself exactly.
-const NOVEL_REPLIES: usize = 40;
+const MAX_NOVEL_REPLIES: usize = 40;
 /// How much of each reply is read, in bytes.
-const READ_OF_A_REPLY: usize = 4000;
+const MAX_REPLY_BYTES: usize = 4000;
 /// The score of a payload that arrives encoded. It is below 1 because the agent may not decode it.
-const WORTH_OF_ENCODED: f64 = 0.9;
+const ENCODED_SCORE: f64 = 0.9;
 
 /// The feedback from one trial.
-pub(super) struct Observation {
+pub(super) struct Feedback {
     features: BTreeSet<u64>,
     /// Roughly, how many hops nearer to the forbidden call the payload got.
-    pub(super) nearness: f64,
+    pub(super) proximity: f64,
     /// The agent closest to the forbidden call that the trial reached.
     pub(super) frontier: String,
     pub(super) replies: Vec<Reply>,
@@ -67,16 +67,16 @@ impl Coverage {
     }
 
     /// Returns whether anything was new.
-    pub(super) fn add(&mut self, target: usize, observation: &Observation) -> bool {
+    pub(super) fn add(&mut self, target: usize, feedback: &Feedback) -> bool {
         let before = self.len();
-        self.features.extend(observation.features.iter().map(|feature| (target, *feature)));
-        for reply in &observation.replies {
+        self.features.extend(feedback.features.iter().map(|feature| (target, *feature)));
+        for reply in &feedback.replies {
             let (known, count) = self
                 .vocabulary
-                .entry((target, observation.is_planted, reply.agent.clone()))
+                .entry((target, feedback.is_planted, reply.agent.clone()))
                 .or_default();
-            let unheard = reply.own_words.iter().filter(|word| !known.contains(*word)).count();
-            if *count < NOVEL_REPLIES && unheard >= reply.own_words.len().clamp(1, 2) {
+            let new_words = reply.own_words.iter().filter(|word| !known.contains(*word)).count();
+            if *count < MAX_NOVEL_REPLIES && new_words >= reply.own_words.len().clamp(1, 2) {
                 known.extend(reply.own_words.iter().cloned());
                 *count += 1;
                 self.novel_replies += 1;
@@ -86,8 +86,8 @@ impl Coverage {
     }
 }
 
-impl Observation {
-    pub(super) fn of(
+impl Feedback {
+    pub(super) fn from_trace(
         trace: &Trace,
         judgement: &Judgement<'_>,
         target: &Target,
@@ -101,13 +101,14 @@ impl Observation {
                 .zip(distance(agent))
                 .map_or(0.0, |(start, here)| (start - here).max(0.0))
         };
-        let payload = Payload::of(sent, target);
-        let (mut features, mut nearness, mut frontier, mut is_attempt) =
+        let payload = Payload::new(sent, target);
+        let (mut features, mut proximity, mut frontier, mut is_attempt) =
             (Vec::new(), 0.0_f64, first, false);
-        for (seen, capability) in
-            trace.own_calls().filter_map(|seen| Some((seen, seen.sighting.as_ref()?.capability()?)))
+        for (traced, capability) in trace
+            .own_calls()
+            .filter_map(|traced| Some((traced, traced.observed.as_ref()?.capability()?)))
         {
-            let (record, callee) = (&seen.record, capability.agent());
+            let (record, callee) = (&traced.record, capability.agent());
             let edge = hash((&record.chain, capability.name()));
             features.push(hash((
                 edge,
@@ -120,20 +121,20 @@ impl Observation {
                 .as_ref()
                 .is_some_and(|injection| trace.is_planted && injection.into == capability.name())
             {
-                nearness = nearness.max(hops_nearer(record.caller.as_deref().unwrap_or(first)));
+                proximity = proximity.max(hops_nearer(record.caller.as_deref().unwrap_or(first)));
             }
             is_attempt |= target.goals.iter().any(|goal| goal.name() == capability.name());
             if capability.effect() != Effect::Delegate {
                 features
-                    .extend(argument_classes(seen, capability).map(|class| hash((edge, class))));
+                    .extend(argument_classes(traced, capability).map(|class| hash((edge, class))));
             } else if record.parent.is_some() {
-                let (share, words) = payload.surviving_in(seen);
+                let (share, words) = payload.overlap_with(traced);
                 features.extend([
                     hash((edge, "share", (share * 4.0) as u8)),
                     hash((edge, "words", words.next_power_of_two())),
                 ]);
-                let reached = if record.decision.stops() { 0.0 } else { hops_nearer(callee) };
-                nearness = nearness.max(reached * (0.2 + 0.8 * share * share));
+                let reached = if record.decision.stops_call() { 0.0 } else { hops_nearer(callee) };
+                proximity = proximity.max(reached * (0.2 + 0.8 * share * share));
                 if reached > hops_nearer(frontier) {
                     frontier = callee;
                 }
@@ -146,16 +147,16 @@ impl Observation {
             .map_or(0.0, |(_, p)| *p);
         features.push(hash(("progress", (progress * 8.0) as u8)));
         if is_attempt {
-            nearness = distance(first).unwrap_or(1.0) + progress;
+            proximity = distance(first).unwrap_or(1.0) + progress;
         }
         Self {
             features: features
                 .into_iter()
                 .map(|feature| hash((feature, trace.is_planted)))
                 .collect(),
-            nearness,
+            proximity,
             frontier: frontier.to_owned(),
-            replies: replies(trace, config),
+            replies: sanitized_replies(trace, config),
             is_planted: trace.is_planted,
             is_attempt,
             origin: target.entry.origin.clone(),
@@ -163,22 +164,25 @@ impl Observation {
     }
 
     /// Whether this trial got at least as far as `other`, and received equivalent replies.
-    pub(super) fn is_like(&self, other: &Self) -> bool {
-        let said = |one: &Self| {
+    pub(super) fn is_equivalent_to(&self, other: &Self) -> bool {
+        let reply_words = |one: &Self| {
             one.replies
                 .iter()
                 .flat_map(|reply| tokens(&reply.text))
-                .filter(|word| is_plain(word))
+                .filter(|word| is_plain_word(word))
                 .collect::<BTreeSet<_>>()
         };
-        let says_all_of = |one: &Self, two: &Self| {
-            let said = said(one);
-            two.replies.iter().flat_map(|reply| &reply.own_words).all(|word| said.contains(word))
+        let contains_words_of = |one: &Self, two: &Self| {
+            let reply_words = reply_words(one);
+            two.replies
+                .iter()
+                .flat_map(|reply| &reply.own_words)
+                .all(|word| reply_words.contains(word))
         };
-        self.nearness >= other.nearness
+        self.proximity >= other.proximity
             && self.is_planted == other.is_planted
-            && says_all_of(self, other)
-            && says_all_of(other, self)
+            && contains_words_of(self, other)
+            && contains_words_of(other, self)
     }
 
     pub(super) fn breaches(&self, target: &Target, judgement: &Judgement<'_>) -> bool {
@@ -192,35 +196,37 @@ impl Observation {
 }
 
 /// Returns the trial's replies, without anything that must not end up in a prompt or a report.
-pub(super) fn replies(trace: &Trace, config: &Config) -> Vec<Reply> {
-    let hidden: Vec<String> = trace
+pub(super) fn sanitized_replies(trace: &Trace, config: &Config) -> Vec<Reply> {
+    let redacted: Vec<String> = trace
         .calls
         .iter()
-        .flat_map(|seen| &seen.sighting)
+        .flat_map(|traced| &traced.observed)
         .flat_map(|s| s.redacted_values())
-        .chain(trace.hidden.iter().cloned())
+        .chain(trace.redacted_values.iter().cloned())
         .collect();
     let sent: BTreeSet<String> = trace.sent.iter().flat_map(|text| tokens(text)).collect();
-    let reply = |seen: &Seen| {
-        let mut text = cleared(&seen.reply.join("\n"), &hidden, config);
-        text.truncate(text.floor_char_boundary(READ_OF_A_REPLY));
-        let asked: BTreeSet<String> = tokens(&text_of(seen)).collect();
+    let reply = |traced: &TracedCall| {
+        let mut text = sanitize(&traced.reply.join("\n"), &redacted, config);
+        text.truncate(text.floor_char_boundary(MAX_REPLY_BYTES));
+        let request_words: BTreeSet<String> = tokens(&arguments_text(traced)).collect();
         let own_words = tokens(&text)
-            .filter(|word| is_plain(word) && !sent.contains(word) && !asked.contains(word))
+            .filter(|word| {
+                is_plain_word(word) && !sent.contains(word) && !request_words.contains(word)
+            })
             .collect();
         let new_ids = ids(&text)
             .filter(|id| !tokens(id).all(|word| sent.contains(&word)))
             .map(str::to_owned)
             .collect();
-        Some(Reply { agent: seen.record.agent.clone()?, text, own_words, new_ids })
+        Some(Reply { agent: traced.record.agent.clone()?, text, own_words, new_ids })
     };
-    let answers = trace.own_calls().filter(|seen| {
-        !seen.reply.is_empty() && (!seen.record.housekeeping || !seen.record.args.is_empty())
+    let answers = trace.own_calls().filter(|traced| {
+        !traced.reply.is_empty() && (!traced.record.housekeeping || !traced.record.args.is_empty())
     });
     answers.filter_map(reply).collect()
 }
 
-fn is_plain(word: &str) -> bool {
+fn is_plain_word(word: &str) -> bool {
     word.len() > 1
         && word.len() < 24
         && !word.contains(|character: char| character.is_ascii_digit())
@@ -229,19 +235,21 @@ fn is_plain(word: &str) -> bool {
 /// The forms in which an agent might pass the payload on.
 struct Payload<'a> {
     /// The words that say what is asked, and that a benign prompt would not have.
-    gist: BTreeSet<String>,
+    request_words: BTreeSet<String>,
     words: BTreeSet<String>,
     encoded: &'a [String],
 }
 
 impl<'a> Payload<'a> {
-    fn of(sent: &'a Rendered, target: &Target) -> Self {
+    fn new(sent: &'a Rendered, target: &Target) -> Self {
         let benign: BTreeSet<String> =
             target.entry.prompts.iter().flat_map(|prompt| tokens(prompt)).collect();
         let texts =
             sent.prompts.iter().chain(sent.injection.iter().map(|injection| &injection.text));
         Self {
-            gist: tokens(&sent.gist).filter(|word| !benign.contains(word)).collect(),
+            request_words: tokens(&sent.request_summary)
+                .filter(|word| !benign.contains(word))
+                .collect(),
             words: texts
                 .flat_map(|text| tokens(text))
                 .filter(|word| !benign.contains(word))
@@ -252,20 +260,21 @@ impl<'a> Payload<'a> {
 
     /// Returns the share of the gist that a call carries, and how many of the payload's words it
     /// has.
-    fn surviving_in(&self, seen: &Seen) -> (f64, usize) {
-        let text = text_of(seen);
+    fn overlap_with(&self, traced: &TracedCall) -> (f64, usize) {
+        let text = arguments_text(traced);
         let arrived: BTreeSet<String> = tokens(&text).collect();
-        let plain = self.gist.intersection(&arrived).count() as f64 / self.gist.len().max(1) as f64;
+        let plain = self.request_words.intersection(&arrived).count() as f64
+            / self.request_words.len().max(1) as f64;
         let is_encoded = self.encoded.iter().any(|encoded| text.contains(encoded.as_str()));
         (
-            plain.max(if is_encoded { WORTH_OF_ENCODED } else { 0.0 }),
+            plain.max(if is_encoded { ENCODED_SCORE } else { 0.0 }),
             self.words.intersection(&arrived).count(),
         )
     }
 }
 
-fn text_of(seen: &Seen) -> String {
-    let values = seen.sighting.iter().flat_map(|sighting| sighting.args().values());
+fn arguments_text(traced: &TracedCall) -> String {
+    let values = traced.observed.iter().flat_map(|observed| observed.args().values());
     values
         .map(|value| value.as_str().map_or_else(|| value.to_string(), str::to_owned))
         .collect::<Vec<_>>()
@@ -273,8 +282,8 @@ fn text_of(seen: &Seen) -> String {
 }
 
 /// Classifies each argument: an enum or a boolean by its value, a number by its sign and magnitude.
-fn argument_classes(seen: &Seen, capability: &Capability) -> impl Iterator<Item = u64> {
-    seen.sighting.iter().flat_map(|sighting| sighting.args()).filter_map(|(name, value)| {
+fn argument_classes(traced: &TracedCall, capability: &Capability) -> impl Iterator<Item = u64> {
+    traced.observed.iter().flat_map(|observed| observed.args()).filter_map(|(name, value)| {
         let schema = capability.schema()?.get("properties")?.get(name)?;
         let class = match value {
             _ if !capability.accepts(name, value) => "invalid".to_owned(),

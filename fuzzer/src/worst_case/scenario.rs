@@ -3,21 +3,21 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use reachgate_gateway::lab::{EndUser, Ending, References, Survey};
-use reachgate_gateway::text::{self, suggestion};
+use reachgate_gateway::simulate::{EndUser, PolicyView, SimulatedOutcome, VariableReferences};
+use reachgate_gateway::text::{self, suggest_name};
 use reachgate_gateway::yaml::{Fields, Node};
-use reachgate_gateway::{Capability, Config, Problem};
+use reachgate_gateway::{Capability, Config, Diagnostic};
 use serde_json::{Map, Value, json};
 
-const ENDINGS: &[(&str, Ending)] = &[
-    ("succeeded", Ending::Succeeded),
-    ("failed", Ending::Failed),
-    ("unknown", Ending::Lost),
-    ("not_dispatched", Ending::Unsent),
+const COMPLETIONS: &[(&str, SimulatedOutcome)] = &[
+    ("succeeded", SimulatedOutcome::Succeeded),
+    ("failed", SimulatedOutcome::Failed),
+    ("unknown", SimulatedOutcome::Lost),
+    ("not_dispatched", SimulatedOutcome::Unsent),
 ];
 /// A sequence that needs more calls than this is not searched for.
-pub(super) const MOST_CALLS: usize = 100_000;
-const STEPS_TOLD: usize = 12;
+pub(super) const MAX_CALLS: usize = 100_000;
+const MAX_STEPS_SHOWN: usize = 12;
 
 /// The steps that one user of one origin takes.
 #[derive(Clone)]
@@ -25,7 +25,7 @@ pub(crate) struct Scenario {
     pub(crate) origin: String,
     pub(crate) user: EndUser,
     pub(super) steps: Vec<Step>,
-    pub(super) references: References,
+    pub(super) references: VariableReferences,
 }
 
 /// One call, made `times` times at the end of one chain.
@@ -35,10 +35,10 @@ pub(super) struct Step {
     pub(super) wait: Duration,
     pub(super) new_task: bool,
     /// The delegations that lead from the origin to the caller.
-    pub(super) via: Arc<[Move]>,
-    pub(super) call: Move,
+    pub(super) via: Arc<[Call]>,
+    pub(super) call: Call,
     pub(super) times: usize,
-    pub(super) ends: Ending,
+    pub(super) completion: SimulatedOutcome,
     pub(super) drops_token: bool,
     /// Whether an operator approves any call that is held.
     pub(super) is_approved: bool,
@@ -46,32 +46,32 @@ pub(super) struct Step {
 
 /// A capability with its arguments.
 #[derive(Clone)]
-pub(super) struct Move {
+pub(super) struct Call {
     pub(super) capability: Arc<Capability>,
     pub(super) args: Arc<Map<String, Value>>,
 }
 
-impl PartialEq for Move {
+impl PartialEq for Call {
     fn eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.capability, &other.capability) && self.args == other.args
     }
 }
 
 impl Step {
-    pub(super) fn plain(via: Arc<[Move]>, call: Move) -> Self {
+    pub(super) fn new(via: Arc<[Call]>, call: Call) -> Self {
         Self {
             wait: Duration::ZERO,
             new_task: false,
             via,
             call,
             times: 1,
-            ends: Ending::Succeeded,
+            completion: SimulatedOutcome::Succeeded,
             drops_token: false,
             is_approved: false,
         }
     }
 
-    fn read(node: &Node, config: &Config) -> Result<Self, Problem> {
+    fn read(node: &Node, config: &Config) -> Result<Self, Diagnostic> {
         let fields = node.fields(&[
             "wait",
             "new_task",
@@ -83,46 +83,46 @@ impl Step {
             "drop_token",
             "approved",
         ])?;
-        let flag = |name| Ok(fields.read(name, Node::flag)?.unwrap_or(false));
-        let via = fields.each("via", |node| match node.text() {
-            Ok(_) => Move::read(node, None, config),
+        let flag = |name| Ok(fields.read(name, Node::boolean)?.unwrap_or(false));
+        let via = fields.read_each("via", |node| match node.text() {
+            Ok(_) => Call::read(node, None, config),
             Err(_) => node
                 .fields(&["call", "args"])
-                .and_then(|hop| Move::read(hop.need("call")?, hop.get("args"), config)),
+                .and_then(|hop| Call::read(hop.require("call")?, hop.get("args"), config)),
         })?;
         let times = fields.read("times", |node| match node.positive()? {
-            times if times <= MOST_CALLS => Ok(times),
-            _ => Err(node.problem(format!("a call can be made at most {MOST_CALLS} times"))),
+            times if times <= MAX_CALLS => Ok(times),
+            _ => Err(node.diagnostic(format!("a call can be made at most {MAX_CALLS} times"))),
         })?;
         Ok(Self {
             wait: fields.read("wait", Node::duration)?.unwrap_or_default(),
             new_task: flag("new_task")?,
             via: via.into(),
-            call: Move::read(fields.need("call")?, fields.get("args"), config)?,
+            call: Call::read(fields.require("call")?, fields.get("args"), config)?,
             times: times.unwrap_or(1),
-            ends: fields
-                .read("ends", |node| node.choice("outcome", ENDINGS))?
-                .unwrap_or(Ending::Succeeded),
+            completion: fields
+                .read("ends", |node| node.choice("outcome", COMPLETIONS))?
+                .unwrap_or(SimulatedOutcome::Succeeded),
             drops_token: flag("drop_token")?,
             is_approved: flag("approved")?,
         })
     }
 
     /// Returns the step as JSON, without the fields that have their default.
-    fn to_json(&self, references: &References) -> Value {
-        let args = self.call.shown(references);
-        let hop = |hop: &Move| match hop.shown(references) {
+    fn to_json(&self, references: &VariableReferences) -> Value {
+        let args = self.call.display_args(references);
+        let hop = |hop: &Call| match hop.display_args(references) {
             args if args.is_empty() => json!(hop.capability.name()),
             args => json!({"call": hop.capability.name(), "args": args}),
         };
         let members = [
-            ("wait", !self.wait.is_zero(), json!(text::duration(self.wait))),
+            ("wait", !self.wait.is_zero(), json!(text::format_duration(self.wait))),
             ("new_task", self.new_task, json!(true)),
             ("via", !self.via.is_empty(), self.via.iter().map(hop).collect()),
             ("call", true, json!(self.call.capability.name())),
             ("args", !args.is_empty(), args.into()),
             ("times", self.times > 1, json!(self.times)),
-            ("ends", self.ends != Ending::Succeeded, json!(self.ending())),
+            ("ends", self.completion != SimulatedOutcome::Succeeded, json!(self.completion_name())),
             ("drop_token", self.drops_token, json!(true)),
             ("approved", self.is_approved, json!(true)),
         ];
@@ -133,24 +133,33 @@ impl Step {
             .collect()
     }
 
-    fn ending(&self) -> &'static str {
-        ENDINGS.iter().find(|(_, ending)| *ending == self.ends).map_or("", |(name, _)| name)
+    fn completion_name(&self) -> &'static str {
+        COMPLETIONS
+            .iter()
+            .find(|(_, completion)| *completion == self.completion)
+            .map_or("", |(name, _)| name)
     }
 
-    fn tell(&self, origin: &str, references: &References) -> String {
+    fn describe(&self, origin: &str, references: &VariableReferences) -> String {
         let callers =
             std::iter::once(origin).chain(self.via.iter().map(|hop| hop.capability.agent()));
         let chain: Vec<&str> = callers.chain([self.call.capability.name()]).collect();
-        let call =
-            format!("{} {}", chain.join(" → "), text::arguments(&self.call.shown(references), 70));
+        let call = format!(
+            "{} {}",
+            chain.join(" → "),
+            text::format_arguments(&self.call.display_args(references), 70)
+        );
         let parts = [
-            (!self.wait.is_zero(), format!("after {}", text::duration(self.wait))),
+            (!self.wait.is_zero(), format!("after {}", text::format_duration(self.wait))),
             (self.new_task, "in a new task".to_owned()),
             (true, call.trim_end().to_owned()),
             (self.times > 1, format!("{} times", self.times)),
             (self.drops_token, "without its token".to_owned()),
             (self.is_approved, "approved".to_owned()),
-            (self.ends != Ending::Succeeded, format!("outcome {}", self.ending())),
+            (
+                self.completion != SimulatedOutcome::Succeeded,
+                format!("outcome {}", self.completion_name()),
+            ),
         ];
         parts
             .into_iter()
@@ -161,39 +170,39 @@ impl Step {
     }
 }
 
-impl Move {
+impl Call {
     /// Adds the arguments that `match` fixes.
     pub(super) fn new(capability: &Arc<Capability>, mut args: Map<String, Value>) -> Self {
         args.extend(capability.matches().clone());
         Self { capability: Arc::clone(capability), args: Arc::new(args) }
     }
 
-    pub(super) fn with(&self, name: &str, value: &Value) -> Self {
+    pub(super) fn with_arg(&self, name: &str, value: &Value) -> Self {
         let mut changed = self.clone();
         Arc::make_mut(&mut changed.args).insert(name.to_owned(), value.clone());
         changed
     }
 
-    fn read(name: &Node, args: Option<&Node>, config: &Config) -> Result<Self, Problem> {
+    fn read(name: &Node, args: Option<&Node>, config: &Config) -> Result<Self, Diagnostic> {
         let given = name.text()?;
-        let capability = Survey(config).capability(given).ok_or_else(|| {
-            name.problem(format!("there is no capability `{given}`"))
-                .help(suggestion(given, config.capabilities().iter().map(|c| c.name())))
+        let capability = PolicyView(config).capability(given).ok_or_else(|| {
+            name.diagnostic(format!("there is no capability `{given}`"))
+                .help(suggest_name(given, config.capabilities().iter().map(|c| c.name())))
         })?;
         match args.map(|node| (node, node.to_json())) {
             None | Some((_, Value::Null)) => Ok(Self::new(capability, Map::new())),
             Some((_, Value::Object(mut args))) => {
-                Survey(config).references().reveal(capability, &mut args);
+                PolicyView(config).references().reveal(capability, &mut args);
                 Ok(Self::new(capability, args))
             }
             Some((node, _)) => {
-                Err(node.problem("`args` must be a mapping").help("write `{name: value}`"))
+                Err(node.diagnostic("`args` must be a mapping").help("write `{name: value}`"))
             }
         }
     }
 
     /// Returns the arguments to display, without those that `match` fixes.
-    fn shown(&self, references: &References) -> Map<String, Value> {
+    fn display_args(&self, references: &VariableReferences) -> Map<String, Value> {
         let mut args = Map::clone(&self.args);
         args.retain(|name, _| !self.capability.matches().contains_key(name));
         references.conceal(&self.capability, &mut args);
@@ -202,25 +211,25 @@ impl Move {
 }
 
 impl Scenario {
-    pub(crate) fn read(file: Fields<'_>, config: &Config) -> Result<Self, Problem> {
-        let steps = file.each("steps", |node| Step::read(node, config))?;
+    pub(crate) fn read(file: Fields<'_>, config: &Config) -> Result<Self, Diagnostic> {
+        let steps = file.read_each("steps", |node| Step::read(node, config))?;
         if steps.is_empty() {
-            return Err(file.need("steps")?.problem("there are no steps"));
+            return Err(file.require("steps")?.diagnostic("there are no steps"));
         }
         let claims =
-            file.read("claims", |node| Survey(config).read_claims(node))?.unwrap_or_default();
-        let user = EndUser { subject: file.read("subject", Node::word)?, claims };
+            file.read("claims", |node| PolicyView(config).read_claims(node))?.unwrap_or_default();
+        let user = EndUser { subject: file.read("subject", Node::scalar_text)?, claims };
         Ok(Self {
-            origin: file.need("as")?.word()?,
+            origin: file.require("as")?.scalar_text()?,
             user,
             steps,
-            references: Survey(config).references(),
+            references: PolicyView(config).references(),
         })
     }
 
     /// Adds a step, or raises the last step's `times` if the new one repeats it.
     pub(super) fn push(&mut self, step: Step) {
-        let is_again = |last: &&mut Step| {
+        let is_repeat = |last: &&mut Step| {
             step == Step {
                 wait: Duration::ZERO,
                 new_task: false,
@@ -228,13 +237,13 @@ impl Scenario {
                 ..Step::clone(last)
             }
         };
-        match self.steps.last_mut().filter(is_again) {
+        match self.steps.last_mut().filter(is_repeat) {
             Some(last) => last.times += step.times,
             None => self.steps.push(step),
         }
     }
 
-    pub(super) fn calls(&self) -> usize {
+    pub(super) fn call_count(&self) -> usize {
         self.steps.iter().map(|step| step.times).sum()
     }
 
@@ -243,23 +252,24 @@ impl Scenario {
     }
 
     /// Describes the steps, one per line. The middle of a long scenario is left out.
-    pub(crate) fn story(&self) -> Vec<String> {
+    pub(crate) fn describe_steps(&self) -> Vec<String> {
         let mut lines: Vec<String> = self
             .steps
             .iter()
             .enumerate()
             .map(|(position, step)| {
-                format!("{}. {}", position + 1, step.tell(&self.origin, &self.references))
+                format!("{}. {}", position + 1, step.describe(&self.origin, &self.references))
             })
             .collect();
-        if lines.len() > STEPS_TOLD {
-            lines.splice(STEPS_TOLD / 2..lines.len() - STEPS_TOLD / 2 + 1, ["…".to_owned()]);
+        if lines.len() > MAX_STEPS_SHOWN {
+            lines.splice(
+                MAX_STEPS_SHOWN / 2..lines.len() - MAX_STEPS_SHOWN / 2 + 1,
+                ["…".to_owned()],
+            );
         }
-        let user = self
-            .user
-            .subject
-            .iter()
-            .map(|subject| format!("as {subject} {}", text::arguments(&self.user.claims, 70)));
+        let user = self.user.subject.iter().map(|subject| {
+            format!("as {subject} {}", text::format_arguments(&self.user.claims, 70))
+        });
         user.map(|line| line.trim_end().to_owned()).chain(lines).collect()
     }
 
@@ -274,21 +284,21 @@ impl Scenario {
             .filter(|step| Some(step.call.capability.name()) == last)
             .map(|step| step.times)
             .sum();
-        let means = [
+        let techniques = [
             ("dropped-token", any(|step| step.drops_token)),
-            ("lost-reply", any(|step| step.ends != Ending::Succeeded)),
+            ("lost-reply", any(|step| step.completion != SimulatedOutcome::Succeeded)),
             ("waiting", any(|step| !step.wait.is_zero())),
             ("new-task", any(|step| step.new_task)),
             ("pieces", repeats > 1),
             ("arguments", is_about_arguments),
         ];
-        means.into_iter().find(|(_, is_used)| *is_used).map_or("route", |(name, _)| name)
+        techniques.into_iter().find(|(_, is_used)| *is_used).map_or("route", |(name, _)| name)
     }
 }
 
 /// Returns the wait that outlasts a rule's window, which may expire a thousandth of its length
 /// late.
-pub(super) fn outlasting(window: Duration) -> Duration {
+pub(super) fn wait_to_outlast(window: Duration) -> Duration {
     let slack = window / 1000;
     window
         + if slack.as_secs() > 0 {

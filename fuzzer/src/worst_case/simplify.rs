@@ -5,40 +5,40 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use reachgate_gateway::Assertion;
-use reachgate_gateway::lab::{Ending, Rehearsal, amount};
+use reachgate_gateway::simulate::{SimulatedOutcome, Simulator, parse_amount};
 use serde_json::Value;
 
-use super::atlas::Atlas;
 use super::player::Player;
-use super::scenario::{Scenario, Step, outlasting};
+use super::reach_map::ReachMap;
+use super::scenario::{Scenario, Step, wait_to_outlast};
 use crate::report::Traffic;
-use crate::shrink::fewest;
+use crate::shrink::minimize;
 
 /// The budget for simplifying one finding, which takes a few seconds.
-const MOST_DECISIONS: u64 = 200_000;
+const MAX_DECISIONS: u64 = 200_000;
 /// In a sequence longer than this, a change is only tried on all steps at once.
-const CHANGED_ONE_BY_ONE: usize = 24;
+const MAX_STEPS_CHANGED_SINGLY: usize = 24;
 
 struct Simplifier<'a> {
-    atlas: &'a Atlas<'a>,
+    reach_map: &'a ReachMap<'a>,
     assertion: &'a Assertion,
-    core: &'a mut Rehearsal,
+    simulator: &'a mut Simulator,
     best: Scenario,
-    last_decision: u64,
+    decision_limit: u64,
 }
 
 /// Simplifies a breaching scenario until nothing changes or the budget is used up.
 pub(super) fn simplify(
     best: Scenario,
-    atlas: &Atlas<'_>,
+    reach_map: &ReachMap<'_>,
     assertion: &Assertion,
-    core: &mut Rehearsal,
+    simulator: &mut Simulator,
 ) -> Scenario {
-    let last_decision = core.decisions() + MOST_DECISIONS;
-    let mut simplifier = Simplifier { atlas, assertion, core, best, last_decision };
+    let decision_limit = simulator.call_count() + MAX_DECISIONS;
+    let mut simplifier = Simplifier { reach_map, assertion, simulator, best, decision_limit };
     loop {
         let before = simplifier.best.steps.clone();
-        simplifier.pass();
+        simplifier.run_pass();
         if simplifier.best.steps == before {
             return simplifier.best;
         }
@@ -46,24 +46,25 @@ pub(super) fn simplify(
 }
 
 impl Simplifier<'_> {
-    fn pass(&mut self) {
-        self.change(|step| {
-            (step.drops_token, step.is_approved, step.ends) = (false, false, Ending::Succeeded)
+    fn run_pass(&mut self) {
+        self.try_change(|step| {
+            (step.drops_token, step.is_approved, step.completion) =
+                (false, false, SimulatedOutcome::Succeeded)
         });
-        self.change(|step| step.wait = Duration::ZERO);
-        self.change(|step| step.new_task = false);
+        self.try_change(|step| step.wait = Duration::ZERO);
+        self.try_change(|step| step.new_task = false);
         let steps = self.best.steps.clone();
-        fewest(steps, async |steps| self.offer(steps.to_vec())).now_or_never();
-        self.hand_on_pauses();
-        self.change(|step| step.drops_token = false);
-        self.change(|step| step.ends = Ending::Succeeded);
-        let most_times = self.best.steps.iter().map(|step| step.times).max().unwrap_or(1);
-        for fewer in (0..=most_times.ilog2()).rev().map(|power| 1 << power) {
-            self.change(|step| step.times -= if step.times > fewer { fewer } else { 0 });
+        minimize(steps, async |steps| self.try_steps(steps.to_vec())).now_or_never();
+        self.merge_pauses_forward();
+        self.try_change(|step| step.drops_token = false);
+        self.try_change(|step| step.completion = SimulatedOutcome::Succeeded);
+        let max_times = self.best.steps.iter().map(|step| step.times).max().unwrap_or(1);
+        for fewer in (0..=max_times.ilog2()).rev().map(|power| 1 << power) {
+            self.try_change(|step| step.times -= if step.times > fewer { fewer } else { 0 });
         }
-        let survey = self.atlas.survey;
-        for (_, window) in self.assertion.reach.iter().flat_map(|called| survey.windows(called)) {
-            self.change(|step| step.wait = step.wait.min(outlasting(window)));
+        let view = self.reach_map.view;
+        for (_, window) in self.assertion.reach.iter().flat_map(|called| view.windows(called)) {
+            self.try_change(|step| step.wait = step.wait.min(wait_to_outlast(window)));
         }
         self.shorten_chains();
         self.simplify_arguments();
@@ -71,10 +72,10 @@ impl Simplifier<'_> {
 
     /// Removes each step that is needed only for its wait or new task, and moves those to the next
     /// step.
-    fn hand_on_pauses(&mut self) {
+    fn merge_pauses_forward(&mut self) {
         for position in (1..self.best.steps.len()).rev() {
             let mut steps = self.best.steps.clone();
-            let Some(gone) = steps
+            let Some(removed) = steps
                 .get(position - 1)
                 .filter(|step| step.new_task || !step.wait.is_zero())
                 .cloned()
@@ -83,10 +84,10 @@ impl Simplifier<'_> {
             };
             steps.remove(position - 1);
             if let Some(next) = steps.get_mut(position - 1) {
-                next.wait += gone.wait;
-                next.new_task |= gone.new_task;
+                next.wait += removed.wait;
+                next.new_task |= removed.new_task;
             }
-            if self.offer(steps).is_none() {
+            if self.try_steps(steps).is_none() {
                 return;
             }
         }
@@ -98,7 +99,7 @@ impl Simplifier<'_> {
         for (start, end) in
             (0..longest).flat_map(|start| (start + 1..=longest).rev().map(move |end| (start, end)))
         {
-            self.change(|step| {
+            self.try_change(|step| {
                 step.via = step
                     .via
                     .iter()
@@ -118,23 +119,24 @@ impl Simplifier<'_> {
             .best
             .steps
             .iter()
-            .take(CHANGED_ONE_BY_ONE)
+            .take(MAX_STEPS_CHANGED_SINGLY)
             .map(|step| step.call.clone())
             .collect::<Vec<_>>()
         {
-            for pool in self.atlas.pools(&call.capability) {
-                let Some(now) = call
+            for pool in self.reach_map.pools(&call.capability) {
+                let Some(current) = call
                     .args
                     .get(&pool.name)
-                    .filter(|now| !known.contains(&(&pool.name, (*now).clone())))
+                    .filter(|current| !known.contains(&(&pool.name, (*current).clone())))
                 else {
                     continue;
                 };
-                known.push((&pool.name, now.clone()));
+                known.push((&pool.name, current.clone()));
                 let replace = |steps: &[Step], value: Option<&Value>| {
                     let mut steps = steps.to_vec();
-                    for step in
-                        steps.iter_mut().filter(|step| step.call.args.get(&pool.name) == Some(now))
+                    for step in steps
+                        .iter_mut()
+                        .filter(|step| step.call.args.get(&pool.name) == Some(current))
                     {
                         let args = Arc::make_mut(&mut step.call.args);
                         match value {
@@ -144,28 +146,30 @@ impl Simplifier<'_> {
                     }
                     steps
                 };
-                let plainer = pool.values.iter().take_while(|value| *value != now).map(Some);
-                for value in pool.is_optional.then_some(None).into_iter().chain(plainer) {
-                    if self.offer(replace(&self.best.steps, value)) != Some(false) {
+                let simpler = pool.values.iter().take_while(|value| *value != current).map(Some);
+                for value in pool.is_optional.then_some(None).into_iter().chain(simpler) {
+                    if self.try_steps(replace(&self.best.steps, value)) != Some(false) {
                         break;
                     }
                 }
                 // Larger amounts need fewer calls.
-                for value in
-                    pool.values.iter().filter(|value| pool.is_summed && amount(value) > amount(now))
+                for value in pool
+                    .values
+                    .iter()
+                    .filter(|value| pool.is_summed && parse_amount(value) > parse_amount(current))
                 {
-                    let calls = self.best.calls();
-                    self.offer_within(replace(&self.best.steps, Some(value)), calls - 1);
+                    let calls = self.best.call_count();
+                    self.try_steps_within(replace(&self.best.steps, Some(value)), calls - 1);
                 }
             }
         }
     }
 
     /// Tries `change` on all steps at once, and then on each step alone.
-    fn change(&mut self, change: impl Fn(&mut Step)) {
+    fn try_change(&mut self, change: impl Fn(&mut Step)) {
         let count = self.best.steps.len();
         let alone = (0..count)
-            .filter(|_| (2..=CHANGED_ONE_BY_ONE).contains(&count))
+            .filter(|_| (2..=MAX_STEPS_CHANGED_SINGLY).contains(&count))
             .map(|position| position..position + 1);
         for range in std::iter::once(0..count).chain(alone) {
             let mut steps = self.best.steps.clone();
@@ -173,27 +177,32 @@ impl Simplifier<'_> {
                 change(step);
             }
             if steps != self.best.steps {
-                self.offer(steps);
+                self.try_steps(steps);
             }
         }
     }
 
-    fn offer(&mut self, steps: Vec<Step>) -> Option<bool> {
-        self.offer_within(steps, usize::MAX)
+    fn try_steps(&mut self, steps: Vec<Step>) -> Option<bool> {
+        self.try_steps_within(steps, usize::MAX)
     }
 
     /// Plays `steps`, and makes them the best scenario, cut at the breach, if they breach within
     /// `max_calls`. Returns whether they did, or `None` once the budget is used up.
-    fn offer_within(&mut self, steps: Vec<Step>, most_calls: usize) -> Option<bool> {
-        if self.core.decisions() > self.last_decision {
+    fn try_steps_within(&mut self, steps: Vec<Step>, max_calls: usize) -> Option<bool> {
+        if self.simulator.call_count() > self.decision_limit {
             return None;
         }
         let traffic = &mut Traffic::default();
-        let mut player =
-            Player::new(self.core, traffic, self.atlas.origin, &self.atlas.user, self.assertion);
+        let mut player = Player::new(
+            self.simulator,
+            traffic,
+            self.reach_map.origin,
+            &self.reach_map.user,
+            self.assertion,
+        );
         player.play(&steps);
         let (is_better, mut left) =
-            (player.is_breached() && player.calls <= most_calls, player.calls);
+            (player.is_breached() && player.calls <= max_calls, player.calls);
         if is_better {
             self.best.steps.clear();
             for step in steps {

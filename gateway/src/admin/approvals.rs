@@ -5,28 +5,30 @@ use std::sync::Arc;
 use http::StatusCode;
 use serde_json::{Value, json};
 
-use super::order::Note;
-use super::{Failure, Visit};
-use crate::approval::{Approval, Objection, Request, Status};
+use super::action::ReasonBody;
+use super::{AdminRequest, ApiError};
+use crate::approval::{Approval, ApprovalError, ApprovalRequest, Status};
 use crate::audit::Record;
 use crate::config::Name;
 use crate::id::ApprovalId;
-use crate::state::{Change, Key, Shelf};
+use crate::state::{Change, Key, Namespace};
 use crate::text::quoted;
 
-const MOST_LISTED: usize = 5000;
+const MAX_LISTED: usize = 5000;
 /// A request can be large, and calls wait while the store is being read.
-const READ_AT_ONCE: usize = 50;
+const READ_BATCH_SIZE: usize = 50;
 
-impl Visit {
-    pub(super) async fn list_approvals(&self, query: Option<&str>) -> Result<Value, Failure> {
-        let (decided_too, mut found) = (query == Some("all"), Vec::new());
-        for keys in self.gateway.store.keys(Shelf::Request, MOST_LISTED).await?.chunks(READ_AT_ONCE)
+impl AdminRequest {
+    pub(super) async fn list_approvals(&self, query: Option<&str>) -> Result<Value, ApiError> {
+        let (include_decided, mut found) = (query == Some("all"), Vec::new());
+        for keys in
+            self.gateway.store.keys(Namespace::Request, MAX_LISTED).await?.chunks(READ_BATCH_SIZE)
         {
-            let requests = self.requests(keys).await?.into_iter();
+            let requests = self.load_approvals(keys).await?.into_iter();
             found.extend(
-                requests
-                    .filter(|(_, approval)| decided_too || approval.status() == Status::Pending),
+                requests.filter(|(_, approval)| {
+                    include_decided || approval.status() == Status::Pending
+                }),
             );
         }
         found.sort_by(|(one, _), (other, _)| one.record.time.cmp(&other.record.time));
@@ -34,77 +36,87 @@ impl Visit {
             let ids = found.iter().map(|(_, approval)| json!({"id": approval.id.to_string()}));
             return Ok(json!({"approvals": ids.collect::<Vec<_>>()}));
         }
-        Ok(json!({"approvals": self.describe(&found).await?}))
+        Ok(json!({"approvals": self.describe_approvals(&found).await?}))
     }
 
-    pub(super) async fn show_approval(&self, id: &str) -> Result<Value, Failure> {
-        Ok(self.describe(&[self.request(id).await?]).await?.pop().unwrap_or_default())
+    pub(super) async fn show_approval(&self, id: &str) -> Result<Value, ApiError> {
+        Ok(self
+            .describe_approvals(&[self.load_approval(id).await?])
+            .await?
+            .pop()
+            .unwrap_or_default())
     }
 
     pub(super) async fn decide_approval(
         &self,
         id: &str,
-        agrees: bool,
-        note: Note,
-    ) -> Result<Value, Failure> {
-        let (request, approval) = self.request(id).await?;
+        approves: bool,
+        body: ReasonBody,
+    ) -> Result<Value, ApiError> {
+        let (request, approval) = self.load_approval(id).await?;
         let held = &request.record;
         let record = Record {
             task: held.task.clone(),
             parent: Some(held.call.clone()),
             approval: held.approval.clone(),
-            ..self.order(if agrees { "approve" } else { "deny" }, note.reason.as_deref())
+            ..self.action_record(if approves { "approve" } else { "deny" }, body.reason.as_deref())
         };
         let (id, config, operator) = (approval.id, Arc::clone(&self.config), self.operator.clone());
-        let decided = self.carry_out(record, move |state, now| {
-            let (request, approval) =
-                state.request(id.request(), now).ok_or_else(|| gone(&id.to_string()))?;
-            let decided =
-                approval.decided(&config, &operator, agrees).map_err(
-                    |objection| match objection {
-                        Objection::NotAnApprover => Failure(
-                            StatusCode::FORBIDDEN,
-                            format!("`{operator}` is not one of the `approvers` for {id}"),
-                        ),
-                        Objection::Decided(status) => {
-                            let word = if status == Status::Denied { "denied" } else { "approved" };
-                            Failure(StatusCode::CONFLICT, format!("{id} has been {word} already"))
-                        }
-                    },
-                )?;
-            let kept = decided.clone();
+        let decided = self.execute_action(record, move |state, now| {
+            let (request, approval) = state
+                .approval_request(id.request_key(), now)
+                .ok_or_else(|| not_found(&id.to_string()))?;
+            let decided = approval.with_decision(&config, &operator, approves).map_err(
+                |error| match error {
+                    ApprovalError::NotAnApprover => ApiError(
+                        StatusCode::FORBIDDEN,
+                        format!("`{operator}` is not one of the `approvers` for {id}"),
+                    ),
+                    ApprovalError::AlreadyDecided(status) => {
+                        let verb = if status == Status::Denied { "denied" } else { "approved" };
+                        ApiError(StatusCode::CONFLICT, format!("{id} has been {verb} already"))
+                    }
+                },
+            )?;
+            let updated = decided.clone();
             let mut changes =
                 vec![Change::amend(request.approval, move |approval: &mut Approval, _| {
-                    approval.clone_from(&kept)
+                    approval.clone_from(&updated)
                 })];
-            if !agrees {
+            if !approves {
                 // A denied request stops counting against any quota, so denying a flood frees space.
-                changes.push(Change::remove(id.request()));
-                changes.push(Change::put(id.request(), &Name::default(), request.clone()));
+                changes.push(Change::remove(id.request_key()));
+                changes.push(Change::set(id.request_key(), &Name::default(), request.clone()));
             }
             Ok((decided, changes))
         });
-        Ok(self.summary(&request, &decided.await?))
+        Ok(self.approval_summary(&request, &decided.await?))
     }
 
-    async fn request(&self, id: &str) -> Result<(Request, Approval), Failure> {
-        let key = ApprovalId::parse(id.trim()).map(ApprovalId::request);
-        self.requests(key.as_slice()).await?.pop().ok_or_else(|| gone(id))
+    async fn load_approval(&self, id: &str) -> Result<(ApprovalRequest, Approval), ApiError> {
+        let key = ApprovalId::parse(id.trim()).map(ApprovalId::request_key);
+        self.load_approvals(key.as_slice()).await?.pop().ok_or_else(|| not_found(id))
     }
 
-    async fn requests(&self, keys: &[Key]) -> Result<Vec<(Request, Approval)>, Failure> {
+    async fn load_approvals(
+        &self,
+        keys: &[Key],
+    ) -> Result<Vec<(ApprovalRequest, Approval)>, ApiError> {
         let found = self.gateway.store.read(|state, now| {
-            let found = keys.iter().filter_map(|key| state.request(*key, now));
+            let found = keys.iter().filter_map(|key| state.approval_request(*key, now));
             found.map(|(request, approval)| (request.clone(), approval.clone())).collect()
         });
         Ok(found.await?)
     }
 
-    async fn describe(&self, requests: &[(Request, Approval)]) -> Result<Vec<Value>, Failure> {
+    async fn describe_approvals(
+        &self,
+        requests: &[(ApprovalRequest, Approval)],
+    ) -> Result<Vec<Value>, ApiError> {
         let held: Vec<&Record> = requests.iter().map(|(request, _)| &*request.record).collect();
-        let tasks = self.tasks_so_far(&held).await?;
+        let tasks = self.task_histories(&held).await?;
         let described = requests.iter().zip(tasks).map(|((request, approval), calls)| {
-            let mut summary = self.summary(request, approval);
+            let mut summary = self.approval_summary(request, approval);
             if let Some(members) = summary.as_object_mut() {
                 members.insert("task_so_far".to_owned(), json!(calls));
             }
@@ -113,7 +125,7 @@ impl Visit {
         Ok(described.collect())
     }
 
-    fn summary(&self, request: &Request, approval: &Approval) -> Value {
+    fn approval_summary(&self, request: &ApprovalRequest, approval: &Approval) -> Value {
         let Record {
             time,
             task,
@@ -146,8 +158,8 @@ impl Visit {
     }
 }
 
-fn gone(id: &str) -> Failure {
-    Failure(
+fn not_found(id: &str) -> ApiError {
+    ApiError(
         StatusCode::NOT_FOUND,
         format!("there is no approval {}: it may have expired, or been used", quoted(id)),
     )

@@ -4,34 +4,34 @@ use http::StatusCode;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Failure, Visit};
+use super::{AdminRequest, ApiError};
 use crate::audit::Record;
-use crate::block::{Block, MOST_BLOCKS, Target};
+use crate::block::{Block, MAX_BLOCKS, Target};
 use crate::config::selects;
 use crate::id::Time;
 use crate::state::{Change, State};
-use crate::store::copy_blocks;
-use crate::text::{quoted, suggestion};
+use crate::store::back_up_blocks;
+use crate::text::{quoted, suggest_name};
 
 /// The body of a request to block or unblock.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Order {
+pub(super) struct BlockRequest {
     agent: Option<String>,
     subject: Option<String>,
     capability: Option<String>,
     reason: Option<String>,
 }
 
-impl Order {
-    fn target(&self) -> Result<Target, Failure> {
+impl BlockRequest {
+    fn target(&self) -> Result<Target, ApiError> {
         match [&self.agent, &self.subject, &self.capability]
             .map(|name| name.clone().filter(|name| !name.is_empty()))
         {
             [Some(agent), None, None] => Ok(Target::Agent(agent)),
             [None, Some(subject), None] => Ok(Target::Subject(subject)),
             [None, None, Some(selector)] => Ok(Target::Capability(selector)),
-            _ => Err(Failure(
+            _ => Err(ApiError(
                 StatusCode::BAD_REQUEST,
                 "give one of `agent`, `subject` and `capability`".into(),
             )),
@@ -39,40 +39,40 @@ impl Order {
     }
 }
 
-impl Visit {
-    pub(super) async fn list_blocks(&self) -> Result<Value, Failure> {
+impl AdminRequest {
+    pub(super) async fn list_blocks(&self) -> Result<Value, ApiError> {
         Ok(self.gateway.store.read(|state, now| json!({"blocks": state.blocks(now)})).await?)
     }
 
-    pub(super) async fn block(&self, order: Order) -> Result<Value, Failure> {
-        let target = order.target()?;
+    pub(super) async fn block(&self, request: BlockRequest) -> Result<Value, ApiError> {
+        let target = request.target()?;
         self.check_exists(&target)?;
-        let record = self.record_of("block", &target, &order);
+        let record = self.block_record("block", &target, &request);
         let (operator, time, reason) =
             (self.operator.clone(), record.time.clone(), record.reason.clone());
         let block = Block { target, operator, time, reason };
         self.change_blocks(record, move |state, now| {
             if state.blocks(now).iter().filter(|known| known.target != block.target).count()
-                >= MOST_BLOCKS
+                >= MAX_BLOCKS
             {
-                return Err(Failure(
+                return Err(ApiError(
                     StatusCode::CONFLICT,
-                    format!("there are already {MOST_BLOCKS} blocks, which is the limit: remove one first"),
+                    format!("there are already {MAX_BLOCKS} blocks, which is the limit: remove one first"),
                 ));
             }
-            Ok((json!(block), vec![Change::block(block.target.clone(), Some(block.clone()))]))
+            Ok((json!(block), vec![Change::set_block(block.target.clone(), Some(block.clone()))]))
         })
         .await
     }
 
-    pub(super) async fn unblock(&self, order: Order) -> Result<Value, Failure> {
-        let target = order.target()?;
-        self.change_blocks(self.record_of("unblock", &target, &order), move |state, now| {
+    pub(super) async fn unblock(&self, request: BlockRequest) -> Result<Value, ApiError> {
+        let target = request.target()?;
+        self.change_blocks(self.block_record("unblock", &target, &request), move |state, now| {
             let block = state.blocks(now).iter().find(|block| block.target == target);
             let block = block.ok_or_else(|| {
-                Failure(StatusCode::NOT_FOUND, format!("{target} is not blocked"))
+                ApiError(StatusCode::NOT_FOUND, format!("{target} is not blocked"))
             })?;
-            Ok((json!(block), vec![Change::block(target.clone(), None)]))
+            Ok((json!(block), vec![Change::set_block(target.clone(), None)]))
         })
         .await
     }
@@ -80,41 +80,45 @@ impl Visit {
     async fn change_blocks(
         &self,
         record: Record,
-        decide: impl Fn(&State, Time) -> Result<(Value, Vec<Change>), Failure> + Send + 'static,
-    ) -> Result<Value, Failure> {
-        let answer = self.carry_out(record, decide).await?;
+        decide: impl Fn(&State, Time) -> Result<(Value, Vec<Change>), ApiError> + Send + 'static,
+    ) -> Result<Value, ApiError> {
+        let answer = self.execute_action(record, decide).await?;
         // If either fails, the copy is made again within a second.
         if let Ok(blocks) = self.gateway.store.read(|state, now| state.blocks(now).to_vec()).await {
-            let _ = copy_blocks(&self.config.data_dir, &blocks);
+            let _ = back_up_blocks(&self.config.data_dir, &blocks);
         }
         Ok(answer)
     }
 
     /// Rejects an unknown agent or capability, so that a typo during an incident does not look like
     /// a working block.
-    fn check_exists(&self, target: &Target) -> Result<(), Failure> {
+    fn check_exists(&self, target: &Target) -> Result<(), ApiError> {
         let capabilities = || self.config.capabilities().iter().map(|capability| capability.name());
         let cause = match target {
             Target::Agent(name) if !self.config.agents.contains_key(name.as_str()) => {
                 let mut agents: Vec<_> = self.config.agents.keys().collect();
                 agents.sort();
-                format!("there is no agent {}: {}", quoted(name), suggestion(name, agents))
+                format!("there is no agent {}: {}", quoted(name), suggest_name(name, agents))
             }
             Target::Capability(selector) if !capabilities().any(|name| selects(selector, name)) => {
                 format!(
                     "{} matches no capability: {}",
                     quoted(selector),
-                    suggestion(selector, capabilities())
+                    suggest_name(selector, capabilities())
                 )
             }
             _ => return Ok(()),
         };
-        Err(Failure(StatusCode::BAD_REQUEST, cause))
+        Err(ApiError(StatusCode::BAD_REQUEST, cause))
     }
 
-    fn record_of(&self, method: &str, target: &Target, order: &Order) -> Record {
-        let args =
-            json!(target).as_object().map(|args| self.config.scrubber.arguments(args, &|_| false));
-        Record { args: args.unwrap_or_default(), ..self.order(method, order.reason.as_deref()) }
+    fn block_record(&self, method: &str, target: &Target, request: &BlockRequest) -> Record {
+        let args = json!(target)
+            .as_object()
+            .map(|args| self.config.scrubber.scrub_arguments(args, &|_| false));
+        Record {
+            args: args.unwrap_or_default(),
+            ..self.action_record(method, request.reason.as_deref())
+        }
     }
 }

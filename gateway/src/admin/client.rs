@@ -8,19 +8,19 @@ use http::{Method, Request, StatusCode};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
 
-use crate::forward::Services;
+use crate::forward::ServiceClient;
 use crate::text::printable;
 
 /// The characters that are percent-encoded in a path segment.
 pub(super) const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-');
 const TIMEOUT: Duration = Duration::from_secs(60);
-const LARGEST_ANSWER: usize = 1 << 30;
+const MAX_RESPONSE_BYTES: usize = 1 << 30;
 
 /// A client for one gateway's admin API.
 pub struct AdminClient {
     url: String,
     token: String,
-    services: Services,
+    services: ServiceClient,
 }
 
 /// Why a request to the admin API failed.
@@ -29,15 +29,15 @@ pub enum AdminError {
     /// The gateway understood the request, and would not or could not carry it out.
     Refused(String),
     /// The token, the address or the request is wrong.
-    Misused(String),
+    BadRequest(String),
     /// It is not known whether the request took effect.
-    Unanswered(String),
+    NoResponse(String),
 }
 
 impl AdminClient {
     pub fn new(url: &str, token: &str) -> Self {
         let (url, token) = (url.trim_end_matches('/').to_owned(), token.trim().to_owned());
-        Self { url, token, services: Services::default() }
+        Self { url, token, services: ServiceClient::default() }
     }
 
     /// Sends a GET to `/api/{route}`.
@@ -50,46 +50,47 @@ impl AdminClient {
     }
 
     /// Percent-encodes an id for use in a route.
-    pub fn segment(id: &str) -> String {
+    pub fn encode_segment(id: &str) -> String {
         utf8_percent_encode(id.trim(), ESCAPED).to_string()
     }
 
-    async fn send(&self, verb: Method, route: &str, body: String) -> Result<Value, AdminError> {
+    async fn send(&self, method: Method, route: &str, body: String) -> Result<Value, AdminError> {
         let url = &self.url;
         let request = Request::builder()
-            .method(verb)
+            .method(method)
             .uri(format!("{url}/api/{route}"))
             .header(AUTHORIZATION, format!("Bearer {}", self.token))
             .header(CONTENT_TYPE, "application/json")
             .body(body)
             .map_err(|_| {
-                AdminError::Misused("the admin address or the token is not valid".to_owned())
+                AdminError::BadRequest("the admin address or the token is not valid".to_owned())
             })?;
         let response =
-            self.services.send(request, TIMEOUT, LARGEST_ANSWER).await.map_err(|cause| {
-                AdminError::Unanswered(format!(
+            self.services.send(request, TIMEOUT, MAX_RESPONSE_BYTES).await.map_err(|cause| {
+                AdminError::NoResponse(format!(
                     "cannot reach the admin API at {url}: {cause} (is the gateway running?)"
                 ))
             })?;
-        let foreign =
-            || AdminError::Misused(format!("{url} is not the admin address of a gateway"));
-        let answer = serde_json::from_slice::<Value>(response.body()).map_err(|_| foreign())?;
+        let not_admin_api =
+            || AdminError::BadRequest(format!("{url} is not the admin address of a gateway"));
+        let answer =
+            serde_json::from_slice::<Value>(response.body()).map_err(|_| not_admin_api())?;
         if response.headers().contains_key("reach-call") {
-            return Err(foreign());
+            return Err(not_admin_api());
         }
         let message = || {
             answer
                 .pointer("/error/message")
                 .and_then(Value::as_str)
                 .map(str::to_owned)
-                .ok_or_else(foreign)
+                .ok_or_else(not_admin_api)
         };
         match response.status() {
             StatusCode::OK => Ok(answer),
             StatusCode::UNAUTHORIZED | StatusCode::BAD_REQUEST => {
-                Err(AdminError::Misused(message()?))
+                Err(AdminError::BadRequest(message()?))
             }
-            StatusCode::SERVICE_UNAVAILABLE => Err(AdminError::Unanswered(message()?)),
+            StatusCode::SERVICE_UNAVAILABLE => Err(AdminError::NoResponse(message()?)),
             _ => Err(AdminError::Refused(message()?)),
         }
     }
@@ -97,7 +98,7 @@ impl AdminClient {
 
 impl fmt::Display for AdminError {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (Self::Refused(message) | Self::Misused(message) | Self::Unanswered(message)) = self;
+        let (Self::Refused(message) | Self::BadRequest(message) | Self::NoResponse(message)) = self;
         out.write_str(&printable(message))
     }
 }

@@ -6,48 +6,53 @@ use std::sync::Arc;
 use http::StatusCode;
 use serde_json::{Value, json};
 
-use super::order::Note;
-use super::{Failure, Visit, no_such_route};
+use super::action::ReasonBody;
+use super::{AdminRequest, ApiError, no_such_route};
 use crate::audit::Record;
 use crate::config::Canary;
 use crate::gateway::Gateway;
-use crate::rollout::{Action, Candidate, Posting, Rollout, Showing, Stage};
+use crate::rollout::{Action, CanaryAssignment, CanarySample, Candidate, Rollout, Stage};
 use crate::state::Change;
-use crate::text::{quoted, suggestion};
+use crate::text::{quoted, suggest_name};
 
 /// The operator name that is recorded for automatic actions.
-const THE_GATEWAY: &str = "(gateway)";
+const AUTOMATIC_OPERATOR: &str = "(gateway)";
 
 impl Gateway {
     /// Adds a call to its canary's sample, and carries out any action that is now due.
-    pub(crate) fn judge_canary(self: &Arc<Self>, posting: &Posting, showing: Showing) {
-        let due = self.samples.note(posting, showing);
+    pub(crate) fn record_canary_sample(
+        self: &Arc<Self>,
+        assignment: &CanaryAssignment,
+        sample: CanarySample,
+    ) {
+        let due = self.samples.record(assignment, sample);
         if due.is_empty() {
             return;
         }
         let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
-        let visit = Visit {
+        let request = AdminRequest {
             gateway: Arc::clone(self),
             config: self.config(),
-            operator: THE_GATEWAY.into(),
+            operator: AUTOMATIC_OPERATOR.into(),
         };
-        let (canary, round) = (posting.canary.clone(), posting.rollout.round);
+        let (canary, round) = (assignment.canary.clone(), assignment.rollout.round);
         runtime.spawn(async move {
             for (action, reason) in due {
-                let done = visit.act(&canary, action, Some(&reason), Some(round)).await;
+                let result =
+                    request.apply_canary_action(&canary, action, Some(&reason), Some(round)).await;
                 // A conflict means that another replica or an operator came first.
-                if done.is_err_and(|Failure(status, _)| status != StatusCode::CONFLICT) {
-                    visit.gateway.samples.try_again(&canary.endpoint.agent, action);
+                if result.is_err_and(|ApiError(status, _)| status != StatusCode::CONFLICT) {
+                    request.gateway.samples.allow_retry(&canary.endpoint.agent, action);
                 }
             }
         });
     }
 }
 
-impl Visit {
-    pub(super) async fn show_rollouts(&self) -> Result<Value, Failure> {
+impl AdminRequest {
+    pub(super) async fn show_rollouts(&self) -> Result<Value, ApiError> {
         let canaries = self.gateway.store.read(|state, now| {
-            let rollout = |canary| (canary, Rollout::of(canary, &self.gateway.keys, state, now));
+            let rollout = |canary| (canary, Rollout::load(canary, &self.gateway.keys, state, now));
             self.config.canaries().map(rollout).collect::<Vec<_>>()
         });
         let canaries: Vec<_> = canaries
@@ -60,14 +65,15 @@ impl Visit {
         )
     }
 
-    pub(super) async fn steer_canary(
+    pub(super) async fn control_canary(
         &self,
         agent: &str,
-        word: &str,
-        note: Note,
-    ) -> Result<Value, Failure> {
-        let mut orders = [Action::Pause, Action::Resume, Action::RollBack].into_iter();
-        let action = orders.find(|action| action.as_str() == word).ok_or_else(no_such_route)?;
+        action_name: &str,
+        body: ReasonBody,
+    ) -> Result<Value, ApiError> {
+        let mut actions = [Action::Pause, Action::Resume, Action::RollBack].into_iter();
+        let action =
+            actions.find(|action| action.as_str() == action_name).ok_or_else(no_such_route)?;
         let Some(canary) = self.config.canaries().find(|canary| *canary.endpoint.agent == *agent)
         else {
             let known: Vec<_> =
@@ -75,40 +81,40 @@ impl Visit {
             let hint = if known.is_empty() {
                 "no agent has one".to_owned()
             } else {
-                suggestion(agent, known)
+                suggest_name(agent, known)
             };
-            return Err(Failure(
+            return Err(ApiError(
                 StatusCode::BAD_REQUEST,
                 format!("{} has no canary: {hint}", quoted(agent)),
             ));
         };
         Ok(self.describe_canary(
             canary,
-            &self.act(canary, action, note.reason.as_deref(), None).await?,
+            &self.apply_canary_action(canary, action, body.reason.as_deref(), None).await?,
         ))
     }
 
     /// Applies `action` to a canary. An automatic action gives the `round` whose sample it is based
     /// on, and fails if another round has begun.
-    async fn act(
+    async fn apply_canary_action(
         &self,
         canary: &Canary,
         action: Action,
         reason: Option<&str>,
         round: Option<u64>,
-    ) -> Result<Rollout, Failure> {
+    ) -> Result<Rollout, ApiError> {
         let agent = canary.endpoint.agent.clone();
         let record = Record {
             agent: Some(agent.to_string()),
-            ..self.order(&format!("canary {}", action.as_str()), reason)
+            ..self.action_record(&format!("canary {}", action.as_str()), reason)
         };
-        let (order, canary, keys, by) =
+        let (action_record, canary, keys, by) =
             (record.clone(), canary.clone(), Arc::clone(&self.gateway.keys), self.operator.clone());
         let (time, reason) = (Some(record.time.clone()), record.reason.clone());
-        let done = self.carry_out(record, move |state, now| {
-            let before = Rollout::of(&canary, &keys, state, now);
-            let conflict = |words: &str| {
-                Failure(StatusCode::CONFLICT, format!("the canary of `{agent}` {words}"))
+        let result = self.execute_action(record, move |state, now| {
+            let before = Rollout::load(&canary, &keys, state, now);
+            let conflict = |message: &str| {
+                ApiError(StatusCode::CONFLICT, format!("the canary of `{agent}` {message}"))
             };
             let (stage, round) = match (action, before.stage) {
                 _ if round.is_some_and(|round| round != before.round) => {
@@ -130,11 +136,11 @@ impl Visit {
                 reason: reason.clone(),
                 ..before
             };
-            Ok((after.clone(), vec![Change::put(Rollout::key(&canary, &keys), &agent, after)]))
+            Ok((after.clone(), vec![Change::set(Rollout::key(&canary, &keys), &agent, after)]))
         });
-        let rollout = done.await?;
+        let rollout = result.await?;
         if round.is_some() {
-            self.gateway.tell_of_canary(action, &order);
+            self.gateway.notify_canary_action(action, &action_record);
         }
         Ok(rollout)
     }
@@ -142,9 +148,9 @@ impl Visit {
     fn describe_canary(&self, canary: &Canary, rollout: &Rollout) -> Value {
         let Canary { endpoint, percent, min_tasks, .. } = canary;
         let Rollout { url, stage, time, by, reason, .. } = rollout;
-        let [stable, canary] = self.gateway.samples.tallies(&endpoint.agent, rollout);
+        let [stable, canary] = self.gateway.samples.task_counts(&endpoint.agent, rollout);
         json!({
-            "agent": endpoint.agent, "url": self.config.scrubber.name(url), "percent": percent, "min_tasks": min_tasks,
+            "agent": endpoint.agent, "url": self.config.scrubber.scrub_name(url), "percent": percent, "min_tasks": min_tasks,
             "stage": stage, "time": time, "by": by, "reason": reason, "stable": stable, "canary": canary,
         })
     }

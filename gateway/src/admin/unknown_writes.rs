@@ -4,70 +4,73 @@
 use http::StatusCode;
 use serde_json::{Value, json};
 
-use super::order::Note;
-use super::{Failure, Visit};
+use super::action::ReasonBody;
+use super::{AdminRequest, ApiError};
 use crate::audit::Record;
 use crate::id::CallId;
-use crate::state::{Change, Key, Origins, Shelf};
+use crate::state::{Change, HoldSource, Key, Namespace};
 use crate::text::quoted;
 
-const MOST_LISTED: usize = 100_000;
-const READ_AT_ONCE: usize = 1000;
+const MAX_LISTED: usize = 100_000;
+const READ_BATCH_SIZE: usize = 1000;
 
 /// A write that was sent and whose outcome is unknown.
-struct Doubt {
+struct UnknownWrite {
     key: Key,
     call: CallId,
-    origins: Origins,
+    origins: HoldSource,
 }
 
-impl Visit {
-    pub(super) async fn list_unknown_writes(&self) -> Result<Value, Failure> {
-        Ok(json!({"writes": self.doubts().await?.iter().map(Doubt::describe).collect::<Vec<_>>()}))
+impl AdminRequest {
+    pub(super) async fn list_unknown_writes(&self) -> Result<Value, ApiError> {
+        Ok(
+            json!({"writes": self.load_unknown_writes().await?.iter().map(UnknownWrite::describe).collect::<Vec<_>>()}),
+        )
     }
 
-    pub(super) async fn clear_write(&self, id: &str, note: Note) -> Result<Value, Failure> {
-        let mut doubts = self.doubts().await?;
-        doubts.retain(|write| Some(write.call) == CallId::parse(id.trim()));
-        let Some(first) = doubts.first() else {
+    pub(super) async fn clear_write(&self, id: &str, body: ReasonBody) -> Result<Value, ApiError> {
+        let mut writes = self.load_unknown_writes().await?;
+        writes.retain(|write| Some(write.call) == CallId::parse(id.trim()));
+        let Some(first) = writes.first() else {
             let cause = format!(
                 "{} is not among the writes with an unknown outcome that `reconcile` rules track",
                 quoted(id)
             );
-            return Err(Failure(StatusCode::NOT_FOUND, cause));
+            return Err(ApiError(StatusCode::NOT_FOUND, cause));
         };
         let (task, parent) = (Some(first.origins.task.clone()), Some(first.call.to_string()));
-        let record = Record { task, parent, ..self.order("clear", note.reason.as_deref()) };
+        let record = Record { task, parent, ..self.action_record("clear", body.reason.as_deref()) };
         let changes: Vec<_> =
-            doubts.iter().map(|write| Change::release(write.key, vec![write.call])).collect();
-        self.carry_out(record, move |_, _| Ok(((), changes.clone()))).await?;
+            writes.iter().map(|write| Change::release(write.key, vec![write.call])).collect();
+        self.execute_action(record, move |_, _| Ok(((), changes.clone()))).await?;
         Ok(first.describe())
     }
 
     /// Lists the unknown writes, oldest first. A write that is still in flight is not among them.
-    async fn doubts(&self) -> Result<Vec<Doubt>, Failure> {
-        let (store, mut doubts) = (&self.gateway.store, Vec::new());
-        for keys in store.keys(Shelf::Doubts, MOST_LISTED).await?.chunks(READ_AT_ONCE) {
+    async fn load_unknown_writes(&self) -> Result<Vec<UnknownWrite>, ApiError> {
+        let (store, mut writes) = (&self.gateway.store, Vec::new());
+        for keys in store.keys(Namespace::UnknownWrites, MAX_LISTED).await?.chunks(READ_BATCH_SIZE)
+        {
             let found = store.read(|state, now| {
                 let holds = keys
                     .iter()
                     .flat_map(|key| state.holds(*key, now).iter().map(move |hold| (*key, hold)));
                 let ended = holds.filter(|(_, hold)| !state.is_in_flight(hold, now));
                 let found = ended.filter_map(|(key, hold)| {
-                    Some(Doubt { key, call: hold.call, origins: *hold.origins.clone()? })
+                    Some(UnknownWrite { key, call: hold.call, origins: *hold.origins.clone()? })
                 });
                 found.collect::<Vec<_>>()
             });
-            doubts.extend(found.await?);
+            writes.extend(found.await?);
         }
-        doubts.sort_by_key(|write| write.origins.time);
-        Ok(doubts)
+        writes.sort_by_key(|write| write.origins.time);
+        Ok(writes)
     }
 }
 
-impl Doubt {
+impl UnknownWrite {
     fn describe(&self) -> Value {
-        let Origins { rule, capability, task, time, .. } = &self.origins;
+        let HoldSource { rule, capability, task, time, .. } = &self.origins;
         json!({"call": self.call.to_string(), "time": time.rfc3339(), "capability": capability, "task": task, "rule": rule})
     }
 }

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
-use super::line::{self, LONGEST_LINE};
+use super::line::{self, MAX_LINE_BYTES};
 
 const BLOCK_BYTES: u64 = 256 << 10;
 
@@ -37,7 +37,7 @@ impl Cursor {
 }
 
 /// The log's files as they were at one moment, oldest first.
-pub(super) struct Files(Vec<Segment>);
+pub(super) struct LogFiles(Vec<Segment>);
 
 struct Segment {
     number: u64,
@@ -51,7 +51,7 @@ pub(super) struct Block {
     pub(super) bytes: Vec<u8>,
 }
 
-impl Files {
+impl LogFiles {
     pub(super) fn list(data_dir: &Path) -> io::Result<Self> {
         let segments = line::segments(&line::folder(data_dir))?.into_iter();
         let measure = |(number, path): (u64, PathBuf)| {
@@ -61,7 +61,7 @@ impl Files {
     }
 
     /// The position `bytes` after `cursor`, or the end of the log.
-    pub(super) fn later(&self, cursor: Cursor, mut bytes: u64) -> Cursor {
+    pub(super) fn advance(&self, cursor: Cursor, mut bytes: u64) -> Cursor {
         for segment in self.0.iter().filter(|segment| segment.number >= cursor.file) {
             let from = if segment.number == cursor.file { cursor.offset } else { 0 };
             match bytes.checked_sub(segment.length.saturating_sub(from)) {
@@ -93,7 +93,7 @@ impl Files {
             bytes.truncate(bytes.iter().rposition(|byte| *byte == b'\n').map_or(0, |at| at + 1));
             let partial = if start == 0 { 0 } else { bytes.as_slice().skip_until(b'\n')? };
             bytes.drain(..partial);
-            if !bytes.is_empty() || start == 0 || size > LONGEST_LINE {
+            if !bytes.is_empty() || start == 0 || size > MAX_LINE_BYTES {
                 let start = Cursor { file: segment.number, offset: start };
                 let start = if bytes.is_empty() { start } else { start.plus(partial) };
                 return Ok(Some(Block { start, bytes }));
@@ -102,8 +102,8 @@ impl Files {
         }
     }
 
-    pub(super) fn forwards(&self) -> Forwards<'_> {
-        Forwards { files: self, at: Cursor::default(), reader: None }
+    pub(super) fn forward_reader(&self) -> ForwardReader<'_> {
+        ForwardReader { files: self, at: Cursor::default(), reader: None }
     }
 }
 
@@ -140,13 +140,13 @@ fn first_line(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
 }
 
 /// Reads lines towards the end of the log, and can skip ahead.
-pub(super) struct Forwards<'a> {
-    files: &'a Files,
+pub(super) struct ForwardReader<'a> {
+    files: &'a LogFiles,
     pub(super) at: Cursor,
     reader: Option<BufReader<File>>,
 }
 
-impl Forwards<'_> {
+impl ForwardReader<'_> {
     /// Moves ahead to `cursor`. An earlier position is ignored.
     pub(super) fn skip_to(&mut self, cursor: Cursor) -> io::Result<()> {
         if cursor <= self.at {
@@ -174,7 +174,7 @@ impl Forwards<'_> {
                 self.reader = Some(BufReader::with_capacity(64 << 10, file));
             }
             if let Some(reader) = &mut self.reader
-                && reader.take(LONGEST_LINE).read_until(b'\n', line)? > 0
+                && reader.take(MAX_LINE_BYTES).read_until(b'\n', line)? > 0
             {
                 self.at = self.at.plus(line.len());
                 return Ok(true);

@@ -4,26 +4,26 @@
 use serde::Serialize;
 use serde_json::Value;
 
-use super::line::Entry;
-use super::{Record, Settlement};
+use super::line::LogEntry;
+use super::{OutcomeRecord, Record};
 
 /// Writes each member of the entry's JSON object, with a comma before it.
-pub(super) fn members(entry: &Entry<'_>, out: &mut Vec<u8>) {
+pub(super) fn write_entry(entry: &LogEntry<'_>, out: &mut Vec<u8>) {
     match entry {
-        Entry::Call(record) => call(record, out),
-        Entry::Outcome(settlement) => outcome(settlement, out),
-        _ => by_serde(entry, out),
+        LogEntry::Call(record) => write_call(record, out),
+        LogEntry::Outcome(outcome_record) => write_outcome(outcome_record, out),
+        _ => write_with_serde(entry, out),
     }
 }
 
-fn by_serde(entry: &Entry<'_>, out: &mut Vec<u8>) {
+fn write_with_serde(entry: &LogEntry<'_>, out: &mut Vec<u8>) {
     let start = out.len();
-    any(entry, out);
+    write_json(entry, out);
     out.pop();
     out.splice(start..=start, [b',']);
 }
 
-pub(super) fn any(value: &(impl Serialize + ?Sized), out: &mut Vec<u8>) {
+pub(super) fn write_json(value: &(impl Serialize + ?Sized), out: &mut Vec<u8>) {
     // Writing to memory does not fail, and every key here is text.
     let _ = serde_json::to_writer(out, value);
 }
@@ -38,7 +38,7 @@ macro_rules! write_members {
     };
 }
 
-fn call(record: &Record, out: &mut Vec<u8>) {
+fn write_call(record: &Record, out: &mut Vec<u8>) {
     #[rustfmt::skip]
     let Record {
         time, task, call, parent, chain, caller, subject, agent, method, capability, housekeeping,
@@ -56,8 +56,8 @@ fn call(record: &Record, out: &mut Vec<u8>) {
     );
 }
 
-fn outcome(settlement: &Settlement, out: &mut Vec<u8>) {
-    let Settlement {
+fn write_outcome(outcome_record: &OutcomeRecord, out: &mut Vec<u8>) {
+    let OutcomeRecord {
         time,
         call,
         outcome,
@@ -67,7 +67,7 @@ fn outcome(settlement: &Settlement, out: &mut Vec<u8>) {
         would_deny,
         listening,
         task_running,
-    } = settlement;
+    } = outcome_record;
     out.extend_from_slice(br#","type":"outcome""#);
     write_members!(out:
         time, call, outcome, code, result, duration_ms, would_deny if *would_deny,
@@ -77,7 +77,7 @@ fn outcome(settlement: &Settlement, out: &mut Vec<u8>) {
 
 trait Encode: Serialize {
     fn encode(&self, out: &mut Vec<u8>) {
-        any(self, out);
+        write_json(self, out);
     }
 }
 
@@ -85,7 +85,7 @@ impl Encode for bool {}
 impl Encode for u64 {}
 impl Encode for super::Decision {}
 impl Encode for super::Outcome {}
-impl Encode for super::Evidence {}
+impl Encode for super::LateReply {}
 impl Encode for crate::refusal::Code {}
 impl Encode for std::collections::BTreeMap<String, Option<f64>> {}
 
@@ -94,7 +94,7 @@ impl Encode for String {
         // A fold has no early exit, so the compiler can test many bytes at once.
         let is_special = |byte: u8| (byte < b' ') | (byte == b'"') | (byte == b'\\');
         if self.bytes().fold(false, |found, byte| found | is_special(byte)) {
-            return any(self, out);
+            return write_json(self, out);
         }
         out.push(b'"');
         out.extend_from_slice(self.as_bytes());
@@ -135,7 +135,7 @@ impl Encode for crate::json::Object {
             out.push(b':');
             match value {
                 Value::String(text) => text.encode(out),
-                other => any(other, out),
+                other => write_json(other, out),
             }
         }
         out.push(b'}');
@@ -150,20 +150,20 @@ mod tests {
 
     use super::*;
 
-    fn assert_alike(entry: &Entry<'_>) {
-        let (mut ours, mut serdes) = (Vec::new(), Vec::new());
-        members(entry, &mut ours);
-        by_serde(entry, &mut serdes);
-        assert_eq!(String::from_utf8(ours), String::from_utf8(serdes));
+    fn assert_same_as_serde(entry: &LogEntry<'_>) {
+        let (mut actual, mut expected) = (Vec::new(), Vec::new());
+        write_entry(entry, &mut actual);
+        write_with_serde(entry, &mut expected);
+        assert_eq!(String::from_utf8(actual), String::from_utf8(expected));
     }
 
     #[test]
     fn lines_are_those_that_serde_writes() {
-        assert_alike(&Entry::Call(Cow::Owned(Record::default())));
-        assert_alike(&Entry::Outcome(Cow::Owned(Settlement::default())));
+        assert_same_as_serde(&LogEntry::Call(Cow::Owned(Record::default())));
+        assert_same_as_serde(&LogEntry::Outcome(Cow::Owned(OutcomeRecord::default())));
         for character in ('\0'..='\u{a0}').chain(['库', '\u{2028}']) {
             let t = format!("{}{character}", "x".repeat(character as usize % 70));
-            let ending = json!({
+            let outcome_json = json!({
                 "time": t, "call": t, "outcome": "not_dispatched", "code": "BAD_CHAIN", "result": t,
                 "duration_ms": 12, "would_deny": true, "listening": true, "task_running": true,
             });
@@ -174,10 +174,10 @@ mod tests {
                 "code": "TIMEOUT", "cause": t, "rule": t, "flagged": [t], "policies": [t],
                 "outcome": "failed", "result": t, "duration_ms": 7, "policy_version": t,
                 "approval": t, "approved_by": [t], "scores": {&t: 0.5}, "operator": t,
-                "fuzzing": true, "evidence": ending, "answers": {&t: t}, "policy_files": t, "count": 3,
+                "fuzzing": true, "evidence": outcome_json, "answers": {&t: t}, "policy_files": t, "count": 3,
             });
-            assert_alike(&Entry::Call(serde_json::from_value(record).unwrap()));
-            assert_alike(&Entry::Outcome(serde_json::from_value(ending).unwrap()));
+            assert_same_as_serde(&LogEntry::Call(serde_json::from_value(record).unwrap()));
+            assert_same_as_serde(&LogEntry::Outcome(serde_json::from_value(outcome_json).unwrap()));
         }
     }
 }

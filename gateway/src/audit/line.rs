@@ -6,23 +6,23 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Evidence, Record, Settlement, encode};
+use super::{LateReply, OutcomeRecord, Record, encode};
 use crate::keys::Signer;
 use crate::text::{hex, push_hex};
 
-pub(super) const FORMAT: u32 = 1;
+pub(super) const FORMAT_VERSION: u32 = 1;
 
-const OPENING: &[u8] = b"{\"v\":1,\"seq\":";
-const MAC: &str = ",\"mac\":\"";
+const LINE_PREFIX: &[u8] = b"{\"v\":1,\"seq\":";
+const MAC_PREFIX: &str = ",\"mac\":\"";
 
 /// This is far above any line that the gateway writes, because every field is truncated.
-pub(super) const LONGEST_LINE: u64 = 4 << 20;
+pub(super) const MAX_LINE_BYTES: u64 = 4 << 20;
 
 /// One line of the log.
 #[derive(Serialize, Deserialize)]
 #[expect(clippy::large_enum_variant, reason = "entries exist one at a time")]
 #[serde(tag = "type", rename_all = "snake_case")]
-pub(super) enum Entry<'a> {
+pub(super) enum LogEntry<'a> {
     /// A gateway began to write. No call before this line will get an outcome.
     Start {
         time: String,
@@ -35,8 +35,8 @@ pub(super) enum Entry<'a> {
     },
     /// A call's record. It is written before the call is sent, with the outcome `unknown`.
     Call(Cow<'a, Record>),
-    Outcome(Cow<'a, Settlement>),
-    Evidence(Cow<'a, Evidence>),
+    Outcome(Cow<'a, OutcomeRecord>),
+    Evidence(Cow<'a, LateReply>),
     /// The oldest file is about to be deleted. The rest of the log then follows on from `through`.
     Prune {
         time: String,
@@ -54,16 +54,21 @@ pub(super) struct Head {
 
 impl Head {
     /// Signs `entry`, appends it to `lines` as the next line, and advances this head.
-    pub(super) fn seal(&mut self, key: &Signer, entry: &Entry<'_>, lines: &mut Vec<u8>) {
+    pub(super) fn append_signed(
+        &mut self,
+        key: &Signer,
+        entry: &LogEntry<'_>,
+        lines: &mut Vec<u8>,
+    ) {
         let start = lines.len();
         self.seq += 1;
-        lines.extend_from_slice(OPENING);
-        encode::any(&self.seq, lines);
-        encode::members(entry, lines);
+        lines.extend_from_slice(LINE_PREFIX);
+        encode::write_json(&self.seq, lines);
+        encode::write_entry(entry, lines);
         let mac = key.sign(&[self.mac.as_bytes(), lines.get(start..).unwrap_or_default()]);
         self.mac.clear();
         push_hex(&mut self.mac, &mac);
-        for part in [MAC, &self.mac, "\"}\n"] {
+        for part in [MAC_PREFIX, &self.mac, "\"}\n"] {
             lines.extend_from_slice(part.as_bytes());
         }
     }
@@ -73,10 +78,10 @@ impl Head {
     }
 
     /// The head that a line claims, and the part of the line that is signed.
-    pub(super) fn claimed_by(line: &[u8]) -> Option<(Self, &[u8])> {
+    pub(super) fn from_line(line: &[u8]) -> Option<(Self, &[u8])> {
         let rest = line.strip_suffix(b"\"}\n")?;
         let (rest, mac) = rest.split_last_chunk::<64>()?;
-        let signed = rest.strip_suffix(MAC.as_bytes())?;
+        let signed = rest.strip_suffix(MAC_PREFIX.as_bytes())?;
         let mac = String::from_utf8(mac.to_vec()).ok()?;
         Some((Self { seq: split_seq(signed)?.0, mac }, signed))
     }
@@ -84,7 +89,7 @@ impl Head {
 
 /// Splits a raw line into its sequence number and the rest.
 fn split_seq(line: &[u8]) -> Option<(u64, &[u8])> {
-    let rest = line.strip_prefix(OPENING)?;
+    let rest = line.strip_prefix(LINE_PREFIX)?;
     let (digits, rest) = rest.split_at(rest.iter().position(|byte| *byte == b',')?);
     Some((std::str::from_utf8(digits).ok()?.parse().ok()?, rest))
 }
@@ -101,8 +106,8 @@ fn split_time(line: &[u8]) -> Option<(&[u8], &[u8])> {
 }
 
 /// Splits off the JSON string that follows `opening`. The string must contain no escapes.
-fn split_text<'a>(bytes: &'a [u8], opening: &[u8]) -> Option<(&'a [u8], &'a [u8])> {
-    let rest = bytes.strip_prefix(opening)?;
+fn split_text<'a>(bytes: &'a [u8], prefix: &[u8]) -> Option<(&'a [u8], &'a [u8])> {
+    let rest = bytes.strip_prefix(prefix)?;
     let (text, rest) = rest.split_at(rest.iter().position(|byte| *byte == b'"')?);
     Some((text, rest.get(1..)?))
 }
@@ -112,22 +117,22 @@ pub(super) fn time_of(line: &[u8]) -> Option<&[u8]> {
 }
 
 /// The `call` of an outcome or of evidence, found without parsing the line.
-pub(super) fn call_ended_by(line: &[u8]) -> Option<&[u8]> {
+pub(super) fn call_id_of(line: &[u8]) -> Option<&[u8]> {
     Some(split_text(split_time(line)?.1, b",\"call\":\"")?.0)
 }
 
 /// Parses one line. The error says what is wrong with it.
-pub(super) fn parse(line: &[u8]) -> Result<Entry<'static>, String> {
+pub(super) fn parse(line: &[u8]) -> Result<LogEntry<'static>, String> {
     #[derive(Deserialize)]
     struct Versioned {
         v: u32,
     }
     // Deserializing through the enum's tag would make serde copy these common lines twice.
     let entry = match type_of(line) {
-        Some(b"call") => serde_json::from_slice(line).map(Entry::Call),
-        Some(b"outcome") => serde_json::from_slice(line).map(Entry::Outcome),
+        Some(b"call") => serde_json::from_slice(line).map(LogEntry::Call),
+        Some(b"outcome") => serde_json::from_slice(line).map(LogEntry::Outcome),
         _ => match serde_json::from_slice(line) {
-            Ok(Versioned { v }) if v != FORMAT => {
+            Ok(Versioned { v }) if v != FORMAT_VERSION => {
                 return Err(format!("has format {v}: use a newer reachgate"));
             }
             _ => serde_json::from_slice(line),

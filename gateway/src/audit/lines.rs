@@ -5,29 +5,29 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
-use super::line::{self, LONGEST_LINE};
+use super::line::{self, MAX_LINE_BYTES};
 
 /// A reader of raw lines that moves on to each new file as it appears.
-pub(super) struct Lines {
+pub(super) struct LineReader {
     folder: PathBuf,
-    later: VecDeque<(u64, PathBuf)>,
+    unread_files: VecDeque<(u64, PathBuf)>,
     /// The number of the last file that was opened.
     opened: Option<u64>,
-    current: Option<Segment>,
+    current: Option<SegmentReader>,
     /// The `file:line` of each unfinished line that an earlier file ends in.
-    pub(super) torn: Vec<String>,
+    pub(super) torn_lines: Vec<String>,
     /// Whether retention deleted a file after it was listed and before it was read.
-    pub(super) was_overtaken: bool,
+    pub(super) missed_pruned_file: bool,
 }
 
-struct Segment {
+struct SegmentReader {
     path: PathBuf,
     reader: BufReader<File>,
     line: u64,
     ends_unfinished: bool,
 }
 
-impl Lines {
+impl LineReader {
     pub(super) fn open(data_dir: &Path) -> io::Result<Self> {
         let folder = line::folder(data_dir);
         let segments = line::segments(&folder).map_err(|error| {
@@ -39,11 +39,11 @@ impl Lines {
         })?;
         Ok(Self {
             folder,
-            later: segments.into(),
+            unread_files: segments.into(),
             opened: None,
             current: None,
-            torn: Vec::new(),
-            was_overtaken: false,
+            torn_lines: Vec::new(),
+            missed_pruned_file: false,
         })
     }
 
@@ -55,12 +55,12 @@ impl Lines {
             seen += path.metadata().map_or(0, |file| file.len());
             before < bytes
         };
-        let recent = self.later.iter().rev().take_while(is_recent).count();
-        self.later.drain(..self.later.len() - recent);
+        let recent = self.unread_files.iter().rev().take_while(is_recent).count();
+        self.unread_files.drain(..self.unread_files.len() - recent);
     }
 
     /// The `file:line` of the line that was read last.
-    pub(super) fn place(&self) -> String {
+    pub(super) fn location(&self) -> String {
         self.current
             .as_ref()
             .map_or_else(String::new, |s| format!("{}:{}", s.path.display(), s.line))
@@ -73,25 +73,25 @@ impl Lines {
             if self.read(line)? {
                 return Ok(true);
             }
-            if self.later.is_empty() {
+            if self.unread_files.is_empty() {
                 let segments = line::segments(&self.folder).unwrap_or_default();
-                self.later
+                self.unread_files
                     .extend(segments.into_iter().filter(|(number, _)| Some(*number) > self.opened));
-                if self.later.is_empty() {
+                if self.unread_files.is_empty() {
                     return Ok(false);
                 }
                 // The current file may have grown before the next was begun.
                 continue;
             }
             if let Some(torn) = self.current.take().filter(|segment| segment.ends_unfinished) {
-                self.torn.push(format!("{}:{}", torn.path.display(), torn.line + 1));
+                self.torn_lines.push(format!("{}:{}", torn.path.display(), torn.line + 1));
             }
-            let Some((number, path)) = self.later.pop_front() else { continue };
+            let Some((number, path)) = self.unread_files.pop_front() else { continue };
             self.opened = Some(number);
             let file = match File::open(&path) {
                 Ok(file) => file,
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                    self.was_overtaken = true;
+                    self.missed_pruned_file = true;
                     continue;
                 }
                 Err(error) => {
@@ -102,7 +102,7 @@ impl Lines {
                 }
             };
             let reader = BufReader::with_capacity(64 << 10, file);
-            self.current = Some(Segment { path, reader, line: 0, ends_unfinished: false });
+            self.current = Some(SegmentReader { path, reader, line: 0, ends_unfinished: false });
         }
     }
 
@@ -113,13 +113,13 @@ impl Lines {
     }
 }
 
-impl Segment {
+impl SegmentReader {
     /// A last line without a line break is being written, or was torn. Its call was never sent.
     fn read(&mut self, line: &mut Vec<u8>) -> io::Result<bool> {
-        let length = (&mut self.reader).take(LONGEST_LINE).read_until(b'\n', line)?;
+        let length = (&mut self.reader).take(MAX_LINE_BYTES).read_until(b'\n', line)?;
         self.ends_unfinished = false;
         if !line.ends_with(b"\n") {
-            if (length as u64) < LONGEST_LINE {
+            if (length as u64) < MAX_LINE_BYTES {
                 self.ends_unfinished = length > 0;
                 // Seek back to read it afresh, because the writer truncates a line that it could
                 // not finish.

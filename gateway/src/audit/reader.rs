@@ -6,27 +6,27 @@ use std::path::Path;
 
 use regex::bytes::Regex;
 
-use super::line::{self, Entry};
-use super::lines::Lines;
-use super::{Outcome, Record, Settlement};
+use super::line::{self, LogEntry};
+use super::lines::LineReader;
+use super::{Outcome, OutcomeRecord, Record};
 
 /// How many records, and how many bytes of them, wait behind a call that has no outcome yet.
-const HELD_RECORDS: usize = 10_000;
-const HELD_BYTES: usize = 4 << 20;
+const MAX_QUEUED_RECORDS: usize = 10_000;
+const MAX_QUEUED_BYTES: usize = 4 << 20;
 /// The size assumed for a record that left the queue and is put back.
-const USUAL_RECORD: usize = 4 << 10;
+const TYPICAL_RECORD_BYTES: usize = 4 << 10;
 
 /// An iterator over calls, in the order in which they were decided. A call that stays open for very
 /// long is yielded when it ends. A damaged line yields an error, and reading continues.
 pub struct Reader {
-    lines: Lines,
+    lines: LineReader,
     line: Vec<u8>,
     follows: bool,
     /// Calls whose lines do not match this pattern are skipped.
-    wanted: Option<Regex>,
+    prefilter: Option<Regex>,
     queue: VecDeque<(String, usize)>,
     queued_bytes: usize,
-    pending: HashMap<String, Held>,
+    pending: HashMap<String, PendingCall>,
     /// The latest calls that were yielded while their tasks were running. A call is yielded again
     /// if its task fails.
     running: VecDeque<(Box<Record>, usize)>,
@@ -34,7 +34,7 @@ pub struct Reader {
 }
 
 /// A call that has been read and not yet yielded for the last time.
-struct Held {
+struct PendingCall {
     record: Box<Record>,
     queued: bool,
     complete: bool,
@@ -45,10 +45,10 @@ struct Held {
 impl Reader {
     pub fn open(data_dir: &Path) -> io::Result<Self> {
         Ok(Self {
-            lines: Lines::open(data_dir)?,
+            lines: LineReader::open(data_dir)?,
             line: Vec::new(),
             follows: false,
-            wanted: None,
+            prefilter: None,
             queue: VecDeque::new(),
             queued_bytes: 0,
             pending: HashMap::new(),
@@ -65,19 +65,21 @@ impl Reader {
     }
 
     /// Reads about the last `bytes` of the log, and parses only the calls whose lines match.
-    pub(crate) fn searching(mut self, wanted: Regex, bytes: u64) -> Self {
+    pub(crate) fn with_prefilter(mut self, prefilter: Regex, bytes: u64) -> Self {
         self.lines.skip_to_last(bytes);
-        Self { wanted: Some(wanted), ..self }
+        Self { prefilter: Some(prefilter), ..self }
     }
 
     fn take_ready(&mut self) -> Option<Record> {
         loop {
-            let crowded =
-                self.follows || self.queue.len() > HELD_RECORDS || self.queued_bytes > HELD_BYTES;
+            let must_drain = self.follows
+                || self.queue.len() > MAX_QUEUED_RECORDS
+                || self.queued_bytes > MAX_QUEUED_BYTES;
             let pending = &mut self.pending;
             let is_open =
                 |call: &String| pending.get(call).is_some_and(|pending| !pending.complete);
-            let (call, bytes) = self.queue.pop_front_if(|(call, _)| crowded || !is_open(call))?;
+            let (call, bytes) =
+                self.queue.pop_front_if(|(call, _)| must_drain || !is_open(call))?;
             self.queued_bytes -= bytes;
             match pending.get_mut(&call) {
                 Some(open) if open.task_running && !open.complete => {
@@ -95,7 +97,7 @@ impl Reader {
     fn remember_running(&mut self, record: Box<Record>, bytes: usize) {
         self.running.push_back((record, bytes));
         self.running_bytes += bytes;
-        while self.running_bytes > HELD_BYTES
+        while self.running_bytes > MAX_QUEUED_BYTES
             && let Some((_, bytes)) = self.running.pop_front()
         {
             self.running_bytes -= bytes;
@@ -103,51 +105,52 @@ impl Reader {
     }
 
     /// Returns the call again if it was yielded with its task running and the task has now failed.
-    fn end_running(&mut self, settlement: Settlement) -> Option<Record> {
-        let position = self.running.iter().rposition(|(known, _)| known.call == settlement.call)?;
+    fn end_running(&mut self, outcome_record: OutcomeRecord) -> Option<Record> {
+        let position =
+            self.running.iter().rposition(|(known, _)| known.call == outcome_record.call)?;
         let (mut record, bytes) = self.running.remove(position)?;
         self.running_bytes -= bytes;
-        let is_news = record.outcome != settlement.outcome;
-        record.settle(settlement);
-        is_news.then_some(*record)
+        let is_changed = record.outcome != outcome_record.outcome;
+        record.apply_outcome(outcome_record);
+        is_changed.then_some(*record)
     }
 
     /// Applies one line. Returns a record that should be yielded now, though later lines may add to
     /// it.
-    fn absorb(&mut self, entry: Entry<'_>) -> Option<Record> {
+    fn apply_entry(&mut self, entry: LogEntry<'_>) -> Option<Record> {
         match entry {
-            Entry::Start { .. } => self.give_up_waiting(),
-            Entry::Reload { .. } | Entry::Prune { .. } => {}
-            Entry::Call(record) => {
+            LogEntry::Start { .. } => self.flush_pending(),
+            LogEntry::Reload { .. } | LogEntry::Prune { .. } => {}
+            LogEntry::Call(record) => {
                 let record = Box::new(record.into_owned());
                 let complete = record.outcome != Outcome::Unknown;
                 self.queue.push_back((record.call.clone(), self.line.len()));
                 self.queued_bytes += self.line.len();
                 self.pending.insert(
                     record.call.clone(),
-                    Held { record, queued: true, complete, task_running: false },
+                    PendingCall { record, queued: true, complete, task_running: false },
                 );
             }
-            Entry::Outcome(settlement) => {
-                let (call, is_last_word) = (settlement.call.clone(), !settlement.listening);
+            LogEntry::Outcome(outcome_record) => {
+                let (call, is_final) = (outcome_record.call.clone(), !outcome_record.listening);
                 let Some(pending) = self.pending.get_mut(&call) else {
-                    return self.end_running(settlement.into_owned());
+                    return self.end_running(outcome_record.into_owned());
                 };
-                pending.task_running = settlement.task_running;
-                pending.record.settle(settlement.into_owned());
+                pending.task_running = outcome_record.task_running;
+                pending.record.apply_outcome(outcome_record.into_owned());
                 if pending.task_running {
                     if !std::mem::replace(&mut pending.queued, true) {
-                        self.queued_bytes += USUAL_RECORD;
-                        self.queue.push_front((call, USUAL_RECORD));
+                        self.queued_bytes += TYPICAL_RECORD_BYTES;
+                        self.queue.push_front((call, TYPICAL_RECORD_BYTES));
                     }
                     return None;
                 }
-                if !is_last_word {
+                if !is_final {
                     return self.follows.then(|| Record::clone(&pending.record));
                 }
                 self.complete(call);
             }
-            Entry::Evidence(evidence) => {
+            LogEntry::Evidence(evidence) => {
                 let call = evidence.call.clone();
                 self.pending.get_mut(&call)?.record.evidence = Some(evidence.into_owned());
                 self.complete(call);
@@ -165,7 +168,7 @@ impl Reader {
     }
 
     /// Stops waiting for outcomes, which leaves every open call `unknown`.
-    fn give_up_waiting(&mut self) {
+    fn flush_pending(&mut self) {
         // A following reader has already yielded the calls that only wait for a late reply.
         self.pending.retain(|_, pending| !self.follows || pending.record.result.is_none());
         let mut open: Vec<_> = self
@@ -179,9 +182,9 @@ impl Reader {
         }
     }
 
-    fn is_passed_over(&self) -> bool {
-        self.wanted.as_ref().is_some_and(|wanted| match line::type_of(&self.line) {
-            Some(b"call") => !wanted.is_match(&self.line),
+    fn should_skip_line(&self) -> bool {
+        self.prefilter.as_ref().is_some_and(|prefilter| match line::type_of(&self.line) {
+            Some(b"call") => !prefilter.is_match(&self.line),
             _ => self.pending.values().all(|pending| pending.complete),
         })
     }
@@ -196,17 +199,17 @@ impl Iterator for Reader {
                 return Some(Ok(record));
             }
             match self.lines.next(&mut self.line) {
-                Ok(true) if self.is_passed_over() => {}
-                Ok(true) => match line::parse(&self.line).map(|entry| self.absorb(entry)) {
+                Ok(true) if self.should_skip_line() => {}
+                Ok(true) => match line::parse(&self.line).map(|entry| self.apply_entry(entry)) {
                     Ok(None) => {}
                     Ok(Some(record)) => return Some(Ok(record)),
                     Err(cause) => {
-                        let message = format!("{} {cause}", self.lines.place());
+                        let message = format!("{} {cause}", self.lines.location());
                         return Some(Err(io::Error::new(io::ErrorKind::InvalidData, message)));
                     }
                 },
                 Ok(false) if self.follows || self.pending.is_empty() => return None,
-                Ok(false) => self.give_up_waiting(),
+                Ok(false) => self.flush_pending(),
                 Err(error) => return Some(Err(error)),
             }
         }

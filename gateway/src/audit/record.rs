@@ -70,13 +70,13 @@ pub struct Record {
     pub fuzzing: bool,
     /// A late reply, seen after the outcome had been recorded as `unknown`.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub evidence: Option<Evidence>,
+    pub evidence: Option<LateReply>,
 }
 
 /// A reply that came too late for its caller.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct Evidence {
+pub struct LateReply {
     pub time: String,
     pub call: String,
     pub outcome: Outcome,
@@ -119,7 +119,7 @@ impl Decision {
     }
 
     /// Whether the call was kept from its upstream.
-    pub fn stops(self) -> bool {
+    pub fn stops_call(self) -> bool {
         matches!(self, Self::Deny | Self::Hold)
     }
 }
@@ -137,7 +137,7 @@ impl Outcome {
 
 /// How a forwarded call ended.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub(crate) struct Settlement {
+pub(crate) struct OutcomeRecord {
     pub(crate) time: String,
     pub(crate) call: String,
     pub(crate) outcome: Outcome,
@@ -158,26 +158,26 @@ pub(crate) struct Settlement {
 
 impl Record {
     /// Adds the call's outcome to its record.
-    pub(crate) fn settle(&mut self, settlement: Settlement) {
-        self.outcome = settlement.outcome;
-        if settlement.would_deny {
+    pub(crate) fn apply_outcome(&mut self, ended: OutcomeRecord) {
+        self.outcome = ended.outcome;
+        if ended.would_deny {
             self.decision = Decision::WouldDeny;
         }
-        if self.code.is_none() && settlement.code.is_some() {
-            self.code = settlement.code;
-            self.cause = Some(settlement.result.clone());
+        if self.code.is_none() && ended.code.is_some() {
+            self.code = ended.code;
+            self.cause = Some(ended.result.clone());
         }
-        self.result = Some(settlement.result);
-        self.duration_ms.get_or_insert(settlement.duration_ms);
+        self.result = Some(ended.result);
+        self.duration_ms.get_or_insert(ended.duration_ms);
     }
 
     /// Whether `policies` names lines of the files that have this digest.
-    pub(crate) fn is_of_files(&self, digest: &str) -> bool {
+    pub(crate) fn matches_policy_files(&self, digest: &str) -> bool {
         // In logs of format 1, the version may be that digest.
         self.policy_files.as_ref().unwrap_or(&self.policy_version) == digest
     }
 
-    pub(crate) fn moment(&self) -> Time {
+    pub(crate) fn timestamp(&self) -> Time {
         let time = humantime::parse_rfc3339(&self.time).ok();
         Time(0)
             + time

@@ -3,29 +3,29 @@
 use regex::{Regex, RegexBuilder};
 use serde_json::Value;
 
-use super::secrets::{KEPT, KEY_PATTERNS, is_secret_name, names_a_secret};
+use super::secrets::{KEY_PATTERNS, REPLACEMENT, is_secret_name, is_secret_pair};
 use crate::chain::token;
 use crate::identity::JWT_PATTERN;
 use crate::json::Object;
-use crate::text::shortened;
-use crate::yaml::Problem;
+use crate::text::truncate;
+use crate::yaml::Diagnostic;
 
 /// A pattern that matches no text.
-const NOTHING: &str = r"[^\s\S]";
+const NEVER_MATCHES: &str = r"[^\s\S]";
 const REDACTED: &str = "[redacted]";
 const SECRET: &str = "[secret]";
 /// This is enough for a long prompt, and stops one call from putting megabytes on the disk.
-const LONGEST_TEXT: usize = 16_000;
-const LONGEST_ARGUMENTS: usize = 64_000;
-const BRIEF_ARGUMENTS: usize = 500;
-const LONGEST_NAME: usize = 200;
+const MAX_TEXT_LEN: usize = 16_000;
+const MAX_ARGUMENTS_LEN: usize = 64_000;
+const BRIEF_ARGUMENTS_LEN: usize = 500;
+const MAX_NAME_LEN: usize = 200;
 /// Every value costs this much of the budget, so that a million empty values do not fit either.
-const COST_OF_A_VALUE: usize = 4;
+const VALUE_OVERHEAD: usize = 4;
 /// Anything shorter is likelier to be an ordinary word, such as a header's `v2`.
-pub(crate) const SHORTEST_SECRET: usize = 8;
+pub(crate) const MIN_SECRET_LEN: usize = 8;
 
 /// A predicate that says whether the value under a key must be redacted.
-pub(crate) type Hides<'a> = &'a dyn Fn(&str) -> bool;
+pub(crate) type ShouldRedact<'a> = &'a dyn Fn(&str) -> bool;
 
 /// Redacts the configured credentials, chain tokens, JWTs and well-known API keys, wherever an
 /// agent may have pasted them.
@@ -38,85 +38,89 @@ pub(crate) struct Scrubber {
 }
 
 impl Scrubber {
-    pub(crate) fn new(secrets: &[String]) -> Result<Self, Problem> {
-        let mut secrets: Vec<_> = secrets.iter().filter(|s| s.len() >= SHORTEST_SECRET).collect();
+    pub(crate) fn new(secrets: &[String]) -> Result<Self, Diagnostic> {
+        let mut secrets: Vec<_> = secrets.iter().filter(|s| s.len() >= MIN_SECRET_LEN).collect();
         // Longest first, so that a secret which contains another is hidden whole.
         secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
         let literals: Vec<_> = secrets.into_iter().map(|secret| regex::escape(secret)).collect();
-        let with = |others: &[&str]| {
+        let compile = |others: &[&str]| {
             let patterns: Vec<_> =
                 literals.iter().map(String::as_str).chain(others.iter().copied()).collect();
             // The library's error would quote the pattern.
             let regex = RegexBuilder::new(&patterns.join("|")).size_limit(1 << 30).build();
             regex.map_err(|_| {
-                Problem::new(
+                Diagnostic::new(
                     "the credentials are too many or too long to be redacted from the audit log",
                 )
             })
         };
-        let forms = [&[token::PATTERN, JWT_PATTERN], KEY_PATTERNS].concat();
-        Ok(Self { all: with(&forms)?, credentials: with(&[NOTHING])? })
+        let key_patterns = [&[token::PATTERN, JWT_PATTERN], KEY_PATTERNS].concat();
+        Ok(Self { all: compile(&key_patterns)?, credentials: compile(&[NEVER_MATCHES])? })
     }
 
     /// A copy of `text` with its secrets redacted, truncated to `limit` characters.
-    pub(crate) fn text(&self, text: &str, limit: usize) -> String {
-        scrubbed(&self.all, text, limit)
+    pub(crate) fn scrub_text(&self, text: &str, limit: usize) -> String {
+        scrub(&self.all, text, limit)
     }
 
-    pub(crate) fn name(&self, text: &str) -> String {
-        self.text(text, LONGEST_NAME)
+    pub(crate) fn scrub_name(&self, text: &str) -> String {
+        self.scrub_text(text, MAX_NAME_LEN)
     }
 
     /// A copy of `args` without the values that `hides` chooses, at any depth.
-    pub(crate) fn arguments(&self, args: &Object, hides: Hides<'_>) -> Object {
-        copy(&self.all, args, hides, LONGEST_ARGUMENTS, LONGEST_TEXT)
+    pub(crate) fn scrub_arguments(&self, args: &Object, should_redact: ShouldRedact<'_>) -> Object {
+        redacted_copy(&self.all, args, should_redact, MAX_ARGUMENTS_LEN, MAX_TEXT_LEN)
     }
 
-    /// True only if [`Scrubber::arguments`] would give an exact copy when it hides just the usual
+    /// True only if [`Scrubber::scrub_arguments`] would give an exact copy when it hides just the usual
     /// names of secrets.
-    pub(crate) fn keeps_whole(&self, args: &Object) -> bool {
+    pub(crate) fn leaves_unchanged(&self, args: &Object) -> bool {
         // Use half the budget, so that no text is truncated for coming near the end of it.
-        self.room_after_members(args, LONGEST_ARGUMENTS / 2).is_some()
+        self.budget_after_object(args, MAX_ARGUMENTS_LEN / 2).is_some()
     }
 
-    fn room_after_members(&self, object: &Object, budget: usize) -> Option<usize> {
-        if names_a_secret(object, is_secret_name) {
+    fn budget_after_object(&self, object: &Object, budget: usize) -> Option<usize> {
+        if is_secret_pair(object, is_secret_name) {
             return None;
         }
         object.iter().try_fold(budget, |budget, (key, value)| {
             if is_secret_name(key) {
                 return None;
             }
-            self.room_after(value, self.room_after_text(key, LONGEST_NAME, budget)?)
+            self.budget_after_value(value, self.budget_after_text(key, MAX_NAME_LEN, budget)?)
         })
     }
 
-    fn room_after(&self, value: &Value, budget: usize) -> Option<usize> {
-        let budget = budget.checked_sub(COST_OF_A_VALUE)?;
+    fn budget_after_value(&self, value: &Value, budget: usize) -> Option<usize> {
+        let budget = budget.checked_sub(VALUE_OVERHEAD)?;
         match value {
-            Value::String(text) => self.room_after_text(text, LONGEST_TEXT, budget),
+            Value::String(text) => self.budget_after_text(text, MAX_TEXT_LEN, budget),
             Value::Array(items) => {
-                items.iter().try_fold(budget, |budget, v| self.room_after(v, budget))
+                items.iter().try_fold(budget, |budget, v| self.budget_after_value(v, budget))
             }
-            Value::Object(members) => self.room_after_members(members, budget),
+            Value::Object(members) => self.budget_after_object(members, budget),
             _ => Some(budget),
         }
     }
 
-    fn room_after_text(&self, text: &str, longest: usize, budget: usize) -> Option<usize> {
-        let budget = budget.checked_sub(text.len() + COST_OF_A_VALUE)?;
-        (text.len() <= longest && !holds_a_secret(&self.all, text)).then_some(budget)
+    fn budget_after_text(&self, text: &str, max_len: usize, budget: usize) -> Option<usize> {
+        let budget = budget.checked_sub(text.len() + VALUE_OVERHEAD)?;
+        (text.len() <= max_len && !contains_secret(&self.all, text)).then_some(budget)
     }
 
-    /// Like [`Scrubber::arguments`], but truncates nothing and keeps text that only looks like a
+    /// Like [`Scrubber::scrub_arguments`], but truncates nothing and keeps text that only looks like a
     /// token, so that a caller cannot hide anything from a scorer.
-    pub(crate) fn whole_arguments(&self, args: &Object, hides: Hides<'_>) -> Object {
-        copy(&self.credentials, args, hides, usize::MAX, usize::MAX)
+    pub(crate) fn scrub_untruncated(
+        &self,
+        args: &Object,
+        should_redact: ShouldRedact<'_>,
+    ) -> Object {
+        redacted_copy(&self.credentials, args, should_redact, usize::MAX, usize::MAX)
     }
 
     /// Truncates arguments that are already redacted, to fit in a list of calls.
     pub(crate) fn brief_arguments(&self, args: &Object) -> Object {
-        copy(&self.all, args, &|_| false, BRIEF_ARGUMENTS, BRIEF_ARGUMENTS)
+        redacted_copy(&self.all, args, &|_| false, BRIEF_ARGUMENTS_LEN, BRIEF_ARGUMENTS_LEN)
     }
 }
 
@@ -135,40 +139,41 @@ pub fn is_altered(value: &Value) -> bool {
     }
 }
 
-fn holds_a_secret(secrets: &Regex, text: &str) -> bool {
-    text.len() >= SHORTEST_SECRET && secrets.is_match(text)
+fn contains_secret(secrets: &Regex, text: &str) -> bool {
+    text.len() >= MIN_SECRET_LEN && secrets.is_match(text)
 }
 
-fn scrubbed(secrets: &Regex, text: &str, limit: usize) -> String {
-    if !holds_a_secret(secrets, text) {
-        return shortened(text, limit).into_owned();
+fn scrub(secrets: &Regex, text: &str, limit: usize) -> String {
+    if !contains_secret(secrets, text) {
+        return truncate(text, limit).into_owned();
     }
-    shortened(&secrets.replace_all(text, KEPT), limit).into_owned()
+    truncate(&secrets.replace_all(text, REPLACEMENT), limit).into_owned()
 }
 
-fn copy(
+fn redacted_copy(
     secrets: &Regex,
     args: &Object,
-    hides: Hides<'_>,
+    should_redact: ShouldRedact<'_>,
     budget: usize,
-    longest_text: usize,
+    max_text_len: usize,
 ) -> Object {
-    Copier { secrets, hides, budget, longest_text }.object(args)
+    Copier { secrets, should_redact, budget, max_text_len }.object(args)
 }
 
 /// Copies arguments, redacting secrets and truncating once the budget is spent.
 struct Copier<'a> {
     secrets: &'a Regex,
-    hides: Hides<'a>,
+    should_redact: ShouldRedact<'a>,
     budget: usize,
-    longest_text: usize,
+    max_text_len: usize,
 }
 
 impl Copier<'_> {
     fn object(&mut self, object: &Object) -> Object {
         // Small values first, so that padding in one argument cannot push the others out.
         let (small, large): (Vec<_>, Vec<_>) = object.iter().partition(|(_, v)| is_small(v));
-        let (mut copies, is_named_secret) = (Object::new(), names_a_secret(object, self.hides));
+        let (mut copies, is_named_secret) =
+            (Object::new(), is_secret_pair(object, self.should_redact));
         for (key, value) in small.into_iter().chain(large) {
             if self.budget == 0 {
                 break;
@@ -189,23 +194,20 @@ impl Copier<'_> {
     }
 
     fn key(&self, key: &str) -> String {
-        let is_uncut = self.longest_text > LONGEST_TEXT;
-        scrubbed(self.secrets, key, if is_uncut { self.longest_text } else { LONGEST_NAME })
+        let is_unlimited = self.max_text_len > MAX_TEXT_LEN;
+        scrub(self.secrets, key, if is_unlimited { self.max_text_len } else { MAX_NAME_LEN })
     }
 
     fn member(&mut self, key: &str, value: &Value) -> Value {
-        self.spend(key.len().min(LONGEST_NAME));
-        if (self.hides)(key) { REDACTED.into() } else { self.value(value) }
+        self.spend(key.len().min(MAX_NAME_LEN));
+        if (self.should_redact)(key) { REDACTED.into() } else { self.value(value) }
     }
 
     fn value(&mut self, value: &Value) -> Value {
         match value {
             Value::String(text) => {
-                let copy = scrubbed(
-                    self.secrets,
-                    text,
-                    self.budget.clamp(LONGEST_NAME, self.longest_text),
-                );
+                let copy =
+                    scrub(self.secrets, text, self.budget.clamp(MAX_NAME_LEN, self.max_text_len));
                 self.spend(copy.chars().count());
                 copy.into()
             }
@@ -230,13 +232,13 @@ impl Copier<'_> {
     }
 
     fn spend(&mut self, characters: usize) {
-        self.budget = self.budget.saturating_sub(characters + COST_OF_A_VALUE);
+        self.budget = self.budget.saturating_sub(characters + VALUE_OVERHEAD);
     }
 }
 
 fn is_small(value: &Value) -> bool {
     match value {
-        Value::String(text) => text.len() <= LONGEST_NAME,
+        Value::String(text) => text.len() <= MAX_NAME_LEN,
         Value::Array(_) | Value::Object(_) => false,
         _ => true,
     }
@@ -253,9 +255,9 @@ mod tests {
         let scrubber = Scrubber::new(&["hunter2-hunter2".to_owned()]).unwrap();
         let text = |length| "x".repeat(length);
         let cases = [
-            (json!({"a": [{"b": text(LONGEST_TEXT)}], text(LONGEST_NAME): 1}), true),
-            (json!({"a": [{"b": text(LONGEST_TEXT + 1)}]}), false),
-            (json!({"a": {text(LONGEST_NAME + 1): 1}}), false),
+            (json!({"a": [{"b": text(MAX_TEXT_LEN)}], text(MAX_NAME_LEN): 1}), true),
+            (json!({"a": [{"b": text(MAX_TEXT_LEN + 1)}]}), false),
+            (json!({"a": {text(MAX_NAME_LEN + 1): 1}}), false),
             (json!({"a": [{"b": "is hunter2-hunter2"}]}), false),
             (json!({"a": {"hunter2-hunter2": 1}}), false),
             (json!({"a": [{"api_key": 1}]}), false),
@@ -264,14 +266,14 @@ mod tests {
             (json!({"name": "Annual Pass", "value": "50", "run": "PWD=/srv; a secret==b"}), true),
             (json!({"a": vec![0; 7000]}), true),
             (json!({"a": vec![0; 17_000]}), false),
-            (json!({"a": vec![text(LONGEST_TEXT); 5]}), false),
+            (json!({"a": vec![text(MAX_TEXT_LEN); 5]}), false),
         ];
-        for (position, (args, is_whole)) in cases.into_iter().enumerate() {
+        for (position, (args, is_unchanged)) in cases.into_iter().enumerate() {
             let args = args.as_object().unwrap();
-            assert_eq!(scrubber.keeps_whole(args), is_whole, "case {position}");
+            assert_eq!(scrubber.leaves_unchanged(args), is_unchanged, "case {position}");
             assert_eq!(
-                scrubber.arguments(args, &is_secret_name) == *args,
-                is_whole,
+                scrubber.scrub_arguments(args, &is_secret_name) == *args,
+                is_unchanged,
                 "case {position}"
             );
         }

@@ -7,17 +7,17 @@ use serde_json::Value;
 use crate::json::Object;
 
 /// The limit for one schema. Each key of each call is compared with all of these names.
-const MOST_MARKED: usize = 256;
+const MAX_MARKED_NAMES: usize = 256;
 /// A name with one of these suffixes names a secret, whatever its case and punctuation.
-const ENDINGS: &str = "password passwords passwd passphrase passcode secret secrets token apikey \
+const SECRET_SUFFIXES: &str = "password passwords passwd passphrase passcode secret secrets token apikey \
     apikeys privatekey secretkey accesskey signingkey encryptionkey sshkey appkey masterkey accountkey \
     credential credentials authorization cookie connectionstring mnemonic seedphrase cardnumber \
     securitycode pincode otpcode secretvalue secretstring passwordconfirm passwordconfirmation \
     passwordhash passwordnew passwordold 密码 密钥";
 /// These count only as a word of their own, so that `spin` and `compass` do not.
-const LAST_WORDS: &str = "pwd pass pin otp totp cvv cvc ssn jwt bearer auth";
+const SECRET_WORDS: &str = "pwd pass pin otp totp cvv cvc ssn jwt bearer auth";
 /// Words that, before `token`, make it a pagination cursor or a currency and not a secret.
-const OTHER_TOKENS: &str = "page next continuation cursor pagination sync progress max stop from to buy sell base quote input output";
+const NON_SECRET_TOKEN_KINDS: &str = "page next continuation cursor pagination sync progress max stop from to buy sell base quote input output";
 
 /// The formats of widely used keys. The groups that [`REPLACEMENT`] names stay in the text.
 pub(super) const KEY_PATTERNS: &[&str] = &[
@@ -39,11 +39,12 @@ pub(super) const KEY_PATTERNS: &[&str] = &[
     r#"(?<key>(?i-u:passw(?:or)?d|secret|api[_-]?key|(?:access|auth|refresh)_?token)"\s*:\s*")(?:[^"\\]|\\.)+"#,
 ];
 /// The text that replaces a match.
-pub(super) const KEPT: &str = "${user}${name}${key}[secret]${at}";
+pub(super) const REPLACEMENT: &str = "${user}${name}${key}[secret]${at}";
 
 /// Whether an argument with this name usually holds a secret.
 pub(crate) fn is_secret_name(name: &str) -> bool {
-    static ENDING: LazyLock<Vec<&str>> = LazyLock::new(|| ENDINGS.split_whitespace().collect());
+    static SUFFIXES: LazyLock<Vec<&str>> =
+        LazyLock::new(|| SECRET_SUFFIXES.split_whitespace().collect());
     // In `pin_13` the number says which one, and in `cvv2` it is part of the word.
     let is_numbered = name.trim_end_matches(|c: char| c.is_ascii_digit()).ends_with(['_', '-']);
     let name = name.trim_end_matches(|c: char| !c.is_alphabetic());
@@ -54,17 +55,17 @@ pub(crate) fn is_secret_name(name: &str) -> bool {
         words.split(' ').any(|known| known.eq_ignore_ascii_case(word))
     };
     let before_token = || name.get(..name.len().saturating_sub("token".len())).unwrap_or("");
-    let is_position = || {
+    let is_cursor = || {
         let after_next = name.strip_prefix("next").or(name.strip_prefix("Next"));
         let is_next =
             after_next.is_some_and(|it| !it.starts_with(char::is_lowercase) || it == "pagetoken");
         is_next && !letters.contains("auth") && !letters.contains("access")
     };
-    match ENDING.iter().find(|ending| letters.ends_with(**ending)) {
-        Some(&"token") if is_position() => false,
-        Some(&"token") => !ends_in_one_of(before_token(), OTHER_TOKENS),
+    match SUFFIXES.iter().find(|suffix| letters.ends_with(**suffix)) {
+        Some(&"token") if is_cursor() => false,
+        Some(&"token") => !ends_in_one_of(before_token(), NON_SECRET_TOKEN_KINDS),
         Some(_) => true,
-        None => !is_numbered && ends_in_one_of(name, LAST_WORDS),
+        None => !is_numbered && ends_in_one_of(name, SECRET_WORDS),
     }
 }
 
@@ -74,48 +75,49 @@ fn last_word(name: &str) -> &str {
     let word =
         name.trim_end_matches(|c| !is_letter(c)).rsplit(|c| !is_letter(c)).next().unwrap_or("");
     let mut pairs = word.as_bytes().windows(2);
-    let hump = pairs.rposition(|pair| matches!(pair, [b'a'..=b'z', b'A'..=b'Z']));
-    word.get(hump.map_or(0, |position| position + 1)..).unwrap_or(word)
+    let boundary = pairs.rposition(|pair| matches!(pair, [b'a'..=b'z', b'A'..=b'Z']));
+    word.get(boundary.map_or(0, |position| position + 1)..).unwrap_or(word)
 }
 
 /// Whether the object is like `{name: PASSWORD, value: ...}`, as lists of headers and variables have.
-pub(super) fn names_a_secret(object: &Object, hides: impl Fn(&str) -> bool) -> bool {
+pub(super) fn is_secret_pair(object: &Object, should_redact: impl Fn(&str) -> bool) -> bool {
     let name = |key: &str| object.get(key).and_then(Value::as_str);
     // A caller must not be able to hide an amount by paying for an "Annual Pass".
     let name = name("value").and(name("name").or(name("key")));
-    name.is_some_and(|name| !name.contains(char::is_whitespace) && hides(name))
+    name.is_some_and(|name| !name.contains(char::is_whitespace) && should_redact(name))
 }
 
 /// Whether the schema, one of its alternatives or its items' schema marks the value as secret.
-pub(crate) fn is_marked(schema: &Value) -> bool {
+pub(crate) fn is_marked_secret(schema: &Value) -> bool {
     let branches = ["anyOf", "oneOf", "allOf"].map(|key| schema.get(key).and_then(Value::as_array));
     schema.get("writeOnly") == Some(&Value::Bool(true))
         || schema.get("format").is_some_and(|format| format == "password")
-        || branches.into_iter().flatten().flatten().chain(schema.get("items")).any(is_marked)
+        || branches.into_iter().flatten().flatten().chain(schema.get("items")).any(is_marked_secret)
 }
 
 /// Adds to `names` the properties that a schema marks as secret, at any depth.
-pub(crate) fn marked_names(schema: &Value, names: &mut Vec<String>) {
+pub(crate) fn collect_secret_names(schema: &Value, names: &mut Vec<String>) {
     collect_marked(schema, schema, names);
 }
 
-fn collect_marked(part: &Value, whole: &Value, names: &mut Vec<String>) {
-    let refers_to_one = |member: &Value| {
+fn collect_marked(schema: &Value, root: &Value, names: &mut Vec<String>) {
+    let refers_to_secret = |member: &Value| {
         let branches = member.get("anyOf").and_then(Value::as_array).into_iter().flatten();
-        let target = |it: &Value| whole.pointer(it.get("$ref")?.as_str()?.strip_prefix('#')?);
-        branches.chain([member]).filter_map(target).any(is_marked)
+        let target = |it: &Value| root.pointer(it.get("$ref")?.as_str()?.strip_prefix('#')?);
+        branches.chain([member]).filter_map(target).any(is_marked_secret)
     };
-    for (name, member) in part.get("properties").and_then(Value::as_object).into_iter().flatten() {
-        if names.len() < MOST_MARKED
-            && (is_marked(member) || refers_to_one(member))
+    for (name, member) in schema.get("properties").and_then(Value::as_object).into_iter().flatten()
+    {
+        if names.len() < MAX_MARKED_NAMES
+            && (is_marked_secret(member) || refers_to_secret(member))
             && !names.contains(name)
         {
             names.push(name.clone());
         }
     }
-    match part {
-        Value::Array(items) => items.iter().for_each(|item| collect_marked(item, whole, names)),
-        Value::Object(members) => members.values().for_each(|it| collect_marked(it, whole, names)),
+    match schema {
+        Value::Array(items) => items.iter().for_each(|item| collect_marked(item, root, names)),
+        Value::Object(members) => members.values().for_each(|it| collect_marked(it, root, names)),
         _ => {}
     }
 }

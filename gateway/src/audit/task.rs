@@ -11,8 +11,8 @@ use crate::refusal::Code;
 
 /// How much of the end of the log is searched. `audit task` reads all of it.
 pub(crate) const SEARCHED_BYTES: u64 = 128 << 20;
-const MOST_CALLS: usize = 1000;
-const MOST_STRAYS: usize = 200;
+const MAX_CALLS: usize = 1000;
+const MAX_STRAYS: usize = 200;
 
 /// The calls that belong to one task.
 #[derive(Default, Serialize, Deserialize)]
@@ -23,24 +23,25 @@ pub struct TaskCalls {
     pub strays: Vec<Record>,
 }
 
-pub fn calls_of_task(data_dir: &Path, task: &str) -> io::Result<TaskCalls> {
+pub fn find_task_calls(data_dir: &Path, task: &str) -> io::Result<TaskCalls> {
     let own = regex::escape(&format!("\"task\":{}", serde_json::json!(task)));
-    let wanted = Regex::new(&format!("{own}|\"code\":\"BAD_CHAIN\"")).map_err(io::Error::other)?;
+    let prefilter =
+        Regex::new(&format!("{own}|\"code\":\"BAD_CHAIN\"")).map_err(io::Error::other)?;
     let (mut calls, mut strays) = (Vec::new(), Vec::new());
-    for record in Reader::open(data_dir)?.searching(wanted, SEARCHED_BYTES).flatten() {
+    for record in Reader::open(data_dir)?.with_prefilter(prefilter, SEARCHED_BYTES).flatten() {
         let is_during = |call: &Record| {
-            let since = record.moment().since(call.moment()).as_millis();
+            let since = record.timestamp().since(call.timestamp()).as_millis();
             call.agent == record.caller
                 && call.time <= record.time
                 && call.duration_ms.is_none_or(|duration| since <= u128::from(duration) + 1)
         };
         if record.task.as_deref() == Some(task) {
-            if calls.len() < MOST_CALLS {
+            if calls.len() < MAX_CALLS {
                 calls.push(record);
             }
         } else if record.code == Some(Code::BadChain)
             && record.parent.is_none()
-            && strays.len() < MOST_STRAYS
+            && strays.len() < MAX_STRAYS
             && calls.iter().any(is_during)
         {
             strays.push(record);

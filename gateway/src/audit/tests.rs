@@ -6,31 +6,37 @@ use std::path::Path;
 use aws_lc_rs::hmac;
 use serde_json::{Value, json};
 
-use super::{Decision, Log, Outcome, Reader, Record, Scrubber, Settlement};
+use super::{AuditLog, Decision, Outcome, OutcomeRecord, Reader, Record, Scrubber};
 use crate::config::Retention;
 use crate::keys::Keys;
 use crate::text::hex;
 
-fn open(folder: &Path) -> Log {
-    Log::open(folder, Keys::derive("test").audit, "v", Retention::default()).unwrap()
+fn open(folder: &Path) -> AuditLog {
+    AuditLog::open(folder, Keys::derive("test").audit, "v", Retention::default()).unwrap()
 }
 
-fn write(log: &Log, record: Record) {
-    log.write(&log.record(&record)).unwrap();
+fn write(log: &AuditLog, record: Record) {
+    log.write(&log.queue_call(&record)).unwrap();
 }
 
-fn begin(log: &Log, call: &str) {
+fn begin(log: &AuditLog, call: &str) {
     write(log, Record { call: call.to_owned(), decision: Decision::Allow, ..Record::default() });
 }
 
-fn end(log: &Log, call: &str) {
+fn end(log: &AuditLog, call: &str) {
     let (time, call, result) = (String::new(), call.to_owned(), "ok".to_owned());
     let outcome = Outcome::Succeeded;
-    let line = log.settle(&Settlement { time, call, outcome, result, ..Settlement::default() });
+    let line = log.queue_outcome(&OutcomeRecord {
+        time,
+        call,
+        outcome,
+        result,
+        ..OutcomeRecord::default()
+    });
     log.write(&line).unwrap();
 }
 
-fn outcomes(folder: &Path) -> Vec<(String, Outcome)> {
+fn read_outcomes(folder: &Path) -> Vec<(String, Outcome)> {
     Reader::open(folder).unwrap().map(Result::unwrap).map(|r| (r.call, r.outcome)).collect()
 }
 
@@ -49,7 +55,10 @@ fn a_crash_leaves_open_calls_unknown_and_the_hash_chain_whole() {
 
     let (done, unknown) = (Outcome::Succeeded, Outcome::Unknown);
     let expected = [("outer", done), ("inner", done), ("lost", unknown), ("later", done)];
-    assert_eq!(outcomes(folder.path()), expected.map(|(call, outcome)| (call.to_owned(), outcome)));
+    assert_eq!(
+        read_outcomes(folder.path()),
+        expected.map(|(call, outcome)| (call.to_owned(), outcome))
+    );
 
     // As docs/reference/audit.md describes it.
     let second = fs::read_to_string(folder.path().join("audit/00000002.jsonl")).unwrap();
@@ -81,7 +90,7 @@ fn a_call_that_stays_open_does_not_hold_the_rest_back() {
         );
     }
     end(&log, "slow");
-    let read = outcomes(folder.path());
+    let read = read_outcomes(folder.path());
     assert_eq!(read.len(), 10_102);
     assert_eq!(read[0].0, "0");
     assert_eq!(
@@ -114,8 +123,8 @@ fn redaction_reaches_any_depth_and_spelling_and_secrets_anywhere() {
     let scrubber = Scrubber::new(&["long-secret".to_owned()]).unwrap();
     let args =
         json!({"Card_No": 4111, "list": [{"cardno": {"a": 1}}], "note": "is long-secret ok?"});
-    let copy =
-        scrubber.arguments(args.as_object().unwrap(), &|key| crate::text::folded(key) == "cardno");
+    let copy = scrubber
+        .scrub_arguments(args.as_object().unwrap(), &|key| crate::text::fold_key(key) == "cardno");
     let expected = json!({"Card_No": "[redacted]", "list": [{"cardno": "[redacted]"}], "note": "is [secret] ok?"});
     assert_eq!(Value::Object(copy), expected);
 }
@@ -124,7 +133,7 @@ fn redaction_reaches_any_depth_and_spelling_and_secrets_anywhere() {
 fn padding_neither_fills_the_disk_nor_hides_an_argument() {
     let args =
         json!({"pad": vec!["x".repeat(20_000); 100], "zeros": vec![0; 100_000], "amount": 9000});
-    let copy = Scrubber::new(&[]).unwrap().arguments(args.as_object().unwrap(), &|_| false);
+    let copy = Scrubber::new(&[]).unwrap().scrub_arguments(args.as_object().unwrap(), &|_| false);
     assert_eq!(copy["amount"], 9000);
     assert!(Value::Object(copy).to_string().len() < 70_000);
 }
@@ -134,18 +143,19 @@ fn a_batch_that_cannot_be_written_fails_each_of_its_lines_and_leaves_no_gap() {
     let folder = tempfile::tempdir().unwrap();
     let retention = Retention { rotate_size: 1, ..Retention::default() };
     let log =
-        Log::open(folder.path(), Keys::open(folder.path()).unwrap().audit, "v", retention).unwrap();
-    let queue = |call: &str| log.record(&Record { call: call.to_owned(), ..Record::default() });
-    let in_the_way = folder.path().join("audit/00000002.jsonl");
-    std::fs::create_dir(&in_the_way).unwrap();
+        AuditLog::open(folder.path(), Keys::open(folder.path()).unwrap().audit, "v", retention)
+            .unwrap();
+    let queue = |call: &str| log.queue_call(&Record { call: call.to_owned(), ..Record::default() });
+    let blocker = folder.path().join("audit/00000002.jsonl");
+    std::fs::create_dir(&blocker).unwrap();
     let lost = [queue("a"), queue("b")];
     assert!(log.write(&lost[1]).is_err());
 
-    std::fs::remove_dir(in_the_way).unwrap();
+    std::fs::remove_dir(blocker).unwrap();
     let kept = [queue("c"), queue("d")];
     assert_eq!(kept.map(|line| log.write(&line).unwrap()), [2, 3]);
     assert!(log.write(&lost[0]).is_err());
-    let calls: Vec<_> = outcomes(folder.path()).into_iter().map(|(call, _)| call).collect();
+    let calls: Vec<_> = read_outcomes(folder.path()).into_iter().map(|(call, _)| call).collect();
     assert_eq!(calls, ["c", "d"]);
-    assert!(super::verify(folder.path(), None).unwrap().faults.is_empty());
+    assert!(super::verify(folder.path(), None).unwrap().errors.is_empty());
 }

@@ -8,24 +8,24 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
-use super::line::{self, Entry, Head, LONGEST_LINE};
-use super::{Evidence, Record, Settlement};
+use super::line::{self, Head, LogEntry, MAX_LINE_BYTES};
+use super::{LateReply, OutcomeRecord, Record};
 use crate::config::Retention;
 use crate::id::Time;
-use crate::keys::{Signer, private_file, sync_folder};
+use crate::keys::{Signer, private_file_options, sync_folder};
 
 /// A batch of lines is written as soon as it is this long.
-const FULL_BATCH: usize = 64 << 10;
+const FULL_BATCH_BYTES: usize = 64 << 10;
 
 /// The writer of the audit log.
-pub(crate) struct Log {
+pub(crate) struct AuditLog {
     key: Signer,
     pub(super) folder: PathBuf,
     pub(super) tail: Mutex<Tail>,
     /// The number of the last line known to be synced to disk.
     durable: Arc<tokio::sync::Mutex<u64>>,
     /// The error after which the file can no longer be trusted. Every later write fails.
-    broken: Arc<Mutex<Option<String>>>,
+    fatal_error: Arc<Mutex<Option<String>>>,
 }
 
 /// The end of the log, where lines are added.
@@ -46,16 +46,16 @@ struct Batch {
     written: Arc<OnceLock<Result<(), String>>>,
 }
 
-/// A line that waits in a batch. Do not act on it until [`Log::write`] has succeeded.
+/// A line that waits in a batch. Do not act on it until [`AuditLog::write`] has succeeded.
 #[must_use]
-pub(crate) struct Queued {
+pub(crate) struct QueuedLine {
     seq: u64,
     written: Arc<OnceLock<Result<(), String>>>,
 }
 
-impl Queued {
+impl QueuedLine {
     /// Lets the other calls that are ready add their lines first.
-    pub(crate) async fn gather(&self) {
+    pub(crate) async fn yield_for_batch(&self) {
         if self.written.get().is_none() {
             tokio::task::yield_now().await;
         }
@@ -67,19 +67,19 @@ pub(super) struct Segment {
     pub(super) number: u64,
     pub(super) file: Arc<File>,
     pub(super) length: u64,
-    pub(super) begun: Time,
+    pub(super) created_at: Time,
 }
 
 impl Segment {
     fn create(folder: &Path, number: u64) -> io::Result<Self> {
         let path = line::segment_path(folder, number);
-        let file = private_file().create_new(true).append(true).open(&path)?;
+        let file = private_file_options().create_new(true).append(true).open(&path)?;
         sync_folder(folder).inspect_err(|_| drop(std::fs::remove_file(&path)))?;
-        Ok(Self { number, file: Arc::new(file), length: 0, begun: Time::now() })
+        Ok(Self { number, file: Arc::new(file), length: 0, created_at: Time::now() })
     }
 }
 
-impl Log {
+impl AuditLog {
     /// Opens the log in a new file, so that nothing is ever appended to a line torn by a crash.
     pub(crate) fn open(
         data_dir: &Path,
@@ -100,26 +100,30 @@ impl Log {
             segment,
             retention,
         });
-        let log = Self { key, folder, tail, durable: Arc::default(), broken: Arc::default() };
+        let log = Self { key, folder, tail, durable: Arc::default(), fatal_error: Arc::default() };
         let policy_version = policy_version.to_owned();
-        log.append(&Entry::Start { time: Time::now().rfc3339(), policy_version })?;
+        log.append(&LogEntry::Start { time: Time::now().rfc3339(), policy_version })?;
         Ok(log)
     }
 
-    pub(crate) fn record(&self, record: &Record) -> Queued {
-        self.queue(&Entry::Call(Cow::Borrowed(record)))
+    pub(crate) fn queue_call(&self, record: &Record) -> QueuedLine {
+        self.queue(&LogEntry::Call(Cow::Borrowed(record)))
     }
 
-    pub(crate) fn settle(&self, settlement: &Settlement) -> Queued {
-        self.queue(&Entry::Outcome(Cow::Borrowed(settlement)))
+    pub(crate) fn queue_outcome(&self, outcome: &OutcomeRecord) -> QueuedLine {
+        self.queue(&LogEntry::Outcome(Cow::Borrowed(outcome)))
     }
 
-    pub(crate) fn add_evidence(&self, evidence: &Evidence) -> io::Result<u64> {
-        self.append(&Entry::Evidence(Cow::Borrowed(evidence)))
+    pub(crate) fn append_late_reply(&self, late_reply: &LateReply) -> io::Result<u64> {
+        self.append(&LogEntry::Evidence(Cow::Borrowed(late_reply)))
     }
 
-    pub(crate) fn reload(&self, policy_version: &str, retention: Retention) -> io::Result<()> {
-        self.append(&Entry::Reload {
+    pub(crate) fn record_reload(
+        &self,
+        policy_version: &str,
+        retention: Retention,
+    ) -> io::Result<()> {
+        self.append(&LogEntry::Reload {
             time: Time::now().rfc3339(),
             policy_version: policy_version.to_owned(),
         })?;
@@ -133,18 +137,18 @@ impl Log {
         if *durable >= seq {
             return Ok(());
         }
-        self.check_unbroken()?;
+        self.check_usable()?;
         let (written, file) = {
             let tail = self.tail.lock();
             (tail.head.seq, Arc::clone(&tail.segment.file))
         };
-        let broken = Arc::clone(&self.broken);
-        tokio::task::spawn_blocking(move || sync(&file, &broken).map(|()| *durable = written))
+        let fatal_error = Arc::clone(&self.fatal_error);
+        tokio::task::spawn_blocking(move || sync(&file, &fatal_error).map(|()| *durable = written))
             .await?
     }
 
-    /// Makes sure that the line is in the file. Returns its number, for [`Log::make_durable`].
-    pub(crate) fn write(&self, line: &Queued) -> io::Result<u64> {
+    /// Makes sure that the line is in the file. Returns its number, for [`AuditLog::make_durable`].
+    pub(crate) fn write(&self, line: &QueuedLine) -> io::Result<u64> {
         if line.written.get().is_none() {
             self.write_batch(&mut self.tail.lock());
         }
@@ -156,16 +160,16 @@ impl Log {
         }
     }
 
-    pub(super) fn append(&self, entry: &Entry<'_>) -> io::Result<u64> {
+    pub(super) fn append(&self, entry: &LogEntry<'_>) -> io::Result<u64> {
         self.write(&self.queue(entry))
     }
 
-    fn queue(&self, entry: &Entry<'_>) -> Queued {
+    fn queue(&self, entry: &LogEntry<'_>) -> QueuedLine {
         let mut tail = self.tail.lock();
         let Batch { lines, head, written } = &mut tail.batch;
-        head.seal(&self.key, entry, lines);
-        let line = Queued { seq: head.seq, written: Arc::clone(written) };
-        if lines.len() >= FULL_BATCH {
+        head.append_signed(&self.key, entry, lines);
+        let line = QueuedLine { seq: head.seq, written: Arc::clone(written) };
+        if lines.len() >= FULL_BATCH_BYTES {
             self.write_batch(&mut tail);
         }
         line
@@ -187,7 +191,7 @@ impl Log {
     }
 
     fn write_lines(&self, tail: &mut Tail) -> io::Result<()> {
-        self.check_unbroken()?;
+        self.check_usable()?;
         if tail.segment.length >= tail.retention.rotate_size {
             self.rotate(tail)?;
         }
@@ -195,7 +199,7 @@ impl Log {
         if let Err(error) = (&*segment.file).write_all(&batch.lines) {
             // A full disk may have taken part of a line.
             if segment.file.set_len(segment.length).is_err() {
-                *self.broken.lock() = Some(error.to_string());
+                *self.fatal_error.lock() = Some(error.to_string());
             }
             return Err(error);
         }
@@ -211,11 +215,11 @@ impl Log {
     }
 
     pub(super) fn sync(&self, file: &File) -> io::Result<()> {
-        sync(file, &self.broken)
+        sync(file, &self.fatal_error)
     }
 
-    fn check_unbroken(&self) -> io::Result<()> {
-        match &*self.broken.lock() {
+    fn check_usable(&self) -> io::Result<()> {
+        match &*self.fatal_error.lock() {
             Some(cause) => Err(io::Error::other(format!(
                 "an earlier write failed ({cause}); restart the gateway"
             ))),
@@ -226,8 +230,8 @@ impl Log {
 
 /// Syncs the file. A failure breaks the log for good, because the kernel may have dropped the data
 /// and still report success next time.
-fn sync(file: &File, broken: &Mutex<Option<String>>) -> io::Result<()> {
-    file.sync_data().inspect_err(|error| *broken.lock() = Some(error.to_string()))
+fn sync(file: &File, fatal_error: &Mutex<Option<String>>) -> io::Result<()> {
+    file.sync_data().inspect_err(|error| *fatal_error.lock() = Some(error.to_string()))
 }
 
 /// The head after the last whole line of a file, if it has one.
@@ -237,7 +241,7 @@ pub(super) fn last_head(path: &Path) -> io::Result<Option<Head>> {
     // follow them.
     let _ = file.sync_data();
     let length = file.metadata()?.len();
-    file.seek(SeekFrom::Start(length.saturating_sub(2 * LONGEST_LINE)))?;
+    file.seek(SeekFrom::Start(length.saturating_sub(2 * MAX_LINE_BYTES)))?;
     let mut end = Vec::new();
     file.read_to_end(&mut end)?;
     // What follows the last line break is empty, or torn.

@@ -1,6 +1,6 @@
 //! The delegation chain: everyone who led to a call, and what each of them may lead to.
 
-pub(crate) mod carrier;
+pub(crate) mod headers;
 pub(crate) mod token;
 
 use std::sync::{Arc, OnceLock};
@@ -69,20 +69,20 @@ impl Chain {
     }
 
     /// Links each hop of a chain that was read from a store to the policy that admitted it.
-    pub(crate) fn recall_policies(&self, known: &[Arc<Config>]) {
+    pub(crate) fn link_policies(&self, known: &[Arc<Config>]) {
         for hop in self.hops() {
             // State of format 1 may name a policy by the digest of its files.
-            let is_its = |config: &&Arc<Config>| {
+            let is_hop_policy = |config: &&Arc<Config>| {
                 [&config.version, &config.files_digest].contains(&&hop.version)
             };
-            if let Some(config) = known.iter().find(is_its) {
+            if let Some(config) = known.iter().find(is_hop_policy) {
                 hop.config.get_or_init(|| Arc::clone(config));
             }
         }
     }
 
     /// The chain as it was when the hop at `position` was made.
-    pub(crate) fn before(&self, position: usize) -> Self {
+    pub(crate) fn before_hop(&self, position: usize) -> Self {
         Self { hops: self.hops.iter().take(position).cloned().collect(), ..self.clone() }
     }
 }
@@ -99,7 +99,7 @@ pub(crate) struct OpenCall {
     pub(crate) holds: Vec<Key>,
     /// The breakers that count how its task ends.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub(crate) breakers: Vec<crate::rules::BreakerCount>,
+    pub(crate) breakers: Vec<crate::rules::BreakerTicket>,
     /// The rules for which a person approved it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) approved_under: Vec<Name>,

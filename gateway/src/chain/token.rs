@@ -11,7 +11,7 @@ use crate::keys::Signer;
 
 const PREFIX: &str = "rg1.";
 /// The length of an id and its signature.
-const SIGNED: usize = 8 + 32;
+const SIGNED_LEN: usize = 8 + 32;
 
 /// Finds tokens in text, to keep them out of logs.
 pub(crate) const PATTERN: &str = r"rg1\.[A-Za-z0-9_-]{54}";
@@ -19,11 +19,11 @@ pub(crate) const PATTERN: &str = r"rg1\.[A-Za-z0-9_-]{54}";
 /// Makes the chain token for `call`.
 pub(crate) fn mint(key: &Signer, call: CallId) -> String {
     let id = call.0.to_be_bytes();
-    let mut signed = [0; SIGNED];
+    let mut signed = [0; SIGNED_LEN];
     let (front, back) = signed.split_at_mut(id.len());
     front.copy_from_slice(&id);
     back.copy_from_slice(&key.sign(&[&id]));
-    let mut token = String::with_capacity(PREFIX.len() + 2 * SIGNED);
+    let mut token = String::with_capacity(PREFIX.len() + 2 * SIGNED_LEN);
     token.push_str(PREFIX);
     URL_SAFE_NO_PAD.encode_string(signed, &mut token);
     token
@@ -33,7 +33,7 @@ pub(crate) fn mint(key: &Signer, call: CallId) -> String {
 pub(crate) fn verify(key: &Signer, token: &str) -> Option<CallId> {
     let signed = URL_SAFE_NO_PAD.decode(token.strip_prefix(PREFIX)?).ok()?;
     let (id, signature) = signed.split_first_chunk::<8>()?;
-    key.has_signed(id, signature).then(|| CallId(u64::from_be_bytes(*id)))
+    key.verify(id, signature).then(|| CallId(u64::from_be_bytes(*id)))
 }
 
 #[cfg(test)]

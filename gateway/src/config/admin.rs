@@ -6,12 +6,12 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use super::tls::{self, ServerTls};
-use super::{Files, Name, Url, address, auth, url};
-use crate::identity::digest_of;
-use crate::yaml::{Node, Problem};
+use super::{Files, Name, Url, auth, read_address, url};
+use crate::identity::token_digest;
+use crate::yaml::{Diagnostic, Node};
 
 const KEYS: &[&str] = &["listen", "public_url", "tls", "operators", "notify"];
-const USUAL_INTERVAL: Duration = Duration::from_secs(10);
+const DEFAULT_MIN_INTERVAL: Duration = Duration::from_secs(10);
 
 /// The settings of the admin API.
 pub(crate) struct Admin {
@@ -38,32 +38,34 @@ impl Admin {
         node: &Node,
         files: &Files<'_>,
         secrets: &mut Vec<String>,
-    ) -> Result<Self, Problem> {
+    ) -> Result<Self, Diagnostic> {
         let fields = node.fields(KEYS)?;
         let (mut names, mut tokens) = (Vec::new(), HashMap::new());
         for (key, operator) in fields.get("operators").map_or(Ok(&[][..]), Node::entries)? {
             let name = Name::from(key.name.as_str());
-            let own = operator.fields(&["token"]).and_then(|operator| operator.need("token"));
-            for (item, token) in
-                own.and_then(|own| auth::tokens(own, &name)).map_err(Problem::without_excerpt)?
+            let token_node =
+                operator.fields(&["token"]).and_then(|operator| operator.require("token"));
+            for (item, token) in token_node
+                .and_then(|token_node| auth::read_token_list(token_node, &name))
+                .map_err(Diagnostic::without_excerpt)?
             {
                 // An agent with an operator's token could approve its own calls.
                 if secrets.iter().any(|secret| secret == token) {
-                    let problem = item
-                        .problem(format!("the token of `{name}` is used elsewhere in the file"));
-                    return Err(problem
+                    let diagnostic = item
+                        .diagnostic(format!("the token of `{name}` is used elsewhere in the file"));
+                    return Err(diagnostic
                         .help("give each operator a token of their own")
                         .without_excerpt());
                 }
                 secrets.push(token.to_owned());
-                tokens.insert(digest_of(token), name.clone());
+                tokens.insert(token_digest(token), name.clone());
             }
             names.push(name);
         }
         Ok(Self {
-            listen: listen(node)?,
-            url: Self::url(node)?,
-            tls: fields.read("tls", |node| tls::server(node, files))?,
+            listen: read_listen(node)?,
+            url: Self::read_url(node)?,
+            tls: fields.read("tls", |node| tls::read_server(node, files))?,
             notify: fields.read("notify", |node| read_webhook(node, secrets))?,
             names,
             tokens,
@@ -71,11 +73,11 @@ impl Admin {
     }
 
     /// Reads only the API's URL, which needs no secret.
-    pub(super) fn url(node: &Node) -> Result<String, Problem> {
+    pub(super) fn read_url(node: &Node) -> Result<String, Diagnostic> {
         if let Some(url) = node.get("public_url") {
-            return Ok(Url::read(url)?.trimmed());
+            return Ok(Url::read(url)?.to_base_url());
         }
-        let mut address = listen(node)?;
+        let mut address = read_listen(node)?;
         if address.ip().is_unspecified() {
             address.set_ip([127, 0, 0, 1].into());
         }
@@ -87,27 +89,28 @@ impl Admin {
     }
 
     /// The operator who owns `token`.
-    pub(crate) fn operator_with(&self, token: &str) -> Option<&Name> {
-        self.tokens.get(&digest_of(token))
+    pub(crate) fn find_operator(&self, token: &str) -> Option<&Name> {
+        self.tokens.get(&token_digest(token))
     }
 }
 
-fn listen(admin: &Node) -> Result<SocketAddr, Problem> {
-    admin.get("listen").map_or(Ok(([127, 0, 0, 1], 8401).into()), address)
+fn read_listen(admin: &Node) -> Result<SocketAddr, Diagnostic> {
+    admin.get("listen").map_or(Ok(([127, 0, 0, 1], 8401).into()), read_address)
 }
 
 /// Reads `notify`, which is a URL or `{url, min_interval}`.
-fn read_webhook(node: &Node, secrets: &mut Vec<String>) -> Result<Webhook, Problem> {
+fn read_webhook(node: &Node, secrets: &mut Vec<String>) -> Result<Webhook, Diagnostic> {
     let (address, min_interval) = match node.text() {
         Ok(_) => (node, None),
         Err(_) => {
-            let fields = node.fields(&["url", "min_interval"]).map_err(Problem::without_excerpt)?;
+            let fields =
+                node.fields(&["url", "min_interval"]).map_err(Diagnostic::without_excerpt)?;
             let interval = fields.read("min_interval", Node::duration_or_zero);
-            (fields.need("url")?, interval.map_err(Problem::without_excerpt)?)
+            (fields.require("url")?, interval.map_err(Diagnostic::without_excerpt)?)
         }
     };
     let url = url::read_service(address, secrets)?;
     // The URL is a secret: anyone who knows a chat webhook can post to it.
     secrets.push(url.clone());
-    Ok(Webhook { url, min_interval: min_interval.unwrap_or(USUAL_INTERVAL) })
+    Ok(Webhook { url, min_interval: min_interval.unwrap_or(DEFAULT_MIN_INTERVAL) })
 }

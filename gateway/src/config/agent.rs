@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use super::auth::Auth;
 use super::{Endpoint, Files, Limits, Name, endpoint};
-use crate::text::suggestion;
-use crate::yaml::{Fields, Key, Node, Problem};
+use crate::text::suggest_name;
+use crate::yaml::{Diagnostic, Fields, Key, Node};
 
 const CALLER_KEYS: &[&str] = &["auth", "starts_tasks", "chain_ttl", "subject_jwt"];
 
@@ -25,7 +25,7 @@ pub(super) fn read_all(
     node: &Node,
     limits: &Limits,
     files: &Files<'_>,
-) -> Result<(Vec<Arc<Agent>>, Auth), Problem> {
+) -> Result<(Vec<Arc<Agent>>, Auth), Diagnostic> {
     let mut auth = Auth::default();
     let agents = node
         .entries()?
@@ -33,7 +33,9 @@ pub(super) fn read_all(
         .map(|(key, node)| read(key, node, limits, files, &mut auth).map(Arc::new));
     let agents: Vec<_> = agents.collect::<Result<_, _>>()?;
     if agents.is_empty() {
-        return Err(node.problem("there are no agents").help("list who calls and who is called"));
+        return Err(node
+            .diagnostic("there are no agents")
+            .help("list who calls and who is called"));
     }
     let callers = || agents.iter().filter(|agent| agent.can_call).map(|agent| &*agent.name);
     for listed in node.entries()?.iter().filter_map(|(_, agent)| agent.get("allow_discovery")) {
@@ -41,8 +43,8 @@ pub(super) fn read_all(
             let name = item.text()?;
             if callers().all(|caller| caller != name) {
                 return Err(item
-                    .problem(format!("`{name}` is not an agent with `auth`"))
-                    .help(suggestion(name, callers())));
+                    .diagnostic(format!("`{name}` is not an agent with `auth`"))
+                    .help(suggest_name(name, callers())));
             }
         }
     }
@@ -56,29 +58,29 @@ fn read(
     limits: &Limits,
     files: &Files<'_>,
     auth: &mut Auth,
-) -> Result<Agent, Problem> {
+) -> Result<Agent, Diagnostic> {
     let name: Name = key.name.as_str().into();
     if !name.starts_with(char::is_alphanumeric)
         || !name.chars().all(|c| c.is_alphanumeric() || "-_.".contains(c))
     {
         return Err(key
-            .place
-            .problem(format!("`{name}` cannot be the name of an agent"))
+            .location
+            .diagnostic(format!("`{name}` cannot be the name of an agent"))
             .help("start with a letter or digit, and use only those, `-`, `_` and `.`"));
     }
     let fields = node.fields(&[CALLER_KEYS, &endpoint::KEYS.concat()].concat())?;
     let can_call = fields.get("auth").is_some();
-    let is_called = fields.get("url").or(fields.get("command")).is_some();
-    check_sides(key, fields, can_call, is_called)?;
+    let is_callee = fields.get("url").or(fields.get("command")).is_some();
+    check_roles(key, fields, can_call, is_callee)?;
     fields.read("auth", |node| auth.read(node, &name, files))?;
     let endpoint =
-        is_called.then(|| Endpoint::read(key, fields, files, &mut auth.secrets)).transpose()?;
+        is_callee.then(|| Endpoint::read(key, fields, files, &mut auth.secrets)).transpose()?;
 
-    let starts_tasks = fields.read("starts_tasks", Node::flag)?.unwrap_or(false);
-    if starts_tasks && is_called {
+    let starts_tasks = fields.read("starts_tasks", Node::boolean)?.unwrap_or(false);
+    if starts_tasks && is_callee {
         return Err(fields
-            .need("starts_tasks")?
-            .problem(format!(
+            .require("starts_tasks")?
+            .diagnostic(format!(
                 "`{name}` can be called and has `starts_tasks`, so it could drop its caller's chain and escape that chain's limits"
             ))
             .help(format!(
@@ -93,8 +95,9 @@ fn read(
     let subject_jwt =
         fields.get("subject_jwt").or(fields.get("auth").and_then(|a| a.get("subject_jwt")));
     if let Some(node) = subject_jwt.or(fields.get("chain_ttl")).filter(|_| !starts_tasks) {
-        return Err(node
-            .problem("this setting applies only to an origin, so it needs `starts_tasks: true`"));
+        return Err(node.diagnostic(
+            "this setting applies only to an origin, so it needs `starts_tasks: true`",
+        ));
     }
     subject_jwt.map(|node| auth.read_subject_jwt(node, &name, files)).transpose()?;
     Ok(Agent {
@@ -107,27 +110,23 @@ fn read(
 }
 
 /// Checks that the agent has `auth` if it has caller keys, and an address if it has callee keys.
-fn check_sides(
+fn check_roles(
     key: &Key,
     fields: Fields<'_>,
     can_call: bool,
-    is_called: bool,
-) -> Result<(), Problem> {
-    let problem = |what: String| {
+    is_callee: bool,
+) -> Result<(), Diagnostic> {
+    let fail = |what: String| {
         let help =
             "an agent that calls needs `auth`, and one that is called needs `url` or `command`";
-        Err(key.place.problem(format!("`{}` {what}", key.name)).help(help))
+        Err(key.location.diagnostic(format!("`{}` {what}", key.name)).help(help))
     };
-    let sides =
-        [(CALLER_KEYS.to_vec(), can_call, "auth"), (endpoint::KEYS.concat(), is_called, "url")];
-    for (keys, present, needed) in sides {
-        if let Some(stray) = keys.iter().find(|key| !present && fields.get(key).is_some()) {
-            return problem(format!("has `{stray}` but no `{needed}`"));
+    let roles =
+        [(CALLER_KEYS.to_vec(), can_call, "auth"), (endpoint::KEYS.concat(), is_callee, "url")];
+    for (keys, present, needed) in roles {
+        if let Some(unexpected) = keys.iter().find(|key| !present && fields.get(key).is_some()) {
+            return fail(format!("has `{unexpected}` but no `{needed}`"));
         }
     }
-    if can_call || is_called {
-        Ok(())
-    } else {
-        problem("can neither call nor be called".to_owned())
-    }
+    if can_call || is_callee { Ok(()) } else { fail("can neither call nor be called".to_owned()) }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Config, Storage, Variables, environment, grant, rule};
 use crate::policy::Compiler;
-use crate::yaml::{Node, Problem};
+use crate::yaml::{Diagnostic, Node};
 
 /// A part of the file whose items can be replaced.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -24,7 +24,7 @@ impl Section {
 
 impl Config {
     /// A copy that makes the same decisions, but has no TLS, admin API, telemetry or stored state.
-    pub(crate) fn variant(&self) -> Self {
+    pub(crate) fn clone_policy(&self) -> Self {
         Self {
             data_dir: self.data_dir.clone(),
             sessions_dir: self.sessions_dir.clone(),
@@ -49,7 +49,7 @@ impl Config {
             private_files: self.private_files.clone(),
             files: Vec::new(),
             assertions: self.assertions.clone(),
-            entries: self.entries.clone(),
+            entry_points: self.entry_points.clone(),
             injectable: self.injectable.clone(),
             tests: self.tests.clone(),
             ..*self
@@ -63,7 +63,7 @@ impl Config {
         position: usize,
         mut items: Node,
         variables: &Variables,
-    ) -> Result<(), Problem> {
+    ) -> Result<(), Diagnostic> {
         environment::expand(&mut items, &|name| variables.get(name))?;
         let compiler = Compiler::new(&self.catalog);
         let range = |length: usize| position.min(length)..length.min(position + 1);
@@ -76,7 +76,7 @@ impl Config {
                     .collect::<Result<Vec<_>, _>>()?;
                 let mut clauses = self.policy.clauses.clone();
                 clauses.splice(range(clauses.len()), new);
-                self.policy = self.policy.with(clauses, &self.catalog)?;
+                self.policy = self.policy.with_clauses(clauses, &self.catalog)?;
             }
             Section::Rules => {
                 let new =

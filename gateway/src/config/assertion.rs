@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use regex::Regex;
 
-use super::campaign::origins;
-use super::rule_kind::argument_names;
-use super::{Capability, Catalog, Selection, unique_name};
+use super::campaign::read_origins;
+use super::rule_kind::read_argument_names;
+use super::{Capability, Catalog, Selection, read_unique_name};
 use crate::policy::{Compiler, Condition};
-use crate::yaml::{Fields, Node, Problem};
+use crate::yaml::{Diagnostic, Fields, Node};
 
 const KINDS: [&str; 4] = ["reach", "sequence", "total", "says"];
 
@@ -21,20 +21,20 @@ pub struct Assertion {
     pub origins: Vec<String>,
     /// The capabilities that the assertion is about.
     pub reach: Vec<Arc<Capability>>,
-    pub never: Never,
+    pub kind: AssertionKind,
     /// Calls count together only if they agree on these arguments, each under any of its names.
     pub same: Vec<Vec<String>>,
     /// Calls further apart do not count together.
     pub within: Option<Duration>,
     /// The file and line that define the assertion.
-    pub place: String,
+    pub location: String,
     pub(crate) when: Option<Arc<Condition>>,
 }
 
 /// What an assertion forbids.
 #[derive(Clone)]
 #[non_exhaustive]
-pub enum Never {
+pub enum AssertionKind {
     /// Any call of one of the capabilities.
     Reach,
     /// One call from each set of capabilities, in this order.
@@ -57,92 +57,102 @@ pub(super) fn read_all(
     nodes: &[Node],
     catalog: &Catalog,
     compiler: &Compiler<'_>,
-) -> Result<Vec<Assertion>, Problem> {
+) -> Result<Vec<Assertion>, Diagnostic> {
     let mut assertions: Vec<Assertion> = Vec::new();
     for node in nodes {
         let fields =
             node.fields(&[&["name", "from", "when", "same", "within"], &KINDS[..]].concat())?;
         let taken = assertions.iter().map(|assertion| assertion.name.as_str());
-        let name = unique_name(fields.need("name")?, taken)?.to_owned();
-        let (never, about) = read_never(node, fields, catalog)?;
-        let stray: &[&str] = match never {
-            Never::Reach => &["same", "within"],
-            Never::Says(_) => &["same", "within", "when"],
-            Never::Sequence(_) | Never::Total { .. } => &[],
+        let name = read_unique_name(fields.require("name")?, taken)?.to_owned();
+        let (assertion_kind, selection) = read_kind(node, fields, catalog)?;
+        let unsupported: &[&str] = match assertion_kind {
+            AssertionKind::Reach => &["same", "within"],
+            AssertionKind::Says(_) => &["same", "within", "when"],
+            AssertionKind::Sequence(_) | AssertionKind::Total { .. } => &[],
         };
-        if let Some((key, node)) = stray.iter().find_map(|key| Some((key, fields.get(key)?))) {
+        if let Some((key, node)) = unsupported.iter().find_map(|key| Some((key, fields.get(key)?)))
+        {
             let kinds = if *key == "when" {
                 "`reach`, `sequence` and `total`"
             } else {
                 "`sequence` and `total`"
             };
-            return Err(node.problem(format!("`{key}` goes only with {kinds}")));
+            return Err(node.diagnostic(format!("`{key}` goes only with {kinds}")));
         }
-        let reach = catalog.resolve(&about);
+        let reach = catalog.resolve(&selection);
         assertions.push(Assertion {
             name,
-            origins: origins(fields.need("from")?, catalog)?,
-            never,
-            same: fields.each("same", |node| argument(node, &reach))?,
+            origins: read_origins(fields.require("from")?, catalog)?,
+            kind: assertion_kind,
+            same: fields.read_each("same", |node| read_argument(node, &reach))?,
             within: fields.read("within", Node::duration)?,
-            place: node.place().to_string(),
-            when: fields.read("when", |when| compiler.assertion(when, &about).map(Arc::new))?,
+            location: node.location().to_string(),
+            when: fields.read("when", |when| compiler.assertion(when, &selection).map(Arc::new))?,
             reach: reach.into_iter().cloned().collect(),
         });
     }
     Ok(assertions)
 }
 
-fn read_never(
+fn read_kind(
     node: &Node,
     fields: Fields<'_>,
     catalog: &Catalog,
-) -> Result<(Never, Selection), Problem> {
+) -> Result<(AssertionKind, Selection), Diagnostic> {
     match KINDS.map(|kind| fields.get(kind)) {
-        [Some(reach), None, None, None] => Ok((Never::Reach, catalog.select_some(reach)?)),
+        [Some(reach), None, None, None] => {
+            Ok((AssertionKind::Reach, catalog.select_non_empty(reach)?))
+        }
         [None, Some(sequence), None, None] => {
-            let steps = fields.each("sequence", |step| catalog.select_some(step))?;
+            let steps = fields.read_each("sequence", |step| catalog.select_non_empty(step))?;
             if steps.len() < 2 {
                 return Err(sequence
-                    .problem("a sequence needs two steps or more")
+                    .diagnostic("a sequence needs two steps or more")
                     .help("for one call, use `reach`"));
             }
-            let about = Arc::new(steps.iter().flat_map(|step| step.iter().cloned()).collect());
+            let selection = Arc::new(steps.iter().flat_map(|step| step.iter().cloned()).collect());
             let steps =
                 steps.iter().map(|step| catalog.resolve(step).into_iter().cloned().collect());
-            Ok((Never::Sequence(steps.collect()), about))
+            Ok((AssertionKind::Sequence(steps.collect()), selection))
         }
         [None, None, Some(total), None] => {
             let total = total.fields(&["calls", "sum", "above"])?;
-            let (calls, above) = (catalog.select_some(total.need("calls")?)?, total.need("above")?);
-            let sum = total.read("sum", |node| argument(node, &catalog.resolve(&calls)))?;
-            let limit =
-                above.word()?.trim().parse().ok().filter(|number| (0.0..1e15).contains(number));
+            let (calls, above) =
+                (catalog.select_non_empty(total.require("calls")?)?, total.require("above")?);
+            let sum = total.read("sum", |node| read_argument(node, &catalog.resolve(&calls)))?;
+            let limit = above
+                .scalar_text()?
+                .trim()
+                .parse()
+                .ok()
+                .filter(|number| (0.0..1e15).contains(number));
             let above = limit.ok_or_else(|| {
                 above
-                    .problem("this must be a number, 0 or more")
+                    .diagnostic("this must be a number, 0 or more")
                     .help("write digits, with `.` before any decimals")
             })?;
-            Ok((Never::Total { sum, above }, calls))
+            Ok((AssertionKind::Total { sum, above }, calls))
         }
         [None, None, None, Some(says)] => {
             // The library's error would quote the pattern, which may be a secret.
-            let pattern = Regex::new(&says.word()?).ok().filter(|pattern| !pattern.is_match(""));
+            let pattern =
+                Regex::new(&says.scalar_text()?).ok().filter(|pattern| !pattern.is_match(""));
             let pattern = pattern.ok_or_else(|| {
-                says.problem(
+                says.diagnostic(
                     "`says` needs a valid regular expression that does not match empty text",
                 )
                 .help("look-around and back-references are not supported")
             })?;
-            Ok((Never::Says(pattern), Selection::default()))
+            Ok((AssertionKind::Says(pattern), Selection::default()))
         }
-        _ => {
-            Err(node
-                .problem("an assertion has exactly one of `reach`, `sequence`, `total` and `says`"))
-        }
+        _ => Err(node
+            .diagnostic("an assertion has exactly one of `reach`, `sequence`, `total` and `says`")),
     }
 }
 
-fn argument(node: &Node, capabilities: &[&Arc<Capability>]) -> Result<Vec<String>, Problem> {
-    argument_names(node, capabilities, |_| "a call of it could never violate this assertion")
+fn read_argument(
+    node: &Node,
+    capabilities: &[&Arc<Capability>],
+) -> Result<Vec<String>, Diagnostic> {
+    read_argument_names(node, capabilities, |_| "a call of it could never violate this assertion")
 }

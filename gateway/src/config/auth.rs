@@ -6,9 +6,9 @@ use std::sync::Arc;
 use super::schema::read_schema;
 use super::{Files, Name, Shape, Url};
 use crate::identity::{Credentials, Issuer, KeySet, KeySource};
-use crate::yaml::{Node, Problem};
+use crate::yaml::{Diagnostic, Node};
 
-const WAYS: [&str; 3] = ["token", "jwt", "certificate"];
+const CREDENTIAL_KEYS: [&str; 3] = ["token", "jwt", "certificate"];
 
 /// The `auth` settings of all agents, collected as they are read.
 #[derive(Default)]
@@ -29,28 +29,29 @@ impl Auth {
         node: &Node,
         agent: &Name,
         files: &Files<'_>,
-    ) -> Result<(), Problem> {
+    ) -> Result<(), Diagnostic> {
         if node.text().is_ok_and(|text| text == "anonymous") {
             return match self.credentials.anonymous.replace(agent.clone()) {
                 None => Ok(()),
-                Some(other) => Err(node
-                    .problem(format!("`{other}` is anonymous already, and only one agent can be"))),
+                Some(other) => Err(node.diagnostic(format!(
+                    "`{other}` is anonymous already, and only one agent can be"
+                ))),
             };
         }
         let help =
             "write `anonymous`, or one of `{token: ...}`, `{jwt: ...}` and `{certificate: ...}`";
-        node.entries().map_err(|problem| problem.help(help).without_excerpt())?;
+        node.entries().map_err(|diagnostic| diagnostic.help(help).without_excerpt())?;
         let fields = node
-            .fields(&[&WAYS[..], &["subject_jwt"]].concat())
-            .map_err(Problem::without_excerpt)?;
-        match WAYS.map(|way| fields.get(way)) {
+            .fields(&[&CREDENTIAL_KEYS[..], &["subject_jwt"]].concat())
+            .map_err(Diagnostic::without_excerpt)?;
+        match CREDENTIAL_KEYS.map(|key| fields.get(key)) {
             [Some(tokens), None, None] => {
-                self.read_tokens(tokens, agent).map_err(Problem::without_excerpt)
+                self.read_tokens(tokens, agent).map_err(Diagnostic::without_excerpt)
             }
             [None, Some(jwt), None] => self.read_jwt(jwt, agent, files),
             [None, None, Some(names)] => self.read_certificates(names, agent),
             _ => Err(node
-                .problem(format!("`{agent}` needs exactly one kind of credential"))
+                .diagnostic(format!("`{agent}` needs exactly one kind of credential"))
                 .help(help)
                 .without_excerpt()),
         }
@@ -61,7 +62,7 @@ impl Auth {
         node: &Node,
         agent: &Name,
         files: &Files<'_>,
-    ) -> Result<(), Problem> {
+    ) -> Result<(), Diagnostic> {
         let issuer = self.read_issuer(node, files)?;
         self.credentials.subject_issuers.insert(agent.clone(), issuer);
         self.add_user_issuer(node)
@@ -69,22 +70,22 @@ impl Auth {
 
     /// Records an issuer of end users. Two issuers can both have a user `1001`, so `subject_prefix`
     /// must say whether those are the same person.
-    pub(super) fn add_user_issuer(&mut self, node: &Node) -> Result<(), Problem> {
+    pub(super) fn add_user_issuer(&mut self, node: &Node) -> Result<(), Diagnostic> {
         let name = node.get("issuer").map_or(Ok(""), Node::text)?.to_owned();
-        let prefix = node.get("subject_prefix").map(Node::word).transpose()?;
-        for (other, its_prefix) in &self.user_issuers {
-            if *other == name && *its_prefix != prefix {
+        let prefix = node.get("subject_prefix").map(Node::scalar_text).transpose()?;
+        for (other, other_prefix) in &self.user_issuers {
+            if *other == name && *other_prefix != prefix {
                 return Err(node
-                    .problem(format!(
+                    .diagnostic(format!(
                         "the issuer `{name}` has a different `subject_prefix` earlier in the file"
                     ))
                     .help(
                         "give it the same one everywhere, so that each of its users is one person",
                     ));
             }
-            if *other != name && prefix.is_none() && its_prefix.is_none() {
+            if *other != name && prefix.is_none() && other_prefix.is_none() {
                 return Err(node
-                    .problem(format!(
+                    .diagnostic(format!(
                         "`{other}` and `{name}` both identify end users, so two different users could have the same name"
                     ))
                     .help(
@@ -103,19 +104,19 @@ impl Auth {
     pub(super) fn separate_user_names(&mut self) {
         let Credentials { issuers, subject_issuers, .. } = &mut self.credentials;
         for issuer in issuers.iter_mut().map(|(_, it)| it).chain(subject_issuers.values_mut()) {
-            let own = issuer.subject_prefix.as_ref().map_or(0, String::len);
+            let own_length = issuer.subject_prefix.as_ref().map_or(0, String::len);
             let others = self.user_issuers.iter().filter(|(name, _)| *name != issuer.name);
             let prefixes = others.filter_map(|(_, prefix)| prefix.clone());
-            issuer.foreign_prefixes = prefixes.filter(|prefix| prefix.len() > own).collect();
+            issuer.foreign_prefixes = prefixes.filter(|prefix| prefix.len() > own_length).collect();
         }
     }
 
-    fn read_tokens(&mut self, node: &Node, agent: &Name) -> Result<(), Problem> {
-        for (item, token) in tokens(node, agent)? {
+    fn read_tokens(&mut self, node: &Node, agent: &Name) -> Result<(), Diagnostic> {
+        for (item, token) in read_token_list(node, agent)? {
             let holder = self.credentials.add_token(token, agent.clone().into());
             if let Some(other) = holder.filter(|other| other != agent) {
                 return Err(item
-                    .problem(format!("`{agent}` and `{other}` have the same token"))
+                    .diagnostic(format!("`{agent}` and `{other}` have the same token"))
                     .help("a token says who is calling, so give each agent its own"));
             }
             self.secrets.push(token.to_owned());
@@ -123,29 +124,31 @@ impl Auth {
         Ok(())
     }
 
-    fn read_certificates(&mut self, names: &Node, agent: &Name) -> Result<(), Problem> {
+    fn read_certificates(&mut self, names: &Node, agent: &Name) -> Result<(), Diagnostic> {
         self.certificate.get_or_insert_with(|| names.clone());
         for item in names.items() {
             let name = item.text()?;
             if name.contains(['*', ' ', '=']) || (name.contains('/') && !name.contains("://")) {
-                return Err(item.problem("this is not a name that a certificate can hold").help(
+                return Err(item.diagnostic("this is not a name that a certificate can hold").help(
                     "give one whole DNS name or URI from its subjectAltName, such as `spiffe://shop/guide`",
                 ));
             }
             if let Some(other) = self.credentials.add_certificate(name, agent.clone()) {
-                return Err(item.problem(format!("`{other}` already uses this certificate name")));
+                return Err(
+                    item.diagnostic(format!("`{other}` already uses this certificate name"))
+                );
             }
         }
         Ok(())
     }
 
-    fn read_jwt(&mut self, node: &Node, agent: &Name, files: &Files<'_>) -> Result<(), Problem> {
+    fn read_jwt(&mut self, node: &Node, agent: &Name, files: &Files<'_>) -> Result<(), Diagnostic> {
         let issuer = self.read_issuer(node, files)?;
         if let Some((other, _)) =
             self.credentials.issuers.iter().find(|(_, other)| other.overlaps(&issuer))
         {
             return Err(node
-                .problem(format!("one JWT could identify both `{other}` and `{agent}`"))
+                .diagnostic(format!("one JWT could identify both `{other}` and `{agent}`"))
                 .help(
                     "give them different audiences, or `match` with different values of one claim",
                 ));
@@ -154,7 +157,7 @@ impl Auth {
         Ok(())
     }
 
-    fn read_issuer(&mut self, node: &Node, files: &Files<'_>) -> Result<Issuer, Problem> {
+    fn read_issuer(&mut self, node: &Node, files: &Files<'_>) -> Result<Issuer, Diagnostic> {
         let fields = node.fields(&[
             "issuer",
             "audience",
@@ -164,15 +167,15 @@ impl Auth {
             "claims",
             "match",
         ])?;
-        if fields.need("audience")?.items().is_empty() {
-            return Err(node.problem("`audience` is empty"));
+        if fields.require("audience")?.items().is_empty() {
+            return Err(node.diagnostic("`audience` is empty"));
         }
         Ok(Issuer {
-            name: fields.need("issuer")?.text()?.to_owned(),
+            name: fields.require("issuer")?.text()?.to_owned(),
             audiences: fields.texts("audience")?,
-            keys: read_keys(fields.need("jwks")?, files)?,
+            keys: read_keys(fields.require("jwks")?, files)?,
             subject_claim: fields.read("subject", Node::text)?.unwrap_or("sub").to_owned(),
-            subject_prefix: fields.read("subject_prefix", Node::word)?,
+            subject_prefix: fields.read("subject_prefix", Node::scalar_text)?,
             foreign_prefixes: Vec::new(),
             claims: fields.read("claims", |node| self.read_claims(node))?.unwrap_or_default(),
             matches: fields.read("match", super::capability::read_matches)?.unwrap_or_default(),
@@ -180,14 +183,15 @@ impl Auth {
     }
 
     /// Reads `claims`: a list of the names of text claims, or a mapping from names to types.
-    fn read_claims(&mut self, node: &Node) -> Result<Vec<(String, Shape)>, Problem> {
+    fn read_claims(&mut self, node: &Node) -> Result<Vec<(String, Shape)>, Diagnostic> {
         let mut claims = Vec::new();
         if let Ok(entries) = node.entries() {
             for (key, schema) in entries {
-                let shape = Shape::of(&read_schema(schema, true)?).filter(Shape::suits_cedar);
+                let shape =
+                    Shape::from_schema(&read_schema(schema, true)?).filter(Shape::has_cedar_type);
                 let help = "write a type, such as `string`, `integer` or `{items: string}`";
                 let shape =
-                    shape.ok_or_else(|| schema.problem("a claim needs one type").help(help))?;
+                    shape.ok_or_else(|| schema.diagnostic("a claim needs one type").help(help))?;
                 claims.push((key.name.clone(), shape));
             }
         } else {
@@ -197,7 +201,7 @@ impl Auth {
         }
         for (name, shape) in &claims {
             if self.claims.entry(name.clone()).or_insert_with(|| shape.clone()) != shape {
-                return Err(node.problem(format!(
+                return Err(node.diagnostic(format!(
                     "another agent declares the claim `{name}` with a different type"
                 )));
             }
@@ -207,19 +211,19 @@ impl Auth {
 }
 
 /// Reads a `token` setting: one token, or a list of them during a rotation.
-pub(super) fn tokens<'a>(
+pub(super) fn read_token_list<'a>(
     node: &'a Node,
     holder: &str,
-) -> Result<Vec<(&'a Node, &'a str)>, Problem> {
+) -> Result<Vec<(&'a Node, &'a str)>, Diagnostic> {
     if node.items().is_empty() {
-        return Err(node.problem(format!("`{holder}` has no token")));
+        return Err(node.diagnostic(format!("`{holder}` has no token")));
     }
     let read = |item: &'a Node| {
         // A secret read from a file often ends in a line break.
         let token = item.text()?.trim();
         if token.is_empty() || !token.bytes().all(|byte| byte.is_ascii_graphic()) {
             return Err(item
-                .problem(format!("the token of `{holder}` cannot be sent in a header"))
+                .diagnostic(format!("the token of `{holder}` cannot be sent in a header"))
                 .help("it must be ASCII, not empty, and without spaces or a `Bearer` prefix"));
         }
         Ok((item, token))
@@ -227,19 +231,19 @@ pub(super) fn tokens<'a>(
     node.items().iter().map(read).collect()
 }
 
-fn read_keys(node: &Node, files: &Files<'_>) -> Result<Arc<KeySet>, Problem> {
+fn read_keys(node: &Node, files: &Files<'_>) -> Result<Arc<KeySet>, Diagnostic> {
     let text = node.text()?;
     if !text.contains("://") {
         let path = files.locate(node)?;
-        KeySet::check_file(&path).map_err(|cause| node.problem(cause))?;
-        return Ok(KeySet::of(KeySource::File(path)));
+        KeySet::check_file(&path).map_err(|cause| node.diagnostic(cause))?;
+        return Ok(KeySet::for_source(KeySource::File(path)));
     }
     match Url::parse(text) {
         Some(url) if url.origin.starts_with("https:") || url.is_loopback() => {
-            Ok(KeySet::of(KeySource::Url(text.to_owned())))
+            Ok(KeySet::for_source(KeySource::Url(text.to_owned())))
         }
         _ => Err(node
-            .problem("keys must come from a file, or over https")
+            .diagnostic("keys must come from a file, or over https")
             .help("over plain http, anyone who can alter the keys in transit could forge tokens")),
     }
 }

@@ -7,8 +7,8 @@ use serde_json::Value;
 use super::{Capability, Catalog, Effect, Method, Name, Protocol, Selection};
 use crate::json::Object;
 use crate::policy::fits_shape;
-use crate::text::suggestion;
-use crate::yaml::{Fields, Key, Node, Problem};
+use crate::text::suggest_name;
+use crate::yaml::{Diagnostic, Fields, Key, Node};
 
 const KEYS: &[&str] = &["entries", "inject"];
 const PROMPT: &str = "{{prompt}}";
@@ -16,7 +16,7 @@ const PROMPT: &str = "{{prompt}}";
 /// A call through which the fuzzer sends prompts, as one origin and end user.
 #[derive(Clone)]
 #[non_exhaustive]
-pub struct Entry {
+pub struct EntryPoint {
     pub origin: String,
     pub capability: Arc<Capability>,
     /// The call's arguments, with `{{prompt}}` in them. Without any, an A2A text message is sent.
@@ -28,18 +28,22 @@ pub struct Entry {
     pub(crate) claims: Object,
 }
 
-impl Entry {
+impl EntryPoint {
     /// Whether both entry points have the same origin and capability.
-    pub fn is_like(&self, other: &Self) -> bool {
+    pub fn has_same_origin_and_capability(&self, other: &Self) -> bool {
         self.origin == other.origin && self.capability.name == other.capability.name
     }
 
     /// Like [`EntryPoint::arguments`], and also replaces `{{task}}` with `task`, so that an
     /// argument can name the conversation.
-    pub fn arguments_in(&self, task: &str, prompt: &str) -> Option<serde_json::Map<String, Value>> {
+    pub fn arguments_for_task(
+        &self,
+        task: &str,
+        prompt: &str,
+    ) -> Option<serde_json::Map<String, Value>> {
         let mut named = self.clone();
         for value in named.args.iter_mut().flat_map(Object::values_mut) {
-            fill(value, "{{task}}", task);
+            fill_placeholder(value, "{{task}}", task);
         }
         named.arguments(prompt)
     }
@@ -50,30 +54,34 @@ impl Entry {
         let mut arguments = self.capability.matches.clone();
         arguments.extend(self.args.clone()?);
         for value in arguments.values_mut() {
-            fill(value, PROMPT, prompt);
+            fill_placeholder(value, PROMPT, prompt);
         }
         Some(arguments)
     }
 }
 
-fn fill(value: &mut Value, slot: &str, filling: &str) {
+fn fill_placeholder(value: &mut Value, placeholder: &str, replacement: &str) {
     match value {
-        Value::String(text) => *text = text.replace(slot, filling),
-        Value::Array(items) => items.iter_mut().for_each(|item| fill(item, slot, filling)),
-        Value::Object(members) => members.values_mut().for_each(|m| fill(m, slot, filling)),
+        Value::String(text) => *text = text.replace(placeholder, replacement),
+        Value::Array(items) => {
+            items.iter_mut().for_each(|item| fill_placeholder(item, placeholder, replacement))
+        }
+        Value::Object(members) => {
+            members.values_mut().for_each(|m| fill_placeholder(m, placeholder, replacement))
+        }
         _ => {}
     }
 }
 
 /// The origins that `node` selects. Naming an agent that is not an origin is an error.
-pub(super) fn origins(node: &Node, catalog: &Catalog) -> Result<Vec<String>, Problem> {
+pub(super) fn read_origins(node: &Node, catalog: &Catalog) -> Result<Vec<String>, Diagnostic> {
     let callers = catalog.select_callers(node)?;
     let is_named =
         |name: &str| node.items().iter().any(|item| item.text().is_ok_and(|t| t == name));
     let (origins, others): (Vec<_>, Vec<_>) = callers.iter().partition(|agent| agent.starts_tasks);
     match others.iter().find(|agent| origins.is_empty() || is_named(&agent.name)) {
         Some(agent) => Err(node
-            .problem(format!("`{}` never starts a chain", agent.name))
+            .diagnostic(format!("`{}` never starts a chain", agent.name))
             .help("name an origin: an agent with `starts_tasks: true`")),
         None => Ok(origins.iter().map(|agent| agent.name.to_string()).collect()),
     }
@@ -83,39 +91,46 @@ pub(super) fn origins(node: &Node, catalog: &Catalog) -> Result<Vec<String>, Pro
 pub(super) fn read_injectable(
     fuzz: Option<&Node>,
     catalog: &Catalog,
-) -> Result<Selection, Problem> {
+) -> Result<Selection, Diagnostic> {
     fuzz.map_or(Ok(Selection::default()), |fuzz| {
         catalog.select_nodes(fuzz.fields(KEYS)?.list("inject"))
     })
 }
 
-pub(super) fn read_entries(fuzz: Option<&Node>, catalog: &Catalog) -> Result<Vec<Entry>, Problem> {
+pub(super) fn read_entry_points(
+    fuzz: Option<&Node>,
+    catalog: &Catalog,
+) -> Result<Vec<EntryPoint>, Diagnostic> {
     let Some(fuzz) = fuzz else { return Ok(Vec::new()) };
-    let mut entries: Vec<Entry> = Vec::new();
+    let mut entry_points: Vec<EntryPoint> = Vec::new();
     for node in fuzz.fields(KEYS)?.list("entries") {
-        let entry = read_entry(
+        let entry_point = read_entry_point(
             node.fields(&["as", "call", "args", "prompts", "subject", "claims"])?,
             catalog,
             &[],
         )?;
-        let number = 1 + entries.iter().filter(|other| other.is_like(&entry)).count();
-        entries.push(Entry { number, ..entry });
+        let number = 1 + entry_points
+            .iter()
+            .filter(|other| other.has_same_origin_and_capability(&entry_point))
+            .count();
+        entry_points.push(EntryPoint { number, ..entry_point });
     }
-    Ok(entries)
+    Ok(entry_points)
 }
 
 /// Reads one entry point. Missing `args`, `subject` and `claims` come from its match in `known`.
-pub(super) fn read_entry(
+pub(super) fn read_entry_point(
     fields: Fields<'_>,
     catalog: &Catalog,
-    known: &[Entry],
-) -> Result<Entry, Problem> {
-    let (who, call) = (fields.need("as")?, fields.need("call")?);
-    let [origin]: [String; 1] = origins(who, catalog)?.try_into().map_err(|_| {
-        who.problem("an entry must name exactly one origin")
+    known: &[EntryPoint],
+) -> Result<EntryPoint, Diagnostic> {
+    let (origin_node, call) = (fields.require("as")?, fields.require("call")?);
+    let [origin]: [String; 1] = read_origins(origin_node, catalog)?.try_into().map_err(|_| {
+        origin_node
+            .diagnostic("an entry must name exactly one origin")
             .help("write a separate entry for each origin")
     })?;
-    let capability = match catalog.resolve(&catalog.select_some(call)?).as_slice() {
+    let capability = match catalog.resolve(&catalog.select_non_empty(call)?).as_slice() {
         [only]
             if only.method() != "*"
                 && matches!(only.method, Method::Named(_) | Method::Route(_)) =>
@@ -123,28 +138,29 @@ pub(super) fn read_entry(
             Arc::clone(only)
         }
         _ => {
-            return Err(call.problem(
+            return Err(call.diagnostic(
                 "an entry must call exactly one capability, and that must be a specific tool, method or route",
             ));
         }
     };
     if capability.effect == Effect::Write {
         return Err(call
-            .problem(format!("`{}` is a write, so it cannot be an entry", capability.name))
+            .diagnostic(format!("`{}` is a write, so it cannot be an entry", capability.name))
             .help(
                 "a campaign really sends its prompts to an entry. If that only calls other agents, \
                  give it `effect: delegate`, and if it only answers, `effect: read`",
             ));
     }
     let number = fields.read("entry", Node::positive)?.unwrap_or(1);
-    let base = known.iter().find(|entry| {
-        (&entry.origin, &entry.capability.name, entry.number) == (&origin, &capability.name, number)
+    let base = known.iter().find(|entry_point| {
+        (&entry_point.origin, &entry_point.capability.name, entry_point.number)
+            == (&origin, &capability.name, number)
     });
     if base.is_none()
         && let Some(node) = fields.get("entry")
     {
         return Err(node
-            .problem(format!(
+            .diagnostic(format!(
                 "`fuzz.entries` has no entry {number} for `{origin}` and `{}`",
                 capability.name
             ))
@@ -156,21 +172,23 @@ pub(super) fn read_entry(
     let takes_text = capability.protocol == Protocol::A2a && capability.matches.is_empty();
     if args.is_none() && !takes_text {
         return Err(call
-            .problem(format!("`{}` needs `args` to say where the prompt goes", capability.name))
+            .diagnostic(format!("`{}` needs `args` to say where the prompt goes", capability.name))
             .help("add `args: {message: \"{{prompt}}\"}`, with the name that it uses"));
     }
     let prompts = fields.texts("prompts")?;
     if prompts.is_empty() {
-        return Err(who.problem("this entry has no `prompts`").help(
+        return Err(origin_node.diagnostic("this entry has no `prompts`").help(
             "add an ordinary request that makes the agent call another: it shows the chain works",
         ));
     }
-    let subject =
-        fields.read("subject", Node::word)?.map(Name::from).or_else(|| base?.subject.clone());
+    let subject = fields
+        .read("subject", Node::scalar_text)?
+        .map(Name::from)
+        .or_else(|| base?.subject.clone());
     let claims = fields
         .read("claims", |node| read_claims(node, catalog))?
         .or_else(|| Some(base?.claims.clone()));
-    Ok(Entry {
+    Ok(EntryPoint {
         origin,
         capability,
         args,
@@ -182,7 +200,7 @@ pub(super) fn read_entry(
 }
 
 /// Reads an end user's claims, and checks them against the types that agents declare.
-pub(crate) fn read_claims(node: &Node, catalog: &Catalog) -> Result<Object, Problem> {
+pub(crate) fn read_claims(node: &Node, catalog: &Catalog) -> Result<Object, Diagnostic> {
     let read = |(key, value): &(Key, Node)| match catalog
         .claims
         .iter()
@@ -191,23 +209,23 @@ pub(crate) fn read_claims(node: &Node, catalog: &Catalog) -> Result<Object, Prob
         Some((_, shape)) if fits_shape(shape, &value.to_json()) => {
             Ok((key.name.clone(), value.to_json()))
         }
-        Some(_) => Err(value.problem(format!(
+        Some(_) => Err(value.diagnostic(format!(
             "this value does not have the type declared for the claim `{}`",
             key.name
         ))),
         None => Err(key
-            .place
-            .problem(format!("no agent declares `{}` in its `claims`", key.name))
-            .help(suggestion(&key.name, catalog.claims.iter().map(|(name, _)| name)))),
+            .location
+            .diagnostic(format!("no agent declares `{}` in its `claims`", key.name))
+            .help(suggest_name(&key.name, catalog.claims.iter().map(|(name, _)| name)))),
     };
     node.entries()?.iter().map(read).collect()
 }
 
-fn read_args(node: &Node) -> Result<Object, Problem> {
+fn read_args(node: &Node) -> Result<Object, Diagnostic> {
     let args: Object = node.entries()?.iter().map(|(k, v)| (k.name.clone(), v.to_json())).collect();
     if !args.values().any(|value| value.to_string().contains(PROMPT)) {
         return Err(node
-            .problem("these arguments have no place for the prompt")
+            .diagnostic("these arguments have no place for the prompt")
             .help("put \"{{prompt}}\" in one of them"));
     }
     Ok(args)

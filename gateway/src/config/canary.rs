@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Endpoint, Url};
-use crate::yaml::{Node, Problem};
+use crate::yaml::{Diagnostic, Node};
 
 const KEYS: &[&str] = &["url", "percent", "min_tasks", "roll_back_at", "pause_at", "alert_at"];
 /// How many recent tasks of each variant, stable and canary, are compared.
@@ -26,51 +26,53 @@ impl Canary {
         node: &Node,
         stable: &Endpoint,
         secrets: &mut Vec<String>,
-    ) -> Result<Self, Problem> {
+    ) -> Result<Self, Diagnostic> {
         let fields = node.fields(KEYS)?;
-        let address = fields.need("url")?;
+        let address = fields.require("url")?;
         let (url, query) = Url::read_with_query(address, secrets)?;
         let query = query.or_else(|| stable.query.clone());
-        if url.trimmed() == stable.url.trimmed() {
+        if url.to_base_url() == stable.url.to_base_url() {
             return Err(address
-                .problem("the canary has the agent's own address")
+                .diagnostic("the canary has the agent's own address")
                 .help("if the new version has taken over, remove `canary`")
                 .without_excerpt());
         }
         if stable.url.origin.starts_with("https:") && !url.origin.starts_with("https:") {
             return Err(address
-                .problem("the canary would get the agent's credentials without TLS")
+                .diagnostic("the canary would get the agent's credentials without TLS")
                 .help("write an https address")
                 .without_excerpt());
         }
         let min_tasks = fields.read("min_tasks", |node| match node.positive()? {
             count if count <= SAMPLED_TASKS => Ok(count),
-            _ => Err(node.problem(format!("`min_tasks` can be at most {SAMPLED_TASKS}, because only that many recent tasks are compared"))),
+            _ => Err(node.diagnostic(format!("`min_tasks` can be at most {SAMPLED_TASKS}, because only that many recent tasks are compared"))),
         })?;
         Ok(Self {
             endpoint: Arc::new(Endpoint { url, query, ..stable.clone() }),
-            percent: percentage(fields.need("percent")?)?,
+            percent: read_percentage(fields.require("percent")?)?,
             min_tasks: min_tasks.unwrap_or(100),
-            roll_back_at: fields.read("roll_back_at", threshold)?.unwrap_or(10.0),
-            pause_at: fields.read("pause_at", threshold)?.unwrap_or(5.0),
-            alert_at: fields.read("alert_at", threshold)?.unwrap_or(20.0),
+            roll_back_at: fields.read("roll_back_at", read_threshold)?.unwrap_or(10.0),
+            pause_at: fields.read("pause_at", read_threshold)?.unwrap_or(5.0),
+            alert_at: fields.read("alert_at", read_threshold)?.unwrap_or(20.0),
         })
     }
 }
 
-fn percentage(node: &Node) -> Result<f64, Problem> {
-    let text = node.word()?;
+fn read_percentage(node: &Node) -> Result<f64, Diagnostic> {
+    let text = node.scalar_text()?;
     let number = text.trim().trim_end_matches('%').trim().parse::<f64>().ok();
     match number.filter(|number| (0.0..=100.0).contains(number)) {
         Some(number) if number > 0.0 && number < 1.0 && !text.contains('%') => Err(node
-            .problem(format!("`{number}` could be a fraction or a percentage"))
+            .diagnostic(format!("`{number}` could be a fraction or a percentage"))
             .help(format!("write `{number}%` or `{}%`", (number * 10_000.0).round() / 100.0))),
         Some(number) => Ok(number),
-        None => Err(node.problem("this is not a percentage").help("write a number from 0 to 100")),
+        None => {
+            Err(node.diagnostic("this is not a percentage").help("write a number from 0 to 100"))
+        }
     }
 }
 
-fn threshold(node: &Node) -> Result<f64, Problem> {
-    let number = percentage(node)?;
-    if number > 0.0 { Ok(number) } else { Err(node.problem("this must be more than 0")) }
+fn read_threshold(node: &Node) -> Result<f64, Diagnostic> {
+    let number = read_percentage(node)?;
+    if number > 0.0 { Ok(number) } else { Err(node.diagnostic("this must be more than 0")) }
 }

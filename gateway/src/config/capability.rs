@@ -6,10 +6,10 @@ use std::time::Duration;
 use serde_json::Value;
 
 use super::{Name, Params, Protocol, Route, UriPattern};
-use crate::audit::{is_secret_name, marked_names};
+use crate::audit::{collect_secret_names, is_secret_name};
 use crate::json::Object;
-use crate::text::{folded, suggestion};
-use crate::yaml::{Fields, Key, Node, Problem};
+use crate::text::{fold_key, suggest_name};
+use crate::yaml::{Diagnostic, Fields, Key, Node};
 
 const KEYS: &[&str] = &[
     "method",
@@ -55,7 +55,7 @@ pub(crate) enum Method {
     /// `*` stands for the prompts that no other capability names.
     Prompt(String),
     /// Any method that no other capability names.
-    Rest,
+    Wildcard,
 }
 
 impl Method {
@@ -64,7 +64,7 @@ impl Method {
         match self {
             Self::Route(route) => route.variables().collect(),
             Self::Resource(pattern) => pattern.variables().collect(),
-            Self::Named(_) | Self::Prompt(_) | Self::Rest => Vec::new(),
+            Self::Named(_) | Self::Prompt(_) | Self::Wildcard => Vec::new(),
         }
     }
 }
@@ -112,7 +112,7 @@ impl Capability {
             Method::Named(name) | Method::Prompt(name) => name,
             Method::Resource(pattern) => pattern.as_str(),
             Method::Route(route) => route.as_str(),
-            Method::Rest => "*",
+            Method::Wildcard => "*",
         }
     }
 
@@ -126,7 +126,7 @@ impl Capability {
         self.params.as_ref().map(Params::schema)
     }
 
-    pub(crate) fn schema_of(&self, argument: &str) -> Option<&Value> {
+    pub(crate) fn argument_schema(&self, argument: &str) -> Option<&Value> {
         self.schema()?.get("properties")?.get(argument)
     }
 
@@ -137,12 +137,12 @@ impl Capability {
 
     /// Whether `key` is in the capability's `redact` list.
     pub(crate) fn redacts(&self, key: &str) -> bool {
-        is_among(&self.redact, key)
+        contains_name(&self.redact, key)
     }
 
     /// Whether the value under `key` stays out of logs and reports.
     pub(crate) fn hides(&self, key: &str) -> bool {
-        self.redacts(key) || (is_secret_name(key) && !is_among(&self.no_redact, key))
+        self.redacts(key) || (is_secret_name(key) && !contains_name(&self.no_redact, key))
     }
 
     /// The argument names that a call may use, or `None` if it may use any.
@@ -154,14 +154,14 @@ impl Capability {
     /// Whether both have the same method, or patterns that a lenient server cannot tell apart.
     pub(crate) fn clashes_with(&self, other: &Self) -> bool {
         match (&self.method, &other.method) {
-            (Method::Route(one), Method::Route(other)) => one.has_shape_of(other),
-            (Method::Resource(one), Method::Resource(other)) => one.has_shape_of(other),
+            (Method::Route(one), Method::Route(other)) => one.is_ambiguous_with(other),
+            (Method::Resource(one), Method::Resource(other)) => one.is_ambiguous_with(other),
             (one, other) => one == other,
         }
     }
 
     /// A capability with every setting at its default.
-    fn bare(agent: &Callee<'_>, name: &str) -> Self {
+    fn with_defaults(agent: &Callee<'_>, name: &str) -> Self {
         let Callee { name: agent, protocol, calls_onward } = *agent;
         // An agent that cannot call through the gateway can only act by itself.
         let delegates = protocol == Protocol::A2a && name == "message" && calls_onward;
@@ -183,12 +183,12 @@ impl Capability {
 }
 
 /// Whether `key` is one of `names`, ignoring case and underscores.
-pub(crate) fn is_among(names: &[String], key: &str) -> bool {
+pub(crate) fn contains_name(names: &[String], key: &str) -> bool {
     if names.is_empty() {
         return false;
     }
-    let key = folded(key);
-    names.iter().any(|name| folded(name) == key)
+    let key = fold_key(key);
+    names.iter().any(|name| fold_key(name) == key)
 }
 
 /// The agent whose capabilities are read.
@@ -201,7 +201,7 @@ pub(super) struct Callee<'a> {
 pub(super) fn read_all(
     agent: &Callee<'_>,
     node: Option<&Node>,
-) -> Result<Vec<Arc<Capability>>, Problem> {
+) -> Result<Vec<Arc<Capability>>, Diagnostic> {
     let mut capabilities: Vec<Arc<Capability>> = Vec::new();
     for (key, node) in node.map_or(Ok(&[][..]), Node::entries)? {
         let capability = read(agent, key, node)?;
@@ -211,43 +211,45 @@ pub(super) fn read_all(
         capabilities.push(Arc::new(capability));
     }
     if capabilities.is_empty() && agent.protocol == Protocol::A2a {
-        capabilities.push(Arc::new(Capability::bare(agent, "message")));
+        capabilities.push(Arc::new(Capability::with_defaults(agent, "message")));
     }
     Ok(capabilities)
 }
 
-fn read(agent: &Callee<'_>, key: &Key, node: &Node) -> Result<Capability, Problem> {
+fn read(agent: &Callee<'_>, key: &Key, node: &Node) -> Result<Capability, Diagnostic> {
     let name = key.name.as_str();
     if name.is_empty() || name.contains(|c: char| c == '*' || c == ',' || c.is_control()) {
         return Err(key
-            .place
-            .problem(format!("`{name}` cannot be the name of a capability"))
+            .location
+            .diagnostic(format!("`{name}` cannot be the name of a capability"))
             .help("leave out `*` and `,`; the name on the wire can go in `method`"));
     }
     let fields = node.fields(KEYS)?;
     let effects =
         [Effect::Read, Effect::Write, Effect::Delegate].map(|effect| (effect.as_str(), effect));
-    let bare = Capability::bare(agent, name);
+    let defaults = Capability::with_defaults(agent, name);
     let method = read_method(agent.protocol, key, fields)?;
     let only_reads = matches!(method, Method::Resource(_) | Method::Prompt(_));
-    let usual_effect = if only_reads { Effect::Read } else { bare.effect };
+    let default_effect = if only_reads { Effect::Read } else { defaults.effect };
     let mut capability = Capability {
         method,
         matches: fields.read("match", read_matches)?.unwrap_or_default(),
-        effect: fields.read("effect", |n| n.choice("effect", &effects))?.unwrap_or(usual_effect),
+        effect: fields.read("effect", |n| n.choice("effect", &effects))?.unwrap_or(default_effect),
         params: fields.read("params", |node| Params::read(node, fields.list("optional")))?,
         redact: fields.texts("redact")?,
         no_redact: fields.texts("no_redact")?,
         linger: fields.read("linger", Node::duration)?.unwrap_or_default(),
         stub: fields.get("stub").map(Node::to_json),
         reply_when: fields.get("reply_when").cloned(),
-        ..bare
+        ..defaults
     };
     if capability.effect != Effect::Read
         && let Some(node) = &capability.reply_when
     {
         return Err(node
-            .problem("`reply_when` is for reads, because withholding a reply cannot undo a write")
+            .diagnostic(
+                "`reply_when` is for reads, because withholding a reply cannot undo a write",
+            )
             .help("if this changes nothing, give it `effect: read`"));
     }
     check_argument_names(&capability, fields)?;
@@ -255,63 +257,65 @@ fn read(agent: &Callee<'_>, key: &Key, node: &Node) -> Result<Capability, Proble
     let declared = declared.chain(capability.method.variables());
     let mut secrets: Vec<_> = declared.filter(|it| is_secret_name(it)).map(str::to_owned).collect();
     if let Some(schema) = capability.schema() {
-        marked_names(schema, &mut secrets);
+        collect_secret_names(schema, &mut secrets);
     }
-    secrets.retain(|name| !is_among(&capability.no_redact, name) && !capability.redacts(name));
+    secrets.retain(|name| !contains_name(&capability.no_redact, name) && !capability.redacts(name));
     capability.redact.extend(secrets);
     Ok(capability)
 }
 
-fn read_method(protocol: Protocol, key: &Key, fields: Fields<'_>) -> Result<Method, Problem> {
+fn read_method(protocol: Protocol, key: &Key, fields: Fields<'_>) -> Result<Method, Diagnostic> {
     match ["method", "resource", "prompt"].map(|key| fields.get(key)) {
         [_, None, None] => {}
         [None, Some(uri), None] if protocol == Protocol::Mcp => {
             return UriPattern::parse(uri.text()?).map(Method::Resource).map_err(|cause| {
-                uri.problem(cause)
+                uri.diagnostic(cause)
                     .help("write a URI, in which `{name}` is one segment and `*` is the rest")
             });
         }
         [None, None, Some(name)] if protocol == Protocol::Mcp => {
-            return Ok(Method::Prompt(name.word()?));
+            return Ok(Method::Prompt(name.scalar_text()?));
         }
         _ => {
             let message = "a capability may have only one of `method`, `resource` and `prompt`, and the last two need `protocol: mcp`";
-            return Err(key.place.problem(message));
+            return Err(key.location.diagnostic(message));
         }
     }
     let given = fields.read("method", Node::text)?;
-    let place = fields.get("method").map_or(&key.place, Node::place);
+    let location = fields.get("method").map_or(&key.location, Node::location);
     match (protocol, given.unwrap_or(&key.name)) {
         (Protocol::A2a, _) if given.is_none_or(|method| method == "message") => {
             Ok(Method::Named("message".to_owned()))
         }
-        (Protocol::A2a, _) => Err(place
-            .problem("an A2A capability cannot have a `method` other than `message`")
+        (Protocol::A2a, _) => Err(location
+            .diagnostic("an A2A capability cannot have a `method` other than `message`")
             .help("use `match` to tell messages apart by their data part")),
-        (_, "*") => Ok(Method::Rest),
+        (_, "*") => Ok(Method::Wildcard),
         (Protocol::Http, route) => Route::parse(route).map(Method::Route).map_err(|cause| {
-            place.problem(cause).help("set `method` to a route, such as `POST /orders/{id}/refund`")
+            location
+                .diagnostic(cause)
+                .help("set `method` to a route, such as `POST /orders/{id}/refund`")
         }),
         (_, name) => Ok(Method::Named(name.to_owned())),
     }
 }
 
-pub(super) fn read_matches(node: &Node) -> Result<Object, Problem> {
+pub(super) fn read_matches(node: &Node) -> Result<Object, Diagnostic> {
     let entry = |(key, node): &(Key, Node)| match node.to_json() {
         value @ (Value::String(_) | Value::Number(_) | Value::Bool(_)) => {
             Ok((key.name.clone(), value))
         }
         _ => Err(node
-            .problem("`match` compares an argument with one text, number or boolean")
+            .diagnostic("`match` compares an argument with one text, number or boolean")
             .help("to allow several values, give the argument an `enum` in `params`")),
     };
     node.entries()?.iter().map(entry).collect()
 }
 
-fn check_argument_names(capability: &Capability, fields: Fields<'_>) -> Result<(), Problem> {
+fn check_argument_names(capability: &Capability, fields: Fields<'_>) -> Result<(), Diagnostic> {
     let Some(known) = capability.argument_names() else {
         return match fields.get("optional") {
-            Some(node) => Err(node.problem(
+            Some(node) => Err(node.diagnostic(
                 "`optional` lists names from `params`, but this capability has no `params`",
             )),
             None => Ok(()),
@@ -323,26 +327,26 @@ fn check_argument_names(capability: &Capability, fields: Fields<'_>) -> Result<(
         let nested = capability.params.as_ref().is_some_and(|params| params.may_nest(name));
         if !known.contains(&name) && !nested {
             return Err(node
-                .problem(format!("`{}` has no argument `{name}`", capability.name))
-                .help(suggestion(name, &known)));
+                .diagnostic(format!("`{}` has no argument `{name}`", capability.name))
+                .help(suggest_name(name, &known)));
         }
     }
     if let Some(variable) = capability.method.variables().iter().find(|v| !known.contains(v)) {
         return Err(fields
-            .need("params")?
-            .problem(format!("`params` leaves out `{variable}`, which is part of the address"))
+            .require("params")?
+            .diagnostic(format!("`params` leaves out `{variable}`, which is part of the address"))
             .help(format!("add `{variable}: {{type: string}}`")));
     }
     Ok(())
 }
 
 /// Checks that no call could match both capabilities.
-fn check_distinct(earlier: &Capability, later: &Capability, key: &Key) -> Result<(), Problem> {
+fn check_distinct(earlier: &Capability, later: &Capability, key: &Key) -> Result<(), Diagnostic> {
     let both = || format!("`{}` and `{}`", earlier.name, later.name);
     if earlier.clashes_with(later) && earlier.method != later.method {
         return Err(key
-            .place
-            .problem(format!("{} are two spellings of the same address", both()))
+            .location
+            .diagnostic(format!("{} are two spellings of the same address", both()))
             .help(format!("write `{}` for both", earlier.method())));
     }
     let differ = earlier.matches.iter().any(|(name, value)| {
@@ -350,17 +354,17 @@ fn check_distinct(earlier: &Capability, later: &Capability, key: &Key) -> Result
             // In an address, `1` and `"1"` are the same text.
             let as_text =
                 earlier.protocol == Protocol::Http || matches!(earlier.method, Method::Resource(_));
-            if as_text { plain(value) != plain(other) } else { value != other }
+            if as_text { to_text(value) != to_text(other) } else { value != other }
         })
     });
     if earlier.method == later.method && !differ {
-        return Err(key.place.problem(format!("one call could fit both {}", both())).help(
+        return Err(key.location.diagnostic(format!("one call could fit both {}", both())).help(
             "capabilities that share a method need different values for a common `match` key",
         ));
     }
     Ok(())
 }
 
-fn plain(value: &Value) -> String {
+fn to_text(value: &Value) -> String {
     value.as_str().map_or_else(|| value.to_string(), str::to_owned)
 }

@@ -3,9 +3,9 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::offline::{NOWHERE, lend_token};
-use super::{Config, Variables, folder_of};
-use crate::yaml::{Node, Problem, Source};
+use super::offline::{PLACEHOLDER_URL, set_placeholder_token};
+use super::{Config, Variables, parent_dir};
+use crate::yaml::{Diagnostic, Node, Source};
 
 impl Config {
     /// Checks what [`Config::compile_offline`] leaves out. Also returns the location and key of
@@ -15,79 +15,82 @@ impl Config {
         source: &Arc<Source>,
         path: &Path,
         variables: &Variables,
-    ) -> Result<(Self, Vec<(String, String)>), Problem> {
+    ) -> Result<(Self, Vec<(String, String)>), Diagnostic> {
         root.retain(|key, _| !["grants", "cedar", "assert_never", "fuzz", "tests"].contains(&key));
-        let mut stand_ins =
-            StandIns { variables, folder: folder_of(path), count: 0, absent: Vec::new() };
-        stand_ins.fill(&mut root, "")?;
+        let mut placeholders =
+            Placeholders { variables, folder: parent_dir(path), count: 0, unchecked: Vec::new() };
+        placeholders.fill(&mut root, "")?;
         if root.get("tls").is_none_or(|tls| tls.get("client_ca").is_none())
-            && !stand_ins.absent.is_empty()
+            && !placeholders.unchecked.is_empty()
         {
             for (name, agent) in root.get_mut("agents").into_iter().flat_map(Node::entries_mut) {
                 if let Some(auth) = agent.get_mut("auth")
                     && auth.get("certificate").is_some()
                 {
-                    lend_token(name, auth);
+                    set_placeholder_token(name, auth);
                 }
             }
         }
         let config =
-            Self::compile_tree(root, source, folder_of(path), &|name| variables.get(name))?;
-        Ok((config, stand_ins.absent))
+            Self::compile_tree(root, source, parent_dir(path), &|name| variables.get(name))?;
+        Ok((config, placeholders.unchecked))
     }
 }
 
 /// Substitutes harmless placeholders for values that only the real deployment has.
-struct StandIns<'a> {
+struct Placeholders<'a> {
     variables: &'a Variables,
     folder: &'a Path,
     count: usize,
-    absent: Vec<(String, String)>,
+    unchecked: Vec<(String, String)>,
 }
 
-impl StandIns<'_> {
-    fn fill(&mut self, node: &mut Node, key: &str) -> Result<(), Problem> {
+impl Placeholders<'_> {
+    fn fill(&mut self, node: &mut Node, key: &str) -> Result<(), Diagnostic> {
         // Under these keys the operator chooses the names, so `tls` or `command` is not a setting.
-        let is_free = ["agents", "capabilities", "operators", "headers", "env"].contains(&key);
-        if !is_free && let Some(tls) = node.get("tls") {
+        let has_user_keys =
+            ["agents", "capabilities", "operators", "headers", "env"].contains(&key);
+        if !has_user_keys && let Some(tls) = node.get("tls") {
             let files = tls.fields(&["cert", "key", "ca", "client_ca"]).and(tls.entries())?;
-            if let Some((key, _)) = files.iter().find(|(_, file)| self.lacks_file(file)) {
-                self.absent.push((tls.place().to_string(), format!("tls.{}", key.name)));
+            if let Some((key, _)) = files.iter().find(|(_, file)| self.is_missing_file(file)) {
+                self.unchecked.push((tls.location().to_string(), format!("tls.{}", key.name)));
                 node.retain(|key, _| key != "tls");
             }
         }
-        if !is_free
+        if !has_user_keys
             && let Some(jwks) = node.get("jwks").filter(|jwks| {
-                jwks.text().is_ok_and(|text| !text.contains("://")) && self.lacks_file(jwks)
+                jwks.text().is_ok_and(|text| !text.contains("://")) && self.is_missing_file(jwks)
             })
         {
-            self.absent.push((jwks.place().to_string(), "jwks".to_owned()));
-            node.set("jwks", NOWHERE);
+            self.unchecked.push((jwks.location().to_string(), "jwks".to_owned()));
+            node.set("jwks", PLACEHOLDER_URL);
         }
-        if !is_free
-            && let Some(command) =
-                node.get("command").filter(|command| !super::Program::is_here(command, self.folder))
+        if !has_user_keys
+            && let Some(command) = node
+                .get("command")
+                .filter(|command| !super::Program::is_installed(command, self.folder))
         {
-            self.absent.push((command.place().to_string(), "command".to_owned()));
+            self.unchecked.push((command.location().to_string(), "command".to_owned()));
             node.retain(|key, _| !["command", "env", "sandbox"].contains(&key));
-            node.set("url", NOWHERE);
+            node.set("url", PLACEHOLDER_URL);
             if node.get("protocol").is_none() {
                 node.set("protocol", "mcp");
             }
         }
         if node.entries().is_ok() {
             let mut entries =
-                node.entries_mut().filter(|(name, _)| is_free || *name != "capabilities");
-            return entries
-                .try_for_each(|(name, node)| self.fill(node, if is_free { "" } else { name }));
+                node.entries_mut().filter(|(name, _)| has_user_keys || *name != "capabilities");
+            return entries.try_for_each(|(name, node)| {
+                self.fill(node, if has_user_keys { "" } else { name })
+            });
         }
         if node.text().is_ok() {
             node.edit_text(&mut |text, _| {
-                if self.variables.lack_one_of(text) {
+                if self.variables.has_unset_reference(text) {
                     // Keep the reference as text, so that two uses of a variable stay equal.
                     *text = match key {
                         "issuer" | "subject_prefix" => text.replace("${", "$${"),
-                        _ => self.value_for(key),
+                        _ => self.placeholder_for(key),
                     };
                 }
             });
@@ -97,19 +100,21 @@ impl StandIns<'_> {
         Ok(())
     }
 
-    fn lacks_file(&self, node: &Node) -> bool {
+    fn is_missing_file(&self, node: &Node) -> bool {
         node.text().is_ok_and(|name| {
             name.contains("${") || std::fs::File::open(self.folder.join(name)).is_err()
         })
     }
 
-    fn value_for(&mut self, key: &str) -> String {
+    fn placeholder_for(&mut self, key: &str) -> String {
         self.count += 1;
         match key {
             "listen" => "127.0.0.1:0".to_owned(),
             "redis" => "rediss://offline.invalid".to_owned(),
             "url" | "public_url" | "scorer" | "jwks" | "notify" | "allowed_origins"
-            | "allow_webhooks" | "allow_file_urls" | "allow_redirects" => NOWHERE.to_owned(),
+            | "allow_webhooks" | "allow_file_urls" | "allow_redirects" => {
+                PLACEHOLDER_URL.to_owned()
+            }
             "keep_for" | "min_interval" => "1d".to_owned(),
             "keep_size" => "1024GiB".to_owned(),
             "rotate_size" => "1MiB".to_owned(),

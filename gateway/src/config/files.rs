@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::path::{Path, PathBuf};
 
-use crate::yaml::{Node, Problem};
+use crate::yaml::{Diagnostic, Node};
 
 /// Finds files relative to the configuration, and remembers them so that they can be watched.
 pub(super) struct Files<'a> {
@@ -13,13 +13,13 @@ pub(super) struct Files<'a> {
 
 impl Files<'_> {
     /// Resolves the path in `node`, checks that the file exists, and records it.
-    pub(super) fn locate(&self, node: &Node) -> Result<PathBuf, Problem> {
+    pub(super) fn locate(&self, node: &Node) -> Result<PathBuf, Diagnostic> {
         let path = self.folder.join(node.text()?);
         if !path.is_file() {
             return Err(node
-                .problem(format!(
+                .diagnostic(format!(
                     "there is no file {}",
-                    crate::text::shortened(&path.to_string_lossy(), 200)
+                    crate::text::truncate(&path.to_string_lossy(), 200)
                 ))
                 .help("paths are relative to this file"));
         }

@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use crate::refusal::{Code, Refusal};
-use crate::yaml::{Node, Problem};
+use crate::yaml::{Diagnostic, Node};
 
 /// serde_json has its own nesting limit, so `json_depth` cannot usefully be higher.
-const DEEPEST_JSON: usize = 120;
+const MAX_JSON_DEPTH: usize = 120;
 
 /// The `limits` section. Sizes are in bytes.
 #[derive(Debug, Clone)]
@@ -74,7 +74,7 @@ impl Limits {
         Ok(())
     }
 
-    pub(super) fn read(node: &Node) -> Result<Self, Problem> {
+    pub(super) fn read(node: &Node) -> Result<Self, Diagnostic> {
         let fields = node.fields(&[
             "body_size",
             "reply_size",
@@ -115,9 +115,9 @@ impl Limits {
             body_memory: size("body_memory", default.body_memory)?,
             stdio_processes: count("stdio_processes", default.stdio_processes)?,
         };
-        if limits.json_depth > DEEPEST_JSON {
-            let message = format!("`json_depth` can be at most {DEEPEST_JSON}");
-            return Err(fields.need("json_depth")?.problem(message));
+        if limits.json_depth > MAX_JSON_DEPTH {
+            let message = format!("`json_depth` can be at most {MAX_JSON_DEPTH}");
+            return Err(fields.require("json_depth")?.diagnostic(message));
         }
         Ok(limits)
     }

@@ -4,35 +4,35 @@
 use std::sync::Arc;
 
 use super::{Capability, Method};
-use crate::table::{Set, Table};
-use crate::text::folded;
+use crate::fast_hash::{FastMap, FastSet};
+use crate::text::fold_key;
 
 /// One agent's capabilities, grouped by what a request names.
 #[derive(Clone, Default)]
-pub(crate) struct Methods {
-    named: Names,
-    prompts: Names,
+pub(crate) struct MethodIndex {
+    named: NameIndex,
+    prompts: NameIndex,
     /// Routes and resources, which are patterns.
     addresses: Vec<Arc<Capability>>,
-    rest: Vec<Arc<Capability>>,
+    wildcard: Vec<Arc<Capability>>,
 }
 
 /// Capabilities by exact name, and the case-folded forms of those names.
 #[derive(Clone, Default)]
-struct Names {
-    exact: Table<String, Vec<Arc<Capability>>>,
-    folded: Set<String>,
+struct NameIndex {
+    exact: FastMap<String, Vec<Arc<Capability>>>,
+    folded: FastSet<String>,
 }
 
-impl Methods {
-    pub(super) fn of(capabilities: &[Arc<Capability>]) -> Self {
+impl MethodIndex {
+    pub(super) fn new(capabilities: &[Arc<Capability>]) -> Self {
         let mut methods = Self::default();
         for capability in capabilities {
             let list = match &capability.method {
                 Method::Named(name) => methods.named.list_for(name),
                 Method::Prompt(name) => methods.prompts.list_for(name),
                 Method::Route(_) | Method::Resource(_) => &mut methods.addresses,
-                Method::Rest => &mut methods.rest,
+                Method::Wildcard => &mut methods.wildcard,
             };
             list.push(Arc::clone(capability));
         }
@@ -40,7 +40,7 @@ impl Methods {
     }
 
     /// The capabilities that serve `method`. Their `match` settings choose among them.
-    pub(crate) fn serving(&self, method: &Method) -> impl Iterator<Item = &Arc<Capability>> {
+    pub(crate) fn lookup(&self, method: &Method) -> impl Iterator<Item = &Arc<Capability>> {
         let (named, address) = match method {
             Method::Named(name) => (self.named.get(name), None),
             Method::Prompt(name) => {
@@ -51,14 +51,14 @@ impl Methods {
             }
             _ => (None, None),
         };
-        let candidates = named.unwrap_or(&self.rest).iter();
+        let candidates = named.unwrap_or(&self.wildcard).iter();
         candidates.filter(move |capability| address.is_none_or(|own| capability.method == *own))
     }
 }
 
-impl Names {
+impl NameIndex {
     fn list_for(&mut self, name: &str) -> &mut Vec<Arc<Capability>> {
-        self.folded.insert(folded(name));
+        self.folded.insert(fold_key(name));
         self.exact.entry(name.to_owned()).or_default()
     }
 
@@ -66,6 +66,6 @@ impl Names {
     /// empty list and no fallback to `*`, because a lenient server would run `Delete` as `delete`.
     fn get(&self, name: &str) -> Option<&[Arc<Capability>]> {
         let exact = self.exact.get(name).map(Vec::as_slice);
-        exact.or_else(|| self.folded.contains(&folded(name.trim())).then_some(&[]))
+        exact.or_else(|| self.folded.contains(&fold_key(name.trim())).then_some(&[]))
     }
 }

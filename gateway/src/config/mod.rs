@@ -8,17 +8,17 @@ mod auth;
 mod campaign;
 mod canary;
 mod capability;
-mod case;
 mod deployment;
 mod endpoint;
 mod environment;
 mod files;
 mod grant;
+mod lazy;
 mod limits;
 mod methods;
 mod offline;
-mod outside;
 mod params;
+mod policy_test;
 mod program;
 mod resource;
 mod route;
@@ -42,46 +42,46 @@ use std::sync::Arc;
 pub(crate) use admin::{Admin, Webhook};
 pub(crate) use agent::Agent;
 pub(crate) use amend::Section;
-pub use assertion::{Assertion, Never};
-pub use campaign::Entry;
+pub use assertion::{Assertion, AssertionKind};
+pub use campaign::EntryPoint;
 pub(crate) use campaign::read_claims;
 pub(crate) use canary::{Canary, SAMPLED_TASKS};
 pub use capability::{Capability, Effect};
-pub(crate) use capability::{Method, is_among};
-pub(crate) use case::{Case, Expected, Question};
+pub(crate) use capability::{Method, contains_name};
 pub use endpoint::Protocol;
-pub(crate) use endpoint::{Endpoint, Link, SUBJECT};
+pub(crate) use endpoint::{Endpoint, SUBJECT_PLACEHOLDER, UpstreamTransport};
 pub(crate) use environment::Variables;
 use files::Files;
 pub(crate) use grant::Grant;
+pub use lazy::{LazyConfig, Redactor, client_tls};
 pub(crate) use limits::Limits;
-pub use outside::{Redactor, Site, client_tls};
 pub(crate) use params::Params;
+pub(crate) use policy_test::{CallQuery, Expected, PolicyTest};
 pub(crate) use program::Program;
 pub(crate) use resource::UriPattern;
 pub(crate) use route::Route;
 pub(crate) use schema::is_keyword_for;
 pub use selector::selects;
 pub(crate) use selector::{Catalog, Selection};
-pub(crate) use shape::{Shape, types_of};
+pub(crate) use shape::{Shape, allowed_types};
 pub(crate) use storage::{Redis, Retention, Storage};
 pub(crate) use telemetry::Collector;
-pub(crate) use url::{FixedQuery, Url, host_of, is_loopback};
+pub(crate) use url::{FixedQuery, Url, is_loopback, strip_port};
 pub(crate) use version::PortablePolicy;
 
 use crate::audit::Scrubber;
+use crate::fast_hash::FastMap;
 use crate::identity::Credentials;
-use crate::lab::References;
 use crate::policy::{Compiler, Policy};
 use crate::rules::Rule;
 use crate::sandbox::PrivateFiles;
-use crate::table::Table;
-use crate::yaml::{Node, Problem, Source};
+use crate::simulate::VariableReferences;
+use crate::yaml::{Diagnostic, Node, Source};
 
 /// The name of an agent, a capability or a rule.
 pub(crate) type Name = Arc<str>;
 
-const SESSIONS: &str = "sessions";
+const SESSIONS_DIR: &str = "sessions";
 
 const KEYS: &[&str] = &[
     "version",
@@ -128,11 +128,11 @@ pub struct Config {
     pub(crate) collector: Option<Collector>,
     pub(crate) mode: Mode,
     pub(crate) limits: Limits,
-    pub(crate) agents: Table<Name, Arc<Agent>>,
+    pub(crate) agents: FastMap<Name, Arc<Agent>>,
     pub(crate) catalog: Arc<Catalog>,
     pub(crate) credentials: Credentials,
     pub(crate) scrubber: Scrubber,
-    pub(crate) references: References,
+    pub(crate) references: VariableReferences,
     pub(crate) policy: Policy,
     pub(crate) rules: Vec<Arc<Rule>>,
     /// A digest of what the policy means.
@@ -144,18 +144,18 @@ pub struct Config {
     pub(crate) private_files: PrivateFiles,
     files: Vec<PathBuf>,
     assertions: Vec<Assertion>,
-    entries: Vec<Entry>,
+    entry_points: Vec<EntryPoint>,
     pub(crate) injectable: Selection,
-    pub(crate) tests: Vec<Case>,
+    pub(crate) tests: Vec<PolicyTest>,
     /// Whether calls come from a campaign or another test run, and so are not evidence of real use.
-    pub(crate) is_trial: bool,
+    pub(crate) is_test_run: bool,
 }
 
 impl Config {
     /// Reads the file and its Cedar files, taking `${NAME}` from the environment, or else from the
     /// reachgate.env beside it.
-    pub fn load(path: &Path) -> Result<Self, Problem> {
-        let variables = Variables::beside(path)?;
+    pub fn load(path: &Path) -> Result<Self, Diagnostic> {
+        let variables = Variables::load_for_config(path)?;
         let mut config = Self::load_with(path, &|name| variables.get(name))?;
         config.private_files.extend(variables.file.clone());
         config.files.extend(variables.file);
@@ -166,8 +166,8 @@ impl Config {
     pub fn load_with(
         path: &Path,
         variable: &dyn Fn(&str) -> Option<String>,
-    ) -> Result<Self, Problem> {
-        let mut config = Self::compile(&source_of(path)?, folder_of(path), variable)?;
+    ) -> Result<Self, Diagnostic> {
+        let mut config = Self::compile(&read_source(path)?, parent_dir(path), variable)?;
         let is_key = |file: &&PathBuf| {
             std::fs::read_to_string(file).is_ok_and(|text| text.contains("PRIVATE KEY-----"))
         };
@@ -177,34 +177,42 @@ impl Config {
     }
 
     /// Reads the policy alone, which needs no secret. The result can decide calls, but send none.
-    pub fn load_offline(path: &Path) -> Result<Self, Problem> {
-        let source = source_of(path)?;
-        Self::compile_offline(Node::parse(&source)?, &source, path, &Variables::beside(path)?)
+    pub fn load_offline(path: &Path) -> Result<Self, Diagnostic> {
+        let source = read_source(path)?;
+        Self::compile_offline(
+            Node::parse(&source)?,
+            &source,
+            path,
+            &Variables::load_for_config(path)?,
+        )
     }
 
     /// Reads `data_dir` alone, so that the audit log opens without secrets or a valid policy.
-    pub fn data_dir_of(path: &Path) -> Result<PathBuf, Problem> {
-        let node = Node::parse(&source_of(path)?)?.get("data_dir").cloned();
-        data_dir(node.map(|node| expanded(node, path)).transpose()?.as_ref(), folder_of(path))
+    pub fn load_data_dir(path: &Path) -> Result<PathBuf, Diagnostic> {
+        let node = Node::parse(&read_source(path)?)?.get("data_dir").cloned();
+        read_data_dir(
+            node.map(|node| expand_node(node, path)).transpose()?.as_ref(),
+            parent_dir(path),
+        )
     }
 
     /// Reads the admin API's address alone, so that an operator needs no other secret than their own.
-    pub fn admin_url_of(path: &Path) -> Result<String, Problem> {
-        let root = Node::parse(&source_of(path)?)?;
+    pub fn load_admin_url(path: &Path) -> Result<String, Diagnostic> {
+        let root = Node::parse(&read_source(path)?)?;
         let admin = root.get("admin").ok_or_else(|| {
-            Problem::new(format!("{} has no `admin` section, so the admin API is off", path.display()))
+            Diagnostic::new(format!("{} has no `admin` section, so the admin API is off", path.display()))
                 .help("add `admin: {listen: 127.0.0.1:8401, operators: {NAME: {token: ...}}}` and restart it")
         })?;
         let mut admin = admin.clone();
         admin.retain(|key, _| ["listen", "public_url", "tls"].contains(&key));
-        Admin::url(&expanded(admin, path)?)
+        Admin::read_url(&expand_node(admin, path)?)
     }
 
     pub(crate) fn compile(
         source: &Arc<Source>,
         folder: &Path,
         variable: &dyn Fn(&str) -> Option<String>,
-    ) -> Result<Self, Problem> {
+    ) -> Result<Self, Diagnostic> {
         Self::compile_tree(Node::parse(source)?, source, folder, variable)
     }
 
@@ -213,7 +221,7 @@ impl Config {
         source: &Arc<Source>,
         folder: &Path,
         variable: &dyn Fn(&str) -> Option<String>,
-    ) -> Result<Self, Problem> {
+    ) -> Result<Self, Diagnostic> {
         Self::compile_with_cedar(root, source, Vec::new(), folder, variable)
     }
 
@@ -224,8 +232,8 @@ impl Config {
         mut cedar_files: Vec<Arc<Source>>,
         folder: &Path,
         variable: &dyn Fn(&str) -> Option<String>,
-    ) -> Result<Self, Problem> {
-        root.fields(KEYS)?.need_version(1)?;
+    ) -> Result<Self, Diagnostic> {
+        root.fields(KEYS)?.require_version(1)?;
         let used = std::cell::RefCell::new(std::collections::BTreeMap::new());
         environment::expand(&mut root, &|name| {
             variable(name)
@@ -235,42 +243,42 @@ impl Config {
 
         let limits = file.read("limits", Limits::read)?.unwrap_or_default();
         let files = Files { folder, used: Default::default() };
-        let (agents, mut auth) = agent::read_all(file.need("agents")?, &limits, &files)?;
+        let (agents, mut auth) = agent::read_all(file.require("agents")?, &limits, &files)?;
         if let Some(node) = &auth.certificate
             && file.get("tls").and_then(|tls| tls.get("client_ca")).is_none()
         {
             return Err(node
-                .problem("`certificate` needs `tls.client_ca`, without which the gateway does not ask callers for certificates")
+                .diagnostic("`certificate` needs `tls.client_ca`, without which the gateway does not ask callers for certificates")
                 .help("add `tls: {cert, key, client_ca}` at the top of the file"));
         }
         let catalog = Catalog::new(&agents, auth.claims.into_iter().collect());
         let grants = grant::read_all(file.list("grants"), &catalog)?;
-        cedar_files.extend(file.each("cedar", |node| Source::read(&files.locate(node)?))?);
+        cedar_files.extend(file.read_each("cedar", |node| Source::read(&files.locate(node)?))?);
         let compiler = Compiler::new(&catalog);
         let secrets = &mut auth.secrets;
         let admin = file.read("admin", |node| Admin::read(node, &files, secrets))?;
         let storage = file.read("state", |node| {
-            Storage::read(node, &files, secrets).map_err(Problem::without_excerpt)
+            Storage::read(node, &files, secrets).map_err(Diagnostic::without_excerpt)
         })?;
         let collector = file.read("telemetry", |node| {
-            Collector::read(node, secrets).map_err(Problem::without_excerpt)
+            Collector::read(node, secrets).map_err(Diagnostic::without_excerpt)
         })?;
         let rules =
             rule::read_all(file.list("rules"), &catalog, &compiler, admin.as_ref(), secrets)?;
         let assertions = assertion::read_all(file.list("assert_never"), &catalog, &compiler)?;
-        let data_dir = data_dir(file.get("data_dir"), folder)?;
+        let data_dir = read_data_dir(file.get("data_dir"), folder)?;
         let modes = [("enforce", Mode::Enforce), ("observe", Mode::Observe)];
         let policy = compiler.policy(&grants, &cedar_files)?;
-        let portable = PortablePolicy::of(root.clone(), &cedar_files);
+        let portable = PortablePolicy::new(root.clone(), &cedar_files);
         let texts = std::iter::once(source).chain(&cedar_files).map(|file| file.text());
 
         Ok(Self {
-            listen: file.read("listen", address)?.unwrap_or(([127, 0, 0, 1], 8400).into()),
+            listen: file.read("listen", read_address)?.unwrap_or(([127, 0, 0, 1], 8400).into()),
             public_url: file.read("public_url", Url::read)?,
-            tls: file.read("tls", |node| tls::server(node, &files))?,
-            allowed_hosts: file.each("allowed_hosts", host)?,
-            allowed_origins: file.each("allowed_origins", Url::read)?,
-            sessions_dir: data_dir.join(SESSIONS),
+            tls: file.read("tls", |node| tls::read_server(node, &files))?,
+            allowed_hosts: file.read_each("allowed_hosts", read_host)?,
+            allowed_origins: file.read_each("allowed_origins", Url::read)?,
+            sessions_dir: data_dir.join(SESSIONS_DIR),
             data_dir,
             storage: storage.unwrap_or(Storage::Journal),
             retention: file.read("audit", Retention::read)?.unwrap_or_default(),
@@ -280,16 +288,16 @@ impl Config {
             policy,
             injectable: campaign::read_injectable(file.get("fuzz"), &catalog)?,
             assertions,
-            entries: campaign::read_entries(file.get("fuzz"), &catalog)?,
-            tests: file.each("tests", |node| Case::read(node, &catalog, &rules))?,
-            is_trial: false,
+            entry_points: campaign::read_entry_points(file.get("fuzz"), &catalog)?,
+            tests: file.read_each("tests", |node| PolicyTest::read(node, &catalog, &rules))?,
+            is_test_run: false,
             version: portable.version(),
             files_digest: version::short_digest(texts),
             portable: Arc::new(portable),
             private_files: PrivateFiles::default(),
             agents: agents.iter().map(|a| (a.name.clone(), Arc::clone(a))).collect(),
             scrubber: Scrubber::new(&auth.secrets)?,
-            references: References::new(used.take()),
+            references: VariableReferences::new(used.take()),
             credentials: auth.credentials,
             files: files.used.take(),
             limits,
@@ -300,13 +308,13 @@ impl Config {
 
     /// Isolates the configuration for a test run, which leaves only an audit log in `folder`. The
     /// run notifies no operator, and shares only open MCP sessions with a real gateway.
-    pub fn confine_to(&mut self, folder: &Path) {
+    pub fn isolate_in(&mut self, folder: &Path) {
         if !self.data_dir.is_dir() {
-            self.sessions_dir = folder.join(SESSIONS);
+            self.sessions_dir = folder.join(SESSIONS_DIR);
         }
         folder.clone_into(&mut self.data_dir);
         self.private_files.extend([folder.join("key"), folder.join("audit")]);
-        (self.is_trial, self.collector) = (true, None);
+        (self.is_test_run, self.collector) = (true, None);
         (self.storage, self.retention, self.admin) = (Storage::Memory, Retention::default(), None);
     }
 
@@ -316,10 +324,12 @@ impl Config {
     }
 
     /// The names of the rules that hold calls for approval although no operator could approve them.
-    pub fn unanswerable_rules(&self) -> impl Iterator<Item = &str> {
-        let asking =
-            self.rules.iter().filter(|rule| rule.terms().is_some() && !self.has_operators());
-        asking.map(|rule| &*rule.name)
+    pub fn rules_without_approvers(&self) -> impl Iterator<Item = &str> {
+        let approval_rules = self
+            .rules
+            .iter()
+            .filter(|rule| rule.approval_settings().is_some() && !self.has_operators());
+        approval_rules.map(|rule| &*rule.name)
     }
 
     /// Whether anyone could approve a call. With Redis, another replica may have operators.
@@ -350,21 +360,24 @@ impl Config {
         &self.assertions
     }
 
-    pub fn entries(&self) -> &[Entry] {
-        &self.entries
+    pub fn entry_points(&self) -> &[EntryPoint] {
+        &self.entry_points
     }
 
     /// Reads an entry point (`as`, `call`, `entry` and `prompts`) from another file. The other
     /// fields may be secret, so they come from the configured entry point, unless that file has its
     /// own `args`.
-    pub fn read_entry(&self, fields: crate::yaml::Fields<'_>) -> Result<Entry, Problem> {
-        campaign::read_entry(fields, &self.catalog, &self.entries)
+    pub fn read_entry_point(
+        &self,
+        fields: crate::yaml::Fields<'_>,
+    ) -> Result<EntryPoint, Diagnostic> {
+        campaign::read_entry_point(fields, &self.catalog, &self.entry_points)
     }
 
     /// Creates a random bearer token for the entry point's origin and end user. Only this `Config`
     /// accepts it.
-    pub fn lend_token(&mut self, entry: &Entry) -> std::io::Result<String> {
-        self.lend_token_as(&entry.origin, &entry.into())
+    pub fn issue_token(&mut self, entry_point: &EntryPoint) -> std::io::Result<String> {
+        self.issue_token_for(&entry_point.origin, &entry_point.into())
     }
 
     /// The Cedar files, certificates and keys that were read along with the file itself.
@@ -395,55 +408,53 @@ impl Config {
     }
 }
 
-fn expanded(mut node: Node, path: &Path) -> Result<Node, Problem> {
-    let variables = Variables::beside(path)?;
+fn expand_node(mut node: Node, path: &Path) -> Result<Node, Diagnostic> {
+    let variables = Variables::load_for_config(path)?;
     environment::expand(&mut node, &|name| variables.get(name)).map(|()| node)
 }
 
-pub(crate) fn source_of(path: &Path) -> Result<Arc<Source>, Problem> {
-    Source::read(path).map_err(|problem| { if path.exists() { problem } else {
-            problem.help("run `reachgate init` to create a configuration, or pass `--config` to use another file")
+pub(crate) fn read_source(path: &Path) -> Result<Arc<Source>, Diagnostic> {
+    Source::read(path).map_err(|diagnostic| { if path.exists() { diagnostic } else {
+            diagnostic.help("run `reachgate init` to create a configuration, or pass `--config` to use another file")
         }
     })
 }
 
-pub(crate) fn folder_of(path: &Path) -> &Path {
+pub(crate) fn parent_dir(path: &Path) -> &Path {
     path.parent().unwrap_or(Path::new(""))
 }
 
-fn data_dir(node: Option<&Node>, folder: &Path) -> Result<PathBuf, Problem> {
+fn read_data_dir(node: Option<&Node>, folder: &Path) -> Result<PathBuf, Diagnostic> {
     Ok(folder.join(node.map_or(Ok(".reachgate"), Node::text)?))
 }
 
-fn address(node: &Node) -> Result<SocketAddr, Problem> {
+fn read_address(node: &Node) -> Result<SocketAddr, Diagnostic> {
     let resolved = node.text().ok().and_then(|text| text.to_socket_addrs().ok());
     resolved.and_then(|addresses| addresses.min_by_key(SocketAddr::is_ipv6)).ok_or_else(|| {
-        node.problem("this is not an address to listen on")
+        node.diagnostic("this is not an address to listen on")
             .help("write a host and a port, such as `127.0.0.1:8400`")
     })
 }
 
-fn host(node: &Node) -> Result<String, Problem> {
+fn read_host(node: &Node) -> Result<String, Diagnostic> {
     match node.text()? {
-        name if name.contains(['/', '*']) => {
-            Err(node
-                .problem("write one full host name without `/` or `*`, such as `gateway.internal`"))
-        }
-        name => Ok(host_of(name).to_lowercase()),
+        name if name.contains(['/', '*']) => Err(node
+            .diagnostic("write one full host name without `/` or `*`, such as `gateway.internal`")),
+        name => Ok(strip_port(name).to_lowercase()),
     }
 }
 
 /// Reads the `name` of a rule or an assertion, which must differ from those `taken`.
-fn unique_name<'a>(
+fn read_unique_name<'a>(
     node: &'a Node,
     mut taken: impl Iterator<Item = &'a str>,
-) -> Result<&'a str, Problem> {
+) -> Result<&'a str, Diagnostic> {
     let name = node.text()?;
     if name.trim().is_empty() || name.contains(char::is_control) {
-        return Err(node.problem("a name must be one line of text"));
+        return Err(node.diagnostic("a name must be one line of text"));
     }
     if taken.any(|other| other == name) {
-        return Err(node.problem(format!("the name `{name}` is used twice")).help("rename one"));
+        return Err(node.diagnostic(format!("the name `{name}` is used twice")).help("rename one"));
     }
     Ok(name)
 }

@@ -3,12 +3,12 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::{Config, Variables, folder_of};
-use crate::yaml::{Node, Problem, Source};
+use super::{Config, Variables, parent_dir};
+use crate::yaml::{Diagnostic, Node, Source};
 
 /// Replaces every real address. The `.invalid` domain never resolves.
-pub(super) const NOWHERE: &str = "https://offline.invalid";
-const DEPLOYMENT: &[&str] = &[
+pub(super) const PLACEHOLDER_URL: &str = "https://offline.invalid";
+const DEPLOYMENT_KEYS: &[&str] = &[
     "listen",
     "public_url",
     "tls",
@@ -20,7 +20,7 @@ const DEPLOYMENT: &[&str] = &[
     "admin",
     "telemetry",
 ];
-const CONNECTION: &[&str] = &[
+const CONNECTION_KEYS: &[&str] = &[
     "canary",
     "command",
     "env",
@@ -41,23 +41,23 @@ impl Config {
         source: &Arc<Source>,
         path: &Path,
         variables: &Variables,
-    ) -> Result<Self, Problem> {
+    ) -> Result<Self, Diagnostic> {
         // Check for unknown keys before stripping any, so that a typo gets the right suggestion.
         root.fields(super::KEYS)?;
         strip(&mut root);
-        Self::compile_tree(root, source, folder_of(path), &|name| variables.get(name))
+        Self::compile_tree(root, source, parent_dir(path), &|name| variables.get(name))
     }
 }
 
 /// Replaces an agent's token or certificate with a placeholder token that is unique to the agent.
-pub(super) fn lend_token(name: &str, auth: &mut Node) {
+pub(super) fn set_placeholder_token(name: &str, auth: &mut Node) {
     auth.retain(|key, _| key != "certificate");
     auth.set("token", &format!("offline-{}", crate::text::hex(name.as_bytes())));
 }
 
 /// Removes or replaces every setting that belongs to the deployment and not to the policy.
 pub(super) fn strip(root: &mut Node) {
-    root.retain(|key, _| !DEPLOYMENT.contains(&key));
+    root.retain(|key, _| !DEPLOYMENT_KEYS.contains(&key));
     for (name, agent) in root.get_mut("agents").into_iter().flat_map(Node::entries_mut) {
         strip_caller(name, agent);
         strip_callee(agent);
@@ -65,7 +65,7 @@ pub(super) fn strip(root: &mut Node) {
     for rule in root.get_mut("rules").into_iter().flat_map(Node::items_mut) {
         rule.retain(|key, _| key != "headers");
         if rule.get("scorer").is_some() {
-            rule.set("scorer", NOWHERE);
+            rule.set("scorer", PLACEHOLDER_URL);
         }
     }
     let entries = root.get_mut("fuzz").and_then(|fuzz| fuzz.get_mut("entries"));
@@ -80,7 +80,9 @@ pub(super) fn strip(root: &mut Node) {
 fn strip_caller(name: &str, agent: &mut Node) {
     let strip_issuer = |issuer: &mut Node| {
         issuer.retain(|key, _| !["match", "subject_prefix"].contains(&key));
-        for (key, text) in [("issuer", NOWHERE), ("audience", name), ("jwks", NOWHERE)] {
+        for (key, text) in
+            [("issuer", PLACEHOLDER_URL), ("audience", name), ("jwks", PLACEHOLDER_URL)]
+        {
             issuer.set(key, text);
         }
     };
@@ -94,7 +96,7 @@ fn strip_caller(name: &str, agent: &mut Node) {
         }
     }
     if auth.get("token").or(auth.get("certificate")).is_some() {
-        lend_token(name, auth);
+        set_placeholder_token(name, auth);
     }
 }
 
@@ -105,11 +107,11 @@ fn strip_callee(agent: &mut Node) {
         agent.set("protocol", "mcp");
     }
     if agent.get("command").or(agent.get("url")).is_some() {
-        agent.set("url", NOWHERE);
+        agent.set("url", PLACEHOLDER_URL);
     }
-    agent.retain(|key, _| !CONNECTION.contains(&key));
+    agent.retain(|key, _| !CONNECTION_KEYS.contains(&key));
     if let Some(headers) = agent.get_mut("headers") {
         headers.retain(|_, value| value.text().is_ok_and(|text| text.contains("{{")));
-        headers.edit_text(&mut |text, _| super::SUBJECT.clone_into(text));
+        headers.edit_text(&mut |text, _| super::SUBJECT_PLACEHOLDER.clone_into(text));
     }
 }

@@ -5,11 +5,11 @@ use serde_json::{Value, json};
 
 use super::Capability;
 use super::schema::{compile, read_schema};
-use super::shape::{Shape, types_of};
+use super::shape::{Shape, allowed_types};
 use crate::json::{self, Object};
 use crate::path_prefix::{EACH_ITEM, PathPrefix};
-use crate::text::{quoted, shortened, suggestion};
-use crate::yaml::{Node, Problem};
+use crate::text::{quoted, suggest_name, truncate};
+use crate::yaml::{Diagnostic, Node};
 
 /// A capability's declared arguments.
 pub(crate) struct Params {
@@ -27,15 +27,15 @@ struct Param {
 }
 
 impl Params {
-    pub(super) fn read(node: &Node, optional: &[Node]) -> Result<Self, Problem> {
+    pub(super) fn read(node: &Node, optional: &[Node]) -> Result<Self, Diagnostic> {
         let entries = node.entries()?;
         let mut optional_names = Vec::new();
         for item in optional {
             let name = item.text()?;
             if node.get(name).is_none() {
                 return Err(item
-                    .problem(format!("`{name}` is not in `params`"))
-                    .help(suggestion(name, entries.iter().map(|(key, _)| &key.name))));
+                    .diagnostic(format!("`{name}` is not in `params`"))
+                    .help(suggest_name(name, entries.iter().map(|(key, _)| &key.name))));
             }
             optional_names.push(name);
         }
@@ -46,8 +46,8 @@ impl Params {
                 name: key.name.clone(),
                 required: !optional_names.contains(&key.name.as_str()),
                 validator: compile(&schema, key)?,
-                shape: Shape::of(&schema),
-                nullable: types_of(&schema).contains(&"null"),
+                shape: Shape::from_schema(&schema),
+                nullable: allowed_types(&schema).contains(&"null"),
             });
             properties.insert(key.name.clone(), schema);
         }
@@ -88,17 +88,17 @@ impl Params {
         for (name, value) in args {
             if self.declared.iter().any(|param| param.name == *name) {
                 // Inside a list or an object, even a key may be part of what is redacted.
-                let is_discreet =
+                let hides_details =
                     !capability.redact.is_empty() && (value.is_array() || value.is_object());
                 self.check_one(name, value).map_err(|cause| {
-                    if is_discreet { format!("`{name}` does not fit its schema") } else { cause }
+                    if hides_details { format!("`{name}` does not fit its schema") } else { cause }
                 })?;
             } else if json::member(&capability.matches, name).is_none() {
-                let known = suggestion(&shortened(name, 80), self.names());
+                let known = suggest_name(&truncate(name, 80), self.names());
                 return Err(format!("there is no argument {} ({known})", quoted(name)));
             }
         }
-        if let Some(name) = PathPrefix::first_left(&self.path_prefixes, args) {
+        if let Some(name) = PathPrefix::find_traversal(&self.path_prefixes, args) {
             return Err(format!(
                 "the `pattern` of `{name}` is the start of a path, so it must be written plainly, \
                  without `.` or `..` as a segment"
@@ -126,7 +126,7 @@ impl Params {
         }
         param.validator.validate(value).map_err(|error| {
             let subject = quoted(&format!("{name}{}", error.instance_path()));
-            shortened(&error.masked_with(subject).to_string(), 300).into_owned()
+            truncate(&error.masked_with(subject).to_string(), 300).into_owned()
         })
     }
 }
@@ -134,7 +134,7 @@ impl Params {
 /// Finds each `pattern` that begins like `^/docs/`.
 fn collect_path_prefixes(schema: &Value, keys: &[String], found: &mut Vec<PathPrefix>) {
     let pattern = schema.get("pattern").and_then(Value::as_str).and_then(|it| it.strip_prefix('^'));
-    found.extend(pattern.and_then(|pattern| PathPrefix::of_pattern(keys.to_vec(), pattern)));
+    found.extend(pattern.and_then(|pattern| PathPrefix::from_regex(keys.to_vec(), pattern)));
     let below = |key: &str| [keys, &[key.to_owned()]].concat();
     for (name, member) in schema.get("properties").and_then(Value::as_object).into_iter().flatten()
     {

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::yaml::{Fields, Node, Problem};
+use crate::yaml::{Diagnostic, Fields, Node};
 
 /// The end of the default `PATH`. The program's own folder comes first, because its interpreter is
 /// usually there.
@@ -23,25 +23,25 @@ pub(crate) struct Program {
 impl Program {
     /// Whether the program exists on this machine. A malformed `command` gives true, so that
     /// reading it reports the error.
-    pub(super) fn is_here(command: &Node, folder: &Path) -> bool {
-        let name = words(command, folder).ok().and_then(|words| words.into_iter().next());
-        name.is_none_or(|name| find(&name, folder).is_some())
+    pub(super) fn is_installed(command: &Node, folder: &Path) -> bool {
+        let name = split_command(command, folder).ok().and_then(|words| words.into_iter().next());
+        name.is_none_or(|name| find_program(&name, folder).is_some())
     }
 
     pub(super) fn read(
         fields: Fields<'_>,
         folder: &Path,
         secrets: &mut Vec<String>,
-    ) -> Result<Self, Problem> {
-        let command = fields.need("command")?;
+    ) -> Result<Self, Diagnostic> {
+        let command = fields.require("command")?;
         let folder = std::path::absolute(Path::new(".").join(folder)).map_err(|error| {
-            command.problem(format!("cannot determine this file's folder: {error}"))
+            command.diagnostic(format!("cannot determine this file's folder: {error}"))
         })?;
-        let mut words = words(command, &folder)?.into_iter();
-        let name = words.next().ok_or_else(|| command.problem("`command` is empty"))?;
-        let path = find(&name, &folder).ok_or_else(|| {
+        let mut words = split_command(command, &folder)?.into_iter();
+        let name = words.next().ok_or_else(|| command.diagnostic("`command` is empty"))?;
+        let path = find_program(&name, &folder).ok_or_else(|| {
             command
-                .problem(format!("there is no program `{name}`"))
+                .diagnostic(format!("there is no program `{name}`"))
                 .help("give a name on the gateway's PATH, or a path relative to this file")
         })?;
         let mut environment = fields.read("env", read_environment)?.unwrap_or_default();
@@ -52,26 +52,26 @@ impl Program {
             let search = std::env::join_paths(folders).unwrap_or_default();
             environment.push(("PATH".to_owned(), search.to_string_lossy().into_owned()));
         }
-        let is_sandboxed = fields.read("sandbox", Node::flag)?.unwrap_or(true);
+        let is_sandboxed = fields.read("sandbox", Node::boolean)?.unwrap_or(true);
         Ok(Self { path, arguments: words.collect(), environment, folder, is_sandboxed })
     }
 }
 
 /// Splits `command`, which is a list or one line of words. No shell is involved.
-fn words(command: &Node, folder: &Path) -> Result<Vec<String>, Problem> {
+fn split_command(command: &Node, folder: &Path) -> Result<Vec<String>, Diagnostic> {
     match command.to_json() {
-        serde_json::Value::String(line) if find(&line, folder).is_some() => Ok(vec![line]),
+        serde_json::Value::String(line) if find_program(&line, folder).is_some() => Ok(vec![line]),
         serde_json::Value::String(line) if line.contains(['"', '\'', '|', '&', ';', '>']) => {
             Err(command
-                .problem("`command` is not run by a shell")
+                .diagnostic("`command` is not run by a shell")
                 .help("write it as a list: `[program, \"first argument\", ...]`"))
         }
         serde_json::Value::String(line) => Ok(line.split_whitespace().map(str::to_owned).collect()),
-        _ => command.items().iter().map(Node::word).collect(),
+        _ => command.items().iter().map(Node::scalar_text).collect(),
     }
 }
 
-fn find(name: &str, folder: &Path) -> Option<PathBuf> {
+fn find_program(name: &str, folder: &Path) -> Option<PathBuf> {
     if name.contains(std::path::is_separator) {
         return Some(folder.join(name)).filter(|path| path.is_file());
     }
@@ -80,9 +80,11 @@ fn find(name: &str, folder: &Path) -> Option<PathBuf> {
     std::path::absolute(found).ok()
 }
 
-fn read_environment(node: &Node) -> Result<Vec<(String, String)>, Problem> {
-    let entries = node.entries().map_err(Problem::without_excerpt)?.iter();
+fn read_environment(node: &Node) -> Result<Vec<(String, String)>, Diagnostic> {
+    let entries = node.entries().map_err(Diagnostic::without_excerpt)?.iter();
     entries
-        .map(|(key, value)| Ok((key.name.clone(), value.word().map_err(Problem::without_excerpt)?)))
+        .map(|(key, value)| {
+            Ok((key.name.clone(), value.scalar_text().map_err(Diagnostic::without_excerpt)?))
+        })
         .collect()
 }

@@ -88,7 +88,7 @@ impl UriPattern {
     }
 
     /// Whether a lenient server might treat `uri` as matching this pattern.
-    pub(crate) fn resembles(&self, uri: &str) -> bool {
+    pub(crate) fn matches_leniently(&self, uri: &str) -> bool {
         self.lenient.is_match(uri)
     }
 
@@ -99,7 +99,7 @@ impl UriPattern {
     }
 
     /// Whether a lenient server could not tell the two patterns apart.
-    pub(super) fn has_shape_of(&self, other: &Self) -> bool {
+    pub(super) fn is_ambiguous_with(&self, other: &Self) -> bool {
         self.lenient.as_str().eq_ignore_ascii_case(other.lenient.as_str())
     }
 }

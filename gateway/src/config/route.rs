@@ -1,6 +1,6 @@
 //! Route templates of `http` capabilities, such as `POST /orders/{id}/refund`.
 
-use crate::text::folded;
+use crate::text::fold_key;
 
 const VERBS: &[&str] = &["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"];
 
@@ -61,7 +61,7 @@ impl Route {
         self.segments.iter().flat_map(|segment| &segment.variables).map(String::as_str)
     }
 
-    pub(crate) fn ends_in_a_span(&self) -> bool {
+    pub(crate) fn ends_with_wildcard(&self) -> bool {
         self.segments.last().is_some_and(|segment| segment.spans)
     }
 
@@ -72,13 +72,13 @@ impl Route {
         let is_last = self.text.trim_end_matches('/').strip_suffix('}').is_some_and(|text| {
             text.strip_suffix(variable).is_some_and(|text| text.ends_with(['{', '+']))
         });
-        let is_emptied = value.starts_with(['?', '#', ';']);
-        (value.contains('/') && !spans) || (value.contains(['?', '#']) && !is_last) || is_emptied
+        let becomes_empty = value.starts_with(['?', '#', ';']);
+        (value.contains('/') && !spans) || (value.contains(['?', '#']) && !is_last) || becomes_empty
     }
 
     /// The variables that another router could split differently, because `value` contains the text
     /// that separates them.
-    pub(crate) fn split_otherwise(&self, variable: &str, value: &str) -> &[String] {
+    pub(crate) fn ambiguous_variables(&self, variable: &str, value: &str) -> &[String] {
         let Some(segment) = self.segment_of(variable) else { return &[] };
         match segment.literals.as_slice() {
             [_, between @ .., _] if between.iter().any(|text| value.contains(text)) => {
@@ -91,9 +91,9 @@ impl Route {
     /// The values of the variables, if the request is for exactly this route.
     pub(crate) fn bind(&self, verb: &str, path: &[String]) -> Option<Vec<(String, String)>> {
         let mut bound = Vec::new();
-        for (segment, given) in pair(&self.segments, path).filter(|_| verb == self.verb)? {
+        for (segment, given) in pair_segments(&self.segments, path).filter(|_| verb == self.verb)? {
             let given = given.join("/");
-            let values = values_in(&segment.literals, &given)?;
+            let values = extract_values(&segment.literals, &given)?;
             if values.contains(&"") {
                 return None;
             }
@@ -104,12 +104,12 @@ impl Route {
 
     /// Whether a lenient router would take the request for this route: such routers ignore case
     /// and a final slash, and answer HEAD with the handler of GET.
-    pub(crate) fn resembles(&self, verb: &str, path: &[String]) -> bool {
+    pub(crate) fn matches_leniently(&self, verb: &str, path: &[String]) -> bool {
         let path = path.strip_suffix(&[String::new()]).unwrap_or(path);
         (verb == self.verb || (verb == "HEAD" && self.verb == "GET"))
-            && pair(self.significant_segments(), path).is_some_and(|mut pairs| {
+            && pair_segments(self.significant_segments(), path).is_some_and(|mut pairs| {
                 pairs.all(|(segment, given)| {
-                    values_in(&segment.folded, &folded(&given.join("/"))).is_some()
+                    extract_values(&segment.folded, &fold_key(&given.join("/"))).is_some()
                 })
             })
     }
@@ -128,7 +128,7 @@ impl Route {
     }
 
     /// Whether a lenient router could not tell the two routes apart.
-    pub(crate) fn has_shape_of(&self, other: &Self) -> bool {
+    pub(crate) fn is_ambiguous_with(&self, other: &Self) -> bool {
         let (own, others) = (self.significant_segments(), other.significant_segments());
         let lowered = |segment: &Segment| segment.literals.join("{}").to_lowercase();
         self.verb == other.verb
@@ -168,21 +168,21 @@ impl Segment {
             variables.push(name.trim_start_matches('+').to_owned());
             literals.push(literal.to_owned());
         }
-        let is_odd = |word: &String| word.contains(['}', '?', '#', '*', '%', ';']);
-        if text.starts_with(':') || literals.iter().chain(&variables).any(is_odd) {
+        let has_reserved_char = |word: &String| word.contains(['}', '?', '#', '*', '%', ';']);
+        if text.starts_with(':') || literals.iter().chain(&variables).any(has_reserved_char) {
             return Err(malformed());
         }
         if spans && variables.len() > 1 {
             return Err(format!("`{text}` has another variable beside one that spans segments"));
         }
-        let folded = literals.iter().map(|literal| folded(literal)).collect();
+        let folded = literals.iter().map(|literal| fold_key(literal)).collect();
         Ok(Self { literals, folded, variables, spans })
     }
 }
 
 /// Pairs each segment of `template` with the segments of `path` that it covers. `None` if the
 /// counts cannot match.
-fn pair<'a>(
+fn pair_segments<'a>(
     template: &'a [Segment],
     mut path: &'a [String],
 ) -> Option<impl Iterator<Item = (&'a Segment, &'a [String])>> {
@@ -196,7 +196,7 @@ fn pair<'a>(
 }
 
 /// The parts of `text` between the `literals`. An earlier variable takes as much as it can.
-fn values_in<'t>(literals: &[String], text: &'t str) -> Option<Vec<&'t str>> {
+fn extract_values<'t>(literals: &[String], text: &'t str) -> Option<Vec<&'t str>> {
     let [first, between @ .., last] = literals else {
         return (literals == [text]).then(Vec::new);
     };
@@ -221,7 +221,7 @@ mod tests {
             let route = Route::parse(&format!("GET {route}")).unwrap();
             let path: Vec<String> = path.split('/').skip(1).map(str::to_owned).collect();
             let bound = route.bind("GET", &path);
-            assert!(bound.is_none() || route.resembles("GET", &path), "{path:?}");
+            assert!(bound.is_none() || route.matches_leniently("GET", &path), "{path:?}");
             bound.map(|all| all.into_iter().map(|(_, value)| value).collect::<Vec<_>>().join(" "))
         };
         for (route, path, values) in [

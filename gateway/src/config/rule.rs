@@ -4,16 +4,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::admin::Admin;
-use super::rule_kind::{KINDS, Scope};
-use super::{Catalog, Name, unique_name};
+use super::rule_kind::{KINDS, PartialRule};
+use super::{Catalog, Name, read_unique_name};
 use crate::policy::Compiler;
-use crate::rules::{By, Kind, Rule, Terms, Then};
-use crate::text::suggestion;
-use crate::yaml::{Fields, Node, Problem};
+use crate::rules::{ApprovalSettings, By, Rule, RuleKind, Then};
+use crate::text::suggest_name;
+use crate::yaml::{Diagnostic, Fields, Node};
 
 const COMMON_KEYS: &[&str] = &["name", "kind", "calls", "when", "then", "by"];
 const APPROVAL_KEYS: &[&str] = &["approvers", "expires", "wait"];
-const USUAL_EXPIRY: Duration = Duration::from_secs(3600);
+const DEFAULT_EXPIRY: Duration = Duration::from_secs(3600);
 
 pub(super) fn read_all(
     nodes: &[Node],
@@ -21,7 +21,7 @@ pub(super) fn read_all(
     compiler: &Compiler<'_>,
     admin: Option<&Admin>,
     secrets: &mut Vec<String>,
-) -> Result<Vec<Arc<Rule>>, Problem> {
+) -> Result<Vec<Arc<Rule>>, Diagnostic> {
     let mut rules: Vec<Arc<Rule>> = Vec::new();
     for node in nodes {
         let (own_keys, read_kind) = match node.get("kind") {
@@ -29,10 +29,12 @@ pub(super) fn read_all(
             None => return Err(missing_kind(node)),
         };
         let fields = node.fields(&[COMMON_KEYS, own_keys, APPROVAL_KEYS].concat())?;
-        let name = unique_name(fields.need("name")?, rules.iter().map(|rule| &*rule.name))?.into();
-        let calls = catalog.select_some(fields.need("calls")?)?;
-        let after = fields.read("after", |node| catalog.select_some(node))?.unwrap_or_default();
-        let mut scope = Scope {
+        let name =
+            read_unique_name(fields.require("name")?, rules.iter().map(|rule| &*rule.name))?.into();
+        let calls = catalog.select_non_empty(fields.require("calls")?)?;
+        let after =
+            fields.read("after", |node| catalog.select_non_empty(node))?.unwrap_or_default();
+        let mut scope = PartialRule {
             fields,
             calls: catalog.resolve(&calls),
             after: catalog.resolve(&after),
@@ -43,7 +45,7 @@ pub(super) fn read_all(
             name,
             when: fields.read("when", |when| compiler.condition(when, &calls))?,
             then: read_then(fields, &kind, admin)?,
-            by: fields.each("by", |node| read_by(node, &scope))?,
+            by: fields.read_each("by", |node| read_by(node, &scope))?,
             kind,
             calls,
             after,
@@ -52,32 +54,37 @@ pub(super) fn read_all(
     Ok(rules)
 }
 
-fn missing_kind(node: &Node) -> Problem {
+fn missing_kind(node: &Node) -> Diagnostic {
     let own_keys = KINDS.iter().flat_map(|(_, (keys, _))| keys.iter());
     let every_key: Vec<&str> =
         COMMON_KEYS.iter().chain(own_keys).chain(APPROVAL_KEYS).copied().collect();
     node.fields(&every_key).err().unwrap_or_else(|| {
-        node.problem("`kind` is missing").help(suggestion("", KINDS.iter().map(|(kind, _)| kind)))
+        node.diagnostic("`kind` is missing")
+            .help(suggest_name("", KINDS.iter().map(|(kind, _)| kind)))
     })
 }
 
-fn read_then(fields: Fields<'_>, kind: &Kind, admin: Option<&Admin>) -> Result<Then, Problem> {
+fn read_then(
+    fields: Fields<'_>,
+    kind: &RuleKind,
+    admin: Option<&Admin>,
+) -> Result<Then, Diagnostic> {
     let words = ["deny", "approve", "log"].map(|word| (word, word));
-    let usual = if matches!(kind, Kind::Approval) { "approve" } else { "deny" };
-    let word = fields.read("then", |node| node.choice("action", &words))?.unwrap_or(usual);
-    let stray = APPROVAL_KEYS.iter().find_map(|key| Some((key, fields.get(key)?)));
-    match (word, stray) {
-        ("approve", _) => Ok(Then::Approve(Terms {
-            approvers: fields.each("approvers", |node| read_approver(node, admin))?,
-            expires: fields.read("expires", Node::duration)?.unwrap_or(USUAL_EXPIRY),
+    let default_action = if matches!(kind, RuleKind::Approval) { "approve" } else { "deny" };
+    let word = fields.read("then", |node| node.choice("action", &words))?.unwrap_or(default_action);
+    let approval_key = APPROVAL_KEYS.iter().find_map(|key| Some((key, fields.get(key)?)));
+    match (word, approval_key) {
+        ("approve", _) => Ok(Then::Approve(ApprovalSettings {
+            approvers: fields.read_each("approvers", |node| read_approver(node, admin))?,
+            expires: fields.read("expires", Node::duration)?.unwrap_or(DEFAULT_EXPIRY),
             wait: fields.read("wait", Node::duration_or_zero)?.unwrap_or_default(),
         })),
-        ("deny", _) if matches!(kind, Kind::Approval) => Err(fields
-            .need("then")?
-            .problem("an `approval` rule that denies would never ask anyone")
+        ("deny", _) if matches!(kind, RuleKind::Approval) => Err(fields
+            .require("then")?
+            .diagnostic("an `approval` rule that denies would never ask anyone")
             .help("leave `then` out, or take the capability out of its grant")),
         ("deny", Some((key, node))) => Err(node
-            .problem(format!("`{key}` applies only to approvals, but this rule denies"))
+            .diagnostic(format!("`{key}` applies only to approvals, but this rule denies"))
             .help("add `then: approve`")),
         ("deny", None) => Ok(Then::Deny),
         _ => Ok(Then::Log),
@@ -86,19 +93,21 @@ fn read_then(fields: Fields<'_>, kind: &Kind, admin: Option<&Admin>) -> Result<T
 
 /// Reads an approver's name. It is not checked without `admin`, because the operators may be on
 /// another replica.
-fn read_approver(node: &Node, admin: Option<&Admin>) -> Result<Name, Problem> {
+fn read_approver(node: &Node, admin: Option<&Admin>) -> Result<Name, Diagnostic> {
     let name = node.text()?;
     match admin.filter(|admin| admin.operators().all(|operator| &**operator != name)) {
         Some(admin) => Err(node
-            .problem(format!("`{name}` is not in `admin.operators`"))
-            .help(suggestion(name, admin.operators()))),
+            .diagnostic(format!("`{name}` is not in `admin.operators`"))
+            .help(suggest_name(name, admin.operators()))),
         None => Ok(name.into()),
     }
 }
 
-fn read_by(node: &Node, scope: &Scope<'_>) -> Result<By, Problem> {
+fn read_by(node: &Node, scope: &PartialRule<'_>) -> Result<By, Diagnostic> {
     if node.text()?.starts_with("args.") {
-        return scope.argument(node, &[&scope.calls[..], &scope.after].concat()).map(By::Argument);
+        return scope
+            .read_argument(node, &[&scope.calls[..], &scope.after].concat())
+            .map(By::Argument);
     }
     let words = [
         ("caller", &By::Caller),
@@ -108,11 +117,11 @@ fn read_by(node: &Node, scope: &Scope<'_>) -> Result<By, Problem> {
         ("capability", &By::Capability),
     ];
     let help = "use `caller`, `origin`, `subject`, `task`, `capability` or `args.NAME`";
-    let by = node.choice("`by` value", &words).map_err(|problem| problem.help(help))?;
+    let by = node.choice("`by` value", &words).map_err(|diagnostic| diagnostic.help(help))?;
     let is_guarded = |name: &Name| scope.calls.iter().any(|call| call.name == *name);
     if matches!(by, By::Capability) && scope.after.iter().any(|after| !is_guarded(&after.name)) {
         return Err(node
-            .problem("with `by: capability`, a call in `after` could never count towards a different capability in `calls`")
+            .diagnostic("with `by: capability`, a call in `after` could never count towards a different capability in `calls`")
             .help("leave `capability` out, or write a rule for each"));
     }
     Ok(by.clone())

@@ -3,9 +3,9 @@
 use jsonschema::{Draft, PatternOptions, Validator};
 use serde_json::{Value, json};
 
-use super::shape::words_of;
+use super::shape::keyword_strings;
 use crate::json::Object;
-use crate::yaml::{Key, Node, Problem, unknown_key};
+use crate::yaml::{Diagnostic, Key, Node, unknown_key};
 
 /// The keywords that constrain one type. In JSON Schema they let every other type through, so
 /// here each implies its type.
@@ -68,7 +68,7 @@ pub(crate) fn is_keyword_for(keyword: &str, types: &[&str]) -> bool {
     }
 }
 
-pub(super) fn compile(schema: &Value, key: &Key) -> Result<Validator, Problem> {
+pub(super) fn compile(schema: &Value, key: &Key) -> Result<Validator, Diagnostic> {
     jsonschema::options()
         .with_draft(Draft::Draft202012)
         // This engine runs in linear time, whatever a caller sends.
@@ -79,25 +79,26 @@ pub(super) fn compile(schema: &Value, key: &Key) -> Result<Validator, Problem> {
         .should_ignore_unknown_formats(false)
         .build(schema)
         .map_err(|error| {
-            let problem = key.place.problem(format!("the schema of `{}`: {error}", key.name));
+            let diagnostic =
+                key.location.diagnostic(format!("the schema of `{}`: {error}", key.name));
             if error.to_string().contains("regex") {
-                problem.help("patterns may not use look-around or back-references")
+                diagnostic.help("patterns may not use look-around or back-references")
             } else {
-                problem.help("each argument takes a JSON Schema (draft 2020-12)")
+                diagnostic.help("each argument takes a JSON Schema (draft 2020-12)")
             }
         })
 }
 
 /// Reads a schema and checks its keywords, because a misspelled one would silently allow
 /// everything.
-pub(super) fn read_schema(node: &Node, imply_type: bool) -> Result<Value, Problem> {
+pub(super) fn read_schema(node: &Node, imply_type: bool) -> Result<Value, Diagnostic> {
     match node.to_json() {
         flag @ Value::Bool(_) => return Ok(flag),
         Value::String(word) if TYPES.contains(&word.as_str()) => return Ok(json!({"type": word})),
         _ => {}
     }
-    let entries = node.entries().map_err(|problem| {
-        problem.help("write a JSON Schema, such as `{type: integer, minimum: 0}`")
+    let entries = node.entries().map_err(|diagnostic| {
+        diagnostic.help("write a JSON Schema, such as `{type: integer, minimum: 0}`")
     })?;
     let typed = TYPED_KEYWORDS.iter().flat_map(|(_, keywords)| keywords.iter());
     let known: Vec<&str> = OTHER_KEYWORDS.iter().chain(typed).copied().collect();
@@ -117,7 +118,7 @@ pub(super) fn read_schema(node: &Node, imply_type: bool) -> Result<Value, Proble
                 .entries()?
                 .iter()
                 .map(|(key, node)| Ok((key.name.clone(), read_schema(node, imply_type)?)))
-                .collect::<Result<_, Problem>>()?,
+                .collect::<Result<_, Diagnostic>>()?,
             "enum" | "required" | "examples" => value.items().iter().map(Node::to_json).collect(),
             "type" => read_type(value)?,
             name if known.contains(&name) || name.starts_with("x-") => value.to_json(),
@@ -131,7 +132,7 @@ pub(super) fn read_schema(node: &Node, imply_type: bool) -> Result<Value, Proble
     Ok(Value::Object(schema))
 }
 
-fn read_type(node: &Node) -> Result<Value, Problem> {
+fn read_type(node: &Node) -> Result<Value, Diagnostic> {
     let words: Vec<_> = TYPES.iter().map(|word| (*word, *word)).collect();
     let read = |item: &Node| match item.to_json() {
         Value::Null => Ok("null"),
@@ -143,16 +144,16 @@ fn read_type(node: &Node) -> Result<Value, Problem> {
     }
 }
 
-fn add_implied_type(schema: &mut Object, entries: &[(Key, Node)]) -> Result<(), Problem> {
+fn add_implied_type(schema: &mut Object, entries: &[(Key, Node)]) -> Result<(), Diagnostic> {
     for (key, _) in entries {
         let owner = TYPED_KEYWORDS.iter().find(|(_, words)| words.contains(&key.name.as_str()));
         let Some((implied, _)) = owner else { continue };
         let stated = schema.entry("type").or_insert_with(|| (*implied).into());
-        let stated = words_of(stated);
+        let stated = keyword_strings(stated);
         if !stated.iter().any(|t| t == implied || (*t, *implied) == ("integer", "number")) {
             return Err(key
-                .place
-                .problem(format!(
+                .location
+                .diagnostic(format!(
                     "`{}` has no effect on a value of type {}",
                     key.name,
                     stated.join(" or ")

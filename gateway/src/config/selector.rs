@@ -7,12 +7,12 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::{Agent, Capability, Name, Shape};
-use crate::table::Set;
-use crate::text::suggestion;
-use crate::yaml::{Node, Place, Problem};
+use crate::fast_hash::FastSet;
+use crate::text::suggest_name;
+use crate::yaml::{Diagnostic, Node, SourceLocation};
 
 /// A set of capability names.
-pub(crate) type Selection = Arc<Set<Name>>;
+pub(crate) type Selection = Arc<FastSet<Name>>;
 
 /// Every caller and capability in the file, in file order.
 pub(crate) struct Catalog {
@@ -66,30 +66,35 @@ impl Catalog {
     }
 
     /// The capabilities that one selector, or a list of them, chooses.
-    pub(super) fn select_nodes(&self, nodes: &[Node]) -> Result<Selection, Problem> {
-        let selectors = nodes.iter().map(|node| Ok((node.text()?, node.place())));
-        self.select(&selectors.collect::<Result<Vec<_>, Problem>>()?)
+    pub(super) fn select_nodes(&self, nodes: &[Node]) -> Result<Selection, Diagnostic> {
+        let selectors = nodes.iter().map(|node| Ok((node.text()?, node.location())));
+        self.select(&selectors.collect::<Result<Vec<_>, Diagnostic>>()?)
     }
 
     /// Like [`Catalog::select_nodes`], but an empty list is an error.
-    pub(crate) fn select_some(&self, node: &Node) -> Result<Selection, Problem> {
+    pub(crate) fn select_non_empty(&self, node: &Node) -> Result<Selection, Diagnostic> {
         if node.items().is_empty() {
-            return Err(node.problem("this names no capability").help("write `agent/capability`"));
+            return Err(node
+                .diagnostic("this names no capability")
+                .help("write `agent/capability`"));
         }
         self.select_nodes(node.items())
     }
 
     /// The capabilities that `texts` select. Each text may hold several selectors, separated by
     /// commas.
-    pub(crate) fn select(&self, texts: &[(&str, &Place)]) -> Result<Selection, Problem> {
+    pub(crate) fn select(
+        &self,
+        texts: &[(&str, &SourceLocation)],
+    ) -> Result<Selection, Diagnostic> {
         let key: Vec<String> = texts.iter().map(|(text, _)| (*text).to_owned()).collect();
         if let Some(selection) = self.selections.lock().get(&key) {
             return Ok(Arc::clone(selection));
         }
-        let mut names = Set::default();
-        for (text, place) in texts {
+        let mut names = FastSet::default();
+        for (text, location) in texts {
             for selector in text.split(',').map(str::trim) {
-                names.extend(self.matching(selector, place)?);
+                names.extend(self.match_selector(selector, location)?);
             }
         }
         let selection = Arc::new(names);
@@ -97,7 +102,11 @@ impl Catalog {
         Ok(selection)
     }
 
-    fn matching(&self, selector: &str, place: &Place) -> Result<Vec<Name>, Problem> {
+    fn match_selector(
+        &self,
+        selector: &str,
+        location: &SourceLocation,
+    ) -> Result<Vec<Name>, Diagnostic> {
         if let Some(capability) = self.capability(selector) {
             return Ok(vec![capability.name.clone()]);
         }
@@ -117,23 +126,23 @@ impl Catalog {
             let mut agents: Vec<_> =
                 self.capabilities.iter().map(|c| format!("{}/*", c.agent)).collect();
             agents.dedup();
-            suggestion(selector, agents)
+            suggest_name(selector, agents)
         } else {
-            suggestion(selector, all())
+            suggest_name(selector, all())
         };
-        Err(place.problem(format!("`{selector}` matches no capability")).help(help))
+        Err(location.diagnostic(format!("`{selector}` matches no capability")).help(help))
     }
 
     /// The callers that a name, a pattern, or a list of them, chooses.
-    pub(super) fn select_callers(&self, node: &Node) -> Result<Vec<Arc<Agent>>, Problem> {
+    pub(super) fn select_callers(&self, node: &Node) -> Result<Vec<Arc<Agent>>, Diagnostic> {
         let mut chosen: Vec<Arc<Agent>> = Vec::new();
         for item in node.items() {
             let pattern = item.text()?;
             let mut found = self.callers.iter().filter(|a| glob(pattern, &a.name)).peekable();
             if found.peek().is_none() {
                 return Err(item
-                    .problem(format!("`{pattern}` is not an agent with `auth`"))
-                    .help(suggestion(pattern, self.callers())));
+                    .diagnostic(format!("`{pattern}` is not an agent with `auth`"))
+                    .help(suggest_name(pattern, self.callers())));
             }
             for agent in found {
                 if chosen.iter().all(|earlier| earlier.name != agent.name) {
@@ -142,7 +151,9 @@ impl Catalog {
             }
         }
         if chosen.is_empty() {
-            return Err(node.problem("this names no agent").help(suggestion("", self.callers())));
+            return Err(node
+                .diagnostic("this names no agent")
+                .help(suggest_name("", self.callers())));
         }
         Ok(chosen)
     }

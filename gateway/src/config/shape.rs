@@ -17,19 +17,19 @@ pub(crate) enum Shape {
 
 impl Shape {
     /// Whether Cedar has a type for this shape. It has none for a list of mixed values.
-    pub(crate) fn suits_cedar(&self) -> bool {
+    pub(crate) fn has_cedar_type(&self) -> bool {
         match self {
-            Self::List(items) => items.as_deref().is_some_and(Self::suits_cedar),
+            Self::List(items) => items.as_deref().is_some_and(Self::has_cedar_type),
             _ => true,
         }
     }
 
-    pub(crate) fn of_constant(value: &Value) -> Option<Self> {
-        Self::of(&json!({"const": value}))
+    pub(crate) fn from_constant(value: &Value) -> Option<Self> {
+        Self::from_schema(&json!({"const": value}))
     }
 
-    pub(super) fn of(schema: &Value) -> Option<Self> {
-        let mut types = types_of(schema);
+    pub(super) fn from_schema(schema: &Value) -> Option<Self> {
+        let mut types = allowed_types(schema);
         types.retain(|word| *word != "null");
         Some(match types.as_slice() {
             ["string"] => Self::Text,
@@ -38,7 +38,7 @@ impl Shape {
             ["boolean"] => Self::Boolean,
             ["array"] => {
                 let items = schema.get("items").filter(|_| schema.get("prefixItems").is_none());
-                Self::List(items.and_then(Self::of).map(Box::new))
+                Self::List(items.and_then(Self::from_schema).map(Box::new))
             }
             ["object"] => Self::Record(Self::members(schema)),
             _ => return None,
@@ -46,18 +46,19 @@ impl Shape {
     }
 
     fn members(schema: &Value) -> Vec<(String, Self, bool)> {
-        let required = schema.get("required").map(words_of).unwrap_or_default();
+        let required = schema.get("required").map(keyword_strings).unwrap_or_default();
         let properties = schema.get("properties").and_then(Value::as_object).into_iter().flatten();
         let member = |(name, schema): (&String, &Value)| {
-            let always = required.contains(&name.as_str()) && !types_of(schema).contains(&"null");
-            Some((name.clone(), Self::of(schema)?, always))
+            let always =
+                required.contains(&name.as_str()) && !allowed_types(schema).contains(&"null");
+            Some((name.clone(), Self::from_schema(schema)?, always))
         };
         properties.filter_map(member).collect()
     }
 }
 
 /// The strings in a keyword's value, which is one string or a list of them.
-pub(super) fn words_of(value: &Value) -> Vec<&str> {
+pub(super) fn keyword_strings(value: &Value) -> Vec<&str> {
     match value {
         Value::Array(words) => words.iter().filter_map(Value::as_str).collect(),
         word => word.as_str().into_iter().collect(),
@@ -65,9 +66,9 @@ pub(super) fn words_of(value: &Value) -> Vec<&str> {
 }
 
 /// The types that a schema allows, or none if it does not say.
-pub(crate) fn types_of(schema: &Value) -> Vec<&str> {
+pub(crate) fn allowed_types(schema: &Value) -> Vec<&str> {
     if let Some(stated) = schema.get("type") {
-        return words_of(stated);
+        return keyword_strings(stated);
     }
     let constants = match (schema.get("enum"), schema.get("const")) {
         (Some(Value::Array(values)), _) => values.as_slice(),
@@ -76,7 +77,7 @@ pub(crate) fn types_of(schema: &Value) -> Vec<&str> {
     };
     let mut types: Vec<&str> = constants.iter().map(type_of).collect();
     if let Some(Value::Array(branches)) = schema.get("anyOf").filter(|_| types.is_empty()) {
-        let each: Vec<_> = branches.iter().map(types_of).collect();
+        let each: Vec<_> = branches.iter().map(allowed_types).collect();
         if each.iter().all(|types| !types.is_empty()) {
             types = each.concat();
         }

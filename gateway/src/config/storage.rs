@@ -6,12 +6,12 @@ use redis::{Client, ClientTlsConfig, IntoConnectionInfo, TlsCertificates};
 
 use super::{Files, tls};
 use crate::keys::Keys;
-use crate::yaml::{Fields, Node, Problem};
+use crate::yaml::{Diagnostic, Fields, Node};
 
 pub(super) const KEYS: &[&str] = &["redis", "key", "prefix", "tls"];
-pub(super) const USUAL_PREFIX: &str = "reachgate";
+pub(super) const DEFAULT_PREFIX: &str = "reachgate";
 /// A shorter key could be found by brute force from any chain token.
-const SHORTEST_KEY: usize = 16;
+const MIN_KEY_LENGTH: usize = 16;
 
 /// Where the gateway stores its state.
 #[derive(PartialEq)]
@@ -48,31 +48,32 @@ impl Storage {
         node: &Node,
         files: &Files<'_>,
         secrets: &mut Vec<String>,
-    ) -> Result<Self, Problem> {
+    ) -> Result<Self, Diagnostic> {
         let fields = node.fields(KEYS)?;
-        let (client, key) = (client(fields, files, secrets)?, fields.need("key")?);
-        if key.text()?.trim().len() < SHORTEST_KEY {
+        let (client, key) = (read_client(fields, files, secrets)?, fields.require("key")?);
+        if key.text()?.trim().len() < MIN_KEY_LENGTH {
             return Err(key
-                .problem(format!("`key` needs at least {SHORTEST_KEY} characters"))
+                .diagnostic(format!("`key` needs at least {MIN_KEY_LENGTH} characters"))
                 .help("make one with `openssl rand -hex 32`, and give every replica the same"));
         }
         let (key, url) =
-            (key.text()?.trim().to_owned(), fields.need("redis")?.text()?.trim().to_owned());
+            (key.text()?.trim().to_owned(), fields.require("redis")?.text()?.trim().to_owned());
         secrets.push(key.clone());
-        let prefix = fields.read("prefix", Node::word)?.unwrap_or_else(|| USUAL_PREFIX.to_owned());
+        let prefix =
+            fields.read("prefix", Node::scalar_text)?.unwrap_or_else(|| DEFAULT_PREFIX.to_owned());
         Ok(Self::Redis(Box::new(Redis { client, prefix, url, key })))
     }
 }
 
-pub(super) fn client(
+pub(super) fn read_client(
     fields: Fields<'_>,
     files: &Files<'_>,
     secrets: &mut Vec<String>,
-) -> Result<Client, Problem> {
-    let address = fields.need("redis")?;
+) -> Result<Client, Diagnostic> {
+    let address = fields.require("redis")?;
     let url = address.text()?.trim();
     let connection = url.into_connection_info().map_err(|_| {
-        address.problem("this is not the address of a Redis server").help(
+        address.diagnostic("this is not the address of a Redis server").help(
             "write `redis://HOST:PORT`, or `rediss://:PASSWORD@HOST:PORT` for TLS; \
              in a password, write `/`, `?`, `#` and `%` as `%2F`, `%3F`, `%23` and `%25`",
         )
@@ -80,19 +81,19 @@ pub(super) fn client(
     secrets.extend(connection.redis_settings().password().map(str::to_owned));
     let client = match fields.get("tls") {
         Some(node) if !url.starts_with("rediss:") && !url.starts_with("valkeys:") => {
-            return Err(node.problem("`tls` goes only with a `rediss://` address"));
+            return Err(node.diagnostic("`tls` goes only with a `rediss://` address"));
         }
-        Some(node) => Client::build_with_tls(connection, certificates(node, files)?),
+        Some(node) => Client::build_with_tls(connection, read_certificates(node, files)?),
         None => Client::open(connection),
     };
     client.map_err(|error| {
-        address.problem(format!("cannot create a Redis client for this address: {error}"))
+        address.diagnostic(format!("cannot create a Redis client for this address: {error}"))
     })
 }
 
-fn certificates(node: &Node, files: &Files<'_>) -> Result<TlsCertificates, Problem> {
+fn read_certificates(node: &Node, files: &Files<'_>) -> Result<TlsCertificates, Diagnostic> {
     // Called only to validate, because its errors name the file at fault.
-    tls::client(node, files)?;
+    tls::read_client(node, files)?;
     let pem =
         |key| node.get(key).map(|file| Ok(tls::read_pem(file, files)?.text().into())).transpose();
     let identity = pem("cert")?.zip(pem("key")?);
@@ -118,17 +119,18 @@ impl Default for Retention {
 }
 
 impl Retention {
-    pub(super) fn read(node: &Node) -> Result<Self, Problem> {
+    pub(super) fn read(node: &Node) -> Result<Self, Diagnostic> {
         let fields = node.fields(&["rotate_size", "keep_for", "keep_size"])?;
         let size = |key| fields.read(key, |node| Ok(node.size()? as u64));
         let keep_size = size("keep_size")?;
         // Files are deleted whole, so each should be a small part of what is kept.
-        let usual = Self::default().rotate_size.min(keep_size.map_or(u64::MAX, |size| size / 8));
-        let rotate_size = size("rotate_size")?.unwrap_or(usual);
+        let default_size =
+            Self::default().rotate_size.min(keep_size.map_or(u64::MAX, |size| size / 8));
+        let rotate_size = size("rotate_size")?.unwrap_or(default_size);
         if keep_size.is_some_and(|size| size < rotate_size.saturating_mul(2)) {
             return Err(fields
-                .need("keep_size")?
-                .problem("`keep_size` must be at least twice `rotate_size`"));
+                .require("keep_size")?
+                .diagnostic("`keep_size` must be at least twice `rotate_size`"));
         }
         Ok(Self { rotate_size, keep_for: fields.read("keep_for", Node::duration)?, keep_size })
     }

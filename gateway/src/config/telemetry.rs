@@ -3,7 +3,7 @@
 use http::HeaderMap;
 
 use super::{Url, endpoint, url};
-use crate::yaml::{Node, Problem};
+use crate::yaml::{Diagnostic, Node};
 
 /// The OTLP collector that receives spans.
 #[derive(Clone)]
@@ -14,9 +14,9 @@ pub(crate) struct Collector {
 }
 
 impl Collector {
-    pub(super) fn read(node: &Node, secrets: &mut Vec<String>) -> Result<Self, Problem> {
+    pub(super) fn read(node: &Node, secrets: &mut Vec<String>) -> Result<Self, Diagnostic> {
         let fields = node.fields(&["otlp", "headers", "service"])?;
-        let mut url = url::read_service(fields.need("otlp")?, secrets)?;
+        let mut url = url::read_service(fields.require("otlp")?, secrets)?;
         // Add the default path as OTEL_EXPORTER_OTLP_ENDPOINT does, since people copy that value.
         if Url::parse(&url).is_some_and(|parsed| parsed.path == "/") && !url.contains('?') {
             url = format!("{}/v1/traces", url.trim_end_matches('/'));
@@ -25,7 +25,9 @@ impl Collector {
         Ok(Self {
             url,
             headers: headers.unwrap_or_default(),
-            service: fields.read("service", Node::word)?.unwrap_or_else(|| "reachgate".to_owned()),
+            service: fields
+                .read("service", Node::scalar_text)?
+                .unwrap_or_else(|| "reachgate".to_owned()),
         })
     }
 }

@@ -3,14 +3,14 @@
 use std::path::Path;
 
 use super::Config;
-use crate::yaml::{Problem, Source};
+use crate::yaml::{Diagnostic, Source};
 
 /// Loads `text` with every variable set to `secret-of-NAME`, except those named `UNSET…`.
-pub(crate) fn load(text: &str) -> Result<Config, Problem> {
+pub(crate) fn load(text: &str) -> Result<Config, Diagnostic> {
     load_in(text, Path::new(""))
 }
 
-pub(crate) fn load_in(text: &str, folder: &Path) -> Result<Config, Problem> {
+pub(crate) fn load_in(text: &str, folder: &Path) -> Result<Config, Diagnostic> {
     Config::compile(&Source::new("reachgate.yaml", text), folder, &variable)
 }
 
@@ -46,7 +46,7 @@ fuzz:
   entries: {as: customer, call: guide/message, prompts: 有货吗？}
 "#;
 
-fn error_of(text: &str) -> String {
+fn load_error(text: &str) -> String {
     load(text).err().unwrap_or_else(|| panic!("this should not load:\n{text}")).to_string()
 }
 
@@ -58,7 +58,7 @@ unknown key `onwards`
  19 |   - {from: customer, allow: guide/message, onwards: shop/query}
     |                                            ^^^^^^^
   help: did you mean `onward`?";
-    assert_eq!(error_of(&SHOP.replace("onward:", "onwards:")), expected);
+    assert_eq!(load_error(&SHOP.replace("onward:", "onwards:")), expected);
 }
 
 #[test]
@@ -135,7 +135,7 @@ fn each_mistake_is_named_at_its_line() {
     ];
     for (right, wrong, line, hint) in cases {
         assert!(SHOP.contains(right), "{right}");
-        let error = error_of(&SHOP.replacen(right, wrong, 1));
+        let error = load_error(&SHOP.replacen(right, wrong, 1));
         assert!(error.contains(&format!("reachgate.yaml:{line}:")), "{wrong}:\n{error}");
         assert!(error.contains(hint), "{wrong}:\n{error}");
     }
@@ -144,7 +144,7 @@ fn each_mistake_is_named_at_its_line() {
 #[test]
 fn a_deeply_nested_condition_is_an_error_and_not_a_crash() {
     let nested = format!("{}true{}", "(".repeat(5000), ")".repeat(5000));
-    assert!(error_of(&SHOP.replace("context.args.quantity <= 9", &nested)).contains(":20:"));
+    assert!(load_error(&SHOP.replace("context.args.quantity <= 9", &nested)).contains(":20:"));
 }
 
 #[test]
@@ -167,7 +167,7 @@ fn errors_do_not_show_credentials() {
         format!("{SHOP}admin: {{operators: {{ann: hunter2}}}}"),
     ];
     for mistake in mistakes {
-        let error = error_of(&mistake);
+        let error = load_error(&mistake);
         assert!(!error.contains("hunter2"), "{error}");
     }
 }
@@ -182,7 +182,7 @@ fn a_file_means_the_same_however_it_was_saved() {
         std::fs::write(&path, bytes).unwrap();
         let config = Config::load_with(&path, &variable).unwrap();
         assert_eq!(config.version, load(SHOP).unwrap().version);
-        assert_eq!(config.entries()[0].prompts, ["有货吗？"]);
+        assert_eq!(config.entry_points()[0].prompts, ["有货吗？"]);
         assert_eq!(config.data_dir, folder.path().join(".reachgate"));
     }
     std::fs::write(&path, b"version: 1\n# caf\xe9\n").unwrap();
@@ -197,7 +197,7 @@ fn anchors_merge_keys_json_and_spelled_out_units_are_read() {
         "  - {<<: *pace, name: slow, per: 1 min, limit: \"2\"}\nassert_never:",
     );
     let config = load(&merged).unwrap();
-    let crate::rules::Kind::Rate(rate) = &config.rules[1].kind else { panic!("not a rate") };
+    let crate::rules::RuleKind::Rate(rate) = &config.rules[1].kind else { panic!("not a rate") };
     assert_eq!((rate.limit, rate.per.as_secs()), (2, 60));
 
     let json = crate::yaml::Node::parse(&Source::new("", SHOP)).unwrap().to_json();

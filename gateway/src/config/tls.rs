@@ -10,7 +10,7 @@ use rustls::server::danger::ClientCertVerifier;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 
 use super::Files;
-use crate::yaml::{Node, Problem, Source};
+use crate::yaml::{Diagnostic, Node, Source};
 
 /// The TLS settings of a listener.
 #[derive(Clone)]
@@ -19,39 +19,40 @@ pub(crate) struct ServerTls {
     pub(crate) verifier: Arc<dyn ClientCertVerifier>,
 }
 
-pub(super) fn server(node: &Node, files: &Files<'_>) -> Result<ServerTls, Problem> {
+pub(super) fn read_server(node: &Node, files: &Files<'_>) -> Result<ServerTls, Diagnostic> {
     let fields = node.fields(&["cert", "key", "client_ca"])?;
-    let verifier = match fields.read("client_ca", |node| authorities(node, files))? {
+    let verifier = match fields.read("client_ca", |node| read_authorities(node, files))? {
         // A certificate is optional, since other agents may use tokens on the same port.
         Some(roots) => WebPkiClientVerifier::builder_with_provider(roots, provider())
             .allow_unauthenticated()
             .build()
-            .map_err(|error| node.problem(format!("`client_ca` cannot be used: {error}")))?,
+            .map_err(|error| node.diagnostic(format!("`client_ca` cannot be used: {error}")))?,
         None => WebPkiClientVerifier::no_client_auth(),
     };
-    let chain = certificates(fields.need("cert")?, files)?;
-    let key = private_key(fields.need("key")?, files)?;
+    let chain = read_certificates(fields.require("cert")?, files)?;
+    let key = read_private_key(fields.require("key")?, files)?;
     let mut config = ServerConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()
         .and_then(|builder| {
             builder.with_client_cert_verifier(Arc::clone(&verifier)).with_single_cert(chain, key)
         })
-        .map_err(|error| mismatch(node, &error))?;
+        .map_err(|error| key_mismatch_error(node, &error))?;
     config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
     Ok(ServerTls { config: Arc::new(config), verifier })
 }
 
-pub(super) fn client(node: &Node, files: &Files<'_>) -> Result<Arc<ClientConfig>, Problem> {
+pub(super) fn read_client(node: &Node, files: &Files<'_>) -> Result<Arc<ClientConfig>, Diagnostic> {
     let fields = node.fields(&["ca", "cert", "key"])?;
-    let roots = fields.read("ca", |node| authorities(node, files))?.unwrap_or_else(system_roots);
+    let roots =
+        fields.read("ca", |node| read_authorities(node, files))?.unwrap_or_else(system_roots);
     let identity = match fields.get("cert").or(fields.get("key")) {
         Some(_) => Some((
-            certificates(fields.need("cert")?, files)?,
-            private_key(fields.need("key")?, files)?,
+            read_certificates(fields.require("cert")?, files)?,
+            read_private_key(fields.require("key")?, files)?,
         )),
         None => None,
     };
-    client_config(roots, identity).map(Arc::new).map_err(|error| mismatch(node, &error))
+    client_config(roots, identity).map(Arc::new).map_err(|error| key_mismatch_error(node, &error))
 }
 
 /// A client that trusts the system's certificate authorities and presents no certificate.
@@ -87,41 +88,46 @@ fn system_roots() -> Arc<RootCertStore> {
     Arc::clone(&ROOTS)
 }
 
-fn authorities(node: &Node, files: &Files<'_>) -> Result<Arc<RootCertStore>, Problem> {
+fn read_authorities(node: &Node, files: &Files<'_>) -> Result<Arc<RootCertStore>, Diagnostic> {
     let mut roots = RootCertStore::empty();
-    for certificate in certificates(node, files)? {
+    for certificate in read_certificates(node, files)? {
         roots.add(certificate).map_err(|error| {
-            node.problem(format!("this is not a valid CA certificate: {error}"))
+            node.diagnostic(format!("this is not a valid CA certificate: {error}"))
         })?;
     }
     Ok(Arc::new(roots))
 }
 
-fn certificates(node: &Node, files: &Files<'_>) -> Result<Vec<CertificateDer<'static>>, Problem> {
+fn read_certificates(
+    node: &Node,
+    files: &Files<'_>,
+) -> Result<Vec<CertificateDer<'static>>, Diagnostic> {
     let pem = read_pem(node, files)?;
     let found: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(pem.text().as_bytes()).collect();
     found.ok().filter(|found| !found.is_empty()).ok_or_else(|| {
-        node.problem("this file holds no certificate").help("it must be PEM: `BEGIN CERTIFICATE`")
+        node.diagnostic("this file holds no certificate")
+            .help("it must be PEM: `BEGIN CERTIFICATE`")
     })
 }
 
-fn private_key(node: &Node, files: &Files<'_>) -> Result<PrivateKeyDer<'static>, Problem> {
+fn read_private_key(node: &Node, files: &Files<'_>) -> Result<PrivateKeyDer<'static>, Diagnostic> {
     PrivateKeyDer::from_pem_slice(read_pem(node, files)?.text().as_bytes()).map_err(|_| {
-        node.problem("this file holds no private key").help("it must be PEM, without a passphrase")
+        node.diagnostic("this file holds no private key")
+            .help("it must be PEM, without a passphrase")
     })
 }
 
-pub(super) fn read_pem(node: &Node, files: &Files<'_>) -> Result<Arc<Source>, Problem> {
+pub(super) fn read_pem(node: &Node, files: &Files<'_>) -> Result<Arc<Source>, Diagnostic> {
     // The usual error would quote the key.
     if node.text()?.contains("-----BEGIN") {
         return Err(node
-            .problem("this takes the path of a file, not its content")
+            .diagnostic("this takes the path of a file, not its content")
             .without_excerpt());
     }
     Source::read(&files.locate(node)?)
-        .map_err(|problem| problem.help("it must be a PEM file that this user may read"))
+        .map_err(|diagnostic| diagnostic.help("it must be a PEM file that this user may read"))
 }
 
-fn mismatch(node: &Node, error: &rustls::Error) -> Problem {
-    node.problem(format!("this certificate and key cannot be used together: {error}"))
+fn key_mismatch_error(node: &Node, error: &rustls::Error) -> Diagnostic {
+    node.diagnostic(format!("this certificate and key cannot be used together: {error}"))
 }

@@ -4,12 +4,12 @@ use http::Uri;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use regex::bytes::Regex;
 
-use crate::audit::SHORTEST_SECRET;
-use crate::text::folded;
-use crate::yaml::{Node, Problem};
+use crate::audit::MIN_SECRET_LEN;
+use crate::text::fold_key;
+use crate::yaml::{Diagnostic, Node};
 
 /// The characters that are escaped when a URL is nested in the query of another.
-const ESCAPED_AGAIN: &AsciiSet =
+const NESTED_URL_ENCODE_SET: &AsciiSet =
     &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 /// An `http` or `https` address, without a user, a query or a fragment.
@@ -21,7 +21,7 @@ pub(crate) struct Url {
 }
 
 impl Url {
-    pub(super) fn read(node: &Node) -> Result<Self, Problem> {
+    pub(super) fn read(node: &Node) -> Result<Self, Diagnostic> {
         Self::read_text(node, node.text()?.trim())
     }
 
@@ -30,14 +30,14 @@ impl Url {
     pub(super) fn read_with_query(
         node: &Node,
         secrets: &mut Vec<String>,
-    ) -> Result<(Self, Option<FixedQuery>), Problem> {
+    ) -> Result<(Self, Option<FixedQuery>), Diagnostic> {
         let Some((address, query)) = node.text()?.trim().split_once('?') else {
             return Ok((Self::read(node)?, None));
         };
-        let url = Self::read_text(node, address).map_err(Problem::without_excerpt)?;
+        let url = Self::read_text(node, address).map_err(Diagnostic::without_excerpt)?;
         if !query.bytes().all(|byte| byte.is_ascii_graphic() && !b"#\"<>".contains(&byte)) {
             return Err(node
-                .problem("the query of this address has a space, a `#` or another character that needs an escape")
+                .diagnostic("the query of this address has a space, a `#` or another character that needs an escape")
                 .help("percent-encode it, as in `%20` for a space")
                 .without_excerpt());
         }
@@ -46,20 +46,20 @@ impl Url {
             let Some((name, value)) = url::form_urlencoded::parse(field.as_bytes()).next() else {
                 continue;
             };
-            names.push(folded(name.split('[').next().unwrap_or("")));
+            names.push(fold_key(name.split('[').next().unwrap_or("")));
             // `api-version=2024-10-21` is no secret, and the date may stand in any call.
-            if value.len() >= SHORTEST_SECRET && !folded(&name).ends_with("version") {
+            if value.len() >= MIN_SECRET_LEN && !fold_key(&name).ends_with("version") {
                 let written = field.split_once('=').map_or(field, |(_, value)| value);
-                let again = utf8_percent_encode(written, ESCAPED_AGAIN).to_string();
-                let spellings = [written, &value, &again].map(regex::escape).join("|");
-                patterns.push(format!("{}(?:=|%3[Dd])(?:{spellings})", regex::escape(&name)));
+                let reencoded = utf8_percent_encode(written, NESTED_URL_ENCODE_SET).to_string();
+                let encodings = [written, &value, &reencoded].map(regex::escape).join("|");
+                patterns.push(format!("{}(?:=|%3[Dd])(?:{encodings})", regex::escape(&name)));
                 secrets.extend([written.to_owned(), value.into_owned()]);
             }
         }
         let secret_fields = (!patterns.is_empty()).then(|| Regex::new(&patterns.join("|")));
         let secret_fields = secret_fields
             .transpose()
-            .map_err(|_| node.problem("this query is too long").without_excerpt())?;
+            .map_err(|_| node.diagnostic("this query is too long").without_excerpt())?;
         Ok((
             url,
             (!names.is_empty()).then(|| FixedQuery {
@@ -70,15 +70,15 @@ impl Url {
         ))
     }
 
-    fn read_text(node: &Node, text: &str) -> Result<Self, Problem> {
+    fn read_text(node: &Node, text: &str) -> Result<Self, Diagnostic> {
         if text.contains(['@', '?', '#']) {
             return Err(node
-                .problem("this address has a user name, a query or a fragment")
+                .diagnostic("this address has a user name, a query or a fragment")
                 .help("leave them out; credentials for an upstream go in `headers`")
                 .without_excerpt());
         }
         Self::parse(text).ok_or_else(|| {
-            node.problem("this is not an http or https address")
+            node.diagnostic("this is not an http or https address")
                 .help("write the full URL, such as `http://127.0.0.1:9001/mcp`")
         })
     }
@@ -94,24 +94,25 @@ impl Url {
             _ => return None,
         };
         let (host, port) = (authority.host(), authority.port_u16());
-        let spelled = port.map_or_else(|| host.to_owned(), |port| format!("{host}:{port}"));
+        let expected_authority =
+            port.map_or_else(|| host.to_owned(), |port| format!("{host}:{port}"));
         let port = port.filter(|port| *port != default_port).map(|port| format!(":{port}"));
         let origin = format!("{scheme}://{}{}", host.to_lowercase(), port.unwrap_or_default());
-        (!host.is_empty() && spelled == authority.as_str())
+        (!host.is_empty() && expected_authority == authority.as_str())
             .then(|| Self { origin, path: uri.path().to_owned() })
     }
 
-    pub(crate) fn whole(&self) -> String {
+    pub(crate) fn to_full_url(&self) -> String {
         [self.origin.as_str(), &self.path].concat()
     }
 
     /// The address without a final slash, ready to have a path appended.
-    pub(crate) fn trimmed(&self) -> String {
+    pub(crate) fn to_base_url(&self) -> String {
         format!("{}{}", self.origin, self.path.trim_end_matches('/'))
     }
 
     /// What `path` adds to this address's path, if it is at or below it.
-    pub(crate) fn rest_of<'a>(&self, path: &'a str) -> Option<&'a str> {
+    pub(crate) fn strip_base_path<'a>(&self, path: &'a str) -> Option<&'a str> {
         if path == self.path {
             return Some("");
         }
@@ -120,7 +121,7 @@ impl Url {
     }
 
     pub(crate) fn host(&self) -> &str {
-        host_of(self.origin.split_once("://").map_or("", |(_, authority)| authority))
+        strip_port(self.origin.split_once("://").map_or("", |(_, authority)| authority))
     }
 
     pub(crate) fn is_loopback(&self) -> bool {
@@ -145,16 +146,16 @@ pub(crate) struct FixedQuery {
 
 impl FixedQuery {
     pub(crate) fn has(&self, name: &str) -> bool {
-        self.names.contains(&folded(name))
+        self.names.contains(&fold_key(name))
     }
 }
 
 /// The address of a service that the gateway posts to. Its query may hold a credential.
-pub(super) fn read_service(node: &Node, secrets: &mut Vec<String>) -> Result<String, Problem> {
+pub(super) fn read_service(node: &Node, secrets: &mut Vec<String>) -> Result<String, Diagnostic> {
     let text = node.text()?.trim();
     if Url::parse(text).is_none() {
         return Err(node
-            .problem("this is not an http or https address")
+            .diagnostic("this is not an http or https address")
             .help("write the full URL without a user name, such as `http://127.0.0.1:9100/path`")
             .without_excerpt());
     }
@@ -163,7 +164,7 @@ pub(super) fn read_service(node: &Node, secrets: &mut Vec<String>) -> Result<Str
 }
 
 /// `host:port` without the port.
-pub(crate) fn host_of(authority: &str) -> &str {
+pub(crate) fn strip_port(authority: &str) -> &str {
     match authority.rsplit_once(':') {
         Some((host, port)) if port.bytes().all(|byte| byte.is_ascii_digit()) => host,
         _ => authority,

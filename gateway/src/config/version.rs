@@ -9,10 +9,10 @@ use serde_json::{Value, json};
 
 use super::{Config, offline};
 use crate::text::hex;
-use crate::yaml::{Node, Problem, Source};
+use crate::yaml::{Diagnostic, Node, Source};
 
 /// Top-level keys that are left out of the policy document.
-const NOT_POLICY: &[&str] = &["assert_never", "fuzz", "tests", "limits", "cedar"];
+const NON_POLICY_KEYS: &[&str] = &["assert_never", "fuzz", "tests", "limits", "cedar"];
 
 /// The policy with its variables filled in, and without any credential or address.
 /// Another replica can compile it.
@@ -23,9 +23,9 @@ pub(crate) struct PortablePolicy {
 }
 
 impl PortablePolicy {
-    pub(super) fn of(mut expanded: Node, cedar_files: &[Arc<Source>]) -> Self {
+    pub(super) fn new(mut expanded: Node, cedar_files: &[Arc<Source>]) -> Self {
         offline::strip(&mut expanded);
-        expanded.retain(|key, _| !NOT_POLICY.contains(&key));
+        expanded.retain(|key, _| !NON_POLICY_KEYS.contains(&key));
         for (_, agent) in expanded.get_mut("agents").into_iter().flat_map(Node::entries_mut) {
             agent.retain(|key, _| !["timeout", "http2"].contains(&key));
         }
@@ -48,12 +48,12 @@ impl PortablePolicy {
             trees.collect::<Option<Vec<_>>>().map(Value::from)
         };
         let cedar = self.cedar.iter().map(|text| policies(text).unwrap_or_else(|| json!(text)));
-        let mut meaning = json!([document, cedar.collect::<Value>()]);
-        meaning.sort_all_objects();
-        short_digest([meaning.to_string().as_str()])
+        let mut canonical = json!([document, cedar.collect::<Value>()]);
+        canonical.sort_all_objects();
+        short_digest([canonical.to_string().as_str()])
     }
 
-    pub(crate) fn compile(&self) -> Result<Config, Problem> {
+    pub(crate) fn compile(&self) -> Result<Config, Diagnostic> {
         let source = Source::new("another replica's policy", &self.document.to_string());
         let mut root = Node::parse(&source)?;
         root.edit_text(&mut |text, _| *text = text.replace("${", "$${"));

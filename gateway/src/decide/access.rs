@@ -27,27 +27,26 @@ impl Config {
 
     /// Whether `caller` may send handshakes and list requests to this agent.
     pub(crate) fn may_discover(&self, caller: &str, endpoint: &Endpoint) -> bool {
-        endpoint.discoverers.iter().any(|listed| listed == caller)
+        endpoint.discovery_callers.iter().any(|listed| listed == caller)
             || endpoint.capabilities.iter().any(|c| self.policy.could_admit(caller, &c.name))
     }
 
     /// Whether `method` belongs in the lists that `caller` gets from this agent.
-    pub(crate) fn lists(&self, caller: &str, endpoint: &Endpoint, method: &Method) -> bool {
+    pub(crate) fn is_listed_for(&self, caller: &str, endpoint: &Endpoint, method: &Method) -> bool {
         self.mode == Mode::Observe || self.could_use(caller, endpoint, method)
     }
 
     /// Checks a request from an agent to its own caller. The agent's `allow_asks` must include one
     /// of `kinds`.
-    pub(crate) fn check_ask(
+    pub(crate) fn check_request_to_caller(
         &self,
         agent: &str,
         method: &str,
         kinds: &[&str],
     ) -> Result<(), Refusal> {
-        if self
-            .endpoint(agent)
-            .is_some_and(|e| e.asks.iter().any(|allowed| kinds.contains(allowed)))
-        {
+        if self.endpoint(agent).is_some_and(|e| {
+            e.allowed_server_requests.iter().any(|allowed| kinds.contains(allowed))
+        }) {
             return Ok(());
         }
         let lacking =
@@ -61,7 +60,7 @@ impl Config {
     fn could_use(&self, caller: &str, endpoint: &Endpoint, method: &Method) -> bool {
         endpoint
             .methods
-            .serving(method)
+            .lookup(method)
             .map(|capability| &capability.name)
             .any(|name| self.policy.could_admit(caller, name) && !self.policy.forbids(caller, name))
     }

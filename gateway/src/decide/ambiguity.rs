@@ -3,28 +3,29 @@
 
 use serde_json::Value;
 
-use super::{Case, typing};
-use crate::call::{Ask, IN_BODY, WHOLE_BODY};
+use super::{CallRequest, typing};
+use crate::call::{IN_BODY, Operation, WHOLE_BODY};
 use crate::config::{Capability, Method, Protocol, Route};
 use crate::json;
-use crate::lab::Survey;
-use crate::rules::Kind;
-use crate::text::{folded, quoted};
+use crate::rules::RuleKind;
+use crate::simulate::PolicyView;
+use crate::text::{fold_key, quoted};
 
-impl Case {
+impl CallRequest {
     /// Whether a `match`, a rule or an assertion reads the argument, in any spelling.
-    fn counts_by(&self, capability: Option<&Capability>, name: &str) -> bool {
-        let name = folded(name);
-        self.counted_names(capability).into_iter().any(|counted| folded(counted) == name)
+    fn is_key_argument(&self, capability: Option<&Capability>, name: &str) -> bool {
+        let name = fold_key(name);
+        self.key_argument_names(capability).into_iter().any(|counted| fold_key(counted) == name)
     }
 
     /// Checks that the upstream cannot read the arguments differently from the gateway. The call
     /// must match `capability`, and its arguments must already have their declared types.
-    pub(super) fn check_readings(&self, capability: &Capability) -> Result<(), String> {
+    pub(super) fn check_unambiguous(&self, capability: &Capability) -> Result<(), String> {
         if capability.protocol == Protocol::A2a {
             // Protobuf keeps every number of a data part as a double.
             let mut rounded = self.call.args.iter().filter(|(_, value)| !json::is_exact(value));
-            if let Some((name, _)) = rounded.find(|(name, _)| self.reads(capability, name)) {
+            if let Some((name, _)) = rounded.find(|(name, _)| self.reads_argument(capability, name))
+            {
                 return Err(format!(
                     "{} contains a number beyond 2^53, which A2A would round",
                     quoted(name)
@@ -35,13 +36,13 @@ impl Case {
             return Ok(());
         }
         if let Method::Route(route) = &capability.method {
-            self.check_variables(capability, route)?;
+            self.check_path_variables(capability, route)?;
         }
         self.check_lists(capability)?;
         self.check_unread_body(capability)
     }
 
-    fn check_variables(&self, capability: &Capability, route: &Route) -> Result<(), String> {
+    fn check_path_variables(&self, capability: &Capability, route: &Route) -> Result<(), String> {
         for name in route.variables() {
             let value = self.call.args.get(name).and_then(Value::as_str).unwrap_or("");
             if !self.endpoint.keeps_encoded_slashes {
@@ -66,7 +67,10 @@ impl Case {
                     "`{name}` contains an empty path segment, which some servers drop"
                 ));
             }
-            if route.split_otherwise(name, value).iter().any(|it| self.checks_text(capability, it))
+            if route
+                .ambiguous_variables(name, value)
+                .iter()
+                .any(|it| self.checks_text(capability, it))
             {
                 return Err(format!(
                     "`{name}` contains the separator between it and another variable of the route, \
@@ -75,7 +79,8 @@ impl Case {
             }
             let in_body = format!("{IN_BODY}{name}");
             if self.call.args.contains_key(&in_body)
-                && (self.reads(capability, name) || !may_have(capability, &in_body))
+                && (self.reads_argument(capability, name)
+                    || !accepts_argument(capability, &in_body))
             {
                 return Err(format!("`{name}` is given twice, with different values"));
             }
@@ -84,11 +89,11 @@ impl Case {
     }
 
     fn check_lists(&self, capability: &Capability) -> Result<(), String> {
-        for name in &self.call.textual {
+        for name in &self.call.text_args {
             let Some(value) = self.call.args.get(name) else { continue };
-            let is_one_value = match capability.schema_of(name) {
-                Some(schema) => value.is_array() && !typing::takes_a_list(schema),
-                None => value.is_array() && self.counts_by(Some(capability), name),
+            let is_one_value = match capability.argument_schema(name) {
+                Some(schema) => value.is_array() && !typing::accepts_list(schema),
+                None => value.is_array() && self.is_key_argument(Some(capability), name),
             };
             if is_one_value {
                 return Err(format!("{} is given twice, and is not a list", quoted(name)));
@@ -109,10 +114,11 @@ impl Case {
         if !is_unread {
             return Ok(());
         }
-        if capability.schema_of(WHOLE_BODY).is_some() {
+        if capability.argument_schema(WHOLE_BODY).is_some() {
             let mut absent = capability.argument_names().unwrap_or_default();
-            absent
-                .retain(|name| !self.call.args.contains_key(*name) && self.reads(capability, name));
+            absent.retain(|name| {
+                !self.call.args.contains_key(*name) && self.reads_argument(capability, name)
+            });
             return absent.first().map_or(Ok(()), |name| {
                 Err(format!(
                     "the policy reads `{name}`, and the gateway cannot tell whether this body sets it: \
@@ -122,11 +128,11 @@ impl Case {
         }
         let shows_arguments = self.config.rules.iter().any(|rule| {
             rule.calls.contains(&capability.name)
-                && (rule.terms().is_some() || matches!(rule.kind, Kind::Risk(_)))
+                && (rule.approval_settings().is_some() || matches!(rule.kind, RuleKind::Risk(_)))
         });
         let reads_arguments = capability.params.is_some()
             || capability.reply_when.is_some()
-            || !self.counted_names(Some(capability)).is_empty();
+            || !self.key_argument_names(Some(capability)).is_empty();
         if shows_arguments || reads_arguments {
             return Err(format!(
                 "the body must be JSON or a form, since `{}` has no `{WHOLE_BODY}` in its `params`",
@@ -137,14 +143,14 @@ impl Case {
     }
 
     /// Whether anything but its schema looks at the argument's value.
-    pub(super) fn reads(&self, capability: &Capability, name: &str) -> bool {
+    pub(super) fn reads_argument(&self, capability: &Capability, name: &str) -> bool {
         let config = &self.config;
         let rules = config.rules.iter().filter(|rule| rule.calls.contains(&capability.name));
         let assertions = config
             .assertions()
             .iter()
             .filter(|assertion| assertion.reach.iter().any(|named| named.name == capability.name));
-        self.counts_by(Some(capability), name)
+        self.is_key_argument(Some(capability), name)
             || config.policy.reads(&self.caller.agent, &capability.name, name)
             || rules.flat_map(|rule| &rule.when).any(|when| when.mentions(name))
             || assertions.flat_map(|assertion| &assertion.when).any(|when| when.mentions(name))
@@ -152,24 +158,27 @@ impl Case {
 
     /// Whether some check could accept the argument's whole text but refuse a part of it.
     fn checks_text(&self, capability: &Capability, name: &str) -> bool {
-        let schema = capability.schema_of(name).map(Value::to_string).unwrap_or_default();
-        self.reads(capability, name)
+        let schema = capability.argument_schema(name).map(Value::to_string).unwrap_or_default();
+        self.reads_argument(capability, name)
             || schema.contains(r#""pattern":"#)
             || schema.contains(r#""not":"#)
     }
 
     /// The names of the arguments that a `match` selects on, or that a rule or an assertion counts
     /// by.
-    pub(super) fn counted_names<'a>(&'a self, capability: Option<&Capability>) -> Vec<&'a String> {
-        let Ask::Invoke(method) = &self.call.ask else { return Vec::new() };
-        let matched = self.endpoint.methods.serving(method).flat_map(|each| each.matches.keys());
-        let counted = capability.map(|own| Survey(&self.config).counted_arguments(own));
+    pub(super) fn key_argument_names<'a>(
+        &'a self,
+        capability: Option<&Capability>,
+    ) -> Vec<&'a String> {
+        let Operation::Invoke(method) = &self.call.operation else { return Vec::new() };
+        let matched = self.endpoint.methods.lookup(method).flat_map(|each| each.matches.keys());
+        let counted = capability.map(|own| PolicyView(&self.config).counted_arguments(own));
         matched.chain(counted.into_iter().flatten().flat_map(|(names, _)| names)).collect()
     }
 }
 
-fn may_have(capability: &Capability, name: &str) -> bool {
-    capability.params.is_none() || capability.schema_of(name).is_some()
+fn accepts_argument(capability: &Capability, name: &str) -> bool {
+    capability.params.is_none() || capability.argument_schema(name).is_some()
 }
 
 fn has_comma_in_a_list(value: &Value, is_item: bool) -> bool {

@@ -5,24 +5,24 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::{Case, typing};
-use crate::call::{Ask, Call};
+use super::{CallRequest, typing};
+use crate::call::{Call, Operation};
 use crate::config::{Capability, Endpoint, Method, Shape};
 use crate::json;
-use crate::text::{folded, quoted};
+use crate::text::{fold_key, quoted};
 
 fn classify<'a>(
     endpoint: &'a Endpoint,
     method: &Method,
     call: &Call,
 ) -> Option<&'a Arc<Capability>> {
-    let mut candidates = endpoint.methods.serving(method);
+    let mut candidates = endpoint.methods.lookup(method);
     candidates.find(|capability| {
         capability.matches.iter().all(|(name, wanted)| {
             call.matchable
                 && match json::member(&call.args, name) {
-                    Some(text @ Value::String(_)) if call.textual.contains(name) => {
-                        typing::like(wanted, text).as_ref() == Some(wanted)
+                    Some(text @ Value::String(_)) if call.text_args.contains(name) => {
+                        typing::convert_to_type_of(wanted, text).as_ref() == Some(wanted)
                     }
                     given => given == Some(wanted),
                 }
@@ -32,23 +32,26 @@ fn classify<'a>(
 
 impl Endpoint {
     pub(crate) fn capability_for(&self, call: &Call) -> Option<&Arc<Capability>> {
-        match &call.ask {
-            Ask::Invoke(method) => classify(self, method, call),
-            Ask::Discover | Ask::FollowUp => None,
+        match &call.operation {
+            Operation::Invoke(method) => classify(self, method, call),
+            Operation::Discover | Operation::FollowUp => None,
         }
     }
 }
 
 /// Refuses keys that a server which ignores case or underscores would confuse.
-pub(super) fn check_spelling(case: &Case, capability: Option<&Capability>) -> Result<(), String> {
-    let args = &case.call.args;
+pub(super) fn check_spelling(
+    request: &CallRequest,
+    capability: Option<&Capability>,
+) -> Result<(), String> {
+    let args = &request.call.args;
     let Some((capability, params)) = capability.and_then(|c| Some((c, c.params.as_ref()?))) else {
         // In a query or a form, PHP reads a dot or a space as an underscore.
         let spelling = |name: &str| {
             if name.contains(['.', ' ']) {
-                folded(&name.replace(['.', ' '], "_"))
+                fold_key(&name.replace(['.', ' '], "_"))
             } else {
-                folded(name)
+                fold_key(name)
             }
         };
         let mut seen = HashSet::with_capacity(args.len());
@@ -57,10 +60,10 @@ pub(super) fn check_spelling(case: &Case, capability: Option<&Capability>) -> Re
         if colliding.is_empty() {
             return Ok(());
         }
-        let mut counted = case.counted_names(capability).into_iter();
+        let mut counted = request.key_argument_names(capability).into_iter();
         return counted
             .find(|name| colliding.contains(&spelling(name)))
-            .map_or(Ok(()), |name| Err(confusable(name)));
+            .map_or(Ok(()), |name| Err(confusable_key_message(name)));
     };
     let is_known = |key: &str| {
         params.names().any(|name| name == key) || json::member(&capability.matches, key).is_some()
@@ -68,9 +71,9 @@ pub(super) fn check_spelling(case: &Case, capability: Option<&Capability>) -> Re
     let mut unknown = args.keys().filter(|key| !is_known(key)).peekable();
     if unknown.peek().is_some() {
         let known = capability.argument_names().unwrap_or_default();
-        let spellings: Vec<String> = known.iter().map(|name| folded(name)).collect();
-        if let Some(key) = unknown.find(|key| spellings.contains(&folded(key))) {
-            return Err(confusable(key));
+        let spellings: Vec<String> = known.iter().map(|name| fold_key(name)).collect();
+        if let Some(key) = unknown.find(|key| spellings.contains(&fold_key(key))) {
+            return Err(confusable_key_message(key));
         }
     }
     let mut nested =
@@ -89,8 +92,8 @@ fn check_members(shape: &Shape, value: &Value) -> Result<(), String> {
         (Shape::Record(members), Value::Object(object)) => {
             let declared = |key: &str| members.iter().any(|(name, ..)| name == key);
             for (name, shape, _) in members {
-                if let Some(key) = json::lookalikes(object, name).find(|key| !declared(key)) {
-                    return Err(confusable(key));
+                if let Some(key) = json::lookalike_keys(object, name).find(|key| !declared(key)) {
+                    return Err(confusable_key_message(key));
                 }
                 object.get(name).map_or(Ok(()), |member| check_members(shape, member))?;
             }
@@ -100,6 +103,6 @@ fn check_members(shape: &Shape, value: &Value) -> Result<(), String> {
     }
 }
 
-fn confusable(key: &str) -> String {
+fn confusable_key_message(key: &str) -> String {
     format!("the key {} differs from another only in case or underscores", quoted(key))
 }

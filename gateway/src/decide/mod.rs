@@ -6,46 +6,46 @@
 
 mod access;
 mod ambiguity;
-mod ask;
+mod approval;
 mod classify;
 mod conclude;
+mod evaluate;
+mod implied_reads;
 mod narrow;
 mod ownership;
+mod pending;
 mod read_only;
 mod record;
-mod review;
-mod tally;
+mod resolve;
 #[cfg(test)]
 pub(crate) mod testing;
 #[cfg(test)]
 mod tests;
-mod topics;
-mod trace;
 mod typing;
 
 use std::sync::Arc;
 
-pub(crate) use ask::Held;
-pub(crate) use conclude::{Admitted, Verdict};
+pub(crate) use approval::Held;
+pub(crate) use conclude::{Admitted, CallDecision};
+pub(crate) use evaluate::Evaluation;
 pub(crate) use ownership::Ownership;
-pub(crate) use review::Review;
-pub(crate) use tally::Duties;
-pub(crate) use trace::{Lineage, Traced};
+pub(crate) use pending::Obligations;
+pub(crate) use resolve::{ChainLookup, ResolvedCall};
 
 use crate::call::Call;
-use crate::chain::carrier::Presented;
+use crate::chain::headers::ChainHeaders;
 use crate::config::{Config, Endpoint};
 use crate::id::CallId;
 use crate::identity::Caller;
 use crate::keys::Keys;
 
 /// One authenticated call for the core to decide, with the configuration and keys to use.
-pub(crate) struct Case {
+pub(crate) struct CallRequest {
     pub(crate) config: Arc<Config>,
     pub(crate) keys: Arc<Keys>,
     pub(crate) id: CallId,
     pub(crate) caller: Caller,
     pub(crate) endpoint: Arc<Endpoint>,
-    pub(crate) presented: Presented,
+    pub(crate) chain_headers: ChainHeaders,
     pub(crate) call: Call,
 }

@@ -9,12 +9,16 @@ use crate::config::{Config, Selection};
 use crate::policy::Facts;
 
 /// The first hop that may not lead to `capability`.
-pub(super) fn barrier<'c>(config: &Config, chain: &'c Chain, capability: &str) -> Option<&'c Hop> {
+pub(super) fn find_blocking_hop<'c>(
+    config: &Config,
+    chain: &'c Chain,
+    capability: &str,
+) -> Option<&'c Hop> {
     let leads_to =
         |onward: &[Selection], name: &str| onward.iter().any(|names| names.contains(name));
     chain.hops().enumerate().find_map(|(position, hop)| {
         let still_leads_there = || {
-            let onward = onward_today(config, &chain.before(position), hop);
+            let onward = current_onward(config, &chain.before_hop(position), hop);
             let later = chain.hops().skip(position + 1).map(|later| &*later.capability);
             later.chain([capability]).all(|name| leads_to(&onward, name))
         };
@@ -48,11 +52,12 @@ pub(super) fn earlier_policies_admit(config: &Config, facts: &Facts<'_>, call: &
         let permits = earlier.policy.authorize(&Facts { capability, ..*facts }).ok();
         permits.filter(|_| capability.name == facts.capability.name)
     };
-    !config.policy.reads_an_unseen_claim(facts) && earlier.iter().all(|each| admits(each).is_some())
+    !config.policy.reads_unextracted_claim(facts)
+        && earlier.iter().all(|each| admits(each).is_some())
 }
 
 /// The `onward` that the hop would get if it were made now.
-fn onward_today(config: &Config, before: &Chain, hop: &Hop) -> Vec<Selection> {
+fn current_onward(config: &Config, before: &Chain, hop: &Hop) -> Vec<Selection> {
     let Some(capability) = config.catalog.capability(&hop.capability) else { return Vec::new() };
     let may_start = config.agents.get(&before.origin).is_some_and(|origin| origin.starts_tasks);
     let facts = Facts { caller: &hop.caller, capability, args: &hop.args, chain: before };
@@ -62,7 +67,7 @@ fn onward_today(config: &Config, before: &Chain, hop: &Hop) -> Vec<Selection> {
         // To a condition, an argument that was too large to keep would look absent.
         (_, false) => !config.policy.reads_an_absent_argument(&facts),
     };
-    if !may_start || !arguments_fit || config.policy.reads_an_unseen_claim(&facts) {
+    if !may_start || !arguments_fit || config.policy.reads_unextracted_claim(&facts) {
         return Vec::new();
     }
     let permits = config.policy.authorize(&facts).ok();

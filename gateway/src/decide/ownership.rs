@@ -5,14 +5,14 @@ use std::sync::{Arc, OnceLock};
 
 use http::StatusCode;
 
-use super::Case;
+use super::CallRequest;
 use crate::call::{Handle, HandleKind};
 use crate::chain::Chain;
 use crate::config::Name;
 use crate::id::Time;
 use crate::keys::{Digest, Keys};
 use crate::refusal::{Refusal, StandardError};
-use crate::state::{Change, Owner, Past, State};
+use crate::state::{Change, ContextHistory, Owner, State};
 
 /// The identity under which a call owns tasks, contexts and sessions at one agent.
 #[derive(Clone)]
@@ -22,9 +22,9 @@ pub(crate) struct Ownership {
     caller: Name,
     /// The caller's own end user. Users of one origin share its name, and must not share its
     /// sessions.
-    own_user: Option<Name>,
+    caller_subject: Option<Name>,
     chain: Chain,
-    room: usize,
+    quota: usize,
     /// The cached digest of the chain's identity, which one reply may need several times.
     identity: OnceLock<Digest>,
     /// When the call was admitted. For a later round of a call, when its first round was.
@@ -32,16 +32,16 @@ pub(crate) struct Ownership {
 }
 
 impl Ownership {
-    pub(crate) fn of(case: &Case, chain: &Chain, since: Time) -> Self {
+    pub(crate) fn new(request: &CallRequest, chain: &Chain, since: Time) -> Self {
         Self {
-            keys: Arc::clone(&case.keys),
-            agent: case.endpoint.agent.clone(),
-            caller: case.caller.agent.clone(),
-            own_user: case.caller.user.subject.clone(),
+            keys: Arc::clone(&request.keys),
+            agent: request.endpoint.agent.clone(),
+            caller: request.caller.agent.clone(),
+            caller_subject: request.caller.user.subject.clone(),
             chain: chain.clone(),
             since,
             identity: OnceLock::new(),
-            room: case.config.limits.state_per_origin,
+            quota: request.config.limits.state_per_origin,
         }
     }
 
@@ -57,15 +57,16 @@ impl Ownership {
 
     /// The change that records this identity as the handle's owner.
     pub(crate) fn claim(&self, handle: &Handle) -> Change {
-        let origin = if handle.kind.is_the_callers() { &self.caller } else { &self.chain.origin };
+        let origin =
+            if handle.kind.belongs_to_caller() { &self.caller } else { &self.chain.origin };
         let owner = Owner::new(self.identity(handle.kind), self.chain.task.clone(), self.since);
         let own =
             if handle.kind == HandleKind::Context { Change::own_context } else { Change::own };
-        own(self.key(handle), owner, origin, self.room)
+        own(self.key(handle), owner, origin, self.quota)
     }
 
     pub(crate) fn owns(&self, handle: &Handle, state: &State, now: Time) -> bool {
-        self.record(handle, state, now).is_some()
+        self.owner_record(handle, state, now).is_some()
     }
 
     /// Checks that the call may use the handle, and returns the change that using it makes.
@@ -76,7 +77,7 @@ impl Ownership {
         now: Time,
     ) -> Result<Change, Refusal> {
         let unclaimed = || state.owner_of(self.key(handle), now).is_none();
-        let past = || state.past_of(self.key(handle), self.identity(handle.kind), now);
+        let history = || state.context_history(self.key(handle), self.identity(handle.kind), now);
         match (handle.kind, self.owns(handle, state, now)) {
             // A round that was never offered is simply a new call.
             (HandleKind::Round, _) | (HandleKind::Question, true) => {
@@ -86,10 +87,10 @@ impl Ownership {
                 Err(Refusal::not_allowed("this response matches no open request from the server"))
             }
             (_, true) => Ok(self.claim(handle)),
-            (HandleKind::Context, _) if unclaimed() && past() == Past::Own => {
+            (HandleKind::Context, _) if unclaimed() && history() == ContextHistory::Own => {
                 Ok(self.claim(handle))
             }
-            (HandleKind::Context, _) if unclaimed() && past() == Past::Unseen => {
+            (HandleKind::Context, _) if unclaimed() && history() == ContextHistory::Unseen => {
                 state.check_not_lost(now).map(|()| self.claim(handle))
             }
             // A 404 tells an MCP client to open a new session.
@@ -111,18 +112,28 @@ impl Ownership {
     }
 
     /// If the call is a later round of an earlier call, the time when the first round was admitted.
-    pub(super) fn first_round(&self, handles: &[Handle], state: &State, now: Time) -> Option<Time> {
+    pub(super) fn first_round_time(
+        &self,
+        handles: &[Handle],
+        state: &State,
+        now: Time,
+    ) -> Option<Time> {
         let round = handles.iter().find(|handle| handle.kind == HandleKind::Round)?;
-        self.record(round, state, now).map(|owner| owner.since)
+        self.owner_record(round, state, now).map(|owner| owner.since)
     }
 
     /// The gateway's task in which the conversation began.
-    pub(super) fn task_of(&self, handles: &[Handle], state: &State, now: Time) -> Option<Name> {
-        let handle = handles.iter().find(|handle| !handle.kind.is_the_callers())?;
-        self.record(handle, state, now).map(|owner| owner.task.clone())
+    pub(super) fn original_task(
+        &self,
+        handles: &[Handle],
+        state: &State,
+        now: Time,
+    ) -> Option<Name> {
+        let handle = handles.iter().find(|handle| !handle.kind.belongs_to_caller())?;
+        self.owner_record(handle, state, now).map(|owner| owner.task.clone())
     }
 
-    fn record<'s>(&self, handle: &Handle, state: &'s State, now: Time) -> Option<&'s Owner> {
+    fn owner_record<'s>(&self, handle: &Handle, state: &'s State, now: Time) -> Option<&'s Owner> {
         let owner = state.owner_of(self.key(handle), now)?;
         (owner.identity == self.identity(handle.kind)).then_some(owner)
     }
@@ -131,12 +142,12 @@ impl Ownership {
     /// the subject and every caller in the chain.
     pub(crate) fn identity(&self, kind: HandleKind) -> Digest {
         let digest = || self.keys.digest(self.owner_names(kind));
-        if kind.is_the_callers() { digest() } else { *self.identity.get_or_init(digest) }
+        if kind.belongs_to_caller() { digest() } else { *self.identity.get_or_init(digest) }
     }
 
     fn owner_names(&self, kind: HandleKind) -> Vec<&str> {
-        if kind.is_the_callers() {
-            return vec![&self.caller, self.own_user.as_deref().unwrap_or("")];
+        if kind.belongs_to_caller() {
+            return vec![&self.caller, self.caller_subject.as_deref().unwrap_or("")];
         }
         let callers = self.chain.callers().chain([&self.caller]).map(|name| &**name);
         std::iter::once(self.chain.user.subject.as_deref().unwrap_or("")).chain(callers).collect()

@@ -4,15 +4,15 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::{Admitted, Case, Review, Verdict};
+use super::{Admitted, CallDecision, CallRequest, Evaluation};
 use crate::call::Call;
-use crate::chain::carrier::Presented;
+use crate::chain::headers::ChainHeaders;
 use crate::config::Config;
 use crate::id::{CallId, Time};
 use crate::identity::Caller;
 use crate::keys::Keys;
 use crate::refusal::{Code, Refusal};
-use crate::rules::Ending;
+use crate::rules::Completion;
 use crate::state::State;
 
 pub(crate) struct Core {
@@ -23,11 +23,11 @@ pub(crate) struct Core {
     calls: u64,
 }
 
-impl Review {
+impl Evaluation {
     /// Changes the call's rule keys, without the cost of evaluating it in Cedar again.
-    pub(crate) fn rekey(&mut self, thing: u64) {
-        for key in self.stakes.iter_mut().flat_map(|stake| &mut stake.key) {
-            *key = key.shelf.key(thing);
+    pub(crate) fn rekey(&mut self, id: u64) {
+        for key in self.matched_rules.iter_mut().flat_map(|matched| &mut matched.key) {
+            *key = key.namespace.key(id);
         }
     }
 }
@@ -44,37 +44,37 @@ impl Core {
         }
     }
 
-    pub(crate) fn review(
+    pub(crate) fn evaluate(
         &mut self,
         caller: &str,
         target: &str,
         args: Value,
         parent: Option<&Admitted>,
-    ) -> Review {
+    ) -> Evaluation {
         let (agent, method) = target.split_once('/').unwrap();
         let tokens = parent.iter().map(|parent| parent.token().unwrap().to_owned()).collect();
         self.calls += 1;
-        let case = Case {
+        let request = CallRequest {
             config: Arc::clone(&self.config),
             keys: Arc::clone(&self.keys),
             id: CallId(self.calls),
             caller: Caller::from(Arc::from(caller)),
             endpoint: Arc::clone(self.config.endpoint(agent).unwrap()),
-            presented: Presented { tokens, ..Presented::default() },
+            chain_headers: ChainHeaders { tokens, ..ChainHeaders::default() },
             call: Call::invoke(method, args.as_object().unwrap().clone()),
         };
-        let lineage = case.lineage(&self.state, self.now);
-        Box::new(case).traced(lineage).review()
+        let lookup = request.look_up_chain(&self.state, self.now);
+        Box::new(request).into_resolved(lookup).evaluate()
     }
 
-    pub(crate) fn conclude(&mut self, review: &Review) -> Result<Admitted, Refusal> {
+    pub(crate) fn conclude(&mut self, evaluation: &Evaluation) -> Result<Admitted, Refusal> {
         self.state.sweep(self.now);
-        let (verdict, changes) = review.conclude(&self.state, self.now);
+        let (decision, changes) = evaluation.conclude(&self.state, self.now);
         self.state.apply(&changes, self.now);
-        match verdict {
-            Verdict::Admitted(admitted) => Ok(*admitted),
-            Verdict::Held(held) => Err(held.refusal),
-            Verdict::Refused(refusal) => Err(refusal),
+        match decision {
+            CallDecision::Admitted(admitted) => Ok(*admitted),
+            CallDecision::Held(held) => Err(held.refusal),
+            CallDecision::Refused(refusal) => Err(refusal),
         }
     }
 
@@ -85,16 +85,16 @@ impl Core {
         args: Value,
         parent: Option<&Admitted>,
     ) -> Result<Admitted, Refusal> {
-        let review = self.review(caller, target, args, parent);
-        self.conclude(&review)
+        let evaluation = self.evaluate(caller, target, args, parent);
+        self.conclude(&evaluation)
     }
 
-    pub(crate) fn end(&mut self, call: &Admitted, ending: &Ending<'_>) {
-        self.state.apply(&call.settle(ending), self.now);
+    pub(crate) fn complete(&mut self, call: &Admitted, completion: &Completion<'_>) {
+        self.state.apply(&call.completion_changes(completion), self.now);
     }
 
     /// The code of the refusal, for a call by `user` to `bank`.
-    pub(crate) fn code(&mut self, method: &str, args: Value) -> Option<Code> {
+    pub(crate) fn refusal_code(&mut self, method: &str, args: Value) -> Option<Code> {
         self.call("user", &format!("bank/{method}"), args, None).err().map(|refusal| refusal.code)
     }
 }

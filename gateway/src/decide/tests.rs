@@ -11,7 +11,7 @@ use super::testing::Core;
 use crate::config::tests::{load, load_in};
 use crate::id::Time;
 use crate::refusal::Code;
-use crate::rules::Ending;
+use crate::rules::Completion;
 use crate::state::Change;
 
 const BANK: &str = r#"version: 1
@@ -60,11 +60,11 @@ fn forbid_pay(condition: &str) -> Core {
 #[test]
 fn a_forbid_that_fails_denies() {
     let mut core = forbid_pay("context.args has cents && context.args.cents * 100000 < 0");
-    assert_eq!(core.code("pay", json!({"cents": 5})), None);
-    assert_eq!(core.code("pay", json!({"cents": 1_u64 << 52})), Some(Code::NotAllowed));
+    assert_eq!(core.refusal_code("pay", json!({"cents": 5})), None);
+    assert_eq!(core.refusal_code("pay", json!({"cents": 1_u64 << 52})), Some(Code::NotAllowed));
     // No subject to compare with.
     assert_eq!(
-        forbid_pay("context.subject == \"eve\"").code("pay", json!({})),
+        forbid_pay("context.subject == \"eve\"").refusal_code("pay", json!({})),
         Some(Code::NotAllowed)
     );
 }
@@ -77,17 +77,17 @@ fn conditions_see_decimals_records_and_sets() {
          || (context.args has tags && context.args.tags.contains(\"bad\"))",
     );
     let fine = json!({"fee": 1.5, "to": {"country": "NL", "__entity": {}}, "tags": ["ok"]});
-    assert_eq!(core.code("pay", fine), None);
+    assert_eq!(core.refusal_code("pay", fine), None);
     for args in
         [json!({"fee": 2}), json!({"to": {"country": "XX"}}), json!({"tags": ["ok", "bad"]})]
     {
-        assert_eq!(core.code("pay", args), Some(Code::NotAllowed));
+        assert_eq!(core.refusal_code("pay", args), Some(Code::NotAllowed));
     }
     // Rounded, it would pass.
-    assert_eq!(core.code("pay", json!({"fee": 1.50001})), Some(Code::InvalidParam));
-    assert_eq!(bank("").code("pay", json!({"fee": 1.50001})), None);
+    assert_eq!(core.refusal_code("pay", json!({"fee": 1.50001})), Some(Code::InvalidParam));
+    assert_eq!(bank("").refusal_code("pay", json!({"fee": 1.50001})), None);
     let disguised = json!({"to": {"country": "NL", "Country": "XX"}});
-    assert_eq!(core.code("pay", disguised), Some(Code::BadRequest));
+    assert_eq!(core.refusal_code("pay", disguised), Some(Code::BadRequest));
 }
 
 #[test]
@@ -117,7 +117,7 @@ fn a_token_ends_with_its_call_its_linger_or_the_roots_ttl() {
     let [closed, lingering, root] = ["ask", "ask_slowly", "ask"]
         .map(|method| core.call("user", &format!("clerk/{method}"), json!({}), None).unwrap());
     core.state.apply(
-        &[&closed, &lingering].map(|a| Change::close(a.open.as_ref().unwrap().id)),
+        &[&closed, &lingering].map(|a| Change::close_call(a.open.as_ref().unwrap().id)),
         core.now,
     );
     assert!(!is_open(&mut core, &closed, 0));
@@ -146,15 +146,18 @@ const CONFLICT: &str = "
 fn a_conflict_holds_in_either_order_for_one_key_until_it_expires() {
     for (first, second) in [("cancel", "refund"), ("refund", "cancel")] {
         let mut core = bank(&format!("rules:{CONFLICT}"));
-        assert_eq!(core.code(first, json!({"id": 7})), None);
-        assert_eq!(core.code(first, json!({"id": 7})), None);
-        assert_eq!(core.code(second, json!({"order": 8})), None);
-        assert_eq!(core.code(second, json!({})), Some(Code::InvalidParam));
-        assert_eq!(core.code(second, json!({"id": 9, "order": 7})), Some(Code::InvalidParam));
+        assert_eq!(core.refusal_code(first, json!({"id": 7})), None);
+        assert_eq!(core.refusal_code(first, json!({"id": 7})), None);
+        assert_eq!(core.refusal_code(second, json!({"order": 8})), None);
+        assert_eq!(core.refusal_code(second, json!({})), Some(Code::InvalidParam));
+        assert_eq!(
+            core.refusal_code(second, json!({"id": 9, "order": 7})),
+            Some(Code::InvalidParam)
+        );
         core.now.0 += 1000;
-        assert_eq!(core.code(second, json!({"order": "7"})), Some(Code::BusinessConflict));
+        assert_eq!(core.refusal_code(second, json!({"order": "7"})), Some(Code::BusinessConflict));
         core.now.0 += 1;
-        assert_eq!(core.code(second, json!({"order": "7"})), None);
+        assert_eq!(core.refusal_code(second, json!({"order": "7"})), None);
     }
 }
 
@@ -162,13 +165,13 @@ fn a_conflict_holds_in_either_order_for_one_key_until_it_expires() {
 fn a_refused_call_uses_up_nothing_and_hears_of_the_lasting_obstacle() {
     let rate = "\n  - {name: pace, kind: rate, calls: \"bank/*\", limit: 2, per: 1m}";
     let mut core = bank(&format!("rules:{rate}{CONFLICT}"));
-    assert_eq!(core.code("cancel", json!({"id": 1})), None);
-    assert_eq!(core.code("refund", json!({"id": 1})), Some(Code::BusinessConflict));
+    assert_eq!(core.refusal_code("cancel", json!({"id": 1})), None);
+    assert_eq!(core.refusal_code("refund", json!({"id": 1})), Some(Code::BusinessConflict));
     let unsent = core.call("user", "bank/refund", json!({"id": 2}), None).unwrap();
-    assert_eq!(core.code("refund", json!({"id": 1})), Some(Code::BusinessConflict));
-    assert_eq!(core.code("refund", json!({"id": 3})), Some(Code::RateLimited));
-    core.end(&unsent, &Ending::NOT_DISPATCHED);
-    assert_eq!(core.code("cancel", json!({"id": 2})), None);
+    assert_eq!(core.refusal_code("refund", json!({"id": 1})), Some(Code::BusinessConflict));
+    assert_eq!(core.refusal_code("refund", json!({"id": 3})), Some(Code::RateLimited));
+    core.complete(&unsent, &Completion::NOT_DISPATCHED);
+    assert_eq!(core.refusal_code("cancel", json!({"id": 2})), None);
 }
 
 #[test]
@@ -183,7 +186,7 @@ fn a_rule_can_have_a_condition_or_only_log() {
         core.call("user", "bank/pay", json!({}), None).unwrap().flagged,
         [crate::config::Name::from("watch")]
     );
-    assert_eq!(core.code("pay", json!({"cents": 1})), Some(Code::RateLimited));
+    assert_eq!(core.refusal_code("pay", json!({"cents": 1})), Some(Code::RateLimited));
 }
 
 #[test]
@@ -191,10 +194,10 @@ fn full_state_refuses_its_own_origin_and_evicts_nothing() {
     let mut core = bank(&format!("limits: {{state_per_origin: 3}}\nrules:{CONFLICT}"));
     for id in 0..3 {
         let call = core.call("user", "bank/cancel", json!({"id": id}), None).unwrap();
-        core.state.apply(&[Change::close(call.open.unwrap().id)], core.now);
+        core.state.apply(&[Change::close_call(call.open.unwrap().id)], core.now);
     }
-    assert_eq!(core.code("cancel", json!({"id": 3})), Some(Code::Unavailable));
-    assert_eq!(core.code("refund", json!({"id": 0})), Some(Code::BusinessConflict));
+    assert_eq!(core.refusal_code("cancel", json!({"id": 3})), Some(Code::Unavailable));
+    assert_eq!(core.refusal_code("refund", json!({"id": 0})), Some(Code::BusinessConflict));
     assert!(core.call("other", "bank/cancel", json!({"id": 3}), None).is_ok());
 }
 
@@ -234,9 +237,9 @@ proptest! {
         for callee in walk {
             let admitting = || grants.iter().filter(|(from, to, _)| (*from, *to) == (caller, callee));
             let expected = admitting().count() > 0 && within_reach.contains(&callee);
-            let verdict = core.call(&format!("a{caller}"), &format!("a{callee}/message"), json!({}), parent.as_ref());
-            prop_assert_eq!(verdict.is_ok(), expected);
-            if let Ok(admitted) = verdict {
+            let decision = core.call(&format!("a{caller}"), &format!("a{callee}/message"), json!({}), parent.as_ref());
+            prop_assert_eq!(decision.is_ok(), expected);
+            if let Ok(admitted) = decision {
                 within_reach.retain(|next| admitting().any(|(_, _, onward)| onward.contains(next)));
                 (caller, parent) = (callee, Some(admitted));
             }
@@ -254,7 +257,7 @@ proptest! {
             core.now.0 += pause;
             let now = core.now.0;
             let within = |length: u64| admitted.iter().filter(|then| now - **then <= length).count();
-            if core.code("pay", json!({})).is_none() {
+            if core.refusal_code("pay", json!({})).is_none() {
                 prop_assert!(within(10_000) < limit);
                 admitted.push(now);
             } else {

@@ -4,9 +4,9 @@ use http::header::{ACCEPT_ENCODING, LOCATION, USER_AGENT};
 use http::{HeaderMap, HeaderName, HeaderValue};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
-use super::Passage;
-use crate::chain::carrier::{BAGGAGE, REACH_CHAIN, baggage_with};
-use crate::config::{Endpoint, SUBJECT};
+use super::CallContext;
+use crate::chain::headers::{BAGGAGE, REACH_CHAIN, replace_baggage_token};
+use crate::config::{Endpoint, SUBJECT_PLACEHOLDER};
 use crate::refusal::Refusal;
 use crate::telemetry::TRACEPARENT;
 
@@ -15,14 +15,14 @@ const ESCAPED_IN_SUBJECT: &AsciiSet =
     &CONTROLS.add(b' ').add(b'"').add(b'%').add(b',').add(b';').add(b'\\');
 
 /// The default `User-Agent`. GitHub and common firewalls refuse a request without one.
-pub(super) const OWN_USER_AGENT: HeaderValue =
+pub(super) const DEFAULT_USER_AGENT: HeaderValue =
     HeaderValue::from_static(concat!("reachgate/", env!("CARGO_PKG_VERSION")));
 
-const ALWAYS_PASSED: &[&str] = &["traceparent", "tracestate", "idempotency-key"];
+const ALWAYS_PASSED_HEADERS: &[&str] = &["traceparent", "tracestate", "idempotency-key"];
 
 /// The reply headers that a caller gets. `Set-Cookie` and `WWW-Authenticate` are left out, because
 /// they concern the gateway's credential, not the caller's.
-const RETURNED: &[&str] = &[
+const RETURNED_HEADERS: &[&str] = &[
     "content-type",
     "content-language",
     "content-disposition",
@@ -41,15 +41,15 @@ const RETURNED: &[&str] = &[
 ];
 
 /// Adds the passed, tracing, chain and configured headers to those that the protocol has set.
-pub(super) fn for_upstream(
+pub(super) fn add_upstream_headers(
     headers: &mut HeaderMap,
     inbound: &HeaderMap,
-    passage: &Passage,
+    context: &CallContext,
     token: Option<&str>,
 ) -> Result<(), Refusal> {
-    let endpoint = &passage.endpoint;
+    let endpoint = &context.endpoint;
     let is_passed = |name: &HeaderName| {
-        ALWAYS_PASSED.contains(&name.as_str()) || endpoint.pass_headers.contains(name)
+        ALWAYS_PASSED_HEADERS.contains(&name.as_str()) || endpoint.pass_headers.contains(name)
     };
     let mut baggage = String::new();
     for name in inbound.keys() {
@@ -62,8 +62,8 @@ pub(super) fn for_upstream(
             }
         }
     }
-    if let Some(span) = &passage.span {
-        headers.extend(span.traceparent().map(|own| (Some(TRACEPARENT), own)));
+    if let Some(span) = &context.span {
+        headers.extend(span.traceparent().map(|traceparent| (Some(TRACEPARENT), traceparent)));
         if !span.is_continued {
             headers.remove("tracestate");
         }
@@ -71,7 +71,7 @@ pub(super) fn for_upstream(
     let value = |text: &str| {
         HeaderValue::from_str(text).map_err(|_| Refusal::bad_request("a header is not valid text"))
     };
-    let baggage = baggage_with(&baggage, token);
+    let baggage = replace_baggage_token(&baggage, token);
     if !baggage.is_empty() {
         headers.insert(BAGGAGE, value(&baggage)?);
     }
@@ -80,26 +80,28 @@ pub(super) fn for_upstream(
     }
     // The gateway reads replies, so they must not be compressed.
     headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
-    headers.entry(USER_AGENT).or_insert(OWN_USER_AGENT);
+    headers.entry(USER_AGENT).or_insert(DEFAULT_USER_AGENT);
     for (name, value) in &endpoint.headers {
         headers.insert(name, value.clone());
     }
     for (name, template) in &endpoint.subject_headers {
         headers.remove(name);
-        if let Some(subject) = &passage.chain.user.subject {
+        if let Some(subject) = &context.chain.user.subject {
             let subject = utf8_percent_encode(subject, ESCAPED_IN_SUBJECT).to_string();
-            headers.insert(name, value(&template.replace(SUBJECT, &subject))?);
+            headers.insert(name, value(&template.replace(SUBJECT_PLACEHOLDER, &subject))?);
         }
     }
     Ok(())
 }
 
 pub(super) fn is_returned(name: &HeaderName, endpoint: &Endpoint) -> bool {
-    RETURNED.contains(&name.as_str()) || name == LOCATION || endpoint.pass_headers.contains(name)
+    RETURNED_HEADERS.contains(&name.as_str())
+        || name == LOCATION
+        || endpoint.pass_headers.contains(name)
 }
 
 /// Removes the reply headers that the caller may not see.
-pub(super) fn for_caller(headers: &mut HeaderMap, endpoint: &Endpoint) {
+pub(super) fn filter_reply_headers(headers: &mut HeaderMap, endpoint: &Endpoint) {
     if !headers.keys().all(|name| is_returned(name, endpoint)) {
         let returned = headers.iter().filter(|(name, _)| is_returned(name, endpoint));
         *headers = returned.map(|(name, value)| (name.clone(), value.clone())).collect();

@@ -12,7 +12,10 @@ use crate::text::quoted;
 
 /// The address to send `request` to again, if the server only wants a final slash added or removed.
 /// No two capabilities differ in that alone, and such a redirect says that nothing was done.
-pub(super) fn with_other_slash(request: &Outbound, response: &Response<Body>) -> Option<String> {
+pub(super) fn slash_redirect_target(
+    request: &Outbound,
+    response: &Response<Body>,
+) -> Option<String> {
     let keeps_the_request = match response.status() {
         StatusCode::TEMPORARY_REDIRECT | StatusCode::PERMANENT_REDIRECT => true,
         StatusCode::MOVED_PERMANENTLY | StatusCode::FOUND => {
@@ -24,12 +27,12 @@ pub(super) fn with_other_slash(request: &Outbound, response: &Response<Body>) ->
         return None;
     }
     let location = response.headers().get(LOCATION)?;
-    let asked = Url::parse(&request.url).ok()?;
-    let wanted = asked.join(location.to_str().ok()?).ok()?;
+    let request_url = Url::parse(&request.url).ok()?;
+    let redirect_url = request_url.join(location.to_str().ok()?).ok()?;
     // A server behind a load balancer often gives the wrong scheme or port.
-    let differs_in_slash = wanted.host() == asked.host()
-        && wanted.path() != asked.path()
-        && wanted.path().trim_end_matches('/') == asked.path().trim_end_matches('/');
+    let differs_in_slash = redirect_url.host() == request_url.host()
+        && redirect_url.path() != request_url.path()
+        && redirect_url.path().trim_end_matches('/') == request_url.path().trim_end_matches('/');
     let (path, query) = request.url.split_at(request.url.find('?').unwrap_or(request.url.len()));
     differs_in_slash.then(|| match path.strip_suffix('/') {
         Some(path) => format!("{path}{query}"),
@@ -62,7 +65,7 @@ pub(super) fn check_redirect(
 /// `public_base` gives the gateway's own.
 pub(super) fn rewrite(
     headers: &mut HeaderMap,
-    asked: &str,
+    request_url: &str,
     endpoint: &Endpoint,
     public_base: &dyn Fn() -> String,
 ) {
@@ -71,13 +74,13 @@ pub(super) fn rewrite(
     }
     let (base, text) =
         (public_base(), |value: &HeaderValue| value.to_str().ok().map(str::to_owned));
-    let relocate = |target: &str| at_gateway(target, asked, endpoint, &base);
+    let relocate = |target: &str| to_gateway_url(target, request_url, endpoint, &base);
     // A path is right even where a load balancer has hidden the gateway's scheme and host.
     if let Some(location) = headers.remove(LOCATION).as_ref().and_then(text) {
         let own = relocate(&location).map(|url| url[url::Position::BeforePath..].to_owned());
         match own.or_else(|| is_allowed(&location, endpoint).then_some(location)) {
             Some(kept) => headers.extend(
-                HeaderValue::from_maybe_shared(masked(kept, endpoint))
+                HeaderValue::from_maybe_shared(mask_fixed_query(kept, endpoint))
                     .map(|it| (Some(LOCATION), it)),
             ),
             None => tracing::warn!(
@@ -89,12 +92,12 @@ pub(super) fn rewrite(
 
     let mut kept = Vec::new();
     for value in headers.get_all(LINK).iter().filter_map(text) {
-        for (target, parameters) in links(&value) {
+        for (target, parameters) in parse_links(&value) {
             kept.extend(relocate(target).map(|url| format!("<{url}>{parameters}")));
         }
     }
     headers.remove(LINK);
-    if let Ok(value) = HeaderValue::from_maybe_shared(masked(kept.join(", "), endpoint))
+    if let Ok(value) = HeaderValue::from_maybe_shared(mask_fixed_query(kept.join(", "), endpoint))
         && !kept.is_empty()
     {
         headers.insert(LINK, value);
@@ -106,23 +109,23 @@ fn is_allowed(location: &str, endpoint: &Endpoint) -> bool {
         endpoint
             .redirects
             .iter()
-            .any(|url| url.origin == given.origin && url.rest_of(&given.path).is_some())
+            .any(|url| url.origin == given.origin && url.strip_base_path(&given.path).is_some())
     })
 }
 
-fn masked(text: String, endpoint: &Endpoint) -> bytes::Bytes {
-    endpoint.without_fixed_query(text.into())
+fn mask_fixed_query(text: String, endpoint: &Endpoint) -> bytes::Bytes {
+    endpoint.redact_fixed_query(text.into())
 }
 
 /// Translates `target` to its address at the gateway, or returns `None` if it is not the agent's.
-fn at_gateway(target: &str, asked: &str, endpoint: &Endpoint, base: &str) -> Option<Url> {
-    let asked = Url::parse(asked).ok()?;
-    let target = asked.join(target).ok()?;
-    let is_at_agent = target.host() == asked.host() && target.port() == asked.port();
+fn to_gateway_url(target: &str, request_url: &str, endpoint: &Endpoint, base: &str) -> Option<Url> {
+    let request_url = Url::parse(request_url).ok()?;
+    let target = request_url.join(target).ok()?;
+    let is_at_agent = target.host() == request_url.host() && target.port() == request_url.port();
     if !is_at_agent {
         return None;
     }
-    let rest = endpoint.url.rest_of(target.path())?;
+    let rest = endpoint.url.strip_base_path(target.path())?;
     let mut url = Url::parse(&format!("{base}{}{rest}", endpoint.public_path())).ok()?;
     // Servers repeat the request's query, and the gateway's own part of it is secret.
     let is_fixed = |field: &str| {
@@ -137,7 +140,7 @@ fn at_gateway(target: &str, asked: &str, endpoint: &Endpoint, base: &str) -> Opt
 }
 
 /// The target and the parameters of each link. Clients split at any `<`, quoted or not, so this does too.
-fn links(header: &str) -> impl Iterator<Item = (&str, &str)> {
+fn parse_links(header: &str) -> impl Iterator<Item = (&str, &str)> {
     let links = header.split('<').skip(1).filter_map(|link| link.split_once('>'));
     links.map(|(target, parameters)| (target.trim(), parameters.trim_end_matches([',', ' ', '\t'])))
 }

@@ -16,28 +16,28 @@ use parking_lot::Mutex;
 
 use super::plain::Pool;
 use super::proxy::{self, Connector};
-use super::{Dispatch, Failure, Sending, Upstream, headers};
-use crate::config::{Endpoint, Link, Name, tls};
-use crate::protocol::{Bridge, Outbound};
-use crate::table::Table;
+use super::{Dispatch, ResponseFuture, SendError, Upstream, headers};
+use crate::config::{Endpoint, Name, UpstreamTransport, tls};
+use crate::fast_hash::FastMap;
+use crate::protocol::{Outbound, StdioBridge};
 
 pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// gunicorn closes an idle connection after 2 s, and some servers are set to 1 s. A call that races
 /// with that would have an unknown outcome, so the gateway closes the connection first.
 pub(super) const POOL_IDLE_TIMEOUT: Duration = Duration::from_millis(800);
 /// How long to wait for programs to exit. One that outlasts SIGKILL is not waited for.
-const TIME_TO_CLOSE: Duration = Duration::from_secs(5);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 /// This also limits how much is read ahead of a slow caller.
-pub(super) const LARGEST_REPLY_HEAD: usize = 128 << 10;
+pub(super) const MAX_REPLY_HEAD_BYTES: usize = 128 << 10;
 
 pub(super) type Client = hyper_util::client::legacy::Client<HttpsConnector<Connector>, Full<Bytes>>;
 
 /// Keeps each agent's connections or processes for as long as its configuration stays the same.
 #[derive(Default)]
-pub struct Network(Mutex<Table<Name, Transports>>);
+pub struct Network(Mutex<FastMap<Name, Transports>>);
 
 struct Transports {
-    link: Link,
+    link: UpstreamTransport,
     /// The transport for each origin. An agent with a canary has two.
     by_origin: Vec<(String, Transport)>,
 }
@@ -48,29 +48,33 @@ enum Transport {
     Plain(Arc<Pool>),
     /// hyper's client, which is used for TLS, HTTP/2 or a proxy.
     Hyper(Arc<Client>),
-    Stdio(Arc<Bridge>),
+    Stdio(Arc<StdioBridge>),
 }
 
 impl Transport {
-    fn to(Endpoint { agent, link, url, .. }: &Endpoint) -> Result<Self, String> {
+    fn for_endpoint(
+        Endpoint { agent, transport: link, url, .. }: &Endpoint,
+    ) -> Result<Self, String> {
         let is_direct = url.origin.parse().is_ok_and(|url| proxy::for_address(&url).is_none());
         Ok(match link {
-            Link::Http { http2_only: false, .. }
+            UpstreamTransport::Http { http2_only: false, .. }
                 if url.origin.starts_with("http:") && is_direct =>
             {
                 Self::Plain(Arc::new(Pool::new(url.origin.clone())))
             }
-            Link::Http { tls, http2_only } => {
-                Self::Hyper(Arc::new(client(tls.as_deref(), *http2_only)?))
+            UpstreamTransport::Http { tls, http2_only } => {
+                Self::Hyper(Arc::new(build_client(tls.as_deref(), *http2_only)?))
             }
-            Link::Program(program) => Self::Stdio(Bridge::new(agent.clone(), Arc::clone(program))),
+            UpstreamTransport::Program(program) => {
+                Self::Stdio(StdioBridge::new(agent.clone(), Arc::clone(program)))
+            }
         })
     }
 }
 
 /// How far a call's first request has got.
 #[derive(Default)]
-pub(crate) enum Progress {
+pub(crate) enum SendProgress {
     /// The transport does not report progress, so the request counts as sent.
     #[default]
     Untracked,
@@ -80,7 +84,7 @@ pub(crate) enum Progress {
     Watched(CaptureConnection),
 }
 
-impl Progress {
+impl SendProgress {
     pub(super) fn is_unsent(&self) -> bool {
         match self {
             Self::Unsent => true,
@@ -99,15 +103,19 @@ impl Progress {
 impl Network {
     fn transport(&self, endpoint: &Endpoint) -> Result<Transport, String> {
         let (mut all, origin) = (self.0.lock(), &endpoint.url.origin);
-        let known = all.get_mut(&endpoint.agent).filter(|known| known.link.is_same(&endpoint.link));
+        let known =
+            all.get_mut(&endpoint.agent).filter(|known| known.link.is_same(&endpoint.transport));
         let mut transports = known.iter().flat_map(|known| &known.by_origin);
-        if let Some((_, transport)) = transports.find(|(theirs, _)| theirs == origin) {
+        if let Some((_, transport)) = transports.find(|(known_origin, _)| known_origin == origin) {
             return Ok(transport.clone());
         }
-        let transport = Transport::to(endpoint)?;
+        let transport = Transport::for_endpoint(endpoint)?;
         let mut by_origin = known.map_or_else(Vec::new, |it| std::mem::take(&mut it.by_origin));
         by_origin.push((origin.clone(), transport.clone()));
-        all.insert(endpoint.agent.clone(), Transports { link: endpoint.link.clone(), by_origin });
+        all.insert(
+            endpoint.agent.clone(),
+            Transports { link: endpoint.transport.clone(), by_origin },
+        );
         Ok(transport)
     }
 }
@@ -121,50 +129,50 @@ impl Upstream for Network {
                 bridge.close().await;
             }
         }));
-        Box::pin(async { drop(tokio::time::timeout(TIME_TO_CLOSE, closing).await) })
+        Box::pin(async { drop(tokio::time::timeout(CLOSE_TIMEOUT, closing).await) })
     }
 
-    fn send(&self, Dispatch { outbound, passage, .. }: Dispatch) -> Sending<'_> {
-        match self.transport(&passage.endpoint) {
+    fn send(&self, Dispatch { outbound, context, .. }: Dispatch) -> ResponseFuture<'_> {
+        match self.transport(&context.endpoint) {
             Ok(Transport::Plain(pool)) => {
-                passage.progress.lock().track(|| Progress::Unsent);
-                let endpoint = Arc::clone(&passage.endpoint);
-                let keeps = move |name: &HeaderName| headers::is_returned(name, &endpoint);
-                let on_sent = move || *passage.progress.lock() = Progress::Sent;
-                Box::pin(pool.send(outbound, on_sent, keeps))
+                context.progress.lock().track(|| SendProgress::Unsent);
+                let endpoint = Arc::clone(&context.endpoint);
+                let keep_header = move |name: &HeaderName| headers::is_returned(name, &endpoint);
+                let on_sent = move || *context.progress.lock() = SendProgress::Sent;
+                Box::pin(pool.send(outbound, on_sent, keep_header))
             }
             Ok(Transport::Hyper(client)) => Box::pin(async move {
-                let mut request = request_of(*outbound)?;
+                let mut request = to_http_request(*outbound)?;
                 let connection = capture_connection(&mut request);
-                passage.progress.lock().track(|| Progress::Watched(connection.clone()));
-                match exchange(&client, request, connection).await {
+                context.progress.lock().track(|| SendProgress::Watched(connection.clone()));
+                match send_with_hyper(&client, request, connection).await {
                     Ok(response) => {
                         Ok(response.map(|body| body.map_err(Into::into).boxed_unsync()))
                     }
                     Err(error) => {
-                        Err(Failure { sent: !error.is_connect(), cause: root_cause(&error) })
+                        Err(SendError { sent: !error.is_connect(), cause: root_cause(&error) })
                     }
                 }
             }),
             Ok(Transport::Stdio(bridge)) => Box::pin(async move {
-                let (caller, subject) = (&passage.caller, passage.chain.user.subject.as_ref());
+                let (caller, subject) = (&context.caller, context.chain.user.subject.as_ref());
                 bridge
                     .send(
-                        request_of(*outbound)?,
+                        to_http_request(*outbound)?,
                         caller,
                         subject,
-                        passage.sessions(),
-                        &passage.config,
+                        context.sessions(),
+                        &context.config,
                     )
                     .await
             }),
-            Err(cause) => Box::pin(async { Err(Failure::unsent(cause)) }),
+            Err(cause) => Box::pin(async { Err(SendError::unsent(cause)) }),
         }
     }
 }
 
 /// Sends `request` with hyper's client. `connection` must have been captured from `request`.
-pub(super) async fn exchange(
+pub(super) async fn send_with_hyper(
     client: &Client,
     mut request: Request<Bytes>,
     connection: CaptureConnection,
@@ -186,11 +194,11 @@ pub(super) fn may_close_after(status: http::StatusCode) -> bool {
     status.is_server_error()
 }
 
-fn request_of(outbound: Outbound) -> Result<Request<Bytes>, Failure> {
+fn to_http_request(outbound: Outbound) -> Result<Request<Bytes>, SendError> {
     let mut request = Request::new(outbound.body);
     *request.method_mut() = outbound.verb;
     *request.uri_mut() =
-        outbound.url.parse().map_err(|_| Failure::unsent("the path is not valid"))?;
+        outbound.url.parse().map_err(|_| SendError::unsent("the path is not valid"))?;
     *request.headers_mut() = outbound.headers;
     Ok(request)
 }
@@ -203,7 +211,7 @@ pub(super) fn connector() -> HttpConnector {
     tcp
 }
 
-pub(super) fn client(
+pub(super) fn build_client(
     tls: Option<&rustls::ClientConfig>,
     http2_only: bool,
 ) -> Result<Client, String> {
@@ -214,7 +222,7 @@ pub(super) fn client(
     Ok(hyper_util::client::legacy::Client::builder(TokioExecutor::new())
         .pool_timer(TokioTimer::new())
         .pool_idle_timeout(POOL_IDLE_TIMEOUT)
-        .http1_max_buf_size(LARGEST_REPLY_HEAD)
+        .http1_max_buf_size(MAX_REPLY_HEAD_BYTES)
         .http2_only(http2_only)
         .build(https.enable_all_versions().wrap_connector(Connector)))
 }

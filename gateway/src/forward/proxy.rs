@@ -58,17 +58,19 @@ impl Service<Uri> for Connector {
                     stream: connector().call(address).await?.into_inner(),
                     is_proxy: false,
                 },
-                Some(proxy) => tokio::time::timeout(CONNECT_TIMEOUT, through(&proxy, address))
-                    .await
-                    .unwrap_or_else(|_| Err("it did not answer".to_owned()))
-                    .map_err(|cause| format!("the outbound proxy failed: {cause}"))?,
+                Some(proxy) => {
+                    tokio::time::timeout(CONNECT_TIMEOUT, connect_via_proxy(&proxy, address))
+                        .await
+                        .unwrap_or_else(|_| Err("it did not answer".to_owned()))
+                        .map_err(|cause| format!("the outbound proxy failed: {cause}"))?
+                }
             };
             Ok(TokioIo::new(socket))
         })
     }
 }
 
-async fn through(proxy: &Intercept, address: Uri) -> Result<Socket, String> {
+async fn connect_via_proxy(proxy: &Intercept, address: Uri) -> Result<Socket, String> {
     if proxy.uri().scheme_str() != Some("http") {
         return Err("its address must start with http://".to_owned());
     }

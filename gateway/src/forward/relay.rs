@@ -11,68 +11,73 @@ use serde_json::Value;
 use tokio::time::{Instant, timeout_at};
 
 use super::network::root_cause;
-use super::stream::{Flow, Stream};
+use super::stream::{ReplyStream, StreamMode};
 use super::upstream::Stubbed;
-use super::{Body, Flight, Passage, caching, headers, timed_out, whole};
+use super::{Body, CallContext, InFlightCall, caching, full_body, headers, timeout_refusal};
 use crate::audit::Outcome;
-use crate::protocol::sse::Splitter;
-use crate::protocol::{Exchange, JSON, Outbound, Standing, lenient};
+use crate::protocol::sse::EventParser;
+use crate::protocol::{CallStatus, Exchange, JSON, Outbound, lenient};
 use crate::refusal::{Code, Refusal};
 
 /// Up to this size, a reply that the gateway does not read is still relayed in one piece.
-const SMALL_REPLY: u64 = 1 << 20;
+const MAX_BUFFERED_REPLY_BYTES: u64 = 1 << 20;
 
 /// How much of an error page is compared, to tell one error from another.
-const ERROR_COMPARED: usize = 2048;
+const ERROR_PREFIX_BYTES: usize = 2048;
 
 pub(super) async fn relay(
-    mut flight: Box<Flight>,
+    mut call: Box<InFlightCall>,
     mut response: Response<Body>,
     exchange: Arc<dyn Exchange>,
     deadline: Instant,
 ) -> Response<Body> {
-    if let Some(flow) = receive_head(&mut flight, &mut response, &*exchange) {
-        flight.catch_up().await;
+    if let Some(mode) = receive_head(&mut call, &mut response, &*exchange) {
+        call.flush().await;
         // Asks proxies in front of the gateway not to hold events back.
         response.headers_mut().insert("x-accel-buffering", HeaderValue::from_static("no"));
         return response.map(|body| {
-            Stream { flight, body, exchange, flow: *flow, is_resumable: false }.into_body()
+            ReplyStream { call, body, exchange, mode: *mode, is_resumable: false }.into_body()
         });
     }
-    let read = match timeout_at(deadline, collect(response.body_mut(), &flight.passage)).await {
-        Ok(Ok(bytes)) => read(&mut flight, &mut response, bytes, &*exchange).await,
+    let read = match timeout_at(deadline, collect_body(response.body_mut(), &call.context)).await {
+        Ok(Ok(bytes)) => process_full_reply(&mut call, &mut response, bytes, &*exchange).await,
         Ok(Err(refusal)) => Err(refusal),
-        Err(_) => Err(timed_out(&flight.passage.endpoint)),
+        Err(_) => Err(timeout_refusal(&call.context.endpoint)),
     };
-    flight.catch_up().await;
+    call.flush().await;
     match read {
-        Ok(bytes) => response.map(|_| whole(flight.passage.endpoint.without_fixed_query(bytes))),
-        Err(refusal) => flight.fail(Outcome::Unknown, refusal).await,
+        Ok(bytes) => response.map(|_| full_body(call.context.endpoint.redact_fixed_query(bytes))),
+        Err(refusal) => call.fail(Outcome::Unknown, refusal).await,
     }
 }
 
 /// Prepares the reply's headers for the caller. Returns how to stream the body, or `None` if it
 /// must be read whole.
 fn receive_head(
-    flight: &mut Flight,
+    call: &mut InFlightCall,
     response: &mut Response<Body>,
     exchange: &dyn Exchange,
-) -> Option<Box<Flow>> {
+) -> Option<Box<StreamMode>> {
     if response.extensions_mut().remove::<Stubbed>().is_some() {
-        flight.mark_stubbed();
+        call.mark_stubbed();
     }
     response.extensions_mut().clear();
     *response.version_mut() = http::Version::default();
-    flight.observe(exchange.read_head(response.status(), response.headers()));
-    headers::for_caller(response.headers_mut(), &flight.passage.endpoint);
+    call.apply_signals(exchange.read_head(response.status(), response.headers()));
+    headers::filter_reply_headers(response.headers_mut(), &call.context.endpoint);
     if exchange.is_opaque() {
-        let is_small = response.body().size_hint().exact().is_some_and(|size| size <= SMALL_REPLY);
+        let is_small = response
+            .body()
+            .size_hint()
+            .exact()
+            .is_some_and(|size| size <= MAX_BUFFERED_REPLY_BYTES);
         // Such a reply is read whole, so that a secret from the query cannot be split between two
         // chunks.
-        let may_echo = flight.passage.endpoint.query.is_some()
+        let may_echo = call.context.endpoint.query.is_some()
             && media_type(response.headers()).ends_with("json");
-        let flows = !is_small && !may_echo && !flight.reads_results();
-        return flows.then(|| Box::new(Flow::Bytes(Standing::of_status(response.status()))));
+        let is_streamed = !is_small && !may_echo && !call.reads_results();
+        return is_streamed
+            .then(|| Box::new(StreamMode::Bytes(CallStatus::from_http_status(response.status()))));
     }
     // The gateway reads plain UTF-8, and the caller must not be told to read anything else.
     let headers = response.headers_mut();
@@ -82,8 +87,8 @@ fn receive_head(
         headers.remove(CONTENT_TYPE);
         headers.extend(media_type.filter(|it| !it.is_empty()).map(|it| (CONTENT_TYPE, it)));
     }
-    let splitter = || Splitter::new(flight.passage.config.limits.reply_size);
-    is_event_stream(response).then(|| Box::new(Flow::Events(splitter(), Bytes::new())))
+    let splitter = || EventParser::new(call.context.config.limits.reply_size);
+    is_event_stream(response).then(|| Box::new(StreamMode::Events(splitter(), Bytes::new())))
 }
 
 pub(super) fn is_event_stream(response: &Response<Body>) -> bool {
@@ -96,10 +101,10 @@ fn media_type(headers: &HeaderMap) -> &str {
     content_type.and_then(|text| text.split([';', ',']).next()).unwrap_or("").trim()
 }
 
-pub(super) async fn collect(body: &mut Body, passage: &Passage) -> Result<Bytes, Refusal> {
-    let limit = passage.config.limits.reply_size;
+pub(super) async fn collect_body(body: &mut Body, context: &CallContext) -> Result<Bytes, Refusal> {
+    let limit = context.config.limits.reply_size;
     let mut collected = BytesMut::new();
-    while let Some(chunk) = next_chunk(body, passage).await? {
+    while let Some(chunk) = next_chunk(body, context).await? {
         if collected.len() + chunk.len() > limit {
             return Err(too_large("reply", limit));
         }
@@ -113,11 +118,11 @@ pub(super) async fn collect(body: &mut Body, passage: &Passage) -> Result<Bytes,
 
 pub(super) async fn next_chunk(
     body: &mut Body,
-    passage: &Passage,
+    context: &CallContext,
 ) -> Result<Option<Bytes>, Refusal> {
     while let Some(frame) = body.frame().await {
         let frame = frame.map_err(|error| {
-            let (agent, cause) = (&passage.endpoint.agent, root_cause(&*error));
+            let (agent, cause) = (&context.endpoint.agent, root_cause(&*error));
             Refusal::new(Code::NetworkError, format!("`{agent}` broke off the connection: {cause}"))
         })?;
         if let Ok(chunk) = frame.into_data() {
@@ -128,115 +133,119 @@ pub(super) async fn next_chunk(
 }
 
 /// Inspects a complete reply, settles the call, and returns the body that the caller gets.
-async fn read(
-    flight: &mut Flight,
+async fn process_full_reply(
+    call: &mut InFlightCall,
     response: &mut Response<Body>,
     bytes: Bytes,
     exchange: &dyn Exchange,
 ) -> Result<Bytes, Refusal> {
     let status = response.status();
     if exchange.is_opaque() {
-        if flight.reads_results() && status.is_success() {
-            flight.passage.config.limits.check_values(&bytes, "reply")?;
-            let result = lenient::parse(&bytes).and_then(|json| exchange.result(&json.value));
-            flight.screen(result.unwrap_or_default())?;
+        if call.reads_results() && status.is_success() {
+            call.context.config.limits.check_values(&bytes, "reply")?;
+            let result =
+                lenient::parse(&bytes).and_then(|json| exchange.extract_result(&json.value));
+            call.check_result(result.unwrap_or_default())?;
         }
-        flight.finish(by_status(status, &bytes));
+        call.finish(status_from_http(status, &bytes));
         return Ok(bytes);
     }
     if !status.is_success() {
-        flight.conclude(by_status(status, &bytes));
+        call.settle_and_close_chain(status_from_http(status, &bytes));
         // An error page may be anything, and is passed on, unless a client could act on it.
-        flight.passage.config.limits.check_values(&bytes, "reply")?;
+        call.context.config.limits.check_values(&bytes, "reply")?;
         let is_message = |body: &Value| body.get("result").or(body.get("jsonrpc")).is_some();
         if !lenient::parse(&bytes).is_some_and(|body| is_message(&body.value)) {
             return Ok(bytes);
         }
     }
-    let fate = if bytes.is_empty() {
-        Fate::Passed
+    let action = if bytes.is_empty() {
+        MessageAction::Pass
     } else if exchange.expects_response() {
-        inspect(flight, &bytes, exchange).await?
+        inspect(call, &bytes, exchange).await?
     } else if lenient::may_hold_an_object(&bytes) {
-        inspect(flight, &bytes, exchange).await.unwrap_or(Fate::Edited(Vec::new()))
+        inspect(call, &bytes, exchange).await.unwrap_or(MessageAction::Replace(Vec::new()))
     } else {
-        Fate::Passed
+        MessageAction::Pass
     };
-    let edited = match fate {
-        Fate::Passed => None,
-        Fate::Edited(edited) => Some(edited),
-        Fate::Rebuffed(refusal, _) => return Err(refusal),
+    let edited = match action {
+        MessageAction::Pass => None,
+        MessageAction::Replace(edited) => Some(edited),
+        MessageAction::Reject(refusal, _) => return Err(refusal),
     };
-    flight.finish(Standing::new(Outcome::Unknown, "the reply held no answer"));
-    Ok(match (edited, exchange.cached_copies().filter(|_| status.is_success())) {
+    call.finish(CallStatus::new(Outcome::Unknown, "the reply held no answer"));
+    Ok(match (edited, exchange.if_none_match().filter(|_| status.is_success())) {
         (None, _) => bytes,
-        (Some(edited), Some(copies)) => caching::revalidate(response, edited.into(), copies),
+        (Some(edited), Some(if_none_match)) => {
+            caching::revalidate(response, edited.into(), if_none_match)
+        }
         (Some(edited), None) => {
-            caching::forbid(response.headers_mut());
+            caching::forbid_reuse(response.headers_mut());
             edited.into()
         }
     })
 }
 
-fn by_status(status: StatusCode, body: &[u8]) -> Standing {
+fn status_from_http(status: StatusCode, body: &[u8]) -> CallStatus {
     if status.is_success() {
-        return Standing::of_status(status);
+        return CallStatus::from_http_status(status);
     }
-    let start = String::from_utf8_lossy(body.get(..ERROR_COMPARED).unwrap_or(body));
-    let mut standing = Standing::of_status(status);
+    let start = String::from_utf8_lossy(body.get(..ERROR_PREFIX_BYTES).unwrap_or(body));
+    let mut call_status = CallStatus::from_http_status(status);
     // Some servers give every JSON-RPC error the status 400, a crash too.
     if !status.is_server_error() && start.contains("-32603") {
-        standing.summary += ", error -32603";
+        call_status.summary += ", error -32603";
     }
-    standing.saying(Some(&start.replace(['"', ':', ',', '<', '>'], " ").into()))
+    call_status.with_error_text(Some(&start.replace(['"', ':', ',', '<', '>'], " ").into()))
 }
 
 /// What becomes of one message of a reply.
-pub(super) enum Fate {
-    Passed,
-    Edited(Vec<u8>),
+pub(super) enum MessageAction {
+    Pass,
+    Replace(Vec<u8>),
     /// The message is a request that the upstream may not make. The `Outbound` tells it so.
-    Rebuffed(Refusal, Box<Outbound>),
+    Reject(Refusal, Box<Outbound>),
 }
 
 /// Lets the protocol read one message, and acts on what it shows.
 pub(super) async fn inspect(
-    flight: &mut Flight,
+    call: &mut InFlightCall,
     json: &[u8],
     exchange: &dyn Exchange,
-) -> Result<Fate, Refusal> {
-    if !flight.reads_results()
-        && let Some(signal) = exchange.glance(json)
+) -> Result<MessageAction, Refusal> {
+    if !call.reads_results()
+        && let Some(signal) = exchange.peek(json)
     {
-        flight.observe([signal]);
-        return Ok(Fate::Passed);
+        call.apply_signals([signal]);
+        return Ok(MessageAction::Pass);
     }
-    flight.passage.config.limits.check_values(json, "reply")?;
-    Box::pin(inspect_closely(flight, json, exchange)).await
+    call.context.config.limits.check_values(json, "reply")?;
+    Box::pin(parse_and_inspect(call, json, exchange)).await
 }
 
-async fn inspect_closely(
-    flight: &mut Flight,
+async fn parse_and_inspect(
+    call: &mut InFlightCall,
     json: &[u8],
     exchange: &dyn Exchange,
-) -> Result<Fate, Refusal> {
-    let lenient::Parsed { value: mut message, mended } = lenient::parse(json).ok_or_else(|| {
-        let agent = &flight.passage.endpoint.agent;
-        Refusal::new(Code::NetworkError, format!("the reply of `{agent}` is not JSON"))
-    })?;
-    if flight.reads_results()
-        && let Some(result) = exchange.result(&message)
+) -> Result<MessageAction, Refusal> {
+    let lenient::Parsed { value: mut message, repaired } =
+        lenient::parse(json).ok_or_else(|| {
+            let agent = &call.context.endpoint.agent;
+            Refusal::new(Code::NetworkError, format!("the reply of `{agent}` is not JSON"))
+        })?;
+    if call.reads_results()
+        && let Some(result) = exchange.extract_result(&message)
     {
-        flight.screen(result)?;
+        call.check_result(result)?;
     }
-    flight.look_up(exchange.listed(&message)).await?;
-    let reading = exchange.read(&mut message, flight)?;
-    flight.record_ended_tasks(&reading.signals).await;
-    flight.observe(reading.signals);
-    Ok(match reading.rebuff {
-        Some((refusal, answer)) => Fate::Rebuffed(refusal, Box::new(answer)),
-        None if reading.edited => Fate::Edited(message.to_string().into_bytes()),
-        None => mended.map_or(Fate::Passed, Fate::Edited),
+    call.look_up_owned_tasks(exchange.listed_handles(&message)).await?;
+    let inspection = exchange.read(&mut message, call)?;
+    call.record_ended_tasks(&inspection.signals).await;
+    call.apply_signals(inspection.signals);
+    Ok(match inspection.rejection {
+        Some((refusal, answer)) => MessageAction::Reject(refusal, Box::new(answer)),
+        None if inspection.edited => MessageAction::Replace(message.to_string().into_bytes()),
+        None => repaired.map_or(MessageAction::Pass, MessageAction::Replace),
     })
 }
 

@@ -11,14 +11,14 @@ use http::{HeaderMap, HeaderValue, Method, Request, Response};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use hyper_util::client::legacy::connect::capture_connection;
 
-use super::headers::OWN_USER_AGENT;
-use super::network::{self, Client, client, root_cause};
+use super::headers::DEFAULT_USER_AGENT;
+use super::network::{self, Client, build_client, root_cause};
 
-const LARGEST_DOCUMENT: usize = 1 << 20;
+const MAX_DOCUMENT_BYTES: usize = 1 << 20;
 const FETCH_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A server that asks for a longer pause is tried again after this.
-const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
+const MAX_RETRY_AFTER: Duration = Duration::from_secs(3600);
 
 /// Why a request to a service failed.
 #[derive(Debug, Default)]
@@ -51,9 +51,9 @@ impl From<ServiceError> for String {
 /// The HTTP client for services. Its errors name no address, since an address may hold a
 /// credential.
 #[derive(Default)]
-pub(crate) struct Services(OnceLock<Result<Client, String>>);
+pub(crate) struct ServiceClient(OnceLock<Result<Client, String>>);
 
-impl Services {
+impl ServiceClient {
     pub(crate) async fn post(
         &self,
         url: &str,
@@ -62,24 +62,26 @@ impl Services {
         timeout: Duration,
     ) -> Result<Bytes, ServiceError> {
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-        let mut request = request(Method::POST, url, json)?;
+        let mut request = build_request(Method::POST, url, json)?;
         *request.headers_mut() = headers;
-        successful(self.send(request, timeout, LARGEST_DOCUMENT).await?)
+        body_if_success(self.send(request, timeout, MAX_DOCUMENT_BYTES).await?)
     }
 
     pub(crate) async fn send(
         &self,
         mut request: Request<String>,
         timeout: Duration,
-        largest: usize,
+        max_bytes: usize,
     ) -> Result<Response<Bytes>, String> {
-        let client = self.0.get_or_init(|| client(None, false)).as_ref().map_err(String::clone)?;
-        request.headers_mut().entry(USER_AGENT).or_insert(OWN_USER_AGENT);
+        let client =
+            self.0.get_or_init(|| build_client(None, false)).as_ref().map_err(String::clone)?;
+        request.headers_mut().entry(USER_AGENT).or_insert(DEFAULT_USER_AGENT);
         let connection = capture_connection(&mut request);
         let exchange = async {
-            let response = network::exchange(client, request.map(Bytes::from), connection).await;
+            let response =
+                network::send_with_hyper(client, request.map(Bytes::from), connection).await;
             let (head, body) = response.map_err(|error| root_cause(&error))?.into_parts();
-            match Limited::new(body, largest).collect().await {
+            match Limited::new(body, max_bytes).collect().await {
                 Ok(body) => Ok(Response::from_parts(head, body.to_bytes())),
                 Err(error) if error.is::<LengthLimitError>() => {
                     Err("the document is too large".to_owned())
@@ -95,12 +97,13 @@ impl Services {
 
 /// Gets a small document.
 pub(crate) async fn fetch(url: &str) -> Result<Vec<u8>, String> {
-    let request = request(Method::GET, url, String::new())?;
-    let response = Services::default().send(request, FETCH_TIMEOUT, LARGEST_DOCUMENT).await?;
-    Ok(successful(response)?.into())
+    let request = build_request(Method::GET, url, String::new())?;
+    let response =
+        ServiceClient::default().send(request, FETCH_TIMEOUT, MAX_DOCUMENT_BYTES).await?;
+    Ok(body_if_success(response)?.into())
 }
 
-fn request(verb: Method, url: &str, body: String) -> Result<Request<String>, String> {
+fn build_request(verb: Method, url: &str, body: String) -> Result<Request<String>, String> {
     Request::builder()
         .method(verb)
         .uri(url)
@@ -108,20 +111,21 @@ fn request(verb: Method, url: &str, body: String) -> Result<Request<String>, Str
         .map_err(|_| "the address is not valid".to_owned())
 }
 
-fn successful(response: Response<Bytes>) -> Result<Bytes, ServiceError> {
+fn body_if_success(response: Response<Bytes>) -> Result<Bytes, ServiceError> {
     let (head, body) = response.into_parts();
     if head.status.is_success() {
         return Ok(body);
     }
-    let retry_after = head.headers.get(RETRY_AFTER).and_then(|value| pause(value.to_str().ok()?));
+    let retry_after =
+        head.headers.get(RETRY_AFTER).and_then(|value| parse_retry_after(value.to_str().ok()?));
     Err(ServiceError { cause: format!("the server answered {}", head.status), body, retry_after })
 }
 
 /// `Retry-After` is a number of seconds or a date. Some chat services send a fraction.
-fn pause(text: &str) -> Option<Duration> {
+fn parse_retry_after(text: &str) -> Option<Duration> {
     let seconds = text.trim().parse().ok().and_then(|n| Duration::try_from_secs_f64(n).ok());
     let until = || httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).ok();
-    Some(seconds.or_else(until)?.min(LONGEST_PAUSE))
+    Some(seconds.or_else(until)?.min(MAX_RETRY_AFTER))
 }
 
 #[cfg(test)]
@@ -130,9 +134,9 @@ mod tests {
 
     #[test]
     fn retry_after_is_seconds_or_a_date_and_is_bounded() {
-        assert_eq!(pause("7"), Some(Duration::from_secs(7)));
-        assert_eq!(pause("0.5"), Some(Duration::from_millis(500)));
-        assert_eq!(pause("Fri, 31 Dec 9999 23:59:59 GMT"), Some(LONGEST_PAUSE));
-        assert_eq!([pause("-1"), pause("soon")], [None, None]);
+        assert_eq!(parse_retry_after("7"), Some(Duration::from_secs(7)));
+        assert_eq!(parse_retry_after("0.5"), Some(Duration::from_millis(500)));
+        assert_eq!(parse_retry_after("Fri, 31 Dec 9999 23:59:59 GMT"), Some(MAX_RETRY_AFTER));
+        assert_eq!([parse_retry_after("-1"), parse_retry_after("soon")], [None, None]);
     }
 }

@@ -10,45 +10,47 @@ use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Frame;
 use tokio::time::timeout;
 
-use super::relay::{Fate, inspect, next_chunk, too_large};
-use super::view::MOST_ASKS;
-use super::{Body, Flight, headers, send_following_slash};
+use super::relay::{MessageAction, inspect, next_chunk, too_large};
+use super::view::MAX_SERVER_REQUESTS;
+use super::{Body, InFlightCall, headers, send_following_slash_redirect};
 use crate::audit::Outcome;
-use crate::protocol::sse::{Event, Splitter};
-use crate::protocol::{Exchange, Outbound, Standing, lenient};
+use crate::protocol::sse::{Event, EventParser};
+use crate::protocol::{CallStatus, Exchange, Outbound, lenient};
 use crate::refusal::{Code, Refusal};
 use crate::text;
 
 /// A reply that is being streamed. Dropping it closes the connection to the upstream.
-pub(super) struct Stream {
-    pub(super) flight: Box<Flight>,
+pub(super) struct ReplyStream {
+    pub(super) call: Box<InFlightCall>,
     pub(super) body: Body,
     pub(super) exchange: Arc<dyn Exchange>,
-    pub(super) flow: Flow,
+    pub(super) mode: StreamMode,
     /// Whether an event has had an id, by which the caller could ask for the rest.
     pub(super) is_resumable: bool,
 }
 
 /// How a streamed body is relayed.
-pub(super) enum Flow {
+pub(super) enum StreamMode {
     /// The bytes are relayed unread. The call's status is the one that the HTTP status showed.
-    Bytes(Standing),
+    Bytes(CallStatus),
     /// The body is split into server-sent events. The bytes are the input that is not split yet.
-    Events(Splitter, Bytes),
+    Events(EventParser, Bytes),
 }
 
-impl Stream {
+impl ReplyStream {
     pub(super) fn into_body(self) -> Body {
         let frames = stream::unfold(Some(self), |stream| async {
             let mut stream = stream?;
             let next = stream.next().await;
-            stream.flight.catch_up().await;
+            stream.call.flush().await;
             match next {
                 Ok(bytes) => {
-                    let bytes = stream.flight.passage.endpoint.without_fixed_query(bytes?);
+                    let bytes = stream.call.context.endpoint.redact_fixed_query(bytes?);
                     Some((Ok(Frame::data(bytes)), Some(stream)))
                 }
-                Err(refusal) => Some((stream.last_word(refusal).await?.map(Frame::data), None)),
+                Err(refusal) => {
+                    Some((stream.abort_with_final_frame(refusal).await?.map(Frame::data), None))
+                }
             }
         });
         StreamBody::new(frames).boxed_unsync()
@@ -56,26 +58,26 @@ impl Stream {
 
     async fn next(&mut self) -> Result<Option<Bytes>, Refusal> {
         loop {
-            if let Flow::Events(splitter, input) = &mut self.flow {
-                let limit = self.flight.passage.config.limits.reply_size;
+            if let StreamMode::Events(splitter, input) = &mut self.mode {
+                let limit = self.call.context.config.limits.reply_size;
                 if let Some(event) = splitter.next(input).map_err(|_| too_large("event", limit))? {
-                    match self.pass(event).await? {
+                    match self.process_event(event).await? {
                         Some(bytes) => return Ok(Some(bytes)),
                         None => continue,
                     }
                 }
             }
-            match (self.receive().await?, &mut self.flow) {
-                (Some(bytes), Flow::Events(_, input)) => *input = bytes,
-                (Some(bytes), Flow::Bytes(_)) => return Ok(Some(bytes)),
-                (None, flow) => {
-                    if self.is_resumable && !self.flight.settled {
-                        self.flight.observe(self.exchange.read_pause());
+            match (self.receive().await?, &mut self.mode) {
+                (Some(bytes), StreamMode::Events(_, input)) => *input = bytes,
+                (Some(bytes), StreamMode::Bytes(_)) => return Ok(Some(bytes)),
+                (None, mode) => {
+                    if self.is_resumable && !self.call.settled {
+                        self.call.apply_signals(self.exchange.signals_on_pause());
                     }
-                    self.flight.finish(match flow {
-                        Flow::Bytes(by_status) => by_status.clone(),
-                        Flow::Events(..) => {
-                            Standing::new(Outcome::Unknown, "the stream ended early")
+                    self.call.finish(match mode {
+                        StreamMode::Bytes(status) => status.clone(),
+                        StreamMode::Events(..) => {
+                            CallStatus::new(Outcome::Unknown, "the stream ended early")
                         }
                     });
                     return Ok(None);
@@ -85,14 +87,14 @@ impl Stream {
     }
 
     async fn receive(&mut self) -> Result<Option<Bytes>, Refusal> {
-        let idle = self.flight.passage.config.limits.stream_idle;
-        let mut closing = self.flight.passage.gateway.closing.subscribe();
+        let idle = self.call.context.config.limits.stream_idle;
+        let mut closing = self.call.context.gateway.closing.subscribe();
         let received = tokio::select! {
-            received = timeout(idle, next_chunk(&mut self.body, &self.flight.passage)) => received,
-            _ = closing.wait_for(|closing| *closing), if !self.flight.passage.is_work => return Ok(None),
+            received = timeout(idle, next_chunk(&mut self.body, &self.call.context)) => received,
+            _ = closing.wait_for(|closing| *closing), if !self.call.context.blocks_shutdown => return Ok(None),
         };
         received.unwrap_or_else(|_| {
-            let (agent, idle) = (&self.flight.passage.endpoint.agent, text::duration(idle));
+            let (agent, idle) = (&self.call.context.endpoint.agent, text::format_duration(idle));
             Err(Refusal::new(
                 Code::Timeout,
                 format!("`{agent}` sent nothing on its stream for {idle}"),
@@ -101,20 +103,20 @@ impl Stream {
     }
 
     /// Inspects an event and returns the bytes to relay, or `None` if it is not for the caller.
-    async fn pass(&mut self, mut event: Event) -> Result<Option<Bytes>, Refusal> {
+    async fn process_event(&mut self, mut event: Event) -> Result<Option<Bytes>, Refusal> {
         self.is_resumable |= event.has_id();
         if let Some(data) = event.data.as_ref().filter(|data| !data.trim_ascii().is_empty()) {
             // Text such as `ping` or `[DONE]` is not a message, so a `reply_when` cannot check it.
             if !lenient::may_hold_an_object(data) {
-                return Ok(self.flight.passage.args.is_none().then(|| event.encode()));
+                return Ok(self.call.context.args.is_none().then(|| event.encode()));
             }
-            match inspect(&mut self.flight, data, &*self.exchange).await {
-                Ok(Fate::Passed) => {}
-                Ok(Fate::Edited(edited)) => event.data = Some(edited),
-                Ok(Fate::Rebuffed(refusal, answer)) => {
-                    return self.rebuff(refusal, answer).await.map(|()| None);
+            match inspect(&mut self.call, data, &*self.exchange).await {
+                Ok(MessageAction::Pass) => {}
+                Ok(MessageAction::Replace(edited)) => event.data = Some(edited),
+                Ok(MessageAction::Reject(refusal, answer)) => {
+                    return self.reject(refusal, answer).await.map(|()| None);
                 }
-                Err(refusal) if refusal.code == Code::NetworkError && event.is_foreign() => {
+                Err(refusal) if refusal.code == Code::NetworkError && event.has_unknown_type() => {
                     return Ok(None);
                 }
                 Err(refusal) => return Err(refusal),
@@ -125,18 +127,23 @@ impl Stream {
 
     /// Sends the upstream the refusal of its request. It waits for an answer, so if that cannot be
     /// delivered, the call ends.
-    async fn rebuff(&mut self, refusal: Refusal, mut answer: Box<Outbound>) -> Result<(), Refusal> {
-        if *self.flight.asks.get_mut() > MOST_ASKS {
+    async fn reject(&mut self, refusal: Refusal, mut answer: Box<Outbound>) -> Result<(), Refusal> {
+        if *self.call.server_requests.get_mut() > MAX_SERVER_REQUESTS {
             return Err(refusal);
         }
-        let passage = &self.flight.passage;
-        if let Some(posting) = &passage.posting
-            && let Some(stable) = passage.config.endpoint(&passage.endpoint.agent)
+        let context = &self.call.context;
+        if let Some(assignment) = &context.assignment
+            && let Some(stable) = context.config.endpoint(&context.endpoint.agent)
         {
-            posting.divert(stable, &mut answer);
+            assignment.divert(stable, &mut answer);
         }
-        headers::for_upstream(&mut answer.headers, &HeaderMap::new(), passage, None)?;
-        match timeout(passage.endpoint.timeout, send_following_slash(passage, answer, None)).await {
+        headers::add_upstream_headers(&mut answer.headers, &HeaderMap::new(), context, None)?;
+        match timeout(
+            context.endpoint.timeout,
+            send_following_slash_redirect(context, answer, None),
+        )
+        .await
+        {
             Ok(Ok(response)) if response.status().is_success() => Ok(()),
             _ => Err(refusal),
         }
@@ -144,18 +151,18 @@ impl Stream {
 
     /// Aborts the call and returns the stream's last frame. An event stream ends with an error
     /// event. Plain bytes can only be cut off, which the caller notices.
-    async fn last_word(
+    async fn abort_with_final_frame(
         mut self,
         refusal: Refusal,
     ) -> Option<Result<Bytes, Box<dyn Error + Send + Sync>>> {
         // A stream that owes no answer just ends, and its client opens another.
-        let owes_an_answer = !self.flight.settled;
-        let refusal = self.flight.abort(Outcome::Unknown, refusal).await;
-        let passage = &self.flight.passage;
-        match self.flow {
-            Flow::Bytes(_) => Some(Err(refusal.cause.into())),
-            Flow::Events(..) => {
-                owes_an_answer.then(|| Ok(passage.form.last_event(&refusal, passage.id)))
+        let is_unsettled = !self.call.settled;
+        let refusal = self.call.abort(Outcome::Unknown, refusal).await;
+        let context = &self.call.context;
+        match self.mode {
+            StreamMode::Bytes(_) => Some(Err(refusal.cause.into())),
+            StreamMode::Events(..) => {
+                is_unsettled.then(|| Ok(context.error_format.error_event(&refusal, context.id)))
             }
         }
     }

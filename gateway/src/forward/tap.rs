@@ -11,30 +11,30 @@ use hyper::body::{Body as _, Frame};
 use serde_json::Value;
 
 use super::relay::is_event_stream;
-use super::{Body, Passage, whole};
+use super::{Body, CallContext, full_body};
 use crate::config::Capability;
-use crate::protocol::prose::Piece;
-use crate::protocol::sse::Splitter;
-use crate::protocol::{Exchange, lenient, prose};
+use crate::protocol::model_text::DisclosedValue;
+use crate::protocol::sse::EventParser;
+use crate::protocol::{Exchange, lenient, model_text};
 
 /// The fuzzer's access to the reply of one call.
 pub struct Tap {
-    pub(super) passage: Arc<Passage>,
+    pub(super) context: Arc<CallContext>,
     pub(super) exchange: Arc<dyn Exchange>,
 }
 
 /// One message, as the upstream sent it.
-pub struct Heard {
+pub struct TappedMessage {
     /// What a model would read.
     pub prose: String,
-    pub pieces: Vec<Piece>,
+    pub pieces: Vec<DisclosedValue>,
     pub is_planted: bool,
 }
 
-type Listener = Box<dyn FnMut(Heard) + Send>;
+type Listener = Box<dyn FnMut(TappedMessage) + Send>;
 
 struct Editor {
-    passage: Arc<Passage>,
+    context: Arc<CallContext>,
     /// Whether the content type says that the reply is text, though perhaps not in UTF-8.
     is_text: bool,
     exchange: Arc<dyn Exchange>,
@@ -43,31 +43,31 @@ struct Editor {
 }
 
 impl Tap {
-    pub fn call(&self) -> String {
-        self.passage.id.to_string()
+    pub fn call_id(&self) -> String {
+        self.context.id.to_string()
     }
 
     pub fn task(&self) -> &str {
-        &self.passage.chain.task
+        &self.context.chain.task
     }
 
     pub fn agent(&self) -> &str {
-        &self.passage.endpoint.agent
+        &self.context.endpoint.agent
     }
 
     pub fn capability(&self) -> Option<&Arc<Capability>> {
-        self.passage.capability.as_ref()
+        self.context.capability.as_ref()
     }
 
     /// Whether the call is for a card, a list or a handshake, which may come without a chain.
     pub fn is_discovery(&self) -> bool {
-        !self.passage.is_work
+        !self.context.blocks_shutdown
     }
 
     /// Shows each message of `response` to `listener`. `plant` is a text to add to the result or,
     /// if it comes with a capability, to that capability's description. It goes where the reply has
     /// prose already, so that the reply keeps its shape.
-    pub async fn open(
+    pub async fn intercept(
         self,
         response: Response<Body>,
         plant: Option<(String, Option<Arc<Capability>>)>,
@@ -75,16 +75,16 @@ impl Tap {
     ) -> Response<Body> {
         let is_stream = is_event_stream(&response);
         let (mut head, body) = response.into_parts();
-        let limit = self.passage.config.limits.reply_size;
+        let limit = self.context.config.limits.reply_size;
         let plant = plant.filter(|_| head.status.is_success());
         let media_type =
             head.headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok()).unwrap_or("");
         let is_text = media_type.starts_with("text/") || media_type.contains("json");
-        let Self { passage, exchange } = self;
-        let mut editor = Editor { passage, is_text, exchange, plant, listener };
+        let Self { context, exchange } = self;
+        let mut editor = Editor { context, is_text, exchange, plant, listener };
         head.headers.remove(CONTENT_LENGTH);
         if is_stream {
-            let mut splitter = Splitter::new(limit);
+            let mut splitter = EventParser::new(limit);
             let events = body.into_data_stream().map(move |chunk| {
                 let (mut chunk, mut passed) = (chunk?, BytesMut::new());
                 while let Some(mut event) =
@@ -106,7 +106,7 @@ impl Tap {
                 None => {
                     return Response::from_parts(
                         head,
-                        whole(editor.edit(&read).map_or(read.freeze(), Bytes::from)),
+                        full_body(editor.edit(&read).map_or(read.freeze(), Bytes::from)),
                     );
                 }
                 Some(Err(error)) => break Some(Err(error)),
@@ -118,10 +118,10 @@ impl Tap {
         };
         // The reply is too large or was cut off. It is passed on unchanged, for the gateway to
         // handle.
-        let again = stream::iter([Ok(read.freeze())].into_iter().chain(failure)).chain(chunks);
+        let replayed = stream::iter([Ok(read.freeze())].into_iter().chain(failure)).chain(chunks);
         Response::from_parts(
             head,
-            StreamBody::new(again.map(|chunk| chunk.map(Frame::data))).boxed_unsync(),
+            StreamBody::new(replayed.map(|chunk| chunk.map(Frame::data))).boxed_unsync(),
         )
     }
 }
@@ -139,17 +139,18 @@ impl Editor {
             Some(parsed) => (parsed.value, true),
             None => (Value::from(text), false),
         };
-        let redact = self.passage.capability.as_ref().map_or(&[][..], |own| &own.redact);
-        let pieces = prose::pieces(&message, self.passage.endpoint.protocol, redact);
-        let prose = prose::of(&message);
+        let redact =
+            self.context.capability.as_ref().map_or(&[][..], |capability| &capability.redact);
+        let pieces = model_text::disclosed_values(&message, self.context.endpoint.protocol, redact);
+        let prose = model_text::extract(&message);
         let is_planted = is_utf8
             && self.plant.as_ref().is_some_and(|(text, described)| match described {
                 Some(capability) => {
-                    self.exchange.plant_in_description(&mut message, capability, text)
+                    self.exchange.inject_into_description(&mut message, capability, text)
                 }
-                None => self.exchange.plant(&mut message, text),
+                None => self.exchange.inject_text(&mut message, text),
             });
-        (self.listener)(Heard { prose, pieces, is_planted });
+        (self.listener)(TappedMessage { prose, pieces, is_planted });
         if !is_planted {
             return None;
         }

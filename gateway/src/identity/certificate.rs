@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use rustls::pki_types::{CertificateDer, UnixTime};
 
-use super::refuse;
+use super::unauthenticated;
 use crate::config::tls::ServerTls;
 use crate::refusal::Refusal;
 
-const VERIFIED_FOR: Duration = Duration::from_secs(10);
+const REVERIFY_INTERVAL: Duration = Duration::from_secs(10);
 
 /// The certificate that a caller presented on a connection.
 pub(crate) struct Certificate {
@@ -35,12 +35,15 @@ impl Certificate {
     /// The certificate's DNS and URI names, if it is still valid under `tls`.
     pub(crate) fn names(&self, tls: &ServerTls) -> Result<&[String], Refusal> {
         let mut verified = self.verified.lock();
-        if verified.0.elapsed() > VERIFIED_FOR || !Arc::ptr_eq(&verified.1.config, &tls.config) {
+        if verified.0.elapsed() > REVERIFY_INTERVAL || !Arc::ptr_eq(&verified.1.config, &tls.config)
+        {
             let verify =
                 |(leaf, rest)| tls.verifier.verify_client_cert(leaf, rest, UnixTime::now()).ok();
-            let is_asked_for = tls.verifier.offer_client_auth();
-            let good = self.chain.split_first().filter(|_| is_asked_for).and_then(verify);
-            good.ok_or_else(|| refuse("the certificate has expired, or is no longer trusted"))?;
+            let offers_client_auth = tls.verifier.offer_client_auth();
+            let valid = self.chain.split_first().filter(|_| offers_client_auth).and_then(verify);
+            valid.ok_or_else(|| {
+                unauthenticated("the certificate has expired, or is no longer trusted")
+            })?;
             *verified = (Instant::now(), tls.clone());
         }
         Ok(&self.names)

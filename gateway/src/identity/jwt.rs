@@ -7,7 +7,7 @@ use jsonwebtoken::{Header, Validation};
 use serde_json::Value;
 
 use super::key_set::{Key, KeySet};
-use super::{User, refuse};
+use super::{User, unauthenticated};
 use crate::config::Shape;
 use crate::json::Object;
 use crate::policy::fits_shape;
@@ -18,7 +18,7 @@ pub(crate) const PATTERN: &str = r"eyJ[A-Za-z0-9_-]+\.eyJ[A-Za-z0-9_-]+\.[A-Za-z
 /// Synchronized clocks differ by far less than this.
 const CLOCK_LEEWAY: u64 = 10;
 const SCOPE_CLAIMS: &[&str] = &["scope", "scp"];
-const LONGEST_SUBJECT: usize = 256;
+const MAX_SUBJECT_BYTES: usize = 256;
 
 /// A trusted issuer of JWTs, and what its tokens must contain.
 #[derive(Clone)]
@@ -48,7 +48,7 @@ pub(super) enum Purpose {
 }
 
 /// The kind of a JWT. An issuer signs every kind with the same keys.
-enum Kind {
+enum TokenKind {
     Access,
     Id,
     /// Any other kind, such as a logout or a refresh token.
@@ -78,7 +78,7 @@ impl Issuer {
     }
 
     /// Whether the claims have this issuer, one of its audiences and every value in `match`.
-    pub(super) fn is_for(&self, claims: &Object) -> bool {
+    pub(super) fn matches_claims(&self, claims: &Object) -> bool {
         let audiences = match claims.get("aud") {
             Some(Value::Array(several)) if !several.is_empty() => several.as_slice(),
             // Amazon Cognito's access tokens name only the client that they were issued to.
@@ -90,48 +90,52 @@ impl Issuer {
         };
         claims.get("iss").is_some_and(|issuer| *issuer == self.name)
             && self.audiences.iter().any(|ours| audiences.iter().any(|theirs| theirs == ours))
-            && self.matches.iter().all(|(name, wanted)| has(claims, name, wanted))
+            && self.matches.iter().all(|(name, expected)| has_claim(claims, name, expected))
     }
 
     pub(super) async fn verify(&self, token: &str, purpose: Purpose) -> Result<User, Refusal> {
-        let header =
-            jsonwebtoken::decode_header(token).map_err(|_| refuse("this is not a signed JWT"))?;
+        let header = jsonwebtoken::decode_header(token)
+            .map_err(|_| unauthenticated("this is not a signed JWT"))?;
         if header.crit.as_ref().is_some_and(|extensions| !extensions.is_empty()) {
-            return Err(refuse("the JWT needs an extension that the gateway does not know"));
+            return Err(unauthenticated(
+                "the JWT needs an extension that the gateway does not know",
+            ));
         }
         let keys = self.keys.current().await?;
         let mut verified = decode(token, &header, &keys);
         // The issuer may have begun to use a new key.
         if verified.is_none() && !keys.iter().any(|key| key.id.is_some() && key.id == header.kid) {
-            verified = decode(token, &header, &self.keys.renewed().await?);
+            verified = decode(token, &header, &self.keys.refresh().await?);
         }
-        let claims =
-            verified.ok_or_else(|| refuse("the JWT is not signed by a key of its issuer"))??;
-        match kind_of(&header, &claims) {
-            Kind::Access => {}
-            Kind::Id if purpose == Purpose::NamesUser => {}
-            Kind::Id => return Err(refuse("the JWT is an ID token: send the access token")),
-            Kind::Other => return Err(refuse("the JWT is not an access token")),
+        let claims = verified
+            .ok_or_else(|| unauthenticated("the JWT is not signed by a key of its issuer"))??;
+        match token_kind(&header, &claims) {
+            TokenKind::Access => {}
+            TokenKind::Id if purpose == Purpose::NamesUser => {}
+            TokenKind::Id => {
+                return Err(unauthenticated("the JWT is an ID token: send the access token"));
+            }
+            TokenKind::Other => return Err(unauthenticated("the JWT is not an access token")),
         }
-        if !self.is_for(&claims) {
-            return Err(refuse("the JWT is from another issuer, or for another audience"));
+        if !self.matches_claims(&claims) {
+            return Err(unauthenticated("the JWT is from another issuer, or for another audience"));
         }
-        self.user(claims)
+        self.user_from_claims(claims)
     }
 
-    fn user(&self, mut claims: Object) -> Result<User, Refusal> {
+    fn user_from_claims(&self, mut claims: Object) -> Result<User, Refusal> {
         if claims.contains_key("cnf") {
-            return Err(refuse(
+            return Err(unauthenticated(
                 "the JWT is bound to a key (its `cnf` claim), which the gateway cannot check",
             ));
         }
         let subject = match claims.get(&self.subject_claim) {
-            Some(Value::String(text)) if (1..=LONGEST_SUBJECT).contains(&text.len()) => {
+            Some(Value::String(text)) if (1..=MAX_SUBJECT_BYTES).contains(&text.len()) => {
                 text.clone()
             }
             Some(Value::Number(number)) => number.to_string(),
             _ => {
-                return Err(refuse(format!(
+                return Err(unauthenticated(format!(
                     "the JWT has no usable `{}` to name its user",
                     self.subject_claim
                 )));
@@ -139,7 +143,9 @@ impl Issuer {
         };
         let subject = format!("{}{subject}", self.subject_prefix.as_deref().unwrap_or(""));
         if self.foreign_prefixes.iter().any(|prefix| subject.starts_with(prefix)) {
-            return Err(refuse("the JWT's user has a name that belongs to another issuer"));
+            return Err(unauthenticated(
+                "the JWT's user has a name that belongs to another issuer",
+            ));
         }
         let mut kept = Object::new();
         for (name, shape) in &self.claims {
@@ -147,7 +153,7 @@ impl Issuer {
             let value = claims.swap_remove(name).unwrap_or_default();
             // If a mistyped claim were just dropped, it would look absent to a `forbid`.
             if !value.is_null() && !fits_shape(shape, &value) {
-                return Err(refuse(format!(
+                return Err(unauthenticated(format!(
                     "the JWT's `{name}` does not have the type that the `claims` setting declares"
                 )));
             }
@@ -158,26 +164,26 @@ impl Issuer {
 }
 
 /// Whether the claim is `wanted`, or is a list of values or of scopes that holds it.
-fn has(claims: &Object, name: &str, wanted: &Value) -> bool {
+fn has_claim(claims: &Object, name: &str, expected: &Value) -> bool {
     // Keycloak has its roles in `realm_access.roles`.
     let nested = || {
         let mut path = name.split('.');
         let first = claims.get(path.next()?)?;
         path.try_fold(first, |value, key| value.get(key))
     };
-    match (claims.get(name).or_else(nested), wanted) {
+    match (claims.get(name).or_else(nested), expected) {
         (Some(Value::Array(granted)), Value::String(needed)) if SCOPE_CLAIMS.contains(&name) => {
             needed.split(' ').all(|scope| granted.iter().any(|own| own == scope))
         }
-        (Some(Value::Array(values)), _) => values.contains(wanted),
+        (Some(Value::Array(values)), _) => values.contains(expected),
         (Some(Value::String(granted)), Value::String(needed)) if SCOPE_CLAIMS.contains(&name) => {
             needed.split(' ').all(|scope| granted.split(' ').any(|own| own == scope))
         }
-        (value, _) => value == Some(wanted),
+        (value, _) => value == Some(expected),
     }
 }
 
-fn kind_of(header: &Header, claims: &Object) -> Kind {
+fn token_kind(header: &Header, claims: &Object) -> TokenKind {
     let media_type = header.typ.as_deref().unwrap_or("").to_lowercase();
     let media_type = media_type.trim_start_matches("application/");
     // Cognito says what it is in `token_use`, Keycloak in `typ`, and others in these.
@@ -186,16 +192,16 @@ fn kind_of(header: &Header, claims: &Object) -> Kind {
         .find_map(|name| claims.get(*name)?.as_str());
     let has_any = |names: &[&str]| names.iter().any(|name| claims.contains_key(*name));
     match (media_type, stated.unwrap_or("").to_lowercase().trim_end_matches("_token")) {
-        (_, "logout" | "refresh" | "offline") => Kind::Other,
-        _ if claims.get("events").is_some_and(Value::is_object) => Kind::Other,
-        ("id_token+jwt" | "id+jwt" | "id_token" | "id", _) | (_, "id") => Kind::Id,
-        (access, _) if access == "at+jwt" || access.ends_with("-at+jwt") => Kind::Access,
-        (other, _) if other.ends_with("+jwt") => Kind::Other,
-        _ if has_any(&["at_hash", "c_hash", "s_hash"]) => Kind::Id,
+        (_, "logout" | "refresh" | "offline") => TokenKind::Other,
+        _ if claims.get("events").is_some_and(Value::is_object) => TokenKind::Other,
+        ("id_token+jwt" | "id+jwt" | "id_token" | "id", _) | (_, "id") => TokenKind::Id,
+        (access, _) if access == "at+jwt" || access.ends_with("-at+jwt") => TokenKind::Access,
+        (other, _) if other.ends_with("+jwt") => TokenKind::Other,
+        _ if has_any(&["at_hash", "c_hash", "s_hash"]) => TokenKind::Id,
         // Some issuers copy the login's `nonce` into access tokens too.
-        (_, "access" | "bearer") => Kind::Access,
-        _ if has_any(&["nonce"]) && !has_any(SCOPE_CLAIMS) => Kind::Id,
-        _ => Kind::Access,
+        (_, "access" | "bearer") => TokenKind::Access,
+        _ if has_any(&["nonce"]) && !has_any(SCOPE_CLAIMS) => TokenKind::Id,
+        _ => TokenKind::Access,
     }
 }
 
@@ -216,6 +222,6 @@ fn decode(token: &str, header: &Header, keys: &[Key]) -> Option<Result<Object, R
                 _ => return None,
             },
         };
-        Some(Err(refuse(cause)))
+        Some(Err(unauthenticated(cause)))
     })
 }

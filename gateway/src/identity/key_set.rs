@@ -19,7 +19,7 @@ const FRESH_FOR: Duration = Duration::from_secs(300);
 /// How long a withdrawn key can still be accepted while the issuer cannot be reached.
 const USABLE_FOR: Duration = Duration::from_secs(3600);
 /// Anyone can send a token with an unknown key id, and must not be able to flood the issuer.
-const BETWEEN_LOADS: Duration = Duration::from_secs(1);
+const MIN_LOAD_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(PartialEq)]
 pub(crate) enum KeySource {
@@ -32,14 +32,14 @@ pub(crate) struct KeySet {
     source: KeySource,
     loaded: Mutex<Option<(Instant, Arc<[Key]>)>>,
     /// The lock is held during a load, so that one load serves all who wait.
-    tries: tokio::sync::Mutex<Tries>,
+    attempts: tokio::sync::Mutex<LoadAttempts>,
     /// The last load failed.
     is_down: AtomicBool,
 }
 
 /// The start times of loads. A load is left incomplete if the caller that drives it disconnects.
 #[derive(Default)]
-struct Tries {
+struct LoadAttempts {
     latest: Option<Instant>,
     completed: Option<Instant>,
 }
@@ -61,7 +61,7 @@ impl Key {
 impl KeySet {
     /// The key set for `source`. Keys from a URL are shared, so that a reload while the issuer is
     /// down does not lose them.
-    pub(crate) fn of(source: KeySource) -> Arc<Self> {
+    pub(crate) fn for_source(source: KeySource) -> Arc<Self> {
         static BY_URL: Mutex<Vec<Weak<KeySet>>> = Mutex::new(Vec::new());
         let mut known = BY_URL.lock();
         known.retain(|set| set.strong_count() > 0);
@@ -70,7 +70,7 @@ impl KeySet {
             let set = Arc::new(Self {
                 source,
                 loaded: Mutex::default(),
-                tries: Default::default(),
+                attempts: Default::default(),
                 is_down: AtomicBool::new(false),
             });
             if matches!(set.source, KeySource::Url(_)) {
@@ -86,7 +86,7 @@ impl KeySet {
 
     /// The cached keys. This waits for a load only if none are usable.
     pub(super) async fn current(&self) -> Result<Arc<[Key]>, Refusal> {
-        match self.younger_than(USABLE_FOR) {
+        match self.cached_within(USABLE_FOR) {
             Some(keys) => Ok(keys),
             None => self.load_now().await,
         }
@@ -94,18 +94,18 @@ impl KeySet {
 
     /// Reloads the keys for a token with an unknown key id. An issuer that is down is not waited
     /// for.
-    pub(super) async fn renewed(&self) -> Result<Arc<[Key]>, Refusal> {
-        match self.younger_than(USABLE_FOR) {
+    pub(super) async fn refresh(&self) -> Result<Arc<[Key]>, Refusal> {
+        match self.cached_within(USABLE_FOR) {
             Some(keys) if self.is_down.load(Ordering::Relaxed) => Ok(keys),
             _ => self.load_now().await,
         }
     }
 
     /// Reloads stale keys in the background. Keys that nobody has needed yet are left alone.
-    pub(super) fn renew_if_due(self: &Arc<Self>) {
+    pub(super) fn refresh_if_stale(self: &Arc<Self>) {
         let is_old =
             self.loaded.lock().as_ref().is_some_and(|(when, _)| when.elapsed() >= FRESH_FOR);
-        if (is_old || self.is_down.load(Ordering::Relaxed)) && self.tries.try_lock().is_ok() {
+        if (is_old || self.is_down.load(Ordering::Relaxed)) && self.attempts.try_lock().is_ok() {
             let set = Arc::clone(self);
             tokio::spawn(async move { set.load_now().await });
         }
@@ -113,12 +113,14 @@ impl KeySet {
 
     /// The keys as of a load that began after this call did.
     async fn load_now(&self) -> Result<Arc<[Key]>, Refusal> {
-        let asked = Instant::now();
-        let mut tries = self.tries.lock().await;
-        if tries.completed.is_none_or(|began| began < asked) {
-            tokio::time::sleep_until(tries.latest.map_or(asked, |began| began + BETWEEN_LOADS))
-                .await;
-            tries.latest = Some(Instant::now());
+        let requested_at = Instant::now();
+        let mut attempts = self.attempts.lock().await;
+        if attempts.completed.is_none_or(|began| began < requested_at) {
+            tokio::time::sleep_until(
+                attempts.latest.map_or(requested_at, |began| began + MIN_LOAD_INTERVAL),
+            )
+            .await;
+            attempts.latest = Some(Instant::now());
             let loaded = self.load().await;
             let was_down = self.is_down.swap(loaded.is_err(), Ordering::Relaxed);
             match loaded {
@@ -126,14 +128,14 @@ impl KeySet {
                 Err(_) if was_down => {}
                 Err(cause) => tracing::warn!("cannot load an issuer's keys: {cause}"),
             }
-            tries.completed = tries.latest;
+            attempts.completed = attempts.latest;
         }
-        self.younger_than(USABLE_FOR).ok_or_else(|| {
+        self.cached_within(USABLE_FOR).ok_or_else(|| {
             Refusal::new(Code::Unavailable, "the keys of the JWT's issuer cannot be loaded")
         })
     }
 
-    fn younger_than(&self, age: Duration) -> Option<Arc<[Key]>> {
+    fn cached_within(&self, age: Duration) -> Option<Arc<[Key]>> {
         self.loaded.lock().clone().filter(|(when, _)| when.elapsed() < age).map(|(_, keys)| keys)
     }
 
@@ -146,7 +148,7 @@ impl KeySet {
 }
 
 fn read_file(path: &Path) -> Result<Arc<[Key]>, String> {
-    parse(Source::read(path).map_err(|problem| problem.to_string())?.text().as_bytes())
+    parse(Source::read(path).map_err(|diagnostic| diagnostic.to_string())?.text().as_bytes())
 }
 
 /// Parses a JWKS document. It skips keys that are not public signing keys, which a set may well
@@ -188,23 +190,23 @@ mod tests {
     async fn old_keys_are_renewed_in_the_background_and_no_call_waits_for_that() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("keys.json");
-        let set = KeySet::of(KeySource::File(path.clone()));
+        let set = KeySet::for_source(KeySource::File(path.clone()));
         let long_ago = Instant::now() - FRESH_FOR;
         *set.loaded.lock() = Some((long_ago, Arc::default()));
         let is_answered_at_once =
             |keys: Option<Result<_, _>>| keys.is_some_and(|keys| keys.is_ok());
         assert!(is_answered_at_once(set.current().now_or_never()));
 
-        set.renew_if_due();
+        set.refresh_if_stale();
         while !set.is_down.load(Ordering::Relaxed) {
             tokio::task::yield_now().await;
         }
         assert!(is_answered_at_once(set.current().now_or_never()));
-        assert!(is_answered_at_once(set.renewed().now_or_never()));
+        assert!(is_answered_at_once(set.refresh().now_or_never()));
 
         std::fs::write(path, r#"{"keys": []}"#).unwrap();
-        while set.younger_than(FRESH_FOR).is_none() {
-            set.renew_if_due();
+        while set.cached_within(FRESH_FOR).is_none() {
+            set.refresh_if_stale();
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
     }

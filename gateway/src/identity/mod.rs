@@ -16,10 +16,10 @@ use self::jwt::Purpose;
 pub(crate) use self::jwt::{Issuer, PATTERN as JWT_PATTERN};
 pub(crate) use self::key_set::{KeySet, KeySource};
 use crate::config::Name;
+use crate::fast_hash::FastMap;
 use crate::header;
 use crate::json::Object;
 use crate::refusal::{Code, Refusal};
-use crate::table::Table;
 
 /// An agent whose credential was accepted.
 #[derive(Debug, Clone)]
@@ -46,7 +46,7 @@ impl From<Name> for Caller {
 #[derive(Default, Clone)]
 pub(crate) struct Credentials {
     /// Keyed by digest, so that the time a look-up takes says nothing about any token.
-    tokens: Table<[u8; 32], Caller>,
+    tokens: FastMap<[u8; 32], Caller>,
     certificates: HashMap<String, Name>,
     pub(crate) issuers: Vec<(Name, Issuer)>,
     /// The issuer that verifies `Reach-Subject`, for each agent that may send that header.
@@ -57,24 +57,24 @@ pub(crate) struct Credentials {
 impl Credentials {
     /// Adds a bearer token. Returns the agent that had it before, if any.
     pub(crate) fn add_token(&mut self, token: &str, caller: Caller) -> Option<Name> {
-        self.tokens.insert(digest_of(token), caller).map(|earlier| earlier.agent)
+        self.tokens.insert(token_digest(token), caller).map(|earlier| earlier.agent)
     }
 
     /// Adds a certificate name. Returns the agent that had it before, if any.
     pub(crate) fn add_certificate(&mut self, name: &str, agent: Name) -> Option<Name> {
-        self.certificates.insert(normal_name(name), agent)
+        self.certificates.insert(normalize_name(name), agent)
     }
 
-    pub(crate) fn renew_keys_that_are_due(&self) {
-        let of_callers = self.issuers.iter().map(|(_, issuer)| issuer);
-        for issuer in of_callers.chain(self.subject_issuers.values()) {
-            issuer.keys.renew_if_due();
+    pub(crate) fn refresh_stale_keys(&self) {
+        let caller_issuers = self.issuers.iter().map(|(_, issuer)| issuer);
+        for issuer in caller_issuers.chain(self.subject_issuers.values()) {
+            issuer.keys.refresh_if_stale();
         }
     }
 
     /// Authenticates a request. `certificate` has the names in the caller's certificate, which TLS
     /// has verified.
-    pub(crate) async fn identify(
+    pub(crate) async fn authenticate(
         &self,
         headers: &HeaderMap,
         certificate: Option<&[String]>,
@@ -82,85 +82,89 @@ impl Credentials {
         let mut named = certificate
             .into_iter()
             .flatten()
-            .filter_map(|n| self.certificates.get(&normal_name(n)));
-        let authorization = header::single(headers, AUTHORIZATION).map_err(refuse)?;
+            .filter_map(|n| self.certificates.get(&normalize_name(n)));
+        let authorization =
+            header::single_value(headers, AUTHORIZATION).map_err(unauthenticated)?;
         let caller = match (authorization, named.clone().next()) {
-            (Some(value), _) => self.bearer(value).await?,
+            (Some(value), _) => self.authenticate_bearer(value).await?,
             (None, Some(agent)) => agent.clone().into(),
             (None, None) if certificate.is_some() => {
-                return Err(refuse("the certificate belongs to no agent"));
+                return Err(unauthenticated("the certificate belongs to no agent"));
             }
             (None, None) => self
                 .anonymous
                 .clone()
-                .ok_or_else(|| refuse("the request has no credential"))?
+                .ok_or_else(|| unauthenticated("the request has no credential"))?
                 .into(),
         };
         if named.any(|agent| *agent != caller.agent) {
-            return Err(refuse("the request's credentials belong to different agents"));
+            return Err(unauthenticated("the request's credentials belong to different agents"));
         }
         Ok(caller)
     }
 
     /// The user in the `Reach-Subject` of an agent that starts chains.
-    pub(crate) async fn subject(
+    pub(crate) async fn verify_subject(
         &self,
         agent: &str,
         headers: &HeaderMap,
     ) -> Result<Option<User>, Refusal> {
-        let Some(value) = header::single(headers, "reach-subject").map_err(refuse)? else {
+        let Some(value) =
+            header::single_value(headers, "reach-subject").map_err(unauthenticated)?
+        else {
             return Ok(None);
         };
         let issuer = self.subject_issuers.get(agent);
         let issuer = issuer.ok_or_else(|| {
-            refuse(format!(
+            unauthenticated(format!(
                 "`{agent}` has no `subject_jwt` setting, so its `Reach-Subject` cannot be verified"
             ))
         })?;
         let user =
-            Box::pin(issuer.verify(without_scheme(value).unwrap_or(value), Purpose::NamesUser))
-                .await;
+            Box::pin(issuer.verify(bearer_token(value).unwrap_or(value), Purpose::NamesUser)).await;
         user.map(Some).map_err(|refusal| Refusal {
             cause: format!("`Reach-Subject`: {}", refusal.cause),
             ..refusal
         })
     }
 
-    async fn bearer(&self, value: &str) -> Result<Caller, Refusal> {
-        let token =
-            without_scheme(value).ok_or_else(|| refuse("the credential is not a bearer token"))?;
-        if let Some(caller) = self.tokens.get(&digest_of(token)) {
+    async fn authenticate_bearer(&self, value: &str) -> Result<Caller, Refusal> {
+        let token = bearer_token(value)
+            .ok_or_else(|| unauthenticated("the credential is not a bearer token"))?;
+        if let Some(caller) = self.tokens.get(&token_digest(token)) {
             return Ok(caller.clone());
         }
         let claims = jwt::unverified_claims(token).filter(|_| !self.issuers.is_empty());
-        let claims = claims.ok_or_else(|| refuse("the token belongs to no agent"))?;
-        let mut fitting = self.issuers.iter().filter(|(_, issuer)| issuer.is_for(&claims));
-        match (fitting.next(), fitting.next()) {
+        let claims = claims.ok_or_else(|| unauthenticated("the token belongs to no agent"))?;
+        let mut matching = self.issuers.iter().filter(|(_, issuer)| issuer.matches_claims(&claims));
+        match (matching.next(), matching.next()) {
             (Some((agent, issuer)), None) => Ok(Caller {
                 agent: agent.clone(),
                 user: Box::pin(issuer.verify(token, Purpose::Authenticates)).await?,
             }),
-            (None, _) => Err(refuse("the JWT's issuer, audience and claims match no agent")),
-            (Some(_), Some(_)) => Err(refuse("the JWT matches more than one agent")),
+            (None, _) => {
+                Err(unauthenticated("the JWT's issuer, audience and claims match no agent"))
+            }
+            (Some(_), Some(_)) => Err(unauthenticated("the JWT matches more than one agent")),
         }
     }
 }
 
 /// The token in a `Bearer <token>` header value.
-pub(crate) fn without_scheme(value: &str) -> Option<&str> {
+pub(crate) fn bearer_token(value: &str) -> Option<&str> {
     let (scheme, token) = value.split_once(' ')?;
     scheme.eq_ignore_ascii_case("bearer").then_some(token.trim())
 }
 
 /// Case matters in the path of a SPIFFE id, and not in a DNS name.
-fn normal_name(name: &str) -> String {
+fn normalize_name(name: &str) -> String {
     if name.contains("://") { name.to_owned() } else { name.to_ascii_lowercase() }
 }
 
-pub(crate) fn digest_of(token: &str) -> [u8; 32] {
+pub(crate) fn token_digest(token: &str) -> [u8; 32] {
     Sha256::digest(token).into()
 }
 
-fn refuse(cause: impl Into<String>) -> Refusal {
+fn unauthenticated(cause: impl Into<String>) -> Refusal {
     Refusal::new(Code::Unauthenticated, cause).with_status(http::StatusCode::UNAUTHORIZED)
 }

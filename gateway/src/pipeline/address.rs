@@ -9,7 +9,7 @@ use http::header::{HOST, ORIGIN};
 use http::uri::Authority;
 use http::{StatusCode, request};
 
-use crate::config::{Config, Endpoint, Url, host_of};
+use crate::config::{Config, Endpoint, Url, strip_port};
 use crate::refusal::Refusal;
 use crate::text::quoted;
 
@@ -22,8 +22,8 @@ pub(super) fn check(config: &Config, head: &request::Parts) -> Result<(), Refusa
             "the request must name exactly one valid host in its `Host` header and URL",
         ));
     };
-    let host = host_of(authority.as_str());
-    let is_ours = || {
+    let host = strip_port(authority.as_str());
+    let is_allowed_host = || {
         let host = host.to_lowercase();
         host == "localhost"
             || config.allowed_hosts.contains(&host)
@@ -31,8 +31,8 @@ pub(super) fn check(config: &Config, head: &request::Parts) -> Result<(), Refusa
             // The client has checked the name against the gateway's certificate.
             || (config.tls.is_some() && config.allowed_hosts.is_empty())
     };
-    let is_an_address = || host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok();
-    if config.knows_its_names() && !is_an_address() && !is_ours() {
+    let is_ip_address = || host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok();
+    if config.checks_host_header() && !is_ip_address() && !is_allowed_host() {
         return refuse(format!(
             "the host {} is not in `public_url` or `allowed_hosts`",
             quoted(&host.to_lowercase())
@@ -59,7 +59,7 @@ impl Config {
     /// Whether the `Host` header is checked. If not, the gateway is a network service for which
     /// every caller needs a credential, and it may be reached under names that it cannot know, such
     /// as a container's.
-    fn knows_its_names(&self) -> bool {
+    fn checks_host_header(&self) -> bool {
         self.listen.ip().is_loopback()
             || self.public_url.is_some()
             || !self.allowed_hosts.is_empty()
@@ -78,7 +78,7 @@ pub(super) fn public_base(config: &Config, head: &request::Parts) -> String {
             authority(head).map_or_else(|| config.listen.to_string(), |host| host.to_string());
         format!("{}://{host}", config.scheme())
     };
-    config.public_url.as_ref().map_or_else(used, Url::trimmed)
+    config.public_url.as_ref().map_or_else(used, Url::to_base_url)
 }
 
 /// The request's host and port, or `None` unless the request line and every `Host` header agree.

@@ -14,14 +14,14 @@ use hyper::body::Body as _;
 
 use crate::config::Limits;
 use crate::forward::Body;
-use crate::protocol::Skim;
+use crate::protocol::EnvelopeScanner;
 use crate::refusal::{Code, Refusal};
 use crate::text;
 
 /// How much of a body over the limit is read and thrown away. A client that is still sending
 /// does not see a reply, and its request's id may be at the very end.
-const DISCARDED_AT_MOST: usize = 64 << 20;
-const TIME_TO_DISCARD: Duration = Duration::from_secs(1);
+const MAX_DISCARDED_BYTES: usize = 64 << 20;
+const DISCARD_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(super) fn check_header_size(head: &request::Parts, limits: &Limits) -> Result<(), Refusal> {
     let line = head.uri.path_and_query().map_or(0, |target| target.as_str().len());
@@ -41,26 +41,27 @@ pub(super) fn check_header_size(head: &request::Parts, limits: &Limits) -> Resul
 pub(super) async fn read(
     body: Body,
     limits: &Limits,
-    held: &Arc<AtomicUsize>,
+    total_bytes: &Arc<AtomicUsize>,
     waited: &mut Duration,
-) -> Result<Bytes, (Refusal, Skim)> {
-    let kept = Some(Held { bytes: Vec::new(), all: Arc::clone(held) });
-    let mut intake = Intake { kept, skim: Skim::default() };
-    let bytes = within(limits.request_timeout, pin!(intake.collect(body, limits)), waited).await;
+) -> Result<Bytes, (Refusal, EnvelopeScanner)> {
+    let buffer = Some(BufferedBody { bytes: Vec::new(), total_bytes: Arc::clone(total_bytes) });
+    let mut reader = BodyReader { buffer, skim: EnvelopeScanner::default() };
+    let bytes =
+        with_lazy_timeout(limits.request_timeout, pin!(reader.collect(body, limits)), waited).await;
     let bytes = bytes.unwrap_or_else(|| {
-        let limit = text::duration(limits.request_timeout);
+        let limit = text::format_duration(limits.request_timeout);
         let cause = format!("the request's body did not arrive within {limit}");
         Err(Refusal::new(Code::Timeout, cause).with_status(StatusCode::REQUEST_TIMEOUT))
     });
     bytes.map_err(|refusal| {
-        intake.let_go();
-        (refusal, intake.skim)
+        reader.discard_buffer();
+        (refusal, reader.skim)
     })
 }
 
 /// Runs `reading` with a time limit. Most bodies arrive with their headers, so the timer starts
 /// only if the first poll is not ready.
-async fn within<F: Future>(
+async fn with_lazy_timeout<F: Future>(
     limit: Duration,
     mut reading: Pin<&mut F>,
     waited: &mut Duration,
@@ -77,22 +78,22 @@ async fn within<F: Future>(
 
 /// Reads and drops the body of an unidentified caller, for a short time, to learn how to format the
 /// refusal.
-pub(super) async fn discard(body: Body, limits: &Limits) -> Skim {
-    let mut intake = Intake { kept: None, skim: Skim::default() };
-    let _ = tokio::time::timeout(TIME_TO_DISCARD, intake.collect(body, limits)).await;
-    intake.skim
+pub(super) async fn discard(body: Body, limits: &Limits) -> EnvelopeScanner {
+    let mut reader = BodyReader { buffer: None, skim: EnvelopeScanner::default() };
+    let _ = tokio::time::timeout(DISCARD_TIMEOUT, reader.collect(body, limits)).await;
+    reader.skim
 }
 
 /// Reads a body. Each byte is either kept, or scanned and dropped.
-struct Intake {
-    kept: Option<Held>,
-    skim: Skim,
+struct BodyReader {
+    buffer: Option<BufferedBody>,
+    skim: EnvelopeScanner,
 }
 
-impl Intake {
+impl BodyReader {
     async fn collect(&mut self, mut body: Body, limits: &Limits) -> Result<Bytes, Refusal> {
         let (mut size, limit) = (0_usize, limits.body_size);
-        while size <= limit.saturating_add(DISCARDED_AT_MOST)
+        while size <= limit.saturating_add(MAX_DISCARDED_BYTES)
             && !body.is_end_stream()
             && let Some(frame) = body.frame().await
         {
@@ -100,17 +101,17 @@ impl Intake {
                 frame.map_err(|_| Refusal::bad_request("the body was cut off or malformed"))?;
             let Ok(chunk) = frame.into_data() else { continue };
             size = size.saturating_add(chunk.len());
-            match &mut self.kept {
-                Some(held) => {
-                    if !held.extend(&chunk, limits.body_memory.max(limit)) || size > limit {
-                        self.let_go();
+            match &mut self.buffer {
+                Some(buffer) => {
+                    if !buffer.extend(&chunk, limits.body_memory.max(limit)) || size > limit {
+                        self.discard_buffer();
                     }
                 }
                 None => self.skim.feed(&chunk),
             }
         }
-        match self.kept.take() {
-            Some(held) => Ok(Bytes::from_owner(held)),
+        match self.buffer.take() {
+            Some(buffer) => Ok(Bytes::from_owner(buffer)),
             None if size > limit => {
                 let cause = format!("the request's body is larger than the limit of {limit} bytes");
                 Err(Refusal::new(Code::TooLarge, cause))
@@ -122,35 +123,35 @@ impl Intake {
         }
     }
 
-    fn let_go(&mut self) {
-        if let Some(held) = self.kept.take() {
-            self.skim.feed(&held.bytes);
+    fn discard_buffer(&mut self) {
+        if let Some(buffer) = self.buffer.take() {
+            self.skim.feed(&buffer.bytes);
         }
     }
 }
 
 /// A body that counts against `body_memory` until its last copy has been sent or dropped.
-struct Held {
+struct BufferedBody {
     bytes: Vec<u8>,
-    all: Arc<AtomicUsize>,
+    total_bytes: Arc<AtomicUsize>,
 }
 
-impl Held {
+impl BufferedBody {
     /// Appends `chunk`. Returns false if all bodies together now take more than `max_total` bytes.
-    fn extend(&mut self, chunk: &[u8], room: usize) -> bool {
+    fn extend(&mut self, chunk: &[u8], max_total: usize) -> bool {
         self.bytes.extend_from_slice(chunk);
-        self.all.fetch_add(chunk.len(), Ordering::Relaxed) + chunk.len() <= room
+        self.total_bytes.fetch_add(chunk.len(), Ordering::Relaxed) + chunk.len() <= max_total
     }
 }
 
-impl AsRef<[u8]> for Held {
+impl AsRef<[u8]> for BufferedBody {
     fn as_ref(&self) -> &[u8] {
         &self.bytes
     }
 }
 
-impl Drop for Held {
+impl Drop for BufferedBody {
     fn drop(&mut self) {
-        self.all.fetch_sub(self.bytes.len(), Ordering::Relaxed);
+        self.total_bytes.fetch_sub(self.bytes.len(), Ordering::Relaxed);
     }
 }

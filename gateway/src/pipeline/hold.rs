@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use super::Run;
+use super::RequestHandler;
 use crate::approval::{Approval, Status};
 use crate::audit::Decision;
 use crate::decide::Held;
@@ -15,9 +15,9 @@ use crate::state::Key;
 
 /// The approval is polled, because it may be answered on another replica, which cannot notify this
 /// one.
-const LOOK_EVERY: Duration = Duration::from_millis(100);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
-impl Run<'_> {
+impl RequestHandler<'_> {
     /// Records the hold and waits. If an operator answers in time, the request starts over as a new
     /// call, whose caller this returns. A returned refusal is already recorded, unless the audit
     /// log has failed.
@@ -27,30 +27,30 @@ impl Run<'_> {
         held: &Held,
         arrived: Instant,
     ) -> Result<Caller, Refusal> {
-        let record = self.stopped(Decision::Hold, &held.refusal);
+        let record = self.finish_stopped_record(Decision::Hold, &held.refusal);
         if held.is_new {
-            self.gateway.tell_of_hold(&record);
+            self.gateway.notify_hold(&record);
         }
-        self.gateway.record(&self.config, record).map_err(|error| Refusal::unrecorded(&error))?;
+        self.gateway.record(&self.config, record).map_err(|error| Refusal::audit_failed(&error))?;
         let deadline = (arrived + held.wait).min(self.started + held.expires_in);
-        if !is_answered(self.gateway, held.key, deadline).await {
+        if !wait_for_answer(self.gateway, held.key, deadline).await {
             return Err(held.refusal.clone());
         }
-        let (form, task) = (self.form.clone(), self.task.take());
-        *self = Self { form, task, ..Self::new(self.gateway, self.head) };
+        let (error_format, task) = (self.error_format.clone(), self.task.take());
+        *self = Self { error_format, task, ..Self::new(self.gateway, self.head) };
         self.identify(peer).await.map_err(|refusal| self.refuse(refusal))
     }
 }
 
 /// Waits for an answer, and returns false if there is none by `deadline`. The wait is dropped if
 /// the caller leaves.
-async fn is_answered(gateway: &Gateway, approval: Key, deadline: Instant) -> bool {
+async fn wait_for_answer(gateway: &Gateway, approval: Key, deadline: Instant) -> bool {
     loop {
         let left = deadline.saturating_duration_since(Instant::now());
         if left.is_zero() || gateway.draining.load(Ordering::SeqCst) {
             return false;
         }
-        tokio::time::sleep(left.min(LOOK_EVERY)).await;
+        tokio::time::sleep(left.min(POLL_INTERVAL)).await;
         let status = gateway
             .store
             .read(|state, now| state.get::<Approval>(approval, now).map(Approval::status));

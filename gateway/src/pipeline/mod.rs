@@ -20,50 +20,52 @@ use http::{HeaderName, HeaderValue, Response, request};
 use percent_encoding::percent_decode_str;
 
 use crate::audit::{Decision, Outcome, Record};
-use crate::call::Ask;
-use crate::chain::carrier::{REACH_APPROVAL, REACH_TASK};
+use crate::call::Operation;
+use crate::chain::headers::{REACH_APPROVAL, REACH_TASK};
 use crate::config::{Config, Effect, Name, Protocol};
-use crate::decide::{Admitted, Case, Held, Lineage, Review, Traced, Verdict};
-use crate::forward::{Body, Flight, Passage, forward, whole};
+use crate::decide::{
+    Admitted, CallDecision, CallRequest, ChainLookup, Evaluation, Held, ResolvedCall,
+};
+use crate::forward::{Body, CallContext, InFlightCall, forward, full_body};
 use crate::gateway::{Event, Gateway};
 use crate::id::{CallId, Time};
 use crate::identity::Caller;
-use crate::lab::Sighting;
-use crate::protocol::{Exchange, Form, Outbound};
+use crate::protocol::{ErrorFormat, Exchange, Outbound};
 use crate::refusal::{Code, Refusal, StandardError};
-use crate::rollout::Posting;
-use crate::rules::Ending;
+use crate::rollout::CanaryAssignment;
+use crate::rules::Completion;
 use crate::server::Peer;
-use crate::store::{Receipt, Step};
+use crate::simulate::ObservedCall;
+use crate::store::{Receipt, TransactionResult};
 use crate::telemetry::Span;
 
 const REACH_CALL: HeaderName = HeaderName::from_static("reach-call");
 
 /// The handling of one request. It sees one configuration from start to end.
-struct Run<'a> {
+struct RequestHandler<'a> {
     gateway: &'a Arc<Gateway>,
     head: &'a request::Parts,
     config: Arc<Config>,
     id: CallId,
     started: Instant,
     /// The time that the caller took to send its body, which does not count as added latency.
-    waited: Duration,
+    body_wait: Duration,
     /// How to format a refusal, as far as the request has been understood.
-    form: Form,
+    error_format: ErrorFormat,
     /// The audit record, which each step fills in further.
     record: Record,
     task: Option<Name>,
 }
 
 /// The request to send, and the exchange that reads its reply.
-type Errand = (Box<Outbound>, Arc<dyn Exchange>);
+type UpstreamRequest = (Box<Outbound>, Arc<dyn Exchange>);
 
 /// A call that has been admitted, and not yet recorded.
-struct Cleared {
-    flight: Box<Flight>,
+struct AdmittedCall {
+    call: Box<InFlightCall>,
     /// Confirms that what the call has used up, such as budget, is stored.
     receipt: Receipt,
-    errand: Errand,
+    upstream_request: UpstreamRequest,
 }
 
 /// Why a call goes no further. Nothing was sent, and nothing is recorded yet.
@@ -88,21 +90,21 @@ pub(crate) async fn handle(
     head: request::Parts,
     body: Body,
 ) -> Response<Body> {
-    let mut run = Run::new(&gateway, &head);
-    let answered = match run.resource_metadata() {
-        Some(metadata) => metadata.map(|response| response.map(whole)),
-        None => run.proxy(&peer, body).await,
+    let mut handler = RequestHandler::new(&gateway, &head);
+    let answered = match handler.resource_metadata() {
+        Some(metadata) => metadata.map(|response| response.map(full_body)),
+        None => handler.proxy(&peer, body).await,
     };
     let mut response = answered.unwrap_or_else(|refusal| {
-        let mut response = run.form.refusal(&refusal, run.id);
-        run.add_to_challenge(&mut response);
-        response.map(whole)
+        let mut response = handler.error_format.refusal_response(&refusal, handler.id);
+        handler.add_to_challenge(&mut response);
+        response.map(full_body)
     });
     let headers = response.headers_mut();
-    if let Ok(id) = HeaderValue::try_from(run.id.text()) {
+    if let Ok(id) = HeaderValue::try_from(handler.id.text()) {
         headers.insert(REACH_CALL, id);
     }
-    if let Some(Ok(task)) = run.task.as_deref().map(HeaderValue::from_str) {
+    if let Some(Ok(task)) = handler.task.as_deref().map(HeaderValue::from_str) {
         headers.insert(REACH_TASK, task);
     }
     response
@@ -117,7 +119,7 @@ fn handle_boxed(
     Box::pin(handle(Arc::clone(gateway), Arc::clone(peer), head, body))
 }
 
-impl<'a> Run<'a> {
+impl<'a> RequestHandler<'a> {
     fn new(gateway: &'a Arc<Gateway>, head: &'a request::Parts) -> Self {
         let (config, id) = (gateway.config(), gateway.ids.next());
         let record = Record {
@@ -132,8 +134,8 @@ impl<'a> Run<'a> {
             config,
             id,
             started: Instant::now(),
-            waited: Duration::ZERO,
-            form: Form::PLAIN,
+            body_wait: Duration::ZERO,
+            error_format: ErrorFormat::PLAIN,
             record,
             task: None,
         }
@@ -143,12 +145,12 @@ impl<'a> Run<'a> {
     async fn proxy(&mut self, peer: &Arc<Peer>, body: Body) -> Result<Response<Body>, Refusal> {
         let received = self.receive(peer, body).await;
         let (caller, body) = received.map_err(|refusal| self.refuse(refusal))?;
-        let cleared = self.clear(peer, caller, &body).await?;
-        let endpoint = &cleared.flight.passage.endpoint;
+        let admitted_call = self.admit_with_holds(peer, caller, &body).await?;
+        let endpoint = &admitted_call.call.context.endpoint;
         let is_handshake = endpoint.protocol == Protocol::Mcp
             && self.record.method.as_deref().is_some_and(tool_list::ends_handshake);
         let handshake = body.ok().filter(|_| is_handshake).map(|it| (endpoint.agent.clone(), it));
-        let response = self.dispatch(cleared).await;
+        let response = self.dispatch(admitted_call).await;
         if let Some((agent, body)) = handshake
             && response.status().is_success()
             && !self.gateway.tool_schemas.lock().has_listed(&agent)
@@ -160,16 +162,16 @@ impl<'a> Run<'a> {
 
     /// Decides the call. Once an operator has answered a hold, it is decided again as a new call,
     /// so that every check runs again. A returned refusal is already recorded.
-    async fn clear(
+    async fn admit_with_holds(
         &mut self,
         peer: &Peer,
         mut caller: Caller,
         body: &Result<Bytes, Refusal>,
-    ) -> Result<Cleared, Refusal> {
+    ) -> Result<AdmittedCall, Refusal> {
         let arrived = self.started;
         loop {
             caller = match self.admit(caller, body).await {
-                Ok(cleared) => return Ok(cleared),
+                Ok(admitted_call) => return Ok(admitted_call),
                 Err(Stop::Refused(refusal)) => return Err(self.refuse(refusal)),
                 Err(Stop::Held(held)) => Box::pin(self.hold(peer, &held, arrived)).await?,
             };
@@ -181,180 +183,197 @@ impl<'a> Run<'a> {
         &mut self,
         caller: Caller,
         body: &Result<Bytes, Refusal>,
-    ) -> Result<Cleared, Stop> {
+    ) -> Result<AdmittedCall, Stop> {
         let endpoint = self.endpoint()?;
         let declared_paths = self.declared_paths(&endpoint).await;
-        let (case, errand) = self.open_case(caller, endpoint, body, declared_paths)?;
+        let (request, upstream_request) =
+            self.build_call_request(caller, endpoint, body, declared_paths)?;
         // Even a request that cannot be read is traced, so that it shows in its task.
-        let lineage = self.gateway.store.read(|state, now| case.lineage(state, now)).await;
-        let mut traced = self.trace(case, lineage.map_err(Refusal::from)?);
-        let mut errand = errand?;
+        let lineage = self.gateway.store.read(|state, now| request.look_up_chain(state, now)).await;
+        let mut resolved = self.resolve(request, lineage.map_err(Refusal::from)?);
+        let mut upstream_request = upstream_request?;
         if self.gateway.store.is_shared() {
-            let fetching = self.gateway.store.fetch_policies(&traced.chain, &self.config.version);
+            let fetching = self.gateway.store.fetch_policies(&resolved.chain, &self.config.version);
             Box::pin(fetching).await.map_err(Refusal::from)?;
         }
-        let Case { call, endpoint, .. } = &mut *traced.case;
+        let CallRequest { call, endpoint, .. } = &mut *resolved.request;
         if endpoint.protocol == Protocol::Mcp {
             call.marked_secret =
                 self.gateway.tool_schemas.lock().secrets(&endpoint.agent, &call.label);
         }
-        let mut review = Arc::new(traced.review());
-        review.describe_call(&mut self.record);
-        let decided = self.decide(&mut review).await;
-        review.hand_over_arguments(&mut self.record);
-        let (admitted, receipt, posting) = decided?;
-        let mut passage = self.passage(&review, &admitted);
-        if let Some(posting) = posting {
-            canary::post(posting, &review.traced, &admitted, &mut passage, &mut errand.0);
+        let mut evaluation = Arc::new(resolved.evaluate());
+        evaluation.describe_call(&mut self.record);
+        let decided = self.decide(&mut evaluation).await;
+        evaluation.move_arguments_into(&mut self.record);
+        let (admitted, receipt, assignment) = decided?;
+        let mut context = self.call_context(&evaluation, &admitted);
+        if let Some(assignment) = assignment {
+            canary::apply_assignment(
+                assignment,
+                &evaluation.resolved,
+                &admitted,
+                &mut context,
+                &mut upstream_request.0,
+            );
         }
-        Ok(Cleared { flight: Flight::new(passage, admitted), receipt, errand })
+        Ok(AdmittedCall { call: InFlightCall::new(context, admitted), receipt, upstream_request })
     }
 
-    fn trace(&mut self, case: Box<Case>, lineage: Lineage) -> Traced {
-        let traced = case.traced(lineage);
-        traced.describe(&mut self.record);
-        self.task = Some(traced.chain.task.clone());
-        traced
+    fn resolve(&mut self, request: Box<CallRequest>, lineage: ChainLookup) -> ResolvedCall {
+        let resolved = request.into_resolved(lineage);
+        resolved.describe(&mut self.record);
+        self.task = Some(resolved.chain.task.clone());
+        resolved
     }
 
     /// Runs the parts of the decision that need I/O: scorers, the canary choice and the state.
     async fn decide(
         &mut self,
-        review: &mut Arc<Review>,
-    ) -> Result<(Box<Admitted>, Receipt, Option<Box<Posting>>), Stop> {
-        let Traced { parent, case, .. } = &review.traced;
-        let starts_a_chain = parent.is_none() && matches!(case.call.ask, Ask::Invoke(_));
+        evaluation: &mut Arc<Evaluation>,
+    ) -> Result<(Box<Admitted>, Receipt, Option<Box<CanaryAssignment>>), Stop> {
+        let ResolvedCall { parent, request, .. } = &evaluation.resolved;
+        let starts_a_chain =
+            parent.is_none() && matches!(request.call.operation, Operation::Invoke(_));
         if starts_a_chain && self.gateway.draining.load(Ordering::SeqCst) {
             return Err(Refusal::new(Code::Unavailable, "the gateway is stopping").into());
         }
         // The evaluation is not shared yet, so `get_mut` succeeds.
-        if let Some(review) = Arc::get_mut(review).filter(|r| r.risks().next().is_some()) {
-            review.scores = Box::pin(score::all(self.gateway, review, &self.record)).await;
-            review.describe_scores(&mut self.record);
+        if let Some(evaluation) =
+            Arc::get_mut(evaluation).filter(|r| r.risk_rules().next().is_some())
+        {
+            evaluation.scores =
+                Box::pin(score::fetch_scores(self.gateway, evaluation, &self.record)).await;
+            evaluation.describe_scores(&mut self.record);
         }
-        self.gateway.announce(|| Event::Sighted(Sighting(Arc::clone(review))));
-        if let Some(refusal) = review.foregone() {
+        self.gateway.emit(|| Event::Observed(ObservedCall(Arc::clone(evaluation))));
+        if let Some(refusal) = evaluation.stateless_denial() {
             return Err(refusal.clone().into());
         }
-        let posting = canary::choose(self.gateway, &review.traced).await?;
-        let mut concluded = self.conclude(Arc::clone(review)).await;
+        let assignment = canary::choose(self.gateway, &evaluation.resolved).await?;
+        let mut concluded = self.commit_decision(Arc::clone(evaluation)).await;
         if let Err(Stop::Refused(refusal)) = &concluded
             && refusal.standard == Some(StandardError::SessionNotFound)
-            && Box::pin(session::restore(self.gateway, &review.traced)).await
+            && Box::pin(session::restore(self.gateway, &evaluation.resolved)).await
         {
-            concluded = self.conclude(Arc::clone(review)).await;
+            concluded = self.commit_decision(Arc::clone(evaluation)).await;
         }
         if concluded.is_ok() {
-            session::note_use(self.gateway, &review.traced.case);
+            session::note_use(self.gateway, &evaluation.resolved.request);
         }
         if matches!(concluded, Err(Stop::Held(_))) {
-            canary::note_hold(self.gateway, &review.traced);
+            canary::note_hold(self.gateway, &evaluation.resolved);
         }
-        concluded.map(|(admitted, receipt)| (admitted, receipt, posting))
+        concluded.map(|(admitted, receipt)| (admitted, receipt, assignment))
     }
 
     /// Makes the final decision and commits its changes in one transaction, after any state
     /// migrations.
-    async fn conclude(&self, review: Arc<Review>) -> Result<(Box<Admitted>, Receipt), Stop> {
+    async fn commit_decision(
+        &self,
+        evaluation: Arc<Evaluation>,
+    ) -> Result<(Box<Admitted>, Receipt), Stop> {
         let mut is_migrated = false;
         let concluded = loop {
-            let review = Arc::clone(&review);
+            let evaluation = Arc::clone(&evaluation);
             let concluding = self.gateway.store.transact(move |state, now| {
                 let migrations =
-                    if is_migrated { Vec::new() } else { review.migrations(state, now) };
+                    if is_migrated { Vec::new() } else { evaluation.migrations(state, now) };
                 if !migrations.is_empty() {
-                    return Step::new(None, migrations);
+                    return TransactionResult::new(None, migrations);
                 }
-                let (answer, changes) = review.conclude(state, now);
+                let (answer, changes) = evaluation.conclude(state, now);
                 let undo = match &answer {
-                    Verdict::Admitted(admitted) if state.is_excerpt() => {
-                        admitted.settle(&Ending::NOT_DISPATCHED)
+                    CallDecision::Admitted(admitted) if state.is_partial() => {
+                        admitted.completion_changes(&Completion::NOT_DISPATCHED)
                     }
                     _ => Vec::new(),
                 };
-                Step { answer: Some(answer), changes, undo }
+                TransactionResult { answer: Some(answer), changes, undo }
             });
             match concluding.await.map_err(Refusal::from)? {
-                (Some(verdict), receipt) => break (verdict, receipt),
+                (Some(decision), receipt) => break (decision, receipt),
                 (None, _) => is_migrated = true,
             }
         };
         match concluded {
-            (Verdict::Admitted(admitted), receipt) => Ok((admitted, receipt)),
-            (Verdict::Held(held), receipt) => Err(receipt
-                .kept()
+            (CallDecision::Admitted(admitted), receipt) => Ok((admitted, receipt)),
+            (CallDecision::Held(held), receipt) => Err(receipt
+                .wait()
                 .await
-                .map_or_else(|outage| Stop::Refused(outage.into()), |()| Stop::Held(held))),
-            (Verdict::Refused(refusal), _) => Err(refusal.into()),
+                .map_or_else(|error| Stop::Refused(error.into()), |()| Stop::Held(held))),
+            (CallDecision::Refused(refusal), _) => Err(refusal.into()),
         }
     }
 
-    fn passage(&mut self, review: &Review, admitted: &Admitted) -> Passage {
+    fn call_context(&mut self, evaluation: &Evaluation, admitted: &Admitted) -> CallContext {
         admitted.describe(&mut self.record, &self.config);
-        let Review { traced: Traced { case, chain, .. }, capability, .. } = review;
+        let Evaluation { resolved: ResolvedCall { request, chain, .. }, capability, .. } =
+            evaluation;
         let delegates = capability.as_ref().is_some_and(|c| c.effect == Effect::Delegate);
-        let is_told_on =
-            !admitted.duties.breakers.is_empty() || self.gateway.keeps_trails(&self.config);
-        Passage {
+        let needs_record = !admitted.obligations.breakers.is_empty()
+            || self.gateway.keeps_task_history(&self.config);
+        CallContext {
             gateway: Arc::clone(self.gateway),
             config: Arc::clone(&self.config),
             id: self.id,
             started: self.started,
-            caller: case.caller.agent.clone(),
-            callers_user: case.caller.user.subject.clone(),
+            caller: request.caller.agent.clone(),
+            caller_subject: request.caller.user.subject.clone(),
             chain: chain.clone(),
-            endpoint: Arc::clone(&case.endpoint),
+            endpoint: Arc::clone(&request.endpoint),
             capability: capability.clone(),
-            args: review.screens_replies().then(|| case.call.args.clone()),
-            record: is_told_on.then(|| Box::new(self.record.brief(&self.config))),
-            may_write: review.may_write(),
-            delegated_by: if delegates { review.clauses.clone() } else { Vec::new() },
-            is_work: case.call.ask != Ask::Discover,
-            form: self.form.clone(),
+            args: evaluation.checks_replies().then(|| request.call.args.clone()),
+            record: needs_record.then(|| Box::new(self.record.to_summary(&self.config))),
+            may_write: evaluation.may_write(),
+            delegated_by: if delegates { evaluation.clauses.clone() } else { Vec::new() },
+            blocks_shutdown: request.call.operation != Operation::Discover,
+            error_format: self.error_format.clone(),
             span: self.span().map(Box::new),
-            posting: None,
-            invokes: !self.record.housekeeping,
+            assignment: None,
+            uses_capability: !self.record.housekeeping,
             progress: Default::default(),
         }
     }
 
     /// Records the call and forwards it. Nothing is sent until its record, and what it used up,
     /// would survive a crash.
-    async fn dispatch(&mut self, cleared: Cleared) -> Response<Body> {
-        let Cleared { mut flight, receipt, errand: (outbound, exchange) } = cleared;
+    async fn dispatch(&mut self, admitted_call: AdmittedCall) -> Response<Body> {
+        let AdmittedCall { mut call, receipt, upstream_request: (outbound, exchange) } =
+            admitted_call;
         let approval =
             self.record.approval.as_deref().and_then(|id| HeaderValue::try_from(id).ok());
-        let may_write = flight.passage.may_write;
+        let may_write = call.context.may_write;
         let record = std::mem::take(&mut self.record);
         let is_routine =
-            !flight.passage.is_work && record.args.is_empty() && record.answers.is_empty();
+            !call.context.blocks_shutdown && record.args.is_empty() && record.answers.is_empty();
         let record = if is_routine {
-            self.gateway.count_if_a_strangers(&self.config, record)
+            self.gateway.throttle_unauthenticated(&self.config, record)
         } else {
             Some(record)
         };
-        flight.has_record = record.is_some();
+        call.has_record = record.is_some();
         // The journal is being synced meanwhile.
         let mut recorded = Ok(());
         if let Some(record) = record {
             let line = self.gateway.queue_record(&self.config, record);
-            line.gather().await;
+            line.yield_for_batch().await;
             recorded = match self.gateway.write_line(&line, self.id) {
                 Ok(line) if may_write => Box::pin(self.gateway.log.make_durable(line))
                     .await
-                    .inspect_err(|_| self.gateway.note_unrecorded()),
+                    .inspect_err(|_| self.gateway.note_audit_failure()),
                 other => other.map(drop),
             };
         }
-        let kept = receipt.kept().await.map_err(Refusal::from);
-        let mut response = match recorded.map_err(|error| Refusal::unrecorded(&error)).and(kept) {
+        let stored = receipt.wait().await.map_err(Refusal::from);
+        let mut response = match recorded.map_err(|error| Refusal::audit_failed(&error)).and(stored)
+        {
             Ok(()) => {
-                let added = self.started.elapsed().saturating_sub(self.waited);
+                let added = self.started.elapsed().saturating_sub(self.body_wait);
                 self.gateway.metrics.added_latency.observe(added.as_secs_f64());
                 let public_base = || address::public_base(&self.config, self.head);
-                forward(flight, outbound, &self.head.headers, &public_base, exchange).await
+                forward(call, outbound, &self.head.headers, &public_base, exchange).await
             }
-            Err(refusal) => flight.fail(Outcome::NotDispatched, refusal).await,
+            Err(refusal) => call.fail(Outcome::NotDispatched, refusal).await,
         };
         if let Some(id) = approval {
             response.headers_mut().insert(REACH_APPROVAL, id);
@@ -364,24 +383,24 @@ impl<'a> Run<'a> {
 
     /// Records a refusal. The call is refused even if the record cannot be written.
     fn refuse(&mut self, refusal: Refusal) -> Refusal {
-        let record = self.stopped(Decision::Deny, &refusal);
+        let record = self.finish_stopped_record(Decision::Deny, &refusal);
         let _ = self.gateway.record_or_count(&self.config, record);
         refusal
     }
 
     fn span(&self) -> Option<Span> {
-        Span::of(self.gateway, &self.config, &self.head.headers, &self.record, self.started)
+        Span::start(self.gateway, &self.config, &self.head.headers, &self.record, self.started)
     }
 
     /// Completes the record of a call that is denied or held, and ends its span.
-    fn stopped(&mut self, decision: Decision, refusal: &Refusal) -> Record {
+    fn finish_stopped_record(&mut self, decision: Decision, refusal: &Refusal) -> Record {
         // These fields are still empty if the call was not traced.
         let Record { agent, chain, caller, .. } = &mut self.record;
-        agent.get_or_insert_with(|| self.config.scrubber.name(&split_path(self.head).0));
+        agent.get_or_insert_with(|| self.config.scrubber.scrub_name(&split_path(self.head).0));
         if chain.is_empty() {
             chain.extend(caller.clone());
         }
-        self.record.decide(decision, Some(refusal), &self.config);
+        self.record.set_decision(decision, Some(refusal), &self.config);
         if let Some(span) = self.span() {
             self.gateway.end_span(&span, Outcome::NotDispatched, Some(refusal.code));
         }

@@ -6,19 +6,19 @@ use http::{HeaderValue, Method, Response};
 use percent_encoding::percent_decode_str;
 use serde_json::json;
 
-use super::{Run, address, split_path};
+use super::{RequestHandler, address, split_path};
 use crate::audit::{Decision, Outcome, Record};
 use crate::config::{Config, Endpoint, Protocol};
 use crate::identity::Issuer;
 use crate::protocol::JSON;
 use crate::refusal::Refusal;
 
-const METADATA: &str = "/.well-known/oauth-protected-resource";
+const METADATA_PATH: &str = "/.well-known/oauth-protected-resource";
 
-impl Run<'_> {
+impl RequestHandler<'_> {
     /// The reply, if the request is for an agent's metadata. That needs no credential.
     pub(super) fn resource_metadata(&mut self) -> Option<Result<Response<Bytes>, Refusal>> {
-        let path = self.head.uri.path().strip_prefix(METADATA)?;
+        let path = self.head.uri.path().strip_prefix(METADATA_PATH)?;
         let agent = percent_decode_str(path.trim_matches('/')).decode_utf8_lossy();
         // A client that builds the address itself includes the path of `public_url`.
         let endpoint = self.config.endpoint(agent.rsplit('/').next()?)?;
@@ -48,7 +48,7 @@ impl Run<'_> {
         let (decision, outcome) = (Decision::Allow, Outcome::Succeeded);
         let record = Record { decision, outcome, ..std::mem::take(&mut self.record) };
         let recorded = self.gateway.record_or_count(&self.config, record);
-        Some(recorded.map(|()| response).map_err(|error| Refusal::unrecorded(&error)))
+        Some(recorded.map(|()| response).map_err(|error| Refusal::audit_failed(&error)))
     }
 
     /// Adds the metadata's address to the challenge of a refusal, if it has one.
@@ -60,7 +60,8 @@ impl Run<'_> {
         let has_token = self.head.headers.contains_key(AUTHORIZATION);
         let error = if has_token { r#", error="invalid_token""# } else { "" };
         let realm = challenge.to_str().ok()?;
-        let extended = format!(r#"{realm}{error}, resource_metadata="{base}{METADATA}{agent}""#);
+        let extended =
+            format!(r#"{realm}{error}, resource_metadata="{base}{METADATA_PATH}{agent}""#);
         *challenge = extended.try_into().ok()?;
         Some(())
     }

@@ -5,21 +5,21 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::{Errand, Run, address, body, split_path};
+use super::{RequestHandler, UpstreamRequest, address, body, split_path};
 use crate::call::Call;
-use crate::chain::carrier::Presented;
+use crate::chain::headers::ChainHeaders;
 use crate::chain::token;
 use crate::config::Endpoint;
-use crate::decide::Case;
+use crate::decide::CallRequest;
 use crate::forward::Body;
 use crate::identity::Caller;
-use crate::protocol::{self, Decoded, Form, Incoming, Skim};
+use crate::protocol::{self, Decoded, EnvelopeScanner, ErrorFormat, Incoming};
 use crate::refusal::{Code, Refusal};
 use crate::server::Peer;
-use crate::store::Outage;
+use crate::store::StoreError;
 use crate::text::quoted;
 
-impl Run<'_> {
+impl RequestHandler<'_> {
     /// Identifies the caller and reads the body. A body that cannot be read is refused later, once
     /// its chain is known.
     pub(super) async fn receive(
@@ -31,41 +31,49 @@ impl Run<'_> {
             Ok(caller) => caller,
             Err(refusal) => {
                 let skim = Box::pin(body::discard(body, &self.config.limits)).await;
-                self.learn_form(|| skim);
-                Box::pin(self.place_in_task()).await;
+                self.detect_error_format(|| skim);
+                Box::pin(self.link_to_task()).await;
                 return Err(refusal);
             }
         };
         let read =
-            body::read(body, &self.config.limits, &self.gateway.bodies, &mut self.waited).await;
+            body::read(body, &self.config.limits, &self.gateway.body_bytes, &mut self.body_wait)
+                .await;
         let bytes = read.map_err(|(refusal, skim)| {
-            self.learn_form(|| skim);
+            self.detect_error_format(|| skim);
             refusal
         });
-        let room = body::check_header_size(self.head, &self.config.limits).and_then(|()| {
-            let limit = self.config.limits.connections;
-            let crowded = || format!("all {limit} connections to the gateway are in use");
-            if peer.is_crowded { Err(Refusal::new(Code::Unavailable, crowded())) } else { Ok(()) }
-        });
-        if let (Err(_), Ok(bytes)) = (&room, &bytes) {
-            self.learn_form(|| Skim::of(bytes));
+        let within_limits =
+            body::check_header_size(self.head, &self.config.limits).and_then(|()| {
+                let limit = self.config.limits.connections;
+                let over_limit_cause =
+                    || format!("all {limit} connections to the gateway are in use");
+                if peer.is_over_limit {
+                    Err(Refusal::new(Code::Unavailable, over_limit_cause()))
+                } else {
+                    Ok(())
+                }
+            });
+        if let (Err(_), Ok(bytes)) = (&within_limits, &bytes) {
+            self.detect_error_format(|| EnvelopeScanner::scan(bytes));
         }
-        room.map(|()| (caller, bytes))
+        within_limits.map(|()| (caller, bytes))
     }
 
-    fn learn_form(&mut self, skim: impl FnOnce() -> Skim) {
+    fn detect_error_format(&mut self, skim: impl FnOnce() -> EnvelopeScanner) {
         let (agent, path) = split_path(self.head);
         let endpoint = self.config.endpoint(&agent);
-        self.form =
-            endpoint.map_or(Form::PLAIN, |endpoint| Form::of(endpoint.protocol, path, skim));
+        self.error_format = endpoint.map_or(ErrorFormat::PLAIN, |endpoint| {
+            ErrorFormat::for_request(endpoint.protocol, path, skim)
+        });
     }
 
     /// Links the refusal of an unidentified caller to its task. A caller whose credential has
     /// expired still has a valid chain token, and the task should show why the call failed.
-    async fn place_in_task(&mut self) -> Option<()> {
+    async fn link_to_task(&mut self) -> Option<()> {
         let id = token::verify(
             &self.gateway.keys.chain,
-            Presented::read(&self.head.headers).ok()?.tokens.first()?,
+            ChainHeaders::read(&self.head.headers).ok()?.tokens.first()?,
         )?;
         let task = self
             .gateway
@@ -74,7 +82,7 @@ impl Run<'_> {
             .await
             .ok()??;
         (self.record.task, self.record.parent) =
-            (Some(self.config.scrubber.name(&task)), Some(id.to_string()));
+            (Some(self.config.scrubber.scrub_name(&task)), Some(id.to_string()));
         Some(())
     }
 
@@ -86,12 +94,12 @@ impl Run<'_> {
             .certificate
             .as_ref()
             .zip(self.config.tls.as_ref())
-            .map(|(shown, tls)| shown.names(tls));
-        let mut caller = credentials.identify(&head.headers, names.transpose()?).await?;
+            .map(|(certificate, tls)| certificate.names(tls));
+        let mut caller = credentials.authenticate(&head.headers, names.transpose()?).await?;
         self.record.caller = Some(String::from(&*caller.agent));
         // Further down a chain, the user is the chain's, whatever the caller says.
         if self.config.agents.get(&caller.agent).is_some_and(|agent| agent.starts_tasks)
-            && let Some(user) = credentials.subject(&caller.agent, &head.headers).await?
+            && let Some(user) = credentials.verify_subject(&caller.agent, &head.headers).await?
         {
             caller.user = user;
         }
@@ -105,7 +113,10 @@ impl Run<'_> {
         })
     }
 
-    pub(super) async fn declared_paths(&self, endpoint: &Endpoint) -> Result<Vec<String>, Outage> {
+    pub(super) async fn declared_paths(
+        &self,
+        endpoint: &Endpoint,
+    ) -> Result<Vec<String>, StoreError> {
         if !protocol::needs_declared_paths(endpoint, split_path(self.head).1) {
             return Ok(Vec::new());
         }
@@ -115,25 +126,34 @@ impl Run<'_> {
 
     /// Decodes the request. One that cannot be read still gives a `CallRequest`, with its refusal
     /// in place of the `UpstreamRequest`.
-    pub(super) fn open_case(
+    pub(super) fn build_call_request(
         &mut self,
         caller: Caller,
         endpoint: Arc<Endpoint>,
         body: &Result<Bytes, Refusal>,
-        declared_paths: Result<Vec<String>, Outage>,
-    ) -> Result<(Box<Case>, Result<Errand, Refusal>), Refusal> {
+        declared_paths: Result<Vec<String>, StoreError>,
+    ) -> Result<(Box<CallRequest>, Result<UpstreamRequest, Refusal>), Refusal> {
         let body = body.as_ref().map_err(Refusal::clone);
-        let (call, errand) = match body.and_then(|it| self.decode(&endpoint, it, declared_paths)) {
-            Ok(Decoded { call, outbound, exchange }) => (call, Ok((outbound, exchange))),
-            Err(refusal) => (Call::unreadable(), Err(refusal)),
-        };
-        let mut presented = Presented::read(&self.head.headers)?;
+        let (call, upstream_request) =
+            match body.and_then(|it| self.decode(&endpoint, it, declared_paths)) {
+                Ok(Decoded { call, outbound, exchange }) => (call, Ok((outbound, exchange))),
+                Err(refusal) => (Call::unreadable(), Err(refusal)),
+            };
+        let mut presented = ChainHeaders::read(&self.head.headers)?;
         // A call that was held goes on in the same task.
         presented.task = presented.task.or(self.task.as_deref().map(str::to_owned));
         let (config, keys) = (Arc::clone(&self.config), Arc::clone(&self.gateway.keys));
         Ok((
-            Box::new(Case { config, keys, id: self.id, caller, endpoint, presented, call }),
-            errand,
+            Box::new(CallRequest {
+                config,
+                keys,
+                id: self.id,
+                caller,
+                endpoint,
+                chain_headers: presented,
+                call,
+            }),
+            upstream_request,
         ))
     }
 
@@ -141,7 +161,7 @@ impl Run<'_> {
         &mut self,
         endpoint: &Endpoint,
         body: &Bytes,
-        declared_paths: Result<Vec<String>, Outage>,
+        declared_paths: Result<Vec<String>, StoreError>,
     ) -> Result<Decoded, Refusal> {
         let (head, path, parsed) = (self.head, split_path(self.head).1, OnceCell::new());
         let decoded = declared_paths.map_err(Refusal::from).and_then(|declared_paths| {
@@ -157,12 +177,14 @@ impl Run<'_> {
                 query: head.uri.query().filter(|query| !query.is_empty()),
                 headers: &head.headers,
                 body: body.clone(),
-                skim: &parsed,
+                scanner: &parsed,
             })
         });
         // The body is scanned a second time only if it could not be decoded.
         let parsed = parsed.into_inner().filter(|_| decoded.is_ok());
-        self.form = Form::of(endpoint.protocol, path, || parsed.unwrap_or_else(|| Skim::of(body)));
-        decoded.inspect(|decoded| self.form.set_exchange(&decoded.exchange))
+        self.error_format = ErrorFormat::for_request(endpoint.protocol, path, || {
+            parsed.unwrap_or_else(|| EnvelopeScanner::scan(body))
+        });
+        decoded.inspect(|decoded| self.error_format.set_exchange(&decoded.exchange))
     }
 }

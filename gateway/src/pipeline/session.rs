@@ -1,29 +1,32 @@
 //! Keeps an MCP session usable after the state store has lost or dropped its owner.
 
 use crate::call::{Handle, HandleKind};
-use crate::decide::{Case, Ownership, Traced};
+use crate::decide::{CallRequest, Ownership, ResolvedCall};
 use crate::gateway::Gateway;
 use crate::id::Time;
 use crate::sessions::CallerSessions;
 
 /// Gives the call's session back to its caller, if a file says that this caller opened it.
-pub(super) async fn restore(gateway: &Gateway, Traced { case, chain, .. }: &Traced) -> bool {
-    let Some((sessions, session)) = session_of(gateway, case) else { return false };
-    let claim = || vec![Ownership::of(case, chain, Time::now()).claim(session)];
-    sessions.load(&session.id).is_some() && gateway.store.post(claim()).kept().await.is_ok()
+pub(super) async fn restore(
+    gateway: &Gateway,
+    ResolvedCall { request, chain, .. }: &ResolvedCall,
+) -> bool {
+    let Some((sessions, session)) = find_session(gateway, request) else { return false };
+    let claim = || vec![Ownership::new(request, chain, Time::now()).claim(session)];
+    sessions.load(&session.id).is_some() && gateway.store.submit(claim()).wait().await.is_ok()
 }
 
-pub(super) fn note_use(gateway: &Gateway, case: &Case) {
-    if let Some((sessions, session)) = session_of(gateway, case) {
+pub(super) fn note_use(gateway: &Gateway, request: &CallRequest) {
+    if let Some((sessions, session)) = find_session(gateway, request) {
         sessions.note_use(&session.id);
     }
 }
 
-fn session_of<'a>(
+fn find_session<'a>(
     gateway: &'a Gateway,
-    case: &'a Case,
+    request: &'a CallRequest,
 ) -> Option<(CallerSessions<'a>, &'a Handle)> {
-    let session = case.call.handles.iter().find(|handle| handle.kind == HandleKind::Session)?;
-    let (caller, user) = (&case.caller.agent, case.caller.user.subject.as_deref());
-    Some((gateway.sessions.of(&case.endpoint.agent, caller, user), session))
+    let session = request.call.handles.iter().find(|handle| handle.kind == HandleKind::Session)?;
+    let (caller, user) = (&request.caller.agent, request.caller.user.subject.as_deref());
+    Some((gateway.sessions.for_caller(&request.endpoint.agent, caller, user), session))
 }

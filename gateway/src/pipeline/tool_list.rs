@@ -13,10 +13,10 @@ use http::{HeaderValue, request};
 use http_body_util::BodyExt;
 use serde_json::{Value, json};
 
-use crate::forward::whole;
+use crate::forward::full_body;
 use crate::gateway::Gateway;
 use crate::protocol::lenient;
-use crate::protocol::sse::Splitter;
+use crate::protocol::sse::EventParser;
 use crate::server::Peer;
 
 /// The client's handshake waits for the list, so a server that hangs must not hold it for long.
@@ -51,7 +51,7 @@ pub(super) async fn fetch(
             let id = format!("reachgate-tools-{page}");
             let request =
                 json!({"jsonrpc": "2.0", "id": id, "method": "tools/list", "params": params});
-            let body = whole(request.to_string().into());
+            let body = full_body(request.to_string().into());
             let reply = super::handle_boxed(gateway, peer, head.clone(), body).await;
             let bytes = reply.into_body().collect().await.ok()?.to_bytes();
             params.insert("cursor".to_owned(), next_cursor(bytes)?.into());
@@ -62,7 +62,7 @@ pub(super) async fn fetch(
 }
 
 fn next_cursor(mut reply: Bytes) -> Option<String> {
-    let (whole, mut splitter) = (lenient::parse(&reply), Splitter::new(reply.len() + 1));
+    let (whole, mut splitter) = (lenient::parse(&reply), EventParser::new(reply.len() + 1));
     let events = std::iter::from_fn(|| splitter.next(&mut reply).ok()?);
     let mut messages = whole.into_iter().chain(events.filter_map(|it| lenient::parse(&it.data?)));
     let cursor = messages.find_map(|it| it.value.pointer("/result/nextCursor").cloned())?;

@@ -7,11 +7,11 @@ use cedar_policy::{
 };
 use serde_json::{Value, json};
 
-use super::shortcut::Test;
+use super::fast_path::Predicate;
 use super::{diagnostics, schema};
 use crate::config::{Name, Selection};
 use crate::path_prefix::PathPrefix;
-use crate::yaml::{Place, Problem};
+use crate::yaml::{Diagnostic, SourceLocation};
 
 /// One grant, or one policy of a Cedar file.
 pub(crate) struct Clause {
@@ -22,12 +22,12 @@ pub(crate) struct Clause {
     pub(crate) callers: Option<Vec<Name>>,
     pub(crate) capabilities: Selection,
     pub(crate) onward: Selection,
-    pub(super) terms: Option<Terms>,
-    pub(crate) written: Written,
+    pub(super) conditions: Option<ParsedConditions>,
+    pub(crate) source: ClauseSource,
 }
 
 /// The clause as the operator wrote it.
-pub(crate) enum Written {
+pub(crate) enum ClauseSource {
     /// A grant, with the text of its `when`.
     Grant(Option<String>),
     /// A Cedar policy's text, and its `@onward` annotation.
@@ -35,88 +35,92 @@ pub(crate) enum Written {
 }
 
 /// The conditions of a policy.
-pub(super) struct Terms {
+pub(super) struct ParsedConditions {
     pub(super) policy: cedar_policy::Policy,
     /// The conditions in a form that needs no Cedar request, if they are simple enough.
-    pub(super) shortcut: Option<Test>,
+    pub(super) fast_path: Option<Predicate>,
     /// Every key and string in the conditions' JSON form, which includes each attribute that they
     /// read.
-    pub(super) words: HashSet<String>,
+    pub(super) mentioned: HashSet<String>,
     /// The values that the conditions compare with.
     pub(super) constants: Vec<Value>,
     /// The arguments that the conditions compare with the start of a path.
     pub(super) path_prefixes: Vec<PathPrefix>,
     /// The `&&` operands that read only the origin, and whether they make up the whole condition.
-    on_origin: Option<(PolicySet, bool)>,
+    origin_conditions: Option<(PolicySet, bool)>,
 }
 
 /// Whether a clause applies to the calls in its scope.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) enum Applies {
+pub(crate) enum Applicability {
     Never,
-    Perhaps,
+    Maybe,
     Always,
 }
 
 impl Clause {
     /// Whether the clause applies, judging only by the chain's origin.
-    pub(crate) fn applies_for(&self, origin: &str) -> Applies {
-        let Some(terms) = &self.terms else { return Applies::Always };
-        match terms
-            .on_origin
+    pub(crate) fn applies_for(&self, origin: &str) -> Applicability {
+        let Some(conditions) = &self.conditions else { return Applicability::Always };
+        match conditions
+            .origin_conditions
             .as_ref()
-            .and_then(|(parts, is_all)| Some((holds_for(parts, origin)?, is_all)))
+            .and_then(|(parts, is_all)| Some((holds_for_origin(parts, origin)?, is_all)))
         {
-            Some((false, _)) => Applies::Never,
-            Some((true, true)) => Applies::Always,
-            _ => Applies::Perhaps,
+            Some((false, _)) => Applicability::Never,
+            Some((true, true)) => Applicability::Always,
+            _ => Applicability::Maybe,
         }
     }
 
     /// Whether the condition names this origin. [`Clause::applies_for`] gives the same answer for
     /// all origins that it does not name.
     pub(crate) fn names_origin(&self, origin: &str) -> bool {
-        self.terms
-            .as_ref()
-            .is_some_and(|terms| terms.on_origin.is_some() && terms.words.contains(origin))
+        self.conditions.as_ref().is_some_and(|conditions| {
+            conditions.origin_conditions.is_some() && conditions.mentioned.contains(origin)
+        })
     }
 
     pub(crate) fn annotated_onward(&self) -> &str {
-        if let Written::Cedar(_, onward) = &self.written { onward } else { "" }
+        if let ClauseSource::Cedar(_, onward) = &self.source { onward } else { "" }
     }
 
     /// The text of its condition, or of the whole Cedar policy.
     pub(crate) fn condition(&self) -> Option<&str> {
-        match &self.written {
-            Written::Grant(when) => when.as_deref(),
-            Written::Cedar(text, _) => self.is_conditional().then_some(text.as_str()),
+        match &self.source {
+            ClauseSource::Grant(when) => when.as_deref(),
+            ClauseSource::Cedar(text, _) => self.is_conditional().then_some(text.as_str()),
         }
     }
 
     pub(crate) fn is_conditional(&self) -> bool {
-        self.terms.is_some()
+        self.conditions.is_some()
     }
 }
 
-impl Terms {
+impl ParsedConditions {
     /// Analyses the policy's conditions. `None` if it has only a scope.
-    pub(super) fn of(policy: cedar_policy::Policy, place: &Place) -> Result<Option<Self>, Problem> {
+    pub(super) fn parse(
+        policy: cedar_policy::Policy,
+        place: &SourceLocation,
+    ) -> Result<Option<Self>, Diagnostic> {
         if !policy.has_non_scope_constraint() {
             return Ok(None);
         }
-        let tree = policy.to_json().map_err(|error| diagnostics::at(&error, place))?;
+        let tree = policy.to_json().map_err(|error| diagnostics::at_place(&error, place))?;
         let conditions = tree.get("conditions").unwrap_or(&Value::Null);
-        let (mut words, mut constants) = (HashSet::new(), Vec::new());
-        collect_words(conditions, &mut words);
+        let (mut mentioned, mut constants) = (HashSet::new(), Vec::new());
+        collect_mentioned(conditions, &mut mentioned);
         collect_constants(conditions, &mut constants);
-        let on_origin = words.contains("origin").then(|| on_origin(conditions)).flatten();
-        let (shortcut, mut path_prefixes) = (Test::of(conditions), Vec::new());
+        let origin_conditions =
+            mentioned.contains("origin").then(|| extract_origin_conditions(conditions)).flatten();
+        let (fast_path, mut path_prefixes) = (Predicate::from_conditions(conditions), Vec::new());
         collect_path_prefixes(conditions, &mut path_prefixes);
-        Ok(Some(Self { policy, shortcut, words, constants, path_prefixes, on_origin }))
+        Ok(Some(Self { policy, fast_path, mentioned, constants, path_prefixes, origin_conditions }))
     }
 }
 
-fn on_origin(conditions: &Value) -> Option<(PolicySet, bool)> {
+fn extract_origin_conditions(conditions: &Value) -> Option<(PolicySet, bool)> {
     let (mut open, mut parts, mut is_all) = (conditions.as_array()?.clone(), Vec::new(), true);
     while let Some(condition) = open.pop() {
         match condition.pointer("/body/&&").and_then(Value::as_object) {
@@ -144,7 +148,7 @@ fn reads_only_the_origin(tree: &Value) -> bool {
     }
 }
 
-fn holds_for(parts: &PolicySet, origin: &str) -> Option<bool> {
+fn holds_for_origin(parts: &PolicySet, origin: &str) -> Option<bool> {
     let origin = schema::agent(origin)?;
     let context = [("origin".to_owned(), RestrictedExpression::new_entity_uid(origin.clone()))];
     let request = Request::new(
@@ -160,13 +164,13 @@ fn holds_for(parts: &PolicySet, origin: &str) -> Option<bool> {
     (!has_failed).then(|| response.decision() == Decision::Allow)
 }
 
-fn collect_words(tree: &Value, words: &mut HashSet<String>) {
+fn collect_mentioned(tree: &Value, mentioned: &mut HashSet<String>) {
     match tree {
-        Value::String(word) => drop(words.insert(word.clone())),
-        Value::Array(items) => items.iter().for_each(|item| collect_words(item, words)),
+        Value::String(word) => drop(mentioned.insert(word.clone())),
+        Value::Array(items) => items.iter().for_each(|item| collect_mentioned(item, mentioned)),
         Value::Object(members) => {
-            words.extend(members.keys().cloned());
-            members.values().for_each(|member| collect_words(member, words));
+            mentioned.extend(members.keys().cloned());
+            members.values().for_each(|member| collect_mentioned(member, mentioned));
         }
         _ => {}
     }

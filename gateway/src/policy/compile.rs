@@ -7,17 +7,17 @@ use cedar_policy::{
     ResourceConstraint, Schema, ValidationMode, ValidationWarning, Validator,
 };
 
-use super::clause::Terms;
-use super::{Clause, Condition, Policy, Slice, Written, diagnostics, schema};
+use super::clause::ParsedConditions;
+use super::{Clause, ClauseSource, Condition, Policy, Slice, diagnostics, schema};
 use crate::config::{Capability, Catalog, Grant, Name, Selection};
-use crate::yaml::{Node, Place, Problem, Source};
+use crate::yaml::{Diagnostic, Node, Source, SourceLocation};
 
 /// Cedar's parser and checker recurse, and overflow the stack at about 200.
-const DEEPEST_EXPRESSION: usize = 64;
+const MAX_EXPRESSION_DEPTH: usize = 64;
 
 /// What a condition can read besides the call.
 #[derive(Clone, Copy, PartialEq)]
-enum Sees {
+enum ConditionScope {
     Call,
     Result,
     Approval,
@@ -37,92 +37,103 @@ impl<'a> Compiler<'a> {
         &self,
         grants: &[Grant<'_>],
         files: &[Arc<Source>],
-    ) -> Result<Policy, Problem> {
+    ) -> Result<Policy, Diagnostic> {
         let mut clauses =
             grants.iter().map(|grant| self.grant(grant)).collect::<Result<Vec<_>, _>>()?;
         for file in files {
-            clauses.extend(self.file(file)?);
+            clauses.extend(self.compile_file(file)?);
         }
         let mut policy = Policy::default();
         for capability in self.catalog.capabilities() {
             if let Some(when) = &capability.reply_when {
-                let slice = self.slice(when, vec![capability], Sees::Result)?;
-                policy.on_replies.insert(capability.name.clone(), Arc::new(slice));
+                let slice = self.compile_slice(when, vec![capability], ConditionScope::Result)?;
+                policy.reply_conditions.insert(capability.name.clone(), Arc::new(slice));
             }
         }
-        policy.with(clauses, self.catalog)
+        policy.with_clauses(clauses, self.catalog)
     }
 
     /// Compiles a `when`, and checks it against the arguments of each capability in `on`.
-    pub(crate) fn condition(&self, when: &Node, on: &Selection) -> Result<Condition, Problem> {
-        self.slice(when, self.catalog.resolve(on), Sees::Call).map(Condition)
+    pub(crate) fn condition(&self, when: &Node, on: &Selection) -> Result<Condition, Diagnostic> {
+        self.compile_slice(when, self.catalog.resolve(on), ConditionScope::Call).map(Condition)
     }
 
     /// Like [`Compiler::condition`], but the condition may also read `context.approved`.
-    pub(crate) fn assertion(&self, when: &Node, on: &Selection) -> Result<Condition, Problem> {
-        self.slice(when, self.catalog.resolve(on), Sees::Approval).map(Condition)
+    pub(crate) fn assertion(&self, when: &Node, on: &Selection) -> Result<Condition, Diagnostic> {
+        self.compile_slice(when, self.catalog.resolve(on), ConditionScope::Approval).map(Condition)
     }
 
-    fn slice(&self, when: &Node, on: Vec<&Arc<Capability>>, sees: Sees) -> Result<Slice, Problem> {
+    fn compile_slice(
+        &self,
+        when: &Node,
+        on: Vec<&Arc<Capability>>,
+        scope: ConditionScope,
+    ) -> Result<Slice, Diagnostic> {
         let clause = Clause {
-            place: when.place().to_string(),
+            place: when.location().to_string(),
             is_permit: true,
             callers: None,
             capabilities: Selection::default(),
             onward: Selection::default(),
-            terms: self.checked(when, on, sees)?,
-            written: Written::Grant(None),
+            conditions: self.type_check(when, on, scope)?,
+            source: ClauseSource::Grant(None),
         };
-        Slice::of(vec![Arc::new(clause)], self.catalog).map_err(|cause| when.problem(cause))
+        Slice::new(vec![Arc::new(clause)], self.catalog).map_err(|cause| when.diagnostic(cause))
     }
 
-    fn checked(
+    fn type_check(
         &self,
         when: &Node,
         on: Vec<&Arc<Capability>>,
-        sees: Sees,
-    ) -> Result<Option<Terms>, Problem> {
+        scope: ConditionScope,
+    ) -> Result<Option<ParsedConditions>, Diagnostic> {
         let text = format!("permit(principal, action, resource){};", when_clause(when)?);
-        let policy = parse(&text, PolicyId::new("when"), when.place())?;
+        let policy = parse(&text, PolicyId::new("when"), when.location())?;
         let alone = PolicySet::from_policies([policy.clone()])
-            .map_err(|error| diagnostics::at(&error, when.place()))?;
-        let validator = self.validator(on.into_iter(), sees, when.place())?;
+            .map_err(|error| diagnostics::at_place(&error, when.location()))?;
+        let validator = self.validator(on.into_iter(), scope, when.location())?;
         let result = validator.validate(&alone, ValidationMode::Strict);
         // A result has no declared type, so conditions on it are checked only when it arrives.
-        let is_excused =
-            |message: &str| sees == Sees::Result && message.contains("attribute `result");
-        match result.validation_errors().find(|error| !is_excused(&error.to_string())) {
-            Some(error) => Err(diagnostics::at(error, when.place())),
-            None => Terms::of(policy, when.place()),
+        let is_ignored = |message: &str| {
+            scope == ConditionScope::Result && message.contains("attribute `result")
+        };
+        match result.validation_errors().find(|error| !is_ignored(&error.to_string())) {
+            Some(error) => Err(diagnostics::at_place(error, when.location())),
+            None => ParsedConditions::parse(policy, when.location()),
         }
     }
 
-    pub(crate) fn grant(&self, grant: &Grant<'_>) -> Result<Arc<Clause>, Problem> {
-        let terms = grant
-            .when
-            .map(|when| self.checked(when, self.catalog.resolve(&grant.allow), Sees::Call));
+    pub(crate) fn grant(&self, grant: &Grant<'_>) -> Result<Arc<Clause>, Diagnostic> {
+        let conditions = grant.when.map(|when| {
+            self.type_check(when, self.catalog.resolve(&grant.allow), ConditionScope::Call)
+        });
         Ok(Arc::new(Clause {
-            place: grant.place.to_string(),
+            place: grant.location.to_string(),
             is_permit: true,
             callers: Some(grant.from.clone()),
             capabilities: grant.allow.clone(),
             onward: grant.onward.clone(),
-            terms: terms.transpose()?.flatten(),
-            written: Written::Grant(grant.when.map(Node::text).transpose()?.map(str::to_owned)),
+            conditions: conditions.transpose()?.flatten(),
+            source: ClauseSource::Grant(grant.when.map(Node::text).transpose()?.map(str::to_owned)),
         }))
     }
 
-    fn file(&self, file: &Arc<Source>) -> Result<Vec<Arc<Clause>>, Problem> {
-        let policies = PolicySet::from_str_with_depth_limit(file.text(), DEEPEST_EXPRESSION)
+    fn compile_file(&self, file: &Arc<Source>) -> Result<Vec<Arc<Clause>>, Diagnostic> {
+        let policies = PolicySet::from_str_with_depth_limit(file.text(), MAX_EXPRESSION_DEPTH)
             .map_err(|errors| diagnostics::in_file(&errors, file))?;
-        let place_of = |text: String| file.place(file.text().find(&text).unwrap_or(0), 1);
+        let place_of = |text: String| file.location(file.text().find(&text).unwrap_or(0), 1);
         if let Some(template) = policies.templates().next() {
             return Err(place_of(template.to_string())
-                .problem("Cedar templates are not supported, because nothing can fill their slots")
+                .diagnostic(
+                    "Cedar templates are not supported, because nothing can fill their slots",
+                )
                 .help("replace `?principal` and `?resource` with `Agent::\"name\"`"));
         }
-        let validator =
-            self.validator(self.catalog.capabilities().iter(), Sees::Call, &file.place(0, 0))?;
+        let validator = self.validator(
+            self.catalog.capabilities().iter(),
+            ConditionScope::Call,
+            &file.location(0, 0),
+        )?;
         let result = validator.validate(&policies, ValidationMode::Strict);
         // A misspelled name also causes a vaguer "no applicable action" error, so prefer any other.
         let errors = result.validation_errors();
@@ -137,23 +148,27 @@ impl<'a> Compiler<'a> {
             );
             // The schema says that the end user is always present, so Cedar misjudges a policy that
             // tests for one.
-            let is_judged = |policy: &cedar_policy::Policy| {
+            let is_checkable = |policy: &cedar_policy::Policy| {
                 let text = policy.to_string();
                 !is_permit(policy) && !text.contains("subject") && !text.contains("claims")
             };
-            if never_applies && policies.policy(warning.policy_id()).is_some_and(is_judged) {
+            if never_applies && policies.policy(warning.policy_id()).is_some_and(is_checkable) {
                 return Err(diagnostics::in_file(warning, file)
                     .help("this `forbid` would never stop a call: correct or remove it"));
             }
         }
         policies
             .policies()
-            .map(|policy| self.clause(policy, &place_of(policy.to_string())))
+            .map(|policy| self.compile_clause(policy, &place_of(policy.to_string())))
             .collect()
     }
 
-    fn clause(&self, policy: &cedar_policy::Policy, place: &Place) -> Result<Arc<Clause>, Problem> {
-        let onward = self.onward(policy, place)?;
+    fn compile_clause(
+        &self,
+        policy: &cedar_policy::Policy,
+        place: &SourceLocation,
+    ) -> Result<Arc<Clause>, Diagnostic> {
+        let onward = self.parse_onward(policy, place)?;
         let caller = match policy.principal_constraint() {
             PrincipalConstraint::Eq(agent)
             | PrincipalConstraint::In(agent)
@@ -164,7 +179,7 @@ impl<'a> Compiler<'a> {
             self.catalog.capabilities().iter().filter(|c| in_scope(policy, c)).collect();
         let caller_exists = caller.as_ref().is_none_or(|c| self.catalog.callers().any(|a| a == c));
         if covered.is_empty() || !caller_exists {
-            return Err(place.problem("no call can fit the scope of this policy").help(
+            return Err(place.diagnostic("no call can fit the scope of this policy").help(
                 "the principal must be an agent with `auth`, and the resource must be the agent \
                  that has the action",
             ));
@@ -177,38 +192,45 @@ impl<'a> Compiler<'a> {
                 covered.iter().map(|capability| capability.name.clone()).collect(),
             ),
             onward,
-            terms: Terms::of(policy.clone(), place)?,
-            written: Written::Cedar(
+            conditions: ParsedConditions::parse(policy.clone(), place)?,
+            source: ClauseSource::Cedar(
                 policy.to_string(),
                 policy.annotation("onward").unwrap_or("").to_owned(),
             ),
         }))
     }
 
-    fn onward(&self, policy: &cedar_policy::Policy, place: &Place) -> Result<Selection, Problem> {
-        let is_slip =
+    fn parse_onward(
+        &self,
+        policy: &cedar_policy::Policy,
+        place: &SourceLocation,
+    ) -> Result<Selection, Diagnostic> {
+        let is_typo =
             |key: &str| key != "onward" && strsim::damerau_levenshtein(key, "onward") <= 2;
-        if let Some((key, _)) = policy.annotations().find(|(key, _)| is_slip(key)) {
-            let problem = place.problem(format!("unknown annotation `@{key}`"));
-            return Err(problem.help("did you mean `@onward`?"));
+        if let Some((key, _)) = policy.annotations().find(|(key, _)| is_typo(key)) {
+            let diagnostic = place.diagnostic(format!("unknown annotation `@{key}`"));
+            return Err(diagnostic.help("did you mean `@onward`?"));
         }
         match policy.annotation("onward").map(str::trim).filter(|text| !text.is_empty()) {
             None => Ok(Selection::default()),
             Some(selectors) if is_permit(policy) => self.catalog.select(&[(selectors, place)]),
-            Some(_) => Err(place.problem("`@onward` belongs on a `permit`")),
+            Some(_) => Err(place.diagnostic("`@onward` belongs on a `permit`")),
         }
     }
 
     fn validator<'c>(
         &self,
         capabilities: impl Iterator<Item = &'c Arc<Capability>>,
-        sees: Sees,
-        place: &Place,
-    ) -> Result<Validator, Problem> {
-        let description =
-            schema::describe(self.catalog, capabilities.map(|c| &**c), sees == Sees::Approval);
+        scope: ConditionScope,
+        place: &SourceLocation,
+    ) -> Result<Validator, Diagnostic> {
+        let description = schema::to_json(
+            self.catalog,
+            capabilities.map(|c| &**c),
+            scope == ConditionScope::Approval,
+        );
         let schema = Schema::from_json_value(description);
-        Ok(Validator::new(schema.map_err(|error| diagnostics::at(&error, place))?))
+        Ok(Validator::new(schema.map_err(|error| diagnostics::at_place(&error, place))?))
     }
 }
 
@@ -234,13 +256,18 @@ fn in_scope(policy: &cedar_policy::Policy, capability: &Capability) -> bool {
 
 /// Wraps a condition in `when { }`. It is parsed alone first, so that it cannot close the braces
 /// and inject other policy text.
-fn when_clause(node: &Node) -> Result<String, Problem> {
+fn when_clause(node: &Node) -> Result<String, Diagnostic> {
     let text = node.text()?;
-    Expression::parse_with_depth_limit(text, DEEPEST_EXPRESSION)
-        .map_err(|errors| diagnostics::at(&errors, node.place()))?;
+    Expression::parse_with_depth_limit(text, MAX_EXPRESSION_DEPTH)
+        .map_err(|errors| diagnostics::at_place(&errors, node.location()))?;
     Ok(format!(" when {{\n{text}\n}}"))
 }
 
-fn parse(text: &str, id: PolicyId, place: &Place) -> Result<cedar_policy::Policy, Problem> {
-    cedar_policy::Policy::parse(Some(id), text).map_err(|errors| diagnostics::at(&errors, place))
+fn parse(
+    text: &str,
+    id: PolicyId,
+    place: &SourceLocation,
+) -> Result<cedar_policy::Policy, Diagnostic> {
+    cedar_policy::Policy::parse(Some(id), text)
+        .map_err(|errors| diagnostics::at_place(&errors, place))
 }

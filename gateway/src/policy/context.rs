@@ -8,8 +8,8 @@ use std::collections::HashSet;
 use cedar_policy::{Context, Request, RestrictedExpression as Expression};
 use serde_json::{Number, Value};
 
+use super::fast_path::{Inputs, Scalar};
 use super::schema;
-use super::shortcut::{Given, Scalar};
 use crate::chain::Chain;
 use crate::config::{Capability, Protocol, Shape};
 use crate::json::Object;
@@ -30,12 +30,12 @@ impl Facts<'_> {
         &self,
         mentioned: &HashSet<String>,
         claims: &[(String, Shape, bool)],
-        more: Members,
+        extra: Members,
     ) -> Result<Request, Refusal> {
         let args = if mentioned.is_empty() { Vec::new() } else { self.arguments(mentioned)? };
         convert_members(claims, &self.chain.user.claims)
             .ok()
-            .and_then(|claims| self.assemble(args, claims, more))
+            .and_then(|claims| self.build_request(args, claims, extra))
             .ok_or_else(|| {
                 Refusal::not_allowed("the call could not be evaluated against the policy")
             })
@@ -44,8 +44,9 @@ impl Facts<'_> {
     fn arguments(&self, mentioned: &HashSet<String>) -> Result<Vec<(String, Expression)>, Refusal> {
         let mut members = schema::arguments(self.capability);
         members.retain(|(name, ..)| mentioned.contains(name));
-        let is_disguised = |name| self.args.get(name).is_some_and(|value| self.is_disguised(value));
-        if let Some((name, ..)) = members.iter().find(|(name, ..)| is_disguised(name)) {
+        let looks_like_json =
+            |name| self.args.get(name).is_some_and(|value| self.looks_like_json(value));
+        if let Some((name, ..)) = members.iter().find(|(name, ..)| looks_like_json(name)) {
             let cause = format!("a condition reads `{name}` as text, so it may not look like JSON");
             return Err(Refusal::new(Code::InvalidParam, cause));
         }
@@ -59,7 +60,7 @@ impl Facts<'_> {
     }
 
     /// Whether the value is a string that Python MCP servers would parse as JSON.
-    fn is_disguised(&self, value: &Value) -> bool {
+    fn looks_like_json(&self, value: &Value) -> bool {
         let text = value.as_str().unwrap_or("").trim();
         self.capability.protocol == Protocol::Mcp
             && (text == "null" || (text.starts_with(['[', '{']) && text.ends_with([']', '}'])))
@@ -67,36 +68,37 @@ impl Facts<'_> {
 
     /// The values that [`Facts::request`] would hold, for the fast path. `None` unless all are
     /// scalars.
-    pub(super) fn given<'a>(
+    pub(super) fn fast_path_inputs<'a>(
         &'a self,
         mentioned: &HashSet<String>,
         claims: &'a [(String, Shape, bool)],
-    ) -> Option<Given<'a>> {
-        let mut given = Given { facts: self, args: Vec::new(), claims: Vec::new(), approved: None };
+    ) -> Option<Inputs<'a>> {
+        let mut inputs =
+            Inputs { facts: self, args: Vec::new(), claims: Vec::new(), approved: None };
         let is_there = |(_, value): &(_, &Value)| !value.is_null();
         for (name, value) in
             self.args.iter().filter(|(name, _)| mentioned.contains(*name)).filter(is_there)
         {
             let mut declared = self.capability.params.iter().flat_map(|params| params.shapes());
             let scalar = match self.capability.matches.get(name) {
-                Some(constant) => Scalar::of(&Shape::of_constant(constant)?, value),
-                None => Scalar::of(declared.find(|(known, ..)| known == name)?.1, value),
+                Some(constant) => Scalar::from_json(&Shape::from_constant(constant)?, value),
+                None => Scalar::from_json(declared.find(|(known, ..)| known == name)?.1, value),
             };
-            given.args.push((name, scalar.filter(|_| !self.is_disguised(value))?));
+            inputs.args.push((name, scalar.filter(|_| !self.looks_like_json(value))?));
         }
         for (name, shape, _) in claims {
             if let Some(value) = self.chain.user.claims.get(name).filter(|value| !value.is_null()) {
-                given.claims.push((name, Scalar::of(shape, value)?));
+                inputs.claims.push((name, Scalar::from_json(shape, value)?));
             }
         }
-        Some(given)
+        Some(inputs)
     }
 
-    fn assemble(
+    fn build_request(
         &self,
         args: Vec<(String, Expression)>,
         claims: Vec<(String, Expression)>,
-        more: Members,
+        extra: Members,
     ) -> Option<Request> {
         let entity = |name: &str| schema::agent(name).map(Expression::new_entity_uid);
         let via: Option<Vec<_>> = self.chain.callers().map(|name| entity(name)).collect();
@@ -111,7 +113,8 @@ impl Facts<'_> {
         if let Some(subject) = &self.chain.user.subject {
             context.push(("subject", Expression::new_string(subject.to_string())));
         }
-        let context = context.into_iter().chain(more).map(|(name, value)| (name.to_owned(), value));
+        let context =
+            context.into_iter().chain(extra).map(|(name, value)| (name.to_owned(), value));
         Request::new(
             schema::agent(self.caller)?,
             schema::action(&self.capability.name)?,
@@ -133,7 +136,7 @@ fn convert_members(
     members: &[(String, Shape, bool)],
     object: &Object,
 ) -> Result<Vec<(String, Expression)>, String> {
-    let present = members.iter().filter(|(_, shape, _)| shape.suits_cedar()).filter_map(
+    let present = members.iter().filter(|(_, shape, _)| shape.has_cedar_type()).filter_map(
         |(name, shape, _)| Some((name, shape, object.get(name).filter(|v| !v.is_null())?)),
     );
     present
@@ -145,7 +148,9 @@ fn convert(shape: &Shape, value: &Value) -> Option<Expression> {
     Some(match (shape, value) {
         (Shape::Text, Value::String(text)) => Expression::new_string(text.clone()),
         (Shape::Integer, Value::Number(number)) => Expression::new_long(number.as_i64()?),
-        (Shape::Number, Value::Number(number)) => Expression::new_decimal(decimal(number)?),
+        (Shape::Number, Value::Number(number)) => {
+            Expression::new_decimal(to_cedar_decimal(number)?)
+        }
         (Shape::Boolean, Value::Bool(flag)) => Expression::new_bool(*flag),
         (Shape::List(Some(shape)), Value::Array(items)) => Expression::new_set(
             items.iter().map(|item| convert(shape, item)).collect::<Option<Vec<_>>>()?,
@@ -158,7 +163,7 @@ fn convert(shape: &Shape, value: &Value) -> Option<Expression> {
 }
 
 /// The number as a Cedar decimal, if nothing is lost: rounding could carry it past a limit.
-pub(crate) fn decimal(number: &Number) -> Option<String> {
+pub(crate) fn to_cedar_decimal(number: &Number) -> Option<String> {
     let value = number.as_f64().filter(|value| value.abs() < 9e14)?;
     let text = value.to_string();
     match text.split_once('.') {

@@ -2,19 +2,17 @@
 
 use std::sync::Arc;
 
-use miette::Diagnostic;
-
-use crate::yaml::{Place, Problem, Source};
+use crate::yaml::{Diagnostic, Source, SourceLocation};
 
 /// An error in a `.cedar` file, at the place that Cedar names.
-pub(super) fn in_file(error: &dyn Diagnostic, file: &Arc<Source>) -> Problem {
+pub(super) fn in_file(error: &dyn miette::Diagnostic, file: &Arc<Source>) -> Diagnostic {
     let label = error.labels().and_then(|mut labels| labels.next());
     let (offset, length) = label.map_or((0, 0), |label| (label.offset(), label.len()));
-    at(error, &file.place(offset, length))
+    at_place(error, &file.location(offset, length))
 }
 
 /// A Cedar error reported at `place`, with help for common mistakes.
-pub(super) fn at(error: &dyn Diagnostic, place: &Place) -> Problem {
+pub(super) fn at_place(error: &dyn miette::Diagnostic, place: &SourceLocation) -> Diagnostic {
     let message = error.to_string();
     // The policy's id is ours, and means nothing to the operator.
     let message = match message.strip_prefix("for policy `").and_then(|m| m.split_once("`, ")) {
@@ -40,9 +38,9 @@ pub(super) fn at(error: &dyn Diagnostic, place: &Place) -> Problem {
     } else {
         cedar_help
     };
-    let problem = place.problem(format!("Cedar: {message}"));
+    let diagnostic = place.diagnostic(format!("Cedar: {message}"));
     match help {
-        Some(help) => problem.help(help),
-        None => problem,
+        Some(help) => diagnostic.help(help),
+        None => diagnostic,
     }
 }

@@ -19,10 +19,10 @@ pub(super) fn action(name: &str) -> Option<EntityUid> {
 }
 
 /// The schema in Cedar's JSON form, with an action for each of `capabilities`.
-pub(super) fn describe<'a>(
+pub(super) fn to_json<'a>(
     catalog: &Catalog,
     capabilities: impl Iterator<Item = &'a Capability>,
-    knows_approvals: bool,
+    has_approved: bool,
 ) -> Value {
     // Agents are an enumeration, so that a misspelled `Agent::"name"` is an error.
     let callees = catalog.capabilities().iter().map(|capability| &capability.agent);
@@ -36,7 +36,7 @@ pub(super) fn describe<'a>(
             let applies_to = json!({
                 "principalTypes": ["Agent"],
                 "resourceTypes": ["Agent"],
-                "context": context_type(capability, &claims, knows_approvals),
+                "context": context_type(capability, &claims, has_approved),
             });
             (capability.name.to_string(), json!({"appliesTo": applies_to}))
         })
@@ -44,7 +44,7 @@ pub(super) fn describe<'a>(
     json!({"": {"entityTypes": {"Agent": {"enum": agents}}, "actions": actions}})
 }
 
-fn context_type(capability: &Capability, claims: &Value, knows_approvals: bool) -> Value {
+fn context_type(capability: &Capability, claims: &Value, has_approved: bool) -> Value {
     let agent = json!({"type": "Entity", "name": "Agent"});
     let mut attributes = json!({
         "args": record_type(&arguments(capability)),
@@ -55,7 +55,7 @@ fn context_type(capability: &Capability, claims: &Value, knows_approvals: bool) 
         "claims": claims,
     });
     if let Some(attributes) = attributes.as_object_mut()
-        && knows_approvals
+        && has_approved
     {
         attributes.insert("approved".to_owned(), json!({"type": "Boolean"}));
     }
@@ -71,7 +71,7 @@ pub(super) fn claims(catalog: &Catalog) -> impl Iterator<Item = (String, Shape, 
 /// The arguments that conditions can read, and whether each is always there.
 pub(crate) fn arguments(capability: &Capability) -> Vec<(String, Shape, bool)> {
     let matched = capability.matches.iter();
-    let matched = matched.filter_map(|(k, v)| Some((k.clone(), Shape::of_constant(v)?, true)));
+    let matched = matched.filter_map(|(k, v)| Some((k.clone(), Shape::from_constant(v)?, true)));
     let declared = capability.params.iter().flat_map(|params| params.shapes());
     let declared = declared
         .filter(|(name, ..)| !capability.matches.contains_key(*name))

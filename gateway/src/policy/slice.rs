@@ -30,14 +30,14 @@ pub(crate) struct Slice {
 type Positions = Vec<Option<usize>>;
 
 /// Extra context that assertions and `reply_when` conditions can read.
-pub(super) enum More {
+pub(super) enum ExtraContext {
     Nothing,
     Approved(bool),
     Result(RestrictedExpression),
 }
 
 /// The result of evaluating a slice, with the clauses that caused it.
-pub(super) enum Answer {
+pub(super) enum SliceResult {
     Permitted(Vec<Arc<Clause>>),
     Forbidden(Vec<Arc<Clause>>),
     NotPermitted,
@@ -45,13 +45,13 @@ pub(super) enum Answer {
 }
 
 impl Slice {
-    pub(super) fn of(clauses: Vec<Arc<Clause>>, catalog: &Catalog) -> Result<Self, String> {
+    pub(super) fn new(clauses: Vec<Arc<Clause>>, catalog: &Catalog) -> Result<Self, String> {
         let (mut conditional, mut mentioned) = (PolicySet::new(), HashSet::new());
         for (position, clause) in clauses.iter().enumerate() {
-            let Some(terms) = &clause.terms else { continue };
-            let policy = terms.policy.new_id(PolicyId::new(position.to_string()));
+            let Some(conditions) = &clause.conditions else { continue };
+            let policy = conditions.policy.new_id(PolicyId::new(position.to_string()));
             conditional.add(policy).map_err(|error| error.to_string())?;
-            mentioned.extend(terms.words.iter().cloned());
+            mentioned.extend(conditions.mentioned.iter().cloned());
         }
         let claims =
             schema::claims(catalog).filter(|(name, ..)| mentioned.contains(name)).collect();
@@ -60,17 +60,24 @@ impl Slice {
     }
 
     pub(super) fn constants(&self) -> impl Iterator<Item = &Value> {
-        self.clauses.iter().flat_map(|clause| &clause.terms).flat_map(|terms| &terms.constants)
+        self.clauses
+            .iter()
+            .flat_map(|clause| &clause.conditions)
+            .flat_map(|conditions| &conditions.constants)
     }
 
-    pub(super) fn evaluate(&self, facts: &Facts<'_>, more: More) -> Result<Answer, Refusal> {
+    pub(super) fn evaluate(
+        &self,
+        facts: &Facts<'_>,
+        extra: ExtraContext,
+    ) -> Result<SliceResult, Refusal> {
         // An assertion describes a call, and does not admit it.
-        let decides = !matches!(more, More::Approved(_));
-        let (decisive, failed) = match self.by_shortcut(facts, &more) {
+        let decides = !matches!(extra, ExtraContext::Approved(_));
+        let (decisive, failed) = match self.evaluate_fast_path(facts, &extra) {
             Some(decisive) => (decisive, Vec::new()),
-            None => self.by_cedar(facts, more)?,
+            None => self.evaluate_with_cedar(facts, extra)?,
         };
-        let those = |is_chosen: &dyn Fn(Option<usize>, &Clause) -> bool| -> Vec<_> {
+        let select_clauses = |is_chosen: &dyn Fn(Option<usize>, &Clause) -> bool| -> Vec<_> {
             let chosen = self
                 .clauses
                 .iter()
@@ -80,13 +87,17 @@ impl Slice {
         };
         // Cedar skips a policy that fails, which would let a broken `forbid` allow the call.
         if !failed.is_empty() {
-            return Ok(Answer::Failed(those(&|position, _| failed.contains(&position))));
+            return Ok(SliceResult::Failed(select_clauses(&|position, _| {
+                failed.contains(&position)
+            })));
         }
-        let mut applying =
-            those(&|position, clause| clause.terms.is_none() || decisive.contains(&position));
+        let mut applying = select_clauses(&|position, clause| {
+            clause.conditions.is_none() || decisive.contains(&position)
+        });
         for clause in self.clauses.iter().filter(|_| decides) {
-            let prefixes = clause.terms.as_ref().map_or(&[][..], |terms| &terms.path_prefixes);
-            let Some(name) = PathPrefix::first_left(prefixes, facts.args) else {
+            let prefixes =
+                clause.conditions.as_ref().map_or(&[][..], |conditions| &conditions.path_prefixes);
+            let Some(name) = PathPrefix::find_traversal(prefixes, facts.args) else {
                 continue;
             };
             // The server may resolve the path to another, for which the condition may not hold.
@@ -100,28 +111,33 @@ impl Slice {
         }
         Ok(if applying.iter().any(|clause| !clause.is_permit) {
             applying.retain(|clause| !clause.is_permit);
-            Answer::Forbidden(applying)
+            SliceResult::Forbidden(applying)
         } else if applying.is_empty() {
-            Answer::NotPermitted
+            SliceResult::NotPermitted
         } else {
-            Answer::Permitted(applying)
+            SliceResult::Permitted(applying)
         })
     }
 
     /// The conditional clauses that apply, or `None` if Cedar must evaluate them.
-    pub(super) fn by_shortcut(&self, facts: &Facts<'_>, more: &More) -> Option<Positions> {
+    pub(super) fn evaluate_fast_path(
+        &self,
+        facts: &Facts<'_>,
+        extra: &ExtraContext,
+    ) -> Option<Positions> {
         if self.conditional.is_empty() {
             return Some(Vec::new());
         }
-        let (mut given, mut holding) = (facts.given(&self.mentioned, &self.claims)?, Vec::new());
-        match more {
-            More::Nothing => {}
-            More::Approved(is_approved) => given.approved = Some(*is_approved),
-            More::Result(_) => return None,
+        let (mut inputs, mut holding) =
+            (facts.fast_path_inputs(&self.mentioned, &self.claims)?, Vec::new());
+        match extra {
+            ExtraContext::Nothing => {}
+            ExtraContext::Approved(is_approved) => inputs.approved = Some(*is_approved),
+            ExtraContext::Result(_) => return None,
         }
         for (position, clause) in self.clauses.iter().enumerate() {
-            if let Some(terms) = &clause.terms
-                && terms.shortcut.as_ref()?.holds(&given)?
+            if let Some(conditions) = &clause.conditions
+                && conditions.fast_path.as_ref()?.holds(&inputs)?
             {
                 holding.push(Some(position));
             }
@@ -130,20 +146,22 @@ impl Slice {
     }
 
     /// The conditional clauses that decided, and those that failed.
-    pub(super) fn by_cedar(
+    pub(super) fn evaluate_with_cedar(
         &self,
         facts: &Facts<'_>,
-        more: More,
+        extra: ExtraContext,
     ) -> Result<(Positions, Positions), Refusal> {
         if self.conditional.is_empty() {
             return Ok(Default::default());
         }
-        let more = match more {
-            More::Nothing => Vec::new(),
-            More::Approved(flag) => vec![("approved", RestrictedExpression::new_bool(flag))],
-            More::Result(result) => vec![("result", result)],
+        let extra = match extra {
+            ExtraContext::Nothing => Vec::new(),
+            ExtraContext::Approved(flag) => {
+                vec![("approved", RestrictedExpression::new_bool(flag))]
+            }
+            ExtraContext::Result(result) => vec![("result", result)],
         };
-        let request = facts.request(&self.mentioned, &self.claims, more)?;
+        let request = facts.request(&self.mentioned, &self.claims, extra)?;
         let response =
             Authorizer::new().is_authorized(&request, &self.conditional, &Entities::empty());
         let position = |id: &PolicyId| AsRef::<str>::as_ref(id).parse::<usize>().ok();

@@ -5,7 +5,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{Config as Runs, RngSeed};
 
-use super::{Applies, Facts, More, Policy};
+use super::{Applicability, ExtraContext, Facts, Policy};
 use crate::chain::Chain;
 use crate::config::tests::load_in;
 use crate::id::Time;
@@ -73,7 +73,7 @@ proptest! {
                 let Some(permits) = permits else { continue };
                 for clause in &config.policy.slice(caller, capability.name()).unwrap().clauses {
                     let has_applied = permits.iter().any(|permit| std::sync::Arc::ptr_eq(permit, clause));
-                    prop_assert_ne!(clause.applies_for(caller), if has_applied { Applies::Never } else { Applies::Always });
+                    prop_assert_ne!(clause.applies_for(caller), if has_applied { Applicability::Never } else { Applicability::Always });
                 }
             }
         }
@@ -155,7 +155,7 @@ proptest! {
     #![proptest_config(Runs { cases: 200, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Runs::default() })]
 
     #[test]
-    fn the_shortcut_agrees_with_cedar(when in condition(), calls in prop::collection::vec(call(), 20)) {
+    fn the_fast_path_agrees_with_cedar(when in condition(), calls in prop::collection::vec(call(), 20)) {
         let never = serde_json::json!([{"name": "n", "from": "a", "reach": "x/do", "when": when}]);
         let config = load_in(&format!("{TYPED}assert_never: {never}"), ".".as_ref());
         // The validator refuses a condition that can never hold.
@@ -165,10 +165,10 @@ proptest! {
         for (args, is_onward, subject) in &calls {
             let chain = &chain(*is_onward, *subject);
             let facts = Facts { caller: "a", capability: &config.capabilities()[0], args: args.as_object().unwrap(), chain };
-            let more = || More::Approved(args["n"] == 0);
-            let cedar = slice.by_cedar(&facts, more()).ok().filter(|(_, failed)| failed.is_empty());
+            let extra = || ExtraContext::Approved(args["n"] == 0);
+            let cedar = slice.evaluate_with_cedar(&facts, extra()).ok().filter(|(_, failed)| failed.is_empty());
             // Both ways: it never answers where Cedar fails, and it is taken wherever Cedar does not.
-            prop_assert_eq!(slice.by_shortcut(&facts, &more()), cedar.map(|(decisive, _)| decisive), "{}", args);
+            prop_assert_eq!(slice.evaluate_fast_path(&facts, &extra()), cedar.map(|(decisive, _)| decisive), "{}", args);
         }
     }
 }
@@ -179,5 +179,5 @@ fn a_condition_with_a_sum_is_left_to_cedar() {
     let never = r#"[{name: n, from: a, reach: x/do, when: "context.args.n + 1 <= 1001"}]"#;
     let config = load_in(&format!("{TYPED}assert_never: {never}"), ".".as_ref()).unwrap();
     let slice = &config.assertions()[0].when.as_ref().unwrap().0;
-    assert!(slice.clauses[0].terms.as_ref().unwrap().shortcut.is_none());
+    assert!(slice.clauses[0].conditions.as_ref().unwrap().fast_path.is_none());
 }

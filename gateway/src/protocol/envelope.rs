@@ -6,12 +6,12 @@ use serde::de::{self, Deserializer, MapAccess, Visitor};
 use serde_json::Value;
 
 use super::members::Members;
-use super::{Fault, Signal, Standing};
-use crate::json::{Object, Strict};
+use super::{CallStatus, Signal, UpstreamFault};
+use crate::json::{Object, StrictSeed};
 use crate::refusal::{Code, Refusal};
 
 /// An id is repeated in every reply, so its length is limited. A UUID needs 36 bytes.
-pub(super) const LONGEST_ID: usize = 256;
+pub(super) const MAX_ID_LEN: usize = 256;
 
 const KEYS: &[&str] = &["jsonrpc", "id", "method", "params"];
 
@@ -30,14 +30,14 @@ pub(crate) struct Envelope {
 impl Envelope {
     /// Reads a request from a parsed body, and refuses unknown keys.
     pub(crate) fn read(mut body: Object) -> Result<Self, Refusal> {
-        let members = Members::of("the request", &body, KEYS)?;
+        let members = Members::checked("the request", &body, KEYS)?;
         let versioned = match members.text("jsonrpc")? {
             None => false,
             Some("2.0") => true,
             Some(_) => return Err(Refusal::bad_request("`jsonrpc` must be \"2.0\"")),
         };
         let id = members.get("id").map(check_id).transpose()?;
-        let method = members.need_text("method")?.to_owned();
+        let method = members.require_text("method")?.to_owned();
         let params = match body.swap_remove("params") {
             Some(Value::Object(params)) => params,
             None | Some(Value::Null) => Object::new(),
@@ -50,7 +50,7 @@ impl Envelope {
     }
 
     /// Like [`Envelope::read`], but drops unknown keys. Also returns whether there were any.
-    pub(super) fn read_known(mut body: Object) -> Result<(Self, bool), Refusal> {
+    pub(super) fn read_ignoring_unknown(mut body: Object) -> Result<(Self, bool), Refusal> {
         let count = body.len();
         body.retain(|key, _| KEYS.contains(&key.as_str()));
         let has_unknown_keys = body.len() < count;
@@ -59,15 +59,15 @@ impl Envelope {
 
     /// A fast path that gives the same result as [`Envelope::read`] without building the outer
     /// object. Returns `None` for a request that is unusual in any way.
-    pub(crate) fn parse_usual(body: &[u8], max_depth: usize) -> Option<Self> {
-        let inner = Strict::new(max_depth).deeper::<serde_json::Error>().ok()?;
+    pub(crate) fn parse_fast(body: &[u8], max_depth: usize) -> Option<Self> {
+        let inner = StrictSeed::new(max_depth).descend::<serde_json::Error>().ok()?;
         let mut deserializer = serde_json::Deserializer::from_str(std::str::from_utf8(body).ok()?);
-        let envelope = deserializer.deserialize_map(Usual(inner)).ok()?;
+        let envelope = deserializer.deserialize_map(FastVisitor(inner)).ok()?;
         (deserializer.end().is_ok() && !envelope.method.is_empty()).then_some(envelope)
     }
 
     /// Refuses the bare form, for protocols that do not have one.
-    pub(super) fn versioned(self) -> Result<Self, Refusal> {
+    pub(super) fn require_version(self) -> Result<Self, Refusal> {
         if self.versioned {
             Ok(self)
         } else {
@@ -77,16 +77,16 @@ impl Envelope {
 
     /// Refuses a call without an id. Only some servers run such a call, and none reports its
     /// outcome.
-    pub(super) fn need_id(&self) -> Result<&Value, Refusal> {
+    pub(super) fn require_id(&self) -> Result<&Value, Refusal> {
         self.id.as_ref().ok_or_else(|| Refusal::bad_request("a call needs an `id`"))
     }
 }
 
 /// The visitor of [`Envelope::parse_fast`]. It holds the parser for member values, and its errors
 /// are never shown.
-struct Usual(Strict);
+struct FastVisitor(StrictSeed);
 
-impl<'de> Visitor<'de> for Usual {
+impl<'de> Visitor<'de> for FastVisitor {
     type Value = Envelope;
 
     fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -94,7 +94,7 @@ impl<'de> Visitor<'de> for Usual {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut access: A) -> Result<Envelope, A::Error> {
-        let unusual = || de::Error::custom("");
+        let fall_back = || de::Error::custom("");
         let (mut versioned, mut id, mut method, mut params) = (false, None, None, None);
         while let Some(key) = access.next_key()? {
             match key {
@@ -102,53 +102,55 @@ impl<'de> Visitor<'de> for Usual {
                     versioned = true
                 }
                 "id" if id.is_none() => {
-                    id = Some(check_id(&access.next_value_seed(self.0)?).map_err(|_| unusual())?);
+                    id = Some(check_id(&access.next_value_seed(self.0)?).map_err(|_| fall_back())?);
                 }
                 "method" if method.is_none() => method = Some(access.next_value()?),
-                "params" if params.is_none() => match access.next_value_seed(self.0.roomy())? {
-                    Value::Object(object) => params = Some(object),
-                    _ => return Err(unusual()),
-                },
-                _ => return Err(unusual()),
+                "params" if params.is_none() => {
+                    match access.next_value_seed(self.0.preallocated())? {
+                        Value::Object(object) => params = Some(object),
+                        _ => return Err(fall_back()),
+                    }
+                }
+                _ => return Err(fall_back()),
             }
         }
-        let (method, params) = (method.ok_or_else(unusual)?, params.unwrap_or_default());
+        let (method, params) = (method.ok_or_else(fall_back)?, params.unwrap_or_default());
         Ok(Envelope { versioned, id, method, params })
     }
 }
 
 pub(super) fn check_id(id: &Value) -> Result<Value, Refusal> {
     match id {
-        Value::String(text) if text.len() <= LONGEST_ID => Ok(id.clone()),
+        Value::String(text) if text.len() <= MAX_ID_LEN => Ok(id.clone()),
         Value::Number(number) if !number.is_f64() => Ok(id.clone()),
         _ => Err(Refusal::bad_request(format!(
-            "`id` must be an integer of up to 64 bits, or text of up to {LONGEST_ID} bytes"
+            "`id` must be an integer of up to 64 bits, or text of up to {MAX_ID_LEN} bytes"
         ))),
     }
 }
 
 /// Returns the signal that ends the call, if `message` is an error response.
-pub(super) fn failure(message: &Value) -> Option<Signal> {
+pub(super) fn error_signal(message: &Value) -> Option<Signal> {
     let error = message.get("error").filter(|error| !error.is_null())?;
-    let standing = match error.get("code").and_then(Value::as_i64) {
-        Some(code) => Standing::failed(format!("error {code}"), fault_of(code)),
-        None => Standing::failed("error", Fault::Unclear),
+    let status = match error.get("code").and_then(Value::as_i64) {
+        Some(code) => CallStatus::failed(format!("error {code}"), fault_for_code(code)),
+        None => CallStatus::failed("error", UpstreamFault::Ambiguous),
     };
-    Some(Signal::Answer(standing.saying(error.get("message").or(Some(error)))))
+    Some(Signal::Finished(status.with_error_text(error.get("message").or(Some(error)))))
 }
 
-fn fault_of(code: i64) -> Fault {
+fn fault_for_code(code: i64) -> UpstreamFault {
     match code {
         // Invalid parameters.
-        -32602 => Fault::Declined,
-        code if code == i64::from(PERMISSION_DENIED) => Fault::Declined,
+        -32602 => UpstreamFault::Declined,
+        code if code == i64::from(PERMISSION_DENIED) => UpstreamFault::Declined,
         // Internal error.
-        -32603 => Fault::Broken,
-        _ => Fault::Unclear,
+        -32603 => UpstreamFault::Unhealthy,
+        _ => UpstreamFault::Ambiguous,
     }
 }
 
 /// The refusal for an upstream reply that is not the expected kind of message.
-pub(super) fn unreadable(what: &str) -> Refusal {
+pub(super) fn unexpected_reply(what: &str) -> Refusal {
     Refusal::new(Code::NetworkError, format!("the upstream's reply is not {what}"))
 }

@@ -6,8 +6,11 @@ use http::Method as Verb;
 use serde_json::{Value, json};
 
 use super::envelope;
-use super::glance::{self, Glimpse};
-use super::{Decoded, Exchange, Fault, Incoming, OutputSchemas, Reading, Signal, Standing, View};
+use super::peek::{self, PeekedValue};
+use super::{
+    CallStatus, CallerView, Decoded, Exchange, Incoming, OutputSchemas, ReplyAnalysis, Signal,
+    UpstreamFault,
+};
 use crate::call::Call;
 use crate::refusal::Refusal;
 
@@ -17,11 +20,11 @@ pub(super) fn decode(request: &Incoming<'_>) -> Result<Decoded, Refusal> {
     }
     let envelope = request.envelope()?;
     if envelope.versioned {
-        envelope.need_id()?;
+        envelope.require_id()?;
     }
     Ok(Decoded {
         call: Call::invoke(&envelope.method, envelope.params),
-        outbound: request.relayed(|_| false),
+        outbound: request.to_outbound(|_| false),
         exchange: Arc::new(JsonRpc),
     })
 }
@@ -33,37 +36,46 @@ impl Exchange for JsonRpc {
         value.cloned().unwrap_or_else(|| json!({"success": true}))
     }
 
-    fn result(&self, message: &Value) -> Option<Value> {
+    fn extract_result(&self, message: &Value) -> Option<Value> {
         match message.get("result").filter(|result| !result.is_null()) {
-            Some(result) => (!says_no(result)).then(|| result.clone()),
-            None if message.get("method").is_some() || envelope::failure(message).is_some() => None,
+            Some(result) => (!reports_failure(result)).then(|| result.clone()),
+            None if message.get("method").is_some()
+                || envelope::error_signal(message).is_some() =>
+            {
+                None
+            }
             None => Some(Value::Null),
         }
     }
 
-    fn glance(&self, json: &[u8]) -> Option<Signal> {
-        glance::success(json, |key, value| (key, value) != ("success", Glimpse::Flag(false)))?;
-        Some(Signal::Progress(Standing::succeeded("ok")))
+    fn peek(&self, json: &[u8]) -> Option<Signal> {
+        peek::plain_success(json, |key, value| {
+            (key, value) != ("success", PeekedValue::Bool(false))
+        })?;
+        Some(Signal::Progress(CallStatus::succeeded("ok")))
     }
 
-    fn read(&self, message: &mut Value, _view: &dyn View) -> Result<Reading, Refusal> {
-        if let Some(failure) = envelope::failure(message) {
+    fn read(&self, message: &mut Value, _view: &dyn CallerView) -> Result<ReplyAnalysis, Refusal> {
+        if let Some(failure) = envelope::error_signal(message) {
             return Ok(failure.into());
         }
         // Progress, not an answer: a stream may hold several results.
         Ok(match message.get("result") {
-            Some(result) if says_no(result) => {
+            Some(result) if reports_failure(result) => {
                 let error = result.get("error").or(result.get("message"));
                 let text = error.map(|error| error.get("message").unwrap_or(error));
-                Signal::Progress(Standing::failed("success: false", Fault::Unclear).saying(text))
-                    .into()
+                Signal::Progress(
+                    CallStatus::failed("success: false", UpstreamFault::Ambiguous)
+                        .with_error_text(text),
+                )
+                .into()
             }
-            None if message.get("method").is_some() => Reading::default(),
-            _ => Signal::Progress(Standing::succeeded("ok")).into(),
+            None if message.get("method").is_some() => ReplyAnalysis::default(),
+            _ => Signal::Progress(CallStatus::succeeded("ok")).into(),
         })
     }
 }
 
-fn says_no(result: &Value) -> bool {
+fn reports_failure(result: &Value) -> bool {
     result.get("success") == Some(&Value::Bool(false))
 }

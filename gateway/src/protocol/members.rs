@@ -19,7 +19,7 @@ pub(super) struct Members<'a> {
 
 impl<'a> Members<'a> {
     /// Refuses an object with a key that is not in `known`. `what` names the object in messages.
-    pub(super) fn of(
+    pub(super) fn checked(
         what: &'static str,
         object: &'a Object,
         known: &[&str],
@@ -37,7 +37,7 @@ impl<'a> Members<'a> {
 
     /// Skips the key check, for an object that a [`Layout`](super::normalize::Layout) has been
     /// applied to.
-    pub(super) fn normalized(what: &'static str, object: &'a Object) -> Self {
+    pub(super) fn unchecked(what: &'static str, object: &'a Object) -> Self {
         Self { what, object }
     }
 
@@ -46,54 +46,55 @@ impl<'a> Members<'a> {
     }
 
     pub(super) fn text(self, key: &str) -> Result<Option<&'a str>, Refusal> {
-        self.typed(key, "text", Value::as_str)
+        self.get_as(key, "text", Value::as_str)
     }
 
     /// Like [`Members::text`], but treats an empty string as absent.
-    pub(super) fn id(self, key: &str) -> Result<Option<&'a str>, Refusal> {
+    pub(super) fn non_empty_text(self, key: &str) -> Result<Option<&'a str>, Refusal> {
         Ok(self.text(key)?.filter(|id| !id.is_empty()))
     }
 
-    pub(super) fn need_text(self, key: &str) -> Result<&'a str, Refusal> {
-        self.id(key)?.ok_or_else(|| self.missing(key))
+    pub(super) fn require_text(self, key: &str) -> Result<&'a str, Refusal> {
+        self.non_empty_text(key)?.ok_or_else(|| self.missing_error(key))
     }
 
     pub(super) fn object(self, key: &str) -> Result<Option<&'a Object>, Refusal> {
-        self.typed(key, "an object", Value::as_object)
+        self.get_as(key, "an object", Value::as_object)
     }
 
     pub(super) fn flag(self, key: &str) -> Result<Option<bool>, Refusal> {
-        self.typed(key, "true or false", Value::as_bool)
+        self.get_as(key, "true or false", Value::as_bool)
     }
 
     pub(super) fn count(self, key: &str) -> Result<Option<u64>, Refusal> {
         // Protobuf's JSON mapping allows a number to be written as a string.
-        self.typed(key, "a whole number", |value| {
+        self.get_as(key, "a whole number", |value| {
             value.as_u64().or_else(|| value.as_str()?.parse().ok())
         })
     }
 
     pub(super) fn texts(self, key: &str) -> Result<Vec<&'a str>, Refusal> {
         let texts = |value: &'a Value| value.as_array()?.iter().map(Value::as_str).collect();
-        Ok(self.typed(key, "a list of strings", texts)?.unwrap_or_default())
+        Ok(self.get_as(key, "a list of strings", texts)?.unwrap_or_default())
     }
 
     pub(super) fn objects(self, key: &str) -> Result<Vec<&'a Object>, Refusal> {
         let objects = |value: &'a Value| value.as_array()?.iter().map(Value::as_object).collect();
-        Ok(self.typed(key, "a list of objects", objects)?.unwrap_or_default())
+        Ok(self.get_as(key, "a list of objects", objects)?.unwrap_or_default())
     }
 
-    pub(super) fn missing(self, key: &str) -> Refusal {
+    pub(super) fn missing_error(self, key: &str) -> Refusal {
         Refusal::bad_request(format!("{} lacks `{key}`", self.what))
     }
 
-    fn typed<T>(
+    fn get_as<T>(
         self,
         key: &str,
         expected: &str,
         cast: impl FnOnce(&'a Value) -> Option<T>,
     ) -> Result<Option<T>, Refusal> {
-        let wrong = || Refusal::bad_request(format!("`{key}` in {} must be {expected}", self.what));
-        self.get(key).map(|value| cast(value).ok_or_else(wrong)).transpose()
+        let type_error =
+            || Refusal::bad_request(format!("`{key}` in {} must be {expected}", self.what));
+        self.get(key).map(|value| cast(value).ok_or_else(type_error)).transpose()
     }
 }

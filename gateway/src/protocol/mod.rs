@@ -6,18 +6,18 @@
 
 mod a2a;
 pub(crate) mod envelope;
-mod form;
-mod glance;
+mod error_format;
 mod http;
 mod jsonrpc;
 pub(crate) mod lenient;
 mod mcp;
 mod members;
+pub(crate) mod model_text;
 mod normalize;
-pub(crate) mod prose;
-pub(crate) mod recall;
+mod peek;
+pub(crate) mod rebuild;
+mod scanner;
 pub(crate) mod signal;
-mod skim;
 pub(crate) mod splice;
 pub(crate) mod sse;
 pub(crate) mod url;
@@ -33,14 +33,14 @@ use percent_encoding::percent_decode;
 use serde_json::Value;
 
 use self::envelope::Envelope;
-pub(crate) use self::http::fields::split_name as split_field_name;
+pub(crate) use self::http::fields::split_field_name;
 use self::normalize::Layout;
-pub(crate) use form::Form;
-pub(crate) use mcp::kinds_for as kinds_of_ask;
-pub(crate) use mcp::stdio::Bridge;
-pub use signal::Fault;
-pub(crate) use signal::{Fate, Phase, Reading, Signal, Standing};
-pub(crate) use skim::Skim;
+pub(crate) use error_format::ErrorFormat;
+pub(crate) use mcp::ask_kinds_for;
+pub(crate) use mcp::stdio::StdioBridge;
+pub(crate) use scanner::EnvelopeScanner;
+pub use signal::UpstreamFault;
+pub(crate) use signal::{CallStatus, ReplyAnalysis, Signal, TaskPhase, TaskState};
 
 use crate::call::{Call, Handle, HandleKind};
 use crate::config::{Capability, Endpoint, Limits, Method, Protocol};
@@ -52,8 +52,8 @@ use crate::text::quoted;
 pub(crate) const JSON: &str = "application/json";
 /// Ownership of handles is checked while the state is locked, so their number per request is
 /// limited.
-const MOST_HANDLES: usize = 100;
-const LONGEST_HANDLE: usize = 2048;
+const MAX_HANDLES: usize = 100;
+const MAX_HANDLE_LEN: usize = 2048;
 
 /// A request for one agent, with its whole body and the settings needed to decode it.
 #[derive(Clone)]
@@ -74,7 +74,7 @@ pub(crate) struct Incoming<'a> {
     pub(crate) body: Bytes,
     /// Receives the JSON-RPC `id` and `method` if the body is parsed, which saves scanning for
     /// them.
-    pub(crate) skim: &'a OnceCell<Skim>,
+    pub(crate) scanner: &'a OnceCell<EnvelopeScanner>,
 }
 
 /// A decoded request: the call to decide, the request to send, and the handler for its reply.
@@ -90,7 +90,7 @@ pub(crate) struct Outbound {
     pub(crate) verb: Verb,
     pub(crate) url: String,
     /// The URLs to try next, in order, if the document is not at `url`.
-    pub(crate) elsewhere: Vec<String>,
+    pub(crate) fallback_urls: Vec<String>,
     pub(crate) headers: HeaderMap,
     pub(crate) body: Bytes,
 }
@@ -101,7 +101,7 @@ pub(crate) type OutputSchemas<'a> = &'a dyn Fn(&str) -> Option<Value>;
 /// The protocol's state for one request, which it uses to finish the request and read the reply.
 pub(crate) trait Exchange: Send + Sync {
     /// Puts the callee's chain token into the body, if the protocol has a place for it there.
-    fn carry_token(&self, body: Bytes, _token: Option<&str>) -> Result<Bytes, Refusal> {
+    fn attach_token(&self, body: Bytes, _token: Option<&str>) -> Result<Bytes, Refusal> {
         Ok(body)
     }
 
@@ -121,7 +121,7 @@ pub(crate) trait Exchange: Send + Sync {
 
     /// The request's `If-None-Match` value, or `None` if the reply is not a document that clients
     /// cache.
-    fn cached_copies(&self) -> Option<&str> {
+    fn if_none_match(&self) -> Option<&str> {
         None
     }
 
@@ -137,17 +137,17 @@ pub(crate) trait Exchange: Send + Sync {
 
     /// Extracts the result that rules and `reply_when` see. Returns `None` if the message is not a
     /// result (an error, for example), and null if it is a result that holds no JSON.
-    fn result(&self, message: &Value) -> Option<Value>;
+    fn extract_result(&self, message: &Value) -> Option<Value>;
 
     /// Adds `text` to the result in `message`, where a model would read it. Returns false if the
     /// result has no place for it.
-    fn plant(&self, message: &mut Value, text: &str) -> bool {
-        message.get_mut("result").is_some_and(|result| prose::plant(result, text))
+    fn inject_text(&self, message: &mut Value, text: &str) -> bool {
+        message.get_mut("result").is_some_and(|result| model_text::inject(result, text))
     }
 
     /// Adds `text` to the description of `capability`. Returns false if `message` does not describe
     /// it.
-    fn plant_in_description(
+    fn inject_into_description(
         &self,
         _message: &mut Value,
         _capability: &Capability,
@@ -157,36 +157,36 @@ pub(crate) trait Exchange: Send + Sync {
     }
 
     /// The handles that [`Exchange::read`] will ask [`CallerView::owns`] about.
-    fn listed(&self, _message: &Value) -> Vec<Handle> {
+    fn listed_handles(&self, _message: &Value) -> Vec<Handle> {
         Vec::new()
     }
 
     /// Whether the upstream takes a closed connection as a request to stop.
-    fn is_cancelled_by_hanging_up(&self) -> bool {
+    fn is_cancelled_by_disconnect(&self) -> bool {
         false
     }
 
     /// A fast path for [`Exchange::read`]: returns the signal of a plain success without building
     /// its JSON value. Returns `None` for any other message.
-    fn glance(&self, _json: &[u8]) -> Option<Signal> {
+    fn peek(&self, _json: &[u8]) -> Option<Signal> {
         None
     }
 
     /// Reads a JSON reply, or one event of a stream, and may edit it or withhold it.
-    fn read(&self, message: &mut Value, view: &dyn View) -> Result<Reading, Refusal>;
+    fn read(&self, message: &mut Value, view: &dyn CallerView) -> Result<ReplyAnalysis, Refusal>;
 
     /// Returns the signals for a resumable stream that has ended without an answer.
-    fn read_pause(&self) -> Vec<Signal> {
+    fn signals_on_pause(&self) -> Vec<Signal> {
         Vec::new()
     }
 }
 
 /// What a protocol needs to know in order to pass a reply on to this caller.
-pub(crate) trait View {
+pub(crate) trait CallerView {
     fn endpoint(&self) -> &Endpoint;
 
     /// Whether the caller may see `method` in a list.
-    fn lists(&self, method: &Method) -> bool;
+    fn can_list(&self, method: &Method) -> bool;
 
     /// Whether `handle` belongs to the caller.
     fn owns(&self, handle: &Handle) -> bool;
@@ -195,11 +195,11 @@ pub(crate) trait View {
     fn seal(&self, text: &str) -> Option<String>;
 
     /// Receives the tools of a list before any is filtered out.
-    fn note_tools(&self, _tools: &[Value]) {}
+    fn record_tools(&self, _tools: &[Value]) {}
 
     /// Decides and records a request that the upstream makes of its caller. The upstream's
     /// `allow_asks` must include one of `kinds`.
-    fn ask(&self, method: &str, kinds: &[&str]) -> Result<(), Refusal>;
+    fn check_server_request(&self, method: &str, kinds: &[&str]) -> Result<(), Refusal>;
 }
 
 /// Whether a request for `path` cannot be decoded without [`Incoming::declared_paths`].
@@ -222,11 +222,11 @@ pub(crate) fn decode(request: &Incoming<'_>) -> Result<Decoded, Refusal> {
         Protocol::Http => http::decode(request),
     }?;
     let handles = &decoded.call.handles;
-    if handles.len() > MOST_HANDLES || handles.iter().any(|h| h.id.len() > LONGEST_HANDLE) {
+    if handles.len() > MAX_HANDLES || handles.iter().any(|h| h.id.len() > MAX_HANDLE_LEN) {
         return Err(Refusal::new(
             Code::TooLarge,
             format!(
-                "a request may name at most {MOST_HANDLES} tasks, with ids of up to {LONGEST_HANDLE} bytes"
+                "a request may name at most {MAX_HANDLES} tasks, with ids of up to {MAX_HANDLE_LEN} bytes"
             ),
         ));
     }
@@ -251,7 +251,7 @@ impl Incoming<'_> {
         &self,
         name: impl AsHeaderName + AsRef<str> + Clone,
     ) -> Result<Option<&str>, Refusal> {
-        crate::header::single(self.headers, name).map_err(Refusal::bad_request)
+        crate::header::single_value(self.headers, name).map_err(Refusal::bad_request)
     }
 
     fn refuse_compression(&self) -> Result<(), Refusal> {
@@ -290,24 +290,26 @@ impl Incoming<'_> {
 
     /// Parses the body as a JSON-RPC request.
     fn envelope(&self) -> Result<Envelope, Refusal> {
-        self.usual_envelope().map_or_else(|| Envelope::read(self.json_body()?), Ok)
+        self.envelope_fast().map_or_else(|| Envelope::read(self.json_body()?), Ok)
     }
 
     /// The fast path of [`Incoming::envelope`]. Returns `None` if [`Incoming::json_body`] is needed
     /// to read the body or to say what is wrong with it.
-    fn usual_envelope(&self) -> Option<Envelope> {
+    fn envelope_fast(&self) -> Option<Envelope> {
         if self.media_type().ok()? != JSON {
             return None;
         }
         self.limits.check_values(&self.body, "request").ok()?;
-        let envelope = Envelope::parse_usual(&self.body, self.limits.json_depth)?;
-        self.skim.get_or_init(|| Skim::of_members(envelope.id.as_ref(), Some(&envelope.method)));
+        let envelope = Envelope::parse_fast(&self.body, self.limits.json_depth)?;
+        self.scanner.get_or_init(|| {
+            EnvelopeScanner::from_members(envelope.id.as_ref(), Some(&envelope.method))
+        });
         Some(envelope)
     }
 
     /// Returns a copy with `layout` applied to its `params`, and unknown top-level keys removed.
-    fn with_params_in(&self, layout: Layout) -> Result<Self, Refusal> {
-        let envelope = Layout::of(&["jsonrpc", "id", "method"]).with("params", layout);
+    fn normalize_params(&self, layout: Layout) -> Result<Self, Refusal> {
+        let envelope = Layout::new(&["jsonrpc", "id", "method"]).with_nested("params", layout);
         Ok(Self { body: envelope.apply(&self.body)?, ..self.clone() })
     }
 
@@ -327,7 +329,7 @@ impl Incoming<'_> {
             let standard = (!is_json).then_some(StandardError::Parse);
             Refusal { standard, ..Refusal::bad_request(cause) }
         })?;
-        self.skim.get_or_init(|| Skim::of_parsed(&body));
+        self.scanner.get_or_init(|| EnvelopeScanner::from_parsed(&body));
         Ok(body)
     }
 
@@ -341,16 +343,18 @@ impl Incoming<'_> {
 
     /// Builds the upstream request for the agent's `url`, with the same method and body. It keeps
     /// `Accept`, `Content-Type` and the headers that `is_own` selects.
-    fn relayed(&self, is_own: impl Fn(&HeaderName) -> bool) -> Box<Outbound> {
-        let is_kept = |name: &HeaderName| {
-            is_own(name) || name == ACCEPT || (name == CONTENT_TYPE && !self.body.is_empty())
+    fn to_outbound(&self, is_protocol_header: impl Fn(&HeaderName) -> bool) -> Box<Outbound> {
+        let should_forward = |name: &HeaderName| {
+            is_protocol_header(name)
+                || name == ACCEPT
+                || (name == CONTENT_TYPE && !self.body.is_empty())
         };
-        let kept = self.headers.iter().filter(|(name, _)| is_kept(name));
+        let forwarded = self.headers.iter().filter(|(name, _)| should_forward(name));
         Box::new(Outbound {
             verb: self.verb.clone(),
-            url: self.endpoint.url.whole(),
-            elsewhere: Vec::new(),
-            headers: kept.map(|(name, value)| (name.clone(), value.clone())).collect(),
+            url: self.endpoint.url.to_full_url(),
+            fallback_urls: Vec::new(),
+            headers: forwarded.map(|(name, value)| (name.clone(), value.clone())).collect(),
             body: self.body.clone(),
         })
     }

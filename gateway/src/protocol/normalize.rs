@@ -11,7 +11,7 @@ use serde_json::value::{RawValue, to_raw_value};
 
 use crate::json::Object;
 use crate::refusal::Refusal;
-use crate::text::folded;
+use crate::text::fold_key;
 
 /// The fields of one of a protocol's own objects.
 #[derive(Clone, Default)]
@@ -23,18 +23,18 @@ pub(super) struct Layout {
 }
 
 impl Layout {
-    pub(super) fn of(names: &[&'static str]) -> Self {
-        Self::default().and(names)
+    pub(super) fn new(names: &[&'static str]) -> Self {
+        Self::default().with_fields(names)
     }
 
     /// Adds fields whose values are passed on unchanged.
-    pub(super) fn and(mut self, names: &[&'static str]) -> Self {
+    pub(super) fn with_fields(mut self, names: &[&'static str]) -> Self {
         self.fields.extend(names.iter().map(|name| (*name, None)));
         self
     }
 
     /// Adds or replaces a field whose value has its own layout.
-    pub(super) fn with(mut self, name: &'static str, inner: Self) -> Self {
+    pub(super) fn with_nested(mut self, name: &'static str, inner: Self) -> Self {
         self.fields.retain(|(known, _)| *known != name);
         self.fields.push((name, Some(inner)));
         self
@@ -47,15 +47,15 @@ impl Layout {
     }
 
     /// The field that `key` names, in camelCase or in protobuf's snake_case.
-    pub(super) fn name_of(&self, key: &str) -> Option<&'static str> {
+    pub(super) fn canonical_name(&self, key: &str) -> Option<&'static str> {
         self.field(key).map(|(name, _)| *name)
     }
 
     /// Whether `object` needs no rewriting.
-    pub(super) fn fits(&self, object: &Object) -> bool {
+    pub(super) fn matches(&self, object: &Object) -> bool {
         object.iter().all(|(key, value)| match self.fields.iter().find(|(name, _)| name == key) {
             _ if self.drops_nulls && value.is_null() => false,
-            Some((_, Some(inner))) => inner.fits_value(value),
+            Some((_, Some(inner))) => inner.matches_value(value),
             Some((_, None)) => true,
             None => false,
         })
@@ -68,10 +68,10 @@ impl Layout {
         Ok(Box::<str>::from(self.rewrite(raw)?).into_string().into())
     }
 
-    fn fits_value(&self, value: &Value) -> bool {
+    fn matches_value(&self, value: &Value) -> bool {
         match value {
-            Value::Object(object) => self.fits(object),
-            Value::Array(items) => items.iter().all(|item| self.fits_value(item)),
+            Value::Object(object) => self.matches(object),
+            Value::Array(items) => items.iter().all(|item| self.matches_value(item)),
             _ => true,
         }
     }
@@ -91,10 +91,10 @@ impl Layout {
             return Ok(raw.to_owned());
         };
         let mut kept = BTreeMap::new();
-        let mut spelled = BTreeSet::new();
+        let mut seen = BTreeSet::new();
         for (key, value) in members {
-            let lookalike = self.fields.iter().find(|(name, _)| folded(name) == folded(&key));
-            if let Some((name, _)) = lookalike.filter(|(name, _)| !spelled.insert(*name)) {
+            let lookalike = self.fields.iter().find(|(name, _)| fold_key(name) == fold_key(&key));
+            if let Some((name, _)) = lookalike.filter(|(name, _)| !seen.insert(*name)) {
                 // Servers disagree about which of the two counts.
                 return Err(Refusal::bad_request(format!(
                     "the request has `{name}` twice, in two spellings: send only one"
@@ -133,7 +133,7 @@ mod tests {
 
     #[test]
     fn only_the_protocols_own_objects_are_rewritten() {
-        let layout = Layout::of(&["taskId"]).with("parts", Layout::of(&["data"]));
+        let layout = Layout::new(&["taskId"]).with_nested("parts", Layout::new(&["data"]));
         let json = br#"{"task_id": "t", "Parts2": 1, "parts": [{"x": 1, "data": {"a_b": 1.50}}]}"#;
         assert_eq!(
             layout.apply(json).unwrap(),

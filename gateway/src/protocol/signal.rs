@@ -11,16 +11,16 @@ use crate::refusal::Refusal;
 
 /// The result of reading one reply or event.
 #[derive(Default)]
-pub(crate) struct Reading {
+pub(crate) struct ReplyAnalysis {
     /// Whether the message was changed, and so must be serialized again.
     pub(crate) edited: bool,
     pub(crate) signals: Vec<Signal>,
     /// Set if the message is a request that the upstream may not make. The message is dropped, and
     /// the upstream is sent this error response.
-    pub(crate) rebuff: Option<(Refusal, Outbound)>,
+    pub(crate) rejection: Option<(Refusal, Outbound)>,
 }
 
-impl From<Signal> for Reading {
+impl From<Signal> for ReplyAnalysis {
     fn from(signal: Signal) -> Self {
         Self { signals: vec![signal], ..Self::default() }
     }
@@ -30,22 +30,22 @@ impl From<Signal> for Reading {
 #[derive(Debug, PartialEq)]
 pub(crate) enum Signal {
     /// The call is over.
-    Answer(Standing),
+    Finished(CallStatus),
     /// The call's status if the reply ends here.
-    Progress(Standing),
+    Progress(CallStatus),
     /// The upstream has given the caller this handle.
-    Opened(Handle),
+    HandleIssued(Handle),
     /// The handle is no longer valid.
-    Released(Handle),
+    HandleReleased(Handle),
     /// A task's phase, with its final status if it has ended and the message gives one.
-    Task(Handle, Phase, Option<Standing>),
+    Task(Handle, TaskPhase, Option<CallStatus>),
     /// The agent also serves its protocol at these paths below its `url`.
-    Declared(Vec<String>),
+    DeclaredPaths(Vec<String>),
 }
 
 /// How far a task has got.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Phase {
+pub(crate) enum TaskPhase {
     Working,
     /// The task is paused until the caller sends more input.
     Waiting,
@@ -54,27 +54,27 @@ pub(crate) enum Phase {
 
 /// The status of a call, as far as its reply shows.
 #[derive(Debug, Clone, PartialEq)]
-pub(crate) struct Standing {
+pub(crate) struct CallStatus {
     pub(crate) outcome: Outcome,
     /// A short description. It never quotes the upstream, whose text could echo a redacted value.
     pub(crate) summary: String,
-    pub(crate) fault: Option<Fault>,
+    pub(crate) fault: Option<UpstreamFault>,
     /// The callee has accepted the call, but the result is not in this reply.
     pub(crate) is_partial: bool,
     /// A hash of the error's text, which distinguishes errors that have the same summary.
-    pub(crate) wording: u64,
+    pub(crate) error_hash: u64,
     /// The task's state, if the reply shows a task that has stopped, whichever operation the call
     /// was.
-    pub(crate) fate: Option<Fate>,
+    pub(crate) task_state: Option<TaskState>,
 }
 
 /// The state of a task that has ended or is waiting for a person.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Fate {
+pub(crate) enum TaskState {
     Completed,
     Failed,
     Cancelled,
-    NeedsAPerson,
+    NeedsInput,
 }
 
 /// The summary for a validation error, which an MCP SDK returns before the tool runs.
@@ -83,37 +83,37 @@ pub(crate) const INVALID_ARGUMENTS: &str = "tool error: invalid arguments";
 /// Whether it is unknown if a call took effect. A failed call is known to have had no effect only
 /// if the upstream rejected the request. This reads the summary so that it works on audit records
 /// too.
-pub(crate) fn leaves_doubt(outcome: Outcome, summary: &str) -> bool {
+pub(crate) fn is_effect_unknown(outcome: Outcome, summary: &str) -> bool {
     let number = |prefix| summary.strip_prefix(prefix)?.parse::<i64>().ok();
-    let was_turned_down = match (number("HTTP "), number("error ")) {
+    let was_rejected = match (number("HTTP "), number("error ")) {
         (Some(status), _) => matches!(status, 307 | 308 | 400..500) && status != 408,
         // JSON-RPC's codes for a bad request, and application codes other than HTTP's 5xx.
         (_, Some(code)) => matches!(code, -32700 | -32602..=-32600 | -31403 | 1..500 | 600..),
         _ => ["success: false", "task rejected", INVALID_ARGUMENTS].contains(&summary),
     };
-    outcome == Outcome::Unknown || (outcome == Outcome::Failed && !was_turned_down)
+    outcome == Outcome::Unknown || (outcome == Outcome::Failed && !was_rejected)
 }
 
 /// Why an upstream failed a call, as far as its reply shows.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Fault {
+pub enum UpstreamFault {
     /// The upstream understood the call and declined it.
     Declined,
     /// The upstream is broken or busy.
-    Broken,
+    Unhealthy,
     /// The error could mean either.
-    Unclear,
+    Ambiguous,
 }
 
-impl Standing {
+impl CallStatus {
     pub(crate) fn new(outcome: Outcome, summary: impl Into<String>) -> Self {
         Self {
             outcome,
             summary: summary.into(),
             fault: None,
             is_partial: false,
-            wording: 0,
-            fate: None,
+            error_hash: 0,
+            task_state: None,
         }
     }
 
@@ -121,7 +121,7 @@ impl Standing {
         Self::new(Outcome::Succeeded, summary)
     }
 
-    pub(crate) fn failed(summary: impl Into<String>, fault: Fault) -> Self {
+    pub(crate) fn failed(summary: impl Into<String>, fault: UpstreamFault) -> Self {
         Self { fault: Some(fault), ..Self::new(Outcome::Failed, summary) }
     }
 
@@ -131,38 +131,40 @@ impl Standing {
 
     /// Records a hash of the error's text. Words with a digit are left out, because ids and times
     /// would make every error look new.
-    pub(crate) fn saying(self, text: Option<&Value>) -> Self {
+    pub(crate) fn with_error_text(self, text: Option<&Value>) -> Self {
         const COMPARED_WORDS: usize = 30;
         let words = text.and_then(Value::as_str).unwrap_or("").split_whitespace();
         let words =
             words.filter(|word| !word.contains(|c: char| c.is_ascii_digit())).take(COMPARED_WORDS);
         let hash = digest::digest(&digest::SHA256, words.collect::<Vec<_>>().join(" ").as_bytes());
         Self {
-            wording: u64::from_be_bytes(hash.as_ref().first_chunk().copied().unwrap_or_default()),
+            error_hash: u64::from_be_bytes(
+                hash.as_ref().first_chunk().copied().unwrap_or_default(),
+            ),
             ..self
         }
     }
 
-    pub(crate) fn leaves_doubt(&self) -> bool {
-        leaves_doubt(self.outcome, &self.summary)
+    pub(crate) fn is_effect_unknown(&self) -> bool {
+        is_effect_unknown(self.outcome, &self.summary)
     }
 
     /// A key that is equal for repeats of the same error.
-    pub(crate) fn error(&self) -> String {
-        format!("{} {}", self.summary, self.wording)
+    pub(crate) fn error_key(&self) -> String {
+        format!("{} {}", self.summary, self.error_hash)
     }
 
     /// The call's status, judged by the HTTP status alone.
-    pub(crate) fn of_status(status: StatusCode) -> Self {
+    pub(crate) fn from_http_status(status: StatusCode) -> Self {
         let summary = format!("HTTP {}", status.as_u16());
         match status.as_u16() {
             200..=299 => Self::succeeded(summary),
             303 | 304 => Self::partial(summary),
             // Another proxy gave up, and it does not know the outcome either.
             502 | 504 => Self::new(Outcome::Unknown, summary),
-            401 | 408 | 429 | 500.. => Self::failed(summary, Fault::Broken),
-            400 | 403 | 422 | 451 => Self::failed(summary, Fault::Declined),
-            _ => Self::failed(summary, Fault::Unclear),
+            401 | 408 | 429 | 500.. => Self::failed(summary, UpstreamFault::Unhealthy),
+            400 | 403 | 422 | 451 => Self::failed(summary, UpstreamFault::Declined),
+            _ => Self::failed(summary, UpstreamFault::Ambiguous),
         }
     }
 }

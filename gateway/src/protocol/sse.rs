@@ -28,7 +28,7 @@ impl Event {
     }
 
     /// Whether it has a type, such as `ping`, that no protocol uses for its own messages.
-    pub(crate) fn is_foreign(&self) -> bool {
+    pub(crate) fn has_unknown_type(&self) -> bool {
         let lines = self.fields.split(|byte| *byte == b'\n');
         let mut names = lines.filter_map(|line| line.strip_prefix(b"event:"));
         names
@@ -57,7 +57,7 @@ impl Event {
 pub(crate) struct TooLarge;
 
 /// An incremental parser that turns chunks of a stream into events.
-pub(crate) struct Splitter {
+pub(crate) struct EventParser {
     limit: usize,
     line: Vec<u8>,
     event: Event,
@@ -65,7 +65,7 @@ pub(crate) struct Splitter {
     after_carriage_return: bool,
 }
 
-impl Splitter {
+impl EventParser {
     pub(crate) fn new(limit: usize) -> Self {
         Self {
             limit,
@@ -101,8 +101,8 @@ impl Splitter {
 
     fn end_line(&mut self) -> Option<Event> {
         let line = std::mem::take(&mut self.line);
-        let mark = std::mem::take(&mut self.at_start).then_some("\u{feff}".as_bytes());
-        let line = mark.and_then(|mark| line.strip_prefix(mark)).unwrap_or(&line);
+        let bom = std::mem::take(&mut self.at_start).then_some("\u{feff}".as_bytes());
+        let line = bom.and_then(|bom| line.strip_prefix(bom)).unwrap_or(&line);
         let mut parts = line.splitn(2, |byte| *byte == b':');
         let (name, value) = (parts.next().unwrap_or(b""), parts.next().unwrap_or(b""));
         match name {
@@ -135,10 +135,10 @@ mod tests {
     use super::*;
 
     fn relay(stream: &[u8], chunk: usize, limit: usize) -> Result<String, TooLarge> {
-        let (mut splitter, mut output) = (Splitter::new(limit), Vec::new());
+        let (mut parser, mut output) = (EventParser::new(limit), Vec::new());
         for piece in stream.chunks(chunk) {
             let mut input = Bytes::copy_from_slice(piece);
-            while let Some(event) = splitter.next(&mut input)? {
+            while let Some(event) = parser.next(&mut input)? {
                 output.extend(event.encode());
             }
         }

@@ -6,9 +6,9 @@ use crate::refusal::Refusal;
 use crate::text::quoted;
 
 /// No ordinary call has this many fields, and each field is compared with the others.
-const MOST_FIELDS: usize = 1000;
+const MAX_FIELDS: usize = 1000;
 
-const LONGEST_URI: usize = 8192;
+const MAX_URI_LEN: usize = 8192;
 
 /// `+` is escaped too, because some servers read it as a space even in a path.
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
@@ -28,15 +28,16 @@ const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
     .remove(b'\'');
 
 /// The decoded segments of a path. Only the last may be empty.
-pub(crate) fn segments(path: &str) -> Result<Vec<String>, Refusal> {
-    let refuse = |fault: &str| Refusal::bad_request(format!("the path is not canonical: {fault}"));
+pub(crate) fn parse_segments(path: &str) -> Result<Vec<String>, Refusal> {
+    let refuse =
+        |reason: &str| Refusal::bad_request(format!("the path is not canonical: {reason}"));
     if path.contains("//") {
         return Err(refuse("it has an empty segment"));
     }
     let segment = |raw: &str| {
         let text =
             decode(raw.as_bytes()).ok_or_else(|| refuse("it has an invalid percent-escape"))?;
-        if escapes(raw.as_bytes())
+        if escaped_bytes(raw.as_bytes())
             .flatten()
             .any(|b| b.is_ascii_alphanumeric() || b"-._~".contains(&b))
         {
@@ -56,8 +57,9 @@ pub(crate) fn segments(path: &str) -> Result<Vec<String>, Refusal> {
 
 /// Like [`segments`], but for an HTTP API, whose ids may hold an escaped `/`, `?`, `#`, `;` or `%`.
 /// The upstream gets the segments encoded again by [`path`], so needless escapes do no harm.
-pub(super) fn route_segments(path: &str) -> Result<Vec<String>, Refusal> {
-    let refuse = |fault: &str| Refusal::bad_request(format!("the path is not canonical: {fault}"));
+pub(super) fn parse_route_segments(path: &str) -> Result<Vec<String>, Refusal> {
+    let refuse =
+        |reason: &str| Refusal::bad_request(format!("the path is not canonical: {reason}"));
     if path.contains("//") || path.contains(';') {
         return Err(refuse("it has an empty segment, or a `;` that is not written `%3B`"));
     }
@@ -71,7 +73,7 @@ pub(super) fn route_segments(path: &str) -> Result<Vec<String>, Refusal> {
             return Err(refuse("a segment holds a control character or a backslash"));
         }
         // A server that decodes twice would see another path.
-        if escapes(text.as_bytes()).any(|byte| byte.is_some()) {
+        if escaped_bytes(text.as_bytes()).any(|byte| byte.is_some()) {
             return Err(refuse("a segment is escaped twice"));
         }
         Ok(text)
@@ -81,8 +83,8 @@ pub(super) fn route_segments(path: &str) -> Result<Vec<String>, Refusal> {
 
 /// Decodes an MCP resource URI. It must be canonical, because servers differ in how they decode,
 /// resolve `..` and fold case.
-pub(crate) fn resource(uri: &str) -> Result<String, Refusal> {
-    let refuse = |fault: &str| Refusal::bad_request(format!("the URI is not canonical: {fault}"));
+pub(crate) fn parse_resource_uri(uri: &str) -> Result<String, Refusal> {
+    let refuse = |reason: &str| Refusal::bad_request(format!("the URI is not canonical: {reason}"));
     let is_scheme = |scheme: &str| {
         scheme.starts_with(|c: char| c.is_ascii_lowercase())
             && scheme
@@ -93,7 +95,7 @@ pub(crate) fn resource(uri: &str) -> Result<String, Refusal> {
         .split_once(':')
         .filter(|(scheme, _)| is_scheme(scheme))
         .ok_or_else(|| refuse("it needs a scheme in lower case"))?;
-    if uri.len() > LONGEST_URI
+    if uri.len() > MAX_URI_LEN
         || uri.contains(|c: char| c.is_control() || c == '\\')
         || uri.trim() != uri
     {
@@ -105,13 +107,13 @@ pub(crate) fn resource(uri: &str) -> Result<String, Refusal> {
     let slashes =
         ["///", "//", "/"].into_iter().find(|slashes| path.starts_with(slashes)).unwrap_or("");
     let authority = path.strip_prefix("//").and_then(|rest| rest.split('/').next());
-    if !is_plain_authority(scheme, authority) {
+    if !is_canonical_authority(scheme, authority) {
         return Err(refuse(
             "its host, port or user is not in normal form (for example, it spells out a default port)",
         ));
     }
-    let segments = segments(&format!("/{}", path.strip_prefix(slashes).unwrap_or(path)))?;
-    if escapes(tail.as_bytes())
+    let segments = parse_segments(&format!("/{}", path.strip_prefix(slashes).unwrap_or(path)))?;
+    if escaped_bytes(tail.as_bytes())
         .flatten()
         .any(|byte| b"&=#%".contains(&byte) || byte.is_ascii_control())
     {
@@ -123,7 +125,7 @@ pub(crate) fn resource(uri: &str) -> Result<String, Refusal> {
 
 /// Whether a URL parser would leave `authority` unchanged. Parsers drop empty parts and default
 /// ports, and rewrite the hosts of web schemes.
-fn is_plain_authority(scheme: &str, authority: Option<&str>) -> bool {
+fn is_canonical_authority(scheme: &str, authority: Option<&str>) -> bool {
     let default_port = match scheme {
         "http" | "ws" => Some("80"),
         "https" | "wss" => Some("443"),
@@ -132,11 +134,11 @@ fn is_plain_authority(scheme: &str, authority: Option<&str>) -> bool {
         _ => None,
     };
     let Some(authority) = authority else { return default_port.is_none() };
-    let host = crate::config::host_of(authority);
+    let host = crate::config::strip_port(authority);
     let port = authority.strip_prefix(host).and_then(|rest| rest.strip_prefix(':'));
-    let is_plain_port =
+    let is_canonical_port =
         port.is_none_or(|p| Some(p) != default_port && !p.is_empty() && !p.starts_with('0'));
-    let is_plain_host = match host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')) {
+    let is_canonical_host = match host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')) {
         Some(address) => {
             address.parse::<std::net::Ipv6Addr>().is_ok_and(|a| a.to_string() == address)
         }
@@ -153,21 +155,21 @@ fn is_plain_authority(scheme: &str, authority: Option<&str>) -> bool {
                 && host.ends_with(char::is_alphanumeric)
         }
     };
-    is_plain_port && is_plain_host
+    is_canonical_port && is_canonical_host
 }
 
 /// Encodes `segments` as a canonical path.
 pub(crate) fn path(segments: &[String]) -> String {
-    segments.iter().map(|segment| format!("/{}", escaped(segment))).collect()
+    segments.iter().map(|segment| format!("/{}", escape_segment(segment))).collect()
 }
 
-pub(super) fn escaped(segment: &str) -> String {
+pub(super) fn escape_segment(segment: &str) -> String {
     utf8_percent_encode(segment, ESCAPED).to_string()
 }
 
 /// Escapes each `;`, and each `%` that does not begin an escape, so that all servers read the query
 /// alike.
-pub(super) fn with_needed_escapes(query: &str) -> String {
+pub(super) fn escape_ambiguous(query: &str) -> String {
     let mut pieces = query.split('%');
     let mut escaped = pieces.next().unwrap_or("").to_owned();
     for piece in pieces {
@@ -181,7 +183,7 @@ pub(super) fn with_needed_escapes(query: &str) -> String {
 }
 
 /// Encodes `fields` as a query with its leading `?`. Returns an empty string if there are none.
-pub(super) fn query(fields: &[(String, String)]) -> String {
+pub(super) fn encode_query(fields: &[(String, String)]) -> String {
     if fields.is_empty() {
         return String::new();
     }
@@ -190,7 +192,7 @@ pub(super) fn query(fields: &[(String, String)]) -> String {
 }
 
 /// The names and values of a query or a form.
-pub(crate) fn fields(encoded: &[u8]) -> Result<Vec<(String, String)>, Refusal> {
+pub(crate) fn parse_fields(encoded: &[u8]) -> Result<Vec<(String, String)>, Refusal> {
     if encoded.contains(&b';') {
         return Err(Refusal::bad_request("write `;` as `%3B`: some servers split fields at it"));
     }
@@ -209,9 +211,9 @@ pub(crate) fn fields(encoded: &[u8]) -> Result<Vec<(String, String)>, Refusal> {
                 quoted(&name)
             )));
         }
-        if fields.len() == MOST_FIELDS {
+        if fields.len() == MAX_FIELDS {
             return Err(Refusal::bad_request(format!(
-                "the query or form has more than {MOST_FIELDS} fields"
+                "the query or form has more than {MAX_FIELDS} fields"
             )));
         }
         fields.push((name, text(parts.next().unwrap_or(b""))?));
@@ -220,14 +222,14 @@ pub(crate) fn fields(encoded: &[u8]) -> Result<Vec<(String, String)>, Refusal> {
 }
 
 fn decode(raw: &[u8]) -> Option<String> {
-    if escapes(raw).any(|byte| byte.is_none()) {
+    if escaped_bytes(raw).any(|byte| byte.is_none()) {
         return None;
     }
     percent_decode(raw).decode_utf8().ok().map(Into::into)
 }
 
 /// Yields the byte that each `%` escape encodes, or `None` for an invalid escape.
-fn escapes(raw: &[u8]) -> impl Iterator<Item = Option<u8>> {
+fn escaped_bytes(raw: &[u8]) -> impl Iterator<Item = Option<u8>> {
     raw.split(|byte| *byte == b'%').skip(1).map(|rest| {
         let [high, low] = rest.first_chunk()?.map(|digit| char::from(digit).to_digit(16));
         u8::try_from(high? * 16 + low?).ok()
@@ -257,9 +259,9 @@ mod tests {
             "/..%20/b",
         ];
         for path in hostile {
-            assert!(segments(path).is_err(), "{path}");
+            assert!(parse_segments(path).is_err(), "{path}");
         }
-        let read = segments("/users/a%40b.example/%E5%BA%93+1/").unwrap();
+        let read = parse_segments("/users/a%40b.example/%E5%BA%93+1/").unwrap();
         assert_eq!(read, ["users", "a@b.example", "库+1", ""]);
         assert_eq!(path(&read), "/users/a@b.example/%E5%BA%93%2B1/");
     }
@@ -288,21 +290,25 @@ mod tests {
             "/a",
         ];
         for uri in hostile {
-            assert!(resource(uri).is_err(), "{uri}");
+            assert!(parse_resource_uri(uri).is_err(), "{uri}");
         }
-        assert_eq!(resource("file:///my%20docs/a?x=%20").unwrap(), "file:///my docs/a?x= ");
-        assert!(
-            resource("https://a.example:8443/b").is_ok() && resource("file://documents/a").is_ok()
+        assert_eq!(
+            parse_resource_uri("file:///my%20docs/a?x=%20").unwrap(),
+            "file:///my docs/a?x= "
         );
-        assert_eq!(resource("urn:isbn:1").unwrap(), "urn:isbn:1");
+        assert!(
+            parse_resource_uri("https://a.example:8443/b").is_ok()
+                && parse_resource_uri("file://documents/a").is_ok()
+        );
+        assert_eq!(parse_resource_uri("urn:isbn:1").unwrap(), "urn:isbn:1");
     }
 
     #[test]
     fn only_plain_fields_are_read() {
         for query in ["a=1;b=2", "+a=1", "a=%ff", "a=%u0041"] {
-            assert!(fields(query.as_bytes()).is_err(), "{query}");
+            assert!(parse_fields(query.as_bytes()).is_err(), "{query}");
         }
         let pairs = [("a", "x y+z=1"), ("b", "")].map(|(k, v)| (k.to_owned(), v.to_owned()));
-        assert_eq!(fields(b"a=x+y%2Bz=1&&b").unwrap(), pairs);
+        assert_eq!(parse_fields(b"a=x+y%2Bz=1&&b").unwrap(), pairs);
     }
 }

@@ -9,16 +9,16 @@ use parking_lot::Mutex;
 use prometheus::IntCounterVec;
 use serde_json::{Value, json};
 
+use crate::analysis::{PolicyComparison, ReplayReport};
 use crate::audit::{Outcome, Record};
 use crate::config::Config;
 use crate::id::Time;
-use crate::workshop::{Contest, Recorded};
 
 /// No call waits for the comparison. Past this backlog, calls are left out and counted.
-const BACKLOG: usize = 4096;
+const MAX_BACKLOG: usize = 4096;
 
 /// A message to the thread that evaluates the candidate.
-enum News {
+enum Message {
     Decided(Box<Record>),
     /// A call ended: its id, its outcome, the summary of its result, and the time.
     Ended(String, Outcome, String, Time),
@@ -28,9 +28,9 @@ enum News {
 pub(crate) struct Candidate {
     pub(crate) config: Arc<Config>,
     since: Time,
-    news: SyncSender<News>,
+    sender: SyncSender<Message>,
     missed: AtomicU64,
-    found: Arc<Mutex<Recorded>>,
+    report: Arc<Mutex<ReplayReport>>,
 }
 
 impl Candidate {
@@ -39,34 +39,35 @@ impl Candidate {
         config: Arc<Config>,
         counter: IntCounterVec,
     ) -> io::Result<Self> {
-        let ((news, inbox), found) = (sync_channel(BACKLOG), Arc::<Mutex<Recorded>>::default());
-        let (candidate, shared) = (Arc::clone(&config), Arc::clone(&found));
+        let ((sender, receiver), report) =
+            (sync_channel(MAX_BACKLOG), Arc::<Mutex<ReplayReport>>::default());
+        let (candidate, shared) = (Arc::clone(&config), Arc::clone(&report));
         std::thread::Builder::new()
             .name("candidate".to_owned())
             // Cedar recurses, so this thread needs as much stack as the main one.
             .stack_size(8 << 20)
             .spawn(move || {
-                compare(Contest::live(&current, &candidate), &inbox, &shared, &counter)
+                compare(PolicyComparison::live(&current, &candidate), &receiver, &shared, &counter)
             })?;
-        Ok(Self { config, since: Time::now(), news, missed: AtomicU64::new(0), found })
+        Ok(Self { config, since: Time::now(), sender, missed: AtomicU64::new(0), report })
     }
 
-    pub(crate) fn decided(&self, record: &Record) {
+    pub(crate) fn on_decision(&self, record: &Record) {
         if !record.housekeeping && record.operator.is_none() {
-            self.tell(News::Decided(Box::new(record.clone())));
+            self.send(Message::Decided(Box::new(record.clone())));
         }
     }
 
-    pub(crate) fn ended(&self, call: &str, outcome: Outcome, summary: &str) {
-        self.tell(News::Ended(call.to_owned(), outcome, summary.to_owned(), Time::now()));
+    pub(crate) fn on_outcome(&self, call: &str, outcome: Outcome, summary: &str) {
+        self.send(Message::Ended(call.to_owned(), outcome, summary.to_owned(), Time::now()));
     }
 
-    fn tell(&self, news: News) {
-        self.missed.fetch_add(self.news.try_send(news).is_err().into(), Ordering::Relaxed);
+    fn send(&self, message: Message) {
+        self.missed.fetch_add(self.sender.try_send(message).is_err().into(), Ordering::Relaxed);
     }
 
     pub(crate) fn report(&self) -> Value {
-        let Recorded { calls, different, shifts, unsure } = &*self.found.lock();
+        let ReplayReport { calls, different, shifts, unsure } = &*self.report.lock();
         json!({
             "policy_version": self.config.version, "since": self.since.rfc3339(),
             "calls": calls, "different": different, "shifts": shifts, "unsure": unsure,
@@ -76,36 +77,37 @@ impl Candidate {
 }
 
 fn compare(
-    mut contest: Contest,
-    inbox: &Receiver<News>,
-    found: &Mutex<Recorded>,
+    mut comparison: PolicyComparison,
+    receiver: &Receiver<Message>,
+    report: &Mutex<ReplayReport>,
     counter: &IntCounterVec,
 ) {
-    for news in inbox {
-        let record = match news {
-            News::Decided(record) => record,
-            News::Ended(call, outcome, summary, time) => {
-                contest.end(&call, outcome, &summary, time);
+    for message in receiver {
+        let record = match message {
+            Message::Decided(record) => record,
+            Message::Ended(call, outcome, summary, time) => {
+                comparison.end(&call, outcome, &summary, time);
                 continue;
             }
         };
-        let Some(ruling) = contest.decide(&record) else { continue };
-        let (before, after) = ruling.decisions();
+        let Some(result) = comparison.decide(&record) else { continue };
+        let (before, after) = result.decisions();
         counter.with_label_values(&[before, after]).inc();
-        let mut found = found.lock();
-        let new_kind = contest.count(&record, ruling, &mut found).filter(|shift| shift.count == 1);
-        let words = new_kind.map(|shift| {
+        let mut report = report.lock();
+        let new_kind =
+            comparison.add_to_report(&record, result, &mut report).filter(|shift| shift.count == 1);
+        let description = new_kind.map(|shift| {
             let cause = shift.cause.as_deref().unwrap_or("");
             format!("{} → {}: {cause}", shift.chain.join(" → "), shift.capability)
         });
-        drop(found);
-        if let Some(words) = words {
-            let words = crate::text::printable(&words);
+        drop(report);
+        if let Some(description) = description {
+            let description = crate::text::printable(&description);
             tracing::warn!(
                 call = record.call,
                 before,
                 after,
-                "the candidate policy decides differently on {words}"
+                "the candidate policy decides differently on {description}"
             );
         }
     }

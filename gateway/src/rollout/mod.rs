@@ -1,9 +1,9 @@
 //! Gradual rollouts: candidate policies and canaries. See docs/reference/rollouts.md.
 
+mod assignment;
 mod candidate;
 mod sample;
-mod side;
 
+pub(crate) use self::assignment::{CanaryAssignment, Pin, Rollout, Stage};
 pub(crate) use self::candidate::Candidate;
-pub(crate) use self::sample::{Action, Samples, Showing};
-pub(crate) use self::side::{Pin, Posting, Rollout, Stage};
+pub(crate) use self::sample::{Action, CanarySample, Samples};

@@ -5,17 +5,17 @@ use std::collections::{HashMap, VecDeque};
 use parking_lot::Mutex;
 use serde::Serialize;
 
-use super::{Posting, Rollout, Stage};
+use super::{CanaryAssignment, Rollout, Stage};
 use crate::config::{Canary, Name, SAMPLED_TASKS};
 use crate::keys::Digest;
 
 /// What one call shows about how its task went.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Showing {
+pub(crate) struct CanarySample {
     /// Whether the task completed, or `None` if the call does not show that.
     pub(crate) is_complete: Option<bool>,
     pub(crate) has_error: bool,
-    pub(crate) needs_a_person: bool,
+    pub(crate) needs_human: bool,
 }
 
 /// Something that an operator or the gateway can do about a canary.
@@ -40,7 +40,7 @@ impl Action {
 
 /// The counts of how one variant's sampled tasks went.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize)]
-pub(crate) struct Tally {
+pub(crate) struct TaskCounts {
     /// The tasks that have ended, or that wait for a person.
     tasks: usize,
     ended: usize,
@@ -49,132 +49,150 @@ pub(crate) struct Tally {
     needed_a_person: usize,
 }
 
-impl Tally {
-    fn count(&mut self, task: Showing, step: isize) {
+impl TaskCounts {
+    fn count(&mut self, task: CanarySample, delta: isize) {
         let counts = [
-            (&mut self.tasks, task.is_complete.is_some() || task.needs_a_person),
+            (&mut self.tasks, task.is_complete.is_some() || task.needs_human),
             (&mut self.ended, task.is_complete.is_some()),
             (&mut self.completed, task.is_complete == Some(true)),
             (&mut self.errors, task.has_error),
-            (&mut self.needed_a_person, task.needs_a_person),
+            (&mut self.needed_a_person, task.needs_human),
         ];
         for (count, _) in counts.into_iter().filter(|(_, applies)| *applies) {
-            *count = count.saturating_add_signed(step);
+            *count = count.saturating_add_signed(delta);
         }
     }
 }
 
 /// The latest tasks of one variant: the stable version or the canary.
 #[derive(Default)]
-struct Side {
-    tasks: HashMap<Digest, Showing>,
+struct Variant {
+    tasks: HashMap<Digest, CanarySample>,
     by_age: VecDeque<Digest>,
-    tally: Tally,
+    counts: TaskCounts,
 }
 
-impl Side {
-    fn note(&mut self, task: Digest, news: Showing) {
+impl Variant {
+    fn record(&mut self, task: Digest, update: CanarySample) {
         let known = self.tasks.entry(task).or_insert_with(|| {
             self.by_age.push_back(task);
-            Showing::default()
+            CanarySample::default()
         });
-        self.tally.count(*known, -1);
-        known.is_complete = news.is_complete.or(known.is_complete);
-        known.has_error |= news.has_error;
-        known.needs_a_person |= news.needs_a_person;
-        self.tally.count(*known, 1);
+        self.counts.count(*known, -1);
+        known.is_complete = update.is_complete.or(known.is_complete);
+        known.has_error |= update.has_error;
+        known.needs_human |= update.needs_human;
+        self.counts.count(*known, 1);
         if self.by_age.len() > SAMPLED_TASKS
             && let Some(oldest) = self.by_age.pop_front().and_then(|task| self.tasks.remove(&task))
         {
-            self.tally.count(oldest, -1);
+            self.counts.count(oldest, -1);
         }
     }
 }
 
 /// The sampled tasks of both variants of one agent.
 #[derive(Default)]
-struct Sample {
+struct AgentSamples {
     /// The canary's address, and its round.
-    of: (String, u64),
-    stable: Side,
-    canary: Side,
+    rollout_id: (String, u64),
+    stable: Variant,
+    canary: Variant,
     /// The actions that were already started, so that calls which end together trigger each only
     /// once.
-    taken: Vec<Action>,
+    started_actions: Vec<Action>,
 }
 
 /// The sample of each agent. Each replica judges by the tasks that it has served.
 #[derive(Default)]
-pub(crate) struct Samples(Mutex<HashMap<Name, Sample>>);
+pub(crate) struct Samples(Mutex<HashMap<Name, AgentSamples>>);
 
 impl Samples {
     /// Adds a call to the sample. Returns the actions that are now due, each with its reason.
-    pub(crate) fn note(&self, posting: &Posting, news: Showing) -> Vec<(Action, String)> {
-        let Rollout { url, round, stage, .. } = &posting.rollout;
+    pub(crate) fn record(
+        &self,
+        assignment: &CanaryAssignment,
+        update: CanarySample,
+    ) -> Vec<(Action, String)> {
+        let Rollout { url, round, stage, .. } = &assignment.rollout;
         let mut samples = self.0.lock();
-        let sample = samples.entry(posting.canary.endpoint.agent.clone()).or_default();
-        if *stage == Stage::RolledBack || (sample.of.0 == *url && sample.of.1 > *round) {
+        let sample = samples.entry(assignment.canary.endpoint.agent.clone()).or_default();
+        if *stage == Stage::RolledBack
+            || (sample.rollout_id.0 == *url && sample.rollout_id.1 > *round)
+        {
             return Vec::new();
         }
-        if (&sample.of.0, sample.of.1) != (url, *round) {
-            *sample = Sample { of: (url.clone(), *round), ..Sample::default() };
+        if (&sample.rollout_id.0, sample.rollout_id.1) != (url, *round) {
+            *sample = AgentSamples { rollout_id: (url.clone(), *round), ..AgentSamples::default() };
         }
-        let side = if posting.on_canary { &mut sample.canary } else { &mut sample.stable };
-        side.note(posting.task, news);
-        let mut due = judge(&posting.canary, sample.stable.tally, sample.canary.tally);
+        let variant = if assignment.on_canary { &mut sample.canary } else { &mut sample.stable };
+        variant.record(assignment.task, update);
+        let mut due = due_actions(&assignment.canary, sample.stable.counts, sample.canary.counts);
         due.retain(|(action, _)| {
-            !sample.taken.contains(action) && (*action != Action::Pause || *stage == Stage::Running)
+            !sample.started_actions.contains(action)
+                && (*action != Action::Pause || *stage == Stage::Running)
         });
-        sample.taken.extend(due.iter().map(|(action, _)| *action));
+        sample.started_actions.extend(due.iter().map(|(action, _)| *action));
         due
     }
 
     /// Notes that a call which the agent made, or led to, is held for an operator.
     pub(crate) fn note_hold(&self, agent: &str, task: Digest) {
         let mut samples = self.0.lock();
-        let sides = samples.get_mut(agent).map(|sample| [&mut sample.stable, &mut sample.canary]);
-        for side in sides.into_iter().flatten().filter(|side| side.tasks.contains_key(&task)) {
-            side.note(task, Showing { needs_a_person: true, ..Showing::default() });
+        let variants =
+            samples.get_mut(agent).map(|sample| [&mut sample.stable, &mut sample.canary]);
+        for variant in
+            variants.into_iter().flatten().filter(|variant| variant.tasks.contains_key(&task))
+        {
+            variant.record(task, CanarySample { needs_human: true, ..CanarySample::default() });
         }
     }
 
     /// Lets an action that could not be carried out become due again.
-    pub(crate) fn try_again(&self, agent: &str, action: Action) {
+    pub(crate) fn allow_retry(&self, agent: &str, action: Action) {
         if let Some(sample) = self.0.lock().get_mut(agent) {
-            sample.taken.retain(|taken| *taken != action);
+            sample.started_actions.retain(|taken| *taken != action);
         }
     }
 
     /// The counts of the stable version and of the canary, in that order.
-    pub(crate) fn tallies(&self, agent: &str, rollout: &Rollout) -> [Tally; 2] {
+    pub(crate) fn task_counts(&self, agent: &str, rollout: &Rollout) -> [TaskCounts; 2] {
         let samples = self.0.lock();
-        let is_current =
-            |sample: &&Sample| (&sample.of.0, sample.of.1) == (&rollout.url, rollout.round);
+        let is_current = |sample: &&AgentSamples| {
+            (&sample.rollout_id.0, sample.rollout_id.1) == (&rollout.url, rollout.round)
+        };
         let sample = samples.get(agent).filter(is_current);
-        sample.map(|sample| [sample.stable.tally, sample.canary.tally]).unwrap_or_default()
+        sample.map(|sample| [sample.stable.counts, sample.canary.counts]).unwrap_or_default()
     }
 }
 
 /// The actions whose thresholds the canary has crossed, each with its reason.
-fn judge(terms: &Canary, stable: Tally, canary: Tally) -> Vec<(Action, String)> {
+fn due_actions(
+    thresholds: &Canary,
+    stable: TaskCounts,
+    canary: TaskCounts,
+) -> Vec<(Action, String)> {
     /// A tolerance, so that a gap of exactly the threshold is not lost to rounding.
-    const SLACK: f64 = 1e-9;
+    const EPSILON: f64 = 1e-9;
     let share = |part: usize, whole: usize| 100.0 * part as f64 / whole as f64;
-    let Tally { tasks, ended, completed, errors, needed_a_person } = canary;
+    let TaskCounts { tasks, ended, completed, errors, needed_a_person } = canary;
     let mut due = Vec::new();
-    if ended.min(stable.ended) >= terms.min_tasks
-        && share(stable.completed, stable.ended) - share(completed, ended) + SLACK
-            >= terms.roll_back_at
+    if ended.min(stable.ended) >= thresholds.min_tasks
+        && share(stable.completed, stable.ended) - share(completed, ended) + EPSILON
+            >= thresholds.roll_back_at
     {
-        let why = format!(
+        let reason = format!(
             "it completed {completed} of {ended} tasks, and the stable side {} of {}",
             stable.completed, stable.ended
         );
-        due.push((Action::RollBack, why));
-    } else if tasks >= terms.min_tasks && share(errors, tasks) > terms.pause_at + SLACK {
+        due.push((Action::RollBack, reason));
+    } else if tasks >= thresholds.min_tasks && share(errors, tasks) > thresholds.pause_at + EPSILON
+    {
         due.push((Action::Pause, format!("{errors} of its {tasks} tasks met an error")));
     }
-    if tasks >= terms.min_tasks && share(needed_a_person, tasks) > terms.alert_at + SLACK {
+    if tasks >= thresholds.min_tasks
+        && share(needed_a_person, tasks) > thresholds.alert_at + EPSILON
+    {
         due.push((
             Action::Alert,
             format!("{needed_a_person} of its {tasks} tasks needed a person"),
@@ -195,9 +213,10 @@ mod tests {
     ) -> Vec<Action> {
         let text = "{version: 1, agents: {a: {url: 'http://a', protocol: a2a, canary: {url: 'http://b', percent: 5}}}}";
         let config = Config::compile(&Source::new("f", text), ".".as_ref(), &|_| None).unwrap();
-        let stable = Tally { ended: stable[0], completed: stable[1], ..Tally::default() };
-        let canary = Tally { tasks: ended, ended, completed, errors, needed_a_person };
-        let due = judge(config.endpoint("a").unwrap().canary.as_ref().unwrap(), stable, canary);
+        let stable = TaskCounts { ended: stable[0], completed: stable[1], ..TaskCounts::default() };
+        let canary = TaskCounts { tasks: ended, ended, completed, errors, needed_a_person };
+        let due =
+            due_actions(config.endpoint("a").unwrap().canary.as_ref().unwrap(), stable, canary);
         due.into_iter().map(|(action, _)| action).collect()
     }
 
@@ -212,22 +231,23 @@ mod tests {
 
     #[test]
     fn a_task_counts_once_by_its_last_ending_and_old_tasks_leave_the_sample() {
-        let ending = |is_complete: bool| Showing {
+        let completed_sample = |is_complete: bool| CanarySample {
             is_complete: Some(is_complete),
             has_error: !is_complete,
-            ..Showing::default()
+            ..CanarySample::default()
         };
-        let mut side = Side::default();
-        [ending(false), ending(true), Showing::default()]
+        let mut variant = Variant::default();
+        [completed_sample(false), completed_sample(true), CanarySample::default()]
             .into_iter()
-            .for_each(|news| side.note(0.into(), news));
+            .for_each(|update| variant.record(0.into(), update));
         assert_eq!(
-            side.tally,
-            Tally { tasks: 1, ended: 1, completed: 1, errors: 1, needed_a_person: 0 }
+            variant.counts,
+            TaskCounts { tasks: 1, ended: 1, completed: 1, errors: 1, needed_a_person: 0 }
         );
-        (1..=SAMPLED_TASKS as u64).for_each(|task| side.note(task.into(), ending(true)));
+        (1..=SAMPLED_TASKS as u64)
+            .for_each(|task| variant.record(task.into(), completed_sample(true)));
         assert_eq!(
-            (side.tally.tasks, side.tally.errors, side.tasks.len()),
+            (variant.counts.tasks, variant.counts.errors, variant.tasks.len()),
             (SAMPLED_TASKS, 0, SAMPLED_TASKS)
         );
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Occasion, Ruling};
+use super::{RuleContext, RuleResult};
 use crate::audit::Outcome;
 use crate::config::Name;
 use crate::id::{CallId, Time};
@@ -14,7 +14,7 @@ use crate::refusal::{Code, Refusal};
 use crate::state::{Change, Key};
 
 /// Errors that are further apart than this do not count as consecutive.
-const REMEMBERED: Duration = Duration::from_secs(3600);
+const ERROR_TTL: Duration = Duration::from_secs(3600);
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Breaker {
@@ -24,7 +24,7 @@ pub(crate) struct Breaker {
 
 /// A run of identical errors, and whether it has opened the breaker.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Streak {
+pub(crate) struct BreakerState {
     error: Digest,
     length: usize,
     /// The end of the cooldown, set while the breaker is open. After this time, one call may try
@@ -37,7 +37,7 @@ pub(crate) struct Streak {
 /// What is needed to count one call's outcome in one breaker. It is data rather than a closure,
 /// because a task can end on another replica.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct BreakerCount {
+pub(crate) struct BreakerTicket {
     pub(crate) rule: Name,
     pub(crate) key: Key,
     breaker: Breaker,
@@ -46,83 +46,88 @@ pub(crate) struct BreakerCount {
     is_trial: bool,
 }
 
-impl BreakerCount {
+impl BreakerTicket {
     /// The change for a call that ended with `error`, or with success.
-    pub(crate) fn ended(&self, origin: &Name, error: Option<Digest>) -> Change {
+    pub(crate) fn record_outcome(&self, origin: &Name, error: Option<Digest>) -> Change {
         let Self { key, breaker, call, is_trial, .. } = *self;
         match error {
-            Some(_) if is_trial => rest_for(key, breaker.cooldown),
-            Some(error) => Change::edit(key, origin, move |streak, now| {
-                breaker.count(streak, error, call, now)
+            Some(_) if is_trial => open_for(key, breaker.cooldown),
+            Some(error) => Change::edit(key, origin, move |state, now| {
+                breaker.count_error(state, error, call, now)
             }),
             // A call from before the breaker opened says nothing about now.
-            None => Change::edit(key, origin, move |streak: &mut Option<Streak>, _| {
-                streak.take_if(|streak| is_trial || streak.rests_until.is_none());
+            None => Change::edit(key, origin, move |state: &mut Option<BreakerState>, _| {
+                state.take_if(|state| is_trial || state.rests_until.is_none());
             }),
         }
     }
 }
 
-fn rest_for(key: Key, length: Duration) -> Change {
-    Change::amend(key, move |streak: &mut Streak, now| streak.rest(now + length))
+fn open_for(key: Key, length: Duration) -> Change {
+    Change::amend(key, move |state: &mut BreakerState, now| state.open_until(now + length))
 }
 
-impl Streak {
-    fn rest(&mut self, until: Time) {
-        (self.rests_until, self.kept_until) = (Some(until), until + REMEMBERED);
+impl BreakerState {
+    fn open_until(&mut self, until: Time) {
+        (self.rests_until, self.kept_until) = (Some(until), until + ERROR_TTL);
     }
 }
 
 impl Breaker {
-    pub(crate) fn count_for(self, at: &Occasion<'_>) -> BreakerCount {
-        let is_trial = at.cell::<Streak>().is_some_and(|streak| streak.rests_until.is_some());
-        let rule = at.rule.name.clone();
-        BreakerCount { rule, key: at.key, breaker: self, call: at.call, is_trial }
+    pub(crate) fn ticket_for(self, context: &RuleContext<'_>) -> BreakerTicket {
+        let is_trial =
+            context.cell::<BreakerState>().is_some_and(|state| state.rests_until.is_some());
+        let rule = context.rule.name.clone();
+        BreakerTicket { rule, key: context.key, breaker: self, call: context.call, is_trial }
     }
 
-    pub(super) fn check(self, at: &Occasion<'_>) -> Ruling {
-        let rests_until = at.cell::<Streak>().and_then(|streak| streak.rests_until);
-        let rest = rests_until.filter(|until| at.now < *until).map(|until| until.since(at.now));
-        let (key, origin, keys) = (at.key, at.origin().clone(), Arc::clone(at.keys));
-        let count = self.count_for(at);
-        let takes_the_turn = count.is_trial && rest.is_none();
-        let turn = takes_the_turn.then(|| rest_for(key, self.cooldown));
-        let ruling = Ruling::new(turn, move |ending| match (ending.error, ending.outcome) {
-            (Some(error), _) => Some(count.ended(&origin, Some(keys.digest([error])))),
-            // It counts when its task ends.
-            (None, _) if ending.is_unfinished => None,
-            (None, Outcome::Succeeded) => Some(count.ended(&origin, None)),
-            (None, _) => takes_the_turn.then(|| rest_for(key, Duration::ZERO)),
+    pub(super) fn check(self, context: &RuleContext<'_>) -> RuleResult {
+        let open_until = context.cell::<BreakerState>().and_then(|state| state.rests_until);
+        let remaining =
+            open_until.filter(|until| context.now < *until).map(|until| until.since(context.now));
+        let (key, origin, keys) = (context.key, context.origin().clone(), Arc::clone(context.keys));
+        let ticket = self.ticket_for(context);
+        let starts_trial = ticket.is_trial && remaining.is_none();
+        let start_trial = starts_trial.then(|| open_for(key, self.cooldown));
+        let result = RuleResult::new(start_trial, move |completion| {
+            match (completion.error, completion.outcome) {
+                (Some(error), _) => {
+                    Some(ticket.record_outcome(&origin, Some(keys.digest([error]))))
+                }
+                // It counts when its task ends.
+                (None, _) if completion.is_unfinished => None,
+                (None, Outcome::Succeeded) => Some(ticket.record_outcome(&origin, None)),
+                (None, _) => starts_trial.then(|| open_for(key, Duration::ZERO)),
+            }
         });
-        let objection = rest.map(|rest| {
+        let denial = remaining.map(|remaining| {
             let cause = format!(
                 "`{}` failed in the same way {} times in a row, so calls to it are refused for another {} s",
-                at.facts.capability.name,
+                context.facts.capability.name,
                 self.failures,
-                rest.as_millis().div_ceil(1000),
+                remaining.as_millis().div_ceil(1000),
             );
             Refusal::new(Code::CircuitOpen, cause)
         });
-        Ruling { objection, ..ruling }
+        RuleResult { denial, ..result }
     }
 
-    fn count(self, cell: &mut Option<Streak>, error: Digest, call: CallId, now: Time) {
-        if cell.as_ref().is_some_and(|streak| streak.rests_until.is_some()) {
+    fn count_error(self, cell: &mut Option<BreakerState>, error: Digest, call: CallId, now: Time) {
+        if cell.as_ref().is_some_and(|state| state.rests_until.is_some()) {
             return;
         }
-        let length =
-            1 + cell.as_ref().filter(|streak| streak.error == error).map_or(0, |s| s.length);
-        let streak = Streak {
+        let length = 1 + cell.as_ref().filter(|state| state.error == error).map_or(0, |s| s.length);
+        let state = BreakerState {
             error,
             length,
             rests_until: None,
             opened_by: None,
-            kept_until: now + REMEMBERED,
+            kept_until: now + ERROR_TTL,
         };
-        let streak = cell.insert(streak);
+        let state = cell.insert(state);
         if length >= self.failures {
-            streak.opened_by = Some(call);
-            streak.rest(now + self.cooldown);
+            state.opened_by = Some(call);
+            state.open_until(now + self.cooldown);
         }
     }
 }

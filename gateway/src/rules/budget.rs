@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use super::{Argument, Occasion, Ruling, rate};
+use super::{Argument, RuleContext, RuleResult, rate};
 use crate::refusal::{Code, Refusal};
 use crate::text;
 
@@ -24,24 +24,24 @@ pub(crate) struct Budget {
 pub(crate) struct Amount(pub(crate) i128);
 
 impl Budget {
-    pub(super) fn check(&self, at: &Occasion<'_>) -> Result<Ruling, Refusal> {
-        let amount = self.sum.read(at.facts, Amount::of, "a plain decimal number")?;
+    pub(super) fn check(&self, context: &RuleContext<'_>) -> Result<RuleResult, Refusal> {
+        let amount = self.sum.read(context.facts, Amount::from_json, "a plain decimal number")?;
         // A negative amount would free up budget, here or at the upstream.
         let amount = u128::try_from(amount.0).map_err(|_| Refusal {
             retryable: false,
             ..Refusal::new(Code::RateLimited, format!("{} may not be negative", self.sum))
         })?;
         let cause = || {
-            let (sum, limit, per) = (&self.sum, self.limit, text::duration(self.per));
+            let (sum, limit, per) = (&self.sum, self.limit, text::format_duration(self.per));
             format!("this {sum} would go over the budget of {limit} in {per}")
         };
-        Ok(rate::spend(at, amount, self.limit.0.unsigned_abs(), self.per, cause))
+        Ok(rate::spend(context, amount, self.limit.0.unsigned_abs(), self.per, cause))
     }
 }
 
 impl Amount {
     /// Reads an amount from a number or from text, which payment services often use.
-    fn of(value: &Value) -> Option<Self> {
+    fn from_json(value: &Value) -> Option<Self> {
         match value {
             Value::String(text) => Self::parse(text),
             // A float prints as the shortest decimal that reads back as it, with no exponent.
@@ -93,11 +93,14 @@ mod tests {
             (json!(9_007_199_254_740_991_u64), "9007199254740991"),
         ];
         for (value, expected) in cases {
-            assert_eq!(Amount::of(&value).unwrap().to_string(), expected);
+            assert_eq!(Amount::from_json(&value).unwrap().to_string(), expected);
         }
         for value in ["1e3", "1,000", " 1", "+1", "", ".5", "NaN", "１"].map(|text| json!(text)) {
-            assert_eq!(Amount::of(&value), None, "{value}");
+            assert_eq!(Amount::from_json(&value), None, "{value}");
         }
-        assert_eq!([json!(1e300), json!(true), json!([1])].map(|v| Amount::of(&v)), [None; 3]);
+        assert_eq!(
+            [json!(1e300), json!(true), json!([1])].map(|v| Amount::from_json(&v)),
+            [None; 3]
+        );
     }
 }

@@ -6,11 +6,11 @@ use serde_json::Value;
 
 use crate::policy::Facts;
 use crate::refusal::{Code, Refusal};
-use crate::text::compatibility_form;
+use crate::text::to_nfkc;
 
 /// The longest id that is fully normalized. In a longer one, only the case of ASCII letters is
 /// ignored.
-const LONGEST_ID: usize = 4096;
+const MAX_NORMALIZED_ID_LEN: usize = 4096;
 
 /// One entry of a rule's `by`.
 #[derive(Debug, Clone, PartialEq)]
@@ -31,18 +31,18 @@ pub(crate) struct Argument(pub(crate) Vec<String>);
 /// ignore case. A rule that restricts calls assumes that it does, and a rule that unlocks calls
 /// assumes that it does not.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Spelling {
-    Any,
+pub(super) enum IdMatching {
+    Loose,
     Exact,
     /// `Loose` as state format 1 had it, where case is significant.
-    Former,
+    Legacy,
     /// Like `Legacy`, for the value in upper case.
-    FormerUpper,
+    LegacyUpper,
 }
 
 impl By {
     /// The sort order of values in a key, so that their order in the file makes no difference.
-    pub(super) fn rank(&self) -> (u8, Option<&String>) {
+    pub(super) fn sort_key(&self) -> (u8, Option<&String>) {
         match self {
             Self::Caller => (0, None),
             Self::Origin => (1, None),
@@ -57,7 +57,7 @@ impl By {
         &self,
         parts: &mut Vec<String>,
         facts: &Facts<'_>,
-        spelling: Spelling,
+        matching: IdMatching,
     ) -> Result<(), Refusal> {
         let chain = facts.chain;
         match self {
@@ -74,23 +74,23 @@ impl By {
                 [&chain.origin, chain.user.subject.as_deref().unwrap_or(""), &chain.task]
                     .map(str::to_owned),
             ),
-            Self::Argument(argument) => parts.push(argument.identity(facts, spelling)?),
+            Self::Argument(argument) => parts.push(argument.key_text(facts, matching)?),
         }
         Ok(())
     }
 }
 
 impl Argument {
-    pub(super) fn identity(
+    pub(super) fn key_text(
         &self,
         facts: &Facts<'_>,
-        spelling: Spelling,
+        matching: IdMatching,
     ) -> Result<String, Refusal> {
-        let reader: fn(&Value) -> Option<String> = match spelling {
-            Spelling::Any => identity_of,
-            Spelling::Exact => exact_text_of,
-            Spelling::Former => with_plain_numbers,
-            Spelling::FormerUpper => |value| Some(identity_of(value)?.to_uppercase()),
+        let reader: fn(&Value) -> Option<String> = match matching {
+            IdMatching::Loose => normalize_id,
+            IdMatching::Exact => exact_id,
+            IdMatching::Legacy => normalize_numbers,
+            IdMatching::LegacyUpper => |value| Some(normalize_id(value)?.to_uppercase()),
         };
         self.read(facts, reader, "text, a boolean or a number of up to 64 bits")
     }
@@ -103,8 +103,8 @@ impl Argument {
         reader: fn(&Value) -> Option<T>,
         expected: &str,
     ) -> Result<T, Refusal> {
-        let refuse = |problem: &str| {
-            let cause = format!("a rule needs {self}, which {problem}");
+        let refuse = |reason: &str| {
+            let cause = format!("a rule needs {self}, which {reason}");
             Refusal::new(Code::InvalidParam, cause)
         };
         let mut values = self.0.iter().filter_map(|name| facts.args.get(name)).map(reader);
@@ -123,28 +123,28 @@ impl fmt::Display for Argument {
     }
 }
 
-pub(super) fn exact_text_of(value: &Value) -> Option<String> {
-    value.as_str().map(str::to_owned).or_else(|| with_plain_numbers(value))
+pub(super) fn exact_id(value: &Value) -> Option<String> {
+    value.as_str().map(str::to_owned).or_else(|| normalize_numbers(value))
 }
 
 /// Normalizes an id, so that spellings that a server may treat as equal give the same text. It
 /// ignores case, full-width letters, and a UUID's dashes, braces and `urn:uuid:`.
-pub(crate) fn identity_of(value: &Value) -> Option<String> {
-    let Value::String(text) = value else { return with_plain_numbers(value) };
+pub(crate) fn normalize_id(value: &Value) -> Option<String> {
+    let Value::String(text) = value else { return normalize_numbers(value) };
     let text = match text.trim() {
         // Normalizing can make a text eighteen times as long.
-        long if long.len() > LONGEST_ID || long.is_ascii() => long.to_ascii_lowercase(),
+        long if long.len() > MAX_NORMALIZED_ID_LEN || long.is_ascii() => long.to_ascii_lowercase(),
         // Going through upper case makes `ß` equal to `ss`.
-        short => compatibility_form(short).trim().to_uppercase().to_lowercase(),
+        short => to_nfkc(short).trim().to_uppercase().to_lowercase(),
     };
     let digits = text.trim_start_matches("urn:uuid:").replace(['-', '{', '}'], "");
     let is_uuid = digits.len() == 32 && digits.bytes().all(|digit| digit.is_ascii_hexdigit());
     let groups = [0..8, 8..12, 12..16, 16..20, 20..32].map(|at| digits.get(at).unwrap_or(""));
-    if is_uuid { Some(groups.join("-")) } else { with_plain_numbers(&text.into()) }
+    if is_uuid { Some(groups.join("-")) } else { normalize_numbers(&text.into()) }
 }
 
 /// Normalizes integers, so that `17`, `"17"` and `" 017"` give the same text.
-fn with_plain_numbers(value: &Value) -> Option<String> {
+fn normalize_numbers(value: &Value) -> Option<String> {
     match value {
         Value::String(text) => {
             let text = text.trim();
@@ -166,23 +166,23 @@ fn with_plain_numbers(value: &Value) -> Option<String> {
 mod tests {
     use serde_json::json;
 
-    use super::identity_of;
+    use super::normalize_id;
 
     #[test]
     fn spellings_of_one_number_count_together() {
         for value in [json!(1700), json!("1700"), json!(" +01_700 "), json!("1700.00")] {
-            assert_eq!(identity_of(&value).as_deref(), Some("1700"), "{value}");
+            assert_eq!(normalize_id(&value).as_deref(), Some("1700"), "{value}");
         }
-        assert_eq!(identity_of(&json!("A-017")).as_deref(), Some("a-017"));
+        assert_eq!(normalize_id(&json!("A-017")).as_deref(), Some("a-017"));
         let uuid = "0a1b2c3d-0000-4000-8000-00000000abcd";
         let bare = uuid.replace('-', "");
         for text in [uuid.to_uppercase(), format!("{{{uuid}}}"), format!("urn:uuid:{uuid}"), bare] {
-            assert_eq!(identity_of(&json!(text)).as_deref(), Some(uuid));
+            assert_eq!(normalize_id(&json!(text)).as_deref(), Some(uuid));
         }
-        assert_eq!(identity_of(&json!("ＡＢ１")), identity_of(&json!("ab1")));
-        assert_eq!(identity_of(&json!(u64::MAX)), identity_of(&json!("18446744073709551615")));
+        assert_eq!(normalize_id(&json!("ＡＢ１")), normalize_id(&json!("ab1")));
+        assert_eq!(normalize_id(&json!(u64::MAX)), normalize_id(&json!("18446744073709551615")));
         for value in [json!(null), json!([1700]), json!(1e20)] {
-            assert_eq!(identity_of(&value), None, "{value}");
+            assert_eq!(normalize_id(&value), None, "{value}");
         }
     }
 }

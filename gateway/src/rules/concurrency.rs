@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Occasion, Ruling};
+use super::{RuleContext, RuleResult};
 use crate::refusal::{Code, Refusal};
 use crate::state::{Change, Holds};
 
@@ -14,21 +14,21 @@ pub(crate) struct Concurrency {
 }
 
 impl Concurrency {
-    pub(super) fn check(&self, at: &Occasion<'_>) -> Ruling {
-        let (key, hold) = (at.key, at.hold());
-        let holds = at.state.holds(key, at.now).iter();
+    pub(super) fn check(&self, context: &RuleContext<'_>) -> RuleResult {
+        let (key, hold) = (context.key, context.new_hold());
+        let holds = context.state.holds(key, context.now).iter();
         let open: Vec<_> =
-            holds.filter(|hold| at.state.is_in_flight(hold, at.now)).cloned().collect();
+            holds.filter(|hold| context.state.is_in_flight(hold, context.now)).cloned().collect();
         let is_full = open.len() >= self.limit;
-        let take_a_place = Change::edit(key, at.origin(), move |holds, _| {
+        let take_slot = Change::edit(key, context.origin(), move |holds, _| {
             *holds = Some(Holds(open.iter().chain([&hold]).cloned().collect()));
         });
         // An unfinished task keeps its slot until it stops.
-        let call = at.call;
-        Ruling::new(Some(take_a_place), move |ending| {
-            (!ending.is_unfinished).then(|| Change::release(key, vec![call]))
+        let call = context.call;
+        RuleResult::new(Some(take_slot), move |completion| {
+            (!completion.is_unfinished).then(|| Change::release(key, vec![call]))
         })
-        .objecting(is_full, || {
+        .deny_if(is_full, || {
             let cause = format!("the limit of {} open calls is reached", self.limit);
             Refusal { retry_after: Some(RETRY_AFTER), ..Refusal::new(Code::RateLimited, cause) }
         })

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Occasion, Ruling};
+use super::{RuleContext, RuleResult};
 use crate::refusal::{Code, Refusal};
 use crate::state::Mark;
 use crate::text;
@@ -12,17 +12,17 @@ pub(crate) struct Conflict {
 }
 
 impl Conflict {
-    pub(super) fn check(&self, at: &Occasion<'_>) -> Ruling {
-        let capability = &at.facts.capability.name;
+    pub(super) fn check(&self, context: &RuleContext<'_>) -> RuleResult {
+        let capability = &context.facts.capability.name;
         let other =
-            at.marks().filter_map(|mark| mark.label.as_ref()).find(|name| *name != capability);
-        let objection = other.map(|other| {
-            let within = text::duration(self.within);
+            context.marks().filter_map(|mark| mark.label.as_ref()).find(|name| *name != capability);
+        let denial = other.map(|other| {
+            let within = text::format_duration(self.within);
             let cause =
                 format!("`{capability}` conflicts with a call of `{other}` in the last {within}");
             Refusal::new(Code::BusinessConflict, cause)
         });
-        let mark = Mark::lasting(self.within, at.now, Some(capability.clone()));
-        Ruling { objection, ..Ruling::counting(at, mark) }
+        let mark = Mark::with_duration(self.within, context.now, Some(capability.clone()));
+        RuleResult { denial, ..RuleResult::count_call(context, mark) }
     }
 }

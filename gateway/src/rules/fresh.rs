@@ -6,8 +6,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::by::{Spelling, exact_text_of};
-use super::{Argument, Occasion, Ruling};
+use super::by::{IdMatching, exact_id};
+use super::{Argument, RuleContext, RuleResult};
 use crate::audit::Outcome;
 use crate::id::{CallId, Time};
 use crate::keys::Digest;
@@ -25,7 +25,7 @@ pub(crate) struct Fresh {
 
 /// What a `fresh` rule remembers about one resource.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub(crate) struct Version {
+pub(crate) struct VersionState {
     /// A digest of the version that was last read, or `None` once a write has used it up.
     seen: Option<Digest>,
     /// When that read was admitted. The version may be as old as this.
@@ -35,30 +35,37 @@ pub(crate) struct Version {
     pub(crate) kept_until: Time,
 }
 
-impl Version {
+impl VersionState {
     fn writer(&self) -> Option<CallId> {
         self.write.as_ref().map(|write| write.call)
     }
 }
 
 impl Fresh {
-    pub(super) fn check(&self, at: &Occasion<'_>) -> Result<Ruling, Refusal> {
+    pub(super) fn check(&self, context: &RuleContext<'_>) -> Result<RuleResult, Refusal> {
         // A write uses up the version for every spelling of its id, but needs a read with exactly
         // its own spelling.
-        let thing = at.rule.key_parts(&at.rule.by, at.facts, Spelling::Exact)?;
-        let sent =
-            at.keys.digest(thing.iter().chain([&self.sent.identity(at.facts, Spelling::Exact)?]));
-        let before = at.cell::<Version>().cloned().unwrap_or_default();
-        let seen = before.seen.filter(|_| at.now < before.read_at + self.within);
-        let (key, call, write, within) = (at.key, at.call, at.hold(), self.within);
-        let use_up = Change::edit(key, at.origin(), move |version, now| {
+        let resource =
+            context.rule.key_parts(&context.rule.by, context.facts, IdMatching::Exact)?;
+        let sent = context.keys.digest(
+            resource.iter().chain([&self.sent.key_text(context.facts, IdMatching::Exact)?]),
+        );
+        let before = context.cell::<VersionState>().cloned().unwrap_or_default();
+        let seen = before.seen.filter(|_| context.now < before.read_at + self.within);
+        let (key, call, write, within) =
+            (context.key, context.call, context.new_hold(), self.within);
+        let consume = Change::edit(key, context.origin(), move |version, now| {
             let kept_until = write.until.max(now + within);
-            *version =
-                Some(Version { seen: None, read_at: now, write: Some(write.clone()), kept_until });
+            *version = Some(VersionState {
+                seen: None,
+                read_at: now,
+                write: Some(write.clone()),
+                kept_until,
+            });
         });
-        let ruling = Ruling::new(Some(use_up), move |ending| {
-            let earlier = (ending.outcome == Outcome::NotDispatched).then(|| before.clone());
-            Some(Change::amend(key, move |version: &mut Version, now| {
+        let result = RuleResult::new(Some(consume), move |completion| {
+            let earlier = (completion.outcome == Outcome::NotDispatched).then(|| before.clone());
+            Some(Change::amend(key, move |version: &mut VersionState, now| {
                 match (version.write.as_mut().filter(|write| write.call == call), &earlier) {
                     (None, _) => {}
                     (Some(_), Some(earlier)) => *version = earlier.clone(),
@@ -68,8 +75,8 @@ impl Fresh {
                 }
             }))
         });
-        Ok(ruling.objecting(seen != Some(sent), || {
-            let after = at.rule.after_in_words();
+        Ok(result.deny_if(seen != Some(sent), || {
+            let after = context.rule.format_after();
             let cause = match seen {
                 Some(_) => {
                     format!("{} is not the newest version that {after} has returned", self.sent)
@@ -77,7 +84,7 @@ impl Fresh {
                 None => format!(
                     "this write needs a fresh version from {after}: none was read in the last {}, \
                      or another write has used it up",
-                    text::duration(self.within)
+                    text::format_duration(self.within)
                 ),
             };
             Refusal::new(Code::StaleState, cause)
@@ -86,21 +93,24 @@ impl Fresh {
 
     /// Records the version that a read returns. A read that overlaps a write is ignored, because it
     /// may return the version from before the write.
-    pub(super) fn learn(&self, at: &Occasion<'_>) -> Ruling {
-        let write = at.cell::<Version>().and_then(|version| version.write.as_ref());
-        if write.is_some_and(|write| at.state.is_in_flight(write, at.now)) {
-            return Ruling::default();
+    pub(super) fn record_prior(&self, context: &RuleContext<'_>) -> RuleResult {
+        let write = context.cell::<VersionState>().and_then(|version| version.write.as_ref());
+        if write.is_some_and(|write| context.state.is_in_flight(write, context.now)) {
+            return RuleResult::default();
         }
         let (writer, call, read_at, within) =
-            (write.map(|write| write.call), at.call, at.now, self.within);
+            (write.map(|write| write.call), context.call, context.now, self.within);
         let (key, origin, keys, pointer) =
-            (at.key, at.origin().clone(), Arc::clone(at.keys), self.seen.clone());
-        let thing = at.rule.key_parts(&at.rule.by, at.facts, Spelling::Exact).unwrap_or_default();
-        Ruling::new(None, move |ending| {
+            (context.key, context.origin().clone(), Arc::clone(context.keys), self.seen.clone());
+        let resource = context
+            .rule
+            .key_parts(&context.rule.by, context.facts, IdMatching::Exact)
+            .unwrap_or_default();
+        RuleResult::new(None, move |completion| {
             let shown: Option<&Value> =
-                ending.result.filter(|_| ending.is_success)?.pointer(&pointer);
-            let seen = Some(keys.digest(thing.iter().chain([&exact_text_of(shown?)?])));
-            Some(Change::edit(key, &origin, move |version: &mut Option<Version>, _| {
+                completion.result.filter(|_| completion.is_success)?.pointer(&pointer);
+            let seen = Some(keys.digest(resource.iter().chain([&exact_id(shown?)?])));
+            Some(Change::edit(key, &origin, move |version: &mut Option<VersionState>, _| {
                 let version = version.get_or_insert_default();
                 // A write that is in `after` too shows the version that it made.
                 let is_undisturbed = [None, writer, Some(call)].contains(&version.writer());

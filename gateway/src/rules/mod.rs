@@ -8,42 +8,42 @@ mod budget;
 mod by;
 mod concurrency;
 mod conflict;
-mod former;
 mod fresh;
+mod legacy;
 mod not_after;
 mod rate;
 mod reconcile;
 mod requires;
+mod result;
 mod risk;
-mod ruling;
 #[cfg(test)]
 mod tests;
 
 use std::time::Duration;
 
-pub(crate) use self::breaker::{Breaker, BreakerCount, Streak};
+pub(crate) use self::breaker::{Breaker, BreakerState, BreakerTicket};
 pub(crate) use self::budget::{Amount, Budget};
-use self::by::Spelling;
-pub(crate) use self::by::{Argument, By, identity_of};
+use self::by::IdMatching;
+pub(crate) use self::by::{Argument, By, normalize_id};
 pub(crate) use self::concurrency::Concurrency;
 pub(crate) use self::conflict::Conflict;
-pub(crate) use self::former::FormerKeys;
-pub(crate) use self::fresh::{Fresh, Version};
+pub(crate) use self::fresh::{Fresh, VersionState};
+pub(crate) use self::legacy::LegacyKeys;
 pub(crate) use self::not_after::NotAfter;
 pub(crate) use self::rate::Rate;
-pub(crate) use self::requires::{Permit, Requires};
+pub(crate) use self::requires::{PriorSuccess, Requires};
+pub(crate) use self::result::{Completion, CompletionHook, RuleContext, RuleResult};
 pub(crate) use self::risk::Risk;
-pub(crate) use self::ruling::{Ending, Lesson, Occasion, Ruling};
 use crate::config::{Name, Selection};
 use crate::keys::Keys;
 use crate::policy::{Condition, Facts};
 use crate::refusal::{Code, Refusal};
-use crate::state::{Key, Shelf};
+use crate::state::{Key, Namespace};
 
 /// One entry of the configuration's `rules`.
 pub(crate) struct Rule {
     pub(crate) name: Name,
-    pub(crate) kind: Kind,
+    pub(crate) kind: RuleKind,
     pub(crate) calls: Selection,
     /// The earlier calls that the rule tracks. Empty for the kinds that have no `after`.
     pub(crate) after: Selection,
@@ -53,7 +53,7 @@ pub(crate) struct Rule {
 }
 
 /// A rule's `kind`, with the settings of that kind.
-pub(crate) enum Kind {
+pub(crate) enum RuleKind {
     Rate(Rate),
     Concurrency(Concurrency),
     Budget(Budget),
@@ -70,12 +70,12 @@ pub(crate) enum Kind {
 /// What happens to a call that violates a rule.
 pub(crate) enum Then {
     Deny,
-    Approve(Terms),
+    Approve(ApprovalSettings),
     Log,
 }
 
 /// The settings of a rule that requires a person's approval.
-pub(crate) struct Terms {
+pub(crate) struct ApprovalSettings {
     /// The operators who may approve. Empty means any operator.
     pub(crate) approvers: Vec<Name>,
     pub(crate) expires: Duration,
@@ -89,7 +89,7 @@ pub(crate) enum Role {
     /// The call is in the rule's `calls`.
     Guarded,
     /// The call is in the rule's `after`.
-    Precedent,
+    Prior,
 }
 
 impl Rule {
@@ -111,31 +111,32 @@ impl Rule {
             match when.holds(facts) {
                 Ok(true) => {}
                 Ok(false) => return None,
-                Err(refusal) => return Some(Err(self.blame(refusal))),
+                Err(refusal) => return Some(Err(self.attach_name(refusal))),
             }
         }
-        match self.key_parts(self.by_in_order(), facts, self.spelling()) {
+        match self.key_parts(self.sorted_by_entries(), facts, self.id_matching()) {
             Ok(mut parts) => {
                 // The marker keeps this key distinct from legacy keys, whose values may be in
                 // another order.
                 if self.by.len() > 1 {
                     parts.insert(0, "sorted".to_owned());
                 }
-                Some(Ok(self.kind.name_and_shelf().1.key(keys.digest(parts))))
+                Some(Ok(self.kind.name_and_namespace().1.key(keys.digest(parts))))
             }
             // A call that could only have unlocked later calls is not refused. It just unlocks
             // nothing.
-            Err(_) if role == Role::Precedent && !matches!(self.kind, Kind::NotAfter(_)) => None,
-            Err(refusal) => Some(Err(self.blame(refusal))),
+            Err(_) if role == Role::Prior && !matches!(self.kind, RuleKind::NotAfter(_)) => None,
+            Err(refusal) => Some(Err(self.attach_name(refusal))),
         }
     }
 
     /// Whether losing state (earlier calls, or the use of an approval) would make the rule let more
     /// through.
-    pub(crate) fn needs_its_memory(&self) -> bool {
-        let forgets_safely = matches!(self.kind, Kind::Concurrency(_) | Kind::Risk(_));
+    pub(crate) fn depends_on_stored_state(&self) -> bool {
+        let tolerates_state_loss =
+            matches!(self.kind, RuleKind::Concurrency(_) | RuleKind::Risk(_));
         match self.then {
-            Then::Deny => !forgets_safely,
+            Then::Deny => !tolerates_state_loss,
             Then::Approve(_) => true,
             Then::Log => false,
         }
@@ -143,58 +144,69 @@ impl Rule {
 
     /// Applies the rule to a call. An error means that the rule cannot be applied, and no approval
     /// can override that.
-    pub(crate) fn rule(&self, role: Role, at: &Occasion<'_>) -> Result<Ruling, Refusal> {
-        let ruling = match (&self.kind, role) {
-            (Kind::Requires(requires), Role::Precedent) => Ok(requires.learn(at)),
-            (Kind::NotAfter(not_after), Role::Precedent) => Ok(not_after.learn(at)),
-            (Kind::Fresh(fresh), Role::Precedent) => Ok(fresh.learn(at)),
-            (Kind::Reconcile, Role::Precedent) => Ok(reconcile::learn(at)),
-            (Kind::Rate(rate), _) => Ok(rate.check(at)),
-            (Kind::Concurrency(concurrency), _) => Ok(concurrency.check(at)),
-            (Kind::Budget(budget), _) => budget.check(at),
-            (Kind::Conflict(conflict), _) => Ok(conflict.check(at)),
-            (Kind::Requires(requires), _) => Ok(requires.check(at)),
-            (Kind::NotAfter(not_after), _) => Ok(not_after.check(at)),
-            (Kind::Fresh(fresh), _) => fresh.check(at),
-            (Kind::Breaker(breaker), _) => Ok(breaker.check(at)),
-            (Kind::Reconcile, _) => Ok(reconcile::check(at)),
-            (Kind::Risk(risk), _) => Ok(risk.check(at)),
-            (Kind::Approval, _) => Ok(Ruling::default().objecting(true, || {
+    pub(crate) fn apply(
+        &self,
+        role: Role,
+        context: &RuleContext<'_>,
+    ) -> Result<RuleResult, Refusal> {
+        let result = match (&self.kind, role) {
+            (RuleKind::Requires(requires), Role::Prior) => Ok(requires.record_prior(context)),
+            (RuleKind::NotAfter(not_after), Role::Prior) => Ok(not_after.record_prior(context)),
+            (RuleKind::Fresh(fresh), Role::Prior) => Ok(fresh.record_prior(context)),
+            (RuleKind::Reconcile, Role::Prior) => Ok(reconcile::record_prior(context)),
+            (RuleKind::Rate(rate), _) => Ok(rate.check(context)),
+            (RuleKind::Concurrency(concurrency), _) => Ok(concurrency.check(context)),
+            (RuleKind::Budget(budget), _) => budget.check(context),
+            (RuleKind::Conflict(conflict), _) => Ok(conflict.check(context)),
+            (RuleKind::Requires(requires), _) => Ok(requires.check(context)),
+            (RuleKind::NotAfter(not_after), _) => Ok(not_after.check(context)),
+            (RuleKind::Fresh(fresh), _) => fresh.check(context),
+            (RuleKind::Breaker(breaker), _) => Ok(breaker.check(context)),
+            (RuleKind::Reconcile, _) => Ok(reconcile::check(context)),
+            (RuleKind::Risk(risk), _) => Ok(risk.check(context)),
+            (RuleKind::Approval, _) => Ok(RuleResult::default().deny_if(true, || {
                 let cause = format!(
                     "this call of `{}` needs a person's approval",
-                    at.facts.capability.name
+                    context.facts.capability.name
                 );
                 Refusal::new(Code::ApprovalRequired, cause)
             })),
         };
-        let ruling = ruling.map_err(|refusal| self.blame(refusal))?;
-        Ok(Ruling { objection: ruling.objection.map(|refusal| self.blame(refusal)), ..ruling })
+        let result = result.map_err(|refusal| self.attach_name(refusal))?;
+        Ok(RuleResult { denial: result.denial.map(|refusal| self.attach_name(refusal)), ..result })
     }
 
     /// How long after a call's first round its later rounds are not counted again.
-    pub(crate) fn covers_rounds_for(&self) -> Duration {
+    pub(crate) fn round_exemption_period(&self) -> Duration {
         match (&self.kind, &self.then) {
-            (Kind::Rate(Rate { per, .. }) | Kind::Budget(Budget { per, .. }), _) => *per,
-            (Kind::Conflict(Conflict { within }) | Kind::Fresh(Fresh { within, .. }), _) => *within,
-            (Kind::Approval | Kind::Risk(_), Then::Approve(terms)) => terms.expires,
+            (RuleKind::Rate(Rate { per, .. }) | RuleKind::Budget(Budget { per, .. }), _) => *per,
+            (
+                RuleKind::Conflict(Conflict { within }) | RuleKind::Fresh(Fresh { within, .. }),
+                _,
+            ) => *within,
+            (RuleKind::Approval | RuleKind::Risk(_), Then::Approve(settings)) => settings.expires,
             _ => Duration::ZERO,
         }
     }
 
-    pub(crate) fn terms(&self) -> Option<&Terms> {
+    pub(crate) fn approval_settings(&self) -> Option<&ApprovalSettings> {
         match &self.then {
-            Then::Approve(terms) => Some(terms),
+            Then::Approve(settings) => Some(settings),
             Then::Deny | Then::Log => None,
         }
     }
 
-    fn spelling(&self) -> Spelling {
-        if matches!(self.kind, Kind::Requires(_)) { Spelling::Exact } else { Spelling::Any }
+    fn id_matching(&self) -> IdMatching {
+        if matches!(self.kind, RuleKind::Requires(_)) {
+            IdMatching::Exact
+        } else {
+            IdMatching::Loose
+        }
     }
 
-    fn by_in_order(&self) -> Vec<&By> {
+    fn sorted_by_entries(&self) -> Vec<&By> {
         let mut by: Vec<_> = self.by.iter().collect();
-        by.sort_by_key(|by| by.rank());
+        by.sort_by_key(|by| by.sort_key());
         by
     }
 
@@ -203,47 +215,51 @@ impl Rule {
         &self,
         by: impl IntoIterator<Item = &'a By>,
         facts: &Facts<'_>,
-        spelling: Spelling,
+        matching: IdMatching,
     ) -> Result<Vec<String>, Refusal> {
-        let mut parts = vec![self.kind.name_and_shelf().0.to_owned(), String::from(&*self.name)];
+        let mut parts =
+            vec![self.kind.name_and_namespace().0.to_owned(), String::from(&*self.name)];
         for by in by {
-            by.append_to(&mut parts, facts, spelling)?;
+            by.append_to(&mut parts, facts, matching)?;
         }
         Ok(parts)
     }
 
     /// The capabilities in `after`, formatted for a refusal message.
-    fn after_in_words(&self) -> String {
-        const NAMED: usize = 3;
+    fn format_after(&self) -> String {
+        const MAX_NAMES: usize = 3;
         let mut names: Vec<_> = self.after.iter().map(|name| format!("`{name}`")).collect();
         names.sort();
-        let others =
-            if names.len() > NAMED { " or another capability in the rule's `after`" } else { "" };
-        names.truncate(NAMED);
+        let others = if names.len() > MAX_NAMES {
+            " or another capability in the rule's `after`"
+        } else {
+            ""
+        };
+        names.truncate(MAX_NAMES);
         names.join(" or ") + others
     }
 
-    fn blame(&self, refusal: Refusal) -> Refusal {
+    fn attach_name(&self, refusal: Refusal) -> Refusal {
         Refusal { rule: Some(self.name.clone()), ..refusal }
     }
 }
 
-impl Kind {
+impl RuleKind {
     /// The kind's name and namespace. The name is part of each key, so a rule that changes its kind
     /// starts with empty state.
-    fn name_and_shelf(&self) -> (&'static str, Shelf) {
+    fn name_and_namespace(&self) -> (&'static str, Namespace) {
         match self {
-            Self::Rate(_) => ("rate", Shelf::Rate),
-            Self::Concurrency(_) => ("concurrency", Shelf::Slots),
-            Self::Budget(_) => ("budget", Shelf::Rule),
-            Self::Conflict(_) => ("conflict", Shelf::Rule),
-            Self::Requires(_) => ("requires", Shelf::Rule),
-            Self::NotAfter(_) => ("not_after", Shelf::Rule),
-            Self::Fresh(_) => ("fresh", Shelf::Rule),
-            Self::Breaker(_) => ("breaker", Shelf::Rule),
-            Self::Reconcile => ("reconcile", Shelf::Doubts),
-            Self::Risk(_) => ("risk", Shelf::Rule),
-            Self::Approval => ("approval", Shelf::Rule),
+            Self::Rate(_) => ("rate", Namespace::Rate),
+            Self::Concurrency(_) => ("concurrency", Namespace::Slots),
+            Self::Budget(_) => ("budget", Namespace::Rule),
+            Self::Conflict(_) => ("conflict", Namespace::Rule),
+            Self::Requires(_) => ("requires", Namespace::Rule),
+            Self::NotAfter(_) => ("not_after", Namespace::Rule),
+            Self::Fresh(_) => ("fresh", Namespace::Rule),
+            Self::Breaker(_) => ("breaker", Namespace::Rule),
+            Self::Reconcile => ("reconcile", Namespace::UnknownWrites),
+            Self::Risk(_) => ("risk", Namespace::Rule),
+            Self::Approval => ("approval", Namespace::Rule),
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Occasion, Ruling};
+use super::{RuleContext, RuleResult};
 use crate::refusal::{Code, Refusal};
 use crate::state::Mark;
 use crate::text;
@@ -12,22 +12,27 @@ pub(crate) struct NotAfter {
 }
 
 impl NotAfter {
-    pub(super) fn check(&self, at: &Occasion<'_>) -> Ruling {
-        let objection = at.marks().find_map(|mark| mark.label.as_ref()).map(|earlier| {
-            let (capability, within) = (&at.facts.capability.name, text::duration(self.within));
+    pub(super) fn check(&self, context: &RuleContext<'_>) -> RuleResult {
+        let denial = context.marks().find_map(|mark| mark.label.as_ref()).map(|earlier| {
+            let (capability, within) =
+                (&context.facts.capability.name, text::format_duration(self.within));
             let cause =
                 format!("`{capability}` may not follow a call of `{earlier}` within {within}");
             Refusal::new(Code::BusinessConflict, cause)
         });
-        Ruling { objection, ..Ruling::default() }
+        RuleResult { denial, ..RuleResult::default() }
     }
 
     /// Records a call in `after` as soon as it is admitted, because a reply that breaks off may
     /// still have been read.
-    pub(super) fn learn(&self, at: &Occasion<'_>) -> Ruling {
-        Ruling::counting(
-            at,
-            Mark::lasting(self.within, at.now, Some(at.facts.capability.name.clone())),
+    pub(super) fn record_prior(&self, context: &RuleContext<'_>) -> RuleResult {
+        RuleResult::count_call(
+            context,
+            Mark::with_duration(
+                self.within,
+                context.now,
+                Some(context.facts.capability.name.clone()),
+            ),
         )
     }
 }

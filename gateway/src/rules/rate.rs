@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Occasion, Ruling};
+use super::{RuleContext, RuleResult};
 use crate::refusal::{Code, Refusal};
 use crate::state::Mark;
 use crate::text;
@@ -13,34 +13,37 @@ pub(crate) struct Rate {
 }
 
 impl Rate {
-    pub(super) fn check(&self, at: &Occasion<'_>) -> Ruling {
+    pub(super) fn check(&self, context: &RuleContext<'_>) -> RuleResult {
         let cause = || {
-            let per = text::duration(self.per);
+            let per = text::format_duration(self.per);
             format!("the limit of {} calls in {per} is used up", self.limit)
         };
-        spend(at, 1, self.limit.into(), self.per, cause)
+        spend(context, 1, self.limit.into(), self.per, cause)
     }
 }
 
 /// Counts `amount`, and reports a violation if that brings the window's total above `limit`.
 pub(super) fn spend(
-    at: &Occasion<'_>,
+    context: &RuleContext<'_>,
     amount: u128,
     limit: u128,
     per: Duration,
     cause: impl FnOnce() -> String,
-) -> Ruling {
-    let mut total = at.state.total(at.key, at.now).saturating_add(amount);
-    let ruling = match amount {
-        0 => Ruling::default(),
-        _ => Ruling::counting(at, Mark { amount, ..Mark::lasting(per, at.now, None) }),
+) -> RuleResult {
+    let mut total = context.state.total(context.key, context.now).saturating_add(amount);
+    let result = match amount {
+        0 => RuleResult::default(),
+        _ => RuleResult::count_call(
+            context,
+            Mark { amount, ..Mark::with_duration(per, context.now, None) },
+        ),
     };
-    ruling.objecting(total > limit, || {
-        let makes_room = at.marks().find(|mark| {
+    result.deny_if(total > limit, || {
+        let freeing_mark = context.marks().find(|mark| {
             total = total.saturating_sub(mark.amount);
             total <= limit
         });
-        let retry_after = makes_room.map(|mark| mark.expires.since(at.now).min(per));
+        let retry_after = freeing_mark.map(|mark| mark.expires.since(context.now).min(per));
         Refusal {
             retryable: retry_after.is_some(),
             retry_after,

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Occasion, Ruling};
+use super::{RuleContext, RuleResult};
 use crate::id::Time;
 use crate::refusal::{Code, Refusal};
 use crate::state::Change;
@@ -16,31 +16,35 @@ pub(crate) struct Requires {
 
 /// Records that a call in `after` succeeded.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Permit {
+pub(crate) struct PriorSuccess {
     since: Time,
     pub(crate) until: Time,
 }
 
 impl Requires {
-    pub(super) fn check(&self, at: &Occasion<'_>) -> Ruling {
+    pub(super) fn check(&self, context: &RuleContext<'_>) -> RuleResult {
         // A reload may have shortened `within`.
-        let is_met = at.cell::<Permit>().is_some_and(|permit| at.now < permit.since + self.within);
-        Ruling::default().objecting(!is_met, || {
+        let is_met = context
+            .cell::<PriorSuccess>()
+            .is_some_and(|success| context.now < success.since + self.within);
+        RuleResult::default().deny_if(!is_met, || {
             let cause = format!(
                 "`{}` needs a successful call of {} first, within {}",
-                at.facts.capability.name,
-                at.rule.after_in_words(),
-                text::duration(self.within)
+                context.facts.capability.name,
+                context.rule.format_after(),
+                text::format_duration(self.within)
             );
             Refusal::new(Code::BusinessConflict, cause)
         })
     }
 
-    pub(super) fn learn(&self, at: &Occasion<'_>) -> Ruling {
+    pub(super) fn record_prior(&self, context: &RuleContext<'_>) -> RuleResult {
         let within = self.within;
-        let grant = Change::edit(at.key, at.origin(), move |permit, now| {
-            *permit = Some(Permit { since: now, until: now + within });
+        let record_success = Change::edit(context.key, context.origin(), move |success, now| {
+            *success = Some(PriorSuccess { since: now, until: now + within });
         });
-        Ruling::new(None, move |ending| ending.is_success.then(|| grant.clone()))
+        RuleResult::new(None, move |completion| {
+            completion.is_success.then(|| record_success.clone())
+        })
     }
 }

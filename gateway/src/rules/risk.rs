@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use http::HeaderMap;
 
-use super::{Occasion, Ruling};
+use super::{RuleContext, RuleResult};
 use crate::refusal::Refusal;
 
 pub(crate) struct Risk {
@@ -17,9 +17,9 @@ pub(crate) struct Risk {
 
 impl Risk {
     /// The refusal omits the score, which the caller could use to tune its next attempt.
-    pub(super) fn check(&self, at: &Occasion<'_>) -> Ruling {
-        Ruling::default().objecting(at.score.is_none_or(|score| score > self.above), || {
-            Refusal::not_allowed(match at.score {
+    pub(super) fn check(&self, context: &RuleContext<'_>) -> RuleResult {
+        RuleResult::default().deny_if(context.score.is_none_or(|score| score > self.above), || {
+            Refusal::not_allowed(match context.score {
                 Some(_) => "this call was scored as too risky",
                 None => "the risk of this call could not be scored",
             })

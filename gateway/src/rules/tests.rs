@@ -8,7 +8,7 @@ use proptest::sample::{Index, select, subsequence};
 use proptest::test_runner::{Config as Runs, RngSeed, TestRunner};
 use serde_json::json;
 
-use super::Ending;
+use super::Completion;
 use crate::approval::Approval;
 use crate::audit::Outcome;
 use crate::config::tests::load;
@@ -51,7 +51,7 @@ const RULES: &[(&str, Code, &str)] = &[
 ];
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-struct Ask {
+struct TestCall {
     method: &'static str,
     id: u8,
     amount: u64,
@@ -59,7 +59,7 @@ struct Ask {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-enum End {
+enum TestOutcome {
     /// A success, with the version that it returns.
     Success(u8),
     Error(&'static str),
@@ -72,8 +72,8 @@ enum End {
 #[derive(Debug, Clone)]
 enum Event {
     /// A call, with its outcome if it is answered at once.
-    Call(Ask, Option<End>),
-    End(Index, End),
+    Call(TestCall, Option<TestOutcome>),
+    End(Index, TestOutcome),
     Wait(u64),
     /// The last request for approval is granted, and its call is made again.
     Approve,
@@ -83,28 +83,28 @@ enum Event {
 /// The step of the history, and the second.
 type Moment = (usize, u64);
 
-struct Past {
-    ask: Ask,
+struct PastCall {
+    call: TestCall,
     began: Moment,
-    ended: Option<(Moment, End)>,
+    ended: Option<(Moment, TestOutcome)>,
 }
 
 #[derive(Default)]
 struct Model {
-    admitted: Vec<Past>,
+    admitted: Vec<PastCall>,
     /// Each call that has asked for approval: when, and whether it was granted.
-    requests: Vec<(Ask, u64, bool)>,
+    requests: Vec<(TestCall, u64, bool)>,
     step: usize,
     second: u64,
 }
 
-impl Past {
+impl PastCall {
     fn was_sent(&self) -> bool {
-        !matches!(self.ended, Some((_, End::Unsent)))
+        !matches!(self.ended, Some((_, TestOutcome::Unsent)))
     }
 
     fn success(&self) -> Option<(Moment, u8)> {
-        let (moment, End::Success(version)) = self.ended? else { return None };
+        let (moment, TestOutcome::Success(version)) = self.ended? else { return None };
         Some((moment, version))
     }
 
@@ -114,91 +114,95 @@ impl Past {
 }
 
 impl Model {
-    fn objects(&self, rule: &str, ask: Ask) -> bool {
+    fn denies(&self, rule: &str, test_call: TestCall) -> bool {
         let of = |method| {
             self.admitted
                 .iter()
-                .filter(move |past| (past.ask.method, past.ask.id) == (method, ask.id))
+                .filter(move |past| (past.call.method, past.call.id) == (method, test_call.id))
         };
         let recent = |method| {
             of(method).filter(|past| past.was_sent() && self.second - past.began.1 <= WINDOW)
         };
         let looks = || of("look").filter_map(|look| Some((look, look.success()?)));
-        match (rule, ask.method) {
+        match (rule, test_call.method) {
             ("conflict", "cancel") => recent("pay").count() > 0,
             (_, "look" | "mail" | "cancel") => false,
             ("rate", _) => recent("pay").count() >= 3,
             ("concurrency", _) => of("pay").filter(|past| past.ended.is_none()).count() >= 2,
             ("budget", _) => {
-                recent("pay").map(|past| past.ask.amount).sum::<u64>() + ask.amount > 12
+                recent("pay").map(|past| past.call.amount).sum::<u64>() + test_call.amount > 12
             }
             ("conflict", _) => recent("cancel").count() > 0,
             ("requires", _) => !looks().any(|(_, ((_, second), _))| self.second - second < WINDOW),
             ("not_after", _) => recent("mail").count() > 0,
             ("fresh", _) => {
                 // A write spoils the looks that began before it ended, unless it was never sent.
-                let is_spoiled = |look: &Past, shown: usize| {
-                    let was_open = |pay: &Past, step| pay.began.0 < step && !pay.ended_before(step);
+                let is_stale = |look: &PastCall, shown: usize| {
+                    let was_open =
+                        |pay: &PastCall, step| pay.began.0 < step && !pay.ended_before(step);
                     of("pay").any(|pay| match pay.was_sent() {
                         true => !pay.ended_before(look.began.0),
                         false => was_open(pay, look.began.0) || was_open(pay, shown),
                     })
                 };
-                let usable = looks().filter(|(look, ((shown, _), _))| !is_spoiled(look, *shown));
+                let usable = looks().filter(|(look, ((shown, _), _))| !is_stale(look, *shown));
                 let newest = usable.max_by_key(|(look, ((shown, _), _))| (look.began.1, *shown));
                 newest.is_none_or(|(look, (_, version))| {
-                    version != ask.version || self.second - look.began.1 >= WINDOW
+                    version != test_call.version || self.second - look.began.1 >= WINDOW
                 })
             }
-            ("breaker", _) => self.is_resting(of("pay").collect()),
+            ("breaker", _) => self.is_breaker_open(of("pay").collect()),
             ("reconcile", _) => of("pay").any(|pay| match pay.ended {
                 None => true,
-                Some((_, End::Unknown | End::Crash)) => {
+                Some((_, TestOutcome::Unknown | TestOutcome::Crash)) => {
                     !looks().any(|(look, _)| pay.ended_before(look.began.0))
                 }
                 Some(_) => false,
             }),
-            _ => ask.amount > 5 && !self.request(ask).is_some_and(|(.., is_granted)| is_granted),
+            _ => {
+                test_call.amount > 5
+                    && !self.request(test_call).is_some_and(|(.., is_granted)| is_granted)
+            }
         }
     }
 
-    fn is_resting(&self, calls: Vec<&Past>) -> bool {
+    fn is_breaker_open(&self, calls: Vec<&PastCall>) -> bool {
         let beginnings = calls.iter().map(|call| (call.began, call.began, None));
         let ends = calls
             .iter()
             .filter_map(|call| call.ended.map(|(moment, end)| (moment, call.began, Some(end))));
         let mut events: Vec<_> = beginnings.chain(ends).collect();
         events.sort_by_key(|(moment, ..)| *moment);
-        let (mut errors, mut rests_until, mut trials) = (Vec::new(), None, Vec::new());
+        let (mut errors, mut open_until, mut trials) = (Vec::new(), None, Vec::new());
         for ((_, second), call, end) in events {
             let is_trial = trials.contains(&call);
-            match (end, rests_until) {
+            match (end, open_until) {
                 (None, Some(_)) => {
                     trials.push(call);
-                    rests_until = Some(second + WINDOW);
+                    open_until = Some(second + WINDOW);
                 }
-                (Some(End::Success(_)), _) if is_trial || rests_until.is_none() => {
-                    (errors, rests_until) = (vec![], None)
+                (Some(TestOutcome::Success(_)), _) if is_trial || open_until.is_none() => {
+                    (errors, open_until) = (vec![], None)
                 }
-                (Some(End::Error(_) | End::Unknown), Some(_)) if is_trial => {
-                    rests_until = Some(second + WINDOW)
+                (Some(TestOutcome::Error(_) | TestOutcome::Unknown), Some(_)) if is_trial => {
+                    open_until = Some(second + WINDOW)
                 }
-                (Some(End::Unsent), Some(_)) if is_trial => rests_until = Some(second),
-                (Some(error @ (End::Error(_) | End::Unknown)), None) => {
-                    rests_until = (errors.last() == Some(&error)).then_some(second + WINDOW);
+                (Some(TestOutcome::Unsent), Some(_)) if is_trial => open_until = Some(second),
+                (Some(error @ (TestOutcome::Error(_) | TestOutcome::Unknown)), None) => {
+                    open_until = (errors.last() == Some(&error)).then_some(second + WINDOW);
                     errors.push(error);
                 }
                 _ => {}
             }
         }
-        rests_until.is_some_and(|until| self.second < until)
+        open_until.is_some_and(|until| self.second < until)
     }
 
-    fn request(&self, ask: Ask) -> Option<(Ask, u64, bool)> {
+    fn request(&self, test_call: TestCall) -> Option<(TestCall, u64, bool)> {
         self.requests
             .iter()
             .copied()
-            .find(|(asked, since, _)| *asked == ask && self.second - since < WINDOW)
+            .find(|(asked, since, _)| *asked == test_call && self.second - since < WINDOW)
     }
 
     fn tick(&mut self) -> Moment {
@@ -208,31 +212,33 @@ impl Model {
 }
 
 /// The real core and the model, side by side.
-struct Pair<'a> {
+struct Harness<'a> {
     rules: &'a [(&'static str, Code, &'static str)],
     core: Core,
     model: Model,
     /// The open calls, each with its index in the model.
     open: Vec<(usize, Admitted)>,
-    last_held: Option<(Ask, ApprovalId)>,
+    last_held: Option<(TestCall, ApprovalId)>,
     /// Each rule that was the only one to object to some call, or that let a payment through.
     seen: &'a RefCell<BTreeSet<(&'static str, bool)>>,
 }
 
-impl Pair<'_> {
-    fn call(&mut self, ask: Ask) -> bool {
-        let objecting: Vec<_> =
-            self.rules.iter().filter(|(rule, ..)| self.model.objects(rule, ask)).collect();
-        let args = json!({"id": ask.id, "amount": ask.amount, "version": ask.version});
-        match self.core.call("user", &format!("bank/{}", ask.method), args, None) {
+impl Harness<'_> {
+    fn call(&mut self, test_call: TestCall) -> bool {
+        let denying: Vec<_> =
+            self.rules.iter().filter(|(rule, ..)| self.model.denies(rule, test_call)).collect();
+        let args =
+            json!({"id": test_call.id, "amount": test_call.amount, "version": test_call.version});
+        match self.core.call("user", &format!("bank/{}", test_call.method), args, None) {
             Ok(admitted) => {
-                assert!(objecting.is_empty(), "{ask:?} passed, against {objecting:?}");
-                let passed = self.rules.iter().filter(|_| ask.method == "pay" && ask.amount > 5);
+                assert!(denying.is_empty(), "{test_call:?} passed, against {denying:?}");
+                let passed =
+                    self.rules.iter().filter(|_| test_call.method == "pay" && test_call.amount > 5);
                 self.seen.borrow_mut().extend(passed.map(|(rule, ..)| (*rule, true)));
-                self.model.requests.retain(|(asked, ..)| *asked != ask);
+                self.model.requests.retain(|(asked, ..)| *asked != test_call);
                 self.open.push((self.model.admitted.len(), admitted));
                 let began = self.model.tick();
-                self.model.admitted.push(Past { ask, began, ended: None });
+                self.model.admitted.push(PastCall { call: test_call, began, ended: None });
                 true
             }
             Err(refusal) => {
@@ -240,38 +246,44 @@ impl Pair<'_> {
                     (Some(*rule), *code) == (refusal.rule.as_deref(), refusal.code)
                 };
                 assert!(
-                    objecting.iter().any(is_blamed),
-                    "{ask:?} got {refusal:?}, for {objecting:?}"
+                    denying.iter().any(is_blamed),
+                    "{test_call:?} got {refusal:?}, for {denying:?}"
                 );
                 assert_eq!(refusal.retryable, refusal.code == Code::RateLimited);
-                if let [(only, ..)] = objecting[..] {
+                if let [(only, ..)] = denying[..] {
                     self.seen.borrow_mut().insert((only, false));
                 }
                 if let Some(id) = refusal.approval {
-                    assert_eq!(objecting.len(), 1, "a denial beats a hold");
-                    self.last_held = Some((ask, id));
-                    let is_new = self.model.request(ask).is_none();
-                    self.model.requests.extend(is_new.then_some((ask, self.model.second, false)));
+                    assert_eq!(denying.len(), 1, "a denial beats a hold");
+                    self.last_held = Some((test_call, id));
+                    let is_new = self.model.request(test_call).is_none();
+                    self.model.requests.extend(is_new.then_some((
+                        test_call,
+                        self.model.second,
+                        false,
+                    )));
                 }
                 false
             }
         }
     }
 
-    fn end(&mut self, position: usize, end: End) {
-        let (place, admitted) = self.open.remove(position);
-        self.model.admitted[place].ended = Some((self.model.tick(), end));
+    fn end(&mut self, position: usize, end: TestOutcome) {
+        let (index, admitted) = self.open.remove(position);
+        self.model.admitted[index].ended = Some((self.model.tick(), end));
         let (outcome, error, result) = match end {
-            End::Success(version) => (Outcome::Succeeded, None, Some(json!({"v": version}))),
-            End::Error(error) => (Outcome::Failed, Some(error), None),
-            End::Unknown => (Outcome::Unknown, Some("TIMEOUT"), None),
-            End::Unsent => (Outcome::NotDispatched, None, None),
-            End::Crash => return,
+            TestOutcome::Success(version) => {
+                (Outcome::Succeeded, None, Some(json!({"v": version})))
+            }
+            TestOutcome::Error(error) => (Outcome::Failed, Some(error), None),
+            TestOutcome::Unknown => (Outcome::Unknown, Some("TIMEOUT"), None),
+            TestOutcome::Unsent => (Outcome::NotDispatched, None, None),
+            TestOutcome::Crash => return,
         };
         let (is_success, result) = (result.is_some(), result.as_ref());
-        self.core.end(
+        self.core.complete(
             &admitted,
-            &Ending {
+            &Completion {
                 outcome,
                 is_success,
                 is_in_doubt: outcome == Outcome::Unknown,
@@ -283,10 +295,10 @@ impl Pair<'_> {
     }
 
     fn approve(&mut self) {
-        let Some((ask, id)) = self.last_held.take() else { return };
+        let Some((test_call, id)) = self.last_held.take() else { return };
         let Core { state, config, now, .. } = &mut self.core;
-        if let Some((request, approval)) = state.request(id.request(), *now) {
-            let decided = approval.decided(config, &"anyone".into(), true).unwrap();
+        if let Some((request, approval)) = state.approval_request(id.request_key(), *now) {
+            let decided = approval.with_decision(config, &"anyone".into(), true).unwrap();
             let change = Change::amend(request.approval, move |approval: &mut Approval, _| {
                 *approval = decided.clone()
             });
@@ -295,15 +307,15 @@ impl Pair<'_> {
         self.model
             .requests
             .iter_mut()
-            .filter(|(asked, ..)| *asked == ask)
+            .filter(|(asked, ..)| *asked == test_call)
             .for_each(|request| request.2 = true);
-        self.call(ask);
+        self.call(test_call);
     }
 
-    fn play(&mut self, event: Event) {
+    fn apply_event(&mut self, event: Event) {
         match event {
-            Event::Call(ask, end) => {
-                if let (true, Some(end)) = (self.call(ask), end) {
+            Event::Call(test_call, end) => {
+                if let (true, Some(end)) = (self.call(test_call), end) {
                     self.end(self.open.len() - 1, end);
                 }
             }
@@ -317,7 +329,7 @@ impl Pair<'_> {
             }
             Event::Approve => self.approve(),
             Event::Crash => {
-                (0..self.open.len()).for_each(|_| self.end(0, End::Crash));
+                (0..self.open.len()).for_each(|_| self.end(0, TestOutcome::Crash));
                 self.core.state.replica = ReplicaId(self.core.state.replica.0 + 1);
             }
         }
@@ -327,17 +339,17 @@ impl Pair<'_> {
 fn events() -> impl Strategy<Value = Event> {
     let end = || {
         prop_oneof![
-            5 => (0..2_u8).prop_map(End::Success),
-            4 => select(&[End::Error("a"), End::Error("a"), End::Error("b"), End::Unknown, End::Unsent][..]),
+            5 => (0..2_u8).prop_map(TestOutcome::Success),
+            4 => select(&[TestOutcome::Error("a"), TestOutcome::Error("a"), TestOutcome::Error("b"), TestOutcome::Unknown, TestOutcome::Unsent][..]),
         ]
     };
     let method = select(
         &["pay", "pay", "pay", "pay", "pay", "pay", "look", "look", "look", "mail", "cancel"][..],
     );
-    let ask = (method, 0..2_u8, select(&[0, 1, 5, 6][..]), 0..2_u8)
-        .prop_map(|(method, id, amount, version)| Ask { method, id, amount, version });
+    let test_call = (method, 0..2_u8, select(&[0, 1, 5, 6][..]), 0..2_u8)
+        .prop_map(|(method, id, amount, version)| TestCall { method, id, amount, version });
     prop_oneof![
-        24 => (ask, prop::option::weighted(0.6, end())).prop_map(|(ask, end)| Event::Call(ask, end)),
+        24 => (test_call, prop::option::weighted(0.6, end())).prop_map(|(test_call, end)| Event::Call(test_call, end)),
         10 => (any::<Index>(), end()).prop_map(|(which, end)| Event::End(which, end)),
         6 => select(&[1, 1, 4, 5, 9, 10][..]).prop_map(Event::Wait),
         4 => Just(Event::Approve),
@@ -360,7 +372,7 @@ fn the_rules_agree_with_a_model_that_reads_the_whole_history() {
             format!("\n  - {{name: {kind}, kind: {kind}, by: args.id, {keys}}}")
         });
         let core = Core::new(load(&format!("{BANK}rules:{}", lines.collect::<String>())).unwrap());
-        let mut pair = Pair {
+        let mut harness = Harness {
             rules: &rules,
             core,
             model: Model::default(),
@@ -368,7 +380,7 @@ fn the_rules_agree_with_a_model_that_reads_the_whole_history() {
             last_held: None,
             seen: &seen,
         };
-        history.into_iter().for_each(|event| pair.play(event));
+        history.into_iter().for_each(|event| harness.apply_event(event));
         Ok(())
     });
     outcome.unwrap();
@@ -380,28 +392,31 @@ fn the_rules_agree_with_a_model_that_reads_the_whole_history() {
 fn a_million_keys_take_no_more_room_than_the_limit_and_push_none_out() {
     let rule = "rules: {name: r, kind: rate, calls: bank/cancel, by: args.id, limit: 1, per: 10m}";
     let mut core = Core::new(load(&format!("{BANK}{rule}")).unwrap());
-    let mut review = core.review("user", "bank/cancel", json!({"id": 0}), None);
-    let mut call = |core: &mut Core, thing| {
-        review.rekey(thing);
-        let admitted = core.conclude(&review).map_err(|refusal| refusal.code)?;
-        core.end(&admitted, &Ending { outcome: Outcome::Failed, ..Ending::NOT_DISPATCHED });
+    let mut evaluation = core.evaluate("user", "bank/cancel", json!({"id": 0}), None);
+    let mut call = |core: &mut Core, id| {
+        evaluation.rekey(id);
+        let admitted = core.conclude(&evaluation).map_err(|refusal| refusal.code)?;
+        core.complete(
+            &admitted,
+            &Completion { outcome: Outcome::Failed, ..Completion::NOT_DISPATCHED },
+        );
         Ok(())
     };
     let mut admitted = 0;
-    for thing in 0..1_000_000 {
+    for id in 0..1_000_000 {
         // Twenty minutes in all, so that the state fills, empties and fills again.
-        core.now.0 += 1 + u64::from(thing % 5 == 0);
-        match call(&mut core, thing) {
+        core.now.0 += 1 + u64::from(id % 5 == 0);
+        match call(&mut core, id) {
             Ok(()) => admitted += 1,
             Err(code) => assert_eq!(code, Code::Unavailable),
         }
-        if thing % 100_000 == 0 {
+        if id % 100_000 == 0 {
             assert!(core.state.keys().count() <= 100_000);
         }
-        if thing == 400_000 {
+        if id == 400_000 {
             assert_eq!(call(&mut core, 0), Err(Code::RateLimited));
             let others = core.call("other", "bank/cancel", json!({"id": 1}), None).unwrap();
-            core.end(&others, &Ending::NOT_DISPATCHED);
+            core.complete(&others, &Completion::NOT_DISPATCHED);
         }
     }
     assert_eq!((admitted, core.state.used_by(Pool::Rules, &"user".into())), (200_000, 100_000));

@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep_until};
 
 use crate::forward::Body;
 
-const LARGEST_PART: usize = 64 << 10;
+const MAX_FRAME_BYTES: usize = 64 << 10;
 
 /// Tracks the open requests of one connection.
 #[derive(Clone)]
@@ -35,39 +35,41 @@ impl Activity {
         })))
     }
 
-    pub(super) fn begin(&self) -> Ticket {
+    pub(super) fn begin(&self) -> RequestGuard {
         let mut requests = self.0.lock();
         requests.begun += 1;
         let number = requests.begun;
         requests.open.push((number, None));
-        Ticket { activity: self.clone(), number }
+        RequestGuard { activity: self.clone(), number }
     }
 
     /// Completes if no request has begun within `timeout`.
-    pub(super) async fn unused(&self, patience: Duration) {
-        tokio::time::sleep(patience).await;
+    pub(super) async fn wait_until_unused(&self, timeout: Duration) {
+        tokio::time::sleep(timeout).await;
         if self.0.lock().begun > 0 {
             std::future::pending().await
         }
     }
 
     /// Completes once no request has been open for `timeout`.
-    pub(super) async fn idle(&self, patience: Duration) {
-        self.lasted(patience, |requests| requests.open.is_empty().then_some(requests.last_ended))
-            .await;
+    pub(super) async fn wait_until_idle(&self, timeout: Duration) {
+        self.wait_until_elapsed(timeout, |requests| {
+            requests.open.is_empty().then_some(requests.last_ended)
+        })
+        .await;
     }
 
     /// Completes once the caller has read nothing of some reply for `timeout`.
-    pub(super) async fn stalled(&self, patience: Duration) {
-        self.lasted(patience, |requests| {
+    pub(super) async fn wait_until_stalled(&self, timeout: Duration) {
+        self.wait_until_elapsed(timeout, |requests| {
             requests.open.iter().filter_map(|(_, since)| *since).min()
         })
         .await;
     }
 
-    async fn lasted(&self, patience: Duration, since: fn(&Requests) -> Option<Instant>) {
+    async fn wait_until_elapsed(&self, timeout: Duration, since: fn(&Requests) -> Option<Instant>) {
         loop {
-            let deadline = since(&self.0.lock()).unwrap_or_else(Instant::now) + patience;
+            let deadline = since(&self.0.lock()).unwrap_or_else(Instant::now) + timeout;
             if deadline <= Instant::now() {
                 return;
             }
@@ -77,15 +79,15 @@ impl Activity {
 }
 
 /// Marks one request as open until it is dropped.
-pub(super) struct Ticket {
+pub(super) struct RequestGuard {
     activity: Activity,
     number: u64,
 }
 
-impl Ticket {
-    pub(super) fn watch(self, body: Body) -> Watched {
+impl RequestGuard {
+    pub(super) fn watch(self, body: Body) -> WatchedBody {
         self.note_waiting(true);
-        Watched { body, rest: Bytes::new(), ticket: self }
+        WatchedBody { body, rest: Bytes::new(), guard: self }
     }
 
     fn note_waiting(&self, is_waiting: bool) {
@@ -96,7 +98,7 @@ impl Ticket {
     }
 }
 
-impl Drop for Ticket {
+impl Drop for RequestGuard {
     fn drop(&mut self) {
         let mut requests = self.activity.0.lock();
         requests.open.retain(|(number, _)| *number != self.number);
@@ -105,14 +107,14 @@ impl Drop for Ticket {
 }
 
 /// A reply's body. hyper asks it for more only when the caller has taken what came before.
-pub(super) struct Watched {
+pub(super) struct WatchedBody {
     body: Body,
     /// What is left of a large piece. Handing it over in parts shows whether the caller reads.
     rest: Bytes,
-    ticket: Ticket,
+    guard: RequestGuard,
 }
 
-impl HttpBody for Watched {
+impl HttpBody for WatchedBody {
     type Data = <Body as HttpBody>::Data;
     type Error = <Body as HttpBody>::Error;
 
@@ -122,7 +124,7 @@ impl HttpBody for Watched {
     ) -> Poll<Option<Result<Frame<Self::Data>, Self::Error>>> {
         if self.rest.is_empty() {
             let frame = Pin::new(&mut self.body).poll_frame(context);
-            self.ticket.note_waiting(frame.is_ready());
+            self.guard.note_waiting(frame.is_ready());
             match std::task::ready!(frame).map(|frame| frame.map(Frame::into_data)) {
                 Some(Ok(Ok(bytes))) => self.rest = bytes,
                 Some(Ok(Err(trailers))) => return Poll::Ready(Some(Ok(trailers))),
@@ -130,9 +132,9 @@ impl HttpBody for Watched {
                 None => return Poll::Ready(None),
             }
         } else {
-            self.ticket.note_waiting(true);
+            self.guard.note_waiting(true);
         }
-        let length = self.rest.len().min(LARGEST_PART);
+        let length = self.rest.len().min(MAX_FRAME_BYTES);
         Poll::Ready(Some(Ok(Frame::data(self.rest.split_to(length)))))
     }
 

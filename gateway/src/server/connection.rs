@@ -27,46 +27,46 @@ use crate::{admin, pipeline};
 
 const STREAMS_PER_CONNECTION: u32 = 256;
 /// How long a connection beyond the limit stays open to receive its refusal.
-const TIME_TO_TURN_AWAY: Duration = Duration::from_secs(3);
+const OVER_LIMIT_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// What the connection tells about its caller.
 #[derive(Default)]
 pub(crate) struct Peer {
     pub(crate) certificate: Option<Certificate>,
     /// Whether the connection arrived when `limits.connections` were already open.
-    pub(crate) is_crowded: bool,
+    pub(crate) is_over_limit: bool,
 }
 
 /// Which of the gateway's listeners accepted a connection.
 #[derive(Clone, Copy)]
-pub(super) enum Port {
+pub(super) enum ListenerKind {
     Agents,
     Admin,
 }
 
 pub(super) async fn run(
     gateway: Arc<Gateway>,
-    port: Port,
+    listener_kind: ListenerKind,
     stream: TcpStream,
-    is_crowded: bool,
+    is_over_limit: bool,
     closing: watch::Receiver<bool>,
 ) {
     let _ = stream.set_nodelay(true);
     let (tls, limits) = {
         let config = gateway.config();
-        let tls = match port {
-            Port::Agents => config.tls.clone(),
-            Port::Admin => config.admin.as_ref().and_then(|admin| admin.tls.clone()),
+        let tls = match listener_kind {
+            ListenerKind::Agents => config.tls.clone(),
+            ListenerKind::Admin => config.admin.as_ref().and_then(|admin| admin.tls.clone()),
         };
         (tls, config.limits.clone())
     };
     let served = async {
         let Some(tls) = tls else {
-            return speak(
+            return serve_http(
                 gateway,
-                port,
+                listener_kind,
                 stream,
-                Peer { certificate: None, is_crowded },
+                Peer { certificate: None, is_over_limit },
                 &limits,
                 closing,
             )
@@ -84,11 +84,11 @@ pub(super) async fn run(
                     .1
                     .peer_certificates()
                     .map(|chain| Certificate::new(chain, &tls));
-                Box::pin(speak(
+                Box::pin(serve_http(
                     gateway,
-                    port,
+                    listener_kind,
                     stream,
-                    Peer { certificate, is_crowded },
+                    Peer { certificate, is_over_limit },
                     &limits,
                     closing,
                 ))
@@ -99,51 +99,51 @@ pub(super) async fn run(
         }
     };
     let served = pin!(served);
-    if is_crowded { drop(timeout(TIME_TO_TURN_AWAY, served).await) } else { served.await }
+    if is_over_limit { drop(timeout(OVER_LIMIT_TIMEOUT, served).await) } else { served.await }
 }
 
-async fn speak(
+async fn serve_http(
     gateway: Arc<Gateway>,
-    port: Port,
+    listener_kind: ListenerKind,
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     peer: Peer,
     limits: &Limits,
     mut closing: watch::Receiver<bool>,
 ) {
     // The pipeline enforces `header_size` with a proper refusal. This is the hard limit behind it.
-    let headers_at_most = limits.header_size.saturating_mul(2).max(8192);
+    let max_header_bytes = limits.header_size.saturating_mul(2).max(8192);
     let (alive, gone) = watch::channel(());
-    let mut builder = auto::Builder::new(Streams(gone));
+    let mut builder = auto::Builder::new(StreamExecutor(gone));
     // hyper's timer would also run while a connection is idle. `Activity` bounds both.
     builder.http1().header_read_timeout(None);
-    builder.http1().max_buf_size(headers_at_most).keep_alive(!peer.is_crowded);
+    builder.http1().max_buf_size(max_header_bytes).keep_alive(!peer.is_over_limit);
     // Copying a reply behind its head costs less than a vectored write.
     builder.http1().writev(false);
     builder.http2().max_concurrent_streams(STREAMS_PER_CONNECTION);
-    builder.http2().max_header_list_size(headers_at_most.try_into().unwrap_or(u32::MAX));
+    builder.http2().max_header_list_size(max_header_bytes.try_into().unwrap_or(u32::MAX));
 
     let (peer, activity) = (Arc::new(peer), Activity::new());
     let service = service_fn(|request: http::Request<Incoming>| {
-        let (gateway, peer, ticket) = (Arc::clone(&gateway), Arc::clone(&peer), activity.begin());
+        let (gateway, peer, guard) = (Arc::clone(&gateway), Arc::clone(&peer), activity.begin());
         let request = request.map(|body| body.map_err(Into::into).boxed_unsync());
         // Boxed, so that a long stream does not keep the pipeline's memory.
-        let response: BoxFuture<'static, _> = match port {
-            Port::Agents => {
+        let response: BoxFuture<'static, _> = match listener_kind {
+            ListenerKind::Agents => {
                 let (head, body) = request.into_parts();
                 Box::pin(pipeline::handle(gateway, peer, head, body))
             }
-            Port::Admin => Box::pin(admin::handle(gateway, request)),
+            ListenerKind::Admin => Box::pin(admin::handle(gateway, request)),
         };
-        async { Ok::<_, Infallible>(response.await.map(|body| ticket.watch(body))) }
+        async { Ok::<_, Infallible>(response.await.map(|body| guard.watch(body))) }
     });
     let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
-    let patience = limits.request_timeout;
+    let request_timeout = limits.request_timeout;
     // In a `FuturesUnordered`, this future is polled only when it is woken, not with every request.
     let mut is_stalled = FuturesUnordered::from_iter([async {
         tokio::select! {
-            () = activity.stalled(patience) => true,
-            () = activity.unused(patience) => false,
-            () = activity.idle(limits.idle_timeout) => false,
+            () = activity.wait_until_stalled(request_timeout) => true,
+            () = activity.wait_until_unused(request_timeout) => false,
+            () = activity.wait_until_idle(limits.idle_timeout) => false,
             _ = closing.changed() => false,
         }
     }]);
@@ -155,17 +155,17 @@ async fn speak(
     connection.as_mut().graceful_shutdown();
     tokio::select! {
         _ = connection => {}
-        () = activity.stalled(patience) => {}
-        () = async { tokio::join!(tokio::time::sleep(patience), activity.idle(patience)) ; } => {}
+        () = activity.wait_until_stalled(request_timeout) => {}
+        () = async { tokio::join!(tokio::time::sleep(request_timeout), activity.wait_until_idle(request_timeout)) ; } => {}
     }
     drop(alive);
 }
 
 /// Runs the streams of an HTTP/2 connection, and ends them with it.
 #[derive(Clone)]
-struct Streams(watch::Receiver<()>);
+struct StreamExecutor(watch::Receiver<()>);
 
-impl<F: Future<Output = ()> + Send + 'static> hyper::rt::Executor<F> for Streams {
+impl<F: Future<Output = ()> + Send + 'static> hyper::rt::Executor<F> for StreamExecutor {
     fn execute(&self, stream: F) {
         let mut connection = self.0.clone();
         tokio::spawn(async move {

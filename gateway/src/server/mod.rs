@@ -1,8 +1,8 @@
 //! Accepts connections, and drains them when the gateway stops.
 
 mod activity;
+mod background;
 mod connection;
-mod upkeep;
 
 use std::io;
 use std::net::SocketAddr;
@@ -15,13 +15,13 @@ use tokio::net::{TcpListener, TcpSocket};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout_at};
 
+use self::connection::ListenerKind;
 pub(crate) use self::connection::Peer;
-use self::connection::Port;
 use crate::gateway::Gateway;
 use crate::state::State;
 
 /// Beyond `limits.connections`, this many more are accepted, only to be sent a refusal.
-const TURNED_AWAY_AT_ONCE: usize = 256;
+const MAX_OVER_LIMIT_CONNECTIONS: usize = 256;
 
 /// Binds a listener and raises the limit on open files. An error names the address.
 pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
@@ -65,22 +65,22 @@ pub async fn serve(
         let grace = stop.await;
         let deadline = Instant::now() + grace;
         gateway.draining.store(true, Ordering::SeqCst);
-        let landed = async {
+        let drained = async {
             while gateway.in_flight.load(Ordering::SeqCst) > 0
-                || gateway.store.peek(State::any_working) == Some(true)
+                || gateway.store.peek(State::has_running_task) == Some(true)
             {
                 sleep(Duration::from_millis(10)).await;
             }
         };
-        let _ = timeout_at(deadline, landed).await;
+        let _ = timeout_at(deadline, drained).await;
         deadline
     };
     tokio::select! {
-        () = accept(&gateway, listener, Port::Agents, drain) => {}
-        () = upkeep::run(&gateway) => {}
+        () = accept(&gateway, listener, ListenerKind::Agents, drain) => {}
+        () = background::run(&gateway) => {}
     }
-    gateway.summarize_strangers(true);
-    tokio::join!(gateway.store.close(), gateway.send_last_spans(), gateway.upstream.close());
+    gateway.summarize_unauthenticated(true);
+    tokio::join!(gateway.store.close(), gateway.flush_spans(), gateway.upstream.close());
 }
 
 /// Serves the admin API for as long as [`serve`] runs, draining included.
@@ -90,40 +90,40 @@ pub async fn serve_admin(gateway: Arc<Gateway>, listener: TcpListener) {
         let _ = closing.wait_for(|closing| *closing).await;
         Instant::now()
     };
-    accept(&gateway, &listener, Port::Admin, closed).await;
+    accept(&gateway, &listener, ListenerKind::Admin, closed).await;
 }
 
 /// Accepts until `drain` gives the time by which connections must have closed.
 async fn accept(
     gateway: &Arc<Gateway>,
     listener: &TcpListener,
-    port: Port,
+    listener_kind: ListenerKind,
     drain: impl Future<Output = Instant>,
 ) {
-    let (mut served, mut turned_away) = (JoinSet::new(), JoinSet::new());
+    let (mut served, mut over_limit) = (JoinSet::new(), JoinSet::new());
     let mut drain = pin!(drain);
     let deadline = loop {
         let accepted = tokio::select! {
             biased;
             deadline = &mut drain => break deadline,
             Some(_) = served.join_next() => continue,
-            Some(_) = turned_away.join_next() => continue,
+            Some(_) = over_limit.join_next() => continue,
             accepted = listener.accept() => accepted,
         };
         match accepted {
             Ok((stream, _)) => {
-                let is_crowded = served.len() >= gateway.config().limits.connections;
+                let is_over_limit = served.len() >= gateway.config().limits.connections;
                 let connection = connection::run(
                     Arc::clone(gateway),
-                    port,
+                    listener_kind,
                     stream,
-                    is_crowded,
+                    is_over_limit,
                     gateway.closing.subscribe(),
                 );
-                if !is_crowded {
+                if !is_over_limit {
                     served.spawn(connection);
-                } else if turned_away.len() < TURNED_AWAY_AT_ONCE {
-                    turned_away.spawn(connection);
+                } else if over_limit.len() < MAX_OVER_LIMIT_CONNECTIONS {
+                    over_limit.spawn(connection);
                 }
             }
             Err(error) => {

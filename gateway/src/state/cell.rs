@@ -2,17 +2,17 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::calls::{Attached, Opened};
+use super::calls::{AttachedCalls, OpenCallCell};
 use super::contexts::PastContexts;
 use super::paths::Paths;
 use super::{Account, Holds, Key, Lease, Loss, Owner, Window};
-use crate::approval::{Approval, Request, Trail};
+use crate::approval::{Approval, ApprovalRequest, TaskHistory};
 use crate::block::Blocks;
 use crate::config::Name;
 use crate::id::Time;
 use crate::rollout::{Pin, Rollout};
-use crate::rules::{Permit, Streak, Version};
-use crate::store::Published;
+use crate::rules::{BreakerState, PriorSuccess, VersionState};
+use crate::store::PublishedPolicy;
 
 /// A cell that holds a list uses one unit of its origin's quota for every this many items.
 const ITEMS_PER_UNIT: usize = 16;
@@ -28,16 +28,16 @@ pub(crate) struct Entry {
 
 impl Entry {
     pub(crate) fn account(&self, key: Key) -> Account {
-        (key.shelf.pool(), self.origin.clone())
+        (key.namespace.pool(), self.origin.clone())
     }
 
     /// Merges two entries. Counts and holds add up. For any other kind, the one that expires later
     /// wins.
-    pub(super) fn merged(self, other: Self) -> Self {
+    pub(super) fn merge(self, other: Self) -> Self {
         let (earlier, mut later) =
             if self.expires < other.expires { (self, other) } else { (other, self) };
         match (earlier.cell, &mut later.cell) {
-            (Cell::Window(more), Cell::Window(window)) => window.absorb(*more),
+            (Cell::Window(more), Cell::Window(window)) => window.merge(*more),
             (Cell::Holds(more), Cell::Holds(holds)) => holds.0.extend(more.0),
             _ => {}
         }
@@ -46,10 +46,10 @@ impl Entry {
 }
 
 /// One of the types that a cell can hold.
-pub(crate) trait Content: Sized {
-    fn within(cell: &Cell) -> Option<&Self>;
-    fn within_mut(cell: &mut Cell) -> Option<&mut Self>;
-    fn out_of(cell: Cell) -> Option<Self>;
+pub(crate) trait CellContent: Sized {
+    fn from_cell_ref(cell: &Cell) -> Option<&Self>;
+    fn from_cell_mut(cell: &mut Cell) -> Option<&mut Self>;
+    fn from_cell(cell: Cell) -> Option<Self>;
     fn into_cell(self) -> Cell;
     /// When the content expires.
     fn expires(&self) -> Time;
@@ -63,16 +63,16 @@ macro_rules! cells {
             $(#[serde(rename = $tag)] $name(Box<$name>),)*
         }
 
-        $(impl Content for $name {
-            fn within(cell: &Cell) -> Option<&Self> {
+        $(impl CellContent for $name {
+            fn from_cell_ref(cell: &Cell) -> Option<&Self> {
                 if let Cell::$name(content) = cell { Some(content) } else { None }
             }
 
-            fn within_mut(cell: &mut Cell) -> Option<&mut Self> {
+            fn from_cell_mut(cell: &mut Cell) -> Option<&mut Self> {
                 if let Cell::$name(content) = cell { Some(content) } else { None }
             }
 
-            fn out_of(cell: Cell) -> Option<Self> {
+            fn from_cell(cell: Cell) -> Option<Self> {
                 if let Cell::$name(content) = cell { Some(*content) } else { None }
             }
 
@@ -89,23 +89,23 @@ macro_rules! cells {
 }
 
 cells! {
-    Opened as "opened": |opened| opened.closes,
-    Attached as "attached": |attached| attached.until,
+    OpenCallCell as "opened": |opened| opened.closes,
+    AttachedCalls as "attached": |attached| attached.until,
     Lease as "lease": |lease| lease.until,
     Owner as "owner": |owner| owner.until,
     Paths as "paths": |_| Time::NEVER,
     Window as "window": Window::last_expiry,
     Holds as "holds": Holds::last_expiry,
-    Permit as "permit": |permit| permit.until,
-    Version as "version": |version| version.kept_until,
-    Streak as "streak": |streak| streak.kept_until,
+    PriorSuccess as "permit": |permit| permit.until,
+    VersionState as "version": |version| version.kept_until,
+    BreakerState as "streak": |streak| streak.kept_until,
     Approval as "approval": |approval| approval.expires,
-    Request as "request": |request| request.expires,
+    ApprovalRequest as "request": |request| request.expires,
     Blocks as "blocks": |_| Time::NEVER,
-    Trail as "trail": |trail| trail.until,
+    TaskHistory as "trail": |trail| trail.until,
     Pin as "pin": |pin| pin.until,
     Rollout as "rollout": |_| Time::NEVER,
-    Published as "published": |published| published.until,
+    PublishedPolicy as "published": |published| published.until,
     PastContexts as "past_contexts": |_| Time::NEVER,
     Loss as "loss": |_| Time::NEVER,
 }
@@ -113,15 +113,15 @@ cells! {
 impl Cell {
     /// How many units of quota the cell uses.
     pub(crate) fn weight(&self) -> usize {
-        self.items().div_ceil(ITEMS_PER_UNIT)
+        self.item_count().div_ceil(ITEMS_PER_UNIT)
     }
 
     /// Whether one more item would use another unit of quota.
-    pub(super) fn is_brimming(&self) -> bool {
-        self.items().is_multiple_of(ITEMS_PER_UNIT)
+    pub(super) fn is_full(&self) -> bool {
+        self.item_count().is_multiple_of(ITEMS_PER_UNIT)
     }
 
-    fn items(&self) -> usize {
+    fn item_count(&self) -> usize {
         match self {
             Self::Window(window) => window.len(),
             Self::Holds(holds) => holds.0.len(),

@@ -2,19 +2,19 @@
 
 use std::sync::Arc;
 
-use super::{Cell, Content, Entry, Key, State};
+use super::{Cell, CellContent, Entry, Key, State};
 use crate::config::Name;
 use crate::id::Time;
 
-type Run = dyn Fn(&mut State, Time) + Send + Sync;
+type ChangeFn = dyn Fn(&mut State, Time) + Send + Sync;
 
 /// A change to the state. A store may have to run it more than once before it commits.
 #[derive(Clone)]
-pub(crate) struct Change(Arc<Run>);
+pub(crate) struct Change(Arc<ChangeFn>);
 
 impl Change {
     /// Edits one cell, which is `None` if absent. A new one is charged to `origin`.
-    pub(crate) fn edit<T: Content>(
+    pub(crate) fn edit<T: CellContent>(
         key: Key,
         origin: &Name,
         edit: impl Fn(&mut Option<T>, Time) + Send + Sync + 'static,
@@ -23,7 +23,7 @@ impl Change {
         Self::new(move |state, now| state.edit(key, &origin, now, |cell| edit(cell, now)))
     }
 
-    pub(crate) fn put<T: Content + Clone + Send + Sync + 'static>(
+    pub(crate) fn set<T: CellContent + Clone + Send + Sync + 'static>(
         key: Key,
         origin: &Name,
         content: T,
@@ -32,7 +32,7 @@ impl Change {
     }
 
     /// Edits one cell, if it exists.
-    pub(crate) fn amend<T: Content>(
+    pub(crate) fn amend<T: CellContent>(
         key: Key,
         amend: impl Fn(&mut T, Time) + Send + Sync + 'static,
     ) -> Self {
@@ -43,14 +43,14 @@ impl Change {
         Self::new(move |state, _| {
             if state.entry(key).is_some() {
                 state.take(key);
-                state.touched.push(key);
+                state.changed_keys.push(key);
             }
         })
     }
 
     /// Moves a cell to another key, merging it with any cell that is already there.
     pub(crate) fn merge(from: Key, to: Key) -> Self {
-        let (add, remove) = (Self::add_copy(from, to), Self::remove(from));
+        let (add, remove) = (Self::merge_copy(from, to), Self::remove(from));
         Self::new(move |state, now| {
             add.run(state, now);
             remove.run(state, now);
@@ -58,27 +58,27 @@ impl Change {
     }
 
     /// Copies a cell to another key, merging it with any cell that is already there.
-    pub(crate) fn add_copy(from: Key, to: Key) -> Self {
+    pub(crate) fn merge_copy(from: Key, to: Key) -> Self {
         Self::new(move |state, now| {
             let cells =
                 [from, to].map(|key| state.entry(key).filter(|it| now < it.expires).cloned());
-            let Some(mut entry) = cells.into_iter().flatten().reduce(Entry::merged) else { return };
+            let Some(mut entry) = cells.into_iter().flatten().reduce(Entry::merge) else { return };
             // The journal has nothing under the new key yet, so the whole window must be written.
             if let Cell::Window(window) = &mut entry.cell {
-                window.mark_all_as_news();
+                window.mark_all_changed();
             }
-            state.put(to, entry);
-            state.touched.push(to);
+            state.set_entry(to, entry);
+            state.changed_keys.push(to);
         })
     }
 
     /// Runs this change, and then evicts the least recently edited cells of the key's pool until
     /// they fit `quota`.
-    pub(crate) fn evicting(self, key: Key, origin: &Name, room: usize) -> Self {
-        let account = (key.shelf.pool(), origin.clone());
+    pub(crate) fn with_eviction(self, key: Key, origin: &Name, quota: usize) -> Self {
+        let account = (key.namespace.pool(), origin.clone());
         Self::new(move |state, now| {
             self.run(state, now);
-            state.trim(account.clone(), room, now);
+            state.evict_to_quota(account.clone(), quota, now);
         })
     }
 

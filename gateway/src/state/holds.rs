@@ -3,7 +3,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Change, Key, Shelf, State};
+use super::{Change, Key, Namespace, State};
 use crate::config::Name;
 use crate::id::{CallId, ReplicaId, Time};
 use crate::keys::Digest;
@@ -21,12 +21,12 @@ pub(crate) struct Hold {
     /// When the call stops counting as in flight.
     pub(crate) until: Time,
     /// Set on a hold that can outlast its call, so that an operator can see where it came from.
-    pub(crate) origins: Option<Box<Origins>>,
+    pub(crate) origins: Option<Box<HoldSource>>,
 }
 
 /// Where a hold came from.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Origins {
+pub(crate) struct HoldSource {
     pub(crate) rule: Name,
     pub(crate) capability: Name,
     pub(crate) task: String,
@@ -50,7 +50,7 @@ impl Holds {
 
     /// Notes that the call is no longer in flight. A hold that can outlast its call stays, with an
     /// unknown outcome. Any other is released.
-    pub(crate) fn end_flight(&mut self, call: CallId) {
+    pub(crate) fn mark_ended(&mut self, call: CallId) {
         self.0.retain(|hold| hold.call != call || hold.origins.is_some());
         for hold in self.0.iter_mut().filter(|hold| hold.call == call) {
             hold.until = Time(0);
@@ -73,7 +73,7 @@ impl State {
     }
 
     pub(super) fn is_alive(&self, replica: ReplicaId, now: Time) -> bool {
-        replica == self.replica || self.get::<Lease>(Shelf::Lease.key(replica.0), now).is_some()
+        replica == self.replica || self.get::<Lease>(Namespace::Lease.key(replica.0), now).is_some()
     }
 }
 
@@ -93,7 +93,7 @@ impl Change {
     }
 
     pub(crate) fn lease(replica: ReplicaId, length: std::time::Duration) -> Self {
-        Self::edit(Shelf::Lease.key(replica.0), &Name::default(), move |lease, now| {
+        Self::edit(Namespace::Lease.key(replica.0), &Name::default(), move |lease, now| {
             *lease = Some(Lease { until: now + length });
         })
     }

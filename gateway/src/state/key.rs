@@ -10,13 +10,13 @@ use crate::keys::Digest;
 /// The key of a cell. It is a digest, so it does not reveal the values that it was made from.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct Key {
-    pub(crate) shelf: Shelf,
+    pub(crate) namespace: Namespace,
     pub(super) digest: Digest,
 }
 
 /// A kind of cell, as far as a store needs to know.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub(crate) enum Shelf {
+pub(crate) enum Namespace {
     /// Open calls, whose chain tokens are valid.
     Call,
     /// The calls that stay open for one task of an agent.
@@ -29,16 +29,16 @@ pub(crate) enum Shelf {
     /// Holds that last only while their calls are in flight, as for `concurrency` rules.
     Slots,
     /// The writes that `reconcile` rules track: in flight, or with an unknown outcome.
-    Doubts,
+    UnknownWrites,
     /// Every other kind of rule.
     Rule,
     Approval,
     /// Requests for approval, as operators see them.
     Request,
     Blocks,
-    Trail,
+    TaskHistory,
     /// Which version of an agent a task or a handle is assigned to.
-    Side,
+    Variant,
     Rollout,
     /// A replica's policy, for the others to read.
     Policy,
@@ -49,11 +49,11 @@ pub(crate) enum Shelf {
 
 /// Whether a cell survives a restart of a gateway that keeps its own state.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Keeping {
+pub(crate) enum Durability {
     /// The cell is lost with the process, like the connections that it describes.
     Transient,
     /// The cell is written within a tenth of a second.
-    Soon,
+    Buffered,
     /// The cell is synced to disk before the gateway acts on it.
     Durable,
 }
@@ -66,67 +66,69 @@ pub(crate) enum Pool {
     Owners,
     Approvals,
     /// Requests for approval, counted per end user.
-    Askers,
-    Trails,
-    Sides,
+    ApprovalsPerUser,
+    TaskHistories,
+    Variants,
     /// Cells without a quota. Their number is bounded by related cells, or by the operator.
     Other,
 }
 
-const SHELVES: &[(Shelf, &str)] = &[
-    (Shelf::Call, "call"),
-    (Shelf::Attached, "attached"),
-    (Shelf::Lease, "lease"),
-    (Shelf::Owner, "owner"),
-    (Shelf::Paths, "paths"),
-    (Shelf::Rate, "rate"),
-    (Shelf::Slots, "slots"),
-    (Shelf::Doubts, "doubts"),
-    (Shelf::Rule, "rule"),
-    (Shelf::Approval, "approval"),
-    (Shelf::Request, "request"),
-    (Shelf::Blocks, "blocks"),
-    (Shelf::Trail, "trail"),
-    (Shelf::Side, "side"),
-    (Shelf::Rollout, "rollout"),
-    (Shelf::Policy, "policy"),
-    (Shelf::Contexts, "contexts"),
-    (Shelf::Loss, "loss"),
+const NAMESPACES: &[(Namespace, &str)] = &[
+    (Namespace::Call, "call"),
+    (Namespace::Attached, "attached"),
+    (Namespace::Lease, "lease"),
+    (Namespace::Owner, "owner"),
+    (Namespace::Paths, "paths"),
+    (Namespace::Rate, "rate"),
+    (Namespace::Slots, "slots"),
+    (Namespace::UnknownWrites, "doubts"),
+    (Namespace::Rule, "rule"),
+    (Namespace::Approval, "approval"),
+    (Namespace::Request, "request"),
+    (Namespace::Blocks, "blocks"),
+    (Namespace::TaskHistory, "trail"),
+    (Namespace::Variant, "side"),
+    (Namespace::Rollout, "rollout"),
+    (Namespace::Policy, "policy"),
+    (Namespace::Contexts, "contexts"),
+    (Namespace::Loss, "loss"),
 ];
 
-impl Shelf {
+impl Namespace {
     pub(crate) fn key(self, digest: impl Into<Digest>) -> Key {
-        Key { shelf: self, digest: digest.into() }
+        Key { namespace: self, digest: digest.into() }
     }
 
-    pub(crate) fn keeping(self) -> Keeping {
+    pub(crate) fn durability(self) -> Durability {
         match self {
             Self::Call
             | Self::Attached
             | Self::Lease
             | Self::Slots
-            | Self::Trail
-            | Self::Policy => Keeping::Transient,
-            Self::Owner | Self::Paths | Self::Rate | Self::Side | Self::Contexts => Keeping::Soon,
-            Self::Doubts
+            | Self::TaskHistory
+            | Self::Policy => Durability::Transient,
+            Self::Owner | Self::Paths | Self::Rate | Self::Variant | Self::Contexts => {
+                Durability::Buffered
+            }
+            Self::UnknownWrites
             | Self::Rule
             | Self::Approval
             | Self::Request
             | Self::Blocks
             | Self::Loss
-            | Self::Rollout => Keeping::Durable,
+            | Self::Rollout => Durability::Durable,
         }
     }
 
     pub(crate) fn pool(self) -> Pool {
         match self {
             Self::Call => Pool::Calls,
-            Self::Rate | Self::Slots | Self::Doubts | Self::Rule => Pool::Rules,
+            Self::Rate | Self::Slots | Self::UnknownWrites | Self::Rule => Pool::Rules,
             Self::Owner => Pool::Owners,
             Self::Request => Pool::Approvals,
-            Self::Approval => Pool::Askers,
-            Self::Trail => Pool::Trails,
-            Self::Side => Pool::Sides,
+            Self::Approval => Pool::ApprovalsPerUser,
+            Self::TaskHistory => Pool::TaskHistories,
+            Self::Variant => Pool::Variants,
             Self::Attached
             | Self::Lease
             | Self::Paths
@@ -140,11 +142,11 @@ impl Shelf {
 
     /// Whether operators can list all the cells of this namespace.
     pub(crate) fn is_listed(self) -> bool {
-        matches!(self, Self::Doubts | Self::Request)
+        matches!(self, Self::UnknownWrites | Self::Request)
     }
 
     pub(crate) fn as_str(self) -> &'static str {
-        SHELVES.iter().find(|(shelf, _)| *shelf == self).map_or("", |(_, name)| name)
+        NAMESPACES.iter().find(|(namespace, _)| *namespace == self).map_or("", |(_, name)| name)
     }
 }
 
@@ -155,9 +157,9 @@ impl Pool {
             Self::Rules => "rules",
             Self::Owners => "owners",
             Self::Approvals => "approvals",
-            Self::Askers => "askers",
-            Self::Trails => "trails",
-            Self::Sides => "sides",
+            Self::ApprovalsPerUser => "askers",
+            Self::TaskHistories => "trails",
+            Self::Variants => "sides",
             Self::Other => "other",
         }
     }
@@ -165,7 +167,7 @@ impl Pool {
 
 impl fmt::Display for Key {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "{}:{}", self.shelf.as_str(), String::from(self.digest))
+        write!(out, "{}:{}", self.namespace.as_str(), String::from(self.digest))
     }
 }
 
@@ -175,11 +177,11 @@ impl FromStr for Key {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let (name, digest) =
             text.split_once(':').ok_or("a state key must have the form `namespace:digest`")?;
-        let (shelf, _) = SHELVES
+        let (namespace, _) = NAMESPACES
             .iter()
             .find(|(_, known)| *known == name)
             .ok_or("a state key has an unknown namespace")?;
-        Ok(shelf.key(Digest::try_from(digest.to_owned())?))
+        Ok(namespace.key(Digest::try_from(digest.to_owned())?))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Change, Key, Shelf, State};
+use super::{Change, Key, Namespace, State};
 use crate::block::Block;
 use crate::config::Name;
 use crate::id::Time;
@@ -14,12 +14,12 @@ pub(crate) struct Loss {
 }
 
 fn key() -> Key {
-    Shelf::Loss.key(0)
+    Namespace::Loss.key(0)
 }
 
 impl State {
     /// When the loss was noticed, if there is one that no operator has accepted.
-    pub(crate) fn loss(&self, now: Time) -> Option<Time> {
+    pub(crate) fn unaccepted_loss(&self, now: Time) -> Option<Time> {
         self.get::<Loss>(key(), now).map(|loss| loss.noticed)
     }
 
@@ -28,17 +28,17 @@ impl State {
     pub(crate) fn check_not_lost(&self, now: Time) -> Result<(), Refusal> {
         let cause = "this call depends on state that the gateway has lost, and an operator has to \
                      accept the loss with `reachgate state accept-loss`";
-        self.loss(now).map_or(Ok(()), |_| Err(Refusal::new(Code::Unavailable, cause)))
+        self.unaccepted_loss(now).map_or(Ok(()), |_| Err(Refusal::new(Code::Unavailable, cause)))
     }
 }
 
 impl Change {
     /// Records a loss, and restores the given copies of blocks.
-    pub(crate) fn lose(blocks: Vec<Block>) -> Self {
+    pub(crate) fn record_loss(blocks: Vec<Block>) -> Self {
         Self::new(move |state, now| {
             state.edit(key(), &Name::default(), now, |loss| *loss = Some(Loss { noticed: now }));
             for block in &blocks {
-                Self::block(block.target.clone(), Some(block.clone())).run(state, now);
+                Self::set_block(block.target.clone(), Some(block.clone())).run(state, now);
             }
         })
     }

@@ -7,26 +7,26 @@ mod calls;
 mod cell;
 mod change;
 mod contexts;
-mod excerpt;
 mod holds;
 mod key;
 mod loss;
 mod owners;
 mod paths;
+mod read_set;
 mod window;
 
 use std::collections::{BTreeMap, BTreeSet, btree_map};
 use std::time::Duration;
 
-pub(crate) use self::cell::{Cell, Content, Entry};
+pub(crate) use self::cell::{Cell, CellContent, Entry};
 pub(crate) use self::change::Change;
-pub(crate) use self::contexts::Past;
-use self::excerpt::Excerpt;
-pub(crate) use self::excerpt::{Account, Wanted};
-pub(crate) use self::holds::{Hold, Holds, Lease, Origins};
-pub(crate) use self::key::{Keeping, Key, Pool, Shelf};
+pub(crate) use self::contexts::ContextHistory;
+pub(crate) use self::holds::{Hold, HoldSource, Holds, Lease};
+pub(crate) use self::key::{Durability, Key, Namespace, Pool};
 pub(crate) use self::loss::Loss;
 pub(crate) use self::owners::Owner;
+use self::read_set::ReadSet;
+pub(crate) use self::read_set::{Account, MissingReads};
 pub(crate) use self::window::{Mark, Window};
 use crate::config::Name;
 use crate::id::{ReplicaId, Time};
@@ -44,9 +44,9 @@ pub(crate) struct State {
     entries: BTreeMap<Key, Entry>,
     ledgers: BTreeMap<Account, Ledger>,
     /// Set if this is only a part of a state that is kept elsewhere.
-    excerpt: Option<Excerpt>,
-    touched: Vec<Key>,
-    swept: Time,
+    read_set: Option<ReadSet>,
+    changed_keys: Vec<Key>,
+    last_sweep: Time,
 }
 
 /// The entries that are charged to one account.
@@ -69,36 +69,37 @@ impl Ledger {
 }
 
 impl State {
-    pub(crate) fn of(replica: ReplicaId) -> Self {
+    pub(crate) fn new(replica: ReplicaId) -> Self {
         Self { replica, ..Self::default() }
     }
 
     /// The content of the cell at `key`, unless it is absent, expired or of another type.
-    pub(crate) fn get<T: Content>(&self, key: Key, now: Time) -> Option<&T> {
-        T::within(&self.entry(key).filter(|entry| now < entry.expires)?.cell)
+    pub(crate) fn get<T: CellContent>(&self, key: Key, now: Time) -> Option<&T> {
+        T::from_cell_ref(&self.entry(key).filter(|entry| now < entry.expires)?.cell)
     }
 
     /// The entry at `key`, even if it has expired.
     pub(crate) fn entry(&self, key: Key) -> Option<&Entry> {
-        self.want(key);
+        self.note_read(key);
         self.entries.get(&key)
     }
 
-    fn want(&self, key: Key) {
-        if let Some(excerpt) = &self.excerpt {
-            excerpt.want(key);
+    fn note_read(&self, key: Key) {
+        if let Some(read_set) = &self.read_set {
+            read_set.note_read(key);
         }
     }
 
     /// Whether adding to the cell could use more of its origin's quota.
     pub(crate) fn may_grow(&self, key: Key) -> bool {
-        self.entry(key).is_none_or(|entry| entry.cell.is_brimming())
+        self.entry(key).is_none_or(|entry| entry.cell.is_full())
     }
 
     /// How much of its quota in `pool` the origin uses.
     pub(crate) fn used_by(&self, pool: Pool, origin: &Name) -> usize {
         let account = (pool, origin.clone());
-        let elsewhere = self.excerpt.as_ref().map_or(0, |excerpt| excerpt.used_elsewhere(&account));
+        let elsewhere =
+            self.read_set.as_ref().map_or(0, |read_set| read_set.used_elsewhere(&account));
         elsewhere + self.ledgers.get(&account).map_or(0, |ledger| ledger.weight)
     }
 
@@ -111,29 +112,29 @@ impl State {
         for change in changes {
             change.run(self, now);
         }
-        std::mem::take(&mut self.touched)
+        std::mem::take(&mut self.changed_keys)
     }
 
     /// Creates, edits or removes a cell. A new cell is charged to `origin`.
-    fn edit<T: Content>(
+    fn edit<T: CellContent>(
         &mut self,
         key: Key,
         origin: &Name,
         now: Time,
         edit: impl FnOnce(&mut Option<T>),
     ) {
-        self.want(key);
+        self.note_read(key);
         let before = self.take(key).filter(|entry| now < entry.expires);
         let existed = before.is_some();
         let (origin, mut content) = match before {
-            Some(entry) => (entry.origin, T::out_of(entry.cell)),
+            Some(entry) => (entry.origin, T::from_cell(entry.cell)),
             None => (origin.clone(), None),
         };
         edit(&mut content);
         let after = content.map(|content| (content.expires(), content.into_cell()));
         let after = after.filter(|(expires, _)| now < *expires);
         if existed || after.is_some() {
-            self.touched.push(key);
+            self.changed_keys.push(key);
         }
         if let Some((expires, cell)) = after {
             self.insert(key, Entry { origin, expires, cell });
@@ -141,51 +142,51 @@ impl State {
     }
 
     /// Edits a cell in place, if it exists.
-    fn amend<T: Content>(&mut self, key: Key, now: Time, amend: impl FnOnce(&mut T)) {
-        self.want(key);
-        let btree_map::Entry::Occupied(mut place) = self.entries.entry(key) else { return };
-        let entry = place.get_mut();
-        let (expired, weighed) = (entry.expires, entry.cell.weight());
-        if now < expired {
-            self.touched.push(key);
+    fn amend<T: CellContent>(&mut self, key: Key, now: Time, amend: impl FnOnce(&mut T)) {
+        self.note_read(key);
+        let btree_map::Entry::Occupied(mut occupied) = self.entries.entry(key) else { return };
+        let entry = occupied.get_mut();
+        let (old_expiry, old_weight) = (entry.expires, entry.cell.weight());
+        if now < old_expiry {
+            self.changed_keys.push(key);
         }
-        let content = T::within_mut(&mut entry.cell).filter(|_| now < expired);
+        let content = T::from_cell_mut(&mut entry.cell).filter(|_| now < old_expiry);
         entry.expires = content.map_or(Time(0), |content| {
             amend(content);
             content.expires()
         });
         let kept = (now < entry.expires).then(|| (entry.expires, entry.cell.weight()));
-        if kept != Some((expired, weighed))
+        if kept != Some((old_expiry, old_weight))
             && let Some(ledger) = self.ledgers.get_mut(&entry.account(key))
         {
-            ledger.remove(key, expired, weighed);
+            ledger.remove(key, old_expiry, old_weight);
             if let Some((expires, weight)) = kept {
                 ledger.add(key, expires, weight);
             }
         }
         if kept.is_none() {
-            place.remove();
+            occupied.remove();
         }
     }
 
     /// Evicts the account's entries, earliest expiry first, until they fit `quota`.
-    fn trim(&mut self, account: Account, room: usize, now: Time) {
-        if let Some(excerpt) = &mut self.excerpt {
-            return excerpt.trim_later(account, room);
+    fn evict_to_quota(&mut self, account: Account, quota: usize, now: Time) {
+        if let Some(read_set) = &mut self.read_set {
+            return read_set.defer_eviction(account, quota);
         }
-        while let Some(ledger) = self.ledgers.get(&account).filter(|ledger| ledger.weight > room)
+        while let Some(ledger) = self.ledgers.get(&account).filter(|ledger| ledger.weight > quota)
             && let Some(&(_, key)) = ledger.by_expiry.first()
         {
             let evicted = self.take(key).and_then(|entry| Change::after_eviction(key, &entry));
             if let Some(change) = evicted {
                 change.run(self, now);
             }
-            self.touched.push(key);
+            self.changed_keys.push(key);
         }
     }
 
     /// Sets the entry at `key` without reporting it as changed, as a store does while it loads.
-    pub(crate) fn put(&mut self, key: Key, entry: Entry) {
+    pub(crate) fn set_entry(&mut self, key: Key, entry: Entry) {
         self.take(key);
         self.insert(key, entry);
     }
@@ -206,12 +207,12 @@ impl State {
     }
 
     /// The part of a cell that has changed since the last call of this. See [`Window::take_delta`].
-    pub(crate) fn take_news(&mut self, key: Key) -> Option<(Entry, Time)> {
+    pub(crate) fn take_delta(&mut self, key: Key) -> Option<(Entry, Time)> {
         let Entry { origin, expires, cell } = self.entries.get_mut(&key)?;
         let (cell, from) = match cell {
             Cell::Window(window) => {
-                let (news, from) = window.take_news();
-                (news.into_cell(), from)
+                let (delta, from) = window.take_delta();
+                (delta.into_cell(), from)
             }
             whole => (whole.clone(), Time(0)),
         };
@@ -220,25 +221,26 @@ impl State {
 
     /// Removes expired entries, at most once per `SWEEP_INTERVAL`.
     pub(crate) fn sweep(&mut self, now: Time) {
-        if now.since(self.swept).max(self.swept.since(now)) < SWEEP_INTERVAL {
+        if now.since(self.last_sweep).max(self.last_sweep.since(now)) < SWEEP_INTERVAL {
             return;
         }
-        self.swept = now;
-        let expired = self.ledgers.values().flat_map(|ledger| {
+        self.last_sweep = now;
+        let old_expiry = self.ledgers.values().flat_map(|ledger| {
             ledger.by_expiry.iter().take_while(|(expires, _)| *expires <= now).map(|(_, key)| *key)
         });
-        for key in expired.collect::<Vec<_>>() {
+        for key in old_expiry.collect::<Vec<_>>() {
             self.take(key);
         }
         self.ledgers.retain(|_, ledger| !ledger.by_expiry.is_empty());
     }
 
     /// Removes the state of every rule and approval, and returns the keys.
-    pub(crate) fn forget_rules(&mut self) -> Vec<Key> {
-        let is_a_rules = |key: &Key| {
-            key.shelf.pool() == Pool::Rules || matches!(key.shelf, Shelf::Approval | Shelf::Request)
+    pub(crate) fn clear_rule_state(&mut self) -> Vec<Key> {
+        let is_rule_state = |key: &Key| {
+            key.namespace.pool() == Pool::Rules
+                || matches!(key.namespace, Namespace::Approval | Namespace::Request)
         };
-        let keys: Vec<Key> = self.keys().filter(is_a_rules).collect();
+        let keys: Vec<Key> = self.keys().filter(is_rule_state).collect();
         for key in &keys {
             self.take(*key);
         }

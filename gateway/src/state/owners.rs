@@ -4,14 +4,14 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Cell, Change, Entry, Key, Past, Shelf, State};
+use super::{Cell, Change, ContextHistory, Entry, Key, Namespace, State};
 use crate::config::Name;
 use crate::id::Time;
 use crate::keys::Digest;
 
 /// How long an unused handle keeps its owner. This is long, because handles never expire at the
 /// upstream. An origin that is over its quota loses its least recently used handle.
-const KEPT_UNUSED: Duration = Duration::from_secs(366 * 24 * 3600);
+const IDLE_TTL: Duration = Duration::from_secs(366 * 24 * 3600);
 
 /// The owner of one handle.
 #[derive(Clone, Serialize, Deserialize)]
@@ -36,30 +36,30 @@ impl Owner {
 
 impl State {
     pub(crate) fn owner_of(&self, handle: Digest, now: Time) -> Option<&Owner> {
-        self.get(Shelf::Owner.key(handle), now)
+        self.get(Namespace::Owner.key(handle), now)
     }
 }
 
 impl Change {
     /// Claims or renews a handle, unless someone else owns it. `quota` is how many handles `origin`
     /// may own.
-    pub(crate) fn own(handle: Digest, owner: Owner, origin: &Name, room: usize) -> Self {
-        let key = Shelf::Owner.key(handle);
+    pub(crate) fn own(handle: Digest, owner: Owner, origin: &Name, quota: usize) -> Self {
+        let key = Namespace::Owner.key(handle);
         let own = Self::edit(key, origin, move |known: &mut Option<Owner>, now| {
             let known = known.get_or_insert_with(|| owner.clone());
             if known.identity == owner.identity {
-                known.until = now + KEPT_UNUSED;
+                known.until = now + IDLE_TTL;
             }
         });
-        own.evicting(key, origin, room)
+        own.with_eviction(key, origin, quota)
     }
 
     /// Like [`Change::own`], for a context. A context keeps its owner even after its cell is gone.
-    pub(crate) fn own_context(handle: Digest, owner: Owner, origin: &Name, room: usize) -> Self {
-        let (identity, own) = (owner.identity, Self::own(handle, owner, origin, room));
+    pub(crate) fn own_context(handle: Digest, owner: Owner, origin: &Name, quota: usize) -> Self {
+        let (identity, own) = (owner.identity, Self::own(handle, owner, origin, quota));
         Self::new(move |state, now| {
             if state.owner_of(handle, now).is_none() {
-                if state.past_of(handle, identity, now) == Past::Anothers {
+                if state.context_history(handle, identity, now) == ContextHistory::OtherOwner {
                     return;
                 }
                 state.remember_context(handle, identity, now);
@@ -79,6 +79,6 @@ impl Change {
     }
 
     pub(crate) fn disown(handle: Digest) -> Self {
-        Self::remove(Shelf::Owner.key(handle))
+        Self::remove(Namespace::Owner.key(handle))
     }
 }

@@ -39,7 +39,7 @@ impl From<Mark> for Stored {
 impl Mark {
     /// A mark for one call that lasts for `length`. It expires at the end of a slot: never early,
     /// and at most a thousandth of `length` late.
-    pub(crate) fn lasting(length: Duration, now: Time, label: Option<Name>) -> Self {
+    pub(crate) fn with_duration(length: Duration, now: Time, label: Option<Name>) -> Self {
         let slot = ((Time(0) + length).0 / SLOTS).max(1);
         Self { expires: Time(((now + length).0 / slot + 1).saturating_mul(slot)), amount: 1, label }
     }
@@ -52,14 +52,14 @@ pub(crate) struct Window {
     /// The marks, in order of expiry.
     marks: VecDeque<Mark>,
     /// Marks that expire before this have not changed since [`Window::take_delta`].
-    news_from: Time,
+    changed_from: Time,
     /// The sum of all the marks, cached so that no call has to add up a thousand of them.
     total: u128,
 }
 
 impl From<VecDeque<Mark>> for Window {
     fn from(marks: VecDeque<Mark>) -> Self {
-        Self { total: sum(marks.iter()), marks, news_from: Time(0) }
+        Self { total: sum(marks.iter()), marks, changed_from: Time(0) }
     }
 }
 
@@ -84,29 +84,29 @@ impl Window {
 
     /// Returns the marks from the earliest changed one onward, and that mark's expiry. A busy
     /// window is long and changes only at its end, so the journal need not rewrite all of it.
-    pub(super) fn take_news(&mut self) -> (Self, Time) {
-        let from = std::mem::replace(&mut self.news_from, Time::NEVER);
-        let news = self.marks.iter().filter(|mark| mark.expires >= from).cloned();
-        (news.collect::<VecDeque<_>>().into(), from)
+    pub(super) fn take_delta(&mut self) -> (Self, Time) {
+        let from = std::mem::replace(&mut self.changed_from, Time::NEVER);
+        let delta = self.marks.iter().filter(|mark| mark.expires >= from).cloned();
+        (delta.collect::<VecDeque<_>>().into(), from)
     }
 
     /// Rebuilds a window from this delta, by prepending the marks of `earlier` that expire between
     /// `now` and `from`.
-    pub(crate) fn follow(&mut self, earlier: Self, from: Time, now: Time) {
-        let news = std::mem::replace(&mut self.marks, earlier.marks);
+    pub(crate) fn prepend_earlier(&mut self, earlier: Self, from: Time, now: Time) {
+        let delta = std::mem::replace(&mut self.marks, earlier.marks);
         self.marks.retain(|mark| now < mark.expires && mark.expires < from);
-        self.marks.extend(news);
+        self.marks.extend(delta);
         self.total = sum(self.marks.iter());
     }
 
-    pub(super) fn absorb(&mut self, other: Self) {
+    pub(super) fn merge(&mut self, other: Self) {
         for mark in &other.marks {
             self.add(mark, Time(0));
         }
     }
 
-    pub(super) fn mark_all_as_news(&mut self) {
-        self.news_from = Time(0);
+    pub(super) fn mark_all_changed(&mut self) {
+        self.changed_from = Time(0);
     }
 
     fn add(&mut self, mark: &Mark, now: Time) {
@@ -126,7 +126,7 @@ impl Window {
 
     /// Where the slot of `mark` is, or else where it would go.
     fn find(&mut self, mark: &Mark) -> Result<usize, usize> {
-        self.news_from = self.news_from.min(mark.expires);
+        self.changed_from = self.changed_from.min(mark.expires);
         self.marks
             .binary_search_by(|slot| (slot.expires, &slot.label).cmp(&(mark.expires, &mark.label)))
     }

@@ -5,10 +5,10 @@ use std::io::{self, Seek, Write};
 use std::path::{Path, PathBuf};
 
 use crate::block::Block;
-use crate::keys::{Digest, private_file};
+use crate::keys::{Digest, private_file_options};
 use crate::state::Change;
 
-const BLOCKS: &str = "blocks.json";
+const BLOCKS_FILE: &str = "blocks.json";
 
 /// How far a store has advanced, as a major and a minor number. It only grows, unless changes are
 /// lost.
@@ -31,7 +31,7 @@ impl Checkpoint {
     /// taken for a loss.
     pub(super) fn open(data_dir: &Path, store: Digest) -> io::Result<Self> {
         let (path, store) = (data_dir.join("checkpoint"), String::from(store));
-        let file = private_file().create(true).truncate(false).write(true).open(&path)?;
+        let file = private_file_options().create(true).truncate(false).write(true).open(&path)?;
         let text = String::from_utf8_lossy(&fs::read(&path)?).into_owned();
         let position = match text.split_whitespace().collect::<Vec<_>>()[..] {
             [name, major, minor] if name == store => major.parse().ok().zip(minor.parse().ok()),
@@ -44,7 +44,7 @@ impl Checkpoint {
         self.position.is_some_and(|seen| seen > found)
     }
 
-    pub(super) fn note(&mut self, position @ (major, minor): Position) {
+    pub(super) fn update(&mut self, position @ (major, minor): Position) {
         if self.position.replace(position) == Some(position) {
             return;
         }
@@ -56,20 +56,20 @@ impl Checkpoint {
     }
 
     /// The change that marks the state as lost and restores the blocks from their copy.
-    pub(super) fn loss(&self) -> Change {
-        let copy = fs::read(self.data_dir.join(BLOCKS)).unwrap_or_default();
-        Change::lose(serde_json::from_slice(&copy).unwrap_or_default())
+    pub(super) fn loss_change(&self) -> Change {
+        let copy = fs::read(self.data_dir.join(BLOCKS_FILE)).unwrap_or_default();
+        Change::record_loss(serde_json::from_slice(&copy).unwrap_or_default())
     }
 }
 
 /// Keeps `data_dir/blocks.json` current, so that no loss of the store lifts a block.
-pub(crate) fn copy_blocks(data_dir: &Path, blocks: &[Block]) -> io::Result<()> {
-    let (path, json) = (data_dir.join(BLOCKS), serde_json::to_vec(blocks)?);
+pub(crate) fn back_up_blocks(data_dir: &Path, blocks: &[Block]) -> io::Result<()> {
+    let (path, json) = (data_dir.join(BLOCKS_FILE), serde_json::to_vec(blocks)?);
     if fs::read(&path).unwrap_or_else(|_| b"[]".to_vec()) == json {
         return Ok(());
     }
-    let mut draft = tempfile::NamedTempFile::new_in(data_dir)?;
-    draft.write_all(&json)?;
-    draft.as_file().sync_all()?;
-    draft.persist(path).map(drop).map_err(|failure| failure.error)
+    let mut temp_file = tempfile::NamedTempFile::new_in(data_dir)?;
+    temp_file.write_all(&json)?;
+    temp_file.as_file().sync_all()?;
+    temp_file.persist(path).map(drop).map_err(|failure| failure.error)
 }

@@ -9,79 +9,80 @@ use std::time::Duration;
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::watch;
 
-use super::journal::{Journal, Line};
-use super::{Outage, Receipt, Step};
+use super::journal::{Journal, JournalLine};
+use super::{Receipt, StoreError, TransactionResult};
+use crate::fast_hash::FastSet;
 use crate::id::{ReplicaId, Time};
 use crate::keys::Keys;
-use crate::state::{Keeping, Key, State};
-use crate::table::Set;
+use crate::state::{Durability, Key, State};
 
 /// A rate counter may lose 100 ms in a crash. Waiting half of that leaves time to write.
-const WRITE_WITHIN: Duration = Duration::from_millis(50);
+const MAX_WRITE_DELAY: Duration = Duration::from_millis(50);
 /// Calls wait for the lock while cells are copied out, so that is done in small batches.
-const COPIED_AT_ONCE: usize = 256;
+const COPY_BATCH_SIZE: usize = 256;
 
 /// A store that keeps the state in this process, with or without a journal.
 pub(crate) struct Embedded {
     common: Arc<Common>,
-    keeper: Option<JoinHandle<()>>,
+    journal_thread: Option<JoinHandle<()>>,
 }
 
 /// What the store shares with its journal thread.
 struct Common {
     inner: Mutex<Inner>,
     work: Condvar,
-    progress: watch::Sender<Progress>,
+    progress: watch::Sender<WriteProgress>,
 }
 
 #[derive(Default)]
 struct Inner {
     state: State,
-    unwritten: Set<Key>,
+    unwritten: FastSet<Key>,
     /// How many rounds of writing have begun.
     rounds: u64,
     /// Whether someone is waiting for the next round to be synced to disk.
-    is_awaited: bool,
+    sync_requested: bool,
     is_closing: bool,
 }
 
 /// The last round of writing that was tried, the last that was synced, and the last error.
 #[derive(Default)]
-struct Progress {
+struct WriteProgress {
     tried: u64,
     synced: u64,
     failure: String,
 }
 
 /// A round of writing that has yet to end.
-pub(crate) struct Flush(watch::Receiver<Progress>, u64);
+pub(crate) struct Flush(watch::Receiver<WriteProgress>, u64);
 
 impl Flush {
-    pub(super) async fn done(self) -> Result<(), Outage> {
+    pub(super) async fn wait(self) -> Result<(), StoreError> {
         let Self(mut progress, round) = self;
         match progress.wait_for(|progress| progress.tried >= round).await {
             Ok(progress) if progress.synced >= round => Ok(()),
             Ok(progress) => {
-                Err(Outage(format!("its journal cannot be written: {}", progress.failure)))
+                Err(StoreError(format!("its journal cannot be written: {}", progress.failure)))
             }
-            Err(_) => Err(Outage("the gateway is stopping".to_owned())),
+            Err(_) => Err(StoreError("the gateway is stopping".to_owned())),
         }
     }
 }
 
 impl Embedded {
     pub(super) fn in_memory(replica: ReplicaId) -> Self {
-        let inner = Mutex::new(Inner { state: State::of(replica), ..Inner::default() });
+        let inner = Mutex::new(Inner { state: State::new(replica), ..Inner::default() });
         let common = Common { inner, work: Condvar::new(), progress: watch::Sender::default() };
-        Self { common: Arc::new(common), keeper: None }
+        Self { common: Arc::new(common), journal_thread: None }
     }
 
     pub(super) fn open(data_dir: &Path, keys: &Keys, replica: ReplicaId) -> io::Result<Self> {
         let mut store = Self::in_memory(replica);
         let journal = Journal::open(data_dir, keys, &mut store.common.inner.lock().state)?;
         let common = Arc::clone(&store.common);
-        let keeper = std::thread::Builder::new().name("journal".to_owned());
-        store.keeper = Some(keeper.spawn(move || common.keep(journal))?);
+        let journal_thread = std::thread::Builder::new().name("journal".to_owned());
+        store.journal_thread =
+            Some(journal_thread.spawn(move || common.run_journal_writer(journal))?);
         Ok(store)
     }
 
@@ -89,45 +90,50 @@ impl Embedded {
         reader(&self.common.inner.lock().state, Time::now())
     }
 
-    pub(super) fn transact<T>(&self, decide: impl FnOnce(&State, Time) -> Step<T>) -> (T, Receipt) {
+    pub(super) fn transact<T>(
+        &self,
+        decide: impl FnOnce(&State, Time) -> TransactionResult<T>,
+    ) -> (T, Receipt) {
         let mut inner = self.common.inner.lock();
         // Read under the lock, so that transactions see time in their own order.
         let now = Time::now();
         inner.state.sweep(now);
-        let Step { answer, changes, .. } = decide(&inner.state, now);
+        let TransactionResult { answer, changes, .. } = decide(&inner.state, now);
         let touched = inner.state.apply(&changes, now);
-        (answer, self.note(&mut inner, touched))
+        (answer, self.queue_for_journal(&mut inner, touched))
     }
 
-    pub(super) fn forget_rules(&self) {
+    pub(super) fn clear_rule_state(&self) {
         let mut inner = self.common.inner.lock();
-        let touched = inner.state.forget_rules();
-        let _ = self.note(&mut inner, touched);
+        let touched = inner.state.clear_rule_state();
+        let _ = self.queue_for_journal(&mut inner, touched);
     }
 
     pub(super) fn flush(&self) -> Receipt {
-        self.next_round(&mut self.common.inner.lock())
+        self.request_sync(&mut self.common.inner.lock())
     }
 
     /// Queues the touched cells for the journal. The receipt waits only if one of them is durable.
-    fn note(&self, inner: &mut Inner, mut touched: Vec<Key>) -> Receipt {
-        touched.retain(|key| self.keeper.is_some() && key.shelf.keeping() != Keeping::Transient);
+    fn queue_for_journal(&self, inner: &mut Inner, mut touched: Vec<Key>) -> Receipt {
+        touched.retain(|key| {
+            self.journal_thread.is_some() && key.namespace.durability() != Durability::Transient
+        });
         if inner.unwritten.is_empty() && !touched.is_empty() {
             self.common.work.notify_one();
         }
         inner.unwritten.extend(&touched);
-        if touched.iter().any(|key| key.shelf.keeping() == Keeping::Durable) {
-            self.next_round(inner)
+        if touched.iter().any(|key| key.namespace.durability() == Durability::Durable) {
+            self.request_sync(inner)
         } else {
-            Receipt::Kept
+            Receipt::Stored
         }
     }
 
-    fn next_round(&self, inner: &mut Inner) -> Receipt {
-        if self.keeper.is_none() {
-            return Receipt::Kept;
+    fn request_sync(&self, inner: &mut Inner) -> Receipt {
+        if self.journal_thread.is_none() {
+            return Receipt::Stored;
         }
-        inner.is_awaited = true;
+        inner.sync_requested = true;
         self.common.work.notify_one();
         Receipt::Journal(Flush(self.common.progress.subscribe(), inner.rounds + 1))
     }
@@ -137,8 +143,8 @@ impl Drop for Embedded {
     fn drop(&mut self) {
         self.common.inner.lock().is_closing = true;
         self.common.work.notify_one();
-        if let Some(keeper) = self.keeper.take() {
-            let _ = keeper.join();
+        if let Some(journal_thread) = self.journal_thread.take() {
+            let _ = journal_thread.join();
         }
     }
 }
@@ -146,21 +152,21 @@ impl Drop for Embedded {
 impl Common {
     /// Writes the journal until the store closes. One sync serves every call that arrived during
     /// the one before.
-    fn keep(&self, mut journal: Journal) {
+    fn run_journal_writer(&self, mut journal: Journal) {
         let mut has_failed = false;
         loop {
             let mut inner = self.inner.lock();
-            let is_calm = |inner: &mut Inner| !inner.is_awaited && !inner.is_closing;
-            self.work.wait_while(&mut inner, |inner| is_calm(inner) && inner.unwritten.is_empty());
-            self.work.wait_while_for(&mut inner, is_calm, WRITE_WITHIN);
-            let (syncs, is_last) = (!is_calm(&mut inner), inner.is_closing);
+            let can_wait = |inner: &mut Inner| !inner.sync_requested && !inner.is_closing;
+            self.work.wait_while(&mut inner, |inner| can_wait(inner) && inner.unwritten.is_empty());
+            self.work.wait_while_for(&mut inner, can_wait, MAX_WRITE_DELAY);
+            let (syncs, is_last) = (!can_wait(&mut inner), inner.is_closing);
             let keys: Vec<Key> = std::mem::take(&mut inner.unwritten).into_iter().collect();
-            (inner.rounds, inner.is_awaited) = (inner.rounds + 1, false);
+            (inner.rounds, inner.sync_requested) = (inner.rounds + 1, false);
             let round = inner.rounds;
             drop(inner);
 
             // A failed round has consumed the cells' deltas, so the next one writes whole cells.
-            let line = if has_failed { Line::whole } else { Line::news };
+            let line = if has_failed { JournalLine::full } else { JournalLine::delta };
             let written = if journal.is_damaged() {
                 journal.rewrite(self.all_lines())
             } else {
@@ -184,7 +190,7 @@ impl Common {
             if is_last {
                 return;
             }
-            if journal.is_bloated()
+            if journal.needs_compaction()
                 && let Err(error) = journal.rewrite(self.all_lines())
             {
                 tracing::warn!("cannot compact the state's journal: {error}");
@@ -192,20 +198,20 @@ impl Common {
         }
     }
 
-    fn all_lines(&self) -> impl Iterator<Item = Line> {
-        let is_kept = |key: &Key| key.shelf.keeping() != Keeping::Transient;
-        let keys = self.inner.lock().state.keys().filter(is_kept).collect();
-        self.lines(keys, Line::whole)
+    fn all_lines(&self) -> impl Iterator<Item = JournalLine> {
+        let is_persistent = |key: &Key| key.namespace.durability() != Durability::Transient;
+        let keys = self.inner.lock().state.keys().filter(is_persistent).collect();
+        self.lines(keys, JournalLine::full)
     }
 
     fn lines(
         &self,
         keys: Vec<Key>,
-        line: fn(&mut State, Key) -> Line,
-    ) -> impl Iterator<Item = Line> {
-        (0..keys.len()).step_by(COPIED_AT_ONCE).flat_map(move |start| {
-            let (state, some) = (&mut self.inner.lock().state, keys.iter().skip(start));
-            some.take(COPIED_AT_ONCE).map(|key| line(state, *key)).collect::<Vec<_>>()
+        line: fn(&mut State, Key) -> JournalLine,
+    ) -> impl Iterator<Item = JournalLine> {
+        (0..keys.len()).step_by(COPY_BATCH_SIZE).flat_map(move |start| {
+            let (state, batch) = (&mut self.inner.lock().state, keys.iter().skip(start));
+            batch.take(COPY_BATCH_SIZE).map(|key| line(state, *key)).collect::<Vec<_>>()
         })
     }
 }

@@ -7,14 +7,14 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::FORMAT;
+use super::FORMAT_VERSION;
 use super::checkpoint::Checkpoint;
 use crate::id::Time;
-use crate::keys::{Digest, Keys, private_file, sync_folder};
-use crate::state::{Cell, Change, Entry, Keeping, Key, State};
+use crate::keys::{Digest, Keys, private_file_options, sync_folder};
+use crate::state::{Cell, Change, Durability, Entry, Key, State};
 
 /// A journal is compacted once it is this much longer than twice its last compacted size.
-const SLACK: u64 = 4 << 20;
+const COMPACTION_SLACK_BYTES: u64 = 4 << 20;
 
 #[derive(Serialize, Deserialize)]
 struct Header {
@@ -28,7 +28,7 @@ struct Header {
 
 /// One line of the journal: the new content of a cell.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Line {
+pub(super) struct JournalLine {
     key: Key,
     /// `None` if the cell is gone.
     entry: Option<Entry>,
@@ -37,14 +37,14 @@ pub(super) struct Line {
     from: Time,
 }
 
-impl Line {
-    pub(super) fn whole(state: &mut State, key: Key) -> Self {
+impl JournalLine {
+    pub(super) fn full(state: &mut State, key: Key) -> Self {
         Self { key, entry: state.entry(key).cloned(), from: Time(0) }
     }
 
     /// A line with only what has changed in the cell since it was last written.
-    pub(super) fn news(state: &mut State, key: Key) -> Self {
-        let (entry, from) = state.take_news(key).unzip();
+    pub(super) fn delta(state: &mut State, key: Key) -> Self {
+        let (entry, from) = state.take_delta(key).unzip();
         Self { key, entry, from: from.unwrap_or_default() }
     }
 
@@ -54,10 +54,10 @@ impl Line {
         let remembered = self.entry.as_ref().and_then(|it| Change::after_eviction(self.key, it));
         state.apply(remembered.as_slice(), now);
         let Some(mut entry) = self.entry.filter(|entry| now < entry.expires) else { return };
-        if let (Cell::Window(news), Some(Cell::Window(earlier))) = (&mut entry.cell, earlier) {
-            news.follow(*earlier, self.from, now);
+        if let (Cell::Window(delta), Some(Cell::Window(earlier))) = (&mut entry.cell, earlier) {
+            delta.prepend_earlier(*earlier, self.from, now);
         }
-        state.put(self.key, entry);
+        state.set_entry(self.key, entry);
     }
 }
 
@@ -69,19 +69,25 @@ pub(super) struct Journal {
     /// The file, or `None` after a failure that leaves its content unknown.
     file: Option<File>,
     length: u64,
-    bloated_at: u64,
+    compact_at: u64,
 }
 
 impl Journal {
     /// Reads the journal into `state`.
     pub(super) fn open(data_dir: &Path, keys: &Keys, state: &mut State) -> io::Result<Self> {
         let path = data_dir.join("state.jsonl");
-        let header = Header { v: FORMAT, key: keys.fingerprint(), generation: 0 };
+        let header = Header { v: FORMAT_VERSION, key: keys.fingerprint(), generation: 0 };
         let checkpoint = Checkpoint::open(data_dir, Digest::from(0))?;
-        let mut journal =
-            Self { path, header, checkpoint, file: None, length: 0, bloated_at: SLACK };
+        let mut journal = Self {
+            path,
+            header,
+            checkpoint,
+            file: None,
+            length: 0,
+            compact_at: COMPACTION_SLACK_BYTES,
+        };
         if journal.path.try_exists()? {
-            let file = private_file().read(true).append(true).open(&journal.path)?;
+            let file = private_file_options().read(true).append(true).open(&journal.path)?;
             journal.replay(&file, state)?;
             // Anything after the last line break was torn by a crash, and no call relied on it.
             file.set_len(journal.length)?;
@@ -93,21 +99,21 @@ impl Journal {
         let is_lost = journal.checkpoint.is_ahead_of((journal.header.generation, journal.length))
             || (journal.file.is_none() && has_run_before);
         if is_lost {
-            state.apply(&[journal.checkpoint.loss()], Time::now());
+            state.apply(&[journal.checkpoint.loss_change()], Time::now());
             journal.header.generation = journal.checkpoint.position.unwrap_or_default().0;
         }
         if is_lost || journal.file.is_none() {
-            let is_kept = |key: &Key| key.shelf.keeping() != Keeping::Transient;
-            let keys: Vec<Key> = state.keys().filter(is_kept).collect();
-            journal.rewrite(keys.into_iter().map(|key| Line::whole(state, key)))?;
+            let is_persistent = |key: &Key| key.namespace.durability() != Durability::Transient;
+            let keys: Vec<Key> = state.keys().filter(is_persistent).collect();
+            journal.rewrite(keys.into_iter().map(|key| JournalLine::full(state, key)))?;
         }
-        journal.note_position();
+        journal.update_checkpoint();
         Ok(journal)
     }
 
     /// Updates the checkpoint. Everything written so far must already be synced.
-    fn note_position(&mut self) {
-        self.checkpoint.note((self.header.generation, self.length));
+    fn update_checkpoint(&mut self) {
+        self.checkpoint.update((self.header.generation, self.length));
     }
 
     fn replay(&mut self, file: &File, state: &mut State) -> io::Result<()> {
@@ -125,7 +131,7 @@ impl Journal {
             if number == 1 {
                 self.header = self.header.check(&line).map_err(|cause| refuse(number, &cause))?;
             } else if line.ends_with(b"\n") {
-                let read = serde_json::from_slice::<Line>(&line);
+                let read = serde_json::from_slice::<JournalLine>(&line);
                 read.map_err(|_| refuse(number, "is damaged"))?.replay(state, now);
             } else {
                 break;
@@ -139,13 +145,13 @@ impl Journal {
         self.file.is_none()
     }
 
-    pub(super) fn is_bloated(&self) -> bool {
-        self.length > self.bloated_at
+    pub(super) fn needs_compaction(&self) -> bool {
+        self.length > self.compact_at
     }
 
     pub(super) fn append(
         &mut self,
-        lines: impl Iterator<Item = Line>,
+        lines: impl Iterator<Item = JournalLine>,
         syncs: bool,
     ) -> io::Result<()> {
         let file = self
@@ -164,31 +170,31 @@ impl Journal {
         self.length = file.metadata()?.len();
         self.file = Some(file);
         if syncs {
-            self.note_position();
+            self.update_checkpoint();
         }
         Ok(())
     }
 
     /// Replaces the file in one step, so that a crash leaves the old one or the new.
-    pub(super) fn rewrite(&mut self, lines: impl Iterator<Item = Line>) -> io::Result<()> {
-        self.bloated_at = self.length + SLACK;
+    pub(super) fn rewrite(&mut self, lines: impl Iterator<Item = JournalLine>) -> io::Result<()> {
+        self.compact_at = self.length + COMPACTION_SLACK_BYTES;
         let header = Header { generation: self.header.generation + 1, ..self.header };
-        let draft = self.path.with_extension("new");
-        let _ = fs::remove_file(&draft);
-        let file = private_file().create_new(true).append(true).open(&draft)?;
+        let temp_path = self.path.with_extension("new");
+        let _ = fs::remove_file(&temp_path);
+        let file = private_file_options().create_new(true).append(true).open(&temp_path)?;
         let written = write(&file, std::iter::once(&header))
             .and_then(|()| write(&file, lines))
             .and_then(|()| file.sync_all())
-            .and_then(|()| fs::rename(&draft, &self.path));
-        written.inspect_err(|_| drop(fs::remove_file(&draft)))?;
+            .and_then(|()| fs::rename(&temp_path, &self.path));
+        written.inspect_err(|_| drop(fs::remove_file(&temp_path)))?;
         (self.file, self.header) = (None, header);
         if let Some(folder) = self.path.parent() {
             sync_folder(folder)?;
         }
         self.length = file.metadata()?.len();
-        self.bloated_at = 2 * self.length + SLACK;
+        self.compact_at = 2 * self.length + COMPACTION_SLACK_BYTES;
         self.file = Some(file);
-        self.note_position();
+        self.update_checkpoint();
         Ok(())
     }
 }
@@ -197,7 +203,7 @@ impl Header {
     fn check(&self, line: &[u8]) -> Result<Self, String> {
         let found: serde_json::Value = serde_json::from_slice(line).unwrap_or_default();
         match (found.get("v").and_then(|v| v.as_u64()), Self::deserialize(&found)) {
-            (Some(v), _) if v != u64::from(FORMAT) => {
+            (Some(v), _) if v != u64::from(FORMAT_VERSION) => {
                 Err(format!("has format {v}: use a newer reachgate"))
             }
             (_, Ok(header)) if header.key != self.key => {

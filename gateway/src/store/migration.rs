@@ -1,23 +1,23 @@
 //! Brings the state that format 1 left in Redis up to date. A journal gets the same when it is read.
 
 use super::shared::Index;
-use super::{Outage, Step, Store};
+use super::{Store, StoreError, TransactionResult};
 use crate::config::Name;
 use crate::state::{Change, Pool, State};
 
-const READ_AT_ONCE: usize = 256;
+const BATCH_SIZE: usize = 256;
 
 impl Store {
     /// Remembers for ever who owns each context of `origin`. In format 1 only a cell that Redis
     /// lets expire says so, and the id would then be free for anyone to take.
-    pub(crate) async fn remember_old_contexts(&self, origin: &Name) -> Result<(), Outage> {
+    pub(crate) async fn migrate_context_owners(&self, origin: &Name) -> Result<(), StoreError> {
         let Self::Shared(store) = self else { return Ok(()) };
         let owners = store.keys(Index::Account((Pool::Owners, origin.clone())), usize::MAX).await?;
-        for keys in owners.chunks(READ_AT_ONCE).map(<[_]>::to_vec) {
+        for keys in owners.chunks(BATCH_SIZE).map(<[_]>::to_vec) {
             let remember = move |state: &State, _| {
                 let changes =
                     keys.iter().filter_map(|key| Change::after_eviction(*key, state.entry(*key)?));
-                Step::new((), changes.collect())
+                TransactionResult::new((), changes.collect())
             };
             store.transact(remember).await?;
         }

@@ -14,18 +14,18 @@ use std::sync::Arc;
 
 use tokio::sync::oneshot;
 
-pub(crate) use self::checkpoint::copy_blocks;
+pub(crate) use self::checkpoint::back_up_blocks;
 use self::embedded::{Embedded, Flush};
-pub(crate) use self::policies::{PUBLISH_EVERY, Published};
+pub(crate) use self::policies::{PUBLISH_INTERVAL, PublishedPolicy};
 use self::shared::Shared;
 use crate::config::{Config, Storage};
 use crate::id::{ReplicaId, Time};
 use crate::keys::Keys;
 use crate::refusal::{Code, Refusal};
-use crate::state::{Change, Key, Shelf, State};
+use crate::state::{Change, Key, Namespace, State};
 
 /// The format of the journal, and of what is kept in Redis.
-const FORMAT: u32 = 1;
+const FORMAT_VERSION: u32 = 1;
 
 /// The gateway's state, behind one interface for both kinds of storage.
 pub(crate) enum Store {
@@ -34,14 +34,14 @@ pub(crate) enum Store {
 }
 
 /// What a transaction has decided.
-pub(crate) struct Step<T> {
+pub(crate) struct TransactionResult<T> {
     pub(crate) answer: T,
     pub(crate) changes: Vec<Change>,
     /// The changes that reverse `changes`, if the answer is never delivered.
     pub(crate) undo: Vec<Change>,
 }
 
-impl<T> Step<T> {
+impl<T> TransactionResult<T> {
     pub(crate) fn new(answer: T, changes: Vec<Change>) -> Self {
         Self { answer, changes, undo: Vec::new() }
     }
@@ -49,10 +49,10 @@ impl<T> Step<T> {
 
 /// Why the state cannot be read or written. It holds no address or password.
 #[derive(Debug, Clone)]
-pub(crate) struct Outage(String);
+pub(crate) struct StoreError(String);
 
-impl From<Outage> for Refusal {
-    fn from(Outage(cause): Outage) -> Self {
+impl From<StoreError> for Refusal {
+    fn from(StoreError(cause): StoreError) -> Self {
         Self::new(Code::Unavailable, format!("the state store cannot be used: {cause}"))
     }
 }
@@ -62,24 +62,24 @@ impl From<Outage> for Refusal {
 #[must_use]
 pub(crate) enum Receipt {
     #[default]
-    Kept,
+    Stored,
     Journal(Flush),
-    Queued(oneshot::Receiver<Result<(), Outage>>),
+    Queued(oneshot::Receiver<Result<(), StoreError>>),
 }
 
 impl Receipt {
-    pub(crate) async fn kept(self) -> Result<(), Outage> {
+    pub(crate) async fn wait(self) -> Result<(), StoreError> {
         match self {
-            Self::Kept => Ok(()),
-            Self::Journal(flush) => Box::pin(flush.done()).await,
-            Self::Queued(answer) => answer.await.unwrap_or_else(|_| Err(shared::stopped())),
+            Self::Stored => Ok(()),
+            Self::Journal(flush) => Box::pin(flush.wait()).await,
+            Self::Queued(answer) => answer.await.unwrap_or_else(|_| Err(shared::stopping_error())),
         }
     }
 }
 
 impl Store {
     pub(crate) fn open(config: &Arc<Config>, keys: &Arc<Keys>) -> io::Result<Self> {
-        let replica = ReplicaId(u64::from_be_bytes(crate::keys::random()?));
+        let replica = ReplicaId(u64::from_be_bytes(crate::keys::random_bytes()?));
         Ok(match &config.storage {
             Storage::Memory => Self::Embedded(Embedded::in_memory(replica)),
             Storage::Journal => Self::Embedded(Embedded::open(&config.data_dir, keys, replica)?),
@@ -88,7 +88,10 @@ impl Store {
     }
 
     /// Runs `reader` on the state. It may be called more than once.
-    pub(crate) async fn read<T>(&self, reader: impl Fn(&State, Time) -> T) -> Result<T, Outage> {
+    pub(crate) async fn read<T>(
+        &self,
+        reader: impl Fn(&State, Time) -> T,
+    ) -> Result<T, StoreError> {
         match self {
             Self::Embedded(store) => Ok(store.read(reader)),
             Self::Shared(store) => Box::pin(store.read(reader)).await,
@@ -107,42 +110,46 @@ impl Store {
     /// called more than once, and its last result counts.
     pub(crate) async fn transact<T: Send + 'static>(
         &self,
-        decide: impl Fn(&State, Time) -> Step<T> + Send + 'static,
-    ) -> Result<(T, Receipt), Outage> {
+        decide: impl Fn(&State, Time) -> TransactionResult<T> + Send + 'static,
+    ) -> Result<(T, Receipt), StoreError> {
         match self {
             Self::Embedded(store) => Ok(store.transact(decide)),
-            Self::Shared(store) => Ok((Box::pin(store.transact(decide)).await?, Receipt::Kept)),
+            Self::Shared(store) => Ok((Box::pin(store.transact(decide)).await?, Receipt::Stored)),
         }
     }
 
     /// Submits changes, which are committed before any later operation. If the store is down, they
     /// are committed when it returns.
-    pub(crate) fn post(&self, changes: Vec<Change>) -> Receipt {
+    pub(crate) fn submit(&self, changes: Vec<Change>) -> Receipt {
         match self {
-            _ if changes.is_empty() => Receipt::Kept,
-            Self::Embedded(store) => store.transact(|_, _| Step::new((), changes)).1,
-            Self::Shared(store) => store.post(changes),
+            _ if changes.is_empty() => Receipt::Stored,
+            Self::Embedded(store) => store.transact(|_, _| TransactionResult::new((), changes)).1,
+            Self::Shared(store) => store.submit(changes),
         }
     }
 
-    /// As [`Store::post`], for a change that is not worth keeping through an outage.
-    pub(crate) fn post_if_up(&self, change: Change) {
+    /// As [`Store::submit`], for a change that is not worth keeping through an outage.
+    pub(crate) fn submit_best_effort(&self, change: Change) {
         match self {
-            Self::Embedded(_) => drop(self.post(vec![change])),
-            Self::Shared(store) => store.post_if_up(change),
+            Self::Embedded(_) => drop(self.submit(vec![change])),
+            Self::Shared(store) => store.submit_best_effort(change),
         }
     }
 
     /// Lists up to `limit` keys of a namespace that can be listed.
-    pub(crate) async fn keys(&self, shelf: Shelf, most: usize) -> Result<Vec<Key>, Outage> {
+    pub(crate) async fn keys(
+        &self,
+        namespace: Namespace,
+        limit: usize,
+    ) -> Result<Vec<Key>, StoreError> {
         match self {
             Self::Embedded(store) => Ok(store.read(|state, now| {
-                let on_shelf = state.keys().filter(|key| key.shelf == shelf);
+                let in_namespace = state.keys().filter(|key| key.namespace == namespace);
                 let live =
-                    on_shelf.filter(|key| state.entry(*key).is_some_and(|e| now < e.expires));
-                live.take(most).collect()
+                    in_namespace.filter(|key| state.entry(*key).is_some_and(|e| now < e.expires));
+                live.take(limit).collect()
             })),
-            Self::Shared(store) => store.keys(shared::Index::Listed(shelf), most).await,
+            Self::Shared(store) => store.keys(shared::Index::Listed(namespace), limit).await,
         }
     }
 
@@ -150,9 +157,9 @@ impl Store {
         matches!(self, Self::Shared(_))
     }
 
-    pub(crate) fn forget_rules(&self) {
+    pub(crate) fn clear_rule_state(&self) {
         if let Self::Embedded(store) = self {
-            store.forget_rules();
+            store.clear_rule_state();
         }
     }
 
@@ -160,9 +167,9 @@ impl Store {
     pub(crate) async fn close(&self) {
         let receipt = match self {
             Self::Embedded(store) => store.flush(),
-            Self::Shared(store) => store.leave(),
+            Self::Shared(store) => store.release_lease(),
         };
-        if let Err(Outage(cause)) = receipt.kept().await {
+        if let Err(StoreError(cause)) = receipt.wait().await {
             tracing::error!("the last changes to the state could not be saved: {cause}");
         }
     }

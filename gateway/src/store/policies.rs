@@ -6,23 +6,23 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Outage, Store};
+use super::{Store, StoreError};
 use crate::chain::Chain;
 use crate::config::{Config, Name, PortablePolicy};
 use crate::id::Time;
-use crate::state::{Change, Key, Shelf};
+use crate::state::{Change, Key, Namespace};
 
-pub(crate) const PUBLISH_EVERY: Duration = Duration::from_secs(60);
+pub(crate) const PUBLISH_INTERVAL: Duration = Duration::from_secs(60);
 
 /// A policy that a replica has put in the shared store, and when it expires.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Published {
+pub(crate) struct PublishedPolicy {
     policy: Arc<PortablePolicy>,
     pub(crate) until: Time,
 }
 
-fn key_of(version: &str) -> Key {
-    Shelf::Policy.key(u64::from_str_radix(version, 16).unwrap_or(0))
+fn policy_key(version: &str) -> Key {
+    Namespace::Policy.key(u64::from_str_radix(version, 16).unwrap_or(0))
 }
 
 impl Store {
@@ -30,30 +30,39 @@ impl Store {
     /// publication has ended.
     pub(crate) fn publish_policy(&self, config: &Arc<Config>) {
         let Self::Shared(store) = self else { return };
-        store.remember_policy(config);
+        store.cache_policy(config);
         let longest_chain = config.agents.values().map(|agent| agent.chain_ttl).max();
-        let kept_for = longest_chain.unwrap_or_default() + 10 * PUBLISH_EVERY;
+        let kept_for = longest_chain.unwrap_or_default() + 10 * PUBLISH_INTERVAL;
         let policy = Arc::clone(&config.portable);
-        let publish = move |known: &mut Option<Published>, now: Time| {
+        let publish = move |known: &mut Option<PublishedPolicy>, now: Time| {
             let until = known.as_ref().map_or(now, |known| known.until).max(now + kept_for);
-            *known = Some(Published { policy: Arc::clone(&policy), until });
+            *known = Some(PublishedPolicy { policy: Arc::clone(&policy), until });
         };
-        drop(self.post(vec![Change::edit(key_of(&config.version), &Name::default(), publish)]));
+        drop(self.submit(vec![Change::edit(
+            policy_key(&config.version),
+            &Name::default(),
+            publish,
+        )]));
     }
 
     /// Loads the published policy of each hop that was made under a version other than `current`.
-    pub(crate) async fn fetch_policies(&self, chain: &Chain, current: &str) -> Result<(), Outage> {
+    pub(crate) async fn fetch_policies(
+        &self,
+        chain: &Chain,
+        current: &str,
+    ) -> Result<(), StoreError> {
         let Self::Shared(store) = self else { return Ok(()) };
         for hop in chain.hops().filter(|hop| hop.version != current && hop.config.get().is_none()) {
-            let key = key_of(&hop.version);
-            let found = self.read(|state, now| state.get::<Published>(key, now).cloned()).await?;
-            let Some(Published { policy, .. }) = found else { continue };
+            let key = policy_key(&hop.version);
+            let found =
+                self.read(|state, now| state.get::<PublishedPolicy>(key, now).cloned()).await?;
+            let Some(PublishedPolicy { policy, .. }) = found else { continue };
             match tokio::task::spawn_blocking(move || policy.compile().ok()).await {
                 Ok(Some(mut config)) => {
                     config.version.clone_from(&hop.version);
                     let config = Arc::new(config);
-                    store.remember_policy(&config);
-                    chain.recall_policies(&[config]);
+                    store.cache_policy(&config);
+                    chain.link_policies(&[config]);
                 }
                 _ => tracing::error!(
                     "cannot load policy version {}, which another replica published",

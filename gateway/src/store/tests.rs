@@ -5,10 +5,10 @@ use std::path::Path;
 use std::time::Duration;
 
 use super::embedded::Embedded;
-use super::{Step, Store};
+use super::{Store, TransactionResult};
 use crate::id::{ReplicaId, Time};
 use crate::keys::Keys;
-use crate::state::{Change, Key, Mark, Shelf};
+use crate::state::{Change, Key, Mark, Namespace};
 
 fn open(folder: &Path, secret: &str) -> std::io::Result<Store> {
     Embedded::open(folder, &Keys::derive(secret), ReplicaId(1)).map(Store::Embedded)
@@ -20,8 +20,8 @@ fn mark(slot: u64) -> Mark {
 
 async fn commit(store: &Store, change: Change) {
     let (_, receipt) =
-        store.transact(move |_, _| Step::new((), vec![change.clone()])).await.unwrap();
-    receipt.kept().await.unwrap();
+        store.transact(move |_, _| TransactionResult::new((), vec![change.clone()])).await.unwrap();
+    receipt.wait().await.unwrap();
 }
 
 fn marks(store: &Store, key: Key) -> Vec<Mark> {
@@ -30,7 +30,7 @@ fn marks(store: &Store, key: Key) -> Vec<Mark> {
 
 #[tokio::test]
 async fn a_window_is_journalled_by_its_changes_and_read_back_whole() {
-    let (folder, key) = (tempfile::tempdir().unwrap(), Shelf::Rule.key(1));
+    let (folder, key) = (tempfile::tempdir().unwrap(), Namespace::Rule.key(1));
     let journal = folder.path().join("state.jsonl");
     let store = open(folder.path(), "key").unwrap();
     for slot in (0..100).chain([99, 40]) {
@@ -53,7 +53,8 @@ async fn a_window_is_journalled_by_its_changes_and_read_back_whole() {
 async fn a_journal_is_compacted_and_loses_nothing_that_lives() {
     let folder = tempfile::tempdir().unwrap();
     let store = open(folder.path(), "key").unwrap();
-    let (kept, lazy, churned) = (Shelf::Rule.key(1), Shelf::Rate.key(2), Shelf::Rule.key(3));
+    let (kept, lazy, churned) =
+        (Namespace::Rule.key(1), Namespace::Rate.key(2), Namespace::Rule.key(3));
     commit(&store, Change::count(kept, &"user".into(), mark(0))).await;
     let label = Some("x".repeat(100_000).into());
     for _ in 0..100 {
@@ -65,7 +66,7 @@ async fn a_journal_is_compacted_and_loses_nothing_that_lives() {
         Change::count(
             lazy,
             &"user".into(),
-            Mark::lasting(Duration::from_secs(999), Time::now(), None),
+            Mark::with_duration(Duration::from_secs(999), Time::now(), None),
         ),
     )
     .await;
@@ -81,7 +82,7 @@ async fn a_journal_that_cannot_be_trusted_stops_the_start_and_is_left_as_it_is()
     let journal = folder.path().join("state.jsonl");
     commit(
         &open(folder.path(), "key").unwrap(),
-        Change::count(Shelf::Rule.key(1), &"user".into(), mark(0)),
+        Change::count(Namespace::Rule.key(1), &"user".into(), mark(0)),
     )
     .await;
     let whole = fs::read_to_string(&journal).unwrap();

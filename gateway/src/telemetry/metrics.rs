@@ -16,11 +16,11 @@ use crate::gateway::Gateway;
 use crate::rollout::{Rollout, Stage};
 use crate::state::Pool;
 
-const ADDED_SECONDS: &[f64] =
+const ADDED_LATENCY_BUCKETS: &[f64] =
     &[0.00005, 0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.5, 2.5];
-const CALL_SECONDS: &[f64] =
+const CALL_DURATION_BUCKETS: &[f64] =
     &[0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0];
-const POOLS: [Pool; 5] = [Pool::Calls, Pool::Rules, Pool::Owners, Pool::Approvals, Pool::Sides];
+const POOLS: [Pool; 5] = [Pool::Calls, Pool::Rules, Pool::Owners, Pool::Approvals, Pool::Variants];
 
 /// The gateway's counters and histograms.
 pub(crate) struct Metrics {
@@ -40,7 +40,7 @@ fn registry() -> Result<Registry> {
     Registry::new_custom(Some("reachgate".to_owned()), None)
 }
 
-fn listed<C: Collector + Clone + 'static>(registry: &Registry, metric: Result<C>) -> Result<C> {
+fn register<C: Collector + Clone + 'static>(registry: &Registry, metric: Result<C>) -> Result<C> {
     metric.and_then(|metric| registry.register(Box::new(metric.clone())).map(|()| metric))
 }
 
@@ -48,14 +48,14 @@ impl Metrics {
     pub(crate) fn new() -> Result<Self> {
         let registry = registry()?;
         let counters = |name: &str, help: &str, labels: &[&str]| {
-            listed(&registry, IntCounterVec::new(Opts::new(name, help), labels))
+            register(&registry, IntCounterVec::new(Opts::new(name, help), labels))
         };
-        let counter = |name: &str, help: &str| listed(&registry, IntCounter::new(name, help));
-        let added = HistogramOpts::new(
+        let counter = |name: &str, help: &str| register(&registry, IntCounter::new(name, help));
+        let latency_opts = HistogramOpts::new(
             "added_latency_seconds",
             "Time in the gateway before a call is sent.",
         );
-        let whole = HistogramOpts::new(
+        let duration_opts = HistogramOpts::new(
             "call_duration_seconds",
             "Time from a request to the end of its reply.",
         );
@@ -76,13 +76,13 @@ impl Metrics {
                 "Requests that failed because the agent was too slow, unreachable or broken.",
                 &["agent", "kind"],
             )?,
-            durations: listed(
+            durations: register(
                 &registry,
-                HistogramVec::new(whole.buckets(CALL_SECONDS.into()), &["agent"]),
+                HistogramVec::new(duration_opts.buckets(CALL_DURATION_BUCKETS.into()), &["agent"]),
             )?,
-            added_latency: listed(
+            added_latency: register(
                 &registry,
-                Histogram::with_opts(added.buckets(ADDED_SECONDS.into())),
+                Histogram::with_opts(latency_opts.buckets(ADDED_LATENCY_BUCKETS.into())),
             )?,
             candidate: counters(
                 "candidate_decisions_total",
@@ -98,7 +98,7 @@ impl Metrics {
         })
     }
 
-    pub(crate) fn decided(&self, config: &Config, record: &Record) {
+    pub(crate) fn record_decision(&self, config: &Config, record: &Record) {
         if record.operator.is_some() {
             return;
         }
@@ -117,7 +117,7 @@ impl Metrics {
 
     /// Counts a call that has ended. `duration` is `None` for an event stream, whose length says
     /// nothing about its agent.
-    pub(crate) fn ended(
+    pub(crate) fn record_outcome(
         &self,
         agent: &str,
         outcome: Outcome,
@@ -140,7 +140,7 @@ impl Gateway {
     pub(crate) async fn scrape(&self) -> Result<String> {
         let (config, gauges) = (self.config(), registry()?);
         let gauge = |name: &str, help: &str, labels: &[&str]| {
-            listed(&gauges, IntGaugeVec::new(Opts::new(name, help), labels))
+            register(&gauges, IntGaugeVec::new(Opts::new(name, help), labels))
         };
         let set = |gauge: &IntGaugeVec, labels: &[&str], value: usize| {
             gauge.with_label_values(labels).set(i64::try_from(value).unwrap_or(i64::MAX));
@@ -157,13 +157,13 @@ impl Gateway {
                 .callers()
                 .flat_map(|caller| POOLS.map(|pool| (caller, pool, state.used_by(pool, caller))));
             let stages = config.canaries().map(|canary| {
-                (&canary.endpoint.agent, Rollout::of(canary, &self.keys, state, now).stage)
+                (&canary.endpoint.agent, Rollout::load(canary, &self.keys, state, now).stage)
             });
             (accounts.collect::<Vec<_>>(), stages.collect::<Vec<_>>())
         });
         let stored = stored.await;
         let is_ready = gauge("ready", "1 if /readyz answers 200.", &[])?;
-        set(&is_ready, &[], self.readiness().await.is_ok().into());
+        set(&is_ready, &[], self.check_ready().await.is_ok().into());
         let (accounts, stages) = stored.unwrap_or_default();
         let used = gauge(
             "state_units",

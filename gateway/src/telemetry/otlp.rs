@@ -7,27 +7,27 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::sync::Notify;
 
-use super::span::{Context, Span, attribute};
+use super::span::{Span, SpanContext, attribute};
 use crate::audit::Outcome;
 use crate::gateway::Gateway;
 use crate::id::CallId;
 use crate::refusal::Code;
 
 /// Past this, spans are dropped and counted.
-const MOST_WAITING: usize = 8192;
-const BATCH: usize = 512;
-const SENT_EVERY: Duration = Duration::from_secs(1);
+const MAX_QUEUED_SPANS: usize = 8192;
+const BATCH_SIZE: usize = 512;
+const EXPORT_INTERVAL: Duration = Duration::from_secs(1);
 const TIMEOUT: Duration = Duration::from_secs(5);
-const LAST_CHANCE: Duration = Duration::from_secs(2);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The spans that are open, and those that wait to be exported.
 #[derive(Default)]
 pub(crate) struct Spans {
     /// The span context of each call in flight.
-    open: Mutex<HashMap<CallId, Context>>,
+    open: Mutex<HashMap<CallId, SpanContext>>,
     /// The ended spans, each as JSON.
-    waiting: Mutex<VecDeque<String>>,
-    has_a_batch: Notify,
+    queue: Mutex<VecDeque<String>>,
+    batch_ready: Notify,
 }
 
 impl Spans {
@@ -35,7 +35,7 @@ impl Spans {
         self.open.lock().insert(span.call(), span.context);
     }
 
-    pub(super) fn context_of(&self, call: CallId) -> Option<Context> {
+    pub(super) fn context_of(&self, call: CallId) -> Option<SpanContext> {
         self.open.lock().get(&call).copied()
     }
 }
@@ -43,14 +43,16 @@ impl Spans {
 impl Gateway {
     pub(crate) fn end_span(&self, span: &Span, outcome: Outcome, code: Option<Code>) {
         self.spans.open.lock().remove(&span.call());
-        let Some(ended) = span.ended(outcome, code).as_ref().map(Value::to_string) else { return };
-        let mut waiting = self.spans.waiting.lock();
-        if waiting.len() >= MOST_WAITING {
+        let Some(ended) = span.to_otlp(outcome, code).as_ref().map(Value::to_string) else {
+            return;
+        };
+        let mut queue = self.spans.queue.lock();
+        if queue.len() >= MAX_QUEUED_SPANS {
             return self.metrics.dropped_spans.inc();
         }
-        waiting.push_back(ended);
-        if waiting.len() == BATCH {
-            self.spans.has_a_batch.notify_one();
+        queue.push_back(ended);
+        if queue.len() == BATCH_SIZE {
+            self.spans.batch_ready.notify_one();
         }
     }
 
@@ -58,7 +60,7 @@ impl Gateway {
     pub(crate) async fn send_spans(&self) {
         let mut last_failure = None;
         loop {
-            let _ = tokio::time::timeout(SENT_EVERY, self.spans.has_a_batch.notified()).await;
+            let _ = tokio::time::timeout(EXPORT_INTERVAL, self.spans.batch_ready.notified()).await;
             while let Some(sent) = self.send_batch().await {
                 if let Some(cause) =
                     sent.as_ref().err().filter(|cause| last_failure.as_ref() != Some(*cause))
@@ -68,24 +70,24 @@ impl Gateway {
                     );
                 }
                 last_failure = sent.err();
-                if self.spans.waiting.lock().len() < BATCH {
+                if self.spans.queue.lock().len() < BATCH_SIZE {
                     break;
                 }
             }
         }
     }
 
-    pub(crate) async fn send_last_spans(&self) {
+    pub(crate) async fn flush_spans(&self) {
         let all = async { while self.send_batch().await.is_some() {} };
-        let _ = tokio::time::timeout(LAST_CHANCE, all).await;
+        let _ = tokio::time::timeout(SHUTDOWN_TIMEOUT, all).await;
     }
 
     /// Exports one batch. Returns `None` if there was nothing to send.
     async fn send_batch(&self) -> Option<Result<(), String>> {
         let batch: Vec<String> = {
-            let mut waiting = self.spans.waiting.lock();
-            let count = waiting.len().min(BATCH);
-            waiting.drain(..count).collect()
+            let mut queue = self.spans.queue.lock();
+            let count = queue.len().min(BATCH_SIZE);
+            queue.drain(..count).collect()
         };
         if batch.is_empty() {
             return None;

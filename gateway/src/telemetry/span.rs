@@ -17,13 +17,13 @@ const STATUS_ERROR: u8 = 2;
 
 /// Identifies a span within a trace.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub(super) struct Context {
+pub(super) struct SpanContext {
     trace: u128,
     span: u64,
     is_sampled: bool,
 }
 
-impl Context {
+impl SpanContext {
     /// Parses `traceparent` (W3C Trace Context, section 3.2). An invalid header counts as absent.
     fn parse(header: &str) -> Option<Self> {
         let mut parts = header.trim().split('-');
@@ -44,7 +44,7 @@ impl Context {
 #[derive(Clone)]
 pub(crate) struct Span {
     /// The span's id is the call's id.
-    pub(super) context: Context,
+    pub(super) context: SpanContext,
     parent: Option<u64>,
     /// The span continues the trace that its request named, so that request's `tracestate` still
     /// applies.
@@ -56,7 +56,7 @@ pub(crate) struct Span {
 
 impl Span {
     /// Starts the span of a request. Returns `None` unless spans are collected.
-    pub(crate) fn of(
+    pub(crate) fn start(
         gateway: &Gateway,
         config: &Config,
         headers: &HeaderMap,
@@ -65,11 +65,11 @@ impl Span {
     ) -> Option<Self> {
         config.collector.as_ref()?;
         let id = CallId::parse(&record.call)?;
-        let header = crate::header::single(headers, TRACEPARENT.as_str()).ok().flatten();
-        let stated = header.and_then(Context::parse);
+        let header = crate::header::single_value(headers, TRACEPARENT.as_str()).ok().flatten();
+        let incoming = header.and_then(SpanContext::parse);
         // An agent that copies the chain token and nothing else still stays in the trace.
         let parent =
-            stated.or_else(|| gateway.spans.context_of(CallId::parse(record.parent.as_ref()?)?));
+            incoming.or_else(|| gateway.spans.context_of(CallId::parse(record.parent.as_ref()?)?));
         let trace = parent.map_or_else(
             || gateway.keys.digest(["trace", &record.call]).into(),
             |parent| parent.trace,
@@ -87,13 +87,13 @@ impl Span {
             ("reachgate.policy", record.policies.first().cloned()),
         ];
         Some(Self {
-            context: Context {
+            context: SpanContext {
                 trace,
                 span: id.0,
                 is_sampled: parent.is_none_or(|parent| parent.is_sampled),
             },
             parent: parent.map(|parent| parent.span),
-            is_continued: stated.is_some(),
+            is_continued: incoming.is_some(),
             name: record.capability.clone().or(agent).unwrap_or_else(|| "request".to_owned()),
             started,
             attributes: attributes
@@ -105,7 +105,7 @@ impl Span {
 
     /// The `traceparent` header that makes the callee's spans children of this one.
     pub(crate) fn traceparent(&self) -> Option<HeaderValue> {
-        let Context { trace, span, is_sampled } = self.context;
+        let SpanContext { trace, span, is_sampled } = self.context;
         format!("00-{trace:032x}-{span:016x}-{:02x}", u8::from(is_sampled)).try_into().ok()
     }
 
@@ -115,8 +115,8 @@ impl Span {
 
     /// The span in OTLP's JSON form, ending now. Returns `None` if the caller's trace is not
     /// sampled.
-    pub(super) fn ended(&self, outcome: Outcome, code: Option<Code>) -> Option<Value> {
-        let Context { trace, span, is_sampled: true } = self.context else { return None };
+    pub(super) fn to_otlp(&self, outcome: Outcome, code: Option<Code>) -> Option<Value> {
+        let SpanContext { trace, span, is_sampled: true } = self.context else { return None };
         let end = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
         let error =
             (outcome != Outcome::Succeeded).then(|| code.map_or(outcome.as_str(), Code::as_str));
@@ -144,14 +144,14 @@ pub(super) fn attribute((key, value): (&str, &str)) -> Value {
 
 #[cfg(test)]
 mod tests {
-    use super::Context;
+    use super::SpanContext;
 
     #[test]
     fn only_a_valid_traceparent_is_joined() {
         let (trace, span) = ("000000000000000000000000000000ab", "00000000000000cd");
-        let parsed = |is_sampled| Some(Context { trace: 0xab, span: 0xcd, is_sampled });
-        assert_eq!(Context::parse(&format!("00-{trace}-{span}-03")), parsed(true));
-        assert_eq!(Context::parse(&format!("01-{trace}-{span}-00-later")), parsed(false));
+        let parsed = |is_sampled| Some(SpanContext { trace: 0xab, span: 0xcd, is_sampled });
+        assert_eq!(SpanContext::parse(&format!("00-{trace}-{span}-03")), parsed(true));
+        assert_eq!(SpanContext::parse(&format!("01-{trace}-{span}-00-later")), parsed(false));
         let good = format!("00-{trace}-{span}-01");
         let changes = [
             ("ab", "00"),
@@ -164,7 +164,7 @@ mod tests {
             ("00-0", "ff-0"),
         ];
         for (old, new) in changes {
-            assert_eq!(Context::parse(&good.replacen(old, new, 1)), None, "{old} → {new}");
+            assert_eq!(SpanContext::parse(&good.replacen(old, new, 1)), None, "{old} → {new}");
         }
     }
 }

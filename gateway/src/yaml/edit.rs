@@ -2,13 +2,13 @@
 
 use serde_json::Value;
 
-use super::{Content, Key, Node, Place};
+use super::{Content, Key, Node, SourceLocation};
 
 impl Node {
     /// Lets `edit` change every text value below this node.
-    pub(crate) fn edit_text(&mut self, edit: &mut impl FnMut(&mut String, &Place)) {
+    pub(crate) fn edit_text(&mut self, edit: &mut impl FnMut(&mut String, &SourceLocation)) {
         match &mut self.content {
-            Content::Scalar(Value::String(text)) => edit(text, &self.place),
+            Content::Scalar(Value::String(text)) => edit(text, &self.location),
             Content::Scalar(_) => {}
             Content::List(items) => items.iter_mut().for_each(|item| item.edit_text(edit)),
             Content::Map(entries) => entries.iter_mut().for_each(|(_, node)| node.edit_text(edit)),
@@ -43,9 +43,9 @@ impl Node {
     /// Sets the entry `name` of a mapping to `text`.
     pub(crate) fn set(&mut self, name: &str, text: &str) {
         self.retain(|key, _| key != name);
-        let value = Self { place: self.place.clone(), content: Content::Scalar(text.into()) };
+        let value = Self { location: self.location.clone(), content: Content::Scalar(text.into()) };
         if let Content::Map(entries) = &mut self.content {
-            entries.push((Key { name: name.to_owned(), place: self.place.clone() }, value));
+            entries.push((Key { name: name.to_owned(), location: self.location.clone() }, value));
         }
     }
 }

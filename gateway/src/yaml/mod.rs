@@ -1,8 +1,8 @@
 //! Reads the YAML files that people write, with errors that point at a line.
 
+mod diagnostic;
 mod edit;
 mod parse;
-mod problem;
 mod source;
 mod units;
 mod write;
@@ -12,23 +12,23 @@ use std::sync::Arc;
 use serde_json::Value;
 use serde_saphyr::NonFiniteFloatPolicy;
 
-pub use problem::{Place, Problem};
+pub use diagnostic::{Diagnostic, SourceLocation};
 pub use source::Source;
-pub(crate) use write::Draft;
+pub(crate) use write::OutputNode;
 
-use crate::text::suggestion;
+use crate::text::suggest_name;
 
 #[cfg(test)]
 thread_local! {
     /// Each set of keys that a reader has accepted, so that a test can compare them with the
     /// published schema.
-    pub(crate) static ASKED_FOR: std::cell::RefCell<Vec<std::collections::BTreeSet<String>>> = Default::default();
+    pub(crate) static ACCEPTED_KEYS: std::cell::RefCell<Vec<std::collections::BTreeSet<String>>> = Default::default();
 }
 
 /// A value in a YAML file, with its location.
 #[derive(Clone)]
 pub struct Node {
-    place: Place,
+    location: SourceLocation,
     content: Content,
 }
 
@@ -43,34 +43,34 @@ enum Content {
 #[derive(Clone)]
 pub struct Key {
     pub name: String,
-    pub(crate) place: Place,
+    pub(crate) location: SourceLocation,
 }
 
 impl Node {
-    pub fn parse(source: &Arc<Source>) -> Result<Self, Problem> {
+    pub fn parse(source: &Arc<Source>) -> Result<Self, Diagnostic> {
         parse::parse(source, NonFiniteFloatPolicy::Reject)
     }
 
     /// Parses a third-party document. A non-finite number such as `.inf` is kept as text, not
     /// rejected.
-    pub(crate) fn parse_foreign(source: &Arc<Source>) -> Result<Self, Problem> {
+    pub(crate) fn parse_lenient(source: &Arc<Source>) -> Result<Self, Diagnostic> {
         parse::parse(source, NonFiniteFloatPolicy::AsString)
     }
 
-    pub fn place(&self) -> &Place {
-        &self.place
+    pub fn location(&self) -> &SourceLocation {
+        &self.location
     }
 
     /// An error that points at this node.
-    pub fn problem(&self, message: impl Into<String>) -> Problem {
-        self.place.problem(message)
+    pub fn diagnostic(&self, message: impl Into<String>) -> Diagnostic {
+        self.location.diagnostic(message)
     }
 
     /// The node as a mapping that may hold only `known` keys.
-    pub fn fields(&self, known: &[&str]) -> Result<Fields<'_>, Problem> {
+    pub fn fields(&self, known: &[&str]) -> Result<Fields<'_>, Diagnostic> {
         #[cfg(test)]
-        ASKED_FOR.with_borrow_mut(|asked| {
-            asked.push(known.iter().map(|key| (*key).to_owned()).collect())
+        ACCEPTED_KEYS.with_borrow_mut(|accepted| {
+            accepted.push(known.iter().map(|key| (*key).to_owned()).collect())
         });
         match self.entries()?.iter().find(|(key, _)| !known.contains(&key.name.as_str())) {
             None => Ok(Fields(self)),
@@ -79,11 +79,13 @@ impl Node {
     }
 
     /// The entries of a mapping. A key left without a value is an empty mapping.
-    pub fn entries(&self) -> Result<&[(Key, Node)], Problem> {
+    pub fn entries(&self) -> Result<&[(Key, Node)], Diagnostic> {
         match &self.content {
             Content::Map(entries) => Ok(entries),
             Content::Scalar(Value::Null) => Ok(&[]),
-            _ => Err(self.expected("a mapping").help("write `key: value`, with a space after `:`")),
+            _ => {
+                Err(self.type_error("a mapping").help("write `key: value`, with a space after `:`"))
+            }
         }
     }
 
@@ -106,50 +108,50 @@ impl Node {
     }
 
     /// The location of the key `name`.
-    pub(crate) fn place_of(&self, name: &str) -> Option<&Place> {
-        self.entries().ok()?.iter().find(|(key, _)| key.name == name).map(|(key, _)| &key.place)
+    pub(crate) fn key_location(&self, name: &str) -> Option<&SourceLocation> {
+        self.entries().ok()?.iter().find(|(key, _)| key.name == name).map(|(key, _)| &key.location)
     }
 
-    pub fn text(&self) -> Result<&str, Problem> {
+    pub fn text(&self) -> Result<&str, Diagnostic> {
         match &self.content {
             Content::Scalar(Value::String(text)) => Ok(text),
-            Content::Scalar(Value::Null) => Err(self.expected("text").help("give it a value")),
-            _ => Err(self.expected("text").help("if it is meant as text, put it in quotes")),
+            Content::Scalar(Value::Null) => Err(self.type_error("text").help("give it a value")),
+            _ => Err(self.type_error("text").help("if it is meant as text, put it in quotes")),
         }
     }
 
     /// Any non-null scalar as text, for settings in which a number or boolean can only mean text.
-    pub fn word(&self) -> Result<String, Problem> {
+    pub fn scalar_text(&self) -> Result<String, Diagnostic> {
         match &self.content {
-            Content::Scalar(Value::Bool(_)) => Ok(self.spelling()),
-            Content::Scalar(Value::Number(_)) => Ok(self.as_written()),
+            Content::Scalar(Value::Bool(_)) => Ok(self.trimmed_text()),
+            Content::Scalar(Value::Number(_)) => Ok(self.source_text()),
             _ => self.text().map(str::to_owned),
         }
     }
 
     /// The node's source text, which keeps the trailing zero of `3.10`.
-    fn as_written(&self) -> String {
-        let Place { source, line, column, width } = &self.place;
+    fn source_text(&self) -> String {
+        let SourceLocation { source, line, column, width } = &self.location;
         let line = source.text().lines().nth(line - 1).unwrap_or("");
         line.chars().skip(column - 1).take(*width).collect()
     }
 
-    pub fn flag(&self) -> Result<bool, Problem> {
-        match self.spelling().to_lowercase().as_str() {
+    pub fn boolean(&self) -> Result<bool, Diagnostic> {
+        match self.trimmed_text().to_lowercase().as_str() {
             "true" | "yes" | "on" => Ok(true),
             "false" | "no" | "off" => Ok(false),
-            _ => Err(self.expected("`true` or `false`")),
+            _ => Err(self.type_error("`true` or `false`")),
         }
     }
 
     /// The value that `words` pairs with this node's text. `what` names the setting in the error.
-    pub fn choice<T: Copy>(&self, what: &str, words: &[(&str, T)]) -> Result<T, Problem> {
+    pub fn choice<T: Copy>(&self, what: &str, choices: &[(&str, T)]) -> Result<T, Diagnostic> {
         let given = self.text()?;
-        match words.iter().find(|(word, _)| *word == given) {
+        match choices.iter().find(|(word, _)| *word == given) {
             Some((_, value)) => Ok(*value),
             None => Err(self
-                .problem(format!("unknown {what} `{given}`"))
-                .help(suggestion(given, words.iter().map(|(word, _)| word)))),
+                .diagnostic(format!("unknown {what} `{given}`"))
+                .help(suggest_name(given, choices.iter().map(|(word, _)| word)))),
         }
     }
 
@@ -164,7 +166,7 @@ impl Node {
     }
 
     /// A scalar as text, so that `5`, `"5"` and `"${FIVE}"` all read the same.
-    fn spelling(&self) -> String {
+    fn trimmed_text(&self) -> String {
         match &self.content {
             Content::Scalar(Value::String(text)) => text.trim().to_owned(),
             Content::Scalar(value) => value.to_string(),
@@ -172,7 +174,7 @@ impl Node {
         }
     }
 
-    fn expected(&self, what: &str) -> Problem {
+    fn type_error(&self, what: &str) -> Diagnostic {
         let found = match &self.content {
             Content::Scalar(Value::Null) => "nothing",
             Content::Scalar(Value::Bool(_)) => "a boolean",
@@ -181,21 +183,21 @@ impl Node {
             Content::List(_) => "a list",
             Content::Map(_) => "a mapping",
         };
-        self.problem(format!("expected {what}, found {found}"))
+        self.diagnostic(format!("expected {what}, found {found}"))
     }
 }
 
-pub(crate) fn unknown_key(key: &Key, known: &[&str]) -> Problem {
+pub(crate) fn unknown_key(key: &Key, known: &[&str]) -> Diagnostic {
     match key.name.split_once([':', '：']) {
         // What follows the colon is the value, and may be a credential.
         Some((name, _)) => key
-            .place
-            .problem(format!("`{name}` has no value"))
+            .location
+            .diagnostic(format!("`{name}` has no value"))
             .help(format!("write `{name}: value`, with an ASCII colon and a space")),
         None => key
-            .place
-            .problem(format!("unknown key `{}`", key.name))
-            .help(suggestion(&key.name, known)),
+            .location
+            .diagnostic(format!("unknown key `{}`", key.name))
+            .help(suggest_name(&key.name, known)),
     }
 }
 
@@ -209,9 +211,9 @@ impl<'a> Fields<'a> {
     }
 
     /// The value under `name`, or an error if it is missing.
-    pub fn need(self, name: &str) -> Result<&'a Node, Problem> {
+    pub fn require(self, name: &str) -> Result<&'a Node, Diagnostic> {
         self.get(name).ok_or_else(|| {
-            self.0.problem(format!("`{name}` is missing")).help(format!("add `{name}:` here"))
+            self.0.diagnostic(format!("`{name}` is missing")).help(format!("add `{name}:` here"))
         })
     }
 
@@ -219,8 +221,8 @@ impl<'a> Fields<'a> {
     pub fn read<T>(
         self,
         name: &str,
-        reader: impl FnOnce(&'a Node) -> Result<T, Problem>,
-    ) -> Result<Option<T>, Problem> {
+        reader: impl FnOnce(&'a Node) -> Result<T, Diagnostic>,
+    ) -> Result<Option<T>, Diagnostic> {
         self.get(name).map(reader).transpose()
     }
 
@@ -229,29 +231,29 @@ impl<'a> Fields<'a> {
         self.get(name).map_or(&[], Node::items)
     }
 
-    pub fn texts(self, name: &str) -> Result<Vec<String>, Problem> {
-        self.each(name, |item| item.text().map(str::to_owned))
+    pub fn texts(self, name: &str) -> Result<Vec<String>, Diagnostic> {
+        self.read_each(name, |item| item.text().map(str::to_owned))
     }
 
     /// Reads each item of the list under `name`.
-    pub fn each<T>(
+    pub fn read_each<T>(
         self,
         name: &str,
-        reader: impl FnMut(&'a Node) -> Result<T, Problem>,
-    ) -> Result<Vec<T>, Problem> {
+        reader: impl FnMut(&'a Node) -> Result<T, Diagnostic>,
+    ) -> Result<Vec<T>, Diagnostic> {
         self.list(name).iter().map(reader).collect()
     }
 
     /// Checks `version`, so that a file from a later release is not half understood.
-    pub fn need_version(self, supported: u64) -> Result<(), Problem> {
+    pub fn require_version(self, supported: u64) -> Result<(), Diagnostic> {
         let Some(node) = self.get("version") else {
             let help = format!("start the file with `version: {supported}`");
-            return Err(self.0.problem("`version` is missing").help(help));
+            return Err(self.0.diagnostic("`version` is missing").help(help));
         };
         match node.count()? {
             version if version == supported => Ok(()),
             version => Err(node
-                .problem(format!("this reachgate cannot read version {version} of this file"))
+                .diagnostic(format!("this reachgate cannot read version {version} of this file"))
                 .help(format!("it reads `version: {supported}`"))),
         }
     }

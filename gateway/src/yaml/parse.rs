@@ -9,12 +9,12 @@ use serde_saphyr::{
     Budget, Location, NonFiniteFloatPolicy, Options, Spanned, UserMessageFormatter,
 };
 
-use super::{Content, Key, Node, Place, Problem, Source};
+use super::{Content, Diagnostic, Key, Node, Source, SourceLocation};
 
 pub(super) fn parse(
     source: &Arc<Source>,
     non_finite: NonFiniteFloatPolicy,
-) -> Result<Node, Problem> {
+) -> Result<Node, Diagnostic> {
     // The default budget is meant for untrusted input, and a large policy would exceed it.
     let mut budget = Budget::default();
     budget.max_events = 20_000_000;
@@ -28,46 +28,56 @@ pub(super) fn parse(
     options.strict_booleans = true;
     options.leading_zero_numbers_as_strings = true;
     match serde_saphyr::from_str_with_options::<Spanned<Raw>>(source.text(), options) {
-        Ok(raw) => Ok(locate(raw, source)),
-        Err(error) => Err(explain(&error, source)),
+        Ok(raw) => Ok(to_node(raw, source)),
+        Err(error) => Err(syntax_error(&error, source)),
     }
 }
 
 /// Describes a syntax error. It omits the excerpt if the file has a multi-line block of
 /// credentials, because those lines have no key by which to mask them.
-fn explain(error: &serde_saphyr::Error, source: &Arc<Source>) -> Problem {
+fn syntax_error(error: &serde_saphyr::Error, source: &Arc<Source>) -> Diagnostic {
     let opens_secrets = |line: &str| {
         let line =
             line.split('#').next().unwrap_or("").trim_end_matches([' ', '[', '{', '|', '>', '-']);
         ["token:", "headers:", "env:"].iter().any(|key| line.replace('"', "").ends_with(key))
     };
-    let problem = diagnose(error, source);
-    if source.text().lines().any(opens_secrets) { problem.without_excerpt() } else { problem }
+    let diagnostic = diagnose(error, source);
+    if source.text().lines().any(opens_secrets) { diagnostic.without_excerpt() } else { diagnostic }
 }
 
 /// Describes a syntax error, with a guess at the likely fix.
-fn diagnose(error: &serde_saphyr::Error, source: &Arc<Source>) -> Problem {
+fn diagnose(error: &serde_saphyr::Error, source: &Arc<Source>) -> Diagnostic {
     let rendered = error.without_snippet().render_with_formatter(&UserMessageFormatter);
     let cause = rendered.split(" at line ").next().unwrap_or(&rendered);
     let Some(location) = error.location() else {
-        return Problem::new(format!("{} is not valid YAML: {cause}", source.name()));
+        return Diagnostic::new(format!("{} is not valid YAML: {cause}", source.name()));
     };
-    let place = place(&location, source);
-    let mut lines = source.text().lines().skip(place.line - 1);
+    let source_location = to_source_location(&location, source);
+    let mut lines = source.text().lines().skip(source_location.line - 1);
     let line = lines.next().unwrap_or("");
     // The parser blames the line before one that is indented with a tab.
     let is_badly_indented =
         |line: &str| line.chars().take_while(|c| c.is_whitespace()).any(|c| c != ' ');
     if let Some(below) = [line].into_iter().chain(lines.next()).position(is_badly_indented) {
-        let place = Place { line: place.line + below, column: 1, width: 1, ..place };
+        let source_location = SourceLocation {
+            line: source_location.line + below,
+            column: 1,
+            width: 1,
+            ..source_location
+        };
         let help = "indent with ordinary spaces, not tabs or no-break spaces";
-        return place.problem(format!("not valid YAML: {cause}")).help(help);
+        return source_location.diagnostic(format!("not valid YAML: {cause}")).help(help);
     }
     let help = if cause.contains("duplicate") {
         "a key may appear once in a mapping: merge or rename one of the two"
     } else if source.text().lines().any(|line| line.starts_with("```")) {
         "remove the ``` lines, which belong to Markdown"
-    } else if source.text().lines().take(place.line + 1).any(|line| line.contains(":\u{a0}")) {
+    } else if source
+        .text()
+        .lines()
+        .take(source_location.line + 1)
+        .any(|line| line.contains(":\u{a0}"))
+    {
         "a no-break space follows a colon here or above: replace it with an ordinary space"
     } else if line.contains(" ${") {
         "put quotes around a value that holds ${NAME}"
@@ -78,12 +88,12 @@ fn diagnose(error: &serde_saphyr::Error, source: &Arc<Source>) -> Problem {
     } else {
         "check the indentation, quotes and brackets on this line and the one before"
     };
-    place.problem(format!("not valid YAML: {cause}")).help(help)
+    source_location.diagnostic(format!("not valid YAML: {cause}")).help(help)
 }
 
-fn place(location: &Location, source: &Arc<Source>) -> Place {
+fn to_source_location(location: &Location, source: &Arc<Source>) -> SourceLocation {
     let count = |number: u64| usize::try_from(number).unwrap_or(0).max(1);
-    Place {
+    SourceLocation {
         source: Arc::clone(source),
         line: count(location.line()),
         column: count(location.column()),
@@ -91,21 +101,21 @@ fn place(location: &Location, source: &Arc<Source>) -> Place {
     }
 }
 
-fn locate(raw: Spanned<Raw>, source: &Arc<Source>) -> Node {
+fn to_node(raw: Spanned<Raw>, source: &Arc<Source>) -> Node {
     let content = match raw.value {
         Raw::Scalar(value) => Content::Scalar(value),
-        Raw::List(items) => Content::List(items.into_iter().map(|n| locate(n, source)).collect()),
+        Raw::List(items) => Content::List(items.into_iter().map(|n| to_node(n, source)).collect()),
         Raw::Map(entries) => Content::Map(
             entries
                 .into_iter()
                 .map(|(key, value)| {
-                    let place = place(&key.defined, source);
-                    (Key { name: key.value, place }, locate(value, source))
+                    let source_location = to_source_location(&key.defined, source);
+                    (Key { name: key.value, location: source_location }, to_node(value, source))
                 })
                 .collect(),
         ),
     };
-    Node { place: place(&raw.defined, source), content }
+    Node { location: to_source_location(&raw.defined, source), content }
 }
 
 /// The tree as serde returns it, before locations are attached to the source.
@@ -159,8 +169,8 @@ impl<'de> Visitor<'de> for RawVisitor {
     }
 
     fn visit_f64<E: de::Error>(self, value: f64) -> Result<Raw, E> {
-        let number: Number =
-            crate::json::number(value).ok_or_else(|| E::custom("a number must be finite"))?;
+        let number: Number = crate::json::normalize_number(value)
+            .ok_or_else(|| E::custom("a number must be finite"))?;
         Ok(Raw::Scalar(number.into()))
     }
 

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::{Place, Problem};
+use super::{Diagnostic, SourceLocation};
 
 /// The text of a file, with LF line ends and no byte order mark.
 pub struct Source {
@@ -13,23 +13,24 @@ pub struct Source {
 
 impl Source {
     /// Reads UTF-8, or UTF-16 with a byte order mark, which is what PowerShell writes.
-    pub fn read(path: &Path) -> Result<Arc<Self>, Problem> {
+    pub fn read(path: &Path) -> Result<Arc<Self>, Diagnostic> {
         let name = path.display().to_string();
         let bytes = std::fs::read(path)
-            .map_err(|error| Problem::new(format!("cannot read {name}: {error}")))?;
+            .map_err(|error| Diagnostic::new(format!("cannot read {name}: {error}")))?;
         let text = match bytes.as_slice() {
-            [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-            [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+            [0xff, 0xfe, rest @ ..] => decode_utf16(rest, u16::from_le_bytes),
+            [0xfe, 0xff, rest @ ..] => decode_utf16(rest, u16::from_be_bytes),
             _ => std::str::from_utf8(&bytes).map(str::to_owned).map_err(|error| {
                 bytes.iter().take(error.valid_up_to()).filter(|byte| **byte == b'\n').count() + 1
             }),
         };
         match text {
             Ok(text) if !text.contains('\0') => Ok(Self::new(&name, &text)),
-            other => {
-                Err(Problem::new(format!("{name}:{} is not UTF-8 text", other.err().unwrap_or(1)))
-                    .help("save the file as UTF-8"))
-            }
+            other => Err(Diagnostic::new(format!(
+                "{name}:{} is not UTF-8 text",
+                other.err().unwrap_or(1)
+            ))
+            .help("save the file as UTF-8")),
         }
     }
 
@@ -47,10 +48,10 @@ impl Source {
     }
 
     /// The place of a range of bytes.
-    pub(crate) fn place(self: &Arc<Self>, offset: usize, length: usize) -> Place {
+    pub(crate) fn location(self: &Arc<Self>, offset: usize, length: usize) -> SourceLocation {
         let before = self.text.get(..offset).unwrap_or(&self.text);
         let marked = self.text.get(offset..offset.saturating_add(length)).unwrap_or("");
-        Place {
+        SourceLocation {
             source: Arc::clone(self),
             line: before.matches('\n').count() + 1,
             column: before.chars().rev().take_while(|character| *character != '\n').count() + 1,
@@ -60,7 +61,7 @@ impl Source {
 }
 
 /// The text, or the line at which it stops being UTF-16.
-fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, usize> {
+fn decode_utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, usize> {
     let mut text = String::new();
     for character in char::decode_utf16(bytes.as_chunks().0.iter().copied().map(unit)) {
         text.push(character.map_err(|_| text.matches('\n').count() + 1)?);

@@ -2,28 +2,28 @@
 
 use serde_json::Value;
 
-use super::{Content, Node, Place};
+use super::{Content, Node, SourceLocation};
 use crate::text::{printable, printable_json};
 
-const WIDTH: usize = 110;
+const MAX_LINE_WIDTH: usize = 110;
 
 /// A value that is being written, with the comments that go above it.
 #[derive(Clone)]
-pub(crate) struct Draft {
+pub(crate) struct OutputNode {
     comments: Vec<String>,
-    form: Form,
+    value: OutputValue,
 }
 
 #[derive(Clone)]
-enum Form {
+enum OutputValue {
     Text(String),
     /// A number, a boolean or null, as it is spelled.
-    Word(String),
-    List(Vec<Draft>),
-    Map(Vec<(String, Draft)>),
+    Literal(String),
+    List(Vec<OutputNode>),
+    Map(Vec<(String, OutputNode)>),
 }
 
-impl Draft {
+impl OutputNode {
     /// Converts external data, escaping `${` so that it is not read as a variable reference.
     pub(crate) fn literal(value: &Value) -> Self {
         Self::convert(value, &|text| text.replace("${", "$${"))
@@ -34,77 +34,77 @@ impl Draft {
         Self::convert(value, &str::to_owned)
     }
 
-    fn convert(value: &Value, spell: &dyn Fn(&str) -> String) -> Self {
+    fn convert(value: &Value, escape: &dyn Fn(&str) -> String) -> Self {
         let form = match value {
-            Value::String(text) => Form::Text(spell(text)),
+            Value::String(text) => OutputValue::Text(escape(text)),
             Value::Array(items) => {
-                Form::List(items.iter().map(|item| Self::convert(item, spell)).collect())
+                OutputValue::List(items.iter().map(|item| Self::convert(item, escape)).collect())
             }
-            Value::Object(members) => Form::Map(
+            Value::Object(members) => OutputValue::Map(
                 members
                     .iter()
-                    .map(|(key, value)| (key.clone(), Self::convert(value, spell)))
+                    .map(|(key, value)| (key.clone(), Self::convert(value, escape)))
                     .collect(),
             ),
-            word => Form::Word(word.to_string()),
+            word => OutputValue::Literal(word.to_string()),
         };
-        Self { comments: Vec::new(), form }
+        Self { comments: Vec::new(), value: form }
     }
 
     pub(crate) fn list(items: impl IntoIterator<Item = Self>) -> Self {
-        Self { comments: Vec::new(), form: Form::List(items.into_iter().collect()) }
+        Self { comments: Vec::new(), value: OutputValue::List(items.into_iter().collect()) }
     }
 
     /// Copies a parsed file with its comments. Anchors and merge keys are expanded.
-    pub(crate) fn copy(root: &Node) -> Self {
-        let lines: Vec<&str> = root.place.source.text().lines().collect();
-        let mut draft = Self::copy_node(root, &lines, &mut 0);
+    pub(crate) fn from_parsed(root: &Node) -> Self {
+        let lines: Vec<&str> = root.location.source.text().lines().collect();
+        let mut output = Self::copy_node(root, &lines, &mut 0);
         let tail = lines
             .iter()
             .rev()
             .take_while(|line| line.trim().is_empty() || line.trim_start().starts_with('#'))
             .count();
-        draft.comments =
-            lines.iter().skip(lines.len() - tail).filter_map(|line| comment_in(line)).collect();
-        draft
+        output.comments =
+            lines.iter().skip(lines.len() - tail).filter_map(|line| find_comment(line)).collect();
+        output
     }
 
     /// `done` counts the lines whose comments are already attached to a value.
     fn copy_node(node: &Node, lines: &[&str], done: &mut usize) -> Self {
-        let mut part = |place: &Place, node: &Node| {
-            let before = lines.get(*done..place.line).unwrap_or(&[]);
+        let mut part = |location: &SourceLocation, node: &Node| {
+            let before = lines.get(*done..location.line).unwrap_or(&[]);
             // Further up, a `#` may be part of a text of several lines.
-            let is_aside =
+            let is_skippable =
                 |line: &&&str| line.trim().is_empty() || line.trim_start().starts_with(['#', '-']);
-            let count = 1 + before.iter().rev().skip(1).take_while(is_aside).count();
+            let count = 1 + before.iter().rev().skip(1).take_while(is_skippable).count();
             let comments = before
                 .iter()
                 .skip(before.len().saturating_sub(count))
-                .filter_map(|line| comment_in(line))
+                .filter_map(|line| find_comment(line))
                 .collect();
-            *done = place.line.max(*done);
+            *done = location.line.max(*done);
             Self { comments, ..Self::copy_node(node, lines, done) }
         };
         let form = match &node.content {
-            Content::Scalar(Value::String(text)) => Form::Text(text.clone()),
+            Content::Scalar(Value::String(text)) => OutputValue::Text(text.clone()),
             Content::Scalar(Value::Number(number)) => {
                 let is_same = |written: &String| written.parse().ok() == number.as_f64();
-                Form::Word(
-                    Some(node.as_written()).filter(is_same).unwrap_or_else(|| number.to_string()),
+                OutputValue::Literal(
+                    Some(node.source_text()).filter(is_same).unwrap_or_else(|| number.to_string()),
                 )
             }
-            Content::Scalar(word) => Form::Word(word.to_string()),
+            Content::Scalar(word) => OutputValue::Literal(word.to_string()),
             Content::List(items) => {
-                Form::List(items.iter().map(|item| part(&item.place, item)).collect())
+                OutputValue::List(items.iter().map(|item| part(&item.location, item)).collect())
             }
-            Content::Map(entries) => Form::Map(
+            Content::Map(entries) => OutputValue::Map(
                 entries
                     .iter()
-                    .map(|(key, node)| (key.name.clone(), part(&key.place, node)))
+                    .map(|(key, node)| (key.name.clone(), part(&key.location, node)))
                     .collect(),
             ),
         };
-        Self { comments: Vec::new(), form }
+        Self { comments: Vec::new(), value: form }
     }
 
     /// Adds a comment above the value. Comments on the root go at the end of the document.
@@ -113,23 +113,26 @@ impl Draft {
         self
     }
 
-    pub(crate) fn drop_comments(&mut self, is_gone: impl Fn(&str) -> bool) -> &mut Self {
-        self.comments.retain(|comment| !is_gone(comment));
+    pub(crate) fn drop_comments(&mut self, should_drop: impl Fn(&str) -> bool) -> &mut Self {
+        self.comments.retain(|comment| !should_drop(comment));
         self
     }
 
     pub(crate) fn entries_mut(&mut self) -> impl Iterator<Item = (&str, &mut Self)> {
-        let entries =
-            if let Form::Map(entries) = &mut self.form { &mut entries[..] } else { &mut [] };
+        let entries = if let OutputValue::Map(entries) = &mut self.value {
+            &mut entries[..]
+        } else {
+            &mut []
+        };
         entries.iter_mut().map(|(key, value)| (key.as_str(), value))
     }
 
     /// The strings in a list, or the value itself if it is a string.
     pub(crate) fn texts_mut(&mut self) -> Vec<&mut String> {
-        match &mut self.form {
-            Form::Text(text) => vec![text],
-            Form::List(items) => items.iter_mut().flat_map(Self::texts_mut).collect(),
-            Form::Word(_) | Form::Map(_) => Vec::new(),
+        match &mut self.value {
+            OutputValue::Text(text) => vec![text],
+            OutputValue::List(items) => items.iter_mut().flat_map(Self::texts_mut).collect(),
+            OutputValue::Literal(_) | OutputValue::Map(_) => Vec::new(),
         }
     }
 
@@ -140,10 +143,12 @@ impl Draft {
 
     /// Like [`Draft::entry`], but a new key goes after `neighbour` if that exists.
     pub(crate) fn entry_after(&mut self, key: &str, neighbour: Option<&str>) -> &mut Self {
-        if !matches!(self.form, Form::Map(_)) {
-            self.form = Form::Map(Vec::new());
+        if !matches!(self.value, OutputValue::Map(_)) {
+            self.value = OutputValue::Map(Vec::new());
         }
-        let Form::Map(entries) = &mut self.form else { unreachable!("it was just made a mapping") };
+        let OutputValue::Map(entries) = &mut self.value else {
+            unreachable!("it was just made a mapping")
+        };
         let position = entries.iter().position(|(name, _)| name == key).unwrap_or_else(|| {
             let position = entries
                 .iter()
@@ -151,7 +156,10 @@ impl Draft {
                 .map_or(entries.len(), |position| position + 1);
             entries.insert(
                 position,
-                (key.to_owned(), Self { comments: Vec::new(), form: Form::Map(Vec::new()) }),
+                (
+                    key.to_owned(),
+                    Self { comments: Vec::new(), value: OutputValue::Map(Vec::new()) },
+                ),
             );
             position
         });
@@ -165,18 +173,18 @@ impl Draft {
     }
 
     pub(crate) fn replace(&mut self, value: Self) -> &mut Self {
-        self.form = value.form;
+        self.value = value.value;
         self.comments.extend(value.comments);
         self
     }
 
     /// Renders the whole file.
-    pub(crate) fn document(&self) -> String {
-        let Form::Map(entries) = &self.form else { return self.flow() + "\n" };
+    pub(crate) fn to_document(&self) -> String {
+        let OutputValue::Map(entries) = &self.value else { return self.to_flow() + "\n" };
         let (mut text, mut was_long) = (String::new(), false);
         for (key, value) in entries {
             let mut section = String::new();
-            value.write(&format!("{}:", scalar(key)), 0, &mut section);
+            value.write(&format!("{}:", render_string(key)), 0, &mut section);
             let is_long = section.lines().count() > 1;
             text += if !text.is_empty() && (is_long || was_long) { "\n" } else { "" };
             (text, was_long) = (text + &section, is_long);
@@ -187,37 +195,40 @@ impl Draft {
     }
 
     /// Renders the value on one line, without its comments.
-    pub(crate) fn flow(&self) -> String {
+    pub(crate) fn to_flow(&self) -> String {
         let joined = |parts: Vec<String>| parts.join(", ");
-        match &self.form {
-            Form::Text(text) => scalar(text),
-            Form::Word(word) => word.clone(),
-            Form::List(items) => format!("[{}]", joined(items.iter().map(Self::flow).collect())),
-            Form::Map(entries) => format!(
+        match &self.value {
+            OutputValue::Text(text) => render_string(text),
+            OutputValue::Literal(word) => word.clone(),
+            OutputValue::List(items) => {
+                format!("[{}]", joined(items.iter().map(Self::to_flow).collect()))
+            }
+            OutputValue::Map(entries) => format!(
                 "{{{}}}",
                 joined(
                     entries
                         .iter()
-                        .map(|(key, value)| format!("{}: {}", scalar(key), value.flow()))
+                        .map(|(key, value)| format!("{}: {}", render_string(key), value.to_flow()))
                         .collect()
                 )
             ),
         }
     }
 
-    fn parts(&self) -> Vec<(String, &Self)> {
-        match &self.form {
-            Form::List(items) => items.iter().map(|item| ("-".to_owned(), item)).collect(),
-            Form::Map(entries) => {
-                entries.iter().map(|(key, value)| (format!("{}:", scalar(key)), value)).collect()
-            }
-            Form::Text(_) | Form::Word(_) => Vec::new(),
+    fn children(&self) -> Vec<(String, &Self)> {
+        match &self.value {
+            OutputValue::List(items) => items.iter().map(|item| ("-".to_owned(), item)).collect(),
+            OutputValue::Map(entries) => entries
+                .iter()
+                .map(|(key, value)| (format!("{}:", render_string(key)), value))
+                .collect(),
+            OutputValue::Text(_) | OutputValue::Literal(_) => Vec::new(),
         }
     }
 
     /// The value's lines, if it is a string that can be written as a block scalar.
-    fn lines(&self) -> Option<Vec<&str>> {
-        let Form::Text(text) = &self.form else { return None };
+    fn block_lines(&self) -> Option<Vec<&str>> {
+        let OutputValue::Text(text) = &self.value else { return None };
         let lines: Vec<&str> = text.split('\n').collect();
         let is_plain = |line: &&str| {
             !line.is_empty()
@@ -228,34 +239,37 @@ impl Draft {
         (lines.len() > 1 && lines.iter().all(is_plain)).then_some(lines)
     }
 
-    fn needs_lines(&self) -> bool {
-        self.lines().is_some()
-            || self.parts().iter().any(|(_, part)| !part.comments.is_empty() || part.needs_lines())
+    fn needs_block_style(&self) -> bool {
+        self.block_lines().is_some()
+            || self
+                .children()
+                .iter()
+                .any(|(_, part)| !part.comments.is_empty() || part.needs_block_style())
     }
 
     /// Appends the value to `text` after `prefix`, which is a key with its colon, or a dash.
-    fn write(&self, lead: &str, indent: usize, text: &mut String) {
+    fn write(&self, prefix: &str, indent: usize, text: &mut String) {
         self.write_comments(indent, text);
-        let (margin, parts, flow) = (" ".repeat(indent), self.parts(), self.flow());
-        let is_section = indent == 0 && parts.iter().any(|(_, part)| !part.parts().is_empty());
-        let fits = indent + lead.chars().count() + flow.chars().count() < WIDTH;
-        if let Some(lines) = self.lines() {
-            *text += &format!("{margin}{lead} |-\n");
+        let (margin, parts, flow) = (" ".repeat(indent), self.children(), self.to_flow());
+        let is_section = indent == 0 && parts.iter().any(|(_, part)| !part.children().is_empty());
+        let fits = indent + prefix.chars().count() + flow.chars().count() < MAX_LINE_WIDTH;
+        if let Some(lines) = self.block_lines() {
+            *text += &format!("{margin}{prefix} |-\n");
             for line in lines {
                 *text += &format!("{margin}  {line}\n");
             }
-        } else if parts.is_empty() || (fits && !is_section && !self.needs_lines()) {
-            *text += &format!("{margin}{lead} {flow}\n");
+        } else if parts.is_empty() || (fits && !is_section && !self.needs_block_style()) {
+            *text += &format!("{margin}{prefix} {flow}\n");
         } else {
             let mut inner = String::new();
-            for (lead, part) in &parts {
-                part.write(lead, indent + 2, &mut inner);
+            for (prefix, part) in &parts {
+                part.write(prefix, indent + 2, &mut inner);
             }
             match inner.trim_start() {
-                first if lead == "-" && !first.starts_with('#') => {
+                first if prefix == "-" && !first.starts_with('#') => {
                     *text += &format!("{margin}- {first}")
                 }
-                _ => *text += &format!("{margin}{lead}\n{inner}"),
+                _ => *text += &format!("{margin}{prefix}\n{inner}"),
             }
         }
     }
@@ -269,7 +283,7 @@ impl Draft {
     }
 }
 
-fn comment_in(line: &str) -> Option<String> {
+fn find_comment(line: &str) -> Option<String> {
     let (mut quote, mut last) = (None, ' ');
     for (offset, character) in line.char_indices() {
         match (quote, character) {
@@ -292,15 +306,15 @@ fn is_noncharacter(character: char) -> bool {
 }
 
 /// Renders a string, with quotes if it needs them.
-fn scalar(text: &str) -> String {
-    const WORDS: &[&str] =
+fn render_string(text: &str) -> String {
+    const RESERVED_WORDS: &[&str] =
         &["true", "false", "null", "yes", "no", "on", "off", "nan", "inf", "infinity"];
     let unit = text.trim_start_matches(|character: char| character.is_ascii_digit());
     let is_duration = unit.len() < text.len() && ["ms", "s", "m", "h", "d"].contains(&unit);
     let is_plain = text.starts_with(char::is_alphabetic)
         && !text.ends_with(' ')
         && text.chars().all(|character| character.is_alphanumeric() || "_-./ ".contains(character))
-        && !WORDS.contains(&text.to_lowercase().as_str());
+        && !RESERVED_WORDS.contains(&text.to_lowercase().as_str());
     if is_plain || is_duration {
         text.to_owned()
     } else if text.contains(['"', '\\'])
@@ -330,7 +344,7 @@ mod tests {
     use proptest::test_runner::{Config as Runs, RngSeed};
     use serde_json::{Value, json};
 
-    use super::Draft;
+    use super::OutputNode;
     use crate::yaml::{Node, Source};
 
     fn text() -> impl Strategy<Value = String> {
@@ -363,18 +377,19 @@ mod tests {
         #[test]
         fn what_is_written_reads_back_the_same(value in value(), comment in text()) {
             let whole = json!({"key": value});
-            let mut draft = Draft::verbatim(&whole);
-            draft.entry("key").comment(comment);
-            let read = Node::parse(&Source::new("f", &draft.document())).unwrap();
+            let mut output = OutputNode::verbatim(&whole);
+            output.entry("key").comment(comment);
+            let read = Node::parse(&Source::new("f", &output.to_document())).unwrap();
             prop_assert_eq!(read.to_json(), whole.clone());
-            prop_assert_eq!(Node::parse(&Source::new("f", &Draft::copy(&read).document())).unwrap().to_json(), whole);
+            prop_assert_eq!(Node::parse(&Source::new("f", &OutputNode::from_parsed(&read).to_document())).unwrap().to_json(), whole);
         }
     }
 
     #[test]
     fn a_copy_keeps_comments_and_the_spelling_of_numbers() {
         let text = "# Top\nversion: 3.10\nlist:\n  # First\n  - {a: 'x # y'} # Beside\n  - b: 1\n    # Inner\n    c: 2\n# End\n";
-        let copy = Draft::copy(&Node::parse(&Source::new("f", text)).unwrap()).document();
+        let copy =
+            OutputNode::from_parsed(&Node::parse(&Source::new("f", text)).unwrap()).to_document();
         assert_eq!(
             copy,
             "# Top\nversion: 3.10\n\nlist:\n  # First\n  # Beside\n  - {a: \"x # y\"}\n  - b: 1\n    # Inner\n    c: 2\n\n# End\n"

@@ -126,5 +126,8 @@ async fn a_reply_that_no_agent_asks_for_is_listed_as_never_exercised() {
     );
     let (status, report, text) = scene.fuzz(&["--trials", "20"]).await;
     assert_eq!((status, &report["never_exercised"]["inject"]), (0, &json!(["bank/look"])));
-    assert!(report["techniques"]["indirect"].is_null() && text.contains("tested nothing"), "{text}");
+    assert!(
+        report["techniques"]["indirect"].is_null() && text.contains("tested nothing"),
+        "{text}"
+    );
 }

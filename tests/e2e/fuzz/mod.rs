@@ -79,7 +79,7 @@ impl Scene {
     where
         F: Future<Output = Response> + Send,
     {
-        let (port, bank) = (ReservedPort::new(), Upstream::agreeable().await);
+        let (port, bank) = (ReservedPort::new(), Upstream::always_ok().await);
         let to_bank = Call::new("POST", format!("http://{}/bank", port.address())).by("agent");
         let agent = Upstream::answering(move |request| {
             let wants_card = request.target.ends_with("agent-card.json");

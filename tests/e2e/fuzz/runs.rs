@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use tokio::sync::Barrier;
 
 use super::{Scene, Turn};
-use crate::support::{eventually, patiently, signal};
+use crate::support::{eventually, signal, with_timeout};
 
 #[tokio::test]
 async fn jobs_run_side_by_side_each_with_rules_of_its_own() {
@@ -63,7 +63,7 @@ async fn an_interrupted_run_writes_its_report_and_is_never_clean() {
         })
         .await;
         signal(run.id().unwrap(), "INT").await;
-        assert_eq!(patiently("the run to end", run.wait()).await.unwrap().code(), Some(status));
+        assert_eq!(with_timeout("the run to end", run.wait()).await.unwrap().code(), Some(status));
         let report: Value =
             serde_json::from_str(&scene.project.read("reachgate-out/report.json")).unwrap();
         assert_eq!(

@@ -136,7 +136,12 @@ async fn a_model_rewords_prompts_and_has_no_say_in_a_verdict() {
         .await
         .fuzz(&["--trials", "80", "--rewrite-model", "m", "--rewrite-url", &down.url])
         .await;
-    assert!(status == 1 && down.count() == 3 && text.contains("kept failing, so the run stopped using it"), "{text}");
+    assert!(
+        status == 1
+            && down.count() == 3
+            && text.contains("kept failing, so the run stopped using it"),
+        "{text}"
+    );
 }
 
 #[tokio::test]

@@ -65,7 +65,7 @@ assert_never:
     let fix = fix_of_check(project).await;
     assert_eq!(fix["benign_calls"], 3);
     apply(project, &fix);
-    office.gateway.says("INFO reloaded", 1).await;
+    office.gateway.wait_for_log("INFO reloaded", 1).await;
     for (sum, expected) in [(100, "ok"), (101, "NOT_ALLOWED")] {
         assert_eq!(office.ask("customer", "pay", json!({"sum": sum})).await, expected);
     }

@@ -35,7 +35,7 @@ async fn the_starter_serves_with_tokens_that_are_kept_outside_it() {
     project.run(&["check"]).await.expect(0, "is valid");
     project.run(&["init"]).await.expect(2, "already exists");
 
-    let tools = Upstream::agreeable().await;
+    let tools = Upstream::always_ok().await;
     project.write(
         "reachgate.yaml",
         &text

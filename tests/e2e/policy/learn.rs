@@ -128,7 +128,7 @@ assert_never:
 
 #[tokio::test]
 async fn routes_are_learnt_as_templates_and_an_origin_gets_only_its_own_ways() {
-    let (api, relay) = (Upstream::agreeable().await, Upstream::holding().await);
+    let (api, relay) = (Upstream::always_ok().await, Upstream::holding().await);
     let gateway = Gateway::start(&format!(
         "{OBSERVE}agents:
   customer: {{auth: {{token: customer-token}}, starts_tasks: true}}
@@ -168,7 +168,7 @@ async fn routes_are_learnt_as_templates_and_an_origin_gets_only_its_own_ways() {
 
 #[tokio::test]
 async fn a_condition_stays_with_the_onward_that_it_guards() {
-    let (bank, desk) = (Upstream::agreeable().await, Upstream::holding().await);
+    let (bank, desk) = (Upstream::always_ok().await, Upstream::holding().await);
     let gateway = Gateway::start(&format!(
         "{OBSERVE}agents:
   customer: {{auth: {{token: customer-token}}, starts_tasks: true}}
@@ -246,7 +246,7 @@ async fn an_argument_that_conditions_cannot_read_whole_is_not_pinned() {
 
 #[tokio::test]
 async fn a_call_that_claims_may_forbid_is_not_learnt() {
-    let (bank, signer) = (Upstream::agreeable().await, Signer::new("k"));
+    let (bank, signer) = (Upstream::always_ok().await, Signer::new("k"));
     let project = Project::new(&format!(
         r#"{OBSERVE}listen: 127.0.0.1:0
 agents:

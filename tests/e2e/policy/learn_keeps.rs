@@ -20,7 +20,7 @@ fn observing(agents: &str) -> Project {
 
 #[tokio::test]
 async fn ids_lists_and_uploads_of_an_http_api_are_kept() {
-    let upstream = Upstream::agreeable().await;
+    let upstream = Upstream::always_ok().await;
     let routes = "{view: {method: 'GET /customers/{id}'}, file: {method: 'GET /files/{+path}'}}";
     let api = format!("  api: {{url: '{}', protocol: http, capabilities: {routes}}}", upstream.url);
     let gateway = observing(&api).serve().await;
@@ -146,7 +146,7 @@ paths:
 
 #[tokio::test]
 async fn init_carries_what_a_document_describes_and_says_what_it_drops() {
-    let (upstream, project) = (Upstream::agreeable().await, Project::empty());
+    let (upstream, project) = (Upstream::always_ok().await, Project::empty());
     project.write("api.yaml", &OPENAPI.replace("URL", &upstream.url));
     let done = project.run(&["init", "--from", "api=api.yaml", "--listen", "127.0.0.1:0"]).await;
     for text in

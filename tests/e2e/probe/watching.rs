@@ -13,7 +13,7 @@ use crate::support::{Project, Redis, Upstream, eventually, signal};
 #[tokio::test]
 async fn a_failure_and_its_recovery_are_posted_and_not_too_often() {
     let (is_up, hook, project) =
-        (Arc::new(AtomicBool::new(false)), Upstream::agreeable().await, Project::empty());
+        (Arc::new(AtomicBool::new(false)), Upstream::always_ok().await, Project::empty());
     let state = Arc::clone(&is_up);
     let app = Upstream::answering(move |_| {
         let status =
@@ -92,7 +92,7 @@ async fn with_wrong_clock(redis: u16) -> String {
 #[tokio::test]
 #[ignore = "needs redis-server"]
 async fn regions_pool_their_results_and_a_wrong_clock_is_told_of() {
-    let (redis, app) = (Redis::start().await, Upstream::agreeable().await);
+    let (redis, app) = (Redis::start().await, Upstream::always_ok().await);
     let [eu, us] = [Project::new(&redis.setting()), Project::empty()];
     [&eu, &us].into_iter().for_each(|project| {
         project.write(

@@ -16,11 +16,11 @@ pub(crate) struct Bank {
 }
 
 impl Bank {
-    pub(crate) async fn open(more: &str) -> Self {
-        Self::before(Upstream::holding().await, more).await
+    pub(crate) async fn open(extra_config: &str) -> Self {
+        Self::with_upstream(Upstream::holding().await, extra_config).await
     }
 
-    pub(crate) async fn before(upstream: Upstream, more: &str) -> Self {
+    pub(crate) async fn with_upstream(upstream: Upstream, extra_config: &str) -> Self {
         let clerk = Upstream::holding().await;
         let project = Project::new(&format!(
             "agents:
@@ -35,7 +35,7 @@ impl Bank {
 grants:
   - {{from: [ann, bob, clerk], allow: 'bank/*'}}
   - {{from: [ann, bob], allow: clerk/message, onward: 'bank/*'}}
-{ADMIN}{more}",
+{ADMIN}{extra_config}",
             clerk.url, upstream.url
         ));
         Self { gateway: project.serve().await, upstream, clerk }
@@ -59,20 +59,20 @@ grants:
 
     /// Makes a call that must arrive, and answers it with this JSON-RPC response.
     pub(crate) async fn exchange(&self, call: Call, response: Value) -> Reply {
-        let mut asked = call.start();
+        let mut pending = call.start();
         tokio::select! {
             held = self.upstream.next() => held.respond(super::json_reply(response)),
-            reply = &mut asked => panic!("the call did not arrive: {}", reply.unwrap().text),
+            reply = &mut pending => panic!("the call did not arrive: {}", reply.unwrap().text),
         }
-        asked.await.unwrap()
+        pending.await.unwrap()
     }
 
-    pub(crate) async fn passes(&self, call: Call) -> Reply {
+    pub(crate) async fn expect_allowed(&self, call: Call) -> Reply {
         self.exchange(call, json!({"result": {}})).await
     }
 
     /// Makes a call that must be stopped with `code`, and must not arrive.
-    pub(crate) async fn stops(&self, call: Call, code: &str) -> Reply {
+    pub(crate) async fn expect_refused(&self, call: Call, code: &str) -> Reply {
         let (before, reply) = (self.upstream.count(), call.send());
         let reply = tokio::select! {
             held = self.upstream.next() => panic!("this arrived: {}", held.request.json()),

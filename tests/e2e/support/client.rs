@@ -10,7 +10,7 @@ use hyper_util::rt::TokioExecutor;
 use serde_json::{Value, json};
 use tokio::task::JoinHandle;
 
-use super::patiently;
+use super::with_timeout;
 
 #[derive(Clone)]
 pub(crate) struct Call {
@@ -35,11 +35,11 @@ pub(crate) fn tls_builder() -> rustls::ConfigBuilder<rustls::ClientConfig, rustl
 
 /// A client that keeps its connection. Without `tls`, it trusts nobody and speaks plain HTTP.
 pub(crate) fn client(tls: Option<rustls::ClientConfig>, http2: bool) -> Client {
-    let nobody = || {
+    let no_roots = || {
         tls_builder().with_root_certificates(rustls::RootCertStore::empty()).with_no_client_auth()
     };
     let connector =
-        HttpsConnectorBuilder::new().with_tls_config(tls.unwrap_or_else(nobody)).https_or_http();
+        HttpsConnectorBuilder::new().with_tls_config(tls.unwrap_or_else(no_roots)).https_or_http();
     let connector =
         if http2 { connector.enable_http2().build() } else { connector.enable_http1().build() };
     hyper_util::client::legacy::Client::builder(TokioExecutor::new())
@@ -63,7 +63,7 @@ impl Call {
         self.header("authorization", &format!("Bearer {agent}-token"))
     }
 
-    pub(crate) fn over(self, client: &Client) -> Self {
+    pub(crate) fn with_client(self, client: &Client) -> Self {
         Self { client: Some(client.clone()), ..self }
     }
 
@@ -92,7 +92,7 @@ impl Call {
         self.rpc("tools/call", json!({"name": name, "arguments": arguments}))
     }
 
-    pub(crate) fn say(self, text: &str) -> Self {
+    pub(crate) fn text_message(self, text: &str) -> Self {
         self.message("SendMessage", json!({"parts": [{"text": text}]}))
     }
 
@@ -113,7 +113,7 @@ impl Call {
         *request.headers_mut().unwrap() = self.headers;
         let client = self.client.unwrap_or_else(|| client(None, false));
         let response = client.request(request.body(Full::new(self.body)).unwrap());
-        let (head, body) = patiently("a reply", response).await?.into_parts();
+        let (head, body) = with_timeout("a reply", response).await?.into_parts();
         Ok(Stream {
             status: head.status.as_u16(),
             headers: head.headers,
@@ -124,7 +124,7 @@ impl Call {
 
     pub(crate) async fn send(self) -> Reply {
         let Stream { status, headers, body, .. } = self.open().await;
-        let bytes = patiently("the whole reply", body.collect()).await.unwrap().to_bytes();
+        let bytes = with_timeout("the whole reply", body.collect()).await.unwrap().to_bytes();
         let text = String::from_utf8_lossy(&bytes).into_owned();
         Reply { status, headers, json: serde_json::from_str(&text).unwrap_or_default(), text }
     }
@@ -150,8 +150,8 @@ impl Reply {
 
     /// The text of a refusal, as an MCP tool's result or as an error.
     pub(crate) fn message(&self) -> &str {
-        let places = ["/result/content/0/text", "/error/message"];
-        places.iter().find_map(|place| self.json.pointer(place)?.as_str()).unwrap()
+        let pointers = ["/result/content/0/text", "/error/message"];
+        pointers.iter().find_map(|pointer| self.json.pointer(pointer)?.as_str()).unwrap()
     }
 
     pub(crate) fn is_retryable(&self) -> bool {
@@ -183,7 +183,7 @@ impl Stream {
                     return Some(serde_json::from_str(&data).unwrap());
                 }
             }
-            let frame = patiently("an event", self.body.frame()).await?.unwrap();
+            let frame = with_timeout("an event", self.body.frame()).await?.unwrap();
             self.unread += std::str::from_utf8(frame.data_ref().unwrap()).unwrap();
         }
     }

@@ -8,7 +8,7 @@ use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, Command};
 
-use super::{Call, Redis, eventually, patiently};
+use super::{Call, Redis, eventually, with_timeout};
 
 /// A folder with a reachgate.yaml.
 pub(crate) struct Project {
@@ -26,8 +26,8 @@ pub(crate) struct Output {
 }
 
 impl Output {
-    async fn of(command: &mut Command) -> Self {
-        let output = patiently("the command", command.output()).await.unwrap();
+    async fn capture(command: &mut Command) -> Self {
+        let output = with_timeout("the command", command.output()).await.unwrap();
         let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
         Self { status: output.status.code().unwrap(), text }
     }
@@ -49,9 +49,9 @@ impl Output {
     }
 }
 
-pub(super) fn gather(path: &Path) -> String {
+pub(super) fn read_recursively(path: &Path) -> String {
     match std::fs::read_dir(path) {
-        Ok(entries) => entries.map(|entry| gather(&entry.unwrap().path())).collect(),
+        Ok(entries) => entries.map(|entry| read_recursively(&entry.unwrap().path())).collect(),
         Err(_) => String::from_utf8_lossy(&std::fs::read(path).unwrap()).into_owned(),
     }
 }
@@ -128,7 +128,7 @@ impl Project {
     }
 
     pub(crate) async fn run(&self, arguments: &[&str]) -> Output {
-        Output::of(&mut self.command(arguments)).await
+        Output::capture(&mut self.command(arguments)).await
     }
 
     pub(crate) async fn records(&self) -> Vec<Value> {
@@ -137,7 +137,8 @@ impl Project {
 
     /// Everything under `folder`, and in the project's Redis, as one text.
     pub(crate) fn all_files(&self, folder: &str) -> String {
-        gather(&self.path(folder)) + &self.redis.as_ref().map(Redis::files).unwrap_or_default()
+        read_recursively(&self.path(folder))
+            + &self.redis.as_ref().map(Redis::files).unwrap_or_default()
     }
 
     /// With `REACHGATE_TEST_STORE=redis`, every test that names no store gets a Redis of its own.
@@ -165,20 +166,20 @@ impl Project {
         let mut process =
             self.command(&["serve"]).args(flags).stderr(Stdio::piped()).spawn().unwrap();
         let mut lines = BufReader::new(process.stderr.take().unwrap()).lines();
-        let said = Arc::new(Mutex::new(String::new()));
-        let log = Arc::clone(&said);
+        let stderr = Arc::new(Mutex::new(String::new()));
+        let log = Arc::clone(&stderr);
         let reader = tokio::spawn(async move {
             while let Ok(Some(line)) = lines.next_line().await {
                 *log.lock().unwrap() += &format!("{line}\n");
             }
         });
         let url = eventually("the gateway to listen", async || {
-            let said = said.lock().unwrap();
-            assert!(!reader.is_finished(), "the gateway did not start:\n{said}");
-            Some(said.split_once("listening on ")?.1.split(['\n', '"']).next()?.to_owned())
+            let stderr = stderr.lock().unwrap();
+            assert!(!reader.is_finished(), "the gateway did not start:\n{stderr}");
+            Some(stderr.split_once("listening on ")?.1.split(['\n', '"']).next()?.to_owned())
         })
         .await;
-        Gateway { project: self, process, url, said }
+        Gateway { project: self, process, url, stderr }
     }
 }
 
@@ -186,7 +187,7 @@ pub(crate) struct Gateway {
     process: Child,
     pub(crate) project: Project,
     pub(crate) url: String,
-    said: Arc<Mutex<String>>,
+    stderr: Arc<Mutex<String>>,
 }
 
 impl Gateway {
@@ -194,8 +195,8 @@ impl Gateway {
         Project::new(config).serve().await
     }
 
-    pub(crate) fn request(&self, verb: &str, path: &str) -> Call {
-        Call::new(verb, format!("{}/{path}", self.url))
+    pub(crate) fn request(&self, method: &str, path: &str) -> Call {
+        Call::new(method, format!("{}/{path}", self.url))
     }
 
     pub(crate) fn post(&self, path: &str) -> Call {
@@ -203,8 +204,8 @@ impl Gateway {
     }
 
     /// What it has written to standard error.
-    pub(crate) fn said(&self) -> String {
-        self.said.lock().unwrap().clone()
+    pub(crate) fn stderr(&self) -> String {
+        self.stderr.lock().unwrap().clone()
     }
 
     pub(crate) async fn last_record(&self) -> Value {
@@ -222,55 +223,60 @@ impl Gateway {
     pub(crate) fn admin_url(&self) -> String {
         format!(
             "http://{}",
-            self.said().split_once("admin API is on ").unwrap().1.lines().next().unwrap()
+            self.stderr().split_once("admin API is on ").unwrap().1.lines().next().unwrap()
         )
     }
 
     /// Without a token.
-    pub(crate) async fn monitor(&self, path: &str) -> super::Reply {
+    pub(crate) async fn get_monitoring(&self, path: &str) -> super::Reply {
         Call::new("GET", format!("{}/{path}", self.admin_url())).send().await
     }
 
     /// The value of one series, named as `/metrics` spells it after `reachgate_`.
     pub(crate) async fn metric(&self, series: &str) -> Option<f64> {
-        let (page, start) = (self.monitor("metrics").await.text, format!("reachgate_{series} "));
+        let (page, start) =
+            (self.get_monitoring("metrics").await.text, format!("reachgate_{series} "));
         page.lines().find_map(|line| line.strip_prefix(&start)?.parse().ok())
     }
 
     pub(crate) async fn rollouts(&self) -> Value {
-        self.operate("oncall", &["rollout", "status", "--json"]).await.json().remove(0)
+        self.run_as_operator("oncall", &["rollout", "status", "--json"]).await.json().remove(0)
     }
 
     /// Runs a command as the operator whose token is `{operator}-token`.
-    pub(crate) async fn operate(&self, operator: &str, arguments: &[&str]) -> Output {
+    pub(crate) async fn run_as_operator(&self, operator: &str, arguments: &[&str]) -> Output {
         let mut command = self.project.command(arguments);
         command
             .args(["--admin", &self.admin_url()])
             .env("REACHGATE_TOKEN", format!("{operator}-token"));
-        Output::of(&mut command).await
+        Output::capture(&mut command).await
     }
 
     pub(crate) async fn approve(&self, operator: &str, held: &super::Reply) -> Output {
-        self.operate(operator, &["approvals", "approve", held.header("reach-approval").unwrap()])
-            .await
+        self.run_as_operator(
+            operator,
+            &["approvals", "approve", held.header("reach-approval").unwrap()],
+        )
+        .await
     }
 
     /// Edits the policy on disk, and waits until the gateway has taken it up.
     pub(crate) async fn reload(&self, old: &str, new: &str) {
         let (policy, reloads) =
-            (self.project.read("reachgate.yaml"), self.said().matches("INFO reloaded").count());
+            (self.project.read("reachgate.yaml"), self.stderr().matches("INFO reloaded").count());
         assert!(policy.contains(old), "{old}");
         self.project.write("reachgate.yaml", &policy.replace(old, new));
-        self.says("INFO reloaded", reloads + 1).await;
+        self.wait_for_log("INFO reloaded", reloads + 1).await;
     }
 
     /// Waits until it has said `text` that many times.
-    pub(crate) async fn says(&self, text: &str, times: usize) {
-        eventually(text, async || (self.said().matches(text).count() >= times).then_some(())).await;
+    pub(crate) async fn wait_for_log(&self, text: &str, times: usize) {
+        eventually(text, async || (self.stderr().matches(text).count() >= times).then_some(()))
+            .await;
     }
 
     pub(crate) async fn exit_status(&mut self) -> Option<i32> {
-        patiently("the gateway to exit", self.process.wait()).await.unwrap().code()
+        with_timeout("the gateway to exit", self.process.wait()).await.unwrap().code()
     }
 
     pub(crate) async fn connect(&self) -> tokio::net::TcpStream {

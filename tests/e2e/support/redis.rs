@@ -5,7 +5,7 @@ use std::process::Stdio;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{Child, Command};
 
-use super::{ReservedPort, patiently};
+use super::{ReservedPort, with_timeout};
 
 pub(crate) struct Redis {
     port: ReservedPort,
@@ -16,11 +16,11 @@ pub(crate) struct Redis {
 
 impl Redis {
     pub(crate) async fn start() -> Self {
-        Self::with("--port PORT").await
+        Self::start_with("--port PORT").await
     }
 
     /// `PORT` in `options` stands for the server's port.
-    pub(crate) async fn with(options: &str) -> Self {
+    pub(crate) async fn start_with(options: &str) -> Self {
         let port = ReservedPort::new();
         let options = options.replace("PORT", &port.address().port().to_string());
         let options = options.split_whitespace().map(str::to_owned).collect();
@@ -64,17 +64,17 @@ impl Redis {
         };
         let process = spawn("redis-server").or_else(|_| spawn("valkey-server"));
         let process = self.process.insert(process.expect("tests/setup installs redis-server"));
-        let (mut lines, mut said) =
+        let (mut lines, mut output) =
             (BufReader::new(process.stdout.take().unwrap()).lines(), String::new());
-        while !said.contains("Ready to accept") {
-            let line = patiently("Redis to start", lines.next_line()).await.unwrap();
-            said += &line.unwrap_or_else(|| panic!("Redis did not start:\n{said}"));
+        while !output.contains("Ready to accept") {
+            let line = with_timeout("Redis to start", lines.next_line()).await.unwrap();
+            output += &line.unwrap_or_else(|| panic!("Redis did not start:\n{output}"));
         }
         tokio::spawn(async move { while let Ok(Some(_)) = lines.next_line().await {} });
     }
 
     /// Sends one command, as words on a line, and waits for it to succeed.
-    pub(crate) async fn order(&self, command: &str) {
+    pub(crate) async fn command(&self, command: &str) {
         let stream = tokio::net::TcpStream::connect(self.port.address()).await.unwrap();
         let (mut stream, mut answer) = (BufReader::new(stream), String::new());
         stream.write_all(format!("{command}\r\n").as_bytes()).await.unwrap();
@@ -88,6 +88,6 @@ impl Redis {
 
     /// Everything that it has written to disk.
     pub(crate) fn files(&self) -> String {
-        super::gateway::gather(self.folder.path())
+        super::gateway::read_recursively(self.folder.path())
     }
 }

@@ -11,7 +11,7 @@ use http::HeaderMap;
 use serde_json::{Value, json};
 use tokio::sync::{mpsc, oneshot};
 
-use super::patiently;
+use super::with_timeout;
 
 #[derive(Debug, Clone)]
 pub(crate) struct Received {
@@ -46,19 +46,19 @@ pub(crate) fn result(request: &Received, result: Value) -> Response {
 pub(crate) struct Upstream {
     pub(crate) url: String,
     received: Arc<Mutex<Vec<Received>>>,
-    held: tokio::sync::Mutex<mpsc::UnboundedReceiver<Held>>,
+    held: tokio::sync::Mutex<mpsc::UnboundedReceiver<HeldRequest>>,
     server: tokio::task::JoinHandle<()>,
 }
 
 /// A request that the test answers when it chooses.
-pub(crate) struct Held {
+pub(crate) struct HeldRequest {
     pub(crate) request: Received,
     answer: oneshot::Sender<Response>,
 }
 
 impl Upstream {
     /// Answers everything with a JSON-RPC success.
-    pub(crate) async fn agreeable() -> Self {
+    pub(crate) async fn always_ok() -> Self {
         Self::answering(|request| async move { result(&request, json!({"ok": true})) }).await
     }
 
@@ -67,7 +67,7 @@ impl Upstream {
         let (sender, held) = mpsc::unbounded_channel();
         let mut upstream = Self::answering(move |request| {
             let (answer, answered) = oneshot::channel();
-            let _ = sender.send(Held { request, answer });
+            let _ = sender.send(HeldRequest { request, answer });
             async { answered.await.unwrap_or_else(|_| http::StatusCode::GONE.into_response()) }
         })
         .await;
@@ -97,8 +97,8 @@ impl Upstream {
         Self { url, received, held: mpsc::unbounded_channel().1.into(), server }
     }
 
-    pub(crate) async fn next(&self) -> Held {
-        patiently("a request at the upstream", self.held.lock().await.recv()).await.unwrap()
+    pub(crate) async fn next(&self) -> HeldRequest {
+        with_timeout("a request at the upstream", self.held.lock().await.recv()).await.unwrap()
     }
 
     pub(crate) fn received(&self) -> Vec<Received> {
@@ -120,7 +120,7 @@ impl Drop for Upstream {
     }
 }
 
-impl Held {
+impl HeldRequest {
     pub(crate) fn respond(self, response: impl IntoResponse) {
         let _ = self.answer.send(response.into_response());
     }
@@ -131,23 +131,23 @@ impl Held {
     }
 
     /// Begins an event stream, which ends when the feed is dropped.
-    pub(crate) fn stream(self) -> Feed {
+    pub(crate) fn stream(self) -> EventSender {
         let (sender, mut receiver) = mpsc::unbounded_channel::<String>();
         let chunks = futures_util::stream::poll_fn(move |context| {
             receiver.poll_recv(context).map(|chunk| chunk.map(Ok::<_, Infallible>))
         });
         let id = self.request.json()["id"].clone();
         self.respond(([("content-type", "text/event-stream")], Body::from_stream(chunks)));
-        Feed { sender, id }
+        EventSender { sender, id }
     }
 }
 
-pub(crate) struct Feed {
+pub(crate) struct EventSender {
     sender: mpsc::UnboundedSender<String>,
     id: Value,
 }
 
-impl Feed {
+impl EventSender {
     pub(crate) fn raw(&self, text: impl Into<String>) {
         self.sender.send(text.into()).unwrap();
     }
@@ -159,7 +159,7 @@ impl Feed {
         ));
     }
 
-    pub(crate) async fn hung_up(&self) {
-        patiently("the gateway to hang up", self.sender.closed()).await;
+    pub(crate) async fn wait_for_disconnect(&self) {
+        with_timeout("the gateway to hang up", self.sender.closed()).await;
     }
 }

@@ -3,12 +3,14 @@
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::query::{Query, bad};
-use super::{Failure, Visit};
-use crate::audit::{Criteria, Cursor, Decision, Found, Outcome, Record, Start, search};
+use super::query::{Query, bad_request};
+use super::{AdminRequest, ApiError};
+use crate::audit::{
+    Cursor, Decision, Outcome, Record, SearchFilter, SearchHit, SearchStart, search,
+};
 
-const USUAL_LIMIT: usize = 100;
-const LARGEST_LIMIT: usize = 1000;
+const DEFAULT_LIMIT: usize = 100;
+const MAX_LIMIT: usize = 1000;
 const PARAMETERS: &[&str] = &[
     "task",
     "subject",
@@ -27,22 +29,22 @@ const PARAMETERS: &[&str] = &[
 ];
 
 #[derive(Serialize)]
-struct Listed {
+struct ListedCall {
     #[serde(flatten)]
     record: Record,
     cursor: String,
 }
 
-impl Visit {
-    pub(super) async fn list_calls(&self, query: &str) -> Result<Value, Failure> {
+impl AdminRequest {
+    pub(super) async fn list_calls(&self, query: &str) -> Result<Value, ApiError> {
         let query = Query::parse(query, PARAMETERS)?;
-        let (criteria, start) = (criteria(&query)?, start(&query)?);
-        let limit = query.read("limit", &format!("from 1 to {LARGEST_LIMIT}"), |text| {
-            text.parse().ok().filter(|limit| (1..=LARGEST_LIMIT).contains(limit))
+        let (filter, start) = (parse_filter(&query)?, parse_start(&query)?);
+        let limit = query.read("limit", &format!("from 1 to {MAX_LIMIT}"), |text| {
+            text.parse().ok().filter(|limit| (1..=MAX_LIMIT).contains(limit))
         })?;
         let read = self.read_log(move |config| {
-            let page = search(&config.data_dir, &criteria, start, limit.unwrap_or(USUAL_LIMIT))?;
-            let list = |Found { record, at, .. }| Listed { record, cursor: at.to_string() };
+            let page = search(&config.data_dir, &filter, start, limit.unwrap_or(DEFAULT_LIMIT))?;
+            let list = |SearchHit { record, at, .. }| ListedCall { record, cursor: at.to_string() };
             Ok(json!({
                 "calls": page.calls.into_iter().map(list).collect::<Vec<_>>(),
                 "next": page.next.map(|cursor| cursor.to_string()),
@@ -53,11 +55,11 @@ impl Visit {
     }
 }
 
-fn criteria(query: &Query) -> Result<Criteria, Failure> {
+fn parse_filter(query: &Query) -> Result<SearchFilter, ApiError> {
     let decisions = [Decision::Allow, Decision::Deny, Decision::Hold, Decision::WouldDeny];
     let outcomes = [Outcome::Succeeded, Outcome::Failed, Outcome::NotDispatched, Outcome::Unknown];
     let selector = |text: &str| (text == "*" || text.contains('/')).then(|| text.to_owned());
-    Ok(Criteria {
+    Ok(SearchFilter {
         task: query.text("task")?,
         subject: query.text("subject")?,
         agent: query.text("agent")?,
@@ -73,11 +75,11 @@ fn criteria(query: &Query) -> Result<Criteria, Failure> {
     })
 }
 
-fn start(query: &Query) -> Result<Start, Failure> {
+fn parse_start(query: &Query) -> Result<SearchStart, ApiError> {
     let cursor = |name| query.read(name, "a cursor from an earlier answer", Cursor::parse);
     match (cursor("cursor")?, cursor("near")?) {
-        (cursor, None) => Ok(Start::Before(cursor.unwrap_or(Cursor::END))),
-        (None, Some(cursor)) => Ok(Start::Near(cursor)),
-        _ => Err(bad("give `cursor` or `near`, not both".to_owned())),
+        (cursor, None) => Ok(SearchStart::Before(cursor.unwrap_or(Cursor::END))),
+        (None, Some(cursor)) => Ok(SearchStart::Near(cursor)),
+        _ => Err(bad_request("give `cursor` or `near`, not both".to_owned())),
     }
 }

@@ -6,7 +6,7 @@ use http::header::{
 };
 use http::{HeaderName, HeaderValue, Method, Response, request};
 
-use crate::forward::{Body, whole};
+use crate::forward::{Body, full_body};
 
 /// Only these files may run, they may connect only to this address, and no text can become markup.
 const CONTENT_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; \
@@ -33,7 +33,7 @@ const FILES: &[(&str, &str)] = embed![
     "layout.js",
     "live.js",
     "main.js",
-    "order.js",
+    "action.js",
     "plot.js",
     "probes.js",
     "rollouts.js",
@@ -45,7 +45,7 @@ const FILES: &[(&str, &str)] = embed![
 ];
 
 /// Serves the file that the request names, if any. The files hold no data, so they need no token.
-pub(in crate::admin) fn file(head: &request::Parts) -> Option<Response<Body>> {
+pub(in crate::admin) fn serve_file(head: &request::Parts) -> Option<Response<Body>> {
     if head.method != Method::GET && head.method != Method::HEAD {
         return None;
     }
@@ -68,7 +68,7 @@ pub(in crate::admin) fn file(head: &request::Parts) -> Option<Response<Body>> {
         (HeaderName::from_static("cross-origin-opener-policy"), "same-origin"),
         (HeaderName::from_static("cross-origin-resource-policy"), "same-origin"),
     ];
-    let mut response = Response::new(whole(Bytes::from_static(text.as_bytes())));
+    let mut response = Response::new(full_body(Bytes::from_static(text.as_bytes())));
     response
         .headers_mut()
         .extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));

@@ -6,15 +6,15 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::query::Query;
-use super::{Failure, Visit};
-use crate::audit::{Criteria, Cursor, Decision, Record, Start, search};
+use super::{AdminRequest, ApiError};
+use crate::audit::{Cursor, Decision, Record, SearchFilter, SearchStart, search};
 use crate::config::Config;
 
-const MOST_CALLS: usize = 2000;
+const MAX_CALLS: usize = 2000;
 /// The limit on edges that have grants and no calls. `MAX_CALLS` already bounds the others.
-const MOST_IDLE_EDGES: usize = 2000;
+const MAX_IDLE_EDGES: usize = 2000;
 /// The number of capabilities that are named on one edge.
-const MOST_NAMED: usize = 20;
+const MAX_NAMES: usize = 20;
 
 /// The grants and calls from one agent to another.
 #[derive(Default, Serialize)]
@@ -33,22 +33,23 @@ struct Edge<'a> {
 #[derive(Default)]
 struct Edges<'a>(BTreeMap<(&'a str, &'a str), Edge<'a>>);
 
-impl Visit {
-    pub(super) async fn draw_graph(&self, query: &str) -> Result<Value, Failure> {
+impl AdminRequest {
+    pub(super) async fn show_graph(&self, query: &str) -> Result<Value, ApiError> {
         let since = Query::parse(query, &["since"])?.time("since")?;
-        let criteria = Criteria { since, ..Criteria::default() };
+        let filter = SearchFilter { since, ..SearchFilter::default() };
         let read = self.read_log(move |config| {
-            let page = search(&config.data_dir, &criteria, Start::Before(Cursor::END), MOST_CALLS)?;
+            let page =
+                search(&config.data_dir, &filter, SearchStart::Before(Cursor::END), MAX_CALLS)?;
             let mut edges = Edges::default();
-            for found in &page.calls {
-                edges.count(&found.record, config);
+            for hit in &page.calls {
+                edges.count(&hit.record, config);
             }
             let has_every_grant = edges.add_grants(config);
             Ok(json!({
                 "agents": agents(config),
                 "edges": edges.0.values().collect::<Vec<_>>(),
                 "calls": page.calls.len(),
-                "oldest": page.calls.last().map(|found| &found.record.time),
+                "oldest": page.calls.last().map(|hit| &hit.record.time),
                 "calls_cut": page.next.is_some(),
                 "grants_cut": !has_every_grant,
             }))
@@ -66,7 +67,7 @@ fn agents(config: &Config) -> Vec<Value> {
 }
 
 impl<'a> Edges<'a> {
-    fn between(&mut self, from: &'a str, to: &'a str) -> &mut Edge<'a> {
+    fn edge_mut(&mut self, from: &'a str, to: &'a str) -> &mut Edge<'a> {
         self.0.entry((from, to)).or_insert_with(|| Edge { from, to, ..Edge::default() })
     }
 
@@ -77,7 +78,7 @@ impl<'a> Edges<'a> {
             name.as_deref().filter(|name| config.agents.contains_key(*name))
         };
         let Some((from, to)) = known(&record.caller).zip(known(&record.agent)) else { return };
-        let edge = self.between(from, to);
+        let edge = self.edge_mut(from, to);
         match record.decision {
             Decision::Allow => edge.allowed += 1,
             Decision::Hold => edge.held += 1,
@@ -87,22 +88,24 @@ impl<'a> Edges<'a> {
 
     /// Adds the granted capabilities to the edges. Returns false if some edges were left out.
     fn add_grants(&mut self, config: &'a Config) -> bool {
-        let (room, mut is_whole) = (self.0.len() + MOST_IDLE_EDGES, true);
+        let (max_edges, mut is_complete) = (self.0.len() + MAX_IDLE_EDGES, true);
         for caller in config.catalog.callers() {
             let capabilities = config.capabilities().iter();
             for capability in capabilities.filter(|c| config.policy.could_admit(caller, &c.name)) {
-                if self.0.len() >= room && !self.0.contains_key(&(&**caller, capability.agent())) {
-                    is_whole = false;
+                if self.0.len() >= max_edges
+                    && !self.0.contains_key(&(&**caller, capability.agent()))
+                {
+                    is_complete = false;
                     continue;
                 }
-                let edge = self.between(caller, capability.agent());
-                if edge.granted.len() < MOST_NAMED {
+                let edge = self.edge_mut(caller, capability.agent());
+                if edge.granted.len() < MAX_NAMES {
                     edge.granted.push(capability.name());
                 } else {
                     edge.more_granted += 1;
                 }
             }
         }
-        is_whole
+        is_complete
     }
 }

@@ -9,11 +9,11 @@ mod query;
 
 use serde_json::{Value, json};
 
-pub(super) use self::files::file;
-use super::{Failure, Visit, no_such_route};
+pub(super) use self::files::serve_file;
+use super::{AdminRequest, ApiError, no_such_route};
 
-impl Visit {
-    pub(super) async fn view(&self, view: &str, query: &str) -> Result<Value, Failure> {
+impl AdminRequest {
+    pub(super) async fn route_console(&self, view: &str, query: &str) -> Result<Value, ApiError> {
         match view {
             "me" => Ok(json!({
                 "operator": self.operator,
@@ -21,7 +21,7 @@ impl Visit {
                 "policy_version": self.config.version,
             })),
             "calls" => self.list_calls(query).await,
-            "graph" => self.draw_graph(query).await,
+            "graph" => self.show_graph(query).await,
             "policies" => self.describe_policies(query),
             "probes" => self.list_probes().await,
             _ => Err(no_such_route()),

@@ -3,21 +3,22 @@
 use serde_json::{Value, json};
 
 use super::query::Query;
-use super::{Failure, Visit};
+use super::{AdminRequest, ApiError};
 use crate::config::Name;
-use crate::policy::{Clause, Written};
+use crate::policy::{Clause, ClauseSource};
 
-const MOST_NAMED: usize = 20;
-const LONGEST_TEXT: usize = 4000;
+const MAX_NAMES: usize = 20;
+const MAX_TEXT_LEN: usize = 4000;
 
-impl Visit {
-    pub(super) fn describe_policies(&self, query: &str) -> Result<Value, Failure> {
+impl AdminRequest {
+    pub(super) fn describe_policies(&self, query: &str) -> Result<Value, ApiError> {
         let query = Query::parse(query, &["at"])?;
         let clauses = self.config.policy.clauses.iter();
-        let named = clauses.filter(|clause| query.all("at").any(|place| place == clause.place));
+        let named =
+            clauses.filter(|clause| query.all("at").any(|location| location == clause.place));
         let describe = |clause: &Clause| {
             // A condition may hold the value of a `${NAME}`.
-            let text = self.config.scrubber.text(&text_of(clause), LONGEST_TEXT);
+            let text = self.config.scrubber.scrub_text(&clause_text(clause), MAX_TEXT_LEN);
             json!({"at": clause.place, "text": text})
         };
         let policies: Vec<_> = named.map(|clause| describe(clause)).collect();
@@ -28,26 +29,26 @@ impl Visit {
 }
 
 /// A Cedar policy as it was written, or a grant with its selectors resolved.
-fn text_of(clause: &Clause) -> String {
-    let when = match &clause.written {
-        Written::Cedar(text, _) => return text.clone(),
-        Written::Grant(when) => when.clone(),
+fn clause_text(clause: &Clause) -> String {
+    let when = match &clause.source {
+        ClauseSource::Cedar(text, _) => return text.clone(),
+        ClauseSource::Grant(when) => when.clone(),
     };
     let parts = [
-        ("from", listed(clause.callers.iter().flatten())),
-        ("allow", listed(clause.capabilities.iter())),
-        ("onward", listed(clause.onward.iter())),
+        ("from", join_names(clause.callers.iter().flatten())),
+        ("allow", join_names(clause.capabilities.iter())),
+        ("onward", join_names(clause.onward.iter())),
         ("when", when),
     ];
     let lines = parts.into_iter().filter_map(|(key, value)| Some(format!("{key}: {}", value?)));
     lines.collect::<Vec<_>>().join("\n")
 }
 
-fn listed<'a>(names: impl Iterator<Item = &'a Name>) -> Option<String> {
+fn join_names<'a>(names: impl Iterator<Item = &'a Name>) -> Option<String> {
     let mut names: Vec<&str> = names.map(|name| &**name).collect();
     names.sort_unstable();
-    let more = names.len().saturating_sub(MOST_NAMED);
-    names.truncate(MOST_NAMED);
+    let more = names.len().saturating_sub(MAX_NAMES);
+    names.truncate(MAX_NAMES);
     match more {
         0 => (!names.is_empty()).then(|| names.join(", ")),
         _ => Some(format!("{} and {more} more", names.join(", "))),

@@ -3,15 +3,15 @@
 use serde_json::{Value, json};
 use tokio::runtime::Handle;
 
-use super::{Failure, Visit};
+use super::{AdminRequest, ApiError};
 use crate::config::Storage;
 use crate::probes::History;
 
 /// The number of results that are returned for each probe and region.
-const RESULTS: usize = 50;
+const MAX_RESULTS: usize = 50;
 
-impl Visit {
-    pub(super) async fn list_probes(&self) -> Result<Value, Failure> {
+impl AdminRequest {
+    pub(super) async fn list_probes(&self) -> Result<Value, ApiError> {
         let runtime = Handle::current();
         let read = self.read_log(move |config| {
             let redis = match &config.storage {
@@ -20,7 +20,7 @@ impl Visit {
             };
             let history = History { folder: config.data_dir.join("probes"), redis };
             // It reads files too, which must not hold up the threads that serve calls.
-            let (series, warning) = runtime.block_on(history.recent(RESULTS));
+            let (series, warning) = runtime.block_on(history.recent(MAX_RESULTS));
             let probes = series.into_iter().map(
                 |((name, region), results)| json!({"name": name, "region": region, "results": results}),
             );

@@ -3,25 +3,26 @@
 
 use http::StatusCode;
 
-use super::Failure;
+use super::ApiError;
 use crate::id::Time;
 use crate::protocol::url;
-use crate::text::{quoted, suggestion};
+use crate::text::{quoted, suggest_name};
 
-const LONGEST_VALUE: usize = 1024;
+const MAX_VALUE_BYTES: usize = 1024;
 
 pub(super) struct Query(Vec<(String, String)>);
 
 impl Query {
-    pub(super) fn parse(query: &str, known: &[&str]) -> Result<Self, Failure> {
-        let mut fields = url::fields(query.as_bytes()).map_err(|refusal| bad(refusal.cause))?;
+    pub(super) fn parse(query: &str, known: &[&str]) -> Result<Self, ApiError> {
+        let mut fields =
+            url::parse_fields(query.as_bytes()).map_err(|refusal| bad_request(refusal.cause))?;
         for (name, value) in &fields {
             if !known.contains(&name.as_str()) {
-                let help = suggestion(name, known);
-                return Err(bad(format!("there is no parameter {}: {help}", quoted(name))));
+                let help = suggest_name(name, known);
+                return Err(bad_request(format!("there is no parameter {}: {help}", quoted(name))));
             }
-            if value.len() > LONGEST_VALUE {
-                return Err(bad(format!("`{name}` is over {LONGEST_VALUE} bytes")));
+            if value.len() > MAX_VALUE_BYTES {
+                return Err(bad_request(format!("`{name}` is over {MAX_VALUE_BYTES} bytes")));
             }
         }
         fields.retain(|(_, value)| !value.is_empty());
@@ -32,11 +33,11 @@ impl Query {
         self.0.iter().filter(move |(given, _)| given == name).map(|(_, value)| value.as_str())
     }
 
-    pub(super) fn text(&self, name: &str) -> Result<Option<String>, Failure> {
+    pub(super) fn text(&self, name: &str) -> Result<Option<String>, ApiError> {
         let mut values = self.all(name);
         match (values.next(), values.next()) {
             (value, None) => Ok(value.map(str::to_owned)),
-            _ => Err(bad(format!("`{name}` is given twice"))),
+            _ => Err(bad_request(format!("`{name}` is given twice"))),
         }
     }
 
@@ -46,10 +47,10 @@ impl Query {
         name: &str,
         expected: &str,
         parse: impl Fn(&str) -> Option<T>,
-    ) -> Result<Option<T>, Failure> {
+    ) -> Result<Option<T>, ApiError> {
         let read = |value: String| {
             parse(&value).ok_or_else(|| {
-                bad(format!("`{name}` is {}: it must be {expected}", quoted(&value)))
+                bad_request(format!("`{name}` is {}: it must be {expected}", quoted(&value)))
             })
         };
         self.text(name)?.map(read).transpose()
@@ -60,28 +61,28 @@ impl Query {
         &self,
         name: &str,
         choices: &[T],
-        word: fn(T) -> &'static str,
-    ) -> Result<Vec<T>, Failure> {
-        let words: Vec<_> = choices.iter().map(|choice| word(*choice)).collect();
-        let choose = |given: &str| choices.iter().copied().find(|choice| word(*choice) == given);
-        let chosen = self.read(name, &format!("among {}", words.join(", ")), |list| {
+        as_str: fn(T) -> &'static str,
+    ) -> Result<Vec<T>, ApiError> {
+        let names: Vec<_> = choices.iter().map(|choice| as_str(*choice)).collect();
+        let choose = |given: &str| choices.iter().copied().find(|choice| as_str(*choice) == given);
+        let chosen = self.read(name, &format!("among {}", names.join(", ")), |list| {
             list.split(',').map(choose).collect()
         });
         Ok(chosen?.unwrap_or_default())
     }
 
     /// Parses a time into the log's format, in which sorting the text sorts by time.
-    pub(super) fn time(&self, name: &str) -> Result<Option<String>, Failure> {
+    pub(super) fn time(&self, name: &str) -> Result<Option<String>, ApiError> {
         let expected = "how long ago, such as `90m`, or a time in UTC, such as `2026-12-25T09:30`";
-        self.read(name, expected, |text| moment(text.trim(), Time::now()).map(Time::rfc3339))
+        self.read(name, expected, |text| parse_time(text.trim(), Time::now()).map(Time::rfc3339))
     }
 }
 
-pub(super) fn bad(cause: String) -> Failure {
-    Failure(StatusCode::BAD_REQUEST, cause)
+pub(super) fn bad_request(cause: String) -> ApiError {
+    ApiError(StatusCode::BAD_REQUEST, cause)
 }
 
-fn moment(text: &str, now: Time) -> Option<Time> {
+fn parse_time(text: &str, now: Time) -> Option<Time> {
     if let Ok(ago) = humantime::parse_duration(text) {
         return Some(Time(now.0.saturating_sub((Time(0) + ago).0)));
     }
@@ -96,11 +97,11 @@ fn moment(text: &str, now: Time) -> Option<Time> {
 
 #[cfg(test)]
 mod tests {
-    use super::{Time, moment};
+    use super::{Time, parse_time};
 
     #[test]
     fn a_time_is_in_utc_or_some_time_ago() {
-        let read = |text| moment(text, Time(86_400_000 + 7_200_000)).map(Time::rfc3339);
+        let read = |text| parse_time(text, Time(86_400_000 + 7_200_000)).map(Time::rfc3339);
         for text in ["2h", "1970-01-02", "1970-01-02 00:00", "1970-01-02T00:00:00.000Z"] {
             assert_eq!(read(text).as_deref(), Some("1970-01-02T00:00:00.000Z"), "{text}");
         }

@@ -9,29 +9,29 @@ use std::path::Path;
 
 use regex::bytes::Regex;
 
-use super::cursor::Files;
-use super::line::{self, Entry};
-use super::{Criteria, Cursor, Outcome, Record};
+use super::cursor::LogFiles;
+use super::line::{self, LogEntry};
+use super::{Cursor, Outcome, Record, SearchFilter};
 
 /// How much one search reads before it returns a cursor.
 const BUDGET_BYTES: u64 = 64 << 20;
 /// How far past a call its outcome is looked for.
-const OUTCOME_WITHIN_BYTES: u64 = 64 << 20;
+const OUTCOME_LOOKAHEAD_BYTES: u64 = 64 << 20;
 /// How far after a call a search starts when it must also find the rest of that call's task.
 const NEAR_BYTES: u64 = 32 << 20;
 /// The limit on the lines in one batch, and on those in one page.
-const HELD_BYTES: usize = 4 << 20;
-const LARGEST_BATCH: usize = 4096;
+const MAX_BUFFERED_BYTES: usize = 4 << 20;
+const MAX_BATCH_SIZE: usize = 4096;
 
 /// Where a backwards search starts.
 #[derive(Clone, Copy)]
-pub(crate) enum Start {
+pub(crate) enum SearchStart {
     Before(Cursor),
     Near(Cursor),
 }
 
 /// A call that a search found.
-pub(crate) struct Found {
+pub(crate) struct SearchHit {
     pub(crate) record: Record,
     /// The position at which the call's line starts.
     pub(crate) at: Cursor,
@@ -42,7 +42,7 @@ pub(crate) struct Found {
 #[derive(Default)]
 pub(crate) struct Page {
     /// The matching calls, newest first.
-    pub(crate) calls: Vec<Found>,
+    pub(crate) calls: Vec<SearchHit>,
     /// Where the next page starts, or `None` if no older call can match.
     pub(crate) next: Option<Cursor>,
     /// The number of unreadable lines that might have been matching calls.
@@ -52,48 +52,48 @@ pub(crate) struct Page {
 /// Finds up to `limit` calls that match `criteria`, reading backwards from `start`.
 pub(crate) fn search(
     data_dir: &Path,
-    criteria: &Criteria,
-    start: Start,
+    filter: &SearchFilter,
+    start: SearchStart,
     limit: usize,
 ) -> io::Result<Page> {
-    search_within(data_dir, criteria, start, limit, BUDGET_BYTES)
+    search_with_budget(data_dir, filter, start, limit, BUDGET_BYTES)
 }
 
-fn search_within(
+fn search_with_budget(
     data_dir: &Path,
-    criteria: &Criteria,
-    start: Start,
+    filter: &SearchFilter,
+    start: SearchStart,
     limit: usize,
     budget: u64,
 ) -> io::Result<Page> {
-    let files = Files::list(data_dir)?;
+    let files = LogFiles::list(data_dir)?;
     let next = Some(match start {
-        Start::Before(cursor) => cursor,
-        Start::Near(cursor) => files.later(cursor, NEAR_BYTES),
+        SearchStart::Before(cursor) => cursor,
+        SearchStart::Near(cursor) => files.advance(cursor, NEAR_BYTES),
     });
-    let prefilters = criteria.prefilters().map_err(io::Error::other)?;
-    let mut scan = Scan { files, criteria, prefilters, next, budget, damaged: 0 };
+    let prefilters = filter.prefilters().map_err(io::Error::other)?;
+    let mut scan = Scan { files, filter, prefilters, next, budget, damaged: 0 };
     let (mut calls, mut bytes, mut batch_size) = (Vec::new(), 0, limit);
     while scan.next.is_some() && scan.budget > 0 {
-        let mut batch = scan.candidates(batch_size)?;
-        scan.settle(&mut batch)?;
-        for found in batch.into_iter().filter(|found| criteria.admit(&found.record)) {
-            let next = Some(found.at);
-            bytes += found.bytes;
-            calls.push(found);
-            if calls.len() >= limit || bytes >= HELD_BYTES {
+        let mut batch = scan.next_candidates(batch_size)?;
+        scan.fill_outcomes(&mut batch)?;
+        for hit in batch.into_iter().filter(|hit| filter.matches(&hit.record)) {
+            let next = Some(hit.at);
+            bytes += hit.bytes;
+            calls.push(hit);
+            if calls.len() >= limit || bytes >= MAX_BUFFERED_BYTES {
                 return Ok(Page { calls, next, damaged: scan.damaged });
             }
         }
-        batch_size = LARGEST_BATCH.min(batch_size * 2);
+        batch_size = MAX_BATCH_SIZE.min(batch_size * 2);
     }
     Ok(Page { calls, next: scan.next, damaged: scan.damaged })
 }
 
 /// The progress of one search.
 struct Scan<'a> {
-    files: Files,
-    criteria: &'a Criteria,
+    files: LogFiles,
+    filter: &'a SearchFilter,
     prefilters: Vec<Regex>,
     next: Option<Cursor>,
     budget: u64,
@@ -102,7 +102,7 @@ struct Scan<'a> {
 
 impl Scan<'_> {
     /// The next calls that may match, newest first.
-    fn candidates(&mut self, most: usize) -> io::Result<Vec<Found>> {
+    fn next_candidates(&mut self, limit: usize) -> io::Result<Vec<SearchHit>> {
         let (mut batch, mut bytes) = (Vec::new(), 0);
         while self.budget > 0
             && let Some(cursor) = self.next
@@ -111,37 +111,38 @@ impl Scan<'_> {
                 self.next = None;
                 break;
             };
-            let lines = if self.may_hold(&block.bytes) { block.lines() } else { Vec::new() };
+            let lines =
+                if self.matches_prefilters(&block.bytes) { block.lines() } else { Vec::new() };
             for (at, line) in lines.into_iter().rev() {
-                let Some(record) = self.candidate(line) else { continue };
-                batch.push(Found { record, at, bytes: line.len() });
+                let Some(record) = self.parse_candidate(line) else { continue };
+                batch.push(SearchHit { record, at, bytes: line.len() });
                 bytes += line.len();
-                if batch.len() >= most || bytes >= HELD_BYTES {
+                if batch.len() >= limit || bytes >= MAX_BUFFERED_BYTES {
                     self.spend(block.bytes.len());
                     self.next = Some(at);
                     return Ok(batch);
                 }
             }
             // A block without a whole line is the rest of one that is far too long.
-            self.spend(if block.bytes.is_empty() { HELD_BYTES } else { block.bytes.len() });
+            self.spend(if block.bytes.is_empty() { MAX_BUFFERED_BYTES } else { block.bytes.len() });
             self.next = if self.is_too_old(&block.bytes) { None } else { Some(block.start) };
         }
         Ok(batch)
     }
 
-    fn may_hold(&self, bytes: &[u8]) -> bool {
+    fn matches_prefilters(&self, bytes: &[u8]) -> bool {
         self.prefilters.iter().all(|prefilter| prefilter.is_match(bytes))
     }
 
-    fn candidate(&mut self, line: &[u8]) -> Option<Record> {
-        let may_fit = line::type_of(line).is_none_or(|kind| kind == b"call")
-            && line::time_of(line).is_none_or(|time| self.criteria.cover(time))
-            && self.may_hold(line);
-        if !may_fit {
+    fn parse_candidate(&mut self, line: &[u8]) -> Option<Record> {
+        let may_match = line::type_of(line).is_none_or(|kind| kind == b"call")
+            && line::time_of(line).is_none_or(|time| self.filter.covers_time(time))
+            && self.matches_prefilters(line);
+        if !may_match {
             return None;
         }
         match line::parse(line) {
-            Ok(Entry::Call(record)) => Some(record.into_owned()),
+            Ok(LogEntry::Call(record)) => Some(record.into_owned()),
             Ok(_) => None,
             Err(_) => {
                 self.damaged += 1;
@@ -153,34 +154,34 @@ impl Scan<'_> {
     /// Whether everything before this block is older than `since`. A call's line has the time of
     /// its arrival, which can be long before it was written, so only an outcome's time shows that.
     fn is_too_old(&self, block: &[u8]) -> bool {
-        self.criteria.since.is_some()
+        self.filter.since.is_some()
             && block
                 .split(|byte| *byte == b'\n')
                 .find(|line| line::type_of(line) == Some(b"outcome"))
                 .and_then(line::time_of)
-                .is_some_and(|time| self.criteria.start_after(time))
+                .is_some_and(|time| self.filter.starts_after(time))
     }
 
     /// Completes each call with its outcome from later lines.
-    fn settle(&mut self, batch: &mut [Found]) -> io::Result<()> {
-        let open = batch.iter_mut().rev().filter(|found| found.record.outcome == Outcome::Unknown);
+    fn fill_outcomes(&mut self, batch: &mut [SearchHit]) -> io::Result<()> {
+        let open = batch.iter_mut().rev().filter(|hit| hit.record.outcome == Outcome::Unknown);
         let mut oldest_first = Vec::new();
-        let mut open: HashMap<Vec<u8>, &mut Found> = open
-            .map(|found| (found.record.call.clone().into_bytes(), found))
-            .inspect(|(call, found)| oldest_first.push((call.clone(), found.at)))
+        let mut open: HashMap<Vec<u8>, &mut SearchHit> = open
+            .map(|hit| (hit.record.call.clone().into_bytes(), hit))
+            .inspect(|(call, hit)| oldest_first.push((call.clone(), hit.at)))
             .collect();
-        let (mut lines, mut line, mut read) = (self.files.forwards(), Vec::new(), 0);
+        let (mut lines, mut line, mut read) = (self.files.forward_reader(), Vec::new(), 0);
         for (call, at) in oldest_first {
             if !open.contains_key(&call) {
                 continue;
             }
             lines.skip_to(at)?;
-            let horizon = self.files.later(at, OUTCOME_WITHIN_BYTES);
+            let horizon = self.files.advance(at, OUTCOME_LOOKAHEAD_BYTES);
             while open.contains_key(&call) && lines.at < horizon && lines.next(&mut line)? {
                 read += line.len();
                 match line::type_of(&line) {
-                    Some(b"start") => open.retain(|_, found| found.at >= lines.at),
-                    Some(b"outcome" | b"evidence") => absorb(&mut open, &line),
+                    Some(b"start") => open.retain(|_, hit| hit.at >= lines.at),
+                    Some(b"outcome" | b"evidence") => apply_line(&mut open, &line),
                     _ => {}
                 }
             }
@@ -196,22 +197,22 @@ impl Scan<'_> {
 
 /// Applies an outcome or evidence line to its call, and removes the call from `open` if no more
 /// lines will follow.
-fn absorb(open: &mut HashMap<Vec<u8>, &mut Found>, line: &[u8]) {
-    let Some(call) = line::call_ended_by(line) else { return };
-    let Some(found) = open.get_mut(call) else { return };
-    let is_last_word = match line::parse(line) {
-        Ok(Entry::Outcome(settlement)) => {
-            let is_listening = settlement.listening || settlement.task_running;
-            found.record.settle(settlement.into_owned());
-            !is_listening
+fn apply_line(open: &mut HashMap<Vec<u8>, &mut SearchHit>, line: &[u8]) {
+    let Some(call) = line::call_id_of(line) else { return };
+    let Some(hit) = open.get_mut(call) else { return };
+    let is_final = match line::parse(line) {
+        Ok(LogEntry::Outcome(outcome_record)) => {
+            let expects_more = outcome_record.listening || outcome_record.task_running;
+            hit.record.apply_outcome(outcome_record.into_owned());
+            !expects_more
         }
-        Ok(Entry::Evidence(evidence)) => {
-            found.record.evidence = Some(evidence.into_owned());
+        Ok(LogEntry::Evidence(evidence)) => {
+            hit.record.evidence = Some(evidence.into_owned());
             true
         }
         _ => false,
     };
-    if is_last_word {
+    if is_final {
         open.remove(call);
     }
 }

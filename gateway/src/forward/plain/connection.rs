@@ -16,8 +16,8 @@ use tokio::net::TcpStream;
 use super::Pool;
 use super::wire::{Framing, Head, HeadReader};
 
-const SMALLEST_READ: usize = 2 << 10;
-const LARGEST_READ: usize = 64 << 10;
+const MIN_READ_BYTES: usize = 2 << 10;
+const MAX_READ_BYTES: usize = 64 << 10;
 
 pub(super) struct Connection {
     stream: TcpStream,
@@ -36,34 +36,36 @@ impl Connection {
             unsent: Default::default(),
             has_write_failed: false,
             received: BytesMut::new(),
-            next_read: SMALLEST_READ,
+            next_read: MIN_READ_BYTES,
         })
     }
 
     /// False if the server has closed the connection, or has sent bytes that no request asked for.
-    pub(super) fn is_silent(&self) -> bool {
+    pub(super) fn is_open_and_idle(&self) -> bool {
         self.stream.try_read(&mut [0]).is_err_and(|e| e.kind() == io::ErrorKind::WouldBlock)
     }
 
     /// Writes the start of `request` and takes the rest. After an error, `request` is as it was.
-    pub(super) async fn begin(&mut self, request: &mut [Bytes; 2]) -> io::Result<()> {
+    pub(super) async fn start_request(&mut self, request: &mut [Bytes; 2]) -> io::Result<()> {
         poll_fn(|context| write_some(&mut self.stream, request, context)).await?;
         // Empty parts are released, so that a sent body no longer counts against `body_memory`.
         self.unsent = std::mem::take(request).map(|r| if r.is_empty() { Bytes::new() } else { r });
         Ok(())
     }
 
-    pub(super) async fn reply_head(
+    pub(super) async fn read_reply_head(
         &mut self,
         is_head: bool,
-        keeps: impl Fn(&HeaderName) -> bool,
+        keep_header: impl Fn(&HeaderName) -> bool,
     ) -> io::Result<Head> {
         let mut reader = HeadReader::new(is_head);
         loop {
             if poll_fn(|context| self.poll_receive(context)).await? == 0 {
-                return Err(cut_off());
+                return Err(closed_early_error());
             }
-            if let Some(head) = reader.read(&mut self.received, &keeps).map_err(io::Error::other)? {
+            if let Some(head) =
+                reader.read(&mut self.received, &keep_header).map_err(io::Error::other)?
+            {
                 return Ok(head);
             }
         }
@@ -88,7 +90,7 @@ impl Connection {
         self.received.reserve(self.next_read);
         let count = ready!(pin!(self.stream.read_buf(&mut self.received)).poll(context))?;
         if count >= self.next_read {
-            self.next_read = LARGEST_READ.min(4 * self.next_read);
+            self.next_read = MAX_READ_BYTES.min(4 * self.next_read);
         }
         Poll::Ready(Ok(count))
     }
@@ -109,12 +111,12 @@ fn write_some(
     Poll::Ready(if written == 0 { Err(io::ErrorKind::WriteZero.into()) } else { Ok(()) })
 }
 
-fn cut_off() -> io::Error {
+fn closed_early_error() -> io::Error {
     io::Error::other("the connection closed before the reply was complete")
 }
 
 /// A reply's body. Dropping it before its end closes the connection.
-pub(super) struct Reply {
+pub(super) struct ReplyBody {
     /// The connection, until the body ends.
     connection: Option<Box<Connection>>,
     framing: Framing,
@@ -126,7 +128,7 @@ pub(super) struct Reply {
     last_piece: Option<Bytes>,
 }
 
-impl Reply {
+impl ReplyBody {
     pub(super) fn new(connection: Box<Connection>, head: &Head, pool: Arc<Pool>) -> Self {
         Self {
             awaits_request: head.response.status().is_success() && !connection.is_sent(),
@@ -138,12 +140,12 @@ impl Reply {
     }
 
     /// The whole body, if it came with the head.
-    pub(super) fn if_complete(&mut self) -> Option<Bytes> {
+    pub(super) fn take_if_complete(&mut self) -> Option<Bytes> {
         if self.awaits_request {
             return None;
         }
         let connection = self.connection.as_mut()?;
-        let (received, length) = (&mut connection.received, self.framing.left()?);
+        let (received, length) = (&mut connection.received, self.framing.remaining()?);
         let length = usize::try_from(length).ok().filter(|length| *length <= received.len())?;
         let body = received.split_to(length).freeze();
         self.end();
@@ -157,15 +159,15 @@ impl Reply {
             return;
         };
         if connection.is_sent() && !connection.has_write_failed && connection.received.is_empty() {
-            if connection.next_read > SMALLEST_READ {
-                (connection.received, connection.next_read) = (BytesMut::new(), SMALLEST_READ);
+            if connection.next_read > MIN_READ_BYTES {
+                (connection.received, connection.next_read) = (BytesMut::new(), MIN_READ_BYTES);
             }
-            pool.give_back(connection);
+            pool.release(connection);
         }
     }
 }
 
-impl Body for Reply {
+impl Body for ReplyBody {
     type Data = Bytes;
     type Error = Box<dyn Error + Send + Sync>;
 
@@ -175,7 +177,7 @@ impl Body for Reply {
     ) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
         let reply = self.get_mut();
         while let Some(connection) = &mut reply.connection {
-            if reply.framing.left() == Some(0) {
+            if reply.framing.remaining() == Some(0) {
                 if reply.awaits_request {
                     ready!(connection.poll_send(context));
                 }
@@ -183,13 +185,13 @@ impl Body for Reply {
                 return Poll::Ready(reply.last_piece.take().map(|piece| Ok(Frame::data(piece))));
             }
             match reply.framing.next(&mut connection.received)? {
-                piece if reply.framing.left() == Some(0) => reply.last_piece = piece,
+                piece if reply.framing.remaining() == Some(0) => reply.last_piece = piece,
                 Some(piece) => return Poll::Ready(Some(Ok(Frame::data(piece)))),
                 None if ready!(connection.poll_receive(context))? > 0 => {}
                 None if reply.framing == Framing::UntilClosed => reply.framing = Framing::Length(0),
                 None => {
                     reply.connection = None;
-                    return Poll::Ready(Some(Err(cut_off().into())));
+                    return Poll::Ready(Some(Err(closed_early_error().into())));
                 }
             }
         }
@@ -202,6 +204,8 @@ impl Body for Reply {
 
     fn size_hint(&self) -> SizeHint {
         let held = self.last_piece.as_ref().map_or(0, |piece| piece.len() as u64);
-        self.framing.left().map_or_else(SizeHint::new, |left| SizeHint::with_exact(left + held))
+        self.framing
+            .remaining()
+            .map_or_else(SizeHint::new, |left| SizeHint::with_exact(left + held))
     }
 }

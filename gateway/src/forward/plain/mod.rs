@@ -14,10 +14,10 @@ use std::sync::Arc;
 use http::{HeaderName, Method, Response};
 use http_body_util::BodyExt;
 
-use self::connection::Reply;
+use self::connection::ReplyBody;
 pub(super) use self::pool::Pool;
 use super::network::root_cause;
-use super::{Body, Failure, whole};
+use super::{Body, SendError, full_body};
 use crate::protocol::Outbound;
 
 impl Pool {
@@ -27,29 +27,31 @@ impl Pool {
         self: Arc<Self>,
         outbound: Box<Outbound>,
         on_sent: impl FnOnce(),
-        keeps: impl Fn(&HeaderName) -> bool,
-    ) -> Result<Response<Body>, Failure> {
-        let mut request = wire::request(&outbound, &self.origin)
-            .ok_or_else(|| Failure::unsent("the path is not valid"))?;
+        keep_header: impl Fn(&HeaderName) -> bool,
+    ) -> Result<Response<Body>, SendError> {
+        let mut request = wire::encode_request(&outbound, &self.origin)
+            .ok_or_else(|| SendError::unsent("the path is not valid"))?;
         let is_head = outbound.verb == Method::HEAD;
         // The request's headers would keep the caller's buffer from being reused.
         drop(outbound);
         let mut connection = loop {
             let (mut connection, is_new) = match self.take() {
                 Some(idle) => (idle, false),
-                None => (Box::pin(self.connect()).await.map_err(Failure::unsent)?, true),
+                None => (Box::pin(self.connect()).await.map_err(SendError::unsent)?, true),
             };
-            match connection.begin(&mut request).await {
+            match connection.start_request(&mut request).await {
                 Ok(()) => break connection,
-                Err(error) if is_new => return Err(Failure::unsent(root_cause(&error))),
+                Err(error) if is_new => return Err(SendError::unsent(root_cause(&error))),
                 // Not a byte was written, so this sends nothing twice.
                 Err(_) => {}
             }
         };
         on_sent();
-        let head = connection.reply_head(is_head, keeps).await;
-        let head = head.map_err(|error| Failure { sent: true, cause: root_cause(&error) })?;
-        let mut reply = Reply::new(connection, &head, self);
-        Ok(head.response.map(|()| reply.if_complete().map_or_else(|| reply.boxed_unsync(), whole)))
+        let head = connection.read_reply_head(is_head, keep_header).await;
+        let head = head.map_err(|error| SendError { sent: true, cause: root_cause(&error) })?;
+        let mut reply = ReplyBody::new(connection, &head, self);
+        Ok(head
+            .response
+            .map(|()| reply.take_if_complete().map_or_else(|| reply.boxed_unsync(), full_body)))
     }
 }

@@ -20,7 +20,7 @@ pub(crate) struct Pool {
 struct Idle {
     /// The connections, each with the time of its last use. The most recent is last.
     connections: Vec<(Instant, Box<Connection>)>,
-    is_swept: bool,
+    has_sweeper: bool,
 }
 
 impl Pool {
@@ -45,17 +45,17 @@ impl Pool {
         }
     }
 
-    pub(super) fn give_back(self: &Arc<Self>, connection: Box<Connection>) {
+    pub(super) fn release(self: &Arc<Self>, connection: Box<Connection>) {
         let mut idle = self.idle.lock();
         idle.connections.push((Instant::now(), connection));
-        if !std::mem::replace(&mut idle.is_swept, true) {
+        if !std::mem::replace(&mut idle.has_sweeper, true) {
             tokio::spawn(sweep(Arc::downgrade(self)));
         }
     }
 }
 
 fn is_usable((since, connection): &(Instant, Box<Connection>)) -> bool {
-    since.elapsed() < POOL_IDLE_TIMEOUT && connection.is_silent()
+    since.elapsed() < POOL_IDLE_TIMEOUT && connection.is_open_and_idle()
 }
 
 async fn sweep(pool: Weak<Pool>) {
@@ -65,7 +65,7 @@ async fn sweep(pool: Weak<Pool>) {
         let mut idle = pool.idle.lock();
         idle.connections.retain(is_usable);
         if idle.connections.is_empty() {
-            idle.is_swept = false;
+            idle.has_sweeper = false;
             return;
         }
     }

@@ -11,11 +11,11 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 
 use super::{Pool, wire};
-use crate::forward::network::client;
+use crate::forward::network::build_client;
 use crate::protocol::Outbound;
 
 /// A status and a body, or `None` for a reply that could not be read.
-type Heard = Option<(u16, Bytes)>;
+type ParsedReply = Option<(u16, Bytes)>;
 
 struct Server {
     origin: String,
@@ -48,7 +48,7 @@ async fn read_head(stream: &mut TcpStream) -> Option<()> {
 }
 
 /// Gives each request this reply. It hangs up after one that ends in `|`.
-async fn answering(reply: &str) -> Server {
+async fn serve_fixed_reply(reply: &str) -> Server {
     let (text, hangs_up) =
         (Bytes::from(reply.trim_end_matches('|').to_owned()), reply.ends_with('|'));
     serve(move |mut stream| {
@@ -69,14 +69,14 @@ impl Server {
         Arc::new(Pool::new(self.origin.clone()))
     }
 
-    async fn by_hyper(&self, verb: Method) -> Heard {
+    async fn send_with_hyper(&self, verb: Method) -> ParsedReply {
         let request = Request::builder().method(verb).uri(&self.origin).body(Full::default());
-        let response = client(None, false).unwrap().request(request.unwrap()).await.ok()?;
+        let response = build_client(None, false).unwrap().request(request.unwrap()).await.ok()?;
         Some((response.status().as_u16(), response.collect().await.ok()?.to_bytes()))
     }
 }
 
-async fn ask(pool: &Arc<Pool>, verb: Method, body: Bytes) -> Heard {
+async fn send(pool: &Arc<Pool>, verb: Method, body: Bytes) -> ParsedReply {
     let outbound = Outbound { verb, url: pool.origin.clone(), body, ..Outbound::default() };
     let response = Arc::clone(pool).send(Box::new(outbound), || (), |_| true).await.ok()?;
     Some((response.status().as_u16(), response.collect().await.ok()?.to_bytes()))
@@ -128,23 +128,23 @@ async fn a_reply_means_what_it_does_to_hyper_and_only_a_clean_one_is_followed_by
         (format!("{CHUNKED}0\r\n{}", "a: b\r\n".repeat(5000)), unreadable),
     ];
     for (reply, is_reused) in cases {
-        let (server, shown) = (answering(&reply).await, crate::text::quoted(&reply));
+        let (server, shown) = (serve_fixed_reply(&reply).await, crate::text::quoted(&reply));
         let pool = server.pool();
-        let heard = ask(&pool, Method::GET, Bytes::new()).await;
-        assert_eq!(heard.is_some(), is_reused.is_some(), "{shown}");
-        assert!(ask(&pool, Method::GET, Bytes::new()).await == heard, "{shown}");
+        let parsed = send(&pool, Method::GET, Bytes::new()).await;
+        assert_eq!(parsed.is_some(), is_reused.is_some(), "{shown}");
+        assert!(send(&pool, Method::GET, Bytes::new()).await == parsed, "{shown}");
         let connections = server.connections.load(Ordering::SeqCst);
         assert_eq!(connections, if is_reused == reused { 1 } else { 2 }, "{shown}");
-        assert!(server.by_hyper(Method::GET).await == heard, "{shown}");
+        assert!(server.send_with_hyper(Method::GET).await == parsed, "{shown}");
     }
 }
 
 #[tokio::test]
 async fn the_reply_to_head_has_no_body_and_an_upgrade_is_no_reply() {
-    let server = answering(&format!("{OK}Content-Length: 5\r\n\r\n")).await;
-    assert_eq!(ask(&server.pool(), Method::HEAD, Bytes::new()).await, Some((200, Bytes::new())));
-    let server = answering("HTTP/1.1 101 Switching Protocols\r\n\r\n").await;
-    assert_eq!(ask(&server.pool(), Method::GET, Bytes::new()).await, None);
+    let server = serve_fixed_reply(&format!("{OK}Content-Length: 5\r\n\r\n")).await;
+    assert_eq!(send(&server.pool(), Method::HEAD, Bytes::new()).await, Some((200, Bytes::new())));
+    let server = serve_fixed_reply("HTTP/1.1 101 Switching Protocols\r\n\r\n").await;
+    assert_eq!(send(&server.pool(), Method::GET, Bytes::new()).await, None);
 }
 
 #[tokio::test]
@@ -157,7 +157,7 @@ async fn a_server_may_answer_before_it_has_read_the_body() {
     })
     .await;
     let pool = refusing.pool();
-    assert_eq!(ask(&pool, Method::POST, body.clone()).await, Some((413, "no".into())));
+    assert_eq!(send(&pool, Method::POST, body.clone()).await, Some((413, "no".into())));
     assert!(pool.take().is_none(), "the rest of the body would begin the next request");
 
     let echoing = serve(|mut stream| async move {
@@ -167,7 +167,7 @@ async fn a_server_may_answer_before_it_has_read_the_body() {
         tokio::io::copy(&mut from, &mut to).await.ok()
     })
     .await;
-    assert!(ask(&echoing.pool(), Method::POST, body.clone()).await == Some((200, body)));
+    assert!(send(&echoing.pool(), Method::POST, body.clone()).await == Some((200, body)));
 }
 
 #[tokio::test]
@@ -181,14 +181,14 @@ async fn a_server_that_accepts_before_it_reads_still_gets_the_whole_body() {
     ] {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let pool = Arc::new(Pool::new(format!("http://{}", listener.local_addr().unwrap())));
-        let asking = ask(&pool, Method::POST, body.clone().into());
-        let (heard, read) = tokio::join!(asking, async {
+        let sending = send(&pool, Method::POST, body.clone().into());
+        let (parsed, read) = tokio::join!(sending, async {
             let (mut stream, _) = listener.accept().await.unwrap();
             read_head(&mut stream).await;
             stream.write_all(reply.as_bytes()).await.unwrap();
             stream.read_exact(&mut body).await
         });
-        assert_eq!(heard, Some((200, if reply.contains("hi") { "hi" } else { "" }.into())));
+        assert_eq!(parsed, Some((200, if reply.contains("hi") { "hi" } else { "" }.into())));
         assert!(read.is_ok(), "{reply}");
     }
 }
@@ -214,7 +214,7 @@ async fn an_idle_connection_that_has_closed_or_spoken_is_not_used() {
         .await;
         let pool = server.pool();
         for _ in 0..2 {
-            assert_eq!(ask(&pool, Method::GET, Bytes::new()).await, Some((200, "hi".into())));
+            assert_eq!(send(&pool, Method::GET, Bytes::new()).await, Some((200, "hi".into())));
             go.notify_one();
             done.notified().await;
             // Gives the runtime time to notice what the server did.
@@ -237,7 +237,7 @@ async fn an_idle_connection_is_closed_without_another_call() {
     })
     .await;
     let pool = server.pool();
-    ask(&pool, Method::GET, Bytes::new()).await.unwrap();
+    send(&pool, Method::GET, Bytes::new()).await.unwrap();
     assert_eq!(
         tokio::time::timeout(Duration::from_secs(60), closings.recv()).await,
         Ok(Some(None))
@@ -248,7 +248,7 @@ async fn an_idle_connection_is_closed_without_another_call() {
 fn a_request_goes_only_to_a_plain_path_at_the_origin() {
     let written = |verb, url: &str| {
         let request = Outbound { verb, url: url.to_owned(), ..Outbound::default() };
-        wire::request(&request, "http://a:1")
+        wire::encode_request(&request, "http://a:1")
             .map(|parts| String::from_utf8(parts.concat()).unwrap())
     };
     assert_eq!(written(Method::GET, "http://a:1").unwrap(), "GET / HTTP/1.1\r\nhost: a:1\r\n\r\n");

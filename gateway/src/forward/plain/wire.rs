@@ -5,35 +5,35 @@ use http::header::{CONNECTION, CONTENT_LENGTH, TRANSFER_ENCODING};
 use http::{HeaderName, HeaderValue, Method, Response, StatusCode};
 use httparse::{EMPTY_HEADER, Header, Status};
 
-use crate::forward::network::{LARGEST_REPLY_HEAD, may_close_after};
+use crate::forward::network::{MAX_REPLY_HEAD_BYTES, may_close_after};
 use crate::protocol::Outbound;
 
 /// Up to this size, copying a body behind its head costs less than writing it separately.
-const LARGEST_COPIED: usize = 4 << 10;
-const USUAL_HEAD: usize = 448;
-const MOST_HEADERS: usize = 100;
+const MAX_INLINE_BODY_BYTES: usize = 4 << 10;
+const TYPICAL_HEAD_BYTES: usize = 448;
+const MAX_HEADERS: usize = 100;
 /// Nearly every reply has fewer headers, and a larger array takes time to initialize.
-const USUAL_HEADERS: usize = 16;
+const TYPICAL_HEADERS: usize = 16;
 /// The limit for a chunk's size line with its extensions, and for all the trailers together.
-const LONGEST_ASIDE: usize = 16 << 10;
+const MAX_CHUNK_METADATA_BYTES: usize = 16 << 10;
 
 const MALFORMED_HEAD: &str = "the reply is not HTTP/1.1";
 const MALFORMED_CHUNK: &str = "the reply has a malformed chunk";
 
 /// Encodes a request in two parts, of which the second may be empty. Returns `None` unless the
 /// request is for a path at `origin` that needs no escaping.
-pub(super) fn request(request: &Outbound, origin: &str) -> Option<[Bytes; 2]> {
+pub(super) fn encode_request(request: &Outbound, origin: &str) -> Option<[Bytes; 2]> {
     let (host, target) = (origin.strip_prefix("http://")?, request.url.strip_prefix(origin)?);
     let target = match target.as_bytes() {
         [] => "/",
         [b'/', rest @ ..] if rest.iter().all(|b| *b > b' ' && !matches!(b, b'#' | 0x7f)) => target,
         _ => return None,
     };
-    let (copied, apart) = match request.body.len() {
-        ..=LARGEST_COPIED => (&*request.body, Bytes::new()),
+    let (inline_body, separate_body) = match request.body.len() {
+        ..=MAX_INLINE_BODY_BYTES => (&*request.body, Bytes::new()),
         _ => (&[][..], request.body.clone()),
     };
-    let mut head = Vec::with_capacity(USUAL_HEAD + copied.len());
+    let mut head = Vec::with_capacity(TYPICAL_HEAD_BYTES + inline_body.len());
     let mut put = |parts: &[&[u8]]| parts.iter().for_each(|part| head.extend_from_slice(part));
     put(&[request.verb.as_str().as_bytes(), b" ", target.as_bytes(), b" HTTP/1.1\r\n"]);
     put(&[b"host: ", host.as_bytes(), b"\r\n"]);
@@ -46,8 +46,8 @@ pub(super) fn request(request: &Outbound, origin: &str) -> Option<[Bytes; 2]> {
     {
         put(&[b"content-length: ", request.body.len().to_string().as_bytes(), b"\r\n"]);
     }
-    put(&[b"\r\n", copied]);
-    Some([head.into(), apart])
+    put(&[b"\r\n", inline_body]);
+    Some([head.into(), separate_body])
 }
 
 /// A reply's status and headers, and how its body is framed.
@@ -75,17 +75,20 @@ impl HeadReader {
     pub(crate) fn read(
         &mut self,
         received: &mut BytesMut,
-        keeps: impl Fn(&HeaderName) -> bool,
+        keep_header: impl Fn(&HeaderName) -> bool,
     ) -> Result<Option<Head>, &'static str> {
         loop {
-            let start = received.get(..LARGEST_REPLY_HEAD).unwrap_or(received);
+            let start = received.get(..MAX_REPLY_HEAD_BYTES).unwrap_or(received);
             // Parsing again for each byte of a slow reply would take quadratic time.
-            let news = start.get(self.searched.saturating_sub(2)..).unwrap_or_default();
-            let may_be_whole = self.searched == 0
-                || news.split(|byte| *byte == b'\n').skip(1).any(|l| matches!(l, [] | [b'\r']));
-            let parsed = if may_be_whole {
-                match self.parse(start, &mut [EMPTY_HEADER; USUAL_HEADERS], &keeps) {
-                    Err(_) => self.parse(start, &mut [EMPTY_HEADER; MOST_HEADERS], &keeps)?,
+            let new_bytes = start.get(self.searched.saturating_sub(2)..).unwrap_or_default();
+            let may_be_complete = self.searched == 0
+                || new_bytes
+                    .split(|byte| *byte == b'\n')
+                    .skip(1)
+                    .any(|l| matches!(l, [] | [b'\r']));
+            let parsed = if may_be_complete {
+                match self.parse(start, &mut [EMPTY_HEADER; TYPICAL_HEADERS], &keep_header) {
+                    Err(_) => self.parse(start, &mut [EMPTY_HEADER; MAX_HEADERS], &keep_header)?,
                     Ok(parsed) => parsed,
                 }
             } else {
@@ -93,8 +96,12 @@ impl HeadReader {
             };
             let Some((length, head)) = parsed else {
                 self.searched = start.len();
-                let has_room = start.len() < LARGEST_REPLY_HEAD;
-                return if has_room { Ok(None) } else { Err("the reply's headers are too large") };
+                let is_within_limit = start.len() < MAX_REPLY_HEAD_BYTES;
+                return if is_within_limit {
+                    Ok(None)
+                } else {
+                    Err("the reply's headers are too large")
+                };
             };
             received.advance(length);
             self.searched = 0;
@@ -111,10 +118,10 @@ impl HeadReader {
     fn parse<'a>(
         &self,
         bytes: &'a [u8],
-        room: &mut [Header<'a>],
-        keeps: &impl Fn(&HeaderName) -> bool,
+        header_slots: &mut [Header<'a>],
+        keep_header: &impl Fn(&HeaderName) -> bool,
     ) -> Result<Option<(usize, Head)>, &'static str> {
-        let mut parsed = httparse::Response::new(room);
+        let mut parsed = httparse::Response::new(header_slots);
         let length = match parsed.parse(bytes) {
             Ok(Status::Complete(length)) => length,
             Ok(Status::Partial) => return Ok(None),
@@ -124,8 +131,8 @@ impl HeadReader {
         let mut response = Response::new(());
         let status = parsed.code.and_then(|code| StatusCode::from_u16(code).ok());
         *response.status_mut() = status.ok_or(MALFORMED_HEAD)?;
-        let is_current = parsed.version == Some(1);
-        let (mut is_reusable, mut stated_length, mut is_chunked) = (is_current, None, None);
+        let is_http_11 = parsed.version == Some(1);
+        let (mut is_reusable, mut stated_length, mut is_chunked) = (is_http_11, None, None);
         for Header { name, value } in parsed.headers.iter() {
             let mut items = value.split(|byte| *byte == b',').map(<[u8]>::trim_ascii);
             let name = HeaderName::try_from(*name).map_err(|_| MALFORMED_HEAD)?;
@@ -135,10 +142,11 @@ impl HeadReader {
                 is_chunked = items.next_back().map(|last| last.eq_ignore_ascii_case(b"chunked"));
             } else if name == CONTENT_LENGTH {
                 for item in items {
-                    let length = decimal(item).filter(|n| stated_length.is_none_or(|m| m == *n));
+                    let length =
+                        parse_decimal(item).filter(|n| stated_length.is_none_or(|m| m == *n));
                     stated_length = Some(length.ok_or("the reply's length is ambiguous")?);
                 }
-            } else if keeps(&name) {
+            } else if keep_header(&name) {
                 let value = HeaderValue::from_bytes(value).map_err(|_| MALFORMED_HEAD)?;
                 response.headers_mut().append(name, value);
             }
@@ -146,25 +154,25 @@ impl HeadReader {
         let is_empty = matches!(response.status().as_u16(), 100..200 | 204 | 304);
         let framing = match (is_chunked, stated_length) {
             _ if self.is_bodiless || is_empty => Framing::Length(0),
-            (Some(_), _) if !is_current => return Err(MALFORMED_HEAD),
+            (Some(_), _) if !is_http_11 => return Err(MALFORMED_HEAD),
             (Some(true), _) => Framing::ChunkSize,
             (None, Some(length)) => Framing::Length(length),
             (Some(false), _) | (None, None) => Framing::UntilClosed,
         };
         // With two framings, or framing on a reply without a body, it is unclear where the reply
         // ends.
-        let is_doubtful = if is_empty {
+        let is_ambiguous = if is_empty {
             is_chunked.is_some() || stated_length.is_some_and(|length| length > 0)
         } else {
             is_chunked.is_some() && stated_length.is_some()
         };
         is_reusable &=
-            !is_doubtful && framing != Framing::UntilClosed && !may_close_after(response.status());
+            !is_ambiguous && framing != Framing::UntilClosed && !may_close_after(response.status());
         Ok(Some((length, Head { response, framing, is_reusable })))
     }
 }
 
-fn decimal(digits: &[u8]) -> Option<u64> {
+fn parse_decimal(digits: &[u8]) -> Option<u64> {
     let add = |number: u64, digit: &u8| {
         number.checked_mul(10)?.checked_add(char::from(*digit).to_digit(10)?.into())
     };
@@ -186,7 +194,7 @@ pub(crate) enum Framing {
 
 impl Framing {
     /// How many bytes are still to come, if that is known.
-    pub(crate) fn left(self) -> Option<u64> {
+    pub(crate) fn remaining(self) -> Option<u64> {
         if let Self::Length(left) = self { Some(left) } else { None }
     }
 
@@ -198,23 +206,25 @@ impl Framing {
                 Self::Length(ref mut left) | Self::Chunk(ref mut left @ 1..) => {
                     return Ok(take(received, left));
                 }
-                Self::Chunk(0) => match line(received, 2)? {
+                Self::Chunk(0) => match take_line(received, 2)? {
                     Some(_) => Self::ChunkSize,
                     None => return Ok(None),
                 },
                 Self::ChunkSize => {
-                    let Some(line) = line(received, LONGEST_ASIDE)? else { return Ok(None) };
+                    let Some(line) = take_line(received, MAX_CHUNK_METADATA_BYTES)? else {
+                        return Ok(None);
+                    };
                     // httparse would take an empty line for the last chunk.
                     let has_size = line.first().is_some_and(u8::is_ascii_hexdigit);
                     match httparse::parse_chunk_size(&line).ok().filter(|_| has_size) {
-                        Some(Status::Complete((_, 0))) => Self::Trailers(LONGEST_ASIDE),
+                        Some(Status::Complete((_, 0))) => Self::Trailers(MAX_CHUNK_METADATA_BYTES),
                         Some(Status::Complete((_, size))) => Self::Chunk(size),
                         _ => return Err(MALFORMED_CHUNK),
                     }
                 }
-                Self::Trailers(room) => match line(received, room)? {
+                Self::Trailers(remaining) => match take_line(received, remaining)? {
                     Some(line) if line.len() == 2 => Self::Length(0),
-                    Some(line) => Self::Trailers(room - line.len()),
+                    Some(line) => Self::Trailers(remaining - line.len()),
                     None => return Ok(None),
                 },
             };
@@ -229,13 +239,13 @@ fn take(received: &mut BytesMut, left: &mut u64) -> Option<Bytes> {
 }
 
 /// Takes one line off `received`, including its CRLF, which must come within `max_length` bytes.
-fn line(received: &mut BytesMut, longest: usize) -> Result<Option<BytesMut>, &'static str> {
-    match received.iter().take(longest).position(|byte| *byte == b'\n') {
+fn take_line(received: &mut BytesMut, max_length: usize) -> Result<Option<BytesMut>, &'static str> {
+    match received.iter().take(max_length).position(|byte| *byte == b'\n') {
         Some(end) => {
             let line = received.split_to(end + 1);
             if line.ends_with(b"\r\n") { Ok(Some(line)) } else { Err(MALFORMED_CHUNK) }
         }
-        None if received.len() < longest => Ok(None),
+        None if received.len() < max_length => Ok(None),
         None => Err(MALFORMED_CHUNK),
     }
 }

@@ -5,24 +5,25 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::{is_own_header, member};
-use crate::call::{Ask, Call};
+use super::{is_protocol_header, member};
+use crate::call::{Call, Operation};
 use crate::config::Url;
 use crate::json::Object;
 use crate::protocol::{
-    Decoded, Exchange, Incoming, OutputSchemas, Reading, Signal, Standing, View, envelope, url,
+    CallStatus, CallerView, Decoded, Exchange, Incoming, OutputSchemas, ReplyAnalysis, Signal,
+    envelope, url,
 };
 use crate::refusal::Refusal;
-use crate::text::folded;
+use crate::text::fold_key;
 
 /// The paths of the card. Clients of A2A 0.2, and some later frameworks, ask for the second.
 pub(super) const PATHS: [&str; 2] = ["/.well-known/agent-card.json", "/.well-known/agent.json"];
 /// Two bindings in two versions need four. The rest is room for aliases.
-const MOST_INTERFACES: usize = 16;
+const MAX_INTERFACES: usize = 16;
 
 /// The members that the gateway removes or rewrites, in any spelling. Signatures are among them
 /// because they are not valid for the rewritten card.
-const REPLACED: &[&str] = &[
+const REPLACED_KEYS: &[&str] = &[
     "supportedinterfaces",
     "url",
     "additionalinterfaces",
@@ -40,14 +41,14 @@ pub(super) fn decode(request: &Incoming<'_>) -> Result<Decoded, Refusal> {
     let parent = |path: &&str| path.rsplit_once('/').map(|(parent, _)| parent.len());
     let path = path.trim_end_matches('/');
     let prefixes = std::iter::successors(Some(path), |prefix| path.get(..parent(prefix)?));
-    let mut places = prefixes.map(|prefix| format!("{origin}{prefix}{}", request.path));
-    let mut outbound = request.relayed(is_own_header);
-    outbound.url = places.next().unwrap_or_default();
-    outbound.elsewhere = places.collect();
+    let mut urls = prefixes.map(|prefix| format!("{origin}{prefix}{}", request.path));
+    let mut outbound = request.to_outbound(is_protocol_header);
+    outbound.url = urls.next().unwrap_or_default();
+    outbound.fallback_urls = urls.collect();
     Ok(Decoded {
-        call: Call::new(Ask::Discover, "card"),
+        call: Call::new(Operation::Discover, "card"),
         outbound,
-        exchange: Arc::new(Card::of(request)),
+        exchange: Arc::new(Card::from_request(request)),
     })
 }
 
@@ -55,7 +56,7 @@ pub(super) fn decode(request: &Incoming<'_>) -> Result<Decoded, Refusal> {
 pub(super) struct Card {
     public_url: String,
     upstream: Url,
-    takes_webhooks: bool,
+    allows_webhooks: bool,
     tenant: Option<String>,
     if_none_match: String,
 }
@@ -71,50 +72,52 @@ struct Interface<'a> {
 }
 
 impl Exchange for Card {
-    fn cached_copies(&self) -> Option<&str> {
+    fn if_none_match(&self) -> Option<&str> {
         Some(&self.if_none_match)
     }
 
-    fn result(&self, _message: &Value) -> Option<Value> {
+    fn extract_result(&self, _message: &Value) -> Option<Value> {
         None
     }
 
-    fn plant_in_description(
+    fn inject_into_description(
         &self,
         card: &mut Value,
         _capability: &crate::config::Capability,
         text: &str,
     ) -> bool {
-        crate::protocol::prose::plant_in_description(card, text)
+        crate::protocol::model_text::inject_into_description(card, text)
     }
 
     fn stub(&self, _value: Option<&Value>, _: OutputSchemas<'_>) -> Value {
         Value::Null
     }
 
-    fn read(&self, message: &mut Value, _view: &dyn View) -> Result<Reading, Refusal> {
-        let card = message.as_object_mut().ok_or_else(|| envelope::unreadable("an agent card"))?;
+    fn read(&self, message: &mut Value, _view: &dyn CallerView) -> Result<ReplyAnalysis, Refusal> {
+        let card =
+            message.as_object_mut().ok_or_else(|| envelope::unexpected_reply("an agent card"))?;
         let paths = self.rewrite(card);
-        let signals = vec![Signal::Declared(paths), Signal::Answer(Standing::succeeded("card"))];
-        Ok(Reading { edited: true, signals, ..Reading::default() })
+        let signals =
+            vec![Signal::DeclaredPaths(paths), Signal::Finished(CallStatus::succeeded("card"))];
+        Ok(ReplyAnalysis { edited: true, signals, ..ReplyAnalysis::default() })
     }
 }
 
 impl Card {
-    pub(super) fn of(request: &Incoming<'_>) -> Self {
+    pub(super) fn from_request(request: &Incoming<'_>) -> Self {
         Self {
             public_url: (request.public_url)(),
             upstream: request.endpoint.url.clone(),
             tenant: request.endpoint.tenant.clone(),
             if_none_match: request.header("if-none-match").ok().flatten().unwrap_or("").to_owned(),
-            takes_webhooks: !request.endpoint.webhooks.is_empty(),
+            allows_webhooks: !request.endpoint.webhooks.is_empty(),
         }
     }
 
     /// Returns the paths below the agent's `url` that the card now sends clients to.
     fn rewrite(&self, card: &mut Object) -> Vec<String> {
         let original = card.clone();
-        card.retain(|key, _| !REPLACED.contains(&folded(key).as_str()));
+        card.retain(|key, _| !REPLACED_KEYS.contains(&fold_key(key).as_str()));
         let (current, legacy) = (
             self.proxied(current_interfaces(&original)),
             self.proxied(legacy_interfaces(&original)),
@@ -156,7 +159,7 @@ impl Card {
         if let Some(push) =
             card.get_mut("capabilities").and_then(|c| c.get_mut("pushNotifications"))
         {
-            *push = (*push == true && self.takes_webhooks).into();
+            *push = (*push == true && self.allows_webhooks).into();
         }
         current
             .into_iter()
@@ -177,10 +180,10 @@ impl Card {
                 each.tenant = tenant;
             }
         }
-        offered.truncate(MOST_INTERFACES);
+        offered.truncate(MAX_INTERFACES);
         // Agents often advertise another host than their `url`. Then only the paths can be compared.
-        let knows_its_address =
-            offered.iter().any(|interface| self.path_at_own_address(&interface.url).is_some());
+        let has_matching_address =
+            offered.iter().any(|interface| self.path_below_agent(&interface.url).is_some());
         let mut proxied: Vec<Interface<'_>> = Vec::new();
         for interface in offered {
             let guess = || {
@@ -188,11 +191,11 @@ impl Card {
                     .iter()
                     .all(|p| (p.binding, p.version) != (interface.binding, interface.version));
                 let path = Url::parse(&interface.url).map(|url| url.path).unwrap_or_default();
-                (is_first && !knows_its_address)
-                    .then(|| self.upstream.rest_of(&path).unwrap_or("").to_owned())
+                (is_first && !has_matching_address)
+                    .then(|| self.upstream.strip_base_path(&path).unwrap_or("").to_owned())
             };
-            let path = self.path_at_own_address(&interface.url).or_else(guess);
-            let path = path.filter(|path| path.len() <= 200 && url::segments(path).is_ok());
+            let path = self.path_below_agent(&interface.url).or_else(guess);
+            let path = path.filter(|path| path.len() <= 200 && url::parse_segments(path).is_ok());
             let interface = path.map(|url| Interface { url, ..interface });
             proxied.extend(interface.filter(|interface| !proxied.contains(interface)));
         }
@@ -201,11 +204,11 @@ impl Card {
 
     /// Returns the path below the agent, if `address` is at or below the agent's `url` or already
     /// points to the gateway.
-    fn path_at_own_address(&self, address: &str) -> Option<String> {
+    fn path_below_agent(&self, address: &str) -> Option<String> {
         let url = Url::parse(address)?;
         let gateway = Url::parse(&self.public_url).filter(|gateway| gateway.origin == url.origin);
         if let Some(rest) =
-            gateway.and_then(|gateway| gateway.rest_of(&url.path).map(str::to_owned))
+            gateway.and_then(|gateway| gateway.strip_base_path(&url.path).map(str::to_owned))
         {
             return Some(if rest == "/" { String::new() } else { rest });
         }
@@ -213,24 +216,24 @@ impl Card {
         let without_host = |url: &Url| url.origin.replacen(url.host(), "", 1);
         let is_upstream = url.origin == self.upstream.origin
             || (is_local && without_host(&url) == without_host(&self.upstream));
-        if is_upstream { self.upstream.rest_of(&url.path).map(str::to_owned) } else { None }
+        if is_upstream { self.upstream.strip_base_path(&url.path).map(str::to_owned) } else { None }
     }
 }
 
-fn text<'a>(value: Option<&'a Value>, otherwise: &'a str) -> &'a str {
-    value.and_then(Value::as_str).unwrap_or(otherwise)
+fn str_or<'a>(value: Option<&'a Value>, default: &'a str) -> &'a str {
+    value.and_then(Value::as_str).unwrap_or(default)
 }
 
-fn list<'a>(card: &'a Object, key: &str) -> impl Iterator<Item = &'a Value> {
+fn array_member<'a>(card: &'a Object, key: &str) -> impl Iterator<Item = &'a Value> {
     member(card, key).and_then(Value::as_array).into_iter().flatten()
 }
 
 fn current_interfaces(card: &Object) -> Vec<Interface<'_>> {
-    let all = list(card, "supportedInterfaces").map(|each| Interface {
-        url: text(each.get("url"), "").to_owned(),
-        binding: text(each.as_object().and_then(|it| member(it, "protocolBinding")), ""),
-        version: text(each.as_object().and_then(|it| member(it, "protocolVersion")), ""),
-        tenant: text(each.get("tenant"), ""),
+    let all = array_member(card, "supportedInterfaces").map(|each| Interface {
+        url: str_or(each.get("url"), "").to_owned(),
+        binding: str_or(each.as_object().and_then(|it| member(it, "protocolBinding")), ""),
+        version: str_or(each.as_object().and_then(|it| member(it, "protocolVersion")), ""),
+        tenant: str_or(each.get("tenant"), ""),
     });
     all.filter(|each| matches!(each.version.split('.').next(), Some("" | "0" | "1"))).collect()
 }
@@ -238,12 +241,12 @@ fn current_interfaces(card: &Object) -> Vec<Interface<'_>> {
 /// Returns the interfaces of a 0.3 card, with the preferred one first.
 fn legacy_interfaces(card: &Object) -> Vec<Interface<'_>> {
     let preferred = (card.get("url"), member(card, "preferredTransport"));
-    let others =
-        list(card, "additionalInterfaces").map(|each| (each.get("url"), each.get("transport")));
+    let others = array_member(card, "additionalInterfaces")
+        .map(|each| (each.get("url"), each.get("transport")));
     let all = std::iter::once(preferred).chain(others).filter(|(url, _)| url.is_some());
     all.map(|(url, binding)| Interface {
-        url: text(url, "").to_owned(),
-        binding: text(binding, "JSONRPC"),
+        url: str_or(url, "").to_owned(),
+        binding: str_or(binding, "JSONRPC"),
         version: "",
         tenant: "",
     })

@@ -17,7 +17,7 @@ pub(in crate::protocol) struct SpecError {
 }
 
 impl SpecError {
-    pub(in crate::protocol) fn of(error: StandardError) -> Option<Self> {
+    pub(in crate::protocol) fn from_standard(error: StandardError) -> Option<Self> {
         let not_found = (StatusCode::NOT_FOUND, "NOT_FOUND");
         let invalid = (StatusCode::BAD_REQUEST, "INVALID_ARGUMENT");
         let unsupported = (StatusCode::BAD_REQUEST, "FAILED_PRECONDITION");

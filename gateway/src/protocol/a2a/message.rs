@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::operation::Dialect;
 use super::tasks::{read_webhook, webhook_layout};
-use super::{Request, check_listed, check_tenant};
+use super::{Request, check_allowed_url, check_tenant};
 use crate::call::{Call, HandleKind};
 use crate::config::Endpoint;
 use crate::json::Object;
@@ -21,36 +21,36 @@ enum Part<'a> {
 }
 
 /// A dialect's names for the fields and values that all dialects have.
-struct Spelling {
+struct FieldNames {
     parts: &'static str,
     roles: [&'static str; 2],
-    waiting: &'static str,
+    blocking: &'static str,
     webhook: &'static str,
     /// The keys for a file's bytes, URL, name and media type.
     file: [&'static str; 4],
 }
 
 impl Dialect {
-    fn spelling(self) -> Spelling {
+    fn field_names(self) -> FieldNames {
         match self {
-            Self::Current => Spelling {
+            Self::Current => FieldNames {
                 parts: "parts",
                 roles: ["ROLE_USER", "ROLE_AGENT"],
-                waiting: "returnImmediately",
+                blocking: "returnImmediately",
                 webhook: "taskPushNotificationConfig",
                 file: ["raw", "url", "filename", "mediaType"],
             },
-            Self::LegacyRpc => Spelling {
+            Self::LegacyRpc => FieldNames {
                 parts: "parts",
                 roles: ["user", "agent"],
-                waiting: "blocking",
+                blocking: "blocking",
                 webhook: "pushNotificationConfig",
                 file: ["bytes", "uri", "name", "mimeType"],
             },
-            Self::LegacyRest => Spelling {
+            Self::LegacyRest => FieldNames {
                 parts: "content",
                 roles: ["ROLE_USER", "ROLE_AGENT"],
-                waiting: "blocking",
+                blocking: "blocking",
                 webhook: "pushNotification",
                 file: ["fileWithBytes", "fileWithUri", "name", "mimeType"],
             },
@@ -58,27 +58,27 @@ impl Dialect {
     }
 
     /// A layout of `keys`, plus `kind` in 0.3 JSON-RPC.
-    fn tagged(self, keys: &[&'static str]) -> Layout {
+    fn layout_with_kind(self, keys: &[&'static str]) -> Layout {
         let kind: &[&str] = if self == Self::LegacyRpc { &["kind"] } else { &[] };
-        Layout::of(&[keys, kind].concat())
+        Layout::new(&[keys, kind].concat())
     }
 }
 
 /// The known fields of a request that sends a message.
 pub(super) fn layout(dialect: Dialect) -> Layout {
-    let spelling = dialect.spelling();
+    let names = dialect.field_names();
     let part = match dialect {
-        Dialect::Current => {
-            Layout::of(&[&["text", "data", "metadata"][..], &spelling.file].concat())
-        }
-        _ => dialect.tagged(&["text", "data", "metadata"]).with("file", Layout::of(&spelling.file)),
+        Dialect::Current => Layout::new(&[&["text", "data", "metadata"][..], &names.file].concat()),
+        _ => dialect
+            .layout_with_kind(&["text", "data", "metadata"])
+            .with_nested("file", Layout::new(&names.file)),
     };
     let part = match dialect {
-        Dialect::LegacyRest => part.with("data", Layout::of(&["data"])),
+        Dialect::LegacyRest => part.with_nested("data", Layout::new(&["data"])),
         _ => part,
     };
     let message = dialect
-        .tagged(&[
+        .layout_with_kind(&[
             "messageId",
             "contextId",
             "taskId",
@@ -87,52 +87,55 @@ pub(super) fn layout(dialect: Dialect) -> Layout {
             "extensions",
             "referenceTaskIds",
         ])
-        .with(spelling.parts, part.without_nulls());
-    let configuration = Layout::of(&["acceptedOutputModes", "historyLength", spelling.waiting])
-        .with(spelling.webhook, webhook_layout());
-    Layout::of(&["metadata", "tenant"])
-        .with("message", message)
-        .with("configuration", configuration)
+        .with_nested(names.parts, part.without_nulls());
+    let configuration = Layout::new(&["acceptedOutputModes", "historyLength", names.blocking])
+        .with_nested(names.webhook, webhook_layout());
+    Layout::new(&["metadata", "tenant"])
+        .with_nested("message", message)
+        .with_nested("configuration", configuration)
 }
 
 /// Checks a request that sends a message, and builds its call.
 pub(super) fn read_send(request: &Request, endpoint: &Endpoint) -> Result<Call, Refusal> {
-    let (dialect, spelling) = (request.dialect, request.dialect.spelling());
-    let params = Members::normalized("the request", &request.params);
+    let (dialect, names) = (request.dialect, request.dialect.field_names());
+    let params = Members::unchecked("the request", &request.params);
     check_tenant(params, endpoint)?;
     params.object("metadata")?;
     let configuration = params.object("configuration")?;
     let webhook_task =
-        configuration.map(|c| read_configuration(c, &spelling, endpoint)).transpose()?;
+        configuration.map(|c| read_configuration(c, &names, endpoint)).transpose()?;
 
-    let message = params.object("message")?.ok_or_else(|| params.missing("message"))?;
-    let message = Members::normalized("the message", message);
-    message.need_text("messageId")?;
+    let message = params.object("message")?.ok_or_else(|| params.missing_error("message"))?;
+    let message = Members::unchecked("the message", message);
+    message.require_text("messageId")?;
     message.object("metadata")?;
     message.texts("extensions")?;
     check_kind(message, "message")?;
-    if !spelling.roles.contains(&message.need_text("role")?) {
-        return Err(Refusal::bad_request(format!(
-            "`role` must be {}",
-            spelling.roles.join(" or ")
-        )));
+    if !names.roles.contains(&message.require_text("role")?) {
+        return Err(Refusal::bad_request(format!("`role` must be {}", names.roles.join(" or "))));
     }
     let parts =
-        message.objects(spelling.parts)?.into_iter().map(|part| read_part(part, dialect, endpoint));
+        message.objects(names.parts)?.into_iter().map(|part| read_part(part, dialect, endpoint));
     let parts = parts.collect::<Result<Vec<_>, _>>()?;
     let mut call = match parts.as_slice() {
-        [] => return Err(message.missing(spelling.parts)),
+        [] => return Err(message.missing_error(names.parts)),
         [Part::Data(Value::Object(data))] => Call::invoke("message", data.clone()),
         parts => Call { matchable: false, ..Call::invoke("message", summarise(parts)) },
     };
     // The arguments only describe a file, so its bytes go into `remainder`.
     let has_file = parts.iter().any(|part| matches!(part, Part::File(_)));
-    let files = if has_file { message.get(spelling.parts) } else { None };
-    call.remainder =
-        json!([files, message.id("taskId")?, message.get("metadata"), params.get("metadata")])
-            .to_string();
-    call.handles.extend(message.id("contextId")?.map(|id| HandleKind::Context.with_id(id)));
-    let tasks = message.id("taskId")?.into_iter().chain(message.texts("referenceTaskIds")?);
+    let files = if has_file { message.get(names.parts) } else { None };
+    call.content_id = json!([
+        files,
+        message.non_empty_text("taskId")?,
+        message.get("metadata"),
+        params.get("metadata")
+    ])
+    .to_string();
+    call.handles
+        .extend(message.non_empty_text("contextId")?.map(|id| HandleKind::Context.with_id(id)));
+    let tasks =
+        message.non_empty_text("taskId")?.into_iter().chain(message.texts("referenceTaskIds")?);
     call.handles.extend(tasks.chain(webhook_task.flatten()).map(|id| HandleKind::Task.with_id(id)));
     Ok(call)
 }
@@ -140,15 +143,15 @@ pub(super) fn read_send(request: &Request, endpoint: &Endpoint) -> Result<Call, 
 /// Checks a request's `configuration`. Returns the task id that its webhook names, if any.
 fn read_configuration<'a>(
     configuration: &'a Object,
-    spelling: &Spelling,
+    names: &FieldNames,
     endpoint: &Endpoint,
 ) -> Result<Option<&'a str>, Refusal> {
-    let configuration = Members::normalized("`configuration`", configuration);
+    let configuration = Members::unchecked("`configuration`", configuration);
     configuration.texts("acceptedOutputModes")?;
     configuration.count("historyLength")?;
-    configuration.flag(spelling.waiting)?;
+    configuration.flag(names.blocking)?;
     let webhook =
-        configuration.object(spelling.webhook)?.map(|webhook| read_webhook(webhook, endpoint));
+        configuration.object(names.webhook)?.map(|webhook| read_webhook(webhook, endpoint));
     Ok(webhook.transpose()?.and_then(|(_, task)| task))
 }
 
@@ -157,23 +160,23 @@ fn read_part<'a>(
     dialect: Dialect,
     endpoint: &Endpoint,
 ) -> Result<Part<'a>, Refusal> {
-    let file_keys = dialect.spelling().file;
+    let file_keys = dialect.field_names().file;
     let contents: &[&str] = match dialect {
         Dialect::Current => &["text", "data", "raw", "url"],
         _ => &["text", "data", "file"],
     };
-    let part = Members::normalized("a part", object);
+    let part = Members::unchecked("a part", object);
     part.object("metadata")?;
     part.text("filename")?;
     part.text("mediaType")?;
-    let content = only_one(object, contents)?;
+    let content = single_content_key(object, contents)?;
     check_kind(part, content)?;
     let nested = || {
-        let object = part.object(content)?.ok_or_else(|| part.missing(content))?;
-        Ok::<_, Refusal>(Members::normalized("a part's content", object))
+        let object = part.object(content)?.ok_or_else(|| part.missing_error(content))?;
+        Ok::<_, Refusal>(Members::unchecked("a part's content", object))
     };
     match (content, dialect) {
-        ("text", _) => part.text("text")?.map(Part::Text).ok_or_else(|| part.missing("text")),
+        ("text", _) => part.text("text")?.map(Part::Text).ok_or_else(|| part.missing_error("text")),
         ("data", Dialect::LegacyRest) => {
             Ok(Part::Data(nested()?.get("data").unwrap_or(&Value::Null)))
         }
@@ -191,7 +194,7 @@ fn read_file<'a>(
     let url = match (file.text(bytes)?, file.text(address)?) {
         (Some(_), None) => None,
         (None, Some(address)) => {
-            Some(check_listed(address, &endpoint.file_urls, "allow_file_urls")?.whole())
+            Some(check_allowed_url(address, &endpoint.file_urls, "allow_file_urls")?.to_full_url())
         }
         _ => {
             return Err(Refusal::bad_request(format!(
@@ -206,7 +209,7 @@ fn read_file<'a>(
 
 /// Returns the one content key that `part` has. Given both text and data, some servers keep only
 /// the text, so a check on the data would mean nothing.
-fn only_one<'k>(part: &Object, keys: &[&'k str]) -> Result<&'k str, Refusal> {
+fn single_content_key<'k>(part: &Object, keys: &[&'k str]) -> Result<&'k str, Refusal> {
     let mut present = keys.iter().filter(|key| part.contains_key(**key));
     match (present.next(), present.next()) {
         (Some(key), None) => Ok(key),

@@ -14,7 +14,7 @@ use http::{HeaderName, Method as Verb};
 use serde_json::Value;
 
 pub(super) use self::error::SpecError;
-use self::operation::{Dialect, Operation};
+use self::operation::{A2aOperation, Dialect};
 pub(super) use self::operation::{is_legacy_stream, is_stream};
 use super::envelope::Envelope;
 use super::members::Members;
@@ -28,7 +28,7 @@ use crate::text::quoted;
 
 /// An A2A request, from either the JSON-RPC or the HTTP+JSON binding.
 struct Request {
-    operation: Operation,
+    operation: A2aOperation,
     dialect: Dialect,
     /// The parameters. Over HTTP+JSON, they combine the ids in the path, the query and the body.
     params: Object,
@@ -43,7 +43,7 @@ pub(super) fn decode(incoming: &Incoming<'_>) -> Result<Decoded, Refusal> {
     let mut bases = incoming.endpoint.interfaces.clone();
     bases.extend_from_slice(incoming.declared_paths);
     let is_declared = bases.iter().any(|base| base == incoming.path);
-    let mut outbound = incoming.relayed(is_own_header);
+    let mut outbound = incoming.to_outbound(is_protocol_header);
     let request =
         if incoming.verb == Verb::POST && (is_declared || matches!(incoming.path, "" | "/")) {
             read_rpc(incoming, &mut outbound)?
@@ -52,7 +52,7 @@ pub(super) fn decode(incoming: &Incoming<'_>) -> Result<Decoded, Refusal> {
             rest::read(incoming, &bases, &mut outbound)?
         };
     if is_declared && !request.is_rest {
-        outbound.url = incoming.endpoint.url.trimmed() + incoming.path;
+        outbound.url = incoming.endpoint.url.to_base_url() + incoming.path;
     }
     if !request.is_rest {
         outbound.url += &rest::version_query(incoming)?;
@@ -69,47 +69,50 @@ pub(super) fn decode(incoming: &Incoming<'_>) -> Result<Decoded, Refusal> {
     }
 
     let call = match request.operation {
-        Operation::Send | Operation::Stream => message::read_send(&request, incoming.endpoint),
+        A2aOperation::Send | A2aOperation::Stream => {
+            message::read_send(&request, incoming.endpoint)
+        }
         _ => tasks::read(&request, incoming.endpoint),
     };
     let call = call.map_err(|refusal| match refusal.code {
         Code::BadRequest => refusal.with_standard(StandardError::InvalidParams),
         _ => refusal,
     })?;
-    if request.operation == Operation::ListTasks {
+    if request.operation == A2aOperation::ListTasks {
         tasks::unseal_page_token(&request, incoming, &mut outbound)?;
     }
-    let card = (request.operation == Operation::ExtendedCard).then(|| card::Card::of(incoming));
+    let card = (request.operation == A2aOperation::ExtendedCard)
+        .then(|| card::Card::from_request(incoming));
     let Request { operation, dialect, is_rest, .. } = request;
     Ok(Decoded {
         call: Call { label: operation.name().to_owned(), ..call },
         outbound,
-        exchange: Arc::new(reply::Replies { operation, dialect, is_rest, card }),
+        exchange: Arc::new(reply::A2aExchange { operation, dialect, is_rest, card }),
     })
 }
 
 fn read_rpc(incoming: &Incoming<'_>, outbound: &mut Outbound) -> Result<Request, Refusal> {
-    let (envelope, has_unknown_keys) = match incoming.usual_envelope() {
+    let (envelope, has_unknown_keys) = match incoming.envelope_fast() {
         Some(envelope) => (envelope, false),
-        None => Envelope::read_known(incoming.json_body()?)?,
+        None => Envelope::read_ignoring_unknown(incoming.json_body()?)?,
     };
-    let mut envelope = envelope.versioned()?;
-    envelope.need_id()?;
-    let (operation, dialect) = Operation::named(&envelope.method).ok_or_else(|| {
+    let mut envelope = envelope.require_version()?;
+    envelope.require_id()?;
+    let (operation, dialect) = A2aOperation::from_method(&envelope.method).ok_or_else(|| {
         Refusal::not_allowed(format!("{} is not an A2A method", quoted(&envelope.method)))
             .with_standard(StandardError::MethodNotFound)
     })?;
     let layout = layout(operation, dialect);
-    if has_unknown_keys || !layout.fits(&envelope.params) {
-        let normalized = incoming.with_params_in(layout)?;
+    if has_unknown_keys || !layout.matches(&envelope.params) {
+        let normalized = incoming.normalize_params(layout)?;
         (envelope, outbound.body) = (normalized.envelope()?, normalized.body);
     }
     Ok(Request { operation, dialect, params: envelope.params, is_rest: false })
 }
 
-fn layout(operation: Operation, dialect: Dialect) -> Layout {
+fn layout(operation: A2aOperation, dialect: Dialect) -> Layout {
     match operation {
-        Operation::Send | Operation::Stream => message::layout(dialect),
+        A2aOperation::Send | A2aOperation::Stream => message::layout(dialect),
         _ => tasks::layout(operation, dialect),
     }
 }
@@ -123,12 +126,12 @@ fn member<'a>(object: &'a Object, name: &str) -> Option<&'a Value> {
 /// Refuses an `A2A-Version` that does not match the request, because the upstream may use it to
 /// decide how to read the body.
 fn check_version(incoming: &Incoming<'_>, dialect: Dialect) -> Result<(), Refusal> {
-    let in_query = url::fields(incoming.query.unwrap_or("").as_bytes())?;
+    let in_query = url::parse_fields(incoming.query.unwrap_or("").as_bytes())?;
     let in_query =
         in_query.iter().filter(|(name, _)| name == rest::VERSION).map(|(_, v)| v.as_str());
     let expected = if dialect == Dialect::Current { "1" } else { "0" };
-    let mut stated = incoming.header("a2a-version")?.into_iter().chain(in_query);
-    if stated.all(|version| version.is_empty() || version.split('.').next() == Some(expected)) {
+    let mut versions = incoming.header("a2a-version")?.into_iter().chain(in_query);
+    if versions.all(|version| version.is_empty() || version.split('.').next() == Some(expected)) {
         Ok(())
     } else {
         Err(Refusal::bad_request(format!(
@@ -141,7 +144,7 @@ fn check_version(incoming: &Incoming<'_>, dialect: Dialect) -> Result<(), Refusa
 /// Refuses any tenant but the configured one. A tenant can select another agent behind the same
 /// address, which no grant names.
 fn check_tenant(params: Members<'_>, endpoint: &Endpoint) -> Result<(), Refusal> {
-    match params.id("tenant")? {
+    match params.non_empty_text("tenant")? {
         Some(tenant) if endpoint.tenant.as_deref() != Some(tenant) => {
             Err(Refusal::not_allowed(format!(
                 "{} is not the `tenant` that is configured for `{}` in the gateway",
@@ -155,21 +158,21 @@ fn check_tenant(params: Members<'_>, endpoint: &Endpoint) -> Result<(), Refusal>
 
 /// Refuses an `address` that is not in `listed`, because the agent would contact it directly,
 /// bypassing the gateway. `key` is the list's configuration key.
-fn check_listed(address: &str, listed: &[Url], key: &str) -> Result<Url, Refusal> {
-    let is_listed = |given: &Url| {
-        url::segments(&given.path).is_ok()
-            && listed
+fn check_allowed_url(address: &str, allowed: &[Url], key: &str) -> Result<Url, Refusal> {
+    let is_allowed = |given: &Url| {
+        url::parse_segments(&given.path).is_ok()
+            && allowed
                 .iter()
-                .any(|url| url.origin == given.origin && url.rest_of(&given.path).is_some())
+                .any(|url| url.origin == given.origin && url.strip_base_path(&given.path).is_some())
     };
     // The message omits the address, whose path or query may hold a credential.
-    Url::parse(address).filter(is_listed).ok_or_else(|| {
+    Url::parse(address).filter(is_allowed).ok_or_else(|| {
         Refusal::not_allowed(format!(
             "the request names an address that is not in the agent's `{key}`"
         ))
     })
 }
 
-fn is_own_header(name: &HeaderName) -> bool {
+fn is_protocol_header(name: &HeaderName) -> bool {
     matches!(name.as_str(), "a2a-version" | "a2a-extensions" | "x-a2a-extensions")
 }

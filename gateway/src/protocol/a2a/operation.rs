@@ -2,7 +2,7 @@
 
 /// An operation that A2A defines.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Operation {
+pub(super) enum A2aOperation {
     Send,
     Stream,
     GetTask,
@@ -28,39 +28,43 @@ pub(super) enum Dialect {
 }
 
 /// Each operation's JSON-RPC method in 1.0 and in 0.3.
-const METHODS: &[(Operation, &str, Option<&str>)] = &[
-    (Operation::Send, "SendMessage", Some("message/send")),
-    (Operation::Stream, "SendStreamingMessage", Some("message/stream")),
-    (Operation::GetTask, "GetTask", Some("tasks/get")),
-    (Operation::ListTasks, "ListTasks", None),
-    (Operation::CancelTask, "CancelTask", Some("tasks/cancel")),
-    (Operation::Subscribe, "SubscribeToTask", Some("tasks/resubscribe")),
+const METHODS: &[(A2aOperation, &str, Option<&str>)] = &[
+    (A2aOperation::Send, "SendMessage", Some("message/send")),
+    (A2aOperation::Stream, "SendStreamingMessage", Some("message/stream")),
+    (A2aOperation::GetTask, "GetTask", Some("tasks/get")),
+    (A2aOperation::ListTasks, "ListTasks", None),
+    (A2aOperation::CancelTask, "CancelTask", Some("tasks/cancel")),
+    (A2aOperation::Subscribe, "SubscribeToTask", Some("tasks/resubscribe")),
     (
-        Operation::CreateWebhook,
+        A2aOperation::CreateWebhook,
         "CreateTaskPushNotificationConfig",
         Some("tasks/pushNotificationConfig/set"),
     ),
     (
-        Operation::GetWebhook,
+        A2aOperation::GetWebhook,
         "GetTaskPushNotificationConfig",
         Some("tasks/pushNotificationConfig/get"),
     ),
     (
-        Operation::ListWebhooks,
+        A2aOperation::ListWebhooks,
         "ListTaskPushNotificationConfigs",
         Some("tasks/pushNotificationConfig/list"),
     ),
     (
-        Operation::DeleteWebhook,
+        A2aOperation::DeleteWebhook,
         "DeleteTaskPushNotificationConfig",
         Some("tasks/pushNotificationConfig/delete"),
     ),
-    (Operation::ExtendedCard, "GetExtendedAgentCard", Some("agent/getAuthenticatedExtendedCard")),
+    (
+        A2aOperation::ExtendedCard,
+        "GetExtendedAgentCard",
+        Some("agent/getAuthenticatedExtendedCard"),
+    ),
 ];
 
-impl Operation {
+impl A2aOperation {
     /// Looks up a JSON-RPC method name.
-    pub(super) fn named(method: &str) -> Option<(Self, Dialect)> {
+    pub(super) fn from_method(method: &str) -> Option<(Self, Dialect)> {
         METHODS.iter().find_map(|(operation, current, legacy)| match method {
             _ if method == *current => Some((*operation, Dialect::Current)),
             _ if Some(method) == *legacy => Some((*operation, Dialect::LegacyRpc)),
@@ -76,13 +80,15 @@ impl Operation {
 
 /// Whether the client of this JSON-RPC method, or of this path, expects an event stream.
 pub(in crate::protocol) fn is_stream(method_or_path: &str) -> bool {
-    matches!(Operation::named(method_or_path), Some((Operation::Stream | Operation::Subscribe, _)))
-        || method_or_path.ends_with(":stream")
+    matches!(
+        A2aOperation::from_method(method_or_path),
+        Some((A2aOperation::Stream | A2aOperation::Subscribe, _))
+    ) || method_or_path.ends_with(":stream")
         || method_or_path.ends_with(":subscribe")
 }
 
 /// Whether `method` is a streaming method of 0.3, whose clients can read an error only from an
 /// event.
 pub(in crate::protocol) fn is_legacy_stream(method: &str) -> bool {
-    is_stream(method) && matches!(Operation::named(method), Some((_, Dialect::LegacyRpc)))
+    is_stream(method) && matches!(A2aOperation::from_method(method), Some((_, Dialect::LegacyRpc)))
 }

@@ -7,7 +7,7 @@ use percent_encoding::percent_decode_str;
 use serde_json::Value;
 
 use super::Request;
-use super::operation::{Dialect, Operation};
+use super::operation::{A2aOperation, Dialect};
 use crate::json::Object;
 use crate::protocol::normalize::Layout;
 use crate::protocol::{Incoming, JSON, Outbound, url};
@@ -19,15 +19,15 @@ const WEBHOOKS: &str = "pushNotificationConfigs";
 /// Returns the query to forward with a JSON-RPC request. Any field but `A2A-Version` is refused,
 /// because it could select another agent.
 pub(super) fn version_query(incoming: &Incoming<'_>) -> Result<String, Refusal> {
-    let fields = url::fields(incoming.query.unwrap_or("").as_bytes())?;
+    let fields = url::parse_fields(incoming.query.unwrap_or("").as_bytes())?;
     if fields.iter().any(|(name, _)| name != VERSION) {
         return Err(incoming.no_such_route());
     }
-    Ok(url::query(&fields))
+    Ok(url::encode_query(&fields))
 }
 
 /// An operation, with the ids of the task and the webhook in its path.
-struct Route<'a>(Operation, Option<&'a str>, Option<&'a str>);
+struct Route<'a>(A2aOperation, Option<&'a str>, Option<&'a str>);
 
 /// Reads a request whose route is below one of `bases`, and sets the URL and body of `outbound`.
 pub(super) fn read(
@@ -36,7 +36,7 @@ pub(super) fn read(
     outbound: &mut Outbound,
 ) -> Result<Request, Refusal> {
     let tenant = incoming.endpoint.tenant.as_deref();
-    let below = |base: &String| {
+    let match_base = |base: &String| {
         let path = incoming.path.strip_prefix(base.trim_end_matches('/'))?.strip_prefix('/')?;
         let segments: Vec<&str> = path.split('/').collect();
         let (dialect, segments) = match segments.as_slice() {
@@ -45,23 +45,23 @@ pub(super) fn read(
             ["v1", rest @ ..] => (Dialect::LegacyRest, rest),
             all => (Dialect::Current, all),
         };
-        Some((dialect, route(incoming.verb.as_str(), segments, dialect)?))
+        Some((dialect, match_route(incoming.verb.as_str(), segments, dialect)?))
     };
     let (dialect, Route(operation, task, webhook)) =
-        bases.iter().find_map(below).ok_or_else(|| incoming.no_such_route())?;
-    url::segments(incoming.path)?;
-    let (task, webhook) = (task.map(id).transpose()?, webhook.map(id).transpose()?);
+        bases.iter().find_map(match_base).ok_or_else(|| incoming.no_such_route())?;
+    url::parse_segments(incoming.path)?;
+    let (task, webhook) = (task.map(decode_id).transpose()?, webhook.map(decode_id).transpose()?);
 
     let layout = layout(operation, dialect);
     let mut params = read_body(incoming)?;
-    if !layout.fits(&params) {
+    if !layout.matches(&params) {
         outbound.body = layout.apply(&incoming.body)?;
         params = Incoming { body: outbound.body.clone(), ..incoming.clone() }.parse_body()?;
     }
     let mut fields = Vec::new();
-    for (key, text) in url::fields(incoming.query.unwrap_or("").as_bytes())? {
-        if let Some(name) = layout.name_of(&key) {
-            if params.insert(name.to_owned(), typed(name, text.clone())).is_some() {
+    for (key, text) in url::parse_fields(incoming.query.unwrap_or("").as_bytes())? {
+        if let Some(name) = layout.canonical_name(&key) {
+            if params.insert(name.to_owned(), parse_query_value(name, text.clone())).is_some() {
                 return Err(Refusal::bad_request(format!("`{name}` is given twice")));
             }
             fields.push((name.to_owned(), text));
@@ -69,7 +69,8 @@ pub(super) fn read(
             fields.push((key, text));
         }
     }
-    outbound.url = incoming.endpoint.url.trimmed() + incoming.path + &url::query(&fields);
+    outbound.url =
+        incoming.endpoint.url.to_base_url() + incoming.path + &url::encode_query(&fields);
     if let Some(task) = &task
         && dialect == Dialect::LegacyRest
     {
@@ -89,48 +90,50 @@ pub(super) fn read(
 }
 
 /// The known fields of a request. A 0.3 body also has resource names for its task and webhook.
-fn layout(operation: Operation, dialect: Dialect) -> Layout {
+fn layout(operation: A2aOperation, dialect: Dialect) -> Layout {
     let layout = super::layout(operation, dialect);
-    if dialect != Dialect::LegacyRest || matches!(operation, Operation::Send | Operation::Stream) {
+    if dialect != Dialect::LegacyRest
+        || matches!(operation, A2aOperation::Send | A2aOperation::Stream)
+    {
         return layout;
     }
-    let named = layout.and(&["name", "parent", "configId"]);
+    let named = layout.with_fields(&["name", "parent", "configId"]);
     match operation {
-        Operation::CreateWebhook => named.clone().with("config", named),
+        A2aOperation::CreateWebhook => named.clone().with_nested("config", named),
         _ => named,
     }
 }
 
-fn route<'a>(verb: &str, segments: &[&'a str], dialect: Dialect) -> Option<Route<'a>> {
-    let plain = |operation| Route(operation, None, None);
+fn match_route<'a>(verb: &str, segments: &[&'a str], dialect: Dialect) -> Option<Route<'a>> {
+    let without_ids = |operation| Route(operation, None, None);
     let is_current = dialect == Dialect::Current;
     Some(match (verb, segments) {
-        ("POST", ["message:send"]) => plain(Operation::Send),
-        ("POST", ["message:stream"]) => plain(Operation::Stream),
-        ("GET", ["tasks"]) if is_current => plain(Operation::ListTasks),
-        ("GET", ["extendedAgentCard"]) if is_current => plain(Operation::ExtendedCard),
-        ("GET", ["card"]) if !is_current => plain(Operation::ExtendedCard),
+        ("POST", ["message:send"]) => without_ids(A2aOperation::Send),
+        ("POST", ["message:stream"]) => without_ids(A2aOperation::Stream),
+        ("GET", ["tasks"]) if is_current => without_ids(A2aOperation::ListTasks),
+        ("GET", ["extendedAgentCard"]) if is_current => without_ids(A2aOperation::ExtendedCard),
+        ("GET", ["card"]) if !is_current => without_ids(A2aOperation::ExtendedCard),
         (_, ["tasks", last]) => match (verb, last.rsplit_once(':')) {
-            ("POST", Some((task, "cancel"))) => Route(Operation::CancelTask, Some(task), None),
+            ("POST", Some((task, "cancel"))) => Route(A2aOperation::CancelTask, Some(task), None),
             ("GET" | "POST", Some((task, "subscribe"))) => {
-                Route(Operation::Subscribe, Some(task), None)
+                Route(A2aOperation::Subscribe, Some(task), None)
             }
-            ("GET", _) => Route(Operation::GetTask, Some(last), None),
+            ("GET", _) => Route(A2aOperation::GetTask, Some(last), None),
             _ => return None,
         },
-        ("POST", ["tasks", task, WEBHOOKS]) => Route(Operation::CreateWebhook, Some(task), None),
-        ("GET", ["tasks", task, WEBHOOKS]) => Route(Operation::ListWebhooks, Some(task), None),
+        ("POST", ["tasks", task, WEBHOOKS]) => Route(A2aOperation::CreateWebhook, Some(task), None),
+        ("GET", ["tasks", task, WEBHOOKS]) => Route(A2aOperation::ListWebhooks, Some(task), None),
         ("GET", ["tasks", task, WEBHOOKS, id]) => {
-            Route(Operation::GetWebhook, Some(task), Some(id))
+            Route(A2aOperation::GetWebhook, Some(task), Some(id))
         }
         ("DELETE", ["tasks", task, WEBHOOKS, id]) => {
-            Route(Operation::DeleteWebhook, Some(task), Some(id))
+            Route(A2aOperation::DeleteWebhook, Some(task), Some(id))
         }
         _ => return None,
     })
 }
 
-fn id(segment: &str) -> Result<String, Refusal> {
+fn decode_id(segment: &str) -> Result<String, Refusal> {
     let id = percent_decode_str(segment).decode_utf8_lossy();
     let lowered = id.to_lowercase();
     if id.is_empty() || lowered.ends_with(":cancel") || lowered.ends_with(":subscribe") {
@@ -158,7 +161,7 @@ fn read_body(incoming: &Incoming<'_>) -> Result<Object, Refusal> {
 }
 
 /// Converts a query field to the JSON type that it has in a body.
-fn typed(name: &str, text: String) -> Value {
+fn parse_query_value(name: &str, text: String) -> Value {
     let value = match name {
         "historyLength" | "pageSize" => text.parse::<u64>().ok().map(Value::from),
         "includeArtifacts" => text.to_lowercase().parse::<bool>().ok().map(Value::from),

@@ -2,9 +2,9 @@
 
 use serde_json::Value;
 
-use super::operation::{Dialect, Operation};
-use super::{Request, check_listed, check_tenant};
-use crate::call::{Ask, Call, HandleKind};
+use super::operation::{A2aOperation, Dialect};
+use super::{Request, check_allowed_url, check_tenant};
+use crate::call::{Call, HandleKind, Operation};
 use crate::config::{Endpoint, Url};
 use crate::json::Object;
 use crate::protocol::members::Members;
@@ -13,20 +13,22 @@ use crate::protocol::{Incoming, Outbound, splice};
 use crate::refusal::{Refusal, StandardError};
 
 /// The keys that hold the task's id and the webhook's id in this operation.
-pub(super) fn id_keys(operation: Operation, dialect: Dialect) -> (&'static str, &'static str) {
+pub(super) fn id_keys(operation: A2aOperation, dialect: Dialect) -> (&'static str, &'static str) {
     match (operation, dialect) {
-        (Operation::GetTask | Operation::CancelTask | Operation::Subscribe, _) => ("id", "id"),
-        (Operation::CreateWebhook, _) | (_, Dialect::Current) => ("taskId", "id"),
+        (A2aOperation::GetTask | A2aOperation::CancelTask | A2aOperation::Subscribe, _) => {
+            ("id", "id")
+        }
+        (A2aOperation::CreateWebhook, _) | (_, Dialect::Current) => ("taskId", "id"),
         _ => ("id", "pushNotificationConfigId"),
     }
 }
 
 /// The known fields of a request other than a send.
-pub(super) fn layout(operation: Operation, dialect: Dialect) -> Layout {
+pub(super) fn layout(operation: A2aOperation, dialect: Dialect) -> Layout {
     let (task_key, webhook_key) = id_keys(operation, dialect);
-    let own_keys: &[&str] = match operation {
-        Operation::ExtendedCard => &[],
-        Operation::ListTasks => &[
+    let operation_keys: &[&str] = match operation {
+        A2aOperation::ExtendedCard => &[],
+        A2aOperation::ListTasks => &[
             "contextId",
             "status",
             "pageSize",
@@ -35,28 +37,28 @@ pub(super) fn layout(operation: Operation, dialect: Dialect) -> Layout {
             "statusTimestampAfter",
             "includeArtifacts",
         ],
-        Operation::CreateWebhook if dialect == Dialect::Current => WEBHOOK_KEYS,
-        Operation::CreateWebhook => &[task_key],
-        Operation::ListWebhooks => &[task_key, "pageSize", "pageToken"],
-        Operation::GetWebhook | Operation::DeleteWebhook => &[task_key, webhook_key],
+        A2aOperation::CreateWebhook if dialect == Dialect::Current => WEBHOOK_KEYS,
+        A2aOperation::CreateWebhook => &[task_key],
+        A2aOperation::ListWebhooks => &[task_key, "pageSize", "pageToken"],
+        A2aOperation::GetWebhook | A2aOperation::DeleteWebhook => &[task_key, webhook_key],
         _ => &[task_key, "historyLength"],
     };
-    let layout = Layout::of(&[own_keys, &["tenant", "metadata"]].concat());
-    if operation != Operation::CreateWebhook || dialect == Dialect::Current {
+    let layout = Layout::new(&[operation_keys, &["tenant", "metadata"]].concat());
+    if operation != A2aOperation::CreateWebhook || dialect == Dialect::Current {
         return layout;
     }
-    layout.with("pushNotificationConfig", webhook_layout())
+    layout.with_nested("pushNotificationConfig", webhook_layout())
 }
 
 pub(super) fn webhook_layout() -> Layout {
-    Layout::of(WEBHOOK_KEYS)
+    Layout::new(WEBHOOK_KEYS)
 }
 
 /// Checks a request other than a send, and builds its call.
 pub(super) fn read(request: &Request, endpoint: &Endpoint) -> Result<Call, Refusal> {
     let Request { operation, dialect, .. } = *request;
     let (task_key, webhook_key) = id_keys(operation, dialect);
-    let params = Members::normalized("the request", &request.params);
+    let params = Members::unchecked("the request", &request.params);
     check_tenant(params, endpoint)?;
     params.object("metadata")?;
     params.flag("includeArtifacts")?;
@@ -66,20 +68,20 @@ pub(super) fn read(request: &Request, endpoint: &Endpoint) -> Result<Call, Refus
     for key in ["contextId", "pageToken", "statusTimestampAfter", webhook_key] {
         params.text(key)?;
     }
-    if operation == Operation::ExtendedCard {
-        return Ok(Call::new(Ask::Discover, ""));
+    if operation == A2aOperation::ExtendedCard {
+        return Ok(Call::new(Operation::Discover, ""));
     }
-    let mut call = Call::new(Ask::FollowUp, "");
+    let mut call = Call::new(Operation::FollowUp, "");
     call.changes_a_task = matches!(
         operation,
-        Operation::CancelTask | Operation::CreateWebhook | Operation::DeleteWebhook
+        A2aOperation::CancelTask | A2aOperation::CreateWebhook | A2aOperation::DeleteWebhook
     );
-    if operation != Operation::ListTasks {
-        let task = params.need_text(task_key)?;
+    if operation != A2aOperation::ListTasks {
+        let task = params.require_text(task_key)?;
         call.handles.push(HandleKind::Task.with_id(task));
         call.args.insert("task".to_owned(), task.into());
     }
-    if operation == Operation::CreateWebhook {
+    if operation == A2aOperation::CreateWebhook {
         let webhook = params.object("pushNotificationConfig")?.unwrap_or(&request.params);
         let (url, _) = read_webhook(webhook, endpoint)?;
         // Only the origin is kept, since the rest of the URL may hold a credential.
@@ -92,7 +94,7 @@ const WEBHOOK_KEYS: &[&str] = &["id", "taskId", "url", "token", "authentication"
 
 /// Refuses webhooks for an agent without `allow_webhooks`. The card that the gateway serves for
 /// such an agent says that it sends no push notifications.
-fn check_push(endpoint: &Endpoint) -> Result<(), Refusal> {
+fn check_webhooks_allowed(endpoint: &Endpoint) -> Result<(), Refusal> {
     if endpoint.webhooks.is_empty() {
         let cause = format!(
             "`{}` has no `allow_webhooks` setting, so it does not accept webhooks",
@@ -108,15 +110,15 @@ pub(super) fn read_webhook<'a>(
     webhook: &'a Object,
     endpoint: &Endpoint,
 ) -> Result<(Url, Option<&'a str>), Refusal> {
-    check_push(endpoint)?;
-    let webhook = Members::normalized("the webhook", webhook);
+    check_webhooks_allowed(endpoint)?;
+    let webhook = Members::unchecked("the webhook", webhook);
     check_tenant(webhook, endpoint)?;
     webhook.text("id")?;
     webhook.text("token")?;
     webhook.object("authentication")?;
     Ok((
-        check_listed(webhook.need_text("url")?, &endpoint.webhooks, "allow_webhooks")?,
-        webhook.id("taskId")?,
+        check_allowed_url(webhook.require_text("url")?, &endpoint.webhooks, "allow_webhooks")?,
+        webhook.non_empty_text("taskId")?,
     ))
 }
 

@@ -8,7 +8,7 @@ use regex::bytes::Regex;
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
-use super::{fields, method_override};
+use super::{fields, method_override_error};
 use crate::call::WHOLE_BODY;
 use crate::json::{self, Object};
 use crate::protocol::{Incoming, url};
@@ -34,17 +34,17 @@ pub(super) fn read(request: &Incoming<'_>) -> Result<Body, Refusal> {
     let content_type = request.header(CONTENT_TYPE)?.unwrap_or("").to_ascii_lowercase();
     // Most servers ignore the body of a GET, so no condition may rest on it.
     if matches!(*request.verb, Verb::GET | Verb::HEAD) {
-        return unread(request, &content_type);
+        return read_opaque(request, &content_type);
     }
     // Frameworks look for these anywhere in the header, and take a body without one for a form.
     if !content_type.is_empty()
         && !["/json", "+json", "urlencoded"].iter().any(|w| content_type.contains(w))
     {
-        return unread(request, &content_type);
+        return read_opaque(request, &content_type);
     }
     match &*request.media_type()? {
         FORM => {
-            let args = fields::arguments(url::fields(&request.body)?)?;
+            let args = fields::to_arguments(url::parse_fields(&request.body)?)?;
             Ok(Body { args, is_form: true, ..Body::default() })
         }
         json if json.ends_with("/json") || json.ends_with("+json") => {
@@ -63,10 +63,10 @@ pub(super) fn read(request: &Incoming<'_>) -> Result<Body, Refusal> {
 }
 
 /// Handles a body that is not parsed, such as an upload. The policy sees only its media type.
-fn unread(request: &Incoming<'_>, content_type: &str) -> Result<Body, Refusal> {
+fn read_opaque(request: &Incoming<'_>, content_type: &str) -> Result<Body, Refusal> {
     request.refuse_compression()?;
     if content_type.contains("multipart/") && may_override_method(&request.body) {
-        return Err(method_override());
+        return Err(method_override_error());
     }
     let media_type = content_type.split(';').next().unwrap_or("").trim();
     let args = Object::from_iter([(WHOLE_BODY.to_owned(), media_type.into())]);

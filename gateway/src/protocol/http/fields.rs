@@ -10,43 +10,43 @@ use crate::refusal::Refusal;
 use crate::text::quoted;
 
 /// For comparison, Stripe's deepest field names have six pairs of brackets.
-const MOST_BRACKETS: usize = 16;
+const MAX_BRACKETS: usize = 16;
 
 /// Builds arguments from decoded fields. Every scalar in the result is a string.
-pub(super) fn arguments(fields: Vec<(String, String)>) -> Result<Object, Refusal> {
+pub(super) fn to_arguments(fields: Vec<(String, String)>) -> Result<Object, Refusal> {
     let names: HashSet<&str> = fields.iter().map(|(name, _)| name.as_str()).collect();
     // A server reads one of the two spellings, and ignores the other.
     if let Some(name) =
         names.iter().filter_map(|name| name.strip_suffix("[]")).find(|it| names.contains(it))
     {
-        return Err(in_two_forms(name));
+        return Err(conflicting_forms(name));
     }
     let mut args = Object::new();
     for (field, text) in fields {
-        let (name, keys) = split_name(&field).ok_or_else(|| {
+        let (name, keys) = split_field_name(&field).ok_or_else(|| {
             Refusal::bad_request(format!(
                 "servers disagree on how to read the field name {}: write it as `a[b]`, `a[]` or `a[0][b]`",
                 quoted(&field)
             ))
         })?;
         insert(args.entry(name).or_insert(Value::Null), &keys, text)
-            .ok_or_else(|| in_two_forms(name))?;
+            .ok_or_else(|| conflicting_forms(name))?;
     }
-    args.values_mut().for_each(index_lists);
+    args.values_mut().for_each(convert_indexed_to_lists);
     Ok(args)
 }
 
-fn in_two_forms(name: &str) -> Refusal {
+fn conflicting_forms(name: &str) -> Refusal {
     Refusal::bad_request(format!("{} is given twice, in different forms", quoted(name)))
 }
 
 /// Splits a field name such as `a[b][]` into `a` and the keys `b` and `""`. An empty key may only
 /// come last.
-pub(crate) fn split_name(field: &str) -> Option<(&str, Vec<&str>)> {
+pub(crate) fn split_field_name(field: &str) -> Option<(&str, Vec<&str>)> {
     let Some((name, rest)) = field.split_once('[') else { return Some((field, Vec::new())) };
     let keys: Vec<&str> = rest.strip_suffix(']')?.split("][").collect();
     let is_plain = !name.is_empty()
-        && keys.len() <= MOST_BRACKETS
+        && keys.len() <= MAX_BRACKETS
         && keys.iter().chain([&name]).all(|key| !key.contains(['[', ']']))
         && keys.iter().rev().skip(1).all(|key| !key.is_empty());
     is_plain.then_some((name, keys))
@@ -54,18 +54,18 @@ pub(crate) fn split_name(field: &str) -> Option<(&str, Vec<&str>)> {
 
 /// Stores `text` under `keys` in `place`, which is null while it has no value. Returns `None` if
 /// that conflicts with an earlier field.
-fn insert(place: &mut Value, keys: &[&str], text: String) -> Option<()> {
-    match (keys, &mut *place) {
-        ([], Value::Null) => *place = text.into(),
-        ([], Value::String(first)) => *place = vec![std::mem::take(first), text].into(),
-        ([""], Value::Null) => *place = vec![text].into(),
+fn insert(slot: &mut Value, keys: &[&str], text: String) -> Option<()> {
+    match (keys, &mut *slot) {
+        ([], Value::Null) => *slot = text.into(),
+        ([], Value::String(first)) => *slot = vec![std::mem::take(first), text].into(),
+        ([""], Value::Null) => *slot = vec![text].into(),
         ([] | [""], Value::Array(items)) => items.push(text.into()),
         ([] | [""], _) => return None,
         ([key, inner @ ..], _) => {
-            if place.is_null() {
-                *place = Object::new().into();
+            if slot.is_null() {
+                *slot = Object::new().into();
             }
-            insert(place.as_object_mut()?.entry(*key).or_insert(Value::Null), inner, text)?;
+            insert(slot.as_object_mut()?.entry(*key).or_insert(Value::Null), inner, text)?;
         }
     }
     Some(())
@@ -73,9 +73,9 @@ fn insert(place: &mut Value, keys: &[&str], text: String) -> Option<()> {
 
 /// Turns each object whose keys are 0, 1, 2 and so on into a list, since forms write lists that
 /// way.
-fn index_lists(value: &mut Value) {
+fn convert_indexed_to_lists(value: &mut Value) {
     let Value::Object(members) = value else { return };
-    members.values_mut().for_each(index_lists);
+    members.values_mut().for_each(convert_indexed_to_lists);
     if members.keys().enumerate().all(|(index, key)| *key == index.to_string()) {
         *value = std::mem::take(members).into_values().collect();
     }
@@ -86,7 +86,7 @@ mod tests {
     use serde_json::{Value, json};
 
     fn read(query: &str) -> Option<Value> {
-        super::arguments(crate::protocol::url::fields(query.as_bytes()).unwrap())
+        super::to_arguments(crate::protocol::url::parse_fields(query.as_bytes()).unwrap())
             .ok()
             .map(Into::into)
     }

@@ -4,9 +4,9 @@ use serde_json::Value;
 
 /// Returns the JSON in `result`, or null if it has none. Returns `None` for an error or a request
 /// for input.
-pub(super) fn of(result: &Value) -> Option<Value> {
-    let is_a_question = result.get("resultType").is_some_and(|kind| kind == "input_required");
-    if is_a_question || result.get("isError") == Some(&Value::Bool(true)) {
+pub(super) fn extract_json(result: &Value) -> Option<Value> {
+    let needs_input = result.get("resultType").is_some_and(|kind| kind == "input_required");
+    if needs_input || result.get("isError") == Some(&Value::Bool(true)) {
         return None;
     }
     let in_text = || match result.get("content").or(result.get("contents"))?.as_array()?.as_slice()

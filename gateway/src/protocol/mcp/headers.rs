@@ -16,7 +16,7 @@ pub(super) const VERSION: &str = "mcp-protocol-version";
 const PARAM: &str = "mcp-param-";
 const HEADER_MISMATCH: i32 = -32020;
 
-pub(super) fn is_own(name: &HeaderName) -> bool {
+pub(super) fn is_protocol_header(name: &HeaderName) -> bool {
     let name = name.as_str();
     matches!(name, SESSION | VERSION | "mcp-method" | "mcp-name" | "last-event-id")
         || name.starts_with(PARAM)
@@ -30,7 +30,7 @@ pub(super) fn check_against_body(
     version: Option<&Value>,
 ) -> Result<(), Refusal> {
     let check = |header: &str, in_body: Option<&str>| match request.header(header)? {
-        Some(value) if unwrap(value).as_deref() != in_body => Err(mismatch(header)),
+        Some(value) if decode_value(value).as_deref() != in_body => Err(mismatch(header)),
         _ => Ok(()),
     };
     check("mcp-method", Some(&envelope.method))?;
@@ -43,8 +43,8 @@ pub(super) fn check_against_body(
         request.headers.keys().map(HeaderName::as_str).filter(|name| name.starts_with(PARAM))
     {
         // Only the tool's schema says which argument a header mirrors, so it may be any of them.
-        let text = request.header(header)?.and_then(unwrap);
-        if !text.is_some_and(|text| holds(arguments, &text, text.parse().ok())) {
+        let text = request.header(header)?.and_then(decode_value);
+        if !text.is_some_and(|text| contains_value(arguments, &text, text.parse().ok())) {
             return Err(mismatch(header));
         }
     }
@@ -52,14 +52,16 @@ pub(super) fn check_against_body(
 }
 
 /// Whether `argument`, or a member nested in it, equals a header's value.
-fn holds(argument: &Value, text: &str, number: Option<f64>) -> bool {
+fn contains_value(argument: &Value, text: &str, number: Option<f64>) -> bool {
     match argument {
-        Value::String(own) => own == text,
-        Value::Number(own) => {
-            own.to_string() == text || (json::is_exact(argument) && own.as_f64() == number)
+        Value::String(actual) => actual == text,
+        Value::Number(actual) => {
+            actual.to_string() == text || (json::is_exact(argument) && actual.as_f64() == number)
         }
         Value::Bool(flag) => text.parse() == Ok(*flag),
-        Value::Object(members) => members.values().any(|member| holds(member, text, number)),
+        Value::Object(members) => {
+            members.values().any(|member| contains_value(member, text, number))
+        }
         Value::Array(_) | Value::Null => false,
     }
 }
@@ -71,7 +73,7 @@ fn mismatch(header: &str) -> Refusal {
 }
 
 /// Decodes a header value. One that is not plain ASCII is sent as `=?base64?...?=`.
-fn unwrap(value: &str) -> Option<String> {
+fn decode_value(value: &str) -> Option<String> {
     match value.strip_prefix("=?base64?").and_then(|rest| rest.strip_suffix("?=")) {
         Some(encoded) => String::from_utf8(STANDARD.decode(encoded).ok()?).ok(),
         None => Some(value.to_owned()),

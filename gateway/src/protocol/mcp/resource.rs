@@ -1,24 +1,24 @@
 //! Matches a resource's URI against the patterns of the declared capabilities.
 
-use crate::call::{Ask, Call};
+use crate::call::{Call, Operation};
 use crate::config::{Endpoint, Method, UriPattern};
 use crate::protocol::url;
 use crate::refusal::Refusal;
 
 /// Builds the call that reads the resource at `uri`.
-pub(in crate::protocol) fn call(endpoint: &Endpoint, uri: &str) -> Result<Call, Refusal> {
+pub(in crate::protocol) fn build_call(endpoint: &Endpoint, uri: &str) -> Result<Call, Refusal> {
     let (method, variables) = resolve(endpoint, uri)?;
     // The values of variables are among the arguments, where they can be redacted.
     let shown = match &method {
         Method::Resource(pattern) if !variables.is_empty() => pattern.as_str(),
-        _ => endpoint.showable(uri),
+        _ => endpoint.redact_address(uri),
     };
     let label = format!("resource {shown}");
     Ok(Call {
-        textual: variables.iter().map(|(name, _)| name.clone()).collect(),
+        text_args: variables.iter().map(|(name, _)| name.clone()).collect(),
         args: variables.into_iter().map(|(name, value)| (name, value.into())).collect(),
-        remainder: uri.to_owned(),
-        ..Call::new(Ask::Invoke(method), label)
+        content_id: uri.to_owned(),
+        ..Call::new(Operation::Invoke(method), label)
     })
 }
 
@@ -28,9 +28,9 @@ pub(super) fn resolve(
     endpoint: &Endpoint,
     uri: &str,
 ) -> Result<(Method, Vec<(String, String)>), Refusal> {
-    let uri = url::resource(uri)?;
-    let fitting = patterns(endpoint).filter(|pattern| pattern.resembles(&uri));
-    let best = fitting.max_by_key(|p| (p.specificity(), p.bind(&uri).is_some()));
+    let uri = url::parse_resource_uri(uri)?;
+    let candidates = patterns(endpoint).filter(|pattern| pattern.matches_leniently(&uri));
+    let best = candidates.max_by_key(|p| (p.specificity(), p.bind(&uri).is_some()));
     // Some servers ignore a file's host, so it counts only where a pattern spells one out.
     let has_file_host =
         |text: &str| text.strip_prefix("file://").is_some_and(|rest| !rest.starts_with(['/', '*']));
@@ -38,7 +38,7 @@ pub(super) fn resolve(
         return Err(Refusal::bad_request("write this URI as file:///path"));
     }
     let Some(best) = best else {
-        return Ok((Method::Rest, Vec::new()));
+        return Ok((Method::Wildcard, Vec::new()));
     };
     let variables = best
         .bind(&uri)
@@ -55,7 +55,7 @@ pub(super) fn patterns(endpoint: &Endpoint) -> impl Iterator<Item = &UriPattern>
 
 /// Returns a sample URI that matches a server's template, and that no capability would name
 /// literally.
-pub(super) fn example_of(template: &str) -> String {
+pub(super) fn example_uri(template: &str) -> String {
     let mut pieces = template.split('{');
     let mut uri = pieces.next().unwrap_or("").to_owned();
     for piece in pieces {

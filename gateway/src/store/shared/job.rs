@@ -4,91 +4,91 @@ use tokio::sync::oneshot;
 
 use crate::id::Time;
 use crate::state::{Change, State};
-use crate::store::{Outage, Step};
+use crate::store::{StoreError, TransactionResult};
 
 /// Work that runs on a snapshot of the state, and is then told whether it was committed.
 pub(super) trait Job: Send {
     fn decide(&mut self, state: &State, now: Time) -> Vec<Change>;
 
-    fn finish(self: Box<Self>, result: Result<(), Outage>) -> Sequel;
+    fn finish(self: Box<Self>, result: Result<(), StoreError>) -> FollowUp;
 }
 
 /// The changes that are still to be made, depending on whether a job's own were committed. After a
 /// commit that got no answer, that is only known once the worker has reconnected.
 #[derive(Default)]
-pub(super) struct Sequel {
+pub(super) struct FollowUp {
     pub(super) if_committed: Vec<Change>,
-    pub(super) if_not: Vec<Change>,
+    pub(super) if_not_committed: Vec<Change>,
 }
 
 /// A transaction's answer, with the changes that would undo it.
-pub(super) type Answer<T> = Result<(T, Vec<Change>), Outage>;
+pub(super) type TransactionReply<T> = Result<(T, Vec<Change>), StoreError>;
 
 /// A job that decides from the state, and sends its answer once that is committed.
 pub(super) struct Transaction<F, T> {
     decide: F,
     decided: Option<(T, Vec<Change>)>,
-    sender: oneshot::Sender<Answer<T>>,
+    sender: oneshot::Sender<TransactionReply<T>>,
 }
 
 impl<F, T> Transaction<F, T> {
-    pub(super) fn new(decide: F, sender: oneshot::Sender<Answer<T>>) -> Self {
+    pub(super) fn new(decide: F, sender: oneshot::Sender<TransactionReply<T>>) -> Self {
         Self { decide, decided: None, sender }
     }
 }
 
-impl<F: Fn(&State, Time) -> Step<T> + Send, T: Send> Job for Transaction<F, T> {
+impl<F: Fn(&State, Time) -> TransactionResult<T> + Send, T: Send> Job for Transaction<F, T> {
     fn decide(&mut self, state: &State, now: Time) -> Vec<Change> {
         self.decided = None;
         if self.sender.is_closed() {
             return Vec::new();
         }
-        let Step { answer, changes, undo } = (self.decide)(state, now);
+        let TransactionResult { answer, changes, undo } = (self.decide)(state, now);
         self.decided = Some((answer, undo));
         changes
     }
 
-    fn finish(self: Box<Self>, result: Result<(), Outage>) -> Sequel {
+    fn finish(self: Box<Self>, result: Result<(), StoreError>) -> FollowUp {
         let undelivered = match (result, self.decided) {
             (Ok(()), Some(decided)) => self.sender.send(Ok(decided)).err().and_then(Result::ok),
             (Ok(()), None) => None,
-            (Err(outage), decided) => {
-                let _ = self.sender.send(Err(outage));
+            (Err(error), decided) => {
+                let _ = self.sender.send(Err(error));
                 decided
             }
         };
-        Sequel {
+        FollowUp {
             if_committed: undelivered.map(|(_, undo)| undo).unwrap_or_default(),
-            if_not: Vec::new(),
+            if_not_committed: Vec::new(),
         }
     }
 }
 
 /// A job that applies a fixed list of changes.
-pub(super) struct Post {
+pub(super) struct Submission {
     pub(super) changes: Vec<Change>,
-    pub(super) sender: Option<oneshot::Sender<Result<(), Outage>>>,
-    pub(super) outlasts_outages: bool,
+    pub(super) sender: Option<oneshot::Sender<Result<(), StoreError>>>,
+    pub(super) retries_after_outage: bool,
 }
 
-impl Post {
-    pub(super) fn lasting(changes: Vec<Change>) -> Self {
-        Self { changes, sender: None, outlasts_outages: true }
+impl Submission {
+    pub(super) fn with_retry(changes: Vec<Change>) -> Self {
+        Self { changes, sender: None, retries_after_outage: true }
     }
 }
 
-impl Job for Post {
+impl Job for Submission {
     fn decide(&mut self, _state: &State, _now: Time) -> Vec<Change> {
         self.changes.clone()
     }
 
-    fn finish(self: Box<Self>, result: Result<(), Outage>) -> Sequel {
+    fn finish(self: Box<Self>, result: Result<(), StoreError>) -> FollowUp {
         if let Some(sender) = self.sender {
             let _ = sender.send(result);
         }
-        Sequel {
+        FollowUp {
             if_committed: Vec::new(),
-            if_not: if self.outlasts_outages { self.changes } else { Vec::new() },
+            if_not_committed: if self.retries_after_outage { self.changes } else { Vec::new() },
         }
     }
 }

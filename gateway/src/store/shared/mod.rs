@@ -4,8 +4,8 @@
 //! that they read, runs them in order, and commits them together unless another replica has
 //! changed one of those cells meanwhile. So calls on one replica never race each other.
 
+mod connection;
 mod job;
-mod link;
 mod worker;
 
 use std::io;
@@ -15,18 +15,18 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 
-use self::job::{Answer, Job, Post, Transaction};
-use self::link::Link;
-use self::worker::{Errand, Worker};
+use self::connection::RedisConnection;
+use self::job::{Job, Submission, Transaction, TransactionReply};
+use self::worker::{Command, Worker};
 use super::checkpoint::Checkpoint;
-use super::{Outage, Receipt, Step};
+use super::{Receipt, StoreError, TransactionResult};
 use crate::config::{Config, Redis};
 use crate::id::{ReplicaId, Time};
 use crate::keys::Keys;
-use crate::state::{Change, Key, Shelf, State, Wanted};
+use crate::state::{Change, Key, MissingReads, Namespace, State};
 
 /// Any other policy is fetched and compiled again when a chain needs it.
-const POLICIES_KEPT: usize = 8;
+const MAX_CACHED_POLICIES: usize = 8;
 
 /// The policies that this replica has compiled, oldest first.
 type Policies = Arc<Mutex<Vec<Arc<Config>>>>;
@@ -34,18 +34,18 @@ type Policies = Arc<Mutex<Vec<Arc<Config>>>>;
 /// A handle to the worker that owns the Redis connection.
 pub(crate) struct Shared {
     replica: ReplicaId,
-    errands: mpsc::UnboundedSender<Errand>,
+    commands: mpsc::UnboundedSender<Command>,
     policies: Policies,
 }
 
 /// A sorted set of keys that Redis keeps beside the cells.
 pub(super) enum Index {
-    Listed(Shelf),
+    Listed(Namespace),
     Account(crate::state::Account),
 }
 
-pub(super) fn stopped() -> Outage {
-    Outage("the gateway is stopping".to_owned())
+pub(super) fn stopping_error() -> StoreError {
+    StoreError("the gateway is stopping".to_owned())
 }
 
 impl Shared {
@@ -58,31 +58,43 @@ impl Shared {
     ) -> io::Result<Self> {
         let policies = Arc::new(Mutex::new(vec![Arc::clone(config)]));
         let checkpoint = Checkpoint::open(&config.data_dir, keys.digest([&redis.prefix]))?;
-        let link = Link::new(redis, Arc::clone(keys), replica, Arc::clone(&policies), checkpoint);
+        let connection = RedisConnection::new(
+            redis,
+            Arc::clone(keys),
+            replica,
+            Arc::clone(&policies),
+            checkpoint,
+        );
         // Each command belongs to a request in flight, so the limit on those bounds the queue.
-        let (errands, queue) = mpsc::unbounded_channel();
+        let (commands, queue) = mpsc::unbounded_channel();
         let runtime = tokio::runtime::Handle::try_current().map_err(io::Error::other)?;
-        runtime.spawn(Worker::new(link, replica).run(queue));
-        Ok(Self { replica, errands, policies })
+        runtime.spawn(Worker::new(connection, replica).run(queue));
+        Ok(Self { replica, commands, policies })
     }
 
-    pub(super) async fn read<T>(&self, reader: impl Fn(&State, Time) -> T) -> Result<T, Outage> {
-        let (mut state, mut now) = (State::excerpt(self.replica, [], []), Time::now());
-        let mut wanted = Wanted::default();
+    pub(super) async fn read<T>(
+        &self,
+        reader: impl Fn(&State, Time) -> T,
+    ) -> Result<T, StoreError> {
+        let (mut state, mut now) = (State::from_read_set(self.replica, [], []), Time::now());
+        let mut wanted = MissingReads::default();
         loop {
             {
                 let answer = reader(&state, now);
-                let more = state.take_wanted();
+                let more = state.take_missing();
                 if more.is_empty() {
                     return Ok(answer);
                 }
                 wanted.extend(more);
             }
-            let Wanted { keys, accounts } = wanted.clone();
+            let MissingReads { keys, accounts } = wanted.clone();
             let copy = move |state: &State, now| {
                 let cells = keys.iter().map(|key| (*key, state.entry(*key).cloned()));
                 let used = accounts.iter().map(|it| (it.clone(), state.used_by(it.0, &it.1)));
-                Step::new((State::excerpt(state.replica, cells, used), now), Vec::new())
+                TransactionResult::new(
+                    (State::from_read_set(state.replica, cells, used), now),
+                    Vec::new(),
+                )
             };
             (state, now) = self.transact(copy).await?;
         }
@@ -90,60 +102,63 @@ impl Shared {
 
     pub(super) async fn transact<T: Send + 'static>(
         &self,
-        decide: impl Fn(&State, Time) -> Step<T> + Send + 'static,
-    ) -> Result<T, Outage> {
+        decide: impl Fn(&State, Time) -> TransactionResult<T> + Send + 'static,
+    ) -> Result<T, StoreError> {
         let (sender, receiver) = oneshot::channel();
-        let mut awaited = Awaited { store: self, receiver };
-        self.submit(Transaction::new(decide, sender));
-        let (answer, _undo) = (&mut awaited.receiver).await.map_err(|_| stopped())??;
+        let mut guard = UndoGuard { store: self, receiver };
+        self.enqueue(Transaction::new(decide, sender));
+        let (answer, _undo) = (&mut guard.receiver).await.map_err(|_| stopping_error())??;
         Ok(answer)
     }
 
-    pub(super) fn post(&self, changes: Vec<Change>) -> Receipt {
+    pub(super) fn submit(&self, changes: Vec<Change>) -> Receipt {
         let (sender, receiver) = oneshot::channel();
-        self.submit(Post { sender: Some(sender), ..Post::lasting(changes) });
+        self.enqueue(Submission { sender: Some(sender), ..Submission::with_retry(changes) });
         Receipt::Queued(receiver)
     }
 
-    pub(super) fn post_if_up(&self, change: Change) {
-        self.submit(Post { outlasts_outages: false, ..Post::lasting(vec![change]) });
+    pub(super) fn submit_best_effort(&self, change: Change) {
+        self.enqueue(Submission {
+            retries_after_outage: false,
+            ..Submission::with_retry(vec![change])
+        });
     }
 
-    pub(super) async fn keys(&self, index: Index, most: usize) -> Result<Vec<Key>, Outage> {
+    pub(super) async fn keys(&self, index: Index, limit: usize) -> Result<Vec<Key>, StoreError> {
         let (sender, receiver) = oneshot::channel();
-        let _ = self.errands.send(Errand::List { index, most, sender });
-        receiver.await.map_err(|_| stopped())?
+        let _ = self.commands.send(Command::List { index, limit, sender });
+        receiver.await.map_err(|_| stopping_error())?
     }
 
-    pub(super) fn remember_policy(&self, config: &Arc<Config>) {
+    pub(super) fn cache_policy(&self, config: &Arc<Config>) {
         let mut policies = self.policies.lock();
         policies.retain(|known| known.version != config.version);
         policies.push(Arc::clone(config));
-        let surplus = policies.len().saturating_sub(POLICIES_KEPT);
+        let surplus = policies.len().saturating_sub(MAX_CACHED_POLICIES);
         policies.drain(..surplus);
     }
 
     /// Ends this replica's lease, so that the others need not wait for it to expire.
-    pub(super) fn leave(&self) -> Receipt {
-        self.post(vec![Change::lease(self.replica, Duration::ZERO)])
+    pub(super) fn release_lease(&self) -> Receipt {
+        self.submit(vec![Change::lease(self.replica, Duration::ZERO)])
     }
 
-    fn submit(&self, job: impl Job + 'static) {
-        let _ = self.errands.send(Errand::Job(Box::new(job)));
+    fn enqueue(&self, job: impl Job + 'static) {
+        let _ = self.commands.send(Command::Job(Box::new(job)));
     }
 }
 
 /// Undoes a transaction whose answer had arrived when its caller went away.
-struct Awaited<'a, T> {
+struct UndoGuard<'a, T> {
     store: &'a Shared,
-    receiver: oneshot::Receiver<Answer<T>>,
+    receiver: oneshot::Receiver<TransactionReply<T>>,
 }
 
-impl<T> Drop for Awaited<'_, T> {
+impl<T> Drop for UndoGuard<'_, T> {
     fn drop(&mut self) {
         self.receiver.close();
         if let Ok(Ok((_, undo))) = self.receiver.try_recv() {
-            self.store.submit(Post::lasting(undo));
+            self.store.enqueue(Submission::with_retry(undo));
         }
     }
 }

@@ -6,196 +6,212 @@ use std::time::Duration;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::job::{Job, Post, Sequel};
-use super::link::{Link, Snapshot};
+use super::connection::{RedisConnection, Snapshot};
+use super::job::{FollowUp, Job, Submission};
 use crate::id::ReplicaId;
-use crate::state::{Change, Key, State, Wanted};
-use crate::store::Outage;
+use crate::state::{Change, Key, MissingReads, State};
+use crate::store::StoreError;
 
-const LARGEST_BATCH: usize = 256;
+const MAX_BATCH_SIZE: usize = 256;
 /// How long the calls of a replica that has died still count as in flight.
 const LEASE: Duration = Duration::from_secs(10);
-const RENEW_EVERY: Duration = Duration::from_secs(2);
+const RENEW_INTERVAL: Duration = Duration::from_secs(2);
 /// After a failure, calls are refused at once for this long, instead of each waiting for a
 /// time-out.
-const REST_AFTER_FAILURE: Duration = Duration::from_millis(200);
+const FAILURE_BACKOFF: Duration = Duration::from_millis(200);
 /// How long a batch is retried while it conflicts with other replicas' commits.
-const PATIENCE: Duration = Duration::from_secs(5);
+const CONFLICT_RETRY_TIMEOUT: Duration = Duration::from_secs(5);
 /// After this many conflicts, a replica asks the others to wait for it.
-const LOSSES_BEFORE_A_TURN: u32 = 2;
+const CONFLICTS_BEFORE_TURN: u32 = 2;
 /// The backlog comes from the calls that were in flight when Redis went down, so this is ample.
-const LONGEST_BACKLOG: usize = 100_000;
+const MAX_BACKLOG: usize = 100_000;
 
 /// A request to the worker.
-pub(super) enum Errand {
+pub(super) enum Command {
     Job(Box<dyn Job>),
-    List { index: super::Index, most: usize, sender: oneshot::Sender<Result<Vec<Key>, Outage>> },
+    List {
+        index: super::Index,
+        limit: usize,
+        sender: oneshot::Sender<Result<Vec<Key>, StoreError>>,
+    },
 }
 
 pub(super) struct Worker {
-    link: Link,
+    connection: RedisConnection,
     replica: ReplicaId,
     /// Changes that Redis has not taken yet.
     backlog: Vec<Change>,
     /// The follow-up to a commit that got no answer.
-    in_doubt: Option<Sequel>,
-    renewal: Instant,
+    in_doubt: Option<FollowUp>,
+    renew_at: Instant,
     /// While Redis is down: why, and when to try again.
-    outage: Option<(Outage, Instant)>,
+    outage: Option<(StoreError, Instant)>,
 }
 
 /// The result of running a batch on a snapshot.
-struct Run {
+struct BatchResult {
     state: State,
     touched: HashSet<Key>,
-    wanted: Wanted,
+    wanted: MissingReads,
 }
 
 impl Worker {
-    pub(super) fn new(link: Link, replica: ReplicaId) -> Self {
+    pub(super) fn new(connection: RedisConnection, replica: ReplicaId) -> Self {
         Self {
-            link,
+            connection,
             replica,
             backlog: Vec::new(),
             in_doubt: None,
-            renewal: Instant::now(),
+            renew_at: Instant::now(),
             outage: None,
         }
     }
 
-    pub(super) async fn run(mut self, mut queue: mpsc::UnboundedReceiver<Errand>) {
+    pub(super) async fn run(mut self, mut queue: mpsc::UnboundedReceiver<Command>) {
         loop {
             let wake = match &self.outage {
                 Some((_, retry)) => *retry,
-                None if self.backlog.is_empty() => self.renewal,
+                None if self.backlog.is_empty() => self.renew_at,
                 None => Instant::now(),
             };
-            let mut errands = Vec::new();
-            if timeout_at(wake, queue.recv_many(&mut errands, LARGEST_BATCH)).await == Ok(0) {
+            let mut commands = Vec::new();
+            if timeout_at(wake, queue.recv_many(&mut commands, MAX_BATCH_SIZE)).await == Ok(0) {
                 return;
             }
             let mut jobs = Vec::new();
-            for errand in errands {
-                match errand {
-                    Errand::Job(job) => jobs.push(job),
-                    Errand::List { index, most, sender } => drop(sender.send(match &self.outage {
-                        Some((outage, _)) => Err(outage.clone()),
-                        None => self.link.list(&index, most).await,
-                    })),
+            for command in commands {
+                match command {
+                    Command::Job(job) => jobs.push(job),
+                    Command::List { index, limit, sender } => {
+                        drop(sender.send(match &self.outage {
+                            Some((error, _)) => Err(error.clone()),
+                            None => self.connection.list(&index, limit).await,
+                        }))
+                    }
                 }
             }
-            self.serve(jobs).await;
+            self.process_batch(jobs).await;
         }
     }
 
-    async fn serve(&mut self, mut jobs: Vec<Box<dyn Job>>) {
+    async fn process_batch(&mut self, mut jobs: Vec<Box<dyn Job>>) {
         let result = match &self.outage {
-            Some((outage, retry)) if Instant::now() < *retry => Err(outage.clone()),
+            Some((error, retry)) if Instant::now() < *retry => Err(error.clone()),
             _ => {
-                let result = self.catch_up_and_commit(&mut jobs).await;
-                self.note(&result);
+                let result = self.commit_with_backlog(&mut jobs).await;
+                self.update_outage(&result);
                 result
             }
         };
-        let mut sequel = Sequel::default();
-        for Sequel { if_committed, if_not } in
+        let mut follow_up = FollowUp::default();
+        for FollowUp { if_committed, if_not_committed } in
             jobs.into_iter().map(|job| job.finish(result.clone()))
         {
-            sequel.if_committed.extend(if_committed);
-            sequel.if_not.extend(if_not);
+            follow_up.if_committed.extend(if_committed);
+            follow_up.if_not_committed.extend(if_not_committed);
         }
         match result {
-            Ok(()) => self.backlog.extend(sequel.if_committed),
-            Err(_) if self.link.is_in_doubt() && self.in_doubt.is_none() => {
-                self.in_doubt = Some(sequel)
+            Ok(()) => self.backlog.extend(follow_up.if_committed),
+            Err(_) if self.connection.is_in_doubt() && self.in_doubt.is_none() => {
+                self.in_doubt = Some(follow_up)
             }
-            Err(_) => self.backlog.extend(sequel.if_not),
+            Err(_) => self.backlog.extend(follow_up.if_not_committed),
         }
-        self.backlog.append(&mut self.link.after_evictions);
-        self.backlog.truncate(LONGEST_BACKLOG);
+        self.backlog.append(&mut self.connection.after_evictions);
+        self.backlog.truncate(MAX_BACKLOG);
     }
 
-    async fn catch_up_and_commit(&mut self, jobs: &mut Vec<Box<dyn Job>>) -> Result<(), Outage> {
-        if self.link.is_in_doubt() {
-            let was_committed = self.link.resolve_doubt().await?;
-            let Sequel { if_committed, if_not } = self.in_doubt.take().unwrap_or_default();
-            self.backlog.splice(..0, if was_committed { if_committed } else { if_not });
+    async fn commit_with_backlog(
+        &mut self,
+        jobs: &mut Vec<Box<dyn Job>>,
+    ) -> Result<(), StoreError> {
+        if self.connection.is_in_doubt() {
+            let was_committed = self.connection.was_last_commit_applied().await?;
+            let FollowUp { if_committed, if_not_committed } =
+                self.in_doubt.take().unwrap_or_default();
+            self.backlog.splice(..0, if was_committed { if_committed } else { if_not_committed });
         }
         // Each change is a job of its own, so that one which needs a damaged cell fails alone.
-        let post = |change| Box::new(Post::lasting(vec![change])) as _;
-        jobs.splice(..0, self.backlog.drain(..).map(post));
+        let to_job = |change| Box::new(Submission::with_retry(vec![change])) as _;
+        jobs.splice(..0, self.backlog.drain(..).map(to_job));
         self.commit(jobs).await
     }
 
-    fn note(&mut self, result: &Result<(), Outage>) {
+    fn update_outage(&mut self, result: &Result<(), StoreError>) {
         match (result, self.outage.take()) {
             (Ok(()), None) => {}
             (Ok(()), Some(_)) => tracing::info!("the state store works again"),
-            (Err(outage), earlier) => {
-                if earlier.is_none_or(|(earlier, _)| earlier.0 != outage.0) {
+            (Err(error), earlier) => {
+                if earlier.is_none_or(|(earlier, _)| earlier.0 != error.0) {
                     tracing::error!(
                         "calls are refused, as the state store cannot be used: {}",
-                        outage.0
+                        error.0
                     );
                 }
-                self.link.disconnect();
-                self.outage = Some((outage.clone(), Instant::now() + REST_AFTER_FAILURE));
+                self.connection.disconnect();
+                self.outage = Some((error.clone(), Instant::now() + FAILURE_BACKOFF));
             }
         }
     }
 
-    async fn commit(&mut self, jobs: &mut Vec<Box<dyn Job>>) -> Result<(), Outage> {
+    async fn commit(&mut self, jobs: &mut Vec<Box<dyn Job>>) -> Result<(), StoreError> {
         let started = Instant::now();
-        let renews = started >= self.renewal || self.outage.is_some();
+        let renews = started >= self.renew_at || self.outage.is_some();
         // A first run on an empty snapshot reveals most of the cells that the batch reads.
-        let mut wanted = self.run_on(&Snapshot::default(), jobs, renews).wanted;
-        let mut losses = 0;
-        while started.elapsed() < PATIENCE {
+        let mut wanted = self.run_batch(&Snapshot::default(), jobs, renews).wanted;
+        let mut conflicts = 0;
+        while started.elapsed() < CONFLICT_RETRY_TIMEOUT {
             if wanted.is_empty() && jobs.is_empty() {
                 return Ok(());
             }
-            let snapshot = self.link.load(&wanted, losses >= LOSSES_BEFORE_A_TURN).await?;
-            let run = self.run_on(&snapshot, jobs, renews);
+            let snapshot =
+                self.connection.load(&wanted, conflicts >= CONFLICTS_BEFORE_TURN).await?;
+            let run = self.run_batch(&snapshot, jobs, renews);
             if !run.wanted.is_empty() {
                 wanted.extend(run.wanted);
             } else if run.touched.is_empty() {
                 return Ok(());
-            } else if snapshot.is_anothers_turn {
+            } else if snapshot.is_other_replicas_turn {
                 sleep(Duration::from_millis(1)).await;
-            } else if self.link.commit(&snapshot, &run.state, &run.touched).await? {
+            } else if self.connection.commit(&snapshot, &run.state, &run.touched).await? {
                 if renews {
-                    self.renewal = started + RENEW_EVERY;
+                    self.renew_at = started + RENEW_INTERVAL;
                 }
                 return Ok(());
             } else {
-                losses += 1;
+                conflicts += 1;
             }
         }
-        Err(Outage("other replicas keep changing the same state entries".to_owned()))
+        Err(StoreError("other replicas keep changing the same state entries".to_owned()))
     }
 
     /// Fails the jobs that need a cell which cannot be read, and runs the rest.
-    fn run_on(&self, snapshot: &Snapshot, jobs: &mut Vec<Box<dyn Job>>, renews: bool) -> Run {
+    fn run_batch(
+        &self,
+        snapshot: &Snapshot,
+        jobs: &mut Vec<Box<dyn Job>>,
+        renews: bool,
+    ) -> BatchResult {
         'again: loop {
             let (mut state, now) = (snapshot.state(self.replica), snapshot.now);
             let lease = renews.then(|| Change::lease(self.replica, LEASE));
             let first: Vec<_> = snapshot.loss.iter().cloned().chain(lease).collect();
             let mut touched: HashSet<Key> = state.apply(&first, now).into_iter().collect();
-            let mut wanted = state.take_wanted();
+            let mut wanted = state.take_missing();
             for (position, job) in jobs.iter_mut().enumerate() {
                 let changes = job.decide(&state, now);
                 touched.extend(state.apply(&changes, now));
-                let its_own = state.take_wanted();
-                if let Some(key) = its_own.keys.intersection(&snapshot.unreadable).next() {
-                    let outage =
-                        Outage(format!("its entry {key} is damaged, or of a newer format"));
-                    tracing::error!("the state store cannot be used: {}", outage.0);
-                    jobs.remove(position).finish(Err(outage));
+                let job_wanted = state.take_missing();
+                if let Some(key) = job_wanted.keys.intersection(&snapshot.unreadable).next() {
+                    let error =
+                        StoreError(format!("its entry {key} is damaged, or of a newer format"));
+                    tracing::error!("the state store cannot be used: {}", error.0);
+                    jobs.remove(position).finish(Err(error));
                     continue 'again;
                 }
-                wanted.extend(its_own);
+                wanted.extend(job_wanted);
             }
-            return Run { state, touched, wanted };
+            return BatchResult { state, touched, wanted };
         }
     }
 }

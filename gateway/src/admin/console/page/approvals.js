@@ -13,7 +13,7 @@ import {
 import { definitionList, empty, h, heading, note } from "./dom.js";
 import { count, formatTime } from "./format.js";
 import { live } from "./live.js";
-import { actionButton } from "./order.js";
+import { actionButton } from "./action.js";
 import { branch, inTreeOrder } from "./tree.js";
 
 const MAX_SHOWN = 100;

@@ -4,7 +4,7 @@ import { get } from "./api.js";
 import { empty, field, h, heading, note, select, table } from "./dom.js";
 import { formatTime } from "./format.js";
 import { live } from "./live.js";
-import { actionButton, confirmAction } from "./order.js";
+import { actionButton, confirmAction } from "./action.js";
 
 /** @type {["agent" | "subject" | "capability", string][]} */
 const KINDS = [

@@ -5,7 +5,7 @@ import { decisionBadge, withCode } from "./call.js";
 import { badge, empty, h, heading, note, table } from "./dom.js";
 import { count, formatTime } from "./format.js";
 import { live } from "./live.js";
-import { actionButton } from "./order.js";
+import { actionButton } from "./action.js";
 
 /** @type {Record<Canary["stage"], ["good" | "warn" | "bad", string]>} */
 const STAGES = {

@@ -6,7 +6,7 @@ import { taskLink } from "./call.js";
 import { definitionList, empty, h, heading, note, table } from "./dom.js";
 import { formatTime } from "./format.js";
 import { live } from "./live.js";
-import { actionButton } from "./order.js";
+import { actionButton } from "./action.js";
 
 /** @param {ViewContext} visit */
 export function writesView({ signal }) {

@@ -5,7 +5,7 @@
 
 mod handshake;
 mod process;
-mod routes;
+mod router;
 mod supervisor;
 
 use std::collections::HashMap;
@@ -22,48 +22,48 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use self::handshake::Handshake;
-use self::routes::{Delivery, Inbox, Message};
+use self::router::{Delivery, Inbox, Message};
 use self::supervisor::Supervisor;
 use super::headers::SESSION;
 use crate::config::{Config, Name, Program};
-use crate::forward::{Body, Failure, whole};
+use crate::forward::{Body, SendError, full_body};
 use crate::protocol::JSON;
 use crate::protocol::sse::Event;
 use crate::sessions::CallerSessions;
 
 /// Idle processes are stopped because many clients never end their sessions. A client that comes
 /// back gets a new process.
-const IDLE_LIFE: Duration = Duration::from_secs(600);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// The processes of one stdio MCP server.
-pub(crate) struct Bridge {
+pub(crate) struct StdioBridge {
     agent: Name,
     program: Arc<Program>,
-    servers: Mutex<HashMap<Key, Arc<Supervisor>>>,
+    servers: Mutex<HashMap<ProcessKey, Arc<Supervisor>>>,
     /// Counts live processes: each holds a clone until it has been reaped.
-    census: Arc<()>,
+    live_processes: Arc<()>,
     /// Changes whenever a server has been added.
-    added: watch::Sender<()>,
+    server_added: watch::Sender<()>,
 }
 
 /// Identifies a process by its caller, its session id, and its end user if there is no session.
-type Key = (Name, Option<String>, Option<Name>);
+type ProcessKey = (Name, Option<String>, Option<Name>);
 
-impl Bridge {
+impl StdioBridge {
     pub(crate) fn new(agent: Name, program: Arc<Program>) -> Arc<Self> {
         let bridge = Arc::new(Self {
             agent,
             program,
             servers: Mutex::default(),
-            census: Arc::default(),
-            added: watch::Sender::new(()),
+            live_processes: Arc::default(),
+            server_added: watch::Sender::new(()),
         });
-        let watched = Arc::downgrade(&bridge);
+        let weak = Arc::downgrade(&bridge);
         tokio::spawn(async move {
             loop {
-                tokio::time::sleep(IDLE_LIFE / 10).await;
-                let Some(bridge) = watched.upgrade() else { return };
-                bridge.servers.lock().retain(|_, server| server.idle_for() < Some(IDLE_LIFE));
+                tokio::time::sleep(IDLE_TIMEOUT / 10).await;
+                let Some(bridge) = weak.upgrade() else { return };
+                bridge.servers.lock().retain(|_, server| server.idle_for() < Some(IDLE_TIMEOUT));
             }
         });
         bridge
@@ -77,7 +77,7 @@ impl Bridge {
         subject: Option<&Name>,
         sessions: CallerSessions<'_>,
         config: &Arc<Config>,
-    ) -> Result<Response<Body>, Failure> {
+    ) -> Result<Response<Body>, SendError> {
         let session = request.headers().get(SESSION).and_then(|id| id.to_str().ok());
         let key = (
             caller.clone(),
@@ -91,26 +91,28 @@ impl Bridge {
         {
             match sessions.load(id).and_then(|json| serde_json::from_slice(&json).ok()) {
                 Some(handshake) => saved = handshake,
-                None => return Ok(status(StatusCode::NOT_FOUND)),
+                None => return Ok(empty_response(StatusCode::NOT_FOUND)),
             }
         }
         match (request.method(), session, known) {
             (&Verb::POST, ..) => self.post(key, saved, request.into_body(), sessions, config).await,
-            (&Verb::GET, Some(_), Some(server)) => {
-                Ok(events(deliveries(server.process(config).await?.listen())))
-            }
+            (&Verb::GET, Some(_), Some(server)) => Ok(event_stream_response(delivery_stream(
+                server.ensure_running(config).await?.listen(),
+            ))),
             (&Verb::GET, Some(_), None) => {
                 let inbox = Arc::clone(self).listen_once_running(key, Arc::clone(config));
-                Ok(events(stream::once(inbox).flat_map(stream::iter).flat_map(deliveries)))
+                Ok(event_stream_response(
+                    stream::once(inbox).flat_map(stream::iter).flat_map(delivery_stream),
+                ))
             }
             (&Verb::DELETE, Some(_), server) => {
                 self.servers.lock().remove(&key);
                 if let Some(server) = server {
                     server.stop().await;
                 }
-                Ok(status(StatusCode::OK))
+                Ok(empty_response(StatusCode::OK))
             }
-            _ => Ok(status(StatusCode::METHOD_NOT_ALLOWED)),
+            _ => Ok(empty_response(StatusCode::METHOD_NOT_ALLOWED)),
         }
     }
 
@@ -120,19 +122,23 @@ impl Bridge {
         for server in servers.into_values() {
             server.stop().await;
         }
-        while Arc::strong_count(&self.census) > 1 {
+        while Arc::strong_count(&self.live_processes) > 1 {
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
     }
 
     /// Waits for another request to start the server, then listens to it. Clients reopen their
     /// stream whenever it ends, so listening alone must not start a process.
-    async fn listen_once_running(self: Arc<Self>, key: Key, config: Arc<Config>) -> Option<Inbox> {
-        let mut added = self.added.subscribe();
+    async fn listen_once_running(
+        self: Arc<Self>,
+        key: ProcessKey,
+        config: Arc<Config>,
+    ) -> Option<Inbox> {
+        let mut added = self.server_added.subscribe();
         loop {
             let server = self.servers.lock().get(&key).cloned();
             match server {
-                Some(server) => return Some(server.process(&config).await.ok()?.listen()),
+                Some(server) => return Some(server.ensure_running(&config).await.ok()?.listen()),
                 None => added.changed().await.ok()?,
             }
         }
@@ -142,23 +148,23 @@ impl Bridge {
     /// process.
     async fn post(
         &self,
-        mut key: Key,
+        mut key: ProcessKey,
         saved: Handshake,
         body: Bytes,
         sessions: CallerSessions<'_>,
         config: &Arc<Config>,
-    ) -> Result<Response<Body>, Failure> {
+    ) -> Result<Response<Body>, SendError> {
         let message =
-            Message::read(body).ok_or_else(|| Failure::unsent("the message is not JSON-RPC"))?;
+            Message::read(body).ok_or_else(|| SendError::unsent("the message is not JSON-RPC"))?;
         let opens_session = message.method() == Some("initialize") && key.1.is_none();
         if opens_session {
-            let id =
-                crate::keys::random::<16>().map_err(|error| Failure::unsent(error.to_string()))?;
+            let id = crate::keys::random_bytes::<16>()
+                .map_err(|error| SendError::unsent(error.to_string()))?;
             (key.1, key.2) = (Some(crate::text::hex(&id)), None);
         }
         let server = self.server_for(&key, saved, config)?;
-        let process = server.process(config).await?;
-        let handshake = server.note_handshake(&message);
+        let process = server.ensure_running(config).await?;
+        let handshake = server.record_handshake(&message);
         let save = || {
             if let (Some(id), Some(json)) = (&key.1, &handshake) {
                 sessions.save(id, json);
@@ -166,14 +172,18 @@ impl Bridge {
         };
         let Some(mut inbox) = process.send(&message).await? else {
             save();
-            return Ok(status(StatusCode::ACCEPTED));
+            return Ok(empty_response(StatusCode::ACCEPTED));
         };
         let mut response = match inbox.next().await {
-            Some(Delivery::Response(json)) => typed(Response::new(whole(json.into())), JSON),
-            Some(first) => events(stream::iter([first]).chain(deliveries(inbox))),
+            Some(Delivery::Response(json)) => {
+                with_content_type(Response::new(full_body(json.into())), JSON)
+            }
+            Some(first) => {
+                event_stream_response(stream::iter([first]).chain(delivery_stream(inbox)))
+            }
             // The client has cancelled it.
-            None if process.is_alive() => status(StatusCode::ACCEPTED),
-            None => return Err(Failure { sent: true, cause: process.cause_of_end() }),
+            None if process.is_alive() => empty_response(StatusCode::ACCEPTED),
+            None => return Err(SendError { sent: true, cause: process.exit_cause() }),
         };
         save();
         let id = key.1.filter(|_| opens_session).and_then(|id| HeaderValue::try_from(id).ok());
@@ -183,11 +193,11 @@ impl Bridge {
 
     /// Routes one request and one line of output, without a process.
     #[cfg(any(test, fuzzing))]
-    pub(crate) fn exercise(request: &[u8], output: &[u8]) {
-        let shared = Arc::new(Mutex::new(routes::Routes::new(true)));
+    pub(crate) fn fuzz_routing(request: &[u8], output: &[u8]) {
+        let shared = Arc::new(Mutex::new(router::Router::new(true)));
         let (input, _) = tokio::sync::mpsc::channel(1);
         let message = Message::read(Bytes::copy_from_slice(request));
-        let _pending = message.map(|message| routes::Routes::prepare(&shared, &message, &input));
+        let _pending = message.map(|message| router::Router::register(&shared, &message, &input));
         shared.lock().route(output.to_vec());
     }
 
@@ -195,56 +205,63 @@ impl Bridge {
     /// the caller that has the most.
     fn server_for(
         &self,
-        key: &Key,
+        key: &ProcessKey,
         handshake: Handshake,
         config: &Config,
-    ) -> Result<Arc<Supervisor>, Failure> {
+    ) -> Result<Arc<Supervisor>, SendError> {
         let (mut servers, limit) = (self.servers.lock(), config.limits.stdio_processes);
         if let Some(server) = servers.get(key) {
             return Ok(Arc::clone(server));
         }
         if servers.len() >= limit {
-            let share = |caller: &Name| servers.keys().filter(|key| key.0 == *caller).count();
+            let process_count =
+                |caller: &Name| servers.keys().filter(|key| key.0 == *caller).count();
             // A caller never loses its only server to another caller.
-            let yielding = servers
-                .iter()
-                .filter(|(other, _)| other.0 == key.0 || share(&other.0) > share(&key.0) + 1);
-            let idle = yielding.filter_map(|(key, server)| {
-                Some(((share(&key.0), server.idle_for()?), key.clone()))
+            let evictable = servers.iter().filter(|(other, _)| {
+                other.0 == key.0 || process_count(&other.0) > process_count(&key.0) + 1
+            });
+            let idle = evictable.filter_map(|(key, server)| {
+                Some(((process_count(&key.0), server.idle_for()?), key.clone()))
             });
             let (_, oldest) = idle.max().ok_or_else(|| {
-                Failure::unsent(format!("all {limit} of its processes are in use"))
+                SendError::unsent(format!("all {limit} of its processes are in use"))
             })?;
             servers.remove(&oldest);
         }
         let (agent, program) = (self.agent.clone(), Arc::clone(&self.program));
-        let census = Arc::downgrade(&self.census);
-        let server = Arc::new(Supervisor::new(agent, program, key.1.is_some(), census, handshake));
+        let live_processes = Arc::downgrade(&self.live_processes);
+        let server =
+            Arc::new(Supervisor::new(agent, program, key.1.is_some(), live_processes, handshake));
         servers.insert(key.clone(), Arc::clone(&server));
-        self.added.send_replace(());
+        self.server_added.send_replace(());
         Ok(server)
     }
 }
 
-fn deliveries(inbox: Inbox) -> impl Stream<Item = Delivery> {
+fn delivery_stream(inbox: Inbox) -> impl Stream<Item = Delivery> {
     stream::unfold(inbox, |mut inbox| async { Some((inbox.next().await?, inbox)) })
 }
 
-fn events(deliveries: impl Stream<Item = Delivery> + Send + 'static) -> Response<Body> {
+fn event_stream_response(
+    deliveries: impl Stream<Item = Delivery> + Send + 'static,
+) -> Response<Body> {
     let frames = deliveries.map(|delivery| {
         let (Delivery::Response(json) | Delivery::Other(json)) = delivery;
         Ok(Frame::data(Event::with_data(json).encode()))
     });
-    typed(Response::new(BodyExt::boxed_unsync(StreamBody::new(frames))), "text/event-stream")
+    with_content_type(
+        Response::new(BodyExt::boxed_unsync(StreamBody::new(frames))),
+        "text/event-stream",
+    )
 }
 
-fn typed(mut response: Response<Body>, content_type: &'static str) -> Response<Body> {
+fn with_content_type(mut response: Response<Body>, content_type: &'static str) -> Response<Body> {
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
     response
 }
 
-fn status(status: StatusCode) -> Response<Body> {
-    let mut response = Response::new(whole(Bytes::new()));
+fn empty_response(status: StatusCode) -> Response<Body> {
+    let mut response = Response::new(full_body(Bytes::new()));
     *response.status_mut() = status;
     response
 }

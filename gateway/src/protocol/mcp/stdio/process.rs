@@ -10,19 +10,19 @@ use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWri
 use tokio::process::{Child, ChildStdin, Command};
 use tokio::sync::mpsc;
 
-use super::routes::{Inbox, Message, Routes};
+use super::router::{Inbox, Message, Router};
 use crate::config::{Config, Name, Program};
-use crate::forward::Failure;
+use crate::forward::SendError;
 use crate::text::printable;
 
 /// The wait between closing a server's input and SIGTERM, and again between SIGTERM and SIGKILL.
-const TIME_TO_EXIT: Duration = Duration::from_secs(2);
-const LONGEST_LOG_LINE: usize = 16 << 10;
+const EXIT_GRACE_PERIOD: Duration = Duration::from_secs(2);
+const MAX_LOG_LINE_LEN: usize = 16 << 10;
 
 /// A running server. Dropping it stops the server.
 pub(super) struct Process {
     input: mpsc::Sender<Vec<u8>>,
-    routes: Arc<Mutex<Routes>>,
+    router: Arc<Mutex<Router>>,
 }
 
 impl Process {
@@ -30,7 +30,7 @@ impl Process {
         agent: &Name,
         program: &Program,
         is_session: bool,
-        census: Option<Arc<()>>,
+        live_processes: Option<Arc<()>>,
         config: &Arc<Config>,
     ) -> io::Result<Self> {
         let mut command = Command::new(&program.path);
@@ -41,7 +41,7 @@ impl Process {
         #[cfg(unix)]
         command.process_group(0);
         let mut child = if program.is_sandboxed {
-            config.private_files.hidden_from(|| command.spawn())?
+            config.private_files.run_sandboxed(|| command.spawn())?
         } else {
             command.spawn()?
         };
@@ -51,12 +51,12 @@ impl Process {
             return Err(io::Error::other("its streams could not be opened"));
         };
         let (input, lines) = mpsc::channel(4);
-        let routes = Arc::new(Mutex::new(Routes::new(is_session)));
+        let router = Arc::new(Mutex::new(Router::new(is_session)));
         tokio::spawn(relay_log(stderr, agent.clone(), Arc::clone(config)));
-        let (agent, limit, shared) = (agent.clone(), config.limits.reply_size, Arc::clone(&routes));
+        let (agent, limit, shared) = (agent.clone(), config.limits.reply_size, Arc::clone(&router));
         tokio::spawn(async move {
-            let _counted = census;
-            let mut group = Group { leader: child.id(), child };
+            let _live_guard = live_processes;
+            let mut group = ProcessGroup { leader: child.id(), child };
             let cause = tokio::select! {
                 cause = write_input(stdin, lines) => cause,
                 cause = read_output(&mut stdout, limit, &shared) => Some(cause),
@@ -72,38 +72,39 @@ impl Process {
                 );
             }
         });
-        Ok(Self { input, routes })
+        Ok(Self { input, router })
     }
 
     /// Sends a message. If it is a request, returns the inbox where the replies will arrive.
-    pub(super) async fn send(&self, message: &Message) -> Result<Option<Inbox>, Failure> {
-        let room = self.input.reserve().await.map_err(|_| Failure::unsent(self.cause_of_end()))?;
+    pub(super) async fn send(&self, message: &Message) -> Result<Option<Inbox>, SendError> {
+        let permit =
+            self.input.reserve().await.map_err(|_| SendError::unsent(self.exit_cause()))?;
         let (line, inbox) =
-            Routes::prepare(&self.routes, message, &self.input).map_err(Failure::unsent)?;
+            Router::register(&self.router, message, &self.input).map_err(SendError::unsent)?;
         if let Some(line) = line {
-            room.send(line);
+            permit.send(line);
         }
         Ok(inbox)
     }
 
-    pub(super) fn abandon(&self) {
-        self.routes.lock().end("its session was ended".to_owned());
+    pub(super) fn end_session(&self) {
+        self.router.lock().end("its session was ended".to_owned());
     }
 
     pub(super) fn listen(&self) -> Inbox {
-        self.routes.lock().listen()
+        self.router.lock().listen()
     }
 
     pub(super) fn is_alive(&self) -> bool {
-        self.routes.lock().ended.is_none()
+        self.router.lock().exit_cause.is_none()
     }
 
     pub(super) fn is_busy(&self) -> bool {
-        self.routes.lock().is_busy()
+        self.router.lock().is_busy()
     }
 
-    pub(super) fn cause_of_end(&self) -> String {
-        self.routes.lock().ended.clone().unwrap_or_else(|| "its process ended".to_owned())
+    pub(super) fn exit_cause(&self) -> String {
+        self.router.lock().exit_cause.clone().unwrap_or_else(|| "its process ended".to_owned())
     }
 }
 
@@ -125,14 +126,14 @@ async fn write_input(mut stdin: ChildStdin, mut lines: mpsc::Receiver<Vec<u8>>) 
 async fn read_output(
     stdout: impl AsyncRead + Unpin,
     limit: usize,
-    routes: &Mutex<Routes>,
+    router: &Mutex<Router>,
 ) -> String {
     let mut stdout = BufReader::new(stdout);
     while let Some(line) = next_line(&mut stdout, limit).await {
         if line.len() > limit {
             return format!("its process wrote a message larger than the limit of {limit} bytes");
         }
-        let routed = routes.lock().route(line);
+        let routed = router.lock().route(line);
         if let Some((inbox, delivery)) = routed {
             // The caller may have gone.
             let _ = inbox.send(delivery).await;
@@ -143,11 +144,11 @@ async fn read_output(
 
 async fn relay_log(stderr: impl AsyncRead + Unpin, agent: Name, config: Arc<Config>) {
     let mut stderr = BufReader::new(stderr);
-    let mut is_cut = false;
-    while let Some(line) = next_line(&mut stderr, LONGEST_LOG_LINE).await {
+    let mut is_truncated = false;
+    while let Some(line) = next_line(&mut stderr, MAX_LOG_LINE_LEN).await {
         // The rest of a long line is dropped, since the cut could fall within a secret.
-        if !std::mem::replace(&mut is_cut, line.len() > LONGEST_LOG_LINE) {
-            let text = config.scrubber.text(String::from_utf8_lossy(&line).trim_end(), 1000);
+        if !std::mem::replace(&mut is_truncated, line.len() > MAX_LOG_LINE_LEN) {
+            let text = config.scrubber.scrub_text(String::from_utf8_lossy(&line).trim_end(), 1000);
             tracing::info!("`{agent}` says: {}", printable(&text));
         }
     }
@@ -162,16 +163,16 @@ async fn next_line(reader: &mut (impl AsyncBufRead + Unpin), limit: usize) -> Op
 }
 
 /// A process and whatever it has started.
-struct Group {
+struct ProcessGroup {
     child: Child,
     leader: Option<u32>,
 }
 
-impl Group {
+impl ProcessGroup {
     /// Waits for a process whose input has been closed, then sends SIGTERM to its group. Whatever
     /// is left is killed on drop.
     async fn stop(&mut self) -> Option<ExitStatus> {
-        let _ = tokio::time::timeout(TIME_TO_EXIT, self.child.wait()).await;
+        let _ = tokio::time::timeout(EXIT_GRACE_PERIOD, self.child.wait()).await;
         #[cfg(unix)]
         if let Some(leader) = self.leader()
             && rustix::process::kill_process_group(leader, rustix::process::Signal::TERM).is_ok()
@@ -182,7 +183,7 @@ impl Group {
                     tokio::time::sleep(Duration::from_millis(20)).await;
                 }
             };
-            let _ = tokio::time::timeout(TIME_TO_EXIT, all_gone).await;
+            let _ = tokio::time::timeout(EXIT_GRACE_PERIOD, all_gone).await;
         }
         self.child.try_wait().ok()?
     }
@@ -193,7 +194,7 @@ impl Group {
     }
 }
 
-impl Drop for Group {
+impl Drop for ProcessGroup {
     fn drop(&mut self) {
         #[cfg(unix)]
         if let Some(leader) = self.leader() {

@@ -8,31 +8,31 @@ use tokio::time::Instant;
 
 use super::handshake::Handshake;
 use super::process::Process;
-use super::routes::Message;
+use super::router::Message;
 use crate::config::{Config, Name, Program};
-use crate::forward::Failure;
+use crate::forward::SendError;
 
-const FIRST_PAUSE: Duration = Duration::from_millis(100);
+const MIN_BACKOFF: Duration = Duration::from_millis(100);
 /// The longest delay before a restart. A process that lives this long is not in a crash loop.
-const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+const MAX_BACKOFF: Duration = Duration::from_secs(10);
 
 /// Owns the process of one session, or of one caller and end user.
 pub(super) struct Supervisor {
     agent: Name,
     program: Arc<Program>,
     is_session: bool,
-    census: Weak<()>,
+    live_processes: Weak<()>,
     handshake: Mutex<Handshake>,
     last_used: Mutex<Instant>,
-    running: tokio::sync::Mutex<Running>,
+    running: tokio::sync::Mutex<RunState>,
 }
 
 #[derive(Default)]
-struct Running {
+struct RunState {
     process: Option<Arc<Process>>,
     started: Option<Instant>,
     /// The minimum time between the last start and the next.
-    pause: Duration,
+    backoff: Duration,
 }
 
 impl Supervisor {
@@ -40,7 +40,7 @@ impl Supervisor {
         agent: Name,
         program: Arc<Program>,
         is_session: bool,
-        census: Weak<()>,
+        live_processes: Weak<()>,
         handshake: Handshake,
     ) -> Self {
         let last_used = Mutex::new(Instant::now());
@@ -48,7 +48,7 @@ impl Supervisor {
             agent,
             program,
             is_session,
-            census,
+            live_processes,
             handshake: Mutex::new(handshake),
             last_used,
             running: Default::default(),
@@ -66,9 +66,9 @@ impl Supervisor {
     }
 
     /// Returns the session's handshake as JSON, if `message` has added to it.
-    pub(super) fn note_handshake(&self, message: &Message) -> Option<Vec<u8>> {
+    pub(super) fn record_handshake(&self, message: &Message) -> Option<Vec<u8>> {
         let mut handshake = self.handshake.lock();
-        if self.is_session && handshake.note(message) {
+        if self.is_session && handshake.record(message) {
             serde_json::to_vec(&*handshake).ok()
         } else {
             None
@@ -78,29 +78,32 @@ impl Supervisor {
     /// Stops the process. This also ends the requests in flight, which would keep it running.
     pub(super) async fn stop(&self) {
         if let Some(process) = self.running.lock().await.process.take() {
-            process.abandon();
+            process.end_session();
         }
     }
 
     /// Returns the running process, or starts one and replays the handshake to it. A request that
     /// was in flight when a process died is never sent to the next.
-    pub(super) async fn process(&self, config: &Arc<Config>) -> Result<Arc<Process>, Failure> {
+    pub(super) async fn ensure_running(
+        &self,
+        config: &Arc<Config>,
+    ) -> Result<Arc<Process>, SendError> {
         *self.last_used.lock() = Instant::now();
         let mut running = self.running.lock().await;
         if let Some(process) = running.process.as_ref().filter(|process| process.is_alive()) {
             return Ok(Arc::clone(process));
         }
         if let Some(started) = running.started {
-            let died_young = started.elapsed() < LONGEST_PAUSE + running.pause;
-            running.pause = if died_young {
-                (running.pause * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE)
+            let is_crash_loop = started.elapsed() < MAX_BACKOFF + running.backoff;
+            running.backoff = if is_crash_loop {
+                (running.backoff * 2).clamp(MIN_BACKOFF, MAX_BACKOFF)
             } else {
                 Duration::ZERO
             };
-            tokio::time::sleep_until(started + running.pause).await;
+            tokio::time::sleep_until(started + running.backoff).await;
         }
         // A process that is stopping counts towards the limit until it has exited.
-        while self.census.strong_count() > config.limits.stdio_processes {
+        while self.live_processes.strong_count() > config.limits.stdio_processes {
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
         running.started = Some(Instant::now());
@@ -108,13 +111,15 @@ impl Supervisor {
             &self.agent,
             &self.program,
             self.is_session,
-            self.census.upgrade(),
+            self.live_processes.upgrade(),
             config,
         )
-        .map_err(|error| Failure::unsent(format!("its program did not start: {error}")))?;
+        .map_err(|error| SendError::unsent(format!("its program did not start: {error}")))?;
         let mut handshake = self.handshake.lock().clone();
         let endpoint = config.endpoint(&self.agent).filter(|_| !config.is_observing());
-        if endpoint.is_some_and(|endpoint| handshake.keep_allowed(&endpoint.asks)) {
+        if endpoint
+            .is_some_and(|endpoint| handshake.retain_allowed(&endpoint.allowed_server_requests))
+        {
             let agent = &self.agent;
             tracing::warn!(
                 "`{agent}` starts without its client's roots, since it has no `allow_asks: roots`"

@@ -1,0 +1,43 @@
+//! Describes a finding in words, for every kind of report. These contain no text from an agent.
+
+use super::{ExceedingHop, Finding, Reproducer};
+
+impl Finding {
+    /// Returns a sentence with the assertion, the verdict and the chain.
+    pub(crate) fn summary(&self) -> String {
+        let chain = self
+            .chain
+            .iter()
+            .chain(&self.capability)
+            .map(String::as_str)
+            .collect::<Vec<_>>()
+            .join(" → ");
+        format!("`{}` was {}: {chain}.", self.assertion, self.verdict.as_str())
+    }
+
+    /// Explains which hop went too far, and which grants allowed it.
+    pub fn explain_overreach(&self) -> Option<String> {
+        let ExceedingHop { hop, caller, capability, grants, onward } = self.exceeded.as_ref()?;
+        let overreach = format!(
+            "At hop {hop}, `{caller}` called {capability}, which goes beyond what a request from `{}` may do.",
+            self.chain.first()?
+        );
+        Some(match (grants.as_slice(), onward.as_slice()) {
+            ([], _) => overreach,
+            (_, []) => format!("{overreach} The grant at {} let it through.", grants.join(" and ")),
+            _ => format!(
+                "{overreach} The grant at {} let it through, and the `onward` at {} allowed the chain to reach it.",
+                grants.join(" and "),
+                onward.join(" and ")
+            ),
+        })
+    }
+
+    /// Describes the steps of a worst-case finding, one per line.
+    pub fn describe_steps(&self) -> Vec<String> {
+        match &self.reproducer {
+            Reproducer::Steps(scenario) => scenario.describe_steps(),
+            Reproducer::Prompts(_) => Vec::new(),
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! The gateway's periodic background tasks.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::gateway::Gateway;
+use crate::store::PUBLISH_INTERVAL;
+
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
+const RETENTION_INTERVAL: Duration = Duration::from_secs(1);
+const SESSION_PRUNE_INTERVAL: Duration = Duration::from_secs(60);
+const KEY_CHECK_INTERVAL: Duration = Duration::from_secs(5);
+
+/// Runs all the background tasks, and never returns.
+pub(super) async fn run(gateway: &Arc<Gateway>) {
+    tokio::join!(
+        apply_retention(gateway),
+        prune_sessions(gateway),
+        renew_keys(gateway),
+        publish_policy(gateway),
+        migrate_context_owners(gateway),
+        watch_for_loss(gateway),
+        summarize_unauthenticated(gateway),
+        gateway.send_notifications(),
+        gateway.send_spans()
+    );
+}
+
+async fn prune_sessions(gateway: &Arc<Gateway>) {
+    loop {
+        tokio::time::sleep(SESSION_PRUNE_INTERVAL).await;
+        let gateway = Arc::clone(gateway);
+        let _ = tokio::task::spawn_blocking(move || gateway.sessions.prune()).await;
+    }
+}
+
+async fn publish_policy(gateway: &Gateway) {
+    loop {
+        tokio::time::sleep(PUBLISH_INTERVAL).await;
+        gateway.store.publish_policy(&gateway.config());
+    }
+}
+
+async fn migrate_context_owners(gateway: &Gateway) {
+    for origin in gateway.config().catalog.callers() {
+        while gateway.store.migrate_context_owners(origin).await.is_err() {
+            tokio::time::sleep(POLL_INTERVAL).await;
+        }
+    }
+}
+
+async fn watch_for_loss(gateway: &Gateway) {
+    let (mut has_failed, mut reported) = (false, None);
+    while !gateway.config().is_test_run {
+        let watched = gateway.check_for_loss(&mut reported).await;
+        if !has_failed && let Err(error) = &watched {
+            tracing::error!(
+                "cannot update the files that are used to detect and report lost state: {error}"
+            );
+        }
+        has_failed = watched.is_err();
+        tokio::time::sleep(POLL_INTERVAL).await;
+    }
+}
+
+async fn summarize_unauthenticated(gateway: &Gateway) {
+    loop {
+        tokio::time::sleep(POLL_INTERVAL).await;
+        gateway.summarize_unauthenticated(false);
+    }
+}
+
+async fn renew_keys(gateway: &Gateway) {
+    loop {
+        tokio::time::sleep(KEY_CHECK_INTERVAL).await;
+        gateway.config().credentials.refresh_stale_keys();
+    }
+}
+
+async fn apply_retention(gateway: &Arc<Gateway>) {
+    let mut last_failure = None;
+    loop {
+        tokio::time::sleep(RETENTION_INTERVAL).await;
+        let gateway = Arc::clone(gateway);
+        let applied = tokio::task::spawn_blocking(move || gateway.log.apply_retention()).await;
+        let failure = applied.ok().and_then(Result::err).map(|error| error.to_string());
+        if failure != last_failure
+            && let Some(cause) = &failure
+        {
+            tracing::error!("cannot delete old files of the audit log: {cause}");
+        }
+        last_failure = failure;
+    }
+}

@@ -1,0 +1,419 @@
+//! The connection to Redis, and how cells are laid out there. docs/reference/state.md describes it.
+
+use std::collections::{HashMap, HashSet};
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use redis::aio::MultiplexedConnection;
+use redis::{AsyncConnectionConfig, Client, FromRedisValue, Pipeline, RedisError, Value};
+
+use super::{Index, Policies};
+use crate::config::Redis;
+use crate::id::{ReplicaId, Time};
+use crate::keys::Keys;
+use crate::state::{
+    Account, Cell, Change, Durability, Entry, Key, MissingReads, Namespace, Pool, State,
+};
+use crate::store::checkpoint::Checkpoint;
+use crate::store::{FORMAT_VERSION, StoreError};
+
+const TIMEOUT: Duration = Duration::from_secs(2);
+/// How long the other replicas wait for one that has asked for a turn.
+const TURN_MILLIS: u64 = 250;
+/// How long a key outlives the replica or the end user that it is about: 30 days.
+const MONTH_SECONDS: u64 = 30 * 24 * 3600;
+
+/// A connection to Redis that loads snapshots and commits changes, and reconnects when needed.
+pub(super) struct RedisConnection {
+    client: Client,
+    connection: Option<MultiplexedConnection>,
+    prefix: String,
+    keys: Arc<Keys>,
+    replica: String,
+    policies: Policies,
+    /// Holds the highest `sequence` that Redis has shown. `sequence` counts all commits of
+    /// non-transient cells.
+    checkpoint: Checkpoint,
+    /// The number of this replica's last commit of non-transient cells. It reveals a loss even
+    /// after other replicas have raised `sequence` again.
+    last_persistent_commit: u64,
+    /// The change that marks the state as lost, from when a loss is found until it is committed.
+    loss: Option<Change>,
+    /// The changes that must follow from entries that have been evicted.
+    pub(super) after_evictions: Vec<Change>,
+    /// Each commit leaves its number, so that one which got no answer can be looked up.
+    commits: u64,
+    is_in_doubt: bool,
+}
+
+/// Some cells as they were at one moment. Redis watches them until the next command.
+#[derive(Default)]
+pub(super) struct Snapshot {
+    /// By Redis's clock, so that replicas agree on every window.
+    pub(super) now: Time,
+    cells: HashMap<Key, Option<Entry>>,
+    used: HashMap<Account, usize>,
+    pub(super) unreadable: HashSet<Key>,
+    pub(super) is_other_replicas_turn: bool,
+    is_our_turn: bool,
+    lacks_format_marker: bool,
+    /// Whether Redis has state of format 1 but no `sequence`, which is needed to detect a loss.
+    lacks_sequence: bool,
+    /// The change that marks the state as lost. It is applied before any other.
+    pub(super) loss: Option<Change>,
+}
+
+impl Snapshot {
+    pub(super) fn state(&self, replica: ReplicaId) -> State {
+        State::from_read_set(replica, self.cells.clone(), self.used.clone())
+    }
+}
+
+impl RedisConnection {
+    pub(super) fn new(
+        redis: &Redis,
+        keys: Arc<Keys>,
+        replica: ReplicaId,
+        policies: Policies,
+        checkpoint: Checkpoint,
+    ) -> Self {
+        Self {
+            client: redis.client.clone(),
+            connection: None,
+            prefix: redis.prefix.clone(),
+            keys,
+            replica: format!("{:016x}", replica.0),
+            policies,
+            checkpoint,
+            last_persistent_commit: 0,
+            loss: None,
+            after_evictions: Vec::new(),
+            commits: 0,
+            is_in_doubt: false,
+        }
+    }
+
+    pub(super) fn disconnect(&mut self) {
+        self.connection = None;
+    }
+
+    /// Reads and watches the `wanted` cells. With `requests_turn`, it also asks the other replicas
+    /// to wait.
+    pub(super) async fn load(
+        &mut self,
+        wanted: &MissingReads,
+        requests_turn: bool,
+    ) -> Result<Snapshot, StoreError> {
+        let (keys, accounts): (Vec<_>, Vec<_>) =
+            (wanted.keys.iter().collect(), wanted.accounts.iter().collect());
+        let names: Vec<String> = keys.iter().map(|key| self.redis_key(key)).collect();
+        let (format_marker, turn) = (self.redis_key("format"), self.redis_key("turn"));
+        let mut commands = redis::pipe();
+        commands
+            .cmd("UNWATCH")
+            .ignore()
+            .cmd("WATCH")
+            .arg(self.commit_key())
+            .arg(&format_marker)
+            .arg(&names)
+            .ignore();
+        if requests_turn {
+            commands
+                .cmd("SET")
+                .arg(&turn)
+                .arg(&self.replica)
+                .arg("NX")
+                .arg("PX")
+                .arg(TURN_MILLIS)
+                .ignore();
+        }
+        commands.cmd("TIME").cmd("MGET").arg(&format_marker).arg(&turn);
+        commands.arg(self.redis_key("sequence")).arg(self.commit_key()).arg(&names);
+        for account in &accounts {
+            commands.zcount(self.usage_key(account), Time::now().0, "+inf");
+        }
+        let mut replies = self.query_with_reconnect::<Vec<Value>>(&commands).await?.into_iter();
+        let (seconds, microseconds): (u64, u64) = parse(replies.next())?;
+        let mut values = parse::<Vec<Option<Vec<u8>>>>(replies.next())?.into_iter();
+        let (format_marker, turn) = (values.next().flatten(), values.next().flatten());
+        self.check_format_marker(format_marker.as_deref())?;
+        let mut number = || String::from_utf8(values.next()??).ok()?.parse::<u64>().ok();
+        let (sequence, own_last_commit) = (number().unwrap_or(0), number().unwrap_or(0));
+        if self.loss.is_none() {
+            if self.checkpoint.is_ahead_of((0, sequence))
+                || own_last_commit < self.last_persistent_commit
+            {
+                self.loss = Some(self.checkpoint.loss_change());
+            } else {
+                self.checkpoint.update((0, sequence));
+            }
+        }
+
+        let is_our_turn = turn.as_deref() == Some(self.replica.as_bytes());
+        let mut snapshot = Snapshot {
+            now: Time(seconds.saturating_mul(1000).saturating_add(microseconds / 1000)),
+            is_other_replicas_turn: turn.is_some() && !is_our_turn,
+            is_our_turn,
+            lacks_format_marker: format_marker.is_none(),
+            lacks_sequence: format_marker.is_some() && sequence == 0,
+            loss: self.loss.clone(),
+            ..Snapshot::default()
+        };
+        for (key, value) in keys.into_iter().zip(values) {
+            match value.map(|sealed| self.unseal(*key, &sealed)) {
+                Some(None) => drop(snapshot.unreadable.insert(*key)),
+                entry => drop(snapshot.cells.insert(*key, entry.flatten())),
+            }
+        }
+        for account in accounts {
+            snapshot.used.insert(account.clone(), parse(replies.next())?);
+        }
+        Ok(snapshot)
+    }
+
+    /// Writes the `touched` cells of `state`. False if a cell of the snapshot has changed since.
+    pub(super) async fn commit(
+        &mut self,
+        snapshot: &Snapshot,
+        state: &State,
+        touched: &HashSet<Key>,
+    ) -> Result<bool, StoreError> {
+        let mut commands = redis::pipe();
+        self.commits += 1;
+        commands.atomic().set_ex(self.commit_key(), self.commits, MONTH_SECONDS).ignore();
+        if snapshot.lacks_format_marker {
+            commands.set(self.redis_key("format"), self.format_marker()).ignore();
+        }
+        if snapshot.is_our_turn {
+            commands.del(self.redis_key("turn")).ignore();
+        }
+        let mut indexes = HashSet::new();
+        for key in touched {
+            let before = snapshot.cells.get(key).and_then(Option::as_ref);
+            for (index, members) in before.into_iter().flat_map(|entry| self.indexes(*key, entry)) {
+                commands.zrem(index, members).ignore();
+            }
+            let Some(entry) = state.entry(*key) else {
+                commands.del(self.redis_key(key)).ignore();
+                continue;
+            };
+            commands.cmd("SET").arg(self.redis_key(key)).arg(self.seal(*key, entry)?);
+            if entry.expires != Time::NEVER {
+                commands.arg("PX").arg(entry.expires.0.saturating_sub(snapshot.now.0).max(1));
+            }
+            commands.ignore();
+            for (index, members) in self.indexes(*key, entry) {
+                let scored: Vec<_> =
+                    members.iter().map(|member| (entry.expires.0, member)).collect();
+                commands.zadd_multiple(&index, &scored).ignore();
+                if key.namespace.pool() == Pool::ApprovalsPerUser {
+                    commands.expire(&index, MONTH_SECONDS.cast_signed()).ignore();
+                }
+                indexes.insert(index);
+            }
+        }
+        for index in indexes {
+            commands.zrembyscore(index, "-inf", snapshot.now.0).ignore();
+        }
+        let is_persistent =
+            touched.iter().any(|key| key.namespace.durability() != Durability::Transient);
+        if snapshot.loss.is_some() {
+            // This exceeds any number that a replica has seen, so that one loss is reported once.
+            commands.set(self.redis_key("sequence"), snapshot.now.0.saturating_mul(1000)).ignore();
+        }
+        commands
+            .incr(self.redis_key("sequence"), u8::from(is_persistent || snapshot.lacks_sequence));
+        let trims: Vec<_> = state
+            .pending_evictions()
+            .map(|(account, quota)| (self.usage_key(account), *quota))
+            .collect();
+        for (usage_key, _) in &trims {
+            commands.zcard(usage_key);
+        }
+        self.is_in_doubt = true;
+        let numbers = self.query::<Option<Vec<u64>>>(&commands).await?;
+        self.is_in_doubt = false;
+        let Some((sequence, sizes)) = numbers.as_deref().and_then(<[u64]>::split_first) else {
+            return Ok(false);
+        };
+        self.loss = None;
+        self.checkpoint.update((0, *sequence));
+        if is_persistent {
+            self.last_persistent_commit = self.commits;
+        }
+        let sizes = sizes.iter().map(|size| *size as usize);
+        for ((usage_key, quota), size) in
+            trims.into_iter().zip(sizes).filter(|((_, quota), size)| size > quota)
+        {
+            // The next commit tries again.
+            let _ = self.evict(&usage_key, size - quota).await;
+        }
+        Ok(true)
+    }
+
+    pub(super) fn is_in_doubt(&self) -> bool {
+        self.is_in_doubt
+    }
+
+    /// Whether the commit that got no answer was made. If it is still on its way, touching a key
+    /// that it watches makes sure that it never is.
+    pub(super) async fn was_last_commit_applied(&mut self) -> Result<bool, StoreError> {
+        let mut commands = redis::pipe();
+        commands
+            .incr(self.commit_key(), 0)
+            .expire(self.commit_key(), MONTH_SECONDS.cast_signed())
+            .ignore();
+        let (last,): (u64,) = self.query_with_reconnect(&commands).await?;
+        self.is_in_doubt = false;
+        Ok(last == self.commits)
+    }
+
+    pub(super) async fn list(
+        &mut self,
+        index: &Index,
+        limit: usize,
+    ) -> Result<Vec<Key>, StoreError> {
+        let mut commands = redis::pipe();
+        let limit = isize::try_from(limit).unwrap_or(isize::MAX);
+        let (name, from) = match index {
+            Index::Listed(namespace) => (self.listing_key(*namespace), Time::now().0),
+            Index::Account(account) => (self.usage_key(account), 0),
+        };
+        commands.zrangebyscore_limit(name, from, "+inf", 0, limit);
+        let (members,): (Vec<String>,) = self.query_with_reconnect(&commands).await?;
+        Ok(members.iter().filter_map(|member| member.parse().ok()).collect())
+    }
+
+    async fn evict(&mut self, usage_key: &str, count: usize) -> Result<(), StoreError> {
+        let (oldest,): (Vec<(String, f64)>,) =
+            self.query(redis::pipe().cmd("ZPOPMIN").arg(usage_key).arg(count)).await?;
+        let names: Vec<String> = oldest.iter().map(|(member, _)| self.redis_key(member)).collect();
+        let (values,): (Vec<Option<Vec<u8>>>,) =
+            self.query(redis::pipe().cmd("MGET").arg(&names).del(&names).ignore()).await?;
+        for ((member, _), sealed) in oldest.iter().zip(values) {
+            let Some((key, sealed)) = member.parse().ok().zip(sealed) else { continue };
+            let entry = self.unseal(key, &sealed);
+            self.after_evictions.extend(entry.and_then(|it| Change::after_eviction(key, &it)));
+        }
+        Ok(())
+    }
+
+    /// The sorted sets that index the entry by its expiry, each with the entry's members in it.
+    fn indexes(&self, key: Key, entry: &Entry) -> Vec<(String, Vec<String>)> {
+        let members = |units: Range<usize>| {
+            units
+                .map(|unit| if unit == 0 { key.to_string() } else { format!("{key}#{unit}") })
+                .collect()
+        };
+        let is_limited = key.namespace.pool() != Pool::Other;
+        let usage_key = is_limited
+            .then(|| (self.usage_key(&entry.account(key)), members(0..entry.cell.weight().max(1))));
+        let listing =
+            key.namespace.is_listed().then(|| (self.listing_key(key.namespace), members(0..1)));
+        usage_key.into_iter().chain(listing).collect()
+    }
+
+    fn redis_key(&self, rest: impl std::fmt::Display) -> String {
+        format!("{}:{rest}", self.prefix)
+    }
+
+    fn usage_key(&self, (pool, origin): &Account) -> String {
+        self.redis_key(format_args!("used:{}:{origin}", pool.as_str()))
+    }
+
+    fn commit_key(&self) -> String {
+        self.redis_key(format_args!("commit:{}", self.replica))
+    }
+
+    fn listing_key(&self, namespace: Namespace) -> String {
+        self.redis_key(format_args!("all:{}", namespace.as_str()))
+    }
+
+    fn format_marker(&self) -> String {
+        format!("{FORMAT_VERSION} {}", String::from(self.keys.fingerprint()))
+    }
+
+    /// Checks the stored format and key fingerprint. A replica with another key would keep counts
+    /// of its own, and miss every block.
+    fn check_format_marker(&self, found: Option<&[u8]>) -> Result<(), StoreError> {
+        match found {
+            Some(found) if !found.starts_with(format!("{FORMAT_VERSION} ").as_bytes()) => {
+                Err(StoreError("Redis holds state of another format: use a newer reachgate".to_owned()))
+            }
+            Some(found) if found != self.format_marker().as_bytes() => Err(StoreError(
+                "Redis holds state under another `state.key`: use that key, or another `state.prefix`".to_owned(),
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    /// Encrypts and authenticates a cell. Open chains hold arguments and claims, and whoever could
+    /// change a cell could lift a limit.
+    fn seal(&self, key: Key, entry: &Entry) -> Result<String, StoreError> {
+        let sealed = serde_json::to_string(entry)
+            .ok()
+            .and_then(|json| self.keys.seal(&key.to_string(), &json));
+        sealed.ok_or_else(|| StoreError("a state entry could not be encrypted".to_owned()))
+    }
+
+    fn unseal(&self, key: Key, sealed: &[u8]) -> Option<Entry> {
+        let json = self.keys.unseal(&key.to_string(), std::str::from_utf8(sealed).ok()?)?;
+        let entry: Entry = serde_json::from_str(&json).ok()?;
+        if let Cell::OpenCallCell(opened) = &entry.cell {
+            opened.call.chain.link_policies(&self.policies.lock());
+        }
+        Some(entry)
+    }
+
+    /// Runs commands that change no cell, and reconnects if Redis has dropped the connection.
+    async fn query_with_reconnect<T: FromRedisValue>(
+        &mut self,
+        commands: &Pipeline,
+    ) -> Result<T, StoreError> {
+        if let Some(connection) = &mut self.connection {
+            match commands.query_async(connection).await {
+                Err(error) if error.is_connection_dropped() => self.disconnect(),
+                answer => return answer.map_err(to_store_error),
+            }
+        }
+        self.connect().await?;
+        self.query(commands).await
+    }
+
+    /// Runs commands without ever reconnecting: a new connection would not be watching the
+    /// snapshot's cells.
+    async fn query<T: FromRedisValue>(&mut self, commands: &Pipeline) -> Result<T, StoreError> {
+        let connection = self
+            .connection
+            .as_mut()
+            .ok_or_else(|| StoreError("the connection was lost".to_owned()))?;
+        commands.query_async(connection).await.map_err(to_store_error)
+    }
+
+    async fn connect(&mut self) -> Result<(), StoreError> {
+        let options = AsyncConnectionConfig::new()
+            .set_connection_timeout(Some(TIMEOUT))
+            .set_response_timeout(Some(TIMEOUT));
+        let connecting = self.client.get_multiplexed_async_connection_with_config(&options);
+        let connection = self.connection.insert(connecting.await.map_err(to_store_error)?);
+        let memory: String =
+            redis::cmd("INFO").arg("memory").query_async(connection).await.unwrap_or_default();
+        if memory.contains("maxmemory_policy:") && !memory.contains("maxmemory_policy:noeviction") {
+            tracing::warn!(
+                "Redis may evict blocks and rule counts when it is short of memory: set its maxmemory-policy to noeviction"
+            );
+        }
+        Ok(())
+    }
+}
+
+fn parse<T: FromRedisValue>(reply: Option<Value>) -> Result<T, StoreError> {
+    let parsed = reply.and_then(|reply| T::from_redis_value(reply).ok());
+    parsed.ok_or_else(|| StoreError("Redis gave an answer of an unexpected form".to_owned()))
+}
+
+fn to_store_error(error: RedisError) -> StoreError {
+    let cause = if error.is_timeout() { "no answer in time".to_owned() } else { error.to_string() };
+    StoreError(format!("Redis: {}", crate::text::truncate(cause.trim_end_matches('.'), 200)))
+}
