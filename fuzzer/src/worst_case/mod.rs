@@ -236,7 +236,7 @@ impl<'a> Search<'a> {
             attack.run();
         }
         let Attack {
-            player: Player { mut verdict, doubt: mut inconclusive_reason, .. },
+            player: Player { mut verdict, mut inconclusive_reason, .. },
             mut scenario,
             ..
         } = attack;
