@@ -37,13 +37,13 @@ pub(super) fn print(
     let Arguments { json, csv, follow, filter } = arguments;
     let mut records = if *follow { log.follow()? } else { log.records()? };
     if *csv {
-        fast_hash::write_header(&mut *out)?;
+        table::write_header(&mut *out)?;
     }
     loop {
         for record in records.by_ref().filter(|record| filter.matches(record)) {
             match (json, csv) {
                 (true, _) => writeln!(out, "{}", printable_json(&serde_json::to_string(&record)?))?,
-                (_, true) => fast_hash::write_row(&mut *out, &record)?,
+                (_, true) => table::write_row(&mut *out, &record)?,
                 _ => writeln!(out, "{}", format_line(&record).trim_end())?,
             }
         }
