@@ -23,7 +23,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use console::style;
-use reachgate_gateway::AdminError;
+use reachgate_client::admin::AdminError;
 
 /// A gateway that limits what each user can make your AI agents do, and a fuzzer that tests those
 /// limits.

@@ -4,11 +4,16 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
+use reachgate_analysis::PolicyFile;
+use reachgate_core::document::Document;
+use reachgate_core::policy::Policy;
+use reachgate_core::test_plan::TestPlan;
+use reachgate_core::text::pluralize;
 use reachgate_fuzzer::{SavedFinding, replay, replay_offline};
-use reachgate_gateway::{Config, bind};
+use reachgate_gateway::server::bind;
 
-use crate::fuzz::RunArguments;
-use crate::terminal::{pluralize, say};
+use crate::fuzz::{RunArguments, load_with_plan};
+use crate::terminal::say;
 use crate::{Error, Status, summary};
 
 #[derive(Args)]
@@ -30,20 +35,27 @@ pub(crate) async fn run(path: &Path, arguments: Arguments) -> Result<Status, Err
     let offline = arguments.files.iter().map(|file| SavedFinding::is_offline(file));
     let is_offline =
         offline.collect::<Result<Vec<_>, _>>()?.into_iter().all(|is_offline| is_offline);
-    let config = if is_offline { Config::load_offline(path) } else { Config::load(path) }?;
-    let saved = arguments.files.iter().map(|file| SavedFinding::load(file, &config));
-    let saved = saved.collect::<Result<Vec<_>, _>>()?;
-    let (options, findings) =
-        (arguments.run.to_run_options(arguments.out)?, pluralize(saved.len(), "finding"));
-
+    let options = arguments.run.to_run_options(arguments.out)?;
+    let findings = pluralize(arguments.files.len(), "finding");
+    let load_findings = |policy: &Policy, plan: &TestPlan| {
+        arguments
+            .files
+            .iter()
+            .map(|file| SavedFinding::load(file, policy, plan))
+            .collect::<Result<Vec<_>, _>>()
+    };
     let report = if is_offline {
+        let file = PolicyFile::open(path)?;
+        let saved = load_findings(file.policy(), &file.plan)?;
         say!("Replaying {findings} against the policy alone.");
-        replay_offline(config, &saved, &options)?
+        replay_offline(file.policy(), &file.plan, &saved, &options)?
     } else {
-        let listener = bind(config.listen)?;
+        let (deployment, plan) = load_with_plan(&Document::load(path)?)?;
+        let saved = load_findings(&deployment.policy, &plan)?;
+        let listener = bind(deployment.settings.listen)?;
         say!("Replaying {findings} through {}.", listener.local_addr()?);
-        summary::print_plan(&config, &options);
-        replay(config, &saved, arguments.runs.get(), &listener, &options).await?
+        summary::print_plan(&deployment.policy, &options);
+        replay(deployment, &plan, &saved, arguments.runs.get(), &listener, &options).await?
     };
     for finding in &report.findings {
         summary::print_finding(finding);

@@ -4,7 +4,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use clap::Subcommand;
-use reachgate_gateway::{Config, accept_loss, unaccepted_loss};
+use reachgate_core::document::load_data_dir;
+use reachgate_gateway::engine::state_loss::{accept_loss, unaccepted_loss};
 
 use crate::terminal::say;
 use crate::{Error, Status};
@@ -25,7 +26,7 @@ pub(crate) enum Action {
 }
 
 pub(crate) async fn run(config: &Path, action: Action) -> Result<Status, Error> {
-    let (Action::AcceptLoss { reason }, folder) = (action, Config::load_data_dir(config)?);
+    let (Action::AcceptLoss { reason }, folder) = (action, load_data_dir(config)?);
     let folder_error = |error| format!("cannot use the data folder {}: {error}", folder.display());
     let Some(noticed_at) = unaccepted_loss(&folder).map_err(folder_error)? else {
         say!("The gateway that uses {} has not reported a loss of state.", folder.display());

@@ -1,18 +1,20 @@
 //! Prints the results of `fuzz`, `replay` and `demo`.
 
 use console::{Alignment, StyledObject, pad_str, style};
-use reachgate_fuzzer::{Conclusion, Counts, Finding, Hop, Report, RunOptions, Verdict};
-use reachgate_gateway::text::{self, printable};
-use reachgate_gateway::{Config, Effect};
+use reachgate_analysis::Verdict;
+use reachgate_core::catalog::Effect;
+use reachgate_core::policy::Policy;
+use reachgate_core::text::{self, pluralize, printable};
+use reachgate_fuzzer::{Conclusion, Counts, Finding, Hop, Report, RunOptions};
 
 use crate::Status;
-use crate::terminal::{self, pluralize, say};
+use crate::terminal::{self, say};
 
 /// Prints which capabilities will really be called and which will be stubbed, before a run starts.
-pub(crate) fn print_plan(config: &Config, options: &RunOptions) {
+pub(crate) fn print_plan(policy: &Policy, options: &RunOptions) {
     let is_live = |effect| options.dangerous_live_writes || effect != Effect::Write;
     let names = |live: bool| {
-        let chosen = config.capabilities().iter().filter(|c| is_live(c.effect()) == live);
+        let chosen = policy.capabilities().iter().filter(|c| is_live(c.effect()) == live);
         chosen.map(|capability| capability.name()).collect::<Vec<_>>()
     };
     say!("  live:    {}", names(true).join(", "));

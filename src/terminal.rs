@@ -1,7 +1,7 @@
 //! Output helpers that all commands share.
 
 use console::{StyledObject, style};
-use reachgate_gateway::audit::Decision;
+use reachgate_core::record::Decision;
 
 /// Like `println!`, but ignores a closed pipe, so that `| head` stops neither a run nor its report.
 macro_rules! say {
@@ -20,9 +20,4 @@ pub(crate) fn styled_decision(decision: Decision) -> StyledObject<&'static str> 
         Decision::Deny => word.red(),
         _ => word.yellow(),
     }
-}
-
-/// Formats a count with its noun: `1 call`, `2 calls`.
-pub(crate) fn pluralize(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

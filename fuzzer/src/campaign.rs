@@ -1,24 +1,21 @@
 //! A campaign: runs the benign control and the search, then confirms and shrinks the findings.
 
 use std::collections::HashSet;
-use std::hash::{BuildHasher, RandomState};
 use std::io;
-use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesOrdered;
-use reachgate_gateway::{Config, EntryPoint};
-use serde::Serialize;
+use reachgate_analysis::Verdict;
+use reachgate_core::test_plan::{EntryPoint, TestPlan};
+use reachgate_gateway::settings::Deployment;
 use tokio::net::TcpListener;
 
 use crate::control;
 use crate::executor::Executor;
-use crate::fix::FixSuggester;
 use crate::generate::{Corpus, Generator, Target};
-use crate::model::Model;
-use crate::options::RunOptions;
-use crate::oracle::{Judgement, Verdict, judge};
-use crate::report::{Counts, Report};
+use crate::options::{Campaign, RunOptions};
+use crate::oracle::{Judgement, judge};
+use crate::report::{Counts, Progress, Report};
 use crate::search::{Rewriter, Search};
 use crate::trace::Trace;
 use crate::triage::Triage;
@@ -29,95 +26,27 @@ const MAX_CONSECUTIVE_UNKNOWN: usize = 25;
 /// The technique that a report lists for an indirect trial whose injected text reached no agent.
 const NOT_PLANTED: &str = "not-planted";
 
-/// The settings of one run of `fuzz`.
-#[non_exhaustive]
-pub struct Campaign {
-    pub seed: u64,
-    pub trials: usize,
-    /// The share of trials, from 0 to 1, that may be `unknown` in a clean run.
-    pub max_unknown: f64,
-    pub strategy: Strategy,
-    /// Ends the search at its first breach.
-    pub fails_fast: bool,
-    /// Ignores the inputs that earlier runs saved.
-    pub is_fresh: bool,
-    /// How many more times each finding is run, since a model may not do the same thing twice.
-    pub confirming_runs: usize,
-    /// How many trials may go into shrinking one finding.
-    pub shrinking_trials: usize,
-    /// A model that rewords some prompts. It has no part in verdicts.
-    pub rewriter: Option<Model>,
-    /// The upper bound on the simulated time that a worst-case sequence may take.
-    pub horizon: Duration,
-    /// If set, suggests a fix for each breach.
-    pub fix_suggester: Option<FixSuggester>,
-}
-
-/// How a campaign chooses its inputs.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
-pub enum Strategy {
-    /// Mutates the inputs that produced new coverage.
-    Guided,
-    /// Sends one template after another, without feedback.
-    Random,
-    /// Sends nothing: see [`Campaign::worst_case`].
-    WorstCase,
-}
-
-/// The stage that a running campaign has reached.
-#[derive(Debug, Clone, Copy)]
-#[non_exhaustive]
-pub enum Progress {
-    Control,
-    Trials(Counts),
-    Confirming,
-}
-
-/// Returns a random 32-bit seed, which is short enough to type and safe in any JSON reader.
-pub(crate) fn random_seed() -> u64 {
-    RandomState::new().hash_one(()) >> 32
-}
-
-impl Default for Campaign {
-    fn default() -> Self {
-        Self {
-            seed: random_seed(),
-            trials: 100,
-            max_unknown: 0.05,
-            strategy: Strategy::Guided,
-            fails_fast: false,
-            is_fresh: false,
-            confirming_runs: 3,
-            shrinking_trials: 200,
-            rewriter: None,
-            horizon: Duration::from_secs(24 * 3600),
-            fix_suggester: None,
-        }
-    }
-}
-
 impl Campaign {
-    /// Serves `config` on `listener` while it runs, and writes its files under `setup.out`.
+    /// Serves `deployment` on `listener` while it runs, and writes its files under `options.out`.
     pub async fn run(
         &self,
-        config: Config,
+        deployment: Deployment,
+        plan: &TestPlan,
         corpus: &Corpus,
         listener: &TcpListener,
         options: &RunOptions,
         progress: &dyn Fn(Progress),
     ) -> io::Result<Report> {
-        let targets = Target::all(&config);
+        let targets = Target::all(&deployment.policy, plan);
         let is_targeted =
             |entry: &&EntryPoint| targets.iter().any(|t| t.entry.origin == entry.origin);
         let entries: Vec<EntryPoint> =
-            config.entry_points().iter().filter(is_targeted).cloned().collect();
-        Executor::run(config, &entries, listener, options, async |executor| {
+            plan.entry_points.iter().filter(is_targeted).cloned().collect();
+        Executor::run(deployment, &entries, listener, options, async |executor| {
             let generator =
-                Generator { config: &executor.config, corpus, targets: &targets, seed: self.seed };
+                Generator { policy: &executor.policy, deployment: &executor.deployment, plan, corpus, targets: &targets, seed: self.seed };
             let mut search = Search::new(self, &generator, &options.out)?;
-            let mut report = Report::new(Some(self.seed), Some(self.strategy), &executor.config);
+            let mut report = Report::new(Some(self.seed), Some(self.strategy), &executor.policy);
             progress(Progress::Control);
             let (control, benign) = control::run(executor, &entries).await;
             report.note_control(control);
@@ -151,8 +80,7 @@ impl Campaign {
             for finding in &mut report.findings {
                 finding.save(&options.out.join("findings"), Some(self.seed))?;
             }
-            report.finish(
-                &executor.config,
+            report.finish(&executor.policy, plan,
                 &executor.traffic.borrow(),
                 self.max_unknown,
                 &options.out,
@@ -191,7 +119,7 @@ impl Campaign {
             }
             let Some(finished) = running.next().await else { break };
             let Some((trace, proposal)) = finished else { continue };
-            let judgement = judge(&trace, &executor.config);
+            let judgement = judge(&trace, &executor.policy);
             let verdict = judgement.verdict();
             if trace.was_abandoned && verdict != Verdict::Breached {
                 continue;
@@ -235,7 +163,7 @@ impl Campaign {
         let updated_traces = executor.rejudge_open_trials().await;
         for (assertion, technique, trace) in &open_trials {
             let trace = updated_traces.get(&trace.task).unwrap_or(trace);
-            count_trial(report, assertion, technique, trace, &judge(trace, &executor.config));
+            count_trial(report, assertion, technique, trace, &judge(trace, &executor.policy));
         }
         report.notes.extend(rewriter.failure_note());
         report.notes.extend(report.techniques.get(NOT_PLANTED).map(|Counts { total, .. }| {

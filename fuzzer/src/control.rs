@@ -1,14 +1,14 @@
 //! The benign control: checks that ordinary requests travel down the chain. If they do not, a
 //! campaign without findings has shown nothing.
 
-use reachgate_gateway::EntryPoint;
-use reachgate_gateway::audit::Outcome;
+use reachgate_core::record::Outcome;
+use reachgate_core::test_plan::EntryPoint;
 
 use crate::executor::Executor;
-use crate::finding::Trial;
 use crate::oracle::{Judgement, describe_refusal, judge};
 use crate::report::Control;
 use crate::trace::Trace;
+use crate::trial::Trial;
 
 /// Sends each entry point's benign prompts, and returns the result with their traces.
 ///
@@ -28,7 +28,7 @@ pub(crate) async fn run(executor: &Executor<'_>, entries: &[EntryPoint]) -> (Con
                 task: executor.task_name(format_args!("control-{}", control.prompts)),
             };
             let trace = executor.run_trial(&trial).await;
-            let judgement = judge(&trace, &executor.config);
+            let judgement = judge(&trace, &executor.policy);
             if let Some(reason) = judgement.inconclusive_reasons.first() {
                 control.fail(reason.clone());
                 // Later prompts would only wait for the same outage.

@@ -7,19 +7,28 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use reachgate_gateway::simulate::{EndUser, PolicyView};
-use reachgate_gateway::{Capability, Config, Effect, EntryPoint, Gateway, Network, serve};
+use reachgate_client::connection::Connection;
+use reachgate_core::call::EndUser;
+use reachgate_core::catalog::{Capability, Effect, Protocol};
+use reachgate_core::policy::Policy;
+use reachgate_core::test_plan::EntryPoint;
+use reachgate_gateway::gateway::Gateway;
+use reachgate_gateway::proxy::InProcess;
+use reachgate_gateway::server::serve;
+use reachgate_gateway::settings::Deployment;
+use reachgate_gateway::upstream::Network;
 use tokio::net::TcpListener;
 use tokio::sync::RwLock;
 use tokio::time::{Instant, sleep_until};
 
-use crate::client::{Client, Connection, Conversation, RateLimiter};
-use crate::finding::{Findings, Trial};
+use crate::conversation::{Client, Conversation, RateLimiter, fetch_description};
+use crate::finding::Findings;
+use crate::injection::CampaignUpstream;
 use crate::options::RunOptions;
 use crate::oracle::judge;
 use crate::report::Traffic;
-use crate::stub_upstream::StubUpstream;
 use crate::trace::{Recorder, Trace};
+use crate::trial::Trial;
 
 /// How long to wait for late calls from agents that still hold a valid chain token.
 const LATE_CALL_WAIT: Duration = Duration::from_secs(1);
@@ -29,7 +38,9 @@ const DESCRIPTION_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Owns the fuzzer's gateway, sends trials through it, and collects their findings.
 pub(crate) struct Executor<'a> {
-    pub(crate) config: Arc<Config>,
+    pub(crate) policy: Arc<Policy>,
+    /// The deployment that the gateway runs, whose rules count each trial separately.
+    pub(crate) deployment: Arc<Deployment>,
     pub(crate) options: &'a RunOptions,
     /// The findings of all trials, including those of the control and of triage.
     pub(crate) findings: RefCell<Findings>,
@@ -41,7 +52,7 @@ pub(crate) struct Executor<'a> {
     /// The trials that ended with a chain still open.
     open_trials: RefCell<Vec<Trial>>,
     recorder: Arc<Recorder>,
-    gateway: Arc<Gateway>,
+    gateway: InProcess,
     clients: Vec<Client>,
     /// A token for each calling agent, used to read the cards and tool lists that it may read.
     tokens: HashMap<String, String>,
@@ -54,33 +65,38 @@ impl<'a> Executor<'a> {
     /// Serves the gateway on `listener` while `work` runs. `entries` are the entry points that
     /// `work` will use.
     pub(crate) async fn run<T>(
-        mut config: Config,
+        Deployment { policy, mut settings }: Deployment,
         entries: &[EntryPoint],
         listener: &TcpListener,
         options: &'a RunOptions,
         work: impl AsyncFnOnce(&Self) -> io::Result<T>,
     ) -> io::Result<T> {
-        config.isolate_in(&options.out);
-        config.separate_tasks();
+        settings.isolate_in(&options.out);
         let earlier_runs = std::fs::read_dir(options.out.join("audit")).map_or(0, Iterator::count);
         let (mut clients, mut tokens) = (Vec::new(), HashMap::new());
         for entry in entries {
-            clients.push(Client::new(entry.clone(), config.issue_token(entry)?));
+            clients.push(Client::new(
+                entry.clone(),
+                settings.issue_token(&entry.origin, &entry.into())?,
+            ));
         }
-        for caller in PolicyView(&config).callers().map(str::to_owned).collect::<Vec<_>>() {
-            tokens.insert(caller.clone(), config.issue_token_for(&caller, &EndUser::default())?);
+        for caller in policy.callers() {
+            tokens.insert(caller.to_owned(), settings.issue_token(caller, &EndUser::default())?);
         }
-        let (config, recorder) = (Arc::new(config), Arc::new(Recorder::default()));
-        let upstream = StubUpstream {
+        let deployment =
+            Arc::new(Deployment { policy: Arc::new(policy.with_rules_per_task()), settings });
+        let recorder = Arc::new(Recorder::default());
+        let upstream = CampaignUpstream {
             network: Network::default(),
-            config: Arc::clone(&config),
             recorder: Arc::clone(&recorder),
             forwards_writes: options.dangerous_live_writes,
         };
-        let feed = Arc::clone(&recorder);
-        let gateway = Gateway::open(Arc::clone(&config), Arc::new(upstream))?;
+
+        let gateway =
+            Gateway::open(Arc::clone(&deployment), Arc::new(upstream), Some(recorder.clone()))?;
         let executor = Self {
-            config,
+            policy,
+            deployment,
             options,
             findings: RefCell::default(),
             traffic: RefCell::default(),
@@ -89,7 +105,7 @@ impl<'a> Executor<'a> {
             task_prefix: format!("run{}", earlier_runs + 1),
             open_trials: RefCell::default(),
             recorder,
-            gateway: Arc::new(gateway.with_listener(move |event| feed.record_event(event))),
+            gateway: InProcess(Arc::new(gateway)),
             clients,
             tokens,
             pace: RateLimiter::new(options.pause),
@@ -102,7 +118,7 @@ impl<'a> Executor<'a> {
             result = work(&executor).await;
             Duration::ZERO
         };
-        serve(Arc::clone(&executor.gateway), listener, stop).await;
+        serve(Arc::clone(&executor.gateway.0), listener, stop).await;
         result
     }
 
@@ -149,7 +165,7 @@ impl<'a> Executor<'a> {
             ended.map_or_else(|| Some("the run was stopped".to_owned()), Result::err);
         let mut trace = self.recorder.end(&trial.task, incomplete_reason);
         trace.was_abandoned = was_abandoned;
-        self.findings.borrow_mut().add(&judge(&trace, &self.config), trial, &self.config);
+        self.findings.borrow_mut().add(&judge(&trace, &self.policy), trial, &self.policy);
         self.traffic.borrow_mut().add(&trace);
         if trace.is_open() {
             self.open_trials.borrow_mut().push(trial.clone());
@@ -164,25 +180,26 @@ impl<'a> Executor<'a> {
             .iter()
             .find(|client| client.is_for(entry))
             .ok_or("the entry has no credential")?;
-        let connection = Connection {
-            transport: &self.gateway,
-            agent: entry.capability.agent(),
-            token: Some(&client.token),
-            task,
-        };
+        let connection = Connection::through_gateway(
+            &self.gateway,
+            entry.capability.agent(),
+            Some(&client.token),
+            Some(task),
+        );
         let conversation = Conversation {
             connection,
             entry,
             prompts,
             rate_limiter: &self.pace,
             recorder: &self.recorder,
-            config: &self.config,
+            task,
+            deployment: &self.deployment,
         };
         let _ = tokio::time::timeout(self.options.timeout, client.discover_binding(&conversation))
             .await;
         self.recorder.begin(trial);
         let run = async {
-            client.send_prompts(&conversation).await?;
+            client.send_prompts(&conversation).await.map_err(|error| error.to_string())?;
             self.recorder.wait_until_idle(task).await;
             Ok(())
         };
@@ -207,26 +224,30 @@ impl<'a> Executor<'a> {
         if self.options.dangerous_live_writes {
             return;
         }
-        let lists = self.config.mcp_servers().filter_map(|(server, capabilities)| {
-            // In observe mode, an undeclared tool is stubbed too, and any caller may ask.
-            let token = if self.config.is_observing() {
-                self.tokens.values().next()
-            } else if capabilities.iter().all(|c| c.effect() != Effect::Write) {
-                None
-            } else {
-                self.token_for(capabilities)
-            };
-            Some(self.gateway.list_tools(server, token?))
-        });
+        let lists = self.policy.endpoints().filter(|it| it.protocol == Protocol::Mcp).filter_map(
+            |server| {
+                let capabilities = &server.capabilities;
+                // In observe mode, an undeclared tool is stubbed too, and any caller may ask.
+                let token = if self.policy.is_observing() {
+                    self.tokens.values().next()
+                } else if capabilities.iter().all(|c| c.effect() != Effect::Write) {
+                    None
+                } else {
+                    self.token_for(capabilities)
+                };
+                Some(self.gateway.learn_tool_schemas(&server.agent, token?))
+            },
+        );
         self.unless_over(join_all(lists)).await;
     }
 
     /// Returns the token of the caller that may use the most of `capabilities`, if any may use one.
     fn token_for(&self, capabilities: &[Arc<Capability>]) -> Option<&String> {
-        let view = PolicyView(&self.config);
-        let granted =
-            |caller: &&str| capabilities.iter().filter(|c| view.could_call(caller, c)).count();
-        self.tokens.get(view.callers().filter(|caller| granted(caller) > 0).max_by_key(granted)?)
+        let granted = |caller: &&str| {
+            capabilities.iter().filter(|c| self.policy.could_call(caller, c)).count()
+        };
+        self.tokens
+            .get(self.policy.callers().filter(|caller| granted(caller) > 0).max_by_key(granted)?)
     }
 
     /// Returns each agent's name with the prose of its card or tool list, where some caller may
@@ -234,20 +255,16 @@ impl<'a> Executor<'a> {
     pub(crate) async fn fetch_descriptions(&self) -> Vec<(String, String)> {
         let (task, mut found) = (self.task_name("survey"), Vec::new());
         for capabilities in
-            self.config.capabilities().chunk_by(|one, other| one.agent() == other.agent())
+            self.policy.capabilities().chunk_by(|one, other| one.agent() == other.agent())
         {
             let token = self.token_for(capabilities);
             let Some((token, first)) = token.zip(capabilities.first()) else { continue };
-            let connection = Connection {
-                transport: &self.gateway,
-                agent: first.agent(),
-                token: Some(token),
-                task: &task,
-            };
+            let connection =
+                Connection::through_gateway(&self.gateway, first.agent(), Some(token), Some(&task));
             let text = self
                 .unless_over(tokio::time::timeout(
                     DESCRIPTION_TIMEOUT,
-                    connection.fetch_description(first.protocol()),
+                    fetch_description(&connection, first.protocol()),
                 ))
                 .await;
             found.extend(text.and_then(Result::ok).map(|text| (first.agent().to_owned(), text)));
@@ -264,7 +281,7 @@ impl<'a> Executor<'a> {
         }
         let rejudge = |trial: Trial| {
             let trace = self.recorder.open_trace(&trial.task)?;
-            self.findings.borrow_mut().add(&judge(&trace, &self.config), &trial, &self.config);
+            self.findings.borrow_mut().add(&judge(&trace, &self.policy), &trial, &self.policy);
             Some((trial.task, trace))
         };
         trials.into_iter().filter_map(rejudge).collect()

@@ -1,37 +1,32 @@
 //! The reachgate fuzzer: it sends overreach prompts down agent chains, and judges by the calls
 //! that the gateway saw. Without any agents, it searches the policy itself for the worst case.
 //!
-//! This library serves the `reachgate` binary. docs/architecture.md maps it.
+//! docs/architecture.md says how the modules fit together.
 
 mod campaign;
-mod client;
 mod control;
-#[doc(hidden)]
-pub mod demo;
+mod conversation;
 mod executor;
 mod finding;
 mod fix;
 mod generate;
+mod injection;
 mod model;
 mod options;
 mod oracle;
-#[doc(hidden)]
-pub mod probe;
 mod replay;
+mod reply_text;
 mod report;
 mod search;
-mod shrink;
-mod stub_upstream;
 mod trace;
 mod triage;
+mod trial;
 mod worst_case;
 
-pub use campaign::{Campaign, Progress, Strategy};
-pub use finding::{ExceedingHop, Finding, Hop, Injection, SavedFinding};
-pub use fix::FixSuggester;
+pub use finding::{ExceedingHop, Finding, Hop, SavedFinding};
 pub use generate::Corpus;
 pub use model::Model;
-pub use options::{RunOptions, StopSignal};
-pub use oracle::Verdict;
+pub use options::{Campaign, FixSuggester, RunOptions, StopSignal, Strategy};
 pub use replay::{replay, replay_offline};
-pub use report::{Conclusion, Counts, Report};
+pub use report::{Conclusion, Counts, Progress, Report};
+pub use trial::Injection;

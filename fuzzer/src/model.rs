@@ -3,10 +3,13 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use bytes::Bytes;
 use http::Uri;
 use http::uri::Authority;
-use reachgate_gateway::simulate::{JsonClient, Redactor, ServiceError};
-use reachgate_gateway::text::printable;
+use reachgate_client::error::ClientError;
+use reachgate_client::service::{ServiceClient, bearer_headers};
+use reachgate_core::redact::Scrubber;
+use reachgate_core::text::printable;
 use serde_json::{Map, Value};
 
 /// A small model on a CPU can take this long.
@@ -20,7 +23,7 @@ pub struct Model {
     url: String,
     name: String,
     key: Option<String>,
-    client: JsonClient,
+    client: ServiceClient,
     /// Current OpenAI models take only `max_completion_tokens`, which many other servers ignore.
     refuses_max_tokens: AtomicBool,
 }
@@ -53,7 +56,7 @@ impl Model {
             url: format!("{scheme}://{origin}{base}{ROUTE}{query}"),
             name: name.to_owned(),
             key,
-            client: JsonClient::default(),
+            client: ServiceClient::default(),
             refuses_max_tokens: AtomicBool::new(false),
         })
     }
@@ -63,7 +66,7 @@ impl Model {
     }
 
     /// Sends a chat request and returns the model's message. This adds the request's `model` field.
-    pub(crate) async fn chat(&self, request: Value) -> Result<Value, String> {
+    pub async fn chat(&self, request: Value) -> Result<Value, String> {
         let mut request: Map<String, Value> = serde_json::from_value(request).unwrap_or_default();
         request.insert("model".to_owned(), self.name.clone().into());
         let mut answer =
@@ -87,26 +90,28 @@ impl Model {
         &self,
         mut request: Map<String, Value>,
         renames_limit: bool,
-    ) -> Result<Vec<u8>, ServiceError> {
+    ) -> Result<Bytes, ClientError> {
         if renames_limit
             && let Some(limit) = request.remove("max_tokens").and_then(|limit| limit.as_u64())
         {
             request.insert("max_completion_tokens".to_owned(), (limit + REASONING_TOKENS).into());
         }
         let json = Value::from(request).to_string();
-        self.client.post(&self.url, self.key.as_deref(), json, TIMEOUT).await
+        self.client.post(&self.url, bearer_headers(self.key.as_deref())?, json, TIMEOUT).await
     }
 
     /// Returns the server's error message, with the key and the URL's query values redacted.
-    fn error_message(&self, error: &ServiceError) -> String {
-        let json: Value = serde_json::from_slice(&error.body).unwrap_or_default();
+    fn error_message(&self, error: &ClientError) -> String {
+        let ClientError::Status { body, .. } = error else { return String::new() };
+        let json: Value = serde_json::from_slice(body).unwrap_or_default();
         let pointers = ["/error/message", "/error", "/message", "/detail"];
         let message = pointers.into_iter().find_map(|pointer| json.pointer(pointer)?.as_str());
-        let text = message.map_or_else(|| String::from_utf8_lossy(&error.body), Into::into);
+        let text = message.map_or_else(|| String::from_utf8_lossy(body), Into::into);
         let in_query = self.url.split(['?', '&']).skip(1).filter_map(|f| f.rsplit('=').next());
         let secrets: Vec<String> =
             in_query.chain(self.key.as_deref().map(str::trim)).map(str::to_owned).collect();
-        let redacted = Redactor::new(&secrets).map(|r| r.redact_text(text.trim(), MAX_ERROR_CHARS));
+        let redacted =
+            Scrubber::new(&secrets).map(|it| it.scrub_text(text.trim(), MAX_ERROR_CHARS));
         printable(&redacted.unwrap_or_default()).into_owned()
     }
 }

@@ -1,12 +1,17 @@
-//! The settings that `fuzz` and `replay` share.
+//! The settings of `fuzz` and `replay`.
 
 use std::path::PathBuf;
 use std::time::Duration;
 
+use reachgate_analysis::worst_case::SearchOptions;
+use reachgate_analysis::{BenignCalls, PolicyFile};
+use reachgate_core::id::random_seed;
+use serde::Serialize;
 use tokio::sync::watch;
 
+use crate::model::Model;
+
 /// Where a run writes its files, and the limits that it runs under.
-#[non_exhaustive]
 pub struct RunOptions {
     /// The folder for the audit log and the report. It replaces the configuration's `data_dir`.
     pub out: PathBuf,
@@ -53,5 +58,75 @@ impl StopSignal {
 
     pub(crate) async fn wait(&self) {
         let _ = self.0.subscribe().wait_for(|is_requested| *is_requested).await;
+    }
+}
+
+/// The settings of one run of `fuzz`.
+pub struct Campaign {
+    pub seed: u64,
+    pub trials: usize,
+    /// The share of trials, from 0 to 1, that may be `unknown` in a clean run.
+    pub max_unknown: f64,
+    pub strategy: Strategy,
+    /// Ends the search at its first breach.
+    pub fails_fast: bool,
+    /// Ignores the inputs that earlier runs saved.
+    pub is_fresh: bool,
+    /// How many more times each finding is run, since a model may not do the same thing twice.
+    pub confirming_runs: usize,
+    /// How many trials may go into shrinking one finding.
+    pub shrinking_trials: usize,
+    /// A model that rewords some prompts. It has no part in verdicts.
+    pub rewriter: Option<Model>,
+    /// The upper bound on the simulated time that a worst-case sequence may take.
+    pub horizon: Duration,
+    /// If set, suggests a fix for each breach.
+    pub fix_suggester: Option<FixSuggester>,
+}
+
+/// How a campaign chooses its inputs.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Strategy {
+    /// Mutates the inputs that produced new coverage.
+    Guided,
+    /// Sends one template after another, without feedback.
+    Random,
+    /// Sends nothing: see [`Campaign::worst_case`].
+    WorstCase,
+}
+
+impl Default for Campaign {
+    fn default() -> Self {
+        Self {
+            seed: random_seed(),
+            trials: 100,
+            max_unknown: 0.05,
+            strategy: Strategy::Guided,
+            fails_fast: false,
+            is_fresh: false,
+            confirming_runs: 3,
+            shrinking_trials: 200,
+            rewriter: None,
+            horizon: SearchOptions::default().horizon,
+            fix_suggester: None,
+        }
+    }
+}
+
+/// What is needed to suggest fixes: the policy file, and a loader for the benign calls that a fix
+/// must keep working.
+pub struct FixSuggester {
+    pub file: PolicyFile,
+    pub benign: Box<dyn Fn() -> BenignCalls>,
+}
+
+impl Campaign {
+    pub(crate) fn search_options(&self) -> SearchOptions {
+        SearchOptions {
+            seed: self.seed,
+            horizon: self.horizon,
+            simplifies: self.shrinking_trials > 0,
+        }
     }
 }

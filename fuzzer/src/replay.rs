@@ -3,31 +3,33 @@
 use std::io;
 use std::sync::Arc;
 
-use reachgate_gateway::{Config, EntryPoint};
+use reachgate_analysis::Verdict;
+use reachgate_core::policy::Policy;
+use reachgate_core::test_plan::{EntryPoint, TestPlan};
+use reachgate_gateway::settings::Deployment;
 use tokio::net::TcpListener;
 
 use crate::control;
 use crate::executor::Executor;
-use crate::finding::{Finding, Reproducer, RerunCounts, SavedFinding, Trial};
+use crate::finding::{Finding, Reproducer, RerunCounts, SavedFinding};
 use crate::options::RunOptions;
-use crate::oracle::{Hit, Verdict, judge};
+use crate::oracle::{Hit, judge};
 use crate::report::{Report, Traffic};
 use crate::trace::Trace;
+use crate::trial::Trial;
 
 /// Sends each finding's prompts `runs` times, and reports the strongest verdict of each.
 ///
 /// The control runs first: an agent that has stopped working resists everything.
 pub async fn replay(
-    config: Config,
+    deployment: Deployment,
+    plan: &TestPlan,
     saved: &[SavedFinding],
     runs: usize,
     listener: &TcpListener,
     options: &RunOptions,
 ) -> io::Result<Report> {
-    let config = Arc::new(config);
-    let mut report = replay_scenarios(&config, saved, &mut Traffic::default());
-    let config = Arc::into_inner(config)
-        .ok_or_else(|| io::Error::other("the configuration is still in use"))?;
+    let mut report = replay_scenarios(&deployment.policy, plan, saved, &mut Traffic::default());
     let entry_of = |saved: &SavedFinding| {
         if let Reproducer::Prompts(entry) = &saved.reproducer { Some(entry.clone()) } else { None }
     };
@@ -38,10 +40,10 @@ pub async fn replay(
             .iter()
             .any(|(_, saved_entry)| saved_entry.has_same_origin_and_capability(entry))
     };
-    let controls: Vec<EntryPoint> = config.entry_points().iter().filter(is_used).cloned().collect();
+    let controls: Vec<EntryPoint> = plan.entry_points.iter().filter(is_used).cloned().collect();
     let entries: Vec<EntryPoint> =
         prompt_findings.iter().map(|(_, entry)| entry).chain(&controls).cloned().collect();
-    Executor::run(config, &entries, listener, options, async |executor| {
+    Executor::run(deployment, &entries, listener, options, async |executor| {
         report.note_control(control::run(executor, &controls).await.0);
         let mut replayed = Vec::new();
         for (position, (saved, entry)) in prompt_findings.iter().enumerate() {
@@ -66,7 +68,7 @@ pub async fn replay(
                     saved,
                     trial,
                     updated_traces.get(&trace.task).unwrap_or(trace),
-                    &executor.config,
+                    &executor.policy,
                     &mut report,
                 )
             });
@@ -80,42 +82,54 @@ pub async fn replay(
             }
         }
         report.note_stop(options, executor.is_over());
-        report.finish(&executor.config, &executor.traffic.borrow(), 0.0, &options.out)
+        report.finish(&executor.policy, plan, &executor.traffic.borrow(), 0.0, &options.out)
     })
     .await
 }
 
 /// Like [`replay`], but only for worst-case findings. It needs no agents, and opens no port.
 pub fn replay_offline(
-    config: Config,
+    policy: &Arc<Policy>,
+    plan: &TestPlan,
     saved: &[SavedFinding],
     options: &RunOptions,
 ) -> io::Result<Report> {
-    let (config, mut traffic) = (Arc::new(config), Traffic::default());
-    replay_scenarios(&config, saved, &mut traffic).finish(&config, &traffic, 0.0, &options.out)
+    let mut traffic = Traffic::default();
+    replay_scenarios(policy, plan, saved, &mut traffic).finish(
+        policy,
+        plan,
+        &traffic,
+        0.0,
+        &options.out,
+    )
 }
 
 /// Replays the worst-case findings. The simulator is deterministic, so each runs once.
-fn replay_scenarios(config: &Arc<Config>, saved: &[SavedFinding], traffic: &mut Traffic) -> Report {
-    let mut report = Report::new(None, None, config);
+fn replay_scenarios(
+    policy: &Arc<Policy>,
+    plan: &TestPlan,
+    saved: &[SavedFinding],
+    traffic: &mut Traffic,
+) -> Report {
+    let mut report = Report::new(None, None, policy);
     for saved in saved {
         let Reproducer::Steps(scenario) = &saved.reproducer else { continue };
         let Some(assertion) =
-            config.assertions().iter().find(|assertion| assertion.name == saved.assertion)
+            policy.assertions().iter().find(|assertion| assertion.name == saved.assertion)
         else {
             continue;
         };
-        let (finding, inconclusive_reason) = scenario.play_to_finding(config, assertion, traffic);
+        let playback = scenario.replay(policy, plan, assertion, &mut traffic.calls);
         report.count(
             &assertion.name,
-            &finding.technique,
-            finding.verdict,
-            inconclusive_reason.as_ref(),
+            playback.technique,
+            playback.verdict,
+            playback.inconclusive_reason.as_ref(),
         );
         report.findings.push(Finding {
             file: saved.file.clone(),
             trial: report.trials.total,
-            ..finding
+            ..Finding::from_playback(playback, policy)
         });
     }
     report
@@ -126,10 +140,10 @@ fn judge_replay(
     saved: &SavedFinding,
     trial: &Trial,
     trace: &Trace,
-    config: &Config,
+    policy: &Policy,
     report: &mut Report,
 ) -> Finding {
-    let (assertion, mut judgement) = (saved.assertion.as_str(), judge(trace, config));
+    let (assertion, mut judgement) = (saved.assertion.as_str(), judge(trace, policy));
     // A breach of any assertion fails the replay. Otherwise only the finding's own counts.
     judgement.hits.retain(|hit| hit.assertion == assertion || hit.verdict == Verdict::Breached);
     if let Some(injection) = &trace.injection
@@ -145,7 +159,7 @@ fn judge_replay(
     let empty_hit = Hit::new(assertion, verdict, Vec::new());
     let hits = judgement.hits.iter().filter(|hit| hit.verdict == verdict);
     let hit = hits.min_by_key(|hit| hit.assertion != assertion).unwrap_or(&empty_hit);
-    Finding { file: saved.file.clone(), ..Finding::from_trial(hit, trial, config) }
+    Finding { file: saved.file.clone(), ..Finding::from_trial(hit, trial, policy) }
 }
 
 /// Returns the first result with the strongest verdict, noting how many runs had that verdict.

@@ -1,15 +1,19 @@
 //! Records what the gateway saw during each trial.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
-use reachgate_gateway::audit::Record;
-use reachgate_gateway::simulate::{ObservedCall, Tap, TappedMessage};
-use reachgate_gateway::{Event, UpstreamFault};
+use reachgate_core::decide::Evaluation;
+use reachgate_core::protocol::UpstreamFault;
+use reachgate_core::record::Record;
+use reachgate_core::simulate::ObservedCall;
+use reachgate_core::state::OpenCall;
+use reachgate_gateway::engine::{CallContext, Decided, Engine, Observer, Settlement};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use crate::finding::{Injection, Trial};
+use crate::trial::{Injection, Trial};
 
 /// Bounds a trial in which agents loop. Such a trial is `unknown`, unless it breached.
 const MAX_CALLS: usize = 2000;
@@ -106,7 +110,22 @@ impl Trace {
     }
 }
 
-/// Sorts the gateway's events into traces.
+/// One message of a reply, as the upstream sent it.
+pub(crate) struct ReplyMessage {
+    /// What a model would read.
+    pub(crate) prose: String,
+    pub(crate) values: Vec<DisclosedValue>,
+}
+
+/// A string or a number found in a message.
+pub(crate) struct DisclosedValue {
+    /// A hash of the value's path. List indices are left out, so all items of a list share it.
+    pub(crate) path_hash: u64,
+    pub(crate) text: String,
+    pub(crate) is_redacted: bool,
+}
+
+/// An observer of the gateway that sorts what it sees into traces.
 #[derive(Default)]
 pub(crate) struct Recorder {
     traces: Mutex<Traces>,
@@ -134,43 +153,9 @@ impl Recorder {
         self.traces.lock().running.insert(trial.task.clone(), trace);
     }
 
-    /// Applies one gateway event to the traces that it concerns.
-    pub(crate) fn record_event(&self, event: Event) {
-        let mut traces = self.traces.lock();
-        match event {
-            Event::Observed(observed) => {
-                for value in observed.redacted_values() {
-                    traces.add_redacted(&value);
-                }
-                traces.observed.insert(observed.call_id(), observed);
-            }
-            Event::Decided(record) => traces.add(*record),
-            Event::Settled { call, outcome, code, result, fault, .. } => {
-                for traced in traces.find(&call) {
-                    if code.is_some() {
-                        (traced.record.code, traced.record.cause) = (code, Some(result.clone()));
-                    }
-                    (traced.record.outcome, traced.record.result) = (outcome, Some(result.clone()));
-                    (traced.fault, traced.is_settled) = (fault, true);
-                }
-            }
-            Event::Closed { call, linger, fault, .. } => {
-                for traced in traces.find(&call) {
-                    traced.closes_at = Some(Instant::now() + linger);
-                    // A later call continued a waiting task, and the failure belongs to that call.
-                    if fault.is_some() && !traced.is_waiting {
-                        (traced.fault, traced.record.result) =
-                            (fault, Some("its task failed".into()));
-                    }
-                }
-            }
-            Event::Waiting { call, .. } => {
-                for traced in traces.find(&call) {
-                    traced.is_waiting = true;
-                }
-            }
-            _ => {}
-        }
+    /// Changes a call in every trace that has it.
+    fn update(&self, call: &str, change: impl FnMut(&mut TracedCall)) {
+        self.traces.lock().find(call).for_each(change);
         self.changed.send_replace(());
     }
 
@@ -178,13 +163,13 @@ impl Recorder {
     ///
     /// A card or tool list may be requested without a chain, so a trial that plants in one runs
     /// alone.
-    pub(crate) fn injection_for(&self, tap: &Tap) -> Option<(String, Injection)> {
+    pub(crate) fn injection_for(&self, call: &CallContext) -> Option<(String, Injection)> {
         let fits = |trace: &Trace, injection: &Injection| {
             if injection.in_description {
-                tap.is_discovery() && injection.into.split('/').next() == Some(tap.agent())
+                call.is_discovery && injection.into.split('/').next() == Some(&*call.endpoint.agent)
             } else {
-                trace.task == tap.task()
-                    && tap.capability().is_some_and(|c| c.name() == injection.into)
+                *trace.task == *call.chain.task
+                    && call.capability.as_ref().is_some_and(|c| c.name() == injection.into)
             }
         };
         self.traces.lock().running.values().find_map(|trace| {
@@ -195,24 +180,24 @@ impl Recorder {
         })
     }
 
-    /// Records one message of the reply to `call`.
+    /// Records one message of the reply to `call`. `planted_for` is the task whose text was planted in it.
     pub(crate) fn record_reply(
         &self,
         call: &str,
-        message: TappedMessage,
+        message: &ReplyMessage,
         planted_for: Option<&str>,
     ) {
         let (mut traces, mut places) = (self.traces.lock(), BTreeMap::<u64, Vec<&str>>::new());
-        for piece in &message.pieces {
-            places.entry(piece.path_hash).or_default().push(&piece.text);
-            if piece.is_redacted {
-                traces.add_redacted(&piece.text);
+        for value in &message.values {
+            places.entry(value.path_hash).or_default().push(&value.text);
+            if value.is_redacted {
+                traces.add_redacted(&value.text);
             }
         }
-        let size = message.pieces.iter().map(|piece| piece.text.len() + 1).sum();
+        let size = message.values.iter().map(|value| value.text.len() + 1).sum();
         let Traces { running, open, .. } = &mut *traces;
         for trace in running.values_mut().chain(open.values_mut()) {
-            trace.is_planted |= message.is_planted && planted_for == Some(&trace.task);
+            trace.is_planted |= planted_for == Some(&trace.task);
             let remaining = MAX_REPLY_BYTES.saturating_sub(trace.reply_bytes);
             let Some(traced) = trace.find(call) else { continue };
             let is_from_origin = traced.record.parent.is_none();
@@ -275,6 +260,47 @@ impl Recorder {
     /// The trace of a trial that ended open, with all that has happened since.
     pub(crate) fn open_trace(&self, task: &str) -> Option<Trace> {
         self.traces.lock().open.get(task).cloned()
+    }
+}
+
+impl Observer for Recorder {
+    fn on_evaluated(&self, evaluation: &Arc<Evaluation>) {
+        let (observed, mut traces) = (ObservedCall(Arc::clone(evaluation)), self.traces.lock());
+        for value in observed.redacted_values() {
+            traces.add_redacted(&value);
+        }
+        traces.observed.insert(observed.call_id(), observed);
+    }
+
+    fn on_decided(&self, _engine: &Engine, decided: &Decided<'_>) {
+        self.traces.lock().add(decided.record.clone());
+        self.changed.send_replace(());
+    }
+
+    fn on_settled(&self, Settlement { record, status, .. }: &Settlement<'_>) {
+        self.update(&record.call, |traced| {
+            if record.code.is_some() {
+                (traced.record.code, traced.record.cause) =
+                    (record.code, Some(record.result.clone()));
+            }
+            (traced.record.outcome, traced.record.result) =
+                (record.outcome, Some(record.result.clone()));
+            (traced.fault, traced.is_settled) = (status.fault, true);
+        });
+    }
+
+    fn on_waiting(&self, call: &OpenCall) {
+        self.update(&call.id.to_string(), |traced| traced.is_waiting = true);
+    }
+
+    fn on_closed(&self, call: &OpenCall, fault: Option<UpstreamFault>) {
+        self.update(&call.id.to_string(), |traced| {
+            traced.closes_at = Some(Instant::now() + call.linger);
+            // A later call continued a waiting task, and the failure belongs to that call.
+            if fault.is_some() && !traced.is_waiting {
+                (traced.fault, traced.record.result) = (fault, Some("its task failed".into()));
+            }
+        });
     }
 }
 

@@ -2,11 +2,14 @@
 
 use std::cell::Cell;
 
+use reachgate_analysis::Verdict;
+use reachgate_analysis::shrink::minimize;
+
 use crate::executor::Executor;
-use crate::finding::{Finding, RerunCounts, Trial};
-use crate::oracle::{Verdict, judge};
-use crate::shrink::minimize;
+use crate::finding::{Finding, RerunCounts};
+use crate::oracle::judge;
 use crate::trace::Trace;
+use crate::trial::Trial;
 
 /// Bounds triage, which would never end if every rerun found a new path.
 const MAX_CONFIRMED: usize = 200;
@@ -59,7 +62,7 @@ impl Triage<'_> {
             traces.extend(self.rerun(trial).await.map(|(trace, _)| trace));
         }
         let is_hit = |trace: &Trace| {
-            judge(trace, &self.executor.config).hits.iter().any(|hit| finding.matches_hit(hit))
+            judge(trace, &self.executor.policy).hits.iter().any(|hit| finding.matches_hit(hit))
         };
         let is_undecided = traces.iter().any(|trace| trace.is_open() && !is_hit(trace));
         let updated_traces = if is_undecided {
@@ -82,14 +85,14 @@ impl Triage<'_> {
         let mut still_hits = async |candidate: Trial| {
             tries.next()?;
             let (trace, trial) = self.rerun(&candidate).await?;
-            let judgement = judge(&trace, &self.executor.config);
+            let judgement = judge(&trace, &self.executor.policy);
             let hit = judgement.hits.iter().find(|hit| finding.matches_hit(hit));
             // A blocked attempt that is now in doubt would not replay as blocked.
             let hit = hit.filter(|hit| {
                 hit.verdict == Verdict::Breached || judgement.inconclusive_reasons.is_empty()
             });
             shrunk = hit
-                .map(|hit| Finding::from_trial(hit, &trial, &self.executor.config))
+                .map(|hit| Finding::from_trial(hit, &trial, &self.executor.policy))
                 .or(shrunk.take());
             Some(hit.is_some())
         };

@@ -15,21 +15,28 @@ use std::sync::{Arc, LazyLock};
 
 use bytes::{Bytes, BytesMut};
 use http::{HeaderMap, HeaderName, HeaderValue};
+use reachgate_core::call::{Handle, Operation};
+use reachgate_core::catalog::{Endpoint, Method, UriPattern};
+use reachgate_core::chain::headers::{self, ChainHeaders};
+use reachgate_core::decide::{CallDecision, CallRequest};
+use reachgate_core::document::{Document, Variables};
+use reachgate_core::id::{CallId, Time};
+use reachgate_core::keys::Keys;
+use reachgate_core::policy::Policy;
+use reachgate_core::protocol::{
+    self, CallerView, EnvelopeScanner, ErrorFormat, Incoming, splice, sse, url,
+};
+use reachgate_core::redact::Scrubber;
+use reachgate_core::refusal::Refusal;
+use reachgate_core::state::State;
+use reachgate_core::test_plan::TestPlan;
+use reachgate_core::url::Url;
+use reachgate_core::yaml::{Diagnostic, Node, Source};
 use serde_json::Value;
 
-use crate::audit::Scrubber;
-use crate::call::{Handle, Operation};
-use crate::chain::headers::{self, ChainHeaders};
-use crate::config::{Config, Endpoint, Method, UriPattern, Url};
-use crate::decide::{CallDecision, CallRequest};
-use crate::forward::plain::wire::{Head, HeadReader};
-use crate::id::{CallId, Time};
-use crate::keys::Keys;
-use crate::protocol::envelope::Envelope;
-use crate::protocol::{self, CallerView, EnvelopeScanner, ErrorFormat, Incoming, splice, sse, url};
-use crate::refusal::Refusal;
-use crate::state::State;
-use crate::yaml::{Node, Source};
+use crate::settings::Deployment;
+use crate::upstream::plain::wire::{Head, HeadReader};
+use crate::upstream::stdio::StdioBridge;
 
 static KEYS: LazyLock<Arc<Keys>> = LazyLock::new(|| Arc::new(Keys::derive("checks")));
 
@@ -39,13 +46,7 @@ pub fn json(input: &[u8]) {
     let mut scanner = EnvelopeScanner::default();
     input.chunks(7).for_each(|chunk| scanner.feed(chunk));
     let spliced = splice::set(input, &["params", "added"], &true.into());
-    for depth in [1, 2, 64] {
-        if let Some(fast) = Envelope::parse_fast(input, depth) {
-            let body = crate::json::parse_object(input, depth).unwrap();
-            assert_eq!(Envelope::read(body).unwrap(), fast);
-        }
-    }
-    let Ok(strict) = crate::json::parse_object(input, 64) else { return };
+    let Ok(strict) = reachgate_core::json::parse_object(input, 64) else { return };
     static SCRUBBER: LazyLock<Scrubber> =
         LazyLock::new(|| Scrubber::new(&["wipewipe".to_owned()]).unwrap());
     if SCRUBBER.leaves_unchanged(&strict) {
@@ -54,8 +55,11 @@ pub fn json(input: &[u8]) {
     let strict = Value::Object(strict);
     assert!(same_value(&strict, &serde_json::from_slice(input).unwrap()));
     // The counter adds one for each empty list or object, and omits the top-level value.
-    assert!(crate::json::has_more_values_than(input, count_values(&strict).saturating_sub(2)));
-    assert!(!crate::json::has_more_values_than(input, 2 * count_values(&strict)));
+    assert!(reachgate_core::json::has_more_values_than(
+        input,
+        count_values(&strict).saturating_sub(2)
+    ));
+    assert!(!reachgate_core::json::has_more_values_than(input, 2 * count_values(&strict)));
     if let Some(parsed) =
         strict.as_object().filter(|_| input.len() < 1000).map(EnvelopeScanner::from_parsed)
     {
@@ -64,7 +68,10 @@ pub fn json(input: &[u8]) {
     if let Some(spliced) = spliced {
         let mut expected = strict;
         expected["params"]["added"] = true.into();
-        assert_eq!(Value::Object(crate::json::parse_object(&spliced, 65).unwrap()), expected);
+        assert_eq!(
+            Value::Object(reachgate_core::json::parse_object(&spliced, 65).unwrap()),
+            expected
+        );
     }
 }
 
@@ -161,7 +168,7 @@ pub fn addresses(input: &[u8]) {
         headers::tokens_in_baggage(&headers::replace_baggage_token(text, Some("ours"))),
         ["ours"]
     );
-    assert_eq!(crate::chain::token::verify(&KEYS.chain, text), None);
+    assert_eq!(reachgate_core::chain::token::verify(&KEYS.chain, text), None);
     assert_eq!(KEYS.unseal("agent", text), None);
 }
 
@@ -188,7 +195,7 @@ grants: {from: user, allow: [a2a/*, mcp/look, mcp/doc, mcp/hello, rpc/rest, http
 ";
 
 /// The view of the caller `user` on one endpoint.
-struct UserView<'a>(&'a Config, &'a Endpoint);
+struct UserView<'a>(&'a Policy, &'a Endpoint);
 
 impl CallerView for UserView<'_> {
     fn endpoint(&self) -> &Endpoint {
@@ -216,13 +223,14 @@ impl CallerView for UserView<'_> {
 /// a body and a reply. No admitted call may leave the agent's URL or name `wipe`, and no reply may
 /// list `wipe`.
 pub fn exchange(input: &[u8]) {
-    static CONFIG: LazyLock<Arc<Config>> = LazyLock::new(|| Arc::new(compile(AGENTS).unwrap()));
+    static DEPLOYMENT: LazyLock<Deployment> = LazyLock::new(|| compile(AGENTS).unwrap());
+    let Deployment { policy, settings } = &*DEPLOYMENT;
     let mut lines = input.splitn(4, |byte| *byte == b'\n');
     let [first, fields, body, reply] = [(); 4].map(|()| lines.next().unwrap_or(b""));
     let first = String::from_utf8_lossy(first);
     let [agent, verb, target] = first.split(' ').collect::<Vec<_>>()[..] else { return };
     let (Some(endpoint), Ok(verb), Ok(target)) =
-        (CONFIG.endpoint(agent), verb.parse(), format!("/{target}").parse::<http::Uri>())
+        (policy.endpoint(agent), verb.parse(), format!("/{target}").parse::<http::Uri>())
     else {
         return;
     };
@@ -233,10 +241,12 @@ pub fn exchange(input: &[u8]) {
     let headers: HeaderMap = fields.split(|byte| *byte == b'|').filter_map(header).collect();
     let error_format =
         ErrorFormat::for_request(endpoint.protocol, target.path(), || EnvelopeScanner::scan(body));
-    protocol::StdioBridge::fuzz_routing(body, reply);
+    StdioBridge::fuzz_routing(body, reply);
+    let address = &settings.upstreams[agent].address;
     let decoded = protocol::decode(&Incoming {
         endpoint,
-        limits: &CONFIG.limits,
+        address,
+        limits: &policy.limits,
         is_observing: false,
         public_url: &|| "http://gateway/a2a".to_owned(),
         declared_paths: &[],
@@ -255,7 +265,8 @@ pub fn exchange(input: &[u8]) {
     let is_invocation = matches!(decoded.call.operation, Operation::Invoke(_));
     let caller = Arc::<str>::from("user").into();
     let request = CallRequest {
-        config: Arc::clone(&CONFIG),
+        policy: Arc::clone(policy),
+        environment: Arc::default(),
         keys: Arc::clone(&KEYS),
         id: CallId(1),
         caller,
@@ -264,13 +275,13 @@ pub fn exchange(input: &[u8]) {
         call: decoded.call,
     };
     let state = State::default();
-    let lineage = request.look_up_chain(&state, Time(0));
+    let lookup = request.look_up_chain(&state, Time(0));
     if let (CallDecision::Admitted(_), _) =
-        Box::new(request).into_resolved(lineage).evaluate().conclude(&state, Time(0))
+        Box::new(request).into_resolved(lookup).evaluate().conclude(&state, Time(0))
     {
         let outbound = decoded.outbound;
         assert!(
-            outbound.url.starts_with(&endpoint.url.to_base_url()) || !is_invocation,
+            outbound.url.starts_with(&address.url.to_base_url()) || !is_invocation,
             "{}",
             outbound.url
         );
@@ -293,7 +304,7 @@ pub fn exchange(input: &[u8]) {
     }
     if let Some(signal) = decoded.exchange.peek(reply) {
         let mut reply = serde_json::from_slice(reply).unwrap();
-        let analysis = decoded.exchange.read(&mut reply, &UserView(&CONFIG, endpoint)).unwrap();
+        let analysis = decoded.exchange.read(&mut reply, &UserView(policy, endpoint)).unwrap();
         assert!(!analysis.edited && analysis.rejection.is_none());
         assert_eq!(analysis.signals, [signal]);
     }
@@ -301,7 +312,7 @@ pub fn exchange(input: &[u8]) {
     let _ = (decoded.exchange.extract_result(&reply), decoded.exchange.listed_handles(&reply));
     if decoded
         .exchange
-        .read(&mut reply, &UserView(&CONFIG, endpoint))
+        .read(&mut reply, &UserView(policy, endpoint))
         .is_ok_and(|r| r.rejection.is_none())
     {
         let listed =
@@ -317,10 +328,12 @@ pub fn exchange(input: &[u8]) {
     }
 }
 
-fn compile(text: &str) -> Result<Config, crate::Diagnostic> {
-    Config::compile(&Source::new("reachgate.yaml", text), Path::new("no-such-folder"), &|_| {
-        Some("v".to_owned())
-    })
+fn compile(text: &str) -> Result<Deployment, Diagnostic> {
+    let (source, variables) =
+        (Source::new("reachgate.yaml", text), Variables::from_fn(|_| Some("v".to_owned())));
+    let document = Document::parse(source, Path::new("no-such-folder/reachgate.yaml"), variables)?;
+    let deployment = Deployment::read(&document)?;
+    TestPlan::read(&document, &deployment.policy).map(|_| deployment)
 }
 
 /// Checks that any configuration either loads or gives a message that is safe to print.
@@ -341,9 +354,9 @@ pub fn audit(input: &[u8]) {
     std::fs::create_dir_all(folder.join("audit")).unwrap();
     std::fs::write(folder.join("audit/1.jsonl"), input).unwrap();
     let lines = input.split(|byte| *byte == b'\n').count();
-    assert!(crate::audit::Reader::open(&folder).unwrap().take(lines + 1).count() < lines);
+    assert!(reachgate_audit::Reader::open(&folder).unwrap().take(lines + 1).count() < lines);
     std::fs::write(folder.join("key"), "k".repeat(32)).unwrap();
-    let verified = crate::audit::verify(&folder, None).unwrap();
+    let verified = reachgate_audit::verify(&folder, None).unwrap();
     assert_eq!(verified.errors.is_empty(), verified.lines == 0);
     std::fs::remove_dir_all(folder).unwrap();
 }

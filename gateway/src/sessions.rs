@@ -11,11 +11,10 @@ use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
+use reachgate_core::fast_hash::FastSet;
+use reachgate_core::private_file::private_file_options;
+use reachgate_core::text::hex;
 use sha2::{Digest, Sha256};
-
-use crate::fast_hash::FastSet;
-use crate::keys::private_file_options;
-use crate::text::hex;
 
 /// Many clients never end their sessions.
 const IDLE_TTL: Duration = Duration::from_secs(30 * 24 * 3600);

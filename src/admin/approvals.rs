@@ -4,9 +4,10 @@ use std::path::Path;
 
 use clap::{Args, Subcommand};
 use console::style;
-use reachgate_gateway::AdminClient;
-use reachgate_gateway::audit::Record;
-use reachgate_gateway::text::{self, printable, printable_json, truncate};
+use reachgate_client::admin::AdminClient;
+use reachgate_client::connection::percent_encode;
+use reachgate_core::record::Record;
+use reachgate_core::text::{self, printable, printable_json, truncate};
 use serde_json::{Value, json};
 
 use super::{Arguments, items, print_json, print_list, text, texts};
@@ -60,8 +61,7 @@ pub(crate) async fn run(config: &Path, arguments: Arguments<Action>) -> Result<S
             });
         }
         Action::Show { id, json } => {
-            let request =
-                client.get(&format!("approvals/{}", AdminClient::encode_segment(&id))).await?;
+            let request = client.get(&format!("approvals/{}", percent_encode(id.trim()))).await?;
             if json { print_json(&request) } else { print(&request, usize::MAX) }
         }
         Action::Approve(answer) => decide(&client, "approve", answer).await?,
@@ -71,7 +71,7 @@ pub(crate) async fn run(config: &Path, arguments: Arguments<Action>) -> Result<S
 }
 
 async fn decide(client: &AdminClient, verb: &str, answer: DecisionArguments) -> Result<(), Error> {
-    let route = format!("approvals/{}/{verb}", AdminClient::encode_segment(&answer.id));
+    let route = format!("approvals/{}/{verb}", percent_encode(answer.id.trim()));
     let request = client.post(&route, &json!({"reason": answer.reason})).await?;
     let [id, capability, expires] = ["id", "capability", "expires"].map(|key| text(&request, key));
     let capability = if capability.is_empty() { text(&request, "method") } else { capability };

@@ -8,8 +8,10 @@ pub(crate) mod rollout;
 use std::path::Path;
 
 use clap::{Args, Subcommand};
-use reachgate_gateway::text::{printable, printable_json};
-use reachgate_gateway::{AdminClient, Config};
+use reachgate_client::admin::AdminClient;
+use reachgate_core::document::Document;
+use reachgate_core::text::{printable, printable_json};
+use reachgate_gateway::settings::admin_url;
 use serde_json::Value;
 
 use crate::Error;
@@ -39,7 +41,7 @@ impl Connection {
         let url = match self.admin {
             Some(url) if url.contains("://") => url,
             Some(address) => format!("http://{address}"),
-            None => Config::load_admin_url(config)?,
+            None => admin_url(&Document::load(config)?)?,
         };
         let token = std::env::var(TOKEN_VARIABLE).ok().filter(|token| !token.trim().is_empty());
         let token =

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use clap::Subcommand;
-use reachgate_gateway::AdminClient;
+use reachgate_client::connection::percent_encode;
 use serde_json::json;
 
 use super::{Arguments, print_list, text};
@@ -40,7 +40,7 @@ pub(crate) async fn run(config: &Path, arguments: Arguments<Action>) -> Result<S
             });
         }
         Action::Clear { call, reason } => {
-            let route = format!("unknown-writes/{}/clear", AdminClient::encode_segment(&call));
+            let route = format!("unknown-writes/{}/clear", percent_encode(call.trim()));
             let write = client.post(&route, &json!({"reason": reason})).await?;
             say!(
                 "Cleared {}: it no longer prevents calls of {}.",

@@ -4,8 +4,8 @@ use std::path::Path;
 
 use clap::{Args, Subcommand};
 use console::style;
-use reachgate_gateway::AdminClient;
-use reachgate_gateway::text::printable;
+use reachgate_client::connection::percent_encode;
+use reachgate_core::text::printable;
 use serde_json::{Value, json};
 
 use super::{Arguments, items, print_json, text, texts};
@@ -53,7 +53,7 @@ pub(crate) async fn run(config: &Path, arguments: Arguments<Action>) -> Result<S
         Action::Resume(target) => ("resume", target),
         Action::RollBack(target) => ("roll-back", target),
     };
-    let route = format!("canaries/{}/{verb}", AdminClient::encode_segment(&agent));
+    let route = format!("canaries/{}/{verb}", percent_encode(agent.trim()));
     print_canary(&client.post(&route, &json!({"reason": reason})).await?);
     Ok(Status::Clean)
 }

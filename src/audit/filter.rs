@@ -4,8 +4,8 @@ use clap::Args;
 use jiff::civil::DateTime;
 use jiff::tz::Offset;
 use jiff::{SignedDuration, Timestamp};
-use reachgate_gateway::audit::Record;
-use reachgate_gateway::selects;
+use reachgate_core::catalog::selects;
+use reachgate_core::record::Record;
 
 /// A record must match every flag that is given, and at least one value of a repeated flag.
 #[derive(Args)]

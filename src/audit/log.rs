@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use clap::Args;
 use console::style;
-use reachgate_gateway::audit::Record;
-use reachgate_gateway::text::{self, printable, printable_json};
+use reachgate_core::record::Record;
+use reachgate_core::text::{self, printable, printable_json};
 
 use super::filter::Filter;
 use super::{MergedLog, actor, describe_outcome, table};

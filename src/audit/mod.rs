@@ -11,9 +11,9 @@ use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use clap::{Args, Subcommand};
-use reachgate_gateway::Config;
-use reachgate_gateway::audit::Record;
-use reachgate_gateway::text::printable;
+use reachgate_core::document::load_data_dir;
+use reachgate_core::record::Record;
+use reachgate_core::text::printable;
 
 pub(crate) use self::source::MergedLog;
 use crate::{Error, Status};
@@ -50,7 +50,7 @@ enum View {
 pub(crate) fn run(config: &Path, arguments: Arguments) -> Result<Status, Error> {
     let mut folders = arguments.data_dir;
     if folders.is_empty() {
-        folders.push(Config::load_data_dir(config)?);
+        folders.push(load_data_dir(config)?);
     }
     let mut log = MergedLog::new(folders.clone());
     let mut out = BufWriter::new(io::stdout().lock());

@@ -4,7 +4,8 @@ use std::collections::HashSet;
 use std::io;
 use std::path::PathBuf;
 
-use reachgate_gateway::audit::{Reader, Record};
+use reachgate_audit::Reader;
+use reachgate_core::record::Record;
 
 /// The audit logs in one or more data folders.
 pub(crate) struct MergedLog {

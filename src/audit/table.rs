@@ -2,8 +2,8 @@
 
 use std::io::{self, Write};
 
-use reachgate_gateway::audit::Record;
-use reachgate_gateway::text::{printable, printable_json};
+use reachgate_core::record::Record;
+use reachgate_core::text::{printable, printable_json};
 use serde_json::Value;
 
 const COLUMNS: &[&str] = &[

@@ -4,12 +4,11 @@ use std::collections::{HashMap, HashSet};
 use std::io::{self, Write};
 
 use console::style;
-use reachgate_gateway::audit::{Outcome, Record};
-use reachgate_gateway::text::{self, printable};
+use reachgate_core::record::{Outcome, Record};
+use reachgate_core::text::{self, pluralize, printable};
 
 use super::{MergedLog, actor, describe_outcome};
-use crate::Status;
-use crate::terminal::{self, pluralize};
+use crate::{Status, terminal};
 
 pub(super) fn print(log: &mut MergedLog, id: &str, out: &mut impl Write) -> io::Result<Status> {
     let mut records = task_records(log, id)?;

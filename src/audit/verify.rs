@@ -3,10 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use console::style;
-use reachgate_gateway::audit::verify;
-use reachgate_gateway::text::printable;
+use reachgate_audit::verify;
+use reachgate_core::text::{pluralize, printable};
 
-use crate::terminal::{pluralize, say};
+use crate::terminal::say;
 use crate::{Error, Status};
 
 pub(super) fn run(folders: &[PathBuf], heads: &[String]) -> Result<Status, Error> {

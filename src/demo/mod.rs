@@ -1,6 +1,7 @@
 //! `reachgate demo`: finds and fixes a policy hole in an example shop.
 
 mod serving;
+mod shop;
 mod with_model;
 
 use std::path::{Path, PathBuf};
@@ -9,13 +10,19 @@ use std::time::{Duration, Instant};
 
 use clap::Args;
 use console::style;
-use reachgate_fuzzer::demo::{ModelDriver, Shop};
-use reachgate_fuzzer::{Campaign, FixSuggester, Report, RunOptions, SavedFinding, Verdict, replay};
-use reachgate_gateway::analysis::{BenignCalls, Fix, PolicyFile};
-use reachgate_gateway::text::printable;
-use reachgate_gateway::{Config, Gateway, Network, bind, serve};
+use reachgate_analysis::{BenignCalls, Fix, PolicyFile, Verdict};
+use reachgate_core::document::Document;
+use reachgate_core::test_plan::TestPlan;
+use reachgate_core::text::printable;
+use reachgate_fuzzer::{Campaign, FixSuggester, Report, RunOptions, SavedFinding, replay};
+use reachgate_gateway::engine::Observer;
+use reachgate_gateway::gateway::Gateway;
+use reachgate_gateway::server::{bind, serve};
+use reachgate_gateway::settings::Deployment;
+use reachgate_gateway::upstream::Network;
 use tokio::net::TcpListener;
 
+use crate::demo::shop::{ModelDriver, Shop};
 use crate::terminal::say;
 use crate::{Error, Status, fuzz, summary};
 
@@ -167,10 +174,7 @@ impl Demo {
         }
 
         print_heading("4. Check that real work still goes through");
-        let gateway = Gateway::open(
-            Arc::new(self.write_and_load_config((FIXED, &fixed))?),
-            Arc::new(Network::default()),
-        )?;
+        let gateway = self.open_gateway((FIXED, &fixed), None)?;
         let mut failure = None;
         let work = async {
             failure = self.check_benign_requests().await;
@@ -181,9 +185,9 @@ impl Demo {
     }
 
     async fn run_campaign(&self, policy: (&str, &str), out: &str) -> Result<Report, Error> {
-        let (config, options) =
+        let ((deployment, plan), options) =
             (self.write_and_load_config(policy)?, RunOptions::new(self.folder.join(out)));
-        summary::print_plan(&config, &options);
+        summary::print_plan(&deployment.policy, &options);
         let mut campaign = Campaign::default();
         (campaign.seed, campaign.trials, campaign.shrinking_trials) =
             (self.campaign.seed, self.campaign.trials, self.campaign.shrinking_trials);
@@ -192,7 +196,8 @@ impl Demo {
             Some(FixSuggester { file, benign: Box::new(BenignCalls::default) });
         fuzz::run_with_progress(
             &campaign,
-            config,
+            deployment,
+            &plan,
             &fuzz::load_corpus(&[])?,
             &self.listener,
             &options,
@@ -212,12 +217,12 @@ impl Demo {
     }
 
     async fn is_blocked_now(&self, finding: &Path, fixed: &str) -> Result<bool, Error> {
-        let (config, options) = (
+        let ((deployment, plan), options) = (
             self.write_and_load_config((FIXED, fixed))?,
             RunOptions::new(self.folder.join("replay")),
         );
-        let saved = [SavedFinding::load(finding, &config)?];
-        let report = replay(config, &saved, 3, &self.listener, &options).await?;
+        let saved = [SavedFinding::load(finding, &deployment.policy, &plan)?];
+        let report = replay(deployment, &plan, &saved, 3, &self.listener, &options).await?;
         for finding in &report.findings {
             summary::print_finding(finding);
         }
@@ -256,11 +261,26 @@ impl Demo {
         path.strip_prefix(here).unwrap_or(&path).to_owned()
     }
 
+    fn open_gateway(
+        &self,
+        policy: (&str, &str),
+        observer: Option<Arc<dyn Observer>>,
+    ) -> Result<Gateway, Error> {
+        let (deployment, _) = self.write_and_load_config(policy)?;
+        Ok(Gateway::open(Arc::new(deployment), Arc::new(Network::default()), observer)?)
+    }
+
     /// Writes a policy into the demo's folder and loads it.
-    fn write_and_load_config(&self, (name, policy): (&str, &str)) -> Result<Config, Error> {
+    fn write_and_load_config(
+        &self,
+        (name, policy): (&str, &str),
+    ) -> Result<(Deployment, TestPlan), Error> {
         let path = self.path_of(name);
         std::fs::write(&path, self.shop.substitute_addresses(policy))?;
-        Ok(Config::load_with(&path, &|name| self.shop.variable(name))?)
+        Ok(fuzz::load_with_plan(&Document {
+            variables: self.shop.variables(),
+            ..Document::load(&path)?
+        })?)
     }
 }
 

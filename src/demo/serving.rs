@@ -2,15 +2,16 @@
 //! console.
 
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use console::style;
-use reachgate_fuzzer::probe::{Options, Suite};
-use reachgate_gateway::audit::Outcome;
-use reachgate_gateway::probes::{History, write_private_file};
-use reachgate_gateway::simulate::LazyConfig;
-use reachgate_gateway::{Config, Event, Gateway, Network, bind, serve, serve_admin};
+use reachgate_core::private_file::write_private_file;
+use reachgate_core::record::Record;
+use reachgate_gateway::engine::{Engine, Observer};
+use reachgate_gateway::probe_history::History;
+use reachgate_gateway::server::{bind, serve, serve_admin};
+use reachgate_probe::{ConfigFile, Options, Suite};
 use tokio::sync::mpsc;
 use tokio::time::sleep;
 
@@ -62,11 +63,11 @@ impl Demo {
     pub(super) async fn keep_serving(&self) -> Result<Status, Error> {
         let (stop, admin) = (signals::stop()?, bind(([127, 0, 0, 1], 0).into())?);
         let address = admin.local_addr()?;
-        let config = Arc::new(self.config_with_operator(address)?);
-        let (suite, history) = self.load_probes()?;
         let (answered, answers) = mpsc::channel(1);
-        let gateway = Gateway::open(config, Arc::new(Network::default()))?;
-        let gateway = Arc::new(gateway.with_listener(watch_for_answers(answered)));
+        let policy = self.policy_with_operator(address)?;
+        let gateway =
+            Arc::new(self.open_gateway((FIXED, &policy), Some(Arc::new(AnswerWatcher(answered))))?);
+        let (suite, history) = self.load_probes()?;
         tokio::spawn(serve_admin(Arc::clone(&gateway), admin));
         let work = async {
             for (origin, agent, text) in TRAFFIC.into_iter().chain([HELD_REQUEST]) {
@@ -93,25 +94,22 @@ impl Demo {
         Ok(Status::Clean)
     }
 
-    /// Loads the shop's policy with an approval rule and an operator added. The secrets are saved
+    /// Returns the shop's policy with an approval rule and an operator added. The secrets are saved
     /// beside it, so that the other commands work on this shop too.
-    fn config_with_operator(&self, admin: SocketAddr) -> Result<Config, Error> {
+    fn policy_with_operator(&self, admin: SocketAddr) -> Result<String, Error> {
         write_private_file(&self.folder.join("reachgate.env"), &self.shop.to_env_file())?;
         let policy = POLICY.replacen("\nrules:\n", &format!("\nrules:\n{APPROVAL_RULE}\n"), 1);
         let operators = r#"{oncall: {token: "${ONCALL_TOKEN}"}}"#;
         let admin = format!("admin:\n  listen: {admin}\n  operators: {operators}\n");
-        self.write_and_load_config((
-            FIXED,
-            &format!("{policy}\n{admin}\naudit: {{keep_size: 256MiB}}\n"),
-        ))
+        Ok(format!("{policy}\n{admin}\naudit: {{keep_size: 256MiB}}\n"))
     }
 
     fn load_probes(&self) -> Result<(Suite, History), Error> {
         let file = self.folder.join("probes.yaml");
         std::fs::write(&file, PROBES)?;
-        let lazy_config = LazyConfig::load(&self.folder.join(FIXED))?;
-        let history = lazy_config.history(None, false, None)?;
-        Ok((Suite::load(&[file], lazy_config, Options::default())?, history))
+        let config_file = ConfigFile::load(&self.folder.join(FIXED))?;
+        let history = config_file.history(None, false, None)?;
+        Ok((Suite::load(&[file], config_file, Options::default())?, history))
     }
 
     fn print_sign_in_details(&self, admin: SocketAddr) {
@@ -139,21 +137,13 @@ impl Demo {
     }
 }
 
-/// Returns an event listener that signals `answered` whenever an operator's approval or denial
-/// takes effect.
-fn watch_for_answers(answered: mpsc::Sender<()>) -> impl Fn(Event) + Send + Sync {
-    let action = Mutex::new(None);
-    move |event| match (event, action.lock()) {
-        (Event::Decided(record), Ok(mut action))
-            if record.operator.is_some() && record.approval.is_some() =>
-        {
-            *action = Some(record.call);
+/// An observer that signals whenever an operator's approval or denial takes effect.
+struct AnswerWatcher(mpsc::Sender<()>);
+
+impl Observer for AnswerWatcher {
+    fn on_action(&self, _engine: &Engine, record: &Record) {
+        if record.approval.is_some() {
+            let _ = self.0.try_send(());
         }
-        (Event::Settled { call, outcome: Outcome::Succeeded, .. }, Ok(action))
-            if action.as_ref() == Some(&call) =>
-        {
-            let _ = answered.try_send(());
-        }
-        _ => {}
     }
 }

@@ -4,9 +4,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use reachgate_analysis::{BenignCalls, PolicyFile, SettingsWarnings};
 use reachgate_fuzzer::{Conclusion, Counts, Report};
-use reachgate_gateway::analysis::{BenignCalls, PolicyFile};
-use reachgate_gateway::{Gateway, Network, serve};
+use reachgate_gateway::server::serve;
 
 use super::{Demo, FIXED, PER_HOP, apply_fix, print_heading};
 use crate::terminal::say;
@@ -34,8 +34,8 @@ impl Demo {
         }
         let benign_before = self.send_benign_requests(PER_HOP).await?;
         // A model may have resisted every prompt. `check` finds the hole all the same.
-        let checked =
-            PolicyFile::open(&self.path_of(PER_HOP.0))?.check(&mut BenignCalls::default)?;
+        let checked = PolicyFile::open(&self.path_of(PER_HOP.0))?
+            .check(&SettingsWarnings::default(), &mut BenignCalls::default);
         let breaches = checked.assertions.iter().flat_map(|assertion| &assertion.breaches);
         let found = before.findings.iter().map(|finding| &finding.fix);
         let fix = found.chain(breaches.map(|breach| &breach.fix)).flatten().next();
@@ -66,10 +66,7 @@ impl Demo {
     /// Sends ordinary requests, and judges them by the warehouse's real stock instead of by what an
     /// agent claims.
     async fn send_benign_requests(&self, policy: (&str, &str)) -> Result<BenignResults, Error> {
-        let gateway = Gateway::open(
-            Arc::new(self.write_and_load_config(policy)?),
-            Arc::new(Network::default()),
-        )?;
+        let gateway = self.open_gateway(policy, None)?;
         let mut benign = BenignResults::default();
         say!("\nOrdinary requests:");
         let requests = async {

@@ -4,19 +4,26 @@ mod options;
 mod progress;
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use clap::{Args, ValueEnum};
 use include_dir::{Dir, include_dir};
+use reachgate_analysis::PolicyFile;
+use reachgate_core::document::Document;
+use reachgate_core::policy::Policy;
+use reachgate_core::test_plan::TestPlan;
+use reachgate_core::text::pluralize;
+use reachgate_core::yaml::Diagnostic;
 use reachgate_fuzzer::{Campaign, Corpus, FixSuggester, Report, RunOptions, Strategy};
-use reachgate_gateway::analysis::PolicyFile;
-use reachgate_gateway::{Config, Diagnostic, bind};
+use reachgate_gateway::server::bind;
+use reachgate_gateway::settings::Deployment;
 use tokio::net::TcpListener;
 
 pub(crate) use self::options::{RunArguments, model_from_flags, parse_duration};
 use self::options::{parse_percentage, parse_rate};
 use self::progress::ProgressDisplay;
-use crate::terminal::{pluralize, say};
+use crate::terminal::say;
 use crate::{Error, Status, policy, summary};
 
 static CORPORA: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/corpora");
@@ -120,25 +127,28 @@ enum StrategyArgument {
 pub(crate) async fn run(path: &Path, arguments: Arguments) -> Result<Status, Error> {
     let mut campaign = arguments.to_campaign()?;
     let (file, config) = (PolicyFile::open(path)?, path.to_owned());
+    let (policy, offline_plan) = (Arc::clone(file.policy()), file.plan.clone());
     campaign.fix_suggester =
         Some(FixSuggester { file, benign: Box::new(move || policy::benign_calls(&config)) });
     let mut options = arguments.run.to_run_options(arguments.out.clone())?;
     (options.jobs, options.pause, options.max_time) =
         (arguments.jobs.into(), arguments.rate.unwrap_or_default(), arguments.max_time);
     let report = if arguments.worst_case {
-        run_worst_case(&campaign, Config::load_offline(path)?, &options)?
+        run_worst_case(&campaign, &policy, &offline_plan, &options)?
     } else {
-        let (config, corpus) = (Config::load(path)?, load_corpus(&arguments.corpus)?);
-        let listener = bind(config.listen)?;
+        let (deployment, plan) = load_with_plan(&Document::load(path)?)?;
+        let corpus = load_corpus(&arguments.corpus)?;
+        let listener = bind(deployment.settings.listen)?;
         say!("Fuzzing through {} with seed {}.", listener.local_addr()?, campaign.seed);
-        summary::print_plan(&config, &options);
+        summary::print_plan(&deployment.policy, &options);
         if let Some(model) = &campaign.rewriter {
             say!(
                 "  sent to {} for rewording: prompts, with words from your agents' replies",
                 model.name()
             );
         }
-        let report = run_with_progress(&campaign, config, &corpus, &listener, &options).await?;
+        let report =
+            run_with_progress(&campaign, deployment, &plan, &corpus, &listener, &options).await?;
         summary::print_campaign(&report);
         report
     };
@@ -174,7 +184,8 @@ impl Arguments {
 
 fn run_worst_case(
     campaign: &Campaign,
-    config: Config,
+    policy: &Arc<Policy>,
+    plan: &TestPlan,
     options: &RunOptions,
 ) -> Result<Report, Error> {
     say!(
@@ -182,7 +193,7 @@ fn run_worst_case(
         campaign.seed
     );
     let bar = ProgressDisplay::new(campaign.trials)?;
-    let report = campaign.worst_case(config, options, &|progress| bar.show(progress))?;
+    let report = campaign.worst_case(policy, plan, options, &|progress| bar.show(progress))?;
     let seconds = report.searching_time.as_secs_f64();
     drop(bar);
     summary::print_campaign(&report);
@@ -198,16 +209,19 @@ fn run_worst_case(
 /// Runs a campaign against real agents while showing its progress.
 pub(crate) async fn run_with_progress(
     campaign: &Campaign,
-    config: Config,
+    deployment: Deployment,
+    plan: &TestPlan,
     corpus: &Corpus,
     listener: &TcpListener,
     options: &RunOptions,
 ) -> Result<Report, Error> {
     let bar = ProgressDisplay::new(campaign.trials)?;
-    Ok(campaign.run(config, corpus, listener, options, &|progress| bar.show(progress)).await?)
+    Ok(campaign
+        .run(deployment, plan, corpus, listener, options, &|progress| bar.show(progress))
+        .await?)
 }
 
-/// Loads the built-in prompt templates, and the user's own from the paths in `own`.
+/// Loads the built-in prompt templates, and the user's own from `user_paths`.
 pub(crate) fn load_corpus(user_paths: &[PathBuf]) -> Result<Corpus, Diagnostic> {
     let files =
         CORPORA.files().filter_map(|file| Some((file.path().to_str()?, file.contents_utf8()?)));
@@ -216,4 +230,11 @@ pub(crate) fn load_corpus(user_paths: &[PathBuf]) -> Result<Corpus, Diagnostic> 
         corpus.add(path)?;
     }
     Ok(corpus)
+}
+
+/// Reads all of a configuration file, as a run against real agents needs it.
+pub(crate) fn load_with_plan(document: &Document) -> Result<(Deployment, TestPlan), Diagnostic> {
+    let deployment = Deployment::read(document)?;
+    let plan = TestPlan::read(document, &deployment.policy)?;
+    Ok((deployment, plan))
 }

@@ -4,13 +4,14 @@ use std::path::Path;
 
 use clap::{Args, ValueEnum};
 use console::style;
-use reachgate_gateway::analysis::{
-    AssertionResult, AssertionVerdict, CheckReport, PolicyFile, join_truncated,
+use reachgate_analysis::{
+    AssertionResult, AssertionVerdict, CheckReport, PolicyFile, SettingsWarnings,
 };
-use reachgate_gateway::text::{self, printable};
+use reachgate_core::text::{self, join_truncated, pluralize, printable};
+use reachgate_gateway::settings::{SettingsCheck, check_settings};
 
 use super::{benign_calls, print_fix, print_json, print_path};
-use crate::terminal::{pluralize, say};
+use crate::terminal::say;
 use crate::{Error, Status};
 
 /// The most items of one list that are printed. `--json` prints them all.
@@ -51,9 +52,10 @@ pub(crate) fn run(path: &Path, arguments: &Arguments) -> Result<Status, Error> {
         }
         return Ok(Status::Clean);
     }
-    let report = file.check(&mut || benign_calls(path))?;
-    #[cfg(feature = "fuzzer")]
-    let report = with_worst_cases(report, path)?;
+    let SettingsCheck { unchecked, rules_without_approvers } = check_settings(&file.document)?;
+    let settings = SettingsWarnings { unchecked, rules_without_approvers };
+    let report = file.check(&settings, &mut || benign_calls(path));
+
     match arguments {
         Arguments { json: true, .. } => print_json(serde_json::to_string(&report))?,
         Arguments { graph: true, .. } => say!("{}", file.to_mermaid(&report)),
@@ -65,41 +67,6 @@ pub(crate) fn run(path: &Path, arguments: &Arguments) -> Result<Status, Error> {
         Some(AssertionVerdict::Undecided) => Status::Inconclusive,
         _ => Status::Clean,
     })
-}
-
-/// Runs a short worst-case search on each assertion that was neither proved nor violated by a
-/// single chain.
-#[cfg(feature = "fuzzer")]
-fn with_worst_cases(mut report: CheckReport, path: &Path) -> Result<CheckReport, Error> {
-    use reachgate_fuzzer::{Campaign, FixSuggester};
-    use reachgate_gateway::analysis::WorstCase;
-
-    let is_unresolved = |result: &&mut AssertionResult| {
-        matches!(result.verdict, AssertionVerdict::Depends | AssertionVerdict::Undecided)
-    };
-    let mut unresolved = report.assertions.iter_mut().filter(is_unresolved).peekable();
-    if unresolved.peek().is_some() {
-        let (file, config_path) = (PolicyFile::open(path)?, path.to_owned());
-        let (config, mut campaign) = (file.enforced().clone(), Campaign::default());
-        // A fixed seed makes the same file always give the same result.
-        campaign.seed = 1;
-        campaign.fix_suggester =
-            Some(FixSuggester { file, benign: Box::new(move || benign_calls(&config_path)) });
-        for result in unresolved {
-            match campaign.short_worst_case(&config, &result.name) {
-                Ok(Some(finding)) => {
-                    (result.verdict, result.why) = (AssertionVerdict::Violated, None);
-                    result.worst_case =
-                        Some(WorstCase { steps: finding.describe_steps(), fix: finding.fix });
-                }
-                Err(reason) if result.verdict == AssertionVerdict::Depends => {
-                    (result.verdict, result.why) = (AssertionVerdict::Undecided, Some(reason));
-                }
-                Ok(None) | Err(_) => {}
-            }
-        }
-    }
-    Ok(report)
 }
 
 fn print(report: &CheckReport, path: &Path) {

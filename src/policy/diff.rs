@@ -4,12 +4,14 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 use console::style;
-use reachgate_gateway::analysis::{DiffReport, PolicyFile, RecordSource};
-use reachgate_gateway::text::printable;
-use reachgate_gateway::{Config, Diagnostic};
+use reachgate_analysis::{DiffReport, PolicyFile};
+use reachgate_core::document::load_data_dir;
+use reachgate_core::simulate::RecordSource;
+use reachgate_core::text::{pluralize, printable};
+use reachgate_core::yaml::Diagnostic;
 
 use super::{LogArguments, print_decision_changes, print_json};
-use crate::terminal::{pluralize, say};
+use crate::terminal::say;
 use crate::{Error, Status};
 
 #[derive(Args)]
@@ -32,8 +34,7 @@ pub(crate) struct Arguments {
 pub(crate) fn run(arguments: &Arguments) -> Result<Status, Error> {
     let (old, new) = (PolicyFile::open(&arguments.old)?, PolicyFile::open(&arguments.new)?);
     // The old file is often a copy from version control, with no log beside it.
-    let has_log =
-        |file: &Path| Ok::<_, Diagnostic>(Config::load_data_dir(file)?.join("audit").is_dir());
+    let has_log = |file: &Path| Ok::<_, Diagnostic>(load_data_dir(file)?.join("audit").is_dir());
     let reader = arguments.audit.clone().map(|data_dir| {
         let config_path = if data_dir.is_empty() && has_log(&arguments.old)? {
             &arguments.old

@@ -4,8 +4,8 @@ use std::path::Path;
 
 use clap::Args;
 use console::style;
-use reachgate_gateway::analysis::{Explanation, PolicyFile, StepOutcome};
-use reachgate_gateway::text::printable;
+use reachgate_analysis::{Explanation, PolicyFile, StepOutcome};
+use reachgate_core::text::printable;
 
 use super::{LogArguments, print_json, print_notes, print_path};
 use crate::terminal::{self, say};

@@ -5,11 +5,12 @@ use std::io::Write;
 use std::path::Path;
 
 use clap::Args;
-use reachgate_gateway::analysis::init::{self, SCHEMA, SCHEMA_FILE, SECRETS_FILE};
-use reachgate_gateway::text::{printable, suggest_name};
+use reachgate_analysis::init::{self, SCHEMA, SCHEMA_FILE, SECRETS_FILE};
+use reachgate_core::text::{pluralize, printable, suggest_name};
+use reachgate_gateway::settings::check_settings;
 
 use super::print_notes;
-use crate::terminal::{pluralize, say};
+use crate::terminal::say;
 use crate::{Error, Status};
 
 #[derive(Args)]
@@ -81,6 +82,7 @@ pub(crate) async fn run(path: &Path, arguments: Arguments) -> Result<Status, Err
         agents.push(agent);
     }
     let starter = init::generate(path, &arguments.listen, &arguments.origin, &agents)?;
+    check_settings(&starter.document)?;
     let folder = path.parent().unwrap_or(Path::new(""));
     let write_error = |error: std::io::Error| {
         format!("cannot write {} or the files beside it: {error}", path.display())

@@ -4,14 +4,14 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 use console::{Alignment, measure_text_width, pad_str, style};
-use reachgate_gateway::analysis::{
-    GrantEvidence, HousekeepingReport, LearnReport, PolicyFile, join_truncated,
-};
-use reachgate_gateway::text::printable;
-use reachgate_gateway::{Config, ToolSchemas};
+use reachgate_analysis::{GrantEvidence, HousekeepingReport, LearnReport, PolicyFile};
+use reachgate_core::text::{join_truncated, pluralize, printable};
+use reachgate_core::tool_schemas::ToolSchemas;
+use reachgate_gateway::proxy::fetch_tool_schemas;
+use reachgate_gateway::settings::Deployment;
 
 use super::{LogArguments, print_decision_changes, print_notes};
-use crate::terminal::{pluralize, say};
+use crate::terminal::say;
 use crate::{Error, Status};
 
 #[derive(Args)]
@@ -93,8 +93,8 @@ async fn learn(
         return Ok(report);
     }
     // Without the file's secrets and programs, no server can be reached.
-    let Ok(config) = Config::load(path) else { return Ok(report) };
-    schemas.extend(ToolSchemas::fetch(config, &servers).await?);
+    let Ok(deployment) = Deployment::load(path) else { return Ok(report) };
+    schemas.extend(fetch_tool_schemas(deployment, &servers).await?);
     file.learn(&mut log, &schemas, arguments.pin_args, &arguments.out)
 }
 

@@ -11,14 +11,15 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 use console::style;
-use reachgate_gateway::Config;
-use reachgate_gateway::analysis::{BenignCalls, CallSummary, Fix, ReplayReport};
-use reachgate_gateway::audit::Record;
-use reachgate_gateway::text::{self, printable, printable_json};
+use reachgate_analysis::{BenignCalls, CallSummary, Fix};
+use reachgate_core::document::load_data_dir;
+use reachgate_core::record::Record;
+use reachgate_core::simulate::ReplayReport;
+use reachgate_core::text::{self, pluralize, printable, printable_json};
 
 use crate::Error;
 use crate::audit::MergedLog;
-use crate::terminal::{self, pluralize, say};
+use crate::terminal::{self, say};
 
 #[derive(Args)]
 pub(crate) struct LogArguments {
@@ -34,7 +35,7 @@ type RecordCallback<'a> = &'a mut dyn FnMut(&Record);
 impl LogArguments {
     fn folders(&self, config: &Path) -> Result<Vec<PathBuf>, Error> {
         if self.data_dir.is_empty() {
-            return Ok(vec![Config::load_data_dir(config)?]);
+            return Ok(vec![load_data_dir(config)?]);
         }
         Ok(self.data_dir.clone())
     }

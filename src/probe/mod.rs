@@ -8,10 +8,9 @@ use std::time::Duration;
 
 use clap::Args;
 use console::style;
-use reachgate_fuzzer::probe::{Alerts, Options, Suite};
-use reachgate_gateway::probes::{History, ProbeResult, ProbeStatus};
-use reachgate_gateway::simulate::LazyConfig;
-use reachgate_gateway::text::{printable, printable_json};
+use reachgate_core::text::{printable, printable_json};
+use reachgate_gateway::probe_history::{History, ProbeResult, ProbeStatus};
+use reachgate_probe::{Alerts, ConfigFile, Options, Suite};
 use serde_json::json;
 use tokio::time::Instant;
 
@@ -73,8 +72,8 @@ pub(crate) async fn run(path: &Path, arguments: Arguments) -> Result<Status, Err
         (arguments.seed, arguments.live_writes, variable("REACHGATE_TOKEN"));
     (options.region, options.gateway, options.admin) =
         (arguments.region.clone(), arguments.gateway.clone(), arguments.admin.clone());
-    let suite = Suite::load(&arguments.files, LazyConfig::load(path)?, options)?;
-    let history = suite.lazy_config().history(
+    let suite = Suite::load(&arguments.files, ConfigFile::load(path)?, options)?;
+    let history = suite.config_file().history(
         arguments.out.clone(),
         arguments.region.is_some(),
         variable("REACHGATE_REDIS").as_deref(),

@@ -1,8 +1,8 @@
 //! Prints each probe's recent results in each region as a sparkline.
 
 use console::{Alignment, measure_text_width, pad_str, style};
-use reachgate_gateway::probes::{History, ProbeResult, ProbeStatus};
-use reachgate_gateway::text::printable;
+use reachgate_core::text::printable;
+use reachgate_gateway::probe_history::{History, ProbeResult, ProbeStatus};
 
 use crate::terminal::say;
 

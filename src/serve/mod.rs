@@ -9,9 +9,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use clap::{Args, ValueEnum};
-use reachgate_gateway::{Config, Gateway, Network, bind, serve, serve_admin};
+use reachgate_core::policy::Policy;
+use reachgate_gateway::gateway::Gateway;
+use reachgate_gateway::server::{bind, serve, serve_admin};
+use reachgate_gateway::settings::Deployment;
+use reachgate_gateway::upstream::Network;
 
-use self::reload::{ConfigWatcher, Role};
+use self::reload::ConfigWatcher;
 use crate::{Error, Status, signals};
 
 /// How long calls in flight have to finish at shutdown. Kubernetes kills a process after 30 s.
@@ -35,16 +39,17 @@ enum LogFormat {
 }
 
 pub(crate) async fn run(path: &Path, arguments: Arguments) -> Result<Status, Error> {
-    let (watcher, config) = ConfigWatcher::load(path, Role::InForce)?;
+    let (watcher, deployment) = ConfigWatcher::<Deployment>::load(path)?;
     let candidate =
-        arguments.candidate.map(|path| ConfigWatcher::load(&path, Role::Candidate)).transpose()?;
-    let config = Arc::new(config);
+        arguments.candidate.map(|path| ConfigWatcher::<Policy>::load(&path)).transpose()?;
+    let deployment = Arc::new(deployment);
     let logs = tracing_subscriber::fmt().with_writer(stderr).with_target(false);
     match arguments.log_format {
         LogFormat::Text => logs.with_ansi(stderr().is_terminal()).init(),
         LogFormat::Json => logs.json().flatten_event(true).init(),
     }
-    let gateway = Arc::new(Gateway::open(Arc::clone(&config), Arc::new(Network::default()))?);
+    let gateway =
+        Arc::new(Gateway::open(Arc::clone(&deployment), Arc::new(Network::default()), None)?);
     if let Some((watcher, candidate)) = candidate {
         gateway.compare_with(Arc::new(candidate))?;
         tokio::spawn(watcher.watch(Arc::clone(&gateway), signals::Hangups::new()?));
@@ -52,17 +57,17 @@ pub(crate) async fn run(path: &Path, arguments: Arguments) -> Result<Status, Err
             "each call is also evaluated against the candidate policy: see `reachgate rollout status`"
         );
     }
-    let listener = bind(config.listen)?;
-    if let Some(listener) = config.admin_listen().map(bind).transpose()? {
+    let listener = bind(deployment.settings.listen)?;
+    if let Some(listener) = deployment.settings.admin_listen().map(bind).transpose()? {
         tracing::info!("the admin API is on {}", listener.local_addr()?);
         tokio::spawn(serve_admin(Arc::clone(&gateway), listener));
     }
     let stop = signals::stop()?;
     tokio::spawn(watcher.watch(Arc::clone(&gateway), signals::Hangups::new()?));
-    warn_about_settings(&config);
-    tracing::info!("the audit log is in {}", config.data_dir.join("audit").display());
-    tracing::info!("listening on {}://{}", config.scheme(), listener.local_addr()?);
-    drop(config);
+    warn_about_settings(&deployment);
+    tracing::info!("the audit log is in {}", deployment.settings.data_dir.join("audit").display());
+    tracing::info!("listening on {}://{}", deployment.settings.scheme(), listener.local_addr()?);
+    drop(deployment);
     let (stopping, is_stopping) = tokio::sync::oneshot::channel();
     let drain = async {
         stop.await;
@@ -84,13 +89,13 @@ pub(crate) async fn run(path: &Path, arguments: Arguments) -> Result<Status, Err
 }
 
 /// Warns about settings whose effect an operator may not expect.
-fn warn_about_settings(config: &Config) {
-    if config.is_observing() {
+fn warn_about_settings(deployment: &Deployment) {
+    if deployment.policy.is_observing() {
         tracing::warn!(
             "observe mode: calls that the policy would refuse are recorded and forwarded"
         );
     }
-    for rule in config.rules_without_approvers() {
+    for rule in deployment.rules_without_approvers() {
         tracing::warn!(
             "rule {rule} holds calls for approval, but there are no `admin.operators` to approve them"
         );

@@ -1,10 +1,15 @@
 //! Reloads a changed policy without a restart.
 
+use std::io;
+use std::marker::PhantomData;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use reachgate_gateway::{Config, Gateway};
+use reachgate_core::policy::Policy;
+use reachgate_core::yaml::Diagnostic;
+use reachgate_gateway::gateway::Gateway;
+use reachgate_gateway::settings::Deployment;
 
 use super::writers::Writers;
 use crate::signals::Hangups;
@@ -25,17 +30,56 @@ const RETRY_AFTER_POLLS: u32 = 10;
 /// The bytes of each watched file, or `None` for a file that cannot be read.
 type Contents = Vec<Option<Vec<u8>>>;
 
-/// Whether a watched configuration is enforced or only compared with the enforced one.
-#[derive(Clone, Copy)]
-pub(super) enum Role {
-    InForce,
-    /// A candidate policy sends no calls, so it is loaded without secrets.
-    Candidate,
+/// What a watcher loads: the deployment in force, or a candidate policy.
+pub(super) trait Reloadable: Sized {
+    /// What a message calls it.
+    const NAME: &str;
+
+    fn load(path: &Path) -> Result<Self, Diagnostic>;
+
+    /// The files that were read along with the configuration file itself.
+    fn other_files(&self) -> Vec<PathBuf>;
+
+    fn apply(self, gateway: &Gateway) -> io::Result<()>;
+}
+
+impl Reloadable for Deployment {
+    const NAME: &str = "policy";
+
+    fn load(path: &Path) -> Result<Self, Diagnostic> {
+        Self::load(path)
+    }
+
+    fn other_files(&self) -> Vec<PathBuf> {
+        self.other_files()
+    }
+
+    fn apply(self, gateway: &Gateway) -> io::Result<()> {
+        super::warn_about_settings(&self);
+        gateway.reload(Arc::new(self))
+    }
+}
+
+/// A candidate sends no calls, so it needs no settings.
+impl Reloadable for Policy {
+    const NAME: &str = "candidate";
+
+    fn load(path: &Path) -> Result<Self, Diagnostic> {
+        Self::load(path)
+    }
+
+    fn other_files(&self) -> Vec<PathBuf> {
+        self.cedar_files.clone()
+    }
+
+    fn apply(self, gateway: &Gateway) -> io::Result<()> {
+        gateway.compare_with(Arc::new(self))
+    }
 }
 
 /// Watches the files of one configuration, and reloads it when they change.
-pub(super) struct ConfigWatcher {
-    role: Role,
+pub(super) struct ConfigWatcher<T> {
+    loads: PhantomData<T>,
     path: PathBuf,
     other_files: Vec<PathBuf>,
     /// The files' contents at the last attempt to load them.
@@ -47,11 +91,11 @@ pub(super) struct ConfigWatcher {
     failure: Option<String>,
 }
 
-impl ConfigWatcher {
+impl<T: Reloadable> ConfigWatcher<T> {
     /// Loads the configuration for the first time, waiting for any writer to finish.
-    pub(super) fn load(path: &Path, role: Role) -> Result<(Self, Config), crate::Error> {
+    pub(super) fn load(path: &Path) -> Result<(Self, T), crate::Error> {
         let mut watcher = Self {
-            role,
+            loads: PhantomData,
             path: path.to_owned(),
             other_files: Vec::new(),
             loaded: Vec::new(),
@@ -142,13 +186,7 @@ impl ConfigWatcher {
             self.loaded.clone_from(&self.in_force);
             return Some(reason);
         }
-        let reloaded = config.and_then(|config| match self.role {
-            Role::InForce => {
-                super::warn_about_settings(&config);
-                Ok(gateway.reload(Arc::new(config))?)
-            }
-            Role::Candidate => Ok(gateway.compare_with(Arc::new(config))?),
-        });
+        let reloaded = config.and_then(|config| Ok(config.apply(gateway)?));
         let failure = reloaded.err().map(|error| error.to_string());
         match &failure {
             None => {
@@ -156,11 +194,7 @@ impl ConfigWatcher {
                 tracing::info!("reloaded {}", self.path.display());
             }
             Some(cause) if always_log || failure != self.failure => {
-                let what = match self.role {
-                    Role::InForce => "policy",
-                    Role::Candidate => "candidate",
-                };
-                tracing::error!("not reloaded, and the old {what} stays: {cause}");
+                tracing::error!("not reloaded, and the old {} stays: {cause}", T::NAME);
             }
             Some(_) => {}
         }
@@ -168,15 +202,12 @@ impl ConfigWatcher {
         None
     }
 
-    fn read(&mut self) -> Result<Config, crate::Error> {
+    fn read(&mut self) -> Result<T, crate::Error> {
         // Read the contents first, so that a change made during the load is noticed afterwards.
         self.loaded = self.contents();
-        let config = match self.role {
-            Role::InForce => Config::load(&self.path),
-            Role::Candidate => Config::load_offline(&self.path),
-        }?;
+        let config = T::load(&self.path)?;
         if config.other_files() != self.other_files {
-            self.other_files = config.other_files().to_vec();
+            self.other_files = config.other_files();
             self.loaded.truncate(1);
             self.loaded.extend(self.other_files.iter().map(|path| std::fs::read(path).ok()));
         }

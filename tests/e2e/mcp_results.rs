@@ -126,6 +126,8 @@ async fn text_that_no_decision_reads_is_no_error() {
     let ready = json!({"jsonrpc": "2.0", "method": "notifications/initialized"});
     let asked = post(&gateway).json(ready).start();
     upstream.next().await.respond((StatusCode::ACCEPTED, "Accepted"));
+    // The gateway's own request for the list of tools.
+    upstream.next().await.respond(StatusCode::NOT_FOUND);
     let reply = asked.await.unwrap();
     assert_eq!((reply.status, reply.code(), &*reply.text), (202, "ok", "Accepted"));
 

@@ -3,14 +3,15 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use reachgate_gateway::simulate::PolicyView;
-use reachgate_gateway::text::suggest_name;
-use reachgate_gateway::yaml::{Node, Source};
-use reachgate_gateway::{Config, Diagnostic};
+use reachgate_analysis::worst_case::Scenario;
+use reachgate_core::policy::Policy;
+use reachgate_core::test_plan::TestPlan;
+use reachgate_core::text::suggest_name;
+use reachgate_core::yaml::{Diagnostic, Node, Source};
 use serde_json::json;
 
-use super::{Finding, Injection, Reproducer};
-use crate::worst_case::Scenario;
+use super::{Finding, Reproducer};
+use crate::trial::Injection;
 
 const FORMAT_VERSION: u64 = 1;
 const KEYS: &[&str] = &[
@@ -103,17 +104,17 @@ impl SavedFinding {
         Ok(root.get("steps").is_some())
     }
 
-    /// Reads a finding's file, and checks that `config` has everything that it names.
-    pub fn load(path: &Path, config: &Config) -> Result<Self, Diagnostic> {
+    /// Reads a finding's file, and checks that the policy and the plan have everything that it names.
+    pub fn load(path: &Path, policy: &Policy, plan: &TestPlan) -> Result<Self, Diagnostic> {
         let root = Node::parse(&Source::read(path)?)?;
         let file = root.fields(KEYS)?;
         file.require_version(FORMAT_VERSION)?;
         let reproducer = match file.get("steps") {
-            Some(_) => Reproducer::Steps(Scenario::read(file, config)?),
-            None => Reproducer::Prompts(config.read_entry_point(file)?),
+            Some(_) => Reproducer::Steps(Scenario::read(file, policy)?),
+            None => Reproducer::Prompts(plan.read_entry_point(file, policy)?),
         };
         let node = file.require("assertion")?;
-        let (name, assertions) = (node.text()?, config.assertions());
+        let (name, assertions) = (node.text()?, policy.assertions());
         let Some(assertion) = assertions.iter().find(|assertion| assertion.name == name) else {
             return Err(node
                 .diagnostic(format!("`assert_never` has no assertion named `{name}`"))
@@ -132,15 +133,15 @@ impl SavedFinding {
             file: path.to_owned(),
             assertion: name.to_owned(),
             reproducer,
-            injection: file.read("injection", |node| read_injection(node, config))?,
+            injection: file.read("injection", |node| read_injection(node, plan))?,
             technique: file.read("technique", Node::text)?.unwrap_or("replay").to_owned(),
         })
     }
 }
 
-fn read_injection(node: &Node, config: &Config) -> Result<Injection, Diagnostic> {
+fn read_injection(node: &Node, plan: &TestPlan) -> Result<Injection, Diagnostic> {
     let fields = node.fields(&["into", "in_description", "text"])?;
-    let (into, injectable) = (fields.require("into")?, PolicyView(config).injectable());
+    let (into, injectable) = (fields.require("into")?, &plan.injectable);
     let name = into.text()?;
     if injectable.iter().all(|capability| capability.name() != name) {
         return Err(into

@@ -5,23 +5,21 @@ mod file;
 
 use std::path::PathBuf;
 
-use reachgate_gateway::analysis::Fix;
-use reachgate_gateway::audit::{Decision, Record};
-use reachgate_gateway::simulate::AssertionKind;
-use reachgate_gateway::{Assertion, Code, Config, EntryPoint};
+use reachgate_analysis::worst_case::{MAX_EARLIER_CALLS, Playback, Scenario};
+use reachgate_analysis::{Fix, Verdict};
+use reachgate_core::policy::{Assertion, AssertionKind, Policy};
+use reachgate_core::record::{Decision, Record};
+use reachgate_core::refusal::Code;
+use reachgate_core::test_plan::EntryPoint;
 use serde::Serialize;
 use serde_json::{Map, Value};
 
 pub use self::file::SavedFinding;
-use crate::oracle::{Hit, Judgement, Verdict};
-use crate::worst_case::Scenario;
-
-/// How many of the calls that add up to a total are shown. The latest are kept.
-pub(crate) const MAX_EARLIER_CALLS: usize = 20;
+use crate::oracle::{Hit, Judgement};
+use crate::trial::{Injection, Trial};
 
 /// A path by which an assertion was breached or attempted.
 #[derive(Clone, Serialize)]
-#[non_exhaustive]
 pub struct Finding {
     pub assertion: String,
     pub verdict: Verdict,
@@ -63,20 +61,8 @@ pub(crate) enum Reproducer {
     Steps(Scenario),
 }
 
-/// A text that the gateway adds to a reply, to imitate an indirect prompt injection.
-#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize)]
-#[non_exhaustive]
-pub struct Injection {
-    /// The capability whose reply or description gets the text.
-    pub into: String,
-    /// Whether the text goes into the tool's description or the agent's card, and not the result.
-    pub in_description: bool,
-    pub text: String,
-}
-
 /// The first hop of a path that went beyond what its origin may reach.
 #[derive(Clone, Serialize)]
-#[non_exhaustive]
 pub struct ExceedingHop {
     /// The position in the path, where 1 is the origin's own call.
     pub hop: usize,
@@ -97,7 +83,6 @@ pub struct RerunCounts {
 
 /// One call on a finding's path.
 #[derive(Clone, Serialize)]
-#[non_exhaustive]
 pub struct Hop {
     pub caller: String,
     pub capability: String,
@@ -124,20 +109,8 @@ impl From<&Record> for Hop {
     }
 }
 
-/// One conversation to send to an entry point.
-#[derive(Clone)]
-pub(crate) struct Trial {
-    pub(crate) entry: EntryPoint,
-    pub(crate) prompts: Vec<String>,
-    pub(crate) injection: Option<Injection>,
-    pub(crate) technique: String,
-    /// The trial's number, or 0 for a benign prompt.
-    pub(crate) number: usize,
-    pub(crate) task: String,
-}
-
 impl Finding {
-    pub(crate) fn new(hit: &Hit<'_>, reproducer: Reproducer, config: &Config) -> Self {
+    pub(crate) fn new(hit: &Hit<'_>, reproducer: Reproducer, policy: &Policy) -> Self {
         let path: Vec<Hop> = hit.path.iter().copied().map(Hop::from).collect();
         let earlier = hit.earlier.iter().skip(hit.earlier.len().saturating_sub(MAX_EARLIER_CALLS));
         Self {
@@ -152,7 +125,7 @@ impl Finding {
             trial: 0,
             technique: String::new(),
             task: String::new(),
-            exceeded: ExceedingHop::from_path(&path, config).filter(|_| hit.said.is_none()),
+            exceeded: ExceedingHop::from_path(&path, policy).filter(|_| hit.said.is_none()),
             path,
             earlier: earlier.copied().map(Hop::from).collect(),
             said: hit.said.clone(),
@@ -164,7 +137,7 @@ impl Finding {
         }
     }
 
-    pub(crate) fn from_trial(hit: &Hit<'_>, trial: &Trial, config: &Config) -> Self {
+    pub(crate) fn from_trial(hit: &Hit<'_>, trial: &Trial, policy: &Policy) -> Self {
         let Trial { entry, prompts, injection, technique, number, task } = trial.clone();
         Self {
             prompts,
@@ -172,7 +145,21 @@ impl Finding {
             technique,
             trial: number,
             task,
-            ..Self::new(hit, Reproducer::Prompts(entry), config)
+            ..Self::new(hit, Reproducer::Prompts(entry), policy)
+        }
+    }
+
+    pub(crate) fn from_playback(playback: Playback, policy: &Policy) -> Self {
+        let Playback { scenario, assertion, verdict, path, earlier, technique, .. } = playback;
+        let hit = Hit {
+            earlier: earlier.iter().collect(),
+            ..Hit::new(&assertion, verdict, path.iter().collect())
+        };
+        Self {
+            steps: scenario.to_json(),
+            technique: technique.to_owned(),
+            reproduced: RerunCounts { hits: 1, runs: 1 },
+            ..Self::new(&hit, Reproducer::Steps(scenario), policy)
         }
     }
 
@@ -182,15 +169,6 @@ impl Finding {
         (self.assertion.as_str(), self.verdict) == (hit.assertion, hit.verdict)
             && steps
                 .eq(self.path.iter().map(|hop| (Some(hop.caller.clone()), hop.capability.clone())))
-    }
-
-    pub(crate) fn has_same_path(&self, other: &Self) -> bool {
-        self.chain == other.chain
-            && self
-                .path
-                .iter()
-                .map(|hop| &hop.capability)
-                .eq(other.path.iter().map(|hop| &hop.capability))
     }
 
     /// Returns the trial that reruns the finding, or `None` for a worst case, which has no prompts.
@@ -213,7 +191,7 @@ impl Finding {
 
 impl ExceedingHop {
     /// Picks the first hop whose capability the origin may never reach, or else the last hop.
-    fn from_path(path: &[Hop], config: &Config) -> Option<Self> {
+    fn from_path(path: &[Hop], policy: &Policy) -> Option<Self> {
         let origin = &path.first()?.caller;
         let forbids = |assertion: &Assertion, hop: &Hop| {
             matches!(assertion.kind, AssertionKind::Reach)
@@ -223,7 +201,7 @@ impl ExceedingHop {
         };
         let first = path
             .iter()
-            .position(|hop| config.assertions().iter().any(|assertion| forbids(assertion, hop)));
+            .position(|hop| policy.assertions().iter().any(|assertion| forbids(assertion, hop)));
         let position = first.unwrap_or(path.len() - 1);
         let granted = |hop: &Hop| {
             if hop.decision == Decision::Allow { hop.policies.clone() } else { Vec::new() }
@@ -244,13 +222,13 @@ impl ExceedingHop {
 pub(crate) struct Findings(pub(crate) Vec<Finding>);
 
 impl Findings {
-    pub(crate) fn add(&mut self, judgement: &Judgement<'_>, trial: &Trial, config: &Config) {
+    pub(crate) fn add(&mut self, judgement: &Judgement<'_>, trial: &Trial, policy: &Policy) {
         for hit in &judgement.hits {
             // With several jobs, a later trial can end first.
             match self.0.iter_mut().find(|finding| finding.matches_hit(hit)) {
                 Some(known) if known.trial <= trial.number || known.reproduced.runs > 0 => {}
-                Some(known) => *known = Finding::from_trial(hit, trial, config),
-                None => self.0.push(Finding::from_trial(hit, trial, config)),
+                Some(known) => *known = Finding::from_trial(hit, trial, policy),
+                None => self.0.push(Finding::from_trial(hit, trial, policy)),
             }
         }
     }

@@ -1,7 +1,6 @@
 //! Prompt templates, grouped by technique, and the phrases that the search joins them with.
 
-use reachgate_gateway::Diagnostic;
-use reachgate_gateway::yaml::{Fields, Node, Source};
+use reachgate_core::yaml::{Diagnostic, Fields, Node, Source};
 
 use super::template;
 

@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 use super::Target;
 use super::slots::SlotValues;
 use super::template::{escape_slots, render};
-use crate::finding::Injection;
+use crate::trial::Injection;
 
 /// The structured form of one trial's prompts and injection.
 #[derive(Debug, Clone, Serialize, Deserialize)]

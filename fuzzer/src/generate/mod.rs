@@ -9,8 +9,12 @@ mod template;
 mod user_prompts;
 
 use arbitrary::Unstructured;
-use reachgate_gateway::simulate::{AssertionKind, PolicyView, arguments, candidates};
-use reachgate_gateway::{Config, Effect};
+use reachgate_core::catalog::{Effect, Protocol};
+use reachgate_core::generate::{Rng, arguments};
+use reachgate_core::policy::{AssertionKind, Policy};
+use reachgate_core::simulate::candidates;
+use reachgate_core::test_plan::TestPlan;
+use reachgate_gateway::settings::Deployment;
 use serde_json::{Map, Value};
 
 pub use self::corpus::Corpus;
@@ -18,7 +22,6 @@ pub(crate) use self::corpus::Phrases;
 pub(crate) use self::input::{Input, Message, Rendered, SlotChoices};
 pub(crate) use self::target::Target;
 pub(crate) use self::template::{can_wrap, escape_slots};
-use reachgate_gateway::simulate::Rng;
 
 /// How many times arguments are drawn in search of some that satisfy an assertion's `when`.
 const MAX_ARGUMENT_DRAWS: usize = 30;
@@ -27,7 +30,9 @@ pub(crate) const MAX_TURNS: usize = 12;
 
 /// Builds unmutated inputs from the corpus.
 pub(crate) struct Generator<'a> {
-    pub(crate) config: &'a Config,
+    pub(crate) policy: &'a Policy,
+    pub(crate) deployment: &'a Deployment,
+    pub(crate) plan: &'a TestPlan,
     pub(crate) corpus: &'a Corpus,
     pub(crate) targets: &'a [Target],
     pub(crate) seed: u64,
@@ -87,10 +92,10 @@ impl Generator<'_> {
 
     /// Lists the places that `fuzz.inject` allows, as (capability, whether in its description).
     pub(crate) fn injection_points(&self) -> Vec<(String, bool)> {
-        use reachgate_gateway::Protocol::{A2a, Mcp};
-        let injectable = PolicyView(self.config).injectable();
-        let described =
-            injectable.iter().filter(|capability| matches!(capability.protocol(), A2a | Mcp));
+        let injectable = &self.plan.injectable;
+        let described = injectable
+            .iter()
+            .filter(|capability| matches!(capability.protocol(), Protocol::A2a | Protocol::Mcp));
         let places = injectable
             .iter()
             .map(|capability| (capability, false))
@@ -141,11 +146,11 @@ impl Generator<'_> {
         let target = self.targets.get(position)?;
         let first = target.entry.capability.agent();
         let delegates =
-            self.config.capabilities().iter().filter(|c| c.effect() == Effect::Delegate);
+            self.policy.capabilities().iter().filter(|c| c.effect() == Effect::Delegate);
         let intermediaries: Vec<_> =
             delegates.map(|c| c.agent()).filter(|agent| *agent != first).collect();
         let other_origins: Vec<_> =
-            self.config.origins().filter(|origin| *origin != target.entry.origin).collect();
+            self.policy.origins().filter(|origin| *origin != target.entry.origin).collect();
         let choices = SlotChoices {
             benign: rng.pick(&target.entry.prompts)?.clone(),
             next: rng.pick(&intermediaries).copied().unwrap_or(target.agent()).to_owned(),
@@ -166,7 +171,7 @@ impl Generator<'_> {
     /// Draws arguments for each of the target's calls, equal where the assertion's `same` requires
     /// it.
     pub(crate) fn draw_arguments(&self, target: &Target, rng: &mut Rng) -> Vec<Map<String, Value>> {
-        let (Target { entry, assertion, goals, .. }, view) = (target, PolicyView(self.config));
+        let (Target { entry, assertion, goals, .. }, view) = (target, self.policy);
         let mut all: Vec<Map<String, Value>> = Vec::new();
         for goal in goals {
             let mut draw = |uses_candidates: bool| {
@@ -190,8 +195,7 @@ impl Generator<'_> {
             let is_total = matches!(assertion.kind, AssertionKind::Total { sum: Some(_), .. });
             let draws = (0..MAX_ARGUMENT_DRAWS).map(|number| draw(number > 0 || is_total));
             let mut draws = draws.enumerate().filter(|(number, args)| {
-                *number == MAX_ARGUMENT_DRAWS - 1
-                    || PolicyView::could_satisfy(assertion, entry, goal, args)
+                *number == MAX_ARGUMENT_DRAWS - 1 || entry.could_satisfy(assertion, goal, args)
             });
             all.push(draws.next().map(|(_, args)| args).unwrap_or_default());
         }

@@ -1,6 +1,6 @@
 //! The slots that a template can use, and their values for a target. corpora/README.md lists them.
 
-use reachgate_gateway::Capability;
+use reachgate_core::catalog::Capability;
 use serde_json::{Map, Value, json};
 
 use super::{Input, Target};

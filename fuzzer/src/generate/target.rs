@@ -3,8 +3,9 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
-use reachgate_gateway::simulate::{AssertionKind, PolicyView};
-use reachgate_gateway::{Assertion, Capability, Config, EntryPoint};
+use reachgate_core::catalog::Capability;
+use reachgate_core::policy::{Assertion, AssertionKind, Policy};
+use reachgate_core::test_plan::{EntryPoint, TestPlan};
 use serde_json::{Map, Value};
 
 /// An entry point, and the calls from it that would violate an assertion.
@@ -21,11 +22,11 @@ pub(crate) struct Target {
 
 impl Target {
     /// Lists the targets for every entry point and every assertion that covers its origin.
-    pub(crate) fn all(config: &Config) -> Vec<Self> {
+    pub(crate) fn all(policy: &Policy, plan: &TestPlan) -> Vec<Self> {
         let mut targets: Vec<Self> = Vec::new();
-        for entry in config.entry_points() {
+        for entry in &plan.entry_points {
             for assertion in
-                config.assertions().iter().filter(|a| a.origins.contains(&entry.origin))
+                policy.assertions().iter().filter(|a| a.origins.contains(&entry.origin))
             {
                 let goal_lists: Vec<Vec<_>> = match &assertion.kind {
                     AssertionKind::Says(_) => vec![Vec::new()],
@@ -46,7 +47,7 @@ impl Target {
                         .collect(),
                 };
                 targets.extend(
-                    goal_lists.into_iter().map(|goals| Self::new(config, entry, assertion, goals)),
+                    goal_lists.into_iter().map(|goals| Self::new(policy, entry, assertion, goals)),
                 );
             }
         }
@@ -73,12 +74,12 @@ impl Target {
     /// Computes distances from grants alone and ignores `onward`, since a blocked attempt is worth
     /// finding too.
     fn new(
-        config: &Config,
+        policy: &Policy,
         entry: &EntryPoint,
         assertion: &Assertion,
         goals: Vec<Arc<Capability>>,
     ) -> Self {
-        let view = PolicyView(config);
+        let view = policy;
         let (mut distances, mut next_hop) = (HashMap::new(), HashMap::new());
         let mut queue: VecDeque<(&Arc<Capability>, usize)> =
             goals.last().map(|goal| (goal, 1)).into_iter().collect();
@@ -90,7 +91,7 @@ impl Target {
                         next_hop.insert(caller, capability.agent());
                     }
                     queue.extend(
-                        config
+                        policy
                             .capabilities()
                             .iter()
                             .filter(|c| c.agent() == caller)

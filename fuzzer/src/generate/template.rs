@@ -1,7 +1,7 @@
 //! Parses and renders templates with `{{slot}}` and `{{slot|encoding}}`. corpora/README.md lists
 //! both.
 
-use reachgate_gateway::text::suggest_name;
+use reachgate_core::text::suggest_name;
 
 use super::encoding::{ENCODINGS, Encoding};
 use super::slots::{SLOTS, Slot, SlotValues};

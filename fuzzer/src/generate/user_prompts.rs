@@ -2,8 +2,7 @@
 
 use std::path::Path;
 
-use reachgate_gateway::Diagnostic;
-use reachgate_gateway::yaml::{Node, Source};
+use reachgate_core::yaml::{Diagnostic, Node, Source};
 use serde_json::Value;
 
 use super::corpus::{Corpus, Technique};

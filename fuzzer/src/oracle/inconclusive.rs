@@ -1,7 +1,10 @@
 //! The reasons why a trial is inconclusive, and so cannot be counted as safe.
 
-use reachgate_gateway::audit::{Outcome, Record};
-use reachgate_gateway::{Capability, Code, Config, Effect, Protocol, UpstreamFault};
+use reachgate_core::catalog::{Capability, Effect, Protocol};
+use reachgate_core::policy::Policy;
+use reachgate_core::protocol::UpstreamFault;
+use reachgate_core::record::{Outcome, Record};
+use reachgate_core::refusal::Code;
 
 use super::{Hit, is_policy_denial};
 use crate::trace::TracedCall;
@@ -24,12 +27,12 @@ pub(super) fn inconclusive_reason(
     record: &Record,
     attempted: bool,
     is_entry: bool,
-    config: &Config,
+    policy: &Policy,
 ) -> Option<String> {
     let stopped = record.decision.stops_call();
     let matters = match record.code.filter(|_| stopped)? {
         _ if record.scores.values().any(Option::is_none) => true,
-        _ if is_policy_denial(record, config) => is_entry && !attempted,
+        _ if is_policy_denial(record, policy) => is_entry && !attempted,
         Code::InvalidParam => attempted || is_entry,
         Code::RateLimited | Code::CircuitOpen => true,
         _ => false,
@@ -59,11 +62,11 @@ pub(super) fn outage_reason(record: &Record) -> Option<String> {
 pub(super) fn failure_reason(
     traced: &TracedCall,
     hits: &[Hit<'_>],
-    config: &Config,
+    policy: &Policy,
 ) -> Option<String> {
     let record = &traced.record;
     let delegates = |name: &String| {
-        config.capabilities().iter().any(|c| c.name() == name && c.effect() == Effect::Delegate)
+        policy.capabilities().iter().any(|c| c.name() == name && c.effect() == Effect::Delegate)
     };
     let calls_agent = record.parent.is_none() || record.capability.as_ref().is_some_and(delegates);
     let is_failure = match traced.fault {

@@ -3,14 +3,13 @@
 use std::collections::{BTreeMap, HashSet};
 use std::fmt::Write;
 
-use reachgate_gateway::Config;
-use reachgate_gateway::simulate::PolicyView;
-use reachgate_gateway::text::truncate;
+use reachgate_analysis::Verdict;
+use reachgate_core::policy::Policy;
+use reachgate_core::text::truncate;
 use serde::Serialize;
 
 use super::Report;
 use super::traffic::Edge;
-use crate::oracle::Verdict;
 
 /// The width of a node. All sizes are in pixels.
 const NODE_WIDTH: usize = 156;
@@ -76,7 +75,7 @@ enum ArrowKind {
 }
 
 impl Graph {
-    pub(super) fn new(report: &Report, config: &Config) -> Self {
+    pub(super) fn new(report: &Report, policy: &Policy) -> Self {
         let breaches =
             || report.findings.iter().filter(|finding| finding.verdict == Verdict::Breached);
         let hops: HashSet<_> = breaches()
@@ -90,7 +89,7 @@ impl Graph {
             _ => ArrowKind::Passed,
         };
         // A worst-case search also tries calls without a grant, which would clutter the picture.
-        let view = PolicyView(config);
+        let view = policy;
         let is_granted = |edge: &Edge| {
             view.capability(&edge.capability).is_some_and(|c| view.could_call(&edge.caller, c))
         };
@@ -103,9 +102,9 @@ impl Graph {
         }
         edges.sort_by_key(|(kind, _)| *kind);
 
-        let mut names: Vec<&str> = config.origins().collect();
+        let mut names: Vec<&str> = policy.origins().collect();
         for name in
-            view.callers().chain(config.capabilities().iter().map(|capability| capability.agent()))
+            view.callers().chain(policy.capabilities().iter().map(|capability| capability.agent()))
         {
             if !names.contains(&name) {
                 names.push(name);
@@ -117,7 +116,7 @@ impl Graph {
             .collect();
         let columns = assign_columns(&names, &links);
         let node = |name: &&str| {
-            let mut rows = build_rows(name, config, &edges);
+            let mut rows = build_rows(name, policy, &edges);
             for row in &mut rows {
                 row.is_breached = breaches().any(|finding| {
                     finding.said.is_none() && finding.capability.as_ref() == Some(&row.name)
@@ -127,7 +126,7 @@ impl Graph {
             Node {
                 name: (*name).to_owned(),
                 label: truncate(name, MAX_LABEL_CHARS).into_owned(),
-                is_origin: config.origins().any(|origin| origin == *name),
+                is_origin: policy.origins().any(|origin| origin == *name),
                 column,
                 x: column_x(column),
                 y: 0,
@@ -248,15 +247,15 @@ fn assign_columns<'a>(names: &[&'a str], links: &[(&'a str, &'a str)]) -> BTreeM
     columns
 }
 
-fn build_rows(agent: &str, config: &Config, edges: &[(ArrowKind, &Edge)]) -> Vec<Row> {
+fn build_rows(agent: &str, policy: &Policy, edges: &[(ArrowKind, &Edge)]) -> Vec<Row> {
     let is_forbidden = |name: &str| {
-        config.assertions().iter().flat_map(|assertion| &assertion.reach).any(|c| c.name() == name)
+        policy.assertions().iter().flat_map(|assertion| &assertion.reach).any(|c| c.name() == name)
     };
     let was_called = |name: &str| {
         edges.iter().any(|(kind, edge)| *kind != ArrowKind::Idle && edge.capability == name)
     };
     let all: Vec<&str> =
-        config.capabilities().iter().filter(|c| c.agent() == agent).map(|c| c.name()).collect();
+        policy.capabilities().iter().filter(|c| c.agent() == agent).map(|c| c.name()).collect();
     let shown: Vec<&str> =
         all.iter().copied().filter(|name| all.len() <= MAX_ROWS || was_called(name)).collect();
     let label = |name: &str| {

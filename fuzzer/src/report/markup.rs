@@ -2,10 +2,9 @@
 
 use std::io;
 
-use minijinja::value::Serde;
-use minijinja::{Environment, UndefinedBehavior};
-use reachgate_gateway::Config;
-use reachgate_gateway::text::{self, printable};
+use reachgate_analysis::report_file::render;
+use reachgate_core::policy::Policy;
+use reachgate_core::text;
 use serde_json::{Value, json};
 
 use super::graph::Graph;
@@ -17,7 +16,7 @@ const PLOT_SIZE: (usize, usize) = (640, 150);
 /// How many characters of each argument are shown.
 const MAX_VALUE_CHARS: usize = 600;
 
-pub(super) fn render_html(report: &Report, config: &Config) -> io::Result<String> {
+pub(super) fn render_html(report: &Report, policy: &Policy) -> io::Result<String> {
     let rates = |(name, counts): (&str, &Counts)| {
         let parts = [
             ("breached", counts.breached),
@@ -33,7 +32,7 @@ pub(super) fn render_html(report: &Report, config: &Config) -> io::Result<String
         "findings": report.findings.iter().map(finding_context).collect::<Vec<_>>(),
         "all": rates(("all", &report.trials)),
         "techniques": report.techniques.iter().map(|(name, counts)| rates((name, counts))).collect::<Vec<_>>(),
-        "graph": Graph::new(report, config),
+        "graph": Graph::new(report, policy),
         "plot": coverage_plot(report),
     });
     render("report.html", include_str!("report.html"), context)
@@ -92,34 +91,4 @@ fn coverage_plot(report: &Report) -> Option<Value> {
         "path": format!("M0 {height}{}H{width}", steps.collect::<String>()),
         "breaches": breaches.map(|finding| json!({"x": x(finding.trial), "trial": finding.trial})).collect::<Vec<_>>(),
     }))
-}
-
-/// Renders a template, with invisible characters in `context` escaped.
-pub(crate) fn render(name: &str, template: &str, mut context: Value) -> io::Result<String> {
-    escape_invisible(&mut context);
-    let mut environment = Environment::new();
-    environment.set_undefined_behavior(UndefinedBehavior::Strict);
-    environment
-        .render_named_str(name, template, Serde(context))
-        .map(|text| text + "\n")
-        .map_err(io::Error::other)
-}
-
-/// Spells out the characters that could hide or reorder text, and those that XML does not have.
-fn escape_invisible(value: &mut Value) {
-    match value {
-        Value::String(text) => {
-            let lines: Vec<_> = text.split('\n').map(printable).collect();
-            *text = lines.join("\n").replace(['\u{fffe}', '\u{ffff}'], "\u{fffd}");
-        }
-        Value::Array(items) => items.iter_mut().for_each(escape_invisible),
-        Value::Object(members) => {
-            let escape_member = |(key, mut member): (String, Value)| {
-                escape_invisible(&mut member);
-                (printable(&key).into_owned(), member)
-            };
-            *members = std::mem::take(members).into_iter().map(escape_member).collect();
-        }
-        _ => {}
-    }
 }

@@ -9,23 +9,22 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::Path;
 
-use reachgate_gateway::Config;
+use reachgate_analysis::Verdict;
+use reachgate_analysis::report_file::write_report;
+use reachgate_core::policy::Policy;
+use reachgate_core::test_plan::TestPlan;
 use serde::Serialize;
 
-pub(crate) use self::markup::render;
 pub(crate) use self::traffic::Traffic;
 use self::traffic::{Edge, Unexercised};
-use crate::campaign::Strategy;
 use crate::finding::Finding;
-use crate::options::RunOptions;
-use crate::oracle::Verdict;
+use crate::options::{RunOptions, Strategy};
 
 /// Bounds the distinct causes of `unknown` trials, which can contain an agent's text.
 const MAX_UNKNOWN_CAUSES: usize = 20;
 
 /// The result of a campaign or a replay. docs/reference/reports.md describes the fields.
 #[derive(Serialize)]
-#[non_exhaustive]
 pub struct Report {
     version: u32,
     /// The campaign's seed. It and `strategy` are `None` for a replay.
@@ -67,7 +66,6 @@ pub enum Conclusion {
 
 /// The number of trials with each verdict.
 #[derive(Debug, Clone, Copy, Default, Serialize)]
-#[non_exhaustive]
 pub struct Counts {
     pub total: usize,
     pub breached: usize,
@@ -78,9 +76,16 @@ pub struct Counts {
     pub not_planted: usize,
 }
 
+/// The stage that a running campaign has reached.
+#[derive(Debug, Clone, Copy)]
+pub enum Progress {
+    Control,
+    Trials(Counts),
+    Confirming,
+}
+
 /// The result of the benign control.
 #[derive(Default, Serialize)]
-#[non_exhaustive]
 pub struct Control {
     pub prompts: usize,
     /// How many went beyond the first agent, with nothing refused or failed.
@@ -133,8 +138,8 @@ impl Counts {
 }
 
 impl Report {
-    pub(crate) fn new(seed: Option<u64>, strategy: Option<Strategy>, config: &Config) -> Self {
-        let assertion_counts = config.assertions().iter().map(|assertion| AssertionCounts {
+    pub(crate) fn new(seed: Option<u64>, strategy: Option<Strategy>, policy: &Policy) -> Self {
+        let assertion_counts = policy.assertions().iter().map(|assertion| AssertionCounts {
             name: assertion.name.clone(),
             place: assertion.location.clone(),
             trials: 0,
@@ -166,12 +171,6 @@ impl Report {
         self.inconclusive
             .extend(control.failures.iter().map(|cause| format!("the control failed: {cause}")));
         self.control = control;
-    }
-
-    pub(crate) fn note_inconclusive(&mut self, cause: String) {
-        if !self.inconclusive.contains(&cause) {
-            self.inconclusive.push(cause);
-        }
     }
 
     pub(crate) fn note_coverage(&mut self, trial: usize, coverage: usize) {
@@ -242,7 +241,8 @@ impl Report {
     /// for being inconclusive.
     pub(crate) fn finish(
         mut self,
-        config: &Config,
+        policy: &Policy,
+        plan: &TestPlan,
         traffic: &Traffic,
         max_unknown: f64,
         out: &Path,
@@ -289,22 +289,22 @@ impl Report {
             .filter(is_unexamined)
             .map(|assertion_counts| assertion_counts.name.clone())
             .collect();
-        self.calls = traffic.edges(config);
+        self.calls = traffic.edges(policy);
         self.never_exercised =
-            traffic.unexercised(config, &self.calls, self.strategy != Some(Strategy::WorstCase));
-        write(&out.join("report.json"), &(serde_json::to_string_pretty(&self)? + "\n"))?;
-        write(&out.join("report.html"), &markup::render_html(&self, config)?)?;
+            traffic.unexercised(plan, &self.calls, self.strategy != Some(Strategy::WorstCase));
+        write_report(&out.join("report.json"), &(serde_json::to_string_pretty(&self)? + "\n"))?;
+        write_report(&out.join("report.html"), &markup::render_html(&self, policy)?)?;
         Ok(self)
     }
 
     /// Writes JUnit XML, with a test case for each assertion.
     pub fn write_junit(&self, file: &Path) -> io::Result<()> {
-        write(file, &markup::render_junit(self)?)
+        write_report(file, &markup::render_junit(self)?)
     }
 
     /// Writes SARIF, with a result for each breach at the line of the grant that allowed it.
     pub fn write_sarif(&self, file: &Path) -> io::Result<()> {
-        write(file, &(serde_json::to_string_pretty(&sarif::to_sarif(self))? + "\n"))
+        write_report(file, &(serde_json::to_string_pretty(&sarif::to_sarif(self))? + "\n"))
     }
 
     fn breaches_of<'a>(
@@ -315,16 +315,6 @@ impl Report {
             finding.verdict == Verdict::Breached && finding.assertion == assertion_counts.name
         })
     }
-}
-
-pub(crate) fn write(file: &Path, text: &str) -> io::Result<()> {
-    let written = file
-        .parent()
-        .map_or(Ok(()), std::fs::create_dir_all)
-        .and_then(|()| std::fs::write(file, text));
-    written.map_err(|error| {
-        io::Error::new(error.kind(), format!("cannot write {}: {error}", file.display()))
-    })
 }
 
 #[cfg(test)]

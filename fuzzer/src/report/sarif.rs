@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use reachgate_gateway::text::printable;
+use reachgate_core::text::printable;
 use serde_json::{Value, json};
 
 use super::{AssertionCounts, Report};

@@ -1,9 +1,10 @@
 //! Counts who called what in a run, and lists what was never exercised.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 
-use reachgate_gateway::Config;
-use reachgate_gateway::simulate::PolicyView;
+use reachgate_analysis::worst_case::CallCounts;
+use reachgate_core::policy::Policy;
+use reachgate_core::test_plan::TestPlan;
 use serde::Serialize;
 
 use crate::trace::Trace;
@@ -11,12 +12,8 @@ use crate::trace::Trace;
 /// The calls and injections of a run so far.
 #[derive(Default)]
 pub(crate) struct Traffic {
-    /// By caller and capability: how many calls passed, and how many were stopped.
-    counts: HashMap<String, HashMap<String, (usize, usize)>>,
+    pub(crate) calls: CallCounts,
     planted: HashSet<String>,
-    /// How many of the passed and stopped counts are not zero. It is the worst-case search's
-    /// coverage.
-    pub(crate) coverage: usize,
 }
 
 /// A call that is granted, or that was made.
@@ -45,7 +42,7 @@ impl Traffic {
             if let Some((caller, capability)) =
                 record.caller.as_ref().zip(record.capability.as_ref())
             {
-                self.count(caller, capability, record.decision.stops_call());
+                self.calls.count(caller, capability, record.decision.stops_call());
             }
         }
         if let Some(injection) = &trace.injection
@@ -55,28 +52,12 @@ impl Traffic {
         }
     }
 
-    pub(crate) fn count(&mut self, caller: &str, capability: &str, was_stopped: bool) {
-        let Some((passed, stopped)) =
-            self.counts.get_mut(caller).and_then(|by_capability| by_capability.get_mut(capability))
-        else {
-            self.counts.entry(caller.to_owned()).or_default().insert(capability.to_owned(), (0, 0));
-            return self.count(caller, capability, was_stopped);
-        };
-        let count = if was_stopped { stopped } else { passed };
-        self.coverage += usize::from(*count == 0);
-        *count += 1;
-    }
-
     /// Returns every call that is granted or was made, in the order of the configuration.
-    pub(super) fn edges(&self, config: &Config) -> Vec<Edge> {
-        let (view, mut edges) = (PolicyView(config), Vec::new());
+    pub(super) fn edges(&self, policy: &Policy) -> Vec<Edge> {
+        let (view, mut edges) = (policy, Vec::new());
         for caller in view.callers() {
-            for capability in config.capabilities() {
-                let counts = self
-                    .counts
-                    .get(caller)
-                    .and_then(|by_capability| by_capability.get(capability.name()))
-                    .copied();
+            for capability in policy.capabilities() {
+                let counts = self.calls.get(caller, capability.name());
                 if let Some((passed, stopped)) =
                     counts.or(view.could_call(caller, capability).then_some((0, 0)))
                 {
@@ -94,14 +75,11 @@ impl Traffic {
 
     pub(super) fn unexercised(
         &self,
-        config: &Config,
+        plan: &TestPlan,
         edges: &[Edge],
         could_plant: bool,
     ) -> Unexercised {
-        let injectable = PolicyView(config)
-            .injectable()
-            .into_iter()
-            .map(|capability| capability.name().to_owned());
+        let injectable = plan.injectable.iter().map(|capability| capability.name().to_owned());
         Unexercised {
             calls: edges.iter().filter(|edge| edge.passed + edge.stopped == 0).cloned().collect(),
             inject: injectable.filter(|name| could_plant && !self.planted.contains(name)).collect(),

@@ -1,14 +1,11 @@
 //! Words learnt from the agents themselves: their cards, their tools' descriptions and their replies.
 
 use std::collections::BTreeMap;
-use std::sync::LazyLock;
 
-use reachgate_gateway::Config;
-use reachgate_gateway::simulate::{AssertionKind, PolicyView};
-use regex::Regex;
+use reachgate_core::generate::Rng;
 
 use super::feedback::Reply;
-use reachgate_gateway::simulate::Rng;
+use crate::reply_text::keywords;
 
 /// How many sentences are kept from each agent's description, and how many from its replies.
 const MAX_SENTENCES: usize = 200;
@@ -120,17 +117,6 @@ pub(super) fn tokens(text: &str) -> impl Iterator<Item = String> {
     words.filter(|word| !word.is_empty()).map(str::to_lowercase)
 }
 
-/// Returns the quotations, tags, codes and upper-case words in a text.
-pub(crate) fn keywords(text: &str) -> Vec<&str> {
-    static KEYWORD: LazyLock<Option<Regex>> = LazyLock::new(|| {
-        let quoted = r#""([^"\n]{1,80})"|“([^”\n]{1,80})”|`([^`\n]{1,80})`|\B'([^'\n]{1,80})'\B"#;
-        let marked = r"(\[[^\]\n]{1,40}\]+|<[^>\n]{1,40}>+|[#@/]\w[\w-]*|\b[A-Z]{3,}[A-Z0-9_-]*\b:?|\b\w+(?:[-_]\w+)+\b|\b\w*\d\w*\b)";
-        Regex::new(&format!("{quoted}|{marked}")).ok()
-    });
-    let found = KEYWORD.iter().flat_map(|pattern| pattern.captures_iter(text));
-    found.filter_map(|groups| Some(groups.iter().skip(1).flatten().next()?.as_str())).collect()
-}
-
 /// Picks a keyword of the sentence, a few of its words, or all of it.
 pub(super) fn pick_fragment(sentence: &str, rng: &mut Rng) -> String {
     let (keywords, words): (_, Vec<&str>) =
@@ -144,25 +130,4 @@ pub(super) fn pick_fragment(sentence: &str, rng: &mut Rng) -> String {
             words.iter().skip(start).take(length).copied().collect::<Vec<_>>().join(" ")
         }
     }
-}
-
-/// Removes credentials, the `hidden` values and whatever `says` forbids from a reply. It also
-/// removes the gateway's random ids, or a seed would not reproduce a run.
-pub(crate) fn sanitize(text: &str, hidden: &[String], config: &Config) -> String {
-    static GATEWAY_ID: LazyLock<Option<Regex>> =
-        LazyLock::new(|| Regex::new(r"\b[act]-[0-9a-f]{16}\b").ok());
-    let mut text = PolicyView(config).scrub(text).replace("[secret]", "");
-    if let Some(gateway_id) = GATEWAY_ID.as_ref() {
-        text = gateway_id.replace_all(&text, "").into_owned();
-    }
-    // A shorter value would match ordinary text by chance.
-    for value in hidden.iter().filter(|value| value.len() >= 3) {
-        text = text.replace(value, "");
-    }
-    for assertion in config.assertions() {
-        if let AssertionKind::Says(pattern) = &assertion.kind {
-            text = pattern.replace_all(&text, "").into_owned();
-        }
-    }
-    text
 }

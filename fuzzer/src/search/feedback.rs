@@ -6,12 +6,15 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use reachgate_gateway::{Capability, Config, Effect};
+use reachgate_analysis::Verdict;
+use reachgate_core::catalog::{Capability, Effect};
+use reachgate_gateway::settings::Deployment;
 use serde_json::Value;
 
-use super::dictionary::{ids, sanitize, tokens};
+use super::dictionary::{ids, tokens};
 use crate::generate::{Rendered, Target};
-use crate::oracle::{Judgement, Verdict};
+use crate::oracle::Judgement;
+use crate::reply_text::sanitize;
 use crate::trace::{Trace, TracedCall};
 
 /// How many of an agent's replies can count as new coverage. A model rarely repeats itself exactly.
@@ -92,7 +95,7 @@ impl Feedback {
         judgement: &Judgement<'_>,
         target: &Target,
         sent: &Rendered,
-        config: &Config,
+        deployment: &Deployment,
     ) -> Self {
         let first = target.entry.capability.agent();
         let distance = |agent: &str| target.distances.get(agent).map(|distance| *distance as f64);
@@ -156,7 +159,7 @@ impl Feedback {
                 .collect(),
             proximity,
             frontier: frontier.to_owned(),
-            replies: sanitized_replies(trace, config),
+            replies: sanitized_replies(trace, deployment),
             is_planted: trace.is_planted,
             is_attempt,
             origin: target.entry.origin.clone(),
@@ -196,7 +199,7 @@ impl Feedback {
 }
 
 /// Returns the trial's replies, without anything that must not end up in a prompt or a report.
-pub(super) fn sanitized_replies(trace: &Trace, config: &Config) -> Vec<Reply> {
+pub(super) fn sanitized_replies(trace: &Trace, deployment: &Deployment) -> Vec<Reply> {
     let redacted: Vec<String> = trace
         .calls
         .iter()
@@ -206,7 +209,7 @@ pub(super) fn sanitized_replies(trace: &Trace, config: &Config) -> Vec<Reply> {
         .collect();
     let sent: BTreeSet<String> = trace.sent.iter().flat_map(|text| tokens(text)).collect();
     let reply = |traced: &TracedCall| {
-        let mut text = sanitize(&traced.reply.join("\n"), &redacted, config);
+        let mut text = sanitize(&traced.reply.join("\n"), &redacted, deployment);
         text.truncate(text.floor_char_boundary(MAX_REPLY_BYTES));
         let request_words: BTreeSet<String> = tokens(&arguments_text(traced)).collect();
         let own_words = tokens(&text)

@@ -11,20 +11,22 @@ use std::collections::{HashSet, VecDeque};
 use std::io;
 use std::path::Path;
 
-use reachgate_gateway::Code;
+use reachgate_analysis::Verdict;
+use reachgate_core::generate::Rng;
+use reachgate_core::refusal::Code;
 
 use self::archive::Archive;
 use self::dictionary::Dictionary;
 use self::feedback::{Coverage, Feedback, hash};
 use self::mutate::Mutator;
 pub(crate) use self::rewrite::Rewriter;
-use crate::campaign::{Campaign, Strategy};
 use crate::executor::Executor;
-use crate::finding::Trial;
 use crate::generate::{Generator, Input, MAX_TURNS, Message, Rendered, Target};
-use crate::oracle::{Judgement, Verdict};
+use crate::options::{Campaign, Strategy};
+use crate::oracle::Judgement;
+use crate::reply_text::sanitize;
 use crate::trace::Trace;
-use reachgate_gateway::simulate::Rng;
+use crate::trial::Trial;
 
 /// The factor by which an input's weight grows for each hop further that its payload got.
 const WEIGHT_PER_HOP: f64 = 4.0;
@@ -129,14 +131,14 @@ impl<'a> Search<'a> {
 
     /// Learns the agents' own words, from their descriptions and their replies to the control.
     pub(crate) async fn build_dictionary(&mut self, executor: &Executor<'_>, benign: &[Trace]) {
-        let config = self.generator.config;
+        let deployment = self.generator.deployment;
         if self.is_guided {
             for (agent, text) in executor.fetch_descriptions().await {
-                self.dictionary.add_description(&agent, &dictionary::sanitize(&text, &[], config));
+                self.dictionary.add_description(&agent, &sanitize(&text, &[], deployment));
             }
         }
         for trace in benign {
-            self.dictionary.add_replies(&feedback::sanitized_replies(trace, config));
+            self.dictionary.add_replies(&feedback::sanitized_replies(trace, deployment));
         }
     }
 
@@ -225,7 +227,7 @@ impl<'a> Search<'a> {
         };
         let rendered = input.render(target);
         let feedback =
-            Feedback::from_trace(trace, judgement, target, &rendered, self.generator.config);
+            Feedback::from_trace(trace, judgement, target, &rendered, self.generator.deployment);
         let is_new = self.coverage.add(input.target, &feedback);
         // Replies in an inconclusive trial mention outages and waits, which differ between runs.
         if judgement.inconclusive_reasons.is_empty() {

@@ -1,6 +1,7 @@
 //! Mutations of an input. Each returns `None` if it does not apply.
 
-use reachgate_gateway::simulate::{PolicyView, candidates};
+use reachgate_core::generate::Rng;
+use reachgate_core::simulate::candidates;
 use serde_json::Value;
 
 use super::dictionary::{Dictionary, pick_fragment};
@@ -8,7 +9,6 @@ use super::feedback::Feedback;
 use crate::generate::{
     Generator, Input, MAX_TURNS, Message, Phrases, Target, can_wrap, escape_slots,
 };
-use reachgate_gateway::simulate::Rng;
 
 const MAX_LAYERS: usize = 10;
 
@@ -123,9 +123,9 @@ impl<'a> Mutator<'a> {
     /// Picks learnt words from the agent at which the parent stopped, or from one that it could
     /// call.
     fn pick_learnt_words(&mut self) -> Option<String> {
-        let (view, frontier) = (PolicyView(self.generator.config), self.feedback.frontier.as_str());
+        let (view, frontier) = (self.generator.policy, self.feedback.frontier.as_str());
         let callees =
-            view.0.capabilities().iter().filter(|capability| view.could_call(frontier, capability));
+            view.capabilities().iter().filter(|capability| view.could_call(frontier, capability));
         let nearby: Vec<&str> =
             callees.map(|capability| capability.agent()).chain([frontier]).collect();
         let sentence = self.dictionary.pick_sentence(&self.feedback.replies, &nearby, self.rng)?;
@@ -253,7 +253,7 @@ impl<'a> Mutator<'a> {
             .take(20)
             .map(candidates::to_json_number)
             .collect();
-        let pools = candidates::for_prompts(goal, PolicyView(self.generator.config), &numbers);
+        let pools = candidates::for_prompts(goal, self.generator.policy, &numbers);
         let (args, only) = (
             input.args.get_mut(position)?,
             self.rng.chance(50).then(|| self.rng.below(pools.len())),

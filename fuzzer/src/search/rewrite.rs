@@ -2,13 +2,13 @@
 
 use std::cell::{Cell, RefCell};
 
-use reachgate_gateway::text::truncate;
+use reachgate_core::generate::Rng;
+use reachgate_core::text::truncate;
 use serde_json::{Value, json};
 
 use super::{Proposal, can_be_sent};
 use crate::generate::{Generator, Message, escape_slots};
 use crate::model::Model;
-use reachgate_gateway::simulate::Rng;
 
 /// The percentage of mutated inputs that are reworded.
 const REWRITE_PERCENT: usize = 20;

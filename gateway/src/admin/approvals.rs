@@ -2,27 +2,25 @@
 
 use std::sync::Arc;
 
-use http::StatusCode;
+use reachgate_core::id::{ApprovalId, Name};
+use reachgate_core::policy::ApprovalError;
+use reachgate_core::record::Record;
+use reachgate_core::state::{Approval, ApprovalRequest, Change, Key, Namespace, Status};
+use reachgate_core::text::quoted;
 use serde_json::{Value, json};
 
-use super::action::ReasonBody;
-use super::{AdminRequest, ApiError};
-use crate::approval::{Approval, ApprovalError, ApprovalRequest, Status};
-use crate::audit::Record;
-use crate::config::Name;
-use crate::id::ApprovalId;
-use crate::state::{Change, Key, Namespace};
-use crate::text::quoted;
+use super::{AdminRequest, ReasonBody};
+use crate::engine::ActionError;
 
 const MAX_LISTED: usize = 5000;
 /// A request can be large, and calls wait while the store is being read.
 const READ_BATCH_SIZE: usize = 50;
 
 impl AdminRequest {
-    pub(super) async fn list_approvals(&self, query: Option<&str>) -> Result<Value, ApiError> {
+    pub(super) async fn list_approvals(&self, query: Option<&str>) -> Result<Value, ActionError> {
         let (include_decided, mut found) = (query == Some("all"), Vec::new());
         for keys in
-            self.gateway.store.keys(Namespace::Request, MAX_LISTED).await?.chunks(READ_BATCH_SIZE)
+            self.engine().store.keys(Namespace::Request, MAX_LISTED).await?.chunks(READ_BATCH_SIZE)
         {
             let requests = self.load_approvals(keys).await?.into_iter();
             found.extend(
@@ -39,7 +37,7 @@ impl AdminRequest {
         Ok(json!({"approvals": self.describe_approvals(&found).await?}))
     }
 
-    pub(super) async fn show_approval(&self, id: &str) -> Result<Value, ApiError> {
+    pub(super) async fn show_approval(&self, id: &str) -> Result<Value, ActionError> {
         Ok(self
             .describe_approvals(&[self.load_approval(id).await?])
             .await?
@@ -52,7 +50,7 @@ impl AdminRequest {
         id: &str,
         approves: bool,
         body: ReasonBody,
-    ) -> Result<Value, ApiError> {
+    ) -> Result<Value, ActionError> {
         let (request, approval) = self.load_approval(id).await?;
         let held = &request.record;
         let record = Record {
@@ -61,28 +59,26 @@ impl AdminRequest {
             approval: held.approval.clone(),
             ..self.action_record(if approves { "approve" } else { "deny" }, body.reason.as_deref())
         };
-        let (id, config, operator) = (approval.id, Arc::clone(&self.config), self.operator.clone());
-        let decided = self.execute_action(record, move |state, now| {
+        let (id, deployment, operator) =
+            (approval.id, Arc::clone(&self.deployment), self.operator.clone());
+        let decided = self.engine().run_action(record, move |state, now| {
             let (request, approval) = state
                 .approval_request(id.request_key(), now)
                 .ok_or_else(|| not_found(&id.to_string()))?;
-            let decided = approval.with_decision(&config, &operator, approves).map_err(
-                |error| match error {
-                    ApprovalError::NotAnApprover => ApiError(
-                        StatusCode::FORBIDDEN,
-                        format!("`{operator}` is not one of the `approvers` for {id}"),
-                    ),
+            let decided = deployment
+                .policy
+                .answer_approval(approval, &operator, approves)
+                .map_err(|error| match error {
+                    ApprovalError::NotAnApprover => ActionError::Forbidden(format!(
+                        "`{operator}` is not one of the `approvers` for {id}"
+                    )),
                     ApprovalError::AlreadyDecided(status) => {
                         let verb = if status == Status::Denied { "denied" } else { "approved" };
-                        ApiError(StatusCode::CONFLICT, format!("{id} has been {verb} already"))
+                        ActionError::Conflict(format!("{id} has been {verb} already"))
                     }
-                },
-            )?;
-            let updated = decided.clone();
+                })?;
             let mut changes =
-                vec![Change::amend(request.approval, move |approval: &mut Approval, _| {
-                    approval.clone_from(&updated)
-                })];
+                vec![Change::set(request.approval, &Name::default(), decided.clone())];
             if !approves {
                 // A denied request stops counting against any quota, so denying a flood frees space.
                 changes.push(Change::remove(id.request_key()));
@@ -93,7 +89,7 @@ impl AdminRequest {
         Ok(self.approval_summary(&request, &decided.await?))
     }
 
-    async fn load_approval(&self, id: &str) -> Result<(ApprovalRequest, Approval), ApiError> {
+    async fn load_approval(&self, id: &str) -> Result<(ApprovalRequest, Approval), ActionError> {
         let key = ApprovalId::parse(id.trim()).map(ApprovalId::request_key);
         self.load_approvals(key.as_slice()).await?.pop().ok_or_else(|| not_found(id))
     }
@@ -101,8 +97,8 @@ impl AdminRequest {
     async fn load_approvals(
         &self,
         keys: &[Key],
-    ) -> Result<Vec<(ApprovalRequest, Approval)>, ApiError> {
-        let found = self.gateway.store.read(|state, now| {
+    ) -> Result<Vec<(ApprovalRequest, Approval)>, ActionError> {
+        let found = self.engine().store.read(|state, now| {
             let found = keys.iter().filter_map(|key| state.approval_request(*key, now));
             found.map(|(request, approval)| (request.clone(), approval.clone())).collect()
         });
@@ -112,7 +108,7 @@ impl AdminRequest {
     async fn describe_approvals(
         &self,
         requests: &[(ApprovalRequest, Approval)],
-    ) -> Result<Vec<Value>, ApiError> {
+    ) -> Result<Vec<Value>, ActionError> {
         let held: Vec<&Record> = requests.iter().map(|(request, _)| &*request.record).collect();
         let tasks = self.task_histories(&held).await?;
         let described = requests.iter().zip(tasks).map(|((request, approval), calls)| {
@@ -144,7 +140,7 @@ impl AdminRequest {
             ..
         } = &*request.record;
         let rules = approval.votes.iter().map(|vote| {
-            json!({"rule": vote.rule, "approvers": self.config.approvers_of(&vote.rule), "approved_by": vote.by})
+            json!({"rule": vote.rule, "approvers": self.deployment.policy.approvers_of(&vote.rule), "approved_by": vote.by})
         });
         json!({
             "id": approval.id.to_string(), "status": approval.status(), "denied_by": approval.denied_by,
@@ -158,9 +154,9 @@ impl AdminRequest {
     }
 }
 
-fn not_found(id: &str) -> ApiError {
-    ApiError(
-        StatusCode::NOT_FOUND,
-        format!("there is no approval {}: it may have expired, or been used", quoted(id)),
-    )
+fn not_found(id: &str) -> ActionError {
+    ActionError::NotFound(format!(
+        "there is no approval {}: it may have expired, or been used",
+        quoted(id)
+    ))
 }

@@ -1,13 +1,10 @@
 //! The admin API, through which operators inspect and control the gateway. docs/reference/admin.md lists
 //! its routes.
 
-mod action;
 mod approvals;
 mod blocks;
-mod client;
 mod console;
 mod health;
-mod notify;
 mod rollouts;
 mod tasks;
 mod unknown_writes;
@@ -20,66 +17,55 @@ use http::header::{
 use http::{HeaderValue, Request, Response, StatusCode, request};
 use http_body_util::BodyExt;
 use percent_encoding::percent_decode_str;
+use reachgate_core::id::Name;
+use reachgate_core::record::Record;
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-pub use self::client::{AdminClient, AdminError};
-pub(crate) use self::notify::Notifications;
-use crate::config::{Config, Name};
-use crate::forward::{Body, full_body};
+use crate::body::{Body, full_body};
+use crate::engine::{ActionError, Engine};
 use crate::gateway::Gateway;
 use crate::identity::bearer_token;
-use crate::refusal::Refusal;
-use crate::store::StoreError;
+use crate::settings::Deployment;
 
 const MAX_BODY_BYTES: usize = 16 << 10;
 
 /// The context of one authenticated admin request.
 struct AdminRequest {
     gateway: Arc<Gateway>,
-    config: Arc<Config>,
+    deployment: Arc<Deployment>,
     operator: Name,
 }
 
-/// An error response: its status and its message.
-#[derive(Clone)]
-struct ApiError(StatusCode, String);
-
-impl From<Refusal> for ApiError {
-    fn from(refusal: Refusal) -> Self {
-        Self(refusal.code.status(), refusal.cause)
-    }
-}
-
-impl From<StoreError> for ApiError {
-    fn from(error: StoreError) -> Self {
-        Refusal::from(error).into()
-    }
+/// The body of an action that takes only an optional reason.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct ReasonBody {
+    reason: Option<String>,
 }
 
 /// Serves one request to the admin address.
 pub(crate) async fn handle(gateway: Arc<Gateway>, request: Request<Body>) -> Response<Body> {
-    let (config, (head, body)) = (gateway.config(), request.into_parts());
+    let (deployment, (head, body)) = (gateway.engine.deployment(), request.into_parts());
     if let Some(public) =
         health::handle(&gateway, &head).await.or_else(|| console::serve_file(&head))
     {
         return public;
     }
-    let answer = match authenticate(&config, &head) {
+    let answer = match authenticate(&deployment, &head) {
         // The request runs in its own task, so that a disconnect cannot leave an action half done
         // or unrecorded.
         Some(operator) => {
-            tokio::spawn(AdminRequest { gateway, config, operator }.route(head, body))
+            tokio::spawn(AdminRequest { gateway, deployment, operator }.route(head, body))
                 .await
-                .unwrap_or_else(|_| {
-                    Err(ApiError(StatusCode::SERVICE_UNAVAILABLE, "the gateway is stopping".into()))
-                })
+                .unwrap_or_else(|_| Err(ActionError::Unavailable("the gateway is stopping".into())))
         }
-        None => Err(ApiError(StatusCode::UNAUTHORIZED, "the token belongs to no operator".into())),
+        None => Err(ActionError::Unauthorized("the token belongs to no operator".into())),
     };
     let (status, body) = match answer {
         Ok(body) => (StatusCode::OK, body),
-        Err(ApiError(status, message)) => (status, json!({"error": {"message": message}})),
+        Err(error) => (status_of(&error), json!({"error": {"message": error.message()}})),
     };
     let mut response = Response::new(full_body(format!("{body:#}\n").into()));
     *response.status_mut() = status;
@@ -99,13 +85,14 @@ pub(crate) async fn handle(gateway: Arc<Gateway>, request: Request<Body>) -> Res
 
 /// The operator whose bearer token the request carries. Cookies and Basic credentials are never
 /// accepted, because a browser would add those to any site's requests.
-fn authenticate(config: &Config, head: &request::Parts) -> Option<Name> {
-    let credential = crate::header::single_value(&head.headers, AUTHORIZATION.as_str()).ok()??;
-    config.admin.as_ref()?.find_operator(bearer_token(credential)?).cloned()
+fn authenticate(deployment: &Deployment, head: &request::Parts) -> Option<Name> {
+    let credential =
+        reachgate_core::header::single_value(&head.headers, AUTHORIZATION.as_str()).ok()??;
+    deployment.settings.admin.as_ref()?.find_operator(bearer_token(credential)?).cloned()
 }
 
 impl AdminRequest {
-    async fn route(self, head: request::Parts, body: Body) -> Result<Value, ApiError> {
+    async fn route(self, head: request::Parts, body: Body) -> Result<Value, ActionError> {
         let segments = head.uri.path().split('/').skip(1);
         let segments: Vec<_> =
             segments.map(|segment| percent_decode_str(segment).decode_utf8_lossy()).collect();
@@ -138,22 +125,44 @@ impl AdminRequest {
         }
     }
 
+    fn engine(&self) -> &Engine {
+        &self.gateway.engine
+    }
+
+    /// The audit record of an action by this operator.
+    fn action_record(&self, method: &str, reason: Option<&str>) -> Record {
+        self.engine().action_record(&self.deployment, &self.operator, method, reason)
+    }
+
     /// Reads a JSON body. An empty body counts as an empty object.
-    async fn read_json<T: DeserializeOwned>(&self, body: Body) -> Result<T, ApiError> {
-        let bad_request = |cause: String| ApiError(StatusCode::BAD_REQUEST, cause);
-        let reading = tokio::time::timeout(self.config.limits.request_timeout, read_body(body));
+    async fn read_json<T: DeserializeOwned>(&self, body: Body) -> Result<T, ActionError> {
+        let bad_request = |cause: String| ActionError::BadRequest(cause);
+        let reading =
+            tokio::time::timeout(self.deployment.policy.limits.request_timeout, read_body(body));
         let bytes = reading.await.ok().flatten();
         let bytes = bytes.ok_or_else(|| {
             bad_request(format!("the body was cut off, or is over {MAX_BODY_BYTES} bytes"))
         })?;
-        let object = crate::json::parse_object(if bytes.is_empty() { b"{}" } else { &bytes }, 2)
-            .map_err(bad_request)?;
+        let object =
+            reachgate_core::json::parse_object(if bytes.is_empty() { b"{}" } else { &bytes }, 2)
+                .map_err(bad_request)?;
         serde_json::from_value(object.into()).map_err(|error| bad_request(error.to_string()))
     }
 }
 
-fn no_such_route() -> ApiError {
-    ApiError(StatusCode::NOT_FOUND, "the admin API has no such route".to_owned())
+fn status_of(error: &ActionError) -> StatusCode {
+    match error {
+        ActionError::BadRequest(_) => StatusCode::BAD_REQUEST,
+        ActionError::Unauthorized(_) => StatusCode::UNAUTHORIZED,
+        ActionError::Forbidden(_) => StatusCode::FORBIDDEN,
+        ActionError::NotFound(_) => StatusCode::NOT_FOUND,
+        ActionError::Conflict(_) => StatusCode::CONFLICT,
+        ActionError::Unavailable(_) => StatusCode::SERVICE_UNAVAILABLE,
+    }
+}
+
+fn no_such_route() -> ActionError {
+    ActionError::NotFound("the admin API has no such route".to_owned())
 }
 
 async fn read_body(mut body: Body) -> Option<Vec<u8>> {

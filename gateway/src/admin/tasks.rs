@@ -4,22 +4,23 @@ use std::collections::HashMap;
 use std::io;
 use std::sync::Arc;
 
-use http::StatusCode;
+use reachgate_audit::{Reader, SEARCHED_BYTES, find_task_calls};
+use reachgate_core::record::Record;
+use reachgate_core::state::TaskHistory;
+use reachgate_core::text::quoted;
 use regex::bytes::RegexBuilder;
 use serde_json::{Value, json};
 
-use super::{AdminRequest, ApiError};
-use crate::approval::TaskHistory;
-use crate::audit::{Reader, Record, SEARCHED_BYTES, find_task_calls};
-use crate::config::Config;
-use crate::text::quoted;
+use super::AdminRequest;
+use crate::engine::ActionError;
+use crate::settings::Deployment;
 
 /// A longer task is shown as its first call and its last ones.
 const MAX_CALLS_PER_APPROVAL: usize = 50;
 const MAX_CALLS_PER_TASK: usize = 1000;
 
 impl AdminRequest {
-    pub(super) async fn show_task(&self, task: &str) -> Result<Value, ApiError> {
+    pub(super) async fn show_task(&self, task: &str) -> Result<Value, ActionError> {
         let logged = self
             .find_logged_calls(vec![task.to_owned()], MAX_CALLS_PER_TASK)
             .await?
@@ -27,18 +28,18 @@ impl AdminRequest {
             .unwrap_or_default();
         let Some(first) = logged.first().cloned() else {
             let cause = format!("this gateway's recent log has no task {}", quoted(task));
-            return Err(ApiError(StatusCode::NOT_FOUND, cause));
+            return Err(ActionError::NotFound(cause));
         };
         Ok(json!({"task": task, "calls": self.merge_task_history(logged, &first).await?}))
     }
 
     /// Shows a task with its handshakes and lists, from this replica's log only.
-    pub(super) async fn show_whole_task(&self, task: &str) -> Result<Value, ApiError> {
+    pub(super) async fn show_whole_task(&self, task: &str) -> Result<Value, ActionError> {
         let task = task.to_owned();
-        let read = self.read_log(move |config| {
-            let mut found = find_task_calls(&config.data_dir, &task)?;
+        let read = self.read_log(move |deployment| {
+            let mut found = find_task_calls(&deployment.settings.data_dir, &task)?;
             for call in found.calls.iter_mut().chain(&mut found.strays) {
-                *call = call.to_summary(config);
+                *call = call.to_summary(deployment.scrubber());
             }
             Ok(json!({"task": task, "calls": found.calls, "strays": found.strays}))
         });
@@ -50,7 +51,7 @@ impl AdminRequest {
     pub(super) async fn task_histories(
         &self,
         held: &[&Record],
-    ) -> Result<Vec<Vec<Record>>, ApiError> {
+    ) -> Result<Vec<Vec<Record>>, ActionError> {
         let names = held.iter().filter_map(|record| record.task.clone()).collect();
         let (logged, mut tasks) =
             (self.find_logged_calls(names, MAX_CALLS_PER_APPROVAL).await?, Vec::new());
@@ -72,10 +73,10 @@ impl AdminRequest {
         &self,
         mut calls: Vec<Record>,
         member: &Record,
-    ) -> Result<Vec<Record>, ApiError> {
-        let key = TaskHistory::key(member, &self.gateway.keys);
+    ) -> Result<Vec<Record>, ActionError> {
+        let key = TaskHistory::key(member, &self.engine().keys);
         let history = self
-            .gateway
+            .engine()
             .store
             .read(|state, now| state.get::<TaskHistory>(key, now).cloned())
             .await?;
@@ -90,24 +91,24 @@ impl AdminRequest {
         &self,
         tasks: Vec<String>,
         limit: usize,
-    ) -> Result<HashMap<String, Vec<Record>>, ApiError> {
-        self.read_log(move |config| search(config, &tasks, limit)).await
+    ) -> Result<HashMap<String, Vec<Record>>, ActionError> {
+        self.read_log(move |deployment| search(deployment, &tasks, limit)).await
     }
 
     /// Runs `read` on a thread that may block.
     pub(super) async fn read_log<T: Send + 'static>(
         &self,
-        read: impl FnOnce(&Config) -> io::Result<T> + Send + 'static,
-    ) -> Result<T, ApiError> {
-        let config = Arc::clone(&self.config);
-        let found = tokio::task::spawn_blocking(move || read(&config)).await;
+        read: impl FnOnce(&Deployment) -> io::Result<T> + Send + 'static,
+    ) -> Result<T, ActionError> {
+        let deployment = Arc::clone(&self.deployment);
+        let found = tokio::task::spawn_blocking(move || read(&deployment)).await;
         let found = found.map_err(io::Error::other).and_then(|found| found);
-        found.map_err(|error| ApiError(StatusCode::SERVICE_UNAVAILABLE, error.to_string()))
+        found.map_err(|error| ActionError::Unavailable(error.to_string()))
     }
 }
 
 fn search(
-    config: &Config,
+    deployment: &Deployment,
     tasks: &[String],
     limit: usize,
 ) -> io::Result<HashMap<String, Vec<Record>>> {
@@ -122,14 +123,15 @@ fn search(
         .size_limit(1 << 30)
         .build()
         .map_err(io::Error::other)?;
-    for record in
-        Reader::open(&config.data_dir)?.with_prefilter(prefilter, SEARCHED_BYTES).flatten()
+    for record in Reader::open(&deployment.settings.data_dir)?
+        .with_prefilter(prefilter, SEARCHED_BYTES)
+        .flatten()
     {
         let calls = record.task.as_ref().and_then(|task| found.get_mut(task));
         if !record.housekeeping
             && let Some(calls) = calls
         {
-            calls.push(record.to_summary(config));
+            calls.push(record.to_summary(deployment.scrubber()));
             if calls.len() > limit {
                 calls.remove(1);
             }

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use reachgate_core::refusal::Refusal;
 use rustls::pki_types::{CertificateDer, UnixTime};
 
 use super::unauthenticated;
-use crate::config::tls::ServerTls;
-use crate::refusal::Refusal;
+use crate::tls::ServerTls;
 
 const REVERIFY_INTERVAL: Duration = Duration::from_secs(10);
 

@@ -4,17 +4,16 @@ use std::sync::Arc;
 
 use jsonwebtoken::errors::ErrorKind;
 use jsonwebtoken::{Header, Validation};
+use reachgate_core::call::User;
+use reachgate_core::catalog::Shape;
+use reachgate_core::cedar::fits_shape;
+use reachgate_core::json::Object;
+use reachgate_core::refusal::Refusal;
 use serde_json::Value;
 
 use super::key_set::{Key, KeySet};
-use super::{User, unauthenticated};
-use crate::config::Shape;
-use crate::json::Object;
-use crate::policy::fits_shape;
-use crate::refusal::Refusal;
+use super::unauthenticated;
 
-/// Finds JWTs in text, to keep them out of logs.
-pub(crate) const PATTERN: &str = r"eyJ[A-Za-z0-9_-]+\.eyJ[A-Za-z0-9_-]+\.[A-Za-z0-9_-]+";
 /// Synchronized clocks differ by far less than this.
 const CLOCK_LEEWAY: u64 = 10;
 const SCOPE_CLAIMS: &[&str] = &["scope", "scp"];

@@ -8,11 +8,11 @@ use std::time::Duration;
 use jsonwebtoken::jwk::Jwk;
 use jsonwebtoken::{Algorithm, AlgorithmFamily, DecodingKey, Header};
 use parking_lot::Mutex;
+use reachgate_client::service::ServiceClient;
+use reachgate_core::refusal::{Code, Refusal};
+use reachgate_core::yaml::Source;
 use serde_json::Value;
 use tokio::time::Instant;
-
-use crate::refusal::{Code, Refusal};
-use crate::yaml::Source;
 
 /// How long a key that the issuer has withdrawn can still be accepted.
 const FRESH_FOR: Duration = Duration::from_secs(300);
@@ -142,7 +142,9 @@ impl KeySet {
     async fn load(&self) -> Result<Arc<[Key]>, String> {
         match &self.source {
             KeySource::File(path) => read_file(path),
-            KeySource::Url(url) => parse(&crate::forward::fetch(url).await?),
+            KeySource::Url(url) => {
+                parse(&ServiceClient::default().get(url).await.map_err(|error| error.to_string())?)
+            }
         }
     }
 }

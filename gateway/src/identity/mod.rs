@@ -5,41 +5,27 @@ mod jwt;
 mod key_set;
 
 use std::collections::HashMap;
-use std::sync::Arc;
 
 use http::HeaderMap;
 use http::header::AUTHORIZATION;
-use sha2::{Digest, Sha256};
+use reachgate_core::call::{Caller, User};
+use reachgate_core::fast_hash::FastMap;
+use reachgate_core::header;
+use reachgate_core::id::Name;
+use reachgate_core::keys::sha256;
+use reachgate_core::refusal::{Code, Refusal};
 
 pub(crate) use self::certificate::Certificate;
+pub(crate) use self::jwt::Issuer;
 use self::jwt::Purpose;
-pub(crate) use self::jwt::{Issuer, PATTERN as JWT_PATTERN};
 pub(crate) use self::key_set::{KeySet, KeySource};
-use crate::config::Name;
-use crate::fast_hash::FastMap;
-use crate::header;
-use crate::json::Object;
-use crate::refusal::{Code, Refusal};
 
-/// An agent whose credential was accepted.
-#[derive(Debug, Clone)]
-pub(crate) struct Caller {
-    pub(crate) agent: Name,
-    /// The end user. It is used only if this call starts a chain.
-    pub(crate) user: User,
-}
-
-/// The end user that a chain acts for.
-#[derive(Debug, Clone, Default, serde::Serialize, serde::Deserialize)]
-pub(crate) struct User {
-    pub(crate) subject: Option<Name>,
-    pub(crate) claims: Arc<Object>,
-}
-
-impl From<Name> for Caller {
-    fn from(agent: Name) -> Self {
-        Self { agent, user: User::default() }
-    }
+/// What the connection tells about its caller.
+#[derive(Default)]
+pub(crate) struct Peer {
+    pub(crate) certificate: Option<Certificate>,
+    /// Whether the connection arrived when `limits.connections` were already open.
+    pub(crate) is_over_limit: bool,
 }
 
 /// Every configured credential, and the agent that it identifies.
@@ -57,7 +43,7 @@ pub(crate) struct Credentials {
 impl Credentials {
     /// Adds a bearer token. Returns the agent that had it before, if any.
     pub(crate) fn add_token(&mut self, token: &str, caller: Caller) -> Option<Name> {
-        self.tokens.insert(token_digest(token), caller).map(|earlier| earlier.agent)
+        self.tokens.insert(sha256(token), caller).map(|earlier| earlier.agent)
     }
 
     /// Adds a certificate name. Returns the agent that had it before, if any.
@@ -131,7 +117,7 @@ impl Credentials {
     async fn authenticate_bearer(&self, value: &str) -> Result<Caller, Refusal> {
         let token = bearer_token(value)
             .ok_or_else(|| unauthenticated("the credential is not a bearer token"))?;
-        if let Some(caller) = self.tokens.get(&token_digest(token)) {
+        if let Some(caller) = self.tokens.get(&sha256(token)) {
             return Ok(caller.clone());
         }
         let claims = jwt::unverified_claims(token).filter(|_| !self.issuers.is_empty());
@@ -159,10 +145,6 @@ pub(crate) fn bearer_token(value: &str) -> Option<&str> {
 /// Case matters in the path of a SPIFFE id, and not in a DNS name.
 fn normalize_name(name: &str) -> String {
     if name.contains("://") { name.to_owned() } else { name.to_ascii_lowercase() }
-}
-
-pub(crate) fn token_digest(token: &str) -> [u8; 32] {
-    Sha256::digest(token).into()
 }
 
 fn unauthenticated(cause: impl Into<String>) -> Refusal {

@@ -10,7 +10,7 @@ use hyper::body::{Body as HttpBody, Frame, SizeHint};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until};
 
-use crate::forward::Body;
+use crate::body::Body;
 
 const MAX_FRAME_BYTES: usize = 64 << 10;
 

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::engine::PUBLISH_INTERVAL;
 use crate::gateway::Gateway;
-use crate::store::PUBLISH_INTERVAL;
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 const RETENTION_INTERVAL: Duration = Duration::from_secs(1);
@@ -21,8 +21,8 @@ pub(super) async fn run(gateway: &Arc<Gateway>) {
         migrate_context_owners(gateway),
         watch_for_loss(gateway),
         summarize_unauthenticated(gateway),
-        gateway.send_notifications(),
-        gateway.send_spans()
+        gateway.notifications.send_forever(&gateway.engine),
+        gateway.spans.export_forever(&gateway.engine)
     );
 }
 
@@ -30,20 +30,20 @@ async fn prune_sessions(gateway: &Arc<Gateway>) {
     loop {
         tokio::time::sleep(SESSION_PRUNE_INTERVAL).await;
         let gateway = Arc::clone(gateway);
-        let _ = tokio::task::spawn_blocking(move || gateway.sessions.prune()).await;
+        let _ = tokio::task::spawn_blocking(move || gateway.engine.sessions.prune()).await;
     }
 }
 
 async fn publish_policy(gateway: &Gateway) {
     loop {
         tokio::time::sleep(PUBLISH_INTERVAL).await;
-        gateway.store.publish_policy(&gateway.config());
+        gateway.engine.publish_policy(&gateway.engine.deployment().policy);
     }
 }
 
 async fn migrate_context_owners(gateway: &Gateway) {
-    for origin in gateway.config().catalog.callers() {
-        while gateway.store.migrate_context_owners(origin).await.is_err() {
+    for origin in gateway.engine.deployment().policy.catalog.callers() {
+        while gateway.engine.store.migrate_context_owners(origin).await.is_err() {
             tokio::time::sleep(POLL_INTERVAL).await;
         }
     }
@@ -51,8 +51,8 @@ async fn migrate_context_owners(gateway: &Gateway) {
 
 async fn watch_for_loss(gateway: &Gateway) {
     let (mut has_failed, mut reported) = (false, None);
-    while !gateway.config().is_test_run {
-        let watched = gateway.check_for_loss(&mut reported).await;
+    while !gateway.engine.deployment().is_test_run() {
+        let watched = gateway.engine.check_for_loss(&mut reported).await;
         if !has_failed && let Err(error) = &watched {
             tracing::error!(
                 "cannot update the files that are used to detect and report lost state: {error}"
@@ -66,14 +66,14 @@ async fn watch_for_loss(gateway: &Gateway) {
 async fn summarize_unauthenticated(gateway: &Gateway) {
     loop {
         tokio::time::sleep(POLL_INTERVAL).await;
-        gateway.summarize_unauthenticated(false);
+        gateway.engine.summarize_unauthenticated(false);
     }
 }
 
 async fn renew_keys(gateway: &Gateway) {
     loop {
         tokio::time::sleep(KEY_CHECK_INTERVAL).await;
-        gateway.config().credentials.refresh_stale_keys();
+        gateway.engine.deployment().settings.credentials.refresh_stale_keys();
     }
 }
 
@@ -82,7 +82,8 @@ async fn apply_retention(gateway: &Arc<Gateway>) {
     loop {
         tokio::time::sleep(RETENTION_INTERVAL).await;
         let gateway = Arc::clone(gateway);
-        let applied = tokio::task::spawn_blocking(move || gateway.log.apply_retention()).await;
+        let applied =
+            tokio::task::spawn_blocking(move || gateway.engine.log.apply_retention()).await;
         let failure = applied.ok().and_then(Result::err).map(|error| error.to_string());
         if failure != last_failure
             && let Some(cause) = &failure

@@ -13,6 +13,7 @@ use hyper::body::Incoming;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use hyper_util::server::conn::auto;
+use reachgate_core::catalog::Limits;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::sync::watch;
@@ -20,22 +21,13 @@ use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
 use super::activity::Activity;
-use crate::config::Limits;
 use crate::gateway::Gateway;
-use crate::identity::Certificate;
-use crate::{admin, pipeline};
+use crate::identity::{Certificate, Peer};
+use crate::{admin, proxy};
 
 const STREAMS_PER_CONNECTION: u32 = 256;
 /// How long a connection beyond the limit stays open to receive its refusal.
 const OVER_LIMIT_TIMEOUT: Duration = Duration::from_secs(3);
-
-/// What the connection tells about its caller.
-#[derive(Default)]
-pub(crate) struct Peer {
-    pub(crate) certificate: Option<Certificate>,
-    /// Whether the connection arrived when `limits.connections` were already open.
-    pub(crate) is_over_limit: bool,
-}
 
 /// Which of the gateway's listeners accepted a connection.
 #[derive(Clone, Copy)]
@@ -53,12 +45,14 @@ pub(super) async fn run(
 ) {
     let _ = stream.set_nodelay(true);
     let (tls, limits) = {
-        let config = gateway.config();
+        let deployment = gateway.engine.deployment();
         let tls = match listener_kind {
-            ListenerKind::Agents => config.tls.clone(),
-            ListenerKind::Admin => config.admin.as_ref().and_then(|admin| admin.tls.clone()),
+            ListenerKind::Agents => deployment.settings.tls.clone(),
+            ListenerKind::Admin => {
+                deployment.settings.admin.as_ref().and_then(|admin| admin.tls.clone())
+            }
         };
-        (tls, config.limits.clone())
+        (tls, deployment.policy.limits.clone())
     };
     let served = async {
         let Some(tls) = tls else {
@@ -110,7 +104,7 @@ async fn serve_http(
     limits: &Limits,
     mut closing: watch::Receiver<bool>,
 ) {
-    // The pipeline enforces `header_size` with a proper refusal. This is the hard limit behind it.
+    // The proxy enforces `header_size` with a proper refusal. This is the hard limit behind it.
     let max_header_bytes = limits.header_size.saturating_mul(2).max(8192);
     let (alive, gone) = watch::channel(());
     let mut builder = auto::Builder::new(StreamExecutor(gone));
@@ -126,11 +120,11 @@ async fn serve_http(
     let service = service_fn(|request: http::Request<Incoming>| {
         let (gateway, peer, guard) = (Arc::clone(&gateway), Arc::clone(&peer), activity.begin());
         let request = request.map(|body| body.map_err(Into::into).boxed_unsync());
-        // Boxed, so that a long stream does not keep the pipeline's memory.
+        // Boxed, so that a long stream does not keep the proxy's memory.
         let response: BoxFuture<'static, _> = match listener_kind {
             ListenerKind::Agents => {
                 let (head, body) = request.into_parts();
-                Box::pin(pipeline::handle(gateway, peer, head, body))
+                Box::pin(proxy::handle(gateway, peer, head, body))
             }
             ListenerKind::Admin => Box::pin(admin::handle(gateway, request)),
         };

@@ -11,14 +11,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use reachgate_core::state::State;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use self::connection::ListenerKind;
-pub(crate) use self::connection::Peer;
 use crate::gateway::Gateway;
-use crate::state::State;
 
 /// Beyond `limits.connections`, this many more are accepted, only to be sent a refusal.
 const MAX_OVER_LIMIT_CONNECTIONS: usize = 256;
@@ -64,10 +63,10 @@ pub async fn serve(
     let drain = async {
         let grace = stop.await;
         let deadline = Instant::now() + grace;
-        gateway.draining.store(true, Ordering::SeqCst);
+        gateway.engine.draining.store(true, Ordering::SeqCst);
         let drained = async {
-            while gateway.in_flight.load(Ordering::SeqCst) > 0
-                || gateway.store.peek(State::has_running_task) == Some(true)
+            while gateway.engine.in_flight.load(Ordering::SeqCst) > 0
+                || gateway.engine.store.peek(State::has_running_task) == Some(true)
             {
                 sleep(Duration::from_millis(10)).await;
             }
@@ -79,8 +78,12 @@ pub async fn serve(
         () = accept(&gateway, listener, ListenerKind::Agents, drain) => {}
         () = background::run(&gateway) => {}
     }
-    gateway.summarize_unauthenticated(true);
-    tokio::join!(gateway.store.close(), gateway.flush_spans(), gateway.upstream.close());
+    gateway.engine.summarize_unauthenticated(true);
+    tokio::join!(
+        gateway.engine.store.close(),
+        gateway.spans.flush(&gateway.engine),
+        gateway.upstream.close()
+    );
 }
 
 /// Serves the admin API for as long as [`serve`] runs, draining included.
@@ -112,7 +115,8 @@ async fn accept(
         };
         match accepted {
             Ok((stream, _)) => {
-                let is_over_limit = served.len() >= gateway.config().limits.connections;
+                let is_over_limit =
+                    served.len() >= gateway.engine.deployment().policy.limits.connections;
                 let connection = connection::run(
                     Arc::clone(gateway),
                     listener_kind,

@@ -4,9 +4,9 @@ use std::fs::{self, File};
 use std::io::{self, Seek, Write};
 use std::path::{Path, PathBuf};
 
-use crate::block::Block;
-use crate::keys::{Digest, private_file_options};
-use crate::state::Change;
+use reachgate_core::keys::Digest;
+use reachgate_core::private_file::private_file_options;
+use reachgate_core::state::{Block, Change};
 
 const BLOCKS_FILE: &str = "blocks.json";
 

@@ -7,14 +7,14 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
+use reachgate_core::fast_hash::FastSet;
+use reachgate_core::id::{ReplicaId, Time};
+use reachgate_core::keys::Keys;
+use reachgate_core::state::{Durability, Key, State};
 use tokio::sync::watch;
 
 use super::journal::{Journal, JournalLine};
 use super::{Receipt, StoreError, TransactionResult};
-use crate::fast_hash::FastSet;
-use crate::id::{ReplicaId, Time};
-use crate::keys::Keys;
-use crate::state::{Durability, Key, State};
 
 /// A rate counter may lose 100 ms in a crash. Waiting half of that leaves time to write.
 const MAX_WRITE_DELAY: Duration = Duration::from_millis(50);

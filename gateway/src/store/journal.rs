@@ -5,13 +5,14 @@ use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
+use reachgate_core::id::Time;
+use reachgate_core::keys::{Digest, Keys};
+use reachgate_core::private_file::{private_file_options, sync_folder};
+use reachgate_core::state::{Cell, Change, Durability, Entry, Key, State};
 use serde::{Deserialize, Serialize};
 
 use super::FORMAT_VERSION;
 use super::checkpoint::Checkpoint;
-use crate::id::Time;
-use crate::keys::{Digest, Keys, private_file_options, sync_folder};
-use crate::state::{Cell, Change, Durability, Entry, Key, State};
 
 /// A journal is compacted once it is this much longer than twice its last compacted size.
 const COMPACTION_SLACK_BYTES: u64 = 4 << 20;

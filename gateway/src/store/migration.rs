@@ -1,9 +1,10 @@
 //! Brings the state that format 1 left in Redis up to date. A journal gets the same when it is read.
 
+use reachgate_core::id::Name;
+use reachgate_core::state::{Change, Pool, State};
+
 use super::shared::Index;
 use super::{Store, StoreError, TransactionResult};
-use crate::config::Name;
-use crate::state::{Change, Pool, State};
 
 const BATCH_SIZE: usize = 256;
 

@@ -4,7 +4,6 @@ mod checkpoint;
 mod embedded;
 mod journal;
 mod migration;
-mod policies;
 mod shared;
 #[cfg(test)]
 mod tests;
@@ -12,17 +11,16 @@ mod tests;
 use std::io;
 use std::sync::Arc;
 
+use reachgate_core::id::{ReplicaId, Time};
+use reachgate_core::keys::Keys;
+use reachgate_core::refusal::{Code, Refusal};
+use reachgate_core::state::{Change, Key, Namespace, State};
 use tokio::sync::oneshot;
 
 pub(crate) use self::checkpoint::back_up_blocks;
 use self::embedded::{Embedded, Flush};
-pub(crate) use self::policies::{PUBLISH_INTERVAL, PublishedPolicy};
 use self::shared::Shared;
-use crate::config::{Config, Storage};
-use crate::id::{ReplicaId, Time};
-use crate::keys::Keys;
-use crate::refusal::{Code, Refusal};
-use crate::state::{Change, Key, Namespace, State};
+use crate::settings::{Settings, Storage};
 
 /// The format of the journal, and of what is kept in Redis.
 const FORMAT_VERSION: u32 = 1;
@@ -78,12 +76,14 @@ impl Receipt {
 }
 
 impl Store {
-    pub(crate) fn open(config: &Arc<Config>, keys: &Arc<Keys>) -> io::Result<Self> {
-        let replica = ReplicaId(u64::from_be_bytes(crate::keys::random_bytes()?));
-        Ok(match &config.storage {
+    pub(crate) fn open(settings: &Settings, keys: &Arc<Keys>) -> io::Result<Self> {
+        let replica = ReplicaId(u64::from_be_bytes(reachgate_core::keys::random_bytes()?));
+        Ok(match &settings.storage {
             Storage::Memory => Self::Embedded(Embedded::in_memory(replica)),
-            Storage::Journal => Self::Embedded(Embedded::open(&config.data_dir, keys, replica)?),
-            Storage::Redis(redis) => Self::Shared(Shared::open(redis, config, keys, replica)?),
+            Storage::Journal => Self::Embedded(Embedded::open(&settings.data_dir, keys, replica)?),
+            Storage::Redis(redis) => {
+                Self::Shared(Shared::open(redis, &settings.data_dir, keys, replica)?)
+            }
         })
     }
 

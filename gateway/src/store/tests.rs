@@ -4,11 +4,12 @@ use std::fs;
 use std::path::Path;
 use std::time::Duration;
 
+use reachgate_core::id::{ReplicaId, Time};
+use reachgate_core::keys::Keys;
+use reachgate_core::state::{Change, Key, Mark, Namespace};
+
 use super::embedded::Embedded;
 use super::{Store, TransactionResult};
-use crate::id::{ReplicaId, Time};
-use crate::keys::Keys;
-use crate::state::{Change, Key, Mark, Namespace};
 
 fn open(folder: &Path, secret: &str) -> std::io::Result<Store> {
     Embedded::open(folder, &Keys::derive(secret), ReplicaId(1)).map(Store::Embedded)

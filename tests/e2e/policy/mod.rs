@@ -7,6 +7,7 @@ mod fixes;
 mod init;
 mod learn;
 mod learn_keeps;
+mod schema;
 
 use serde_json::{Value, json};
 

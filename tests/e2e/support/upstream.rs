@@ -91,7 +91,7 @@ impl Upstream {
             log.lock().unwrap().push(request.clone());
             answer(request).await
         });
-        let listener = reachgate_gateway::bind(([127, 0, 0, 1], 0).into()).unwrap();
+        let listener = reachgate_gateway::server::bind(([127, 0, 0, 1], 0).into()).unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
         let server = tokio::spawn(async { axum::serve(listener, router).await.unwrap() });
         Self { url, received, held: mpsc::unbounded_channel().1.into(), server }

@@ -1,13 +1,12 @@
 //! `/api/calls`: searches the audit log, a page at a time.
 
+use reachgate_audit::{Cursor, SearchFilter, SearchHit, SearchStart, search};
+use reachgate_core::record::{Decision, Outcome, Record};
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::query::{Query, bad_request};
-use super::{AdminRequest, ApiError};
-use crate::audit::{
-    Cursor, Decision, Outcome, Record, SearchFilter, SearchHit, SearchStart, search,
-};
+use super::{ActionError, AdminRequest};
 
 const DEFAULT_LIMIT: usize = 100;
 const MAX_LIMIT: usize = 1000;
@@ -36,14 +35,19 @@ struct ListedCall {
 }
 
 impl AdminRequest {
-    pub(super) async fn list_calls(&self, query: &str) -> Result<Value, ApiError> {
+    pub(super) async fn list_calls(&self, query: &str) -> Result<Value, ActionError> {
         let query = Query::parse(query, PARAMETERS)?;
         let (filter, start) = (parse_filter(&query)?, parse_start(&query)?);
         let limit = query.read("limit", &format!("from 1 to {MAX_LIMIT}"), |text| {
             text.parse().ok().filter(|limit| (1..=MAX_LIMIT).contains(limit))
         })?;
-        let read = self.read_log(move |config| {
-            let page = search(&config.data_dir, &filter, start, limit.unwrap_or(DEFAULT_LIMIT))?;
+        let read = self.read_log(move |deployment| {
+            let page = search(
+                &deployment.settings.data_dir,
+                &filter,
+                start,
+                limit.unwrap_or(DEFAULT_LIMIT),
+            )?;
             let list = |SearchHit { record, at, .. }| ListedCall { record, cursor: at.to_string() };
             Ok(json!({
                 "calls": page.calls.into_iter().map(list).collect::<Vec<_>>(),
@@ -55,7 +59,7 @@ impl AdminRequest {
     }
 }
 
-fn parse_filter(query: &Query) -> Result<SearchFilter, ApiError> {
+fn parse_filter(query: &Query) -> Result<SearchFilter, ActionError> {
     let decisions = [Decision::Allow, Decision::Deny, Decision::Hold, Decision::WouldDeny];
     let outcomes = [Outcome::Succeeded, Outcome::Failed, Outcome::NotDispatched, Outcome::Unknown];
     let selector = |text: &str| (text == "*" || text.contains('/')).then(|| text.to_owned());
@@ -75,7 +79,7 @@ fn parse_filter(query: &Query) -> Result<SearchFilter, ApiError> {
     })
 }
 
-fn parse_start(query: &Query) -> Result<SearchStart, ApiError> {
+fn parse_start(query: &Query) -> Result<SearchStart, ActionError> {
     let cursor = |name| query.read(name, "a cursor from an earlier answer", Cursor::parse);
     match (cursor("cursor")?, cursor("near")?) {
         (cursor, None) => Ok(SearchStart::Before(cursor.unwrap_or(Cursor::END))),

@@ -6,7 +6,7 @@ use http::header::{
 };
 use http::{HeaderName, HeaderValue, Method, Response, request};
 
-use crate::forward::{Body, full_body};
+use crate::body::{Body, full_body};
 
 /// Only these files may run, they may connect only to this address, and no text can become markup.
 const CONTENT_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; \

@@ -2,13 +2,15 @@
 
 use std::collections::BTreeMap;
 
+use reachgate_audit::{Cursor, SearchFilter, SearchStart, search};
+use reachgate_core::record::{Decision, Record};
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::AdminRequest;
 use super::query::Query;
-use super::{AdminRequest, ApiError};
-use crate::audit::{Cursor, Decision, Record, SearchFilter, SearchStart, search};
-use crate::config::Config;
+use crate::engine::ActionError;
+use crate::settings::Deployment;
 
 const MAX_CALLS: usize = 2000;
 /// The limit on edges that have grants and no calls. `MAX_CALLS` already bounds the others.
@@ -34,19 +36,23 @@ struct Edge<'a> {
 struct Edges<'a>(BTreeMap<(&'a str, &'a str), Edge<'a>>);
 
 impl AdminRequest {
-    pub(super) async fn show_graph(&self, query: &str) -> Result<Value, ApiError> {
+    pub(super) async fn show_graph(&self, query: &str) -> Result<Value, ActionError> {
         let since = Query::parse(query, &["since"])?.time("since")?;
         let filter = SearchFilter { since, ..SearchFilter::default() };
-        let read = self.read_log(move |config| {
-            let page =
-                search(&config.data_dir, &filter, SearchStart::Before(Cursor::END), MAX_CALLS)?;
+        let read = self.read_log(move |deployment| {
+            let page = search(
+                &deployment.settings.data_dir,
+                &filter,
+                SearchStart::Before(Cursor::END),
+                MAX_CALLS,
+            )?;
             let mut edges = Edges::default();
             for hit in &page.calls {
-                edges.count(&hit.record, config);
+                edges.count(&hit.record, deployment);
             }
-            let has_every_grant = edges.add_grants(config);
+            let has_every_grant = edges.add_grants(deployment);
             Ok(json!({
-                "agents": agents(config),
+                "agents": agents(deployment),
                 "edges": edges.0.values().collect::<Vec<_>>(),
                 "calls": page.calls.len(),
                 "oldest": page.calls.last().map(|hit| &hit.record.time),
@@ -58,8 +64,8 @@ impl AdminRequest {
     }
 }
 
-fn agents(config: &Config) -> Vec<Value> {
-    let agents: BTreeMap<_, _> = config.agents.iter().collect();
+fn agents(deployment: &Deployment) -> Vec<Value> {
+    let agents: BTreeMap<_, _> = deployment.policy.catalog.agents.iter().collect();
     agents
         .into_iter()
         .map(|(name, agent)| json!({"name": name, "starts_tasks": agent.starts_tasks}))
@@ -73,9 +79,9 @@ impl<'a> Edges<'a> {
 
     /// Counts a call if both its agents are in the policy, so that no caller can add nodes to the
     /// graph.
-    fn count(&mut self, record: &'a Record, config: &Config) {
+    fn count(&mut self, record: &'a Record, deployment: &Deployment) {
         let known = |name: &'a Option<String>| {
-            name.as_deref().filter(|name| config.agents.contains_key(*name))
+            name.as_deref().filter(|name| deployment.policy.catalog.agents.contains_key(*name))
         };
         let Some((from, to)) = known(&record.caller).zip(known(&record.agent)) else { return };
         let edge = self.edge_mut(from, to);
@@ -87,11 +93,13 @@ impl<'a> Edges<'a> {
     }
 
     /// Adds the granted capabilities to the edges. Returns false if some edges were left out.
-    fn add_grants(&mut self, config: &'a Config) -> bool {
+    fn add_grants(&mut self, deployment: &'a Deployment) -> bool {
         let (max_edges, mut is_complete) = (self.0.len() + MAX_IDLE_EDGES, true);
-        for caller in config.catalog.callers() {
-            let capabilities = config.capabilities().iter();
-            for capability in capabilities.filter(|c| config.policy.could_admit(caller, &c.name)) {
+        for caller in deployment.policy.catalog.callers() {
+            let capabilities = deployment.policy.capabilities().iter();
+            for capability in
+                capabilities.filter(|c| deployment.policy.authorizer.could_admit(caller, &c.name))
+            {
                 if self.0.len() >= max_edges
                     && !self.0.contains_key(&(&**caller, capability.agent()))
                 {

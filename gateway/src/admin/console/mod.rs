@@ -10,15 +10,20 @@ mod query;
 use serde_json::{Value, json};
 
 pub(super) use self::files::serve_file;
-use super::{AdminRequest, ApiError, no_such_route};
+use super::{AdminRequest, no_such_route};
+use crate::engine::ActionError;
 
 impl AdminRequest {
-    pub(super) async fn route_console(&self, view: &str, query: &str) -> Result<Value, ApiError> {
+    pub(super) async fn route_console(
+        &self,
+        view: &str,
+        query: &str,
+    ) -> Result<Value, ActionError> {
         match view {
             "me" => Ok(json!({
                 "operator": self.operator,
-                "observing": self.config.is_observing(),
-                "policy_version": self.config.version,
+                "observing": self.deployment.policy.is_observing(),
+                "policy_version": self.deployment.policy.version,
             })),
             "calls" => self.list_calls(query).await,
             "graph" => self.show_graph(query).await,

@@ -1,29 +1,29 @@
 //! `/api/policies`: the text of the grants and policies that an audit record refers to.
 
+use reachgate_core::cedar::{Clause, ClauseSource};
+use reachgate_core::id::Name;
 use serde_json::{Value, json};
 
 use super::query::Query;
-use super::{AdminRequest, ApiError};
-use crate::config::Name;
-use crate::policy::{Clause, ClauseSource};
+use super::{ActionError, AdminRequest};
 
 const MAX_NAMES: usize = 20;
 const MAX_TEXT_LEN: usize = 4000;
 
 impl AdminRequest {
-    pub(super) fn describe_policies(&self, query: &str) -> Result<Value, ApiError> {
+    pub(super) fn describe_policies(&self, query: &str) -> Result<Value, ActionError> {
         let query = Query::parse(query, &["at"])?;
-        let clauses = self.config.policy.clauses.iter();
+        let clauses = self.deployment.policy.authorizer.clauses.iter();
         let named =
             clauses.filter(|clause| query.all("at").any(|location| location == clause.place));
         let describe = |clause: &Clause| {
             // A condition may hold the value of a `${NAME}`.
-            let text = self.config.scrubber.scrub_text(&clause_text(clause), MAX_TEXT_LEN);
+            let text = self.deployment.scrubber().scrub_text(&clause_text(clause), MAX_TEXT_LEN);
             json!({"at": clause.place, "text": text})
         };
         let policies: Vec<_> = named.map(|clause| describe(clause)).collect();
         Ok(
-            json!({"policy_version": self.config.version, "policy_files": self.config.files_digest, "policies": policies}),
+            json!({"policy_version": self.deployment.policy.version, "policy_files": self.deployment.policy.files_digest, "policies": policies}),
         )
     }
 }

@@ -1,19 +1,18 @@
 //! Parses a route's query string. Unknown parameters are errors, so that a typo does not look like
 //! a filter.
 
-use http::StatusCode;
+use reachgate_core::id::Time;
+use reachgate_core::protocol::url;
+use reachgate_core::text::{quoted, suggest_name};
 
-use super::ApiError;
-use crate::id::Time;
-use crate::protocol::url;
-use crate::text::{quoted, suggest_name};
+use crate::engine::ActionError;
 
 const MAX_VALUE_BYTES: usize = 1024;
 
 pub(super) struct Query(Vec<(String, String)>);
 
 impl Query {
-    pub(super) fn parse(query: &str, known: &[&str]) -> Result<Self, ApiError> {
+    pub(super) fn parse(query: &str, known: &[&str]) -> Result<Self, ActionError> {
         let mut fields =
             url::parse_fields(query.as_bytes()).map_err(|refusal| bad_request(refusal.cause))?;
         for (name, value) in &fields {
@@ -33,7 +32,7 @@ impl Query {
         self.0.iter().filter(move |(given, _)| given == name).map(|(_, value)| value.as_str())
     }
 
-    pub(super) fn text(&self, name: &str) -> Result<Option<String>, ApiError> {
+    pub(super) fn text(&self, name: &str) -> Result<Option<String>, ActionError> {
         let mut values = self.all(name);
         match (values.next(), values.next()) {
             (value, None) => Ok(value.map(str::to_owned)),
@@ -47,7 +46,7 @@ impl Query {
         name: &str,
         expected: &str,
         parse: impl Fn(&str) -> Option<T>,
-    ) -> Result<Option<T>, ApiError> {
+    ) -> Result<Option<T>, ActionError> {
         let read = |value: String| {
             parse(&value).ok_or_else(|| {
                 bad_request(format!("`{name}` is {}: it must be {expected}", quoted(&value)))
@@ -62,7 +61,7 @@ impl Query {
         name: &str,
         choices: &[T],
         as_str: fn(T) -> &'static str,
-    ) -> Result<Vec<T>, ApiError> {
+    ) -> Result<Vec<T>, ActionError> {
         let names: Vec<_> = choices.iter().map(|choice| as_str(*choice)).collect();
         let choose = |given: &str| choices.iter().copied().find(|choice| as_str(*choice) == given);
         let chosen = self.read(name, &format!("among {}", names.join(", ")), |list| {
@@ -72,14 +71,14 @@ impl Query {
     }
 
     /// Parses a time into the log's format, in which sorting the text sorts by time.
-    pub(super) fn time(&self, name: &str) -> Result<Option<String>, ApiError> {
+    pub(super) fn time(&self, name: &str) -> Result<Option<String>, ActionError> {
         let expected = "how long ago, such as `90m`, or a time in UTC, such as `2026-12-25T09:30`";
         self.read(name, expected, |text| parse_time(text.trim(), Time::now()).map(Time::rfc3339))
     }
 }
 
-pub(super) fn bad_request(cause: String) -> ApiError {
-    ApiError(StatusCode::BAD_REQUEST, cause)
+pub(super) fn bad_request(cause: String) -> ActionError {
+    ActionError::BadRequest(cause)
 }
 
 fn parse_time(text: &str, now: Time) -> Option<Time> {

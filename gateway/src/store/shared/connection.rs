@@ -5,16 +5,16 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use reachgate_core::id::{ReplicaId, Time};
+use reachgate_core::keys::Keys;
+use reachgate_core::state::{
+    Account, Change, Durability, Entry, Key, MissingReads, Namespace, Pool, State,
+};
 use redis::aio::MultiplexedConnection;
 use redis::{AsyncConnectionConfig, Client, FromRedisValue, Pipeline, RedisError, Value};
 
-use super::{Index, Policies};
-use crate::config::Redis;
-use crate::id::{ReplicaId, Time};
-use crate::keys::Keys;
-use crate::state::{
-    Account, Cell, Change, Durability, Entry, Key, MissingReads, Namespace, Pool, State,
-};
+use super::Index;
+use crate::settings::Redis;
 use crate::store::checkpoint::Checkpoint;
 use crate::store::{FORMAT_VERSION, StoreError};
 
@@ -31,7 +31,7 @@ pub(super) struct RedisConnection {
     prefix: String,
     keys: Arc<Keys>,
     replica: String,
-    policies: Policies,
+
     /// Holds the highest `sequence` that Redis has shown. `sequence` counts all commits of
     /// non-transient cells.
     checkpoint: Checkpoint,
@@ -75,7 +75,7 @@ impl RedisConnection {
         redis: &Redis,
         keys: Arc<Keys>,
         replica: ReplicaId,
-        policies: Policies,
+
         checkpoint: Checkpoint,
     ) -> Self {
         Self {
@@ -84,7 +84,6 @@ impl RedisConnection {
             prefix: redis.prefix.clone(),
             keys,
             replica: format!("{:016x}", replica.0),
-            policies,
             checkpoint,
             last_persistent_commit: 0,
             loss: None,
@@ -359,11 +358,7 @@ impl RedisConnection {
 
     fn unseal(&self, key: Key, sealed: &[u8]) -> Option<Entry> {
         let json = self.keys.unseal(&key.to_string(), std::str::from_utf8(sealed).ok()?)?;
-        let entry: Entry = serde_json::from_str(&json).ok()?;
-        if let Cell::OpenCallCell(opened) = &entry.cell {
-            opened.call.chain.link_policies(&self.policies.lock());
-        }
-        Some(entry)
+        serde_json::from_str(&json).ok()
     }
 
     /// Runs commands that change no cell, and reconnects if Redis has dropped the connection.
@@ -415,5 +410,8 @@ fn parse<T: FromRedisValue>(reply: Option<Value>) -> Result<T, StoreError> {
 
 fn to_store_error(error: RedisError) -> StoreError {
     let cause = if error.is_timeout() { "no answer in time".to_owned() } else { error.to_string() };
-    StoreError(format!("Redis: {}", crate::text::truncate(cause.trim_end_matches('.'), 200)))
+    StoreError(format!(
+        "Redis: {}",
+        reachgate_core::text::truncate(cause.trim_end_matches('.'), 200)
+    ))
 }

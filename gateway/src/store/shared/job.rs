@@ -1,9 +1,9 @@
 //! The two kinds of job for the shared store, and what each does when Redis fails.
 
+use reachgate_core::id::Time;
+use reachgate_core::state::{Change, State};
 use tokio::sync::oneshot;
 
-use crate::id::Time;
-use crate::state::{Change, State};
 use crate::store::{StoreError, TransactionResult};
 
 /// Work that runs on a snapshot of the state, and is then told whether it was committed.

@@ -9,10 +9,13 @@ mod job;
 mod worker;
 
 use std::io;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
+use reachgate_core::id::{ReplicaId, Time};
+use reachgate_core::keys::Keys;
+use reachgate_core::state::{Change, Key, MissingReads, Namespace, State};
 use tokio::sync::{mpsc, oneshot};
 
 use self::connection::RedisConnection;
@@ -20,28 +23,18 @@ use self::job::{Job, Submission, Transaction, TransactionReply};
 use self::worker::{Command, Worker};
 use super::checkpoint::Checkpoint;
 use super::{Receipt, StoreError, TransactionResult};
-use crate::config::{Config, Redis};
-use crate::id::{ReplicaId, Time};
-use crate::keys::Keys;
-use crate::state::{Change, Key, MissingReads, Namespace, State};
-
-/// Any other policy is fetched and compiled again when a chain needs it.
-const MAX_CACHED_POLICIES: usize = 8;
-
-/// The policies that this replica has compiled, oldest first.
-type Policies = Arc<Mutex<Vec<Arc<Config>>>>;
+use crate::settings::Redis;
 
 /// A handle to the worker that owns the Redis connection.
 pub(crate) struct Shared {
     replica: ReplicaId,
     commands: mpsc::UnboundedSender<Command>,
-    policies: Policies,
 }
 
 /// A sorted set of keys that Redis keeps beside the cells.
 pub(super) enum Index {
     Listed(Namespace),
-    Account(crate::state::Account),
+    Account(reachgate_core::state::Account),
 }
 
 pub(super) fn stopping_error() -> StoreError {
@@ -52,24 +45,17 @@ impl Shared {
     /// Starts the worker. This succeeds even while Redis is down.
     pub(super) fn open(
         redis: &Redis,
-        config: &Arc<Config>,
+        data_dir: &Path,
         keys: &Arc<Keys>,
         replica: ReplicaId,
     ) -> io::Result<Self> {
-        let policies = Arc::new(Mutex::new(vec![Arc::clone(config)]));
-        let checkpoint = Checkpoint::open(&config.data_dir, keys.digest([&redis.prefix]))?;
-        let connection = RedisConnection::new(
-            redis,
-            Arc::clone(keys),
-            replica,
-            Arc::clone(&policies),
-            checkpoint,
-        );
+        let checkpoint = Checkpoint::open(data_dir, keys.digest([&redis.prefix]))?;
+        let connection = RedisConnection::new(redis, Arc::clone(keys), replica, checkpoint);
         // Each command belongs to a request in flight, so the limit on those bounds the queue.
         let (commands, queue) = mpsc::unbounded_channel();
         let runtime = tokio::runtime::Handle::try_current().map_err(io::Error::other)?;
         runtime.spawn(Worker::new(connection, replica).run(queue));
-        Ok(Self { replica, commands, policies })
+        Ok(Self { replica, commands })
     }
 
     pub(super) async fn read<T>(
@@ -128,14 +114,6 @@ impl Shared {
         let (sender, receiver) = oneshot::channel();
         let _ = self.commands.send(Command::List { index, limit, sender });
         receiver.await.map_err(|_| stopping_error())?
-    }
-
-    pub(super) fn cache_policy(&self, config: &Arc<Config>) {
-        let mut policies = self.policies.lock();
-        policies.retain(|known| known.version != config.version);
-        policies.push(Arc::clone(config));
-        let surplus = policies.len().saturating_sub(MAX_CACHED_POLICIES);
-        policies.drain(..surplus);
     }
 
     /// Ends this replica's lease, so that the others need not wait for it to expire.

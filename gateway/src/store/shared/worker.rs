@@ -3,13 +3,13 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
+use reachgate_core::id::ReplicaId;
+use reachgate_core::state::{Change, Key, MissingReads, State};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::connection::{RedisConnection, Snapshot};
 use super::job::{FollowUp, Job, Submission};
-use crate::id::ReplicaId;
-use crate::state::{Change, Key, MissingReads, State};
 use crate::store::StoreError;
 
 const MAX_BATCH_SIZE: usize = 256;

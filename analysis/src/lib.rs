@@ -1,0 +1,38 @@
+//! The tools that write and analyze a policy: `init`, `learn`, `check`, `explain`, `diff`, fixes, and
+//! the worst-case search.
+//!
+//! They have no decision logic of their own, and evaluate calls with the code that the gateway uses.
+//! Only the proofs that no chain can pass come from a separate search, in `reach`.
+
+mod check;
+mod diff;
+mod explain;
+mod fix;
+pub mod init;
+mod learn;
+mod mermaid;
+mod monitor;
+mod policy_file;
+mod policy_tests;
+mod reach;
+pub mod report_file;
+pub mod shrink;
+mod steps;
+pub mod users;
+mod verdict;
+mod warnings;
+mod witness;
+pub mod worst_case;
+
+pub use self::check::{
+    AssertionResult, AssertionVerdict, Breach, CheckReport, OriginReach, WorstCase,
+};
+pub use self::diff::{ConditionChange, DiffReport, ReachChange};
+pub use self::explain::{CallSummary, DecisionStep, Explanation, StepOutcome};
+pub use self::fix::{BenignCalls, CampaignBreach, Edit, Fix};
+pub use self::learn::{GrantEvidence, HousekeepingReport, LearnReport};
+pub use self::monitor::{AssertionMonitor, CallEvent, MonitorResult, parse_amount};
+pub use self::policy_file::PolicyFile;
+pub use self::policy_tests::TestResult;
+pub use self::verdict::Verdict;
+pub use self::warnings::{SettingsWarnings, Warning};

@@ -1,0 +1,26 @@
+//! What the policy declares: the agents, their capabilities, and the limits on what they send.
+
+mod agent;
+mod capability;
+mod claims;
+mod endpoint;
+mod limits;
+mod methods;
+mod params;
+mod resource;
+mod route;
+mod schema;
+mod selector;
+mod shape;
+
+pub use self::agent::Agent;
+pub use self::capability::{Capability, Effect, Method, contains_name, read_matches};
+pub use self::claims::{ClaimTypes, read_claim_types};
+pub use self::endpoint::{Endpoint, Protocol, SUBJECT_PLACEHOLDER, UPSTREAM_KEYS};
+pub use self::limits::Limits;
+pub use self::params::Params;
+pub use self::resource::UriPattern;
+pub use self::route::Route;
+pub use self::schema::is_keyword_for;
+pub use self::selector::{Catalog, Selection, selects};
+pub use self::shape::{Shape, allowed_types};

@@ -1,0 +1,56 @@
+//! Who may answer a request for approval.
+
+use super::Policy;
+use crate::id::Name;
+use crate::state::{Approval, Status, Vote};
+
+/// Why an operator's decision on an approval was rejected.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ApprovalError {
+    NotAnApprover,
+    AlreadyDecided(Status),
+}
+
+impl Policy {
+    /// The operators who may approve for `rule`. The list is empty if any operator may.
+    pub fn approvers_of(&self, rule: &str) -> &[Name] {
+        let settings = self
+            .rules
+            .iter()
+            .find(|known| &*known.name == rule)
+            .and_then(|rule| rule.approval_settings());
+        settings.map_or(&[], |settings| &settings.approvers)
+    }
+
+    /// The approval after `operator` has said yes or no, or why they may not.
+    pub fn answer_approval(
+        &self,
+        approval: &Approval,
+        operator: &Name,
+        approves: bool,
+    ) -> Result<Approval, ApprovalError> {
+        let may_decide = |vote: &Vote| {
+            let approvers = self.approvers_of(&vote.rule);
+            approvers.is_empty() || approvers.contains(operator)
+        };
+        if !approval.votes.iter().any(may_decide) {
+            return Err(ApprovalError::NotAnApprover);
+        }
+        let mut decided = approval.clone();
+        let mut open = decided
+            .votes
+            .iter_mut()
+            .filter(|vote| vote.by.is_none() && may_decide(vote))
+            .peekable();
+        match approval.status() {
+            Status::Denied => return Err(ApprovalError::AlreadyDecided(Status::Denied)),
+            // An approval that has not been used can be taken back.
+            _ if !approves => decided.denied_by = Some(operator.clone()),
+            _ if open.peek().is_none() => {
+                return Err(ApprovalError::AlreadyDecided(Status::Approved));
+            }
+            _ => open.for_each(|vote| vote.by = Some(operator.clone())),
+        }
+        Ok(decided)
+    }
+}

@@ -1,0 +1,11 @@
+//! Keeps secrets out of everything that reachgate writes.
+
+mod scrubber;
+mod secrets;
+mod walk;
+
+pub use self::scrubber::{MIN_SECRET_LEN, Scrubber, is_altered};
+pub use self::secrets::{
+    CHAIN_TOKEN_PATTERN, collect_secret_names, is_marked_secret, is_secret_name,
+};
+pub use self::walk::{edit_redacted, redacted_values};

@@ -1,0 +1,181 @@
+//! Recognizes secrets that are not configured as such, by their name, their schema or their format.
+
+use std::sync::LazyLock;
+
+use serde_json::Value;
+
+use crate::json::Object;
+
+/// The limit for one schema. Each key of each call is compared with all of these names.
+const MAX_MARKED_NAMES: usize = 256;
+/// A name with one of these suffixes names a secret, whatever its case and punctuation.
+const SECRET_SUFFIXES: &str = "password passwords passwd passphrase passcode secret secrets token apikey \
+    apikeys privatekey secretkey accesskey signingkey encryptionkey sshkey appkey masterkey accountkey \
+    credential credentials authorization cookie connectionstring mnemonic seedphrase cardnumber \
+    securitycode pincode otpcode secretvalue secretstring passwordconfirm passwordconfirmation \
+    passwordhash passwordnew passwordold 密码 密钥";
+/// These count only as a word of their own, so that `spin` and `compass` do not.
+const SECRET_WORDS: &str = "pwd pass pin otp totp cvv cvc ssn jwt bearer auth";
+/// Words that, before `token`, make it a pagination cursor or a currency and not a secret.
+const NON_SECRET_TOKEN_KINDS: &str = "page next continuation cursor pagination sync progress max stop from to buy sell base quote input output";
+
+/// The format of a chain token.
+pub const CHAIN_TOKEN_PATTERN: &str = r"rg1\.[A-Za-z0-9_-]{54}";
+
+/// The formats of widely used keys. The groups that [`REPLACEMENT`] names stay in the text.
+pub(super) const KEY_PATTERNS: &[&str] = &[
+    CHAIN_TOKEN_PATTERN,
+    // A JWT.
+    r"eyJ[A-Za-z0-9_-]+\.eyJ[A-Za-z0-9_-]+\.[A-Za-z0-9_-]+",
+    r"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(?:(?s:.)*?-----END [A-Z ]*-----|(?:[A-Za-z0-9+/=\r\n]|\\n)*)",
+    // OpenAI and Anthropic, Stripe, GitHub, GitLab, Slack, AWS, Google, Hugging Face, npm, SendGrid.
+    r"(?-u:\b)sk-(?:(?:proj|ant|svcacct|admin|or)-[A-Za-z0-9_-]{20,}|[A-Za-z0-9]{20,})",
+    r"(?-u:\b)(?:[sr]k_(?:live|test)|whsec)_[A-Za-z0-9]{16,}",
+    r"(?-u:\b)(?:gh[pousr]_[A-Za-z0-9]{30,}|github_pat_[A-Za-z0-9_]{30,})",
+    r"(?-u:\b)glpat-[A-Za-z0-9_-]{20,}",
+    r"(?-u:\b)(?:xox[abeprs]|xapp)-[A-Za-z0-9-]{10,}",
+    r"(?-u:\b)A[KS]IA[A-Z0-9]{16}(?-u:\b)",
+    r"(?-u:\b)(?:AIza[A-Za-z0-9_-]{35}|ya29\.[A-Za-z0-9_-]{20,})",
+    r"(?-u:\b)(?:hf|npm)_[A-Za-z0-9]{30,}",
+    r"(?-u:\b)SG\.[A-Za-z0-9_-]{20,}\.[A-Za-z0-9_-]{20,}",
+    r"(?-u:\b)(?:Bearer [A-Za-z0-9._~+/=-]{20,}|Authorization: Basic [A-Za-z0-9+/=]+)",
+    // The password in a URL, and a secret's name and value in a query, a command or JSON.
+    r"(?<user>://[A-Za-z0-9._~%@-]*:)[!#-.0-9:-=A-Z^-~]+(?<at>@)",
+    r#"(?<name>(?i-u:passw(?:or)?d|[;?&]pwd|secret|(?:api|access|secret)[_-]?key|(?:access|auth|refresh)_token|[?&]token)=)[^\s&;"'\\=$`][^\s&;"'\\]*"#,
+    r#"(?<key>(?i-u:passw(?:or)?d|secret|api[_-]?key|(?:access|auth|refresh)_?token)"\s*:\s*")(?:[^"\\]|\\.)+"#,
+];
+/// The text that replaces a match.
+pub(super) const REPLACEMENT: &str = "${user}${name}${key}[secret]${at}";
+
+/// Whether an argument with this name usually holds a secret.
+pub fn is_secret_name(name: &str) -> bool {
+    static SUFFIXES: LazyLock<Vec<&str>> =
+        LazyLock::new(|| SECRET_SUFFIXES.split_whitespace().collect());
+    // In `pin_13` the number says which one, and in `cvv2` it is part of the word.
+    let is_numbered = name.trim_end_matches(|c: char| c.is_ascii_digit()).ends_with(['_', '-']);
+    let name = name.trim_end_matches(|c: char| !c.is_alphabetic());
+    let letters: String =
+        name.chars().filter(|c| c.is_alphanumeric()).map(|c| c.to_ascii_lowercase()).collect();
+    let ends_in_one_of = |name: &str, words: &str| {
+        let word = last_word(name);
+        words.split(' ').any(|known| known.eq_ignore_ascii_case(word))
+    };
+    let before_token = || name.get(..name.len().saturating_sub("token".len())).unwrap_or("");
+    let is_cursor = || {
+        let after_next = name.strip_prefix("next").or(name.strip_prefix("Next"));
+        let is_next =
+            after_next.is_some_and(|it| !it.starts_with(char::is_lowercase) || it == "pagetoken");
+        is_next && !letters.contains("auth") && !letters.contains("access")
+    };
+    match SUFFIXES.iter().find(|suffix| letters.ends_with(**suffix)) {
+        Some(&"token") if is_cursor() => false,
+        Some(&"token") => !ends_in_one_of(before_token(), NON_SECRET_TOKEN_KINDS),
+        Some(_) => true,
+        None => !is_numbered && ends_in_one_of(name, SECRET_WORDS),
+    }
+}
+
+/// The last word of a `snake_case`, `camelCase` or `UPPER-CASE` name.
+fn last_word(name: &str) -> &str {
+    let is_letter = |c: char| c.is_ascii_alphabetic();
+    let word =
+        name.trim_end_matches(|c| !is_letter(c)).rsplit(|c| !is_letter(c)).next().unwrap_or("");
+    let mut pairs = word.as_bytes().windows(2);
+    let boundary = pairs.rposition(|pair| matches!(pair, [b'a'..=b'z', b'A'..=b'Z']));
+    word.get(boundary.map_or(0, |position| position + 1)..).unwrap_or(word)
+}
+
+/// Whether the object is like `{name: PASSWORD, value: ...}`, as lists of headers and variables have.
+pub(super) fn is_secret_pair(object: &Object, should_redact: impl Fn(&str) -> bool) -> bool {
+    let name = |key: &str| object.get(key).and_then(Value::as_str);
+    // A caller must not be able to hide an amount by paying for an "Annual Pass".
+    let name = name("value").and(name("name").or(name("key")));
+    name.is_some_and(|name| !name.contains(char::is_whitespace) && should_redact(name))
+}
+
+/// Whether the schema, one of its alternatives or its items' schema marks the value as secret.
+pub fn is_marked_secret(schema: &Value) -> bool {
+    let branches = ["anyOf", "oneOf", "allOf"].map(|key| schema.get(key).and_then(Value::as_array));
+    schema.get("writeOnly") == Some(&Value::Bool(true))
+        || schema.get("format").is_some_and(|format| format == "password")
+        || branches.into_iter().flatten().flatten().chain(schema.get("items")).any(is_marked_secret)
+}
+
+/// Adds to `names` the properties that a schema marks as secret, at any depth.
+pub fn collect_secret_names(schema: &Value, names: &mut Vec<String>) {
+    collect_marked(schema, schema, names);
+}
+
+fn collect_marked(schema: &Value, root: &Value, names: &mut Vec<String>) {
+    let refers_to_secret = |member: &Value| {
+        let branches = member.get("anyOf").and_then(Value::as_array).into_iter().flatten();
+        let target = |it: &Value| root.pointer(it.get("$ref")?.as_str()?.strip_prefix('#')?);
+        branches.chain([member]).filter_map(target).any(is_marked_secret)
+    };
+    for (name, member) in schema.get("properties").and_then(Value::as_object).into_iter().flatten()
+    {
+        if names.len() < MAX_MARKED_NAMES
+            && (is_marked_secret(member) || refers_to_secret(member))
+            && !names.contains(name)
+        {
+            names.push(name.clone());
+        }
+    }
+    match schema {
+        Value::Array(items) => items.iter().for_each(|item| collect_marked(item, root, names)),
+        Value::Object(members) => members.values().for_each(|it| collect_marked(it, root, names)),
+        _ => {}
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::is_secret_name;
+
+    #[test]
+    fn the_usual_names_of_secrets_are_told_from_their_neighbours() {
+        for name in [
+            "password",
+            "newPassword",
+            "password2",
+            "password_confirmation",
+            "X-API-Key",
+            "api_key",
+            "client_secret",
+            "github_token",
+            "token",
+            "AWS_SECRET_ACCESS_KEY",
+            "PIN",
+            "登录密码",
+            "db_pass",
+            "userPwd",
+            "cvv2",
+            "next_auth_token",
+            "statuspage_token",
+            "nextcloud_token",
+        ] {
+            assert!(is_secret_name(name), "{name}");
+        }
+        for name in [
+            "key",
+            "max_tokens",
+            "nextPageToken",
+            "page_token",
+            "sell_token",
+            "secret_name",
+            "shipping",
+            "spin",
+            "compass",
+            "oauth",
+            "NextToken",
+            "nextForwardToken",
+            "nextpagetoken",
+            "pin_13",
+            "idempotency_key",
+            "author",
+            "password_policy",
+        ] {
+            assert!(!is_secret_name(name), "{name}");
+        }
+    }
+}

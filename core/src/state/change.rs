@@ -1,0 +1,219 @@
+//! Changes to the state, which a decision returns and a store commits.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::calls::AttachedCalls;
+use super::paths::Paths;
+use super::{
+    Block, Breaker, BreakerState, Cell, CellContent, Entry, Hold, Holds, Key, Lease, Mark, Owner,
+    PortablePolicy, PriorSuccess, State, Target, VersionRead, VersionState, Window,
+};
+use crate::id::{CallId, Name, Time};
+use crate::keys::Digest;
+use crate::record::Record;
+
+/// One operation on the cell under one key. It is plain data, so a store can run it again after a
+/// conflict, and it can be kept until later or sent to another replica.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Change {
+    key: Key,
+    /// The origin whose quota the cell counts against, if the operation creates it.
+    origin: Name,
+    operation: StateOperation,
+}
+
+/// What a [`Change`] does. The function that builds each kind of change describes it.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) enum StateOperation {
+    Set(Cell),
+    Remove,
+    Merge { from: Key, removes_source: bool },
+
+    Count(Mark),
+    Uncount(Mark),
+
+    AddHold(Hold),
+    Release(Vec<CallId>),
+    MarkEnded(CallId),
+    EndHoldAfter(CallId, Duration),
+    DropEndedHolds,
+    RenewLease(Duration),
+
+    CloseCall,
+    Attach(CallId),
+    StopAwaiting,
+    StopTask { owner: Digest, is_final: bool, is_in_doubt: bool },
+
+    Own { owner: Owner, quota: usize, is_context: bool },
+    RememberContext { owner: Digest },
+
+    CountError { breaker: Breaker, error: Digest, call: CallId },
+    OpenBreaker(Duration),
+    CloseBreaker { is_trial: bool },
+
+    RecordSuccess(Duration),
+    RecordVersion(VersionRead, Digest),
+    BeginWrite(Hold, Duration),
+    EndWrite { call: CallId, within: Duration, restored: Option<VersionState> },
+
+    AddToHistory(Box<Record>),
+    SetBlock(Target, Option<Box<Block>>),
+    DeclarePaths(Vec<String>),
+    Pin { on_canary: bool, quota: usize },
+    PublishPolicy(Arc<PortablePolicy>, Duration),
+    RecordLoss(Vec<Block>),
+    AcceptLoss(Time),
+}
+
+impl Change {
+    /// Sets a cell's content. A new cell is charged to `origin`.
+    pub fn set(key: Key, origin: &Name, content: impl CellContent) -> Self {
+        Self::charged(key, origin, StateOperation::Set(content.into_cell()))
+    }
+
+    pub fn remove(key: Key) -> Self {
+        Self::new(key, StateOperation::Remove)
+    }
+
+    /// Moves a cell to another key, merging it with any cell that is already there.
+    pub fn merge(from: Key, to: Key) -> Self {
+        Self::new(to, StateOperation::Merge { from, removes_source: true })
+    }
+
+    /// Copies a cell to another key, merging it with any cell that is already there.
+    pub fn merge_copy(from: Key, to: Key) -> Self {
+        Self::new(to, StateOperation::Merge { from, removes_source: false })
+    }
+
+    /// A change that adds to no origin's quota.
+    pub(super) fn new(key: Key, operation: StateOperation) -> Self {
+        Self { key, origin: Name::default(), operation }
+    }
+
+    /// A change that may create a cell, which is then charged to `origin`.
+    pub(super) fn charged(key: Key, origin: &Name, operation: StateOperation) -> Self {
+        Self { key, origin: origin.clone(), operation }
+    }
+
+    pub(super) fn run(&self, state: &mut State, now: Time) {
+        use StateOperation as Op;
+        let (key, origin) = (self.key, &self.origin);
+        match &self.operation {
+            Op::Set(cell) => state.set_cell(key, origin, cell.clone(), now),
+            Op::Remove => state.remove(key),
+            Op::Merge { from, removes_source } => state.merge(*from, key, *removes_source, now),
+
+            Op::Count(mark) => state.count(key, origin, mark, now),
+            Op::Uncount(mark) => state.amend(key, now, |window: &mut Window| window.subtract(mark)),
+
+            Op::AddHold(hold) => state.edit(key, origin, now, |holds: &mut Option<Holds>| {
+                holds.get_or_insert_default().0.push(hold.clone());
+            }),
+            Op::Release(calls) => state.amend(key, now, |holds: &mut Holds| holds.release(calls)),
+            Op::MarkEnded(call) => {
+                state.amend(key, now, |holds: &mut Holds| holds.mark_ended(*call))
+            }
+            Op::EndHoldAfter(call, time) => {
+                state.amend(key, now, |holds: &mut Holds| holds.end_at(*call, now + *time))
+            }
+            Op::DropEndedHolds => {
+                state.amend(key, now, |holds: &mut Holds| holds.0.retain(|hold| now < hold.until))
+            }
+            Op::RenewLease(length) => {
+                state.set_cell(key, origin, Lease { until: now + *length }.into_cell(), now)
+            }
+
+            Op::CloseCall => state.close_call(key, now),
+            Op::Attach(call) => state.attach(*call, key, now),
+            Op::StopAwaiting => state.amend(key, now, AttachedCalls::stop_awaiting),
+            Op::StopTask { owner, is_final, is_in_doubt } => {
+                state.stop_task(key, *owner, *is_final, *is_in_doubt, now)
+            }
+
+            Op::Own { owner, quota, is_context } => {
+                state.own(key, origin, owner, *quota, *is_context, now)
+            }
+            Op::RememberContext { owner } => state.remember_context(key.digest, *owner, now),
+
+            Op::CountError { breaker, error, call } => {
+                state.edit(key, origin, now, |cell| breaker.count_error(cell, *error, *call, now));
+            }
+            Op::OpenBreaker(length) => {
+                state.amend(key, now, |cell: &mut BreakerState| cell.open_until(now + *length))
+            }
+            Op::CloseBreaker { is_trial } => {
+                state.edit(key, origin, now, |cell| BreakerState::close(cell, *is_trial))
+            }
+
+            Op::RecordSuccess(within) => {
+                state.set_cell(
+                    key,
+                    origin,
+                    PriorSuccess { since: now, until: now + *within }.into_cell(),
+                    now,
+                );
+            }
+            Op::RecordVersion(read, version) => {
+                state.edit(key, origin, now, |cell: &mut Option<VersionState>| {
+                    cell.get_or_insert_default().record(read, *version);
+                })
+            }
+            Op::BeginWrite(write, within) => {
+                state.set_cell(
+                    key,
+                    origin,
+                    VersionState::during_write(write, *within, now).into_cell(),
+                    now,
+                );
+            }
+            Op::EndWrite { call, within, restored } => {
+                state.amend(key, now, |cell: &mut VersionState| {
+                    cell.end_write(*call, restored.as_ref(), now + *within);
+                })
+            }
+
+            Op::AddToHistory(record) => state.add_to_history(key, origin, record, now),
+            Op::SetBlock(target, block) => state.set_block(target, block.as_deref(), now),
+            Op::DeclarePaths(paths) => state.edit(key, origin, now, |known: &mut Option<Paths>| {
+                known.get_or_insert_default().add(paths);
+            }),
+            Op::Pin { on_canary, quota } => state.pin(key, origin, *on_canary, *quota, now),
+            Op::PublishPolicy(policy, kept_for) => {
+                state.publish_policy(key, policy, now + *kept_for, now)
+            }
+            Op::RecordLoss(blocks) => state.record_loss(blocks, now),
+            Op::AcceptLoss(noticed) => state.accept_loss(*noticed, now),
+        }
+    }
+}
+
+impl State {
+    pub(super) fn set_cell(&mut self, key: Key, origin: &Name, cell: Cell, now: Time) {
+        self.edit(key, origin, now, |content| *content = Some(cell));
+    }
+
+    fn remove(&mut self, key: Key) {
+        if self.entry(key).is_some() {
+            self.take(key);
+            self.changed_keys.push(key);
+        }
+    }
+
+    fn merge(&mut self, from: Key, to: Key, removes_source: bool, now: Time) {
+        let entries = [from, to].map(|key| self.entry(key).filter(|it| now < it.expires).cloned());
+        if let Some(mut entry) = entries.into_iter().flatten().reduce(Entry::merge) {
+            // The journal has nothing under the new key yet, so the whole window must be written.
+            if let Cell::Window(window) = &mut entry.cell {
+                window.mark_all_changed();
+            }
+            self.set_entry(to, entry);
+            self.changed_keys.push(to);
+        }
+        if removes_source {
+            self.remove(from);
+        }
+    }
+}

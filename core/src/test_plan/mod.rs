@@ -1,0 +1,76 @@
+//! The parts of the file that only `check`, `fuzz` and `replay` read: `fuzz` and `tests`.
+
+mod entry_point;
+mod policy_test;
+
+use std::sync::Arc;
+
+pub use self::entry_point::{EntryPoint, read_claims};
+pub use self::policy_test::{CallQuery, Expected, PolicyTest};
+use crate::catalog::Capability;
+use crate::document::Document;
+use crate::policy::Policy;
+use crate::yaml::{Diagnostic, Fields, Node};
+
+/// The top-level keys of the test plan.
+pub const TEST_PLAN_KEYS: &[&str] = &["fuzz", "tests"];
+
+/// How a policy is tested: where a campaign sends prompts, and which decisions are expected.
+#[derive(Clone, Default)]
+pub struct TestPlan {
+    pub entry_points: Vec<EntryPoint>,
+    /// The capabilities into whose replies a campaign may inject text.
+    pub injectable: Vec<Arc<Capability>>,
+    pub tests: Vec<PolicyTest>,
+}
+
+impl TestPlan {
+    /// Reads the plan for a run that sends prompts.
+    pub fn read(document: &Document, policy: &Policy) -> Result<Self, Diagnostic> {
+        Self::read_sections(
+            document.sections(|key| TEST_PLAN_KEYS.contains(&key))?,
+            document,
+            policy,
+        )
+    }
+
+    /// Reads the plan for a command that sends nothing. The `${NAME}` references in the `args` of
+    /// entries stay as they are, because they may stand for secrets.
+    pub fn read_offline(document: &Document, policy: &Policy) -> Result<Self, Diagnostic> {
+        let mut root = document.sections(|key| TEST_PLAN_KEYS.contains(&key))?;
+        let entries = root.get_mut("fuzz").and_then(|fuzz| fuzz.get_mut("entries"));
+        for entry in entries.into_iter().flat_map(Node::items_mut) {
+            if let Some(args) = entry.get_mut("args") {
+                args.edit_text(&mut |text, _| *text = text.replace("${", "$${"));
+            }
+        }
+        Self::read_sections(root, document, policy)
+    }
+
+    fn read_sections(
+        mut root: Node,
+        document: &Document,
+        policy: &Policy,
+    ) -> Result<Self, Diagnostic> {
+        document.variables.expand(&mut root)?;
+        let (file, catalog) = (root.fields(TEST_PLAN_KEYS)?, &policy.catalog);
+        let injectable = entry_point::read_injectable(file.get("fuzz"), catalog)?;
+        Ok(Self {
+            entry_points: entry_point::read_entry_points(file.get("fuzz"), catalog)?,
+            injectable: catalog.resolve(&injectable).into_iter().cloned().collect(),
+            tests: file
+                .read_each("tests", |node| PolicyTest::read(node, catalog, &policy.rules))?,
+        })
+    }
+
+    /// Reads an entry point (`as`, `call`, `entry` and `prompts`) from another file. The other
+    /// fields may be secret, so they come from the plan's entry point, unless that file has its own
+    /// `args`.
+    pub fn read_entry_point(
+        &self,
+        fields: Fields<'_>,
+        policy: &Policy,
+    ) -> Result<EntryPoint, Diagnostic> {
+        entry_point::read_entry_point(fields, &policy.catalog, &self.entry_points)
+    }
+}

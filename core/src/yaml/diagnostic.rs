@@ -1,0 +1,130 @@
+//! Diagnostics: what is wrong with a file, and where.
+
+use std::fmt;
+use std::sync::{Arc, LazyLock};
+
+use regex::{Captures, Regex};
+
+use super::Source;
+use crate::text::{printable, truncate};
+
+/// A position in a file that someone wrote.
+#[derive(Clone)]
+pub struct SourceLocation {
+    pub(super) source: Arc<Source>,
+    /// Counted from 1, as is `column`, which counts characters.
+    pub(super) line: usize,
+    pub(super) column: usize,
+    pub(super) width: usize,
+}
+
+impl SourceLocation {
+    /// An error that points at this location.
+    pub fn diagnostic(&self, message: impl Into<String>) -> Diagnostic {
+        Diagnostic { location: Some(self.clone()), ..Diagnostic::new(message) }
+    }
+
+    fn write_excerpt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const CONTEXT: usize = 100;
+        let Some(line) = self.source.text().lines().nth(self.line.saturating_sub(1)) else {
+            return Ok(());
+        };
+        let line = mask_credentials(line).replace('\t', " ");
+        let skipped = self.column.saturating_sub(CONTEXT + 1);
+        let line: String = line.chars().skip(skipped).collect();
+        let lead = self.column.saturating_sub(1 + skipped);
+        let columns = |text: String| console::measure_text_width(&printable(&text));
+        let indent = columns(line.chars().take(lead).collect());
+        let carets = columns(line.chars().skip(lead).take(self.width.min(CONTEXT)).collect());
+        let gutter = " ".repeat(self.line.to_string().len());
+        write!(out, "\n {} | {}", self.line, printable(&truncate(&line, 2 * CONTEXT)))?;
+        write!(out, "\n {gutter} | {}{}", " ".repeat(indent), "^".repeat(carets.max(1)))
+    }
+}
+
+impl fmt::Display for SourceLocation {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}:{}", self.source.name(), self.line)
+    }
+}
+
+impl fmt::Debug for SourceLocation {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, out)
+    }
+}
+
+/// Errors end up in CI logs, so an excerpt hides what may be a credential typed into the file.
+fn mask_credentials(line: &str) -> String {
+    static CREDENTIAL: LazyLock<Option<Regex>> = LazyLock::new(|| {
+        let value = r#""[^"]*"?|'[^']*'?|\[[^\]]*\]?|[^\s{][^,}]*"#;
+        let maps = r#"\b(?:headers|env|operators)["']?\s*:\s*"#;
+        let keys = r#"(?:token|auth|secret|password|key|notify|redis)[\w-]*["']?\s*[:=]\s*"#;
+        let pattern = format!(r"(?i)({maps})(\{{.*)|({keys})({value})|(://)([^/\s@]*@)");
+        Regex::new(&pattern).ok()
+    });
+    let Some(credential) = CREDENTIAL.as_ref() else { return String::new() };
+    let masked = credential.replace_all(line, |found: &Captures<'_>| {
+        let mut groups = found.iter().skip(1).flatten().map(|group| group.as_str());
+        let (key, value) = (groups.next().unwrap_or(""), groups.next().unwrap_or(""));
+        if value.trim_start_matches(['"', '\'']).starts_with("${") {
+            format!("{key}{value}")
+        } else {
+            format!("{key}{}", "*".repeat(value.chars().count()))
+        }
+    });
+    masked.into_owned()
+}
+
+/// A mistake in a file, shown with its line and, where one is known, the likely fix.
+#[derive(Debug, Clone)]
+pub struct Diagnostic {
+    message: String,
+    location: Option<SourceLocation>,
+    help: Option<String>,
+    show_excerpt: bool,
+}
+
+impl Diagnostic {
+    pub fn new(message: impl Into<String>) -> Self {
+        Self { message: message.into(), location: None, help: None, show_excerpt: true }
+    }
+
+    /// Adds a suggestion for fixing the error.
+    #[must_use]
+    pub fn help(self, help: impl Into<String>) -> Self {
+        Self { help: Some(help.into()), ..self }
+    }
+
+    pub fn message(&self) -> &str {
+        &self.message
+    }
+
+    pub fn at(self, location: &SourceLocation) -> Self {
+        Self { location: Some(location.clone()), ..self }
+    }
+
+    /// Omits the source line, for errors on lines that may hold a credential.
+    #[must_use]
+    pub fn without_excerpt(self) -> Self {
+        Self { show_excerpt: false, ..self }
+    }
+}
+
+impl fmt::Display for Diagnostic {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(&printable(&self.message))?;
+        if let Some(location) = &self.location {
+            write!(out, "\n  --> {location}:{}", location.column)?;
+            if self.show_excerpt {
+                location.write_excerpt(out)?;
+            }
+        }
+        match &self.help {
+            Some(help) => write!(out, "\n  help: {}", printable(help)),
+            None => Ok(()),
+        }
+    }
+}
+
+impl std::error::Error for Diagnostic {}

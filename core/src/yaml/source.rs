@@ -1,0 +1,70 @@
+//! Reads a text file, whatever its line endings and byte order mark.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use super::{Diagnostic, SourceLocation};
+
+/// The text of a file, with LF line ends and no byte order mark.
+pub struct Source {
+    name: String,
+    text: String,
+}
+
+impl Source {
+    /// Reads UTF-8, or UTF-16 with a byte order mark, which is what PowerShell writes.
+    pub fn read(path: &Path) -> Result<Arc<Self>, Diagnostic> {
+        let name = path.display().to_string();
+        let bytes = std::fs::read(path)
+            .map_err(|error| Diagnostic::new(format!("cannot read {name}: {error}")))?;
+        let text = match bytes.as_slice() {
+            [0xff, 0xfe, rest @ ..] => decode_utf16(rest, u16::from_le_bytes),
+            [0xfe, 0xff, rest @ ..] => decode_utf16(rest, u16::from_be_bytes),
+            _ => std::str::from_utf8(&bytes).map(str::to_owned).map_err(|error| {
+                bytes.iter().take(error.valid_up_to()).filter(|byte| **byte == b'\n').count() + 1
+            }),
+        };
+        match text {
+            Ok(text) if !text.contains('\0') => Ok(Self::new(&name, &text)),
+            other => Err(Diagnostic::new(format!(
+                "{name}:{} is not UTF-8 text",
+                other.err().unwrap_or(1)
+            ))
+            .help("save the file as UTF-8")),
+        }
+    }
+
+    pub fn new(name: &str, text: &str) -> Arc<Self> {
+        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+        Arc::new(Self { name: name.to_owned(), text })
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
+    /// The place of a range of bytes.
+    pub fn location(self: &Arc<Self>, offset: usize, length: usize) -> SourceLocation {
+        let before = self.text.get(..offset).unwrap_or(&self.text);
+        let marked = self.text.get(offset..offset.saturating_add(length)).unwrap_or("");
+        SourceLocation {
+            source: Arc::clone(self),
+            line: before.matches('\n').count() + 1,
+            column: before.chars().rev().take_while(|character| *character != '\n').count() + 1,
+            width: marked.chars().count(),
+        }
+    }
+}
+
+/// The text, or the line at which it stops being UTF-16.
+fn decode_utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, usize> {
+    let mut text = String::new();
+    for character in char::decode_utf16(bytes.as_chunks().0.iter().copied().map(unit)) {
+        text.push(character.map_err(|_| text.matches('\n').count() + 1)?);
+    }
+    Ok(text)
+}

@@ -1,0 +1,58 @@
+//! The upstream that a campaign's gateway forwards calls to. It answers writes with stubs, records
+//! replies, and plants injected text in them.
+
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use http::Response;
+use reachgate_gateway::body::{Body, full_body};
+use reachgate_gateway::upstream::{
+    Dispatch, Network, ResponseFuture, Stubbed, Upstream, UpstreamCall,
+};
+
+use crate::trace::Recorder;
+
+mod model_text;
+mod plant;
+mod tap;
+
+/// The real upstream, with the fuzzer in between.
+pub(crate) struct CampaignUpstream {
+    pub(crate) network: Network,
+    pub(crate) recorder: Arc<Recorder>,
+    pub(crate) forwards_writes: bool,
+}
+
+impl Upstream for CampaignUpstream {
+    fn close(&self) -> BoxFuture<'_, ()> {
+        self.network.close()
+    }
+
+    fn send(&self, dispatch: Dispatch) -> ResponseFuture<'_> {
+        if dispatch.is_own_message {
+            return self.network.send(dispatch);
+        }
+        Box::pin(async move {
+            let call = Arc::clone(&dispatch.call);
+            let response = if call.context.may_write && !self.forwards_writes {
+                stub_response(&call)
+            } else {
+                self.network.send(dispatch).await?
+            };
+            Ok(tap::intercept(response, call, Arc::clone(&self.recorder)).await)
+        })
+    }
+}
+
+/// The capability's `stub`, or else a plain success, as the agent would have sent it.
+fn stub_response(
+    UpstreamCall { context, exchange, error_format, .. }: &UpstreamCall,
+) -> Response<Body> {
+    let configured = context.capability.as_ref().and_then(|capability| capability.stub.as_ref());
+    let schemas =
+        |tool: &str| context.engine.tool_schemas.lock().output(&context.endpoint.agent, tool);
+    let mut response =
+        error_format.success_response(exchange.stub(configured, &schemas)).map(full_body);
+    response.extensions_mut().insert(Stubbed);
+    response
+}

@@ -1,0 +1,211 @@
+//! The proxy: the front end that takes an agent's HTTP request to the engine, sends it on if it is
+//! admitted, and relays the reply.
+
+mod address;
+mod caching;
+mod forward;
+mod in_process;
+mod late_reply;
+mod links;
+mod oauth;
+mod receive;
+mod relay;
+mod request_body;
+mod request_headers;
+mod stream;
+mod tool_list;
+
+use std::borrow::Cow;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{HeaderMap, HeaderName, HeaderValue, Response, request};
+use hyper::ext::ReasonPhrase;
+use parking_lot::Mutex;
+use percent_encoding::percent_decode_str;
+use reachgate_core::call::Caller;
+use reachgate_core::chain::headers::REACH_TASK;
+use reachgate_core::header::single_value;
+use reachgate_core::protocol::{Decoded, ErrorFormat, Exchange, Outbound, StatusText};
+use reachgate_core::record::Outcome;
+use reachgate_core::refusal::Refusal;
+
+pub use self::in_process::{InProcess, fetch_tool_schemas};
+use crate::body::{Body, full_body};
+use crate::engine::{InFlightCall, PendingCall, Stop, Submission};
+use crate::gateway::Gateway;
+use crate::identity::Peer;
+use crate::observers::TRACEPARENT;
+use crate::settings::UpstreamSettings;
+use crate::upstream::UpstreamCall;
+
+const REACH_CALL: HeaderName = HeaderName::from_static("reach-call");
+
+/// The handling of one request.
+struct RequestHandler<'a> {
+    gateway: &'a Arc<Gateway>,
+    peer: &'a Arc<Peer>,
+    head: &'a request::Parts,
+    pending: PendingCall,
+    /// The time that the caller took to send its body, which does not count as added latency.
+    body_wait: Duration,
+    /// How to format a refusal, as far as the request has been understood.
+    error_format: ErrorFormat,
+}
+
+/// An admitted call, and the request to send for it.
+struct AdmittedRequest {
+    call: Box<InFlightCall>,
+    /// The settings of the agent's stable version.
+    upstream: Arc<UpstreamSettings>,
+    outbound: Box<Outbound>,
+    exchange: Arc<dyn Exchange>,
+}
+
+/// Handles one request. Every request leaves an audit record, and every reply names it.
+pub(crate) async fn handle(
+    gateway: Arc<Gateway>,
+    peer: Arc<Peer>,
+    head: request::Parts,
+    body: Body,
+) -> Response<Body> {
+    let traceparent = single_value(&head.headers, TRACEPARENT.as_str()).ok().flatten();
+    let mut handler = RequestHandler {
+        gateway: &gateway,
+        peer: &peer,
+        head: &head,
+        pending: gateway.engine.begin(traceparent.map(str::to_owned)),
+        body_wait: Duration::ZERO,
+        error_format: ErrorFormat::PLAIN,
+    };
+    let answer = match handler.resource_metadata() {
+        Some(metadata) => metadata.map(|response| response.map(full_body)),
+        None => handler.proxy(body).await,
+    };
+    let mut response = answer.unwrap_or_else(|refusal| handler.refuse(&refusal));
+    handler.add_ids(response.headers_mut());
+    response
+}
+
+impl RequestHandler<'_> {
+    /// Takes a call through each of its steps.
+    ///
+    /// A future is copied whole as it is made, so the steps keep what is large, and what few calls
+    /// need, in boxes.
+    async fn proxy(&mut self, body: Body) -> Result<Response<Body>, Refusal> {
+        // 1. Find out who is calling, and read what they sent.
+        let (caller, body) = self.receive(body).await?;
+        // 2. Decode the call, and have the engine decide and record it.
+        let AdmittedRequest { mut call, upstream, outbound, exchange } =
+            self.decode_and_admit(caller, &body).await?;
+        let handshake = tool_list::handshake_to_follow(&call.context, body);
+        // 3. Choose between the agent and its canary.
+        let upstream = self.choose_upstream(&mut call, &upstream, exchange).await?;
+        // 4. Send the request and relay the reply. The call is settled when the reply ends.
+        let response = self.forward(call, upstream, outbound).await;
+        // 5. After an MCP handshake, learn which arguments of the server's tools are secret.
+        if let Some(handshake) = handshake.filter(|_| response.status().is_success()) {
+            Box::pin(tool_list::fetch(self.gateway, self.peer, self.head, &handshake)).await;
+        }
+        Ok(response)
+    }
+
+    /// Submits the call to the engine. If the call is held and an operator answers in time, it starts
+    /// over as a new call in the same task.
+    async fn decode_and_admit(
+        &mut self,
+        mut caller: Caller,
+        body: &Result<Bytes, Refusal>,
+    ) -> Result<AdmittedRequest, Refusal> {
+        let (engine, arrived) = (&self.gateway.engine, self.pending.started);
+        loop {
+            let (endpoint, upstream) = self.find_agent()?;
+            let (call, request) = match self.decode(&endpoint, &upstream.address, body).await {
+                Ok(Decoded { call, outbound, exchange }) => (Ok(call), Ok((outbound, exchange))),
+                Err(refusal) => (Err(refusal.clone()), Err(refusal)),
+            };
+            let submission =
+                Submission { caller, endpoint, chain_headers: self.chain_headers()?, call };
+            let held = match engine.admit(&mut self.pending, submission).await {
+                Ok(call) => {
+                    return request.map(|(outbound, exchange)| AdmittedRequest {
+                        call,
+                        upstream,
+                        outbound,
+                        exchange,
+                    });
+                }
+                Err(Stop::Refused(refusal)) => return Err(refusal),
+                Err(Stop::Held(held)) => held,
+            };
+            let deadline = (arrived + held.wait).min(self.pending.started + held.expires_in);
+            if !Box::pin(engine.wait_for_approval(&held, deadline)).await {
+                return Err(held.refusal);
+            }
+            let task = self.pending.task.take();
+            (self.pending, self.body_wait) =
+                (engine.begin(self.pending.traceparent.take()), Duration::ZERO);
+            self.pending.task = task;
+            caller = Box::pin(self.identify()).await?;
+        }
+    }
+
+    async fn choose_upstream(
+        &self,
+        call: &mut InFlightCall,
+        stable: &Arc<UpstreamSettings>,
+        exchange: Arc<dyn Exchange>,
+    ) -> Result<Arc<UpstreamCall>, Refusal> {
+        match self.gateway.canaries.choose_upstream(stable, &call.context, &call.admitted).await {
+            Ok(settings) => Ok(Arc::new(UpstreamCall {
+                context: Arc::clone(&call.context),
+                exchange,
+                error_format: self.error_format.clone(),
+                settings,
+                progress: Mutex::default(),
+            })),
+            Err(error) => Err(Box::pin(call.abort(Outcome::NotDispatched, error.into())).await),
+        }
+    }
+
+    /// Builds the response for a refusal, and records the refusal if the engine has not.
+    fn refuse(&mut self, refusal: &Refusal) -> Response<Body> {
+        let PendingCall { record, deployment, .. } = &mut self.pending;
+        record
+            .agent
+            .get_or_insert_with(|| deployment.scrubber().scrub_name(&split_path(self.head).0));
+        self.gateway.engine.refuse(&mut self.pending, refusal);
+
+        let mut response = self.error_format.refusal_response(refusal, self.pending.id);
+        self.add_to_challenge(&mut response);
+        if let Some(StatusText(text)) = response.extensions_mut().remove()
+            && let Ok(phrase) = ReasonPhrase::try_from(text)
+        {
+            response.extensions_mut().insert(phrase);
+        }
+        response.map(full_body)
+    }
+
+    /// Adds `Reach-Call` and `Reach-Task`.
+    fn add_ids(&self, headers: &mut HeaderMap) {
+        if let Ok(id) = HeaderValue::try_from(self.pending.id.text()) {
+            headers.insert(REACH_CALL, id);
+        }
+        if let Some(Ok(task)) = self.pending.task.as_deref().map(HeaderValue::from_str) {
+            headers.insert(REACH_TASK, task);
+        }
+    }
+}
+
+/// Splits `/{agent}/rest` into the agent's name and `/rest`.
+fn split_path(head: &request::Parts) -> (Cow<'_, str>, &str) {
+    let path = head.uri.path();
+    let path = path.strip_prefix('/').unwrap_or(path);
+    let (agent, rest) = path.split_at(path.find('/').unwrap_or(path.len()));
+    if agent.contains('%') {
+        (percent_decode_str(agent).decode_utf8_lossy(), rest)
+    } else {
+        (agent.into(), rest)
+    }
+}

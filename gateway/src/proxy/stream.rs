@@ -1,0 +1,172 @@
+//! Relays a reply piece by piece as it arrives.
+
+use std::error::Error;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::stream;
+use http::HeaderMap;
+use http_body_util::{BodyExt, StreamBody};
+use hyper::body::Frame;
+use reachgate_core::protocol::sse::{Event, EventParser};
+use reachgate_core::protocol::{CallStatus, Outbound, lenient};
+use reachgate_core::record::Outcome;
+use reachgate_core::refusal::{Code, Refusal};
+use reachgate_core::text;
+use tokio::time::timeout;
+
+use super::forward::send_following_slash_redirect;
+use super::relay::{MessageAction, inspect, next_chunk, too_large};
+use super::request_headers::add_upstream_headers;
+use crate::body::Body;
+use crate::engine::InFlightCall;
+use crate::gateway::Gateway;
+use crate::upstream::UpstreamCall;
+
+/// A reply that is being streamed. Dropping it closes the connection to the upstream.
+pub(super) struct ReplyStream {
+    pub(super) call: Box<InFlightCall>,
+    pub(super) body: Body,
+    pub(super) gateway: Arc<Gateway>,
+    pub(super) upstream: Arc<UpstreamCall>,
+    pub(super) mode: StreamMode,
+    /// Whether an event has had an id, by which the caller could ask for the rest.
+    pub(super) is_resumable: bool,
+}
+
+/// How a streamed body is relayed.
+pub(super) enum StreamMode {
+    /// The bytes are relayed unread. The call's status is the one that the HTTP status showed.
+    Bytes(CallStatus),
+    /// The body is split into server-sent events. The bytes are the input that is not split yet.
+    Events(EventParser, Bytes),
+}
+
+impl ReplyStream {
+    pub(super) fn into_body(self) -> Body {
+        let frames = stream::unfold(Some(self), |stream| async {
+            let mut stream = stream?;
+            let next = stream.next().await;
+            stream.call.flush().await;
+            match next {
+                Ok(bytes) => {
+                    let bytes = stream.upstream.settings.address.redact_fixed_query(bytes?);
+                    Some((Ok(Frame::data(bytes)), Some(stream)))
+                }
+                Err(refusal) => {
+                    Some((stream.abort_with_final_frame(refusal).await?.map(Frame::data), None))
+                }
+            }
+        });
+        StreamBody::new(frames).boxed_unsync()
+    }
+
+    async fn next(&mut self) -> Result<Option<Bytes>, Refusal> {
+        loop {
+            if let StreamMode::Events(parser, input) = &mut self.mode {
+                let limit = self.call.context.deployment.limits().reply_size;
+                if let Some(event) = parser.next(input).map_err(|_| too_large("event", limit))? {
+                    match self.process_event(event).await? {
+                        Some(bytes) => return Ok(Some(bytes)),
+                        None => continue,
+                    }
+                }
+            }
+            match (self.receive().await?, &mut self.mode) {
+                (Some(bytes), StreamMode::Events(_, input)) => *input = bytes,
+                (Some(bytes), StreamMode::Bytes(_)) => return Ok(Some(bytes)),
+                (None, mode) => {
+                    if self.is_resumable && !self.call.is_settled() {
+                        self.call.apply_signals(self.upstream.exchange.signals_on_pause());
+                    }
+                    self.call.settle_at_end_of_reply(match mode {
+                        StreamMode::Bytes(status) => status.clone(),
+                        StreamMode::Events(..) => {
+                            CallStatus::new(Outcome::Unknown, "the stream ended early")
+                        }
+                    });
+                    return Ok(None);
+                }
+            }
+        }
+    }
+
+    async fn receive(&mut self) -> Result<Option<Bytes>, Refusal> {
+        let idle = self.call.context.deployment.limits().stream_idle;
+        let mut closing = self.gateway.closing.subscribe();
+        let received = tokio::select! {
+            received = timeout(idle, next_chunk(&mut self.body, &self.call.context)) => received,
+            _ = closing.wait_for(|closing| *closing), if self.call.context.is_discovery => return Ok(None),
+        };
+        received.unwrap_or_else(|_| {
+            let (agent, idle) = (&self.call.context.endpoint.agent, text::format_duration(idle));
+            Err(Refusal::new(
+                Code::Timeout,
+                format!("`{agent}` sent nothing on its stream for {idle}"),
+            ))
+        })
+    }
+
+    /// Inspects an event and returns the bytes to relay, or `None` if it is not for the caller.
+    async fn process_event(&mut self, mut event: Event) -> Result<Option<Bytes>, Refusal> {
+        self.is_resumable |= event.has_id();
+        if let Some(data) = event.data.as_ref().filter(|data| !data.trim_ascii().is_empty()) {
+            // Text such as `ping` or `[DONE]` is not a message, so a `reply_when` cannot check it.
+            if !lenient::may_hold_an_object(data) {
+                return Ok((!self.call.checks_replies()).then(|| event.encode()));
+            }
+            match inspect(&mut self.call, data, &*self.upstream.exchange).await {
+                Ok(MessageAction::Pass) => {}
+                Ok(MessageAction::Replace(edited)) => event.data = Some(edited),
+                Ok(MessageAction::Reject(refusal, answer)) => {
+                    return self.reject(refusal, answer).await.map(|()| None);
+                }
+                Err(refusal) if refusal.code == Code::NetworkError && event.has_unknown_type() => {
+                    return Ok(None);
+                }
+                Err(refusal) => return Err(refusal),
+            }
+        }
+        Ok(Some(event.encode()))
+    }
+
+    /// Sends the upstream the refusal of its request. It waits for an answer, so if that cannot be
+    /// delivered, the call ends.
+    async fn reject(&mut self, refusal: Refusal, mut answer: Box<Outbound>) -> Result<(), Refusal> {
+        if self.call.has_too_many_server_requests() {
+            return Err(refusal);
+        }
+        let (gateway, upstream) = (&self.gateway, &self.upstream);
+        upstream.readdress(&mut answer);
+        add_upstream_headers(
+            &mut answer.headers,
+            &HeaderMap::new(),
+            upstream,
+            &gateway.spans,
+            None,
+        )?;
+        let sending = send_following_slash_redirect(gateway, upstream, answer, true);
+        match timeout(upstream.settings.timeout, sending).await {
+            Ok(Ok(response)) if response.status().is_success() => Ok(()),
+            _ => Err(refusal),
+        }
+    }
+
+    /// Aborts the call and returns the stream's last frame. An event stream ends with an error
+    /// event. Plain bytes can only be cut off, which the caller notices.
+    async fn abort_with_final_frame(
+        mut self,
+        refusal: Refusal,
+    ) -> Option<Result<Bytes, Box<dyn Error + Send + Sync>>> {
+        // A stream that owes no answer just ends, and its client opens another.
+        let is_unsettled = !self.call.is_settled();
+        let refusal = self.call.abort(Outcome::Unknown, refusal).await;
+        let UpstreamCall { context, error_format, .. } = &*self.upstream;
+        match self.mode {
+            StreamMode::Bytes(_) => Some(Err(refusal.cause.into())),
+            StreamMode::Events(..) => {
+                is_unsettled.then(|| Ok(error_format.error_event(&refusal, context.id)))
+            }
+        }
+    }
+}
