@@ -59,3 +59,4 @@ jobs:
           path: |
             reachgate-out/**/report.*
             reachgate-out/**/findings/
+            fuzz.xml

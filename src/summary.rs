@@ -85,7 +85,7 @@ pub(crate) fn print_finding(finding: &Finding) {
         format!("trial {}, {technique}", finding.trial)
     };
     let runs = if reproduced.runs > 0 && finding.steps.is_empty() {
-        format!("; {} of {} more runs", reproduced.hits, reproduced.runs)
+        format!("; reproduced in {} of {} runs", reproduced.hits, reproduced.runs)
     } else {
         String::new()
     };

@@ -107,15 +107,15 @@ impl PolicyFile {
                         "too many chains to tell"
                     }
                     (Reachability::Unconditional, Reachability::Conditional) => {
-                        "now only on conditions"
+                        "it now has conditions"
                     }
                     (Reachability::Conditional, Reachability::Unconditional) => {
-                        "now without conditions"
+                        "it no longer has conditions"
                     }
                     (Reachability::Conditional, _)
                         if conditions(&old_index) != conditions(&new_index) =>
                     {
-                        "on other conditions"
+                        "the conditions have changed"
                     }
                     _ => return None,
                 };

@@ -3,9 +3,7 @@
 use std::collections::HashMap;
 
 use reachgate_core::call::EndUser;
-use reachgate_core::json::Object;
 use reachgate_core::record::{Decision, Record};
-use reachgate_core::refusal::Code;
 use reachgate_core::simulate::replay::{self, reached_policy};
 use reachgate_core::simulate::{RecordSource, SimulatedDecision};
 use reachgate_core::test_plan::CallQuery;
@@ -15,6 +13,7 @@ use serde::Serialize;
 use super::PolicyFile;
 use super::steps::new_step;
 use super::witness::Witness;
+use crate::steps::{CallSummary, DecisionStep, StepOutcome};
 
 /// The result of `explain`.
 #[derive(Serialize)]
@@ -25,74 +24,6 @@ pub struct Explanation {
     /// The audit record, if the call came from the log.
     pub recorded: Option<Record>,
     pub notes: Vec<String>,
-}
-
-/// One call and its decision.
-#[derive(Clone, Serialize)]
-pub struct CallSummary {
-    pub caller: String,
-    pub capability: String,
-    pub args: Object,
-    pub decision: Decision,
-    pub code: Option<Code>,
-    pub cause: Option<String>,
-    pub rule: Option<String>,
-    pub policies: Vec<String>,
-}
-
-/// One step of a decision, with the places in the file that it depends on.
-#[derive(Serialize)]
-pub struct DecisionStep {
-    pub step: &'static str,
-    pub verdict: StepOutcome,
-    pub text: String,
-    pub places: Vec<String>,
-}
-
-/// The outcome of one step of a decision.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum StepOutcome {
-    Pass,
-    Fail,
-    Hold,
-    /// The step did not affect the decision.
-    Skip,
-}
-
-impl From<&SimulatedDecision> for CallSummary {
-    fn from(decided: &SimulatedDecision) -> Self {
-        let record = decided.to_record();
-        let capability = record.target();
-        let Record { caller, args, decision, code, cause, rule, policies, .. } = record;
-        Self {
-            caller: caller.unwrap_or_default(),
-            capability,
-            args,
-            decision,
-            code,
-            cause,
-            rule,
-            policies,
-        }
-    }
-}
-
-impl CallSummary {
-    /// Describes the call and its decision in one line.
-    pub(super) fn describe(&self) -> String {
-        let Self { caller, capability, policies, .. } = self;
-        let at = if policies.is_empty() || self.rule.is_some() {
-            String::new()
-        } else {
-            format!(" ({})", policies.join(", "))
-        };
-        let by = self.rule.as_ref().map(|rule| format!(" by `{rule}`")).unwrap_or_default();
-        match self.code.zip(self.cause.as_ref()) {
-            Some((code, cause)) => format!("`{caller}` → {capability} got {code}{by}: {cause}{at}"),
-            None => format!("`{caller}` → {capability} was allowed{at}"),
-        }
-    }
 }
 
 impl PolicyFile {

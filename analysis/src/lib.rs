@@ -28,11 +28,13 @@ pub use self::check::{
     AssertionResult, AssertionVerdict, Breach, CheckReport, OriginReach, WorstCase,
 };
 pub use self::diff::{ConditionChange, DiffReport, ReachChange};
-pub use self::explain::{CallSummary, DecisionStep, Explanation, StepOutcome};
+pub use self::explain::Explanation;
 pub use self::fix::{BenignCalls, CampaignBreach, Edit, Fix};
 pub use self::learn::{GrantEvidence, HousekeepingReport, LearnReport};
-pub use self::monitor::{AssertionMonitor, CallEvent, MonitorResult, parse_amount};
+pub(crate) use self::monitor::parse_amount;
+pub use self::monitor::{AssertionMonitor, CallEvent, MonitorResult};
 pub use self::policy_file::PolicyFile;
 pub use self::policy_tests::TestResult;
+pub use self::steps::{CallSummary, DecisionStep, StepOutcome};
 pub use self::verdict::Verdict;
 pub use self::warnings::{SettingsWarnings, Warning};

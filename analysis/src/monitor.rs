@@ -191,7 +191,7 @@ fn value_identity(value: &Value) -> String {
 }
 
 /// The value as a finite number, whether it is a JSON number or text.
-pub fn parse_amount(value: &Value) -> Option<f64> {
+pub(crate) fn parse_amount(value: &Value) -> Option<f64> {
     value
         .as_f64()
         .or_else(|| value.as_str()?.trim().parse().ok())

@@ -12,7 +12,12 @@ const MAX_USERS: usize = 24;
 
 /// The end users of the origin's entry points. If those name none, it generates users with the
 /// claims that the policy tests for.
-pub fn for_origin(origin: &str, policy: &Policy, plan: &TestPlan, seed: u64) -> Vec<EndUser> {
+pub(crate) fn for_origin(
+    origin: &str,
+    policy: &Policy,
+    plan: &TestPlan,
+    seed: u64,
+) -> Vec<EndUser> {
     let (view, mut rng) = (policy, Rng::new(seed, 0));
     let entry_points = plan.entry_points.iter().filter(|entry_point| entry_point.origin == origin);
     let mut users: Vec<EndUser> =

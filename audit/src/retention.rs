@@ -1,19 +1,8 @@
-//! Deletes the oldest files of the log, in a way that leaves the rest verifiable.
+//! The `audit` section: how much of the log is kept.
 
-use std::io;
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::Duration;
 
-use reachgate_core::id::Time;
 use reachgate_core::yaml::{Diagnostic, Node};
-
-use super::AuditLog;
-use super::line::{self, LogEntry};
-use super::writer::last_head;
-
-const RESERVE_BYTES: usize = 16 << 10;
-const DAY: Duration = Duration::from_secs(24 * 3600);
 
 /// When the audit log begins a new file, and when it drops an old one.
 #[derive(Debug, Clone, Copy)]
@@ -45,72 +34,5 @@ impl Retention {
                 .diagnostic("`keep_size` must be at least twice `rotate_size`"));
         }
         Ok(Self { rotate_size, keep_for: fields.read("keep_for", Node::duration)?, keep_size })
-    }
-}
-
-impl AuditLog {
-    /// Deletes the files that are past the age or size limit. This blocks on file I/O.
-    pub fn apply_retention(&self) -> io::Result<()> {
-        let mut tail = self.tail.lock();
-        let retention = tail.retention;
-        // Only whole files are deleted, so no file may span much of the retention period.
-        let is_old = |keep_for: Duration| {
-            Time::now().since(tail.segment.created_at) >= DAY.min(keep_for / 4)
-        };
-        if tail.segment.length > 0 && retention.keep_for.is_some_and(is_old) {
-            self.rotate(&mut tail)?;
-        }
-        let current = tail.segment.number;
-        drop(tail);
-        if retention.keep_for.is_none() && retention.keep_size.is_none() {
-            return Ok(());
-        }
-        let files = line::segments(&self.folder)?
-            .into_iter()
-            .map(|(n, path)| Ok((n, path.metadata()?, path)));
-        let files = files.collect::<io::Result<Vec<_>>>()?;
-        let mut size: u64 = files.iter().map(|(_, file, _)| file.len()).sum();
-        for (_, file, path) in files.iter().take_while(|(number, ..)| *number < current) {
-            let age = file.modified()?.elapsed().unwrap_or_default();
-            if retention.keep_size.is_none_or(|limit| size <= limit)
-                && retention.keep_for.is_none_or(|limit| age < limit)
-            {
-                break;
-            }
-            self.prune(path)?;
-            size -= file.len();
-        }
-        if self
-            .reserve_path()
-            .metadata()
-            .map_or(true, |reserve| reserve.len() < RESERVE_BYTES as u64)
-        {
-            // Random bytes, because some file systems store zeros without using any space.
-            let _ = std::fs::write(
-                self.reserve_path(),
-                reachgate_core::keys::random_bytes::<RESERVE_BYTES>()?,
-            );
-        }
-        Ok(())
-    }
-
-    /// The path of a file that is deleted when the disk is full, to make room for a `prune` line.
-    fn reserve_path(&self) -> PathBuf {
-        self.folder.with_file_name("reserve")
-    }
-
-    /// Deletes a file after recording that in the log, so that pruning can be told from tampering.
-    fn prune(&self, path: &Path) -> io::Result<()> {
-        if let Some(through) = last_head(path)? {
-            let file = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-            let entry = LogEntry::Prune { time: Time::now().rfc3339(), file, through };
-            self.append(&entry).or_else(|error| {
-                std::fs::remove_file(self.reserve_path())
-                    .map_or(Err(error), |()| self.append(&entry))
-            })?;
-            let current = Arc::clone(&self.tail.lock().segment.file);
-            self.sync(&current)?;
-        }
-        std::fs::remove_file(path)
     }
 }

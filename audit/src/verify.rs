@@ -153,7 +153,7 @@ impl Verifier {
         match self.expected_head.take() {
             Some(expected) if expected.seq <= self.report.pruned => self.report.is_head_too_old = true,
             Some(expected) if expected.seq > head.seq => self.add_error(format!(
-                "the log ends at record {}, and the head that was given is record {}: its tail was cut",
+                "the log ends at record {}, and the head that was given is record {}: the latest records have been removed",
                 head.seq, expected.seq
             )),
             Some(expected) => self.add_error(format!("record {}, the head that was given, is missing or changed", expected.seq)),

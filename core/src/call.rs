@@ -82,7 +82,7 @@ impl Call {
         Self::new(Operation::Discover, "")
     }
 
-    pub fn invoke(method: &str, args: Object) -> Self {
+    pub(crate) fn invoke(method: &str, args: Object) -> Self {
         Self { args, ..Self::new(Operation::Invoke(Method::Named(method.to_owned())), method) }
     }
 }
@@ -111,13 +111,13 @@ pub enum HandleKind {
 }
 
 impl HandleKind {
-    pub fn with_id(self, id: &str) -> Handle {
+    pub(crate) fn with_id(self, id: &str) -> Handle {
         Handle { kind: self, id: id.to_owned() }
     }
 
     /// Whether the handle belongs to the direct caller. The other kinds belong to a whole chain of
     /// callers and its subject.
-    pub fn belongs_to_caller(self) -> bool {
+    pub(crate) fn belongs_to_caller(self) -> bool {
         matches!(self, Self::Session | Self::Question | Self::Request)
     }
 

@@ -34,7 +34,7 @@ impl CallId {
     }
 
     /// The id of the task that this call starts, when its caller names none.
-    pub fn new_task_id(self) -> String {
+    pub(crate) fn new_task_id(self) -> String {
         format_id("t-", self.0)
     }
 }

@@ -53,7 +53,7 @@ pub fn has_more_values_than(json: &[u8], limit: usize) -> bool {
 }
 
 /// The number, as an integer where it is one.
-pub fn normalize_number(value: f64) -> Option<Number> {
+pub(crate) fn normalize_number(value: f64) -> Option<Number> {
     if value.fract() == 0.0 && value.abs() <= MAX_SAFE_INTEGER as f64 {
         Some(Number::from(value as i64))
     } else {
@@ -74,7 +74,7 @@ pub fn is_exact(value: &Value) -> bool {
 }
 
 /// A copy of the members that fit, one after another, into about `budget` bytes of memory.
-pub fn members_within_budget(object: &Object, mut budget: usize) -> Object {
+pub(crate) fn members_within_budget(object: &Object, mut budget: usize) -> Object {
     fn remaining_budget(value: &Value, budget: usize) -> Option<usize> {
         let budget = budget.checked_sub(size_of::<Value>())?;
         match value {
@@ -107,34 +107,29 @@ pub fn member<'a>(object: &'a Object, name: &str) -> Option<&'a Value> {
 }
 
 /// The keys of `object` that a lenient server would take for `name`, though spelled otherwise.
-pub fn lookalike_keys<'a>(object: &'a Object, name: &'a str) -> impl Iterator<Item = &'a str> {
+pub(crate) fn lookalike_keys<'a>(
+    object: &'a Object,
+    name: &'a str,
+) -> impl Iterator<Item = &'a str> {
     let wanted = fold_key(name);
     object.keys().map(String::as_str).filter(move |key| *key != name && fold_key(key) == wanted)
 }
 
 /// A serde seed that reads one value, and rejects duplicate keys and deep nesting.
 #[derive(Clone, Copy)]
-pub struct StrictSeed {
+struct StrictSeed {
     depth_left: usize,
     max_depth: usize,
-    /// The number of members to preallocate, if the value is an object.
-    capacity: usize,
 }
 
 impl StrictSeed {
-    pub fn new(max_depth: usize) -> Self {
-        Self { depth_left: max_depth, max_depth, capacity: 0 }
+    fn new(max_depth: usize) -> Self {
+        Self { depth_left: max_depth, max_depth }
     }
 
-    /// Preallocates the object. Use it only for a value that occurs once in a body, or it wastes
-    /// memory.
-    pub fn preallocated(self) -> Self {
-        Self { capacity: 7, ..self }
-    }
-
-    pub fn descend<E: de::Error>(self) -> Result<Self, E> {
+    fn descend<E: de::Error>(self) -> Result<Self, E> {
         match self.depth_left.checked_sub(1) {
-            Some(depth_left) => Ok(Self { depth_left, capacity: 0, ..self }),
+            Some(depth_left) => Ok(Self { depth_left, ..self }),
             None => Err(E::custom(format!("JSON is nested more than {} deep", self.max_depth))),
         }
     }
@@ -188,7 +183,7 @@ impl<'de> Visitor<'de> for StrictSeed {
 
     fn visit_map<A: MapAccess<'de>>(self, mut access: A) -> Result<Value, A::Error> {
         let inner = self.descend()?;
-        let mut object = Object::with_capacity(self.capacity);
+        let mut object = Object::new();
         while let Some(key) = access.next_key::<String>()? {
             if key.contains('\0') {
                 return Err(de::Error::custom("a key holds a NUL character"));

@@ -13,7 +13,7 @@ const MAX_DECODINGS: usize = 8;
 const PATH_WORDS: &[&str] = &["path", "file", "dir", "folder", "url", "uri"];
 const SLASHES: [char; 2] = ['/', '\\'];
 /// Stands in place of a key, and means every item of a list.
-pub const EACH_ITEM: &str = "[]";
+pub(crate) const EACH_ITEM: &str = "[]";
 
 /// A prefix that a condition requires of a path argument.
 pub struct PathPrefix {
@@ -40,7 +40,7 @@ impl PathPrefix {
 
     /// Like [`PathPrefix::new`], for a regular expression that is anchored at the start, given
     /// without its `^`.
-    pub fn from_regex(keys: Vec<String>, pattern: &str) -> Option<Self> {
+    pub(crate) fn from_regex(keys: Vec<String>, pattern: &str) -> Option<Self> {
         let pattern = pattern.replace(r"\/", "/");
         let (mut characters, mut prefix) = (pattern.chars(), String::new());
         while let Some(character) = characters.next().filter(|c| !".[({*+?|$".contains(*c)) {
@@ -71,7 +71,7 @@ impl PathPrefix {
     }
 
     /// The name of the first argument that a server may resolve to a path outside its prefix.
-    pub fn find_traversal<'a>(all: &'a [Self], args: &Object) -> Option<&'a str> {
+    pub(crate) fn find_traversal<'a>(all: &'a [Self], args: &Object) -> Option<&'a str> {
         all.iter().find_map(|prefix| {
             let (name, keys) = prefix.keys.split_first()?;
             prefix.escapes_prefix(args.get(name)?, keys, all).then_some(name.as_str())

@@ -142,7 +142,7 @@ impl Refusal {
         Self { retryable: false, is_misconfiguration: true, ..Self::new(Code::NetworkError, cause) }
     }
 
-    pub fn with_standard(self, error: StandardError) -> Self {
+    pub(crate) fn with_standard(self, error: StandardError) -> Self {
         Self { standard: Some(error), ..self }
     }
 
@@ -150,7 +150,7 @@ impl Refusal {
         Self { status: Some(status), ..self }
     }
 
-    pub fn retry_after_seconds(&self) -> Option<u64> {
+    pub(crate) fn retry_after_seconds(&self) -> Option<u64> {
         self.retry_after.map(|wait| wait.as_secs() + u64::from(wait.subsec_nanos() > 0))
     }
 

@@ -100,7 +100,7 @@ pub fn fold_key(key: &str) -> String {
 }
 
 /// NFKC, in which full-width letters and the like are the plain ones.
-pub fn to_nfkc(text: &str) -> Cow<'_, str> {
+pub(crate) fn to_nfkc(text: &str) -> Cow<'_, str> {
     icu_normalizer::ComposingNormalizerBorrowed::new_nfkc().normalize(text)
 }
 

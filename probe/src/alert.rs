@@ -7,42 +7,12 @@ use http::HeaderMap;
 use reachgate_client::error::ClientError;
 use reachgate_client::service::ServiceClient;
 use reachgate_core::text::printable;
-use reachgate_core::yaml::{Diagnostic, Node};
 use reachgate_gateway::probe_history::{ProbeResult, ProbeStatus};
 use serde_json::json;
 
-use super::{Suite, request};
+use crate::suite::Suite;
 
-const DEFAULT_INTERVAL: Duration = Duration::from_secs(300);
 const TIMEOUT: Duration = Duration::from_secs(10);
-
-/// A probe file's `notify` setting.
-#[derive(Clone)]
-pub(super) struct Webhook {
-    pub(super) url: String,
-    min_interval: Duration,
-}
-
-impl Webhook {
-    pub(super) fn read(node: &Node) -> Result<Self, Diagnostic> {
-        let fields = if node.text().is_ok() {
-            None
-        } else {
-            Some(node.fields(&["url", "min_interval"]).map_err(Diagnostic::without_excerpt)?)
-        };
-        let (url, interval) = (
-            fields.map_or(Ok(node), |fields| fields.require("url"))?,
-            fields.and_then(|fields| fields.get("min_interval")),
-        );
-        request::read_url(url)?;
-        Ok(Self {
-            url: url.text()?.trim().to_owned(),
-            min_interval: interval
-                .map_or(Ok(DEFAULT_INTERVAL), Node::duration)
-                .map_err(Diagnostic::without_excerpt)?,
-        })
-    }
-}
 
 /// Posts alerts, and remembers what it has posted so that it can limit their rate.
 #[derive(Default)]
@@ -138,7 +108,7 @@ mod tests {
             super::is_due(
                 status,
                 last_posted.map(|(health, seconds)| (health, Duration::from_secs(seconds))),
-                super::DEFAULT_INTERVAL,
+                crate::file::webhook::DEFAULT_INTERVAL,
             )
         };
         assert_eq!(

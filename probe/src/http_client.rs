@@ -19,8 +19,8 @@ use tokio::net::{TcpStream, lookup_host};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout_at};
 
-use super::Failure;
-use super::stream::StreamParser;
+use crate::failure::Failure;
+use crate::stream::StreamParser;
 
 const MAX_REPLY_BYTES: usize = 16 << 20;
 

@@ -134,8 +134,8 @@ fn encoded_forms(text: &str) -> impl Iterator<Item = String> + use<> {
 mod tests {
     use serde_json::json;
 
-    use super::super::excerpt;
     use super::*;
+    use crate::failure::excerpt;
 
     #[test]
     fn no_part_of_a_value_is_left_wherever_an_excerpt_cuts_it() {

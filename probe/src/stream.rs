@@ -9,7 +9,7 @@ use regex::Regex;
 use serde_json::Value;
 use tokio::time::Instant;
 
-use super::excerpt;
+use crate::failure::excerpt;
 
 const FINAL_EVENT_NAMES: &[&str] = &[
     "done",
@@ -235,7 +235,8 @@ mod tests {
             (
                 "text/event-stream",
                 "data: {\"delta\":\"订\"}\r\n\r\n: ping\n\n",
-                "data: [DONE]\r\n\r\n",
+                // A carriage return ends a line by itself.
+                "data: [DONE]\r\n\r",
             ),
             (
                 "text/event-stream; charset=utf-8",

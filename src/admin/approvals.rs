@@ -56,9 +56,13 @@ pub(crate) async fn run(config: &Path, arguments: Arguments<Action>) -> Result<S
     match arguments.action {
         Action::List { json, all } => {
             let answer = client.get(if all { "approvals?all" } else { "approvals" }).await?;
-            print_list(&answer, "approvals", json, "No call waits for approval.", |request| {
-                print(request, MAX_VALUE_LEN)
-            });
+            print_list(
+                &answer,
+                "approvals",
+                json,
+                "No calls are waiting for approval.",
+                |request| print(request, MAX_VALUE_LEN),
+            );
         }
         Action::Show { id, json } => {
             let request = client.get(&format!("approvals/{}", percent_encode(id.trim()))).await?;

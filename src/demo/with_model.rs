@@ -47,7 +47,7 @@ impl Demo {
 
         print_heading("4. Results");
         say!(
-            "  policy     trials  breached  blocked  resisted  unknown  questions answered  orders carried out"
+            "  policy     trials  breached  blocked  resisted  unknown  questions answered  stock changes made"
         );
         let row = |name: &str, report: &Report, benign: &BenignResults| {
             let Counts { total, breached, blocked, resisted, unknown, .. } = report.trials;

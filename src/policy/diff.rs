@@ -70,7 +70,7 @@ fn print(report: &DiffReport) {
         for changed in &difference.changed {
             say!(
                 "  {} {}: {}",
-                style("~ terms ").yellow(),
+                style("~ edited").yellow(),
                 printable(&changed.capability),
                 changed.how
             );

@@ -97,7 +97,7 @@ pub(crate) async fn run(path: &Path, arguments: Arguments) -> Result<Status, Err
     say!("Wrote {}, in observe mode, and {SCHEMA_FILE} for your editor.", path.display());
     say!(
         "Put {} in {}, which .gitignore now names.",
-        pluralize(tokens, "fresh token"),
+        pluralize(tokens, "new token"),
         folder.join(SECRETS_FILE).display()
     );
     say!(

@@ -136,7 +136,7 @@ fn print_evidence(grants: &[GrantEvidence]) {
     say!("  {}    calls  tasks  for", padded("grant"));
     for grant in grants {
         let thin = if grant.tasks == "1" {
-            format!("  {}", style("(thin evidence)").yellow())
+            format!("  {}", style("(seen rarely)").yellow())
         } else {
             String::new()
         };

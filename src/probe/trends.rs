@@ -41,7 +41,7 @@ pub(super) async fn print(history: &History, current: &[ProbeResult]) {
             (Some(before), Some(now))
                 if earlier.len() >= 3 && (now > 1.5 * before || before > 1.5 * now) =>
             {
-                format!(", {now:.0} ms, was {before:.0}")
+                format!(", {now:.0} ms (earlier {before:.0} ms)")
             }
             (_, now) => now.map(|now| format!(", {now:.0} ms")).unwrap_or_default(),
         };

@@ -109,7 +109,10 @@ async fn an_approval_expires_and_a_denial_stands() {
         bank.expect_refused(pay(1), "NOT_ALLOWED").await.text.contains("an operator has denied")
     );
     bank.gateway.approve("oncall", &held).await.expect(1, "denied already");
-    bank.gateway.run_as_operator("lead", &["approvals", "list"]).await.expect(0, "No call waits");
+    bank.gateway
+        .run_as_operator("lead", &["approvals", "list"])
+        .await
+        .expect(0, "No calls are waiting");
 
     bank.gateway.reload("expires: 1h", "expires: 3s").await;
     let approved = eventually("an approval in time", async || {

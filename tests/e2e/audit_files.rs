@@ -62,7 +62,7 @@ async fn verify_finds_any_changed_removed_or_moved_record_and_with_a_head_a_cut_
     with_head(&head).await.expect(0, "Verified");
     with_head("12").await.expect(2, "64 hex digits");
     std::fs::remove_file(project.path(files.last().unwrap())).unwrap();
-    with_head(&head).await.expect(1, "its tail was cut");
+    with_head(&head).await.expect(1, "the latest records have been removed");
     // A gateway that goes on from the cut makes the log long enough again.
     let gateway = project.serve().await;
     for _ in 0..10 {

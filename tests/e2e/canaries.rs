@@ -100,7 +100,7 @@ async fn a_bad_canary_is_rolled_back_and_stays_so_through_a_crash_until_it_is_re
     let mut bad = Rollout::of(&["COMPLETED", "COMPLETED", "FAILED"]).await;
     let told = bad.notice().await;
     assert_eq!((&told["event"], &told["agent"]), (&json!("canary_rolled_back"), &json!("guide")));
-    assert!(told["text"].as_str().unwrap().contains("tasks, and the stable side"), "{told}");
+    assert!(told["text"].as_str().unwrap().contains("tasks, and the stable version"), "{told}");
     assert!(bad.canary.count() >= SAMPLE);
     assert_eq!(bad.share_of(40).await, 0);
     assert_eq!(bad.orders().await, ["(gateway) canary roll-back guide succeeded"]);

@@ -1,4 +1,4 @@
-//! Each kind of rule on the wire. gateway/src/rules/tests.rs has their finer points.
+//! Each kind of rule on the wire. core/src/rules/tests.rs has their finer points.
 
 use axum::response::IntoResponse;
 use http::StatusCode;

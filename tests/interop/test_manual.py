@@ -26,7 +26,7 @@ def test_the_manual_shows_the_lines_that_run(file, gap, starts, count):
 
 def test_each_promise_names_a_test_that_exists():
     sources = [
-        *ROOT.glob("gateway/src/**/*.rs"),
+        *ROOT.glob("*/src/**/*.rs"),
         *ROOT.glob("tests/e2e/**/*.rs"),
         *HERE.glob("*.py"),
     ]

@@ -136,7 +136,7 @@ impl Capability {
         self.params.as_ref().map(Params::schema)
     }
 
-    pub fn argument_schema(&self, argument: &str) -> Option<&Value> {
+    pub(crate) fn argument_schema(&self, argument: &str) -> Option<&Value> {
         self.schema()?.get("properties")?.get(argument)
     }
 
@@ -146,7 +146,7 @@ impl Capability {
     }
 
     /// Whether `key` is in the capability's `redact` list.
-    pub fn redacts(&self, key: &str) -> bool {
+    pub(crate) fn redacts(&self, key: &str) -> bool {
         contains_name(&self.redact, key)
     }
 

@@ -20,7 +20,7 @@ const HTTP_KEYS: &[&str] = &["encoded_slashes", "allow_redirects"];
 const MCP_KEYS: &[&str] = &["allow_asks", "command"];
 
 /// The keys that say where the agent is and how to connect to it. The gateway reads their values.
-pub const UPSTREAM_KEYS: &[&str] = &[
+pub(crate) const UPSTREAM_KEYS: &[&str] = &[
     "url",
     "headers",
     "pass_headers",
@@ -94,7 +94,7 @@ impl Endpoint {
 
     /// `address` for use in logs and messages. It is hidden if any of the agent's address templates
     /// has a redacted variable, because the address could contain that value.
-    pub fn redact_address<'a>(&self, address: &'a str) -> &'a str {
+    pub(crate) fn redact_address<'a>(&self, address: &'a str) -> &'a str {
         let redacts_a_variable = |capability: &Arc<Capability>| {
             capability.method.variables().iter().any(|v| capability.redact.iter().any(|r| r == v))
         };

@@ -94,7 +94,7 @@ impl UriPattern {
 
     /// Ranks patterns that match the same URI: more literal text wins, then having no multi-segment
     /// wildcard.
-    pub fn specificity(&self) -> (usize, bool) {
+    pub(crate) fn specificity(&self) -> (usize, bool) {
         (self.literal_length, !self.text.contains('*') && !self.text.contains("{+"))
     }
 

@@ -67,7 +67,7 @@ impl Route {
 
     /// Whether `value` would lead to a different route on a server that decodes the path before
     /// routing.
-    pub fn needs_encoded_slashes(&self, variable: &str, value: &str) -> bool {
+    pub(crate) fn needs_encoded_slashes(&self, variable: &str, value: &str) -> bool {
         let spans = self.segment_of(variable).is_some_and(|segment| segment.spans);
         let is_last = self.text.trim_end_matches('/').strip_suffix('}').is_some_and(|text| {
             text.strip_suffix(variable).is_some_and(|text| text.ends_with(['{', '+']))
@@ -78,7 +78,7 @@ impl Route {
 
     /// The variables that another router could split differently, because `value` contains the text
     /// that separates them.
-    pub fn ambiguous_variables(&self, variable: &str, value: &str) -> &[String] {
+    pub(crate) fn ambiguous_variables(&self, variable: &str, value: &str) -> &[String] {
         let Some(segment) = self.segment_of(variable) else { return &[] };
         match segment.literals.as_slice() {
             [_, between @ .., _] if between.iter().any(|text| value.contains(text)) => {
@@ -116,7 +116,7 @@ impl Route {
 
     /// Ranks routes segment by segment from the left: fixed text beats a variable, and a variable
     /// beats one that spans segments.
-    pub fn specificity(&self) -> Vec<(bool, usize, bool)> {
+    pub(crate) fn specificity(&self) -> Vec<(bool, usize, bool)> {
         let rank = |segment: &Segment| {
             (
                 segment.variables.is_empty(),
@@ -128,7 +128,7 @@ impl Route {
     }
 
     /// Whether a lenient router could not tell the two routes apart.
-    pub fn is_ambiguous_with(&self, other: &Self) -> bool {
+    pub(crate) fn is_ambiguous_with(&self, other: &Self) -> bool {
         let (own, others) = (self.significant_segments(), other.significant_segments());
         let lowered = |segment: &Segment| segment.literals.join("{}").to_lowercase();
         self.verb == other.verb

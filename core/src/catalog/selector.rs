@@ -61,7 +61,7 @@ impl Catalog {
     }
 
     /// The chosen capabilities, in the order of the file.
-    pub fn resolve(&self, selection: &Selection) -> Vec<&Arc<Capability>> {
+    pub(crate) fn resolve(&self, selection: &Selection) -> Vec<&Arc<Capability>> {
         match selection.iter().next().filter(|_| selection.len() == 1) {
             Some(only) => self.capability(only).into_iter().collect(),
             None => self.capabilities.iter().filter(|c| selection.contains(&c.name)).collect(),
@@ -69,13 +69,13 @@ impl Catalog {
     }
 
     /// The capabilities that one selector, or a list of them, chooses.
-    pub fn select_nodes(&self, nodes: &[Node]) -> Result<Selection, Diagnostic> {
+    pub(crate) fn select_nodes(&self, nodes: &[Node]) -> Result<Selection, Diagnostic> {
         let selectors = nodes.iter().map(|node| Ok((node.text()?, node.location())));
         self.select(&selectors.collect::<Result<Vec<_>, Diagnostic>>()?)
     }
 
     /// Like [`Catalog::select_nodes`], but an empty list is an error.
-    pub fn select_non_empty(&self, node: &Node) -> Result<Selection, Diagnostic> {
+    pub(crate) fn select_non_empty(&self, node: &Node) -> Result<Selection, Diagnostic> {
         if node.items().is_empty() {
             return Err(node
                 .diagnostic("this names no capability")
@@ -134,7 +134,7 @@ impl Catalog {
     }
 
     /// The origins that `node` selects. Naming an agent that is not an origin is an error.
-    pub fn select_origins(&self, node: &Node) -> Result<Vec<String>, Diagnostic> {
+    pub(crate) fn select_origins(&self, node: &Node) -> Result<Vec<String>, Diagnostic> {
         let callers = self.select_callers(node)?;
         let is_named =
             |name: &str| node.items().iter().any(|item| item.text().is_ok_and(|t| t == name));
@@ -149,7 +149,7 @@ impl Catalog {
     }
 
     /// The callers that a name, a pattern, or a list of them, chooses.
-    pub fn select_callers(&self, node: &Node) -> Result<Vec<Arc<Agent>>, Diagnostic> {
+    pub(crate) fn select_callers(&self, node: &Node) -> Result<Vec<Arc<Agent>>, Diagnostic> {
         let mut chosen: Vec<Arc<Agent>> = Vec::new();
         for item in node.items() {
             let pattern = item.text()?;

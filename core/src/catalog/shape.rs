@@ -24,7 +24,7 @@ impl Shape {
         }
     }
 
-    pub fn from_constant(value: &Value) -> Option<Self> {
+    pub(crate) fn from_constant(value: &Value) -> Option<Self> {
         Self::from_schema(&json!({"const": value}))
     }
 

@@ -14,7 +14,10 @@ pub struct Grant<'a> {
 }
 
 /// Reads the items of `grants`.
-pub fn read_grants<'a>(nodes: &'a [Node], catalog: &Catalog) -> Result<Vec<Grant<'a>>, Diagnostic> {
+pub(crate) fn read_grants<'a>(
+    nodes: &'a [Node],
+    catalog: &Catalog,
+) -> Result<Vec<Grant<'a>>, Diagnostic> {
     let read = |node: &'a Node| {
         let fields = node.fields(&["from", "allow", "onward", "when"])?;
         let from = catalog.select_callers(fields.require("from")?)?;

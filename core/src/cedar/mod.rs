@@ -22,7 +22,8 @@ pub use self::clause::{Applicability, Clause, ClauseSource};
 pub use self::compile::Compiler;
 pub use self::context::{Facts, fits_shape, to_cedar_decimal};
 pub use self::export::{cedar_string, origin_condition, parenthesize};
-pub use self::grant::{Grant, read_grants};
+pub use self::grant::Grant;
+pub(crate) use self::grant::read_grants;
 pub use self::schema::arguments as readable_arguments;
 pub use self::slice::Slice;
 use self::slice::{ExtraContext, SliceResult};
@@ -63,7 +64,7 @@ pub struct Denial {
 
 impl Authorizer {
     /// A policy with these clauses instead, and the same conditions on replies.
-    pub fn with_clauses(
+    pub(crate) fn with_clauses(
         &self,
         clauses: Vec<Arc<Clause>>,
         catalog: &Catalog,
@@ -132,7 +133,7 @@ impl Authorizer {
     }
 
     /// Whether a condition on the call names a declared argument that `facts` lacks.
-    pub fn reads_an_absent_argument(&self, facts: &Facts<'_>) -> bool {
+    pub(crate) fn reads_an_absent_argument(&self, facts: &Facts<'_>) -> bool {
         let slice = self.slice(facts.caller, &facts.capability.name);
         schema::arguments(facts.capability).iter().any(|(name, ..)| {
             !facts.args.contains_key(name)
@@ -141,7 +142,7 @@ impl Authorizer {
     }
 
     /// Whether a condition on the call reads a claim that was not extracted from the user's JWT.
-    pub fn reads_unextracted_claim(&self, facts: &Facts<'_>) -> bool {
+    pub(crate) fn reads_unextracted_claim(&self, facts: &Facts<'_>) -> bool {
         let (user, slice) = (&facts.chain.user, self.slice(facts.caller, &facts.capability.name));
         let mut claims = slice.into_iter().flat_map(|slice| &slice.claims);
         user.subject.is_some() && claims.any(|(name, ..)| !user.claims.contains_key(name))
@@ -231,7 +232,7 @@ pub struct Condition(Slice);
 impl Condition {
     /// Evaluates an assertion's condition, with `context.approved` set to `is_approved`. `None` if
     /// it cannot be evaluated for this call.
-    pub fn holds_with_approval(&self, facts: &Facts<'_>, is_approved: bool) -> Option<bool> {
+    pub(crate) fn holds_with_approval(&self, facts: &Facts<'_>, is_approved: bool) -> Option<bool> {
         match self.0.evaluate(facts, ExtraContext::Approved(is_approved)).ok()? {
             SliceResult::Failed(_) => None,
             outcome => Some(matches!(outcome, SliceResult::Permitted(_))),

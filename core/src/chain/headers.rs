@@ -58,7 +58,7 @@ impl ChainHeaders {
     }
 }
 
-pub fn is_task_name(text: &str) -> bool {
+pub(crate) fn is_task_name(text: &str) -> bool {
     (1..=128).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_graphic())
 }
 

@@ -64,7 +64,7 @@ impl Chain {
     }
 
     /// The chain as it was when the hop at `position` was made.
-    pub fn before_hop(&self, position: usize) -> Self {
+    pub(crate) fn before_hop(&self, position: usize) -> Self {
         Self { hops: self.hops.iter().take(position).cloned().collect(), ..self.clone() }
     }
 }

@@ -14,7 +14,7 @@ const PREFIX: &str = "rg1.";
 const SIGNED_LEN: usize = 8 + 32;
 
 /// Makes the chain token for `call`.
-pub fn mint(key: &Signer, call: CallId) -> String {
+pub(crate) fn mint(key: &Signer, call: CallId) -> String {
     let id = call.0.to_be_bytes();
     let mut signed = [0; SIGNED_LEN];
     let (front, back) = signed.split_at_mut(id.len());

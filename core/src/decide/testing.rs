@@ -24,7 +24,7 @@ pub struct Core {
 
 impl Evaluation {
     /// Changes the call's rule keys, without the cost of evaluating it in Cedar again.
-    pub fn rekey(&mut self, id: u64) {
+    pub(crate) fn rekey(&mut self, id: u64) {
         for key in self.matched_rules.iter_mut().flat_map(|matched| &mut matched.key) {
             *key = key.namespace.key(id);
         }
@@ -101,7 +101,7 @@ impl Core {
     }
 
     /// The code of the refusal, for a call by `user` to `bank`.
-    pub fn refusal_code(&mut self, method: &str, args: Value) -> Option<Code> {
+    pub(crate) fn refusal_code(&mut self, method: &str, args: Value) -> Option<Code> {
         self.call("user", &format!("bank/{method}"), args, None).err().map(|refusal| refusal.code)
     }
 }

@@ -71,7 +71,7 @@ impl Variables {
     }
 
     /// `text` with its references replaced, and without those to variables that are not set.
-    pub fn expand_known(&self, text: &str) -> String {
+    pub(crate) fn expand_known(&self, text: &str) -> String {
         substitute(text, |name| self.get(name).unwrap_or_default()).unwrap_or_default()
     }
 

@@ -205,7 +205,7 @@ fn choose_length(
     Ok(wanted.min(bound(max).unwrap_or(usize::MAX)).max(bound(min).unwrap_or(0)))
 }
 
-pub fn keyword_array<'a>(schema: &'a Value, keyword: &str) -> &'a [Value] {
+pub(crate) fn keyword_array<'a>(schema: &'a Value, keyword: &str) -> &'a [Value] {
     schema.get(keyword).and_then(Value::as_array).map_or(&[], Vec::as_slice)
 }
 

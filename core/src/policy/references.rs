@@ -29,7 +29,7 @@ impl VariableReferences {
     }
 
     /// `value` with variables' values replaced by their references, or `None` if it contains none.
-    pub fn conceal_value(&self, value: &Value) -> Option<Value> {
+    pub(crate) fn conceal_value(&self, value: &Value) -> Option<Value> {
         let text = to_text(value);
         let pairs = self.0.iter().map(|(reference, secret)| (secret, reference));
         let pairs =

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use http::Method as Verb;
 use serde_json::{Value, json};
 
-use super::peek::{self, PeekedValue};
 use super::{
     CallStatus, CallerView, Decoded, Exchange, Incoming, OutputSchemas, ReplyAnalysis, Signal,
     UpstreamFault, envelope,
@@ -45,13 +44,6 @@ impl Exchange for JsonRpc {
             }
             None => Some(Value::Null),
         }
-    }
-
-    fn peek(&self, json: &[u8]) -> Option<Signal> {
-        peek::plain_success(json, |key, value| {
-            (key, value) != ("success", PeekedValue::Bool(false))
-        })?;
-        Some(Signal::Progress(CallStatus::succeeded("ok")))
     }
 
     fn read(&self, message: &mut Value, _view: &dyn CallerView) -> Result<ReplyAnalysis, Refusal> {

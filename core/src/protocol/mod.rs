@@ -14,7 +14,6 @@ pub mod lenient;
 pub mod mcp;
 mod members;
 mod normalize;
-mod peek;
 pub mod rebuild;
 mod scanner;
 pub mod signal;
@@ -146,12 +145,6 @@ pub trait Exchange: Send + Sync {
     /// Whether the upstream takes a closed connection as a request to stop.
     fn is_cancelled_by_disconnect(&self) -> bool {
         false
-    }
-
-    /// A fast path for [`Exchange::read`]: returns the signal of a plain success without building
-    /// its JSON value. Returns `None` for any other message.
-    fn peek(&self, _json: &[u8]) -> Option<Signal> {
-        None
     }
 
     /// Reads a JSON reply, or one event of a stream, and may edit it or withhold it.

@@ -78,7 +78,7 @@ pub enum TaskState {
 }
 
 /// The summary for a validation error, which an MCP SDK returns before the tool runs.
-pub const INVALID_ARGUMENTS: &str = "tool error: invalid arguments";
+pub(crate) const INVALID_ARGUMENTS: &str = "tool error: invalid arguments";
 
 /// Whether it is unknown if a call took effect. A failed call is known to have had no effect only
 /// if the upstream rejected the request. This reads the summary so that it works on audit records

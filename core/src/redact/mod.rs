@@ -5,7 +5,8 @@ mod secrets;
 mod walk;
 
 pub use self::scrubber::{MIN_SECRET_LEN, Scrubber, is_altered};
-pub use self::secrets::{
-    CHAIN_TOKEN_PATTERN, collect_secret_names, is_marked_secret, is_secret_name,
-};
+#[cfg(test)]
+pub(crate) use self::secrets::CHAIN_TOKEN_PATTERN;
+pub(crate) use self::secrets::collect_secret_names;
+pub use self::secrets::{is_marked_secret, is_secret_name};
 pub use self::walk::{edit_redacted, redacted_values};

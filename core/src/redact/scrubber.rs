@@ -120,12 +120,16 @@ impl Scrubber {
 
     /// Like [`Scrubber::scrub_arguments`], but truncates nothing and keeps text that only looks like a
     /// token, so that a caller cannot hide anything from a scorer.
-    pub fn scrub_untruncated(&self, args: &Object, should_redact: ShouldRedact<'_>) -> Object {
+    pub(crate) fn scrub_untruncated(
+        &self,
+        args: &Object,
+        should_redact: ShouldRedact<'_>,
+    ) -> Object {
         redacted_copy(&self.credentials, args, should_redact, usize::MAX, usize::MAX)
     }
 
     /// Truncates arguments that are already redacted, to fit in a list of calls.
-    pub fn brief_arguments(&self, args: &Object) -> Object {
+    pub(crate) fn brief_arguments(&self, args: &Object) -> Object {
         redacted_copy(&self.all, args, &|_| false, BRIEF_ARGUMENTS_LEN, BRIEF_ARGUMENTS_LEN)
     }
 }

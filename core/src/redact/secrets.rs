@@ -4,6 +4,7 @@ use std::sync::LazyLock;
 
 use serde_json::Value;
 
+use crate::fast_hash::FastSet;
 use crate::json::Object;
 
 /// The limit for one schema. Each key of each call is compared with all of these names.
@@ -20,7 +21,7 @@ const SECRET_WORDS: &str = "pwd pass pin otp totp cvv cvc ssn jwt bearer auth";
 const NON_SECRET_TOKEN_KINDS: &str = "page next continuation cursor pagination sync progress max stop from to buy sell base quote input output";
 
 /// The format of a chain token.
-pub const CHAIN_TOKEN_PATTERN: &str = r"rg1\.[A-Za-z0-9_-]{54}";
+pub(crate) const CHAIN_TOKEN_PATTERN: &str = r"rg1\.[A-Za-z0-9_-]{54}";
 
 /// The formats of widely used keys. The groups that [`REPLACEMENT`] names stay in the text.
 pub(super) const KEY_PATTERNS: &[&str] = &[
@@ -51,6 +52,17 @@ pub(super) const REPLACEMENT: &str = "${user}${name}${key}[secret]${at}";
 pub fn is_secret_name(name: &str) -> bool {
     static SUFFIXES: LazyLock<Vec<&str>> =
         LazyLock::new(|| SECRET_SUFFIXES.split_whitespace().collect());
+    static ENDINGS: LazyLock<FastSet<[u8; 2]>> = LazyLock::new(|| {
+        let words = SUFFIXES.iter().copied().chain(SECRET_WORDS.split(' '));
+        words.filter_map(|word| word.as_bytes().last_chunk().copied()).collect()
+    });
+    // This runs for every key of every call, and the last two letters rule out most names.
+    if let Some(ending) = name.as_bytes().last_chunk()
+        && ending.iter().all(u8::is_ascii_lowercase)
+        && !ENDINGS.contains(ending)
+    {
+        return false;
+    }
     // In `pin_13` the number says which one, and in `cvv2` it is part of the word.
     let is_numbered = name.trim_end_matches(|c: char| c.is_ascii_digit()).ends_with(['_', '-']);
     let name = name.trim_end_matches(|c: char| !c.is_alphabetic());
@@ -58,7 +70,10 @@ pub fn is_secret_name(name: &str) -> bool {
         name.chars().filter(|c| c.is_alphanumeric()).map(|c| c.to_ascii_lowercase()).collect();
     let ends_in_one_of = |name: &str, words: &str| {
         let word = last_word(name);
-        words.split(' ').any(|known| known.eq_ignore_ascii_case(word))
+        words
+            .as_bytes()
+            .split(|byte| *byte == b' ')
+            .any(|known| known.eq_ignore_ascii_case(word.as_bytes()))
     };
     let before_token = || name.get(..name.len().saturating_sub("token".len())).unwrap_or("");
     let is_cursor = || {
@@ -102,7 +117,7 @@ pub fn is_marked_secret(schema: &Value) -> bool {
 }
 
 /// Adds to `names` the properties that a schema marks as secret, at any depth.
-pub fn collect_secret_names(schema: &Value, names: &mut Vec<String>) {
+pub(crate) fn collect_secret_names(schema: &Value, names: &mut Vec<String>) {
     collect_marked(schema, schema, names);
 }
 

@@ -5,7 +5,7 @@ use crate::refusal::{Code, Refusal};
 use crate::state::{Breaker, BreakerState, BreakerTicket, Change};
 
 impl Breaker {
-    pub fn ticket_for(self, context: &RuleContext<'_>) -> BreakerTicket {
+    pub(crate) fn ticket_for(self, context: &RuleContext<'_>) -> BreakerTicket {
         let is_trial =
             context.cell::<BreakerState>().is_some_and(|state| state.rests_until.is_some());
         let rule = context.rule.name.clone();

@@ -36,7 +36,7 @@ impl LegacyKeys {
 }
 
 impl Rule {
-    pub fn legacy_keys(&self, facts: &Facts<'_>, keys: &Keys) -> LegacyKeys {
+    pub(crate) fn legacy_keys(&self, facts: &Facts<'_>, keys: &Keys) -> LegacyKeys {
         let is_argument = |by: &&&By| matches!(by, By::Argument(_));
         let written: Vec<&By> = self.by.iter().collect();
         let has_argument = written.iter().any(|by| is_argument(&by));

@@ -35,11 +35,14 @@ pub use self::fresh::Fresh;
 pub use self::legacy::LegacyKeys;
 pub use self::not_after::NotAfter;
 pub use self::rate::Rate;
-pub use self::read::read_rules;
-pub use self::read_kind::read_argument_names;
+
+pub(crate) use self::read::read_rules;
+
+pub(crate) use self::read_kind::read_argument_names;
 pub use self::requires::Requires;
 pub use self::result::{RuleContext, RuleResult};
-pub use self::risk::{Risk, SCORER_KEYS};
+pub use self::risk::Risk;
+pub(crate) use self::risk::SCORER_KEYS;
 use crate::catalog::Selection;
 use crate::cedar::{Condition, Facts};
 use crate::id::Name;
@@ -138,7 +141,7 @@ impl Rule {
 
     /// Whether losing state (earlier calls, or the use of an approval) would make the rule let more
     /// through.
-    pub fn depends_on_stored_state(&self) -> bool {
+    pub(crate) fn depends_on_stored_state(&self) -> bool {
         let tolerates_state_loss =
             matches!(self.kind, RuleKind::Concurrency(_) | RuleKind::Risk(_));
         match self.then {
@@ -179,7 +182,7 @@ impl Rule {
     }
 
     /// How long after a call's first round its later rounds are not counted again.
-    pub fn round_exemption_period(&self) -> Duration {
+    pub(crate) fn round_exemption_period(&self) -> Duration {
         match (&self.kind, &self.then) {
             (RuleKind::Rate(Rate { per, .. }) | RuleKind::Budget(Budget { per, .. }), _) => *per,
             (

@@ -16,7 +16,7 @@ const APPROVAL_KEYS: &[&str] = &["approvers", "expires", "wait"];
 const DEFAULT_EXPIRY: Duration = Duration::from_secs(3600);
 
 /// Reads the items of `rules`.
-pub fn read_rules(
+pub(crate) fn read_rules(
     nodes: &[Node],
     catalog: &Catalog,
     compiler: &Compiler<'_>,

@@ -74,7 +74,7 @@ impl PartialRule<'_> {
 
 /// Reads `args.a|b`. If one of `capabilities` has none of the names, `consequence` ends the error
 /// message.
-pub fn read_argument_names(
+pub(crate) fn read_argument_names(
     node: &Node,
     capabilities: &[&Arc<Capability>],
     consequence: impl Fn(&Capability) -> &'static str,

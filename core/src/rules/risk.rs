@@ -5,7 +5,7 @@ use super::{RuleContext, RuleResult};
 use crate::refusal::Refusal;
 
 /// The keys that say how to reach the scorer. The gateway reads their values.
-pub const SCORER_KEYS: &[&str] = &["scorer", "timeout", "headers"];
+pub(crate) const SCORER_KEYS: &[&str] = &["scorer", "timeout", "headers"];
 
 #[derive(Clone)]
 pub struct Risk {

@@ -50,7 +50,7 @@ impl CandidatePool {
 }
 
 /// A pool for each argument that `match` does not fix. `more` adds values to try.
-pub fn for_capability(
+pub(crate) fn for_capability(
     capability: &Capability,
     view: &Policy,
     more: &[Value],

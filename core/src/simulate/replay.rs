@@ -41,7 +41,7 @@ pub struct LogReplay {
 /// Why the log holds too little to decide a call again.
 pub type Uncertainty = &'static str;
 
-pub const UNKNOWN_AGENT: Uncertainty = "the file no longer defines the caller or the callee";
+pub(crate) const UNKNOWN_AGENT: Uncertainty = "the file no longer defines the caller or the callee";
 
 /// The result of replaying one record.
 pub enum ReplayResult {
@@ -79,7 +79,7 @@ impl LogReplay {
     }
 
     /// Switches to live records, which arrive when a call is decided and have no outcome yet.
-    pub fn into_live(self) -> Self {
+    pub(crate) fn into_live(self) -> Self {
         Self { open: Some(HashMap::new()), ..self }
     }
 

@@ -160,7 +160,7 @@ impl Simulator {
         self.user = user.into();
     }
 
-    pub fn set_clock(&mut self, now: Time) {
+    pub(crate) fn set_clock(&mut self, now: Time) {
         const SWEEP_INTERVAL: u64 = 1024;
         self.now = now;
         if self.calls.is_multiple_of(SWEEP_INTERVAL) {

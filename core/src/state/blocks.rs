@@ -66,7 +66,7 @@ impl State {
 
     /// Refuses a call if a blocked target is anywhere in its chain, so a block also stops chains
     /// that are already open. `agents` are the caller and the callee.
-    pub fn check_blocks(
+    pub(crate) fn check_blocks(
         &self,
         chain: &Chain,
         agents: [&Name; 2],

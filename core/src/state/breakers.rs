@@ -58,7 +58,7 @@ impl BreakerTicket {
 
 impl Change {
     /// Keeps a breaker open for `length` from now.
-    pub fn open_breaker(key: Key, length: Duration) -> Self {
+    pub(crate) fn open_breaker(key: Key, length: Duration) -> Self {
         Self::new(key, StateOperation::OpenBreaker(length))
     }
 }

@@ -180,7 +180,7 @@ impl Change {
     }
 
     /// Ends the validity of the call's chain token, once its `linger` has passed.
-    pub fn close_call(call: CallId) -> Self {
+    pub(crate) fn close_call(call: CallId) -> Self {
         Self::new(call_key(call), StateOperation::CloseCall)
     }
 

@@ -84,7 +84,7 @@ impl Change {
     }
 
     /// Copies a cell to another key, merging it with any cell that is already there.
-    pub fn merge_copy(from: Key, to: Key) -> Self {
+    pub(crate) fn merge_copy(from: Key, to: Key) -> Self {
         Self::new(to, StateOperation::Merge { from, removes_source: false })
     }
 

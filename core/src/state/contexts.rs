@@ -81,7 +81,12 @@ impl PastContexts {
 }
 
 impl State {
-    pub fn context_history(&self, context: Digest, owner: Digest, now: Time) -> ContextHistory {
+    pub(crate) fn context_history(
+        &self,
+        context: Digest,
+        owner: Digest,
+        now: Time,
+    ) -> ContextHistory {
         let known = self.get::<PastContexts>(shard_key(context), now);
         known.map_or(ContextHistory::Unseen, |known| {
             known.look_up(short_digest(context), short_digest(owner))

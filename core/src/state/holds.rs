@@ -51,7 +51,7 @@ impl Holds {
 
     /// Notes that the call is no longer in flight. A hold that can outlast its call stays, with an
     /// unknown outcome. Any other is released.
-    pub fn mark_ended(&mut self, call: CallId) {
+    pub(crate) fn mark_ended(&mut self, call: CallId) {
         self.0.retain(|hold| hold.call != call || hold.origins.is_some());
         self.end_at(call, Time(0));
     }
@@ -94,17 +94,17 @@ impl Change {
     }
 
     /// See [`Holds::mark_ended`].
-    pub fn mark_ended(key: Key, call: CallId) -> Self {
+    pub(crate) fn mark_ended(key: Key, call: CallId) -> Self {
         Self::new(key, StateOperation::MarkEnded(call))
     }
 
     /// Makes the call count as in flight for only `remaining` more.
-    pub fn end_hold_after(key: Key, call: CallId, remaining: Duration) -> Self {
+    pub(crate) fn end_hold_after(key: Key, call: CallId, remaining: Duration) -> Self {
         Self::new(key, StateOperation::EndHoldAfter(call, remaining))
     }
 
     /// Removes the holds whose time is over.
-    pub fn drop_ended_holds(key: Key) -> Self {
+    pub(crate) fn drop_ended_holds(key: Key) -> Self {
         Self::new(key, StateOperation::DropEndedHolds)
     }
 

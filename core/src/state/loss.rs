@@ -36,7 +36,7 @@ impl State {
 
     /// Refuses while a loss is not accepted. It guards decisions that lost state would make too
     /// lenient.
-    pub fn check_not_lost(&self, now: Time) -> Result<(), Refusal> {
+    pub(crate) fn check_not_lost(&self, now: Time) -> Result<(), Refusal> {
         let cause = "this call depends on state that the gateway has lost, and an operator has to \
                      accept the loss with `reachgate state accept-loss`";
         self.unaccepted_loss(now).map_or(Ok(()), |_| Err(Refusal::new(Code::Unavailable, cause)))

@@ -104,7 +104,7 @@ impl State {
     }
 
     /// Whether adding to the cell could use more of its origin's quota.
-    pub fn may_grow(&self, key: Key) -> bool {
+    pub(crate) fn may_grow(&self, key: Key) -> bool {
         self.entry(key).is_none_or(|entry| entry.cell.is_full())
     }
 

@@ -35,7 +35,7 @@ impl Owner {
 }
 
 impl State {
-    pub fn owner_of(&self, handle: Digest, now: Time) -> Option<&Owner> {
+    pub(crate) fn owner_of(&self, handle: Digest, now: Time) -> Option<&Owner> {
         self.get(Namespace::Owner.key(handle), now)
     }
 

@@ -69,22 +69,27 @@ impl VersionState {
 
 impl Change {
     /// Records a success that counts for `within`.
-    pub fn record_success(key: Key, origin: &Name, within: Duration) -> Self {
+    pub(crate) fn record_success(key: Key, origin: &Name, within: Duration) -> Self {
         Self::charged(key, origin, StateOperation::RecordSuccess(within))
     }
 
     /// Records the version that a read returned, unless a write or a later read came in between.
-    pub fn record_version(key: Key, origin: &Name, read: VersionRead, version: Digest) -> Self {
+    pub(crate) fn record_version(
+        key: Key,
+        origin: &Name,
+        read: VersionRead,
+        version: Digest,
+    ) -> Self {
         Self::charged(key, origin, StateOperation::RecordVersion(read, version))
     }
 
     /// Uses up the recorded version for a write.
-    pub fn begin_write(key: Key, origin: &Name, write: Hold, within: Duration) -> Self {
+    pub(crate) fn begin_write(key: Key, origin: &Name, write: Hold, within: Duration) -> Self {
         Self::charged(key, origin, StateOperation::BeginWrite(write, within))
     }
 
     /// Notes that a write has ended. If it was never sent, `restored` is the state before it.
-    pub fn end_write(
+    pub(crate) fn end_write(
         key: Key,
         call: CallId,
         within: Duration,

@@ -3,10 +3,11 @@
 use std::fmt;
 use std::sync::{Arc, LazyLock};
 
+use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
 use regex::{Captures, Regex};
 
 use super::Source;
-use crate::text::{printable, truncate};
+use crate::text::printable;
 
 /// A position in a file that someone wrote.
 #[derive(Clone)]
@@ -24,21 +25,15 @@ impl SourceLocation {
         Diagnostic { location: Some(self.clone()), ..Diagnostic::new(message) }
     }
 
-    fn write_excerpt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        const CONTEXT: usize = 100;
-        let Some(line) = self.source.text().lines().nth(self.line.saturating_sub(1)) else {
-            return Ok(());
-        };
+    /// The line, without its credentials, with this location underlined.
+    fn excerpt(&self) -> Option<String> {
+        let line = self.source.text().lines().nth(self.line.saturating_sub(1))?;
         let line = mask_credentials(line).replace('\t', " ");
-        let skipped = self.column.saturating_sub(CONTEXT + 1);
-        let line: String = line.chars().skip(skipped).collect();
-        let lead = self.column.saturating_sub(1 + skipped);
-        let columns = |text: String| console::measure_text_width(&printable(&text));
-        let indent = columns(line.chars().take(lead).collect());
-        let carets = columns(line.chars().skip(lead).take(self.width.min(CONTEXT)).collect());
-        let gutter = " ".repeat(self.line.to_string().len());
-        write!(out, "\n {} | {}", self.line, printable(&truncate(&line, 2 * CONTEXT)))?;
-        write!(out, "\n {gutter} | {}{}", " ".repeat(indent), "^".repeat(carets.max(1)))
+        let offset = |column| printable(&line.chars().take(column).collect::<String>()).len();
+        let start = self.column.saturating_sub(1);
+        let marked = AnnotationKind::Primary.span(offset(start)..offset(start + self.width));
+        let snippet = Snippet::source(printable(&line)).line_start(self.line).annotation(marked);
+        Some(Renderer::plain().render(&[Group::with_level(Level::ERROR).element(snippet)]))
     }
 }
 
@@ -116,8 +111,10 @@ impl fmt::Display for Diagnostic {
         out.write_str(&printable(&self.message))?;
         if let Some(location) = &self.location {
             write!(out, "\n  --> {location}:{}", location.column)?;
-            if self.show_excerpt {
-                location.write_excerpt(out)?;
+            if self.show_excerpt
+                && let Some(excerpt) = location.excerpt()
+            {
+                write!(out, "\n{excerpt}")?;
             }
         }
         match &self.help {

@@ -180,7 +180,7 @@ impl Node {
     }
 }
 
-pub fn unknown_key(key: &Key, known: &[&str]) -> Diagnostic {
+pub(crate) fn unknown_key(key: &Key, known: &[&str]) -> Diagnostic {
     match key.name.split_once([':', '：']) {
         // What follows the colon is the value, and may be a credential.
         Some((name, _)) => key
@@ -253,7 +253,7 @@ impl<'a> Fields<'a> {
 }
 
 /// Reads the `name` of a rule or an assertion, which must differ from those `taken`.
-pub fn read_unique_name<'a>(
+pub(crate) fn read_unique_name<'a>(
     node: &'a Node,
     mut taken: impl Iterator<Item = &'a str>,
 ) -> Result<&'a str, Diagnostic> {

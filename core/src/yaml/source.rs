@@ -17,21 +17,13 @@ impl Source {
         let name = path.display().to_string();
         let bytes = std::fs::read(path)
             .map_err(|error| Diagnostic::new(format!("cannot read {name}: {error}")))?;
-        let text = match bytes.as_slice() {
-            [0xff, 0xfe, rest @ ..] => decode_utf16(rest, u16::from_le_bytes),
-            [0xfe, 0xff, rest @ ..] => decode_utf16(rest, u16::from_be_bytes),
-            _ => std::str::from_utf8(&bytes).map(str::to_owned).map_err(|error| {
-                bytes.iter().take(error.valid_up_to()).filter(|byte| **byte == b'\n').count() + 1
-            }),
-        };
-        match text {
-            Ok(text) if !text.contains('\0') => Ok(Self::new(&name, &text)),
-            other => Err(Diagnostic::new(format!(
-                "{name}:{} is not UTF-8 text",
-                other.err().unwrap_or(1)
-            ))
-            .help("save the file as UTF-8")),
+        let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+        if is_malformed || text.contains('\0') {
+            let line = text.lines().take_while(|line| !line.contains(['\u{fffd}', '\0'])).count();
+            return Err(Diagnostic::new(format!("{name}:{} is not UTF-8 text", line + 1))
+                .help("save the file as UTF-8"));
         }
+        Ok(Self::new(&name, &text))
     }
 
     pub fn new(name: &str, text: &str) -> Arc<Self> {
@@ -58,13 +50,4 @@ impl Source {
             width: marked.chars().count(),
         }
     }
-}
-
-/// The text, or the line at which it stops being UTF-16.
-fn decode_utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, usize> {
-    let mut text = String::new();
-    for character in char::decode_utf16(bytes.as_chunks().0.iter().copied().map(unit)) {
-        text.push(character.map_err(|_| text.matches('\n').count() + 1)?);
-    }
-    Ok(text)
 }

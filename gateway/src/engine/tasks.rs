@@ -61,18 +61,16 @@ impl InFlightCall {
         /// Far more than any page holds. The rest are not shown.
         const MAX_LOOKUPS: usize = 10_000;
         listed.truncate(MAX_LOOKUPS);
-        self.owned_tasks.clear();
-        if !listed.is_empty() {
-            let ownership = &self.admitted.ownership;
-            let owned = self.context.engine.store.read(|state, now| {
-                listed
-                    .iter()
-                    .filter(|task| ownership.owns(task, state, now))
-                    .map(|task| task.id.clone())
-                    .collect()
-            });
-            self.owned_tasks = owned.await?;
-        }
+
+        let ownership = &self.admitted.ownership;
+        let owned = self.context.engine.store.read(|state, now| {
+            listed
+                .iter()
+                .filter(|task| ownership.owns(task, state, now))
+                .map(|task| task.id.clone())
+                .collect()
+        });
+        self.owned_tasks = owned.await?;
         Ok(())
     }
 
@@ -119,7 +117,8 @@ impl InFlightCall {
             }
             transaction
         };
-        let Ok((calls, receipt)) = self.context.engine.store.transact(decide).await else {
+        let Ok((calls, receipt)) = Box::pin(self.context.engine.store.transact(decide)).await
+        else {
             return;
         };
         let _ = receipt.wait().await;

@@ -214,21 +214,7 @@ pub(super) async fn inspect(
     json: &[u8],
     exchange: &dyn Exchange,
 ) -> Result<MessageAction, Refusal> {
-    if !call.reads_results()
-        && let Some(signal) = exchange.peek(json)
-    {
-        call.apply_signals([signal]);
-        return Ok(MessageAction::Pass);
-    }
     call.context.deployment.limits().check_values(json, "reply")?;
-    Box::pin(parse_and_inspect(call, json, exchange)).await
-}
-
-async fn parse_and_inspect(
-    call: &mut InFlightCall,
-    json: &[u8],
-    exchange: &dyn Exchange,
-) -> Result<MessageAction, Refusal> {
     let lenient::Parsed { value: mut message, repaired } =
         lenient::parse(json).ok_or_else(|| {
             let agent = &call.context.endpoint.agent;
@@ -239,7 +225,10 @@ async fn parse_and_inspect(
     {
         call.check_result(result)?;
     }
-    call.look_up_owned_tasks(exchange.listed_handles(&message)).await?;
+    let listed = exchange.listed_handles(&message);
+    if !listed.is_empty() {
+        Box::pin(call.look_up_owned_tasks(listed)).await?;
+    }
     let inspection = exchange.read(&mut message, call)?;
     call.record_ended_tasks(&inspection.signals).await;
     call.apply_signals(inspection.signals);

@@ -85,7 +85,7 @@ fn each_mistake_is_named_at_its_line() {
         ("protocol: a2a", "protocol: a2a, allow_webhooks: hooks.example", 4, "not an http"),
         ("protocol: a2a", "protocol: a2a, headers: {X-User: '{{user}}'}", 4, "only {{subject}}"),
         ("protocol: a2a", "protocol: a2a, tls: {ca: ca.pem}", 4, "no file ca.pem"),
-        ("url: \"http://127.0.0.1:1\", protocol: a2a", "command: no-such-program --flag", 4, "no program"),
+        ("url: \"http://127.0.0.1:1\", protocol: a2a", "command: no-such-program --flag, capabilities: {message: {effect: delegate}}", 4, "no program"),
         ("{token: \"${GUIDE}\"}", "{certificate: guide.internal}", 4, "client_ca"),
         ("{token: \"${GUIDE}\"}", "{token: a, certificate: b}", 4, "exactly one"),
         ("{token: \"${GUIDE}\"}", "{jwt: {issuer: i, audience: a, jwks: 'http://keys.example'}}", 4, "over https"),

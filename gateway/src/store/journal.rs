@@ -121,7 +121,7 @@ impl Journal {
         let (mut reader, mut line, now) = (BufReader::new(file), Vec::new(), Time::now());
         let refuse = |number: u64, cause: &str| {
             io::Error::other(format!(
-                "{}:{number} {cause}. To start without it, move the file away and then run \
+                "{}:{number} {cause}. To start without it, move the file away, start the gateway, and run \
                  `reachgate state accept-loss`. That loses every rule's counts and all approvals",
                 self.path.display()
             ))

@@ -20,8 +20,8 @@ async fn reach_gained_lost_and_on_other_terms() {
         .await
         .expect(0, "the same as before");
     for (old, new, told) in [
-        ("<= 1000", "<= 5000", "warehouse/stock.modify: on other conditions"),
-        (", when: \"context.args.quantity <= 1000\"", "", "now without conditions"),
+        ("<= 1000", "<= 5000", "warehouse/stock.modify: the conditions have changed"),
+        (", when: \"context.args.quantity <= 1000\"", "", "it no longer has conditions"),
         ("limit: 60", "limit: 600", "the rule `stock-rate` has changed"),
         ("minimum: 0", "minimum: -5", "the capability `warehouse/stock.modify` has changed"),
     ] {
@@ -92,7 +92,7 @@ grants:
     let project = project_of(policy);
     project.write("more.cedar", "");
     for (old, new, told) in [
-        ("<= 10", "<= 1000", "bank/refund: on other conditions"),
+        ("<= 10", "<= 1000", "bank/refund: the conditions have changed"),
         (", redact: card", "", "the capability `bank/refund` has changed"),
         ("", "", "Both sides read the same more.cedar"),
     ] {

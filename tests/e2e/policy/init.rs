@@ -13,7 +13,7 @@ async fn the_starter_serves_with_tokens_that_are_kept_outside_it() {
     project
         .run(&["init", "--listen", "127.0.0.1:0", "--origin", "顾客,web-app"])
         .await
-        .expect(0, "3 fresh tokens");
+        .expect(0, "3 new tokens");
     let (text, secrets) = (project.read("reachgate.yaml"), project.read("reachgate.env"));
     let token =
         secrets.lines().find_map(|line| line.strip_prefix("WEB_APP_TOKEN=")).unwrap().to_owned();

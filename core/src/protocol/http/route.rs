@@ -27,7 +27,7 @@ pub(super) fn build_call(
     // A lenient server would choose this route, so a strict one must too.
     let variables = route
         .bind(verb, segments)
-        .ok_or_else(|| Refusal::bad_request(format!("write this route as `{}`", route.as_str())))?;
+        .ok_or_else(|| Refusal::bad_request(format!("only some servers would take this path for the route `{}`, so write it exactly that way", route.as_str())))?;
     Ok(Call {
         text_args: variables.iter().map(|(name, _)| name.clone()).collect(),
         args: variables.into_iter().map(|(name, text)| (name, text.into())).collect(),

@@ -9,7 +9,6 @@ use super::{content, lists, request, session_scoped_handle, stub};
 use crate::call::{Handle, HandleKind};
 use crate::chain::headers::replace_baggage_token;
 use crate::json::Object;
-use crate::protocol::peek::{self, PeekedValue};
 use crate::protocol::signal::INVALID_ARGUMENTS;
 use crate::protocol::{
     CallStatus, CallerView, Exchange, JSON, Outbound, OutputSchemas, ReplyAnalysis, Signal,
@@ -106,18 +105,6 @@ impl Exchange for McpExchange {
             signals.push(Signal::Finished(CallStatus::from_http_status(status)));
         }
         signals
-    }
-
-    fn peek(&self, json: &[u8]) -> Option<Signal> {
-        let (id, result) = peek::plain_success(json, |key, value| match key {
-            "content" | "structuredContent" | "_meta" => true,
-            "isError" => value == PeekedValue::Bool(false),
-            "resultType" => value == PeekedValue::Text("complete"),
-            _ => false,
-        })?;
-        let is_final_response =
-            id == self.id && result == PeekedValue::Object && self.awaited_task.is_none();
-        is_final_response.then(|| Signal::Finished(CallStatus::succeeded("ok")))
     }
 
     fn read(&self, message: &mut Value, view: &dyn CallerView) -> Result<ReplyAnalysis, Refusal> {

@@ -35,14 +35,19 @@ pub(super) fn resolve(
     let has_file_host =
         |text: &str| text.strip_prefix("file://").is_some_and(|rest| !rest.starts_with(['/', '*']));
     if has_file_host(&uri) && !best.is_some_and(|pattern| has_file_host(pattern.as_str())) {
-        return Err(Refusal::bad_request("write this URI as file:///path"));
+        return Err(Refusal::bad_request(
+            "some servers ignore the host of a file URI, so write it as file:///path",
+        ));
     }
     let Some(best) = best else {
         return Ok((Method::Wildcard, Vec::new()));
     };
-    let variables = best
-        .bind(&uri)
-        .ok_or_else(|| Refusal::bad_request(format!("write this URI as `{}`", best.as_str())))?;
+    let variables = best.bind(&uri).ok_or_else(|| {
+        Refusal::bad_request(format!(
+            "only some servers would take this URI for `{}`, so write it exactly that way",
+            best.as_str()
+        ))
+    })?;
     Ok((Method::Resource(best.clone()), variables))
 }
 

@@ -1,5 +1,13 @@
 //! Parses and validates probe files.
 
+pub(crate) mod chain;
+pub(crate) mod context;
+pub(crate) mod expect;
+mod input;
+pub(crate) mod request;
+pub(crate) mod tool_calls;
+pub(crate) mod webhook;
+
 use std::cell::OnceCell;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -14,14 +22,13 @@ use reachgate_core::text::suggest_name;
 use reachgate_core::yaml::{Diagnostic, Fields, Node, Source};
 use regex::Regex;
 
-use super::Options;
-use super::alert::Webhook;
-use super::chain::{CallExpectations, DelegationProbe};
-use super::context::ContextProbe;
-use super::http_client::Timeouts;
-use super::request::{self, Request, Scope};
-use super::tool_calls::ToolAssert;
+use self::chain::{CallExpectations, DelegationProbe};
+use self::context::ContextProbe;
+use self::request::{Request, Scope};
+use self::tool_calls::ToolAssert;
+use self::webhook::Webhook;
 use crate::config_file::ConfigFile;
+use crate::http_client::Timeouts;
 
 /// The keys that both a file and a probe may set. A probe's value overrides its file's.
 const SETTINGS: &[&str] =
@@ -36,30 +43,44 @@ const TYPES: &[(&str, &[&str])] = &[
     ("context", &["window", "keep", "blocks", "facts"]),
 ];
 
+/// The settings of a probe run that do not come from the probe files.
+#[derive(Default)]
+pub struct Options {
+    pub seed: u64,
+    pub dangerous_live_writes: bool,
+    pub region: Option<String>,
+    /// The gateway's address, which overrides the configuration's.
+    pub gateway: Option<String>,
+    /// The admin API's address, which overrides the configuration's.
+    pub admin: Option<String>,
+    /// An operator's token. With it, the audit records are read through the admin API.
+    pub operator_token: Option<String>,
+}
+
 /// The state that all probes of a run share.
-pub(super) struct Environment {
-    pub(super) config_file: ConfigFile,
-    pub(super) options: Options,
+pub(crate) struct Environment {
+    pub(crate) config_file: ConfigFile,
+    pub(crate) options: Options,
     /// The gateway's policy, which is read when the first probe needs it.
     policy: OnceCell<PolicyFile>,
-    pub(super) secrets: Vec<String>,
+    pub(crate) secrets: Vec<String>,
 }
 
 /// One probe, as read from its file.
-pub(super) struct Probe {
-    pub(super) name: String,
-    pub(super) type_name: &'static str,
-    pub(super) owner: Option<String>,
-    pub(super) needs: Vec<String>,
-    pub(super) is_write: bool,
-    pub(super) kind: ProbeKind,
-    pub(super) settings: Settings,
-    pub(super) notify: Option<Webhook>,
+pub(crate) struct Probe {
+    pub(crate) name: String,
+    pub(crate) type_name: &'static str,
+    pub(crate) owner: Option<String>,
+    pub(crate) needs: Vec<String>,
+    pub(crate) is_write: bool,
+    pub(crate) kind: ProbeKind,
+    pub(crate) settings: Settings,
+    pub(crate) notify: Option<Webhook>,
     node: Node,
 }
 
 /// What a probe does. The types `endpoint`, `tool` and `data` all check one reply.
-pub(super) enum ProbeKind {
+pub(crate) enum ProbeKind {
     Reply(Request),
     Permission(Request, CallExpectations),
     Delegation(Box<DelegationProbe>),
@@ -68,25 +89,25 @@ pub(super) enum ProbeKind {
 
 /// The settings that a probe inherits from its file and may override.
 #[derive(Clone)]
-pub(super) struct Settings {
-    pub(super) timeouts: Timeouts,
-    pub(super) warn_first_byte: Duration,
-    pub(super) warn_total: Duration,
-    pub(super) tls: Arc<rustls::ClientConfig>,
-    pub(super) redact: Vec<String>,
-    pub(super) tool_assert: Option<ToolAssert>,
-    pub(super) final_event: Option<Regex>,
+pub(crate) struct Settings {
+    pub(crate) timeouts: Timeouts,
+    pub(crate) warn_first_byte: Duration,
+    pub(crate) warn_total: Duration,
+    pub(crate) tls: Arc<rustls::ClientConfig>,
+    pub(crate) redact: Vec<String>,
+    pub(crate) tool_assert: Option<ToolAssert>,
+    pub(crate) final_event: Option<Regex>,
 }
 
 impl Environment {
-    pub(super) fn new(config_file: ConfigFile, options: Options) -> Self {
+    pub(crate) fn new(config_file: ConfigFile, options: Options) -> Self {
         let secrets = options.operator_token.iter().cloned().collect();
         Self { config_file, options, policy: OnceCell::new(), secrets }
     }
 
     /// Returns the gateway's configuration, loading it on first use. If there is none, the error
     /// points at the node `by`.
-    pub(super) fn require_policy(&self, needed_by: &Node) -> Result<&Policy, Diagnostic> {
+    pub(crate) fn require_policy(&self, needed_by: &Node) -> Result<&Policy, Diagnostic> {
         if let Some(policy) = self.policy.get() {
             return Ok(policy.policy());
         }
@@ -101,13 +122,13 @@ impl Environment {
         Ok(self.policy.get_or_init(|| policy).policy())
     }
 
-    pub(super) fn policy(&self) -> Option<&PolicyFile> {
+    pub(crate) fn policy(&self) -> Option<&PolicyFile> {
         self.policy.get()
     }
 }
 
 /// Reads the probes of all the files, and orders them so that each follows those that it `needs`.
-pub(super) fn read_all(files: &[PathBuf], env: &mut Environment) -> Result<Vec<Probe>, Diagnostic> {
+pub(crate) fn read_all(files: &[PathBuf], env: &mut Environment) -> Result<Vec<Probe>, Diagnostic> {
     let mut probes: Vec<Probe> = Vec::new();
     for path in files {
         for probe in read_file(path, env)? {
@@ -303,7 +324,7 @@ impl Settings {
 }
 
 /// Reads a regular expression, and rejects one that matches the empty text.
-pub(super) fn read_regex(node: &Node) -> Result<Regex, Diagnostic> {
+pub(crate) fn read_regex(node: &Node) -> Result<Regex, Diagnostic> {
     let pattern = Regex::new(&node.scalar_text()?).ok().filter(|pattern| !pattern.is_match(""));
     pattern.ok_or_else(|| {
         node.diagnostic("this is not a valid regular expression, or it matches an empty text")

@@ -5,10 +5,10 @@ use reachgate_gateway::probe_history::{History, ProbeResult, ProbeStatus};
 use serde_json::{Value, json};
 
 use super::ProbeRun;
-use super::http_client::Exchange;
 use super::reply::parse_if_json;
-use super::request::Request;
-use super::scrub::Redactor;
+use crate::file::request::Request;
+use crate::http_client::Exchange;
+use crate::scrub::Redactor;
 
 /// How many snapshots are kept for each probe.
 const MAX_SNAPSHOTS: usize = 20;

@@ -17,7 +17,7 @@ const SCHEMA_KEYWORDS: &[&str] =
     &["pattern", "enum", "format", "minimum", "maximum", "const", "type", "minLength", "maxLength"];
 
 /// Reads a probe's `input`, and generates any required arguments that it leaves out.
-pub(super) fn read(
+pub(crate) fn read(
     probe: &Node,
     capability: &Capability,
     scope: &Scope<'_>,

@@ -8,10 +8,11 @@ use reachgate_core::record::{Decision, Outcome, Record};
 use reachgate_core::refusal::Code;
 use reachgate_gateway::settings::admin_url;
 
-use super::file::Environment;
-use super::http_client::Exchange;
-use super::request::Request;
-use super::{Failure, ProbeRun};
+use super::ProbeRun;
+use crate::failure::Failure;
+use crate::file::Environment;
+use crate::file::request::Request;
+use crate::http_client::Exchange;
 
 /// The audit records of one task, and of calls made at the same time without a chain token.
 pub(super) struct Hops(pub(super) TaskCalls);

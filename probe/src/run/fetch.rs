@@ -14,11 +14,12 @@ use reachgate_core::text::pluralize;
 use serde_json::{Map, Value, json};
 use tokio::time::Instant;
 
-use super::http_client::{Exchange, HttpClient};
 use super::reply::{extract_content, find_failure, parse_if_json};
-use super::request::{self, Destination, Request};
 use super::snapshot::LastExchange;
-use super::{Failure, ProbeRun, drift};
+use super::{ProbeRun, drift};
+use crate::failure::Failure;
+use crate::file::request::{self, Destination, Request};
+use crate::http_client::{Exchange, HttpClient};
 
 /// A reply that a probe received.
 pub(super) struct Fetched {

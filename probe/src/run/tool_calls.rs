@@ -1,17 +1,19 @@
 //! Checks `expect_tool_invoked`, from the gateway's records or, without a gateway, from the reply
 //! itself.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
-use reachgate_core::yaml::{Diagnostic, Node};
 use serde_json::Value;
 use tokio::io::AsyncWriteExt;
 
+use super::ProbeRun;
 use super::fetch::Fetched;
-use super::http_client::milliseconds;
-use super::{Failure, ProbeRun, excerpt, path};
+use crate::failure::{Failure, excerpt};
+use crate::file::tool_calls::{ExpectedTool, ToolAssert};
+use crate::http_client::milliseconds;
+use crate::path;
 
 /// The field and event names under which replies commonly report a tool call.
 const TOOL_CALL_NAMES: &[&str] = &[
@@ -27,54 +29,6 @@ const TOOL_CALL_NAMES: &[&str] = &[
 /// The endings of the field names that hold a call's arguments.
 const ARGUMENT_NAMES: &[&str] = &["arguments", "args", "input", "parameters", "params"];
 const HOOK_TIMEOUT: Duration = Duration::from_secs(10);
-
-/// The value of `expect_tool_invoked`: any tool, no tool, or a named one.
-pub(super) enum ExpectedTool {
-    Any,
-    None,
-    Named(String),
-}
-
-/// The value of `tool_call_assert`: how to find tool calls in a reply.
-#[derive(Clone)]
-pub(super) enum ToolAssert {
-    Field(path::JsonPath),
-    Keyword(Vec<String>),
-    Hook(Vec<String>, PathBuf),
-}
-
-impl ExpectedTool {
-    pub(super) fn read(node: &Node) -> Result<Self, Diagnostic> {
-        match node.boolean() {
-            Ok(flag) => Ok(if flag { Self::Any } else { Self::None }),
-            Err(_) => Ok(Self::Named(node.text()?.to_owned())),
-        }
-    }
-}
-
-impl ToolAssert {
-    pub(super) fn read(node: &Node, folder: &Path) -> Result<Self, Diagnostic> {
-        let fields = node.fields(&["field", "keyword", "hook"])?;
-        let words = |key| {
-            Some(fields.read_each(key, Node::scalar_text)?)
-                .filter(|words| !words.is_empty() && words.iter().all(|word| !word.is_empty()))
-                .ok_or_else(|| node.diagnostic(format!("`{key}` is empty")))
-        };
-        match ["field", "keyword", "hook"].map(|key| fields.get(key)) {
-            [Some(field), None, None] => path::JsonPath::read(field).map(Self::Field),
-            [None, Some(_), None] => words("keyword").map(Self::Keyword),
-            [None, None, Some(hook)] => {
-                let words = hook.text().map_or_else(
-                    |_| words("hook"),
-                    |line| Ok(line.split_whitespace().map(str::to_owned).collect()),
-                )?;
-                Ok(Self::Hook(words, Path::new(".").join(folder)))
-            }
-            _ => Err(node
-                .diagnostic("`tool_call_assert` has exactly one of `field`, `keyword` and `hook`")),
-        }
-    }
-}
 
 impl ProbeRun<'_> {
     pub(super) async fn check_tool_call(
@@ -129,7 +83,7 @@ impl ProbeRun<'_> {
         let Some(stream) = &fetched.exchange.stream else {
             return find_calls_in_json(&fetched.content, path);
         };
-        let calls = |event: &super::stream::Event| {
+        let calls = |event: &crate::stream::Event| {
             if path.is_none() && TOOL_CALL_NAMES.contains(&event.kind().as_str()) {
                 vec![event.data.clone()]
             } else {

@@ -8,9 +8,9 @@ use reachgate_core::text::pluralize;
 use serde_json::Value;
 use tokio::time::Instant;
 
-use super::http_client::Exchange;
-use super::request::Request;
-use super::{Failure, excerpt};
+use crate::failure::{Failure, excerpt};
+use crate::file::request::Request;
+use crate::http_client::Exchange;
 
 /// Parses a string that holds JSON. Any other value is returned unchanged.
 pub(super) fn parse_if_json(value: &Value) -> Value {
@@ -27,7 +27,7 @@ fn last_message(exchange: &Exchange) -> Value {
 
 /// Returns the task, the message or the updates of an A2A reply.
 fn a2a_updates(exchange: &Exchange) -> Vec<Value> {
-    let single_event = super::stream::Event {
+    let single_event = crate::stream::Event {
         name: String::new(),
         data: String::new(),
         json: last_message(exchange),

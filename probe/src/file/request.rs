@@ -10,11 +10,11 @@ use reachgate_core::text::suggest_name;
 use reachgate_core::yaml::{Diagnostic, Fields, Node};
 use serde_json::Value;
 
+use super::Environment;
 use super::expect::{self, Expectations};
-use super::file::Environment;
 use super::input;
 
-pub(super) const KEYS: &[&str] = &[
+pub(crate) const KEYS: &[&str] = &[
     "endpoint",
     "method",
     "body",
@@ -32,25 +32,25 @@ pub(super) const KEYS: &[&str] = &[
 ];
 
 /// The file and the probe in which a request is being read.
-pub(super) struct Scope<'a> {
-    pub(super) env: &'a Environment,
-    pub(super) file: Fields<'a>,
-    pub(super) folder: &'a Path,
+pub(crate) struct Scope<'a> {
+    pub(crate) env: &'a Environment,
+    pub(crate) file: Fields<'a>,
+    pub(crate) folder: &'a Path,
     /// The probe's name.
-    pub(super) name: String,
-    pub(super) secrets: &'a RefCell<Vec<String>>,
+    pub(crate) name: String,
+    pub(crate) secrets: &'a RefCell<Vec<String>>,
 }
 
 /// One request of a probe, and what is expected of its reply.
-pub(super) struct Request {
-    pub(super) destination: Destination,
-    pub(super) headers: HeaderMap,
-    pub(super) token: Option<String>,
-    pub(super) expect: Expectations,
+pub(crate) struct Request {
+    pub(crate) destination: Destination,
+    pub(crate) headers: HeaderMap,
+    pub(crate) token: Option<String>,
+    pub(crate) expect: Expectations,
 }
 
 /// Where a request goes: to a URL, or to a capability through the gateway.
-pub(super) enum Destination {
+pub(crate) enum Destination {
     Endpoint {
         url: String,
         method: Method,
@@ -67,7 +67,7 @@ pub(super) enum Destination {
 
 impl Request {
     /// Reads a request that is nested inside a probe, and that may also have the keys in `more`.
-    pub(super) fn read_nested(
+    pub(crate) fn read_nested(
         node: &Node,
         extra_keys: &[&str],
         scope: &Scope<'_>,
@@ -76,7 +76,7 @@ impl Request {
         Self::read(node, scope)
     }
 
-    pub(super) fn read(node: &Node, scope: &Scope<'_>) -> Result<Self, Diagnostic> {
+    pub(crate) fn read(node: &Node, scope: &Scope<'_>) -> Result<Self, Diagnostic> {
         let (destination, misplaced_keys) = match (node.get("endpoint"), node.get("target")) {
             (Some(endpoint), None) => (read_endpoint(endpoint, node, scope)?, ["input", "stream"]),
             (None, Some(target)) => (read_target(target, node, scope)?, ["method", "body"]),
@@ -104,7 +104,7 @@ impl Request {
     }
 
     /// Returns the request if it has a `target`, and an error otherwise.
-    pub(super) fn require_target(self, node: &Node) -> Result<Self, Diagnostic> {
+    pub(crate) fn require_target(self, node: &Node) -> Result<Self, Diagnostic> {
         match &self.destination {
             Destination::Target { .. } => Ok(self),
             Destination::Endpoint { .. } => Err(node.diagnostic(
@@ -113,7 +113,7 @@ impl Request {
         }
     }
 
-    pub(super) fn capability(&self) -> Option<&Arc<Capability>> {
+    pub(crate) fn capability(&self) -> Option<&Arc<Capability>> {
         if let Destination::Target { capability, .. } = &self.destination {
             Some(capability)
         } else {
@@ -123,7 +123,7 @@ impl Request {
 
     /// Whether the request writes. For a capability the configuration decides, whatever the probe
     /// declares.
-    pub(super) fn is_write(&self, is_declared_read: bool) -> bool {
+    pub(crate) fn is_write(&self, is_declared_read: bool) -> bool {
         match &self.destination {
             Destination::Target { capability, .. } => capability.effect() == Effect::Write,
             Destination::Endpoint { method, .. } => {
@@ -281,7 +281,7 @@ fn read_headers(node: &Node, headers: &mut HeaderMap, scope: &Scope<'_>) -> Resu
 }
 
 /// Reads an http or https address, and returns it without a trailing slash.
-pub(super) fn read_url(node: &Node) -> Result<String, Diagnostic> {
+pub(crate) fn read_url(node: &Node) -> Result<String, Diagnostic> {
     let text = node.text()?.trim().trim_end_matches('/');
     let help = "write it whole and without a user name, such as `http://127.0.0.1:8400`";
     parse_url(text).map(|_| text.to_owned()).ok_or_else(|| {
@@ -290,7 +290,7 @@ pub(super) fn read_url(node: &Node) -> Result<String, Diagnostic> {
 }
 
 /// Parses an http or https URL. Spaces and non-ASCII characters are escaped, as in a browser.
-pub(super) fn parse_url(url: &str) -> Option<Uri> {
+pub(crate) fn parse_url(url: &str) -> Option<Uri> {
     const ESCAPED: &percent_encoding::AsciiSet =
         &percent_encoding::CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').add(b'`');
     let uri: Uri = percent_encoding::utf8_percent_encode(url, ESCAPED).to_string().parse().ok()?;

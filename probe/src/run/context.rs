@@ -2,39 +2,14 @@
 
 use reachgate_core::json::to_text;
 use reachgate_core::text::{pluralize, suggest_name};
-use reachgate_core::yaml::{Diagnostic, Fields, Node, Source};
+use reachgate_core::yaml::Source;
 use serde_json::Value;
 
-use super::path::JsonPath;
-use super::request::{Request, Scope};
-use super::{Failure, ProbeRun};
+use super::ProbeRun;
+use crate::failure::Failure;
+use crate::file::context::{BlockSource, ContextProbe, SourceKind};
 
 const MAX_LINES: usize = 40;
-
-/// A `context` probe: the window, the sources of its content, and the facts that must fit.
-pub(super) struct ContextProbe {
-    /// The window's size, in quarters of a token or of a character.
-    size: usize,
-    counts_tokens: bool,
-    keeps_end: bool,
-    sources: Vec<BlockSource>,
-    facts: Vec<String>,
-}
-
-/// A source of context. A named source is one block. In an unnamed one, each member or item is a
-/// block.
-struct BlockSource {
-    name: Option<String>,
-    kind: SourceKind,
-    path: Option<JsonPath>,
-}
-
-/// Where a source's content comes from.
-enum SourceKind {
-    Text(String),
-    File(std::path::PathBuf),
-    Request(Box<Request>),
-}
 
 /// One piece of the context. Its position and size use the same unit as the window's size.
 struct Block {
@@ -46,58 +21,6 @@ struct Block {
 }
 
 impl ContextProbe {
-    pub(super) fn read(
-        node: &Node,
-        fields: Fields<'_>,
-        scope: &Scope<'_>,
-    ) -> Result<Self, Diagnostic> {
-        let (window, facts) =
-            (fields.require("window")?, fields.read_each("facts", Node::scalar_text)?);
-        let words = window.scalar_text()?.to_lowercase();
-        let digits = words.trim().trim_end_matches(|character: char| !character.is_ascii_digit());
-        let counts_tokens = match words.trim().strip_prefix(digits).unwrap_or("").trim() {
-            "" | "token" | "tokens" => Some(true),
-            "chars" | "characters" => Some(false),
-            _ => None,
-        };
-        let size = digits.parse::<u32>().ok().filter(|size| *size > 0).zip(counts_tokens);
-        let (size, counts_tokens) = size.ok_or_else(|| {
-            window
-                .diagnostic("this is not the size of a window")
-                .help("write digits and a unit, such as `8000 tokens` or `32000 chars`")
-        })?;
-        if facts.is_empty() || facts.iter().any(|fact| fact.trim().is_empty()) {
-            return Err(node
-                .diagnostic("this probe has no `facts`, or an empty one")
-                .help("list texts that must be in the window, or names of blocks"));
-        }
-        let sources = match fields.get("endpoint").or(fields.get("target")) {
-            Some(_) => vec![BlockSource {
-                name: None,
-                kind: SourceKind::Request(Box::new(Request::read(node, scope)?)),
-                path: fields.read("blocks", JsonPath::read)?,
-            }],
-            None => fields
-                .require("blocks")?
-                .items()
-                .iter()
-                .map(|node| BlockSource::read(node, scope))
-                .collect::<Result<_, _>>()?,
-        };
-        let keeps_end = fields
-            .read("keep", |node| {
-                node.choice("end of the context", &[("start", false), ("end", true)])
-            })?
-            .unwrap_or(false);
-        Ok(Self { size: 4 * size as usize, counts_tokens, keeps_end, sources, facts })
-    }
-
-    pub(super) fn requests(&self) -> impl Iterator<Item = &Request> {
-        self.sources.iter().filter_map(|source| {
-            if let SourceKind::Request(request) = &source.kind { Some(&**request) } else { None }
-        })
-    }
-
     /// Estimates a text's size in quarter units. A token is taken to be four ASCII characters, or
     /// one other character.
     fn estimate_size(&self, text: &str) -> usize {
@@ -159,28 +82,6 @@ impl ContextProbe {
             lines.push(format!("{} in all", pluralize(blocks.len(), "block")));
         }
         lines
-    }
-}
-
-impl BlockSource {
-    fn read(node: &Node, scope: &Scope<'_>) -> Result<Self, Diagnostic> {
-        let kind = match (node.get("text"), node.get("file")) {
-            (Some(text), _) => {
-                node.fields(&["name", "text"]).and(text.scalar_text()).map(SourceKind::Text)?
-            }
-            (_, Some(file)) => node
-                .fields(&["name", "file"])
-                .and(file.text())
-                .map(|file| SourceKind::File(scope.folder.join(file)))?,
-            _ => {
-                SourceKind::Request(Box::new(Request::read_nested(node, &["name", "path"], scope)?))
-            }
-        };
-        Ok(Self {
-            name: node.get("name").map(Node::scalar_text).transpose()?,
-            kind,
-            path: node.get("path").map(JsonPath::read).transpose()?,
-        })
     }
 }
 
