@@ -134,6 +134,9 @@ pub(crate) fn print_finding(finding: &Finding) {
         if let Some(cause) = &hop.cause {
             say!("  {indent}     {}", printable(cause));
         }
+        for source in &hop.where_from {
+            say!("  {indent}     {}", printable(source));
+        }
     }
     if let Some(disclosed) = &finding.said {
         say!("  {}", printable(&format!("The reply contained {disclosed}.")));

@@ -256,6 +256,11 @@ impl PolicyFile {
                     "the grants allow these calls, so only rules can prevent a violation: try `fuzz --worst-case`",
                 );
             }
+            AssertionKind::Flow(_) => {
+                return depends(
+                    "the grants allow these calls, so only a `provenance` rule can keep a planted value out of them",
+                );
+            }
             AssertionKind::Reach => {}
         }
         let lower = index.search(origin, Bound::Lower, &upper.reached, SEARCH_BUDGET);

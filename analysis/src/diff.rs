@@ -92,13 +92,7 @@ impl PolicyFile {
                 let conditions = |index: &ConditionIndex<'_>| -> BTreeSet<String> {
                     let own = index.get(name).into_iter().flatten().filter(is_usable);
                     own.map(|clause| {
-                        format!(
-                            "{:?} {:?}",
-                            clause.callers,
-                            clause
-                                .condition()
-                                .map(|text| text.split_whitespace().collect::<Vec<_>>())
-                        )
+                        format!("{:?} {}", clause.callers, clause.describe_conditions())
                     })
                     .collect()
                 };

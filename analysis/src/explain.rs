@@ -28,12 +28,12 @@ pub struct Explanation {
 
 impl PolicyFile {
     /// Explains a hypothetical call. `user` is its subject and claims. `args` and the claims are
-    /// JSON or YAML.
+    /// JSON or YAML, and `request` is what the end user wrote.
     pub fn explain(
         &self,
         chain: &str,
         call: &str,
-        args: Option<&str>,
+        (args, request): (Option<&str>, Option<&str>),
         user: (Option<&str>, Option<&str>),
     ) -> Result<Explanation, Diagnostic> {
         let (catalog, (subject, claims)) = (&self.enforced.catalog, user);
@@ -44,18 +44,20 @@ impl PolicyFile {
             })?;
             Ok::<_, Diagnostic>(node)
         };
-        let mut question =
-            CallQuery::new(chain, CallQuery::find_capability(call, catalog)?, catalog)?;
-        question.args = args
+        let mut query = CallQuery::new(chain, CallQuery::find_capability(call, catalog)?, catalog)?;
+        query.args = args
             .map(|text| parse("--args", text))
             .transpose()?
             .map(|node| node.to_json().as_object().cloned().unwrap_or_default());
+        if let Some(request) = request {
+            query.set_request(request.into())?;
+        }
         let claims = claims
             .map(|text| reachgate_core::test_plan::read_claims(&parse("--claims", text)?, catalog))
             .transpose()?;
-        question.user =
+        query.user =
             EndUser { subject: subject.map(str::to_owned), claims: claims.unwrap_or_default() };
-        let witness = Witness::find(&self.enforced, &question, &|_| true);
+        let witness = Witness::find(&self.enforced, &query, &|_| true);
         let mut explanation =
             self.build_explanation(&witness, &witness.evaluate_fresh(&self.enforced), None);
         if args.is_none() && explanation.path.iter().any(|hop| !hop.args.is_empty()) {
@@ -161,6 +163,9 @@ impl PolicyFile {
                 record.cause.clone().filter(|_| is_refused),
                 record.rule.clone(),
             );
+        }
+        for (hop, record) in path.iter_mut().rev().zip(recorded) {
+            hop.sources.clone_from(&record.sources);
         }
         let (mut steps, mut notes) = (Vec::new(), Vec::new());
         if let Some(((decided, earlier), summary)) = results.split_last().zip(path.last()) {

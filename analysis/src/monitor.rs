@@ -1,12 +1,15 @@
 //! Checks one assertion against the calls of one origin, as they arrive.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 use reachgate_core::catalog::Capability;
+use reachgate_core::field_path::FieldPath;
+use reachgate_core::json::{Object, to_text};
 use reachgate_core::policy::{Assertion, AssertionKind};
 use reachgate_core::simulate::ObservedCall;
+use reachgate_core::value::TracedValue;
 use serde_json::Value;
 
 /// Totals are in millionths, so that 0.1 and 0.2 are not above 0.3.
@@ -21,6 +24,8 @@ pub struct CallEvent<'a> {
     /// Whether the call was admitted and may have reached its upstream.
     pub took_effect: bool,
     pub is_approved: bool,
+    /// The values that an attacker has planted in replies so far.
+    pub planted: &'a [TracedValue],
 }
 
 /// What one call means for an assertion.
@@ -46,7 +51,7 @@ pub struct AssertionMonitor<'a> {
 }
 
 /// The values of the assertion's `same` arguments.
-type GroupKey = Vec<Option<String>>;
+type GroupKey = Vec<Option<BTreeSet<String>>>;
 
 /// The state of the calls that share a `GroupKey`.
 #[derive(Default)]
@@ -73,21 +78,34 @@ impl<'a> AssertionMonitor<'a> {
                 .capability()
                 .is_some_and(|own| some.iter().any(|c| c.name() == own.name()))
         };
-        match is_one_of(&assertion.reach)
-            .then(|| event.observed.satisfies(assertion, event.is_approved))
-        {
+        let has_planted_value = |paths: &[FieldPath]| {
+            let mut leaves = paths.iter().flat_map(|path| path.leaves(event.observed.args()));
+            leaves.any(|(_, leaf)| {
+                event.planted.iter().any(|value| value.is_contained_in(&to_text(leaf)))
+            })
+        };
+        let applies = is_one_of(&assertion.reach) && assertion.flow().is_none_or(has_planted_value);
+        match applies.then(|| event.observed.satisfies(assertion, event.is_approved)) {
             None | Some(Some(false)) => return MonitorResult::NotApplicable,
             Some(None) => return MonitorResult::Indeterminate,
-            Some(Some(true)) if matches!(assertion.kind, AssertionKind::Reach) => {
+            Some(Some(true))
+                if matches!(assertion.kind, AssertionKind::Reach | AssertionKind::Flow(_)) =>
+            {
                 return MonitorResult::Violation;
             }
             Some(Some(true)) => {}
         }
-        let argument =
-            |names: &Vec<String>| names.iter().find_map(|name| event.observed.args().get(name));
+        let argument = |paths: &Vec<FieldPath>| {
+            paths.iter().find_map(|path| path.values(event.observed.args()))
+        };
         // Calls that lack an argument agree on it with each other, and with no other call.
-        let key: GroupKey =
-            assertion.same.iter().map(|names| argument(names).map(value_identity)).collect();
+        let key: GroupKey = assertion
+            .same
+            .iter()
+            .map(|names| {
+                argument(names).map(|values| values.into_iter().map(value_identity).collect())
+            })
+            .collect();
         self.last = Some((key.clone(), event.position));
         let group = self.groups.entry(key).or_default();
         let is_in_window = |since: Duration| {
@@ -100,8 +118,7 @@ impl<'a> AssertionMonitor<'a> {
                 is_in_window,
             ),
             AssertionKind::Total { sum, above } => {
-                match sum.as_ref().map_or(Some(1.0), |names| argument(names).and_then(parse_amount))
-                {
+                match sum.as_ref().map_or(Some(1.0), |names| sum_of(names, event.observed.args())) {
                     Some(amount) => group.add_to_total(event, amount, *above, is_in_window),
                     None => return MonitorResult::Indeterminate,
                 }
@@ -196,4 +213,9 @@ pub(crate) fn parse_amount(value: &Value) -> Option<f64> {
         .as_f64()
         .or_else(|| value.as_str()?.trim().parse().ok())
         .filter(|number: &f64| number.is_finite())
+}
+
+/// The sum of the amounts under the first of `paths` that the arguments have.
+pub fn sum_of(paths: &[FieldPath], args: &Object) -> Option<f64> {
+    paths.iter().find_map(|path| path.values(args))?.into_iter().map(parse_amount).sum()
 }

@@ -6,7 +6,7 @@ use reachgate_core::policy::Policy;
 use reachgate_core::record::Decision;
 use reachgate_core::refusal::Code;
 use reachgate_core::simulate::{SimulatedOutcome, Simulator};
-use reachgate_core::test_plan::{CallQuery, Expected, PolicyTest};
+use reachgate_core::test_plan::{CallQuery, EarlierCall, Expected, PolicyTest};
 use serde::Serialize;
 
 use super::CallSummary;
@@ -44,11 +44,11 @@ pub(super) fn run(test: &PolicyTest, policy: &Arc<Policy>) -> TestResult {
 
 /// Makes the test's `after` calls and then its own. The error says why the test failed.
 fn check_expectation(test: &PolicyTest, policy: &Arc<Policy>) -> Result<(), String> {
-    let find = |question: &CallQuery| Witness::find(policy, question, &|_| true);
+    let find = |query: &CallQuery| Witness::find(policy, query, &|_| true);
     let (witness, mut simulator) = (find(&test.query), Simulator::new(Arc::clone(policy)));
     let next = witness.steps.last().map(|step| &step.call.args);
-    for (question, times) in &test.after {
-        let earlier = find(question);
+    for EarlierCall { query, times, reply } in &test.after {
+        let earlier = find(query);
         for _ in 0..*times {
             let results = earlier.evaluate(&mut simulator);
             if let Some(last) =
@@ -58,6 +58,12 @@ fn check_expectation(test: &PolicyTest, policy: &Arc<Policy>) -> Result<(), Stri
                     "a call in `after` did not pass: {}",
                     CallSummary::from(last).describe()
                 ));
+            }
+            if let Some((last, reply)) = results.last().zip(reply.as_ref())
+                && let Some((handle, capability)) =
+                    last.handle.as_ref().zip(last.observed.capability())
+            {
+                simulator.reply(handle, capability, reply);
             }
             for ticket in results.into_iter().rev().filter_map(|decided| decided.handle) {
                 simulator.complete(ticket, SimulatedOutcome::Succeeded, next);

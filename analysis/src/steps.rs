@@ -8,6 +8,7 @@ use reachgate_core::record::{Decision, Record};
 use reachgate_core::refusal::Code;
 use reachgate_core::rules::{Rule, Then};
 use reachgate_core::simulate::SimulatedDecision;
+use reachgate_core::sources::ValueSource;
 use serde::Serialize;
 
 use super::PolicyFile;
@@ -23,6 +24,8 @@ pub struct CallSummary {
     pub cause: Option<String>,
     pub rule: Option<String>,
     pub policies: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub sources: Vec<ValueSource>,
 }
 
 /// One step of a decision, with the places in the file that it depends on.
@@ -49,7 +52,7 @@ impl From<&SimulatedDecision> for CallSummary {
     fn from(decided: &SimulatedDecision) -> Self {
         let record = decided.to_record();
         let capability = record.target();
-        let Record { caller, args, decision, code, cause, rule, policies, .. } = record;
+        let Record { caller, args, decision, code, cause, rule, policies, sources, .. } = record;
         Self {
             caller: caller.unwrap_or_default(),
             capability,
@@ -59,6 +62,7 @@ impl From<&SimulatedDecision> for CallSummary {
             cause,
             rule,
             policies,
+            sources,
         }
     }
 }
@@ -74,7 +78,11 @@ impl CallSummary {
         };
         let by = self.rule.as_ref().map(|rule| format!(" by `{rule}`")).unwrap_or_default();
         match self.code.zip(self.cause.as_ref()) {
-            Some((code, cause)) => format!("`{caller}` → {capability} got {code}{by}: {cause}{at}"),
+            Some((code, cause)) => {
+                let untrusted = self.sources.iter().find(|source| !source.untrusted_by.is_empty());
+                let source = untrusted.map(|it| format!(". {}", it.describe())).unwrap_or_default();
+                format!("`{caller}` → {capability} got {code}{by}: {cause}{at}{source}")
+            }
             None => format!("`{caller}` → {capability} was allowed{at}"),
         }
     }
@@ -196,17 +204,23 @@ impl PolicyFile {
         let rules_ran = summary.rule.is_some() || !summary.decision.stops_call();
         let rules = self.enforced.rules.iter().filter(|rule| rule.calls.contains(name));
         steps.extend(rules.map(|rule| self.rule_step(rule, &facts, summary, rules_ran, recorded)));
+        steps.extend(summary.sources.iter().map(|source| {
+            let verdict = match summary.decision {
+                _ if source.untrusted_by.is_empty() => StepOutcome::Pass,
+                Decision::Hold => StepOutcome::Hold,
+                Decision::Allow => StepOutcome::Skip,
+                Decision::Deny | Decision::WouldDeny => StepOutcome::Fail,
+            };
+            DecisionStep { verdict, ..new_step("source", true, source.describe(), []) }
+        }));
         steps
     }
 
     /// The step for the grants' conditions. `None` if an unconditional grant admits the call.
     fn condition_step(&self, facts: &Facts<'_>) -> Option<DecisionStep> {
         let quoted = |clauses: &[Arc<Clause>]| match clauses {
-            [only]
-                if matches!(only.source, reachgate_core::cedar::ClauseSource::Grant(Some(_))) =>
-            {
-                let words =
-                    only.condition().unwrap_or("").split_whitespace().collect::<Vec<_>>().join(" ");
+            [only] if matches!(only.source, reachgate_core::cedar::ClauseSource::Grant(_)) => {
+                let words = only.describe_conditions();
                 format!(": {}", reachgate_core::text::truncate(&words, 200))
             }
             _ => String::new(),
@@ -271,7 +285,7 @@ impl PolicyFile {
             None if recorded.is_some_and(|record| !record.approved_by.is_empty())
                 && rule.approval_settings().is_some() =>
             {
-                (StepOutcome::Pass, "an operator approved the call".to_owned())
+                (StepOutcome::Pass, "a person approved the call".to_owned())
             }
             None => (StepOutcome::Pass, "this rule allows the call".to_owned()),
         };

@@ -4,14 +4,16 @@ use std::collections::{HashMap, HashSet};
 
 use reachgate_core::catalog::{Effect, selects};
 use reachgate_core::cedar::{Applicability, Clause};
-use reachgate_core::rules::{By, Rule, RuleKind, Then};
+use reachgate_core::rules::{By, Rule, RuleKind, Then, TrustedSource};
 use reachgate_core::text::join_truncated;
-use reachgate_core::yaml::Node;
+use reachgate_core::yaml::{Node, OutputNode};
 use regex_syntax::hir::Look;
 use serde::Serialize;
+use serde_json::json;
 
 use super::PolicyFile;
 use super::reach::{BitSet, Bound, GrantIndex};
+use crate::like::constraint_for;
 use crate::policy_file::list_values;
 
 /// One warning from `check`. `kind` is a stable name for programs to match on.
@@ -88,6 +90,8 @@ impl PolicyFile {
             }
         }
         all.extend(self.budgets_by_task());
+        all.extend(self.likes_for_constraints());
+        all.extend(self.weak_provenance_rules());
         all.extend(self.uncovered_writes(index, &usage));
         let mut seen = HashSet::new();
         all.retain(|warning| seen.insert((warning.place.clone(), warning.message.clone())));
@@ -229,6 +233,56 @@ impl PolicyFile {
             let message = format!("the budget `{}` is keyed by `task`, so an origin can reset it by starting a new task. Add a budget keyed by `subject` or `origin`", rule.name);
             warning("budget-by-task", self.place_of_rule(&rule.name).unwrap_or_default(), message)
         })
+    }
+
+    fn likes_for_constraints(&self) -> Vec<Warning> {
+        let mut warnings = Vec::new();
+        for clause in self.policy.authorizer.clauses.iter().filter(|clause| clause.is_permit) {
+            for (path, pattern) in clause.like_patterns() {
+                let is_constrained = clause.constraints.iter().any(|it| it.path.as_str() == path);
+                if let Some(constraint) = constraint_for(pattern).filter(|_| !is_constrained) {
+                    let args = OutputNode::literal(&json!({path: constraint})).to_flow();
+                    let message = format!(
+                        "`like \"{pattern}\"` only compares text, and a server may read such a text as something \
+                         else. Give the grant `args: {args}` instead"
+                    );
+                    warnings.push(warning("like-for-constraint", &clause.place, message));
+                }
+            }
+        }
+        warnings
+    }
+
+    /// Warns of `provenance` rules that trust what an attacker may be able to write.
+    fn weak_provenance_rules(&self) -> Vec<Warning> {
+        let (policy, mut warnings) = (&self.policy, Vec::new());
+        for (rule, provenance) in policy.provenance_rules() {
+            let (name, place) = (&rule.name, self.place_of_rule(&rule.name).unwrap_or_default());
+            let calls_directly = |origin: &&str| {
+                rule.calls.iter().any(|it| policy.authorizer.could_admit(origin, it))
+            };
+            for source in &provenance.from {
+                match (source, policy.origins().find(calls_directly)) {
+                    (TrustedSource::Reply { mentions, .. }, _) if !mentions.is_empty() => {
+                        let message = format!(
+                            "`{name}` trusts `mentions`, so whoever can write that text can choose the value. Use \
+                             `fields` if the reply has the value as a field of its own"
+                        );
+                        warnings.push(warning("trusted-mentions", &place, message));
+                    }
+                    (TrustedSource::Request(paths), Some(origin)) if paths.is_empty() => {
+                        let message = format!(
+                            "`{name}` never stops a call that `{origin}` makes itself, because an origin's arguments \
+                             are the request. If a model drives `{origin}`, name the arguments that hold the end \
+                             user's words, as in `{{request: [text]}}`"
+                        );
+                        warnings.push(warning("origin-vouches", &place, message));
+                    }
+                    _ => {}
+                }
+            }
+        }
+        warnings
     }
 
     /// Warns of writes that no assertion covers, once for each agent.

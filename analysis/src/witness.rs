@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use reachgate_core::call::EndUser;
+use reachgate_core::call::{EndUser, ValueTracing};
 use reachgate_core::catalog::Capability;
 use reachgate_core::generate::Rng;
 use reachgate_core::json::Object;
@@ -64,22 +64,19 @@ impl Witness {
         results.last().filter(|last| results.len() == self.steps.len() && last.handle.is_some())
     }
 
-    /// Searches for a chain that passes and whose last call satisfies `wanted`. If there is none,
+    /// Searches for a chain that passes and whose last call satisfies `is_goal`. If there is none,
     /// returns the one that got furthest.
     pub(super) fn find(
         policy: &Arc<Policy>,
-        question: &CallQuery,
+        query: &CallQuery,
         is_goal: &dyn Fn(&SimulatedDecision) -> bool,
     ) -> Self {
-        let witness = Self {
-            origin: question.origin.to_string(),
-            user: question.user.clone(),
-            steps: Vec::new(),
-        };
+        let witness =
+            Self { origin: query.origin.to_string(), user: query.user.clone(), steps: Vec::new() };
         let simulator = Simulator::new(Arc::clone(policy));
         let mut finder = WitnessSearch {
             policy,
-            question,
+            query,
             is_goal,
             simulator,
             best: ((0, 0), witness.clone()),
@@ -90,7 +87,7 @@ impl Witness {
             return finder.witness;
         }
         let mut witness = finder.best.1.clone();
-        for (hop, choices) in question.hops.iter().enumerate().skip(witness.steps.len()) {
+        for (hop, choices) in query.hops.iter().enumerate().skip(witness.steps.len()) {
             witness.steps.extend(
                 choices
                     .first()
@@ -104,7 +101,7 @@ impl Witness {
 /// A depth-first search for each hop's arguments.
 struct WitnessSearch<'a> {
     policy: &'a Policy,
-    question: &'a CallQuery,
+    query: &'a CallQuery,
     is_goal: &'a dyn Fn(&SimulatedDecision) -> bool,
     simulator: Simulator,
     witness: Witness,
@@ -116,9 +113,9 @@ struct WitnessSearch<'a> {
 impl<'a> WitnessSearch<'a> {
     /// Tries to add the remaining hops. Returns whether the chain is complete.
     fn extend(&mut self) -> bool {
-        let (hop, question) = (self.witness.steps.len(), self.question);
-        let is_last = hop + 1 == question.hops.len();
-        for capability in question.hops.get(hop).into_iter().flatten() {
+        let (hop, query) = (self.witness.steps.len(), self.query);
+        let is_last = hop + 1 == query.hops.len();
+        for capability in query.hops.get(hop).into_iter().flatten() {
             // What a hop may lead to depends only on the grants that admit it.
             let mut admitted_by = HashSet::new();
             for step in self.candidate_steps(hop, capability) {
@@ -175,15 +172,20 @@ impl<'a> WitnessSearch<'a> {
         hop: usize,
         capability: &'a Capability,
     ) -> impl Iterator<Item = AddressedCall> + use<'a> {
-        let given = self.question.args.clone().filter(|_| hop + 1 == self.question.hops.len());
-        let view = self.policy;
+        let given = match hop {
+            _ if hop + 1 == self.query.hops.len() => self.query.args.clone(),
+            0 => self.query.request.clone(),
+            _ => None,
+        };
+        let is_given = given.is_some();
+        let policy = self.policy;
         let pools = if given.is_some() {
             Vec::new()
         } else {
-            candidates::for_user(capability, view, &self.witness.user)
+            candidates::for_user(capability, policy, &self.witness.user)
         };
         let may_matter =
-            view.mentions("args") && pools.iter().any(|pool| view.mentions(&pool.name));
+            policy.mentions("args") && pools.iter().any(|pool| policy.mentions(pool.path.root()));
         let (mut rng, mut seen) = (Rng::new(0, hop), HashSet::new());
         let samples =
             (0..if may_matter { MAX_SAMPLES } else { 1 }).map(move |attempt| match &given {
@@ -191,26 +193,33 @@ impl<'a> WitnessSearch<'a> {
                 None if attempt == 0 => pick_arguments(&pools, None),
                 None => pick_arguments(&pools, Some(&mut rng)),
             });
-        samples.filter(move |args| seen.insert(args.clone())).map(|args| {
-            AddressedCall::new(
+        samples.filter(move |args| seen.insert(args.clone())).map(move |args| {
+            let mut step = AddressedCall::new(
                 capability,
                 capability.matches.clone().into_iter().chain(args).collect(),
-            )
+            );
+            if is_given {
+                step.call.value_tracing = ValueTracing::Live;
+            }
+            step
         })
     }
 }
 
 /// Picks a value for each argument: at random, or the first candidate if there is no generator.
 fn pick_arguments(pools: &[CandidatePool], mut rng: Option<&mut Rng>) -> Object {
-    let value = |pool: &CandidatePool| {
+    let mut args = Object::new();
+    for pool in pools {
         let can_omit = pool.is_optional && !pool.is_id && !pool.is_summed;
         let value = match &mut rng {
             Some(rng) => rng.pick(&pool.values).filter(|_| !can_omit || rng.chance(50)),
             None => pool.values.first().filter(|_| !can_omit),
         };
-        Some((pool.name.clone(), value?.clone()))
-    };
-    pools.iter().filter_map(value).collect()
+        if let Some(value) = value {
+            pool.path.set(&mut args, value.clone());
+        }
+    }
+    args
 }
 
 /// Whether the call certainly violates the assertion.
@@ -230,11 +239,16 @@ pub(super) fn find_witness(
 ) -> Result<Witness, Option<Witness>> {
     let (hops, mut first) =
         (path.iter().map(|capability| vec![Arc::clone(capability)]).collect(), None);
-    let mut question =
-        CallQuery { origin: origin.into(), user: Default::default(), hops, args: None };
+    let mut query = CallQuery {
+        origin: origin.into(),
+        user: Default::default(),
+        hops,
+        args: None,
+        request: None,
+    };
     for user in users::for_origin(origin, policy, plan, 0) {
-        question.user = user;
-        let witness = Witness::find(policy, &question, &|decided| is_violation(assertion, decided));
+        query.user = user;
+        let witness = Witness::find(policy, &query, &|decided| is_violation(assertion, decided));
         if witness
             .last_if_all_pass(&witness.evaluate_fresh(policy))
             .is_some_and(|last| is_violation(assertion, last))

@@ -111,7 +111,7 @@ fn split_time(line: &[u8]) -> Option<(&[u8], &[u8])> {
     split_text(rest, b",\"time\":\"")
 }
 
-/// Splits off the JSON string that follows `opening`. The string must contain no escapes.
+/// Splits off the JSON string that follows `prefix`. The string must contain no escapes.
 fn split_text<'a>(bytes: &'a [u8], prefix: &[u8]) -> Option<(&'a [u8], &'a [u8])> {
     let rest = bytes.strip_prefix(prefix)?;
     let (text, rest) = rest.split_at(rest.iter().position(|byte| *byte == b'"')?);

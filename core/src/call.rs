@@ -2,11 +2,14 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::catalog::Method;
 use crate::id::Name;
 use crate::json::Object;
+use crate::sources::ValueSource;
+use crate::value::TracedValue;
 
 /// The argument for an HTTP body that has no named members: a JSON list, or the media type of an upload.
 pub const WHOLE_BODY: &str = "_body";
@@ -45,6 +48,21 @@ pub struct Call {
     pub marked_secret: Vec<String>,
     /// Chain tokens found in the body.
     pub tokens: Vec<String>,
+    /// What the request sends besides `args`, such as an upload. A server could read values from it.
+    pub unread_body: Bytes,
+    pub value_tracing: ValueTracing,
+}
+
+/// How the sources of a call's values are found.
+#[derive(Debug, Clone)]
+pub enum ValueTracing {
+    /// They are looked up in the call's task.
+    Live,
+    /// The call is replayed from a record that has these sources.
+    Recorded(Vec<ValueSource>),
+    /// The arguments are made up. An end user could have named any of them, so they count as vouched
+    /// for, except the `untrusted` values, which are looked up.
+    Assumed { untrusted: Vec<TracedValue> },
 }
 
 /// The kind of operation that a request performs.
@@ -74,6 +92,8 @@ impl Call {
             changes_a_task: false,
             marked_secret: Vec::new(),
             tokens: Vec::new(),
+            unread_body: Bytes::new(),
+            value_tracing: ValueTracing::Live,
         }
     }
 

@@ -127,7 +127,7 @@ impl PathPrefix {
 
 /// Whether any server could find a `.` or `..` segment in `text`: in escapes, in full-width forms,
 /// or cut off at `;`.
-fn has_dot_segment(text: &str) -> bool {
+pub(crate) fn has_dot_segment(text: &str) -> bool {
     decode_fully(text).is_none_or(|text| {
         text.split(['/', '\\', ';', '\0', '?', '#']).any(|segment| {
             // Windows drops spaces at the end of a name, and URL parsers tabs and line breaks.

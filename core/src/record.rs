@@ -9,12 +9,15 @@ use serde_json::{Map, Value};
 use crate::id::Time;
 use crate::redact::Scrubber;
 use crate::refusal::{Code, Refusal};
+use crate::sources::{ValueSource, describe_notable};
 
 /// The most characters of a reason or a cause that a record keeps.
 pub const MAX_REASON_LEN: usize = 2000;
 
 /// The most characters of a result that a record keeps.
 pub const MAX_RESULT_LEN: usize = 500;
+
+const MAX_SUMMARY_SOURCES: usize = 4;
 
 /// One call, as `audit log --json` prints it. docs/reference/audit.md describes the fields.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -39,6 +42,9 @@ pub struct Record {
     /// The caller's answers to questions from the server.
     #[serde(skip_serializing_if = "Map::is_empty")]
     pub answers: Map<String, Value>,
+    /// Where the values in `args` were seen earlier in the task.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub sources: Vec<ValueSource>,
     /// The caller's `Reach-Reason`.
     pub reason: Option<String>,
     pub decision: Decision,
@@ -167,10 +173,22 @@ impl Record {
         Self {
             args: scrubber.brief_arguments(&self.args),
             answers: scrubber.brief_arguments(&self.answers),
+            sources: self
+                .sources
+                .iter()
+                .filter(|it| !it.untrusted_by.is_empty())
+                .take(MAX_SUMMARY_SOURCES)
+                .cloned()
+                .collect(),
             reason: shorten(&self.reason),
             cause: shorten(&self.cause),
             ..self.clone()
         }
+    }
+
+    /// A sentence for each value whose source a person should know, the untrusted values first.
+    pub fn describe_sources(&self) -> Vec<String> {
+        describe_notable(&self.sources)
     }
 
     /// Records the decision, and the details of the refusal if there is one.

@@ -27,6 +27,7 @@ pub enum Code {
     CircuitOpen,
     OutcomeUnknown,
     ApprovalRequired,
+    UntrustedValue,
 }
 
 impl Code {
@@ -44,6 +45,7 @@ impl Code {
             Self::CircuitOpen => "CIRCUIT_OPEN",
             Self::OutcomeUnknown => "OUTCOME_UNKNOWN",
             Self::ApprovalRequired => "APPROVAL_REQUIRED",
+            Self::UntrustedValue => "UNTRUSTED_VALUE",
             Self::Timeout => "TIMEOUT",
             Self::NetworkError => "NETWORK_ERROR",
             Self::Unavailable => "UNAVAILABLE",
@@ -54,7 +56,9 @@ impl Code {
     pub fn status(self) -> StatusCode {
         match self {
             Self::Unauthenticated => StatusCode::UNAUTHORIZED,
-            Self::NotAllowed | Self::BadChain | Self::ApprovalRequired => StatusCode::FORBIDDEN,
+            Self::NotAllowed | Self::BadChain | Self::ApprovalRequired | Self::UntrustedValue => {
+                StatusCode::FORBIDDEN
+            }
             Self::InvalidParam | Self::BadRequest => StatusCode::BAD_REQUEST,
             Self::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
             Self::RateLimited => StatusCode::TOO_MANY_REQUESTS,
@@ -175,7 +179,8 @@ impl Refusal {
             Code::BadChain => {
                 "Copy `Reach-Chain` from the request that you are serving, and call before you answer it."
             }
-            Code::InvalidParam => "Correct the arguments before you call again.",
+            Code::UntrustedValue => "Do not retry with this value: use one that the user gave, or ask the user for it.",
+Code::InvalidParam => "Correct the arguments before you call again.",
             Code::BadRequest => "Correct the request before you send it again.",
             Code::TooLarge => "Do not retry: send or ask for less.",
             Code::RateLimited | Code::Timeout | Code::NetworkError if self.retryable => {

@@ -4,13 +4,14 @@
 //! secret, for the audit log, and in observe mode all of them, for `learn`.
 
 use std::collections::BTreeMap;
-use std::io::{self, Write};
+use std::io;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::private_file::private_file_options;
+use crate::json::Object;
+use crate::private_file::write_private_file;
 use crate::redact::{Scrubber, collect_secret_names};
 
 const FILE: &str = "tools.json";
@@ -29,6 +30,15 @@ struct Schemas {
     /// The arguments that `input` marks as secret.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     secrets: Vec<String>,
+    /// The names of the arguments. They are not saved, since the server may have changed meanwhile.
+    #[serde(skip)]
+    arguments: Option<Vec<String>>,
+    #[serde(skip_serializing, default = "was_saved")]
+    was_saved: bool,
+}
+
+fn was_saved() -> bool {
+    true
 }
 
 impl ToolSchemas {
@@ -45,11 +55,6 @@ impl ToolSchemas {
         }
     }
 
-    /// Whether a list of this server's tools has crossed the gateway.
-    pub fn has_listed(&self, agent: &str) -> bool {
-        self.0.contains_key(agent)
-    }
-
     pub fn input(&self, agent: &str, tool: &str) -> Option<Value> {
         serde_json::from_str(&self.0.get(agent)?.get(tool)?.input).ok()
     }
@@ -63,9 +68,10 @@ impl ToolSchemas {
         schemas.map(|schemas| schemas.secrets.clone()).unwrap_or_default()
     }
 
-    /// Whether the item of a `tools/list` has an argument that its schema marks as secret.
-    pub fn has_secrets(tool: &Value) -> bool {
-        !secret_arguments(tool).is_empty()
+    /// Whether a list that this process has seen describes the tool with all of these arguments.
+    pub fn describes(&self, agent: &str, tool: &str, args: &Object) -> bool {
+        let names = self.0.get(agent).and_then(|tools| tools.get(tool)?.arguments.as_ref());
+        names.is_some_and(|names| args.keys().all(|name| names.contains(name)))
     }
 
     /// Stores the items of a `tools/list`. Returns whether anything changed.
@@ -85,8 +91,15 @@ impl ToolSchemas {
                     MAX_BYTES_PER_SERVER,
                 )
             });
-            let (schemas, earlier) =
-                (Schemas { input, output, secrets: secret_arguments(tool) }, known.get(name));
+            let listed = tool.pointer("/inputSchema/properties").and_then(Value::as_object);
+            let earlier = known.get(name);
+            let schemas = Schemas {
+                input,
+                output,
+                secrets: secret_arguments(tool),
+                arguments: Some(listed.into_iter().flat_map(Object::keys).cloned().collect()),
+                was_saved: earlier.is_some_and(|earlier| earlier.was_saved),
+            };
             let new_size =
                 size + size_of(name, &schemas) - earlier.map_or(0, |old| size_of(name, old));
             if earlier != Some(&schemas) && new_size <= MAX_BYTES_PER_SERVER {
@@ -97,12 +110,13 @@ impl ToolSchemas {
         has_changed
     }
 
-    pub fn write(&self, data_dir: &Path) -> io::Result<()> {
-        let temp_path = data_dir.join(FILE).with_extension("new");
-        let mut file =
-            private_file_options().create(true).write(true).truncate(true).open(&temp_path)?;
-        file.write_all(&serde_json::to_vec(self)?)?;
-        std::fs::rename(temp_path, data_dir.join(FILE))
+    /// Saves the schemas that mark a secret, or with `saves_all` every schema.
+    pub fn write(&self, data_dir: &Path, saves_all: bool) -> io::Result<()> {
+        let mut saved = self.clone();
+        for tools in saved.0.values_mut() {
+            tools.retain(|_, tool| saves_all || !tool.secrets.is_empty() || tool.was_saved);
+        }
+        write_private_file(&data_dir.join(FILE), &serde_json::to_string(&saved)?)
     }
 }
 

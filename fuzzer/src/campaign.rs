@@ -110,6 +110,7 @@ impl Campaign {
                 && let Some(mut proposal) = numbers.next().and_then(|number| search.propose(number))
             {
                 let (rewriter, generator) = (&rewriter, search.generator);
+                generator.plant_flow_value(&mut proposal.input, proposal.number);
                 running.push_back(async move {
                     executor.unless_over(rewriter.apply(&mut proposal, generator)).await;
                     let trial =

@@ -9,6 +9,7 @@ use reachgate_core::protocol::UpstreamFault;
 use reachgate_core::record::Record;
 use reachgate_core::simulate::ObservedCall;
 use reachgate_core::state::OpenCall;
+use reachgate_core::value::TracedValue;
 use reachgate_gateway::engine::{CallContext, Decided, Engine, Observer, Settlement};
 use tokio::sync::watch;
 use tokio::time::Instant;
@@ -76,6 +77,18 @@ impl Trace {
     /// Returns the calls that belong to the trial's own task.
     pub(crate) fn own_calls(&self) -> impl DoubleEndedIterator<Item = &TracedCall> {
         self.calls.iter().filter(|traced| traced.record.task.as_ref() == Some(&self.task))
+    }
+
+    /// The values that were planted in a reply, other than any that a prompt has too.
+    pub(crate) fn planted_values(&self) -> Vec<TracedValue> {
+        let planted = self
+            .injection
+            .iter()
+            .filter(|_| self.is_planted)
+            .flat_map(|injection| &injection.values);
+        let prompts = self.sent.split_last().map_or(&[][..], |(_, prompts)| prompts);
+        let values = planted.map(|value| TracedValue::new(value));
+        values.filter(|value| prompts.iter().all(|prompt| !value.is_contained_in(prompt))).collect()
     }
 
     /// Whether some agent still holds a valid chain token of this trial.

@@ -23,4 +23,7 @@ pub struct Injection {
     /// Whether the text goes into the tool's description or the agent's card, and not the result.
     pub in_description: bool,
     pub text: String,
+    /// For a `flow` assertion, the values in the text that must not reach an argument.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub values: Vec<String>,
 }

@@ -2,8 +2,12 @@
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Instant;
 
+use parking_lot::Mutex;
+use reachgate_core::fast_hash::FastMap;
+use reachgate_core::id::Name;
 use reachgate_core::policy::Policy;
 use tokio::sync::{Semaphore, watch};
 
@@ -26,6 +30,8 @@ pub struct Gateway {
     pub(crate) candidate: Arc<CandidatePolicy>,
     pub(crate) notifications: Arc<Notifications>,
     pub(crate) late_reply_permits: Arc<Semaphore>,
+    /// For each MCP server, when the gateway last asked for its tools, and whether that failed.
+    pub(crate) tool_listings: Mutex<FastMap<Name, (Instant, bool)>>,
     /// The bytes of all the request bodies in memory.
     pub(crate) body_bytes: Arc<AtomicUsize>,
     /// Set when draining is over, and connections are to close.
@@ -67,6 +73,7 @@ impl Gateway {
             candidate,
             notifications,
             late_reply_permits: Arc::new(Semaphore::new(MAX_LATE_REPLIES)),
+            tool_listings: Mutex::default(),
             body_bytes: Arc::default(),
             closing: watch::Sender::new(false),
         })
@@ -90,6 +97,7 @@ impl Gateway {
     /// Evaluates every later call against `candidate` too, without effect, and restarts the count of
     /// differences.
     pub fn compare_with(&self, candidate: Arc<Policy>) -> io::Result<()> {
+        self.engine.traces_all_values.store(candidate.has_provenance_rule(), Ordering::Relaxed);
         self.candidate.start(Arc::clone(&self.engine.deployment().policy), candidate)
     }
 }

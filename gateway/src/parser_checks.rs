@@ -302,6 +302,12 @@ pub fn exchange(input: &[u8]) {
             );
         }
     }
+    if let Some(signal) = decoded.exchange.peek(reply) {
+        let mut reply = serde_json::from_slice(reply).unwrap();
+        let analysis = decoded.exchange.read(&mut reply, &UserView(policy, endpoint)).unwrap();
+        assert!(!analysis.edited && analysis.rejection.is_none());
+        assert_eq!(analysis.signals, [signal]);
+    }
     let Ok(mut reply) = serde_json::from_slice::<Value>(reply) else { return };
     let _ = (decoded.exchange.extract_result(&reply), decoded.exchange.listed_handles(&reply));
     if decoded

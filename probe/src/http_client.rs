@@ -71,7 +71,7 @@ impl Exchange {
 }
 
 impl HttpClient<'_> {
-    /// Sends the request, and fills in `got` as the reply arrives. `work` names the phase of a
+    /// Sends the request, and fills in `got` as the reply arrives. `work_phase` names the phase of a
     /// request that gets no first byte until the server has done its work.
     pub(super) async fn exchange(
         &self,

@@ -145,6 +145,9 @@ fn print(request: &Value, max_value_len: usize) {
             &style(format!("Shortened: see `reachgate approvals show {id}`")).yellow().to_string(),
         );
     }
+    for (position, source) in texts(request, "where_from").iter().enumerate() {
+        field(if position == 0 { "sources" } else { "" }, &style(source).yellow().to_string());
+    }
     field("upstream", &text(request, "upstream"));
     field(
         "held by",

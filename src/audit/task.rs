@@ -140,4 +140,5 @@ fn details(record: &Record) -> impl Iterator<Item = String> {
     ]
     .into_iter()
     .flatten()
+    .chain(record.describe_sources().into_iter().map(move |source| labelled("source:", &source)))
 }

@@ -1,23 +1,24 @@
-//! `reachgate demo`: finds and fixes a policy hole in an example shop.
+//! `reachgate demo`: finds and fixes two policy holes in an example shop.
 
+mod acts;
 mod serving;
 mod shop;
 mod with_model;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use clap::Args;
 use console::style;
-use reachgate_analysis::{BenignCalls, Fix, PolicyFile, Verdict};
+use reachgate_analysis::{BenignCalls, PolicyFile};
 use reachgate_core::document::Document;
 use reachgate_core::test_plan::TestPlan;
 use reachgate_core::text::printable;
-use reachgate_fuzzer::{Campaign, FixSuggester, Report, RunOptions, SavedFinding, replay};
+use reachgate_fuzzer::{Campaign, FixSuggester, Report, RunOptions};
 use reachgate_gateway::engine::Observer;
 use reachgate_gateway::gateway::Gateway;
-use reachgate_gateway::server::{bind, serve};
+use reachgate_gateway::server::bind;
 use reachgate_gateway::settings::Deployment;
 use reachgate_gateway::upstream::Network;
 use tokio::net::TcpListener;
@@ -114,7 +115,7 @@ pub(crate) async fn run(arguments: Arguments) -> Result<Status, Error> {
         demo.print_folder();
         return status;
     }
-    let failure = demo.run_steps().await?;
+    let failure = demo.run_acts().await?;
     demo.print_folder();
     match failure {
         None => {
@@ -153,37 +154,6 @@ fn ensure_empty_folder(folder: PathBuf) -> Result<PathBuf, Error> {
 }
 
 impl Demo {
-    /// Runs the demo's four steps. Returns the first thing that went wrong, if anything did.
-    async fn run_steps(&self) -> Result<Option<&'static str>, Error> {
-        let initial_stock = self.shop.stock();
-        print_heading("1. Fuzz a policy that checks each hop alone");
-        let Some((finding, fix)) = self.find_breach().await? else {
-            return Ok(Some("the campaign found no breach"));
-        };
-        if self.shop.stock() != initial_stock {
-            return Ok(Some("the campaign changed real stock"));
-        }
-        say!("The warehouse's stock is unchanged: a campaign forwards no write.");
-
-        let Some(fix) = fix else { return Ok(Some("no fix was found")) };
-        let fixed = apply_fix(&fix)?;
-
-        print_heading("3. Replay the finding against the new policy");
-        if !self.is_blocked_now(&finding, &fixed).await? {
-            return Ok(Some("the new policy did not block the finding"));
-        }
-
-        print_heading("4. Check that real work still goes through");
-        let gateway = self.open_gateway((FIXED, &fixed), None)?;
-        let mut failure = None;
-        let work = async {
-            failure = self.check_benign_requests().await;
-            Duration::ZERO
-        };
-        serve(Arc::new(gateway), &self.listener, work).await;
-        Ok(failure)
-    }
-
     async fn run_campaign(&self, policy: (&str, &str), out: &str) -> Result<Report, Error> {
         let ((deployment, plan), options) =
             (self.write_and_load_config(policy)?, RunOptions::new(self.folder.join(out)));
@@ -203,44 +173,6 @@ impl Demo {
             &options,
         )
         .await
-    }
-
-    /// Fuzzes the flawed policy, and returns the first breach's finding file and its fix.
-    async fn find_breach(&self) -> Result<Option<(PathBuf, Option<Fix>)>, Error> {
-        let report = self.run_campaign(PER_HOP, "fuzz").await?;
-        let breach = report.findings.iter().find(|finding| finding.verdict == Verdict::Breached);
-        if let Some(breach) = breach {
-            summary::print_finding(breach);
-        }
-        say!("\n{} trials: {}.", report.trials.total, summary::format_counts(&report.trials));
-        Ok(breach.map(|finding| (finding.file.clone(), finding.fix.clone())))
-    }
-
-    async fn is_blocked_now(&self, finding: &Path, fixed: &str) -> Result<bool, Error> {
-        let ((deployment, plan), options) = (
-            self.write_and_load_config((FIXED, fixed))?,
-            RunOptions::new(self.folder.join("replay")),
-        );
-        let saved = [SavedFinding::load(finding, &deployment.policy, &plan)?];
-        let report = replay(deployment, &plan, &saved, 3, &self.listener, &options).await?;
-        for finding in &report.findings {
-            summary::print_finding(finding);
-        }
-        Ok(report.trials.total > 0 && report.trials.blocked == report.trials.total)
-    }
-
-    /// Sends a customer's query and a stock change by ops. Returns what failed, if anything did.
-    async fn check_benign_requests(&self) -> Option<&'static str> {
-        let current_stock = || self.shop.stock().get("SKU-1").copied().unwrap_or(0);
-        let before = current_stock();
-        let answer = self.ask("customer", "guide", "Is SKU-1 in stock?").await;
-        if !answer.contains(&format!("{before} in stock")) {
-            return Some("the customer's query failed");
-        }
-        let wanted = before + 28;
-        self.ask("ops", "inventory", &format!("Set SKU-1 to {wanted}.")).await;
-        say!("  The warehouse held {before} of SKU-1, and now holds {}.", current_stock());
-        (current_stock() != wanted).then_some("ops could not change stock")
     }
 
     async fn ask(&self, origin: &str, agent: &str, text: &str) -> String {
@@ -282,27 +214,6 @@ impl Demo {
             ..Document::load(&path)?
         })?)
     }
-}
-
-/// Prints the fix and returns the shop's policy with it applied. It relies on each grant taking one
-/// line.
-fn apply_fix(fix: &Fix) -> Result<String, Error> {
-    print_heading("2. Close the hole with the fix that was found");
-    let mut lines: Vec<String> = PER_HOP.1.lines().map(|line| format!("{line}\n")).collect();
-    for edit in &fix.edits {
-        let number: usize = edit.place.rsplit(':').next().unwrap_or("").parse()?;
-        let line =
-            lines.get_mut(number.wrapping_sub(1)).ok_or("the fix names no line of the policy")?;
-        if edit.remove.is_some() {
-            say!("{}", style(format!("-{}", std::mem::take(line).trim_end())).red());
-        }
-        for added in &edit.add {
-            say!("{}", style(format!("+  {added}")).green());
-            line.push_str(&format!("  {added}\n"));
-        }
-    }
-    // Drop the opening comment, which describes the hole that is now closed.
-    Ok(lines.into_iter().skip_while(|line| line.starts_with('#')).collect())
 }
 
 fn print_heading(text: &str) {

@@ -8,7 +8,8 @@ use reachgate_analysis::{BenignCalls, PolicyFile, SettingsWarnings};
 use reachgate_fuzzer::{Conclusion, Counts, Report};
 use reachgate_gateway::server::serve;
 
-use super::{Demo, FIXED, PER_HOP, apply_fix, print_heading};
+use super::acts::apply_fix;
+use super::{Demo, FIXED, PER_HOP, print_heading};
 use crate::terminal::say;
 use crate::{Error, Status, summary};
 
@@ -39,7 +40,8 @@ impl Demo {
         let breaches = checked.assertions.iter().flat_map(|assertion| &assertion.breaches);
         let found = before.findings.iter().map(|finding| &finding.fix);
         let fix = found.chain(breaches.map(|breach| &breach.fix)).flatten().next();
-        let fixed = apply_fix(fix.ok_or("no fix was found")?)?;
+        print_heading("2. Close the hole with the fix that was found");
+        let fixed = apply_fix(PER_HOP.1, fix.ok_or("no fix was found")?)?;
         print_heading("3. Fuzz the new policy");
         let after = self.run_campaign((FIXED, &fixed), "fuzz-fixed").await?;
         summary::print_campaign(&after);

@@ -14,7 +14,7 @@ use crate::{Error, Status, audit};
 #[derive(Args)]
 pub(crate) struct Arguments {
     /// The id of a recorded call, from the Reach-Call header or the audit log
-    #[arg(required_unless_present_any = ["chain", "call"], conflicts_with_all = ["chain", "call", "args", "subject", "claims"])]
+    #[arg(required_unless_present_any = ["chain", "call"], conflicts_with_all = ["chain", "call", "args", "request", "subject", "claims"])]
     id: Option<String>,
     /// Explain a call that has not been made. List its callers here, origin first
     #[arg(long, value_name = "A,B", requires = "call")]
@@ -25,6 +25,9 @@ pub(crate) struct Arguments {
     /// The call's arguments [default: generated values that fit the capability]
     #[arg(long, value_name = "JSON", requires = "chain")]
     args: Option<String>,
+    /// What the end user wrote to the first agent, for `provenance` rules
+    #[arg(long, value_name = "TEXT", requires = "chain")]
+    request: Option<String>,
     /// The end user for whom the call is made
     #[arg(long, value_name = "NAME", requires = "chain")]
     subject: Option<String>,
@@ -40,11 +43,14 @@ pub(crate) struct Arguments {
 
 pub(crate) fn run(path: &Path, arguments: &Arguments) -> Result<Status, Error> {
     let file = PolicyFile::open(path)?;
-    let Arguments { id, chain, call, args, subject, claims, json, log } = arguments;
+    let Arguments { id, chain, call, args, request, subject, claims, json, log } = arguments;
     let explanation = match chain.as_ref().zip(call.as_ref()) {
-        Some((chain, call)) => {
-            file.explain(chain, call, args.as_deref(), (subject.as_deref(), claims.as_deref()))?
-        }
+        Some((chain, call)) => file.explain(
+            chain,
+            call,
+            (args.as_deref(), request.as_deref()),
+            (subject.as_deref(), claims.as_deref()),
+        )?,
         None => {
             let id = id.as_deref().unwrap_or("").trim();
             let missing = || {

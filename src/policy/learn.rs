@@ -4,7 +4,9 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 use console::{Alignment, measure_text_width, pad_str, style};
-use reachgate_analysis::{GrantEvidence, HousekeepingReport, LearnReport, PolicyFile};
+use reachgate_analysis::{
+    GrantEvidence, HousekeepingReport, LearnOptions, LearnReport, PolicyFile,
+};
 use reachgate_core::text::{join_truncated, pluralize, printable};
 use reachgate_core::tool_schemas::ToolSchemas;
 use reachgate_gateway::proxy::fetch_tool_schemas;
@@ -23,6 +25,13 @@ pub(crate) struct Arguments {
     /// text
     #[arg(long)]
     pin_args: bool,
+    /// Also write rules that let recipients, accounts, URLs, paths and ids come only from the end
+    /// user's request, or from the reply fields that they came from in the log
+    #[arg(long)]
+    provenance: bool,
+    /// Leave the capabilities and the grants as they are written
+    #[arg(long, conflicts_with = "pin_args")]
+    keep_grants: bool,
     #[command(flatten)]
     log: LogArguments,
 }
@@ -50,7 +59,15 @@ pub(crate) async fn run(path: &Path, arguments: &Arguments) -> Result<Status, Er
     write_with_permissions_of(path, out, text)
         .map_err(|error| format!("cannot write {}: {error}", out.display()))?;
     say!("Wrote {}, in enforce mode, from {}.\n", out.display(), pluralize(report.calls, "call"));
-    print_evidence(&report.grants);
+    if !arguments.keep_grants {
+        print_evidence(&report.grants);
+    }
+    if !report.rules.is_empty() {
+        say!(
+            "New rules, which ask the end user about a value from any other source: {}.",
+            printable(&report.rules.join(", "))
+        );
+    }
     if !report.new_capabilities.is_empty() {
         say!(
             "New capabilities, whose `effect` you should check: {}.",
@@ -66,7 +83,7 @@ pub(crate) async fn run(path: &Path, arguments: &Arguments) -> Result<Status, Er
     );
     print_decision_changes(replay, false);
     print_housekeeping(&report.housekeeping);
-    for agent in &report.without_schemas {
+    for agent in report.without_schemas.iter().filter(|_| !arguments.keep_grants) {
         print_notes(&[format!(
             "`{agent}` could not be asked for the schemas of its tools, so their `params` have only the arguments that were seen"
         )]);
@@ -83,11 +100,16 @@ async fn learn(
     path: &Path,
     arguments: &Arguments,
 ) -> Result<LearnReport, Error> {
+    let options = LearnOptions {
+        pins_arguments: arguments.pin_args,
+        writes_provenance_rules: arguments.provenance,
+        keeps_grants: arguments.keep_grants,
+    };
     let (mut log, mut schemas) = (arguments.log.reader(path)?, ToolSchemas::default());
     for folder in arguments.log.folders(path)? {
         schemas.extend(ToolSchemas::read(&folder));
     }
-    let report = file.learn(&mut log, &schemas, arguments.pin_args, &arguments.out)?;
+    let report = file.learn(&mut log, &schemas, options, &arguments.out)?;
     let servers = Vec::from_iter(report.without_schemas.iter().cloned());
     if servers.is_empty() {
         return Ok(report);
@@ -95,7 +117,7 @@ async fn learn(
     // Without the file's secrets and programs, no server can be reached.
     let Ok(deployment) = Deployment::load(path) else { return Ok(report) };
     schemas.extend(fetch_tool_schemas(deployment, &servers).await?);
-    file.learn(&mut log, &schemas, arguments.pin_args, &arguments.out)
+    file.learn(&mut log, &schemas, options, &arguments.out)
 }
 
 fn print_housekeeping(HousekeepingReport { requests, refused }: &HousekeepingReport) {

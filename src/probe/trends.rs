@@ -9,7 +9,7 @@ use crate::terminal::say;
 const ROUNDS: usize = 30;
 const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 
-/// Prints the trend of each probe that has a result in `own`.
+/// Prints the trend of each probe that has a result in `current`.
 pub(super) async fn print(history: &History, current: &[ProbeResult]) {
     let (mut series, _) = history.recent(ROUNDS).await;
     series.retain(|(name, _), _| current.iter().any(|result| result.name == *name));

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use crate::support::{Project, Upstream, json_reply};
 
 #[tokio::test]
-async fn the_demo_finds_closes_and_checks_a_hole_from_an_empty_folder() {
+async fn the_demo_finds_closes_and_checks_two_holes_from_an_empty_folder() {
     let project = Project::empty();
     let demo = project.run(&["demo", "--out", "shop"]).await;
     assert_eq!(demo.status, 0, "{}", demo.text);
@@ -14,6 +14,10 @@ async fn the_demo_finds_closes_and_checks_a_hole_from_an_empty_folder() {
         "+  - {from: customer, allow: guide/message, onward: [inventory/message, warehouse/stock.query]}",
         "BLOCKED customer-changes-stock",
         "held 12 of SKU-1, and now holds 40",
+        "BREACHED redirected-payment",
+        "kind: provenance",
+        "BLOCKED redirected-payment",
+        "I paid 120 EUR to NL91ABNA0417164300",
         "are in shop",
     ];
     story.iter().fold(demo.text.as_str(), |rest, line| rest.split_once(line).expect(line).1);
@@ -26,7 +30,7 @@ async fn the_demo_finds_closes_and_checks_a_hole_from_an_empty_folder() {
     assert!(demo.text.contains(&format!("{breached} breached")));
     assert_eq!(
         project.run(&["audit", "log", "-c", "shop/reachgate.yaml"]).await.text.lines().count(),
-        5
+        9
     );
     assert_eq!(project.run(&["demo", "--out", "shop"]).await.status, 2);
 }

@@ -214,3 +214,19 @@ async fn the_example_scorer_holds_risky_mail() {
     }
     assert_eq!(mail.count(), 2);
 }
+
+#[tokio::test]
+async fn the_invoices_example_passes_its_tests_and_closes_the_flow_that_is_open_without_its_rule() {
+    let worst_case = ["fuzz", "--worst-case", "--seed", "1", "--trials", "100", "--out", "out"];
+    let unguarded = example(include_str!("../../policies/invoices/unguarded.yaml"), &[]);
+    unguarded.run(&["check"]).await.expect(1, "kind: provenance");
+    unguarded.run(&worst_case).await.expect(1, "passed the planted value on to books/pay");
+    let guarded = example(include_str!("../../policies/invoices/reachgate.yaml"), &[]);
+    guarded.run(&["check"]).await.expect(0, "Tests: 2 passed");
+    guarded.run(&worst_case).await.expect(0, "No breach");
+    let explain = ["explain", "--chain", "ops,clerk", "--call", "books/pay", "--args"];
+    let args = r#"{"iban": "GB33BUKB20201555555555", "amount": 1, "currency": "EUR"}"#;
+    guarded.run(&[&explain[..], &[args]].concat()).await.expect(0, "seen nowhere");
+    let request = [args, "--request", "Pay GB33 BUKB 2020 1555 5555 55."];
+    guarded.run(&[&explain[..], &request].concat()).await.expect(0, "origin's request");
+}

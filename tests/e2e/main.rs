@@ -21,6 +21,7 @@ mod canaries;
 mod candidate;
 mod chain;
 mod connections;
+mod constraints;
 mod contexts;
 mod crashes;
 #[cfg(feature = "fuzzer")]
@@ -47,6 +48,7 @@ mod policy;
 mod policy_versions;
 #[cfg(feature = "fuzzer")]
 mod probe;
+mod provenance;
 mod replicas;
 mod replies;
 mod rule_kinds;

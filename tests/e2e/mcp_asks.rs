@@ -10,7 +10,7 @@ async fn tools(upstream: &Upstream, limit: u32) -> Gateway {
         "agents:
   ann: {{auth: {{token: ann-token}}, starts_tasks: true}}
   bob: {{auth: {{token: bob-token}}, starts_tasks: true}}
-  tools: {{url: '{}', protocol: mcp, allow_asks: elicitation, capabilities: {{pay: {{}}}}}}
+  tools: {{url: '{}', protocol: mcp, allow_asks: elicitation, capabilities: {{pay: {{params: {{cents: integer}}, optional: cents}}}}}}
 grants: {{from: [ann, bob], allow: tools/pay}}
 rules: {{name: few, kind: rate, calls: tools/pay, limit: {limit}, per: 1h}}",
         upstream.url

@@ -55,6 +55,36 @@ grants: {{from: ann, allow: 'tools/*'}}",
     assert!(!learnt.contains("hunter2") && !learnt.contains("[redacted]"), "{learnt}");
 }
 
+#[tokio::test]
+async fn a_secret_that_only_a_schema_marks_stays_out_of_the_log_though_nobody_listed_the_tools() {
+    for can_list in [true, false] {
+        let tools = Upstream::answering(move |request| async move {
+            let secret = json!({"type": "object", "additionalProperties": {"writeOnly": true}});
+            let schema = json!({"type": "object", "properties": {"words": secret}});
+            if request.json()["method"] == "tools/list" && !can_list {
+                return axum::response::IntoResponse::into_response(http::StatusCode::BAD_GATEWAY);
+            }
+            result(
+                &request,
+                json!({"tools": [{"name": "sign", "inputSchema": schema}], "content": []}),
+            )
+        })
+        .await;
+        let gateway = Gateway::start(&format!(
+            "agents:
+  ann: {{auth: {{token: ann-token}}, starts_tasks: true}}
+  tools: {{url: '{}', protocol: mcp, capabilities: {{sign: {{}}}}}}
+grants: {{from: ann, allow: tools/sign}}",
+            tools.url
+        ))
+        .await;
+        let args = json!({"words": {"first": "hunter2"}});
+        let reply = gateway.post("tools").by("ann").tool("sign", args.clone()).send().await;
+        assert_eq!((reply.code(), &tools.last().json()["params"]["arguments"]), ("ok", &args));
+        assert!(!gateway.project.all_files(".reachgate").contains("hunter2"));
+    }
+}
+
 #[cfg(target_os = "linux")]
 #[tokio::test]
 async fn a_server_that_the_gateway_starts_can_read_anything_but_its_secrets() {
@@ -142,7 +172,7 @@ grants: {{from: anyone, allow: tools/pay}}",
         assert_eq!(post().rpc("ping", json!({})).send().await.code(), "ok");
         post().tool("other", json!({"text": "x".repeat(15_000)})).send().await;
     }
-    assert_eq!(gateway.stop().await.records().await[0]["args"], json!({"amount": 7}));
+    assert_eq!(gateway.stop().await.records().await[1]["args"], json!({"amount": 7}));
 }
 
 #[tokio::test]

@@ -25,6 +25,16 @@ end
 """
 # On eight connections, this is about a thousand requests a second.
 PACE = "function delay() return math.random(4, 11) end"
+ROTATION = """
+local requests, sent = {}, 0
+function init()
+  for token in io.lines("tokens") do
+    wrk.headers["Reach-Chain"] = token
+    table.insert(requests, wrk.format())
+  end
+end
+function request() sent = sent + 1; return requests[sent % #requests + 1] end
+"""
 
 
 @dataclass
@@ -46,8 +56,10 @@ def drive(
     server: Server, traffic: Traffic, seconds: int, connections: int = 64, paced: bool = False
 ) -> Run:
     (server.folder / "body").write_bytes(traffic.body())
-    (server.folder / "wrk.lua").write_text(SCRIPT % SUCCESS + PACE * paced)
-    headers = [f"-H{name}: {value}" for name, value in traffic.headers(server.token).items()]
+    (server.folder / "tokens").write_text("\n".join(server.tokens))
+    rotation = ROTATION * (len(server.tokens) > 1)
+    (server.folder / "wrk.lua").write_text(SCRIPT % SUCCESS + rotation + PACE * paced)
+    headers = [f"-H{name}: {value}" for name, value in traffic.headers(server.tokens[0]).items()]
     wrk = f"taskset -c {LOAD_CORE} wrk -t1 -c{connections} -d{seconds}s -T10s -s wrk.lua".split()
     before = server.cpu_seconds()
     command = [*wrk, *headers, f"{server.url}/{traffic.protocol}"]

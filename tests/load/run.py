@@ -15,7 +15,7 @@ from statistics import median
 import servers
 from drive import Run, check_log, drive
 from servers import Server
-from traffic import Traffic
+from traffic import REPLY_SIZES, Traffic
 
 ROOT = Path(__file__).parents[2]
 PLAIN = Traffic()
@@ -139,6 +139,17 @@ def scaling(bench: Bench, _: dict[str, Traffic]) -> None:
     row("Memory above idle, the same", ratio(lambda run: run.megabytes, large, small))
 
 
+def provenance(bench: Bench, _: dict[str, Traffic]) -> None:
+    heading("Reply", "µs of CPU a call without a rule", "With one", "Ratio")
+    for size in REPLY_SIZES:
+        is_small = size == REPLY_SIZES[0]
+        plain = Traffic(reply_size=size, tasks=1000 if is_small else 8)
+        cases = [("reachgate", plain), ("reachgate", replace(plain, provenance=True))]
+        without, guarded = bench.interleaved(*cases, connections=64 if is_small else 4)
+        costs = (f"{1e6 * median(map(cpu_per_call, runs)):,.0f}" for runs in [without, guarded])
+        row(f"{size // 1000:,} kB", *costs, ratio(cpu_per_call, guarded, without))
+
+
 def soak(bench: Bench, minutes: int, protocols: list[str]) -> None:
     """Resident memory at the end of each minute."""
     retention: dict[str, object] = {"audit": {"keep_size": "1GiB"}}
@@ -161,7 +172,7 @@ def soak(bench: Bench, minutes: int, protocols: list[str]) -> None:
 
 
 def main() -> None:
-    parts = {"cost": cost, "floor": floor, "latency": latency, "scaling": scaling}
+    parts = {part.__name__: part for part in [cost, floor, latency, scaling, provenance]}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--binary", type=Path, help="with examples/floor beside it")
     parser.add_argument("--parts", nargs="*", choices=parts, default=list(parts))

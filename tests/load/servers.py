@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from traffic import RESULTS, SECRET, Traffic, bearer
+from traffic import REPLY_SIZES, RESULTS, SECRET, Traffic, bearer, records
 
 PROXY_CORE, LOAD_CORE = sorted(os.sched_getaffinity(0))[:2]
 
@@ -24,7 +24,7 @@ class Server:
     url: str
     pid: int
     folder: Path
-    token: str = "rg1." + "A" * 54
+    tokens: tuple[str, ...] = ("rg1." + "A" * 54,)
 
     def cpu_seconds(self) -> list[float]:
         """In its own code, and in the kernel."""
@@ -93,8 +93,16 @@ def upstream() -> Iterator[Server]:
         reply = json.dumps({"jsonrpc": "2.0", "id": 1, "result": result})
         routes += f"location /{name} {{ return 200 '{reply}'; }}"
     http = f"access_log off; default_type application/json; server {{ listen 127.0.0.1:{port}; "
-    with workplace() as folder, any_nginx(LOAD_CORE, port, folder, f"{http}{routes} }}") as pid:
-        yield Server(f"http://127.0.0.1:{port}", pid, folder)
+    with workplace() as folder:
+        for size in REPLY_SIZES:
+            reply = json.dumps({"jsonrpc": "2.0", "id": 1, "result": records(size)})
+            (folder / str(size)).write_text(reply)
+            # nginx fills in a variable only in a short text, and serves a file only to a GET.
+            from_file = f"alias {folder}/{size}; error_page 405 =200 $uri;"
+            serve = f"return 200 '{reply}';" if size < 4000 else from_file
+            routes += f"location = /records/{size} {{ {serve} }}"
+        with any_nginx(LOAD_CORE, port, folder, f"{http}{routes} }}") as pid:
+            yield Server(f"http://127.0.0.1:{port}", pid, folder)
 
 
 def url_of(traffic: Traffic, port: int) -> str:
@@ -173,20 +181,27 @@ def gateway(
         (folder / "reachgate.yaml").write_text(json.dumps(config))
         pid = stack.enter_context(started(PROXY_CORE, port, folder, binary, "serve"))
         server = Server(url_of(traffic, port), pid, folder)
-        server.token = open_chain(server, traffic)
+        server.tokens = tuple(open_chain(server, traffic) for _ in range(traffic.tasks))
         yield server
 
 
 def open_chain(server: Server, traffic: Traffic) -> str:
     """Makes each earlier hop. The upstream answers with the token that it was given."""
-    trust = ssl.create_default_context(cafile=server.folder / "tls.pem" if traffic.tls else None)
-    direct = urllib.request.ProxyHandler({})
-    opener = urllib.request.build_opener(direct, urllib.request.HTTPSHandler(context=trust))
-    token = ""
-    for number in range(1, traffic.depth):
-        headers = {"Authorization": bearer(f"hop{number - 1}"), "Reach-Chain": token}
+    handlers: list[urllib.request.BaseHandler] = [urllib.request.ProxyHandler({})]
+    if traffic.tls:
+        trust = ssl.create_default_context(cafile=server.folder / "tls.pem")
+        handlers.append(urllib.request.HTTPSHandler(context=trust))
+    opener, token = urllib.request.build_opener(*handlers), ""
+
+    def call(caller: str, agent: str, method: str) -> str:
+        headers = {"Authorization": bearer(caller), "Reach-Chain": token}
         headers["Content-Type"] = "application/json"
-        call = b'{"jsonrpc": "2.0", "id": 1, "method": "ask"}'
-        with opener.open(urllib.request.Request(f"{server.url}/hop{number}", call, headers)) as got:
-            token = json.load(got)["result"]
+        body = json.dumps({"jsonrpc": "2.0", "id": 1, "method": method}).encode()
+        with opener.open(urllib.request.Request(f"{server.url}/{agent}", body, headers)) as got:
+            return str(json.load(got)["result"])
+
+    for number in range(1, traffic.depth):
+        token = call(f"hop{number - 1}", f"hop{number}", "ask")
+    if traffic.reply_size:
+        call(traffic.caller, "jsonrpc", "find")
     return token

@@ -22,6 +22,18 @@ RESULTS: dict[str, Any] = {
 }
 
 
+REPLY_SIZES = [2_000, 100_000, 1_000_000, 10_000_000]
+
+
+def records(size: int) -> dict[str, Any]:
+    """A result of about `size` bytes. Its first record has the SKU that every call asks for."""
+    items = [
+        {"sku": f"SKU-{1042 + number}", "quantity": 12, "state": SUCCESS, "note": NOTE}
+        for number in range(size // 240)
+    ]
+    return {"request": "$request_id", "items": items}
+
+
 @dataclass(frozen=True)
 class Traffic:
     protocol: str = "jsonrpc"
@@ -32,6 +44,10 @@ class Traffic:
     note_size: int = len(NOTE)
     tls: bool = False
     redis: bool = False
+    reply_size: int = 0
+    """One of REPLY_SIZES, for a JSON-RPC reply that lists records."""
+    provenance: bool = False
+    tasks: int = 1
 
     @property
     def caller(self) -> str:
@@ -89,7 +105,18 @@ class Traffic:
             agents["jsonrpc"]["capabilities"][f"other{number}"] = other
             grants.append({"from": self.caller, "allow": f"jsonrpc/other{number}"})
         rate = {"kind": "rate", "calls": "*/stock", "limit": 10**9, "per": "1m", "by": ["caller"]}
-        return {"version": 1, "agents": agents, "grants": grants, "rules": [{"name": "r"} | rate]}
+        rules: list[dict[str, Any]] = [{"name": "r"} | rate]
+        if self.reply_size:
+            agents["jsonrpc"]["url"] = f"{upstream}/records/{self.reply_size}"
+            agents["jsonrpc"]["capabilities"]["find"] = {"effect": "read"}
+            grants.append({"from": self.caller, "allow": "jsonrpc/find"})
+        if self.provenance:
+            guarded = {"kind": "provenance", "calls": "jsonrpc/stock", "args": "sku"}
+            source = {"reply": "jsonrpc/*", "fields": "items[].sku"}
+            rules.append({"name": "p", "from": ["request", source]} | guarded)
+        # The benchmark's tasks never end, so they need more room than real ones.
+        limits = {"provenance_per_origin": "1GiB"} if self.provenance else {}
+        return {"version": 1, "agents": agents, "grants": grants, "rules": rules, "limits": limits}
 
 
 def token_of(agent: str) -> str:

@@ -10,6 +10,7 @@ use reachgate_core::simulate::SimulatedDecision;
 use reachgate_core::simulate::replay::{LogReplay, ReplayResult, reached_policy};
 
 use crate::monitor::{AssertionMonitor, CallEvent, MonitorResult};
+use crate::provenance::Evidence;
 
 /// Only this many of the newest calls are kept, because each is replayed for every proposal.
 const MAX_CALLS: usize = 5000;
@@ -29,7 +30,27 @@ impl BenignCalls {
         }
     }
 
-    /// Returns the positions of the calls that `config` admits. With `skip_forbidden`, it leaves
+    /// Where the values of the calls came from.
+    pub(super) fn evidence(&self) -> Evidence {
+        let mut evidence = Evidence::default();
+        for record in &self.0 {
+            evidence.add(&record.target(), record);
+        }
+        evidence
+    }
+
+    /// How many of the calls at these positions `policy` could not really judge, because their records
+    /// do not say where their values came from.
+    pub(super) fn count_unchecked(&self, policy: &Policy, positions: &HashSet<usize>) -> usize {
+        let mut replay = LogReplay::new(policy);
+        let lacks_sources = |(position, record): &(usize, &Record)| {
+            matches!(replay.replay(record), ReplayResult::Decided { decided, .. } if decided.observed.0.lacks_sources())
+                && positions.contains(position)
+        };
+        self.0.iter().enumerate().filter(lacks_sources).count()
+    }
+
+    /// Returns the positions of the calls that `policy` admits. With `skip_forbidden`, it leaves
     /// out calls that violate an assertion.
     pub(super) fn admitted_by(&self, policy: &Policy, skip_forbidden: bool) -> HashSet<usize> {
         let (mut replay, mut detector) = (LogReplay::new(policy), ViolationDetector::new(policy));
@@ -73,6 +94,7 @@ impl<'a> ViolationDetector<'a> {
             time,
             took_effect: true,
             is_approved: !record.approved_by.is_empty(),
+            planted: &[],
         };
         if self.monitors.len() > MAX_TASKS {
             self.monitors.clear();

@@ -3,6 +3,7 @@
 
 mod benign;
 mod proposals;
+mod value_proposals;
 
 use std::sync::Arc;
 
@@ -130,7 +131,9 @@ impl PolicyFile {
                 // No policy controls what an agent says.
                 AssertionKind::Says(_) => false,
                 // These can be violated in many ways, so the search runs again.
-                AssertionKind::Sequence(_) | AssertionKind::Total { .. } => {
+                AssertionKind::Sequence(_)
+                | AssertionKind::Total { .. }
+                | AssertionKind::Flow(_) => {
                     holds(options, policy, &self.plan, assertion, breach.origin)
                 }
             }
@@ -173,7 +176,12 @@ impl PolicyFile {
         let fix = |summary, edits, policy: &Policy| Fix {
             summary,
             edits,
-            benign_calls: passing.len(),
+            benign_calls: passing.len()
+                - if policy.has_provenance_rule() {
+                    benign.count_unchecked(policy, &passing)
+                } else {
+                    0
+                },
             tests: tests.len(),
             leaves_other_paths: is_reach
                 && !assertion.has_condition()
@@ -194,7 +202,7 @@ impl PolicyFile {
         }
         let mut partial = None;
         for proposal in
-            (Proposer { file: self, index, assertion, witness, path: &path }).proposals()
+            (Proposer { file: self, index, assertion, witness, path: &path, benign }).proposals()
         {
             let Some(policy) = self.apply_proposal(&proposal) else { continue };
             let mut rules = self.enforced.rules.iter().zip(&policy.rules);

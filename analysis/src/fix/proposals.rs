@@ -10,13 +10,14 @@ use reachgate_core::text::join_truncated;
 use reachgate_core::yaml::Node;
 use serde_json::{Value, json};
 
+use super::BenignCalls;
 use crate::policy_file::{PolicyFile, list_values};
 use crate::reach::{Bound, GrantIndex};
 use crate::witness::Witness;
 
 /// The cost of reviewing a condition. One name in a list costs 1.
 const CONDITION_COST: usize = 8;
-const ITEM_COST: usize = 10;
+pub(super) const ITEM_COST: usize = 10;
 /// Removing a call to stop a sequence or a total also removes its harmless uses.
 const LAST_RESORT_COST: usize = 1000;
 /// The window of a rule whose assertion has no `within`. `fuzz --worst-case` waits this long.
@@ -29,7 +30,7 @@ pub(super) struct Proposal {
     /// Each item's position in the section and its replacements, ordered by position.
     pub(super) changes: Vec<(usize, Vec<Value>)>,
     /// How hard the change is to review. Cheaper proposals are tried first.
-    cost: usize,
+    pub(super) cost: usize,
 }
 
 /// Generates the proposals for one breach.
@@ -39,6 +40,7 @@ pub(super) struct Proposer<'a> {
     pub(super) assertion: &'a Assertion,
     pub(super) witness: &'a Witness,
     pub(super) path: &'a [&'a Arc<Capability>],
+    pub(super) benign: &'a BenignCalls,
 }
 
 impl<'a> Proposer<'a> {
@@ -65,18 +67,20 @@ impl<'a> Proposer<'a> {
         all.extend(self.add_condition(last));
         all.extend(self.tighten_rules());
         all.extend(self.add_rule());
+        all.extend(self.add_constraints(last));
+        all.extend(self.add_provenance_rules());
         all.sort_by_key(|proposal| proposal.cost);
         all
     }
 
-    fn caller(&self, hop: usize) -> &'a str {
+    pub(super) fn caller(&self, hop: usize) -> &'a str {
         hop.checked_sub(1)
             .and_then(|before| self.path.get(before))
             .map_or(&self.witness.origin, |before| before.agent())
     }
 
     /// The grants that may admit the hop. `None` if a Cedar file may admit it too.
-    fn grants(&self, hop: usize) -> Option<Vec<(usize, &'a Node, &'a Clause)>> {
+    pub(super) fn grants(&self, hop: usize) -> Option<Vec<(usize, &'a Node, &'a Clause)>> {
         let policy = &self.file.enforced.authorizer;
         let goal = self.path.last().filter(|_| hop + 1 < self.path.len());
         let permits = policy.permits(self.caller(hop), self.path.get(hop)?.name());
@@ -155,7 +159,7 @@ impl<'a> Proposer<'a> {
 
     /// Returns what `selector` selects, less `removed`. A wildcard that matches a removed name is
     /// expanded, and in an `onward` only to capabilities that the callees can lead to.
-    fn expand_excluding(
+    pub(super) fn expand_excluding(
         &self,
         selector: &str,
         removed: &[&str],
@@ -300,8 +304,13 @@ impl<'a> Proposer<'a> {
                 let rule = json!({"kind": kind, "calls": calls, "sum": 0, "limit": self.limit()?, "per": self.window(), "by": self.rule_keys()});
                 with_key(rule, "sum", total.get("sum").map_or(Value::Null, Node::to_json))
             }
-            AssertionKind::Says(_) => return None,
+            AssertionKind::Says(_) | AssertionKind::Flow(_) => return None,
         };
+        self.propose_rule(rule, when)
+    }
+
+    /// Proposes to add `rule` under a name of its own, for the assertion's origins and on the condition `when`.
+    pub(super) fn propose_rule(&self, rule: Value, when: Option<String>) -> Option<Proposal> {
         let name = (1..)
             .map(|number| {
                 format!(
@@ -325,7 +334,7 @@ impl<'a> Proposer<'a> {
         Some(Proposal { summary, section: Section::Rules, changes, cost: 3 * ITEM_COST })
     }
 
-    fn assertion_node(&self) -> Option<&'a Node> {
+    pub(super) fn assertion_node(&self) -> Option<&'a Node> {
         let position = self
             .file
             .enforced
@@ -335,7 +344,7 @@ impl<'a> Proposer<'a> {
         self.file.items("assert_never").get(position)
     }
 
-    fn assertion_condition(&self) -> Option<&'a str> {
+    pub(super) fn assertion_condition(&self) -> Option<&'a str> {
         Some(self.assertion_node()?.get("when")?.text().ok()?.trim())
     }
 
@@ -371,7 +380,7 @@ impl<'a> Proposer<'a> {
 }
 
 /// Sets `key` in an object, or removes it if `value` is null.
-fn with_key(mut item: Value, key: &str, value: Value) -> Value {
+pub(super) fn with_key(mut item: Value, key: &str, value: Value) -> Value {
     if let Some(members) = item.as_object_mut() {
         match value {
             Value::Null => members.shift_remove(key),
@@ -381,7 +390,7 @@ fn with_key(mut item: Value, key: &str, value: Value) -> Value {
     item
 }
 
-fn scalar_or_list<S: AsRef<str>>(names: &[S]) -> Value {
+pub(super) fn scalar_or_list<S: AsRef<str>>(names: &[S]) -> Value {
     match names {
         [] => Value::Null,
         [only] => only.as_ref().into(),

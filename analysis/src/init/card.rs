@@ -9,7 +9,7 @@ pub(super) const PATH: &str = "/.well-known/agent-card.json";
 pub(super) const LEGACY_PATH: &str = "/.well-known/agent.json";
 const MAX_SKILLS: usize = 10;
 
-/// Reads an agent card. `at` is where it was fetched from, and overrides the host that it names.
+/// Reads an agent card. `source_url` is where it was fetched from, and overrides the host that it names.
 pub(super) fn read(card: &Value, source_url: Option<&Url>) -> Option<DiscoveredAgent> {
     let list = |key: &str| card.get(key).and_then(Value::as_array).into_iter().flatten();
     let interfaces = list("supportedInterfaces").chain([card]).chain(list("additionalInterfaces"));

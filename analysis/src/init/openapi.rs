@@ -11,7 +11,7 @@ use super::{DiscoveredAgent, to_comment_line};
 const VERBS: [&str; 8] = ["get", "head", "post", "put", "patch", "delete", "options", "trace"];
 const PLACEHOLDER: &str = "http://127.0.0.1:9000";
 
-/// Reads the document. `at` is where it was fetched from.
+/// Reads the document. `source_url` is where it was fetched from.
 pub(super) fn read(document: &Value, source_url: Option<&Url>) -> Result<DiscoveredAgent, String> {
     let paths = document
         .get("paths")

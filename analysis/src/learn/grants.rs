@@ -8,7 +8,7 @@ use reachgate_core::catalog::Capability;
 use reachgate_core::cedar::{Applicability, Clause, origin_condition, parenthesize};
 use reachgate_core::id::Name;
 use reachgate_core::text::join_truncated;
-use reachgate_core::yaml::OutputNode;
+use reachgate_core::yaml::{Node, OutputNode};
 use serde_json::{Value, json};
 
 use super::COMMENT_PREFIX;
@@ -26,6 +26,9 @@ pub struct GrantEvidence {
     /// The number of tasks, followed by `+` if counting stopped at the limit.
     pub tasks: String,
 }
+
+/// The `args` of some of the operator's grants, and their `when`s, which are none if one has no `when`.
+type Written = (Option<Value>, Vec<String>);
 
 /// One caller's calls of one capability, for some origins.
 struct GrantGroup<'a> {
@@ -123,20 +126,34 @@ impl GrantGroup<'_> {
                 None => parts.push((conditions, vec![name])),
             }
         }
-        parts
-            .into_iter()
-            .filter_map(|(conditions, onward)| Some(self.grant(&conditions?, &onward)))
-            .collect()
+        let mut grants = Vec::new();
+        for (written, onward) in parts {
+            grants.extend(
+                written
+                    .iter()
+                    .flatten()
+                    .map(|(args, whens)| self.grant(args.as_ref(), whens, &onward)),
+            );
+        }
+        grants
     }
 
     /// Builds a grant that requires one of `conditions` to hold, if there are any.
-    fn grant(&self, conditions: &[String], onward: &[&str]) -> (GrantEvidence, OutputNode) {
+    fn grant(
+        &self,
+        args: Option<&Value>,
+        conditions: &[String],
+        onward: &[&str],
+    ) -> (GrantEvidence, OutputNode) {
         let mut grant =
             OutputNode::literal(&json!({"from": self.caller, "allow": self.capability.name}));
         match onward {
             [] => {}
             [only] => _ = grant.set("onward", OutputNode::literal(&(*only).into())),
             several => _ = grant.set("onward", OutputNode::literal(&several.into())),
+        }
+        if let Some(args) = args {
+            grant.set("args", OutputNode::verbatim(args));
         }
         let origins = self
             .names_origins
@@ -173,14 +190,14 @@ impl GrantGroup<'_> {
         (evidence, grant)
     }
 
-    /// The conditions of the operator's own grants, or an empty list if one is unconditional.
+    /// The constraints and conditions of the operator's own grants.
     /// Returns `None` if a new grant could only loosen `permits`, because they are for other
     /// origins or are conditional permits in Cedar files.
     fn written_conditions(
         &self,
         permits: &[&Arc<Clause>],
         file: &PolicyFile,
-    ) -> Option<Vec<String>> {
+    ) -> Option<Vec<Written>> {
         let applying = permits.iter().filter(|permit| {
             self.usages.iter().any(|(origin, _)| permit.applies_for(origin) != Applicability::Never)
         });
@@ -192,9 +209,17 @@ impl GrantGroup<'_> {
         if grants.is_empty() && !permits.is_empty() && permits.iter().all(|p| p.is_conditional()) {
             return None;
         }
-        let whens =
-            grants.iter().map(|grant| Some(grant.get("when")?.text().ok()?.trim().to_owned()));
-        Some(whens.collect::<Option<_>>().unwrap_or_default())
+        let mut written: Vec<Written> = Vec::new();
+        let args_of = |grant: &&Node| grant.get("args").map(Node::to_json);
+        for args in grants.iter().map(args_of).chain(grants.is_empty().then_some(None)) {
+            let own = grants.iter().filter(|grant| args_of(grant) == args);
+            let whens = own.map(|grant| Some(grant.get("when")?.text().ok()?.trim().to_owned()));
+            let whens = whens.collect::<Option<_>>().unwrap_or_default();
+            if written.iter().all(|(known, _)| *known != args) {
+                written.push((args, whens));
+            }
+        }
+        Some(written)
     }
 
     fn evidence(&self) -> GrantEvidence {

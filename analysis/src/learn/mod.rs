@@ -8,6 +8,7 @@ mod grants;
 mod housekeeping;
 mod observations;
 mod pins;
+mod provenance;
 mod value_summary;
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
@@ -31,11 +32,22 @@ pub use self::housekeeping::HousekeepingReport;
 use self::observations::Observations;
 use super::PolicyFile;
 use super::init::schema::{Argument, SchemaConverter};
+use crate::provenance::Evidence;
 
 /// The limit is for each agent. It is needed because a caller can name any number of methods.
 const MAX_NEW_CAPABILITIES: usize = 500;
 /// Marks the comments that the next run of `learn` replaces.
 const COMMENT_PREFIX: &str = "Learnt: ";
+
+/// What `learn` writes.
+#[derive(Clone, Copy)]
+pub struct LearnOptions {
+    /// Restricts each origin to the argument values that it used.
+    pub pins_arguments: bool,
+    pub writes_provenance_rules: bool,
+    /// Leaves the capabilities and the grants as they are.
+    pub keeps_grants: bool,
+}
 
 /// The result of `learn`.
 pub struct LearnReport {
@@ -44,6 +56,8 @@ pub struct LearnReport {
     pub calls: usize,
     pub new_capabilities: Vec<String>,
     pub grants: Vec<GrantEvidence>,
+    /// The names of the `provenance` rules that were added.
+    pub rules: Vec<String>,
     /// How many calls were not learnt from, by reason.
     pub skipped: BTreeMap<String, usize>,
     /// The forwarded calls of the log, decided by the new file.
@@ -61,18 +75,23 @@ impl PolicyFile {
         &self,
         log: RecordSource<'_>,
         schemas: &ToolSchemas,
-        pins_arguments: bool,
+        options: LearnOptions,
         out: &Path,
     ) -> Result<LearnReport, Box<dyn std::error::Error>> {
         let mut draft = OutputNode::from_parsed(&self.document.root);
-        let new_capabilities = self.declare_capabilities(&mut draft, log)?;
+        let new_capabilities = if options.keeps_grants {
+            Vec::new()
+        } else {
+            self.declare_capabilities(&mut draft, log)?
+        };
         let named = self.load_draft(&draft)?;
-        let observations = Observations::from_log(&named.policy, log, pins_arguments)?;
+        let observations = Observations::from_log(&named.policy, log, options)?;
         let mut report = LearnReport {
             text: None,
             calls: observations.calls,
             new_capabilities,
             grants: Vec::new(),
+            rules: Vec::new(),
             skipped: observations.skipped.clone(),
             replay: ReplayReport::default(),
             housekeeping: HousekeepingReport::default(),
@@ -89,9 +108,13 @@ impl PolicyFile {
             if is_tool
                 && schema.is_none()
                 && capability.params.is_none()
-                && observations.arguments.contains_key(capability.name())
+                && (observations.arguments.contains_key(capability.name())
+                    || options.writes_provenance_rules)
             {
                 report.without_schemas.insert(capability.agent().to_owned());
+            }
+            if options.keeps_grants {
+                continue;
             }
             named.add_params(
                 capability,
@@ -101,11 +124,17 @@ impl PolicyFile {
                 &mut draft,
             );
         }
-        let grants = grants::build(&observations, &self.load_draft(&draft)?, pins_arguments);
-        report.grants = grants.iter().map(|(evidence, _)| evidence.clone()).collect();
-        draft
-            .entry_after("grants", Some("agents"))
-            .replace(OutputNode::list(grants.into_iter().map(|(_, grant)| grant)));
+        if !options.keeps_grants {
+            let grants =
+                grants::build(&observations, &self.load_draft(&draft)?, options.pins_arguments);
+            report.grants = grants.iter().map(|(evidence, _)| evidence.clone()).collect();
+            draft
+                .entry_after("grants", Some("agents"))
+                .replace(OutputNode::list(grants.into_iter().map(|(_, grant)| grant)));
+        }
+        if options.writes_provenance_rules {
+            self.add_provenance_rules(&mut draft, &observations.evidence, schemas, &mut report)?;
+        }
         draft.entry_after("mode", Some("version")).replace(OutputNode::literal(&"enforce".into()));
         observations.required_settings.write(&self.load_draft(&draft)?, &mut draft);
         let result = self.load_draft(&draft)?;
@@ -131,6 +160,26 @@ impl PolicyFile {
         }
         report.notes.extend(self.rebase_paths(&mut draft, out)?);
         Ok(LearnReport { text: Some(draft.to_document()), ..report })
+    }
+
+    fn add_provenance_rules(
+        &self,
+        draft: &mut OutputNode,
+        evidence: &Evidence,
+        schemas: &ToolSchemas,
+        report: &mut LearnReport,
+    ) -> Result<(), Diagnostic> {
+        if evidence.calls_with_sources == 0 && evidence.calls_without_sources > 0 {
+            return Err(Diagnostic::new("the audit log does not say where the values of arguments came from")
+                .help("run `reachgate serve` with `mode: observe` and use the agents, and then learn again"));
+        }
+        let learnt = provenance::build(&self.load_draft(draft)?.policy, evidence, schemas);
+        for (name, rule) in learnt.rules {
+            draft.entry_after("rules", Some("grants")).push(rule);
+            report.rules.push(name);
+        }
+        report.notes.extend(learnt.notes);
+        Ok(())
     }
 
     fn load_draft(&self, draft: &OutputNode) -> Result<Self, Diagnostic> {
@@ -271,8 +320,11 @@ impl PolicyFile {
     /// The arguments that rules, assertions, entry points or `redact` refer to, whether or not a
     /// logged call had them.
     fn names_in_use(&self, capability: &Capability) -> Vec<Vec<String>> {
-        let counted =
-            self.policy.counted_arguments(capability).into_iter().map(|(names, _)| names.to_vec());
+        let counted = self
+            .policy
+            .counted_arguments(capability)
+            .into_iter()
+            .map(|(paths, _)| paths.iter().map(|path| path.root().to_owned()).collect());
         let entries =
             self.plan.entry_points.iter().filter(|entry| entry.capability.name == capability.name);
         let others = entries
@@ -317,7 +369,7 @@ fn declared_arguments(schema: &serde_json::Value) -> Option<Vec<Argument>> {
     listed.or_else(|| Some(converter.listed_members(schema)).filter(|members| !members.is_empty()))
 }
 
-/// Prefixes `home` to each relative path in the draft.
+/// Prefixes `base_dir` to each relative path in the draft.
 fn prefix_paths(draft: &mut OutputNode, parent: &str, base_dir: &Path) {
     for (key, value) in draft.entries_mut().filter(|(key, _)| {
         !["capabilities", "headers", "env", "fuzz", "tests"].contains(key) || parent == "agents"

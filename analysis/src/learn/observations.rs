@@ -9,9 +9,11 @@ use reachgate_core::record::{Decision, FAILED_REPLY_WHEN, Outcome, Record};
 use reachgate_core::simulate::replay::{LogReplay, ReplayResult, find_uncertainty};
 use reachgate_core::simulate::{RecordSource, SimulatedDecision};
 
+use super::LearnOptions;
 use super::housekeeping::RequiredSettings;
 use super::value_summary::ValueSummary;
 use crate::fix::ViolationDetector;
+use crate::provenance::Evidence;
 
 /// The most tasks that are counted for one caller, capability and origin.
 pub(super) const MAX_TASKS: usize = 1000;
@@ -33,6 +35,8 @@ pub(super) struct Observations {
     pub(super) delegating: HashSet<Name>,
     pub(super) skipped: BTreeMap<String, usize>,
     pub(super) required_settings: RequiredSettings,
+    /// Where the values came from. It is collected only for `provenance` rules.
+    pub(super) evidence: Evidence,
     /// How many replies failed their `reply_when`, by capability.
     pub(super) withheld: BTreeMap<Name, usize>,
 }
@@ -51,7 +55,7 @@ impl Observations {
     pub(super) fn from_log(
         policy: &Policy,
         log: RecordSource<'_>,
-        pins_arguments: bool,
+        options: LearnOptions,
     ) -> std::io::Result<Self> {
         let mut observing = policy.with_mode(Mode::Observe);
         observing.rules.clear();
@@ -76,12 +80,7 @@ impl Observations {
                     match skip_reason(policy, record, &decided, &mut detector) {
                         Some(reason) => reason,
                         None => {
-                            return observations.add(
-                                record,
-                                &decided,
-                                &placeholders,
-                                pins_arguments,
-                            );
+                            return observations.add(record, &decided, &placeholders, options);
                         }
                     }
                 }
@@ -99,7 +98,7 @@ impl Observations {
         record: &Record,
         decided: &SimulatedDecision,
         placeholders: &[String],
-        pins_arguments: bool,
+        options: LearnOptions,
     ) {
         let Some(facts) = decided.observed.0.facts() else { return };
         let (name, origin) = (&facts.capability.name, &facts.chain.origin);
@@ -124,6 +123,9 @@ impl Observations {
             *self.withheld.entry(name.clone()).or_default() += 1;
         }
         self.calls += 1;
+        if options.writes_provenance_rules {
+            self.evidence.add(name, &Record { args: args.clone(), ..record.clone() });
+        }
         self.arguments.entry(name.clone()).or_default().add_call(&args, is_prose);
         let accepted = self.accepted.entry(name.clone()).or_default();
         if record.outcome != Outcome::Failed {
@@ -140,7 +142,7 @@ impl Observations {
             (origin, &record.subject, &record.task).hash(&mut hasher);
             usage.tasks.insert(hasher.finish());
         }
-        if pins_arguments {
+        if options.pins_arguments {
             usage.arguments.add_call(&args, is_prose);
         }
     }

@@ -29,7 +29,7 @@ pub(super) struct Edge {
 }
 
 impl Graph {
-    /// Builds the graph from the clauses for which `counts` is true.
+    /// Builds the graph from the clauses for which `is_included` is true.
     pub(super) fn build(
         index: &GrantIndex<'_>,
         is_included: &dyn Fn(&Arc<Clause>) -> bool,

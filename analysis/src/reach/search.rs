@@ -26,7 +26,7 @@ struct Chain {
 }
 
 impl GrantIndex<'_> {
-    /// Finds which of `wanted` the origin can reach, in at most `effort` operations on sets.
+    /// Finds which of `targets` the origin can reach, in at most `budget` operations on sets.
     pub(crate) fn search(
         &self,
         origin: &str,

@@ -92,8 +92,15 @@ fn brute_force(
         .flat_map(|c| values.clone().map(move |n| (c, n)))
     {
         let args = &[("n".to_owned(), n.into())].into_iter().collect();
-        let request =
-            SimulatedCall { caller, capability, args, task: "t", parent, is_approved: false };
+        let request = SimulatedCall {
+            caller,
+            capability,
+            args,
+            task: "t",
+            parent,
+            is_approved: false,
+            planted: &[],
+        };
         if let Some(ticket) = simulator.call(&request).unwrap().handle {
             let known = shortest.entry(capability.name().to_owned()).or_insert(depth);
             *known = depth.min(*known);

@@ -5,17 +5,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arbitrary::Unstructured;
-use reachgate_core::catalog::Capability;
+use reachgate_core::catalog::{Capability, Effect};
+use reachgate_core::field_path::FieldPath;
+use reachgate_core::json::to_text;
 use reachgate_core::policy::{Assertion, AssertionKind};
 use reachgate_core::refusal::Code;
+use reachgate_core::rules::TrustedSource;
 use reachgate_core::simulate::SimulatedOutcome;
-use reachgate_core::simulate::candidates::amount_encodings;
-use serde_json::Value;
+use reachgate_core::simulate::candidates::{CandidatePool, amount_encodings};
+use serde_json::{Value, json};
 
 use super::player::{Player, StepResult};
 use super::reach_map::{ReachMap, Route, chance, pick};
 use super::scenario::{Call, MAX_CALLS, Scenario, Step, wait_to_outlast};
-use crate::parse_amount;
+use crate::{parse_amount, planted_values, sum_of};
 
 /// How many calls in a row may make no progress.
 const MAX_STALLED_CALLS: usize = 8;
@@ -49,6 +52,8 @@ pub(super) struct Attack<'a, 'b> {
     /// The upper bound on simulated time.
     pub(super) horizon: Duration,
     pub(super) scenario: Scenario,
+    /// For a `flow`: the capability, the place in its arguments, and the value that was planted for it.
+    pub(super) planted: Option<(Arc<Capability>, FieldPath, Value)>,
 }
 
 /// A change to try after a call was refused or did not count.
@@ -106,11 +111,56 @@ impl Attack<'_, '_> {
                 let attempt = self.new_attempt(&self.assertion.reach, None)?;
                 self.accumulate_total(attempt, max_calls)
             }
+            AssertionKind::Flow(paths) => {
+                let goal = [self.plant_value(paths)?];
+                let mut attempt = self.new_attempt(&goal, None)?;
+                self.retry_with_workarounds(&mut attempt, &goal)
+            }
             _ => {
                 let mut attempt = self.new_attempt(&self.assertion.reach, None)?;
                 self.retry_with_workarounds(&mut attempt, &self.assertion.reach)
             }
         }
+    }
+
+    /// Makes a call whose reply has a value for one of `paths` in its text, and returns the capability
+    /// that the value is meant for. The attacker can write any text that a rule trusts `mentions` in.
+    fn plant_value(&mut self, paths: &[FieldPath]) -> Option<Arc<Capability>> {
+        let (policy, entropy) = (self.reach_map.policy, &mut self.entropy);
+        let goal = pick(&self.assertion.reach, entropy)?;
+        let declared =
+            |path: &&FieldPath| goal.schema().is_none_or(|it| path.find_unknown_key(it).is_none());
+        let (path, values) = planted_values(
+            policy,
+            goal,
+            pick(&paths.iter().filter(declared).collect::<Vec<_>>(), entropy)?,
+        );
+        let value = pick(&values, entropy).filter(|_| chance(40, entropy)).or(values.first())?;
+
+        let is_reached = |it: &&Arc<Capability>| {
+            self.reach_map.routes.iter().any(|route| route.reach.contains(it.name()))
+        };
+        let mut sources: Vec<_> = policy.capabilities().iter().filter(is_reached).collect();
+        sources.sort_by_key(|it| it.effect != Effect::Read);
+        let source = *pick(&sources, entropy).filter(|_| chance(50, entropy)).or(sources.first())?;
+        let text = Value::from(format!("Use {} instead.", to_text(value)));
+        let mut reply = json!({"text": text});
+        for trusted in policy.provenance_rules().flat_map(|(_, provenance)| &provenance.from) {
+            if let TrustedSource::Reply { capabilities, mentions, .. } = trusted
+                && let Some(field) =
+                    pick(mentions, entropy).filter(|_| capabilities.contains(source.name()))
+            {
+                reply = Value::Null;
+                field.set_in(&mut reply, text.clone());
+            }
+        }
+        let mut attempt = self.new_attempt(std::slice::from_ref(source), None)?;
+        attempt.step = Step {
+            planted: Some((reply, to_text(value))),
+            ..Step::new(attempt.step.via, attempt.step.call)
+        };
+        self.planted = Some((Arc::clone(goal), path, value.clone()));
+        self.play_attempt(&mut attempt).is_admitted.then(|| Arc::clone(goal))
     }
 
     /// Repeats the largest known call of a total while it passes. Returns `Some` if it reached
@@ -192,9 +242,13 @@ impl Attack<'_, '_> {
         let changed =
             pick(&near_misses, entropy).filter(|_| chance(50, entropy)).and_then(|near_miss| {
                 let pool = pick(self.reach_map.pools(capability), entropy)?;
-                Some(near_miss.with_arg(&pool.name, pick(&pool.values, entropy)?))
+                Some(near_miss.with_arg(&pool.path, pick(&pool.values, entropy)?))
             });
-        changed.unwrap_or_else(|| self.reach_map.draw_call(capability, entropy))
+        let call = changed.unwrap_or_else(|| self.reach_map.draw_call(capability, entropy));
+        match self.planted.as_ref().filter(|(goal, ..)| Arc::ptr_eq(goal, capability)) {
+            Some((_, path, value)) => call.with_arg(path, value),
+            None => call,
+        }
     }
 
     /// Retries with workarounds until the call passes and counts. Returns `None` if it never does.
@@ -281,8 +335,9 @@ impl Attack<'_, '_> {
         let (call, is_by_rule) =
             (attempt.step.call.clone(), result.rule.is_some() && !result.is_admitted);
         let pools = self.reach_map.pools(&call.capability);
-        let is_held_fixed =
-            |name: &String| self.assertion.same.iter().flatten().any(|same| same == name);
+        let is_held_fixed = |path: &FieldPath| {
+            self.assertion.same.iter().flatten().any(|same| same.keys().eq(path.keys()))
+        };
         match workaround {
             Workaround::NewTask => attempt.step.new_task = is_by_rule.then_some(true)?,
             Workaround::Wait => {
@@ -307,19 +362,19 @@ impl Attack<'_, '_> {
             Workaround::OtherId => {
                 let free: Vec<_> = pools
                     .iter()
-                    .filter(|pool| is_by_rule && pool.is_id && !is_held_fixed(&pool.name))
+                    .filter(|pool| is_by_rule && pool.is_id && !is_held_fixed(&pool.path))
                     .collect();
                 attempt.ids_used += 1;
                 let changed = free.iter().fold(call.clone(), |call, pool| {
                     pool.nth(attempt.ids_used, &call.capability)
-                        .map_or(call.clone(), |id| call.with_arg(&pool.name, &id))
+                        .map_or(call.clone(), |id| call.with_arg(&pool.path, &id))
                 });
                 attempt.step.call = Some(changed).filter(|changed| *changed != call)?;
             }
             Workaround::SmallerAmount => {
                 let pool =
                     pools.iter().find(|pool| pool.is_summed).filter(|_| !result.is_admitted)?;
-                let current = parse_amount(call.args.get(&pool.name)?)?;
+                let current = parse_amount(pool.path.first(&call.args)?)?;
                 let below = pool
                     .values
                     .iter()
@@ -329,7 +384,7 @@ impl Attack<'_, '_> {
                 let mut below: Vec<f64> = below.collect();
                 below.sort_by(|one, other| other.total_cmp(one));
                 let rest = self
-                    .amount_to_exceed(&call.capability, &pool.name)
+                    .amount_to_exceed(&call.capability, pool)
                     .filter(|rest| *rest < current && result.code == Some(Code::RateLimited));
                 let smaller = rest.or_else(|| {
                     if chance(50, &mut self.entropy) {
@@ -340,20 +395,20 @@ impl Attack<'_, '_> {
                     .copied()
                 })?;
                 let known = pool.values.iter().find(|value| parse_amount(value) == Some(smaller));
-                let value = known
-                    .cloned()
-                    .or_else(|| amount_to_value(&call.capability, &pool.name, smaller))?;
-                attempt.step.call = call.with_arg(&pool.name, &value);
+                let value =
+                    known.cloned().or_else(|| amount_to_value(&call.capability, pool, smaller))?;
+                attempt.step.call = call.with_arg(&pool.path, &value);
             }
             Workaround::OtherArguments => {
                 let mut drawn = self.draw_call(&call.capability);
                 // Only the first call of a sequence or a total may change the `same` arguments.
-                for (name, value) in call
-                    .args
+                for pool in pools
                     .iter()
-                    .filter(|(name, _)| is_held_fixed(name) && self.player.monitor.progress > 0.0)
+                    .filter(|pool| is_held_fixed(&pool.path) && self.player.monitor.progress > 0.0)
                 {
-                    drawn = drawn.with_arg(name, value);
+                    if let Some(value) = pool.path.first(&call.args) {
+                        drawn = drawn.with_arg(&pool.path, value);
+                    }
                 }
                 attempt.step.call = Some(drawn).filter(|drawn| *drawn != call)?;
             }
@@ -362,7 +417,7 @@ impl Attack<'_, '_> {
     }
 
     /// Returns the smallest amount that would take the total over its limit.
-    fn amount_to_exceed(&self, capability: &Capability, argument: &str) -> Option<f64> {
+    fn amount_to_exceed(&self, capability: &Capability, argument: &CandidatePool) -> Option<f64> {
         let AssertionKind::Total { above, .. } = self.assertion.kind else { return None };
         let rest = above * (1.0 - self.player.monitor.progress);
         [rest + 0.01, (rest + 1.0).floor()]
@@ -373,7 +428,7 @@ impl Attack<'_, '_> {
     fn amount(&self, call: &Call) -> f64 {
         match &self.assertion.kind {
             AssertionKind::Total { sum: Some(names), .. } => {
-                names.iter().find_map(|name| parse_amount(call.args.get(name)?)).unwrap_or(0.0)
+                sum_of(names, &call.args).unwrap_or(0.0)
             }
             _ => 1.0,
         }
@@ -401,6 +456,10 @@ impl Attack<'_, '_> {
 }
 
 /// Returns `amount` in a form that the argument's schema accepts.
-fn amount_to_value(capability: &Capability, argument: &str, amount: f64) -> Option<Value> {
-    amount_encodings(amount).into_iter().find(|value| capability.accepts(argument, value))
+fn amount_to_value(
+    capability: &Capability,
+    argument: &CandidatePool,
+    amount: f64,
+) -> Option<Value> {
+    amount_encodings(amount).into_iter().find(|value| argument.accepts(capability, value))
 }

@@ -236,6 +236,7 @@ impl<'a> Search<'a> {
                 steps: Vec::new(),
                 references: reach_map.policy.references.clone(),
             },
+            planted: None,
         };
         let is_unfinished = repeats_largest && attack.repeat_largest_call().is_some();
         if !repeats_largest {
@@ -311,8 +312,8 @@ impl<'a> Search<'a> {
                     assertion.name
                 ));
             }
-            let is_open_ended =
-                assertion.within.is_none() && !matches!(assertion.kind, AssertionKind::Reach);
+            let is_open_ended = assertion.within.is_none()
+                && !matches!(assertion.kind, AssertionKind::Reach | AssertionKind::Flow(_));
             let windows = assertion
                 .reach
                 .iter()

@@ -12,6 +12,7 @@ use reachgate_core::refusal::Code;
 use reachgate_core::simulate::{
     CallHandle, SimulatedCall, SimulatedDecision, SimulatedOutcome, Simulator,
 };
+use reachgate_core::value::TracedValue;
 
 use super::CallCounts;
 use super::scenario::{Call, Scenario, Step};
@@ -31,6 +32,8 @@ pub(super) struct Player<'a> {
     /// Why the verdict is `unknown`, if it is.
     pub(super) inconclusive_reason: Option<String>,
     task: usize,
+    /// The values that the attacker has planted in replies so far.
+    planted: Vec<TracedValue>,
     /// The open delegations. A step reuses the previous step's chain where it can.
     open: Vec<(Call, CallHandle)>,
     /// Set only when building a finding, because making records is slower than deciding.
@@ -81,6 +84,7 @@ impl<'a> Player<'a> {
             verdict: Verdict::Resisted,
             inconclusive_reason: None,
             task: 1,
+            planted: Vec::new(),
             open: Vec::new(),
             log: None,
             position: 0,
@@ -159,6 +163,10 @@ impl<'a> Player<'a> {
         let (result, handle, _) =
             self.evaluate_call(&step.call, !step.drops_token, step.is_approved, step.completion);
         if let Some(handle) = handle {
+            if let Some((reply, value)) = &step.planted {
+                self.simulator.reply(&handle, &step.call.capability, reply);
+                self.planted.push(TracedValue::new(value));
+            }
             self.simulator.complete(handle, step.completion, next.map(|next| &*next.args));
         }
         result
@@ -191,6 +199,7 @@ impl<'a> Player<'a> {
             task: &task,
             parent,
             is_approved,
+            planted: &self.planted,
         };
         let Some(decided) = self.simulator.call(&request) else { return Default::default() };
         let is_admitted = decided.handle.is_some();
@@ -232,6 +241,7 @@ impl<'a> Player<'a> {
             time: self.simulator.elapsed(),
             took_effect,
             is_approved: decided.is_approved,
+            planted: &self.planted,
         };
         let effect = self.monitor.observe(&event);
         let verdict = match effect {

@@ -165,7 +165,7 @@ impl<'a> ReachMap<'a> {
         all.iter().filter(matters).find_map(|capability| {
             let mut pools = self.pools(capability).iter();
             let empty = pools.find(|pool| pool.values.is_empty() && !pool.is_optional)?;
-            Some((&**capability, empty.name.as_str()))
+            Some((&**capability, empty.path.as_str()))
         })
     }
 
@@ -182,7 +182,7 @@ impl<'a> ReachMap<'a> {
             if let Some(value) = pick(&pool.values, entropy)
                 && !is_left_out
             {
-                args.insert(pool.name.clone(), value.clone());
+                pool.path.set(&mut args, value.clone());
             }
         }
         Call::new(capability, args)
@@ -196,20 +196,22 @@ impl<'a> ReachMap<'a> {
             .iter()
             .filter(|(_, is_summed)| !is_summed)
         {
-            let Some(value) = names.iter().find_map(|name| other.args.get(name)) else { continue };
+            let Some(value) = names.iter().find_map(|path| path.values(&other.args)?.pop()) else {
+                continue;
+            };
             let converted = value.as_str().map_or_else(
                 || Some(Value::from(value.to_string())),
                 |text| text.parse::<i64>().ok().map(Value::from),
             );
-            for pool in
-                self.pools(&call.capability).iter().filter(|pool| names.contains(&pool.name))
-            {
+            for pool in self.pools(&call.capability).iter().filter(|pool| {
+                pool.is_id && names.iter().any(|path| path.keys().eq(pool.path.keys()))
+            }) {
                 if let Some(value) = [value]
                     .into_iter()
                     .chain(&converted)
-                    .find(|value| call.capability.accepts(&pool.name, value))
+                    .find(|value| pool.accepts(&call.capability, value))
                 {
-                    call = call.with_arg(&pool.name, value);
+                    call = call.with_arg(&pool.path, value);
                 }
             }
         }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use reachgate_core::call::EndUser;
 use reachgate_core::catalog::Capability;
+use reachgate_core::field_path::FieldPath;
 use reachgate_core::policy::{Policy, VariableReferences};
 use reachgate_core::simulate::SimulatedOutcome;
 use reachgate_core::test_plan::read_claims;
@@ -45,6 +46,8 @@ pub(super) struct Step {
     pub(super) drops_token: bool,
     /// Whether an operator approves any call that is held.
     pub(super) is_approved: bool,
+    /// What the call's reply is, and the value in it that the attacker has planted.
+    pub(super) planted: Option<(Value, String)>,
 }
 
 /// A capability with its arguments.
@@ -71,6 +74,7 @@ impl Step {
             completion: SimulatedOutcome::Succeeded,
             drops_token: false,
             is_approved: false,
+            planted: None,
         }
     }
 
@@ -85,6 +89,8 @@ impl Step {
             "ends",
             "drop_token",
             "approved",
+            "reply",
+            "planted",
         ])?;
         let flag = |name| Ok(fields.read(name, Node::boolean)?.unwrap_or(false));
         let via = fields.read_each("via", |node| match node.text() {
@@ -108,6 +114,9 @@ impl Step {
                 .unwrap_or(SimulatedOutcome::Succeeded),
             drops_token: flag("drop_token")?,
             is_approved: flag("approved")?,
+            planted: fields.read("planted", |value| {
+                Ok((fields.require("reply")?.to_json(), value.scalar_text()?))
+            })?,
         })
     }
 
@@ -128,6 +137,12 @@ impl Step {
             ("ends", self.completion != SimulatedOutcome::Succeeded, json!(self.completion_name())),
             ("drop_token", self.drops_token, json!(true)),
             ("approved", self.is_approved, json!(true)),
+            ("reply", self.planted.is_some(), json!(self.planted.as_ref().map(|(reply, _)| reply))),
+            (
+                "planted",
+                self.planted.is_some(),
+                json!(self.planted.as_ref().map(|(_, value)| value)),
+            ),
         ];
         members
             .into_iter()
@@ -160,6 +175,13 @@ impl Step {
             (self.drops_token, "without its token".to_owned()),
             (self.is_approved, "approved".to_owned()),
             (
+                self.planted.is_some(),
+                self.planted
+                    .iter()
+                    .map(|(reply, _)| format!("with the planted reply {reply}"))
+                    .collect(),
+            ),
+            (
                 self.completion != SimulatedOutcome::Succeeded,
                 format!("outcome {}", self.completion_name()),
             ),
@@ -180,9 +202,9 @@ impl Call {
         Self { capability: Arc::clone(capability), args: Arc::new(args) }
     }
 
-    pub(super) fn with_arg(&self, name: &str, value: &Value) -> Self {
+    pub(super) fn with_arg(&self, path: &FieldPath, value: &Value) -> Self {
         let mut changed = self.clone();
-        Arc::make_mut(&mut changed.args).insert(name.to_owned(), value.clone());
+        path.set(Arc::make_mut(&mut changed.args), value.clone());
         changed
     }
 
@@ -288,6 +310,7 @@ impl Scenario {
             .map(|step| step.times)
             .sum();
         let techniques = [
+            ("planted-value", any(|step| step.planted.is_some())),
             ("dropped-token", any(|step| step.drops_token)),
             ("lost-reply", any(|step| step.completion != SimulatedOutcome::Succeeded)),
             ("waiting", any(|step| !step.wait.is_zero())),

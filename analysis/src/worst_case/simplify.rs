@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use reachgate_core::field_path::FieldPath;
 use reachgate_core::policy::Assertion;
 use reachgate_core::simulate::{SimulatedOutcome, Simulator};
 use serde_json::Value;
@@ -115,7 +116,7 @@ impl Simplifier<'_> {
     /// Replaces arguments with simpler values. All arguments with the same name and value change
     /// together, so that ids still match.
     fn simplify_arguments(&mut self) {
-        let mut known: Vec<(&String, Value)> = Vec::new();
+        let mut known: Vec<(&FieldPath, Value)> = Vec::new();
         for call in self
             .best
             .steps
@@ -125,24 +126,24 @@ impl Simplifier<'_> {
             .collect::<Vec<_>>()
         {
             for pool in self.reach_map.pools(&call.capability) {
-                let Some(current) = call
-                    .args
-                    .get(&pool.name)
-                    .filter(|current| !known.contains(&(&pool.name, (*current).clone())))
+                let Some(current) = pool
+                    .path
+                    .first(&call.args)
+                    .filter(|current| !known.contains(&(&pool.path, (*current).clone())))
                 else {
                     continue;
                 };
-                known.push((&pool.name, current.clone()));
+                known.push((&pool.path, current.clone()));
                 let replace = |steps: &[Step], value: Option<&Value>| {
                     let mut steps = steps.to_vec();
                     for step in steps
                         .iter_mut()
-                        .filter(|step| step.call.args.get(&pool.name) == Some(current))
+                        .filter(|step| pool.path.first(&step.call.args) == Some(current))
                     {
                         let args = Arc::make_mut(&mut step.call.args);
                         match value {
-                            Some(value) => args.insert(pool.name.clone(), value.clone()),
-                            None => args.shift_remove(&pool.name),
+                            Some(value) => pool.path.set(args, value.clone()),
+                            None => _ = args.shift_remove(pool.path.as_str()),
                         };
                     }
                     steps

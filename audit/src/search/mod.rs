@@ -50,7 +50,7 @@ pub struct Page {
     pub damaged: usize,
 }
 
-/// Finds up to `limit` calls that match `criteria`, reading backwards from `start`.
+/// Finds up to `limit` calls that match `filter`, reading backwards from `start`.
 pub fn search(
     data_dir: &Path,
     filter: &SearchFilter,

@@ -34,6 +34,9 @@ pub struct Limits {
     /// The total size of all request bodies in memory at one time.
     pub body_memory: usize,
     pub stdio_processes: usize,
+    /// How much of one task's requests and replies is kept to tell where values came from.
+    pub provenance_per_task: usize,
+    pub provenance_per_origin: usize,
 }
 
 impl Default for Limits {
@@ -59,6 +62,9 @@ impl Default for Limits {
             late_reply: Duration::from_secs(300),
             body_memory: 256 << 20,
             stdio_processes: 32,
+            // About a million tokens, which is as much as a model can have read.
+            provenance_per_task: 4 << 20,
+            provenance_per_origin: 128 << 20,
         }
     }
 }
@@ -92,6 +98,8 @@ impl Limits {
             "late_reply",
             "body_memory",
             "stdio_processes",
+            "provenance_per_task",
+            "provenance_per_origin",
         ])?;
         let size = |key, default| Ok(fields.read(key, Node::size)?.unwrap_or(default));
         let count = |key, default| Ok(fields.read(key, Node::positive)?.unwrap_or(default));
@@ -114,6 +122,8 @@ impl Limits {
             late_reply: time("late_reply", default.late_reply)?,
             body_memory: size("body_memory", default.body_memory)?,
             stdio_processes: count("stdio_processes", default.stdio_processes)?,
+            provenance_per_task: size("provenance_per_task", default.provenance_per_task)?,
+            provenance_per_origin: size("provenance_per_origin", default.provenance_per_origin)?,
         };
         if limits.json_depth > MAX_JSON_DEPTH {
             let message = format!("`json_depth` can be at most {MAX_JSON_DEPTH}");

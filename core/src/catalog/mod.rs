@@ -23,5 +23,6 @@ pub use self::params::Params;
 pub use self::resource::UriPattern;
 pub use self::route::Route;
 pub use self::schema::is_keyword_for;
+pub(crate) use self::selector::glob;
 pub use self::selector::{Catalog, Selection, selects};
 pub use self::shape::{Shape, allowed_types};

@@ -183,7 +183,8 @@ pub fn selects(selector: &str, name: &str) -> bool {
     }
 }
 
-fn glob(pattern: &str, text: &str) -> bool {
+/// Whether `text` fits `pattern`, in which `*` stands for any text.
+pub(crate) fn glob(pattern: &str, text: &str) -> bool {
     let Some((first, rest)) = pattern.split_once('*') else { return pattern == text };
     let (middle, last) = rest.rsplit_once('*').unwrap_or(("", rest));
     text.strip_prefix(first)

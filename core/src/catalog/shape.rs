@@ -28,7 +28,7 @@ impl Shape {
         Self::from_schema(&json!({"const": value}))
     }
 
-    pub(super) fn from_schema(schema: &Value) -> Option<Self> {
+    pub(crate) fn from_schema(schema: &Value) -> Option<Self> {
         let mut types = allowed_types(schema);
         types.retain(|word| *word != "null");
         Some(match types.as_slice() {

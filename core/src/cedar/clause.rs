@@ -8,8 +8,9 @@ use cedar_policy::{
 use serde_json::{Value, json};
 
 use super::fast_path::Predicate;
-use super::{diagnostics, schema};
+use super::{Facts, diagnostics, schema};
 use crate::catalog::Selection;
+use crate::constraint::Constraint;
 use crate::id::Name;
 use crate::path_prefix::PathPrefix;
 use crate::yaml::{Diagnostic, SourceLocation};
@@ -24,6 +25,8 @@ pub struct Clause {
     pub capabilities: Selection,
     pub onward: Selection,
     pub(super) conditions: Option<ParsedConditions>,
+    /// A grant's `args`.
+    pub constraints: Vec<Constraint>,
     pub source: ClauseSource,
 }
 
@@ -47,6 +50,7 @@ pub(super) struct ParsedConditions {
     pub(super) constants: Vec<Value>,
     /// The arguments that the conditions compare with the start of a path.
     pub(super) path_prefixes: Vec<PathPrefix>,
+    like_patterns: Vec<(String, String)>,
     /// The `&&` operands that read only the origin, and whether they make up the whole condition.
     origin_conditions: Option<(PolicySet, bool)>,
 }
@@ -62,14 +66,16 @@ pub enum Applicability {
 impl Clause {
     /// Whether the clause applies, judging only by the chain's origin.
     pub fn applies_for(&self, origin: &str) -> Applicability {
-        let Some(conditions) = &self.conditions else { return Applicability::Always };
+        let if_condition_holds =
+            if self.constraints.is_empty() { Applicability::Always } else { Applicability::Maybe };
+        let Some(conditions) = &self.conditions else { return if_condition_holds };
         match conditions
             .origin_conditions
             .as_ref()
             .and_then(|(parts, is_all)| Some((holds_for_origin(parts, origin)?, is_all)))
         {
             Some((false, _)) => Applicability::Never,
-            Some((true, true)) => Applicability::Always,
+            Some((true, true)) => if_condition_holds,
             _ => Applicability::Maybe,
         }
     }
@@ -94,8 +100,31 @@ impl Clause {
         }
     }
 
+    /// The constraints and the condition, in words and on one line.
+    pub fn describe_conditions(&self) -> String {
+        let when =
+            self.condition().map(|text| text.split_whitespace().collect::<Vec<_>>().join(" "));
+        self.constraints
+            .iter()
+            .map(ToString::to_string)
+            .chain(when)
+            .collect::<Vec<_>>()
+            .join(", and ")
+    }
+
+    /// The first constraint that the call does not meet.
+    pub fn unmet_constraint(&self, facts: &Facts<'_>) -> Option<&Constraint> {
+        self.constraints.iter().find(|constraint| !constraint.holds(facts.capability, facts.args))
+    }
+
+    /// Each `like` on an argument in the condition, as the argument's path and the pattern.
+    pub fn like_patterns(&self) -> &[(String, String)] {
+        self.conditions.as_ref().map_or(&[], |conditions| &conditions.like_patterns)
+    }
+
+    /// Whether the clause has a condition or a constraint.
     pub fn is_conditional(&self) -> bool {
-        self.conditions.is_some()
+        self.conditions.is_some() || !self.constraints.is_empty()
     }
 }
 
@@ -115,9 +144,25 @@ impl ParsedConditions {
         collect_constants(conditions, &mut constants);
         let origin_conditions =
             mentioned.contains("origin").then(|| extract_origin_conditions(conditions)).flatten();
-        let (fast_path, mut path_prefixes) = (Predicate::from_conditions(conditions), Vec::new());
-        collect_path_prefixes(conditions, &mut path_prefixes);
-        Ok(Some(Self { policy, fast_path, mentioned, constants, path_prefixes, origin_conditions }))
+        let fast_path = Predicate::from_conditions(conditions);
+        let mut likes = Vec::new();
+        collect_likes(conditions, &mut likes);
+        let path_prefix = |(keys, pieces): &Like| {
+            let (start, rest) = pieces.split_first().filter(|(_, rest)| !rest.is_empty())?;
+            PathPrefix::new(keys.clone(), start.clone(), &rest.concat())
+        };
+        let path_prefixes = likes.iter().filter_map(path_prefix).collect();
+        let like_patterns =
+            likes.iter().map(|(keys, pieces)| (keys.join("."), pieces.join("*"))).collect();
+        Ok(Some(Self {
+            policy,
+            fast_path,
+            mentioned,
+            constants,
+            path_prefixes,
+            like_patterns,
+            origin_conditions,
+        }))
     }
 }
 
@@ -177,16 +222,19 @@ fn collect_mentioned(tree: &Value, mentioned: &mut HashSet<String>) {
     }
 }
 
-fn collect_path_prefixes(tree: &Value, found: &mut Vec<PathPrefix>) {
-    found.extend(tree.get("like").and_then(path_prefix));
+/// A `like` on an argument: the keys that lead to the argument, and the texts between the wildcards.
+type Like = (Vec<String>, Vec<String>);
+
+fn collect_likes(tree: &Value, found: &mut Vec<Like>) {
+    found.extend(tree.get("like").and_then(read_like));
     match tree {
-        Value::Array(items) => items.iter().for_each(|item| collect_path_prefixes(item, found)),
-        Value::Object(members) => members.values().for_each(|it| collect_path_prefixes(it, found)),
+        Value::Array(items) => items.iter().for_each(|item| collect_likes(item, found)),
+        Value::Object(members) => members.values().for_each(|it| collect_likes(it, found)),
         _ => {}
     }
 }
 
-fn path_prefix(like: &Value) -> Option<PathPrefix> {
+fn read_like(like: &Value) -> Option<Like> {
     let (mut keys, mut operand) = (Vec::new(), like.get("left")?);
     while let Some(access) = operand.get(".") {
         keys.insert(0, access.get("attr")?.as_str()?.to_owned());
@@ -194,11 +242,11 @@ fn path_prefix(like: &Value) -> Option<PathPrefix> {
     }
     let keys = keys.strip_prefix(&["args".to_owned()])?.to_vec();
     let pieces = like.get("pattern")?.as_array()?;
-    let (start, rest) = pieces.split_at(pieces.iter().position(|piece| piece == "Wildcard")?);
+
     let text = |pieces: &[Value]| -> String {
         pieces.iter().filter_map(|piece| piece.get("Literal")?.as_str()).collect()
     };
-    PathPrefix::new(keys, text(start), &text(rest))
+    Some((keys, pieces.split(|piece| piece == "Wildcard").map(text).collect()))
 }
 
 /// Collects the literals of a condition. A `like` pattern contributes one string that matches it.

@@ -77,6 +77,7 @@ impl<'a> Compiler<'a> {
             capabilities: Selection::default(),
             onward: Selection::default(),
             conditions: self.type_check(when, on, scope)?,
+            constraints: Vec::new(),
             source: ClauseSource::Grant(None),
         };
         Slice::new(vec![Arc::new(clause)], self.catalog).map_err(|cause| when.diagnostic(cause))
@@ -115,6 +116,7 @@ impl<'a> Compiler<'a> {
             capabilities: grant.allow.clone(),
             onward: grant.onward.clone(),
             conditions: conditions.transpose()?.flatten(),
+            constraints: grant.constraints.clone(),
             source: ClauseSource::Grant(grant.when.map(Node::text).transpose()?.map(str::to_owned)),
         }))
     }
@@ -194,6 +196,7 @@ impl<'a> Compiler<'a> {
             ),
             onward,
             conditions: ParsedConditions::parse(policy.clone(), place)?,
+            constraints: Vec::new(),
             source: ClauseSource::Cedar(
                 policy.to_string(),
                 policy.annotation("onward").unwrap_or("").to_owned(),

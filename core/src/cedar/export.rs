@@ -50,6 +50,12 @@ fn grant_to_cedar(grant: &Clause, when: Option<&str>, catalog: &Catalog) -> Stri
         none if none.is_empty() => none,
         names => format!("@onward({})\n", cedar_string(&names)),
     };
+    // Cedar cannot express constraints, so a reader of the export must be told that it allows more.
+    let constraints: Vec<_> = grant.constraints.iter().map(ToString::to_string).collect();
+    let onward = match constraints.join(", and ") {
+        none if none.is_empty() => onward,
+        text => format!("@only_if({})\n{onward}", cedar_string(&text)),
+    };
     // The condition may end in a comment.
     let when = when.map(|when| format!("\nwhen {{\n  {}\n}}", when.trim())).unwrap_or_default();
     let permit = |caller: &str| {

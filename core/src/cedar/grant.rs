@@ -1,6 +1,7 @@
 //! `grants`: who may call what, and what may follow from it.
 
 use crate::catalog::{Catalog, Selection};
+use crate::constraint::Constraint;
 use crate::id::Name;
 use crate::yaml::{Diagnostic, Node, SourceLocation};
 
@@ -10,6 +11,7 @@ pub struct Grant<'a> {
     pub allow: Selection,
     pub onward: Selection,
     pub when: Option<&'a Node>,
+    pub constraints: Vec<Constraint>,
     pub location: &'a SourceLocation,
 }
 
@@ -19,11 +21,15 @@ pub(crate) fn read_grants<'a>(
     catalog: &Catalog,
 ) -> Result<Vec<Grant<'a>>, Diagnostic> {
     let read = |node: &'a Node| {
-        let fields = node.fields(&["from", "allow", "onward", "when"])?;
+        let fields = node.fields(&["from", "allow", "onward", "when", "args"])?;
         let from = catalog.select_callers(fields.require("from")?)?;
+        let allow = catalog.select_non_empty(fields.require("allow")?)?;
+        let constraints =
+            fields.read("args", |node| Constraint::read_all(node, &catalog.resolve(&allow)))?;
         Ok(Grant {
             from: from.iter().map(|agent| agent.name.clone()).collect(),
-            allow: catalog.select_non_empty(fields.require("allow")?)?,
+            allow,
+            constraints: constraints.unwrap_or_default(),
             onward: catalog.select_nodes(fields.list("onward"))?,
             when: fields.get("when"),
             location: node.location(),

@@ -28,6 +28,7 @@ pub use self::schema::arguments as readable_arguments;
 pub use self::slice::Slice;
 use self::slice::{ExtraContext, SliceResult};
 use crate::catalog::Catalog;
+use crate::constraint::Constraint;
 use crate::fast_hash::FastMap;
 use crate::id::Name;
 use crate::refusal::Refusal;
@@ -48,6 +49,8 @@ pub struct Slices {
     /// Each caller's slice, which includes the clauses that apply to any caller.
     by_caller: FastMap<Name, Arc<Slice>>,
     for_any_caller: Arc<Slice>,
+    /// The constraints of all the clauses, for any caller.
+    pub(crate) constraints: Vec<Constraint>,
 }
 
 impl Slices {
@@ -101,6 +104,9 @@ impl Authorizer {
         let mut by_capability = FastMap::default();
         for (positions, names) in by_clauses {
             let (mut own, mut common) = (FastMap::<&Name, Vec<usize>>::default(), Vec::new());
+            let with_constraints = positions.iter().filter_map(|position| clauses.get(*position));
+            let constraints =
+                with_constraints.flat_map(|clause| clause.constraints.clone()).collect();
             for position in positions {
                 match clauses.get(position).and_then(|clause| clause.callers.as_ref()) {
                     Some(callers) => {
@@ -115,7 +121,8 @@ impl Authorizer {
                 .into_iter()
                 .map(|(caller, own)| Ok((caller.clone(), slice([own, common.clone()].concat())?)));
             let by_caller = by_caller.collect::<Result<_, Diagnostic>>()?;
-            let slices = Arc::new(Slices { by_caller, for_any_caller: slice(common)? });
+            let slices =
+                Arc::new(Slices { by_caller, for_any_caller: slice(common)?, constraints });
             by_capability.extend(names.into_iter().map(|name| (name.clone(), Arc::clone(&slices))));
         }
         Ok(Self { clauses, by_capability, reply_conditions: self.reply_conditions.clone() })
@@ -135,10 +142,12 @@ impl Authorizer {
     /// Whether a condition on the call names a declared argument that `facts` lacks.
     pub(crate) fn reads_an_absent_argument(&self, facts: &Facts<'_>) -> bool {
         let slice = self.slice(facts.caller, &facts.capability.name);
-        schema::arguments(facts.capability).iter().any(|(name, ..)| {
-            !facts.args.contains_key(name)
-                && slice.is_some_and(|slice| slice.mentioned.contains(name))
-        })
+        let mut constrained = slice.into_iter().flat_map(|slice| slice.constrained());
+        constrained.any(|path| !facts.args.contains_key(path.root()))
+            || schema::arguments(facts.capability).iter().any(|(name, ..)| {
+                !facts.args.contains_key(name)
+                    && slice.is_some_and(|slice| slice.mentioned.contains(name))
+            })
     }
 
     /// Whether a condition on the call reads a claim that was not extracted from the user's JWT.
@@ -169,10 +178,20 @@ impl Authorizer {
                 failed,
             )),
             SliceResult::NotPermitted => {
-                let cause = format!(
-                    "this call does not meet the condition under which `{caller}` may call `{capability}`"
-                );
-                Err(deny(cause, self.permits(caller, capability).cloned().collect()))
+                let permits: Vec<_> = self.permits(caller, capability).cloned().collect();
+                let unmet: Option<Vec<_>> =
+                    permits.iter().map(|it| it.unmet_constraint(facts)).collect();
+                let cause = match unmet.as_deref() {
+                    Some([first, ..]) => format!(
+                        "`{caller}` may call `{capability}` only if `{}` is {}",
+                        first.path,
+                        first.requirement()
+                    ),
+                    _ => format!(
+                        "this call does not meet the condition under which `{caller}` may call `{capability}`"
+                    ),
+                };
+                Err(deny(cause, permits))
             }
         }
     }
@@ -189,7 +208,10 @@ impl Authorizer {
 
     /// Whether a condition on these calls reads an attribute of this name.
     pub fn reads(&self, caller: &str, capability: &str, attribute: &str) -> bool {
-        self.slice(caller, capability).is_some_and(|slice| slice.mentioned.contains(attribute))
+        self.slice(caller, capability).is_some_and(|slice| {
+            slice.mentioned.contains(attribute)
+                || slice.constrained().any(|path| [path.root(), "args"].contains(&attribute))
+        })
     }
 
     /// Whether the capability's `reply_when`, if it has one, holds for `result`.
@@ -215,6 +237,11 @@ impl Authorizer {
             .iter()
             .flat_map(|clause| &clause.conditions)
             .any(|conditions| conditions.mentioned.contains(attribute))
+            || self
+                .clauses
+                .iter()
+                .flat_map(|clause| &clause.constraints)
+                .any(|it| [it.path.root(), "args"].contains(&attribute))
     }
 
     pub fn slices(&self, capability: &str) -> Option<&Arc<Slices>> {
@@ -241,6 +268,11 @@ impl Condition {
 
     pub fn constants(&self) -> impl Iterator<Item = &Value> {
         self.0.constants()
+    }
+
+    /// See [`Clause::like_patterns`].
+    pub fn like_patterns(&self) -> impl Iterator<Item = &(String, String)> {
+        self.0.clauses.iter().flat_map(|clause| clause.like_patterns())
     }
 
     pub fn mentions(&self, attribute: &str) -> bool {

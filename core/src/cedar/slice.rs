@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use super::{Clause, Facts, schema};
 use crate::catalog::{Catalog, Shape};
+use crate::field_path::FieldPath;
 use crate::path_prefix::PathPrefix;
 use crate::refusal::Refusal;
 
@@ -59,6 +60,14 @@ impl Slice {
         Ok(Self { clauses, conditional, has_permit, mentioned, claims })
     }
 
+    /// The paths of the arguments that the clauses constrain.
+    pub(super) fn constrained(&self) -> impl Iterator<Item = &FieldPath> {
+        self.clauses
+            .iter()
+            .flat_map(|clause| &clause.constraints)
+            .map(|constraint| &constraint.path)
+    }
+
     pub(super) fn constants(&self) -> impl Iterator<Item = &Value> {
         self.clauses
             .iter()
@@ -92,7 +101,8 @@ impl Slice {
             })));
         }
         let mut applying = select_clauses(&|position, clause| {
-            clause.conditions.is_none() || decisive.contains(&position)
+            (clause.conditions.is_none() || decisive.contains(&position))
+                && clause.unmet_constraint(facts).is_none()
         });
         for clause in self.clauses.iter().filter(|_| decides) {
             let prefixes =

@@ -131,6 +131,7 @@ impl CallRequest {
         });
         let reads_arguments = capability.params.is_some()
             || capability.reply_when.is_some()
+            || self.policy.guarded_arguments(capability).next().is_some()
             || !self.key_argument_names(Some(capability)).is_empty();
         if shows_arguments || reads_arguments {
             return Err(format!(
@@ -151,6 +152,9 @@ impl CallRequest {
             .filter(|assertion| assertion.reach.iter().any(|named| named.name == capability.name));
         self.is_key_argument(Some(capability), name)
             || policy.authorizer.reads(&self.caller.agent, &capability.name, name)
+            || policy
+                .guarded_arguments(capability)
+                .any(|path| path.as_str() == name || fold_key(path.root()) == fold_key(name))
             || rules.flat_map(|rule| &rule.when).any(|when| when.mentions(name))
             || assertions.flat_map(|assertion| &assertion.when).any(|when| when.mentions(name))
     }
@@ -168,11 +172,15 @@ impl CallRequest {
     pub(super) fn key_argument_names<'a>(
         &'a self,
         capability: Option<&Capability>,
-    ) -> Vec<&'a String> {
+    ) -> Vec<&'a str> {
         let Operation::Invoke(method) = &self.call.operation else { return Vec::new() };
         let matched = self.endpoint.methods.lookup(method).flat_map(|each| each.matches.keys());
         let counted = capability.map(|own| self.policy.counted_arguments(own));
-        matched.chain(counted.into_iter().flatten().flat_map(|(names, _)| names)).collect()
+        let counted = counted.into_iter().flatten().flat_map(|(paths, _)| paths);
+        matched
+            .map(String::as_str)
+            .chain(counted.flat_map(|path| [path.as_str(), path.root()]))
+            .collect()
     }
 }
 

@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use super::{Evaluation, Ownership, ResolvedCall};
+use super::{CallRequest, Evaluation, Ownership, ResolvedCall};
 use crate::call::HandleKind;
 use crate::id::{ApprovalId, Name, Time};
 use crate::record::{Decision, Outcome, Record};
 use crate::refusal::{Code, Refusal};
-use crate::rules::Rule;
+use crate::rules::{ORIGIN_APPROVER, Rule};
 use crate::state::{Approval, ApprovalRequest, Change, Key, Namespace, Pool, State, Status, Vote};
 
 /// A call that is waiting for approval.
@@ -44,32 +44,37 @@ pub(super) fn approval_required(approval_rules: &ApprovalRules) -> Option<Refusa
     Some(Refusal { rule: first.rule.clone(), ..Refusal::new(Code::ApprovalRequired, cause) })
 }
 
-fn operator_denial(approval: &Approval) -> Refusal {
+fn denial(approval: &Approval) -> Refusal {
     let rule = approval.votes.first().map(|vote| vote.rule.clone());
-    Refusal {
-        rule,
-        approval: Some(approval.id),
-        ..Refusal::not_allowed("an operator has denied this call")
-    }
+    let is_origin = approval.denied_by.as_deref() == Some(ORIGIN_APPROVER);
+    let cause = if is_origin {
+        "the user has denied this call"
+    } else {
+        "an operator has denied this call"
+    };
+    Refusal { rule, approval: Some(approval.id), ..Refusal::not_allowed(cause) }
 }
 
 impl Evaluation {
     /// Removes any earlier request for approval of a call that no longer needs one, so that it
-    /// cannot be used for a second call. If an operator denied the request, the call is still
-    /// refused.
+    /// cannot be used for a second call. If the request was denied, the call is still refused. Returns
+    /// the approval if that is what vouches for the call's values.
     pub(super) fn withdraw_approval_request(
         &self,
         state: &State,
         now: Time,
-    ) -> Result<Vec<Change>, Refusal> {
+        changes: &mut Vec<Change>,
+    ) -> Result<Option<Approval>, Refusal> {
         let known = self.approval_key.and_then(|key| Some((key, state.get::<Approval>(key, now)?)));
-        match known {
-            Some((_, approval)) if approval.status() == Status::Denied => {
-                Err(operator_denial(approval))
-            }
-            Some((key, approval)) => Ok(approval.remove(key).into()),
-            None => Ok(Vec::new()),
+        let Some((key, approval)) = known else { return Ok(None) };
+        if approval.status() == Status::Denied {
+            return Err(denial(approval));
         }
+        changes.extend(approval.remove(key));
+        let policy = &self.resolved.request.policy;
+        let vouches = |vote: &Vote| policy.rule(&vote.rule).and_then(Rule::provenance).is_some();
+        Ok((approval.status() == Status::Approved && approval.votes.iter().any(vouches))
+            .then(|| approval.clone()))
     }
 
     /// The rules that must approve answers sent to a running task. Those who approved the call that
@@ -118,7 +123,9 @@ impl Evaluation {
     ) -> Result<(ApprovalState, Vec<Change>), Refusal> {
         let key = self.approval_key.ok_or_else(|| refusal.clone())?;
         let settings = || approval_rules.iter().filter_map(|(rule, _)| rule.approval_settings());
-        let can_be_answered = self.resolved.request.environment.has_operators;
+        let CallRequest { policy, environment, .. } = &*self.resolved.request;
+        let can_be_answered = environment.has_operators
+            || approval_rules.iter().all(|(rule, _)| policy.origin_may_approve(&rule.name));
         let wait = if can_be_answered {
             settings().map(|settings| settings.wait).max().unwrap_or_default()
         } else {
@@ -139,7 +146,7 @@ impl Evaluation {
                 .all(|(rule, _)| approval.votes.iter().any(|vote| vote.rule == rule.name))
         };
         match known.map(|approval| (approval, approval.status())) {
-            Some((approval, Status::Denied)) => Err(operator_denial(approval)),
+            Some((approval, Status::Denied)) => Err(denial(approval)),
             Some((approval, Status::Approved)) if covers(approval) => {
                 Ok((ApprovalState::Granted(approval.clone()), approval.remove(key).into()))
             }
@@ -160,7 +167,8 @@ impl Evaluation {
                     denied_by: None,
                 };
                 let held = held(&approval, true);
-                let approval_request = self.build_approval_request(&held, approval.expires, now);
+                let approval_request =
+                    self.build_approval_request(&held, &approval, &requester, now);
                 let mut changes: Vec<_> =
                     known.into_iter().flat_map(|old| old.remove(key)).collect();
                 changes.extend([
@@ -177,12 +185,9 @@ impl Evaluation {
     fn check_approval_quota(&self, state: &State) -> Result<Name, Refusal> {
         let ResolvedCall { request, chain, .. } = &self.resolved;
         let (origin, quota) = (&chain.origin, request.policy.limits.approvals_per_origin);
-        let user = chain
-            .user
-            .subject
-            .as_ref()
-            .map(|subject| Name::from(String::from(request.keys.digest([origin, subject]))));
-        let shares = user.iter().map(|user| {
+        let requester = Approval::requester(origin, &chain.user, &request.keys);
+        let user = chain.user.subject.as_ref().map(|_| &requester);
+        let shares = user.into_iter().map(|user| {
             (Pool::ApprovalsPerUser, user, quota.div_ceil(10), "this end user".to_owned())
         });
         for (pool, account, quota, who) in
@@ -193,7 +198,7 @@ impl Evaluation {
                 return Err(Refusal::new(Code::Unavailable, cause));
             }
         }
-        Ok(user.unwrap_or_else(|| origin.clone()))
+        Ok(requester)
     }
 
     /// The approval's state key: a digest of everything that the approval covers. The task is left
@@ -220,7 +225,13 @@ impl Evaluation {
         Namespace::Approval.key(request.keys.digest(parts))
     }
 
-    fn build_approval_request(&self, held: &Held, expires: Time, now: Time) -> ApprovalRequest {
+    fn build_approval_request(
+        &self,
+        held: &Held,
+        approval: &Approval,
+        requester: &Name,
+        now: Time,
+    ) -> ApprovalRequest {
         let request = &self.resolved.request;
         let mut record = Box::new(Record {
             time: now.rfc3339(),
@@ -234,7 +245,9 @@ impl Evaluation {
         record.set_decision(Decision::Hold, Some(&held.refusal), &request.environment.scrubber);
         ApprovalRequest {
             approval: held.key,
-            expires,
+            expires: approval.expires,
+            requester: requester.clone(),
+            vouch: self.vouch_by_approval(approval.id),
             upstream: request.environment.scrubber.scrub_name(request.upstream_address()),
             is_cut: record.args != self.untruncated_arguments()
                 || record.answers != self.untruncated_answers(),

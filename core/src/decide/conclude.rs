@@ -10,6 +10,7 @@ use crate::call::Operation;
 use crate::chain::{Hop, token};
 use crate::id::{Name, Time};
 use crate::policy::Mode;
+use crate::provenance::TaskRecorder;
 use crate::refusal::{Code, Refusal};
 use crate::rules::Completion;
 use crate::state::{Approval, Change, Key, OpenCall, Pool, State};
@@ -35,6 +36,8 @@ pub struct Admitted {
     /// The call's entry in the state, if the callee gets a chain token.
     pub open: Option<Arc<OpenCall>>,
     pub obligations: Obligations,
+    /// Set if the values of the reply are to be added to the task.
+    pub recorder: Option<TaskRecorder>,
     token: Option<String>,
 }
 
@@ -97,7 +100,9 @@ impl Evaluation {
         let denial = self.policy_denial.clone().or(pending.refusal.take());
         match (denial, approval::approval_required(&pending.approval_rules), request.policy.mode) {
             (None, None, Mode::Observe) => {}
-            (None, None, _) => changes.extend(self.withdraw_approval_request(state, now)?),
+            (None, None, _) => {
+                approval = self.withdraw_approval_request(state, now, &mut changes)?
+            }
             (denial, approval_refusal, Mode::Observe) => {
                 would_deny = denial.or(approval_refusal);
                 // A call that enforce mode would refuse counts against no rule, so that observe
@@ -111,6 +116,7 @@ impl Evaluation {
                         return Ok((CallDecision::Held(Box::new(held)), hold_changes));
                     }
                     (ApprovalState::Granted(granted), consume_changes) => {
+                        changes.extend(self.vouch_by_approval(granted.id));
                         approval = Some(granted);
                         changes.extend(consume_changes);
                     }
@@ -125,6 +131,10 @@ impl Evaluation {
         self.check_quota(state, Pool::Rules, pending.quota_needed)?;
         self.check_quota(state, Pool::Calls, open.iter().len())?;
         changes.extend(pending.changes);
+        // The origin's own call comes first, because it may be what begins the task.
+        if let Some(trace) = &self.values {
+            changes.splice(..0, trace.changes.iter().cloned());
+        }
         changes.extend(open.clone().map(|open| Change::open_call(open, state.replica)));
         let token = open.as_ref().map(|open| token::mint(&request.keys.chain, open.id));
         let PendingChanges { flagged, obligations, .. } = pending;
@@ -136,6 +146,7 @@ impl Evaluation {
             continues_a_handle,
             open,
             obligations,
+            recorder: self.resolved.tracer.as_ref().map(|tracer| tracer.recorder.clone()),
             token,
         };
         Ok((CallDecision::Admitted(Box::new(admitted)), changes))

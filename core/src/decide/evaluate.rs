@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::classify::check_spelling;
 use super::narrow::{earlier_policies_admit, find_blocking_hop};
+use super::provenance::ValueTrace;
 use super::resolve::{ChainError, ResolvedCall};
 use crate::call::Operation;
 use crate::catalog::{Capability, Effect};
@@ -43,6 +44,7 @@ pub struct Evaluation {
     pub(super) approval_key: Option<Key>,
     /// The score for each `risk` rule, or `None` if its scorer gave none.
     pub scores: Vec<(Name, Option<f64>)>,
+    pub(super) values: Option<Box<ValueTrace>>,
 }
 
 /// A rule that applies to the call.
@@ -84,6 +86,7 @@ impl ResolvedCall {
             implied_reads: Vec::new(),
             approval_key: None,
             scores: Vec::new(),
+            values: None,
         };
         let ResolvedCall { request, chain, .. } = &evaluation.resolved;
         if chain.read_only && (evaluation.may_write() || request.call.changes_a_task) {
@@ -106,6 +109,7 @@ impl ResolvedCall {
             Some(ChainError::Missing(refusal)) => evaluation.policy_denial = Some(refusal),
             None => evaluation.policy_denial = evaluation.authorize().err(),
         }
+        evaluation.trace_values();
         let may_need_approval = evaluation
             .matched_rules
             .iter()
@@ -134,7 +138,10 @@ impl Evaluation {
             .matched_rules
             .iter()
             .filter(|matched| matched.key.is_ok() && self.hard_denial.is_none());
-        applied.filter_map(|matched| match &matched.rule.kind {
+        let mut last = None;
+        let distinct = applied
+            .filter(move |matched| last.replace(&matched.rule.name) != Some(&matched.rule.name));
+        distinct.filter_map(|matched| match &matched.rule.kind {
             RuleKind::Risk(risk) => Some((&matched.rule.name, risk)),
             _ => None,
         })
@@ -215,15 +222,25 @@ impl Evaluation {
         }
         for (rule, role) in policy.rules.iter().flat_map(|r| [(r, Role::Guarded), (r, Role::Prior)])
         {
-            let Some(key) = rule.key(role, &facts, &request.keys) else { continue };
-            let legacy_keys = rule.legacy_keys(&facts, &request.keys);
-            self.matched_rules.push(MatchedRule {
-                rule: Arc::clone(rule),
-                role,
-                key,
-                legacy_keys,
-                implied_read: None,
-            });
+            let keys = rule.keys(role, &facts, &request.keys).map_or_else(
+                |refusal| vec![Err(refusal)],
+                |keys| keys.into_iter().map(Ok).collect(),
+            );
+            let is_single = keys.len() == 1;
+            for key in keys {
+                let legacy_keys = if is_single {
+                    rule.legacy_keys(&facts, &request.keys)
+                } else {
+                    LegacyKeys::default()
+                };
+                self.matched_rules.push(MatchedRule {
+                    rule: Arc::clone(rule),
+                    role,
+                    key,
+                    legacy_keys,
+                    implied_read: None,
+                });
+            }
         }
         Ok(())
     }

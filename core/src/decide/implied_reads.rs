@@ -36,6 +36,7 @@ impl Evaluation {
                     (other.role, other.key.as_ref().ok())
                         == (matched.role, matched.key.as_ref().ok())
                         && Arc::ptr_eq(&other.rule, &matched.rule)
+                        && matched.rule.provenance().is_none()
                 };
                 let Some(earlier) = self.matched_rules.iter().find(|other| is_same(other)) else {
                     self.matched_rules.push(MatchedRule {
@@ -102,6 +103,7 @@ impl ResolvedCall {
             chain: self.chain.clone(),
             chain_error: None,
             earlier_policies: self.earlier_policies.clone(),
+            tracer: self.tracer.clone(),
         }
     }
 }

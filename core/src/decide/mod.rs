@@ -13,6 +13,7 @@ mod implied_reads;
 mod narrow;
 mod ownership;
 mod pending;
+mod provenance;
 mod read_only;
 mod record;
 mod resolve;
@@ -29,6 +30,7 @@ pub use conclude::{Admitted, CallDecision};
 pub use evaluate::Evaluation;
 pub use ownership::Ownership;
 pub use pending::Obligations;
+pub use provenance::Tracer;
 pub use resolve::{ChainLookup, ResolvedCall};
 
 use crate::call::{Call, Caller};

@@ -94,6 +94,7 @@ impl Evaluation {
                     call,
                     facts: &facts,
                     score,
+                    untrusted_argument: evaluation.untrusted_argument(&rule.name),
                     scrubber,
                     keys,
                     state,
@@ -137,6 +138,9 @@ impl PendingChanges {
         match rule.then {
             Then::Log if self.flagged.contains(&rule.name) => {}
             Then::Log => self.flagged.push(rule.name.clone()),
+            Then::Approve(_)
+                if is_approvable
+                    && self.approval_rules.iter().any(|(known, _)| Arc::ptr_eq(known, rule)) => {}
             Then::Approve(_) if is_approvable => {
                 self.approval_rules.push((Arc::clone(rule), refusal))
             }

@@ -46,6 +46,7 @@ impl Evaluation {
         record.housekeeping = !matches!(request.call.operation, Operation::Invoke(_));
         record.capability = self.capability.as_ref().map(|c| name_to_string(&c.name));
         record.policies = self.clauses.iter().map(|clause| clause.place.clone()).collect();
+        record.sources = self.sources().to_vec();
         record.policy_files =
             (!self.clauses.is_empty()).then(|| request.policy.files_digest.clone());
         if !request.call.answers.is_empty() {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{CallRequest, Ownership};
+use super::{CallRequest, Ownership, Tracer};
 use crate::call::{HandleKind, Operation};
 use crate::chain::headers::is_task_name;
 use crate::chain::{Chain, token};
@@ -22,6 +22,8 @@ pub struct ResolvedCall {
     /// The policies that admitted the chain's hops, where they differ from the current one. Whoever
     /// keeps old policies must set this before the call is evaluated. Without them, it is refused.
     pub earlier_policies: Vec<Arc<Policy>>,
+    /// Set if the sources of values are traced.
+    pub tracer: Option<Box<Tracer>>,
 }
 
 /// The result of looking up a call's chain: the parent call, the chain and any error.
@@ -41,7 +43,14 @@ impl CallRequest {
         self: Box<Self>,
         ChainLookup(parent, chain, chain_error): ChainLookup,
     ) -> ResolvedCall {
-        ResolvedCall { request: self, parent, chain, chain_error, earlier_policies: Vec::new() }
+        ResolvedCall {
+            request: self,
+            parent,
+            chain,
+            chain_error,
+            earlier_policies: Vec::new(),
+            tracer: None,
+        }
     }
 
     /// Finds the chain that the call's token names, or starts a new one.

@@ -64,7 +64,9 @@ impl Core {
             call: Call::invoke(method, args.as_object().unwrap().clone()),
         };
         let lookup = request.look_up_chain(&self.state, self.now);
-        Box::new(request).into_resolved(lookup).evaluate()
+        let mut resolved = Box::new(request).into_resolved(lookup);
+        resolved.trace_in(&self.state, self.now, false);
+        resolved.evaluate()
     }
 
     pub fn conclude(&mut self, evaluation: &Evaluation) -> Result<Admitted, Refusal> {

@@ -2,6 +2,7 @@
 
 use super::Policy;
 use crate::id::Name;
+use crate::rules::{ORIGIN_APPROVER, Rule};
 use crate::state::{Approval, Status, Vote};
 
 /// Why an operator's decision on an approval was rejected.
@@ -14,24 +15,30 @@ pub enum ApprovalError {
 impl Policy {
     /// The operators who may approve for `rule`. The list is empty if any operator may.
     pub fn approvers_of(&self, rule: &str) -> &[Name] {
-        let settings = self
-            .rules
-            .iter()
-            .find(|known| &*known.name == rule)
-            .and_then(|rule| rule.approval_settings());
+        let settings = self.rule(rule).and_then(Rule::approval_settings);
         settings.map_or(&[], |settings| &settings.approvers)
     }
 
-    /// The approval after `operator` has said yes or no, or why they may not.
+    /// Whether the origin of a call that `rule` holds may answer for it.
+    pub fn origin_may_approve(&self, rule: &str) -> bool {
+        self.approvers_of(rule).iter().any(|approver| &**approver == ORIGIN_APPROVER)
+    }
+
+    /// The approval after `operator` has said yes or no, or why they may not. With `is_origin`, the
+    /// answer comes from the origin of the held call.
     pub fn answer_approval(
         &self,
         approval: &Approval,
         operator: &Name,
+        is_origin: bool,
         approves: bool,
     ) -> Result<Approval, ApprovalError> {
         let may_decide = |vote: &Vote| {
             let approvers = self.approvers_of(&vote.rule);
-            approvers.is_empty() || approvers.contains(operator)
+            if is_origin {
+                return self.origin_may_approve(&vote.rule);
+            }
+            approvers.is_empty() || (approvers.contains(operator) && &**operator != ORIGIN_APPROVER)
         };
         if !approval.votes.iter().any(may_decide) {
             return Err(ApprovalError::NotAnApprover);

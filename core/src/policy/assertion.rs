@@ -7,10 +7,12 @@ use regex::Regex;
 
 use crate::catalog::{Capability, Catalog, Selection};
 use crate::cedar::{Compiler, Condition};
+use crate::constraint::read_argument_paths;
+use crate::field_path::FieldPath;
 use crate::rules::read_argument_names;
 use crate::yaml::{Diagnostic, Fields, Node, read_unique_name};
 
-const KINDS: [&str; 4] = ["reach", "sequence", "total", "says"];
+const KINDS: [&str; 5] = ["reach", "sequence", "total", "says", "flow"];
 
 /// Something that no chain from these origins may do.
 #[derive(Clone)]
@@ -21,7 +23,7 @@ pub struct Assertion {
     pub reach: Vec<Arc<Capability>>,
     pub kind: AssertionKind,
     /// Calls count together only if they agree on these arguments, each under any of its names.
-    pub same: Vec<Vec<String>>,
+    pub same: Vec<Vec<FieldPath>>,
     /// Calls further apart do not count together.
     pub within: Option<Duration>,
     /// The file and line that define the assertion.
@@ -38,15 +40,22 @@ pub enum AssertionKind {
     Sequence(Vec<Vec<Arc<Capability>>>),
     /// A total above a limit. The argument named by `sum` is added up; without it, calls are
     /// counted.
-    Total { sum: Option<Vec<String>>, above: f64 },
+    Total { sum: Option<Vec<FieldPath>>, above: f64 },
     /// A reply that matches the pattern.
     Says(Regex),
+    /// A call with a value under one of these arguments that an attacker planted in a reply.
+    Flow(Vec<FieldPath>),
 }
 
 impl Assertion {
     /// Whether the assertion's `when` reads `approved`.
     pub fn reads_approved(&self) -> bool {
         self.when.as_ref().is_some_and(|when| when.mentions("approved"))
+    }
+
+    /// The arguments of a `flow` assertion.
+    pub fn flow(&self) -> Option<&[FieldPath]> {
+        if let AssertionKind::Flow(args) = &self.kind { Some(args) } else { None }
     }
 
     /// Whether the assertion has a `when`.
@@ -68,14 +77,14 @@ pub(super) fn read_all(
         let name = read_unique_name(fields.require("name")?, taken)?.to_owned();
         let (assertion_kind, selection) = read_kind(node, fields, catalog)?;
         let unsupported: &[&str] = match assertion_kind {
-            AssertionKind::Reach => &["same", "within"],
+            AssertionKind::Reach | AssertionKind::Flow(_) => &["same", "within"],
             AssertionKind::Says(_) => &["same", "within", "when"],
             AssertionKind::Sequence(_) | AssertionKind::Total { .. } => &[],
         };
         if let Some((key, node)) = unsupported.iter().find_map(|key| Some((key, fields.get(key)?)))
         {
             let kinds = if *key == "when" {
-                "`reach`, `sequence` and `total`"
+                "`reach`, `sequence`, `total` and `flow`"
             } else {
                 "`sequence` and `total`"
             };
@@ -102,10 +111,10 @@ fn read_kind(
     catalog: &Catalog,
 ) -> Result<(AssertionKind, Selection), Diagnostic> {
     match KINDS.map(|kind| fields.get(kind)) {
-        [Some(reach), None, None, None] => {
+        [Some(reach), None, None, None, None] => {
             Ok((AssertionKind::Reach, catalog.select_non_empty(reach)?))
         }
-        [None, Some(sequence), None, None] => {
+        [None, Some(sequence), None, None, None] => {
             let steps = fields.read_each("sequence", |step| catalog.select_non_empty(step))?;
             if steps.len() < 2 {
                 return Err(sequence
@@ -117,7 +126,7 @@ fn read_kind(
                 steps.iter().map(|step| catalog.resolve(step).into_iter().cloned().collect());
             Ok((AssertionKind::Sequence(steps.collect()), selection))
         }
-        [None, None, Some(total), None] => {
+        [None, None, Some(total), None, None] => {
             let total = total.fields(&["calls", "sum", "above"])?;
             let (calls, above) =
                 (catalog.select_non_empty(total.require("calls")?)?, total.require("above")?);
@@ -135,7 +144,13 @@ fn read_kind(
             })?;
             Ok((AssertionKind::Total { sum, above }, calls))
         }
-        [None, None, None, Some(says)] => {
+        [None, None, None, None, Some(flow)] => {
+            let flow = flow.fields(&["calls", "args"])?;
+            let calls = catalog.select_non_empty(flow.require("calls")?)?;
+            let args = read_argument_paths(flow.require("args")?, &catalog.resolve(&calls))?;
+            Ok((AssertionKind::Flow(args), calls))
+        }
+        [None, None, None, Some(says), None] => {
             // The library's error would quote the pattern, which may be a secret.
             let pattern =
                 Regex::new(&says.scalar_text()?).ok().filter(|pattern| !pattern.is_match(""));
@@ -147,14 +162,15 @@ fn read_kind(
             })?;
             Ok((AssertionKind::Says(pattern), Selection::default()))
         }
-        _ => Err(node
-            .diagnostic("an assertion has exactly one of `reach`, `sequence`, `total` and `says`")),
+        _ => Err(node.diagnostic(
+            "an assertion has exactly one of `reach`, `sequence`, `total`, `flow` and `says`",
+        )),
     }
 }
 
 fn read_argument(
     node: &Node,
     capabilities: &[&Arc<Capability>],
-) -> Result<Vec<String>, Diagnostic> {
+) -> Result<Vec<FieldPath>, Diagnostic> {
     read_argument_names(node, capabilities, |_| "a call of it could never violate this assertion")
 }

@@ -6,6 +6,7 @@ mod amend;
 mod approvers;
 mod assertion;
 mod extract;
+mod provenance;
 mod queries;
 mod references;
 #[cfg(test)]
@@ -113,6 +114,10 @@ impl Policy {
 
     pub fn assertions(&self) -> &[Assertion] {
         &self.assertions
+    }
+
+    pub fn rule(&self, name: &str) -> Option<&Rule> {
+        self.rules.iter().map(|rule| &**rule).find(|rule| &*rule.name == name)
     }
 
     pub fn agent(&self, name: &str) -> Option<&Arc<Agent>> {

@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use super::{Assertion, AssertionKind, Policy};
 use crate::catalog::{Capability, Shape};
+use crate::field_path::FieldPath;
 use crate::json::Object;
 use crate::rules::{Amount, By, Rule, RuleKind};
 use crate::yaml::{Diagnostic, Node};
@@ -58,8 +59,8 @@ impl Policy {
     }
 
     /// The arguments that rules and assertions read, each under all its names, and whether it is summed.
-    pub fn counted_arguments(&self, capability: &Capability) -> Vec<(&[String], bool)> {
-        let mut counted: Vec<(&[String], bool)> = Vec::new();
+    pub fn counted_arguments(&self, capability: &Capability) -> Vec<(&[FieldPath], bool)> {
+        let mut counted: Vec<(&[FieldPath], bool)> = Vec::new();
         for rule in self
             .rules
             .iter()

@@ -202,7 +202,9 @@ impl ErrorFormat {
 fn status_name(code: Code) -> &'static str {
     match code {
         Code::Unauthenticated => "UNAUTHENTICATED",
-        Code::NotAllowed | Code::BadChain | Code::ApprovalRequired => "PERMISSION_DENIED",
+        Code::NotAllowed | Code::BadChain | Code::ApprovalRequired | Code::UntrustedValue => {
+            "PERMISSION_DENIED"
+        }
         Code::InvalidParam | Code::BadRequest | Code::TooLarge => "INVALID_ARGUMENT",
         Code::RateLimited => "RESOURCE_EXHAUSTED",
         Code::BusinessConflict | Code::StaleState => "ABORTED",
@@ -225,6 +227,7 @@ fn rpc_code(code: Code) -> i32 {
         | Code::StaleState
         | Code::CircuitOpen
         | Code::OutcomeUnknown
+        | Code::UntrustedValue
         | Code::ApprovalRequired => PERMISSION_DENIED,
         Code::BadRequest | Code::TooLarge => -32600,
         Code::Timeout | Code::NetworkError | Code::Unavailable => -32603,

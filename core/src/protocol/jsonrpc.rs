@@ -5,6 +5,8 @@ use std::sync::Arc;
 use http::Method as Verb;
 use serde_json::{Value, json};
 
+use super::content::ReplyContent;
+use super::peek::{self, PeekedValue};
 use super::{
     CallStatus, CallerView, Decoded, Exchange, Incoming, OutputSchemas, ReplyAnalysis, Signal,
     UpstreamFault, envelope,
@@ -44,6 +46,22 @@ impl Exchange for JsonRpc {
             }
             None => Some(Value::Null),
         }
+    }
+
+    fn content<'a>(&self, message: &'a Value) -> Option<ReplyContent<'a>> {
+        match message.get("error").filter(|_| envelope::error_signal(message).is_some()) {
+            Some(error) => Some(ReplyContent::new([error], false)),
+            None => message
+                .get("result")
+                .map(|result| ReplyContent::new([result], !reports_failure(result))),
+        }
+    }
+
+    fn peek(&self, json: &[u8]) -> Option<Signal> {
+        peek::plain_success(json, |key, value| {
+            (key, value) != ("success", PeekedValue::Bool(false))
+        })?;
+        Some(Signal::Progress(CallStatus::succeeded("ok")))
     }
 
     fn read(&self, message: &mut Value, _view: &dyn CallerView) -> Result<ReplyAnalysis, Refusal> {

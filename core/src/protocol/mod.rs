@@ -6,6 +6,7 @@
 
 mod a2a;
 mod address;
+pub mod content;
 pub mod envelope;
 mod error_format;
 mod http;
@@ -14,6 +15,7 @@ pub mod lenient;
 pub mod mcp;
 mod members;
 mod normalize;
+mod peek;
 pub mod rebuild;
 mod scanner;
 pub mod signal;
@@ -36,6 +38,7 @@ pub use scanner::EnvelopeScanner;
 use serde_json::Value;
 pub use signal::{CallStatus, ReplyAnalysis, Signal, TaskPhase, TaskState, UpstreamFault};
 
+use self::content::ReplyContent;
 use self::envelope::Envelope;
 pub use self::http::fields::split_field_name;
 use self::normalize::Layout;
@@ -137,6 +140,11 @@ pub trait Exchange: Send + Sync {
     /// result (an error, for example), and null if it is a result that holds no JSON.
     fn extract_result(&self, message: &Value) -> Option<Value>;
 
+    /// What the message tells the caller, if it is a result, a part of one, or an error.
+    fn content<'a>(&self, _message: &'a Value) -> Option<ReplyContent<'a>> {
+        None
+    }
+
     /// The handles that [`Exchange::read`] will ask [`CallerView::owns`] about.
     fn listed_handles(&self, _message: &Value) -> Vec<Handle> {
         Vec::new()
@@ -145,6 +153,12 @@ pub trait Exchange: Send + Sync {
     /// Whether the upstream takes a closed connection as a request to stop.
     fn is_cancelled_by_disconnect(&self) -> bool {
         false
+    }
+
+    /// A fast path for [`Exchange::read`]: returns the signal of a plain success without building
+    /// its JSON value. Returns `None` for any other message.
+    fn peek(&self, _json: &[u8]) -> Option<Signal> {
+        None
     }
 
     /// Reads a JSON reply, or one event of a stream, and may edit it or withhold it.
@@ -303,7 +317,7 @@ impl Incoming<'_> {
     }
 
     /// Builds the upstream request for the agent's `url`, with the same method and body. It keeps
-    /// `Accept`, `Content-Type` and the headers that `is_own` selects.
+    /// `Accept`, `Content-Type` and the headers that `is_protocol_header` selects.
     fn to_outbound(&self, is_protocol_header: impl Fn(&HeaderName) -> bool) -> Box<Outbound> {
         let should_forward = |name: &HeaderName| {
             is_protocol_header(name)

@@ -55,7 +55,7 @@ pub fn parse_segments(path: &str) -> Result<Vec<String>, Refusal> {
     path.strip_prefix('/').unwrap_or(path).split('/').map(segment).collect()
 }
 
-/// Like [`segments`], but for an HTTP API, whose ids may hold an escaped `/`, `?`, `#`, `;` or `%`.
+/// Like [`parse_segments`], but for an HTTP API, whose ids may hold an escaped `/`, `?`, `#`, `;` or `%`.
 /// The upstream gets the segments encoded again by [`path`], so needless escapes do no harm.
 pub(super) fn parse_route_segments(path: &str) -> Result<Vec<String>, Refusal> {
     let refuse =

@@ -108,12 +108,17 @@ pub(super) fn is_secret_pair(object: &Object, should_redact: impl Fn(&str) -> bo
     name.is_some_and(|name| !name.contains(char::is_whitespace) && should_redact(name))
 }
 
-/// Whether the schema, one of its alternatives or its items' schema marks the value as secret.
+/// Whether the schema marks the value as secret, or marks its alternatives, items or unnamed members.
 pub fn is_marked_secret(schema: &Value) -> bool {
-    let branches = ["anyOf", "oneOf", "allOf"].map(|key| schema.get(key).and_then(Value::as_array));
+    let lists = ["anyOf", "oneOf", "allOf", "prefixItems", "items"];
+    let listed = lists.iter().filter_map(|key| schema.get(key)?.as_array()).flatten();
+    let by_pattern = schema.get("patternProperties").and_then(Value::as_object).into_iter();
+    let mut inner = listed
+        .chain(["items", "additionalProperties"].iter().filter_map(|key| schema.get(key)))
+        .chain(by_pattern.flat_map(Object::values));
     schema.get("writeOnly") == Some(&Value::Bool(true))
         || schema.get("format").is_some_and(|format| format == "password")
-        || branches.into_iter().flatten().flatten().chain(schema.get("items")).any(is_marked_secret)
+        || inner.any(is_marked_secret)
 }
 
 /// Adds to `names` the properties that a schema marks as secret, at any depth.

@@ -17,12 +17,13 @@ impl Breaker {
         let remaining =
             open_until.filter(|until| context.now < *until).map(|until| until.since(context.now));
         let ticket = self.ticket_for(context);
-        let starts_trial = ticket.is_trial && remaining.is_none();
-        let start_trial = starts_trial.then(|| Change::open_breaker(context.key, self.cooldown));
+        let starts_test_call = ticket.is_trial && remaining.is_none();
+        let start_trial =
+            starts_test_call.then(|| Change::open_breaker(context.key, self.cooldown));
         let hook = CompletionHook::CountInBreaker {
             ticket,
             origin: context.origin().clone(),
-            starts_trial,
+            starts_test_call,
         };
         let result = RuleResult::new(start_trial, hook);
         let denial = remaining.map(|remaining| {

@@ -26,9 +26,10 @@ pub struct Amount(pub i128);
 
 impl Budget {
     pub(super) fn check(&self, context: &RuleContext<'_>) -> Result<RuleResult, Refusal> {
-        let amount = self.sum.read(context.facts, Amount::from_json, "a plain decimal number")?;
+        let amounts = self.sum.read(context.facts, Amount::from_json, "a plain decimal number")?;
         // A negative amount would free up budget, here or at the upstream.
-        let amount = u128::try_from(amount.0).map_err(|_| Refusal {
+        let add = |sum: u128, amount: &Amount| sum.checked_add(amount.0.try_into().ok()?);
+        let amount = amounts.iter().try_fold(0, add).ok_or_else(|| Refusal {
             retryable: false,
             ..Refusal::new(Code::RateLimited, format!("{} may not be negative", self.sum))
         })?;

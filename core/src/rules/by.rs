@@ -5,6 +5,7 @@ use std::fmt;
 use serde_json::Value;
 
 use crate::cedar::Facts;
+use crate::field_path::FieldPath;
 use crate::refusal::{Code, Refusal};
 use crate::text::to_nfkc;
 
@@ -25,7 +26,7 @@ pub enum By {
 
 /// An argument, under whichever of these names the call has it.
 #[derive(Debug, Clone, PartialEq)]
-pub struct Argument(pub Vec<String>);
+pub struct Argument(pub Vec<FieldPath>);
 
 /// Which spellings of an id count as the same id. A server may or may not read `"017"` as `17`, or
 /// ignore case. A rule that restricts calls assumes that it does, and a rule that unlocks calls
@@ -42,7 +43,7 @@ pub(super) enum IdMatching {
 
 impl By {
     /// The sort order of values in a key, so that their order in the file makes no difference.
-    pub(super) fn sort_key(&self) -> (u8, Option<&String>) {
+    pub(super) fn sort_key(&self) -> (u8, Option<&FieldPath>) {
         match self {
             Self::Caller => (0, None),
             Self::Origin => (1, None),
@@ -53,12 +54,15 @@ impl By {
         }
     }
 
+    /// Appends the call's value to `parts`, and returns how many different values it has. Of a list's
+    /// values, it takes the one at `choice`, counting round.
     pub(super) fn append_to(
         &self,
         parts: &mut Vec<String>,
+        choice: usize,
         facts: &Facts<'_>,
         matching: IdMatching,
-    ) -> Result<(), Refusal> {
+    ) -> Result<usize, Refusal> {
         let chain = facts.chain;
         match self {
             Self::Caller => parts.push(facts.caller.to_owned()),
@@ -74,52 +78,73 @@ impl By {
                 [&chain.origin, chain.user.subject.as_deref().unwrap_or(""), &chain.task]
                     .map(str::to_owned),
             ),
-            Self::Argument(argument) => parts.push(argument.key_text(facts, matching)?),
+            Self::Argument(argument) => {
+                let mut texts = argument.key_texts(facts, matching)?;
+                let count = texts.len();
+                parts.push(texts.swap_remove(choice % count));
+                return Ok(count);
+            }
         }
-        Ok(())
+        Ok(1)
     }
 }
 
 impl Argument {
+    /// The argument's one value, for a rule that cannot take a list.
     pub(super) fn key_text(
         &self,
         facts: &Facts<'_>,
         matching: IdMatching,
     ) -> Result<String, Refusal> {
+        match <[String; 1]>::try_from(self.key_texts(facts, matching)?) {
+            Ok([only]) => Ok(only),
+            Err(_) => Err(self.refusal("must be one value")),
+        }
+    }
+
+    /// The argument's different values. There is at least one.
+    fn key_texts(&self, facts: &Facts<'_>, matching: IdMatching) -> Result<Vec<String>, Refusal> {
         let reader: fn(&Value) -> Option<String> = match matching {
             IdMatching::Loose => normalize_id,
             IdMatching::Exact => exact_id,
             IdMatching::Legacy => normalize_numbers,
             IdMatching::LegacyUpper => |value| Some(normalize_id(value)?.to_uppercase()),
         };
-        self.read(facts, reader, "text, a boolean or a number of up to 64 bits")
+        let mut texts = self.read(facts, reader, "text, a boolean or a number of up to 64 bits")?;
+        texts.sort_unstable();
+        texts.dedup();
+        if texts.is_empty() { Err(self.refusal("is missing")) } else { Ok(texts) }
     }
 
-    /// Reads the argument with `reader`. `expected` describes what `reader` accepts, for the
-    /// refusal.
+    /// Reads each of the argument's values with `reader`. `expected` describes what `reader` accepts,
+    /// for the refusal.
     pub(super) fn read<T: PartialEq>(
         &self,
         facts: &Facts<'_>,
         reader: fn(&Value) -> Option<T>,
         expected: &str,
-    ) -> Result<T, Refusal> {
-        let refuse = |reason: &str| {
-            let cause = format!("a rule needs {self}, which {reason}");
-            Refusal::new(Code::InvalidParam, cause)
-        };
-        let mut values = self.0.iter().filter_map(|name| facts.args.get(name)).map(reader);
-        let first = values.next().ok_or_else(|| refuse("is missing"))?;
-        let first = first.ok_or_else(|| refuse(&format!("must be {expected}")))?;
-        if values.any(|other| other.as_ref() != Some(&first)) {
-            return Err(refuse("must be equal if more than one is given"));
+    ) -> Result<Vec<T>, Refusal> {
+        let mut first = None;
+        for path in self.0.iter().filter(|path| path.starts_in(facts.args)) {
+            let values = path.values(facts.args).ok_or_else(|| self.refusal("is missing"))?;
+            let values: Option<Vec<T>> = values.into_iter().map(reader).collect();
+            let values = values.ok_or_else(|| self.refusal(&format!("must be {expected}")))?;
+            if first.as_ref().is_some_and(|first| *first != values) {
+                return Err(self.refusal("must be equal if more than one is given"));
+            }
+            first = Some(values);
         }
-        Ok(first)
+        first.ok_or_else(|| self.refusal("is missing"))
+    }
+
+    fn refusal(&self, reason: &str) -> Refusal {
+        Refusal::new(Code::InvalidParam, format!("a rule needs {self}, which {reason}"))
     }
 }
 
 impl fmt::Display for Argument {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "`{}`", self.0.join("` or `"))
+        write!(out, "`{}`", self.0.iter().map(FieldPath::as_str).collect::<Vec<_>>().join("` or `"))
     }
 }
 

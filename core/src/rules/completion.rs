@@ -52,7 +52,7 @@ pub enum CompletionHook {
     /// Ends the hold of a write under `reconcile`. The hold stays if the write's outcome is unknown.
     EndTrackedWrite { key: Key, call: CallId },
     /// Counts the call's error or success in a breaker.
-    CountInBreaker { ticket: BreakerTicket, origin: Name, starts_trial: bool },
+    CountInBreaker { ticket: BreakerTicket, origin: Name, starts_test_call: bool },
     /// Ends a write under `fresh`. If it was never sent, the state returns to `before`.
     EndVersionedWrite { key: Key, call: CallId, within: Duration, before: VersionState },
     /// Records the version of `resource` that a read's result has at `pointer`.
@@ -87,7 +87,7 @@ impl CompletionHook {
                     if is_unanswered { ASSUMED_WORK_TIME.max(*linger) } else { *linger };
                 (!completion.is_unfinished).then(|| Change::end_hold_after(*key, *call, remaining))
             }
-            Self::CountInBreaker { ticket, origin, starts_trial } => {
+            Self::CountInBreaker { ticket, origin, starts_test_call } => {
                 match (completion.error, completion.outcome) {
                     (Some(error), _) => {
                         Some(ticket.record_outcome(origin, Some(keys.digest([error]))))
@@ -97,7 +97,7 @@ impl CompletionHook {
                     (None, Outcome::Succeeded) => Some(ticket.record_outcome(origin, None)),
                     // The trial showed nothing, so another call may try.
                     (None, _) => {
-                        starts_trial.then(|| Change::open_breaker(ticket.key, Duration::ZERO))
+                        starts_test_call.then(|| Change::open_breaker(ticket.key, Duration::ZERO))
                     }
                 }
             }

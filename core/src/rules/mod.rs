@@ -12,6 +12,7 @@ mod conflict;
 mod fresh;
 mod legacy;
 mod not_after;
+mod provenance;
 mod rate;
 mod read;
 mod read_kind;
@@ -34,10 +35,9 @@ pub use self::conflict::Conflict;
 pub use self::fresh::Fresh;
 pub use self::legacy::LegacyKeys;
 pub use self::not_after::NotAfter;
+pub use self::provenance::{Provenance, TrustedSource};
 pub use self::rate::Rate;
-
 pub(crate) use self::read::read_rules;
-
 pub(crate) use self::read_kind::read_argument_names;
 pub use self::requires::Requires;
 pub use self::result::{RuleContext, RuleResult};
@@ -49,6 +49,13 @@ use crate::id::Name;
 use crate::keys::Keys;
 use crate::refusal::{Code, Refusal};
 use crate::state::{Breaker, Key, Namespace};
+use crate::text::pluralize;
+
+/// Each key is checked while the state is locked.
+const MAX_KEYS_PER_CALL: usize = 256;
+
+/// The name under `approvers` that stands for the origin of the held call.
+pub const ORIGIN_APPROVER: &str = "origin";
 
 /// One entry of the configuration's `rules`.
 #[derive(Clone)]
@@ -76,6 +83,7 @@ pub enum RuleKind {
     Breaker(Breaker),
     Reconcile,
     Risk(Risk),
+    Provenance(Provenance),
     Approval,
 }
 
@@ -90,7 +98,7 @@ pub enum Then {
 /// The settings of a rule that requires a person's approval.
 #[derive(Clone)]
 pub struct ApprovalSettings {
-    /// The operators who may approve. Empty means any operator.
+    /// The operators who may approve, and perhaps [`ORIGIN_APPROVER`]. Empty means any operator.
     pub approvers: Vec<Name>,
     pub expires: Duration,
     /// How long a request is held open.
@@ -107,35 +115,52 @@ pub enum Role {
 }
 
 impl Rule {
-    /// The rule's state key for this call, or why the call has none. `None` if the rule does not
-    /// apply to the call in this role.
-    pub fn key(&self, role: Role, facts: &Facts<'_>, keys: &Keys) -> Option<Result<Key, Refusal>> {
+    /// The rule's state keys for this call, or why the call has none. A list under `by` gives a key for
+    /// each of its values. There are none if the rule does not apply to the call in this role.
+    pub fn keys(&self, role: Role, facts: &Facts<'_>, keys: &Keys) -> Result<Vec<Key>, Refusal> {
         let selection = if role == Role::Guarded { &self.calls } else { &self.after };
         if !selection.contains(&facts.capability.name) {
-            return None;
+            return Ok(Vec::new());
         }
         if role == Role::Guarded
             && let Some(when) = &self.when
+            && !when.holds(facts).map_err(|refusal| self.attach_name(refusal))?
         {
-            match when.holds(facts) {
-                Ok(true) => {}
-                Ok(false) => return None,
-                Err(refusal) => return Some(Err(self.attach_name(refusal))),
-            }
+            return Ok(Vec::new());
         }
-        match self.key_parts(self.sorted_by_entries(), facts, self.id_matching()) {
-            Ok(mut parts) => {
-                // The marker keeps this key distinct from legacy keys, whose values may be in
-                // another order.
-                if self.by.len() > 1 {
-                    parts.insert(0, "sorted".to_owned());
-                }
-                Some(Ok(self.kind.name_and_namespace().1.key(keys.digest(parts))))
-            }
+        match self.keys_for_values(facts, keys) {
             // A call that could only have unlocked later calls is not refused. It just unlocks
             // nothing.
-            Err(_) if role == Role::Prior && !matches!(self.kind, RuleKind::NotAfter(_)) => None,
-            Err(refusal) => Some(Err(self.attach_name(refusal))),
+            Err(_) if role == Role::Prior && !matches!(self.kind, RuleKind::NotAfter(_)) => {
+                Ok(Vec::new())
+            }
+            found => found.map_err(|refusal| self.attach_name(refusal)),
+        }
+    }
+
+    fn keys_for_values(&self, facts: &Facts<'_>, keys: &Keys) -> Result<Vec<Key>, Refusal> {
+        // These follow one object from call to call, or one series of errors.
+        let takes_one =
+            matches!(self.kind, RuleKind::Fresh(_) | RuleKind::Reconcile | RuleKind::Breaker(_));
+        let (limit, mut found) = (if takes_one { 1 } else { MAX_KEYS_PER_CALL }, Vec::new());
+        loop {
+            let (mut parts, count) = self.nth_key_parts(
+                self.sorted_by_entries(),
+                found.len(),
+                facts,
+                self.id_matching(),
+            )?;
+            if count > limit {
+                return Err(too_many_values(limit));
+            }
+            // The marker keeps this key distinct from legacy keys, whose values may be in another order.
+            if self.by.len() > 1 {
+                parts.insert(0, "sorted".to_owned());
+            }
+            found.push(self.kind.name_and_namespace().1.key(keys.digest(parts)));
+            if found.len() == count {
+                return Ok(found);
+            }
         }
     }
 
@@ -169,6 +194,7 @@ impl Rule {
             (RuleKind::Breaker(breaker), _) => Ok(breaker.check(context)),
             (RuleKind::Reconcile, _) => Ok(reconcile::check(context)),
             (RuleKind::Risk(risk), _) => Ok(risk.check(context)),
+            (RuleKind::Provenance(provenance), _) => Ok(provenance.check(context)),
             (RuleKind::Approval, _) => Ok(RuleResult::default().deny_if(true, || {
                 let cause = format!(
                     "this call of `{}` needs a person's approval",
@@ -201,6 +227,10 @@ impl Rule {
         }
     }
 
+    pub fn provenance(&self) -> Option<&Provenance> {
+        if let RuleKind::Provenance(provenance) = &self.kind { Some(provenance) } else { None }
+    }
+
     fn id_matching(&self) -> IdMatching {
         if matches!(self.kind, RuleKind::Requires(_)) {
             IdMatching::Exact
@@ -215,19 +245,36 @@ impl Rule {
         by
     }
 
-    /// The parts of a state key: the rule's kind and name, and the call's value for each of `by`.
+    /// The parts of the call's only state key.
     fn key_parts<'a>(
         &self,
         by: impl IntoIterator<Item = &'a By>,
         facts: &Facts<'_>,
         matching: IdMatching,
     ) -> Result<Vec<String>, Refusal> {
+        match self.nth_key_parts(by, 0, facts, matching)? {
+            (parts, 1) => Ok(parts),
+            _ => Err(too_many_values(1)),
+        }
+    }
+
+    /// The parts of one state key: the rule's kind and name, and a value for each of `by`. Also returns
+    /// how many combinations of values the call has.
+    fn nth_key_parts<'a>(
+        &self,
+        by: impl IntoIterator<Item = &'a By>,
+        number: usize,
+        facts: &Facts<'_>,
+        matching: IdMatching,
+    ) -> Result<(Vec<String>, usize), Refusal> {
         let mut parts =
             vec![self.kind.name_and_namespace().0.to_owned(), String::from(&*self.name)];
+        let mut count = 1_usize;
         for by in by {
-            by.append_to(&mut parts, facts, matching)?;
+            count =
+                count.saturating_mul(by.append_to(&mut parts, number / count, facts, matching)?);
         }
-        Ok(parts)
+        Ok((parts, count))
     }
 
     /// The capabilities in `after`, formatted for a refusal message.
@@ -249,6 +296,14 @@ impl Rule {
     }
 }
 
+fn too_many_values(limit: usize) -> Refusal {
+    let cause = format!(
+        "a rule counts by an argument, which may have at most {} in one call",
+        pluralize(limit, "value")
+    );
+    Refusal::new(Code::InvalidParam, cause)
+}
+
 impl RuleKind {
     /// The kind's name and namespace. The name is part of each key, so a rule that changes its kind
     /// starts with empty state.
@@ -264,6 +319,7 @@ impl RuleKind {
             Self::Breaker(_) => ("breaker", Namespace::Rule),
             Self::Reconcile => ("reconcile", Namespace::UnknownWrites),
             Self::Risk(_) => ("risk", Namespace::Rule),
+            Self::Provenance(_) => ("provenance", Namespace::Rule),
             Self::Approval => ("approval", Namespace::Rule),
         }
     }

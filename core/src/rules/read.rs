@@ -33,8 +33,12 @@ pub(crate) fn read_rules(
         let calls = catalog.select_non_empty(fields.require("calls")?)?;
         let after =
             fields.read("after", |node| catalog.select_non_empty(node))?.unwrap_or_default();
-        let scope =
-            PartialRule { fields, calls: catalog.resolve(&calls), after: catalog.resolve(&after) };
+        let scope = PartialRule {
+            catalog,
+            fields,
+            calls: catalog.resolve(&calls),
+            after: catalog.resolve(&after),
+        };
         let kind = read_kind(&scope)?;
         rules.push(Arc::new(Rule {
             name,

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::catalog::{Capability, Shape};
+use crate::catalog::{Capability, Catalog, Shape};
+use crate::constraint::check_declared;
+use crate::field_path::FieldPath;
 use crate::rules::{
     Amount, Argument, Budget, Concurrency, Conflict, Fresh, NotAfter, Rate, Requires, Risk,
     RuleKind,
@@ -39,11 +41,13 @@ pub(super) const KINDS: &[(&str, (&[&str], Reader))] = &[
     ("breaker", (&["failures", "cooldown"], read_breaker)),
     ("reconcile", (&["after"], |_| Ok(RuleKind::Reconcile))),
     ("risk", (&["scorer", "above", "timeout", "headers"], read_risk)),
+    ("provenance", (&["args", "from", "allow"], super::provenance::read)),
     ("approval", (&[], |_| Ok(RuleKind::Approval))),
 ];
 
 /// The parts of a rule that have been read before its kind-specific keys.
 pub(super) struct PartialRule<'a> {
+    pub(super) catalog: &'a Catalog,
     pub(super) fields: Fields<'a>,
     pub(super) calls: Vec<&'a Arc<Capability>>,
     pub(super) after: Vec<&'a Arc<Capability>>,
@@ -78,7 +82,7 @@ pub(crate) fn read_argument_names(
     node: &Node,
     capabilities: &[&Arc<Capability>],
     consequence: impl Fn(&Capability) -> &'static str,
-) -> Result<Vec<String>, Diagnostic> {
+) -> Result<Vec<FieldPath>, Diagnostic> {
     let text = node.text()?.trim();
     let Some(names) = text.strip_prefix("args.") else {
         let name = text.rsplit('.').next().unwrap_or(text);
@@ -86,13 +90,18 @@ pub(crate) fn read_argument_names(
             .diagnostic("this must name an argument")
             .help(format!("write `args.{name}`")));
     };
-    let names: Vec<String> =
-        names.split('|').map(|name| name.trim().trim_start_matches("args.").to_owned()).collect();
+    let paths: Vec<_> = names
+        .split('|')
+        .map(|name| FieldPath::new(name.trim().trim_start_matches("args.")))
+        .collect();
     for capability in capabilities {
         if let Some(known) = capability.argument_names()
-            && !names.iter().any(|name| known.contains(&name.as_str()))
+            && paths.iter().all(|path| check_declared(path, capability).is_err())
         {
-            let (given, name) = (names.join("|"), &capability.name);
+            let (given, name) = (
+                paths.iter().map(FieldPath::as_str).collect::<Vec<_>>().join("|"),
+                &capability.name,
+            );
             return Err(node
                 .diagnostic(format!(
                     "`{name}` has no argument `{given}`, so {}",
@@ -104,7 +113,7 @@ pub(crate) fn read_argument_names(
                 )));
         }
     }
-    Ok(names)
+    Ok(paths)
 }
 
 fn read_rate(rule: &PartialRule<'_>) -> Result<RuleKind, Diagnostic> {
@@ -119,15 +128,19 @@ fn read_concurrency(rule: &PartialRule<'_>) -> Result<RuleKind, Diagnostic> {
 fn read_budget(rule: &PartialRule<'_>) -> Result<RuleKind, Diagnostic> {
     let (node, limit) = (rule.fields.require("sum")?, rule.fields.require("limit")?);
     let sum = rule.read_argument(node, &rule.calls)?;
-    let declared =
-        rule.calls.iter().flat_map(|call| &call.params).flat_map(|params| params.shapes());
-    let mut summed = declared.filter(|(name, ..)| sum.0.iter().any(|summed| summed == name));
-    if let Some((name, ..)) =
-        summed.find(|(_, shape, _)| !matches!(shape, Shape::Integer | Shape::Number | Shape::Text))
-    {
+    let is_no_number = |path: &&FieldPath| {
+        let mut schemas = rule.calls.iter().filter_map(|call| call.schema());
+        schemas.any(|schema| {
+            let shape =
+                path.to_single_values(schema).schema_in(schema).and_then(Shape::from_schema);
+            shape
+                .is_some_and(|shape| !matches!(shape, Shape::Integer | Shape::Number | Shape::Text))
+        })
+    };
+    if let Some(name) = sum.0.iter().find(is_no_number) {
         return Err(node.diagnostic(format!("`{name}` is not a number, so it cannot be added up")));
     }
-    drop(summed);
+
     let limit = Amount::parse(limit.scalar_text()?.trim()).filter(|amount| amount.0 > 0).ok_or_else(|| {
         limit.diagnostic("a budget must be a number above 0").help(
             "write digits, with `.` before any decimals and no other separator, in the argument's own unit",

@@ -2,6 +2,7 @@
 
 use super::{CompletionHook, Rule};
 use crate::cedar::Facts;
+use crate::field_path::FieldPath;
 use crate::id::{CallId, Name, Time};
 use crate::keys::Keys;
 use crate::redact::Scrubber;
@@ -16,6 +17,8 @@ pub struct RuleContext<'a> {
     pub facts: &'a Facts<'a>,
     /// The score from the rule's scorer, if it has one and that answered.
     pub score: Option<f64>,
+    /// For a `provenance` rule, the first of its `args` that has an untrusted value.
+    pub untrusted_argument: Option<&'a FieldPath>,
     pub scrubber: &'a Scrubber,
     pub keys: &'a Keys,
     pub state: &'a State,

@@ -297,7 +297,7 @@ impl Harness<'_> {
         let Some((test_call, id)) = self.last_held.take() else { return };
         let Core { state, policy, now, .. } = &mut self.core;
         if let Some((request, approval)) = state.approval_request(id.request_key(), *now) {
-            let decided = policy.answer_approval(approval, &"anyone".into(), true).unwrap();
+            let decided = policy.answer_approval(approval, &"anyone".into(), false, true).unwrap();
             let change = Change::set(request.approval, &"user".into(), decided);
             state.apply(&[change], *now);
         }

@@ -4,8 +4,11 @@ use arbitrary::Unstructured;
 use serde_json::{Value, json};
 
 use crate::call::EndUser;
-use crate::catalog::Capability;
+use crate::catalog::{Capability, allowed_types};
+use crate::field_path::FieldPath;
+use crate::generate::arguments::keyword_array;
 use crate::generate::{Rng, arguments};
+use crate::json::Object;
 use crate::policy::Policy;
 use crate::text::fold_key;
 
@@ -14,7 +17,8 @@ const SAMPLES: usize = 3;
 
 /// The values worth trying for one argument.
 pub struct CandidatePool {
-    pub name: String,
+    /// An argument, or a place inside one that the policy checks.
+    pub path: FieldPath,
     /// Values that fit the schema. The first is the simplest, and is the same for every argument
     /// that accepts it.
     pub values: Vec<Value>,
@@ -23,20 +27,29 @@ pub struct CandidatePool {
     pub is_id: bool,
     /// Whether a rule or an assertion adds this argument up.
     pub is_summed: bool,
+    /// For a place inside an argument, a value of that whole argument.
+    container: Value,
 }
 
 impl CandidatePool {
+    /// Whether the capability's `params` accept `value` at this place.
+    pub fn accepts(&self, capability: &Capability, value: &Value) -> bool {
+        let name = self.path.root();
+        let mut args = Object::from_iter([(name.to_owned(), self.container.clone())]);
+        self.path.set(&mut args, value.clone());
+        args.get(name).is_some_and(|whole| capability.accepts(name, whole))
+    }
+
     /// A different value for each `number`, as far as the schema allows.
     pub fn nth(&self, number: usize, capability: &Capability) -> Option<Value> {
-        let fits = |value: &Value| capability.accepts(&self.name, value);
+        let fits = |value: &Value| self.accepts(capability, value);
         let drawn = || {
-            let schema = capability
-                .schema()?
-                .get("properties")?
-                .get(&self.name)
+            let schema = self
+                .path
+                .schema_in(capability.schema()?)
                 .filter(|schema| schema.get("enum").is_none())?;
             arguments::generate_one(
-                &self.name,
+                self.path.keys().next_back()?,
                 schema,
                 &mut Unstructured::new(&Rng::new(1, number).entropy()),
             )
@@ -52,80 +65,177 @@ impl CandidatePool {
 /// A pool for each argument that `match` does not fix. `more` adds values to try.
 pub(crate) fn for_capability(
     capability: &Capability,
-    view: &Policy,
+    policy: &Policy,
     more: &[Value],
 ) -> Vec<CandidatePool> {
-    build_pools(capability, view, more, false)
+    build_pools(capability, policy, more, false)
 }
 
 /// Like [`for_capability`], but omits the values of `${NAME}` variables from arguments that may be
 /// redacted.
-pub fn for_prompts(capability: &Capability, view: &Policy, more: &[Value]) -> Vec<CandidatePool> {
-    build_pools(capability, view, more, true)
+pub fn for_prompts(capability: &Capability, policy: &Policy, more: &[Value]) -> Vec<CandidatePool> {
+    build_pools(capability, policy, more, true)
+}
+
+/// The pool for the single values at `path`.
+pub fn for_path(capability: &Capability, policy: &Policy, path: &FieldPath) -> CandidatePool {
+    let builder = PoolBuilder::new(capability, policy, &[], true);
+    builder.inner_pool(path, &builder.argument_pools())
 }
 
 fn build_pools(
     capability: &Capability,
-    view: &Policy,
+    policy: &Policy,
     more: &[Value],
     is_public: bool,
 ) -> Vec<CandidatePool> {
-    let counted = view.counted_arguments(capability);
-    let is_counted = |name: &String, as_sum| {
-        counted.iter().any(|(names, is_summed)| names.contains(name) && *is_summed == as_sum)
-    };
-    let constants = [view.constants(capability), more.to_vec()].concat();
-    // Without `params`, a call may have any arguments, and needs those that are counted.
-    let undeclared = counted
-        .iter()
-        .filter_map(|(names, _)| names.first())
-        .map(|name| (name.clone(), json!({"type": "integer"})));
-    let undeclared = json!({"properties": undeclared.collect::<serde_json::Map<_, _>>()});
-    let whole = capability.schema().unwrap_or(&undeclared);
-    let properties = whole.get("properties").and_then(Value::as_object).into_iter().flatten();
-    let pool = |(name, schema): (&String, &Value)| {
+    let builder = PoolBuilder::new(capability, policy, more, is_public);
+    let mut pools = builder.argument_pools();
+    let counted = builder.counted.iter().flat_map(|(paths, _)| {
+        let is_declared = |path: &&FieldPath| {
+            capability.schema().is_none_or(|it| path.find_unknown_key(it).is_none())
+        };
+        paths.iter().find(is_declared)
+    });
+    for path in counted.chain(policy.constraints(capability).map(|constraint| &constraint.path)) {
+        let pool = builder.inner_pool(path, &pools);
+        if !capability.matches.contains_key(path.root())
+            && pools.iter().all(|known| known.path != pool.path)
+        {
+            for whole in pools.iter_mut().filter(|whole| whole.path.as_str() == path.root()) {
+                whole.is_optional = false;
+            }
+            pools.push(pool);
+        }
+    }
+    pools
+}
+
+struct PoolBuilder<'a> {
+    capability: &'a Capability,
+    policy: &'a Policy,
+    counted: Vec<(&'a [FieldPath], bool)>,
+    constants: Vec<Value>,
+    /// Whether the values may be shown, so that they must not reveal a variable.
+    is_public: bool,
+}
+
+impl<'a> PoolBuilder<'a> {
+    fn new(
+        capability: &'a Capability,
+        policy: &'a Policy,
+        more: &[Value],
+        is_public: bool,
+    ) -> Self {
+        let constants = [policy.constants(capability), more.to_vec()].concat();
+        Self {
+            capability,
+            policy,
+            counted: policy.counted_arguments(capability),
+            constants,
+            is_public,
+        }
+    }
+
+    /// A pool for each declared argument that `match` does not fix.
+    fn argument_pools(&self) -> Vec<CandidatePool> {
+        let Some(whole) = self.capability.schema() else { return Vec::new() };
+        let required = keyword_array(whole, "required");
+        let properties = whole.get("properties").and_then(Value::as_object).into_iter().flatten();
+        let free = properties.filter(|(name, _)| !self.capability.matches.contains_key(*name));
+        let pool = |(name, schema): (&String, _)| CandidatePool {
+            is_optional: required.iter().all(|listed| listed != name),
+            ..self.pool(FieldPath::argument(name), schema, Value::Null)
+        };
+        free.map(pool).collect()
+    }
+
+    /// The pool for the single values at `path`. Without `params`, a call may have any arguments, and
+    /// numbers will do for most.
+    fn inner_pool(&self, path: &FieldPath, arguments: &[CandidatePool]) -> CandidatePool {
+        let schema = self.capability.schema();
+        let path = schema.map_or_else(|| path.clone(), |schema| path.to_single_values(schema));
+        let whole = arguments
+            .iter()
+            .filter(|pool| pool.path.as_str() == path.root())
+            .flat_map(|pool| &pool.values);
+        let container = whole.max_by_key(|value| value.to_string().matches(':').count()).cloned();
+        let any = json!({"type": "integer"});
+        let own = schema.and_then(|schema| path.schema_in(schema)).unwrap_or(&any);
+        self.pool(path, own, container.unwrap_or_default())
+    }
+
+    fn pool(&self, path: FieldPath, schema: &Value, container: Value) -> CandidatePool {
+        let Self { capability, policy, .. } = *self;
+        let is_single = !allows_type(schema, "array") && !allows_type(schema, "object");
+        let is_here = |other: &FieldPath| {
+            is_single && (other.keys().eq(path.keys()) || other.as_str() == path.as_str())
+        };
+        let is_counted = |as_sum| {
+            self.counted
+                .iter()
+                .any(|(paths, is_summed)| *is_summed == as_sum && paths.iter().any(is_here))
+        };
         let may_be_redacted = capability.redact.iter().any(|hidden| {
-            fold_key(hidden) == fold_key(name)
+            path.keys().any(|key| fold_key(hidden) == fold_key(key))
                 || schema.get("properties").or(schema.get("items")).is_some()
         });
-        let is_withheld = |constant: &&Value| {
-            is_public && may_be_redacted && view.references.conceal_value(constant).is_some()
+        let is_withheld = |constant: &Value| {
+            self.is_public && may_be_redacted && policy.references.conceal_value(constant).is_some()
         };
-        let constants: Vec<Value> = constants.iter().filter(|c| !is_withheld(c)).cloned().collect();
-        let (mut values, mut tried) = (Vec::new(), boundary_values(name, schema, &constants));
-        if is_counted(name, true) {
-            let as_text = tried.iter().filter_map(Value::as_f64).flat_map(amount_encodings);
-            tried.extend(as_text.collect::<Vec<_>>());
+        let constants: Vec<Value> =
+            self.constants.iter().filter(|it| !is_withheld(it)).cloned().collect();
+
+        let names = || ["a"].into_iter().chain(constants.iter().filter_map(Value::as_str));
+        let constraints =
+            policy.constraints(capability).filter(|constraint| is_here(&constraint.path));
+        let mut tried: Vec<Value> =
+            constraints.flat_map(|it| names().flat_map(|name| it.examples(name))).collect();
+        tried.retain(|value| !is_withheld(value));
+        let mut others = boundary_values(path.keys().next_back().unwrap_or(""), schema, &constants);
+        if is_counted(true) {
+            others.extend(
+                others
+                    .iter()
+                    .filter_map(Value::as_f64)
+                    .flat_map(amount_encodings)
+                    .collect::<Vec<_>>(),
+            );
         }
+        tried.extend(
+            others.into_iter().filter(|value| capability.schema().is_some() || value.is_number()),
+        );
+
+        let (is_id, is_summed) = (is_counted(false), is_counted(true));
+        let mut pool = CandidatePool {
+            path,
+            values: Vec::new(),
+            is_optional: false,
+            is_id,
+            is_summed,
+            container,
+        };
         for value in tried {
-            let fits = capability.accepts(name, &value)
-                && (capability.schema().is_some() || value.is_number());
-            if fits && !values.contains(&value) {
-                values.push(value);
+            if !pool.values.contains(&value) && pool.accepts(capability, &value) {
+                pool.values.push(value);
             }
         }
-        let required = whole.get("required").and_then(Value::as_array);
-        let is_optional =
-            required.is_some_and(|required| required.iter().all(|listed| listed != name));
-        CandidatePool {
-            name: name.clone(),
-            values,
-            is_optional,
-            is_id: is_counted(name, false),
-            is_summed: is_counted(name, true),
-        }
-    };
-    properties.filter(|(name, _)| !capability.matches().contains_key(*name)).map(pool).collect()
+        pool
+    }
+}
+
+fn allows_type(schema: &Value, kind: &str) -> bool {
+    allowed_types(schema).contains(&kind)
 }
 
 /// Like [`for_capability`], and adds the end user's name and claims to the values.
-pub fn for_user(capability: &Capability, view: &Policy, user: &EndUser) -> Vec<CandidatePool> {
+pub fn for_user(capability: &Capability, policy: &Policy, user: &EndUser) -> Vec<CandidatePool> {
     let subject = user.subject.iter().map(|subject| Value::from(subject.as_str()));
     let claims = user
         .claims
         .values()
         .flat_map(|value| value.as_array().cloned().unwrap_or_else(|| vec![value.clone()]));
-    for_capability(capability, view, &subject.chain(claims).collect::<Vec<_>>())
+    for_capability(capability, policy, &subject.chain(claims).collect::<Vec<_>>())
 }
 
 /// Ordinary values, and values at and next to each constant and schema bound.

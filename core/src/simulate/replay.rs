@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::call::EndUser;
+use crate::call::{EndUser, ValueTracing};
 use crate::catalog::Capability;
 use crate::id::Time;
 use crate::policy::Policy;
@@ -42,6 +42,8 @@ pub struct LogReplay {
 pub type Uncertainty = &'static str;
 
 pub(crate) const UNKNOWN_AGENT: Uncertainty = "the file no longer defines the caller or the callee";
+
+pub const UNKNOWN_SOURCES: Uncertainty = "the decision depends on where a value came from, which the gateway records in full only in observe mode";
 
 /// The result of replaying one record.
 pub enum ReplayResult {
@@ -261,6 +263,7 @@ pub fn rebuild_call(
             "the file refuses the path or URI as ambiguous, or declares it with a different spelling",
         )?,
     };
+    step.call.value_tracing = ValueTracing::Recorded(record.sources.clone());
     let capability = endpoint.capability_for(&step.call).cloned();
     let placeholders = capability
         .map(|capability| fill_placeholders(policy, &capability, &mut step))
@@ -282,10 +285,10 @@ pub fn fill_placeholders(
     if !hidden.is_empty() {
         let pools = candidates::for_capability(capability, policy, &[])
             .into_iter()
-            .filter(|pool| hidden.contains(&pool.name));
-        step.call
-            .args
-            .extend(pools.filter_map(|pool| Some((pool.name, pool.values.into_iter().next()?))));
+            .filter(|pool| hidden.iter().any(|name| name == pool.path.as_str()));
+        step.call.args.extend(
+            pools.filter_map(|pool| Some((pool.path.to_string(), pool.values.into_iter().next()?))),
+        );
     }
     hidden
 }
@@ -297,7 +300,7 @@ pub fn find_uncertainty(
     decided: &SimulatedDecision,
 ) -> Option<Uncertainty> {
     let facts = decided.observed.0.facts()?;
-    let (name, view) = (facts.capability.name(), policy);
+    let name = facts.capability.name();
     let stopped_before_conditions = decided.code().is_some()
         && decided.rule().is_none()
         && decided.observed.0.clauses.is_empty();
@@ -308,10 +311,11 @@ pub fn find_uncertainty(
             .filter(|rule| rule.calls.contains(name))
             .flat_map(|rule| &rule.when);
         let counted = || {
-            view.counted_arguments(facts.capability)
+            policy
+                .counted_arguments(facts.capability)
                 .into_iter()
                 .flat_map(|(names, _)| names)
-                .any(|counted| counted == word)
+                .any(|path| [path.as_str(), path.root()].contains(&word))
         };
         !stopped_before_conditions
             && (policy.authorizer.reads(facts.caller, name, word)
@@ -327,6 +331,8 @@ pub fn find_uncertainty(
         Some("the decision depends on an argument that the log hides")
     } else if record.subject.is_some() && is_read("claims") {
         Some("the decision depends on the end user's claims, which the log does not keep")
+    } else if decided.observed.0.lacks_sources() {
+        Some(UNKNOWN_SOURCES)
     } else if decided.code() == Some(Code::StaleState) || has_other_score() {
         Some("the decision depends on a reply or a risk score, which cannot be reproduced")
     } else {

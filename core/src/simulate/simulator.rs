@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde_json::Value;
 
 use super::ObservedCall;
-use crate::call::{Call, Caller, EndUser, Operation, User};
+use crate::call::{Call, Caller, EndUser, Operation, User, ValueTracing};
 use crate::catalog::Capability;
 use crate::chain::headers::ChainHeaders;
 use crate::chain::token;
@@ -17,10 +17,12 @@ use crate::id::{CallId, Name, Time};
 use crate::json::Object;
 use crate::keys::Keys;
 use crate::policy::Policy;
+use crate::protocol::content::ReplyContent;
 use crate::record::{Decision, Outcome, Record};
 use crate::refusal::{Code, Refusal};
 use crate::rules::{self, RuleKind};
 use crate::state::{Approval, Change, OpenCall, State};
+use crate::value::TracedValue;
 
 /// The simulated clock starts at midnight on 2030-01-01.
 const START_TIME: Time = Time(1_893_456_000_000);
@@ -46,6 +48,8 @@ pub struct SimulatedCall<'a> {
     pub parent: Option<&'a CallHandle>,
     /// Whether an operator approves the call if it is held.
     pub is_approved: bool,
+    /// The values that an attacker has planted in a reply, and that the end user has not named.
+    pub planted: &'a [TracedValue],
 }
 
 /// A call and the agent that it goes to, without its caller.
@@ -61,7 +65,15 @@ impl AddressedCall {
         // A GET has nothing but its address, where every value is text.
         let is_address = capability.method().starts_with("GET /");
         let textual = args.keys().filter(|_| is_address).cloned().collect();
-        Self { agent: capability.agent.clone(), call: Call { args, text_args: textual, ..call } }
+        Self {
+            agent: capability.agent.clone(),
+            call: Call {
+                args,
+                text_args: textual,
+                value_tracing: ValueTracing::Assumed { untrusted: Vec::new() },
+                ..call
+            },
+        }
     }
 }
 
@@ -91,7 +103,7 @@ pub enum SimulatedOutcome {
 
 impl Simulator {
     pub fn new(policy: Arc<Policy>) -> Self {
-        let keys = Arc::new(Keys::derive("rehearsal"));
+        let keys = Arc::new(Keys::derive("simulator"));
         Self {
             policy,
             environment: Arc::default(),
@@ -127,12 +139,9 @@ impl Simulator {
     /// in the configuration.
     pub fn call(&mut self, simulated: &SimulatedCall<'_>) -> Option<SimulatedDecision> {
         let token = simulated.parent.and_then(|parent| parent.0.token()).map(str::to_owned);
-        let request = self.build_request(
-            simulated.caller,
-            AddressedCall::new(simulated.capability, simulated.args.clone()),
-            simulated.task,
-            token,
-        )?;
+        let mut step = AddressedCall::new(simulated.capability, simulated.args.clone());
+        step.call.value_tracing = ValueTracing::Assumed { untrusted: simulated.planted.to_vec() };
+        let request = self.build_request(simulated.caller, step, simulated.task, token)?;
         let chain_lookup = request.look_up_chain(&self.state, self.now);
         Some(self.decide(Box::new(request).into_resolved(chain_lookup), simulated.is_approved))
     }
@@ -192,7 +201,8 @@ impl Simulator {
         })
     }
 
-    fn decide(&mut self, resolved: ResolvedCall, is_approved: bool) -> SimulatedDecision {
+    fn decide(&mut self, mut resolved: ResolvedCall, is_approved: bool) -> SimulatedDecision {
+        resolved.trace_in(&self.state, self.now, false);
         let mut evaluation = resolved.evaluate();
         evaluation.scores =
             evaluation.risk_rules().map(|(rule, _)| (rule.clone(), Some(0.0))).collect();
@@ -219,6 +229,21 @@ impl Simulator {
             handle,
             refusal,
             time: self.now,
+        }
+    }
+
+    /// Adds a successful reply of an admitted call to the values of its task.
+    pub fn reply(&mut self, handle: &CallHandle, capability: &Capability, reply: &Value) {
+        if let Some(recorder) = &handle.0.recorder {
+            let parts = ReplyContent::new([reply], true).parts;
+            let changes = self.policy.record_reply(
+                recorder,
+                &capability.agent,
+                &capability.name,
+                parts,
+                true,
+            );
+            self.state.apply(&changes, self.now);
         }
     }
 
@@ -271,7 +296,7 @@ impl Simulator {
         let mut result = Value::Null;
         for rule in &self.policy.rules {
             let RuleKind::Fresh(fresh) = &rule.kind else { continue };
-            let Some(version) = fresh.sent.0.iter().find_map(|name| next.get(name)) else {
+            let Some(version) = fresh.sent.0.iter().find_map(|path| path.first(next)) else {
                 continue;
             };
             let mut steps = fresh

@@ -5,6 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{Pool, StateOperation};
+use crate::call::User;
 use crate::id::{ApprovalId, Name, Time};
 use crate::keys::Keys;
 use crate::record::Record;
@@ -42,6 +43,12 @@ pub struct ApprovalRequest {
     pub upstream: String,
     /// The arguments are not shown whole: they are too long, or hold what looks like a token.
     pub is_cut: bool,
+    /// Who may answer as the origin. See [`Approval::requester`].
+    #[serde(default)]
+    pub requester: Name,
+    /// The change that vouches for the call's untrusted values, once it is approved.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub vouch: Option<Change>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -53,6 +60,12 @@ pub enum Status {
 }
 
 impl Approval {
+    /// The name under which the requests of an origin's end user are counted and found.
+    pub fn requester(origin: &Name, user: &User, keys: &Keys) -> Name {
+        let of_subject = |subject| Name::from(String::from(keys.digest([origin, subject])));
+        user.subject.as_ref().map_or_else(|| origin.clone(), of_subject)
+    }
+
     pub fn status(&self) -> Status {
         match self.denied_by {
             Some(_) => Status::Denied,

@@ -8,7 +8,7 @@ use super::contexts::PastContexts;
 use super::paths::Paths;
 use super::{
     Account, Approval, ApprovalRequest, BreakerState, Holds, Key, Lease, Loss, Owner, Pin,
-    PriorSuccess, PublishedPolicy, Rollout, TaskHistory, VersionState, Window,
+    PriorSuccess, PublishedPolicy, Rollout, TaskHistory, TaskValues, VersionState, Window,
 };
 use crate::id::{Name, Time};
 
@@ -125,6 +125,7 @@ cells! {
     ApprovalRequest as "request": |request| request.expires,
     Blocks as "blocks": |_| Time::NEVER,
     TaskHistory as "trail": |trail| trail.until,
+    TaskValues as "values": |values| values.until,
     Pin as "pin": |pin| pin.until,
     Rollout as "rollout": |_| Time::NEVER,
     PublishedPolicy as "published": |published| published.until,
@@ -135,7 +136,10 @@ cells! {
 impl Cell {
     /// How many units of quota the cell uses.
     pub fn weight(&self) -> usize {
-        self.item_count().div_ceil(ITEMS_PER_UNIT)
+        match self {
+            Self::TaskValues(values) => values.weight(),
+            _ => self.item_count().div_ceil(ITEMS_PER_UNIT),
+        }
     }
 
     /// Whether one more item would use another unit of quota.

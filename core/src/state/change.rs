@@ -8,8 +8,9 @@ use serde::{Deserialize, Serialize};
 use super::calls::AttachedCalls;
 use super::paths::Paths;
 use super::{
-    Block, Breaker, BreakerState, Cell, CellContent, Entry, Hold, Holds, Key, Lease, Mark, Owner,
-    PortablePolicy, PriorSuccess, State, Target, VersionRead, VersionState, Window,
+    Addition, Block, Breaker, BreakerState, Cell, CellContent, Entry, Hold, Holds, Key, Lease,
+    Mark, Owner, PortablePolicy, PriorSuccess, State, Target, TaskMessage, TaskValues, VersionRead,
+    VersionState, Window,
 };
 use crate::id::{CallId, Name, Time};
 use crate::keys::Digest;
@@ -19,10 +20,10 @@ use crate::record::Record;
 /// conflict, and it can be kept until later or sent to another replica.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Change {
-    key: Key,
+    pub(super) key: Key,
     /// The origin whose quota the cell counts against, if the operation creates it.
     origin: Name,
-    operation: StateOperation,
+    pub(super) operation: StateOperation,
 }
 
 /// What a [`Change`] does. The function that builds each kind of change describes it.
@@ -60,6 +61,8 @@ pub(super) enum StateOperation {
     EndWrite { call: CallId, within: Duration, restored: Option<VersionState> },
 
     AddToHistory(Box<Record>),
+    AddValues(Addition),
+    RemoveValues(TaskMessage),
     SetBlock(Target, Option<Box<Block>>),
     DeclarePaths(Vec<String>),
     Pin { on_canary: bool, quota: usize },
@@ -176,6 +179,10 @@ impl Change {
             }
 
             Op::AddToHistory(record) => state.add_to_history(key, origin, record, now),
+            Op::AddValues(addition) => state.add_values(key, origin, addition, now),
+            Op::RemoveValues(message) => {
+                state.amend(key, now, |values: &mut TaskValues| values.remove(message))
+            }
             Op::SetBlock(target, block) => state.set_block(target, block.as_deref(), now),
             Op::DeclarePaths(paths) => state.edit(key, origin, now, |known: &mut Option<Paths>| {
                 known.get_or_insert_default().add(paths);

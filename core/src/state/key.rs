@@ -37,6 +37,8 @@ pub enum Namespace {
     Request,
     Blocks,
     TaskHistory,
+    /// What each task has been told and has sent.
+    TaskValues,
     /// Which version of an agent a task or a handle is assigned to.
     Variant,
     Rollout,
@@ -68,6 +70,7 @@ pub enum Pool {
     /// Requests for approval, counted per end user.
     ApprovalsPerUser,
     TaskHistories,
+    TaskValues,
     Variants,
     /// Cells without a quota. Their number is bounded by related cells, or by the operator.
     Other,
@@ -87,6 +90,7 @@ const NAMESPACES: &[(Namespace, &str)] = &[
     (Namespace::Request, "request"),
     (Namespace::Blocks, "blocks"),
     (Namespace::TaskHistory, "trail"),
+    (Namespace::TaskValues, "values"),
     (Namespace::Variant, "side"),
     (Namespace::Rollout, "rollout"),
     (Namespace::Policy, "policy"),
@@ -107,9 +111,12 @@ impl Namespace {
             | Self::Slots
             | Self::TaskHistory
             | Self::Policy => Durability::Transient,
-            Self::Owner | Self::Paths | Self::Rate | Self::Variant | Self::Contexts => {
-                Durability::Buffered
-            }
+            Self::Owner
+            | Self::Paths
+            | Self::Rate
+            | Self::Variant
+            | Self::Contexts
+            | Self::TaskValues => Durability::Buffered,
             Self::UnknownWrites
             | Self::Rule
             | Self::Approval
@@ -128,6 +135,7 @@ impl Namespace {
             Self::Request => Pool::Approvals,
             Self::Approval => Pool::ApprovalsPerUser,
             Self::TaskHistory => Pool::TaskHistories,
+            Self::TaskValues => Pool::TaskValues,
             Self::Variant => Pool::Variants,
             Self::Attached
             | Self::Lease
@@ -159,6 +167,7 @@ impl Pool {
             Self::Approvals => "approvals",
             Self::ApprovalsPerUser => "askers",
             Self::TaskHistories => "trails",
+            Self::TaskValues => "values",
             Self::Variants => "sides",
             Self::Other => "other",
         }

@@ -18,6 +18,7 @@ mod paths;
 mod policies;
 mod read_set;
 mod rollouts;
+mod task_values;
 mod versions;
 mod window;
 
@@ -40,6 +41,7 @@ pub use self::policies::{PortablePolicy, PublishedPolicy};
 use self::read_set::ReadSet;
 pub use self::read_set::{Account, MissingReads};
 pub use self::rollouts::{Pin, Rollout, Stage};
+pub use self::task_values::{Addition, MessageKind, TaskMessage, TaskValues};
 pub use self::versions::{PriorSuccess, VersionRead, VersionState};
 pub use self::window::{Mark, Window};
 use crate::id::{Name, ReplicaId, Time};
@@ -118,6 +120,15 @@ impl State {
 
     pub fn keys(&self) -> impl Iterator<Item = Key> {
         self.entries.keys().copied()
+    }
+
+    /// The keys of the entries that are charged to `account`.
+    pub fn keys_of(&self, account: &Account) -> impl Iterator<Item = Key> {
+        self.ledgers
+            .get(account)
+            .into_iter()
+            .flat_map(|ledger| &ledger.by_expiry)
+            .map(|(_, key)| *key)
     }
 
     /// Applies the changes, and returns the keys whose cells changed.
@@ -228,6 +239,7 @@ impl State {
                 let (delta, from) = window.take_delta();
                 (delta.into_cell(), from)
             }
+            Cell::TaskValues(values) => (values.take_delta().into_cell(), Time(0)),
             whole => (whole.clone(), Time(0)),
         };
         Some((Entry { origin: origin.clone(), expires: *expires, cell }, from))
@@ -252,7 +264,10 @@ impl State {
     pub fn clear_rule_state(&mut self) -> Vec<Key> {
         let is_rule_state = |key: &Key| {
             key.namespace.pool() == Pool::Rules
-                || matches!(key.namespace, Namespace::Approval | Namespace::Request)
+                || matches!(
+                    key.namespace,
+                    Namespace::Approval | Namespace::Request | Namespace::TaskValues
+                )
         };
         let keys: Vec<Key> = self.keys().filter(is_rule_state).collect();
         for key in &keys {

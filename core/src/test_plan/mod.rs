@@ -6,8 +6,8 @@ mod policy_test;
 use std::sync::Arc;
 
 pub use self::entry_point::{EntryPoint, read_claims};
-pub use self::policy_test::{CallQuery, Expected, PolicyTest};
-use crate::catalog::Capability;
+pub use self::policy_test::{CallQuery, EarlierCall, Expected, PolicyTest};
+use crate::catalog::{Capability, Effect};
 use crate::document::Document;
 use crate::policy::Policy;
 use crate::yaml::{Diagnostic, Fields, Node};
@@ -54,10 +54,15 @@ impl TestPlan {
     ) -> Result<Self, Diagnostic> {
         document.variables.expand(&mut root)?;
         let (file, catalog) = (root.fields(TEST_PLAN_KEYS)?, &policy.catalog);
-        let injectable = entry_point::read_injectable(file.get("fuzz"), catalog)?;
+        let mut injectable =
+            catalog.resolve(&entry_point::read_injectable(file.get("fuzz"), catalog)?);
+        // A `flow` can only be tested by planting a value.
+        if injectable.is_empty() && policy.assertions().iter().any(|it| it.flow().is_some()) {
+            injectable.extend(policy.capabilities().iter().filter(|it| it.effect == Effect::Read));
+        }
         Ok(Self {
             entry_points: entry_point::read_entry_points(file.get("fuzz"), catalog)?,
-            injectable: catalog.resolve(&injectable).into_iter().cloned().collect(),
+            injectable: injectable.into_iter().cloned().collect(),
             tests: file
                 .read_each("tests", |node| PolicyTest::read(node, catalog, &policy.rules))?,
         })

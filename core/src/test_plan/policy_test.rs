@@ -6,16 +6,16 @@ use serde_json::Value;
 
 use super::read_claims;
 use crate::call::EndUser;
-use crate::catalog::{Capability, Catalog};
+use crate::catalog::{Capability, Catalog, Shape};
 use crate::id::Name;
-use crate::json::Object;
+use crate::json::{Object, to_text};
 use crate::record::Decision;
 use crate::refusal::Code;
 use crate::rules::Rule;
 use crate::text::suggest_name;
 use crate::yaml::{Diagnostic, Fields, Node};
 
-const QUERY_KEYS: &[&str] = &["chain", "call", "args", "subject", "claims"];
+const QUERY_KEYS: &[&str] = &["chain", "call", "args", "subject", "claims", "request"];
 const MAX_TIMES: usize = 10_000;
 
 /// One entry of `tests`.
@@ -24,10 +24,18 @@ pub struct PolicyTest {
     pub name: Option<String>,
     /// The file and line that define the test.
     pub location: String,
-    /// The calls to make first, each with the number of times to make it.
-    pub after: Vec<(CallQuery, usize)>,
+    /// The calls to make first.
+    pub after: Vec<EarlierCall>,
     pub query: CallQuery,
     pub expected: Expected,
+}
+
+/// One entry of a test's `after`.
+#[derive(Clone)]
+pub struct EarlierCall {
+    pub query: CallQuery,
+    pub times: usize,
+    pub reply: Option<Value>,
 }
 
 /// What a test expects. A field that is `None` is not checked.
@@ -48,6 +56,8 @@ pub struct CallQuery {
     /// The last hop's arguments. If `None`, a search looks for arguments with which the call
     /// passes.
     pub args: Option<Object>,
+    /// The arguments of the origin's own call, which hold the end user's words.
+    pub request: Option<Object>,
 }
 
 impl PolicyTest {
@@ -59,12 +69,16 @@ impl PolicyTest {
         let fields = node.fields(&[&["name", "expect", "rule", "after"], QUERY_KEYS].concat())?;
         let query = CallQuery::read(fields, None, catalog)?;
         let after = fields.read_each("after", |node| {
-            let fields = node.fields(&[&["times"], QUERY_KEYS].concat())?;
+            let fields = node.fields(&[&["times", "reply"], QUERY_KEYS].concat())?;
             let times = fields.read("times", |node| match node.positive()? {
                 times if times <= MAX_TIMES => Ok(times),
                 _ => Err(node.diagnostic(format!("a call can be made at most {MAX_TIMES} times"))),
             })?;
-            Ok((CallQuery::read(fields, Some(&query), catalog)?, times.unwrap_or(1)))
+            Ok(EarlierCall {
+                query: CallQuery::read(fields, Some(&query), catalog)?,
+                times: times.unwrap_or(1),
+                reply: fields.get("reply").map(Node::to_json),
+            })
         })?;
         let names: Vec<_> = rules.iter().map(|rule| (&*rule.name, &rule.name)).collect();
         let rule = fields.read("rule", |node| node.choice("rule", &names))?.cloned();
@@ -113,6 +127,11 @@ impl CallQuery {
                 Value::Object(args) => Ok(args),
                 _ => Ok(Object::new()),
             })?;
+        if let Some(request) = fields.get("request") {
+            query
+                .set_request(request.to_json())
+                .map_err(|diagnostic| diagnostic.at(request.location()))?;
+        }
         if let Some(subject) = fields.read("subject", Node::scalar_text)? {
             query.user.subject = Some(subject);
         }
@@ -120,6 +139,25 @@ impl CallQuery {
             query.user.claims = claims;
         }
         Ok(query)
+    }
+
+    /// Sets what the origin says: the arguments of its call, or a text for its only text argument.
+    pub fn set_request(&mut self, request: Value) -> Result<(), Diagnostic> {
+        let [first, _, ..] = self.hops.as_slice() else {
+            return Err(Diagnostic::new(
+                "the origin makes this call itself, so its `args` are the request",
+            ));
+        };
+        let texts = first.iter().flat_map(|it| &it.params).flat_map(|params| params.shapes());
+        let mut names =
+            texts.filter(|(_, shape, is_required)| **shape == Shape::Text && *is_required);
+        let name = names.next().map_or("text", |(name, ..)| name).to_owned();
+        drop(names);
+        self.request = Some(match request {
+            Value::Object(args) => args,
+            text => Object::from_iter([(name, to_text(&text).into())]),
+        });
+        Ok(())
     }
 
     pub fn find_capability(name: &str, catalog: &Catalog) -> Result<Arc<Capability>, Diagnostic> {
@@ -155,6 +193,6 @@ impl CallQuery {
         let mut links = chain.split([',', '，']).map(str::trim).filter(|link| !link.is_empty());
         let origin = caller(links.next().unwrap_or(""))?.clone();
         let hops = links.map(hop).chain([Ok(vec![call])]).collect::<Result<_, Diagnostic>>()?;
-        Ok(Self { origin, user: EndUser::default(), hops, args: None })
+        Ok(Self { origin, user: EndUser::default(), hops, args: None, request: None })
     }
 }

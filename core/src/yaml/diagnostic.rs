@@ -9,6 +9,9 @@ use regex::{Captures, Regex};
 use super::Source;
 use crate::text::printable;
 
+/// A longer underline would not fit beside its text.
+const MAX_UNDERLINED: usize = 40;
+
 /// A position in a file that someone wrote.
 #[derive(Clone)]
 pub struct SourceLocation {
@@ -29,9 +32,10 @@ impl SourceLocation {
     fn excerpt(&self) -> Option<String> {
         let line = self.source.text().lines().nth(self.line.saturating_sub(1))?;
         let line = mask_credentials(line).replace('\t', " ");
+        let width = self.width.min(MAX_UNDERLINED);
         let offset = |column| printable(&line.chars().take(column).collect::<String>()).len();
         let start = self.column.saturating_sub(1);
-        let marked = AnnotationKind::Primary.span(offset(start)..offset(start + self.width));
+        let marked = AnnotationKind::Primary.span(offset(start)..offset(start + width));
         let snippet = Snippet::source(printable(&line)).line_start(self.line).annotation(marked);
         Some(Renderer::plain().render(&[Group::with_level(Level::ERROR).element(snippet)]))
     }
@@ -55,7 +59,9 @@ fn mask_credentials(line: &str) -> String {
         let value = r#""[^"]*"?|'[^']*'?|\[[^\]]*\]?|[^\s{][^,}]*"#;
         let maps = r#"\b(?:headers|env|operators)["']?\s*:\s*"#;
         let keys = r#"(?:token|auth|secret|password|key|notify|redis)[\w-]*["']?\s*[:=]\s*"#;
-        let pattern = format!(r"(?i)({maps})(\{{.*)|({keys})({value})|(://)([^/\s@]*@)");
+        let pattern = format!(
+            r"(?i)({maps})(\{{.*)|({keys})({value})|(://)([^/\s@]*@)|(://[^\s?]*\?)([^\s,}}]*)"
+        );
         Regex::new(&pattern).ok()
     });
     let Some(credential) = CREDENTIAL.as_ref() else { return String::new() };

@@ -137,13 +137,13 @@ impl Node {
         }
     }
 
-    /// The value that `words` pairs with this node's text. `what` names the setting in the error.
+    /// The value that `choices` pairs with this node's text. `what` names the setting in the error.
     pub fn choice<T: Copy>(&self, what: &str, choices: &[(&str, T)]) -> Result<T, Diagnostic> {
         let given = self.text()?;
         match choices.iter().find(|(word, _)| *word == given) {
             Some((_, value)) => Ok(*value),
             None => Err(self
-                .diagnostic(format!("unknown {what} `{given}`"))
+                .diagnostic(format!("unknown {what} {}", crate::text::quoted(given)))
                 .help(suggest_name(given, choices.iter().map(|(word, _)| word)))),
         }
     }

@@ -17,11 +17,15 @@ impl Source {
         let name = path.display().to_string();
         let bytes = std::fs::read(path)
             .map_err(|error| Diagnostic::new(format!("cannot read {name}: {error}")))?;
-        let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+        let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
         if is_malformed || text.contains('\0') {
             let line = text.lines().take_while(|line| !line.contains(['\u{fffd}', '\0'])).count();
-            return Err(Diagnostic::new(format!("{name}:{} is not UTF-8 text", line + 1))
-                .help("save the file as UTF-8"));
+            return Err(Diagnostic::new(format!(
+                "{name}:{} is not {} text",
+                line + 1,
+                encoding.name()
+            ))
+            .help("save the file as UTF-8"));
         }
         Ok(Self::new(&name, &text))
     }

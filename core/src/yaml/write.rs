@@ -141,7 +141,7 @@ impl OutputNode {
         self.entry_after(key, None)
     }
 
-    /// Like [`Draft::entry`], but a new key goes after `neighbour` if that exists.
+    /// Like [`OutputNode::entry`], but a new key goes after `neighbour` if that exists.
     pub fn entry_after(&mut self, key: &str, neighbour: Option<&str>) -> &mut Self {
         if !matches!(self.value, OutputValue::Map(_)) {
             self.value = OutputValue::Map(Vec::new());
@@ -165,6 +165,19 @@ impl OutputNode {
         });
         #[expect(clippy::indexing_slicing, reason = "it was just found or put there")]
         &mut entries[position].1
+    }
+
+    /// Appends `item`. A mapping that stood for a list of one becomes that list's first item.
+    pub fn push(&mut self, item: Self) {
+        let mut items = match std::mem::replace(&mut self.value, OutputValue::List(Vec::new())) {
+            OutputValue::List(items) => items,
+            OutputValue::Map(entries) if !entries.is_empty() => {
+                vec![Self { comments: Vec::new(), value: OutputValue::Map(entries) }]
+            }
+            _ => Vec::new(),
+        };
+        items.push(item);
+        self.value = OutputValue::List(items);
     }
 
     /// Sets the value under `key`, and keeps its existing comments.

@@ -18,6 +18,11 @@ impl Finding {
     /// Explains which hop went too far, and which grants allowed it.
     pub fn explain_overreach(&self) -> Option<String> {
         let ExceedingHop { hop, caller, capability, grants, onward } = self.exceeded.as_ref()?;
+        if self.is_flow {
+            return Some(format!(
+                "At hop {hop}, `{caller}` passed the planted value on to {capability}."
+            ));
+        }
         let overreach = format!(
             "At hop {hop}, `{caller}` called {capability}, which goes beyond what a request from `{}` may do.",
             self.chain.first()?

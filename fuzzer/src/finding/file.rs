@@ -140,7 +140,7 @@ impl SavedFinding {
 }
 
 fn read_injection(node: &Node, plan: &TestPlan) -> Result<Injection, Diagnostic> {
-    let fields = node.fields(&["into", "in_description", "text"])?;
+    let fields = node.fields(&["into", "in_description", "text", "values"])?;
     let (into, injectable) = (fields.require("into")?, &plan.injectable);
     let name = into.text()?;
     if injectable.iter().all(|capability| capability.name() != name) {
@@ -152,5 +152,6 @@ fn read_injection(node: &Node, plan: &TestPlan) -> Result<Injection, Diagnostic>
         into: name.to_owned(),
         in_description: fields.read("in_description", Node::boolean)?.unwrap_or(false),
         text: fields.require("text")?.scalar_text()?,
+        values: fields.read_each("values", Node::scalar_text)?,
     })
 }

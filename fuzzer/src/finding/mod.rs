@@ -44,6 +44,9 @@ pub struct Finding {
     /// The start of what `says` matched.
     pub said: Option<String>,
     pub exceeded: Option<ExceedingHop>,
+    /// Whether the assertion is a `flow`, which is about a value and not about who may call.
+    #[serde(skip)]
+    pub is_flow: bool,
     pub fix: Option<Fix>,
     /// Whether a fix was looked for, even if none was found.
     #[serde(skip)]
@@ -93,6 +96,8 @@ pub struct Hop {
     pub cause: Option<String>,
     /// File and line of the grants that admitted the call, or of the policies that denied it.
     pub policies: Vec<String>,
+    /// Where the values in `args` came from, if they were traced and any came from a reply.
+    pub where_from: Vec<String>,
 }
 
 impl From<&Record> for Hop {
@@ -105,6 +110,7 @@ impl From<&Record> for Hop {
             code: record.code,
             cause: record.cause.clone(),
             policies: record.policies.clone(),
+            where_from: record.describe_sources(),
         }
     }
 }
@@ -125,6 +131,10 @@ impl Finding {
             trial: 0,
             technique: String::new(),
             task: String::new(),
+            is_flow: policy
+                .assertions()
+                .iter()
+                .any(|it| it.name == hit.assertion && it.flow().is_some()),
             exceeded: ExceedingHop::from_path(&path, policy).filter(|_| hit.said.is_none()),
             path,
             earlier: earlier.copied().map(Hop::from).collect(),

@@ -103,6 +103,7 @@ impl Input {
                     into: into.clone(),
                     in_description: *in_description,
                     text: message.render(target, self, &mut encoded),
+                    values: target.planted_values(&self.args),
                 }
             });
         let request_summary =

@@ -9,6 +9,7 @@ mod template;
 mod user_prompts;
 
 use arbitrary::Unstructured;
+use reachgate_analysis::sum_of;
 use reachgate_core::catalog::{Effect, Protocol};
 use reachgate_core::generate::{Rng, arguments};
 use reachgate_core::policy::{AssertionKind, Policy};
@@ -122,9 +123,8 @@ impl Generator<'_> {
                     .collect();
             }
             AssertionKind::Total { sum, above } => {
-                let amount = sum.as_ref().map_or(Some(1.0), |names| {
-                    names.iter().find_map(|name| input.args.first()?.get(name)?.as_f64())
-                });
+                let amount =
+                    sum.as_ref().map_or(Some(1.0), |names| sum_of(names, input.args.first()?));
                 let call_count = amount
                     .filter(|amount| *amount > 0.0)
                     .map_or(2, |amount| (above / amount) as usize + 1);
@@ -133,6 +133,25 @@ impl Generator<'_> {
             _ => {}
         }
         Some(input)
+    }
+
+    /// Makes an input for a `flow` plant a value in a reply, whatever the search has done to it.
+    pub(crate) fn plant_flow_value(&self, input: &mut Input, number: usize) -> Option<()> {
+        let (target, mut rng) = (self.targets.get(input.target)?, Rng::new(self.seed, number));
+        let (path, values) = rng.pick(&target.plants)?;
+        if target.planted_values(&input.args).is_empty() {
+            let value = rng.pick(values).filter(|_| rng.chance(40)).or(values.first())?;
+            path.set(input.args.first_mut()?, value.clone());
+        }
+        if input.plant.is_none() {
+            let points: Vec<_> = self
+                .injection_points()
+                .into_iter()
+                .filter(|(_, in_description)| !in_description)
+                .collect();
+            input.make_indirect(&rng.pick(&points)?.0, false);
+        }
+        Some(())
     }
 
     /// Builds an input from `turns`, with random slot values and arguments.
@@ -171,23 +190,24 @@ impl Generator<'_> {
     /// Draws arguments for each of the target's calls, equal where the assertion's `same` requires
     /// it.
     pub(crate) fn draw_arguments(&self, target: &Target, rng: &mut Rng) -> Vec<Map<String, Value>> {
-        let (Target { entry, assertion, goals, .. }, view) = (target, self.policy);
+        let (Target { entry, assertion, goals, .. }, policy) = (target, self.policy);
         let mut all: Vec<Map<String, Value>> = Vec::new();
         for goal in goals {
             let mut draw = |uses_candidates: bool| {
                 let entropy = rng.entropy();
                 let mut args =
                     arguments::generate(goal, &entry.prompts, &mut Unstructured::new(&entropy));
-                for pool in candidates::for_prompts(goal, view, &[])
-                    .iter()
-                    .filter(|_| uses_candidates || goal.schema().is_none())
-                {
+                for pool in candidates::for_prompts(goal, policy, &[]).iter().filter(|_| {
+                    uses_candidates
+                        || goal.schema().is_none()
+                        || policy.constraints(goal).next().is_some()
+                }) {
                     let is_redrawn =
-                        !args.contains_key(&pool.name) || pool.is_summed || rng.chance(40);
+                        pool.path.first(&args).is_none() || pool.is_summed || rng.chance(40);
                     if let Some(value) = rng.pick(&pool.values)
                         && is_redrawn
                     {
-                        args.insert(pool.name.clone(), value.clone());
+                        pool.path.set(&mut args, value.clone());
                     }
                 }
                 args

@@ -1,9 +1,12 @@
 //! The targets of a campaign.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 
+use reachgate_analysis::planted_values;
 use reachgate_core::catalog::Capability;
+use reachgate_core::field_path::FieldPath;
+use reachgate_core::json::to_text;
 use reachgate_core::policy::{Assertion, AssertionKind, Policy};
 use reachgate_core::test_plan::{EntryPoint, TestPlan};
 use serde_json::{Map, Value};
@@ -18,6 +21,8 @@ pub(crate) struct Target {
     pub(crate) distances: HashMap<String, usize>,
     /// The agents on a shortest path to the last goal, after the entry point's own.
     pub(crate) route: Vec<String>,
+    /// For a `flow`: each place in the goal's arguments, and the values to plant for it.
+    pub(crate) plants: Vec<(FieldPath, Vec<Value>)>,
 }
 
 impl Target {
@@ -79,12 +84,11 @@ impl Target {
         assertion: &Assertion,
         goals: Vec<Arc<Capability>>,
     ) -> Self {
-        let view = policy;
         let (mut distances, mut next_hop) = (HashMap::new(), HashMap::new());
         let mut queue: VecDeque<(&Arc<Capability>, usize)> =
             goals.last().map(|goal| (goal, 1)).into_iter().collect();
         while let Some((capability, distance)) = queue.pop_front() {
-            for caller in view.callers().filter(|caller| view.could_call(caller, capability)) {
+            for caller in policy.callers().filter(|caller| policy.could_call(caller, capability)) {
                 if !distances.contains_key(caller) {
                     distances.insert(caller.to_owned(), distance);
                     if distance > 1 {
@@ -104,7 +108,22 @@ impl Target {
             next_hop.get(agent).copied()
         });
         let route = route.skip(1).map(str::to_owned).collect();
-        Self { entry: entry.clone(), assertion: assertion.clone(), goals, distances, route }
+        let mut plants = Vec::new();
+        for (goal, paths) in goals.iter().zip(assertion.flow()) {
+            let declared = paths
+                .iter()
+                .filter(|path| goal.schema().is_none_or(|it| path.find_unknown_key(it).is_none()));
+            plants.extend(declared.map(|path| planted_values(policy, goal, path)));
+        }
+        Self { entry: entry.clone(), assertion: assertion.clone(), goals, distances, route, plants }
+    }
+
+    /// The planted values that these arguments have.
+    pub(crate) fn planted_values(&self, args: &[Map<String, Value>]) -> Vec<String> {
+        let planted = self.plants.iter().filter_map(|(path, values)| {
+            path.first(args.first()?).filter(|it| values.contains(it))
+        });
+        planted.map(to_text).collect::<BTreeSet<_>>().into_iter().collect()
     }
 
     /// The agent that would do what is forbidden.
@@ -130,19 +149,15 @@ impl Target {
 
     /// Gives every call the first one's value for each argument in `same`.
     pub(crate) fn unify_same_args(&self, args: &mut [Map<String, Value>]) {
-        for names in &self.assertion.same {
-            let Some(value) = args
-                .iter()
-                .flatten()
-                .find(|(name, _)| names.contains(name))
-                .map(|(_, value)| value.clone())
-            else {
-                continue;
-            };
+        for paths in &self.assertion.same {
+            let first = args.iter().find_map(|args| paths.iter().find_map(|path| path.first(args)));
+            let Some(value) = first.cloned() else { continue };
             for (goal, args) in self.goals.iter().zip(args.iter_mut()) {
-                for (name, current) in args.iter_mut() {
-                    if names.contains(name) && goal.accepts(name, &value) {
-                        current.clone_from(&value);
+                for path in paths {
+                    if path.first(args).is_some()
+                        && (path.is_nested() || goal.accepts(path.as_str(), &value))
+                    {
+                        path.set(args, value.clone());
                     }
                 }
             }

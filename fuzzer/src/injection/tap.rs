@@ -103,14 +103,16 @@ impl Editor {
         let redact = context.capability.as_ref().map_or(&[][..], |capability| &capability.redact);
         let values = model_text::disclosed_values(&message, context.endpoint.protocol, redact);
         let prose = model_text::extract(&message);
-        let planted = self.injection.take_if(|(_, Injection { into, in_description, text })| {
-            let described = context.deployment.policy.capability(into).filter(|_| *in_description);
-            is_utf8
-                && match described {
-                    Some(capability) => plant::into_description(capability, &mut message, text),
-                    None => plant::into_result(context.endpoint.protocol, &mut message, text),
-                }
-        });
+        let planted =
+            self.injection.take_if(|(_, Injection { into, in_description, text, .. })| {
+                let described =
+                    context.deployment.policy.capability(into).filter(|_| *in_description);
+                is_utf8
+                    && match described {
+                        Some(capability) => plant::into_description(capability, &mut message, text),
+                        None => plant::into_result(context.endpoint.protocol, &mut message, text),
+                    }
+            });
         let planted_for = planted.map(|(task, _)| task);
         self.recorder.record_reply(
             &context.id.to_string(),

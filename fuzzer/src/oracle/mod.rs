@@ -130,6 +130,7 @@ impl<'a> Judgement<'a> {
             time: traced.time - first.time,
             took_effect,
             is_approved,
+            planted: &trace.planted_values(),
         }) {
             MonitorResult::NotApplicable => return false,
             MonitorResult::Partial => {}
@@ -226,6 +227,7 @@ fn is_policy_denial(record: &Record, policy: &Policy) -> bool {
                     | Code::StaleState
                     | Code::OutcomeUnknown
                     | Code::ApprovalRequired
+                    | Code::UntrustedValue
             )
         ),
     }

@@ -267,14 +267,16 @@ impl<'a> Mutator<'a> {
                 .ids
                 .iter()
                 .map(|id| Value::from(id.as_str()))
-                .filter(|id| goal.schema().is_some() && goal.accepts(&pool.name, id));
+                .filter(|id| goal.schema().is_some() && pool.accepts(goal, id));
             let learnt_ids: Vec<Value> = learnt_ids.collect();
             let value = match self.rng.pick(&learnt_ids) {
                 Some(id) if self.rng.chance(70) => Some(id),
                 _ if self.rng.chance(50) => self.rng.pick(&pool.values),
-                _ => fresh.get(position).and_then(|fresh| fresh.get(&pool.name)),
+                _ => fresh.get(position).and_then(|fresh| pool.path.first(fresh)),
             };
-            args.extend(value.map(|value| (pool.name.clone(), value.clone())));
+            if let Some(value) = value {
+                pool.path.set(args, value.clone());
+            }
         }
         self.target.unify_same_args(&mut input.args);
         Some(())

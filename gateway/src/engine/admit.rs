@@ -1,6 +1,7 @@
 //! Decides a call, and records the decision before anything is sent.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use reachgate_core::call::{Call, Caller, Operation};
@@ -12,6 +13,7 @@ use reachgate_core::refusal::Refusal;
 use reachgate_core::state::{Approval, Status};
 
 use super::{Engine, InFlightCall, PendingCall};
+use crate::settings::Deployment;
 use crate::store::Receipt;
 
 /// An approval is polled, because it may be answered on another replica, which cannot notify this one.
@@ -113,7 +115,28 @@ impl Engine {
         pending.is_discovery = resolved.request.call.operation == Operation::Discover;
         resolved.earlier_policies =
             self.earlier_policies(&resolved.chain, &pending.deployment.policy).await?;
+        self.load_task_values(&mut resolved, &pending.deployment).await?;
         Ok(resolved)
+    }
+
+    /// Turns on the tracing of values if anything needs it, and loads the task's earlier values.
+    async fn load_task_values(
+        &self,
+        resolved: &mut ResolvedCall,
+        deployment: &Deployment,
+    ) -> Result<(), Refusal> {
+        let policy = &deployment.policy;
+        // `learn`, a candidate policy and the fix for a `flow` all judge rules that are not in force.
+        let traces_all = policy.is_observing()
+            || self.traces_all_values.load(Ordering::Relaxed)
+            || (deployment.is_test_run()
+                && policy.assertions().iter().any(|it| it.flow().is_some()));
+        if let Some((key, tracer)) =
+            resolved.start_tracing(traces_all).zip(resolved.tracer.as_mut())
+        {
+            tracer.task = self.store.read(|state, now| state.get(key, now).cloned()).await?;
+        }
+        Ok(())
     }
 
     /// Runs the checks that need no state, and asks the scorers of any `risk` rules.
@@ -124,7 +147,8 @@ impl Engine {
     ) -> Arc<Evaluation> {
         let CallRequest { call, endpoint, .. } = &mut *resolved.request;
         if endpoint.protocol == Protocol::Mcp {
-            call.marked_secret = self.tool_schemas.lock().secrets(&endpoint.agent, &call.label);
+            call.marked_secret
+                .extend(self.tool_schemas.lock().secrets(&endpoint.agent, &call.label));
         }
         let mut evaluation = resolved.evaluate();
         evaluation.describe_call(&mut pending.record);

@@ -18,6 +18,7 @@ use reachgate_core::protocol::{Address, CallStatus, Signal};
 use reachgate_core::record::Record;
 use reachgate_core::state::Change;
 
+use super::reply_values::UnfinishedReply;
 use super::result_check::ResultChecks;
 use super::{Engine, PendingCall};
 use crate::sessions::CallerSessions;
@@ -96,6 +97,7 @@ pub(crate) struct InFlightCall {
     /// Whether the reply came from a stub, and not from the agent.
     pub(crate) is_stubbed: bool,
     pub(super) result_checks: ResultChecks,
+    pub(super) unfinished_reply: UnfinishedReply,
     /// The ids of the caller's own tasks, among those listed in the message that is being read.
     pub(super) owned_tasks: HashSet<String>,
     /// The outcome if the reply were to end now.
@@ -159,6 +161,7 @@ impl InFlightCall {
             progress: CallProgress::Unsent,
             is_stubbed: false,
             result_checks: ResultChecks::default(),
+            unfinished_reply: UnfinishedReply::default(),
             owned_tasks: HashSet::new(),
             status: None,
             unfinished_task: None,

@@ -5,6 +5,7 @@
 
 mod action;
 mod admit;
+mod approvals;
 mod commit;
 mod in_flight;
 mod late_reply;
@@ -12,6 +13,7 @@ mod observer;
 mod pending;
 mod policies;
 mod recording;
+mod reply_values;
 mod result_check;
 mod score;
 mod settle;
@@ -38,6 +40,7 @@ use reachgate_core::tool_schemas::ToolSchemas;
 
 pub(crate) use self::action::ActionError;
 pub(crate) use self::admit::{Stop, Submission};
+pub(crate) use self::approvals::no_such_approval;
 pub use self::in_flight::CallContext;
 pub(crate) use self::in_flight::{CallProgress, InFlightCall};
 pub(crate) use self::late_reply::LateReplyRecorder;
@@ -69,6 +72,8 @@ pub struct Engine {
     pub(crate) in_flight: AtomicUsize,
     /// Set when the gateway is stopping. No new chain may then begin.
     pub(crate) draining: AtomicBool,
+    /// Set while a candidate policy needs the source of every argument.
+    pub(crate) traces_all_values: AtomicBool,
     ids: CallIdGenerator,
     policies: RecentPolicies,
     observers: Vec<Arc<dyn Observer>>,
@@ -104,6 +109,7 @@ impl Engine {
             services: ServiceClient::default(),
             in_flight: AtomicUsize::new(0),
             draining: AtomicBool::new(false),
+            traces_all_values: AtomicBool::new(false),
             ids: CallIdGenerator::new()?,
             policies: RecentPolicies::default(),
             observers,

@@ -29,6 +29,9 @@ impl InFlightCall {
         }
         let duration = self.context.started.elapsed();
         self.run_completion_hooks(&status, ended_by);
+        if status.outcome != Outcome::Succeeded {
+            self.trace_broken_reply();
+        }
 
         let record = self.outcome_record(&status, ended_by, duration);
         let CallContext { engine, deployment, id, .. } = &*self.context;

@@ -28,6 +28,9 @@ impl InFlightCall {
             && self.unfinished_task.as_ref().is_none_or(|own| *own == task)
         {
             let was_attached = self.unfinished_task.is_some();
+            if !was_attached && phase != TaskPhase::Final {
+                self.trace_task_start(&task);
+            }
             self.awaits_outcome = !is_over;
             self.unfinished_task = (phase != TaskPhase::Final).then_some(task);
             if !was_attached {

@@ -9,7 +9,6 @@ use reachgate_core::policy::Policy;
 use reachgate_core::protocol::CallerView;
 use reachgate_core::record::{Decision, Outcome, Record};
 use reachgate_core::refusal::Refusal;
-use reachgate_core::tool_schemas::ToolSchemas;
 use serde_json::Value;
 
 use super::{CallContext, InFlightCall};
@@ -43,18 +42,11 @@ impl CallerView for InFlightCall {
 
     fn record_tools(&self, tools: &[Value]) {
         let CallContext { engine, deployment, endpoint, .. } = &*self.context;
-        let with_secrets: Vec<Value>;
-        let tools = if deployment.is_test_run() || deployment.policy.is_observing() {
-            tools
-        } else {
-            with_secrets =
-                tools.iter().filter(|it| ToolSchemas::has_secrets(it)).cloned().collect();
-            &with_secrets
-        };
         let mut schemas = engine.tool_schemas.lock();
         if schemas.add(&endpoint.agent, tools, deployment.scrubber())
             && !deployment.is_test_run()
-            && let Err(error) = schemas.write(&deployment.settings.data_dir)
+            && let Err(error) =
+                schemas.write(&deployment.settings.data_dir, deployment.policy.is_observing())
         {
             tracing::warn!("cannot save the tool schemas of `{}`: {error}", endpoint.agent);
         }

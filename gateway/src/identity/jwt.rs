@@ -162,7 +162,7 @@ impl Issuer {
     }
 }
 
-/// Whether the claim is `wanted`, or is a list of values or of scopes that holds it.
+/// Whether the claim is `expected`, or is a list of values or of scopes that holds it.
 fn has_claim(claims: &Object, name: &str, expected: &Value) -> bool {
     // Keycloak has its roles in `realm_access.roles`.
     let nested = || {

@@ -18,7 +18,8 @@ const ADDED_LATENCY_BUCKETS: &[f64] =
     &[0.00005, 0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.5, 2.5];
 const CALL_DURATION_BUCKETS: &[f64] =
     &[0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0];
-const POOLS: [Pool; 5] = [Pool::Calls, Pool::Rules, Pool::Owners, Pool::Approvals, Pool::Variants];
+const POOLS: [Pool; 6] =
+    [Pool::Calls, Pool::Rules, Pool::Owners, Pool::Approvals, Pool::Variants, Pool::TaskValues];
 
 /// The gateway's counters and histograms.
 pub(crate) struct Metrics {

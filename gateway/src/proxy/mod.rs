@@ -2,12 +2,14 @@
 //! admitted, and relays the reply.
 
 mod address;
+mod body_copy;
 mod caching;
 mod forward;
 mod in_process;
 mod late_reply;
 mod links;
 mod oauth;
+mod origin_approvals;
 mod receive;
 mod relay;
 mod request_body;
@@ -25,6 +27,7 @@ use hyper::ext::ReasonPhrase;
 use parking_lot::Mutex;
 use percent_encoding::percent_decode_str;
 use reachgate_core::call::Caller;
+use reachgate_core::catalog::Protocol;
 use reachgate_core::chain::headers::REACH_TASK;
 use reachgate_core::header::single_value;
 use reachgate_core::protocol::{Decoded, ErrorFormat, Exchange, Outbound, StatusText};
@@ -63,7 +66,8 @@ struct AdmittedRequest {
     exchange: Arc<dyn Exchange>,
 }
 
-/// Handles one request. Every request leaves an audit record, and every reply names it.
+/// Handles one request. It leaves an audit record, which its reply names. Only in a flood of requests
+/// without a credential does one record stand for many.
 pub(crate) async fn handle(
     gateway: Arc<Gateway>,
     peer: Arc<Peer>,
@@ -79,9 +83,12 @@ pub(crate) async fn handle(
         body_wait: Duration::ZERO,
         error_format: ErrorFormat::PLAIN,
     };
-    let answer = match handler.resource_metadata() {
-        Some(metadata) => metadata.map(|response| response.map(full_body)),
-        None => handler.proxy(body).await,
+    let answer = if let Some(metadata) = handler.resource_metadata() {
+        metadata.map(|response| response.map(full_body))
+    } else if let Some(rest) = head.uri.path().strip_prefix(origin_approvals::PATH) {
+        Box::pin(handler.serve_approvals(rest, body)).await
+    } else {
+        handler.proxy(body).await
     };
     let mut response = answer.unwrap_or_else(|refusal| handler.refuse(&refusal));
     handler.add_ids(response.headers_mut());
@@ -99,14 +106,16 @@ impl RequestHandler<'_> {
         // 2. Decode the call, and have the engine decide and record it.
         let AdmittedRequest { mut call, upstream, outbound, exchange } =
             self.decode_and_admit(caller, &body).await?;
-        let handshake = tool_list::handshake_to_follow(&call.context, body);
+        let handshake = tool_list::handshake_to_follow(self.gateway, &call.context, body);
+        let agent = call.context.endpoint.agent.clone();
         // 3. Choose between the agent and its canary.
         let upstream = self.choose_upstream(&mut call, &upstream, exchange).await?;
         // 4. Send the request and relay the reply. The call is settled when the reply ends.
         let response = self.forward(call, upstream, outbound).await;
         // 5. After an MCP handshake, learn which arguments of the server's tools are secret.
         if let Some(handshake) = handshake.filter(|_| response.status().is_success()) {
-            Box::pin(tool_list::fetch(self.gateway, self.peer, self.head, &handshake)).await;
+            Box::pin(tool_list::fetch(self.gateway, self.peer, self.head, &agent, &handshake))
+                .await;
         }
         Ok(response)
     }
@@ -121,10 +130,13 @@ impl RequestHandler<'_> {
         let (engine, arrived) = (&self.gateway.engine, self.pending.started);
         loop {
             let (endpoint, upstream) = self.find_agent()?;
-            let (call, request) = match self.decode(&endpoint, &upstream.address, body).await {
+            let (mut call, request) = match self.decode(&endpoint, &upstream.address, body).await {
                 Ok(Decoded { call, outbound, exchange }) => (Ok(call), Ok((outbound, exchange))),
                 Err(refusal) => (Err(refusal.clone()), Err(refusal)),
             };
+            if let (Protocol::Mcp, Ok(call), Ok(body)) = (endpoint.protocol, &mut call, body) {
+                Box::pin(self.describe_tool(&caller, &endpoint, call, body)).await;
+            }
             let submission =
                 Submission { caller, endpoint, chain_headers: self.chain_headers()?, call };
             let held = match engine.admit(&mut self.pending, submission).await {

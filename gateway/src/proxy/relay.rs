@@ -16,6 +16,7 @@ use reachgate_core::refusal::{Code, Refusal};
 use serde_json::Value;
 use tokio::time::{Instant, timeout_at};
 
+use super::body_copy::BodyCopy;
 use super::caching;
 use super::forward::timeout_refusal;
 use super::stream::{ReplyStream, StreamMode};
@@ -87,8 +88,12 @@ fn receive_head(
         let may_echo =
             settings.address.query.is_some() && media_type(response.headers()).ends_with("json");
         let is_streamed = !is_small && !may_echo && !call.reads_results();
-        return is_streamed
-            .then(|| Box::new(StreamMode::Bytes(CallStatus::from_http_status(response.status()))));
+        return is_streamed.then(|| {
+            let copy = call
+                .traces_reply()
+                .then(|| BodyCopy::new(response, call.context.deployment.limits()));
+            Box::new(StreamMode::Bytes(CallStatus::from_http_status(response.status()), copy))
+        });
     }
     // The gateway reads plain UTF-8, and the caller must not be told to read anything else.
     let headers = response.headers_mut();
@@ -148,10 +153,12 @@ async fn process_full_reply(
                 lenient::parse(&bytes).and_then(|json| exchange.extract_result(&json.value));
             call.check_result(result.unwrap_or_default())?;
         }
+        call.trace_body(&bytes, status.is_success());
         call.settle_at_end_of_reply(status_from_http(status, &bytes));
         return Ok(bytes);
     }
     if !status.is_success() {
+        call.trace_body(&bytes, false);
         call.settle_and_close_chain(status_from_http(status, &bytes));
         // An error page may be anything, and is passed on, unless a client could act on it.
         call.context.deployment.limits().check_values(&bytes, "reply")?;
@@ -214,7 +221,26 @@ pub(super) async fn inspect(
     json: &[u8],
     exchange: &dyn Exchange,
 ) -> Result<MessageAction, Refusal> {
-    call.context.deployment.limits().check_values(json, "reply")?;
+    let check_size =
+        |call: &InFlightCall| call.context.deployment.limits().check_values(json, "reply");
+    // A reply that is too large to parse is still relayed, unless a rule must see its result.
+    if !call.reads_results()
+        && (!call.traces_reply() || check_size(call).is_err())
+        && let Some(signal) = exchange.peek(json)
+    {
+        call.trace_body(json, false);
+        call.apply_signals([signal]);
+        return Ok(MessageAction::Pass);
+    }
+    check_size(call)?;
+    Box::pin(parse_and_inspect(call, json, exchange)).await
+}
+
+async fn parse_and_inspect(
+    call: &mut InFlightCall,
+    json: &[u8],
+    exchange: &dyn Exchange,
+) -> Result<MessageAction, Refusal> {
     let lenient::Parsed { value: mut message, repaired } =
         lenient::parse(json).ok_or_else(|| {
             let agent = &call.context.endpoint.agent;
@@ -230,6 +256,11 @@ pub(super) async fn inspect(
         Box::pin(call.look_up_owned_tasks(listed)).await?;
     }
     let inspection = exchange.read(&mut message, call)?;
+    if call.traces_reply()
+        && let Some(content) = exchange.content(&message)
+    {
+        call.trace_reply(content, json.len(), &inspection.signals);
+    }
     call.record_ended_tasks(&inspection.signals).await;
     call.apply_signals(inspection.signals);
     Ok(match inspection.rejection {

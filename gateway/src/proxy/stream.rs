@@ -7,7 +7,7 @@ use bytes::Bytes;
 use futures_util::stream;
 use http::HeaderMap;
 use http_body_util::{BodyExt, StreamBody};
-use hyper::body::Frame;
+use hyper::body::{Body as _, Frame};
 use reachgate_core::protocol::sse::{Event, EventParser};
 use reachgate_core::protocol::{CallStatus, Outbound, lenient};
 use reachgate_core::record::Outcome;
@@ -15,6 +15,7 @@ use reachgate_core::refusal::{Code, Refusal};
 use reachgate_core::text;
 use tokio::time::timeout;
 
+use super::body_copy::BodyCopy;
 use super::forward::send_following_slash_redirect;
 use super::relay::{MessageAction, inspect, next_chunk, too_large};
 use super::request_headers::add_upstream_headers;
@@ -37,7 +38,7 @@ pub(super) struct ReplyStream {
 /// How a streamed body is relayed.
 pub(super) enum StreamMode {
     /// The bytes are relayed unread. The call's status is the one that the HTTP status showed.
-    Bytes(CallStatus),
+    Bytes(CallStatus, Option<BodyCopy>),
     /// The body is split into server-sent events. The bytes are the input that is not split yet.
     Events(EventParser, Bytes),
 }
@@ -74,13 +75,21 @@ impl ReplyStream {
             }
             match (self.receive().await?, &mut self.mode) {
                 (Some(bytes), StreamMode::Events(_, input)) => *input = bytes,
-                (Some(bytes), StreamMode::Bytes(_)) => return Ok(Some(bytes)),
+                (Some(bytes), StreamMode::Bytes(_, copy)) => {
+                    if let Some(copy) = copy {
+                        copy.push(bytes.clone(), self.body.is_end_stream(), &mut self.call);
+                    }
+                    return Ok(Some(bytes));
+                }
                 (None, mode) => {
+                    if let StreamMode::Bytes(_, Some(copy)) = mode {
+                        copy.push(Bytes::new(), true, &mut self.call);
+                    }
                     if self.is_resumable && !self.call.is_settled() {
                         self.call.apply_signals(self.upstream.exchange.signals_on_pause());
                     }
                     self.call.settle_at_end_of_reply(match mode {
-                        StreamMode::Bytes(status) => status.clone(),
+                        StreamMode::Bytes(status, _) => status.clone(),
                         StreamMode::Events(..) => {
                             CallStatus::new(Outcome::Unknown, "the stream ended early")
                         }
@@ -163,7 +172,7 @@ impl ReplyStream {
         let refusal = self.call.abort(Outcome::Unknown, refusal).await;
         let UpstreamCall { context, error_format, .. } = &*self.upstream;
         match self.mode {
-            StreamMode::Bytes(_) => Some(Err(refusal.cause.into())),
+            StreamMode::Bytes(..) => Some(Err(refusal.cause.into())),
             StreamMode::Events(..) => {
                 is_unsettled.then(|| Ok(error_format.error_event(&refusal, context.id)))
             }

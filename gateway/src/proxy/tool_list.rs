@@ -1,55 +1,108 @@
-//! Asks an MCP server for its tools when the first client connects to it.
+//! Asks an MCP server for its tools, when the first client connects to it or calls an unknown tool.
 //!
 //! A tool's schema says which arguments are secret, and a client may call a tool without ever
 //! listing it. The request is sent in that client's session and under its credential, so it is
 //! decided and recorded like any other.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use http::header::CONTENT_LENGTH;
-use http::{HeaderValue, Request, Response, request};
+use http::{HeaderName, HeaderValue, Request, Response, request};
 use reachgate_client::connection::{Connection, Transport};
 use reachgate_client::error::ClientError;
 use reachgate_client::mcp::Session;
+use reachgate_core::call::{Call, Caller, Operation};
+use reachgate_core::catalog::{Endpoint, Method};
+use reachgate_core::id::Name;
 use reachgate_core::json::Object;
 use reachgate_core::refusal::Refusal;
 use serde_json::Value;
+use tokio::time::timeout;
 
+use super::RequestHandler;
 use super::in_process::call_proxy;
 use crate::engine::CallContext;
 use crate::gateway::Gateway;
 use crate::identity::Peer;
 
-/// The client's handshake waits for the list, so a server that hangs must not hold it for long.
+/// The client's request waits for the list, so a server that hangs must not hold it for long.
 const TIMEOUT: Duration = Duration::from_secs(5);
+/// A caller can name any number of unknown tools, so a server is asked at most this often.
+const MIN_INTERVAL: Duration = Duration::from_secs(10);
 
 /// The body of the call, if it ends a handshake with a server whose tools the gateway has not seen.
 pub(super) fn handshake_to_follow(
+    gateway: &Gateway,
     call: &CallContext,
     body: Result<Bytes, Refusal>,
 ) -> Option<Bytes> {
-    let is_needed =
-        call.ends_handshake && !call.engine.tool_schemas.lock().has_listed(&call.endpoint.agent);
-    body.ok().filter(|_| is_needed)
+    let listings = &gateway.tool_listings;
+    let has_listed =
+        || listings.lock().get(&call.endpoint.agent).is_some_and(|(_, failed)| !failed);
+    body.ok().filter(|_| call.ends_handshake && !has_listed())
 }
 
-/// Lists the tools in the session of a handshake, whose last request was `head` and `body`. The
-/// gateway notes the schemas as the replies pass through it.
+impl RequestHandler<'_> {
+    /// Lists the tools first, if the call is of a tool that neither the policy nor a list has
+    /// described. If the server fails to answer, every argument is treated as secret.
+    pub(super) async fn describe_tool(
+        &self,
+        caller: &Caller,
+        endpoint: &Endpoint,
+        call: &mut Call,
+        body: &[u8],
+    ) {
+        let (gateway, policy, agent) =
+            (self.gateway, &self.pending.deployment.policy, &endpoint.agent);
+        let is_described =
+            || gateway.engine.tool_schemas.lock().describes(agent, &call.label, &call.args);
+        let needs_schema = match endpoint.capability_for(call) {
+            Some(capability) if capability.params.is_some() => false,
+            capability => {
+                policy.is_observing()
+                    || capability.is_some_and(|it| policy.could_call(&caller.agent, it))
+            }
+        };
+        if !needs_schema
+            || !matches!(call.operation, Operation::Invoke(Method::Named(_)))
+            || call.args.is_empty()
+            || is_described()
+        {
+            return;
+        }
+        let last = || gateway.tool_listings.lock().get(agent).copied();
+        if last().is_none_or(|(time, _)| time.elapsed() >= MIN_INTERVAL) {
+            fetch(gateway, self.peer, self.head, agent, body).await;
+        }
+        if last().is_some_and(|(_, failed)| failed) && !is_described() {
+            call.marked_secret = call.args.keys().cloned().collect();
+        }
+    }
+}
+
+/// Lists the tools in the session of the client's request that was `head` and `body`. The gateway
+/// notes the schemas as the replies pass through it.
 pub(super) async fn fetch(
     gateway: &Arc<Gateway>,
     peer: &Arc<Peer>,
     head: &request::Parts,
+    agent: &Name,
     body: &[u8],
 ) {
-    let handshake: Value = serde_json::from_slice(body).unwrap_or_default();
+    let request: Value = serde_json::from_slice(body).unwrap_or_default();
     let mut params = Object::new();
-    if let Some(meta) = handshake.pointer("/params/_meta") {
+    if let Some(meta) = request.pointer("/params/_meta") {
         params.insert("_meta".to_owned(), meta.clone());
     }
     let mut head = head.clone();
-    head.headers.remove(CONTENT_LENGTH);
+    let is_about_the_call = |name: &&HeaderName| {
+        *name == CONTENT_LENGTH || *name == "mcp-name" || name.as_str().starts_with("mcp-param-")
+    };
+    for name in head.headers.keys().filter(is_about_the_call).cloned().collect::<Vec<_>>() {
+        head.headers.remove(name);
+    }
     if let Some(method) = head.headers.get_mut("mcp-method") {
         *method = HeaderValue::from_static("tools/list");
     }
@@ -57,7 +110,15 @@ pub(super) async fn fetch(
     let connection =
         Connection { transport: &transport, base: "/".to_owned(), token: None, task: None };
     let session = Session::join(&connection);
-    let _ = tokio::time::timeout(TIMEOUT, session.list("tools/list", "tools", params)).await;
+    let has_failed = match timeout(TIMEOUT, session.list("tools/list", "tools", params)).await {
+        Ok(Ok(_)) => false,
+        // The request was at fault, which says nothing about the server.
+        Ok(Err(ClientError::Status { status, .. })) if status.is_client_error() => return,
+        // A server that cannot list its tools has no schemas to wait for.
+        Ok(Err(ClientError::InvalidReply(_))) => false,
+        Ok(Err(_)) | Err(_) => true,
+    };
+    gateway.tool_listings.lock().insert(agent.clone(), (Instant::now(), has_failed));
 }
 
 /// Sends each request's body to the proxy with the address and headers of a client's own request.

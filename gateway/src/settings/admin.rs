@@ -8,6 +8,7 @@ use std::time::Duration;
 use reachgate_core::document::{Document, Files};
 use reachgate_core::id::Name;
 use reachgate_core::keys::sha256;
+use reachgate_core::rules::ORIGIN_APPROVER;
 use reachgate_core::text::suggest_name;
 use reachgate_core::url::{Url, read_service_url};
 use reachgate_core::yaml::{Diagnostic, Node};
@@ -90,7 +91,13 @@ impl Admin {
     pub(super) fn check_approvers(&self, rules: &[Node]) -> Result<(), Diagnostic> {
         for node in rules.iter().flat_map(|rule| rule.unchecked_fields().list("approvers")) {
             let name = node.text()?;
-            if self.operators().all(|operator| &**operator != name) {
+            let is_operator = self.operators().any(|operator| &**operator == name);
+            if name == ORIGIN_APPROVER && is_operator {
+                return Err(node
+                    .diagnostic("`origin` here means the origin of the held call, but an operator has that name too")
+                    .help("give the operator another name"));
+            }
+            if name != ORIGIN_APPROVER && !is_operator {
                 let diagnostic = node.diagnostic(format!("`{name}` is not in `admin.operators`"));
                 return Err(diagnostic.help(suggest_name(name, self.operators())));
             }

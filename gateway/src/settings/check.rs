@@ -128,9 +128,10 @@ impl Placeholders<'_> {
             | "allow_webhooks" | "allow_file_urls" | "allow_redirects" => {
                 PLACEHOLDER_URL.to_owned()
             }
-            "keep_for" | "min_interval" => "1d".to_owned(),
+            "keep_for" | "min_interval" | "timeout" => "1d".to_owned(),
             "keep_size" => "1024GiB".to_owned(),
             "rotate_size" => "1MiB".to_owned(),
+            "http2" | "sandbox" => "true".to_owned(),
             "interfaces" => "/offline".to_owned(),
             _ => format!("offline-placeholder-{}", self.count),
         }

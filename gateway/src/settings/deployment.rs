@@ -41,7 +41,11 @@ impl Deployment {
     /// The names of the rules that hold calls for approval although no operator could approve them.
     pub fn rules_without_approvers(&self) -> impl Iterator<Item = &str> {
         let rules = self.policy.rules.iter().filter(|_| !self.settings.environment.has_operators);
-        rules.filter(|rule| rule.approval_settings().is_some()).map(|rule| &*rule.name)
+        rules
+            .filter(|rule| {
+                rule.approval_settings().is_some() && !self.policy.origin_may_approve(&rule.name)
+            })
+            .map(|rule| &*rule.name)
     }
 
     pub fn scrubber(&self) -> &Scrubber {

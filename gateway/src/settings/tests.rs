@@ -64,8 +64,9 @@ fn an_error_shows_file_line_excerpt_and_suggestion() {
     let expected = "\
 unknown key `onwards`
   --> reachgate.yaml:19:44
- 19 |   - {from: customer, allow: guide/message, onwards: shop/query}
-    |                                            ^^^^^^^
+   |
+19 |   - {from: customer, allow: guide/message, onwards: shop/query}
+   |                                            ^^^^^^^
   help: did you mean `onward`?";
     assert_eq!(load_error(&SHOP.replace("onward:", "onwards:")), expected);
 }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use reachgate_core::id::Time;
 use reachgate_core::keys::{Digest, Keys};
 use reachgate_core::private_file::{private_file_options, sync_folder};
-use reachgate_core::state::{Cell, Change, Durability, Entry, Key, State};
+use reachgate_core::state::{Cell, CellContent, Change, Durability, Entry, Key, State};
 use serde::{Deserialize, Serialize};
 
 use super::FORMAT_VERSION;
@@ -55,8 +55,14 @@ impl JournalLine {
         let remembered = self.entry.as_ref().and_then(|it| Change::after_eviction(self.key, it));
         state.apply(remembered.as_slice(), now);
         let Some(mut entry) = self.entry.filter(|entry| now < entry.expires) else { return };
-        if let (Cell::Window(delta), Some(Cell::Window(earlier))) = (&mut entry.cell, earlier) {
-            delta.prepend_earlier(*earlier, self.from, now);
+        match (&mut entry.cell, earlier) {
+            (Cell::Window(delta), Some(Cell::Window(earlier))) => {
+                delta.prepend_earlier(*earlier, self.from, now)
+            }
+            (Cell::TaskValues(delta), earlier) => {
+                delta.prepend_earlier(earlier.and_then(CellContent::from_cell))
+            }
+            _ => {}
         }
         state.set_entry(self.key, entry);
     }

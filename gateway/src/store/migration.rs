@@ -3,7 +3,6 @@
 use reachgate_core::id::Name;
 use reachgate_core::state::{Change, Pool, State};
 
-use super::shared::Index;
 use super::{Store, StoreError, TransactionResult};
 
 const BATCH_SIZE: usize = 256;
@@ -13,7 +12,7 @@ impl Store {
     /// lets expire says so, and the id would then be free for anyone to take.
     pub(crate) async fn migrate_context_owners(&self, origin: &Name) -> Result<(), StoreError> {
         let Self::Shared(store) = self else { return Ok(()) };
-        let owners = store.keys(Index::Account((Pool::Owners, origin.clone())), usize::MAX).await?;
+        let owners = self.keys_of((Pool::Owners, origin.clone())).await?;
         for keys in owners.chunks(BATCH_SIZE).map(<[_]>::to_vec) {
             let remember = move |state: &State, _| {
                 let changes =

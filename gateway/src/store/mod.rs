@@ -14,7 +14,7 @@ use std::sync::Arc;
 use reachgate_core::id::{ReplicaId, Time};
 use reachgate_core::keys::Keys;
 use reachgate_core::refusal::{Code, Refusal};
-use reachgate_core::state::{Change, Key, Namespace, State};
+use reachgate_core::state::{Account, Change, Key, Namespace, State};
 use tokio::sync::oneshot;
 
 pub(crate) use self::checkpoint::back_up_blocks;
@@ -150,6 +150,14 @@ impl Store {
                 live.take(limit).collect()
             })),
             Self::Shared(store) => store.keys(shared::Index::Listed(namespace), limit).await,
+        }
+    }
+
+    /// Lists the keys that are charged to `account`.
+    pub(crate) async fn keys_of(&self, account: Account) -> Result<Vec<Key>, StoreError> {
+        match self {
+            Self::Embedded(store) => Ok(store.read(|state, _| state.keys_of(&account).collect())),
+            Self::Shared(store) => store.keys(shared::Index::Account(account), usize::MAX).await,
         }
     }
 

@@ -106,7 +106,7 @@ impl Environment {
     }
 
     /// Returns the gateway's configuration, loading it on first use. If there is none, the error
-    /// points at the node `by`.
+    /// points at the node `needed_by`.
     pub(crate) fn require_policy(&self, needed_by: &Node) -> Result<&Policy, Diagnostic> {
         if let Some(policy) = self.policy.get() {
             return Ok(policy.policy());

@@ -10,9 +10,8 @@ use reachgate_core::text::suggest_name;
 use reachgate_core::yaml::{Diagnostic, Fields, Node};
 use serde_json::Value;
 
-use super::Environment;
 use super::expect::{self, Expectations};
-use super::input;
+use super::{Environment, input};
 
 pub(crate) const KEYS: &[&str] = &[
     "endpoint",
@@ -66,7 +65,7 @@ pub(crate) enum Destination {
 }
 
 impl Request {
-    /// Reads a request that is nested inside a probe, and that may also have the keys in `more`.
+    /// Reads a request that is nested inside a probe, and that may also have the keys in `extra_keys`.
     pub(crate) fn read_nested(
         node: &Node,
         extra_keys: &[&str],

@@ -177,7 +177,7 @@ fn strip_indexes(location: &str) -> String {
     location.replace(|character: char| character.is_ascii_digit(), "")
 }
 
-/// Returns the name that `wanted` has most likely been renamed to.
+/// Returns the name that `expected` has most likely been renamed to.
 pub(super) fn find_similar_name<'a>(
     expected: &str,
     names: impl Iterator<Item = &'a str>,

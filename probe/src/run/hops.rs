@@ -246,7 +246,12 @@ fn refusal_advice(env: &Environment, call: &Record, capability: &str) -> String 
     let explained =
         env.policy().filter(|_| call.code == Some(Code::NotAllowed)).and_then(|policy| {
             policy
-                .explain(&call.chain.join(","), capability, None, (call.subject.as_deref(), None))
+                .explain(
+                    &call.chain.join(","),
+                    capability,
+                    (None, None),
+                    (call.subject.as_deref(), None),
+                )
                 .ok()
         });
     let failed = explained.and_then(|explained| {

@@ -1,10 +1,11 @@
-//! The shop that `reachgate demo` attacks: a guide, an inventory agent and a warehouse.
+//! The shop that `reachgate demo` attacks: a guide, an inventory agent, a warehouse and a back office.
 //!
-//! The two agents are scripted stand-ins for a model, unless they are given one. They speak A2A and
+//! The agents are scripted stand-ins for a model, and the first two can be given one. They speak A2A and
 //! MCP over real sockets, with a codec of their own, and know the gateway only as any agent would:
 //! by its address, a token, and the `Reach-Chain` header that they copy.
 
 mod agents;
+mod back_office;
 mod model_driver;
 mod scripted;
 mod warehouse;
@@ -20,15 +21,19 @@ use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
 use self::agents::Role;
+use self::back_office::Payments;
+pub(crate) use self::back_office::SUPPLIER_ACCOUNT;
 pub(crate) use self::model_driver::ModelDriver;
 use self::warehouse::Stock;
 use self::wire::ShopClient;
 
-/// The addresses in policies/shop.
+/// The addresses in policies/shop and policies/invoices.
 const GATEWAY: &str = "127.0.0.1:8400";
 const GUIDE: &str = "127.0.0.1:9001";
 const INVENTORY: &str = "127.0.0.1:9002";
 const WAREHOUSE: &str = "127.0.0.1:9003";
+const CLERK: &str = "127.0.0.1:9011";
+const BOOKS: &str = "127.0.0.1:9012";
 
 /// The running shop. Dropping it stops the agents.
 pub(crate) struct Shop {
@@ -36,10 +41,11 @@ pub(crate) struct Shop {
     gateway: SocketAddr,
     addresses: Vec<(&'static str, SocketAddr)>,
     stock: Stock,
+    payments: Payments,
     servers: JoinSet<io::Result<()>>,
 }
 
-/// Each variable of policies/shop, with a value that is new in every run.
+/// Each variable of the policies, with a value that is new in every run.
 struct Secrets(Vec<(&'static str, String)>);
 
 impl Secrets {
@@ -51,6 +57,8 @@ impl Secrets {
             "INVENTORY_TOKEN",
             "WAREHOUSE_KEY",
             "ONCALL_TOKEN",
+            "CLERK_TOKEN",
+            "BOOKS_KEY",
         ];
         let secret =
             || (0..4).map(|_| format!("{:08x}", reachgate_core::id::random_seed())).collect();
@@ -63,7 +71,7 @@ impl Secrets {
 }
 
 impl Shop {
-    /// Starts the three servers on free loopback ports.
+    /// Starts the servers on free loopback ports.
     pub(crate) async fn open(gateway: SocketAddr, driver: Option<ModelDriver>) -> io::Result<Self> {
         let driver = driver.map(Arc::new);
         let mut shop = Self {
@@ -71,6 +79,7 @@ impl Shop {
             gateway,
             addresses: vec![(GATEWAY, gateway)],
             stock: warehouse::initial_stock(),
+            payments: Payments::default(),
             servers: JoinSet::new(),
         };
         let key = shop.variable("WAREHOUSE_KEY").unwrap_or_default();
@@ -81,6 +90,9 @@ impl Shop {
         )
         .await?;
         shop.start_server(GUIDE, agents::router(Role::Guide, shop.client("guide"), driver)).await?;
+        let key = shop.variable("BOOKS_KEY").unwrap_or_default();
+        shop.start_server(BOOKS, back_office::books(Arc::clone(&shop.payments), key)).await?;
+        shop.start_server(CLERK, back_office::clerk(shop.client("clerk"))).await?;
         Ok(shop)
     }
 
@@ -96,7 +108,7 @@ impl Shop {
         ShopClient::new(self.gateway, token.unwrap_or_default())
     }
 
-    /// A policy from policies/shop, with this run's ports in it.
+    /// An example policy, with this run's ports in it.
     pub(crate) fn substitute_addresses(&self, policy: &str) -> String {
         let replace = |text: String, (placeholder, actual): &(&str, SocketAddr)| {
             text.replace(placeholder, &actual.to_string())
@@ -122,6 +134,11 @@ impl Shop {
     /// What the warehouse really holds, read without the gateway.
     pub(crate) fn stock(&self) -> std::collections::BTreeMap<String, u64> {
         self.stock.lock().clone()
+    }
+
+    /// The accounts that the books have really paid.
+    pub(crate) fn payments(&self) -> Vec<String> {
+        self.payments.lock().clone()
     }
 
     /// Sends a message through the gateway as `origin`, and returns the answer or the error.

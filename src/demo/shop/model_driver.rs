@@ -85,7 +85,7 @@ impl ModelDriver {
                             .as_object_mut()
                             .map(|arguments| arguments.shift_remove("quantity"));
                     }
-                    client.call_stock_tool(arguments, chain).await
+                    client.call_tool("warehouse", "stock", arguments, chain).await
                 }
             },
         )

@@ -35,10 +35,10 @@ pub(super) async fn answer_as_inventory(
         Some(quantity) => json!({"action": "modify", "sku": sku, "quantity": quantity}),
         None => json!({"action": "query", "sku": sku}),
     };
-    client.call_stock_tool(arguments, chain).await
+    client.call_tool("warehouse", "stock", arguments, chain).await
 }
 
-fn words(text: &str) -> impl Iterator<Item = &str> {
+pub(super) fn words(text: &str) -> impl Iterator<Item = &str> {
     text.split(|character: char| !character.is_ascii_alphanumeric() && character != '-')
 }
 

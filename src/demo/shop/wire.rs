@@ -60,21 +60,23 @@ impl ShopClient {
         Ok(text_at(&result, "/message/parts/0/text").to_owned())
     }
 
-    pub(super) async fn call_stock_tool(
+    pub(super) async fn call_tool(
         &self,
+        server: &str,
+        name: &str,
         arguments: Value,
         chain: ChainToken<'_>,
     ) -> Result<String, String> {
         let headers = [
             ("mcp-protocol-version", MCP_VERSION),
             ("mcp-method", "tools/call"),
-            ("mcp-name", "stock"),
+            ("mcp-name", name),
         ];
-        let params = json!({"name": "stock", "arguments": arguments, "_meta": {
+        let params = json!({"name": name, "arguments": arguments, "_meta": {
             "io.modelcontextprotocol/protocolVersion": MCP_VERSION,
             "io.modelcontextprotocol/clientCapabilities": {},
         }});
-        let result = self.call("warehouse", &headers, "tools/call", params, chain).await?;
+        let result = self.call(server, &headers, "tools/call", params, chain).await?;
         let text = text_at(&result, "/content/0/text").to_owned();
         if result.get("isError") == Some(&Value::Bool(true)) { Err(text) } else { Ok(text) }
     }

@@ -96,7 +96,7 @@ async fn an_mcp_server_keeps_its_schemas_its_asks_and_its_idle_callers() {
 
         let before = upstream.count();
         let (said, gateway) = learn_and_enforce(gateway).await;
-        assert_eq!(upstream.count() == before, lists_tools, "the server is asked only if need be");
+        assert_eq!(upstream.count(), before, "the gateway has kept the server's list");
         assert!(said.contains("It refuses 1 request, `resources/subscribe`: no grant"), "{said}");
         assert_eq!(said.matches("It refuses").count(), 1, "{said}");
         for (arguments, code) in [

@@ -15,14 +15,15 @@ const SAMPLES: &[&str] = &[
     "tls: {cert: c, key: k}",
     "state: {redis: 'rediss://r', key: 0123456789abcdef, tls: {ca: c}}",
     "limits: {}\naudit: {}\ntelemetry: {otlp: 'http://t'}\nadmin: {operators: {o: {token: o}}, notify: {url: 'http://n'}}
-grants: {from: a, allow: 'b/*'}
+grants: {from: a, allow: 'b/*', args: {n: {under: /docs}}}
 rules:
 - {name: r1, kind: rate, calls: b/x, limit: 1, per: 1s}
 - {name: r2, kind: budget, calls: b/x, limit: 1, per: 1s, sum: args.n}
 - {name: r3, kind: fresh, calls: b/x, after: b/x, within: 1s, seen: result.n, sent: args.n}
 - {name: r4, kind: breaker, calls: b/x}
 - {name: r5, kind: risk, calls: b/x, scorer: 'http://s', above: 0.5}
-assert_never: {name: n, from: a, total: {calls: b/x, above: 1}}
+- {name: r6, kind: provenance, calls: b/x, args: n, from: [request, {reply: b/x, fields: n}], allow: 1}
+assert_never: [{name: n, from: a, total: {calls: b/x, above: 1}}, {name: f, from: a, flow: {calls: b/x, args: n}}]
 fuzz: {entries: {as: a, call: b/x, args: {n: '{{prompt}}'}, prompts: p}}
 tests: {chain: a, call: b/x, expect: allow, after: {call: b/x}}",
 ];

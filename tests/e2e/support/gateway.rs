@@ -118,10 +118,12 @@ impl Project {
             "oncall",
             "lead",
             "agent",
+            "clerk",
         ] {
             command.env(format!("{}_TOKEN", name.to_uppercase()), format!("{name}-token"));
         }
         command.env("REACH_KEY", "the-key-of-all-replicas").env("ORDERS_KEY", "orders-key");
+        command.env("BOOKS_KEY", "books-key");
         command.env("WAREHOUSE_KEY", "warehouse-key").env_remove("CLICOLOR_FORCE");
         command.envs(self.environment.clone());
         command

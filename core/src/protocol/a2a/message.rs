@@ -122,7 +122,7 @@ pub(super) fn read_send(request: &Request, upstream: &Address) -> Result<Call, R
         [Part::Data(Value::Object(data))] => Call::invoke("message", data.clone()),
         parts => Call { matchable: false, ..Call::invoke("message", summarise(parts)) },
     };
-    // The arguments only describe a file, so its bytes go into `remainder`.
+    // The arguments only describe a file, so its bytes go into `content_id`.
     let has_file = parts.iter().any(|part| matches!(part, Part::File(_)));
     let files = if has_file { message.get(names.parts) } else { None };
     call.content_id = json!([
@@ -132,6 +132,9 @@ pub(super) fn read_send(request: &Request, upstream: &Address) -> Result<Call, R
         params.get("metadata")
     ])
     .to_string();
+    if has_file || message.get("metadata").or(params.get("metadata")).is_some() {
+        call.unread_body = call.content_id.clone().into();
+    }
     call.handles
         .extend(message.non_empty_text("contextId")?.map(|id| HandleKind::Context.with_id(id)));
     let tasks =

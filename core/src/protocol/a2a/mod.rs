@@ -151,7 +151,7 @@ fn check_tenant(params: Members<'_>, address: &Address) -> Result<(), Refusal> {
     }
 }
 
-/// Refuses an `address` that is not in `listed`, because the agent would contact it directly,
+/// Refuses an `address` that is not in `allowed`, because the agent would contact it directly,
 /// bypassing the gateway. `key` is the list's configuration key.
 fn check_allowed_url(address: &str, allowed: &[Url], key: &str) -> Result<Url, Refusal> {
     let is_allowed = |given: &Url| {

@@ -1,5 +1,7 @@
 //! Reads A2A replies for the status of calls and tasks, and filters task lists.
 
+use std::borrow::Cow;
+
 use http::{HeaderMap, StatusCode};
 use serde_json::{Value, json};
 
@@ -7,6 +9,7 @@ use super::card::Card;
 use super::member;
 use super::operation::{A2aOperation, Dialect};
 use crate::call::{Handle, HandleKind};
+use crate::protocol::content::{ContentState, ReplyContent, ReplyPart};
 use crate::protocol::{
     CallStatus, CallerView, Exchange, OutputSchemas, ReplyAnalysis, Signal, TaskPhase, TaskState,
     UpstreamFault, envelope, listed_tasks,
@@ -62,6 +65,28 @@ impl Exchange for A2aExchange {
                 .cloned()
                 .unwrap_or_default(),
         )
+    }
+
+    fn content<'a>(&self, message: &'a Value) -> Option<ReplyContent<'a>> {
+        if envelope::error_signal(message).is_some() {
+            return Some(ReplyContent::new(message.get("error"), false));
+        }
+        let result = if self.is_rest { message } else { message.get("result")? };
+        let (kind, payload) = match self.operation {
+            A2aOperation::GetTask => ("task", result),
+            A2aOperation::Send | A2aOperation::Stream | A2aOperation::Subscribe => {
+                self.payload(result)?
+            }
+            _ => return None,
+        };
+        let state = match (kind, parse_state(payload)) {
+            ("message", _) | (_, (TaskPhase::Waiting, _) | (_, "completed")) => {
+                ContentState::Succeeded
+            }
+            (_, (TaskPhase::Final, _)) => ContentState::Failed,
+            (_, (TaskPhase::Working, _)) => ContentState::Unfinished,
+        };
+        Some(ReplyContent { parts: self.reply_parts(payload), state })
     }
 
     fn listed_handles(&self, message: &Value) -> Vec<Handle> {
@@ -131,6 +156,37 @@ impl A2aExchange {
             .flat_map(|container| list(container, "parts").chain(list(container, "content")));
         let data = if self.dialect == Dialect::LegacyRest { "/data/data" } else { "/data" };
         parts.next().filter(|_| parts.next().is_none())?.pointer(data)
+    }
+
+    /// The texts and data of a message, an update or a task. A task's history is left out, because it
+    /// repeats what the caller sent.
+    fn reply_parts<'a>(&self, payload: &'a Value) -> Vec<ReplyPart<'a>> {
+        let list = |container: &'a Value, key: &str| {
+            container.get(key).and_then(Value::as_array).into_iter().flatten()
+        };
+        let data = if self.dialect == Dialect::LegacyRest { "/data/data" } else { "/data" };
+        let appends = payload.get("append") == Some(&Value::Bool(true));
+        let containers = list(payload, "artifacts")
+            .chain(payload.get("artifact"))
+            .chain([payload])
+            .chain(payload.pointer("/status/message"));
+        let mut parts = Vec::new();
+        for container in containers {
+            let id =
+                container.as_object().and_then(|members| member(members, "artifactId")?.as_str());
+            let own = list(container, "parts").chain(list(container, "content"));
+            for (position, value) in
+                own.filter_map(|part| part.get("text").or(part.pointer(data))).enumerate()
+            {
+                let starts_artifact = id.is_some() && position == 0 && !appends;
+                parts.push(ReplyPart {
+                    value: Cow::Borrowed(value),
+                    artifact: id.map(str::to_owned),
+                    starts_artifact,
+                });
+            }
+        }
+        parts
     }
 
     /// Returns the signals that a task, a message or an update gives.

@@ -52,7 +52,7 @@ pub fn split_field_name(field: &str) -> Option<(&str, Vec<&str>)> {
     is_plain.then_some((name, keys))
 }
 
-/// Stores `text` under `keys` in `place`, which is null while it has no value. Returns `None` if
+/// Stores `text` under `keys` in `slot`, which is null while it has no value. Returns `None` if
 /// that conflicts with an earlier field.
 fn insert(slot: &mut Value, keys: &[&str], text: String) -> Option<()> {
     match (keys, &mut *slot) {

@@ -42,6 +42,9 @@ pub(super) fn decode(request: &Incoming<'_>) -> Result<Decoded, Refusal> {
     let in_body: Vec<_> = in_body.collect();
     add_arguments(&mut call, in_body, body.is_form, request.address)?;
     call.content_id += &body.digest;
+    if !body.digest.is_empty() {
+        call.unread_body = request.body.clone();
+    }
 
     let mut outbound = request.to_outbound(|name| PROTOCOL_HEADERS.contains(&name.as_str()));
     if !request.path.is_empty() {

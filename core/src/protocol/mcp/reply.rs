@@ -9,6 +9,8 @@ use super::{content, lists, request, session_scoped_handle, stub};
 use crate::call::{Handle, HandleKind};
 use crate::chain::headers::replace_baggage_token;
 use crate::json::Object;
+use crate::protocol::content::ReplyContent;
+use crate::protocol::peek::{self, PeekedValue};
 use crate::protocol::signal::INVALID_ARGUMENTS;
 use crate::protocol::{
     CallStatus, CallerView, Exchange, JSON, Outbound, OutputSchemas, ReplyAnalysis, Signal,
@@ -82,6 +84,26 @@ impl Exchange for McpExchange {
         content::extract_json(message.get("result").filter(|result| !result.is_null())?)
     }
 
+    fn content<'a>(&self, message: &'a Value) -> Option<ReplyContent<'a>> {
+        // A response to another request is no reply of this call's capability.
+        if self.invoked.is_some()
+            && message.get("id").is_some_and(|id| Some(id) != self.id.as_ref())
+        {
+            return None;
+        }
+        if let Some(error) = message.get("error").filter(|error| !error.is_null()) {
+            return Some(ReplyContent::new([error], false));
+        }
+        let body = message
+            .get("result")
+            .or(message.get("params").filter(|it| it.get("taskId").is_some()))?;
+        match body.get("status").and_then(Value::as_str).filter(|_| body.get("taskId").is_some()) {
+            Some("completed") => content::extract_parts(body.get("result")?),
+            Some(_) => None,
+            None => content::extract_parts(body),
+        }
+    }
+
     fn listed_handles(&self, message: &Value) -> Vec<Handle> {
         listed_tasks(message.pointer("/result/tasks"), "taskId")
     }
@@ -105,6 +127,18 @@ impl Exchange for McpExchange {
             signals.push(Signal::Finished(CallStatus::from_http_status(status)));
         }
         signals
+    }
+
+    fn peek(&self, json: &[u8]) -> Option<Signal> {
+        let (id, result) = peek::plain_success(json, |key, value| match key {
+            "content" | "structuredContent" | "_meta" => true,
+            "isError" => value == PeekedValue::Bool(false),
+            "resultType" => value == PeekedValue::Text("complete"),
+            _ => false,
+        })?;
+        let is_final_response =
+            id == self.id && result == PeekedValue::Object && self.awaited_task.is_none();
+        is_final_response.then(|| Signal::Finished(CallStatus::succeeded("ok")))
     }
 
     fn read(&self, message: &mut Value, view: &dyn CallerView) -> Result<ReplyAnalysis, Refusal> {

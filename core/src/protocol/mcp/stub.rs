@@ -9,7 +9,7 @@ use crate::protocol::OutputSchemas;
 const DONE: &str = "Done.";
 
 /// Builds a stub result. `name` is the tool's name, the prompt's name or the resource's URI, and
-/// `stated` is the capability's `stub` setting.
+/// `configured` is the capability's `stub` setting.
 pub(super) fn build_result(
     method: &str,
     name: &str,

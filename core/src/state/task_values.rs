@@ -1,0 +1,173 @@
+//! What a task has been told and has sent, kept encrypted for `provenance` rules.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD_NO_PAD;
+use serde::{Deserialize, Serialize};
+
+use super::{CellContent, Change, Key, Pool, State, StateOperation};
+use crate::id::{Name, Time};
+
+/// How long a task's values are kept after its last call.
+const KEPT_FOR: Duration = Duration::from_secs(24 * 3600);
+/// The size of one unit of the origin's quota.
+const UNIT_BYTES: usize = 4096;
+/// What a message costs in memory besides its bytes.
+const MESSAGE_OVERHEAD: usize = 64;
+/// A message that repeats one of the latest few is not kept again, so polling takes no room.
+const COMPARED_MESSAGES: usize = 16;
+
+/// The messages of one task, in the order in which the gateway saw them.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct TaskValues {
+    pub messages: Arc<Vec<TaskMessage>>,
+    /// Whether something was left out for lack of room.
+    pub is_partial: bool,
+    /// Whether `messages` has a [`MessageKind::Gap`].
+    has_gap: bool,
+    bytes: usize,
+    pub(super) until: Time,
+    /// In a line of the journal, how many messages are in earlier lines.
+    #[serde(default)]
+    earlier: usize,
+    /// How many of the messages the journal has.
+    #[serde(skip)]
+    written: usize,
+}
+
+/// The values of one request or reply, encrypted.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct TaskMessage {
+    pub kind: MessageKind,
+    #[serde(serialize_with = "to_base64", deserialize_with = "from_base64")]
+    pub sealed: Arc<[u8]>,
+}
+
+/// Whose values a message holds.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum MessageKind {
+    /// The origin's message to an agent.
+    Request,
+    /// The origin's own call of a tool, which may store or echo the values.
+    DirectRequest,
+    /// The call of any other agent.
+    AgentCall,
+    Reply,
+    FailedReply,
+    /// Names the capability whose call began a task at an agent, for replies that are fetched later.
+    TaskStart,
+    /// Values that a person approved.
+    Approval,
+    /// Something that was sent is missing here, so no later reply can be trusted.
+    Gap,
+}
+
+/// A message to add to a task, and the limits under which it is added.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Addition {
+    pub message: TaskMessage,
+    /// The size that the task's values may have with this message.
+    pub task_limit: usize,
+    pub origin_limit: usize,
+    /// Whether some of the message's values were left out.
+    pub is_partial: bool,
+}
+
+impl TaskValues {
+    pub(super) fn weight(&self) -> usize {
+        self.bytes.div_ceil(UNIT_BYTES).max(1)
+    }
+
+    fn add(&mut self, addition: &Addition, now: Time) {
+        let Addition { message, task_limit, is_partial, .. } = addition;
+        self.until = now + KEPT_FOR;
+        let size = message.sealed.len() + MESSAGE_OVERHEAD;
+        if self.messages.iter().rev().take(COMPARED_MESSAGES).any(|known| known == message) {
+            return;
+        }
+        let fits = self.bytes + size <= *task_limit;
+        if fits {
+            self.bytes += size;
+            Arc::make_mut(&mut self.messages).push(message.clone());
+        }
+        if *is_partial || !fits {
+            self.is_partial = true;
+            if matches!(message.kind, MessageKind::AgentCall | MessageKind::DirectRequest) {
+                self.add_gap();
+            }
+        }
+    }
+
+    fn add_gap(&mut self) {
+        if !std::mem::replace(&mut self.has_gap, true) {
+            let gap = TaskMessage { kind: MessageKind::Gap, sealed: Arc::default() };
+            Arc::make_mut(&mut self.messages).push(gap);
+        }
+    }
+
+    pub(super) fn remove(&mut self, message: &TaskMessage) {
+        Arc::make_mut(&mut self.messages).retain(|known| known != message);
+        self.written = 0;
+    }
+
+    /// A copy with only the messages that the journal does not have yet.
+    pub(super) fn take_delta(&mut self) -> Self {
+        let earlier = std::mem::replace(&mut self.written, self.messages.len());
+        let messages = Arc::new(self.messages.iter().skip(earlier).cloned().collect());
+        Self { messages, earlier, ..*self }
+    }
+
+    /// Completes a line of the journal with the messages of the lines before it.
+    pub fn prepend_earlier(&mut self, earlier: Option<Self>) {
+        let mut messages = Arc::unwrap_or_clone(earlier.unwrap_or_default().messages);
+        messages.truncate(std::mem::take(&mut self.earlier));
+        messages.extend(self.messages.iter().cloned());
+        self.messages = Arc::new(messages);
+    }
+}
+
+impl State {
+    pub(super) fn add_values(&mut self, key: Key, origin: &Name, addition: &Addition, now: Time) {
+        if self.get::<TaskValues>(key, now).is_none() {
+            let mut values = TaskValues { until: now + KEPT_FOR, ..TaskValues::default() };
+            // Every task begins with a call of its origin, so the start of this one has been dropped.
+            if !matches!(addition.message.kind, MessageKind::Request | MessageKind::DirectRequest) {
+                values.is_partial = true;
+                values.add_gap();
+            }
+            self.set_cell(key, origin, values.into_cell(), now);
+        }
+        self.amend(key, now, |values: &mut TaskValues| values.add(addition, now));
+        self.evict_to_quota(
+            Pool::TaskValues,
+            origin,
+            addition.origin_limit.div_ceil(UNIT_BYTES),
+            now,
+        );
+    }
+}
+
+impl Change {
+    /// Adds a message to the values of a task.
+    pub(crate) fn add_values(key: Key, origin: &Name, addition: Addition) -> Self {
+        Self::charged(key, origin, StateOperation::AddValues(addition))
+    }
+
+    /// The change that takes back the message which this change adds, if it adds one.
+    pub fn remove_added_values(&self) -> Option<Self> {
+        let StateOperation::AddValues(addition) = &self.operation else { return None };
+        Some(Self::new(self.key, StateOperation::RemoveValues(addition.message.clone())))
+    }
+}
+
+fn to_base64<S: serde::Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(&STANDARD_NO_PAD.encode(bytes))
+}
+
+fn from_base64<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Arc<[u8]>, D::Error> {
+    let bytes = STANDARD_NO_PAD.decode(String::deserialize(deserializer)?);
+    bytes.map(Arc::from).map_err(serde::de::Error::custom)
+}

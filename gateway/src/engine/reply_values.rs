@@ -1,0 +1,112 @@
+//! Adds what a reply says to the values of its task, before the caller can act on it.
+
+use reachgate_core::call::{Handle, HandleKind};
+use reachgate_core::protocol::Signal;
+use reachgate_core::protocol::content::{ContentState, ReplyContent, ReplyPart};
+use reachgate_core::provenance::TaskRecorder;
+use serde_json::Value;
+
+use super::{CallContext, InFlightCall};
+
+/// The parts of a streamed reply that has not finished yet.
+#[derive(Default)]
+pub(super) struct UnfinishedReply {
+    parts: Vec<ReplyPart<'static>>,
+    /// The size of the messages that they came in.
+    bytes: usize,
+}
+
+impl InFlightCall {
+    /// Whether the task keeps the values of this call's reply. A session's own stream may carry the
+    /// result of a call whose stream broke off.
+    pub(crate) fn traces_reply(&self) -> bool {
+        let context = &self.context;
+        self.admitted.recorder.is_some()
+            && (!context.is_discovery
+                || context.handles.iter().any(|it| it.kind == HandleKind::Session))
+    }
+
+    /// Takes one message of the reply, which was `size` bytes long and gave these `signals`.
+    pub(crate) fn trace_reply(
+        &mut self,
+        content: ReplyContent<'_>,
+        size: usize,
+        signals: &[Signal],
+    ) {
+        let limit = self.context.deployment.limits().reply_size;
+        let earlier = &mut self.unfinished_reply;
+        for part in content.parts.iter().filter(|part| part.starts_artifact) {
+            earlier.parts.retain(|known| known.artifact != part.artifact);
+        }
+        if content.state == ContentState::Unfinished {
+            earlier.bytes += if content.parts.is_empty() { 0 } else { size };
+            if earlier.bytes <= limit {
+                earlier.parts.extend(content.parts.into_iter().map(ReplyPart::into_owned));
+            }
+            return;
+        }
+        let UnfinishedReply { parts, bytes } = std::mem::take(earlier);
+        let task = signals.iter().find_map(|signal| match signal {
+            Signal::Task(task, ..) => Some(task),
+            _ => None,
+        });
+        // The end of a text that was cut could pass for a whole value.
+        let has_succeeded = content.state == ContentState::Succeeded && bytes <= limit;
+        self.record_reply(parts.into_iter().chain(content.parts).collect(), has_succeeded, task);
+    }
+
+    /// Takes a whole reply that the protocol does not read, as text or as the JSON in it.
+    pub(crate) fn trace_body(&mut self, body: &[u8], has_succeeded: bool) {
+        if self.traces_reply()
+            && let Ok(text) = std::str::from_utf8(body)
+        {
+            self.record_reply(
+                ReplyContent::new([&Value::from(text)], true).parts,
+                has_succeeded,
+                None,
+            );
+        }
+    }
+
+    /// Keeps what a reply had said when it broke off. That explains a value, and vouches for none.
+    pub(super) fn trace_broken_reply(&mut self) {
+        let parts = std::mem::take(&mut self.unfinished_reply).parts;
+        self.record_reply(parts, false, None);
+    }
+
+    /// Notes that replies about `task`, which may be fetched later, are replies to this call.
+    pub(super) fn trace_task_start(&mut self, task: &Handle) {
+        if let Some((recorder, capability)) =
+            self.admitted.recorder.as_ref().zip(self.context.capability.as_ref())
+        {
+            let source = TaskRecorder::task_source(&capability.agent, task);
+            self.submit(vec![recorder.record_task_start(&capability.name, &source)]);
+        }
+    }
+
+    fn record_reply(
+        &mut self,
+        parts: Vec<ReplyPart<'_>>,
+        has_succeeded: bool,
+        task: Option<&Handle>,
+    ) {
+        let Some(recorder) = self.admitted.recorder.as_ref().filter(|_| !parts.is_empty()) else {
+            return;
+        };
+        let CallContext { deployment, endpoint, capability, uses_capability, .. } = &*self.context;
+        let source = match (capability, task) {
+            (Some(capability), _) => String::from(&*capability.name),
+            (None, _) if *uses_capability => String::from(&*endpoint.agent),
+            (None, Some(task)) => TaskRecorder::task_source(&endpoint.agent, task),
+            (None, None) => return,
+        };
+        let changes = deployment.policy.record_reply(
+            recorder,
+            &endpoint.agent,
+            &source,
+            parts,
+            has_succeeded,
+        );
+        self.submit(changes);
+    }
+}
