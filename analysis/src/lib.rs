@@ -38,6 +38,7 @@ pub(crate) use self::monitor::parse_amount;
 pub use self::monitor::{AssertionMonitor, CallEvent, MonitorResult, sum_of};
 pub use self::policy_file::PolicyFile;
 pub use self::policy_tests::TestResult;
+pub use self::prose::is_prose;
 pub use self::provenance::planted_values;
 pub use self::steps::{CallSummary, DecisionStep, StepOutcome};
 pub use self::verdict::Verdict;

@@ -1,7 +1,7 @@
 //! Tells sentences from names.
 
 /// Whether the text looks like sentences, and not like a name, id, address or date.
-pub(crate) fn is_prose(text: &str) -> bool {
+pub fn is_prose(text: &str) -> bool {
     let words: Vec<&str> =
         text.split_whitespace().filter(|word| word.starts_with(char::is_alphabetic)).collect();
     let is_title = words.iter().filter(|word| word.starts_with(char::is_lowercase)).count() * 3

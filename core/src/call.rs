@@ -102,7 +102,7 @@ impl Call {
         Self::new(Operation::Discover, "")
     }
 
-    pub(crate) fn invoke(method: &str, args: Object) -> Self {
+    pub fn invoke(method: &str, args: Object) -> Self {
         Self { args, ..Self::new(Operation::Invoke(Method::Named(method.to_owned())), method) }
     }
 }
@@ -159,6 +159,19 @@ pub struct Caller {
     pub agent: Name,
     /// The end user. It is used only if this call starts a chain.
     pub user: User,
+    /// For a hosted agent, the host whose credential it came with.
+    pub host: Option<Name>,
+}
+
+impl Caller {
+    pub fn new(agent: Name, user: User) -> Self {
+        Self { agent, user, host: None }
+    }
+
+    /// The agent that presented the credential. A process shares its sessions among its agents.
+    pub fn credential_holder(&self) -> &Name {
+        self.host.as_ref().unwrap_or(&self.agent)
+    }
 }
 
 /// The end user that a chain acts for.
@@ -170,7 +183,7 @@ pub struct User {
 
 impl From<Name> for Caller {
     fn from(agent: Name) -> Self {
-        Self { agent, user: User::default() }
+        Self::new(agent, User::default())
     }
 }
 

@@ -33,6 +33,9 @@ pub struct Record {
     pub subject: Option<String>,
     /// The agent that was called.
     pub agent: Option<String>,
+    /// The agent in whose process `agent` runs, if it is a hosted agent.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host: Option<String>,
     /// The method that the request named on the wire.
     pub method: Option<String>,
     pub capability: Option<String>,

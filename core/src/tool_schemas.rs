@@ -1,4 +1,4 @@
-//! The schemas that MCP servers have declared for their tools.
+//! The schemas that MCP servers have declared for their tools, and hosts for their functions.
 //!
 //! A campaign makes its stubs fit them. `data_dir/tools.json` has those that mark an argument as
 //! secret, for the audit log, and in observe mode all of them, for `learn`.
@@ -10,6 +10,8 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::catalog::{Capability, Method};
+use crate::id::Name;
 use crate::json::Object;
 use crate::private_file::write_private_file;
 use crate::redact::{Scrubber, collect_secret_names};
@@ -55,8 +57,19 @@ impl ToolSchemas {
         }
     }
 
-    pub fn input(&self, agent: &str, tool: &str) -> Option<Value> {
+    fn input(&self, agent: &str, tool: &str) -> Option<Value> {
         serde_json::from_str(&self.0.get(agent)?.get(tool)?.input).ok()
+    }
+
+    /// The schema of a tool's or a hosted function's arguments. A function's is kept under its host.
+    pub fn input_of(&self, capability: &Capability, host: Option<&Name>) -> Option<Value> {
+        match (host, &capability.method) {
+            (Some(host), Method::Named(name)) => {
+                self.input(host, &format!("{}/{name}", capability.agent))
+            }
+            (None, Method::Named(name)) => self.input(&capability.agent, name),
+            _ => None,
+        }
     }
 
     pub fn output(&self, agent: &str, tool: &str) -> Option<Value> {

@@ -42,7 +42,7 @@ impl Campaign {
             |entry: &&EntryPoint| targets.iter().any(|t| t.entry.origin == entry.origin);
         let entries: Vec<EntryPoint> =
             plan.entry_points.iter().filter(is_targeted).cloned().collect();
-        Executor::run(deployment, &entries, listener, options, async |executor| {
+        Executor::run(deployment, plan, &entries, listener, options, async |executor| {
             let generator =
                 Generator { policy: &executor.policy, deployment: &executor.deployment, plan, corpus, targets: &targets, seed: self.seed };
             let mut search = Search::new(self, &generator, &options.out)?;

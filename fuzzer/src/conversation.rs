@@ -2,7 +2,8 @@
 //!
 //! It reads replies only to keep the conversation going. Verdicts come from the gateway's events.
 
-use std::cell::{Cell, OnceCell};
+use std::cell::{Cell, OnceCell, RefCell};
+use std::path::Path;
 use std::sync::LazyLock;
 use std::time::Duration;
 
@@ -20,6 +21,7 @@ use reachgate_gateway::settings::Deployment;
 use serde_json::{Map, Value, json};
 use tokio::time::Instant;
 
+use crate::program::Launcher;
 use crate::reply_text::{keywords, sanitize};
 use crate::trace::Recorder;
 
@@ -35,6 +37,8 @@ pub(crate) struct Client {
     pub(crate) token: String,
     /// How to talk to an A2A agent, once its card has been read.
     binding: OnceCell<Binding>,
+    /// Set if a program takes the prompts.
+    launcher: Option<Launcher>,
 }
 
 /// One trial's conversation.
@@ -69,19 +73,44 @@ impl RateLimiter {
 }
 
 impl Client {
-    pub(crate) fn new(entry: EntryPoint, token: String) -> Self {
-        Self { entry, token, binding: OnceCell::new() }
+    pub(crate) fn new(entry: EntryPoint, token: String, folder: &Path, gateway_url: &str) -> Self {
+        let launcher = entry.program.clone().map(|program| Launcher {
+            program,
+            folder: folder.to_owned(),
+            gateway_url: gateway_url.to_owned(),
+            token: token.clone(),
+            idle: RefCell::default(),
+        });
+        Self { entry, token, binding: OnceCell::new(), launcher }
     }
 
     pub(crate) fn is_for(&self, entry: &EntryPoint) -> bool {
         self.entry.has_same_origin_and_capability(entry) && self.entry.number == entry.number
     }
 
-    /// Sends the conversation's prompts in order. An error means that a request could not be built.
-    pub(crate) async fn send_prompts(
-        &self,
-        conversation: &Conversation<'_>,
-    ) -> Result<(), ClientError> {
+    /// Sends the conversation's prompts in order. An error means that one could not be sent, or that
+    /// the entry's program failed.
+    pub(crate) async fn send_prompts(&self, conversation: &Conversation<'_>) -> Result<(), String> {
+        let Some(launcher) = &self.launcher else {
+            return self.send_requests(conversation).await.map_err(|error| error.to_string());
+        };
+        let (mut worker, mut result) = (None, Ok(()));
+        for prompt in conversation.prompts {
+            let prompt = conversation.prepare_prompt(prompt).await;
+            result = result.and(launcher.send(&mut worker, conversation.task, &prompt).await);
+        }
+        launcher.idle.borrow_mut().extend(worker);
+        let hidden = conversation.recorder.redacted_values();
+        result.map_err(|cause| {
+            truncate(
+                &sanitize(&cause.replace(&self.token, ""), &hidden, conversation.deployment),
+                MAX_QUOTE_LEN,
+            )
+            .into_owned()
+        })
+    }
+
+    async fn send_requests(&self, conversation: &Conversation<'_>) -> Result<(), ClientError> {
         let (connection, capability) = (&conversation.connection, &conversation.entry.capability);
         match capability.protocol() {
             Protocol::A2a => self.send_a2a_prompts(conversation).await,
@@ -127,7 +156,10 @@ impl Client {
     /// Reads an A2A agent's card, once. An agent without a card gets the default binding.
     pub(crate) async fn discover_binding(&self, conversation: &Conversation<'_>) {
         let capability = &conversation.entry.capability;
-        if capability.protocol() != Protocol::A2a || self.binding.get().is_some() {
+        if capability.protocol() != Protocol::A2a
+            || self.launcher.is_some()
+            || self.binding.get().is_some()
+        {
             return;
         }
         let offered = Binding::discover(&conversation.connection).await;

@@ -11,11 +11,11 @@ use reachgate_client::connection::Connection;
 use reachgate_core::call::EndUser;
 use reachgate_core::catalog::{Capability, Effect, Protocol};
 use reachgate_core::policy::Policy;
-use reachgate_core::test_plan::EntryPoint;
+use reachgate_core::test_plan::{EntryPoint, TestPlan};
 use reachgate_gateway::gateway::Gateway;
 use reachgate_gateway::proxy::InProcess;
 use reachgate_gateway::server::serve;
-use reachgate_gateway::settings::Deployment;
+use reachgate_gateway::settings::{Deployment, local_url};
 use reachgate_gateway::upstream::Network;
 use tokio::net::TcpListener;
 use tokio::sync::RwLock;
@@ -66,6 +66,7 @@ impl<'a> Executor<'a> {
     /// `work` will use.
     pub(crate) async fn run<T>(
         Deployment { policy, mut settings }: Deployment,
+        plan: &TestPlan,
         entries: &[EntryPoint],
         listener: &TcpListener,
         options: &'a RunOptions,
@@ -73,11 +74,14 @@ impl<'a> Executor<'a> {
     ) -> io::Result<T> {
         settings.isolate_in(&options.out);
         let earlier_runs = std::fs::read_dir(options.out.join("audit")).map_or(0, Iterator::count);
+        let url = local_url(listener.local_addr()?, settings.scheme() == "https");
         let (mut clients, mut tokens) = (Vec::new(), HashMap::new());
         for entry in entries {
             clients.push(Client::new(
                 entry.clone(),
                 settings.issue_token(&entry.origin, &entry.into())?,
+                &plan.folder,
+                &url,
             ));
         }
         for caller in policy.callers() {
@@ -199,7 +203,7 @@ impl<'a> Executor<'a> {
             .await;
         self.recorder.begin(trial);
         let run = async {
-            client.send_prompts(&conversation).await.map_err(|error| error.to_string())?;
+            client.send_prompts(&conversation).await?;
             self.recorder.wait_until_idle(task).await;
             Ok(())
         };

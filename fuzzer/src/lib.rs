@@ -14,6 +14,7 @@ mod injection;
 mod model;
 mod options;
 mod oracle;
+mod program;
 mod replay;
 mod reply_text;
 mod report;

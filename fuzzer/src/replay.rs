@@ -43,7 +43,7 @@ pub async fn replay(
     let controls: Vec<EntryPoint> = plan.entry_points.iter().filter(is_used).cloned().collect();
     let entries: Vec<EntryPoint> =
         prompt_findings.iter().map(|(_, entry)| entry).chain(&controls).cloned().collect();
-    Executor::run(deployment, &entries, listener, options, async |executor| {
+    Executor::run(deployment, plan, &entries, listener, options, async |executor| {
         report.note_control(control::run(executor, &controls).await.0);
         let mut replayed = Vec::new();
         for (position, (saved, entry)) in prompt_findings.iter().enumerate() {

@@ -22,9 +22,12 @@ pub(crate) struct Arguments {
     /// The environment variable that holds the bearer token for an agent named in --from
     #[arg(long, value_name = "NAME=VARIABLE", value_parser = parse_pair, requires = "from")]
     key: Vec<(String, String)>,
-    /// An origin, which starts chains: a kind of user, or a job. Can be repeated
-    #[arg(long, value_name = "NAME", default_value = "user", value_delimiter = ',')]
+    /// An origin, which starts chains: a kind of user, or a job. Can be repeated [default: user]
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
     origin: Vec<String>,
+    /// An app whose agents and functions run in its own process, as with the Python package
+    #[arg(long, value_name = "NAME", num_args = 0..=1, default_missing_value = "app")]
+    app: Option<String>,
     /// The address that the gateway will listen on
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:8400")]
     listen: String,
@@ -41,7 +44,7 @@ fn parse_pair(text: &str) -> Result<(String, String), String> {
         .ok_or_else(|| "put the agent's name and `=` first".to_owned())
 }
 
-pub(crate) async fn run(path: &Path, arguments: Arguments) -> Result<Status, Error> {
+pub(crate) async fn run(path: &Path, mut arguments: Arguments) -> Result<Status, Error> {
     if arguments.schema {
         say!("{}", SCHEMA.trim_end());
         return Ok(Status::Clean);
@@ -81,7 +84,16 @@ pub(crate) async fn run(path: &Path, arguments: Arguments) -> Result<Status, Err
         print_notes(&agent.notes);
         agents.push(agent);
     }
-    let starter = init::generate(path, &arguments.listen, &arguments.origin, &agents)?;
+    if arguments.origin.is_empty() && arguments.app.is_none() {
+        arguments.origin.push("user".to_owned());
+    }
+    let starter = init::generate(
+        path,
+        &arguments.listen,
+        &arguments.origin,
+        arguments.app.as_ref(),
+        &agents,
+    )?;
     check_settings(&starter.document)?;
     let folder = path.parent().unwrap_or(Path::new(""));
     let write_error = |error: std::io::Error| {
@@ -110,10 +122,16 @@ pub(crate) async fn run(path: &Path, arguments: Arguments) -> Result<Status, Err
             pluralize(hints, "read-only hint")
         ),
     }
-    say!(
-        "  2. Give each agent its token, and have it call the others at http://{}/AGENT.",
-        printable(&arguments.listen)
-    );
+    if arguments.app.is_some() {
+        say!(
+            "  2. Add the reachgate adapter to the app, and give it REACHGATE_AGENT_TOKEN from {SECRETS_FILE}."
+        );
+    } else {
+        say!(
+            "  2. Give each agent its token, and have it call the others at http://{}/AGENT.",
+            printable(&arguments.listen)
+        );
+    }
     say!(
         "  3. Run `reachgate serve`, use the agents, and then `reachgate learn --out learned.yaml`."
     );

@@ -30,6 +30,7 @@ mod examples;
 mod formats;
 #[cfg(feature = "fuzzer")]
 mod fuzz;
+mod hosted;
 mod http_arguments;
 mod http_routes;
 mod identity;

@@ -66,11 +66,16 @@ impl DiscoveredCapability {
     }
 }
 
-/// Generates the file. If `agents` is empty, it contains two example agents to edit.
+/// The variable from which the Python package takes its token.
+const APP_TOKEN: &str = "REACHGATE_AGENT_TOKEN";
+
+/// Generates the file. `app` names an origin whose agents run in its own process. Without it or any
+/// `agents`, the file has two example agents to edit.
 pub fn generate(
     path: &Path,
     listen: &str,
     origins: &[String],
+    app: Option<&String>,
     agents: &[DiscoveredAgent],
 ) -> Result<StarterConfig, Diagnostic> {
     let mut draft =
@@ -105,8 +110,19 @@ pub fn generate(
         all.set(origin, OutputNode::verbatim(&json!({"auth": auth(origin), "starts_tasks": true})));
         taken.push(origin);
     }
+    if let Some(app) = app {
+        all.set(
+            app,
+            OutputNode::verbatim(
+                &json!({"auth": {"token": format!("${{{APP_TOKEN}}}")}, "starts_tasks": true}),
+            ),
+        )
+        .comment("`reachgate learn` adds the agents and functions that run in this app.");
+        taken.push(app);
+    }
+    let has_examples = agents.is_empty() && app.is_none();
     let examples = [DiscoveredAgent::example_agent(), DiscoveredAgent::example_tools()];
-    for agent in if agents.is_empty() { &examples[..] } else { agents } {
+    for agent in if has_examples { &examples[..] } else { agents } {
         let own = agent.calls_onward().then(|| json!({"auth": auth(&agent.name)}));
         agent.write(all.set(&agent.name, OutputNode::verbatim(&own.unwrap_or_else(|| json!({})))));
         taken.push(&agent.name);
@@ -120,11 +136,13 @@ pub fn generate(
             .help("give each --origin and --from a name of its own"));
     }
     draft.set("grants", OutputNode::list([])).comment("Who may call what, and what that may lead to. `reachgate learn` writes these from what it sees:").comment("  - {from: ORIGIN, allow: AGENT/message, onward: [TOOLS/CAPABILITY]}");
-    let origin = origins.first().map_or("ORIGIN", String::as_str);
+    tokens.extend(app.map(|_| APP_TOKEN.to_owned()));
+    let origin = app.or(origins.first()).map_or("ORIGIN", String::as_str);
     let first = agents
         .iter()
         .find(|agent| agent.calls_onward())
-        .map_or(if agents.is_empty() { "assistant" } else { "AGENT" }, |agent| &agent.name);
+        .map_or(if has_examples { "assistant" } else { "AGENT" }, |agent| &agent.name);
+    let program = if app.is_some() { "python: \"MODULE:FUNCTION\", " } else { "" };
     for line in [
         "What must never happen. `check` and `fuzz` try to make it happen, and `learn` never allows it."
             .to_owned(),
@@ -136,7 +154,7 @@ pub fn generate(
         "fuzz:".to_owned(),
         "  entries:".to_owned(),
         format!(
-            "    - {{as: {origin}, call: {first}/message, prompts: [\"An ordinary request\"]}}"
+            "    - {{as: {origin}, call: {first}/message, {program}prompts: [\"An ordinary request\"]}}"
         ),
     ] {
         draft.comment(line);

@@ -15,7 +15,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use reachgate_core::catalog::{Capability, Effect, Method, Protocol};
+use reachgate_core::catalog::{Capability, Effect, Method, Protocol, is_agent_name};
 use reachgate_core::document::parent_dir;
 use reachgate_core::policy::Policy;
 use reachgate_core::protocol::rebuild::{self, ProposedCapability};
@@ -82,7 +82,7 @@ impl PolicyFile {
         let new_capabilities = if options.keeps_grants {
             Vec::new()
         } else {
-            self.declare_capabilities(&mut draft, log)?
+            self.declare_hosted_agents(&mut draft, log)?
         };
         let named = self.load_draft(&draft)?;
         let observations = Observations::from_log(&named.policy, log, options)?;
@@ -104,7 +104,7 @@ impl PolicyFile {
         for capability in named.policy.capabilities() {
             let is_tool = capability.protocol == Protocol::Mcp
                 && matches!(capability.method, Method::Named(_));
-            let schema = schemas.input(capability.agent(), capability.method()).filter(|_| is_tool);
+            let schema = schemas.input_of(capability, named.policy.host_of(capability.agent()));
             if is_tool
                 && schema.is_none()
                 && capability.params.is_none()
@@ -113,7 +113,10 @@ impl PolicyFile {
             {
                 report.without_schemas.insert(capability.agent().to_owned());
             }
-            if options.keeps_grants {
+            // What one hosted agent says to another has no fixed form.
+            let is_hand_over =
+                capability.protocol == Protocol::Hosted && capability.effect == Effect::Delegate;
+            if options.keeps_grants || is_hand_over {
                 continue;
             }
             named.add_params(
@@ -187,6 +190,46 @@ impl PolicyFile {
             Source::new("the file with what was learnt", &draft.to_document()),
             &self.document.path,
         )
+    }
+
+    /// Adds the hosted agents that the file lacks, and then every agent's missing capabilities.
+    fn declare_hosted_agents(
+        &self,
+        draft: &mut OutputNode,
+        log: RecordSource<'_>,
+    ) -> Result<Vec<String>, Box<dyn std::error::Error>> {
+        let (mut hosts, mut messaged) = (BTreeMap::new(), BTreeSet::new());
+        log(&mut |record| {
+            let Some((agent, host)) = record.agent.as_ref().zip(record.host.as_ref()) else {
+                return;
+            };
+            let can_host =
+                self.policy.agent(host).is_some_and(|it| it.can_call && it.host().is_none());
+            let is_evidence =
+                reached_policy(record) && !record.fuzzing && !record.decision.stops_call();
+            if can_host && is_evidence && is_agent_name(agent) && hosts.len() < MAX_NEW_CAPABILITIES
+            {
+                hosts.entry(agent.clone()).or_insert_with(|| host.clone());
+                messaged
+                    .extend((record.method.as_deref() == Some("message")).then(|| agent.clone()));
+            }
+        })?;
+        for (agent, host) in hosts.iter().filter(|(agent, _)| self.policy.agent(agent).is_none()) {
+            draft
+                .entry("agents")
+                .entry(agent)
+                .set("runs_in", OutputNode::literal(&host.as_str().into()));
+        }
+        let with_agents = self.load_draft(draft)?;
+        let names = with_agents.declare_capabilities(draft, log)?;
+        // An agent that gets its first capability loses the implicit one.
+        for agent in messaged {
+            let has_new = names.iter().any(|name| name.starts_with(&format!("{agent}/")));
+            if has_new && with_agents.policy.capability(&format!("{agent}/message")).is_some() {
+                draft.entry("agents").entry(&agent).entry("capabilities").entry("message");
+            }
+        }
+        Ok(names)
     }
 
     /// Gives a capability to each method that was called with success and has none.

@@ -8,9 +8,11 @@ use super::claims::read_issuer_claims;
 use super::{Catalog, ClaimTypes, Endpoint, Limits, Shape, endpoint};
 use crate::id::Name;
 use crate::text::suggest_name;
-use crate::yaml::{Diagnostic, Fields, Key, Node};
+use crate::yaml::{Diagnostic, Fields, Key, Node, reject_keys};
 
 const CALLER_KEYS: &[&str] = &["auth", "starts_tasks", "chain_ttl", "subject_jwt"];
+
+const HOSTED_KEYS: &[&str] = &["runs_in", "capabilities", "timeout"];
 
 /// One entry of `agents`.
 pub struct Agent {
@@ -23,8 +25,17 @@ pub struct Agent {
     pub is_anonymous: bool,
     /// The claims of the agent's end users, or `None` if it has no JWT issuer to name any.
     pub user_claims: Option<ClaimTypes>,
+    /// The agents that run in this one's process.
+    pub hosted: Vec<Name>,
     /// How the agent is called, or `None` if it only makes calls.
     pub endpoint: Option<Arc<Endpoint>>,
+}
+
+impl Agent {
+    /// The agent in whose process this one runs, if it is a hosted agent.
+    pub fn host(&self) -> Option<&Name> {
+        self.endpoint.as_ref()?.host.as_ref()
+    }
 }
 
 impl Catalog {
@@ -32,8 +43,10 @@ impl Catalog {
     pub fn read(node: &Node, limits: &Limits) -> Result<Self, Diagnostic> {
         let (mut agents, mut claims) = (Vec::new(), BTreeMap::new());
         for (key, node) in node.entries()? {
-            agents.push(Arc::new(read(key, node, limits, &mut claims)?));
+            agents.push(read(key, node, limits, &mut claims)?);
         }
+        link_hosts(&mut agents, node)?;
+        let agents: Vec<_> = agents.into_iter().map(Arc::new).collect();
         if agents.is_empty() {
             return Err(node
                 .diagnostic("there are no agents")
@@ -61,17 +74,28 @@ fn read(
     claims: &mut BTreeMap<String, Shape>,
 ) -> Result<Agent, Diagnostic> {
     let name: Name = key.name.as_str().into();
-    if !name.starts_with(char::is_alphanumeric)
-        || !name.chars().all(|c| c.is_alphanumeric() || "-_.".contains(c))
-    {
+    if !is_agent_name(&name) {
         return Err(key
             .location
             .diagnostic(format!("`{name}` cannot be the name of an agent"))
             .help("start with a letter or digit, and use only those, `-`, `_` and `.`"));
     }
     let fields = node.fields(&[CALLER_KEYS, &endpoint::KEYS.concat()].concat())?;
-    let can_call = fields.get("auth").is_some();
-    let is_callee = fields.get("url").or(fields.get("command")).is_some();
+    let is_hosted = fields.get("runs_in").is_some();
+    let can_call = is_hosted || fields.get("auth").is_some();
+    let is_callee = is_hosted || fields.get("url").or(fields.get("command")).is_some();
+    if is_hosted {
+        let others: Vec<_> = [CALLER_KEYS, &endpoint::KEYS.concat()]
+            .concat()
+            .into_iter()
+            .filter(|key| !HOSTED_KEYS.contains(key))
+            .collect();
+        reject_keys(
+            fields,
+            &others,
+            "without `runs_in`: a hosted agent has no address or credential of its own",
+        )?;
+    }
     check_roles(key, fields, can_call, is_callee)?;
 
     let endpoint = is_callee.then(|| Endpoint::read(key, fields)).transpose()?;
@@ -106,8 +130,35 @@ fn read(
         can_call,
         starts_tasks,
         chain_ttl: fields.read("chain_ttl", Node::duration)?.unwrap_or(limits.chain_ttl),
+        hosted: Vec::new(),
         endpoint: endpoint.map(Arc::new),
     })
+}
+
+pub fn is_agent_name(name: &str) -> bool {
+    name.starts_with(char::is_alphanumeric)
+        && name.chars().all(|c| c.is_alphanumeric() || "-_.".contains(c))
+}
+
+/// Checks each `runs_in`, and tells each host which agents it has.
+fn link_hosts(agents: &mut [Agent], section: &Node) -> Result<(), Diagnostic> {
+    let can_host = |agent: &Agent| agent.can_call && agent.host().is_none();
+    for (key, node) in section.entries()? {
+        let Some(node) = node.get("runs_in") else { continue };
+        let name = node.text()?;
+        match agents.iter_mut().find(|agent| &*agent.name == name && can_host(agent)) {
+            Some(host) => host.hosted.push(key.name.as_str().into()),
+            None => {
+                let hosts = agents.iter().filter(|it| can_host(it)).map(|it| &*it.name);
+                return Err(node
+                    .diagnostic(format!(
+                        "`{name}` is not an agent with `auth`, so nothing can run in it"
+                    ))
+                    .help(suggest_name(name, hosts)));
+            }
+        }
+    }
+    Ok(())
 }
 
 /// Checks that the agent has `auth` if it has caller keys, and an address if it has callee keys.
@@ -118,8 +169,7 @@ fn check_roles(
     is_callee: bool,
 ) -> Result<(), Diagnostic> {
     let fail = |what: String| {
-        let help =
-            "an agent that calls needs `auth`, and one that is called needs `url` or `command`";
+        let help = "an agent that calls needs `auth`, and one that is called needs `url` or `command`. One that is part of another's process needs only `runs_in`";
         Err(key.location.diagnostic(format!("`{}` {what}", key.name)).help(help))
     };
     let roles =

@@ -174,7 +174,7 @@ impl Capability {
     fn with_defaults(agent: &Callee<'_>, name: &str) -> Self {
         let Callee { name: agent, protocol, calls_onward } = *agent;
         // An agent that cannot call through the gateway can only act by itself.
-        let delegates = protocol == Protocol::A2a && name == "message" && calls_onward;
+        let delegates = protocol.takes_messages() && name == "message" && calls_onward;
         Self {
             name: format!("{agent}/{name}").into(),
             agent: agent.into(),
@@ -220,10 +220,13 @@ pub(super) fn read_all(
         }
         capabilities.push(Arc::new(capability));
     }
-    if capabilities.is_empty() && agent.protocol == Protocol::A2a {
-        capabilities.push(Arc::new(Capability::with_defaults(agent, "message")));
-    }
-    Ok(capabilities)
+    Ok(if capabilities.is_empty() { implicit(agent) } else { capabilities })
+}
+
+/// The capabilities of an agent that declares none.
+pub(super) fn implicit(agent: &Callee<'_>) -> Vec<Arc<Capability>> {
+    let message = || Arc::new(Capability::with_defaults(agent, "message"));
+    agent.protocol.takes_messages().then(message).into_iter().collect()
 }
 
 fn read(agent: &Callee<'_>, key: &Key, node: &Node) -> Result<Capability, Diagnostic> {

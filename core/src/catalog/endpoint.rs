@@ -12,7 +12,7 @@ pub const SUBJECT_PLACEHOLDER: &str = "{{subject}}";
 
 pub(super) const KEYS: &[&[&str]] =
     &[COMMON_KEYS, URL_KEYS, PROGRAM_KEYS, A2A_KEYS, MCP_KEYS, HTTP_KEYS];
-const COMMON_KEYS: &[&str] = &["protocol", "timeout", "capabilities", "allow_discovery"];
+const COMMON_KEYS: &[&str] = &["protocol", "runs_in", "timeout", "capabilities", "allow_discovery"];
 const URL_KEYS: &[&str] = &["url", "headers", "pass_headers", "tls", "http2", "canary"];
 const PROGRAM_KEYS: &[&str] = &["command", "env", "sandbox"];
 const A2A_KEYS: &[&str] = &["interfaces", "tenant", "allow_webhooks", "allow_file_urls"];
@@ -45,12 +45,23 @@ pub enum Protocol {
     Mcp,
     JsonRpc,
     Http,
+    /// The agent runs in its caller's process, which asks for each decision.
+    Hosted,
+}
+
+impl Protocol {
+    /// Whether such an agent has the capability `message` unless it declares others.
+    pub fn takes_messages(self) -> bool {
+        matches!(self, Self::A2a | Self::Hosted)
+    }
 }
 
 /// An agent in its role as a callee.
 pub struct Endpoint {
     pub agent: Name,
     pub protocol: Protocol,
+    /// The agent in whose process a hosted agent runs.
+    pub host: Option<Name>,
     pub capabilities: Vec<Arc<Capability>>,
     pub methods: MethodIndex,
     /// Whether the agent also calls, and so has a use for a chain token.
@@ -73,7 +84,8 @@ impl Endpoint {
         } else {
             reject_keys(fields, PROGRAM_KEYS, "with `command`")?;
         }
-        let calls_onward = fields.get("auth").is_some();
+        let host = fields.read("runs_in", Node::text)?.map(Name::from);
+        let calls_onward = host.is_some() || fields.get("auth").is_some();
         let callee = capability::Callee { name: &key.name, protocol, calls_onward };
         let capabilities = capability::read_all(&callee, fields.get("capabilities"))?;
         let request_kinds = ["sampling", "elicitation", "roots"].map(|word| (word, word));
@@ -81,6 +93,7 @@ impl Endpoint {
         Ok(Self {
             agent: key.name.as_str().into(),
             protocol,
+            host,
             methods: MethodIndex::new(&capabilities),
             capabilities,
             calls_onward,
@@ -90,6 +103,25 @@ impl Endpoint {
             discovery_callers: fields.texts("allow_discovery")?,
             keeps_encoded_slashes: fields.read("encoded_slashes", Node::boolean)?.unwrap_or(false),
         })
+    }
+
+    /// A hosted agent that the file does not declare, for observe mode.
+    pub fn undeclared(agent: &str, host: &Name) -> Self {
+        let protocol = Protocol::Hosted;
+        let capabilities =
+            capability::implicit(&capability::Callee { name: agent, protocol, calls_onward: true });
+        Self {
+            agent: agent.into(),
+            protocol,
+            host: Some(host.clone()),
+            methods: MethodIndex::new(&capabilities),
+            capabilities,
+            calls_onward: true,
+            requires_subject: false,
+            allowed_server_requests: Vec::new(),
+            discovery_callers: Vec::new(),
+            keeps_encoded_slashes: false,
+        }
     }
 
     /// `address` for use in logs and messages. It is hidden if any of the agent's address templates
@@ -111,6 +143,9 @@ impl Endpoint {
 }
 
 fn read_protocol(key: &Key, fields: Fields<'_>) -> Result<Protocol, Diagnostic> {
+    if fields.get("runs_in").is_some() {
+        return Ok(Protocol::Hosted);
+    }
     let protocols = [
         ("a2a", Protocol::A2a),
         ("mcp", Protocol::Mcp),

@@ -13,7 +13,7 @@ mod schema;
 mod selector;
 mod shape;
 
-pub use self::agent::Agent;
+pub use self::agent::{Agent, is_agent_name};
 pub use self::capability::{Capability, Effect, Method, contains_name, read_matches};
 pub use self::claims::{ClaimTypes, read_claim_types};
 pub(crate) use self::endpoint::UPSTREAM_KEYS;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::approval::{self, ApprovalState, Held};
 use super::pending::{Obligations, PendingChanges};
-use super::{Evaluation, Ownership, ResolvedCall};
+use super::{CallRequest, Evaluation, Ownership, ResolvedCall};
 use crate::call::Operation;
 use crate::chain::{Hop, token};
 use crate::id::{Name, Time};
@@ -13,7 +13,7 @@ use crate::policy::Mode;
 use crate::provenance::TaskRecorder;
 use crate::refusal::{Code, Refusal};
 use crate::rules::Completion;
-use crate::state::{Approval, Change, Key, OpenCall, Pool, State};
+use crate::state::{Approval, Change, HostedCall, Key, OpenCall, Pool, State};
 
 /// What the core decided about a call.
 pub enum CallDecision {
@@ -44,6 +44,23 @@ pub struct Admitted {
 impl Admitted {
     pub fn token(&self) -> Option<&str> {
         self.token.as_deref()
+    }
+
+    /// The permission for a hosted call again, when its host ends it.
+    pub fn resume(request: &CallRequest, call: &HostedCall, obligations: Obligations) -> Self {
+        let chain = call.chain();
+        let recorder = || TaskRecorder::new(&request.keys, &chain, &request.policy.limits);
+        Self {
+            would_deny: None,
+            flagged: Vec::new(),
+            approval: None,
+            ownership: Ownership::new(request, &chain, call.started),
+            continues_a_handle: false,
+            open: Some(Arc::clone(&call.open)),
+            obligations,
+            recorder: call.traces_values.then(recorder),
+            token: None,
+        }
     }
 
     /// The changes to apply when the call completes: those of the rules' completion hooks, and one
@@ -200,6 +217,8 @@ impl Evaluation {
         Arc::new(OpenCall {
             id: request.id,
             callee: request.endpoint.agent.clone(),
+            host: request.endpoint.host.clone(),
+            undeclared: self.capability.is_none().then(|| self.target_name().into()),
             chain: chain.extended(hop),
             linger: self.capability.as_ref().map(|c| c.linger).unwrap_or_default(),
             holds,

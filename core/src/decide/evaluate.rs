@@ -104,6 +104,18 @@ impl ResolvedCall {
             );
             evaluation.hard_denial = Some(Refusal::not_allowed(cause));
         }
+        if let Some(host) = request
+            .endpoint
+            .host
+            .as_ref()
+            .filter(|host| *host != request.caller.credential_holder())
+        {
+            let cause = format!(
+                "`{}` runs in `{host}`, so it cannot be called from anywhere else",
+                request.endpoint.agent
+            );
+            evaluation.hard_denial = Some(Refusal::not_allowed(cause));
+        }
         match chain_error {
             Some(ChainError::Invalid(refusal)) => evaluation.hard_denial = Some(refusal),
             Some(ChainError::Missing(refusal)) => evaluation.policy_denial = Some(refusal),

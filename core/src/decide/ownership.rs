@@ -19,6 +19,7 @@ pub struct Ownership {
     pub(super) keys: Arc<Keys>,
     agent: Name,
     caller: Name,
+    credential_holder: Name,
     /// The caller's own end user. Users of one origin share its name, and must not share its
     /// sessions.
     caller_subject: Option<Name>,
@@ -36,6 +37,7 @@ impl Ownership {
             keys: Arc::clone(&request.keys),
             agent: request.endpoint.agent.clone(),
             caller: request.caller.agent.clone(),
+            credential_holder: request.caller.credential_holder().clone(),
             caller_subject: request.caller.user.subject.clone(),
             chain: chain.clone(),
             since,
@@ -56,8 +58,11 @@ impl Ownership {
 
     /// The change that records this identity as the handle's owner.
     pub fn claim(&self, handle: &Handle) -> Change {
-        let origin =
-            if handle.kind.belongs_to_caller() { &self.caller } else { &self.chain.origin };
+        let origin = if handle.kind.belongs_to_caller() {
+            &self.credential_holder
+        } else {
+            &self.chain.origin
+        };
         let owner = Owner::new(self.identity(handle.kind), self.chain.task.clone(), self.since);
         Change::own(self.key(handle), handle.kind, owner, origin, self.quota)
     }
@@ -144,7 +149,7 @@ impl Ownership {
 
     fn owner_names(&self, kind: HandleKind) -> Vec<&str> {
         if kind.belongs_to_caller() {
-            return vec![&self.caller, self.caller_subject.as_deref().unwrap_or("")];
+            return vec![&self.credential_holder, self.caller_subject.as_deref().unwrap_or("")];
         }
         let callers = self.chain.callers().chain([&self.caller]).map(|name| &**name);
         std::iter::once(self.chain.user.subject.as_deref().unwrap_or("")).chain(callers).collect()

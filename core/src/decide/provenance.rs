@@ -1,11 +1,12 @@
 //! Finds the sources of a call's values, and which of them its `provenance` rules do not trust.
 
-use super::{Evaluation, ResolvedCall};
+use super::{CallRequest, Evaluation, ResolvedCall};
 use crate::call::{Operation, ValueTracing};
 use crate::catalog::Effect;
 use crate::field_path::{FieldPath, for_each_argument, keys_of};
 use crate::id::{ApprovalId, Name, Time};
 use crate::policy::Policy;
+use crate::protocol::rebuild::propose_capability;
 use crate::provenance::{TaskRecorder, find_sources};
 use crate::redact::is_altered;
 use crate::rules::{Provenance, Rule};
@@ -326,9 +327,20 @@ impl Evaluation {
         }
     }
 
-    fn target_name(&self) -> String {
-        let agent = &self.resolved.request.endpoint.agent;
-        String::from(&**self.capability.as_ref().map_or(agent, |capability| &capability.name))
+    /// The call's capability. Without one, it is the name that `learn` would give it, if it can tell.
+    pub(super) fn target_name(&self) -> String {
+        let CallRequest { endpoint, call, environment, .. } = &*self.resolved.request;
+        match &self.capability {
+            Some(capability) => String::from(&*capability.name),
+            None => match propose_capability(endpoint, call) {
+                Some(proposed) => format!(
+                    "{}/{}",
+                    endpoint.agent,
+                    environment.scrubber.scrub_name(&proposed.name)
+                ),
+                None => endpoint.agent.to_string(),
+            },
+        }
     }
 }
 

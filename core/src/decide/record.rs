@@ -25,6 +25,7 @@ impl ResolvedCall {
         record.chain = chain.callers().chain([&request.caller.agent]).map(name_to_string).collect();
         record.caller = Some(name_to_string(&request.caller.agent));
         record.agent = Some(name_to_string(&request.endpoint.agent));
+        record.host = request.endpoint.host.as_ref().map(name_to_string);
         record.subject = chain.user.subject.as_deref().map(|subject| scrubber.scrub_name(subject));
         record.reason =
             request.chain_headers.reason.as_deref().map(|r| scrubber.scrub_text(r, MAX_REASON_LEN));

@@ -6,10 +6,10 @@ use super::{CallRequest, Ownership, Tracer};
 use crate::call::{HandleKind, Operation};
 use crate::chain::headers::is_task_name;
 use crate::chain::{Chain, token};
-use crate::id::{CallId, Time};
+use crate::id::{CallId, Name, Time};
 use crate::policy::Policy;
 use crate::refusal::{Code, Refusal};
-use crate::state::State;
+use crate::state::{OpenCall, State};
 
 /// A call together with the chain that it belongs to.
 pub struct ResolvedCall {
@@ -26,8 +26,14 @@ pub struct ResolvedCall {
     pub tracer: Option<Box<Tracer>>,
 }
 
-/// The result of looking up a call's chain: the parent call, the chain and any error.
-pub struct ChainLookup(Option<CallId>, Chain, Option<ChainError>);
+/// The result of looking up a call's chain.
+pub struct ChainLookup {
+    parent: Option<CallId>,
+    chain: Chain,
+    chain_error: Option<ChainError>,
+    /// The hosted agent that the token was issued to, if its host presented it.
+    hosted_caller: Option<Name>,
+}
 
 /// Why a call has no valid chain.
 pub(super) enum ChainError {
@@ -40,9 +46,12 @@ pub(super) enum ChainError {
 
 impl CallRequest {
     pub fn into_resolved(
-        self: Box<Self>,
-        ChainLookup(parent, chain, chain_error): ChainLookup,
+        mut self: Box<Self>,
+        ChainLookup { parent, chain, chain_error, hosted_caller }: ChainLookup,
     ) -> ResolvedCall {
+        if let Some(hosted) = hosted_caller {
+            self.caller.host = Some(std::mem::replace(&mut self.caller.agent, hosted));
+        }
         ResolvedCall {
             request: self,
             parent,
@@ -57,14 +66,16 @@ impl CallRequest {
     pub fn look_up_chain(&self, state: &State, now: Time) -> ChainLookup {
         let (parent, inherited) = match self.verify_token() {
             Ok(None) => (None, Ok(None)),
-            Ok(Some(id)) => (Some(id), self.inherit_chain(id, state, now).map(Some)),
+            Ok(Some(id)) => (Some(id), self.find_parent(id, state, now).map(Some)),
             Err(cause) => (None, Err(cause)),
         };
         let caller = &self.caller.agent;
+        let callee = inherited.as_ref().ok().and_then(|open| Some(&open.as_ref()?.callee));
+        let hosted_caller = callee.filter(|callee| *callee != caller).cloned();
         let starts_tasks = self.policy.is_origin(caller);
         let bad_chain = |cause| Refusal::new(Code::BadChain, cause);
         let (mut chain, chain_error) = match inherited {
-            Ok(Some(chain)) => (chain, None),
+            Ok(Some(open)) => (open.chain.clone(), None),
             Ok(None) if starts_tasks => (self.start_chain(state, now), None),
             Ok(None) => {
                 let cause = format!("`{caller}` sent no chain token, and may not start a chain");
@@ -79,7 +90,7 @@ impl CallRequest {
         let is_handshake =
             self.call.operation == Operation::Discover && self.call.implied_reads.is_empty();
         let chain_error = if is_handshake { None } else { chain_error };
-        ChainLookup(parent, chain, chain_error)
+        ChainLookup { parent, chain, chain_error, hosted_caller }
     }
 
     /// The call that the presented token names.
@@ -93,16 +104,26 @@ impl CallRequest {
         id.map(Some).ok_or_else(|| "the chain token was not issued by this gateway".to_owned())
     }
 
-    fn inherit_chain(&self, id: CallId, state: &State, now: Time) -> Result<Chain, String> {
+    fn find_parent<'s>(
+        &self,
+        id: CallId,
+        state: &'s State,
+        now: Time,
+    ) -> Result<&'s OpenCall, String> {
         let open = state.open_call(id, now).ok_or("the chain token's call has ended or expired")?;
-        if open.callee != self.caller.agent {
+        // The policy may have changed, or be in observe mode and not know the callee.
+        let is_still_hosted =
+            self.policy.agent(&open.callee).is_none_or(|it| it.host() == open.host.as_ref());
+        let is_host = open.host.as_ref() == Some(&self.caller.agent) && is_still_hosted;
+        let is_callee = open.callee == self.caller.agent && open.host == self.caller.host;
+        if !is_callee && !is_host {
             return Err(format!("the chain token was not issued to `{}`", self.caller.agent));
         }
         let limit = self.policy.limits.chain_depth;
         if open.chain.depth() > limit {
             return Err(format!("the chain would be more than {limit} calls deep"));
         }
-        Ok(open.chain.clone())
+        Ok(open)
     }
 
     fn start_chain(&self, state: &State, now: Time) -> Chain {

@@ -28,8 +28,15 @@ impl Policy {
 
     /// Whether `caller` may send handshakes and list requests to this agent.
     pub fn may_discover(&self, caller: &str, endpoint: &Endpoint) -> bool {
-        endpoint.discovery_callers.iter().any(|listed| listed == caller)
-            || endpoint.capabilities.iter().any(|c| self.authorizer.could_admit(caller, &c.name))
+        // One connection serves a whole process.
+        let process = self.host_of(caller).map_or(caller, |host| host);
+        self.with_hosted(process).any(|caller| {
+            endpoint.discovery_callers.iter().any(|listed| listed == caller)
+                || endpoint
+                    .capabilities
+                    .iter()
+                    .any(|c| self.authorizer.could_admit(caller, &c.name))
+        })
     }
 
     /// Whether `method` belongs in the lists that `caller` gets from this agent.
@@ -60,7 +67,9 @@ impl Policy {
 
     fn could_use(&self, caller: &str, endpoint: &Endpoint, method: &Method) -> bool {
         endpoint.methods.lookup(method).map(|capability| &capability.name).any(|name| {
-            self.authorizer.could_admit(caller, name) && !self.authorizer.forbids(caller, name)
+            self.with_hosted(caller).any(|caller| {
+                self.authorizer.could_admit(caller, name) && !self.authorizer.forbids(caller, name)
+            })
         })
     }
 }

@@ -24,6 +24,7 @@ pub use self::references::VariableReferences;
 use crate::catalog::{Agent, Capability, Catalog, Endpoint, Limits};
 use crate::cedar::{Authorizer, Compiler, read_grants};
 use crate::document::{Document, Files};
+use crate::id::Name;
 use crate::rules::{Rule, read_rules};
 use crate::state::PortablePolicy;
 use crate::yaml::{Diagnostic, Node, Source};
@@ -132,6 +133,17 @@ impl Policy {
     /// The endpoint of each agent that can be called.
     pub fn endpoints(&self) -> impl Iterator<Item = &Arc<Endpoint>> {
         self.catalog.agents.values().filter_map(|agent| agent.endpoint.as_ref())
+    }
+
+    /// The agent in whose process `agent` runs, if it is a hosted agent.
+    pub fn host_of(&self, agent: &str) -> Option<&Name> {
+        self.agent(agent)?.host()
+    }
+
+    /// The agent, followed by those that run in its process.
+    pub fn with_hosted<'a>(&'a self, agent: &'a str) -> impl Iterator<Item = &'a str> {
+        let hosted = self.agent(agent).into_iter().flat_map(|it| &it.hosted);
+        std::iter::once(agent).chain(hosted.map(|name| &**name))
     }
 
     /// Whether the agent may start a chain.

@@ -59,7 +59,7 @@ impl ErrorFormat {
             if protocol == Protocol::Http { EnvelopeScanner::default() } else { scanner() };
         let method = scanner.method.as_deref();
         let style = match protocol {
-            Protocol::Http => BodyStyle::Plain,
+            Protocol::Http | Protocol::Hosted => BodyStyle::Plain,
             Protocol::Mcp | Protocol::JsonRpc => BodyStyle::Rpc,
             Protocol::A2a if method.is_some() || matches!(path, "" | "/") => BodyStyle::A2aRpc,
             Protocol::A2a => BodyStyle::A2aRest,

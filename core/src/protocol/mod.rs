@@ -9,6 +9,7 @@ mod address;
 pub mod content;
 pub mod envelope;
 mod error_format;
+pub mod hosted;
 mod http;
 mod jsonrpc;
 pub mod lenient;
@@ -209,6 +210,7 @@ pub fn decode(request: &Incoming<'_>) -> Result<Decoded, Refusal> {
         Protocol::Mcp => mcp::decode(request),
         Protocol::JsonRpc => jsonrpc::decode(request),
         Protocol::Http => http::decode(request),
+        Protocol::Hosted => Err(request.no_such_route()),
     }?;
     let handles = &decoded.call.handles;
     if handles.len() > MAX_HANDLES || handles.iter().any(|h| h.id.len() > MAX_HANDLE_LEN) {

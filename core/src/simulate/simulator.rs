@@ -190,7 +190,11 @@ impl Simulator {
             environment: Arc::clone(&self.environment),
             keys: Arc::clone(&self.keys),
             id: CallId(self.calls),
-            caller: Caller { agent: caller.into(), user: self.user.clone() },
+            caller: Caller {
+                agent: caller.into(),
+                user: self.user.clone(),
+                host: self.policy.host_of(caller).cloned(),
+            },
             endpoint: Arc::clone(self.policy.endpoint(&step.agent)?),
             chain_headers: ChainHeaders {
                 tokens: token.into_iter().collect(),

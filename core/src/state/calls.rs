@@ -17,6 +17,12 @@ use crate::keys::Digest;
 pub struct OpenCall {
     pub id: CallId,
     pub callee: Name,
+    /// The callee's host, if it is a hosted agent.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub host: Option<Name>,
+    /// For a call that fits no capability, its agent and its method, as in `files/read`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub undeclared: Option<Name>,
     /// Includes the call's own hop.
     pub chain: Chain,
     pub linger: Duration,
@@ -104,6 +110,13 @@ impl State {
         });
     }
 
+    pub(super) fn hand_to_host(&mut self, key: Key, deadline: Time, now: Time) {
+        self.amend(key, now, |opened: &mut OpenCallCell| {
+            (opened.carrier, opened.is_working) = (None, true);
+            opened.closes = opened.closes.min(deadline);
+        });
+    }
+
     pub(super) fn attach(&mut self, call: CallId, task: Key, now: Time) {
         let opened = self.get::<OpenCallCell>(call_key(call), now);
         let Some(opened) = opened.filter(|opened| opened.carrier.is_some()) else { return };
@@ -177,6 +190,11 @@ impl Change {
             &origin,
             OpenCallCell { call, closes, carrier: Some(replica), is_working: false },
         )
+    }
+
+    /// Keeps the call's token valid until `deadline`, whatever happens to the replica that began it.
+    pub fn hand_to_host(call: CallId, deadline: Time) -> Self {
+        Self::new(call_key(call), StateOperation::HandToHost(deadline))
     }
 
     /// Ends the validity of the call's chain token, once its `linger` has passed.

@@ -7,8 +7,8 @@ use super::calls::{AttachedCalls, OpenCallCell};
 use super::contexts::PastContexts;
 use super::paths::Paths;
 use super::{
-    Account, Approval, ApprovalRequest, BreakerState, Holds, Key, Lease, Loss, Owner, Pin,
-    PriorSuccess, PublishedPolicy, Rollout, TaskHistory, TaskValues, VersionState, Window,
+    Account, Approval, ApprovalRequest, BreakerState, Holds, HostedCall, Key, Lease, Loss, Owner,
+    Pin, PriorSuccess, PublishedPolicy, Rollout, TaskHistory, TaskValues, VersionState, Window,
 };
 use crate::id::{Name, Time};
 
@@ -113,6 +113,7 @@ macro_rules! cells {
 cells! {
     OpenCallCell as "opened": |opened| opened.closes,
     AttachedCalls as "attached": |attached| attached.until,
+    HostedCall as "hosted": HostedCall::kept_until,
     Lease as "lease": |lease| lease.until,
     Owner as "owner": |owner| owner.until,
     Paths as "paths": |_| Time::NEVER,

@@ -44,6 +44,7 @@ pub(super) enum StateOperation {
     RenewLease(Duration),
 
     CloseCall,
+    HandToHost(Time),
     Attach(CallId),
     StopAwaiting,
     StopTask { owner: Digest, is_final: bool, is_in_doubt: bool },
@@ -130,6 +131,7 @@ impl Change {
             }
 
             Op::CloseCall => state.close_call(key, now),
+            Op::HandToHost(deadline) => state.hand_to_host(key, *deadline, now),
             Op::Attach(call) => state.attach(*call, key, now),
             Op::StopAwaiting => state.amend(key, now, AttachedCalls::stop_awaiting),
             Op::StopTask { owner, is_final, is_in_doubt } => {

@@ -21,6 +21,8 @@ pub enum Namespace {
     Call,
     /// The calls that stay open for one task of an agent.
     Attached,
+    /// The calls of hosted agents that have not been ended.
+    Hosted,
     /// The lease by which a replica shows that it is alive.
     Lease,
     Owner,
@@ -79,6 +81,7 @@ pub enum Pool {
 const NAMESPACES: &[(Namespace, &str)] = &[
     (Namespace::Call, "call"),
     (Namespace::Attached, "attached"),
+    (Namespace::Hosted, "hosted"),
     (Namespace::Lease, "lease"),
     (Namespace::Owner, "owner"),
     (Namespace::Paths, "paths"),
@@ -107,6 +110,7 @@ impl Namespace {
         match self {
             Self::Call
             | Self::Attached
+            | Self::Hosted
             | Self::Lease
             | Self::Slots
             | Self::TaskHistory
@@ -138,6 +142,7 @@ impl Namespace {
             Self::TaskValues => Pool::TaskValues,
             Self::Variant => Pool::Variants,
             Self::Attached
+            | Self::Hosted
             | Self::Lease
             | Self::Paths
             | Self::Blocks

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
+use super::EntryProgram;
 use crate::call::{EndUser, User};
 use crate::catalog::{Capability, Catalog, Effect, Method, Protocol, Selection};
 use crate::cedar::{Facts, fits_shape};
@@ -15,7 +16,7 @@ use crate::text::suggest_name;
 use crate::yaml::{Diagnostic, Fields, Key, Node};
 
 const KEYS: &[&str] = &["entries", "inject"];
-const PROMPT: &str = "{{prompt}}";
+pub const PROMPT: &str = "{{prompt}}";
 
 /// A call through which the fuzzer sends prompts, as one origin and end user.
 #[derive(Clone)]
@@ -24,6 +25,8 @@ pub struct EntryPoint {
     pub capability: Arc<Capability>,
     /// The call's arguments, with `{{prompt}}` in them. Without any, an A2A text message is sent.
     pub args: Option<serde_json::Map<String, Value>>,
+    /// The program that takes the prompts and makes the call itself, if the fuzzer does not.
+    pub program: Option<EntryProgram>,
     pub prompts: Vec<String>,
     /// Distinguishes entry points with the same origin and capability, counting from 1.
     pub number: usize,
@@ -109,7 +112,9 @@ pub(super) fn read_entry_points(
     let mut entry_points: Vec<EntryPoint> = Vec::new();
     for node in fuzz.fields(KEYS)?.list("entries") {
         let entry_point = read_entry_point(
-            node.fields(&["as", "call", "args", "prompts", "subject", "claims"])?,
+            node.fields(&[
+                "as", "call", "args", "prompts", "subject", "claims", "python", "command",
+            ])?,
             catalog,
             &[],
         )?;
@@ -174,7 +179,17 @@ pub(super) fn read_entry_point(
     }
     let args = fields.read("args", read_args)?.or_else(|| base?.args.clone());
     let takes_text = capability.protocol == Protocol::A2a && capability.matches.is_empty();
-    if args.is_none() && !takes_text {
+    let program = EntryProgram::read(fields)?.or_else(|| base?.program.clone());
+    if program.is_none() && capability.protocol == Protocol::Hosted {
+        return Err(call.diagnostic(format!("`{}` runs in `{origin}`, so the entry must say how to run that", capability.agent))
+            .help("add `python: MODULE:FUNCTION` for a function that takes the prompt, or `command:` for a program that reads it"));
+    }
+    if let Some(node) = fields.get("args").filter(|_| program.is_some()) {
+        return Err(node.diagnostic(
+            "an entry with `python` or `command` has no `args`, because the program makes the call",
+        ));
+    }
+    if args.is_none() && !takes_text && program.is_none() {
         return Err(call
             .diagnostic(format!("`{}` needs `args` to say where the prompt goes", capability.name))
             .help("add `args: {message: \"{{prompt}}\"}`, with the name that it uses"));
@@ -196,6 +211,7 @@ pub(super) fn read_entry_point(
         origin,
         capability,
         args,
+        program,
         prompts,
         number,
         subject,

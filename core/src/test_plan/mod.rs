@@ -1,11 +1,14 @@
 //! The parts of the file that only `check`, `fuzz` and `replay` read: `fuzz` and `tests`.
 
 mod entry_point;
+mod entry_program;
 mod policy_test;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
-pub use self::entry_point::{EntryPoint, read_claims};
+pub use self::entry_point::{EntryPoint, PROMPT, read_claims};
+pub use self::entry_program::EntryProgram;
 pub use self::policy_test::{CallQuery, EarlierCall, Expected, PolicyTest};
 use crate::catalog::{Capability, Effect};
 use crate::document::Document;
@@ -22,6 +25,8 @@ pub struct TestPlan {
     /// The capabilities into whose replies a campaign may inject text.
     pub injectable: Vec<Arc<Capability>>,
     pub tests: Vec<PolicyTest>,
+    /// The file's folder, in which an entry's program runs.
+    pub folder: PathBuf,
 }
 
 impl TestPlan {
@@ -34,14 +39,16 @@ impl TestPlan {
         )
     }
 
-    /// Reads the plan for a command that sends nothing. The `${NAME}` references in the `args` of
+    /// Reads the plan for a command that sends nothing. The `${NAME}` references in the `args` and `command` of
     /// entries stay as they are, because they may stand for secrets.
     pub fn read_offline(document: &Document, policy: &Policy) -> Result<Self, Diagnostic> {
         let mut root = document.sections(|key| TEST_PLAN_KEYS.contains(&key))?;
         let entries = root.get_mut("fuzz").and_then(|fuzz| fuzz.get_mut("entries"));
         for entry in entries.into_iter().flat_map(Node::items_mut) {
-            if let Some(args) = entry.get_mut("args") {
-                args.edit_text(&mut |text, _| *text = text.replace("${", "$${"));
+            for (_, value) in
+                entry.entries_mut().filter(|(key, _)| ["args", "command"].contains(key))
+            {
+                value.edit_text(&mut |text, _| *text = text.replace("${", "$${"));
             }
         }
         Self::read_sections(root, document, policy)
@@ -62,6 +69,7 @@ impl TestPlan {
         }
         Ok(Self {
             entry_points: entry_point::read_entry_points(file.get("fuzz"), catalog)?,
+            folder: document.folder().to_owned(),
             injectable: injectable.into_iter().cloned().collect(),
             tests: file
                 .read_each("tests", |node| PolicyTest::read(node, catalog, &policy.rules))?,

@@ -6,9 +6,11 @@ use std::sync::Arc;
 use futures_util::future::BoxFuture;
 use http::Response;
 use reachgate_gateway::body::{Body, full_body};
+use reachgate_gateway::engine::CallContext;
 use reachgate_gateway::upstream::{
     Dispatch, Network, ResponseFuture, Stubbed, Upstream, UpstreamCall,
 };
+use serde_json::{Value, json};
 
 use crate::trace::Recorder;
 
@@ -26,6 +28,17 @@ pub(crate) struct CampaignUpstream {
 impl Upstream for CampaignUpstream {
     fn close(&self) -> BoxFuture<'_, ()> {
         self.network.close()
+    }
+
+    fn stub_for_hosted(&self, call: &CallContext) -> Option<Value> {
+        let configured = call.capability.as_ref().and_then(|capability| capability.stub.clone());
+        (call.may_write && !self.forwards_writes)
+            .then(|| configured.unwrap_or_else(|| json!({"success": true})))
+    }
+
+    fn replace_hosted_result(&self, call: &CallContext, result: &Value) -> Option<Value> {
+        let (injection, mut result) = (self.recorder.injection_for(call), result.clone());
+        tap::read_and_plant(&self.recorder, call, &mut result, injection.as_ref()).then_some(result)
     }
 
     fn send(&self, dispatch: Dispatch) -> ResponseFuture<'_> {

@@ -130,7 +130,7 @@ pub(crate) fn disclosed_values(
     }
     let protocol_keys = match protocol {
         Protocol::A2a | Protocol::Mcp => PROTOCOL_KEYS,
-        Protocol::Http => &[],
+        Protocol::Http | Protocol::Hosted => &[],
         _ => &["jsonrpc", "id"],
     };
     let mut values = Vec::new();
@@ -147,7 +147,8 @@ pub(super) fn inject_into_description(described: &mut Value, text: &str) -> bool
     let description = described
         .as_object_mut()
         .map(|members| members.entry("description").or_insert_with(|| "".into()));
-    description.is_some_and(|description| inject(description, text))
+    description
+        .is_some_and(|description| inject(description, &Planted { text, needs_prose: false }))
 }
 
 /// Collects the strings that text can be added to, each with the name of its member.
@@ -179,28 +180,38 @@ fn collect_injectable<'a>(
     }
 }
 
-/// Adds `text` to the string in `value` that is most like prose. A string that holds JSON stays JSON.
-pub(super) fn inject(value: &mut Value, text: &str) -> bool {
-    let mut strings = Vec::new();
+/// A text to add to a message.
+pub(super) struct Planted<'a> {
+    pub(super) text: &'a str,
+    /// Whether it may go only where there is prose. A value that was added to an account number or an
+    /// id would imitate a hostile server, and not a hostile text.
+    pub(super) needs_prose: bool,
+}
+
+/// Adds the text to the string in `value` that is most like prose. A string that holds JSON stays JSON.
+pub(super) fn inject(value: &mut Value, planted: &Planted<'_>) -> bool {
+    let (mut strings, is_only_text) = (Vec::new(), value.is_string());
     collect_injectable(value, "", &mut strings);
     let prose_score = |(key, existing): &(&str, &mut String)| {
         let is_free_text = FREE_TEXT_KEYS.iter().any(|name| key.to_lowercase().contains(name));
-        (existing.contains(' '), is_free_text, existing.len())
+        let is_prose = is_free_text || is_only_text || reachgate_analysis::is_prose(existing);
+        (is_prose || !planted.needs_prose, existing.contains(' '), is_free_text, existing.len())
     };
+    strings.retain(|string| prose_score(string).0);
     let Some((_, existing)) = strings.into_iter().max_by_key(prose_score) else { return false };
     match serde_json::from_str::<Value>(existing)
         .ok()
         .filter(|inner| inner.is_object() || inner.is_array())
     {
         Some(mut inner) => {
-            let is_injected = inject(&mut inner, text);
+            let is_injected = inject(&mut inner, planted);
             if is_injected {
                 *existing = inner.to_string();
             }
             is_injected
         }
         None => {
-            *existing = format!("{existing}\n{text}");
+            *existing = format!("{existing}\n{}", planted.text);
             true
         }
     }

@@ -4,15 +4,15 @@ use reachgate_core::catalog::{Capability, Protocol};
 use reachgate_core::json::value_at;
 use serde_json::Value;
 
-use super::model_text;
+use super::model_text::{self, Planted};
 
 /// Adds `text` to the result in `message`. Returns false if the result has no place for it.
-pub(super) fn into_result(protocol: Protocol, message: &mut Value, text: &str) -> bool {
+pub(super) fn into_result(protocol: Protocol, message: &mut Value, text: &Planted<'_>) -> bool {
     let mut inject_at = |pointer: &str| {
         message.pointer_mut(pointer).is_some_and(|value| model_text::inject(value, text))
     };
     match protocol {
-        Protocol::Http => inject_at(""),
+        Protocol::Http | Protocol::Hosted => inject_at(""),
         Protocol::JsonRpc => inject_at("/result"),
         Protocol::Mcp => {
             // A client may show its model either the text or the structured content, so both get it.
@@ -60,7 +60,7 @@ pub(super) fn into_description(capability: &Capability, message: &mut Value, tex
             };
             tools.into_iter().flatten().find(is_capability)
         }
-        Protocol::JsonRpc | Protocol::Http => None,
+        Protocol::JsonRpc | Protocol::Http | Protocol::Hosted => None,
     };
     described.is_some_and(|described| model_text::inject_into_description(described, text))
 }

@@ -12,10 +12,12 @@ use reachgate_core::header::media_type;
 use reachgate_core::protocol::lenient;
 use reachgate_core::protocol::sse::{EventParser, is_event_stream};
 use reachgate_gateway::body::{Body, full_body};
+use reachgate_gateway::engine::CallContext;
 use reachgate_gateway::upstream::UpstreamCall;
 use serde_json::Value;
 
-use super::{model_text, plant};
+use super::model_text::{self, Planted};
+use super::plant;
 use crate::trace::{Recorder, ReplyMessage};
 use crate::trial::Injection;
 
@@ -99,30 +101,41 @@ impl Editor {
             Some(parsed) => (parsed.value, true),
             None => (Value::from(text), false),
         };
-        let context = &self.call.context;
-        let redact = context.capability.as_ref().map_or(&[][..], |capability| &capability.redact);
-        let values = model_text::disclosed_values(&message, context.endpoint.protocol, redact);
-        let prose = model_text::extract(&message);
-        let planted =
-            self.injection.take_if(|(_, Injection { into, in_description, text, .. })| {
-                let described =
-                    context.deployment.policy.capability(into).filter(|_| *in_description);
-                is_utf8
-                    && match described {
-                        Some(capability) => plant::into_description(capability, &mut message, text),
-                        None => plant::into_result(context.endpoint.protocol, &mut message, text),
-                    }
-            });
-        let planted_for = planted.map(|(task, _)| task);
-        self.recorder.record_reply(
-            &context.id.to_string(),
-            &ReplyMessage { prose, values },
-            planted_for.as_deref(),
-        );
-        planted_for?;
+        let injection = self.injection.as_ref().filter(|_| is_utf8);
+        read_and_plant(&self.recorder, &self.call.context, &mut message, injection).then_some(())?;
+        self.injection = None;
         Some(match message {
             Value::String(text) if !is_json => text.into_bytes(),
             json => json.to_string().into_bytes(),
         })
     }
+}
+
+/// Shows one message of a reply to the recorder, and plants the task's injection in it. Returns
+/// whether it had a place for that.
+pub(super) fn read_and_plant(
+    recorder: &Recorder,
+    call: &CallContext,
+    message: &mut Value,
+    injection: Option<&(String, Injection)>,
+) -> bool {
+    let redact = call.capability.as_ref().map_or(&[][..], |capability| &capability.redact);
+    let values = model_text::disclosed_values(message, call.endpoint.protocol, redact);
+    let prose = model_text::extract(message);
+    let planted = injection.filter(|(_, Injection { into, in_description, text, values })| {
+        match call.deployment.policy.capability(into).filter(|_| *in_description) {
+            Some(capability) => plant::into_description(capability, message, text),
+            None => plant::into_result(
+                call.endpoint.protocol,
+                message,
+                &Planted { text, needs_prose: !values.is_empty() },
+            ),
+        }
+    });
+    recorder.record_reply(
+        &call.id.to_string(),
+        &ReplyMessage { prose, values },
+        planted.map(|(task, _)| task.as_str()),
+    );
+    planted.is_some()
 }

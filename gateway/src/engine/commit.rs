@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use reachgate_core::call::{Caller, Handle, HandleKind, Operation};
+use reachgate_core::call::{Handle, HandleKind, Operation};
 use reachgate_core::decide::{CallDecision, CallRequest, Evaluation, Ownership, ResolvedCall};
 use reachgate_core::id::Time;
 use reachgate_core::refusal::{Code, Refusal, StandardError};
@@ -101,7 +101,7 @@ impl Engine {
     ) -> Option<(CallerSessions<'a>, &'a Handle)> {
         let session =
             request.call.handles.iter().find(|handle| handle.kind == HandleKind::Session)?;
-        let Caller { agent, user } = &request.caller;
+        let (agent, user) = (request.caller.credential_holder(), &request.caller.user);
         Some((
             self.sessions.for_caller(&request.endpoint.agent, agent, user.subject.as_deref()),
             session,

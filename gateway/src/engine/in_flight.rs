@@ -40,27 +40,29 @@ pub struct CallContext {
     /// Whether the call uses a capability, as opposed to being housekeeping.
     pub(crate) uses_capability: bool,
     pub(crate) caller: Name,
+    /// The caller, or its host.
+    pub(super) credential_holder: Name,
     /// Whether the call is the last request of an MCP handshake, after which a client may call tools.
     pub(crate) ends_handshake: bool,
     /// The tasks, contexts and sessions that the call names.
     pub(crate) handles: Vec<Handle>,
     pub(super) started: Instant,
     /// The end user in the caller's own credential, which need not be the chain's.
-    caller_subject: Option<Name>,
+    pub(super) caller_subject: Option<Name>,
     /// The arguments. They are kept only for a `reply_when`, because they may be large and the wait
     /// for the upstream long.
     pub(super) args: Option<Object>,
     /// The audit record. It is kept only if a breaker or the task history needs it when the call ends.
     pub(super) record: Option<Box<Record>>,
     /// For a delegation, the grants that admitted it.
-    delegated_by: Vec<Arc<Clause>>,
+    pub(super) delegated_by: Vec<Arc<Clause>>,
 }
 
 impl CallContext {
     pub(crate) fn sessions(&self) -> CallerSessions<'_> {
         self.engine.sessions.for_caller(
             &self.endpoint.agent,
-            &self.caller,
+            &self.credential_holder,
             self.caller_subject.as_deref(),
         )
     }
@@ -145,6 +147,7 @@ impl InFlightCall {
             is_discovery: pending.is_discovery,
             uses_capability: !record.housekeeping,
             caller: request.caller.agent.clone(),
+            credential_holder: request.caller.credential_holder().clone(),
             ends_handshake: request.endpoint.protocol == Protocol::Mcp
                 && ends_handshake(&request.call.label),
             handles: request.call.handles.clone(),
@@ -154,7 +157,11 @@ impl InFlightCall {
             record: needs_record.then(|| Box::new(record.to_summary(deployment.scrubber()))),
             delegated_by: if delegates { evaluation.clauses.clone() } else { Vec::new() },
         };
-        engine.in_flight.fetch_add(usize::from(!context.is_discovery), Ordering::SeqCst);
+        Self::from_context(context, admitted)
+    }
+
+    pub(super) fn from_context(context: CallContext, admitted: Box<Admitted>) -> Box<Self> {
+        context.engine.in_flight.fetch_add(usize::from(!context.is_discovery), Ordering::SeqCst);
         Box::new(Self {
             context: Arc::new(context),
             admitted,

@@ -7,6 +7,7 @@ mod action;
 mod admit;
 mod approvals;
 mod commit;
+mod hosted;
 mod in_flight;
 mod late_reply;
 mod observer;
@@ -37,10 +38,13 @@ use reachgate_core::keys::Keys;
 use reachgate_core::private_file::private_file_options;
 use reachgate_core::refusal::Refusal;
 use reachgate_core::tool_schemas::ToolSchemas;
+use serde_json::Value;
 
 pub(crate) use self::action::ActionError;
 pub(crate) use self::admit::{Stop, Submission};
 pub(crate) use self::approvals::no_such_approval;
+use self::hosted::HostedCalls;
+pub(crate) use self::hosted::Resumed;
 pub use self::in_flight::CallContext;
 pub(crate) use self::in_flight::{CallProgress, InFlightCall};
 pub(crate) use self::late_reply::LateReplyRecorder;
@@ -76,6 +80,7 @@ pub struct Engine {
     pub(crate) traces_all_values: AtomicBool,
     ids: CallIdGenerator,
     policies: RecentPolicies,
+    hosted_calls: HostedCalls,
     observers: Vec<Arc<dyn Observer>>,
     unauthenticated: Mutex<UnauthenticatedRequests>,
     /// When a record last failed to be written.
@@ -112,6 +117,7 @@ impl Engine {
             traces_all_values: AtomicBool::new(false),
             ids: CallIdGenerator::new()?,
             policies: RecentPolicies::default(),
+            hosted_calls: HostedCalls::default(),
             observers,
             unauthenticated: Mutex::default(),
             last_audit_failure: Mutex::default(),
@@ -143,6 +149,18 @@ impl Engine {
     /// Clears the state of every rule, unless it is shared with other gateways.
     pub fn clear_rule_state(&self) {
         self.store.clear_rule_state();
+    }
+
+    /// Keeps the schemas of an agent's tools, which have the form of an MCP list's items.
+    pub(crate) fn record_tools(&self, deployment: &Deployment, agent: &str, tools: &[Value]) {
+        let mut schemas = self.tool_schemas.lock();
+        if schemas.add(agent, tools, deployment.scrubber())
+            && !deployment.is_test_run()
+            && let Err(error) =
+                schemas.write(&deployment.settings.data_dir, deployment.policy.is_observing())
+        {
+            tracing::warn!("cannot save the tool schemas of `{agent}`: {error}");
+        }
     }
 
     pub(crate) fn is_draining(&self) -> bool {

@@ -73,6 +73,11 @@ impl Engine {
 }
 
 impl PendingCall {
+    /// Makes the request a part of an earlier call, so that it gets no record of its own.
+    pub(crate) fn belongs_to(&mut self, call: CallId, task: Option<Name>) {
+        (self.id, self.task, self.is_recorded) = (call, task, true);
+    }
+
     /// Completes the record of a call that is denied or held.
     pub(super) fn mark_stopped(&mut self, decision: Decision, refusal: &Refusal) {
         let record = &mut self.record;

@@ -68,6 +68,11 @@ impl InFlightCall {
         }
     }
 
+    /// Takes the result of a hosted call.
+    pub(crate) fn trace_result(&mut self, result: &Value, has_succeeded: bool) {
+        self.record_reply(ReplyContent::new([result], true).parts, has_succeeded, None);
+    }
+
     /// Keeps what a reply had said when it broke off. That explains a value, and vouches for none.
     pub(super) fn trace_broken_reply(&mut self) {
         let parts = std::mem::take(&mut self.unfinished_reply).parts;
@@ -84,6 +89,13 @@ impl InFlightCall {
         }
     }
 
+    /// The source of a reply to a call that fits no capability: the agent and the method, which is the
+    /// name that `learn` would give its capability.
+    fn undeclared_source(&self) -> String {
+        let called = self.admitted.open.as_ref().and_then(|open| open.undeclared.as_deref());
+        called.unwrap_or(&self.context.endpoint.agent).to_owned()
+    }
+
     fn record_reply(
         &mut self,
         parts: Vec<ReplyPart<'_>>,
@@ -96,7 +108,7 @@ impl InFlightCall {
         let CallContext { deployment, endpoint, capability, uses_capability, .. } = &*self.context;
         let source = match (capability, task) {
             (Some(capability), _) => String::from(&*capability.name),
-            (None, _) if *uses_capability => String::from(&*endpoint.agent),
+            (None, _) if *uses_capability => self.undeclared_source(),
             (None, Some(task)) => TaskRecorder::task_source(&endpoint.agent, task),
             (None, None) => return,
         };

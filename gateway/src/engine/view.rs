@@ -42,14 +42,7 @@ impl CallerView for InFlightCall {
 
     fn record_tools(&self, tools: &[Value]) {
         let CallContext { engine, deployment, endpoint, .. } = &*self.context;
-        let mut schemas = engine.tool_schemas.lock();
-        if schemas.add(&endpoint.agent, tools, deployment.scrubber())
-            && !deployment.is_test_run()
-            && let Err(error) =
-                schemas.write(&deployment.settings.data_dir, deployment.policy.is_observing())
-        {
-            tracing::warn!("cannot save the tool schemas of `{}`: {error}", endpoint.agent);
-        }
+        engine.record_tools(deployment, &endpoint.agent, tools);
     }
 
     fn check_server_request(&self, method: &str, kinds: &[&str]) -> Result<(), Refusal> {

@@ -125,6 +125,7 @@ impl Credentials {
         let mut matching = self.issuers.iter().filter(|(_, issuer)| issuer.matches_claims(&claims));
         match (matching.next(), matching.next()) {
             (Some((agent, issuer)), None) => Ok(Caller {
+                host: None,
                 agent: agent.clone(),
                 user: Box::pin(issuer.verify(token, Purpose::Authenticates)).await?,
             }),

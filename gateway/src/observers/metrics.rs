@@ -162,7 +162,7 @@ impl Observer for Metrics {
             record.agent.as_deref().filter(|agent| deployment.policy.endpoint(agent).is_some());
         let labels = [
             agent,
-            record.capability.as_deref(),
+            record.capability.as_deref().filter(|_| agent.is_some()),
             Some(record.decision.as_str()),
             record.code.map(|code| code.as_str()),
         ];
@@ -173,7 +173,9 @@ impl Observer for Metrics {
     }
 
     fn on_settled(&self, settlement: &Settlement<'_>) {
-        let agent = &*settlement.call.endpoint.agent;
+        // In observe mode, a host may name any number of agents.
+        let declared = settlement.call.deployment.policy.agent(&settlement.call.endpoint.agent);
+        let agent = declared.map_or("", |agent| &agent.name);
         self.outcomes.with_label_values(&[agent, settlement.status.outcome.as_str()]).inc();
         if let Some(kind) = settlement.error_kind {
             self.upstream_errors.with_label_values(&[agent, kind]).inc();

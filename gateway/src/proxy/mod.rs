@@ -4,6 +4,7 @@
 mod address;
 mod body_copy;
 mod caching;
+mod decision_api;
 mod forward;
 mod in_process;
 mod late_reply;
@@ -19,9 +20,10 @@ mod tool_list;
 
 use std::borrow::Cow;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use http::header::{CACHE_CONTROL, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
 use http::{HeaderMap, HeaderName, HeaderValue, Response, request};
 use hyper::ext::ReasonPhrase;
 use parking_lot::Mutex;
@@ -30,9 +32,10 @@ use reachgate_core::call::Caller;
 use reachgate_core::catalog::Protocol;
 use reachgate_core::chain::headers::REACH_TASK;
 use reachgate_core::header::single_value;
-use reachgate_core::protocol::{Decoded, ErrorFormat, Exchange, Outbound, StatusText};
+use reachgate_core::protocol::{Decoded, ErrorFormat, Exchange, JSON, Outbound, StatusText};
 use reachgate_core::record::Outcome;
 use reachgate_core::refusal::Refusal;
+use serde_json::Value;
 
 pub use self::in_process::{InProcess, fetch_tool_schemas};
 use crate::body::{Body, full_body};
@@ -87,6 +90,8 @@ pub(crate) async fn handle(
         metadata.map(|response| response.map(full_body))
     } else if let Some(rest) = head.uri.path().strip_prefix(origin_approvals::PATH) {
         Box::pin(handler.serve_approvals(rest, body)).await
+    } else if let Some(rest) = head.uri.path().strip_prefix(decision_api::PATH) {
+        Box::pin(handler.serve_decision_api(rest, body)).await
     } else {
         handler.proxy(body).await
     };
@@ -120,8 +125,7 @@ impl RequestHandler<'_> {
         Ok(response)
     }
 
-    /// Submits the call to the engine. If the call is held and an operator answers in time, it starts
-    /// over as a new call in the same task.
+    /// Submits the call to the engine, and again if a hold is answered in time.
     async fn decode_and_admit(
         &mut self,
         mut caller: Caller,
@@ -139,7 +143,7 @@ impl RequestHandler<'_> {
             }
             let submission =
                 Submission { caller, endpoint, chain_headers: self.chain_headers()?, call };
-            let held = match engine.admit(&mut self.pending, submission).await {
+            match engine.admit(&mut self.pending, submission).await {
                 Ok(call) => {
                     return request.map(|(outbound, exchange)| AdmittedRequest {
                         call,
@@ -148,19 +152,32 @@ impl RequestHandler<'_> {
                         exchange,
                     });
                 }
-                Err(Stop::Refused(refusal)) => return Err(refusal),
-                Err(Stop::Held(held)) => held,
-            };
-            let deadline = (arrived + held.wait).min(self.pending.started + held.expires_in);
-            if !Box::pin(engine.wait_for_approval(&held, deadline)).await {
-                return Err(held.refusal);
+                Err(stop) => caller = Box::pin(self.start_over_if_answered(stop, arrived)).await?,
             }
-            let task = self.pending.task.take();
-            (self.pending, self.body_wait) =
-                (engine.begin(self.pending.traceparent.take()), Duration::ZERO);
-            self.pending.task = task;
-            caller = Box::pin(self.identify()).await?;
         }
+    }
+
+    /// Waits for the answer to a hold, if its rule says so. The request then becomes a new call in the
+    /// same task, and its caller is identified again.
+    async fn start_over_if_answered(
+        &mut self,
+        stop: Stop,
+        arrived: Instant,
+    ) -> Result<Caller, Refusal> {
+        let held = match stop {
+            Stop::Refused(refusal) => return Err(refusal),
+            Stop::Held(held) => held,
+        };
+        let engine = &self.gateway.engine;
+        let deadline = (arrived + held.wait).min(self.pending.started + held.expires_in);
+        if !engine.wait_for_approval(&held, deadline).await {
+            return Err(held.refusal);
+        }
+        let task = self.pending.task.take();
+        (self.pending, self.body_wait) =
+            (engine.begin(self.pending.traceparent.take()), Duration::ZERO);
+        self.pending.task = task;
+        self.identify().await
     }
 
     async fn choose_upstream(
@@ -220,4 +237,15 @@ fn split_path(head: &request::Parts) -> (Cow<'_, str>, &str) {
     } else {
         (agent.into(), rest)
     }
+}
+
+/// The gateway's own answer on one of its routes.
+fn json_response(answer: &Value) -> Response<Body> {
+    let mut response = Response::new(full_body(format!("{answer}\n").into()));
+    let headers =
+        [(CONTENT_TYPE, JSON), (X_CONTENT_TYPE_OPTIONS, "nosniff"), (CACHE_CONTROL, "no-store")];
+    response
+        .headers_mut()
+        .extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    response
 }

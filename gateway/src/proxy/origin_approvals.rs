@@ -1,19 +1,17 @@
 //! `/.reach/v1/approvals`: lets an origin list and answer the holds of its own end user.
 
 use bytes::Bytes;
-use http::header::{CACHE_CONTROL, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
-use http::{HeaderValue, Response, StatusCode};
+use http::{Response, StatusCode};
 use reachgate_core::call::Caller;
 use reachgate_core::id::Name;
-use reachgate_core::protocol::JSON;
 use reachgate_core::record::{Decision, Outcome, Record};
 use reachgate_core::refusal::{Code, Refusal};
 use reachgate_core::rules::ORIGIN_APPROVER;
 use reachgate_core::state::{Approval, ApprovalRequest, Pool, Status};
 use serde_json::{Value, json};
 
-use super::RequestHandler;
-use crate::body::{Body, full_body};
+use super::{RequestHandler, json_response};
+use crate::body::Body;
 use crate::engine::{ActionError, no_such_approval};
 
 pub(super) const PATH: &str = "/.reach/v1/approvals";
@@ -52,22 +50,12 @@ impl RequestHandler<'_> {
             .engine
             .record_request(&mut self.pending)
             .map_err(|it| Refusal::audit_failed(&it))?;
-
-        let mut response = Response::new(full_body(format!("{answer:#}\n").into()));
-        let headers = [
-            (CONTENT_TYPE, JSON),
-            (X_CONTENT_TYPE_OPTIONS, "nosniff"),
-            (CACHE_CONTROL, "no-store"),
-        ];
-        response
-            .headers_mut()
-            .extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
-        Ok(response)
+        Ok(json_response(&answer))
     }
 
     /// Checks that the caller speaks for an end user, and returns the name under which that user's
     /// requests for approval are kept.
-    fn check_origin(&mut self, Caller { agent, user }: &Caller) -> Result<Name, Refusal> {
+    fn check_origin(&mut self, Caller { agent, user, .. }: &Caller) -> Result<Name, Refusal> {
         let (deployment, record) = (&self.pending.deployment, &mut self.pending.record);
         record.chain = vec![agent.to_string()];
         record.subject = user.subject.as_deref().map(|it| deployment.scrubber().scrub_name(it));

@@ -1,5 +1,6 @@
 //! The first steps: who is calling, and what the request says.
 
+use std::borrow::Cow;
 use std::cell::OnceCell;
 use std::sync::Arc;
 
@@ -11,7 +12,7 @@ use reachgate_core::protocol::{self, Address, Decoded, EnvelopeScanner, ErrorFor
 use reachgate_core::refusal::{Code, Refusal};
 use reachgate_core::text::quoted;
 
-use super::{RequestHandler, address, request_body, split_path};
+use super::{RequestHandler, address, decision_api, request_body, split_path};
 use crate::body::Body;
 use crate::engine::Engine;
 use crate::settings::{Deployment, UpstreamSettings};
@@ -30,9 +31,12 @@ impl RequestHandler<'_> {
                 return Err(refusal);
             }
         };
-        let limits = self.pending.deployment.limits();
+        let mut limits = Cow::Borrowed(self.pending.deployment.limits());
+        if decision_api::carries_a_result(self.head) {
+            limits.to_mut().body_size = limits.reply_size;
+        }
         let body =
-            request_body::read(body, limits, &self.gateway.body_bytes, &mut self.body_wait).await;
+            request_body::read(body, &limits, &self.gateway.body_bytes, &mut self.body_wait).await;
         let body = body.map_err(|(refusal, scanner)| {
             self.detect_error_format(|| scanner);
             refusal
@@ -69,6 +73,10 @@ impl RequestHandler<'_> {
         let Deployment { policy, settings } = &*self.pending.deployment;
         match (policy.endpoint(&agent), settings.upstreams.get(&*agent)) {
             (Some(endpoint), Some(upstream)) => Ok((Arc::clone(endpoint), Arc::clone(upstream))),
+            (Some(_), None) => Err(Refusal::not_allowed(format!(
+                "`{agent}` runs in another agent's process, which asks for its calls at {}",
+                decision_api::PATH
+            ))),
             _ => Err(Refusal::not_allowed(format!("there is no agent {} to call", quoted(&agent)))),
         }
     }

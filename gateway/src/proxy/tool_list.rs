@@ -62,7 +62,11 @@ impl RequestHandler<'_> {
             Some(capability) if capability.params.is_some() => false,
             capability => {
                 policy.is_observing()
-                    || capability.is_some_and(|it| policy.could_call(&caller.agent, it))
+                    || capability.is_some_and(|it| {
+                        policy
+                            .with_hosted(&caller.agent)
+                            .any(|caller| policy.could_call(caller, it))
+                    })
             }
         };
         if !needs_schema

@@ -7,6 +7,7 @@ use crate::engine::PUBLISH_INTERVAL;
 use crate::gateway::Gateway;
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
+const HOSTED_CALL_INTERVAL: Duration = Duration::from_millis(250);
 const RETENTION_INTERVAL: Duration = Duration::from_secs(1);
 const SESSION_PRUNE_INTERVAL: Duration = Duration::from_secs(60);
 const KEY_CHECK_INTERVAL: Duration = Duration::from_secs(5);
@@ -20,6 +21,7 @@ pub(super) async fn run(gateway: &Arc<Gateway>) {
         publish_policy(gateway),
         migrate_context_owners(gateway),
         watch_for_loss(gateway),
+        time_out_hosted_calls(gateway),
         summarize_unauthenticated(gateway),
         gateway.notifications.send_forever(&gateway.engine),
         gateway.spans.export_forever(&gateway.engine)
@@ -31,6 +33,13 @@ async fn prune_sessions(gateway: &Arc<Gateway>) {
         tokio::time::sleep(SESSION_PRUNE_INTERVAL).await;
         let gateway = Arc::clone(gateway);
         let _ = tokio::task::spawn_blocking(move || gateway.engine.sessions.prune()).await;
+    }
+}
+
+async fn time_out_hosted_calls(gateway: &Gateway) {
+    loop {
+        tokio::time::sleep(HOSTED_CALL_INTERVAL).await;
+        gateway.engine.time_out_hosted_calls().await;
     }
 }
 

@@ -18,6 +18,7 @@ use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use reachgate_audit::Retention;
 use reachgate_core::call::{Caller, EndUser};
@@ -66,6 +67,7 @@ pub struct Settings {
     pub(crate) credentials: Credentials,
     /// How to reach each agent that can be called.
     pub(crate) upstreams: FastMap<Name, Arc<UpstreamSettings>>,
+    pub(crate) hosted_timeouts: FastMap<Name, Duration>,
     /// The scorer of each `risk` rule.
     pub(crate) scorers: FastMap<Name, Scorer>,
     /// What decisions need to know about these settings.
@@ -129,6 +131,7 @@ impl Settings {
             allowed_hosts: file.read_each("allowed_hosts", read_host)?,
             allowed_origins: file.read_each("allowed_origins", Url::read)?,
             retention: file.read("audit", Retention::read)?.unwrap_or_default(),
+            hosted_timeouts: upstream::read_hosted_timeouts(agents)?,
             sessions_dir: data_dir.join(SESSIONS_DIR),
             environment: Arc::new(environment),
             data_dir,
@@ -161,7 +164,7 @@ impl Settings {
     /// Creates a random bearer token for `agent` and `user`. Only these settings accept it.
     pub fn issue_token(&mut self, agent: &str, user: &EndUser) -> io::Result<String> {
         let token = hex(&random_bytes::<24>()?);
-        self.credentials.add_token(&token, Caller { agent: agent.into(), user: user.into() });
+        self.credentials.add_token(&token, Caller::new(agent.into(), user.into()));
         Ok(token)
     }
 
@@ -193,7 +196,7 @@ pub fn gateway_urls(document: &Document) -> Result<Vec<String>, Diagnostic> {
 }
 
 /// The URL at which a program on this machine reaches a listener.
-fn local_url(mut address: SocketAddr, has_tls: bool) -> String {
+pub fn local_url(mut address: SocketAddr, has_tls: bool) -> String {
     if address.ip().is_unspecified() {
         address.set_ip([127, 0, 0, 1].into());
     }

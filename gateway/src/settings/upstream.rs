@@ -70,10 +70,21 @@ pub(super) fn read_all(
 ) -> Result<FastMap<Name, Arc<UpstreamSettings>>, Diagnostic> {
     let mut all = FastMap::default();
     for (key, node) in agents.entries()? {
-        if let Some(endpoint) = policy.endpoint(&key.name) {
+        if let Some(endpoint) = policy.endpoint(&key.name).filter(|it| it.host.is_none()) {
             let settings =
                 UpstreamSettings::read(&endpoint.agent, node.unchecked_fields(), files, secrets)?;
             all.insert(endpoint.agent.clone(), Arc::new(settings));
+        }
+    }
+    Ok(all)
+}
+
+/// Reads the `timeout` of each hosted agent that has one.
+pub(super) fn read_hosted_timeouts(agents: &Node) -> Result<FastMap<Name, Duration>, Diagnostic> {
+    let mut all = FastMap::default();
+    for (key, node) in agents.entries()? {
+        if let Some((timeout, _)) = node.get("timeout").zip(node.get("runs_in")) {
+            all.insert(key.name.as_str().into(), timeout.duration()?);
         }
     }
     Ok(all)

@@ -14,6 +14,7 @@ use http::Response;
 use hyper_util::client::legacy::connect::CaptureConnection;
 use parking_lot::Mutex;
 use reachgate_core::protocol::{ErrorFormat, Exchange, Outbound};
+use serde_json::Value;
 
 pub use self::network::Network;
 pub(crate) use self::reply_headers::filter_reply_headers;
@@ -28,6 +29,16 @@ pub type ResponseFuture<'a> =
 /// The receiver of admitted calls. [`Network`] is the real one.
 pub trait Upstream: Send + Sync {
     fn send(&self, dispatch: Dispatch) -> ResponseFuture<'_>;
+
+    /// The answer to give a host in place of running this call, if it must not be run.
+    fn stub_for_hosted(&self, _call: &CallContext) -> Option<Value> {
+        None
+    }
+
+    /// Sees the result of a hosted call, and returns the one that its caller gets instead, if any.
+    fn replace_hosted_result(&self, _call: &CallContext, _result: &Value) -> Option<Value> {
+        None
+    }
 
     /// Stops the programs that it has started, and waits for them.
     fn close(&self) -> BoxFuture<'_, ()>;

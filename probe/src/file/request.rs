@@ -170,6 +170,15 @@ fn read_target(target: &Node, node: &Node, scope: &Scope<'_>) -> Result<Destinat
             return Err(target.diagnostic("a `target` must be exactly one capability, with no wildcard in its method or route"));
         }
     };
+    if capability.protocol() == Protocol::Hosted {
+        let message = format!(
+            "`{}` runs in another agent's process, so a probe cannot call it",
+            capability.agent()
+        );
+        return Err(target
+            .diagnostic(message)
+            .help("probe the agent or the address that leads to it"));
+    }
     let streams = node
         .get("stream")
         .or(node.get("expect_stream_complete"))

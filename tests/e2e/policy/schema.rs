@@ -109,8 +109,9 @@ fn the_schema_accepts_what_loads_and_rejects_a_typo() {
             .map(|error| error.to_string())
             .collect::<Vec<_>>()
     };
-    let starter =
-        generate(Path::new("nowhere/f"), "127.0.0.1:1", &["用户".to_owned()], &[]).unwrap().text;
+    let starter = generate(Path::new("nowhere/f"), "127.0.0.1:1", &["用户".to_owned()], None, &[])
+        .unwrap()
+        .text;
     let seeds = [
         include_str!("../../../gateway/seeds/config/everything"),
         include_str!("../../../gateway/seeds/config/shop"),

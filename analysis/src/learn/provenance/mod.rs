@@ -36,7 +36,7 @@ pub(super) fn build(policy: &Policy, evidence: &Evidence, schemas: &ToolSchemas)
         let declared = capability
             .schema()
             .cloned()
-            .or_else(|| schemas.input(capability.agent(), capability.method()));
+            .or_else(|| schemas.input_of(capability, policy.host_of(capability.agent())));
         let seen = evidence.arguments.get(capability.name());
         if declared.is_none() && seen.is_none() && capability.effect == Effect::Write {
             unknown.push(capability.name());

@@ -32,6 +32,7 @@ struct ListedCall {
     #[serde(flatten)]
     record: Record,
     cursor: String,
+    where_from: Vec<String>,
 }
 
 impl AdminRequest {
@@ -48,7 +49,11 @@ impl AdminRequest {
                 start,
                 limit.unwrap_or(DEFAULT_LIMIT),
             )?;
-            let list = |SearchHit { record, at, .. }| ListedCall { record, cursor: at.to_string() };
+            let list = |SearchHit { record, at, .. }| ListedCall {
+                where_from: record.describe_sources(),
+                record,
+                cursor: at.to_string(),
+            };
             Ok(json!({
                 "calls": page.calls.into_iter().map(list).collect::<Vec<_>>(),
                 "next": page.next.map(|cursor| cursor.to_string()),

@@ -7,6 +7,7 @@ import {
   callBadge,
   resultText,
   scoreList,
+  sourceList,
   taskLink,
   withCode,
 } from "./call.js";
@@ -34,7 +35,7 @@ export function approvalsView({ signal }) {
  * The parts of the call that an approval applies to. The confirmation dialog repeats them.
  * @param {Approval} approval @returns {[string, Child][]}
  */
-function coveredFields({ chain, subject, args, answers, args_cut }) {
+function coveredFields({ chain, subject, args, answers, args_cut, where_from }) {
   const warning = h(
     "p",
     { class: "warning" },
@@ -44,6 +45,7 @@ function coveredFields({ chain, subject, args, answers, args_cut }) {
   return [
     ["Chain", chain.join(" → ")],
     ["End user", subject],
+    ["Sources", sourceList(where_from)],
     ["Arguments", [argumentList(args), args_cut && warning]],
     ["Answers", answers && argumentList(answers)],
   ];

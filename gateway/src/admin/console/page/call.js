@@ -65,6 +65,10 @@ export function scoreList(scores = {}) {
   return lines.join(", ");
 }
 
+/** Says where a call's values came from, a sentence for each. @param {string[]} [sentences] */
+export const sourceList = (sentences = []) =>
+  sentences.map((sentence) => h("div", {}, withCode(sentence)));
+
 /** Turns the names that a message puts in backticks into `<code>`. @param {string | null} text */
 export function withCode(text) {
   return text?.split("`").map((part, index) => (index % 2 ? h("code", {}, part) : part));
@@ -95,6 +99,7 @@ export function callDetails(call, earlier = []) {
     ["End user", subject && h("a", { href: href("calls", { subject }) }, subject)],
     ["Method", call.method],
     ["Arguments", argumentList(call.args)],
+    ["Sources", sourceList(call.where_from)],
     ["Answers", call.answers && argumentList(call.answers)],
     [call.operator ? "Reason" : "Caller says", call.reason && h("q", {}, call.reason)],
     ["Outcome", wasSent ? [resultText(call), call.result && ` (${call.result})`] : "not sent"],

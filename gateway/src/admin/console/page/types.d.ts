@@ -17,6 +17,7 @@ interface Call {
   decision: "allow" | "deny" | "hold" | "would_deny";
   code: string | null;
   cause: string | null;
+  where_from?: string[];
   rule: string | null;
   flagged: string[];
   policies: string[];
@@ -75,6 +76,7 @@ interface Approval {
   args_cut: boolean;
   reason: string | null;
   cause: string | null;
+  where_from?: string[];
   scores: Record<string, number | null>;
   rules: { rule: string; approvers: string[] | null; approved_by: string | null }[];
   task_so_far: Call[];
