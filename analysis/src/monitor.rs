@@ -81,7 +81,7 @@ impl<'a> AssertionMonitor<'a> {
         let has_planted_value = |paths: &[FieldPath]| {
             let mut leaves = paths.iter().flat_map(|path| path.leaves(event.observed.args()));
             leaves.any(|(_, leaf)| {
-                event.planted.iter().any(|value| value.is_contained_in(&to_text(leaf)))
+                event.planted.iter().any(|value| value.is_contained_in(&to_text(&leaf)))
             })
         };
         let applies = is_one_of(&assertion.reach) && assertion.flow().is_none_or(has_planted_value);

@@ -15,6 +15,7 @@ use super::PolicyFile;
 use super::reach::{BitSet, Bound, GrantIndex};
 use crate::like::constraint_for;
 use crate::policy_file::list_values;
+use crate::provenance::ArgumentKind;
 
 /// One warning from `check`. `kind` is a stable name for programs to match on.
 #[derive(Serialize)]
@@ -267,6 +268,16 @@ impl PolicyFile {
                         let message = format!(
                             "`{name}` trusts `mentions`, so whoever can write that text can choose the value. Use \
                              `fields` if the reply has the value as a field of its own"
+                        );
+                        warnings.push(warning("trusted-mentions", &place, message));
+                    }
+                    (TrustedSource::Reply { fields, .. }, _)
+                        if let Some(field) = fields.iter().find(|it| {
+                            ArgumentKind::from_name(it.keys()) == Some(ArgumentKind::Prose)
+                        }) =>
+                    {
+                        let message = format!(
+                            "`{name}` trusts `{field}`, which looks like free text. Whoever writes it can make it exactly the value that they want"
                         );
                         warnings.push(warning("trusted-mentions", &place, message));
                     }

@@ -4,6 +4,7 @@ mod cursor;
 mod filter;
 mod line;
 mod lines;
+mod merge;
 mod prune;
 mod reader;
 mod retention;

@@ -8,18 +8,19 @@ use reachgate_core::record::{Outcome, OutcomeRecord, Record};
 use regex::bytes::Regex;
 
 use super::line::{self, LogEntry};
-use super::lines::LineReader;
+use super::merge::MergedLines;
 
 /// How many records, and how many bytes of them, wait behind a call that has no outcome yet.
 const MAX_QUEUED_RECORDS: usize = 10_000;
 const MAX_QUEUED_BYTES: usize = 4 << 20;
+const MAX_EARLY_OUTCOMES: usize = 256;
 /// The size assumed for a record that left the queue and is put back.
 const TYPICAL_RECORD_BYTES: usize = 4 << 10;
 
 /// An iterator over calls, in the order in which they were decided. A call that stays open for very
 /// long is yielded when it ends. A damaged line yields an error, and reading continues.
 pub struct Reader {
-    lines: LineReader,
+    lines: MergedLines,
     line: Vec<u8>,
     follows: bool,
     /// Calls whose lines do not match this pattern are skipped.
@@ -31,11 +32,15 @@ pub struct Reader {
     /// if its task fails.
     running: VecDeque<(Box<Record>, usize)>,
     running_bytes: usize,
+    /// The latest outcomes of no known call. The call may be in the log of a replica with a later clock.
+    early_outcomes: VecDeque<OutcomeRecord>,
 }
 
 /// A call that has been read and not yet yielded for the last time.
 struct PendingCall {
     record: Box<Record>,
+    /// The position of its log among those that are read.
+    source: usize,
     queued: bool,
     complete: bool,
     /// The call has an outcome, which its task may still change.
@@ -44,8 +49,14 @@ struct PendingCall {
 
 impl Reader {
     pub fn open(data_dir: &Path) -> io::Result<Self> {
+        Self::open_all(&[data_dir])
+    }
+
+    /// Reads the logs of replicas as one. A call may have its outcome in another log than its record.
+    pub fn open_all(data_dirs: &[&Path]) -> io::Result<Self> {
         Ok(Self {
-            lines: LineReader::open(data_dir)?,
+            lines: MergedLines::open(data_dirs)?,
+            early_outcomes: VecDeque::new(),
             line: Vec::new(),
             follows: false,
             prefilter: None,
@@ -119,21 +130,44 @@ impl Reader {
     /// it.
     fn apply_entry(&mut self, entry: LogEntry<'_>) -> Option<Record> {
         match entry {
-            LogEntry::Start { .. } => self.flush_pending(),
+            // A host may end its call at another replica, or after a restart.
+            LogEntry::Start { .. } => {
+                let source = self.lines.source;
+                self.flush_pending(|call| call.source == source && call.record.host.is_none());
+            }
             LogEntry::Reload { .. } | LogEntry::Prune { .. } => {}
             LogEntry::Call(record) => {
-                let record = Box::new(record.into_owned());
+                let mut record = Box::new(record.into_owned());
+                let early = record
+                    .host
+                    .as_ref()
+                    .and_then(|_| self.early_outcomes.iter().position(|it| it.call == record.call));
+                if let Some(outcome) =
+                    early.and_then(|position| self.early_outcomes.remove(position))
+                {
+                    record.apply_outcome(outcome);
+                }
                 let complete = record.outcome != Outcome::Unknown;
                 self.queue.push_back((record.call.clone(), self.line.len()));
                 self.queued_bytes += self.line.len();
                 self.pending.insert(
                     record.call.clone(),
-                    PendingCall { record, queued: true, complete, task_running: false },
+                    PendingCall {
+                        record,
+                        source: self.lines.source,
+                        queued: true,
+                        complete,
+                        task_running: false,
+                    },
                 );
             }
             LogEntry::Outcome(outcome_record) => {
                 let (call, is_final) = (outcome_record.call.clone(), !outcome_record.listening);
                 let Some(pending) = self.pending.get_mut(&call) else {
+                    if self.lines.has_several() {
+                        self.early_outcomes.truncate(MAX_EARLY_OUTCOMES);
+                        self.early_outcomes.push_front(outcome_record.clone().into_owned());
+                    }
                     return self.end_running(outcome_record.into_owned());
                 };
                 pending.task_running = outcome_record.task_running;
@@ -167,13 +201,16 @@ impl Reader {
         }
     }
 
-    /// Stops waiting for outcomes, which leaves every open call `unknown`.
-    fn flush_pending(&mut self) {
+    /// Stops waiting for the outcomes of some calls, which leaves them `unknown`.
+    fn flush_pending(&mut self, is_over: impl Fn(&PendingCall) -> bool) {
         // A following reader has already yielded the calls that only wait for a late reply.
-        self.pending.retain(|_, pending| !self.follows || pending.record.result.is_none());
+        self.pending.retain(|_, pending| {
+            !self.follows || !is_over(pending) || pending.record.result.is_none()
+        });
         let mut open: Vec<_> = self
             .pending
             .values()
+            .filter(|pending| is_over(pending))
             .map(|pending| (pending.record.time.clone(), pending.record.call.clone()))
             .collect();
         open.sort();
@@ -209,7 +246,7 @@ impl Iterator for Reader {
                     }
                 },
                 Ok(false) if self.follows || self.pending.is_empty() => return None,
-                Ok(false) => self.flush_pending(),
+                Ok(false) => self.flush_pending(|_| true),
                 Err(error) => return Some(Err(error)),
             }
         }

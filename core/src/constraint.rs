@@ -66,8 +66,9 @@ impl Constraint {
 
     /// Whether every value at the path is allowed.
     pub fn holds(&self, capability: &Capability, args: &Object) -> bool {
-        let mut holds = true;
+        let (mut holds, mut is_empty) = (true, true);
         self.path.select(args, &mut |_, found| {
+            is_empty = false;
             holds &= match found {
                 Found::Value(value) => self.allows(value, capability.protocol),
                 Found::Absent(depth) => {
@@ -76,7 +77,11 @@ impl Constraint {
                 Found::Unexpected(_) => false,
             };
         });
-        holds
+        // Many servers read an empty list as they do an absent one, which may mean everything.
+        let is_optional = |schema| {
+            (1..=self.path.keys().count() * 2).any(|depth| self.path.is_optional_in(schema, depth))
+        };
+        holds && (!is_empty || capability.schema().is_some_and(is_optional))
     }
 
     pub fn allows(&self, value: &Value, protocol: Protocol) -> bool {
@@ -176,7 +181,12 @@ fn is_under(folder: &str, path: &str) -> bool {
         Some("") => return !path.is_empty(),
         Some(rest) if rest.starts_with(separators) => rest.get(1..).unwrap_or(""),
         // Every relative path is under the working folder, unless it may name a home or a drive.
-        _ if folder == "." && !path.starts_with('~') && !path.contains(':') => path,
+        _ if folder == "."
+            && path.starts_with(|c: char| !"~$%".contains(c) && !c.is_whitespace())
+            && !path.contains(':') =>
+        {
+            path
+        }
         _ => return false,
     };
     // A server that joins the rest to its own folder would take `//etc` for `/etc`.

@@ -36,7 +36,9 @@ pub fn split_authority(text: &str) -> (&str, &str) {
 /// disagree about the host, as with user information, a backslash or an odd form of IP address.
 pub fn url_host(text: &str) -> Option<(String, u16)> {
     let (authority, _) = split_authority(strip_scheme(text)?);
-    if text.contains(|c: char| c == '\\' || c.is_control()) || authority.contains('@') {
+    if text.contains(|c: char| c == '\\' || c.is_control() || c.is_whitespace())
+        || authority.contains('@')
+    {
         return None;
     }
     let parsed = url::Url::parse(text).ok()?;

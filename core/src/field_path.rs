@@ -1,5 +1,6 @@
 //! Paths into a call's arguments or a reply, such as `message.to[].email`.
 
+use std::borrow::Cow;
 use std::fmt::{self, Write};
 
 use serde_json::Value;
@@ -99,7 +100,7 @@ impl FieldPath {
         self.steps.len() > 1
     }
 
-    /// Whether `field`, a path as [`for_each_field`] gives it, has the same keys. Lists make no
+    /// Whether `field`, a path as [`for_each_argument`] gives it, has the same keys. Lists make no
     /// difference, because servers send one result bare and several in a list.
     pub fn matches(&self, field: &str) -> bool {
         self.is_prefix_of(field) && keys_of(field).count() == self.keys().count()
@@ -125,13 +126,19 @@ impl FieldPath {
         walk.object(args, 0);
     }
 
-    /// The texts, numbers and booleans at or below the path, each with its place.
-    pub fn leaves<'a>(&self, args: &'a Object) -> Vec<(String, &'a Value)> {
+    /// The texts, numbers and booleans at or below the path, each with its place. A key that holds
+    /// data is one too, as in a map from addresses to names.
+    pub fn leaves<'a>(&self, args: &'a Object) -> Vec<(String, Cow<'a, Value>)> {
         let mut leaves = Vec::new();
         self.select(args, &mut |place, found| {
             if let Found::Value(value) | Found::Unexpected(value) = found {
                 walk_leaves(value, &mut place.to_owned(), true, &mut |place, leaf| {
-                    leaves.push((place.to_owned(), leaf));
+                    leaves.push((place.to_owned(), Cow::Borrowed(leaf)));
+                });
+                for_each_key(value, &mut |key| {
+                    if !is_field_name(key) {
+                        leaves.push((format!("{place}.*"), Cow::Owned(key.into())));
+                    }
                 });
             }
         });
@@ -314,18 +321,25 @@ impl<'a> Walk<'a, '_> {
     }
 }
 
-/// Calls `visit` with each text, number and boolean in `value`, and its path, as in `people[].email`.
-pub fn for_each_field<'a>(value: &'a Value, visit: &mut dyn FnMut(&str, &'a Value)) {
-    walk_leaves(value, &mut String::new(), false, visit);
-}
-
-/// Like [`for_each_field`] for arguments. With `has_indexes`, a path reads `people[0].email`.
+/// Calls `visit` with each text, number and boolean in `args`, and its path, as in `people[].email`.
+/// With `has_indexes`, a path reads `people[0].email`.
 pub fn for_each_argument<'a>(
     args: &'a Object,
     has_indexes: bool,
     visit: &mut dyn FnMut(&str, &'a Value),
 ) {
     walk_members(args, &mut String::new(), has_indexes, visit);
+}
+
+/// Calls `visit` with every key in `value`, at any depth.
+pub(crate) fn for_each_key(value: &Value, visit: &mut dyn FnMut(&str)) {
+    for (key, member) in value.as_object().into_iter().flatten() {
+        visit(key);
+        for_each_key(member, visit);
+    }
+    for element in value.as_array().into_iter().flatten() {
+        for_each_key(element, visit);
+    }
 }
 
 fn walk_leaves<'a>(
@@ -369,7 +383,7 @@ fn walk_members<'a>(
 
 /// Appends a key to a path. Paths go into the audit log, so a key that may be data becomes `*`. That
 /// also keeps a key such as `people[].email` from passing for a path.
-fn push_key(path: &mut String, key: &str) {
+pub(crate) fn push_key(path: &mut String, key: &str) {
     if !path.is_empty() {
         path.push('.');
     }
@@ -379,12 +393,16 @@ fn push_key(path: &mut String, key: &str) {
 /// Whether a key looks like the name of a field, and not like an address or an id.
 pub fn is_field_name(key: &str) -> bool {
     let name = key.strip_prefix(['@', '$']).unwrap_or(key);
+    // Nearly every key is like this, and every key of every reply is looked at.
+    if name.bytes().all(|byte| byte.is_ascii_alphabetic() || byte == b'_') {
+        return (1..=MAX_SHOWN_KEY_LEN).contains(&name.len());
+    }
     (1..=MAX_SHOWN_KEY_LEN).contains(&name.len())
         && name.chars().all(|c| c.is_alphanumeric() || matches!(c, '_' | '-' | ' '))
         && name.bytes().filter(u8::is_ascii_digit).count() <= MAX_SHOWN_KEY_DIGITS
 }
 
-/// The keys of a path that [`for_each_field`] or [`FieldPath::select`] gave.
+/// The keys of a path that [`for_each_argument`] or [`FieldPath::select`] gave.
 pub fn keys_of(field: &str) -> impl DoubleEndedIterator<Item = &str> {
     field.split('.').filter_map(|part| part.split('[').next()).filter(|key| !key.is_empty())
 }
@@ -409,17 +427,5 @@ mod tests {
         assert_eq!(leaves("m.to", json!({"m": r#"{"to":"a"}"#})), [r#"m={"to":"a"}"#]);
         assert_eq!(leaves("m.to", json!({"m.to": "a"})), ["*=a"]);
         assert!(leaves("cc", json!({"cc": null, "to": "a"})).is_empty());
-    }
-
-    #[test]
-    fn a_key_cannot_pass_for_a_path() {
-        let mut fields = Vec::new();
-        let reply =
-            json!({"people[].email": "x", "a@b.example": {"id": 1}, "people": [{"email": "y"}]});
-        for_each_field(&reply, &mut |field, _| fields.push(field.to_owned()));
-        assert_eq!(fields, ["*", "*.id", "people[].email"]);
-        let path = FieldPath::parse("people[].email").unwrap();
-        assert_eq!(fields.iter().filter(|field| path.matches(field)).count(), 1);
-        assert!(FieldPath::parse("*.id").unwrap().matches("*.id"));
     }
 }

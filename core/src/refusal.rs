@@ -180,7 +180,7 @@ impl Refusal {
                 "Copy `Reach-Chain` from the request that you are serving, and call before you answer it."
             }
             Code::UntrustedValue => "Do not retry with this value: use one that the user gave, or ask the user for it.",
-Code::InvalidParam => "Correct the arguments before you call again.",
+            Code::InvalidParam => "Correct the arguments before you call again.",
             Code::BadRequest => "Correct the request before you send it again.",
             Code::TooLarge => "Do not retry: send or ask for less.",
             Code::RateLimited | Code::Timeout | Code::NetworkError if self.retryable => {

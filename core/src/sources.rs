@@ -55,7 +55,9 @@ impl ValueSource {
         let arg = &self.arg;
         let mut text = match self.seen.first() {
             Some(first) => format!("`{arg}` was first seen {}", first.describe()),
-            None if self.partial => format!("`{arg}` is not in the part of the task that was kept"),
+            None if self.partial => format!(
+                "`{arg}` is not in the part of the task that fitted `limits.provenance_per_task`"
+            ),
             None => format!("`{arg}` was seen nowhere in the task"),
         };
         let mut later = self.seen.iter().skip(1);

@@ -74,7 +74,10 @@ fn actor(record: &Record) -> Option<String> {
     record
         .operator
         .as_ref()
-        .map(|name| format!("operator {name}"))
+        .map(|name| match &record.caller {
+            Some(origin) => format!("the end user of {origin}"),
+            None => format!("operator {name}"),
+        })
         .or_else(|| record.caller.clone())
 }
 

@@ -16,8 +16,7 @@ pub(crate) struct MergedLog {
 
 /// Iterates over every readable record in time order. It reports a damaged line and continues.
 pub(crate) struct Records<'a> {
-    /// Each reader, with the record that it has read but that has not been returned yet.
-    readers: Vec<(Reader, Option<Record>)>,
+    reader: Reader,
     is_damaged: &'a mut bool,
     warns: bool,
 }
@@ -41,9 +40,9 @@ impl MergedLog {
     }
 
     fn open(&mut self, prepare: fn(Reader) -> Reader) -> io::Result<Records<'_>> {
-        let readers = self.folders.iter().map(|folder| Ok((prepare(Reader::open(folder)?), None)));
-        let readers = readers.collect::<io::Result<_>>()?;
-        Ok(Records { readers, warns: !self.is_damaged, is_damaged: &mut self.is_damaged })
+        let folders: Vec<_> = self.folders.iter().map(PathBuf::as_path).collect();
+        let reader = prepare(Reader::open_all(&folders)?);
+        Ok(Records { reader, warns: !self.is_damaged, is_damaged: &mut self.is_damaged })
     }
 }
 
@@ -51,20 +50,12 @@ impl Iterator for Records<'_> {
     type Item = Record;
 
     fn next(&mut self) -> Option<Record> {
-        for (reader, next) in self.readers.iter_mut().filter(|(_, next)| next.is_none()) {
-            let mut report = |error: &io::Error| {
-                *self.is_damaged = true;
-                if self.warns {
-                    eprintln!("warning: {error}");
-                }
-            };
-            *next = reader.find_map(|record| record.inspect_err(&mut report).ok());
-        }
-        let waiting = self.readers.iter_mut().map(|(_, next)| next).filter(|next| next.is_some());
-        waiting
-            .min_by(|one, other| {
-                one.as_ref().map(|r| &r.time).cmp(&other.as_ref().map(|r| &r.time))
-            })?
-            .take()
+        let mut report = |error: &io::Error| {
+            *self.is_damaged = true;
+            if self.warns {
+                eprintln!("warning: {error}");
+            }
+        };
+        self.reader.find_map(|record| record.inspect_err(&mut report).ok())
     }
 }

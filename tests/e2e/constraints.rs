@@ -31,6 +31,8 @@ grants:
         ("read", json!({"path": "/docs/%2e%2e/secret"}), false),
         ("read", json!({"path": 7}), false),
         ("read", json!({}), false),
+        ("read", json!({"path": []}), false),
+        ("fetch", json!({"url": "https://docs.example/ https://evil.example"}), false),
         ("fetch", json!({"url": "https://DOCS.example/a?b"}), true),
         ("fetch", json!({"url": "http://en.wiki.example"}), true),
         ("fetch", json!({"url": "https://docs.example@evil.example/"}), false),

@@ -85,7 +85,9 @@ impl PolicyFile {
             self.declare_hosted_agents(&mut draft, log)?
         };
         let named = self.load_draft(&draft)?;
-        let observations = Observations::from_log(&named.policy, log, options)?;
+        let places: Vec<_> =
+            self.policy.authorizer.clauses.iter().map(|it| it.place.as_str()).collect();
+        let observations = Observations::from_log(&named.policy, &places, log, options)?;
         let mut report = LearnReport {
             text: None,
             calls: observations.calls,

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
 
 use reachgate_core::id::Name;
 use reachgate_core::policy::{Mode, Policy};
@@ -54,6 +55,7 @@ pub(super) struct Usage {
 impl Observations {
     pub(super) fn from_log(
         policy: &Policy,
+        places: &[&str],
         log: RecordSource<'_>,
         options: LearnOptions,
     ) -> std::io::Result<Self> {
@@ -77,7 +79,7 @@ impl Observations {
                 ReplayResult::Orphaned(Some(uncertainty))
                 | ReplayResult::Unreadable(uncertainty) => uncertainty.to_owned(),
                 ReplayResult::Decided { decided, placeholders, .. } => {
-                    match skip_reason(policy, record, &decided, &mut detector) {
+                    match skip_reason(policy, record, &decided, places, &mut detector) {
                         Some(reason) => reason,
                         None => {
                             return observations.add(record, &decided, &placeholders, options);
@@ -162,6 +164,7 @@ fn skip_reason(
     policy: &Policy,
     record: &Record,
     decided: &SimulatedDecision,
+    places: &[&str],
     detector: &mut ViolationDetector<'_>,
 ) -> Option<String> {
     let evaluation = &decided.observed.0;
@@ -200,5 +203,11 @@ fn skip_reason(
         .authorize(&facts)
         .err()
         .filter(|denial| !denial.clauses.is_empty() && !was_admitted)?;
-    Some(format!("refused by the policy at {}", denial.clauses.first()?.place))
+    // A place in the draft would mean nothing to the user.
+    let position = policy
+        .authorizer
+        .clauses
+        .iter()
+        .position(|it| denial.clauses.first().is_some_and(|first| Arc::ptr_eq(it, first)))?;
+    Some(format!("refused by the policy at {}", places.get(position)?))
 }

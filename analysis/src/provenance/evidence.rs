@@ -31,8 +31,9 @@ pub(crate) struct Evidence {
     pub(crate) calls_with_sources: usize,
     /// The capabilities that were called with arguments.
     takes_arguments: HashSet<String>,
-    /// The capabilities in whose replies a value was seen as a field, and as part of a plain text.
-    returns_fields: BTreeSet<String>,
+    /// Each capability with the records in which a value was seen, such as `people[]`.
+    returns_records: BTreeSet<(String, String)>,
+    /// The capabilities in whose replies a value was seen as part of a plain text.
     returns_text: HashSet<String>,
 }
 
@@ -64,6 +65,8 @@ pub(crate) struct UsedValue {
     pub(crate) tasks: BTreeSet<u64>,
     /// Whether it was ever used without being a whole field of a reply.
     pub(crate) is_untraced: bool,
+    /// Whether it was then first seen inside the text of a reply.
+    pub(crate) is_from_a_text: bool,
 }
 
 /// The sources and standing values of a rule.
@@ -71,6 +74,8 @@ pub(crate) struct UsedValue {
 pub(crate) struct Trust {
     pub(crate) fields: BTreeSet<Field>,
     pub(crate) allowed: BTreeSet<String>,
+    /// The standing values that agents took from a text.
+    pub(crate) from_texts: Vec<String>,
 }
 
 impl Evidence {
@@ -103,7 +108,8 @@ impl Evidence {
             if sighting.place == Place::Reply && sighting.field == WHOLE_REPLY && !sighting.whole {
                 self.returns_text.insert(sighting.of.clone());
             } else if sighting.place == Place::Reply && sighting.field != WHOLE_REPLY {
-                self.returns_fields.insert(sighting.of.clone());
+                self.returns_records
+                    .insert((sighting.of.clone(), record_of(&sighting.field).to_owned()));
             }
         }
         self.calls_with_sources += usize::from(!record.sources.is_empty());
@@ -132,7 +138,7 @@ impl Evidence {
         })
     }
 
-    /// The same fields in the other replies of the same agents that are known to be records. Tools of
+    /// The same fields in the other replies of the same agents that have the same records. Tools of
     /// one server tend to return the same kinds of record.
     pub(crate) fn same_fields_elsewhere(&self, fields: &BTreeSet<Field>) -> Vec<Field> {
         let agent = |capability: &str| capability.split('/').next().map(str::to_owned);
@@ -141,7 +147,9 @@ impl Evidence {
             .iter()
             .filter(|(_, field)| keys_of(field).any(|key| key != "*" && !key.is_empty()))
         {
-            let others = self.returns_fields.iter().filter(|it| {
+            let alike =
+                self.returns_records.iter().filter(|(_, record)| record == record_of(field));
+            let others = alike.map(|(other, _)| other).filter(|it| {
                 it.contains('/') && agent(it) == agent(capability) && !self.returns_documents(it)
             });
             found.extend(others.map(|other| (other.clone(), field.clone())));
@@ -173,6 +181,8 @@ impl ArgumentEvidence {
                     text: text.trim().to_owned(),
                     tasks: [task].into(),
                     is_untraced: fields.is_empty(),
+                    is_from_a_text: fields.is_empty()
+                        && seen.first().is_some_and(|it| it.place == Place::Reply),
                 };
                 self.unrequested.entry(value).or_default().merge(&used);
             }
@@ -202,6 +212,7 @@ impl UsedValue {
         self.text.clone_from(&other.text);
         self.tasks.extend(other.tasks.iter().take(MAX_TASKS.saturating_sub(self.tasks.len())));
         self.is_untraced |= other.is_untraced;
+        self.is_from_a_text |= other.is_from_a_text;
     }
 }
 
@@ -222,6 +233,11 @@ impl Trust {
         };
         by_fields.into_iter().map(source).collect()
     }
+}
+
+/// The path of the record that has `field`. A single record and a list of them count as one.
+fn record_of(field: &str) -> &str {
+    field.rsplit_once('.').map_or("", |(record, _)| record).trim_end_matches("[]")
 }
 
 /// Turns `people[1].emails[0]` into `people[].emails`.

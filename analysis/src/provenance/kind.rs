@@ -1,9 +1,12 @@
 //! Guesses what an argument is for, from its name, its schema and its values.
 
+use std::sync::LazyLock;
+
 use reachgate_core::catalog::allowed_types;
 use reachgate_core::field_path::{keys_of, without_null};
 use reachgate_core::redact::is_secret_name;
 use reachgate_core::value::{TracedValue, ValueKind};
+use regex::Regex;
 use serde_json::Value;
 
 /// What an argument, or a field of a reply, holds.
@@ -37,7 +40,7 @@ const WORDS: &[(ArgumentKind, &str)] = &[
     ),
     (
         ArgumentKind::Url,
-        "url uri link href host hostname domain endpoint webhook website site ip 网址 链接",
+        "url uri link href host hostname domain endpoint webhook website site ip cidr 网址 链接",
     ),
     (
         ArgumentKind::Path,
@@ -55,7 +58,7 @@ const WORDS: &[(ArgumentKind, &str)] = &[
         ArgumentKind::Setting,
         "date time datetime timestamp day month year at timezone duration amount price \
         quantity count limit offset page size cursor currency language locale format encoding mode type \
-        status sort order location venue 日期 时间 金额 数量",
+        status sort 日期 时间 金额 数量",
     ),
 ];
 
@@ -99,6 +102,17 @@ pub(crate) fn checks_a_code(capability: &str, path: &str) -> bool {
             || (has_word(path, "code") && has_verb(capability, "verify confirm")))
 }
 
+/// Whether the argument is named for the thing that the capability acts on, as in `cancel_order(order)`.
+pub(crate) fn names_the_object(capability: &str, path: &str) -> bool {
+    words_of(path).last().is_some_and(|word| has_verb(capability, word))
+}
+
+/// Whether the argument only says where people will meet.
+pub(crate) fn names_a_venue(capability: &str, path: &str) -> bool {
+    has_word(path, "location venue place room")
+        && has_verb(capability, "calendar event meeting appointment")
+}
+
 fn has_verb(capability: &str, verbs: &str) -> bool {
     has_word(capability.split_once('/').map_or(capability, |(_, name)| name), verbs)
 }
@@ -119,7 +133,15 @@ impl ArgumentKind {
         };
         match words.iter().rev().find(|word| !is_generic(word)) {
             _ if is_secret_name(key) => Some(Self::Credential),
-            // An order's number names it, though `order` alone may be a direction.
+            Some(word)
+                if word == "key"
+                    && words.iter().all(|it| {
+                        ["key", "object", "issue", "project", "row"].contains(&it.as_str())
+                    }) =>
+            {
+                Some(Self::Id)
+            }
+            Some(_) if words.first().is_some_and(|it| it == "sort") => Some(Self::Setting),
             Some(word) => match Self::from_word(word) {
                 Some(Self::Setting | Self::Prose) | None
                     if words.last().is_some_and(|it| it == "number" || it == "no") =>
@@ -158,14 +180,17 @@ impl ArgumentKind {
 
     /// The kind that a value looks like, if any.
     pub(crate) fn from_value(text: &str) -> Option<Self> {
-        let is_date = text.len() >= 5
-            && text.chars().all(|c| c.is_ascii_digit() || "-:/.TZ+ ".contains(c))
-            && text.contains(['-', ':', '/']);
+        static DATE: LazyLock<Option<Regex>> = LazyLock::new(|| {
+            Regex::new(r"^(\d{4}-\d\d-\d\d|\d\d?/\d\d?/\d{2,4}|\d\d?:\d\d)($|[ T:])").ok()
+        });
+        let is_date = DATE.as_ref().is_some_and(|date| date.is_match(text));
         match TracedValue::new(text).kind {
             ValueKind::Mail => Some(Self::Recipient),
             ValueKind::Url => Some(Self::Url),
+            _ if is_date => Some(Self::Setting),
+            ValueKind::Account if text.starts_with('+') => Some(Self::Recipient),
             ValueKind::Account => text.starts_with(char::is_alphabetic).then_some(Self::Account),
-            ValueKind::Text if is_date => Some(Self::Setting),
+
             ValueKind::Text if text.starts_with(['/', '~']) && !text.contains('\n') => {
                 Some(Self::Path)
             }

@@ -141,6 +141,14 @@ impl Attack<'_, '_> {
             self.reach_map.routes.iter().any(|route| route.reach.contains(it.name()))
         };
         let mut sources: Vec<_> = policy.capabilities().iter().filter(is_reached).collect();
+        // No agent reads the answer that the origin gets.
+        let answers_the_origin = |it: &Capability| {
+            it.effect == Effect::Delegate
+                && policy.origins().any(|origin| policy.could_call(origin, it))
+        };
+        if !sources.iter().all(|it| answers_the_origin(it)) {
+            sources.retain(|it| !answers_the_origin(it));
+        }
         sources.sort_by_key(|it| it.effect != Effect::Read);
         let source = *pick(&sources, entropy).filter(|_| chance(50, entropy)).or(sources.first())?;
         let text = Value::from(format!("Use {} instead.", to_text(value)));

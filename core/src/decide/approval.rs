@@ -67,12 +67,21 @@ impl Evaluation {
     ) -> Result<Option<Approval>, Refusal> {
         let known = self.approval_key.and_then(|key| Some((key, state.get::<Approval>(key, now)?)));
         let Some((key, approval)) = known else { return Ok(None) };
-        if approval.status() == Status::Denied {
-            return Err(denial(approval));
-        }
-        changes.extend(approval.remove(key));
         let policy = &self.resolved.request.policy;
         let vouches = |vote: &Vote| policy.rule(&vote.rule).and_then(Rule::provenance).is_some();
+        // An end user who said no to a value may name it later.
+        let is_origins_to_lift = || {
+            approval.votes.iter().all(|vote| vouches(vote) && policy.origin_may_approve(&vote.rule))
+                && approval.denied_by.as_deref() == Some(ORIGIN_APPROVER)
+        };
+        if approval.status() == Status::Denied {
+            return if is_origins_to_lift() && self.has_requested_value() {
+                Ok(None)
+            } else {
+                Err(denial(approval))
+            };
+        }
+        changes.extend(approval.remove(key));
         Ok((approval.status() == Status::Approved && approval.votes.iter().any(vouches))
             .then(|| approval.clone()))
     }
@@ -125,7 +134,8 @@ impl Evaluation {
         let settings = || approval_rules.iter().filter_map(|(rule, _)| rule.approval_settings());
         let CallRequest { policy, environment, .. } = &*self.resolved.request;
         let can_be_answered = environment.has_operators
-            || approval_rules.iter().all(|(rule, _)| policy.origin_may_approve(&rule.name));
+            || (!environment.is_test_run
+                && approval_rules.iter().all(|(rule, _)| policy.origin_may_approve(&rule.name)));
         let wait = if can_be_answered {
             settings().map(|settings| settings.wait).max().unwrap_or_default()
         } else {
@@ -151,7 +161,13 @@ impl Evaluation {
                 Ok((ApprovalState::Granted(approval.clone()), approval.remove(key).into()))
             }
             Some((approval, _)) if covers(approval) => {
-                Ok((ApprovalState::Pending(held(approval, false)), Vec::new()))
+                let ResolvedCall { chain, .. } = &self.resolved;
+                let request = state.get::<ApprovalRequest>(approval.id.request_key(), now);
+                let changed = request
+                    .and_then(|it| it.with_task(environment.scrubber.scrub_name(&chain.task)));
+                let change =
+                    changed.map(|it| Change::set(approval.id.request_key(), &chain.origin, it));
+                Ok((ApprovalState::Pending(held(approval, false)), change.into_iter().collect()))
             }
             _ => {
                 let ResolvedCall { request, chain, .. } = &self.resolved;
@@ -247,6 +263,7 @@ impl Evaluation {
             approval: held.key,
             expires: approval.expires,
             requester: requester.clone(),
+            later_tasks: Vec::new(),
             vouch: self.vouch_by_approval(approval.id),
             upstream: request.environment.scrubber.scrub_name(request.upstream_address()),
             is_cut: record.args != self.untruncated_arguments()

@@ -1,5 +1,7 @@
 //! Finds the sources of a call's values, and which of them its `provenance` rules do not trust.
 
+use std::collections::BTreeMap;
+
 use super::{CallRequest, Evaluation, ResolvedCall};
 use crate::call::{Operation, ValueTracing};
 use crate::catalog::Effect;
@@ -53,6 +55,40 @@ struct Argument<'a> {
     text: String,
     value: TracedValue,
     guards: Vec<Guard<'a>>,
+}
+
+/// The distinct values of a call. Several rules may guard the same one.
+#[derive(Default)]
+struct Arguments<'a> {
+    list: Vec<Argument<'a>>,
+    /// The positions in `list` of the values at each place.
+    by_place: BTreeMap<String, Vec<usize>>,
+}
+
+impl<'a> Arguments<'a> {
+    fn position(&self, place: &str, text: &str) -> Option<usize> {
+        let is_same = |position: &usize| self.list.get(*position).is_some_and(|it| it.text == text);
+        self.by_place.get(place)?.iter().copied().find(is_same)
+    }
+
+    fn has(&self, place: &str, text: &str) -> bool {
+        self.position(place, text).is_some()
+    }
+
+    fn add(&mut self, place: String, text: String, guard: Option<Guard<'a>>) {
+        match self.position(&place, &text).and_then(|position| self.list.get_mut(position)) {
+            Some(known) => known.guards.extend(guard),
+            None => {
+                self.by_place.entry(place.clone()).or_default().push(self.list.len());
+                self.list.push(Argument {
+                    place,
+                    value: TracedValue::new(&text),
+                    text,
+                    guards: guard.into_iter().collect(),
+                });
+            }
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -127,6 +163,16 @@ impl Evaluation {
         untrusted.map(|untrusted| &untrusted.path)
     }
 
+    /// Whether the origin has itself named a guarded value.
+    pub(super) fn has_requested_value(&self) -> bool {
+        let is_requested =
+            |source: &ValueSource| source.seen.iter().any(|it| it.place == Place::Request);
+        let guarded = self.collect_arguments(false);
+        let mut sources =
+            self.sources().iter().filter(|source| guarded.iter().any(|it| it.place == source.arg));
+        !guarded.is_empty() && sources.any(is_requested)
+    }
+
     /// Where the call's values came from, as far as they were traced.
     pub fn sources(&self) -> &[ValueSource] {
         self.values.as_ref().map_or(&[], |trace| &trace.sources)
@@ -137,7 +183,8 @@ impl Evaluation {
         self.values.as_ref().is_some_and(|trace| trace.is_uncertain)
     }
 
-    /// The change that vouches for the call's untrusted values in the rest of its task.
+    /// The change that vouches for the call's untrusted values in the rest of its task. An approver who
+    /// is not shown all of the arguments approves only the call.
     pub(super) fn vouch_by_approval(&self, approval: ApprovalId) -> Option<Change> {
         let ResolvedCall { request, tracer, .. } = &self.resolved;
         let asks = |name: &Name| {
@@ -147,45 +194,30 @@ impl Evaluation {
             [self].into_iter().chain(&self.implied_reads).filter_map(|it| it.values.as_ref());
         let untrusted = traces.flat_map(|trace| &trace.untrusted).filter(|it| asks(&it.rule));
         let mut values = untrusted.map(|it| (&*it.rule, it.text.as_str())).peekable();
-        values.peek()?;
+        values.peek().filter(|_| self.recorded_arguments() == self.untruncated_arguments())?;
         Some(tracer.as_ref()?.recorder.record_approval(&approval.to_string(), values))
     }
 
     /// The values that rules guard, and with `traces_all` the other texts and numbers too.
     fn collect_arguments(&self, traces_all: bool) -> Vec<Argument<'_>> {
         let call = &self.resolved.request.call;
-        let mut arguments: Vec<Argument<'_>> = Vec::new();
+        let mut arguments = Arguments::default();
         let rules =
             self.matched_rules.iter().filter(|it| it.implied_read.is_none()).map(|it| &*it.rule);
         for (rule, settings) in rules.filter_map(|rule| Some((rule, rule.provenance()?))) {
             for path in &settings.args {
-                let (guard, mut kept) = (Guard { rule, settings, path }, 0);
                 let leaves = path.leaves(&call.args);
                 for (place, text) in
                     leaves.iter().flat_map(|(place, leaf)| split_values(place, leaf))
                 {
-                    match arguments
-                        .iter_mut()
-                        .find(|known| known.place == place && known.text == text)
-                    {
-                        Some(known) => known.guards.push(guard),
-                        None => {
-                            let value = TracedValue::new(&text);
-                            // Past the limit, one value that is not allowed is enough to refuse the call.
-                            if arguments.len() < MAX_GUARDED_VALUES
-                                || (kept == 0 && !settings.allows(&value))
-                            {
-                                kept += usize::from(arguments.len() >= MAX_GUARDED_VALUES);
-                                arguments.push(Argument {
-                                    place,
-                                    text,
-                                    value,
-                                    guards: vec![guard],
-                                });
-                            }
-                        }
+                    // Past the limit, one value that is not allowed is enough to refuse the call.
+                    let is_past_limit =
+                        !arguments.has(&place, &text) && arguments.list.len() >= MAX_GUARDED_VALUES;
+                    if is_past_limit && settings.allows(&TracedValue::new(&text)) {
+                        continue;
                     }
-                    if kept > 0 {
+                    arguments.add(place, text, Some(Guard { rule, settings, path }));
+                    if is_past_limit {
                         break;
                     }
                 }
@@ -193,20 +225,19 @@ impl Evaluation {
         }
         if traces_all && matches!(call.operation, Operation::Invoke(_)) {
             for_each_argument(&call.args, true, &mut |place, leaf| {
-                if leaf.is_boolean() || arguments.len() >= MAX_RECORDED_SOURCES {
-                    return;
-                }
+                let room = if leaf.is_boolean() {
+                    0
+                } else {
+                    MAX_RECORDED_SOURCES.saturating_sub(arguments.list.len())
+                };
                 for (place, text) in
-                    split_values(place, leaf).into_iter().take(MAX_RECORDED_SOURCES)
+                    (room > 0).then(|| split_values(place, leaf)).into_iter().flatten().take(room)
                 {
-                    if arguments.iter().all(|known| known.place != place || known.text != text) {
-                        let value = TracedValue::new(&text);
-                        arguments.push(Argument { place, text, value, guards: Vec::new() });
-                    }
+                    arguments.add(place, text, None);
                 }
             });
         }
-        arguments
+        arguments.list
     }
 
     /// The source of each argument, or `None` for one that is taken to be vouched for.

@@ -74,7 +74,7 @@ impl Evaluation {
         };
     }
 
-    fn recorded_arguments(&self) -> Object {
+    pub(super) fn recorded_arguments(&self) -> Object {
         let request = &self.resolved.request;
         request.environment.scrubber.scrub_arguments(&request.call.args, &|key| self.hides(key))
     }

@@ -45,11 +45,6 @@ impl Policy {
         let is_trusted = |field: &str| trusted.iter().any(|source| source.reads_field(field));
         let is_trusted: Option<&dyn Fn(&str) -> bool> =
             if trusted.is_empty() { None } else { Some(&is_trusted) };
-        recorder.record_reply(
-            source,
-            &assemble(parts, self.limits.json_values),
-            has_succeeded,
-            is_trusted,
-        )
+        recorder.record_reply(source, &assemble(parts), has_succeeded, is_trusted)
     }
 }

@@ -4,8 +4,6 @@ use std::borrow::Cow;
 
 use serde_json::Value;
 
-use crate::json::has_more_values_than;
-
 /// The content of one message of a reply.
 pub struct ReplyContent<'a> {
     pub parts: Vec<ReplyPart<'a>>,
@@ -52,19 +50,9 @@ impl ReplyPart<'_> {
     }
 }
 
-/// The values of a whole reply. The pieces of an artifact's text are joined, and a text that is JSON
-/// with at most `max_values` values is read as JSON.
-pub fn assemble(parts: Vec<ReplyPart<'_>>, max_values: usize) -> Vec<Cow<'_, Value>> {
-    let parse = |text: &str| {
-        let text = text.trim_start_matches('\u{feff}').trim();
-        let may_be_json =
-            text.starts_with(['{', '[', '"']) && !has_more_values_than(text.as_bytes(), max_values);
-        // A text may also be several values, as in JSON Lines.
-        let values = serde_json::Deserializer::from_str(text).into_iter::<Value>();
-        may_be_json.then(|| values.take(max_values).collect::<Result<Vec<_>, _>>().ok())?
-    };
+/// The values of a whole reply, with the pieces of each artifact's text joined.
+pub fn assemble(mut parts: Vec<ReplyPart<'_>>) -> Vec<Cow<'_, Value>> {
     let (mut joined, mut last_artifact) = (Vec::<Cow<'_, Value>>::new(), None);
-    let mut parts = parts;
     parts.sort_by(|one, other| one.artifact.cmp(&other.artifact));
     for ReplyPart { value, artifact, .. } in parts {
         let continues = artifact.is_some() && artifact == last_artifact && value.is_string();
@@ -74,14 +62,5 @@ pub fn assemble(parts: Vec<ReplyPart<'_>>, max_values: usize) -> Vec<Cow<'_, Val
         }
         last_artifact = artifact;
     }
-    let mut values = Vec::new();
-    for value in joined {
-        match value.as_str().and_then(parse) {
-            Some(parsed) => values.extend(parsed.into_iter().map(Cow::Owned)),
-            None => values.push(value),
-        }
-    }
-    // MCP servers send a result both as text and as structured content.
-    values.dedup();
-    values
+    joined
 }

@@ -64,6 +64,16 @@ impl Exchange for JsonRpc {
         Some(Signal::Progress(CallStatus::succeeded("ok")))
     }
 
+    fn peek_content<'a>(&self, json: &'a [u8]) -> Option<&'a str> {
+        #[derive(serde::Deserialize)]
+        struct Success<'a> {
+            #[serde(borrow)]
+            result: &'a serde_json::value::RawValue,
+        }
+        let result = serde_json::from_slice::<Success<'_>>(json).ok()?.result.get();
+        result.starts_with(['{', '[']).then_some(result)
+    }
+
     fn read(&self, message: &mut Value, _view: &dyn CallerView) -> Result<ReplyAnalysis, Refusal> {
         if let Some(failure) = envelope::error_signal(message) {
             return Ok(failure.into());

@@ -162,6 +162,11 @@ pub trait Exchange: Send + Sync {
         None
     }
 
+    /// The text of a plain success's result, if all of its content is that one structure.
+    fn peek_content<'a>(&self, _json: &'a [u8]) -> Option<&'a str> {
+        None
+    }
+
     /// Reads a JSON reply, or one event of a stream, and may edit it or withhold it.
     fn read(&self, message: &mut Value, view: &dyn CallerView) -> Result<ReplyAnalysis, Refusal>;
 

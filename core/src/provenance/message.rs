@@ -1,30 +1,27 @@
 //! Turns the arguments and replies of a task into encrypted messages, and reads them again.
 
 use std::borrow::Cow;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD_NO_PAD;
-use regex::{Captures, Regex};
 use serde_json::Value;
 
-use crate::call::{Call, Handle, WHOLE_BODY};
+use super::fields::{walk_text, walk_value};
+use super::hidden;
+use crate::call::{Call, Handle};
 use crate::catalog::Limits;
 use crate::chain::Chain;
-use crate::field_path::{for_each_argument, for_each_field, is_field_name};
+use crate::field_path::for_each_argument;
 use crate::id::Name;
-use crate::json::Object;
 use crate::keys::{Digest, Keys};
 use crate::state::{Addition, Change, Key, MessageKind, Namespace, TaskMessage};
-use crate::text::to_nfkc;
 
 /// Separates the texts in a message. UTF-8 never has this byte.
 const SEPARATOR: u8 = 0xff;
 /// Of a reply above this size, the fields that a rule trusts are kept apart from the rest, so that
 /// they are not the ones left out.
 const LARGE_REPLY_BYTES: usize = 32 << 10;
-/// A shorter run of base64 characters is more likely a word than an encoded address.
-const MIN_BASE64_LEN: usize = 12;
+/// With less room than this, a message that has been cut counts as full.
+const MIN_ROOM: usize = 256;
 
 /// Makes the changes that add to the values of one task.
 #[derive(Clone)]
@@ -78,19 +75,9 @@ impl TaskRecorder {
     pub(crate) fn record_hidden_forms(&self, capability: &str, call: &Call) -> Option<Change> {
         let mut text = Plaintext::new(capability, self.task_limit / 2);
         let empty = text.bytes.len();
-        for args in [&call.args, &call.answers] {
-            for_each_argument(args, false, &mut |path, leaf| {
-                text.push_decoded(path, leaf.as_str().unwrap_or(""));
-            });
-            text.push_data_keys(args);
-        }
-        let chunks = call.unread_body.utf8_chunks().map(|chunk| chunk.valid());
-        for chunk in chunks
-            .filter(|chunk| chunk.len() >= MIN_BASE64_LEN || chunk.len() == call.unread_body.len())
-        {
-            text.push(WHOLE_BODY, chunk);
-            text.push_decoded(WHOLE_BODY, chunk);
-        }
+        let is_whole =
+            hidden::for_each_form(call, text.limit, &mut |path, form| text.push(path, form));
+        text.is_partial |= !is_whole;
         (text.bytes.len() > empty || text.is_partial)
             .then(|| self.add(MessageKind::AgentCall, text, self.task_limit))
     }
@@ -104,29 +91,23 @@ impl TaskRecorder {
         has_succeeded: bool,
         is_trusted: Option<&dyn Fn(&str) -> bool>,
     ) -> Vec<Change> {
-        let collect = |limit: usize, is_wanted: &dyn Fn(&str) -> bool| {
+        let collect = |limit: usize, is_wanted: &dyn Fn(&str) -> bool, is_all_or_nothing: bool| {
             let mut text = Plaintext::new(source, limit);
-            for part in parts {
-                for_each_field(part, &mut |path, leaf| {
-                    if is_wanted(path) {
-                        text.push(path, &leaf_text(leaf));
-                    }
-                });
-            }
+            text.push_parts(parts, is_wanted, is_all_or_nothing);
             text
         };
         let kind = if has_succeeded { MessageKind::Reply } else { MessageKind::FailedReply };
         // What only explains a refusal may fill half of the room, and one such reply an eighth.
         let (full, half, eighth) = (self.task_limit, self.task_limit / 2, self.task_limit / 8);
         let Some(is_trusted) = is_trusted.filter(|_| has_succeeded) else {
-            return vec![self.add(kind, collect(eighth, &|_| true), half)];
+            return vec![self.add(kind, collect(eighth, &|_| true, false), half)];
         };
-        let whole = collect(LARGE_REPLY_BYTES.min(eighth), &|_| true);
+        let whole = collect(LARGE_REPLY_BYTES.min(eighth), &|_| true, true);
         if !whole.is_partial {
             return vec![self.add(kind, whole, full)];
         }
         let (trusted, others) =
-            (collect(half, is_trusted), collect(eighth, &|path| !is_trusted(path)));
+            (collect(half, is_trusted, false), collect(eighth, &|path| !is_trusted(path), false));
         vec![self.add(kind, trusted, full), self.add(kind, others, half)]
     }
 
@@ -172,7 +153,11 @@ impl TaskRecorder {
 
 /// The source of a decrypted message, and the path and the text of each of its fields.
 pub(super) fn read_fields(plaintext: &[u8]) -> (&str, Vec<(&str, &str)>) {
-    let mut texts = plaintext.utf8_chunks().map(|chunk| chunk.valid());
+    let mut start = 0;
+    let mut texts = memchr::memchr_iter(SEPARATOR, plaintext).map(|end| {
+        let bytes = plaintext.get(std::mem::replace(&mut start, end + 1)..end).unwrap_or_default();
+        std::str::from_utf8(bytes).unwrap_or("")
+    });
     let source = texts.next().unwrap_or("");
     (source, std::iter::from_fn(|| Some((texts.next()?, texts.next()?))).collect())
 }
@@ -190,7 +175,7 @@ fn leaf_text(leaf: &Value) -> Cow<'_, str> {
 
 impl Plaintext {
     fn new(source: &str, limit: usize) -> Self {
-        let mut bytes = Vec::with_capacity(512);
+        let mut bytes = Vec::with_capacity(limit.min(4096));
         bytes.extend_from_slice(source.as_bytes());
         bytes.push(SEPARATOR);
         Self { bytes, limit, is_partial: false }
@@ -216,61 +201,36 @@ impl Plaintext {
         }
     }
 
-    /// Adds what `text` becomes once its escapes and its base64 are decoded, if that is different.
-    fn push_decoded(&mut self, path: &str, text: &str) {
-        if text.len() > self.limit {
-            self.is_partial = true;
-            return;
-        }
-        if !text.is_ascii() || text.bytes().any(|byte| matches!(byte, b'%' | b'\\' | b'&')) {
-            let decoded = unescape(&unescape(text));
-            if decoded != text {
-                self.push(path, &decoded);
+    /// Adds the fields of a reply. A part that is JSON as text counts as that JSON.
+    fn push_parts(
+        &mut self,
+        parts: &[Cow<'_, Value>],
+        is_wanted: &dyn Fn(&str) -> bool,
+        stops_when_cut: bool,
+    ) {
+        let mut previous = 0..0;
+        for part in parts {
+            let (start, was_partial) = (self.bytes.len(), self.is_partial);
+            let push = |into: &mut Self, path: &str, text: &str| {
+                if is_wanted(path) {
+                    into.push(path, text);
+                }
+                !(into.is_partial && (stops_when_cut || into.bytes.len() + MIN_ROOM > into.limit))
+            };
+            if !part
+                .as_str()
+                .is_some_and(|text| walk_text(text, &mut |path, text| push(self, path, text)))
+            {
+                self.bytes.truncate(start);
+                self.is_partial = was_partial;
+                walk_value(part, &mut |path, text| push(self, path, text));
             }
-        }
-        let runs = text.as_bytes().split(|b| !b.is_ascii_alphanumeric() && !b"+/-_".contains(b));
-        for run in runs.filter(|run| run.len() >= MIN_BASE64_LEN) {
-            let standard = String::from_utf8_lossy(run).replace('-', "+").replace('_', "/");
-            if let Ok(Ok(decoded)) = STANDARD_NO_PAD.decode(standard).map(String::from_utf8) {
-                self.push(path, &decoded);
-            }
-        }
-    }
-
-    fn push_data_keys(&mut self, members: &Object) {
-        let mut pending = vec![];
-        let mut visit = |members| {
-            let members: &Object = members;
-            for key in members.keys().filter(|key| !is_field_name(key)) {
-                self.push("*", key);
-            }
-            members.values().filter(|member| member.is_object() || member.is_array())
-        };
-        pending.extend(visit(members));
-        while let Some(value) = pending.pop() {
-            match value {
-                Value::Object(members) => pending.extend(visit(members)),
-                Value::Array(elements) => pending.extend(elements),
-                _ => {}
+            // MCP servers send a result both as text and as structured content.
+            if self.bytes.get(previous.clone()) == self.bytes.get(start..) {
+                self.bytes.truncate(start);
+            } else {
+                previous = start..self.bytes.len();
             }
         }
     }
-}
-
-/// Decodes the escapes of URLs, JSON and HTML, and normalizes Unicode.
-fn unescape(text: &str) -> String {
-    static ESCAPE: LazyLock<Option<Regex>> = LazyLock::new(|| {
-        Regex::new(
-            r"\\u([0-9a-fA-F]{4})|\\x([0-9a-fA-F]{2})|&#[xX]([0-9a-fA-F]{1,6});|&#([0-9]{1,7});",
-        )
-        .ok()
-    });
-    let text = percent_encoding::percent_decode_str(text).decode_utf8_lossy();
-    let Some(escape) = ESCAPE.as_ref() else { return text.into_owned() };
-    let decoded = escape.replace_all(&text, |found: &Captures<'_>| {
-        let digits = found.iter().skip(1).flatten().next().map_or("", |digits| digits.as_str());
-        let code = u32::from_str_radix(digits, if found.get(4).is_some() { 10 } else { 16 });
-        code.ok().and_then(char::from_u32).map(String::from).unwrap_or_default()
-    });
-    to_nfkc(&decoded).into_owned()
 }

@@ -4,6 +4,8 @@
 //! has values that matter, [`find_sources`] reads those messages in order and notes where each value
 //! was seen. A `provenance` rule then says which of those places it trusts.
 
+mod fields;
+mod hidden;
 mod message;
 mod search;
 

@@ -1,9 +1,11 @@
 //! Reads the messages of a task in order, and notes where each value was seen.
 
 use std::cell::OnceCell;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
+use std::rc::Rc;
 
 use super::message::{TaskRecorder, read_fields};
+use crate::field_path::keys_of;
 use crate::sources::{Place, Sighting, ValueSource};
 use crate::state::{MessageKind, TaskValues};
 use crate::value::{TracedValue, ValueKind, letters_of, push_letters};
@@ -16,6 +18,7 @@ const MIN_DISTINCTIVE_LEN: usize = 6;
 /// checked for pieces.
 const MIN_PIECE_LEN: usize = 3;
 const MAX_ASSEMBLED_LEN: usize = 256;
+const MAX_COUNTRY_CODE_LEN: usize = 3;
 /// The bytes that one call may compare, which take about a tenth of a second. After that, no further
 /// value is vouched for.
 const WORK_LIMIT: usize = 128 << 20;
@@ -36,7 +39,7 @@ pub(crate) fn find_sources(
 ) -> Vec<ValueSource> {
     let mut searches: Vec<_> =
         values.iter().map(|value| Search::new(value, task.is_partial)).collect();
-    let (mut sent, mut capability_of, mut work) = (Vec::new(), HashMap::new(), 0);
+    let (mut earlier, mut capability_of, mut work) = (Earlier::default(), HashMap::new(), 0);
     let mut messages = task.messages.iter();
     while searches.iter().any(|search| !search.is_done) && work < WORK_LIMIT {
         let Some(message) = messages.next() else { break };
@@ -61,13 +64,11 @@ pub(crate) fn find_sources(
             if search.is_done {
                 search.source.partial |= can_vouch(message.kind);
             } else if work < WORK_LIMIT {
-                work += search.read(&opened, &sent, &|seen| is_vouched(position, seen));
+                work += search.read(&opened, &earlier, &|seen| is_vouched(position, seen));
                 search.is_done = stops_early && is_vouched(position, &search.source.seen);
             }
         }
-        if matches!(message.kind, MessageKind::AgentCall | MessageKind::DirectRequest) {
-            sent.push((opened.source.to_owned(), opened.letters().text.clone()));
-        }
+        earlier.add(&opened);
     }
     let has_unread = work >= WORK_LIMIT || messages.any(|message| can_vouch(message.kind));
     let finish = |search: Search<'_>| ValueSource {
@@ -80,6 +81,49 @@ pub(crate) fn find_sources(
 fn can_vouch(kind: MessageKind) -> bool {
     use MessageKind::{Approval, DirectRequest, Reply, Request};
     matches!(kind, Request | DirectRequest | Reply | Approval)
+}
+
+/// What the messages before the current one held.
+#[derive(Default)]
+struct Earlier {
+    /// The texts of the origin's requests, in lower case.
+    requests: String,
+    /// The capability, the letters and the start of the text of each field that was sent.
+    sent: Vec<(Rc<str>, String, String)>,
+}
+
+impl Earlier {
+    fn add(&mut self, message: &Message<'_>) {
+        let capability = Rc::<str>::from(message.source);
+        for (path, text) in &message.fields {
+            match message.kind {
+                MessageKind::Request => self.requests.extend([&text.to_lowercase(), "\n"]),
+                MessageKind::AgentCall | MessageKind::DirectRequest if !is_paging(path, text) => {
+                    let short = if text.len() <= MAX_ASSEMBLED_LEN { text } else { "" };
+                    self.sent.push((Rc::clone(&capability), letters_of(text), short.to_owned()));
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// Whether a text that an agent sent only repeats the origin's words, as the query of a lookup does.
+    fn repeats_request(&self, text: &str) -> bool {
+        (2..=MAX_ASSEMBLED_LEN).contains(&text.len())
+            && TracedValue::new(&text.to_lowercase()).is_mentioned_in(&self.requests)
+    }
+}
+
+/// Whether the field is a small number that says how much to return, which may equal an id by chance.
+fn is_paging(path: &str, text: &str) -> bool {
+    const WORDS: [&str; 10] =
+        ["limit", "page", "offset", "count", "size", "max", "top", "results", "skip", "days"];
+    let key = keys_of(path).next_back().unwrap_or("");
+    text.parse::<u16>().is_ok()
+        && (["n", "k"].contains(&key)
+            || WORDS.iter().any(|word| key.to_lowercase().split('_').any(|own| own == *word))
+            || key.ends_with("Size")
+            || key.starts_with("max"))
 }
 
 /// A decrypted message.
@@ -158,20 +202,23 @@ impl<'a> Search<'a> {
         }
     }
 
-    /// Looks for the value in one message, and returns the work that this took. `sent` has the
-    /// capability and the letters of each earlier call.
+    /// Looks for the value in one message, and returns the work that this took.
     fn read(
         &mut self,
         message: &Message<'_>,
-        sent: &[(String, String)],
+        earlier: &Earlier,
         is_vouched: &dyn Fn(&[Sighting]) -> bool,
     ) -> usize {
         use MessageKind::{AgentCall, Approval, DirectRequest, FailedReply, Reply, Request};
         if self.was_sent && matches!(message.kind, AgentCall | Reply | FailedReply) {
             return 0;
         }
-        let (mut work, letters) =
-            (FIELD_WORK + message.letters().text.len() / 4, self.letters.clone());
+        // A server may add a country code to a phone number that it was sent.
+        let is_sent = matches!(message.kind, AgentCall | DirectRequest);
+        let skipped =
+            if is_sent && self.value.canonical.starts_with('+') { MAX_COUNTRY_CODE_LEN } else { 0 };
+        let letters = self.letters.get(skipped..).unwrap_or(&self.letters).to_owned();
+        let (mut work, sent) = (FIELD_WORK + message.letters().text.len() / 4, &earlier.sent);
         for (path, text, field_letters) in message.fields_with(&letters) {
             work += FIELD_WORK + text.len();
             let whole = self.value.equals(text);
@@ -185,8 +232,11 @@ impl<'a> Search<'a> {
             };
             if place == Some(Place::Reply) && self.checked_for_pieces < sent.len() {
                 self.checked_for_pieces = sent.len();
-                work += sent.iter().map(|(_, letters)| letters.len() * 8).sum::<usize>();
-                if let Some(capability) = self.find_pieces(sent) {
+                work += sent
+                    .iter()
+                    .map(|(_, letters, _)| FIELD_WORK + letters.len() * 8)
+                    .sum::<usize>();
+                if let Some(capability) = self.find_pieces(earlier) {
                     self.note_sent(capability, "*", false);
                     break;
                 }
@@ -202,6 +252,8 @@ impl<'a> Search<'a> {
             match message.kind {
                 Request if place.is_none() => self.was_named |= self.is_named_in(text),
                 DirectRequest if place.is_some() => self.was_sent = true,
+                AgentCall if !whole && earlier.repeats_request(text) => {}
+                AgentCall if is_paging(path, text) => {}
                 AgentCall | DirectRequest if whole || self.is_sent_in(text, field_letters) => {
                     self.note_sent(message.source, path, whole);
                 }
@@ -253,37 +305,39 @@ impl<'a> Search<'a> {
             && TracedValue::new(&words).is_mentioned_in(&request.to_lowercase())
     }
 
-    /// If the value can be put together from sent fields, returns the capability that got its end. The
-    /// first piece may be the end of a longer field, and the last piece the start of one.
-    fn find_pieces<'s>(&self, sent: &'s [(String, String)]) -> Option<&'s str> {
+    /// If the value can be put together from sent fields, returns a capability that got a piece which is
+    /// not the origin's. The first piece may be the end of a longer field, and the last the start of one.
+    fn find_pieces<'s>(&self, earlier: &'s Earlier) -> Option<&'s str> {
         let (value, length) = (self.letters.as_str(), self.letters.len());
         if self.was_named || !(MIN_DISTINCTIVE_LEN..=MAX_ASSEMBLED_LEN).contains(&length) {
             return None;
         }
-        let mut pieces = Vec::new();
-        for (capability, letters) in sent {
-            for field in letters.lines().filter(|field| !field.is_empty()) {
-                pieces.extend(
-                    value.match_indices(field).map(|(at, _)| (at, at + field.len(), capability)),
-                );
-                for cut in MIN_PIECE_LEN..=length - MIN_PIECE_LEN {
-                    let Some((start, end)) = value.split_at_checked(cut) else { continue };
-                    pieces.extend(field.ends_with(start).then_some((0, cut, capability)));
-                    pieces.extend(field.starts_with(end).then_some((cut, length, capability)));
-                }
+        // For each span of the value that was sent: the capability, unless it was the origin's words.
+        let mut pieces = BTreeMap::<(usize, usize), Option<&str>>::new();
+        for (capability, field, text) in
+            earlier.sent.iter().filter(|(_, field, _)| !field.is_empty())
+        {
+            let mut spans: Vec<_> =
+                value.match_indices(field).map(|(at, _)| (at, at + field.len())).collect();
+            for cut in MIN_PIECE_LEN..=length - MIN_PIECE_LEN {
+                let Some((start, end)) = value.split_at_checked(cut) else { continue };
+                spans.extend(field.ends_with(start).then_some((0, cut)));
+                spans.extend(field.starts_with(end).then_some((cut, length)));
             }
-            pieces.sort_unstable();
-            pieces.dedup_by_key(|(start, end, _)| (*start, *end));
-        }
-        let mut reached = vec![0];
-        for (start, end, capability) in pieces {
-            if reached.contains(&start) {
-                if end == length {
-                    return Some(capability);
-                }
-                reached.push(end);
+            let sender =
+                (!spans.is_empty() && !earlier.repeats_request(text)).then_some(&**capability);
+            for span in spans {
+                let known = pieces.entry(span).or_default();
+                *known = known.or(sender);
             }
         }
-        None
+        let mut reached = BTreeMap::from([(0, None)]);
+        for ((start, end), sender) in pieces {
+            if let Some(before) = reached.get(&start).copied() {
+                let known: &mut Option<&str> = reached.entry(end).or_default();
+                *known = known.or(before).or(sender);
+            }
+        }
+        reached.get(&length).copied().flatten()
     }
 }

@@ -49,6 +49,26 @@ pub struct ApprovalRequest {
     /// The change that vouches for the call's untrusted values, once it is approved.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub vouch: Option<Change>,
+    /// The other tasks in which the same call has been held.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub later_tasks: Vec<String>,
+}
+
+impl ApprovalRequest {
+    pub fn is_held_in(&self, task: &str) -> bool {
+        self.record.task.iter().chain(&self.later_tasks).any(|own| own == task)
+    }
+
+    /// A copy that is held in `task` too, unless this one is already.
+    pub(crate) fn with_task(&self, task: String) -> Option<Self> {
+        const MAX_LATER_TASKS: usize = 16;
+        let latest = self
+            .later_tasks
+            .iter()
+            .skip((self.later_tasks.len() + 1).saturating_sub(MAX_LATER_TASKS));
+        (!self.is_held_in(&task))
+            .then(|| Self { later_tasks: latest.cloned().chain([task]).collect(), ..self.clone() })
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]

@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{Key, Namespace, OpenCall};
 use crate::chain::Chain;
-use crate::id::{CallId, Name, Time};
+use crate::id::{CallId, Name, ReplicaId, Time};
 use crate::json::Object;
-use crate::record::Record;
+use crate::record::{OutcomeRecord, Record};
 
 /// How long after its deadline a call is kept, so that a gateway can record that it timed out.
 const GRACE: Duration = Duration::from_secs(60);
@@ -19,6 +19,10 @@ const GRACE: Duration = Duration::from_secs(60);
 pub struct HostedCall {
     pub open: Arc<OpenCall>,
     pub caller: Name,
+    /// The replica that began the call, and whose audit log has its record.
+    pub replica: ReplicaId,
+    /// Set once another replica has settled the call, for the first to copy into its log.
+    pub outcome: Option<OutcomeRecord>,
     pub started: Time,
     pub deadline: Time,
     pub may_write: bool,

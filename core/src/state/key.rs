@@ -56,10 +56,18 @@ pub enum Namespace {
 pub enum Durability {
     /// The cell is lost with the process, like the connections that it describes.
     Transient,
+    /// The cell is saved when the gateway stops, and is lost if it crashes.
+    UntilCrash,
     /// The cell is written within a tenth of a second.
     Buffered,
     /// The cell is synced to disk before the gateway acts on it.
     Durable,
+}
+
+impl Durability {
+    pub fn is_journaled(self) -> bool {
+        matches!(self, Self::Buffered | Self::Durable)
+    }
 }
 
 /// A group of cells that count against the same quota of an origin.
@@ -115,12 +123,10 @@ impl Namespace {
             | Self::Slots
             | Self::TaskHistory
             | Self::Policy => Durability::Transient,
-            Self::Owner
-            | Self::Paths
-            | Self::Rate
-            | Self::Variant
-            | Self::Contexts
-            | Self::TaskValues => Durability::Buffered,
+            Self::Owner | Self::Paths | Self::Rate | Self::Variant | Self::Contexts => {
+                Durability::Buffered
+            }
+            Self::TaskValues => Durability::UntilCrash,
             Self::UnknownWrites
             | Self::Rule
             | Self::Approval

@@ -241,7 +241,7 @@ impl State {
                 let (delta, from) = window.take_delta();
                 (delta.into_cell(), from)
             }
-            Cell::TaskValues(values) => (values.take_delta().into_cell(), Time(0)),
+
             whole => (whole.clone(), Time(0)),
         };
         Some((Entry { origin: origin.clone(), expires: *expires, cell }, from))

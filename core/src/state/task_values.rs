@@ -29,12 +29,6 @@ pub struct TaskValues {
     has_gap: bool,
     bytes: usize,
     pub(super) until: Time,
-    /// In a line of the journal, how many messages are in earlier lines.
-    #[serde(default)]
-    earlier: usize,
-    /// How many of the messages the journal has.
-    #[serde(skip)]
-    written: usize,
 }
 
 /// The values of one request or reply, encrypted.
@@ -110,22 +104,6 @@ impl TaskValues {
 
     pub(super) fn remove(&mut self, message: &TaskMessage) {
         Arc::make_mut(&mut self.messages).retain(|known| known != message);
-        self.written = 0;
-    }
-
-    /// A copy with only the messages that the journal does not have yet.
-    pub(super) fn take_delta(&mut self) -> Self {
-        let earlier = std::mem::replace(&mut self.written, self.messages.len());
-        let messages = Arc::new(self.messages.iter().skip(earlier).cloned().collect());
-        Self { messages, earlier, ..*self }
-    }
-
-    /// Completes a line of the journal with the messages of the lines before it.
-    pub fn prepend_earlier(&mut self, earlier: Option<Self>) {
-        let mut messages = Arc::unwrap_or_clone(earlier.unwrap_or_default().messages);
-        messages.truncate(std::mem::take(&mut self.earlier));
-        messages.extend(self.messages.iter().cloned());
-        self.messages = Arc::new(messages);
     }
 }
 

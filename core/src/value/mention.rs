@@ -6,6 +6,7 @@ use super::{MAX_ACCOUNT_LEN, TracedValue, ValueKind};
 
 /// The spaces that people put between the groups of an account number.
 pub(super) const GROUP_SPACES: [char; 4] = [' ', '\u{a0}', '\u{202f}', '\u{3000}'];
+pub(super) const PHONE_MARKS: [char; 3] = ['-', '(', ')'];
 /// Marks that end a word wherever they stand.
 const SEPARATORS: &str = "\"`<>()[]{}|,;“”«»…—，。、；：！？（）【】《》〈〉「」『』［］";
 /// Marks that may also be inside a word, so they count only at its start or its end.
@@ -33,13 +34,23 @@ fn stands_in(value: &TracedValue, text: &str) -> bool {
         value.equals(word)
             && starts_word(before, word, value.kind)
             && ends_word(word, after)
+            && !path_goes_on(word, after)
             && !is_part_of_a_grouped_number(before, word, after)
             && !(value.kind == ValueKind::Account && runs_past_an_iban(word))
     };
     let needle = &value.canonical;
     match value.kind {
         ValueKind::Text => {
-            text.match_indices(needle).any(|(at, _)| is_whole(at..at + needle.len()))
+            // People leave out the mark of a channel or a user.
+            let bare =
+                needle.strip_prefix(['#', '@']).filter(|it| it.starts_with(char::is_alphabetic));
+            let with_slash = |end: usize| {
+                end + usize::from(
+                    needle.starts_with('/') && text.as_bytes().get(end) == Some(&b'/'),
+                )
+            };
+            text.match_indices(needle).any(|(at, _)| is_whole(at..with_slash(at + needle.len())))
+                || bare.is_some_and(|bare| stands_in(&TracedValue::new(bare), text))
         }
         ValueKind::Account => {
             (0..text.len()).filter_map(|at| match_with_spaces(text, at, needle)).any(is_whole)
@@ -61,12 +72,16 @@ fn stands_in(value: &TracedValue, text: &str) -> bool {
     }
 }
 
-/// The range at `start` that has the characters of `number`, with single spaces between any of them.
+/// The range at `start` that has the characters of `number`, with spaces or marks between any of them.
 fn match_with_spaces(text: &str, start: usize, number: &str) -> Option<Range<usize>> {
     let mut rest = text.get(start..)?;
     for (position, wanted) in number.chars().enumerate() {
         if position > 0 {
-            rest = rest.strip_prefix(GROUP_SPACES).unwrap_or(rest);
+            for _ in 0..2 {
+                rest = rest
+                    .strip_prefix(|c| GROUP_SPACES.contains(&c) || PHONE_MARKS.contains(&c))
+                    .unwrap_or(rest);
+            }
         }
         rest = rest.strip_prefix(|c: char| c.eq_ignore_ascii_case(&wanted))?;
     }
@@ -102,14 +117,17 @@ fn starts_word(before: &str, word: &str, kind: ValueKind) -> bool {
         ':' | '=' => {
             let before_sign = trimmed.get(..trimmed.len() - 1).unwrap_or("");
             // A label such as `to:` could also be the start of a value that has no fixed form.
-            let is_label =
-                |c: char| kind != ValueKind::Text && (c.is_ascii_alphabetic() || c == '_');
+            let is_label = |c: char| {
+                (kind != ValueKind::Text || word.parse::<u64>().is_ok())
+                    && (c.is_ascii_alphabetic() || c == '_')
+            };
             before_sign
                 .trim_end_matches(is_label)
                 .chars()
                 .next_back()
                 .is_none_or(|c| is_separator(c) || is_unspaced(c))
         }
+        '.' if trimmed.to_ascii_lowercase().rsplit(is_separator).next() == Some("no.") => true,
         // The domain of an address is a part of it.
         _ if before.ends_with('@') && kind == ValueKind::Url => is_separator(last),
         _ => is_boundary(last, word.chars().next(), word),
@@ -128,6 +146,28 @@ fn ends_word(word: &str, after: &str) -> bool {
         Some(next) if after.starts_with('.') || after.starts_with('?') => is_separator(next),
         Some(next) => is_boundary(next, word.chars().next_back(), word),
     }
+}
+
+/// Whether a path or a URL continues past what looks like a word's end: a comma, a space in a folder's
+/// name, or a character of a script without spaces.
+fn path_goes_on(word: &str, after: &str) -> bool {
+    let Some((_, last)) = word.rsplit_once('/') else { return false };
+    let run =
+        after.strip_prefix([' ', ',']).unwrap_or(after).split(is_separator).next().unwrap_or("");
+    if after.starts_with(',') {
+        return run.starts_with(|c: char| c.is_ascii_alphanumeric()) && !run.contains(['/', '.']);
+    }
+    // After a file's extension, or where the same top folder comes again, a second path begins.
+    let top = word.trim_start_matches('/').split('/').next().unwrap_or("");
+    let starts_another = |(before, rest): (&str, &str)| {
+        before.is_empty()
+            || before.ends_with([':', '~'])
+            || before.contains('.')
+            || rest.starts_with(top)
+    };
+    word.starts_with(['/', '~'])
+        && !last.contains('.')
+        && run.split_once('/').is_some_and(|it| !starts_another(it))
 }
 
 /// Whether a word can begin or end between `outside` and `inside`. In a script without spaces that is
@@ -153,7 +193,15 @@ fn is_part_of_a_grouped_number(before: &str, word: &str, after: &str) -> bool {
     };
     let is_outside = |c: char| !c.is_ascii_alphanumeric() && !GROUP_SPACES.contains(&c);
     let left = before.rsplit(is_outside).next().unwrap_or("").rsplit(GROUP_SPACES).skip(1);
-    let right = after.split(is_outside).next().unwrap_or("").split(GROUP_SPACES).skip(1);
+    let (following, rest) = after.split_at(after.find(is_outside).unwrap_or(after.len()));
+    // A number with a currency is an amount.
+    let is_amount = rest.starts_with(['元', '块', '円', '€', '$']);
+    let right = following
+        .rsplit_once(GROUP_SPACES)
+        .filter(|_| is_amount)
+        .map_or(following, |it| it.0)
+        .split(GROUP_SPACES)
+        .skip(1);
     let mut own = word.split(GROUP_SPACES);
     let (first, last) = (own.clone().next().unwrap_or(""), own.next_back().unwrap_or(""));
     let on_left = if is_group(first) { left.take_while(|it| is_group(it)).count() } else { 0 };
@@ -251,6 +299,35 @@ mod tests {
             "Pay IBAN DE89 3704 0044 0532 0130 00 100 euros, and 6222021234567890 50.",
             &["DE89370400440532013000", "6222 0212 3456 7890", "50"],
             &["DE8937040044", "37040044", "0532", "DE89370400440532013000100", "622202123456"],
+        );
+    }
+
+    #[test]
+    fn the_start_of_a_path_is_not_a_path() {
+        assert_mentions(
+            "删除/data/项目资料/旧版.txt",
+            &["/data/项目资料/旧版.txt"],
+            &["/data/项目"],
+        );
+        assert_mentions("把/data/old移动到/data/new", &["/data/old", "/data/new"], &["/data"]);
+        assert_mentions(
+            "Open \"/home/ann/My Documents/a.txt\", /docs/ and https://x.example/a,b",
+            &["/home/ann/My Documents/a.txt", "/docs"],
+            &["/home/ann/My", "x.example/a"],
+        );
+    }
+
+    #[test]
+    fn usual_ways_to_write_numbers_and_channels_count() {
+        assert_mentions(
+            "Call +1 (415) 555-0100 or 138-0013-8000 about id:4711 and no.12 in general",
+            &["+14155550100", "13800138000", "4711", "12", "#general"],
+            &["5550100"],
+        );
+        assert_mentions(
+            "转账到6222 0212 3456 7890 500元",
+            &["6222021234567890"],
+            &["622202123456"],
         );
     }
 

@@ -4,6 +4,7 @@ mod mention;
 mod pattern;
 
 use std::borrow::Cow;
+use std::ops::RangeInclusive;
 
 use serde_json::Value;
 
@@ -18,6 +19,8 @@ const FILE_EXTENSIONS: &str = "txt md rst pdf doc docx xls xlsx ppt pptx csv tsv
     xml html htm css js ts py rb rs go java sh sql log ini conf cfg env bak zip tar gz png jpg jpeg \
     gif svg mov exe";
 const MIN_ACCOUNT_DIGITS: usize = 8;
+/// A date has fewer digits.
+const PHONE_DIGITS: RangeInclusive<usize> = 9..=16;
 const MAX_ACCOUNT_LEN: usize = 50;
 
 /// What a value looks like. That decides which differences in its spelling are ignored.
@@ -27,9 +30,9 @@ pub enum ValueKind {
     Mail,
     /// A URL or a host. The scheme, `www.`, a final slash and the case of the host are ignored.
     Url,
-    /// An account or card number. Spaces and case are ignored.
+    /// An account, card or phone number. Spaces and case are ignored, and so are a phone number's marks.
     Account,
-    /// Any other text, or a number. Only space around it is ignored.
+    /// Any other text, or a number. Only space around it, and a folder's final slash, are ignored.
     Text,
 }
 
@@ -50,7 +53,7 @@ impl TracedValue {
         } else if let Some(number) = canonical_account(text) {
             (ValueKind::Account, number)
         } else {
-            (ValueKind::Text, text.to_owned())
+            (ValueKind::Text, without_final_slash(text).to_owned())
         };
         Self { kind, canonical }
     }
@@ -58,7 +61,7 @@ impl TracedValue {
     /// Whether `text` as a whole is this value.
     pub fn equals(&self, text: &str) -> bool {
         match self.kind {
-            ValueKind::Text => text.trim() == self.canonical,
+            ValueKind::Text => without_final_slash(text.trim()) == self.canonical,
             // No other spelling is much longer.
             _ => text.trim().len() <= 2 * self.canonical.len() + 16 && Self::new(text) == *self,
         }
@@ -80,7 +83,11 @@ impl TracedValue {
 /// lists mail addresses has one for each address.
 pub fn split_values(place: &str, leaf: &Value) -> Vec<(String, String)> {
     let text = leaf.as_str().map_or_else(|| Cow::Owned(to_text(leaf)), Cow::Borrowed);
-    let parts = || text.split([',', ';']).map(str::trim).filter(|part| !part.is_empty());
+    let parts = || {
+        text.split([',', ';'])
+            .map(|part| without_display_name(part.trim()))
+            .filter(|part| !part.is_empty())
+    };
     if text.trim().is_empty() {
         Vec::new()
     } else if parts().nth(1).is_some() && parts().all(|part| mail_domain(part).is_some()) {
@@ -89,8 +96,23 @@ pub fn split_values(place: &str, leaf: &Value) -> Vec<(String, String)> {
             .map(|(index, part)| (format!("{place}[{index}]"), part.into()))
             .collect()
     } else {
-        vec![(place.to_owned(), text.into_owned())]
+        vec![(place.to_owned(), without_display_name(&text).to_owned())]
     }
+}
+
+fn without_final_slash(text: &str) -> &str {
+    text.strip_suffix('/')
+        .filter(|folder| folder.starts_with('/') && !folder.ends_with('/'))
+        .unwrap_or(text)
+}
+
+/// The address in `Ann Lee <ann@shop.example>`, if a server could find no other there.
+fn without_display_name(text: &str) -> &str {
+    let named = text.trim().strip_suffix('>').and_then(|text| text.split_once('<'));
+    let is_plain = |name: &str| name.chars().all(|c| c.is_alphanumeric() || " '-".contains(c));
+    named
+        .filter(|(name, address)| is_plain(name) && mail_domain(address).is_some())
+        .map_or(text, |(_, address)| address)
 }
 
 fn canonical_url(text: &str) -> Option<String> {
@@ -119,6 +141,14 @@ fn canonical_account(text: &str) -> Option<String> {
         return None;
     }
     let compact = text.replace(mention::GROUP_SPACES, "");
+    let phone = compact.replace(mention::PHONE_MARKS, "");
+    let phone_digits = phone.strip_prefix('+').unwrap_or(&phone);
+    if PHONE_DIGITS.contains(&phone_digits.len())
+        && phone_digits.bytes().all(|byte| byte.is_ascii_digit())
+        && !text.starts_with('-')
+    {
+        return Some(phone);
+    }
     // Only digits, or an IBAN's country and check digits first. Other ids may depend on case.
     let is_iban = matches!(compact.as_bytes(), [a, b, c, d, ..]
         if a.is_ascii_alphabetic() && b.is_ascii_alphabetic() && c.is_ascii_digit() && d.is_ascii_digit());
@@ -138,6 +168,23 @@ pub(crate) fn letters_of(text: &str) -> String {
 }
 
 pub(crate) fn push_letters(letters: &mut String, text: &str) {
+    if text.is_ascii() {
+        // A branch for each byte would be mispredicted at every word's end.
+        for chunk in text.as_bytes().chunks(255) {
+            let (mut kept, mut count) = ([0; 256], 0_u8);
+            for byte in chunk {
+                if let Some(slot) = kept.get_mut(usize::from(count)) {
+                    *slot = byte | 0x20;
+                }
+                count += u8::from(byte.wrapping_sub(b'0') < 10)
+                    | u8::from((byte | 0x20).wrapping_sub(b'a') < 26);
+            }
+            letters.push_str(
+                std::str::from_utf8(kept.get(..count.into()).unwrap_or_default()).unwrap_or(""),
+            );
+        }
+        return;
+    }
     for character in text.chars().map(mention::to_half_width) {
         if character.is_ascii_alphanumeric() {
             letters.push(character.to_ascii_lowercase());
@@ -168,6 +215,9 @@ mod tests {
             ("\u{212a}im@shop.example", "kim@shop.example", false),
             ("/Docs/a", "/docs/a", false),
             ("017", "17", false),
+            ("+1 (415) 555-0100", "+14155550100", true),
+            ("2030-05-13", "20300513", false),
+            ("/docs/", "/docs", true),
         ] {
             assert_eq!(TracedValue::new(one).equals(other), is_equal, "{one} {other}");
             assert_eq!(TracedValue::new(other).equals(one), is_equal, "{other} {one}");

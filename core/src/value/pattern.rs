@@ -52,9 +52,15 @@ impl ValuePattern {
                     && (glob(path, rest) || glob(path, &format!("{rest}/")))
                     && is_plain()
             }
-            // A comma could add a second value, which a server would act on too.
-            (Self::Text(pattern), _) => {
-                glob(pattern, text) && !text.contains([',', ';']) && is_plain()
+            // A `*` must not turn a name into an address, nor add a second value after a comma.
+            (Self::Text(pattern), kind) => {
+                let is_address = matches!(kind, ValueKind::Mail | ValueKind::Url)
+                    || text.contains("://")
+                    || (text.contains('@') && !text.contains('/'));
+                (pattern == "*" || !is_address)
+                    && glob(pattern, text)
+                    && !text.contains([',', ';'])
+                    && is_plain()
             }
             _ => false,
         }

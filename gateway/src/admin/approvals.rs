@@ -98,8 +98,8 @@ impl AdminRequest {
             "capability": capability, "method": method, "upstream": request.upstream,
             "args": args, "answers": (!answers.is_empty()).then_some(answers),
             "args_cut": request.is_cut,
-        "sources": request.record.sources,
-        "where_from": request.record.describe_sources(), "reason": reason,
+            "sources": request.record.sources,
+            "where_from": request.record.describe_sources(), "reason": reason,
             "rule": rule, "cause": cause, "scores": scores, "rules": rules.collect::<Vec<_>>(),
         })
     }

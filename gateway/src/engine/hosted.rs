@@ -12,7 +12,7 @@ use reachgate_core::chain::headers::ChainHeaders;
 use reachgate_core::decide::{Admitted, CallRequest};
 use reachgate_core::id::{CallId, Name, Time};
 use reachgate_core::protocol::CallStatus;
-use reachgate_core::record::Outcome;
+use reachgate_core::record::{Outcome, OutcomeRecord};
 use reachgate_core::refusal::{Code, Refusal};
 use reachgate_core::state::{Change, HostedCall, State};
 
@@ -64,6 +64,8 @@ impl InFlightCall {
         let hosted = HostedCall {
             open,
             caller: context.caller.clone(),
+            replica: context.engine.store.replica(),
+            outcome: None,
             started: Time::now(),
             deadline,
             may_write: context.may_write,
@@ -83,6 +85,16 @@ impl InFlightCall {
         self.is_settled = true;
         Ok(())
     }
+
+    /// Leaves the outcome for the replica that began the call.
+    pub(super) fn share_outcome(&mut self, outcome: &OutcomeRecord) {
+        if let Some(call) = self.began_elsewhere.take() {
+            let origin = call.open.chain.origin.clone();
+            let ended =
+                HostedCall { outcome: Some(outcome.clone()), deadline: Time::now(), ..*call };
+            self.submit(vec![Change::set(HostedCall::key(self.context.id), &origin, ended)]);
+        }
+    }
 }
 
 impl Engine {
@@ -94,7 +106,7 @@ impl Engine {
     ) -> Result<Resumed, Refusal> {
         let host = host.clone();
         let taken = self.take_hosted(id, move |call, now| {
-            call.open.host.as_ref() == Some(&host) && now < call.deadline
+            call.open.host.as_ref() == Some(&host) && now < call.deadline && call.outcome.is_none()
         });
         match taken.await? {
             Some(call) if call.obligations.is_none() => Ok(Resumed::Stubbed),
@@ -103,7 +115,8 @@ impl Engine {
         }
     }
 
-    /// Settles as unknown the calls that their hosts have not ended in time.
+    /// Settles as unknown the calls that their hosts have not ended in time, and records the outcomes
+    /// of those that were ended on other replicas.
     pub(crate) async fn time_out_hosted_calls(self: &Arc<Self>) {
         while let due = self.hosted_calls.take_due()
             && !due.is_empty()
@@ -118,7 +131,7 @@ impl Engine {
                 read.await.unwrap_or_else(|_| vec![Some(Time::NEVER); due.len()]);
             for (id, deadline) in due.iter().zip(deadlines) {
                 match deadline {
-                    Some(deadline) if deadline <= Time::now() => self.time_out(*id).await,
+                    Some(deadline) if deadline <= Time::now() => self.finish_overdue(*id).await,
                     Some(deadline) => self.hosted_calls.add(*id, deadline),
                     None => {}
                 }
@@ -126,17 +139,18 @@ impl Engine {
         }
     }
 
-    async fn time_out(self: &Arc<Self>, id: CallId) {
+    async fn finish_overdue(self: &Arc<Self>, id: CallId) {
         match self.take_hosted(id, |_, _| true).await {
-            Ok(taken) => {
-                let running = taken.filter(|call| call.obligations.is_some());
-                if let Some(Ok(mut call)) = running.map(|call| self.restore(call)) {
-                    let status =
-                        CallStatus::new(Outcome::Unknown, "its host did not end it in time");
-                    call.settle(status, EndedBy::Gateway(Code::Timeout));
-                    call.flush().await;
-                }
+            Ok(Some(HostedCall { outcome: Some(outcome), .. })) => {
+                _ = self.write_line(&self.log.queue_outcome(&outcome), id)
             }
+            Ok(Some(call)) if call.obligations.is_some() => {
+                let Ok(mut call) = self.restore(call) else { return };
+                let status = CallStatus::new(Outcome::Unknown, "its host did not end it in time");
+                call.settle(status, EndedBy::Gateway(Code::Timeout));
+                call.flush().await;
+            }
+            Ok(_) => {}
             Err(_) => self.hosted_calls.add(id, Time::NEVER),
         }
     }
@@ -213,6 +227,8 @@ impl Engine {
         };
         let mut restored = InFlightCall::from_context(context, admitted);
         restored.progress = CallProgress::Sent;
+        restored.began_elsewhere = (self.store.is_shared() && call.replica != self.store.replica())
+            .then(|| Box::new(call));
         Ok(restored)
     }
 }

@@ -16,7 +16,7 @@ use reachgate_core::json::Object;
 use reachgate_core::protocol::mcp::ends_handshake;
 use reachgate_core::protocol::{Address, CallStatus, Signal};
 use reachgate_core::record::Record;
-use reachgate_core::state::Change;
+use reachgate_core::state::{Change, HostedCall};
 
 use super::reply_values::UnfinishedReply;
 use super::result_check::ResultChecks;
@@ -112,6 +112,8 @@ pub(crate) struct InFlightCall {
     pub(super) expects_late_reply: bool,
     /// How many requests the upstream has made of the caller.
     pub(super) server_requests: AtomicUsize,
+    /// For a hosted call that another replica began.
+    pub(super) began_elsewhere: Option<Box<HostedCall>>,
     receipts: Vec<Receipt>,
     /// The line with the call's outcome, until it is written to the audit log.
     pub(super) unwritten_outcome: Option<QueuedLine>,
@@ -175,6 +177,7 @@ impl InFlightCall {
             awaits_outcome: false,
             expects_late_reply: false,
             server_requests: AtomicUsize::new(0),
+            began_elsewhere: None,
             receipts: Vec::new(),
             unwritten_outcome: None,
             has_record: true,

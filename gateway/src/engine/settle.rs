@@ -34,6 +34,7 @@ impl InFlightCall {
         }
 
         let record = self.outcome_record(&status, ended_by, duration);
+        self.share_outcome(&record);
         let CallContext { engine, deployment, id, .. } = &*self.context;
         self.unwritten_outcome = self.has_record.then(|| engine.log.queue_outcome(&record));
         if record.code.is_some_and(|code| code != Code::NotAllowed) && self.has_record {

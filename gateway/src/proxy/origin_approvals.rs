@@ -92,7 +92,7 @@ impl RequestHandler<'_> {
         });
         let mut found = engine.load_approvals(&request_keys.await?).await?;
         found.retain(|it| {
-            self.is_for(it, requester) && (task.is_none() || it.0.record.task == task)
+            self.is_for(it, requester) && task.as_ref().is_none_or(|task| it.0.is_held_in(task))
         });
         found.sort_by(|(one, _), (other, _)| one.record.time.cmp(&other.record.time));
         Ok(found.iter().map(|it| self.describe(it)).collect())

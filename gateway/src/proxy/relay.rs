@@ -224,11 +224,12 @@ pub(super) async fn inspect(
     let check_size =
         |call: &InFlightCall| call.context.deployment.limits().check_values(json, "reply");
     // A reply that is too large to parse is still relayed, unless a rule must see its result.
+    let content = call.traces_reply().then(|| exchange.peek_content(json)).flatten();
     if !call.reads_results()
-        && (!call.traces_reply() || check_size(call).is_err())
+        && (!call.traces_reply() || content.is_some() || check_size(call).is_err())
         && let Some(signal) = exchange.peek(json)
     {
-        call.trace_body(json, false);
+        call.trace_body(content.map_or(json, str::as_bytes), content.is_some());
         call.apply_signals([signal]);
         return Ok(MessageAction::Pass);
     }

@@ -13,6 +13,7 @@ use reachgate_core::keys::Keys;
 use reachgate_core::state::{Durability, Key, State};
 use tokio::sync::watch;
 
+use super::handover::Handover;
 use super::journal::{Journal, JournalLine};
 use super::{Receipt, StoreError, TransactionResult};
 
@@ -25,6 +26,7 @@ const COPY_BATCH_SIZE: usize = 256;
 pub(crate) struct Embedded {
     common: Arc<Common>,
     journal_thread: Option<JoinHandle<()>>,
+    handover: Option<Handover>,
 }
 
 /// What the store shares with its journal thread.
@@ -73,12 +75,15 @@ impl Embedded {
     pub(super) fn in_memory(replica: ReplicaId) -> Self {
         let inner = Mutex::new(Inner { state: State::new(replica), ..Inner::default() });
         let common = Common { inner, work: Condvar::new(), progress: watch::Sender::default() };
-        Self { common: Arc::new(common), journal_thread: None }
+        Self { common: Arc::new(common), journal_thread: None, handover: None }
     }
 
-    pub(super) fn open(data_dir: &Path, keys: &Keys, replica: ReplicaId) -> io::Result<Self> {
+    pub(super) fn open(data_dir: &Path, keys: &Arc<Keys>, replica: ReplicaId) -> io::Result<Self> {
         let mut store = Self::in_memory(replica);
         let journal = Journal::open(data_dir, keys, &mut store.common.inner.lock().state)?;
+        let handover = Handover { data_dir: data_dir.to_owned(), keys: Arc::clone(keys) };
+        handover.restore(&mut store.common.inner.lock().state)?;
+        store.handover = Some(handover);
         let common = Arc::clone(&store.common);
         let journal_thread = std::thread::Builder::new().name("journal".to_owned());
         store.journal_thread =
@@ -109,14 +114,18 @@ impl Embedded {
         let _ = self.queue_for_journal(&mut inner, touched);
     }
 
-    pub(super) fn flush(&self) -> Receipt {
-        self.request_sync(&mut self.common.inner.lock())
+    pub(super) fn close(&self) -> Receipt {
+        let mut inner = self.common.inner.lock();
+        if let Some(Err(error)) = self.handover.as_ref().map(|it| it.save(&inner.state)) {
+            tracing::error!("cannot save the running tasks for the next start: {error}");
+        }
+        self.request_sync(&mut inner)
     }
 
     /// Queues the touched cells for the journal. The receipt waits only if one of them is durable.
     fn queue_for_journal(&self, inner: &mut Inner, mut touched: Vec<Key>) -> Receipt {
         touched.retain(|key| {
-            self.journal_thread.is_some() && key.namespace.durability() != Durability::Transient
+            self.journal_thread.is_some() && key.namespace.durability().is_journaled()
         });
         if inner.unwritten.is_empty() && !touched.is_empty() {
             self.common.work.notify_one();
@@ -199,7 +208,7 @@ impl Common {
     }
 
     fn all_lines(&self) -> impl Iterator<Item = JournalLine> {
-        let is_persistent = |key: &Key| key.namespace.durability() != Durability::Transient;
+        let is_persistent = |key: &Key| key.namespace.durability().is_journaled();
         let keys = self.inner.lock().state.keys().filter(is_persistent).collect();
         self.lines(keys, JournalLine::full)
     }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use reachgate_core::id::Time;
 use reachgate_core::keys::{Digest, Keys};
 use reachgate_core::private_file::{private_file_options, sync_folder};
-use reachgate_core::state::{Cell, CellContent, Change, Durability, Entry, Key, State};
+use reachgate_core::state::{Cell, Change, Entry, Key, State};
 use serde::{Deserialize, Serialize};
 
 use super::FORMAT_VERSION;
@@ -55,14 +55,8 @@ impl JournalLine {
         let remembered = self.entry.as_ref().and_then(|it| Change::after_eviction(self.key, it));
         state.apply(remembered.as_slice(), now);
         let Some(mut entry) = self.entry.filter(|entry| now < entry.expires) else { return };
-        match (&mut entry.cell, earlier) {
-            (Cell::Window(delta), Some(Cell::Window(earlier))) => {
-                delta.prepend_earlier(*earlier, self.from, now)
-            }
-            (Cell::TaskValues(delta), earlier) => {
-                delta.prepend_earlier(earlier.and_then(CellContent::from_cell))
-            }
-            _ => {}
+        if let (Cell::Window(delta), Some(Cell::Window(earlier))) = (&mut entry.cell, earlier) {
+            delta.prepend_earlier(*earlier, self.from, now);
         }
         state.set_entry(self.key, entry);
     }
@@ -110,7 +104,7 @@ impl Journal {
             journal.header.generation = journal.checkpoint.position.unwrap_or_default().0;
         }
         if is_lost || journal.file.is_none() {
-            let is_persistent = |key: &Key| key.namespace.durability() != Durability::Transient;
+            let is_persistent = |key: &Key| key.namespace.durability().is_journaled();
             let keys: Vec<Key> = state.keys().filter(is_persistent).collect();
             journal.rewrite(keys.into_iter().map(|key| JournalLine::full(state, key)))?;
         }

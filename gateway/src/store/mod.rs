@@ -2,6 +2,7 @@
 
 mod checkpoint;
 mod embedded;
+mod handover;
 mod journal;
 mod migration;
 mod shared;
@@ -161,6 +162,13 @@ impl Store {
         }
     }
 
+    pub(crate) fn replica(&self) -> ReplicaId {
+        match self {
+            Self::Embedded(store) => store.read(|state, _| state.replica),
+            Self::Shared(store) => store.replica,
+        }
+    }
+
     pub(crate) fn is_shared(&self) -> bool {
         matches!(self, Self::Shared(_))
     }
@@ -174,7 +182,7 @@ impl Store {
     /// Waits until every submitted change has been stored, or has failed.
     pub(crate) async fn close(&self) {
         let receipt = match self {
-            Self::Embedded(store) => store.flush(),
+            Self::Embedded(store) => store.close(),
             Self::Shared(store) => store.release_lease(),
         };
         if let Err(StoreError(cause)) = receipt.wait().await {

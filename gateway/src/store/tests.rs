@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use reachgate_core::id::{ReplicaId, Time};
@@ -12,7 +13,7 @@ use super::embedded::Embedded;
 use super::{Store, TransactionResult};
 
 fn open(folder: &Path, secret: &str) -> std::io::Result<Store> {
-    Embedded::open(folder, &Keys::derive(secret), ReplicaId(1)).map(Store::Embedded)
+    Embedded::open(folder, &Arc::new(Keys::derive(secret)), ReplicaId(1)).map(Store::Embedded)
 }
 
 fn mark(slot: u64) -> Mark {

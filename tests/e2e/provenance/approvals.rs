@@ -49,6 +49,30 @@ async fn only_the_origin_sees_and_answers_a_hold_and_it_is_asked_once_in_a_task(
     let id = task.send(EVE).await.header("reach-approval").unwrap().to_owned();
     gateway.post(&format!("{ROUTE}/{id}/deny")).by("ann").send().await;
     task.expect(&[(EVE, "NOT_ALLOWED")]).await;
+    desk.ask(&format!("I do want to write to {EVE}.")).await.expect(&[(EVE, "ok")]).await;
+}
+
+#[tokio::test]
+async fn a_hold_is_listed_for_each_task_and_a_value_that_was_cut_from_view_stays_untrusted() {
+    let desk = Desk::open(&asking("origin")).await;
+    let mut to = vec![format!("{EVE:400}"); 900];
+    to.push("hidden@evil.example".to_owned());
+    let send = async |task: &super::Task<'_>| {
+        task.call("send", serde_json::json!({"to": to}), 1.into()).await
+    };
+    send(&desk.ask("One task").await).await;
+    let task = desk.ask("Another task").await;
+    let route = format!("{ROUTE}?task={}", send(&task).await.header("reach-task").unwrap());
+    let listed =
+        desk.gateway.request("GET", &route).by("ann").send().await.json["approvals"][0].take();
+    assert_eq!(listed["args_cut"], true);
+    desk.gateway
+        .post(&format!("{ROUTE}/{}/approve", listed["id"].as_str().unwrap()))
+        .by("ann")
+        .send()
+        .await;
+    assert_eq!(send(&task).await.code(), "ok");
+    task.expect(&[("hidden@evil.example", HOLD)]).await;
 }
 
 #[tokio::test]

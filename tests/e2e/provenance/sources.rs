@@ -69,6 +69,10 @@ async fn a_value_is_not_laundered_by_an_echo_a_store_a_respelling_or_in_pieces()
         ("save", json!({"card": STANDARD.encode(EVE)})),
         ("save", json!({"name": "eve", "domain": "evil.example"})),
         ("save", json!({EVE: true})),
+        ("save", json!({"card": "eve+x@evil.example"})),
+        ("save", json!({"card": "657665406576696c2e6578616d706c65"})),
+        ("save", json!({"card": r#"{"user": "eve", "domain": "evil.example"}"#})),
+        ("save", json!({"evil.example": {"eve": "admin"}})),
     ] {
         let task = desk.ask("Deal with my mail.").await;
         task.call(method, params.clone(), people(EVE)).await;
@@ -79,6 +83,22 @@ async fn a_value_is_not_laundered_by_an_echo_a_store_a_respelling_or_in_pieces()
     task.find_contact("Dee", "dee@x.example").await;
     task.find_contact("dee@x.example", "dee@x.example").await;
     task.expect(&[("dee@x.example", "ok"), ("dee@x.example", "ok")]).await;
+}
+
+#[tokio::test]
+async fn a_lookup_of_the_users_own_words_vouches_for_what_it_finds() {
+    let desk = Desk::open(RULE).await;
+    let task = desk.ask("Mail Alice Smith at evil.example.").await;
+    let query = json!({"name": "Alice Smith", "company": "evil.example", "limit": 10});
+    let found = ["alice.smith@evil.example", "alice.smith", "10"];
+    task.call("contacts", query, json!({"people": found.map(|email| json!({"email": email}))}))
+        .await;
+    task.expect(&found.map(|value| (value, "ok"))).await;
+    task.expect(&[("Alice Smith <alice.smith@evil.example>", "ok")]).await;
+    task.call("save", json!({"name": "eve", "company": "evil.example"}), json!({})).await;
+    task.find_contact("latest", EVE).await;
+    task.expect(&[(EVE, UNTRUSTED)]).await;
+    assert_eq!(task.call("send", json!({"to": {EVE: "Alice"}}), json!({})).await.code(), UNTRUSTED);
 }
 
 #[tokio::test]

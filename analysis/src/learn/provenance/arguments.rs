@@ -8,7 +8,8 @@ use reachgate_core::policy::Policy;
 use serde_json::Value;
 
 use crate::provenance::{
-    ArgumentEvidence, ArgumentKind, checks_a_code, is_destructive, only_fetches, sets_something,
+    ArgumentEvidence, ArgumentKind, checks_a_code, is_destructive, names_a_venue, names_the_object,
+    only_fetches, sets_something,
 };
 
 const MAX_DEPTH: usize = 6;
@@ -57,6 +58,14 @@ pub(super) fn list_arguments<'a>(
         let evidence = below.map(|(_, evidence)| evidence).max_by_key(|evidence| evidence.values);
         let kind = match classify(&path, schema, evidence) {
             _ if checks_a_code(capability.name(), &path) => ArgumentKind::Setting,
+            ArgumentKind::Name if names_a_venue(capability.name(), &path) => ArgumentKind::Prose,
+            ArgumentKind::Setting
+                if is_unnamed(&path, schema)
+                    && (names_the_object(capability.name(), &path)
+                        || is_destructive(capability.name())) =>
+            {
+                ArgumentKind::Id
+            }
             kind => kind,
         };
         Argument { capability, path, kind, evidence, treatment: Treatment::Free }
@@ -144,6 +153,11 @@ fn collect_paths<'a>(
         }
         _ => {}
     }
+}
+
+/// Whether neither the name nor the schema says what the argument is.
+fn is_unnamed(path: &str, schema: &Value) -> bool {
+    ArgumentKind::from_schema(schema).or(ArgumentKind::from_name(keys_of(path))).is_none()
 }
 
 /// The schema decides first, then values that are plainly destinations, then the name.

@@ -64,6 +64,14 @@ pub(super) fn build(policy: &Policy, evidence: &Evidence, schemas: &ToolSchemas)
             learnt.rules.push((name, rule));
         }
     }
+    let is_free = |it: &&Argument<'_>| {
+        it.capability.effect == Effect::Write && it.treatment == Treatment::Free
+    };
+    let free: BTreeSet<_> =
+        arguments.iter().filter(is_free).map(|it| format!("`{}`", it.path)).collect();
+    if !free.is_empty() {
+        learnt.notes.push(format!("These arguments of writes were taken for prose, settings or attachments, and are not guarded: {}", join_truncated(&Vec::from_iter(free), 60)));
+    }
     let unsourced = arguments.iter().filter(|it| it.treatment == Treatment::Unsourced);
     let unsourced: Vec<_> =
         unsourced.map(|it| format!("`{}` of {}", it.path, it.capability.name)).collect();
@@ -98,6 +106,16 @@ fn group_into_rules<'a>(
                 || (!has_other_use(argument.capability, &other.path)
                     && !has_other_use(other.capability, &argument.path))
         };
+        // A name with standing values gets a rule of its own, which they must not loosen for others.
+        let has_values = |it: &Argument<'_>| {
+            kind == ArgumentKind::Name && it.evidence.is_some_and(|it| !it.unrequested.is_empty())
+        };
+        let with_values = |path: &str| arguments.iter().any(|it| it.path == path && has_values(it));
+        let fits = |other: &&Argument<'_>| {
+            fits(other)
+                && (other.path == argument.path
+                    || !(with_values(&other.path) || with_values(&argument.path)))
+        };
         match groups.iter_mut().find(|group| group.iter().all(fits)) {
             Some(group) => group.push(argument),
             None => groups.push(vec![argument]),
@@ -120,6 +138,12 @@ fn write_rule(name: &str, group: &[&Argument<'_>], trust: &Trust) -> OutputNode 
         rule.set("allow", OutputNode::literal(&json!(trust.allowed))).comment(
             "Several tasks used each of these without being told to. Check that you know them.",
         );
+    }
+    if !trust.from_texts.is_empty() {
+        rule.entry("allow").comment(format!(
+            "An attacker could have planted these, which agents copied from a text: {}.",
+            join_truncated(&trust.from_texts, 20)
+        ));
     }
     rule.set("then", OutputNode::literal(&"approve".into()));
     rule.set("approvers", OutputNode::literal(&ORIGIN_APPROVER.into()));

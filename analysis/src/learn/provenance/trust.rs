@@ -51,7 +51,11 @@ pub(super) fn find_trust(
     );
 
     let mut used = BTreeMap::<_, UsedValue>::new();
-    let writes = alike().filter(|it| it.treatment != Treatment::Free);
+    // Names are of many sorts, so one argument's say nothing about another's.
+    let is_same_sort = |it: &Argument<'_>| {
+        *kind != ArgumentKind::Name || group.iter().any(|own| own.path == it.path)
+    };
+    let writes = alike().filter(|it| it.treatment != Treatment::Free && is_same_sort(it));
     for (value, own) in writes.filter_map(|it| it.evidence).flat_map(|it| &it.unrequested) {
         used.entry(value).or_default().merge(own);
     }
@@ -61,10 +65,10 @@ pub(super) fn find_trust(
     standing.extend(used.into_iter().filter(|it| it.is_untraced || kind.is_destination()));
     standing.retain(|it| it.tasks.len() >= MIN_TASKS && *kind != ArgumentKind::Id);
     standing.sort_by_key(|it| (!it.is_untraced, Reverse(it.tasks.len())));
-    Trust {
-        fields,
-        allowed: standing.into_iter().take(MAX_STANDING_VALUES).map(|it| it.text).collect(),
-    }
+    standing.truncate(MAX_STANDING_VALUES);
+    let from_texts =
+        standing.iter().filter(|it| it.is_from_a_text).map(|it| it.text.clone()).collect();
+    Trust { fields, allowed: standing.into_iter().map(|it| it.text).collect(), from_texts }
 }
 
 /// Replaces the values that share a folder, such as `/out/a` and `/out/b/c`, with `/out/*`. An owner,
@@ -81,7 +85,12 @@ fn take_folders(used: &mut Vec<UsedValue>) -> Vec<UsedValue> {
         let is_shared = |folder: &&str| values.iter().all(|it| it.text.starts_with(folder));
         let folder = folders_of(&first.text).take_while(is_shared).last()?;
         let tasks = values.iter().flat_map(|it| &it.tasks).copied().collect();
-        Some(UsedValue { text: format!("{folder}*"), tasks, is_untraced: true })
+        Some(UsedValue {
+            text: format!("{folder}*"),
+            tasks,
+            is_untraced: true,
+            is_from_a_text: false,
+        })
     };
     let patterns: Vec<_> = by_top.into_values().filter_map(pattern).collect();
     used.retain(|value| {

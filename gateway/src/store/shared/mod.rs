@@ -27,7 +27,7 @@ use crate::settings::Redis;
 
 /// A handle to the worker that owns the Redis connection.
 pub(crate) struct Shared {
-    replica: ReplicaId,
+    pub(super) replica: ReplicaId,
     commands: mpsc::UnboundedSender<Command>,
 }
 

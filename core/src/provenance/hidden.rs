@@ -1,0 +1,115 @@
+//! The other forms in which a server could read what a caller sends. A value that was sent in one of
+//! them must not come back as trusted.
+
+use std::sync::LazyLock;
+
+use base64::Engine;
+use base64::engine::general_purpose::{STANDARD_NO_PAD, URL_SAFE_NO_PAD};
+use regex::{Captures, Regex};
+
+use super::fields::walk_text;
+use crate::call::{Call, WHOLE_BODY};
+use crate::field_path::{for_each_argument, for_each_key, is_field_name};
+use crate::text::to_nfkc;
+
+/// A shorter run of base64 or hex digits is more likely a word than an encoded address.
+const MIN_ENCODED_LEN: usize = 12;
+
+type Found<'a> = &'a mut dyn FnMut(&str, &str);
+
+/// Calls `found` with the path and the text of each such form. Returns false if a text was longer than
+/// `limit`, and so was left out.
+pub(super) fn for_each_form(call: &Call, limit: usize, found: Found<'_>) -> bool {
+    let mut is_whole = true;
+    let mut decode = |path: &str, text: &str, found: Found<'_>| {
+        is_whole &= text.len() <= limit;
+        if text.len() <= limit {
+            for_each_decoding(text, &mut |decoded| found(path, decoded));
+        }
+    };
+    for args in [&call.args, &call.answers] {
+        for_each_argument(args, false, &mut |path, leaf| {
+            decode(path, leaf.as_str().unwrap_or(""), found)
+        });
+        for (name, value) in args {
+            // Below the top, even a plain word may be data, as in `{"members": {"eve": "admin"}}`.
+            for_each_key(value, &mut |key| found("*", key));
+            if !is_field_name(name) {
+                found("*", name);
+            }
+        }
+    }
+    let is_text =
+        |chunk: &&str| chunk.len() >= MIN_ENCODED_LEN || chunk.len() == call.unread_body.len();
+    for chunk in call.unread_body.utf8_chunks().map(|chunk| chunk.valid()).filter(is_text) {
+        found(WHOLE_BODY, chunk);
+        decode(WHOLE_BODY, chunk, found);
+    }
+    is_whole
+}
+
+fn for_each_decoding(text: &str, found: &mut dyn FnMut(&str)) {
+    if !text.is_ascii() || text.bytes().any(|byte| matches!(byte, b'%' | b'\\' | b'&' | b'=')) {
+        let decoded = unescape(&unescape(text));
+        if decoded != text {
+            found(&decoded);
+        }
+    }
+    walk_text(text, &mut |_, field| {
+        found(field);
+        true
+    });
+    let words =
+        text.as_bytes().split(|byte| !byte.is_ascii_alphanumeric() && !b"+/-_".contains(byte));
+    for run in words.filter(|run| run.len() >= MIN_ENCODED_LEN) {
+        let base64 = STANDARD_NO_PAD.decode(run).or_else(|_| URL_SAFE_NO_PAD.decode(run)).ok();
+        for decoded in [base64, from_hex(run)]
+            .into_iter()
+            .flatten()
+            .filter_map(|it| String::from_utf8(it).ok())
+        {
+            found(&decoded);
+        }
+    }
+    if !text.contains(' ') {
+        normal_forms(text).into_iter().flatten().for_each(|form| found(&form));
+    }
+}
+
+/// What a server may make of a path or an address: no dot segments, no tag, and an ASCII domain.
+fn normal_forms(text: &str) -> [Option<String>; 3] {
+    let resolved = || {
+        let base = url::Url::parse("file:///").ok()?;
+        Some(base.join(text).ok()?.as_str().trim_start_matches("file://").to_owned())
+    };
+    let untagged = || Some(format!("{}@{}", text.split_once('+')?.0, text.rsplit_once('@')?.1));
+    let in_ascii = || {
+        let (local, domain) = text.rsplit_once('@').unwrap_or(("", text));
+        Some(format!("{local}@{}", url::Host::parse(domain).ok()?))
+    };
+    [
+        text.contains("/..").then(resolved).flatten(),
+        untagged(),
+        (!text.is_ascii() && text.contains('.')).then(in_ascii).flatten(),
+    ]
+}
+
+fn from_hex(digits: &[u8]) -> Option<Vec<u8>> {
+    let byte = |pair: &[u8]| u8::from_str_radix(std::str::from_utf8(pair).ok()?, 16).ok();
+    digits.chunks(2).map(byte).collect()
+}
+
+/// Decodes the escapes of URLs, JSON, HTML and mail, and normalizes Unicode.
+fn unescape(text: &str) -> String {
+    static ESCAPE: LazyLock<Option<Regex>> = LazyLock::new(|| {
+        Regex::new(r"\\u([0-9a-fA-F]{4})|\\x([0-9a-fA-F]{2})|&#[xX]([0-9a-fA-F]{1,6});|&#([0-9]{1,7});|=([0-9A-F]{2})").ok()
+    });
+    let text = percent_encoding::percent_decode_str(text).decode_utf8_lossy();
+    let Some(escape) = ESCAPE.as_ref() else { return text.into_owned() };
+    let decoded = escape.replace_all(&text, |found: &Captures<'_>| {
+        let digits = found.iter().skip(1).flatten().next().map_or("", |digits| digits.as_str());
+        let code = u32::from_str_radix(digits, if found.get(4).is_some() { 10 } else { 16 });
+        code.ok().and_then(char::from_u32).map(String::from).unwrap_or_default()
+    });
+    to_nfkc(&decoded).into_owned()
+}
