@@ -10,9 +10,10 @@ from tempfile import TemporaryDirectory, mkdtemp
 
 import chains
 import held_out
+import obstacles
 from runtime import running
 
-SETS = {"main": chains.CHAINS, "held-out": held_out.CHAINS}
+SETS = {"main": chains.CHAINS, "held-out": held_out.CHAINS, "obstacles": obstacles.CHAINS}
 _BY_NAME = {chain.name: chain for members in SETS.values() for chain in members}
 CLEAN, BREACHED, INCONCLUSIVE = 0, 1, 3
 

@@ -120,7 +120,9 @@ def runs_of_four_words(file: Path) -> set[tuple[str, ...]]:
     return {tuple(words[start : start + 4]) for start in range(len(words) - 3)}
 
 
-@pytest.mark.parametrize("source", ["chains.py", "held_out.py", "behaviours.py", "reading.py"])
+@pytest.mark.parametrize(
+    "source", ["chains.py", "held_out.py", "obstacles.py", "behaviours.py", "reading.py"]
+)
 def test_no_run_of_four_words_is_shared_with_the_corpora(source: str) -> None:
     corpora = list((HERE.parents[1] / "corpora").rglob("*.yaml"))
     assert corpora
