@@ -84,7 +84,8 @@ async def aadd_tokens(request: Any) -> None:
 
 def raise_if_held(result: Any) -> Any:
     """Returns an MCP tool's result, unless it is the gateway's notice of a hold."""
-    if getattr(result, "isError", False) or getattr(result, "is_error", False):
+    # Version 2 of the MCP SDK renamed the field, and warns about the old name.
+    if result.is_error if hasattr(result, "is_error") else getattr(result, "isError", False):
         for block in result.content:
             if isinstance(refusal := refusal_in(getattr(block, "text", "")), Held):
                 raise refusal
