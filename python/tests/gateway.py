@@ -122,4 +122,5 @@ class Gateway:
 
 
 def _has_ended(record):
-    return record.get("outcome") not in (None, "pending", "in_flight", "running")
+    """The log shows a call that is still open as `unknown`, with no duration."""
+    return record["outcome"] != "unknown" or record["duration_ms"] is not None
