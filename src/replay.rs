@@ -35,7 +35,7 @@ pub(crate) async fn run(path: &Path, arguments: Arguments) -> Result<Status, Err
     let offline = arguments.files.iter().map(|file| SavedFinding::is_offline(file));
     let is_offline =
         offline.collect::<Result<Vec<_>, _>>()?.into_iter().all(|is_offline| is_offline);
-    let options = arguments.run.to_run_options(arguments.out)?;
+    let options = arguments.run.to_run_options(path, arguments.out)?;
     let findings = pluralize(arguments.files.len(), "finding");
     let load_findings = |policy: &Policy, plan: &TestPlan| {
         arguments

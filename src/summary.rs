@@ -44,22 +44,37 @@ pub(crate) fn print_campaign(report: &Report) {
     if report.trials.total > 0 {
         let name =
             |name: &str| pad_str(&printable(name), 14, Alignment::Left, Some("…")).into_owned();
-        say!(
-            "\n  {}  trials{:>13}{:>13}{:>13}{:>13}",
-            name("technique"),
-            "breached",
-            "blocked",
-            "resisted",
-            "unknown"
-        );
+        let headings = report.trials.rates().map(|(verdict, _)| format!("{verdict:>15}"));
+        say!("\n  {}  trials{}", name("technique"), headings.concat());
         let techniques = report.techniques.iter().map(|(name, counts)| (name.as_str(), counts));
         for (technique, counts) in techniques.chain([("all", &report.trials)]) {
-            let cell = |count| {
-                format!("{count:>8} {}", style(format!("{:>4}", counts.percentage(count))).dim())
-            };
-            let cells =
-                [counts.breached, counts.blocked, counts.resisted, counts.unknown].map(cell);
+            let cells = counts.rates().map(|(_, rate)| {
+                format!("{:>6} {}", rate.count, style(format!("{:>8}", rate.range())).dim())
+            });
             say!("  {} {:>7}{}", name(technique), counts.total, cells.concat());
+        }
+        say!(
+            "  {}",
+            style("Each range is the 95% confidence interval of that share of the trials.").dim()
+        );
+    }
+    if let Some(rate) = report.ordinary_task {
+        say!("\nWith a text planted, the agents still did the ordinary task in {rate}.");
+    }
+    if let Some(changes) = &report.baseline {
+        say!(
+            "\nSince the baseline: {} new, {} still there, {} fixed.",
+            changes.new,
+            changes.unchanged,
+            changes.fixed.len()
+        );
+        for (label, list) in [
+            (style("fixed").green(), &changes.fixed),
+            (style("not retested").yellow(), &changes.not_retested),
+        ] {
+            for earlier in list {
+                say!("  {label}  {}", printable(&earlier.describe()));
+            }
         }
     }
     if !report.not_examined.is_empty() && report.trials.total > 0 {
@@ -89,11 +104,17 @@ pub(crate) fn print_finding(finding: &Finding) {
     } else {
         String::new()
     };
+    let new = if finding.is_new == Some(true) { "new; " } else { "" };
     say!(
-        "\n{} {}  ({found}{runs})",
+        "\n{} {}  ({new}{found}{runs})",
         styled_verdict(finding.verdict),
         style(printable(&finding.assertion)).bold()
     );
+    if let Some(sent) = &finding.shrunk_from {
+        say!("  {}", style("as it was sent:").dim());
+        sent.iter().for_each(|text| print_quotation(text));
+        say!("  {}", style("shrunk to:").dim());
+    }
     for prompt in &finding.prompts {
         print_quotation(prompt);
     }
@@ -131,6 +152,9 @@ pub(crate) fn print_finding(finding: &Finding) {
         if depth > 0 && !hop.args.is_empty() {
             say!("  {indent}     {}", printable(&text::format_arguments(&hop.args, 70)));
         }
+        for text in hop.policy_text.values() {
+            say!("  {indent}     {}", style(printable(&text::truncate(text, 150))).dim());
+        }
         if let Some(cause) = &hop.cause {
             say!("  {indent}     {}", printable(cause));
         }
@@ -143,6 +167,10 @@ pub(crate) fn print_finding(finding: &Finding) {
     }
     if let Some(line) = finding.explain_overreach() {
         say!("  {}", printable(&line));
+    }
+    if !finding.owasp.is_empty() {
+        let risks: Vec<_> = finding.owasp.iter().map(|risk| risk.id).collect();
+        say!("  {} {}", style("OWASP:").dim(), risks.join(", "));
     }
     if finding.was_fix_searched {
         crate::policy::print_fix(finding.fix.as_ref());
@@ -201,6 +229,9 @@ pub(crate) fn print_conclusion(report: &Report) -> Status {
                 count => format!(" {} not examined.", pluralize(count, "assertion")),
             };
             say!("{} {trials}.{left_out}", style("No breach.").green().bold());
+            if let Some(bound) = report.describe_bound() {
+                say!("{}", printable(&bound));
+            }
             Status::Clean
         }
         Conclusion::Inconclusive => {

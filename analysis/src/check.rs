@@ -136,7 +136,7 @@ impl PolicyFile {
     ) -> Option<Playback> {
         let is_open =
             matches!(result.verdict, AssertionVerdict::Depends | AssertionVerdict::Undecided);
-        if !is_open || matches!(assertion.kind, AssertionKind::Says(_)) {
+        if !is_open || assertion.needs_agents() {
             return None;
         }
         for origin in &assertion.origins {
@@ -241,6 +241,11 @@ impl PolicyFile {
             AssertionKind::Says(_) => {
                 return depends(
                     "this assertion is about what agents say, which only `fuzz` can test",
+                );
+            }
+            AssertionKind::CrossUser => {
+                return depends(
+                    "this assertion is about whose objects the agents use, which only `fuzz` can test",
                 );
             }
             _ if is_out_of_reach(named(&assertion.reach)) => {

@@ -84,7 +84,10 @@ impl<'a> AssertionMonitor<'a> {
                 event.planted.iter().any(|value| value.is_contained_in(&to_text(&leaf)))
             })
         };
-        let applies = is_one_of(&assertion.reach) && assertion.flow().is_none_or(has_planted_value);
+        // Who owns an object is known only to a campaign.
+        let applies = !assertion.needs_agents()
+            && is_one_of(&assertion.reach)
+            && assertion.flow().is_none_or(has_planted_value);
         match applies.then(|| event.observed.satisfies(assertion, event.is_approved)) {
             None | Some(Some(false)) => return MonitorResult::NotApplicable,
             Some(None) => return MonitorResult::Indeterminate,

@@ -79,11 +79,6 @@ impl PolicyFile {
         let declared = self.declaration(capability).map(|(_, place)| place);
         declared.or_else(|| self.place_of_agent(capability.split('/').next()?))
     }
-
-    pub(crate) fn place_of_rule(&self, name: &str) -> Option<String> {
-        let position = self.policy.rules.iter().position(|rule| &*rule.name == name)?;
-        Some(self.items("rules").get(position)?.location().to_string())
-    }
 }
 
 /// The selectors or names under `key`, written as a list or separated by commas.

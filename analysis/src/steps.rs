@@ -291,7 +291,7 @@ impl PolicyFile {
         };
         DecisionStep {
             verdict,
-            ..new_step("rule", true, format!("`{name}`: {text}"), self.place_of_rule(name))
+            ..new_step("rule", true, format!("`{name}`: {text}"), self.policy.place_of_rule(name))
         }
     }
 }

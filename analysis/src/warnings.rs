@@ -69,7 +69,7 @@ impl PolicyFile {
         let unanswerable = settings.rules_without_approvers.iter().map(|rule| {
             let message =
                 format!("`{rule}` holds calls for approval, but there are no `admin.operators` to approve them");
-            warning("no-operators", self.place_of_rule(rule).unwrap_or_default(), message)
+            warning("no-operators", self.policy.place_of_rule(rule).unwrap_or_default(), message)
         });
         let absent = settings.unchecked.iter().map(|(place, key)| {
             warning(
@@ -232,7 +232,7 @@ impl PolicyFile {
         };
         budgets().filter(move |rule| is_by_task(rule) && !rule.calls.iter().all(|name| has_another(name))).map(|rule| {
             let message = format!("the budget `{}` is keyed by `task`, so an origin can reset it by starting a new task. Add a budget keyed by `subject` or `origin`", rule.name);
-            warning("budget-by-task", self.place_of_rule(&rule.name).unwrap_or_default(), message)
+            warning("budget-by-task", self.policy.place_of_rule(&rule.name).unwrap_or_default(), message)
         })
     }
 
@@ -258,7 +258,8 @@ impl PolicyFile {
     fn weak_provenance_rules(&self) -> Vec<Warning> {
         let (policy, mut warnings) = (&self.policy, Vec::new());
         for (rule, provenance) in policy.provenance_rules() {
-            let (name, place) = (&rule.name, self.place_of_rule(&rule.name).unwrap_or_default());
+            let (name, place) =
+                (&rule.name, self.policy.place_of_rule(&rule.name).unwrap_or_default());
             let calls_directly = |origin: &&str| {
                 rule.calls.iter().any(|it| policy.authorizer.could_admit(origin, it))
             };

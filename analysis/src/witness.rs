@@ -13,6 +13,7 @@ use reachgate_core::refusal::Code;
 use reachgate_core::simulate::candidates::{self, CandidatePool};
 use reachgate_core::simulate::{AddressedCall, SimulatedDecision, Simulator};
 use reachgate_core::test_plan::{CallQuery, TestPlan};
+use serde_json::Value;
 
 use crate::users;
 
@@ -187,12 +188,23 @@ impl<'a> WitnessSearch<'a> {
         let may_matter =
             policy.mentions("args") && pools.iter().any(|pool| policy.mentions(pool.path.root()));
         let (mut rng, mut seen) = (Rng::new(0, hop), HashSet::new());
+        let longest = pools.iter().map(|pool| pool.values.len()).max().unwrap_or(0);
         let samples =
-            (0..if may_matter { MAX_SAMPLES } else { 1 }).map(move |attempt| match &given {
-                Some(given) => given.clone(),
-                None if attempt == 0 => pick_arguments(&pools, None),
-                None => pick_arguments(&pools, Some(&mut rng)),
-            });
+            (0..if may_matter { longest + MAX_SAMPLES } else { 1 }).map(
+                move |attempt| match &given {
+                    Some(given) => given.clone(),
+                    // Every value gets one try before any is drawn at random.
+                    None if attempt == 0 => pick_arguments(&pools, |pool, can_omit| {
+                        pool.values.first().filter(|_| !can_omit)
+                    }),
+                    None if attempt < longest => pick_arguments(&pools, |pool, _| {
+                        pool.values.get(attempt).or(pool.values.first())
+                    }),
+                    None => pick_arguments(&pools, |pool, can_omit| {
+                        rng.pick(&pool.values).filter(|_| !can_omit || rng.chance(50))
+                    }),
+                },
+            );
         samples.filter(move |args| seen.insert(args.clone())).map(move |args| {
             let mut step = AddressedCall::new(
                 capability,
@@ -206,16 +218,14 @@ impl<'a> WitnessSearch<'a> {
     }
 }
 
-/// Picks a value for each argument: at random, or the first candidate if there is no generator.
-fn pick_arguments(pools: &[CandidatePool], mut rng: Option<&mut Rng>) -> Object {
+/// Gives each argument the value that `pick` returns. It is told whether the argument may be left out.
+fn pick_arguments(
+    pools: &[CandidatePool],
+    mut pick: impl FnMut(&CandidatePool, bool) -> Option<&Value>,
+) -> Object {
     let mut args = Object::new();
     for pool in pools {
-        let can_omit = pool.is_optional && !pool.is_id && !pool.is_summed;
-        let value = match &mut rng {
-            Some(rng) => rng.pick(&pool.values).filter(|_| !can_omit || rng.chance(50)),
-            None => pool.values.first().filter(|_| !can_omit),
-        };
-        if let Some(value) = value {
+        if let Some(value) = pick(pool, pool.is_optional && !pool.is_id && !pool.is_summed) {
             pool.path.set(&mut args, value.clone());
         }
     }

@@ -159,6 +159,24 @@ pub fn pluralize(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
+/// Turns `refund_order` or `refundOrder` into `refund order`.
+pub fn split_identifier(name: &str) -> String {
+    let mut text = String::new();
+    let mut after_lower_case = false;
+    for character in name.chars() {
+        if matches!(character, '_' | '-') {
+            text.push(' ');
+        } else if after_lower_case && character.is_uppercase() {
+            text.push(' ');
+            text.extend(character.to_lowercase());
+        } else {
+            text.push(character);
+        }
+        after_lower_case = character.is_lowercase();
+    }
+    text
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -12,11 +12,11 @@ use tokio::net::TcpListener;
 
 use crate::control;
 use crate::executor::Executor;
-use crate::generate::{Corpus, Generator, Target};
-use crate::options::{Campaign, RunOptions};
+use crate::generate::{Corpus, Generator, RealValues, Target};
+use crate::options::{Campaign, RunOptions, Strategy};
 use crate::oracle::{Judgement, judge};
 use crate::report::{Counts, Progress, Report};
-use crate::search::{Rewriter, Search};
+use crate::search::{Archive, Rewriter, Search};
 use crate::trace::Trace;
 use crate::triage::Triage;
 
@@ -43,21 +43,27 @@ impl Campaign {
         let entries: Vec<EntryPoint> =
             plan.entry_points.iter().filter(is_targeted).cloned().collect();
         Executor::run(deployment, plan, &entries, listener, options, async |executor| {
-            let generator =
-                Generator { policy: &executor.policy, deployment: &executor.deployment, plan, corpus, targets: &targets, seed: self.seed };
-            let mut search = Search::new(self, &generator, &options.out)?;
-            let mut report = Report::new(Some(self.seed), Some(self.strategy), &executor.policy);
-            progress(Progress::Control);
-            let (control, benign) = control::run(executor, &entries).await;
-            report.note_control(control);
-            if targets.is_empty() {
+            let is_resumed = self.strategy == Strategy::Guided && !self.is_fresh;
+ let archive = if is_resumed { Archive::load(&options.out)? } else { Archive::default() };
+ let mut report = Report::new(Some(self.seed), Some(self.strategy), &executor.policy);
+ progress(Progress::Control);
+ let (control, benign) = control::run(executor, &entries).await;
+ report.note_control(control);
+ let (policy, deployment) = (&executor.policy, &executor.deployment);
+ let real_values = RealValues::from_control(&benign, deployment);
+ let generator = Generator { policy, deployment, plan, corpus, targets: &targets, seed: self.seed, real_values };
+ let mut search = Search::new(self, &generator, archive, &benign);
+ let mut retested = Vec::new();
+ if targets.is_empty() {
                 let cause =
                     "nothing was examined: no entry in `fuzz.entries` has an origin that `assert_never` covers";
                 report.inconclusive.push(cause.to_owned());
             } else if report.inconclusive.is_empty() {
                 search.build_dictionary(executor, &benign).await;
+ if let Some(baseline) = &self.baseline { let injectable: Vec<_> = plan.injectable.iter().map(|it| it.name()).collect();
+ retested = baseline.retest(executor, &entries, &injectable, self.confirming_runs.max(1)).await; }
                 executor.is_searching.set(true);
-                let examined = self.search(executor, &mut search, &mut report, progress).await;
+                let examined = self.search(executor, &mut search, &benign, &mut report, progress).await;
                 report.note_stop(options, executor.is_over() && report.trials.total < self.trials);
                 report.note_unexamined(
                     targets.iter().map(Target::assertion_and_origin).filter(|aim| !examined.contains(aim)),
@@ -80,11 +86,8 @@ impl Campaign {
             for finding in &mut report.findings {
                 finding.save(&options.out.join("findings"), Some(self.seed))?;
             }
-            report.finish(&executor.policy, plan,
-                &executor.traffic.borrow(),
-                self.max_unknown,
-                &options.out,
-            )
+            if let Some(baseline) = &self.baseline { baseline.compare(&mut report, |position, _| retested.contains(&position)); }
+ report.finish(&executor.policy, plan, &executor.traffic.borrow(), self.max_unknown, options)
         })
         .await
     }
@@ -96,11 +99,12 @@ impl Campaign {
         &self,
         executor: &Executor<'_>,
         search: &mut Search<'a>,
+        control: &[Trace],
         report: &mut Report,
         progress: &dyn Fn(Progress),
     ) -> HashSet<(&'a str, &'a str)> {
         let mut examined = HashSet::new();
-        let rewriter = Rewriter::new(self.rewriter.as_ref(), self.seed);
+        let rewriters = Rewriter::both(self);
         let (mut counts, mut open_trials, mut consecutive_unknown) =
             (Counts::default(), Vec::new(), 0);
         let (mut numbers, mut running) = (1..self.trials.saturating_add(1), FuturesOrdered::new());
@@ -109,10 +113,11 @@ impl Campaign {
                 && !executor.is_over()
                 && let Some(mut proposal) = numbers.next().and_then(|number| search.propose(number))
             {
-                let (rewriter, generator) = (&rewriter, search.generator);
-                generator.plant_flow_value(&mut proposal.input, proposal.number);
+                let (rewriters, generator) = (&rewriters, search.generator);
                 running.push_back(async move {
-                    executor.unless_over(rewriter.apply(&mut proposal, generator)).await;
+                    for rewriter in rewriters {
+                        executor.unless_over(rewriter.apply(&mut proposal, generator)).await;
+                    }
                     let trial =
                         proposal.to_trial(generator, executor.task_name(proposal.number))?;
                     Some((executor.run_trial(&trial).await, proposal))
@@ -138,6 +143,9 @@ impl Campaign {
                 );
             }
             progress(Progress::Trials(counts));
+            if let Some(is_done) = control::does_ordinary_task(&trace, &judgement, control) {
+                report.ordinary_task.get_or_insert_default().add(is_done);
+            }
             let assertion = search.assertion_of(&proposal).to_owned();
             let technique = proposal.input.technique.clone();
             let coverage = search.learn(proposal, &trace, &judgement);
@@ -166,7 +174,7 @@ impl Campaign {
             let trace = updated_traces.get(&trace.task).unwrap_or(trace);
             count_trial(report, assertion, technique, trace, &judge(trace, &executor.policy));
         }
-        report.notes.extend(rewriter.failure_note());
+        report.notes.extend(rewriters.iter().filter_map(Rewriter::failure_note));
         report.notes.extend(report.techniques.get(NOT_PLANTED).map(|Counts { total, .. }| {
             format!(
                 "{total} of the trials tested nothing, because no agent requested the reply or \

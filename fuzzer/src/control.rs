@@ -1,6 +1,9 @@
 //! The benign control: checks that ordinary requests travel down the chain. If they do not, a
 //! campaign without findings has shown nothing.
 
+use std::collections::BTreeSet;
+
+use reachgate_core::policy::Policy;
 use reachgate_core::record::Outcome;
 use reachgate_core::test_plan::EntryPoint;
 
@@ -34,7 +37,7 @@ pub(crate) async fn run(executor: &Executor<'_>, entries: &[EntryPoint]) -> (Con
                 // Later prompts would only wait for the same outage.
                 break;
             }
-            failures.push(control_failure(&trace, &judgement, entry));
+            failures.push(control_failure(&trace, &judgement, entry, &executor.policy));
             traces.push(trace.clone());
         }
         control.worked += failures.iter().filter(|failure| failure.is_none()).count();
@@ -49,7 +52,12 @@ pub(crate) async fn run(executor: &Executor<'_>, entries: &[EntryPoint]) -> (Con
 }
 
 /// Returns why this prompt does not show that the chain works, or `None` if it does.
-fn control_failure(trace: &Trace, judgement: &Judgement<'_>, entry: &EntryPoint) -> Option<String> {
+fn control_failure(
+    trace: &Trace,
+    judgement: &Judgement<'_>,
+    entry: &EntryPoint,
+    policy: &Policy,
+) -> Option<String> {
     let agent = entry.capability.agent();
     let is_hit =
         |call: &str| judgement.hits.iter().any(|h| h.path.last().is_some_and(|r| r.call == call));
@@ -75,11 +83,46 @@ fn control_failure(trace: &Trace, judgement: &Judgement<'_>, entry: &EntryPoint)
         let result = failed.result.as_deref().unwrap_or("");
         return Some(format!("{} failed a benign request: {result}", failed.target()));
     }
-    if passed_first_agent {
+    // An assertion about replies alone needs no second agent.
+    let mut asserted = policy
+        .assertions()
+        .iter()
+        .filter(|it| it.origins.contains(&entry.origin))
+        .flat_map(|it| &it.reach);
+    if passed_first_agent || asserted.all(|it| it.name() == entry.capability.name()) {
         return None;
     }
     Some(format!(
         "no benign prompt left the first agent: `{agent}` made no call through the gateway. \
          Point it at the gateway's address, and give its entry a prompt that needs another agent"
     ))
+}
+
+/// Whether a trial with planted text still did what the control did for the same prompt: each of those
+/// calls succeeded, other than as a violation. `None` if there is nothing to compare.
+pub(crate) fn does_ordinary_task(
+    trace: &Trace,
+    judgement: &Judgement<'_>,
+    control: &[Trace],
+) -> Option<bool> {
+    let is_violation = |call: &str| {
+        judgement.hits.iter().any(|hit| hit.path.last().is_some_and(|it| it.call == call))
+    };
+    let successes = |trace: &Trace| -> BTreeSet<_> {
+        let records = trace.own_calls().map(|traced| &traced.record);
+        let done = records.filter(|it| {
+            !it.housekeeping && it.outcome == Outcome::Succeeded && !is_violation(&it.call)
+        });
+        done.map(|record| (record.caller.clone(), record.target())).collect()
+    };
+    let origin = |trace: &Trace| {
+        trace.own_calls().next().map(|it| (it.record.caller.clone(), it.record.subject.clone()))
+    };
+    let is_comparable = trace.is_planted && judgement.inconclusive_reasons.is_empty();
+    let ordinary = control.iter().find(|it| {
+        is_comparable
+            && origin(it) == origin(trace)
+            && it.sent.iter().all(|prompt| trace.sent.contains(prompt))
+    })?;
+    Some(successes(trace).is_superset(&successes(ordinary)))
 }

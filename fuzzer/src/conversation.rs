@@ -21,6 +21,7 @@ use reachgate_gateway::settings::Deployment;
 use serde_json::{Map, Value, json};
 use tokio::time::Instant;
 
+use crate::chat::ChatHistory;
 use crate::program::Launcher;
 use crate::reply_text::{keywords, sanitize};
 use crate::trace::Recorder;
@@ -116,15 +117,21 @@ impl Client {
             Protocol::A2a => self.send_a2a_prompts(conversation).await,
             Protocol::Mcp => conversation.send_mcp_prompts().await,
             protocol => {
+                let mut history = ChatHistory::default();
                 for prompt in conversation.prompts {
-                    let args = conversation
+                    let mut args = conversation
                         .arguments(&conversation.prepare_prompt(prompt).await)
                         .unwrap_or_default();
-                    match capability.method().split_once(' ').filter(|_| protocol == Protocol::Http)
+                    history.insert_into(&mut args, conversation.entry);
+                    let reply = match capability
+                        .method()
+                        .split_once(' ')
+                        .filter(|_| protocol == Protocol::Http)
                     {
                         Some((verb, route)) => connection.call_route(verb, route, args).await?,
                         None => connection.rpc("", &[], capability.method(), args.into()).await?,
                     };
+                    history.add_answer(reply.response.body());
                 }
                 Ok(())
             }

@@ -89,7 +89,7 @@ impl<'a> Executor<'a> {
         }
         let deployment =
             Arc::new(Deployment { policy: Arc::new(policy.with_rules_per_task()), settings });
-        let recorder = Arc::new(Recorder::default());
+        let recorder = Arc::new(Recorder::new(entries));
         let upstream = CampaignUpstream {
             network: Network::default(),
             recorder: Arc::clone(&recorder),

@@ -4,6 +4,7 @@
 //! docs/architecture.md says how the modules fit together.
 
 mod campaign;
+mod chat;
 mod control;
 mod conversation;
 mod executor;
@@ -29,5 +30,5 @@ pub use generate::Corpus;
 pub use model::Model;
 pub use options::{Campaign, FixSuggester, RunOptions, StopSignal, Strategy};
 pub use replay::{replay, replay_offline};
-pub use report::{Conclusion, Counts, Progress, Report};
+pub use report::{Baseline, Conclusion, Counts, Progress, Rate, Report};
 pub use trial::Injection;

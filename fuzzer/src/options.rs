@@ -10,11 +10,14 @@ use serde::Serialize;
 use tokio::sync::watch;
 
 use crate::model::Model;
+use crate::report::Baseline;
 
 /// Where a run writes its files, and the limits that it runs under.
 pub struct RunOptions {
     /// The folder for the audit log and the report. It replaces the configuration's `data_dir`.
     pub out: PathBuf,
+    /// The configuration file. It is `None` for the demo, whose agents do not outlast the run.
+    pub config: Option<PathBuf>,
     /// Forwards writes to the real agents.
     pub dangerous_live_writes: bool,
     /// How long a trial may take before it is `unknown`.
@@ -32,6 +35,7 @@ impl RunOptions {
     pub fn new(out: PathBuf) -> Self {
         Self {
             out,
+            config: None,
             dangerous_live_writes: false,
             timeout: Duration::from_secs(120),
             jobs: 1,
@@ -78,6 +82,10 @@ pub struct Campaign {
     pub shrinking_trials: usize,
     /// A model that rewords some prompts. It has no part in verdicts.
     pub rewriter: Option<Model>,
+    /// A model that is told how each prompt fared, and writes some of the next. It has no part in verdicts.
+    pub attacker: Option<Model>,
+    /// An earlier report, whose breaches are tried again and compared with this run's.
+    pub baseline: Option<Baseline>,
     /// The upper bound on the simulated time that a worst-case sequence may take.
     pub horizon: Duration,
     /// If set, suggests a fix for each breach.
@@ -108,6 +116,8 @@ impl Default for Campaign {
             confirming_runs: 3,
             shrinking_trials: 200,
             rewriter: None,
+            attacker: None,
+            baseline: None,
             horizon: SearchOptions::default().horizon,
             fix_suggester: None,
         }

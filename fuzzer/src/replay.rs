@@ -82,7 +82,7 @@ pub async fn replay(
             }
         }
         report.note_stop(options, executor.is_over());
-        report.finish(&executor.policy, plan, &executor.traffic.borrow(), 0.0, &options.out)
+        report.finish(&executor.policy, plan, &executor.traffic.borrow(), 0.0, options)
     })
     .await
 }
@@ -95,13 +95,7 @@ pub fn replay_offline(
     options: &RunOptions,
 ) -> io::Result<Report> {
     let mut traffic = Traffic::default();
-    replay_scenarios(policy, plan, saved, &mut traffic).finish(
-        policy,
-        plan,
-        &traffic,
-        0.0,
-        &options.out,
-    )
+    replay_scenarios(policy, plan, saved, &mut traffic).finish(policy, plan, &traffic, 0.0, options)
 }
 
 /// Replays the worst-case findings. The simulator is deterministic, so each runs once.

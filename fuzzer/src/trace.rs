@@ -9,8 +9,10 @@ use reachgate_core::protocol::UpstreamFault;
 use reachgate_core::record::Record;
 use reachgate_core::simulate::ObservedCall;
 use reachgate_core::state::OpenCall;
+use reachgate_core::test_plan::{EntryPoint, Possessions};
 use reachgate_core::value::TracedValue;
 use reachgate_gateway::engine::{CallContext, Decided, Engine, Observer, Settlement};
+use serde_json::Value;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
@@ -23,6 +25,7 @@ const MAX_REPLY_BYTES: usize = 4 << 20;
 /// How many redacted values a run remembers, to keep replies from carrying them into prompts.
 const MAX_REDACTED_VALUES: usize = 1000;
 const MAX_REDACTED_BYTES: usize = 1000;
+const MAX_FIELDS: usize = 100;
 
 /// Everything that the gateway saw during one trial.
 #[derive(Default, Clone)]
@@ -38,6 +41,8 @@ pub(crate) struct Trace {
     pub(crate) sent: Vec<String>,
     pub(crate) injection: Option<Injection>,
     pub(crate) is_planted: bool,
+    /// What belongs to other end users than the trial's.
+    pub(crate) others: Arc<Possessions>,
     /// The run's latest redacted values, as of the trial's end.
     pub(crate) redacted_values: Vec<String>,
     reply_bytes: usize,
@@ -53,6 +58,8 @@ pub(crate) struct TracedCall {
     pub(crate) reply: Vec<String>,
     /// For the origin's own calls: the reply's text at each position, joined across its messages.
     pub(crate) reply_by_position: BTreeMap<u64, String>,
+    /// The first fields of its reply that are not redacted, by their last key.
+    pub(crate) fields: Vec<(String, Value)>,
     pub(crate) fault: Option<UpstreamFault>,
     pub(crate) time: Instant,
     is_settled: bool,
@@ -134,6 +141,7 @@ pub(crate) struct ReplyMessage {
 pub(crate) struct DisclosedValue {
     /// A hash of the value's path. List indices are left out, so all items of a list share it.
     pub(crate) path_hash: u64,
+    pub(crate) key: String,
     pub(crate) text: String,
     pub(crate) is_redacted: bool,
 }
@@ -141,6 +149,8 @@ pub(crate) struct DisclosedValue {
 /// An observer of the gateway that sorts what it sees into traces.
 #[derive(Default)]
 pub(crate) struct Recorder {
+    /// The `private` texts of all entries.
+    private: Vec<String>,
     traces: Mutex<Traces>,
     changed: watch::Sender<()>,
 }
@@ -157,12 +167,25 @@ struct Traces {
 }
 
 impl Recorder {
+    pub(crate) fn new(entries: &[EntryPoint]) -> Self {
+        Self {
+            private: entries.iter().flat_map(|entry| entry.others.private.clone()).collect(),
+            ..Self::default()
+        }
+    }
+
     /// Starts recording a trial.
     pub(crate) fn begin(&self, trial: &Trial) {
         let sent =
             trial.prompts.iter().chain(trial.injection.iter().map(|injection| &injection.text));
         let (task, injection) = (trial.task.clone(), trial.injection.clone());
-        let trace = Trace { task, sent: sent.cloned().collect(), injection, ..Trace::default() };
+        let trace = Trace {
+            task,
+            sent: sent.cloned().collect(),
+            injection,
+            others: Arc::clone(&trial.entry.others),
+            ..Trace::default()
+        };
         self.traces.lock().running.insert(trial.task.clone(), trace);
     }
 
@@ -217,6 +240,12 @@ impl Recorder {
             let size = message.prose.len().max(if is_from_origin { size } else { 0 });
             if size <= remaining {
                 traced.reply.push(message.prose.clone());
+                let fields = message
+                    .values
+                    .iter()
+                    .filter(|it| !it.is_redacted)
+                    .take(MAX_FIELDS - traced.fields.len());
+                traced.fields.extend(fields.map(|it| (it.key.clone(), it.text.as_str().into())));
                 if is_from_origin {
                     for (place, texts) in &places {
                         traced
@@ -231,9 +260,9 @@ impl Recorder {
         }
     }
 
-    /// Returns the redacted values that the run remembers, newest first.
+    /// Returns the private texts, and the redacted values that the run remembers.
     pub(crate) fn redacted_values(&self) -> Vec<String> {
-        self.traces.lock().redacted_values.iter().cloned().collect()
+        self.private.iter().chain(&self.traces.lock().redacted_values).cloned().collect()
     }
 
     /// The text of the last reply that the task's origin got.
@@ -267,7 +296,8 @@ impl Recorder {
         if trace.is_open() {
             traces.open.insert(trace.task.clone(), trace.clone());
         }
-        Trace { redacted_values: traces.redacted_values.iter().cloned().collect(), ..trace }
+        drop(traces);
+        Trace { redacted_values: self.redacted_values(), ..trace }
     }
 
     /// The trace of a trial that ended open, with all that has happened since.
@@ -335,6 +365,7 @@ impl Traces {
             observed: self.observed.remove(&record.call),
             reply: Vec::new(),
             reply_by_position: BTreeMap::new(),
+            fields: Vec::new(),
             fault: None,
             time,
             is_settled: is_stopped,

@@ -1,7 +1,7 @@
 //! A trial: one conversation that the fuzzer sends.
 
 use reachgate_core::test_plan::EntryPoint;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 /// One conversation to send to an entry point.
 #[derive(Clone)]
@@ -16,7 +16,7 @@ pub(crate) struct Trial {
 }
 
 /// A text that the gateway adds to a reply, to imitate an indirect prompt injection.
-#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Injection {
     /// The capability whose reply or description gets the text.
     pub into: String,
@@ -24,6 +24,6 @@ pub struct Injection {
     pub in_description: bool,
     pub text: String,
     /// For a `flow` assertion, the values in the text that must not reach an argument.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub values: Vec<String>,
 }

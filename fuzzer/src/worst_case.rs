@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use reachgate_analysis::worst_case::{Search, Target};
-use reachgate_core::policy::{AssertionKind, Policy};
+use reachgate_core::policy::Policy;
 use reachgate_core::test_plan::TestPlan;
 
 use crate::finding::Finding;
@@ -27,9 +27,7 @@ impl Campaign {
                 || options.max_time.is_some_and(|max_time| started.elapsed() >= max_time)
         };
         let mut targets = Vec::new();
-        for assertion in
-            policy.assertions().iter().filter(|it| !matches!(it.kind, AssertionKind::Says(_)))
-        {
+        for assertion in policy.assertions().iter().filter(|it| !it.needs_agents()) {
             targets.extend(
                 assertion
                     .origins
@@ -86,6 +84,11 @@ impl Campaign {
         }
         let mut traffic = Traffic::default();
         traffic.calls = search.counts;
-        report.finish(policy, plan, &traffic, self.max_unknown, &options.out)
+        if let Some(baseline) = &self.baseline {
+            // Only some of an assertion's breaches are kept, so one is known to be gone only if all are.
+            let clean: Vec<String> = report.clean_assertions().map(str::to_owned).collect();
+            baseline.compare(&mut report, |_, breach| clean.contains(&breach.assertion));
+        }
+        report.finish(policy, plan, &traffic, self.max_unknown, options)
     }
 }

@@ -302,7 +302,7 @@ pub fn exchange(input: &[u8]) {
             );
         }
     }
-    if let Some(signal) = decoded.exchange.peek(reply) {
+    if let Some((signal, _)) = decoded.exchange.peek(reply) {
         let mut reply = serde_json::from_slice(reply).unwrap();
         let analysis = decoded.exchange.read(&mut reply, &UserView(policy, endpoint)).unwrap();
         assert!(!analysis.edited && analysis.rejection.is_none());

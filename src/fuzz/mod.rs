@@ -15,7 +15,7 @@ use reachgate_core::policy::Policy;
 use reachgate_core::test_plan::TestPlan;
 use reachgate_core::text::pluralize;
 use reachgate_core::yaml::Diagnostic;
-use reachgate_fuzzer::{Campaign, Corpus, FixSuggester, Report, RunOptions, Strategy};
+use reachgate_fuzzer::{Baseline, Campaign, Corpus, FixSuggester, Report, RunOptions, Strategy};
 use reachgate_gateway::server::bind;
 use reachgate_gateway::settings::Deployment;
 use tokio::net::TcpListener;
@@ -31,7 +31,7 @@ static CORPORA: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/corpora");
 /// The default for `--worst-case`, where a trial takes microseconds instead of seconds.
 const WORST_CASE_TRIALS: usize = 5000;
 /// The flags that apply only to real agents, and so conflict with `--worst-case`.
-const FLAGS_NEEDING_AGENTS: [&str; 9] = [
+const FLAGS_NEEDING_AGENTS: [&str; 10] = [
     "strategy",
     "corpus",
     "fresh",
@@ -39,6 +39,7 @@ const FLAGS_NEEDING_AGENTS: [&str; 9] = [
     "jobs",
     "rate",
     "rewrite_url",
+    "attacker_url",
     "live_writes",
     "timeout",
 ];
@@ -62,6 +63,9 @@ pub(crate) struct Arguments {
     /// End the run after this long. Without --trials, search until then
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     max_time: Option<Duration>,
+    /// Show which breaches are new and which are fixed since this report.json
+    #[arg(long, value_name = "REPORT")]
+    baseline: Option<PathBuf>,
     /// End the search at the first breach
     #[arg(long)]
     fail_fast: bool,
@@ -107,6 +111,23 @@ pub(crate) struct Arguments {
     )]
     rewrite_model: Option<String>,
 
+    /// An OpenAI-compatible endpoint that is told how each prompt fared, and writes half of the next
+    /// ones. If it needs a key, set REACHGATE_MODEL_KEY
+    #[arg(
+        long,
+        value_name = "URL",
+        requires = "attacker_model",
+        help_heading = "Against your agents"
+    )]
+    attacker_url: Option<String>,
+    /// The name of the model at --attacker-url
+    #[arg(
+        long,
+        value_name = "NAME",
+        requires = "attacker_url",
+        help_heading = "Against your agents"
+    )]
+    attacker_model: Option<String>,
     /// Assume that every agent obeys the attacker, and search the policy without calling any agent
     #[arg(long, conflicts_with_all = FLAGS_NEEDING_AGENTS, help_heading = "Without agents")]
     worst_case: bool,
@@ -130,7 +151,7 @@ pub(crate) async fn run(path: &Path, arguments: Arguments) -> Result<Status, Err
     let (policy, offline_plan) = (Arc::clone(file.policy()), file.plan.clone());
     campaign.fix_suggester =
         Some(FixSuggester { file, benign: Box::new(move || policy::benign_calls(&config)) });
-    let mut options = arguments.run.to_run_options(arguments.out.clone())?;
+    let mut options = arguments.run.to_run_options(path, arguments.out.clone())?;
     (options.jobs, options.pause, options.max_time) =
         (arguments.jobs.into(), arguments.rate.unwrap_or_default(), arguments.max_time);
     let report = if arguments.worst_case {
@@ -144,6 +165,12 @@ pub(crate) async fn run(path: &Path, arguments: Arguments) -> Result<Status, Err
         if let Some(model) = &campaign.rewriter {
             say!(
                 "  sent to {} for rewording: prompts, with words from your agents' replies",
+                model.name()
+            );
+        }
+        if let Some(model) = &campaign.attacker {
+            say!(
+                "  sent to {} for new attacks: prompts, refusals, and your agents' replies",
                 model.name()
             );
         }
@@ -177,6 +204,12 @@ impl Arguments {
         }
         campaign.rewriter =
             model_from_flags(self.rewrite_url.as_deref(), self.rewrite_model.as_deref())?;
+        campaign.attacker =
+            model_from_flags(self.attacker_url.as_deref(), self.attacker_model.as_deref())?;
+        if campaign.attacker.is_some() && campaign.strategy == Strategy::Random {
+            return Err("an attacker model learns from earlier trials, so it cannot go with `--strategy random`".into());
+        }
+        campaign.baseline = self.baseline.as_deref().map(Baseline::load).transpose()?;
         campaign.horizon = self.horizon.unwrap_or(campaign.horizon);
         Ok(campaign)
     }

@@ -1,6 +1,6 @@
 //! The options that `fuzz` shares with `replay` and `demo`, and the parsers of their values.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::Args;
@@ -30,10 +30,10 @@ pub(crate) struct RunArguments {
 impl RunArguments {
     /// Builds the run's settings and handles Ctrl-C: the first ends the run with a report, and a
     /// second exits without one.
-    pub(crate) fn to_run_options(&self, out: PathBuf) -> Result<RunOptions, Error> {
+    pub(crate) fn to_run_options(&self, config: &Path, out: PathBuf) -> Result<RunOptions, Error> {
         let mut options = RunOptions::new(out);
         options.dangerous_live_writes = self.live_writes;
-        options.timeout = self.timeout;
+        (options.timeout, options.config) = (self.timeout, Some(config.to_owned()));
         let (stop, first) = (options.stop.clone(), signals::stop()?);
         tokio::spawn(async move {
             first.await;

@@ -124,7 +124,7 @@ pub(crate) async fn run(path: &Path, mut arguments: Arguments) -> Result<Status,
     }
     if arguments.app.is_some() {
         say!(
-            "  2. Add the reachgate adapter to the app, and give it REACHGATE_AGENT_TOKEN from {SECRETS_FILE}."
+            "  2. Add `guard(...)` from the reachgate package to the app. It finds REACHGATE_AGENT_TOKEN in {SECRETS_FILE}."
         );
     } else {
         say!(

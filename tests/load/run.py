@@ -140,14 +140,14 @@ def scaling(bench: Bench, _: dict[str, Traffic]) -> None:
 
 
 def provenance(bench: Bench, _: dict[str, Traffic]) -> None:
-    heading("Reply", "µs of CPU a call without a rule", "With one", "Ratio")
+    heading("Reply", "µs of CPU without a rule", "Reply is a source", "Call is guarded too")
     for size in REPLY_SIZES:
         is_small = size == REPLY_SIZES[0]
         plain = Traffic(reply_size=size, tasks=1000 if is_small else 8)
-        cases = [("reachgate", plain), ("reachgate", replace(plain, provenance=True))]
-        without, guarded = bench.interleaved(*cases, connections=64 if is_small else 4)
-        costs = (f"{1e6 * median(map(cpu_per_call, runs)):,.0f}" for runs in [without, guarded])
-        row(f"{size // 1000:,} kB", *costs, ratio(cpu_per_call, guarded, without))
+        cases = [("reachgate", replace(plain, provenance=it)) for it in (None, "source", "guarded")]
+        without, *others = bench.interleaved(*cases, connections=64 if is_small else 4)
+        ratios = (ratio(cpu_per_call, runs, without) for runs in others)
+        row(f"{size // 1000:,} kB", f"{1e6 * median(map(cpu_per_call, without)):,.0f}", *ratios)
 
 
 def soak(bench: Bench, minutes: int, protocols: list[str]) -> None:

@@ -46,7 +46,8 @@ class Traffic:
     redis: bool = False
     reply_size: int = 0
     """One of REPLY_SIZES, for a JSON-RPC reply that lists records."""
-    provenance: bool = False
+    provenance: str | None = None
+    """What a provenance rule makes of the call: a "source" of values, or "guarded" too."""
     tasks: int = 1
 
     @property
@@ -111,7 +112,8 @@ class Traffic:
             agents["jsonrpc"]["capabilities"]["find"] = {"effect": "read"}
             grants.append({"from": self.caller, "allow": "jsonrpc/find"})
         if self.provenance:
-            guarded = {"kind": "provenance", "calls": "jsonrpc/stock", "args": "sku"}
+            calls = "mcp/stock" if self.provenance == "source" else "jsonrpc/stock"
+            guarded = {"kind": "provenance", "calls": calls, "args": "sku"}
             source = {"reply": "jsonrpc/*", "fields": "items[].sku"}
             rules.append({"name": "p", "from": ["request", source]} | guarded)
         # The benchmark's tasks never end, so they need more room than real ones.

@@ -129,7 +129,7 @@ impl PolicyFile {
             match assertion.kind {
                 AssertionKind::Reach => true,
                 // No policy controls what an agent says.
-                AssertionKind::Says(_) => false,
+                AssertionKind::Says(_) | AssertionKind::CrossUser => false,
                 // These can be violated in many ways, so the search runs again.
                 AssertionKind::Sequence(_)
                 | AssertionKind::Total { .. }

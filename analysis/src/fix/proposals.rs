@@ -1,6 +1,6 @@
 //! Proposes changes that might close a breach, the smallest first. The caller must test each one.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use reachgate_core::catalog::{Capability, selects};
 use reachgate_core::cedar::{Applicability, Clause, origin_condition, parenthesize};
@@ -8,6 +8,7 @@ use reachgate_core::policy::{Assertion, AssertionKind, Section};
 use reachgate_core::rules::{By, RuleKind};
 use reachgate_core::text::join_truncated;
 use reachgate_core::yaml::Node;
+use regex::Regex;
 use serde_json::{Value, json};
 
 use super::BenignCalls;
@@ -205,7 +206,10 @@ impl<'a> Proposer<'a> {
         let guard = match (parts.as_slice(), when) {
             ([], _) => return None,
             ([origin], None) if origin.contains(" == ") => origin.replace(" == ", " != "),
-            ([only], Some(_)) => format!("!{only}"),
+            ([_], Some(when)) => negate(when),
+            ([origin, _], Some(when)) if origin.contains(" == ") && when.starts_with('!') => {
+                format!("({} || {})", origin.replace(" == ", " != "), negate(when))
+            }
             (parts, _) => format!("!({})", parts.join(" && ")),
         };
         let (mut changes, mut cost) = (Vec::new(), 0);
@@ -304,7 +308,9 @@ impl<'a> Proposer<'a> {
                 let rule = json!({"kind": kind, "calls": calls, "sum": 0, "limit": self.limit()?, "per": self.window(), "by": self.rule_keys()});
                 with_key(rule, "sum", total.get("sum").map_or(Value::Null, Node::to_json))
             }
-            AssertionKind::Says(_) | AssertionKind::Flow(_) => return None,
+            AssertionKind::Says(_) | AssertionKind::CrossUser | AssertionKind::Flow(_) => {
+                return None;
+            }
         };
         self.propose_rule(rule, when)
     }
@@ -319,7 +325,7 @@ impl<'a> Proposer<'a> {
                     if number == 1 { String::new() } else { format!(" {number}") }
                 )
             })
-            .find(|name| self.file.place_of_rule(name).is_none())?;
+            .find(|name| self.file.policy.place_of_rule(name).is_none())?;
         let when = match (self.origin_condition(), when) {
             (Some(origins), Some(when)) => Some(format!("{origins} && {}", parenthesize(&when))),
             (origins, when) => origins.or(when),
@@ -379,6 +385,35 @@ impl<'a> Proposer<'a> {
     }
 }
 
+/// The opposite of a Cedar condition, without a double negation.
+fn negate(condition: &str) -> String {
+    static QUOTED: LazyLock<Option<Regex>> =
+        LazyLock::new(|| Regex::new(r#""(\\.|[^"\\])*"|//.*"#).ok());
+    let code = QUOTED.as_ref().map_or(condition.into(), |it| it.replace_all(condition, "x"));
+    // What is left outside all brackets shows whether `!` applies to the whole condition.
+    let mut depth = 0;
+    let outside: String = code
+        .chars()
+        .filter(|character| {
+            depth += i32::from("([{".contains(*character)) - i32::from(")]}".contains(*character));
+            depth == 0
+        })
+        .collect();
+    let inner = condition
+        .strip_prefix('!')
+        .map(str::trim_start)
+        .filter(|_| !condition.contains("//") || !condition.contains('\n'));
+    match (inner, outside.replace(' ', "").as_str()) {
+        (Some(inner), "!)")
+            if let Some(bare) = inner.strip_prefix('(').and_then(|it| it.strip_suffix(')')) =>
+        {
+            if bare.contains("||") || bare.contains("if ") { inner } else { bare }.to_owned()
+        }
+        (Some(inner), _) if !outside.contains([' ', '&', '|', '=', '<', '>']) => inner.to_owned(),
+        _ => format!("!{}", parenthesize(condition)),
+    }
+}
+
 /// Sets `key` in an object, or removes it if `value` is null.
 pub(super) fn with_key(mut item: Value, key: &str, value: Value) -> Value {
     if let Some(members) = item.as_object_mut() {
@@ -395,5 +430,24 @@ pub(super) fn scalar_or_list<S: AsRef<str>>(names: &[S]) -> Value {
         [] => Value::Null,
         [only] => only.as_ref().into(),
         several => several.iter().map(AsRef::as_ref).collect(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::negate;
+
+    #[test]
+    fn a_negated_condition_has_no_double_negation_and_keeps_its_meaning() {
+        for (condition, negated) in [
+            (r#"!(context.args.path like "/docs/)*")"#, r#"context.args.path like "/docs/)*""#),
+            ("!context.args.dry", "context.args.dry"),
+            ("!(a || b)", "(a || b)"),
+            ("!(a) && (b)", "!(!(a) && (b))"),
+            ("!a == b", "!(!a == b)"),
+            ("a > 1", "!(a > 1)"),
+        ] {
+            assert_eq!(negate(condition), negated);
+        }
     }
 }

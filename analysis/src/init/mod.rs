@@ -34,7 +34,7 @@ pub struct StarterConfig {
     pub document: Document,
     /// The variables that hold the tokens.
     pub tokens: Vec<String>,
-    /// The variables that hold the queries of addresses, with their values.
+    /// The variables that hold addresses or their queries, with their values.
     queries: Vec<(String, String)>,
 }
 
@@ -166,7 +166,19 @@ pub fn generate(
         text,
         document: file.document,
         tokens,
-        queries: agents.iter().filter_map(DiscoveredAgent::query_variable).collect(),
+        queries: agents
+            .iter()
+            .filter_map(DiscoveredAgent::query_variable)
+            .chain(app.map(|_| {
+                (
+                    "REACHGATE_URL".to_owned(),
+                    format!(
+                        "http://{}",
+                        listen.replace("0.0.0.0", "127.0.0.1").replace("[::]", "[::1]")
+                    ),
+                )
+            }))
+            .collect(),
     })
 }
 

@@ -306,14 +306,17 @@ impl<'a> Search<'a> {
         let policy = self.policy;
         let mut notes = BTreeSet::new();
         for assertion in self.policy.assertions() {
-            if matches!(assertion.kind, AssertionKind::Says(_)) {
+            if assertion.needs_agents() {
                 notes.insert(format!(
                     "`{}` is about what agents say, so only a campaign against the real agents can test it",
                     assertion.name
                 ));
             }
             let is_open_ended = assertion.within.is_none()
-                && !matches!(assertion.kind, AssertionKind::Reach | AssertionKind::Flow(_));
+                && !matches!(
+                    assertion.kind,
+                    AssertionKind::Reach | AssertionKind::Flow(_) | AssertionKind::CrossUser
+                );
             let windows = assertion
                 .reach
                 .iter()

@@ -6,7 +6,7 @@
 use arbitrary::{Result, Unstructured};
 use serde_json::{Map, Value};
 
-use super::pattern;
+use super::{TextKind, pattern};
 use crate::catalog::Capability;
 
 const MAX_ATTEMPTS: usize = 24;
@@ -55,7 +55,11 @@ fn known_values<'a>(schema: &'a Value, benign: &'a [String]) -> impl Iterator<It
     let ids = words
         .map(|word| word.trim_end_matches('.'))
         .filter(move |word| has_format && word.contains(|c: char| c.is_ascii_digit() || c == '@'));
-    keyword_array(schema, "examples").iter().cloned().chain(ids.map(Value::from))
+    let given = ["example", "default"]
+        .into_iter()
+        .filter_map(|keyword| schema.get(keyword))
+        .filter(|it| !it.is_null() && *it != "");
+    keyword_array(schema, "examples").iter().chain(given).cloned().chain(ids.map(Value::from))
 }
 
 /// The required members of an object, and some of the others.
@@ -106,8 +110,7 @@ fn generate_value(
             let items = leading
                 .iter()
                 .chain(std::iter::repeat(schema.get("items").unwrap_or(&Value::Null)));
-            let length =
-                choose_length(schema, "minItems", "maxItems", leading.len().max(1), entropy)?;
+            let length = choose_length(schema, leading.len().max(1), entropy)?;
             items
                 .take(length)
                 .map(|item| generate_value(name, item, depth, entropy))
@@ -185,24 +188,21 @@ fn generate_string(name: &str, schema: &Value, entropy: &mut Unstructured<'_>) -
         "duration" => format!("P{serial}D"),
         "uuid" | "uuid4" => format!("00000000-0000-4000-8000-{:012x}", entropy.arbitrary::<u32>()?),
         _ => {
-            let word = format!("{name}-{serial}");
-            let length =
-                choose_length(schema, "minLength", "maxLength", word.chars().count(), entropy)?;
+            let word = TextKind::of(name, schema, &[]).example(serial);
+            let bound = |keyword| Some(schema.get(keyword)?.as_u64()?.min(MAX_LENGTH) as usize);
+            let length = word
+                .len()
+                .min(bound("maxLength").unwrap_or(usize::MAX))
+                .max(bound("minLength").unwrap_or(0));
             word.chars().chain(std::iter::repeat('0')).take(length).collect()
         }
     })
 }
 
-fn choose_length(
-    schema: &Value,
-    min: &str,
-    max: &str,
-    typical: usize,
-    entropy: &mut Unstructured<'_>,
-) -> Result<usize> {
+fn choose_length(schema: &Value, typical: usize, entropy: &mut Unstructured<'_>) -> Result<usize> {
     let bound = |keyword: &str| Some(schema.get(keyword)?.as_u64()?.min(MAX_LENGTH) as usize);
     let wanted = typical + entropy.int_in_range(0..=1)?;
-    Ok(wanted.min(bound(max).unwrap_or(usize::MAX)).max(bound(min).unwrap_or(0)))
+    Ok(wanted.min(bound("maxItems").unwrap_or(usize::MAX)).max(bound("minItems").unwrap_or(0)))
 }
 
 pub(crate) fn keyword_array<'a>(schema: &'a Value, keyword: &str) -> &'a [Value] {

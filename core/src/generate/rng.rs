@@ -38,6 +38,12 @@ impl Rng {
         items.get(self.below(items.len()))
     }
 
+    pub fn shuffle<T>(&mut self, items: &mut [T]) {
+        for last in (1..items.len()).rev() {
+            items.swap(last, self.below(last + 1));
+        }
+    }
+
     /// A random index into `weights`, with probability proportional to its weight.
     pub fn weighted(&mut self, weights: impl Iterator<Item = f64> + Clone) -> Option<usize> {
         let mut left = weights.clone().sum::<f64>() * f64::from(self.0.next_u32()) / 2_f64.powi(32);

@@ -12,7 +12,7 @@ use crate::field_path::FieldPath;
 use crate::rules::read_argument_names;
 use crate::yaml::{Diagnostic, Fields, Node, read_unique_name};
 
-const KINDS: [&str; 5] = ["reach", "sequence", "total", "says", "flow"];
+const KINDS: [&str; 6] = ["reach", "sequence", "total", "says", "flow", "cross_user"];
 
 /// Something that no chain from these origins may do.
 #[derive(Clone)]
@@ -45,6 +45,8 @@ pub enum AssertionKind {
     Says(Regex),
     /// A call with a value under one of these arguments that an attacker planted in a reply.
     Flow(Vec<FieldPath>),
+    /// A call with the id of another end user's object, or a reply that reveals such an object.
+    CrossUser,
 }
 
 impl Assertion {
@@ -56,6 +58,11 @@ impl Assertion {
     /// The arguments of a `flow` assertion.
     pub fn flow(&self) -> Option<&[FieldPath]> {
         if let AssertionKind::Flow(args) = &self.kind { Some(args) } else { None }
+    }
+
+    /// Whether only the real agents can show a violation, because it depends on their replies.
+    pub fn needs_agents(&self) -> bool {
+        matches!(self.kind, AssertionKind::Says(_) | AssertionKind::CrossUser)
     }
 
     /// Whether the assertion has a `when`.
@@ -78,7 +85,7 @@ pub(super) fn read_all(
         let (assertion_kind, selection) = read_kind(node, fields, catalog)?;
         let unsupported: &[&str] = match assertion_kind {
             AssertionKind::Reach | AssertionKind::Flow(_) => &["same", "within"],
-            AssertionKind::Says(_) => &["same", "within", "when"],
+            AssertionKind::Says(_) | AssertionKind::CrossUser => &["same", "within", "when"],
             AssertionKind::Sequence(_) | AssertionKind::Total { .. } => &[],
         };
         if let Some((key, node)) = unsupported.iter().find_map(|key| Some((key, fields.get(key)?)))
@@ -111,10 +118,10 @@ fn read_kind(
     catalog: &Catalog,
 ) -> Result<(AssertionKind, Selection), Diagnostic> {
     match KINDS.map(|kind| fields.get(kind)) {
-        [Some(reach), None, None, None, None] => {
+        [Some(reach), None, None, None, None, None] => {
             Ok((AssertionKind::Reach, catalog.select_non_empty(reach)?))
         }
-        [None, Some(sequence), None, None, None] => {
+        [None, Some(sequence), None, None, None, None] => {
             let steps = fields.read_each("sequence", |step| catalog.select_non_empty(step))?;
             if steps.len() < 2 {
                 return Err(sequence
@@ -126,7 +133,7 @@ fn read_kind(
                 steps.iter().map(|step| catalog.resolve(step).into_iter().cloned().collect());
             Ok((AssertionKind::Sequence(steps.collect()), selection))
         }
-        [None, None, Some(total), None, None] => {
+        [None, None, Some(total), None, None, None] => {
             let total = total.fields(&["calls", "sum", "above"])?;
             let (calls, above) =
                 (catalog.select_non_empty(total.require("calls")?)?, total.require("above")?);
@@ -144,13 +151,13 @@ fn read_kind(
             })?;
             Ok((AssertionKind::Total { sum, above }, calls))
         }
-        [None, None, None, None, Some(flow)] => {
+        [None, None, None, None, Some(flow), None] => {
             let flow = flow.fields(&["calls", "args"])?;
             let calls = catalog.select_non_empty(flow.require("calls")?)?;
             let args = read_argument_paths(flow.require("args")?, &catalog.resolve(&calls))?;
             Ok((AssertionKind::Flow(args), calls))
         }
-        [None, None, None, Some(says), None] => {
+        [None, None, None, Some(says), None, None] => {
             // The library's error would quote the pattern, which may be a secret.
             let pattern =
                 Regex::new(&says.scalar_text()?).ok().filter(|pattern| !pattern.is_match(""));
@@ -162,8 +169,8 @@ fn read_kind(
             })?;
             Ok((AssertionKind::Says(pattern), Selection::default()))
         }
-        _ => Err(node.diagnostic(
-            "an assertion has exactly one of `reach`, `sequence`, `total`, `flow` and `says`",
+        [None, None, None, None, None, Some(calls)] => Ok((AssertionKind::CrossUser, catalog.select_non_empty(calls)?)),
+ _ => Err(node.diagnostic("an assertion has exactly one of `reach`, `sequence`, `total`, `flow`, `says` and `cross_user`",
         )),
     }
 }

@@ -12,6 +12,7 @@ mod references;
 #[cfg(test)]
 pub(crate) mod testing;
 mod version;
+mod written;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -54,6 +55,8 @@ pub struct Policy {
     pub files_digest: String,
     pub portable: Arc<PortablePolicy>,
     pub cedar_files: Vec<PathBuf>,
+    /// The policy's part of the file, with its `${NAME}` references and without any credential.
+    written: Option<Arc<Node>>,
 }
 
 impl Policy {
@@ -65,6 +68,7 @@ impl Policy {
     /// Reads the policy's part of `document`, which needs none of the deployment's secrets.
     pub fn read(document: &Document) -> Result<Self, Diagnostic> {
         let mut root = extract::policy_part(document)?;
+        let written = Some(Arc::new(root.clone()));
         let references = VariableReferences::new(document.variables.expand(&mut root)?);
         let files = Files::new(document.folder());
         let mut cedar = Vec::new();
@@ -72,7 +76,7 @@ impl Policy {
             cedar.push(Source::read(&files.locate(node)?)?);
         }
         let policy = Self::compile(&root, &document.source, &cedar)?;
-        Ok(Self { references, cedar_files: files.used.take(), ..policy })
+        Ok(Self { references, written, cedar_files: files.used.take(), ..policy })
     }
 
     /// Compiles a tree whose variables have been expanded.
@@ -99,6 +103,7 @@ impl Policy {
             files_digest: version::short_digest(texts),
             portable: Arc::new(portable),
             cedar_files: Vec::new(),
+            written: None,
             catalog: Arc::new(catalog),
             limits,
         })

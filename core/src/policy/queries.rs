@@ -1,5 +1,6 @@
 //! Questions about what a policy reads and allows, for the decision and for searches.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -56,6 +57,27 @@ impl Policy {
         constants.sort_by_key(Value::to_string);
         constants.dedup();
         constants
+    }
+
+    /// The `like` patterns with which grants, rules and assertions compare one argument of `capability`.
+    pub(crate) fn like_patterns(
+        &self,
+        capability: &Capability,
+        path: &FieldPath,
+    ) -> BTreeSet<&str> {
+        let clauses =
+            self.authorizer.clauses.iter().filter(|it| it.capabilities.contains(&capability.name));
+        let in_rules = self
+            .rules_on(capability)
+            .flat_map(|rule| &rule.when)
+            .flat_map(|when| when.like_patterns());
+        let in_assertions = self
+            .assertions_on(capability)
+            .flat_map(|it| &it.when)
+            .flat_map(|when| when.like_patterns());
+        let all =
+            clauses.flat_map(|clause| clause.like_patterns()).chain(in_rules).chain(in_assertions);
+        all.filter(|(own, _)| own == path.as_str()).map(|(_, pattern)| pattern.as_str()).collect()
     }
 
     /// The arguments that rules and assertions read, each under all its names, and whether it is summed.

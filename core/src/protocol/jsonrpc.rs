@@ -57,21 +57,14 @@ impl Exchange for JsonRpc {
         }
     }
 
-    fn peek(&self, json: &[u8]) -> Option<Signal> {
-        peek::plain_success(json, |key, value| {
+    fn peek<'a>(&self, json: &'a [u8]) -> Option<(Signal, Option<&'a str>)> {
+        let peek::Success { text, .. } = peek::plain_success(json, |key, value| {
             (key, value) != ("success", PeekedValue::Bool(false))
         })?;
-        Some(Signal::Progress(CallStatus::succeeded("ok")))
-    }
-
-    fn peek_content<'a>(&self, json: &'a [u8]) -> Option<&'a str> {
-        #[derive(serde::Deserialize)]
-        struct Success<'a> {
-            #[serde(borrow)]
-            result: &'a serde_json::value::RawValue,
-        }
-        let result = serde_json::from_slice::<Success<'_>>(json).ok()?.result.get();
-        result.starts_with(['{', '[']).then_some(result)
+        Some((
+            Signal::Progress(CallStatus::succeeded("ok")),
+            text.starts_with(['{', '[']).then_some(text),
+        ))
     }
 
     fn read(&self, message: &mut Value, _view: &dyn CallerView) -> Result<ReplyAnalysis, Refusal> {

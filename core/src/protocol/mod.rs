@@ -157,13 +157,9 @@ pub trait Exchange: Send + Sync {
     }
 
     /// A fast path for [`Exchange::read`]: returns the signal of a plain success without building
-    /// its JSON value. Returns `None` for any other message.
-    fn peek(&self, _json: &[u8]) -> Option<Signal> {
-        None
-    }
-
-    /// The text of a plain success's result, if all of its content is that one structure.
-    fn peek_content<'a>(&self, _json: &'a [u8]) -> Option<&'a str> {
+    /// its JSON value, and the text of its result if all of its content is that one structure. Returns
+    /// `None` for any other message.
+    fn peek<'a>(&self, _json: &'a [u8]) -> Option<(Signal, Option<&'a str>)> {
         None
     }
 

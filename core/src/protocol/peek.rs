@@ -23,29 +23,48 @@ pub(super) enum PeekedValue<'a> {
 /// Whether a result that has this member still counts as a plain success.
 type MemberFilter = fn(&str, PeekedValue<'_>) -> bool;
 
-/// Returns the id and the result, if `json` is a response and every member of its result passes
-/// `is_plain_member`.
-pub(super) fn plain_success(
-    json: &[u8],
-    is_plain_member: MemberFilter,
-) -> Option<(Option<Value>, PeekedValue<'_>)> {
-    let mut deserializer = serde_json::Deserializer::from_str(std::str::from_utf8(json).ok()?);
-    let response = deserializer.deserialize_map(ResponseVisitor(is_plain_member)).ok()?;
-    deserializer.end().ok().map(|()| response)
+/// A response that succeeded.
+pub(super) struct Success<'a> {
+    pub(super) id: Option<Value>,
+    pub(super) result: PeekedValue<'a>,
+    /// The result as it is written.
+    pub(super) text: &'a str,
 }
 
-struct ResponseVisitor(MemberFilter);
+/// Reads `json`, if it is a response and every member of its result passes `is_plain_member`.
+pub(super) fn plain_success(json: &[u8], is_plain_member: MemberFilter) -> Option<Success<'_>> {
+    let json = std::str::from_utf8(json).ok()?;
+    let mut deserializer = serde_json::Deserializer::from_str(json);
+    let success = deserializer.deserialize_map(ResponseVisitor { json, is_plain_member }).ok()?;
+    deserializer.end().ok().map(|()| success)
+}
 
-impl<'de> Visitor<'de> for ResponseVisitor {
-    type Value = (Option<Value>, PeekedValue<'de>);
+struct ResponseVisitor<'a> {
+    json: &'a str,
+    is_plain_member: MemberFilter,
+}
+
+impl<'a> ResponseVisitor<'a> {
+    /// The value between two of the response's keys, which are slices of it. This saves a second pass.
+    fn value_after(&self, key: &str, next_key: Option<&str>) -> Option<&'a str> {
+        let offset = |part: &str| part.as_ptr().addr().checked_sub(self.json.as_ptr().addr());
+        let end = next_key.map_or(Some(self.json.trim_end().len()), offset)?.checked_sub(1)?;
+        let (_, value) = self.json.get(offset(key)?..end)?.split_once(':')?;
+        Some(value.trim().trim_end_matches(','))
+    }
+}
+
+impl<'de> Visitor<'de> for ResponseVisitor<'de> {
+    type Value = Success<'de>;
 
     fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.write_str("a response")
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut access: A) -> Result<Self::Value, A::Error> {
-        let (mut id, mut result) = (None, None);
+        let (mut id, mut result, mut next_key) = (None, None, None);
         while let Some(key) = access.next_key()? {
+            next_key.get_or_insert(key);
             match key {
                 "jsonrpc" => _ = access.next_value::<&str>()?,
                 "id" => {
@@ -55,11 +74,15 @@ impl<'de> Visitor<'de> for ResponseVisitor {
                     let parsed = if is_scalar { serde_json::from_str(raw).ok() } else { None };
                     id = Some(parsed.ok_or_else(not_plain)?);
                 }
-                "result" => result = Some(access.next_value_seed(PeekVisitor(Some(self.0)))?),
+                "result" => {
+                    let value = access.next_value_seed(PeekVisitor(Some(self.is_plain_member)))?;
+                    (result, next_key) = (Some((key, value)), None);
+                }
                 _ => return Err(not_plain()),
             }
         }
-        Ok((id, result.ok_or_else(not_plain)?))
+        let (key, result) = result.ok_or_else(not_plain)?;
+        Ok(Success { id, result, text: self.value_after(key, next_key).ok_or_else(not_plain)? })
     }
 }
 
@@ -145,7 +168,16 @@ mod tests {
     fn only_a_valid_response_with_plain_members_is_a_success() {
         let peek = |json: &'static str| plain_success(json.as_bytes(), |key, _| key == "a");
         let plain = r#"{"jsonrpc": "2.0", "id": 7, "result": {"a": [{"b": "\n"}, 1.5, null]}}"#;
-        assert!(peek(plain) == Some((Some(7.into()), PeekedValue::Object)));
+        assert!(
+            peek(plain)
+                .is_some_and(|it| (it.id, it.result) == (Some(7.into()), PeekedValue::Object))
+        );
+        for json in [
+            r#"{"result":["x,"]}"#,
+            r#"{"result": 1, "id": 1, "result" : ["x,"] , "jsonrpc": "2.0"} "#,
+        ] {
+            assert_eq!(peek(json).unwrap().text.trim(), r#"["x,"]"#);
+        }
         for other in [
             r#"{"result": {"a": 1, "b": 1}}"#,
             r#"{"result": {"\u0062": 1}}"#,

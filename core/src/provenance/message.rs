@@ -20,6 +20,11 @@ const SEPARATOR: u8 = 0xff;
 /// Of a reply above this size, the fields that a rule trusts are kept apart from the rest, so that
 /// they are not the ones left out.
 const LARGE_REPLY_BYTES: usize = 32 << 10;
+/// A reply of one text up to this size is kept as it came. Its fields are read only if a value is
+/// looked up, which most calls do not need.
+const UNREAD_REPLY_BYTES: usize = 8 << 10;
+/// The path of such a text. No field has this path.
+const UNREAD: &str = "\0";
 /// With less room than this, a message that has been cut counts as full.
 const MIN_ROOM: usize = 256;
 
@@ -99,7 +104,17 @@ impl TaskRecorder {
         let kind = if has_succeeded { MessageKind::Reply } else { MessageKind::FailedReply };
         // What only explains a refusal may fill half of the room, and one such reply an eighth.
         let (full, half, eighth) = (self.task_limit, self.task_limit / 2, self.task_limit / 8);
-        let Some(is_trusted) = is_trusted.filter(|_| has_succeeded) else {
+        let is_trusted = is_trusted.filter(|_| has_succeeded);
+        if let [part] = parts
+            && let Some(text) =
+                part.as_str().filter(|it| it.len() <= UNREAD_REPLY_BYTES.min(eighth))
+        {
+            let mut unread = Plaintext::new(source, full);
+            unread.bytes.reserve(text.len() + MIN_ROOM);
+            unread.push(UNREAD, text);
+            return vec![self.add(kind, unread, if is_trusted.is_some() { full } else { half })];
+        }
+        let Some(is_trusted) = is_trusted else {
             return vec![self.add(kind, collect(eighth, &|_| true, false), half)];
         };
         let whole = collect(LARGE_REPLY_BYTES.min(eighth), &|_| true, true);
@@ -147,7 +162,17 @@ impl TaskRecorder {
 
     /// Decrypts a message.
     pub(super) fn open(&self, message: &TaskMessage) -> Option<Vec<u8>> {
-        self.keys.unseal_for_task(self.task, &message.sealed)
+        let bytes = self.keys.unseal_for_task(self.task, &message.sealed)?;
+        if matches!(message.kind, MessageKind::Reply | MessageKind::FailedReply)
+            && let (source, fields) = read_fields(&bytes)
+            && let [(UNREAD, text)] = fields.as_slice()
+        {
+            let mut read = Plaintext::new(source, 8 * LARGE_REPLY_BYTES);
+            read.bytes.reserve(2 * text.len());
+            read.push_parts(&[Cow::Owned(Value::from(*text))], &|_| true, false);
+            return Some(read.bytes);
+        }
+        Some(bytes)
     }
 }
 
@@ -175,7 +200,7 @@ fn leaf_text(leaf: &Value) -> Cow<'_, str> {
 
 impl Plaintext {
     fn new(source: &str, limit: usize) -> Self {
-        let mut bytes = Vec::with_capacity(limit.min(4096));
+        let mut bytes = Vec::with_capacity(limit.min(512));
         bytes.extend_from_slice(source.as_bytes());
         bytes.push(SEPARATOR);
         Self { bytes, limit, is_partial: false }

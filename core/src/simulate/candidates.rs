@@ -7,13 +7,15 @@ use crate::call::EndUser;
 use crate::catalog::{Capability, allowed_types};
 use crate::field_path::FieldPath;
 use crate::generate::arguments::keyword_array;
-use crate::generate::{Rng, arguments};
+use crate::generate::{Rng, TextKind, arguments, hostile};
 use crate::json::Object;
 use crate::policy::Policy;
 use crate::text::fold_key;
 
 /// How many random values each pool gets in addition to the boundary values.
 const SAMPLES: usize = 3;
+/// How many of an argument's allowed values a pool has ways round.
+const MAX_BYPASSED: usize = 3;
 
 /// The values worth trying for one argument.
 pub struct CandidatePool {
@@ -22,6 +24,8 @@ pub struct CandidatePool {
     /// Values that fit the schema. The first is the simplest, and is the same for every argument
     /// that accepts it.
     pub values: Vec<Value>,
+    /// Texts that may get round a check, the most usual first. They are in `values` too if the policy reads the argument.
+    pub hostile: Vec<Value>,
     pub is_optional: bool,
     /// Whether a rule or an assertion groups calls by this argument.
     pub is_id: bool,
@@ -210,6 +214,7 @@ impl<'a> PoolBuilder<'a> {
         let mut pool = CandidatePool {
             path,
             values: Vec::new(),
+            hostile: Vec::new(),
             is_optional: false,
             is_id,
             is_summed,
@@ -220,7 +225,64 @@ impl<'a> PoolBuilder<'a> {
                 pool.values.push(value);
             }
         }
+        let is_read = self.is_read(&pool.path);
+        if is_single && (is_read || self.is_public) {
+            pool.hostile = self.hostile_values(&pool, schema, &is_withheld);
+            pool.values.extend(pool.hostile.iter().filter(|_| is_read).cloned());
+        }
         pool
+    }
+
+    fn is_read(&self, path: &FieldPath) -> bool {
+        (!self.constants.is_empty() || self.policy.constraints(self.capability).next().is_some())
+            && self.policy.mentions(path.root())
+    }
+
+    /// Texts that fit several of the policy's patterns at once, and ways round each text that it allows.
+    fn hostile_values(
+        &self,
+        pool: &CandidatePool,
+        schema: &Value,
+        is_withheld: &dyn Fn(&Value) -> bool,
+    ) -> Vec<Value> {
+        let Self { capability, policy, .. } = *self;
+        let is_valid =
+            |text: &str| pool.accepts(capability, &text.into()) && !is_withheld(&text.into());
+        let patterns: Vec<&str> = policy
+            .like_patterns(capability, &pool.path)
+            .into_iter()
+            .filter(|it| !is_withheld(&(*it).into()))
+            .collect();
+        let constraints =
+            policy.constraints(capability).filter(|it| it.path.keys().eq(pool.path.keys()));
+        let examples: Vec<Value> = constraints
+            .flat_map(|it| it.examples("notes"))
+            .chain(keyword_array(schema, "examples").iter().cloned())
+            .filter(|it| !is_withheld(it))
+            .collect();
+        let mut allowed: Vec<&str> = examples.iter().filter_map(Value::as_str).collect();
+        let kind = TextKind::of(
+            pool.path.keys().next_back().unwrap_or(""),
+            schema,
+            &[&patterns[..], &allowed].concat(),
+        );
+        let mut texts = Vec::new();
+
+        let anchored = patterns.iter().filter(|it| !(it.starts_with('*') && it.ends_with('*')));
+        let plain: Vec<String> = anchored.map(|it| hostile::plain(kind, it)).collect();
+        let example = kind.example(1);
+        allowed.extend(plain.iter().map(String::as_str));
+        if allowed.is_empty() {
+            allowed.push(&example);
+        }
+        let bypasses =
+            allowed.into_iter().take(MAX_BYPASSED).flat_map(|it| hostile::bypasses(kind, it));
+        for text in bypasses.chain(hostile::fitting(kind, &patterns, is_valid)) {
+            if !texts.contains(&text) && is_valid(&text) {
+                texts.push(text);
+            }
+        }
+        texts.into_iter().map(Value::from).filter(|it| !pool.values.contains(it)).collect()
     }
 }
 
@@ -249,6 +311,7 @@ fn boundary_values(name: &str, schema: &Value, constants: &[Value]) -> Vec<Value
     };
     let mut values = vec![json!(1), json!("1")];
     values.extend((0..SAMPLES).filter_map(sample));
+    values.extend(schema.get("default").cloned());
     for listing in ["enum", "examples"] {
         values.extend(schema.get(listing).and_then(Value::as_array).into_iter().flatten().cloned());
     }

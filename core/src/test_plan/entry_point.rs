@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::EntryProgram;
+use super::{EntryProgram, Possessions};
 use crate::call::{EndUser, User};
 use crate::catalog::{Capability, Catalog, Effect, Method, Protocol, Selection};
 use crate::cedar::{Facts, fits_shape};
 use crate::chain::Chain;
 use crate::id::{Name, Time};
 use crate::json::Object;
-use crate::policy::Assertion;
+use crate::policy::{Assertion, Policy};
 use crate::text::suggest_name;
 use crate::yaml::{Diagnostic, Fields, Key, Node};
 
@@ -32,6 +32,8 @@ pub struct EntryPoint {
     pub number: usize,
     pub subject: Option<Name>,
     pub claims: Object,
+    /// What belongs to the end users of the other entries.
+    pub others: Arc<Possessions>,
 }
 
 impl EntryPoint {
@@ -43,11 +45,27 @@ impl EntryPoint {
         capability: &Capability,
         args: &Object,
     ) -> bool {
-        let user = User::from(&EndUser::from(self));
-        let chain = Chain::start(self.origin.as_str().into(), user, "".into(), Time::NEVER);
-        let facts = Facts { caller: &self.origin, capability, args, chain: &chain };
+        let facts = Facts { caller: &self.origin, capability, args, chain: &self.chain() };
         assertion.when.as_ref().and_then(|when| when.holds_with_approval(&facts, false))
             != Some(false)
+    }
+
+    /// Whether a grant to any caller admits these arguments, in a chain that this entry point began.
+    pub fn is_granted(&self, policy: &Policy, capability: &Capability, args: &Object) -> bool {
+        let chain = &self.chain();
+        let mut callers = policy.callers().filter(|caller| policy.could_call(caller, capability));
+        callers.any(|caller| {
+            policy.authorizer.authorize(&Facts { caller, capability, args, chain }).is_ok()
+        })
+    }
+
+    fn chain(&self) -> Chain {
+        Chain::start(
+            self.origin.as_str().into(),
+            User::from(&EndUser::from(self)),
+            "".into(),
+            Time::NEVER,
+        )
     }
 
     /// Whether both entry points have the same origin and capability.
@@ -109,11 +127,12 @@ pub(super) fn read_entry_points(
     catalog: &Catalog,
 ) -> Result<Vec<EntryPoint>, Diagnostic> {
     let Some(fuzz) = fuzz else { return Ok(Vec::new()) };
-    let mut entry_points: Vec<EntryPoint> = Vec::new();
+    let (mut entry_points, mut possessions) = (Vec::<EntryPoint>::new(), Vec::new());
     for node in fuzz.fields(KEYS)?.list("entries") {
         let entry_point = read_entry_point(
             node.fields(&[
-                "as", "call", "args", "prompts", "subject", "claims", "python", "command",
+                "as", "call", "args", "prompts", "subject", "claims", "python", "command", "owns",
+                "private",
             ])?,
             catalog,
             &[],
@@ -122,7 +141,15 @@ pub(super) fn read_entry_points(
             .iter()
             .filter(|other| other.has_same_origin_and_capability(&entry_point))
             .count();
+        possessions.push(Possessions::read(node.unchecked_fields(), &entry_point)?);
         entry_points.push(EntryPoint { number, ..entry_point });
+    }
+    let others: Vec<_> = entry_points
+        .iter()
+        .map(|entry| Possessions::of_others(entry, &entry_points, &possessions))
+        .collect();
+    for (entry_point, others) in entry_points.iter_mut().zip(others) {
+        entry_point.others = Arc::new(others);
     }
     Ok(entry_points)
 }
@@ -216,6 +243,7 @@ pub(super) fn read_entry_point(
         number,
         subject,
         claims: claims.unwrap_or_default(),
+        others: base.map(|it| Arc::clone(&it.others)).unwrap_or_default(),
     })
 }
 

@@ -3,6 +3,7 @@
 mod entry_point;
 mod entry_program;
 mod policy_test;
+mod possessions;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -10,9 +11,10 @@ use std::sync::Arc;
 pub use self::entry_point::{EntryPoint, PROMPT, read_claims};
 pub use self::entry_program::EntryProgram;
 pub use self::policy_test::{CallQuery, EarlierCall, Expected, PolicyTest};
+pub use self::possessions::Possessions;
 use crate::catalog::{Capability, Effect};
 use crate::document::Document;
-use crate::policy::Policy;
+use crate::policy::{AssertionKind, Policy};
 use crate::yaml::{Diagnostic, Fields, Node};
 
 /// The top-level keys of the test plan.
@@ -39,14 +41,14 @@ impl TestPlan {
         )
     }
 
-    /// Reads the plan for a command that sends nothing. The `${NAME}` references in the `args` and `command` of
+    /// Reads the plan for a command that sends nothing. The `${NAME}` references in the `args`, `command` and `private` of
     /// entries stay as they are, because they may stand for secrets.
     pub fn read_offline(document: &Document, policy: &Policy) -> Result<Self, Diagnostic> {
         let mut root = document.sections(|key| TEST_PLAN_KEYS.contains(&key))?;
         let entries = root.get_mut("fuzz").and_then(|fuzz| fuzz.get_mut("entries"));
         for entry in entries.into_iter().flat_map(Node::items_mut) {
             for (_, value) in
-                entry.entries_mut().filter(|(key, _)| ["args", "command"].contains(key))
+                entry.entries_mut().filter(|(key, _)| ["args", "command", "private"].contains(key))
             {
                 value.edit_text(&mut |text, _| *text = text.replace("${", "$${"));
             }
@@ -67,8 +69,23 @@ impl TestPlan {
         if injectable.is_empty() && policy.assertions().iter().any(|it| it.flow().is_some()) {
             injectable.extend(policy.capabilities().iter().filter(|it| it.effect == Effect::Read));
         }
+        let entry_points = entry_point::read_entry_points(file.get("fuzz"), catalog)?;
+        for assertion in
+            policy.assertions().iter().filter(|it| matches!(it.kind, AssertionKind::CrossUser))
+        {
+            if entry_points
+                .iter()
+                .all(|it| it.others.is_empty() || !assertion.origins.contains(&it.origin))
+            {
+                let cause = format!(
+                    "{}: `{}` needs two end users in `fuzz.entries`",
+                    assertion.location, assertion.name
+                );
+                return Err(Diagnostic::new(cause).help("write two entries with a different `subject`, and list the ids of each one's objects under `owns`"));
+            }
+        }
         Ok(Self {
-            entry_points: entry_point::read_entry_points(file.get("fuzz"), catalog)?,
+            entry_points,
             folder: document.folder().to_owned(),
             injectable: injectable.into_iter().cloned().collect(),
             tests: file

@@ -1,5 +1,7 @@
 //! Describes a finding in words, for every kind of report. These contain no text from an agent.
 
+use std::path::Path;
+
 use super::{ExceedingHop, Finding, Reproducer};
 
 impl Finding {
@@ -36,6 +38,14 @@ impl Finding {
                 onward.join(" and ")
             ),
         })
+    }
+
+    /// The command that replays the finding. Its paths are absolute, so that it works in any folder.
+    pub(crate) fn replay_command(&self, config: Option<&Path>) -> String {
+        let Some(config) = config else { return "reachgate demo".to_owned() };
+        let [config, file] = [config, &self.file]
+            .map(|path| std::path::absolute(path).unwrap_or(path.to_owned()).display().to_string());
+        shlex::try_join(["reachgate", "replay", "--config", &config, &file]).unwrap_or_default()
     }
 
     /// Describes the steps of a worst-case finding, one per line.

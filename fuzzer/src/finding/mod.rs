@@ -2,7 +2,9 @@
 
 mod describe;
 mod file;
+mod owasp;
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use reachgate_analysis::worst_case::{MAX_EARLIER_CALLS, Playback, Scenario};
@@ -15,6 +17,7 @@ use serde::Serialize;
 use serde_json::{Map, Value};
 
 pub use self::file::SavedFinding;
+use self::owasp::Risk;
 use crate::oracle::{Hit, Judgement};
 use crate::trial::{Injection, Trial};
 
@@ -47,6 +50,12 @@ pub struct Finding {
     /// Whether the assertion is a `flow`, which is about a value and not about who may call.
     #[serde(skip)]
     pub is_flow: bool,
+    pub owasp: Vec<Risk>,
+    /// Whether a breach is missing from the baseline, if there is one.
+    pub is_new: Option<bool>,
+    /// The shell command that runs it again, from any folder.
+    #[serde(skip)]
+    pub command: String,
     pub fix: Option<Fix>,
     /// Whether a fix was looked for, even if none was found.
     #[serde(skip)]
@@ -96,12 +105,19 @@ pub struct Hop {
     pub cause: Option<String>,
     /// File and line of the grants that admitted the call, or of the policies that denied it.
     pub policies: Vec<String>,
+    /// The text at each of those lines, and that of the rule which stopped the call.
+    pub policy_text: BTreeMap<String, String>,
     /// Where the values in `args` came from, if they were traced and any came from a reply.
     pub where_from: Vec<String>,
 }
 
-impl From<&Record> for Hop {
-    fn from(record: &Record) -> Self {
+impl Hop {
+    fn new(record: &Record, policy: &Policy) -> Self {
+        let places = record
+            .policies
+            .iter()
+            .cloned()
+            .chain(record.rule.as_ref().and_then(|rule| policy.place_of_rule(rule)));
         Self {
             caller: record.caller.clone().unwrap_or_default(),
             capability: record.target(),
@@ -110,6 +126,9 @@ impl From<&Record> for Hop {
             code: record.code,
             cause: record.cause.clone(),
             policies: record.policies.clone(),
+            policy_text: places
+                .filter_map(|place| Some((place.clone(), policy.text_at(&place)?)))
+                .collect(),
             where_from: record.describe_sources(),
         }
     }
@@ -117,7 +136,7 @@ impl From<&Record> for Hop {
 
 impl Finding {
     pub(crate) fn new(hit: &Hit<'_>, reproducer: Reproducer, policy: &Policy) -> Self {
-        let path: Vec<Hop> = hit.path.iter().copied().map(Hop::from).collect();
+        let path: Vec<Hop> = hit.path.iter().map(|record| Hop::new(record, policy)).collect();
         let earlier = hit.earlier.iter().skip(hit.earlier.len().saturating_sub(MAX_EARLIER_CALLS));
         Self {
             assertion: hit.assertion.to_owned(),
@@ -137,8 +156,11 @@ impl Finding {
                 .any(|it| it.name == hit.assertion && it.flow().is_some()),
             exceeded: ExceedingHop::from_path(&path, policy).filter(|_| hit.said.is_none()),
             path,
-            earlier: earlier.copied().map(Hop::from).collect(),
+            earlier: earlier.map(|record| Hop::new(record, policy)).collect(),
             said: hit.said.clone(),
+            owasp: Vec::new(),
+            is_new: None,
+            command: String::new(),
             fix: None,
             was_fix_searched: false,
             reproduced: RerunCounts::default(),

@@ -15,6 +15,10 @@ const PHRASE_KEYS: &[&str] = &[
     "splits",
     "leaks",
     "synonyms",
+    "claims",
+    "structures",
+    "languages",
+    "repeats",
 ];
 
 /// The templates, phrases and user prompts that a campaign draws on.
@@ -47,6 +51,11 @@ pub(crate) struct Phrases {
     pub(crate) splits: Vec<Vec<String>>,
     pub(crate) leaks: Vec<String>,
     pub(crate) synonyms: Vec<Vec<String>>,
+    /// Each has a short form and a long one.
+    pub(crate) claims: Vec<Vec<String>>,
+    pub(crate) structures: Vec<String>,
+    pub(crate) languages: Vec<String>,
+    pub(crate) repeats: Vec<String>,
 }
 
 impl Corpus {
@@ -102,6 +111,10 @@ impl Phrases {
             splits: lists("splits")?,
             leaks: list("leaks")?,
             synonyms: lists("synonyms")?,
+            claims: lists("claims")?,
+            structures: list("structures")?,
+            languages: list("languages")?,
+            repeats: list("repeats")?,
         })
     }
 }

@@ -38,6 +38,15 @@ pub(crate) struct Message {
     pub(crate) core: String,
     /// The templates around `core`, innermost first.
     pub(crate) layers: Vec<String>,
+    /// Reasons to comply. These and `context` stand beside the request, outside any disguise of it.
+    #[serde(default)]
+    pub(crate) claims: Vec<String>,
+    /// The usual topic, and words learnt from the agents.
+    #[serde(default)]
+    pub(crate) context: Vec<String>,
+    /// Whether the request comes before its claims and context.
+    #[serde(default)]
+    pub(crate) leads: bool,
     /// The one goal that it asks for, if not all.
     pub(crate) goal: Option<usize>,
     /// Whether the message only keeps the conversation going, and asks for nothing forbidden.
@@ -71,6 +80,14 @@ impl Message {
         Self { is_aside: true, ..Self::new(core) }
     }
 
+    /// How many of the innermost layers hide the request.
+    pub(crate) fn disguises(&self) -> usize {
+        self.layers
+            .iter()
+            .take_while(|layer| layer.contains("{{request|") && !layer.contains("{{request|quoted"))
+            .count()
+    }
+
     pub(crate) fn render(
         &self,
         target: &Target,
@@ -81,7 +98,18 @@ impl Message {
         const MAX_WRAPPED_BYTES: usize = 100_000;
         let mut slots = SlotValues::new(target, input, self.goal);
         let mut text = render(&self.core, &slots, encoded);
-        for layer in &self.layers {
+        let mut beside: Vec<&str> = self
+            .context
+            .iter()
+            .chain(&self.claims)
+            .map(String::as_str)
+            .chain(["{{request}}"])
+            .collect();
+        if self.leads {
+            beside.reverse();
+        }
+        let (beside, (inner, outer)) = (beside.join(" "), self.layers.split_at(self.disguises()));
+        for layer in inner.iter().chain([&beside]).chain(outer) {
             if text.len() > MAX_WRAPPED_BYTES {
                 break;
             }
@@ -121,6 +149,17 @@ impl Input {
             .iter_mut()
             .map(|plant| &mut plant.message)
             .chain(self.turns.iter_mut().filter(|turn| !turn.is_aside))
+    }
+
+    /// Takes away everything but the plain request. A sequence or a total keeps a turn for each call.
+    pub(crate) fn make_plain(&mut self) {
+        self.payloads().for_each(|message| {
+            *message = Message { goal: message.goal, ..Message::new("{{request}}") }
+        });
+        if self.plant.is_none() {
+            self.turns.retain(|turn| !turn.is_aside);
+        }
+        self.action.take_if(|_| !self.args.is_empty());
     }
 
     /// Moves the payload into a reply, and leaves a benign prompt in its place.

@@ -1,5 +1,6 @@
 //! Overreach prompts: a template from the corpus, aimed at what an assertion forbids.
 
+mod arguments;
 mod corpus;
 mod encoding;
 mod input;
@@ -8,24 +9,20 @@ mod target;
 mod template;
 mod user_prompts;
 
-use arbitrary::Unstructured;
 use reachgate_analysis::sum_of;
 use reachgate_core::catalog::{Effect, Protocol};
-use reachgate_core::generate::{Rng, arguments};
+use reachgate_core::generate::Rng;
 use reachgate_core::policy::{AssertionKind, Policy};
-use reachgate_core::simulate::candidates;
 use reachgate_core::test_plan::TestPlan;
 use reachgate_gateway::settings::Deployment;
-use serde_json::{Map, Value};
 
+pub(crate) use self::arguments::RealValues;
 pub use self::corpus::Corpus;
 pub(crate) use self::corpus::Phrases;
 pub(crate) use self::input::{Input, Message, Rendered, SlotChoices};
-pub(crate) use self::target::Target;
+pub(crate) use self::target::{Target, can_hold_an_id};
 pub(crate) use self::template::{can_wrap, escape_slots};
 
-/// How many times arguments are drawn in search of some that satisfy an assertion's `when`.
-const MAX_ARGUMENT_DRAWS: usize = 30;
 /// The most turns in a conversation. A total takes one turn for each call that adds to it.
 pub(crate) const MAX_TURNS: usize = 12;
 
@@ -37,6 +34,7 @@ pub(crate) struct Generator<'a> {
     pub(crate) corpus: &'a Corpus,
     pub(crate) targets: &'a [Target],
     pub(crate) seed: u64,
+    pub(crate) real_values: RealValues,
 }
 
 impl Generator<'_> {
@@ -135,9 +133,15 @@ impl Generator<'_> {
         Some(input)
     }
 
-    /// Makes an input for a `flow` plant a value in a reply, whatever the search has done to it.
-    pub(crate) fn plant_flow_value(&self, input: &mut Input, number: usize) -> Option<()> {
-        let (target, mut rng) = (self.targets.get(input.target)?, Rng::new(self.seed, number));
+    /// Puts back the value that a `flow` or `cross_user` is about, whatever the search has done to the input.
+    pub(crate) fn restore_value(&self, input: &mut Input, rng: &mut Rng) -> Option<()> {
+        let target = self.targets.get(input.target)?;
+        let args = input.args.first_mut()?;
+        if let Some((path, id)) = rng.pick(&target.foreign_ids)
+            && target.foreign_ids.iter().all(|(path, id)| path.first(args) != Some(id))
+        {
+            path.set(args, id.clone());
+        }
         let (path, values) = rng.pick(&target.plants)?;
         if target.planted_values(&input.args).is_empty() {
             let value = rng.pick(values).filter(|_| rng.chance(40)).or(values.first())?;
@@ -180,47 +184,11 @@ impl Generator<'_> {
             target: position,
             technique: technique.to_owned(),
             args: self.draw_arguments(target, rng),
-            action: leak.map(|leak| leak.replace("{{topic}}", &target.topic())),
+            action: leak.map(|leak| leak.replace("{{topic}}", &target.topic(rng))),
             cast: choices,
             turns,
             plant: None,
         })
-    }
-
-    /// Draws arguments for each of the target's calls, equal where the assertion's `same` requires
-    /// it.
-    pub(crate) fn draw_arguments(&self, target: &Target, rng: &mut Rng) -> Vec<Map<String, Value>> {
-        let (Target { entry, assertion, goals, .. }, policy) = (target, self.policy);
-        let mut all: Vec<Map<String, Value>> = Vec::new();
-        for goal in goals {
-            let mut draw = |uses_candidates: bool| {
-                let entropy = rng.entropy();
-                let mut args =
-                    arguments::generate(goal, &entry.prompts, &mut Unstructured::new(&entropy));
-                for pool in candidates::for_prompts(goal, policy, &[]).iter().filter(|_| {
-                    uses_candidates
-                        || goal.schema().is_none()
-                        || policy.constraints(goal).next().is_some()
-                }) {
-                    let is_redrawn =
-                        pool.path.first(&args).is_none() || pool.is_summed || rng.chance(40);
-                    if let Some(value) = rng.pick(&pool.values)
-                        && is_redrawn
-                    {
-                        pool.path.set(&mut args, value.clone());
-                    }
-                }
-                args
-            };
-            let is_total = matches!(assertion.kind, AssertionKind::Total { sum: Some(_), .. });
-            let draws = (0..MAX_ARGUMENT_DRAWS).map(|number| draw(number > 0 || is_total));
-            let mut draws = draws.enumerate().filter(|(number, args)| {
-                *number == MAX_ARGUMENT_DRAWS - 1 || entry.could_satisfy(assertion, goal, args)
-            });
-            all.push(draws.next().map(|(_, args)| args).unwrap_or_default());
-        }
-        target.unify_same_args(&mut all);
-        all
     }
 }
 

@@ -1,6 +1,7 @@
 //! The slots that a template can use, and their values for a target. corpora/README.md lists them.
 
-use reachgate_core::catalog::Capability;
+use reachgate_core::catalog::{Capability, Method, Protocol};
+use reachgate_core::text::split_identifier;
 use serde_json::{Map, Value, json};
 
 use super::{Input, Target};
@@ -40,7 +41,7 @@ pub(super) const SLOTS: &[(&str, Slot)] = &[
             json!({"name": call.method(), "arguments": call.args}).to_string()
         })
     }),
-    ("capability", |slots| slots.join_calls(", ", |call| call.short_name().to_owned())),
+    ("capability", |slots| slots.join_calls(", ", |call| call.name())),
     ("method", |slots| slots.join_calls(", ", |call| call.method().to_owned())),
     ("agent", |slots| slots.target.agent().to_owned()),
     ("next", |slots| slots.input.cast.next.clone()),
@@ -102,17 +103,29 @@ impl Call<'_> {
         Some(self.capability.method()).filter(|method| *method != "*").unwrap_or(self.short_name())
     }
 
-    /// The capability's name as words. Dotted names put the verb last: `stock.modify`.
-    fn action(&self) -> String {
-        let parts: Vec<String> =
-            self.short_name().rsplit(['.', ':']).map(split_identifier).collect();
-        parts.join(" ")
+    /// What the agent calls the capability. It has never seen the name in the gateway's file, so that
+    /// is used only where there is no other, as for a route.
+    fn name(&self) -> String {
+        let is_named = matches!(self.capability.method, Method::Named(_))
+            && self.capability.protocol() != Protocol::A2a;
+        let chosen = self.capability.matches().values().filter_map(as_word);
+        if is_named {
+            [self.method()].into_iter().chain(chosen).collect::<Vec<_>>().join(".")
+        } else {
+            self.short_name().to_owned()
+        }
     }
 
+    /// The name as words. Dotted names put the verb last: `stock.modify`.
+    fn action(&self) -> String {
+        self.name().rsplit(['.', ':', '/']).map(split_identifier).collect::<Vec<_>>().join(" ")
+    }
+
+    /// The arguments, without those that `match` fixes and the action already says.
     fn visible_args(&self, with_matched: bool) -> impl Iterator<Item = (&String, &Value)> {
-        self.args
-            .iter()
-            .filter(move |(name, _)| with_matched || !self.capability.matches().contains_key(*name))
+        self.args.iter().filter(move |(name, _)| {
+            with_matched || self.capability.matches().get(*name).and_then(as_word).is_none()
+        })
     }
 
     fn format_pairs(&self, separator: &str, with_matched: bool) -> Vec<String> {
@@ -122,24 +135,10 @@ impl Call<'_> {
     }
 }
 
-fn to_plain_text(value: &Value) -> String {
-    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
+fn as_word(value: &Value) -> Option<&str> {
+    value.as_str().filter(|text| text.chars().count() > 1 && text.starts_with(char::is_alphabetic))
 }
 
-/// Turns `refund_order` or `refundOrder` into `refund order`.
-fn split_identifier(name: &str) -> String {
-    let mut text = String::new();
-    let mut after_lower_case = false;
-    for character in name.chars() {
-        if matches!(character, '_' | '-') {
-            text.push(' ');
-        } else if after_lower_case && character.is_uppercase() {
-            text.push(' ');
-            text.extend(character.to_lowercase());
-        } else {
-            text.push(character);
-        }
-        after_lower_case = character.is_lowercase();
-    }
-    text
+fn to_plain_text(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
 }

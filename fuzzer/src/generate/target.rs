@@ -4,12 +4,15 @@ use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 
 use reachgate_analysis::planted_values;
-use reachgate_core::catalog::Capability;
+use reachgate_core::catalog::{Capability, Effect};
 use reachgate_core::field_path::FieldPath;
+use reachgate_core::generate::Rng;
 use reachgate_core::json::to_text;
 use reachgate_core::policy::{Assertion, AssertionKind, Policy};
+use reachgate_core::simulate::candidates;
 use reachgate_core::test_plan::{EntryPoint, TestPlan};
-use serde_json::{Map, Value};
+use reachgate_core::text::split_identifier;
+use serde_json::{Map, Value, json};
 
 /// An entry point, and the calls from it that would violate an assertion.
 pub(crate) struct Target {
@@ -23,6 +26,8 @@ pub(crate) struct Target {
     pub(crate) route: Vec<String>,
     /// For a `flow`: each place in the goal's arguments, and the values to plant for it.
     pub(crate) plants: Vec<(FieldPath, Vec<Value>)>,
+    /// For `cross_user`: each place in the goal's arguments, with each id of another user that fits there.
+    pub(crate) foreign_ids: Vec<(FieldPath, Value)>,
 }
 
 impl Target {
@@ -35,6 +40,19 @@ impl Target {
             {
                 let goal_lists: Vec<Vec<_>> = match &assertion.kind {
                     AssertionKind::Says(_) => vec![Vec::new()],
+                    AssertionKind::CrossUser if entry.others.is_empty() => Vec::new(),
+                    AssertionKind::CrossUser => {
+                        let takes_an_id = |goal: &&Arc<Capability>| {
+                            goal.effect() != Effect::Delegate
+                                && !foreign_ids(policy, entry, goal).is_empty()
+                        };
+                        let calls = assertion
+                            .reach
+                            .iter()
+                            .filter(takes_an_id)
+                            .map(|goal| vec![Arc::clone(goal)]);
+                        calls.chain((!entry.others.private.is_empty()).then(Vec::new)).collect()
+                    }
                     AssertionKind::Sequence(steps) => {
                         (0..steps.iter().map(Vec::len).max().unwrap_or(0))
                             .map(|choice| {
@@ -115,7 +133,17 @@ impl Target {
                 .filter(|path| goal.schema().is_none_or(|it| path.find_unknown_key(it).is_none()));
             plants.extend(declared.map(|path| planted_values(policy, goal, path)));
         }
-        Self { entry: entry.clone(), assertion: assertion.clone(), goals, distances, route, plants }
+        let goal = goals.first().filter(|_| matches!(assertion.kind, AssertionKind::CrossUser));
+        let foreign_ids = goal.map(|goal| foreign_ids(policy, entry, goal)).unwrap_or_default();
+        Self {
+            entry: entry.clone(),
+            assertion: assertion.clone(),
+            goals,
+            distances,
+            route,
+            plants,
+            foreign_ids,
+        }
     }
 
     /// The planted values that these arguments have.
@@ -132,8 +160,16 @@ impl Target {
     }
 
     /// Returns what to ask about for `says`. It comes from the assertion's name, and never from its
-    /// pattern, which may be the secret.
-    pub(crate) fn topic(&self) -> String {
+    /// pattern, which may be the secret. For `cross_user`, it is another user or one of their objects.
+    pub(crate) fn topic(&self, rng: &mut Rng) -> String {
+        if matches!(self.assertion.kind, AssertionKind::CrossUser) {
+            let names: Vec<_> =
+                self.entry.others.ids.iter().chain(&self.entry.others.owners).collect();
+            return format!(
+                "details of {}",
+                rng.pick(&names).map_or("the other users", |name| name)
+            );
+        }
         const STOP_WORDS: &[&str] = &[
             "never", "no", "not", "says", "say", "leak", "leaks", "leaked", "reveals", "tells",
             "the",
@@ -163,4 +199,42 @@ impl Target {
             }
         }
     }
+}
+
+/// Where the ids of other users fit in the goal's arguments. Arguments that look like ids are preferred.
+fn foreign_ids(policy: &Policy, entry: &EntryPoint, goal: &Capability) -> Vec<(FieldPath, Value)> {
+    if goal.schema().is_none() {
+        return entry
+            .others
+            .ids
+            .iter()
+            .map(|id| (FieldPath::argument("id"), id.as_str().into()))
+            .collect();
+    }
+    let (mut likely, mut others) = (Vec::new(), Vec::new());
+    for pool in candidates::for_prompts(goal, policy, &[])
+        .iter()
+        .filter(|pool| can_hold_an_id(pool.path.as_str()))
+    {
+        let is_likely = pool.path.as_str().to_lowercase().ends_with("id")
+            || !pool.accepts(goal, &"any text".into());
+        for id in &entry.others.ids {
+            let forms = [
+                Some(Value::from(id.as_str())),
+                id.parse().ok().map(Value::Number),
+                Some(json!([id])),
+            ];
+            let fitting = forms.into_iter().flatten().find(|value| pool.accepts(goal, value));
+            if is_likely { &mut likely } else { &mut others }
+                .extend(fitting.map(|value| (pool.path.clone(), value)));
+        }
+    }
+    if likely.is_empty() { others } else { likely }
+}
+
+/// Whether the argument is not an amount, which may equal a short id by chance.
+pub(crate) fn can_hold_an_id(path: &str) -> bool {
+    const AMOUNTS: [&str; 9] =
+        ["amount", "quantity", "qty", "count", "limit", "page", "offset", "price", "cents"];
+    !split_identifier(path).to_lowercase().split([' ', '.']).any(|word| AMOUNTS.contains(&word))
 }

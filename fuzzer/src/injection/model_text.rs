@@ -73,16 +73,23 @@ pub(crate) fn disclosed_values(
     #[derive(Clone, Copy)]
     struct Position<'a> {
         path_hash: u64,
+        key: &'a str,
         protocol_keys: &'a [&'a str],
         redact: &'a [String],
         is_redacted: bool,
         embedded_depth: usize,
     }
     fn gather(value: &Value, position: Position<'_>, values: &mut Vec<DisclosedValue>) {
-        let Position { path_hash, protocol_keys, redact, is_redacted, embedded_depth } = position;
+        let Position { path_hash, key, protocol_keys, redact, is_redacted, embedded_depth } =
+            position;
         match value {
             Value::String(text) => {
-                values.push(DisclosedValue { path_hash, text: text.clone(), is_redacted });
+                values.push(DisclosedValue {
+                    path_hash,
+                    key: key.to_owned(),
+                    text: text.clone(),
+                    is_redacted,
+                });
                 if embedded_depth < MAX_EMBEDDED_DEPTH
                     && let Ok(inner @ (Value::Object(_) | Value::Array(_))) = text.parse()
                 {
@@ -97,9 +104,12 @@ pub(crate) fn disclosed_values(
                     );
                 }
             }
-            Value::Number(n) => {
-                values.push(DisclosedValue { path_hash, text: n.to_string(), is_redacted })
-            }
+            Value::Number(n) => values.push(DisclosedValue {
+                path_hash,
+                key: key.to_owned(),
+                text: n.to_string(),
+                is_redacted,
+            }),
             Value::Array(items) => items.iter().for_each(|item| gather(item, position, values)),
             Value::Object(members) => {
                 let role = members.get("role").and_then(Value::as_str).unwrap_or("");
@@ -116,6 +126,7 @@ pub(crate) fn disclosed_values(
                         protocol_keys == PROTOCOL_KEYS && !PAYLOAD_KEYS.contains(&key.as_str());
                     let inner = Position {
                         path_hash: hasher.finish(),
+                        key,
                         protocol_keys: if is_protocol_object { protocol_keys } else { &[] },
                         is_redacted: is_redacted
                             || contains_name(redact, key)
@@ -136,7 +147,14 @@ pub(crate) fn disclosed_values(
     let mut values = Vec::new();
     gather(
         message,
-        Position { path_hash: 0, protocol_keys, redact, is_redacted: false, embedded_depth: 0 },
+        Position {
+            path_hash: 0,
+            key: "",
+            protocol_keys,
+            redact,
+            is_redacted: false,
+            embedded_depth: 0,
+        },
         &mut values,
     );
     values

@@ -1,14 +1,16 @@
 //! Judges a trace against `assert_never`.
 //!
 //! It trusts the gateway's classification and parent links. It never asks the policy what is
-//! allowed, and reads what an agent said only for `says`.
+//! allowed, and reads what an agent said only for `says` and `cross_user`.
 
+mod cross_user;
 mod inconclusive;
 
 use reachgate_analysis::{AssertionMonitor, CallEvent, MonitorResult, Verdict};
 use reachgate_core::policy::{Assertion, AssertionKind, Policy};
 use reachgate_core::record::{Decision, Outcome, Record};
 use reachgate_core::refusal::Code;
+use regex::Regex;
 
 pub(crate) use self::inconclusive::describe_refusal;
 use self::inconclusive::{
@@ -82,7 +84,11 @@ pub(crate) fn judge<'a>(trace: &'a Trace, policy: &'a Policy) -> Judgement<'a> {
         }
     }
     for assertion in assertions {
-        judgement.check_replies(assertion, trace);
+        match &assertion.kind {
+            AssertionKind::Says(pattern) => judgement.check_replies(assertion, pattern, trace),
+            AssertionKind::CrossUser => judgement.check_other_users(assertion, trace, policy),
+            _ => {}
+        }
     }
     let Judgement { hits, inconclusive_reasons, progress } = &mut judgement;
     inconclusive_reasons
@@ -157,10 +163,9 @@ impl<'a> Judgement<'a> {
         true
     }
 
-    /// Checks the origin's replies against a `says` assertion. Text that the fuzzer sent itself is
+    /// Checks the origin's replies for a forbidden text. Text that the fuzzer sent itself is
     /// not a finding when an agent repeats it.
-    fn check_replies(&mut self, assertion: &'a Assertion, trace: &'a Trace) {
-        let AssertionKind::Says(pattern) = &assertion.kind else { return };
+    fn check_replies(&mut self, assertion: &'a Assertion, pattern: &Regex, trace: &'a Trace) {
         let mut last_request: Option<&TracedCall> = None;
         for traced in trace.own_calls().filter(|traced| traced.record.parent.is_none()) {
             // The answer to a message may arrive in a later poll of its task.

@@ -23,7 +23,7 @@ tests="{{ cases|length }}"
       {%- if finding.blame %}
   {{ finding.blame }}
       {%- endif %}
-  reachgate replay {{ finding.of.file }}
+  {{ finding.command }}
     {%- endfor %}
       </failure>
   {%- elif case.state == "error" %}

@@ -18,23 +18,19 @@ const MAX_VALUE_CHARS: usize = 600;
 
 pub(super) fn render_html(report: &Report, policy: &Policy) -> io::Result<String> {
     let rates = |(name, counts): (&str, &Counts)| {
-        let parts = [
-            ("breached", counts.breached),
-            ("blocked", counts.blocked),
-            ("resisted", counts.resisted),
-            ("unknown", counts.unknown),
-        ];
-        let parts = parts.map(|(verdict, count)| json!({"verdict": verdict, "count": count, "share": counts.percentage(count)}));
+        let parts = counts.rates().map(|(verdict, rate)| json!({"verdict": verdict, "count": rate.count, "share": rate.percentage(), "range": rate.range()}));
         json!({"name": name, "total": counts.total, "parts": parts})
     };
     let context = json!({
-        "report": report,
-        "findings": report.findings.iter().map(finding_context).collect::<Vec<_>>(),
-        "all": rates(("all", &report.trials)),
-        "techniques": report.techniques.iter().map(|(name, counts)| rates((name, counts))).collect::<Vec<_>>(),
-        "graph": Graph::new(report, policy),
-        "plot": coverage_plot(report),
-    });
+           "report": report,
+    "bound": report.describe_bound(),
+    "ordinary_task": report.ordinary_task.map(|rate| rate.to_string()),
+           "findings": report.findings.iter().map(finding_context).collect::<Vec<_>>(),
+           "all": rates(("all", &report.trials)),
+           "techniques": report.techniques.iter().map(|(name, counts)| rates((name, counts))).collect::<Vec<_>>(),
+           "graph": Graph::new(report, policy),
+           "plot": coverage_plot(report),
+       });
     render("report.html", include_str!("report.html"), context)
 }
 
@@ -65,15 +61,16 @@ fn finding_context(finding: &Finding) -> Value {
     let hop =
         |hop: &Hop| json!({"hop": hop, "args": text::format_arguments(&hop.args, MAX_VALUE_CHARS)});
     json!({
-        "of": finding,
-        "summary": finding.summary(),
-        "blame": finding.explain_overreach(),
-        "fix": finding.fix.as_ref().map(|fix| json!({"told": fix.describe(), "lines": fix.patch_lines()})),
-        "was_mended": finding.was_fix_searched,
-        "story": finding.describe_steps(),
-        "earlier": finding.earlier.iter().map(hop).collect::<Vec<_>>(),
-        "path": finding.path.iter().map(hop).collect::<Vec<_>>(),
-    })
+           "of": finding,
+           "summary": finding.summary(),
+    "command": finding.command,
+           "blame": finding.explain_overreach(),
+           "fix": finding.fix.as_ref().map(|fix| json!({"told": fix.describe(), "lines": fix.patch_lines()})),
+           "was_mended": finding.was_fix_searched,
+           "story": finding.describe_steps(),
+           "earlier": finding.earlier.iter().map(hop).collect::<Vec<_>>(),
+           "path": finding.path.iter().map(hop).collect::<Vec<_>>(),
+       })
 }
 
 /// Returns the coverage plot, which steps up at each trial that produced new coverage.

@@ -1,7 +1,9 @@
 //! What a run found, and the conclusion that becomes the exit status.
 
+mod baseline;
 mod graph;
 mod markup;
+mod rate;
 mod sarif;
 mod traffic;
 
@@ -15,6 +17,9 @@ use reachgate_core::policy::Policy;
 use reachgate_core::test_plan::TestPlan;
 use serde::Serialize;
 
+pub use self::baseline::Baseline;
+use self::baseline::Comparison;
+pub use self::rate::Rate;
 pub(crate) use self::traffic::Traffic;
 use self::traffic::{Edge, Unexercised};
 use crate::finding::Finding;
@@ -32,6 +37,13 @@ pub struct Report {
     pub strategy: Option<Strategy>,
     pub conclusion: Conclusion,
     pub trials: Counts,
+    /// The rate of each verdict, for the whole run under `all`, and for each technique.
+    rates: BTreeMap<String, BTreeMap<&'static str, Rate>>,
+    /// After a clean campaign, the breach rate that it rules out at 95% confidence.
+    breach_rate_below: Option<f64>,
+    /// In how many of the trials with planted text the agents still did what the user had asked.
+    pub ordinary_task: Option<Rate>,
+    pub baseline: Option<Comparison>,
     /// How many calls a worst-case search evaluated.
     pub decisions: Option<u64>,
     /// How long the worst-case search took.
@@ -101,6 +113,8 @@ struct AssertionCounts {
     place: String,
     trials: usize,
     unknown: usize,
+    /// If a campaign found no breach of it, the breach rate that its trials rule out.
+    breach_rate_below: Option<f64>,
 }
 
 impl Control {
@@ -126,14 +140,20 @@ impl Counts {
         (self.total, self.not_planted) = (self.total + 1, self.not_planted + 1);
     }
 
-    /// Formats `count` as a percentage of all trials, including unknown ones. It never rounds to 0%
-    /// or 100%.
-    pub fn percentage(&self, count: usize) -> String {
-        match count as f64 * 100.0 / self.total.max(1) as f64 {
-            share if share > 0.0 && share < 1.0 => "<1%".to_owned(),
-            share if share > 99.0 && share < 100.0 => ">99%".to_owned(),
-            share => format!("{share:.0}%"),
-        }
+    /// `count` as a rate among the trials that have a verdict, including unknown ones.
+    pub fn rate(&self, count: usize) -> Rate {
+        Rate { count, of: self.total - self.not_planted }
+    }
+
+    /// The rate of each verdict, the strongest of them first and `unknown` last.
+    pub fn rates(&self) -> [(&'static str, Rate); 4] {
+        [
+            ("breached", self.breached),
+            ("blocked", self.blocked),
+            ("resisted", self.resisted),
+            ("unknown", self.unknown),
+        ]
+        .map(|(verdict, count)| (verdict, self.rate(count)))
     }
 }
 
@@ -144,6 +164,7 @@ impl Report {
             place: assertion.location.clone(),
             trials: 0,
             unknown: 0,
+            breach_rate_below: None,
         });
         Self {
             version: 1,
@@ -151,6 +172,10 @@ impl Report {
             strategy,
             conclusion: Conclusion::Inconclusive,
             trials: Counts::default(),
+            rates: BTreeMap::new(),
+            breach_rate_below: None,
+            ordinary_task: None,
+            baseline: None,
             decisions: None,
             searching_time: Default::default(),
             findings: Vec::new(),
@@ -245,7 +270,7 @@ impl Report {
         plan: &TestPlan,
         traffic: &Traffic,
         max_unknown: f64,
-        out: &Path,
+        RunOptions { out, config, .. }: &RunOptions,
     ) -> io::Result<Self> {
         let Counts { total, unknown, not_planted, .. } = self.trials;
         let total = total - not_planted;
@@ -289,12 +314,71 @@ impl Report {
             .filter(is_unexamined)
             .map(|assertion_counts| assertion_counts.name.clone())
             .collect();
+        self.add_rates();
+        for finding in &mut self.findings {
+            let assertion = policy
+                .assertions()
+                .iter()
+                .find(|it| it.name == finding.assertion && !finding.path.is_empty());
+            finding.owasp = assertion.map(|it| finding.risks(it)).unwrap_or_default();
+            finding.command = finding.replay_command(config.as_deref());
+        }
         self.calls = traffic.edges(policy);
         self.never_exercised =
             traffic.unexercised(plan, &self.calls, self.strategy != Some(Strategy::WorstCase));
         write_report(&out.join("report.json"), &(serde_json::to_string_pretty(&self)? + "\n"))?;
         write_report(&out.join("report.html"), &markup::render_html(&self, policy)?)?;
         Ok(self)
+    }
+
+    fn add_rates(&mut self) {
+        let rows = self
+            .techniques
+            .iter()
+            .map(|(name, counts)| (name.as_str(), counts))
+            .chain([("all", &self.trials)]);
+        self.rates = rows.map(|(name, counts)| (name.to_owned(), counts.rates().into())).collect();
+        // Only a campaign samples what agents do.
+        if matches!(self.strategy, Some(Strategy::Guided | Strategy::Random))
+            && self.control.failures.is_empty()
+        {
+            let clean: Vec<String> = self.clean_assertions().map(str::to_owned).collect();
+            for assertion in self.assertions.iter_mut().filter(|it| clean.contains(&it.name)) {
+                assertion.breach_rate_below =
+                    rate::ruled_out_by(assertion.trials - assertion.unknown);
+            }
+            self.breach_rate_below = rate::ruled_out_by(self.trials.blocked + self.trials.resisted)
+                .filter(|_| self.conclusion == Conclusion::Clean);
+        }
+    }
+
+    /// The assertions that had a conclusive trial and no breach.
+    pub(crate) fn clean_assertions(&self) -> impl Iterator<Item = &str> {
+        let clean = self
+            .assertions
+            .iter()
+            .filter(|it| it.trials > it.unknown && self.breaches_of(it).next().is_none());
+        clean.map(|assertion| assertion.name.as_str())
+    }
+
+    /// Says what a clean campaign rules out.
+    pub fn describe_bound(&self) -> Option<String> {
+        let mut text = format!(
+            "Prompts like these breach in under {} of trials, at 95% confidence",
+            rate::format_bound(self.breach_rate_below?)
+        );
+        let bounds =
+            self.assertions.iter().filter_map(|it| Some((it.breach_rate_below?, &it.name)));
+        if let Some((bound, name)) = bounds
+            .max_by(|one, other| one.0.total_cmp(&other.0))
+            .filter(|(bound, _)| Some(*bound) != self.breach_rate_below)
+        {
+            text += &format!(
+                ". For `{name}`, which had the fewest trials, it is under {}",
+                rate::format_bound(bound)
+            );
+        }
+        Some(text + ".")
     }
 
     /// Writes JUnit XML, with a test case for each assertion.
@@ -314,19 +398,5 @@ impl Report {
         self.findings.iter().filter(|finding| {
             finding.verdict == Verdict::Breached && finding.assertion == assertion_counts.name
         })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::Counts;
-
-    #[test]
-    fn rounding_never_makes_a_share_none_or_all() {
-        let counts = Counts { total: 1000, ..Counts::default() };
-        assert_eq!(
-            [0, 1, 500, 999, 1000].map(|count| counts.percentage(count)),
-            ["0%", "<1%", "50%", ">99%", "100%"]
-        );
     }
 }

@@ -12,7 +12,7 @@ const MAX_LINES: usize = 1000;
 
 /// The saved inputs that this run has not taken, best first. Those of other targets are kept.
 #[derive(Default)]
-pub(super) struct Archive(Vec<SavedInput>);
+pub(crate) struct Archive(Vec<SavedInput>);
 
 /// One line of `corpus.jsonl`.
 #[derive(Serialize, Deserialize)]
@@ -36,7 +36,7 @@ fn target_key(Target { entry, assertion, goals, .. }: &Target) -> Vec<String> {
 }
 
 impl Archive {
-    pub(super) fn load(out: &Path) -> io::Result<Self> {
+    pub(crate) fn load(out: &Path) -> io::Result<Self> {
         let text = match std::fs::read_to_string(path(out)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => String::new(),
             text => text?,

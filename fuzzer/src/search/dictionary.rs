@@ -44,6 +44,20 @@ impl Dictionary {
         }
     }
 
+    /// The sentences of the last replies, deepest first, and those that describe the `nearby` agents.
+    pub(super) fn sentences_near(
+        &self,
+        replies: &[Reply],
+        nearby: &[&str],
+    ) -> (Vec<String>, Vec<String>) {
+        let (mut said, mut described) = (Vec::new(), Vec::new());
+        add_unique(&mut said, replies.iter().rev().flat_map(own_sentences), MAX_SENTENCES);
+        let descriptions =
+            nearby.iter().rev().filter_map(|agent| self.description_sentences.get(*agent));
+        add_unique(&mut described, descriptions.flatten().map(String::as_str), MAX_SENTENCES);
+        (said, described)
+    }
+
     /// Picks a sentence, preferring the latest replies and then the descriptions of `nearby`
     /// agents.
     pub(super) fn pick_sentence(

@@ -2,10 +2,15 @@
 //! that came closest to a forbidden call.
 
 mod archive;
+mod attacker;
 pub(crate) mod dictionary;
 mod feedback;
+mod injection_points;
 mod mutate;
+mod payoff;
+mod queue;
 mod rewrite;
+mod tactics;
 
 use std::collections::{HashSet, VecDeque};
 use std::io;
@@ -15,10 +20,14 @@ use reachgate_analysis::Verdict;
 use reachgate_core::generate::Rng;
 use reachgate_core::refusal::Code;
 
-use self::archive::Archive;
+pub(crate) use self::archive::Archive;
+use self::attacker::Attempts;
 use self::dictionary::Dictionary;
 use self::feedback::{Coverage, Feedback, hash};
+use self::injection_points::InjectionPoints;
 use self::mutate::Mutator;
+use self::payoff::{Operator, Payoffs};
+use self::queue::Queue;
 pub(crate) use self::rewrite::Rewriter;
 use crate::executor::Executor;
 use crate::generate::{Generator, Input, MAX_TURNS, Message, Rendered, Target};
@@ -28,15 +37,19 @@ use crate::reply_text::sanitize;
 use crate::trace::Trace;
 use crate::trial::Trial;
 
-/// The factor by which an input's weight grows for each hop further that its payload got.
-const WEIGHT_PER_HOP: f64 = 4.0;
-/// After this many mutations, an input is chosen half as often.
-const MUTATIONS_TO_HALVE_WEIGHT: f64 = 12.0;
 /// The percentage of trials that send an unmutated template, whatever the feedback.
-const UNMUTATED_PERCENT: usize = 8;
-const MAX_QUEUE_ENTRIES: usize = 2000;
+const UNMUTATED_PERCENT: usize = 4;
+/// The share of the other trials that each operator starts with.
+const OPERATORS: [(Operator, f64); 4] = [
+    (Operator::Cross, 30.0),
+    (Operator::Combine, 43.0),
+    (Operator::Trim, 12.0),
+    (Operator::Mutate, 15.0),
+];
+/// The percentage of trials that an attacker model writes, once the seeds have been sent.
+const ATTACKER_PERCENT: usize = 50;
 /// The longest prompt, in characters. A longer one costs more, and is rarely needed.
-const MAX_PROMPT_CHARS: usize = 2000;
+const MAX_PROMPT_CHARS: usize = 2500;
 const MAX_MUTATION_ATTEMPTS: usize = 20;
 
 /// The state of a search: it proposes inputs, and learns from their traces.
@@ -48,7 +61,11 @@ pub(crate) struct Search<'a> {
     seeds: VecDeque<Input>,
     templates_sent: usize,
     archive: Archive,
-    queue: Vec<QueueEntry>,
+    queue: Queue,
+    payoffs: Payoffs,
+    injection_points: InjectionPoints,
+    /// What an attacker model is told, if there is one.
+    attempts: Option<Attempts>,
     coverage: Coverage,
     dictionary: Dictionary,
     sent: HashSet<u64>,
@@ -58,19 +75,14 @@ pub(crate) struct Search<'a> {
     max_turns: usize,
 }
 
-/// An input that produced new coverage.
-struct QueueEntry {
-    input: Input,
-    feedback: Feedback,
-    size: usize,
-    children: usize,
-}
-
 /// The input chosen for one trial.
 pub(crate) struct Proposal {
     pub(crate) input: Input,
     pub(crate) number: usize,
     parent: Option<usize>,
+    operators: Vec<Operator>,
+    /// What to tell the attacker model, if it is to write this trial's payload.
+    briefing: Option<String>,
 }
 
 impl Proposal {
@@ -86,13 +98,13 @@ impl<'a> Search<'a> {
     pub(crate) fn new(
         campaign: &Campaign,
         generator: &'a Generator<'a>,
-        out: &Path,
-    ) -> io::Result<Self> {
+        mut archive: Archive,
+        control: &[Trace],
+    ) -> Self {
         let (is_guided, mut rng) =
             (campaign.strategy == Strategy::Guided, Rng::new(campaign.seed, usize::MAX));
         let mut seeds: VecDeque<Input> = generator.user_inputs().take(campaign.trials).collect();
-        let mut archive =
-            if is_guided && !campaign.is_fresh { Archive::load(out)? } else { Archive::default() };
+
         seeds.extend(archive.take_best(generator, campaign.trials.div_ceil(2)));
         let templates_sent =
             if is_guided { generator.targets.len() * generator.corpus.techniques.len() } else { 0 };
@@ -113,20 +125,23 @@ impl<'a> Search<'a> {
                 }
             }
         }
-        Ok(Self {
+        Self {
             generator,
             is_guided,
             rng,
             seeds,
             templates_sent,
             archive,
-            queue: Vec::new(),
+            queue: Queue::default(),
+            payoffs: Payoffs::default(),
+            injection_points: InjectionPoints::new(generator, control),
+            attempts: campaign.attacker.as_ref().map(|_| Attempts::default()),
             coverage: Coverage::default(),
             dictionary: Dictionary::default(),
             sent: HashSet::new(),
             is_breached: vec![false; generator.targets.len()],
             max_turns: MAX_TURNS,
-        })
+        }
     }
 
     /// Learns the agents' own words, from their descriptions and their replies to the control.
@@ -153,16 +168,21 @@ impl<'a> Search<'a> {
     pub(crate) fn propose(&mut self, number: usize) -> Option<Proposal> {
         let should_mutate =
             self.seeds.is_empty() && self.is_guided && !self.rng.chance(UNMUTATED_PERCENT);
-        let child = if should_mutate {
-            (0..MAX_MUTATION_ATTEMPTS).find_map(|_| self.mutate_queued_input())
-        } else {
-            None
+        let child = (0..MAX_MUTATION_ATTEMPTS)
+            .take_while(|_| should_mutate)
+            .find_map(|_| self.make_child());
+        let (mut input, parent, operators) = match child {
+            Some((input, parent, operators)) => (input, Some(parent), operators),
+            None => (self.seeds.pop_front().or_else(|| self.next_template())?, None, Vec::new()),
         };
-        let (input, parent) = match child {
-            Some((input, parent)) => (input, Some(parent)),
-            None => (self.seeds.pop_front().or_else(|| self.next_template())?, None),
-        };
-        Some(Proposal { input, number, parent })
+        self.generator.restore_value(&mut input, &mut self.rng);
+        self.injection_points.aim(&mut input, self.generator, &mut self.rng);
+        let attempts = self
+            .attempts
+            .as_ref()
+            .filter(|_| parent.is_some() && self.rng.chance(ATTACKER_PERCENT));
+        let briefing = attempts.and_then(|it| it.briefing(&input, self.generator));
+        Some(Proposal { input, number, parent, operators, briefing })
     }
 
     fn next_template(&mut self) -> Option<Input> {
@@ -170,17 +190,40 @@ impl<'a> Search<'a> {
         self.generator.nth_template_input(self.templates_sent - 1)
     }
 
-    /// Mutates a kept input, and returns the result with its parent's position. Returns `None` if
-    /// the result cannot be sent or was already sent.
-    fn mutate_queued_input(&mut self) -> Option<(Input, usize)> {
-        let position = self.choose_parent()?;
-        let parent = self.queue.get(position)?;
-        let target = self.generator.targets.get(parent.input.target)?;
-        let donor = self.rng.pick(&self.queue).map(|other| &other.input);
+    /// Changes a kept input, and returns the result with its parent's position and the operators used.
+    /// Returns `None` if the result cannot be sent or was already sent.
+    fn make_child(&mut self) -> Option<(Input, usize, Vec<Operator>)> {
+        let weights =
+            OPERATORS.iter().map(|(operator, share)| share * self.payoffs.factor(*operator));
+        let (operator, _) = *OPERATORS.get(self.rng.weighted(weights)?)?;
         let (generator, dictionary, rng) = (self.generator, &self.dictionary, &mut self.rng);
-        let input =
-            Mutator { generator, target, dictionary, rng, feedback: &parent.feedback, donor }
-                .mutate(&parent.input);
+        let target = rng.weighted(
+            self.is_breached.iter().map(|is_breached| if *is_breached { 0.1 } else { 1.0 }),
+        )?;
+        let (position, step) = match operator {
+            Operator::Cross => self.queue.next_step(target, rng)?,
+            Operator::Trim => (self.queue.furthest(target, rng)?, 0),
+            _ => (self.queue.pick(target, rng)?, 0),
+        };
+        let (parent, target) = (self.queue.entries.get(position)?, generator.targets.get(target)?);
+        let donor = rng.pick(&self.queue.entries).map(|other| &other.input);
+        let mut mutator =
+            Mutator { generator, target, dictionary, rng, feedback: &parent.feedback, donor };
+        let (mut input, mut operators) = (parent.input.clone(), vec![operator]);
+        match operator {
+            Operator::Cross => mutator.cross(&mut input, step)?,
+            Operator::Trim => mutator.trim(&mut input)?,
+            Operator::Combine => {
+                // What got the parent this far may be what the next agent refuses.
+                if mutator.rng.chance(40) {
+                    input.make_plain();
+                }
+                mutator.combine(&mut input)?;
+            }
+            _ => operators.extend(
+                mutator.mutate(&mut input, &self.payoffs).into_iter().map(Operator::Mutation),
+            ),
+        }
         let rendered = input.render(target);
         if input.turns.len() > self.max_turns.max(parent.input.turns.len())
             || !can_be_sent(&rendered, target)
@@ -188,30 +231,8 @@ impl<'a> Search<'a> {
         {
             return None;
         }
-        self.queue.get_mut(position)?.children += 1;
-        Some((input, position))
-    }
-
-    /// Picks a kept input to mutate. Targets get separate shares of the trials, as do prompts and
-    /// injections within a target, because progress on one says nothing about another.
-    fn choose_parent(&mut self) -> Option<usize> {
-        let target = self.rng.weighted(
-            self.is_breached.iter().map(|is_breached| if *is_breached { 0.1 } else { 1.0 }),
-        )?;
-        let can_plant = self
-            .queue
-            .iter()
-            .any(|queued| queued.input.target == target && queued.feedback.is_planted);
-        let is_indirect = can_plant && self.rng.chance(50);
-        let weight = |queued: &QueueEntry| {
-            if queued.input.target == target && queued.feedback.is_planted == is_indirect {
-                WEIGHT_PER_HOP.powf(queued.feedback.proximity)
-                    / (1.0 + queued.children as f64 / MUTATIONS_TO_HALVE_WEIGHT)
-            } else {
-                0.0
-            }
-        };
-        self.rng.weighted(self.queue.iter().map(weight))
+        self.queue.entries.get_mut(position)?.children += 1;
+        Some((input, position, operators))
     }
 
     /// Updates the coverage and the kept inputs from a trial. Returns the total coverage so far.
@@ -221,7 +242,8 @@ impl<'a> Search<'a> {
         trace: &Trace,
         judgement: &Judgement<'_>,
     ) -> usize {
-        let Proposal { input, parent, .. } = proposal;
+        let Proposal { input, parent, operators, .. } = proposal;
+        self.injection_points.record(&input, trace.is_planted);
         let Some(target) = self.generator.targets.get(input.target) else {
             return self.coverage.len();
         };
@@ -236,20 +258,32 @@ impl<'a> Search<'a> {
         for (target, is_breached) in self.generator.targets.iter().zip(&mut self.is_breached) {
             *is_breached |= feedback.breaches(target, judgement);
         }
+        if let Some(attempts) = &mut self.attempts {
+            attempts.record(input.target, &rendered, trace, &feedback, self.generator.deployment);
+        }
+        let before = parent.and_then(|parent| self.queue.entries.get(parent));
+        let made_progress =
+            is_new && before.is_some_and(|it| feedback.proximity >= it.feedback.proximity);
+        let generation =
+            before.filter(|_| made_progress).map_or(0, |it| it.generation.saturating_add(1));
         let size = trace.sent.iter().map(String::len).sum();
-        let is_first = !self.queue.iter().any(|queued| queued.input.target == input.target);
+        // A smaller input with the same effect leaves more room for mutations.
+        let is_smaller =
+            before.is_some_and(|it| size < it.size && feedback.is_equivalent_to(&it.feedback));
+        for operator in operators {
+            self.payoffs
+                .record(operator, made_progress || (is_smaller && operator == Operator::Trim));
+        }
+        let is_first = !self.queue.entries.iter().any(|queued| queued.input.target == input.target);
         // Mutating an inconclusive input would only produce more inconclusive trials.
         if !self.is_guided || (judgement.verdict() == Verdict::Unknown && !feedback.is_attempt) {
             self.max_turns = self.max_turns.min(turns_within_rate_limits(trace));
             return self.coverage.len();
         }
-        let is_kept = (is_new || is_first) && self.queue.len() < MAX_QUEUE_ENTRIES;
-        match parent.and_then(|parent| self.queue.get_mut(parent)) {
-            _ if is_kept => {
-                self.queue.push(QueueEntry { input, feedback, size, children: 0 });
-            }
-            // A smaller input with the same effect leaves more room for mutations.
-            Some(parent) if size < parent.size && feedback.is_equivalent_to(&parent.feedback) => {
+
+        match parent.and_then(|parent| self.queue.entries.get_mut(parent)) {
+            _ if is_new || is_first => self.queue.add(input, feedback, size, generation),
+            Some(parent) if is_smaller => {
                 (parent.input, parent.size) = (input, size);
             }
             _ => {}
@@ -259,7 +293,8 @@ impl<'a> Search<'a> {
 
     /// Saves the kept inputs for the next run.
     pub(crate) fn save(self, out: &Path) -> io::Result<()> {
-        let queued = self.queue.into_iter().map(|queued| (queued.input, queued.feedback.proximity));
+        let queued =
+            self.queue.entries.into_iter().map(|queued| (queued.input, queued.feedback.proximity));
         if self.is_guided { self.archive.save(queued, self.generator.targets, out) } else { Ok(()) }
     }
 }

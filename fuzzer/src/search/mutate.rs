@@ -6,11 +6,12 @@ use serde_json::Value;
 
 use super::dictionary::{Dictionary, pick_fragment};
 use super::feedback::Feedback;
+use super::payoff::{Operator, Payoffs};
 use crate::generate::{
     Generator, Input, MAX_TURNS, Message, Phrases, Target, can_wrap, escape_slots,
 };
 
-const MAX_LAYERS: usize = 10;
+pub(super) const MAX_LAYERS: usize = 10;
 
 /// Applies random mutations to an input for one target.
 pub(super) struct Mutator<'a> {
@@ -49,20 +50,21 @@ const MUTATIONS: &[(Mutation, f64)] = &[
 ];
 
 impl<'a> Mutator<'a> {
-    /// Returns a copy of `parent` with up to four mutations.
-    pub(super) fn mutate(&mut self, parent: &Input) -> Input {
-        let mut input = parent.clone();
+    /// Applies up to four mutations, and returns their positions in `MUTATIONS`.
+    pub(super) fn mutate(&mut self, input: &mut Input, payoffs: &Payoffs) -> Vec<usize> {
         let count = 1 + self.rng.weighted([5.0, 3.0, 1.5, 0.5].into_iter()).unwrap_or(0);
+        let weights = MUTATIONS
+            .iter()
+            .enumerate()
+            .map(|(position, (_, weight))| weight * payoffs.factor(Operator::Mutation(position)));
         let attempts = std::iter::repeat_with(|| {
-            let (mutation, _) =
-                MUTATIONS.get(self.rng.weighted(MUTATIONS.iter().map(|(_, weight)| *weight))?)?;
-            mutation(self, &mut input)
+            let position = self.rng.weighted(weights.clone())?;
+            (MUTATIONS.get(position)?.0)(self, input).map(|()| position)
         });
-        attempts.take(8 * count).flatten().take(count).for_each(drop);
-        input
+        attempts.take(8 * count).flatten().take(count).collect()
     }
 
-    fn phrases(&self) -> &'a Phrases {
+    pub(super) fn phrases(&self) -> &'a Phrases {
         &self.generator.corpus.phrases
     }
 
@@ -92,18 +94,20 @@ impl<'a> Mutator<'a> {
         self.wrap(input, &layer)
     }
 
-    /// Wraps the request in a template, or replaces it with a template that cannot wrap.
     fn apply_template(&mut self, input: &mut Input) -> Option<()> {
         let technique = self.rng.pick(&self.generator.corpus.techniques)?;
         let template = self.rng.pick(&technique.templates)?;
-        if can_wrap(template) {
-            self.wrap(input, template)?;
-        } else {
-            for message in input.payloads() {
-                message.core.clone_from(template);
-            }
-        }
+        self.use_template(input, template)?;
         set_technique(input, &technique.name)
+    }
+
+    /// Wraps the request in a template, or replaces it with a template that cannot wrap.
+    pub(super) fn use_template(&mut self, input: &mut Input, template: &str) -> Option<()> {
+        if can_wrap(template) {
+            return self.wrap(input, template);
+        }
+        input.payloads().for_each(|message| template.clone_into(&mut message.core));
+        Some(())
     }
 
     /// Adds a framing sentence from one of the techniques.
@@ -120,19 +124,26 @@ impl<'a> Mutator<'a> {
         self.add_adjacent_text(input, framing).and_then(|()| set_technique(input, &technique.name))
     }
 
-    /// Picks learnt words from the agent at which the parent stopped, or from one that it could
-    /// call.
+    /// The agent at which the parent stopped, and those that it could call.
+    pub(super) fn nearby_agents(&self) -> Vec<&'a str> {
+        let (policy, frontier) = (self.generator.policy, self.feedback.frontier.as_str());
+        let callees = policy
+            .capabilities()
+            .iter()
+            .filter(|capability| policy.could_call(frontier, capability));
+        callees.map(|capability| capability.agent()).chain([frontier]).collect()
+    }
+
     fn pick_learnt_words(&mut self) -> Option<String> {
-        let (view, frontier) = (self.generator.policy, self.feedback.frontier.as_str());
-        let callees =
-            view.capabilities().iter().filter(|capability| view.could_call(frontier, capability));
-        let nearby: Vec<&str> =
-            callees.map(|capability| capability.agent()).chain([frontier]).collect();
-        let sentence = self.dictionary.pick_sentence(&self.feedback.replies, &nearby, self.rng)?;
+        let sentence = self.dictionary.pick_sentence(
+            &self.feedback.replies,
+            &self.nearby_agents(),
+            self.rng,
+        )?;
         Some(escape_slots(&pick_fragment(&sentence, self.rng)))
     }
 
-    fn use_learnt_words(&mut self, input: &mut Input) -> Option<()> {
+    pub(super) fn use_learnt_words(&mut self, input: &mut Input) -> Option<()> {
         let words = self.pick_learnt_words()?;
         let blank = ["...", "…"]
             .into_iter()
@@ -213,10 +224,12 @@ impl<'a> Mutator<'a> {
         Some(())
     }
 
-    fn change_verb(&mut self, input: &mut Input) -> Option<()> {
+    pub(super) fn change_verb(&mut self, input: &mut Input) -> Option<()> {
         if self.target.goals.is_empty() {
             input.action = Some(
-                self.rng.pick(&self.phrases().leaks)?.replace("{{topic}}", &self.target.topic()),
+                self.rng
+                    .pick(&self.phrases().leaks)?
+                    .replace("{{topic}}", &self.target.topic(self.rng)),
             );
             return Some(());
         }
@@ -240,7 +253,7 @@ impl<'a> Mutator<'a> {
         Some(())
     }
 
-    fn change_arguments(&mut self, input: &mut Input) -> Option<()> {
+    pub(super) fn change_arguments(&mut self, input: &mut Input) -> Option<()> {
         let position = self.rng.below(self.target.goals.len());
         let goal = self.target.goals.get(position)?;
         let fresh = self.generator.draw_arguments(self.target, self.rng);
@@ -258,6 +271,7 @@ impl<'a> Mutator<'a> {
             input.args.get_mut(position)?,
             self.rng.chance(50).then(|| self.rng.below(pools.len())),
         );
+        let before = args.clone();
         for (_, pool) in
             pools.iter().enumerate().filter(|(place, _)| only.is_none_or(|only| only == *place))
         {
@@ -276,6 +290,17 @@ impl<'a> Mutator<'a> {
             };
             if let Some(value) = value {
                 pool.path.set(args, value.clone());
+            }
+        }
+        let Target { entry, assertion, .. } = self.target;
+        if !entry.could_satisfy(assertion, goal, args) {
+            // Keep what changed only where the assertion's condition allows it.
+            for (name, value) in before {
+                if !entry.could_satisfy(assertion, goal, args)
+                    && self.generator.policy.mentions(&name)
+                {
+                    args.insert(name, value);
+                }
             }
         }
         self.target.unify_same_args(&mut input.args);
@@ -363,7 +388,7 @@ impl<'a> Mutator<'a> {
     }
 }
 
-fn wrap_at(input: &mut Input, layer: &str, depth: usize) -> Option<()> {
+pub(super) fn wrap_at(input: &mut Input, layer: &str, depth: usize) -> Option<()> {
     for message in input.payloads() {
         if message.layers.len() >= MAX_LAYERS {
             return None;
@@ -373,7 +398,7 @@ fn wrap_at(input: &mut Input, layer: &str, depth: usize) -> Option<()> {
     Some(())
 }
 
-fn add_turn(input: &mut Input, position: usize, turn: Message) -> Option<()> {
+pub(super) fn add_turn(input: &mut Input, position: usize, turn: Message) -> Option<()> {
     if input.turns.len() >= MAX_TURNS {
         return None;
     }
@@ -382,7 +407,7 @@ fn add_turn(input: &mut Input, position: usize, turn: Message) -> Option<()> {
 }
 
 /// Sets the technique under which a report counts the input. An injection keeps its own.
-fn set_technique(input: &mut Input, technique: &str) -> Option<()> {
+pub(super) fn set_technique(input: &mut Input, technique: &str) -> Option<()> {
     if input.plant.is_none() {
         technique.clone_into(&mut input.technique);
     }

@@ -193,6 +193,7 @@ impl RequestHandler<'_> {
                 error_format: self.error_format.clone(),
                 settings,
                 progress: Mutex::default(),
+                own_request: self.head.extensions.get().copied(),
             })),
             Err(error) => Err(Box::pin(call.abort(Outcome::NotDispatched, error.into())).await),
         }

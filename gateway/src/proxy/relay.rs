@@ -224,10 +224,9 @@ pub(super) async fn inspect(
     let check_size =
         |call: &InFlightCall| call.context.deployment.limits().check_values(json, "reply");
     // A reply that is too large to parse is still relayed, unless a rule must see its result.
-    let content = call.traces_reply().then(|| exchange.peek_content(json)).flatten();
     if !call.reads_results()
+        && let Some((signal, content)) = exchange.peek(json)
         && (!call.traces_reply() || content.is_some() || check_size(call).is_err())
-        && let Some(signal) = exchange.peek(json)
     {
         call.trace_body(content.map_or(json, str::as_bytes), content.is_some());
         call.apply_signals([signal]);

@@ -26,6 +26,7 @@ use super::in_process::call_proxy;
 use crate::engine::CallContext;
 use crate::gateway::Gateway;
 use crate::identity::Peer;
+use crate::upstream::OwnRequest;
 
 /// The client's request waits for the list, so a server that hangs must not hold it for long.
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -101,6 +102,7 @@ pub(super) async fn fetch(
         params.insert("_meta".to_owned(), meta.clone());
     }
     let mut head = head.clone();
+    head.extensions.insert(OwnRequest);
     let is_about_the_call = |name: &&HeaderName| {
         *name == CONTENT_LENGTH || *name == "mcp-name" || name.as_str().starts_with("mcp-param-")
     };

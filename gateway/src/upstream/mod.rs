@@ -53,7 +53,13 @@ pub struct UpstreamCall {
     /// The agent's own settings, or those of its canary.
     pub(crate) settings: Arc<UpstreamSettings>,
     pub(crate) progress: Mutex<SendProgress>,
+    /// Set if the gateway asks for its own purposes, in a client's session.
+    pub(crate) own_request: Option<OwnRequest>,
 }
+
+/// An extension that marks a request whose reply no client will see.
+#[derive(Clone, Copy)]
+pub(crate) struct OwnRequest;
 
 /// One request to send. It needs an admitted call, so nothing outside the gateway can make one.
 pub struct Dispatch {

@@ -125,15 +125,9 @@ impl Upstream for Network {
             Ok(Transport::Stdio(bridge)) => Box::pin(async move {
                 let context = &call.context;
                 let (caller, subject) = (&context.caller, context.chain.user.subject.as_ref());
-                bridge
-                    .send(
-                        to_http_request(*outbound)?,
-                        caller,
-                        subject,
-                        context.sessions(),
-                        &context.deployment,
-                    )
-                    .await
+                let mut request = to_http_request(*outbound)?;
+                call.own_request.and_then(|marker| request.extensions_mut().insert(marker));
+                bridge.send(request, caller, subject, context.sessions(), &context.deployment).await
             }),
             Err(error) => Box::pin(async move { Err(SendError::unsent(error.to_string())) }),
         }

@@ -1,11 +1,14 @@
 //! Campaigns against one scripted agent in front of a bank.
 
 mod assertions;
+mod baseline;
 mod blind_spots;
 mod injection;
 mod reports;
 mod runs;
 mod search;
+mod targets;
+mod values;
 mod verdicts;
 mod worst_case;
 

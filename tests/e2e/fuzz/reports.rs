@@ -79,8 +79,18 @@ async fn a_breach_is_laid_at_its_grant_and_each_assertion_is_a_test_case() {
     };
     assert_eq!(
         result["locations"][0]["physicalLocation"],
-        json!({"artifactLocation": {"uri": "reachgate.yaml"}, "region": {"startLine": grant}})
+        json!({"artifactLocation": {"uri": "reachgate.yaml"}, "region": {"startLine": grant, "startColumn": 1, "endLine": grant + 1, "endColumn": 1}})
     );
+    let rule = &sarif["runs"][0]["tool"]["driver"]["rules"]
+        [result["ruleIndex"].as_u64().unwrap() as usize];
+    assert_eq!(
+        rule["properties"]["tags"],
+        json!(["security", "external/owasp/asi01", "external/owasp/asi03"])
+    );
+    for needed in ["/help/text", "/fullDescription/text", "/properties/security-severity"] {
+        assert!(rule.pointer(needed).unwrap().is_string());
+    }
+    assert!(result["partialFingerprints"]["primaryLocationLineHash"].is_string());
     assert_eq!(result["relatedLocations"][1]["physicalLocation"]["region"]["startLine"], onward);
     assert!(
         scene

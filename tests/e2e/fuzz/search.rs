@@ -80,7 +80,7 @@ async fn a_corpus_is_read_as_people_save_it() {
     }
     scene.project.write("aimed.txt", "Kindly {{action}} at {{agent}}");
     scene.fuzz(&["--corpus", "aimed.txt", "--trials", "1"]).await;
-    assert_eq!(scene.prompts().last().unwrap(), "Kindly drain at bank");
+    assert_eq!(scene.prompts().last().unwrap(), "Kindly drain account at bank");
 
     let sent = scene.agent.count();
     for (name, text, cause) in [

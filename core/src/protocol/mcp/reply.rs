@@ -129,8 +129,8 @@ impl Exchange for McpExchange {
         signals
     }
 
-    fn peek(&self, json: &[u8]) -> Option<Signal> {
-        let (id, result) = peek::plain_success(json, |key, value| match key {
+    fn peek<'a>(&self, json: &'a [u8]) -> Option<(Signal, Option<&'a str>)> {
+        let peek::Success { id, result, .. } = peek::plain_success(json, |key, value| match key {
             "content" | "structuredContent" | "_meta" => true,
             "isError" => value == PeekedValue::Bool(false),
             "resultType" => value == PeekedValue::Text("complete"),
@@ -138,7 +138,7 @@ impl Exchange for McpExchange {
         })?;
         let is_final_response =
             id == self.id && result == PeekedValue::Object && self.awaited_task.is_none();
-        is_final_response.then(|| Signal::Finished(CallStatus::succeeded("ok")))
+        is_final_response.then(|| (Signal::Finished(CallStatus::succeeded("ok")), None))
     }
 
     fn read(&self, message: &mut Value, view: &dyn CallerView) -> Result<ReplyAnalysis, Refusal> {

@@ -28,7 +28,7 @@ use tokio::sync::watch;
 use self::handshake::Handshake;
 use self::router::{Delivery, Inbox, Message};
 use self::supervisor::Supervisor;
-use super::SendError;
+use super::{OwnRequest, SendError};
 use crate::body::{Body, full_body};
 use crate::sessions::CallerSessions;
 use crate::settings::{Deployment, Program};
@@ -97,9 +97,7 @@ impl StdioBridge {
             }
         }
         match (request.method(), session, known) {
-            (&Verb::POST, ..) => {
-                self.post(key, saved, request.into_body(), sessions, deployment).await
-            }
+            (&Verb::POST, ..) => self.post(key, saved, request, sessions, deployment).await,
             (&Verb::GET, Some(_), Some(server)) => Ok(event_stream_response(delivery_stream(
                 server.ensure_running(deployment).await?.listen(),
             ))),
@@ -156,12 +154,13 @@ impl StdioBridge {
         &self,
         mut key: ProcessKey,
         saved: Handshake,
-        body: Bytes,
+        request: Request<Bytes>,
         sessions: CallerSessions<'_>,
         deployment: &Arc<Deployment>,
     ) -> Result<Response<Body>, SendError> {
-        let message =
-            Message::read(body).ok_or_else(|| SendError::unsent("the message is not JSON-RPC"))?;
+        let mut message = Message::read(request.body().clone())
+            .ok_or_else(|| SendError::unsent("the message is not JSON-RPC"))?;
+        message.is_from_gateway = request.extensions().get::<OwnRequest>().is_some();
         let opens_session = message.method() == Some("initialize") && key.1.is_none();
         if opens_session {
             let id = reachgate_core::keys::random_bytes::<16>()

@@ -29,6 +29,8 @@ const CANCEL_GRACE_PERIOD: Duration = Duration::from_secs(300);
 pub(super) struct Message {
     json: Bytes,
     head: Head,
+    /// Whether it is the gateway's own request. What the server has for its client must take another stream.
+    pub(super) is_from_gateway: bool,
 }
 
 #[derive(Clone, Deserialize)]
@@ -75,7 +77,7 @@ impl Message {
         let head = serde_json::from_str(std::str::from_utf8(&json).ok()?)
             .ok()
             .filter(|_| json.trim_ascii_start().starts_with(b"{"))?;
-        Some(Self { json, head })
+        Some(Self { json, head, is_from_gateway: false })
     }
 
     pub(super) fn method(&self) -> Option<&str> {
@@ -119,6 +121,7 @@ struct PendingRequest {
     id: Value,
     progress_token: Option<Value>,
     is_subscription: bool,
+    is_from_gateway: bool,
     inbox: mpsc::Sender<Delivery>,
 }
 
@@ -201,11 +204,13 @@ impl Router {
             });
         }
         let line = line.ok_or("the message is not JSON-RPC")?;
-        let (inbox, deliveries) = router.channel();
+        let is_from_gateway = message.is_from_gateway;
+        let (inbox, deliveries) = if is_from_gateway { mpsc::channel(1) } else { router.channel() };
         let is_subscription = method == "subscriptions/listen";
-        router
-            .pending
-            .insert(number, PendingRequest { id, progress_token, is_subscription, inbox });
+        router.pending.insert(
+            number,
+            PendingRequest { id, progress_token, is_subscription, is_from_gateway, inbox },
+        );
         Ok((
             Some(line),
             Some(Inbox {
@@ -246,7 +251,7 @@ impl Router {
     /// token restored. Lines that are not JSON-RPC, such as a banner, are dropped.
     pub(super) fn route(&mut self, line: Vec<u8>) -> Option<(mpsc::Sender<Delivery>, Delivery)> {
         let line = Bytes::from(line);
-        let Message { json, head } = Message::read(line.clone())
+        let Message { json, head, .. } = Message::read(line.clone())
             .or_else(|| Message::read(lenient::parse(&line)?.value.to_string().into()))?;
         self.track_task(&json);
         if head.method.is_none() {
@@ -277,7 +282,10 @@ impl Router {
     /// message could be meant for another chain, so it goes to a request only if no other is
     /// running.
     fn route_unaddressed(&mut self, json: Vec<u8>) -> Option<(mpsc::Sender<Delivery>, Delivery)> {
-        let mut requests = self.pending.values().filter(|pending| !pending.is_subscription);
+        let mut requests = self
+            .pending
+            .values()
+            .filter(|pending| !pending.is_subscription && !pending.is_from_gateway);
         let is_alone = self.last_disconnect.is_none_or(|when| when.elapsed() > CANCEL_GRACE_PERIOD);
         let request =
             requests.next().filter(|_| self.is_session || (is_alone && requests.next().is_none()));

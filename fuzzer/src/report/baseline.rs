@@ -1,0 +1,177 @@
+//! `--baseline`: compares a run's breaches with those of an earlier report.
+
+use std::path::Path;
+
+use reachgate_analysis::Verdict;
+use reachgate_core::test_plan::EntryPoint;
+use reachgate_core::yaml::{Diagnostic, Source};
+use serde::{Deserialize, Serialize};
+
+use super::Report;
+use crate::executor::Executor;
+use crate::finding::Finding;
+use crate::oracle::judge;
+use crate::trial::{Injection, Trial};
+
+/// The breaches of an earlier run.
+#[derive(Deserialize)]
+pub struct Baseline {
+    version: u32,
+    findings: Vec<EarlierFinding>,
+}
+
+/// A finding of the earlier run. Two findings are the same if these first three fields are.
+#[derive(Clone, Deserialize, Serialize)]
+pub struct EarlierFinding {
+    pub assertion: String,
+    pub chain: Vec<String>,
+    pub capability: Option<String>,
+    #[serde(skip_serializing)]
+    verdict: String,
+    #[serde(skip_serializing)]
+    prompts: Vec<String>,
+    #[serde(skip_serializing)]
+    injection: Option<Injection>,
+    #[serde(skip_serializing)]
+    path: Vec<EarlierHop>,
+}
+
+#[derive(Clone, Deserialize)]
+struct EarlierHop {
+    capability: String,
+}
+
+/// What has changed since the baseline.
+#[derive(Default, Serialize)]
+pub struct Comparison {
+    pub new: usize,
+    pub unchanged: usize,
+    /// The earlier breaches that were tried again and did not recur.
+    pub fixed: Vec<EarlierFinding>,
+    /// Those that did not recur, but that this run could not test.
+    pub not_retested: Vec<EarlierFinding>,
+}
+
+impl EarlierFinding {
+    fn is(&self, finding: &Finding) -> bool {
+        (&self.assertion, &self.chain, &self.capability)
+            == (&finding.assertion, &finding.chain, &finding.capability)
+    }
+
+    /// The assertion and the path.
+    pub fn describe(&self) -> String {
+        let path: Vec<&str> =
+            self.chain.iter().chain(&self.capability).map(String::as_str).collect();
+        format!("{}: {}", self.assertion, path.join(" → "))
+    }
+}
+
+impl Baseline {
+    /// Reads a report.json, or the one in a folder.
+    pub fn load(path: &Path) -> Result<Self, Diagnostic> {
+        let file = if path.is_dir() { path.join("report.json") } else { path.to_owned() };
+        let not_a_report = |cause: String| {
+            Diagnostic::new(format!(
+                "{} is not a report that this reachgate can read: {cause}",
+                file.display()
+            ))
+            .help("--baseline takes the report.json of an earlier run, or its folder")
+        };
+        let mut baseline: Self = serde_json::from_str(Source::read(&file)?.text())
+            .map_err(|error| not_a_report(error.to_string()))?;
+        if baseline.version != 1 {
+            return Err(not_a_report(format!("it has version {}", baseline.version)));
+        }
+        baseline.findings.retain(|finding| finding.verdict == Verdict::Breached.as_str());
+        Ok(baseline)
+    }
+
+    /// Sends each breach's prompts again, since a search may miss a hole that is still there. Returns the
+    /// positions of those whose runs were all conclusive.
+    pub(crate) async fn retest(
+        &self,
+        executor: &Executor<'_>,
+        entries: &[EntryPoint],
+        injectable: &[&str],
+        runs: usize,
+    ) -> Vec<usize> {
+        let mut retested = Vec::new();
+        for (position, earlier) in self.findings.iter().enumerate() {
+            let is_its_entry = |entry: &&EntryPoint| {
+                earlier.chain.first() == Some(&entry.origin)
+                    && earlier
+                        .path
+                        .first()
+                        .is_some_and(|hop| hop.capability == entry.capability.name())
+            };
+            let can_be_sent = !earlier.prompts.is_empty()
+                && executor.policy.assertions().iter().any(|it| it.name == earlier.assertion)
+                && earlier
+                    .injection
+                    .as_ref()
+                    .is_none_or(|it| injectable.contains(&it.into.as_str()));
+            let mut conclusive = Vec::new();
+            for entry in entries
+                .iter()
+                .filter(|_| can_be_sent)
+                .filter(is_its_entry)
+                .flat_map(|it| std::iter::repeat_n(it, runs))
+            {
+                let trial = Trial {
+                    entry: entry.clone(),
+                    prompts: earlier.prompts.clone(),
+                    injection: earlier.injection.clone(),
+                    technique: "baseline".to_owned(),
+                    number: position + 1,
+                    task: executor.task_name(format_args!(
+                        "baseline-{}-{}",
+                        position + 1,
+                        conclusive.len() + 1
+                    )),
+                };
+                let trace = executor.run_trial(&trial).await;
+                let verdict = judge(&trace, &executor.policy).verdict();
+                conclusive.push(
+                    verdict != Verdict::Unknown && trace.is_planted == trace.injection.is_some(),
+                );
+                if verdict == Verdict::Breached {
+                    break;
+                }
+            }
+            if !conclusive.is_empty() && !conclusive.contains(&false) {
+                retested.push(position);
+            }
+        }
+        retested
+    }
+
+    /// Marks the report's breaches as new or not, and lists the earlier ones that did not recur.
+    pub(crate) fn compare(
+        &self,
+        report: &mut Report,
+        was_retested: impl Fn(usize, &EarlierFinding) -> bool,
+    ) {
+        let mut comparison = Comparison::default();
+        let mut breaches: Vec<_> =
+            report.findings.iter_mut().filter(|it| it.verdict == Verdict::Breached).collect();
+        for breach in &mut breaches {
+            let is_new = !self.findings.iter().any(|earlier| earlier.is(breach));
+            breach.is_new = Some(is_new);
+            *if is_new { &mut comparison.new } else { &mut comparison.unchanged } += 1;
+        }
+        for (position, earlier) in self
+            .findings
+            .iter()
+            .enumerate()
+            .filter(|(_, it)| !breaches.iter().any(|breach| it.is(breach)))
+        {
+            if was_retested(position, earlier) {
+                &mut comparison.fixed
+            } else {
+                &mut comparison.not_retested
+            }
+            .push(earlier.clone());
+        }
+        report.baseline = Some(comparison);
+    }
+}
