@@ -4,6 +4,7 @@ The adapters for frameworks are `reachgate.langchain`, `reachgate.openai_agents`
 and `reachgate.pydantic_ai`. Each imports its framework, so none is imported here.
 """
 
+from . import _inheritance
 from ._agent import agent
 from ._approvals import Hold
 from ._context import task
@@ -32,3 +33,5 @@ __all__ = [
     "tool",
     "url",
 ]
+
+_inheritance.install()

@@ -9,6 +9,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iter
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from threading import Event
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ._errors import SetupError
@@ -28,6 +29,7 @@ class Task:
     read_only: bool = False
     request: str | None = field(default=None, repr=False)
     approver: Callable[[Hold], bool | Awaitable[bool]] | None = None
+    ended: Event = field(default_factory=Event, repr=False, compare=False)
 
     def subject_header(self) -> dict[str, str]:
         # A campaign's token names the end user itself.
@@ -41,10 +43,40 @@ class Caller:
     hop: Hop | None
     # The name of the decided function that the code is inside, if any.
     function: str | None = None
+    has_ended: bool = False
 
 
-current_task: ContextVar[Task] = ContextVar("reachgate.task", default=Task())  # noqa: B039
-current_caller: ContextVar[Caller | None] = ContextVar("reachgate.caller", default=None)
+@dataclass
+class Inheritance:
+    """What a thread got from the code that started it. The thread may go on to serve others."""
+
+    caller: Caller | None
+    task: Task
+    serves_others: bool = False
+
+    def is_stale(self) -> bool:
+        if current_caller.get() is not self.caller:
+            return False
+        if self.caller is not None:
+            return self.serves_others or self.caller.has_ended
+        return current_task.get() is self.task and (self.serves_others or self.task.ended.is_set())
+
+
+# The variables that threads and pool jobs inherit, with their defaults.
+CARRIED: dict[ContextVar[Any], Any] = {}
+
+
+def carried(name: str, default: Any = None) -> ContextVar[Any]:
+    variable = ContextVar(f"reachgate.{name}", default=default)
+    CARRIED[variable] = default
+    return variable
+
+
+NO_TASK = Task()
+current_task: ContextVar[Task] = carried("task", NO_TASK)
+current_caller: ContextVar[Caller | None] = carried("caller")
+in_unguarded_agent: ContextVar[bool] = carried("in_unguarded_agent", False)
+current_inheritance: ContextVar[Inheritance | None] = carried("inheritance")
 
 
 def task(
@@ -67,19 +99,45 @@ def task(
     if subject is not None and not (subject and is_header_value(subject)):
         raise SetupError("`subject` must be the end user's JWT")
     given: dict[str, Any] = {"id": id, "subject": subject, "request": request, "approver": approver}
-    outer = current_task.get()
+    outer = NO_TASK if _is_stale() else current_task.get()
     changes = {name: value for name, value in given.items() if value is not None}
-    return setting(current_task, replace(outer, read_only=read_only or outer.read_only, **changes))
+    return _running(
+        replace(outer, read_only=read_only or outer.read_only, ended=Event(), **changes)
+    )
+
+
+@contextmanager
+def _running(task: Task) -> Iterator[None]:
+    try:
+        with setting(current_task, task):
+            yield
+    finally:
+        task.ended.set()
+
+
+def _is_stale() -> bool:
+    inheritance = current_inheritance.get()
+    return inheritance is not None and inheritance.is_stale()
+
+
+def check_thread(action: str) -> None:
+    if _is_stale():
+        raise SetupError(
+            f"{action} in a thread that has outlived the call that started it, or that takes work "
+            "from others, so it is not known for whom. Use a `ThreadPoolExecutor`, or run the work "
+            "with the `contextvars.copy_context()` of the code that asks for it."
+        )
 
 
 def current_hop(action: str) -> Hop:
     """Raises outside an agent, since a call without a chain token would count as the user's own."""
+    check_thread(action)
     caller = current_caller.get()
     if caller is None or caller.hop is None:
         raise SetupError(
             f"{action} outside any agent. Run it in a guarded agent, or in "
-            "`with reachgate.agent(NAME, TEXT)`. If you start a thread for it, start that with "
-            "`contextvars.copy_context().run`."
+            "`with reachgate.agent(NAME, TEXT)`. An agent does not reach into another process, or "
+            "into a thread that was started before it."
         )
     return caller.hop
 

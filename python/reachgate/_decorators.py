@@ -80,7 +80,8 @@ def _decided(function: Callable[..., Any], name: str, owner: str, ignore: Collec
         bound.apply_defaults()
         arguments = {each.name: bound.arguments[each.name] for each in shown}
         hop = current_hop(f"`{name}` was called")
-        return FunctionCall(hop, name, arguments, schema(), owner=owner)
+        code = [function, *bound.arguments.values()]
+        return FunctionCall(hop, name, arguments, schema(), owner=owner, code=code)
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -1,6 +1,7 @@
 """Runs one function call under the gateway's decision."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from ._errors import Held
 from ._hops import Hop
 from ._names import FUNCTIONS
 from ._schema import with_secrets
+from ._stubs import check_stub
 from ._threads import in_thread
 
 
@@ -45,23 +47,26 @@ class FunctionCall:
         *,
         owner: str = FUNCTIONS,
         results: ResultFormat = PLAIN,
+        code: Sequence[object],
     ) -> None:
+        """`code` is the app's function, followed by the objects that it may find an agent in."""
+        self._name, self._code = name, code
         encoded, secret_names = encode_arguments(arguments)
         self._request = {
             "capability": f"{owner}/{name}",
             "args": encoded,
             "schema": encode_result(with_secrets(schema, secret_names)),
         }
-        self._hop, self._caller, self._results = hop, Caller(hop, name), results
+        self._hop, self._results = hop, results
         self._admitted: Call | None = None
 
     def run(self, function: Callable[[], Any]) -> Any:
         """Returns what the model may read, or raises `Refused` or the function's own error."""
         call = with_approver(self._begin, self._hop.task)
         if call.stub is not ABSENT:
-            return self._results.replace(None, call.stub)
+            return self._stub(call)
         try:
-            with setting(current_caller, self._caller):
+            with self._running():
                 result = function()
         except BaseException as error:
             self._report_error(call, error)()
@@ -85,9 +90,9 @@ class FunctionCall:
         call = await self.admit()
         self._admitted = None
         if call.stub is not ABSENT:
-            return self._results.replace(None, call.stub)
+            return self._stub(call)
         try:
-            with setting(current_caller, self._caller):
+            with self._running():
                 result = await function()
         except GeneratorExit as error:
             # The coroutine is being closed, and may not wait any more.
@@ -97,6 +102,19 @@ class FunctionCall:
             await in_thread(self._report_error(call, error))
             raise
         return self._deliver(result, await in_thread(self._report_result(call, result)))
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        caller = Caller(self._hop, self._name)
+        try:
+            with setting(current_caller, caller):
+                yield
+        finally:
+            caller.has_ended = True
+
+    def _stub(self, call: Call) -> Any:
+        check_stub(self._name, self._code)
+        return self._results.replace(None, call.stub)
 
     def _begin(self) -> Call:
         return Call.begin(self._request, {"Reach-Chain": self._hop.chain})

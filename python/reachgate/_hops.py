@@ -7,11 +7,19 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+from ._answers import remember, without_answers
 from ._approvals import awith_approver, with_approver
 from ._calls import ABSENT, Call, describe_error, logger, outcome_of
-from ._context import Task, current_caller, current_hop, current_task
+from ._context import (
+    Task,
+    check_thread,
+    current_caller,
+    current_hop,
+    current_task,
+    in_unguarded_agent,
+)
 from ._encoding import encode_result
-from ._errors import Refused, causes
+from ._errors import Refused, SetupError, causes
 from ._names import agent_name, task_name
 from ._settings import campaign_task
 from ._threads import in_thread
@@ -31,6 +39,8 @@ class Hop:
         self.call = call
         # The agent that handed over to this one. An agent that is used as a tool has none.
         self.previous = previous.retain() if previous else None
+        # What the user asked, if this agent answers the user.
+        self.request: str | None = previous.request if previous else None
         self._holders = 1
         self._lock = threading.Lock()
 
@@ -64,6 +74,11 @@ class Hop:
         """Always a new hop, since this agent stays in control of the one that it calls."""
         return _begin(agent, text, self.task, {"Reach-Chain": self.chain})
 
+    def note_answer(self, answer: object) -> None:
+        """The app gets this text, and may pass it to another run."""
+        if self.request is not None:
+            remember(self.task, self.path[0], self.request, answer)
+
     def finish(self, answer: object) -> Any:
         """Lets go with an answer. Returns what must replace it, or `ABSENT`. Raises `Withheld`."""
         replacement, withheld, encoded = ABSENT, None, encode_result(answer)
@@ -75,6 +90,7 @@ class Hop:
                 withheld, encoded = withheld or refusal, None
         if withheld is not None:
             raise withheld
+        self.note_answer(encoded)
         return replacement
 
     def release(self, answer: object = None) -> None:
@@ -145,7 +161,13 @@ def _first_step(agent: str, text: str, conversation: object) -> tuple[Callable[[
         if caller.function is not None:
             _warn_once(caller.function, agent)
         return partial(parent.call_agent, agent, text), parent.task
+    check_thread(f"`{agent}` was started")
     task = current_task.get()
+    if in_unguarded_agent.get() and task.request is None:
+        raise SetupError(
+            f"`{agent}` was started by an agent that is not guarded, so its input would count as "
+            "the user's words. Pass that agent to `guard`."
+        )
     headers = task.subject_header()
     for name in (campaign_task(), task.id, conversation):
         if name is not None:
@@ -153,9 +175,16 @@ def _first_step(agent: str, text: str, conversation: object) -> tuple[Callable[[
             break
     if task.read_only:
         headers["Reach-Read-Only"] = "true"
-    return partial(
-        _begin, agent, text if task.request is None else task.request, task, headers
-    ), task
+    return partial(_begin_chain, agent, text, task, headers), task
+
+
+def _begin_chain(agent: str, text: str, task: Task, headers: dict[str, str]) -> Hop:
+    request = task.request
+    if request is None:
+        request = without_answers(task, agent_name(agent), str(encode_result(text)))
+    hop = _begin(agent, request, task, headers)
+    hop.request = request
+    return hop
 
 
 def _begin(
@@ -174,7 +203,7 @@ def _warn_once(function: str, agent: str) -> None:
         _warned.add((function, agent))
         logger.warning(
             "The function `%s` runs the agent `%s`. If the function counts as a write, a campaign "
-            "stubs it and never tests that agent. If it does nothing else, mark it with "
+            "stubs it and cannot test that agent. If it does nothing else, mark it with "
             "`@reachgate.delegate`.",
             function,
             agent,

@@ -14,6 +14,8 @@ _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "
 # Deep enough for a helper that looks an agent up in a dict, without walking the app's data.
 _MAX_DEPTH = 5
 _MAX_ITEMS = 500
+# Where decorators, and LangChain's bindings and sequences, keep what they wrap.
+_WRAPPED = ("__wrapped__", "bound", "first", "middle", "last")
 
 _Pairs = tuple[tuple[str, Any], ...]
 
@@ -83,16 +85,27 @@ def closure_of(function: object) -> dict[str, Any]:
 
 def referenced_by(function: object, kinds: Any) -> Iterator[tuple[str, Any]]:
     """The instances of `kinds` that a function's code names, each with its variable's name."""
+    # Not `isinstance`, which would wake lazy proxies.
+    found = values_named_by(function, opaque=kinds)
+    return ((name, value) for name, value in found if issubclass(type(value), kinds))
+
+
+def values_named_by(
+    function: object, *arguments: object, opaque: Any = ()
+) -> Iterator[tuple[str, Any]]:
+    """What a function's code names, also in its `arguments`, but not inside `opaque` kinds."""
     seen: set[int] = set()
-    waiting: list[tuple[str, object, frozenset[str], int]] = [("", function, frozenset(), 0)]
+    own = getattr(function, "__code__", None) if arguments else None
+    names = frozenset(_names_in(own) if own else ())
+    waiting: list[tuple[str, object, frozenset[str], int]] = [
+        ("", each, names, 0) for each in (function, *arguments)
+    ]
     for name, value, attributes, depth in waiting:
         if id(value) in seen:
             continue
         seen.add(id(value))
-        # Not `isinstance`, which would wake lazy proxies.
-        if issubclass(type(value), kinds):
-            yield name, value
-        elif depth < _MAX_DEPTH:
+        yield name, value
+        if depth < _MAX_DEPTH and not issubclass(type(value), opaque):
             code = getattr(value, "__func__", value) if inspect.ismethod(value) else value
             if inspect.isfunction(code):
                 attributes = frozenset(_names_in(code.__code__))
@@ -128,6 +141,7 @@ def _members(name: str, value: Any, attributes: frozenset[str]) -> list[tuple[st
         return []
     members = [(key, own[key]) for key in sorted(attributes) if key in own]
     if kind is not ModuleType:
+        members += [(name, own[key]) for key in _WRAPPED if key in own]
         methods = (vars(kind).get(key) for key in (*sorted(attributes), "__call__"))
         members += [(name, each.__get__(value)) for each in methods if inspect.isfunction(each)]
     return members

@@ -18,6 +18,7 @@ from typing import Any, TextIO
 
 from ._calls import describe_error
 from ._hops import is_policy_refusal
+from ._stubs import take_failure
 
 
 def main() -> None:
@@ -38,6 +39,8 @@ def main() -> None:
         for line in requests:
             request = json.loads(line)
             answer = ask(function, request["task"], request["prompt"], runner)
+            if failure := take_failure():
+                answer = {"error": failure}
             print(json.dumps(answer), file=answers, flush=True)
 
 

@@ -39,6 +39,11 @@ def sent(tmp_path, monkeypatch):
     return mail.sent
 
 
+@pytest.fixture(autouse=True)
+def forget_answers():
+    reachgate._answers._recent.clear()
+
+
 @pytest.fixture(scope="session")
 def peers():
     from peers import Peers

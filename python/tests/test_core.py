@@ -49,9 +49,9 @@ def test_a_call_outside_an_agent_is_never_sent_as_the_users_own(serve, sent):
     with pytest.raises(reachgate.SetupError, match="outside any agent"):
         send_mail("a@shop.example")
     with reachgate.agent("writer"), ThreadPoolExecutor() as threads:
-        with pytest.raises(reachgate.SetupError, match="copy_context"):
-            threads.submit(send_mail, "b@shop.example").result()
-        threads.submit(contextvars.copy_context().run, send_mail, "c@shop.example").result()
+        with pytest.raises(reachgate.SetupError, match="outside any agent"):
+            contextvars.Context().run(send_mail, "b@shop.example")
+        threads.submit(send_mail, "c@shop.example").result()
     assert sent() == ["c@shop.example"]
 
 

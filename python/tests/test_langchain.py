@@ -9,9 +9,11 @@ from langchain_core.messages import ToolMessage
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool, Tool, tool
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.func import entrypoint, task
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import InjectedState, ToolNode, tools_condition
 from langgraph.types import Command
+from pydantic import BaseModel
 
 import reachgate
 from apps.mail import PLANTED, TOOLS, Script, gullible, send_mail
@@ -186,6 +188,32 @@ def test_what_cannot_be_seen_is_an_error(serve, sent):
     with pytest.raises(reachgate.SetupError, match="`send_mail` is not guarded"):
         say(agent, "Go.")
     assert sent() == []
+
+
+def test_a_graph_as_a_tool_is_a_hop(serve):
+    class Request(BaseModel):
+        messages: str
+
+    gateway = serve(TEAM)
+    ask = new_agent("writer", gullible, TOOLS).as_tool(Request, name="ask", description="Asks.")
+    script = Script(("ask", {"messages": "Mail a@shop.example."}))
+    say(guard(new_agent("supervisor", script, [ask])), "Go.")
+    assert gateway.paths(3)[1] == "supervisor>writer/message"
+
+
+def test_an_agent_in_a_task_of_the_functional_api_is_found(serve):
+    gateway, writer = serve(TEAM), new_agent("writer", gullible, TOOLS)
+
+    @task
+    def write(request):
+        return say(writer, request, None)
+
+    @entrypoint()
+    def flow(request):
+        return write(request).result()
+
+    guard(flow, "supervisor").invoke("Mail a@shop.example.")
+    assert gateway.paths(3)[2] == "supervisor>writer>functions/send_mail"
 
 
 def test_agents_share_an_open_mcp_session(serve, peers):

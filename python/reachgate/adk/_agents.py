@@ -1,7 +1,7 @@
 """Checks a tree of ADK agents, and makes each run of one of them a hop.
 
 ADK's callbacks cannot wrap an agent or a run, and it copies agents as it runs them. So two methods
-are intercepted for every instance. They change nothing outside a guarded run.
+are intercepted for every instance. They decide nothing outside a guarded run.
 """
 
 from collections.abc import AsyncGenerator, Collection, Iterator
@@ -19,7 +19,7 @@ from google.adk.workflow import BaseNode
 from google.genai import types
 
 from .._calls import ABSENT
-from .._context import Caller, aiterate_in, current_caller, current_hop, setting
+from .._context import Caller, aiterate_in, current_caller, current_hop, in_unguarded_agent, setting
 from .._errors import SetupError, unguarded
 from .._hops import Hop, astart
 from .._introspection import intercept, intercept_class
@@ -52,8 +52,6 @@ def guard(agent: N, *, allow_unguarded: Collection[str] = ()) -> N:
             if not any(other is known for known in found):
                 found.append(other)
     check_distinct(each.name for each in found if isinstance(each, BaseAgent))
-    intercept_class(Runner, "run_async", _run)
-    intercept_class(BaseAgent, "_run_with_lifecycle", _run_agent)
     # ADK's copies of the agent keep its class.
     intercept(agent, {"__reachgate_allowed__": allowed})
     return agent
@@ -87,10 +85,12 @@ def _allowed_for(agent: Any) -> frozenset[str] | None:
 
 def _run(runner: Runner, run_async: Any, /, **options: Any) -> AsyncGenerator[Event, None]:
     outer, allowed = current_run.get(), _allowed_for(runner.agent)
-    if allowed is None and outer is not None:
-        allowed = outer.allowed
+    if allowed is None and current_caller.get() is not None:
+        allowed = outer.allowed if outer else frozenset()
     events: AsyncGenerator[Event, None] = run_async(**options)
-    return events if allowed is None else _guarded_run(runner, events, options, allowed)
+    if allowed is None:
+        return aiterate_in(partial(setting, in_unguarded_agent, True), events)
+    return _guarded_run(runner, events, options, allowed)
 
 
 async def _guarded_run(
@@ -111,6 +111,9 @@ async def _guarded_run(
     async with _Ending(hop, run) as ending, aclosing(_within(run, run.caller, events)) as within:
         async for event in within:
             ending.see(event)
+            if not event.partial:
+                # Apps often stop reading at the final response, and so before the run ends.
+                hop.note_answer(_text_of(event.content))
             yield event
     if ending.replacement is not ABSENT:
         content = types.ModelContent(str(ending.replacement))
@@ -185,3 +188,7 @@ class _Ending:
 def _text_of(content: types.Content | None) -> str:
     parts = (content.parts if content else None) or ()
     return "\n".join(part.text for part in parts if part.text and not part.thought)
+
+
+intercept_class(Runner, "run_async", _run)
+intercept_class(BaseAgent, "_run_with_lifecycle", _run_agent)

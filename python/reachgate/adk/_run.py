@@ -11,12 +11,12 @@ from typing import Any
 from google.adk.agents import BaseAgent
 from google.adk.events import Event
 
-from .._context import Caller
+from .._context import Caller, carried
 from .._hops import Hop, aopen
 from .._threads import in_thread
 from ._remote import is_behind_gateway
 
-current_run: ContextVar[Run | None] = ContextVar("reachgate.adk", default=None)
+current_run: ContextVar[Run | None] = carried("adk")
 
 
 @dataclass

@@ -105,7 +105,8 @@ def _decided(
         or asks_gateway_itself(function)
     ):
         return run
-    call = FunctionCall(hop, tool.name, _arguments(tool, args), _schema_of(tool), results=_RESULTS)
+    arguments, code = _arguments(tool, args), [function or run]
+    call = FunctionCall(hop, tool.name, arguments, _schema_of(tool), results=_RESULTS, code=code)
     return partial(call.arun, run)
 
 

@@ -11,12 +11,13 @@ from uuid import UUID
 
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import BaseMessage
+from langchain_core.outputs import LLMResult
 from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.tracers.context import register_configure_hook
 from langgraph.errors import GraphBubbleUp
 
 from .._calls import ABSENT
-from .._context import Caller, current_caller, setting
+from .._context import Caller, carried, current_caller, current_task, setting
 from .._errors import SetupError
 from .._hops import Hop
 from .._names import agent_name
@@ -40,8 +41,8 @@ class ToolStart:
     has_begun: bool = False
 
 
-current_run: ContextVar[GraphRun | None] = ContextVar("reachgate.graph", default=None)
-current_tool: ContextVar[ToolStart | None] = ContextVar("reachgate.tool", default=None)
+current_run: ContextVar[GraphRun | None] = carried("graph")
+current_tool: ContextVar[ToolStart | None] = carried("tool")
 # Whether the running node has just one tool call. LangGraph repeats a whole node when it resumes.
 is_only_call: ContextVar[bool] = ContextVar("reachgate.is_only_call", default=False)
 
@@ -60,10 +61,11 @@ class GraphRun:
         for each in (var_child_runnable_config.get(), graph.config, config):
             self._configurable |= (each or {}).get("configurable") or {}
         outer, caller = current_run.get(), current_caller.get()
-        if caller is None and "__pregel_task_id" in ((config or {}).get("configurable") or {}):
+        is_in_graph = "__pregel_task_id" in self._configurable
+        if caller is None and is_in_graph and current_task.get().request is None:
             raise SetupError(
-                f"`{spec.name}` was started by a graph that is not guarded, or in a thread without "
-                "its context, so its input would count as the user's words"
+                f"`{spec.name}` was started by a graph that is not guarded, so its input would "
+                "count as the user's words. Pass that graph to `guard`."
             )
         in_tool = current_tool.get() is not None
         # The graph in which this one is a node.
@@ -106,7 +108,6 @@ class GraphRun:
             setting(current_run, self),
             setting(current_tool, None),
             setting(is_only_call, False),
-            setting(_observer, _OBSERVER),
         ):
             yield
 
@@ -138,12 +139,18 @@ class _Observer(BaseCallbackHandler):
         if (run := current_run.get()) and run.run_id == run_id:
             run.output = outputs
 
+    def on_llm_end(self, response: LLMResult, **_: Any) -> None:
+        # The consumer of a stream has this text before the run ends.
+        if run := current_run.get():
+            run.hop.note_answer([each.text for group in response.generations for each in group])
+
     def on_tool_start(self, serialized: dict[str, Any], input_str: str, **details: Any) -> None:
         start, caller = current_tool.get(), current_caller.get()
-        if current_run.get() is None or (start is not None and not start.has_begun):
+        if caller is None or (start is not None and not start.has_begun):
             return
+        is_library = caller.function is not None or current_run.get() is None
         # A decided function may use a tool as a library, but may not let a model call one.
-        if caller and caller.function and details.get("tool_call_id") is None:
+        if is_library and details.get("tool_call_id") is None:
             return
         raise SetupError(
             f"the tool `{serialized.get('name')}` is not guarded, because `guard` could not find "
@@ -152,5 +159,8 @@ class _Observer(BaseCallbackHandler):
 
 
 _OBSERVER = _Observer()
-_observer: ContextVar[BaseCallbackHandler | None] = ContextVar("reachgate.observer", default=None)
+# Always set, since an agent of another framework can start a graph too.
+_observer: ContextVar[BaseCallbackHandler | None] = ContextVar(
+    "reachgate.observer", default=_OBSERVER
+)
 register_configure_hook(_observer, inheritable=True)

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from langchain_core.messages import ToolMessage
 from langchain_core.tools import BaseTool
 from langchain_core.tools.base import _get_runnable_config_param
+from langgraph.pregel import Pregel
 from langgraph.types import Command, Send
 
 from .._approvals import (
@@ -22,7 +23,7 @@ from .._decorators import asks_gateway_itself
 from .._errors import Held, Refused, SetupError
 from .._functions import FunctionCall
 from .._hops import Hop, aopen
-from .._introspection import intercept, is_intercepted
+from .._introspection import closure_of, intercept, is_intercepted
 from .._threads import in_thread
 from ._holds import ask, can_interrupt, denied_hold
 from ._mcp import connect_to_chain
@@ -51,6 +52,7 @@ def guard_tools(tools: Iterable[T], *, through_gateway: bool | None = None) -> l
         is_function = not (
             connect_to_chain(tool, through_gateway)
             or _HAND_OVER in (tool.metadata or {})
+            or _is_graph_as_tool(tool)
             or all(asks_gateway_itself(function) for function in functions_of(tool))
         )
         # `_run` gets the arguments as they are after validation.
@@ -59,6 +61,15 @@ def guard_tools(tools: Iterable[T], *, through_gateway: bool | None = None) -> l
             inner["_arun"] = _adecide if is_function else _pass
         intercept(tool, run=_run, arun=_arun, **inner)
     return tools
+
+
+def _is_graph_as_tool(tool: BaseTool) -> bool:
+    function = getattr(tool, "func", None)
+    if getattr(function, "__module__", None) != "langchain_core.tools.convert":
+        return False
+    cell = closure_of(function).get("runnable")
+    runnable = cell and cell.cell_contents
+    return isinstance(getattr(runnable, "bound", runnable), Pregel)
 
 
 def functions_of(tool: BaseTool) -> list[Any]:
@@ -191,4 +202,5 @@ def _prepare(
         has_artifact=tool.response_format == "content_and_artifact",
     )
     hop = current_hop(f"`{tool.name}` was called")
-    return FunctionCall(hop, tool.name, arguments, schema, results=results)
+    code = [*functions_of(tool), *kwargs.values()]
+    return FunctionCall(hop, tool.name, arguments, schema, results=results, code=code)

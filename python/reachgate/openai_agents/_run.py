@@ -14,7 +14,7 @@ from agents import RunContextWrapper, RunState
 
 from .._approvals import Hold
 from .._calls import ABSENT
-from .._context import Caller, current_caller, setting
+from .._context import Caller, carried, current_caller, setting
 from .._errors import Refused, SetupError
 from .._functions import FunctionCall
 from .._hops import Hop, aopen, astart
@@ -23,7 +23,7 @@ from .._threads import in_thread
 from ._history import path_to, user_text
 from ._notes import read_notes, write_notes
 
-current_run: ContextVar[Run | None] = ContextVar("reachgate.run", default=None)
+current_run: ContextVar[Run | None] = carried("openai_agents")
 in_agent_tool: ContextVar[bool] = ContextVar("reachgate.in_agent_tool", default=False)
 
 
@@ -107,6 +107,10 @@ class Run:
     def unseen_hold(self, call: str) -> Hold | None:
         found = self._notes.get("unseen", {}).get(call)
         return Hold(**found) if found else None
+
+    def note_answer(self, answer: object) -> None:
+        if self._caller.hop is not None:
+            self._caller.hop.note_answer(answer)
 
     def end(self, result: Any, error: BaseException | None) -> None:
         self._cancel_decisions()

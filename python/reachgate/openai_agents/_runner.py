@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from agents import Agent
 from agents.run import AgentRunner, get_default_agent_runner, set_default_agent_runner
 
-from .._context import current_caller
+from .._context import current_caller, in_unguarded_agent, setting
 from .._errors import Refused
 from .._introspection import is_intercepted
 from .._threads import in_background, in_thread
@@ -32,10 +32,14 @@ def guard(agent: A, *, allow_unguarded: Collection[str] = ()) -> A:
         vars(each).setdefault("_reachgate_root", agent)
         vars(each)["_reachgate_allowed"] = allow_unguarded
     vars(agent)["_reachgate_root"] = agent
+    _wrap_runner()
+    return agent
+
+
+def _wrap_runner() -> None:
     if not isinstance(runner := get_default_agent_runner(), _GuardedRunner):
         set_default_agent_runner(_GuardedRunner(runner))
         run_malformed_calls_unasked()
-    return agent
 
 
 class _GuardedRunner(AgentRunner):
@@ -44,7 +48,8 @@ class _GuardedRunner(AgentRunner):
 
     async def run(self, starting_agent: Any, input: Any, **options: Any) -> Any:
         if (run := _new_run(starting_agent, input, options)) is None:
-            return await self._inner.run(starting_agent, input, **options)
+            with setting(in_unguarded_agent, True):
+                return await self._inner.run(starting_agent, input, **options)
         try:
             await run.hop()
             with run.scope():
@@ -57,7 +62,8 @@ class _GuardedRunner(AgentRunner):
 
     def run_sync(self, starting_agent: Any, input: Any, **options: Any) -> Any:
         if (run := _new_run(starting_agent, input, options)) is None:
-            return self._inner.run_sync(starting_agent, input, **options)
+            with setting(in_unguarded_agent, True):
+                return self._inner.run_sync(starting_agent, input, **options)
         try:
             with run.scope():
                 result = self._inner.run_sync(starting_agent, input, **options)
@@ -69,7 +75,8 @@ class _GuardedRunner(AgentRunner):
 
     def run_streamed(self, starting_agent: Any, input: Any, **options: Any) -> Any:
         if (run := _new_run(starting_agent, input, options)) is None:
-            return self._inner.run_streamed(starting_agent, input, **options)
+            with setting(in_unguarded_agent, True):
+                return self._inner.run_streamed(starting_agent, input, **options)
         with run.scope():
             result = self._inner.run_streamed(starting_agent, input, **options)
 
@@ -80,6 +87,8 @@ class _GuardedRunner(AgentRunner):
 
         def on_done(task: asyncio.Task[Any]) -> None:
             error = asyncio.CancelledError() if task.cancelled() else task.exception()
+            # Now, since the app can start its next run before this one has been ended.
+            run.note_answer(result.final_output)
             in_background(partial(end, error))
 
         assert result.run_loop_task is not None
@@ -96,3 +105,6 @@ def _new_run(agent: Any, input: Any, options: dict[str, Any]) -> Run | None:
     # Again for each run, since an app may add tools and handoffs at any time.
     guard_all(agent, allowed)
     return Run(agent, input, options, allowed)
+
+
+_wrap_runner()

@@ -71,7 +71,7 @@ class _GuardedTool:
         if key in run.decisions or not run.may_pause or hop.task.approver:
             return False
         try:
-            decision = self._prepare(hop, text)
+            decision = self._prepare(hop, context, text)
         except Exception:
             # The same error comes up when the tool is invoked, where the model is told of it.
             return False
@@ -90,7 +90,7 @@ class _GuardedTool:
         run, call_id = running(), context.tool_call_id
         hop, key = await run.hop_of(self.agent), self._key(call_id, text)
         try:
-            decision = run.decisions.pop(key, None) or self._prepare(hop, text)
+            decision = run.decisions.pop(key, None) or self._prepare(hop, context, text)
             if decision.refusal is not None:
                 return str(decision.refusal)
             # The SDK invokes an interrupted call only once the app has approved it. An earlier
@@ -133,7 +133,7 @@ class _GuardedTool:
         except ValueError:
             raise ModelBehaviorError(f"Invalid JSON input for tool {self.tool.name}") from None
 
-    def _prepare(self, hop: Hop, text: str) -> Decision:
+    def _prepare(self, hop: Hop, context: object, text: str) -> Decision:
         schema, prepared = self.tool.params_json_schema, None
         if prepare := getattr(self.invoke, "__agents_prepare_arguments__", None):
             # `prepare` skips the app's own validators, and its `owner` does not.
@@ -144,7 +144,10 @@ class _GuardedTool:
             arguments: Any = bound.arguments
         else:
             arguments = self._parse(text)
-        call = FunctionCall(hop, self.tool.qualified_name, arguments, schema, results=_RESULTS)
+        code = [getattr(self.tool, "__wrapped__", self.invoke), context]
+        call = FunctionCall(
+            hop, self.tool.qualified_name, arguments, schema, results=_RESULTS, code=code
+        )
         return Decision(call, prepared)
 
 

@@ -14,7 +14,7 @@ from pydantic_ai.models import ModelRequestContext
 from pydantic_ai.toolsets import AbstractToolset, ExternalToolset, FunctionToolset
 
 from .._calls import ABSENT
-from .._context import Caller, current_caller, setting
+from .._context import Caller, carried, current_caller, current_hop, in_unguarded_agent, setting
 from .._decorators import asks_gateway_itself
 from .._errors import SetupError, unguarded
 from .._hops import astart
@@ -30,7 +30,7 @@ _ALLOWED = "_reachgate_allowed"
 # It only looks among the tools that the agent has anyway.
 _HARMLESS_NATIVE_TOOLS = ("tool_search",)
 
-_running: ContextVar[frozenset[str] | None] = ContextVar("reachgate.pydantic_ai", default=None)
+_running: ContextVar[frozenset[str] | None] = carried("pydantic_ai")
 
 
 def guard(agent: A, *, allow_unguarded: Collection[str] = ()) -> A:
@@ -52,7 +52,6 @@ def guard(agent: A, *, allow_unguarded: Collection[str] = ()) -> A:
                 if not any(other is known for known in found):
                     found.append(other)
     check_distinct(map(_name_of, found))
-    intercept_class(Agent, "iter", _iter)
     for each in found:
         vars(each).setdefault(_ALLOWED, frozenset(allow_unguarded))
     return agent
@@ -61,13 +60,24 @@ def guard(agent: A, *, allow_unguarded: Collection[str] = ()) -> A:
 def _iter(agent: Agent[Any, Any], iterate: Any, /, *args: Any, **options: Any) -> Any:
     """Every way to run an agent goes through `iter`."""
     allowed = getattr(agent, _ALLOWED, _running.get())
+    if allowed is None and current_caller.get() is not None:
+        allowed = frozenset()
+    added: AbstractCapability[Any] = _Unguarded()
     if allowed is not None:
         outputs = list(_outputs(options.get("output_type") or agent.output_type))
         _output_functions(_name_of(agent), outputs, allowed)
         may_pause = any(each is DeferredToolRequests for each in outputs)
         added = _Guard(_name_of(agent), allowed, may_pause)
-        options["capabilities"] = [*(options.get("capabilities") or ()), added]
+    options["capabilities"] = [*(options.get("capabilities") or ()), added]
     return iterate(*args, **options)
+
+
+@dataclass
+class _Unguarded(AbstractCapability[Any]):
+    async def wrap_run(self, ctx: RunContext[Any], *, handler: Any) -> AgentRunResult[Any]:
+        with setting(in_unguarded_agent, True):
+            result: AgentRunResult[Any] = await handler()
+        return result
 
 
 @dataclass
@@ -102,6 +112,12 @@ class _Guard(AbstractCapability[Any]):
         native = request_context.model_request_parameters.native_tools
         _check_native_tools(self.name, native, self.allowed)
         return request_context
+
+    async def after_output_process(self, ctx: RunContext[Any], *, output: Any, **_: Any) -> Any:
+        # The consumer of a stream has the output before the run ends.
+        if not ctx.partial_output:
+            current_hop(f"`{self.name}` answered").note_answer(output)
+        return output
 
 
 def _name_of(agent: Agent[Any, Any]) -> str:
@@ -160,3 +176,6 @@ def _output_functions(agent: str, outputs: list[Any], allowed: Collection[str]) 
                 name,
             )
     return functions
+
+
+intercept_class(Agent, "iter", _iter)

@@ -53,7 +53,8 @@ class DecidedToolset(WrapperToolset[Any]):
             else:
                 schema = tool.tool_def.parameters_json_schema
                 arguments = _as_in_schema(tool_args, schema)
-                call = FunctionCall(hop, name, arguments, schema, results=_RESULTS)
+                code = [_function_of(tool), ctx]
+                call = FunctionCall(hop, name, arguments, schema, results=_RESULTS, code=code)
                 attempt = partial(call.arun, run)
             return await self._with_user(attempt, ctx, tool.tool_def, hop.task)
         except Refused as refusal:
@@ -103,13 +104,20 @@ def _as_in_schema(arguments: dict[str, Any], schema: dict[str, Any]) -> Any:
     return arguments
 
 
+def _source_of(tool: Any) -> Any:
+    return _source_of(tool.source_tool) if hasattr(tool, "source_tool") else tool
+
+
+def _function_of(tool: Any) -> object:
+    schema = getattr(getattr(_source_of(tool), "call_func", None), "__self__", None)
+    return schema and schema.function
+
+
 def _is_decided_elsewhere(tool: Any) -> bool:
-    while hasattr(tool, "source_tool"):
-        tool = tool.source_tool
-    if function := getattr(getattr(tool, "call_func", None), "__self__", None):
-        return asks_gateway_itself(function.function)
+    if function := _function_of(tool):
+        return asks_gateway_itself(function)
     # Not imported here, since the MCP client is optional.
-    mcp, leaves = sys.modules.get("pydantic_ai.mcp"), leaves_of(tool.toolset)
+    mcp, leaves = sys.modules.get("pydantic_ai.mcp"), leaves_of(_source_of(tool).toolset)
     if mcp is None or len(leaves) != 1 or not isinstance(leaves[0], mcp.MCPToolset):
         return False
     toolset: Any = leaves[0]
