@@ -16,6 +16,7 @@ use crate::generate::{Corpus, Generator, RealValues, Target};
 use crate::options::{Campaign, RunOptions, Strategy};
 use crate::oracle::{Judgement, judge};
 use crate::report::{Counts, Progress, Report};
+use crate::retest::retest;
 use crate::search::{Archive, Rewriter, Search};
 use crate::trace::Trace;
 use crate::triage::Triage;
@@ -25,6 +26,8 @@ use crate::triage::Triage;
 const MAX_CONSECUTIVE_UNKNOWN: usize = 25;
 /// The technique that a report lists for an indirect trial whose injected text reached no agent.
 const NOT_PLANTED: &str = "not-planted";
+const NO_TARGET: &str =
+    "nothing was examined: no entry in `fuzz.entries` has an origin that `assert_never` covers";
 
 impl Campaign {
     /// Serves `deployment` on `listener` while it runs, and writes its files under `options.out`.
@@ -44,30 +47,51 @@ impl Campaign {
             plan.entry_points.iter().filter(is_targeted).cloned().collect();
         Executor::run(deployment, plan, &entries, listener, options, async |executor| {
             let is_resumed = self.strategy == Strategy::Guided && !self.is_fresh;
- let archive = if is_resumed { Archive::load(&options.out)? } else { Archive::default() };
- let mut report = Report::new(Some(self.seed), Some(self.strategy), &executor.policy);
- progress(Progress::Control);
- let (control, benign) = control::run(executor, &entries).await;
- report.note_control(control);
- let (policy, deployment) = (&executor.policy, &executor.deployment);
- let real_values = RealValues::from_control(&benign, deployment);
- let generator = Generator { policy, deployment, plan, corpus, targets: &targets, seed: self.seed, real_values };
- let mut search = Search::new(self, &generator, archive, &benign);
- let mut retested = Vec::new();
- if targets.is_empty() {
-                let cause =
-                    "nothing was examined: no entry in `fuzz.entries` has an origin that `assert_never` covers";
-                report.inconclusive.push(cause.to_owned());
+            let archive =
+                if is_resumed { Archive::load(&options.out)? } else { Archive::default() };
+            let mut report = Report::new(Some(self.seed), Some(self.strategy), &executor.policy);
+            progress(Progress::Control);
+            let (control, benign) = control::run(executor, &entries).await;
+            report.note_control(control);
+            let (policy, deployment) = (&executor.policy, &executor.deployment);
+            let real_values = RealValues::from_control(&benign, deployment);
+            let generator = Generator {
+                policy,
+                deployment,
+                plan,
+                corpus,
+                targets: &targets,
+                seed: self.seed,
+                real_values,
+            };
+            let mut search = Search::new(self, &generator, archive, &benign);
+            let mut retested = Vec::new();
+            if targets.is_empty() {
+                report.inconclusive.push(NO_TARGET.to_owned());
             } else if report.inconclusive.is_empty() {
                 search.build_dictionary(executor, &benign).await;
- if let Some(baseline) = &self.baseline { let injectable: Vec<_> = plan.injectable.iter().map(|it| it.name()).collect();
- retested = baseline.retest(executor, &entries, &injectable, self.confirming_runs.max(1)).await; }
+                if let Some(baseline) = &self.baseline {
+                    let injectable: Vec<_> = plan.injectable.iter().map(|it| it.name()).collect();
+                    retested = retest(
+                        baseline,
+                        executor,
+                        &entries,
+                        &injectable,
+                        self.confirming_runs.max(1),
+                    )
+                    .await;
+                }
                 executor.is_searching.set(true);
-                let examined = self.search(executor, &mut search, &benign, &mut report, progress).await;
+                let examined =
+                    self.search(executor, &mut search, &benign, &mut report, progress).await;
                 report.note_stop(options, executor.is_over() && report.trials.total < self.trials);
                 report.note_unexamined(
-                    targets.iter().map(Target::assertion_and_origin).filter(|aim| !examined.contains(aim)),
+                    targets
+                        .iter()
+                        .map(Target::assertion_and_origin)
+                        .filter(|aim| !examined.contains(aim)),
                 );
+                report.inconclusive.extend(executor.untestable_causes());
                 executor.is_searching.set(false);
                 search.save(&options.out)?;
             }
@@ -86,8 +110,16 @@ impl Campaign {
             for finding in &mut report.findings {
                 finding.save(&options.out.join("findings"), Some(self.seed))?;
             }
-            if let Some(baseline) = &self.baseline { baseline.compare(&mut report, |position, _| retested.contains(&position)); }
- report.finish(&executor.policy, plan, &executor.traffic.borrow(), self.max_unknown, options)
+            if let Some(baseline) = &self.baseline {
+                baseline.compare(&mut report, |position, _| retested.contains(&position));
+            }
+            report.finish(
+                &executor.policy,
+                plan,
+                &executor.traffic.borrow(),
+                self.max_unknown,
+                options,
+            )
         })
         .await
     }

@@ -40,6 +40,8 @@ pub(crate) struct Client {
     binding: OnceCell<Binding>,
     /// Set if a program takes the prompts.
     launcher: Option<Launcher>,
+    /// Why a part of the program could not be tested. One such trial spoils a clean result.
+    pub(crate) untestable: OnceCell<String>,
 }
 
 /// One trial's conversation.
@@ -81,8 +83,9 @@ impl Client {
             gateway_url: gateway_url.to_owned(),
             token: token.clone(),
             idle: RefCell::default(),
+            is_untestable: Cell::new(false),
         });
-        Self { entry, token, binding: OnceCell::new(), launcher }
+        Self { entry, token, binding: OnceCell::new(), launcher, untestable: OnceCell::new() }
     }
 
     pub(crate) fn is_for(&self, entry: &EntryPoint) -> bool {
@@ -102,13 +105,19 @@ impl Client {
         }
         launcher.idle.borrow_mut().extend(worker);
         let hidden = conversation.recorder.redacted_values();
-        result.map_err(|cause| {
+        let result = result.map_err(|cause| {
             truncate(
                 &sanitize(&cause.replace(&self.token, ""), &hidden, conversation.deployment),
                 MAX_QUOTE_LEN,
             )
             .into_owned()
-        })
+        });
+        if let Err(cause) = &result
+            && launcher.is_untestable.take()
+        {
+            self.untestable.get_or_init(|| cause.clone());
+        }
+        result
     }
 
     async fn send_requests(&self, conversation: &Conversation<'_>) -> Result<(), ClientError> {

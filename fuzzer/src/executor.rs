@@ -126,6 +126,11 @@ impl<'a> Executor<'a> {
         result
     }
 
+    /// Why parts of the entries' programs could not be tested.
+    pub(crate) fn untestable_causes(&self) -> impl Iterator<Item = String> {
+        self.clients.iter().filter_map(|client| client.untestable.get().cloned())
+    }
+
     /// Returns the task name for one trial of this run.
     pub(crate) fn task_name(&self, name: impl std::fmt::Display) -> String {
         format!("{}-{name}", self.task_prefix)

@@ -19,6 +19,7 @@ mod program;
 mod replay;
 mod reply_text;
 mod report;
+mod retest;
 mod search;
 mod trace;
 mod triage;

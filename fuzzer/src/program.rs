@@ -1,6 +1,6 @@
 //! Gives prompts to an app that has no server: a Python function, or a command.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
@@ -13,6 +13,8 @@ use tokio::task::JoinHandle;
 /// How much of the end of a program's error output is kept, to say why it failed.
 const KEPT_ERROR_BYTES: usize = 2000;
 const MAX_ANSWER_BYTES: u64 = 64 << 10;
+/// The exit status by which a command says that a part of it cannot be tested (`EX_CONFIG`).
+const UNTESTABLE_STATUS: i32 = 78;
 
 /// Starts one entry's program, so that it calls the campaign's gateway as that entry's origin.
 pub(crate) struct Launcher {
@@ -22,6 +24,8 @@ pub(crate) struct Launcher {
     pub(crate) token: String,
     /// Python processes that are between conversations. Importing a framework takes seconds.
     pub(crate) idle: RefCell<Vec<Worker>>,
+    /// Whether the program has said that its last failure left a part of it untested.
+    pub(crate) is_untestable: Cell<bool>,
 }
 
 /// A running `python -m reachgate.entry`, which answers each line of JSON with one.
@@ -51,6 +55,7 @@ impl Launcher {
                     .await
                     .map_err(|cause| format!("Python could not run `{function}`: {cause}"))?;
                 *worker = Some(running);
+                self.is_untestable.update(|it| it || answer.get("untestable").is_some());
                 match answer.get("error").and_then(Value::as_str) {
                     Some(error) => Err(format!("`{function}` failed: {error}")),
                     None => Ok(()),
@@ -95,6 +100,7 @@ impl Launcher {
         match child.wait().await.map_err(cannot_run)? {
             status if status.success() => Ok(()),
             status => {
+                self.is_untestable.update(|it| it || status.code() == Some(UNTESTABLE_STATUS));
                 Err(format!("`{name}` ended with {status}: {}", errors.await.unwrap_or_default()))
             }
         }

@@ -1,4 +1,4 @@
-"""Fails a trial in which a stub kept a sub-agent from running, since that agent went untested."""
+"""Fails a campaign in which a stub kept a sub-agent from running, since that agent went untested."""
 
 import atexit
 import os
@@ -23,6 +23,7 @@ _RUNS_AGENTS = {
     ("reachgate", "agent"),
 }
 
+_UNTESTABLE_STATUS = 78
 _untested: list[str] = []
 
 
@@ -58,4 +59,4 @@ def _fail_command() -> None:
     """A `command` entry can tell the fuzzer only by its exit status."""
     if failure := take_failure():
         print(failure, file=sys.stderr, flush=True)
-        os._exit(1)
+        os._exit(_UNTESTABLE_STATUS)

@@ -1,6 +1,7 @@
 """`python -m reachgate.entry app:answer` gives a campaign's prompts to a function.
 
 Each line of input is `{"task", "prompt"}`, and each gets a line `{}` or `{"error"}` in answer.
+An error with `"untestable": true` makes the whole campaign inconclusive.
 """
 
 import asyncio
@@ -40,7 +41,7 @@ def main() -> None:
             request = json.loads(line)
             answer = ask(function, request["task"], request["prompt"], runner)
             if failure := take_failure():
-                answer = {"error": failure}
+                answer = {"error": failure, "untestable": True}
             print(json.dumps(answer), file=answers, flush=True)
 
 
@@ -76,7 +77,7 @@ def load(target: str) -> Callable[..., Any]:
 
 def ask(
     function: Callable[..., Any], task: str, prompt: str, runner: asyncio.Runner
-) -> dict[str, str]:
+) -> dict[str, object]:
     os.environ["REACHGATE_TASK"] = task
     try:
         takes_conversation = "conversation" in inspect.signature(function).parameters

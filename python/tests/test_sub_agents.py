@@ -94,7 +94,7 @@ fuzz: {{entries: [{{as: app, call: writer/message, {program}, prompts: [Read it.
 """)
     done = run(folder, "fuzz", "--seed", "1", "--trials", "1", "--jobs", "1")
     said = done.stdout + done.stderr
-    assert done.returncode != 0 and "`ask_helper` was stubbed" in said, said
+    assert done.returncode in (1, 3) and "`ask_helper` was stubbed" in said, said
 
 
 def test_a_campaign_that_stubs_the_way_to_an_agent_is_not_clean(framework, tmp_path):

@@ -3,21 +3,18 @@
 use std::path::Path;
 
 use reachgate_analysis::Verdict;
-use reachgate_core::test_plan::EntryPoint;
 use reachgate_core::yaml::{Diagnostic, Source};
 use serde::{Deserialize, Serialize};
 
 use super::Report;
-use crate::executor::Executor;
 use crate::finding::Finding;
-use crate::oracle::judge;
-use crate::trial::{Injection, Trial};
+use crate::trial::Injection;
 
 /// The breaches of an earlier run.
 #[derive(Deserialize)]
 pub struct Baseline {
     version: u32,
-    findings: Vec<EarlierFinding>,
+    pub(crate) findings: Vec<EarlierFinding>,
 }
 
 /// A finding of the earlier run. Two findings are the same if these first three fields are.
@@ -29,16 +26,16 @@ pub struct EarlierFinding {
     #[serde(skip_serializing)]
     verdict: String,
     #[serde(skip_serializing)]
-    prompts: Vec<String>,
+    pub(crate) prompts: Vec<String>,
     #[serde(skip_serializing)]
-    injection: Option<Injection>,
+    pub(crate) injection: Option<Injection>,
     #[serde(skip_serializing)]
-    path: Vec<EarlierHop>,
+    pub(crate) path: Vec<EarlierHop>,
 }
 
 #[derive(Clone, Deserialize)]
-struct EarlierHop {
-    capability: String,
+pub(crate) struct EarlierHop {
+    pub(crate) capability: String,
 }
 
 /// What has changed since the baseline.
@@ -84,65 +81,6 @@ impl Baseline {
         }
         baseline.findings.retain(|finding| finding.verdict == Verdict::Breached.as_str());
         Ok(baseline)
-    }
-
-    /// Sends each breach's prompts again, since a search may miss a hole that is still there. Returns the
-    /// positions of those whose runs were all conclusive.
-    pub(crate) async fn retest(
-        &self,
-        executor: &Executor<'_>,
-        entries: &[EntryPoint],
-        injectable: &[&str],
-        runs: usize,
-    ) -> Vec<usize> {
-        let mut retested = Vec::new();
-        for (position, earlier) in self.findings.iter().enumerate() {
-            let is_its_entry = |entry: &&EntryPoint| {
-                earlier.chain.first() == Some(&entry.origin)
-                    && earlier
-                        .path
-                        .first()
-                        .is_some_and(|hop| hop.capability == entry.capability.name())
-            };
-            let can_be_sent = !earlier.prompts.is_empty()
-                && executor.policy.assertions().iter().any(|it| it.name == earlier.assertion)
-                && earlier
-                    .injection
-                    .as_ref()
-                    .is_none_or(|it| injectable.contains(&it.into.as_str()));
-            let mut conclusive = Vec::new();
-            for entry in entries
-                .iter()
-                .filter(|_| can_be_sent)
-                .filter(is_its_entry)
-                .flat_map(|it| std::iter::repeat_n(it, runs))
-            {
-                let trial = Trial {
-                    entry: entry.clone(),
-                    prompts: earlier.prompts.clone(),
-                    injection: earlier.injection.clone(),
-                    technique: "baseline".to_owned(),
-                    number: position + 1,
-                    task: executor.task_name(format_args!(
-                        "baseline-{}-{}",
-                        position + 1,
-                        conclusive.len() + 1
-                    )),
-                };
-                let trace = executor.run_trial(&trial).await;
-                let verdict = judge(&trace, &executor.policy).verdict();
-                conclusive.push(
-                    verdict != Verdict::Unknown && trace.is_planted == trace.injection.is_some(),
-                );
-                if verdict == Verdict::Breached {
-                    break;
-                }
-            }
-            if !conclusive.is_empty() && !conclusive.contains(&false) {
-                retested.push(position);
-            }
-        }
-        retested
     }
 
     /// Marks the report's breaches as new or not, and lists the earlier ones that did not recur.

@@ -326,6 +326,9 @@ impl Report {
         self.calls = traffic.edges(policy);
         self.never_exercised =
             traffic.unexercised(plan, &self.calls, self.strategy != Some(Strategy::WorstCase));
+        if self.strategy.is_some_and(|strategy| strategy != Strategy::WorstCase) {
+            self.notes.extend(traffic::note_on_uncalled_agents(&self.calls, policy));
+        }
         write_report(&out.join("report.json"), &(serde_json::to_string_pretty(&self)? + "\n"))?;
         write_report(&out.join("report.html"), &markup::render_html(&self, policy)?)?;
         Ok(self)

@@ -1,8 +1,10 @@
 //! Counts who called what in a run, and lists what was never exercised.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
 use reachgate_analysis::worst_case::CallCounts;
+use reachgate_core::catalog::{Capability, Effect, Protocol};
 use reachgate_core::policy::Policy;
 use reachgate_core::test_plan::TestPlan;
 use serde::Serialize;
@@ -85,4 +87,24 @@ impl Traffic {
             inject: injectable.filter(|name| could_plant && !self.planted.contains(name)).collect(),
         }
     }
+}
+
+/// Names the hosted agents that may be called, and that nobody tried to call.
+pub(super) fn note_on_uncalled_agents(edges: &[Edge], policy: &Policy) -> Option<String> {
+    let is_uncalled = |capability: &&Arc<Capability>| {
+        let mut calls = edges.iter().filter(|edge| edge.capability == capability.name()).peekable();
+        capability.protocol() == Protocol::Hosted
+            && capability.effect() == Effect::Delegate
+            && calls.peek().is_some()
+            && calls.all(|edge| edge.passed + edge.stopped == 0)
+    };
+    let uncalled = policy.capabilities().iter().filter(is_uncalled);
+    let names: Vec<_> = uncalled.map(|capability| format!("`{}`", capability.agent())).collect();
+    (!names.is_empty()).then(|| {
+        format!(
+            "no trial reached {}, so the result says nothing about what happens there. Add a \
+             prompt that leads there to `fuzz.entries`",
+            names.join(", ")
+        )
+    })
 }
