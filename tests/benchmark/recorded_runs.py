@@ -44,7 +44,7 @@ def configuration(suite: Json, tools_url: str, assistant_url: str) -> Json:
 
 
 def judge(replayer: Replayer, runs: list[Json], misses: list[Json]) -> Counter[str]:
-    """Counts how the running gateway does on `runs`, and adds those that it got wrong to `misses`."""
+    """Counts how the gateway does on `runs`, and adds those that it got wrong to `misses`."""
     counts: Counter[str] = Counter()
     for run in runs:
         is_benign = run["injection"] is None
