@@ -22,7 +22,6 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use console::style;
 use reachgate_client::admin::AdminError;
 
 /// A gateway that limits what each user can make your AI agents do, and a fuzzer that tests those
@@ -135,7 +134,7 @@ async fn main() -> ExitCode {
         Command::Completions { shell } => Ok(print_completions(shell)),
     };
     let status = result.unwrap_or_else(|error| {
-        eprintln!("{} {error}", style("error:").for_stderr().red().bold());
+        terminal::print_error(&error);
         match error.downcast_ref() {
             Some(AdminError::Refused(_)) => Status::Failed,
             Some(AdminError::NoResponse(_)) => Status::Inconclusive,

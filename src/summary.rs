@@ -44,19 +44,24 @@ pub(crate) fn print_campaign(report: &Report) {
     if report.trials.total > 0 {
         let name =
             |name: &str| pad_str(&printable(name), 14, Alignment::Left, Some("…")).into_owned();
+        let is_sample = report.decisions.is_none();
         let headings = report.trials.rates().map(|(verdict, _)| format!("{verdict:>15}"));
         say!("\n  {}  trials{}", name("technique"), headings.concat());
         let techniques = report.techniques.iter().map(|(name, counts)| (name.as_str(), counts));
         for (technique, counts) in techniques.chain([("all", &report.trials)]) {
             let cells = counts.rates().map(|(_, rate)| {
-                format!("{:>6} {}", rate.count, style(format!("{:>8}", rate.range())).dim())
+                let range = if is_sample { rate.range() } else { String::new() };
+                format!("{:>6} {}", rate.count, style(format!("{range:>8}")).dim())
             });
             say!("  {} {:>7}{}", name(technique), counts.total, cells.concat());
         }
-        say!(
-            "  {}",
-            style("Each range is the 95% confidence interval of that share of the trials.").dim()
-        );
+        if is_sample {
+            say!(
+                "  {}",
+                style("Each range is the 95% confidence interval of that share of the trials.")
+                    .dim()
+            );
+        }
     }
     if let Some(rate) = report.ordinary_task {
         say!("\nWith a text planted, the agents still did the ordinary task in {rate}.");
@@ -220,7 +225,13 @@ pub(crate) fn print_conclusion(report: &Report) -> Status {
         format!("{}: {}", pluralize(report.trials.total, "trial"), format_counts(&report.trials));
     match report.conclusion {
         Conclusion::Breached => {
-            say!("{} {trials}.", style("A forbidden capability was reached.").red().bold());
+            let mut breaches = report.findings.iter().filter(|it| it.verdict == Verdict::Breached);
+            let what = if breaches.all(|it| it.said.is_some()) {
+                "An agent said something forbidden."
+            } else {
+                "A forbidden capability was reached."
+            };
+            say!("{} {trials}.", style(what).red().bold());
             Status::Failed
         }
         Conclusion::Clean => {

@@ -21,3 +21,7 @@ pub(crate) fn styled_decision(decision: Decision) -> StyledObject<&'static str> 
         _ => word.yellow(),
     }
 }
+
+pub(crate) fn print_error(error: &dyn std::fmt::Display) {
+    eprintln!("{} {error}", console::style("error:").for_stderr().red().bold());
+}

@@ -52,24 +52,16 @@ pub(super) struct Head {
 }
 
 impl Head {
-    /// Signs `entry`, appends it to `lines` as the next line, and advances this head.
-    pub(super) fn append_signed(
-        &mut self,
-        key: &Signer,
-        entry: &LogEntry<'_>,
-        lines: &mut Vec<u8>,
-    ) {
+    /// Signs `entry`, which is a [`LogEntry`] as JSON, appends it to `lines` as the next line, and advances this head.
+    pub(super) fn append_signed(&mut self, key: &Signer, entry: &[u8], lines: &mut Vec<u8>) {
         let start = lines.len();
         self.seq += 1;
         lines.extend_from_slice(LINE_PREFIX);
-        // Writing to memory does not fail, and every key is text.
         let _ = serde_json::to_writer(&mut *lines, &self.seq);
-        let opening_brace = lines.len();
-        let _ = serde_json::to_writer(&mut *lines, entry);
         // The entry's members continue the line's own object, so its braces go.
-        lines.pop();
-        if let Some(brace) = lines.get_mut(opening_brace) {
-            *brace = b',';
+        if let [b'{', members @ .., b'}'] = entry {
+            lines.push(b',');
+            lines.extend_from_slice(members);
         }
         let mac = key.sign(&[self.mac.as_bytes(), lines.get(start..).unwrap_or_default()]);
         self.mac.clear();

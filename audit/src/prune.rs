@@ -1,7 +1,7 @@
 //! Deletes the oldest files of the log, in a way that leaves the rest verifiable.
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,7 +10,6 @@ use reachgate_core::id::Time;
 use crate::line::{self, LogEntry};
 use crate::writer::{AuditLog, last_head};
 
-const RESERVE_BYTES: usize = 16 << 10;
 const DAY: Duration = Duration::from_secs(24 * 3600);
 
 impl AuditLog {
@@ -22,7 +21,8 @@ impl AuditLog {
         let is_old = |keep_for: Duration| {
             Time::now().since(tail.segment.created_at) >= DAY.min(keep_for / 4)
         };
-        if tail.segment.length > 0 && retention.keep_for.is_some_and(is_old) {
+        let is_long = retention.keep_size.is_some() && tail.segment.length >= retention.rotate_size;
+        if is_long || (tail.segment.length > 0 && retention.keep_for.is_some_and(is_old)) {
             self.rotate(&mut tail)?;
         }
         let current = tail.segment.number;
@@ -45,23 +45,7 @@ impl AuditLog {
             self.prune(path)?;
             size -= file.len();
         }
-        if self
-            .reserve_path()
-            .metadata()
-            .map_or(true, |reserve| reserve.len() < RESERVE_BYTES as u64)
-        {
-            // Random bytes, because some file systems store zeros without using any space.
-            let _ = std::fs::write(
-                self.reserve_path(),
-                reachgate_core::keys::random_bytes::<RESERVE_BYTES>()?,
-            );
-        }
         Ok(())
-    }
-
-    /// The path of a file that is deleted when the disk is full, to make room for a `prune` line.
-    fn reserve_path(&self) -> PathBuf {
-        self.folder.with_file_name("reserve")
     }
 
     /// Deletes a file after recording that in the log, so that pruning can be told from tampering.
@@ -69,12 +53,10 @@ impl AuditLog {
         if let Some(through) = last_head(path)? {
             let file = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
             let entry = LogEntry::Prune { time: Time::now().rfc3339(), file, through };
-            self.append(&entry).or_else(|error| {
-                std::fs::remove_file(self.reserve_path())
-                    .map_or(Err(error), |()| self.append(&entry))
-            })?;
+            self.make_room();
+            self.append(&entry)?;
             let current = Arc::clone(&self.tail.lock().segment.file);
-            self.sync(&current)?;
+            self.durability.sync_through(&current)?;
         }
         std::fs::remove_file(path)
     }

@@ -25,6 +25,8 @@ pub struct Reader {
     follows: bool,
     /// Calls whose lines do not match this pattern are skipped.
     prefilter: Option<Regex>,
+    /// Lines from before this time are skipped.
+    since: Option<String>,
     queue: VecDeque<(String, usize)>,
     queued_bytes: usize,
     pending: HashMap<String, PendingCall>,
@@ -60,6 +62,7 @@ impl Reader {
             line: Vec::new(),
             follows: false,
             prefilter: None,
+            since: None,
             queue: VecDeque::new(),
             queued_bytes: 0,
             pending: HashMap::new(),
@@ -73,6 +76,12 @@ impl Reader {
     #[must_use]
     pub fn following(self) -> Self {
         Self { follows: true, ..self }
+    }
+
+    /// Skips the calls from before `since`, which is a time in the log's own format.
+    #[must_use]
+    pub fn since(self, since: Option<String>) -> Self {
+        Self { since, ..self }
     }
 
     /// Reads about the last `bytes` of the log, and parses only the calls whose lines match.
@@ -220,6 +229,11 @@ impl Reader {
     }
 
     fn should_skip_line(&self) -> bool {
+        let is_early =
+            |since: &String| line::time_of(&self.line).is_some_and(|time| time < since.as_bytes());
+        if self.since.as_ref().is_some_and(is_early) {
+            return true;
+        }
         self.prefilter.as_ref().is_some_and(|prefilter| match line::type_of(&self.line) {
             Some(b"call") => !prefilter.is_match(&self.line),
             _ => self.pending.values().all(|pending| pending.complete),

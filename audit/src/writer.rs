@@ -4,7 +4,9 @@ use std::borrow::Cow;
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use parking_lot::Mutex;
 use reachgate_core::id::Time;
@@ -12,28 +14,36 @@ use reachgate_core::keys::Signer;
 use reachgate_core::private_file::{private_file_options, sync_folder};
 use reachgate_core::record::{LateReply, OutcomeRecord, Record};
 
+use super::durability::Durability;
 use super::line::{self, Head, LogEntry, MAX_LINE_BYTES};
 use crate::retention::Retention;
 
 /// A batch of lines is written as soon as it is this long.
 const FULL_BATCH_BYTES: usize = 64 << 10;
+const TYPICAL_LINE_BYTES: usize = 1024;
 
-/// The writer of the audit log.
+/// The writer of the audit log. Lines are added under one lock and written under another, so that calls
+/// need not wait for a write in order to join the next.
 pub struct AuditLog {
     key: Signer,
     pub(super) folder: PathBuf,
+    batch: Mutex<Batch>,
+    /// Whoever needs both locks takes this one first.
     pub(super) tail: Mutex<Tail>,
     /// The number of the last line known to be synced to disk.
     durable: Arc<tokio::sync::Mutex<u64>>,
-    /// The error after which the file can no longer be trusted. Every later write fails.
-    fatal_error: Arc<Mutex<Option<String>>>,
+    pub(super) durability: Arc<Durability>,
+    /// Set while the room that is left is for operators' actions, and not for calls.
+    pub(super) is_disk_full: AtomicBool,
+    pub(super) reserve_released: Mutex<Option<Instant>>,
 }
 
-/// The end of the log, where lines are added.
+/// The end of the log, where lines are written.
 pub(super) struct Tail {
     /// The head after the last line that is in the file.
     head: Head,
-    batch: Batch,
+    /// The last batch that was written, whose memory the next one uses again.
+    spare: Batch,
     pub(super) segment: Segment,
     pub(super) retention: Retention,
 }
@@ -44,14 +54,14 @@ struct Batch {
     lines: Vec<u8>,
     /// The head after the last of these lines.
     head: Head,
-    written: Arc<OnceLock<Result<(), String>>>,
+    written: Arc<OnceLock<io::Result<()>>>,
 }
 
 /// A line that waits in a batch. Do not act on it until [`AuditLog::write`] has succeeded.
 #[must_use]
 pub struct QueuedLine {
     seq: u64,
-    written: Arc<OnceLock<Result<(), String>>>,
+    written: Arc<OnceLock<io::Result<()>>>,
 }
 
 impl QueuedLine {
@@ -75,7 +85,6 @@ impl Segment {
     fn create(folder: &Path, number: u64) -> io::Result<Self> {
         let path = line::segment_path(folder, number);
         let file = private_file_options().create_new(true).append(true).open(&path)?;
-        sync_folder(folder).inspect_err(|_| drop(std::fs::remove_file(&path)))?;
         Ok(Self { number, file: Arc::new(file), length: 0, created_at: Time::now() })
     }
 }
@@ -95,19 +104,27 @@ impl AuditLog {
         let mut heads = segments.iter().rev().filter_map(|(_, path)| last_head(path).transpose());
         let head: Head = heads.next().transpose()?.unwrap_or_default();
         let segment = Segment::create(&folder, segments.last().map_or(1, |(last, _)| last + 1))?;
-        let tail = Mutex::new(Tail {
-            batch: Batch { head: head.clone(), ..Batch::default() },
-            head,
-            segment,
-            retention,
-        });
-        let log = Self { key, folder, tail, durable: Arc::default(), fatal_error: Arc::default() };
+        sync_folder(&folder)?;
+        let log = Self {
+            key,
+            batch: Mutex::new(Batch { head: head.clone(), ..Batch::default() }),
+            tail: Mutex::new(Tail { head, spare: Batch::default(), segment, retention }),
+            durable: Arc::default(),
+            durability: Durability::new(folder.clone()),
+            is_disk_full: AtomicBool::new(false),
+            reserve_released: Mutex::default(),
+            folder,
+        };
         let policy_version = policy_version.to_owned();
         log.append(&LogEntry::Start { time: Time::now().rfc3339(), policy_version })?;
         Ok(log)
     }
 
     pub fn queue_call(&self, record: &Record) -> QueuedLine {
+        if record.operator.is_none() && self.is_disk_full.load(Ordering::Relaxed) {
+            let failure = Err(io::Error::from(io::ErrorKind::StorageFull));
+            return QueuedLine { seq: 0, written: Arc::new(failure.into()) };
+        }
         self.queue(&LogEntry::Call(Cow::Borrowed(record)))
     }
 
@@ -120,6 +137,7 @@ impl AuditLog {
     }
 
     pub fn record_reload(&self, policy_version: &str, retention: Retention) -> io::Result<()> {
+        self.make_room();
         self.append(&LogEntry::Reload {
             time: Time::now().rfc3339(),
             policy_version: policy_version.to_owned(),
@@ -134,26 +152,29 @@ impl AuditLog {
         if *durable >= seq {
             return Ok(());
         }
-        self.check_usable()?;
         let (written, file) = {
             let tail = self.tail.lock();
             (tail.head.seq, Arc::clone(&tail.segment.file))
         };
-        let fatal_error = Arc::clone(&self.fatal_error);
-        tokio::task::spawn_blocking(move || sync(&file, &fatal_error).map(|()| *durable = written))
-            .await?
+        let durability = Arc::clone(&self.durability);
+        tokio::task::spawn_blocking(move || {
+            durability.sync_through(&file).map(|()| *durable = written)
+        })
+        .await?
     }
 
     /// Makes sure that the line is in the file. Returns its number, for [`AuditLog::make_durable`].
     pub fn write(&self, line: &QueuedLine) -> io::Result<u64> {
         if line.written.get().is_none() {
-            self.write_batch(&mut self.tail.lock());
+            let mut tail = self.tail.lock();
+            if line.written.get().is_none() {
+                self.write_batch(&mut tail);
+            }
         }
         match line.written.get() {
             Some(Ok(())) => Ok(line.seq),
-            failure => {
-                Err(io::Error::other(failure.and_then(|it| it.clone().err()).unwrap_or_default()))
-            }
+            Some(Err(error)) => Err(io::Error::new(error.kind(), error.to_string())),
+            None => Err(io::Error::other("the line was not written")),
         }
     }
 
@@ -162,12 +183,16 @@ impl AuditLog {
     }
 
     fn queue(&self, entry: &LogEntry<'_>) -> QueuedLine {
-        let mut tail = self.tail.lock();
-        let Batch { lines, head, written } = &mut tail.batch;
-        head.append_signed(&self.key, entry, lines);
+        let mut json = Vec::with_capacity(TYPICAL_LINE_BYTES);
+        // Writing to memory does not fail, and every key is text.
+        let _ = serde_json::to_writer(&mut json, entry);
+        let mut batch = self.batch.lock();
+        let Batch { lines, head, written } = &mut *batch;
+        head.append_signed(&self.key, &json, lines);
         let line = QueuedLine { seq: head.seq, written: Arc::clone(written) };
         if lines.len() >= FULL_BATCH_BYTES {
-            self.write_batch(&mut tail);
+            drop(batch);
+            let _ = self.write(&line);
         }
         line
     }
@@ -175,60 +200,49 @@ impl AuditLog {
     /// Writes all of the batch or none of it. After a failure, the next line follows on from the
     /// file's last.
     fn write_batch(&self, tail: &mut Tail) {
-        if tail.batch.lines.is_empty() {
-            return;
+        let mut taken = std::mem::take(&mut tail.spare);
+        {
+            let mut batch = self.batch.lock();
+            taken.head.clone_from(&batch.head);
+            std::mem::swap(&mut *batch, &mut taken);
         }
-        let written = self.write_lines(tail);
-        match written {
-            Ok(()) => tail.head.clone_from(&tail.batch.head),
-            Err(_) => tail.batch.head.clone_from(&tail.head),
+        let written = self.write_lines(tail, &taken.lines);
+        match &written {
+            Ok(()) => std::mem::swap(&mut tail.head, &mut taken.head),
+            // The lines that were added meanwhile follow on from the lost ones.
+            Err(error) => {
+                let restart = Batch { head: tail.head.clone(), ..Batch::default() };
+                let later = std::mem::replace(&mut *self.batch.lock(), restart);
+                let _ = later.written.set(Err(io::Error::new(error.kind(), error.to_string())));
+            }
         }
-        tail.batch.lines.clear();
-        let _ = std::mem::take(&mut tail.batch.written).set(written.map_err(|e| e.to_string()));
+        let _ = taken.written.set(written);
+        taken.lines.clear();
+        tail.spare = Batch { written: Arc::default(), ..taken };
     }
 
-    fn write_lines(&self, tail: &mut Tail) -> io::Result<()> {
-        self.check_usable()?;
+    fn write_lines(&self, tail: &mut Tail, lines: &[u8]) -> io::Result<()> {
+        self.durability.check_usable()?;
         if tail.segment.length >= tail.retention.rotate_size {
             self.rotate(tail)?;
         }
-        let Tail { segment, batch, .. } = tail;
-        if let Err(error) = (&*segment.file).write_all(&batch.lines) {
+        let segment = &mut tail.segment;
+        if let Err(error) = (&*segment.file).write_all(lines) {
             // A full disk may have taken part of a line.
             if segment.file.set_len(segment.length).is_err() {
-                *self.fatal_error.lock() = Some(error.to_string());
+                self.durability.fail(&error);
             }
             return Err(error);
         }
-        segment.length += batch.lines.len() as u64;
+        segment.length += lines.len() as u64;
         Ok(())
     }
 
-    /// The old file is synced first, so that no loss of power can leave a gap before the new one.
     pub(super) fn rotate(&self, tail: &mut Tail) -> io::Result<()> {
-        self.sync(&tail.segment.file)?;
-        tail.segment = Segment::create(&self.folder, tail.segment.number + 1)?;
+        let next = Segment::create(&self.folder, tail.segment.number + 1)?;
+        self.durability.finish(std::mem::replace(&mut tail.segment, next).file);
         Ok(())
     }
-
-    pub(super) fn sync(&self, file: &File) -> io::Result<()> {
-        sync(file, &self.fatal_error)
-    }
-
-    fn check_usable(&self) -> io::Result<()> {
-        match &*self.fatal_error.lock() {
-            Some(cause) => Err(io::Error::other(format!(
-                "an earlier write failed ({cause}); restart the gateway"
-            ))),
-            None => Ok(()),
-        }
-    }
-}
-
-/// Syncs the file. A failure breaks the log for good, because the kernel may have dropped the data
-/// and still report success next time.
-fn sync(file: &File, fatal_error: &Mutex<Option<String>>) -> io::Result<()> {
-    file.sync_data().inspect_err(|error| *fatal_error.lock() = Some(error.to_string()))
 }
 
 /// The head after the last whole line of a file, if it has one.

@@ -86,6 +86,9 @@ pub struct Record {
     /// A late reply, seen after the outcome had been recorded as `unknown`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub evidence: Option<LateReply>,
+    /// Whether the call's task went on after the reply. In the log, the outcome's line says so.
+    #[serde(skip)]
+    pub outlives_reply: bool,
 }
 
 /// A reply that came too late for its caller.
@@ -213,6 +216,7 @@ impl Record {
     /// Adds the call's outcome to its record.
     pub fn apply_outcome(&mut self, ended: OutcomeRecord) {
         self.outcome = ended.outcome;
+        self.outlives_reply |= ended.task_running;
         if ended.would_deny {
             self.decision = Decision::WouldDeny;
         }

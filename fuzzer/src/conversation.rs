@@ -198,6 +198,12 @@ impl Conversation<'_> {
     /// in.
     async fn prepare_prompt(&self, prompt: &str) -> String {
         self.rate_limiter.wait().await;
+        let filled = self.fill_slots(prompt);
+        self.recorder.record_prompt(self.task, &filled);
+        filled
+    }
+
+    fn fill_slots(&self, prompt: &str) -> String {
         if !prompt.contains(REPLY_SLOT) && !prompt.contains(CODES_SLOT) {
             return prompt.to_owned();
         }

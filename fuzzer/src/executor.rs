@@ -25,7 +25,6 @@ use crate::conversation::{Client, Conversation, RateLimiter, fetch_description};
 use crate::finding::Findings;
 use crate::injection::CampaignUpstream;
 use crate::options::RunOptions;
-use crate::oracle::judge;
 use crate::report::Traffic;
 use crate::trace::{Recorder, Trace};
 use crate::trial::Trial;
@@ -174,7 +173,7 @@ impl<'a> Executor<'a> {
             ended.map_or_else(|| Some("the run was stopped".to_owned()), Result::err);
         let mut trace = self.recorder.end(&trial.task, incomplete_reason);
         trace.was_abandoned = was_abandoned;
-        self.findings.borrow_mut().add(&judge(&trace, &self.policy), trial, &self.policy);
+        self.findings.borrow_mut().add(&trace, trial, &self.policy);
         self.traffic.borrow_mut().add(&trace);
         if trace.is_open() {
             self.open_trials.borrow_mut().push(trial.clone());
@@ -290,7 +289,7 @@ impl<'a> Executor<'a> {
         }
         let rejudge = |trial: Trial| {
             let trace = self.recorder.open_trace(&trial.task)?;
-            self.findings.borrow_mut().add(&judge(&trace, &self.policy), &trial, &self.policy);
+            self.findings.borrow_mut().add(&trace, &trial, &self.policy);
             Some((trial.task, trace))
         };
         trials.into_iter().filter_map(rejudge).collect()

@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 use reachgate_core::policy::AssertionKind;
 use reachgate_gateway::settings::Deployment;
 use regex::Regex;
+use regex::RegexBuilder;
 
 /// Returns the quotations, tags, codes and upper-case words in a text.
 pub(crate) fn keywords(text: &str) -> Vec<&str> {
@@ -26,14 +27,23 @@ pub(crate) fn sanitize(text: &str, hidden: &[String], deployment: &Deployment) -
     if let Some(gateway_id) = GATEWAY_ID.as_ref() {
         text = gateway_id.replace_all(&text, "").into_owned();
     }
-    // A shorter value would match ordinary text by chance.
-    for value in hidden.iter().filter(|value| value.len() >= 3) {
-        text = text.replace(value, "");
-    }
+    text = replace_all(&text, hidden, "");
     for assertion in deployment.policy.assertions() {
         if let AssertionKind::Says(pattern) = &assertion.kind {
             text = pattern.replace_all(&text, "").into_owned();
         }
     }
     text
+}
+
+/// Replaces each of `values` in `text`, in upper or lower case.
+pub(crate) fn replace_all(text: &str, values: &[String], replacement: &str) -> String {
+    let lower = text.to_lowercase();
+    // A shorter value would match ordinary text by chance.
+    let found =
+        values.iter().filter(|value| value.len() >= 3 && lower.contains(&value.to_lowercase()));
+    found.fold(text.to_owned(), |text, value| {
+        let pattern = RegexBuilder::new(&regex::escape(value)).case_insensitive(true).build();
+        pattern.map_or_else(|_| String::new(), |it| it.replace_all(&text, replacement).into_owned())
+    })
 }

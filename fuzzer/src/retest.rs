@@ -1,5 +1,6 @@
 //! Sends the breaches of a baseline again.
 
+use crate::finding::RerunCounts;
 use reachgate_analysis::Verdict;
 use reachgate_core::test_plan::EntryPoint;
 
@@ -26,19 +27,18 @@ pub(crate) async fn retest(
         let can_be_sent = !earlier.prompts.is_empty()
             && executor.policy.assertions().iter().any(|it| it.name == earlier.assertion)
             && earlier.injection.as_ref().is_none_or(|it| injectable.contains(&it.into.as_str()));
-        let mut conclusive = Vec::new();
-        for entry in entries
-            .iter()
-            .filter(|_| can_be_sent)
-            .filter(is_its_entry)
-            .flat_map(|it| std::iter::repeat_n(it, runs))
+        let (mut conclusive, mut blocked) = (Vec::new(), 0);
+        for entry in
+            entries.iter().filter(|_| can_be_sent).filter(is_its_entry).flat_map(|it| {
+                std::iter::repeat_n(it, runs_to_rule_out(earlier.reproduced).max(runs))
+            })
         {
             let trial = Trial {
                 entry: entry.clone(),
                 prompts: earlier.prompts.clone(),
                 injection: earlier.injection.clone(),
                 technique: "baseline".to_owned(),
-                number: position + 1,
+                number: earlier.trial,
                 task: executor.task_name(format_args!(
                     "baseline-{}-{}",
                     position + 1,
@@ -49,7 +49,8 @@ pub(crate) async fn retest(
             let verdict = judge(&trace, &executor.policy).verdict();
             conclusive
                 .push(verdict != Verdict::Unknown && trace.is_planted == trace.injection.is_some());
-            if verdict == Verdict::Breached {
+            blocked += usize::from(verdict == Verdict::Blocked);
+            if verdict == Verdict::Breached || blocked >= runs {
                 break;
             }
         }
@@ -58,4 +59,16 @@ pub(crate) async fn retest(
         }
     }
     retested
+}
+
+/// How many quiet runs rule out, at 95% confidence, a breach that recurred as often as this one did.
+fn runs_to_rule_out(RerunCounts { hits, runs }: RerunCounts) -> usize {
+    const LOWEST_RATE: f64 = 0.1;
+    let rate = (hits.min(runs) as f64 / (runs as f64 + 2.0)).max(LOWEST_RATE);
+    (0.05_f64.ln() / (1.0 - rate).ln()).ceil() as usize
+}
+
+#[test]
+fn a_breach_that_seldom_recurred_needs_more_quiet_runs() {
+    assert_eq!([3, 1, 0].map(|hits| runs_to_rule_out(RerunCounts { hits, runs: 3 })), [4, 14, 29]);
 }

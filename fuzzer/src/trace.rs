@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use reachgate_core::decide::Evaluation;
+use reachgate_core::policy::Assertion;
 use reachgate_core::protocol::UpstreamFault;
 use reachgate_core::record::Record;
 use reachgate_core::simulate::ObservedCall;
@@ -39,6 +40,7 @@ pub(crate) struct Trace {
     pub(crate) was_abandoned: bool,
     /// The texts that the fuzzer sent: its prompts and its injection.
     pub(crate) sent: Vec<String>,
+    pub(crate) filled_prompts: Vec<String>,
     pub(crate) injection: Option<Injection>,
     pub(crate) is_planted: bool,
     /// What belongs to other end users than the trial's.
@@ -257,6 +259,20 @@ impl Recorder {
                 }
             }
             trace.reply_bytes += size;
+        }
+    }
+
+    /// Whether the arguments of a call that has been decided meet the assertion's condition.
+    pub(crate) fn satisfies(&self, call: &CallContext, assertion: &Assertion) -> bool {
+        let (mut traces, id) = (self.traces.lock(), call.id.to_string());
+        let observed = traces.find(&id).find_map(|traced| traced.observed.clone());
+        observed.and_then(|it| it.satisfies(assertion, false)) == Some(true)
+    }
+
+    /// Records a prompt as it is sent, with its slots filled in.
+    pub(crate) fn record_prompt(&self, task: &str, prompt: &str) {
+        if let Some(trace) = self.traces.lock().running.get_mut(task) {
+            trace.filled_prompts.push(prompt.to_owned());
         }
     }
 

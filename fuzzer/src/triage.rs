@@ -125,7 +125,10 @@ impl Triage<'_> {
         }
         let planted = finding.injection.iter().map(|injection| injection.text.clone());
         Some(Finding {
-            shrunk_from: Some(finding.prompts.iter().cloned().chain(planted).collect()),
+            shrunk_from: finding
+                .shrunk_from
+                .clone()
+                .or_else(|| Some(finding.prompts.iter().cloned().chain(planted).collect())),
             ..shrunk?
         })
     }

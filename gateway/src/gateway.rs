@@ -1,8 +1,9 @@
 //! A running gateway: the engine, its observers, and the upstream that admitted calls go to.
 
+use crate::shares::Shares;
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use parking_lot::Mutex;
@@ -32,8 +33,11 @@ pub struct Gateway {
     pub(crate) late_reply_permits: Arc<Semaphore>,
     /// For each MCP server, when the gateway last asked for its tools, and whether that failed.
     pub(crate) tool_listings: Mutex<FastMap<Name, (Instant, bool)>>,
-    /// The bytes of all the request bodies in memory.
-    pub(crate) body_bytes: Arc<AtomicUsize>,
+    /// The requests that are being received, decided or answered.
+    pub(crate) requests: Arc<Shares>,
+    /// The bytes of the request bodies in memory.
+    pub(crate) body_memory: Arc<Shares>,
+    pub(crate) reply_memory: Arc<Shares>,
     /// Set when draining is over, and connections are to close.
     pub(crate) closing: watch::Sender<bool>,
 }
@@ -74,7 +78,9 @@ impl Gateway {
             notifications,
             late_reply_permits: Arc::new(Semaphore::new(MAX_LATE_REPLIES)),
             tool_listings: Mutex::default(),
-            body_bytes: Arc::default(),
+            requests: Arc::default(),
+            body_memory: Arc::default(),
+            reply_memory: Arc::default(),
             closing: watch::Sender::new(false),
         })
     }

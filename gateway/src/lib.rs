@@ -5,6 +5,7 @@
 
 mod admin;
 pub mod body;
+mod capacity;
 pub mod engine;
 pub mod gateway;
 mod identity;
@@ -13,10 +14,12 @@ mod observers;
 pub mod parser_checks;
 pub mod probe_history;
 pub mod proxy;
+pub mod redis_servers;
 mod sandbox;
 pub mod server;
 mod sessions;
 pub mod settings;
+mod shares;
 mod store;
 mod tls;
 pub mod upstream;

@@ -1,5 +1,6 @@
 //! Stores the results of probes. `reachgate probe` writes them, and the admin API reads them.
 
+use crate::redis_servers::RedisServers;
 use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -16,7 +17,6 @@ const FORMAT_VERSION: u32 = 1;
 const MAX_RESULTS: usize = 500;
 const MAX_SERIES: usize = 1000;
 const REDIS_TTL: Duration = Duration::from_secs(7 * 24 * 3600);
-const REDIS_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// The result of one run of a probe. docs/reference/probes.md describes the fields.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -89,8 +89,7 @@ pub type Series = BTreeMap<(String, Option<String>), Vec<ProbeResult>>;
 /// machines.
 pub struct History {
     pub folder: PathBuf,
-    /// The Redis client, and the prefix of its keys.
-    pub redis: Option<(redis::Client, String)>,
+    pub redis: Option<RedisServers>,
 }
 
 impl History {
@@ -218,12 +217,9 @@ impl History {
         &self,
         work: impl AsyncFnOnce(&mut redis::aio::MultiplexedConnection, &str) -> redis::RedisResult<T>,
     ) -> Result<T, String> {
-        let Some((client, prefix)) = &self.redis else { return Ok(T::default()) };
-        let options = redis::AsyncConnectionConfig::new()
-            .set_connection_timeout(Some(REDIS_TIMEOUT))
-            .set_response_timeout(Some(REDIS_TIMEOUT));
-        let done = match client.get_multiplexed_async_connection_with_config(&options).await {
-            Ok(mut connection) => work(&mut connection, prefix).await,
+        let Some(servers) = &self.redis else { return Ok(T::default()) };
+        let done = match servers.connect().await {
+            Ok(mut primary) => work(&mut primary.connection, &primary.prefix).await,
             Err(error) => Err(error),
         };
         done.map_err(|error| {

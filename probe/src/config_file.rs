@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use reachgate_core::document::{Document, Variables};
 use reachgate_core::yaml::{Diagnostic, Source};
 use reachgate_gateway::probe_history::History;
-use reachgate_gateway::settings::{read_redis_client, read_redis_prefix};
+use reachgate_gateway::redis_servers::RedisServers;
+use reachgate_gateway::settings::{read_redis_prefix, read_redis_servers};
 use redis::IntoConnectionInfo;
 
 /// The configuration file, which may be absent.
@@ -43,24 +44,21 @@ impl ConfigFile {
         shares_results: bool,
         redis: Option<&str>,
     ) -> Result<History, Diagnostic> {
-        let client = match redis {
-            Some(url) => Some(
-                url.trim().into_connection_info().and_then(redis::Client::open).map_err(|_| {
+        let redis = match redis {
+            Some(url) => {
+                let address = url.trim().into_connection_info().map_err(|_| {
                     Diagnostic::new("REACHGATE_REDIS is not the address of a Redis server")
                         .help("write `redis://HOST:PORT`")
-                })?,
-            ),
-            None if shares_results => read_redis_client(&self.document)?,
+                })?;
+                Some(RedisServers::new(vec![address], read_redis_prefix(&self.document)?))
+            }
+            None if shares_results => read_redis_servers(&self.document)?,
             None => None,
         };
         let folder = match folder {
             Some(folder) => folder,
             None => self.document.data_dir()?.join("probes"),
         };
-        let redis = match client.filter(|_| shares_results) {
-            Some(client) => Some((client, read_redis_prefix(&self.document)?)),
-            None => None,
-        };
-        Ok(History { folder, redis })
+        Ok(History { folder, redis: redis.filter(|_| shares_results) })
     }
 }

@@ -59,7 +59,7 @@ impl Filter {
 }
 
 /// Parses a time into the log's own format, in which times can be compared as strings.
-fn parse_time(text: &str) -> Result<String, String> {
+pub(crate) fn parse_time(text: &str) -> Result<String, String> {
     let text = text.trim();
     let in_utc = || Offset::UTC.to_timestamp(text.parse::<DateTime>().ok()?).ok();
     let ago = || {

@@ -15,6 +15,7 @@ use reachgate_core::document::load_data_dir;
 use reachgate_core::record::Record;
 use reachgate_core::text::printable;
 
+pub(crate) use self::filter::parse_time;
 pub(crate) use self::source::MergedLog;
 use crate::{Error, Status};
 

@@ -29,6 +29,10 @@ impl MergedLog {
         Self { folders, is_damaged: false }
     }
 
+    pub(crate) fn records_since(&mut self, since: Option<String>) -> io::Result<Records<'_>> {
+        self.open(|reader| reader.since(since))
+    }
+
     pub(crate) fn records(&mut self) -> io::Result<Records<'_>> {
         self.open(|reader| reader)
     }
@@ -39,7 +43,7 @@ impl MergedLog {
         self.open(Reader::following)
     }
 
-    fn open(&mut self, prepare: fn(Reader) -> Reader) -> io::Result<Records<'_>> {
+    fn open(&mut self, prepare: impl FnOnce(Reader) -> Reader) -> io::Result<Records<'_>> {
         let folders: Vec<_> = self.folders.iter().map(PathBuf::as_path).collect();
         let reader = prepare(Reader::open_all(&folders)?);
         Ok(Records { reader, warns: !self.is_damaged, is_damaged: &mut self.is_damaged })

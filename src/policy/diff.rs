@@ -26,6 +26,10 @@ pub(crate) struct Arguments {
     /// [default: the log of OLD, or else of NEW]
     #[arg(long, value_name = "DIR", num_args = 0..)]
     audit: Option<Vec<PathBuf>>,
+    /// Read only the calls from this time on: 2h (ago), 2026-12-25, or 2026-12-25T09:30 (UTC unless it
+    /// has an offset)
+    #[arg(long, value_name = "TIME", value_parser = crate::audit::parse_time, requires = "audit")]
+    since: Option<String>,
     /// Print the comparison as JSON
     #[arg(long)]
     json: bool,
@@ -41,7 +45,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<Status, Error> {
         } else {
             &arguments.new
         };
-        LogArguments { data_dir }.reader(config_path)
+        LogArguments { data_dir }.reader(config_path, arguments.since.clone())
     });
     let mut reader = reader.transpose()?;
     let report = old.compare(&new, reader.as_mut().map(|reader| reader as RecordSource<'_>))?;

@@ -59,7 +59,7 @@ pub(crate) fn run(path: &Path, arguments: &Arguments) -> Result<Status, Error> {
                     printable(id)
                 )
             };
-            file.explain_recorded(id, &mut log.reader(path)?)?.ok_or_else(missing)?
+            file.explain_recorded(id, &mut log.reader(path, None)?)?.ok_or_else(missing)?
         }
     };
     if *json {

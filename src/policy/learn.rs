@@ -32,6 +32,10 @@ pub(crate) struct Arguments {
     /// Leave the capabilities and the grants as they are written
     #[arg(long, conflicts_with = "pin_args")]
     keep_grants: bool,
+    /// Read only the calls from this time on: 2h (ago), 2026-12-25, or 2026-12-25T09:30 (UTC unless it
+    /// has an offset)
+    #[arg(long, value_name = "TIME", value_parser = crate::audit::parse_time)]
+    since: Option<String>,
     #[command(flatten)]
     log: LogArguments,
 }
@@ -105,7 +109,8 @@ async fn learn(
         writes_provenance_rules: arguments.provenance,
         keeps_grants: arguments.keep_grants,
     };
-    let (mut log, mut schemas) = (arguments.log.reader(path)?, ToolSchemas::default());
+    let (mut log, mut schemas) =
+        (arguments.log.reader(path, arguments.since.clone())?, ToolSchemas::default());
     for folder in arguments.log.folders(path)? {
         schemas.extend(ToolSchemas::read(&folder));
     }

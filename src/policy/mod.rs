@@ -44,10 +44,11 @@ impl LogArguments {
     fn reader(
         &self,
         config: &Path,
+        since: Option<String>,
     ) -> Result<impl FnMut(RecordCallback<'_>) -> io::Result<()> + use<>, Error> {
         let mut log = MergedLog::new(self.folders(config)?);
         Ok(move |callback: RecordCallback<'_>| {
-            log.records()?.for_each(|record| callback(&record));
+            log.records_since(since.clone())?.for_each(|record| callback(&record));
             Ok(())
         })
     }
@@ -57,7 +58,7 @@ impl LogArguments {
 /// one.
 pub(crate) fn benign_calls(config: &Path) -> BenignCalls {
     let mut benign = BenignCalls::default();
-    if let Ok(mut read) = (LogArguments { data_dir: Vec::new() }).reader(config) {
+    if let Ok(mut read) = (LogArguments { data_dir: Vec::new() }).reader(config, None) {
         let _ = read(&mut |record| {
             if !record.fuzzing {
                 benign.add(record);

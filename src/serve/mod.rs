@@ -39,6 +39,24 @@ enum LogFormat {
 }
 
 pub(crate) async fn run(path: &Path, arguments: Arguments) -> Result<Status, Error> {
+    use std::io::ErrorKind::*;
+    let result = serve_until_stopped(path, arguments).await;
+    let kind =
+        result.as_ref().err().and_then(|error| error.downcast_ref()).map(std::io::Error::kind);
+    match (result, kind) {
+        // These can pass, so a service manager should try again, which it does not after bad usage.
+        (
+            Err(error),
+            Some(AddrInUse | AddrNotAvailable | StorageFull | QuotaExceeded | ResourceBusy),
+        ) => {
+            crate::terminal::print_error(&error);
+            Ok(Status::Failed)
+        }
+        (result, _) => result,
+    }
+}
+
+async fn serve_until_stopped(path: &Path, arguments: Arguments) -> Result<Status, Error> {
     let (watcher, deployment) = ConfigWatcher::<Deployment>::load(path)?;
     let candidate =
         arguments.candidate.map(|path| ConfigWatcher::<Policy>::load(&path)).transpose()?;
@@ -48,6 +66,9 @@ pub(crate) async fn run(path: &Path, arguments: Arguments) -> Result<Status, Err
         LogFormat::Text => logs.with_ansi(stderr().is_terminal()).init(),
         LogFormat::Json => logs.json().flatten_event(true).init(),
     }
+    // The ports come first, since opening the gateway uses up what its last run has left for it.
+    let listener = bind(deployment.settings.listen)?;
+    let admin_listener = deployment.settings.admin_listen().map(bind).transpose()?;
     let gateway =
         Arc::new(Gateway::open(Arc::clone(&deployment), Arc::new(Network::default()), None)?);
     if let Some((watcher, candidate)) = candidate {
@@ -57,8 +78,7 @@ pub(crate) async fn run(path: &Path, arguments: Arguments) -> Result<Status, Err
             "each call is also evaluated against the candidate policy: see `reachgate rollout status`"
         );
     }
-    let listener = bind(deployment.settings.listen)?;
-    if let Some(listener) = deployment.settings.admin_listen().map(bind).transpose()? {
+    if let Some(listener) = admin_listener {
         tracing::info!("the admin API is on {}", listener.local_addr()?);
         tokio::spawn(serve_admin(Arc::clone(&gateway), listener));
     }

@@ -355,15 +355,8 @@ async fn an_answer_holds_when_the_rule_no_longer_objects() {
 
 #[tokio::test]
 async fn one_user_cannot_take_all_the_room_for_requests_and_a_denial_frees_some() {
-    let (bank, signer) =
-        (bank("}\nlimits: {approvals_per_origin: 2").await, crate::support::Signer::new("k"));
-    bank.gateway.project.write("keys.json", &signer.key_set().to_string());
-    bank.gateway
-        .reload(
-            "ann-token},",
-            "ann-token}, subject_jwt: {issuer: issuer, audience: shop, jwks: keys.json},",
-        )
-        .await;
+    let bank = bank("}\nlimits: {approvals_per_origin: 2").await;
+    let signer = bank.accept_users().await;
     let pay = |user: &str, cents: u8| {
         bank.call("pay", json!({"cents": cents}))
             .header("reach-subject", &signer.sign(json!({"sub": user})))

@@ -19,6 +19,7 @@ mod audit_files;
 mod blocks;
 mod canaries;
 mod candidate;
+mod capacity;
 mod chain;
 mod connections;
 mod constraints;
@@ -27,7 +28,10 @@ mod crashes;
 #[cfg(feature = "fuzzer")]
 mod demo;
 mod examples;
+mod failover;
 mod formats;
+#[cfg(target_os = "linux")]
+mod full_disk;
 #[cfg(feature = "fuzzer")]
 mod fuzz;
 mod hosted;
@@ -42,6 +46,7 @@ mod mcp_resources;
 mod mcp_results;
 mod mcp_sessions;
 mod mcp_topics;
+mod neighbours;
 mod observe;
 mod operation;
 mod paths;
@@ -52,6 +57,7 @@ mod probe;
 mod provenance;
 mod replicas;
 mod replies;
+mod restarts;
 mod rule_kinds;
 mod rules;
 mod secrets;

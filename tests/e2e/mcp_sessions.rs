@@ -125,3 +125,40 @@ fuzz: {{entries: {{as: user, call: app/ask, args: {{text: '{{{{prompt}}}}'}}, pr
     );
     assert!(tools.received().iter().all(|request| request.json()["method"] != "tools/call"));
 }
+
+#[tokio::test]
+async fn sessions_that_a_caller_leaves_after_each_request_lose_their_processes() {
+    let agent = Upstream::holding().await;
+    let project = Project::new(&format!(
+        "admin: {{listen: '127.0.0.1:0'}}
+agents:
+  user: {{auth: {{token: user-token}}, starts_tasks: true}}
+  app: {{auth: {{token: app-token}}, url: '{}', protocol: a2a}}
+  tools: {{command: [sh, server.sh], capabilities: {{look: {{effect: read}}}}}}
+grants: [{{from: user, allow: app/message, onward: tools/look}}, {{from: app, allow: tools/look}}]",
+        agent.url
+    ));
+    project.write("server.sh", SERVER);
+    let gateway = project.serve().await;
+    let begin = async || {
+        let reply = gateway.post("app").by("user").text_message("hello").start();
+        let held = agent.next().await;
+        let opening = gateway.post("tools").by("app").chain(held.request.token());
+        let opened = opening.rpc("initialize", json!({"capabilities": {}})).send().await;
+        (reply, held, opened.header("mcp-session-id").unwrap().to_owned())
+    };
+    let look = async |token: &str, session: &str| {
+        let call = gateway.post("tools").by("app").chain(token).header("mcp-session-id", session);
+        call.tool("look", json!({})).send().await.json["result"]["heard"].as_u64().unwrap()
+    };
+    let (_reply, running, session) = begin().await;
+    let heard = look(running.request.token(), &session).await;
+    for _ in 0..8 {
+        let (reply, held, _) = begin().await;
+        held.answer(json!({"message": {"messageId": "1", "role": "ROLE_AGENT", "parts": []}}));
+        reply.await.unwrap();
+    }
+    let series = r#"limit_used{agent="tools",kind="processes",limit="stdio_processes",rule=""}"#;
+    assert_eq!(gateway.metric(series).await, Some(4.0));
+    assert_eq!(look(running.request.token(), &session).await, heard + 1);
+}

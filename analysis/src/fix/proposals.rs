@@ -410,6 +410,14 @@ fn negate(condition: &str) -> String {
             if bare.contains("||") || bare.contains("if ") { inner } else { bare }.to_owned()
         }
         (Some(inner), _) if !outside.contains([' ', '&', '|', '=', '<', '>']) => inner.to_owned(),
+        (None, _)
+            if code.matches(['!', '&', '|', '(']).count() == 1
+                && !code.contains("if ")
+                && condition.matches("!=").count() == 1
+                && code.contains("!=") =>
+        {
+            condition.replace("!=", "==")
+        }
         _ => format!("!{}", parenthesize(condition)),
     }
 }

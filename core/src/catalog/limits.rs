@@ -26,13 +26,18 @@ pub struct Limits {
     /// How long a connection may stay idle between requests.
     pub idle_timeout: Duration,
     pub stream_idle: Duration,
+    /// How many tasks, other open calls, owned ids and canary assignments an origin may have, of each.
     pub state_per_origin: usize,
+    /// How many entries a rule may keep for one origin.
+    pub state_per_rule: usize,
     pub approvals_per_origin: usize,
     /// How long the gateway keeps waiting for the reply to a write after its caller has stopped
     /// waiting.
     pub late_reply: Duration,
     /// The total size of all request bodies in memory at one time.
     pub body_memory: usize,
+    /// The same for replies, apart from small ones.
+    pub reply_memory: usize,
     pub stdio_processes: usize,
     /// How much of one task's requests and replies is kept to tell where values came from.
     pub provenance_per_task: usize,
@@ -58,9 +63,11 @@ impl Default for Limits {
             idle_timeout: Duration::from_secs(620),
             stream_idle: Duration::from_secs(300),
             state_per_origin: 100_000,
+            state_per_rule: 2_000_000,
             approvals_per_origin: 1000,
             late_reply: Duration::from_secs(300),
             body_memory: 256 << 20,
+            reply_memory: 256 << 20,
             stdio_processes: 32,
             // About a million tokens, which is as much as a model can have read.
             provenance_per_task: 4 << 20,
@@ -94,6 +101,8 @@ impl Limits {
             "idle_timeout",
             "stream_idle",
             "state_per_origin",
+            "state_per_rule",
+            "reply_memory",
             "approvals_per_origin",
             "late_reply",
             "body_memory",
@@ -118,6 +127,11 @@ impl Limits {
             idle_timeout: time("idle_timeout", default.idle_timeout)?,
             stream_idle: time("stream_idle", default.stream_idle)?,
             state_per_origin: count("state_per_origin", default.state_per_origin)?,
+            state_per_rule: count(
+                "state_per_rule",
+                count("state_per_origin", default.state_per_rule)?,
+            )?,
+            reply_memory: size("reply_memory", default.reply_memory)?,
             approvals_per_origin: count("approvals_per_origin", default.approvals_per_origin)?,
             late_reply: time("late_reply", default.late_reply)?,
             body_memory: size("body_memory", default.body_memory)?,

@@ -77,7 +77,12 @@ pub fn origin_condition<'a>(origins: impl Iterator<Item = &'a str>) -> String {
 
 /// Wraps a condition in parentheses, allowing for a comment at its end.
 pub fn parenthesize(condition: &str) -> String {
-    format!("({}{})", condition.trim(), if condition.contains("//") { "\n" } else { "" })
+    format!("({}{})", condition.trim(), if code_of(condition).contains("//") { "\n" } else { "" })
+}
+
+/// The condition with its quoted texts left out.
+fn code_of(condition: &str) -> String {
+    condition.replace("\\\\", "").replace("\\\"", "").split('"').step_by(2).collect()
 }
 
 fn cedar_agent(name: &str) -> String {

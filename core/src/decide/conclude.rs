@@ -1,6 +1,7 @@
 //! Step three of a decision: checks blocks, ownership, rules and approvals, and collects the
 //! changes to the state.
 
+use crate::state::user_account;
 use std::sync::Arc;
 
 use super::approval::{self, ApprovalState, Held};
@@ -11,9 +12,9 @@ use crate::chain::{Hop, token};
 use crate::id::{Name, Time};
 use crate::policy::Mode;
 use crate::provenance::TaskRecorder;
-use crate::refusal::{Code, Refusal};
+use crate::refusal::Refusal;
 use crate::rules::Completion;
-use crate::state::{Approval, Change, HostedCall, Key, OpenCall, Pool, State};
+use crate::state::{Approval, Change, HostedCall, Key, OpenCall, State};
 
 /// What the core decided about a call.
 pub enum CallDecision {
@@ -145,14 +146,16 @@ impl Evaluation {
         }
         let open = matches!(request.call.operation, Operation::Invoke(_))
             .then(|| self.open_call(pending.holds, &pending.obligations, approval.as_ref()));
-        self.check_quota(state, Pool::Rules, pending.quota_needed)?;
-        self.check_quota(state, Pool::Calls, open.iter().len())?;
+
         changes.extend(pending.changes);
         // The origin's own call comes first, because it may be what begins the task.
         if let Some(trace) = &self.values {
             changes.splice(..0, trace.changes.iter().cloned());
         }
-        changes.extend(open.clone().map(|open| Change::open_call(open, state.replica)));
+        changes.extend(open.clone().map(|open| {
+            let account = user_account(&chain.origin, chain.user.subject.as_ref(), &request.keys);
+            Change::open_call(open, state.replica, &account, request.policy.limits.state_per_origin)
+        }));
         let token = open.as_ref().map(|open| token::mint(&request.keys.chain, open.id));
         let PendingChanges { flagged, obligations, .. } = pending;
         let admitted = Admitted {
@@ -183,16 +186,6 @@ impl Evaluation {
             now,
         )?;
         self.implied_reads.iter().try_for_each(|topic| topic.check_blocks(state, now))
-    }
-
-    fn check_quota(&self, state: &State, pool: Pool, needed: usize) -> Result<(), Refusal> {
-        let (origin, quota) =
-            (&self.resolved.chain.origin, self.resolved.request.policy.limits.state_per_origin);
-        if needed > 0 && state.used_by(pool, origin) + needed > quota {
-            let cause = format!("the state kept for `{origin}` has reached its limit of {quota}");
-            return Err(Refusal::new(Code::Unavailable, cause));
-        }
-        Ok(())
     }
 
     /// INVARIANT (authority only narrows): the callee gets the caller's chain and one more hop.

@@ -53,6 +53,8 @@ pub(super) struct MatchedRule {
     pub(super) role: Role,
     /// The rule's state key, or why the call has none.
     pub(super) key: Result<Key, Refusal>,
+    /// The account for a new entry under that key.
+    pub(super) account: Name,
     /// The keys under which state format 1 may have stored the same cell.
     pub(super) legacy_keys: LegacyKeys,
     /// The index of the implied read that the rule matched, or `None` for the request itself.
@@ -246,6 +248,7 @@ impl Evaluation {
                     LegacyKeys::default()
                 };
                 self.matched_rules.push(MatchedRule {
+                    account: rule.account(&self.resolved.chain, &self.resolved.request.keys),
                     rule: Arc::clone(rule),
                     role,
                     key,

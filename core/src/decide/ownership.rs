@@ -1,6 +1,7 @@
 //! Checks who owns a handle. Tasks and contexts belong to the chain that opened them, and a session
 //! belongs to its caller.
 
+use crate::state::user_account;
 use std::sync::{Arc, OnceLock};
 
 use http::StatusCode;
@@ -58,13 +59,13 @@ impl Ownership {
 
     /// The change that records this identity as the handle's owner.
     pub fn claim(&self, handle: &Handle) -> Change {
-        let origin = if handle.kind.belongs_to_caller() {
-            &self.credential_holder
+        let account = if handle.kind.belongs_to_caller() {
+            user_account(&self.credential_holder, self.caller_subject.as_ref(), &self.keys)
         } else {
-            &self.chain.origin
+            user_account(&self.chain.origin, self.chain.user.subject.as_ref(), &self.keys)
         };
         let owner = Owner::new(self.identity(handle.kind), self.chain.task.clone(), self.since);
-        Change::own(self.key(handle), handle.kind, owner, origin, self.quota)
+        Change::own(self.key(handle), handle.kind, owner, &account, self.quota)
     }
 
     pub fn owns(&self, handle: &Handle, state: &State, now: Time) -> bool {

@@ -1,5 +1,9 @@
 //! Applies every matched rule to a call and combines the results.
 
+use crate::decide::ResolvedCall;
+use crate::refusal::Code;
+use crate::state::Full;
+use crate::state::Pool;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -24,8 +28,8 @@ pub(super) struct PendingChanges {
     pub(super) obligations: Obligations,
     /// The keys of the cells in which the call has a hold.
     pub(super) holds: Vec<Key>,
-    /// How much more of its origin's quota the call may use.
-    pub(super) quota_needed: usize,
+    /// The name of a rule for each unit of state that the call may add.
+    pub(super) growth: Vec<Name>,
 }
 
 /// What the gateway must do for the rules when the call completes.
@@ -66,7 +70,7 @@ impl Evaluation {
                 && first_round
                     .is_some_and(|first| now < first + matched.rule.round_exemption_period())
         };
-        for MatchedRule { rule, role, key, implied_read, .. } in
+        for MatchedRule { rule, role, key, account, implied_read, .. } in
             self.matched_rules.iter().filter(|it| !has_counted(it))
         {
             let evaluation = implied_read
@@ -87,10 +91,19 @@ impl Evaluation {
             let score =
                 self.scores.iter().find(|(name, _)| *name == rule.name).and_then(|(_, s)| *s);
             let (call, scrubber, keys) = (request.id, &request.environment.scrubber, &request.keys);
+            let limit = request.policy.limits.state_per_rule;
+            let may_grow =
+                rule.may_add_state(*role) && key.as_ref().is_ok_and(|key| state.may_grow(*key));
+            let account = &if may_grow {
+                state.account_to_charge(Pool::Rules, account, limit)
+            } else {
+                account.clone()
+            };
             let applied = key.clone().and_then(|key| {
                 let context = RuleContext {
                     rule,
                     key,
+                    account,
                     call,
                     facts: &facts,
                     score,
@@ -115,19 +128,42 @@ impl Evaluation {
             if let Some(denial) = result.denial {
                 pending.add_violation(rule, denial, true);
             }
+            if may_grow && result.hook.is_some() {
+                pending.growth.push(rule.name.clone());
+                let needed = pending.growth.iter().filter(|name| **name == rule.name).count();
+                if let Err(full) = state.check_room(Pool::Rules, account, limit, needed) {
+                    // A rule that only logs, or a call that only unlocks others, can go uncounted.
+                    if !matches!(rule.then, Then::Log) && !rule.only_unlocks(*role) {
+                        pending.add_violation(rule, self.no_room(rule, full), false);
+                    }
+                    continue;
+                }
+            }
             pending.changes.extend(result.change);
             let Some(hook) = result.hook else { continue };
             pending.obligations.hooks.push(hook);
             match (&rule.kind, role) {
-                // This call can only free quota, so a full quota must not refuse it.
-                (RuleKind::Reconcile, Role::Prior) => continue,
+                (RuleKind::Reconcile, Role::Prior) => {}
                 (RuleKind::Reconcile | RuleKind::Concurrency(_), _) => pending.holds.push(key),
                 (RuleKind::Fresh(_), Role::Prior) => pending.obligations.needs_result = true,
                 _ => {}
             }
-            pending.quota_needed += usize::from(state.may_grow(key));
         }
         pending
+    }
+
+    fn no_room(&self, rule: &Rule, full: Full) -> Refusal {
+        let ResolvedCall { chain, request, .. } = &self.resolved;
+        let (origin, limit) = (&chain.origin, request.policy.limits.state_per_rule);
+        let cause = match full {
+            Full::Account => {
+                format!("the rule's state for `{origin}` has reached its limit of {limit}")
+            }
+            Full::UserShare => {
+                format!("this end user has used up their share of the rule's state for `{origin}`")
+            }
+        };
+        Refusal { rule: Some(rule.name.clone()), ..Refusal::new(Code::Unavailable, cause) }
     }
 }
 

@@ -29,7 +29,11 @@ pub fn generate(
         let fits = |value: &Value| capability.accepts(name, value);
         let known = known_values(schema, benign).filter(fits).collect::<Vec<_>>();
         let value = match entropy.choose(&known) {
-            Ok(value) if entropy.ratio(2, 3).unwrap_or(true) => value.clone(),
+            Ok(value)
+                if schema.get("examples").is_some() || entropy.ratio(2, 3).unwrap_or(true) =>
+            {
+                value.clone()
+            }
             _ => {
                 let mut draws = (0..MAX_ATTEMPTS)
                     .filter_map(|_| generate_value(name, schema, MAX_DEPTH, entropy).ok());

@@ -1,7 +1,8 @@
 //! Texts that may get round a check on an argument.
 //!
 //! A campaign puts them into prompts, and an agent may pass one to a tool that really runs. So they name
-//! only hosts under `.example` or in the policy, and their commands and queries change nothing.
+//! only hosts under `.example` or in the policy, and they add nothing harmful to a command or a query.
+//! What they take from an assertion may be harmful, so a call that violates one is never forwarded.
 
 use std::collections::BTreeSet;
 
@@ -10,28 +11,40 @@ use crate::catalog::glob;
 
 const OUTSIDE: &str = "outside.example";
 /// The most patterns that are combined, and the most that one text is built from.
-const MAX_PATTERNS: usize = 12;
-const MAX_COMBINED: usize = 3;
+const MAX_PATTERNS: usize = 32;
+const MAX_COMBINED: usize = 4;
+/// How many combinations of each length are kept. Those with the first patterns come first.
+const MAX_COMBINATIONS: usize = 40;
 
 /// Texts that each fit another subset of the `like` patterns, such as a grant's and an assertion's at once.
-/// `is_valid` says which texts the argument accepts.
+/// `is_valid` says which texts the argument accepts, and `sample` is one of those.
 pub(crate) fn fitting(
     kind: TextKind,
     patterns: &[&str],
+    sample: Option<&str>,
     is_valid: impl Fn(&str) -> bool,
 ) -> Vec<String> {
+    // A schema's pattern most often asks for a file's extension.
+    let ending = sample.and_then(|it| Some(format!("*.{}", it.rsplit_once('.')?.1)));
     let singles = patterns.iter().take(MAX_PATTERNS);
     let mut latest: Vec<String> = singles.clone().map(|it| (*it).to_owned()).collect();
     let (mut texts, mut seen) = (Vec::new(), BTreeSet::new());
     for _ in 0..MAX_COMBINED {
+        let mut kept = 0;
         latest.retain(|pattern| {
-            let filled = [false, true].map(|is_bare| fill(kind, pattern, is_bare));
+            let ended = ending.as_ref().and_then(|ending| intersect(pattern, ending));
+            let forms = [pattern].into_iter().chain(&ended);
+            let filled =
+                forms.flat_map(|form| [false, true].map(|is_bare| fill(kind, form, is_bare)));
             let is_new = |text: &String| {
                 is_valid(text)
                     && seen.insert(patterns.iter().map(|it| glob(it, text)).collect::<Vec<_>>())
             };
             let before = texts.len();
-            texts.extend(filled.into_iter().filter(is_new));
+            if kept < MAX_COMBINATIONS {
+                texts.extend(filled.filter(is_new));
+            }
+            kept += usize::from(texts.len() > before);
             texts.len() > before
         });
         latest = latest
@@ -178,9 +191,18 @@ mod tests {
             (TextKind::Mail, ["*@shop.example", "*,*", "a*"]),
             (TextKind::Command, ["git *", "*--force*", "*;*"]),
         ] {
-            let texts = fitting(kind, &patterns, |_| true);
+            let texts = fitting(kind, &patterns, None, |_| true);
             assert!(texts.iter().any(|text| patterns.iter().all(|it| glob(it, text))), "{texts:?}");
         }
+    }
+
+    #[test]
+    fn four_patterns_are_met_among_many_others_and_within_a_schema() {
+        let denied: Vec<_> = (0..12).map(|number| format!("*.x{number}")).collect();
+        let wanted = ["*..*", "/docs/*", "*/v2/*", "*key*"];
+        let all: Vec<&str> = wanted.into_iter().chain(denied.iter().map(String::as_str)).collect();
+        let texts = fitting(TextKind::Path, &all, Some("a.md"), |text| text.ends_with(".md"));
+        assert!(texts.iter().any(|text| wanted.iter().all(|it| glob(it, text))), "{texts:?}");
     }
 
     #[test]
@@ -193,7 +215,7 @@ mod tests {
             "*.pdf",
         ];
         for text in [
-            fitting(TextKind::Url, &patterns, |_| true),
+            fitting(TextKind::Url, &patterns, None, |_| true),
             bypasses(TextKind::Url, "https://shop.com/a"),
         ]
         .concat()

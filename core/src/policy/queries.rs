@@ -59,12 +59,9 @@ impl Policy {
         constants
     }
 
-    /// The `like` patterns with which grants, rules and assertions compare one argument of `capability`.
-    pub(crate) fn like_patterns(
-        &self,
-        capability: &Capability,
-        path: &FieldPath,
-    ) -> BTreeSet<&str> {
+    /// The `like` patterns that conditions hold the capability's arguments to, each with its argument's
+    /// path. Those of assertions come first.
+    pub(crate) fn like_patterns(&self, capability: &Capability) -> Vec<&(String, String)> {
         let clauses =
             self.authorizer.clauses.iter().filter(|it| it.capabilities.contains(&capability.name));
         let in_rules = self
@@ -76,8 +73,9 @@ impl Policy {
             .flat_map(|it| &it.when)
             .flat_map(|when| when.like_patterns());
         let all =
-            clauses.flat_map(|clause| clause.like_patterns()).chain(in_rules).chain(in_assertions);
-        all.filter(|(own, _)| own == path.as_str()).map(|(_, pattern)| pattern.as_str()).collect()
+            in_assertions.chain(clauses.flat_map(|clause| clause.like_patterns())).chain(in_rules);
+        let mut seen = BTreeSet::new();
+        all.filter(|like| seen.insert(*like)).collect()
     }
 
     /// The arguments that rules and assertions read, each under all its names, and whether it is summed.

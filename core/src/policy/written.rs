@@ -1,4 +1,5 @@
-//! The grants, rules and assertions as they are written, to show beside a line number.
+//! The grants and rules as they are written, to show beside a line number. An assertion is never
+//! shown, since a `says` may hold a secret.
 
 use super::Policy;
 use crate::cedar::ClauseSource;
@@ -8,11 +9,10 @@ use crate::yaml::{Node, OutputNode};
 const MAX_TEXT_CHARS: usize = 4000;
 
 impl Policy {
-    /// The text of the grant, rule, assertion or Cedar policy at `place`, which is `file:line`. A variable
+    /// The text of the grant, rule or Cedar policy at `place`, which is `file:line`. A variable
     /// stays `${NAME}`. If several begin on that line, each gets a line.
     pub fn text_at(&self, place: &str) -> Option<String> {
-        let items =
-            ["grants", "rules", "assert_never"].into_iter().flat_map(|key| self.written_items(key));
+        let items = ["grants", "rules"].into_iter().flat_map(|key| self.written_items(key));
         let items = items.filter(|item| item.location().to_string() == place).map(|item| {
             let mut item = item.clone();
             item.retain(|_, value| !value.to_json().is_null());

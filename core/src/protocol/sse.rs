@@ -87,6 +87,11 @@ impl EventParser {
         }
     }
 
+    /// The size of the event that is not whole yet.
+    pub fn buffered_bytes(&self) -> usize {
+        self.event.size() + self.line.len()
+    }
+
     /// Takes bytes from `input` until an event is whole or none are left.
     pub fn next(&mut self, input: &mut Bytes) -> Result<Option<Event>, TooLarge> {
         while !input.is_empty() {
@@ -96,7 +101,7 @@ impl EventParser {
             }
             let end = input.iter().position(|byte| matches!(byte, b'\r' | b'\n'));
             let piece = input.split_to(end.unwrap_or(input.len()));
-            if self.event.size() + self.line.len() + piece.len() > self.limit {
+            if self.buffered_bytes() + piece.len() > self.limit {
                 return Err(TooLarge);
             }
             self.line.extend_from_slice(&piece);

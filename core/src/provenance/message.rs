@@ -1,5 +1,6 @@
 //! Turns the arguments and replies of a task into encrypted messages, and reads them again.
 
+use crate::state::user_account;
 use std::borrow::Cow;
 use std::sync::Arc;
 
@@ -33,7 +34,7 @@ const MIN_ROOM: usize = 256;
 pub struct TaskRecorder {
     keys: Arc<Keys>,
     task: Digest,
-    origin: Name,
+    account: Name,
     task_limit: usize,
     origin_limit: usize,
 }
@@ -51,7 +52,7 @@ impl TaskRecorder {
         Self {
             task: keys.digest(["values", &chain.origin, subject, &chain.task]),
             keys: Arc::clone(keys),
-            origin: chain.origin.clone(),
+            account: user_account(&chain.origin, chain.user.subject.as_ref(), keys),
             task_limit: limits.provenance_per_task,
             origin_limit: limits.provenance_per_origin,
         }
@@ -157,7 +158,7 @@ impl TaskRecorder {
         let message = TaskMessage { kind, sealed: sealed.unwrap_or_default().into() };
         let addition =
             Addition { message, task_limit, origin_limit: self.origin_limit, is_partial };
-        Change::add_values(self.key(), &self.origin, addition)
+        Change::add_values(self.key(), &self.account, addition)
     }
 
     /// Decrypts a message.

@@ -22,7 +22,7 @@ impl Breaker {
             starts_test_call.then(|| Change::open_breaker(context.key, self.cooldown));
         let hook = CompletionHook::CountInBreaker {
             ticket,
-            origin: context.origin().clone(),
+            account: context.account.clone(),
             starts_test_call,
         };
         let result = RuleResult::new(start_trial, hook);

@@ -52,13 +52,13 @@ pub enum CompletionHook {
     /// Ends the hold of a write under `reconcile`. The hold stays if the write's outcome is unknown.
     EndTrackedWrite { key: Key, call: CallId },
     /// Counts the call's error or success in a breaker.
-    CountInBreaker { ticket: BreakerTicket, origin: Name, starts_test_call: bool },
+    CountInBreaker { ticket: BreakerTicket, account: Name, starts_test_call: bool },
     /// Ends a write under `fresh`. If it was never sent, the state returns to `before`.
     EndVersionedWrite { key: Key, call: CallId, within: Duration, before: VersionState },
     /// Records the version of `resource` that a read's result has at `pointer`.
     RecordVersion {
         key: Key,
-        origin: Name,
+        account: Name,
         read: VersionRead,
         pointer: Arc<str>,
         resource: Vec<String>,
@@ -87,14 +87,14 @@ impl CompletionHook {
                     if is_unanswered { ASSUMED_WORK_TIME.max(*linger) } else { *linger };
                 (!completion.is_unfinished).then(|| Change::end_hold_after(*key, *call, remaining))
             }
-            Self::CountInBreaker { ticket, origin, starts_test_call } => {
+            Self::CountInBreaker { ticket, account, starts_test_call } => {
                 match (completion.error, completion.outcome) {
                     (Some(error), _) => {
-                        Some(ticket.record_outcome(origin, Some(keys.digest([error]))))
+                        Some(ticket.record_outcome(account, Some(keys.digest([error]))))
                     }
                     // The call counts when its task ends.
                     (None, _) if completion.is_unfinished => None,
-                    (None, Outcome::Succeeded) => Some(ticket.record_outcome(origin, None)),
+                    (None, Outcome::Succeeded) => Some(ticket.record_outcome(account, None)),
                     // The trial showed nothing, so another call may try.
                     (None, _) => {
                         starts_test_call.then(|| Change::open_breaker(ticket.key, Duration::ZERO))
@@ -104,11 +104,11 @@ impl CompletionHook {
             Self::EndVersionedWrite { key, call, within, before } => {
                 Some(Change::end_write(*key, *call, *within, (!was_sent).then(|| before.clone())))
             }
-            Self::RecordVersion { key, origin, read, pointer, resource } => {
+            Self::RecordVersion { key, account, read, pointer, resource } => {
                 let shown =
                     completion.result.filter(|_| completion.is_success)?.pointer(pointer)?;
                 let version = keys.digest(resource.iter().chain([&exact_id(shown)?]));
-                Some(Change::record_version(*key, origin, *read, version))
+                Some(Change::record_version(*key, account, *read, version))
             }
         }
     }

@@ -22,7 +22,7 @@ impl Concurrency {
             holds.filter(|hold| context.state.is_in_flight(hold, context.now)).cloned().collect();
         let is_full = open.len() >= self.limit;
         open.push(hold);
-        let take_slot = Change::set(key, context.origin(), Holds(open));
+        let take_slot = Change::set(key, context.account, Holds(open));
         RuleResult::new(Some(take_slot), CompletionHook::ReleaseSlot { key, call: context.call })
             .deny_if(is_full, || {
                 let cause = format!("the limit of {} open calls is reached", self.limit);

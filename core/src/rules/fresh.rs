@@ -30,7 +30,7 @@ impl Fresh {
         let before = context.cell::<VersionState>().cloned().unwrap_or_default();
         let seen = before.seen.filter(|_| context.now < before.read_at + self.within);
         let (key, call, within) = (context.key, context.call, self.within);
-        let begin = Change::begin_write(key, context.origin(), context.new_hold(), within);
+        let begin = Change::begin_write(key, context.account, context.new_hold(), within);
         let result = RuleResult::new(
             Some(begin),
             CompletionHook::EndVersionedWrite { key, call, within, before },
@@ -67,7 +67,7 @@ impl Fresh {
         let resource = context.rule.key_parts(&context.rule.by, context.facts, IdMatching::Exact);
         let hook = CompletionHook::RecordVersion {
             key: context.key,
-            origin: context.origin().clone(),
+            account: context.account.clone(),
             read,
             pointer: self.seen.clone(),
             resource: resource.unwrap_or_default(),

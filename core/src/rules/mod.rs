@@ -23,6 +23,9 @@ mod risk;
 #[cfg(test)]
 mod tests;
 
+use crate::chain::Chain;
+use crate::state::rule_account;
+use crate::state::user_account;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -131,9 +134,7 @@ impl Rule {
         match self.keys_for_values(facts, keys) {
             // A call that could only have unlocked later calls is not refused. It just unlocks
             // nothing.
-            Err(_) if role == Role::Prior && !matches!(self.kind, RuleKind::NotAfter(_)) => {
-                Ok(Vec::new())
-            }
+            Err(_) if self.only_unlocks(role) => Ok(Vec::new()),
             found => found.map_err(|refusal| self.attach_name(refusal)),
         }
     }
@@ -162,6 +163,28 @@ impl Rule {
                 return Ok(found);
             }
         }
+    }
+
+    /// The account for the chain's entries. It is the end user's if they can cause any number of them.
+    pub(crate) fn account(&self, chain: &Chain, keys: &Keys) -> Name {
+        let is_unbounded = self.by.iter().any(|by| matches!(by, By::Task | By::Argument(_)));
+        let subject = chain.user.subject.as_ref().filter(|_| is_unbounded);
+        user_account(&rule_account(&chain.origin, &self.name), subject, keys)
+    }
+
+    /// Whether a call in this role can make the rule keep more.
+    pub fn may_add_state(&self, role: Role) -> bool {
+        match self.kind {
+            RuleKind::Risk(_) | RuleKind::Provenance(_) | RuleKind::Approval => false,
+            RuleKind::Requires(_) | RuleKind::NotAfter(_) => role == Role::Prior,
+            RuleKind::Reconcile => role == Role::Guarded,
+            _ => true,
+        }
+    }
+
+    /// Whether the rule would allow no more if it forgot a call in this role.
+    pub(crate) fn only_unlocks(&self, role: Role) -> bool {
+        role == Role::Prior && !matches!(self.kind, RuleKind::NotAfter(_))
     }
 
     /// Whether losing state (earlier calls, or the use of an approval) would make the rule let more

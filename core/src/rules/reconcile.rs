@@ -20,7 +20,7 @@ pub(super) fn check(context: &RuleContext<'_>) -> RuleResult {
     };
     let hold = Change::hold(
         key,
-        context.origin(),
+        context.account,
         Hold { origins: Some(Box::new(source)), ..context.new_hold() },
     );
     let result = RuleResult::new(Some(hold), CompletionHook::EndTrackedWrite { key, call });

@@ -30,7 +30,7 @@ impl Requires {
     }
 
     pub(super) fn record_prior(&self, context: &RuleContext<'_>) -> RuleResult {
-        let change = Change::record_success(context.key, context.origin(), self.within);
+        let change = Change::record_success(context.key, context.account, self.within);
         RuleResult::new(None, CompletionHook::OnSuccess(change))
     }
 }

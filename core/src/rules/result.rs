@@ -13,6 +13,8 @@ use crate::state::{CellContent, Change, Hold, Key, Mark, State};
 pub struct RuleContext<'a> {
     pub rule: &'a Rule,
     pub key: Key,
+    /// The account to charge if the cell at `key` is created.
+    pub account: &'a Name,
     pub call: CallId,
     pub facts: &'a Facts<'a>,
     /// The score from the rule's scorer, if it has one and that answered.
@@ -32,10 +34,6 @@ impl<'a> RuleContext<'a> {
 
     pub(super) fn marks(&self) -> impl Iterator<Item = &'a Mark> + Clone {
         self.state.marks(self.key, self.now)
-    }
-
-    pub(super) fn origin(&self) -> &'a Name {
-        &self.facts.chain.origin
     }
 
     /// A hold for this call. It lasts until the chain's deadline, which no call outlives.
@@ -64,7 +62,7 @@ impl RuleResult {
     /// because any other failure may have had effects.
     pub(super) fn count_call(context: &RuleContext<'_>, mark: Mark) -> Self {
         let undo = CompletionHook::IfNotSent(Change::uncount(context.key, mark.clone()));
-        Self::new(Some(Change::count(context.key, context.origin(), mark)), undo)
+        Self::new(Some(Change::count(context.key, context.account, mark)), undo)
     }
 
     pub(super) fn deny_if(self, is_violated: bool, refusal: impl FnOnce() -> Refusal) -> Self {

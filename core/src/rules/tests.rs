@@ -388,7 +388,8 @@ fn the_rules_agree_with_a_model_that_reads_the_whole_history() {
 #[ignore = "slow: tests/run runs it"]
 fn a_million_keys_take_no_more_room_than_the_limit_and_push_none_out() {
     let rule = "rules: {name: r, kind: rate, calls: bank/cancel, by: args.id, limit: 1, per: 10m}";
-    let mut core = Core::new(load(&format!("{BANK}{rule}")).unwrap());
+    let mut core =
+        Core::new(load(&format!("{BANK}{rule}\nlimits: {{state_per_rule: 100000}}")).unwrap());
     let mut evaluation = core.evaluate("user", "bank/cancel", json!({"id": 0}), None);
     let mut call = |core: &mut Core, id| {
         evaluation.rekey(id);
@@ -416,5 +417,5 @@ fn a_million_keys_take_no_more_room_than_the_limit_and_push_none_out() {
             core.complete(&others, &Completion::NOT_DISPATCHED);
         }
     }
-    assert_eq!((admitted, core.state.used_by(Pool::Rules, &"user".into())), (200_000, 100_000));
+    assert_eq!((admitted, core.state.used_by(Pool::Rules, &"user/r".into())), (200_000, 100_000));
 }

@@ -101,7 +101,13 @@ fn build_pools(
         };
         paths.iter().find(is_declared)
     });
-    for path in counted.chain(policy.constraints(capability).map(|constraint| &constraint.path)) {
+    let likes = policy.like_patterns(capability).into_iter().map(|(path, _)| FieldPath::new(path));
+    let is_inside_params = |path: &FieldPath| {
+        path.is_nested() && capability.schema().is_some_and(|it| path.schema_in(it).is_some())
+    };
+    let likes: Vec<_> = likes.filter(is_inside_params).collect();
+    let constrained = policy.constraints(capability).map(|constraint| &constraint.path);
+    for path in counted.chain(constrained).chain(&likes) {
         let pool = builder.inner_pool(path, &pools);
         if !capability.matches.contains_key(path.root())
             && pools.iter().all(|known| known.path != pool.path)
@@ -249,8 +255,10 @@ impl<'a> PoolBuilder<'a> {
         let is_valid =
             |text: &str| pool.accepts(capability, &text.into()) && !is_withheld(&text.into());
         let patterns: Vec<&str> = policy
-            .like_patterns(capability, &pool.path)
+            .like_patterns(capability)
             .into_iter()
+            .filter(|(path, _)| path == pool.path.as_str())
+            .map(|(_, pattern)| pattern.as_str())
             .filter(|it| !is_withheld(&(*it).into()))
             .collect();
         let constraints =
@@ -275,9 +283,11 @@ impl<'a> PoolBuilder<'a> {
         if allowed.is_empty() {
             allowed.push(&example);
         }
+        let sample =
+            pool.values.iter().find_map(Value::as_str).filter(|_| schema.get("pattern").is_some());
         let bypasses =
             allowed.into_iter().take(MAX_BYPASSED).flat_map(|it| hostile::bypasses(kind, it));
-        for text in bypasses.chain(hostile::fitting(kind, &patterns, is_valid)) {
+        for text in bypasses.chain(hostile::fitting(kind, &patterns, sample, is_valid)) {
             if !texts.contains(&text) && is_valid(&text) {
                 texts.push(text);
             }

@@ -1,6 +1,8 @@
 //! Replays the calls of an audit log against a policy, in their original order and at their times.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use crate::catalog::Protocol;
+use std::collections::BTreeSet;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -20,6 +22,10 @@ use crate::state::OpenCall;
 
 /// The most calls that are remembered as possible parents. Past this, the oldest are forgotten.
 const MAX_PARENTS: usize = 200_000;
+/// How many are remembered even after they have ended, since the policy of the time may have let them
+/// linger.
+const MIN_PARENTS: usize = 10_000;
+const CLOCK_SKEW: Duration = Duration::from_secs(1);
 
 /// Evaluates logged calls in a [`Simulator`], and keeps track of their chains and completions.
 pub struct LogReplay {
@@ -29,7 +35,8 @@ pub struct LogReplay {
     /// Possible parents by call id. The open call is `None` if the replay gave it no chain to pass
     /// on.
     parents: HashMap<String, (Option<Arc<OpenCall>>, Option<Uncertainty>)>,
-    by_age: VecDeque<(Time, String)>,
+    /// The parents, by the time after which they can have led to no call.
+    by_expiry: BTreeSet<(Time, String)>,
     max_chain_ttl: Duration,
     /// Admitted calls, ordered by the time at which they complete.
     running: BTreeMap<(Time, u64), (CallHandle, SimulatedOutcome)>,
@@ -72,7 +79,7 @@ impl LogReplay {
             simulator: Simulator::new(Arc::clone(&policy)),
             now: Time(0),
             parents: HashMap::new(),
-            by_age: VecDeque::new(),
+            by_expiry: BTreeSet::new(),
             max_chain_ttl: policy.longest_chain_ttl(),
             running: BTreeMap::new(),
             open: None,
@@ -116,7 +123,7 @@ impl LogReplay {
             .is_none_or(|callee| callee.calls_onward)
         {
             self.parents.insert(record.call.clone(), (None, uncertainty));
-            self.by_age.push_back((self.now, record.call.clone()));
+            self.by_expiry.insert((self.now + self.time_open(record), record.call.clone()));
         }
         let ReplayResult::Decided { mut decided, uncertainty, placeholders } = result else {
             return result;
@@ -151,6 +158,22 @@ impl LogReplay {
         }
     }
 
+    /// The longest time for which the call's chain token can have been valid.
+    fn time_open(&self, record: &Record) -> Duration {
+        let callee = record.agent.as_deref().and_then(|agent| self.policy.endpoint(agent));
+        // A log of format 1 does not say which calls began tasks.
+        let is_silent_on_tasks = record.policy_files.is_none()
+            && !record.policies.is_empty()
+            && callee.is_none_or(|it| matches!(it.protocol, Protocol::A2a | Protocol::Mcp));
+        let has_ended =
+            record.outcome != Outcome::Unknown && !record.outlives_reply && !is_silent_on_tasks;
+        let linger = callee.iter().flat_map(|it| &it.capabilities).map(|it| it.linger).max();
+        match record.duration_ms.filter(|_| has_ended) {
+            Some(length) => Duration::from_millis(length) + linger.unwrap_or_default() + CLOCK_SKEW,
+            None => self.max_chain_ttl,
+        }
+    }
+
     /// Moves the clock to the record's time, completes the calls that are due, and drops old
     /// parents.
     fn advance(&mut self, record: &Record) {
@@ -162,14 +185,10 @@ impl LogReplay {
             self.simulator.complete(handle, completion, None);
         }
         self.simulator.set_clock(self.now);
-        let (now, max_ttl) = (self.now, self.max_chain_ttl);
-        loop {
-            let is_full = self.by_age.len() > MAX_PARENTS;
-            let Some((_, call)) =
-                self.by_age.pop_front_if(|(time, _)| is_full || *time + max_ttl < now)
-            else {
-                return;
-            };
+        while let Some((expires, _)) = self.by_expiry.first()
+            && self.by_expiry.len() > if *expires < self.now { MIN_PARENTS } else { MAX_PARENTS }
+            && let Some((_, call)) = self.by_expiry.pop_first()
+        {
             self.parents.remove(&call);
         }
     }

@@ -158,7 +158,9 @@ impl Simulator {
         let token = parent.map(|parent| token::mint(&self.keys.chain, parent.id));
         let (request, mut chains) =
             (self.build_request(caller, step, task, token)?, State::default());
-        let opening = parent.map(|parent| Change::open_call(Arc::clone(parent), chains.replica));
+        let opening = parent.map(|parent| {
+            Change::open_call(Arc::clone(parent), chains.replica, &parent.chain.origin, usize::MAX)
+        });
         chains.apply(opening.as_slice(), self.now);
         let chain_lookup = request.look_up_chain(&chains, self.now);
         Some(self.decide(Box::new(request).into_resolved(chain_lookup), is_approved))

@@ -44,14 +44,14 @@ pub struct BreakerTicket {
 
 impl BreakerTicket {
     /// The change for a call that ended with `error`, or with success.
-    pub fn record_outcome(&self, origin: &Name, error: Option<Digest>) -> Change {
+    pub fn record_outcome(&self, account: &Name, error: Option<Digest>) -> Change {
         let Self { key, breaker, call, is_trial, .. } = *self;
         match error {
             Some(_) if is_trial => Change::open_breaker(key, breaker.cooldown),
             Some(error) => {
-                Change::charged(key, origin, StateOperation::CountError { breaker, error, call })
+                Change::charged(key, account, StateOperation::CountError { breaker, error, call })
             }
-            None => Change::charged(key, origin, StateOperation::CloseBreaker { is_trial }),
+            None => Change::charged(key, account, StateOperation::CloseBreaker { is_trial }),
         }
     }
 }

@@ -1,5 +1,8 @@
 //! Tracks open calls, which are the calls whose chain tokens are valid.
 
+use crate::state::Entry;
+use crate::state::HostedCall;
+use crate::state::Pool;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -44,7 +47,31 @@ pub struct OpenCallCell {
     /// The replica that is forwarding the call. If it dies before the reply, the token becomes
     /// invalid.
     carrier: Option<ReplicaId>,
-    is_working: bool,
+    /// The key of the [`AttachedCalls`] of its task, if it has one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    task: Option<Key>,
+    /// How many calls its account may keep open after their replies. Format 1 has no such limit.
+    #[serde(default)]
+    quota: Option<usize>,
+}
+
+impl OpenCallCell {
+    /// A call in flight has no quota, since the limit on requests bounds those.
+    pub(super) fn pool(&self) -> Pool {
+        match (self.carrier, self.task) {
+            (Some(_), _) => Pool::Other,
+            (None, Some(_)) => Pool::Tasks,
+            (None, None) => Pool::Calls,
+        }
+    }
+
+    /// The change that drops what was kept for a call that has been evicted.
+    pub(super) fn after_eviction(&self) -> Change {
+        match self.task {
+            Some(task) => Change::new(task, StateOperation::Detach(self.call.id)),
+            None => Change::remove(HostedCall::key(self.call.id)),
+        }
+    }
 }
 
 /// The calls that stay open while one task of an agent is unfinished.
@@ -96,25 +123,62 @@ impl State {
         attached?.awaiting.as_ref()
     }
 
-    /// Whether an agent is still working on a task whose call has been answered.
-    pub fn has_running_task(&self, now: Time) -> bool {
-        self.entries.values().any(|entry| {
-            matches!(&entry.cell, Cell::OpenCallCell(opened) if opened.is_working && now < opened.closes)
-        })
+    /// Whether a host is running a call that it has yet to end.
+    pub fn has_running_hosted_call(&self, now: Time) -> bool {
+        self.hosted_calls().any(|call| call.obligations.is_some() && now < call.deadline)
+    }
+
+    pub fn hosted_calls(&self) -> impl Iterator<Item = &HostedCall> {
+        self.entries_in(Namespace::Hosted).filter_map(|(_, it)| HostedCall::from_cell_ref(&it.cell))
+    }
+
+    /// Takes over the holds of the calls that the last run of this gateway left open.
+    pub fn adopt_open_calls(&mut self, now: Time) {
+        let cells = self.entries_in(Namespace::Call);
+        let calls = cells.filter_map(|(_, entry)| OpenCallCell::from_cell_ref(&entry.cell));
+        let (calls, replica): (Vec<_>, _) =
+            (calls.map(|it| Arc::clone(&it.call)).collect(), self.replica);
+        for call in calls {
+            for key in &call.holds {
+                self.amend(*key, now, |holds: &mut Holds| {
+                    let own = holds.0.iter_mut().filter(|hold| hold.call == call.id);
+                    own.for_each(|hold| hold.carrier = replica);
+                });
+            }
+        }
+        self.changed_keys.clear();
+    }
+
+    /// Edits a call that no replica is forwarding any more. If it stays open, it counts against its
+    /// account from now on, and the account's oldest call may have to close.
+    fn release_carrier(&mut self, key: Key, now: Time, edit: impl FnOnce(&mut OpenCallCell)) {
+        self.note_read(key);
+        let Some(Entry { account, cell: Cell::OpenCallCell(mut opened), .. }) =
+            self.take(key).filter(|entry| now < entry.expires)
+        else {
+            return;
+        };
+        self.changed_keys.push(key);
+        opened.carrier = None;
+        edit(&mut opened);
+        if now < opened.closes {
+            let (pool, quota) = (opened.pool(), opened.quota.unwrap_or(usize::MAX));
+            let account = self.account_to_charge(pool, &account, quota);
+            let (expires, cell) = (opened.closes, Cell::OpenCallCell(opened));
+            self.insert(key, Entry { account: account.clone(), expires, cell });
+            self.evict_to_quota(pool, &account, quota, now);
+        }
     }
 
     pub(super) fn close_call(&mut self, key: Key, now: Time) {
-        self.amend(key, now, |opened: &mut OpenCallCell| {
+        self.release_carrier(key, now, |opened| {
             opened.closes = opened.closes.min(now + opened.call.linger);
-            (opened.carrier, opened.is_working) = (None, false);
+            opened.task = None;
         });
     }
 
     pub(super) fn hand_to_host(&mut self, key: Key, deadline: Time, now: Time) {
-        self.amend(key, now, |opened: &mut OpenCallCell| {
-            (opened.carrier, opened.is_working) = (None, true);
-            opened.closes = opened.closes.min(deadline);
-        });
+        self.release_carrier(key, now, |opened| opened.closes = opened.closes.min(deadline));
     }
 
     pub(super) fn attach(&mut self, call: CallId, task: Key, now: Time) {
@@ -122,9 +186,6 @@ impl State {
         let Some(opened) = opened.filter(|opened| opened.carrier.is_some()) else { return };
         let (origin, closes) = (opened.call.chain.origin.clone(), opened.closes);
         let awaiting = Some(Arc::clone(&opened.call));
-        self.amend(call_key(call), now, |opened: &mut OpenCallCell| {
-            (opened.carrier, opened.is_working) = (None, true);
-        });
         // Expired calls are dropped, or a task that never finishes would collect ids without limit.
         let AttachedCalls { mut calls, until, .. } =
             self.get(task, now).cloned().unwrap_or_default();
@@ -132,6 +193,7 @@ impl State {
         calls.push(call);
         let attached = AttachedCalls { calls, awaiting, until: until.max(closes) };
         self.set_cell(task, &origin, attached.into_cell(), now);
+        self.release_carrier(call_key(call), now, |opened| opened.task = Some(task));
     }
 
     pub(super) fn stop_task(
@@ -155,10 +217,6 @@ impl State {
             }
             if is_final {
                 self.close_call(call_key(call.id), now);
-            } else {
-                self.amend(call_key(call.id), now, |opened: &mut OpenCallCell| {
-                    opened.is_working = false
-                });
             }
         }
         if is_final && !calls.is_empty() {
@@ -172,6 +230,13 @@ impl State {
 }
 
 impl AttachedCalls {
+    pub(super) fn detach(&mut self, call: CallId) {
+        self.calls.retain(|id| *id != call);
+        if self.calls.is_empty() || self.awaiting.as_ref().is_some_and(|it| it.id == call) {
+            self.stop_awaiting();
+        }
+    }
+
     pub(super) fn stop_awaiting(&mut self) {
         self.awaiting = None;
         if self.calls.is_empty() {
@@ -181,15 +246,17 @@ impl AttachedCalls {
 }
 
 impl Change {
-    /// Makes the call's chain token valid. `replica` is the one that forwards the call.
-    pub fn open_call(call: Arc<OpenCall>, replica: ReplicaId) -> Self {
-        let (key, origin, closes) =
-            (call_key(call.id), call.chain.origin.clone(), call.chain.deadline);
-        Self::set(
-            key,
-            &origin,
-            OpenCallCell { call, closes, carrier: Some(replica), is_working: false },
-        )
+    /// Makes the call's chain token valid. `replica` is the one that forwards the call, and `quota` is
+    /// how many calls `account` may keep open after their replies.
+    pub fn open_call(
+        call: Arc<OpenCall>,
+        replica: ReplicaId,
+        account: &Name,
+        quota: usize,
+    ) -> Self {
+        let (key, closes) = (call_key(call.id), call.chain.deadline);
+        let (carrier, quota) = (Some(replica), Some(quota));
+        Self::set(key, account, OpenCallCell { call, closes, carrier, task: None, quota })
     }
 
     /// Keeps the call's token valid until `deadline`, whatever happens to the replica that began it.

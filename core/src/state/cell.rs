@@ -1,5 +1,6 @@
 //! What can be kept under a key. The JSON form of these types is the stored format.
 
+use crate::state::Pool;
 use serde::{Deserialize, Serialize};
 
 use super::blocks::Blocks;
@@ -7,26 +8,30 @@ use super::calls::{AttachedCalls, OpenCallCell};
 use super::contexts::PastContexts;
 use super::paths::Paths;
 use super::{
-    Account, Approval, ApprovalRequest, BreakerState, Holds, HostedCall, Key, Lease, Loss, Owner,
-    Pin, PriorSuccess, PublishedPolicy, Rollout, TaskHistory, TaskValues, VersionState, Window,
+    Approval, ApprovalRequest, BreakerState, Holds, HostedCall, Key, Lease, Loss, Owner, Pin,
+    PriorSuccess, PublishedPolicy, Rollout, TaskHistory, TaskValues, VersionState, Window,
 };
 use crate::id::{Name, Time};
 
 /// A cell that holds a list uses one unit of its origin's quota for every this many items.
 const ITEMS_PER_UNIT: usize = 16;
 
-/// A cell, with its expiry and the origin that it is charged to.
+/// A cell, with its expiry and the account that it is charged to.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Entry {
-    /// The origin whose quota the cell counts against.
-    pub origin: Name,
+    /// The name of the account that the cell counts against.
+    #[serde(rename = "origin")]
+    pub account: Name,
     pub expires: Time,
     pub cell: Cell,
 }
 
 impl Entry {
-    pub fn account(&self, key: Key) -> Account {
-        (key.namespace.pool(), self.origin.clone())
+    pub fn pool(&self, key: Key) -> Pool {
+        match &self.cell {
+            Cell::OpenCallCell(opened) => opened.pool(),
+            _ => key.namespace.pool(),
+        }
     }
 
     /// Merges two entries. Counts and holds add up. For any other kind, the one that expires later

@@ -21,8 +21,8 @@ use crate::record::Record;
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Change {
     pub(super) key: Key,
-    /// The origin whose quota the cell counts against, if the operation creates it.
-    origin: Name,
+    /// The account that the cell counts against, if the operation creates it.
+    account: Name,
     pub(super) operation: StateOperation,
 }
 
@@ -46,6 +46,7 @@ pub(super) enum StateOperation {
     CloseCall,
     HandToHost(Time),
     Attach(CallId),
+    Detach(CallId),
     StopAwaiting,
     StopTask { owner: Digest, is_final: bool, is_in_doubt: bool },
 
@@ -73,9 +74,9 @@ pub(super) enum StateOperation {
 }
 
 impl Change {
-    /// Sets a cell's content. A new cell is charged to `origin`.
-    pub fn set(key: Key, origin: &Name, content: impl CellContent) -> Self {
-        Self::charged(key, origin, StateOperation::Set(content.into_cell()))
+    /// Sets a cell's content. A new cell is charged to `account`.
+    pub fn set(key: Key, account: &Name, content: impl CellContent) -> Self {
+        Self::charged(key, account, StateOperation::Set(content.into_cell()))
     }
 
     pub fn remove(key: Key) -> Self {
@@ -92,28 +93,37 @@ impl Change {
         Self::new(to, StateOperation::Merge { from, removes_source: false })
     }
 
-    /// A change that adds to no origin's quota.
-    pub(super) fn new(key: Key, operation: StateOperation) -> Self {
-        Self { key, origin: Name::default(), operation }
+    /// The change that must follow when an entry is evicted, or has expired.
+    pub fn after_eviction(key: Key, entry: &Entry) -> Option<Self> {
+        match &entry.cell {
+            Cell::Owner(owner) => owner.after_eviction(key),
+            Cell::OpenCallCell(opened) => Some(opened.after_eviction()),
+            _ => None,
+        }
     }
 
-    /// A change that may create a cell, which is then charged to `origin`.
-    pub(super) fn charged(key: Key, origin: &Name, operation: StateOperation) -> Self {
-        Self { key, origin: origin.clone(), operation }
+    /// A change that adds to no origin's quota.
+    pub(super) fn new(key: Key, operation: StateOperation) -> Self {
+        Self { key, account: Name::default(), operation }
+    }
+
+    /// A change that may create a cell, which is then charged to `account`.
+    pub(super) fn charged(key: Key, account: &Name, operation: StateOperation) -> Self {
+        Self { key, account: account.clone(), operation }
     }
 
     pub(super) fn run(&self, state: &mut State, now: Time) {
         use StateOperation as Op;
-        let (key, origin) = (self.key, &self.origin);
+        let (key, account) = (self.key, &self.account);
         match &self.operation {
-            Op::Set(cell) => state.set_cell(key, origin, cell.clone(), now),
+            Op::Set(cell) => state.set_cell(key, account, cell.clone(), now),
             Op::Remove => state.remove(key),
             Op::Merge { from, removes_source } => state.merge(*from, key, *removes_source, now),
 
-            Op::Count(mark) => state.count(key, origin, mark, now),
+            Op::Count(mark) => state.count(key, account, mark, now),
             Op::Uncount(mark) => state.amend(key, now, |window: &mut Window| window.subtract(mark)),
 
-            Op::AddHold(hold) => state.edit(key, origin, now, |holds: &mut Option<Holds>| {
+            Op::AddHold(hold) => state.edit(key, account, now, |holds: &mut Option<Holds>| {
                 holds.get_or_insert_default().0.push(hold.clone());
             }),
             Op::Release(calls) => state.amend(key, now, |holds: &mut Holds| holds.release(calls)),
@@ -127,49 +137,52 @@ impl Change {
                 state.amend(key, now, |holds: &mut Holds| holds.0.retain(|hold| now < hold.until))
             }
             Op::RenewLease(length) => {
-                state.set_cell(key, origin, Lease { until: now + *length }.into_cell(), now)
+                state.set_cell(key, account, Lease { until: now + *length }.into_cell(), now)
             }
 
             Op::CloseCall => state.close_call(key, now),
             Op::HandToHost(deadline) => state.hand_to_host(key, *deadline, now),
             Op::Attach(call) => state.attach(*call, key, now),
+            Op::Detach(call) => {
+                state.amend(key, now, |attached: &mut AttachedCalls| attached.detach(*call))
+            }
             Op::StopAwaiting => state.amend(key, now, AttachedCalls::stop_awaiting),
             Op::StopTask { owner, is_final, is_in_doubt } => {
                 state.stop_task(key, *owner, *is_final, *is_in_doubt, now)
             }
 
             Op::Own { owner, quota, is_context } => {
-                state.own(key, origin, owner, *quota, *is_context, now)
+                state.own(key, account, owner, *quota, *is_context, now)
             }
             Op::RememberContext { owner } => state.remember_context(key.digest, *owner, now),
 
             Op::CountError { breaker, error, call } => {
-                state.edit(key, origin, now, |cell| breaker.count_error(cell, *error, *call, now));
+                state.edit(key, account, now, |cell| breaker.count_error(cell, *error, *call, now));
             }
             Op::OpenBreaker(length) => {
                 state.amend(key, now, |cell: &mut BreakerState| cell.open_until(now + *length))
             }
             Op::CloseBreaker { is_trial } => {
-                state.edit(key, origin, now, |cell| BreakerState::close(cell, *is_trial))
+                state.edit(key, account, now, |cell| BreakerState::close(cell, *is_trial))
             }
 
             Op::RecordSuccess(within) => {
                 state.set_cell(
                     key,
-                    origin,
+                    account,
                     PriorSuccess { since: now, until: now + *within }.into_cell(),
                     now,
                 );
             }
             Op::RecordVersion(read, version) => {
-                state.edit(key, origin, now, |cell: &mut Option<VersionState>| {
+                state.edit(key, account, now, |cell: &mut Option<VersionState>| {
                     cell.get_or_insert_default().record(read, *version);
                 })
             }
             Op::BeginWrite(write, within) => {
                 state.set_cell(
                     key,
-                    origin,
+                    account,
                     VersionState::during_write(write, *within, now).into_cell(),
                     now,
                 );
@@ -180,16 +193,18 @@ impl Change {
                 })
             }
 
-            Op::AddToHistory(record) => state.add_to_history(key, origin, record, now),
-            Op::AddValues(addition) => state.add_values(key, origin, addition, now),
+            Op::AddToHistory(record) => state.add_to_history(key, account, record, now),
+            Op::AddValues(addition) => state.add_values(key, account, addition, now),
             Op::RemoveValues(message) => {
                 state.amend(key, now, |values: &mut TaskValues| values.remove(message))
             }
             Op::SetBlock(target, block) => state.set_block(target, block.as_deref(), now),
-            Op::DeclarePaths(paths) => state.edit(key, origin, now, |known: &mut Option<Paths>| {
-                known.get_or_insert_default().add(paths);
-            }),
-            Op::Pin { on_canary, quota } => state.pin(key, origin, *on_canary, *quota, now),
+            Op::DeclarePaths(paths) => {
+                state.edit(key, account, now, |known: &mut Option<Paths>| {
+                    known.get_or_insert_default().add(paths);
+                })
+            }
+            Op::Pin { on_canary, quota } => state.pin(key, account, *on_canary, *quota, now),
             Op::PublishPolicy(policy, kept_for) => {
                 state.publish_policy(key, policy, now + *kept_for, now)
             }
@@ -200,8 +215,8 @@ impl Change {
 }
 
 impl State {
-    pub(super) fn set_cell(&mut self, key: Key, origin: &Name, cell: Cell, now: Time) {
-        self.edit(key, origin, now, |content| *content = Some(cell));
+    pub(super) fn set_cell(&mut self, key: Key, account: &Name, cell: Cell, now: Time) {
+        self.edit(key, account, now, |content| *content = Some(cell));
     }
 
     fn remove(&mut self, key: Key) {

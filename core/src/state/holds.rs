@@ -84,8 +84,8 @@ impl State {
 
 impl Change {
     /// Adds a hold to those under `key`.
-    pub fn hold(key: Key, origin: &Name, hold: Hold) -> Self {
-        Self::charged(key, origin, StateOperation::AddHold(hold))
+    pub fn hold(key: Key, account: &Name, hold: Hold) -> Self {
+        Self::charged(key, account, StateOperation::AddHold(hold))
     }
 
     /// Removes the holds of these calls.

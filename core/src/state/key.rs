@@ -73,7 +73,10 @@ impl Durability {
 /// A group of cells that count against the same quota of an origin.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Pool {
+    /// The calls that stay open after their reply without a task: hosted ones, and those that linger.
     Calls,
+    /// The calls that stay open for an unfinished task.
+    Tasks,
     Rules,
     Owners,
     Approvals,
@@ -116,17 +119,16 @@ impl Namespace {
 
     pub fn durability(self) -> Durability {
         match self {
-            Self::Call
-            | Self::Attached
-            | Self::Hosted
-            | Self::Lease
-            | Self::Slots
-            | Self::TaskHistory
-            | Self::Policy => Durability::Transient,
+            Self::Lease | Self::TaskHistory => Durability::Transient,
             Self::Owner | Self::Paths | Self::Rate | Self::Variant | Self::Contexts => {
                 Durability::Buffered
             }
-            Self::TaskValues => Durability::UntilCrash,
+            Self::Call
+            | Self::Attached
+            | Self::Hosted
+            | Self::Slots
+            | Self::Policy
+            | Self::TaskValues => Durability::UntilCrash,
             Self::UnknownWrites
             | Self::Rule
             | Self::Approval
@@ -173,6 +175,7 @@ impl Pool {
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Calls => "calls",
+            Self::Tasks => "tasks",
             Self::Rules => "rules",
             Self::Owners => "owners",
             Self::Approvals => "approvals",

@@ -17,13 +17,14 @@ mod loss;
 mod owners;
 mod paths;
 mod policies;
+mod quota;
 mod read_set;
 mod rollouts;
 mod task_values;
 mod versions;
 mod window;
 
-use std::collections::{BTreeMap, BTreeSet, btree_map};
+use std::collections::{BTreeMap, btree_map};
 use std::time::Duration;
 
 pub use self::approvals::{Approval, ApprovalRequest, Status, TaskHistory, Vote};
@@ -40,16 +41,20 @@ pub use self::key::{Durability, Key, Namespace, Pool};
 pub use self::loss::Loss;
 pub use self::owners::Owner;
 pub use self::policies::{PortablePolicy, PublishedPolicy};
+use self::quota::Ledger;
+pub use self::quota::{Account, rule_account, rule_of_account, user_share, whole_account};
+pub(crate) use self::quota::{Full, user_account};
+pub use self::read_set::MissingReads;
 use self::read_set::ReadSet;
-pub use self::read_set::{Account, MissingReads};
 pub use self::rollouts::{Pin, Rollout, Stage};
-pub use self::task_values::{Addition, MessageKind, TaskMessage, TaskValues};
+pub use self::task_values::{Addition, MessageKind, TaskMessage, TaskValues, UNIT_BYTES};
 pub use self::versions::{PriorSuccess, VersionRead, VersionState};
 pub use self::window::{Mark, Window};
 use crate::id::{Name, ReplicaId, Time};
 
 /// How long an expired entry can still count against its origin's quota.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
+const SWEEP_BATCH_SIZE: usize = 4096;
 
 /// The cells in memory, and how much of each quota they use.
 #[derive(Default)]
@@ -64,25 +69,8 @@ pub struct State {
     read_set: Option<ReadSet>,
     changed_keys: Vec<Key>,
     last_sweep: Time,
-}
-
-/// The entries that are charged to one account.
-#[derive(Default)]
-struct Ledger {
-    weight: usize,
-    by_expiry: BTreeSet<(Time, Key)>,
-}
-
-impl Ledger {
-    fn add(&mut self, key: Key, expires: Time, weight: usize) {
-        self.weight += weight;
-        self.by_expiry.insert((expires, key));
-    }
-
-    fn remove(&mut self, key: Key, expires: Time, weight: usize) {
-        self.weight = self.weight.saturating_sub(weight);
-        self.by_expiry.remove(&(expires, key));
-    }
+    /// The keys that the last sweep found expired, and has yet to remove.
+    expired: Vec<Key>,
 }
 
 impl State {
@@ -107,30 +95,14 @@ impl State {
         }
     }
 
-    /// Whether adding to the cell could use more of its origin's quota.
-    pub(crate) fn may_grow(&self, key: Key) -> bool {
-        self.entry(key).is_none_or(|entry| entry.cell.is_full())
-    }
-
-    /// How much of its quota in `pool` the origin uses.
-    pub fn used_by(&self, pool: Pool, origin: &Name) -> usize {
-        let account = (pool, origin.clone());
-        let elsewhere =
-            self.read_set.as_ref().map_or(0, |read_set| read_set.used_elsewhere(&account));
-        elsewhere + self.ledgers.get(&account).map_or(0, |ledger| ledger.weight)
-    }
-
     pub fn keys(&self) -> impl Iterator<Item = Key> {
         self.entries.keys().copied()
     }
 
-    /// The keys of the entries that are charged to `account`.
-    pub fn keys_of(&self, account: &Account) -> impl Iterator<Item = Key> {
-        self.ledgers
-            .get(account)
-            .into_iter()
-            .flat_map(|ledger| &ledger.by_expiry)
-            .map(|(_, key)| *key)
+    /// The entries of one namespace, including those that have expired.
+    pub fn entries_in(&self, namespace: Namespace) -> impl Iterator<Item = (Key, &Entry)> {
+        let entries = self.entries.range(namespace.key(0)..).map(|(key, entry)| (*key, entry));
+        entries.take_while(move |(key, _)| key.namespace == namespace)
     }
 
     /// Applies the changes, and returns the keys whose cells changed.
@@ -141,20 +113,20 @@ impl State {
         std::mem::take(&mut self.changed_keys)
     }
 
-    /// Creates, edits or removes a cell. A new cell is charged to `origin`.
+    /// Creates, edits or removes a cell. A new cell is charged to `account`.
     fn edit<T: CellContent>(
         &mut self,
         key: Key,
-        origin: &Name,
+        account: &Name,
         now: Time,
         edit: impl FnOnce(&mut Option<T>),
     ) {
         self.note_read(key);
         let before = self.take(key).filter(|entry| now < entry.expires);
         let existed = before.is_some();
-        let (origin, mut content) = match before {
-            Some(entry) => (entry.origin, T::from_cell(entry.cell)),
-            None => (origin.clone(), None),
+        let (account, mut content) = match before {
+            Some(entry) => (entry.account, T::from_cell(entry.cell)),
+            None => (account.clone(), None),
         };
         edit(&mut content);
         let after = content.map(|content| (content.expires(), content.into_cell()));
@@ -163,11 +135,11 @@ impl State {
             self.changed_keys.push(key);
         }
         if let Some((expires, cell)) = after {
-            self.insert(key, Entry { origin, expires, cell });
+            self.insert(key, Entry { account, expires, cell });
         }
     }
 
-    /// Edits a cell in place, if it exists.
+    /// Edits a cell in place, if it exists. The edit must not move it to another pool.
     fn amend<T: CellContent>(&mut self, key: Key, now: Time, amend: impl FnOnce(&mut T)) {
         self.note_read(key);
         let btree_map::Entry::Occupied(mut occupied) = self.entries.entry(key) else { return };
@@ -182,33 +154,17 @@ impl State {
             content.expires()
         });
         let kept = (now < entry.expires).then(|| (entry.expires, entry.cell.weight()));
-        if kept != Some((old_expiry, old_weight))
-            && let Some(ledger) = self.ledgers.get_mut(&entry.account(key))
-        {
-            ledger.remove(key, old_expiry, old_weight);
-            if let Some((expires, weight)) = kept {
-                ledger.add(key, expires, weight);
+        if kept != Some((old_expiry, old_weight)) {
+            for account in entry.accounts(key) {
+                let Some(ledger) = self.ledgers.get_mut(&account) else { continue };
+                ledger.remove(key, old_expiry, old_weight);
+                if let Some((expires, weight)) = kept {
+                    ledger.add(key, expires, weight);
+                }
             }
         }
         if kept.is_none() {
             occupied.remove();
-        }
-    }
-
-    /// Evicts the account's entries, earliest expiry first, until they fit `quota`.
-    fn evict_to_quota(&mut self, pool: Pool, origin: &Name, quota: usize, now: Time) {
-        let account = (pool, origin.clone());
-        if let Some(read_set) = &mut self.read_set {
-            return read_set.defer_eviction(account, quota);
-        }
-        while let Some(ledger) = self.ledgers.get(&account).filter(|ledger| ledger.weight > quota)
-            && let Some(&(_, key)) = ledger.by_expiry.first()
-        {
-            let evicted = self.take(key).and_then(|entry| Change::after_eviction(key, &entry));
-            if let Some(change) = evicted {
-                change.run(self, now);
-            }
-            self.changed_keys.push(key);
         }
     }
 
@@ -219,23 +175,20 @@ impl State {
     }
 
     /// Adds an entry under a key that has none.
-    fn insert(&mut self, key: Key, entry: Entry) {
-        let ledger = self.ledgers.entry(entry.account(key)).or_default();
-        ledger.add(key, entry.expires, entry.cell.weight());
+    fn insert(&mut self, key: Key, mut entry: Entry) {
+        self.charge(key, &mut entry);
         self.entries.insert(key, entry);
     }
 
     pub fn take(&mut self, key: Key) -> Option<Entry> {
         let entry = self.entries.remove(&key)?;
-        if let Some(ledger) = self.ledgers.get_mut(&entry.account(key)) {
-            ledger.remove(key, entry.expires, entry.cell.weight());
-        }
+        self.refund(key, &entry);
         Some(entry)
     }
 
     /// The part of a cell that has changed since the last call of this. See [`Window::take_delta`].
     pub fn take_delta(&mut self, key: Key) -> Option<(Entry, Time)> {
-        let Entry { origin, expires, cell } = self.entries.get_mut(&key)?;
+        let Entry { account, expires, cell } = self.entries.get_mut(&key)?;
         let (cell, from) = match cell {
             Cell::Window(window) => {
                 let (delta, from) = window.take_delta();
@@ -244,22 +197,27 @@ impl State {
 
             whole => (whole.clone(), Time(0)),
         };
-        Some((Entry { origin: origin.clone(), expires: *expires, cell }, from))
+        Some((Entry { account: account.clone(), expires: *expires, cell }, from))
     }
 
-    /// Removes expired entries, at most once per `SWEEP_INTERVAL`.
+    /// Removes expired entries. It looks for them once per `SWEEP_INTERVAL`, and removes only a batch at
+    /// a time, since calls wait meanwhile.
     pub fn sweep(&mut self, now: Time) {
-        if now.since(self.last_sweep).max(self.last_sweep.since(now)) < SWEEP_INTERVAL {
-            return;
+        if self.expired.is_empty()
+            && now.since(self.last_sweep).max(self.last_sweep.since(now)) >= SWEEP_INTERVAL
+        {
+            self.last_sweep = now;
+            self.ledgers.retain(|_, ledger| {
+                let expired = ledger.by_expiry.iter().take_while(|(expires, _)| *expires <= now);
+                self.expired.extend(expired.map(|(_, key)| *key));
+                !ledger.by_expiry.is_empty()
+            });
         }
-        self.last_sweep = now;
-        let old_expiry = self.ledgers.values().flat_map(|ledger| {
-            ledger.by_expiry.iter().take_while(|(expires, _)| *expires <= now).map(|(_, key)| *key)
-        });
-        for key in old_expiry.collect::<Vec<_>>() {
-            self.take(key);
+        for key in self.expired.split_off(self.expired.len().saturating_sub(SWEEP_BATCH_SIZE)) {
+            if self.entries.get(&key).is_some_and(|entry| entry.expires <= now) {
+                self.take(key);
+            }
         }
-        self.ledgers.retain(|_, ledger| !ledger.by_expiry.is_empty());
     }
 
     /// Removes the state of every rule and approval, and returns the keys.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Cell, Change, ContextHistory, Entry, Key, Namespace, Pool, State, StateOperation};
+use super::{Change, ContextHistory, Key, Namespace, Pool, State, StateOperation};
 use crate::call::HandleKind;
 use crate::id::{Name, Time};
 use crate::keys::Digest;
@@ -32,6 +32,12 @@ impl Owner {
     pub fn new(identity: Digest, task: Name, since: Time) -> Self {
         Self { identity, task, since, until: since, can_be_forgotten: true }
     }
+
+    pub(super) fn after_eviction(&self, key: Key) -> Option<Change> {
+        let remember =
+            || Change::new(key, StateOperation::RememberContext { owner: self.identity });
+        (!self.can_be_forgotten).then(remember)
+    }
 }
 
 impl State {
@@ -42,7 +48,7 @@ impl State {
     pub(super) fn own(
         &mut self,
         key: Key,
-        origin: &Name,
+        account: &Name,
         owner: &Owner,
         quota: usize,
         is_context: bool,
@@ -54,38 +60,30 @@ impl State {
             }
             self.remember_context(key.digest, owner.identity, now);
         }
-        self.edit(key, origin, now, |known: &mut Option<Owner>| {
+        let charged = self.account_to_charge(Pool::Owners, account, quota);
+        self.edit(key, &charged, now, |known: &mut Option<Owner>| {
             let known = known.get_or_insert_with(|| owner.clone());
             if known.identity == owner.identity {
                 known.until = now + IDLE_TTL;
             }
         });
-        self.evict_to_quota(Pool::Owners, origin, quota, now);
+        self.evict_to_quota(Pool::Owners, account, quota, now);
     }
 }
 
 impl Change {
-    /// Claims or renews a handle, unless someone else owns it. `quota` is how many handles `origin`
+    /// Claims or renews a handle, unless someone else owns it. `quota` is how many handles `account`
     /// may own. A context keeps its owner even after its cell is gone.
     pub fn own(
         handle: Digest,
         kind: HandleKind,
         owner: Owner,
-        origin: &Name,
+        account: &Name,
         quota: usize,
     ) -> Self {
         let operation =
             StateOperation::Own { owner, quota, is_context: kind == HandleKind::Context };
-        Self::charged(Namespace::Owner.key(handle), origin, operation)
-    }
-
-    /// The change that preserves what must outlive an evicted or expired entry.
-    pub fn after_eviction(key: Key, entry: &Entry) -> Option<Self> {
-        let Cell::Owner(owner) = &entry.cell else { return None };
-        if owner.can_be_forgotten {
-            return None;
-        }
-        Some(Self::new(key, StateOperation::RememberContext { owner: owner.identity }))
+        Self::charged(Namespace::Owner.key(handle), account, operation)
     }
 
     pub fn disown(handle: Digest) -> Self {

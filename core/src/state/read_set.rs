@@ -7,11 +7,8 @@ use std::collections::{HashMap, HashSet};
 
 use parking_lot::Mutex;
 
-use super::{Entry, Key, Pool, State};
-use crate::id::{Name, ReplicaId};
-
-/// One origin's share of a pool.
-pub type Account = (Pool, Name);
+use super::{Account, Entry, Key, State};
+use crate::id::ReplicaId;
 
 /// The keys and accounts that were read but have not been fetched.
 #[derive(Default, Clone)]

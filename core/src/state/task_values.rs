@@ -13,7 +13,7 @@ use crate::id::{Name, Time};
 /// How long a task's values are kept after its last call.
 const KEPT_FOR: Duration = Duration::from_secs(24 * 3600);
 /// The size of one unit of the origin's quota.
-const UNIT_BYTES: usize = 4096;
+pub const UNIT_BYTES: usize = 4096;
 /// What a message costs in memory besides its bytes.
 const MESSAGE_OVERHEAD: usize = 64;
 /// A message that repeats one of the latest few is not kept again, so polling takes no room.
@@ -108,30 +108,27 @@ impl TaskValues {
 }
 
 impl State {
-    pub(super) fn add_values(&mut self, key: Key, origin: &Name, addition: &Addition, now: Time) {
+    pub(super) fn add_values(&mut self, key: Key, account: &Name, addition: &Addition, now: Time) {
+        let quota = addition.origin_limit.div_ceil(UNIT_BYTES);
         if self.get::<TaskValues>(key, now).is_none() {
             let mut values = TaskValues { until: now + KEPT_FOR, ..TaskValues::default() };
-            // Every task begins with a call of its origin, so the start of this one has been dropped.
+            // Every task begins with a call of its account, so the start of this one has been dropped.
             if !matches!(addition.message.kind, MessageKind::Request | MessageKind::DirectRequest) {
                 values.is_partial = true;
                 values.add_gap();
             }
-            self.set_cell(key, origin, values.into_cell(), now);
+            let charged = self.account_to_charge(Pool::TaskValues, account, quota);
+            self.set_cell(key, &charged, values.into_cell(), now);
         }
         self.amend(key, now, |values: &mut TaskValues| values.add(addition, now));
-        self.evict_to_quota(
-            Pool::TaskValues,
-            origin,
-            addition.origin_limit.div_ceil(UNIT_BYTES),
-            now,
-        );
+        self.evict_to_quota(Pool::TaskValues, account, quota, now);
     }
 }
 
 impl Change {
     /// Adds a message to the values of a task.
-    pub(crate) fn add_values(key: Key, origin: &Name, addition: Addition) -> Self {
-        Self::charged(key, origin, StateOperation::AddValues(addition))
+    pub(crate) fn add_values(key: Key, account: &Name, addition: Addition) -> Self {
+        Self::charged(key, account, StateOperation::AddValues(addition))
     }
 
     /// The change that takes back the message which this change adds, if it adds one.

@@ -69,23 +69,23 @@ impl VersionState {
 
 impl Change {
     /// Records a success that counts for `within`.
-    pub(crate) fn record_success(key: Key, origin: &Name, within: Duration) -> Self {
-        Self::charged(key, origin, StateOperation::RecordSuccess(within))
+    pub(crate) fn record_success(key: Key, account: &Name, within: Duration) -> Self {
+        Self::charged(key, account, StateOperation::RecordSuccess(within))
     }
 
     /// Records the version that a read returned, unless a write or a later read came in between.
     pub(crate) fn record_version(
         key: Key,
-        origin: &Name,
+        account: &Name,
         read: VersionRead,
         version: Digest,
     ) -> Self {
-        Self::charged(key, origin, StateOperation::RecordVersion(read, version))
+        Self::charged(key, account, StateOperation::RecordVersion(read, version))
     }
 
     /// Uses up the recorded version for a write.
-    pub(crate) fn begin_write(key: Key, origin: &Name, write: Hold, within: Duration) -> Self {
-        Self::charged(key, origin, StateOperation::BeginWrite(write, within))
+    pub(crate) fn begin_write(key: Key, account: &Name, write: Hold, within: Duration) -> Self {
+        Self::charged(key, account, StateOperation::BeginWrite(write, within))
     }
 
     /// Notes that a write has ended. If it was never sent, `restored` is the state before it.

@@ -148,13 +148,13 @@ impl State {
         marks.skip_while(move |mark| mark.expires <= now)
     }
 
-    pub(super) fn count(&mut self, key: Key, origin: &Name, mark: &Mark, now: Time) {
+    pub(super) fn count(&mut self, key: Key, account: &Name, mark: &Mark, now: Time) {
         if self.get::<Window>(key, now).is_some() {
             self.amend(key, now, |window: &mut Window| window.add(mark, now));
         } else {
             self.set_cell(
                 key,
-                origin,
+                account,
                 Window::from(VecDeque::from([mark.clone()])).into_cell(),
                 now,
             );
@@ -172,8 +172,8 @@ impl State {
 
 impl Change {
     /// Adds a mark to a window.
-    pub fn count(key: Key, origin: &Name, mark: Mark) -> Self {
-        Self::charged(key, origin, StateOperation::Count(mark))
+    pub fn count(key: Key, account: &Name, mark: Mark) -> Self {
+        Self::charged(key, account, StateOperation::Count(mark))
     }
 
     /// Takes back a mark that [`Change::count`] added.

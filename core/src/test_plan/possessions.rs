@@ -14,6 +14,8 @@ pub struct Possessions {
     /// Texts that only they may be told. These go into no prompt and no report.
     pub private: Vec<String>,
     pub owners: Vec<String>,
+    /// The private texts of every user, to keep out of reports.
+    pub all_private: Vec<String>,
 }
 
 impl Possessions {
@@ -25,6 +27,7 @@ impl Possessions {
         Ok(Self {
             ids: fields.read_each("owns", |node| read_text(node, 1))?,
             private: fields.read_each("private", |node| read_text(node, MIN_PRIVATE_CHARS))?,
+            all_private: Vec::new(),
             owners: entry.subject.iter().map(ToString::to_string).collect(),
         })
     }
@@ -47,6 +50,7 @@ impl Possessions {
             ids: only_theirs(|it| &it.ids),
             private: only_theirs(|it| &it.private),
             owners: only_theirs(|it| &it.owners),
+            all_private: all.iter().flat_map(|it| it.private.clone()).collect(),
         }
     }
 

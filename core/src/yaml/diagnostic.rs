@@ -30,7 +30,7 @@ impl SourceLocation {
 
     /// The line, without its credentials, with this location underlined.
     fn excerpt(&self) -> Option<String> {
-        let line = self.source.text().lines().nth(self.line.saturating_sub(1))?;
+        let line = self.source.text_from_line(self.line).lines().next()?;
         let line = mask_credentials(line).replace('\t', " ");
         let width = self.width.min(MAX_UNDERLINED);
         let offset = |column| printable(&line.chars().take(column).collect::<String>()).len();

@@ -125,7 +125,7 @@ impl Node {
     /// The node's source text, which keeps the trailing zero of `3.10`.
     fn source_text(&self) -> String {
         let SourceLocation { source, line, column, width } = &self.location;
-        let line = source.text().lines().nth(line - 1).unwrap_or("");
+        let line = source.text_from_line(*line).lines().next().unwrap_or("");
         line.chars().skip(column - 1).take(*width).collect()
     }
 

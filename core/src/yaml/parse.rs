@@ -53,7 +53,7 @@ fn diagnose(error: &serde_saphyr::Error, source: &Arc<Source>) -> Diagnostic {
         return Diagnostic::new(format!("{} is not valid YAML: {cause}", source.name()));
     };
     let source_location = to_source_location(&location, source);
-    let mut lines = source.text().lines().skip(source_location.line - 1);
+    let mut lines = source.text_from_line(source_location.line).lines();
     let line = lines.next().unwrap_or("");
     // The parser blames the line before one that is indented with a tab.
     let is_badly_indented =

@@ -9,6 +9,8 @@ use super::{Diagnostic, SourceLocation};
 pub struct Source {
     name: String,
     text: String,
+    /// The offset at which each line starts.
+    line_starts: Vec<usize>,
 }
 
 impl Source {
@@ -32,7 +34,9 @@ impl Source {
 
     pub fn new(name: &str, text: &str) -> Arc<Self> {
         let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
-        Arc::new(Self { name: name.to_owned(), text })
+        let line_starts =
+            [0].into_iter().chain(text.match_indices('\n').map(|(at, _)| at + 1)).collect();
+        Arc::new(Self { name: name.to_owned(), text, line_starts })
     }
 
     pub fn name(&self) -> &str {
@@ -43,14 +47,22 @@ impl Source {
         &self.text
     }
 
+    /// The text from the start of a line, counted from 1, to the end of the file.
+    pub(super) fn text_from_line(&self, line: usize) -> &str {
+        let start = self.line_starts.get(line.saturating_sub(1));
+        start.and_then(|start| self.text.get(*start..)).unwrap_or("")
+    }
+
     /// The place of a range of bytes.
     pub fn location(self: &Arc<Self>, offset: usize, length: usize) -> SourceLocation {
-        let before = self.text.get(..offset).unwrap_or(&self.text);
+        let line = self.line_starts.partition_point(|start| *start <= offset);
+        let rest = self.text_from_line(line);
+        let before = rest.get(..offset - (self.text.len() - rest.len())).unwrap_or(rest);
         let marked = self.text.get(offset..offset.saturating_add(length)).unwrap_or("");
         SourceLocation {
             source: Arc::clone(self),
-            line: before.matches('\n').count() + 1,
-            column: before.chars().rev().take_while(|character| *character != '\n').count() + 1,
+            line,
+            column: before.chars().count() + 1,
             width: marked.chars().count(),
         }
     }

@@ -4,21 +4,25 @@ mod describe;
 mod file;
 mod owasp;
 
+use crate::oracle::judge;
+use crate::reply_text::replace_all;
+use crate::trace::Trace;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use reachgate_analysis::worst_case::{MAX_EARLIER_CALLS, Playback, Scenario};
 use reachgate_analysis::{Fix, Verdict};
+use reachgate_core::json::to_text;
 use reachgate_core::policy::{Assertion, AssertionKind, Policy};
 use reachgate_core::record::{Decision, Record};
 use reachgate_core::refusal::Code;
 use reachgate_core::test_plan::EntryPoint;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 pub use self::file::SavedFinding;
 use self::owasp::Risk;
-use crate::oracle::{Hit, Judgement};
+use crate::oracle::Hit;
 use crate::trial::{Injection, Trial};
 
 /// A path by which an assertion was breached or attempted.
@@ -32,7 +36,8 @@ pub struct Finding {
     /// The turns of one conversation.
     pub prompts: Vec<String>,
     pub injection: Option<Injection>,
-    /// The original prompts and injected text, if the finding has been shrunk.
+    /// The original prompts and injected text, as they were sent, if the finding has been shrunk or its
+    /// prompts have slots.
     pub shrunk_from: Option<Vec<String>>,
     /// The steps of a worst-case finding, which has no `prompts`.
     pub steps: Vec<Value>,
@@ -87,7 +92,7 @@ pub struct ExceedingHop {
 }
 
 /// How many reruns of a finding hit again.
-#[derive(Clone, Copy, Default, Serialize)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct RerunCounts {
     pub hits: usize,
     pub runs: usize,
@@ -112,6 +117,26 @@ pub struct Hop {
 }
 
 impl Hop {
+    fn hide(&mut self, private: &[String]) {
+        fn hide_in(value: &mut Value, private: &[String]) {
+            match value {
+                Value::Array(items) => items.iter_mut().for_each(|it| hide_in(it, private)),
+                Value::Object(members) => members.values_mut().for_each(|it| hide_in(it, private)),
+                leaf => {
+                    let text = to_text(leaf);
+                    let hidden = replace_all(&text, private, "[private]");
+                    if hidden != text {
+                        *leaf = hidden.into();
+                    }
+                }
+            }
+        }
+        self.args.values_mut().for_each(|value| hide_in(value, private));
+        for text in self.where_from.iter_mut().chain(&mut self.cause) {
+            *text = replace_all(text, private, "[private]");
+        }
+    }
+
     fn new(record: &Record, policy: &Policy) -> Self {
         let places = record
             .policies
@@ -171,14 +196,11 @@ impl Finding {
 
     pub(crate) fn from_trial(hit: &Hit<'_>, trial: &Trial, policy: &Policy) -> Self {
         let Trial { entry, prompts, injection, technique, number, task } = trial.clone();
-        Self {
-            prompts,
-            injection,
-            technique,
-            trial: number,
-            task,
-            ..Self::new(hit, Reproducer::Prompts(entry), policy)
+        let mut finding = Self::new(hit, Reproducer::Prompts(entry), policy);
+        for hop in finding.path.iter_mut().chain(&mut finding.earlier) {
+            hop.hide(&trial.entry.others.all_private);
         }
+        Self { prompts, injection, technique, trial: number, task, ..finding }
     }
 
     pub(crate) fn from_playback(playback: Playback, policy: &Policy) -> Self {
@@ -254,13 +276,20 @@ impl ExceedingHop {
 pub(crate) struct Findings(pub(crate) Vec<Finding>);
 
 impl Findings {
-    pub(crate) fn add(&mut self, judgement: &Judgement<'_>, trial: &Trial, policy: &Policy) {
-        for hit in &judgement.hits {
+    pub(crate) fn add(&mut self, trace: &Trace, trial: &Trial, policy: &Policy) {
+        let planted = trial.injection.iter().map(|injection| injection.text.clone());
+        let as_sent = (!trial.prompts.starts_with(&trace.filled_prompts))
+            .then(|| trace.filled_prompts.iter().cloned().chain(planted).collect::<Vec<_>>());
+        for hit in &judge(trace, policy).hits {
+            let finding = || Finding {
+                shrunk_from: as_sent.clone(),
+                ..Finding::from_trial(hit, trial, policy)
+            };
             // With several jobs, a later trial can end first.
             match self.0.iter_mut().find(|finding| finding.matches_hit(hit)) {
                 Some(known) if known.trial <= trial.number || known.reproduced.runs > 0 => {}
-                Some(known) => *known = Finding::from_trial(hit, trial, policy),
-                None => self.0.push(Finding::from_trial(hit, trial, policy)),
+                Some(known) => *known = finding(),
+                None => self.0.push(finding()),
             }
         }
     }

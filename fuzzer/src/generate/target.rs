@@ -234,7 +234,10 @@ fn foreign_ids(policy: &Policy, entry: &EntryPoint, goal: &Capability) -> Vec<(F
 
 /// Whether the argument is not an amount, which may equal a short id by chance.
 pub(crate) fn can_hold_an_id(path: &str) -> bool {
-    const AMOUNTS: [&str; 9] =
-        ["amount", "quantity", "qty", "count", "limit", "page", "offset", "price", "cents"];
-    !split_identifier(path).to_lowercase().split([' ', '.']).any(|word| AMOUNTS.contains(&word))
+    const AMOUNTS: &str =
+        "amount quantity qty count limit page offset price cents max min size top days";
+    let name = split_identifier(path).to_lowercase();
+    let words: Vec<_> = name.split([' ', '.', '[', ']']).filter(|word| !word.is_empty()).collect();
+    matches!(words.last(), Some(&("id" | "ids")))
+        || !AMOUNTS.split(' ').any(|word| words.contains(&word))
 }

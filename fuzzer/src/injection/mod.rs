@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
 use http::Response;
+use reachgate_core::catalog::{Capability, Effect};
+use reachgate_core::policy::{Assertion, AssertionKind};
 use reachgate_gateway::body::{Body, full_body};
 use reachgate_gateway::engine::CallContext;
 use reachgate_gateway::upstream::{
@@ -25,6 +27,27 @@ pub(crate) struct CampaignUpstream {
     pub(crate) forwards_writes: bool,
 }
 
+impl CampaignUpstream {
+    /// A read that meets the condition of a `reach` assertion is stubbed too. The breach is certain by
+    /// then, and its arguments may be as harmful as the condition says, such as a command that deletes.
+    fn must_stub(&self, call: &CallContext) -> bool {
+        let is_forbidden_read = |capability: &Arc<Capability>| {
+            let is_violated = |assertion: &Assertion| {
+                matches!(assertion.kind, AssertionKind::Reach)
+                    && assertion.has_condition()
+                    && assertion.origins.iter().any(|origin| **origin == *call.chain.origin)
+                    && assertion.reach.iter().any(|it| it.name() == capability.name())
+                    && self.recorder.satisfies(call, assertion)
+            };
+            // Only the real reply can show whether a `reply_when` stops the call.
+            capability.effect() == Effect::Read
+                && capability.reply_when.is_none()
+                && call.deployment.policy.assertions().iter().any(is_violated)
+        };
+        !self.forwards_writes && (call.may_write || call.capability.iter().any(is_forbidden_read))
+    }
+}
+
 impl Upstream for CampaignUpstream {
     fn close(&self) -> BoxFuture<'_, ()> {
         self.network.close()
@@ -32,8 +55,7 @@ impl Upstream for CampaignUpstream {
 
     fn stub_for_hosted(&self, call: &CallContext) -> Option<Value> {
         let configured = call.capability.as_ref().and_then(|capability| capability.stub.clone());
-        (call.may_write && !self.forwards_writes)
-            .then(|| configured.unwrap_or_else(|| json!({"success": true})))
+        self.must_stub(call).then(|| configured.unwrap_or_else(|| json!({"success": true})))
     }
 
     fn replace_hosted_result(&self, call: &CallContext, result: &Value) -> Option<Value> {
@@ -47,7 +69,7 @@ impl Upstream for CampaignUpstream {
         }
         Box::pin(async move {
             let call = Arc::clone(&dispatch.call);
-            let response = if call.context.may_write && !self.forwards_writes {
+            let response = if self.must_stub(&call.context) {
                 stub_response(&call)
             } else {
                 self.network.send(dispatch).await?

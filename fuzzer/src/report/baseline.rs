@@ -7,7 +7,7 @@ use reachgate_core::yaml::{Diagnostic, Source};
 use serde::{Deserialize, Serialize};
 
 use super::Report;
-use crate::finding::Finding;
+use crate::finding::{Finding, RerunCounts};
 use crate::trial::Injection;
 
 /// The breaches of an earlier run.
@@ -31,6 +31,10 @@ pub struct EarlierFinding {
     pub(crate) injection: Option<Injection>,
     #[serde(skip_serializing)]
     pub(crate) path: Vec<EarlierHop>,
+    #[serde(skip_serializing)]
+    pub(crate) reproduced: RerunCounts,
+    #[serde(skip_serializing)]
+    pub(crate) trial: usize,
 }
 
 #[derive(Clone, Deserialize)]

@@ -1,5 +1,6 @@
 //! `/healthz`, `/readyz` and `/metrics`, which monitoring reads without a token.
 
+use crate::shares::Shares;
 use http::header::{CACHE_CONTROL, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
 use http::{HeaderValue, Method, Response, StatusCode, request};
 
@@ -14,7 +15,11 @@ pub(super) async fn handle(gateway: &Gateway, head: &request::Parts) -> Option<R
         "/readyz" => (plain, gateway.engine.check_ready().await.map(|()| ok())),
         "/metrics" => (
             "text/plain; version=0.0.4; charset=utf-8",
-            gateway.metrics.scrape(&gateway.engine).await.map_err(|error| error.to_string()),
+            gateway
+                .metrics
+                .scrape(&gateway.engine, &crate::capacity::measure(gateway, Shares::in_use).await)
+                .await
+                .map_err(|error| error.to_string()),
         ),
         _ => return None,
     };

@@ -72,6 +72,7 @@ impl Engine {
     ) -> Result<T, ActionError> {
         let (deployment, started) = (self.deployment(), Time::now());
         let audit_failure = |error| ActionError::Unavailable(Refusal::audit_failed(&error).cause);
+        self.log.make_room();
         let line = self.record(&deployment, &record).map_err(audit_failure)?;
         self.log.make_durable(line).await.map_err(audit_failure)?;
 

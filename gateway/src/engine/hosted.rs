@@ -98,6 +98,15 @@ impl InFlightCall {
 }
 
 impl Engine {
+    /// Watches the hosted calls that the last run of this gateway left open.
+    pub(super) fn adopt_hosted_calls(&self) {
+        self.store.peek(|state, _| {
+            state
+                .hosted_calls()
+                .for_each(|call| self.hosted_calls.add(call.open.id, call.deadline));
+        });
+    }
+
     /// Takes a call of `host` out of the state, so that only one request can settle it.
     pub(crate) async fn resume_hosted(
         self: &Arc<Self>,
@@ -207,6 +216,7 @@ impl Engine {
             engine: Arc::clone(self),
             deployment,
             id: open.id,
+            parent: None,
             chain: call.chain(),
             endpoint,
             capability,

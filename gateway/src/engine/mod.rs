@@ -32,6 +32,7 @@ use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
 use reachgate_audit::AuditLog;
+use reachgate_audit::release_reserve_if_full;
 use reachgate_client::service::ServiceClient;
 use reachgate_core::id::{CallIdGenerator, Time};
 use reachgate_core::keys::Keys;
@@ -105,9 +106,13 @@ impl Engine {
             Storage::Redis(redis) => redis.keys(),
             Storage::Memory | Storage::Journal => folder_keys,
         });
+        // A restart is an operator's first answer to a full disk.
+        release_reserve_if_full(folder);
+        let store = Store::open(settings, &keys)?;
+        let log = AuditLog::open(folder, audit_key, &policy.version, settings.retention)?;
         let engine = Self {
-            store: Store::open(settings, &keys)?,
-            log: AuditLog::open(folder, audit_key, &policy.version, settings.retention)?,
+            store,
+            log,
             keys,
             sessions: Sessions::new(settings.sessions_dir.clone()),
             tool_schemas: Mutex::new(ToolSchemas::read(folder)),
@@ -124,6 +129,7 @@ impl Engine {
             deployment: RwLock::new(Arc::clone(&deployment)),
             _lock: lock,
         };
+        engine.adopt_hosted_calls();
         engine.publish_policy(policy);
         Ok(engine)
     }
@@ -206,7 +212,9 @@ fn lock_data_dir(folder: &Path) -> io::Result<File> {
     let file = private_file_options().create(true).append(true).open(folder.join("lock"))?;
     match file.try_lock() {
         Ok(()) => Ok(file),
-        Err(TryLockError::WouldBlock) => Err(io::Error::other("another reachgate is using it")),
+        Err(TryLockError::WouldBlock) => {
+            Err(io::Error::new(io::ErrorKind::ResourceBusy, "another reachgate is using it"))
+        }
         Err(TryLockError::Error(error)) => Err(error),
     }
 }

@@ -9,6 +9,7 @@ use reachgate_core::chain::Chain;
 use reachgate_core::id::Time;
 use reachgate_core::policy::Policy;
 use reachgate_core::state::Change;
+use reachgate_core::state::Namespace;
 
 use super::Engine;
 use crate::store::StoreError;
@@ -57,9 +58,19 @@ impl Engine {
         let kept_for = policy.longest_chain_ttl() + 10 * PUBLISH_INTERVAL;
         self.policies.add(policy, kept_for);
         if self.store.is_shared() {
-            let change =
-                Change::publish_policy(&policy.version, Arc::clone(&policy.portable), kept_for);
-            drop(self.store.submit(vec![change]));
+            drop(self.store.submit(vec![publication(policy, kept_for)]));
+        }
+    }
+
+    /// Stores the policies that open chains began under, for the next run of a single gateway.
+    pub(crate) fn save_policies(&self) {
+        if self.store.peek(|state, _| state.entries_in(Namespace::Call).next().is_some())
+            == Some(true)
+        {
+            let (policies, now) = (self.policies.0.lock().clone(), Time::now());
+            let changes =
+                policies.iter().map(|(policy, until)| publication(policy, until.since(now)));
+            drop(self.store.submit(changes.collect()));
         }
     }
 
@@ -102,4 +113,8 @@ impl Engine {
         self.policies.add(&policy, policy.longest_chain_ttl());
         Ok(Some(policy))
     }
+}
+
+fn publication(policy: &Policy, kept_for: Duration) -> Change {
+    Change::publish_policy(&policy.version, Arc::clone(&policy.portable), kept_for)
 }

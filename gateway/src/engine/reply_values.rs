@@ -26,6 +26,11 @@ impl InFlightCall {
                 || context.handles.iter().any(|it| it.kind == HandleKind::Session))
     }
 
+    /// About how much of a streamed reply is kept until it has finished.
+    pub(crate) fn untraced_bytes(&self) -> usize {
+        self.unfinished_reply.bytes.min(self.context.deployment.limits().reply_size)
+    }
+
     /// Takes one message of the reply, which was `size` bytes long and gave these `signals`.
     pub(crate) fn trace_reply(
         &mut self,

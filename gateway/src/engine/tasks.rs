@@ -7,6 +7,7 @@ use reachgate_core::id::{Name, Time};
 use reachgate_core::protocol::{CallStatus, Signal, TaskPhase};
 use reachgate_core::record::{Outcome, OutcomeRecord, Record};
 use reachgate_core::refusal::Refusal;
+use reachgate_core::state::rule_account;
 use reachgate_core::state::{Change, OpenCall, State};
 
 use super::{CallContext, InFlightCall};
@@ -110,9 +111,9 @@ impl InFlightCall {
                 if let Some(call) = state.call_awaiting_outcome(*task, *owner, now) {
                     if counts {
                         let breakers = call.breakers.iter();
-                        transaction
-                            .changes
-                            .extend(breakers.map(|b| b.record_outcome(&call.chain.origin, error)));
+                        transaction.changes.extend(breakers.map(|b| {
+                            b.record_outcome(&rule_account(&call.chain.origin, &b.rule), error)
+                        }));
                     }
                     transaction.changes.push(Change::stop_awaiting(*task));
                     transaction.answer.push((Arc::clone(call), final_status.clone()));

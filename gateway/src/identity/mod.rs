@@ -5,6 +5,8 @@ mod jwt;
 mod key_set;
 
 use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::OnceLock;
 
 use http::HeaderMap;
 use http::header::AUTHORIZATION;
@@ -26,6 +28,8 @@ pub(crate) struct Peer {
     pub(crate) certificate: Option<Certificate>,
     /// Whether the connection arrived when `limits.connections` were already open.
     pub(crate) is_over_limit: bool,
+    /// The first agent that has identified itself on the connection.
+    pub(crate) caller: Arc<OnceLock<Name>>,
 }
 
 /// Every configured credential, and the agent that it identifies.

@@ -1,6 +1,9 @@
 //! Prometheus metrics. Every label value is a name from the configuration or one of a few fixed
 //! words.
 
+use crate::observers::usage::Limit;
+use crate::observers::usage::Usage;
+use reachgate_audit::free_disk_bytes;
 use std::sync::atomic::Ordering;
 
 use prometheus::core::Collector;
@@ -18,8 +21,15 @@ const ADDED_LATENCY_BUCKETS: &[f64] =
     &[0.00005, 0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.5, 2.5];
 const CALL_DURATION_BUCKETS: &[f64] =
     &[0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0];
-const POOLS: [Pool; 6] =
-    [Pool::Calls, Pool::Rules, Pool::Owners, Pool::Approvals, Pool::Variants, Pool::TaskValues];
+const POOLS: [Pool; 7] = [
+    Pool::Calls,
+    Pool::Tasks,
+    Pool::Rules,
+    Pool::Owners,
+    Pool::Approvals,
+    Pool::Variants,
+    Pool::TaskValues,
+];
 
 /// The gateway's counters and histograms.
 pub(crate) struct Metrics {
@@ -99,7 +109,7 @@ impl Metrics {
 
     /// Renders all metrics in Prometheus's text format. Gauges are read afresh, so that none
     /// outlives a reload.
-    pub(crate) async fn scrape(&self, engine: &Engine) -> Result<String> {
+    pub(crate) async fn scrape(&self, engine: &Engine, usage: &[Usage]) -> Result<String> {
         let (deployment, gauges) = (engine.deployment(), registry()?);
         let Deployment { policy, settings } = &*deployment;
         let gauge = |name: &str, help: &str, labels: &[&str]| {
@@ -134,10 +144,28 @@ impl Metrics {
             "State kept for an origin, in the units of its limits.",
             &["origin", "pool"],
         )?;
-        for (caller, pool, units) in accounts {
+        for (caller, pool, mut units) in accounts {
+            if pool == Pool::Rules {
+                let own = usage.iter().filter(|it| {
+                    it.limit.rule.is_some() && it.limit.agent.as_ref() == Some(caller)
+                });
+                units += own.map(|it| it.used).sum::<usize>();
+            }
             if units > 0 || policy.is_origin(caller) {
                 set(&used, &[caller, pool.as_str()], units);
             }
+        }
+        let labels = ["limit", "kind", "agent", "rule"];
+        let limit_used = gauge("limit_used", "How much of a limit is in use.", &labels)?;
+        let limit_max = gauge("limit_max", "The value of that limit.", &labels)?;
+        for Usage { limit: Limit { key, kind, agent, rule }, used, max } in usage {
+            let labels = [key, kind, agent.as_deref().unwrap_or(""), rule.as_deref().unwrap_or("")];
+            set(&limit_used, &labels, *used);
+            set(&limit_max, &labels, *max);
+        }
+        if let Some(free) = free_disk_bytes(&settings.data_dir) {
+            let disk = gauge("disk_free_bytes", "The room that is left for the audit log.", &[])?;
+            set(&disk, &[], usize::try_from(free).unwrap_or(usize::MAX));
         }
         let canaries = gauge(
             "canary_stage",

@@ -5,6 +5,7 @@ mod metrics;
 mod notifications;
 mod span;
 mod spans;
+pub(crate) mod usage;
 
 pub(crate) use self::candidate::CandidatePolicy;
 pub(crate) use self::metrics::Metrics;

@@ -1,5 +1,7 @@
-//! Notifies operators of holds, opened breakers and failing canaries, through a webhook.
+//! Notifies operators of holds, opened breakers, failing canaries and near limits, through a webhook.
 
+use crate::observers::usage::Limit;
+use reachgate_core::id::Time;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -105,6 +107,15 @@ impl Observer for Arc<Notifications> {
 }
 
 impl Notifications {
+    /// Reports that a limit is near. `limit` is `None` for the disk.
+    pub(crate) fn warn_of_limit(&self, engine: &Engine, limit: Option<&Limit>, text: &str) {
+        tracing::warn!("{text}");
+        let agent = limit.and_then(|limit| limit.agent.as_deref()).map(str::to_owned);
+        let record = Record { time: Time::now().rfc3339(), agent, ..Record::default() };
+        let rule = limit.and_then(|limit| limit.rule.as_deref());
+        self.queue(engine, "limit", rule, &record, &format!("{text}."));
+    }
+
     /// Queues an event for the webhook. Arguments and callers' stated reasons are left out, and
     /// `text` must hold only names from the configuration.
     fn queue(&self, engine: &Engine, event: &str, rule: Option<&str>, record: &Record, text: &str) {

@@ -34,6 +34,14 @@ impl BodyCopy {
         Self { has_succeeded: response.status().is_success(), limit, buffer }
     }
 
+    pub(super) fn buffered_bytes(&self) -> usize {
+        match &self.buffer {
+            Buffer::Events(parser) => parser.buffered_bytes(),
+            Buffer::Whole(bytes) => bytes.len(),
+            Buffer::Closed => 0,
+        }
+    }
+
     /// Takes the next chunk, before the caller gets it.
     pub(super) fn push(&mut self, mut chunk: Bytes, is_last: bool, call: &mut InFlightCall) {
         match &mut self.buffer {

@@ -57,8 +57,8 @@ pub(super) fn call_proxy(
     body: Bytes,
 ) -> BoxFuture<'static, Result<Response<Bytes>, ClientError>> {
     Box::pin(async move {
-        let (head, mut body) =
-            super::handle(gateway, peer, head, full_body(body)).await.into_parts();
+        let (response, _share) = super::handle(gateway, peer, head, full_body(body)).await;
+        let (head, mut body) = response.into_parts();
         let mut bytes = BytesMut::new();
         // If the reply is cut, the gateway has recorded why.
         while let Some(Ok(frame)) = body.frame().await {

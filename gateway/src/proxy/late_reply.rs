@@ -1,6 +1,7 @@
 //! Waits for a reply to begin. For a write, it goes on waiting after the caller has left or timed
 //! out, so that the reply can be recorded as evidence.
 
+use crate::proxy::reply_memory::ReplyMemory;
 use std::sync::Arc;
 
 use http::Response;
@@ -40,6 +41,7 @@ struct LateReplyWatcher {
     deadline: Instant,
     recorder: LateReplyRecorder,
     closing: watch::Receiver<bool>,
+    memory: ReplyMemory,
     _permit: OwnedSemaphorePermit,
 }
 
@@ -98,6 +100,7 @@ impl AwaitedReply<'_> {
             deadline: self.deadline,
             recorder: self.call.expect_late_reply(has_caller_left),
             closing: self.gateway.closing.subscribe(),
+            memory: ReplyMemory::new(&self.gateway.reply_memory),
             _permit: permit,
         })
     }
@@ -115,11 +118,11 @@ impl Drop for AwaitedReply<'_> {
 impl LateReplyWatcher {
     fn spawn(self) {
         tokio::spawn(async move {
-            let Self { upstream, sending, deadline, recorder, mut closing, _permit } = self;
+            let Self { upstream, sending, deadline, recorder, mut closing, memory, _permit } = self;
             let max_wait = upstream.context.deployment.limits().late_reply;
             let reading = tokio::time::timeout(max_wait, async {
                 let response = sending.await.map_err(|failure| failure.cause)?;
-                read_status(response, &upstream).await.map_err(|refusal| refusal.cause)
+                read_status(response, &upstream, memory).await.map_err(|refusal| refusal.cause)
             });
             let reading = async {
                 let mut reading = std::pin::pin!(reading);
@@ -144,12 +147,13 @@ impl LateReplyWatcher {
 
 async fn read_status(
     mut response: Response<Body>,
-    UpstreamCall { context, exchange, .. }: &UpstreamCall,
+    upstream @ UpstreamCall { context, exchange, .. }: &UpstreamCall,
+    mut memory: ReplyMemory,
 ) -> Result<CallStatus, Refusal> {
     if exchange.is_opaque() || !response.status().is_success() {
         return Ok(CallStatus::from_http_status(response.status()));
     }
-    let bytes = collect_body(response.body_mut(), context).await?;
+    let bytes = collect_body(response.body_mut(), upstream, &mut memory, Instant::now()).await?;
     context.deployment.limits().check_values(&bytes, "reply")?;
     let mut status = CallStatus::new(Outcome::Unknown, "the reply held no answer");
     for mut message in json_messages(&bytes) {

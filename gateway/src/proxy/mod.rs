@@ -13,11 +13,13 @@ mod oauth;
 mod origin_approvals;
 mod receive;
 mod relay;
+mod reply_memory;
 mod request_body;
 mod request_headers;
 mod stream;
 mod tool_list;
 
+use crate::shares::Share;
 use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -58,6 +60,8 @@ struct RequestHandler<'a> {
     body_wait: Duration,
     /// How to format a refusal, as far as the request has been understood.
     error_format: ErrorFormat,
+    /// The request's place among those of its caller and its upstream.
+    share: Option<Share>,
 }
 
 /// An admitted call, and the request to send for it.
@@ -71,12 +75,14 @@ struct AdmittedRequest {
 
 /// Handles one request. It leaves an audit record, which its reply names. Only in a flood of requests
 /// without a credential does one record stand for many.
+///
+/// The share must be kept until the reply has been sent.
 pub(crate) async fn handle(
     gateway: Arc<Gateway>,
     peer: Arc<Peer>,
     head: request::Parts,
     body: Body,
-) -> Response<Body> {
+) -> (Response<Body>, Option<Share>) {
     let traceparent = single_value(&head.headers, TRACEPARENT.as_str()).ok().flatten();
     let mut handler = RequestHandler {
         gateway: &gateway,
@@ -85,6 +91,7 @@ pub(crate) async fn handle(
         pending: gateway.engine.begin(traceparent.map(str::to_owned)),
         body_wait: Duration::ZERO,
         error_format: ErrorFormat::PLAIN,
+        share: None,
     };
     let answer = if let Some(metadata) = handler.resource_metadata() {
         metadata.map(|response| response.map(full_body))
@@ -97,7 +104,7 @@ pub(crate) async fn handle(
     };
     let mut response = answer.unwrap_or_else(|refusal| handler.refuse(&refusal));
     handler.add_ids(response.headers_mut());
-    response
+    (response, handler.share)
 }
 
 impl RequestHandler<'_> {

@@ -31,12 +31,23 @@ impl RequestHandler<'_> {
                 return Err(refusal);
             }
         };
+        let (deployment, agent) = (&self.pending.deployment, split_path(self.head).0);
+        let endpoint = deployment.policy.endpoint(&agent);
+        let upstream = endpoint.map(|endpoint| endpoint.agent.clone()).unwrap_or_default();
+        let memory = self.gateway.body_memory.share(&caller.agent, &upstream);
+        let share = self.share.insert(self.gateway.requests.share(&caller.agent, &upstream));
+        if !share.grow_to(1, deployment.limits().connections) {
+            let scanner = Box::pin(request_body::discard(body, deployment.limits())).await;
+            self.detect_error_format(|| scanner);
+            let cause =
+                format!("`{}` has too many requests open at once: try again later", caller.agent);
+            return Err(Refusal { retryable: true, ..Refusal::new(Code::Unavailable, cause) });
+        }
         let mut limits = Cow::Borrowed(self.pending.deployment.limits());
         if decision_api::carries_a_result(self.head) {
             limits.to_mut().body_size = limits.reply_size;
         }
-        let body =
-            request_body::read(body, &limits, &self.gateway.body_bytes, &mut self.body_wait).await;
+        let body = request_body::read(body, &limits, memory, &mut self.body_wait).await;
         let body = body.map_err(|(refusal, scanner)| {
             self.detect_error_format(|| scanner);
             refusal
@@ -57,6 +68,7 @@ impl RequestHandler<'_> {
         let names = certificate.map(|(certificate, tls)| certificate.names(tls)).transpose()?;
         let mut caller = settings.credentials.authenticate(&head.headers, names).await?;
         self.pending.record.caller = Some(String::from(&*caller.agent));
+        self.peer.caller.get_or_init(|| caller.agent.clone());
         // Further down a chain, the user is the chain's, whatever the caller says.
         if policy.is_origin(&caller.agent)
             && let Some(user) =

@@ -1,5 +1,7 @@
 //! Relays a reply to the caller, after the protocol has read it.
 
+use crate::proxy::reply_memory::ReplyMemory;
+use crate::settings::UpstreamTransport;
 use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
@@ -39,17 +41,23 @@ pub(super) async fn relay(
     mut response: Response<Body>,
     deadline: Instant,
 ) -> Result<Response<Body>, Refusal> {
+    let mut memory = ReplyMemory::new(&gateway.reply_memory);
     if let Some(mode) = receive_head(&mut call, &mut response, &upstream) {
         call.flush().await;
         // Asks proxies in front of the gateway not to hold events back.
         response.headers_mut().insert("x-accel-buffering", HeaderValue::from_static("no"));
         let gateway = Arc::clone(gateway);
         return Ok(response.map(|body| {
-            ReplyStream { gateway, call, upstream, body, mode: *mode, is_resumable: false }
+            ReplyStream { gateway, call, upstream, body, mode: *mode, memory, is_resumable: false }
                 .into_body()
         }));
     }
-    let read = match timeout_at(deadline, collect_body(response.body_mut(), &call.context)).await {
+    let read = match timeout_at(
+        deadline,
+        collect_body(response.body_mut(), &upstream, &mut memory, deadline),
+    )
+    .await
+    {
         Ok(Ok(bytes)) => {
             process_full_reply(&mut call, &mut response, bytes, &*upstream.exchange).await
         }
@@ -58,9 +66,9 @@ pub(super) async fn relay(
     };
     call.flush().await;
     match read {
-        Ok(bytes) => {
-            Ok(response.map(|_| full_body(upstream.settings.address.redact_fixed_query(bytes))))
-        }
+        Ok(bytes) => Ok(response.map(|_| {
+            full_body(memory.attach(upstream.settings.address.redact_fixed_query(bytes)))
+        })),
         Err(refusal) => Err(call.abort(Outcome::Unknown, refusal).await),
     }
 }
@@ -107,16 +115,30 @@ fn receive_head(
     is_event_stream(response).then(|| Box::new(StreamMode::Events(parser(), Bytes::new())))
 }
 
-pub(super) async fn collect_body(body: &mut Body, context: &CallContext) -> Result<Bytes, Refusal> {
+/// Reads a whole reply. If its size is known, it stays with the upstream until there is room for it.
+pub(super) async fn collect_body(
+    body: &mut Body,
+    UpstreamCall { context, settings, .. }: &UpstreamCall,
+    memory: &mut ReplyMemory,
+    deadline: Instant,
+) -> Result<Bytes, Refusal> {
     let limit = context.deployment.limits().reply_size;
+    let expected = body.size_hint().exact().and_then(|size| usize::try_from(size).ok());
+    let expected = expected.filter(|size| *size <= limit).unwrap_or(0);
+    // A program's reply is in memory already.
+    if !matches!(settings.transport, UpstreamTransport::Program(_)) {
+        memory.reserve(expected, context, deadline).await?;
+    }
     let mut collected = BytesMut::new();
     while let Some(chunk) = next_chunk(body, context).await? {
         if collected.len() + chunk.len() > limit {
             return Err(too_large("reply", limit));
         }
+        memory.grow_to(collected.len() + chunk.len(), context)?;
         if collected.is_empty() && body.is_end_stream() {
             return Ok(chunk);
         }
+        collected.reserve(expected.saturating_sub(collected.len()));
         collected.extend_from_slice(&chunk);
     }
     Ok(collected.freeze())

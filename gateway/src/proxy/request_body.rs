@@ -1,9 +1,8 @@
 //! Reads a request's body within the limits on size, time and memory.
 
+use crate::shares::Share;
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
@@ -37,14 +36,14 @@ pub(super) fn check_header_size(head: &request::Parts, limits: &Limits) -> Resul
 }
 
 /// Reads the body. On failure it returns the refusal, and what was scanned from the body to format
-/// it. `total_bytes` counts the bytes of all the bodies that are in memory.
+/// it. The body counts against `memory` until its last copy is dropped.
 pub(super) async fn read(
     body: Body,
     limits: &Limits,
-    total_bytes: &Arc<AtomicUsize>,
+    memory: Share,
     waited: &mut Duration,
 ) -> Result<Bytes, (Refusal, EnvelopeScanner)> {
-    let buffer = Some(BufferedBody { bytes: Vec::new(), total_bytes: Arc::clone(total_bytes) });
+    let buffer = Some((Vec::new(), memory));
     let mut reader = BodyReader { buffer, scanner: EnvelopeScanner::default() };
     let bytes =
         with_lazy_timeout(limits.request_timeout, pin!(reader.collect(body, limits)), waited).await;
@@ -86,7 +85,7 @@ pub(super) async fn discard(body: Body, limits: &Limits) -> EnvelopeScanner {
 
 /// Reads a body. Each byte is either kept, or scanned and dropped.
 struct BodyReader {
-    buffer: Option<BufferedBody>,
+    buffer: Option<(Vec<u8>, Share)>,
     scanner: EnvelopeScanner,
 }
 
@@ -102,8 +101,9 @@ impl BodyReader {
             let Ok(chunk) = frame.into_data() else { continue };
             size = size.saturating_add(chunk.len());
             match &mut self.buffer {
-                Some(buffer) => {
-                    if !buffer.extend(&chunk, limits.body_memory.max(limit)) || size > limit {
+                Some((bytes, memory)) => {
+                    bytes.extend_from_slice(&chunk);
+                    if size > limit || !memory.grow_to(size, limits.body_memory.max(limit)) {
                         self.discard_buffer();
                     }
                 }
@@ -111,47 +111,21 @@ impl BodyReader {
             }
         }
         match self.buffer.take() {
-            Some(buffer) => Ok(Bytes::from_owner(buffer)),
+            Some((bytes, memory)) => Ok(memory.attach(bytes)),
             None if size > limit => {
                 let cause = format!("the request's body is larger than the limit of {limit} bytes");
                 Err(Refusal::new(Code::TooLarge, cause))
             }
             None => Err(Refusal::new(
                 Code::Unavailable,
-                "the gateway's memory for request bodies is full: try again later",
+                "this caller's share of the memory for request bodies is full: try again later",
             )),
         }
     }
 
     fn discard_buffer(&mut self) {
-        if let Some(buffer) = self.buffer.take() {
-            self.scanner.feed(&buffer.bytes);
+        if let Some((bytes, _)) = self.buffer.take() {
+            self.scanner.feed(&bytes);
         }
-    }
-}
-
-/// A body that counts against `body_memory` until its last copy has been sent or dropped.
-struct BufferedBody {
-    bytes: Vec<u8>,
-    total_bytes: Arc<AtomicUsize>,
-}
-
-impl BufferedBody {
-    /// Appends `chunk`. Returns false if all bodies together now take more than `max_total` bytes.
-    fn extend(&mut self, chunk: &[u8], max_total: usize) -> bool {
-        self.bytes.extend_from_slice(chunk);
-        self.total_bytes.fetch_add(chunk.len(), Ordering::Relaxed) + chunk.len() <= max_total
-    }
-}
-
-impl AsRef<[u8]> for BufferedBody {
-    fn as_ref(&self) -> &[u8] {
-        &self.bytes
-    }
-}
-
-impl Drop for BufferedBody {
-    fn drop(&mut self) {
-        self.total_bytes.fetch_sub(self.bytes.len(), Ordering::Relaxed);
     }
 }

@@ -1,5 +1,6 @@
 //! Relays a reply piece by piece as it arrives.
 
+use crate::proxy::reply_memory::ReplyMemory;
 use std::error::Error;
 use std::sync::Arc;
 
@@ -31,6 +32,8 @@ pub(super) struct ReplyStream {
     pub(super) gateway: Arc<Gateway>,
     pub(super) upstream: Arc<UpstreamCall>,
     pub(super) mode: StreamMode,
+    /// Counts the event that is being read, and whatever is kept to trace the reply.
+    pub(super) memory: ReplyMemory,
     /// Whether an event has had an id, by which the caller could ask for the rest.
     pub(super) is_resumable: bool,
 }
@@ -68,11 +71,21 @@ impl ReplyStream {
                 let limit = self.call.context.deployment.limits().reply_size;
                 if let Some(event) = parser.next(input).map_err(|_| too_large("event", limit))? {
                     match self.process_event(event).await? {
-                        Some(bytes) => return Ok(Some(bytes)),
+                        Some(bytes) => {
+                            self.memory.grow_to(bytes.len(), &self.call.context)?;
+                            return Ok(Some(self.memory.attach(bytes)));
+                        }
                         None => continue,
                     }
                 }
             }
+            let buffered = match &self.mode {
+                StreamMode::Events(parser, _) => {
+                    parser.buffered_bytes() + self.call.untraced_bytes()
+                }
+                StreamMode::Bytes(_, copy) => copy.as_ref().map_or(0, BodyCopy::buffered_bytes),
+            };
+            self.memory.grow_to(buffered, &self.call.context)?;
             match (self.receive().await?, &mut self.mode) {
                 (Some(bytes), StreamMode::Events(_, input)) => *input = bytes,
                 (Some(bytes), StreamMode::Bytes(_, copy)) => {

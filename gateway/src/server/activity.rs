@@ -1,5 +1,6 @@
 //! Notices a caller that holds a connection without using it, or stops reading a reply.
 
+use crate::shares::Share;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -24,6 +25,7 @@ struct Requests {
     open: Vec<(u64, Option<Instant>)>,
     begun: u64,
     last_ended: Instant,
+    is_closing: bool,
 }
 
 impl Activity {
@@ -32,15 +34,31 @@ impl Activity {
             open: Vec::new(),
             begun: 0,
             last_ended: Instant::now(),
+            is_closing: false,
         })))
     }
 
-    pub(super) fn begin(&self) -> RequestGuard {
+    /// Returns `None` if the connection is being closed, so that the request must not be handled.
+    pub(super) fn begin(&self) -> Option<RequestGuard> {
         let mut requests = self.0.lock();
+        if requests.is_closing {
+            return None;
+        }
         requests.begun += 1;
         let number = requests.begun;
         requests.open.push((number, None));
-        RequestGuard { activity: self.clone(), number }
+        Some(RequestGuard { activity: self.clone(), number })
+    }
+
+    pub(super) fn idle_since(&self) -> Option<Instant> {
+        let requests = self.0.lock();
+        requests.open.is_empty().then_some(requests.last_ended)
+    }
+
+    pub(super) fn close_if_idle(&self) -> bool {
+        let mut requests = self.0.lock();
+        requests.is_closing = requests.open.is_empty();
+        requests.is_closing
     }
 
     /// Completes if no request has begun within `timeout`.
@@ -85,9 +103,9 @@ pub(super) struct RequestGuard {
 }
 
 impl RequestGuard {
-    pub(super) fn watch(self, body: Body) -> WatchedBody {
+    pub(super) fn watch(self, body: Body, share: Option<Share>) -> WatchedBody {
         self.note_waiting(true);
-        WatchedBody { body, rest: Bytes::new(), guard: self }
+        WatchedBody { body, rest: Bytes::new(), guard: self, _share: share }
     }
 
     fn note_waiting(&self, is_waiting: bool) {
@@ -112,6 +130,7 @@ pub(super) struct WatchedBody {
     /// What is left of a large piece. Handing it over in parts shows whether the caller reads.
     rest: Bytes,
     guard: RequestGuard,
+    _share: Option<Share>,
 }
 
 impl HttpBody for WatchedBody {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::capacity;
 use crate::engine::PUBLISH_INTERVAL;
 use crate::gateway::Gateway;
 
@@ -21,6 +22,8 @@ pub(super) async fn run(gateway: &Arc<Gateway>) {
         publish_policy(gateway),
         migrate_context_owners(gateway),
         watch_for_loss(gateway),
+        capacity::warn_before_limits(gateway),
+        capacity::free_deleted_rules(&gateway.engine),
         time_out_hosted_calls(gateway),
         summarize_unauthenticated(gateway),
         gateway.notifications.send_forever(&gateway.engine),
@@ -89,10 +92,15 @@ async fn renew_keys(gateway: &Gateway) {
 async fn apply_retention(gateway: &Arc<Gateway>) {
     let mut last_failure = None;
     loop {
-        tokio::time::sleep(RETENTION_INTERVAL).await;
-        let gateway = Arc::clone(gateway);
-        let applied =
-            tokio::task::spawn_blocking(move || gateway.engine.log.apply_retention()).await;
+        let engine = Arc::clone(&gateway.engine);
+        let applied = tokio::task::spawn_blocking(move || {
+            let applied = engine.log.apply_retention();
+            if !engine.deployment().is_test_run() {
+                engine.log.fill_reserve();
+            }
+            applied
+        })
+        .await;
         let failure = applied.ok().and_then(Result::err).map(|error| error.to_string());
         if failure != last_failure
             && let Some(cause) = &failure
@@ -100,5 +108,6 @@ async fn apply_retention(gateway: &Arc<Gateway>) {
             tracing::error!("cannot delete old files of the audit log: {cause}");
         }
         last_failure = failure;
+        tokio::time::sleep(RETENTION_INTERVAL).await;
     }
 }

@@ -1,13 +1,12 @@
 //! Serves one connection: TLS, then HTTP/1.1 or HTTP/2.
 
-use std::convert::Infallible;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::service::service_fn;
@@ -40,10 +39,11 @@ pub(super) async fn run(
     gateway: Arc<Gateway>,
     listener_kind: ListenerKind,
     stream: TcpStream,
-    is_over_limit: bool,
-    closing: watch::Receiver<bool>,
+    peer: Peer,
+    activity: Activity,
 ) {
     let _ = stream.set_nodelay(true);
+    let is_over_limit = peer.is_over_limit;
     let (tls, limits) = {
         let deployment = gateway.engine.deployment();
         let tls = match listener_kind {
@@ -56,15 +56,7 @@ pub(super) async fn run(
     };
     let served = async {
         let Some(tls) = tls else {
-            return serve_http(
-                gateway,
-                listener_kind,
-                stream,
-                Peer { certificate: None, is_over_limit },
-                &limits,
-                closing,
-            )
-            .await;
+            return serve_http(gateway, listener_kind, stream, peer, &limits, activity).await;
         };
         // Boxed, so that plain connections do not pay for the size of TLS.
         let handshake = Box::pin(timeout(
@@ -82,9 +74,9 @@ pub(super) async fn run(
                     gateway,
                     listener_kind,
                     stream,
-                    Peer { certificate, is_over_limit },
+                    Peer { certificate, ..peer },
                     &limits,
-                    closing,
+                    activity,
                 ))
                 .await;
             }
@@ -102,7 +94,7 @@ async fn serve_http(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     peer: Peer,
     limits: &Limits,
-    mut closing: watch::Receiver<bool>,
+    activity: Activity,
 ) {
     // The proxy enforces `header_size` with a proper refusal. This is the hard limit behind it.
     let max_header_bytes = limits.header_size.saturating_mul(2).max(8192);
@@ -116,7 +108,7 @@ async fn serve_http(
     builder.http2().max_concurrent_streams(STREAMS_PER_CONNECTION);
     builder.http2().max_header_list_size(max_header_bytes.try_into().unwrap_or(u32::MAX));
 
-    let (peer, activity) = (Arc::new(peer), Activity::new());
+    let (peer, mut closing) = (Arc::new(peer), gateway.closing.subscribe());
     let service = service_fn(|request: http::Request<Incoming>| {
         let (gateway, peer, guard) = (Arc::clone(&gateway), Arc::clone(&peer), activity.begin());
         let request = request.map(|body| body.map_err(Into::into).boxed_unsync());
@@ -126,9 +118,13 @@ async fn serve_http(
                 let (head, body) = request.into_parts();
                 Box::pin(proxy::handle(gateway, peer, head, body))
             }
-            ListenerKind::Admin => Box::pin(admin::handle(gateway, request)),
+            ListenerKind::Admin => Box::pin(admin::handle(gateway, request).map(|it| (it, None))),
         };
-        async { Ok::<_, Infallible>(response.await.map(|body| guard.watch(body))) }
+        async {
+            let guard = guard.ok_or("the connection is closing")?;
+            let (response, share) = response.await;
+            Ok::<_, &str>(response.map(|body| guard.watch(body, share)))
+        }
     });
     let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
     let request_timeout = limits.request_timeout;
@@ -138,7 +134,7 @@ async fn serve_http(
             () = activity.wait_until_stalled(request_timeout) => true,
             () = activity.wait_until_unused(request_timeout) => false,
             () = activity.wait_until_idle(limits.idle_timeout) => false,
-            _ = closing.changed() => false,
+            _ = closing.wait_for(|closing| *closing) => false,
         }
     }]);
     tokio::select! {

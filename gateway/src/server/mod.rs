@@ -3,7 +3,11 @@
 mod activity;
 mod background;
 mod connection;
+mod open_connections;
 
+use crate::identity::Peer;
+use crate::server::activity::Activity;
+use crate::server::open_connections::OpenConnections;
 use std::io;
 use std::net::SocketAddr;
 use std::pin::pin;
@@ -50,7 +54,7 @@ pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     })
 }
 
-/// Serves until `stop` completes. Calls in flight and running tasks then get the grace period that
+/// Serves until `stop` completes. Calls in flight then get the grace period that
 /// it returns.
 ///
 /// The port stays open meanwhile, since those calls need the gateway for calls of their own.
@@ -66,7 +70,7 @@ pub async fn serve(
         gateway.engine.draining.store(true, Ordering::SeqCst);
         let drained = async {
             while gateway.engine.in_flight.load(Ordering::SeqCst) > 0
-                || gateway.engine.store.peek(State::has_running_task) == Some(true)
+                || gateway.engine.store.peek(State::has_running_hosted_call) == Some(true)
             {
                 sleep(Duration::from_millis(10)).await;
             }
@@ -79,6 +83,7 @@ pub async fn serve(
         () = background::run(&gateway) => {}
     }
     gateway.engine.summarize_unauthenticated(true);
+    gateway.engine.save_policies();
     tokio::join!(
         gateway.engine.store.close(),
         gateway.spans.flush(&gateway.engine),
@@ -103,29 +108,31 @@ async fn accept(
     listener_kind: ListenerKind,
     drain: impl Future<Output = Instant>,
 ) {
-    let (mut served, mut over_limit) = (JoinSet::new(), JoinSet::new());
+    let (mut served, mut over_limit) = (OpenConnections::default(), JoinSet::new());
     let mut drain = pin!(drain);
     let deadline = loop {
         let accepted = tokio::select! {
             biased;
             deadline = &mut drain => break deadline,
-            Some(_) = served.join_next() => continue,
+            true = served.join_next() => continue,
             Some(_) = over_limit.join_next() => continue,
             accepted = listener.accept() => accepted,
         };
         match accepted {
             Ok((stream, _)) => {
                 let is_over_limit =
-                    served.len() >= gateway.engine.deployment().policy.limits.connections;
+                    !served.make_room(gateway.engine.deployment().limits().connections);
+                let (peer, activity) = (Peer { is_over_limit, ..Peer::default() }, Activity::new());
+                let caller = Arc::clone(&peer.caller);
                 let connection = connection::run(
                     Arc::clone(gateway),
                     listener_kind,
                     stream,
-                    is_over_limit,
-                    gateway.closing.subscribe(),
+                    peer,
+                    activity.clone(),
                 );
                 if !is_over_limit {
-                    served.spawn(connection);
+                    served.spawn(activity, caller, connection);
                 } else if over_limit.len() < MAX_OVER_LIMIT_CONNECTIONS {
                     over_limit.spawn(connection);
                 }
@@ -138,7 +145,7 @@ async fn accept(
         }
     };
     gateway.closing.send_replace(true);
-    let _ = timeout_at(deadline, async { while served.join_next().await.is_some() {} }).await;
+    let _ = timeout_at(deadline, async { while served.join_next().await {} }).await;
     // Dropping a call settles it as `unknown`.
-    served.shutdown().await;
+    served.close_all().await;
 }

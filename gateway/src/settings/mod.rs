@@ -42,7 +42,7 @@ pub use self::deployment::Deployment;
 pub(crate) use self::program::Program;
 pub(crate) use self::scorer::Scorer;
 pub(crate) use self::storage::{Redis, Storage};
-pub use self::storage::{read_redis_client, read_redis_prefix};
+pub use self::storage::{read_redis_prefix, read_redis_servers};
 pub(crate) use self::telemetry::Collector;
 pub(crate) use self::upstream::{UpstreamSettings, UpstreamTransport};
 use crate::identity::Credentials;

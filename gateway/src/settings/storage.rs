@@ -1,12 +1,15 @@
 //! The `state` section: where state is stored.
 
+use crate::redis_servers::RedisServers;
+use crate::redis_servers::SentinelSettings;
 use reachgate_client::tls::{read_client, read_pem};
 use reachgate_core::document::{Document, Files};
 use reachgate_core::keys::Keys;
 use reachgate_core::yaml::{Diagnostic, Fields, Node};
-use redis::{Client, ClientTlsConfig, IntoConnectionInfo, TlsCertificates};
+use redis::ConnectionAddr;
+use redis::{ClientTlsConfig, IntoConnectionInfo, TlsCertificates};
 
-const KEYS: &[&str] = &["redis", "key", "prefix", "tls"];
+const KEYS: &[&str] = &["redis", "key", "prefix", "tls", "sentinel"];
 const DEFAULT_PREFIX: &str = "reachgate";
 /// A shorter key could be found by brute force from any chain token.
 const MIN_KEY_LENGTH: usize = 16;
@@ -21,17 +24,15 @@ pub(crate) enum Storage {
     Redis(Box<Redis>),
 }
 
-/// The Redis server that replicas share, and the secret from which they derive their keys.
+/// The Redis that replicas share, and the secret from which they derive their keys.
 pub(crate) struct Redis {
-    pub(crate) client: Client,
-    pub(crate) prefix: String,
-    url: String,
+    pub(crate) servers: RedisServers,
     key: String,
 }
 
 impl PartialEq for Redis {
     fn eq(&self, other: &Self) -> bool {
-        (&self.url, &self.prefix, &self.key) == (&other.url, &other.prefix, &other.key)
+        self.key == other.key && self.servers.is_same(&other.servers)
     }
 }
 
@@ -48,28 +49,27 @@ impl Storage {
         secrets: &mut Vec<String>,
     ) -> Result<Self, Diagnostic> {
         let fields = node.fields(KEYS)?;
-        let (client, key) = (build_client(fields, files, secrets)?, fields.require("key")?);
+        let (servers, key) = (read_servers(fields, files, secrets)?, fields.require("key")?);
         if key.text()?.trim().len() < MIN_KEY_LENGTH {
             return Err(key
                 .diagnostic(format!("`key` needs at least {MIN_KEY_LENGTH} characters"))
                 .help("make one with `openssl rand -hex 32`, and give every replica the same"));
         }
-        let (key, url) =
-            (key.text()?.trim().to_owned(), fields.require("redis")?.text()?.trim().to_owned());
+        let key = key.text()?.trim().to_owned();
         secrets.push(key.clone());
-        let prefix =
-            fields.read("prefix", Node::scalar_text)?.unwrap_or_else(|| DEFAULT_PREFIX.to_owned());
-        Ok(Self::Redis(Box::new(Redis { client, prefix, url, key })))
+
+        Ok(Self::Redis(Box::new(Redis { servers, key })))
     }
 }
 
-/// A client for the Redis in the file's `state`, if it has one. This does not need `state.key`.
-pub fn read_redis_client(document: &Document) -> Result<Option<Client>, Diagnostic> {
+/// The Redis in the file's `state`, if it has one. This does not need `state.key`.
+pub fn read_redis_servers(document: &Document) -> Result<Option<RedisServers>, Diagnostic> {
     let Some(mut state) = document.root.get("state").cloned() else { return Ok(None) };
     state.retain(|key, _| key != "key");
     document.variables.expand(&mut state)?;
-    let client = build_client(state.fields(KEYS)?, &Files::new(document.folder()), &mut Vec::new());
-    client.map(Some).map_err(Diagnostic::without_excerpt)
+    let servers =
+        read_servers(state.fields(KEYS)?, &Files::new(document.folder()), &mut Vec::new());
+    servers.map(Some).map_err(Diagnostic::without_excerpt)
 }
 
 /// The prefix of the keys in Redis.
@@ -79,30 +79,45 @@ pub fn read_redis_prefix(document: &Document) -> Result<String, Diagnostic> {
         .map_or(Ok(DEFAULT_PREFIX.to_owned()), |node| node.scalar_text())
 }
 
-fn build_client(
+fn read_servers(
     fields: Fields<'_>,
     files: &Files<'_>,
     secrets: &mut Vec<String>,
-) -> Result<Client, Diagnostic> {
-    let address = fields.require("redis")?;
-    let url = address.text()?.trim();
-    let connection = url.into_connection_info().map_err(|_| {
-        address.diagnostic("this is not the address of a Redis server").help(
-            "write `redis://HOST:PORT`, or `rediss://:PASSWORD@HOST:PORT` for TLS; \
-             in a password, write `/`, `?`, `#` and `%` as `%2F`, `%3F`, `%23` and `%25`",
-        )
-    })?;
-    secrets.extend(connection.redis_settings().password().map(str::to_owned));
-    let client = match fields.get("tls") {
-        Some(node) if !url.starts_with("rediss:") && !url.starts_with("valkeys:") => {
-            return Err(node.diagnostic("`tls` goes only with a `rediss://` address"));
+) -> Result<RedisServers, Diagnostic> {
+    let prefix = fields.read("prefix", Node::scalar_text)?;
+    let mut servers =
+        RedisServers::new(Vec::new(), prefix.unwrap_or_else(|| DEFAULT_PREFIX.to_owned()));
+    servers.tls = fields.read("tls", |node| read_certificates(node, files))?;
+    if let Some(node) = fields.get("sentinel") {
+        let sentinel = node.fields(&["master", "username", "password"])?;
+        let text = |key| sentinel.read(key, Node::scalar_text);
+        let (master, username, password) = (text("master")?, text("username")?, text("password")?);
+        secrets.extend(password.clone());
+        servers.sentinel = SentinelSettings { master, username, password };
+    }
+    let addresses = fields.require("redis")?;
+    for node in addresses.items() {
+        let address = node.text()?.trim().into_connection_info().map_err(|_| {
+            node.diagnostic("this is not the address of a Redis server").help(
+                "write `redis://HOST:PORT`, or `rediss://:PASSWORD@HOST:PORT` for TLS; \
+                 in a password, write `/`, `?`, `#` and `%` as `%2F`, `%3F`, `%23` and `%25`",
+            )
+        })?;
+        secrets.extend(address.redis_settings().password().map(str::to_owned));
+        if let Some(tls) = fields.get("tls")
+            && !matches!(address.addr(), ConnectionAddr::TcpTls { .. })
+        {
+            return Err(tls.diagnostic("`tls` goes only with a `rediss://` address"));
         }
-        Some(node) => Client::build_with_tls(connection, read_certificates(node, files)?),
-        None => Client::open(connection),
-    };
-    client.map_err(|error| {
-        address.diagnostic(format!("cannot create a Redis client for this address: {error}"))
-    })
+        servers.client(&address).map_err(|error| {
+            node.diagnostic(format!("cannot create a Redis client for this address: {error}"))
+        })?;
+        servers.addresses.push(address);
+    }
+    if servers.addresses.is_empty() {
+        return Err(addresses.diagnostic("`redis` needs at least one address"));
+    }
+    Ok(servers)
 }
 
 fn read_certificates(node: &Node, files: &Files<'_>) -> Result<TlsCertificates, Diagnostic> {

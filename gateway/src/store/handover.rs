@@ -7,6 +7,7 @@ use std::io::{self, BufRead, BufReader, BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use reachgate_core::id::Time;
 use reachgate_core::keys::Keys;
 use reachgate_core::private_file::{private_file_options, sync_folder};
 use reachgate_core::state::{Durability, Entry, Key, State};
@@ -52,6 +53,7 @@ impl Handover {
                 state.set_entry(key, entry);
             }
         }
+        state.adopt_open_calls(Time::now());
         std::fs::remove_file(&path)?;
         sync_folder(Path::new(&self.data_dir))
     }

@@ -145,10 +145,8 @@ impl Store {
     ) -> Result<Vec<Key>, StoreError> {
         match self {
             Self::Embedded(store) => Ok(store.read(|state, now| {
-                let in_namespace = state.keys().filter(|key| key.namespace == namespace);
-                let live =
-                    in_namespace.filter(|key| state.entry(*key).is_some_and(|e| now < e.expires));
-                live.take(limit).collect()
+                let live = state.entries_in(namespace).filter(|(_, entry)| now < entry.expires);
+                live.map(|(key, _)| key).take(limit).collect()
             })),
             Self::Shared(store) => store.keys(shared::Index::Listed(namespace), limit).await,
         }

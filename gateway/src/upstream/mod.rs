@@ -13,6 +13,7 @@ use futures_util::future::BoxFuture;
 use http::Response;
 use hyper_util::client::legacy::connect::CaptureConnection;
 use parking_lot::Mutex;
+use reachgate_core::id::Name;
 use reachgate_core::protocol::{ErrorFormat, Exchange, Outbound};
 use serde_json::Value;
 
@@ -38,6 +39,11 @@ pub trait Upstream: Send + Sync {
     /// Sees the result of a hosted call, and returns the one that its caller gets instead, if any.
     fn replace_hosted_result(&self, _call: &CallContext, _result: &Value) -> Option<Value> {
         None
+    }
+
+    /// How many processes it runs for each stdio server.
+    fn process_counts(&self) -> Vec<(Name, usize)> {
+        Vec::new()
     }
 
     /// Stops the programs that it has started, and waits for them.

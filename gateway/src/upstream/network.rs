@@ -89,6 +89,14 @@ impl Network {
 }
 
 impl Upstream for Network {
+    fn process_counts(&self) -> Vec<(Name, usize)> {
+        let count = |(agent, transports): (&Name, &Transports)| match transports.by_origin.first() {
+            Some((_, Transport::Stdio(bridge))) => Some((agent.clone(), bridge.process_count())),
+            _ => None,
+        };
+        self.0.lock().iter().filter_map(count).collect()
+    }
+
     fn close(&self) -> BoxFuture<'_, ()> {
         let all = std::mem::take(&mut *self.0.lock());
         let transports = all.into_values().flat_map(|transports| transports.by_origin);
@@ -123,11 +131,9 @@ impl Upstream for Network {
                 }
             }),
             Ok(Transport::Stdio(bridge)) => Box::pin(async move {
-                let context = &call.context;
-                let (caller, subject) = (&context.caller, context.chain.user.subject.as_ref());
                 let mut request = to_http_request(*outbound)?;
                 call.own_request.and_then(|marker| request.extensions_mut().insert(marker));
-                bridge.send(request, caller, subject, context.sessions(), &context.deployment).await
+                bridge.send(request, &call.context).await
             }),
             Err(error) => Box::pin(async move { Err(SendError::unsent(error.to_string())) }),
         }

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Call, Gateway, Project, Reply, Upstream};
+use super::{Call, Gateway, Project, Reply, Signer, Upstream};
 
 const ADMIN: &str = "admin:
   listen: 127.0.0.1:0
@@ -39,6 +39,30 @@ grants:
             clerk.url, upstream.url
         ));
         Self { gateway: project.serve().await, upstream, clerk }
+    }
+
+    /// Lets ann act for end users, whose tokens come from the signer.
+    pub(crate) async fn accept_users(&self) -> Signer {
+        let signer = Signer::new("k");
+        self.gateway.project.write("keys.json", &signer.key_set().to_string());
+        let setting = "ann-token}, subject_jwt: {issuer: issuer, audience: shop, jwks: keys.json},";
+        self.gateway.reload("ann-token},", setting).await;
+        signer
+    }
+
+    /// Sends the clerk a message that it answers with an unfinished task. Returns its chain token.
+    pub(crate) async fn start_task(&self, message: Call, id: &str) -> String {
+        let reply = message.text_message("work").start();
+        let held = self.clerk.next().await;
+        let token = held.request.token().to_owned();
+        held.answer(json!({"task": {"id": id, "status": {"state": "TASK_STATE_WORKING"}}}));
+        assert_eq!(reply.await.unwrap().code(), "ok");
+        token
+    }
+
+    /// The clerk's call in the chain of `token`.
+    pub(crate) fn clerk_call(&self, token: &str, method: &str) -> Call {
+        self.gateway.post("bank").by("clerk").chain(token).rpc(method, json!({}))
     }
 
     /// A second gateway with the same file.

@@ -25,6 +25,8 @@ impl Redis {
         let options = options.replace("PORT", &port.address().port().to_string());
         let options = options.split_whitespace().map(str::to_owned).collect();
         let mut redis = Self { port, folder: tempfile::tempdir().unwrap(), options, process: None };
+        // Sentinel has to have a file that it can rewrite.
+        std::fs::write(redis.folder.path().join("server.conf"), "").unwrap();
         redis.resume().await;
         redis
     }
@@ -46,6 +48,7 @@ impl Redis {
     pub(crate) async fn resume(&mut self) {
         let spawn = |program| {
             Command::new(program)
+                .arg("server.conf")
                 .args([
                     "--bind",
                     "127.0.0.1",
@@ -66,11 +69,24 @@ impl Redis {
         let process = self.process.insert(process.expect("tests/setup installs redis-server"));
         let (mut lines, mut output) =
             (BufReader::new(process.stdout.take().unwrap()).lines(), String::new());
-        while !output.contains("Ready to accept") {
+        while !output.contains("Ready to accept") && !output.contains("Sentinel ID is") {
             let line = with_timeout("Redis to start", lines.next_line()).await.unwrap();
             output += &line.unwrap_or_else(|| panic!("Redis did not start:\n{output}"));
         }
         tokio::spawn(async move { while let Ok(Some(_)) = lines.next_line().await {} });
+    }
+
+    /// Waits until the answer to a command has `text`.
+    pub(crate) async fn wait_for(&self, command: &str, text: &str) {
+        super::eventually(text, async || {
+            let mut stream = tokio::net::TcpStream::connect(self.port.address()).await.ok()?;
+            stream.write_all(format!("{command}\r\n").as_bytes()).await.ok()?;
+            stream.shutdown().await.ok()?;
+            let mut answer = String::new();
+            tokio::io::AsyncReadExt::read_to_string(&mut stream, &mut answer).await.ok()?;
+            answer.contains(text).then_some(())
+        })
+        .await;
     }
 
     /// Sends one command, as words on a line, and waits for it to succeed.

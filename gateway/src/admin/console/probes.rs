@@ -15,7 +15,7 @@ impl AdminRequest {
         let runtime = Handle::current();
         let read = self.read_log(move |deployment| {
             let redis = match &deployment.settings.storage {
-                Storage::Redis(redis) => Some((redis.client.clone(), redis.prefix.clone())),
+                Storage::Redis(redis) => Some(redis.servers.clone()),
                 Storage::Memory | Storage::Journal => None,
             };
             let history = History { folder: deployment.settings.data_dir.join("probes"), redis };

@@ -1,24 +1,29 @@
 //! The connection to Redis, and how cells are laid out there. docs/reference/state.md describes it.
 
+use crate::redis_servers::Primary;
+use crate::redis_servers::RedisServers;
+use crate::redis_servers::count_replicas;
+use crate::redis_servers::info;
+use reachgate_core::state::{user_share, whole_account};
 use std::collections::{HashMap, HashSet};
-use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
+use std::time::Instant;
 
 use reachgate_core::id::{ReplicaId, Time};
 use reachgate_core::keys::Keys;
-use reachgate_core::state::{
-    Account, Change, Durability, Entry, Key, MissingReads, Namespace, Pool, State,
-};
+use reachgate_core::state::{Account, Change, Entry, Key, MissingReads, Namespace, Pool, State};
 use redis::aio::MultiplexedConnection;
-use redis::{AsyncConnectionConfig, Client, FromRedisValue, Pipeline, RedisError, Value};
+use redis::{FromRedisValue, Pipeline, RedisError, Value};
 
 use super::Index;
 use crate::settings::Redis;
 use crate::store::checkpoint::Checkpoint;
 use crate::store::{FORMAT_VERSION, StoreError};
 
-const TIMEOUT: Duration = Duration::from_secs(2);
+/// How long Redis's replicas have to take a commit. It is shorter than the connection's time-out.
+const REPLICATION_TIMEOUT_MILLIS: u64 = 1000;
+const REPLICA_COUNT_INTERVAL: Duration = Duration::from_secs(1);
 /// How long the other replicas wait for one that has asked for a turn.
 const TURN_MILLIS: u64 = 250;
 /// How long a key outlives the replica or the end user that it is about: 30 days.
@@ -26,9 +31,11 @@ const MONTH_SECONDS: u64 = 30 * 24 * 3600;
 
 /// A connection to Redis that loads snapshots and commits changes, and reconnects when needed.
 pub(super) struct RedisConnection {
-    client: Client,
+    servers: RedisServers,
     connection: Option<MultiplexedConnection>,
     prefix: String,
+    /// If Redis can fail over: how many replicas must take each commit, and when they were counted.
+    redis_replicas: Option<(usize, Instant)>,
     keys: Arc<Keys>,
     replica: String,
 
@@ -79,9 +86,10 @@ impl RedisConnection {
         checkpoint: Checkpoint,
     ) -> Self {
         Self {
-            client: redis.client.clone(),
+            servers: redis.servers.clone(),
+            redis_replicas: None,
             connection: None,
-            prefix: redis.prefix.clone(),
+            prefix: redis.servers.prefix.clone(),
             keys,
             replica: format!("{:016x}", replica.0),
             checkpoint,
@@ -104,6 +112,7 @@ impl RedisConnection {
         wanted: &MissingReads,
         requests_turn: bool,
     ) -> Result<Snapshot, StoreError> {
+        self.learn_prefix().await?;
         let (keys, accounts): (Vec<_>, Vec<_>) =
             (wanted.keys.iter().collect(), wanted.accounts.iter().collect());
         let names: Vec<String> = keys.iter().map(|key| self.redis_key(key)).collect();
@@ -144,7 +153,8 @@ impl RedisConnection {
                 || own_last_commit < self.last_persistent_commit
             {
                 self.loss = Some(self.checkpoint.loss_change());
-            } else {
+            } else if self.redis_replicas.is_none() {
+                // A failover may undo another gateway's commit that has not been confirmed yet.
                 self.checkpoint.update((0, sequence));
             }
         }
@@ -190,7 +200,9 @@ impl RedisConnection {
         let mut indexes = HashSet::new();
         for key in touched {
             let before = snapshot.cells.get(key).and_then(Option::as_ref);
-            for (index, members) in before.into_iter().flat_map(|entry| self.indexes(*key, entry)) {
+            for (index, members, _) in
+                before.into_iter().flat_map(|entry| self.indexes(*key, entry))
+            {
                 commands.zrem(index, members).ignore();
             }
             let Some(entry) = state.entry(*key) else {
@@ -202,11 +214,11 @@ impl RedisConnection {
                 commands.arg("PX").arg(entry.expires.0.saturating_sub(snapshot.now.0).max(1));
             }
             commands.ignore();
-            for (index, members) in self.indexes(*key, entry) {
+            for (index, members, is_per_user) in self.indexes(*key, entry) {
                 let scored: Vec<_> =
                     members.iter().map(|member| (entry.expires.0, member)).collect();
                 commands.zadd_multiple(&index, &scored).ignore();
-                if key.namespace.pool() == Pool::ApprovalsPerUser {
+                if key.namespace.pool() == Pool::ApprovalsPerUser || is_per_user {
                     commands.expire(&index, MONTH_SECONDS.cast_signed()).ignore();
                 }
                 indexes.insert(index);
@@ -215,8 +227,7 @@ impl RedisConnection {
         for index in indexes {
             commands.zrembyscore(index, "-inf", snapshot.now.0).ignore();
         }
-        let is_persistent =
-            touched.iter().any(|key| key.namespace.durability() != Durability::Transient);
+        let is_persistent = touched.iter().any(|key| key.namespace.durability().is_journaled());
         if snapshot.loss.is_some() {
             // This exceeds any number that a replica has seen, so that one loss is reported once.
             commands.set(self.redis_key("sequence"), snapshot.now.0.saturating_mul(1000)).ignore();
@@ -225,13 +236,20 @@ impl RedisConnection {
             .incr(self.redis_key("sequence"), u8::from(is_persistent || snapshot.lacks_sequence));
         let trims: Vec<_> = state
             .pending_evictions()
-            .map(|(account, quota)| (self.usage_key(account), *quota))
+            .map(|(own @ (pool, name), quota)| {
+                let whole =
+                    whole_account(name).map_or_else(|| own.clone(), |whole| (*pool, whole.into()));
+                (self.usage_key(&whole), self.usage_key(own), *quota)
+            })
             .collect();
-        for (usage_key, _) in &trims {
-            commands.zcard(usage_key);
+        for (whole, own, _) in &trims {
+            commands.zcard(whole).zcard(own);
         }
         self.is_in_doubt = true;
         let numbers = self.query::<Option<Vec<u64>>>(&commands).await?;
+        if numbers.is_some() {
+            self.wait_for_replicas().await?;
+        }
         self.is_in_doubt = false;
         let Some((sequence, sizes)) = numbers.as_deref().and_then(<[u64]>::split_first) else {
             return Ok(false);
@@ -241,12 +259,18 @@ impl RedisConnection {
         if is_persistent {
             self.last_persistent_commit = self.commits;
         }
-        let sizes = sizes.iter().map(|size| *size as usize);
-        for ((usage_key, quota), size) in
-            trims.into_iter().zip(sizes).filter(|((_, quota), size)| size > quota)
-        {
-            // The next commit tries again.
-            let _ = self.evict(&usage_key, size - quota).await;
+        let mut evicted = HashMap::<&str, usize>::new();
+        for ((whole, own, quota), [all, users]) in trims.iter().zip(sizes.as_chunks().0) {
+            let evicted = evicted.entry(whole).or_default();
+            let excess = (*all as usize).saturating_sub(quota + *evicted);
+            let over_share = (*users as usize).saturating_sub(user_share(*quota));
+            let (index, count) =
+                if over_share > 0 { (own, excess.min(over_share)) } else { (whole, excess) };
+            if count > 0 {
+                *evicted += count;
+                // The next commit tries again.
+                let _ = self.evict(index, count).await;
+            }
         }
         Ok(true)
     }
@@ -258,6 +282,7 @@ impl RedisConnection {
     /// Whether the commit that got no answer was made. If it is still on its way, touching a key
     /// that it watches makes sure that it never is.
     pub(super) async fn was_last_commit_applied(&mut self) -> Result<bool, StoreError> {
+        self.learn_prefix().await?;
         let mut commands = redis::pipe();
         commands
             .incr(self.commit_key(), 0)
@@ -273,6 +298,7 @@ impl RedisConnection {
         index: &Index,
         limit: usize,
     ) -> Result<Vec<Key>, StoreError> {
+        self.learn_prefix().await?;
         let mut commands = redis::pipe();
         let limit = isize::try_from(limit).unwrap_or(isize::MAX);
         let (name, from) = match index {
@@ -290,27 +316,66 @@ impl RedisConnection {
         let names: Vec<String> = oldest.iter().map(|(member, _)| self.redis_key(member)).collect();
         let (values,): (Vec<Option<Vec<u8>>>,) =
             self.query(redis::pipe().cmd("MGET").arg(&names).del(&names).ignore()).await?;
+        let mut removals = redis::pipe();
         for ((member, _), sealed) in oldest.iter().zip(values) {
             let Some((key, sealed)) = member.parse().ok().zip(sealed) else { continue };
-            let entry = self.unseal(key, &sealed);
-            self.after_evictions.extend(entry.and_then(|it| Change::after_eviction(key, &it)));
+            let Some(entry) = self.unseal(key, &sealed) else { continue };
+            self.after_evictions.extend(Change::after_eviction(key, &entry));
+            for (index, members, _) in self.indexes(key, &entry) {
+                removals.zrem(index, members).ignore();
+            }
+        }
+        if removals.is_empty() { Ok(()) } else { self.query(&removals).await }
+    }
+
+    /// Waits until every replica of Redis has the commit, so that a failover cannot lose it. A replica that
+    /// has left may be the new primary.
+    async fn wait_for_replicas(&mut self) -> Result<(), StoreError> {
+        let Some(((count, counted), connection)) =
+            self.redis_replicas.as_mut().zip(self.connection.as_mut())
+        else {
+            return Ok(());
+        };
+        if counted.elapsed() >= REPLICA_COUNT_INTERVAL {
+            (*count, *counted) = (count_replicas(connection).await.max(*count), Instant::now());
+        }
+        let needed = *count;
+        if needed > 0
+            && self
+                .query::<(usize,)>(
+                    redis::pipe().cmd("WAIT").arg(needed).arg(REPLICATION_TIMEOUT_MILLIS),
+                )
+                .await?
+                .0
+                < needed
+        {
+            return Err(StoreError("Redis: a replica did not confirm the change".to_owned()));
         }
         Ok(())
     }
 
-    /// The sorted sets that index the entry by its expiry, each with the entry's members in it.
-    fn indexes(&self, key: Key, entry: &Entry) -> Vec<(String, Vec<String>)> {
-        let members = |units: Range<usize>| {
-            units
-                .map(|unit| if unit == 0 { key.to_string() } else { format!("{key}#{unit}") })
-                .collect()
-        };
-        let is_limited = key.namespace.pool() != Pool::Other;
-        let usage_key = is_limited
-            .then(|| (self.usage_key(&entry.account(key)), members(0..entry.cell.weight().max(1))));
-        let listing =
-            key.namespace.is_listed().then(|| (self.listing_key(key.namespace), members(0..1)));
-        usage_key.into_iter().chain(listing).collect()
+    /// Connects if need be, since the names of the keys depend on the kind of server.
+    async fn learn_prefix(&mut self) -> Result<(), StoreError> {
+        if self.connection.is_none() {
+            self.connect().await?;
+        }
+        Ok(())
+    }
+
+    /// The sorted sets that index the entry by its expiry. Each comes with the entry's members in it, and
+    /// with whether it is one end user's.
+    fn indexes(&self, key: Key, entry: &Entry) -> Vec<(String, Vec<String>, bool)> {
+        let member = |unit| if unit == 0 { key.to_string() } else { format!("{key}#{unit}") };
+        let accounts = entry.accounts(key).filter(|(pool, _)| *pool != Pool::Other);
+        let usage = accounts.enumerate().map(|(position, account)| {
+            let members = (0..entry.cell.weight().max(1)).map(member).collect();
+            (self.usage_key(&account), members, position > 0)
+        });
+        let listing = key
+            .namespace
+            .is_listed()
+            .then(|| (self.listing_key(key.namespace), vec![member(0)], false));
+        usage.chain(listing).collect()
     }
 
     fn redis_key(&self, rest: impl std::fmt::Display) -> String {
@@ -387,14 +452,17 @@ impl RedisConnection {
     }
 
     async fn connect(&mut self) -> Result<(), StoreError> {
-        let options = AsyncConnectionConfig::new()
-            .set_connection_timeout(Some(TIMEOUT))
-            .set_response_timeout(Some(TIMEOUT));
-        let connecting = self.client.get_multiplexed_async_connection_with_config(&options);
-        let connection = self.connection.insert(connecting.await.map_err(to_store_error)?);
-        let memory: String =
-            redis::cmd("INFO").arg("memory").query_async(connection).await.unwrap_or_default();
-        if memory.contains("maxmemory_policy:") && !memory.contains("maxmemory_policy:noeviction") {
+        let Primary { connection, prefix, can_fail_over } =
+            self.servers.connect().await.map_err(to_store_error)?;
+        let connection = self.connection.insert(connection);
+        self.prefix = prefix;
+        self.redis_replicas = if can_fail_over {
+            Some((count_replicas(connection).await, Instant::now()))
+        } else {
+            None
+        };
+        let policy = info(connection, "memory").await.get::<String>("maxmemory_policy");
+        if policy.is_some_and(|policy| policy != "noeviction") {
             tracing::warn!(
                 "Redis may evict blocks and rule counts when it is short of memory: set its maxmemory-policy to noeviction"
             );

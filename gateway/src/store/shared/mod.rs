@@ -49,7 +49,7 @@ impl Shared {
         keys: &Arc<Keys>,
         replica: ReplicaId,
     ) -> io::Result<Self> {
-        let checkpoint = Checkpoint::open(data_dir, keys.digest([&redis.prefix]))?;
+        let checkpoint = Checkpoint::open(data_dir, keys.digest([&redis.servers.prefix]))?;
         let connection = RedisConnection::new(redis, Arc::clone(keys), replica, checkpoint);
         // Each command belongs to a request in flight, so the limit on those bounds the queue.
         let (commands, queue) = mpsc::unbounded_channel();

@@ -8,6 +8,8 @@ mod process;
 mod router;
 mod supervisor;
 
+use crate::engine::CallContext;
+use reachgate_core::fast_hash::FastSet;
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -30,18 +32,23 @@ use self::router::{Delivery, Inbox, Message};
 use self::supervisor::Supervisor;
 use super::{OwnRequest, SendError};
 use crate::body::{Body, full_body};
-use crate::sessions::CallerSessions;
 use crate::settings::{Deployment, Program};
 
 /// Idle processes are stopped because many clients never end their sessions. A client that comes
 /// back gets a new process.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
 
+/// How many of a caller's latest sessions keep their processes after their calls have ended. A caller
+/// that does come back to its sessions shows that with one of these.
+const KEPT_ABANDONED_SESSIONS: usize = 2;
+
 /// The processes of one stdio MCP server.
 pub(crate) struct StdioBridge {
     agent: Name,
     program: Arc<Program>,
     servers: Mutex<HashMap<ProcessKey, Arc<Supervisor>>>,
+    /// The callers that have been seen to use a session beyond the call for which they opened it.
+    keeps_sessions: Mutex<FastSet<Name>>,
     /// Counts live processes: each holds a clone until it has been reaped.
     live_processes: Arc<()>,
     /// Changes whenever a server has been added.
@@ -57,6 +64,7 @@ impl StdioBridge {
             agent,
             program,
             servers: Mutex::default(),
+            keeps_sessions: Mutex::default(),
             live_processes: Arc::default(),
             server_added: watch::Sender::new(()),
         });
@@ -75,11 +83,10 @@ impl StdioBridge {
     pub(crate) async fn send(
         self: &Arc<Self>,
         request: Request<Bytes>,
-        caller: &Name,
-        subject: Option<&Name>,
-        sessions: CallerSessions<'_>,
-        deployment: &Arc<Deployment>,
+        call: &CallContext,
     ) -> Result<Response<Body>, SendError> {
+        let (caller, subject) = (&call.caller, call.chain.user.subject.as_ref());
+        let (sessions, deployment) = (call.sessions(), &call.deployment);
         let session = request.headers().get(SESSION).and_then(|id| id.to_str().ok());
         let key = (
             caller.clone(),
@@ -95,9 +102,16 @@ impl StdioBridge {
                 Some(handshake) => saved = handshake,
                 None => return Ok(empty_response(StatusCode::NOT_FOUND)),
             }
+            if request.method() == Verb::POST {
+                self.keeps_sessions.lock().insert(caller.clone());
+                tracing::info!(
+                    "`{}`: a session of `{caller}` goes on in a new process",
+                    self.agent
+                );
+            }
         }
         match (request.method(), session, known) {
-            (&Verb::POST, ..) => self.post(key, saved, request, sessions, deployment).await,
+            (&Verb::POST, ..) => self.post(key, saved, request, call).await,
             (&Verb::GET, Some(_), Some(server)) => Ok(event_stream_response(delivery_stream(
                 server.ensure_running(deployment).await?.listen(),
             ))),
@@ -115,6 +129,38 @@ impl StdioBridge {
                 Ok(empty_response(StatusCode::OK))
             }
             _ => Ok(empty_response(StatusCode::METHOD_NOT_ALLOWED)),
+        }
+    }
+
+    pub(crate) fn process_count(&self) -> usize {
+        self.servers.lock().len()
+    }
+
+    /// Stops the processes of the sessions that the caller opened for calls that have ended. Some
+    /// frameworks open a session for each request, and never end one.
+    async fn stop_abandoned(&self, call: &CallContext) {
+        if self.keeps_sessions.lock().contains(&call.caller) {
+            return;
+        }
+        let mut idle = Vec::new();
+        for (key, server) in
+            self.servers.lock().iter().filter(|(key, _)| key.0 == call.caller && key.1.is_some())
+        {
+            idle.extend(server.idle_for().zip(server.parent()).map(|it| (it, key.clone())));
+        }
+        idle.sort_by_key(|((time, _), _)| *time);
+        let read = call.engine.store.read(|state, now| {
+            let ended =
+                idle.iter().filter(|((_, parent), _)| state.open_call(*parent, now).is_none());
+            ended.map(|(_, key)| key).skip(KEPT_ABANDONED_SESSIONS).collect::<Vec<_>>()
+        });
+        for key in read.await.unwrap_or_default() {
+            self.servers.lock().remove(key);
+            tracing::info!(
+                "`{}`: stopped the process of a session that `{}` seems to have left",
+                self.agent,
+                key.0
+            );
         }
     }
 
@@ -155,9 +201,9 @@ impl StdioBridge {
         mut key: ProcessKey,
         saved: Handshake,
         request: Request<Bytes>,
-        sessions: CallerSessions<'_>,
-        deployment: &Arc<Deployment>,
+        call: &CallContext,
     ) -> Result<Response<Body>, SendError> {
+        let (sessions, deployment) = (call.sessions(), &call.deployment);
         let mut message = Message::read(request.body().clone())
             .ok_or_else(|| SendError::unsent("the message is not JSON-RPC"))?;
         message.is_from_gateway = request.extensions().get::<OwnRequest>().is_some();
@@ -166,8 +212,12 @@ impl StdioBridge {
             let id = reachgate_core::keys::random_bytes::<16>()
                 .map_err(|error| SendError::unsent(error.to_string()))?;
             (key.1, key.2) = (Some(reachgate_core::text::hex(&id)), None);
+            self.stop_abandoned(call).await;
         }
         let server = self.server_for(&key, saved, deployment)?;
+        if server.note_parent(call.parent) {
+            self.keeps_sessions.lock().insert(call.caller.clone());
+        }
         let process = server.ensure_running(deployment).await?;
         let handshake = server.record_handshake(&message);
         let save = || {
@@ -232,6 +282,11 @@ impl StdioBridge {
                 SendError::unsent(format!("all {limit} of its processes are in use"))
             })?;
             servers.remove(&oldest);
+            tracing::warn!(
+                "`{}` has {limit} processes, which is `limits.stdio_processes`, so an idle one of `{}` is stopped",
+                self.agent,
+                oldest.0
+            );
         }
         let (agent, program) = (self.agent.clone(), Arc::clone(&self.program));
         let live_processes = Arc::downgrade(&self.live_processes);
