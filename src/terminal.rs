@@ -1,7 +1,9 @@
 //! Output helpers that all commands share.
 
 use console::{StyledObject, style};
+use reachgate_core::account::Ground;
 use reachgate_core::record::Decision;
+use reachgate_core::text::printable;
 
 /// Like `println!`, but ignores a closed pipe, so that `| head` stops neither a run nor its report.
 macro_rules! say {
@@ -24,4 +26,19 @@ pub(crate) fn styled_decision(decision: Decision) -> StyledObject<&'static str> 
 
 pub(crate) fn print_error(error: &dyn std::fmt::Display) {
     eprintln!("{} {error}", console::style("error:").for_stderr().red().bold());
+}
+
+/// The lines of an account of a decision.
+pub(crate) fn account_lines(grounds: &[Ground]) -> Vec<String> {
+    let mut lines = Vec::new();
+    for Ground { stops, heading, at, text } in grounds {
+        let heading = printable(heading);
+        let heading = if *stops { console::style(heading).bold() } else { console::style(heading) };
+        let at = console::style(printable(&at.join(", ")).into_owned()).dim();
+        lines.push(format!("{heading}  {at}").trim_end().to_owned());
+        lines.extend(
+            text.iter().flat_map(|text| text.lines()).map(|line| format!("  {}", printable(line))),
+        );
+    }
+    lines
 }

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use reachgate_core::account::{Ground, account};
 use reachgate_core::call::EndUser;
 use reachgate_core::record::{Decision, Record};
 use reachgate_core::simulate::replay::{self, reached_policy};
@@ -23,6 +24,8 @@ pub struct Explanation {
     pub steps: Vec<DecisionStep>,
     /// The audit record, if the call came from the log.
     pub recorded: Option<Record>,
+    /// For a recorded call: what stopped it, and what had allowed each hop.
+    pub account: Vec<Ground>,
     pub notes: Vec<String>,
 }
 
@@ -77,11 +80,14 @@ impl PolicyFile {
     ) -> std::io::Result<Option<Explanation>> {
         let Some(records) = read_call_chain(id, log)? else { return Ok(None) };
         let (Some(first), Some(last)) = (records.first(), records.last()) else { return Ok(None) };
+        let account =
+            || account(last, |id| records.iter().find(|it| it.call == id), Some(&self.policy));
         let record_only = |why: String| {
             Some(Explanation {
                 path: Vec::new(),
                 steps: Vec::new(),
                 recorded: Some(last.clone()),
+                account: account(),
                 notes: vec![why],
             })
         };
@@ -135,7 +141,7 @@ impl PolicyFile {
                 format!("The steps may differ from what happened: {uncertainty}")
             }),
         );
-        Ok(Some(Explanation { recorded: Some(last.clone()), ..explanation }))
+        Ok(Some(Explanation { recorded: Some(last.clone()), account: account(), ..explanation }))
     }
 
     /// Builds the explanation of an evaluated chain. `recorded` supplies what a simulation lacks:
@@ -198,7 +204,7 @@ impl PolicyFile {
         if self.is_observing() && path.last().is_some_and(|last| last.decision.stops_call()) {
             notes.push("The mode is `observe`, so a call that grants or rules refuse is still forwarded, and recorded as would_deny".to_owned());
         }
-        Explanation { path, steps, recorded: None, notes }
+        Explanation { path, steps, recorded: None, account: Vec::new(), notes }
     }
 }
 

@@ -2,6 +2,7 @@
 
 use reachgate_core::catalog::selects;
 use reachgate_core::record::{Decision, Outcome, Record};
+use reachgate_core::refusal::Code;
 use regex::bytes::Regex;
 use serde_json::json;
 
@@ -19,6 +20,11 @@ pub struct SearchFilter {
     pub capability: Option<String>,
     pub decisions: Vec<Decision>,
     pub outcomes: Vec<Outcome>,
+    pub code: Option<Code>,
+    /// Kinds of admin action, such as `approve`. `any` stands for all of them.
+    pub actions: Vec<String>,
+    /// The id of an approval. It finds the held call, the answers and the call that used it.
+    pub approval: Option<String>,
     pub since: Option<String>,
     pub until: Option<String>,
     /// Whether to include allowed handshakes and lists.
@@ -38,7 +44,11 @@ impl SearchFilter {
             && self.capability.as_ref().is_none_or(|selector| {
                 record.capability.as_ref().is_some_and(|name| selects(selector, name))
             })
-            && (self.decisions.is_empty() || self.decisions.contains(&record.decision))
+            // An admin action is recorded as `allow`, though it is no call that was allowed.
+&& (self.decisions.is_empty() || (self.decisions.contains(&record.decision) && record.operator.is_none()))
+&& (self.code.is_none() || self.code == record.code)
+&& (self.approval.is_none() || self.approval == record.approval)
+&& (self.actions.is_empty() || (record.operator.is_some() && self.actions.iter().any(|it| it == "any" || record.method.as_ref() == Some(it))))
             && (self.outcomes.is_empty() || self.outcomes.contains(&record.outcome))
             && self.covers_time(record.time.as_bytes())
             && (self.housekeeping || !is_routine)
@@ -71,6 +81,8 @@ impl SearchFilter {
             self.capability.as_deref().map(|selector| {
                 format!("\"capability\":{}", escape_json(selector).replace("\\*", "(?-u:.)*"))
             }),
+            self.approval.as_deref().map(|id| format!("\"approval\":{}", escape_json(id))),
+            (!self.actions.is_empty()).then(|| "\"operator\":".to_owned()),
             (!decisions.is_empty()).then(|| format!("\"decision\":\"(?:{decisions})\"")),
         ];
         patterns.iter().flatten().map(|pattern| Regex::new(pattern)).collect()

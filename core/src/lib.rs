@@ -3,6 +3,7 @@
 //! It opens no connection and starts no task, so the gateway, the offline tools and the fuzzer all
 //! run the same code. docs/architecture.md says how the modules fit together.
 
+pub mod account;
 pub mod call;
 pub mod catalog;
 pub mod cedar;

@@ -1,5 +1,6 @@
 //! The audit record of one call.
 
+use crate::refusal::Obstacle;
 use std::collections::BTreeMap;
 use std::ops::Not;
 
@@ -55,6 +56,9 @@ pub struct Record {
     /// What `code` means for this call.
     pub cause: Option<String>,
     pub rule: Option<String>,
+    /// The part of the policy, or the block, that stopped the call or would have.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stopped_by: Option<Obstacle>,
     /// The `then: log` rules that the call broke.
     pub flagged: Vec<String>,
     /// File and line of the grants that admitted the call, or of the policies that denied it.
@@ -80,6 +84,9 @@ pub struct Record {
     /// The operator's name, if this records an admin action and not an agent's call.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub operator: Option<String>,
+    /// For an answer to a request for approval, the call that was held.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub about: Option<String>,
     /// Whether the call was made in a campaign or a replay.
     #[serde(skip_serializing_if = "Not::not")]
     pub fuzzing: bool,
@@ -202,9 +209,14 @@ impl Record {
         &mut self,
         decision: Decision,
         refusal: Option<&Refusal>,
+        obstacle: Option<Obstacle>,
         scrubber: &Scrubber,
     ) {
         self.decision = decision;
+        self.stopped_by = obstacle.map(|it| Obstacle {
+            text: it.text.map(|text| scrubber.scrub_text(&text, MAX_REASON_LEN)),
+            ..it
+        });
         if let Some(refusal) = refusal {
             self.code = Some(refusal.code);
             self.cause = Some(scrubber.scrub_text(&refusal.cause, MAX_REASON_LEN));

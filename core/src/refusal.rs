@@ -93,6 +93,27 @@ pub enum StandardError {
     VersionNotSupported,
 }
 
+/// The part of the policy, or the block, that stopped a call. Only operators are told of it.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Obstacle {
+    pub kind: ObstacleKind,
+    /// Each `file:line` that it is written at.
+    pub at: Vec<String>,
+    /// What is written there. For a block, who added it, when and why.
+    pub text: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ObstacleKind {
+    #[default]
+    Rule,
+    Onward,
+    Condition,
+    Forbid,
+    Block,
+}
+
 /// The gateway's reason for refusing or failing a call.
 #[derive(Debug, Clone)]
 pub struct Refusal {
@@ -100,6 +121,8 @@ pub struct Refusal {
     /// The reason in words. It never holds an argument's value, which may be secret.
     pub cause: String,
     pub rule: Option<Name>,
+    /// What stopped the call, if that is no rule.
+    pub obstacle: Option<Box<Obstacle>>,
     /// The request for approval that the call waits for, or that was denied.
     pub approval: Option<ApprovalId>,
     pub retryable: bool,
@@ -119,6 +142,7 @@ impl Refusal {
             code,
             cause: cause.into(),
             rule: None,
+            obstacle: None,
             approval: None,
             retryable,
             retry_after: None,
@@ -144,6 +168,15 @@ impl Refusal {
 
     pub fn misconfigured(cause: String) -> Self {
         Self { retryable: false, is_misconfiguration: true, ..Self::new(Code::NetworkError, cause) }
+    }
+
+    pub(crate) fn with_obstacle(
+        self,
+        kind: ObstacleKind,
+        at: Vec<String>,
+        text: Option<String>,
+    ) -> Self {
+        Self { obstacle: Some(Box::new(Obstacle { kind, at, text })), ..self }
     }
 
     pub(crate) fn with_standard(self, error: StandardError) -> Self {

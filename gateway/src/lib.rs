@@ -15,6 +15,7 @@ pub mod parser_checks;
 pub mod probe_history;
 pub mod proxy;
 pub mod redis_servers;
+mod replica_logs;
 mod sandbox;
 pub mod server;
 mod sessions;

@@ -52,7 +52,15 @@ pub(crate) async fn block(
     Block { arguments, list, json }: Block,
 ) -> Result<Status, Error> {
     if !list {
-        say!("Blocked {}.", describe_target(&arguments.send(config, "block").await?));
+        let block = arguments.send(config, "block").await?;
+        say!("Blocked {}.", describe_target(&block));
+        if block.get("was_blocked").is_some() {
+            say!(
+                "{} had blocked it already, at {}. That block stays, with its reason.",
+                text(&block, "operator"),
+                text(&block, "time")
+            );
+        }
         return Ok(Status::Clean);
     }
     let answer = arguments.connection.open(config)?.get("blocks").await?;

@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 
 use clap::{Args, Subcommand};
 use reachgate_core::document::load_data_dir;
+use reachgate_core::policy::Policy;
 use reachgate_core::record::Record;
 use reachgate_core::text::printable;
 
@@ -57,7 +58,9 @@ pub(crate) fn run(config: &Path, arguments: Arguments) -> Result<Status, Error> 
     let mut out = BufWriter::new(io::stdout().lock());
     let shown = match arguments.view {
         View::Log(arguments) => log::print(&mut log, &arguments, &mut out),
-        View::Task { id } => task::print(&mut log, &id, &mut out),
+        View::Task { id } => {
+            task::print(&mut log, &id, Policy::load(config).ok().as_ref(), &mut out)
+        }
         // Return early, so that a closed pipe cannot turn a failure into a success.
         View::Verify { head } => return verify::run(&folders, &head),
     };

@@ -4,13 +4,21 @@ use std::collections::{HashMap, HashSet};
 use std::io::{self, Write};
 
 use console::style;
+use reachgate_core::account::account;
+use reachgate_core::policy::Policy;
+use reachgate_core::record::Decision;
 use reachgate_core::record::{Outcome, Record};
 use reachgate_core::text::{self, pluralize, printable};
 
 use super::{MergedLog, actor, describe_outcome};
 use crate::{Status, terminal};
 
-pub(super) fn print(log: &mut MergedLog, id: &str, out: &mut impl Write) -> io::Result<Status> {
+pub(super) fn print(
+    log: &mut MergedLog,
+    id: &str,
+    policy: Option<&Policy>,
+    out: &mut impl Write,
+) -> io::Result<Status> {
     let mut records = task_records(log, id)?;
     if records.is_empty() {
         let task = log.records()?.find(|record| record.call == id).and_then(|record| record.task);
@@ -24,7 +32,7 @@ pub(super) fn print(log: &mut MergedLog, id: &str, out: &mut impl Write) -> io::
         return Ok(Status::Inconclusive);
     }
     let known: HashSet<&str> = records.iter().map(|record| record.call.as_str()).collect();
-    let mut tree = Tree::default();
+    let mut tree = Tree { records: &records, policy, ..Tree::default() };
     // Origins name their own tasks, so two of them may have used this name.
     let mut owners: Vec<(Owner<'_>, Vec<&Record>)> = Vec::new();
     for record in &records {
@@ -61,6 +69,8 @@ fn task_records(log: &mut MergedLog, task: &str) -> io::Result<Vec<Record>> {
 /// A task's calls by parent, with counts of those that have been printed or hidden.
 #[derive(Default)]
 struct Tree<'a> {
+    records: &'a [Record],
+    policy: Option<&'a Policy>,
     children: HashMap<&'a str, Vec<&'a Record>>,
     calls: usize,
     refused: usize,
@@ -113,7 +123,15 @@ impl<'a> Tree<'a> {
             let indent = format!("{indent}{below}");
             let children = self.children.remove(record.call.as_str()).unwrap_or_default();
             let has_children = children.iter().any(|child| !child.housekeeping);
-            for detail in details(record) {
+            let find = |id: &str| self.records.iter().find(|other| other.call == id);
+            let mut grounds = if record.decision == Decision::Allow {
+                Vec::new()
+            } else {
+                account(record, find, self.policy)
+            };
+            // The `cause` below says the same.
+            grounds.retain(|it| !it.stops || record.rule.is_some() || record.stopped_by.is_some());
+            for detail in terminal::account_lines(&grounds).into_iter().chain(details(record)) {
                 writeln!(out, "{indent}{} {detail}", if has_children { "│" } else { " " })?;
             }
             self.print_calls(&children, &indent, out)?;
@@ -129,6 +147,7 @@ fn details(record: &Record) -> impl Iterator<Item = String> {
         (!record.args.is_empty()).then(|| text::format_arguments(&record.args, 300)),
         (!record.answers.is_empty())
             .then(|| labelled("answers:", &text::format_arguments(&record.answers, 300))),
+        record.about.as_ref().map(|about| labelled("about:", about)),
         record.reason.as_ref().map(|reason| labelled("stated reason:", reason)),
         record.cause.as_ref().map(|cause| labelled("cause:", cause)),
         record.result.as_ref().filter(|_| went_wrong).map(|result| labelled("result:", result)),
@@ -136,7 +155,8 @@ fn details(record: &Record) -> impl Iterator<Item = String> {
             .evidence
             .as_ref()
             .map(|late| labelled("late reply:", &format!("{} at {}", late.result, late.time))),
-        (!record.policies.is_empty()).then(|| labelled("policy:", &record.policies.join(", "))),
+        (!record.policies.is_empty() && record.stopped_by.is_none())
+            .then(|| labelled("policy:", &record.policies.join(", "))),
     ]
     .into_iter()
     .flatten()

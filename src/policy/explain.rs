@@ -87,6 +87,7 @@ fn print(explanation: &Explanation) {
         if let Some(cause) = &record.cause {
             say!("  {}", printable(cause));
         }
+        terminal::account_lines(&explanation.account).iter().for_each(|line| say!("{line}"));
         say!();
     }
     print_path(&explanation.path);

@@ -258,7 +258,12 @@ impl Evaluation {
         });
         self.resolved.describe(&mut record);
         self.describe(&mut record);
-        record.set_decision(Decision::Hold, Some(&held.refusal), &request.environment.scrubber);
+        record.set_decision(
+            Decision::Hold,
+            Some(&held.refusal),
+            request.policy.obstacle(&held.refusal),
+            &request.environment.scrubber,
+        );
         ApprovalRequest {
             approval: held.key,
             expires: approval.expires,

@@ -1,10 +1,11 @@
 //! Step two of a decision: finds the capability, and checks parameters and grants. None of this
 //! depends on earlier calls.
 
+use crate::refusal::ObstacleKind;
 use std::sync::Arc;
 
 use super::classify::check_spelling;
-use super::narrow::{earlier_policies_admit, find_blocking_hop};
+use super::narrow::{earlier_policies_admit, find_blocking_hop, grants_of_hop};
 use super::provenance::ValueTrace;
 use super::resolve::{ChainError, ResolvedCall};
 use crate::call::Operation;
@@ -204,7 +205,13 @@ impl Evaluation {
         }
         if let Some(hop) = find_blocking_hop(policy, chain, name) {
             let cause = format!("a request from `{}` may not lead to `{name}`", hop.caller);
-            return Err(Refusal::not_allowed(cause));
+            let grants =
+                grants_of_hop(policy, chain, hop).iter().map(|it| it.place.clone()).collect();
+            return Err(Refusal::not_allowed(cause).with_obstacle(
+                ObstacleKind::Onward,
+                grants,
+                None,
+            ));
         }
         if let Some(cause) = &self.ambiguity {
             return Err(Refusal::bad_request(cause));
@@ -226,7 +233,11 @@ impl Evaluation {
             Ok(permits) => self.clauses = permits,
             Err(denial) => {
                 self.clauses = denial.clauses;
-                return Err(denial.refusal);
+                let Some(first) = self.clauses.first() else { return Err(denial.refusal) };
+                let kind =
+                    if first.is_permit { ObstacleKind::Condition } else { ObstacleKind::Forbid };
+                let at = self.clauses.iter().map(|it| it.place.clone()).collect();
+                return Err(denial.refusal.with_obstacle(kind, at, None));
             }
         }
         if !earlier_policies_admit(&self.resolved, &facts) {

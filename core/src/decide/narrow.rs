@@ -3,6 +3,7 @@
 //! INVARIANT (authority only narrows): after a reload, an open chain may do only what is allowed by
 //! both the current policy and the policy under which each hop was made.
 
+use crate::cedar::Clause;
 use std::sync::Arc;
 
 use super::{CallRequest, ResolvedCall};
@@ -29,6 +30,18 @@ pub(super) fn find_blocking_hop<'c>(
         let passes = leads_to(&hop.onward, capability)
             && (policy.has_version(&hop.version) || still_leads_there());
         (!passes).then_some(hop)
+    })
+}
+
+/// The current grants that allow the hop. If its arguments no longer show which, all that might.
+pub(super) fn grants_of_hop(policy: &Policy, chain: &Chain, hop: &Hop) -> Vec<Arc<Clause>> {
+    let before = chain.before_hop(chain.hops().take_while(|it| !std::ptr::eq(*it, hop)).count());
+    let admitting = policy.catalog.capability(&hop.capability).and_then(|capability| {
+        let facts = Facts { caller: &hop.caller, capability, args: &hop.args, chain: &before };
+        policy.authorizer.authorize(&facts).ok()
+    });
+    admitting.unwrap_or_else(|| {
+        policy.authorizer.permits(&hop.caller, &hop.capability).cloned().collect()
     })
 }
 

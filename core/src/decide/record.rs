@@ -1,5 +1,6 @@
 //! Fills in a call's audit record from the steps of its decision.
 
+use crate::policy::Policy;
 use std::sync::Arc;
 
 use super::{Admitted, Evaluation, ResolvedCall};
@@ -127,10 +128,16 @@ impl Evaluation {
 }
 
 impl Admitted {
-    pub fn describe(&self, record: &mut Record, scrubber: &Scrubber) {
+    pub fn describe(&self, record: &mut Record, policy: &Policy, scrubber: &Scrubber) {
         let decision =
             if self.would_deny.is_some() { Decision::WouldDeny } else { Decision::Allow };
-        record.set_decision(decision, self.would_deny.as_ref(), scrubber);
+        let refusal = self.would_deny.as_ref();
+        record.set_decision(
+            decision,
+            refusal,
+            refusal.and_then(|it| policy.obstacle(it)),
+            scrubber,
+        );
         record.flagged = self.flagged.iter().map(Name::to_string).collect();
         if let Some(approval) = &self.approval {
             record.approval = Some(approval.id.to_string());

@@ -24,6 +24,21 @@ impl Policy {
         self.approvers_of(rule).iter().any(|approver| &**approver == ORIGIN_APPROVER)
     }
 
+    /// Who still has to approve, as a phrase for each rule that waits.
+    pub fn awaited_approvers(&self, approval: &Approval) -> Vec<String> {
+        let open =
+            approval.votes.iter().filter(|vote| vote.by.is_none() && approval.denied_by.is_none());
+        let describe = |vote: &Vote| {
+            let names = self.approvers_of(&vote.rule).iter();
+            let names: Vec<&str> = names
+                .map(|it| if &**it == ORIGIN_APPROVER { "the end user" } else { it })
+                .collect();
+            let who = if names.is_empty() { "any operator".to_owned() } else { names.join(" or ") };
+            format!("{who} (rule {})", vote.rule)
+        };
+        open.map(describe).collect()
+    }
+
     /// The approval after `operator` has said yes or no, or why they may not. With `is_origin`, the
     /// answer comes from the origin of the held call.
     pub fn answer_approval(

@@ -14,8 +14,10 @@ pub(crate) mod testing;
 mod version;
 mod written;
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 pub use self::amend::Section;
@@ -57,6 +59,8 @@ pub struct Policy {
     pub cedar_files: Vec<PathBuf>,
     /// The policy's part of the file, with its `${NAME}` references and without any credential.
     written: Option<Arc<Node>>,
+    /// The text at each place in the files, collected when it is first asked for.
+    texts: OnceLock<HashMap<String, String>>,
 }
 
 impl Policy {
@@ -104,6 +108,7 @@ impl Policy {
             portable: Arc::new(portable),
             cedar_files: Vec::new(),
             written: None,
+            texts: OnceLock::new(),
             catalog: Arc::new(catalog),
             limits,
         })

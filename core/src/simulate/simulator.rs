@@ -354,6 +354,7 @@ impl SimulatedDecision {
         record.set_decision(
             self.decision,
             self.refusal.as_ref(),
+            None,
             &evaluation.resolved.request.environment.scrubber,
         );
         record

@@ -1,5 +1,6 @@
 //! Blocks: the agents, end users and capabilities that operators have shut out during an incident.
 
+use crate::refusal::ObstacleKind;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
@@ -73,7 +74,7 @@ impl State {
         capability: Option<&str>,
         now: Time,
     ) -> Result<(), Refusal> {
-        let applies = |target: &&Target| match target {
+        let applies = |target: &Target| match target {
             Target::Agent(name) => chain.callers().chain(agents).any(|agent| **agent == **name),
             Target::Subject(subject) => chain.user.subject.as_deref() == Some(subject),
             Target::Capability(selector) => {
@@ -81,10 +82,14 @@ impl State {
                 used.any(|name| selects(selector, name))
             }
         };
-        match self.blocks(now).iter().map(|block| &block.target).find(applies) {
-            Some(target) => Err(Refusal::not_allowed(format!("an operator has blocked {target}"))),
-            None => Ok(()),
-        }
+        let Some(block) = self.blocks(now).iter().find(|block| applies(&block.target)) else {
+            return Ok(());
+        };
+        let Block { target, operator, time, reason } = block;
+        let reason = reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
+        let text = format!("{operator} blocked {target} at {time}{reason}");
+        let refusal = Refusal::not_allowed(format!("an operator has blocked {target}"));
+        Err(refusal.with_obstacle(ObstacleKind::Block, Vec::new(), Some(text)))
     }
 }
 

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::blocks::Blocks;
 use super::calls::{AttachedCalls, OpenCallCell};
 use super::contexts::PastContexts;
+use super::inquiries::{Answer, Inquiries};
 use super::paths::Paths;
 use super::{
     Approval, ApprovalRequest, BreakerState, Holds, HostedCall, Key, Lease, Loss, Owner, Pin,
@@ -136,6 +137,8 @@ cells! {
     Rollout as "rollout": |_| Time::NEVER,
     PublishedPolicy as "published": |published| published.until,
     PastContexts as "past_contexts": |_| Time::NEVER,
+    Inquiries as "inquiries": Inquiries::last_expiry,
+    Answer as "answer": |answer| answer.until,
     Loss as "loss": |_| Time::NEVER,
 }
 

@@ -1,5 +1,7 @@
 //! Changes to the state, which a decision returns and a store commits.
 
+use crate::id::ReplicaId;
+use crate::state::Question;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -71,6 +73,7 @@ pub(super) enum StateOperation {
     PublishPolicy(Arc<PortablePolicy>, Duration),
     RecordLoss(Vec<Block>),
     AcceptLoss(Time),
+    Inquire(ReplicaId, Option<Question>),
 }
 
 impl Change {
@@ -209,6 +212,7 @@ impl Change {
                 state.publish_policy(key, policy, now + *kept_for, now)
             }
             Op::RecordLoss(blocks) => state.record_loss(blocks, now),
+            Op::Inquire(replica, question) => state.inquire(*replica, question.as_ref(), now),
             Op::AcceptLoss(noticed) => state.accept_loss(*noticed, now),
         }
     }

@@ -49,6 +49,8 @@ pub enum Namespace {
     /// The A2A contexts that have ever had an owner.
     Contexts,
     Loss,
+    /// Questions between replicas, and their answers.
+    Inquiry,
 }
 
 /// Whether a cell survives a restart of a gateway that keeps its own state.
@@ -110,6 +112,7 @@ const NAMESPACES: &[(Namespace, &str)] = &[
     (Namespace::Policy, "policy"),
     (Namespace::Contexts, "contexts"),
     (Namespace::Loss, "loss"),
+    (Namespace::Inquiry, "inquiry"),
 ];
 
 impl Namespace {
@@ -119,7 +122,7 @@ impl Namespace {
 
     pub fn durability(self) -> Durability {
         match self {
-            Self::Lease | Self::TaskHistory => Durability::Transient,
+            Self::Lease | Self::TaskHistory | Self::Inquiry => Durability::Transient,
             Self::Owner | Self::Paths | Self::Rate | Self::Variant | Self::Contexts => {
                 Durability::Buffered
             }
@@ -157,7 +160,8 @@ impl Namespace {
             | Self::Rollout
             | Self::Policy
             | Self::Contexts
-            | Self::Loss => Pool::Other,
+            | Self::Loss
+            | Self::Inquiry => Pool::Other,
         }
     }
 

@@ -51,7 +51,7 @@ impl AdminRequest {
             self.action_record(if approves { "approve" } else { "deny" }, body.reason.as_deref());
         let decided =
             self.engine().answer_approval(&self.deployment, &found, approves, record).await?;
-        Ok(self.approval_summary(&found.0, &decided))
+        Ok(self.approval_summary(&found.0, &decided, &[]))
     }
 
     async fn describe_approvals(
@@ -61,7 +61,7 @@ impl AdminRequest {
         let held: Vec<&Record> = requests.iter().map(|(request, _)| &*request.record).collect();
         let tasks = self.task_histories(&held).await?;
         let described = requests.iter().zip(tasks).map(|((request, approval), calls)| {
-            let mut summary = self.approval_summary(request, approval);
+            let mut summary = self.approval_summary(request, approval, &calls);
             if let Some(members) = summary.as_object_mut() {
                 members.insert("task_so_far".to_owned(), json!(calls));
             }
@@ -70,7 +70,16 @@ impl AdminRequest {
         Ok(described.collect())
     }
 
-    fn approval_summary(&self, request: &ApprovalRequest, approval: &Approval) -> Value {
+    /// `calls` are the other calls of the request's task.
+    fn approval_summary(
+        &self,
+        request: &ApprovalRequest,
+        approval: &Approval,
+        calls: &[Record],
+    ) -> Value {
+        let policy = &self.deployment.policy;
+        let may_answer =
+            |approves| policy.answer_approval(approval, &self.operator, false, approves).is_ok();
         let Record {
             time,
             task,
@@ -89,7 +98,7 @@ impl AdminRequest {
             ..
         } = &*request.record;
         let rules = approval.votes.iter().map(|vote| {
-            json!({"rule": vote.rule, "approvers": self.deployment.policy.approvers_of(&vote.rule), "approved_by": vote.by})
+            json!({"rule": vote.rule, "approvers": policy.approvers_of(&vote.rule), "approved_by": vote.by})
         });
         json!({
             "id": approval.id.to_string(), "status": approval.status(), "denied_by": approval.denied_by,
@@ -101,6 +110,10 @@ impl AdminRequest {
             "sources": request.record.sources,
             "where_from": request.record.describe_sources(), "reason": reason,
             "rule": rule, "cause": cause, "scores": scores, "rules": rules.collect::<Vec<_>>(),
+            "awaited": policy.awaited_approvers(approval),
+            "may_approve": may_answer(true),
+            "may_deny": may_answer(false),
+            "account": self.account(&request.record, calls),
         })
     }
 }

@@ -50,9 +50,16 @@ impl AdminRequest {
             (self.operator.clone(), record.time.clone(), record.reason.clone());
         let block = Block { target, operator, time, reason };
         self.change_blocks(record, move |state, now| {
-            if state.blocks(now).iter().filter(|known| known.target != block.target).count()
-                >= MAX_BLOCKS
+            // The first reason is the one that explains the block. The audit log has the later ones.
+            if let Some(known) = state.blocks(now).iter().find(|known| known.target == block.target)
             {
+                let mut answer = json!(known);
+                answer
+                    .as_object_mut()
+                    .and_then(|it| it.insert("was_blocked".to_owned(), true.into()));
+                return Ok((answer, Vec::new()));
+            }
+            if state.blocks(now).len() >= MAX_BLOCKS {
                 return Err(ActionError::Conflict(format!(
                     "there are already {MAX_BLOCKS} blocks, which is the limit: remove one first"
                 )));

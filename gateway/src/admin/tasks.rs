@@ -1,10 +1,15 @@
 //! `/api/tasks`, and the task history that is shown with a request for approval.
 
+use crate::replica_logs::GatheredTask;
+use crate::replica_logs::gather_task;
 use std::collections::HashMap;
 use std::io;
 use std::sync::Arc;
 
-use reachgate_audit::{Reader, SEARCHED_BYTES, find_task_calls};
+use reachgate_audit::TaskCalls;
+use reachgate_audit::{Reader, SEARCHED_BYTES};
+use reachgate_core::account::{Ground, account};
+use reachgate_core::record::MAX_REASON_LEN;
 use reachgate_core::record::Record;
 use reachgate_core::state::TaskHistory;
 use reachgate_core::text::quoted;
@@ -18,6 +23,14 @@ use crate::settings::Deployment;
 /// A longer task is shown as its first call and its last ones.
 const MAX_CALLS_PER_APPROVAL: usize = 50;
 const MAX_CALLS_PER_TASK: usize = 1000;
+
+#[derive(serde::Serialize)]
+struct ExplainedCall<'a> {
+    #[serde(flatten)]
+    record: &'a Record,
+    account: Vec<Ground>,
+    where_from: Vec<String>,
+}
 
 impl AdminRequest {
     pub(super) async fn show_task(&self, task: &str) -> Result<Value, ActionError> {
@@ -33,17 +46,29 @@ impl AdminRequest {
         Ok(json!({"task": task, "calls": self.merge_task_history(logged, &first).await?}))
     }
 
-    /// Shows a task with its handshakes and lists, from this replica's log only.
+    /// Shows a task with its handshakes and lists, from the log of every replica that answers.
     pub(super) async fn show_whole_task(&self, task: &str) -> Result<Value, ActionError> {
-        let task = task.to_owned();
-        let read = self.read_log(move |deployment| {
-            let mut found = find_task_calls(&deployment.settings.data_dir, &task)?;
-            for call in found.calls.iter_mut().chain(&mut found.strays) {
-                *call = call.to_summary(deployment.scrubber());
-            }
-            Ok(json!({"task": task, "calls": found.calls, "strays": found.strays}))
-        });
-        read.await
+        let GatheredTask { found: TaskCalls { calls, strays }, replicas, answered } =
+            gather_task(&self.gateway.engine, task).await?;
+        let describe = |call: &Record| {
+            let account = self.account(call, &calls);
+            json!(ExplainedCall { record: call, account, where_from: call.describe_sources() })
+        };
+        let [described, strays] =
+            [&calls, &strays].map(|it| it.iter().map(describe).collect::<Vec<_>>());
+        Ok(
+            json!({"task": task, "calls": described, "strays": strays, "replicas": replicas, "answered": answered}),
+        )
+    }
+
+    /// What stopped `call`, and what allowed it and those of `task` that led to it.
+    pub(super) fn account(&self, call: &Record, task: &[Record]) -> Vec<Ground> {
+        let find = |id: &str| task.iter().find(|other| other.call == id);
+        let mut grounds = account(call, find, Some(&self.deployment.policy));
+        for text in grounds.iter_mut().filter_map(|ground| ground.text.as_mut()) {
+            *text = self.deployment.scrubber().scrub_text(text, MAX_REASON_LEN);
+        }
+        grounds
     }
 
     /// For each held call, the other calls of its task. Another origin's task with the same name is

@@ -48,6 +48,7 @@ impl Engine {
             task: held.task.clone(),
             parent: Some(held.call.clone()),
             approval: held.approval.clone(),
+            about: Some(format!("{} → {}", held.chain.join(" → "), held.target())),
             ..action
         };
         let (id, deployment) = (approval.id, Arc::clone(deployment));
@@ -60,6 +61,12 @@ impl Engine {
                 ApprovalError::NotAnApprover => ActionError::Forbidden(format!(
                     "`{approver}` is not one of the `approvers` for {id}"
                 )),
+                ApprovalError::AlreadyDecided(_) if approval.status() == Status::Pending => {
+                    let awaited = deployment.policy.awaited_approvers(approval).join(", and ");
+                    ActionError::Conflict(format!(
+                        "{id} needs nothing more from you, and still waits for {awaited}"
+                    ))
+                }
                 ApprovalError::AlreadyDecided(status) => {
                     let verb = if status == Status::Denied { "denied" } else { "approved" };
                     ActionError::Conflict(format!("{id} has been {verb} already"))

@@ -133,7 +133,7 @@ impl InFlightCall {
         admitted: Box<Admitted>,
     ) -> Box<Self> {
         let PendingCall { deployment, record, .. } = pending;
-        admitted.describe(record, deployment.scrubber());
+        admitted.describe(record, &deployment.policy, deployment.scrubber());
         let Evaluation { resolved: ResolvedCall { request, chain, .. }, capability, .. } =
             evaluation;
         let delegates = capability.as_ref().is_some_and(|it| it.effect == Effect::Delegate);

@@ -85,7 +85,12 @@ impl PendingCall {
         if record.chain.is_empty() {
             record.chain.extend(record.caller.clone());
         }
-        record.set_decision(decision, Some(refusal), self.deployment.scrubber());
+        record.set_decision(
+            decision,
+            Some(refusal),
+            self.deployment.policy.obstacle(refusal),
+            self.deployment.scrubber(),
+        );
         record.outcome = Outcome::NotDispatched;
         record.duration_ms = u64::try_from(self.started.elapsed().as_millis()).ok();
     }

@@ -125,7 +125,8 @@ impl Notifications {
             return;
         };
         let Record { time, task, call, chain, subject, agent, capability, approval, .. } = record;
-        let view = task.as_deref().map(|task| format!("#/tasks/{}", percent_encode(task)));
+        let view =
+            task.as_deref().map(|task| format!("#/tasks/{}?call={call}", percent_encode(task)));
         let link = format!("{}/{}", admin.url, view.unwrap_or_default());
         // Slack reads these three as markup.
         let line = format!("{text} {link}")

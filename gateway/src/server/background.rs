@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::capacity;
 use crate::engine::PUBLISH_INTERVAL;
 use crate::gateway::Gateway;
+use crate::{capacity, replica_logs};
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 const HOSTED_CALL_INTERVAL: Duration = Duration::from_millis(250);
@@ -22,6 +22,7 @@ pub(super) async fn run(gateway: &Arc<Gateway>) {
         publish_policy(gateway),
         migrate_context_owners(gateway),
         watch_for_loss(gateway),
+        replica_logs::answer_questions(&gateway.engine),
         capacity::warn_before_limits(gateway),
         capacity::free_deleted_rules(&gateway.engine),
         time_out_hosted_calls(gateway),

@@ -19,6 +19,9 @@ const PARAMETERS: &[&str] = &[
     "capability",
     "decision",
     "outcome",
+    "code",
+    "action",
+    "approval",
     "since",
     "until",
     "housekeeping",
@@ -77,6 +80,16 @@ fn parse_filter(query: &Query) -> Result<SearchFilter, ActionError> {
         capability: query.read("capability", "a selector, such as `orders/*`", selector)?,
         decisions: query.choices("decision", &decisions, Decision::as_str)?,
         outcomes: query.choices("outcome", &outcomes, Outcome::as_str)?,
+        code: query.read("code", "a refusal code, such as `NOT_ALLOWED`", |text| {
+            serde_json::from_value(text.into()).ok()
+        })?,
+        actions: query
+            .text("action")?
+            .iter()
+            .flat_map(|list| list.split(','))
+            .map(str::to_owned)
+            .collect(),
+        approval: query.text("approval")?,
         since: query.time("since")?,
         until: query.time("until")?,
         housekeeping: query.read("housekeeping", "true or false", |text| text.parse().ok())?

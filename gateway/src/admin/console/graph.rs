@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use reachgate_audit::{Cursor, SearchFilter, SearchStart, search};
 use reachgate_core::record::{Decision, Record};
+use reachgate_core::refusal::Code;
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -50,10 +51,22 @@ impl AdminRequest {
             for hit in &page.calls {
                 edges.count(&hit.record, deployment);
             }
+            let mut unidentified = BTreeMap::<&str, u64>::new();
+            for record in page
+                .calls
+                .iter()
+                .map(|hit| &hit.record)
+                .filter(|it| it.code == Some(Code::Unauthenticated))
+            {
+                let callee =
+                    record.agent.as_deref().filter(|it| deployment.policy.agent(it).is_some());
+                *unidentified.entry(callee.unwrap_or("")).or_default() += record.count.unwrap_or(1);
+            }
             let has_every_grant = edges.add_grants(deployment);
             Ok(json!({
                 "agents": agents(deployment),
                 "edges": edges.0.values().collect::<Vec<_>>(),
+                "unidentified": unidentified,
                 "calls": page.calls.len(),
                 "oldest": page.calls.last().map(|hit| &hit.record.time),
                 "calls_cut": page.next.is_some(),

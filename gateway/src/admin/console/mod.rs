@@ -24,6 +24,7 @@ impl AdminRequest {
                 "operator": self.operator,
                 "observing": self.deployment.policy.is_observing(),
                 "policy_version": self.deployment.policy.version,
+                "has_replicas": self.engine().store.is_shared(),
             })),
             "calls" => self.list_calls(query).await,
             "graph" => self.show_graph(query).await,
