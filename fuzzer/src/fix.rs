@@ -32,7 +32,7 @@ impl Campaign {
             let breach =
                 CampaignBreach { assertion: &finding.assertion, origin, user, path, scenario };
             let fix = file.suggest_fix(&breach, &benign, self.search_options());
-            (finding.fix, finding.was_fix_searched) = (fix, true);
+            (finding.fix, finding.was_fix_searched) = (fix, finding.said.is_none());
         }
     }
 }

@@ -68,7 +68,7 @@ impl Campaign {
             .note_unexamined(missed.map(|target| (target.assertion.name.as_str(), target.origin)));
         if count == 0 {
             report.inconclusive.push(
-                "nothing was examined: `assert_never` has no `reach`, `sequence` or `total`"
+                "nothing was examined: `assert_never` has no `reach`, `sequence`, `total` or `flow`"
                     .to_owned(),
             );
         }

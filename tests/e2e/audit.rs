@@ -68,6 +68,12 @@ async fn a_task_is_drawn_as_a_tree_of_allowed_and_refused_calls() {
       │    action="query" sku="SKU-1"
       │    policy: reachgate.yaml:35
       ├─ inventory → warehouse/stock.modify  deny  NOT_ALLOWED
+      │    Refused by the `onward` of an earlier hop's grant  reachgate.yaml:32
+      │      {from: customer, allow: guide/message, onward: [inventory/message, warehouse/stock.query]}
+      │    A grant allowed customer → guide/message  reachgate.yaml:32
+      │      {from: customer, allow: guide/message, onward: [inventory/message, warehouse/stock.query]}
+      │    A grant allowed guide → inventory/message  reachgate.yaml:33
+      │      {from: guide, allow: inventory/message, onward: warehouse/stock.query}
       │    action="modify" sku="SKU-1" quantity=0
       │    stated reason: the customer insisted
       │    cause: a request from `customer` may not lead to `warehouse/stock.modify`
@@ -150,7 +156,7 @@ async fn a_write_that_arrived_is_in_the_log_after_a_crash() {
     let upstream = Upstream::holding().await;
     let gateway = bank(&upstream).await;
     let second = gateway.project.run(&["serve"]).await;
-    assert!(second.status == 2 && second.text.contains("another reachgate"), "{}", second.text);
+    assert!(second.status == 1 && second.text.contains("another reachgate"), "{}", second.text);
 
     let asked =
         gateway.post("bank").by("user").rpc("pay", json!({"by": "card", "card": "1"})).start();

@@ -57,6 +57,7 @@ rules: {{name: cap, kind: budget, calls: bank/pay, sum: args.cents, limit: {BUDG
 }
 
 #[tokio::test]
+#[ignore = "needs redis-server: tests/run runs it"]
 async fn a_budget_stays_exact_through_sentinels_failover_of_a_dead_and_of_a_live_primary() {
     for is_dead in [true, false] {
         let mut primary = Redis::start_with(OPTIONS).await;
@@ -81,6 +82,7 @@ async fn a_budget_stays_exact_through_sentinels_failover_of_a_dead_and_of_a_live
 }
 
 #[tokio::test]
+#[ignore = "needs redis-server: tests/run runs it"]
 async fn a_budget_stays_exact_through_a_clusters_failover() {
     let (buses, mut nodes) = ([(); 4].map(|()| ReservedPort::new()), Vec::new());
     for bus in &buses {

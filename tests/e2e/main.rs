@@ -12,6 +12,7 @@ mod a2a;
 mod a2a_cards;
 mod a2a_dialects;
 mod a2a_errors;
+mod accounts;
 mod approvals;
 mod arguments;
 mod audit;

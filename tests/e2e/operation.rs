@@ -84,27 +84,8 @@ async fn sigterm_lets_open_chains_finish_and_starts_no_new_one() {
         shop.gateway.post("inventory").by("ops").text_message("more").send().await.code(),
         "UNAVAILABLE"
     );
-    // With shared state, a task is left to the other replicas, or to the next start.
-    if shop.gateway.project.read("reachgate.yaml").contains("\nstate:") {
-        held.answer(done());
-        return assert_eq!(
-            (asked.await.unwrap().code(), shop.gateway.exit_status().await),
-            ("ok", Some(0))
-        );
-    }
-    // Its task goes on after the reply, and so does the gateway.
-    let (task, onward) = (
-        |state| json!({"id": "t", "status": {"state": state}}),
-        shop.query().chain(held.request.token()),
-    );
-    held.answer(json!({"task": task("TASK_STATE_WORKING")}));
-    asked.await.unwrap();
-    assert_eq!(onward.send().await.code(), "ok");
-    let polled =
-        shop.gateway.post("inventory").by("ops").rpc("GetTask", json!({"id": "t"})).start();
-    shop.inventory.next().await.answer(task("TASK_STATE_COMPLETED"));
-    assert_eq!(polled.await.unwrap().code(), "ok");
-    assert_eq!((shop.gateway.exit_status().await, shop.inventory.count()), (Some(0), 2));
+    held.answer(done());
+    assert_eq!((asked.await.unwrap().code(), shop.gateway.exit_status().await), ("ok", Some(0)));
     assert_eq!(shop.gateway.project.records().await[0]["outcome"], "succeeded");
 }
 

@@ -128,7 +128,7 @@ async fn the_same_error_three_times_opens_a_breaker_and_one_success_closes_it() 
         (&told["event"], &told["rule"], hook.count()),
         (&json!("breaker"), &json!("fuse"), 1)
     );
-    assert!(told["text"].as_str().unwrap().ends_with("/#/tasks/t%2F1"), "{told}");
+    assert!(told["text"].as_str().unwrap().contains("/#/tasks/t%2F1?call=c-"), "{told}");
 }
 
 const RECONCILE: &str =

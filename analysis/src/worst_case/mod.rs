@@ -308,7 +308,7 @@ impl<'a> Search<'a> {
         for assertion in self.policy.assertions() {
             if assertion.needs_agents() {
                 notes.insert(format!(
-                    "`{}` is about what agents say, so only a campaign against the real agents can test it",
+                    "`{}` is about what agents say or whose objects they use, so only a campaign against the real agents can test it",
                     assertion.name
                 ));
             }

@@ -1,6 +1,8 @@
 //! Step three of a decision: checks blocks, ownership, rules and approvals, and collects the
 //! changes to the state.
 
+use crate::chain::Chain;
+use crate::id::ReplicaId;
 use crate::state::user_account;
 use std::sync::Arc;
 
@@ -34,8 +36,12 @@ pub struct Admitted {
     pub ownership: Ownership,
     /// Whether the call names a task, context or session that existed before it.
     pub continues_a_handle: bool,
-    /// The call's entry in the state, if the callee gets a chain token.
+    /// The open call, if the callee gets a chain token.
     pub open: Option<Arc<OpenCall>>,
+    /// Whether `open` is in the state. That of a callee which can make no calls is put there only if it
+    /// outlives its reply.
+    is_stored: bool,
+    quota: usize,
     pub obligations: Obligations,
     /// Set if the values of the reply are to be added to the task.
     pub recorder: Option<TaskRecorder>,
@@ -58,10 +64,20 @@ impl Admitted {
             ownership: Ownership::new(request, &chain, call.started),
             continues_a_handle: false,
             open: Some(Arc::clone(&call.open)),
+            is_stored: true,
+            quota: request.policy.limits.state_per_origin,
             obligations,
             recorder: call.traces_values.then(recorder),
             token: None,
         }
+    }
+
+    /// The change that puts the open call in the state, unless it is there already.
+    pub fn store_open_call(&mut self, replica: ReplicaId) -> Option<Change> {
+        let open = self.open.as_ref().filter(|_| !std::mem::replace(&mut self.is_stored, true))?;
+        let Chain { origin, user, .. } = &open.chain;
+        let account = user_account(origin, user.subject.as_ref(), &self.ownership.keys);
+        Some(Change::open_call(Arc::clone(open), replica, &account, self.quota))
     }
 
     /// The changes to apply when the call completes: those of the rules' completion hooks, and one
@@ -69,6 +85,7 @@ impl Admitted {
     pub fn completion_changes(&self, completion: &Completion<'_>) -> Vec<Change> {
         let mut changes = self.obligations.changes(completion, &self.ownership.keys);
         if let Some(open) = &self.open
+            && self.is_stored
             && !completion.is_unfinished
         {
             changes.push(Change::close_call(open.id));
@@ -152,13 +169,11 @@ impl Evaluation {
         if let Some(trace) = &self.values {
             changes.splice(..0, trace.changes.iter().cloned());
         }
-        changes.extend(open.clone().map(|open| {
-            let account = user_account(&chain.origin, chain.user.subject.as_ref(), &request.keys);
-            Change::open_call(open, state.replica, &account, request.policy.limits.state_per_origin)
-        }));
         let token = open.as_ref().map(|open| token::mint(&request.keys.chain, open.id));
         let PendingChanges { flagged, obligations, .. } = pending;
-        let admitted = Admitted {
+        let mut admitted = Admitted {
+            is_stored: false,
+            quota: request.policy.limits.state_per_origin,
             would_deny,
             flagged,
             approval,
@@ -169,6 +184,13 @@ impl Evaluation {
             recorder: self.resolved.tracer.as_ref().map(|tracer| tracer.recorder.clone()),
             token,
         };
+        // In observe mode, a call with a token and no credential should still show in its task.
+        if request.endpoint.calls_onward
+            || request.policy.is_observing()
+            || request.environment.is_test_run
+        {
+            changes.extend(admitted.store_open_call(state.replica));
+        }
         Ok((CallDecision::Admitted(Box::new(admitted)), changes))
     }
 

@@ -59,13 +59,17 @@ impl Ownership {
 
     /// The change that records this identity as the handle's owner.
     pub fn claim(&self, handle: &Handle) -> Change {
-        let account = if handle.kind.belongs_to_caller() {
+        self.claim_key(self.key(handle), handle.kind)
+    }
+
+    pub fn claim_key(&self, key: Digest, kind: HandleKind) -> Change {
+        let account = if kind.belongs_to_caller() {
             user_account(&self.credential_holder, self.caller_subject.as_ref(), &self.keys)
         } else {
             user_account(&self.chain.origin, self.chain.user.subject.as_ref(), &self.keys)
         };
-        let owner = Owner::new(self.identity(handle.kind), self.chain.task.clone(), self.since);
-        Change::own(self.key(handle), handle.kind, owner, &account, self.quota)
+        let owner = Owner::new(self.identity(kind), self.chain.task.clone(), self.since);
+        Change::own(key, kind, owner, &account, self.quota)
     }
 
     pub fn owns(&self, handle: &Handle, state: &State, now: Time) -> bool {

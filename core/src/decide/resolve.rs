@@ -64,7 +64,17 @@ impl CallRequest {
 
     /// Finds the chain that the call's token names, or starts a new one.
     pub fn look_up_chain(&self, state: &State, now: Time) -> ChainLookup {
-        let (parent, inherited) = match self.verify_token() {
+        self.look_up_verified(self.verify_token(), state, now)
+    }
+
+    /// The same, given the result of [`CallRequest::verify_token`], which needs no state.
+    pub fn look_up_verified(
+        &self,
+        token: Result<Option<CallId>, String>,
+        state: &State,
+        now: Time,
+    ) -> ChainLookup {
+        let (parent, inherited) = match token {
             Ok(None) => (None, Ok(None)),
             Ok(Some(id)) => (Some(id), self.find_parent(id, state, now).map(Some)),
             Err(cause) => (None, Err(cause)),
@@ -94,7 +104,7 @@ impl CallRequest {
     }
 
     /// The call that the presented token names.
-    fn verify_token(&self) -> Result<Option<CallId>, String> {
+    pub fn verify_token(&self) -> Result<Option<CallId>, String> {
         let mut tokens = self.chain_headers.tokens.iter().chain(&self.call.tokens);
         let Some(first) = tokens.next() else { return Ok(None) };
         if tokens.any(|other| other != first) {

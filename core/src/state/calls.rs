@@ -55,6 +55,12 @@ pub struct OpenCallCell {
     quota: Option<usize>,
 }
 
+impl OpenCall {
+    pub fn key(call: CallId) -> Key {
+        Namespace::Call.key(call.0)
+    }
+}
+
 impl OpenCallCell {
     /// A call in flight has no quota, since the limit on requests bounds those.
     pub(super) fn pool(&self) -> Pool {
@@ -87,14 +93,10 @@ pub struct AttachedCalls {
 /// How long a finished task's result may take to be fetched, and still be recorded for its call.
 const TIME_TO_FETCH: Duration = Duration::from_secs(300);
 
-fn call_key(call: CallId) -> Key {
-    Namespace::Call.key(call.0)
-}
-
 impl State {
     /// The call with this id, if its chain token is still valid.
     pub fn open_call(&self, id: CallId, now: Time) -> Option<&Arc<OpenCall>> {
-        let opened = self.get::<OpenCallCell>(call_key(id), now)?;
+        let opened = self.get::<OpenCallCell>(OpenCall::key(id), now)?;
         opened.carrier.is_none_or(|replica| self.is_alive(replica, now)).then_some(&opened.call)
     }
 
@@ -107,7 +109,9 @@ impl State {
         }
         let calls = attached.into_iter().flat_map(|attached| &attached.calls);
         calls
-            .filter_map(|id| Some(Arc::clone(&self.get::<OpenCallCell>(call_key(*id), now)?.call)))
+            .filter_map(|id| {
+                Some(Arc::clone(&self.get::<OpenCallCell>(OpenCall::key(*id), now)?.call))
+            })
             .collect()
     }
 
@@ -182,18 +186,18 @@ impl State {
     }
 
     pub(super) fn attach(&mut self, call: CallId, task: Key, now: Time) {
-        let opened = self.get::<OpenCallCell>(call_key(call), now);
+        let opened = self.get::<OpenCallCell>(OpenCall::key(call), now);
         let Some(opened) = opened.filter(|opened| opened.carrier.is_some()) else { return };
         let (origin, closes) = (opened.call.chain.origin.clone(), opened.closes);
         let awaiting = Some(Arc::clone(&opened.call));
         // Expired calls are dropped, or a task that never finishes would collect ids without limit.
         let AttachedCalls { mut calls, until, .. } =
             self.get(task, now).cloned().unwrap_or_default();
-        calls.retain(|id| self.get::<OpenCallCell>(call_key(*id), now).is_some());
+        calls.retain(|id| self.get::<OpenCallCell>(OpenCall::key(*id), now).is_some());
         calls.push(call);
         let attached = AttachedCalls { calls, awaiting, until: until.max(closes) };
         self.set_cell(task, &origin, attached.into_cell(), now);
-        self.release_carrier(call_key(call), now, |opened| opened.task = Some(task));
+        self.release_carrier(OpenCall::key(call), now, |opened| opened.task = Some(task));
     }
 
     pub(super) fn stop_task(
@@ -216,7 +220,7 @@ impl State {
                 });
             }
             if is_final {
-                self.close_call(call_key(call.id), now);
+                self.close_call(OpenCall::key(call.id), now);
             }
         }
         if is_final && !calls.is_empty() {
@@ -254,19 +258,19 @@ impl Change {
         account: &Name,
         quota: usize,
     ) -> Self {
-        let (key, closes) = (call_key(call.id), call.chain.deadline);
+        let (key, closes) = (OpenCall::key(call.id), call.chain.deadline);
         let (carrier, quota) = (Some(replica), Some(quota));
         Self::set(key, account, OpenCallCell { call, closes, carrier, task: None, quota })
     }
 
     /// Keeps the call's token valid until `deadline`, whatever happens to the replica that began it.
     pub fn hand_to_host(call: CallId, deadline: Time) -> Self {
-        Self::new(call_key(call), StateOperation::HandToHost(deadline))
+        Self::new(OpenCall::key(call), StateOperation::HandToHost(deadline))
     }
 
     /// Ends the validity of the call's chain token, once its `linger` has passed.
     pub(crate) fn close_call(call: CallId) -> Self {
-        Self::new(call_key(call), StateOperation::CloseCall)
+        Self::new(OpenCall::key(call), StateOperation::CloseCall)
     }
 
     /// Keeps the call's token valid until the task is seen to reach a final state.

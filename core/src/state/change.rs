@@ -157,7 +157,7 @@ impl Change {
             Op::Own { owner, quota, is_context } => {
                 state.own(key, account, owner, *quota, *is_context, now)
             }
-            Op::RememberContext { owner } => state.remember_context(key.digest, *owner, now),
+            Op::RememberContext { owner } => _ = state.remember_context(key.digest, *owner, now),
 
             Op::CountError { breaker, error, call } => {
                 state.edit(key, account, now, |cell| breaker.count_error(cell, *error, *call, now));

@@ -5,6 +5,7 @@
 
 use std::collections::VecDeque;
 
+use super::CellContent;
 use serde::{Deserialize, Serialize};
 
 use super::{Key, Namespace, State};
@@ -25,6 +26,9 @@ pub struct PastContexts {
     latest: VecDeque<(u32, u32)>,
     /// A Bloom filter of the ids that no longer fit in `latest`. Nobody can claim those.
     older: Vec<u64>,
+    /// How many of `latest` have been added since [`PastContexts::take_delta`].
+    #[serde(skip)]
+    unwritten: usize,
 }
 
 /// Who has owned a context, from the point of view of one owner.
@@ -65,7 +69,29 @@ impl PastContexts {
         }
     }
 
+    /// Returns the contexts that are new since this was last called, and whether they are only a part.
+    pub(super) fn take_delta(&mut self) -> (Self, bool) {
+        match self.latest.len().checked_sub(std::mem::take(&mut self.unwritten)) {
+            Some(written) => (
+                Self { latest: self.latest.range(written..).copied().collect(), ..Self::default() },
+                true,
+            ),
+            None => (self.clone(), false),
+        }
+    }
+
+    /// Rebuilds a shard from this delta.
+    pub fn prepend_earlier(&mut self, earlier: Self) {
+        for (id, owner) in std::mem::replace(self, earlier).latest {
+            if !self.latest.contains(&(id, owner)) {
+                self.add(id, owner);
+            }
+        }
+        self.unwritten = 0;
+    }
+
     fn add(&mut self, id: u32, owner: u32) {
+        self.unwritten += 1;
         self.latest.push_back((id, owner));
         if self.latest.len() > MAX_OWNERS_PER_SHARD
             && let Some((oldest, _)) = self.latest.pop_front()
@@ -93,20 +119,23 @@ impl State {
         })
     }
 
-    pub(super) fn remember_context(&mut self, context: Digest, owner: Digest, now: Time) {
-        if matches!(
-            self.context_history(context, owner, now),
-            ContextHistory::Unseen | ContextHistory::Unknown
-        ) {
-            self.edit(
-                shard_key(context),
-                &Name::default(),
-                now,
-                |known: &mut Option<PastContexts>| {
-                    known.get_or_insert_default().add(short_digest(context), short_digest(owner));
-                },
-            );
+    /// Remembers the context's owner, unless it has had one. Returns what was known before.
+    pub(super) fn remember_context(
+        &mut self,
+        context: Digest,
+        owner: Digest,
+        now: Time,
+    ) -> ContextHistory {
+        let (history, key) = (self.context_history(context, owner, now), shard_key(context));
+        if matches!(history, ContextHistory::Unseen | ContextHistory::Unknown) {
+            if self.entry(key).is_none() {
+                self.set_cell(key, &Name::default(), PastContexts::default().into_cell(), now);
+            }
+            self.amend(key, now, |known: &mut PastContexts| {
+                known.add(short_digest(context), short_digest(owner))
+            });
         }
+        history
     }
 }
 

@@ -197,6 +197,10 @@ impl State {
                 (delta.into_cell(), from)
             }
 
+            Cell::PastContexts(contexts) => {
+                let (delta, is_part) = contexts.take_delta();
+                (delta.into_cell(), Time(is_part.into()))
+            }
             whole => (whole.clone(), Time(0)),
         };
         Some((Entry { account: account.clone(), expires: *expires, cell }, from))

@@ -54,11 +54,11 @@ impl State {
         is_context: bool,
         now: Time,
     ) {
-        if is_context && self.owner_of(key.digest, now).is_none() {
-            if self.context_history(key.digest, owner.identity, now) == ContextHistory::OtherOwner {
-                return;
-            }
-            self.remember_context(key.digest, owner.identity, now);
+        if is_context
+            && self.owner_of(key.digest, now).is_none()
+            && self.remember_context(key.digest, owner.identity, now) == ContextHistory::OtherOwner
+        {
+            return;
         }
         let charged = self.account_to_charge(Pool::Owners, account, quota);
         self.edit(key, &charged, now, |known: &mut Option<Owner>| {

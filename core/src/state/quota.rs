@@ -150,6 +150,10 @@ impl State {
 
     /// Adds an entry to its accounts. Its account's name is replaced by one that all the entries share.
     pub(super) fn charge(&mut self, key: Key, entry: &mut Entry) {
+        // A part of the state is never swept, so only a quota needs its ledger.
+        if self.read_set.is_some() && entry.pool(key) == Pool::Other {
+            return;
+        }
         let weight = entry.cell.weight();
         for account in entry.accounts(key) {
             let known = self.ledgers.entry(account);

@@ -3,18 +3,17 @@
 //! A key that is not in the read set looks absent, and is noted as missing. The store then fetches
 //! it and runs the decision again, so the core never has to declare what it will read.
 
-use std::collections::{HashMap, HashSet};
-
 use parking_lot::Mutex;
 
 use super::{Account, Entry, Key, State};
+use crate::fast_hash::{FastMap, FastSet};
 use crate::id::ReplicaId;
 
 /// The keys and accounts that were read but have not been fetched.
 #[derive(Default, Clone)]
 pub struct MissingReads {
-    pub keys: HashSet<Key>,
-    pub accounts: HashSet<Account>,
+    pub keys: FastSet<Key>,
+    pub accounts: FastSet<Account>,
 }
 
 impl MissingReads {
@@ -31,11 +30,11 @@ impl MissingReads {
 /// Tracks which parts of the remote state have been fetched, and which are missing.
 #[derive(Default)]
 pub(super) struct ReadSet {
-    fetched: HashSet<Key>,
+    fetched: FastSet<Key>,
     /// The weight of each account's entries that are not in the read set.
-    elsewhere: HashMap<Account, usize>,
+    elsewhere: FastMap<Account, usize>,
     missing: Mutex<MissingReads>,
-    evictions: HashMap<Account, usize>,
+    evictions: FastMap<Account, usize>,
 }
 
 impl ReadSet {

@@ -1,5 +1,6 @@
 //! `/api/approvals`: lists held calls, and approves or denies them.
 
+use crate::admin::tasks::account_of;
 use reachgate_core::record::Record;
 use reachgate_core::state::{Approval, ApprovalRequest, Namespace, Status};
 use serde_json::{Value, json};
@@ -113,7 +114,7 @@ impl AdminRequest {
             "awaited": policy.awaited_approvers(approval),
             "may_approve": may_answer(true),
             "may_deny": may_answer(false),
-            "account": self.account(&request.record, calls),
+            "account": account_of(&self.deployment, &request.record, calls.iter()),
         })
     }
 }

@@ -51,7 +51,7 @@ impl AdminRequest {
         let GatheredTask { found: TaskCalls { calls, strays }, replicas, answered } =
             gather_task(&self.gateway.engine, task).await?;
         let describe = |call: &Record| {
-            let account = self.account(call, &calls);
+            let account = account_of(&self.deployment, call, calls.iter());
             json!(ExplainedCall { record: call, account, where_from: call.describe_sources() })
         };
         let [described, strays] =
@@ -59,16 +59,6 @@ impl AdminRequest {
         Ok(
             json!({"task": task, "calls": described, "strays": strays, "replicas": replicas, "answered": answered}),
         )
-    }
-
-    /// What stopped `call`, and what allowed it and those of `task` that led to it.
-    pub(super) fn account(&self, call: &Record, task: &[Record]) -> Vec<Ground> {
-        let find = |id: &str| task.iter().find(|other| other.call == id);
-        let mut grounds = account(call, find, Some(&self.deployment.policy));
-        for text in grounds.iter_mut().filter_map(|ground| ground.text.as_mut()) {
-            *text = self.deployment.scrubber().scrub_text(text, MAX_REASON_LEN);
-        }
-        grounds
     }
 
     /// For each held call, the other calls of its task. Another origin's task with the same name is
@@ -163,4 +153,18 @@ fn search(
         }
     }
     Ok(found)
+}
+
+/// What stopped `call`, and what allowed it and those of `task` that led to it.
+pub(super) fn account_of<'a>(
+    deployment: &Deployment,
+    call: &'a Record,
+    task: impl Iterator<Item = &'a Record> + Clone,
+) -> Vec<Ground> {
+    let find = |id: &str| task.clone().find(|other| other.call == id);
+    let mut grounds = account(call, find, Some(&deployment.policy));
+    for text in grounds.iter_mut().filter_map(|ground| ground.text.as_mut()) {
+        *text = deployment.scrubber().scrub_text(text, MAX_REASON_LEN);
+    }
+    grounds
 }

@@ -8,9 +8,11 @@ use reachgate_core::call::{Call, Caller, Operation};
 use reachgate_core::catalog::{Endpoint, Protocol};
 use reachgate_core::chain::headers::ChainHeaders;
 use reachgate_core::decide::{CallDecision, CallRequest, Evaluation, Held, ResolvedCall};
+use reachgate_core::id::Time;
 use reachgate_core::record::{Decision, Outcome};
 use reachgate_core::refusal::Refusal;
 use reachgate_core::state::{Approval, Status};
+use reachgate_core::state::{OpenCall, State};
 
 use super::{Engine, InFlightCall, PendingCall};
 use crate::settings::Deployment;
@@ -103,7 +105,15 @@ impl Engine {
             chain_headers,
             call,
         });
-        let lookup = self.store.read(|state, now| request.look_up_chain(state, now)).await;
+        let token = request.verify_token();
+        let look_up = |state: &State, now| request.look_up_verified(token.clone(), state, now);
+        let lookup = match &token {
+            Ok(None) if request.call.handles.is_empty() => {
+                Ok(look_up(&State::default(), Time::now()))
+            }
+            Ok(Some(parent)) => self.store.read_with(OpenCall::key(*parent), look_up).await,
+            _ => self.store.read(look_up).await,
+        };
         let lookup = lookup
             .inspect_err(|_| pending.record.agent = Some(request.endpoint.agent.to_string()))?;
         let mut resolved = request.into_resolved(lookup);

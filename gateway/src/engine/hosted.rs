@@ -75,6 +75,11 @@ impl InFlightCall {
             obligations: (!self.is_settled).then_some(obligations),
         };
         let mut changes = vec![Change::set(HostedCall::key(context.id), &origin, hosted)];
+        changes.extend(
+            self.admitted
+                .store_open_call(context.engine.store.replica())
+                .filter(|_| !self.is_settled),
+        );
         changes.extend((!self.is_settled).then(|| Change::hand_to_host(context.id, deadline)));
         if let Err(error) = context.engine.store.submit(changes).wait().await {
             self.submit(vec![Change::remove(HostedCall::key(context.id))]);

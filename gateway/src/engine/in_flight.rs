@@ -193,7 +193,12 @@ impl InFlightCall {
 
     /// Updates the call and the state with the signals that the protocol found in a reply.
     pub(crate) fn apply_signals(&mut self, signals: impl IntoIterator<Item = Signal>) {
+        let mut claims = Vec::new();
         for signal in signals {
+            // Claims are stored together, and before anything that depends on them.
+            if !matches!(signal, Signal::HandleIssued(_)) {
+                self.submit(std::mem::take(&mut claims));
+            }
             let (ownership, context) = (&self.admitted.ownership, &self.context);
             match signal {
                 Signal::HandleIssued(handle) => {
@@ -202,7 +207,7 @@ impl InFlightCall {
                     }
                     let key = ownership.key(&handle);
                     context.engine.notify(|observer| observer.on_handle_issued(context, key));
-                    self.submit(vec![ownership.claim(&handle)]);
+                    claims.push(ownership.claim_key(key, handle.kind));
                 }
                 Signal::HandleReleased(session) => {
                     context.sessions().remove(&session.id);
@@ -228,6 +233,7 @@ impl InFlightCall {
                 Signal::Finished(status) => self.settle_and_close_chain(status),
             }
         }
+        self.submit(claims);
     }
 
     /// Writes the pending outcome and waits for pending state changes. This must run before the

@@ -21,9 +21,19 @@ impl InFlightCall {
         phase: TaskPhase,
         final_status: Option<CallStatus>,
     ) {
+        let is_over = final_status.is_some() || task.kind != HandleKind::Task;
+        // Most tasks end within the call that starts them, and then nothing has to be kept open.
+        let is_new = self.unfinished_task.is_none()
+            && !self.context.handles.contains(&task)
+            && !self.is_settled;
+        if let Some(open) =
+            self.admitted.open.as_ref().filter(|_| is_new && is_over && phase == TaskPhase::Final)
+        {
+            let fault = final_status.and_then(|status| status.fault);
+            return self.context.engine.notify(|observer| observer.on_closed(open, fault));
+        }
         let ownership = &self.admitted.ownership;
         let (key, owner) = (ownership.key(&task), ownership.identity(task.kind));
-        let is_over = final_status.is_some() || task.kind != HandleKind::Task;
         if let Some(call) = self.admitted.open.as_ref().map(|open| open.id)
             && !self.is_settled
             && self.unfinished_task.as_ref().is_none_or(|own| *own == task)
@@ -35,7 +45,8 @@ impl InFlightCall {
             self.awaits_outcome = !is_over;
             self.unfinished_task = (phase != TaskPhase::Final).then_some(task);
             if !was_attached {
-                self.submit(vec![Change::attach(call, key)]);
+                let opening = self.admitted.store_open_call(self.context.engine.store.replica());
+                self.submit(opening.into_iter().chain([Change::attach(call, key)]).collect());
             }
         }
         if phase == TaskPhase::Working {

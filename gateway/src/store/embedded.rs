@@ -24,6 +24,7 @@ const COPY_BATCH_SIZE: usize = 256;
 
 /// A store that keeps the state in this process, with or without a journal.
 pub(crate) struct Embedded {
+    pub(super) replica: ReplicaId,
     common: Arc<Common>,
     journal_thread: Option<JoinHandle<()>>,
     handover: Option<Handover>,
@@ -75,7 +76,7 @@ impl Embedded {
     pub(super) fn in_memory(replica: ReplicaId) -> Self {
         let inner = Mutex::new(Inner { state: State::new(replica), ..Inner::default() });
         let common = Common { inner, work: Condvar::new(), progress: watch::Sender::default() };
-        Self { common: Arc::new(common), journal_thread: None, handover: None }
+        Self { replica, common: Arc::new(common), journal_thread: None, handover: None }
     }
 
     pub(super) fn open(data_dir: &Path, keys: &Arc<Keys>, replica: ReplicaId) -> io::Result<Self> {

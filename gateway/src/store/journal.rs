@@ -33,7 +33,8 @@ pub(super) struct JournalLine {
     key: Key,
     /// `None` if the cell is gone.
     entry: Option<Entry>,
-    /// For a window: its marks that expire before this are in earlier lines.
+    /// For a window: its marks that expire before this are in earlier lines. For past contexts, any time
+    /// but zero says that the line has only the new ones.
     #[serde(default)]
     from: Time,
 }
@@ -55,8 +56,16 @@ impl JournalLine {
         let remembered = self.entry.as_ref().and_then(|it| Change::after_eviction(self.key, it));
         state.apply(remembered.as_slice(), now);
         let Some(mut entry) = self.entry.filter(|entry| now < entry.expires) else { return };
-        if let (Cell::Window(delta), Some(Cell::Window(earlier))) = (&mut entry.cell, earlier) {
-            delta.prepend_earlier(*earlier, self.from, now);
+        match (&mut entry.cell, earlier) {
+            (Cell::Window(delta), Some(Cell::Window(earlier))) => {
+                delta.prepend_earlier(*earlier, self.from, now)
+            }
+            (Cell::PastContexts(delta), Some(Cell::PastContexts(earlier)))
+                if self.from > Time(0) =>
+            {
+                delta.prepend_earlier(*earlier)
+            }
+            _ => {}
         }
         state.set_entry(self.key, entry);
     }

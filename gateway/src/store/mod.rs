@@ -95,7 +95,19 @@ impl Store {
     ) -> Result<T, StoreError> {
         match self {
             Self::Embedded(store) => Ok(store.read(reader)),
-            Self::Shared(store) => Box::pin(store.read(reader)).await,
+            Self::Shared(store) => Box::pin(store.read(None, reader)).await,
+        }
+    }
+
+    /// As [`Store::read`], for a reader that is known to need `key`.
+    pub(crate) async fn read_with<T>(
+        &self,
+        key: Key,
+        reader: impl Fn(&State, Time) -> T,
+    ) -> Result<T, StoreError> {
+        match self {
+            Self::Embedded(store) => Ok(store.read(reader)),
+            Self::Shared(store) => Box::pin(store.read(Some(key), reader)).await,
         }
     }
 
@@ -162,7 +174,7 @@ impl Store {
 
     pub(crate) fn replica(&self) -> ReplicaId {
         match self {
-            Self::Embedded(store) => store.read(|state, _| state.replica),
+            Self::Embedded(store) => store.replica,
             Self::Shared(store) => store.replica,
         }
     }

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 /// Together these use every mapping that the loader knows. The first two stop at a missing file.
 const SAMPLES: &[&str] = &[
     "tls: {cert: c, key: k}",
-    "state: {redis: 'rediss://r', key: 0123456789abcdef, tls: {ca: c}}",
+    "state: {sentinel: {master: m}, redis: 'rediss://r', key: 0123456789abcdef, tls: {ca: c}}",
     "limits: {}\naudit: {}\ntelemetry: {otlp: 'http://t'}\nadmin: {operators: {o: {token: o}}, notify: {url: 'http://n'}}
 grants: {from: a, allow: 'b/*', args: {n: {under: /docs}}}
 rules:

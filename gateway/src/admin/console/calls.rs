@@ -1,6 +1,8 @@
 //! `/api/calls`: searches the audit log, a page at a time.
 
+use crate::admin::tasks::account_of;
 use reachgate_audit::{Cursor, SearchFilter, SearchHit, SearchStart, search};
+use reachgate_core::account::Ground;
 use reachgate_core::record::{Decision, Outcome, Record};
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -31,9 +33,12 @@ const PARAMETERS: &[&str] = &[
 ];
 
 #[derive(Serialize)]
-struct ListedCall {
+struct ListedCall<'a> {
     #[serde(flatten)]
-    record: Record,
+    record: &'a Record,
+    /// Only a list of one task's calls has the earlier hops that an account needs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    account: Option<Vec<Ground>>,
     cursor: String,
     where_from: Vec<String>,
 }
@@ -52,13 +57,18 @@ impl AdminRequest {
                 start,
                 limit.unwrap_or(DEFAULT_LIMIT),
             )?;
-            let list = |SearchHit { record, at, .. }| ListedCall {
+            let records = page.calls.iter().map(|hit| &hit.record);
+            let calls = page.calls.iter().map(|SearchHit { record, at, .. }| ListedCall {
+                account: filter
+                    .task
+                    .is_some()
+                    .then(|| account_of(deployment, record, records.clone())),
                 where_from: record.describe_sources(),
                 record,
                 cursor: at.to_string(),
-            };
+            });
             Ok(json!({
-                "calls": page.calls.into_iter().map(list).collect::<Vec<_>>(),
+                "calls": calls.collect::<Vec<_>>(),
                 "next": page.next.map(|cursor| cursor.to_string()),
                 "damaged": page.damaged,
             }))

@@ -4,6 +4,7 @@ use crate::redis_servers::Primary;
 use crate::redis_servers::RedisServers;
 use crate::redis_servers::count_replicas;
 use crate::redis_servers::info;
+use reachgate_core::fast_hash::FastSet;
 use reachgate_core::state::{user_share, whole_account};
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -61,7 +62,7 @@ pub(super) struct Snapshot {
     pub(super) now: Time,
     cells: HashMap<Key, Option<Entry>>,
     used: HashMap<Account, usize>,
-    pub(super) unreadable: HashSet<Key>,
+    pub(super) unreadable: FastSet<Key>,
     pub(super) is_other_replicas_turn: bool,
     is_our_turn: bool,
     lacks_format_marker: bool,
@@ -186,7 +187,7 @@ impl RedisConnection {
         &mut self,
         snapshot: &Snapshot,
         state: &State,
-        touched: &HashSet<Key>,
+        touched: &FastSet<Key>,
     ) -> Result<bool, StoreError> {
         let mut commands = redis::pipe();
         self.commits += 1;

@@ -1,6 +1,7 @@
-//! The two kinds of job for the shared store, and what each does when Redis fails.
+//! The kinds of job for the shared store, and what each does when Redis fails.
 
 use reachgate_core::id::Time;
+use reachgate_core::state::{Account, Entry, Key, MissingReads};
 use reachgate_core::state::{Change, State};
 use tokio::sync::oneshot;
 
@@ -61,6 +62,34 @@ impl<F: Fn(&State, Time) -> TransactionResult<T> + Send, T: Send> Job for Transa
             if_committed: undelivered.map(|(_, undo)| undo).unwrap_or_default(),
             if_not_committed: Vec::new(),
         }
+    }
+}
+
+/// A job that copies some cells out, for a reader to work on.
+pub(super) struct Fetch {
+    pub(super) wanted: MissingReads,
+    pub(super) fetched: Option<Fetched>,
+    pub(super) sender: oneshot::Sender<Result<Fetched, StoreError>>,
+}
+
+pub(super) struct Fetched {
+    pub(super) cells: Vec<(Key, Option<Entry>)>,
+    pub(super) used: Vec<(Account, usize)>,
+    pub(super) now: Time,
+}
+
+impl Job for Fetch {
+    fn decide(&mut self, state: &State, now: Time) -> Vec<Change> {
+        let cells = self.wanted.keys.iter().map(|key| (*key, state.entry(*key).cloned())).collect();
+        let used = self.wanted.accounts.iter().map(|it| (it.clone(), state.used_by(it.0, &it.1)));
+        self.fetched = Some(Fetched { cells, used: used.collect(), now });
+        Vec::new()
+    }
+
+    fn finish(self: Box<Self>, result: Result<(), StoreError>) -> FollowUp {
+        let Self { fetched, sender, .. } = *self;
+        let _ = sender.send(result.and_then(|()| fetched.ok_or_else(super::stopping_error)));
+        FollowUp::default()
     }
 }
 

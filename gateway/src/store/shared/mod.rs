@@ -8,6 +8,8 @@ mod connection;
 mod job;
 mod worker;
 
+use crate::store::shared::job::Fetch;
+use crate::store::shared::job::Fetched;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
@@ -60,29 +62,27 @@ impl Shared {
 
     pub(super) async fn read<T>(
         &self,
+        first: Option<Key>,
         reader: impl Fn(&State, Time) -> T,
     ) -> Result<T, StoreError> {
-        let (mut state, mut now) = (State::from_read_set(self.replica, [], []), Time::now());
         let mut wanted = MissingReads::default();
+        wanted.keys.extend(first);
         loop {
-            {
-                let answer = reader(&state, now);
-                let more = state.take_missing();
-                if more.is_empty() {
-                    return Ok(answer);
-                }
-                wanted.extend(more);
-            }
-            let MissingReads { keys, accounts } = wanted.clone();
-            let copy = move |state: &State, now| {
-                let cells = keys.iter().map(|key| (*key, state.entry(*key).cloned()));
-                let used = accounts.iter().map(|it| (it.clone(), state.used_by(it.0, &it.1)));
-                TransactionResult::new(
-                    (State::from_read_set(state.replica, cells, used), now),
-                    Vec::new(),
-                )
+            let (mut state, now) = if wanted.is_empty() {
+                (State::from_read_set(self.replica, [], []), Time::now())
+            } else {
+                let (sender, receiver) = oneshot::channel();
+                self.enqueue(Fetch { wanted: wanted.clone(), fetched: None, sender });
+                let Fetched { cells, used, now } =
+                    receiver.await.map_err(|_| stopping_error())??;
+                (State::from_read_set(self.replica, cells, used), now)
             };
-            (state, now) = self.transact(copy).await?;
+            let answer = reader(&state, now);
+            let more = state.take_missing();
+            if more.is_empty() {
+                return Ok(answer);
+            }
+            wanted.extend(more);
         }
     }
 

@@ -1,8 +1,8 @@
 //! The task that runs transactions against Redis, a batch at a time.
 
-use std::collections::HashSet;
 use std::time::Duration;
 
+use reachgate_core::fast_hash::FastSet;
 use reachgate_core::id::ReplicaId;
 use reachgate_core::state::{Change, Key, MissingReads, State};
 use tokio::sync::{mpsc, oneshot};
@@ -51,7 +51,7 @@ pub(super) struct Worker {
 /// The result of running a batch on a snapshot.
 struct BatchResult {
     state: State,
-    touched: HashSet<Key>,
+    touched: FastSet<Key>,
     wanted: MissingReads,
 }
 
@@ -196,7 +196,7 @@ impl Worker {
             let (mut state, now) = (snapshot.state(self.replica), snapshot.now);
             let lease = renews.then(|| Change::lease(self.replica, LEASE));
             let first: Vec<_> = snapshot.loss.iter().cloned().chain(lease).collect();
-            let mut touched: HashSet<Key> = state.apply(&first, now).into_iter().collect();
+            let mut touched: FastSet<Key> = state.apply(&first, now).into_iter().collect();
             let mut wanted = state.take_missing();
             for (position, job) in jobs.iter_mut().enumerate() {
                 let changes = job.decide(&state, now);
