@@ -1,10 +1,10 @@
 // The Blocks page: lists, adds and removes blocks on agents, end users and capabilities.
 
+import { actionButton, confirmAction } from "./action.js";
 import { get } from "./api.js";
 import { empty, field, h, heading, note, select, table } from "./dom.js";
 import { formatTime } from "./format.js";
 import { live } from "./live.js";
-import { actionButton, confirmAction } from "./action.js";
 
 /** @type {["agent" | "subject" | "capability", string][]} */
 const KINDS = [
@@ -14,23 +14,26 @@ const KINDS = [
 ];
 
 /** @param {ViewContext} visit */
-export function blocksView({ signal }) {
+export function blocksView(visit) {
   const headings = ["Kind", "Name", "Blocked by", "Since (UTC)", "Reason", "Action"];
   const draw = (/** @type {{blocks: Block[]}} */ { blocks }) =>
     blocks.length ? table(headings, blocks.map(row)) : empty("Nothing is blocked.");
-  return [heading("Blocks"), blockForm(), live(signal, () => get("blocks", signal), draw)];
+  return [heading("Blocks"), blockForm(), live(visit, () => get("blocks", visit.signal), draw)];
 }
 
 function blockForm() {
-  const [kind, name] = [select("kind", KINDS), h("input", { required: true, spellcheck: "false" })];
+  const kind = select("kind", KINDS);
+  const name = h("input", { required: true, spellcheck: "false", autocapitalize: "none" });
   const onsubmit = (/** @type {Event} */ event) => {
     event.preventDefault();
+    const what = `the ${KINDS[kind.selectedIndex][1]} ${name.value.trim()}`;
     confirmAction({
       verb: "Block",
       tone: "danger",
-      title: `Block the ${KINDS[kind.selectedIndex][1]} ${name.value.trim()}?`,
+      what,
       describe: () =>
         note("The gateway will refuse every call that has this name anywhere in its chain."),
+      report: (/** @type {Block} */ block) => blockReport(what, block),
       path: "block",
       body: { [kind.value]: name.value.trim() },
     });
@@ -44,17 +47,26 @@ function blockForm() {
   );
 }
 
+/** @param {string} what @param {Block} block */
+function blockReport(what, { was_blocked, operator, time, reason }) {
+  if (!was_blocked) return `Blocked ${what}.`;
+  const first = `${operator} already blocked ${what} at ${formatTime(time)} UTC`;
+  return [first, reason && [", saying ", h("q", {}, reason)], ". That block stays as it is."];
+}
+
 /** @param {Block} block */
 function row(block) {
   const [key, kind] = KINDS.find(([key]) => key in block) ?? KINDS[0];
+  const what = `the ${kind} ${block[key]}`;
   const unblockButton = actionButton({
     verb: "Unblock",
-    title: `Unblock the ${kind} ${block[key]}?`,
+    what,
     describe: () => note("The policy will decide these calls again."),
+    report: () => `Unblocked ${what}.`,
     path: "unblock",
     body: { [key]: block[key] },
   });
-  return [
+  const cells = [
     kind,
     h("b", {}, block[key]),
     block.operator,
@@ -62,4 +74,5 @@ function row(block) {
     block.reason,
     unblockButton,
   ];
+  return { key: what, cells };
 }

@@ -1,8 +1,9 @@
 // Renders one audit record, either as short labels for a list or in full.
 
-import { get } from "./api.js";
-import { badge, definitionList, h, note } from "./dom.js";
-import { duration, errorText, shorten } from "./format.js";
+import { accountList, accountOf } from "./account.js";
+import { argumentList } from "./arguments.js";
+import { badge, definitionList, h, names, withCode } from "./dom.js";
+import { count, duration } from "./format.js";
 import { href, taskHref } from "./routes.js";
 
 /** @type {Record<string, ["good" | "bad" | "warn", string]>} */
@@ -10,8 +11,13 @@ const DECISIONS = {
   allow: ["good", "allowed"],
   deny: ["bad", "refused"],
   hold: ["warn", "held"],
-  would_deny: ["warn", "would refuse"],
+  would_deny: ["warn", "would be refused"],
 };
+
+/** @type {Record<string, string>} */
+const OUTCOMES = { unknown: "outcome unknown", not_dispatched: "not sent" };
+
+export const UNKNOWN_CALLER = "unknown caller";
 
 /** @param {string} decision */
 export const decisionBadge = (decision) => badge(...(DECISIONS[decision] ?? ["plain", decision]));
@@ -25,38 +31,27 @@ export const tone = (call) =>
   call.operator ? "plain" : (DECISIONS[call.decision]?.[0] ?? "plain");
 
 /** @param {Call} call */
-export const callerOf = (call) => call.operator ?? call.caller ?? "(unknown)";
+export const callerOf = (call) => call.operator ?? call.caller ?? UNKNOWN_CALLER;
 
 /** @param {Call} call */
 export function chainOf(call) {
-  return call.chain.length ? call.chain.join(" → ") : callerOf(call);
+  return call.chain.length ? names(call.chain) : callerOf(call);
 }
 
-/** @param {Call} call */
-export function targetOf({ capability, agent, method }) {
-  return capability ?? ([agent, method].filter(Boolean).join(" ") || "(unknown)");
+/** The capability that was called, or the action and what it applied to. @param {Call} call */
+export function nameOf({ operator, about, capability, agent, method }) {
+  if (operator) return [method, about ?? agent].filter(Boolean).join(" ");
+  return capability ?? ([agent, method].filter(Boolean).join(" ") || "unknown call");
 }
 
 /** The rule or code that stopped the call, or else its outcome and duration. @param {Call} call */
 export function resultText(call) {
-  if (call.decision === "deny" || call.decision === "hold") return call.rule ?? call.code ?? "";
+  if (call.decision === "deny" || call.decision === "hold") {
+    const what = call.rule ?? call.stopped_by?.kind ?? call.code ?? "";
+    return call.count ? `${what}, ${count(call.count, "request")}` : what;
+  }
   if (call.duration_ms === null) return "no reply yet";
-  const outcome = call.outcome === "unknown" ? "outcome unknown" : call.outcome.replace("_", " ");
-  return `${outcome}, ${duration(call.duration_ms)}`;
-}
-
-/** @param {Record<string, unknown>} args */
-export function argumentSummary(args) {
-  const pairs = Object.entries(args).map(([name, value]) => `${name}=${JSON.stringify(value)}`);
-  return shorten(pairs.join(" "), 200);
-}
-
-/** Shows values as JSON, so that `"1"` and `1` differ and no value can pose as another argument. */
-export function argumentList(/** @type {Record<string, unknown>} */ args) {
-  return Object.entries(args).map(([name, value]) => {
-    const shown = /^[\w.-]+$/.test(name) ? name : JSON.stringify(name);
-    return h("pre", {}, h("b", {}, shown), ` = ${JSON.stringify(value, null, 2)}`);
-  });
+  return `${OUTCOMES[call.outcome] ?? call.outcome}, ${duration(call.duration_ms)}`;
 }
 
 /** @param {Record<string, number | null>} [scores] */
@@ -65,78 +60,45 @@ export function scoreList(scores = {}) {
   return lines.join(", ");
 }
 
-/** Says where a call's values came from, a sentence for each. @param {string[]} [sentences] */
-export const sourceList = (sentences = []) =>
-  sentences.map((sentence) => h("div", {}, withCode(sentence)));
-
-/** Turns the names that a message puts in backticks into `<code>`. @param {string | null} text */
-export function withCode(text) {
-  return text?.split("`").map((part, index) => (index % 2 ? h("code", {}, part) : part));
-}
-
 /** @param {{task: string | null, call?: string, cursor?: string}} call */
 export function taskLink(call) {
   return call.task && h("a", { href: taskHref(call), class: "id" }, call.task);
 }
 
-/** @param {Call} call @param {Call[]} earlier The calls that led to `call`, oldest first. */
-export function callDetails(call, earlier = []) {
-  const { subject, evidence } = call;
+/** Links to the held call, its answers and its retry. @param {Call} call @param {string} text */
+export function approvalLink({ approval }, text) {
+  return approval && h("a", { href: href("calls", { approval }) }, text);
+}
+
+/** @param {Call} call */
+export function callDetails(call) {
+  const { subject, evidence, approval } = call;
   const wasSent = call.decision !== "deny" && call.decision !== "hold";
+  const account = accountOf(call);
+  // If nothing in the policy stopped the call, the account's heading only repeats the cause.
+  const obstacle = account.filter(({ stops, at, text }) => stops && (at.length || text));
+  const result = call.result && [" (", withCode(call.result), ")"];
+  const related = approvalLink(call, "Held call, answers and retry");
   return definitionList([
     ["Decision", [callBadge(call), " ", call.code && h("code", {}, call.code)]],
-    ["Because", withCode(call.cause)],
-    ["Rule", call.rule],
+    ["Because", [withCode(call.cause), accountList(obstacle)]],
     ["Flagged by", call.flagged.join(", ")],
-    ["Policy", call.policies.length > 0 && policyLines(call)],
-    // If no policy line decided this call, show the grants of the earlier hops, because their
-    // `onward` may be what refused it.
-    ["Earlier hops", !call.policies.length && !call.operator && earlier.map(policyLines)],
-    ["Approved by", call.approved_by?.join(", ")],
-    ["Approval", call.approval && h("code", {}, call.approval)],
-    ["Scores", scoreList(call.scores)],
     [call.operator ? "Operator" : "Chain", chainOf(call)],
     ["End user", subject && h("a", { href: href("calls", { subject }) }, subject)],
-    ["Method", call.method],
-    ["Arguments", argumentList(call.args)],
-    ["Sources", sourceList(call.where_from)],
-    ["Answers", call.answers && argumentList(call.answers)],
+    ["Held call", call.about],
+    ["Arguments", argumentList(call)],
+    ["Answers", call.answers && argumentList({ args: call.answers })],
+    ["Grants", accountList(account.filter(({ stops }) => !stops))],
+    ["Approved by", call.approved_by?.join(", ")],
+    ["Approval", approval && [h("code", {}, approval), h("div", {}, related)]],
+    ["Scores", scoreList(call.scores)],
     [call.operator ? "Reason" : "Caller says", call.reason && h("q", {}, call.reason)],
-    ["Outcome", wasSent ? [resultText(call), call.result && ` (${call.result})`] : "not sent"],
+    [call.operator ? "Action" : "Method", call.method],
+    ["Outcome", wasSent ? [resultText(call), result] : "not sent"],
     ["Late reply", evidence && `${evidence.outcome} (${evidence.result}) at ${evidence.time}`],
     ["Made by", call.fuzzing && "a campaign or a replay"],
     ["Time", call.time],
     ["Call", h("code", {}, call.call)],
     ["Task", taskLink(call)],
   ]);
-}
-
-/** Lists the record's policy lines, and adds their text if the files have not changed since. */
-function policyLines(/** @type {Call} */ call) {
-  const locations = call.policies.map((at) =>
-    h("div", {}, h("code", { title: at }, at.split(/[\\/]/).at(-1))),
-  );
-  const box = h("div", {}, locations);
-  const query = new URLSearchParams(call.policies.slice(0, 20).map((at) => ["at", at]));
-  /** @type {Promise<{policy_files: string, policies: {at: string, text: string}[]}>} */
-  const response = get(`policies?${query}`);
-  response.then(
-    ({ policy_files, policies }) => {
-      if (policy_files !== (call.policy_files ?? call.policy_version)) {
-        return box.append(
-          note(
-            "The policy files have changed since this call, ",
-            `which was decided under version ${call.policy_version}.`,
-          ),
-        );
-      }
-      call.policies.forEach((at, index) => {
-        const texts = policies.filter((policy) => policy.at === at).map(({ text }) => text);
-        const blocks = texts.map((text) => h("pre", { class: "policy" }, text));
-        locations[index].append(...blocks);
-      });
-    },
-    (error) => box.append(note(errorText(error))),
-  );
-  return box;
 }

@@ -1,153 +1,148 @@
 // The Calls page: the audit log, newest first, with filters.
 
 import { get } from "./api.js";
+import { argumentSummary } from "./arguments.js";
 import {
-  argumentSummary,
+  approvalLink,
   callBadge,
   callDetails,
   chainOf,
+  nameOf,
   resultText,
-  targetOf,
   taskLink,
-  withCode,
 } from "./call.js";
-import { dialog, empty, field, h, heading, note, replace, select, table } from "./dom.js";
-import { count, errorText, formatTime } from "./format.js";
+import { dialog, empty, errorMessage, h, heading, note, table, withCode } from "./dom.js";
+import { filters } from "./filters.js";
+import { count, formatTime } from "./format.js";
 import { live } from "./live.js";
-import { href, navigateTo } from "./routes.js";
+import { patch } from "./patch.js";
+import { hasReplicas, oneReplicaNote } from "./replicas.js";
+import { gatherTask } from "./task-data.js";
 
 /** A search keeps reading older records until it has found this many calls. */
 const MIN_RESULTS = 25;
+const HEADINGS = [
+  "Time (UTC)",
+  "Decision",
+  "Chain",
+  "Call or action",
+  "Arguments",
+  "Result",
+  "Task",
+];
+
+/** @typedef {CallPage & {isOneReplica: boolean}} Listing */
 
 /** @param {ViewContext} visit */
-export function callsView({ params, signal }) {
-  const isLive = h("input", { type: "checkbox", checked: true });
-  const load = () => /** @type {Promise<CallPage>} */ (get(`calls?${params}`, signal));
-  const draw = (/** @type {CallPage} */ page) => listing(page, params, signal, isLive);
+export function callsView(visit) {
+  const { params, signal, memory } = visit;
+  const setLive = (/** @type {boolean} */ isLive) => {
+    liveBox.checked = isLive;
+    memory.isPaused = !isLive;
+  };
+  const onchange = () => setLive(liveBox.checked);
+  const liveBox = h("input", { type: "checkbox", checked: !memory.isPaused, onchange });
+  /** The state of the search for older calls. @type {{isRunning: boolean, error?: unknown}} */
+  let search = { isRunning: false };
+
+  /** @returns {Promise<Listing>} */
+  const load = async () => {
+    const [page, isOneReplica] = await Promise.all([
+      /** @type {Promise<CallPage>} */ (get(`calls?${params}`, signal)),
+      hasReplicas(signal),
+    ]);
+    return { ...page, isOneReplica };
+  };
+  /** @param {Listing} listing @param {() => void} redraw */
+  const draw = (listing, redraw) => {
+    const { calls, next, damaged, isOneReplica } = listing;
+    // A refresh would drop the older calls, so loading them turns live updates off.
+    const loadOlder = async () => {
+      if (search.isRunning) return;
+      setLive(false);
+      search = { isRunning: true };
+      redraw();
+      const error = await appendOlder(listing, params, signal).catch((error) => error);
+      search = { isRunning: false, error };
+      redraw();
+    };
+    if (next && calls.length < MIN_RESULTS && !search.error) queueMicrotask(loadOlder);
+    const older = search.isRunning ? "Searching older records…" : "Older calls";
+    const rows = calls.map((call) => ({ key: call.call, cells: cells(call, signal) }));
+    return [
+      isOneReplica && oneReplicaNote(),
+      rows.length > 0 && table(HEADINGS, rows, "calls"),
+      h(
+        "div",
+        { class: "buttons" },
+        next && h("button", { type: "button", onclick: loadOlder }, older),
+        !next &&
+          !calls.length &&
+          empty(params.size ? "No call matches these filters." : "No calls yet."),
+        Boolean(search.error) && h("p", { role: "alert" }, errorMessage(search.error)),
+        damaged > 0 && damageNote(damaged),
+      ),
+    ];
+  };
   return [
-    heading("Calls", h("label", { class: "check" }, isLive, "Live")),
+    heading("Calls", h("label", { class: "check" }, liveBox, "Live")),
     filters(params),
-    live(signal, load, draw, () => isLive.checked),
+    live(visit, load, draw, () => !memory.isPaused),
   ];
 }
 
-/** @param {URLSearchParams} params */
-function filters(params) {
-  /** @param {string} label @param {string} name @param {string} [placeholder] */
-  const text = (label, name, placeholder) => {
-    const attributes = { name, placeholder, value: params.get(name), "data-key": name };
-    return field(label, h("input", { ...attributes, spellcheck: "false" }));
-  };
-  /** @param {string} label @param {string} name @param {[string, string][]} options */
-  const choice = (label, name, options) => {
-    const control = select(name, [["", "any"], ...options], params.get(name));
-    control.dataset.key = name;
-    return field(label, control);
-  };
-  const onsubmit = (/** @type {Event} */ event) => {
-    event.preventDefault();
-    const entries = [...new FormData(form)].map(([name, value]) => [name, String(value).trim()]);
-    navigateTo(href("calls", Object.fromEntries(entries)));
-  };
-  const checked = params.get("housekeeping") === "true";
-  const housekeeping = h("input", {
-    type: "checkbox",
-    name: "housekeeping",
-    value: "true",
-    checked,
-  });
-  const form = h(
-    "form",
-    { class: "filters", "aria-label": "Filters", onsubmit },
-    choice("Decision", "decision", [
-      ["deny,would_deny", "refused"],
-      ["hold", "held"],
-      ["allow", "allowed"],
-    ]),
-    choice("Outcome", "outcome", [
-      ["succeeded", "succeeded"],
-      ["failed", "failed"],
-      ["unknown", "unknown"],
-      ["not_dispatched", "not sent"],
-    ]),
-    text("Agent", "agent"),
-    params.has("caller") && text("Caller", "caller"),
-    params.has("callee") && text("Callee", "callee"),
-    text("Capability", "capability", "orders/*"),
-    text("End user", "subject"),
-    text("Task", "task"),
-    text("Since", "since", "90m"),
-    text("Until", "until", "2026-12-25T09:30"),
-    h("label", { class: "check" }, housekeeping, "Handshakes and lists"),
-    h("button", { class: "primary", "data-key": "filter" }, "Filter"),
-    params.size > 0 && h("a", { href: href("calls") }, "Clear"),
-  );
-  return form;
+/** @param {Listing} listing @param {URLSearchParams} params @param {AbortSignal} signal */
+async function appendOlder(listing, params, signal) {
+  const wanted = listing.calls.length + MIN_RESULTS;
+  while (listing.next && listing.calls.length < wanted) {
+    const query = new URLSearchParams([...params, ["cursor", listing.next]]);
+    /** @type {CallPage} */
+    const page = await get(`calls?${query}`, signal);
+    listing.calls.push(...page.calls);
+    listing.next = page.next;
+    listing.damaged += page.damaged;
+  }
 }
 
-/**
- * Shows the first page of calls, and loads older pages on request. Loading an older page turns
- * live updates off.
- * @param {CallPage} first @param {URLSearchParams} params @param {AbortSignal} signal
- * @param {HTMLInputElement} isLive
- */
-function listing(first, params, signal, isLive) {
-  let { calls, next, damaged } = first;
-  const [list, footer] = [h("div"), h("div", { class: "buttons" })];
-  const show = () => {
-    const headings = ["Time (UTC)", "Decision", "Chain", "Target", "Arguments", "Result", "Task"];
-    replace(list, calls.length > 0 && table(headings, calls.map(row), "calls"));
-    replace(
-      footer,
-      next &&
-        h("button", { type: "button", "data-key": "older", onclick: loadOlder }, "Older calls"),
-      !next &&
-        !calls.length &&
-        empty(params.size ? "No call matches these filters." : "No calls yet."),
-      damaged > 0 &&
-        note(
-          withCode(
-            `${count(damaged, "line")} of the log could not be read. Run \`reachgate audit verify\`.`,
-          ),
-        ),
-    );
-  };
-  const loadOlder = async () => {
-    isLive.checked = false;
-    const wanted = calls.length + MIN_RESULTS;
-    replace(footer, h("p", { class: "note", role: "status" }, "Searching older records…"));
-    try {
-      while (next && calls.length < wanted) {
-        const query = new URLSearchParams([...params, ["cursor", next]]);
-        /** @type {CallPage} */
-        const page = await get(`calls?${query}`, signal);
-        [calls, next, damaged] = [[...calls, ...page.calls], page.next, damaged + page.damaged];
-      }
-      show();
-      if (document.activeElement === document.body) footer.querySelector("button")?.focus();
-    } catch (error) {
-      show();
-      footer.append(note(errorText(error)));
-    }
-  };
-  show();
-  if (next && calls.length < MIN_RESULTS) loadOlder();
-  return [list, footer];
+/** @param {number} lines */
+function damageNote(lines) {
+  const text = `${count(lines, "line")} of the log could not be read.`;
+  return note(text, withCode(" Run `reachgate audit verify`."));
 }
 
-/** @param {Call} call */
-function row(call) {
-  const onclick = () => {
-    const close = h("button", { type: "button", onclick: () => box.close() }, "Close");
-    const box = dialog(targetOf(call), callDetails(call), h("div", { class: "buttons" }, close));
-  };
+/** @param {Call} call @param {AbortSignal} signal */
+function cells(call, signal) {
+  const onclick = () => showRecord(call, signal);
+  const isApproval = call.operator && call.method === "approve";
   return [
     h("time", { datetime: call.time, title: call.time }, formatTime(call.time)),
     callBadge(call),
     [chainOf(call), call.subject && h("small", {}, call.subject)],
-    h("button", { type: "button", class: "link", "data-key": call.call, onclick }, targetOf(call)),
-    h("code", { class: "brief" }, argumentSummary(call.args)),
+    h("button", { type: "button", class: "link", "data-key": call.call, onclick }, nameOf(call)),
+    isApproval
+      ? approvalLink(call, "Find the retry")
+      : h("code", { class: "brief" }, argumentSummary(call.args)),
     resultText(call),
     taskLink(call),
   ];
+}
+
+/**
+ * Opens the whole record. Its account needs the earlier hops, so that comes from the call's task.
+ * @param {Call} call @param {AbortSignal} signal
+ */
+async function showRecord(call, signal) {
+  const details = h("div", {}, callDetails(call));
+  const close = h("button", { type: "button", onclick: () => box.close() }, "Close");
+  const box = dialog(nameOf(call), details, h("div", { class: "buttons" }, close));
+  if (!call.task || call.operator) return;
+  try {
+    const { calls } = await gatherTask(call.task, signal);
+    const account = calls.find((other) => other.call === call.call)?.account ?? call.account;
+    patch(details, h("div", {}, callDetails({ ...call, account })));
+  } catch (error) {
+    details.append(
+      note("The grants of this call's chain could not be read. ", errorMessage(error)),
+    );
+  }
 }

@@ -1,7 +1,8 @@
 // Helpers that build elements. A string only ever becomes a text node or an attribute's value, so
 // it is never parsed as markup.
 
-import { escapeHidden } from "./format.js";
+import { errorText, escapeHidden } from "./format.js";
+import { keyOf } from "./patch.js";
 
 /**
  * @template {keyof HTMLElementTagNameMap} Tag
@@ -25,7 +26,8 @@ export function svg(tag, attributes = {}, ...children) {
  */
 function fill(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
-    if (typeof value === "function") element.addEventListener(name.slice("on".length), value);
+    // A handler is a property and not a listener, so that `patch` can copy it.
+    if (typeof value === "function") Object.assign(element, { [name]: value });
     else if (value === true) element.setAttribute(name, "");
     else if (value !== false && value != null) element.setAttribute(name, String(value));
   }
@@ -46,31 +48,55 @@ function nodes(child) {
  * @param {Element} container @param {Child[]} children
  */
 export function replace(container, ...children) {
-  const keyOf = (/** @type {Element} */ it) =>
-    it.getAttribute("data-key") ?? it.getAttribute("href");
-  const focused = document.activeElement;
-  const key = focused && container.contains(focused) && keyOf(focused);
+  const focused = container.querySelector(":focus");
+  const key = focused && keyOf(focused);
   container.replaceChildren(...nodes(children));
-  if (!key) return;
-  const replacement = [...container.querySelectorAll("[data-key], [href]")].find(
-    (e) => keyOf(e) === key,
-  );
-  if (replacement instanceof HTMLElement || replacement instanceof SVGElement)
-    replacement.focus({ preventScroll: true });
+  if (key) focusByKey(container, key);
 }
 
-/** @param {string[]} headings @param {Child[][]} rows @param {string} [kind] */
-export function table(headings, rows, kind) {
-  const row = (/** @type {Child[]} */ cells) => h("tr", {}, ...cells.map((c) => h("td", {}, c)));
-  const head = h("tr", {}, ...headings.map((text) => h("th", { scope: "col" }, text)));
-  const body = h("tbody", {}, rows.map(row));
-  return h("div", { class: "table" }, h("table", { class: kind }, h("thead", {}, head), body));
+/** @param {Element} container @param {string} key */
+export function focusByKey(container, key) {
+  const found = [...container.querySelectorAll("[data-key], [href]")].find((e) => keyOf(e) === key);
+  if (found instanceof HTMLElement || found instanceof SVGElement)
+    found.focus({ preventScroll: true });
 }
+
+/** Whether the style sheet's layout for narrow screens applies. */
+export const isNarrow = () => matchMedia("(max-width: 760px)").matches;
+
+/**
+ * On a narrow screen each row becomes a card, and each cell is labelled with its heading.
+ * @param {string[]} headings @param {{key: string, cells: Child[]}[]} rows @param {string} [kind]
+ */
+export function table(headings, rows, kind) {
+  const head = h("tr", {}, ...headings.map((text) => h("th", { scope: "col" }, text)));
+  const body = rows.map(({ key, cells }) => {
+    const labelled = cells.map((cell, index) => h("td", { "data-label": headings[index] }, cell));
+    return h("tr", { "data-row": key }, labelled);
+  });
+  const parts = [h("thead", {}, head), h("tbody", {}, body)];
+  return h("div", { class: "table" }, h("table", { class: kind }, parts));
+}
+
+/** Turns the names that a message puts in backticks into `<code>`. @param {string | null} text */
+export function withCode(text) {
+  return text?.split(/`([^`]*)`/).map((part, index) => (index % 2 ? h("code", {}, part) : part));
+}
+
+/** @param {unknown} error */
+export const errorMessage = (error) => withCode(errorText(error));
+
+/** Joins names with arrows. A line breaks between them, and not inside one. @param {Child[]} list */
+export const names = (list) =>
+  list.map((name, index) => [index > 0 && " → ", h("span", { class: "name" }, name)]);
 
 /** Lists terms and values, and omits terms with no value. @param {[string, Child][]} pairs */
 export function definitionList(pairs) {
   const known = pairs.filter(([, value]) => nodes(value).some((node) => node !== ""));
-  const items = known.map(([term, value]) => [h("dt", {}, term), h("dd", {}, value)]);
+  const items = known.map(([term, value]) => [
+    h("dt", { "data-key": term }, term),
+    h("dd", { "data-key": term }, value),
+  ]);
   return h("dl", { class: "definitions" }, items);
 }
 
@@ -101,11 +127,17 @@ export function heading(title, ...tools) {
   return h("div", { class: "heading" }, h("h1", { tabindex: -1 }, title), tools);
 }
 
-/** Shows a modal dialog until it is closed. @param {string} title @param {Child[]} content */
+/**
+ * Shows a modal dialog until it is closed. The dialog itself takes the focus, because a control
+ * that took it would scroll the first lines out of sight.
+ * @param {string} title @param {Child[]} content
+ */
 export function dialog(title, ...content) {
-  const box = h("dialog", { "aria-label": title }, h("h2", {}, title), content);
+  const box = h("dialog", { "aria-label": title, tabindex: -1 }, h("h2", {}, title), content);
   box.addEventListener("close", () => box.remove());
   document.body.append(box);
   box.showModal();
+  box.focus();
+  box.scrollTop = 0;
   return box;
 }

@@ -12,9 +12,22 @@ export const escapeHidden = (text) =>
 
 /** Formats a time in UTC, as in the log, and omits the date if it is today. @param {string} time */
 export function formatTime(time) {
-  const isToday = time.startsWith(new Date().toISOString().slice(0, 10));
+  const isToday = time.startsWith(today());
   return time.slice(isToday ? 11 : 0, 19).replace("T", " ");
 }
+
+/**
+ * Turns a time as the console shows it into one that the gateway reads, by adding today's date if
+ * it has none. Any other text is left as it is.
+ * @param {string} text
+ */
+export function completeTime(text) {
+  const time = text.replace(/\s*UTC$/i, "");
+  if (!/^\d\d?:\d\d(:\d\d(\.\d+)?)?$/.test(time)) return time;
+  return `${today()} ${time.replace(/^\d:/, "0$&")}`;
+}
+
+const today = () => new Date().toISOString().slice(0, 10);
 
 /** @param {number} ms */
 export function duration(ms) {

@@ -7,11 +7,13 @@ import { callsView } from "./calls.js";
 import { badge, empty, h, heading, replace } from "./dom.js";
 import { graphView } from "./graph.js";
 import { poll } from "./live.js";
+import { dismissAll, dismissSuccesses, notices } from "./notices.js";
 import { probesView } from "./probes.js";
 import { rolloutsView } from "./rollouts.js";
 import { currentRoute, href } from "./routes.js";
 import { signInForm } from "./sign-in.js";
 import { taskView } from "./task.js";
+import { beginVisit, forgetVisits, restorePosition } from "./visits.js";
 import { writesView } from "./writes.js";
 
 /** @type {{name: string, title: string, view: (context: ViewContext) => Child, parentTab?: string}[]} */
@@ -35,6 +37,8 @@ function start() {
   session.abort();
   currentView.abort();
   session = new AbortController();
+  forgetVisits();
+  dismissAll();
   if (hasToken()) return showConsole(session.signal);
   document.title = "Sign in · reachgate";
   replace(document.body, h("main", {}, signInForm(start)));
@@ -60,7 +64,7 @@ function showConsole(signal) {
     operatorLabel,
     h("button", { type: "button", onclick: signOut }, "Sign out"),
   );
-  replace(document.body, header, main);
+  replace(document.body, header, main, notices);
 
   const navigate = () => {
     const shown = showView(main);
@@ -80,18 +84,22 @@ function showView(main) {
   currentView.abort();
   currentView = new AbortController();
   for (const open of document.querySelectorAll("dialog")) open.close();
+  dismissSuccesses();
+  const visit = beginVisit(main);
   const { name, argument, params } = currentRoute();
   const found = VIEWS.find((view) => view.name === name);
   document.title = `${found?.title ?? "Not found"} · reachgate`;
   const missing = () => [heading("Not found"), empty("The console has no such page.")];
-  replace(main, (found?.view ?? missing)({ argument, params, signal: currentView.signal }));
+  const context = { argument, params, signal: currentView.signal, memory: visit.memory };
+  replace(main, (found?.view ?? missing)(context));
   if (!main.contains(document.activeElement)) main.querySelector("h1")?.focus();
+  restorePosition(main, visit);
   return found?.parentTab ?? name;
 }
 
 /** @param {HTMLElement} operatorLabel */
 async function showOperator(operatorLabel) {
-  /** @type {{operator: string, observing: boolean}} */
+  /** @type {Me} */
   const { operator, observing } = await get("me");
   replace(operatorLabel, observing && badge("warn", "observe mode"), operator);
 }

@@ -1,8 +1,8 @@
 // The Probes page: the recent results of each probe.
 
 import { get } from "./api.js";
-import { taskLink, withCode } from "./call.js";
-import { badge, definitionList, empty, h, heading, replace } from "./dom.js";
+import { taskLink } from "./call.js";
+import { badge, definitionList, empty, h, heading, withCode } from "./dom.js";
 import { count, formatTime } from "./format.js";
 import { live } from "./live.js";
 import { phases, plot, regionOf } from "./plot.js";
@@ -11,21 +11,22 @@ import { phases, plot, regionOf } from "./plot.js";
 const TONES = { passed: "good", failed: "bad", skipped: "plain" };
 
 /** @param {ViewContext} visit */
-export function probesView({ signal }) {
+export function probesView(visit) {
   /** The selected run of each probe, by the probe's name. @type {Map<string, string>} */
   const chosen = new Map();
-  const draw = (/** @type {{probes: Series[], warning: string | null}} */ { probes, warning }) => {
+  /** @param {{probes: Series[], warning: string | null}} results @param {() => void} redraw */
+  const draw = ({ probes, warning }, redraw) => {
     const names = [...new Set(probes.map(({ name }) => name))];
     const groups = names.map((name) => probes.filter((series) => series.name === name));
     groups.sort((one, other) => Number(other.some(isFailing)) - Number(one.some(isFailing)));
     return [
-      warning && h("p", { class: "warning" }, warning),
-      groups.map((regions) => card(regions, chosen)),
+      warning && h("p", { class: "warning" }, withCode(warning)),
+      groups.map((regions) => card(regions, chosen, redraw)),
       !groups.length &&
         empty(withCode("There are no results yet. They appear when `reachgate probe` has run.")),
     ];
   };
-  return [heading("Probes"), live(signal, () => get("probes", signal), draw)];
+  return [heading("Probes"), live(visit, () => get("probes", visit.signal), draw)];
 }
 
 /** @param {Series} series */
@@ -34,19 +35,18 @@ const isFailing = ({ results }) => results.at(-1)?.status === "failed";
 /** @param {Run} run */
 const keyOf = ({ name, region, time }) => JSON.stringify([name, region, time]);
 
-/** @param {Series[]} regions @param {Map<string, string>} chosen */
-function card(regions, chosen) {
+/** @param {Series[]} regions @param {Map<string, string>} chosen @param {() => void} redraw */
+function card(regions, chosen, redraw) {
   const [{ name }] = regions;
   const runs = regions.flatMap(({ results }) => results);
   const latest = (regions.find(isFailing) ?? regions[0]).results.at(-1);
   if (!latest) return null;
   const shown = runs.find((run) => keyOf(run) === chosen.get(name)) ?? latest;
-  const detail = h("div", {}, runDetails(shown));
   const cell = (/** @type {Run} */ run) => {
     const label = `${run.status} at ${formatTime(run.time)}`;
     const onchange = () => {
       chosen.set(name, keyOf(run));
-      replace(detail, runDetails(run));
+      redraw();
     };
     const attributes = { title: label, "aria-label": label, "data-key": keyOf(run) };
     return h("input", {
@@ -62,20 +62,24 @@ function card(regions, chosen) {
     const passed = series.results.filter(({ status }) => status === "passed").length;
     const passCount = h("small", {}, `${passed} of ${series.results.length} passed`);
     const cells = h("div", { class: "strip" }, series.results.map(cell));
-    return [h("div", { class: "strip-name" }, regionOf(series), passCount), cells];
+    return [
+      h("div", { class: "strip-name" }, regionOf(series), passCount),
+      h("div", { class: "runs" }, cells),
+    ];
   });
   const results = h("div", { role: "radiogroup", "aria-label": `Runs of ${name}` }, strips);
   return h(
     "article",
-    { class: "card" },
+    { class: "card", "data-row": name },
     h("h2", {}, name, " ", badge(TONES[latest.status], latest.status)),
-    h("div", { class: "split" }, h("div", {}, results, plot(regions)), detail),
+    h("div", { class: "split" }, h("div", {}, results, plot(regions)), runDetails(shown)),
   );
 }
 
 /** @param {Run} run */
 function runDetails(run) {
   const { status, phase, delegation } = run;
+  const details = run.details.join("\n");
   return definitionList([
     [
       "Run",
@@ -89,7 +93,7 @@ function runDetails(run) {
     ["Message", withCode(run.message)],
     ["Warnings", run.warnings.map((warning) => h("div", {}, withCode(warning)))],
     ["Phases", phases(run)],
-    ["Details", run.details.length > 0 && h("pre", { class: "lines" }, run.details.join("\n"))],
+    ["Details", details && h("pre", { class: "lines", tabindex: 0 }, withCode(details))],
     [
       "Delegation",
       delegation &&

@@ -1,11 +1,12 @@
 // The Rollouts page: the canaries, and the calls that a candidate policy would decide differently.
 
+import { actionButton } from "./action.js";
 import { get } from "./api.js";
-import { decisionBadge, withCode } from "./call.js";
-import { badge, empty, h, heading, note, table } from "./dom.js";
+import { decisionBadge } from "./call.js";
+import { badge, empty, h, heading, names, note, table, withCode } from "./dom.js";
 import { count, formatTime } from "./format.js";
 import { live } from "./live.js";
-import { actionButton } from "./action.js";
+import { hasReplicas, oneReplicaNote } from "./replicas.js";
 
 /** @type {Record<Canary["stage"], ["good" | "warn" | "bad", string]>} */
 const STAGES = {
@@ -15,17 +16,22 @@ const STAGES = {
 };
 
 /** @param {ViewContext} visit */
-export function rolloutsView({ signal }) {
-  /** @param {{candidate: Candidate | null, canaries: Canary[]}} rollouts */
-  const draw = ({ candidate, canaries }) =>
+export function rolloutsView(visit) {
+  const load = () => Promise.all([get("rollouts", visit.signal), hasReplicas(visit.signal)]);
+  /** @param {[{candidate: Candidate | null, canaries: Canary[]}, boolean]} loaded */
+  const draw = ([{ candidate, canaries }, isOneReplica]) =>
     candidate || canaries.length
-      ? [canaries.map(canaryCard), candidate && candidateCard(candidate)]
+      ? [
+          isOneReplica && oneReplicaNote(),
+          canaries.map(canaryCard),
+          candidate && candidateCard(candidate),
+        ]
       : empty(
           withCode(
             "There is no rollout: no agent has a `canary`, and `serve` was started without `--candidate`.",
           ),
         );
-  return [heading("Rollouts"), live(signal, () => get("rollouts", signal), draw)];
+  return [heading("Rollouts"), live(visit, load, draw)];
 }
 
 /** @param {number} part @param {number} whole */
@@ -35,31 +41,35 @@ function percentage(part, whole) {
 
 /** @param {Canary} rollout */
 function canaryCard({ agent, url, percent, min_tasks, stage, time, by, reason, stable, canary }) {
-  /** @param {string} version @param {VariantCounts} tally */
-  const row = (version, { tasks, ended, completed, errors, needed_a_person }) => [
-    version,
-    tasks,
-    percentage(completed, ended),
-    percentage(errors, tasks),
-    percentage(needed_a_person, tasks),
-  ];
+  /** @param {string} side @param {VariantCounts} tally */
+  const row = (side, { tasks, ended, completed, errors, needed_a_person }) => ({
+    key: `${agent} ${side}`,
+    cells: [
+      side,
+      tasks,
+      percentage(completed, ended),
+      percentage(errors, tasks),
+      percentage(needed_a_person, tasks),
+    ],
+  });
   /** @param {string} verb @param {string} effect */
   const canaryButton = (verb, effect) => {
     const path = `canaries/${agent}/${verb.toLowerCase().replace(" ", "-")}`;
-    const title = `${verb} the canary of ${agent}?`;
-    return actionButton({ verb, title, path, describe: () => note(effect) });
+    const what = `the canary of ${agent}`;
+    const report = () => `Done for ${agent}. ${effect}`;
+    return actionButton({ verb, what, path, describe: () => note(effect), report });
   };
   return h(
     "article",
-    { class: "card" },
+    { class: "card", "data-row": agent },
     h("h2", {}, `Canary of ${agent} `, badge(...STAGES[stage])),
     note(
       `${percent}% of new tasks go to ${url}. `,
       `The gateway evaluates the canary once it has had ${count(min_tasks, "task")}.`,
     ),
-    time && note(`By ${by} at ${formatTime(time)} UTC`, reason ? `: ${reason}` : "."),
+    time && note(`By ${by} at ${formatTime(time)} UTC`, reason ? [": ", withCode(reason)] : "."),
     table(
-      ["Version", "Tasks", "Completed", "Had an error", "Needed a person"],
+      ["Side", "Tasks", "Completed", "Had an error", "Needed a person"],
       [row("stable", stable), row("canary", canary)],
     ),
     h(
@@ -85,14 +95,17 @@ function canaryCard({ agent, url, percent, min_tasks, stage, time, by, reason, s
 
 /** @param {Candidate} candidate */
 function candidateCard({ since, calls, different, missed, shifts, unsure }) {
-  const rows = shifts.map(({ count, before, after, chain, capability, cause }) => [
-    count,
-    decisionBadge(before),
-    decisionBadge(after),
-    chain.join(" → "),
-    capability,
-    withCode(cause),
-  ]);
+  const rows = shifts.map(({ count, before, after, chain, capability, cause }) => ({
+    key: JSON.stringify([before, after, chain, capability]),
+    cells: [
+      count,
+      decisionBadge(before),
+      decisionBadge(after),
+      names(chain),
+      capability,
+      withCode(cause),
+    ],
+  }));
   return h(
     "article",
     { class: "card" },
@@ -104,7 +117,7 @@ function candidateCard({ since, calls, different, missed, shifts, unsure }) {
         ` The comparison could not keep up with the traffic, and skipped ${count(missed, "event")}.`,
     ),
     Object.entries(unsure).map(([why, calls]) =>
-      note(`${count(calls, "call")} could not be compared: ${why}.`),
+      note(`${count(calls, "call")} could not be compared: `, withCode(why), "."),
     ),
     rows.length > 0 &&
       table(["Calls", "Current policy", "Candidate", "Chain", "Capability", "Because"], rows),

@@ -22,6 +22,16 @@ export function navigateTo(address) {
   else location.hash = address;
 }
 
+/**
+ * Changes the address without reloading the view or adding to the history.
+ * @param {string} name @param {string} value
+ */
+export function setParameter(name, value) {
+  const { params } = currentRoute();
+  params.set(name, value);
+  history.replaceState(history.state, "", `${location.hash.split("?")[0]}?${params}`);
+}
+
 export function currentRoute() {
   const [path, ...query] = location.hash.replace(/^#\/?/, "").split("?");
   const [name, ...rest] = path.split("/");

@@ -1,8 +1,7 @@
 // The sign-in form, which checks an operator's token and saves it for this tab.
 
 import { clearToken, get, saveToken } from "./api.js";
-import { field, h, note, replace } from "./dom.js";
-import { errorText } from "./format.js";
+import { errorMessage, field, h, note, replace } from "./dom.js";
 
 /** @param {() => void} onSignedIn */
 export function signInForm(onSignedIn) {
@@ -10,13 +9,13 @@ export function signInForm(onSignedIn) {
   const errorBox = h("p", { role: "alert" });
   const onsubmit = async (/** @type {Event} */ event) => {
     event.preventDefault();
-    saveToken(token.value.trim());
     try {
+      saveToken(token.value.trim());
       await get("me");
       onSignedIn();
     } catch (error) {
       clearToken();
-      replace(errorBox, errorText(error));
+      replace(errorBox, errorMessage(error));
       token.select();
     }
   };

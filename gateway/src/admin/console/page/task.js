@@ -1,127 +1,130 @@
 // The Task page: plays back the calls of one task, step by step.
 
-import { ApiError, get } from "./api.js";
-import { callDetails, targetOf, withCode } from "./call.js";
-import { empty, h, heading, note, replace } from "./dom.js";
+import { answerPanel } from "./answer.js";
+import { callDetails, nameOf } from "./call.js";
+import { empty, h, heading, note, withCode } from "./dom.js";
 import { count, formatTime } from "./format.js";
 import { live } from "./live.js";
-import { ancestors, timeline } from "./tree.js";
+import { missingReplicasWarning } from "./replicas.js";
+import { setParameter } from "./routes.js";
+import { loadTask, MAX_CALLS } from "./task-data.js";
+import { revealSelectedStep, timeline } from "./tree.js";
 
-const MAX_CALLS = 1000;
 const STEP_MS = 900;
 
+/** @typedef {import("./task-data.js").Task} Task */
+/**
+ * The selected call, and the timer that advances to the next one during playback.
+ * @typedef {{call: string | null, timer: number}} Playback
+ */
+
 /** @param {ViewContext} visit */
-export function taskView({ argument: task, params, signal }) {
-  const search = { task, near: params.get("near"), notFound: false };
-  /** The selected call, and the timer that advances to the next one during playback. */
+export function taskView(visit) {
+  const { argument: task, params, signal, memory } = visit;
+  const missing = () => empty("The audit log has no such task.");
+  if (!task) return [heading("Task"), missing()];
+  const search = { task, near: params.get("near") };
+  /** @type {Playback} */
   const playback = { call: params.get("call"), timer: 0 };
   signal.addEventListener("abort", () => clearInterval(playback.timer));
-  const draw = (/** @type {Call[]} */ calls) =>
-    calls.length ? player(calls, playback) : empty("This gateway's log has no such task.");
-  const shouldPoll = () => !playback.timer && !search.notFound;
-  return [heading(`Task ${task}`), live(signal, () => load(search, signal), draw, shouldPoll)];
+  let [isArriving, isMissing] = [!memory.loaded, false];
+  /** @param {Task} found @param {() => void} redraw */
+  const draw = (found, redraw) => {
+    // Looking for a task that is not there reads the whole log, so that is done only once.
+    isMissing = !found.calls.length && found.answered === found.replicas;
+    if (isArriving) queueMicrotask(() => revealStep(params.has("call")));
+    isArriving = false;
+    return [
+      missingReplicasWarning(found),
+      found.calls.length ? [summary(found), player(found, playback, redraw)] : missing(),
+    ];
+  };
+  const load = () => loadTask(search, playback.call, signal);
+  return [heading(`Task ${task}`), live(visit, load, draw, () => !playback.timer && !isMissing)];
 }
 
 /**
- * Loads the task's calls: the full records in this gateway's log, and the shortened ones that other
- * replicas have shared.
- * @param {{task: string, near: string | null, notFound: boolean}} search @param {AbortSignal} signal
+ * Brings the selected step into view. On a narrow screen its details are below the timeline.
+ * @param {boolean} wasLinked Whether the address named the step.
  */
-async function load(search, signal) {
-  if (!search.task) return [];
-  const [own, shared] = await Promise.all([
-    ownCalls(search, signal),
-    get(`tasks/${encodeURIComponent(search.task)}`, signal).catch((error) => {
-      if (error instanceof ApiError && error.status === 404) return { calls: [] };
-      throw error;
-    }),
-  ]);
-  /** @type {Call[]} */
-  const both = [...own.toReversed(), ...shared.calls];
-  const unique = both.filter((one, index) => both.findIndex((c) => c.call === one.call) === index);
-  search.notFound = unique.length === 0;
-  return unique.sort((one, other) => Date.parse(one.time) - Date.parse(other.time));
+function revealStep(wasLinked) {
+  revealSelectedStep();
+  const detail = document.querySelector(".detail");
+  if (wasLinked && detail && detail.getBoundingClientRect().top > innerHeight / 2)
+    detail.scrollIntoView();
 }
 
-/** @param {{task: string, near: string | null}} search @param {AbortSignal} signal */
-async function ownCalls(search, signal) {
-  /** @type {Call[]} */
-  const calls = [];
-  /** @type {Record<string, string> | null} */
-  let start = search.near ? { near: search.near } : {};
-  while (start) {
-    const query = new URLSearchParams({ task: search.task, limit: `${MAX_CALLS}`, ...start });
-    /** @type {CallPage} */
-    const page = await get(`calls?${query}`, signal);
-    // Remember where the task was found, so that the next refresh does not search for it again.
-    if (!calls.length && "cursor" in start) search.near = page.calls[0]?.cursor ?? null;
-    const lacksFirstCall = page.calls.length > 0 && page.calls.at(-1)?.parent !== null;
-    calls.push(...page.calls);
-    const needsMore = !calls.length || (lacksFirstCall && calls.length < MAX_CALLS);
-    start = needsMore && page.next ? { cursor: page.next } : null;
-  }
-  return calls;
-}
-
-/** @param {Call[]} calls @param {{call: string | null, timer: number}} playback */
-function player(calls, playback) {
+/** @param {Task} task @param {Playback} playback @param {() => void} redraw */
+function player({ calls, approvals }, playback, redraw) {
   const last = calls.length - 1;
-  const isNotAllowed = (/** @type {Call} */ call) => call.decision !== "allow";
   const chosen = calls.findIndex(({ call }) => call === playback.call);
-  let step = chosen >= 0 ? chosen : Math.max(0, calls.findIndex(isNotAllowed));
-  const [detail, position] = [h("section", { class: "card detail" }), h("output")];
-  const tree = timeline(calls, (call) => jump(calls.indexOf(call)));
+  const firstStopped = calls.findIndex(({ decision }) => decision !== "allow");
+  const step = chosen >= 0 ? chosen : Math.max(0, firstStopped);
+  const isAbsent = playback.call !== null && chosen < 0;
+  playback.call ??= calls[step].call;
 
   const show = (/** @type {number} */ wanted) => {
-    step = Math.min(last, Math.max(0, wanted));
-    playback.call = calls[step].call;
-    tree.show(step);
-    replace(position, `Step ${step + 1} of ${calls.length}`);
-    replace(
-      detail,
-      h("h2", {}, targetOf(calls[step])),
-      callDetails(calls[step], ancestors(calls[step], calls)),
-    );
-  };
-  const pause = () => {
-    clearInterval(playback.timer);
-    playback.timer = 0;
-    replace(play, "Play");
+    playback.call = calls[Math.min(last, Math.max(0, wanted))].call;
+    setParameter("call", playback.call);
+    redraw();
+    revealSelectedStep();
   };
   const jump = (/** @type {number} */ wanted) => {
-    pause();
+    clearInterval(playback.timer);
+    playback.timer = 0;
     show(wanted);
   };
   const toggle = () => {
-    if (playback.timer) return pause();
-    show(step === last ? 0 : step);
-    replace(play, "Pause");
-    playback.timer = setInterval(() => (step + 1 < last ? show : jump)(step + 1), STEP_MS);
+    if (playback.timer) return jump(step);
+    let at = step === last ? 0 : step;
+    playback.timer = setInterval(() => (++at < last ? show : jump)(at), STEP_MS);
+    show(at);
   };
   /** @param {string} text @param {() => void} onclick */
-  const button = (text, onclick) =>
-    h("button", { type: "button", "data-key": text, onclick }, text);
-  const play = button("Play", toggle);
-  play.classList.add("primary");
-  jump(step);
-
+  const button = (text, onclick) => h("button", { type: "button", onclick }, text);
   const controls = h(
     "div",
     { class: "buttons" },
-    play,
+    button(playback.timer ? "Pause" : "Play", toggle),
     button("First", () => jump(0)),
     button("Back", () => jump(step - 1)),
     button("Next", () => jump(step + 1)),
-    position,
+    h("output", {}, `Step ${step + 1} of ${calls.length}`),
   );
   return [
-    summary(calls),
-    h("div", { class: "split" }, h("section", { class: "card" }, controls, tree.element), detail),
+    isAbsent && h("p", { class: "warning" }, `The call ${playback.call} is not among these calls.`),
+    h(
+      "div",
+      { class: "split" },
+      h("section", { class: "card" }, controls, timeline(calls, step, jump)),
+      detail(calls[step], approvals),
+    ),
   ];
 }
 
-/** @param {Call[]} calls */
-function summary(calls) {
+/** @param {Call} call @param {Task["approvals"]} approvals */
+function detail(call, approvals) {
+  const isCut = !call.cursor && JSON.stringify(call.args).includes("…");
+  return h(
+    "section",
+    { class: "card detail", "data-key": `detail ${call.call}` },
+    h("h2", {}, nameOf(call)),
+    call.decision === "hold" && call.approval && answer(approvals[call.approval]),
+    callDetails(call),
+    isCut && note("Long arguments are cut here. The replica that served this call has them whole."),
+  );
+}
+
+/** @param {Approval | null | undefined} approval */
+function answer(approval) {
+  if (approval) return answerPanel(approval);
+  return approval === null
+    ? note("This call no longer waits for an answer. Its approval has been used, or has expired.")
+    : note("Asking the gateway whether this call still waits for an answer…");
+}
+
+/** @param {Task} task */
+function summary({ calls, replicas, answered }) {
   const [{ chain, subject, time }] = calls;
   const agentCalls = calls.filter((call) => !call.operator);
   const countOf = (/** @type {string} */ decision, /** @type {string} */ label) => {
@@ -137,6 +140,7 @@ function summary(calls) {
       countOf("hold", "held"),
       ".",
     ],
+    answered > 1 && answered === replicas && ` Gathered from all ${replicas} replicas.`,
     calls.length >= MAX_CALLS &&
       withCode(" There may be more calls. `reachgate audit task` prints them all."),
   );

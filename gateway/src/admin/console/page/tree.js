@@ -1,7 +1,7 @@
 // Draws the calls of a task as a tree, with a bar on a timeline beside each call.
 
-import { callBadge, callerOf, resultText, targetOf, tone } from "./call.js";
-import { h } from "./dom.js";
+import { callBadge, callerOf, nameOf, resultText, tone } from "./call.js";
+import { h, names } from "./dom.js";
 import { duration } from "./format.js";
 
 /**
@@ -26,26 +26,11 @@ export function inTreeOrder(calls) {
   return descendants(null, 0);
 }
 
-/**
- * The calls that led to `call`, oldest first.
- * @param {Call} call @param {Call[]} calls @returns {Call[]}
- */
-export function ancestors(call, calls) {
-  const parent = calls.find((other) => other.call === call.parent);
-  return parent
-    ? [
-        ...ancestors(
-          parent,
-          calls.filter((other) => other !== parent),
-        ),
-        parent,
-      ]
-    : [];
-}
-
 /** @param {Call} call @param {number} depth */
 export function branch(call, depth) {
-  const content = [callerOf(call), call.operator ? ": " : " → ", h("b", {}, targetOf(call))];
+  const content = call.operator
+    ? [call.operator, ": ", h("b", {}, call.method)]
+    : names([callerOf(call), h("b", {}, nameOf(call))]);
   const label = h("span", { class: depth ? "branch child" : "branch" }, h("span", {}, content));
   label.style.setProperty("--depth", String(depth));
   return label;
@@ -53,9 +38,11 @@ export function branch(call, depth) {
 
 /**
  * Draws the timeline. The rows are radio buttons, so the arrow keys move among them.
- * @param {Call[]} calls Sorted by time. @param {(call: Call) => void} onChosen
+ * @param {Call[]} calls Sorted by time.
+ * @param {number} step The index of the selected call. The later ones are dimmed.
+ * @param {(step: number) => void} onChosen
  */
-export function timeline(calls, onChosen) {
+export function timeline(calls, step, onChosen) {
   const startOf = (/** @type {Call} */ call) => Date.parse(call.time);
   const start = startOf(calls[0]);
   const span = Math.max(1, ...calls.map((call) => startOf(call) + (call.duration_ms ?? 0) - start));
@@ -63,8 +50,9 @@ export function timeline(calls, onChosen) {
     const bar = h("span", { class: `bar ${tone(call)}` });
     bar.style.setProperty("--start", String((startOf(call) - start) / span));
     bar.style.setProperty("--length", String((call.duration_ms ?? 0) / span));
-    const onchange = () => onChosen(call);
-    const radio = h("input", { type: "radio", name: "step", "data-key": call.call, onchange });
+    const index = calls.indexOf(call);
+    const onchange = () => onChosen(index);
+    const radio = h("input", { type: "radio", name: "step", checked: index === step, onchange });
     const result = h("span", { class: "result" }, resultText(call));
     const cells = [
       branch(call, depth),
@@ -72,24 +60,24 @@ export function timeline(calls, onChosen) {
       result,
       h("span", { class: "track" }, bar),
     ];
-    return { call, radio, row: h("label", { class: "step" }, radio, cells) };
+    const attributes = { class: index > step ? "step later" : "step", "data-row": call.call };
+    return h("label", attributes, radio, cells);
   });
   const ticks = [0, span / 2, span].map((ms) => h("span", {}, duration(ms)));
   const axis = h(
     "div",
-    { class: "step", "aria-hidden": "true" },
+    { class: "step ticks", "aria-hidden": "true" },
     h("span", { class: "axis" }, ticks),
   );
   const attributes = { class: "timeline", role: "radiogroup", "aria-label": "Steps" };
-  return {
-    element: h("div", attributes, axis, ...rows.map(({ row }) => row)),
-    /** Selects the call at `step`, and dims the calls that came later. @param {number} step */
-    show(step) {
-      const later = new Set(calls.slice(step + 1));
-      for (const { call, radio, row } of rows) {
-        radio.checked = call === calls[step];
-        row.classList.toggle("later", later.has(call));
-      }
-    },
-  };
+  return h("div", attributes, axis, rows);
+}
+
+/** Scrolls the timeline, and not the page, until the selected step is in it. */
+export function revealSelectedStep() {
+  const step = document.querySelector(".step:has(:checked)");
+  if (!step?.parentElement) return;
+  const [inner, outer] = [step.getBoundingClientRect(), step.parentElement.getBoundingClientRect()];
+  const top = Math.min(0, inner.top - outer.top) + Math.max(0, inner.bottom - outer.bottom);
+  step.parentElement.scrollBy({ top });
 }

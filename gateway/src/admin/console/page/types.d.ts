@@ -17,15 +17,18 @@ interface Call {
   decision: "allow" | "deny" | "hold" | "would_deny";
   code: string | null;
   cause: string | null;
+  sources?: Source[];
   where_from?: string[];
+  account?: Ground[];
+  stopped_by?: { kind: string; at: string[]; text: string | null };
+  about?: string;
+  count?: number;
   rule: string | null;
   flagged: string[];
   policies: string[];
   outcome: "succeeded" | "failed" | "not_dispatched" | "unknown";
   result: string | null;
   duration_ms: number | null;
-  policy_version: string;
-  policy_files?: string;
   answers?: Record<string, unknown>;
   approval?: string;
   approved_by?: string[];
@@ -34,6 +37,31 @@ interface Call {
   fuzzing?: boolean;
   evidence?: { time: string; outcome: string; result: string };
   cursor?: string;
+}
+
+interface Ground {
+  stops: boolean;
+  heading: string;
+  at: string[];
+  text?: string | null;
+}
+
+interface Source {
+  arg: string;
+  seen: { in: string }[];
+  untrusted_by?: string[];
+}
+
+interface GatheredTask {
+  calls: Call[];
+  replicas: number;
+  answered: number;
+}
+
+interface Me {
+  operator: string;
+  observing: boolean;
+  has_replicas: boolean;
 }
 
 interface CallPage {
@@ -59,6 +87,14 @@ interface Graph {
   oldest: string | null;
   calls_cut: boolean;
   grants_cut: boolean;
+  unidentified: Record<string, number>;
+}
+
+/** A graph, with what the Graph page adds from other routes. */
+interface GraphPage extends Graph {
+  blocked: string[];
+  lacksBlocks: boolean;
+  isOneReplica: boolean;
 }
 
 interface Approval {
@@ -76,7 +112,14 @@ interface Approval {
   args_cut: boolean;
   reason: string | null;
   cause: string | null;
-  where_from?: string[];
+  sources: Source[];
+  where_from: string[];
+  account: Ground[];
+  status: "pending" | "approved" | "denied";
+  denied_by: string | null;
+  awaited: string[];
+  may_approve: boolean;
+  may_deny: boolean;
   scores: Record<string, number | null>;
   rules: { rule: string; approvers: string[] | null; approved_by: string | null }[];
   task_so_far: Call[];
@@ -97,6 +140,7 @@ interface Block {
   operator: string;
   time: string;
   reason: string | null;
+  was_blocked?: boolean;
 }
 
 type Phase = "dns" | "tcp" | "tls" | "first_byte" | "reply" | "tool" | "total";
@@ -166,6 +210,18 @@ interface ViewContext {
   argument: string;
   params: URLSearchParams;
   signal: AbortSignal;
+  memory: Memory;
+}
+
+/** What a view gets back when the operator returns to it through the browser's history. */
+interface Memory {
+  loaded?: Loaded<unknown>;
+  isPaused?: boolean;
+}
+
+interface Loaded<T> {
+  data: T;
+  time: string;
 }
 
 type Child = Node | string | number | false | null | undefined | Child[];
@@ -173,4 +229,5 @@ type Attributes = Record<string, string | number | boolean | null | undefined | 
 
 interface JSON {
   rawJSON?(text: string): object;
+  isRawJSON?(value: unknown): boolean;
 }

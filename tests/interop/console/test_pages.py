@@ -1,50 +1,24 @@
-"""The console in headless Chromium, in front of the shop on the official SDKs."""
+"""Each page does its job, mostly in front of the shop on the official SDKs."""
 
 import contextlib
 import json
 import re
-import shutil
 import socket
 import subprocess
 from types import SimpleNamespace
 
 import httpx
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+from console.office import rollout
+from console.steps import MARKUP, admin_section, confirm, filter_calls, open_tab, sign_in
 from harness import BINARY, Project, Shop, ask, bearer, reserved_address, running
 
-TOKEN = "oncall-token"
-MARKUP = "<img src=x onerror=window.ran=1><script>window.ran=2</script>"
 APPROVAL = (
     "  - {name: large-change, kind: approval, calls: warehouse/stock.modify,"
     ' when: "context.args.quantity > 500"}\n'
 )
-expect.set_options(timeout=30_000)
-
-
-def admin_section(address):
-    return f"\nadmin: {{listen: '{address}', operators: {{oncall: {{token: {TOKEN}}}}}}}\n"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    programs = map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=next(filter(None, programs)))
-
-
-@pytest.fixture
-def page(browser):
-    """Fails the test if the page throws, breaks its content policy or asks another address."""
-    with browser.new_context() as context:
-        page, faults, origins = context.new_page(), [], set()
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", lambda said: "Policy" in said.text and faults.append(said.text))
-        page.on("request", lambda request: origins.add(request.url.split("/")[2]))
-        yield page
-        assert not faults and len(origins) == 1
-        assert page.evaluate("window.ran") is None
 
 
 @pytest.fixture(scope="module")
@@ -57,22 +31,6 @@ def site(tmp_path_factory):
         file.write_text(config + admin_section(admin))
         gateway = stack.enter_context(project.serving())
         yield SimpleNamespace(shop=shop, project=project, gateway=gateway, url=f"http://{admin}/")
-
-
-def sign_in(page, url, token=TOKEN):
-    page.goto(url)
-    page.get_by_label("Operator token").fill(token)
-    page.keyboard.press("Enter")
-
-
-def open_tab(page, name):
-    page.get_by_role("navigation").get_by_role("link", name=name).click()
-
-
-def confirm(page, verb, reason):
-    page.get_by_label("Reason, for the audit log").fill(reason)
-    page.get_by_role("dialog").get_by_role("button", name=verb).click()
-    expect(page.get_by_role("dialog")).to_have_count(0)
 
 
 def test_a_refused_call_is_found_and_played_back_and_its_markup_runs_nothing(site, page):
@@ -91,7 +49,9 @@ def test_a_refused_call_is_found_and_played_back_and_its_markup_runs_nothing(sit
     expect(detail).to_contain_text("customer → guide → inventory")
     page.get_by_role("button", name="First").click()
     expect(detail).to_contain_text(f"{MARKUP} \\u{{202e}}")
-    expect(detail).to_contain_text(re.compile(r"reachgate.yaml:\d+from: customer\sallow: guide/m"))
+    expect(detail).to_contain_text(
+        re.compile(r"reachgate.yaml:\d+\s*from: customer\sallow: guide/m")
+    )
     expect(page.locator("main img, main script")).to_have_count(0)
     page.get_by_role("button", name="Play").click()
     expect(page.get_by_role("status")).to_have_text("Step 3 of 3")
@@ -104,8 +64,8 @@ def test_a_refused_call_is_found_and_played_back_and_its_markup_runs_nothing(sit
 
 
 def test_a_held_call_is_approved_and_its_retry_arrives(site, page):
-    order = f"{MARKUP} Set SKU-2 to 800"
-    ask(site.gateway, "ops", "inventory", order)
+    prompt = f"{MARKUP} Set SKU-2 to 800"
+    ask(site.gateway, "ops", "inventory", prompt)
     sign_in(page, site.url + "#/approvals")
     request = page.get_by_role("article")
     for shown in ["ops → inventory", "quantity = 800", "large-change", MARKUP]:
@@ -114,26 +74,25 @@ def test_a_held_call_is_approved_and_its_retry_arrives(site, page):
     assert site.shop.ledger()["stock"]["SKU-2"] == 0
 
     request.get_by_role("button", name="Approve").press("Enter")
+    page.keyboard.press("Tab")
     page.keyboard.type("the delivery is here\n")
     expect(page.get_by_text("No call is waiting for approval.")).to_be_visible()
-    assert ask(site.gateway, "ops", "inventory", order) == "SKU-2: 800 in stock."
+    assert ask(site.gateway, "ops", "inventory", prompt) == "SKU-2: 800 in stock."
 
     open_tab(page, "Calls")
-    page.get_by_label("Capability").fill("warehouse/*.modify")
-    page.get_by_label("Decision").select_option("allowed")
-    page.get_by_role("button", name="Filter").click()
+    filter_calls(page, "allowed", Capability="warehouse/*.modify")
     expect(page.get_by_role("row")).to_have_count(2)
     page.get_by_role("button", name="warehouse/stock.modify").click()
     expect(page.get_by_role("dialog")).to_contain_text("Approved byoncall")
-    orders = [(r["method"], r["reason"]) for r in site.project.records() if r.get("operator")]
-    assert ("approve", "the delivery is here") in orders
+    actions = [(r["method"], r["reason"]) for r in site.project.records() if r.get("operator")]
+    assert ("approve", "the delivery is here") in actions
 
 
 def test_a_block_is_set_and_lifted_and_a_slip_is_explained(site, page):
     sign_in(page, site.url + "#/blocks")
     page.get_by_label("Name").fill("guid")
     page.get_by_role("button", name="Block").click()
-    page.keyboard.press("Enter")
+    page.get_by_label("Reason, for the audit log").press("Enter")
     expect(page.get_by_role("dialog").get_by_role("alert")).to_contain_text("guide")
     page.keyboard.press("Escape")
     page.get_by_label("Name").fill("guide")
@@ -197,40 +156,24 @@ limits: {{late_reply: 1ms}}"""
 
 
 def test_a_candidates_difference_is_shown_and_a_canary_is_paused_and_rolled_back(tmp_path, page):
-    with reserved_address() as old, reserved_address() as new, reserved_address() as admin:
-        config = f"""version: 1
-listen: 127.0.0.1:0
-agents:
-  ops: {{auth: {{token: ops-token}}, starts_tasks: true}}
-  bank:
-    url: http://{old}
-    protocol: jsonrpc
-    canary: {{url: "http://{new}", percent: 100}}
-    capabilities: {{pay: {{}}, look: {{params: {{pin: string}}, redact: pin}}}}
-grants: [{{from: ops, allow: bank/*}}]"""
-        narrower = """bank/look, when: 'context.args.pin == "1"'"""
-        (tmp_path / "next.yaml").write_text(config.replace("bank/*", narrower))
-        project = Project(tmp_path, config + admin_section(admin))
-        with project.serving("--candidate", "next.yaml") as gateway:
-            for call in [{"method": "pay"}, {"method": "look", "params": {"pin": "1"}}]:
-                httpx.post(f"{gateway}/bank", json=call, headers=bearer("ops"))
-            sign_in(page, f"http://{admin}/#/rollouts")
-            canary, candidate = page.get_by_role("article").first, page.get_by_role("article").last
-            expect(candidate).to_contain_text("would have decided 1 of 2 calls differently")
-            expect(candidate).to_contain_text("1 call could not be compared: the decision depends")
-            expect(candidate.get_by_role("row").last).to_contain_text("bank/pay")
-            expect(canary.get_by_role("row").last).to_have_text("canary20%100%0%")
+    with rollout(tmp_path) as url:
+        sign_in(page, f"{url}#/rollouts")
+        canary, candidate = page.get_by_role("article").first, page.get_by_role("article").last
+        expect(candidate).to_contain_text("would have decided 1 of 2 calls differently")
+        expect(candidate).to_contain_text("1 call could not be compared: the decision depends")
+        expect(candidate.get_by_role("row").last).to_contain_text("bank/pay")
+        expect(canary.get_by_role("row").last).to_have_text("canary20%100%0%")
 
-            canary.get_by_role("button", name="Pause").click()
-            confirm(page, "Pause", MARKUP)
-            expect(canary).to_contain_text(re.compile(f"paused.*By oncall.*{re.escape(MARKUP)}"))
-            canary.get_by_role("button", name="Roll back").click()
-            confirm(page, "Roll back", "")
-            expect(canary.get_by_role("heading")).to_have_text("Canary of bank rolled back")
-            expect(canary.get_by_role("button")).to_have_text("Resume")
+        canary.get_by_role("button", name="Pause").click()
+        confirm(page, "Pause", MARKUP)
+        expect(canary).to_contain_text(re.compile(f"paused.*By oncall.*{re.escape(MARKUP)}"))
+        canary.get_by_role("button", name="Roll back").click()
+        confirm(page, "Roll back", "")
+        expect(canary.get_by_role("heading")).to_have_text("Canary of bank rolled back")
+        expect(canary.get_by_role("button")).to_have_text("Resume")
 
 
-def test_nothing_is_shown_or_ordered_without_a_token_of_an_operator(site, page):
+def test_nothing_is_shown_or_done_without_a_token_of_an_operator(site, page):
     sign_in(page, site.url, "customer-token")
     expect(page.get_by_role("alert")).to_have_text("The token belongs to no operator.")
     sign_in(page, site.url)

@@ -1,0 +1,23 @@
+// Tells the operator when a page does not show the calls of every replica.
+
+import { get } from "./api.js";
+import { h, note } from "./dom.js";
+
+/** @param {AbortSignal} signal */
+export async function hasReplicas(signal) {
+  /** @type {Me} */
+  const me = await get("me", signal);
+  return me.has_replicas;
+}
+
+export const oneReplicaNote = () =>
+  note(
+    h("b", {}, "This page shows only the calls that one replica served. "),
+    "A task's page has its calls from every replica.",
+  );
+
+/** @param {{replicas: number, answered: number}} task */
+export function missingReplicasWarning({ replicas, answered }) {
+  const text = `Only ${answered} of ${replicas} replicas answered, so calls may be missing.`;
+  return answered < replicas && h("p", { class: "warning" }, text);
+}
