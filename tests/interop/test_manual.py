@@ -29,6 +29,7 @@ def test_each_promise_names_a_test_that_exists():
         *ROOT.glob("*/src/**/*.rs"),
         *ROOT.glob("tests/e2e/**/*.rs"),
         *HERE.glob("*.py"),
+        *HERE.glob("console/*.py"),
         *ROOT.glob("python/tests/*.py"),
     ]
     defined = set(re.findall(r"(?:fn|def) (\w+)\(", "".join(s.read_text() for s in sources)))

@@ -69,9 +69,9 @@ def test_every_page_and_dialog(office, page, screen):
     sign_in(page, office.url)
     for address, content, opener in [
         ("", "unknown caller", None),
-        ("calls", "books/erase", "books/erase"),
+        ("calls", "UNAUTHENTICATED", "books/erase"),
         (f"tasks/{task}", "Waiting for any operator", None),
-        ("approvals", "books/refund", "Approve"),
+        ("approvals", "Requested", "Approve"),
         ("writes", "transfer-once", None),
         ("probes", "invoices", None),
         ("nowhere", "no such page", None),

@@ -35,14 +35,14 @@ def test_a_slow_gateway_is_reported_and_polling_goes_on(office, page):
 
 
 def test_a_request_without_an_answer_times_out(office, page):
-    sign_in(page, f"{office.url}#/blocks")
-    expect(page.get_by_text("Nothing is blocked.")).to_be_visible()
-    page.route("**/api/blocks", lambda _: None)
-    for _ in range(2):  # The header's counter asks for the blocks too.
-        with page.expect_request("**/api/blocks"):
-            page.clock.fast_forward(16_000)
-    page.clock.fast_forward(16_000)
-    expect(notices(page)).to_contain_text("did not answer within 15 seconds. This page is out of")
+    sign_in(page, f"{office.url}#/approvals")
+    expect(page.get_by_text("No call is waiting")).to_be_visible()
+    with delayed(page, "**/api/approvals") as wait_for_request:
+        refresh(page)
+        wait_for_request()
+        page.clock.fast_forward(16_000)
+        expect(notices(page)).to_contain_text("did not answer within 15 seconds. This page is out")
+    expect(notices(page)).to_be_empty()
 
 
 def test_a_refresh_keeps_the_focus_the_selection_and_sideways_scrolling(office, page):

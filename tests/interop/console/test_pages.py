@@ -49,14 +49,12 @@ def test_a_refused_call_is_found_and_played_back_and_its_markup_runs_nothing(sit
     expect(detail).to_contain_text("customer → guide → inventory")
     page.get_by_role("button", name="First").click()
     expect(detail).to_contain_text(f"{MARKUP} \\u{{202e}}")
-    expect(detail).to_contain_text(
-        re.compile(r"reachgate.yaml:\d+\s*from: customer\sallow: guide/m")
-    )
+    expect(detail).to_contain_text(re.compile(r"reachgate.yaml:\d+.from: customer, allow: guide/m"))
     expect(page.locator("main img, main script")).to_have_count(0)
     page.get_by_role("button", name="Play").click()
     expect(page.get_by_role("status")).to_have_text("Step 3 of 3")
     expect(detail).to_contain_text("not sent")
-    expect(detail).to_contain_text("onward: inventory/message, warehouse/stock.query")
+    expect(detail).to_contain_text("onward: [inventory/message, warehouse/stock.query]")
 
     page.get_by_role("radio", checked=True).press("ArrowUp")
     expect(detail.get_by_role("heading")).to_have_text("inventory/message")
@@ -173,7 +171,7 @@ def test_a_candidates_difference_is_shown_and_a_canary_is_paused_and_rolled_back
         expect(canary.get_by_role("button")).to_have_text("Resume")
 
 
-def test_nothing_is_shown_or_done_without_a_token_of_an_operator(site, page):
+def test_nothing_is_shown_or_ordered_without_a_token_of_an_operator(site, page):
     sign_in(page, site.url, "customer-token")
     expect(page.get_by_role("alert")).to_have_text("The token belongs to no operator.")
     sign_in(page, site.url)

@@ -10,7 +10,7 @@ export function accountList(account) {
       { class: stops ? "ground stops" : "ground" },
       h("p", {}, h("span", {}, withCode(heading)), at.map(place)),
       text && h("pre", {}, text),
-      text === null && at.length > 0 && h("small", {}, "The policy files have changed since."),
+      !stops && text === null && h("small", {}, "The policy files have changed since."),
     );
   return account.length > 0 && h("ol", { class: "account" }, account.map(item));
 }

@@ -38,9 +38,9 @@ export function chainOf(call) {
   return call.chain.length ? names(call.chain) : callerOf(call);
 }
 
-/** The capability that was called, or the action and what it applied to. @param {Call} call */
-export function nameOf({ operator, about, capability, agent, method }) {
-  if (operator) return [method, about ?? agent].filter(Boolean).join(" ");
+/** The capability that was called, or the kind of action. @param {Call} call */
+export function nameOf({ operator, capability, agent, method }) {
+  if (operator) return [method, agent].filter(Boolean).join(" ");
   return capability ?? ([agent, method].filter(Boolean).join(" ") || "unknown call");
 }
 

@@ -11,13 +11,13 @@ import {
   resultText,
   taskLink,
 } from "./call.js";
-import { dialog, empty, errorMessage, h, heading, note, table, withCode } from "./dom.js";
+import { dialog, empty, errorMessage, h, heading, names, note, table, withCode } from "./dom.js";
 import { filters } from "./filters.js";
 import { count, formatTime } from "./format.js";
 import { live } from "./live.js";
 import { patch } from "./patch.js";
 import { hasReplicas, oneReplicaNote } from "./replicas.js";
-import { gatherTask } from "./task-data.js";
+import { loadCalls } from "./task-data.js";
 
 /** A search keeps reading older records until it has found this many calls. */
 const MIN_RESULTS = 25;
@@ -113,12 +113,14 @@ function damageNote(lines) {
 /** @param {Call} call @param {AbortSignal} signal */
 function cells(call, signal) {
   const onclick = () => showRecord(call, signal);
+  const attributes = { type: "button", class: "link", "data-key": call.call, onclick };
+  const opener = h("button", attributes, nameOf(call));
   const isApproval = call.operator && call.method === "approve";
   return [
     h("time", { datetime: call.time, title: call.time }, formatTime(call.time)),
     callBadge(call),
     [chainOf(call), call.subject && h("small", {}, call.subject)],
-    h("button", { type: "button", class: "link", "data-key": call.call, onclick }, nameOf(call)),
+    [opener, call.about && [" ", h("small", {}, names(call.about.split(" → ")))]],
     isApproval
       ? approvalLink(call, "Find the retry")
       : h("code", { class: "brief" }, argumentSummary(call.args)),
@@ -137,7 +139,7 @@ async function showRecord(call, signal) {
   const box = dialog(nameOf(call), details, h("div", { class: "buttons" }, close));
   if (!call.task || call.operator) return;
   try {
-    const { calls } = await gatherTask(call.task, signal);
+    const { calls } = await loadCalls({ task: call.task, near: call.cursor ?? null }, signal);
     const account = calls.find((other) => other.call === call.call)?.account ?? call.account;
     patch(details, h("div", {}, callDetails({ ...call, account })));
   } catch (error) {

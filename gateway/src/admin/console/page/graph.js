@@ -77,7 +77,7 @@ function draw(graph, since, agent) {
       graph.lacksBlocks && " The blocks could not be read, so no agent is marked as blocked.",
       " Choose an agent to see only its neighbours.",
     ),
-    table(["Caller", "Callee", "Allowed", "Held", "Refused", "Granted"], rows, "pairs"),
+    table(["Caller", "Callee", "Allowed", "Held", "Refused", "Granted"], rows),
   ];
 }
 
@@ -96,8 +96,12 @@ function edgesToDraw(edges) {
 function row(edge, blocked, since) {
   const { from, to, granted, more_granted } = edge;
   const agentCell = (/** @type {string} */ agent) => [
-    agent ? h("a", { href: href("", { since, agent }) }, agent) : "no known agent",
-    blocked.includes(agent) && [" ", badge("bad", "blocked")],
+    h(
+      "span",
+      { class: "agent" },
+      agent ? h("a", { href: href("", { since, agent }) }, agent) : "no known agent",
+      blocked.includes(agent) && badge("bad", "blocked"),
+    ),
     agent === UNKNOWN_CALLER && h("small", {}, "wrong or missing credential"),
   ];
   /** @param {"allowed" | "held" | "refused"} word @param {"good" | "warn" | "bad"} tone */

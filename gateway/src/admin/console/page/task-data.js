@@ -16,23 +16,30 @@ const MAX_APPROVALS = 5;
 
 /** @typedef {{task: string, near: string | null}} Search */
 
-/** @param {string} task @param {AbortSignal} signal @returns {Promise<GatheredTask>} */
-export const gatherTask = (task, signal) => get(`tasks/${encodeURIComponent(task)}?all`, signal);
-
 /**
- * The calls from all replicas are summaries, so the whole records in this replica's log replace them.
  * @param {Search} search @param {string | null} selected The id of the selected call.
  * @param {AbortSignal} signal @returns {Promise<Task>}
  */
 export async function loadTask(search, selected, signal) {
-  const { calls: summaries, replicas, answered } = await gatherTask(search.task, signal);
+  const task = await loadCalls(search, signal);
+  return { ...task, approvals: await approvalsOf(task.calls, selected, signal) };
+}
+
+/**
+ * The calls from all replicas are summaries, so the whole records in this replica's log replace them.
+ * @param {Search} search @param {AbortSignal} signal @returns {Promise<GatheredTask>}
+ */
+export async function loadCalls(search, signal) {
+  /** @type {GatheredTask} */
+  const gathered = await get(`tasks/${encodeURIComponent(search.task)}?all`, signal);
+  const { calls: summaries, replicas, answered } = gathered;
   const byId = new Map(summaries.map((call) => [call.call, call]));
   for (const call of (await ownCalls(search, summaries.length > 0, signal)).toReversed())
     byId.set(call.call, { ...call, account: byId.get(call.call)?.account ?? call.account });
   const calls = [...byId.values()]
     .filter(({ housekeeping, decision }) => !housekeeping || decision !== "allow")
     .sort((one, other) => Date.parse(one.time) - Date.parse(other.time));
-  return { calls, approvals: await approvalsOf(calls, selected, signal), replicas, answered };
+  return { calls, replicas, answered };
 }
 
 /**

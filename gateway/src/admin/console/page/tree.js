@@ -63,7 +63,7 @@ export function timeline(calls, step, onChosen) {
     const attributes = { class: index > step ? "step later" : "step", "data-row": call.call };
     return h("label", attributes, radio, cells);
   });
-  const ticks = [0, span / 2, span].map((ms) => h("span", {}, duration(ms)));
+  const ticks = [0, span].map((ms) => h("span", {}, duration(ms)));
   const axis = h(
     "div",
     { class: "step ticks", "aria-hidden": "true" },

@@ -19,7 +19,7 @@ interface Call {
   cause: string | null;
   sources?: Source[];
   where_from?: string[];
-  account?: Ground[];
+  account?: Ground[] | null;
   stopped_by?: { kind: string; at: string[]; text: string | null };
   about?: string;
   count?: number;
