@@ -2,6 +2,7 @@
 
 mod admin;
 mod audit;
+mod connect;
 #[cfg(feature = "fuzzer")]
 mod demo;
 #[cfg(feature = "fuzzer")]
@@ -24,6 +25,8 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 use reachgate_client::admin::AdminError;
 
+const DEFAULT_CONFIG: &str = "reachgate.yaml";
+
 /// A gateway that limits what each user can make your AI agents do, and a fuzzer that tests those
 /// limits.
 #[derive(Parser)]
@@ -34,7 +37,7 @@ use reachgate_client::admin::AdminError;
 )]
 struct Cli {
     /// The configuration file
-    #[arg(short, long, global = true, value_name = "FILE", default_value = "reachgate.yaml")]
+    #[arg(short, long, global = true, value_name = "FILE", default_value = DEFAULT_CONFIG)]
     config: PathBuf,
     #[command(subcommand)]
     command: Command,
@@ -46,6 +49,10 @@ enum Command {
     Init(policy::init::Arguments),
     /// Run the gateway
     Serve(serve::Arguments),
+    /// Speak MCP on standard input and output, for a client that only starts commands
+    Connect(connect::Arguments),
+    /// Show how MCP tools differ from their pins, and accept the changes that you have reviewed
+    Pin(policy::pin::Arguments),
     /// Write the narrowest policy that allows the calls in the audit log
     Learn(policy::learn::Arguments),
     /// Validate the configuration, work out what each origin can reach, and run its tests
@@ -116,6 +123,8 @@ async fn main() -> ExitCode {
         Command::Explain(arguments) => policy::explain::run(&config, &arguments),
         Command::Diff(arguments) => policy::diff::run(&arguments),
         Command::Serve(arguments) => serve::run(&config, arguments).await,
+        Command::Connect(arguments) => connect::run(&config, arguments).await,
+        Command::Pin(arguments) => policy::pin::run(&config, &arguments).await,
         Command::Audit(arguments) => audit::run(&config, arguments),
         Command::Approvals(arguments) => admin::approvals::run(&config, arguments).await,
         Command::Block(arguments) => admin::blocks::block(&config, arguments).await,

@@ -13,6 +13,7 @@ mod learn;
 mod like;
 mod mermaid;
 mod monitor;
+pub mod pins;
 mod policy_file;
 mod policy_tests;
 mod prose;

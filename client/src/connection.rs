@@ -30,6 +30,10 @@ pub struct Connection<'a, T> {
     pub task: Option<&'a str>,
 }
 
+/// An extension that marks a refusal by a gateway in this process.
+#[derive(Clone)]
+pub struct FromGateway;
+
 /// A reply, with its JSON parsed.
 pub struct Reply {
     pub response: Response<Bytes>,
@@ -41,11 +45,16 @@ pub struct Reply {
 impl Reply {
     /// The `result` of a successful JSON-RPC reply.
     pub fn into_result(mut self) -> Result<Value, ClientError> {
+        let is_from_gateway = self.response.extensions().get::<FromGateway>().is_some();
         body_if_success(self.response)?;
         if let Some(result) = self.json.get_mut("result") {
             return Ok(result.take());
         }
         Err(ClientError::InvalidReply(match self.json.get("error") {
+            // The gateway's own words are safe to show.
+            Some(error) if is_from_gateway => {
+                value_at(error, "/message").as_str().unwrap_or("").to_owned()
+            }
             Some(error) => format!(
                 "it answered with the error {}",
                 value_at(error, "/code").as_i64().unwrap_or(0)

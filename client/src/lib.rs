@@ -5,6 +5,7 @@ pub mod admin;
 pub mod connection;
 pub mod error;
 pub mod mcp;
+pub mod messages;
 pub mod pool;
 pub mod proxy;
 pub mod redirect;

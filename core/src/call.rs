@@ -46,11 +46,22 @@ pub struct Call {
     pub changes_a_task: bool,
     /// The arguments that the server's own schema marks as secret.
     pub marked_secret: Vec<String>,
+    /// Whether a pinned tool is known to be as it was reviewed.
+    pub pin_check: PinCheck,
     /// Chain tokens found in the body.
     pub tokens: Vec<String>,
     /// What the request sends besides `args`, such as an upload. A server could read values from it.
     pub unread_body: Bytes,
     pub value_tracing: ValueTracing,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum PinCheck {
+    /// The tool is unchanged, or has no pin.
+    Passed,
+    Changed,
+    /// The server did not list its tools when it was asked.
+    NotListed,
 }
 
 /// How the sources of a call's values are found.
@@ -91,6 +102,7 @@ impl Call {
             answers: Object::new(),
             changes_a_task: false,
             marked_secret: Vec::new(),
+            pin_check: PinCheck::Passed,
             tokens: Vec::new(),
             unread_body: Bytes::new(),
             value_tracing: ValueTracing::Live,
@@ -179,6 +191,19 @@ impl Caller {
 pub struct User {
     pub subject: Option<Name>,
     pub claims: Arc<Object>,
+    /// The user's own token. It is kept only if some agent has `token_exchange`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub token: Option<UserToken>,
+}
+
+/// A secret that is left out of debug output.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct UserToken(pub Arc<str>);
+
+impl std::fmt::Debug for UserToken {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.write_str("[secret]")
+    }
 }
 
 impl From<Name> for Caller {
@@ -199,6 +224,7 @@ impl From<&EndUser> for User {
         Self {
             subject: user.subject.as_deref().map(Into::into),
             claims: Arc::new(user.claims.clone()),
+            token: None,
         }
     }
 }

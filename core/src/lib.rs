@@ -20,6 +20,7 @@ pub mod id;
 pub mod json;
 pub mod keys;
 pub mod path_prefix;
+pub mod pin;
 pub mod policy;
 pub mod private_file;
 pub mod protocol;

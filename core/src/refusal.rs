@@ -130,6 +130,8 @@ pub struct Refusal {
     /// The HTTP status and the JSON-RPC code, where a protocol prescribes its own for this failure.
     pub status: Option<StatusCode>,
     pub rpc_code: Option<i32>,
+    /// More members for the error's `data`, where a protocol prescribes them.
+    pub rpc_data: Option<Box<serde_json::Value>>,
     pub standard: Option<StandardError>,
     /// The upstream's address or credential is wrong, which only the operator can correct.
     pub is_misconfiguration: bool,
@@ -148,6 +150,7 @@ impl Refusal {
             retry_after: None,
             status: None,
             rpc_code: None,
+            rpc_data: None,
             standard: None,
             is_misconfiguration: false,
         }

@@ -57,7 +57,7 @@ impl ToolSchemas {
         }
     }
 
-    fn input(&self, agent: &str, tool: &str) -> Option<Value> {
+    pub fn input(&self, agent: &str, tool: &str) -> Option<Value> {
         serde_json::from_str(&self.0.get(agent)?.get(tool)?.input).ok()
     }
 

@@ -38,6 +38,7 @@ pub(crate) async fn measure(gateway: &Gateway, read: fn(&Shares) -> usize) -> Ve
         ("state_per_origin", "open calls", Pool::Calls, 1, limits.state_per_origin),
         ("state_per_origin", "owned ids", Pool::Owners, 1, limits.state_per_origin),
         ("state_per_origin", "canary assignments", Pool::Variants, 1, limits.state_per_origin),
+        ("state_per_origin", "MCP sessions", Pool::McpSessions, 1, limits.state_per_origin),
         (
             "approvals_per_origin",
             "requests for approval",

@@ -1,6 +1,10 @@
 //! A running gateway: the engine, its observers, and the upstream that admitted calls go to.
 
 use crate::shares::Shares;
+use crate::upstream::AccessTokens;
+use futures_util::future::{BoxFuture, Shared};
+use reachgate_core::refusal::Refusal;
+use reachgate_core::state::{Key, Link};
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -21,6 +25,10 @@ use crate::upstream::canary::Canaries;
 /// How many late replies to writes the gateway waits for at once.
 const MAX_LATE_REPLIES: usize = 1024;
 
+/// When a handshake began, and its result.
+pub(crate) type McpHandshake =
+    (tokio::time::Instant, Shared<BoxFuture<'static, Result<Arc<Link>, Refusal>>>);
+
 /// The parts that the proxy, the admin API and the background tasks share.
 pub struct Gateway {
     pub engine: Arc<Engine>,
@@ -30,6 +38,9 @@ pub struct Gateway {
     pub(crate) spans: Arc<Spans>,
     pub(crate) candidate: Arc<CandidatePolicy>,
     pub(crate) notifications: Arc<Notifications>,
+    pub(crate) access_tokens: AccessTokens,
+    /// The handshakes that the single MCP endpoint has under way, by session and server.
+    pub(crate) mcp_handshakes: Mutex<FastMap<(Key, Name), McpHandshake>>,
     pub(crate) late_reply_permits: Arc<Semaphore>,
     /// For each MCP server, when the gateway last asked for its tools, and whether that failed.
     pub(crate) tool_listings: Mutex<FastMap<Name, (Instant, bool)>>,
@@ -78,6 +89,8 @@ impl Gateway {
             notifications,
             late_reply_permits: Arc::new(Semaphore::new(MAX_LATE_REPLIES)),
             tool_listings: Mutex::default(),
+            access_tokens: AccessTokens::default(),
+            mcp_handshakes: Mutex::default(),
             requests: Arc::default(),
             body_memory: Arc::default(),
             reply_memory: Arc::default(),

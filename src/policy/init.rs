@@ -2,23 +2,29 @@
 
 use std::fs;
 use std::io::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use clap::Args;
-use reachgate_analysis::init::{self, SCHEMA, SCHEMA_FILE, SECRETS_FILE};
+use reachgate_analysis::init::{
+    self, DiscoveredAgent, McpConfig, McpServer, SCHEMA, SCHEMA_FILE, SECRETS_FILE,
+};
 use reachgate_core::text::{pluralize, printable, suggest_name};
 use reachgate_gateway::settings::check_settings;
 
-use super::print_notes;
+use super::{mcp_servers, print_notes};
 use crate::terminal::say;
 use crate::{Error, Status};
+use reachgate_core::pin::ReviewedDefinitions;
 
 #[derive(Args)]
 pub(crate) struct Arguments {
-    /// An agent to add, with its A2A or MCP address, or the address or file of its OpenAPI
-    /// document. Can be repeated
-    #[arg(long, value_name = "NAME=URL", value_parser = parse_pair)]
+    /// An agent to add, with its A2A or MCP address, the address or file of its OpenAPI document, or
+    /// the command that starts its MCP server. Can be repeated
+    #[arg(long, value_name = "NAME=URL|COMMAND", value_parser = parse_pair)]
     from: Vec<(String, String)>,
+    /// Add the MCP servers in a file of Claude Desktop, Claude Code, Cursor or VS Code
+    #[arg(long, value_name = "FILE")]
+    mcp_config: Option<PathBuf>,
     /// The environment variable that holds the bearer token for an agent named in --from
     #[arg(long, value_name = "NAME=VARIABLE", value_parser = parse_pair, requires = "from")]
     key: Vec<(String, String)>,
@@ -66,6 +72,27 @@ pub(crate) async fn run(path: &Path, mut arguments: Arguments) -> Result<Status,
         )
         .into());
     }
+    if arguments.origin.is_empty() && arguments.app.is_none() {
+        arguments.origin.push("user".to_owned());
+    }
+    let taken: Vec<_> = arguments
+        .from
+        .iter()
+        .map(|(name, _)| name)
+        .chain(&arguments.origin)
+        .chain(&arguments.app)
+        .collect();
+    let mut client = arguments
+        .mcp_config
+        .as_ref()
+        .map(|file| McpConfig::read(file, path, &taken))
+        .transpose()?;
+    let folder = path.parent().unwrap_or(Path::new(""));
+    let write_error = |error: std::io::Error| {
+        format!("cannot write {} or the files beside it: {error}", path.display())
+    };
+    // A server's command runs in this folder.
+    fs::create_dir_all(folder).map_err(write_error)?;
     let mut agents = Vec::new();
     for (name, address) in &arguments.from {
         let key = arguments
@@ -73,19 +100,22 @@ pub(crate) async fn run(path: &Path, mut arguments: Arguments) -> Result<Status,
             .iter()
             .find(|(owner, _)| owner == name)
             .map(|(_, variable)| variable.as_str());
-        let agent = init::discover(name, address, key, path).await?;
-        let count = agent.capability_count();
-        say!(
-            "{}: {}, {count} {}",
-            printable(name),
-            agent.protocol,
-            if count == 1 { "capability" } else { "capabilities" }
-        );
-        print_notes(&agent.notes);
+        let agent =
+            match McpServer::from_command(name, address, path)? {
+                Some(_) if key.is_some() => return Err(format!(
+                    "--key is for an address, but `{name}` is a command. Give it `env` in the file"
+                )
+                .into()),
+                Some(server) => mcp_servers::discover_one(&server, path).await?,
+                None => init::discover(name, address, key, path).await?,
+            };
+        print_agent(&agent);
         agents.push(agent);
     }
-    if arguments.origin.is_empty() && arguments.app.is_none() {
-        arguments.origin.push("user".to_owned());
+    if let Some(client) = &mut client {
+        let found = mcp_servers::discover_all(client, path).await?;
+        found.iter().for_each(print_agent);
+        agents.extend(found);
     }
     let starter = init::generate(
         path,
@@ -95,11 +125,9 @@ pub(crate) async fn run(path: &Path, mut arguments: Arguments) -> Result<Status,
         &agents,
     )?;
     check_settings(&starter.document)?;
-    let folder = path.parent().unwrap_or(Path::new(""));
-    let write_error = |error: std::io::Error| {
-        format!("cannot write {} or the files beside it: {error}", path.display())
-    };
-    fs::create_dir_all(folder).and_then(|()| update_gitignore(folder)).map_err(write_error)?;
+    update_gitignore(folder).map_err(write_error)?;
+    let definitions = agents.iter().flat_map(DiscoveredAgent::definitions);
+    ReviewedDefinitions::beside(path).save(definitions, &starter.text).map_err(write_error)?;
     let tokens = starter.save_tokens(path)?;
     fs::write(folder.join(SCHEMA_FILE), SCHEMA).map_err(write_error)?;
     fs::File::create_new(path)
@@ -115,12 +143,24 @@ pub(crate) async fn run(path: &Path, mut arguments: Arguments) -> Result<Status,
     say!(
         "\nNext:\n  1. Read the file. Mark the capabilities that only read, and add assertions for what must never happen."
     );
-    match agents.iter().map(init::DiscoveredAgent::read_only_hint_count).sum() {
+    match agents.iter().map(DiscoveredAgent::read_only_hint_count).sum() {
         0 => {}
         hints => say!(
             "     It has {} to confirm. Until you do, those capabilities count as writes.",
             pluralize(hints, "read-only hint")
         ),
+    }
+    if let Some(client) = &client {
+        mcp_servers::print_client_entry(
+            client,
+            path,
+            arguments
+                .origin
+                .first()
+                .filter(|_| arguments.origin.len() > 1 || arguments.app.is_some()),
+        )?;
+        say!("  3. Restart the client and use it. Then run `reachgate learn --out learned.yaml`.");
+        return Ok(Status::Clean);
     }
     if arguments.app.is_some() {
         say!(
@@ -136,6 +176,13 @@ pub(crate) async fn run(path: &Path, mut arguments: Arguments) -> Result<Status,
         "  3. Run `reachgate serve`, use the agents, and then `reachgate learn --out learned.yaml`."
     );
     Ok(Status::Clean)
+}
+
+fn print_agent(agent: &DiscoveredAgent) {
+    let count = agent.capability_count();
+    let noun = if count == 1 { "capability" } else { "capabilities" };
+    say!("{}: {}, {count} {noun}", printable(&agent.name), agent.protocol);
+    print_notes(&agent.notes);
 }
 
 /// Adds the tokens, the gateway's key and the logs to `.gitignore`.

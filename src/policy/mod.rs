@@ -5,6 +5,8 @@ pub(crate) mod diff;
 pub(crate) mod explain;
 pub(crate) mod init;
 pub(crate) mod learn;
+mod mcp_servers;
+pub(crate) mod pin;
 
 use std::io;
 use std::path::{Path, PathBuf};

@@ -15,6 +15,8 @@ use reachgate_gateway::server::{bind, serve, serve_admin};
 use reachgate_gateway::settings::Deployment;
 use reachgate_gateway::upstream::Network;
 
+use tokio::net::TcpListener;
+
 use self::reload::ConfigWatcher;
 use crate::{Error, Status, signals};
 
@@ -33,39 +35,30 @@ pub(crate) struct Arguments {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum LogFormat {
+pub(crate) enum LogFormat {
     Text,
     Json,
 }
 
 pub(crate) async fn run(path: &Path, arguments: Arguments) -> Result<Status, Error> {
-    use std::io::ErrorKind::*;
-    let result = serve_until_stopped(path, arguments).await;
-    let kind =
-        result.as_ref().err().and_then(|error| error.downcast_ref()).map(std::io::Error::kind);
-    match (result, kind) {
-        // These can pass, so a service manager should try again, which it does not after bad usage.
-        (
-            Err(error),
-            Some(AddrInUse | AddrNotAvailable | StorageFull | QuotaExceeded | ResourceBusy),
-        ) => {
+    match serve_until_stopped(path, arguments).await {
+        // A service manager should try again, which it does not after bad usage.
+        Err(error) if may_pass(&error) => {
             crate::terminal::print_error(&error);
             Ok(Status::Failed)
         }
-        (result, _) => result,
+        result => result,
     }
 }
 
-async fn serve_until_stopped(path: &Path, arguments: Arguments) -> Result<Status, Error> {
+/// Opens the gateway and its ports, and starts the admin API and the reloading. It remains to `serve`.
+pub(crate) fn start(
+    path: &Path,
+    candidate: Option<&Path>,
+) -> Result<(Arc<Gateway>, TcpListener), Error> {
     let (watcher, deployment) = ConfigWatcher::<Deployment>::load(path)?;
-    let candidate =
-        arguments.candidate.map(|path| ConfigWatcher::<Policy>::load(&path)).transpose()?;
+    let candidate = candidate.map(ConfigWatcher::<Policy>::load).transpose()?;
     let deployment = Arc::new(deployment);
-    let logs = tracing_subscriber::fmt().with_writer(stderr).with_target(false);
-    match arguments.log_format {
-        LogFormat::Text => logs.with_ansi(stderr().is_terminal()).init(),
-        LogFormat::Json => logs.json().flatten_event(true).init(),
-    }
     // The ports come first, since opening the gateway uses up what its last run has left for it.
     let listener = bind(deployment.settings.listen)?;
     let admin_listener = deployment.settings.admin_listen().map(bind).transpose()?;
@@ -82,12 +75,32 @@ async fn serve_until_stopped(path: &Path, arguments: Arguments) -> Result<Status
         tracing::info!("the admin API is on {}", listener.local_addr()?);
         tokio::spawn(serve_admin(Arc::clone(&gateway), listener));
     }
-    let stop = signals::stop()?;
     tokio::spawn(watcher.watch(Arc::clone(&gateway), signals::Hangups::new()?));
     warn_about_settings(&deployment);
     tracing::info!("the audit log is in {}", deployment.settings.data_dir.join("audit").display());
     tracing::info!("listening on {}://{}", deployment.settings.scheme(), listener.local_addr()?);
-    drop(deployment);
+    Ok((gateway, listener))
+}
+
+/// Whether the gateway could not start for a cause that may pass, such as a port that is still in use.
+pub(crate) fn may_pass(error: &Error) -> bool {
+    use std::io::ErrorKind::*;
+    let kind = error.downcast_ref().map(std::io::Error::kind);
+    matches!(kind, Some(AddrInUse | AddrNotAvailable | StorageFull | QuotaExceeded | ResourceBusy))
+}
+
+pub(crate) fn log_to_stderr(format: LogFormat) {
+    let logs = tracing_subscriber::fmt().with_writer(stderr).with_target(false);
+    match format {
+        LogFormat::Text => logs.with_ansi(stderr().is_terminal()).init(),
+        LogFormat::Json => logs.json().flatten_event(true).init(),
+    }
+}
+
+async fn serve_until_stopped(path: &Path, arguments: Arguments) -> Result<Status, Error> {
+    log_to_stderr(arguments.log_format);
+    let stop = signals::stop()?;
+    let (gateway, listener) = start(path, arguments.candidate.as_deref())?;
     let (stopping, is_stopping) = tokio::sync::oneshot::channel();
     let drain = async {
         stop.await;

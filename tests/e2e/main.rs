@@ -43,6 +43,7 @@ mod issuers;
 mod limits;
 mod mcp;
 mod mcp_asks;
+mod mcp_endpoint;
 mod mcp_resources;
 mod mcp_results;
 mod mcp_sessions;

@@ -60,9 +60,11 @@ def drive(
     rotation = ROTATION * (len(server.tokens) > 1)
     (server.folder / "wrk.lua").write_text(SCRIPT % SUCCESS + rotation + PACE * paced)
     headers = [f"-H{name}: {value}" for name, value in traffic.headers(server.tokens[0]).items()]
+    if server.session:
+        headers.append(f"-HMcp-Session-Id: {server.session}")
     wrk = f"taskset -c {LOAD_CORE} wrk -t1 -c{connections} -d{seconds}s -T10s -s wrk.lua".split()
     before = server.cpu_seconds()
-    command = [*wrk, *headers, f"{server.url}/{traffic.protocol}"]
+    command = [*wrk, *headers, f"{server.url}/{traffic.path}"]
     said = subprocess.run(command, cwd=server.folder, check=True, capture_output=True).stdout
     user, kernel = (now - then for now, then in zip(server.cpu_seconds(), before, strict=True))
     requests, failed, microseconds, p50, p99 = json.loads(said.splitlines()[-1])

@@ -14,6 +14,7 @@ from statistics import median
 
 import servers
 from drive import Run, check_log, drive
+from many_servers import list_many_servers
 from servers import Server
 from traffic import REPLY_SIZES, Traffic
 
@@ -150,6 +151,14 @@ def provenance(bench: Bench, _: dict[str, Traffic]) -> None:
         row(f"{size // 1000:,} kB", f"{1e6 * median(map(cpu_per_call, without)):,.0f}", *ratios)
 
 
+def endpoint(bench: Bench, _: dict[str, Traffic]) -> None:
+    heading("The single MCP endpoint", "Ratio")
+    cases = [("reachgate", Traffic("mcp", merged=merged)) for merged in (True, False)]
+    row("CPU per call, against /AGENT", ratio(cpu_per_call, *bench.interleaved(*cases)))
+    times = [list_many_servers(bench.binary, bench.behind) for _ in range(bench.rounds)]
+    row("Time to list 20 servers, against the slowest", f"{median(times):.2f}")
+
+
 def soak(bench: Bench, minutes: int, protocols: list[str]) -> None:
     """Resident memory at the end of each minute."""
     retention: dict[str, object] = {"audit": {"keep_size": "1GiB"}}
@@ -172,7 +181,7 @@ def soak(bench: Bench, minutes: int, protocols: list[str]) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in [cost, floor, latency, scaling, provenance]}
+    parts = {part.__name__: part for part in [cost, floor, latency, scaling, provenance, endpoint]}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--binary", type=Path, help="with examples/floor beside it")
     parser.add_argument("--parts", nargs="*", choices=parts, default=list(parts))

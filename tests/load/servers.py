@@ -11,8 +11,10 @@ import urllib.request
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from email.message import Message
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from traffic import REPLY_SIZES, RESULTS, SECRET, Traffic, bearer, records
 
@@ -25,6 +27,8 @@ class Server:
     pid: int
     folder: Path
     tokens: tuple[str, ...] = ("rg1." + "A" * 54,)
+    session: str | None = None
+    store: "Server | None" = None
 
     def cpu_seconds(self) -> list[float]:
         """In its own code, and in the kernel."""
@@ -169,20 +173,34 @@ def gateway(
     binary: Path, traffic: Traffic, behind: Server, more: dict[str, object] | None = None
 ) -> Iterator[Server]:
     with workplace(traffic.tls) as folder, ExitStack() as stack:
-        port = free_port()
+        port, redis = free_port(), None
         config = traffic.policy(behind.url) | {"listen": f"127.0.0.1:{port}"} | (more or {})
         if traffic.tls:
             config["tls"] = {"cert": "tls.pem", "key": "tls.pem.key"}
         if traffic.redis:
             store, program = free_port(), shutil.which("redis-server") or "valkey-server"
             options = f"--bind 127.0.0.1 --port {store} --appendonly yes --appendfsync always"
-            stack.enter_context(started(LOAD_CORE, store, folder, program, *options.split()))
-            config["state"] = {"redis": f"redis://127.0.0.1:{store}", "key": SECRET * 2}
+            pid = stack.enter_context(started(LOAD_CORE, store, folder, program, *options.split()))
+            redis = Server(f"redis://127.0.0.1:{store}", pid, folder)
+            config["state"] = {"redis": redis.url, "key": SECRET * 2}
         (folder / "reachgate.yaml").write_text(json.dumps(config))
         pid = stack.enter_context(started(PROXY_CORE, port, folder, binary, "serve"))
-        server = Server(url_of(traffic, port), pid, folder)
+        server = Server(url_of(traffic, port), pid, folder, store=redis)
         server.tokens = tuple(open_chain(server, traffic) for _ in range(traffic.tasks))
+        if traffic.merged:
+            server.session = open_session(server.url, traffic.headers(server.tokens[0]))
         yield server
+
+
+def post(url: str, headers: dict[str, str], method: str) -> tuple[Any, Message]:
+    body = json.dumps({"jsonrpc": "2.0", "id": 1, "method": method, "params": {}}).encode()
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(urllib.request.Request(url, body, headers)) as reply:
+        return json.load(reply)["result"], reply.headers
+
+
+def open_session(url: str, headers: dict[str, str]) -> str:
+    return post(f"{url}/.reach/mcp", headers, "initialize")[1]["Mcp-Session-Id"]
 
 
 def open_chain(server: Server, traffic: Traffic) -> str:

@@ -49,6 +49,12 @@ class Traffic:
     provenance: str | None = None
     """What a provenance rule makes of the call: a "source" of values, or "guarded" too."""
     tasks: int = 1
+    merged: bool = False
+    """Whether an MCP call goes to the endpoint that merges the servers."""
+
+    @property
+    def path(self) -> str:
+        return ".reach/mcp" if self.merged else self.protocol
 
     @property
     def caller(self) -> str:
@@ -58,9 +64,10 @@ class Traffic:
         note = (NOTE * (self.note_size // len(NOTE) + 1))[: self.note_size]
         arguments = {"action": "query", "sku": "SKU-1042", "quantity": 3, "note": note}
         message = {"messageId": "1", "role": "ROLE_USER", "parts": [{"data": arguments}]}
+        tool = "mcp__stock" if self.merged else "stock"
         method, params = {
             "jsonrpc": ("stock", arguments),
-            "mcp": ("tools/call", {"name": "stock", "arguments": arguments}),
+            "mcp": ("tools/call", {"name": tool, "arguments": arguments}),
             "a2a": ("SendMessage", {"message": message}),
         }[self.protocol]
         call = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}

@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use http::StatusCode;
+use reachgate_client::connection::Connection;
 use reachgate_client::error::ClientError;
 use reachgate_core::document::{Document, Variables};
 use reachgate_core::json::Object;
+use reachgate_core::pin::Definition;
 use reachgate_core::policy::Policy;
 use reachgate_core::protocol::lenient;
 use reachgate_core::url::Url;
@@ -30,10 +32,10 @@ pub struct DiscoveredAgent {
     pub(super) settings: Object,
     pub(super) comments: Vec<String>,
     pub(super) capabilities: Vec<DiscoveredCapability>,
-    /// The name of the variable that holds the agent's credential.
-    key: Option<String>,
-    /// The query string of the given address, if every request needs it. It may hold a credential.
-    query: Option<String>,
+    /// The keys whose values refer to variables. They take the place of those in `settings`.
+    pub(super) references: Object,
+    /// The variables to save in reachgate.env.
+    pub(super) variables: BTreeMap<String, String>,
 }
 
 /// Asks an agent to describe itself. `address` is a URL, or a file with an agent card or an OpenAPI
@@ -91,12 +93,25 @@ pub async fn discover(
         Diagnostic::new(format!("could not get a description of `{name}`: {}", causes.join("; ")))
             .help(help)
     })?;
-    (agent.name, agent.key) = (name.to_owned(), key.map(str::to_owned));
+    agent.name = name.to_owned();
     // The query string of an OpenAPI document's URL does not apply to the service that it
     // describes.
-    agent.query = query.filter(|_| agent.protocol != "http");
-    agent.retain_loadable();
-    agent.note_unchecked();
+    if let Some((query, Value::String(url))) =
+        query.filter(|_| agent.protocol != "http").zip(agent.settings.get("url"))
+    {
+        let variable = format!("{}_QUERY", to_variable_name(name));
+        agent.references.insert(
+            "url".to_owned(),
+            format!("{}?${{{variable}}}", url.replace("${", "$${")).into(),
+        );
+        agent.variables.insert(variable, query);
+    }
+    agent.references.extend(
+        key.map(|key| {
+            ("headers".to_owned(), json!({"Authorization": format!("Bearer ${{{key}}}")}))
+        }),
+    );
+    agent.finish();
     Ok(agent)
 }
 
@@ -142,7 +157,15 @@ impl DiscoveryClient {
         {
             let found = match location {
                 Some(location) => self.fetch_document(&location).await,
-                None => mcp::discover(self, url).await,
+                None => {
+                    mcp::discover(&Connection {
+                        transport: self,
+                        base: url.to_full_url(),
+                        token: None,
+                        task: None,
+                    })
+                    .await
+                }
             };
             match found {
                 Ok(found) => return Ok(found),
@@ -183,8 +206,8 @@ impl DiscoveredAgent {
             settings,
             comments: Vec::new(),
             capabilities: Vec::new(),
-            key: None,
-            query: None,
+            references: Object::new(),
+            variables: BTreeMap::new(),
         }
     }
 
@@ -225,20 +248,12 @@ impl DiscoveredAgent {
         for (key, value) in &self.settings {
             agent.set(key, OutputNode::literal(value));
         }
-        if let Some(((variable, _), Value::String(url))) =
-            self.query_variable().zip(self.settings.get("url"))
-        {
-            let url = format!("{}?${{{variable}}}", url.replace("${", "$${"));
-            agent.entry("url").replace(OutputNode::verbatim(&url.into()));
+        for (key, value) in &self.references {
+            agent.set(key, OutputNode::verbatim(value));
         }
-        if let Some(key) = &self.key {
-            agent.set(
-                "headers",
-                OutputNode::verbatim(&json!({"Authorization": format!("Bearer ${{{key}}}")})),
-            );
-        }
-        for DiscoveredCapability { name, settings, description, read_only_hint, unchecked } in
-            &self.capabilities
+        for DiscoveredCapability {
+            name, settings, description, read_only_hint, unchecked, ..
+        } in &self.capabilities
         {
             let capability = agent
                 .entry("capabilities")
@@ -260,8 +275,14 @@ impl DiscoveredAgent {
         }
     }
 
-    pub(super) fn query_variable(&self) -> Option<(String, String)> {
-        Some((format!("{}_QUERY", to_variable_name(&self.name)), self.query.clone()?))
+    /// The definitions of its tools, as they are pinned.
+    pub fn definitions(&self) -> impl Iterator<Item = &Definition> {
+        self.capabilities.iter().flat_map(|capability| &capability.definition)
+    }
+
+    pub(super) fn finish(&mut self) {
+        self.retain_loadable();
+        self.note_unchecked();
     }
 
     fn note_unchecked(&mut self) {

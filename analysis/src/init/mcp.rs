@@ -1,13 +1,13 @@
 //! Describes an MCP server from its lists of tools, prompts and resources.
 
-use reachgate_client::connection::Connection;
+use reachgate_client::connection::{Connection, Transport};
 use reachgate_client::error::ClientError;
 use reachgate_client::mcp::Session;
 use reachgate_core::json::Object;
-use reachgate_core::url::Url;
+use reachgate_core::pin::Definition;
 use serde_json::{Value, json};
 
-use super::client::{DiscoveryClient, describe_error};
+use super::client::describe_error;
 use super::schema::{self, SchemaConverter};
 use super::{DiscoveredAgent, DiscoveredCapability, to_comment_line};
 
@@ -22,13 +22,10 @@ const LISTS: [(&str, &str, ItemParser); 4] = [
 ];
 
 pub(super) async fn discover(
-    client: &DiscoveryClient,
-    url: &Url,
+    connection: &Connection<'_, impl Transport>,
 ) -> Result<DiscoveredAgent, ClientError> {
-    let connection =
-        Connection { transport: client, base: url.to_full_url(), token: None, task: None };
-    let session = Session::open(&connection).await?;
-    let mut server = DiscoveredAgent::new("mcp", &url.to_full_url());
+    let session = Session::open(connection).await?;
+    let mut server = DiscoveredAgent::new("mcp", &connection.base);
     for (method, key, parse) in LISTS {
         let kind = method.split('/').next().unwrap_or("");
         match (session.list(method, key, Object::new()).await, &session.handshake) {
@@ -56,6 +53,7 @@ fn new_capability(name: String, item: &Value, settings: Value) -> Option<Discove
         description,
         read_only_hint: None,
         unchecked: Default::default(),
+        definition: None,
     })
 }
 
@@ -68,6 +66,9 @@ fn parse_tool(tool: &Value) -> Option<DiscoveredCapability> {
         let arguments = converter.arguments(input_schema);
         capability.set_arguments(arguments, converter);
     }
+    let definition = Definition::of(tool);
+    capability.settings.insert("pin".to_owned(), definition.pin().into());
+    capability.definition = Some(definition);
     let is_hinted = tool.pointer("/annotations/readOnlyHint") == Some(&Value::Bool(true));
     Some(DiscoveredCapability {
         read_only_hint: is_hinted.then_some("the server says that it is read-only"),

@@ -4,11 +4,13 @@ mod card;
 mod client;
 mod discover;
 mod mcp;
+mod mcp_config;
+mod mcp_server;
 mod openapi;
 mod operation;
 pub(super) mod schema;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 use std::path::Path;
 
@@ -19,8 +21,11 @@ use reachgate_core::yaml::{Diagnostic, OutputNode, Source};
 use serde_json::json;
 
 pub use self::discover::{DiscoveredAgent, discover};
+pub use self::mcp_config::McpConfig;
+pub use self::mcp_server::McpServer;
 use self::schema::{Argument, SchemaConverter};
 use super::PolicyFile;
+use reachgate_core::pin::Definition;
 
 /// The JSON Schema of reachgate.yaml, for editors.
 pub const SCHEMA: &str = include_str!("../../reachgate.schema.json");
@@ -34,8 +39,8 @@ pub struct StarterConfig {
     pub document: Document,
     /// The variables that hold the tokens.
     pub tokens: Vec<String>,
-    /// The variables that hold addresses or their queries, with their values.
-    queries: Vec<(String, String)>,
+    /// The other variables to save, with their values.
+    values: BTreeMap<String, String>,
 }
 
 /// One capability, as its agent describes it.
@@ -48,6 +53,7 @@ struct DiscoveredCapability {
     read_only_hint: Option<&'static str>,
     /// The constraints in the agent's schema that `keys` does not enforce.
     unchecked: BTreeSet<String>,
+    definition: Option<Definition>,
 }
 
 impl DiscoveredCapability {
@@ -101,7 +107,9 @@ pub fn generate(
                     if number == 1 { String::new() } else { number.to_string() }
                 )
             })
-            .find(|name| !tokens.contains(name));
+            .find(|name| {
+                !tokens.contains(name) && agents.iter().all(|it| !it.variables.contains_key(name))
+            });
         tokens.extend(variable.clone());
         json!({"token": format!("${{{}}}", variable.unwrap_or_default())})
     };
@@ -166,9 +174,9 @@ pub fn generate(
         text,
         document: file.document,
         tokens,
-        queries: agents
+        values: agents
             .iter()
-            .filter_map(DiscoveredAgent::query_variable)
+            .flat_map(|agent| agent.variables.clone())
             .chain(app.map(|_| {
                 (
                     "REACHGATE_URL".to_owned(),
@@ -198,8 +206,10 @@ impl StarterConfig {
             "# Give each agent its own token. Keep this file out of version control.\n"
         };
         let mut text = header.to_owned() + &lines.collect::<io::Result<String>>()?;
-        for (name, query) in self.queries.iter().filter(|(name, _)| !known.is_set_in_file(name)) {
-            text += &format!("{name}=\"{query}\"\n");
+        for (name, value) in self.values.iter().filter(|(name, _)| !known.is_set_in_file(name)) {
+            let line = Variables::format_line(name, value)
+                .ok_or_else(|| format!("{SECRETS_FILE} cannot hold the value of {name}"))?;
+            text += &(line + "\n");
         }
         if text != header {
             let written = reachgate_core::private_file::private_file_options()

@@ -48,6 +48,7 @@ impl<'a> OpenApiOperation<'a> {
                 .any(|verb| route.starts_with(verb))
                 .then_some("a route with this verb should be read-only"),
             unchecked: BTreeSet::new(),
+            definition: None,
         };
         let server = |object: &'a Value| object.pointer("/servers/0/url");
         let own_server = server(self.operation).or(server(self.item));

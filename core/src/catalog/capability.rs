@@ -8,6 +8,7 @@ use serde_json::Value;
 use super::{Params, Protocol, Route, UriPattern};
 use crate::id::Name;
 use crate::json::{Object, to_text};
+use crate::pin;
 use crate::redact::{collect_secret_names, is_secret_name};
 use crate::text::{fold_key, suggest_name};
 use crate::yaml::{Diagnostic, Fields, Key, Node};
@@ -25,6 +26,8 @@ const KEYS: &[&str] = &[
     "linger",
     "stub",
     "reply_when",
+    "pin",
+    "scopes",
 ];
 
 /// What a call of a capability does.
@@ -87,6 +90,10 @@ pub struct Capability {
     pub stub: Option<Value>,
     /// The condition as written. The `Authorizer` holds the compiled form.
     pub reply_when: Option<Node>,
+    /// The digest of an MCP tool's definition, as it was reviewed.
+    pub pin: Option<String>,
+    /// What a token exchange asks for, for a call of this capability.
+    pub scopes: Vec<String>,
 }
 
 impl Capability {
@@ -188,6 +195,8 @@ impl Capability {
             linger: Duration::ZERO,
             stub: None,
             reply_when: None,
+            pin: None,
+            scopes: Vec::new(),
         }
     }
 }
@@ -254,6 +263,8 @@ fn read(agent: &Callee<'_>, key: &Key, node: &Node) -> Result<Capability, Diagno
         linger: fields.read("linger", Node::duration)?.unwrap_or_default(),
         stub: fields.get("stub").map(Node::to_json),
         reply_when: fields.get("reply_when").cloned(),
+        pin: fields.read("pin", read_pin)?,
+        scopes: read_scopes(fields)?,
         ..defaults
     };
     if capability.effect != Effect::Read
@@ -265,6 +276,11 @@ fn read(agent: &Callee<'_>, key: &Key, node: &Node) -> Result<Capability, Diagno
             )
             .help("if this changes nothing, give it `effect: read`"));
     }
+    if let Some(node) = fields.get("pin")
+        && !(agent.protocol == Protocol::Mcp && matches!(capability.method, Method::Named(_)))
+    {
+        return Err(node.diagnostic("`pin` goes only with a capability that names one MCP tool"));
+    }
     check_argument_names(&capability, fields)?;
     let declared = capability.params.iter().flat_map(Params::names);
     let declared = declared.chain(capability.method.variables());
@@ -275,6 +291,28 @@ fn read(agent: &Callee<'_>, key: &Key, node: &Node) -> Result<Capability, Diagno
     secrets.retain(|name| !contains_name(&capability.no_redact, name) && !capability.redacts(name));
     capability.redact.extend(secrets);
     Ok(capability)
+}
+
+fn read_pin(node: &Node) -> Result<String, Diagnostic> {
+    let pin = node.scalar_text()?.trim().to_lowercase();
+    let digits =
+        pin.strip_prefix(pin::PREFIX).filter(|it| it.bytes().all(|byte| byte.is_ascii_hexdigit()));
+    if digits.is_none_or(|digits| digits.len() != 2 * pin::DIGEST_BYTES) {
+        return Err(node
+            .diagnostic("this is not a pin")
+            .help("remove it, and run `reachgate pin --add`"));
+    }
+    Ok(pin)
+}
+
+/// Reads `scopes`, as a list or in OAuth's own form, with spaces between them.
+pub fn read_scopes(fields: Fields<'_>) -> Result<Vec<String>, Diagnostic> {
+    let texts = fields.texts("scopes")?;
+    let mut scopes: Vec<_> =
+        texts.iter().flat_map(|it| it.split_whitespace()).map(str::to_owned).collect();
+    scopes.sort();
+    scopes.dedup();
+    Ok(scopes)
 }
 
 fn read_method(protocol: Protocol, key: &Key, fields: Fields<'_>) -> Result<Method, Diagnostic> {

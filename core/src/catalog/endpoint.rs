@@ -1,5 +1,8 @@
 //! The policy's part of an agent that is called: its protocol and its capabilities.
 
+use crate::catalog::Method;
+use crate::pin::Definition;
+use serde_json::Value;
 use std::sync::Arc;
 
 use super::methods::MethodIndex;
@@ -13,8 +16,9 @@ pub const SUBJECT_PLACEHOLDER: &str = "{{subject}}";
 pub(super) const KEYS: &[&[&str]] =
     &[COMMON_KEYS, URL_KEYS, PROGRAM_KEYS, A2A_KEYS, MCP_KEYS, HTTP_KEYS];
 const COMMON_KEYS: &[&str] = &["protocol", "runs_in", "timeout", "capabilities", "allow_discovery"];
-const URL_KEYS: &[&str] = &["url", "headers", "pass_headers", "tls", "http2", "canary"];
-const PROGRAM_KEYS: &[&str] = &["command", "env", "sandbox"];
+const URL_KEYS: &[&str] =
+    &["url", "headers", "pass_headers", "tls", "http2", "canary", "token_exchange"];
+const PROGRAM_KEYS: &[&str] = &["command", "env", "sandbox", "cwd"];
 const A2A_KEYS: &[&str] = &["interfaces", "tenant", "allow_webhooks", "allow_file_urls"];
 const HTTP_KEYS: &[&str] = &["encoded_slashes", "allow_redirects"];
 const MCP_KEYS: &[&str] = &["allow_asks", "command"];
@@ -31,6 +35,8 @@ pub(crate) const UPSTREAM_KEYS: &[&str] = &[
     "command",
     "env",
     "sandbox",
+    "cwd",
+    "token_exchange",
     "interfaces",
     "tenant",
     "allow_webhooks",
@@ -77,6 +83,22 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
+    /// The pins of the capabilities that name this tool.
+    pub fn pins_of(&self, tool: &str) -> impl Iterator<Item = &str> + use<'_> {
+        let named: Vec<_> = self
+            .methods
+            .lookup(&Method::Named(tool.to_owned()))
+            .filter_map(|it| it.pin.as_deref())
+            .collect();
+        named.into_iter()
+    }
+
+    /// Whether an item of `tools/list` is no longer what was reviewed.
+    pub fn has_changed(&self, tool: &Value) -> bool {
+        let name = tool.get("name").and_then(Value::as_str).unwrap_or("");
+        self.pins_of(name).any(|pin| pin != Definition::of(tool).pin())
+    }
+
     pub(super) fn read(key: &Key, fields: Fields<'_>) -> Result<Self, Diagnostic> {
         let protocol = read_protocol(key, fields)?;
         if fields.get("command").is_some() {

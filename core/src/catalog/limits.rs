@@ -26,6 +26,8 @@ pub struct Limits {
     /// How long a connection may stay idle between requests.
     pub idle_timeout: Duration,
     pub stream_idle: Duration,
+    /// How long the single MCP endpoint waits for one server's handshake or list.
+    pub list_timeout: Duration,
     /// How many tasks, other open calls, owned ids and canary assignments an origin may have, of each.
     pub state_per_origin: usize,
     /// How many entries a rule may keep for one origin.
@@ -62,6 +64,7 @@ impl Default for Limits {
             // and Google Cloud's 600 s.
             idle_timeout: Duration::from_secs(620),
             stream_idle: Duration::from_secs(300),
+            list_timeout: Duration::from_secs(10),
             state_per_origin: 100_000,
             state_per_rule: 2_000_000,
             approvals_per_origin: 1000,
@@ -100,6 +103,7 @@ impl Limits {
             "request_timeout",
             "idle_timeout",
             "stream_idle",
+            "list_timeout",
             "state_per_origin",
             "state_per_rule",
             "reply_memory",
@@ -126,6 +130,7 @@ impl Limits {
             request_timeout: time("request_timeout", default.request_timeout)?,
             idle_timeout: time("idle_timeout", default.idle_timeout)?,
             stream_idle: time("stream_idle", default.stream_idle)?,
+            list_timeout: time("list_timeout", default.list_timeout)?,
             state_per_origin: count("state_per_origin", default.state_per_origin)?,
             state_per_rule: count(
                 "state_per_rule",

@@ -1,8 +1,10 @@
 //! Step three of a decision: checks blocks, ownership, rules and approvals, and collects the
 //! changes to the state.
 
+use crate::call::PinCheck;
 use crate::chain::Chain;
 use crate::id::ReplicaId;
+use crate::refusal::Code;
 use crate::state::user_account;
 use std::sync::Arc;
 
@@ -132,7 +134,8 @@ impl Evaluation {
         let mut pending = self.apply_rules(state, now, first_round);
         pending.approval_rules.extend(self.approval_rules_for_answers(&ownership, state, now));
         let (mut would_deny, mut approval) = (None, None);
-        let denial = self.policy_denial.clone().or(pending.refusal.take());
+        let denial =
+            self.policy_denial.clone().or_else(|| self.pin_refusal()).or(pending.refusal.take());
         match (denial, approval::approval_required(&pending.approval_rules), request.policy.mode) {
             (None, None, Mode::Observe) => {}
             (None, None, _) => {
@@ -192,6 +195,26 @@ impl Evaluation {
             changes.extend(admitted.store_open_call(state.replica));
         }
         Ok((CallDecision::Admitted(Box::new(admitted)), changes))
+    }
+
+    fn pin_refusal(&self) -> Option<Refusal> {
+        let (request, name) = (&self.resolved.request, &self.capability.as_ref()?.name);
+        match request.call.pin_check {
+            PinCheck::Passed => None,
+            PinCheck::Changed => Some(Refusal::not_allowed(format!(
+                "the definition of `{name}` has changed since it was reviewed, and an operator has to accept it with `reachgate pin`"
+            ))),
+            PinCheck::NotListed => Some(Refusal {
+                retryable: true,
+                ..Refusal::new(
+                    Code::NetworkError,
+                    format!(
+                        "`{}` did not list its tools, so the pin of `{name}` cannot be checked",
+                        request.endpoint.agent
+                    ),
+                )
+            }),
+        }
     }
 
     fn check_blocks(&self, state: &State, now: Time) -> Result<(), Refusal> {

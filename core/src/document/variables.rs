@@ -39,8 +39,17 @@ impl Variables {
         if std::fs::File::open(&file).is_err() {
             return Ok(Self::default());
         }
-        let mut file_values = HashMap::new();
-        for (number, line) in Source::read(&file)?.text().lines().map(str::trim).enumerate() {
+        Ok(Self {
+            file_values: Self::read_file(&file)?.into_iter().collect(),
+            file: Some(file),
+            ..Self::default()
+        })
+    }
+
+    /// Reads a file with a `NAME=value` on each line.
+    pub fn read_file(file: &Path) -> Result<BTreeMap<String, String>, Diagnostic> {
+        let mut file_values = BTreeMap::new();
+        for (number, line) in Source::read(file)?.text().lines().map(str::trim).enumerate() {
             let diagnostic =
                 |what: &str| Diagnostic::new(format!("{}:{} {what}", file.display(), number + 1));
             if line.is_empty() || line.starts_with('#') {
@@ -52,7 +61,16 @@ impl Variables {
                 return Err(diagnostic(&format!("sets `{name}` a second time")));
             }
         }
-        Ok(Self { file: Some(file), file_values, ..Self::default() })
+        Ok(file_values)
+    }
+
+    /// The line that sets a variable in such a file. It is `None` if no line can hold the value.
+    pub fn format_line(name: &str, value: &str) -> Option<String> {
+        let lines = ["\"", "'", ""].map(|quote| format!("{name}={quote}{value}{quote}"));
+        lines.into_iter().find(|line| {
+            !line.contains(['\n', '\r', '\0'])
+                && parse_assignment(line.trim()) == Some((name, value))
+        })
     }
 
     pub fn get(&self, name: &str) -> Option<String> {

@@ -3,6 +3,7 @@
 
 use super::{Mode, Policy};
 use crate::catalog::{Endpoint, Method};
+use crate::protocol::mcp::resource;
 use crate::refusal::Refusal;
 use crate::text::quoted;
 
@@ -42,6 +43,14 @@ impl Policy {
     /// Whether `method` belongs in the lists that `caller` gets from this agent.
     pub fn is_listed_for(&self, caller: &str, endpoint: &Endpoint, method: &Method) -> bool {
         self.mode == Mode::Observe || self.could_use(caller, endpoint, method)
+    }
+
+    /// Whether the policy lets `caller` see the resource at this server, and if so, whether a capability
+    /// names it with more than a `*`.
+    pub fn names_resource(&self, caller: &str, endpoint: &Endpoint, uri: &str) -> Option<bool> {
+        let (method, _) = resource::resolve(endpoint, uri).ok()?;
+        let is_named = matches!(&method, Method::Resource(pattern) if pattern.as_str() != "*");
+        self.is_listed_for(caller, endpoint, &method).then_some(is_named)
     }
 
     /// Checks a request from an agent to its own caller. The agent's `allow_asks` must include one

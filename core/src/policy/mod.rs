@@ -14,6 +14,8 @@ pub(crate) mod testing;
 mod version;
 mod written;
 
+use crate::catalog::McpNames;
+use crate::catalog::Protocol;
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -45,6 +47,7 @@ pub struct Policy {
     pub mode: Mode,
     pub limits: Limits,
     pub catalog: Arc<Catalog>,
+    pub mcp_names: Arc<McpNames>,
     pub authorizer: Authorizer,
     pub rules: Vec<Arc<Rule>>,
     /// Assertions are not enforced. They are here because an argument that one of them reads must
@@ -93,6 +96,7 @@ impl Policy {
         let modes = [("enforce", Mode::Enforce), ("observe", Mode::Observe)];
         let limits = file.read("limits", Limits::read)?.unwrap_or_default();
         let catalog = Catalog::read(file.require("agents")?, &limits)?;
+        let mcp_names = Arc::new(read_mcp_names(file.require("agents")?, &catalog)?);
         let grants = read_grants(file.list("grants"), &catalog)?;
         let compiler = Compiler::new(&catalog);
         let portable = version::to_portable(root.clone(), cedar);
@@ -109,6 +113,7 @@ impl Policy {
             cedar_files: Vec::new(),
             written: None,
             texts: OnceLock::new(),
+            mcp_names,
             catalog: Arc::new(catalog),
             limits,
         })
@@ -170,4 +175,13 @@ impl Policy {
     pub fn longest_chain_ttl(&self) -> Duration {
         self.catalog.agents.values().map(|agent| agent.chain_ttl).max().unwrap_or_default()
     }
+}
+
+fn read_mcp_names(agents: &Node, catalog: &Catalog) -> Result<McpNames, Diagnostic> {
+    let endpoints = catalog.agents.values().filter_map(|agent| agent.endpoint.as_ref());
+    let servers = endpoints.filter(|it| it.protocol == Protocol::Mcp).map(|it| &it.agent);
+    McpNames::new(servers, catalog.capabilities()).map_err(|(capability, message)| {
+        let place = agents.key_location(&capability.agent).unwrap_or(agents.location());
+        place.diagnostic(message).help("give one of the two agents another name")
+    })
 }

@@ -164,6 +164,13 @@ impl ErrorFormat {
         if let Some(seconds) = refusal.retry_after_seconds() {
             details.insert("retry_after".to_owned(), seconds.into());
         }
+        details.extend(
+            refusal
+                .rpc_data
+                .as_ref()
+                .and_then(|data| data.as_object().cloned())
+                .unwrap_or_default(),
+        );
         let a2a_error = self.a2a_error(refusal);
         let error_infos = |details| -> Value {
             let spec_info = a2a_error.and_then(a2a::SpecError::error_info);

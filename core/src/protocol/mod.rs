@@ -188,6 +188,11 @@ pub trait CallerView {
     /// Receives the tools of a list before any is filtered out.
     fn record_tools(&self, _tools: &[Value]) {}
 
+    /// Whether a tool is withheld if it differs from its pin.
+    fn enforces_pins(&self) -> bool {
+        true
+    }
+
     /// Decides and records a request that the upstream makes of its caller. The upstream's
     /// `allow_asks` must include one of `kinds`.
     fn check_server_request(&self, method: &str, kinds: &[&str]) -> Result<(), Refusal>;

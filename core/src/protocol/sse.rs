@@ -27,9 +27,21 @@ impl Event {
         Self { fields: b"event: error\n".to_vec(), data: Some(data) }
     }
 
-    /// Whether a client could resume the stream from this event.
-    pub fn has_id(&self) -> bool {
-        self.fields.split(|byte| *byte == b'\n').any(|line| line.starts_with(b"id:"))
+    pub fn id(&self) -> Option<&[u8]> {
+        let mut lines = self.fields.split(|byte| *byte == b'\n');
+        lines.find_map(|line| line.strip_prefix(b"id:")).map(<[u8]>::trim_ascii)
+    }
+
+    /// Replaces the event's id with what `edit` makes of it, or removes it.
+    pub fn edit_id(&mut self, edit: impl Fn(&str) -> Option<String>) {
+        let fields = std::mem::take(&mut self.fields);
+        for line in fields.split_inclusive(|byte| *byte == b'\n') {
+            match line.strip_prefix(b"id:").map(|id| edit(String::from_utf8_lossy(id).trim())) {
+                Some(Some(id)) => self.fields.extend(format!("id: {id}\n").bytes()),
+                Some(None) => {}
+                None => self.fields.extend(line),
+            }
+        }
     }
 
     /// The event's type. It is empty if the event has none.

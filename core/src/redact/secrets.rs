@@ -148,6 +148,29 @@ fn collect_marked(schema: &Value, root: &Value, names: &mut Vec<String>) {
     }
 }
 
+/// Whether a word of a command line may hold a secret, to judge by its form and by the word before it.
+pub fn is_secret_word(previous: &str, word: &str) -> bool {
+    let follows_flag = previous.starts_with('-')
+        && !previous.contains('=')
+        && !word.starts_with('-')
+        && is_secret_name(previous.trim_start_matches('-'));
+    let is_assigned = word
+        .split_once(['=', ':'])
+        .is_some_and(|(name, _)| is_secret_name(name.trim_start_matches('-')));
+    let has_credentials = word.split_once("://").is_some_and(|(_, rest)| {
+        rest.contains('?')
+            || rest.split('/').next().is_some_and(|authority| authority.contains('@'))
+    });
+    let is_random = |run: &str| {
+        run.len() >= 20
+            && run.bytes().filter(u8::is_ascii_digit).count() >= 2
+            && run.bytes().any(|it| it.is_ascii_alphabetic())
+    };
+    let has_token = !std::path::Path::new(word).is_absolute()
+        && word.split(|c: char| !c.is_ascii_alphanumeric() && !"-_".contains(c)).any(is_random);
+    follows_flag || is_assigned || has_credentials || has_token
+}
+
 #[cfg(test)]
 mod tests {
     use super::is_secret_name;
@@ -197,5 +220,28 @@ mod tests {
         ] {
             assert!(!is_secret_name(name), "{name}");
         }
+    }
+}
+
+#[test]
+fn secrets_in_a_command_line_are_told_from_ordinary_words() {
+    for (previous, word) in [
+        ("--api-key", "abc"),
+        ("", "--token=abc"),
+        ("-e", "GITHUB_TOKEN=abc"),
+        ("--header", "Authorization: Bearer abc"),
+        ("", "postgresql://app:abc@db/shop"),
+        ("", "https://example.com/s/4fA9c81bE07d4c55a1e2/mcp"),
+    ] {
+        assert!(is_secret_word(previous, word), "{word}");
+    }
+    for word in [
+        "-y",
+        "@modelcontextprotocol/server-filesystem@2025.8.21",
+        "mcp-server-git",
+        "/srv/data",
+        "https://example.com/mcp",
+    ] {
+        assert!(!is_secret_word("--repository", word), "{word}");
     }
 }

@@ -9,8 +9,9 @@ use super::contexts::PastContexts;
 use super::inquiries::{Answer, Inquiries};
 use super::paths::Paths;
 use super::{
-    Approval, ApprovalRequest, BreakerState, Holds, HostedCall, Key, Lease, Loss, Owner, Pin,
-    PriorSuccess, PublishedPolicy, Rollout, TaskHistory, TaskValues, VersionState, Window,
+    Approval, ApprovalRequest, BreakerState, Holds, HostedCall, Key, Lease, Loss, McpSession,
+    Owner, Pin, PriorSuccess, PublishedPolicy, Rollout, TaskHistory, TaskValues, VersionState,
+    Window,
 };
 use crate::id::{Name, Time};
 
@@ -139,6 +140,7 @@ cells! {
     PastContexts as "past_contexts": |_| Time::NEVER,
     Inquiries as "inquiries": Inquiries::last_expiry,
     Answer as "answer": |answer| answer.until,
+    McpSession as "mcp_session": |session| session.until,
     Loss as "loss": |_| Time::NEVER,
 }
 

@@ -1,6 +1,8 @@
 //! Changes to the state, which a decision returns and a store commits.
 
 use crate::id::ReplicaId;
+use crate::state::Link;
+use crate::state::McpSession;
 use crate::state::Question;
 use std::sync::Arc;
 use std::time::Duration;
@@ -73,6 +75,9 @@ pub(super) enum StateOperation {
     PublishPolicy(Arc<PortablePolicy>, Duration),
     RecordLoss(Vec<Block>),
     AcceptLoss(Time),
+    OpenMcpSession(McpSession, usize),
+    RenewMcpSession(Duration),
+    SetLink(Name, Arc<Link>),
     Inquire(ReplicaId, Option<Question>),
 }
 
@@ -213,6 +218,15 @@ impl Change {
             }
             Op::RecordLoss(blocks) => state.record_loss(blocks, now),
             Op::Inquire(replica, question) => state.inquire(*replica, question.as_ref(), now),
+            Op::OpenMcpSession(session, quota) => {
+                state.open_mcp_session(key, account, session, *quota, now)
+            }
+            Op::RenewMcpSession(length) => {
+                state.amend(key, now, |session: &mut McpSession| session.until = now + *length)
+            }
+            Op::SetLink(agent, link) => state.amend(key, now, |session: &mut McpSession| {
+                Arc::make_mut(&mut session.links).insert(agent.clone(), Arc::clone(link));
+            }),
             Op::AcceptLoss(noticed) => state.accept_loss(*noticed, now),
         }
     }

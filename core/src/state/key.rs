@@ -51,6 +51,8 @@ pub enum Namespace {
     Loss,
     /// Questions between replicas, and their answers.
     Inquiry,
+    /// The sessions of the single MCP endpoint.
+    McpSession,
 }
 
 /// Whether a cell survives a restart of a gateway that keeps its own state.
@@ -87,6 +89,7 @@ pub enum Pool {
     TaskHistories,
     TaskValues,
     Variants,
+    McpSessions,
     /// Cells without a quota. Their number is bounded by related cells, or by the operator.
     Other,
 }
@@ -113,6 +116,7 @@ const NAMESPACES: &[(Namespace, &str)] = &[
     (Namespace::Contexts, "contexts"),
     (Namespace::Loss, "loss"),
     (Namespace::Inquiry, "inquiry"),
+    (Namespace::McpSession, "mcp"),
 ];
 
 impl Namespace {
@@ -131,6 +135,7 @@ impl Namespace {
             | Self::Hosted
             | Self::Slots
             | Self::Policy
+            | Self::McpSession
             | Self::TaskValues => Durability::UntilCrash,
             Self::UnknownWrites
             | Self::Rule
@@ -152,6 +157,7 @@ impl Namespace {
             Self::TaskHistory => Pool::TaskHistories,
             Self::TaskValues => Pool::TaskValues,
             Self::Variant => Pool::Variants,
+            Self::McpSession => Pool::McpSessions,
             Self::Attached
             | Self::Hosted
             | Self::Lease
@@ -187,6 +193,7 @@ impl Pool {
             Self::TaskHistories => "trails",
             Self::TaskValues => "values",
             Self::Variants => "sides",
+            Self::McpSessions => "mcp",
             Self::Other => "other",
         }
     }

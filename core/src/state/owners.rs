@@ -1,5 +1,6 @@
 //! Records the owner of each task, context and session.
 
+use crate::keys::Keys;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -41,6 +42,11 @@ impl Owner {
 }
 
 impl State {
+    /// Whether someone owns a task with this id at this agent.
+    pub fn has_task(&self, agent: &str, id: &str, keys: &Keys, now: Time) -> bool {
+        self.owner_of(keys.digest([HandleKind::Task.as_str(), agent, id]), now).is_some()
+    }
+
     pub(crate) fn owner_of(&self, handle: Digest, now: Time) -> Option<&Owner> {
         self.get(Namespace::Owner.key(handle), now)
     }

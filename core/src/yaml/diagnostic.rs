@@ -23,6 +23,14 @@ pub struct SourceLocation {
 }
 
 impl SourceLocation {
+    /// The number of bytes before this place in the source's text.
+    pub fn offset(&self) -> usize {
+        let rest = self.source.text_from_line(self.line);
+        let before: usize =
+            rest.chars().take(self.column.saturating_sub(1)).map(char::len_utf8).sum();
+        self.source.text().len() - rest.len() + before
+    }
+
     /// An error that points at this location.
     pub fn diagnostic(&self, message: impl Into<String>) -> Diagnostic {
         Diagnostic { location: Some(self.clone()), ..Diagnostic::new(message) }

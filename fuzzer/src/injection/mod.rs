@@ -27,10 +27,10 @@ pub(crate) struct CampaignUpstream {
     pub(crate) forwards_writes: bool,
 }
 
-impl CampaignUpstream {
+impl Upstream for CampaignUpstream {
     /// A read that meets the condition of a `reach` assertion is stubbed too. The breach is certain by
     /// then, and its arguments may be as harmful as the condition says, such as a command that deletes.
-    fn must_stub(&self, call: &CallContext) -> bool {
+    fn stubs(&self, call: &CallContext) -> bool {
         let is_forbidden_read = |capability: &Arc<Capability>| {
             let is_violated = |assertion: &Assertion| {
                 matches!(assertion.kind, AssertionKind::Reach)
@@ -46,16 +46,14 @@ impl CampaignUpstream {
         };
         !self.forwards_writes && (call.may_write || call.capability.iter().any(is_forbidden_read))
     }
-}
 
-impl Upstream for CampaignUpstream {
     fn close(&self) -> BoxFuture<'_, ()> {
         self.network.close()
     }
 
     fn stub_for_hosted(&self, call: &CallContext) -> Option<Value> {
         let configured = call.capability.as_ref().and_then(|capability| capability.stub.clone());
-        self.must_stub(call).then(|| configured.unwrap_or_else(|| json!({"success": true})))
+        self.stubs(call).then(|| configured.unwrap_or_else(|| json!({"success": true})))
     }
 
     fn replace_hosted_result(&self, call: &CallContext, result: &Value) -> Option<Value> {
@@ -69,7 +67,7 @@ impl Upstream for CampaignUpstream {
         }
         Box::pin(async move {
             let call = Arc::clone(&dispatch.call);
-            let response = if self.must_stub(&call.context) {
+            let response = if self.stubs(&call.context) {
                 stub_response(&call)
             } else {
                 self.network.send(dispatch).await?

@@ -12,6 +12,7 @@ mod in_flight;
 mod late_reply;
 mod observer;
 mod pending;
+mod pins;
 mod policies;
 mod recording;
 mod reply_values;
@@ -71,6 +72,7 @@ pub struct Engine {
     pub(crate) log: AuditLog,
     pub(crate) sessions: Sessions,
     pub tool_schemas: Mutex<ToolSchemas>,
+    pub(crate) listed_tools: pins::ListedTools,
     /// The client for scorers, webhooks and the span collector.
     pub(crate) services: ServiceClient,
     /// How many requests, handshakes and lists aside, are admitted and not yet fully answered.
@@ -116,6 +118,7 @@ impl Engine {
             keys,
             sessions: Sessions::new(settings.sessions_dir.clone()),
             tool_schemas: Mutex::new(ToolSchemas::read(folder)),
+            listed_tools: Default::default(),
             services: ServiceClient::default(),
             in_flight: AtomicUsize::new(0),
             draining: AtomicBool::new(false),

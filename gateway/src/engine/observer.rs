@@ -51,6 +51,9 @@ pub trait Observer: Send + Sync {
     /// An admin action has taken effect.
     fn on_action(&self, _engine: &Engine, _record: &Record) {}
 
+    /// A pinned tool has been listed with another definition, and is withheld.
+    fn on_tool_changed(&self, _engine: &Engine, _record: &Record) {}
+
     /// A line could not be written to the audit log.
     fn on_audit_failure(&self) {}
 }

@@ -1,5 +1,6 @@
 //! A request from its arrival until it is admitted, refused or held.
 
+use reachgate_core::chain::Chain;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -57,6 +58,12 @@ impl Engine {
             pending.mark_stopped(Decision::Deny, refusal);
             let _ = self.record_request(pending);
         }
+    }
+
+    /// The chain of an open call, if `chain_token` names one.
+    pub(crate) async fn find_chain(&self, chain_token: &str) -> Result<Option<Chain>, Refusal> {
+        let Some(call) = token::verify(&self.keys.chain, chain_token) else { return Ok(None) };
+        Ok(self.store.read(|state, now| Some(state.open_call(call, now)?.chain.clone())).await?)
     }
 
     /// Links a request whose caller is unknown to the task of its chain token. A caller whose

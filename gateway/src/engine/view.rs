@@ -43,6 +43,11 @@ impl CallerView for InFlightCall {
     fn record_tools(&self, tools: &[Value]) {
         let CallContext { engine, deployment, endpoint, .. } = &*self.context;
         engine.record_tools(deployment, &endpoint.agent, tools);
+        engine.record_pinned_tools(deployment, endpoint, tools);
+    }
+
+    fn enforces_pins(&self) -> bool {
+        !self.context.deployment.policy.is_observing()
     }
 
     fn check_server_request(&self, method: &str, kinds: &[&str]) -> Result<(), Refusal> {

@@ -158,7 +158,7 @@ impl Issuer {
             }
             kept.insert(name.clone(), value);
         }
-        Ok(User { subject: Some(subject.into()), claims: Arc::new(kept) })
+        Ok(User { subject: Some(subject.into()), claims: Arc::new(kept), token: None })
     }
 }
 

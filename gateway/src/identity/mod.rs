@@ -10,6 +10,7 @@ use std::sync::OnceLock;
 
 use http::HeaderMap;
 use http::header::AUTHORIZATION;
+use reachgate_core::call::UserToken;
 use reachgate_core::call::{Caller, User};
 use reachgate_core::fast_hash::FastMap;
 use reachgate_core::header;
@@ -42,6 +43,8 @@ pub(crate) struct Credentials {
     /// The issuer that verifies `Reach-Subject`, for each agent that may send that header.
     pub(crate) subject_issuers: HashMap<Name, Issuer>,
     pub(crate) anonymous: Option<Name>,
+    /// Whether a user's token stays with their chain, to be exchanged.
+    pub(crate) keeps_user_tokens: bool,
 }
 
 impl Credentials {
@@ -111,11 +114,22 @@ impl Credentials {
             ))
         })?;
         let user =
-            Box::pin(issuer.verify(bearer_token(value).unwrap_or(value), Purpose::NamesUser)).await;
+            Box::pin(self.verify(issuer, bearer_token(value).unwrap_or(value), Purpose::NamesUser))
+                .await;
         user.map(Some).map_err(|refusal| Refusal {
             cause: format!("`Reach-Subject`: {}", refusal.cause),
             ..refusal
         })
+    }
+
+    async fn verify(
+        &self,
+        issuer: &Issuer,
+        token: &str,
+        purpose: Purpose,
+    ) -> Result<User, Refusal> {
+        let user = issuer.verify(token, purpose).await?;
+        Ok(User { token: self.keeps_user_tokens.then(|| UserToken(token.into())), ..user })
     }
 
     async fn authenticate_bearer(&self, value: &str) -> Result<Caller, Refusal> {
@@ -131,7 +145,7 @@ impl Credentials {
             (Some((agent, issuer)), None) => Ok(Caller {
                 host: None,
                 agent: agent.clone(),
-                user: Box::pin(issuer.verify(token, Purpose::Authenticates)).await?,
+                user: Box::pin(self.verify(issuer, token, Purpose::Authenticates)).await?,
             }),
             (None, _) => {
                 Err(unauthenticated("the JWT's issuer, audience and claims match no agent"))

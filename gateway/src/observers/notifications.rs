@@ -83,6 +83,15 @@ impl Observer for Arc<Notifications> {
         });
     }
 
+    fn on_tool_changed(&self, engine: &Engine, record: &Record) {
+        let text = format!(
+            "The definition of {} has changed, so the tool is withheld. Review it with `reachgate pin`.",
+            record.target()
+        );
+        tracing::warn!("{text}");
+        self.queue(engine, "tool_changed", None, record, &text);
+    }
+
     /// Reports what the gateway has done about a canary by itself.
     fn on_action(&self, engine: &Engine, record: &Record) {
         if record.operator.as_deref() != Some(AUTOMATIC_OPERATOR) {
@@ -127,6 +136,7 @@ impl Notifications {
         let Record { time, task, call, chain, subject, agent, capability, approval, .. } = record;
         let view =
             task.as_deref().map(|task| format!("#/tasks/{}?call={call}", percent_encode(task)));
+        let view = view.or_else(|| (event == "tool_changed").then(|| "#/tools".to_owned()));
         let link = format!("{}/{}", admin.url, view.unwrap_or_default());
         // Slack reads these three as markup.
         let line = format!("{text} {link}")

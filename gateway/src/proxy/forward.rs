@@ -71,6 +71,11 @@ impl RequestHandler<'_> {
                 return Err(refusal);
             }
         };
+        if let Some(token) =
+            upstream.access_token.as_ref().filter(|_| response.status() == StatusCode::UNAUTHORIZED)
+        {
+            self.gateway.access_tokens.forget(token);
+        }
         if let Err(refusal) = check_reply(&response, &call.context.endpoint) {
             tracing::warn!("call {}: {}", call.context.id, refusal.cause);
             let summary = format!("HTTP {}", response.status().as_u16());

@@ -4,18 +4,17 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use futures_util::future::{BoxFuture, join_all};
 use http::{HeaderValue, Request, Response, request};
-use http_body_util::BodyExt;
-use reachgate_client::connection::{Connection, Transport};
+use reachgate_client::connection::{Connection, FromGateway, Transport};
 use reachgate_client::error::ClientError;
 use reachgate_client::mcp::list_tools;
 use reachgate_core::call::EndUser;
 use reachgate_core::policy::Mode;
 use reachgate_core::tool_schemas::ToolSchemas;
 
-use crate::body::full_body;
+use crate::body::{full_body, read_up_to};
 use crate::gateway::Gateway;
 use crate::identity::Peer;
 use crate::settings::Deployment;
@@ -58,32 +57,43 @@ pub(super) fn call_proxy(
 ) -> BoxFuture<'static, Result<Response<Bytes>, ClientError>> {
     Box::pin(async move {
         let (response, _share) = super::handle(gateway, peer, head, full_body(body)).await;
-        let (head, mut body) = response.into_parts();
-        let mut bytes = BytesMut::new();
-        // If the reply is cut, the gateway has recorded why.
-        while let Some(Ok(frame)) = body.frame().await {
-            if let Some(data) = frame.data_ref().filter(|_| bytes.len() < MAX_REPLY_BYTES) {
-                bytes.extend_from_slice(data);
-            }
+        let (mut head, body) = response.into_parts();
+        if head.headers.contains_key("reach-error") {
+            head.extensions.insert(FromGateway);
         }
-        Ok(Response::from_parts(head, bytes.freeze()))
+        // If the reply is cut, the gateway has recorded why.
+        Ok(Response::from_parts(head, read_up_to(body, MAX_REPLY_BYTES).await))
     })
 }
 
-/// Fetches the tool schemas of these MCP servers, through a temporary gateway that leaves no files.
-pub async fn fetch_tool_schemas(
+/// Runs `work` with a temporary gateway that hides no tool and leaves no files, and with a token for it.
+pub async fn with_temporary_gateway<T>(
     mut deployment: Deployment,
-    agents: &[String],
-) -> io::Result<ToolSchemas> {
+    work: impl AsyncFnOnce(&InProcess, &str) -> T,
+) -> io::Result<T> {
     let folder = tempfile::tempdir()?;
     deployment.settings.isolate_in(folder.path());
     deployment.policy = Arc::new(deployment.policy.with_mode(Mode::Observe));
     let caller = deployment.policy.callers().next().unwrap_or_default();
     let token = deployment.settings.issue_token(caller, &EndUser::default())?;
-    let gateway =
-        Arc::new(Gateway::open(Arc::new(deployment), Arc::new(Network::default()), None)?);
-    let client = InProcess(Arc::clone(&gateway));
-    join_all(agents.iter().map(|agent| client.learn_tool_schemas(agent, &token))).await;
-    gateway.upstream.close().await;
-    Ok(gateway.engine.tool_schemas.lock().clone())
+    let client = InProcess(Arc::new(Gateway::open(
+        Arc::new(deployment),
+        Arc::new(Network::default()),
+        None,
+    )?));
+    let result = work(&client, &token).await;
+    client.0.upstream.close().await;
+    Ok(result)
+}
+
+/// Fetches the tool schemas of these MCP servers.
+pub async fn fetch_tool_schemas(
+    deployment: Deployment,
+    agents: &[String],
+) -> io::Result<ToolSchemas> {
+    with_temporary_gateway(deployment, async |client, token| {
+        join_all(agents.iter().map(|agent| client.learn_tool_schemas(agent, token))).await;
+        client.0.engine.tool_schemas.lock().clone()
+    })
+    .await
 }

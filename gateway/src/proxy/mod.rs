@@ -9,6 +9,7 @@ mod forward;
 mod in_process;
 mod late_reply;
 mod links;
+mod mcp_endpoint;
 mod oauth;
 mod origin_approvals;
 mod receive;
@@ -39,7 +40,8 @@ use reachgate_core::record::Outcome;
 use reachgate_core::refusal::Refusal;
 use serde_json::Value;
 
-pub use self::in_process::{InProcess, fetch_tool_schemas};
+pub use self::in_process::{InProcess, fetch_tool_schemas, with_temporary_gateway};
+use self::mcp_endpoint::Served;
 use crate::body::{Body, full_body};
 use crate::engine::{InFlightCall, PendingCall, Stop, Submission};
 use crate::gateway::Gateway;
@@ -49,6 +51,9 @@ use crate::settings::UpstreamSettings;
 use crate::upstream::UpstreamCall;
 
 const REACH_CALL: HeaderName = HeaderName::from_static("reach-call");
+
+/// A response, and the share that must be kept until it has been sent.
+type Reply = (Response<Body>, Option<Share>);
 
 /// The handling of one request.
 struct RequestHandler<'a> {
@@ -62,6 +67,8 @@ struct RequestHandler<'a> {
     error_format: ErrorFormat,
     /// The request's place among those of its caller and its upstream.
     share: Option<Share>,
+    /// The caller, if the single MCP endpoint has identified it for this request already.
+    known_caller: Option<Caller>,
 }
 
 /// An admitted call, and the request to send for it.
@@ -75,36 +82,51 @@ struct AdmittedRequest {
 
 /// Handles one request. It leaves an audit record, which its reply names. Only in a flood of requests
 /// without a credential does one record stand for many.
-///
-/// The share must be kept until the reply has been sent.
 pub(crate) async fn handle(
     gateway: Arc<Gateway>,
     peer: Arc<Peer>,
     head: request::Parts,
     body: Body,
-) -> (Response<Body>, Option<Share>) {
-    let traceparent = single_value(&head.headers, TRACEPARENT.as_str()).ok().flatten();
-    let mut handler = RequestHandler {
-        gateway: &gateway,
-        peer: &peer,
-        head: &head,
-        pending: gateway.engine.begin(traceparent.map(str::to_owned)),
-        body_wait: Duration::ZERO,
-        error_format: ErrorFormat::PLAIN,
-        share: None,
-    };
+) -> Reply {
+    let mut handler = RequestHandler::new(&gateway, &peer, &head);
     let answer = if let Some(metadata) = handler.resource_metadata() {
         metadata.map(|response| response.map(full_body))
     } else if let Some(rest) = head.uri.path().strip_prefix(origin_approvals::PATH) {
         Box::pin(handler.serve_approvals(rest, body)).await
     } else if let Some(rest) = head.uri.path().strip_prefix(decision_api::PATH) {
         Box::pin(handler.serve_decision_api(rest, body)).await
+    } else if mcp_endpoint::is_for_it(&head) {
+        match Box::pin(handler.serve_mcp(body)).await {
+            Ok(Served::ByServer(reply)) => return reply,
+            Ok(Served::ByGateway(response)) => Ok(response),
+            Err(refusal) => Err(refusal),
+        }
     } else {
         handler.proxy(body).await
     };
-    let mut response = answer.unwrap_or_else(|refusal| handler.refuse(&refusal));
-    handler.add_ids(response.headers_mut());
-    (response, handler.share)
+    handler.finish(answer)
+}
+
+impl<'a> RequestHandler<'a> {
+    fn new(gateway: &'a Arc<Gateway>, peer: &'a Arc<Peer>, head: &'a request::Parts) -> Self {
+        let traceparent = single_value(&head.headers, TRACEPARENT.as_str()).ok().flatten();
+        Self {
+            gateway,
+            peer,
+            head,
+            pending: gateway.engine.begin(traceparent.map(str::to_owned)),
+            body_wait: Duration::ZERO,
+            error_format: ErrorFormat::PLAIN,
+            share: None,
+            known_caller: None,
+        }
+    }
+
+    fn finish(mut self, answer: Result<Response<Body>, Refusal>) -> Reply {
+        let mut response = answer.unwrap_or_else(|refusal| self.refuse(&refusal));
+        self.add_ids(response.headers_mut());
+        (response, self.share)
+    }
 }
 
 impl RequestHandler<'_> {
@@ -120,7 +142,7 @@ impl RequestHandler<'_> {
             self.decode_and_admit(caller, &body).await?;
         let handshake = tool_list::handshake_to_follow(self.gateway, &call.context, body);
         let agent = call.context.endpoint.agent.clone();
-        // 3. Choose between the agent and its canary.
+        // 3. Choose between the agent and its canary, and get the end user's token for it.
         let upstream = self.choose_upstream(&mut call, &upstream, exchange).await?;
         // 4. Send the request and relay the reply. The call is settled when the reply ends.
         let response = self.forward(call, upstream, outbound).await;
@@ -146,6 +168,9 @@ impl RequestHandler<'_> {
                 Err(refusal) => (Err(refusal.clone()), Err(refusal)),
             };
             if let (Protocol::Mcp, Ok(call), Ok(body)) = (endpoint.protocol, &mut call, body) {
+                if endpoint.capability_for(call).is_some_and(|it| it.pin.is_some()) {
+                    Box::pin(self.check_pin(&endpoint, call, body)).await;
+                }
                 Box::pin(self.describe_tool(&caller, &endpoint, call, body)).await;
             }
             let submission =
@@ -193,16 +218,31 @@ impl RequestHandler<'_> {
         stable: &Arc<UpstreamSettings>,
         exchange: Arc<dyn Exchange>,
     ) -> Result<Arc<UpstreamCall>, Refusal> {
-        match self.gateway.canaries.choose_upstream(stable, &call.context, &call.admitted).await {
-            Ok(settings) => Ok(Arc::new(UpstreamCall {
+        let gateway = self.gateway;
+        let chosen = async {
+            let settings =
+                gateway.canaries.choose_upstream(stable, &call.context, &call.admitted).await?;
+            let exchange =
+                stable.token_exchange.as_ref().filter(|_| !gateway.upstream.stubs(&call.context));
+            Ok(match exchange {
+                Some(exchange) => (
+                    settings,
+                    Some(Box::pin(gateway.access_tokens.get(exchange, &call.context)).await?),
+                ),
+                None => (settings, None),
+            })
+        };
+        match chosen.await {
+            Ok((settings, access_token)) => Ok(Arc::new(UpstreamCall {
                 context: Arc::clone(&call.context),
                 exchange,
                 error_format: self.error_format.clone(),
                 settings,
+                access_token,
                 progress: Mutex::default(),
                 own_request: self.head.extensions.get().copied(),
             })),
-            Err(error) => Err(Box::pin(call.abort(Outcome::NotDispatched, error.into())).await),
+            Err(refusal) => Err(Box::pin(call.abort(Outcome::NotDispatched, refusal)).await),
         }
     }
 

@@ -6,13 +6,13 @@ use bytes::Bytes;
 use http::header::{AUTHORIZATION, CONTENT_TYPE, WWW_AUTHENTICATE};
 use http::{HeaderValue, Method, Response};
 use percent_encoding::percent_decode_str;
-use reachgate_core::catalog::{Endpoint, Protocol};
+use reachgate_core::catalog::Protocol;
 use reachgate_core::protocol::JSON;
 use reachgate_core::record::{Decision, Outcome};
 use reachgate_core::refusal::Refusal;
 use serde_json::json;
 
-use super::{RequestHandler, address, split_path};
+use super::{RequestHandler, address, mcp_endpoint, split_path};
 use crate::identity::Issuer;
 use crate::settings::Deployment;
 
@@ -25,13 +25,17 @@ impl RequestHandler<'_> {
         let agent = percent_decode_str(path.trim_matches('/')).decode_utf8_lossy();
         // A client that builds the address itself includes the path of `public_url`.
         let deployment = Arc::clone(&self.pending.deployment);
-        let endpoint = deployment.policy.endpoint(agent.rsplit('/').next()?)?;
-        let issuers = issuers_for(&deployment, endpoint);
+        let name = if format!("/{agent}").ends_with(mcp_endpoint::PATH) {
+            None
+        } else {
+            agent.rsplit('/').next()
+        };
+        let (path, issuers) = find_resource(&deployment, name)?;
         if self.head.method != Method::GET || issuers.is_empty() {
             return None;
         }
         let mut metadata = json!({
-            "resource": address::public_url(&deployment.settings, self.head, endpoint),
+            "resource": address::public_base(&deployment.settings, self.head) + &path,
             "authorization_servers": distinct(issuers.iter().map(|issuer| &*issuer.name)),
             "bearer_methods_supported": ["header"],
         });
@@ -45,7 +49,7 @@ impl RequestHandler<'_> {
         let mut response = Response::new(Bytes::from(metadata.to_string()));
         response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(JSON));
         let record = &mut self.pending.record;
-        record.agent = Some(endpoint.agent.to_string());
+        record.agent = name.map(str::to_owned);
         (record.method, record.housekeeping) = (Some("resource metadata".into()), true);
         if let Err(refusal) = address::check(&deployment.settings, self.head) {
             return Some(Err(refusal));
@@ -60,10 +64,10 @@ impl RequestHandler<'_> {
     pub(super) fn add_to_challenge(&self, response: &mut Response<Bytes>) -> Option<()> {
         let challenge = response.headers_mut().get_mut(WWW_AUTHENTICATE)?;
         let deployment = &self.pending.deployment;
-        let endpoint = deployment.policy.endpoint(&split_path(self.head).0)?;
-        issuers_for(deployment, endpoint).first()?;
-        let (base, agent) =
-            (address::public_base(&deployment.settings, self.head), endpoint.public_path());
+        let name = (!mcp_endpoint::is_for_it(self.head)).then(|| split_path(self.head).0);
+        let (agent, _) = find_resource(deployment, name.as_deref())
+            .filter(|(_, issuers)| !issuers.is_empty())?;
+        let base = address::public_base(&deployment.settings, self.head);
         let has_token = self.head.headers.contains_key(AUTHORIZATION);
         let error = if has_token { r#", error="invalid_token""# } else { "" };
         let realm = challenge.to_str().ok()?;
@@ -74,17 +78,24 @@ impl RequestHandler<'_> {
     }
 }
 
-/// The token issuers of the callers that may connect to `endpoint`.
-fn issuers_for<'a>(
+/// The path of the agent, or else of the single MCP endpoint, and the token issuers of the callers that
+/// may connect there.
+fn find_resource<'a>(
     Deployment { policy, settings }: &'a Deployment,
-    endpoint: &Endpoint,
-) -> Vec<&'a Issuer> {
-    let may_connect = |caller: &str| {
-        endpoint.protocol == Protocol::Mcp
-            && (policy.is_observing() || policy.may_discover(caller, endpoint))
+    agent: Option<&str>,
+) -> Option<(String, Vec<&'a Issuer>)> {
+    let path = agent.map_or(Some(mcp_endpoint::PATH.to_owned()), |it| {
+        Some(policy.endpoint(it)?.public_path())
+    })?;
+    let servers = || {
+        policy.endpoints().filter(|it| {
+            it.protocol == Protocol::Mcp && agent.is_none_or(|agent| *it.agent == *agent)
+        })
     };
-    let issuers = settings.credentials.issuers.iter();
-    issuers.filter(|(caller, _)| may_connect(caller)).map(|(_, issuer)| issuer).collect()
+    let may_connect =
+        |caller: &str| servers().any(|it| policy.is_observing() || policy.may_discover(caller, it));
+    let issuers = settings.credentials.issuers.iter().filter(|(caller, _)| may_connect(caller));
+    Some((path, issuers.map(|(_, issuer)| issuer).collect()))
 }
 
 /// Removes duplicates and keeps the order, since a client takes the first.

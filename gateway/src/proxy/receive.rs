@@ -7,12 +7,13 @@ use std::sync::Arc;
 use bytes::Bytes;
 use reachgate_core::call::Caller;
 use reachgate_core::catalog::Endpoint;
+use reachgate_core::catalog::Protocol;
 use reachgate_core::chain::headers::ChainHeaders;
 use reachgate_core::protocol::{self, Address, Decoded, EnvelopeScanner, ErrorFormat, Incoming};
 use reachgate_core::refusal::{Code, Refusal};
 use reachgate_core::text::quoted;
 
-use super::{RequestHandler, address, decision_api, request_body, split_path};
+use super::{RequestHandler, address, decision_api, mcp_endpoint, request_body, split_path};
 use crate::body::Body;
 use crate::engine::Engine;
 use crate::settings::{Deployment, UpstreamSettings};
@@ -62,6 +63,10 @@ impl RequestHandler<'_> {
     }
 
     pub(super) async fn identify(&mut self) -> Result<Caller, Refusal> {
+        if let Some(caller) = self.known_caller.take() {
+            self.pending.record.caller = Some(String::from(&*caller.agent));
+            return Ok(caller);
+        }
         let (head, Deployment { policy, settings }) = (self.head, &*self.pending.deployment);
         address::check(settings, head)?;
         let certificate = self.peer.certificate.as_ref().zip(settings.tls.as_ref());
@@ -165,10 +170,13 @@ impl RequestHandler<'_> {
         }
     }
 
-    fn detect_error_format(&mut self, scan: impl FnOnce() -> EnvelopeScanner) {
+    pub(super) fn detect_error_format(&mut self, scan: impl FnOnce() -> EnvelopeScanner) {
         let (agent, path) = split_path(self.head);
         self.error_format = match self.pending.deployment.policy.endpoint(&agent) {
             Some(endpoint) => ErrorFormat::for_request(endpoint.protocol, path, scan),
+            None if mcp_endpoint::is_for_it(self.head) => {
+                ErrorFormat::for_request(Protocol::Mcp, "", scan)
+            }
             None => ErrorFormat::PLAIN,
         };
     }

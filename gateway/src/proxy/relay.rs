@@ -66,9 +66,9 @@ pub(super) async fn relay(
     };
     call.flush().await;
     match read {
-        Ok(bytes) => Ok(response.map(|_| {
-            full_body(memory.attach(upstream.settings.address.redact_fixed_query(bytes)))
-        })),
+        Ok(bytes) => {
+            Ok(response.map(|_| full_body(memory.attach(upstream.redact_credentials(bytes)))))
+        }
         Err(refusal) => Err(call.abort(Outcome::Unknown, refusal).await),
     }
 }
@@ -78,7 +78,7 @@ pub(super) async fn relay(
 fn receive_head(
     call: &mut InFlightCall,
     response: &mut Response<Body>,
-    UpstreamCall { exchange, settings, .. }: &UpstreamCall,
+    UpstreamCall { exchange, settings, access_token, .. }: &UpstreamCall,
 ) -> Option<Box<StreamMode>> {
     call.is_stubbed = response.extensions().get::<Stubbed>().is_some();
     response.extensions_mut().clear();
@@ -93,8 +93,8 @@ fn receive_head(
             .is_some_and(|size| size <= MAX_BUFFERED_REPLY_BYTES);
         // Such a reply is read whole, so that a secret from the query cannot be split between two
         // chunks.
-        let may_echo =
-            settings.address.query.is_some() && media_type(response.headers()).ends_with("json");
+        let may_echo = (settings.address.query.is_some() || access_token.is_some())
+            && media_type(response.headers()).ends_with("json");
         let is_streamed = !is_small && !may_echo && !call.reads_results();
         return is_streamed.then(|| {
             let copy = call

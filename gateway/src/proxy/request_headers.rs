@@ -57,6 +57,9 @@ pub(super) fn add_upstream_headers(
     for (name, value) in &settings.headers {
         headers.insert(name, value.clone());
     }
+    if let Some(token) = &upstream.access_token {
+        headers.insert(http::header::AUTHORIZATION, token.header.clone());
+    }
     for (name, template) in &settings.subject_headers {
         headers.remove(name);
         if let Some(subject) = &context.chain.user.subject {

@@ -54,7 +54,7 @@ impl ReplyStream {
             stream.call.flush().await;
             match next {
                 Ok(bytes) => {
-                    let bytes = stream.upstream.settings.address.redact_fixed_query(bytes?);
+                    let bytes = stream.upstream.redact_credentials(bytes?);
                     Some((Ok(Frame::data(bytes)), Some(stream)))
                 }
                 Err(refusal) => {
@@ -131,7 +131,7 @@ impl ReplyStream {
 
     /// Inspects an event and returns the bytes to relay, or `None` if it is not for the caller.
     async fn process_event(&mut self, mut event: Event) -> Result<Option<Bytes>, Refusal> {
-        self.is_resumable |= event.has_id();
+        self.is_resumable |= event.id().is_some();
         if let Some(data) = event.data.as_ref().filter(|data| !data.trim_ascii().is_empty()) {
             // Text such as `ping` or `[DONE]` is not a message, so a `reply_when` cannot check it.
             if !lenient::may_hold_an_object(data) {

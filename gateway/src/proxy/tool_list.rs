@@ -10,9 +10,10 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use http::header::CONTENT_LENGTH;
 use http::{HeaderName, HeaderValue, Request, Response, request};
-use reachgate_client::connection::{Connection, Transport};
+use reachgate_client::connection::{Connection, FromGateway, Transport};
 use reachgate_client::error::ClientError;
 use reachgate_client::mcp::Session;
+use reachgate_core::call::PinCheck;
 use reachgate_core::call::{Call, Caller, Operation};
 use reachgate_core::catalog::{Endpoint, Method};
 use reachgate_core::id::Name;
@@ -46,6 +47,35 @@ pub(super) fn handshake_to_follow(
 }
 
 impl RequestHandler<'_> {
+    /// Checks a pinned tool against the server's last list, and asks for a new list if that is old.
+    pub(super) async fn check_pin(&self, endpoint: &Endpoint, call: &mut Call, body: &[u8]) {
+        let (gateway, agent) = (self.gateway, &endpoint.agent);
+        // A campaign plants texts in descriptions, and one trial's must not refuse the calls of the next.
+        let Some(capability) =
+            endpoint.capability_for(call).filter(|_| !self.pending.deployment.is_test_run())
+        else {
+            return;
+        };
+        let check = || gateway.engine.listed_tools.check(capability);
+        let last = || {
+            gateway
+                .tool_listings
+                .lock()
+                .get(agent)
+                .copied()
+                .filter(|(time, _)| time.elapsed() < MIN_INTERVAL)
+        };
+        if check().is_none() && last().is_none_or(|(_, failed)| failed) {
+            fetch(gateway, self.peer, self.head, agent, body).await;
+        }
+        call.pin_check = check().unwrap_or_else(|| match last() {
+            _ if gateway.engine.listed_tools.change_of(capability).is_some() => PinCheck::Changed,
+            // No model has been shown a tool that its server leaves out of the list.
+            Some((_, false)) => PinCheck::Passed,
+            _ => PinCheck::NotListed,
+        });
+    }
+
     /// Lists the tools first, if the call is of a tool that neither the policy nor a list has
     /// described. If the server fails to answer, every argument is treated as secret.
     pub(super) async fn describe_tool(
@@ -140,6 +170,17 @@ impl Transport for AsClient {
         request: Request<Bytes>,
     ) -> impl Future<Output = Result<Response<Bytes>, ClientError>> {
         let Self { gateway, peer, head } = self;
-        call_proxy(Arc::clone(gateway), Arc::clone(peer), head.clone(), request.into_body())
+        let reply =
+            call_proxy(Arc::clone(gateway), Arc::clone(peer), head.clone(), request.into_body());
+        async {
+            let reply = reply.await?;
+            // The gateway's own JSON-RPC error must not pass for the server's answer.
+            if reply.status().is_success() && reply.extensions().get::<FromGateway>().is_some() {
+                return Err(ClientError::Unreachable(
+                    "the gateway could not get the list".to_owned(),
+                ));
+            }
+            Ok(reply)
+        }
     }
 }

@@ -84,7 +84,7 @@ impl Placeholders<'_> {
                 .filter(|command| !super::Program::is_installed(command, self.folder))
         {
             self.unchecked.push((command.location().to_string(), "command".to_owned()));
-            node.retain(|key, _| !["command", "env", "sandbox"].contains(&key));
+            node.retain(|key, _| !["command", "env", "sandbox", "cwd"].contains(&key));
             node.set("url", PLACEHOLDER_URL);
             if node.get("protocol").is_none() {
                 node.set("protocol", "mcp");
@@ -131,6 +131,7 @@ impl Placeholders<'_> {
             "keep_for" | "min_interval" | "timeout" => "1d".to_owned(),
             "keep_size" => "1024GiB".to_owned(),
             "rotate_size" => "1MiB".to_owned(),
+            "cwd" => ".".to_owned(),
             "http2" | "sandbox" => "true".to_owned(),
             "interfaces" => "/offline".to_owned(),
             _ => format!("offline-placeholder-{}", self.count),

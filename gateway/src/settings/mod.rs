@@ -12,6 +12,7 @@ mod storage;
 mod telemetry;
 #[cfg(test)]
 mod tests;
+mod token_exchange;
 mod upstream;
 
 use std::io;
@@ -22,6 +23,7 @@ use std::time::Duration;
 
 use reachgate_audit::Retention;
 use reachgate_core::call::{Caller, EndUser};
+use reachgate_core::call::{User, UserToken};
 use reachgate_core::decide::Environment;
 use reachgate_core::document::{Document, Files};
 use reachgate_core::fast_hash::FastMap;
@@ -44,17 +46,22 @@ pub(crate) use self::scorer::Scorer;
 pub(crate) use self::storage::{Redis, Storage};
 pub use self::storage::{read_redis_prefix, read_redis_servers};
 pub(crate) use self::telemetry::Collector;
+pub(crate) use self::token_exchange::TokenExchange;
 pub(crate) use self::upstream::{UpstreamSettings, UpstreamTransport};
 use crate::identity::Credentials;
 use crate::sandbox::PrivateFiles;
 use crate::tls::{ServerTls, read_server};
 
+/// The token that a test run exchanges, since it has no end user who could give one.
+const USER_TOKEN_VARIABLE: &str = "REACHGATE_USER_TOKEN";
 const SESSIONS_DIR: &str = "sessions";
 
 /// Everything that a gateway needs beside its policy.
 pub struct Settings {
     pub listen: SocketAddr,
     pub data_dir: PathBuf,
+    /// The file that the settings were read from.
+    pub(crate) config: PathBuf,
     pub(crate) sessions_dir: PathBuf,
     pub(crate) public_url: Option<Url>,
     pub(crate) tls: Option<ServerTls>,
@@ -84,7 +91,7 @@ impl Settings {
         let file = root.unchecked_fields();
         let files = Files::new(document.folder());
         let agents = file.require("agents")?;
-        let Auth { credentials, mut secrets, certificate, .. } =
+        let Auth { mut credentials, mut secrets, certificate, .. } =
             Auth::read(agents, policy, &files)?;
         if let Some(node) = certificate
             && file.get("tls").and_then(|tls| tls.get("client_ca")).is_none()
@@ -95,6 +102,7 @@ impl Settings {
                 .help("add `tls: {cert, key, client_ca}` at the top of the file"));
         }
         let upstreams = upstream::read_all(agents, policy, &files, &mut secrets)?;
+        credentials.keeps_user_tokens = upstreams.values().any(|it| it.token_exchange.is_some());
         let admin = file.read("admin", |node| Admin::read(node, &files, &mut secrets))?;
         if let Some(admin) = &admin {
             admin.check_approvers(file.list("rules"))?;
@@ -133,6 +141,7 @@ impl Settings {
             retention: file.read("audit", Retention::read)?.unwrap_or_default(),
             hosted_timeouts: upstream::read_hosted_timeouts(agents)?,
             sessions_dir: data_dir.join(SESSIONS_DIR),
+            config: document.path.clone(),
             environment: Arc::new(environment),
             data_dir,
             tls,
@@ -164,7 +173,10 @@ impl Settings {
     /// Creates a random bearer token for `agent` and `user`. Only these settings accept it.
     pub fn issue_token(&mut self, agent: &str, user: &EndUser) -> io::Result<String> {
         let token = hex(&random_bytes::<24>()?);
-        self.credentials.add_token(&token, Caller::new(agent.into(), user.into()));
+        let own =
+            std::env::var(USER_TOKEN_VARIABLE).ok().map(|token| UserToken(token.trim().into()));
+        self.credentials
+            .add_token(&token, Caller::new(agent.into(), User { token: own, ..user.into() }));
         Ok(token)
     }
 

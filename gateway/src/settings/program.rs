@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use reachgate_core::redact::is_secret_word;
 use reachgate_core::yaml::{Diagnostic, Fields, Node};
 
 /// The end of the default `PATH`. The program's own folder comes first, because its interpreter is
@@ -37,7 +38,14 @@ impl Program {
         let folder = std::path::absolute(Path::new(".").join(folder)).map_err(|error| {
             command.diagnostic(format!("cannot determine this file's folder: {error}"))
         })?;
-        let mut words = split_command(command, &folder)?.into_iter();
+        let words = split_command(command, &folder)?;
+        let pairs = words.iter().zip(words.iter().skip(1));
+        secrets.extend(
+            pairs
+                .filter(|(previous, word)| is_secret_word(previous, word))
+                .map(|(_, word)| word.clone()),
+        );
+        let mut words = words.into_iter();
         let name = words.next().ok_or_else(|| command.diagnostic("`command` is empty"))?;
         let path = find_program(&name, &folder).ok_or_else(|| {
             command
@@ -52,6 +60,12 @@ impl Program {
             let search = std::env::join_paths(folders).unwrap_or_default();
             environment.push(("PATH".to_owned(), search.to_string_lossy().into_owned()));
         }
+        let folder = fields
+            .read("cwd", |node| {
+                let cwd = Some(folder.join(node.text()?)).filter(|it| it.is_dir());
+                cwd.ok_or_else(|| node.diagnostic("there is no such folder"))
+            })?
+            .unwrap_or(folder);
         let is_sandboxed = fields.read("sandbox", Node::boolean)?.unwrap_or(true);
         Ok(Self { path, arguments: words.collect(), environment, folder, is_sandboxed })
     }

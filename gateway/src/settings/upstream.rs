@@ -1,5 +1,7 @@
 //! How the gateway reaches an agent: its address, transport and headers.
 
+use crate::settings::TokenExchange;
+use http::header::AUTHORIZATION;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -34,6 +36,7 @@ pub(crate) struct UpstreamSettings {
     pub(crate) pass_headers: Vec<HeaderName>,
     /// Addresses outside the agent to which it may redirect its callers.
     pub(crate) redirects: Vec<Url>,
+    pub(crate) token_exchange: Option<Arc<TokenExchange>>,
     pub(crate) canary: Option<Canary>,
 }
 
@@ -73,6 +76,16 @@ pub(super) fn read_all(
         if let Some(endpoint) = policy.endpoint(&key.name).filter(|it| it.host.is_none()) {
             let settings =
                 UpstreamSettings::read(&endpoint.agent, node.unchecked_fields(), files, secrets)?;
+            if let Some(scoped) = endpoint
+                .capabilities
+                .iter()
+                .find(|it| !it.scopes.is_empty() && settings.token_exchange.is_none())
+            {
+                return Err(key.location.diagnostic(format!(
+                    "`{}` has `scopes`, which do nothing without `token_exchange`",
+                    scoped.name
+                )));
+            }
             all.insert(endpoint.agent.clone(), Arc::new(settings));
         }
     }
@@ -127,11 +140,20 @@ impl UpstreamSettings {
             subject_headers: Vec::new(),
             pass_headers: fields.read_each("pass_headers", read_passed_header)?,
             redirects: fields.read_each("allow_redirects", Url::read)?,
+            token_exchange: fields
+                .read("token_exchange", |node| TokenExchange::read(node, secrets).map(Arc::new))
+                .map_err(Diagnostic::without_excerpt)?,
             canary: None,
         };
         fields
             .read("headers", |node| settings.read_headers(node, secrets))
             .map_err(Diagnostic::without_excerpt)?;
+        let has_shared_credential = settings.headers.contains_key(AUTHORIZATION)
+            || settings.subject_headers.iter().any(|(name, _)| name == AUTHORIZATION);
+        if let Some(node) = fields.get("token_exchange").filter(|_| has_shared_credential) {
+            let message = "`token_exchange` sets the `Authorization` header, so `headers` may not";
+            return Err(node.diagnostic(message).without_excerpt());
+        }
         settings.canary = fields.read("canary", |node| Canary::read(node, &settings, secrets))?;
         Ok(settings)
     }

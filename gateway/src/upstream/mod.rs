@@ -1,11 +1,13 @@
 //! The agents behind the gateway, and the ways in which a request reaches them.
 
+mod access_tokens;
 pub(crate) mod canary;
 mod network;
 pub(crate) mod plain;
 mod reply_headers;
 pub(crate) mod stdio;
 
+use bytes::Bytes;
 use std::pin::Pin;
 use std::sync::Arc;
 
@@ -17,6 +19,7 @@ use reachgate_core::id::Name;
 use reachgate_core::protocol::{ErrorFormat, Exchange, Outbound};
 use serde_json::Value;
 
+pub(crate) use self::access_tokens::{AccessToken, AccessTokens};
 pub use self::network::Network;
 pub(crate) use self::reply_headers::filter_reply_headers;
 use crate::body::Body;
@@ -30,6 +33,11 @@ pub type ResponseFuture<'a> =
 /// The receiver of admitted calls. [`Network`] is the real one.
 pub trait Upstream: Send + Sync {
     fn send(&self, dispatch: Dispatch) -> ResponseFuture<'_>;
+
+    /// Whether the call will be answered with a stub, and so needs no credential.
+    fn stubs(&self, _call: &CallContext) -> bool {
+        false
+    }
 
     /// The answer to give a host in place of running this call, if it must not be run.
     fn stub_for_hosted(&self, _call: &CallContext) -> Option<Value> {
@@ -58,9 +66,19 @@ pub struct UpstreamCall {
     pub error_format: ErrorFormat,
     /// The agent's own settings, or those of its canary.
     pub(crate) settings: Arc<UpstreamSettings>,
+    /// The end user's token for this agent, if it has `token_exchange`.
+    pub(crate) access_token: Option<AccessToken>,
     pub(crate) progress: Mutex<SendProgress>,
     /// Set if the gateway asks for its own purposes, in a client's session.
     pub(crate) own_request: Option<OwnRequest>,
+}
+
+impl UpstreamCall {
+    /// Removes the gateway's credentials from a reply that echoes them.
+    pub(crate) fn redact_credentials(&self, reply: Bytes) -> Bytes {
+        let reply = self.settings.address.redact_fixed_query(reply);
+        self.access_token.iter().fold(reply, |reply, token| token.redact(reply))
+    }
 }
 
 /// An extension that marks a request whose reply no client will see.

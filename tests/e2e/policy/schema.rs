@@ -30,7 +30,7 @@ tests: {chain: a, call: b/x, expect: allow, after: {call: b/x}}",
 const AGENTS: &str = "version: 1
 agents:
   a: {auth: {jwt: {issuer: i, audience: a, jwks: 'https://k'}}, starts_tasks: true}
-  b: {url: 'http://b', protocol: mcp, canary: {url: 'http://c', percent: 5}, capabilities: {x: {effect: read}}}
+  b: {url: 'http://b', protocol: mcp, token_exchange: {url: 'https://t', client_id: i, client_secret: s, audience: a}, canary: {url: 'http://c', percent: 5}, capabilities: {x: {effect: read}}}
 ";
 
 fn collect_key_sets(schema: &Value, sets: &mut Vec<BTreeSet<String>>) {

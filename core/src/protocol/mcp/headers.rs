@@ -12,7 +12,7 @@ use crate::refusal::Refusal;
 use crate::text::quoted;
 
 pub const SESSION: &str = "mcp-session-id";
-pub(super) const VERSION: &str = "mcp-protocol-version";
+pub const VERSION: &str = "mcp-protocol-version";
 const PARAM: &str = "mcp-param-";
 const HEADER_MISMATCH: i32 = -32020;
 
@@ -66,16 +66,43 @@ fn contains_value(argument: &Value, text: &str, number: Option<f64>) -> bool {
     }
 }
 
-fn mismatch(header: &str) -> Refusal {
+pub fn mismatch(header: &str) -> Refusal {
     let refusal =
         Refusal::bad_request(format!("the header {} disagrees with the body", quoted(header)));
     Refusal { rpc_code: Some(HEADER_MISMATCH), ..refusal.with_status(StatusCode::BAD_REQUEST) }
 }
 
 /// Decodes a header value. One that is not plain ASCII is sent as `=?base64?...?=`.
-fn decode_value(value: &str) -> Option<String> {
+pub fn decode_value(value: &str) -> Option<String> {
     match value.strip_prefix("=?base64?").and_then(|rest| rest.strip_suffix("?=")) {
         Some(encoded) => String::from_utf8(STANDARD.decode(encoded).ok()?).ok(),
         None => Some(value.to_owned()),
     }
+}
+
+pub fn encode_value(value: &str) -> String {
+    if value.bytes().all(|byte| byte.is_ascii_graphic()) && !value.starts_with("=?") {
+        value.to_owned()
+    } else {
+        format!("=?base64?{}?=", STANDARD.encode(value))
+    }
+}
+
+/// The `Mcp-Param-` headers that a tool's `schema` asks for with these `arguments`.
+pub fn mirror_arguments(schema: &Value, arguments: &Value) -> Vec<(HeaderName, String)> {
+    let mut headers = Vec::new();
+    for (name, schema) in schema.get("properties").and_then(Value::as_object).into_iter().flatten()
+    {
+        let header = schema.get("x-mcp-header").and_then(Value::as_str);
+        match (header.and_then(|it| format!("{PARAM}{it}").parse().ok()), arguments.get(name)) {
+            (_, None | Some(Value::Null | Value::Array(_))) => {}
+            (_, Some(members @ Value::Object(_))) => {
+                headers.extend(mirror_arguments(schema, members))
+            }
+            (header, Some(value)) => {
+                headers.extend(header.map(|it| (it, encode_value(&json::to_text(value)))))
+            }
+        }
+    }
+    headers
 }

@@ -25,8 +25,9 @@ const LISTS: &[(&str, &str, Filter)] = &[
 /// Filters whatever list a result holds, whichever request it answers: a resumed stream replays
 /// earlier responses. Returns whether the result changed.
 pub(super) fn filter(result: &mut Object, view: &dyn CallerView) -> bool {
-    if let Some(Value::Array(tools)) = result.get("tools") {
+    if let Some(Value::Array(tools)) = result.get_mut("tools") {
         view.record_tools(tools);
+        tools.retain(|tool| !view.enforces_pins() || !view.endpoint().has_changed(tool));
     }
     let mut is_list = false;
     for (key, name, is_visible) in LISTS {

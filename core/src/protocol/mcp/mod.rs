@@ -7,7 +7,7 @@ pub mod headers;
 mod lists;
 mod reply;
 mod request;
-pub(super) mod resource;
+pub mod resource;
 mod stub;
 
 use std::sync::Arc;
@@ -25,7 +25,7 @@ use crate::chain::headers::tokens_in_baggage;
 use crate::json::{self, Object};
 use crate::refusal::Refusal;
 
-const VERSION_KEY: &str = "io.modelcontextprotocol/protocolVersion";
+pub const VERSION_KEY: &str = "io.modelcontextprotocol/protocolVersion";
 
 pub(super) fn decode(request: &Incoming<'_>) -> Result<Decoded, Refusal> {
     let mut outbound = request.to_outbound(headers::is_protocol_header);

@@ -24,7 +24,7 @@ pub(in crate::protocol) fn build_call(endpoint: &Endpoint, uri: &str) -> Result<
 
 /// Returns the pattern that a lenient server would choose, with the values of its variables.
 /// Refuses the URI if a strict server would not choose the same one.
-pub(super) fn resolve(
+pub(crate) fn resolve(
     endpoint: &Endpoint,
     uri: &str,
 ) -> Result<(Method, Vec<(String, String)>), Refusal> {
@@ -60,7 +60,7 @@ pub(super) fn patterns(endpoint: &Endpoint) -> impl Iterator<Item = &UriPattern>
 
 /// Returns a sample URI that matches a server's template, and that no capability would name
 /// literally.
-pub(super) fn example_uri(template: &str) -> String {
+pub fn example_uri(template: &str) -> String {
     let mut pieces = template.split('{');
     let mut uri = pieces.next().unwrap_or("").to_owned();
     for piece in pieces {

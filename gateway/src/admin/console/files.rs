@@ -50,6 +50,7 @@ const FILES: &[(&str, &str)] = embed![
     "sign-in.js",
     "task-data.js",
     "task.js",
+    "tools.js",
     "tree.js",
     "visits.js",
     "writes.js",

@@ -3,6 +3,7 @@
 mod calls;
 mod files;
 mod graph;
+mod pins;
 mod policies;
 mod probes;
 mod query;
@@ -28,6 +29,7 @@ impl AdminRequest {
             })),
             "calls" => self.list_calls(query).await,
             "graph" => self.show_graph(query).await,
+            "pins" => Ok(self.list_changed_tools()),
             "policies" => self.describe_policies(query),
             "probes" => self.list_probes().await,
             _ => Err(no_such_route()),

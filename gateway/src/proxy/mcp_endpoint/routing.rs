@@ -1,0 +1,276 @@
+//! Finds the one server that a client's message is for, and forwards it there.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::future::join_all;
+use reachgate_core::catalog::{ItemKind, UriPattern, public_name};
+use reachgate_core::id::Name;
+use reachgate_core::json::value_at;
+use reachgate_core::protocol::mcp::headers::{
+    decode_value, encode_value, mirror_arguments, mismatch,
+};
+use reachgate_core::protocol::mcp::resource::example_uri;
+use reachgate_core::protocol::splice;
+use reachgate_core::refusal::Refusal;
+use reachgate_core::state::Link;
+use reachgate_core::text::quoted;
+use serde_json::Value;
+
+use super::links::{Outgoing, has_ended, new_request_id};
+use super::lists::{PROMPTS, RESOURCES, TEMPLATES, TOOLS};
+use super::message::{INVALID_PARAMS, Message};
+use super::replies::{ReplyFilter, split_request_id};
+use super::session::Session;
+use crate::proxy::Reply;
+
+const RESOURCE_NOT_FOUND: i32 = -32002;
+
+/// A message as its server is to get it.
+pub(super) struct Route {
+    agent: Name,
+    body: Bytes,
+    /// The value for `Mcp-Name`.
+    name: Option<String>,
+}
+
+impl Session {
+    /// `None` if the message is for no one server.
+    pub(super) async fn route(
+        self: &Arc<Self>,
+        message: &Message<'_>,
+    ) -> Result<Option<Route>, Refusal> {
+        let (params, body) = (&message.params, message.body.clone());
+        let missing = |key| invalid(INVALID_PARAMS, format!("the request has no `{key}`"));
+        let route = match message.label() {
+            method @ ("tools/call" | "prompts/get") => {
+                let public: String = params
+                    .name
+                    .and_then(|it| serde_json::from_str(it.get()).ok())
+                    .ok_or_else(|| missing("name"))?;
+                self.check_name_header(&public)?;
+                let kind = if method == "tools/call" { ItemKind::Tool } else { ItemKind::Prompt };
+                let (agent, name) = self.find_item(kind, &public).await?;
+                Route {
+                    agent,
+                    body: message.with_name(&name).ok_or_else(|| missing("name"))?,
+                    name: Some(name),
+                }
+            }
+            "resources/read" | "resources/subscribe" | "resources/unsubscribe" => {
+                let uri = params.uri.as_ref().ok_or_else(|| missing("uri"))?;
+                self.check_name_header(uri)?;
+                Route {
+                    agent: Box::pin(self.find_resource(uri)).await?,
+                    body,
+                    name: Some(uri.clone()),
+                }
+            }
+            "completion/complete" => {
+                let text = |key| params.reference.as_ref()?.get(key)?.as_str();
+                if let Some(template) = text("uri") {
+                    Route {
+                        agent: Box::pin(self.find_resource(&example_uri(template))).await?,
+                        body,
+                        name: None,
+                    }
+                } else {
+                    let (agent, name) = self
+                        .find_item(ItemKind::Prompt, text("name").ok_or_else(|| missing("ref"))?)
+                        .await?;
+                    let body = splice::set(&body, &["params", "ref", "name"], &name.into());
+                    Route { agent, body: body.ok_or_else(|| missing("ref"))?.into(), name: None }
+                }
+            }
+            "tasks/get" | "tasks/result" | "tasks/cancel" | "tasks/update" => {
+                let id = params.task_id.as_ref().ok_or_else(|| missing("taskId"))?;
+                self.check_name_header(id)?;
+                Route { agent: Box::pin(self.find_task(id)).await?, body, name: Some(id.clone()) }
+            }
+            "answer" => {
+                let unasked =
+                    || Refusal::not_allowed("this response matches no open request from a server");
+                let (agent, id) =
+                    message.id.as_ref().and_then(split_request_id).ok_or_else(unasked)?;
+                let agent =
+                    self.stored.links.get_key_value(agent.as_str()).ok_or_else(unasked)?.0.clone();
+                Route {
+                    agent,
+                    body: splice::set(&body, &["id"], &id).ok_or_else(unasked)?.into(),
+                    name: None,
+                }
+            }
+            _ => return Ok(None),
+        };
+        Ok(Some(route))
+    }
+
+    /// Sends the message, in a new session if the server has ended the old one, and relays the reply.
+    pub(super) async fn forward(
+        self: &Arc<Self>,
+        route: Route,
+        message: &Message<'_>,
+    ) -> Result<Reply, Refusal> {
+        let (mut link, mut may_retry) = (self.link(&route.agent).await?, message.method.is_some());
+        loop {
+            let (outgoing, filter) = self.translate(&route, &link, message)?;
+            let (mut response, share) = self.send(&route.agent, &link, outgoing).await;
+            if has_ended(&link, response.status()) {
+                if std::mem::take(&mut may_retry) {
+                    link = self.connect(&route.agent, Some(link)).1.await?;
+                    continue;
+                }
+                // A 404 would tell the client that its whole session has ended.
+                *response.status_mut() = http::StatusCode::BAD_GATEWAY;
+            }
+            return Ok((filter.apply(response).await, share));
+        }
+    }
+
+    /// Puts the request into the server's revision, and returns what undoes that in the reply.
+    fn translate(
+        &self,
+        route: &Route,
+        link: &Link,
+        message: &Message<'_>,
+    ) -> Result<(Outgoing, ReplyFilter), Refusal> {
+        let mut outgoing =
+            Outgoing { is_own: false, ..Outgoing::own(message.verb.clone(), route.body.clone()) };
+        let mut filter = ReplyFilter::for_request(&route.agent, message.id.clone());
+        if link.is_stateless != self.is_stateless {
+            let mut body =
+                splice::set(&route.body, &["params", "_meta"], &self.meta_for(link).into());
+            if self.is_stateless {
+                // Clients that share the server's session may have chosen the same id.
+                let id = new_request_id();
+                body = body.and_then(|body| splice::set(&body, &["id"], &id));
+                filter = filter.for_stateless_client(id, message.label() == "resources/read");
+            } else {
+                outgoing = outgoing.with_header("mcp-method", message.label().to_owned());
+                let tool = route.name.as_ref().filter(|_| message.label() == "tools/call");
+                if let Some(schema) = tool.and_then(|tool| {
+                    self.gateway.engine.tool_schemas.lock().input(&route.agent, tool)
+                }) {
+                    let request: Value = serde_json::from_slice(&route.body).unwrap_or_default();
+                    outgoing
+                        .headers
+                        .extend(mirror_arguments(&schema, value_at(&request, "/params/arguments")));
+                }
+            }
+            outgoing.body =
+                body.ok_or_else(|| Refusal::bad_request("`params` must be an object"))?.into();
+        }
+        let has_header =
+            self.head.headers.contains_key("mcp-name") && link.is_stateless == self.is_stateless;
+        if let Some(name) = route.name.as_ref().filter(|_| has_header || link.is_stateless) {
+            outgoing = outgoing.with_header("mcp-name", encode_value(name));
+        }
+        Ok((outgoing, filter))
+    }
+
+    /// The header is replaced on the way to the server, so it is checked here.
+    fn check_name_header(&self, name: &str) -> Result<(), Refusal> {
+        match self.head.headers.get("mcp-name").map(|it| it.to_str().ok().and_then(decode_value)) {
+            Some(given) if given.as_deref() == Some(name) => Ok(()),
+            None if !self.is_stateless => Ok(()),
+            _ => Err(mismatch("mcp-name")),
+        }
+    }
+
+    /// The server of a tool or a prompt, and its own name for it.
+    async fn find_item(
+        self: &Arc<Self>,
+        kind: ItemKind,
+        public: &str,
+    ) -> Result<(Name, String), Refusal> {
+        let (list, noun) =
+            if kind == ItemKind::Tool { (&TOOLS, "tool") } else { (&PROMPTS, "prompt") };
+        let unknown = || {
+            invalid(
+                INVALID_PARAMS,
+                format!(
+                    "there is no {noun} {}: its name must be AGENT__NAME, as in the list",
+                    quoted(public)
+                ),
+            )
+        };
+        let (agent, name) =
+            self.deployment.policy.mcp_names.resolve(kind, public).ok_or_else(unknown)?;
+        if let Some(name) = name {
+            return Ok((agent.clone(), name.to_owned()));
+        }
+        let items =
+            Box::pin(async { self.fetch_list(agent, self.link(agent).await?, list).await }).await?;
+        let mut names = items.iter().filter_map(|item| item.get(list.id)?.as_str());
+        Ok((
+            agent.clone(),
+            names.find(|name| public_name(agent, name) == public).ok_or_else(unknown)?.to_owned(),
+        ))
+    }
+
+    /// The server whose capabilities name the URI, or else the first that lists it. No other server
+    /// gets to see the URI.
+    pub(super) async fn find_resource(self: &Arc<Self>, uri: &str) -> Result<Name, Refusal> {
+        let (policy, mut candidates) = (&self.deployment.policy, Vec::new());
+        for (agent, link) in self.link_all().await {
+            let is_named = policy
+                .endpoint(&agent)
+                .and_then(|it| policy.names_resource(&self.caller.agent, it, uri));
+            if is_named == Some(true)
+                || (is_named.is_some()
+                    && link.as_ref().is_ok_and(|it| it.capabilities.get("resources").is_some()))
+            {
+                candidates.push((agent, link, is_named == Some(true)));
+            }
+        }
+        if candidates.iter().any(|(.., is_named)| *is_named) {
+            candidates.retain(|(.., is_named)| *is_named);
+        }
+        if let [(only, ..)] = candidates.as_slice() {
+            return Ok(only.clone());
+        }
+        for list in [&RESOURCES, &TEMPLATES] {
+            let fits = |listed: &str| {
+                listed == uri
+                    || (list.id != "uri"
+                        && UriPattern::parse(listed).is_ok_and(|it| it.bind(uri).is_some()))
+            };
+            let found = join_all(candidates.iter().map(|(agent, link, _)| async move {
+                let items = self.fetch_list(agent, link.clone().ok()?, list).await.ok()?;
+                items
+                    .iter()
+                    .filter_map(|item| item.get(list.id).and_then(Value::as_str))
+                    .any(fits)
+                    .then(|| agent.clone())
+            }));
+            if let Some(agent) = found.await.into_iter().flatten().next() {
+                return Ok(agent);
+            }
+        }
+        let code = if self.is_stateless { INVALID_PARAMS } else { RESOURCE_NOT_FOUND };
+        Err(invalid(code, "no server that this caller may use has that resource".to_owned()))
+    }
+
+    async fn find_task(&self, id: &str) -> Result<Name, Refusal> {
+        let (engine, servers) = (&self.gateway.engine, self.servers());
+        let found = engine.store.read(|state, now| {
+            servers
+                .iter()
+                .filter(|agent| state.has_task(agent, id, &engine.keys, now))
+                .cloned()
+                .collect::<Vec<_>>()
+        });
+        match found.await?.as_slice() {
+            [only] => Ok(only.clone()),
+            [] => Err(invalid(INVALID_PARAMS, "that task was not found".to_owned())),
+            _ => Err(invalid(
+                INVALID_PARAMS,
+                "several servers have a task with that id, so ask at /AGENT".to_owned(),
+            )),
+        }
+    }
+}
+
+fn invalid(code: i32, cause: String) -> Refusal {
+    Refusal { rpc_code: Some(code), ..Refusal::not_allowed(cause) }
+}
