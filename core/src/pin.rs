@@ -14,6 +14,8 @@ pub const PREFIX: &str = "sha256:";
 pub const DIGEST_BYTES: usize = 16;
 /// The file beside the configuration that has the reviewed definitions, by their pins.
 pub const REVIEWED_FILE: &str = "reachgate.pins.json";
+/// The `method` of the audit record that reports a changed definition.
+pub const CHANGED_TOOL: &str = "changed tool";
 /// The members of a tool that a model or a client acts on.
 const PINNED_KEYS: [&str; 6] =
     ["name", "title", "description", "inputSchema", "outputSchema", "annotations"];

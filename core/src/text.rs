@@ -24,6 +24,11 @@ pub fn printable(text: &str) -> Cow<'_, str> {
     Cow::Owned(shown)
 }
 
+/// Indented JSON, with the escapes of [`printable_json`].
+pub fn printable_indented_json(value: &serde_json::Value) -> String {
+    format!("{value:#}").lines().map(printable_json).collect::<Vec<_>>().join("\n")
+}
+
 /// JSON text in which the characters that [`printable`] hides are `\u` escapes.
 /// It parses to the same value as `json`, which must be on one line.
 pub fn printable_json(json: &str) -> Cow<'_, str> {

@@ -3,6 +3,7 @@
 //!
 //! docs/architecture.md says how the modules fit together.
 
+mod baseline;
 mod campaign;
 mod chat;
 mod control;
@@ -26,10 +27,11 @@ mod triage;
 mod trial;
 mod worst_case;
 
+pub use baseline::Baseline;
 pub use finding::{ExceedingHop, Finding, Hop, SavedFinding};
 pub use generate::Corpus;
 pub use model::Model;
 pub use options::{Campaign, FixSuggester, RunOptions, StopSignal, Strategy};
 pub use replay::{replay, replay_offline};
-pub use report::{Baseline, Conclusion, Counts, Progress, Rate, Report};
+pub use report::{Conclusion, Counts, Progress, Rate, Report};
 pub use trial::Injection;

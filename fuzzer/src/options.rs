@@ -9,8 +9,8 @@ use reachgate_core::id::random_seed;
 use serde::Serialize;
 use tokio::sync::watch;
 
+use crate::baseline::Baseline;
 use crate::model::Model;
-use crate::report::Baseline;
 
 /// Where a run writes its files, and the limits that it runs under.
 pub struct RunOptions {

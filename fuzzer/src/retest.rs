@@ -4,9 +4,9 @@ use crate::finding::RerunCounts;
 use reachgate_analysis::Verdict;
 use reachgate_core::test_plan::EntryPoint;
 
+use crate::baseline::Baseline;
 use crate::executor::Executor;
 use crate::oracle::judge;
-use crate::report::Baseline;
 use crate::trial::Trial;
 
 /// Sends each breach's prompts again, since a search may miss a hole that is still there. Returns the

@@ -1,5 +1,6 @@
 //! `reachgate audit log`: prints the audit records as text, JSON Lines or CSV.
 
+use reachgate_core::pin::CHANGED_TOOL;
 use std::io::{self, Write};
 use std::time::Duration;
 
@@ -62,7 +63,14 @@ fn format_line(record: &Record) -> String {
         record.chain.join(" → ")
     };
     let target = Some(record.target()).filter(|target| !target.is_empty());
-    let path = printable(&format!("{callers} → {}", target.as_deref().unwrap_or("?"))).into_owned();
+    let target = target.as_deref().unwrap_or("?");
+    let path = match record.method.as_deref() {
+        Some(CHANGED_TOOL) if record.housekeeping && record.caller.is_none() => {
+            format!("{target} differs from its pin")
+        }
+        _ => format!("{callers} → {target}"),
+    };
+    let path = printable(&path).into_owned();
     format!(
         "{}  {:<18}  {:<10}  {}  {}  {}  {}",
         style(printable(&record.time)).dim(),

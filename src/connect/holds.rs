@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use reachgate_core::json::{to_text, value_at};
 use reachgate_core::keys::random_bytes;
 use reachgate_core::protocol::splice;
-use reachgate_core::text::{hex, printable, printable_json};
+use reachgate_core::text::{hex, printable, printable_indented_json};
 use serde_json::{Value, json};
 use tokio::sync::oneshot;
 
@@ -139,10 +139,7 @@ impl Relay {
                 .iter()
                 .map(|it| printable(&to_text(it)).into_owned()),
         );
-        lines.push(format!(
-            "Arguments: {}",
-            printable_json(&format!("{:#}", value_at(&hold, "/args")))
-        ));
+        lines.push(format!("Arguments: {}", printable_indented_json(value_at(&hold, "/args"))));
         let notes = [
             ("/args_cut", "The arguments are too long to show in full."),
             ("/needs_operator", "An operator has to approve it too."),

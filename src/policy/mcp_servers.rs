@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use parking_lot::Mutex;
 use reachgate_analysis::init::{DiscoveredAgent, McpConfig, McpServer, SECRETS_FILE};
 use reachgate_core::json::Object;
-use reachgate_core::text::{printable, printable_json};
+use reachgate_core::text::{printable, printable_indented_json};
 use reachgate_gateway::proxy::with_temporary_gateway;
 use reachgate_gateway::settings::Deployment;
 use serde_json::json;
@@ -164,6 +164,6 @@ pub(super) fn print_client_entry(
         "  2. In your client's file, replace {} with this one entry:\n",
         printable(&names.join(", "))
     );
-    say!("{}\n", printable_json(&format!("{:#}", json!({client.key: {"reachgate": entry}}))));
+    say!("{}\n", printable_indented_json(&json!({client.key: {"reachgate": entry}})));
     Ok(())
 }

@@ -66,9 +66,12 @@ fn parse_tool(tool: &Value) -> Option<DiscoveredCapability> {
         let arguments = converter.arguments(input_schema);
         capability.set_arguments(arguments, converter);
     }
-    let definition = Definition::of(tool);
-    capability.settings.insert("pin".to_owned(), definition.pin().into());
-    capability.definition = Some(definition);
+    // A name with a wildcard cannot be pinned, and is left out later.
+    if !tool.get("name")?.as_str()?.contains('*') {
+        let definition = Definition::of(tool);
+        capability.settings.insert("pin".to_owned(), definition.pin().into());
+        capability.definition = Some(definition);
+    }
     let is_hinted = tool.pointer("/annotations/readOnlyHint") == Some(&Value::Bool(true));
     Some(DiscoveredCapability {
         read_only_hint: is_hinted.then_some("the server says that it is read-only"),

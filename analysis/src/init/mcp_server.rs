@@ -120,9 +120,12 @@ impl McpServer {
         {
             let is_among = |names: &[&str]| names.iter().any(|it| it.eq_ignore_ascii_case(&name));
             if (is_among(INHERITED) || is_among(&NETWORK_SETTINGS)) && !env.contains_key(&name) {
-                env.insert(name.clone(), format!("${{{name}}}").into());
-                // A desktop client starts the gateway with few of the shell's variables.
-                self.saved.insert(name, value);
+                // A desktop client starts the gateway with few of the shell's variables, and with a short
+                // PATH that would take the place of the saved one.
+                let variable =
+                    if is_among(&["PATH"]) { "SERVERS_PATH".to_owned() } else { name.clone() };
+                env.insert(name, format!("${{{variable}}}").into());
+                self.saved.insert(variable, value);
             }
         }
         // The sandbox would keep the server from reading its own temporary files.

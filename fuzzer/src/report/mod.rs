@@ -1,6 +1,6 @@
 //! What a run found, and the conclusion that becomes the exit status.
 
-mod baseline;
+mod comparison;
 mod graph;
 mod markup;
 mod rate;
@@ -17,8 +17,7 @@ use reachgate_core::policy::Policy;
 use reachgate_core::test_plan::TestPlan;
 use serde::Serialize;
 
-pub use self::baseline::Baseline;
-use self::baseline::Comparison;
+use self::comparison::Comparison;
 pub use self::rate::Rate;
 pub(crate) use self::traffic::Traffic;
 use self::traffic::{Edge, Unexercised};

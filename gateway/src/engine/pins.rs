@@ -7,7 +7,7 @@ use reachgate_core::call::PinCheck;
 use reachgate_core::catalog::{Capability, Endpoint};
 use reachgate_core::fast_hash::FastMap;
 use reachgate_core::id::{Name, Time};
-use reachgate_core::pin::Definition;
+use reachgate_core::pin::{CHANGED_TOOL, Definition};
 use reachgate_core::record::{Decision, Outcome, Record};
 use reachgate_core::refusal::Code;
 use serde_json::Value;
@@ -104,7 +104,7 @@ impl Engine {
             time: Time::now().rfc3339(),
             call: self.ids.next().to_string(),
             agent: Some(endpoint.agent.to_string()),
-            method: Some("changed tool".to_owned()),
+            method: Some(CHANGED_TOOL.to_owned()),
             housekeeping: true,
             decision: if is_observing { Decision::WouldDeny } else { Decision::Deny },
             code: Some(Code::NotAllowed),

@@ -21,7 +21,7 @@ const ADDED_LATENCY_BUCKETS: &[f64] =
     &[0.00005, 0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.5, 2.5];
 const CALL_DURATION_BUCKETS: &[f64] =
     &[0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0];
-const POOLS: [Pool; 7] = [
+const POOLS: [Pool; 8] = [
     Pool::Calls,
     Pool::Tasks,
     Pool::Rules,
@@ -29,6 +29,7 @@ const POOLS: [Pool; 7] = [
     Pool::Approvals,
     Pool::Variants,
     Pool::TaskValues,
+    Pool::McpSessions,
 ];
 
 /// The gateway's counters and histograms.

@@ -79,9 +79,9 @@ impl Placeholders<'_> {
             node.set("jwks", PLACEHOLDER_URL);
         }
         if !has_user_keys
-            && let Some(command) = node
-                .get("command")
-                .filter(|command| !super::Program::is_installed(command, self.folder))
+            && let Some(command) = node.get("command").filter(|command| {
+                !super::Program::is_installed(command, node.get("env"), self.folder)
+            })
         {
             self.unchecked.push((command.location().to_string(), "command".to_owned()));
             node.retain(|key, _| !["command", "env", "sandbox", "cwd"].contains(&key));

@@ -24,9 +24,12 @@ pub(crate) struct Program {
 impl Program {
     /// Whether the program exists on this machine. A malformed `command` gives true, so that
     /// reading it reports the error.
-    pub(super) fn is_installed(command: &Node, folder: &Path) -> bool {
-        let name = split_command(command, folder).ok().and_then(|words| words.into_iter().next());
-        name.is_none_or(|name| find_program(&name, folder).is_some())
+    pub(super) fn is_installed(command: &Node, env: Option<&Node>, folder: &Path) -> bool {
+        let own_path = read_path(env);
+        let name = split_command(command, folder, &own_path)
+            .ok()
+            .and_then(|words| words.into_iter().next());
+        name.is_none_or(|name| find_program(&name, folder, &own_path).is_some())
     }
 
     pub(super) fn read(
@@ -38,7 +41,8 @@ impl Program {
         let folder = std::path::absolute(Path::new(".").join(folder)).map_err(|error| {
             command.diagnostic(format!("cannot determine this file's folder: {error}"))
         })?;
-        let words = split_command(command, &folder)?;
+        let own_path = read_path(fields.get("env"));
+        let words = split_command(command, &folder, &own_path)?;
         let pairs = words.iter().zip(words.iter().skip(1));
         secrets.extend(
             pairs
@@ -47,10 +51,10 @@ impl Program {
         );
         let mut words = words.into_iter();
         let name = words.next().ok_or_else(|| command.diagnostic("`command` is empty"))?;
-        let path = find_program(&name, &folder).ok_or_else(|| {
+        let path = find_program(&name, &folder, &own_path).ok_or_else(|| {
             command
                 .diagnostic(format!("there is no program `{name}`"))
-                .help("give a name on the gateway's PATH, or a path relative to this file")
+                .help("give a name on the PATH, or a path relative to this file")
         })?;
         let mut environment = fields.read("env", read_environment)?.unwrap_or_default();
         // A path such as /srv/data is no secret, and the log would be useless without it.
@@ -72,9 +76,11 @@ impl Program {
 }
 
 /// Splits `command`, which is a list or one line of words. No shell is involved.
-fn split_command(command: &Node, folder: &Path) -> Result<Vec<String>, Diagnostic> {
+fn split_command(command: &Node, folder: &Path, own_path: &str) -> Result<Vec<String>, Diagnostic> {
     match command.to_json() {
-        serde_json::Value::String(line) if find_program(&line, folder).is_some() => Ok(vec![line]),
+        serde_json::Value::String(line) if find_program(&line, folder, own_path).is_some() => {
+            Ok(vec![line])
+        }
         serde_json::Value::String(line) if line.contains(['"', '\'', '|', '&', ';', '>']) => {
             Err(command
                 .diagnostic("`command` is not run by a shell")
@@ -85,12 +91,21 @@ fn split_command(command: &Node, folder: &Path) -> Result<Vec<String>, Diagnosti
     }
 }
 
-fn find_program(name: &str, folder: &Path) -> Option<PathBuf> {
+fn read_path(env: Option<&Node>) -> String {
+    env.and_then(|env| env.get("PATH")?.scalar_text().ok()).unwrap_or_default()
+}
+
+/// Looks on the server's own `PATH` first, since a desktop client starts the gateway with a short one.
+fn find_program(name: &str, folder: &Path, own_path: &str) -> Option<PathBuf> {
     if name.contains(std::path::is_separator) {
         return Some(folder.join(name)).filter(|path| path.is_file());
     }
-    let search = std::env::var_os("PATH")?;
-    let found = std::env::split_paths(&search).map(|f| f.join(name)).find(|path| path.is_file())?;
+    let search = std::env::var_os("PATH").unwrap_or_default();
+    let folders = std::env::split_paths(own_path).chain(std::env::split_paths(&search));
+    let found = folders
+        .filter(|it| !it.as_os_str().is_empty())
+        .map(|f| f.join(name))
+        .find(|path| path.is_file())?;
     std::path::absolute(found).ok()
 }
 

@@ -87,7 +87,6 @@ fn read_servers(
     let prefix = fields.read("prefix", Node::scalar_text)?;
     let mut servers =
         RedisServers::new(Vec::new(), prefix.unwrap_or_else(|| DEFAULT_PREFIX.to_owned()));
-    servers.tls = fields.read("tls", |node| read_certificates(node, files))?;
     if let Some(node) = fields.get("sentinel") {
         let sentinel = node.fields(&["master", "username", "password"])?;
         let text = |key| sentinel.read(key, Node::scalar_text);
@@ -95,6 +94,7 @@ fn read_servers(
         secrets.extend(password.clone());
         servers.sentinel = SentinelSettings { master, username, password };
     }
+    servers.tls = fields.read("tls", |node| read_certificates(node, files))?;
     let addresses = fields.require("redis")?;
     for node in addresses.items() {
         let address = node.text()?.trim().into_connection_info().map_err(|_| {

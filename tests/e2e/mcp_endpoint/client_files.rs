@@ -25,14 +25,22 @@ async fn a_clients_file_becomes_a_set_up_that_connect_serves_by_itself() {
         .run(&["init", "--mcp-config", "mcp.json", "--listen", &port.address().to_string()])
         .await;
     output.expect(0, "gone: left out");
-    output.expect(0, "${env:TEAM}");
+    let entry =
+        &output.text[output.text.find("\n{").unwrap()..output.text.find("\n}").unwrap() + 2];
+    let entry: Value = serde_json::from_str(entry).unwrap();
+    assert_eq!(entry["servers"]["reachgate"]["env"], json!({"TEAM": "${env:TEAM}"}));
     let config = project.read("reachgate.yaml");
     assert_eq!(project.read("mcp.json"), file);
     assert!(config.contains("pin:") && !(config + &output.text).contains("literal-secret-1"));
     assert!(project.read("reachgate.env").contains("literal-secret-1"));
 
-    let mut connect =
-        project.command(&["connect"]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let mut connect = project
+        .command(&["connect"])
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .spawn()
+        .unwrap();
     let (mut input, mut lines) =
         (connect.stdin.take().unwrap(), BufReader::new(connect.stdout.take().unwrap()).lines());
     let mut ask = async |line: String| -> Value {
@@ -58,4 +66,25 @@ async fn a_clients_file_becomes_a_set_up_that_connect_serves_by_itself() {
     drop(input);
     assert!(with_timeout("connect to exit", connect.wait()).await.unwrap().success());
     assert!(project.records().await.iter().any(|record| record["capability"] == "wiki/search"));
+}
+
+#[cfg(unix)]
+#[tokio::test]
+async fn a_command_is_still_found_when_the_client_starts_the_gateway_with_a_short_path() {
+    use std::os::unix::fs::PermissionsExt;
+    let (tools, mut project) = (Project::empty(), Project::empty());
+    tools.write("my-server", r#"#!/bin/sh
+while read -r line; do
+  id=$(echo "$line" | sed -n 's/.*"id":\([^,}]*\).*/\1/p')
+  [ -n "$id" ] && echo '{"jsonrpc":"2.0","id":'"$id"',"result":{"protocolVersion":"2025-11-25","capabilities":{"tools":{}},"tools":[{"name":"look"}]}}'
+done"#);
+    std::fs::set_permissions(tools.path("my-server"), std::fs::Permissions::from_mode(0o755))
+        .unwrap();
+    project.environment = vec![("PATH", format!("{}:/usr/bin:/bin", tools.path("").display()))];
+    project
+        .run(&["init", "--from", "mine=my-server --quiet"])
+        .await
+        .expect(0, "mine: mcp, 1 capability");
+    project.environment = vec![("PATH", "/usr/bin:/bin".to_owned())];
+    project.run(&["pin"]).await.expect(0, "Unchanged: 1 tool");
 }
