@@ -13,6 +13,7 @@ import { rolloutsView } from "./rollouts.js";
 import { currentRoute, href } from "./routes.js";
 import { signInForm } from "./sign-in.js";
 import { taskView } from "./task.js";
+import { toolsView } from "./tools.js";
 import { beginVisit, forgetVisits, restorePosition } from "./visits.js";
 import { writesView } from "./writes.js";
 
@@ -24,11 +25,20 @@ const VIEWS = [
   { name: "approvals", title: "Approvals", view: approvalsView },
   { name: "writes", title: "Unknown writes", view: writesView },
   { name: "blocks", title: "Blocks", view: blocksView },
+  { name: "tools", title: "Tools", view: toolsView },
   { name: "probes", title: "Probes", view: probesView },
   { name: "rollouts", title: "Rollouts", view: rolloutsView },
 ];
-/** The views whose tab shows a count of items, each with the API route that lists those items. */
-const COUNT_ROUTES = { approvals: "approvals?brief", writes: "unknown-writes", blocks: "blocks" };
+/**
+ * The views whose tab shows a count of items, each with the API route and the key of those items.
+ * @type {Record<string, [string, string] | undefined>}
+ */
+const COUNT_ROUTES = {
+  approvals: ["approvals?brief", "approvals"],
+  writes: ["unknown-writes", "writes"],
+  blocks: ["blocks", "blocks"],
+  tools: ["pins", "changed"],
+};
 
 let session = new AbortController();
 let currentView = new AbortController();
@@ -106,11 +116,11 @@ async function showOperator(operatorLabel) {
 
 /** @param {{name: string, counter: HTMLElement}} tab */
 async function showCount({ name, counter }) {
-  const route = Object.entries(COUNT_ROUTES).find(([counted]) => counted === name)?.[1];
-  if (!route) return;
+  const [route, key] = COUNT_ROUTES[name] ?? [];
+  if (!route || !key) return;
   /** @type {Record<string, unknown[]>} */
   const response = await get(route);
-  replace(counter, response[name].length || null);
+  replace(counter, response[key].length || null);
 }
 
 start();

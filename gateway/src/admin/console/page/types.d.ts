@@ -143,6 +143,15 @@ interface Block {
   was_blocked?: boolean;
 }
 
+interface ChangedTool {
+  capability: string;
+  pinned: string;
+  found: string;
+  since: string;
+  has_reviewed: boolean;
+  difference: string[];
+}
+
 type Phase = "dns" | "tcp" | "tls" | "first_byte" | "reply" | "tool" | "total";
 
 interface Run {
