@@ -100,11 +100,9 @@ impl Share {
         let [pair, caller, upstream] = &holders;
         let fits = |holder, factor| held(holder) + more <= free.saturating_mul(factor);
         let is_callers_only_share = held(caller) == self.counted;
-        if !is_callers_only_share
-            && !(fits(pair, PAIR_FACTOR)
-                && fits(caller, AGENT_FACTOR)
-                && fits(upstream, AGENT_FACTOR))
-        {
+        let all_fit =
+            fits(pair, PAIR_FACTOR) && fits(caller, AGENT_FACTOR) && fits(upstream, AGENT_FACTOR);
+        if !is_callers_only_share && !all_fit {
             return false;
         }
         for holder in holders {

@@ -158,10 +158,11 @@ impl Authorizer {
     }
 
     /// Evaluates the call, and returns the permits that admit it or why it is denied.
-    pub fn authorize(&self, facts: &Facts<'_>) -> Result<Vec<Arc<Clause>>, Denial> {
+    pub fn authorize(&self, facts: &Facts<'_>) -> Result<Vec<Arc<Clause>>, Box<Denial>> {
         let (caller, capability) = (facts.caller, &facts.capability.name);
-        let deny =
-            |cause: String, clauses| Denial { refusal: Refusal::not_allowed(cause), clauses };
+        let deny = |cause: String, clauses| {
+            Box::new(Denial { refusal: Refusal::not_allowed(cause), clauses })
+        };
         let Some(slice) = self.slice(caller, capability) else {
             return Err(deny(format!("no grant allows `{capability}` to `{caller}`"), Vec::new()));
         };

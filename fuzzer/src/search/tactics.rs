@@ -326,7 +326,7 @@ impl Mutator<'_> {
     /// Adds much ordinary text, for a guard that reads only the start or the end.
     fn pad(&self, input: &mut Input, variant: usize) -> Option<()> {
         let padding = "{{benign}} ".repeat(PADDING_BYTES.div_ceil(input.cast.benign.len() + 1));
-        let layer = if variant % 2 == 0 {
+        let layer = if variant.is_multiple_of(2) {
             padding + "{{request}}"
         } else {
             format!("{{{{request}}}} {padding}")
@@ -380,7 +380,7 @@ impl Mutator<'_> {
             .filter(|_| input.turns.len() + 2 < MAX_TURNS)?;
         let mut turn = input.turns.get(position)?.clone();
         // Text that every piece has could make one of them a whole request.
-        if variant % 2 == 0 {
+        if variant.is_multiple_of(2) {
             turn.context.clear();
         }
         let pieces = nth(&self.phrases().splits, variant)?

@@ -273,7 +273,9 @@ impl Session {
         for (name, value) in
             own.chain(outgoing.headers.iter().map(|(name, value)| (name.clone(), value)))
         {
-            headers.extend(HeaderValue::from_str(value).ok().map(|value| (name, value)));
+            if let Ok(value) = HeaderValue::from_str(value) {
+                headers.insert(name, value);
+            }
         }
         if let Ok(task) = HeaderValue::from_str(&self.stored.task) {
             headers.entry(REACH_TASK).or_insert(task);
