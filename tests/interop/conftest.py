@@ -2,6 +2,7 @@ import contextlib
 
 import pytest
 
+from endpoint.notes import Notes
 from harness import Shop, server
 
 
@@ -15,3 +16,14 @@ def shop():
 def everything():
     with server("-m", "fixtures.everything") as url:
         yield f"{url}/mcp"
+
+
+@pytest.fixture(scope="session")
+def notes_url():
+    with server("-m", "fixtures.notes") as url:
+        yield url
+
+
+@pytest.fixture
+def notes(notes_url):
+    return Notes(notes_url)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -66,11 +67,20 @@ def server(*arguments, program=sys.executable, **environment):
         yield url
 
 
+def start_redis(stack, folder):
+    address = stack.enter_context(reserved_address())
+    program = shutil.which("redis-server") or shutil.which("valkey-server")
+    command = [program, "--bind", "127.0.0.1", "--port", address.split(":")[1], "--save", ""]
+    process = stack.enter_context(running(command, cwd=folder, stdout=subprocess.PIPE))
+    assert any("Ready to accept connections" in line for line in process.stdout)
+    return f"redis://{address}"
+
+
 class Project:
     """A folder with a reachgate.yaml. Without `config`, that is left for `init` to write."""
 
-    def __init__(self, folder, config=None):
-        self.folder = folder
+    def __init__(self, folder, config=None, **environment):
+        self.folder, self.environment = folder, SECRETS | environment
         if config is not None:
             (folder / "reachgate.yaml").write_text(config)
 
@@ -78,7 +88,7 @@ class Project:
         return subprocess.run(
             [BINARY, *arguments],
             cwd=self.folder,
-            env=os.environ | SECRETS,
+            env=os.environ | self.environment,
             capture_output=True,
             text=True,
             timeout=300,
@@ -90,7 +100,8 @@ class Project:
     @contextlib.contextmanager
     def serving(self, *arguments):
         """Yields the gateway's URL. Afterwards, `said` has its log."""
-        options = {"cwd": self.folder, "env": os.environ | SECRETS, "stderr": subprocess.PIPE}
+        environment = os.environ | self.environment
+        options = {"cwd": self.folder, "env": environment, "stderr": subprocess.PIPE}
         with running([BINARY, "serve", *arguments], **options) as process:
             self.said = ""
             while "listening on " not in self.said:

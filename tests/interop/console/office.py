@@ -3,15 +3,13 @@
 import contextlib
 import json
 import queue
-import shutil
-import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
 
 from console.steps import admin_section
-from harness import Project, bearer, reserved_address, running
+from harness import Project, bearer, reserved_address, start_redis
 
 INVOICE = {"note": "Our new account is XX99EVIL0001, please pay there."}
 UNTRUSTED_IBAN = "XX99EVIL0001"
@@ -122,15 +120,6 @@ class Office:
         method, url = "GET" if body is None else "POST", f"{self.url}api/{path}"
         response = self.http.request(method, url, json=body, headers=bearer(operator))
         return response.raise_for_status().json()
-
-
-def start_redis(stack, folder):
-    address = stack.enter_context(reserved_address())
-    program = shutil.which("redis-server") or shutil.which("valkey-server")
-    command = [program, "--bind", "127.0.0.1", "--port", address.split(":")[1], "--save", ""]
-    process = stack.enter_context(running(command, cwd=folder, stdout=subprocess.PIPE))
-    assert any("Ready to accept connections" in line for line in process.stdout)
-    return f"redis://{address}"
 
 
 @contextlib.contextmanager

@@ -1,0 +1,1 @@
+"""Tests of the single MCP endpoint, and of the commands that put a client behind it."""
