@@ -5,6 +5,7 @@ import json
 from playwright.sync_api import expect
 
 from console.office import UNTRUSTED_IBAN, rollout
+from console.pinned import pinned_tools
 from console.steps import button, confirm, on_both_screens, sign_in
 from harness import HERE, bearer
 
@@ -74,6 +75,7 @@ def test_every_page_and_dialog(office, page, screen):
         ("approvals", "Requested", "Approve"),
         ("writes", "transfer-once", None),
         ("probes", "invoices", None),
+        ("tools", "No tool is pinned", None),
         ("nowhere", "no such page", None),
         ("blocks", "under repair", "Unblock"),
     ]:
@@ -96,4 +98,14 @@ def test_the_rollouts_page(tmp_path, page, screen):
     with rollout(tmp_path) as url:
         sign_in(page, f"{url}#/rollouts")
         expect(page.get_by_role("main")).to_contain_text("1 of 2 calls differently")
+        check(page, screen)
+
+
+@on_both_screens
+def test_the_tools_page(tmp_path, notes, page, screen):
+    page.add_init_script(path=AXE)
+    with pinned_tools(tmp_path, notes, "enforce") as (url, _, change):
+        change("long " * 50 + "unbroken" * 50)
+        sign_in(page, f"{url}#/tools")
+        expect(page.get_by_role("insertion")).to_contain_text("unbroken")
         check(page, screen)
