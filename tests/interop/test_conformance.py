@@ -1,11 +1,23 @@
-"""The MCP conformance suite gives the same results through the gateway as direct."""
+"""The MCP conformance suite has the same results direct, at /AGENT and at the single endpoint."""
 
 import json
 import subprocess
 
 import pytest
 
-from harness import HERE, NODE, Project
+from harness import HERE, NODE, Project, server
+
+# The checks whose result differs at the single endpoint, each with its result there.
+SESSION_DIFFERENCES = {
+    # The gateway merges lists itself and sends them as JSON, so the suite has no stream to check.
+    "server-sse-multiple-streams: server-sse-streams-functional": None,
+}
+STATELESS_DIFFERENCES = {
+    # A warning direct. The gateway answers `server/discover` itself, and names itself in it.
+    "server-stateless: sep-2575-server-identifies-in-result-meta": ["SUCCESS"],
+    # A failure direct, where the server has no tasks. The gateway finds no server for the id.
+    "tasks-dispatch-and-envelope: sep-2663-tasks-get-invalid-task-id-32602": ["SUCCESS"],
+}
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +35,13 @@ agents:
 grants: {{from: suite, allow: tools/*}}
 """
     with Project(tmp_path_factory.mktemp("conformance"), config).serving() as url:
-        yield f"{url}/tools"
+        yield url
+
+
+@pytest.fixture(scope="module")
+def single_endpoint(gateway):
+    with server("node/renaming.ts", f"{gateway}/.reach/mcp", "tools", program=NODE) as url:
+        yield url
 
 
 def results(package, options, url, folder):
@@ -40,20 +58,25 @@ def results(package, options, url, folder):
 
 
 @pytest.mark.parametrize(
-    ("package", "options", "passing_directly"),
+    ("package", "options", "passing_directly", "expected"),
     [
-        ("conformance-stable", [], 40),
-        ("conformance-next", ["--spec-version", "2025-06-18"], 56),
-        ("conformance-next", ["--requirements", "2025-11-25"], 74),
-        ("conformance-next", ["--requirements", "2026-07-28"], 158),
+        ("conformance-stable", [], 40, SESSION_DIFFERENCES),
+        ("conformance-next", ["--spec-version", "2025-06-18"], 56, {}),
+        ("conformance-next", ["--requirements", "2025-11-25"], 74, SESSION_DIFFERENCES),
+        ("conformance-next", ["--requirements", "2026-07-28"], 158, STATELESS_DIFFERENCES),
     ],
 )
-def test_the_same_results(everything, gateway, tmp_path, package, options, passing_directly):
+def test_the_same_results(
+    everything, gateway, single_endpoint, tmp_path, package, options, passing_directly, expected
+):
     direct = results(package, options, everything, tmp_path / "direct")
-    through = results(package, options, gateway, tmp_path / "through")
-    for name, checks in [("direct", direct), ("through", through)]:
+    through = results(package, options, f"{gateway}/tools", tmp_path / "through")
+    single = results(package, options, single_endpoint, tmp_path / "single")
+    for name, checks in [("direct", direct), ("through", through), ("single", single)]:
         statuses = [status for each in checks.values() for status in each]
         print(package, *options, name, {s: statuses.count(s) for s in sorted(set(statuses))})
     print("failing directly:", sorted({n.split(":")[0] for n in direct if "FAILURE" in direct[n]}))
     assert sum(each.count("SUCCESS") for each in direct.values()) >= passing_directly
     assert through == direct
+    differences = {n: single.get(n) for n in direct | single if single.get(n) != direct.get(n)}
+    assert differences == expected
