@@ -4,13 +4,13 @@ import { h, withCode } from "./dom.js";
 
 /** @param {Ground[]} account */
 export function accountList(account) {
-  const item = (/** @type {Ground} */ { stops, heading, at, text }) =>
+  const item = (/** @type {Ground} */ { stops, heading, at, text, is_outdated }) =>
     h(
       "li",
       { class: stops ? "ground stops" : "ground" },
       h("p", {}, h("span", {}, withCode(heading)), at.map(place)),
-      text && h("pre", {}, text),
-      !stops && text === null && h("small", {}, "The policy files have changed since."),
+      text && (at.length ? h("pre", {}, text) : h("p", {}, withCode(text))),
+      is_outdated && h("small", {}, "The policy files have changed since."),
     );
   return account.length > 0 && h("ol", { class: "account" }, account.map(item));
 }

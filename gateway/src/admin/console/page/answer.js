@@ -11,7 +11,7 @@ import { formatTime } from "./format.js";
  * @param {Approval} approval @returns {[string, Child][]}
  */
 export function decidingFacts(approval) {
-  const { chain, subject, answers, args_cut, account, cause } = approval;
+  const { chain, subject, answers, args_cut, account, cause, task, later_tasks } = approval;
   const warning = h(
     "p",
     { class: "warning" },
@@ -21,11 +21,21 @@ export function decidingFacts(approval) {
   return [
     ["Chain", names(chain)],
     ["End user", subject],
-    ["Arguments", [argumentList(approval), args_cut && warning]],
+    ["Arguments", [args_cut && warning, argumentList(approval)]],
+    ["Held in", later_tasks.length > 0 && sharedNote([task, ...later_tasks])],
     ["Answers", answers && argumentList({ args: answers })],
     ["Because", [withCode(cause), accountList(account.filter(({ stops }) => stops))]],
   ];
 }
+
+/** @param {(string | null)[]} tasks */
+const sharedNote = (tasks) =>
+  h(
+    "p",
+    { class: "warning" },
+    `The same call is held in the tasks ${tasks.join(", ")}. One answer serves them all, `,
+    "though its values may have other sources in each.",
+  );
 
 /** Says how the request stands, and offers the answers that this operator may give. */
 export function answerPanel(/** @type {Approval} */ approval) {

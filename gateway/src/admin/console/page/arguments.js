@@ -7,6 +7,9 @@ import { count, shorten } from "./format.js";
 /** A longer value is folded, so that it cannot push the others out of sight. */
 const MAX_UNFOLDED = 200;
 
+/** A list or an object with more members is folded whole. */
+const MAX_PARTS = 50;
+
 /** @typedef {{path: string, value: unknown, depth: number}} Part */
 
 /** @param {Record<string, unknown>} args */
@@ -61,7 +64,7 @@ function split(whole, prefix, depth, sources) {
       value instanceof Object && !JSON.isRawJSON?.(value) && Object.keys(value).length > 0;
     const holdsGuarded = () =>
       sources.some(({ arg }) => arg.startsWith(`${path}.`) || arg.startsWith(`${path}[`));
-    return hasParts && (holdsGuarded() || (isLong(value) && !Array.isArray(value)))
+    return hasParts && (holdsGuarded() || (isLong(value) && Object.keys(value).length <= MAX_PARTS))
       ? split(value, path, depth + 1, sources)
       : [{ path, value, depth }];
   });

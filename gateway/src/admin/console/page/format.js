@@ -1,10 +1,11 @@
 // Formats times, durations, counts and errors for display.
 
 /**
- * Control characters, and characters that reorder or hide text. The two zero-width joiners are
- * allowed, because some scripts need them.
+ * Control characters, and characters that reorder or hide text. Joiners and the emoji selector are
+ * allowed after a character that is not ASCII, because some scripts need them.
  */
-const HIDDEN = /(?![\n\t]|\u200c|\u200d)[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]/gu;
+const HIDDEN =
+  /(?![\n\t]|(?<=\P{ASCII})(?:\u200c|\u200d|\ufe0f))[\p{Cc}\p{Cf}\p{Zl}\p{Zp}\p{Default_Ignorable_Code_Point}]/gu;
 
 /** @param {string} text */
 export const escapeHidden = (text) =>

@@ -10,7 +10,8 @@ const MAX_APPROVALS = 5;
  * @typedef {object} Task
  * @property {Call[]} calls Sorted by time.
  * @property {Record<string, Approval | null>} approvals Null if it has been used or has expired.
- * @property {number} replicas
+ * @property {boolean} has_replicas
+ * @property {number | null} replicas
  * @property {number} answered
  */
 
@@ -32,14 +33,14 @@ export async function loadTask(search, selected, signal) {
 export async function loadCalls(search, signal) {
   /** @type {GatheredTask} */
   const gathered = await get(`tasks/${encodeURIComponent(search.task)}?all`, signal);
-  const { calls: summaries, replicas, answered } = gathered;
+  const { calls: summaries, has_replicas, replicas, answered } = gathered;
   const byId = new Map(summaries.map((call) => [call.call, call]));
   for (const call of (await ownCalls(search, summaries.length > 0, signal)).toReversed())
     byId.set(call.call, { ...call, account: byId.get(call.call)?.account ?? call.account });
   const calls = [...byId.values()]
     .filter(({ housekeeping, decision }) => !housekeeping || decision !== "allow")
     .sort((one, other) => Date.parse(one.time) - Date.parse(other.time));
-  return { calls, replicas, answered };
+  return { calls, has_replicas, replicas, answered };
 }
 
 /**

@@ -5,7 +5,7 @@ import { callDetails, nameOf } from "./call.js";
 import { empty, h, heading, note, withCode } from "./dom.js";
 import { count, formatTime } from "./format.js";
 import { live } from "./live.js";
-import { missingReplicasWarning } from "./replicas.js";
+import { gatheredFrom, missingReplicasWarning } from "./replicas.js";
 import { setParameter } from "./routes.js";
 import { loadTask, MAX_CALLS } from "./task-data.js";
 import { revealSelectedStep, timeline } from "./tree.js";
@@ -21,7 +21,7 @@ const STEP_MS = 900;
 /** @param {ViewContext} visit */
 export function taskView(visit) {
   const { argument: task, params, signal, memory } = visit;
-  const missing = () => empty("The audit log has no such task.");
+  const missing = () => empty("The audit log has no such task. Reload the page to look again.");
   if (!task) return [heading("Task"), missing()];
   const search = { task, near: params.get("near") };
   /** @type {Playback} */
@@ -109,22 +109,28 @@ function detail(call, approvals) {
     "section",
     { class: "card detail", "data-key": `detail ${call.call}` },
     h("h2", {}, nameOf(call)),
-    call.decision === "hold" && call.approval && answer(approvals[call.approval]),
+    call.decision === "hold" && call.approval && answer(approvals[call.approval], call),
     callDetails(call),
     isCut && note("Long arguments are cut here. The replica that served this call has them whole."),
   );
 }
 
-/** @param {Approval | null | undefined} approval */
-function answer(approval) {
-  if (approval) return answerPanel(approval);
+/** @param {Approval | null | undefined} approval @param {Call} call */
+function answer(approval, call) {
+  if (approval?.call === call.call) return answerPanel(approval);
+  if (approval) {
+    // The request describes the first such call, whose values may have come from elsewhere.
+    const where_from = [...approval.cut_values, ...(call.where_from ?? [])];
+    return answerPanel({ ...approval, sources: call.sources ?? [], where_from });
+  }
   return approval === null
     ? note("This call no longer waits for an answer. Its approval has been used, or has expired.")
     : note("Asking the gateway whether this call still waits for an answer…");
 }
 
 /** @param {Task} task */
-function summary({ calls, replicas, answered }) {
+function summary(task) {
+  const { calls } = task;
   const [{ chain, subject, time }] = calls;
   const agentCalls = calls.filter((call) => !call.operator);
   const countOf = (/** @type {string} */ decision, /** @type {string} */ label) => {
@@ -140,7 +146,7 @@ function summary({ calls, replicas, answered }) {
       countOf("hold", "held"),
       ".",
     ],
-    answered > 1 && answered === replicas && ` Gathered from all ${replicas} replicas.`,
+    gatheredFrom(task),
     calls.length >= MAX_CALLS &&
       withCode(" There may be more calls. `reachgate audit task` prints them all."),
   );

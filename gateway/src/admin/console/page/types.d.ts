@@ -40,6 +40,7 @@ interface Call {
 }
 
 interface Ground {
+  is_outdated?: boolean;
   stops: boolean;
   heading: string;
   at: string[];
@@ -54,7 +55,8 @@ interface Source {
 
 interface GatheredTask {
   calls: Call[];
-  replicas: number;
+  has_replicas: boolean;
+  replicas: number | null;
   answered: number;
 }
 
@@ -110,6 +112,8 @@ interface Approval {
   args: Record<string, unknown>;
   answers: Record<string, unknown> | null;
   args_cut: boolean;
+  cut_values: string[];
+  later_tasks: string[];
   reason: string | null;
   cause: string | null;
   sources: Source[];
