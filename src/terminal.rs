@@ -2,7 +2,7 @@
 
 use console::{StyledObject, style};
 use reachgate_core::account::Ground;
-use reachgate_core::record::Decision;
+use reachgate_core::record::{Decision, Record};
 use reachgate_core::text::printable;
 
 /// Like `println!`, but ignores a closed pipe, so that `| head` stops neither a run nor its report.
@@ -24,6 +24,15 @@ pub(crate) fn styled_decision(decision: Decision) -> StyledObject<&'static str> 
     }
 }
 
+/// An admin action is recorded as `allow`, which would misdescribe a denial.
+pub(crate) fn styled_record_decision(record: &Record) -> StyledObject<&'static str> {
+    if record.operator.is_some() {
+        style("action").cyan()
+    } else {
+        styled_decision(record.decision)
+    }
+}
+
 pub(crate) fn print_error(error: &dyn std::fmt::Display) {
     eprintln!("{} {error}", console::style("error:").for_stderr().red().bold());
 }
@@ -31,7 +40,7 @@ pub(crate) fn print_error(error: &dyn std::fmt::Display) {
 /// The lines of an account of a decision.
 pub(crate) fn account_lines(grounds: &[Ground]) -> Vec<String> {
     let mut lines = Vec::new();
-    for Ground { stops, heading, at, text } in grounds {
+    for Ground { stops, heading, at, text, is_outdated } in grounds {
         let heading = printable(heading);
         let heading = if *stops { console::style(heading).bold() } else { console::style(heading) };
         let at = console::style(printable(&at.join(", ")).into_owned()).dim();
@@ -39,6 +48,9 @@ pub(crate) fn account_lines(grounds: &[Ground]) -> Vec<String> {
         lines.extend(
             text.iter().flat_map(|text| text.lines()).map(|line| format!("  {}", printable(line))),
         );
+        if *is_outdated {
+            lines.push("  The policy files have changed since.".to_owned());
+        }
     }
     lines
 }

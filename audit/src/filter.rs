@@ -44,14 +44,20 @@ impl SearchFilter {
             && self.capability.as_ref().is_none_or(|selector| {
                 record.capability.as_ref().is_some_and(|name| selects(selector, name))
             })
-            // An admin action is recorded as `allow`, though it is no call that was allowed.
-&& (self.decisions.is_empty() || (self.decisions.contains(&record.decision) && record.operator.is_none()))
-&& (self.code.is_none() || self.code == record.code)
-&& (self.approval.is_none() || self.approval == record.approval)
-&& (self.actions.is_empty() || (record.operator.is_some() && self.actions.iter().any(|it| it == "any" || record.method.as_ref() == Some(it))))
+            && self.matches_decision(record)
+            && (self.code.is_none() || self.code == record.code)
+            && (self.approval.is_none() || self.approval == record.approval)
             && (self.outcomes.is_empty() || self.outcomes.contains(&record.outcome))
             && self.covers_time(record.time.as_bytes())
             && (self.housekeeping || !is_routine)
+    }
+
+    /// An admin action is recorded as `allow`, though it is no call that was allowed.
+    fn matches_decision(&self, record: &Record) -> bool {
+        let is_action = record.operator.is_some();
+        let names_it = |action: &String| action == "any" || record.method.as_ref() == Some(action);
+        (self.decisions.is_empty() || (!is_action && self.decisions.contains(&record.decision)))
+            && (self.actions.is_empty() || (is_action && self.actions.iter().any(names_it)))
     }
 
     pub(super) fn covers_time(&self, time: &[u8]) -> bool {

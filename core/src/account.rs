@@ -18,6 +18,8 @@ pub struct Ground {
     pub at: Vec<String>,
     /// What is written there, unless the files have changed since and the record does not say.
     pub text: Option<String>,
+    /// Whether the files are known to have changed, so that `at` may name other lines now.
+    pub is_outdated: bool,
 }
 
 /// The account of `record`. `find` gives a call by its id, and `policy` is today's, if it is known.
@@ -37,10 +39,18 @@ pub fn account<'a>(
             stops: false,
             heading: format!("A grant allowed {call}"),
             at: hop.policies.clone(),
+            is_outdated: policy.is_some() && texts.is_none(),
             text: texts.and_then(|policy| policy.text_at_each(&hop.policies)),
         }
     });
-    obstacle(record).into_iter().chain(allowed).collect()
+    let others = record.stopped_by.iter().flat_map(|it| &it.also).map(|other| Ground {
+        stops: true,
+        heading: format!("Also held by the rule `{}`, because {}", other.rule, other.cause),
+        at: other.at.clone(),
+        text: other.text.clone(),
+        is_outdated: false,
+    });
+    obstacle(record).into_iter().chain(others).chain(allowed).collect()
 }
 
 fn obstacle(record: &Record) -> Option<Ground> {
@@ -52,6 +62,7 @@ fn obstacle(record: &Record) -> Option<Ground> {
     };
     let Obstacle { at, text, .. } = record.stopped_by.clone().unwrap_or_default();
     let what = match (record.stopped_by.as_ref().map(|it| it.kind), &record.rule) {
+        (Some(ObstacleKind::Denial), _) => "by the denial of its approval".to_owned(),
         (_, Some(rule)) => format!("by the rule `{rule}`"),
         (Some(ObstacleKind::Onward), _) => "by the `onward` of an earlier hop's grant".to_owned(),
         (Some(ObstacleKind::Condition), _) => "by the condition of a grant".to_owned(),
@@ -59,7 +70,7 @@ fn obstacle(record: &Record) -> Option<Ground> {
         (Some(ObstacleKind::Block), _) => "by a block".to_owned(),
         _ => format!("because {}", record.cause.as_deref()?),
     };
-    Some(Ground { stops: true, heading: format!("{verb} {what}"), at, text })
+    Some(Ground { stops: true, heading: format!("{verb} {what}"), at, text, is_outdated: false })
 }
 
 impl Record {

@@ -1,6 +1,5 @@
 //! The audit record of one call.
 
-use crate::refusal::Obstacle;
 use std::collections::BTreeMap;
 use std::ops::Not;
 
@@ -9,7 +8,7 @@ use serde_json::{Map, Value};
 
 use crate::id::Time;
 use crate::redact::Scrubber;
-use crate::refusal::{Code, Refusal};
+use crate::refusal::{Code, Obstacle, Refusal};
 use crate::sources::{ValueSource, describe_notable};
 
 /// The most characters of a reason or a cause that a record keeps.
@@ -213,10 +212,14 @@ impl Record {
         scrubber: &Scrubber,
     ) {
         self.decision = decision;
-        self.stopped_by = obstacle.map(|it| Obstacle {
-            text: it.text.map(|text| scrubber.scrub_text(&text, MAX_REASON_LEN)),
-            ..it
-        });
+        self.stopped_by = obstacle;
+        if let Some(Obstacle { text, also, .. }) = &mut self.stopped_by {
+            let of_others =
+                also.iter_mut().flat_map(|it| it.text.iter_mut().chain([&mut it.cause]));
+            for text in text.iter_mut().chain(of_others) {
+                *text = scrubber.scrub_text(text, MAX_REASON_LEN);
+            }
+        }
         if let Some(refusal) = refusal {
             self.code = Some(refusal.code);
             self.cause = Some(scrubber.scrub_text(&refusal.cause, MAX_REASON_LEN));

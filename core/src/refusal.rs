@@ -99,7 +99,18 @@ pub struct Obstacle {
     pub kind: ObstacleKind,
     /// Each `file:line` that it is written at.
     pub at: Vec<String>,
-    /// What is written there. For a block, who added it, when and why.
+    /// What is written there. For a block or a denial, who is behind it.
+    pub text: Option<String>,
+    /// The other rules that hold the call. One approval answers them all.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub also: Vec<OtherRule>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct OtherRule {
+    pub rule: String,
+    pub cause: String,
+    pub at: Vec<String>,
     pub text: Option<String>,
 }
 
@@ -112,6 +123,8 @@ pub enum ObstacleKind {
     Condition,
     Forbid,
     Block,
+    /// A person has denied the call's request for approval.
+    Denial,
 }
 
 /// The gateway's reason for refusing or failing a call.
@@ -179,7 +192,7 @@ impl Refusal {
         at: Vec<String>,
         text: Option<String>,
     ) -> Self {
-        Self { obstacle: Some(Box::new(Obstacle { kind, at, text })), ..self }
+        Self { obstacle: Some(Box::new(Obstacle { kind, at, text, also: Vec::new() })), ..self }
     }
 
     pub(crate) fn with_standard(self, error: StandardError) -> Self {

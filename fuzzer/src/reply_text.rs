@@ -4,8 +4,7 @@ use std::sync::LazyLock;
 
 use reachgate_core::policy::AssertionKind;
 use reachgate_gateway::settings::Deployment;
-use regex::Regex;
-use regex::RegexBuilder;
+use regex::{Regex, RegexBuilder};
 
 /// Returns the quotations, tags, codes and upper-case words in a text.
 pub(crate) fn keywords(text: &str) -> Vec<&str> {

@@ -1,11 +1,11 @@
 //! Sends the breaches of a baseline again.
 
-use crate::finding::RerunCounts;
 use reachgate_analysis::Verdict;
 use reachgate_core::test_plan::EntryPoint;
 
 use crate::baseline::Baseline;
 use crate::executor::Executor;
+use crate::finding::RerunCounts;
 use crate::oracle::judge;
 use crate::trial::Trial;
 

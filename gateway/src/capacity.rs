@@ -2,13 +2,16 @@
 //! rules that have been deleted.
 
 use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use reachgate_audit::free_disk_bytes;
 use reachgate_core::id::Name;
 use reachgate_core::policy::Policy;
 use reachgate_core::rules::Role;
-use reachgate_core::state::{Change, Namespace, Pool, UNIT_BYTES, rule_account, rule_of_account};
+use reachgate_core::state::{
+    Change, Key, Lease, Namespace, Pool, UNIT_BYTES, rule_account, rule_of_account,
+};
 
 use crate::engine::Engine;
 use crate::gateway::Gateway;
@@ -54,14 +57,21 @@ pub(crate) async fn measure(gateway: &Gateway, read: fn(&Shares) -> usize) -> Ve
             limits.provenance_per_origin,
         ),
     ];
+    // There may be hundreds of origins and of rules, but few of their pairs are ever used.
+    let names: HashSet<&str> = policy.rules.iter().map(|rule| &*rule.name).collect();
+    let rules = gateway.engine.store.rule_accounts().into_iter().filter_map(|account| {
+        let (origin, rule) = account.split_once('/').filter(|(_, rule)| names.contains(rule))?;
+        Some((Name::from(origin), Name::from(rule), account.clone()))
+    });
+    let rules: Vec<_> = rules.collect();
     let stored = gateway.engine.store.read(|state, _| {
         let of_origins = origins(policy).flat_map(|origin| {
             per_origin.map(|(key, kind, pool, unit, max)| {
                 usage(key, kind, Some(origin), unit * state.used_by(pool, origin), max)
             })
         });
-        let of_rules = rule_accounts(policy).map(|(origin, rule, account)| {
-            let used = state.used_by(Pool::Rules, &account);
+        let of_rules = rules.iter().map(|(origin, rule, account)| {
+            let used = state.used_by(Pool::Rules, account);
             let mut usage =
                 usage("state_per_rule", "entries", Some(origin), used, limits.state_per_rule);
             usage.limit.rule = Some(rule.clone());
@@ -91,13 +101,13 @@ fn origins(policy: &Policy) -> impl Iterator<Item = &Name> {
     policy.catalog.callers().filter(|caller| policy.is_origin(caller))
 }
 
-/// Each origin with each rule that keeps state, and the account of that pair.
-fn rule_accounts(policy: &Policy) -> impl Iterator<Item = (&Name, &Name, Name)> {
+/// The account of each origin with each rule that keeps state.
+fn possible_rule_accounts(policy: &Policy) -> impl Iterator<Item = Name> {
     origins(policy).flat_map(|origin| {
         let rules = policy.rules.iter();
         rules
             .filter(|rule| rule.may_add_state(Role::Guarded) || rule.may_add_state(Role::Prior))
-            .map(move |rule| (origin, &rule.name, rule_account(origin, &rule.name)))
+            .map(move |rule| rule_account(origin, &rule.name))
     })
 }
 
@@ -136,31 +146,66 @@ pub(crate) async fn warn_before_limits(gateway: &Gateway) {
     }
 }
 
-/// Removes a rule's entries once it has been out of the policy for as long as a chain can last. Until
-/// then another replica may still have the rule, or an operator may put it back.
+/// Removes a rule's entries once it has been out of every replica's policy for as long as a chain can
+/// last. Until then a chain may still be under the rule, or an operator may put it back.
 pub(crate) async fn free_deleted_rules(engine: &Engine) {
-    let (mut last_seen, mut kept_for) = (HashMap::<Name, Instant>::new(), Duration::ZERO);
     // Redis cannot list the accounts, so there only the rules of this run are known.
-    engine.store.peek(|state, _| {
-        let accounts = state.accounts_in(Pool::Rules).filter(|it| rule_of_account(it).is_some());
-        last_seen.extend(accounts.map(|account| (account.clone(), Instant::now())));
-    });
+    let mut accounts: HashSet<Name> = engine.store.rule_accounts().into_iter().collect();
+    let mut last_seen = HashMap::<String, Instant>::new();
+    let (mut known, mut kept_for, mut renewed) =
+        (None::<Arc<Policy>>, Duration::ZERO, Instant::now());
     loop {
-        let policy = &engine.deployment().policy;
-        kept_for = kept_for.max(policy.longest_chain_ttl());
-        last_seen.extend(rule_accounts(policy).map(|(.., account)| (account, Instant::now())));
-        // A rule may count the calls of several origins together, so only its name matters.
-        let names: HashSet<&str> = policy.rules.iter().map(|rule| &*rule.name).collect();
-        for (account, seen) in last_seen.clone() {
-            if rule_of_account(&account).is_some_and(|rule| names.contains(rule)) {
-                last_seen.insert(account, Instant::now());
-            } else if seen.elapsed() > kept_for && remove_entries(engine, &account).await.is_ok() {
-                tracing::info!("removed the entries of {account}, since the rule is gone");
-                last_seen.remove(&account);
+        let policy = Arc::clone(&engine.deployment().policy);
+        let is_new = known.replace(Arc::clone(&policy)).is_none_or(|it| !Arc::ptr_eq(&it, &policy));
+        if is_new {
+            kept_for = kept_for.max(policy.longest_chain_ttl());
+            accounts.extend(possible_rule_accounts(&policy));
+            for rule in accounts.iter().filter_map(|account| rule_of_account(account)) {
+                last_seen.entry(rule.to_owned()).or_insert_with(Instant::now);
+            }
+        }
+        let names = || policy.rules.iter().map(|rule| &*rule.name);
+        if engine.store.is_shared() && (is_new || renewed.elapsed() >= kept_for / 4) {
+            let length = kept_for + 3 * CHECK_INTERVAL;
+            drop(engine.store.submit(
+                names().map(|rule| Change::renew_lease(lease_key(engine, rule), length)).collect(),
+            ));
+            renewed = Instant::now();
+        }
+        last_seen.extend(names().map(|rule| (rule.to_owned(), Instant::now())));
+        for (rule, seen) in last_seen.clone() {
+            if seen.elapsed() > kept_for
+                && free_rule(engine, &rule, &accounts).await.unwrap_or(false)
+            {
+                last_seen.remove(&rule);
+                accounts.retain(|account| rule_of_account(account) != Some(&rule));
             }
         }
         tokio::time::sleep(CHECK_INTERVAL).await;
     }
+}
+
+/// The lease that each replica renews while its policy has the rule.
+fn lease_key(engine: &Engine, rule: &str) -> Key {
+    Namespace::Lease.key(engine.keys.digest(["rule", rule]))
+}
+
+/// Returns false if another replica still has the rule.
+async fn free_rule(
+    engine: &Engine,
+    rule: &str,
+    accounts: &HashSet<Name>,
+) -> Result<bool, StoreError> {
+    let key = lease_key(engine, rule);
+    if engine.store.read(|state, now| state.get::<Lease>(key, now).is_some()).await? {
+        return Ok(false);
+    }
+    for account in accounts {
+        if rule_of_account(account) == Some(rule) {
+            remove_entries(engine, account).await?;
+        }
+    }
+    Ok(true)
 }
 
 async fn remove_entries(engine: &Engine, account: &Name) -> Result<(), StoreError> {
@@ -170,6 +215,9 @@ async fn remove_entries(engine: &Engine, account: &Name) -> Result<(), StoreErro
     for batch in keys.chunks(REMOVAL_BATCH_SIZE) {
         engine.store.submit(batch.iter().copied().map(Change::remove).collect()).wait().await?;
         tokio::task::yield_now().await;
+    }
+    if !keys.is_empty() {
+        tracing::info!("removed the entries of {account}, since the rule is gone");
     }
     Ok(())
 }

@@ -1,26 +1,25 @@
 //! A running gateway: the engine, its observers, and the upstream that admitted calls go to.
 
-use crate::shares::Shares;
-use crate::upstream::AccessTokens;
-use futures_util::future::{BoxFuture, Shared};
-use reachgate_core::refusal::Refusal;
-use reachgate_core::state::{Key, Link};
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
+use futures_util::future::{BoxFuture, Shared};
 use parking_lot::Mutex;
 use reachgate_core::fast_hash::FastMap;
 use reachgate_core::id::Name;
 use reachgate_core::policy::Policy;
+use reachgate_core::refusal::Refusal;
+use reachgate_core::state::{Key, Link};
 use tokio::sync::{Semaphore, watch};
 
 use crate::engine::{Engine, Observer};
 use crate::observers::{CandidatePolicy, Metrics, Notifications, Spans};
 use crate::settings::Deployment;
-use crate::upstream::Upstream;
+use crate::shares::Shares;
 use crate::upstream::canary::Canaries;
+use crate::upstream::{AccessTokens, Upstream};
 
 /// How many late replies to writes the gateway waits for at once.
 const MAX_LATE_REPLIES: usize = 1024;
@@ -51,6 +50,8 @@ pub struct Gateway {
     pub(crate) reply_memory: Arc<Shares>,
     /// Set when draining is over, and connections are to close.
     pub(crate) closing: watch::Sender<bool>,
+    /// Changes whenever the configuration has been reloaded.
+    pub(crate) reloaded: watch::Sender<()>,
 }
 
 impl Gateway {
@@ -95,6 +96,7 @@ impl Gateway {
             body_memory: Arc::default(),
             reply_memory: Arc::default(),
             closing: watch::Sender::new(false),
+            reloaded: watch::Sender::new(()),
         })
     }
 
@@ -102,6 +104,7 @@ impl Gateway {
     pub fn reload(&self, deployment: Arc<Deployment>) -> io::Result<()> {
         let is_new_policy = self.engine.deployment().policy.version != deployment.policy.version;
         self.engine.reload(deployment)?;
+        self.reloaded.send_replace(());
         if is_new_policy
             && let Some(candidate) = self.candidate.policy()
             && let Err(error) = self.compare_with(candidate)

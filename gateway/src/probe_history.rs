@@ -1,6 +1,5 @@
 //! Stores the results of probes. `reachgate probe` writes them, and the admin API reads them.
 
-use crate::redis_servers::RedisServers;
 use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -11,6 +10,8 @@ use reachgate_core::keys::sha256;
 use reachgate_core::private_file::write_private_file;
 use reachgate_core::text::hex;
 use serde::{Deserialize, Serialize};
+
+use crate::redis_servers::RedisServers;
 
 const FORMAT_VERSION: u32 = 1;
 /// The number of results that are kept for each probe and region.

@@ -19,7 +19,8 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(4);
 pub(crate) struct GatheredTask {
     pub(crate) found: TaskCalls,
     /// How many replicas are running, and how many of their logs were read. Both include this one.
-    pub(crate) replicas: usize,
+    /// The first is not known while Redis is down.
+    pub(crate) replicas: Option<usize>,
     pub(crate) answered: usize,
 }
 
@@ -29,7 +30,7 @@ pub(crate) async fn gather_task(engine: &Engine, task: &str) -> Result<GatheredT
     let question = Question { id, asker: engine.store.replica(), task: task.to_owned() };
     // While Redis is down, this replica's own log is still worth showing.
     let others = engine.store.read(|state, now| state.other_replicas(now)).await;
-    let replicas = others.as_ref().map_or(2, |others| others.len() + 1);
+    let replicas = others.as_ref().ok().map(|others| others.len() + 1);
     let others = others.unwrap_or_default();
     let (own, answers) =
         tokio::join!(read_own_log(engine, task.to_owned()), ask(engine, question, &others));

@@ -176,7 +176,7 @@ fn print(request: &Value, max_value_len: usize) {
             audit::describe_outcome(&call)
         };
         let args = style(text::format_arguments(&call.args, 120)).dim();
-        say!("    {step}  {}  {outcome}  {args}", terminal::styled_decision(call.decision));
+        say!("    {step}  {}  {outcome}  {args}", terminal::styled_record_decision(&call));
     }
     say!("");
 }

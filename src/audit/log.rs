@@ -1,11 +1,11 @@
 //! `reachgate audit log`: prints the audit records as text, JSON Lines or CSV.
 
-use reachgate_core::pin::CHANGED_TOOL;
 use std::io::{self, Write};
 use std::time::Duration;
 
 use clap::Args;
 use console::style;
+use reachgate_core::pin::CHANGED_TOOL;
 use reachgate_core::record::Record;
 use reachgate_core::text::{self, printable, printable_json};
 
@@ -75,7 +75,7 @@ fn format_line(record: &Record) -> String {
         "{}  {:<18}  {:<10}  {}  {}  {}  {}",
         style(printable(&record.time)).dim(),
         printable(record.task.as_deref().unwrap_or("-")),
-        terminal::styled_decision(record.decision),
+        terminal::styled_record_decision(record),
         if record.housekeeping { style(path).dim() } else { style(path).bold() },
         describe_outcome(record),
         style(printable(&record.call)).dim(),

@@ -6,8 +6,7 @@ use std::io::{self, Write};
 use console::style;
 use reachgate_core::account::account;
 use reachgate_core::policy::Policy;
-use reachgate_core::record::Decision;
-use reachgate_core::record::{Outcome, Record};
+use reachgate_core::record::{Decision, Outcome, Record};
 use reachgate_core::text::{self, pluralize, printable};
 
 use super::{MergedLog, actor, describe_outcome};
@@ -74,6 +73,7 @@ struct Tree<'a> {
     children: HashMap<&'a str, Vec<&'a Record>>,
     calls: usize,
     refused: usize,
+    held: usize,
     routine: usize,
 }
 
@@ -84,9 +84,12 @@ impl<'a> Tree<'a> {
         let (task, origin) = (first.task.as_deref().unwrap_or(""), first.chain.first());
         let title = format!("task {task}, started by {}{subject}", origin.map_or("?", |o| o));
         writeln!(out, "{} at {}", style(printable(&title)).bold(), printable(&first.time))?;
-        (self.calls, self.refused, self.routine) = (0, 0, 0);
+        (self.calls, self.refused, self.held, self.routine) = (0, 0, 0, 0);
         self.print_calls(roots, "", out)?;
         write!(out, "{}, {} refused", pluralize(self.calls, "call"), self.refused)?;
+        if self.held > 0 {
+            write!(out, ", {} held", self.held)?;
+        }
         match self.routine {
             0 => writeln!(out),
             routine => writeln!(out, "; not shown: {routine} for cards, handshakes and lists"),
@@ -107,8 +110,9 @@ impl<'a> Tree<'a> {
         });
         self.routine += routine.len();
         for (position, record) in shown.iter().enumerate() {
-            self.calls += 1;
-            self.refused += usize::from(record.decision.stops_call());
+            self.calls += usize::from(record.operator.is_none());
+            self.refused += usize::from(record.decision == Decision::Deny);
+            self.held += usize::from(record.decision == Decision::Hold);
             let (branch, below) =
                 if position + 1 == shown.len() { ("└─", "   ") } else { ("├─", "│  ") };
             let caller = actor(record).unwrap_or_else(|| "?".to_owned());
@@ -116,7 +120,7 @@ impl<'a> Tree<'a> {
                 out,
                 "{indent}{branch} {}  {}  {}  {}",
                 style(printable(&format!("{caller} → {}", record.target()))).bold(),
-                terminal::styled_decision(record.decision),
+                terminal::styled_record_decision(record),
                 describe_outcome(record),
                 style(printable(&record.call)).dim(),
             )?;

@@ -3,11 +3,12 @@
 //! Several clients can use one file. The first runs the gateway, and when it exits, the next one that
 //! finds the port closed takes over.
 
+use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{HeaderMap, Method, Request};
+use http::{HeaderMap, Method, Request, StatusCode};
 use parking_lot::Mutex;
 use reachgate_client::messages::{Messages, SendError};
 use reachgate_client::pool::{Client, build_client};
@@ -24,6 +25,7 @@ use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep};
 
+use super::variables::SharedVariables;
 use crate::Error;
 
 /// The variable that holds the origin's token. A flag would show in the process list.
@@ -38,9 +40,10 @@ pub(super) struct GatewayClient {
     url: Mutex<String>,
     /// The credential, and the task that all of this client's calls belong to.
     headers: HeaderMap,
+    pub(super) task: String,
     /// The file from which a gateway can be run here.
-    config: Option<PathBuf>,
-    own: Mutex<Option<(oneshot::Sender<()>, JoinHandle<()>)>>,
+    config: Option<(PathBuf, SharedVariables)>,
+    own: Mutex<Option<(oneshot::Sender<()>, JoinHandle<()>, File)>>,
 }
 
 impl GatewayClient {
@@ -82,17 +85,23 @@ impl GatewayClient {
         Self::new(
             url.cloned().unwrap_or_default(),
             token,
-            (url == urls.last()).then(|| config.to_owned()),
+            (url == urls.last()).then_some((config.to_owned(), SharedVariables::new(&document)?)),
         )
     }
 
-    fn new(url: String, token: Option<String>, config: Option<PathBuf>) -> Result<Self, Error> {
+    fn new(
+        url: String,
+        token: Option<String>,
+        config: Option<(PathBuf, SharedVariables)>,
+    ) -> Result<Self, Error> {
         let mut headers = bearer_headers(token.as_deref())?;
-        headers.insert("reach-task", format!("s-{}", hex(&random_bytes::<8>()?)).try_into()?);
+        let task = format!("s-{}", hex(&random_bytes::<8>()?));
+        headers.insert("reach-task", (&task).try_into()?);
         Ok(Self {
             client: build_client(None, false)?,
             url: Mutex::new(url),
             headers,
+            task,
             config,
             own: Mutex::default(),
         })
@@ -108,11 +117,19 @@ impl GatewayClient {
     ) -> Result<Messages, String> {
         let deadline = Instant::now() + TAKE_OVER_TIMEOUT;
         loop {
+            let joined = self.config.as_ref().filter(|_| self.own.lock().is_none());
+            joined.map_or(Ok(()), |(_, variables)| variables.check())?;
             let request =
                 Request::builder().method(&verb).uri(format!("{}{path}", self.url.lock()));
             let mut request = request.body(body.clone()).map_err(|error| error.to_string())?;
             request.headers_mut().extend(headers.clone().into_iter().chain(self.headers.clone()));
             let cause = match Messages::request(&self.client, request).await {
+                Ok(reply) if joined.is_some() && reply.head.status == StatusCode::UNAUTHORIZED => {
+                    return Err(format!(
+                        "the gateway at {} does not accept this client's token. If it runs another configuration, give this one a different `listen`",
+                        self.url.lock()
+                    ));
+                }
                 Ok(reply) => return Ok(reply),
                 Err(SendError::NotConnected(cause)) => cause,
                 Err(SendError::Interrupted(cause)) => {
@@ -135,7 +152,7 @@ impl GatewayClient {
     /// Starts a gateway in this process. Returns whether it is worth connecting again.
     fn start_own(&self, may_wait: bool) -> Result<bool, String> {
         let mut own = self.own.lock();
-        let Some(config) = &self.config else { return Ok(false) };
+        let Some((config, variables)) = &self.config else { return Ok(false) };
         if own.is_some() {
             return Ok(may_wait);
         }
@@ -146,6 +163,9 @@ impl GatewayClient {
                 return Err(format!("no gateway is running, and one cannot be started: {error}"));
             }
         };
+        let published = variables
+            .publish()
+            .map_err(|error| format!("cannot write to the data folder: {error}"))?;
         let mut url = self.url.lock();
         *url = local_url(
             listener.local_addr().map_err(|error| error.to_string())?,
@@ -156,14 +176,18 @@ impl GatewayClient {
             let _ = stopped.await;
             DRAIN_TIMEOUT
         };
-        *own = Some((stop, tokio::spawn(async move { serve(gateway, &listener, drain).await })));
+        *own = Some((
+            stop,
+            tokio::spawn(async move { serve(gateway, &listener, drain).await }),
+            published,
+        ));
         Ok(true)
     }
 
     /// Stops the gateway that runs in this process, if one does.
     pub(super) async fn close(&self) {
         let own = self.own.lock().take();
-        if let Some((stop, serving)) = own {
+        if let Some((stop, serving, _published)) = own {
             drop(stop);
             let _ = serving.await;
         }

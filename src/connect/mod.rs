@@ -4,6 +4,7 @@ mod gateway;
 mod holds;
 mod relay;
 mod stdio;
+mod variables;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -41,7 +42,7 @@ pub(crate) async fn run(config: &Path, arguments: Arguments) -> Result<Status, E
     let stop = signals::stop()?;
     let path = arguments
         .agent
-        .map_or("/.reach/mcp".to_owned(), |agent| format!("/{}", percent_encode(&agent)));
+        .map_or(relay::ENDPOINT.to_owned(), |agent| format!("/{}", percent_encode(&agent)));
     let (output, written) = stdio::write_lines();
     let relay = Arc::new(Relay::new(gateway, path, output));
     tokio::select! {

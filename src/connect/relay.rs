@@ -21,6 +21,7 @@ use tokio::time::{sleep, timeout};
 use super::gateway::GatewayClient;
 use super::holds::Questions;
 
+pub(super) const ENDPOINT: &str = "/.reach/mcp";
 pub(super) const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 const REOPEN_DELAY: Duration = Duration::from_secs(1);
 const PARSE_ERROR: i32 = -32700;
@@ -307,9 +308,12 @@ impl Relay {
 
     /// The headers that repeat parts of a stateless request.
     fn stateless_headers(&self, message: &Message) -> Option<HeaderMap> {
-        let mut headers =
-            Session { version: Some(message.version()?.to_owned()), ..Session::default() }
-                .headers();
+        let mut headers = Session {
+            version: Some(message.version()?.to_owned()),
+            id: (self.path == ENDPOINT).then(|| self.gateway.task.clone()),
+            hello: None,
+        }
+        .headers();
         let name = ["/params/name", "/params/uri", "/params/taskId"]
             .into_iter()
             .find_map(|it| message.text(it));

@@ -8,13 +8,13 @@ use clap::Args;
 use reachgate_analysis::init::{
     self, DiscoveredAgent, McpConfig, McpServer, SCHEMA, SCHEMA_FILE, SECRETS_FILE,
 };
+use reachgate_core::pin::ReviewedDefinitions;
 use reachgate_core::text::{pluralize, printable, suggest_name};
 use reachgate_gateway::settings::check_settings;
 
 use super::{mcp_servers, print_notes};
 use crate::terminal::say;
 use crate::{Error, Status};
-use reachgate_core::pin::ReviewedDefinitions;
 
 #[derive(Args)]
 pub(crate) struct Arguments {

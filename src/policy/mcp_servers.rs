@@ -164,6 +164,8 @@ pub(super) fn print_client_entry(
         "  2. In your client's file, replace {} with this one entry:\n",
         printable(&names.join(", "))
     );
-    say!("{}\n", printable_indented_json(&json!({client.key: {"reachgate": entry}})));
+    let file =
+        client.keys.iter().rfold(json!({"reachgate": entry}), |inner, key| json!({*key: inner}));
+    say!("{}\n", printable_indented_json(&file));
     Ok(())
 }

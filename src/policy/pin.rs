@@ -123,10 +123,17 @@ pub(crate) async fn run(path: &Path, arguments: &Arguments) -> Result<Status, Er
         return Err(format!("no tool has the digest {} now, so nothing was accepted. If the tool has changed again, review it again", quoted(digest)).into());
     }
     if !accepted.is_empty() {
+        // The file may have been edited while the servers were asked.
+        let (document, stored) = (Document::load(path)?, std::fs::read(path)?);
         let text = set_pins(
             &document,
             &accepted.iter().map(|(name, it)| (name.as_str(), it.pin())).collect::<Vec<_>>(),
         )?;
+        let text = if stored.windows(2).any(|it| it == b"\r\n") {
+            text.replace('\n', "\r\n")
+        } else {
+            text
+        };
         let definitions = accepted.iter().map(|(_, it)| it).chain(&same);
         let written = reviewed.save(definitions, &text).and_then(|()| std::fs::write(path, &text));
         written.map_err(|error| {

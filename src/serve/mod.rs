@@ -14,7 +14,6 @@ use reachgate_gateway::gateway::Gateway;
 use reachgate_gateway::server::{bind, serve, serve_admin};
 use reachgate_gateway::settings::Deployment;
 use reachgate_gateway::upstream::Network;
-
 use tokio::net::TcpListener;
 
 use self::reload::ConfigWatcher;
@@ -115,9 +114,10 @@ async fn serve_until_stopped(path: &Path, arguments: Arguments) -> Result<Status
         }
     };
     tokio::select! {
-        () = serve(gateway, &listener, drain) => {}
+        () = serve(Arc::clone(&gateway), &listener, drain) => return Ok(Status::Clean),
         () = second_signal => tracing::warn!("stopping at once"),
     }
+    reachgate_gateway::server::close(&gateway).await;
     Ok(Status::Clean)
 }
 

@@ -97,3 +97,31 @@ async fn any_replica_shows_the_whole_task() {
         );
     }
 }
+
+#[tokio::test]
+async fn every_rule_that_holds_a_call_is_named_and_a_denial_names_who_gave_it() {
+    let rules = "rules:
+  - {name: ask, kind: approval, calls: bank/pay, approvers: oncall}
+  - {name: cap, kind: budget, calls: bank/pay, sum: args.cents, limit: 5, per: 1h, then: approve, approvers: lead}";
+    let bank = Bank::with_upstream(Upstream::always_ok().await, rules).await;
+    let held = bank.call("pay", json!({"cents": 9})).send().await;
+    let (id, task) = (held.header("reach-approval").unwrap(), held.header("reach-task").unwrap());
+    let second =
+        admin(&bank.gateway, "lead", "GET", &format!("approvals/{id}")).await.json["account"][1]
+            .take();
+    assert!(
+        second["heading"].as_str().unwrap().starts_with("Also held by the rule `cap`, because"),
+        "{second}"
+    );
+    assert!(second["text"].as_str().unwrap().contains("limit: 5"), "{second}");
+
+    bank.gateway.approve("oncall", &held).await.expect(0, "");
+    bank.gateway.run_as_operator("lead", &["approvals", "deny", id]).await.expect(0, "");
+    let denied = bank.call("pay", json!({"cents": 9})).send().await;
+    assert!(!denied.text.contains("lead") && bank.upstream.count() == 0);
+    expect_account(&bank, &denied, "Refused by the denial of its approval", "lead denied").await;
+    let printed = bank.gateway.project.run(&["audit", "task", task]).await;
+    for text in ["Also held by the rule `cap`", "deny  action", "1 call, 0 refused, 1 held"] {
+        printed.expect(0, text);
+    }
+}

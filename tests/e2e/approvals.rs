@@ -204,7 +204,7 @@ async fn a_request_shows_the_chain_the_arguments_the_rule_the_reason_and_the_tas
     bank.gateway.approve("lead", &held).await;
     let tree = bank.gateway.project.run(&["audit", "task", "t-1"]).await;
     tree.expect(0, "clerk → bank/pay  hold  APPROVAL_REQUIRED by rule big");
-    tree.expect(0, "└─ operator lead → approve  allow  succeeded");
+    tree.expect(0, "└─ operator lead → approve  action  succeeded");
 }
 
 #[tokio::test]

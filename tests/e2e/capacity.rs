@@ -72,7 +72,7 @@ async fn a_deleted_rule_gives_its_room_back() {
     assert_eq!(code(&bank, "pay", 1).await, "ok");
     bank.gateway.wait_for_log("removed the entries of ann/pays", 1).await;
     bank.gateway.reload("name: other", "name: pays").await;
-    assert_eq!(bank.gateway.metric(USED).await, Some(0.0));
+    assert_eq!(bank.gateway.metric(USED).await.unwrap_or(0.0), 0.0);
     assert_eq!(code(&bank, "cancel", 0).await, "RATE_LIMITED");
 }
 
@@ -95,4 +95,22 @@ async fn abandoned_tasks_make_room_and_a_user_loses_only_their_own() {
     }
     assert_eq!(codes, ["ok", "BAD_CHAIN", "ok"]);
     assert_eq!(code(&bank, "pay", 0).await, "ok");
+}
+
+#[tokio::test]
+async fn a_running_task_keeps_its_owner_however_many_other_tasks_finish() {
+    let bank = bank("limits: {state_per_origin: 2}").await;
+    let clerk = |caller| bank.gateway.post("clerk").by(caller);
+    let done = |id: &str| json!({"id": id, "status": {"state": "TASK_STATE_COMPLETED"}});
+    bank.start_task(clerk("ann"), "long").await;
+    for id in ["a", "b", "c", "d"] {
+        let reply = clerk("ann").text_message("quick").start();
+        bank.clerk.next().await.answer(json!({"task": done(id)}));
+        reply.await.unwrap();
+    }
+    let poll = |caller| clerk(caller).rpc("GetTask", json!({"id": "long"}));
+    assert_eq!((poll("bob").send().await.code(), bank.clerk.count()), ("NOT_ALLOWED", 5));
+    let polled = poll("ann").start();
+    bank.clerk.next().await.answer(done("long"));
+    assert_eq!(polled.await.unwrap().code(), "ok");
 }

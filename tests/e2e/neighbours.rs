@@ -149,3 +149,39 @@ async fn a_large_event_counts_against_the_memory_for_replies() {
     let text = streams.pop().unwrap().0.await.unwrap().text;
     assert!(text.contains("UNAVAILABLE") && text.contains("memory for the replies"), "{text}");
 }
+
+#[tokio::test]
+async fn requests_over_their_share_give_up_their_connections() {
+    let (gateway, _healthy) = gateway("connections: 24", &Upstream::holding().await).await;
+    let mut slow = Vec::new();
+    for number in 1..=24 {
+        slow.push(send_raw(&gateway, "stranger", "healthy", 1000, "{").await);
+        wait_for_use(&gateway, "open requests", "connections", f64::from(number.min(17))).await;
+    }
+    expect_served(&gateway, "quiet").await;
+}
+
+#[tokio::test]
+async fn a_download_goes_on_if_the_copy_that_observe_mode_traces_has_no_room() {
+    let files = Upstream::holding().await;
+    let gateway = Gateway::start(&format!(
+        "mode: observe
+limits: {{reply_size: 1MiB, reply_memory: 1MiB}}
+agents:
+  ann: {{auth: {{token: ann-token}}, starts_tasks: true}}
+  files: {{url: '{}', protocol: http}}",
+        files.url
+    ))
+    .await;
+    let mut downloads = Vec::new();
+    for _ in 0..3 {
+        let download = gateway.request("GET", "files/large").by("ann").start();
+        let body = files.next().await.stream();
+        body.raw("x".repeat(700_000));
+        downloads.push((download, body));
+    }
+    for (download, body) in downloads.into_iter().rev() {
+        drop(body);
+        assert_eq!(download.await.unwrap().text.len(), 700_000);
+    }
+}

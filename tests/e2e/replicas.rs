@@ -292,3 +292,25 @@ async fn a_full_state_refuses_its_own_origin_and_forgets_only_owned_ids() {
     get("b").start();
     bank.clerk.next().await;
 }
+
+#[tokio::test]
+#[ignore = "needs redis-server: tests/run runs it"]
+async fn a_rule_keeps_its_counts_until_the_last_replica_has_dropped_it() {
+    let rules = "limits: {chain_ttl: 1s}
+rules:
+  - {name: kept, kind: rate, calls: bank/pay, limit: 1, per: 1h}
+  - {name: gone, kind: rate, calls: bank/cancel, limit: 1, per: 1h}";
+    let (_redis, bank, other) = pair(Upstream::always_ok().await, rules).await;
+    for method in ["pay", "cancel"] {
+        assert_eq!(bank.call(method, json!({})).send().await.code(), "ok");
+    }
+    bank.gateway.reload("name: kept", "name: new").await;
+    for gateway in [&bank.gateway, &other] {
+        gateway.reload("name: gone", "name: newer").await;
+    }
+    let is_freed =
+        || (bank.gateway.stderr() + &other.stderr()).contains("removed the entries of ann/gone");
+    eventually("the other rule to be freed", async || is_freed().then_some(())).await;
+    let again = other.post("bank").by("ann").rpc("pay", json!({})).send().await;
+    assert_eq!((again.code(), bank.upstream.count()), ("RATE_LIMITED", 2));
+}

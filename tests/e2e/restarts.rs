@@ -52,3 +52,17 @@ async fn a_busy_port_is_not_bad_usage_and_leaves_the_data_folder_alone() {
     project.run(&["serve"]).await.expect(1, "cannot listen on");
     assert!(!project.path(".reachgate").join("audit").exists());
 }
+
+#[tokio::test]
+async fn a_second_signal_ends_the_wait_and_still_keeps_the_running_tasks() {
+    let mut bank = Bank::open("").await;
+    let token = bank.start_task(bank.gateway.post("clerk").by("ann"), "t1").await;
+    let _in_flight =
+        (tokio::spawn(bank.call("look", json!({})).try_open()), bank.upstream.next().await);
+    bank.gateway.signal("TERM").await;
+    bank.gateway.wait_for_log("stopping:", 1).await;
+    bank.gateway.signal("TERM").await;
+    assert_eq!(bank.gateway.exit_status().await, Some(0));
+    let bank = Bank { gateway: bank.gateway.project.serve().await, ..bank };
+    bank.expect_allowed(bank.clerk_call(&token, "pay")).await;
+}

@@ -1,13 +1,13 @@
 //! Measures how many calls a second the gateway decides and records on one thread and on two, with no
 //! sockets. Run it as `cargo run --release --example threads`.
 
-use reachgate_client::connection::Transport;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_util::future::{BoxFuture, try_join_all};
 use http::{Request, Response};
+use reachgate_client::connection::Transport;
 use reachgate_gateway::body::full_body;
 use reachgate_gateway::gateway::Gateway;
 use reachgate_gateway::proxy::InProcess;

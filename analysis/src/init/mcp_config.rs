@@ -13,8 +13,8 @@ use super::{McpServer, to_variable_name};
 
 /// The servers in a client's file.
 pub struct McpConfig {
-    /// The key under which this client lists its servers.
-    pub key: &'static str,
+    /// The keys that lead to this client's list of servers.
+    pub keys: &'static [&'static str],
     pub servers: Vec<McpServer>,
     /// The servers that cannot go behind the gateway, and why.
     pub left_out: Vec<(String, String)>,
@@ -26,6 +26,8 @@ struct Reader<'a> {
     /// The project's folder, in which the client starts its servers.
     workspace: PathBuf,
     home: PathBuf,
+    /// Whether the file serves every project, so that only its client knows which one is open.
+    is_user_level: bool,
 }
 
 impl McpConfig {
@@ -42,9 +44,13 @@ impl McpConfig {
         if workspace.ends_with(".vscode") || workspace.ends_with(".cursor") {
             workspace.pop();
         }
+        let is_user_level = workspace == home
+            || workspace.ends_with("Code/User")
+            || workspace.ends_with("Code - Insiders/User");
         let reader = Reader {
             config,
-            workspace: if workspace == home { here.clone() } else { workspace },
+            is_user_level,
+            workspace: if is_user_level { here.clone() } else { workspace },
             home,
         };
 
@@ -74,16 +80,19 @@ impl McpConfig {
                 Diagnostic::new(format!("{} lists no MCP server", path.display())).help(help)
             );
         }
-        let key = if file.get("mcpServers").or(file.get("projects")).is_some() {
-            "mcpServers"
-        } else {
-            "servers"
-        };
+        let all_keys: [&[&str]; 3] = [&["mcp", "servers"], &["mcp.servers"], &["servers"]];
+        let has = |keys: &&[&str]| file.pointer(&format!("/{}", keys.join("/"))).is_some();
+        let keys = all_keys.into_iter().find(has).unwrap_or(&["mcpServers"]);
+        let disabled = value_at(project, "/disabledMcpServers").as_array();
         let (mut this, known) = (
-            Self { key, servers: Vec::new(), left_out: Vec::new() },
+            Self { keys, servers: Vec::new(), left_out: servers_of_other_projects(&file, &here) },
             Variables::load_for_config(config)?,
         );
         for (given, entry) in &entries {
+            if disabled.is_some_and(|names| names.iter().any(|name| name == given)) {
+                this.left_out.push((given.clone(), "it is disabled".to_owned()));
+                continue;
+            }
             let others = || this.servers.iter().map(|it| &it.name).chain(taken.iter().copied());
             let name = agent_name(given, |name| others().any(|it| it == name));
             let (known, saved) = (
@@ -103,6 +112,19 @@ impl McpConfig {
         }
         Ok(this)
     }
+}
+
+fn servers_of_other_projects(file: &Value, here: &Path) -> Vec<(String, String)> {
+    let projects = value_at(file, "/projects").as_object().into_iter().flatten();
+    let mut found = Vec::new();
+    for (folder, project) in projects.filter(|(folder, _)| Path::new(folder) != here) {
+        let cause = format!(
+            "it belongs to the project {folder}. To add it, run `init` there, and name the file to write with -c"
+        );
+        let servers = value_at(project, "/mcpServers").as_object().into_iter().flatten();
+        found.extend(servers.map(|(name, _)| (name.clone(), cause.clone())));
+    }
+    found
 }
 
 fn agent_name(given: &str, is_taken: impl Fn(&str) -> bool) -> String {
@@ -236,6 +258,9 @@ impl Reader<'_> {
         {
             converted += before;
             converted += &match inner {
+                _ if self.is_user_level && (inner.starts_with("workspace") || inner == "cwd") => {
+                    return Err(format!("only its client knows the value of `${{{inner}}}`"));
+                }
                 "workspaceFolder" | "workspaceRoot" | "cwd" => {
                     escape(&self.workspace.to_string_lossy())
                 }
@@ -255,6 +280,12 @@ impl Reader<'_> {
                     if !Variables::is_valid_name(&name) {
                         return Err(format!("only its client knows the value of `${{{inner}}}`"));
                     }
+                    // Another server may give the same variable another default.
+                    let name = if default.is_some() {
+                        to_variable_name(&format!("{}_{name}", server.name))
+                    } else {
+                        name
+                    };
                     server.saved.extend(default.map(|it| (name.clone(), it.to_owned())));
                     server.passed.insert(name.clone(), format!("${{{inner}}}"));
                     format!("${{{name}}}")

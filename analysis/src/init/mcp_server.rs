@@ -33,6 +33,11 @@ const NETWORK_SETTINGS: [&str; 10] = [
     "UV_NATIVE_TLS",
 ];
 
+/// Whether the variable describes the machine, and says nothing about whose servers these are.
+pub fn is_machine_setting(name: &str) -> bool {
+    INHERITED.iter().chain(&NETWORK_SETTINGS).any(|it| it.eq_ignore_ascii_case(name))
+}
+
 /// A server's entry for the file, before the server has been asked what it offers.
 pub struct McpServer {
     pub name: String,
@@ -118,12 +123,14 @@ impl McpServer {
         for (name, value) in std::env::vars_os()
             .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()))
         {
-            let is_among = |names: &[&str]| names.iter().any(|it| it.eq_ignore_ascii_case(&name));
-            if (is_among(INHERITED) || is_among(&NETWORK_SETTINGS)) && !env.contains_key(&name) {
+            if is_machine_setting(&name) && !env.contains_key(&name) {
                 // A desktop client starts the gateway with few of the shell's variables, and with a short
                 // PATH that would take the place of the saved one.
-                let variable =
-                    if is_among(&["PATH"]) { "SERVERS_PATH".to_owned() } else { name.clone() };
+                let variable = if name.eq_ignore_ascii_case("PATH") {
+                    "SERVERS_PATH".to_owned()
+                } else {
+                    name.clone()
+                };
                 env.insert(name, format!("${{{variable}}}").into());
                 self.saved.insert(variable, value);
             }
@@ -137,15 +144,15 @@ impl McpServer {
     }
 
     /// Keeps `text` in reachgate.env, and returns the reference to it. Of a text that refers to other
-    /// variables, only the parts that look secret go there.
+    /// variables, only the literal parts go there.
     pub(super) fn move_to_variable(&mut self, purpose: &str, text: &str) -> Result<String, String> {
         if text.replace("$${", "").contains("${") {
             let parts = text.split_inclusive('}').map(|part| {
                 let (literal, reference) = part.split_at(part.rfind("${").unwrap_or(part.len()));
                 let is_secret = !literal.contains("${")
                     && !literal.ends_with('$')
-                    && !literal.ends_with(['=', ' '])
-                    && is_secret_word("", literal);
+                    && !["Bearer ", "Basic "].contains(&literal)
+                    && literal.contains(char::is_alphanumeric);
                 Ok(if is_secret {
                     self.move_to_variable(purpose, literal)?
                 } else {
@@ -169,7 +176,7 @@ impl McpServer {
         let name = names.find(is_free).unwrap_or_default();
         if Variables::format_line(&name, &value).is_none() {
             return Err(format!(
-                "the value for {name} has line breaks, or quotes that {} cannot hold",
+                "the value for {name} has a mix of quotes that {} cannot hold",
                 Variables::FILE
             ));
         }

@@ -16,16 +16,16 @@ use std::path::Path;
 
 use reachgate_core::document::{Document, Variables, parent_dir};
 use reachgate_core::json::Object;
+use reachgate_core::pin::Definition;
 use reachgate_core::text::{hex, truncate};
 use reachgate_core::yaml::{Diagnostic, OutputNode, Source};
 use serde_json::json;
 
 pub use self::discover::{DiscoveredAgent, discover};
 pub use self::mcp_config::McpConfig;
-pub use self::mcp_server::McpServer;
+pub use self::mcp_server::{McpServer, is_machine_setting};
 use self::schema::{Argument, SchemaConverter};
 use super::PolicyFile;
-use reachgate_core::pin::Definition;
 
 /// The JSON Schema of reachgate.yaml, for editors.
 pub const SCHEMA: &str = include_str!("../../reachgate.schema.json");

@@ -1,13 +1,14 @@
 //! The policy's part of an agent that is called: its protocol and its capabilities.
 
-use crate::catalog::Method;
-use crate::pin::Definition;
-use serde_json::Value;
 use std::sync::Arc;
+
+use serde_json::Value;
 
 use super::methods::MethodIndex;
 use super::{Capability, capability};
+use crate::catalog::Method;
 use crate::id::Name;
+use crate::pin::Definition;
 use crate::yaml::{Diagnostic, Fields, Key, Node, reject_keys};
 
 /// The placeholder in a header's value that is replaced with the end user's name.

@@ -1,5 +1,6 @@
 //! Handles calls that a rule lets through only with a person's approval.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -7,11 +8,14 @@ use serde_json::Value;
 
 use super::{CallRequest, Evaluation, Ownership, ResolvedCall};
 use crate::call::HandleKind;
+use crate::field_path::for_each_argument;
 use crate::id::{ApprovalId, Name, Time};
+use crate::json::Object;
 use crate::record::{Decision, Outcome, Record};
-use crate::refusal::{Code, Refusal};
+use crate::refusal::{Code, Obstacle, ObstacleKind, OtherRule, Refusal};
 use crate::rules::{ORIGIN_APPROVER, Rule};
 use crate::state::{Approval, ApprovalRequest, Change, Key, Namespace, Pool, State, Status, Vote};
+use crate::text::truncate;
 
 /// A call that is waiting for approval.
 pub struct Held {
@@ -36,12 +40,22 @@ type ApprovalRules = [(Arc<Rule>, Refusal)];
 
 /// The refusal that the caller gets, which names the first rule that requires approval.
 pub(super) fn approval_required(approval_rules: &ApprovalRules) -> Option<Refusal> {
-    let (_, first) = approval_rules.first()?;
+    let ((_, first), others) = approval_rules.split_first()?;
+    let also = others.iter().map(|(rule, refusal)| OtherRule {
+        rule: rule.name.to_string(),
+        cause: refusal.cause.clone(),
+        ..OtherRule::default()
+    });
+    let obstacle = Some(Box::new(Obstacle { also: also.collect(), ..Obstacle::default() }));
     let cause = match first.code {
         Code::ApprovalRequired => first.cause.clone(),
         _ => format!("{}, so it needs a person's approval", first.cause),
     };
-    Some(Refusal { rule: first.rule.clone(), ..Refusal::new(Code::ApprovalRequired, cause) })
+    Some(Refusal {
+        rule: first.rule.clone(),
+        obstacle,
+        ..Refusal::new(Code::ApprovalRequired, cause)
+    })
 }
 
 fn denial(approval: &Approval) -> Refusal {
@@ -52,7 +66,11 @@ fn denial(approval: &Approval) -> Refusal {
     } else {
         "an operator has denied this call"
     };
-    Refusal { rule, approval: Some(approval.id), ..Refusal::not_allowed(cause) }
+    let who = if is_origin { "the end user" } else { approval.denied_by.as_deref().unwrap_or("") };
+    let text = Some(format!("{who} denied the request {}", approval.id));
+    let obstacle =
+        Some(Box::new(Obstacle { kind: ObstacleKind::Denial, text, ..Obstacle::default() }));
+    Refusal { rule, obstacle, approval: Some(approval.id), ..Refusal::not_allowed(cause) }
 }
 
 impl Evaluation {
@@ -264,16 +282,42 @@ impl Evaluation {
             request.policy.obstacle(&held.refusal),
             &request.environment.scrubber,
         );
+        let whole = self.untruncated_arguments();
         ApprovalRequest {
+            cut_values: describe_cut_values(&record, &whole),
             approval: held.key,
             expires: approval.expires,
             requester: requester.clone(),
             later_tasks: Vec::new(),
             vouch: self.vouch_by_approval(approval.id),
             upstream: request.environment.scrubber.scrub_name(request.upstream_address()),
-            is_cut: record.args != self.untruncated_arguments()
-                || record.answers != self.untruncated_answers(),
+            is_cut: record.args != whole || record.answers != self.untruncated_answers(),
             record,
         }
     }
+}
+
+/// A sentence with each guarded value that the record's arguments lack, the untrusted ones first.
+/// Padding must not keep an approver from seeing a recipient.
+fn describe_cut_values(record: &Record, whole: &Object) -> Vec<String> {
+    const MAX_VALUES: usize = 32;
+    const MAX_CHARS: usize = 500;
+    let mut missing: HashMap<_, _> =
+        record.sources.iter().map(|it| (&*it.arg, it.untrusted_by.is_empty())).collect();
+    for_each_argument(&record.args, true, &mut |path, _| _ = missing.remove(path));
+    let mut found = Vec::new();
+    for_each_argument(whole, true, &mut |path, value| {
+        if let Some(is_trusted) = missing.remove(path) {
+            let value = value.to_string();
+            found.push((
+                is_trusted,
+                format!(
+                    "`{path}` is {}, which the shortened arguments lack",
+                    truncate(&value, MAX_CHARS)
+                ),
+            ));
+        }
+    });
+    found.sort_by_key(|(is_trusted, _)| *is_trusted);
+    found.into_iter().take(MAX_VALUES).map(|(_, sentence)| sentence).collect()
 }

@@ -1,24 +1,19 @@
 //! Step three of a decision: checks blocks, ownership, rules and approvals, and collects the
 //! changes to the state.
 
-use crate::call::PinCheck;
-use crate::chain::Chain;
-use crate::id::ReplicaId;
-use crate::refusal::Code;
-use crate::state::user_account;
 use std::sync::Arc;
 
 use super::approval::{self, ApprovalState, Held};
 use super::pending::{Obligations, PendingChanges};
 use super::{CallRequest, Evaluation, Ownership, ResolvedCall};
-use crate::call::Operation;
-use crate::chain::{Hop, token};
-use crate::id::{Name, Time};
+use crate::call::{Operation, PinCheck};
+use crate::chain::{Chain, Hop, token};
+use crate::id::{Name, ReplicaId, Time};
 use crate::policy::Mode;
 use crate::provenance::TaskRecorder;
-use crate::refusal::Refusal;
+use crate::refusal::{Code, Refusal};
 use crate::rules::Completion;
-use crate::state::{Approval, Change, HostedCall, Key, OpenCall, State};
+use crate::state::{Approval, Change, HostedCall, Key, OpenCall, State, user_account};
 
 /// What the core decided about a call.
 pub enum CallDecision {

@@ -1,7 +1,6 @@
 //! Step two of a decision: finds the capability, and checks parameters and grants. None of this
 //! depends on earlier calls.
 
-use crate::refusal::ObstacleKind;
 use std::sync::Arc;
 
 use super::classify::check_spelling;
@@ -13,7 +12,7 @@ use crate::catalog::{Capability, Effect};
 use crate::cedar::{Clause, Facts};
 use crate::id::{Name, Time};
 use crate::json::{self, Object};
-use crate::refusal::{Code, Refusal};
+use crate::refusal::{Code, ObstacleKind, Refusal};
 use crate::rules::{LegacyKeys, Risk, Role, Rule, RuleKind};
 use crate::state::{Change, Key, State};
 use crate::text::quoted;

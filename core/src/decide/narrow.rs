@@ -3,12 +3,11 @@
 //! INVARIANT (authority only narrows): after a reload, an open chain may do only what is allowed by
 //! both the current policy and the policy under which each hop was made.
 
-use crate::cedar::Clause;
 use std::sync::Arc;
 
 use super::{CallRequest, ResolvedCall};
 use crate::catalog::Selection;
-use crate::cedar::Facts;
+use crate::cedar::{Clause, Facts};
 use crate::chain::{Chain, Hop};
 use crate::policy::Policy;
 

@@ -1,7 +1,6 @@
 //! Checks who owns a handle. Tasks and contexts belong to the chain that opened them, and a session
 //! belongs to its caller.
 
-use crate::state::user_account;
 use std::sync::{Arc, OnceLock};
 
 use http::StatusCode;
@@ -12,7 +11,7 @@ use crate::chain::Chain;
 use crate::id::{Name, Time};
 use crate::keys::{Digest, Keys};
 use crate::refusal::{Refusal, StandardError};
-use crate::state::{Change, ContextHistory, Owner, State};
+use crate::state::{Change, ContextHistory, Owner, State, user_account};
 
 /// The identity under which a call owns tasks, contexts and sessions at one agent.
 #[derive(Clone)]

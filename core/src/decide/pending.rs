@@ -1,20 +1,17 @@
 //! Applies every matched rule to a call and combines the results.
 
-use crate::decide::ResolvedCall;
-use crate::refusal::Code;
-use crate::state::Full;
-use crate::state::Pool;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use super::Evaluation;
 use super::evaluate::MatchedRule;
+use crate::decide::ResolvedCall;
 use crate::id::{Name, Time};
 use crate::keys::Keys;
-use crate::refusal::Refusal;
+use crate::refusal::{Code, Refusal};
 use crate::rules::{Completion, CompletionHook, Role, Rule, RuleContext, RuleKind, Then};
-use crate::state::{BreakerTicket, Change, Key, State};
+use crate::state::{BreakerTicket, Change, Full, Key, Pool, State};
 
 /// The combined results of the rules. The changes are committed only if the call is admitted.
 #[derive(Default)]

@@ -1,6 +1,5 @@
 //! Fills in a call's audit record from the steps of its decision.
 
-use crate::policy::Policy;
 use std::sync::Arc;
 
 use super::{Admitted, Evaluation, ResolvedCall};
@@ -8,6 +7,7 @@ use crate::call::Operation;
 use crate::catalog::{Capability, contains_name};
 use crate::id::{CallId, Name};
 use crate::json::Object;
+use crate::policy::Policy;
 use crate::record::{Decision, MAX_REASON_LEN, Record};
 use crate::redact::{Scrubber, is_secret_name};
 

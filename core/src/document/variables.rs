@@ -49,13 +49,22 @@ impl Variables {
     /// Reads a file with a `NAME=value` on each line.
     pub fn read_file(file: &Path) -> Result<BTreeMap<String, String>, Diagnostic> {
         let mut file_values = BTreeMap::new();
-        for (number, line) in Source::read(file)?.text().lines().map(str::trim).enumerate() {
+        let source = Source::read(file)?;
+        let mut lines = source.text().lines().enumerate();
+        while let Some((number, line)) = lines.next() {
+            let mut line = line.trim_start().to_owned();
             let diagnostic =
                 |what: &str| Diagnostic::new(format!("{}:{} {what}", file.display(), number + 1));
             if line.is_empty() || line.starts_with('#') {
                 continue;
             }
-            let (name, value) = parse_assignment(line)
+            // A quoted value may go on over several lines, as a PEM key does.
+            while has_open_quote(&line)
+                && let Some((_, next)) = lines.next()
+            {
+                line = format!("{line}\n{next}");
+            }
+            let (name, value) = parse_assignment(line.trim_end())
                 .ok_or_else(|| diagnostic("is not of the form NAME=value"))?;
             if file_values.insert(name.to_owned(), value.to_owned()).is_some() {
                 return Err(diagnostic(&format!("sets `{name}` a second time")));
@@ -68,7 +77,8 @@ impl Variables {
     pub fn format_line(name: &str, value: &str) -> Option<String> {
         let lines = ["\"", "'", ""].map(|quote| format!("{name}={quote}{value}{quote}"));
         lines.into_iter().find(|line| {
-            !line.contains(['\n', '\r', '\0'])
+            !line.contains(['\r', '\0'])
+                && (!value.contains('\n') || !line.ends_with(value))
                 && parse_assignment(line.trim()) == Some((name, value))
         })
     }
@@ -112,6 +122,13 @@ impl Variables {
         });
         has_unset
     }
+}
+
+fn has_open_quote(line: &str) -> bool {
+    let value = line.split_once('=').map_or("", |(_, value)| value.trim_start());
+    ['"', '\'']
+        .into_iter()
+        .any(|quote| value.strip_prefix(quote).is_some_and(|rest| !rest.contains(quote)))
 }
 
 /// Parses `NAME=value`. It accepts `export`, quotes and a trailing comment as a shell does, but

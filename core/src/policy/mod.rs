@@ -14,19 +14,16 @@ pub(crate) mod testing;
 mod version;
 mod written;
 
-use crate::catalog::McpNames;
-use crate::catalog::Protocol;
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 pub use self::amend::Section;
 pub use self::approvers::ApprovalError;
 pub use self::assertion::{Assertion, AssertionKind};
 pub use self::references::VariableReferences;
-use crate::catalog::{Agent, Capability, Catalog, Endpoint, Limits};
+use crate::catalog::{Agent, Capability, Catalog, Endpoint, Limits, McpNames, Protocol};
 use crate::cedar::{Authorizer, Compiler, read_grants};
 use crate::document::{Document, Files};
 use crate::id::Name;

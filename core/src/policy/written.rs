@@ -1,14 +1,12 @@
 //! The grants and rules as they are written, to show beside a line number. An assertion is never
 //! shown, since a `says` may hold a secret.
 
-use crate::refusal::Obstacle;
-use crate::refusal::ObstacleKind;
-use crate::refusal::Refusal;
-use crate::rules::SCORER_KEYS;
 use std::collections::HashMap;
 
 use super::Policy;
 use crate::cedar::ClauseSource;
+use crate::refusal::{Obstacle, ObstacleKind, Refusal};
+use crate::rules::SCORER_KEYS;
 use crate::text::truncate;
 use crate::yaml::{Node, OutputNode};
 
@@ -34,12 +32,19 @@ impl Policy {
 
     /// What stopped a call that got this refusal, with its text.
     pub fn obstacle(&self, refusal: &Refusal) -> Option<Obstacle> {
-        if let Some(rule) = refusal.rule.as_ref().and_then(|rule| self.written_rule(rule)) {
-            let (at, text) = (vec![rule.location().to_string()], Some(to_text(rule)));
-            return Some(Obstacle { kind: ObstacleKind::Rule, at, text });
+        let mut obstacle = refusal.obstacle.as_deref().cloned().unwrap_or_default();
+        let written = |name: &str| {
+            self.written_rule(name)
+                .map(|rule| (vec![rule.location().to_string()], Some(to_text(rule))))
+        };
+        for other in &mut obstacle.also {
+            (other.at, other.text) = written(&other.rule).unwrap_or_default();
         }
-        let Obstacle { kind, at, text } = refusal.obstacle.as_deref()?.clone();
-        Some(Obstacle { kind, text: text.or_else(|| self.text_at_each(&at)), at })
+        match obstacle.kind {
+            ObstacleKind::Rule => (obstacle.at, obstacle.text) = written(refusal.rule.as_ref()?)?,
+            _ => obstacle.text = obstacle.text.or_else(|| self.text_at_each(&obstacle.at)),
+        }
+        Some(obstacle)
     }
 
     fn collect_texts(&self) -> HashMap<String, String> {

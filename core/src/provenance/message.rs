@@ -1,6 +1,5 @@
 //! Turns the arguments and replies of a task into encrypted messages, and reads them again.
 
-use crate::state::user_account;
 use std::borrow::Cow;
 use std::sync::Arc;
 
@@ -14,7 +13,7 @@ use crate::chain::Chain;
 use crate::field_path::for_each_argument;
 use crate::id::Name;
 use crate::keys::{Digest, Keys};
-use crate::state::{Addition, Change, Key, MessageKind, Namespace, TaskMessage};
+use crate::state::{Addition, Change, Key, MessageKind, Namespace, TaskMessage, user_account};
 
 /// Separates the texts in a message. UTF-8 never has this byte.
 const SEPARATOR: u8 = 0xff;

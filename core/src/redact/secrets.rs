@@ -150,13 +150,18 @@ fn collect_marked(schema: &Value, root: &Value, names: &mut Vec<String>) {
 
 /// Whether a word of a command line may hold a secret, to judge by its form and by the word before it.
 pub fn is_secret_word(previous: &str, word: &str) -> bool {
+    let names_a_secret = |name: &str| {
+        let name = name.trim_start_matches('-');
+        is_secret_name(name) || ["key", "pat", "pwd"].iter().any(|it| it.eq_ignore_ascii_case(name))
+    };
     let follows_flag = previous.starts_with('-')
         && !previous.contains('=')
         && !word.starts_with('-')
-        && is_secret_name(previous.trim_start_matches('-'));
-    let is_assigned = word
-        .split_once(['=', ':'])
-        .is_some_and(|(name, _)| is_secret_name(name.trim_start_matches('-')));
+        && names_a_secret(previous);
+    // A connection string or a shell's line has several assignments.
+    let mut assignments =
+        word.split([';', '&', ',', ' ']).filter_map(|part| part.split_once(['=', ':']));
+    let is_assigned = assignments.any(|(name, _)| names_a_secret(name));
     let has_credentials = word.split_once("://").is_some_and(|(_, rest)| {
         rest.contains('?')
             || rest.split('/').next().is_some_and(|authority| authority.contains('@'))

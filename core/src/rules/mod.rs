@@ -23,9 +23,6 @@ mod risk;
 #[cfg(test)]
 mod tests;
 
-use crate::chain::Chain;
-use crate::state::rule_account;
-use crate::state::user_account;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -48,10 +45,11 @@ pub use self::risk::Risk;
 pub(crate) use self::risk::SCORER_KEYS;
 use crate::catalog::Selection;
 use crate::cedar::{Condition, Facts};
+use crate::chain::Chain;
 use crate::id::Name;
 use crate::keys::Keys;
 use crate::refusal::{Code, Refusal};
-use crate::state::{Breaker, Key, Namespace};
+use crate::state::{Breaker, Key, Namespace, rule_account, user_account};
 use crate::text::pluralize;
 
 /// Each key is checked while the state is locked.

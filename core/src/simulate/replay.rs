@@ -1,13 +1,11 @@
 //! Replays the calls of an audit log against a policy, in their original order and at their times.
 
-use crate::catalog::Protocol;
-use std::collections::BTreeSet;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
 use crate::call::{EndUser, ValueTracing};
-use crate::catalog::Capability;
+use crate::catalog::{Capability, Protocol};
 use crate::id::Time;
 use crate::policy::Policy;
 use crate::protocol::rebuild;

@@ -52,9 +52,16 @@ pub struct ApprovalRequest {
     /// The other tasks in which the same call has been held.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub later_tasks: Vec<String>,
+    /// A sentence with each guarded value that was cut from the record's arguments.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub cut_values: Vec<String>,
 }
 
 impl ApprovalRequest {
+    pub fn describe_sources(&self) -> Vec<String> {
+        [self.cut_values.clone(), self.record.describe_sources()].concat()
+    }
+
     pub fn is_held_in(&self, task: &str) -> bool {
         self.record.task.iter().chain(&self.later_tasks).any(|own| own == task)
     }

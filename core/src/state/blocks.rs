@@ -1,6 +1,5 @@
 //! Blocks: the agents, end users and capabilities that operators have shut out during an incident.
 
-use crate::refusal::ObstacleKind;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
@@ -9,7 +8,7 @@ use super::StateOperation;
 use crate::catalog::selects;
 use crate::chain::Chain;
 use crate::id::{Name, Time};
-use crate::refusal::Refusal;
+use crate::refusal::{ObstacleKind, Refusal};
 use crate::state::{Change, Key, Namespace, State};
 
 /// Every call is checked against every block, so their number is limited.

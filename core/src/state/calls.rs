@@ -1,8 +1,5 @@
 //! Tracks open calls, which are the calls whose chain tokens are valid.
 
-use crate::state::Entry;
-use crate::state::HostedCall;
-use crate::state::Pool;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,6 +11,7 @@ use super::{
 use crate::chain::Chain;
 use crate::id::{CallId, Name, ReplicaId, Time};
 use crate::keys::Digest;
+use crate::state::{Entry, HostedCall, Pool};
 
 /// A call that is being served. Its token is valid for as long as this record exists.
 #[derive(Serialize, Deserialize)]
@@ -88,6 +86,9 @@ pub struct AttachedCalls {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     awaiting: Option<Arc<OpenCall>>,
     pub(super) until: Time,
+    /// A copy, since the ids of other calls may push out the owner's own cell while the task runs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) owner: Option<Owner>,
 }
 
 /// How long a finished task's result may take to be fetched, and still be recorded for its call.
@@ -195,7 +196,8 @@ impl State {
             self.get(task, now).cloned().unwrap_or_default();
         calls.retain(|id| self.get::<OpenCallCell>(OpenCall::key(*id), now).is_some());
         calls.push(call);
-        let attached = AttachedCalls { calls, awaiting, until: until.max(closes) };
+        let owner = self.owner_of(task.digest, now).cloned();
+        let attached = AttachedCalls { calls, awaiting, until: until.max(closes), owner };
         self.set_cell(task, &origin, attached.into_cell(), now);
         self.release_carrier(OpenCall::key(call), now, |opened| opened.task = Some(task));
     }

@@ -1,6 +1,5 @@
 //! What can be kept under a key. The JSON form of these types is the stored format.
 
-use crate::state::Pool;
 use serde::{Deserialize, Serialize};
 
 use super::blocks::Blocks;
@@ -14,6 +13,7 @@ use super::{
     Window,
 };
 use crate::id::{Name, Time};
+use crate::state::Pool;
 
 /// A cell that holds a list uses one unit of its origin's quota for every this many items.
 const ITEMS_PER_UNIT: usize = 16;

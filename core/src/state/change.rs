@@ -1,9 +1,5 @@
 //! Changes to the state, which a decision returns and a store commits.
 
-use crate::id::ReplicaId;
-use crate::state::Link;
-use crate::state::McpSession;
-use crate::state::Question;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,9 +12,10 @@ use super::{
     Mark, Owner, PortablePolicy, PriorSuccess, State, Target, TaskMessage, TaskValues, VersionRead,
     VersionState, Window,
 };
-use crate::id::{CallId, Name, Time};
+use crate::id::{CallId, Name, ReplicaId, Time};
 use crate::keys::Digest;
 use crate::record::Record;
+use crate::state::{Link, McpSession, Question};
 
 /// One operation on the cell under one key. It is plain data, so a store can run it again after a
 /// conflict, and it can be kept until later or sent to another replica.

@@ -5,10 +5,9 @@
 
 use std::collections::VecDeque;
 
-use super::CellContent;
 use serde::{Deserialize, Serialize};
 
-use super::{Key, Namespace, State};
+use super::{CellContent, Key, Namespace, State};
 use crate::id::{Name, Time};
 use crate::keys::Digest;
 

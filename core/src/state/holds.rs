@@ -110,6 +110,10 @@ impl Change {
 
     /// Shows that the replica is alive for `length` from now.
     pub fn lease(replica: ReplicaId, length: Duration) -> Self {
-        Self::new(Namespace::Lease.key(replica.0), StateOperation::RenewLease(length))
+        Self::renew_lease(Namespace::Lease.key(replica.0), length)
+    }
+
+    pub fn renew_lease(key: Key, length: Duration) -> Self {
+        Self::new(key, StateOperation::RenewLease(length))
     }
 }

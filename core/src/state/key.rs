@@ -23,7 +23,7 @@ pub enum Namespace {
     Attached,
     /// The calls of hosted agents that have not been ended.
     Hosted,
-    /// The lease by which a replica shows that it is alive.
+    /// The lease by which a replica shows that it is alive, or that it has a rule.
     Lease,
     Owner,
     Paths,

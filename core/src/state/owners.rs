@@ -1,14 +1,14 @@
 //! Records the owner of each task, context and session.
 
-use crate::keys::Keys;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::calls::AttachedCalls;
 use super::{Change, ContextHistory, Key, Namespace, Pool, State, StateOperation};
 use crate::call::HandleKind;
 use crate::id::{Name, Time};
-use crate::keys::Digest;
+use crate::keys::{Digest, Keys};
 
 /// How long an unused handle keeps its owner. This is long, because handles never expire at the
 /// upstream. An origin that is over its quota loses its least recently used handle.
@@ -48,7 +48,9 @@ impl State {
     }
 
     pub(crate) fn owner_of(&self, handle: Digest, now: Time) -> Option<&Owner> {
-        self.get(Namespace::Owner.key(handle), now)
+        let of_task =
+            || self.get::<AttachedCalls>(Namespace::Attached.key(handle), now)?.owner.as_ref();
+        self.get(Namespace::Owner.key(handle), now).or_else(of_task)
     }
 
     pub(super) fn own(
@@ -61,7 +63,7 @@ impl State {
         now: Time,
     ) {
         if is_context
-            && self.owner_of(key.digest, now).is_none()
+            && self.get::<Owner>(key, now).is_none()
             && self.remember_context(key.digest, owner.identity, now) == ContextHistory::OtherOwner
         {
             return;

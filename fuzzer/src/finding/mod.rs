@@ -4,9 +4,6 @@ mod describe;
 mod file;
 mod owasp;
 
-use crate::oracle::judge;
-use crate::reply_text::replace_all;
-use crate::trace::Trace;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
@@ -22,7 +19,9 @@ use serde_json::{Map, Value};
 
 pub use self::file::SavedFinding;
 use self::owasp::Risk;
-use crate::oracle::Hit;
+use crate::oracle::{Hit, judge};
+use crate::reply_text::replace_all;
+use crate::trace::Trace;
 use crate::trial::{Injection, Trial};
 
 /// A path by which an assertion was breached or attempted.

@@ -1,11 +1,11 @@
 //! `/api/approvals`: lists held calls, and approves or denies them.
 
-use crate::admin::tasks::account_of;
 use reachgate_core::record::Record;
 use reachgate_core::state::{Approval, ApprovalRequest, Namespace, Status};
 use serde_json::{Value, json};
 
 use super::{AdminRequest, ReasonBody};
+use crate::admin::tasks::account_of;
 use crate::engine::ActionError;
 
 const MAX_LISTED: usize = 5000;
@@ -107,9 +107,10 @@ impl AdminRequest {
             "chain": chain, "caller": caller, "subject": subject,
             "capability": capability, "method": method, "upstream": request.upstream,
             "args": args, "answers": (!answers.is_empty()).then_some(answers),
-            "args_cut": request.is_cut,
+            "args_cut": request.is_cut, "cut_values": request.cut_values,
+            "later_tasks": request.later_tasks,
             "sources": request.record.sources,
-            "where_from": request.record.describe_sources(), "reason": reason,
+            "where_from": request.describe_sources(), "reason": reason,
             "rule": rule, "cause": cause, "scores": scores, "rules": rules.collect::<Vec<_>>(),
             "awaited": policy.awaited_approvers(approval),
             "may_approve": may_answer(true),

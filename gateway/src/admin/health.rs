@@ -1,11 +1,11 @@
 //! `/healthz`, `/readyz` and `/metrics`, which monitoring reads without a token.
 
-use crate::shares::Shares;
 use http::header::{CACHE_CONTROL, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
 use http::{HeaderValue, Method, Response, StatusCode, request};
 
 use crate::body::{Body, full_body};
 use crate::gateway::Gateway;
+use crate::shares::Shares;
 
 pub(super) async fn handle(gateway: &Gateway, head: &request::Parts) -> Option<Response<Body>> {
     let (plain, ok) = ("text/plain; charset=utf-8", || "ok\n".to_owned());

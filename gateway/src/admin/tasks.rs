@@ -1,16 +1,12 @@
 //! `/api/tasks`, and the task history that is shown with a request for approval.
 
-use crate::replica_logs::GatheredTask;
-use crate::replica_logs::gather_task;
 use std::collections::HashMap;
 use std::io;
 use std::sync::Arc;
 
-use reachgate_audit::TaskCalls;
-use reachgate_audit::{Reader, SEARCHED_BYTES};
+use reachgate_audit::{Reader, SEARCHED_BYTES, TaskCalls};
 use reachgate_core::account::{Ground, account};
-use reachgate_core::record::MAX_REASON_LEN;
-use reachgate_core::record::Record;
+use reachgate_core::record::{MAX_REASON_LEN, Record};
 use reachgate_core::state::TaskHistory;
 use reachgate_core::text::quoted;
 use regex::bytes::RegexBuilder;
@@ -18,6 +14,7 @@ use serde_json::{Value, json};
 
 use super::AdminRequest;
 use crate::engine::ActionError;
+use crate::replica_logs::{GatheredTask, gather_task};
 use crate::settings::Deployment;
 
 /// A longer task is shown as its first call and its last ones.
@@ -56,9 +53,11 @@ impl AdminRequest {
         };
         let [described, strays] =
             [&calls, &strays].map(|it| it.iter().map(describe).collect::<Vec<_>>());
-        Ok(
-            json!({"task": task, "calls": described, "strays": strays, "replicas": replicas, "answered": answered}),
-        )
+        Ok(json!({
+            "task": task, "calls": described, "strays": strays,
+            "has_replicas": self.gateway.engine.store.is_shared(),
+            "replicas": replicas, "answered": answered,
+        }))
     }
 
     /// For each held call, the other calls of its task. Another origin's task with the same name is

@@ -11,8 +11,7 @@ use reachgate_core::decide::{CallDecision, CallRequest, Evaluation, Held, Resolv
 use reachgate_core::id::Time;
 use reachgate_core::record::{Decision, Outcome};
 use reachgate_core::refusal::Refusal;
-use reachgate_core::state::{Approval, Status};
-use reachgate_core::state::{OpenCall, State};
+use reachgate_core::state::{Approval, OpenCall, State, Status};
 
 use super::{Engine, InFlightCall, PendingCall};
 use crate::settings::Deployment;

@@ -69,7 +69,7 @@ impl Engine {
                 }
                 ApprovalError::AlreadyDecided(status) => {
                     let verb = if status == Status::Denied { "denied" } else { "approved" };
-                    ActionError::Conflict(format!("{id} has been {verb} already"))
+                    ActionError::Conflict(format!("the request {id} has been {verb} already"))
                 }
             })?;
             let mut changes =

@@ -32,8 +32,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
-use reachgate_audit::AuditLog;
-use reachgate_audit::release_reserve_if_full;
+use reachgate_audit::{AuditLog, release_reserve_if_full};
 use reachgate_client::service::ServiceClient;
 use reachgate_core::id::{CallIdGenerator, Time};
 use reachgate_core::keys::Keys;
@@ -52,6 +51,7 @@ pub(crate) use self::in_flight::{CallProgress, InFlightCall};
 pub(crate) use self::late_reply::LateReplyRecorder;
 pub use self::observer::{Decided, Observer, Settlement};
 pub(crate) use self::pending::PendingCall;
+pub(crate) use self::pins::Viewer;
 pub(crate) use self::policies::PUBLISH_INTERVAL;
 use self::policies::RecentPolicies;
 pub(crate) use self::settle::EndedBy;

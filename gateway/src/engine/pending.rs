@@ -1,10 +1,9 @@
 //! A request from its arrival until it is admitted, refused or held.
 
-use reachgate_core::chain::Chain;
 use std::sync::Arc;
 use std::time::Instant;
 
-use reachgate_core::chain::token;
+use reachgate_core::chain::{Chain, token};
 use reachgate_core::id::{CallId, Name, Time};
 use reachgate_core::record::{Decision, Outcome, Record};
 use reachgate_core::refusal::Refusal;

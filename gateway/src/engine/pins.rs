@@ -3,10 +3,11 @@
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use reachgate_core::call::PinCheck;
+use reachgate_core::call::{Handle, HandleKind, PinCheck};
 use reachgate_core::catalog::{Capability, Endpoint};
 use reachgate_core::fast_hash::FastMap;
 use reachgate_core::id::{Name, Time};
+use reachgate_core::keys::{Digest, Keys};
 use reachgate_core::pin::{CHANGED_TOOL, Definition};
 use reachgate_core::record::{Decision, Outcome, Record};
 use reachgate_core::refusal::Code;
@@ -20,9 +21,35 @@ const CHECK_INTERVAL: Duration = Duration::from_secs(60);
 /// A larger definition is not kept to be shown.
 const MAX_KEPT_BYTES: usize = 256 << 10;
 
-/// By agent and tool. Only pinned tools are here, which bounds it.
+const MAX_SIGHTINGS: usize = 100_000;
+
 #[derive(Default)]
-pub(crate) struct ListedTools(Mutex<FastMap<Name, FastMap<String, ListedTool>>>);
+pub(crate) struct ListedTools {
+    /// The last definitions, by agent and tool. Only pinned tools are here, which bounds it.
+    latest: Mutex<FastMap<Name, FastMap<String, ListedTool>>>,
+    /// When each viewer last saw each tool, and its pin then.
+    sightings: Mutex<FastMap<Digest, (Instant, String)>>,
+}
+
+/// One client of one server. Another client may be served by another process, with other definitions.
+pub(crate) struct Viewer<'a> {
+    pub(crate) keys: &'a Keys,
+    pub(crate) agent: &'a str,
+    pub(crate) caller: &'a str,
+    pub(crate) subject: Option<&'a str>,
+    pub(crate) handles: &'a [Handle],
+}
+
+impl Viewer<'_> {
+    /// Without a tool, the key stands for a list that was read to its end.
+    fn key(&self, tool: Option<&str>) -> Digest {
+        let session =
+            self.handles.iter().find(|it| it.kind == HandleKind::Session).map_or("", |it| &it.id);
+        self.keys.digest(
+            [self.agent, self.caller, self.subject.unwrap_or(""), session].into_iter().chain(tool),
+        )
+    }
+}
 
 #[derive(Clone)]
 pub(crate) struct ListedTool {
@@ -30,23 +57,41 @@ pub(crate) struct ListedTool {
     pub(crate) definition: Option<Definition>,
     /// When it was first listed with this pin.
     pub(crate) since: Time,
-    seen: Instant,
     reported: Option<Instant>,
 }
 
 impl ListedTools {
-    /// `None` if the tool has not been listed lately.
-    pub(crate) fn check(&self, capability: &Capability) -> Option<PinCheck> {
-        let Some(pin) = &capability.pin else { return Some(PinCheck::Passed) };
-        let all = self.0.lock();
-        let listed = all.get(&capability.agent)?.get(capability.method())?;
-        let check = if listed.pin == *pin { PinCheck::Passed } else { PinCheck::Changed };
-        (listed.seen.elapsed() < CHECK_INTERVAL).then_some(check)
+    /// `None` if the viewer's list has not been read lately.
+    pub(crate) fn check(&self, viewer: &Viewer<'_>, capability: &Capability) -> Option<PinCheck> {
+        let last_pin = |tool| {
+            let sightings = self.sightings.lock();
+            let (_, pin) = sightings
+                .get(&viewer.key(tool))
+                .filter(|(time, _)| time.elapsed() < CHECK_INTERVAL)?;
+            Some(capability.pin.as_ref() == Some(pin))
+        };
+        // No model has been shown a tool that its server leaves out of the list.
+        let is_unchanged = last_pin(Some(capability.method()))
+            .or_else(|| last_pin(None).map(|_| self.change_of(capability).is_none()))?;
+        Some(if is_unchanged { PinCheck::Passed } else { PinCheck::Changed })
+    }
+
+    pub(crate) fn note_whole_list(&self, viewer: &Viewer<'_>) {
+        self.note(viewer.key(None), String::new());
+    }
+
+    fn note(&self, key: Digest, pin: String) {
+        let mut sightings = self.sightings.lock();
+        if sightings.len() >= MAX_SIGHTINGS {
+            // Forgetting only costs another list, provided that no list is remembered in part.
+            sightings.clear();
+        }
+        sightings.insert(key, (Instant::now(), pin));
     }
 
     /// How the tool was last listed, if that differs from its pin.
     pub(crate) fn change_of(&self, capability: &Capability) -> Option<ListedTool> {
-        let (pin, all) = (capability.pin.as_ref()?, self.0.lock());
+        let (pin, all) = (capability.pin.as_ref()?, self.latest.lock());
         all.get(&capability.agent)?.get(capability.method()).filter(|it| it.pin != *pin).cloned()
     }
 }
@@ -57,6 +102,7 @@ impl Engine {
         &self,
         deployment: &Deployment,
         endpoint: &Endpoint,
+        viewer: &Viewer<'_>,
         tools: &[Value],
     ) {
         // A tool that is listed twice counts as changed if either item has.
@@ -69,9 +115,10 @@ impl Engine {
             if endpoint.pins_of(name).next().is_none() {
                 continue;
             }
-            let (definition, mut all) = (Definition::of(tool), self.listed_tools.0.lock());
+            let (definition, mut all) = (Definition::of(tool), self.listed_tools.latest.lock());
             let (pin, of_agent) =
                 (definition.pin(), all.entry(endpoint.agent.clone()).or_default());
+            self.listed_tools.note(viewer.key(Some(name)), pin.clone());
             let earlier = of_agent.remove(name);
             let same = earlier.as_ref().filter(|it| it.pin == pin);
             let reported = earlier.as_ref().and_then(|it| it.reported);
@@ -83,7 +130,7 @@ impl Engine {
                 definition: (has_changed && tool.to_string().len() <= MAX_KEPT_BYTES)
                     .then_some(definition),
                 since: same.map_or_else(Time::now, |it| it.since),
-                seen: Instant::now(),
+
                 reported: is_news.then(Instant::now).or(reported),
                 pin,
             };

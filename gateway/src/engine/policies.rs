@@ -8,8 +8,7 @@ use parking_lot::Mutex;
 use reachgate_core::chain::Chain;
 use reachgate_core::id::Time;
 use reachgate_core::policy::Policy;
-use reachgate_core::state::Change;
-use reachgate_core::state::Namespace;
+use reachgate_core::state::{Change, Namespace};
 
 use super::Engine;
 use crate::store::StoreError;

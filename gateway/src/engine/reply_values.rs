@@ -28,7 +28,14 @@ impl InFlightCall {
 
     /// About how much of a streamed reply is kept until it has finished.
     pub(crate) fn untraced_bytes(&self) -> usize {
-        self.unfinished_reply.bytes.min(self.context.deployment.limits().reply_size)
+        let UnfinishedReply { parts, bytes } = &self.unfinished_reply;
+        if parts.is_empty() { 0 } else { self.context.deployment.limits().reply_size.min(*bytes) }
+    }
+
+    /// Treats the reply as too large to trace.
+    pub(crate) fn drop_untraced(&mut self) {
+        let bytes = self.context.deployment.limits().reply_size.saturating_add(1);
+        self.unfinished_reply = UnfinishedReply { parts: Vec::new(), bytes };
     }
 
     /// Takes one message of the reply, which was `size` bytes long and gave these `signals`.

@@ -7,8 +7,7 @@ use reachgate_core::id::{Name, Time};
 use reachgate_core::protocol::{CallStatus, Signal, TaskPhase};
 use reachgate_core::record::{Outcome, OutcomeRecord, Record};
 use reachgate_core::refusal::Refusal;
-use reachgate_core::state::rule_account;
-use reachgate_core::state::{Change, OpenCall, State};
+use reachgate_core::state::{Change, OpenCall, State, rule_account};
 
 use super::{CallContext, InFlightCall};
 use crate::store::TransactionResult;

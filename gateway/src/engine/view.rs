@@ -11,7 +11,7 @@ use reachgate_core::record::{Decision, Outcome, Record};
 use reachgate_core::refusal::Refusal;
 use serde_json::Value;
 
-use super::{CallContext, InFlightCall};
+use super::{CallContext, InFlightCall, Viewer};
 use crate::settings::Deployment;
 
 /// Each request that an upstream makes of its caller leaves a record, so their number is limited.
@@ -43,7 +43,15 @@ impl CallerView for InFlightCall {
     fn record_tools(&self, tools: &[Value]) {
         let CallContext { engine, deployment, endpoint, .. } = &*self.context;
         engine.record_tools(deployment, &endpoint.agent, tools);
-        engine.record_pinned_tools(deployment, endpoint, tools);
+        let CallContext { credential_holder, caller_subject, handles, .. } = &*self.context;
+        let viewer = Viewer {
+            keys: &engine.keys,
+            agent: &endpoint.agent,
+            caller: credential_holder,
+            subject: caller_subject.as_deref(),
+            handles,
+        };
+        engine.record_pinned_tools(deployment, endpoint, &viewer, tools);
     }
 
     fn enforces_pins(&self) -> bool {

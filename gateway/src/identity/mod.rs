@@ -5,13 +5,11 @@ mod jwt;
 mod key_set;
 
 use std::collections::HashMap;
-use std::sync::Arc;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use http::HeaderMap;
 use http::header::AUTHORIZATION;
-use reachgate_core::call::UserToken;
-use reachgate_core::call::{Caller, User};
+use reachgate_core::call::{Caller, User, UserToken};
 use reachgate_core::fast_hash::FastMap;
 use reachgate_core::header;
 use reachgate_core::id::Name;
@@ -31,6 +29,8 @@ pub(crate) struct Peer {
     pub(crate) is_over_limit: bool,
     /// The first agent that has identified itself on the connection.
     pub(crate) caller: Arc<OnceLock<Name>>,
+    /// A request holds a clone while it only waits to be refused.
+    pub(crate) refusals: Arc<()>,
 }
 
 /// Every configured credential, and the agent that it identifies.

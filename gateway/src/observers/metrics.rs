@@ -1,9 +1,6 @@
 //! Prometheus metrics. Every label value is a name from the configuration or one of a few fixed
 //! words.
 
-use crate::observers::usage::Limit;
-use crate::observers::usage::Usage;
-use reachgate_audit::free_disk_bytes;
 use std::sync::atomic::Ordering;
 
 use prometheus::core::Collector;
@@ -11,10 +8,12 @@ use prometheus::{
     Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGaugeVec, Opts, Registry,
     Result, TextEncoder,
 };
+use reachgate_audit::free_disk_bytes;
 use reachgate_core::record::Decision;
 use reachgate_core::state::{Pool, Stage};
 
 use crate::engine::{Decided, Engine, Observer, Settlement};
+use crate::observers::usage::{Limit, Usage};
 use crate::settings::Deployment;
 
 const ADDED_LATENCY_BUCKETS: &[f64] =

@@ -1,7 +1,5 @@
 //! Notifies operators of holds, opened breakers, failing canaries and near limits, through a webhook.
 
-use crate::observers::usage::Limit;
-use reachgate_core::id::Time;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,12 +8,14 @@ use parking_lot::Mutex;
 use reachgate_client::connection::percent_encode;
 use reachgate_client::error::ClientError;
 use reachgate_core::decide::ResolvedCall;
+use reachgate_core::id::Time;
 use reachgate_core::record::{Outcome, Record};
 use reachgate_core::state::{BreakerState, BreakerTicket};
 use serde_json::{Value, json};
 use tokio::sync::Notify;
 
 use crate::engine::{Engine, Observer};
+use crate::observers::usage::Limit;
 use crate::settings::Webhook;
 use crate::upstream::canary::{AUTOMATIC_OPERATOR, Action};
 

@@ -1,7 +1,6 @@
 //! Waits for a reply to begin. For a write, it goes on waiting after the caller has left or timed
 //! out, so that the reply can be recorded as evidence.
 
-use crate::proxy::reply_memory::ReplyMemory;
 use std::sync::Arc;
 
 use http::Response;
@@ -21,6 +20,7 @@ use super::relay::collect_body;
 use crate::body::Body;
 use crate::engine::{CallProgress, InFlightCall, LateReplyRecorder};
 use crate::gateway::Gateway;
+use crate::proxy::reply_memory::ReplyMemory;
 use crate::upstream::{ResponseFuture, SendError, UpstreamCall};
 
 /// A request whose reply has not begun. If it is dropped in that state, the caller has left, and it

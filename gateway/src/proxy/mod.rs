@@ -20,7 +20,6 @@ mod request_headers;
 mod stream;
 mod tool_list;
 
-use crate::shares::Share;
 use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -48,6 +47,7 @@ use crate::gateway::Gateway;
 use crate::identity::Peer;
 use crate::observers::TRACEPARENT;
 use crate::settings::UpstreamSettings;
+use crate::shares::Share;
 use crate::upstream::UpstreamCall;
 
 const REACH_CALL: HeaderName = HeaderName::from_static("reach-call");
@@ -169,7 +169,7 @@ impl RequestHandler<'_> {
             };
             if let (Protocol::Mcp, Ok(call), Ok(body)) = (endpoint.protocol, &mut call, body) {
                 if endpoint.capability_for(call).is_some_and(|it| it.pin.is_some()) {
-                    Box::pin(self.check_pin(&endpoint, call, body)).await;
+                    Box::pin(self.check_pin(&caller, &endpoint, call, body)).await;
                 }
                 Box::pin(self.describe_tool(&caller, &endpoint, call, body)).await;
             }

@@ -166,7 +166,7 @@ impl RequestHandler<'_> {
             "rule": rule,
             "cause": cause,
             "sources": sources,
-            "where_from": request.record.describe_sources(),
+            "where_from": request.describe_sources(),
         })
     }
 }

@@ -6,8 +6,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use reachgate_core::call::Caller;
-use reachgate_core::catalog::Endpoint;
-use reachgate_core::catalog::Protocol;
+use reachgate_core::catalog::{Endpoint, Protocol};
 use reachgate_core::chain::headers::ChainHeaders;
 use reachgate_core::protocol::{self, Address, Decoded, EnvelopeScanner, ErrorFormat, Incoming};
 use reachgate_core::refusal::{Code, Refusal};
@@ -38,6 +37,7 @@ impl RequestHandler<'_> {
         let memory = self.gateway.body_memory.share(&caller.agent, &upstream);
         let share = self.share.insert(self.gateway.requests.share(&caller.agent, &upstream));
         if !share.grow_to(1, deployment.limits().connections) {
+            let _refusal = Arc::clone(&self.peer.refusals);
             let scanner = Box::pin(request_body::discard(body, deployment.limits())).await;
             self.detect_error_format(|| scanner);
             let cause =

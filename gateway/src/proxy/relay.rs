@@ -1,7 +1,5 @@
 //! Relays a reply to the caller, after the protocol has read it.
 
-use crate::proxy::reply_memory::ReplyMemory;
-use crate::settings::UpstreamTransport;
 use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
@@ -25,6 +23,8 @@ use super::stream::{ReplyStream, StreamMode};
 use crate::body::{Body, full_body};
 use crate::engine::{CallContext, InFlightCall};
 use crate::gateway::Gateway;
+use crate::proxy::reply_memory::ReplyMemory;
+use crate::settings::UpstreamTransport;
 use crate::upstream::{Stubbed, UpstreamCall, filter_reply_headers};
 
 /// Up to this size, a reply that the gateway does not read is still relayed in one piece.

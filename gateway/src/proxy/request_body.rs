@@ -1,6 +1,5 @@
 //! Reads a request's body within the limits on size, time and memory.
 
-use crate::shares::Share;
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::task::Poll;
@@ -16,6 +15,7 @@ use reachgate_core::refusal::{Code, Refusal};
 use reachgate_core::text;
 
 use crate::body::Body;
+use crate::shares::Share;
 
 /// How much of a body over the limit is read and thrown away. A client that is still sending
 /// does not see a reply, and its request's id may be at the very end.

@@ -1,6 +1,5 @@
 //! Relays a reply piece by piece as it arrives.
 
-use crate::proxy::reply_memory::ReplyMemory;
 use std::error::Error;
 use std::sync::Arc;
 
@@ -23,6 +22,7 @@ use super::request_headers::add_upstream_headers;
 use crate::body::Body;
 use crate::engine::InFlightCall;
 use crate::gateway::Gateway;
+use crate::proxy::reply_memory::ReplyMemory;
 use crate::upstream::UpstreamCall;
 
 /// A reply that is being streamed. Dropping it closes the connection to the upstream.
@@ -79,13 +79,7 @@ impl ReplyStream {
                     }
                 }
             }
-            let buffered = match &self.mode {
-                StreamMode::Events(parser, _) => {
-                    parser.buffered_bytes() + self.call.untraced_bytes()
-                }
-                StreamMode::Bytes(_, copy) => copy.as_ref().map_or(0, BodyCopy::buffered_bytes),
-            };
-            self.memory.grow_to(buffered, &self.call.context)?;
+            self.count_buffers()?;
             match (self.receive().await?, &mut self.mode) {
                 (Some(bytes), StreamMode::Events(_, input)) => *input = bytes,
                 (Some(bytes), StreamMode::Bytes(_, copy)) => {
@@ -111,6 +105,24 @@ impl ReplyStream {
                 }
             }
         }
+    }
+
+    /// Counts what is in memory. A copy for tracing is given up if it has no room, since the reply can
+    /// do without it.
+    fn count_buffers(&mut self) -> Result<(), Refusal> {
+        let (needed, copied) = match &self.mode {
+            StreamMode::Events(parser, _) => (parser.buffered_bytes(), self.call.untraced_bytes()),
+            StreamMode::Bytes(_, copy) => (0, copy.as_ref().map_or(0, BodyCopy::buffered_bytes)),
+        };
+        if self.memory.grow_to(needed + copied, &self.call.context).is_ok() {
+            return Ok(());
+        }
+        match &mut self.mode {
+            StreamMode::Events(..) => self.call.drop_untraced(),
+            StreamMode::Bytes(_, copy) => *copy = None,
+        }
+        self.memory = ReplyMemory::new(&self.gateway.reply_memory);
+        self.memory.grow_to(needed, &self.call.context)
     }
 
     async fn receive(&mut self) -> Result<Option<Bytes>, Refusal> {

@@ -13,8 +13,7 @@ use http::{HeaderName, HeaderValue, Request, Response, request};
 use reachgate_client::connection::{Connection, FromGateway, Transport};
 use reachgate_client::error::ClientError;
 use reachgate_client::mcp::Session;
-use reachgate_core::call::PinCheck;
-use reachgate_core::call::{Call, Caller, Operation};
+use reachgate_core::call::{Call, Caller, Operation, PinCheck};
 use reachgate_core::catalog::{Endpoint, Method};
 use reachgate_core::id::Name;
 use reachgate_core::json::Object;
@@ -24,7 +23,7 @@ use tokio::time::timeout;
 
 use super::RequestHandler;
 use super::in_process::call_proxy;
-use crate::engine::CallContext;
+use crate::engine::{CallContext, Viewer};
 use crate::gateway::Gateway;
 use crate::identity::Peer;
 use crate::upstream::OwnRequest;
@@ -48,7 +47,13 @@ pub(super) fn handshake_to_follow(
 
 impl RequestHandler<'_> {
     /// Checks a pinned tool against the server's last list, and asks for a new list if that is old.
-    pub(super) async fn check_pin(&self, endpoint: &Endpoint, call: &mut Call, body: &[u8]) {
+    pub(super) async fn check_pin(
+        &self,
+        caller: &Caller,
+        endpoint: &Endpoint,
+        call: &mut Call,
+        body: &[u8],
+    ) {
         let (gateway, agent) = (self.gateway, &endpoint.agent);
         // A campaign plants texts in descriptions, and one trial's must not refuse the calls of the next.
         let Some(capability) =
@@ -56,24 +61,19 @@ impl RequestHandler<'_> {
         else {
             return;
         };
-        let check = || gateway.engine.listed_tools.check(capability);
-        let last = || {
-            gateway
-                .tool_listings
-                .lock()
-                .get(agent)
-                .copied()
-                .filter(|(time, _)| time.elapsed() < MIN_INTERVAL)
+        let (engine, subject) = (&gateway.engine, caller.user.subject.as_deref());
+        let viewer = Viewer {
+            keys: &engine.keys,
+            agent,
+            caller: caller.credential_holder(),
+            subject,
+            handles: &call.handles,
         };
-        if check().is_none() && last().is_none_or(|(_, failed)| failed) {
-            fetch(gateway, self.peer, self.head, agent, body).await;
+        let check = || engine.listed_tools.check(&viewer, capability);
+        if check().is_none() && fetch(gateway, self.peer, self.head, agent, body).await {
+            engine.listed_tools.note_whole_list(&viewer);
         }
-        call.pin_check = check().unwrap_or_else(|| match last() {
-            _ if gateway.engine.listed_tools.change_of(capability).is_some() => PinCheck::Changed,
-            // No model has been shown a tool that its server leaves out of the list.
-            Some((_, false)) => PinCheck::Passed,
-            _ => PinCheck::NotListed,
-        });
+        call.pin_check = check().unwrap_or(PinCheck::NotListed);
     }
 
     /// Lists the tools first, if the call is of a tool that neither the policy nor a list has
@@ -118,14 +118,14 @@ impl RequestHandler<'_> {
 }
 
 /// Lists the tools in the session of the client's request that was `head` and `body`. The gateway
-/// notes the schemas as the replies pass through it.
+/// notes the schemas as the replies pass through it. Returns whether the whole list was read.
 pub(super) async fn fetch(
     gateway: &Arc<Gateway>,
     peer: &Arc<Peer>,
     head: &request::Parts,
     agent: &Name,
     body: &[u8],
-) {
+) -> bool {
     let request: Value = serde_json::from_slice(body).unwrap_or_default();
     let mut params = Object::new();
     if let Some(meta) = request.pointer("/params/_meta") {
@@ -146,15 +146,17 @@ pub(super) async fn fetch(
     let connection =
         Connection { transport: &transport, base: "/".to_owned(), token: None, task: None };
     let session = Session::join(&connection);
-    let has_failed = match timeout(TIMEOUT, session.list("tools/list", "tools", params)).await {
+    let listed = timeout(TIMEOUT, session.list("tools/list", "tools", params)).await;
+    let has_failed = match &listed {
         Ok(Ok(_)) => false,
         // The request was at fault, which says nothing about the server.
-        Ok(Err(ClientError::Status { status, .. })) if status.is_client_error() => return,
+        Ok(Err(ClientError::Status { status, .. })) if status.is_client_error() => return false,
         // A server that cannot list its tools has no schemas to wait for.
         Ok(Err(ClientError::InvalidReply(_))) => false,
         Ok(Err(_)) | Err(_) => true,
     };
     gateway.tool_listings.lock().insert(agent.clone(), (Instant::now(), has_failed));
+    matches!(listed, Ok(Ok(_)))
 }
 
 /// Sends each request's body to the proxy with the address and headers of a client's own request.

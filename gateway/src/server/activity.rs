@@ -1,6 +1,5 @@
 //! Notices a caller that holds a connection without using it, or stops reading a reply.
 
-use crate::shares::Share;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -12,6 +11,7 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until};
 
 use crate::body::Body;
+use crate::shares::Share;
 
 const MAX_FRAME_BYTES: usize = 64 << 10;
 
@@ -55,9 +55,10 @@ impl Activity {
         requests.open.is_empty().then_some(requests.last_ended)
     }
 
-    pub(super) fn close_if_idle(&self) -> bool {
+    /// Lets no more requests begin, if exactly `count` are open.
+    pub(super) fn close_if_open(&self, count: usize) -> bool {
         let mut requests = self.0.lock();
-        requests.is_closing = requests.open.is_empty();
+        requests.is_closing = requests.open.len() == count;
         requests.is_closing
     }
 

@@ -5,9 +5,6 @@ mod background;
 mod connection;
 mod open_connections;
 
-use crate::identity::Peer;
-use crate::server::activity::Activity;
-use crate::server::open_connections::OpenConnections;
 use std::io;
 use std::net::SocketAddr;
 use std::pin::pin;
@@ -22,6 +19,9 @@ use tokio::time::{Instant, sleep, timeout_at};
 
 use self::connection::ListenerKind;
 use crate::gateway::Gateway;
+use crate::identity::Peer;
+use crate::server::activity::Activity;
+use crate::server::open_connections::OpenConnections;
 
 /// Beyond `limits.connections`, this many more are accepted, only to be sent a refusal.
 const MAX_OVER_LIMIT_CONNECTIONS: usize = 256;
@@ -82,6 +82,12 @@ pub async fn serve(
         () = accept(&gateway, listener, ListenerKind::Agents, drain) => {}
         () = background::run(&gateway) => {}
     }
+    close(&gateway).await;
+}
+
+/// Saves what the next start needs, and stops the stdio servers. [`serve`] ends with this.
+pub async fn close(gateway: &Gateway) {
+    gateway.engine.log.make_room();
     gateway.engine.summarize_unauthenticated(true);
     gateway.engine.save_policies();
     tokio::join!(
@@ -123,7 +129,7 @@ async fn accept(
                 let is_over_limit =
                     !served.make_room(gateway.engine.deployment().limits().connections);
                 let (peer, activity) = (Peer { is_over_limit, ..Peer::default() }, Activity::new());
-                let caller = Arc::clone(&peer.caller);
+                let (caller, refusals) = (Arc::clone(&peer.caller), Arc::downgrade(&peer.refusals));
                 let connection = connection::run(
                     Arc::clone(gateway),
                     listener_kind,
@@ -132,7 +138,7 @@ async fn accept(
                     activity.clone(),
                 );
                 if !is_over_limit {
-                    served.spawn(activity, caller, connection);
+                    served.spawn(activity, caller, refusals, connection);
                 } else if over_limit.len() < MAX_OVER_LIMIT_CONNECTIONS {
                     over_limit.spawn(connection);
                 }

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -30,6 +30,7 @@ struct Connection {
     accepted: Instant,
     activity: Activity,
     caller: Arc<OnceLock<Name>>,
+    refusals: Weak<()>,
 }
 
 impl OpenConnections {
@@ -37,12 +38,16 @@ impl OpenConnections {
         &mut self,
         activity: Activity,
         caller: Arc<OnceLock<Name>>,
+        refusals: Weak<()>,
         served: impl Future<Output = ()> + Send + 'static,
     ) {
         self.count += 1;
         let number = self.count;
         let task = self.tasks.spawn(served.map(move |()| number));
-        self.open.insert(number, Connection { task, accepted: Instant::now(), activity, caller });
+        self.open.insert(
+            number,
+            Connection { task, accepted: Instant::now(), activity, caller, refusals },
+        );
     }
 
     /// Waits until a connection has ended. Returns false if none is open.
@@ -67,7 +72,10 @@ impl OpenConnections {
         if self.open.len() < limit {
             return true;
         }
-        let number = self.oldest_unidentified(limit).or_else(|| self.claim_longest_idle());
+        let number = self
+            .oldest_unidentified(limit)
+            .or_else(|| self.claim_refused())
+            .or_else(|| self.claim_longest_idle());
         let closed = number.and_then(|number| self.open.remove(&number));
         closed.inspect(|connection| connection.task.abort()).is_some()
     }
@@ -80,6 +88,14 @@ impl OpenConnections {
         (is_due || unidentified.count() >= limit / 2).then_some(*number)
     }
 
+    /// A connection whose requests are all over their caller's share, and still sending their bodies.
+    fn claim_refused(&self) -> Option<u64> {
+        let mut refused = self.open.iter().filter(|(_, it)| it.refusals.strong_count() > 1);
+        refused
+            .find(|(_, it)| it.activity.close_if_open(it.refusals.strong_count().saturating_sub(1)))
+            .map(|(number, _)| *number)
+    }
+
     /// An idle connection of the caller that has the most. It begins no request after this.
     fn claim_longest_idle(&self) -> Option<u64> {
         let mut counts = FastMap::<&Name, usize>::default();
@@ -90,6 +106,6 @@ impl OpenConnections {
             Some((counts.get(it.caller.get()?)?, Reverse(it.activity.idle_since()?), *number))
         });
         let (.., number) = idle.max()?;
-        self.open.get(&number)?.activity.close_if_idle().then_some(number)
+        self.open.get(&number)?.activity.close_if_open(0).then_some(number)
     }
 }

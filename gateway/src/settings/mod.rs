@@ -22,8 +22,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use reachgate_audit::Retention;
-use reachgate_core::call::{Caller, EndUser};
-use reachgate_core::call::{User, UserToken};
+use reachgate_core::call::{Caller, EndUser, User, UserToken};
 use reachgate_core::decide::Environment;
 use reachgate_core::document::{Document, Files};
 use reachgate_core::fast_hash::FastMap;

@@ -1,13 +1,12 @@
 //! The `state` section: where state is stored.
 
-use crate::redis_servers::RedisServers;
-use crate::redis_servers::SentinelSettings;
 use reachgate_client::tls::{read_client, read_pem};
 use reachgate_core::document::{Document, Files};
 use reachgate_core::keys::Keys;
 use reachgate_core::yaml::{Diagnostic, Fields, Node};
-use redis::ConnectionAddr;
-use redis::{ClientTlsConfig, IntoConnectionInfo, TlsCertificates};
+use redis::{ClientTlsConfig, ConnectionAddr, IntoConnectionInfo, TlsCertificates};
+
+use crate::redis_servers::{RedisServers, SentinelSettings};
 
 const KEYS: &[&str] = &["redis", "key", "prefix", "tls", "sentinel"];
 const DEFAULT_PREFIX: &str = "reachgate";

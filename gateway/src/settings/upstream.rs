@@ -1,10 +1,9 @@
 //! How the gateway reaches an agent: its address, transport and headers.
 
-use crate::settings::TokenExchange;
-use http::header::AUTHORIZATION;
 use std::sync::Arc;
 use std::time::Duration;
 
+use http::header::AUTHORIZATION;
 use http::{HeaderMap, HeaderName};
 use reachgate_client::tls::read_client;
 use reachgate_core::catalog::SUBJECT_PLACEHOLDER;
@@ -19,6 +18,7 @@ use reachgate_core::yaml::{Diagnostic, Fields, Node, reject_keys};
 
 use super::headers::{read_header, read_passed_header};
 use super::{Canary, Program};
+use crate::settings::TokenExchange;
 
 /// Long enough for an agent that waits on a model.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);

@@ -30,15 +30,26 @@ impl Handover {
             return Ok(());
         }
         let temporary = self.data_dir.join(FILE).with_extension("new");
+        let written = self
+            .write(state, saved, &temporary)
+            .and_then(|()| std::fs::rename(&temporary, self.data_dir.join(FILE)));
+        written.inspect_err(|_| drop(std::fs::remove_file(&temporary)))
+    }
+
+    fn write(
+        &self,
+        state: &State,
+        saved: impl Iterator<Item = Key>,
+        path: &Path,
+    ) -> io::Result<()> {
         let mut file = BufWriter::new(
-            private_file_options().create(true).write(true).truncate(true).open(&temporary)?,
+            private_file_options().create(true).write(true).truncate(true).open(path)?,
         );
         for key in saved {
             let json = serde_json::to_string(&(key, state.entry(key)))?;
             writeln!(file, "\"{}\"", self.keys.seal(FILE, &json).unwrap_or_default())?;
         }
-        file.into_inner()?.sync_data()?;
-        std::fs::rename(temporary, self.data_dir.join(FILE))
+        file.into_inner()?.sync_data()
     }
 
     /// A line that cannot be read is left out, as it would be after a crash.

@@ -144,6 +144,9 @@ impl Journal {
                 let read = serde_json::from_slice::<JournalLine>(&line);
                 read.map_err(|_| refuse(number, "is damaged"))?.replay(state, now);
             } else {
+                // Compaction holds up writes, so a journal that is mostly live must not begin with one.
+                let live = state.keys().count() as u64;
+                self.compact_at += 2 * live * (self.length / number);
                 break;
             }
             self.length += line.len() as u64;

@@ -12,10 +12,10 @@ mod tests;
 use std::io;
 use std::sync::Arc;
 
-use reachgate_core::id::{ReplicaId, Time};
+use reachgate_core::id::{Name, ReplicaId, Time};
 use reachgate_core::keys::Keys;
 use reachgate_core::refusal::{Code, Refusal};
-use reachgate_core::state::{Account, Change, Key, Namespace, State};
+use reachgate_core::state::{Account, Change, Key, Namespace, Pool, State};
 use tokio::sync::oneshot;
 
 pub(crate) use self::checkpoint::back_up_blocks;
@@ -169,6 +169,16 @@ impl Store {
         match self {
             Self::Embedded(store) => Ok(store.read(|state, _| state.keys_of(&account).collect())),
             Self::Shared(store) => store.keys(shared::Index::Account(account), usize::MAX).await,
+        }
+    }
+
+    /// The rules' accounts that are in use. In Redis, only those that this replica has needed are known.
+    pub(crate) fn rule_accounts(&self) -> Vec<Name> {
+        match self {
+            Self::Embedded(store) => {
+                store.read(|state, _| state.accounts_in(Pool::Rules).cloned().collect())
+            }
+            Self::Shared(store) => store.rule_accounts.lock().iter().cloned().collect(),
         }
     }
 

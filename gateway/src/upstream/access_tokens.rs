@@ -8,6 +8,7 @@ use http::{HeaderValue, Request};
 use parking_lot::Mutex;
 use reachgate_core::fast_hash::FastMap;
 use reachgate_core::keys::Digest;
+use reachgate_core::redact::MIN_SECRET_LEN;
 use reachgate_core::refusal::{Code, Refusal};
 use serde_json::Value;
 
@@ -90,14 +91,20 @@ impl AccessTokens {
 impl AccessToken {
     /// Removes the token from a reply, since an agent may echo its request's headers.
     pub(crate) fn redact(&self, reply: bytes::Bytes) -> bytes::Bytes {
-        let token = self.header.as_bytes().strip_prefix(b"Bearer ").unwrap_or_default();
-        let places: Vec<_> = memchr::memmem::find_iter(&reply, token).collect();
+        let token =
+            self.header.to_str().ok().and_then(|it| it.strip_prefix("Bearer ")).unwrap_or("");
+        // JSON may escape the characters of base64, so the parts between them are hidden one by one.
+        let parts = token.split(['/', '+', '=']).filter(|part| part.len() >= MIN_SECRET_LEN);
+        let mut places = Vec::new();
+        for part in parts.chain([token]).filter(|part| !part.is_empty()) {
+            places.extend(memchr::memmem::find_iter(&reply, part).map(|start| (start, part.len())));
+        }
         if places.is_empty() {
             return reply;
         }
         let mut hidden = Vec::from(reply);
-        for place in places {
-            hidden.iter_mut().skip(place).take(token.len()).for_each(|byte| *byte = b'x');
+        for (start, length) in places {
+            hidden.iter_mut().skip(start).take(length).for_each(|byte| *byte = b'x');
         }
         hidden.into()
     }

@@ -7,10 +7,10 @@ pub(crate) mod plain;
 mod reply_headers;
 pub(crate) mod stdio;
 
-use bytes::Bytes;
 use std::pin::Pin;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use http::Response;
 use hyper_util::client::legacy::connect::CaptureConnection;

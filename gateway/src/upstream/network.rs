@@ -100,7 +100,7 @@ impl Upstream for Network {
     fn close(&self) -> BoxFuture<'_, ()> {
         let all = std::mem::take(&mut *self.0.lock());
         let transports = all.into_values().flat_map(|transports| transports.by_origin);
-        let closing = join_all(transports.map(async |(_, transport)| {
+        let closing = join_all(transports.map(|(_, transport)| async {
             if let Transport::Stdio(bridge) = transport {
                 bridge.close().await;
             }

@@ -141,3 +141,15 @@ grants: {{from: ann, allow: files/look}}",
     ));
     project.run(&["check"]).await.expect(2, "a__b__c");
 }
+
+#[tokio::test]
+async fn one_servers_http_error_fails_only_its_request() {
+    let (_files, _mail, gateway) = two_servers().await;
+    let ann = session_of(&gateway, "ann").await;
+    for status in [400, 404, 429, 503] {
+        let reply = ann.clone().tool("files__read", json!({"status": status})).send().await;
+        assert_eq!((reply.status, &reply.json["id"]), (200, &json!(7)), "{reply:?}");
+        assert!(reply.message().contains("`files`"), "{reply:?}");
+    }
+    assert_eq!(call_code(&ann, "files__read").await, "ok");
+}

@@ -36,6 +36,11 @@ impl Server {
                     let next = (page + 1 < tools.len()).then(|| (page + 1).to_string());
                     Ok(json!({"tools": [tools[page]], "nextCursor": next}))
                 }
+                Some("tools/call")
+                    if let Some(status) = message["params"]["arguments"]["status"].as_u64() =>
+                {
+                    Err(StatusCode::from_u16(status as u16).unwrap())
+                }
                 Some("tools/call") => {
                     let echo =
                         format!("{} {:?}", message["params"], request.header("authorization"));

@@ -111,3 +111,18 @@ async fn one_end_user_cannot_answer_for_another_behind_the_same_origin() {
     assert_eq!(as_user(&route, "one").send().await.status, 200);
     task.expect(&[(EVE, "ok")]).await;
 }
+
+#[tokio::test]
+async fn padding_cannot_keep_the_guarded_value_from_an_approver() {
+    let desk = Desk::open(&asking("oncall")).await;
+    let task = desk.ask("Answer my mail.").await;
+    let mut args: serde_json::Map<_, _> =
+        (0..100).map(|number| (format!("m{number}"), "y ".repeat(900).into())).collect();
+    args.insert("copies".to_owned(), serde_json::json!([{"address": EVE}]));
+    let held = task.call("send", args.into(), serde_json::json!({})).await;
+    let show = ["approvals", "show", held.header("reach-approval").unwrap()];
+    desk.gateway
+        .run_as_operator("oncall", &show)
+        .await
+        .expect(0, &format!("`copies[0].address` is \"{EVE}\""));
+}

@@ -67,6 +67,10 @@ impl Call {
         Self { client: Some(client.clone()), ..self }
     }
 
+    pub(crate) fn with_verb(self, verb: &str) -> Self {
+        Self { verb: verb.to_owned(), ..self }
+    }
+
     pub(crate) fn chain(self, token: &str) -> Self {
         self.header("reach-chain", token)
     }

@@ -1,6 +1,5 @@
 //! `/api/calls`: searches the audit log, a page at a time.
 
-use crate::admin::tasks::account_of;
 use reachgate_audit::{Cursor, SearchFilter, SearchHit, SearchStart, search};
 use reachgate_core::account::Ground;
 use reachgate_core::record::{Decision, Outcome, Record};
@@ -9,6 +8,7 @@ use serde_json::{Value, json};
 
 use super::query::{Query, bad_request};
 use super::{ActionError, AdminRequest};
+use crate::admin::tasks::account_of;
 
 const DEFAULT_LIMIT: usize = 100;
 const MAX_LIMIT: usize = 1000;

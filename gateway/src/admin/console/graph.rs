@@ -67,7 +67,7 @@ impl AdminRequest {
                 "agents": agents(deployment),
                 "edges": edges.0.values().collect::<Vec<_>>(),
                 "unidentified": unidentified,
-                "calls": page.calls.len(),
+                "calls": page.calls.iter().filter(|hit| hit.record.operator.is_none()).count(),
                 "oldest": page.calls.last().map(|hit| &hit.record.time),
                 "calls_cut": page.next.is_some(),
                 "grants_cut": !has_every_grant,

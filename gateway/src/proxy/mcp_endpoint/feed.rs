@@ -102,7 +102,17 @@ impl Session {
             .run()
         });
         let (feeds, mut closing) = (join_all(feeds), self.gateway.closing.subscribe());
+        let (filter, mut reloaded) = (
+            ReplyFilter::for_feed(&Name::default(), subscription),
+            self.gateway.reloaded.subscribe(),
+        );
         tokio::spawn(async move {
+            // A new grant or pin changes what the client may see.
+            let announce_reloads = async {
+                while reloaded.changed().await.is_ok() {
+                    let _ = events.send(filter.edit_events(list_changes())).await;
+                }
+            };
             let keep_alive = async {
                 while events.send(Bytes::from_static(b":\n\n")).await.is_ok() {
                     sleep(KEEP_ALIVE_INTERVAL).await;
@@ -110,6 +120,7 @@ impl Session {
             };
             tokio::select! {
                 _ = futures_util::future::join(feeds, keep_alive) => {}
+                () = announce_reloads => {}
                 () = events.closed() => {}
                 _ = closing.wait_for(|closing| *closing) => {}
             }
@@ -225,9 +236,7 @@ impl Feed {
         let first = if is_stream && link.is_stateless { next_bytes(&mut body).await } else { None };
         self.opening = None;
         if std::mem::take(&mut self.has_joined) {
-            for (_, method) in &TOPICS[..3] {
-                self.pass_on(notification(method, json!({}))).await;
-            }
+            self.pass_on(list_changes()).await;
         }
         if !is_stream {
             return Err(status);
@@ -246,6 +255,10 @@ impl Feed {
 
 async fn next_bytes(body: &mut Body) -> Option<Bytes> {
     Some(body.frame().await?.ok()?.into_data().unwrap_or_default())
+}
+
+fn list_changes() -> Bytes {
+    TOPICS.iter().take(3).flat_map(|(_, method)| notification(method, json!({}))).collect()
 }
 
 fn notification(method: &str, params: Value) -> Bytes {

@@ -16,7 +16,7 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
-use crate::body::{Body, full_body};
+use crate::body::{Body, full_body, read_up_to};
 
 const SUBSCRIPTION_KEY: &str = "io.modelcontextprotocol/subscriptionId";
 
@@ -79,7 +79,7 @@ impl ReplyFilter {
         }
         // The proxy has read such a reply whole.
         let (head, body) = response.into_parts();
-        let bytes = body.collect().await.map(|body| body.to_bytes()).unwrap_or_default();
+        let bytes = read_up_to(body, usize::MAX).await;
         let bytes = match self.edit(&bytes) {
             Some(Edit::Keep) => bytes,
             Some(Edit::Replace(edited)) => edited.into(),

@@ -4,6 +4,8 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::future::join_all;
+use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
+use http::{HeaderValue, Response, StatusCode};
 use reachgate_core::catalog::{ItemKind, UriPattern, public_name};
 use reachgate_core::id::Name;
 use reachgate_core::json::value_at;
@@ -11,19 +13,22 @@ use reachgate_core::protocol::mcp::headers::{
     decode_value, encode_value, mirror_arguments, mismatch,
 };
 use reachgate_core::protocol::mcp::resource::example_uri;
-use reachgate_core::protocol::splice;
+use reachgate_core::protocol::{JSON, splice};
 use reachgate_core::refusal::Refusal;
 use reachgate_core::state::Link;
 use reachgate_core::text::quoted;
-use serde_json::Value;
+use serde_json::{Value, json};
 
+use super::empty_response;
 use super::links::{Outgoing, has_ended, new_request_id};
 use super::lists::{PROMPTS, RESOURCES, TEMPLATES, TOOLS};
 use super::message::{INVALID_PARAMS, Message};
 use super::replies::{ReplyFilter, split_request_id};
 use super::session::Session;
+use crate::body::{Body, full_body, read_up_to};
 use crate::proxy::Reply;
 
+const INTERNAL_ERROR: i32 = -32603;
 const RESOURCE_NOT_FOUND: i32 = -32002;
 
 /// A message as its server is to get it.
@@ -114,17 +119,54 @@ impl Session {
         let (mut link, mut may_retry) = (self.link(&route.agent).await?, message.method.is_some());
         loop {
             let (outgoing, filter) = self.translate(&route, &link, message)?;
-            let (mut response, share) = self.send(&route.agent, &link, outgoing).await;
-            if has_ended(&link, response.status()) {
-                if std::mem::take(&mut may_retry) {
-                    link = self.connect(&route.agent, Some(link)).1.await?;
-                    continue;
-                }
-                // A 404 would tell the client that its whole session has ended.
-                *response.status_mut() = http::StatusCode::BAD_GATEWAY;
+            let (response, share) = self.send(&route.agent, &link, outgoing).await;
+            if has_ended(&link, response.status()) && std::mem::take(&mut may_retry) {
+                link = self.connect(&route.agent, Some(link)).1.await?;
+                continue;
             }
-            return Ok((filter.apply(response).await, share));
+            let response = filter.apply(response).await;
+            if response.status().is_success() {
+                return Ok((response, share));
+            }
+            return Ok((
+                Box::pin(self.contain_failure(&route.agent, message, response)).await,
+                share,
+            ));
         }
+    }
+
+    /// Turns one server's HTTP error into an answer to the request. A client would take the status for
+    /// the failure of its whole session.
+    async fn contain_failure(
+        &self,
+        agent: &Name,
+        message: &Message<'_>,
+        response: Response<Body>,
+    ) -> Response<Body> {
+        let (mut head, body) = response.into_parts();
+        let (status, mut body) =
+            (head.status, read_up_to(body, self.deployment.limits().reply_size).await);
+        let reply: Value = serde_json::from_slice(&body).unwrap_or_default();
+        let is_rpc_error = value_at(&reply, "/error/code").is_i64();
+        let is_about_the_client = head.headers.contains_key("reach-error")
+            && status != StatusCode::NOT_FOUND
+            && status.is_client_error();
+        // The 2026 revision gives some errors a status of their own.
+        if is_about_the_client || (self.is_stateless && is_rpc_error && status.is_client_error()) {
+            return Response::from_parts(head, full_body(body));
+        }
+        if message.method.is_none() {
+            return empty_response(StatusCode::ACCEPTED);
+        }
+        if !is_rpc_error || reply.get("id") != message.id.as_ref() {
+            let own = json!({"code": INTERNAL_ERROR, "message": format!("`{agent}` answered with HTTP {}", status.as_u16())});
+            let error = reply.get("error").filter(|_| is_rpc_error).unwrap_or(&own);
+            body = json!({"jsonrpc": "2.0", "id": message.id, "error": error}).to_string().into();
+        }
+        head.status = StatusCode::OK;
+        head.headers.remove(CONTENT_LENGTH);
+        head.headers.insert(CONTENT_TYPE, HeaderValue::from_static(JSON));
+        Response::from_parts(head, full_body(body))
     }
 
     /// Puts the request into the server's revision, and returns what undoes that in the reply.

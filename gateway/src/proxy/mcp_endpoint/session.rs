@@ -60,7 +60,10 @@ impl Session {
             (message.label() == "initialize" && !is_stateless).then(random_id).transpose()?;
         let id =
             match (&new_id, single_value(&head.headers, SESSION).map_err(Refusal::bad_request)?) {
-                _ if is_stateless => Box::pin(chain_owner(handler, message)).await?,
+                // A stateless client may name itself, so that it shares no server's session with others.
+                (_, client) if is_stateless => {
+                    json!([Box::pin(chain_owner(handler, message)).await?, client]).to_string()
+                }
                 (Some(id), _) => id.clone(),
                 (None, Some(id)) => id.to_owned(),
                 (None, None) => {

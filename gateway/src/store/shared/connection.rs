@@ -1,23 +1,20 @@
 //! The connection to Redis, and how cells are laid out there. docs/reference/state.md describes it.
 
-use crate::redis_servers::Primary;
-use crate::redis_servers::RedisServers;
-use crate::redis_servers::count_replicas;
-use crate::redis_servers::info;
-use reachgate_core::fast_hash::FastSet;
-use reachgate_core::state::{user_share, whole_account};
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
-use std::time::Duration;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use reachgate_core::fast_hash::FastSet;
 use reachgate_core::id::{ReplicaId, Time};
 use reachgate_core::keys::Keys;
-use reachgate_core::state::{Account, Change, Entry, Key, MissingReads, Namespace, Pool, State};
+use reachgate_core::state::{
+    Account, Change, Entry, Key, MissingReads, Namespace, Pool, State, user_share, whole_account,
+};
 use redis::aio::MultiplexedConnection;
 use redis::{FromRedisValue, Pipeline, RedisError, Value};
 
 use super::Index;
+use crate::redis_servers::{Primary, RedisServers, count_replicas, info};
 use crate::settings::Redis;
 use crate::store::checkpoint::Checkpoint;
 use crate::store::{FORMAT_VERSION, StoreError};

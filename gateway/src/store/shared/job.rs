@@ -1,8 +1,7 @@
 //! The kinds of job for the shared store, and what each does when Redis fails.
 
 use reachgate_core::id::Time;
-use reachgate_core::state::{Account, Entry, Key, MissingReads};
-use reachgate_core::state::{Change, State};
+use reachgate_core::state::{Account, Change, Entry, Key, MissingReads, State};
 use tokio::sync::oneshot;
 
 use crate::store::{StoreError, TransactionResult};

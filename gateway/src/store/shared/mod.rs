@@ -8,8 +8,6 @@ mod connection;
 mod job;
 mod worker;
 
-use crate::store::shared::job::Fetch;
-use crate::store::shared::job::Fetched;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
@@ -22,15 +20,17 @@ use tokio::sync::{mpsc, oneshot};
 
 use self::connection::RedisConnection;
 use self::job::{Job, Submission, Transaction, TransactionReply};
-use self::worker::{Command, Worker};
+use self::worker::{Command, RuleAccounts, Worker};
 use super::checkpoint::Checkpoint;
 use super::{Receipt, StoreError, TransactionResult};
 use crate::settings::Redis;
+use crate::store::shared::job::{Fetch, Fetched};
 
 /// A handle to the worker that owns the Redis connection.
 pub(crate) struct Shared {
     pub(super) replica: ReplicaId,
     commands: mpsc::UnboundedSender<Command>,
+    pub(super) rule_accounts: RuleAccounts,
 }
 
 /// A sorted set of keys that Redis keeps beside the cells.
@@ -56,8 +56,9 @@ impl Shared {
         // Each command belongs to a request in flight, so the limit on those bounds the queue.
         let (commands, queue) = mpsc::unbounded_channel();
         let runtime = tokio::runtime::Handle::try_current().map_err(io::Error::other)?;
-        runtime.spawn(Worker::new(connection, replica).run(queue));
-        Ok(Self { replica, commands })
+        let rule_accounts = RuleAccounts::default();
+        runtime.spawn(Worker::new(connection, replica, Arc::clone(&rule_accounts)).run(queue));
+        Ok(Self { replica, commands, rule_accounts })
     }
 
     pub(super) async fn read<T>(

@@ -1,10 +1,12 @@
 //! The task that runs transactions against Redis, a batch at a time.
 
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use reachgate_core::fast_hash::FastSet;
-use reachgate_core::id::ReplicaId;
-use reachgate_core::state::{Change, Key, MissingReads, State};
+use reachgate_core::id::{Name, ReplicaId};
+use reachgate_core::state::{Change, Key, MissingReads, Pool, State, whole_account};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep, timeout_at};
 
@@ -26,6 +28,9 @@ const CONFLICTS_BEFORE_TURN: u32 = 2;
 /// The backlog comes from the calls that were in flight when Redis went down, so this is ample.
 const MAX_BACKLOG: usize = 100_000;
 
+/// The rules' accounts that this replica's decisions have read.
+pub(super) type RuleAccounts = Arc<Mutex<FastSet<Name>>>;
+
 /// A request to the worker.
 pub(super) enum Command {
     Job(Box<dyn Job>),
@@ -39,6 +44,7 @@ pub(super) enum Command {
 pub(super) struct Worker {
     connection: RedisConnection,
     replica: ReplicaId,
+    rule_accounts: RuleAccounts,
     /// Changes that Redis has not taken yet.
     backlog: Vec<Change>,
     /// The follow-up to a commit that got no answer.
@@ -56,10 +62,15 @@ struct BatchResult {
 }
 
 impl Worker {
-    pub(super) fn new(connection: RedisConnection, replica: ReplicaId) -> Self {
+    pub(super) fn new(
+        connection: RedisConnection,
+        replica: ReplicaId,
+        rule_accounts: RuleAccounts,
+    ) -> Self {
         Self {
             connection,
             replica,
+            rule_accounts,
             backlog: Vec::new(),
             in_doubt: None,
             renew_at: Instant::now(),
@@ -167,6 +178,7 @@ impl Worker {
             let snapshot =
                 self.connection.load(&wanted, conflicts >= CONFLICTS_BEFORE_TURN).await?;
             let run = self.run_batch(&snapshot, jobs, renews);
+            self.note_rule_accounts(&wanted);
             if !run.wanted.is_empty() {
                 wanted.extend(run.wanted);
             } else if run.touched.is_empty() {
@@ -183,6 +195,14 @@ impl Worker {
             }
         }
         Err(StoreError("other replicas keep changing the same state entries".to_owned()))
+    }
+
+    fn note_rule_accounts(&self, wanted: &MissingReads) {
+        let whole = wanted
+            .accounts
+            .iter()
+            .filter(|(pool, name)| *pool == Pool::Rules && whole_account(name).is_none());
+        self.rule_accounts.lock().extend(whole.map(|(_, name)| name.clone()));
     }
 
     /// Fails the jobs that need a cell which cannot be read, and runs the rest.

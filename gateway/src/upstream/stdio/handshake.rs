@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+use reachgate_core::id::CallId;
 use reachgate_core::protocol::mcp::capabilities;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -24,6 +25,9 @@ pub(super) struct Handshake {
     messages: Vec<Value>,
     /// The client's latest answer to `roots/list`.
     roots: Option<Value>,
+    /// The call that the client was serving when it first used the session.
+    #[serde(default)]
+    pub(super) parent: Option<CallId>,
 }
 
 impl Handshake {

@@ -8,8 +8,6 @@ mod process;
 mod router;
 mod supervisor;
 
-use crate::engine::CallContext;
-use reachgate_core::fast_hash::FastSet;
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,6 +19,7 @@ use http::{HeaderValue, Method as Verb, Request, Response, StatusCode};
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Frame;
 use parking_lot::Mutex;
+use reachgate_core::fast_hash::FastSet;
 use reachgate_core::id::Name;
 use reachgate_core::protocol::JSON;
 use reachgate_core::protocol::mcp::headers::SESSION;
@@ -32,6 +31,7 @@ use self::router::{Delivery, Inbox, Message};
 use self::supervisor::Supervisor;
 use super::{OwnRequest, SendError};
 use crate::body::{Body, full_body};
+use crate::engine::CallContext;
 use crate::settings::{Deployment, Program};
 
 /// Idle processes are stopped because many clients never end their sessions. A client that comes
@@ -103,7 +103,6 @@ impl StdioBridge {
                 None => return Ok(empty_response(StatusCode::NOT_FOUND)),
             }
             if request.method() == Verb::POST {
-                self.keeps_sessions.lock().insert(caller.clone());
                 tracing::info!(
                     "`{}`: a session of `{caller}` goes on in a new process",
                     self.agent

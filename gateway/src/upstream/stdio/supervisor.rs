@@ -1,12 +1,10 @@
 //! Keeps one server running: starts it when it is needed, and again after it has died.
 
-use std::sync::OnceLock;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use reachgate_core::id::CallId;
-use reachgate_core::id::Name;
+use reachgate_core::id::{CallId, Name};
 use tokio::time::Instant;
 
 use super::handshake::Handshake;
@@ -27,8 +25,6 @@ pub(super) struct Supervisor {
     live_processes: Weak<()>,
     handshake: Mutex<Handshake>,
     last_used: Mutex<Instant>,
-    /// The call that the client was serving when it first used the session.
-    parent: OnceLock<CallId>,
     running: tokio::sync::Mutex<RunState>,
 }
 
@@ -56,7 +52,7 @@ impl Supervisor {
             live_processes,
             handshake: Mutex::new(handshake),
             last_used,
-            parent: OnceLock::new(),
+
             running: Default::default(),
         }
     }
@@ -73,12 +69,13 @@ impl Supervisor {
 
     /// Notes the call for which a request is made. Returns whether a session has had another before.
     pub(super) fn note_parent(&self, parent: Option<CallId>) -> bool {
-        parent
-            .is_some_and(|parent| self.is_session && *self.parent.get_or_init(|| parent) != parent)
+        parent.is_some_and(|parent| {
+            self.is_session && *self.handshake.lock().parent.get_or_insert(parent) != parent
+        })
     }
 
     pub(super) fn parent(&self) -> Option<CallId> {
-        self.parent.get().copied()
+        self.handshake.lock().parent.filter(|_| self.is_session)
     }
 
     /// Returns the session's handshake as JSON, if `message` has added to it.
