@@ -24,7 +24,10 @@ def test_what_stopped_a_call_comes_first_with_its_line_and_text(office, page):
     ]:
         expect(grounds.first).to_contain_text(f"{heading} {line_of(written)}")
         expect(grounds.first.locator("pre")).to_contain_text(text)
-        expect(grounds.nth(1)).to_contain_text(
+        has_second_rule = "first-look" in heading
+        if has_second_rule:
+            expect(grounds.nth(1)).to_contain_text("Also held by the rule second-look")
+        expect(grounds.nth(2 if has_second_rule else 1)).to_contain_text(
             f"A grant allowed customer → accounts-clerk/work {line_of(FIRST_GRANT)}"
         )
         expect(page.get_by_role("main")).not_to_contain_text(re.compile("`|Earlier hops|Target"))
@@ -60,7 +63,9 @@ def test_a_task_is_whole_whichever_replicas_served_it(tmp_path, page):
         expect(one_replica).to_be_visible()
 
         page.goto(f"{office.url}#/tasks/{task}")
-        expect(page.get_by_text("Gathered from all 2 replicas.")).to_be_visible()
+        expect(page.get_by_text("Gathered from all 2 replicas.")).to_contain_text(
+            "Calls that a stopped replica served are only in its own log."
+        )
         expect(page.get_by_role("radio")).to_have_count(3)
         page.get_by_role("radio", name="books/pay").check()
         detail = page.locator(".detail")

@@ -13,6 +13,7 @@ from console.steps import (
     filter_calls,
     notices,
     on_both_screens,
+    on_phone,
     rows,
     sign_in,
 )
@@ -60,6 +61,49 @@ def test_long_arguments_do_not_push_the_deciding_facts_out_of_sight(office, page
         expect(dialog.get_by_text(fact).first).to_be_in_viewport(ratio=1)
     dialog.get_by_text("Show all 3,400 characters").first.click()
     expect(dialog.locator("details[open] pre")).to_have_text(json.dumps(memo))
+
+
+@on_phone
+def test_a_long_item_of_a_list_does_not_hide_the_next(office, page):
+    office.work(("refund", {"lines": [{"memo": "long " * 100}, {"iban": UNTRUSTED_IBAN}]}))
+    sign_in(page, f"{office.url}#/approvals")
+    button(page, "Approve").click()
+    line = page.get_by_role("dialog").get_by_text(f'lines[1] = {{"iban":"{UNTRUSTED_IBAN}"}}')
+    expect(line).to_be_in_viewport(ratio=1)
+
+
+def test_invisible_characters_are_escaped_except_where_a_script_needs_them(office, page):
+    persian = "\u0645\u06cc\u200c\u0631\u0648\u0645"
+    office.work(("refund", {"joined": "a\u200db", "filled": "a\u3164b", "word": persian}))
+    sign_in(page, f"{office.url}#/approvals")
+    shown = page.locator(".argument")
+    expect(shown).to_have_count(3)
+    assert set(shown.all_text_contents()) == {
+        r'joined = "a\u{200d}b"',
+        r'filled = "a\u{3164}b"',
+        f'word = "{persian}"',
+    }
+
+
+def test_the_dialog_names_every_rule_that_holds_the_call(office, page):
+    office.work("refund")
+    sign_in(page, f"{office.url}#/approvals")
+    button(page, "Approve").click()
+    expect(page.get_by_role("dialog").locator(".ground")).to_contain_text(
+        ["Held by the rule first-look", "Also held by the rule second-look"]
+    )
+
+
+def test_a_task_that_shares_a_request_shows_its_own_sources(office, page):
+    first = office.hold_payment()
+    second = office.work(("pay", {"payee": {"iban": UNTRUSTED_IBAN}}))
+    sign_in(page, f"{office.url}#/tasks/{second}")
+    page.get_by_role("radio", name="books/pay").check()
+    button(page.locator(".detail"), "Approve").click()
+    dialog = page.get_by_role("dialog")
+    expect(dialog).to_contain_text(f"The same call is held in the tasks {first}, {second}.")
+    expect(dialog.locator(".untrusted .source")).to_contain_text("payee.iban")
+    expect(dialog.locator(".untrusted .source")).not_to_contain_text("books/invoice")
 
 
 @on_both_screens
