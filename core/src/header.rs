@@ -19,5 +19,7 @@ pub fn single_value(
 /// The media type in a reply's `Content-Type`, without its parameters.
 pub fn media_type(headers: &HeaderMap) -> &str {
     let content_type = headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok());
-    content_type.and_then(|text| text.split([';', ',']).next()).unwrap_or("").trim()
+    let text = content_type.unwrap_or("");
+    let end = memchr::memchr2(b';', b',', text.as_bytes());
+    end.and_then(|end| text.get(..end)).unwrap_or(text).trim_ascii()
 }

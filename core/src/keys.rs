@@ -98,6 +98,12 @@ impl Keys {
     pub fn open(data_dir: &Path) -> io::Result<Self> {
         let path = data_dir.join("key");
         if !path.try_exists()? {
+            // The folder is often made inside a repository, by a command that knows nothing of git.
+            if let Ok(mut file) = fs::File::create_new(data_dir.join(".gitignore")) {
+                file.write_all(
+                    b"/key\n/audit/\n/state.jsonl\n/running.jsonl\n/connect.json\n/sessions/\n",
+                )?;
+            }
             // Renamed into place, so that a crash cannot leave half a key.
             let temp_path = data_dir.join("key.new");
             let mut file =

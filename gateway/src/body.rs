@@ -3,6 +3,7 @@
 use bytes::{Bytes, BytesMut};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
+use hyper::body::Body as _;
 
 /// The body of a request or a reply.
 pub type Body = UnsyncBoxBody<Bytes, Box<dyn std::error::Error + Send + Sync>>;
@@ -16,8 +17,11 @@ pub fn full_body(bytes: Bytes) -> Body {
 pub(crate) async fn read_up_to(mut body: Body, limit: usize) -> Bytes {
     let mut bytes = BytesMut::new();
     while let Some(Ok(frame)) = body.frame().await {
-        if let Some(data) = frame.data_ref().filter(|_| bytes.len() < limit) {
-            bytes.extend_from_slice(data);
+        match frame.into_data() {
+            // The only frame needs no copy, and keeps its share of the memory for replies.
+            Ok(data) if bytes.is_empty() && body.is_end_stream() => return data,
+            Ok(data) if bytes.len() < limit => bytes.extend_from_slice(&data),
+            _ => {}
         }
     }
     bytes.freeze()

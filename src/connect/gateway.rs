@@ -43,7 +43,14 @@ pub(super) struct GatewayClient {
     pub(super) task: String,
     /// The file from which a gateway can be run here.
     config: Option<(PathBuf, SharedVariables)>,
-    own: Mutex<Option<(oneshot::Sender<()>, JoinHandle<()>, File)>>,
+    own: Mutex<Option<OwnGateway>>,
+}
+
+/// The gateway that runs in this process.
+struct OwnGateway {
+    stop: oneshot::Sender<()>,
+    serving: JoinHandle<()>,
+    published: File,
 }
 
 impl GatewayClient {
@@ -176,20 +183,18 @@ impl GatewayClient {
             let _ = stopped.await;
             DRAIN_TIMEOUT
         };
-        *own = Some((
-            stop,
-            tokio::spawn(async move { serve(gateway, &listener, drain).await }),
-            published,
-        ));
+        let serving = tokio::spawn(async move { serve(gateway, &listener, drain).await });
+        *own = Some(OwnGateway { stop, serving, published });
         Ok(true)
     }
 
     /// Stops the gateway that runs in this process, if one does.
     pub(super) async fn close(&self) {
         let own = self.own.lock().take();
-        if let Some((stop, serving, _published)) = own {
+        if let Some(OwnGateway { stop, serving, published }) = own {
             drop(stop);
             let _ = serving.await;
+            let _ = published.set_len(0);
         }
     }
 }

@@ -9,6 +9,10 @@ async fn a_running_task_neither_delays_a_stop_nor_fails_by_a_restart() {
     let bank = Bank::with_upstream(Upstream::always_ok().await, "").await;
     let token = bank.start_task(bank.gateway.post("clerk").by("ann"), "t1").await;
     let project = bank.gateway.stop().await;
+    assert!(
+        !project.path(".reachgate/key").exists()
+            || project.read(".reachgate/.gitignore").contains("/key\n")
+    );
     // The chain may do only what both policies allow, so the old one has to be kept too.
     let policy = project.read("reachgate.yaml").replace("cancel: {}", "cancel: {}, close: {}");
     project.write("reachgate.yaml", &policy);

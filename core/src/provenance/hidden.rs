@@ -59,8 +59,9 @@ fn for_each_decoding(text: &str, found: &mut dyn FnMut(&str)) {
         found(field);
         true
     });
-    let words =
-        text.as_bytes().split(|byte| !byte.is_ascii_alphanumeric() && !b"+/-_".contains(byte));
+    let words = text
+        .as_bytes()
+        .split(|byte| !byte.is_ascii_alphanumeric() && !matches!(byte, b'+' | b'/' | b'-' | b'_'));
     for run in words.filter(|run| run.len() >= MIN_ENCODED_LEN) {
         let base64 = STANDARD_NO_PAD.decode(run).or_else(|_| URL_SAFE_NO_PAD.decode(run)).ok();
         for decoded in [base64, from_hex(run)]

@@ -184,7 +184,9 @@ pub(super) fn read_fields(plaintext: &[u8]) -> (&str, Vec<(&str, &str)>) {
         std::str::from_utf8(bytes).unwrap_or("")
     });
     let source = texts.next().unwrap_or("");
-    (source, std::iter::from_fn(|| Some((texts.next()?, texts.next()?))).collect())
+    let mut fields = Vec::with_capacity(memchr::memchr_iter(SEPARATOR, plaintext).count() / 2);
+    fields.extend(std::iter::from_fn(|| Some((texts.next()?, texts.next()?))));
+    (source, fields)
 }
 
 fn leaf_text(leaf: &Value) -> Cow<'_, str> {
@@ -218,11 +220,10 @@ impl Plaintext {
             (text, mark) = (words, " \0");
         }
         if !text.is_empty() {
-            for part in
-                [path.as_bytes(), &[SEPARATOR], text.as_bytes(), mark.as_bytes(), &[SEPARATOR]]
-            {
-                self.bytes.extend_from_slice(part);
-            }
+            self.bytes.extend_from_slice(path.as_bytes());
+            self.bytes.push(SEPARATOR);
+            self.bytes.extend_from_slice(text.as_bytes());
+            self.bytes.extend(mark.bytes().chain([SEPARATOR]));
         }
     }
 

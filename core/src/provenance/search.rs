@@ -137,7 +137,7 @@ struct Message<'a> {
 /// The letters and digits of a message's fields, a line for each. Every spelling of a value has the
 /// same letters, so one search in here finds the few fields that are worth comparing.
 struct Letters {
-    text: String,
+    text: Vec<u8>,
     /// Where each field's line ends.
     ends: Vec<usize>,
 }
@@ -147,10 +147,10 @@ impl Message<'_> {
         self.letters.get_or_init(|| {
             let size = self.fields.iter().map(|(_, text)| text.len() + 1).sum();
             let (mut text, mut ends) =
-                (String::with_capacity(size), Vec::with_capacity(self.fields.len()));
+                (Vec::with_capacity(size), Vec::with_capacity(self.fields.len()));
             for (_, field) in &self.fields {
                 push_letters(&mut text, field);
-                text.push('\n');
+                text.push(b'\n');
                 ends.push(text.len());
             }
             Letters { text, ends }
@@ -163,13 +163,14 @@ impl Message<'_> {
         wanted: &'m str,
     ) -> impl Iterator<Item = (&'m str, &'m str, &'m str)> {
         let (Letters { text, ends }, mut from) = (self.letters(), 0);
+        let finder = memchr::memmem::Finder::new(wanted);
         std::iter::from_fn(move || {
-            let at = from + text.get(from..)?.find(wanted)?;
+            let at = from + finder.find(text.get(from..)?)?;
             let position = ends.partition_point(|end| *end <= at);
             let start = position.checked_sub(1).and_then(|before| ends.get(before)).unwrap_or(&0);
             from = *ends.get(position)?;
             let (path, field) = self.fields.get(position)?;
-            Some((*path, *field, text.get(*start..from - 1)?))
+            Some((*path, *field, str::from_utf8(text.get(*start..from - 1)?).ok()?))
         })
     }
 }

@@ -5,6 +5,7 @@ mod pattern;
 
 use std::borrow::Cow;
 use std::ops::RangeInclusive;
+use std::sync::LazyLock;
 
 use serde_json::Value;
 
@@ -162,36 +163,40 @@ fn canonical_account(text: &str) -> Option<String> {
 
 /// The letters and digits of `text`, in lower case.
 pub(crate) fn letters_of(text: &str) -> String {
-    let mut letters = String::with_capacity(text.len());
+    let mut letters = Vec::with_capacity(text.len());
     push_letters(&mut letters, text);
-    letters
+    String::from_utf8(letters).unwrap_or_default()
 }
 
-pub(crate) fn push_letters(letters: &mut String, text: &str) {
+/// For each ASCII letter or digit its lower case, and zero for any other byte.
+static LETTERS: LazyLock<[u8; 256]> = LazyLock::new(|| {
+    std::array::from_fn(|byte| {
+        u8::try_from(byte)
+            .ok()
+            .filter(u8::is_ascii_alphanumeric)
+            .map_or(0, |it| it.to_ascii_lowercase())
+    })
+});
+
+/// Appends [`letters_of`] `text`, as UTF-8.
+pub(crate) fn push_letters(letters: &mut Vec<u8>, text: &str) {
     if text.is_ascii() {
         // A branch for each byte would be mispredicted at every word's end.
+        let (table, mut kept) = (&*LETTERS, [0; 256]);
         for chunk in text.as_bytes().chunks(255) {
-            let (mut kept, mut count) = ([0; 256], 0_u8);
-            for byte in chunk {
+            let mut count = 0_u8;
+            for letter in chunk.iter().filter_map(|byte| table.get(usize::from(*byte))) {
                 if let Some(slot) = kept.get_mut(usize::from(count)) {
-                    *slot = byte | 0x20;
+                    *slot = *letter;
                 }
-                count += u8::from(byte.wrapping_sub(b'0') < 10)
-                    | u8::from((byte | 0x20).wrapping_sub(b'a') < 26);
+                count += u8::from(*letter != 0);
             }
-            letters.push_str(
-                std::str::from_utf8(kept.get(..count.into()).unwrap_or_default()).unwrap_or(""),
-            );
+            letters.extend_from_slice(kept.get(..count.into()).unwrap_or_default());
         }
         return;
     }
-    for character in text.chars().map(mention::to_half_width) {
-        if character.is_ascii_alphanumeric() {
-            letters.push(character.to_ascii_lowercase());
-        } else if !character.is_ascii() && character.is_alphanumeric() {
-            letters.extend(character.to_lowercase());
-        }
-    }
+    let characters = text.chars().map(mention::to_half_width).filter(|it| it.is_alphanumeric());
+    letters.extend(characters.flat_map(char::to_lowercase).collect::<String>().bytes());
 }
 
 #[cfg(test)]

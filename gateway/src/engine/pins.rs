@@ -41,13 +41,10 @@ pub(crate) struct Viewer<'a> {
 }
 
 impl Viewer<'_> {
-    /// Without a tool, the key stands for a list that was read to its end.
-    fn key(&self, tool: Option<&str>) -> Digest {
+    fn key(&self, tool: &str) -> Digest {
         let session =
             self.handles.iter().find(|it| it.kind == HandleKind::Session).map_or("", |it| &it.id);
-        self.keys.digest(
-            [self.agent, self.caller, self.subject.unwrap_or(""), session].into_iter().chain(tool),
-        )
+        self.keys.digest([self.agent, self.caller, self.subject.unwrap_or(""), session, tool])
     }
 }
 
@@ -63,27 +60,24 @@ pub(crate) struct ListedTool {
 impl ListedTools {
     /// `None` if the viewer's list has not been read lately.
     pub(crate) fn check(&self, viewer: &Viewer<'_>, capability: &Capability) -> Option<PinCheck> {
-        let last_pin = |tool| {
-            let sightings = self.sightings.lock();
-            let (_, pin) = sightings
-                .get(&viewer.key(tool))
-                .filter(|(time, _)| time.elapsed() < CHECK_INTERVAL)?;
-            Some(capability.pin.as_ref() == Some(pin))
-        };
-        // No model has been shown a tool that its server leaves out of the list.
-        let is_unchanged = last_pin(Some(capability.method()))
-            .or_else(|| last_pin(None).map(|_| self.change_of(capability).is_none()))?;
-        Some(if is_unchanged { PinCheck::Passed } else { PinCheck::Changed })
+        let sightings = self.sightings.lock();
+        let (time, pin) = sightings.get(&viewer.key(capability.method()))?;
+        let check =
+            if capability.pin.as_ref() == Some(pin) { PinCheck::Passed } else { PinCheck::Changed };
+        (time.elapsed() < CHECK_INTERVAL).then_some(check)
     }
 
-    pub(crate) fn note_whole_list(&self, viewer: &Viewer<'_>) {
-        self.note(viewer.key(None), String::new());
+    /// Notes that the viewer's whole list lacks the tool. No model has been shown such a tool, so it
+    /// passes unless another list has had it changed.
+    pub(crate) fn note_unlisted(&self, viewer: &Viewer<'_>, capability: &Capability) {
+        let pin = self.change_of(capability).map(|it| it.pin).or_else(|| capability.pin.clone());
+        self.note(viewer.key(capability.method()), pin.unwrap_or_default());
     }
 
     fn note(&self, key: Digest, pin: String) {
         let mut sightings = self.sightings.lock();
         if sightings.len() >= MAX_SIGHTINGS {
-            // Forgetting only costs another list, provided that no list is remembered in part.
+            // Forgetting only costs another list.
             sightings.clear();
         }
         sightings.insert(key, (Instant::now(), pin));
@@ -118,7 +112,7 @@ impl Engine {
             let (definition, mut all) = (Definition::of(tool), self.listed_tools.latest.lock());
             let (pin, of_agent) =
                 (definition.pin(), all.entry(endpoint.agent.clone()).or_default());
-            self.listed_tools.note(viewer.key(Some(name)), pin.clone());
+            self.listed_tools.note(viewer.key(name), pin.clone());
             let earlier = of_agent.remove(name);
             let same = earlier.as_ref().filter(|it| it.pin == pin);
             let reported = earlier.as_ref().and_then(|it| it.reported);

@@ -40,7 +40,6 @@ use reachgate_core::refusal::Refusal;
 use serde_json::Value;
 
 pub use self::in_process::{InProcess, fetch_tool_schemas, with_temporary_gateway};
-use self::mcp_endpoint::Served;
 use crate::body::{Body, full_body};
 use crate::engine::{InFlightCall, PendingCall, Stop, Submission};
 use crate::gateway::Gateway;
@@ -88,6 +87,9 @@ pub(crate) async fn handle(
     head: request::Parts,
     body: Body,
 ) -> Reply {
+    if mcp_endpoint::is_for_it(&head) {
+        return Box::pin(mcp_endpoint::handle(gateway, peer, Arc::new(head), body)).await;
+    }
     let mut handler = RequestHandler::new(&gateway, &peer, &head);
     let answer = if let Some(metadata) = handler.resource_metadata() {
         metadata.map(|response| response.map(full_body))
@@ -95,12 +97,6 @@ pub(crate) async fn handle(
         Box::pin(handler.serve_approvals(rest, body)).await
     } else if let Some(rest) = head.uri.path().strip_prefix(decision_api::PATH) {
         Box::pin(handler.serve_decision_api(rest, body)).await
-    } else if mcp_endpoint::is_for_it(&head) {
-        match Box::pin(handler.serve_mcp(body)).await {
-            Ok(Served::ByServer(reply)) => return reply,
-            Ok(Served::ByGateway(response)) => Ok(response),
-            Err(refusal) => Err(refusal),
-        }
     } else {
         handler.proxy(body).await
     };

@@ -70,8 +70,11 @@ impl RequestHandler<'_> {
             handles: &call.handles,
         };
         let check = || engine.listed_tools.check(&viewer, capability);
-        if check().is_none() && fetch(gateway, self.peer, self.head, agent, body).await {
-            engine.listed_tools.note_whole_list(&viewer);
+        if check().is_none()
+            && fetch(gateway, self.peer, self.head, agent, body).await
+            && check().is_none()
+        {
+            engine.listed_tools.note_unlisted(&viewer, capability);
         }
         call.pin_check = check().unwrap_or(PinCheck::NotListed);
     }

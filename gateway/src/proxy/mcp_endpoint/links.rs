@@ -30,6 +30,9 @@ use crate::proxy::{Reply, RequestHandler};
 use crate::store::TransactionResult;
 use crate::upstream::OwnRequest;
 
+pub(super) const SESSION_HEADER: HeaderName = HeaderName::from_static(SESSION);
+const VERSION_HEADER: HeaderName = HeaderName::from_static(VERSION);
+const LAST_EVENT_ID: HeaderName = HeaderName::from_static("last-event-id");
 const MAX_CAPABILITIES_BYTES: usize = 2 << 10;
 const MAX_INSTRUCTIONS_CHARS: usize = 20_000;
 /// What the endpoint can pass on of a server's capabilities.
@@ -247,13 +250,13 @@ impl Session {
 
     /// The client's request head, as it would be for `/AGENT`.
     fn head_for(&self, agent: &Name, link: &Link, outgoing: &Outgoing) -> request::Parts {
-        let mut head = self.head.clone();
+        let mut head = request::Parts::clone(&self.head);
         let mut uri = head.uri.into_parts();
         uri.path_and_query = format!("/{}", percent_encode(agent)).try_into().ok();
         (head.uri, head.method) = (Uri::from_parts(uri).unwrap_or_default(), outgoing.verb.clone());
 
         let headers = &mut head.headers;
-        for name in [CONTENT_LENGTH.as_str(), SESSION, "last-event-id"] {
+        for name in [CONTENT_LENGTH, SESSION_HEADER, LAST_EVENT_ID] {
             headers.remove(name);
         }
         if outgoing.is_own || link.is_stateless != self.is_stateless {
@@ -266,10 +269,8 @@ impl Session {
         if outgoing.is_own && outgoing.verb == Verb::POST && !link.is_stateless {
             head.extensions.insert(OwnRequest);
         }
-        let own = [(VERSION, Some(&link.version)), (SESSION, link.session.as_ref())];
-        let own = own
-            .into_iter()
-            .filter_map(|(name, value)| Some((HeaderName::from_static(name), value?)));
+        let own = [(VERSION_HEADER, Some(&link.version)), (SESSION_HEADER, link.session.as_ref())];
+        let own = own.into_iter().filter_map(|(name, value)| Some((name, value?)));
         for (name, value) in
             own.chain(outgoing.headers.iter().map(|(name, value)| (name.clone(), value)))
         {
@@ -277,8 +278,10 @@ impl Session {
                 headers.insert(name, value);
             }
         }
-        if let Ok(task) = HeaderValue::from_str(&self.stored.task) {
-            headers.entry(REACH_TASK).or_insert(task);
+        if !headers.contains_key(REACH_TASK)
+            && let Ok(task) = HeaderValue::from_str(&self.stored.task)
+        {
+            headers.insert(REACH_TASK, task);
         }
         head
     }

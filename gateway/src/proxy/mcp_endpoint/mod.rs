@@ -27,6 +27,8 @@ use self::message::Message;
 use self::session::Session;
 use super::{Reply, RequestHandler, json_response};
 use crate::body::{Body, full_body};
+use crate::gateway::Gateway;
+use crate::identity::Peer;
 
 pub(super) const PATH: &str = "/.reach/mcp";
 const STATELESS_VERSION: &str = "2026-07-28";
@@ -34,7 +36,7 @@ const STATELESS_VERSION: &str = "2026-07-28";
 const SESSION_VERSIONS: [&str; 3] = ["2025-11-25", "2025-06-18", "2025-03-26"];
 const METHOD_NOT_FOUND: i32 = -32601;
 
-pub(super) enum Served {
+enum Served {
     /// One server's reply, whose request has its own record.
     ByServer(Reply),
     ByGateway(Response<Body>),
@@ -44,15 +46,34 @@ pub(super) fn is_for_it(head: &request::Parts) -> bool {
     matches!(head.uri.path().strip_prefix(PATH), Some("" | "/"))
 }
 
+/// The head is shared, since a session's handshakes and streams outlive the request.
+pub(super) async fn handle(
+    gateway: Arc<Gateway>,
+    peer: Arc<Peer>,
+    head: Arc<request::Parts>,
+    body: Body,
+) -> Reply {
+    let mut handler = RequestHandler::new(&gateway, &peer, &head);
+    match handler.serve_mcp(&head, body).await {
+        Ok(Served::ByServer(reply)) => reply,
+        Ok(Served::ByGateway(response)) => handler.finish(Ok(response)),
+        Err(refusal) => handler.finish(Err(refusal)),
+    }
+}
+
 impl RequestHandler<'_> {
-    pub(super) async fn serve_mcp(&mut self, body: Body) -> Result<Served, Refusal> {
+    async fn serve_mcp(
+        &mut self,
+        head: &Arc<request::Parts>,
+        body: Body,
+    ) -> Result<Served, Refusal> {
         let record = &mut self.pending.record;
         (record.agent, record.housekeeping) = (Some(PATH.trim_start_matches('/').to_owned()), true);
         let (caller, body) = self.receive(body).await?;
         let (body, subject) = (body?, caller.user.subject.clone());
         let served = async {
             let message = Message::read(self.head, &body, self.pending.deployment.limits())?;
-            let session = Session::find(self, caller, &message).await?;
+            let session = Session::find(self, head, caller, &message).await?;
             let served = match session.route(&message).await? {
                 Some(route) => {
                     // The request now counts against its server's share.

@@ -9,13 +9,13 @@ use bytes::Bytes;
 use http::Response;
 use http_body_util::BodyExt;
 use reachgate_core::id::Name;
-use reachgate_core::protocol::mcp::headers::SESSION;
 use reachgate_core::protocol::splice;
 use reachgate_core::protocol::sse::{Event, EventParser, is_event_stream};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
+use super::links::SESSION_HEADER;
 use crate::body::{Body, full_body, read_up_to};
 
 const SUBSCRIPTION_KEY: &str = "io.modelcontextprotocol/subscriptionId";
@@ -70,7 +70,7 @@ impl ReplyFilter {
     }
 
     pub(super) async fn apply(self, mut response: Response<Body>) -> Response<Body> {
-        response.headers_mut().remove(SESSION);
+        response.headers_mut().remove(SESSION_HEADER);
         if is_event_stream(&response) {
             return response.map(|body| {
                 body.map_frame(move |frame| frame.map_data(|bytes| self.edit_events(bytes)))

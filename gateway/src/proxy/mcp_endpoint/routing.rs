@@ -48,6 +48,12 @@ impl Session {
         let (params, body) = (&message.params, message.body.clone());
         let missing = |key| invalid(INVALID_PARAMS, format!("the request has no `{key}`"));
         let route = match message.label() {
+            // The 2026 revision has no such methods.
+            "resources/subscribe" | "resources/unsubscribe" | "tasks/result"
+                if self.is_stateless =>
+            {
+                return Ok(None);
+            }
             method @ ("tools/call" | "prompts/get") => {
                 let public: String = params
                     .name

@@ -36,7 +36,7 @@ pub(super) struct Session {
     pub(super) gateway: Arc<Gateway>,
     pub(super) deployment: Arc<Deployment>,
     pub(super) peer: Arc<Peer>,
-    pub(super) head: request::Parts,
+    pub(super) head: Arc<request::Parts>,
     pub(super) caller: Caller,
     /// The request's `_meta`, which may hold its chain token.
     pub(super) meta: Object,
@@ -50,11 +50,11 @@ pub(super) struct Session {
 impl Session {
     pub(super) async fn find(
         handler: &RequestHandler<'_>,
+        head: &Arc<request::Parts>,
         caller: Caller,
         message: &Message<'_>,
     ) -> Result<Arc<Self>, Refusal> {
-        let (engine, head, deployment) =
-            (&handler.gateway.engine, handler.head, &handler.pending.deployment);
+        let (engine, deployment) = (&handler.gateway.engine, &handler.pending.deployment);
         let is_stateless = message.is_stateless();
         let new_id =
             (message.label() == "initialize" && !is_stateless).then(random_id).transpose()?;
@@ -123,8 +123,11 @@ impl Session {
             engine.store.submit_best_effort(Change::renew_mcp_session(key, ttl));
         }
         let (gateway, peer) = (Arc::clone(handler.gateway), Arc::clone(handler.peer));
-        let (deployment, head, meta) =
-            (Arc::clone(deployment), head.clone(), message.params.meta.clone().unwrap_or_default());
+        let (deployment, head, meta) = (
+            Arc::clone(deployment),
+            Arc::clone(head),
+            message.params.meta.clone().unwrap_or_default(),
+        );
         Ok(Arc::new(Self {
             gateway,
             deployment,
