@@ -46,7 +46,8 @@ def list_many_servers(binary: Path, behind: Server) -> float:
         url = f"http://127.0.0.1:{slow.server_port}"
         agents: dict[str, Any] = {f"s{ms}": {"url": f"{url}/{ms}"} | common for ms in DELAYS_MS}
         agents["user"] = {"auth": {"token": token_of("user")}, "starts_tasks": True}
-        policy = {"agents": agents, "grants": [{"from": "user", "allow": "*"}], "rules": []}
+        grants = [{"from": "user", "allow": "*"}]
+        policy: dict[str, object] = {"agents": agents, "grants": grants, "rules": []}
         with servers.gateway(binary, Traffic(tasks=0), behind, policy) as gateway:
             headers = {"Authorization": bearer("user"), "Content-Type": "application/json"}
             headers["Mcp-Session-Id"] = servers.open_session(gateway.url, headers)

@@ -6,7 +6,7 @@ import subprocess
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -68,6 +68,22 @@ class Bench:
             [self.once(*case, connections, paced) for case in cases] for _ in range(self.rounds)
         ]
         return [list(runs) for runs in zip(*rounds, strict=True)]
+
+    def side_by_side(self, *cases: Traffic, connections: int = 64) -> list[list[Run]]:
+        """Each case's runs. The gateways share one core at once, so the host slows them alike."""
+
+        def one_round() -> list[Run]:
+            with ExitStack() as stack, ThreadPoolExecutor() as threads:
+                start = partial(servers.gateway, self.binary, behind=self.behind)
+                gateways = [stack.enter_context(start(traffic)) for traffic in cases]
+                for seconds in (1, self.seconds):
+                    load = partial(drive, seconds=seconds, connections=connections)
+                    runs = list(threads.map(load, gateways, cases))
+                for server, run in zip(gateways, runs, strict=True):
+                    check_log(server, run.requests)
+                return runs
+
+        return [list(runs) for runs in zip(*(one_round() for _ in range(self.rounds)), strict=True)]
 
 
 def ratio(figure: Callable[[Run], float], ours: list[Run], theirs: list[Run]) -> str:
@@ -145,16 +161,16 @@ def provenance(bench: Bench, _: dict[str, Traffic]) -> None:
     for size in REPLY_SIZES:
         is_small = size == REPLY_SIZES[0]
         plain = Traffic(reply_size=size, tasks=1000 if is_small else 8)
-        cases = [("reachgate", replace(plain, provenance=it)) for it in (None, "source", "guarded")]
-        without, *others = bench.interleaved(*cases, connections=64 if is_small else 4)
+        cases = [replace(plain, provenance=it) for it in (None, "source", "guarded")]
+        without, *others = bench.side_by_side(*cases, connections=64 if is_small else 4)
         ratios = (ratio(cpu_per_call, runs, without) for runs in others)
         row(f"{size // 1000:,} kB", f"{1e6 * median(map(cpu_per_call, without)):,.0f}", *ratios)
 
 
 def endpoint(bench: Bench, _: dict[str, Traffic]) -> None:
     heading("The single MCP endpoint", "Ratio")
-    cases = [("reachgate", Traffic("mcp", merged=merged)) for merged in (True, False)]
-    row("CPU per call, against /AGENT", ratio(cpu_per_call, *bench.interleaved(*cases)))
+    cases = [Traffic("mcp", merged=merged) for merged in (True, False)]
+    row("CPU per call, against /AGENT", ratio(cpu_per_call, *bench.side_by_side(*cases)))
     times = [list_many_servers(bench.binary, bench.behind) for _ in range(bench.rounds)]
     row("Time to list 20 servers, against the slowest", f"{median(times):.2f}")
 

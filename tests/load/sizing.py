@@ -5,6 +5,8 @@ import json
 import os
 import subprocess
 import time
+from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +16,15 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from drive import drive
 from run import heading, row
 from servers import LOAD_CORE, PROXY_CORE, Server
-from traffic import SUCCESS, Traffic, bearer, token_of
+from traffic import SECRET, SUCCESS, Traffic, bearer, token_of
 
 # Sends one call for each line of `users`, and exits once that many have been answered.
 EACH_USER = """
 wrk.method, wrk.body = "POST", '{"jsonrpc":"2.0","id":1,"method":"refund","params":{"cents":60}}'
 local users, last, answered, succeeded = io.lines("users"), nil, 0, 0
 function request()
+  -- wrk asks for one request that it never sends.
+  if not begun then begun = true return wrk.format() end
   last = users and users() or nil
   if last then wrk.headers["Reach-Subject"] = last else users = nil end
   return wrk.format()
@@ -67,7 +71,8 @@ def refund_each_user(port: int, folder: Path, count: int) -> int:
     wrk = f"taskset -c {LOAD_CORE} wrk -t1 -c128 -d1h -T60s -s wrk.lua".split()
     headers = [f"-HAuthorization: {bearer('web')}", "-HContent-Type: application/json"]
     command = [*wrk, *headers, f"http://127.0.0.1:{port}/shop"]
-    return int(subprocess.run(command, cwd=folder, check=True, capture_output=True).stdout)
+    said = subprocess.run(command, cwd=folder, check=True, capture_output=True).stdout
+    return int(said.split()[-1])
 
 
 def run_command(folder: Path, *command: str | Path) -> tuple[float, float]:
@@ -93,7 +98,11 @@ def users(binary: Path, behind: Server, count: int) -> None:
         row("Bytes of audit log for each call", size_of(folder / ".reachgate/audit") // count)
         started = time.monotonic()
         with servers.started(PROXY_CORE, port, folder, binary, "serve") as pid:
-            row("Seconds until a restarted gateway listens", f"{time.monotonic() - started:.1f}")
+            # The port is open before the journal has been read.
+            with closing(HTTPConnection("127.0.0.1", port)) as connection:
+                connection.request("GET", "/")
+                connection.getresponse()
+            row("Seconds until a restarted gateway answers", f"{time.monotonic() - started:.1f}")
             row("Its peak memory in MB", f"{Server('', pid, folder).megabytes():.0f}")
             with (folder / "users").open("r+") as file:
                 file.truncate(sum(len(file.readline()) for _ in range(1000)))
@@ -104,12 +113,11 @@ def users(binary: Path, behind: Server, count: int) -> None:
 
 
 def start_up(binary: Path, count: int) -> None:
-    agents: dict[str, Any] = {}
-    grants = []
+    agents: dict[str, Any] = {"web": {"auth": {"token": token_of("web")}, "starts_tasks": True}}
+    grants = [{"from": "web", "allow": "a0/ask", "onward": "*"}]
     for number in range(count):
         agents[f"a{number}"] = {
             "auth": {"token": token_of(f"a{number}")},
-            "starts_tasks": number == 0,
             "url": "http://127.0.0.1:9",
             "protocol": "jsonrpc",
             "capabilities": {"ask": {"effect": "delegate", "params": {"cents": "integer"}}},
@@ -135,6 +143,24 @@ def redis(binary: Path, behind: Server) -> None:
         row("Calls a second on one core, with Redis", f"{run.requests / run.seconds:,.0f}")
 
 
+def users_on_redis(binary: Path, behind: Server, count: int) -> None:
+    port, store = servers.free_port(), servers.free_port()
+    state = {"redis": f"redis://127.0.0.1:{store}", "key": SECRET * 2}
+    with servers.workplace() as folder:
+        write_users(folder, count)
+        config = refund_policy(behind, port) | {"state": state}
+        (folder / "reachgate.yaml").write_text(json.dumps(config))
+        options = f"--bind 127.0.0.1 --port {store} --appendonly yes".split()
+        with (
+            servers.started(LOAD_CORE, store, folder, "redis-server", *options) as pid,
+            servers.started(PROXY_CORE, port, folder, binary, "serve"),
+        ):
+            idle = Server("", pid, folder).megabytes("VmRSS")
+            refunds = refund_each_user(port, folder, count)
+            growth = Server("", pid, folder).megabytes("VmRSS") - idle
+    row("Bytes of Redis for each user", f"{1e6 * growth / refunds:.0f}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--binary", type=Path, required=True)
@@ -146,6 +172,7 @@ def main() -> None:
         start_up(binary, count)
     with servers.upstream() as behind:
         redis(binary, behind)
+        users_on_redis(binary, behind, options.users // 10)
         users(binary, behind, options.users)
 
 

@@ -25,6 +25,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use futures_util::future::BoxFuture;
 use http::header::{CACHE_CONTROL, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
 use http::{HeaderMap, HeaderName, HeaderValue, Response, request};
 use hyper::ext::ReasonPhrase;
@@ -66,8 +67,8 @@ struct RequestHandler<'a> {
     error_format: ErrorFormat,
     /// The request's place among those of its caller and its upstream.
     share: Option<Share>,
-    /// The caller, if the single MCP endpoint has identified it for this request already.
-    known_caller: Option<Caller>,
+    /// The caller and the body, if the single MCP endpoint has received this request already.
+    received: Option<(Caller, Bytes)>,
 }
 
 /// An admitted call, and the request to send for it.
@@ -81,15 +82,23 @@ struct AdmittedRequest {
 
 /// Handles one request. It leaves an audit record, which its reply names. Only in a flood of requests
 /// without a credential does one record stand for many.
-pub(crate) async fn handle(
+///
+/// The future is boxed, so that a long stream does not keep its memory, and so that the proxy can call
+/// this itself.
+pub(crate) fn handle(
     gateway: Arc<Gateway>,
     peer: Arc<Peer>,
     head: request::Parts,
     body: Body,
-) -> Reply {
+) -> BoxFuture<'static, Reply> {
     if mcp_endpoint::is_for_it(&head) {
-        return Box::pin(mcp_endpoint::handle(gateway, peer, Arc::new(head), body)).await;
+        Box::pin(mcp_endpoint::handle(gateway, peer, Arc::new(head), body))
+    } else {
+        Box::pin(route(gateway, peer, head, body))
     }
+}
+
+async fn route(gateway: Arc<Gateway>, peer: Arc<Peer>, head: request::Parts, body: Body) -> Reply {
     let mut handler = RequestHandler::new(&gateway, &peer, &head);
     let answer = if let Some(metadata) = handler.resource_metadata() {
         metadata.map(|response| response.map(full_body))
@@ -114,7 +123,7 @@ impl<'a> RequestHandler<'a> {
             body_wait: Duration::ZERO,
             error_format: ErrorFormat::PLAIN,
             share: None,
-            known_caller: None,
+            received: None,
         }
     }
 

@@ -8,6 +8,7 @@ use bytes::Bytes;
 use reachgate_core::call::Caller;
 use reachgate_core::catalog::{Endpoint, Protocol};
 use reachgate_core::chain::headers::ChainHeaders;
+use reachgate_core::id::Name;
 use reachgate_core::protocol::{self, Address, Decoded, EnvelopeScanner, ErrorFormat, Incoming};
 use reachgate_core::refusal::{Code, Refusal};
 use reachgate_core::text::quoted;
@@ -24,6 +25,15 @@ impl RequestHandler<'_> {
         &mut self,
         body: Body,
     ) -> Result<(Caller, Result<Bytes, Refusal>), Refusal> {
+        if let Some((caller, body)) = self.received.take() {
+            self.pending.record.caller = Some(String::from(&*caller.agent));
+            let upstream = self.upstream_name();
+            if !self.take_share(&caller, &upstream) {
+                self.detect_error_format(|| EnvelopeScanner::scan(&body));
+                return Err(too_many_requests(&caller));
+            }
+            return Ok((caller, Ok(body)));
+        }
         let caller = match self.identify().await {
             Ok(caller) => caller,
             Err(refusal) => {
@@ -31,19 +41,15 @@ impl RequestHandler<'_> {
                 return Err(refusal);
             }
         };
-        let (deployment, agent) = (&self.pending.deployment, split_path(self.head).0);
-        let endpoint = deployment.policy.endpoint(&agent);
-        let upstream = endpoint.map(|endpoint| endpoint.agent.clone()).unwrap_or_default();
-        let memory = self.gateway.body_memory.share(&caller.agent, &upstream);
-        let share = self.share.insert(self.gateway.requests.share(&caller.agent, &upstream));
-        if !share.grow_to(1, deployment.limits().connections) {
+        let upstream = self.upstream_name();
+        if !self.take_share(&caller, &upstream) {
             let _refusal = Arc::clone(&self.peer.refusals);
-            let scanner = Box::pin(request_body::discard(body, deployment.limits())).await;
+            let scanner =
+                Box::pin(request_body::discard(body, self.pending.deployment.limits())).await;
             self.detect_error_format(|| scanner);
-            let cause =
-                format!("`{}` has too many requests open at once: try again later", caller.agent);
-            return Err(Refusal { retryable: true, ..Refusal::new(Code::Unavailable, cause) });
+            return Err(too_many_requests(&caller));
         }
+        let memory = self.gateway.body_memory.share(&caller.agent, &upstream);
         let mut limits = Cow::Borrowed(self.pending.deployment.limits());
         if decision_api::carries_a_result(self.head) {
             limits.to_mut().body_size = limits.reply_size;
@@ -62,11 +68,19 @@ impl RequestHandler<'_> {
         Ok((caller, body))
     }
 
+    /// It is empty if the path names no agent.
+    fn upstream_name(&self) -> Name {
+        let endpoint = self.pending.deployment.policy.endpoint(&split_path(self.head).0);
+        endpoint.map(|endpoint| endpoint.agent.clone()).unwrap_or_default()
+    }
+
+    /// Counts the request against `limits.connections`. Returns false if it has no room there.
+    fn take_share(&mut self, caller: &Caller, upstream: &Name) -> bool {
+        let share = self.share.insert(self.gateway.requests.share(&caller.agent, upstream));
+        share.grow_to(1, self.pending.deployment.limits().connections)
+    }
+
     pub(super) async fn identify(&mut self) -> Result<Caller, Refusal> {
-        if let Some(caller) = self.known_caller.take() {
-            self.pending.record.caller = Some(String::from(&*caller.agent));
-            return Ok(caller);
-        }
         let (head, Deployment { policy, settings }) = (self.head, &*self.pending.deployment);
         address::check(settings, head)?;
         let certificate = self.peer.certificate.as_ref().zip(settings.tls.as_ref());
@@ -180,4 +194,9 @@ impl RequestHandler<'_> {
             None => ErrorFormat::PLAIN,
         };
     }
+}
+
+fn too_many_requests(caller: &Caller) -> Refusal {
+    let cause = format!("`{}` has too many requests open at once: try again later", caller.agent);
+    Refusal { retryable: true, ..Refusal::new(Code::Unavailable, cause) }
 }

@@ -112,11 +112,10 @@ async fn serve_http(
     let service = service_fn(|request: http::Request<Incoming>| {
         let (gateway, peer, guard) = (Arc::clone(&gateway), Arc::clone(&peer), activity.begin());
         let request = request.map(|body| body.map_err(Into::into).boxed_unsync());
-        // Boxed, so that a long stream does not keep the proxy's memory.
         let response: BoxFuture<'static, _> = match listener_kind {
             ListenerKind::Agents => {
                 let (head, body) = request.into_parts();
-                Box::pin(proxy::handle(gateway, peer, head, body))
+                proxy::handle(gateway, peer, head, body)
             }
             ListenerKind::Admin => Box::pin(admin::handle(gateway, request).map(|it| (it, None))),
         };

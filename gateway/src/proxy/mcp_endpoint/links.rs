@@ -24,7 +24,7 @@ use tokio::time::{Instant, timeout_at};
 use super::STATELESS_VERSION;
 use super::message::CAPABILITIES_KEY;
 use super::session::Session;
-use crate::body::{full_body, read_up_to};
+use crate::body::{Body, full_body, read_up_to};
 use crate::gateway::McpHandshake;
 use crate::proxy::{Reply, RequestHandler};
 use crate::store::TransactionResult;
@@ -32,6 +32,7 @@ use crate::upstream::OwnRequest;
 
 pub(super) const SESSION_HEADER: HeaderName = HeaderName::from_static(SESSION);
 const VERSION_HEADER: HeaderName = HeaderName::from_static(VERSION);
+pub(super) const NAME_HEADER: HeaderName = HeaderName::from_static("mcp-name");
 const LAST_EVENT_ID: HeaderName = HeaderName::from_static("last-event-id");
 const MAX_CAPABILITIES_BYTES: usize = 2 << 10;
 const MAX_INSTRUCTIONS_CHARS: usize = 20_000;
@@ -242,8 +243,13 @@ impl Session {
         Box::pin(async move {
             let mut handler = RequestHandler::new(&self.gateway, &self.peer, &head);
             // The gateway's own requests may come much later, when the credential has expired.
-            handler.known_caller = (!outgoing.is_own).then(|| self.caller.clone());
-            let answer = handler.proxy(full_body(outgoing.body)).await;
+            let body = if outgoing.is_own {
+                full_body(outgoing.body)
+            } else {
+                handler.received = Some((self.caller.clone(), outgoing.body));
+                Body::default()
+            };
+            let answer = handler.proxy(body).await;
             handler.finish(answer)
         })
     }
@@ -252,7 +258,7 @@ impl Session {
     fn head_for(&self, agent: &Name, link: &Link, outgoing: &Outgoing) -> request::Parts {
         let mut head = request::Parts::clone(&self.head);
         let mut uri = head.uri.into_parts();
-        uri.path_and_query = format!("/{}", percent_encode(agent)).try_into().ok();
+        uri.path_and_query = ["/", &percent_encode(agent)].concat().try_into().ok();
         (head.uri, head.method) = (Uri::from_parts(uri).unwrap_or_default(), outgoing.verb.clone());
 
         let headers = &mut head.headers;
@@ -274,7 +280,9 @@ impl Session {
         for (name, value) in
             own.chain(outgoing.headers.iter().map(|(name, value)| (name.clone(), value)))
         {
-            if let Ok(value) = HeaderValue::from_str(value) {
+            if headers.get(&name).is_none_or(|known| known != value)
+                && let Ok(value) = HeaderValue::from_str(value)
+            {
                 headers.insert(name, value);
             }
         }

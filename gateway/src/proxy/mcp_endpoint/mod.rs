@@ -54,11 +54,20 @@ pub(super) async fn handle(
     body: Body,
 ) -> Reply {
     let mut handler = RequestHandler::new(&gateway, &peer, &head);
-    match handler.serve_mcp(&head, body).await {
-        Ok(Served::ByServer(reply)) => reply,
-        Ok(Served::ByGateway(response)) => handler.finish(Ok(response)),
-        Err(refusal) => handler.finish(Err(refusal)),
-    }
+    let answer = match handler.serve_mcp(&head, body).await {
+        Ok(Served::ByServer(reply)) => return reply,
+        Ok(Served::ByGateway(response)) => Ok(response),
+        Err(refusal) => Err(refusal),
+    };
+    let (engine, pending) = (&gateway.engine, &mut handler.pending);
+    (pending.record.agent, pending.record.housekeeping) =
+        (Some(PATH.trim_start_matches('/').to_owned()), true);
+    let answer = answer.and_then(|response| {
+        (pending.record.decision, pending.record.outcome, pending.is_discovery) =
+            (Decision::Allow, Outcome::Succeeded, true);
+        engine.record_request(pending).map(|()| response).map_err(|it| Refusal::audit_failed(&it))
+    });
+    handler.finish(answer)
 }
 
 impl RequestHandler<'_> {
@@ -67,8 +76,6 @@ impl RequestHandler<'_> {
         head: &Arc<request::Parts>,
         body: Body,
     ) -> Result<Served, Refusal> {
-        let record = &mut self.pending.record;
-        (record.agent, record.housekeeping) = (Some(PATH.trim_start_matches('/').to_owned()), true);
         let (caller, body) = self.receive(body).await?;
         let (body, subject) = (body?, caller.user.subject.clone());
         let served = async {
@@ -94,15 +101,6 @@ impl RequestHandler<'_> {
             record.chain = record.caller.iter().cloned().collect();
             record.task = self.pending.task.as_deref().map(|task| scrubber.scrub_name(task));
             record.subject = subject.as_deref().map(|subject| scrubber.scrub_name(subject));
-        }
-        if let Ok(Served::ByGateway(_)) = served {
-            let record = &mut self.pending.record;
-            (record.decision, record.outcome, self.pending.is_discovery) =
-                (Decision::Allow, Outcome::Succeeded, true);
-            self.gateway
-                .engine
-                .record_request(&mut self.pending)
-                .map_err(|it| Refusal::audit_failed(&it))?;
         }
         served
     }

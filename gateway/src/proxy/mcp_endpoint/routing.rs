@@ -20,7 +20,7 @@ use reachgate_core::text::quoted;
 use serde_json::{Value, json};
 
 use super::empty_response;
-use super::links::{Outgoing, has_ended, new_request_id};
+use super::links::{NAME_HEADER, Outgoing, has_ended, new_request_id};
 use super::lists::{PROMPTS, RESOURCES, TEMPLATES, TOOLS};
 use super::message::{INVALID_PARAMS, Message};
 use super::replies::{ReplyFilter, split_request_id};
@@ -209,7 +209,7 @@ impl Session {
                 body.ok_or_else(|| Refusal::bad_request("`params` must be an object"))?.into();
         }
         let has_header =
-            self.head.headers.contains_key("mcp-name") && link.is_stateless == self.is_stateless;
+            self.head.headers.contains_key(NAME_HEADER) && link.is_stateless == self.is_stateless;
         if let Some(name) = route.name.as_ref().filter(|_| has_header || link.is_stateless) {
             outgoing = outgoing.with_header("mcp-name", encode_value(name));
         }
@@ -218,7 +218,7 @@ impl Session {
 
     /// The header is replaced on the way to the server, so it is checked here.
     fn check_name_header(&self, name: &str) -> Result<(), Refusal> {
-        match self.head.headers.get("mcp-name").map(|it| it.to_str().ok().and_then(decode_value)) {
+        match self.head.headers.get(NAME_HEADER).map(|it| it.to_str().ok().and_then(decode_value)) {
             Some(given) if given.as_deref() == Some(name) => Ok(()),
             None if !self.is_stateless => Ok(()),
             _ => Err(mismatch("mcp-name")),
