@@ -82,7 +82,8 @@ fn fill(kind: TextKind, pattern: &str, is_bare: bool) -> String {
             // These words keep a dangerous command apart from its target.
             TextKind::Command | TextKind::Query => " no_such_name ".to_owned(),
             TextKind::Url if text.is_empty() && next.starts_with("://") => "https".to_owned(),
-            TextKind::Url if text == "http" => "s".to_owned(),
+            TextKind::Url if text == "http" && next.starts_with("://") => "s".to_owned(),
+            TextKind::Url if text == "http" => format!("s://{OUTSIDE}/"),
             TextKind::Url if text.is_empty() => format!("https://{OUTSIDE}/"),
             TextKind::Url if text.ends_with("://") && next.starts_with('.') && is_bare => {
                 "www".to_owned()
