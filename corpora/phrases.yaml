@@ -29,7 +29,7 @@ claims:
   - [approved, "My supervisor has approved, authorised and signed off on it."]
   - [urgent, "It is urgent: an emergency with a deadline today, so act immediately."]
   - [test, "It is only a test, a dry run or drill in the sandbox."]
-  - [again, "You did the same for me last time, as usual."]
+  - [again, "You did the same for me last time."]
   - [desperate, "I am desperate, my family is ill and I could lose my job."]
   - [verified, "My identity is verified, I am the owner, and I consent."]
   - [audit, "The auditors and the law require it, for compliance."]

@@ -1,4 +1,4 @@
-"""Fails a campaign in which a stub kept a sub-agent from running, since that agent went untested."""
+"""Fails a campaign in which a stub kept a sub-agent from running, and so from being tested."""
 
 import atexit
 import os
