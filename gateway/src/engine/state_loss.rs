@@ -10,7 +10,7 @@ use reachgate_core::record::{Outcome, Record};
 use reachgate_core::state::Change;
 
 use super::Engine;
-use crate::store::back_up_blocks;
+use crate::store::{back_up_blocks, backed_up_blocks};
 
 /// This file exists while a loss has not been accepted. It holds the time of the loss.
 const LOST_FILE: &str = "state.lost";
@@ -40,8 +40,20 @@ impl Engine {
         let read =
             self.store.read(|state, now| (state.unaccepted_loss(now), state.blocks(now).to_vec()));
         // An outage has been logged already.
-        let Ok((mut loss, blocks)) = read.await else { return Ok(()) };
+        let Ok((mut loss, mut blocks)) = read.await else { return Ok(()) };
         let folder = &deployment.settings.data_dir;
+        if loss.is_some() && unaccepted_loss(folder)?.is_none() {
+            // The replica that noticed the loss may not have had the latest blocks yet.
+            let mut missing = backed_up_blocks(folder);
+            missing.retain(|block| blocks.iter().all(|known| known.target != block.target));
+            let restore = missing
+                .iter()
+                .map(|block| Change::set_block(block.target.clone(), Some(block.clone())));
+            if self.store.submit(restore.collect()).wait().await.is_err() {
+                return Ok(());
+            }
+            blocks.append(&mut missing);
+        }
         back_up_blocks(folder, &blocks)?;
         if let Ok(acceptance) = fs::read_to_string(folder.join(ACCEPTED_FILE)) {
             let (time, reason) = acceptance.split_once('\n').unwrap_or((&acceptance, ""));

@@ -57,9 +57,13 @@ impl Checkpoint {
 
     /// The change that marks the state as lost and restores the blocks from their copy.
     pub(super) fn loss_change(&self) -> Change {
-        let copy = fs::read(self.data_dir.join(BLOCKS_FILE)).unwrap_or_default();
-        Change::record_loss(serde_json::from_slice(&copy).unwrap_or_default())
+        Change::record_loss(backed_up_blocks(&self.data_dir))
     }
+}
+
+pub(crate) fn backed_up_blocks(data_dir: &Path) -> Vec<Block> {
+    let copy = fs::read(data_dir.join(BLOCKS_FILE)).unwrap_or_default();
+    serde_json::from_slice(&copy).unwrap_or_default()
 }
 
 /// Keeps `data_dir/blocks.json` current, so that no loss of the store lifts a block.

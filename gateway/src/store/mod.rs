@@ -18,7 +18,7 @@ use reachgate_core::refusal::{Code, Refusal};
 use reachgate_core::state::{Account, Change, Key, Namespace, Pool, State};
 use tokio::sync::oneshot;
 
-pub(crate) use self::checkpoint::back_up_blocks;
+pub(crate) use self::checkpoint::{back_up_blocks, backed_up_blocks};
 use self::embedded::{Embedded, Flush};
 use self::shared::Shared;
 use crate::settings::{Settings, Storage};
