@@ -33,6 +33,14 @@ pub(crate) fn styled_record_decision(record: &Record) -> StyledObject<&'static s
     }
 }
 
+pub(crate) fn styled_diff_line(line: String) -> StyledObject<String> {
+    match line.chars().next() {
+        Some('+') => style(line).green(),
+        Some('-') => style(line).red(),
+        _ => style(line).dim(),
+    }
+}
+
 pub(crate) fn print_error(error: &dyn std::fmt::Display) {
     eprintln!("{} {error}", console::style("error:").for_stderr().red().bold());
 }

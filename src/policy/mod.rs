@@ -101,17 +101,7 @@ pub(crate) fn print_fix(fix: Option<&Fix>) {
     };
     say!("  {} {}", style("Fix:").cyan().bold(), printable(&fix.describe()));
     for line in fix.patch_lines() {
-        let shown = style(printable(&line));
-        say!(
-            "    {}",
-            if line.starts_with('+') {
-                shown.green()
-            } else if line.starts_with('-') {
-                shown.red()
-            } else {
-                shown.dim()
-            }
-        );
+        say!("    {}", terminal::styled_diff_line(printable(&line).into_owned()));
     }
 }
 

@@ -17,7 +17,7 @@ use reachgate_core::text::{pluralize, printable, quoted};
 use reachgate_gateway::proxy::with_temporary_gateway;
 use reachgate_gateway::settings::Deployment;
 
-use crate::terminal::say;
+use crate::terminal::{say, styled_diff_line};
 use crate::{Error, Status};
 
 #[derive(Args)]
@@ -96,17 +96,7 @@ pub(crate) async fn run(path: &Path, arguments: &Arguments) -> Result<Status, Er
             };
             say!("{} {state}. Its digest is now {pin}.", style(printable(&tool.name)).bold());
             for line in found.difference_from(before.as_ref()) {
-                let shown = style(scrubber.scrub_text(&line, usize::MAX));
-                say!(
-                    "  {}",
-                    if line.starts_with('+') {
-                        shown.green()
-                    } else if line.starts_with('-') {
-                        shown.red()
-                    } else {
-                        shown.dim()
-                    }
-                );
+                say!("  {}", styled_diff_line(scrubber.scrub_text(&line, usize::MAX)));
             }
             say!();
             if tool.pin.is_none() || arguments.accept.iter().any(|it| is_digest(it, &pin)) {
