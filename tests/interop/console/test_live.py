@@ -105,7 +105,9 @@ def test_going_back_finds_the_same_rows_in_the_same_place(office, page):
     link.scroll_into_view_if_needed()
     task, place = link.inner_text(), link.bounding_box()
     link.click()
-    expect(page.get_by_role("heading", name=task)).to_be_in_viewport()
+    expect(page.get_by_role("heading", name=task)).to_be_visible()
+    # On a phone, the page scrolls past its heading to the linked call.
+    expect(page.locator(".detail")).to_be_in_viewport()
     read_invoices(office, 3)
     page.go_back()
     expect(link).to_have_text(task)
