@@ -26,3 +26,17 @@ class Notes:
     def open_streams(self) -> int:
         """How many streams for notifications the server has begun."""
         return sum("is_answered" in it for it in self.received("GET", "subscriptions/listen"))
+
+
+def one_user_config(address: str, url: str) -> str:
+    """The start of a file in which `user` may read and write the notes."""
+    return f"""
+version: 1
+listen: {address}
+agents:
+  user: {{auth: {{token: user-token}}, starts_tasks: true}}
+  notes:
+    url: {url}
+    protocol: mcp
+    capabilities: {{read: {{}}, write: {{params: {{text: string}}}}}}
+grants: [{{from: user, allow: notes/*}}]"""

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from endpoint.clients import PATIENCE, in_both_eras, over_connect, text_of
+from endpoint.notes import one_user_config
 from harness import Project, refusal_code, reserved_address
 
 pytestmark = pytest.mark.anyio
@@ -13,16 +14,7 @@ pytestmark = pytest.mark.anyio
 @in_both_eras
 async def test_a_client_carries_on_when_the_one_that_ran_the_gateway_exits(tmp_path, notes, mode):
     with reserved_address() as address:
-        config = f"""
-version: 1
-listen: {address}
-agents:
-  user: {{auth: {{token: user-token}}, starts_tasks: true}}
-  notes:
-    url: {notes.url}
-    protocol: mcp
-    capabilities: {{read: {{}}, write: {{params: {{text: string}}}}}}
-grants: [{{from: user, allow: notes/*}}]
+        config = f"""{one_user_config(address, notes.url)}
 rules:
   - {{name: no-leaks, kind: not_after, calls: notes/write, after: notes/read, within: 1d, by: task}}
 """

@@ -4,6 +4,7 @@ import pytest
 from mcp import types
 
 from endpoint.clients import in_both_eras, over_connect, text_of
+from endpoint.notes import one_user_config
 from harness import Project, refusal_code, reserved_address
 
 pytestmark = pytest.mark.anyio
@@ -12,16 +13,7 @@ pytestmark = pytest.mark.anyio
 @pytest.fixture
 def folder(tmp_path, notes):
     with reserved_address() as address, reserved_address() as admin:
-        config = f"""
-version: 1
-listen: {address}
-agents:
-  user: {{auth: {{token: user-token}}, starts_tasks: true}}
-  notes:
-    url: {notes.url}
-    protocol: mcp
-    capabilities: {{read: {{}}, write: {{params: {{text: string}}}}}}
-grants: [{{from: user, allow: notes/*}}]
+        config = f"""{one_user_config(address, notes.url)}
 rules:
   - {{name: ask-first, kind: approval, calls: notes/write, approvers: origin}}
   - {{name: ask-oncall, kind: approval, calls: notes/read, approvers: oncall}}
