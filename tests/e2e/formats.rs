@@ -45,7 +45,8 @@ async fn a_redis_of_format_1_keeps_its_counts_blocks_and_approvals() {
     has_its_counts_blocks_and_approvals(&project.serve().await, &bank).await;
 }
 
-/// Alice opened the context `hers`. Redis lets the cell that says so expire when it is not used.
+/// Alice opened the context `hers`. Redis lets the cell that says so expire when it is not used. She
+/// is out of the file until then.
 #[tokio::test]
 async fn a_context_of_format_1_stays_its_owners_after_redis_has_dropped_it() {
     let (project, agent, redis) =
@@ -57,6 +58,8 @@ async fn a_context_of_format_1_stays_its_owners_after_redis_has_dropped_it() {
     }
     let variables = format!("AGENT_URL={}\nREDIS=redis://127.0.0.1:{}", agent.url, redis.port());
     project.write("reachgate.env", &variables);
+    let config = project.read("reachgate.yaml");
+    project.write("reachgate.yaml", &config.replace("alice", "carol"));
     let gateway = project.serve().await;
     with_timeout("the context to be remembered", async {
         while !redis.files().contains("reachgate:contexts:") {
@@ -67,6 +70,9 @@ async fn a_context_of_format_1_stays_its_owners_after_redis_has_dropped_it() {
     for key in commands.split_whitespace().filter(|word| word.starts_with("reachgate:owner:")) {
         redis.command(&format!("DEL {key}")).await;
     }
+    let project = gateway.stop().await;
+    project.write("reachgate.yaml", &config);
+    let gateway = project.serve().await;
     let say =
         |by| gateway.post("agent").by(by).message("SendMessage", json!({"contextId": "hers"}));
     assert_eq!((say("bob").send().await.code(), agent.count()), ("NOT_ALLOWED", 0));

@@ -1,5 +1,6 @@
 //! The gateway's periodic background tasks.
 
+use reachgate_core::refusal::Refusal;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -55,10 +56,15 @@ async fn publish_policy(gateway: &Gateway) {
 }
 
 async fn migrate_context_owners(gateway: &Gateway) {
-    for origin in gateway.engine.deployment().policy.catalog.callers() {
-        while gateway.engine.store.migrate_context_owners(origin).await.is_err() {
-            tokio::time::sleep(POLL_INTERVAL).await;
+    let mut has_warned = false;
+    while let Err(error) = gateway.engine.store.migrate_context_owners().await {
+        if !std::mem::replace(&mut has_warned, true) {
+            tracing::warn!(
+                "cannot scan for A2A contexts of an earlier release yet: {}",
+                Refusal::from(error).cause
+            );
         }
+        tokio::time::sleep(POLL_INTERVAL).await;
     }
 }
 

@@ -1,5 +1,7 @@
 //! The connection to Redis, and how cells are laid out there. docs/reference/state.md describes it.
 
+use super::AccountPage;
+use reachgate_core::id::Name;
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -306,6 +308,29 @@ impl RedisConnection {
         commands.zrangebyscore_limit(name, from, "+inf", 0, limit);
         let (members,): (Vec<String>,) = self.query_with_reconnect(&commands).await?;
         Ok(members.iter().filter_map(|member| member.parse().ok()).collect())
+    }
+
+    /// One page of a scan for the pool's accounts, and the cursor of the next, which is 0 at the end.
+    pub(super) async fn scan_accounts(
+        &mut self,
+        pool: Pool,
+        cursor: u64,
+    ) -> Result<AccountPage, StoreError> {
+        self.learn_prefix().await?;
+        let mut commands = redis::pipe();
+        commands
+            .cmd("SCAN")
+            .arg(cursor)
+            .arg("MATCH")
+            .arg(format!("*:used:{}:*", pool.as_str()))
+            .arg("COUNT")
+            .arg(1000);
+        let ((next, names),): ((u64, Vec<String>),) = self.query_with_reconnect(&commands).await?;
+        let prefix = self.usage_key(&(pool, Name::default()));
+        Ok((
+            names.iter().filter_map(|name| name.strip_prefix(&prefix)).map(Name::from).collect(),
+            next,
+        ))
     }
 
     async fn evict(&mut self, usage_key: &str, count: usize) -> Result<(), StoreError> {

@@ -8,6 +8,9 @@ mod connection;
 mod job;
 mod worker;
 
+use reachgate_core::id::Name;
+use reachgate_core::state::{Pool, whole_account};
+use std::collections::BTreeSet;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
@@ -38,6 +41,9 @@ pub(super) enum Index {
     Listed(Namespace),
     Account(reachgate_core::state::Account),
 }
+
+/// Some accounts, and the cursor from which a scan goes on.
+type AccountPage = (Vec<Name>, u64);
 
 pub(super) fn stopping_error() -> StoreError {
     StoreError("the gateway is stopping".to_owned())
@@ -115,6 +121,21 @@ impl Shared {
         let (sender, receiver) = oneshot::channel();
         let _ = self.commands.send(Command::List { index, limit, sender });
         receiver.await.map_err(|_| stopping_error())?
+    }
+
+    /// Every account of the pool. Calls are served between the pages of the scan.
+    pub(super) async fn accounts(&self, pool: Pool) -> Result<BTreeSet<Name>, StoreError> {
+        let (mut accounts, mut cursor) = (BTreeSet::new(), 0);
+        loop {
+            let (sender, receiver) = oneshot::channel();
+            let _ = self.commands.send(Command::ScanAccounts { pool, cursor, sender });
+            let (page, next) = receiver.await.map_err(|_| stopping_error())??;
+            accounts.extend(page.into_iter().filter(|name| whole_account(name).is_none()));
+            if next == 0 {
+                return Ok(accounts);
+            }
+            cursor = next;
+        }
     }
 
     /// Ends this replica's lease, so that the others need not wait for it to expire.

@@ -39,6 +39,11 @@ pub(super) enum Command {
         limit: usize,
         sender: oneshot::Sender<Result<Vec<Key>, StoreError>>,
     },
+    ScanAccounts {
+        pool: Pool,
+        cursor: u64,
+        sender: oneshot::Sender<Result<super::AccountPage, StoreError>>,
+    },
 }
 
 pub(super) struct Worker {
@@ -93,6 +98,12 @@ impl Worker {
             for command in commands {
                 match command {
                     Command::Job(job) => jobs.push(job),
+                    Command::ScanAccounts { pool, cursor, sender } => {
+                        drop(sender.send(match &self.outage {
+                            Some((error, _)) => Err(error.clone()),
+                            None => self.connection.scan_accounts(pool, cursor).await,
+                        }))
+                    }
                     Command::List { index, limit, sender } => {
                         drop(sender.send(match &self.outage {
                             Some((error, _)) => Err(error.clone()),
