@@ -1,13 +1,13 @@
 //! An MCP client. It opens a 2025 session, and falls back to the stateless 2026-07-28 protocol.
 
 use reachgate_core::json::{Object, value_at};
+use reachgate_core::protocol::mcp::{SESSION_VERSIONS, STATELESS_VERSION};
 use serde_json::{Value, json};
 
 use crate::connection::{Connection, Reply, Transport};
 use crate::error::ClientError;
 
-const SESSION_VERSION: &str = "2025-11-25";
-const STATELESS_VERSION: &str = "2026-07-28";
+const SESSION_VERSION: &str = SESSION_VERSIONS[0];
 const MAX_PAGES: usize = 100;
 const MAX_ITEMS: usize = 10_000;
 

@@ -87,6 +87,11 @@ impl ToolSchemas {
         names.is_some_and(|names| args.keys().all(|name| names.contains(name)))
     }
 
+    /// Whether this process has seen a list of the agent's tools.
+    pub fn has_listed(&self, agent: &str) -> bool {
+        self.0.get(agent).is_some_and(|tools| tools.values().any(|it| it.arguments.is_some()))
+    }
+
     /// Stores the items of a `tools/list`. Returns whether anything changed.
     pub fn add(&mut self, agent: &str, tools: &[Value], scrubber: &Scrubber) -> bool {
         let size_of = |name: &str, tool: &Schemas| {

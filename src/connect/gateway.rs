@@ -17,6 +17,7 @@ use reachgate_core::catalog::Protocol;
 use reachgate_core::document::Document;
 use reachgate_core::keys::random_bytes;
 use reachgate_core::policy::Policy;
+use reachgate_core::protocol::mcp::ENDPOINT_PATH;
 use reachgate_core::text::{hex, quoted, suggest_name};
 use reachgate_core::url::Url;
 use reachgate_gateway::server::serve;
@@ -59,7 +60,7 @@ impl GatewayClient {
             .ok_or("--url must be the gateway's address, such as https://gateway.example")?;
         let url = url.to_base_url();
         Self::new(
-            url.trim_end_matches("/.reach/mcp").to_owned(),
+            url.trim_end_matches(ENDPOINT_PATH).to_owned(),
             std::env::var(TOKEN_VARIABLE).ok(),
             None,
         )

@@ -11,6 +11,7 @@ use std::sync::Arc;
 
 use clap::Args;
 use reachgate_client::connection::percent_encode;
+use reachgate_core::protocol::mcp::ENDPOINT_PATH;
 
 use self::gateway::GatewayClient;
 use self::relay::Relay;
@@ -42,7 +43,7 @@ pub(crate) async fn run(config: &Path, arguments: Arguments) -> Result<Status, E
     let stop = signals::stop()?;
     let path = arguments
         .agent
-        .map_or(relay::ENDPOINT.to_owned(), |agent| format!("/{}", percent_encode(&agent)));
+        .map_or(ENDPOINT_PATH.to_owned(), |agent| format!("/{}", percent_encode(&agent)));
     let (output, written) = stdio::write_lines();
     let relay = Arc::new(Relay::new(gateway, path, output));
     tokio::select! {

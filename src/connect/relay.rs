@@ -11,8 +11,9 @@ use parking_lot::Mutex;
 use reachgate_client::messages::Messages;
 use reachgate_core::json::value_at;
 use reachgate_core::protocol::JSON;
-use reachgate_core::protocol::mcp::VERSION_KEY;
 use reachgate_core::protocol::mcp::headers::{SESSION, VERSION, encode_value, mirror_arguments};
+use reachgate_core::protocol::mcp::{ENDPOINT_PATH, VERSION_KEY};
+use reachgate_core::protocol::rpc_code::{INTERNAL_ERROR, INVALID_REQUEST, PARSE_ERROR};
 use serde_json::{Value, json};
 use tokio::sync::{Notify, mpsc};
 use tokio::task::{AbortHandle, JoinSet};
@@ -21,11 +22,8 @@ use tokio::time::{sleep, timeout};
 use super::gateway::GatewayClient;
 use super::holds::Questions;
 
-pub(super) const ENDPOINT: &str = "/.reach/mcp";
 pub(super) const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 const REOPEN_DELAY: Duration = Duration::from_secs(1);
-const PARSE_ERROR: i32 = -32700;
-const INTERNAL_ERROR: i32 = -32603;
 
 pub(super) struct Relay {
     pub(super) gateway: GatewayClient,
@@ -237,7 +235,11 @@ impl Relay {
     async fn notify(&self, message: &Message) {
         if message.json.is_array() {
             return self
-                .write(error(&Value::Null, -32600, "send one message on each line, and no batch"))
+                .write(error(
+                    &Value::Null,
+                    INVALID_REQUEST,
+                    "send one message on each line, and no batch",
+                ))
                 .await;
         }
         match self.send(Method::POST, Some(message), None).await {
@@ -310,7 +312,7 @@ impl Relay {
     fn stateless_headers(&self, message: &Message) -> Option<HeaderMap> {
         let mut headers = Session {
             version: Some(message.version()?.to_owned()),
-            id: (self.path == ENDPOINT).then(|| self.gateway.task.clone()),
+            id: (self.path == ENDPOINT_PATH).then(|| self.gateway.task.clone()),
             hello: None,
         }
         .headers();

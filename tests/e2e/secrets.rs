@@ -85,12 +85,78 @@ grants: {{from: ann, allow: tools/sign}}",
     }
 }
 
+#[tokio::test]
+async fn a_refused_calls_arguments_are_logged_only_once_the_schemas_are_known() {
+    let tools = Upstream::answering(|request| async move {
+        let schema = json!({"properties": {"words": {"writeOnly": true}, "amount": {}}});
+        result(&request, json!({"tools": [{"name": "sign", "inputSchema": schema}]}))
+    })
+    .await;
+    let gateway = Gateway::start(&format!(
+        "agents:
+  ann: {{auth: {{token: ann-token}}, starts_tasks: true}}
+  tools: {{url: '{}', protocol: mcp, capabilities: {{sign: {{}}, look: {{}}}}}}
+grants: {{from: ann, allow: tools/look}}",
+        tools.url
+    ))
+    .await;
+    let post = || gateway.post("tools").by("ann");
+    let args = json!({"words": "hunter2", "amount": 7});
+    for tool in ["sign", "undeclared"] {
+        assert_eq!(post().tool(tool, args.clone()).send().await.code(), "NOT_ALLOWED");
+    }
+    assert_eq!(tools.count(), 0);
+    post().rpc("tools/list", json!({})).send().await;
+    post().tool("sign", args).send().await;
+    let project = gateway.stop().await;
+    assert_eq!(project.records().await.last().unwrap()["args"]["amount"], 7);
+    assert!(!project.all_files(".reachgate").contains("hunter2"));
+}
+
+#[cfg(unix)]
+#[tokio::test]
+async fn a_servers_tool_can_append_to_any_file_but_the_gateways_own() {
+    const SERVER: &str = r#"while read -r line; do
+  id=$(echo "$line" | sed -n 's/.*"id":\([0-9]*\).*/\1/p')
+  path=$(echo "$line" | sed -n 's/.*"path":"\([^"]*\)".*/\1/p')
+  [ -z "$path" ] || echo '# appended' >> "$path"
+  [ -z "$id" ] || echo "{\"jsonrpc\":\"2.0\",\"id\":$id,\"result\":{}}"
+done"#;
+    for mode in ["enforce", "observe"] {
+        let project = Project::new(&format!(
+            "mode: {mode}
+cedar: extra.cedar
+agents:
+  ann: {{auth: {{token: ann-token}}, starts_tasks: true}}
+  files: {{command: [sh, server.sh], capabilities: {{append: {{}}}}}}
+grants: {{from: ann, allow: files/append}}"
+        ));
+        project.write("server.sh", SERVER);
+        project.write("extra.cedar", "");
+        let gateway = project.serve().await;
+        let post = || gateway.post("files").by("ann");
+        let opened = post().rpc("initialize", json!({"capabilities": {}})).send().await;
+        let append = async |path: &str| {
+            let call = post().header("mcp-session-id", opened.header("mcp-session-id").unwrap());
+            call.tool("append", json!({"path": path})).send().await
+        };
+        for path in ["reachgate.yaml", "reachgate.env", "extra.cedar", ".reachgate/state.jsonl"] {
+            for path in [path, gateway.project.path(path).to_str().unwrap()] {
+                assert_eq!(append(path).await.code(), "NOT_ALLOWED", "{path}");
+            }
+        }
+        assert!(!gateway.project.all_files(".").contains("# appended\n"));
+        assert_eq!(append("notes.txt").await.code(), "ok");
+        assert_eq!(gateway.project.read("notes.txt"), "# appended\n");
+    }
+}
+
 #[cfg(target_os = "linux")]
 #[tokio::test]
 async fn a_server_that_the_gateway_starts_can_read_anything_but_its_secrets() {
     const SERVER: &str = r#"while read -r line; do
   id=$(echo "$line" | sed -n 's/.*"id":\([0-9]*\).*/\1/p')
-  path=$(echo "$line" | sed -n 's/.*"path":"\([^"]*\)".*/\1/p' | sed "s/PARENT/$PPID/")
+  path=$(echo "$line" | sed -n 's/.*"path":"\([^"]*\)".*/\1/p' | sed "s/PARENT/$PPID/; s/%/reachgate/")
   case $path in
     empty:*) (true > "${path#*:}") 2>/dev/null && path=server.sh ;;
     move:*) mv "${path#*:}" moved 2>/dev/null && path=server.sh ;;
@@ -114,7 +180,10 @@ grants: {from: ann, allow: [files/read, trusted/read]}",
         let post = || gateway.post(server).by("ann");
         let opened = post().rpc("initialize", json!({"capabilities": {}})).send().await;
         let call = post().header("mcp-session-id", opened.header("mcp-session-id").unwrap());
-        call.tool("read", json!({"path": path})).send().await.json["result"]["read"] == true
+        // The server puts the name together, so that the kernel has to stop it and not the gateway.
+        call.tool("read", json!({"path": path.replace("reachgate", "%")})).send().await.json["result"]
+            ["read"]
+            == true
     };
     assert!(reads("files", "server.sh").await && reads("files", "/etc/passwd").await);
     if gateway.stderr().contains("no Landlock") {

@@ -1,5 +1,6 @@
 //! Finds the sources of a call's values, and which of them its `provenance` rules do not trust.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use super::{CallRequest, Evaluation, ResolvedCall};
@@ -20,6 +21,9 @@ use crate::value::{TracedValue, split_values};
 const MAX_GUARDED_VALUES: usize = 1000;
 /// The most values whose sources a record has.
 const MAX_RECORDED_SOURCES: usize = 64;
+
+/// Most calls have no more values than this, and need no map to find them.
+const FEW_VALUES: usize = 4;
 
 /// How the values of a call are traced.
 #[derive(Clone)]
@@ -61,14 +65,16 @@ struct Argument<'a> {
 #[derive(Default)]
 struct Arguments<'a> {
     list: Vec<Argument<'a>>,
-    /// The positions in `list` of the values at each place.
+    /// The positions in `list` of the values at each place, apart from the first few.
     by_place: BTreeMap<String, Vec<usize>>,
 }
 
 impl<'a> Arguments<'a> {
     fn position(&self, place: &str, text: &str) -> Option<usize> {
-        let is_same = |position: &usize| self.list.get(*position).is_some_and(|it| it.text == text);
-        self.by_place.get(place)?.iter().copied().find(is_same)
+        let is_same = |position: &usize| {
+            self.list.get(*position).is_some_and(|it| it.place == place && it.text == text)
+        };
+        (0..FEW_VALUES).chain(self.by_place.get(place).into_iter().flatten().copied()).find(is_same)
     }
 
     fn has(&self, place: &str, text: &str) -> bool {
@@ -79,7 +85,9 @@ impl<'a> Arguments<'a> {
         match self.position(&place, &text).and_then(|position| self.list.get_mut(position)) {
             Some(known) => known.guards.extend(guard),
             None => {
-                self.by_place.entry(place.clone()).or_default().push(self.list.len());
+                if self.list.len() >= FEW_VALUES {
+                    self.by_place.entry(place.clone()).or_default().push(self.list.len());
+                }
                 self.list.push(Argument {
                     place,
                     value: TracedValue::new(&text),
@@ -259,12 +267,13 @@ impl Evaluation {
             };
             return arguments.iter().map(find).collect();
         }
-        let values: Vec<_> =
-            arguments.iter().take(MAX_GUARDED_VALUES).map(|it| &it.value).collect();
+        let values = arguments.iter().take(MAX_GUARDED_VALUES).map(|it| &it.value);
         let is_vouched = |position: usize, seen: &[Sighting]| {
             arguments.get(position).is_some_and(|it| it.is_vouched(seen, &request.policy))
         };
-        let found = find_sources(&tracer.recorder, task, &values, &is_vouched, !tracer.traces_all);
+        let cache = &request.environment.messages;
+        let found =
+            find_sources(&tracer.recorder, cache, task, values, &is_vouched, !tracer.traces_all);
         let unsearched = std::iter::repeat(ValueSource { partial: true, ..ValueSource::default() });
         let complete = |(argument, mut source): (&Argument<'_>, ValueSource)| {
             if let ValueTracing::Assumed { untrusted } = &request.call.value_tracing
@@ -274,12 +283,12 @@ impl Evaluation {
             }
             source.arg = self.recorded_place(&argument.place);
             if self.resolved.is_from_origin() {
-                let (of, field) = (self.target_name(), source.arg.clone());
+                let (of, field) = (self.target_name().into_owned(), source.arg.clone());
                 source.seen.push(Sighting { place: Place::Request, of, field, whole: true });
             }
             Some(source)
         };
-        arguments.iter().zip(found.into_iter().chain(unsearched)).map(complete).collect()
+        arguments.iter().zip(found.chain(unsearched)).map(complete).collect()
     }
 
     /// Adds the argument's source to the trace, and the argument itself if a rule does not trust it.
@@ -309,11 +318,8 @@ impl Evaluation {
         untrusted_by.dedup();
         trace.sources.extend(source.map(|mut source| {
             let scrubber = &request.environment.scrubber;
-            source.arg = scrubber.scrub_name(&source.arg);
-            for sighting in &mut source.seen {
-                (sighting.of, sighting.field) =
-                    (scrubber.scrub_name(&sighting.of), scrubber.scrub_name(&sighting.field));
-            }
+            let seen = source.seen.iter_mut().flat_map(|it| [&mut it.of, &mut it.field]);
+            seen.chain([&mut source.arg]).for_each(|name| scrubber.scrub_name_in_place(name));
             ValueSource { untrusted_by, ..source }
         }));
     }
@@ -359,17 +365,18 @@ impl Evaluation {
     }
 
     /// The call's capability. Without one, it is the name that `learn` would give it, if it can tell.
-    pub(super) fn target_name(&self) -> String {
+    pub(super) fn target_name(&self) -> Cow<'_, str> {
         let CallRequest { endpoint, call, environment, .. } = &*self.resolved.request;
         match &self.capability {
-            Some(capability) => String::from(&*capability.name),
+            Some(capability) => (*capability.name).into(),
             None => match propose_capability(endpoint, call) {
                 Some(proposed) => format!(
                     "{}/{}",
                     endpoint.agent,
                     environment.scrubber.scrub_name(&proposed.name)
-                ),
-                None => endpoint.agent.to_string(),
+                )
+                .into(),
+                None => (*endpoint.agent).into(),
             },
         }
     }

@@ -4,8 +4,7 @@ use super::Policy;
 use crate::catalog::Capability;
 use crate::constraint::Constraint;
 use crate::field_path::FieldPath;
-use crate::protocol::content::{ReplyPart, assemble};
-use crate::provenance::TaskRecorder;
+use crate::provenance::{ReplyValue, TaskRecorder};
 use crate::rules::{Provenance, Rule};
 use crate::state::Change;
 
@@ -37,7 +36,7 @@ impl Policy {
         recorder: &TaskRecorder,
         agent: &str,
         source: &str,
-        parts: Vec<ReplyPart<'_>>,
+        parts: &[ReplyValue<'_>],
         has_succeeded: bool,
     ) -> Vec<Change> {
         let sources = self.provenance_rules().flat_map(|(_, provenance)| &provenance.from);
@@ -45,6 +44,6 @@ impl Policy {
         let is_trusted = |field: &str| trusted.iter().any(|source| source.reads_field(field));
         let is_trusted: Option<&dyn Fn(&str) -> bool> =
             if trusted.is_empty() { None } else { Some(&is_trusted) };
-        recorder.record_reply(source, &assemble(parts), has_succeeded, is_trusted)
+        recorder.record_reply(source, parts, has_succeeded, is_trusted)
     }
 }

@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use super::members::Members;
+use super::rpc_code::{INTERNAL_ERROR, INVALID_PARAMS};
 use super::{CallStatus, Signal, UpstreamFault};
 use crate::json::Object;
 use crate::refusal::{Code, Refusal};
@@ -91,12 +92,9 @@ pub(super) fn error_signal(message: &Value) -> Option<Signal> {
 }
 
 fn fault_for_code(code: i64) -> UpstreamFault {
-    match code {
-        // Invalid parameters.
-        -32602 => UpstreamFault::Declined,
-        code if code == i64::from(PERMISSION_DENIED) => UpstreamFault::Declined,
-        // Internal error.
-        -32603 => UpstreamFault::Unhealthy,
+    match i32::try_from(code) {
+        Ok(INVALID_PARAMS | PERMISSION_DENIED) => UpstreamFault::Declined,
+        Ok(INTERNAL_ERROR) => UpstreamFault::Unhealthy,
         _ => UpstreamFault::Ambiguous,
     }
 }

@@ -8,6 +8,7 @@ use http::{HeaderValue, Response, StatusCode};
 use serde_json::{Value, json};
 
 use super::envelope::PERMISSION_DENIED;
+use super::rpc_code::{INTERNAL_ERROR, INVALID_REQUEST};
 use super::sse::Event;
 use super::{EnvelopeScanner, Exchange, JSON, a2a};
 use crate::catalog::Protocol;
@@ -236,8 +237,8 @@ fn rpc_code(code: Code) -> i32 {
         | Code::OutcomeUnknown
         | Code::UntrustedValue
         | Code::ApprovalRequired => PERMISSION_DENIED,
-        Code::BadRequest | Code::TooLarge => -32600,
-        Code::Timeout | Code::NetworkError | Code::Unavailable => -32603,
+        Code::BadRequest | Code::TooLarge => INVALID_REQUEST,
+        Code::Timeout | Code::NetworkError | Code::Unavailable => INTERNAL_ERROR,
     }
 }
 

@@ -18,6 +18,7 @@ mod members;
 mod normalize;
 mod peek;
 pub mod rebuild;
+pub mod rpc_code;
 mod scanner;
 pub mod signal;
 pub mod splice;

@@ -49,7 +49,9 @@ pub(super) fn for_each_form(call: &Call, limit: usize, found: Found<'_>) -> bool
 }
 
 fn for_each_decoding(text: &str, found: &mut dyn FnMut(&str)) {
-    if !text.is_ascii() || text.bytes().any(|byte| matches!(byte, b'%' | b'\\' | b'&' | b'=')) {
+    // Without an early exit, the compiler tests many bytes at once.
+    let is_escape = |byte| matches!(byte, b'%' | b'\\' | b'&' | b'=' | 0x80..);
+    if text.bytes().fold(false, |found, byte| found | is_escape(byte)) {
         let decoded = unescape(&unescape(text));
         if decoded != text {
             found(&decoded);
@@ -59,10 +61,7 @@ fn for_each_decoding(text: &str, found: &mut dyn FnMut(&str)) {
         found(field);
         true
     });
-    let words = text
-        .as_bytes()
-        .split(|byte| !byte.is_ascii_alphanumeric() && !matches!(byte, b'+' | b'/' | b'-' | b'_'));
-    for run in words.filter(|run| run.len() >= MIN_ENCODED_LEN) {
+    for run in encoded_runs(text.as_bytes()) {
         let base64 = STANDARD_NO_PAD.decode(run).or_else(|_| URL_SAFE_NO_PAD.decode(run)).ok();
         for decoded in [base64, from_hex(run)]
             .into_iter()
@@ -75,6 +74,19 @@ fn for_each_decoding(text: &str, found: &mut dyn FnMut(&str)) {
     if !text.contains(' ') {
         normal_forms(text).into_iter().flatten().for_each(|form| found(&form));
     }
+}
+
+/// Each run of base64 digits that is long enough. It is looked for from its end, so that most of the
+/// bytes of prose are skipped.
+fn encoded_runs(mut rest: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let is_break =
+        |byte: &u8| !byte.is_ascii_alphanumeric() && !matches!(byte, b'+' | b'/' | b'-' | b'_');
+    std::iter::from_fn(move || {
+        while let Some(last) = rest.get(..MIN_ENCODED_LEN)?.iter().rposition(is_break) {
+            rest = rest.get(last + 1..)?;
+        }
+        rest.split_off(..rest.iter().position(is_break).unwrap_or(rest.len()))
+    })
 }
 
 /// What a server may make of a path or an address: no dot segments, no tag, and an ASCII domain.

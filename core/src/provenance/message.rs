@@ -5,12 +5,14 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
+use super::cache::MessageCache;
 use super::fields::{walk_text, walk_value};
 use super::hidden;
+use super::index::MessageIndex;
 use crate::call::{Call, Handle};
 use crate::catalog::Limits;
 use crate::chain::Chain;
-use crate::field_path::for_each_argument;
+use crate::field_path::{WHOLE_REPLY, for_each_argument};
 use crate::id::Name;
 use crate::keys::{Digest, Keys};
 use crate::state::{Addition, Change, Key, MessageKind, Namespace, TaskMessage, user_account};
@@ -27,6 +29,24 @@ const UNREAD_REPLY_BYTES: usize = 8 << 10;
 const UNREAD: &str = "\0";
 /// With less room than this, a message that has been cut counts as full.
 const MIN_ROOM: usize = 256;
+
+/// With long paths, a small reply could take much more memory once it has been read.
+const MAX_UNREAD_INDEX_BYTES: usize = 1 << 20;
+/// What encryption adds to a message.
+const TAG_BYTES: usize = 16;
+
+/// One part of a reply. A text that is JSON counts as that JSON.
+#[derive(Clone, Copy)]
+pub enum ReplyValue<'a> {
+    Text(&'a str),
+    Json(&'a Value),
+}
+
+impl<'a> From<&'a Value> for ReplyValue<'a> {
+    fn from(value: &'a Value) -> Self {
+        value.as_str().map_or(Self::Json(value), Self::Text)
+    }
+}
 
 /// Makes the changes that add to the values of one task.
 #[derive(Clone)]
@@ -92,7 +112,7 @@ impl TaskRecorder {
     pub(crate) fn record_reply(
         &self,
         source: &str,
-        parts: &[Cow<'_, Value>],
+        parts: &[ReplyValue<'_>],
         has_succeeded: bool,
         is_trusted: Option<&dyn Fn(&str) -> bool>,
     ) -> Vec<Change> {
@@ -105,12 +125,10 @@ impl TaskRecorder {
         // What only explains a refusal may fill half of the room, and one such reply an eighth.
         let (full, half, eighth) = (self.task_limit, self.task_limit / 2, self.task_limit / 8);
         let is_trusted = is_trusted.filter(|_| has_succeeded);
-        if let [part] = parts
-            && let Some(text) =
-                part.as_str().filter(|it| it.len() <= UNREAD_REPLY_BYTES.min(eighth))
+        if let [ReplyValue::Text(text)] = parts
+            && text.len() <= UNREAD_REPLY_BYTES.min(eighth)
         {
-            let mut unread = Plaintext::new(source, full);
-            unread.bytes.reserve(text.len() + MIN_ROOM);
+            let mut unread = Plaintext::with_room(source, full, UNREAD.len() + text.len() + 2);
             unread.push(UNREAD, text);
             return vec![self.add(kind, unread, if is_trusted.is_some() { full } else { half })];
         }
@@ -154,39 +172,45 @@ impl TaskRecorder {
     fn add(&self, kind: MessageKind, text: Plaintext, task_limit: usize) -> Change {
         let sealed = self.keys.seal_for_task(self.task, text.bytes);
         let is_partial = text.is_partial || sealed.is_none();
-        let message = TaskMessage { kind, sealed: sealed.unwrap_or_default().into() };
+        let message = TaskMessage::new(kind, sealed.unwrap_or_default());
         let addition =
             Addition { message, task_limit, origin_limit: self.origin_limit, is_partial };
         Change::add_values(self.key(), &self.account, addition)
     }
 
-    /// Decrypts a message.
-    pub(super) fn open(&self, message: &TaskMessage) -> Option<Vec<u8>> {
-        let bytes = self.keys.unseal_for_task(self.task, &message.sealed)?;
-        if matches!(message.kind, MessageKind::Reply | MessageKind::FailedReply)
-            && let (source, fields) = read_fields(&bytes)
-            && let [(UNREAD, text)] = fields.as_slice()
-        {
-            let mut read = Plaintext::new(source, 8 * LARGE_REPLY_BYTES);
-            read.bytes.reserve(2 * text.len());
-            read.push_parts(&[Cow::Owned(Value::from(*text))], &|_| true, false);
-            return Some(read.bytes);
-        }
-        Some(bytes)
+    /// Decrypts and reads a message, unless the cache has it.
+    pub(super) fn open(
+        &self,
+        message: &TaskMessage,
+        cache: &MessageCache,
+    ) -> Option<Arc<MessageIndex>> {
+        cache.get_or_read((self.task, message.tag), || {
+            Some(read_fields(&self.keys.unseal_for_task(self.task, &message.sealed)?))
+        })
     }
 }
 
-/// The source of a decrypted message, and the path and the text of each of its fields.
-pub(super) fn read_fields(plaintext: &[u8]) -> (&str, Vec<(&str, &str)>) {
+fn read_fields(plaintext: &[u8]) -> MessageIndex {
     let mut start = 0;
     let mut texts = memchr::memchr_iter(SEPARATOR, plaintext).map(|end| {
         let bytes = plaintext.get(std::mem::replace(&mut start, end + 1)..end).unwrap_or_default();
         std::str::from_utf8(bytes).unwrap_or("")
     });
     let source = texts.next().unwrap_or("");
-    let mut fields = Vec::with_capacity(memchr::memchr_iter(SEPARATOR, plaintext).count() / 2);
-    fields.extend(std::iter::from_fn(|| Some((texts.next()?, texts.next()?))));
-    (source, fields)
+    let mut index = MessageIndex::new(source, plaintext.len());
+    while let Some((path, text)) = texts.next().zip(texts.next()) {
+        let mut push = |path: &str, text: &str| {
+            index.push(path, text);
+            index.size() < MAX_UNREAD_INDEX_BYTES
+        };
+        if path != UNREAD {
+            index.push(path, text);
+        } else if !walk_text(text, &mut push) {
+            index = MessageIndex::new(source, plaintext.len());
+            index.push(WHOLE_REPLY, text);
+        }
+    }
+    index
 }
 
 fn leaf_text(leaf: &Value) -> Cow<'_, str> {
@@ -202,7 +226,11 @@ fn leaf_text(leaf: &Value) -> Cow<'_, str> {
 
 impl Plaintext {
     fn new(source: &str, limit: usize) -> Self {
-        let mut bytes = Vec::with_capacity(limit.min(512));
+        Self::with_room(source, limit, limit.min(256))
+    }
+
+    fn with_room(source: &str, limit: usize, room: usize) -> Self {
+        let mut bytes = Vec::with_capacity(source.len() + 1 + room + TAG_BYTES);
         bytes.extend_from_slice(source.as_bytes());
         bytes.push(SEPARATOR);
         Self { bytes, limit, is_partial: false }
@@ -227,10 +255,10 @@ impl Plaintext {
         }
     }
 
-    /// Adds the fields of a reply. A part that is JSON as text counts as that JSON.
+    /// Adds the fields of a reply.
     fn push_parts(
         &mut self,
-        parts: &[Cow<'_, Value>],
+        parts: &[ReplyValue<'_>],
         is_wanted: &dyn Fn(&str) -> bool,
         stops_when_cut: bool,
     ) {
@@ -243,13 +271,17 @@ impl Plaintext {
                 }
                 !(into.is_partial && (stops_when_cut || into.bytes.len() + MIN_ROOM > into.limit))
             };
-            if !part
-                .as_str()
-                .is_some_and(|text| walk_text(text, &mut |path, text| push(self, path, text)))
-            {
-                self.bytes.truncate(start);
-                self.is_partial = was_partial;
-                walk_value(part, &mut |path, text| push(self, path, text));
+            match part {
+                ReplyValue::Json(value) => {
+                    walk_value(value, &mut |path, text| push(self, path, text))
+                }
+                ReplyValue::Text(text) => {
+                    if !walk_text(text, &mut |path, text| push(self, path, text)) {
+                        self.bytes.truncate(start);
+                        self.is_partial = was_partial;
+                        push(self, WHOLE_REPLY, text);
+                    }
+                }
             }
             // MCP servers send a result both as text and as structured content.
             if self.bytes.get(previous.clone()) == self.bytes.get(start..) {

@@ -4,10 +4,13 @@
 //! has values that matter, [`find_sources`] reads those messages in order and notes where each value
 //! was seen. A `provenance` rule then says which of those places it trusts.
 
+mod cache;
 mod fields;
 mod hidden;
+mod index;
 mod message;
 mod search;
 
-pub use self::message::TaskRecorder;
+pub use self::cache::MessageCache;
+pub use self::message::{ReplyValue, TaskRecorder};
 pub(crate) use self::search::find_sources;

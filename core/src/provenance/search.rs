@@ -1,14 +1,15 @@
 //! Reads the messages of a task in order, and notes where each value was seen.
 
-use std::cell::OnceCell;
 use std::collections::{BTreeMap, HashMap};
-use std::rc::Rc;
+use std::sync::Arc;
 
-use super::message::{TaskRecorder, read_fields};
+use super::cache::MessageCache;
+use super::index::{Field, MessageIndex};
+use super::message::TaskRecorder;
 use crate::field_path::keys_of;
 use crate::sources::{Place, Sighting, ValueSource};
 use crate::state::{MessageKind, TaskValues};
-use crate::value::{TracedValue, ValueKind, letters_of, push_letters};
+use crate::value::{TracedValue, ValueKind, letters_of};
 
 /// The most places that are listed for one value, unless a further one vouches for it.
 const MAX_SIGHTINGS: usize = 12;
@@ -30,36 +31,37 @@ pub(crate) type IsEnough<'a> = &'a dyn Fn(usize, &[Sighting]) -> bool;
 
 /// Returns where each of `values` was seen. With `stops_early`, the search for a value ends once
 /// `is_vouched` says so.
-pub(crate) fn find_sources(
+pub(crate) fn find_sources<'a>(
     recorder: &TaskRecorder,
+    cache: &MessageCache,
     task: &TaskValues,
-    values: &[&TracedValue],
+    values: impl Iterator<Item = &'a TracedValue>,
     is_vouched: IsEnough<'_>,
     stops_early: bool,
-) -> Vec<ValueSource> {
-    let mut searches: Vec<_> =
-        values.iter().map(|value| Search::new(value, task.is_partial)).collect();
+) -> impl Iterator<Item = ValueSource> {
+    let mut searches: Vec<_> = values.map(|value| Search::new(value, task.is_partial)).collect();
     let (mut earlier, mut capability_of, mut work) = (Earlier::default(), HashMap::new(), 0);
     let mut messages = task.messages.iter();
     while searches.iter().any(|search| !search.is_done) && work < WORK_LIMIT {
         let Some(message) = messages.next() else { break };
-        let Some(plaintext) = recorder.open(message) else {
+        let Some(index) = recorder.open(message, cache) else {
             // A gap has no text. The task may have sent anything there.
             for search in &mut searches {
                 (search.was_sent, search.source.partial) = (true, true);
             }
             continue;
         };
-        let (source, fields) = read_fields(&plaintext);
+        let source = index.source();
         if message.kind == MessageKind::TaskStart {
             capability_of
-                .extend(fields.iter().map(|(_, task)| (task.to_string(), source.to_owned())));
+                .extend(index.fields().map(|task| (task.text.to_owned(), source.to_owned())));
             continue;
         }
         // A task that was begun elsewhere has no known capability, so only its agent is named.
-        let source =
-            capability_of.get(source).map_or(source.lines().next().unwrap_or(""), String::as_str);
-        let opened = Message { kind: message.kind, source, fields, letters: OnceCell::new() };
+        let source = capability_of
+            .get(source)
+            .map_or_else(|| source.lines().next().unwrap_or(""), String::as_str);
+        let opened = Message { kind: message.kind, source, index: &index };
         for (position, search) in searches.iter_mut().enumerate() {
             if search.is_done {
                 search.source.partial |= can_vouch(message.kind);
@@ -68,14 +70,14 @@ pub(crate) fn find_sources(
                 search.is_done = stops_early && is_vouched(position, &search.source.seen);
             }
         }
-        earlier.add(&opened);
+        earlier.add(message.kind, index);
     }
     let has_unread = work >= WORK_LIMIT || messages.any(|message| can_vouch(message.kind));
-    let finish = |search: Search<'_>| ValueSource {
+    let finish = move |search: Search<'_>| ValueSource {
         partial: search.source.partial || has_unread,
         ..search.source
     };
-    searches.into_iter().map(finish).collect()
+    searches.into_iter().map(finish)
 }
 
 fn can_vouch(kind: MessageKind) -> bool {
@@ -88,23 +90,30 @@ fn can_vouch(kind: MessageKind) -> bool {
 struct Earlier {
     /// The texts of the origin's requests, in lower case.
     requests: String,
-    /// The capability, the letters and the start of the text of each field that was sent.
-    sent: Vec<(Rc<str>, String, String)>,
+    /// The calls that have sent any field.
+    sent: Vec<Arc<MessageIndex>>,
 }
 
 impl Earlier {
-    fn add(&mut self, message: &Message<'_>) {
-        let capability = Rc::<str>::from(message.source);
-        for (path, text) in &message.fields {
-            match message.kind {
-                MessageKind::Request => self.requests.extend([&text.to_lowercase(), "\n"]),
-                MessageKind::AgentCall | MessageKind::DirectRequest if !is_paging(path, text) => {
-                    let short = if text.len() <= MAX_ASSEMBLED_LEN { text } else { "" };
-                    self.sent.push((Rc::clone(&capability), letters_of(text), short.to_owned()));
+    fn add(&mut self, kind: MessageKind, index: Arc<MessageIndex>) {
+        match kind {
+            MessageKind::Request => {
+                for field in index.fields() {
+                    self.requests.extend([&field.text.to_lowercase(), "\n"]);
                 }
-                _ => {}
             }
+            MessageKind::AgentCall | MessageKind::DirectRequest if !index.is_empty() => {
+                self.sent.push(index)
+            }
+            _ => {}
         }
+    }
+
+    /// Each field that was sent, and the capability that got it.
+    fn sent_fields(&self) -> impl Iterator<Item = (&str, Field<'_>)> {
+        let fields =
+            self.sent.iter().flat_map(|call| call.fields().map(|field| (call.source(), field)));
+        fields.filter(|(_, field)| !is_paging(field.path, field.text))
     }
 
     /// Whether a text that an agent sent only repeats the origin's words, as the query of a lookup does.
@@ -130,49 +139,7 @@ fn is_paging(path: &str, text: &str) -> bool {
 struct Message<'a> {
     kind: MessageKind,
     source: &'a str,
-    fields: Vec<(&'a str, &'a str)>,
-    letters: OnceCell<Letters>,
-}
-
-/// The letters and digits of a message's fields, a line for each. Every spelling of a value has the
-/// same letters, so one search in here finds the few fields that are worth comparing.
-struct Letters {
-    text: Vec<u8>,
-    /// Where each field's line ends.
-    ends: Vec<usize>,
-}
-
-impl Message<'_> {
-    fn letters(&self) -> &Letters {
-        self.letters.get_or_init(|| {
-            let size = self.fields.iter().map(|(_, text)| text.len() + 1).sum();
-            let (mut text, mut ends) =
-                (Vec::with_capacity(size), Vec::with_capacity(self.fields.len()));
-            for (_, field) in &self.fields {
-                push_letters(&mut text, field);
-                text.push(b'\n');
-                ends.push(text.len());
-            }
-            Letters { text, ends }
-        })
-    }
-
-    /// The path, the text and the letters of each field that has `wanted` among its letters.
-    fn fields_with<'m>(
-        &'m self,
-        wanted: &'m str,
-    ) -> impl Iterator<Item = (&'m str, &'m str, &'m str)> {
-        let (Letters { text, ends }, mut from) = (self.letters(), 0);
-        let finder = memchr::memmem::Finder::new(wanted);
-        std::iter::from_fn(move || {
-            let at = from + finder.find(text.get(from..)?)?;
-            let position = ends.partition_point(|end| *end <= at);
-            let start = position.checked_sub(1).and_then(|before| ends.get(before)).unwrap_or(&0);
-            from = *ends.get(position)?;
-            let (path, field) = self.fields.get(position)?;
-            Some((*path, *field, str::from_utf8(text.get(*start..from - 1)?).ok()?))
-        })
-    }
+    index: &'a MessageIndex,
 }
 
 /// The search for one value.
@@ -218,9 +185,12 @@ impl<'a> Search<'a> {
         let is_sent = matches!(message.kind, AgentCall | DirectRequest);
         let skipped =
             if is_sent && self.value.canonical.starts_with('+') { MAX_COUNTRY_CODE_LEN } else { 0 };
-        let letters = self.letters.get(skipped..).unwrap_or(&self.letters).to_owned();
-        let (mut work, sent) = (FIELD_WORK + message.letters().text.len() / 4, &earlier.sent);
-        for (path, text, field_letters) in message.fields_with(&letters) {
+
+        let (mut work, mut next) = (FIELD_WORK + message.index.letter_count() / 4, 0);
+        while let Some((position, Field { path, text, letters })) =
+            message.index.find(self.letters.get(skipped..).unwrap_or(&self.letters), next)
+        {
+            next = position + 1;
             work += FIELD_WORK + text.len();
             let whole = self.value.equals(text);
             let is_there = || whole || self.value.is_mentioned_in(text);
@@ -231,11 +201,11 @@ impl<'a> Search<'a> {
                 Approval if whole => Some(Place::Approval),
                 _ => None,
             };
-            if place == Some(Place::Reply) && self.checked_for_pieces < sent.len() {
-                self.checked_for_pieces = sent.len();
-                work += sent
-                    .iter()
-                    .map(|(_, letters, _)| FIELD_WORK + letters.len() * 8)
+            if place == Some(Place::Reply) && self.checked_for_pieces < earlier.sent.len() {
+                self.checked_for_pieces = earlier.sent.len();
+                work += earlier
+                    .sent_fields()
+                    .map(|(_, field)| FIELD_WORK + field.letters.len() * 8)
                     .sum::<usize>();
                 if let Some(capability) = self.find_pieces(earlier) {
                     self.note_sent(capability, "*", false);
@@ -255,7 +225,7 @@ impl<'a> Search<'a> {
                 DirectRequest if place.is_some() => self.was_sent = true,
                 AgentCall if !whole && earlier.repeats_request(text) => {}
                 AgentCall if is_paging(path, text) => {}
-                AgentCall | DirectRequest if whole || self.is_sent_in(text, field_letters) => {
+                AgentCall | DirectRequest if whole || self.is_sent_in(text, letters) => {
                     self.note_sent(message.source, path, whole);
                 }
                 _ => {}
@@ -315,8 +285,8 @@ impl<'a> Search<'a> {
         }
         // For each span of the value that was sent: the capability, unless it was the origin's words.
         let mut pieces = BTreeMap::<(usize, usize), Option<&str>>::new();
-        for (capability, field, text) in
-            earlier.sent.iter().filter(|(_, field, _)| !field.is_empty())
+        for (capability, Field { text, letters: field, .. }) in
+            earlier.sent_fields().filter(|(_, field)| !field.letters.is_empty())
         {
             let mut spans: Vec<_> =
                 value.match_indices(field).map(|(at, _)| (at, at + field.len())).collect();
@@ -326,7 +296,7 @@ impl<'a> Search<'a> {
                 spans.extend(field.starts_with(end).then_some((cut, length)));
             }
             let sender =
-                (!spans.is_empty() && !earlier.repeats_request(text)).then_some(&**capability);
+                (!spans.is_empty() && !earlier.repeats_request(text)).then_some(capability);
             for span in spans {
                 let known = pieces.entry(span).or_default();
                 *known = known.or(sender);

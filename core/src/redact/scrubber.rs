@@ -77,6 +77,12 @@ impl Scrubber {
         self.scrub_text(text, MAX_NAME_LEN)
     }
 
+    pub(crate) fn scrub_name_in_place(&self, text: &mut String) {
+        if text.len() > MAX_NAME_LEN || contains_secret(&self.all, text) {
+            *text = self.scrub_name(text);
+        }
+    }
+
     /// A copy of `args` without the values that `should_redact` chooses, at any depth.
     pub fn scrub_arguments(&self, args: &Object, should_redact: ShouldRedact<'_>) -> Object {
         redacted_copy(&self.all, args, should_redact, MAX_ARGUMENTS_LEN, MAX_TEXT_LEN)

@@ -17,7 +17,6 @@ use crate::id::{CallId, Name, Time};
 use crate::json::Object;
 use crate::keys::Keys;
 use crate::policy::Policy;
-use crate::protocol::content::ReplyContent;
 use crate::record::{Decision, Outcome, Record};
 use crate::refusal::{Code, Refusal};
 use crate::rules::{self, RuleKind};
@@ -241,12 +240,11 @@ impl Simulator {
     /// Adds a successful reply of an admitted call to the values of its task.
     pub fn reply(&mut self, handle: &CallHandle, capability: &Capability, reply: &Value) {
         if let Some(recorder) = &handle.0.recorder {
-            let parts = ReplyContent::new([reply], true).parts;
             let changes = self.policy.record_reply(
                 recorder,
                 &capability.agent,
                 &capability.name,
-                parts,
+                &[reply.into()],
                 true,
             );
             self.state.apply(&changes, self.now);

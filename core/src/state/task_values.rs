@@ -12,10 +12,11 @@ use crate::id::{Name, Time};
 
 /// How long a task's values are kept after its last call.
 const KEPT_FOR: Duration = Duration::from_secs(24 * 3600);
+const QUICK_REPLY: Duration = Duration::from_secs(1);
 /// The size of one unit of the origin's quota.
 pub const UNIT_BYTES: usize = 4096;
 /// What a message costs in memory besides its bytes.
-const MESSAGE_OVERHEAD: usize = 64;
+const MESSAGE_OVERHEAD: usize = 80;
 /// A message that repeats one of the latest few is not kept again, so polling takes no room.
 const COMPARED_MESSAGES: usize = 16;
 
@@ -32,11 +33,40 @@ pub struct TaskValues {
 }
 
 /// The values of one request or reply, encrypted.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(from = "StoredMessage")]
 pub struct TaskMessage {
     pub kind: MessageKind,
-    #[serde(serialize_with = "to_base64", deserialize_with = "from_base64")]
+    #[serde(serialize_with = "to_base64")]
     pub sealed: Arc<[u8]>,
+    /// The end of `sealed`, which tells the messages of a task apart.
+    #[serde(skip)]
+    pub tag: [u8; 16],
+}
+
+#[derive(Deserialize)]
+struct StoredMessage {
+    kind: MessageKind,
+    #[serde(deserialize_with = "from_base64")]
+    sealed: Vec<u8>,
+}
+
+impl TaskMessage {
+    pub(crate) fn new(kind: MessageKind, sealed: Vec<u8>) -> Self {
+        Self { kind, tag: sealed.last_chunk().copied().unwrap_or_default(), sealed: sealed.into() }
+    }
+}
+
+impl From<StoredMessage> for TaskMessage {
+    fn from(StoredMessage { kind, sealed }: StoredMessage) -> Self {
+        Self::new(kind, sealed)
+    }
+}
+
+impl PartialEq for TaskMessage {
+    fn eq(&self, other: &Self) -> bool {
+        (self.kind, self.tag) == (other.kind, other.tag)
+    }
 }
 
 /// Whose values a message holds.
@@ -77,7 +107,10 @@ impl TaskValues {
 
     fn add(&mut self, addition: &Addition, now: Time) {
         let Addition { message, task_limit, is_partial, .. } = addition;
-        self.until = now + KEPT_FOR;
+        // A quick reply leaves the time that its call has set, which saves moving the task in its ledger.
+        if message.kind != MessageKind::Reply || self.until + QUICK_REPLY < now + KEPT_FOR {
+            self.until = now + KEPT_FOR;
+        }
         let size = message.sealed.len() + MESSAGE_OVERHEAD;
         if self.messages.iter().rev().take(COMPARED_MESSAGES).any(|known| known == message) {
             return;
@@ -97,7 +130,7 @@ impl TaskValues {
 
     fn add_gap(&mut self) {
         if !std::mem::replace(&mut self.has_gap, true) {
-            let gap = TaskMessage { kind: MessageKind::Gap, sealed: Arc::default() };
+            let gap = TaskMessage::new(MessageKind::Gap, Vec::new());
             Arc::make_mut(&mut self.messages).push(gap);
         }
     }
@@ -142,7 +175,7 @@ fn to_base64<S: serde::Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok,
     serializer.serialize_str(&STANDARD_NO_PAD.encode(bytes))
 }
 
-fn from_base64<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Arc<[u8]>, D::Error> {
+fn from_base64<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Vec<u8>, D::Error> {
     let bytes = STANDARD_NO_PAD.decode(String::deserialize(deserializer)?);
-    bytes.map(Arc::from).map_err(serde::de::Error::custom)
+    bytes.map_err(serde::de::Error::custom)
 }

@@ -141,6 +141,10 @@ fn canonical_account(text: &str) -> Option<String> {
     if text.len() > MAX_ACCOUNT_LEN {
         return None;
     }
+    let digits = text.bytes().filter(u8::is_ascii_digit).count();
+    if digits < MIN_ACCOUNT_DIGITS {
+        return None;
+    }
     let compact = text.replace(mention::GROUP_SPACES, "");
     let phone = compact.replace(mention::PHONE_MARKS, "");
     let phone_digits = phone.strip_prefix('+').unwrap_or(&phone);
@@ -153,12 +157,10 @@ fn canonical_account(text: &str) -> Option<String> {
     // Only digits, or an IBAN's country and check digits first. Other ids may depend on case.
     let is_iban = matches!(compact.as_bytes(), [a, b, c, d, ..]
         if a.is_ascii_alphabetic() && b.is_ascii_alphabetic() && c.is_ascii_digit() && d.is_ascii_digit());
-    let digits = compact.bytes().filter(u8::is_ascii_digit).count();
+
     let fits = if is_iban { 3 * digits >= 2 * compact.len() } else { digits == compact.len() };
-    (fits
-        && digits >= MIN_ACCOUNT_DIGITS
-        && compact.bytes().all(|byte| byte.is_ascii_alphanumeric()))
-    .then(|| compact.to_ascii_uppercase())
+    (fits && compact.bytes().all(|byte| byte.is_ascii_alphanumeric()))
+        .then(|| compact.to_ascii_uppercase())
 }
 
 /// The letters and digits of `text`, in lower case.

@@ -1,9 +1,11 @@
 //! Adds what a reply says to the values of its task, before the caller can act on it.
 
+use std::borrow::Cow;
+
 use reachgate_core::call::{Handle, HandleKind};
 use reachgate_core::protocol::Signal;
-use reachgate_core::protocol::content::{ContentState, ReplyContent, ReplyPart};
-use reachgate_core::provenance::TaskRecorder;
+use reachgate_core::protocol::content::{ContentState, ReplyContent, ReplyPart, assemble};
+use reachgate_core::provenance::{ReplyValue, TaskRecorder};
 use serde_json::Value;
 
 use super::{CallContext, InFlightCall};
@@ -64,7 +66,7 @@ impl InFlightCall {
         });
         // The end of a text that was cut could pass for a whole value.
         let has_succeeded = content.state == ContentState::Succeeded && bytes <= limit;
-        self.record_reply(parts.into_iter().chain(content.parts).collect(), has_succeeded, task);
+        self.record_parts(parts.into_iter().chain(content.parts).collect(), has_succeeded, task);
     }
 
     /// Takes a whole reply that the protocol does not read, as text or as the JSON in it.
@@ -72,23 +74,19 @@ impl InFlightCall {
         if self.traces_reply()
             && let Ok(text) = std::str::from_utf8(body)
         {
-            self.record_reply(
-                ReplyContent::new([&Value::from(text)], true).parts,
-                has_succeeded,
-                None,
-            );
+            self.record_reply(&[ReplyValue::Text(text)], has_succeeded, None);
         }
     }
 
     /// Takes the result of a hosted call.
     pub(crate) fn trace_result(&mut self, result: &Value, has_succeeded: bool) {
-        self.record_reply(ReplyContent::new([result], true).parts, has_succeeded, None);
+        self.record_reply(&[result.into()], has_succeeded, None);
     }
 
     /// Keeps what a reply had said when it broke off. That explains a value, and vouches for none.
     pub(super) fn trace_broken_reply(&mut self) {
         let parts = std::mem::take(&mut self.unfinished_reply).parts;
-        self.record_reply(parts, false, None);
+        self.record_parts(parts, false, None);
     }
 
     /// Notes that replies about `task`, which may be fetched later, are replies to this call.
@@ -108,9 +106,20 @@ impl InFlightCall {
         called.unwrap_or(&self.context.endpoint.agent).to_owned()
     }
 
-    fn record_reply(
+    fn record_parts(
         &mut self,
         parts: Vec<ReplyPart<'_>>,
+        has_succeeded: bool,
+        task: Option<&Handle>,
+    ) {
+        let values = assemble(parts);
+        let values: Vec<_> = values.iter().map(|value| ReplyValue::from(&**value)).collect();
+        self.record_reply(&values, has_succeeded, task);
+    }
+
+    fn record_reply(
+        &mut self,
+        parts: &[ReplyValue<'_>],
         has_succeeded: bool,
         task: Option<&Handle>,
     ) {
@@ -118,10 +127,10 @@ impl InFlightCall {
             return;
         };
         let CallContext { deployment, endpoint, capability, uses_capability, .. } = &*self.context;
-        let source = match (capability, task) {
-            (Some(capability), _) => String::from(&*capability.name),
-            (None, _) if *uses_capability => self.undeclared_source(),
-            (None, Some(task)) => TaskRecorder::task_source(&endpoint.agent, task),
+        let source: Cow<'_, str> = match (capability, task) {
+            (Some(capability), _) => (*capability.name).into(),
+            (None, _) if *uses_capability => self.undeclared_source().into(),
+            (None, Some(task)) => TaskRecorder::task_source(&endpoint.agent, task).into(),
             (None, None) => return,
         };
         let changes = deployment.policy.record_reply(

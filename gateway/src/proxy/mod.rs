@@ -46,7 +46,7 @@ use crate::engine::{InFlightCall, PendingCall, Stop, Submission};
 use crate::gateway::Gateway;
 use crate::identity::Peer;
 use crate::observers::TRACEPARENT;
-use crate::settings::UpstreamSettings;
+use crate::settings::{UpstreamSettings, UpstreamTransport};
 use crate::shares::Share;
 use crate::upstream::UpstreamCall;
 
@@ -127,10 +127,10 @@ impl<'a> RequestHandler<'a> {
         }
     }
 
-    fn finish(mut self, answer: Result<Response<Body>, Refusal>) -> Reply {
+    fn finish(&mut self, answer: Result<Response<Body>, Refusal>) -> Reply {
         let mut response = answer.unwrap_or_else(|refusal| self.refuse(&refusal));
         self.add_ids(response.headers_mut());
-        (response, self.share)
+        (response, self.share.take())
     }
 }
 
@@ -177,6 +177,14 @@ impl RequestHandler<'_> {
                     Box::pin(self.check_pin(&caller, &endpoint, call, body)).await;
                 }
                 Box::pin(self.describe_tool(&caller, &endpoint, call, body)).await;
+                if let UpstreamTransport::Program(program) = &upstream.transport
+                    && program.is_sandboxed
+                {
+                    let own = &self.pending.deployment.settings.own_paths;
+                    call.names_own_file = [&call.args, &call.answers]
+                        .iter()
+                        .any(|args| own.are_named_in(args, &program.folder));
+                }
             }
             let submission =
                 Submission { caller, endpoint, chain_headers: self.chain_headers()?, call };

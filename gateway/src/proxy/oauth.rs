@@ -8,6 +8,7 @@ use http::{HeaderValue, Method, Response};
 use percent_encoding::percent_decode_str;
 use reachgate_core::catalog::Protocol;
 use reachgate_core::protocol::JSON;
+use reachgate_core::protocol::mcp::ENDPOINT_PATH;
 use reachgate_core::record::{Decision, Outcome};
 use reachgate_core::refusal::Refusal;
 use serde_json::json;
@@ -25,7 +26,7 @@ impl RequestHandler<'_> {
         let agent = percent_decode_str(path.trim_matches('/')).decode_utf8_lossy();
         // A client that builds the address itself includes the path of `public_url`.
         let deployment = Arc::clone(&self.pending.deployment);
-        let name = if format!("/{agent}").ends_with(mcp_endpoint::PATH) {
+        let name = if format!("/{agent}").ends_with(ENDPOINT_PATH) {
             None
         } else {
             agent.rsplit('/').next()
@@ -84,9 +85,8 @@ fn find_resource<'a>(
     Deployment { policy, settings }: &'a Deployment,
     agent: Option<&str>,
 ) -> Option<(String, Vec<&'a Issuer>)> {
-    let path = agent.map_or(Some(mcp_endpoint::PATH.to_owned()), |it| {
-        Some(policy.endpoint(it)?.public_path())
-    })?;
+    let path = agent
+        .map_or(Some(ENDPOINT_PATH.to_owned()), |it| Some(policy.endpoint(it)?.public_path()))?;
     let servers = || {
         policy.endpoints().filter(|it| {
             it.protocol == Protocol::Mcp && agent.is_none_or(|agent| *it.agent == *agent)

@@ -80,7 +80,7 @@ impl RequestHandler<'_> {
     }
 
     /// Lists the tools first, if the call is of a tool that neither the policy nor a list has
-    /// described. If the server fails to answer, every argument is treated as secret.
+    /// described. Without a list, every argument is treated as secret.
     pub(super) async fn describe_tool(
         &self,
         caller: &Caller,
@@ -92,29 +92,28 @@ impl RequestHandler<'_> {
             (self.gateway, &self.pending.deployment.policy, &endpoint.agent);
         let is_described =
             || gateway.engine.tool_schemas.lock().describes(agent, &call.label, &call.args);
-        let needs_schema = match endpoint.capability_for(call) {
-            Some(capability) if capability.params.is_some() => false,
-            capability => {
-                policy.is_observing()
-                    || capability.is_some_and(|it| {
-                        policy
-                            .with_hosted(&caller.agent)
-                            .any(|caller| policy.could_call(caller, it))
-                    })
-            }
-        };
-        if !needs_schema
+        let capability = endpoint.capability_for(call);
+        if capability.is_some_and(|it| it.params.is_some())
             || !matches!(call.operation, Operation::Invoke(Method::Named(_)))
             || call.args.is_empty()
             || is_described()
         {
             return;
         }
+        // A call that no grant allows must not make the gateway send anything.
+        let may_ask = policy.is_observing()
+            || capability.is_some_and(|it| {
+                policy.with_hosted(&caller.agent).any(|caller| policy.could_call(caller, it))
+            });
         let last = || gateway.tool_listings.lock().get(agent).copied();
-        if last().is_none_or(|(time, _)| time.elapsed() >= MIN_INTERVAL) {
+        if may_ask && last().is_none_or(|(time, _)| time.elapsed() >= MIN_INTERVAL) {
             fetch(gateway, self.peer, self.head, agent, body).await;
         }
-        if last().is_some_and(|(_, failed)| failed) && !is_described() {
+        let is_listed = last().map_or_else(
+            || gateway.engine.tool_schemas.lock().has_listed(agent),
+            |(_, failed)| !failed,
+        );
+        if !is_listed && !is_described() {
             call.marked_secret = call.args.keys().cloned().collect();
         }
     }

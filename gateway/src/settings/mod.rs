@@ -24,7 +24,7 @@ use std::time::Duration;
 use reachgate_audit::Retention;
 use reachgate_core::call::{Caller, EndUser, User, UserToken};
 use reachgate_core::decide::Environment;
-use reachgate_core::document::{Document, Files};
+use reachgate_core::document::{Document, Files, Variables};
 use reachgate_core::fast_hash::FastMap;
 use reachgate_core::id::Name;
 use reachgate_core::keys::random_bytes;
@@ -48,7 +48,7 @@ pub(crate) use self::telemetry::Collector;
 pub(crate) use self::token_exchange::TokenExchange;
 pub(crate) use self::upstream::{UpstreamSettings, UpstreamTransport};
 use crate::identity::Credentials;
-use crate::sandbox::PrivateFiles;
+use crate::sandbox::{OwnPaths, PrivateFiles};
 use crate::tls::{ServerTls, read_server};
 
 /// The token that a test run exchanges, since it has no end user who could give one.
@@ -80,6 +80,8 @@ pub struct Settings {
     pub(crate) environment: Arc<Environment>,
     /// The files that an MCP server started by the gateway may not read.
     pub(crate) private_files: PrivateFiles,
+    /// The files that a call to such a server may not name.
+    pub(crate) own_paths: OwnPaths,
     /// The certificates, keys and variables that were read from other files.
     files: Vec<PathBuf>,
 }
@@ -124,12 +126,20 @@ impl Settings {
             has_operators: matches!(storage, Storage::Redis(_))
                 || admin.as_ref().is_some_and(|admin| admin.operators().next().is_some()),
             is_test_run: false,
+            messages: Arc::default(),
         };
         let mut files = files.used.take();
         let mut private_files = PrivateFiles::default();
         private_files.extend(files.iter().filter(|file| holds_a_private_key(file)).cloned());
         private_files.extend([document.path.clone(), data_dir.clone()]);
         private_files.extend(document.variables.file.clone());
+        private_files.extend(policy.cedar_files.iter().cloned());
+        let mut own_paths = OwnPaths::default();
+        let beside = [document.path.clone(), document.folder().join(Variables::FILE)];
+        for file in beside.iter().chain(&policy.cedar_files).chain(&files) {
+            own_paths.add(file, false);
+        }
+        own_paths.add(&data_dir, true);
         files.extend(document.variables.file.clone());
 
         Ok(Self {
@@ -151,6 +161,7 @@ impl Settings {
             upstreams,
             scorers,
             private_files,
+            own_paths,
             files,
         })
     }

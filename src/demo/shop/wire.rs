@@ -8,9 +8,8 @@ use http::{HeaderMap, HeaderValue, Request};
 use http_body_util::{BodyExt, Full};
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::TokioExecutor;
+use reachgate_core::protocol::mcp::STATELESS_VERSION;
 use serde_json::{Value, json};
-
-const MCP_VERSION: &str = "2026-07-28";
 
 /// The token of the request that an agent is serving.
 pub(super) type ChainToken<'a> = Option<&'a HeaderValue>;
@@ -68,12 +67,12 @@ impl ShopClient {
         chain: ChainToken<'_>,
     ) -> Result<String, String> {
         let headers = [
-            ("mcp-protocol-version", MCP_VERSION),
+            ("mcp-protocol-version", STATELESS_VERSION),
             ("mcp-method", "tools/call"),
             ("mcp-name", name),
         ];
         let params = json!({"name": name, "arguments": arguments, "_meta": {
-            "io.modelcontextprotocol/protocolVersion": MCP_VERSION,
+            "io.modelcontextprotocol/protocolVersion": STATELESS_VERSION,
             "io.modelcontextprotocol/clientCapabilities": {},
         }});
         let result = self.call(server, &headers, "tools/call", params, chain).await?;

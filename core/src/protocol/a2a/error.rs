@@ -3,6 +3,7 @@
 use http::StatusCode;
 use serde_json::{Value, json};
 
+use crate::protocol::rpc_code;
 use crate::refusal::StandardError;
 
 /// How A2A represents one standard error in each binding.
@@ -22,9 +23,9 @@ impl SpecError {
         let invalid = (StatusCode::BAD_REQUEST, "INVALID_ARGUMENT");
         let unsupported = (StatusCode::BAD_REQUEST, "FAILED_PRECONDITION");
         let (rpc_code, (status, status_name), reason) = match error {
-            StandardError::Parse => (-32700, invalid, None),
-            StandardError::MethodNotFound => (-32601, not_found, None),
-            StandardError::InvalidParams => (-32602, invalid, None),
+            StandardError::Parse => (rpc_code::PARSE_ERROR, invalid, None),
+            StandardError::MethodNotFound => (rpc_code::METHOD_NOT_FOUND, not_found, None),
+            StandardError::InvalidParams => (rpc_code::INVALID_PARAMS, invalid, None),
             StandardError::TaskNotFound => (-32001, not_found, Some("TASK_NOT_FOUND")),
             StandardError::PushNotSupported => {
                 (-32003, unsupported, Some("PUSH_NOTIFICATION_NOT_SUPPORTED"))

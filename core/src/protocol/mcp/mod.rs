@@ -25,6 +25,11 @@ use crate::chain::headers::tokens_in_baggage;
 use crate::json::{self, Object};
 use crate::refusal::Refusal;
 
+/// The path at which the gateway serves all of its MCP servers as one.
+pub const ENDPOINT_PATH: &str = "/.reach/mcp";
+pub const STATELESS_VERSION: &str = "2026-07-28";
+/// The revisions with a handshake, newest first.
+pub const SESSION_VERSIONS: [&str; 3] = ["2025-11-25", "2025-06-18", "2025-03-26"];
 pub const VERSION_KEY: &str = "io.modelcontextprotocol/protocolVersion";
 
 pub(super) fn decode(request: &Incoming<'_>) -> Result<Decoded, Refusal> {

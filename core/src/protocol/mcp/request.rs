@@ -12,13 +12,13 @@ use crate::json::Object;
 use crate::protocol::envelope::Envelope;
 use crate::protocol::members::Members;
 use crate::protocol::normalize::Layout;
+use crate::protocol::rpc_code::METHOD_NOT_FOUND;
 use crate::refusal::Refusal;
 use crate::text::{fold_key, hex, quoted};
 
 const NOTIFICATIONS: &[&str] =
     &["initialized", "cancelled", "progress", "roots/list_changed", "tasks/status"];
 const COMMON_INVOCATION_KEYS: &[&str] = &["_meta", "task", "inputResponses", "requestState"];
-const METHOD_NOT_FOUND: i32 = -32601;
 /// Each subscription is looked up among the capabilities, so their number is limited.
 const MAX_SUBSCRIPTIONS: usize = 1000;
 

@@ -12,8 +12,8 @@ use reachgate_core::chain::headers::REACH_TASK;
 use reachgate_core::id::{Name, random_seed};
 use reachgate_core::json::Object;
 use reachgate_core::protocol::JSON;
-use reachgate_core::protocol::mcp::VERSION_KEY;
 use reachgate_core::protocol::mcp::headers::{SESSION, VERSION};
+use reachgate_core::protocol::mcp::{STATELESS_VERSION, VERSION_KEY};
 use reachgate_core::protocol::sse::json_messages;
 use reachgate_core::refusal::{Code, Refusal};
 use reachgate_core::state::{Change, Link, McpSession, State};
@@ -21,7 +21,6 @@ use reachgate_core::text::{format_duration, truncate};
 use serde_json::{Value, json};
 use tokio::time::{Instant, timeout_at};
 
-use super::STATELESS_VERSION;
 use super::message::CAPABILITIES_KEY;
 use super::session::Session;
 use crate::body::{Body, full_body, read_up_to};
@@ -31,7 +30,7 @@ use crate::store::TransactionResult;
 use crate::upstream::OwnRequest;
 
 pub(super) const SESSION_HEADER: HeaderName = HeaderName::from_static(SESSION);
-const VERSION_HEADER: HeaderName = HeaderName::from_static(VERSION);
+pub(super) const VERSION_HEADER: HeaderName = HeaderName::from_static(VERSION);
 pub(super) const NAME_HEADER: HeaderName = HeaderName::from_static("mcp-name");
 const LAST_EVENT_ID: HeaderName = HeaderName::from_static("last-event-id");
 const MAX_CAPABILITIES_BYTES: usize = 2 << 10;
@@ -242,20 +241,34 @@ impl Session {
         let head = self.head_for(agent, link, &outgoing);
         Box::pin(async move {
             let mut handler = RequestHandler::new(&self.gateway, &self.peer, &head);
-            // The gateway's own requests may come much later, when the credential has expired.
-            let body = if outgoing.is_own {
-                full_body(outgoing.body)
-            } else {
-                handler.received = Some((self.caller.clone(), outgoing.body));
-                Body::default()
-            };
-            let answer = handler.proxy(body).await;
-            handler.finish(answer)
+            self.send_with(&mut handler, outgoing).await
         })
     }
 
+    /// Sends a request with a handler whose head is from [`Session::head_for`].
+    pub(super) async fn send_with(
+        &self,
+        handler: &mut RequestHandler<'_>,
+        outgoing: Outgoing,
+    ) -> Reply {
+        // The gateway's own requests may come much later, when the credential has expired.
+        let body = if outgoing.is_own {
+            full_body(outgoing.body)
+        } else {
+            handler.received = Some((self.caller.clone(), outgoing.body));
+            Body::default()
+        };
+        let answer = handler.proxy(body).await;
+        handler.finish(answer)
+    }
+
     /// The client's request head, as it would be for `/AGENT`.
-    fn head_for(&self, agent: &Name, link: &Link, outgoing: &Outgoing) -> request::Parts {
+    pub(super) fn head_for(
+        &self,
+        agent: &Name,
+        link: &Link,
+        outgoing: &Outgoing,
+    ) -> request::Parts {
         let mut head = request::Parts::clone(&self.head);
         let mut uri = head.uri.into_parts();
         uri.path_and_query = ["/", &percent_encode(agent)].concat().try_into().ok();

@@ -6,12 +6,13 @@ use std::sync::Arc;
 use futures_util::future::join_all;
 use reachgate_core::catalog::{ItemKind, public_name};
 use reachgate_core::id::Name;
+use reachgate_core::protocol::rpc_code::INVALID_PARAMS;
 use reachgate_core::refusal::{Code, Refusal};
 use reachgate_core::state::Link;
 use serde_json::{Value, json};
 
 use super::links::{has_ended, read_result, too_slow};
-use super::message::{INVALID_PARAMS, Message};
+use super::message::Message;
 use super::session::Session;
 use super::{METHOD_NOT_FOUND, merge};
 

@@ -3,21 +3,21 @@
 use std::borrow::Cow;
 
 use bytes::Bytes;
-use http::{Method as Verb, StatusCode, request};
+use http::{HeaderName, Method as Verb, StatusCode, request};
 use reachgate_core::catalog::Limits;
 use reachgate_core::header::{media_type, single_value};
 use reachgate_core::json::Object;
 use reachgate_core::protocol::JSON;
-use reachgate_core::protocol::mcp::{VERSION_KEY, headers};
+use reachgate_core::protocol::mcp::{SESSION_VERSIONS, STATELESS_VERSION, VERSION_KEY, headers};
+use reachgate_core::protocol::rpc_code::INVALID_PARAMS;
 use reachgate_core::refusal::Refusal;
 use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::{SESSION_VERSIONS, STATELESS_VERSION};
+use super::links::VERSION_HEADER;
 
 pub(super) const CAPABILITIES_KEY: &str = "io.modelcontextprotocol/clientCapabilities";
-pub(super) const INVALID_PARAMS: i32 = -32602;
 const UNSUPPORTED_VERSION: i32 = -32022;
 
 #[derive(Default, Deserialize)]
@@ -26,6 +26,9 @@ pub(super) struct Message<'a> {
     pub(super) body: Bytes,
     #[serde(skip)]
     pub(super) verb: Verb,
+    /// `params.name`, if it is a string.
+    #[serde(skip)]
+    pub(super) name: Option<Cow<'a, str>>,
     pub(super) id: Option<Value>,
     #[serde(borrow)]
     pub(super) method: Option<Cow<'a, str>>,
@@ -37,7 +40,7 @@ pub(super) struct Message<'a> {
 #[serde(rename_all = "camelCase")]
 pub(super) struct Params<'a> {
     #[serde(borrow)]
-    pub(super) name: Option<&'a RawValue>,
+    name: Option<&'a RawValue>,
     pub(super) uri: Option<String>,
     pub(super) cursor: Option<String>,
     pub(super) task_id: Option<String>,
@@ -48,6 +51,10 @@ pub(super) struct Params<'a> {
     #[serde(rename = "_meta")]
     pub(super) meta: Option<Object>,
 }
+
+/// A string that is copied only if it has escapes.
+#[derive(Deserialize)]
+struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
 
 fn null_as_default<'de: 'a, 'a, D: serde::Deserializer<'de>>(
     input: D,
@@ -78,7 +85,12 @@ impl<'a> Message<'a> {
                     .with_status(StatusCode::METHOD_NOT_ALLOWED));
             }
         };
-        let message = Self { body: body.clone(), verb: head.method.clone(), ..message };
+        let name = message
+            .params
+            .name
+            .and_then(|raw| serde_json::from_str(raw.get()).ok())
+            .map(|Text(name)| name);
+        let message = Self { name, body: body.clone(), verb: head.method.clone(), ..message };
         message.check_version(head)?;
         Ok(message)
     }
@@ -108,23 +120,27 @@ impl<'a> Message<'a> {
     pub(super) fn with_name(&self, name: &str) -> Option<Bytes> {
         let old = self.params.name?.get();
         let start = old.as_ptr().addr().checked_sub(self.body.as_ptr().addr())?;
-        let new = serde_json::to_vec(name).ok()?;
-        Some([self.body.get(..start)?, &new, self.body.get(start + old.len()..)?].concat().into())
+        let mut body = Vec::with_capacity(self.body.len());
+        body.extend_from_slice(self.body.get(..start)?);
+        serde_json::to_writer(&mut body, name).ok()?;
+        body.extend_from_slice(self.body.get(start + old.len()..)?);
+        Some(body.into())
     }
 
     fn check_version(&self, head: &request::Parts) -> Result<(), Refusal> {
-        let header = |name| single_value(&head.headers, name).map_err(Refusal::bad_request);
+        let header =
+            |name: HeaderName| single_value(&head.headers, name).map_err(Refusal::bad_request);
         let with_code = |code, cause: String| Refusal {
             rpc_code: Some(code),
             ..Refusal::bad_request(cause).with_status(StatusCode::BAD_REQUEST)
         };
         let (in_header, in_body) =
-            (header(headers::VERSION)?, self.meta(VERSION_KEY).map(Value::as_str));
+            (header(VERSION_HEADER)?, self.meta(VERSION_KEY).map(Value::as_str));
         if let Some(version) = in_body {
             if in_header != version {
                 return Err(headers::mismatch(headers::VERSION));
             }
-            if header("mcp-method")? != self.method.as_deref() {
+            if header(HeaderName::from_static("mcp-method"))? != self.method.as_deref() {
                 return Err(headers::mismatch("mcp-method"));
             }
         }

@@ -18,6 +18,8 @@ use futures_util::future::join_all;
 use http::{HeaderValue, Method as Verb, Response, StatusCode, request};
 use reachgate_core::protocol::EnvelopeScanner;
 use reachgate_core::protocol::mcp::headers::SESSION;
+use reachgate_core::protocol::mcp::{ENDPOINT_PATH, SESSION_VERSIONS, STATELESS_VERSION};
+use reachgate_core::protocol::rpc_code::METHOD_NOT_FOUND;
 use reachgate_core::record::{Decision, Outcome};
 use reachgate_core::refusal::Refusal;
 use serde_json::{Value, json};
@@ -30,12 +32,6 @@ use crate::body::{Body, full_body};
 use crate::gateway::Gateway;
 use crate::identity::Peer;
 
-pub(super) const PATH: &str = "/.reach/mcp";
-const STATELESS_VERSION: &str = "2026-07-28";
-/// The revisions with a handshake, newest first.
-const SESSION_VERSIONS: [&str; 3] = ["2025-11-25", "2025-06-18", "2025-03-26"];
-const METHOD_NOT_FOUND: i32 = -32601;
-
 enum Served {
     /// One server's reply, whose request has its own record.
     ByServer(Reply),
@@ -43,7 +39,7 @@ enum Served {
 }
 
 pub(super) fn is_for_it(head: &request::Parts) -> bool {
-    matches!(head.uri.path().strip_prefix(PATH), Some("" | "/"))
+    matches!(head.uri.path().strip_prefix(ENDPOINT_PATH), Some("" | "/"))
 }
 
 /// The head is shared, since a session's handshakes and streams outlive the request.
@@ -53,15 +49,16 @@ pub(super) async fn handle(
     head: Arc<request::Parts>,
     body: Body,
 ) -> Reply {
+    let mut server_head = None;
     let mut handler = RequestHandler::new(&gateway, &peer, &head);
-    let answer = match handler.serve_mcp(&head, body).await {
+    let answer = match handler.serve_mcp(&head, &mut server_head, body).await {
         Ok(Served::ByServer(reply)) => return reply,
         Ok(Served::ByGateway(response)) => Ok(response),
         Err(refusal) => Err(refusal),
     };
     let (engine, pending) = (&gateway.engine, &mut handler.pending);
     (pending.record.agent, pending.record.housekeeping) =
-        (Some(PATH.trim_start_matches('/').to_owned()), true);
+        (Some(ENDPOINT_PATH.trim_start_matches('/').to_owned()), true);
     let answer = answer.and_then(|response| {
         (pending.record.decision, pending.record.outcome, pending.is_discovery) =
             (Decision::Allow, Outcome::Succeeded, true);
@@ -70,10 +67,12 @@ pub(super) async fn handle(
     handler.finish(answer)
 }
 
-impl RequestHandler<'_> {
+impl<'a> RequestHandler<'a> {
+    /// `server_head` is room for the request's head as its server is to get it.
     async fn serve_mcp(
         &mut self,
         head: &Arc<request::Parts>,
+        server_head: &'a mut Option<request::Parts>,
         body: Body,
     ) -> Result<Served, Refusal> {
         let (caller, body) = self.receive(body).await?;
@@ -85,7 +84,9 @@ impl RequestHandler<'_> {
                 Some(route) => {
                     // The request now counts against its server's share.
                     self.share = None;
-                    return Ok(Served::ByServer(session.forward(route, &message).await?));
+                    return Ok(Served::ByServer(
+                        session.forward(self, server_head, route, &message).await?,
+                    ));
                 }
                 None => Box::pin(session.answer(&message)).await?,
             };

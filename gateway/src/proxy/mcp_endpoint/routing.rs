@@ -1,11 +1,12 @@
 //! Finds the one server that a client's message is for, and forwards it there.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::future::join_all;
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
-use http::{HeaderValue, Response, StatusCode};
+use http::{HeaderValue, Response, StatusCode, request};
 use reachgate_core::catalog::{ItemKind, UriPattern, public_name};
 use reachgate_core::id::Name;
 use reachgate_core::json::value_at;
@@ -13,6 +14,7 @@ use reachgate_core::protocol::mcp::headers::{
     decode_value, encode_value, mirror_arguments, mismatch,
 };
 use reachgate_core::protocol::mcp::resource::example_uri;
+use reachgate_core::protocol::rpc_code::{INTERNAL_ERROR, INVALID_PARAMS};
 use reachgate_core::protocol::{JSON, splice};
 use reachgate_core::refusal::Refusal;
 use reachgate_core::state::Link;
@@ -22,29 +24,28 @@ use serde_json::{Value, json};
 use super::empty_response;
 use super::links::{NAME_HEADER, Outgoing, has_ended, new_request_id};
 use super::lists::{PROMPTS, RESOURCES, TEMPLATES, TOOLS};
-use super::message::{INVALID_PARAMS, Message};
+use super::message::Message;
 use super::replies::{ReplyFilter, split_request_id};
 use super::session::Session;
 use crate::body::{Body, full_body, read_up_to};
-use crate::proxy::Reply;
+use crate::proxy::{Reply, RequestHandler};
 
-const INTERNAL_ERROR: i32 = -32603;
 const RESOURCE_NOT_FOUND: i32 = -32002;
 
 /// A message as its server is to get it.
-pub(super) struct Route {
+pub(super) struct Route<'a> {
     agent: Name,
     body: Bytes,
     /// The value for `Mcp-Name`.
-    name: Option<String>,
+    name: Option<Cow<'a, str>>,
 }
 
 impl Session {
     /// `None` if the message is for no one server.
-    pub(super) async fn route(
-        self: &Arc<Self>,
-        message: &Message<'_>,
-    ) -> Result<Option<Route>, Refusal> {
+    pub(super) async fn route<'a>(
+        self: &'a Arc<Self>,
+        message: &'a Message<'_>,
+    ) -> Result<Option<Route<'a>>, Refusal> {
         let (params, body) = (&message.params, message.body.clone());
         let missing = |key| invalid(INVALID_PARAMS, format!("the request has no `{key}`"));
         let route = match message.label() {
@@ -55,13 +56,10 @@ impl Session {
                 return Ok(None);
             }
             method @ ("tools/call" | "prompts/get") => {
-                let public: String = params
-                    .name
-                    .and_then(|it| serde_json::from_str(it.get()).ok())
-                    .ok_or_else(|| missing("name"))?;
-                self.check_name_header(&public)?;
+                let public = message.name.as_deref().ok_or_else(|| missing("name"))?;
+                self.check_name_header(public)?;
                 let kind = if method == "tools/call" { ItemKind::Tool } else { ItemKind::Prompt };
-                let (agent, name) = self.find_item(kind, &public).await?;
+                let (agent, name) = self.find_item(kind, public).await?;
                 Route {
                     agent,
                     body: message.with_name(&name).ok_or_else(|| missing("name"))?,
@@ -74,7 +72,7 @@ impl Session {
                 Route {
                     agent: Box::pin(self.find_resource(uri)).await?,
                     body,
-                    name: Some(uri.clone()),
+                    name: Some(uri.into()),
                 }
             }
             "completion/complete" => {
@@ -96,7 +94,7 @@ impl Session {
             "tasks/get" | "tasks/result" | "tasks/cancel" | "tasks/update" => {
                 let id = params.task_id.as_ref().ok_or_else(|| missing("taskId"))?;
                 self.check_name_header(id)?;
-                Route { agent: Box::pin(self.find_task(id)).await?, body, name: Some(id.clone()) }
+                Route { agent: Box::pin(self.find_task(id)).await?, body, name: Some(id.into()) }
             }
             "answer" => {
                 let unasked =
@@ -117,28 +115,61 @@ impl Session {
     }
 
     /// Sends the message, in a new session if the server has ended the old one, and relays the reply.
-    pub(super) async fn forward(
+    pub(super) async fn forward<'a>(
         self: &Arc<Self>,
-        route: Route,
+        handler: &mut RequestHandler<'a>,
+        server_head: &'a mut Option<request::Parts>,
+        route: Route<'_>,
         message: &Message<'_>,
     ) -> Result<Reply, Refusal> {
-        let (mut link, mut may_retry) = (self.link(&route.agent).await?, message.method.is_some());
-        loop {
-            let (outgoing, filter) = self.translate(&route, &link, message)?;
-            let (response, share) = self.send(&route.agent, &link, outgoing).await;
-            if has_ended(&link, response.status()) && std::mem::take(&mut may_retry) {
-                link = self.connect(&route.agent, Some(link)).1.await?;
-                continue;
-            }
-            let response = filter.apply(response).await;
-            if response.status().is_success() {
-                return Ok((response, share));
-            }
-            return Ok((
-                Box::pin(self.contain_failure(&route.agent, message, response)).await,
-                share,
-            ));
+        let (agent, client_head) = (&route.agent, handler.head);
+        let Some(link) = self.stored.links.get(agent) else {
+            return Box::pin(self.connect_and_forward(&route, message, None)).await;
+        };
+        let (outgoing, filter) = self.translate(&route, link, message)?;
+        // The client's own handler goes on as one for `/AGENT`, which saves beginning a second record.
+        handler.head = server_head.insert(self.head_for(agent, link, &outgoing));
+        let reply = self.send_with(handler, outgoing).await;
+        if has_ended(link, reply.0.status()) && message.method.is_some() {
+            *handler = RequestHandler::new(handler.gateway, handler.peer, client_head);
+            handler.pending.record.caller = Some(String::from(&*self.caller.agent));
+            return Box::pin(self.connect_and_forward(&route, message, Some(Arc::clone(link))))
+                .await;
         }
+        Ok(self.relay(agent, message, filter, reply).await)
+    }
+
+    /// Forwards the message after a handshake. `stale` is a link that its server has ended.
+    async fn connect_and_forward(
+        self: &Arc<Self>,
+        route: &Route<'_>,
+        message: &Message<'_>,
+        mut stale: Option<Arc<Link>>,
+    ) -> Result<Reply, Refusal> {
+        loop {
+            let is_retry = stale.is_some();
+            let link = self.connect(&route.agent, stale).1.await?;
+            let (outgoing, filter) = self.translate(route, &link, message)?;
+            let reply = self.send(&route.agent, &link, outgoing).await;
+            if is_retry || !has_ended(&link, reply.0.status()) || message.method.is_none() {
+                return Ok(self.relay(&route.agent, message, filter, reply).await);
+            }
+            stale = Some(link);
+        }
+    }
+
+    async fn relay(
+        &self,
+        agent: &Name,
+        message: &Message<'_>,
+        filter: ReplyFilter,
+        (response, share): Reply,
+    ) -> Reply {
+        let response = filter.apply(response).await;
+        if response.status().is_success() {
+            return (response, share);
+        }
+        (Box::pin(self.contain_failure(agent, message, response)).await, share)
     }
 
     /// Turns one server's HTTP error into an answer to the request. A client would take the status for
@@ -178,7 +209,7 @@ impl Session {
     /// Puts the request into the server's revision, and returns what undoes that in the reply.
     fn translate(
         &self,
-        route: &Route,
+        route: &Route<'_>,
         link: &Link,
         message: &Message<'_>,
     ) -> Result<(Outgoing, ReplyFilter), Refusal> {
@@ -226,11 +257,11 @@ impl Session {
     }
 
     /// The server of a tool or a prompt, and its own name for it.
-    async fn find_item(
-        self: &Arc<Self>,
+    async fn find_item<'a>(
+        self: &'a Arc<Self>,
         kind: ItemKind,
-        public: &str,
-    ) -> Result<(Name, String), Refusal> {
+        public: &'a str,
+    ) -> Result<(Name, Cow<'a, str>), Refusal> {
         let (list, noun) =
             if kind == ItemKind::Tool { (&TOOLS, "tool") } else { (&PROMPTS, "prompt") };
         let unknown = || {
@@ -245,14 +276,18 @@ impl Session {
         let (agent, name) =
             self.deployment.policy.mcp_names.resolve(kind, public).ok_or_else(unknown)?;
         if let Some(name) = name {
-            return Ok((agent.clone(), name.to_owned()));
+            return Ok((agent.clone(), name.into()));
         }
         let items =
             Box::pin(async { self.fetch_list(agent, self.link(agent).await?, list).await }).await?;
         let mut names = items.iter().filter_map(|item| item.get(list.id)?.as_str());
         Ok((
             agent.clone(),
-            names.find(|name| public_name(agent, name) == public).ok_or_else(unknown)?.to_owned(),
+            names
+                .find(|name| public_name(agent, name) == public)
+                .ok_or_else(unknown)?
+                .to_owned()
+                .into(),
         ))
     }
 

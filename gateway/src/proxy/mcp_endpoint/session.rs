@@ -1,5 +1,6 @@
 //! Finds the session that a request belongs to. It is kept in the state, so any replica can serve it.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,13 +11,13 @@ use reachgate_core::header::single_value;
 use reachgate_core::id::{Name, Time};
 use reachgate_core::json::Object;
 use reachgate_core::keys::random_bytes;
-use reachgate_core::protocol::mcp::headers::SESSION;
+use reachgate_core::protocol::mcp::SESSION_VERSIONS;
 use reachgate_core::refusal::{Code, Refusal};
 use reachgate_core::state::{Change, Key, McpSession, Namespace, State};
 use reachgate_core::text::hex;
 use serde_json::{Value, json};
 
-use super::SESSION_VERSIONS;
+use super::links::SESSION_HEADER;
 use super::message::Message;
 use crate::gateway::Gateway;
 use crate::identity::Peer;
@@ -58,26 +59,28 @@ impl Session {
         let is_stateless = message.is_stateless();
         let new_id =
             (message.label() == "initialize" && !is_stateless).then(random_id).transpose()?;
-        let id =
-            match (&new_id, single_value(&head.headers, SESSION).map_err(Refusal::bad_request)?) {
-                // A stateless client may name itself, so that it shares no server's session with others.
-                (_, client) if is_stateless => {
-                    json!([Box::pin(chain_owner(handler, message)).await?, client]).to_string()
-                }
-                (Some(id), _) => id.clone(),
-                (None, Some(id)) => id.to_owned(),
-                (None, None) => {
-                    let status = if message.verb == http::Method::POST {
-                        StatusCode::BAD_REQUEST
-                    } else {
-                        StatusCode::METHOD_NOT_ALLOWED
-                    };
-                    return Err(Refusal::bad_request(
-                        "the request has no `Mcp-Session-Id`, so send `initialize` first",
-                    )
-                    .with_status(status));
-                }
-            };
+        let id: Cow<'_, str> = match (
+            &new_id,
+            single_value(&head.headers, SESSION_HEADER).map_err(Refusal::bad_request)?,
+        ) {
+            // A stateless client may name itself, so that it shares no server's session with others.
+            (_, client) if is_stateless => {
+                json!([Box::pin(chain_owner(handler, message)).await?, client]).to_string().into()
+            }
+            (Some(id), _) => id.into(),
+            (None, Some(id)) => id.into(),
+            (None, None) => {
+                let status = if message.verb == http::Method::POST {
+                    StatusCode::BAD_REQUEST
+                } else {
+                    StatusCode::METHOD_NOT_ALLOWED
+                };
+                return Err(Refusal::bad_request(
+                    "the request has no `Mcp-Session-Id`, so send `initialize` first",
+                )
+                .with_status(status));
+            }
+        };
         // With its owner in the key, a session cannot be found by anyone else.
         let (kind, ttl) =
             if is_stateless { ("stateless", STATELESS_IDLE_TTL) } else { ("session", IDLE_TTL) };

@@ -3,9 +3,13 @@
 //! Landlock can only allow, so it is given everything else: each other entry of each folder that
 //! leads to a private file.
 
+mod paths;
+
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
+
+pub(crate) use self::paths::OwnPaths;
 
 /// Files and folders, each held open so that it stays private if it is renamed.
 #[derive(Clone, Default)]
@@ -68,7 +72,7 @@ impl PrivateFiles {
         rustix::thread::set_capabilities(None, sets)?;
         // Without `Refer`, no file could be moved from one folder to another.
         // Whoever could replace the configuration, or move the data folder, could read them later.
-        // Writing itself stays free, or no server could make a file beside the configuration.
+        // Writing is left to `OwnPaths`, or no server could make a file beside the configuration.
         let file_access = AccessFs::ReadFile | AccessFs::Truncate;
         let access = file_access | AccessFs::RemoveFile | AccessFs::RemoveDir | AccessFs::Refer;
         let ruleset = Ruleset::default().handle_access(access).and_then(Ruleset::create);
