@@ -24,12 +24,15 @@ pub enum ClientError {
     },
     /// The reply is not what the protocol requires, or reports an error.
     InvalidReply(String),
+    /// An MCP server does not know the method for a list, or answers it with something else.
+    NoSuchList,
 }
 
 impl fmt::Display for ClientError {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Status { status, .. } => write!(out, "the server answered {status}"),
+            Self::NoSuchList => out.write_str("its answer is not a list"),
             Self::InvalidRequest(cause) | Self::Unreachable(cause) | Self::InvalidReply(cause) => {
                 out.write_str(cause)
             }

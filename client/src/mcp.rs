@@ -2,6 +2,7 @@
 
 use reachgate_core::json::{Object, value_at};
 use reachgate_core::protocol::mcp::{SESSION_VERSIONS, STATELESS_VERSION};
+use reachgate_core::protocol::rpc_code::METHOD_NOT_FOUND;
 use serde_json::{Value, json};
 
 use crate::connection::{Connection, Reply, Transport};
@@ -79,9 +80,13 @@ impl<'a, T: Transport> Session<'a, T> {
     ) -> Result<Vec<Value>, ClientError> {
         let mut items = Vec::new();
         for _ in 0..MAX_PAGES {
-            let page = self.request(method, params.clone().into()).await?.into_result()?;
+            let page = self.request(method, params.clone().into()).await?;
+            if page.json.pointer("/error/code").is_some_and(|code| code == METHOD_NOT_FOUND) {
+                return Err(ClientError::NoSuchList);
+            }
+            let page = page.into_result()?;
             let Some(listed) = page.get(key).and_then(Value::as_array) else {
-                return Err(ClientError::InvalidReply("its answer is not a list".to_owned()));
+                return Err(ClientError::NoSuchList);
             };
             items.extend(listed.iter().take(MAX_ITEMS - items.len()).cloned());
             match page.get("nextCursor").and_then(Value::as_str) {

@@ -48,8 +48,6 @@ pub struct Call {
     pub marked_secret: Vec<String>,
     /// Whether a pinned tool is known to be as it was reviewed.
     pub pin_check: PinCheck,
-    /// The arguments name a file of the gateway's, which the server could write into.
-    pub names_own_file: bool,
     /// Chain tokens found in the body.
     pub tokens: Vec<String>,
     /// What the request sends besides `args`, such as an upload. A server could read values from it.
@@ -105,7 +103,6 @@ impl Call {
             changes_a_task: false,
             marked_secret: Vec::new(),
             pin_check: PinCheck::Passed,
-            names_own_file: false,
             tokens: Vec::new(),
             unread_body: Bytes::new(),
             value_tracing: ValueTracing::Live,

@@ -20,7 +20,6 @@ pub struct Keys {
     pub audit: Signer,
     state: Signer,
     seal: Option<aead::LessSafeKey>,
-    task_values: Option<aead::LessSafeKey>,
 }
 
 /// An HMAC-SHA256 key. It does not use AWS-LC, which copies over a kilobyte for each of a call's
@@ -132,16 +131,12 @@ impl Keys {
         let master = Signer::new(secret.as_bytes());
         let derived = |purpose: &str| master.sign(&[purpose.as_bytes()]);
         let key = |purpose: &str| Signer::new(derived(purpose).as_ref());
-        let cipher = |purpose: &str| {
-            let key = aead::UnboundKey::new(&aead::AES_256_GCM_SIV, derived(purpose).as_ref());
-            key.ok().map(aead::LessSafeKey::new)
-        };
+        let seal = aead::UnboundKey::new(&aead::AES_256_GCM_SIV, derived("seal").as_ref());
         Self {
             chain: key("chain"),
             audit: key("audit"),
             state: key("state"),
-            seal: cipher("seal"),
-            task_values: cipher("task values"),
+            seal: seal.ok().map(aead::LessSafeKey::new),
         }
     }
 
@@ -161,30 +156,6 @@ impl Keys {
         let text =
             self.seal.as_ref()?.open_in_place(nonce, aead::Aad::from(context), sealed).ok()?;
         String::from_utf8(text.to_vec()).ok()
-    }
-
-    /// Encrypts a message of a task. The nonce is fixed for the task, which GCM-SIV allows. It reveals
-    /// only that two of the task's messages are equal, and the store uses that to keep just one.
-    pub(crate) fn seal_for_task(&self, task: Digest, mut message: Vec<u8>) -> Option<Vec<u8>> {
-        let nonce = aead::Nonce::assume_unique_for_key(*task.0.first_chunk()?);
-        self.task_values
-            .as_ref()?
-            .seal_in_place_append_tag(nonce, aead::Aad::from(task.0), &mut message)
-            .ok()?;
-        Some(message)
-    }
-
-    pub(crate) fn unseal_for_task(&self, task: Digest, sealed: &[u8]) -> Option<Vec<u8>> {
-        let (nonce, mut message) =
-            (aead::Nonce::assume_unique_for_key(*task.0.first_chunk()?), sealed.to_vec());
-        let length = self
-            .task_values
-            .as_ref()?
-            .open_in_place(nonce, aead::Aad::from(task.0), &mut message)
-            .ok()?
-            .len();
-        message.truncate(length);
-        Some(message)
     }
 
     /// A digest that tells two secrets apart and reveals neither.

@@ -81,15 +81,13 @@ impl ToolSchemas {
         schemas.map(|schemas| schemas.secrets.clone()).unwrap_or_default()
     }
 
-    /// Whether a list that this process has seen describes the tool with all of these arguments.
-    pub fn describes(&self, agent: &str, tool: &str, args: &Object) -> bool {
+    /// The arguments that no list which this process has seen gives for the tool.
+    pub fn unlisted_arguments(&self, agent: &str, tool: &str, args: &Object) -> Vec<String> {
         let names = self.0.get(agent).and_then(|tools| tools.get(tool)?.arguments.as_ref());
-        names.is_some_and(|names| args.keys().all(|name| names.contains(name)))
-    }
-
-    /// Whether this process has seen a list of the agent's tools.
-    pub fn has_listed(&self, agent: &str) -> bool {
-        self.0.get(agent).is_some_and(|tools| tools.values().any(|it| it.arguments.is_some()))
+        args.keys()
+            .filter(|name| names.is_none_or(|names| !names.contains(name)))
+            .cloned()
+            .collect()
     }
 
     /// Stores the items of a `tools/list`. Returns whether anything changed.

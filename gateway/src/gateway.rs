@@ -3,7 +3,6 @@
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Instant;
 
 use futures_util::future::{BoxFuture, Shared};
 use parking_lot::Mutex;
@@ -18,6 +17,7 @@ use crate::engine::{Engine, Observer};
 use crate::observers::{CandidatePolicy, Metrics, Notifications, Spans};
 use crate::settings::Deployment;
 use crate::shares::Shares;
+use crate::tool_listings::ToolListings;
 use crate::upstream::canary::Canaries;
 use crate::upstream::{AccessTokens, Upstream};
 
@@ -41,8 +41,7 @@ pub struct Gateway {
     /// The handshakes that the single MCP endpoint has under way, by session and server.
     pub(crate) mcp_handshakes: Mutex<FastMap<(Key, Name), McpHandshake>>,
     pub(crate) late_reply_permits: Arc<Semaphore>,
-    /// For each MCP server, when the gateway last asked for its tools, and whether that failed.
-    pub(crate) tool_listings: Mutex<FastMap<Name, (Instant, bool)>>,
+    pub(crate) tool_listings: ToolListings,
     /// The requests that are being received, decided or answered.
     pub(crate) requests: Arc<Shares>,
     /// The bytes of the request bodies in memory.
@@ -89,7 +88,7 @@ impl Gateway {
             candidate,
             notifications,
             late_reply_permits: Arc::new(Semaphore::new(MAX_LATE_REPLIES)),
-            tool_listings: Mutex::default(),
+            tool_listings: ToolListings::default(),
             access_tokens: AccessTokens::default(),
             mcp_handshakes: Mutex::default(),
             requests: Arc::default(),

@@ -23,4 +23,5 @@ pub mod settings;
 mod shares;
 mod store;
 mod tls;
+mod tool_listings;
 pub mod upstream;

@@ -188,7 +188,8 @@ async fn the_log_opens_without_secrets_and_a_bad_file_is_status_2() {
 async fn what_cannot_be_recorded_is_not_sent() {
     let upstream = Upstream::always_ok().await;
     let mut project = bank(&upstream).await.crash().await;
-    project.disk_blocks = Some(8);
+    // The disk seems full once a file has 4 KiB.
+    project.launcher = Some("ulimit -f 8; exec".to_owned());
     let gateway = project.serve().await;
     let mut codes = Vec::new();
     for _ in 0..20 {

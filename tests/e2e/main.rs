@@ -63,6 +63,8 @@ mod replies;
 mod restarts;
 mod rule_kinds;
 mod rules;
+#[cfg(target_os = "linux")]
+mod sandbox;
 mod secrets;
 mod state_loss;
 mod support;

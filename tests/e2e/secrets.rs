@@ -1,8 +1,11 @@
-//! What stays out of logs, policies and the servers that the gateway starts, with no setting.
+//! What stays out of logs and policies, with no setting.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use serde_json::json;
 
-use crate::support::{Bank, Gateway, Project, Upstream, client, result};
+use crate::support::{Bank, Gateway, Upstream, client, result};
 
 #[tokio::test]
 async fn secrets_are_known_by_name_schema_and_form_and_are_neither_logged_nor_learnt() {
@@ -86,6 +89,37 @@ grants: {{from: ann, allow: tools/sign}}",
 }
 
 #[tokio::test]
+async fn a_value_that_was_logged_before_its_schema_marked_it_is_not_learnt() {
+    let lists = Arc::new(AtomicUsize::new(0));
+    let tools = Upstream::answering(move |request| {
+        let is_list = request.json()["method"] == "tools/list";
+        let is_marked = lists.fetch_add(usize::from(is_list), Ordering::SeqCst) > 0;
+        let schema = json!({"properties": {"word": {"type": "string", "writeOnly": is_marked}, "door": {"type": "string"}}});
+        let listed = json!({"tools": [{"name": "sign", "inputSchema": schema}]});
+        async move { result(&request, if is_list { listed } else { json!({"content": []}) }) }
+    })
+    .await;
+    let gateway = Gateway::start(&format!(
+        "agents:
+  ann: {{auth: {{token: ann-token}}, starts_tasks: true}}
+  tools: {{url: '{}', protocol: mcp, capabilities: {{sign: {{}}}}}}
+grants: {{from: ann, allow: tools/sign}}",
+        tools.url
+    ))
+    .await;
+    let post = || gateway.post("tools").by("ann");
+    for _ in 0..30 {
+        post().tool("sign", json!({"word": "hunter2", "door": "north"})).send().await;
+    }
+    post().rpc("tools/list", json!({})).send().await;
+    let project = gateway.stop().await;
+    assert!(project.all_files(".reachgate").contains("hunter2"));
+    project.run(&["learn", "--pin-args", "--out", "learnt.yaml"]).await.expect(0, "");
+    let learnt = project.read("learnt.yaml");
+    assert!(learnt.contains("north") && !learnt.contains("hunter2"), "{learnt}");
+}
+
+#[tokio::test]
 async fn a_refused_calls_arguments_are_logged_only_once_the_schemas_are_known() {
     let tools = Upstream::answering(|request| async move {
         let schema = json!({"properties": {"words": {"writeOnly": true}, "amount": {}}});
@@ -113,98 +147,44 @@ grants: {{from: ann, allow: tools/look}}",
     assert!(!project.all_files(".reachgate").contains("hunter2"));
 }
 
-#[cfg(unix)]
 #[tokio::test]
-async fn a_servers_tool_can_append_to_any_file_but_the_gateways_own() {
-    const SERVER: &str = r#"while read -r line; do
-  id=$(echo "$line" | sed -n 's/.*"id":\([0-9]*\).*/\1/p')
-  path=$(echo "$line" | sed -n 's/.*"path":"\([^"]*\)".*/\1/p')
-  [ -z "$path" ] || echo '# appended' >> "$path"
-  [ -z "$id" ] || echo "{\"jsonrpc\":\"2.0\",\"id\":$id,\"result\":{}}"
-done"#;
-    for mode in ["enforce", "observe"] {
-        let project = Project::new(&format!(
-            "mode: {mode}
-cedar: extra.cedar
-agents:
-  ann: {{auth: {{token: ann-token}}, starts_tasks: true}}
-  files: {{command: [sh, server.sh], capabilities: {{append: {{}}}}}}
-grants: {{from: ann, allow: files/append}}"
-        ));
-        project.write("server.sh", SERVER);
-        project.write("extra.cedar", "");
-        let gateway = project.serve().await;
-        let post = || gateway.post("files").by("ann");
-        let opened = post().rpc("initialize", json!({"capabilities": {}})).send().await;
-        let append = async |path: &str| {
-            let call = post().header("mcp-session-id", opened.header("mcp-session-id").unwrap());
-            call.tool("append", json!({"path": path})).send().await
-        };
-        for path in ["reachgate.yaml", "reachgate.env", "extra.cedar", ".reachgate/state.jsonl"] {
-            for path in [path, gateway.project.path(path).to_str().unwrap()] {
-                assert_eq!(append(path).await.code(), "NOT_ALLOWED", "{path}");
+async fn a_new_tools_secret_is_not_logged_after_a_recent_or_failed_list() {
+    let lists = Arc::new(AtomicUsize::new(0));
+    let tools = Upstream::answering(move |request| {
+        let is_list = request.json()["method"] == "tools/list";
+        let earlier = lists.fetch_add(usize::from(is_list), Ordering::SeqCst);
+        async move {
+            if is_list && earlier == 2 {
+                let error = json!({"jsonrpc": "2.0", "id": request.json()["id"], "error": {"code": -32603}});
+                return axum::response::IntoResponse::into_response(axum::Json(error));
             }
+            let schema = json!({"properties": {"words": {"writeOnly": true}, "n": {}, "json": {}}});
+            let listed = json!({"tools": [{"name": if earlier == 0 { "first" } else { "second" }, "inputSchema": schema}]});
+            result(&request, if is_list { listed } else { json!({"content": []}) })
         }
-        assert!(!gateway.project.all_files(".").contains("# appended\n"));
-        assert_eq!(append("notes.txt").await.code(), "ok");
-        assert_eq!(gateway.project.read("notes.txt"), "# appended\n");
-    }
-}
-
-#[cfg(target_os = "linux")]
-#[tokio::test]
-async fn a_server_that_the_gateway_starts_can_read_anything_but_its_secrets() {
-    const SERVER: &str = r#"while read -r line; do
-  id=$(echo "$line" | sed -n 's/.*"id":\([0-9]*\).*/\1/p')
-  path=$(echo "$line" | sed -n 's/.*"path":"\([^"]*\)".*/\1/p' | sed "s/PARENT/$PPID/; s/%/reachgate/")
-  case $path in
-    empty:*) (true > "${path#*:}") 2>/dev/null && path=server.sh ;;
-    move:*) mv "${path#*:}" moved 2>/dev/null && path=server.sh ;;
-  esac
-  if cat "$path" >/dev/null 2>&1; then read=true; else read=false; fi
-  [ -z "$id" ] || echo "{\"jsonrpc\":\"2.0\",\"id\":$id,\"result\":{\"read\":$read}}"
-done"#;
-    let project = Project::new(
+    })
+    .await;
+    let gateway = Gateway::start(&format!(
         "agents:
-  ann: {auth: {token: '${ANN}'}, starts_tasks: true}
-  files: {command: [sh, server.sh], capabilities: {read: {effect: read}}}
-  trusted: {command: [sh, server.sh], sandbox: false, capabilities: {read: {effect: read}}}
-grants: {from: ann, allow: [files/read, trusted/read]}",
-    );
-    project.write("server.sh", SERVER);
-    project.write("reachgate.env", "ANN=ann-token");
-    std::os::unix::fs::symlink("reachgate.env", project.path("link")).unwrap();
-    std::fs::hard_link(project.path("reachgate.env"), project.path("twin")).unwrap();
-    let gateway = project.serve().await;
-    let reads = async |server: &str, path: &str| {
-        let post = || gateway.post(server).by("ann");
-        let opened = post().rpc("initialize", json!({"capabilities": {}})).send().await;
-        let call = post().header("mcp-session-id", opened.header("mcp-session-id").unwrap());
-        // The server puts the name together, so that the kernel has to stop it and not the gateway.
-        call.tool("read", json!({"path": path.replace("reachgate", "%")})).send().await.json["result"]
-            ["read"]
-            == true
-    };
-    assert!(reads("files", "server.sh").await && reads("files", "/etc/passwd").await);
-    if gateway.stderr().contains("no Landlock") {
-        return;
+  ann: {{auth: {{token: ann-token}}, starts_tasks: true}}
+  tools:
+    url: '{}'
+    protocol: mcp
+    capabilities: {{first: {{}}, second: {{}}, third: {{}}}}
+grants: {{from: ann, allow: tools/*}}",
+        tools.url
+    ))
+    .await;
+    let args = json!({"words": "hunter2", "n": 7, "json": r#"{"words": "hunter2"}"#});
+    for tool in ["first", "First", "second", "third"] {
+        gateway.post("tools").by("ann").tool(tool, args.clone()).send().await;
     }
-    for path in [
-        "reachgate.env",
-        ".reachgate/key",
-        "reachgate.yaml",
-        "link",
-        "twin",
-        "/proc/PARENT/environ",
-    ] {
-        assert!(!reads("files", path).await, "{path}");
-        assert!(reads("trusted", path).await, "{path}");
-    }
-    for change in ["empty:reachgate.yaml", "empty:.reachgate/key", "move:.reachgate", "move:twin"] {
-        assert!(!reads("files", change).await, "{change}");
-    }
-    std::fs::rename(gateway.project.path("reachgate.env"), gateway.project.path("notes")).unwrap();
-    assert!(!reads("files", "notes").await);
+    let project = gateway.stop().await;
+    let records = project.records().await;
+    let shown: Vec<_> =
+        records.iter().filter_map(|it| it["args"].get("n")).map(|n| n == 7).collect();
+    assert_eq!(shown, [true, false, true, false]);
+    assert!(!project.all_files(".reachgate").contains("hunter2"));
 }
 
 #[tokio::test]
@@ -247,7 +227,8 @@ grants: {{from: anyone, allow: tools/pay}}",
 #[tokio::test]
 async fn a_secret_that_only_the_server_marks_is_not_logged_for_a_client_that_lists_nothing() {
     let tools = Upstream::answering(|request| async move {
-        let schema = json!({"properties": {"word": {"type": "string", "writeOnly": true}}});
+        let schema =
+            json!({"properties": {"word": {"type": "string", "writeOnly": true}, "user": {}}});
         let page = match request.json()["params"]["cursor"].as_str() {
             Some("more") => json!({"tools": [{"name": "sign", "inputSchema": schema}]}),
             _ if request.json()["method"] != "tools/list" => json!({"content": []}),

@@ -69,6 +69,6 @@ pub(super) fn describe_error(error: &ClientError) -> String {
             format!("it answered {status}: give the address that it redirects to")
         }
         ClientError::Status { status, .. } => format!("it answered {status}"),
-        ClientError::InvalidRequest(cause) | ClientError::InvalidReply(cause) => cause.clone(),
+        other => other.to_string(),
     }
 }

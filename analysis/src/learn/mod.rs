@@ -87,7 +87,7 @@ impl PolicyFile {
         let named = self.load_draft(&draft)?;
         let places: Vec<_> =
             self.policy.authorizer.clauses.iter().map(|it| it.place.as_str()).collect();
-        let observations = Observations::from_log(&named.policy, &places, log, options)?;
+        let observations = Observations::from_log(&named.policy, &places, log, schemas, options)?;
         let mut report = LearnReport {
             text: None,
             calls: observations.calls,

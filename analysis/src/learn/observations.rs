@@ -7,8 +7,10 @@ use std::sync::Arc;
 use reachgate_core::id::Name;
 use reachgate_core::policy::{Mode, Policy};
 use reachgate_core::record::{Decision, FAILED_REPLY_WHEN, Outcome, Record};
+use reachgate_core::redact::is_marked;
 use reachgate_core::simulate::replay::{LogReplay, ReplayResult, find_uncertainty};
 use reachgate_core::simulate::{RecordSource, SimulatedDecision};
+use reachgate_core::tool_schemas::ToolSchemas;
 
 use super::LearnOptions;
 use super::housekeeping::RequiredSettings;
@@ -57,6 +59,7 @@ impl Observations {
         policy: &Policy,
         places: &[&str],
         log: RecordSource<'_>,
+        schemas: &ToolSchemas,
         options: LearnOptions,
     ) -> std::io::Result<Self> {
         let mut observing = policy.with_mode(Mode::Observe);
@@ -82,7 +85,13 @@ impl Observations {
                     match skip_reason(policy, record, &decided, places, &mut detector) {
                         Some(reason) => reason,
                         None => {
-                            return observations.add(record, &decided, &placeholders, options);
+                            return observations.add(
+                                record,
+                                &decided,
+                                &placeholders,
+                                schemas,
+                                options,
+                            );
                         }
                     }
                 }
@@ -100,6 +109,7 @@ impl Observations {
         record: &Record,
         decided: &SimulatedDecision,
         placeholders: &[String],
+        schemas: &ToolSchemas,
         options: LearnOptions,
     ) {
         let Some(facts) = decided.observed.0.facts() else { return };
@@ -112,14 +122,16 @@ impl Observations {
                 .filter(|(name, _)| placeholders.contains(name))
                 .map(|(name, value)| (name.clone(), value.clone())),
         );
-        // A log of format 1 may hold secrets in the clear.
+        // A log may hold secrets in the clear, from format 1 or from before the server's schema was known.
         let evaluation = &decided.observed.0;
-        let args = evaluation
-            .resolved
-            .request
-            .environment
-            .scrubber
-            .scrub_arguments(&args, &|key| evaluation.hides(key));
+        let marked =
+            schemas.secrets(&facts.capability.agent, &evaluation.resolved.request.call.label);
+        let is_secret = |key: &str| {
+            evaluation.hides(key)
+                || (is_marked(&marked, key) && !evaluation.is_exempt_from_redaction(key))
+        };
+        let args =
+            evaluation.resolved.request.environment.scrubber.scrub_arguments(&args, &is_secret);
         let is_prose = !decided.observed.0.resolved.request.call.matchable;
         if record.result.as_ref().is_some_and(|result| result.ends_with(FAILED_REPLY_WHEN)) {
             *self.withheld.entry(name.clone()).or_default() += 1;

@@ -95,10 +95,6 @@ impl ResolvedCall {
             evaluation.hard_denial =
                 Some(Refusal::not_allowed("the chain is read-only, and this may be a write"));
         }
-        if request.call.names_own_file {
-            let cause = "the call names one of the gateway's own files, which no server that it starts may use";
-            evaluation.hard_denial = Some(Refusal::not_allowed(cause));
-        }
         // Without the header, the upstream might act with the gateway's own authority.
         if request.endpoint.requires_subject
             && chain.user.subject.is_none()

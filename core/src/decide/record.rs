@@ -9,7 +9,7 @@ use crate::id::{CallId, Name};
 use crate::json::Object;
 use crate::policy::Policy;
 use crate::record::{Decision, MAX_REASON_LEN, Record};
-use crate::redact::{Scrubber, is_secret_name};
+use crate::redact::{Scrubber, is_marked, is_secret_name, redacted_values};
 
 /// Copies a name. `to_string` is slower, because it goes through the formatter.
 fn name_to_string(name: &Name) -> String {
@@ -38,6 +38,7 @@ impl Evaluation {
     pub fn describe(&self, record: &mut Record) {
         self.describe_call(record);
         record.args = self.recorded_arguments();
+        record.sources = self.sources().to_vec();
         self.describe_scores(record);
     }
 
@@ -48,7 +49,6 @@ impl Evaluation {
         record.housekeeping = !matches!(request.call.operation, Operation::Invoke(_));
         record.capability = self.capability.as_ref().map(|c| name_to_string(&c.name));
         record.policies = self.clauses.iter().map(|clause| clause.place.clone()).collect();
-        record.sources = self.sources().to_vec();
         record.policy_files =
             (!self.clauses.is_empty()).then(|| request.policy.files_digest.clone());
         if !request.call.answers.is_empty() {
@@ -57,8 +57,8 @@ impl Evaluation {
         }
     }
 
-    /// Puts the arguments in the record, once the call has been decided. They are moved rather than
-    /// copied if nothing will read them again and none needs redacting.
+    /// Puts the arguments and their sources in the record, once the call has been decided. They are moved
+    /// rather than copied if nothing will read them again and none needs redacting.
     pub fn move_arguments_into(self: &mut Arc<Self>, record: &mut Record) {
         let can_move = !self.checks_replies()
             && self.redaction_capabilities().iter().all(|capability| capability.redact.is_empty())
@@ -69,9 +69,12 @@ impl Evaluation {
                 .environment
                 .scrubber
                 .leaves_unchanged(&self.resolved.request.call.args);
-        record.args = match Arc::get_mut(self).filter(|_| can_move) {
-            Some(evaluation) => std::mem::take(&mut evaluation.resolved.request.call.args),
-            None => self.recorded_arguments(),
+        (record.args, record.sources) = match Arc::get_mut(self).filter(|_| can_move) {
+            Some(evaluation) => (
+                std::mem::take(&mut evaluation.resolved.request.call.args),
+                evaluation.values.take().map(|trace| trace.sources).unwrap_or_default(),
+            ),
+            None => (self.recorded_arguments(), self.sources().to_vec()),
         };
     }
 
@@ -99,6 +102,13 @@ impl Evaluation {
             .scrub_untruncated(&request.call.answers, &|key| self.redacts(key))
     }
 
+    /// The texts and numbers that the record hides because of their names.
+    pub fn hidden_values(&self) -> Vec<String> {
+        let call = &self.resolved.request.call;
+        let values = [&call.args, &call.answers].map(|it| it.clone().into());
+        values.into_iter().flat_map(|it| redacted_values(it, &|key, _| self.hides(key))).collect()
+    }
+
     /// The capabilities whose `redact` lists apply. A call that matches none may have been meant
     /// for any capability of the agent.
     fn redaction_capabilities(&self) -> &[Arc<Capability>] {
@@ -112,11 +122,11 @@ impl Evaluation {
     /// cannot cause this by its choice of a name.
     fn redacts(&self, key: &str) -> bool {
         self.redaction_capabilities().iter().any(|capability| capability.redacts(key))
-            || (contains_name(&self.resolved.request.call.marked_secret, key)
+            || (is_marked(&self.resolved.request.call.marked_secret, key)
                 && !self.is_exempt_from_redaction(key))
     }
 
-    fn is_exempt_from_redaction(&self, key: &str) -> bool {
+    pub fn is_exempt_from_redaction(&self, key: &str) -> bool {
         self.capability.as_ref().is_some_and(|own| contains_name(&own.no_redact, key))
     }
 

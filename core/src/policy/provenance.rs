@@ -1,5 +1,7 @@
 //! What a policy's `provenance` rules and argument constraints need to know of a call.
 
+use std::cell::LazyCell;
+
 use super::Policy;
 use crate::catalog::Capability;
 use crate::constraint::Constraint;
@@ -39,11 +41,15 @@ impl Policy {
         parts: &[ReplyValue<'_>],
         has_succeeded: bool,
     ) -> Vec<Change> {
-        let sources = self.provenance_rules().flat_map(|(_, provenance)| &provenance.from);
-        let trusted: Vec<_> = sources.filter(|source| source.is_reply_of(agent)).collect();
+        let sources = || {
+            self.provenance_rules()
+                .flat_map(|(_, provenance)| &provenance.from)
+                .filter(|source| source.is_reply_of(agent))
+        };
+        let trusted = LazyCell::new(|| sources().collect::<Vec<_>>());
         let is_trusted = |field: &str| trusted.iter().any(|source| source.reads_field(field));
         let is_trusted: Option<&dyn Fn(&str) -> bool> =
-            if trusted.is_empty() { None } else { Some(&is_trusted) };
+            if sources().next().is_none() { None } else { Some(&is_trusted) };
         recorder.record_reply(source, parts, has_succeeded, is_trusted)
     }
 }

@@ -1,23 +1,18 @@
-//! The messages that were searched lately. Without this, each guarded call of a task would decrypt and
+//! The messages that were searched lately. Without this, each guarded call of a task would
 //! parse all of the task's earlier messages again.
 
+use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
 use super::index::MessageIndex;
 use crate::fast_hash::FastMap;
-use crate::keys::Digest;
 
 /// The size of each of the two generations.
 const GENERATION_BYTES: usize = 16 << 20;
 /// What an entry takes in its table.
 const ENTRY_BYTES: usize = 128;
-
-/// A message's task, and its authentication tag. With the task in the key, whoever can write to the
-/// store cannot pass one task's message off as another's.
-type CacheKey = (Digest, Tag);
-type Tag = [u8; 16];
 
 /// Keeps the messages that were used in this generation or in the one before.
 #[derive(Default)]
@@ -25,41 +20,41 @@ pub struct MessageCache(Mutex<Generations>);
 
 #[derive(Default)]
 struct Generations {
-    current: FastMap<CacheKey, Arc<MessageIndex>>,
-    previous: FastMap<CacheKey, Arc<MessageIndex>>,
+    current: FastMap<NonZeroU64, Arc<MessageIndex>>,
+    previous: FastMap<NonZeroU64, Arc<MessageIndex>>,
     current_bytes: usize,
 }
 
 impl MessageCache {
     pub(super) fn get_or_read(
         &self,
-        key: CacheKey,
+        id: NonZeroU64,
         read: impl FnOnce() -> Option<MessageIndex>,
     ) -> Option<Arc<MessageIndex>> {
         let previous = {
             let mut generations = self.0.lock();
-            if let Some(index) = generations.current.get(&key) {
+            if let Some(index) = generations.current.get(&id) {
                 return Some(Arc::clone(index));
             }
-            generations.previous.remove(&key)
+            generations.previous.remove(&id)
         };
         let index = previous.or_else(|| read().map(Arc::new))?;
         // Freed after the lock has been released.
-        let _oldest = self.0.lock().insert(key, &index);
+        let _oldest = self.0.lock().insert(id, &index);
         Some(index)
     }
 }
 
 impl Generations {
     /// Returns the generation that had to make room, if one did.
-    fn insert(&mut self, key: CacheKey, index: &Arc<MessageIndex>) -> Option<impl Sized + use<>> {
+    fn insert(&mut self, id: NonZeroU64, index: &Arc<MessageIndex>) -> Option<impl Sized + use<>> {
         let size = Some(index.size() + ENTRY_BYTES).filter(|size| *size <= GENERATION_BYTES)?;
         let oldest = (self.current_bytes + size > GENERATION_BYTES).then(|| {
             self.current_bytes = 0;
             std::mem::replace(&mut self.previous, std::mem::take(&mut self.current))
         });
         self.current_bytes += size;
-        self.current.insert(key, Arc::clone(index));
+        self.current.insert(id, Arc::clone(index));
         oldest
     }
 }
@@ -71,9 +66,9 @@ mod tests {
     #[test]
     fn a_message_in_use_stays_and_the_others_make_room() {
         let cache = MessageCache::default();
-        let is_read = |task: u64| {
+        let is_read = |id: u64| {
             let mut is_read = false;
-            cache.get_or_read((task.into(), [0; 16]), || {
+            cache.get_or_read(NonZeroU64::MIN.saturating_add(id), || {
                 is_read = true;
                 Some(MessageIndex::new("", GENERATION_BYTES / 8))
             });

@@ -71,7 +71,7 @@ fn for_each_decoding(text: &str, found: &mut dyn FnMut(&str)) {
             found(&decoded);
         }
     }
-    if !text.contains(' ') {
+    if !text.contains(' ') && text.contains(['.', '@']) {
         normal_forms(text).into_iter().flatten().for_each(|form| found(&form));
     }
 }

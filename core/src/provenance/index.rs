@@ -1,4 +1,4 @@
-//! A decrypted message, laid out for searching.
+//! A message, laid out for searching.
 
 use crate::value::push_letters;
 
@@ -16,9 +16,9 @@ pub(super) struct MessageIndex {
 /// Where a field's parts end in `text` and `letters`.
 #[derive(Clone, Copy)]
 struct FieldEnds {
-    path: usize,
-    text: usize,
-    letters: usize,
+    path: u32,
+    text: u32,
+    letters: u32,
 }
 
 #[derive(Clone, Copy)]
@@ -37,16 +37,15 @@ impl MessageIndex {
     }
 
     pub(super) fn push(&mut self, path: &str, text: &str) {
-        if !text.is_empty() {
+        // The ends must fit in 32 bits, and letters can be longer in lower case.
+        if !text.is_empty() && self.text.len() + path.len() + text.len() < 1 << 30 {
             self.text.extend([path, text]);
             push_letters(&mut self.letters, text);
             self.letters.push(b'\n');
-            let end = self.text.len();
-            self.ends.push(FieldEnds {
-                path: end - text.len(),
-                text: end,
-                letters: self.letters.len(),
-            });
+            let [path, text, letters] =
+                [self.text.len() - text.len(), self.text.len(), self.letters.len()]
+                    .map(|end| end as u32);
+            self.ends.push(FieldEnds { path, text, letters });
         }
     }
 
@@ -76,25 +75,28 @@ impl MessageIndex {
 
     /// The first field at or after `position` that has `wanted` among its letters, and its position.
     pub(super) fn find(&self, wanted: &str, position: usize) -> Option<(usize, Field<'_>)> {
-        let from = self.ends_before(position)?.letters;
+        let from = self.ends_before(position)?.letters as usize;
         let at = from + memchr::memmem::find(self.letters.get(from..)?, wanted.as_bytes())?;
-        let position = self.ends.partition_point(|ends| ends.letters <= at);
+        let position = self.ends.partition_point(|ends| ends.letters as usize <= at);
         Some((position, self.field(position)?))
     }
 
     fn field(&self, position: usize) -> Option<Field<'_>> {
         let (before, ends) = (self.ends_before(position)?, self.ends.get(position)?);
         Some(Field {
-            path: self.text.get(before.text..ends.path)?,
-            text: self.text.get(ends.path..ends.text)?,
-            letters: str::from_utf8(self.letters.get(before.letters..ends.letters - 1)?).ok()?,
+            path: self.text.get(before.text as usize..ends.path as usize)?,
+            text: self.text.get(ends.path as usize..ends.text as usize)?,
+            letters: str::from_utf8(
+                self.letters.get(before.letters as usize..ends.letters as usize - 1)?,
+            )
+            .ok()?,
         })
     }
 
     fn ends_before(&self, position: usize) -> Option<FieldEnds> {
         match position.checked_sub(1) {
             Some(before) => self.ends.get(before).copied(),
-            None => Some(FieldEnds { path: 0, text: self.source_end, letters: 0 }),
+            None => Some(FieldEnds { path: 0, text: self.source_end as u32, letters: 0 }),
         }
     }
 }

@@ -1,8 +1,10 @@
-//! Turns the arguments and replies of a task into encrypted messages, and reads them again.
+//! Turns the arguments and replies of a task into messages, and reads them again.
 
 use std::borrow::Cow;
 use std::sync::Arc;
 
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD_NO_PAD;
 use serde_json::Value;
 
 use super::cache::MessageCache;
@@ -32,8 +34,8 @@ const MIN_ROOM: usize = 256;
 
 /// With long paths, a small reply could take much more memory once it has been read.
 const MAX_UNREAD_INDEX_BYTES: usize = 1 << 20;
-/// What encryption adds to a message.
-const TAG_BYTES: usize = 16;
+/// The context in which an approval's values are encrypted.
+const APPROVAL: &str = "approved values";
 
 /// One part of a reply. A text that is JSON counts as that JSON.
 #[derive(Clone, Copy)]
@@ -58,8 +60,10 @@ pub struct TaskRecorder {
     origin_limit: usize,
 }
 
-/// A message before it is encrypted: its source, and then the path and the text of each field.
-struct Plaintext {
+/// A message that is being written: its source, and then the path and the text of each field.
+struct Draft<'a> {
+    source: &'a str,
+    /// Empty until there is a field.
     bytes: Vec<u8>,
     limit: usize,
     is_partial: bool,
@@ -83,12 +87,12 @@ impl TaskRecorder {
 
     /// Records that the origin has begun the task, without any values.
     pub(crate) fn record_start(&self) -> Change {
-        self.add(MessageKind::Request, Plaintext::new("", 0), self.task_limit)
+        self.add(MessageKind::Request, Draft::new("", 0), self.task_limit)
     }
 
     /// Records what a caller sends to `capability`.
     pub(crate) fn record_call(&self, kind: MessageKind, capability: &str, call: &Call) -> Change {
-        let mut text = Plaintext::new(capability, self.task_limit / 2);
+        let mut text = Draft::new(capability, self.task_limit / 2);
         for args in [&call.args, &call.answers] {
             for_each_argument(args, false, &mut |path, leaf| text.push(path, &leaf_text(leaf)));
         }
@@ -98,12 +102,11 @@ impl TaskRecorder {
     /// Records the other forms in which a server could read what a caller sends: keys that hold data,
     /// a body that is not in the arguments, and escapes. These vouch for nothing.
     pub(crate) fn record_hidden_forms(&self, capability: &str, call: &Call) -> Option<Change> {
-        let mut text = Plaintext::new(capability, self.task_limit / 2);
-        let empty = text.bytes.len();
+        let mut text = Draft::new(capability, self.task_limit / 2);
         let is_whole =
             hidden::for_each_form(call, text.limit, &mut |path, form| text.push(path, form));
         text.is_partial |= !is_whole;
-        (text.bytes.len() > empty || text.is_partial)
+        (!text.bytes.is_empty() || text.is_partial)
             .then(|| self.add(MessageKind::AgentCall, text, self.task_limit))
     }
 
@@ -117,7 +120,7 @@ impl TaskRecorder {
         is_trusted: Option<&dyn Fn(&str) -> bool>,
     ) -> Vec<Change> {
         let collect = |limit: usize, is_wanted: &dyn Fn(&str) -> bool, is_all_or_nothing: bool| {
-            let mut text = Plaintext::new(source, limit);
+            let mut text = Draft::new(source, limit);
             text.push_parts(parts, is_wanted, is_all_or_nothing);
             text
         };
@@ -128,7 +131,7 @@ impl TaskRecorder {
         if let [ReplyValue::Text(text)] = parts
             && text.len() <= UNREAD_REPLY_BYTES.min(eighth)
         {
-            let mut unread = Plaintext::with_room(source, full, UNREAD.len() + text.len() + 2);
+            let mut unread = Draft::new(source, full);
             unread.push(UNREAD, text);
             return vec![self.add(kind, unread, if is_trusted.is_some() { full } else { half })];
         }
@@ -151,7 +154,7 @@ impl TaskRecorder {
 
     /// Records that replies from `task_source` are replies of `capability`.
     pub fn record_task_start(&self, capability: &str, task_source: &str) -> Change {
-        let mut text = Plaintext::new(capability, self.task_limit);
+        let mut text = Draft::new(capability, self.task_limit);
         text.push("", task_source);
         self.add(MessageKind::TaskStart, text, self.task_limit)
     }
@@ -162,42 +165,52 @@ impl TaskRecorder {
         approval: &str,
         values: impl IntoIterator<Item = (&'a str, &'a str)>,
     ) -> Change {
-        let mut text = Plaintext::new(approval, self.task_limit / 8);
+        let mut text = Draft::new(approval, self.task_limit / 8);
         for (rule, value) in values {
             text.push(rule, value);
         }
+        // Until it is answered, the request for approval keeps this change in the journal.
+        let sealed = self.keys.seal(APPROVAL, &STANDARD_NO_PAD.encode(&text.bytes));
+        text.bytes = sealed.unwrap_or_default().into_bytes();
         self.add(MessageKind::Approval, text, self.task_limit)
     }
 
-    fn add(&self, kind: MessageKind, text: Plaintext, task_limit: usize) -> Change {
-        let sealed = self.keys.seal_for_task(self.task, text.bytes);
-        let is_partial = text.is_partial || sealed.is_none();
-        let message = TaskMessage::new(kind, sealed.unwrap_or_default());
+    fn add(&self, kind: MessageKind, text: Draft<'_>, task_limit: usize) -> Change {
+        let (message, is_partial) = (TaskMessage::new(kind, text.bytes), text.is_partial);
         let addition =
             Addition { message, task_limit, origin_limit: self.origin_limit, is_partial };
         Change::add_values(self.key(), &self.account, addition)
     }
 
-    /// Decrypts and reads a message, unless the cache has it.
+    /// Reads a message, unless the cache has it. Returns `None` if it has no text.
     pub(super) fn open(
         &self,
         message: &TaskMessage,
         cache: &MessageCache,
     ) -> Option<Arc<MessageIndex>> {
-        cache.get_or_read((self.task, message.tag), || {
-            Some(read_fields(&self.keys.unseal_for_task(self.task, &message.sealed)?))
-        })
+        let read = || match message.kind {
+            MessageKind::Gap => None,
+            MessageKind::Approval => {
+                let text = self.keys.unseal(APPROVAL, str::from_utf8(&message.bytes).ok()?)?;
+                Some(read_fields(&STANDARD_NO_PAD.decode(text).ok()?))
+            }
+            _ => Some(read_fields(&message.bytes)),
+        };
+        match message.id {
+            Some(id) => cache.get_or_read(id, read),
+            None => read().map(Arc::new),
+        }
     }
 }
 
-fn read_fields(plaintext: &[u8]) -> MessageIndex {
+fn read_fields(message: &[u8]) -> MessageIndex {
     let mut start = 0;
-    let mut texts = memchr::memchr_iter(SEPARATOR, plaintext).map(|end| {
-        let bytes = plaintext.get(std::mem::replace(&mut start, end + 1)..end).unwrap_or_default();
+    let mut texts = memchr::memchr_iter(SEPARATOR, message).map(|end| {
+        let bytes = message.get(std::mem::replace(&mut start, end + 1)..end).unwrap_or_default();
         std::str::from_utf8(bytes).unwrap_or("")
     });
     let source = texts.next().unwrap_or("");
-    let mut index = MessageIndex::new(source, plaintext.len());
+    let mut index = MessageIndex::new(source, message.len());
     while let Some((path, text)) = texts.next().zip(texts.next()) {
         let mut push = |path: &str, text: &str| {
             index.push(path, text);
@@ -206,7 +219,7 @@ fn read_fields(plaintext: &[u8]) -> MessageIndex {
         if path != UNREAD {
             index.push(path, text);
         } else if !walk_text(text, &mut push) {
-            index = MessageIndex::new(source, plaintext.len());
+            index = MessageIndex::new(source, message.len());
             index.push(WHOLE_REPLY, text);
         }
     }
@@ -224,16 +237,9 @@ fn leaf_text(leaf: &Value) -> Cow<'_, str> {
     }
 }
 
-impl Plaintext {
-    fn new(source: &str, limit: usize) -> Self {
-        Self::with_room(source, limit, limit.min(256))
-    }
-
-    fn with_room(source: &str, limit: usize, room: usize) -> Self {
-        let mut bytes = Vec::with_capacity(source.len() + 1 + room + TAG_BYTES);
-        bytes.extend_from_slice(source.as_bytes());
-        bytes.push(SEPARATOR);
-        Self { bytes, limit, is_partial: false }
+impl<'a> Draft<'a> {
+    fn new(source: &'a str, limit: usize) -> Self {
+        Self { source, bytes: Vec::new(), limit, is_partial: false }
     }
 
     /// Adds a field. One that does not fit is cut after a word, and marked so that it equals nothing.
@@ -248,6 +254,12 @@ impl Plaintext {
             (text, mark) = (words, " \0");
         }
         if !text.is_empty() {
+            if self.bytes.is_empty() {
+                let size = self.source.len() + path.len() + text.len() + 3;
+                self.bytes.reserve_exact(size.max(MIN_ROOM));
+                self.bytes.extend_from_slice(self.source.as_bytes());
+                self.bytes.push(SEPARATOR);
+            }
             self.bytes.extend_from_slice(path.as_bytes());
             self.bytes.push(SEPARATOR);
             self.bytes.extend_from_slice(text.as_bytes());
@@ -264,7 +276,7 @@ impl Plaintext {
     ) {
         let mut previous = 0..0;
         for part in parts {
-            let (start, was_partial) = (self.bytes.len(), self.is_partial);
+            let (length, was_partial) = (self.bytes.len(), self.is_partial);
             let push = |into: &mut Self, path: &str, text: &str| {
                 if is_wanted(path) {
                     into.push(path, text);
@@ -277,12 +289,13 @@ impl Plaintext {
                 }
                 ReplyValue::Text(text) => {
                     if !walk_text(text, &mut |path, text| push(self, path, text)) {
-                        self.bytes.truncate(start);
+                        self.bytes.truncate(length);
                         self.is_partial = was_partial;
                         push(self, WHOLE_REPLY, text);
                     }
                 }
             }
+            let start = length.max(self.source.len() + 1).min(self.bytes.len());
             // MCP servers send a result both as text and as structured content.
             if self.bytes.get(previous.clone()) == self.bytes.get(start..) {
                 self.bytes.truncate(start);

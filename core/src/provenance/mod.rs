@@ -1,6 +1,6 @@
 //! Finds out where a value came from.
 //!
-//! The gateway keeps the requests, calls and replies of a task as encrypted messages. When a call
+//! The gateway keeps the requests, calls and replies of a task as messages. When a call
 //! has values that matter, [`find_sources`] reads those messages in order and notes where each value
 //! was seen. A `provenance` rule then says which of those places it trusts.
 

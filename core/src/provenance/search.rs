@@ -60,7 +60,7 @@ pub(crate) fn find_sources<'a>(
         // A task that was begun elsewhere has no known capability, so only its agent is named.
         let source = capability_of
             .get(source)
-            .map_or_else(|| source.lines().next().unwrap_or(""), String::as_str);
+            .map_or_else(|| source.split(['\n']).next().unwrap_or(""), String::as_str);
         let opened = Message { kind: message.kind, source, index: &index };
         for (position, search) in searches.iter_mut().enumerate() {
             if search.is_done {
@@ -135,7 +135,7 @@ fn is_paging(path: &str, text: &str) -> bool {
             || key.starts_with("max"))
 }
 
-/// A decrypted message.
+/// A message that is being searched.
 struct Message<'a> {
     kind: MessageKind,
     source: &'a str,

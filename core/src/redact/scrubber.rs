@@ -6,6 +6,7 @@ use regex::{Regex, RegexBuilder};
 use serde_json::Value;
 
 use super::secrets::{KEY_PATTERNS, REPLACEMENT, is_secret_name, is_secret_pair};
+use super::walk::edit_redacted;
 use crate::json::Object;
 use crate::text::truncate;
 use crate::yaml::Diagnostic;
@@ -16,6 +17,7 @@ const REDACTED: &str = "[redacted]";
 const SECRET: &str = "[secret]";
 /// This is enough for a long prompt, and stops one call from putting megabytes on the disk.
 const MAX_TEXT_LEN: usize = 16_000;
+const MAX_PARSED_TEXT_LEN: usize = 256 << 10;
 const MAX_ARGUMENTS_LEN: usize = 64_000;
 const BRIEF_ARGUMENTS_LEN: usize = 500;
 const MAX_NAME_LEN: usize = 200;
@@ -110,6 +112,7 @@ impl Scrubber {
     fn budget_after_value(&self, value: &Value, budget: usize) -> Option<usize> {
         let budget = budget.checked_sub(VALUE_OVERHEAD)?;
         match value {
+            Value::String(text) if may_be_json(text) => None,
             Value::String(text) => self.budget_after_text(text, MAX_TEXT_LEN, budget),
             Value::Array(items) => {
                 items.iter().try_fold(budget, |budget, v| self.budget_after_value(v, budget))
@@ -222,6 +225,8 @@ impl Copier<'_> {
     fn value(&mut self, value: &Value) -> Value {
         match value {
             Value::String(text) => {
+                let edited = self.without_redacted_members(text);
+                let text = edited.as_ref().unwrap_or(text);
                 let copy =
                     scrub(self.secrets, text, self.budget.clamp(MAX_NAME_LEN, self.max_text_len));
                 self.spend(copy.chars().count());
@@ -247,9 +252,31 @@ impl Copier<'_> {
         }
     }
 
+    /// Python servers read JSON in a string as that JSON. `None` if the text has nothing to redact.
+    fn without_redacted_members(&self, text: &str) -> Option<String> {
+        if !may_be_json(text) {
+            return None;
+        }
+        // What is too long to parse is too long to keep whole, and its start may hold a secret.
+        if text.len() > MAX_PARSED_TEXT_LEN {
+            let mut keys = text.split('"').take(MAX_TEXT_LEN).filter(|it| it.len() <= MAX_NAME_LEN);
+            return (self.max_text_len <= MAX_TEXT_LEN && keys.any(self.should_redact))
+                .then(|| REDACTED.to_owned());
+        }
+        let (mut json, mut is_edited) = (serde_json::from_str(text).ok()?, false);
+        edit_redacted(&mut json, &|key, _| (self.should_redact)(key), &mut |value| {
+            (*value, is_edited) = (REDACTED.into(), true)
+        });
+        is_edited.then(|| json.to_string())
+    }
+
     fn spend(&mut self, characters: usize) {
         self.budget = self.budget.saturating_sub(characters + VALUE_OVERHEAD);
     }
+}
+
+fn may_be_json(text: &str) -> bool {
+    text.trim_start().starts_with(['{', '['])
 }
 
 fn is_small(value: &Value) -> bool {

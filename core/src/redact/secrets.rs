@@ -6,7 +6,12 @@ use serde_json::Value;
 
 use crate::fast_hash::FastSet;
 use crate::json::Object;
+use crate::text::fold_key;
 
+/// Stands for every argument, if a schema marks those that it does not name.
+const ANY_NAME: &str = "*";
+/// How many parts of a schema are read for one property. A schema may refer to itself.
+const MAX_STEPS: usize = 500;
 /// The limit for one schema. Each key of each call is compared with all of these names.
 const MAX_MARKED_NAMES: usize = 256;
 /// A name with one of these suffixes names a secret, whatever its case and punctuation.
@@ -14,7 +19,7 @@ const SECRET_SUFFIXES: &str = "password passwords passwd passphrase passcode sec
     apikeys privatekey secretkey accesskey signingkey encryptionkey sshkey appkey masterkey accountkey \
     credential credentials authorization cookie connectionstring mnemonic seedphrase cardnumber \
     securitycode pincode otpcode secretvalue secretstring passwordconfirm passwordconfirmation \
-    passwordhash passwordnew passwordold 密码 密钥";
+    passwordhash passwordrepeat passwordagain passwordnew passwordold 密码 密钥";
 /// These count only as a word of their own, so that `spin` and `compass` do not.
 const SECRET_WORDS: &str = "pwd pass pin otp totp cvv cvc ssn jwt bearer auth";
 /// Words that, before `token`, make it a pagination cursor or a currency and not a secret.
@@ -43,10 +48,11 @@ pub(super) const KEY_PATTERNS: &[&str] = &[
     // The password in a URL, and a secret's name and value in a query, a command or JSON.
     r"(?<user>://[A-Za-z0-9._~%@-]*:)[!#-.0-9:-=A-Z^-~]+(?<at>@)",
     r#"(?<name>(?i-u:passw(?:or)?d|[;?&]pwd|secret|(?:api|access|secret)[_-]?key|(?:access|auth|refresh)_token|[?&]token)=)[^\s&;"'\\=$`][^\s&;"'\\]*"#,
+    r#"(?<flag>(?i-u:--(?:password|api-key|token) |x-api-key: ))[^\s"'\\$`-][^\s"'\\]*"#,
     r#"(?<key>(?i-u:passw(?:or)?d|secret|api[_-]?key|(?:access|auth|refresh)_?token)"\s*:\s*")(?:[^"\\]|\\.)+"#,
 ];
 /// The text that replaces a match.
-pub(super) const REPLACEMENT: &str = "${user}${name}${key}[secret]${at}";
+pub(super) const REPLACEMENT: &str = "${user}${name}${flag}${key}[secret]${at}";
 
 /// Whether an argument with this name usually holds a secret.
 pub fn is_secret_name(name: &str) -> bool {
@@ -110,32 +116,41 @@ pub(super) fn is_secret_pair(object: &Object, should_redact: impl Fn(&str) -> bo
 
 /// Whether the schema marks the value as secret, or marks its alternatives, items or unnamed members.
 pub fn is_marked_secret(schema: &Value) -> bool {
+    is_marked_in(schema, schema, &mut { MAX_STEPS })
+}
+
+fn is_marked_in(schema: &Value, root: &Value, steps_left: &mut usize) -> bool {
+    let Some(left) = steps_left.checked_sub(1) else { return false };
+    *steps_left = left;
     let lists = ["anyOf", "oneOf", "allOf", "prefixItems", "items"];
     let listed = lists.iter().filter_map(|key| schema.get(key)?.as_array()).flatten();
     let by_pattern = schema.get("patternProperties").and_then(Value::as_object).into_iter();
+    let reference = schema.get("$ref").and_then(Value::as_str);
     let mut inner = listed
         .chain(["items", "additionalProperties"].iter().filter_map(|key| schema.get(key)))
-        .chain(by_pattern.flat_map(Object::values));
+        .chain(by_pattern.flat_map(Object::values))
+        .chain(reference.and_then(|it| root.pointer(it.strip_prefix('#')?)));
     schema.get("writeOnly") == Some(&Value::Bool(true))
         || schema.get("format").is_some_and(|format| format == "password")
-        || inner.any(is_marked_secret)
+        || inner.any(|it| is_marked_in(it, root, steps_left))
 }
 
 /// Adds to `names` the properties that a schema marks as secret, at any depth.
 pub(crate) fn collect_secret_names(schema: &Value, names: &mut Vec<String>) {
+    names.extend(is_marked_secret(schema).then(|| ANY_NAME.to_owned()));
     collect_marked(schema, schema, names);
 }
 
+/// Whether `key` is among the names that [`collect_secret_names`] gave.
+pub fn is_marked(names: &[String], key: &str) -> bool {
+    names.iter().any(|name| name == ANY_NAME || fold_key(name) == fold_key(key))
+}
+
 fn collect_marked(schema: &Value, root: &Value, names: &mut Vec<String>) {
-    let refers_to_secret = |member: &Value| {
-        let branches = member.get("anyOf").and_then(Value::as_array).into_iter().flatten();
-        let target = |it: &Value| root.pointer(it.get("$ref")?.as_str()?.strip_prefix('#')?);
-        branches.chain([member]).filter_map(target).any(is_marked_secret)
-    };
     for (name, member) in schema.get("properties").and_then(Value::as_object).into_iter().flatten()
     {
         if names.len() < MAX_MARKED_NAMES
-            && (is_marked_secret(member) || refers_to_secret(member))
+            && is_marked_in(member, root, &mut { MAX_STEPS })
             && !names.contains(name)
         {
             names.push(name.clone());
@@ -248,5 +263,28 @@ fn secrets_in_a_command_line_are_told_from_ordinary_words() {
         "https://example.com/mcp",
     ] {
         assert!(!is_secret_word("--repository", word), "{word}");
+    }
+}
+
+#[test]
+fn a_mark_counts_behind_references_and_for_unnamed_arguments() {
+    let marked = |mut schema: Value, key: &str| {
+        schema["$defs"] = serde_json::json!({"s": {"writeOnly": true}, "loop": {"items": {"$ref": "#/$defs/loop"}}});
+        let mut names = Vec::new();
+        collect_secret_names(&schema, &mut names);
+        is_marked(&names, key)
+    };
+    for (member, is_secret) in [
+        (r##"{"anyOf": [{"items": {"$ref": "#/$defs/s"}}]}"##, true),
+        (r##"{"additionalProperties": {"$ref": "#/$defs/s"}}"##, true),
+        (r##"{"$ref": "#/$defs/loop"}"##, false),
+    ] {
+        let member: Value = member.parse().unwrap();
+        assert_eq!(
+            marked(serde_json::json!({"properties": {"a": member}}), "a"),
+            is_secret,
+            "{member}"
+        );
+        assert_eq!(marked(member, "unnamed"), is_secret);
     }
 }

@@ -165,7 +165,20 @@ pub fn normalize_id(value: &Value) -> Option<String> {
     let digits = text.trim_start_matches("urn:uuid:").replace(['-', '{', '}'], "");
     let is_uuid = digits.len() == 32 && digits.bytes().all(|digit| digit.is_ascii_hexdigit());
     let groups = [0..8, 8..12, 12..16, 16..20, 20..32].map(|at| digits.get(at).unwrap_or(""));
-    if is_uuid { Some(groups.join("-")) } else { normalize_numbers(&text.into()) }
+    if is_uuid {
+        Some(groups.join("-"))
+    } else {
+        read_as_javascript(&text).or_else(|| normalize_numbers(&text.into()))
+    }
+}
+
+/// The integer in `1.7e1` or `0x11`, which JavaScript's `Number` accepts.
+fn read_as_javascript(text: &str) -> Option<String> {
+    if let Some(digits) = text.strip_prefix("0x") {
+        return u32::from_str_radix(digits, 16).ok().map(|number| number.to_string());
+    }
+    let number: f64 = text.parse().ok().filter(|_| text.contains('e'))?;
+    (number.fract() == 0.0 && (1.0..9e15).contains(&number.abs())).then(|| number.to_string())
 }
 
 /// Normalizes integers, so that `17`, `"17"` and `" 017"` give the same text.
@@ -195,7 +208,14 @@ mod tests {
 
     #[test]
     fn spellings_of_one_number_count_together() {
-        for value in [json!(1700), json!("1700"), json!(" +01_700 "), json!("1700.00")] {
+        for value in [
+            json!(1700),
+            json!("1700"),
+            json!(" +01_700 "),
+            json!("1700.00"),
+            json!("1.7E3"),
+            json!("0x6a4"),
+        ] {
             assert_eq!(normalize_id(&value).as_deref(), Some("1700"), "{value}");
         }
         assert_eq!(normalize_id(&json!("A-017")).as_deref(), Some("a-017"));

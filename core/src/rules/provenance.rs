@@ -64,7 +64,7 @@ impl TrustedSource {
     /// Whether this is a reply of one of the agent's capabilities.
     pub fn is_reply_of(&self, agent: &str) -> bool {
         matches!(self, Self::Reply { capabilities, .. }
-            if capabilities.iter().any(|name| name.split('/').next() == Some(agent)))
+            if capabilities.iter().any(|name| name.strip_prefix(agent).is_some_and(|rest| rest.starts_with('/'))))
     }
 
     /// Whether the source could vouch for something in this field of a reply.

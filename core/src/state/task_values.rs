@@ -1,6 +1,11 @@
-//! What a task has been told and has sent, kept encrypted for `provenance` rules.
+//! What a task has been told and has sent, kept for `provenance` rules.
+//!
+//! These cells hold redacted values too. They are never journaled, and a store encrypts any that it saves.
 
+use std::hash::BuildHasher;
+use std::num::NonZeroU64;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use base64::Engine;
@@ -16,7 +21,7 @@ const QUICK_REPLY: Duration = Duration::from_secs(1);
 /// The size of one unit of the origin's quota.
 pub const UNIT_BYTES: usize = 4096;
 /// What a message costs in memory besides its bytes.
-const MESSAGE_OVERHEAD: usize = 80;
+const MESSAGE_OVERHEAD: usize = 96;
 /// A message that repeats one of the latest few is not kept again, so polling takes no room.
 const COMPARED_MESSAGES: usize = 16;
 
@@ -32,40 +37,49 @@ pub struct TaskValues {
     pub(super) until: Time,
 }
 
-/// The values of one request or reply, encrypted.
+/// The values of one request or reply.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(from = "StoredMessage")]
 pub struct TaskMessage {
     pub kind: MessageKind,
     #[serde(serialize_with = "to_base64")]
-    pub sealed: Arc<[u8]>,
-    /// The end of `sealed`, which tells the messages of a task apart.
+    pub bytes: Arc<Vec<u8>>,
+    /// Tells most messages apart without a look at their bytes.
     #[serde(skip)]
-    pub tag: [u8; 16],
+    hash: u32,
+    /// Unique in this process. A message that was read from a store has none.
+    #[serde(skip)]
+    pub id: Option<NonZeroU64>,
 }
 
 #[derive(Deserialize)]
 struct StoredMessage {
     kind: MessageKind,
-    #[serde(deserialize_with = "from_base64")]
-    sealed: Vec<u8>,
+    #[serde(default, deserialize_with = "from_base64")]
+    bytes: Vec<u8>,
 }
 
 impl TaskMessage {
-    pub(crate) fn new(kind: MessageKind, sealed: Vec<u8>) -> Self {
-        Self { kind, tag: sealed.last_chunk().copied().unwrap_or_default(), sealed: sealed.into() }
+    pub(crate) fn new(kind: MessageKind, mut bytes: Vec<u8>) -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+        bytes.shrink_to_fit();
+        Self {
+            id: NonZeroU64::new(NEXT_ID.fetch_add(1, Ordering::Relaxed)),
+            ..StoredMessage { kind, bytes }.into()
+        }
     }
 }
 
 impl From<StoredMessage> for TaskMessage {
-    fn from(StoredMessage { kind, sealed }: StoredMessage) -> Self {
-        Self::new(kind, sealed)
+    fn from(StoredMessage { kind, bytes }: StoredMessage) -> Self {
+        let hash = foldhash::fast::FixedState::default().hash_one(&bytes) as u32;
+        Self { kind, bytes: Arc::new(bytes), hash, id: None }
     }
 }
 
 impl PartialEq for TaskMessage {
     fn eq(&self, other: &Self) -> bool {
-        (self.kind, self.tag) == (other.kind, other.tag)
+        (self.kind, self.hash) == (other.kind, other.hash) && self.bytes == other.bytes
     }
 }
 
@@ -111,12 +125,11 @@ impl TaskValues {
         if message.kind != MessageKind::Reply || self.until + QUICK_REPLY < now + KEPT_FOR {
             self.until = now + KEPT_FOR;
         }
-        let size = message.sealed.len() + MESSAGE_OVERHEAD;
-        if self.messages.iter().rev().take(COMPARED_MESSAGES).any(|known| known == message) {
-            return;
-        }
-        let fits = self.bytes + size <= *task_limit;
-        if fits {
+        let size = message.bytes.len() + MESSAGE_OVERHEAD;
+        let is_new = !message.bytes.is_empty()
+            && self.messages.iter().rev().take(COMPARED_MESSAGES).all(|known| known != message);
+        let fits = !is_new || self.bytes + size <= *task_limit;
+        if is_new && fits {
             self.bytes += size;
             Arc::make_mut(&mut self.messages).push(message.clone());
         }
@@ -171,8 +184,8 @@ impl Change {
     }
 }
 
-fn to_base64<S: serde::Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.serialize_str(&STANDARD_NO_PAD.encode(bytes))
+fn to_base64<S: serde::Serializer>(bytes: &Arc<Vec<u8>>, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(&STANDARD_NO_PAD.encode(&**bytes))
 }
 
 fn from_base64<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Vec<u8>, D::Error> {

@@ -91,7 +91,10 @@ pub fn split_values(place: &str, leaf: &Value) -> Vec<(String, String)> {
     };
     if text.trim().is_empty() {
         Vec::new()
-    } else if parts().nth(1).is_some() && parts().all(|part| mail_domain(part).is_some()) {
+    } else if text.contains('@')
+        && parts().nth(1).is_some()
+        && parts().all(|part| mail_domain(part).is_some())
+    {
         parts()
             .enumerate()
             .map(|(index, part)| (format!("{place}[{index}]"), part.into()))

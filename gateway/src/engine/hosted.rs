@@ -238,6 +238,7 @@ impl Engine {
             caller_subject: None,
             args: call.args.take(),
             record: call.record.take(),
+            redacted_values: Vec::new(),
             delegated_by: Vec::new(),
         };
         let mut restored = InFlightCall::from_context(context, admitted);

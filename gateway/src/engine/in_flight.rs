@@ -55,6 +55,8 @@ pub struct CallContext {
     pub(super) args: Option<Object>,
     /// The audit record. It is kept only if a breaker or the task history needs it when the call ends.
     pub(super) record: Option<Box<Record>>,
+    /// For a stdio server, the values that the record hides. They must not come back in its log.
+    pub(crate) redacted_values: Vec<String>,
     /// For a delegation, the grants that admitted it.
     pub(super) delegated_by: Vec<Arc<Clause>>,
 }
@@ -159,6 +161,11 @@ impl InFlightCall {
             caller_subject: request.caller.user.subject.clone(),
             args: evaluation.checks_replies().then(|| request.call.args.clone()),
             record: needs_record.then(|| Box::new(record.to_summary(deployment.scrubber()))),
+            redacted_values: if deployment.settings.is_program(&request.endpoint.agent) {
+                evaluation.hidden_values()
+            } else {
+                Vec::new()
+            },
             delegated_by: if delegates { evaluation.clauses.clone() } else { Vec::new() },
         };
         Self::from_context(context, admitted)

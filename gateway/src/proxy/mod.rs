@@ -46,7 +46,7 @@ use crate::engine::{InFlightCall, PendingCall, Stop, Submission};
 use crate::gateway::Gateway;
 use crate::identity::Peer;
 use crate::observers::TRACEPARENT;
-use crate::settings::{UpstreamSettings, UpstreamTransport};
+use crate::settings::UpstreamSettings;
 use crate::shares::Share;
 use crate::upstream::UpstreamCall;
 
@@ -153,8 +153,15 @@ impl RequestHandler<'_> {
         let response = self.forward(call, upstream, outbound).await;
         // 5. After an MCP handshake, learn which arguments of the server's tools are secret.
         if let Some(handshake) = handshake.filter(|_| response.status().is_success()) {
-            Box::pin(tool_list::fetch(self.gateway, self.peer, self.head, &agent, &handshake))
-                .await;
+            Box::pin(tool_list::fetch(
+                self.gateway,
+                self.peer,
+                self.head,
+                &agent,
+                None,
+                &handshake,
+            ))
+            .await;
         }
         Ok(response)
     }
@@ -176,15 +183,7 @@ impl RequestHandler<'_> {
                 if endpoint.capability_for(call).is_some_and(|it| it.pin.is_some()) {
                     Box::pin(self.check_pin(&caller, &endpoint, call, body)).await;
                 }
-                Box::pin(self.describe_tool(&caller, &endpoint, call, body)).await;
-                if let UpstreamTransport::Program(program) = &upstream.transport
-                    && program.is_sandboxed
-                {
-                    let own = &self.pending.deployment.settings.own_paths;
-                    call.names_own_file = [&call.args, &call.answers]
-                        .iter()
-                        .any(|args| own.are_named_in(args, &program.folder));
-                }
+                self.describe_tool(&caller, &endpoint, call, body).await;
             }
             let submission =
                 Submission { caller, endpoint, chain_headers: self.chain_headers()?, call };

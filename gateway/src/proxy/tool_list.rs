@@ -5,7 +5,7 @@
 //! decided and recorded like any other.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::CONTENT_LENGTH;
@@ -26,12 +26,11 @@ use super::in_process::call_proxy;
 use crate::engine::{CallContext, Viewer};
 use crate::gateway::Gateway;
 use crate::identity::Peer;
+use crate::tool_listings::{Answer, Knowledge};
 use crate::upstream::OwnRequest;
 
 /// The client's request waits for the list, so a server that hangs must not hold it for long.
 const TIMEOUT: Duration = Duration::from_secs(5);
-/// A caller can name any number of unknown tools, so a server is asked at most this often.
-const MIN_INTERVAL: Duration = Duration::from_secs(10);
 
 /// The body of the call, if it ends a handshake with a server whose tools the gateway has not seen.
 pub(super) fn handshake_to_follow(
@@ -39,10 +38,9 @@ pub(super) fn handshake_to_follow(
     call: &CallContext,
     body: Result<Bytes, Refusal>,
 ) -> Option<Bytes> {
-    let listings = &gateway.tool_listings;
-    let has_listed =
-        || listings.lock().get(&call.endpoint.agent).is_some_and(|(_, failed)| !failed);
-    body.ok().filter(|_| call.ends_handshake && !has_listed())
+    body.ok().filter(|_| {
+        call.ends_handshake && !gateway.tool_listings.has_answered(&call.endpoint.agent)
+    })
 }
 
 impl RequestHandler<'_> {
@@ -71,7 +69,7 @@ impl RequestHandler<'_> {
         };
         let check = || engine.listed_tools.check(&viewer, capability);
         if check().is_none()
-            && fetch(gateway, self.peer, self.head, agent, body).await
+            && fetch(gateway, self.peer, self.head, agent, None, body).await
             && check().is_none()
         {
             engine.listed_tools.note_unlisted(&viewer, capability);
@@ -79,8 +77,8 @@ impl RequestHandler<'_> {
         call.pin_check = check().unwrap_or(PinCheck::NotListed);
     }
 
-    /// Lists the tools first, if the call is of a tool that neither the policy nor a list has
-    /// described. Without a list, every argument is treated as secret.
+    /// Lists the tools first, if neither the policy nor a list describes the call's arguments. Those that
+    /// may have been added since the last list are treated as secret.
     pub(super) async fn describe_tool(
         &self,
         caller: &Caller,
@@ -90,13 +88,17 @@ impl RequestHandler<'_> {
     ) {
         let (gateway, policy, agent) =
             (self.gateway, &self.pending.deployment.policy, &endpoint.agent);
-        let is_described =
-            || gateway.engine.tool_schemas.lock().describes(agent, &call.label, &call.args);
         let capability = endpoint.capability_for(call);
-        if capability.is_some_and(|it| it.params.is_some())
+        if capability.is_some_and(|it| it.params.is_some()) {
+            return;
+        }
+        let unlisted = || {
+            gateway.engine.tool_schemas.lock().unlisted_arguments(agent, &call.label, &call.args)
+        };
+        let knowledge = gateway.tool_listings.knowledge_of(agent, &call.label);
+        if knowledge == Knowledge::Current
             || !matches!(call.operation, Operation::Invoke(Method::Named(_)))
-            || call.args.is_empty()
-            || is_described()
+            || unlisted().is_empty()
         {
             return;
         }
@@ -105,16 +107,11 @@ impl RequestHandler<'_> {
             || capability.is_some_and(|it| {
                 policy.with_hosted(&caller.agent).any(|caller| policy.could_call(caller, it))
             });
-        let last = || gateway.tool_listings.lock().get(agent).copied();
-        if may_ask && last().is_none_or(|(time, _)| time.elapsed() >= MIN_INTERVAL) {
-            fetch(gateway, self.peer, self.head, agent, body).await;
+        if may_ask && knowledge == Knowledge::Outdated {
+            Box::pin(fetch(gateway, self.peer, self.head, agent, Some(&call.label), body)).await;
         }
-        let is_listed = last().map_or_else(
-            || gateway.engine.tool_schemas.lock().has_listed(agent),
-            |(_, failed)| !failed,
-        );
-        if !is_listed && !is_described() {
-            call.marked_secret = call.args.keys().cloned().collect();
+        if gateway.tool_listings.knowledge_of(agent, &call.label) != Knowledge::Current {
+            call.marked_secret = unlisted();
         }
     }
 }
@@ -126,6 +123,7 @@ pub(super) async fn fetch(
     peer: &Arc<Peer>,
     head: &request::Parts,
     agent: &Name,
+    tool: Option<&str>,
     body: &[u8],
 ) -> bool {
     let request: Value = serde_json::from_slice(body).unwrap_or_default();
@@ -149,15 +147,14 @@ pub(super) async fn fetch(
         Connection { transport: &transport, base: "/".to_owned(), token: None, task: None };
     let session = Session::join(&connection);
     let listed = timeout(TIMEOUT, session.list("tools/list", "tools", params)).await;
-    let has_failed = match &listed {
-        Ok(Ok(_)) => false,
+    let answer = match &listed {
+        Ok(Ok(_)) => Answer::List,
+        Ok(Err(ClientError::NoSuchList)) => Answer::NoList,
         // The request was at fault, which says nothing about the server.
         Ok(Err(ClientError::Status { status, .. })) if status.is_client_error() => return false,
-        // A server that cannot list its tools has no schemas to wait for.
-        Ok(Err(ClientError::InvalidReply(_))) => false,
-        Ok(Err(_)) | Err(_) => true,
+        Ok(Err(_)) | Err(_) => Answer::Failure,
     };
-    gateway.tool_listings.lock().insert(agent.clone(), (Instant::now(), has_failed));
+    gateway.tool_listings.note(agent, tool, answer);
     matches!(listed, Ok(Ok(_)))
 }
 

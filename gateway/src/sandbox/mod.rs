@@ -1,121 +1,112 @@
-//! Keeps the servers that the gateway starts from reading its secrets.
-//!
-//! Landlock can only allow, so it is given everything else: each other entry of each folder that
-//! leads to a private file.
+//! Keeps the servers that the gateway starts from reading its secrets and from changing its files.
 
-mod paths;
+#[cfg(target_os = "linux")]
+mod landlock;
+#[cfg(target_os = "linux")]
+mod mounts;
 
+use std::fs::File;
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-pub(crate) use self::paths::OwnPaths;
-
-/// Files and folders, each held open so that it stays private if it is renamed.
+/// The files and folders that a server must not change.
 #[derive(Clone, Default)]
-pub(crate) struct PrivateFiles(Vec<(PathBuf, Option<Arc<std::fs::File>>)>);
+pub(crate) struct ProtectedFiles(Vec<ProtectedFile>);
 
-impl PrivateFiles {
-    pub(crate) fn extend(&mut self, paths: impl IntoIterator<Item = PathBuf>) {
-        let open = |path| std::fs::File::open(path).ok().filter(|_| cfg!(target_os = "linux"));
-        self.0.extend(paths.into_iter().map(|path| (path.clone(), open(path).map(Arc::new))));
+#[derive(Clone)]
+#[cfg_attr(not(target_os = "linux"), expect(dead_code, reason = "only Linux has a sandbox"))]
+struct ProtectedFile {
+    path: PathBuf,
+    /// Held open, so that the file stays protected if it is renamed.
+    opened: Option<Arc<File>>,
+    is_readable: bool,
+}
+
+/// The restrictions of one running server.
+#[derive(Default)]
+pub(crate) struct Sandbox {
+    #[cfg(target_os = "linux")]
+    mounts: Option<mounts::ReadOnlyMounts>,
+}
+
+impl ProtectedFiles {
+    pub(crate) fn add(&mut self, path: &Path, is_readable: bool) {
+        let opened = File::open(path).ok().filter(|_| cfg!(target_os = "linux")).map(Arc::new);
+        self.0.push(ProtectedFile { path: path.to_owned(), opened, is_readable });
     }
 
-    /// Runs `start` where it, and every process that it starts, cannot read, replace or remove these files.
+    /// Runs `start` so that every process that it starts is in the sandbox.
     pub(crate) fn run_sandboxed<T: Send>(
         &self,
         start: impl FnOnce() -> io::Result<T> + Send,
-    ) -> io::Result<T> {
-        // A restriction lasts as long as its thread.
+    ) -> io::Result<(T, Sandbox)> {
         let runtime = tokio::runtime::Handle::current();
-        let restricted = || {
+        on_new_thread(|| {
             let _context = runtime.enter();
-            if !self.0.is_empty() && !self.restrict_this_thread()? {
+            let sandbox = self.restrict_this_thread()?.unwrap_or_else(|| {
                 static WARNING: std::sync::Once = std::sync::Once::new();
                 WARNING.call_once(|| {
                     tracing::warn!(
                         "this system has no Landlock, so a server that the gateway starts can read \
-                         the gateway's secrets: run it as another user, or in a container"
+                         and change the gateway's files: run it as another user, or in a container"
                     );
                 });
-            }
-            start()
-        };
-        std::thread::scope(|scope| {
-            let thread = std::thread::Builder::new().spawn_scoped(scope, restricted)?;
-            thread.join().unwrap_or_else(|_| {
-                Err(io::Error::other("the process could not be started in its sandbox"))
-            })
+                Sandbox::default()
+            });
+            Ok((start()?, sandbox))
         })
     }
 
     #[cfg(not(target_os = "linux"))]
-    fn restrict_this_thread(&self) -> io::Result<bool> {
-        Ok(false)
+    fn restrict_this_thread(&self) -> io::Result<Option<Sandbox>> {
+        Ok(None)
     }
 
-    /// Applies Landlock to this thread. Returns false if the kernel does not support it.
+    /// Returns `None` if the kernel has no Landlock.
     #[cfg(target_os = "linux")]
-    fn restrict_this_thread(&self) -> io::Result<bool> {
-        use landlock::{
-            AccessFs, PathBeneath, PathFd, Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetStatus,
-        };
-        use rustix::thread::CapabilitySet;
-
-        // With these, root could read the gateway's memory and environment all the same.
-        let mut sets = rustix::thread::capabilities(None)?;
-        let dangerous_capabilities =
-            CapabilitySet::SYS_ADMIN | CapabilitySet::PERFMON | CapabilitySet::SYS_RAWIO;
-        for set in [&mut sets.effective, &mut sets.permitted, &mut sets.inheritable] {
-            set.remove(dangerous_capabilities);
-        }
-        rustix::thread::set_capabilities(None, sets)?;
-        // Without `Refer`, no file could be moved from one folder to another.
-        // Whoever could replace the configuration, or move the data folder, could read them later.
-        // Writing is left to `OwnPaths`, or no server could make a file beside the configuration.
-        let file_access = AccessFs::ReadFile | AccessFs::Truncate;
-        let access = file_access | AccessFs::RemoveFile | AccessFs::RemoveDir | AccessFs::Refer;
-        let ruleset = Ruleset::default().handle_access(access).and_then(Ruleset::create);
-        let mut ruleset = ruleset.map_err(io::Error::other)?;
-        for path in self.allowed_paths() {
-            let Ok(opened) = PathFd::new(&path) else { continue };
-            let access = if path.is_dir() { access } else { file_access };
-            ruleset =
-                ruleset.add_rule(PathBeneath::new(opened, access)).map_err(io::Error::other)?;
-        }
-        Ok(ruleset.restrict_self().map_err(io::Error::other)?.ruleset != RulesetStatus::NotEnforced)
+    fn restrict_this_thread(&self) -> io::Result<Option<Sandbox>> {
+        let paths = self.real_paths();
+        let mounts = mounts::ReadOnlyMounts::enter(paths.iter().map(|(path, _)| path)).ok();
+        let is_enforced = landlock::restrict_this_thread(self, &paths, mounts.is_none())?;
+        Ok(is_enforced.then_some(Sandbox { mounts }))
     }
 
-    /// The paths to allow: every other entry of each folder that leads to a private file.
+    /// Where the files are now, without links, and whether each may be read.
     #[cfg(target_os = "linux")]
-    fn allowed_paths(&self) -> Vec<PathBuf> {
-        use std::collections::BTreeSet;
+    fn real_paths(&self) -> Vec<(PathBuf, bool)> {
         use std::os::fd::AsRawFd;
-        use std::os::unix::fs::MetadataExt;
 
-        let current_path =
-            |file: &std::fs::File| PathBuf::from(format!("/proc/self/fd/{}", file.as_raw_fd()));
-        let names = self
-            .0
-            .iter()
-            .flat_map(|(path, file)| [Some(path.clone()), file.as_deref().map(current_path)]);
-        let private: Vec<PathBuf> = names.filter_map(|path| path?.canonicalize().ok()).collect();
-        let identity = |found: std::fs::Metadata| (found.dev(), found.ino());
-        let inodes: Vec<_> =
-            private.iter().filter_map(|it| it.metadata().ok().map(identity)).collect();
-        let folders: BTreeSet<_> =
-            private.iter().flat_map(|path| path.ancestors().skip(1)).collect();
-        let is_public =
-            |folder: &&&std::path::Path| !private.iter().any(|it| folder.starts_with(it));
-        let entries =
-            folders.iter().filter(is_public).flat_map(std::fs::read_dir).flatten().flatten();
-        // A link needs no rule of its own, and one would apply to whatever it points to.
-        let others = entries.filter(|entry| {
-            let is_other = |found: std::fs::Metadata| {
-                !found.is_symlink() && !inodes.contains(&identity(found))
-            };
-            !folders.contains(&*entry.path()) && entry.metadata().is_ok_and(is_other)
+        let by_handle = |file: &File| PathBuf::from(format!("/proc/self/fd/{}", file.as_raw_fd()));
+        let names = self.0.iter().flat_map(|file| {
+            [Some(file.path.clone()), file.opened.as_deref().map(by_handle)]
+                .map(|path| (path, file.is_readable))
         });
-        others.map(|entry| entry.path()).collect()
+        names
+            .filter_map(|(path, is_readable)| Some((path?.canonicalize().ok()?, is_readable)))
+            .collect()
     }
+}
+
+impl Sandbox {
+    /// Protects the files that have been replaced or added since the server started.
+    #[cfg_attr(
+        not(target_os = "linux"),
+        expect(unused_variables, reason = "only Linux has a sandbox")
+    )]
+    pub(crate) fn renew(&self, files: &ProtectedFiles) -> io::Result<()> {
+        #[cfg(target_os = "linux")]
+        if let Some(mounts) = &self.mounts {
+            mounts.renew(files.real_paths().iter().map(|(path, _)| path))?;
+        }
+        Ok(())
+    }
+}
+
+/// A restriction or a change of namespace lasts as long as its thread.
+fn on_new_thread<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().spawn_scoped(scope, work)?;
+        thread.join().unwrap_or_else(|_| Err(io::Error::other("the sandbox could not be set up")))
+    })
 }

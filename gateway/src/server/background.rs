@@ -1,8 +1,9 @@
 //! The gateway's periodic background tasks.
 
-use reachgate_core::refusal::Refusal;
 use std::sync::Arc;
 use std::time::Duration;
+
+use reachgate_core::refusal::Refusal;
 
 use crate::engine::PUBLISH_INTERVAL;
 use crate::gateway::Gateway;

@@ -24,7 +24,7 @@ use std::time::Duration;
 use reachgate_audit::Retention;
 use reachgate_core::call::{Caller, EndUser, User, UserToken};
 use reachgate_core::decide::Environment;
-use reachgate_core::document::{Document, Files, Variables};
+use reachgate_core::document::{Document, Files};
 use reachgate_core::fast_hash::FastMap;
 use reachgate_core::id::Name;
 use reachgate_core::keys::random_bytes;
@@ -48,7 +48,7 @@ pub(crate) use self::telemetry::Collector;
 pub(crate) use self::token_exchange::TokenExchange;
 pub(crate) use self::upstream::{UpstreamSettings, UpstreamTransport};
 use crate::identity::Credentials;
-use crate::sandbox::{OwnPaths, PrivateFiles};
+use crate::sandbox::ProtectedFiles;
 use crate::tls::{ServerTls, read_server};
 
 /// The token that a test run exchanges, since it has no end user who could give one.
@@ -78,10 +78,8 @@ pub struct Settings {
     pub(crate) scorers: FastMap<Name, Scorer>,
     /// What decisions need to know about these settings.
     pub(crate) environment: Arc<Environment>,
-    /// The files that an MCP server started by the gateway may not read.
-    pub(crate) private_files: PrivateFiles,
-    /// The files that a call to such a server may not name.
-    pub(crate) own_paths: OwnPaths,
+    /// The files that an MCP server started by the gateway may not use.
+    pub(crate) protected_files: ProtectedFiles,
     /// The certificates, keys and variables that were read from other files.
     files: Vec<PathBuf>,
 }
@@ -129,17 +127,14 @@ impl Settings {
             messages: Arc::default(),
         };
         let mut files = files.used.take();
-        let mut private_files = PrivateFiles::default();
-        private_files.extend(files.iter().filter(|file| holds_a_private_key(file)).cloned());
-        private_files.extend([document.path.clone(), data_dir.clone()]);
-        private_files.extend(document.variables.file.clone());
-        private_files.extend(policy.cedar_files.iter().cloned());
-        let mut own_paths = OwnPaths::default();
-        let beside = [document.path.clone(), document.folder().join(Variables::FILE)];
-        for file in beside.iter().chain(&policy.cedar_files).chain(&files) {
-            own_paths.add(file, false);
+        let mut protected_files = ProtectedFiles::default();
+        for file in &files {
+            protected_files.add(file, !holds_a_private_key(file));
         }
-        own_paths.add(&data_dir, true);
+        let others = [&document.path, &data_dir].into_iter().chain(&document.variables.file);
+        for path in others.chain(&policy.cedar_files) {
+            protected_files.add(path, false);
+        }
         files.extend(document.variables.file.clone());
 
         Ok(Self {
@@ -160,8 +155,7 @@ impl Settings {
             credentials,
             upstreams,
             scorers,
-            private_files,
-            own_paths,
+            protected_files,
             files,
         })
     }
@@ -173,7 +167,9 @@ impl Settings {
             self.sessions_dir = folder.join(SESSIONS_DIR);
         }
         folder.clone_into(&mut self.data_dir);
-        self.private_files.extend([folder.join("key"), folder.join("audit")]);
+        for name in ["key", "audit"] {
+            self.protected_files.add(&folder.join(name), false);
+        }
         (self.storage, self.retention) = (Storage::Memory, Retention::default());
         (self.admin, self.collector) = (None, None);
         let environment = Arc::make_mut(&mut self.environment);
@@ -188,6 +184,13 @@ impl Settings {
         self.credentials
             .add_token(&token, Caller::new(agent.into(), User { token: own, ..user.into() }));
         Ok(token)
+    }
+
+    /// Whether the gateway runs the agent itself.
+    pub(crate) fn is_program(&self, agent: &str) -> bool {
+        self.upstreams
+            .get(agent)
+            .is_some_and(|it| matches!(it.transport, UpstreamTransport::Program(_)))
     }
 
     /// The address of the admin API, if there is one.

@@ -13,8 +13,8 @@ use super::{Call, Redis, eventually, with_timeout};
 /// A folder with a reachgate.yaml.
 pub(crate) struct Project {
     folder: tempfile::TempDir,
-    /// How far a file can grow before the disk seems full, in blocks of 512 bytes.
-    pub(crate) disk_blocks: Option<u32>,
+    /// The start of a shell command that runs the binary.
+    pub(crate) launcher: Option<String>,
     pub(crate) environment: Vec<(&'static str, String)>,
     redis: Option<Redis>,
 }
@@ -65,7 +65,7 @@ impl Project {
     pub(crate) fn empty() -> Self {
         Self {
             folder: tempfile::tempdir().unwrap(),
-            disk_blocks: None,
+            launcher: None,
             environment: Vec::new(),
             redis: None,
         }
@@ -103,9 +103,9 @@ impl Project {
     /// Every `${NAME_TOKEN}` of the examples is `name-token`.
     pub(crate) fn command(&self, arguments: &[&str]) -> Command {
         let binary = env!("CARGO_BIN_EXE_reachgate");
-        let mut command = Command::new(if self.disk_blocks.is_some() { "sh" } else { binary });
-        if let Some(blocks) = self.disk_blocks {
-            command.args(["-c", &format!("ulimit -f {blocks}; exec \"$0\" \"$@\""), binary]);
+        let mut command = Command::new(if self.launcher.is_some() { "sh" } else { binary });
+        if let Some(launcher) = &self.launcher {
+            command.args(["-c", &format!("{launcher} \"$0\" \"$@\""), binary]);
         }
         command.args(arguments).current_dir(self.folder.path()).kill_on_drop(true);
         for name in [

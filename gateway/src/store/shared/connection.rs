@@ -1,13 +1,11 @@
 //! The connection to Redis, and how cells are laid out there. docs/reference/state.md describes it.
 
-use super::AccountPage;
-use reachgate_core::id::Name;
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use reachgate_core::fast_hash::FastSet;
-use reachgate_core::id::{ReplicaId, Time};
+use reachgate_core::id::{Name, ReplicaId, Time};
 use reachgate_core::keys::Keys;
 use reachgate_core::state::{
     Account, Change, Entry, Key, MissingReads, Namespace, Pool, State, user_share, whole_account,
@@ -15,7 +13,7 @@ use reachgate_core::state::{
 use redis::aio::MultiplexedConnection;
 use redis::{FromRedisValue, Pipeline, RedisError, Value};
 
-use super::Index;
+use super::{AccountPage, Index};
 use crate::redis_servers::{Primary, RedisServers, count_replicas, info};
 use crate::settings::Redis;
 use crate::store::checkpoint::Checkpoint;

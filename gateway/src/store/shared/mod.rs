@@ -8,17 +8,15 @@ mod connection;
 mod job;
 mod worker;
 
-use reachgate_core::id::Name;
-use reachgate_core::state::{Pool, whole_account};
 use std::collections::BTreeSet;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use reachgate_core::id::{ReplicaId, Time};
+use reachgate_core::id::{Name, ReplicaId, Time};
 use reachgate_core::keys::Keys;
-use reachgate_core::state::{Change, Key, MissingReads, Namespace, State};
+use reachgate_core::state::{Change, Key, MissingReads, Namespace, Pool, State, whole_account};
 use tokio::sync::{mpsc, oneshot};
 
 use self::connection::RedisConnection;

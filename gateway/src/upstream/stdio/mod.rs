@@ -4,6 +4,7 @@
 //! own, and so does each pair of caller and end user for requests outside a session.
 
 mod handshake;
+mod log;
 mod process;
 mod router;
 mod supervisor;
@@ -218,6 +219,7 @@ impl StdioBridge {
             self.keeps_sessions.lock().insert(call.caller.clone());
         }
         let process = server.ensure_running(deployment).await?;
+        process.prepare_for(call)?;
         let handshake = server.record_handshake(&message);
         let save = || {
             if let (Some(id), Some(json)) = (&key.1, &handshake) {

@@ -7,23 +7,26 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use reachgate_core::id::Name;
-use reachgate_core::text::printable;
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{Child, ChildStdin, Command};
 use tokio::sync::mpsc;
 
+use super::log::{SentSecrets, relay_log};
 use super::router::{Inbox, Message, Router};
+use crate::engine::CallContext;
+use crate::sandbox::Sandbox;
 use crate::settings::{Deployment, Program};
 use crate::upstream::SendError;
 
 /// The wait between closing a server's input and SIGTERM, and again between SIGTERM and SIGKILL.
 const EXIT_GRACE_PERIOD: Duration = Duration::from_secs(2);
-const MAX_LOG_LINE_LEN: usize = 16 << 10;
 
 /// A running server. Dropping it stops the server.
 pub(super) struct Process {
     input: mpsc::Sender<Vec<u8>>,
     router: Arc<Mutex<Router>>,
+    sandbox: Sandbox,
+    secrets: Arc<SentSecrets>,
 }
 
 impl Process {
@@ -41,10 +44,10 @@ impl Process {
         // So that a launcher's children can be stopped with it, and Ctrl-C reaches only the gateway.
         #[cfg(unix)]
         command.process_group(0);
-        let mut child = if program.is_sandboxed {
-            deployment.settings.private_files.run_sandboxed(|| command.spawn())?
+        let (mut child, sandbox) = if program.is_sandboxed {
+            deployment.settings.protected_files.run_sandboxed(|| command.spawn())?
         } else {
-            command.spawn()?
+            (command.spawn()?, Sandbox::default())
         };
         let (Some(stdin), Some(mut stdout), Some(stderr)) =
             (child.stdin.take(), child.stdout.take(), child.stderr.take())
@@ -53,7 +56,13 @@ impl Process {
         };
         let (input, lines) = mpsc::channel(4);
         let router = Arc::new(Mutex::new(Router::new(is_session)));
-        tokio::spawn(relay_log(stderr, agent.clone(), Arc::clone(deployment)));
+        let secrets = Arc::<SentSecrets>::default();
+        tokio::spawn(relay_log(
+            stderr,
+            agent.clone(),
+            Arc::clone(deployment),
+            Arc::clone(&secrets),
+        ));
         let (agent, limit, shared) =
             (agent.clone(), deployment.limits().reply_size, Arc::clone(&router));
         tokio::spawn(async move {
@@ -74,7 +83,16 @@ impl Process {
                 );
             }
         });
-        Ok(Self { input, router })
+        Ok(Self { input, router, sandbox, secrets })
+    }
+
+    /// Must come before the call's message is sent.
+    pub(super) fn prepare_for(&self, call: &CallContext) -> Result<(), SendError> {
+        self.secrets.add(&call.redacted_values);
+        let renewed = self.sandbox.renew(&call.deployment.settings.protected_files);
+        renewed.map_err(|error| {
+            SendError::unsent(format!("its sandbox could not be renewed: {error}"))
+        })
     }
 
     /// Sends a message. If it is a request, returns the inbox where the replies will arrive.
@@ -144,21 +162,11 @@ async fn read_output(
     "its process ended".to_owned()
 }
 
-async fn relay_log(stderr: impl AsyncRead + Unpin, agent: Name, deployment: Arc<Deployment>) {
-    let mut stderr = BufReader::new(stderr);
-    let mut is_truncated = false;
-    while let Some(line) = next_line(&mut stderr, MAX_LOG_LINE_LEN).await {
-        // The rest of a long line is dropped, since the cut could fall within a secret.
-        if !std::mem::replace(&mut is_truncated, line.len() > MAX_LOG_LINE_LEN) {
-            let text =
-                deployment.scrubber().scrub_text(String::from_utf8_lossy(&line).trim_end(), 1000);
-            tracing::info!("`{agent}` says: {}", printable(&text));
-        }
-    }
-}
-
 /// Reads a line without its newline. A line longer than `limit` is cut at `limit + 1` bytes.
-async fn next_line(reader: &mut (impl AsyncBufRead + Unpin), limit: usize) -> Option<Vec<u8>> {
+pub(super) async fn next_line(
+    reader: &mut (impl AsyncBufRead + Unpin),
+    limit: usize,
+) -> Option<Vec<u8>> {
     let mut line = Vec::new();
     let length = reader.take(limit as u64 + 1).read_until(b'\n', &mut line).await.ok()?;
     line.pop_if(|byte| *byte == b'\n');
