@@ -138,7 +138,7 @@ fn check_folder(server: &McpServer, config: &Path) -> Result<(), Error> {
         .into());
     }
     print_notes(&[format!(
-        "{overlap}. On Linux, the sandbox will keep it from replacing or removing what is directly in that folder"
+        "{overlap}. On Linux, the sandbox will keep it from creating, replacing or removing files directly in that folder"
     )]);
     Ok(())
 }

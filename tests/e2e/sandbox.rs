@@ -79,6 +79,13 @@ async fn a_server_cannot_change_the_gateways_files_with_or_without_mounts() {
             std::fs::rename(gateway.project.path("saved"), gateway.project.path("reachgate.yaml"))
                 .unwrap();
         }
+
+        gateway.project.write("work/new.cedar", "");
+        assert!(works("cat work/new.cedar").await);
+        gateway.reload("rules/extra.cedar", "work/new.cedar").await;
+        assert!(!works("cat work/new.cedar").await && !works("echo >> work/new.cedar").await);
+        assert!(works("cat work/old").await);
+        assert_eq!(gateway.stderr().matches("is started again").count(), 1);
     }
 }
 

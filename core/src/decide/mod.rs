@@ -40,7 +40,6 @@ use crate::fast_hash::FastMap;
 use crate::id::{CallId, Name};
 use crate::keys::Keys;
 use crate::policy::Policy;
-use crate::provenance::MessageCache;
 use crate::redact::Scrubber;
 
 /// What a decision needs to know about the deployment. The default is for simulated calls.
@@ -54,7 +53,6 @@ pub struct Environment {
     pub has_operators: bool,
     /// Whether calls come from a campaign or another test run, and so are not evidence of real use.
     pub is_test_run: bool,
-    pub messages: Arc<MessageCache>,
 }
 
 /// One authenticated call for the core to decide, with the policy and keys to use.

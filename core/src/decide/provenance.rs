@@ -271,9 +271,7 @@ impl Evaluation {
         let is_vouched = |position: usize, seen: &[Sighting]| {
             arguments.get(position).is_some_and(|it| it.is_vouched(seen, &request.policy))
         };
-        let cache = &request.environment.messages;
-        let found =
-            find_sources(&tracer.recorder, cache, task, values, &is_vouched, !tracer.traces_all);
+        let found = find_sources(&tracer.recorder, task, values, &is_vouched, !tracer.traces_all);
         let unsearched = std::iter::repeat(ValueSource { partial: true, ..ValueSource::default() });
         let complete = |(argument, mut source): (&Argument<'_>, ValueSource)| {
             if let ValueTracing::Assumed { untrusted } = &request.call.value_tracing

@@ -2,7 +2,7 @@
 //! parse all of the task's earlier messages again.
 
 use std::num::NonZeroU64;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use parking_lot::Mutex;
 
@@ -14,9 +14,18 @@ const GENERATION_BYTES: usize = 16 << 20;
 /// What an entry takes in its table.
 const ENTRY_BYTES: usize = 128;
 
+/// One for the process, like the messages' ids, so that its limit holds across reloads.
+pub(super) static CACHE: LazyLock<MessageCache> = LazyLock::new(MessageCache::default);
+
+/// Drops the messages that have not been searched since this was last called.
+pub fn drop_idle_messages() {
+    // Freed after the lock has been released.
+    let _oldest = CACHE.0.lock().begin_next();
+}
+
 /// Keeps the messages that were used in this generation or in the one before.
 #[derive(Default)]
-pub struct MessageCache(Mutex<Generations>);
+pub(super) struct MessageCache(Mutex<Generations>);
 
 #[derive(Default)]
 struct Generations {
@@ -49,13 +58,16 @@ impl Generations {
     /// Returns the generation that had to make room, if one did.
     fn insert(&mut self, id: NonZeroU64, index: &Arc<MessageIndex>) -> Option<impl Sized + use<>> {
         let size = Some(index.size() + ENTRY_BYTES).filter(|size| *size <= GENERATION_BYTES)?;
-        let oldest = (self.current_bytes + size > GENERATION_BYTES).then(|| {
-            self.current_bytes = 0;
-            std::mem::replace(&mut self.previous, std::mem::take(&mut self.current))
-        });
+        let oldest = (self.current_bytes + size > GENERATION_BYTES).then(|| self.begin_next());
         self.current_bytes += size;
         self.current.insert(id, Arc::clone(index));
         oldest
+    }
+
+    /// Returns the generation that is dropped.
+    fn begin_next(&mut self) -> impl Sized + use<> {
+        self.current_bytes = 0;
+        std::mem::replace(&mut self.previous, std::mem::take(&mut self.current))
     }
 }
 

@@ -7,7 +7,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD_NO_PAD;
 use serde_json::Value;
 
-use super::cache::MessageCache;
+use super::cache::CACHE;
 use super::fields::{walk_text, walk_value};
 use super::hidden;
 use super::index::MessageIndex;
@@ -183,11 +183,7 @@ impl TaskRecorder {
     }
 
     /// Reads a message, unless the cache has it. Returns `None` if it has no text.
-    pub(super) fn open(
-        &self,
-        message: &TaskMessage,
-        cache: &MessageCache,
-    ) -> Option<Arc<MessageIndex>> {
+    pub(super) fn open(&self, message: &TaskMessage) -> Option<Arc<MessageIndex>> {
         let read = || match message.kind {
             MessageKind::Gap => None,
             MessageKind::Approval => {
@@ -197,7 +193,7 @@ impl TaskRecorder {
             _ => Some(read_fields(&message.bytes)),
         };
         match message.id {
-            Some(id) => cache.get_or_read(id, read),
+            Some(id) => CACHE.get_or_read(id, read),
             None => read().map(Arc::new),
         }
     }

@@ -11,6 +11,6 @@ mod index;
 mod message;
 mod search;
 
-pub use self::cache::MessageCache;
+pub use self::cache::drop_idle_messages;
 pub use self::message::{ReplyValue, TaskRecorder};
 pub(crate) use self::search::find_sources;

@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use super::cache::MessageCache;
 use super::index::{Field, MessageIndex};
 use super::message::TaskRecorder;
 use crate::field_path::keys_of;
@@ -33,7 +32,6 @@ pub(crate) type IsEnough<'a> = &'a dyn Fn(usize, &[Sighting]) -> bool;
 /// `is_vouched` says so.
 pub(crate) fn find_sources<'a>(
     recorder: &TaskRecorder,
-    cache: &MessageCache,
     task: &TaskValues,
     values: impl Iterator<Item = &'a TracedValue>,
     is_vouched: IsEnough<'_>,
@@ -44,7 +42,7 @@ pub(crate) fn find_sources<'a>(
     let mut messages = task.messages.iter();
     while searches.iter().any(|search| !search.is_done) && work < WORK_LIMIT {
         let Some(message) = messages.next() else { break };
-        let Some(index) = recorder.open(message, cache) else {
+        let Some(index) = recorder.open(message) else {
             // A gap has no text. The task may have sent anything there.
             for search in &mut searches {
                 (search.was_sent, search.source.partial) = (true, true);

@@ -6,7 +6,7 @@ use regex::{Regex, RegexBuilder};
 use serde_json::Value;
 
 use super::secrets::{KEY_PATTERNS, REPLACEMENT, is_secret_name, is_secret_pair};
-use super::walk::edit_redacted;
+use super::walk::{edit_redacted, may_be_json};
 use crate::json::Object;
 use crate::text::truncate;
 use crate::yaml::Diagnostic;
@@ -275,10 +275,6 @@ impl Copier<'_> {
     }
 }
 
-fn may_be_json(text: &str) -> bool {
-    text.trim_start().starts_with(['{', '['])
-}
-
 fn is_small(value: &Value) -> bool {
     match value {
         Value::String(text) => text.len() <= MAX_NAME_LEN,
@@ -305,6 +301,7 @@ mod tests {
             (json!({"a": {"hunter2-hunter2": 1}}), false),
             (json!({"a": [{"api_key": 1}]}), false),
             (json!({"is_secret": true}), false),
+            (json!({"a": format!("authorization: bearer {}", text(30))}), false),
             (json!({"a": "postgres://app:hunter2@db/x"}), false),
             (json!({"name": "Annual Pass", "value": "50", "run": "PWD=/srv; a secret==b"}), true),
             (json!({"a": vec![0; 7000]}), true),

@@ -44,7 +44,7 @@ pub(super) const KEY_PATTERNS: &[&str] = &[
     r"(?-u:\b)(?:AIza[A-Za-z0-9_-]{35}|ya29\.[A-Za-z0-9_-]{20,})",
     r"(?-u:\b)(?:hf|npm)_[A-Za-z0-9]{30,}",
     r"(?-u:\b)SG\.[A-Za-z0-9_-]{20,}\.[A-Za-z0-9_-]{20,}",
-    r"(?-u:\b)(?:Bearer [A-Za-z0-9._~+/=-]{20,}|Authorization: Basic [A-Za-z0-9+/=]+)",
+    r"(?-u:\b)(?:Bearer [A-Za-z0-9._~+/=-]{20,}|(?i-u:authorization: (?:basic|bearer)) [A-Za-z0-9._~+/=-]+)",
     // The password in a URL, and a secret's name and value in a query, a command or JSON.
     r"(?<user>://[A-Za-z0-9._~%@-]*:)[!#-.0-9:-=A-Z^-~]+(?<at>@)",
     r#"(?<name>(?i-u:passw(?:or)?d|[;?&]pwd|secret|(?:api|access|secret)[_-]?key|(?:access|auth|refresh)_token|[?&]token)=)[^\s&;"'\\=$`][^\s&;"'\\]*"#,

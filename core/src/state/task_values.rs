@@ -12,7 +12,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD_NO_PAD;
 use serde::{Deserialize, Serialize};
 
-use super::{CellContent, Change, Key, Pool, State, StateOperation};
+use super::{CellContent, Change, Key, Namespace, Pool, State, StateOperation};
 use crate::id::{Name, Time};
 
 /// How long a task's values are kept after its last call.
@@ -47,7 +47,7 @@ pub struct TaskMessage {
     /// Tells most messages apart without a look at their bytes.
     #[serde(skip)]
     hash: u32,
-    /// Unique in this process. A message that was read from a store has none.
+    /// Unique in this process. A message from Redis has none, since it is read anew for each call.
     #[serde(skip)]
     pub id: Option<NonZeroU64>,
 }
@@ -56,22 +56,24 @@ pub struct TaskMessage {
 struct StoredMessage {
     kind: MessageKind,
     #[serde(default, deserialize_with = "from_base64")]
-    bytes: Vec<u8>,
+    bytes: Option<Vec<u8>>,
 }
 
 impl TaskMessage {
     pub(crate) fn new(kind: MessageKind, mut bytes: Vec<u8>) -> Self {
-        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         bytes.shrink_to_fit();
-        Self {
-            id: NonZeroU64::new(NEXT_ID.fetch_add(1, Ordering::Relaxed)),
-            ..StoredMessage { kind, bytes }.into()
-        }
+        Self { id: next_id(), ..StoredMessage { kind, bytes: Some(bytes) }.into() }
     }
+}
+
+fn next_id() -> Option<NonZeroU64> {
+    static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+    NonZeroU64::new(NEXT_ID.fetch_add(1, Ordering::Relaxed))
 }
 
 impl From<StoredMessage> for TaskMessage {
     fn from(StoredMessage { kind, bytes }: StoredMessage) -> Self {
+        let (kind, bytes) = bytes.map_or((MessageKind::Gap, Vec::new()), |bytes| (kind, bytes));
         let hash = foldhash::fast::FixedState::default().hash_one(&bytes) as u32;
         Self { kind, bytes: Arc::new(bytes), hash, id: None }
     }
@@ -154,6 +156,17 @@ impl TaskValues {
 }
 
 impl State {
+    /// Gives ids to the messages that an earlier process saved, so that they can be cached.
+    pub fn adopt_task_values(&mut self, now: Time) {
+        let keys: Vec<_> = self.keys().filter(|it| it.namespace == Namespace::TaskValues).collect();
+        for key in keys {
+            self.amend(key, now, |values: &mut TaskValues| {
+                Arc::make_mut(&mut values.messages).iter_mut().for_each(|it| it.id = next_id());
+            });
+        }
+        self.changed_keys.clear();
+    }
+
     pub(super) fn add_values(&mut self, key: Key, account: &Name, addition: &Addition, now: Time) {
         let quota = addition.origin_limit.div_ceil(UNIT_BYTES);
         if self.get::<TaskValues>(key, now).is_none() {
@@ -188,7 +201,21 @@ fn to_base64<S: serde::Serializer>(bytes: &Arc<Vec<u8>>, serializer: S) -> Resul
     serializer.serialize_str(&STANDARD_NO_PAD.encode(&**bytes))
 }
 
-fn from_base64<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Vec<u8>, D::Error> {
+fn from_base64<'de, D: serde::Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<Vec<u8>>, D::Error> {
     let bytes = STANDARD_NO_PAD.decode(String::deserialize(deserializer)?);
-    bytes.map_err(serde::de::Error::custom)
+    bytes.map(Some).map_err(serde::de::Error::custom)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stored_message_without_its_bytes_is_a_gap() {
+        let read = |json| serde_json::from_str::<TaskMessage>(json).unwrap().kind;
+        assert_eq!(read(r#"{"kind": "agent_call", "bytes": ""}"#), MessageKind::AgentCall);
+        assert_eq!(read(r#"{"kind": "agent_call"}"#), MessageKind::Gap);
+    }
 }

@@ -14,10 +14,10 @@ use rustix::thread::CapabilitySet;
 
 use super::ProtectedFiles;
 
-/// `real_paths` are those of `files`. With `limits_writes`, nothing new can be made in a folder that
-/// leads to one. Returns false if the kernel has no Landlock.
+/// Leaves the thread `allowed`, and those of the protected files that are readable. With `limits_writes`,
+/// nothing new can be made in a folder that leads to one. Returns false if the kernel has no Landlock.
 pub(super) fn restrict_this_thread(
-    files: &ProtectedFiles,
+    allowed: &[PathBuf],
     real_paths: &[(PathBuf, bool)],
     limits_writes: bool,
 ) -> io::Result<bool> {
@@ -42,7 +42,7 @@ pub(super) fn restrict_this_thread(
             | AccessFs::Refer
     };
     let file_access = access & AccessFs::from_file(ABI::V3);
-    let others = other_entries(files, real_paths).into_iter().map(|path| {
+    let others = allowed.iter().map(|path| {
         let access = if path.is_dir() { access } else { file_access };
         (path, access)
     });
@@ -53,17 +53,19 @@ pub(super) fn restrict_this_thread(
 
     let ruleset = Ruleset::default().handle_access(access).and_then(Ruleset::create);
     let mut ruleset = ruleset.map_err(io::Error::other)?;
-    for (path, access) in
-        others.chain(readable.map(|(path, _)| (path.clone(), AccessFs::ReadFile.into())))
+    for (path, access) in others.chain(readable.map(|(path, _)| (path, AccessFs::ReadFile.into())))
     {
-        let Ok(opened) = PathFd::new(&path) else { continue };
+        let Ok(opened) = PathFd::new(path) else { continue };
         ruleset = ruleset.add_rule(PathBeneath::new(opened, access)).map_err(io::Error::other)?;
     }
     Ok(ruleset.restrict_self().map_err(io::Error::other)?.ruleset != RulesetStatus::NotEnforced)
 }
 
 /// Every other entry of each folder that leads to a protected file.
-fn other_entries(files: &ProtectedFiles, real_paths: &[(PathBuf, bool)]) -> Vec<PathBuf> {
+pub(super) fn other_entries(
+    files: &ProtectedFiles,
+    real_paths: &[(PathBuf, bool)],
+) -> Vec<PathBuf> {
     let protected = || real_paths.iter().map(|(path, _)| path);
     let identity = |found: std::fs::Metadata| (found.dev(), found.ino());
     let inodes: Vec<_> = protected().filter_map(|it| it.metadata().ok().map(identity)).collect();

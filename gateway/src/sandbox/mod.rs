@@ -26,6 +26,8 @@ struct ProtectedFile {
 /// The restrictions of one running server.
 #[derive(Default)]
 pub(crate) struct Sandbox {
+    /// The files and folders that the server may use. Landlock fixes them when it starts.
+    allowed: Vec<PathBuf>,
     #[cfg(target_os = "linux")]
     mounts: Option<mounts::ReadOnlyMounts>,
 }
@@ -68,8 +70,9 @@ impl ProtectedFiles {
     fn restrict_this_thread(&self) -> io::Result<Option<Sandbox>> {
         let paths = self.real_paths();
         let mounts = mounts::ReadOnlyMounts::enter(paths.iter().map(|(path, _)| path)).ok();
-        let is_enforced = landlock::restrict_this_thread(self, &paths, mounts.is_none())?;
-        Ok(is_enforced.then_some(Sandbox { mounts }))
+        let allowed = landlock::other_entries(self, &paths);
+        let is_enforced = landlock::restrict_this_thread(&allowed, &paths, mounts.is_none())?;
+        Ok(is_enforced.then_some(Sandbox { allowed, mounts }))
     }
 
     /// Where the files are now, without links, and whether each may be read.
@@ -89,6 +92,13 @@ impl ProtectedFiles {
 }
 
 impl Sandbox {
+    /// Whether one of the files has since come to lie where the server is allowed to go.
+    pub(crate) fn exposes(&self, files: &ProtectedFiles) -> bool {
+        let mut paths = files.0.iter().filter_map(|file| file.path.canonicalize().ok());
+        !self.allowed.is_empty()
+            && paths.any(|path| self.allowed.iter().any(|allowed| path.starts_with(allowed)))
+    }
+
     /// Protects the files that have been replaced or added since the server started.
     #[cfg_attr(
         not(target_os = "linux"),

@@ -13,6 +13,7 @@ const POLL_INTERVAL: Duration = Duration::from_secs(1);
 const HOSTED_CALL_INTERVAL: Duration = Duration::from_millis(250);
 const RETENTION_INTERVAL: Duration = Duration::from_secs(1);
 const SESSION_PRUNE_INTERVAL: Duration = Duration::from_secs(60);
+const MESSAGE_CACHE_INTERVAL: Duration = Duration::from_secs(300);
 const KEY_CHECK_INTERVAL: Duration = Duration::from_secs(5);
 
 /// Runs all the background tasks, and never returns.
@@ -20,6 +21,7 @@ pub(super) async fn run(gateway: &Arc<Gateway>) {
     tokio::join!(
         apply_retention(gateway),
         prune_sessions(gateway),
+        drop_idle_messages(),
         renew_keys(gateway),
         publish_policy(gateway),
         migrate_context_owners(gateway),
@@ -39,6 +41,13 @@ async fn prune_sessions(gateway: &Arc<Gateway>) {
         tokio::time::sleep(SESSION_PRUNE_INTERVAL).await;
         let gateway = Arc::clone(gateway);
         let _ = tokio::task::spawn_blocking(move || gateway.engine.sessions.prune()).await;
+    }
+}
+
+async fn drop_idle_messages() {
+    loop {
+        tokio::time::sleep(MESSAGE_CACHE_INTERVAL).await;
+        reachgate_core::provenance::drop_idle_messages();
     }
 }
 

@@ -124,7 +124,6 @@ impl Settings {
             has_operators: matches!(storage, Storage::Redis(_))
                 || admin.as_ref().is_some_and(|admin| admin.operators().next().is_some()),
             is_test_run: false,
-            messages: Arc::default(),
         };
         let mut files = files.used.take();
         let mut protected_files = ProtectedFiles::default();

@@ -65,6 +65,7 @@ impl Handover {
             }
         }
         state.adopt_open_calls(Time::now());
+        state.adopt_task_values(Time::now());
         std::fs::remove_file(&path)?;
         sync_folder(Path::new(&self.data_dir))
     }

@@ -107,6 +107,8 @@ grants: {{from: ann, allow: [down/read, files/read, hung/read]}}",
     let ann = session_of(&gateway, "ann").await;
     assert_eq!(call_code(&ann, "files__read").await, "ok");
     assert_eq!(call_code(&ann, "down__read").await, "NETWORK_ERROR");
+    let refused = gateway.last_record().await;
+    assert!(refused["method"] == "tools/call" && refused["task"].is_string(), "{refused}");
     let list = ann.rpc("tools/list", json!({})).send().await.json["result"].take();
     assert_eq!(list["tools"][0]["name"], "files__read");
     let unavailable = list["_meta"]["reachgate/unavailable"].as_array().unwrap();

@@ -80,20 +80,22 @@ impl<'a> RequestHandler<'a> {
         let served = async {
             let message = Message::read(self.head, &body, self.pending.deployment.limits())?;
             let session = Session::find(self, head, caller, &message).await?;
-            let served = match session.route(&message).await? {
-                Some(route) => {
+            let served = match session.route(&message).await {
+                Ok(Some(route)) => {
                     // The request now counts against its server's share.
                     self.share = None;
-                    return Ok(Served::ByServer(
-                        session.forward(self, server_head, route, &message).await?,
-                    ));
+                    match session.forward(self, server_head, route, &message).await {
+                        Ok(reply) => return Ok(Served::ByServer(reply)),
+                        Err(refusal) => Err(refusal),
+                    }
                 }
-                None => Box::pin(session.answer(&message)).await?,
+                Ok(None) => Box::pin(session.answer(&message)).await,
+                Err(refusal) => Err(refusal),
             };
             self.pending.task = Some(session.task());
             self.pending.record.method =
                 Some(self.pending.deployment.scrubber().scrub_name(message.label()));
-            Ok(Served::ByGateway(served))
+            served.map(Served::ByGateway)
         };
         let served =
             served.await.inspect_err(|_| self.detect_error_format(|| EnvelopeScanner::scan(&body)));

@@ -86,6 +86,11 @@ impl Process {
         Ok(Self { input, router, sandbox, secrets })
     }
 
+    /// Whether a reload has added a protected file that this process can reach.
+    pub(super) fn can_reach_protected_file(&self, deployment: &Deployment) -> bool {
+        self.sandbox.exposes(&deployment.settings.protected_files)
+    }
+
     /// Must come before the call's message is sent.
     pub(super) fn prepare_for(&self, call: &CallContext) -> Result<(), SendError> {
         self.secrets.add(&call.redacted_values);

@@ -103,6 +103,14 @@ impl Supervisor {
     ) -> Result<Arc<Process>, SendError> {
         *self.last_used.lock() = Instant::now();
         let mut running = self.running.lock().await;
+        if running.process.as_ref().is_some_and(|it| it.can_reach_protected_file(deployment)) {
+            tracing::info!(
+                "`{}` is started again, to keep it from a newly protected file",
+                self.agent
+            );
+            // The old process stops once it has answered its requests in flight.
+            *running = RunState::default();
+        }
         if let Some(process) = running.process.as_ref().filter(|process| process.is_alive()) {
             return Ok(Arc::clone(process));
         }
