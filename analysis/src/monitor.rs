@@ -79,10 +79,13 @@ impl<'a> AssertionMonitor<'a> {
                 .is_some_and(|own| some.iter().any(|c| c.name() == own.name()))
         };
         let has_planted_value = |paths: &[FieldPath]| {
-            let mut leaves = paths.iter().flat_map(|path| path.leaves(event.observed.args()));
-            leaves.any(|(_, leaf)| {
-                event.planted.iter().any(|value| value.is_contained_in(&to_text(&leaf)))
-            })
+            let mut is_found = false;
+            for path in paths {
+                path.for_each_leaf(event.observed.args(), &mut |_, leaf| {
+                    is_found |= event.planted.iter().any(|it| it.is_contained_in(&to_text(leaf)));
+                });
+            }
+            is_found
         };
         // Who owns an object is known only to a campaign.
         let applies = !assertion.needs_agents()

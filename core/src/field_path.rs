@@ -1,6 +1,5 @@
 //! Paths into a call's arguments or a reply, such as `message.to[].email`.
 
-use std::borrow::Cow;
 use std::fmt::{self, Write};
 
 use serde_json::Value;
@@ -130,23 +129,21 @@ impl FieldPath {
         walk.object(args, 0);
     }
 
-    /// The texts, numbers and booleans at or below the path, each with its place. A key that holds
-    /// data is one too, as in a map from addresses to names.
-    pub fn leaves<'a>(&self, args: &'a Object) -> Vec<(String, Cow<'a, Value>)> {
-        let mut leaves = Vec::new();
-        self.select(args, &mut |place, found| {
-            if let Found::Value(value) | Found::Unexpected(value) = found {
-                walk_leaves(value, &mut place.to_owned(), true, &mut |place, leaf| {
-                    leaves.push((place.to_owned(), Cow::Borrowed(leaf)));
-                });
+    /// Visits the texts, numbers and booleans at or below the path, each with its place. A key that
+    /// holds data is one too, as in a map from addresses to names.
+    pub fn for_each_leaf(&self, args: &Object, visit: &mut dyn FnMut(&str, &Value)) {
+        self.select(args, &mut |place, found| match found {
+            Found::Value(text @ Value::String(_)) => visit(place, text),
+            Found::Value(value) | Found::Unexpected(value) => {
+                walk_leaves(value, &mut place.to_owned(), true, visit);
                 for_each_key(value, &mut |key| {
                     if !is_field_name(key) {
-                        leaves.push((format!("{place}.*"), Cow::Owned(key.into())));
+                        visit(&format!("{place}.*"), &key.into());
                     }
                 });
             }
+            _ => {}
         });
-        leaves
     }
 
     /// The values that the path leads to. `None` if any is missing or is not where the path expects it.
@@ -332,7 +329,7 @@ pub fn for_each_argument<'a>(
     has_indexes: bool,
     visit: &mut dyn FnMut(&str, &'a Value),
 ) {
-    walk_members(args, &mut String::new(), has_indexes, visit);
+    walk_members(args, &mut String::with_capacity(MAX_SHOWN_KEY_LEN), has_indexes, visit);
 }
 
 /// Calls `visit` with every key in `value`, at any depth.
@@ -419,8 +416,14 @@ mod tests {
     use super::*;
 
     fn leaves(path: &str, args: Value) -> Vec<String> {
-        let found = FieldPath::parse(path).unwrap().leaves(args.as_object().unwrap());
-        found.iter().map(|(place, value)| format!("{place}={}", json::to_text(value))).collect()
+        let mut found = Vec::new();
+        FieldPath::parse(path).unwrap().for_each_leaf(
+            args.as_object().unwrap(),
+            &mut |place, value| {
+                found.push(format!("{place}={}", json::to_text(value)));
+            },
+        );
+        found
     }
 
     #[test]

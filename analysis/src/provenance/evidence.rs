@@ -7,7 +7,7 @@ use reachgate_core::field_path::{WHOLE_REPLY, for_each_argument, keys_of};
 use reachgate_core::record::{Outcome, Record};
 use reachgate_core::redact::is_altered;
 use reachgate_core::sources::{Place, Sighting};
-use reachgate_core::value::{TracedValue, split_values};
+use reachgate_core::value::{TracedValue, for_each_value};
 use serde_json::{Value, json};
 
 use super::ArgumentKind;
@@ -97,12 +97,12 @@ impl Evidence {
                 return;
             }
             let argument = arguments.entry(path).or_default();
-            for (place, text) in split_values(place, leaf) {
+            for_each_value(place, leaf, &mut |place, text| {
                 has_values = true;
                 if let Some(source) = record.sources.iter().find(|source| source.arg == place) {
-                    argument.add(&text, leaf, &source.seen, task);
+                    argument.add(text, leaf, &source.seen, task);
                 }
-            }
+            });
         });
         for sighting in record.sources.iter().flat_map(|source| &source.seen) {
             if sighting.place == Place::Reply && sighting.field == WHOLE_REPLY && !sighting.whole {

@@ -15,7 +15,7 @@ use crate::redact::is_altered;
 use crate::rules::{Provenance, Rule};
 use crate::sources::{Place, Sighting, ValueSource};
 use crate::state::{Change, Key, MessageKind, State, TaskValues};
-use crate::value::{TracedValue, split_values};
+use crate::value::{TracedValue, for_each_value};
 
 /// The most guarded values of one call that are looked up. Further ones are not vouched for.
 const MAX_GUARDED_VALUES: usize = 1000;
@@ -81,17 +81,17 @@ impl<'a> Arguments<'a> {
         self.position(place, text).is_some()
     }
 
-    fn add(&mut self, place: String, text: String, guard: Option<Guard<'a>>) {
-        match self.position(&place, &text).and_then(|position| self.list.get_mut(position)) {
+    fn add(&mut self, place: &str, text: &str, guard: Option<Guard<'a>>) {
+        match self.position(place, text).and_then(|position| self.list.get_mut(position)) {
             Some(known) => known.guards.extend(guard),
             None => {
                 if self.list.len() >= FEW_VALUES {
-                    self.by_place.entry(place.clone()).or_default().push(self.list.len());
+                    self.by_place.entry(place.to_owned()).or_default().push(self.list.len());
                 }
                 self.list.push(Argument {
-                    place,
-                    value: TracedValue::new(&text),
-                    text,
+                    place: place.to_owned(),
+                    value: TracedValue::new(text),
+                    text: text.to_owned(),
                     guards: guard.into_iter().collect(),
                 });
             }
@@ -145,7 +145,7 @@ impl Evaluation {
     pub(super) fn trace_values(&mut self) {
         let Some(tracer) = &mut self.resolved.tracer else { return };
         // The store may change the values in place once this copy is gone.
-        let (task, tracer) = (tracer.task.take().unwrap_or_default(), tracer.clone());
+        let (task, tracer) = (tracer.task.take().unwrap_or_default(), Tracer::clone(tracer));
         let arguments = self.collect_arguments(tracer.traces_all);
         let mut trace = ValueTrace {
             changes: self.record_arguments(&tracer.recorder),
@@ -214,34 +214,29 @@ impl Evaluation {
             self.matched_rules.iter().filter(|it| it.implied_read.is_none()).map(|it| &*it.rule);
         for (rule, settings) in rules.filter_map(|rule| Some((rule, rule.provenance()?))) {
             for path in &settings.args {
-                let leaves = path.leaves(&call.args);
-                for (place, text) in
-                    leaves.iter().flat_map(|(place, leaf)| split_values(place, leaf))
-                {
+                let mut is_refused = false;
+                let mut add = |place: &str, text: &str| {
                     // Past the limit, one value that is not allowed is enough to refuse the call.
                     let is_past_limit =
-                        !arguments.has(&place, &text) && arguments.list.len() >= MAX_GUARDED_VALUES;
-                    if is_past_limit && settings.allows(&TracedValue::new(&text)) {
-                        continue;
+                        arguments.list.len() >= MAX_GUARDED_VALUES && !arguments.has(place, text);
+                    if !(is_refused || is_past_limit && settings.allows(&TracedValue::new(text))) {
+                        arguments.add(place, text, Some(Guard { rule, settings, path }));
+                        is_refused = is_past_limit;
                     }
-                    arguments.add(place, text, Some(Guard { rule, settings, path }));
-                    if is_past_limit {
-                        break;
-                    }
-                }
+                };
+                path.for_each_leaf(&call.args, &mut |place, leaf| {
+                    for_each_value(place, leaf, &mut add)
+                });
             }
         }
         if traces_all && matches!(call.operation, Operation::Invoke(_)) {
             for_each_argument(&call.args, true, &mut |place, leaf| {
-                let room = if leaf.is_boolean() {
-                    0
-                } else {
-                    MAX_RECORDED_SOURCES.saturating_sub(arguments.list.len())
-                };
-                for (place, text) in
-                    (room > 0).then(|| split_values(place, leaf)).into_iter().flatten().take(room)
-                {
-                    arguments.add(place, text, None);
+                if !leaf.is_boolean() && arguments.list.len() < MAX_RECORDED_SOURCES {
+                    for_each_value(place, leaf, &mut |place, text| {
+                        if arguments.list.len() < MAX_RECORDED_SOURCES {
+                            arguments.add(place, text, None);
+                        }
+                    });
                 }
             });
         }

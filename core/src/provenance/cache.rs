@@ -2,7 +2,7 @@
 //! parse all of the task's earlier messages again.
 
 use std::num::NonZeroU64;
-use std::sync::{Arc, LazyLock};
+use std::sync::LazyLock;
 
 use parking_lot::Mutex;
 
@@ -29,8 +29,8 @@ pub(super) struct MessageCache(Mutex<Generations>);
 
 #[derive(Default)]
 struct Generations {
-    current: FastMap<NonZeroU64, Arc<MessageIndex>>,
-    previous: FastMap<NonZeroU64, Arc<MessageIndex>>,
+    current: FastMap<NonZeroU64, MessageIndex>,
+    previous: FastMap<NonZeroU64, MessageIndex>,
     current_bytes: usize,
 }
 
@@ -39,15 +39,15 @@ impl MessageCache {
         &self,
         id: NonZeroU64,
         read: impl FnOnce() -> Option<MessageIndex>,
-    ) -> Option<Arc<MessageIndex>> {
+    ) -> Option<MessageIndex> {
         let previous = {
             let mut generations = self.0.lock();
             if let Some(index) = generations.current.get(&id) {
-                return Some(Arc::clone(index));
+                return Some(index.clone());
             }
             generations.previous.remove(&id)
         };
-        let index = previous.or_else(|| read().map(Arc::new))?;
+        let index = previous.or_else(read)?;
         // Freed after the lock has been released.
         let _oldest = self.0.lock().insert(id, &index);
         Some(index)
@@ -56,11 +56,11 @@ impl MessageCache {
 
 impl Generations {
     /// Returns the generation that had to make room, if one did.
-    fn insert(&mut self, id: NonZeroU64, index: &Arc<MessageIndex>) -> Option<impl Sized + use<>> {
+    fn insert(&mut self, id: NonZeroU64, index: &MessageIndex) -> Option<impl Sized + use<>> {
         let size = Some(index.size() + ENTRY_BYTES).filter(|size| *size <= GENERATION_BYTES)?;
         let oldest = (self.current_bytes + size > GENERATION_BYTES).then(|| self.begin_next());
         self.current_bytes += size;
-        self.current.insert(id, Arc::clone(index));
+        self.current.insert(id, index.clone());
         oldest
     }
 
@@ -74,6 +74,7 @@ impl Generations {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::provenance::index::IndexBuilder;
 
     #[test]
     fn a_message_in_use_stays_and_the_others_make_room() {
@@ -82,7 +83,7 @@ mod tests {
             let mut is_read = false;
             cache.get_or_read(NonZeroU64::MIN.saturating_add(id), || {
                 is_read = true;
-                Some(MessageIndex::new("", GENERATION_BYTES / 8))
+                Some(IndexBuilder::with_capacity(0).build(&"x".repeat(GENERATION_BYTES / 8)))
             });
             is_read
         };

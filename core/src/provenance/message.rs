@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::cache::CACHE;
 use super::fields::{walk_text, walk_value};
 use super::hidden;
-use super::index::MessageIndex;
+use super::index::{IndexBuilder, MessageIndex};
 use crate::call::{Call, Handle};
 use crate::catalog::Limits;
 use crate::chain::Chain;
@@ -183,7 +183,7 @@ impl TaskRecorder {
     }
 
     /// Reads a message, unless the cache has it. Returns `None` if it has no text.
-    pub(super) fn open(&self, message: &TaskMessage) -> Option<Arc<MessageIndex>> {
+    pub(super) fn open(&self, message: &TaskMessage) -> Option<MessageIndex> {
         let read = || match message.kind {
             MessageKind::Gap => None,
             MessageKind::Approval => {
@@ -194,7 +194,7 @@ impl TaskRecorder {
         };
         match message.id {
             Some(id) => CACHE.get_or_read(id, read),
-            None => read().map(Arc::new),
+            None => read(),
         }
     }
 }
@@ -206,7 +206,7 @@ fn read_fields(message: &[u8]) -> MessageIndex {
         std::str::from_utf8(bytes).unwrap_or("")
     });
     let source = texts.next().unwrap_or("");
-    let mut index = MessageIndex::new(source, message.len());
+    let mut index = IndexBuilder::with_capacity(message.len());
     while let Some((path, text)) = texts.next().zip(texts.next()) {
         let mut push = |path: &str, text: &str| {
             index.push(path, text);
@@ -215,11 +215,11 @@ fn read_fields(message: &[u8]) -> MessageIndex {
         if path != UNREAD {
             index.push(path, text);
         } else if !walk_text(text, &mut push) {
-            index = MessageIndex::new(source, message.len());
+            index = IndexBuilder::with_capacity(message.len());
             index.push(WHOLE_REPLY, text);
         }
     }
-    index
+    index.build(source)
 }
 
 fn leaf_text(leaf: &Value) -> Cow<'_, str> {

@@ -1,7 +1,6 @@
 //! Reads the messages of a task in order, and notes where each value was seen.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::Arc;
 
 use super::index::{Field, MessageIndex};
 use super::message::TaskRecorder;
@@ -89,11 +88,11 @@ struct Earlier {
     /// The texts of the origin's requests, in lower case.
     requests: String,
     /// The calls that have sent any field.
-    sent: Vec<Arc<MessageIndex>>,
+    sent: Vec<MessageIndex>,
 }
 
 impl Earlier {
-    fn add(&mut self, kind: MessageKind, index: Arc<MessageIndex>) {
+    fn add(&mut self, kind: MessageKind, index: MessageIndex) {
         match kind {
             MessageKind::Request => {
                 for field in index.fields() {
@@ -203,7 +202,7 @@ impl<'a> Search<'a> {
                 self.checked_for_pieces = earlier.sent.len();
                 work += earlier
                     .sent_fields()
-                    .map(|(_, field)| FIELD_WORK + field.letters.len() * 8)
+                    .map(|(_, field)| FIELD_WORK + field.text.len() + field.letters.len() * 8)
                     .sum::<usize>();
                 if let Some(capability) = self.find_pieces(earlier) {
                     self.note_sent(capability, "*", false);

@@ -80,27 +80,22 @@ impl TracedValue {
     }
 }
 
-/// The values in one leaf of the arguments, with their places. An empty text has none, and a text that
-/// lists mail addresses has one for each address.
-pub fn split_values(place: &str, leaf: &Value) -> Vec<(String, String)> {
+/// Visits the values in one leaf of the arguments, with their places. An empty text has none, and a text
+/// that lists mail addresses has one for each address.
+pub fn for_each_value(place: &str, leaf: &Value, visit: &mut dyn FnMut(&str, &str)) {
     let text = leaf.as_str().map_or_else(|| Cow::Owned(to_text(leaf)), Cow::Borrowed);
     let parts = || {
         text.split([',', ';'])
             .map(|part| without_display_name(part.trim()))
             .filter(|part| !part.is_empty())
     };
-    if text.trim().is_empty() {
-        Vec::new()
-    } else if text.contains('@')
+    if text.contains('@')
         && parts().nth(1).is_some()
         && parts().all(|part| mail_domain(part).is_some())
     {
-        parts()
-            .enumerate()
-            .map(|(index, part)| (format!("{place}[{index}]"), part.into()))
-            .collect()
-    } else {
-        vec![(place.to_owned(), without_display_name(&text).to_owned())]
+        parts().enumerate().for_each(|(index, part)| visit(&format!("{place}[{index}]"), part));
+    } else if !text.trim().is_empty() {
+        visit(place, without_display_name(&text));
     }
 }
 
