@@ -161,9 +161,15 @@ impl State {
         if kept != Some((old_expiry, old_weight)) {
             for account in entry.accounts(key) {
                 let Some(ledger) = self.ledgers.get_mut(&account) else { continue };
-                ledger.remove(key, old_expiry, old_weight);
-                if let Some((expires, weight)) = kept {
-                    ledger.add(key, expires, weight);
+                match kept {
+                    Some((expires, weight)) if expires == old_expiry => {
+                        ledger.weight = ledger.weight.saturating_sub(old_weight) + weight;
+                    }
+                    Some((expires, weight)) => {
+                        ledger.remove(key, old_expiry, old_weight);
+                        ledger.add(key, expires, weight);
+                    }
+                    None => ledger.remove(key, old_expiry, old_weight),
                 }
             }
         }

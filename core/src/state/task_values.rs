@@ -43,7 +43,7 @@ pub struct TaskValues {
 pub struct TaskMessage {
     pub kind: MessageKind,
     #[serde(serialize_with = "to_base64")]
-    pub bytes: Arc<Vec<u8>>,
+    pub bytes: Arc<[u8]>,
     /// Tells most messages apart without a look at their bytes.
     #[serde(skip)]
     hash: u32,
@@ -60,8 +60,7 @@ struct StoredMessage {
 }
 
 impl TaskMessage {
-    pub(crate) fn new(kind: MessageKind, mut bytes: Vec<u8>) -> Self {
-        bytes.shrink_to_fit();
+    pub(crate) fn new(kind: MessageKind, bytes: Vec<u8>) -> Self {
         Self { id: next_id(), ..StoredMessage { kind, bytes: Some(bytes) }.into() }
     }
 }
@@ -75,7 +74,7 @@ impl From<StoredMessage> for TaskMessage {
     fn from(StoredMessage { kind, bytes }: StoredMessage) -> Self {
         let (kind, bytes) = bytes.map_or((MessageKind::Gap, Vec::new()), |bytes| (kind, bytes));
         let hash = foldhash::fast::FixedState::default().hash_one(&bytes) as u32;
-        Self { kind, bytes: Arc::new(bytes), hash, id: None }
+        Self { kind, bytes: bytes.into(), hash, id: None }
     }
 }
 
@@ -197,8 +196,8 @@ impl Change {
     }
 }
 
-fn to_base64<S: serde::Serializer>(bytes: &Arc<Vec<u8>>, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.serialize_str(&STANDARD_NO_PAD.encode(&**bytes))
+fn to_base64<S: serde::Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(&STANDARD_NO_PAD.encode(bytes))
 }
 
 fn from_base64<'de, D: serde::Deserializer<'de>>(

@@ -41,7 +41,7 @@ impl RequestHandler<'_> {
     }
 
     async fn send_and_relay(
-        &self,
+        &mut self,
         mut call: Box<InFlightCall>,
         upstream: Arc<UpstreamCall>,
         mut outbound: Box<Outbound>,
@@ -84,7 +84,8 @@ impl RequestHandler<'_> {
         }
         let public_base = || address::public_base(&self.pending.deployment.settings, self.head);
         links::rewrite(response.headers_mut(), &request_url, &upstream, &public_base);
-        relay::relay(self.gateway, call, upstream, response, deadline).await
+        relay::relay(self.gateway, call, upstream, response, deadline, &mut self.is_plain_success)
+            .await
     }
 
     /// Adds the chain token, and the headers that are not the protocol's own.

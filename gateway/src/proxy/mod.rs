@@ -69,6 +69,8 @@ struct RequestHandler<'a> {
     share: Option<Share>,
     /// The caller and the body, if the single MCP endpoint has received this request already.
     received: Option<(Caller, Bytes)>,
+    /// Whether the whole reply was a plain success, which that endpoint need not read again.
+    is_plain_success: bool,
 }
 
 /// An admitted call, and the request to send for it.
@@ -124,6 +126,7 @@ impl<'a> RequestHandler<'a> {
             error_format: ErrorFormat::PLAIN,
             share: None,
             received: None,
+            is_plain_success: false,
         }
     }
 

@@ -33,13 +33,15 @@ const MAX_BUFFERED_REPLY_BYTES: u64 = 1 << 20;
 /// How much of an error page is compared, to tell one error from another.
 const ERROR_PREFIX_BYTES: usize = 2048;
 
-/// Relays the reply, whole or as a stream, and settles the call when the reply ends.
+/// Relays the reply, whole or as a stream, and settles the call when the reply ends. It sets
+/// `is_plain_success` if the whole reply is what [`Exchange::peek`] takes for a success.
 pub(super) async fn relay(
     gateway: &Arc<Gateway>,
     mut call: Box<InFlightCall>,
     upstream: Arc<UpstreamCall>,
     mut response: Response<Body>,
     deadline: Instant,
+    is_plain_success: &mut bool,
 ) -> Result<Response<Body>, Refusal> {
     let mut memory = ReplyMemory::new(&gateway.reply_memory);
     if let Some(mode) = receive_head(&mut call, &mut response, &upstream) {
@@ -59,7 +61,8 @@ pub(super) async fn relay(
     .await
     {
         Ok(Ok(bytes)) => {
-            process_full_reply(&mut call, &mut response, bytes, &*upstream.exchange).await
+            let exchange = &*upstream.exchange;
+            process_full_reply(&mut call, &mut response, bytes, exchange, is_plain_success).await
         }
         Ok(Err(refusal)) => Err(refusal),
         Err(_) => Err(timeout_refusal(&upstream)),
@@ -166,6 +169,7 @@ async fn process_full_reply(
     response: &mut Response<Body>,
     bytes: Bytes,
     exchange: &dyn Exchange,
+    is_plain_success: &mut bool,
 ) -> Result<Bytes, Refusal> {
     let status = response.status();
     if exchange.is_opaque() {
@@ -198,8 +202,9 @@ async fn process_full_reply(
     } else {
         MessageAction::Pass
     };
+    *is_plain_success = matches!(action, MessageAction::PassSuccess);
     let edited = match action {
-        MessageAction::Pass => None,
+        MessageAction::Pass | MessageAction::PassSuccess => None,
         MessageAction::Replace(edited) => Some(edited),
         MessageAction::Reject(refusal, _) => return Err(refusal),
     };
@@ -232,6 +237,8 @@ fn status_from_http(status: StatusCode, body: &[u8]) -> CallStatus {
 /// What becomes of one message of a reply.
 pub(super) enum MessageAction {
     Pass,
+    /// The message is a plain success, and passes as it is.
+    PassSuccess,
     Replace(Vec<u8>),
     /// The message is a request that the upstream may not make. The `Outbound` tells it so.
     Reject(Refusal, Box<Outbound>),
@@ -252,7 +259,7 @@ pub(super) async fn inspect(
     {
         call.trace_body(content.map_or(json, str::as_bytes), content.is_some());
         call.apply_signals([signal]);
-        return Ok(MessageAction::Pass);
+        return Ok(MessageAction::PassSuccess);
     }
     check_size(call)?;
     Box::pin(parse_and_inspect(call, json, exchange)).await

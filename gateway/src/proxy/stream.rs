@@ -150,7 +150,7 @@ impl ReplyStream {
                 return Ok((!self.call.checks_replies()).then(|| event.encode()));
             }
             match inspect(&mut self.call, data, &*self.upstream.exchange).await {
-                Ok(MessageAction::Pass) => {}
+                Ok(MessageAction::Pass | MessageAction::PassSuccess) => {}
                 Ok(MessageAction::Replace(edited)) => event.data = Some(edited),
                 Ok(MessageAction::Reject(refusal, answer)) => {
                     return self.reject(refusal, answer).await.map(|()| None);

@@ -46,7 +46,7 @@ pub(crate) use self::storage::{Redis, Storage};
 pub use self::storage::{read_redis_prefix, read_redis_servers};
 pub(crate) use self::telemetry::Collector;
 pub(crate) use self::token_exchange::TokenExchange;
-pub(crate) use self::upstream::{UpstreamSettings, UpstreamTransport};
+pub(crate) use self::upstream::{UpstreamSettings, UpstreamTransport, route_of};
 use crate::identity::Credentials;
 use crate::sandbox::ProtectedFiles;
 use crate::tls::{ServerTls, read_server};

@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::header::AUTHORIZATION;
+use http::uri::PathAndQuery;
 use http::{HeaderMap, HeaderName};
+use reachgate_client::connection::percent_encode;
 use reachgate_client::tls::read_client;
 use reachgate_core::catalog::SUBJECT_PLACEHOLDER;
 use reachgate_core::document::Files;
@@ -28,6 +30,8 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 pub(crate) struct UpstreamSettings {
     /// The agent's address. Its URL is a placeholder if the agent is a program.
     pub(crate) address: Address,
+    /// `/AGENT` at the gateway.
+    pub(crate) route: Option<PathAndQuery>,
     pub(crate) transport: UpstreamTransport,
     pub(crate) timeout: Duration,
     pub(crate) headers: HeaderMap,
@@ -103,6 +107,10 @@ pub(super) fn read_hosted_timeouts(agents: &Node) -> Result<FastMap<Name, Durati
     Ok(all)
 }
 
+pub(crate) fn route_of(agent: &str) -> Option<PathAndQuery> {
+    ["/", &percent_encode(agent)].concat().try_into().ok()
+}
+
 impl UpstreamSettings {
     fn read(
         agent: &Name,
@@ -134,6 +142,7 @@ impl UpstreamSettings {
         };
         let mut settings = Self {
             address,
+            route: route_of(agent),
             transport,
             timeout: fields.read("timeout", Node::duration)?.unwrap_or(DEFAULT_TIMEOUT),
             headers: HeaderMap::new(),

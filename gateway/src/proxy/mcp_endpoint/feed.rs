@@ -61,7 +61,7 @@ impl Session {
         if let Some(id) = self.head.headers.get("last-event-id").filter(|_| !self.is_stateless) {
             return self.resume(id.as_bytes()).await;
         }
-        let mut topics = message.params.notifications.clone().unwrap_or_default();
+        let mut topics = message.params.notifications.as_deref().cloned().unwrap_or_default();
         topics.retain(|key, value| TOPICS.iter().any(|(topic, _)| topic == key) && *value != false);
         if subscribed_uris(&topics).len() > MAX_SUBSCRIBED_URIS {
             return Err(Refusal::new(
@@ -157,7 +157,7 @@ impl Session {
         if has_ended(link, response.status()) {
             return Err(unknown());
         }
-        Ok(ReplyFilter::for_request(agent, Some(request)).apply(response).await)
+        Ok(ReplyFilter::for_request(agent, Some(request)).apply(response, false).await)
     }
 }
 

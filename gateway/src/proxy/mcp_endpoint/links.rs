@@ -7,7 +7,7 @@ use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, join_all};
 use http::header::{ACCEPT, CONTENT_LENGTH, CONTENT_TYPE};
 use http::{HeaderName, HeaderValue, Method as Verb, Response, StatusCode, Uri, request};
-use reachgate_client::connection::percent_encode;
+
 use reachgate_core::chain::headers::REACH_TASK;
 use reachgate_core::id::{Name, random_seed};
 use reachgate_core::json::Object;
@@ -26,6 +26,7 @@ use super::session::Session;
 use crate::body::{Body, full_body, read_up_to};
 use crate::gateway::McpHandshake;
 use crate::proxy::{Reply, RequestHandler};
+use crate::settings::route_of;
 use crate::store::TransactionResult;
 use crate::upstream::OwnRequest;
 
@@ -192,7 +193,7 @@ impl Session {
 
     /// The client's `_meta`, with the keys of the 2026 revision added or removed as the server needs.
     pub(super) fn meta_for(&self, link: &Link) -> Object {
-        let mut meta = self.meta.clone();
+        let mut meta = self.meta.as_deref().cloned().unwrap_or_default();
         if link.is_stateless {
             meta.entry(VERSION_KEY).or_insert(STATELESS_VERSION.into());
             meta.entry(CAPABILITIES_KEY).or_insert(json!({}));
@@ -271,7 +272,8 @@ impl Session {
     ) -> request::Parts {
         let mut head = request::Parts::clone(&self.head);
         let mut uri = head.uri.into_parts();
-        uri.path_and_query = ["/", &percent_encode(agent)].concat().try_into().ok();
+        let settings = self.deployment.settings.upstreams.get(agent);
+        uri.path_and_query = settings.and_then(|it| it.route.clone()).or_else(|| route_of(agent));
         (head.uri, head.method) = (Uri::from_parts(uri).unwrap_or_default(), outgoing.verb.clone());
 
         let headers = &mut head.headers;

@@ -36,6 +36,7 @@ pub(super) struct Message<'a> {
     pub(super) params: Params<'a>,
 }
 
+/// The large members are boxed, because this is moved about for every call and few calls have them.
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct Params<'a> {
@@ -44,12 +45,12 @@ pub(super) struct Params<'a> {
     pub(super) uri: Option<String>,
     pub(super) cursor: Option<String>,
     pub(super) task_id: Option<String>,
-    pub(super) request_id: Option<Value>,
+    pub(super) request_id: Option<Box<Value>>,
     #[serde(rename = "ref")]
-    pub(super) reference: Option<Object>,
-    pub(super) notifications: Option<Object>,
+    pub(super) reference: Option<Box<Object>>,
+    pub(super) notifications: Option<Box<Object>>,
     #[serde(rename = "_meta")]
-    pub(super) meta: Option<Object>,
+    pub(super) meta: Option<Box<Object>>,
 }
 
 /// A string that is copied only if it has escapes.
@@ -68,7 +69,7 @@ impl<'a> Message<'a> {
         body: &'a Bytes,
         limits: &Limits,
     ) -> Result<Self, Refusal> {
-        let message = match head.method {
+        let mut message = match head.method {
             Verb::GET | Verb::DELETE => Self::default(),
             Verb::POST if !media_type(&head.headers).eq_ignore_ascii_case(JSON) => {
                 return Err(Refusal::bad_request("`Content-Type` must be `application/json`"));
@@ -85,12 +86,12 @@ impl<'a> Message<'a> {
                     .with_status(StatusCode::METHOD_NOT_ALLOWED));
             }
         };
-        let name = message
+        message.name = message
             .params
             .name
             .and_then(|raw| serde_json::from_str(raw.get()).ok())
             .map(|Text(name)| name);
-        let message = Self { name, body: body.clone(), verb: head.method.clone(), ..message };
+        (message.body, message.verb) = (body.clone(), head.method.clone());
         message.check_version(head)?;
         Ok(message)
     }

@@ -25,9 +25,9 @@ pub(super) struct ReplyFilter {
     /// The id of the request that the server may answer on this stream.
     request: Option<Value>,
     /// For a stateless client: its own id for that request, and whether it may keep the result.
-    client_request: Option<(Value, bool)>,
+    client_request: Option<Box<(Value, bool)>>,
     /// For a stateless client's feed: its id, and the notifications that it wants.
-    subscription: Option<(Value, Vec<&'static str>)>,
+    subscription: Option<Box<(Value, Vec<&'static str>)>>,
 }
 
 #[derive(Deserialize)]
@@ -59,18 +59,26 @@ impl ReplyFilter {
 
     pub(super) fn for_stateless_client(self, sent_id: Value, is_cacheable: bool) -> Self {
         Self {
-            client_request: self.request.map(|id| (id, is_cacheable)),
+            client_request: self.request.map(|id| Box::new((id, is_cacheable))),
             request: Some(sent_id),
             ..self
         }
     }
 
     pub(super) fn for_feed(agent: &Name, subscription: Option<(Value, Vec<&'static str>)>) -> Self {
-        Self { subscription, ..Self::for_request(agent, None) }
+        Self { subscription: subscription.map(Box::new), ..Self::for_request(agent, None) }
     }
 
-    pub(super) async fn apply(self, mut response: Response<Body>) -> Response<Body> {
+    /// With `is_plain_success`, the proxy has found the body to be the result of the request that it sent.
+    pub(super) async fn apply(
+        self,
+        mut response: Response<Body>,
+        is_plain_success: bool,
+    ) -> Response<Body> {
         response.headers_mut().remove(SESSION_HEADER);
+        if is_plain_success && self.request.is_some() && self.client_request.is_none() {
+            return response;
+        }
         if is_event_stream(&response) {
             return response.map(|body| {
                 body.map_frame(move |frame| frame.map_data(|bytes| self.edit_events(bytes)))
@@ -124,7 +132,7 @@ impl ReplyFilter {
             .ok()
             .filter(|_| json.trim_ascii_start().starts_with(b"{"))?;
         let qualified = |id: &Value| Value::from(json!([self.agent, id]).to_string());
-        let edited = match (method.as_deref(), id, &self.subscription) {
+        let edited = match (method.as_deref(), id, self.subscription.as_deref()) {
             (Some(method), None, Some((id, wanted))) if wanted.contains(&method) => {
                 splice::set(json, &["params", "_meta", SUBSCRIPTION_KEY], id)
             }
@@ -144,7 +152,7 @@ impl ReplyFilter {
             (Some("notifications/subscriptions/acknowledged"), ..) => None,
             (Some(_), None, _) => return Some(Edit::Keep),
             (None, id, _) if self.request.is_none() || (id.is_some() && id != self.request) => None,
-            (None, ..) => match &self.client_request {
+            (None, ..) => match self.client_request.as_deref() {
                 None => return Some(Edit::Keep),
                 Some((id, is_cacheable)) => {
                     let members = [

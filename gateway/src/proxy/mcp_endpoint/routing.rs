@@ -136,7 +136,8 @@ impl Session {
             return Box::pin(self.connect_and_forward(&route, message, Some(Arc::clone(link))))
                 .await;
         }
-        Ok(self.relay(agent, message, filter, reply).await)
+        let response = filter.apply(reply.0, handler.is_plain_success).await;
+        Ok((self.relay(agent, message, response).await, reply.1))
     }
 
     /// Forwards the message after a handshake. `stale` is a link that its server has ended.
@@ -152,7 +153,8 @@ impl Session {
             let (outgoing, filter) = self.translate(route, &link, message)?;
             let reply = self.send(&route.agent, &link, outgoing).await;
             if is_retry || !has_ended(&link, reply.0.status()) || message.method.is_none() {
-                return Ok(self.relay(&route.agent, message, filter, reply).await);
+                let response = filter.apply(reply.0, false).await;
+                return Ok((self.relay(&route.agent, message, response).await, reply.1));
             }
             stale = Some(link);
         }
@@ -162,14 +164,12 @@ impl Session {
         &self,
         agent: &Name,
         message: &Message<'_>,
-        filter: ReplyFilter,
-        (response, share): Reply,
-    ) -> Reply {
-        let response = filter.apply(response).await;
+        response: Response<Body>,
+    ) -> Response<Body> {
         if response.status().is_success() {
-            return (response, share);
+            return response;
         }
-        (Box::pin(self.contain_failure(agent, message, response)).await, share)
+        Box::pin(self.contain_failure(agent, message, response)).await
     }
 
     /// Turns one server's HTTP error into an answer to the request. A client would take the status for

@@ -40,7 +40,7 @@ pub(super) struct Session {
     pub(super) head: Arc<request::Parts>,
     pub(super) caller: Caller,
     /// The request's `_meta`, which may hold its chain token.
-    pub(super) meta: Object,
+    pub(super) meta: Option<Box<Object>>,
     pub(super) is_stateless: bool,
     pub(super) key: Key,
     pub(super) stored: McpSession,
@@ -126,11 +126,8 @@ impl Session {
             engine.store.submit_best_effort(Change::renew_mcp_session(key, ttl));
         }
         let (gateway, peer) = (Arc::clone(handler.gateway), Arc::clone(handler.peer));
-        let (deployment, head, meta) = (
-            Arc::clone(deployment),
-            Arc::clone(head),
-            message.params.meta.clone().unwrap_or_default(),
-        );
+        let (deployment, head, meta) =
+            (Arc::clone(deployment), Arc::clone(head), message.params.meta.clone());
         Ok(Arc::new(Self {
             gateway,
             deployment,
