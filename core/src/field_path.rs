@@ -329,7 +329,9 @@ pub fn for_each_argument<'a>(
     has_indexes: bool,
     visit: &mut dyn FnMut(&str, &'a Value),
 ) {
-    walk_members(args, &mut String::with_capacity(MAX_SHOWN_KEY_LEN), has_indexes, visit);
+    if !args.is_empty() {
+        walk_members(args, &mut String::with_capacity(MAX_SHOWN_KEY_LEN), has_indexes, visit);
+    }
 }
 
 /// Calls `visit` with every key in `value`, at any depth.

@@ -143,17 +143,20 @@ impl ResolvedCall {
 impl Evaluation {
     /// Looks up the call's values in its task, and applies the matched `provenance` rules to them.
     pub(super) fn trace_values(&mut self) {
-        let Some(tracer) = &mut self.resolved.tracer else { return };
         // The store may change the values in place once this copy is gone.
-        let (task, tracer) = (tracer.task.take().unwrap_or_default(), Tracer::clone(tracer));
+        let task = self.resolved.tracer.as_mut().and_then(|tracer| tracer.task.take());
+        let Some(tracer) = &self.resolved.tracer else { return };
         let arguments = self.collect_arguments(tracer.traces_all);
         let mut trace = ValueTrace {
             changes: self.record_arguments(&tracer.recorder),
             ..ValueTrace::default()
         };
-        let sources = self.look_up(&arguments, &tracer, &task);
-        for (argument, source) in arguments.into_iter().zip(sources) {
-            self.judge(argument, source, &mut trace);
+        if !arguments.is_empty() {
+            let sources = self.look_up(&arguments, tracer, &task.unwrap_or_default());
+            trace.sources.reserve_exact(sources.len());
+            for (argument, source) in arguments.into_iter().zip(sources) {
+                self.judge(argument, source, &mut trace);
+            }
         }
         for implied in self.implied_reads.iter().filter_map(|read| read.values.as_ref()) {
             trace.sources.extend(implied.sources.iter().cloned());

@@ -129,11 +129,12 @@ impl TaskRecorder {
         let (full, half, eighth) = (self.task_limit, self.task_limit / 2, self.task_limit / 8);
         let is_trusted = is_trusted.filter(|_| has_succeeded);
         if let [ReplyValue::Text(text)] = parts
-            && text.len() <= UNREAD_REPLY_BYTES.min(eighth)
+            && (1..=UNREAD_REPLY_BYTES.min(eighth)).contains(&text.len())
         {
-            let mut unread = Draft::new(source, full);
-            unread.push(UNREAD, text);
-            return vec![self.add(kind, unread, if is_trusted.is_some() { full } else { half })];
+            let end = &[SEPARATOR];
+            let unread = [source.as_bytes(), end, UNREAD.as_bytes(), end, text.as_bytes(), end];
+            let limit = if is_trusted.is_some() { full } else { half };
+            return vec![self.add_message(TaskMessage::new(kind, &unread), limit, false)];
         }
         let Some(is_trusted) = is_trusted else {
             return vec![self.add(kind, collect(eighth, &|_| true, false), half)];
@@ -176,7 +177,10 @@ impl TaskRecorder {
     }
 
     fn add(&self, kind: MessageKind, text: Draft<'_>, task_limit: usize) -> Change {
-        let (message, is_partial) = (TaskMessage::new(kind, text.bytes), text.is_partial);
+        self.add_message(TaskMessage::new(kind, &[&text.bytes]), task_limit, text.is_partial)
+    }
+
+    fn add_message(&self, message: TaskMessage, task_limit: usize, is_partial: bool) -> Change {
         let addition =
             Addition { message, task_limit, origin_limit: self.origin_limit, is_partial };
         Change::add_values(self.key(), &self.account, addition)
@@ -229,6 +233,7 @@ fn leaf_text(leaf: &Value) -> Cow<'_, str> {
         Value::Number(number) if number.is_f64() => {
             number.as_f64().unwrap_or(0.0).to_string().into()
         }
+        Value::Number(number) => number.to_string().into(),
         other => other.to_string().into(),
     }
 }

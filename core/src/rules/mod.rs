@@ -129,6 +129,10 @@ impl Rule {
         {
             return Ok(Vec::new());
         }
+        // Such a rule has no state of its own, so nothing reads its key.
+        if self.provenance().is_some() {
+            return Ok(vec![self.kind.name_and_namespace().1.key(0)]);
+        }
         match self.keys_for_values(facts, keys) {
             // A call that could only have unlocked later calls is not refused. It just unlocks
             // nothing.
@@ -165,6 +169,9 @@ impl Rule {
 
     /// The account for the chain's entries. It is the end user's if they can cause any number of them.
     pub(crate) fn account(&self, chain: &Chain, keys: &Keys) -> Name {
+        if self.provenance().is_some() {
+            return chain.origin.clone();
+        }
         let is_unbounded = self.by.iter().any(|by| matches!(by, By::Task | By::Argument(_)));
         let subject = chain.user.subject.as_ref().filter(|_| is_unbounded);
         user_account(&rule_account(&chain.origin, &self.name), subject, keys)

@@ -60,8 +60,21 @@ struct StoredMessage {
 }
 
 impl TaskMessage {
-    pub(crate) fn new(kind: MessageKind, bytes: Vec<u8>) -> Self {
-        Self { id: next_id(), ..StoredMessage { kind, bytes: Some(bytes) }.into() }
+    /// A message whose bytes are `parts`, one after the other.
+    pub(crate) fn new(kind: MessageKind, parts: &[&[u8]]) -> Self {
+        Self { id: next_id(), ..Self::without_id(kind, parts) }
+    }
+
+    fn without_id(kind: MessageKind, parts: &[&[u8]]) -> Self {
+        // Filled in place, since an `Arc` made from a `Vec` would copy a reply a second time.
+        let size = parts.iter().map(|part| part.len()).sum();
+        let mut bytes: Arc<[u8]> = std::iter::repeat_n(0, size).collect();
+        let mut room = Arc::make_mut(&mut bytes);
+        for part in parts {
+            room.split_off_mut(..part.len()).unwrap_or_default().copy_from_slice(part);
+        }
+        let hash = foldhash::fast::FixedState::default().hash_one(&bytes) as u32;
+        Self { kind, bytes, hash, id: None }
     }
 }
 
@@ -73,8 +86,7 @@ fn next_id() -> Option<NonZeroU64> {
 impl From<StoredMessage> for TaskMessage {
     fn from(StoredMessage { kind, bytes }: StoredMessage) -> Self {
         let (kind, bytes) = bytes.map_or((MessageKind::Gap, Vec::new()), |bytes| (kind, bytes));
-        let hash = foldhash::fast::FixedState::default().hash_one(&bytes) as u32;
-        Self { kind, bytes: bytes.into(), hash, id: None }
+        Self::without_id(kind, &[&bytes])
     }
 }
 
@@ -144,7 +156,7 @@ impl TaskValues {
 
     fn add_gap(&mut self) {
         if !std::mem::replace(&mut self.has_gap, true) {
-            let gap = TaskMessage::new(MessageKind::Gap, Vec::new());
+            let gap = TaskMessage::new(MessageKind::Gap, &[]);
             Arc::make_mut(&mut self.messages).push(gap);
         }
     }
