@@ -9,7 +9,7 @@ use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visit
 use serde_json::map::Entry;
 use serde_json::{Map, Number, Value};
 
-use crate::text::{fold_key, quoted};
+use crate::text::{is_same_key, quoted};
 
 pub type Object = Map<String, Value>;
 
@@ -111,8 +111,7 @@ pub(crate) fn lookalike_keys<'a>(
     object: &'a Object,
     name: &'a str,
 ) -> impl Iterator<Item = &'a str> {
-    let wanted = fold_key(name);
-    object.keys().map(String::as_str).filter(move |key| *key != name && fold_key(key) == wanted)
+    object.keys().map(String::as_str).filter(move |key| *key != name && is_same_key(key, name))
 }
 
 /// A serde seed that reads one value, and rejects duplicate keys and deep nesting.

@@ -105,6 +105,16 @@ pub fn fold_key(key: &str) -> String {
         .collect()
 }
 
+/// Whether two keys have the same [`fold_key`]. Most differ in their first letter, and cost no copy.
+pub(crate) fn is_same_key(one: &str, other: &str) -> bool {
+    if !(one.is_ascii() && other.is_ascii()) {
+        return fold_key(one) == fold_key(other);
+    }
+    let [one, other] = [one, other]
+        .map(|key| key.bytes().filter(|byte| *byte != b'_').map(|byte| byte.to_ascii_lowercase()));
+    one.eq(other)
+}
+
 /// NFKC, in which full-width letters and the like are the plain ones.
 pub(crate) fn to_nfkc(text: &str) -> Cow<'_, str> {
     icu_normalizer::ComposingNormalizerBorrowed::new_nfkc().normalize(text)

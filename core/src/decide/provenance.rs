@@ -3,6 +3,8 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 
+use smallvec::SmallVec;
+
 use super::{CallRequest, Evaluation, ResolvedCall};
 use crate::call::{Operation, ValueTracing};
 use crate::catalog::Effect;
@@ -24,6 +26,9 @@ const MAX_RECORDED_SOURCES: usize = 64;
 
 /// Most calls have no more values than this, and need no map to find them.
 const FEW_VALUES: usize = 4;
+
+/// A list that allocates nothing for a call with one guarded value.
+type OftenOne<T> = SmallVec<[T; 1]>;
 
 /// How the values of a call are traced.
 #[derive(Clone)]
@@ -58,13 +63,13 @@ struct Argument<'a> {
     place: String,
     text: String,
     value: TracedValue,
-    guards: Vec<Guard<'a>>,
+    guards: OftenOne<Guard<'a>>,
 }
 
 /// The distinct values of a call. Several rules may guard the same one.
 #[derive(Default)]
 struct Arguments<'a> {
-    list: Vec<Argument<'a>>,
+    list: OftenOne<Argument<'a>>,
     /// The positions in `list` of the values at each place, apart from the first few.
     by_place: BTreeMap<String, Vec<usize>>,
 }
@@ -151,12 +156,14 @@ impl Evaluation {
             changes: self.record_arguments(&tracer.recorder),
             ..ValueTrace::default()
         };
-        if !arguments.is_empty() {
-            let sources = self.look_up(&arguments, tracer, &task.unwrap_or_default());
-            trace.sources.reserve_exact(sources.len());
-            for (argument, source) in arguments.into_iter().zip(sources) {
-                self.judge(argument, source, &mut trace);
-            }
+        let sources = if arguments.is_empty() {
+            OftenOne::new()
+        } else {
+            self.look_up(&arguments, tracer, &task.unwrap_or_default())
+        };
+        trace.sources.reserve_exact(sources.len());
+        for (argument, source) in arguments.into_iter().zip(sources) {
+            self.judge(argument, source, &mut trace);
         }
         for implied in self.implied_reads.iter().filter_map(|read| read.values.as_ref()) {
             trace.sources.extend(implied.sources.iter().cloned());
@@ -210,7 +217,7 @@ impl Evaluation {
     }
 
     /// The values that rules guard, and with `traces_all` the other texts and numbers too.
-    fn collect_arguments(&self, traces_all: bool) -> Vec<Argument<'_>> {
+    fn collect_arguments(&self, traces_all: bool) -> OftenOne<Argument<'_>> {
         let call = &self.resolved.request.call;
         let mut arguments = Arguments::default();
         let rules =
@@ -252,7 +259,7 @@ impl Evaluation {
         arguments: &[Argument<'_>],
         tracer: &Tracer,
         task: &TaskValues,
-    ) -> Vec<Option<ValueSource>> {
+    ) -> OftenOne<Option<ValueSource>> {
         let request = &self.resolved.request;
         if let ValueTracing::Recorded(recorded) = &request.call.value_tracing {
             let find = |argument: &Argument<'_>| {

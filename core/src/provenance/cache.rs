@@ -13,6 +13,7 @@ use crate::fast_hash::FastMap;
 const GENERATION_BYTES: usize = 16 << 20;
 /// What an entry takes in its table.
 const ENTRY_BYTES: usize = 128;
+const PRELOADED_MESSAGES: usize = 8;
 
 /// One for the process, like the messages' ids, so that its limit holds across reloads.
 pub(super) static CACHE: LazyLock<MessageCache> = LazyLock::new(MessageCache::default);
@@ -35,6 +36,15 @@ struct Generations {
 }
 
 impl MessageCache {
+    /// Brings the first of these messages into the CPU's cache. A search would wait for memory once for
+    /// each, and here the waits overlap.
+    pub(super) fn preload(&self, ids: impl Iterator<Item = NonZeroU64>) {
+        let generations = self.0.lock();
+        for index in ids.take(PRELOADED_MESSAGES).filter_map(|id| generations.current.get(&id)) {
+            std::hint::black_box(index.letter_count());
+        }
+    }
+
     pub(super) fn get_or_read(
         &self,
         id: NonZeroU64,

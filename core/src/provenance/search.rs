@@ -2,6 +2,9 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use smallvec::SmallVec;
+
+use super::cache::CACHE;
 use super::index::{Field, MessageIndex};
 use super::message::TaskRecorder;
 use crate::field_path::keys_of;
@@ -36,8 +39,10 @@ pub(crate) fn find_sources<'a>(
     is_vouched: IsEnough<'_>,
     stops_early: bool,
 ) -> impl Iterator<Item = ValueSource> {
-    let mut searches: Vec<_> = values.map(|value| Search::new(value, task.is_partial)).collect();
+    let mut searches: SmallVec<[_; 1]> =
+        values.map(|value| Search::new(value, task.is_partial)).collect();
     let (mut earlier, mut capability_of, mut work) = (Earlier::default(), HashMap::new(), 0);
+    CACHE.preload(task.messages.iter().filter_map(|message| message.id));
     let mut messages = task.messages.iter();
     while searches.iter().any(|search| !search.is_done) && work < WORK_LIMIT {
         let Some(message) = messages.next() else { break };
