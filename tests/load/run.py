@@ -76,7 +76,9 @@ class Bench:
             with ExitStack() as stack, ThreadPoolExecutor() as threads:
                 start = partial(servers.gateway, self.binary, behind=self.behind)
                 gateways = [stack.enter_context(start(traffic)) for traffic in cases]
-                for seconds in (1, self.seconds):
+                # With replies of 10 MB, a second may end before the first one does.
+                warm_up = 3 if cases[0].reply_size == REPLY_SIZES[-1] else 1
+                for seconds in (warm_up, self.seconds):
                     load = partial(drive, seconds=seconds, connections=connections)
                     runs = list(threads.map(load, gateways, cases))
                 for server, run in zip(gateways, runs, strict=True):
