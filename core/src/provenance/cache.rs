@@ -93,10 +93,11 @@ mod tests {
             let mut is_read = false;
             cache.get_or_read(NonZeroU64::MIN.saturating_add(id), || {
                 is_read = true;
-                Some(IndexBuilder::with_capacity(0).build(&"x".repeat(GENERATION_BYTES / 8)))
+                Some(IndexBuilder::with_capacity(0).build(&"x".repeat(GENERATION_BYTES / 4)))
             });
             is_read
         };
+        // Three of these fit in a generation.
         assert!(is_read(0));
         for other in 1..10 {
             assert!(is_read(other) && !is_read(0));
