@@ -27,7 +27,7 @@ const MAX_RECORDED_SOURCES: usize = 64;
 /// Most calls have no more values than this, and need no map to find them.
 const FEW_VALUES: usize = 4;
 
-/// A list that allocates nothing for a call with one guarded value.
+/// A list that allocates nothing for its first item.
 type OftenOne<T> = SmallVec<[T; 1]>;
 
 /// How the values of a call are traced.
@@ -46,7 +46,7 @@ pub(super) struct ValueTrace {
     pub(super) sources: Vec<ValueSource>,
     untrusted: Vec<UntrustedValue>,
     /// The changes that add the call's own values to its task.
-    pub(super) changes: Vec<Change>,
+    pub(super) changes: OftenOne<Change>,
     /// Whether a replayed call's record lacks a source that a rule needs.
     is_uncertain: bool,
 }
@@ -341,7 +341,7 @@ impl Evaluation {
     }
 
     /// The changes that add what the call sends to the values of its task.
-    fn record_arguments(&self, recorder: &TaskRecorder) -> Vec<Change> {
+    fn record_arguments(&self, recorder: &TaskRecorder) -> OftenOne<Change> {
         let call = &self.resolved.request.call;
         let is_sent = matches!(call.operation, Operation::Invoke(_)) || !call.answers.is_empty();
         let delegates = self.capability.as_ref().is_some_and(|it| it.effect == Effect::Delegate);
@@ -350,21 +350,18 @@ impl Evaluation {
             (true, false) => MessageKind::DirectRequest,
             (false, _) => MessageKind::AgentCall,
         };
+        let mut changes = OftenOne::new();
         match &call.value_tracing {
             ValueTracing::Live if is_sent => {
-                let target = self.target_name();
-                let mut changes = vec![recorder.record_call(kind, &target, call)];
-                if kind != MessageKind::Request {
-                    changes.extend(recorder.record_hidden_forms(&target, call));
-                }
-                changes
+                recorder.record_call(kind, &self.target_name(), call, &mut changes)
             }
             // Made-up arguments are nobody's words, but they begin the task all the same.
             ValueTracing::Assumed { .. } if self.resolved.is_from_origin() => {
-                vec![recorder.record_start()]
+                changes.push(recorder.record_start())
             }
-            _ => Vec::new(),
+            _ => {}
         }
+        changes
     }
 
     /// The call's capability. Without one, it is the name that `learn` would give it, if it can tell.

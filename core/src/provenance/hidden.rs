@@ -8,47 +8,32 @@ use base64::engine::general_purpose::{STANDARD_NO_PAD, URL_SAFE_NO_PAD};
 use regex::{Captures, Regex};
 
 use super::fields::walk_text;
-use crate::call::{Call, WHOLE_BODY};
-use crate::field_path::{for_each_argument, for_each_key, is_field_name};
+use crate::field_path::{for_each_key, is_field_name};
+use crate::json::Object;
 use crate::text::to_nfkc;
 
 /// A shorter run of base64 or hex digits is more likely a word than an encoded address.
 const MIN_ENCODED_LEN: usize = 12;
 
-type Found<'a> = &'a mut dyn FnMut(&str, &str);
-
-/// Calls `found` with the path and the text of each such form. Returns false if a text was longer than
-/// `limit`, and so was left out.
-pub(super) fn for_each_form(call: &Call, limit: usize, found: Found<'_>) -> bool {
-    let mut is_whole = true;
-    let mut decode = |path: &str, text: &str, found: Found<'_>| {
-        is_whole &= text.len() <= limit;
-        if text.len() <= limit {
-            for_each_decoding(text, &mut |decoded| found(path, decoded));
-        }
-    };
-    for args in [&call.args, &call.answers] {
-        for_each_argument(args, false, &mut |path, leaf| {
-            decode(path, leaf.as_str().unwrap_or(""), found)
-        });
-        for (name, value) in args {
-            // Below the top, even a plain word may be data, as in `{"members": {"eve": "admin"}}`.
-            for_each_key(value, &mut |key| found("*", key));
-            if !is_field_name(name) {
-                found("*", name);
-            }
+/// Calls `found` with each key that may hold data.
+pub(super) fn for_each_data_key(args: &Object, found: &mut dyn FnMut(&str)) {
+    for (name, value) in args {
+        // Below the top, even a plain word may be data, as in `{"members": {"eve": "admin"}}`.
+        for_each_key(value, found);
+        if !is_field_name(name) {
+            found(name);
         }
     }
-    let is_text =
-        |chunk: &&str| chunk.len() >= MIN_ENCODED_LEN || chunk.len() == call.unread_body.len();
-    for chunk in call.unread_body.utf8_chunks().map(|chunk| chunk.valid()).filter(is_text) {
-        found(WHOLE_BODY, chunk);
-        decode(WHOLE_BODY, chunk, found);
-    }
-    is_whole
 }
 
-fn for_each_decoding(text: &str, found: &mut dyn FnMut(&str)) {
+/// The stretches of text in a body, which may be binary.
+pub(super) fn texts_in(body: &[u8]) -> impl Iterator<Item = &str> {
+    let is_text = |chunk: &&str| chunk.len() >= MIN_ENCODED_LEN || chunk.len() == body.len();
+    body.utf8_chunks().map(|chunk| chunk.valid()).filter(is_text)
+}
+
+/// Calls `found` with each other text that a server could make of this one.
+pub(super) fn for_each_decoding(text: &str, found: &mut dyn FnMut(&str)) {
     // Without an early exit, the compiler tests many bytes at once.
     let is_escape = |byte| matches!(byte, b'%' | b'\\' | b'&' | b'=' | 0x80..);
     if text.bytes().fold(false, |found, byte| found | is_escape(byte)) {

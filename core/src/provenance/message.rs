@@ -11,7 +11,7 @@ use super::cache::CACHE;
 use super::fields::{walk_text, walk_value};
 use super::hidden;
 use super::index::{IndexBuilder, MessageIndex};
-use crate::call::{Call, Handle};
+use crate::call::{Call, Handle, WHOLE_BODY};
 use crate::catalog::Limits;
 use crate::chain::Chain;
 use crate::field_path::{WHOLE_REPLY, for_each_argument};
@@ -90,24 +90,38 @@ impl TaskRecorder {
         self.add(MessageKind::Request, Draft::new("", 0), self.task_limit)
     }
 
-    /// Records what a caller sends to `capability`.
-    pub(crate) fn record_call(&self, kind: MessageKind, capability: &str, call: &Call) -> Change {
-        let mut text = Draft::new(capability, self.task_limit / 2);
+    /// Records what a caller sends to `capability`. Unless it is a request, a second message has the other
+    /// forms in which a server could read it: keys that hold data, a body that is not in the arguments,
+    /// and escapes. These vouch for nothing.
+    pub(crate) fn record_call(
+        &self,
+        kind: MessageKind,
+        capability: &str,
+        call: &Call,
+        changes: &mut impl Extend<Change>,
+    ) {
+        let draft = || Draft::new(capability, self.task_limit / 2);
+        let (mut sent, mut forms) = (draft(), (kind != MessageKind::Request).then(draft));
         for args in [&call.args, &call.answers] {
-            for_each_argument(args, false, &mut |path, leaf| text.push(path, &leaf_text(leaf)));
+            for_each_argument(args, false, &mut |path, leaf| {
+                sent.push(path, &leaf_text(leaf));
+                if let Some((forms, text)) = forms.as_mut().zip(leaf.as_str()) {
+                    forms.push_decodings(path, text);
+                }
+            });
         }
-        self.add(kind, text, self.task_limit)
-    }
-
-    /// Records the other forms in which a server could read what a caller sends: keys that hold data,
-    /// a body that is not in the arguments, and escapes. These vouch for nothing.
-    pub(crate) fn record_hidden_forms(&self, capability: &str, call: &Call) -> Option<Change> {
-        let mut text = Draft::new(capability, self.task_limit / 2);
-        let is_whole =
-            hidden::for_each_form(call, text.limit, &mut |path, form| text.push(path, form));
-        text.is_partial |= !is_whole;
-        (!text.bytes.is_empty() || text.is_partial)
-            .then(|| self.add(MessageKind::AgentCall, text, self.task_limit))
+        changes.extend([self.add(kind, sent, self.task_limit)]);
+        let Some(mut forms) = forms else { return };
+        for args in [&call.args, &call.answers] {
+            hidden::for_each_data_key(args, &mut |key| forms.push("*", key));
+        }
+        for text in hidden::texts_in(&call.unread_body) {
+            forms.push(WHOLE_BODY, text);
+            forms.push_decodings(WHOLE_BODY, text);
+        }
+        if !forms.bytes.is_empty() || forms.is_partial {
+            changes.extend([self.add(MessageKind::AgentCall, forms, self.task_limit)]);
+        }
     }
 
     /// Records a reply. `source` is its capability, or the [`TaskRecorder::task_source`] of a reply that
@@ -265,6 +279,14 @@ impl<'a> Draft<'a> {
             self.bytes.push(SEPARATOR);
             self.bytes.extend_from_slice(text.as_bytes());
             self.bytes.extend(mark.bytes().chain([SEPARATOR]));
+        }
+    }
+
+    fn push_decodings(&mut self, path: &str, text: &str) {
+        if text.len() > self.limit {
+            self.is_partial = true;
+        } else {
+            hidden::for_each_decoding(text, &mut |decoded| self.push(path, decoded));
         }
     }
 

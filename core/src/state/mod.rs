@@ -148,16 +148,17 @@ impl State {
         self.note_read(key);
         let btree_map::Entry::Occupied(mut occupied) = self.entries.entry(key) else { return };
         let entry = occupied.get_mut();
-        let (old_expiry, old_weight) = (entry.expires, entry.cell.weight());
-        if now < old_expiry {
+        let (old_expiry, old_weight) = (entry.listed_expiry(), entry.cell.weight());
+        let is_live = now < entry.expires;
+        if is_live {
             self.changed_keys.push(key);
         }
-        let content = T::from_cell_mut(&mut entry.cell).filter(|_| now < old_expiry);
+        let content = T::from_cell_mut(&mut entry.cell).filter(|_| is_live);
         entry.expires = content.map_or(Time(0), |content| {
             amend(content);
             content.expires()
         });
-        let kept = (now < entry.expires).then(|| (entry.expires, entry.cell.weight()));
+        let kept = (now < entry.expires).then(|| (entry.listed_expiry(), entry.cell.weight()));
         if kept != Some((old_expiry, old_weight)) {
             for account in entry.accounts(key) {
                 let Some(ledger) = self.ledgers.get_mut(&account) else { continue };
@@ -228,8 +229,9 @@ impl State {
             });
         }
         for key in self.expired.split_off(self.expired.len().saturating_sub(SWEEP_BATCH_SIZE)) {
-            if self.entries.get(&key).is_some_and(|entry| entry.expires <= now) {
-                self.take(key);
+            // An entry that has been extended is listed again.
+            if let Some(entry) = self.take(key).filter(|entry| now < entry.expires) {
+                self.insert(key, entry);
             }
         }
     }

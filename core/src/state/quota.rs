@@ -6,7 +6,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Change, Entry, Key, Pool, State};
+use super::{Cell, Change, Entry, Key, Pool, State};
 use crate::id::{Name, Time};
 use crate::keys::Keys;
 
@@ -17,6 +17,7 @@ pub type Account = (Pool, Name);
 #[derive(Default)]
 pub(super) struct Ledger {
     pub(super) weight: usize,
+    /// Each key, under its [`Entry::listed_expiry`].
     pub(super) by_expiry: BTreeSet<(Time, Key)>,
 }
 
@@ -67,6 +68,15 @@ pub fn user_share(limit: usize) -> usize {
 }
 
 impl Entry {
+    /// The time under which its ledgers list the entry. Every message extends a task's values, so they
+    /// stay listed under an earlier expiry, and are moved only when they come up for removal.
+    pub(super) fn listed_expiry(&self) -> Time {
+        match &self.cell {
+            Cell::TaskValues(values) => values.listed_expiry,
+            _ => self.expires,
+        }
+    }
+
     /// The accounts that the entry counts against: the whole one, and then perhaps an end user's.
     pub fn accounts(&self, key: Key) -> impl Iterator<Item = Account> + use<> {
         let (whole, user) = match (self.pool(key), whole_account(&self.account)) {
@@ -140,11 +150,16 @@ impl State {
             && let ledger = self.ledgers.get(&own).filter(|it| it.weight > user_share(limit))
             && let Some(&(_, key)) = ledger.unwrap_or(all).by_expiry.first()
         {
-            let evicted = self.take(key).and_then(|entry| Change::after_eviction(key, &entry));
-            if let Some(change) = evicted {
-                change.run(self, now);
+            let evicted = self.take(key);
+            match evicted {
+                Some(entry) if entry.listed_expiry() < entry.expires => self.insert(key, entry),
+                _ => {
+                    if let Some(change) = evicted.and_then(|it| Change::after_eviction(key, &it)) {
+                        change.run(self, now);
+                    }
+                    self.changed_keys.push(key);
+                }
             }
-            self.changed_keys.push(key);
         }
     }
 
@@ -153,6 +168,9 @@ impl State {
         // A part of the state is never swept, so only a quota needs its ledger.
         if self.read_set.is_some() && entry.pool(key) == Pool::Other {
             return;
+        }
+        if let Cell::TaskValues(values) = &mut entry.cell {
+            values.listed_expiry = entry.expires;
         }
         let weight = entry.cell.weight();
         for account in entry.accounts(key) {
@@ -167,7 +185,7 @@ impl State {
     pub(super) fn refund(&mut self, key: Key, entry: &Entry) {
         for account in entry.accounts(key) {
             let Some(ledger) = self.ledgers.get_mut(&account) else { continue };
-            ledger.remove(key, entry.expires, entry.cell.weight());
+            ledger.remove(key, entry.listed_expiry(), entry.cell.weight());
         }
     }
 }

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD_NO_PAD;
+use ecow::EcoVec;
 use serde::{Deserialize, Serialize};
 
 use super::{CellContent, Change, Key, Namespace, Pool, State, StateOperation};
@@ -17,7 +18,7 @@ use crate::id::{Name, Time};
 
 /// How long a task's values are kept after its last call.
 const KEPT_FOR: Duration = Duration::from_secs(24 * 3600);
-const QUICK_REPLY: Duration = Duration::from_secs(1);
+
 /// The size of one unit of the origin's quota.
 pub const UNIT_BYTES: usize = 4096;
 /// What a message costs in memory besides its bytes.
@@ -28,13 +29,17 @@ const COMPARED_MESSAGES: usize = 16;
 /// The messages of one task, in the order in which the gateway saw them.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct TaskValues {
-    pub messages: Arc<Vec<TaskMessage>>,
+    /// Shared, so that a call can search them without holding the state's lock.
+    pub messages: EcoVec<TaskMessage>,
     /// Whether something was left out for lack of room.
     pub is_partial: bool,
     /// Whether `messages` has a [`MessageKind::Gap`].
     has_gap: bool,
     bytes: usize,
     pub(super) until: Time,
+    /// See [`Entry::listed_expiry`](super::Entry::listed_expiry).
+    #[serde(skip)]
+    pub(super) listed_expiry: Time,
 }
 
 /// The values of one request or reply.
@@ -134,17 +139,14 @@ impl TaskValues {
 
     fn add(&mut self, addition: &Addition, now: Time) {
         let Addition { message, task_limit, is_partial, .. } = addition;
-        // A quick reply leaves the time that its call has set, which saves moving the task in its ledger.
-        if message.kind != MessageKind::Reply || self.until + QUICK_REPLY < now + KEPT_FOR {
-            self.until = now + KEPT_FOR;
-        }
+        self.until = now + KEPT_FOR;
         let size = message.bytes.len() + MESSAGE_OVERHEAD;
         let is_new = !message.bytes.is_empty()
             && self.messages.iter().rev().take(COMPARED_MESSAGES).all(|known| known != message);
         let fits = !is_new || self.bytes + size <= *task_limit;
         if is_new && fits {
             self.bytes += size;
-            Arc::make_mut(&mut self.messages).push(message.clone());
+            self.messages.push(message.clone());
         }
         if *is_partial || !fits {
             self.is_partial = true;
@@ -157,12 +159,12 @@ impl TaskValues {
     fn add_gap(&mut self) {
         if !std::mem::replace(&mut self.has_gap, true) {
             let gap = TaskMessage::new(MessageKind::Gap, &[]);
-            Arc::make_mut(&mut self.messages).push(gap);
+            self.messages.push(gap);
         }
     }
 
     pub(super) fn remove(&mut self, message: &TaskMessage) {
-        Arc::make_mut(&mut self.messages).retain(|known| known != message);
+        self.messages.retain(|known| known != message);
     }
 }
 
@@ -172,7 +174,7 @@ impl State {
         let keys: Vec<_> = self.keys().filter(|it| it.namespace == Namespace::TaskValues).collect();
         for key in keys {
             self.amend(key, now, |values: &mut TaskValues| {
-                Arc::make_mut(&mut values.messages).iter_mut().for_each(|it| it.id = next_id());
+                values.messages.make_mut().iter_mut().for_each(|it| it.id = next_id());
             });
         }
         self.changed_keys.clear();
@@ -180,18 +182,26 @@ impl State {
 
     pub(super) fn add_values(&mut self, key: Key, account: &Name, addition: &Addition, now: Time) {
         let quota = addition.origin_limit.div_ceil(UNIT_BYTES);
-        if self.get::<TaskValues>(key, now).is_none() {
-            let mut values = TaskValues { until: now + KEPT_FOR, ..TaskValues::default() };
+        let mut has_grown = None;
+        self.amend(key, now, |values: &mut TaskValues| {
+            let before = values.weight();
+            values.add(addition, now);
+            has_grown = Some(values.weight() > before);
+        });
+        if has_grown.is_none() {
+            let mut values = TaskValues::default();
             // Every task begins with a call of its account, so the start of this one has been dropped.
             if !matches!(addition.message.kind, MessageKind::Request | MessageKind::DirectRequest) {
                 values.is_partial = true;
                 values.add_gap();
             }
+            values.add(addition, now);
             let charged = self.account_to_charge(Pool::TaskValues, account, quota);
             self.set_cell(key, &charged, values.into_cell(), now);
         }
-        self.amend(key, now, |values: &mut TaskValues| values.add(addition, now));
-        self.evict_to_quota(Pool::TaskValues, account, quota, now);
+        if has_grown.unwrap_or(true) {
+            self.evict_to_quota(Pool::TaskValues, account, quota, now);
+        }
     }
 }
 
@@ -228,5 +238,45 @@ mod tests {
         let read = |json| serde_json::from_str::<TaskMessage>(json).unwrap().kind;
         assert_eq!(read(r#"{"kind": "agent_call", "bytes": ""}"#), MessageKind::AgentCall);
         assert_eq!(read(r#"{"kind": "agent_call"}"#), MessageKind::Gap);
+    }
+
+    fn key(task: u64) -> Key {
+        Namespace::TaskValues.key(task)
+    }
+
+    /// A state with room for three tasks, in which each of `tasks` makes a call, an hour after the last.
+    fn after_calls_of(tasks: &[u64]) -> State {
+        let mut state = State::default();
+        for (hour, task) in (0..).zip(tasks) {
+            let addition = Addition {
+                message: TaskMessage::new(MessageKind::Request, &[b"hello"]),
+                task_limit: UNIT_BYTES,
+                origin_limit: 3 * UNIT_BYTES,
+                is_partial: false,
+            };
+            state.add_values(key(*task), &"web".into(), &addition, at_hour(hour));
+        }
+        state
+    }
+
+    fn at_hour(hour: u64) -> Time {
+        Time(0) + Duration::from_secs(3600 * hour)
+    }
+
+    #[test]
+    fn the_task_that_has_been_idle_longest_makes_room() {
+        let state = after_calls_of(&[1, 2, 3, 2, 1, 4]);
+        assert_eq!(state.keys().collect::<Vec<_>>(), [1, 2, 4].map(key));
+        assert_eq!(state.used_by(Pool::TaskValues, &"web".into()), 3);
+    }
+
+    #[test]
+    fn a_task_is_swept_a_day_after_its_last_call() {
+        let mut state = after_calls_of(&[1, 2, 1]);
+        state.sweep(at_hour(25));
+        assert_eq!(state.keys().collect::<Vec<_>>(), [key(1)]);
+        state.sweep(at_hour(26));
+        assert_eq!(state.keys().count(), 0);
+        assert_eq!(state.used_by(Pool::TaskValues, &"web".into()), 0);
     }
 }
