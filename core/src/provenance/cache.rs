@@ -36,8 +36,8 @@ struct Generations {
 }
 
 impl MessageCache {
-    /// Brings the first of these messages into the CPU's cache. A search would wait for memory once for
-    /// each, and here the waits overlap.
+    /// Brings the starts of a task's first few messages into the CPU's cache. A search would wait for
+    /// memory once for each, and here the waits overlap.
     pub(super) fn preload(&self, ids: impl Iterator<Item = NonZeroU64>) {
         let generations = self.0.lock();
         for index in ids.take(PRELOADED_MESSAGES).filter_map(|id| generations.current.get(&id)) {

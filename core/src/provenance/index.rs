@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use crate::value::push_letters;
 
-/// Three offsets. A field's say where its path, its text and its letters end.
+/// Three numbers: where a field's path, text and letters end, or the lengths of three sections.
 type Offsets = [u8; 12];
 
 /// The fields of a message, with the letters and digits of each. Every spelling of a value has the same
 /// letters, so one search among those finds the few fields that are worth comparing.
 ///
 /// It is one block, in the order in which a search reads it, because a task's messages have usually left
-/// the CPU's cache by its next call. The lengths of the first three [`Sections`] come first.
+/// the CPU's cache between calls. The lengths of the first three [`Sections`] come first.
 #[derive(Clone)]
 pub(super) struct MessageIndex(Arc<[u8]>);
 

@@ -90,9 +90,9 @@ impl TaskRecorder {
         self.add(MessageKind::Request, Draft::new("", 0), self.task_limit)
     }
 
-    /// Records what a caller sends to `capability`. Unless it is a request, a second message has the other
-    /// forms in which a server could read it: keys that hold data, a body that is not in the arguments,
-    /// and escapes. These vouch for nothing.
+    /// Records what a caller sends to `capability`. Except for a [`MessageKind::Request`], a second message
+    /// has the other forms in which a server could read it: keys that hold data, a body that is not in the
+    /// arguments, and escapes. These vouch for nothing.
     pub(crate) fn record_call(
         &self,
         kind: MessageKind,
@@ -113,7 +113,12 @@ impl TaskRecorder {
         changes.extend([self.add(kind, sent, self.task_limit)]);
         let Some(mut forms) = forms else { return };
         for args in [&call.args, &call.answers] {
-            hidden::for_each_data_key(args, &mut |key| forms.push("*", key));
+            hidden::for_each_key_of(args, &mut |key, is_data| {
+                if is_data {
+                    forms.push("*", key);
+                }
+                forms.push_decodings("*", key);
+            });
         }
         for text in hidden::texts_in(&call.unread_body) {
             forms.push(WHOLE_BODY, text);
