@@ -67,17 +67,18 @@ impl<'de> Visitor<'de> for ResponseVisitor<'de> {
             next_key.get_or_insert(key);
             match key {
                 "jsonrpc" => _ = access.next_value::<&str>()?,
-                "id" => {
+                "id" if id.is_none() => {
                     let raw = access.next_value::<&RawValue>()?.get();
                     // The limit on the number of values has not been checked, so build only a scalar.
                     let is_scalar = !raw.starts_with(['[', '{']);
                     let parsed = if is_scalar { serde_json::from_str(raw).ok() } else { None };
                     id = Some(parsed.ok_or_else(not_plain)?);
                 }
-                "result" => {
+                "result" if result.is_none() => {
                     let value = access.next_value_seed(PeekVisitor(Some(self.is_plain_member)))?;
                     (result, next_key) = (Some((key, value)), None);
                 }
+                // A repeated key ends here too, since a client might take either of its values.
                 _ => return Err(not_plain()),
             }
         }
@@ -172,10 +173,8 @@ mod tests {
             peek(plain)
                 .is_some_and(|it| (it.id, it.result) == (Some(7.into()), PeekedValue::Object))
         );
-        for json in [
-            r#"{"result":["x,"]}"#,
-            r#"{"result": 1, "id": 1, "result" : ["x,"] , "jsonrpc": "2.0"} "#,
-        ] {
+        for json in [r#"{"result":["x,"]}"#, r#"{"id": 1, "result" :  ["x,"] , "jsonrpc": "2.0"} "#]
+        {
             assert_eq!(peek(json).unwrap().text.trim(), r#"["x,"]"#);
         }
         for other in [
@@ -187,6 +186,8 @@ mod tests {
             r#"{"result": {}, "\u0065rror": {}}"#,
             r#"{"result": {}} {}"#,
             r#"{"id": 7}"#,
+            r#"{"id": 8, "id": 7, "result": {}}"#,
+            r#"{"result": {}, "result": {}}"#,
         ] {
             assert!(peek(other).is_none(), "{other}");
         }

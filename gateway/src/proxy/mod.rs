@@ -69,7 +69,7 @@ struct RequestHandler<'a> {
     share: Option<Share>,
     /// The caller and the body, if the single MCP endpoint has received this request already.
     received: Option<(Caller, Bytes)>,
-    /// Whether the whole reply was a plain success, which that endpoint need not read again.
+    /// Whether the whole reply was a plain success, which the single MCP endpoint need not read again.
     is_plain_success: bool,
 }
 

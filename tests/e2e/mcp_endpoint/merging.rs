@@ -145,6 +145,34 @@ grants: {{from: ann, allow: files/look}}",
 }
 
 #[tokio::test]
+async fn a_reply_that_could_answer_another_request_becomes_an_error() {
+    let (_files, _mail, gateway) = two_servers().await;
+    let ann = session_of(&gateway, "ann").await;
+    for (status, body) in [
+        (200, r#"{"id":8,"result":{"content":[]}}"#),
+        (200, r#"{"id":8,"id":7,"result":{"content":[]}}"#),
+        (500, r#"{"id":8,"id":7,"error":{"code":1,"message":"no"}}"#),
+    ] {
+        let arguments = json!({"status": status, "body": body});
+        let reply = ann.clone().tool("files__read", arguments).send().await;
+        assert_eq!((reply.status, &reply.json["id"]), (200, &json!(7)), "{reply:?}");
+        assert!(reply.json["error"].is_object() && !reply.text.contains(r#""id":8"#), "{reply:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_clients_answer_is_accepted_without_a_reply() {
+    let (files, _mail, gateway) = two_servers().await;
+    let ann = session_of(&gateway, "ann").await;
+    let ping = format!("data: {}\n\n", json!({"jsonrpc": "2.0", "id": 1, "method": "ping"}));
+    ann.clone().tool("files__read", json!({"status": 200, "body": ping})).send().await;
+    let reply =
+        ann.json(json!({"jsonrpc": "2.0", "id": r#"["files",1]"#, "result": {}})).send().await;
+    assert_eq!((reply.status, reply.text.as_str()), (202, ""));
+    assert!(files.upstream.received().iter().any(|it| it.json()["result"].is_object()));
+}
+
+#[tokio::test]
 async fn one_servers_http_error_fails_only_its_request() {
     let (_files, _mail, gateway) = two_servers().await;
     let ann = session_of(&gateway, "ann").await;

@@ -13,7 +13,8 @@ use serde_json::{Value, json};
 
 use crate::support::{Call, Gateway, Received, Upstream, result};
 
-/// An MCP server with sessions. It lists one tool on each page, and a call returns its own request.
+/// An MCP server with sessions. It lists one tool on each page, and a call returns its own request,
+/// unless its arguments `status` and `body` say what to return.
 struct Server {
     upstream: Upstream,
     tools: Arc<Mutex<Vec<Value>>>,
@@ -26,6 +27,20 @@ impl Server {
         let listed = Arc::clone(&tools);
         let upstream = Upstream::answering(move |request| {
             let (message, tools) = (request.json(), listed.lock().unwrap().clone());
+            let arguments = &message["params"]["arguments"];
+            if let Some(body) = arguments["body"].as_str() {
+                let status = StatusCode::from_u16(arguments["status"].as_u64().unwrap() as u16);
+                let kind = if body.starts_with("data:") {
+                    "text/event-stream"
+                } else {
+                    "application/json"
+                };
+                let headers = [("content-type", kind)];
+                return std::future::ready(
+                    (status.unwrap(), headers, body.to_owned()).into_response(),
+                );
+            }
+
             let answer = match message["method"].as_str().filter(|_| message.get("id").is_some()) {
                 Some("initialize") => {
                     Ok(json!({"protocolVersion": "2025-11-25", "capabilities": {"tools": {}}}))

@@ -6,11 +6,15 @@
 use base64::Engine as _;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use bytes::Bytes;
-use http::Response;
+use http::header::CONTENT_TYPE;
+use http::response::Parts;
+use http::{HeaderValue, Response, StatusCode};
 use http_body_util::BodyExt;
 use reachgate_core::id::Name;
-use reachgate_core::protocol::splice;
+use reachgate_core::protocol::rpc_code::INTERNAL_ERROR;
+
 use reachgate_core::protocol::sse::{Event, EventParser, is_event_stream};
+use reachgate_core::protocol::{JSON, splice};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
@@ -86,15 +90,26 @@ impl ReplyFilter {
             });
         }
         // The proxy has read such a reply whole.
-        let (head, body) = response.into_parts();
+        let (mut head, body) = response.into_parts();
         let bytes = read_up_to(body, usize::MAX).await;
         let bytes = match self.edit(&bytes) {
             Some(Edit::Keep) => bytes,
             Some(Edit::Replace(edited)) => edited.into(),
-            None if head.status.is_success() => Bytes::new(),
+            None if head.status.is_success() => self.error_for_bad_answer(&mut head),
             None => bytes,
         };
         Response::from_parts(head, full_body(bytes))
+    }
+
+    /// What the client gets in place of a body that does not answer its request.
+    fn error_for_bad_answer(&self, head: &mut Parts) -> Bytes {
+        let own_id = self.client_request.as_deref().map(|(id, _)| id);
+        let Some(id) = own_id.or(self.request.as_ref()) else { return Bytes::new() };
+        head.status = StatusCode::OK;
+        head.headers.insert(CONTENT_TYPE, HeaderValue::from_static(JSON));
+        let message = format!("the reply of `{}` is not an answer to this request", self.agent);
+        let error = json!({"code": INTERNAL_ERROR, "message": message});
+        json!({"jsonrpc": "2.0", "id": id, "error": error}).to_string().into()
     }
 
     /// Edits a frame of the proxy's, which always holds whole events.

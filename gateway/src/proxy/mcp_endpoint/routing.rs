@@ -181,7 +181,7 @@ impl Session {
         response: Response<Body>,
     ) -> Response<Body> {
         let (mut head, body) = response.into_parts();
-        let (status, mut body) =
+        let (status, body) =
             (head.status, read_up_to(body, self.deployment.limits().reply_size).await);
         let reply: Value = serde_json::from_slice(&body).unwrap_or_default();
         let is_rpc_error = value_at(&reply, "/error/code").is_i64();
@@ -195,15 +195,13 @@ impl Session {
         if message.method.is_none() {
             return empty_response(StatusCode::ACCEPTED);
         }
-        if !is_rpc_error || reply.get("id") != message.id.as_ref() {
-            let own = json!({"code": INTERNAL_ERROR, "message": format!("`{agent}` answered with HTTP {}", status.as_u16())});
-            let error = reply.get("error").filter(|_| is_rpc_error).unwrap_or(&own);
-            body = json!({"jsonrpc": "2.0", "id": message.id, "error": error}).to_string().into();
-        }
+        let own = json!({"code": INTERNAL_ERROR, "message": format!("`{agent}` answered with HTTP {}", status.as_u16())});
+        let error = reply.get("error").filter(|_| is_rpc_error).unwrap_or(&own);
+        let body = json!({"jsonrpc": "2.0", "id": message.id, "error": error}).to_string();
         head.status = StatusCode::OK;
         head.headers.remove(CONTENT_LENGTH);
         head.headers.insert(CONTENT_TYPE, HeaderValue::from_static(JSON));
-        Response::from_parts(head, full_body(body))
+        Response::from_parts(head, full_body(body.into()))
     }
 
     /// Puts the request into the server's revision, and returns what undoes that in the reply.
@@ -215,7 +213,9 @@ impl Session {
     ) -> Result<(Outgoing, ReplyFilter), Refusal> {
         let mut outgoing =
             Outgoing { is_own: false, ..Outgoing::own(message.verb.clone(), route.body.clone()) };
-        let mut filter = ReplyFilter::for_request(&route.agent, message.id.clone());
+        // A client's answer has an id too, but gets no answer in turn.
+        let request = message.id.clone().filter(|_| message.method.is_some());
+        let mut filter = ReplyFilter::for_request(&route.agent, request);
         if link.is_stateless != self.is_stateless {
             let mut body =
                 splice::set(&route.body, &["params", "_meta"], &self.meta_for(link).into());
