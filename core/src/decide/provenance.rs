@@ -224,14 +224,17 @@ impl Evaluation {
             self.matched_rules.iter().filter(|it| it.implied_read.is_none()).map(|it| &*it.rule);
         for (rule, settings) in rules.filter_map(|rule| Some((rule, rule.provenance()?))) {
             for path in &settings.args {
-                let mut is_refused = false;
+                let mut has_excess = false;
                 let mut add = |place: &str, text: &str| {
-                    // Past the limit, one value that is not allowed is enough to refuse the call.
+                    // Past the limit, one value that is not allowed is enough to stop the call.
+                    if has_excess {
+                        return;
+                    }
                     let is_past_limit =
                         arguments.list.len() >= MAX_GUARDED_VALUES && !arguments.has(place, text);
-                    if !(is_refused || is_past_limit && settings.allows(&TracedValue::new(text))) {
+                    if !is_past_limit || !settings.allows(&TracedValue::new(text)) {
                         arguments.add(place, text, Some(Guard { rule, settings, path }));
-                        is_refused = is_past_limit;
+                        has_excess = is_past_limit;
                     }
                 };
                 path.for_each_leaf(&call.args, &mut |place, leaf| {

@@ -129,7 +129,7 @@ impl Rule {
         {
             return Ok(Vec::new());
         }
-        // Such a rule has no state of its own, so nothing reads its key.
+        // A `provenance` rule has no state. It needs one key only to count as matched.
         if self.provenance().is_some() {
             return Ok(vec![self.kind.name_and_namespace().1.key(0)]);
         }
@@ -169,6 +169,7 @@ impl Rule {
 
     /// The account for the chain's entries. It is the end user's if they can cause any number of them.
     pub(crate) fn account(&self, chain: &Chain, keys: &Keys) -> Name {
+        // A `provenance` rule has no entries, so any account will do.
         if self.provenance().is_some() {
             return chain.origin.clone();
         }

@@ -73,7 +73,7 @@ pub struct State {
     read_set: Option<ReadSet>,
     changed_keys: Vec<Key>,
     last_sweep: Time,
-    /// The keys that the last sweep found expired, and has yet to remove.
+    /// The keys whose listed expiry had passed at the last sweep, and that it has yet to look at.
     expired: Vec<Key>,
 }
 

@@ -10,6 +10,9 @@ use super::{Cell, Change, Entry, Key, Pool, State};
 use crate::id::{Name, Time};
 use crate::keys::Keys;
 
+/// How many entries one eviction may list again, which takes about a millisecond.
+pub(super) const MAX_RELISTED: usize = 1024;
+
 /// A named share of a pool.
 pub type Account = (Pool, Name);
 
@@ -69,7 +72,7 @@ pub fn user_share(limit: usize) -> usize {
 
 impl Entry {
     /// The time under which its ledgers list the entry. Every message extends a task's values, so they
-    /// stay listed under an earlier expiry, and are moved only when they come up for removal.
+    /// keep the time of their last listing, and are listed again only when they come up for removal.
     pub(super) fn listed_expiry(&self) -> Time {
         match &self.cell {
             Cell::TaskValues(values) => values.listed_expiry,
@@ -140,19 +143,27 @@ impl State {
 
     /// Evicts entries, earliest expiry first, until the whole account fits `limit`. An end user who
     /// is over their share loses their own entries, so that they cannot push out those of others.
+    ///
+    /// An entry that has been extended is listed again instead. Other calls wait meanwhile, so after
+    /// [`MAX_RELISTED`] of those the rest is left to the account's next call.
     pub(super) fn evict_to_quota(&mut self, pool: Pool, account: &Name, limit: usize, now: Time) {
         let own = (pool, account.clone());
         if let Some(read_set) = &mut self.read_set {
             return read_set.defer_eviction(own, limit);
         }
         let whole = whole_account(account).map_or_else(|| own.clone(), |it| (pool, it.into()));
-        while let Some(all) = self.ledgers.get(&whole).filter(|ledger| ledger.weight > limit)
+        let mut relisted = 0;
+        while relisted < MAX_RELISTED
+            && let Some(all) = self.ledgers.get(&whole).filter(|ledger| ledger.weight > limit)
             && let ledger = self.ledgers.get(&own).filter(|it| it.weight > user_share(limit))
             && let Some(&(_, key)) = ledger.unwrap_or(all).by_expiry.first()
         {
             let evicted = self.take(key);
             match evicted {
-                Some(entry) if entry.listed_expiry() < entry.expires => self.insert(key, entry),
+                Some(entry) if entry.listed_expiry() < entry.expires => {
+                    self.insert(key, entry);
+                    relisted += 1;
+                }
                 _ => {
                     if let Some(change) = evicted.and_then(|it| Change::after_eviction(key, &it)) {
                         change.run(self, now);

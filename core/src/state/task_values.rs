@@ -182,13 +182,12 @@ impl State {
 
     pub(super) fn add_values(&mut self, key: Key, account: &Name, addition: &Addition, now: Time) {
         let quota = addition.origin_limit.div_ceil(UNIT_BYTES);
-        let mut has_grown = None;
+        let mut is_known = false;
         self.amend(key, now, |values: &mut TaskValues| {
-            let before = values.weight();
             values.add(addition, now);
-            has_grown = Some(values.weight() > before);
+            is_known = true;
         });
-        if has_grown.is_none() {
+        if !is_known {
             let mut values = TaskValues::default();
             // Every task begins with a call of its account, so the start of this one has been dropped.
             if !matches!(addition.message.kind, MessageKind::Request | MessageKind::DirectRequest) {
@@ -199,9 +198,7 @@ impl State {
             let charged = self.account_to_charge(Pool::TaskValues, account, quota);
             self.set_cell(key, &charged, values.into_cell(), now);
         }
-        if has_grown.unwrap_or(true) {
-            self.evict_to_quota(Pool::TaskValues, account, quota, now);
-        }
+        self.evict_to_quota(Pool::TaskValues, account, quota, now);
     }
 }
 
@@ -232,6 +229,7 @@ fn from_base64<'de, D: serde::Deserializer<'de>>(
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::state::quota::MAX_RELISTED;
 
     #[test]
     fn a_stored_message_without_its_bytes_is_a_gap() {
@@ -244,17 +242,21 @@ mod tests {
         Namespace::TaskValues.key(task)
     }
 
+    fn call(state: &mut State, task: u64, room: usize, now: Time) {
+        let addition = Addition {
+            message: TaskMessage::new(MessageKind::Request, &[b"hello"]),
+            task_limit: UNIT_BYTES,
+            origin_limit: room * UNIT_BYTES,
+            is_partial: false,
+        };
+        state.add_values(key(task), &"web".into(), &addition, now);
+    }
+
     /// A state with room for three tasks, in which each of `tasks` makes a call, an hour after the last.
     fn after_calls_of(tasks: &[u64]) -> State {
         let mut state = State::default();
         for (hour, task) in (0..).zip(tasks) {
-            let addition = Addition {
-                message: TaskMessage::new(MessageKind::Request, &[b"hello"]),
-                task_limit: UNIT_BYTES,
-                origin_limit: 3 * UNIT_BYTES,
-                is_partial: false,
-            };
-            state.add_values(key(*task), &"web".into(), &addition, at_hour(hour));
+            call(&mut state, *task, 3, at_hour(hour));
         }
         state
     }
@@ -268,6 +270,27 @@ mod tests {
         let state = after_calls_of(&[1, 2, 3, 2, 1, 4]);
         assert_eq!(state.keys().collect::<Vec<_>>(), [1, 2, 4].map(key));
         assert_eq!(state.used_by(Pool::TaskValues, &"web".into()), 3);
+    }
+
+    #[test]
+    fn a_lowered_limit_applies_at_the_next_call() {
+        let mut state = after_calls_of(&[1, 2, 3]);
+        call(&mut state, 2, 1, at_hour(3));
+        assert_eq!(state.keys().collect::<Vec<_>>(), [key(2)]);
+    }
+
+    #[test]
+    fn finding_the_idlest_of_many_tasks_is_spread_over_calls() {
+        let (mut state, room) = (State::default(), MAX_RELISTED + 10);
+        let tasks = 0..room as u64;
+        for (time, task) in (0..).zip(tasks.clone().chain(tasks.rev())) {
+            call(&mut state, task, room, Time(time));
+        }
+        call(&mut state, u64::MAX, room, at_hour(1));
+        assert_eq!(state.keys().count(), room + 1);
+        call(&mut state, u64::MAX, room, at_hour(1));
+        assert_eq!(state.keys().count(), room);
+        assert!(state.entry(key(room as u64 - 1)).is_none());
     }
 
     #[test]
