@@ -15,8 +15,9 @@ use crate::text::to_nfkc;
 /// A shorter run of base64 or hex digits is more likely a word than an encoded address.
 const MIN_ENCODED_LEN: usize = 12;
 
-/// Calls `found` with each key that may hold data, and whether it may do so without being decoded.
-pub(super) fn for_each_key_of(args: &Object, found: &mut dyn FnMut(&str, bool)) {
+/// Calls `found` with each key that may hold data. The flag is false for a key that looks like the name of
+/// a field, of which only the decodings count.
+pub(super) fn for_each_data_key(args: &Object, found: &mut dyn FnMut(&str, bool)) {
     for (name, value) in args {
         // Below the top, even a plain word may be data, as in `{"members": {"eve": "admin"}}`.
         for_each_key(value, &mut |key| found(key, true));

@@ -113,7 +113,7 @@ impl TaskRecorder {
         changes.extend([self.add(kind, sent, self.task_limit)]);
         let Some(mut forms) = forms else { return };
         for args in [&call.args, &call.answers] {
-            hidden::for_each_key_of(args, &mut |key, is_data| {
+            hidden::for_each_data_key(args, &mut |key, is_data| {
                 if is_data {
                     forms.push("*", key);
                 }

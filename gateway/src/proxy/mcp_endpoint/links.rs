@@ -7,7 +7,6 @@ use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, join_all};
 use http::header::{ACCEPT, CONTENT_LENGTH, CONTENT_TYPE};
 use http::{HeaderName, HeaderValue, Method as Verb, Response, StatusCode, Uri, request};
-
 use reachgate_core::chain::headers::REACH_TASK;
 use reachgate_core::id::{Name, random_seed};
 use reachgate_core::json::Object;

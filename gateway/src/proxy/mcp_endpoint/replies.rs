@@ -6,13 +6,12 @@
 use base64::Engine as _;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use bytes::Bytes;
-use http::header::CONTENT_TYPE;
+use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use http::response::Parts;
 use http::{HeaderValue, Response, StatusCode};
 use http_body_util::BodyExt;
 use reachgate_core::id::Name;
 use reachgate_core::protocol::rpc_code::INTERNAL_ERROR;
-
 use reachgate_core::protocol::sse::{Event, EventParser, is_event_stream};
 use reachgate_core::protocol::{JSON, splice};
 use serde::Deserialize;
@@ -56,6 +55,15 @@ pub(super) fn split_event_id(id: &[u8]) -> Option<(String, Value, String)> {
     serde_json::from_slice(&URL_SAFE_NO_PAD.decode(id).ok()?).ok()
 }
 
+/// Answers a request with a JSON-RPC error, under HTTP 200 and the other headers of the server's reply.
+pub(super) fn error_answer(mut head: Parts, id: Option<&Value>, error: &Value) -> Response<Body> {
+    head.status = StatusCode::OK;
+    head.headers.remove(CONTENT_LENGTH);
+    head.headers.insert(CONTENT_TYPE, HeaderValue::from_static(JSON));
+    let body = json!({"jsonrpc": "2.0", "id": id, "error": error});
+    Response::from_parts(head, full_body(body.to_string().into()))
+}
+
 impl ReplyFilter {
     pub(super) fn for_request(agent: &Name, request: Option<Value>) -> Self {
         Self { agent: agent.clone(), request, client_request: None, subscription: None }
@@ -90,26 +98,25 @@ impl ReplyFilter {
             });
         }
         // The proxy has read such a reply whole.
-        let (mut head, body) = response.into_parts();
+        let (head, body) = response.into_parts();
         let bytes = read_up_to(body, usize::MAX).await;
         let bytes = match self.edit(&bytes) {
             Some(Edit::Keep) => bytes,
             Some(Edit::Replace(edited)) => edited.into(),
-            None if head.status.is_success() => self.error_for_bad_answer(&mut head),
+            None if head.status.is_success() => return self.replace_bad_answer(head),
             None => bytes,
         };
         Response::from_parts(head, full_body(bytes))
     }
 
     /// What the client gets in place of a body that does not answer its request.
-    fn error_for_bad_answer(&self, head: &mut Parts) -> Bytes {
+    fn replace_bad_answer(&self, head: Parts) -> Response<Body> {
         let own_id = self.client_request.as_deref().map(|(id, _)| id);
-        let Some(id) = own_id.or(self.request.as_ref()) else { return Bytes::new() };
-        head.status = StatusCode::OK;
-        head.headers.insert(CONTENT_TYPE, HeaderValue::from_static(JSON));
+        let Some(id) = own_id.or(self.request.as_ref()) else {
+            return Response::from_parts(head, full_body(Bytes::new()));
+        };
         let message = format!("the reply of `{}` is not an answer to this request", self.agent);
-        let error = json!({"code": INTERNAL_ERROR, "message": message});
-        json!({"jsonrpc": "2.0", "id": id, "error": error}).to_string().into()
+        error_answer(head, Some(id), &json!({"code": INTERNAL_ERROR, "message": message}))
     }
 
     /// Edits a frame of the proxy's, which always holds whole events.

@@ -5,8 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::future::join_all;
-use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
-use http::{HeaderValue, Response, StatusCode, request};
+use http::{Response, StatusCode, request};
 use reachgate_core::catalog::{ItemKind, UriPattern, public_name};
 use reachgate_core::id::Name;
 use reachgate_core::json::value_at;
@@ -15,7 +14,7 @@ use reachgate_core::protocol::mcp::headers::{
 };
 use reachgate_core::protocol::mcp::resource::example_uri;
 use reachgate_core::protocol::rpc_code::{INTERNAL_ERROR, INVALID_PARAMS};
-use reachgate_core::protocol::{JSON, splice};
+use reachgate_core::protocol::splice;
 use reachgate_core::refusal::Refusal;
 use reachgate_core::state::Link;
 use reachgate_core::text::quoted;
@@ -25,7 +24,7 @@ use super::empty_response;
 use super::links::{NAME_HEADER, Outgoing, has_ended, new_request_id};
 use super::lists::{PROMPTS, RESOURCES, TEMPLATES, TOOLS};
 use super::message::Message;
-use super::replies::{ReplyFilter, split_request_id};
+use super::replies::{ReplyFilter, error_answer, split_request_id};
 use super::session::Session;
 use crate::body::{Body, full_body, read_up_to};
 use crate::proxy::{Reply, RequestHandler};
@@ -180,7 +179,7 @@ impl Session {
         message: &Message<'_>,
         response: Response<Body>,
     ) -> Response<Body> {
-        let (mut head, body) = response.into_parts();
+        let (head, body) = response.into_parts();
         let (status, body) =
             (head.status, read_up_to(body, self.deployment.limits().reply_size).await);
         let reply: Value = serde_json::from_slice(&body).unwrap_or_default();
@@ -197,11 +196,7 @@ impl Session {
         }
         let own = json!({"code": INTERNAL_ERROR, "message": format!("`{agent}` answered with HTTP {}", status.as_u16())});
         let error = reply.get("error").filter(|_| is_rpc_error).unwrap_or(&own);
-        let body = json!({"jsonrpc": "2.0", "id": message.id, "error": error}).to_string();
-        head.status = StatusCode::OK;
-        head.headers.remove(CONTENT_LENGTH);
-        head.headers.insert(CONTENT_TYPE, HeaderValue::from_static(JSON));
-        Response::from_parts(head, full_body(body.into()))
+        error_answer(head, message.id.as_ref(), error)
     }
 
     /// Puts the request into the server's revision, and returns what undoes that in the reply.
